@@ -1,0 +1,63 @@
+package provider
+
+import (
+	"context"
+	"io/fs"
+
+	v1 "k8s.io/api/core/v1"
+)
+
+// Inputs resolves what one pod takes from the cluster. Its methods may wait for
+// the API server, so call them outside Sync; they are safe for concurrent use.
+// An error is never final: let the pod wait, with the error's text as the reason.
+// That text holds no Secret's value.
+type Inputs interface {
+	// Env returns the container's variables and its expanded command. Call it at
+	// each start of the container.
+	Env(ctx context.Context, container *v1.Container, facts EnvFacts) (Env, error)
+
+	// Files returns the content of a ConfigMap, Secret, downward API or projected
+	// volume, sorted by path.
+	Files(ctx context.Context, volume *v1.Volume) ([]File, error)
+
+	// FilesVersion changes when Files may answer differently: a source or the pod's
+	// metadata changed, or a token is due. A Sync follows each change. It never blocks.
+	FilesVersion() uint64
+}
+
+// EnvFacts is what only the provider knows of a container's environment.
+type EnvFacts struct {
+	PodIPs []string
+	// Vars come first: $(NAME) can refer to them, and the pod cannot change them.
+	Vars []EnvVar
+}
+
+// Env is a container's environment, with every reference resolved.
+type Env struct {
+	// Vars holds each name once.
+	Vars []EnvVar
+	// Command and Args are the container's, with $(NAME) expanded.
+	Command, Args []string
+	// VolumeMounts are the container's, with each subPathExpr turned into a subPath.
+	VolumeMounts []v1.VolumeMount
+}
+
+// EnvVar is one resolved variable.
+type EnvVar struct {
+	Name, Value string
+}
+
+// File is one file of a volume.
+type File struct {
+	// Path is relative to the volume, with forward slashes.
+	Path string
+	Data []byte
+	Mode fs.FileMode
+	// Token marks a service-account token, which only the pod's user should read.
+	Token bool
+}
+
+// HasFiles reports whether the volume's content comes from Inputs.Files.
+func HasFiles(volume *v1.Volume) bool {
+	return volume.ConfigMap != nil || volume.Secret != nil || volume.DownwardAPI != nil || volume.Projected != nil
+}

@@ -1,0 +1,34 @@
+package provider
+
+import v1 "k8s.io/api/core/v1"
+
+// NodeInfo is a provider's part of the Node. The operator's settings override it.
+type NodeInfo struct {
+	// OS and Architecture are spelt as in GOOS and GOARCH.
+	OS, Architecture string
+	// Capacity holds at least cpu, memory and pods.
+	Capacity v1.ResourceList
+	// Reserved is the part of Capacity that pods cannot have.
+	Reserved v1.ResourceList
+
+	// System fills the Node's nodeInfo, but for the OS, the architecture and the
+	// kubelet's version.
+	System v1.NodeSystemInfo
+
+	// NotReady, when set, says why this host cannot run pods.
+	NotReady *Problem
+	// Unreachable, when set, says why the backend takes no new pods. The Node gets
+	// NetworkUnavailable and stays Ready, so that running pods are not evicted.
+	Unreachable *Problem
+	// Each of these, when set, raises the Node condition of its name.
+	MemoryPressure, DiskPressure, PIDPressure *Problem
+
+	// ReachesClusterIPs is false where pods must be pointed at the API server's
+	// own address, because nothing routes Service addresses for them.
+	ReachesClusterIPs bool
+}
+
+// Problem is the reason and message of a Node condition.
+type Problem struct {
+	Reason, Message string
+}

@@ -1,0 +1,112 @@
+package provider
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"time"
+
+	"k8s.io/apimachinery/pkg/types"
+	stats "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
+)
+
+// The interfaces in this file are optional: the kubelet API answers 501 on the
+// routes of one that a provider lacks. Their calls may overlap with any other,
+// and last until the stream or ctx ends.
+
+// LogReader serves `kubectl logs`.
+type LogReader interface {
+	// Logs writes the container's output to w. It returns ErrNotStarted or
+	// ErrNotFound before it writes anything.
+	Logs(ctx context.Context, container ContainerRef, opts LogOptions, w io.Writer) error
+}
+
+// Executor serves `kubectl exec` and `kubectl cp`.
+type Executor interface {
+	// Exec runs a command in the container. A non-zero exit is an *ExitError.
+	Exec(ctx context.Context, container ContainerRef, command []string, streams Streams) error
+}
+
+// Attacher serves `kubectl attach`.
+type Attacher interface {
+	// Attach joins streams to the container's main process until that ends.
+	Attach(ctx context.Context, container ContainerRef, streams Streams) error
+}
+
+// Dialer serves `kubectl port-forward`.
+type Dialer interface {
+	// Dial connects to a TCP port on the pod's loopback address. A connection that
+	// can be half closed has a CloseWrite method.
+	Dial(ctx context.Context, pod types.UID, port int32) (io.ReadWriteCloser, error)
+}
+
+// StatsReader serves /stats/summary and /metrics/resource.
+type StatsReader interface {
+	// Stats measures the node and its running pods.
+	Stats(ctx context.Context) (*stats.Summary, error)
+}
+
+var (
+	// ErrNotFound says that the provider holds no such pod, container or earlier run.
+	ErrNotFound = errors.New("not found")
+	// ErrNotStarted says that the container has yet to run for the first time.
+	ErrNotStarted = errors.New("container has not started")
+	// ErrNotRunning says that the container has no process at the moment.
+	ErrNotRunning = errors.New("container is not running")
+)
+
+// ContainerRef names a container of a pod.
+type ContainerRef struct {
+	Pod  types.UID
+	Name string
+}
+
+// LogOptions selects the lines that Logs writes.
+type LogOptions struct {
+	// Previous asks for the run that the status shows as the last terminated one.
+	Previous bool
+	// Follow goes on until the run ends.
+	Follow     bool
+	Timestamps bool
+	// Since drops older lines; the zero time keeps all.
+	Since time.Time
+	// TailLines keeps the last lines only; nil keeps all, and zero none.
+	TailLines *int64
+	// LimitBytes ends the output early; zero means no limit.
+	LimitBytes int64
+	// Stream keeps one stream only; empty keeps both.
+	Stream LogStream
+}
+
+// LogStream is one of a container's two outputs.
+type LogStream string
+
+// The streams, spelt as in the CRI log format.
+const (
+	Stdout LogStream = "stdout"
+	Stderr LogStream = "stderr"
+)
+
+// Streams is the client's end of an exec or an attach. Any of them may be nil.
+type Streams struct {
+	Stdin          io.Reader
+	Stdout, Stderr io.Writer
+	// TTY asks for a terminal, whose output all goes to Stdout.
+	TTY    bool
+	Resize <-chan TerminalSize
+}
+
+// TerminalSize is in characters.
+type TerminalSize struct {
+	Width, Height uint16
+}
+
+// ExitError is a command's non-zero exit.
+type ExitError struct {
+	Code int
+}
+
+func (e *ExitError) Error() string {
+	return fmt.Sprintf("command terminated with exit code %d", e.Code)
+}

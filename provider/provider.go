@@ -1,0 +1,90 @@
+// Package provider is the contract between the agent and whatever runs its pods.
+//
+// The agent owns admission, deadlines, pod conditions, retries and every write
+// to the API server. A provider owns containers only. Package providertest holds
+// an implementation to this contract.
+package provider
+
+import (
+	"context"
+	"log/slog"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
+)
+
+// Provider runs the pods of one node.
+//
+// Sync, Stop and Remove are idempotent and prompt: slow work goes on in the
+// background and ends in Observer.PodChanged. Calls for one pod UID never
+// overlap; calls for different UIDs do. The agent retries every error for ever
+// with back-off, except a *Rejection. Pods are shared and must not be modified.
+type Provider interface {
+	// Run does the provider's background work until ctx ends, then releases what
+	// the provider holds. Returning stops no pod. The other methods work from
+	// Open on, and need not wait for Run to be called.
+	Run(ctx context.Context) error
+
+	// Node describes the machine or backend as it is now.
+	Node(ctx context.Context) (NodeInfo, error)
+
+	// Check returns a *Rejection if the pod asks for something that this provider
+	// cannot honour. It depends on the pod and the configuration alone.
+	Check(pod *v1.Pod) error
+
+	// List returns every pod that the provider holds anything for, or an error.
+	// It is never partial: the agent removes the listed pods that it cannot find.
+	List(ctx context.Context) ([]types.UID, error)
+
+	// Sync moves the pod towards its spec and reports where it stands. It adopts
+	// work that an earlier agent started. It is not called again after Stop.
+	Sync(ctx context.Context, pod *v1.Pod, in Inputs) (Status, error)
+
+	// Stop ends the pod's containers, gracefully until by and by force after it.
+	// The agent repeats it until the status is Finished; an earlier by shortens
+	// the wait, and a later one never extends it. A pod that the provider does not
+	// know is Finished at once. Of a pod that left the API server unseen, only the
+	// UID is set.
+	Stop(ctx context.Context, pod *v1.Pod, by time.Time) (Status, error)
+
+	// Remove deletes all that is left of a Finished pod, its logs included.
+	Remove(ctx context.Context, uid types.UID) error
+}
+
+// Open makes a provider, and finds again what it ran before the agent restarted.
+// ctx bounds the opening only.
+type Open func(ctx context.Context, host Host) (Provider, error)
+
+// Host is what the agent lends a provider.
+type Host struct {
+	NodeName string
+	// NodeIP is the address that the Node publishes.
+	NodeIP string
+	// StateDir is absolute, locked by this agent and of the current format.
+	StateDir string
+	Log      *slog.Logger
+	Observer Observer
+}
+
+// Observer hears from a provider. Its methods never block, and may be called
+// from any goroutine, with locks held.
+type Observer interface {
+	// PodChanged asks for another Sync or Stop of the pod.
+	PodChanged(uid types.UID)
+	// NodeChanged asks for another call of Node.
+	NodeChanged()
+	// Event records a Kubernetes event about a pod.
+	Event(Event)
+}
+
+// Rejection says that a pod can never run here. It fails the pod, except a
+// DaemonSet's, which stays Pending so that its controller makes no other.
+type Rejection struct {
+	// Reason is one CamelCase word, for the pod's status and the event.
+	Reason string
+	// Message names the field at fault.
+	Message string
+}
+
+func (r *Rejection) Error() string { return r.Message }

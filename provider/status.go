@@ -1,0 +1,47 @@
+package provider
+
+import v1 "k8s.io/api/core/v1"
+
+// Status is a provider's part of a pod's status. The caller owns the slices.
+type Status struct {
+	// Phase is Succeeded or Failed only once nothing of the pod runs any more.
+	Phase v1.PodPhase
+	// Reason and Message explain the phase, when the containers' states do not.
+	Reason, Message string
+
+	// SandboxReady is true while the pod has its network and its volumes.
+	SandboxReady bool
+	PodIPs       []string
+
+	// The lists follow the order of the spec. For a container that is left out,
+	// the agent keeps what the API server has, and ends it if the pod is Finished.
+	InitContainers      []v1.ContainerStatus
+	Containers          []v1.ContainerStatus
+	EphemeralContainers []v1.ContainerStatus
+
+	// Settling says that work in flight is about to outdate this status, so the
+	// agent may hold it back for a moment and save a write.
+	Settling bool
+}
+
+// Finished reports whether the pod has ended for good.
+func (s Status) Finished() bool { return IsTerminal(s.Phase) }
+
+// IsTerminal reports whether a pod can never leave the phase.
+func IsTerminal(phase v1.PodPhase) bool {
+	return phase == v1.PodSucceeded || phase == v1.PodFailed
+}
+
+// IsSidecar reports whether an init container runs beside the pod's containers.
+func IsSidecar(init *v1.Container) bool {
+	return init.RestartPolicy != nil && *init.RestartPolicy == v1.ContainerRestartPolicyAlways
+}
+
+// UnknownExit is how the kubelet words the end of a container that nobody saw.
+func UnknownExit() *v1.ContainerStateTerminated {
+	return &v1.ContainerStateTerminated{
+		ExitCode: 137,
+		Reason:   "ContainerStatusUnknown",
+		Message:  "The container could not be located when the pod was terminated",
+	}
+}
