@@ -1,0 +1,164 @@
+package crilog
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"math"
+	"path/filepath"
+
+	"github.com/fsnotify/fsnotify"
+
+	"github.com/vkubelet/vkubelet/provider"
+)
+
+// Read writes the lines that opts selects to w, from all of the log's files.
+// Previous is the caller's business: it picks the path. A log that does not exist
+// is provider.ErrNotFound. Damaged records are skipped.
+//
+// With Follow, Read goes on until ended is closed, which must be after the Writer
+// has closed, and all is read. A follower that falls behind by more than the files
+// that are kept carries on with the oldest of them.
+func Read(ctx context.Context, path string, opts provider.LogOptions, ended <-chan struct{}, w io.Writer) error {
+	segments, err := openSegments(ctx, path)
+	if err != nil {
+		return err
+	}
+	if len(segments) == 0 {
+		return fmt.Errorf("log %s: %w", path, provider.ErrNotFound)
+	}
+	r := reader{path: path, segments: segments, block: make([]byte, blockSize), out: newPrinter(w, opts)}
+	defer func() { closeSegments(r.segments) }()
+
+	if opts.TailLines != nil {
+		if r.start, err = findTail(ctx, segments, *opts.TailLines, opts.Stream); err != nil {
+			return err
+		}
+		r.seek(min(r.start[0], r.start[1]))
+	}
+	err = r.drain(ctx, false)
+	if err == nil && opts.Follow {
+		err = r.follow(ctx, ended)
+	}
+	if errors.Is(err, errLimitReached) {
+		return nil
+	}
+	return err
+}
+
+// reader moves forward through a log, a whole record at a time.
+type reader struct {
+	path string
+	// segments starts with the file being read, and is never empty.
+	segments []*segment
+	// base is the position in the log of that file, and offset the place in it.
+	base, offset int64
+	// start is the position of the first record wanted, per stream.
+	start [2]int64
+	block []byte
+	out   *printer
+}
+
+func (r *reader) seek(position int64) {
+	for len(r.segments) > 1 && position >= r.base+r.segments[0].end {
+		r.offset = r.segments[0].end
+		r.nextSegment()
+	}
+	r.offset = position - r.base
+}
+
+func (r *reader) nextSegment() {
+	closeSegments(r.segments[:1])
+	r.segments, r.base, r.offset = r.segments[1:], r.base+r.offset, 0
+}
+
+// drain prints the open segments: as they were when opened, or with what they grew by.
+func (r *reader) drain(ctx context.Context, growth bool) error {
+	for {
+		end := r.segments[0].end
+		if growth {
+			end = math.MaxInt64
+		}
+		if err := r.printUpTo(ctx, end); err != nil || len(r.segments) == 1 {
+			return err
+		}
+		r.nextSegment()
+	}
+}
+
+// printUpTo starts every read at a record's start, and so never joins the half of
+// a record that the writer later dropped to what it wrote in its place.
+func (r *reader) printUpTo(ctx context.Context, end int64) error {
+	for r.offset < end {
+		if err := ctx.Err(); err != nil {
+			return err
+		}
+		n, err := r.segments[0].file.ReadAt(r.block[:min(blockSize, end-r.offset)], r.offset)
+		if err != nil && !errors.Is(err, io.EOF) {
+			return err
+		}
+		whole := r.block[:bytes.LastIndexByte(r.block[:n], '\n')+1]
+		if len(whole) == 0 {
+			if n < blockSize {
+				return nil
+			}
+			r.offset += blockSize // too long to be a record
+		}
+		for line := range bytes.Lines(whole) {
+			if rec, ok := parseRecord(line[:len(line)-1]); ok && r.base+r.offset >= r.start[rec.stream] {
+				r.out.add(rec)
+			}
+			r.offset += int64(len(line))
+		}
+		if err := r.out.flush(); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (r *reader) follow(ctx context.Context, ended <-chan struct{}) error {
+	select {
+	case <-ended:
+		return r.catchUp(ctx)
+	default:
+	}
+	watcher, err := fsnotify.NewWatcher()
+	if err != nil {
+		return fmt.Errorf("watching log %s: %w", r.path, err)
+	}
+	defer func() { _ = watcher.Close() }()
+	// Without its folder, the log was removed and has only its end left to report.
+	if err := ignoreMissing(watcher.Add(filepath.Dir(r.path))); err != nil {
+		return fmt.Errorf("watching log %s: %w", r.path, err)
+	}
+	for {
+		if err := r.catchUp(ctx); err != nil {
+			return err
+		}
+		select {
+		case <-ctx.Done():
+			return ctx.Err()
+		case <-ended:
+			return r.catchUp(ctx)
+		case <-watcher.Events:
+		case err := <-watcher.Errors:
+			if !errors.Is(err, fsnotify.ErrEventOverflow) {
+				return fmt.Errorf("watching log %s: %w", r.path, err)
+			}
+		}
+	}
+}
+
+// catchUp looks for newer files first, so that it leaves a file only after reading
+// it in its final state.
+func (r *reader) catchUp(ctx context.Context) error {
+	newer, err := r.segments[0].openNewer(ctx, r.path)
+	if err != nil {
+		return err
+	}
+	r.segments = append(r.segments, newer...)
+	return r.drain(ctx, true)
+}

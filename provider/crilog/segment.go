@@ -1,0 +1,112 @@
+package crilog
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"io"
+	"io/fs"
+	"os"
+	"slices"
+)
+
+// segment is one file of a log. Held open, it stays readable through renaming
+// and removal, and no other file can take its identity.
+type segment struct {
+	file *os.File
+	info fs.FileInfo
+	// end is where the last whole record ended when the file was opened.
+	end int64
+}
+
+func openSegment(name string) (*segment, error) {
+	file, err := os.Open(name)
+	if err != nil {
+		return nil, err
+	}
+	s := &segment{file: file}
+	if s.info, err = file.Stat(); err == nil {
+		s.end, err = lastRecordEnd(file, s.info.Size())
+	}
+	if err != nil {
+		return nil, errors.Join(err, file.Close())
+	}
+	return s, nil
+}
+
+func closeSegments(segments []*segment) {
+	for _, s := range segments {
+		_ = s.file.Close() // only read from
+	}
+}
+
+// openSegments opens the files that the log had at one instant, oldest first.
+func openSegments(ctx context.Context, path string) ([]*segment, error) {
+	for ctx.Err() == nil {
+		before, err := rotations(path)
+		if err != nil {
+			return nil, err
+		}
+		var segments []*segment
+		if live, err := openSegment(path); err == nil {
+			segments = append(segments, live)
+		} else if !errors.Is(err, fs.ErrNotExist) {
+			return nil, err
+		}
+		after, err := rotations(path)
+		if err != nil {
+			closeSegments(segments)
+			return nil, err
+		}
+		if !slices.Equal(before, after) {
+			closeSegments(segments) // rotated meanwhile: the live file's place is unknown
+			continue
+		}
+		for _, name := range slices.Backward(after) {
+			s, err := openSegment(name)
+			if errors.Is(err, fs.ErrNotExist) {
+				break // pruned, and the older ones before it
+			}
+			if err != nil {
+				closeSegments(segments)
+				return nil, err
+			}
+			segments = append(segments, s)
+		}
+		if len(segments) == 0 && len(after) > 0 {
+			continue // pruned, so there is a live file by now
+		}
+		slices.Reverse(segments)
+		return segments, nil
+	}
+	return nil, ctx.Err()
+}
+
+// openNewer opens the files that came after s. If there are any, s is complete.
+func (s *segment) openNewer(ctx context.Context, path string) ([]*segment, error) {
+	if info, err := os.Stat(path); err == nil && os.SameFile(info, s.info) {
+		return nil, nil
+	}
+	all, err := openSegments(ctx, path)
+	// If s was pruned, all that is left is newer.
+	seen := 1 + slices.IndexFunc(all, func(other *segment) bool { return os.SameFile(other.info, s.info) })
+	closeSegments(all[:seen])
+	return all[seen:], err
+}
+
+// lastRecordEnd finds the offset after the last newline in the first size bytes.
+func lastRecordEnd(file *os.File, size int64) (int64, error) {
+	block := make([]byte, min(size, 4<<10))
+	for size > 0 {
+		start := max(0, size-int64(len(block)))
+		n, err := file.ReadAt(block[:size-start], start)
+		if err != nil && !errors.Is(err, io.EOF) {
+			return 0, err
+		}
+		if i := bytes.LastIndexByte(block[:n], '\n'); i >= 0 {
+			return start + int64(i) + 1, nil
+		}
+		size = start
+	}
+	return 0, nil
+}

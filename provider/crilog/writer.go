@@ -1,0 +1,195 @@
+package crilog
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/vkubelet/vkubelet/provider"
+)
+
+// Limits bounds a log on disk. A field that is zero sets no bound.
+type Limits struct {
+	// MaxSize is in bytes, per file. Only a file of one chunk can be larger.
+	MaxSize int64
+	// MaxFiles counts the live file too.
+	MaxFiles int
+}
+
+// Writer appends one container's output to its log. It is safe for concurrent
+// use, but a log must have one Writer at a time.
+type Writer struct {
+	path   string
+	limits Limits
+
+	mu         sync.Mutex
+	file       *os.File // nil after a failure, until the next write opens it again
+	size       int64
+	unfinished [2][]byte
+	closed     bool
+}
+
+// OpenWriter opens the log for appending, and makes it and its folders if need
+// be. A record that an earlier writer left half written is dropped.
+func OpenWriter(path string, limits Limits) (*Writer, error) {
+	if err := os.MkdirAll(filepath.Dir(path), 0o750); err != nil {
+		return nil, err
+	}
+	w := &Writer{path: path, limits: limits}
+	if err := w.open(); err != nil {
+		return nil, err
+	}
+	return w, nil
+}
+
+// Write logs a chunk of raw output. The end of a line that the chunk leaves
+// unfinished is held back. After an error the part of the chunk that did not fit
+// is lost, and later writes may succeed.
+func (w *Writer) Write(stream provider.LogStream, p []byte) error {
+	known := streams()
+	index := slices.Index(known[:], stream)
+	if index < 0 {
+		return fmt.Errorf("log %s: unknown stream %q", w.path, stream)
+	}
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.closed {
+		return fmt.Errorf("log %s: %w", w.path, os.ErrClosed)
+	}
+
+	if held := w.unfinished[index]; held != nil {
+		p = append(held, p...)
+		if len(p) <= maxText && bytes.IndexByte(p[len(held):], '\n') < 0 {
+			w.unfinished[index] = p
+			return nil
+		}
+	}
+	records, rest := encode(stream, p)
+	w.unfinished[index] = append([]byte(nil), rest...)
+	return w.append(records)
+}
+
+// Close logs what is held back, and syncs the file.
+func (w *Writer) Close() error {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.closed {
+		return nil
+	}
+	w.closed = true
+
+	var records []byte
+	for i, stream := range streams() {
+		if len(w.unfinished[i]) > 0 {
+			records = appendRecord(records, stampNow(), stream, true, w.unfinished[i])
+		}
+		w.unfinished[i] = nil
+	}
+	err := w.append(records)
+	if w.file == nil {
+		return err
+	}
+	return errors.Join(err, w.file.Sync(), w.file.Close())
+}
+
+// encode turns output into records, but for an unfinished rest that fits in one.
+func encode(stream provider.LogStream, p []byte) (records, rest []byte) {
+	count := bytes.Count(p, []byte{'\n'}) + len(p)/maxText
+	if count == 0 {
+		return nil, p
+	}
+	records = make([]byte, 0, len(p)+count*recordOverhead)
+	stamp := stampNow()
+	for {
+		end := bytes.IndexByte(p[:min(len(p), maxText+1)], '\n')
+		switch {
+		case end >= 0:
+			records, p = appendRecord(records, stamp, stream, false, p[:end]), p[end+1:]
+		case len(p) > maxText:
+			records, p = appendRecord(records, stamp, stream, true, p[:maxText]), p[maxText:]
+		default:
+			return records, p
+		}
+	}
+}
+
+func stampNow() []byte { return time.Now().UTC().AppendFormat(nil, timeLayout) }
+
+func (w *Writer) append(records []byte) error {
+	if len(records) == 0 {
+		return nil
+	}
+	if w.file == nil {
+		if err := w.open(); err != nil {
+			return err
+		}
+	}
+	if w.limits.MaxSize > 0 && w.size > 0 && w.size+int64(len(records)) > w.limits.MaxSize {
+		if err := w.rotate(); err != nil {
+			return err
+		}
+	}
+	n, err := w.file.Write(records)
+	if err == nil {
+		w.size += int64(n)
+		return nil
+	}
+	// Whole records stay, for a follower may have read them.
+	if dropErr := w.dropTornRecord(); dropErr != nil {
+		return errors.Join(err, dropErr, w.closeFile())
+	}
+	return err
+}
+
+func (w *Writer) open() (err error) {
+	if w.file, err = os.OpenFile(w.path, os.O_RDWR|os.O_CREATE|os.O_APPEND, 0o640); err != nil {
+		return err
+	}
+	if err := w.dropTornRecord(); err != nil {
+		return errors.Join(err, w.closeFile())
+	}
+	return nil
+}
+
+func (w *Writer) closeFile() error {
+	file := w.file
+	w.file = nil
+	return file.Close()
+}
+
+func (w *Writer) dropTornRecord() error {
+	info, err := w.file.Stat()
+	if err != nil {
+		return err
+	}
+	if w.size, err = lastRecordEnd(w.file, info.Size()); err != nil || w.size == info.Size() {
+		return err
+	}
+	return w.file.Truncate(w.size)
+}
+
+// rotate never writes to a file again once it is renamed, and makes the new file
+// before it removes any, so that a reader always finds one.
+func (w *Writer) rotate() error {
+	older, err := rotations(w.path)
+	if err != nil {
+		return err
+	}
+	name := nextRotation(w.path, older)
+	if err := ignoreMissing(os.Rename(w.path, name)); err != nil {
+		return err
+	}
+	if err := errors.Join(w.closeFile(), w.open()); err != nil {
+		return err
+	}
+	older = append(older, name)
+	if excess := len(older) + 1 - w.limits.MaxFiles; w.limits.MaxFiles > 0 && excess > 0 {
+		return removeInOrder(older[:excess])
+	}
+	return nil
+}
