@@ -1,0 +1,197 @@
+package inputs
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"maps"
+	"sync"
+	"time"
+
+	"golang.org/x/sync/singleflight"
+	"k8s.io/client-go/kubernetes"
+)
+
+// patience is how long a reader waits for the API server when older content would do.
+const patience = 2 * time.Second
+
+// sourceCache holds the ConfigMaps and Secrets that this node's pods have read,
+// and watches those that a pod follows.
+type sourceCache struct {
+	ctx     context.Context
+	client  kubernetes.Interface
+	log     *slog.Logger
+	watches sync.WaitGroup
+
+	mu      sync.Mutex
+	entries map[source]*entry
+}
+
+// entry is guarded by the cache's lock, but for source and flight.
+type entry struct {
+	source source
+	flight singleflight.Group
+	// content is nil until a read succeeds. While a watch runs, only it writes
+	// here, so that a slow read cannot undo a newer event.
+	content *content
+	// holders keep the content, for when the API server is away.
+	holders   map[*podInputs]bool
+	followers map[follower]bool
+	stopWatch context.CancelFunc
+}
+
+// follower is a part of a pod that must hear of a source's changes: a volume, or
+// a container that cannot start with the source as it is.
+type follower struct {
+	pod               *podInputs
+	volume, container string
+}
+
+func newSourceCache(ctx context.Context, client kubernetes.Interface, log *slog.Logger) *sourceCache {
+	return &sourceCache{ctx: ctx, client: client, log: log, entries: map[source]*entry{}}
+}
+
+// readFresh asks the API server, and falls back on the last known content.
+func (c *sourceCache) readFresh(ctx context.Context, pod *podInputs, s source) (*content, error) {
+	e, known, err := c.hold(pod, s)
+	if err != nil {
+		return nil, err
+	}
+	if known != nil {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, patience)
+		defer cancel()
+	}
+	select {
+	case result := <-e.flight.DoChan("", func() (any, error) { return c.fetch(e) }):
+		if result.Err == nil {
+			return result.Val.(*content), nil
+		}
+		err = result.Err
+	case <-ctx.Done():
+		err = ctx.Err()
+	}
+	if known != nil {
+		return known, nil
+	}
+	return nil, fmt.Errorf("couldn't get %s: %w", s, err)
+}
+
+// readAndFollow answers from memory where it can, and tells f of every later change.
+func (c *sourceCache) readAndFollow(ctx context.Context, f follower, s source) (*content, error) {
+	e, _, err := c.hold(f.pod, s)
+	if err != nil {
+		return nil, err
+	}
+	c.mu.Lock()
+	seen := e.content
+	// An immutable source has no watch, and may have been replaced since another pod read it.
+	current := seen != nil && (e.stopWatch != nil || e.followers[f])
+	c.mu.Unlock()
+	if !current {
+		seen, err = c.readFresh(ctx, f.pod, s)
+	}
+	c.follow(f, s, seen)
+	return seen, err
+}
+
+func (c *sourceCache) hold(pod *podInputs, s source) (*entry, *content, error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if pod.released() {
+		return nil, nil, errReleased
+	}
+	e := c.entries[s]
+	if e == nil {
+		e = &entry{source: s, holders: map[*podInputs]bool{}, followers: map[follower]bool{}}
+		c.entries[s] = e
+	}
+	e.holders[pod] = true
+	return e, e.content, nil
+}
+
+// fetch is a get, which unlike a list never waits for the API server's own cache to catch up.
+func (c *sourceCache) fetch(e *entry) (*content, error) {
+	fresh, err := request(c.ctx, func(ctx context.Context) (*content, error) { return e.source.get(ctx, c.client) })
+	if err != nil {
+		return nil, err
+	}
+	c.store(e, fresh, func() bool { return e.stopWatch == nil || e.content == nil })
+	return fresh, nil
+}
+
+// store keeps fresh if allowed, which runs under the lock, and tells the followers of a change.
+func (c *sourceCache) store(e *entry, fresh *content, allowed func() bool) {
+	pods := map[*podInputs]bool{}
+	c.mu.Lock()
+	if allowed() {
+		if !fresh.sameData(e.content) {
+			for f := range e.followers {
+				pods[f.pod] = true
+			}
+		}
+		e.content = fresh
+		c.adjustWatch(e)
+	}
+	c.mu.Unlock()
+	for pod := range pods {
+		pod.changed()
+	}
+}
+
+// follow tells f when the source differs from seen, which may be at once. The pod must have read it.
+func (c *sourceCache) follow(f follower, s source, seen *content) {
+	missed := false
+	c.mu.Lock()
+	if e := c.entries[s]; e != nil && !f.pod.released() && !e.followers[f] {
+		e.followers[f] = true
+		missed = !seen.sameData(e.content)
+		c.adjustWatch(e)
+	}
+	c.mu.Unlock()
+	if missed {
+		f.pod.changed()
+	}
+}
+
+func (c *sourceCache) unfollow(f follower, s source) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if e := c.entries[s]; e != nil {
+		delete(e.followers, f)
+		c.adjustWatch(e)
+	}
+}
+
+func (c *sourceCache) release(pod *podInputs) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for s, e := range c.entries {
+		if !e.holders[pod] {
+			continue
+		}
+		delete(e.holders, pod)
+		maps.DeleteFunc(e.followers, func(f follower, _ bool) bool { return f.pod == pod })
+		c.adjustWatch(e)
+		if len(e.holders) == 0 {
+			delete(c.entries, s)
+		}
+	}
+}
+
+// adjustWatch starts or stops the entry's watch. The caller holds the lock.
+func (c *sourceCache) adjustWatch(e *entry) {
+	wanted := len(e.followers) > 0 && (e.content == nil || !e.content.immutable) && c.ctx.Err() == nil
+	switch {
+	case wanted && e.stopWatch == nil:
+		var ctx context.Context
+		ctx, e.stopWatch = context.WithCancel(c.ctx)
+		w := &sourceWatch{source: e.source, client: c.client, log: c.log, report: func(fresh *content) {
+			c.store(e, fresh, func() bool { return ctx.Err() == nil })
+		}}
+		c.watches.Go(func() { w.run(ctx) })
+	case !wanted && e.stopWatch != nil:
+		e.stopWatch()
+		e.stopWatch = nil
+	}
+}

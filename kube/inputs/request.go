@@ -1,0 +1,58 @@
+package inputs
+
+import (
+	"context"
+	"errors"
+	"math"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/util/wait"
+)
+
+const (
+	// requestTimeout bounds one request with its quick retries.
+	requestTimeout = 10 * time.Second
+	// bindingLag is how long the API server may take to learn that a pod is this node's.
+	bindingLag = 3 * time.Second
+)
+
+// request calls the API server. The server's authoriser and its admission plugins
+// hear of a new pod no sooner than we do, so their refusals are retried at once.
+func request[T any](ctx context.Context, call func(context.Context) (T, error)) (T, error) {
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
+	giveUp := time.Now().Add(bindingLag)
+	backoff := wait.Backoff{Duration: 10 * time.Millisecond, Factor: 1.5, Cap: 250 * time.Millisecond, Steps: math.MaxInt}
+	for {
+		result, err := call(ctx)
+		if !mayBeBindingLag(err) || time.Now().After(giveUp) || !sleep(ctx, backoff.Step()) {
+			return result, err
+		}
+	}
+}
+
+func mayBeBindingLag(err error) bool {
+	var status *apierrors.StatusError
+	if !errors.As(err, &status) {
+		return false
+	}
+	details := status.ErrStatus.Details
+	podUnknown := apierrors.IsNotFound(err) && details != nil && (details.Kind == "pod" || details.Kind == "pods")
+	return podUnknown || apierrors.IsForbidden(err)
+}
+
+// outageBackoff paces background retries.
+func outageBackoff() wait.Backoff {
+	return wait.Backoff{Duration: 250 * time.Millisecond, Factor: 2, Jitter: 0.5, Cap: 15 * time.Second, Steps: math.MaxInt}
+}
+
+// sleep reports false if ctx ends first.
+func sleep(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-ctx.Done():
+		return false
+	case <-time.After(d):
+		return true
+	}
+}

@@ -1,0 +1,112 @@
+// Package inputs resolves what pods take from the cluster: their environment and
+// the files of their ConfigMap, Secret, downward API and projected volumes.
+//
+// It needs only the rights of a node: it reads and watches Secrets and ConfigMaps
+// by name, and asks for tokens that are bound to a pod.
+package inputs
+
+import (
+	"context"
+	"log/slog"
+	"net/url"
+	"sync"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/tools/cache"
+
+	"github.com/vkubelet/vkubelet/provider"
+)
+
+// Options is what a Resolver needs. Every field is required, and no function may block.
+type Options struct {
+	Client kubernetes.Interface
+	// Node returns the node, never nil. Its allocatable resources stand in for
+	// limits that are not set, and its addresses give status.hostIP.
+	Node func() *v1.Node
+	// APIServer is where the KUBERNETES_* variables point while ReachesClusterIPs is false.
+	APIServer         *url.URL
+	ReachesClusterIPs func() bool
+	// Changed hears that a pod's inputs changed. No lock is held during the call.
+	Changed func(types.UID)
+	Log     *slog.Logger
+}
+
+// Resolver gives each pod of one node its provider.Inputs.
+type Resolver struct {
+	opts     Options
+	services cache.SharedIndexInformer
+	sources  *sourceCache
+
+	// ctx bounds the background work, which can begin before Run does.
+	ctx  context.Context
+	stop context.CancelFunc
+
+	mu   sync.Mutex
+	pods map[types.UID]*podInputs
+}
+
+// New returns a Resolver that has yet to make a request.
+func New(opts Options) *Resolver {
+	ctx, stop := context.WithCancel(context.Background())
+	return &Resolver{
+		opts:     opts,
+		services: newServiceInformer(opts.Client),
+		sources:  newSourceCache(ctx, opts.Client, opts.Log),
+		ctx:      ctx,
+		stop:     stop,
+		pods:     map[types.UID]*podInputs{},
+	}
+}
+
+// Run follows the cluster's Services until ctx ends, then releases every pod.
+func (r *Resolver) Run(ctx context.Context) error {
+	defer r.close()
+	if err := r.services.SetTransform(trimService); err != nil {
+		return err
+	}
+	r.services.RunWithContext(ctx)
+	return nil
+}
+
+func (r *Resolver) close() {
+	r.stop()
+	r.mu.Lock()
+	pods := r.pods
+	r.pods = map[types.UID]*podInputs{}
+	r.mu.Unlock()
+	for _, p := range pods {
+		p.release()
+	}
+	r.sources.watches.Wait()
+}
+
+// HasSynced reports whether the Services have been read once.
+func (r *Resolver) HasSynced() bool { return r.services.HasSynced() }
+
+// For returns the pod's inputs, and takes pod as its newest version. It makes no
+// request and starts no goroutine. Calls for one pod must not overlap.
+func (r *Resolver) For(pod *v1.Pod) provider.Inputs {
+	r.mu.Lock()
+	p, known := r.pods[pod.UID]
+	if !known {
+		p = newPodInputs(r, pod)
+		r.pods[pod.UID] = p
+	}
+	r.mu.Unlock()
+	p.update(pod)
+	return p
+}
+
+// Release drops the watches, tokens and timers of a pod that has finished or is
+// gone. From then on the Inputs that For gave out return errors.
+func (r *Resolver) Release(uid types.UID) {
+	r.mu.Lock()
+	p, known := r.pods[uid]
+	delete(r.pods, uid)
+	r.mu.Unlock()
+	if known {
+		p.release()
+	}
+}

@@ -1,0 +1,126 @@
+package inputs
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"net"
+	"net/url"
+	"slices"
+	"strconv"
+	"strings"
+
+	v1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/labels"
+	coreinformers "k8s.io/client-go/informers/core/v1"
+	"k8s.io/client-go/kubernetes"
+	corelisters "k8s.io/client-go/listers/core/v1"
+	"k8s.io/client-go/tools/cache"
+	"k8s.io/utils/ptr"
+)
+
+// apiServiceName is the Service in the default namespace that every pod is told of.
+const apiServiceName = "kubernetes"
+
+func newServiceInformer(client kubernetes.Interface) cache.SharedIndexInformer {
+	return coreinformers.NewServiceInformer(client, metav1.NamespaceAll, 0, cache.Indexers{cache.NamespaceIndex: cache.MetaNamespaceIndexFunc})
+}
+
+// trimService keeps only what addServiceVars reads.
+func trimService(object any) (any, error) {
+	service, ok := object.(*v1.Service)
+	if !ok {
+		return object, nil
+	}
+	trimmed := &v1.Service{
+		ObjectMeta: metav1.ObjectMeta{Namespace: service.Namespace, Name: service.Name, ResourceVersion: service.ResourceVersion},
+		Spec:       v1.ServiceSpec{ClusterIP: service.Spec.ClusterIP},
+	}
+	for _, port := range service.Spec.Ports {
+		trimmed.Spec.Ports = append(trimmed.Spec.Ports, v1.ServicePort{Name: port.Name, Protocol: port.Protocol, Port: port.Port})
+	}
+	return trimmed, nil
+}
+
+// serviceVars returns the variables that tell the pod of Services.
+func (r *Resolver) serviceVars(pod *v1.Pod) (map[string]string, error) {
+	links := ptr.Deref(pod.Spec.EnableServiceLinks, v1.DefaultEnableServiceLinks)
+	routed := r.opts.ReachesClusterIPs()
+	if (links || routed) && !r.HasSynced() {
+		return nil, errors.New("services have not yet been read at least once, cannot construct envvars")
+	}
+	lister := corelisters.NewServiceLister(r.services.GetIndexer())
+
+	var services []*v1.Service
+	var err error
+	if links {
+		if services, err = lister.Services(pod.Namespace).List(labels.Everything()); err != nil {
+			return nil, err
+		}
+		// Two Services can make the same variable; the winner should not be left to chance.
+		slices.SortFunc(services, func(a, b *v1.Service) int { return strings.Compare(a.Name, b.Name) })
+	}
+	isAPI := func(s *v1.Service) bool { return s.Name == apiServiceName && hasAddress(s) }
+	if !routed {
+		direct, err := directAPIService(r.opts.APIServer)
+		if err != nil {
+			return nil, err
+		}
+		services = append(slices.DeleteFunc(services, isAPI), direct)
+	} else if api, err := lister.Services(metav1.NamespaceDefault).Get(apiServiceName); err == nil && !slices.ContainsFunc(services, isAPI) {
+		services = append(services, api)
+	}
+
+	vars := map[string]string{}
+	for _, service := range services {
+		if hasAddress(service) {
+			addServiceVars(vars, service)
+		}
+	}
+	return vars, nil
+}
+
+func hasAddress(service *v1.Service) bool {
+	return service.Spec.ClusterIP != "" && service.Spec.ClusterIP != v1.ClusterIPNone && len(service.Spec.Ports) > 0
+}
+
+// directAPIService is the kubernetes Service as it would be with the API server's own address.
+func directAPIService(server *url.URL) (*v1.Service, error) {
+	schemePort := "443"
+	if server.Scheme == "http" {
+		schemePort = "80"
+	}
+	port, err := strconv.ParseUint(cmp.Or(server.Port(), schemePort), 10, 16)
+	if err != nil {
+		return nil, fmt.Errorf("the API server's port: %w", err)
+	}
+	return &v1.Service{
+		ObjectMeta: metav1.ObjectMeta{Name: apiServiceName},
+		Spec:       v1.ServiceSpec{ClusterIP: server.Hostname(), Ports: []v1.ServicePort{{Name: "https", Port: int32(port)}}},
+	}, nil
+}
+
+func addServiceVars(vars map[string]string, service *v1.Service) {
+	prefix, host := varName(service.Name), service.Spec.ClusterIP
+	vars[prefix+"_SERVICE_HOST"] = host
+	for i, port := range service.Spec.Ports {
+		number := strconv.Itoa(int(port.Port))
+		protocol := strings.ToLower(string(cmp.Or(port.Protocol, v1.ProtocolTCP)))
+		address := protocol + "://" + net.JoinHostPort(host, number)
+		if i == 0 {
+			vars[prefix+"_SERVICE_PORT"] = number
+			vars[prefix+"_PORT"] = address
+		}
+		if port.Name != "" {
+			vars[prefix+"_SERVICE_PORT_"+varName(port.Name)] = number
+		}
+		link := prefix + "_PORT_" + number + "_" + varName(protocol)
+		vars[link] = address
+		vars[link+"_PROTO"] = protocol
+		vars[link+"_PORT"] = number
+		vars[link+"_ADDR"] = host
+	}
+}
+
+func varName(name string) string { return strings.ToUpper(strings.ReplaceAll(name, "-", "_")) }
