@@ -1,0 +1,142 @@
+package httpapi
+
+import (
+	"cmp"
+	"context"
+	"crypto/tls"
+	"errors"
+	"log/slog"
+	"net"
+	"net/http"
+	"slices"
+	"strings"
+
+	"golang.org/x/sync/semaphore"
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apiserver/pkg/authentication/authenticator"
+	"k8s.io/apiserver/pkg/authorization/authorizer"
+
+	"github.com/vkubelet/vkubelet/provider"
+)
+
+// maxStreams bounds the log, exec, attach and port-forward requests that are open at once.
+const maxStreams = 1000
+
+// Pods gives the pods of this node, which are shared and not modified.
+type Pods interface {
+	Pods() []*v1.Pod
+	Pod(namespace, name string) (*v1.Pod, bool)
+}
+
+// KubeletOptions is what the kubelet API stands on. Only Health and Log may be nil.
+type KubeletOptions struct {
+	NodeName      string
+	Provider      provider.Provider
+	Pods          Pods
+	Authenticator authenticator.Request
+	Authorizer    authorizer.Authorizer
+	// Certificate is asked at each handshake, so that the certificate can change.
+	Certificate func(*tls.ClientHelloInfo) (*tls.Certificate, error)
+	Health      *Health
+	Log         *slog.Logger
+}
+
+type kubelet struct {
+	KubeletOptions
+	streams *semaphore.Weighted
+	// stopping ends when shutdown begins, and stopped when its grace is over.
+	stopping, stopped context.Context
+}
+
+// ServeKubelet serves the kubelet API over TLS until ctx ends. It then ends the
+// open streams, and returns nil within about a second. It closes the listener.
+func ServeKubelet(ctx context.Context, listener net.Listener, opts KubeletOptions) error {
+	opts.Log = cmp.Or(opts.Log, slog.Default())
+	opts.Health = cmp.Or(opts.Health, &Health{})
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	stopped, stop := context.WithCancel(context.WithoutCancel(ctx))
+	defer stop()
+	k := &kubelet{KubeletOptions: opts, streams: semaphore.NewWeighted(maxStreams), stopping: ctx, stopped: stopped}
+
+	server := newServer(ctx, k.authenticated(k.routes()), opts.Log)
+	server.TLSConfig = &tls.Config{
+		MinVersion:     tls.VersionTLS12,
+		ClientAuth:     tls.RequestClientCert, // the authenticator verifies it
+		GetCertificate: opts.Certificate,
+	}
+	return serveUntil(ctx, server,
+		func() error { return server.ServeTLS(listener, "", "") },
+		// Shutdown does not wait for upgraded connections.
+		func(grace context.Context) error {
+			return errors.Join(server.Shutdown(grace), k.streams.Acquire(grace, maxStreams))
+		})
+}
+
+// handler returns an error only if it has written nothing.
+type handler func(http.ResponseWriter, *http.Request) error
+
+func (k *kubelet) routes() http.Handler {
+	mux := http.NewServeMux()
+	route := func(need access, h handler, patterns ...string) {
+		for _, pattern := range patterns {
+			mux.HandleFunc(pattern, func(w http.ResponseWriter, r *http.Request) {
+				err := k.authorize(r, need)
+				if err == nil {
+					err = h(w, r)
+				}
+				if err != nil {
+					k.refuse(w, r, err)
+				}
+			})
+		}
+	}
+	get := func(h handler) handler { return allowMethods(h, http.MethodGet) }
+	upgrade := func(h handler) handler { return allowMethods(k.counted(h), http.MethodGet, http.MethodPost) }
+	// A WebSocket opens with GET, which must not let a reader run commands.
+	control := access{verb: "create", subresources: []string{"proxy"}}
+
+	route(control, upgrade(k.exec), "/exec/{namespace}/{pod}/{container}", "/exec/{namespace}/{pod}/{uid}/{container}")
+	route(control, upgrade(k.attach), "/attach/{namespace}/{pod}/{container}", "/attach/{namespace}/{pod}/{uid}/{container}")
+	route(control, upgrade(k.portForward), "/portForward/{namespace}/{pod}", "/portForward/{namespace}/{pod}/{uid}")
+	route(anyOf("proxy"), get(k.counted(k.containerLogs)), "/containerLogs/{namespace}/{pod}/{container}")
+	route(anyOf("pods", "proxy"), get(k.pods), "/pods", "/pods/{$}")
+	route(anyOf("healthz", "proxy"), get(k.healthz), "/healthz")
+	route(anyOf("stats"), get(k.statsSummary), "/stats/summary")
+	route(anyOf("metrics"), get(k.resourceMetrics), "/metrics/resource")
+
+	route(anyOf("stats"), notServed, "/stats", "/stats/")
+	route(anyOf("metrics"), notServed, "/metrics", "/metrics/")
+	route(anyOf("log"), notServed, "/logs", "/logs/")
+	route(anyOf("proxy"), notServed, "/")
+	return mux
+}
+
+func allowMethods(h handler, methods ...string) handler {
+	return func(w http.ResponseWriter, r *http.Request) error {
+		if !slices.Contains(methods, r.Method) {
+			w.Header().Set("Allow", strings.Join(methods, ", "))
+			return refusef(http.StatusMethodNotAllowed, "method %s is not allowed here", r.Method)
+		}
+		return h(w, r)
+	}
+}
+
+func (k *kubelet) counted(h handler) handler {
+	return func(w http.ResponseWriter, r *http.Request) error {
+		if !k.streams.TryAcquire(1) {
+			return refusef(http.StatusTooManyRequests, "this node serves at most %d streams at once", maxStreams)
+		}
+		defer k.streams.Release(1)
+		return h(w, r)
+	}
+}
+
+func (k *kubelet) healthz(w http.ResponseWriter, r *http.Request) error {
+	checksHandler("healthz", k.Health.Live)(w, r)
+	return nil
+}
+
+func notServed(_ http.ResponseWriter, r *http.Request) error {
+	return refusef(http.StatusNotFound, "this node does not serve %q", r.URL.Path)
+}

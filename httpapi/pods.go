@@ -1,0 +1,48 @@
+package httpapi
+
+import (
+	"net/http"
+	"slices"
+
+	v1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/vkubelet/vkubelet/provider"
+)
+
+func (k *kubelet) pods(w http.ResponseWriter, _ *http.Request) error {
+	list := v1.PodList{TypeMeta: metav1.TypeMeta{Kind: "PodList", APIVersion: "v1"}, Items: []v1.Pod{}}
+	for _, pod := range k.Pods.Pods() {
+		list.Items = append(list.Items, *pod)
+	}
+	return writeJSON(w, &list)
+}
+
+// findPod returns the pod that the request's path names.
+func (k *kubelet) findPod(r *http.Request) (*v1.Pod, error) {
+	name, uid := r.PathValue("pod"), r.PathValue("uid")
+	pod, ok := k.Pods.Pod(r.PathValue("namespace"), name)
+	if !ok {
+		return nil, refusef(http.StatusNotFound, "pod %q does not exist", name)
+	}
+	if uid != "" && uid != string(pod.UID) {
+		return nil, refusef(http.StatusNotFound, "pod %q with UID %q does not exist", name, uid)
+	}
+	return pod, nil
+}
+
+// findContainer returns the container that the request's path names.
+func (k *kubelet) findContainer(r *http.Request) (*v1.Pod, provider.ContainerRef, error) {
+	pod, err := k.findPod(r)
+	if err != nil {
+		return nil, provider.ContainerRef{}, err
+	}
+	name := r.PathValue("container")
+	named := func(c v1.Container) bool { return c.Name == name }
+	if !slices.ContainsFunc(pod.Spec.Containers, named) &&
+		!slices.ContainsFunc(pod.Spec.InitContainers, named) &&
+		!slices.ContainsFunc(pod.Spec.EphemeralContainers, func(c v1.EphemeralContainer) bool { return c.Name == name }) {
+		return nil, provider.ContainerRef{}, refusef(http.StatusNotFound, "container %q not found in pod %q", name, pod.Name)
+	}
+	return pod, provider.ContainerRef{Pod: pod.UID, Name: name}, nil
+}

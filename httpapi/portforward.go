@@ -1,0 +1,71 @@
+package httpapi
+
+import (
+	"context"
+	"io"
+	"net/http"
+	"time"
+
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/cri-streaming/pkg/streaming/portforward"
+
+	"github.com/vkubelet/vkubelet/provider"
+)
+
+// halfCloseTimeout is how long a pod may go on answering after the client stopped
+// sending. The protocol does not tell such a client from one that has left.
+const halfCloseTimeout = 30 * time.Second
+
+func (k *kubelet) portForward(w http.ResponseWriter, r *http.Request) error {
+	dialer, ok := k.Provider.(provider.Dialer)
+	if !ok {
+		return unsupported("port-forward")
+	}
+	opts, err := portforward.NewV4Options(r)
+	if err != nil {
+		return refusef(http.StatusBadRequest, "invalid parameter port: %v", err)
+	}
+	pod, err := k.findPod(r)
+	if err != nil {
+		return err
+	}
+	return k.upgraded(w, r, func(w http.ResponseWriter, r *http.Request) {
+		f := forwarder{session: r.Context(), dialer: dialer}
+		portforward.ServePortForward(w, r, f, pod.Name, string(pod.UID), opts, streamIdleTimeout, streamCreationTimeout, portforward.SupportedProtocols)
+	})
+}
+
+type forwarder struct {
+	// session replaces the context that the library passes, which never ends.
+	session context.Context
+	dialer  provider.Dialer
+}
+
+// PortForward reports a failure to connect only. Any error ends all of kubectl's
+// forwards, which one connection's reset should not.
+func (f forwarder) PortForward(_ context.Context, _, uid string, port int32, client io.ReadWriteCloser) error {
+	ctx, cancel := context.WithCancel(f.session)
+	defer cancel()
+	pod, err := f.dialer.Dial(ctx, types.UID(uid), port)
+	if err != nil {
+		return err
+	}
+	context.AfterFunc(ctx, func() { _ = pod.Close() })
+
+	go func() {
+		defer cancel()
+		if _, err := io.Copy(pod, client); err != nil {
+			// Unread data would block the other streams of the connection.
+			_, _ = io.Copy(io.Discard, client)
+		}
+		if halfCloser, ok := pod.(interface{ CloseWrite() error }); ok {
+			_ = halfCloser.CloseWrite()
+		}
+		select {
+		case <-ctx.Done():
+		case <-time.After(halfCloseTimeout):
+		}
+	}()
+	_, _ = io.Copy(client, pod)
+	return nil
+}

@@ -1,0 +1,63 @@
+package httpapi
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net/http"
+)
+
+var errShuttingDown = errors.New("the node's agent is shutting down")
+
+// refusal is an error with its HTTP status. Any other error is a 500.
+type refusal struct {
+	status  int
+	message string
+}
+
+func (r *refusal) Error() string { return r.message }
+
+func refusef(status int, format string, args ...any) error {
+	return &refusal{status: status, message: fmt.Sprintf(format, args...)}
+}
+
+func unsupported(feature string) error {
+	return refusef(http.StatusNotImplemented, "this node's provider does not support %s", feature)
+}
+
+func (k *kubelet) refuse(w http.ResponseWriter, r *http.Request, err error) {
+	status := http.StatusInternalServerError
+	if refused, ok := errors.AsType[*refusal](err); ok {
+		status = refused.status
+	} else if k.stopping.Err() != nil {
+		status, err = http.StatusServiceUnavailable, errShuttingDown
+	} else {
+		k.logFailure(r, err)
+	}
+	// No newline follows, because the API server quotes the body in its own error.
+	setPlainText(w)
+	w.WriteHeader(status)
+	_, _ = fmt.Fprint(w, err)
+}
+
+// logFailure leaves out the query, which may hold a command.
+func (k *kubelet) logFailure(r *http.Request, err error) {
+	if r.Context().Err() == nil {
+		k.Log.WarnContext(r.Context(), "kubelet API request failed", "path", r.URL.Path, "error", err)
+	}
+}
+
+func setPlainText(w http.ResponseWriter) {
+	w.Header().Set("Content-Type", "text/plain; charset=utf-8")
+	w.Header().Set("X-Content-Type-Options", "nosniff")
+}
+
+func writeJSON[T any](w http.ResponseWriter, value *T) error {
+	body, err := json.Marshal(value)
+	if err != nil {
+		return err
+	}
+	w.Header().Set("Content-Type", "application/json")
+	_, _ = w.Write(body) // fails only if the client is gone
+	return nil
+}

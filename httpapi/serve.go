@@ -1,0 +1,50 @@
+// Package httpapi serves the kubelet's HTTPS API, and the agent's plain health checks.
+package httpapi
+
+import (
+	"context"
+	"log/slog"
+	"net"
+	"net/http"
+	"time"
+)
+
+const (
+	requestReadTimeout = 30 * time.Second
+	keepAliveTimeout   = 90 * time.Second
+	// maxHeaderBytes also bounds an exec's command, which travels in the URL.
+	maxHeaderBytes = 1 << 20
+	// shutdownGrace is the time that requests have to tell their clients of a shutdown.
+	shutdownGrace = time.Second
+)
+
+// newServer sets no write timeout, because streams last as long as their clients like.
+func newServer(ctx context.Context, handler http.Handler, log *slog.Logger) *http.Server {
+	return &http.Server{
+		Handler:           handler,
+		BaseContext:       func(net.Listener) context.Context { return ctx },
+		ReadHeaderTimeout: requestReadTimeout,
+		ReadTimeout:       requestReadTimeout,
+		IdleTimeout:       keepAliveTimeout,
+		MaxHeaderBytes:    maxHeaderBytes,
+		ErrorLog:          slog.NewLogLogger(log.Handler(), slog.LevelWarn),
+	}
+}
+
+// serveUntil runs serve until it fails or ctx ends. In the second case, shutdown has
+// shutdownGrace to wait for requests before their connections are closed.
+func serveUntil(ctx context.Context, server *http.Server, serve func() error, shutdown func(context.Context) error) error {
+	defer func() { _ = server.Close() }()
+	served := make(chan error, 1)
+	go func() { served <- serve() }()
+	select {
+	case err := <-served:
+		return err
+	case <-ctx.Done():
+	}
+	grace, cancel := context.WithTimeout(context.WithoutCancel(ctx), shutdownGrace)
+	defer cancel()
+	_ = shutdown(grace) // a client that is too slow is cut off, which is no failure of ours
+	<-served
+	return nil
+}

@@ -1,0 +1,106 @@
+package httpapi
+
+import (
+	"bufio"
+	"context"
+	"crypto/tls"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"sync"
+	"time"
+
+	"k8s.io/streaming/pkg/httpstream"
+)
+
+const (
+	// The first two are the kubelet's defaults.
+	streamIdleTimeout     = 4 * time.Hour
+	streamCreationTimeout = 30 * time.Second
+	// lingerTimeout is how long a client has to read the end of a finished stream.
+	lingerTimeout = time.Minute
+)
+
+// upgraded runs a SPDY or WebSocket handler, with a request whose context ends
+// when the connection does.
+func (k *kubelet) upgraded(w http.ResponseWriter, r *http.Request, serve http.HandlerFunc) error {
+	if !httpstream.IsUpgradeRequest(r) {
+		return refusef(http.StatusBadRequest, "Upgrade request required: use SPDY or WebSocket")
+	}
+	ctx, cancel := context.WithCancel(r.Context())
+	defer cancel()
+	h := &hijacker{ResponseWriter: w, cancel: cancel, stopped: k.stopped}
+	serve(h, r.WithContext(ctx))
+	if h.conn != nil {
+		h.conn.finish()
+	}
+	return nil
+}
+
+// hijacker hands the streaming library an upgradedConn. It has no Unwrap method,
+// for the library would use that to get past it.
+type hijacker struct {
+	http.ResponseWriter
+	cancel  context.CancelFunc
+	stopped context.Context
+	conn    *upgradedConn
+}
+
+func (h *hijacker) Hijack() (net.Conn, *bufio.ReadWriter, error) {
+	conn, buffered, err := http.NewResponseController(h.ResponseWriter).Hijack()
+	if err != nil {
+		return nil, nil, fmt.Errorf("upgrading the connection: %w", err)
+	}
+	incoming, feed := io.Pipe()
+	c := &upgradedConn{Conn: conn.(*tls.Conn), incoming: incoming, cancel: h.cancel, gone: make(chan struct{})}
+	h.conn = c
+	release := context.AfterFunc(h.stopped, c.abort)
+	go func() {
+		defer close(c.gone)
+		defer release()
+		_, _ = io.Copy(feed, buffered.Reader)
+		c.cancel()
+		_ = feed.Close()
+		_, _ = io.Copy(io.Discard, buffered.Reader)
+		c.abort()
+	}()
+	return c, bufio.NewReadWriter(bufio.NewReader(c), bufio.NewWriter(c)), nil
+}
+
+// upgradedConn is read until the client closes it, whatever the library does. That
+// is how a client's departure is seen. It also saves the end of the output: a socket
+// that is closed while input (a ping will do) still arrives is reset, and what it
+// had yet to deliver is lost.
+type upgradedConn struct {
+	*tls.Conn
+	incoming *io.PipeReader
+	cancel   context.CancelFunc
+	gone     chan struct{}
+
+	closeOnce sync.Once
+	linger    *time.Timer
+}
+
+func (c *upgradedConn) Read(p []byte) (int, error) { return c.incoming.Read(p) }
+
+// Close ends our direction, and leaves the client lingerTimeout to end the other.
+func (c *upgradedConn) Close() error {
+	c.closeOnce.Do(func() {
+		c.cancel()
+		c.linger = time.AfterFunc(lingerTimeout, c.abort)
+		_ = c.CloseWrite() // fails only if the client is gone or stalled
+	})
+	return nil
+}
+
+func (c *upgradedConn) abort() {
+	_ = c.NetConn().Close()
+}
+
+func (c *upgradedConn) finish() {
+	_ = c.Close()
+	_ = c.incoming.Close()
+	<-c.gone
+	c.linger.Stop()
+}
