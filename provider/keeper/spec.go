@@ -45,9 +45,10 @@ type Spec struct {
 
 // User is a numeric identity.
 type User struct {
-	UID, GID uint32
+	UID uint32 `json:"uid"`
+	GID uint32 `json:"gid"`
 	// Groups are all of the supplementary groups.
-	Groups []uint32
+	Groups []uint32 `json:"groups,omitempty"`
 }
 
 // Phase is where a task stands. It only moves forward, until Remove.
@@ -72,14 +73,18 @@ type State struct {
 	StartedAt, FinishedAt time.Time
 	// ExitCode is 128 plus the signal's number for a task that was killed.
 	ExitCode int
-	// Lost says that the task has ended and nobody saw how: ExitCode means nothing.
+	// Lost says that the task has ended and nobody saw how: ExitCode is then 137.
 	Lost bool
 	// StartError says why the command could not be executed.
 	StartError string
 }
 
-// startErrorCode is the exit code that container runtimes give a failed start.
-const startErrorCode = 128
+const (
+	// startErrorCode is the exit code that container runtimes give a failed start.
+	startErrorCode = 128
+	// lostCode is the kubelet's for an unknown end, and keeps one from passing for success.
+	lostCode = 137
+)
 
 // maxIDLength is the longest file name of common file systems.
 const maxIDLength = 255

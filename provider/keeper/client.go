@@ -1,0 +1,170 @@
+package keeper
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"log/slog"
+	"os"
+	"sync"
+	"syscall"
+
+	"github.com/vkubelet/vkubelet/provider"
+)
+
+// Config sets up a Client.
+type Config struct {
+	// StateDir is absolute. The keeper owns the folder "keeper" in it.
+	StateDir string
+	Log      *slog.Logger
+	// Changed says that State(id) may differ; with an empty id, that any may.
+	// Run calls it, with no lock held.
+	Changed func(id string)
+}
+
+// Client is the agent's handle on the keeper, which it starts when none runs.
+// It is safe for concurrent use.
+type Client struct {
+	stateDir string
+	store    store
+	log      *slog.Logger
+	changed  func(id string)
+	// spawning is held while a keeper starts.
+	spawning chan struct{}
+}
+
+// Open prepares the keeper's folder. It does not start a keeper.
+func Open(config Config) (*Client, error) {
+	store, err := openStore(config.StateDir)
+	if err == nil {
+		err = errors.Join(store.create(), SealDescriptors())
+	}
+	if err != nil {
+		return nil, fmt.Errorf("keeper: %w", err)
+	}
+	if config.Changed == nil {
+		config.Changed = func(string) {}
+	}
+	return &Client{
+		stateDir: config.StateDir, store: store, log: cmp.Or(config.Log, slog.Default()),
+		changed: config.Changed, spawning: make(chan struct{}, 1),
+	}, nil
+}
+
+// Start runs the task unless it has run before, and returns once its State is
+// Running or Exited. A command that cannot be executed is no error: the task is
+// then Exited, with StartError set.
+func (c *Client) Start(ctx context.Context, spec Spec) error {
+	if err := spec.validate(); err != nil {
+		return err
+	}
+	return c.call(ctx, request{Op: opStart, ID: spec.ID, Task: spec.wire()})
+}
+
+// State reads the task's records. It needs no keeper.
+func (c *Client) State(id string) (State, error) {
+	if err := validateID(id); err != nil {
+		return State{}, err
+	}
+	return c.store.state(id)
+}
+
+// List returns the tasks that Remove has something to delete of. It needs no keeper.
+func (c *Client) List() ([]string, error) { return c.store.list() }
+
+// Signal signals the task's main process; SIGKILL ends its whole tree. It does
+// nothing to an Exited task, and returns provider.ErrNotFound for an Absent one.
+func (c *Client) Signal(ctx context.Context, id string, sig syscall.Signal) error {
+	if state, err := c.State(id); err != nil || state.Phase == Exited {
+		return err
+	}
+	return c.call(ctx, request{Op: opSignal, ID: id, Signal: int(sig)})
+}
+
+// Remove forgets a task that does not run, after which its ID is new again. The
+// log is the caller's to delete.
+func (c *Client) Remove(ctx context.Context, id string) error {
+	if err := validateID(id); err != nil {
+		return err
+	}
+	if _, err := os.Stat(string(c.store.task(id))); errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	return c.call(ctx, request{Op: opRemove, ID: id})
+}
+
+// Attach joins streams to a task until that ends, ctx ends or a write fails. It
+// returns provider.ErrNotRunning unless the task runs. A client that falls some
+// megabytes behind is cut off with an error, because the task never waits for it.
+func (c *Client) Attach(ctx context.Context, id string, streams provider.Streams) error {
+	if err := validateID(id); err != nil {
+		return err
+	}
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	keeper, err := c.request(ctx, request{Op: opAttach, ID: id, Stdin: streams.Stdin != nil})
+	if err != nil {
+		return fmt.Errorf("attach to task %s: %w", id, err)
+	}
+	input := &inputWriter{keeper: keeper}
+	if streams.Stdin != nil {
+		go func() {
+			_, _ = io.Copy(input, streams.Stdin)
+			_ = input.send(inputFrame{EOF: true})
+		}()
+	}
+	go followResizes(ctx, streams.Resize, func(size provider.TerminalSize) {
+		_ = input.send(inputFrame{Width: size.Width, Height: size.Height})
+	})
+	outputs := map[provider.LogStream]io.Writer{provider.Stdout: streams.Stdout, provider.Stderr: streams.Stderr}
+	for {
+		var frame outputFrame
+		if err := keeper.Decode(&frame); err != nil {
+			return cmp.Or(ctx.Err(), fmt.Errorf("lost the keeper while attached to task %s: %w", id, err))
+		}
+		if frame.End != nil {
+			return frame.End.err()
+		}
+		if out := outputs[frame.Stream]; out != nil {
+			if _, err := out.Write(frame.Data); err != nil {
+				return err
+			}
+		}
+	}
+}
+
+// inputWriter sends an attached client's frames.
+type inputWriter struct {
+	mu     sync.Mutex
+	keeper *link
+}
+
+func (w *inputWriter) send(frame inputFrame) error {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return w.keeper.Encode(frame)
+}
+
+func (w *inputWriter) Write(data []byte) (int, error) {
+	if err := w.send(inputFrame{Data: data}); err != nil {
+		return 0, err
+	}
+	return len(data), nil
+}
+
+func followResizes(ctx context.Context, sizes <-chan provider.TerminalSize, apply func(provider.TerminalSize)) {
+	for {
+		select {
+		case size, ok := <-sizes:
+			if !ok {
+				return
+			}
+			apply(size)
+		case <-ctx.Done():
+			return
+		}
+	}
+}

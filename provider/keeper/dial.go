@@ -1,0 +1,143 @@
+package keeper
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"os/exec"
+	"syscall"
+	"time"
+)
+
+// reachPatience bounds the attempts to reach a keeper. It allows for one that is stopping.
+const reachPatience = stopPatience + 5*time.Second
+
+func (c *Client) call(ctx context.Context, req request) error {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	if _, err := c.request(ctx, req); err != nil {
+		return fmt.Errorf("%s task %s: %w", req.Op, req.ID, err)
+	}
+	return nil
+}
+
+// request gets req accepted, by the next keeper if this one dies first. The
+// link stays open until ctx ends, which the caller must see to.
+func (c *Client) request(ctx context.Context, req request) (*link, error) {
+	req.Version = protocolVersion
+	deadline := time.Now().Add(reachPatience)
+	for pause := time.Millisecond; ; pause = min(2*pause, 500*time.Millisecond) {
+		conn, err := c.dial(ctx)
+		if err == nil {
+			keeper := newLink(conn)
+			stop := context.AfterFunc(ctx, func() { _ = conn.Close() })
+			var answer reply
+			if answer, err = exchange(keeper, req); err == nil {
+				return keeper, answer.err()
+			}
+			stop()
+			_ = conn.Close()
+		}
+		if _, final := errors.AsType[spawnError](err); final || errors.Is(err, errProtocol) {
+			return nil, err
+		}
+		if ctx.Err() == nil && time.Now().After(deadline) {
+			return nil, fmt.Errorf("cannot reach the keeper (see %s): %w", c.store.path(logFile), err)
+		}
+		if !sleep(ctx, pause) {
+			return nil, ctx.Err()
+		}
+	}
+}
+
+func exchange(keeper *link, req request) (answer reply, err error) {
+	var greeting hello
+	if err := keeper.Decode(&greeting); err != nil {
+		return answer, err
+	}
+	if greeting.Version != protocolVersion {
+		return answer, protocolMismatch(greeting.Version, protocolVersion)
+	}
+	if err := keeper.Encode(req); err != nil {
+		return answer, err
+	}
+	err = keeper.Decode(&answer)
+	return answer, err
+}
+
+// sleep reports whether ctx outlasted the pause.
+func sleep(ctx context.Context, pause time.Duration) bool {
+	select {
+	case <-time.After(pause):
+		return ctx.Err() == nil
+	case <-ctx.Done():
+		return false
+	}
+}
+
+// dial connects to the keeper, and starts one if none listens.
+func (c *Client) dial(ctx context.Context) (net.Conn, error) {
+	connect := func() (net.Conn, error) {
+		return withSocketPath(c.store.dir, func(path string) (net.Conn, error) {
+			return new(net.Dialer).DialContext(ctx, "unix", path)
+		})
+	}
+	if conn, err := connect(); err == nil {
+		return conn, nil
+	}
+	select {
+	case c.spawning <- struct{}{}:
+		defer func() { <-c.spawning }()
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
+	if conn, err := connect(); !errors.Is(err, syscall.ENOENT) && !errors.Is(err, syscall.ECONNREFUSED) {
+		return conn, err
+	}
+	if err := c.spawn(ctx); err != nil {
+		return nil, spawnError{err}
+	}
+	return connect()
+}
+
+// spawnError is a keeper's failure to start, which trying again at once will not mend.
+type spawnError struct {
+	cause error
+}
+
+func (e spawnError) Error() string { return "start the keeper: " + e.cause.Error() }
+func (e spawnError) Unwrap() error { return e.cause }
+
+// spawn starts a keeper, and waits until it serves or has found that another does.
+func (c *Client) spawn(ctx context.Context) error {
+	self, err := executable()
+	if err != nil {
+		return err
+	}
+	ready, readyOut, err := os.Pipe()
+	if err != nil {
+		return err
+	}
+	defer closeFiles(ready)
+	keeper := &exec.Cmd{
+		Path: self, Args: []string{os.Args[0], commandName, onDemandMode, c.stateDir},
+		Env: []string{}, Dir: "/", ExtraFiles: []*os.File{readyOut},
+		SysProcAttr: &syscall.SysProcAttr{Setsid: true},
+	}
+	err = keeper.Start()
+	closeFiles(readyOut)
+	if err != nil {
+		return err
+	}
+	go func() { _ = keeper.Wait() }()
+	c.log.Debug("Started a keeper", "pid", keeper.Process.Pid)
+
+	defer context.AfterFunc(ctx, func() { closeFiles(ready) })()
+	if reason, _ := io.ReadAll(ready); len(reason) > 0 {
+		return errors.New(string(reason))
+	}
+	return ctx.Err()
+}

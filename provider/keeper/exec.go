@@ -1,0 +1,192 @@
+package keeper
+
+import (
+	"cmp"
+	"context"
+	"io"
+	"os"
+	"runtime"
+	"sync"
+	"syscall"
+	"time"
+
+	"github.com/vkubelet/vkubelet/provider"
+)
+
+const (
+	// lingerTime is how long Exec waits for output from a command's background children.
+	lingerTime = 250 * time.Millisecond
+	// abortPatience is how long a cancelled Exec waits for a write to its streams.
+	abortPatience = time.Second
+)
+
+// Exec runs a command as a child of the calling process, in a session of its
+// own. Of spec it uses Args, Env, Dir, User and NoNewPrivileges. A non-zero exit
+// is a *provider.ExitError. When ctx ends or a write to the streams fails, the
+// session is killed and the cause returned. Stdout and Stderr may be one writer.
+func Exec(ctx context.Context, spec Spec, streams provider.Streams) error {
+	cmd := spec.command()
+	if err := cmp.Or(context.Cause(ctx), cmd.check()); err != nil {
+		return err
+	}
+	ctx, abort := context.WithCancelCause(ctx)
+	defer abort(nil)
+
+	wiring := &execWiring{abort: abort}
+	defer wiring.close()
+	if err := wiring.open(streams, cmd.User); err != nil {
+		return err
+	}
+	process, err := startCommand(&cmd, wiring.stdio, streams.TTY)
+	closeFiles(wiring.stdio[:]...)
+	if err != nil {
+		return err
+	}
+	if streams.Stdin != nil {
+		go func() {
+			_, _ = io.Copy(wiring.input, streams.Stdin)
+			if !streams.TTY {
+				closeFiles(wiring.input)
+			}
+		}()
+	}
+	if streams.TTY {
+		go followResizes(ctx, streams.Resize, func(size provider.TerminalSize) { resize(wiring.input, size) })
+	}
+
+	result := make(chan error, 1)
+	go func() {
+		state, err := process.Wait()
+		wiring.drain()
+		if err == nil && !state.Success() {
+			err = &provider.ExitError{Code: exitCode(state.Sys().(syscall.WaitStatus))}
+		}
+		result <- err
+	}()
+	select {
+	case err := <-result:
+		if ctx.Err() == nil {
+			return err
+		}
+		killSession(process)
+	case <-ctx.Done():
+		killSession(process)
+		select {
+		case <-result:
+		case <-time.After(abortPatience):
+		}
+	}
+	return context.Cause(ctx)
+}
+
+// startCommand forks from a thread of its own, whose settings the command inherits.
+func startCommand(cmd *command, stdio [3]*os.File, tty bool) (process *os.Process, err error) {
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		// The thread stays locked, so that it ends with this goroutine.
+		runtime.LockOSThread()
+		if err = confineThread(cmd.NoNewPrivileges); err != nil {
+			return
+		}
+		setThreadUmask(taskUmask)
+		attr := &os.ProcAttr{
+			Dir: cmd.Dir,
+			// Nil would pass on the caller's environment.
+			Env:   append([]string{}, cmd.Env...),
+			Files: stdio[:],
+			Sys:   &syscall.SysProcAttr{Setsid: true, Setctty: tty, Credential: cmd.credential()},
+		}
+		err = cmd.search(func(path string) (err error) {
+			process, err = os.StartProcess(path, cmd.Args, attr)
+			return err
+		})
+	}()
+	<-done
+	return process, err
+}
+
+func killSession(leader *os.Process) {
+	_ = new(killer).killAll(func(table *processTable) []processInfo {
+		return table.subtrees(func(p processInfo) bool { return p.session == leader.Pid }, nil)
+	})
+	// The process table may have been out of reach.
+	_ = leader.Kill()
+}
+
+// execWiring joins a command's stdio to a client's streams.
+type execWiring struct {
+	abort  context.CancelCauseFunc
+	chunks chunkPool
+	// stdio is the command's ends.
+	stdio [3]*os.File
+	// input is the other end of stdin, or the terminal's master.
+	input   *os.File
+	pumps   []*pump
+	writing sync.Mutex
+}
+
+func (w *execWiring) open(streams provider.Streams, user *User) (err error) {
+	if streams.TTY {
+		var slave *os.File
+		if w.input, slave, err = openTerminal(); err != nil {
+			return err
+		}
+		giveTo(user, slave)
+		w.stdio = [3]*os.File{slave, slave, slave}
+		w.pump(w.input, streams.Stdout)
+		return nil
+	}
+	if w.stdio[0], w.input, err = os.Pipe(); err != nil {
+		return err
+	}
+	giveTo(user, w.stdio[0])
+	if streams.Stdin == nil {
+		closeFiles(w.input)
+	}
+	for i, out := range []io.Writer{streams.Stdout, streams.Stderr} {
+		source, end, err := os.Pipe()
+		if err != nil {
+			return err
+		}
+		giveTo(user, end)
+		w.stdio[1+i] = end
+		w.pump(source, out)
+	}
+	return nil
+}
+
+func (w *execWiring) pump(source *os.File, out io.Writer) {
+	w.pumps = append(w.pumps, startPump(source, &w.chunks, func(data []byte) {
+		if out == nil {
+			return
+		}
+		w.writing.Lock()
+		defer w.writing.Unlock()
+		if _, err := out.Write(data); err != nil {
+			w.abort(err)
+		}
+	}))
+}
+
+// drain returns when all that the command wrote has been passed on.
+func (w *execWiring) drain() {
+	for _, p := range w.pumps {
+		p.stopAt(time.Now().Add(lingerTime))
+	}
+	for _, p := range w.pumps {
+		<-p.done
+	}
+}
+
+// close does not wait: a pump may be stuck in a write to the client.
+func (w *execWiring) close() {
+	closeFiles(w.stdio[:]...)
+	for _, p := range w.pumps {
+		p.stopAt(time.Now())
+	}
+	// A terminal's master is its pump's to close.
+	if len(w.pumps) != 1 || w.pumps[0].source != w.input {
+		closeFiles(w.input)
+	}
+}

@@ -1,0 +1,232 @@
+package keeper
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"log/slog"
+	"net"
+	"os"
+	"os/signal"
+	"runtime/debug"
+	"strconv"
+	"syscall"
+	"time"
+
+	"github.com/fsnotify/fsnotify"
+	"golang.org/x/sys/unix"
+
+	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/crilog"
+)
+
+// The arguments with which this binary runs itself.
+const (
+	commandName  = "keeper"
+	onDemandMode = "on-demand"
+	launchMode   = "launch"
+)
+
+const (
+	// lockFile holds the PID of the keeper that has it locked.
+	lockFile  = "lock"
+	logFile   = "keeper.log"
+	crashFile = "crash.log"
+	maxLog    = 1 << 20
+
+	// readyFD takes the reason why an on-demand keeper could not start. It is
+	// closed once this keeper or another serves.
+	readyFD = 3
+
+	// deletionDelay lets a deletion of the state directory run its course.
+	deletionDelay = 500 * time.Millisecond
+)
+
+// Main is the hidden `vkubelet keeper` command, and returns its exit code. args
+// follow the word "keeper". Without any, it serves stateDir until a signal stops
+// it, taking over from another keeper when that one ends.
+func Main(args []string, stateDir func() (string, error)) int {
+	err := SealDescriptors()
+	switch {
+	case err != nil:
+	case len(args) == 1 && args[0] == launchMode:
+		return trampoline()
+	case len(args) == 2 && args[0] == onDemandMode:
+		ready := os.NewFile(readyFD, "ready")
+		if err = keep(args[1], ready); err != nil {
+			_, _ = ready.WriteString(err.Error())
+		}
+		closeFiles(ready)
+	case len(args) == 0:
+		var dir string
+		if dir, err = stateDir(); err == nil {
+			err = keep(dir, nil)
+		}
+	default:
+		fmt.Fprintln(os.Stderr, "vkubelet keeper takes no arguments")
+		return 2
+	}
+	if err != nil {
+		fmt.Fprintln(os.Stderr, "vkubelet keeper:", err)
+		return 1
+	}
+	return 0
+}
+
+// keep serves stateDir. With ready, it gives way to another keeper, and exits when idle.
+func keep(stateDir string, ready *os.File) error {
+	onDemand := ready != nil
+	nameProcess()
+	syscall.Umask(taskUmask)
+	store, err := openStore(stateDir)
+	if err != nil {
+		return err
+	}
+	lock, err := takeLock(store, !onDemand)
+	if errors.Is(err, unix.EWOULDBLOCK) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	defer closeFiles(lock)
+	signals := make(chan os.Signal, 1)
+	signal.Notify(signals, syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP)
+	log := openOwnLog(store)
+	if err := becomeSubreaper(); err != nil {
+		return err
+	}
+	listener, err := listen(store)
+	if err != nil {
+		return err
+	}
+	s := newServer(store, log)
+	defer s.stop()
+	defer func() { _ = listener.Close() }()
+	displaced := watchDisplacement(store, log)
+	if err := s.recoverTasks(); err != nil {
+		return err
+	}
+	go s.accept(listener)
+	closeFiles(ready)
+	log.Info("Keeper started", "pid", os.Getpid(), "onDemand", onDemand)
+
+	for {
+		select {
+		case sig := <-signals:
+			log.Info("Keeper stopping; tasks run on", "signal", sig)
+			return nil
+		case <-s.idle.C:
+			if onDemand && s.retire() {
+				return nil
+			}
+		case <-displaced:
+			time.Sleep(deletionDelay)
+			s.killUnrecorded()
+			return fmt.Errorf("the lock or the socket in %s was deleted", store.dir)
+		}
+	}
+}
+
+func takeLock(store store, wait bool) (*os.File, error) {
+	how := unix.LOCK_EX
+	if !wait {
+		how |= unix.LOCK_NB
+	}
+	for {
+		if err := store.create(); err != nil {
+			return nil, err
+		}
+		lock, err := os.OpenFile(store.path(lockFile), os.O_RDWR|os.O_CREATE, 0o600)
+		if err != nil {
+			return nil, err
+		}
+		if err := flock(lock, how); err != nil {
+			closeFiles(lock)
+			return nil, err
+		}
+		if held, err := lock.Stat(); err != nil || isAt(held, lock.Name()) {
+			// The PID is for people, and a full disk must not keep the keeper from starting.
+			_ = lock.Truncate(0)
+			_, _ = lock.WriteString(strconv.Itoa(os.Getpid()) + "\n")
+			return lock, err
+		}
+		// The file was deleted during the wait, so its lock excludes nobody.
+		closeFiles(lock)
+	}
+}
+
+func isAt(file os.FileInfo, path string) bool {
+	now, err := os.Stat(path)
+	return err == nil && os.SameFile(file, now)
+}
+
+func listen(store store) (net.Listener, error) {
+	_ = os.Remove(store.path(socketFile))
+	listener, err := withSocketPath(store.dir, func(path string) (*net.UnixListener, error) {
+		return net.ListenUnix("unix", &net.UnixAddr{Net: "unix", Name: path})
+	})
+	if err != nil {
+		return nil, err
+	}
+	// By the time it closes, the name may be the next keeper's.
+	listener.SetUnlinkOnClose(false)
+	return listener, os.Chmod(store.path(socketFile), 0o600)
+}
+
+// watchDisplacement returns a channel that is closed when the lock or the socket
+// is deleted: the keeper is then either not the only one, or out of reach.
+func watchDisplacement(store store, log *slog.Logger) <-chan struct{} {
+	lock, lockErr := os.Stat(store.path(lockFile))
+	socket, socketErr := os.Stat(store.path(socketFile))
+	displaced := make(chan struct{})
+	if lockErr != nil || socketErr != nil {
+		close(displaced)
+		return displaced
+	}
+	watcher, err := fsnotify.NewWatcher()
+	if err == nil {
+		err = watcher.Add(store.dir)
+	}
+	if err != nil {
+		log.Warn("Will not notice if the state directory is deleted", "err", err)
+		return nil
+	}
+	go func() {
+		defer close(displaced)
+		for isAt(lock, store.path(lockFile)) && isAt(socket, store.path(socketFile)) {
+			select {
+			case <-watcher.Events:
+			case <-watcher.Errors:
+			}
+		}
+	}()
+	return displaced
+}
+
+// openOwnLog logs to stderr, and to a bounded file if the disk allows.
+func openOwnLog(store store) *slog.Logger {
+	if crash, err := os.OpenFile(store.path(crashFile), os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600); err == nil {
+		if info, err := crash.Stat(); err == nil && info.Size() > maxLog {
+			_ = crash.Truncate(0)
+		}
+		_ = debug.SetCrashOutput(crash, debug.CrashOptions{})
+		closeFiles(crash)
+	}
+	// A stderr whose reader has gone must not end the keeper.
+	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
+	var out io.Writer = os.Stderr
+	if file, err := crilog.OpenWriter(store.path(logFile), crilog.Limits{MaxSize: maxLog, MaxFiles: 2}); err == nil {
+		out = io.MultiWriter(ownLog{file}, out)
+	}
+	return slog.New(slog.NewTextHandler(out, nil))
+}
+
+// ownLog drops what it cannot write, so that stderr still gets it.
+type ownLog struct {
+	file *crilog.Writer
+}
+
+func (l ownLog) Write(line []byte) (int, error) {
+	_ = l.file.Write(provider.Stderr, line)
+	return len(line), nil
+}

@@ -1,0 +1,90 @@
+package keeper
+
+import (
+	"errors"
+	"os"
+	"os/signal"
+	"sync"
+	"syscall"
+)
+
+// reaper waits for all of the keeper's children, so that none needs a thread.
+// Nothing else in the keeper's process may fork or wait.
+type reaper struct {
+	// mu makes a fork and a wait each one step with the change to children, so a
+	// PID in children is never another process's.
+	mu       sync.Mutex
+	children map[int]chan<- ending
+	strays   uint64
+}
+
+// startReaper returns a reaper that works until the process ends.
+func startReaper() *reaper {
+	r := &reaper{children: map[int]chan<- ending{}}
+	exits := make(chan os.Signal, 1)
+	signal.Notify(exits, syscall.SIGCHLD)
+	go func() {
+		for range exits {
+			r.collect()
+		}
+	}()
+	return r
+}
+
+func (r *reaper) spawn(path string, args []string, attr *syscall.ProcAttr) (int, <-chan ending, error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	pid, err := syscall.ForkExec(path, args, attr)
+	if err != nil {
+		return 0, nil, os.NewSyscallError("fork", err)
+	}
+	ended := make(chan ending, 1)
+	r.children[pid] = ended
+	return pid, ended, nil
+}
+
+// collect reaps every child that has ended.
+func (r *reaper) collect() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for {
+		var status syscall.WaitStatus
+		pid, err := syscall.Wait4(-1, &status, syscall.WNOHANG, nil)
+		if errors.Is(err, syscall.EINTR) {
+			continue
+		} else if pid <= 0 {
+			return
+		}
+		if ended, ok := r.children[pid]; ok {
+			delete(r.children, pid)
+			ended <- ending{code: exitCode(status)}
+		} else {
+			r.strays++
+		}
+	}
+}
+
+// spawned tells the children that the keeper made from those that it inherited.
+func (r *reaper) spawned(pid int) bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.children[pid] != nil
+}
+
+func (r *reaper) straysReaped() uint64 {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.strays
+}
+
+func (r *reaper) signal(pid int, sig syscall.Signal) error {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.children[pid] == nil {
+		return nil
+	}
+	if err := syscall.Kill(pid, sig); !errors.Is(err, syscall.ESRCH) {
+		return os.NewSyscallError("kill", err)
+	}
+	return nil
+}

@@ -1,0 +1,267 @@
+package keeper
+
+import (
+	"errors"
+	"fmt"
+	"log/slog"
+	"maps"
+	"net"
+	"os"
+	"slices"
+	"sync"
+	"syscall"
+	"time"
+
+	"github.com/vkubelet/vkubelet/provider"
+)
+
+const (
+	// idleDelay is how long a keeper that the agent started waits for work.
+	idleDelay = 2 * time.Second
+	// stopPatience bounds the wait for starts and ends in flight.
+	stopPatience = 10 * time.Second
+	// diskWorkers bounds the threads that a burst of starts or ends blocks in syncs.
+	diskWorkers = 8
+)
+
+// server is the keeper's state, and answers its clients.
+type server struct {
+	store       store
+	log         *slog.Logger
+	host        *host
+	chunks      chunkPool
+	subscribers subscribers
+	disk        chan struct{}
+	// stopping is closed when the keeper takes no more work.
+	stopping chan struct{}
+	// idle fires idleDelay after the last task or client has gone.
+	idle *time.Timer
+
+	mu      sync.Mutex
+	tasks   map[string]*task
+	clients int
+	refuses bool
+}
+
+func newServer(store store, log *slog.Logger) *server {
+	return &server{
+		store:       store,
+		log:         log,
+		host:        &host{reaper: startReaper(), killer: new(killer), log: log},
+		subscribers: subscribers{all: map[*subscriber]struct{}{}},
+		disk:        make(chan struct{}, diskWorkers),
+		stopping:    make(chan struct{}),
+		idle:        time.NewTimer(idleDelay),
+		tasks:       map[string]*task{},
+	}
+}
+
+func (s *server) useDisk() (done func()) {
+	s.disk <- struct{}{}
+	return func() { <-s.disk }
+}
+
+// claim returns the task that holds id; mine says that this call made it.
+func (s *server) claim(id string) (t *task, mine bool, err error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.refuses {
+		return nil, false, errStopping
+	}
+	if t := s.tasks[id]; t != nil {
+		return t, false, nil
+	}
+	dir, log := s.store.task(id), s.log.With("task", id)
+	t = &task{
+		id: id, dir: dir, log: log, console: &console{dir: dir, chunks: &s.chunks, log: log},
+		running: make(chan struct{}), released: make(chan struct{}),
+	}
+	s.tasks[id] = t
+	return t, true, nil
+}
+
+func (s *server) release(t *task) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	delete(s.tasks, t.id)
+	close(t.released)
+	s.noteIdle()
+}
+
+// noteIdle needs mu.
+func (s *server) noteIdle() {
+	if len(s.tasks) == 0 && s.clients == 0 {
+		s.idle.Reset(idleDelay)
+	}
+}
+
+// runningTask waits out a start in flight. It returns nil if the task does not run.
+func (s *server) runningTask(id string) *task {
+	s.mu.Lock()
+	t := s.tasks[id]
+	s.mu.Unlock()
+	if t == nil || !t.runs() {
+		return nil
+	}
+	return t
+}
+
+func (s *server) allTasks() []*task {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.Collect(maps.Values(s.tasks))
+}
+
+// retire refuses all further clients, if there is neither a client nor a task.
+// A client that is refused gets no hello, and starts the next keeper.
+func (s *server) retire() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.refuses = len(s.tasks) == 0 && s.clients == 0
+	return s.refuses
+}
+
+// stop records the tasks that have ended, and leaves the rest to the next keeper.
+func (s *server) stop() {
+	s.mu.Lock()
+	s.refuses = true
+	s.mu.Unlock()
+	s.host.reaper.collect()
+	close(s.stopping)
+	s.awaitRelease(s.allTasks())
+}
+
+func (s *server) awaitRelease(tasks []*task) {
+	patience := time.After(stopPatience)
+	for _, t := range tasks {
+		select {
+		case <-t.released:
+		case <-patience:
+			t.log.Warn("Stopped waiting for a task")
+			return
+		}
+	}
+}
+
+// killUnrecorded ends the tasks that no later keeper could find.
+func (s *server) killUnrecorded() {
+	var killed []*task
+	for _, t := range s.allTasks() {
+		if run, _, err := t.dir.readRun(); run == nil && err == nil && isClosed(t.running) {
+			if err := t.main.signal(syscall.SIGKILL); err == nil {
+				killed = append(killed, t)
+			}
+		}
+	}
+	s.awaitRelease(killed)
+}
+
+func (s *server) accept(listener net.Listener) {
+	for {
+		conn, err := listener.Accept()
+		if errors.Is(err, net.ErrClosed) {
+			return
+		} else if err != nil {
+			s.log.Error("Could not accept a client", "err", err)
+			time.Sleep(time.Second)
+			continue
+		}
+		go s.serve(newLink(conn))
+	}
+}
+
+func (s *server) serve(client *link) {
+	defer func() { _ = client.Close() }()
+	s.mu.Lock()
+	refused := s.refuses
+	s.clients++
+	s.mu.Unlock()
+	defer func() {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.clients--
+		s.noteIdle()
+	}()
+	if refused || client.Encode(hello{Version: protocolVersion, PID: os.Getpid()}) != nil {
+		return
+	}
+
+	var req request
+	err := client.Decode(&req)
+	switch {
+	case err != nil:
+		err = fmt.Errorf("read the request: %w", err)
+	case req.Version != protocolVersion:
+		err = protocolMismatch(protocolVersion, req.Version)
+	case req.Op == opSubscribe:
+		s.subscribers.serve(client)
+		return
+	case req.Op == opAttach:
+		s.attach(client, &req)
+		return
+	default:
+		err = s.perform(&req)
+	}
+	// Without a reply, the client asks the next keeper.
+	if !errors.Is(err, errStopping) {
+		_ = client.Encode(replyTo(err))
+	}
+}
+
+func (s *server) perform(req *request) error {
+	if !slices.Contains([]operation{opStart, opSignal, opRemove}, req.Op) {
+		return fmt.Errorf("the running keeper does not know the request %q; restart it to use this version's", req.Op)
+	}
+	if err := validateID(req.ID); err != nil {
+		return err
+	}
+	switch {
+	case req.Op == opSignal:
+		return s.signal(req.ID, syscall.Signal(req.Signal))
+	case req.Op == opRemove:
+		return s.remove(req.ID)
+	case req.Task == nil:
+		return errors.New("the request describes no task")
+	default:
+		return s.start(req.ID, req.Task)
+	}
+}
+
+func (s *server) signal(id string, sig syscall.Signal) error {
+	if t := s.runningTask(id); t != nil {
+		return t.main.signal(sig)
+	}
+	state, err := s.store.state(id)
+	switch {
+	case err != nil || state.Phase == Exited:
+		return err
+	case isClosed(s.stopping):
+		return errStopping
+	default:
+		return provider.ErrNotFound
+	}
+}
+
+func (s *server) remove(id string) error {
+	for {
+		t, mine, err := s.claim(id)
+		if err != nil {
+			return err
+		}
+		if mine {
+			defer s.release(t)
+		} else if !t.runs() {
+			continue
+		}
+		state, err := s.store.state(id)
+		switch {
+		case err != nil:
+			return err
+		case state.Phase == Running:
+			return errors.New("the task is running")
+		case mine:
+			return t.dir.remove()
+		}
+		<-t.released
+	}
+}

@@ -1,0 +1,86 @@
+package keeper
+
+import (
+	"context"
+	"errors"
+	"os"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// maxReconnectPause spaces the starts of a keeper that keeps failing.
+const maxReconnectPause = 5 * time.Second
+
+// Run reports changes until ctx ends, and starts a new keeper as soon as one
+// dies. It fails only if the running keeper speaks another protocol.
+func (c *Client) Run(ctx context.Context) error {
+	inputs := heldInputs{store: c.store, files: map[string]*os.File{}}
+	defer inputs.close()
+	for pause := time.Duration(0); sleep(ctx, pause); {
+		began := time.Now()
+		err := c.follow(ctx, inputs)
+		if errors.Is(err, errProtocol) {
+			return err
+		}
+		if ctx.Err() == nil {
+			c.log.Warn("Lost the keeper; connecting again", "err", err)
+		}
+		if pause = min(2*pause+10*time.Millisecond, maxReconnectPause); time.Since(began) > time.Second {
+			pause = 0
+		}
+	}
+	return nil
+}
+
+// follow lasts as long as one subscription.
+func (c *Client) follow(ctx context.Context, inputs heldInputs) error {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	keeper, err := c.request(ctx, request{Op: opSubscribe})
+	if err != nil {
+		return err
+	}
+	inputs.updateAll()
+	c.changed("")
+	for {
+		var change changeFrame
+		if err := keeper.Decode(&change); err != nil {
+			return err
+		}
+		inputs.update(change.ID)
+		c.changed(change.ID)
+	}
+}
+
+// heldInputs keeps a second writer on each open stdin, so that a task reads no
+// EOF when either the keeper or the agent dies.
+type heldInputs struct {
+	store store
+	files map[string]*os.File
+}
+
+func (h heldInputs) update(id string) {
+	file, err := openFIFO(h.store.task(id).path(stdinFile), unix.O_WRONLY, false)
+	closeFiles(h.files[id])
+	delete(h.files, id)
+	if err == nil {
+		h.files[id] = file
+	}
+}
+
+func (h heldInputs) updateAll() {
+	ids, _ := h.store.list()
+	for id := range h.files {
+		ids = append(ids, id)
+	}
+	for _, id := range ids {
+		h.update(id)
+	}
+}
+
+func (h heldInputs) close() {
+	for _, file := range h.files {
+		closeFiles(file)
+	}
+}

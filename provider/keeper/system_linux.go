@@ -1,0 +1,168 @@
+package keeper
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/prometheus/procfs"
+	"golang.org/x/sys/unix"
+)
+
+const (
+	hasSubreaper  = true
+	descriptorDir = "/proc/self/fd"
+)
+
+// executable names the running binary, even if its file was replaced or deleted.
+func executable() (string, error) { return "/proc/self/exe", nil }
+
+// nameProcess replaces "exe", which is what top would show.
+func nameProcess() { _ = os.WriteFile("/proc/self/comm", []byte(filepath.Base(os.Args[0])), 0) }
+
+func bootID() (string, error) {
+	id, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	return strings.TrimSpace(string(id)), err
+}
+
+func shortAlias(dir string) (alias string, release func(), err error) {
+	file, err := os.Open(dir)
+	if err != nil {
+		return "", nil, err
+	}
+	return fmt.Sprintf("%s/%d", descriptorDir, file.Fd()), func() { closeFiles(file) }, nil
+}
+
+// becomeSubreaper makes orphaned descendants this process's children. It outlasts exec.
+func becomeSubreaper() error {
+	return os.NewSyscallError("become a subreaper", unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0))
+}
+
+// confineThread sets, for good, what a command inherits from the calling thread.
+func confineThread(noNewPrivileges bool) error {
+	// Kernels that refuse this have no ambient capabilities.
+	_ = unix.Prctl(unix.PR_CAP_AMBIENT, unix.PR_CAP_AMBIENT_CLEAR_ALL, 0, 0, 0)
+	if noNewPrivileges {
+		if err := unix.Prctl(unix.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0); err != nil {
+			return os.NewSyscallError("set no_new_privs", err)
+		}
+	}
+	return os.NewSyscallError("clear the signal mask", unix.PthreadSigmask(unix.SIG_SETMASK, &unix.Sigset_t{}, nil))
+}
+
+// setThreadUmask leaves the other threads' mask alone, or does nothing where
+// seccomp forbids that.
+func setThreadUmask(mask int) {
+	if unix.Unshare(unix.CLONE_FS) == nil {
+		unix.Umask(mask)
+	}
+}
+
+func listProcesses() ([]processInfo, error) {
+	procs, err := procfs.AllProcs()
+	if err != nil {
+		return nil, err
+	}
+	all := make([]processInfo, 0, len(procs))
+	for _, proc := range procs {
+		if info, err := describe(proc); err == nil {
+			all = append(all, info)
+		}
+	}
+	return all, nil
+}
+
+// lookUpProcess returns ESRCH if there is no such process.
+func lookUpProcess(pid int) (info processInfo, err error) {
+	proc, err := procfs.NewProc(pid)
+	if err == nil {
+		info, err = describe(proc)
+	}
+	if errors.Is(err, fs.ErrNotExist) {
+		err = syscall.ESRCH
+	}
+	return info, err
+}
+
+func describe(proc procfs.Proc) (processInfo, error) {
+	stat, err := proc.Stat()
+	return processInfo{
+		identity: identity{PID: proc.PID, Start: stat.Starttime},
+		parent:   stat.PPID,
+		session:  stat.Session,
+		// A process whose first thread has ended shows as a zombie while the others run.
+		zombie: (stat.State == "Z" || stat.State == "X") && stat.NumThreads <= 1,
+	}, err
+}
+
+// environment is empty if the process has ended or is not ours to read.
+func environment(pid int) []string {
+	proc, err := procfs.NewProc(pid)
+	if err != nil {
+		return nil
+	}
+	env, _ := proc.Environ()
+	return env
+}
+
+func realUID(pid int) (uint32, error) {
+	proc, err := procfs.NewProc(pid)
+	if err != nil {
+		return 0, err
+	}
+	status, err := proc.NewStatus()
+	return uint32(status.UIDs[0]), err
+}
+
+// reapPatience bounds the wait for an orphan's new parent to reap it.
+const reapPatience = 5 * time.Second
+
+// exitWatch waits for a process that is not a child.
+type exitWatch struct {
+	pidfd *os.File
+}
+
+func watchExit(pid int) (*exitWatch, error) {
+	fd, err := unix.PidfdOpen(pid, 0)
+	if err != nil {
+		return nil, os.NewSyscallError("pidfd_open", err)
+	}
+	pidfd, err := pollable(fd, "pidfd")
+	return &exitWatch{pidfd: pidfd}, err
+}
+
+func (w *exitWatch) close() { closeFiles(w.pidfd) }
+
+func (w *exitWatch) wait() ending {
+	end := ending{lost: true}
+	raw, err := w.pidfd.SyscallConn()
+	if err != nil {
+		return end
+	}
+	_ = raw.Read(func(fd uintptr) bool {
+		for {
+			ready, err := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0)
+			if !errors.Is(err, unix.EINTR) {
+				return ready > 0
+			}
+		}
+	})
+	// From Linux 6.15 the status can be had, but only once the process is reaped.
+	_ = w.pidfd.SetReadDeadline(time.Now().Add(reapPatience))
+	_ = raw.Read(func(fd uintptr) bool {
+		info := unix.PidfdInfo{Mask: unix.PIDFD_INFO_EXIT}
+		if unix.IoctlPidfdInfo(int(fd), &info) != nil {
+			return true
+		}
+		if info.Mask&unix.PIDFD_INFO_EXIT != 0 {
+			end = ending{code: exitCode(syscall.WaitStatus(info.Exit_code))}
+		}
+		return !end.lost
+	})
+	return end
+}

@@ -1,0 +1,249 @@
+package keeper
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"log/slog"
+	"os"
+	"time"
+)
+
+var errStopping = errors.New("the keeper is stopping")
+
+// task is a claim on an ID, held to start, adopt, supervise or remove it.
+type task struct {
+	id  string
+	dir taskDir
+	log *slog.Logger
+
+	// running is closed once the fields below are set and the records say
+	// Running. It never is if the claim ends first.
+	running chan struct{}
+	main    mainProcess
+	console *console
+
+	// released is closed when the claim ends.
+	released chan struct{}
+}
+
+// runs waits until the task runs or is released, and reports which.
+func (t *task) runs() bool {
+	select {
+	case <-t.running:
+		return !isClosed(t.released)
+	case <-t.released:
+		return false
+	}
+}
+
+func isClosed(c <-chan struct{}) bool {
+	select {
+	case <-c:
+		return true
+	default:
+		return false
+	}
+}
+
+// start returns once the records say Running or Exited.
+func (s *server) start(id string, spec *taskSpec) error {
+	t, mine, err := s.claim(id)
+	for ; err == nil && !mine; t, mine, err = s.claim(id) {
+		if t.runs() {
+			return nil
+		}
+	}
+	if err != nil {
+		return err
+	}
+	if state, err := s.store.state(id); err != nil || state.Phase != Absent {
+		s.release(t)
+		return err
+	}
+	main, startedAt, err := s.prepare(t, spec)
+	if err != nil {
+		s.release(t)
+		return err
+	}
+	t.main = main
+	if reason := main.release(); reason != "" {
+		defer s.release(t)
+		<-main.ended()
+		return s.finish(t, exitRecord{StartedAt: startedAt, FinishedAt: time.Now(), ExitCode: startErrorCode, StartError: reason})
+	}
+	return s.confirm(t, startedAt)
+}
+
+// prepare launches the task's process and records it, but does not release it.
+func (s *server) prepare(t *task, spec *taskSpec) (main launch, startedAt time.Time, err error) {
+	if err := os.Mkdir(string(t.dir), 0o700); err != nil && !errors.Is(err, fs.ErrExist) {
+		return nil, startedAt, err
+	}
+	dirLock, err := t.dir.lock()
+	if err != nil {
+		return nil, startedAt, err
+	}
+	defer closeFiles(dirLock)
+	if earlier, _, err := t.dir.readRun(); earlier != nil || err != nil {
+		return nil, startedAt, errors.Join(errors.New("an earlier start may have run the command"), err)
+	}
+
+	defer s.useDisk()()
+	defer func() {
+		if err != nil {
+			t.console.flush()
+			_ = t.dir.remove()
+		}
+	}()
+	run := runRecord{
+		BootID: s.store.bootID, StartedAt: time.Now(), Marker: spec.Marker, StdinOnce: spec.StdinOnce, TTY: spec.TTY,
+		LogPath: spec.LogPath, LogMaxSize: spec.LogMaxSize, LogMaxFiles: spec.LogMaxFiles,
+	}
+	if err := t.console.openLog(&run); err != nil {
+		return nil, startedAt, fmt.Errorf("open the log: %w", err)
+	}
+	stdio, err := t.console.create(spec)
+	defer closeFiles(stdio[:]...)
+	if err != nil {
+		return nil, startedAt, err
+	}
+	if main, err = s.host.launch(spec, stdio, dirLock); err != nil {
+		return nil, startedAt, err
+	}
+	run.Process = main.identity()
+	if err := t.dir.writeIntent(run); err != nil {
+		main.abandon()
+		return nil, startedAt, err
+	}
+	return main, run.StartedAt, nil
+}
+
+// confirm records that the command runs, and supervises it from then on.
+func (s *server) confirm(t *task, startedAt time.Time) error {
+	err := s.persist(t, t.dir.confirmRun)
+	s.supervise(t, startedAt)
+	return err
+}
+
+// recoverTasks adopts the tasks that an earlier keeper left.
+func (s *server) recoverTasks() error {
+	ids, err := s.store.list()
+	if err != nil {
+		return err
+	}
+	for _, id := range ids {
+		state, err := s.store.state(id)
+		if err != nil {
+			s.log.Error("Leaving a task alone", "task", id, "err", err)
+			continue
+		} else if state.Phase == Exited {
+			continue
+		}
+		t, _, err := s.claim(id)
+		if err != nil {
+			return err
+		}
+		if state.Phase == Running {
+			s.adopt(t)
+			continue
+		}
+		// A launch that lost its keeper either runs the command or withdraws its intent.
+		go func() {
+			if dirLock, err := t.dir.lock(); err == nil {
+				closeFiles(dirLock)
+				s.adopt(t)
+			} else {
+				t.log.Error("Leaving a task alone", "err", err)
+				s.release(t)
+			}
+		}()
+	}
+	return nil
+}
+
+func (s *server) adopt(t *task) {
+	run, confirmed, err := t.dir.readRun()
+	if run == nil {
+		if err != nil {
+			t.log.Error("Leaving a task alone", "err", err)
+		}
+		s.release(t)
+		return
+	}
+	t.log.Info("Adopting a task", "pid", run.Process.PID)
+	t.main = s.host.adopt(run)
+	err = t.console.openLog(run)
+	if !run.TTY {
+		err = errors.Join(err, t.console.connect())
+	}
+	if err != nil {
+		t.log.Error("Could not take over a task's output", "err", err)
+	}
+	if confirmed {
+		s.supervise(t, run.StartedAt)
+	} else {
+		_ = s.confirm(t, run.StartedAt)
+	}
+}
+
+// supervise announces the task, and waits in the background for its end or the keeper's.
+func (s *server) supervise(t *task, startedAt time.Time) {
+	close(t.running)
+	s.subscribers.publish(t.id)
+	go func() {
+		defer s.release(t)
+		var end ending
+		select {
+		case end = <-t.main.ended():
+		case <-s.stopping:
+			select {
+			case end = <-t.main.ended():
+			default:
+				t.console.flush()
+				t.console.dismiss(errStopping)
+				return
+			}
+		}
+		exit := exitRecord{StartedAt: startedAt, FinishedAt: time.Now(), ExitCode: end.code, Lost: end.lost}
+		if end.lost {
+			exit.ExitCode = lostCode
+		}
+		t.main.sweep()
+		_ = s.finish(t, exit)
+	}()
+}
+
+// finish completes the log, and only then records the end.
+func (s *server) finish(t *task, exit exitRecord) error {
+	done := s.useDisk()
+	t.console.endInput()
+	t.console.flush()
+	done()
+	err := s.persist(t, func() error { return t.dir.writeExit(exit) })
+	if err != nil {
+		t.log.Error("Gave up on a task's exit record", "exitCode", exit.ExitCode, "err", err)
+	}
+	t.console.dismiss(nil)
+	s.subscribers.publish(t.id)
+	return err
+}
+
+// persist repeats a write until it succeeds, the task's folder is gone or the keeper stops.
+func (s *server) persist(t *task, write func() error) error {
+	for attempt := 0; ; attempt++ {
+		done := s.useDisk()
+		err := write()
+		done()
+		if err == nil || errors.Is(err, fs.ErrNotExist) || isClosed(s.stopping) {
+			return err
+		}
+		if attempt == 0 {
+			t.log.Error("Could not write a task's record; will keep trying", "err", err)
+		}
+		select {
+		case <-time.After(50 * time.Millisecond << min(attempt, 5)):
+		case <-s.stopping:
+		}
+	}
+}
