@@ -96,7 +96,7 @@ func (s *fileSet) writeTo(root *os.Root, dir string) error {
 }
 
 // isIn reports whether dir holds these files and no other. What cannot be read
-// counts as different. Other folders and links do not count: they are nested
+// counts as different. Empty folders and links do not count: they are nested
 // mount points, which a needless new version would detach.
 func (s *fileSet) isIn(root *os.Root, dir string) bool {
 	for name := range s.folders {
@@ -104,22 +104,20 @@ func (s *fileSet) isIn(root *os.Root, dir string) bool {
 		if err != nil || accessOf(info) != s.folderAccess {
 			return false
 		}
-		entries, err := fs.ReadDir(root.FS(), path.Join(dir, name))
-		if err != nil {
-			return false
-		}
-		for _, entry := range entries {
-			if _, wanted := s.files[path.Join(name, entry.Name())]; !wanted && entry.Type().IsRegular() {
-				return false
-			}
-		}
 	}
 	for name, f := range s.files {
 		if !f.isAt(root, path.Join(dir, name)) {
 			return false
 		}
 	}
-	return true
+	found := 0
+	err := fs.WalkDir(root.FS(), dir, func(_ string, entry fs.DirEntry, err error) error {
+		if err == nil && entry.Type().IsRegular() {
+			found++
+		}
+		return err
+	})
+	return err == nil && found == len(s.files)
 }
 
 func (f file) isAt(root *os.Root, name string) bool {
