@@ -187,6 +187,8 @@ func (c *sourceCache) adjustWatch(e *entry) {
 		var ctx context.Context
 		ctx, e.stopWatch = context.WithCancel(c.ctx)
 		w := &sourceWatch{source: e.source, client: c.client, log: c.log, report: func(fresh *content) {
+			// Whoever hears of this change must not join a read that began before it.
+			e.flight.Forget("")
 			c.store(e, fresh, func() bool { return ctx.Err() == nil })
 		}}
 		c.watches.Go(func() { w.run(ctx) })

@@ -92,6 +92,8 @@ func (t *token) renew() (string, error) {
 	granted, err := request(t.pod.ctx, t.ask)
 
 	t.mu.Lock()
+	// The timer set below must start a request of its own, not join this one.
+	t.flight.Forget("")
 	if t.pod.released() {
 		t.mu.Unlock()
 		return "", errReleased
