@@ -1,0 +1,72 @@
+// Package admission decides whether a pod may run on a node, with the kubelet's
+// reasons and messages. Every refusal is a *provider.Rejection.
+package admission
+
+import (
+	"cmp"
+	"fmt"
+
+	v1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/component-helpers/scheduling/corev1"
+	"k8s.io/component-helpers/scheduling/corev1/nodeaffinity"
+	"k8s.io/klog/v2"
+
+	"github.com/vkubelet/vkubelet/kube/inputs"
+	"github.com/vkubelet/vkubelet/provider"
+)
+
+// Checker is the part of a provider that admission needs.
+type Checker interface {
+	Check(pod *v1.Pod) error
+}
+
+// Check refuses a pod that could never run on this operating system and
+// provider. It looks at nothing that changes, so it serves before scheduling too.
+func Check(pod *v1.Pod, os string, backend Checker) error {
+	if label, set := pod.Labels[v1.LabelOSStable]; set && label != os {
+		return &provider.Rejection{
+			Reason:  "PodOSSelectorNodeLabelDoesNotMatch",
+			Message: "Failed to admit pod as the `kubernetes.io/os` label doesn't match node label",
+		}
+	}
+	if pod.Spec.OS != nil && string(pod.Spec.OS.Name) != os {
+		return &provider.Rejection{
+			Reason:  "PodOSNotSupported",
+			Message: "Failed to admit pod as the OS field doesn't match node OS",
+		}
+	}
+	if err := backend.Check(pod); err != nil {
+		return err
+	}
+	return inputs.Check(pod)
+}
+
+// OS returns the operating system that the node's pods run on.
+func OS(node *v1.Node) string {
+	return cmp.Or(node.Status.NodeInfo.OperatingSystem, node.Labels[v1.LabelOSStable])
+}
+
+// Place refuses a pod that the node's labels or NoExecute taints rule out.
+func Place(pod *v1.Pod, node *v1.Node) error {
+	// A term that cannot be parsed matches nothing, as in the scheduler.
+	if match, _ := nodeaffinity.GetRequiredNodeAffinity(pod).Match(node); !match {
+		return predicateFailed("NodeAffinity", "node(s) didn't match Pod's node affinity/selector")
+	}
+	evicts := func(taint *v1.Taint) bool { return taint.Effect == v1.TaintEffectNoExecute }
+	if _, found := corev1.FindMatchingUntoleratedTaint(klog.Background(), node.Spec.Taints, pod.Spec.Tolerations, evicts, true); found {
+		return predicateFailed("TaintToleration", "node(s) had taints that the pod didn't tolerate")
+	}
+	return nil
+}
+
+func predicateFailed(name, why string) *provider.Rejection {
+	return &provider.Rejection{Reason: name, Message: fmt.Sprintf("Predicate %s failed: %s", name, why)}
+}
+
+// StaysPending reports whether a refusal must leave the pod Pending: a DaemonSet
+// would replace a failed pod on the same node, without end.
+func StaysPending(pod *v1.Pod) bool {
+	owner := metav1.GetControllerOfNoCopy(pod)
+	return owner != nil && owner.Kind == "DaemonSet"
+}

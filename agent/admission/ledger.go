@@ -1,0 +1,137 @@
+package admission
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/vkubelet/vkubelet/provider"
+)
+
+// ErrNotYet says that a pod does not fit, but may once the leaving pods have stopped.
+var ErrNotYet = errors.New("waiting for leaving pods to stop")
+
+// Ledger keeps running totals of what one node's pods hold, so that admitting a
+// pod costs the same however many there are. It is safe for concurrent use.
+type Ledger struct {
+	mu     sync.Mutex
+	shares map[types.UID]share
+	used   map[v1.ResourceName]int64
+	// bound holds the addresses on which each host port is taken.
+	bound   map[port][]string
+	leaving int
+}
+
+// NewLedger returns the ledger of an empty node.
+func NewLedger() *Ledger {
+	return &Ledger{shares: map[types.UID]share{}, used: map[v1.ResourceName]int64{}, bound: map[port][]string{}}
+}
+
+// Admit gives the pod its share of allocatable and its host ports, or returns a
+// rejection or ErrNotYet. A pod that holds a share keeps it.
+func (l *Ledger) Admit(pod *v1.Pod, allocatable v1.ResourceList) error {
+	wanted := shareOf(pod)
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if _, held := l.shares[pod.UID]; held {
+		return nil
+	}
+	if rejection := l.fit(wanted, allocatable); rejection != nil {
+		if l.leaving > 0 {
+			return ErrNotYet
+		}
+		return rejection
+	}
+	l.add(pod.UID, wanted)
+	return nil
+}
+
+// Hold gives the pod its share whether that fits or not, in place of any that it has.
+func (l *Ledger) Hold(pod *v1.Pod) {
+	held := shareOf(pod)
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	held.leaving = l.shares[pod.UID].leaving
+	l.remove(pod.UID)
+	l.add(pod.UID, held)
+}
+
+// MarkLeaving notes that the scheduler no longer counts the pod, which still runs.
+// Failing the pods that it sends in its place would be unfair, so they wait.
+func (l *Ledger) MarkLeaving(uid types.UID) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if held, found := l.shares[uid]; found && !held.leaving {
+		held.leaving = true
+		l.shares[uid] = held
+		l.leaving++
+	}
+}
+
+// Release takes back the pod's share, and reports whether it had one.
+func (l *Ledger) Release(uid types.UID) bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.remove(uid)
+}
+
+func (l *Ledger) fit(wanted share, allocatable v1.ResourceList) *provider.Rejection {
+	for _, request := range wanted.requests {
+		quantity, advertised := allocatable[request.name]
+		if !advertised && isExtended(request.name) {
+			// The cluster, not the node, accounts for such a resource.
+			continue
+		}
+		capacity, used := count(request.name, quantity), l.used[request.name]
+		if request.amount > capacity-used {
+			return &provider.Rejection{
+				Reason: "OutOf" + string(request.name),
+				Message: fmt.Sprintf("Node didn't have enough resource: %s, requested: %d, used: %d, capacity: %d",
+					request.name, request.amount, used, capacity),
+			}
+		}
+	}
+	for _, binding := range wanted.bindings {
+		if slices.ContainsFunc(l.bound[binding.port], binding.clashesWith) {
+			return predicateFailed("NodePorts", "node(s) didn't have free ports for the requested pod ports")
+		}
+	}
+	return nil
+}
+
+func (l *Ledger) add(uid types.UID, held share) {
+	l.shares[uid] = held
+	for _, request := range held.requests {
+		l.used[request.name] += request.amount
+	}
+	for _, binding := range held.bindings {
+		l.bound[binding.port] = append(l.bound[binding.port], binding.ip)
+	}
+	if held.leaving {
+		l.leaving++
+	}
+}
+
+func (l *Ledger) remove(uid types.UID) bool {
+	held, found := l.shares[uid]
+	delete(l.shares, uid)
+	for _, request := range held.requests {
+		l.used[request.name] -= request.amount
+	}
+	for _, binding := range held.bindings {
+		ips := l.bound[binding.port]
+		if i := slices.Index(ips, binding.ip); len(ips) > 1 {
+			l.bound[binding.port] = slices.Delete(ips, i, i+1)
+		} else {
+			delete(l.bound, binding.port)
+		}
+	}
+	if held.leaving {
+		l.leaving--
+	}
+	return found
+}

@@ -1,0 +1,107 @@
+package pods
+
+import (
+	"errors"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+
+	"github.com/vkubelet/vkubelet/agent/admission"
+	"github.com/vkubelet/vkubelet/provider"
+)
+
+const rejectedPrefix = "Pod was rejected: "
+
+// admit makes the pod active, refuses it, or leaves it parked.
+func (w work) admit() error {
+	node := w.c.opts.Node()
+	// A pod that has a status from us and is back here was refused, not adopted.
+	if w.status == nil && (w.held || hasStarted(w.pod)) {
+		w.held = true
+		w.c.ledger.Hold(w.pod)
+		w.activate(node)
+		return nil
+	}
+
+	// Parked first, so that a share released meanwhile is not missed.
+	w.park(true)
+	err := w.c.claimShare(w.pod, node)
+	if rejection, ok := errors.AsType[*provider.Rejection](err); ok {
+		w.refuse(rejection)
+		return nil
+	}
+	switch {
+	case errors.Is(err, admission.ErrNotYet):
+		return nil
+	case err != nil:
+		return err
+	}
+	w.park(false)
+	w.activate(node)
+	return nil
+}
+
+func (c *Controller) claimShare(pod *v1.Pod, node *v1.Node) error {
+	if err := admission.Check(pod, admission.OS(node), c.provider); err != nil {
+		return err
+	}
+	if err := admission.Place(pod, node); err != nil {
+		return err
+	}
+	return c.ledger.Admit(pod, node.Status.Allocatable)
+}
+
+func (w work) activate(node *v1.Node) {
+	w.log().Debug("Admitted pod")
+	w.stage, w.generation = active, w.pod.Generation
+	w.status = started(w.previous(), node, time.Now())
+}
+
+func (w work) park(parked bool) {
+	w.c.mu.Lock()
+	defer w.c.mu.Unlock()
+	if parked {
+		w.c.parked.Insert(w.pod.UID)
+	} else {
+		w.c.parked.Delete(w.pod.UID)
+	}
+}
+
+// refuse acts on a rejection by admission or by the provider's Sync.
+func (w work) refuse(rejection *provider.Rejection) {
+	verdict := &provider.Rejection{Reason: rejection.Reason, Message: rejectedPrefix + rejection.Message}
+	// The figures in a message drift, so only a new reason is news.
+	if w.previous().Reason != rejection.Reason {
+		w.log().Info("Refused pod", "reason", rejection.Reason, "message", rejection.Message)
+		w.event(true, rejection.Reason, rejection.Message)
+	}
+
+	status := *w.previous()
+	status.Reason, status.Message, status.ObservedGeneration = verdict.Reason, verdict.Message, w.pod.Generation
+	switch {
+	case admission.StaysPending(w.pod):
+		if w.stage == active && status.Phase != v1.PodRunning {
+			w.withdraw()
+			status.StartTime = w.pod.Status.StartTime
+		}
+		w.publish(&status, false)
+	case w.stage == active:
+		w.verdict = verdict
+		w.beginStop()
+	default:
+		w.park(false)
+		w.finish()
+		status.Phase, status.StartTime = v1.PodFailed, wholeSeconds(time.Now())
+		w.publish(&status, false)
+	}
+}
+
+// withdraw undoes an admission. It wakes no parked pod: two that the provider
+// refuses would wake each other for ever.
+func (w work) withdraw() {
+	w.stage = unadmitted
+	w.disarmDeadline()
+	w.c.opts.Inputs.Release(w.pod.UID)
+	w.c.ledger.Release(w.pod.UID)
+	w.park(true)
+}

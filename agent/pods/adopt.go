@@ -1,0 +1,130 @@
+package pods
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/wait"
+
+	"github.com/vkubelet/vkubelet/provider"
+)
+
+const resyncJitter = 0.2
+
+// Adopt takes over what the provider already runs, so that those pods have their
+// share of the node before any other is admitted. Run removes the orphans among
+// them. Adopt can be called again after an error.
+func (c *Controller) Adopt(ctx context.Context, p provider.Provider) error {
+	if !c.HasSynced() {
+		return errors.New("cannot adopt pods before the pod watch has synced")
+	}
+	listed, err := p.List(ctx)
+	if err != nil {
+		return fmt.Errorf("list the provider's pods: %w", err)
+	}
+	c.provider = p
+
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, uid := range listed {
+		if t := c.pods[uid]; t != nil {
+			t.held = true
+		}
+	}
+	for uid, t := range c.pods {
+		pod := t.seen.pod
+		if provider.IsTerminal(pod.Status.Phase) {
+			continue
+		}
+		if t.held || hasStarted(pod) {
+			c.ledger.Hold(pod)
+		}
+		if t.seen.gone {
+			c.ledger.MarkLeaving(uid)
+		}
+	}
+	return nil
+}
+
+// hasStarted reports whether an earlier agent admitted the pod.
+func hasStarted(pod *v1.Pod) bool {
+	return pod.Status.StartTime != nil || pod.Status.Phase == v1.PodRunning
+}
+
+// admitInOrder gives the pods that came while no agent ran their turns, oldest
+// first. It runs before the workers do.
+func (c *Controller) admitInOrder() {
+	pods := c.api.Pods()
+	slices.SortFunc(pods, func(a, b *v1.Pod) int {
+		return cmp.Or(a.CreationTimestamp.Compare(b.CreationTimestamp.Time), cmp.Compare(a.Name, b.Name))
+	})
+	for _, pod := range pods {
+		if w, found := c.workOn(pod.UID); found && !w.mustEnd() {
+			if err := w.admit(); err != nil {
+				w.reportError(err)
+			}
+		}
+	}
+}
+
+// resync looks for orphans, and again at parked pods, until ctx ends.
+func (c *Controller) resync(ctx context.Context) {
+	retry := time.Second
+	for {
+		pause := wait.Jitter(c.opts.Resync, resyncJitter)
+		if err := c.queueOrphans(ctx); err == nil {
+			retry = time.Second
+		} else if ctx.Err() == nil {
+			c.opts.Log.Warn("Cannot look for work that has no pod any more; leaving it for now", "err", err)
+			if !apierrors.IsForbidden(err) {
+				pause, retry = min(pause, retry), min(2*retry, lastRetry)
+			}
+		}
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(pause):
+			c.NodeChanged()
+		}
+	}
+}
+
+// queueOrphans has the provider's work removed where it has no pod any more.
+//
+// Absence from the cache is no proof: the cache may be behind, or cover one
+// namespace where an earlier agent served all. So the API server has the last word.
+func (c *Controller) queueOrphans(ctx context.Context) error {
+	listed, err := c.provider.List(ctx)
+	if err != nil {
+		return fmt.Errorf("list the provider's pods: %w", err)
+	}
+	c.mu.Lock()
+	strangers := slices.DeleteFunc(slices.Clone(listed), func(uid types.UID) bool { return c.pods[uid] != nil })
+	c.mu.Unlock()
+	if len(strangers) == 0 {
+		return nil
+	}
+	bound, err := c.api.Bound(ctx)
+	if err != nil {
+		return err
+	}
+
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, uid := range strangers {
+		if !bound.Has(uid) && c.pods[uid] == nil {
+			c.opts.Log.Info("Removing work that has no pod any more", "uid", uid)
+			c.pods[uid] = &tracked{held: true, seen: sighting{pod: &v1.Pod{ObjectMeta: metav1.ObjectMeta{UID: uid}}, gone: true}}
+			c.queue.Add(uid)
+		}
+	}
+	return nil
+}

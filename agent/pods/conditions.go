@@ -1,0 +1,129 @@
+package pods
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+
+	"github.com/vkubelet/vkubelet/kube/podsync"
+	"github.com/vkubelet/vkubelet/provider"
+)
+
+const reasonCompleted = "PodCompleted"
+
+// finding is the substance of a condition.
+type finding struct {
+	holds           bool
+	reason, message string
+}
+
+// conditions returns the agent's conditions for a status whose phase and
+// containers are up to date, and whose conditions are still the previous ones.
+func conditions(pod *v1.Pod, status *v1.PodStatus, sandboxReady bool, now time.Time) []v1.PodCondition {
+	condition := func(kind v1.PodConditionType, found finding) v1.PodCondition {
+		c := v1.PodCondition{
+			Type:               kind,
+			Status:             v1.ConditionFalse,
+			Reason:             found.reason,
+			Message:            found.message,
+			ObservedGeneration: pod.Generation,
+			LastTransitionTime: *wholeSeconds(now),
+		}
+		if found.holds {
+			c.Status = v1.ConditionTrue
+		}
+		if before := podsync.Condition(status, kind); before != nil && before.Status == c.Status && !before.LastTransitionTime.IsZero() {
+			c.LastTransitionTime = before.LastTransitionTime
+		}
+		return c
+	}
+	containers := containersReady(pod, status)
+	ready := containers
+	if ready.holds {
+		ready = gatesOpen(pod)
+	}
+	return []v1.PodCondition{
+		condition(v1.PodReadyToStartContainers, finding{holds: sandboxReady}),
+		condition(v1.PodInitialized, initialized(pod, status)),
+		condition(v1.PodReady, ready),
+		condition(v1.ContainersReady, containers),
+		condition(v1.PodScheduled, finding{holds: true}),
+	}
+}
+
+func initialized(pod *v1.Pod, status *v1.PodStatus) finding {
+	if status.Phase == v1.PodSucceeded {
+		return finding{holds: true, reason: reasonCompleted}
+	}
+	// A sidecar that restarts later does not take the pod back to initialising.
+	hasRun := func(s v1.ContainerStatus) bool { return s.State.Running != nil || s.ContainerID != "" }
+	if conditionStatus(status, v1.PodInitialized) == v1.ConditionTrue || slices.ContainsFunc(status.ContainerStatuses, hasRun) {
+		return finding{holds: true}
+	}
+	var incomplete []string
+	for i, init := range status.InitContainerStatuses {
+		done := init.State.Terminated != nil && init.State.Terminated.ExitCode == 0
+		if provider.IsSidecar(&pod.Spec.InitContainers[i]) {
+			done = init.Started != nil && *init.Started
+		}
+		if !done {
+			incomplete = append(incomplete, init.Name)
+		}
+	}
+	if len(incomplete) > 0 {
+		return finding{reason: "ContainersNotInitialized", message: fmt.Sprintf("containers with incomplete status: %s", incomplete)}
+	}
+	return finding{holds: true}
+}
+
+func containersReady(pod *v1.Pod, status *v1.PodStatus) finding {
+	if status.Phase == v1.PodSucceeded {
+		return finding{reason: reasonCompleted}
+	}
+	if status.Phase == v1.PodFailed {
+		return finding{reason: "PodFailed"}
+	}
+	var unready []string
+	for i, init := range status.InitContainerStatuses {
+		if provider.IsSidecar(&pod.Spec.InitContainers[i]) && !init.Ready {
+			unready = append(unready, init.Name)
+		}
+	}
+	for _, container := range status.ContainerStatuses {
+		if !container.Ready {
+			unready = append(unready, container.Name)
+		}
+	}
+	if len(unready) > 0 {
+		return finding{reason: "ContainersNotReady", message: fmt.Sprintf("containers with unready status: %s", unready)}
+	}
+	return finding{holds: true}
+}
+
+// gatesOpen reads the server's conditions, since others write the gates.
+func gatesOpen(pod *v1.Pod) finding {
+	var closed []string
+	for _, gate := range pod.Spec.ReadinessGates {
+		switch c := podsync.Condition(&pod.Status, gate.ConditionType); {
+		case c == nil:
+			closed = append(closed, fmt.Sprintf("corresponding condition of pod readiness gate %q does not exist.", gate.ConditionType))
+		case c.Status != v1.ConditionTrue:
+			closed = append(closed, fmt.Sprintf("the status of pod readiness gate %q is not \"True\", but %s", gate.ConditionType, c.Status))
+		}
+	}
+	if len(closed) > 0 {
+		return finding{reason: "ReadinessGatesNotReady", message: strings.Join(closed, ", ")}
+	}
+	return finding{holds: true}
+}
+
+// conditionStatus is empty for a condition that is absent.
+func conditionStatus(status *v1.PodStatus, kind v1.PodConditionType) v1.ConditionStatus {
+	if c := podsync.Condition(status, kind); c != nil {
+		return c.Status
+	}
+	return ""
+}

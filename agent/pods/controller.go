@@ -1,0 +1,200 @@
+// Package pods takes each pod of a node through its life: admission, the
+// provider's Sync and Stop, its status, and its deletion.
+package pods
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"sync"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/equality"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/sets"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/util/workqueue"
+
+	"github.com/vkubelet/vkubelet/agent/admission"
+	"github.com/vkubelet/vkubelet/kube/podsync"
+	"github.com/vkubelet/vkubelet/provider"
+)
+
+const firstRetry, lastRetry = 50 * time.Millisecond, 30 * time.Second
+
+// Inputs lends each pod what it takes from the cluster.
+type Inputs interface {
+	// For is called before each Sync, with the pod as it is then.
+	For(pod *v1.Pod) provider.Inputs
+	// Release is called once nothing of the pod runs, whether For was or not.
+	Release(uid types.UID)
+}
+
+// Options configures a Controller. All but Namespace are required.
+type Options struct {
+	Client   kubernetes.Interface
+	NodeName string
+	// Namespace narrows the pods served; empty means all.
+	Namespace string
+	// Workers is the most provider calls made at once.
+	Workers int
+	// Resync is how often to look for orphans, and again at refused pods.
+	Resync time.Duration
+	// Node returns the server's labels and taints with our allocatable and
+	// addresses; never nil.
+	Node   func() *v1.Node
+	Inputs Inputs
+	// Event must not block.
+	Event func(provider.Event)
+	Log   *slog.Logger
+}
+
+// Controller runs the pods of one node. Start Watch, wait for HasSynced, then
+// call Adopt and Run.
+type Controller struct {
+	opts     Options
+	api      *podsync.Syncer
+	ledger   *admission.Ledger
+	queue    workqueue.TypedRateLimitingInterface[types.UID]
+	provider provider.Provider
+
+	mu   sync.Mutex
+	pods map[types.UID]*tracked
+	// parked holds the pods that wait for admission.
+	parked sets.Set[types.UID]
+}
+
+// New returns a Controller that has yet to start.
+func New(opts Options) *Controller {
+	c := &Controller{
+		opts:   opts,
+		ledger: admission.NewLedger(),
+		queue:  workqueue.NewTypedRateLimitingQueue(workqueue.NewTypedItemExponentialFailureRateLimiter[types.UID](firstRetry, lastRetry)),
+		pods:   map[types.UID]*tracked{},
+		parked: sets.New[types.UID](),
+	}
+	c.api = podsync.New(podsync.Options{
+		Client:    opts.Client,
+		NodeName:  opts.NodeName,
+		Namespace: opts.Namespace,
+		Handler:   podsync.Handler{Updated: c.updated, Gone: c.gone, Flushed: c.PodChanged},
+		Log:       opts.Log,
+	})
+	return c
+}
+
+// Watch follows the node's pods on the API server until ctx ends.
+func (c *Controller) Watch(ctx context.Context) error { return c.api.Watch(ctx) }
+
+// HasSynced reports whether Watch has delivered every pod that existed at its start.
+func (c *Controller) HasSynced() bool { return c.api.HasSynced() }
+
+// PodChanged asks for another look at a pod. It never blocks.
+func (c *Controller) PodChanged(uid types.UID) { c.queue.Add(uid) }
+
+// NodeChanged asks for another look at the pods that wait for admission, before
+// the next resync. It never blocks.
+func (c *Controller) NodeChanged() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for uid := range c.parked {
+		c.queue.Add(uid)
+	}
+}
+
+// Pods returns the node's pods with their freshest status. They must not be modified.
+func (c *Controller) Pods() []*v1.Pod { return c.api.Pods() }
+
+// Pod returns one of Pods.
+func (c *Controller) Pod(namespace, name string) (*v1.Pod, bool) { return c.api.Pod(namespace, name) }
+
+// Run works on pods until ctx ends. Returning stops no pod.
+func (c *Controller) Run(ctx context.Context) error {
+	if c.provider == nil {
+		return errors.New("the pod controller has adopted no provider")
+	}
+	c.admitInOrder()
+
+	var running sync.WaitGroup
+	running.Go(func() { c.api.Run(ctx) })
+	running.Go(func() { c.resync(ctx) })
+	for range max(c.opts.Workers, 1) {
+		running.Go(func() {
+			for c.next(ctx) {
+			}
+		})
+	}
+	<-ctx.Done()
+	c.queue.ShutDown()
+	running.Wait()
+	return nil
+}
+
+func (c *Controller) next(ctx context.Context) bool {
+	uid, closed := c.queue.Get()
+	if closed {
+		return false
+	}
+	defer c.queue.Done(uid)
+	if ctx.Err() != nil {
+		return false
+	}
+	if w, found := c.workOn(uid); found {
+		if err := w.advance(ctx); err != nil {
+			if ctx.Err() == nil {
+				w.reportError(err)
+				c.queue.AddRateLimited(uid)
+			}
+			return true
+		}
+		w.failing = false
+	}
+	c.queue.Forget(uid)
+	return true
+}
+
+func (c *Controller) updated(old, pod *v1.Pod) {
+	c.mu.Lock()
+	t := c.pods[pod.UID]
+	if t == nil {
+		t = &tracked{}
+		c.pods[pod.UID] = t
+	}
+	t.seen.pod = pod
+	c.mu.Unlock()
+	if provider.IsTerminal(pod.Status.Phase) {
+		c.ledger.MarkLeaving(pod.UID)
+	}
+	if old == nil || matters(old, pod) {
+		c.queue.Add(pod.UID)
+	}
+}
+
+func (c *Controller) gone(pod *v1.Pod) {
+	c.mu.Lock()
+	if t := c.pods[pod.UID]; t != nil {
+		t.seen.pod, t.seen.gone = pod, true
+	}
+	c.mu.Unlock()
+	c.ledger.MarkLeaving(pod.UID)
+	c.queue.Add(pod.UID)
+}
+
+// matters reports whether an update is more than the echo of a status write.
+// Acting on echoes would call the provider for nothing, and defeat the back-off.
+func matters(old, pod *v1.Pod) bool {
+	for _, gate := range pod.Spec.ReadinessGates {
+		if conditionStatus(&old.Status, gate.ConditionType) != conditionStatus(&pod.Status, gate.ConditionType) {
+			return true
+		}
+	}
+	same := equality.Semantic.DeepEqual
+	return old.Generation != pod.Generation ||
+		provider.IsTerminal(old.Status.Phase) != provider.IsTerminal(pod.Status.Phase) ||
+		!same(old.DeletionGracePeriodSeconds, pod.DeletionGracePeriodSeconds) ||
+		!same(old.Labels, pod.Labels) || !same(old.Annotations, pod.Annotations) ||
+		!same(old.OwnerReferences, pod.OwnerReferences) ||
+		// Before Kubernetes 1.33, a pod had no generation to follow its spec.
+		(pod.Generation == 0 && !same(&old.Spec, &pod.Spec))
+}

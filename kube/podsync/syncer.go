@@ -1,0 +1,217 @@
+// Package podsync does all the talking with the API server about pods: it
+// watches them, keeps their status as the agent wants it, and deletes them.
+//
+// No method but Watch, Run and Bound waits for the API server. Nothing here
+// belongs to one node, but for the watch's selector.
+package podsync
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"sync"
+
+	v1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/fields"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/sets"
+	"k8s.io/apimachinery/pkg/watch"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/tools/cache"
+	"k8s.io/client-go/util/workqueue"
+)
+
+// Handler hears about pods, mirror pods aside. Its functions must not block.
+type Handler struct {
+	// Updated gives the server's copy of a pod, and the previous copy of the same
+	// UID; that is nil for a new pod.
+	Updated func(old, pod *v1.Pod)
+	// Gone gives the last copy of a pod that has left the server. It comes before
+	// anything about a successor of the same name.
+	Gone func(pod *v1.Pod)
+	// Flushed says that Syncer.Flushed, which answered false, is worth asking again.
+	Flushed func(uid types.UID)
+}
+
+// Options configures a Syncer.
+type Options struct {
+	Client   kubernetes.Interface
+	NodeName string
+	// Namespace narrows the watch; empty means all.
+	Namespace string
+	Handler   Handler
+	Log       *slog.Logger
+}
+
+// Syncer mirrors the pods of a node from the API server, and their status to it.
+type Syncer struct {
+	opts     Options
+	informer cache.SharedIndexInformer
+	queue    workqueue.TypedRateLimitingInterface[types.UID]
+	// refusals spaces out the retries of statuses that the server would not take.
+	refusals workqueue.TypedRateLimiter[types.UID]
+
+	mu       sync.Mutex
+	records  map[types.UID]*record
+	handlers cache.ResourceEventHandlerRegistration
+}
+
+// New returns a Syncer that does nothing until Watch and Run are called.
+func New(opts Options) *Syncer {
+	s := &Syncer{
+		opts:     opts,
+		records:  map[types.UID]*record{},
+		queue:    workqueue.NewTypedRateLimitingQueue(workqueue.NewTypedItemExponentialFailureRateLimiter[types.UID](firstRetry, lastRetry)),
+		refusals: workqueue.NewTypedItemExponentialFailureRateLimiter[types.UID](firstRefusedRetry, lastRefusedRetry),
+	}
+	pods := opts.Client.CoreV1().Pods(opts.Namespace)
+	source := &cache.ListWatch{
+		ListWithContextFunc: func(ctx context.Context, list metav1.ListOptions) (runtime.Object, error) {
+			return pods.List(ctx, s.onNode(list))
+		},
+		WatchFuncWithContext: func(ctx context.Context, list metav1.ListOptions) (watch.Interface, error) {
+			return pods.Watch(ctx, s.onNode(list))
+		},
+	}
+	s.informer = cache.NewSharedIndexInformer(cache.ToListWatcherWithWatchListSemantics(source, opts.Client), &v1.Pod{}, 0, nil)
+	return s
+}
+
+func (s *Syncer) onNode(list metav1.ListOptions) metav1.ListOptions {
+	list.FieldSelector = fields.OneTermEqualSelector("spec.nodeName", s.opts.NodeName).String()
+	return list
+}
+
+// Watch follows the node's pods until ctx ends.
+func (s *Syncer) Watch(ctx context.Context) error {
+	err := s.informer.SetTransform(func(object any) (any, error) {
+		if pod, ok := object.(*v1.Pod); ok {
+			pod.ManagedFields = nil
+		}
+		return object, nil
+	})
+	if err != nil {
+		return fmt.Errorf("watch pods: %w", err)
+	}
+	handlers, err := s.informer.AddEventHandler(cache.ResourceEventHandlerFuncs{
+		AddFunc:    func(pod any) { s.updated(nil, pod.(*v1.Pod)) },
+		UpdateFunc: func(old, pod any) { s.updated(old.(*v1.Pod), pod.(*v1.Pod)) },
+		DeleteFunc: func(object any) {
+			if missed, ok := object.(cache.DeletedFinalStateUnknown); ok {
+				object = missed.Obj
+			}
+			if pod, ok := object.(*v1.Pod); ok {
+				s.gone(pod)
+			}
+		},
+	})
+	if err != nil {
+		return fmt.Errorf("watch pods: %w", err)
+	}
+	s.mu.Lock()
+	s.handlers = handlers
+	s.mu.Unlock()
+	s.informer.RunWithContext(ctx)
+	return nil
+}
+
+// HasSynced reports whether the Handler has heard of every pod of the first list.
+func (s *Syncer) HasSynced() bool {
+	s.mu.Lock()
+	handlers := s.handlers
+	s.mu.Unlock()
+	return handlers != nil && handlers.HasSynced()
+}
+
+func (s *Syncer) updated(old, pod *v1.Pod) {
+	// After a gap in the watch, a deletion and a creation arrive as one update.
+	if old != nil && old.UID != pod.UID {
+		s.gone(old)
+		old = nil
+	}
+	if isMirror(pod) {
+		return
+	}
+	s.mu.Lock()
+	r := s.records[pod.UID]
+	if r == nil {
+		r = &record{}
+		s.records[pod.UID] = r
+	}
+	if r.watched(pod) {
+		s.queue.Add(pod.UID)
+	}
+	s.mu.Unlock()
+	s.opts.Handler.Updated(old, pod)
+}
+
+func (s *Syncer) gone(pod *v1.Pod) {
+	if isMirror(pod) {
+		return
+	}
+	s.mu.Lock()
+	delete(s.records, pod.UID)
+	s.mu.Unlock()
+	s.opts.Handler.Gone(pod)
+}
+
+func isMirror(pod *v1.Pod) bool {
+	_, mirror := pod.Annotations[v1.MirrorPodAnnotationKey]
+	return mirror
+}
+
+// Pods returns the watched pods, each with the status last set, written or not.
+// They share memory with the cache and must not be modified.
+func (s *Syncer) Pods() []*v1.Pod {
+	var pods []*v1.Pod
+	for _, object := range s.informer.GetStore().List() {
+		if pod := object.(*v1.Pod); !isMirror(pod) {
+			pods = append(pods, s.freshest(pod))
+		}
+	}
+	return pods
+}
+
+// Pod returns one of Pods.
+func (s *Syncer) Pod(namespace, name string) (*v1.Pod, bool) {
+	object, found, err := s.informer.GetStore().GetByKey(cache.NewObjectName(namespace, name).String())
+	if err != nil || !found || isMirror(object.(*v1.Pod)) {
+		return nil, false
+	}
+	return s.freshest(object.(*v1.Pod)), true
+}
+
+func (s *Syncer) freshest(pod *v1.Pod) *v1.Pod {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if r := s.records[pod.UID]; r != nil && r.want != nil {
+		return WithStatus(pod, r.want)
+	}
+	return pod
+}
+
+// Bound asks the API server, not the cache, which pods are bound to the node, in
+// every namespace.
+func (s *Syncer) Bound(ctx context.Context) (sets.Set[types.UID], error) {
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
+	list, err := s.opts.Client.CoreV1().Pods(metav1.NamespaceAll).List(ctx, s.onNode(metav1.ListOptions{}))
+	if err != nil {
+		return nil, fmt.Errorf("list the node's pods in all namespaces: %w", err)
+	}
+	bound := sets.New[types.UID]()
+	for i := range list.Items {
+		bound.Insert(list.Items[i].UID)
+	}
+	return bound, nil
+}
+
+// LogFor returns a logger whose lines name the pod.
+func LogFor(log *slog.Logger, pod *v1.Pod) *slog.Logger {
+	if pod.Name == "" {
+		return log.With("uid", pod.UID)
+	}
+	return log.With("pod", pod.Namespace+"/"+pod.Name, "uid", pod.UID)
+}
