@@ -1,0 +1,196 @@
+package providertest
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"os"
+	"slices"
+	"sync"
+	"testing"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/vkubelet/vkubelet/provider"
+)
+
+// patience bounds every wait. Only a failing test sees it run out.
+const patience = 30 * time.Second
+
+// Agent plays the agent's part towards one provider. It calls Sync or Stop again
+// only when the provider asks, so a missing notification fails the test.
+//
+// Its methods, and those of its pods, belong to the test's goroutine. When the
+// test ends, it stops and removes the pods and closes the provider.
+type Agent struct {
+	// Provider is the one that is open now.
+	Provider provider.Provider
+	// Host is the same for each opening.
+	Host provider.Host
+
+	t        testing.TB
+	open     provider.Open
+	observer *observer
+	pods     []*Pod
+	// close ends the provider's Run; nil while no provider is open.
+	close func()
+}
+
+// NewAgent opens a provider on a new state directory.
+func NewAgent(t testing.TB, open provider.Open) *Agent {
+	t.Helper()
+	a := &Agent{t: t, open: open, observer: &observer{changes: map[types.UID]chan struct{}{}}}
+	a.Host = provider.Host{
+		NodeName: "test-node",
+		NodeIP:   "127.0.0.1",
+		StateDir: stateDir(t),
+		Log:      slog.New(slog.NewTextHandler(t.Output(), &slog.HandlerOptions{Level: slog.LevelDebug})),
+		Observer: a.observer,
+	}
+	a.Reopen()
+	t.Cleanup(func() {
+		defer a.Close()
+		if a.close == nil {
+			a.Reopen()
+		}
+		for _, pod := range a.pods {
+			if !pod.removed {
+				pod.Stop(0)
+				pod.AwaitFinished()
+				pod.Remove()
+			}
+		}
+	})
+	return a
+}
+
+// stateDir differs from t.TempDir in that other users can pass through it, as
+// pods may run under them, and in being short enough to hold a Unix socket.
+func stateDir(t testing.TB) string {
+	t.Helper()
+	dir, err := os.MkdirTemp("", "vk")
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() {
+		if err := os.RemoveAll(dir); err != nil {
+			t.Errorf("remove the state directory: %v", err)
+		}
+	})
+	if err := os.Chmod(dir, 0o711); err != nil {
+		t.Fatal(err)
+	}
+	return dir
+}
+
+// Close ends the provider's Run, as when the agent exits.
+func (a *Agent) Close() {
+	if end := a.close; end != nil {
+		a.close = nil
+		end()
+	}
+}
+
+// Reopen replaces the provider by a new one on the same state directory, as when
+// the agent restarts. It makes no call about any pod: Await does that.
+func (a *Agent) Reopen() {
+	a.t.Helper()
+	a.Close()
+	opening, opened := context.WithTimeout(context.Background(), patience)
+	p, err := a.open(opening, a.Host)
+	opened()
+	if err != nil {
+		a.t.Fatalf("Open: %v", err)
+	}
+	ctx, cancel := context.WithCancel(context.Background())
+	returned := make(chan error, 1)
+	go func() { returned <- p.Run(ctx) }()
+	a.Provider = p
+	a.close = func() {
+		cancel()
+		select {
+		case err := <-returned:
+			if err != nil && !errors.Is(err, context.Canceled) {
+				a.t.Errorf("Run: %v", err)
+			}
+		case <-time.After(patience):
+			a.t.Error("Run must return when its context ends")
+		}
+	}
+	for _, pod := range a.pods {
+		pod.outdated = true
+	}
+}
+
+// Add makes the pod known to the Agent, with the API server's defaults filled
+// in, but not yet to the provider. Set its Inputs, then Sync or Await it.
+func (a *Agent) Add(spec *v1.Pod) *Pod {
+	spec = withDefaults(spec, a.Host)
+	pod := &Pod{Spec: spec, agent: a, outdated: true}
+	pod.Inputs = &Inputs{changed: func() { a.observer.PodChanged(spec.UID) }}
+	a.pods = append(a.pods, pod)
+	return pod
+}
+
+// Start adds the pod, and has the provider check and sync it once.
+func (a *Agent) Start(spec *v1.Pod) *Pod {
+	a.t.Helper()
+	pod := a.Add(spec)
+	if err := a.Provider.Check(pod.Spec); err != nil {
+		a.t.Fatalf("Check refused pod %s: %v", pod.Spec.Name, err)
+	}
+	pod.Sync()
+	return pod
+}
+
+// List returns what the provider lists.
+func (a *Agent) List() []types.UID {
+	a.t.Helper()
+	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	defer cancel()
+	uids, err := a.Provider.List(ctx)
+	if err != nil {
+		a.t.Fatalf("List: %v", err)
+	}
+	return uids
+}
+
+// Events returns the events so far, oldest first.
+func (a *Agent) Events() []provider.Event {
+	a.observer.mu.Lock()
+	defer a.observer.mu.Unlock()
+	return slices.Clone(a.observer.events)
+}
+
+type observer struct {
+	mu      sync.Mutex
+	changes map[types.UID]chan struct{}
+	events  []provider.Event
+}
+
+// changed returns the channel that holds a pod's pending notification.
+func (o *observer) changed(uid types.UID) chan struct{} {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if o.changes[uid] == nil {
+		o.changes[uid] = make(chan struct{}, 1)
+	}
+	return o.changes[uid]
+}
+
+func (o *observer) PodChanged(uid types.UID) {
+	select {
+	case o.changed(uid) <- struct{}{}:
+	default:
+	}
+}
+
+func (*observer) NodeChanged() {}
+
+func (o *observer) Event(event provider.Event) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	o.events = append(o.events, event)
+}

@@ -1,0 +1,110 @@
+// Package providertest holds a provider to the contract of package provider, and
+// lends its stand-in for the agent to a provider's own tests.
+package providertest
+
+import (
+	"slices"
+	"testing"
+
+	v1 "k8s.io/api/core/v1"
+
+	"github.com/vkubelet/vkubelet/provider"
+)
+
+// Options says how a provider differs from others.
+type Options struct {
+	// Image is that of every container. Where commands run, it has sh and sleep.
+	Image string
+	// Runs says that commands really execute.
+	Runs bool
+	// Durable says that List still has the pods after the provider is reopened.
+	Durable bool
+}
+
+// Run checks each rule of the contract in a subtest, on a provider of its own.
+func Run(t *testing.T, open provider.Open, opts Options) {
+	t.Helper()
+	if opts.Image == "" {
+		opts.Image = "busybox"
+	}
+	for _, rule := range []struct {
+		name      string
+		check     func(suite)
+		needsRuns bool
+	}{
+		{"NodeIsDescribed", nodeIsDescribed, false},
+		{"PodStarts", podStarts, false},
+		{"SyncIsIdempotent", syncIsIdempotent, false},
+		{"InitContainersComeFirst", initContainersComeFirst, false},
+		{"PodCompletes", podCompletes, false},
+		{"ExitCodeIsReported", exitCodeIsReported, true},
+		{"SameNameSharesNothing", sameNameSharesNothing, false},
+		{"StopEndsRunningPod", stopEndsRunningPod, false},
+		{"StopEndsPendingPod", stopEndsPendingPod, false},
+		{"StopEndsInitialisingPod", stopEndsInitialisingPod, true},
+		{"StopEndsCrashLoopingPod", stopEndsCrashLoopingPod, true},
+		{"StopKeepsFinishedPodAsItIs", stopKeepsFinishedPod, false},
+		{"StopFinishesUnknownPodAtOnce", stopFinishesUnknownPod, false},
+		{"StopNeedsOnlyTheUID", stopNeedsOnlyTheUID, false},
+		{"EarlierDeadlineWins", earlierDeadlineWins, true},
+		{"RemoveIsIdempotentAndUnlists", removeIsIdempotent, false},
+		{"ReopeningAdopts", reopeningAdopts, false},
+		{"ReopeningReportsMissedExit", reopeningReportsMissedExit, true},
+		{"Logs", logsAreServed, true},
+		{"Exec", execIsServed, true},
+	} {
+		t.Run(rule.name, func(t *testing.T) {
+			if rule.needsRuns && !opts.Runs {
+				t.Skip("the provider runs no commands")
+			}
+			rule.check(suite{T: t, Options: opts, agent: NewAgent(t, open)})
+		})
+	}
+}
+
+// suite is what a rule is checked with.
+type suite struct {
+	*testing.T
+	Options
+	agent *Agent
+}
+
+// serveScript runs until it is asked to stop.
+const serveScript = `trap 'exit 0' TERM; sleep 600 & wait`
+
+func (s suite) pod(policy v1.RestartPolicy, script string) *v1.Pod {
+	return NewPod("pod", policy, Shell("main", s.Image, script))
+}
+
+func (s suite) server() *v1.Pod { return s.pod(v1.RestartPolicyAlways, serveScript) }
+
+// ready starts the pod and waits for it.
+func (s suite) ready(spec *v1.Pod) *Pod {
+	s.Helper()
+	pod := s.agent.Start(spec)
+	pod.AwaitReady()
+	return pod
+}
+
+// wantExit checks the end of a pod with one container.
+func (s suite) wantExit(rule string, status provider.Status, phase v1.PodPhase, code int32) {
+	s.Helper()
+	if status.Phase != phase || len(status.Containers) != 1 ||
+		status.Containers[0].State.Terminated == nil || status.Containers[0].State.Terminated.ExitCode != code {
+		s.Errorf("%s: want phase %s and exit code %d, got %s", rule, phase, code, describe(status))
+	}
+}
+
+// wantSameRun checks that a pod's one container has been running all along.
+func (s suite) wantSameRun(rule string, before, after provider.Status) {
+	s.Helper()
+	if len(after.Containers) == 1 && after.Phase == v1.PodRunning && slices.Equal(before.PodIPs, after.PodIPs) {
+		was, is := before.Containers[0], after.Containers[0]
+		if was.State.Running != nil && is.State.Running != nil && is.State.Running.StartedAt.Unix() == was.State.Running.StartedAt.Unix() &&
+			is.ContainerID == was.ContainerID && is.RestartCount == was.RestartCount && is.Ready {
+			return
+		}
+	}
+	s.Errorf("%s: want the same IPs, container ID, start time, restart count and readiness\nbefore: %s\nafter:  %s",
+		rule, describe(before), describe(after))
+}
