@@ -1,0 +1,97 @@
+// Package agent is the node agent: its configuration, and the order in which its
+// parts start and stop.
+package agent
+
+import (
+	"crypto/tls"
+	"net/netip"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+
+	"github.com/vkubelet/vkubelet/kube"
+)
+
+// Config holds every setting. LoadConfig makes one, and docs/configuration.md is
+// made from its tags:
+//
+//	env, alias   the variable, and another name for it
+//	envDefault   the default, or
+//	default      a description of it, where it depends on something
+//	oneof        the keywords allowed, in any letter case, or
+//	min, max     the range allowed, or
+//	allowed      a description of what is; some types bring their own
+//	doc          the meaning
+//	section      the heading of this field and those after it
+type Config struct {
+	Provider   ProviderName `section:"Basics" env:"VKUBELET_PROVIDER" default:"required" oneof:"process,mock" doc:"What runs the pods."`
+	Kubeconfig PathList     `env:"KUBECONFIG" default:"the service account inside a cluster, else ~/.kube/config" allowed:"the path of a kubeconfig, or several joined by colons" doc:"The API server and the agent's credentials."`
+	Server     ServerURL    `env:"VKUBELET_SERVER" default:"the kubeconfig's" allowed:"https://host:port or host:port" doc:"Overrides the API server's address."`
+	StateDir   Path         `env:"VKUBELET_STATE_DIR" default:"systemd's STATE_DIRECTORY, else /var/lib/vkubelet for root, else vkubelet in the user's state folder" allowed:"the path of a folder" doc:"Where pods' records, volumes and logs are kept. Each agent needs its own."`
+	Namespace  string       `env:"VKUBELET_NAMESPACE" default:"all" allowed:"the name of one namespace" doc:"Serve only this namespace's pods."`
+
+	NodeName          string     `section:"Node" env:"VKUBELET_NODE_NAME" alias:"DEFAULT_NODE_NAME" default:"the host's name for process, else virtual-kubelet" allowed:"up to 63 letters, digits, hyphens and dots, with a letter or digit at each end" doc:"The Node's name. It is turned to lower case."`
+	NodeIP            netip.Addr `env:"VKUBELET_NODE_IP" alias:"VKUBELET_POD_IP" default:"the listen address if it is a single one, else the address that reaches the API server" doc:"The address at which the API server finds this node."`
+	NodeLabels        Labels     `env:"VKUBELET_NODE_LABELS" allowed:"key=value pairs joined by commas" doc:"More labels. With a node's credentials, those under node-role.kubernetes.io and most others under kubernetes.io are left out, with a warning."`
+	ProviderID        string     `env:"VKUBELET_PROVIDER_ID" allowed:"any text" doc:"The Node's spec.providerID, which can be set only once."`
+	Zone              LabelValue `env:"VKUBELET_ZONE" doc:"The label topology.kubernetes.io/zone."`
+	Region            LabelValue `env:"VKUBELET_REGION" doc:"The label topology.kubernetes.io/region."`
+	InstanceType      LabelValue `env:"VKUBELET_INSTANCE_TYPE" doc:"The label node.kubernetes.io/instance-type."`
+	OS                string     `env:"VKUBELET_OS" default:"the provider's" oneof:"linux,windows,darwin" doc:"The Node's operating system. The process provider accepts only the host's."`
+	CPU               MilliCPU   `env:"VKUBELET_CPU" default:"the provider's" allowed:"cores such as 4 or 0.5, or thousandths such as 500m" doc:"CPU capacity."`
+	Memory            Bytes      `env:"VKUBELET_MEMORY" default:"the provider's" min:"1Mi" doc:"Memory capacity."`
+	Pods              int        `env:"VKUBELET_PODS" default:"the provider's" min:"1" doc:"The most pods at once."`
+	ExtendedResources Resources  `env:"VKUBELET_EXTENDED_RESOURCES" allowed:"domain/name=count pairs joined by commas, such as example.com/gpu=2" doc:"More capacity that pods can request."`
+
+	TaintKey     string         `section:"Taint" env:"VKUBELET_TAINT_KEY" alias:"VK_TAINT_KEY" envDefault:"virtual-kubelet.io/provider" allowed:"a name with an optional domain, such as example.com/name" doc:"The key of the taint that keeps pods away unless they tolerate it. It is set when the Node is created; a later mismatch gets a warning."`
+	TaintValue   LabelValue     `env:"VKUBELET_TAINT_VALUE" default:"the provider's name" doc:"The taint's value."`
+	TaintEffect  v1.TaintEffect `env:"VKUBELET_TAINT_EFFECT" envDefault:"NoSchedule" oneof:"NoSchedule,PreferNoSchedule,NoExecute" doc:"The taint's effect."`
+	DisableTaint bool           `env:"VKUBELET_DISABLE_TAINT" envDefault:"false" doc:"Register without the taint."`
+
+	KubeletPort   int         `section:"Listeners" env:"KUBELET_PORT" envDefault:"10250" min:"0" max:"65535" doc:"The kubelet API's port, published in the Node; 0 takes any free one. Always TLS and authenticated."`
+	ListenAddress netip.Addr  `env:"VKUBELET_LISTEN_ADDRESS" default:"all addresses" doc:"The address that the kubelet API binds."`
+	CertFile      Path        `env:"APISERVER_CERT_LOCATION" default:"self-signed" allowed:"the path of a PEM certificate" doc:"The kubelet API's certificate."`
+	KeyFile       Path        `env:"APISERVER_KEY_LOCATION" allowed:"the path of a PEM private key" doc:"That certificate's key."`
+	ClientCAFile  Path        `env:"APISERVER_CA_CERT_LOCATION" default:"the kubeconfig's certificate authority" allowed:"the path of a file of PEM certificates" doc:"The authorities whose client certificates the kubelet API accepts."`
+	MetricsAddr   BindAddress `env:"VKUBELET_METRICS_ADDR" envDefault:"127.0.0.1:10255" allowed:"host:port, :port for all addresses, or off" doc:"Where /healthz and /readyz are served over plain HTTP, with no pod data. Port 0 takes any free one."`
+
+	PodSyncWorkers int           `section:"Pace" env:"VKUBELET_POD_SYNC_WORKERS" envDefault:"10" min:"1" max:"10000" doc:"The most provider calls at once."`
+	ResyncPeriod   time.Duration `env:"VKUBELET_RESYNC_PERIOD" envDefault:"1m" min:"1s" doc:"How often, with jitter, every pod is checked even though nothing has changed."`
+	StartupTimeout time.Duration `env:"VKUBELET_STARTUP_TIMEOUT" envDefault:"0" min:"0" doc:"How long start-up may wait for the API server and the Node; 0 waits for ever."`
+	NodeLease      bool          `env:"VKUBELET_NODE_LEASE" envDefault:"true" doc:"Heartbeat through a Lease; false writes the Node's status every 10 seconds."`
+	KubeQPS        int           `env:"VKUBELET_KUBE_QPS" envDefault:"1000" min:"1" doc:"The most requests a second to the API server. Heartbeats are not counted."`
+	KubeBurst      int           `env:"VKUBELET_KUBE_BURST" envDefault:"2000" min:"1" doc:"The most requests in a burst."`
+
+	LogLevel  LogLevel  `section:"The agent's log" env:"VKUBELET_LOG_LEVEL" envDefault:"info" oneof:"trace,debug,info,warn,error" doc:"The least level logged; trace adds each request to the API server."`
+	LogFormat LogFormat `env:"VKUBELET_LOG_FORMAT" envDefault:"text" oneof:"text,json" doc:"The format of the lines on standard error."`
+
+	PodLogMaxSize         Bytes         `section:"The process provider" env:"VKUBELET_POD_LOG_MAX_SIZE" envDefault:"10Mi" min:"1Ki" doc:"The size at which a container's log file is rotated."`
+	PodLogMaxFiles        int           `env:"VKUBELET_POD_LOG_MAX_FILES" envDefault:"5" min:"2" doc:"The most log files kept for one run of a container."`
+	MaxRestartBackOff     time.Duration `env:"VKUBELET_MAX_RESTART_BACKOFF" envDefault:"5m" min:"1s" max:"5m" doc:"The longest wait in CrashLoopBackOff."`
+	ProcessUIDs           UIDRange      `env:"VKUBELET_PROCESS_UID_RANGE" envDefault:"1900000000-1900065535" allowed:"first-last, within 1-2147483647" doc:"Under a root agent, each pod runs as one of these users. Nothing else on the host may use them."`
+	ProcessAllowRunAsUser bool          `env:"VKUBELET_PROCESS_ALLOW_RUN_AS_USER" envDefault:"false" doc:"Let pods choose their user, root included, through securityContext."`
+	ProcessPath           SearchPath    `env:"VKUBELET_PROCESS_PATH" default:"/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin, after /opt/homebrew/bin on macOS" allowed:"absolute paths joined by colons" doc:"The PATH of containers that set none."`
+
+	// What the files named above hold.
+	credentials *kube.Credentials
+	servingCert *tls.Certificate
+	clientCA    []byte
+}
+
+// ProviderName names a provider.
+type ProviderName string
+
+// The providers.
+const (
+	Process ProviderName = "process"
+	Mock    ProviderName = "mock"
+)
+
+// onHost reports whether the provider's pods run on the agent's own machine.
+func (p ProviderName) onHost() bool { return p == Process }
+
+// LogFormat is the format of the agent's own log.
+type LogFormat string
+
+// LogJSON is one JSON object a line.
+const LogJSON LogFormat = "json"

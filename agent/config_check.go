@@ -1,0 +1,182 @@
+package agent
+
+import (
+	"crypto/tls"
+	"net"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"runtime"
+	"strconv"
+	"strings"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/util/validation"
+	certutil "k8s.io/client-go/util/cert"
+
+	"github.com/vkubelet/vkubelet/kube"
+)
+
+// This file holds the checks and defaults that involve more than one value, or
+// the host.
+
+func (l *loader) checkProvider() {
+	c := &l.config
+	if c.Provider == "" {
+		l.refuse("VKUBELET_PROVIDER", "it is required")
+	}
+	if c.Provider.onHost() && c.OS != "" && c.OS != runtime.GOOS {
+		l.refuse("VKUBELET_OS", "the %s provider runs pods on this host, so it accepts only %s", c.Provider, runtime.GOOS)
+	}
+	if c.Namespace != "" && len(validation.IsDNS1123Label(c.Namespace)) > 0 {
+		l.refuse("VKUBELET_NAMESPACE", "no namespace can have this name")
+	}
+	if c.ProcessPath == "" {
+		c.ProcessPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+		if runtime.GOOS == "darwin" {
+			c.ProcessPath = "/opt/homebrew/bin:" + c.ProcessPath
+		}
+	}
+}
+
+func (l *loader) checkNode() {
+	c := &l.config
+	switch {
+	case c.NodeName != "":
+	case c.Provider.onHost():
+		var err error
+		if c.NodeName, err = os.Hostname(); err != nil {
+			l.refuse("VKUBELET_NODE_NAME", "the host's name is unknown: %w", err)
+		}
+	default:
+		c.NodeName = "virtual-kubelet"
+	}
+	c.NodeName = strings.ToLower(c.NodeName)
+	// The name is also the value of the hostname label.
+	if len(validation.IsDNS1123Subdomain(c.NodeName)) > 0 || len(c.NodeName) > validation.LabelValueMaxLength {
+		l.refuse("VKUBELET_NODE_NAME", "%s cannot name a Node", show(c.NodeName))
+	}
+
+	if c.NodeIP = c.NodeIP.Unmap(); c.NodeIP.IsUnspecified() || c.NodeIP.IsMulticast() || c.NodeIP.Zone() != "" {
+		l.refuse("VKUBELET_NODE_IP", "the API server cannot connect to this address")
+	}
+	if len(validation.IsQualifiedName(c.TaintKey)) > 0 && l.setting("VKUBELET_TAINT_KEY").value != "" {
+		l.refuse("VKUBELET_TAINT_KEY", "not a valid key")
+	}
+	if c.TaintValue == "" {
+		c.TaintValue = LabelValue(c.Provider)
+	}
+
+	if _, ok := c.NodeLabels[v1.LabelOSStable]; ok {
+		l.refuse("VKUBELET_NODE_LABELS", "%s is set through VKUBELET_OS", v1.LabelOSStable)
+	}
+	for key, value := range c.topologyLabels() {
+		if other, ok := c.NodeLabels[key]; ok && other != value {
+			l.refuse("VKUBELET_NODE_LABELS", "another variable already sets %s to %q", key, value)
+		}
+	}
+}
+
+func (c *Config) topologyLabels() map[string]string {
+	labels := map[string]string{}
+	for key, value := range map[string]LabelValue{
+		v1.LabelTopologyZone: c.Zone, v1.LabelTopologyRegion: c.Region, v1.LabelInstanceTypeStable: c.InstanceType,
+	} {
+		if value != "" {
+			labels[key] = string(value)
+		}
+	}
+	return labels
+}
+
+func (l *loader) checkListeners() {
+	c := &l.config
+	c.ListenAddress = c.ListenAddress.Unmap()
+	single := c.ListenAddress.IsValid() && !c.ListenAddress.IsUnspecified()
+	if single && !c.NodeIP.IsValid() {
+		c.NodeIP = c.ListenAddress.WithZone("")
+	}
+
+	host, port, _ := net.SplitHostPort(string(c.MetricsAddr))
+	metricsIP, err := netip.ParseAddr(host)
+	apart := single && err == nil && !metricsIP.IsUnspecified() && metricsIP != c.ListenAddress
+	if c.KubeletPort != 0 && port == strconv.Itoa(c.KubeletPort) && !apart {
+		l.refuse("KUBELET_PORT", "VKUBELET_METRICS_ADDR (%s) has the same port", c.MetricsAddr)
+	}
+}
+
+func (l *loader) resolveStateDir() {
+	if l.config.StateDir != "" {
+		return
+	}
+	systemd, _, _ := strings.Cut(l.environ["STATE_DIRECTORY"], ":")
+	home, xdg := l.environ["HOME"], l.environ["XDG_STATE_HOME"]
+	var dir string
+	switch {
+	case filepath.IsAbs(systemd):
+		dir = systemd
+	case os.Geteuid() == 0:
+		dir = "/var/lib/vkubelet"
+	case filepath.IsAbs(xdg):
+		dir = filepath.Join(xdg, "vkubelet")
+	case !filepath.IsAbs(home):
+		l.refuse("VKUBELET_STATE_DIR", "there is no HOME to put it in")
+	case runtime.GOOS == "darwin":
+		dir = filepath.Join(home, "Library", "Application Support", "vkubelet")
+	default:
+		dir = filepath.Join(home, ".local", "state", "vkubelet")
+	}
+	l.config.StateDir = Path(dir)
+}
+
+func (l *loader) loadCredentials() {
+	c := &l.config
+	if l.failed("KUBECONFIG") {
+		return
+	}
+	if inCluster := l.environ["KUBERNETES_SERVICE_HOST"] != ""; len(c.Kubeconfig) == 0 && !inCluster {
+		if l.environ["HOME"] == "" {
+			l.refuse("KUBECONFIG", "the agent is not in a cluster, and has no HOME to look in")
+			return
+		}
+		c.Kubeconfig = PathList{filepath.Join(l.environ["HOME"], ".kube", "config")}
+	}
+	var err error
+	if c.credentials, err = kube.LoadCredentials(c.Kubeconfig, string(c.Server)); err != nil {
+		l.refuse("KUBECONFIG", "%w", err)
+	}
+}
+
+func (l *loader) loadCertificates() {
+	const certVar, keyVar, caVar = "APISERVER_CERT_LOCATION", "APISERVER_KEY_LOCATION", "APISERVER_CA_CERT_LOCATION"
+	c := &l.config
+	if c.clientCA = l.readFile(caVar, c.ClientCAFile); c.ClientCAFile != "" {
+		if _, err := certutil.ParseCertsPEM(c.clientCA); err != nil {
+			l.refuse(caVar, "%w", err)
+		}
+	}
+
+	cert, key := l.readFile(certVar, c.CertFile), l.readFile(keyVar, c.KeyFile)
+	switch {
+	case l.failed(certVar) || l.failed(keyVar) || c.CertFile == "" && c.KeyFile == "":
+	case c.CertFile == "":
+		l.refuse(certVar, "%s needs it", keyVar)
+	case c.KeyFile == "":
+		l.refuse(keyVar, "%s needs it", certVar)
+	default:
+		pair, err := tls.X509KeyPair(cert, key)
+		if err != nil {
+			l.refuse(certVar, "it makes no pair with %s=%q: %w", keyVar, c.KeyFile, err)
+		}
+		c.servingCert = &pair
+	}
+}
+
+func (l *loader) readFile(variable string, path Path) []byte {
+	if path == "" {
+		return nil
+	}
+	data, err := os.ReadFile(string(path))
+	l.setting(variable).refuse(err)
+	return data
+}

@@ -1,0 +1,214 @@
+package agent
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"maps"
+	"net"
+	"net/netip"
+	"path/filepath"
+	"strconv"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/wait"
+
+	"github.com/vkubelet/vkubelet/agent/pods"
+	"github.com/vkubelet/vkubelet/httpapi"
+	"github.com/vkubelet/vkubelet/kube"
+	"github.com/vkubelet/vkubelet/kube/auth"
+	"github.com/vkubelet/vkubelet/kube/inputs"
+	"github.com/vkubelet/vkubelet/kube/node"
+	"github.com/vkubelet/vkubelet/provider"
+)
+
+// A watch that has not synced within syncPatience is reported.
+const syncPatience, syncCheckPeriod = 5 * time.Second, 5 * time.Millisecond
+
+// servedNode joins the parts that serve one Node, and is their provider.Observer.
+type servedNode struct {
+	*agent
+	client *kube.Client
+	ip     netip.Addr
+	events *kube.Recorder
+	node   *node.Controller
+	inputs *inputs.Resolver
+	pods   *pods.Controller
+
+	provider provider.Provider
+	port     int32
+}
+
+func (n *servedNode) PodChanged(uid types.UID)   { n.pods.PodChanged(uid) }
+func (n *servedNode) NodeChanged()               { n.node.ProviderChanged() }
+func (n *servedNode) Event(event provider.Event) { n.events.Pod(event) }
+
+func (a *agent) newNode(client *kube.Client, server kube.Server, events *kube.Events) *servedNode {
+	config := a.Config
+	settings := config.nodeSettings()
+	settings.AgentID, settings.ServerVersion = a.state.AgentID(), server.Version
+	if !settings.IP.IsValid() {
+		settings.IP = server.LocalIP
+	}
+
+	n := &servedNode{agent: a, client: client, ip: settings.IP, events: events.Recorder(config.NodeName)}
+	n.node = node.New(node.Options{
+		Settings: settings,
+		Client:   client.Heartbeat,
+		Lease:    config.NodeLease,
+		Event:    n.events.Node,
+		Changed:  func() { n.pods.NodeChanged() },
+		Log:      a.Log,
+	})
+	n.inputs = inputs.New(inputs.Options{
+		Client:            client,
+		Node:              n.node.Node,
+		APIServer:         client.URL,
+		ReachesClusterIPs: n.node.ReachesClusterIPs,
+		Changed:           n.PodChanged,
+		Log:               a.Log,
+	})
+	n.pods = pods.New(pods.Options{
+		Client:    client,
+		NodeName:  config.NodeName,
+		Namespace: config.Namespace,
+		Workers:   config.PodSyncWorkers,
+		Resync:    config.ResyncPeriod,
+		Node:      n.node.Node,
+		Inputs:    n.inputs,
+		Event:     n.Event,
+		Log:       a.Log,
+	})
+	return n
+}
+
+func (c *Config) nodeSettings() node.Settings {
+	labels := c.topologyLabels()
+	maps.Copy(labels, c.NodeLabels)
+
+	capacity := v1.ResourceList{}
+	maps.Copy(capacity, c.ExtendedResources)
+	for name, quantity := range map[v1.ResourceName]*resource.Quantity{
+		v1.ResourceCPU:    resource.NewMilliQuantity(int64(c.CPU), resource.DecimalSI),
+		v1.ResourceMemory: resource.NewQuantity(int64(c.Memory), resource.BinarySI),
+		v1.ResourcePods:   resource.NewQuantity(int64(c.Pods), resource.DecimalSI),
+	} {
+		if !quantity.IsZero() {
+			capacity[name] = *quantity
+		}
+	}
+	return node.Settings{
+		Name:       c.NodeName,
+		Provider:   string(c.Provider),
+		ProviderID: c.ProviderID,
+		IP:         c.NodeIP,
+		Labels:     labels,
+		OS:         c.OS,
+		Capacity:   capacity,
+		Taint:      v1.Taint{Key: c.TaintKey, Value: string(c.TaintValue), Effect: c.TaintEffect},
+		Untainted:  c.DisableTaint,
+	}
+}
+
+func (n *servedNode) syncWatches(ctx context.Context) error {
+	watch := node.NewWatch(n.client, n.Config.NodeName, n.node.Observe)
+	n.launch("Node watch", func(ctx context.Context) error { watch.Run(ctx); return nil })
+	n.launch("Service watch", n.inputs.Run)
+	n.launch("pod watch", n.pods.Watch)
+
+	for _, w := range []struct {
+		of     string
+		synced func() bool
+	}{{"the Node", watch.HasSynced}, {"Services", n.inputs.HasSynced}, {"the node's pods", n.pods.HasSynced}} {
+		err := kube.Await(ctx, n.Log, "the watch of "+w.of, func(ctx context.Context) error {
+			done := func(context.Context) (bool, error) { return w.synced(), nil }
+			if wait.PollUntilContextTimeout(ctx, syncCheckPeriod, syncPatience, true, done) != nil {
+				return errors.New("the API server has not sent its first list")
+			}
+			return nil
+		})
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (n *servedNode) adoptPods(ctx context.Context) error {
+	err := n.state.Bind()
+	if err != nil {
+		return err
+	}
+	host := provider.Host{NodeName: n.Config.NodeName, NodeIP: n.ip.String(), StateDir: n.state.Path(), Log: n.Log, Observer: n}
+	if n.provider, err = n.Open(ctx, host); err != nil {
+		return fmt.Errorf("cannot open the %s provider: %w", n.Config.Provider, err)
+	}
+	n.launch(string(n.Config.Provider)+" provider", n.provider.Run)
+	if err := n.node.Describe(ctx, n.provider); err != nil {
+		return err
+	}
+	return kube.Await(ctx, n.Log, "the provider's pods", func(ctx context.Context) error { return n.pods.Adopt(ctx, n.provider) })
+}
+
+func (n *servedNode) serveKubeletAPI(ctx context.Context) error {
+	config := n.Config
+	clientCA := config.clientCA
+	if clientCA == nil {
+		clientCA = config.credentials.CA
+	}
+	if len(clientCA) == 0 {
+		n.Log.Warn("the kubeconfig names no certificate authority, so the kubelet API accepts only tokens; " +
+			"set APISERVER_CA_CERT_LOCATION for kubectl logs and exec to work")
+	}
+	authenticator, authorizer, err := auth.New(ctx, n.client, clientCA)
+	if err != nil {
+		return err
+	}
+	certificate := config.servingCert
+	if certificate == nil {
+		certificate, err = httpapi.SelfSigned(filepath.Join(n.state.Path(), "pki"), config.NodeName, []net.IP{n.ip.AsSlice()})
+		if err != nil {
+			return err
+		}
+	}
+
+	var host string
+	if config.ListenAddress.IsValid() {
+		host = config.ListenAddress.String()
+	}
+	listener, err := net.Listen("tcp", net.JoinHostPort(host, strconv.Itoa(config.KubeletPort)))
+	if err != nil {
+		return fmt.Errorf("cannot serve the kubelet API: %w; check KUBELET_PORT and VKUBELET_LISTEN_ADDRESS", err)
+	}
+	n.port = int32(listener.Addr().(*net.TCPAddr).Port)
+	n.Log.Info("serving the kubelet API", "address", listener.Addr().String())
+
+	n.launch("kubelet API", func(ctx context.Context) error {
+		return httpapi.ServeKubelet(ctx, listener, httpapi.KubeletOptions{
+			NodeName:      config.NodeName,
+			Provider:      n.provider,
+			Pods:          n.pods,
+			Authenticator: authenticator,
+			Authorizer:    authorizer,
+			Certificate:   func(*tls.ClientHelloInfo) (*tls.Certificate, error) { return certificate, nil },
+			Health:        &n.health,
+			Log:           n.Log,
+		})
+	})
+	return nil
+}
+
+// register starts the work on pods only once the Node is this agent's: of two
+// agents that found no Node, one loses here.
+func (n *servedNode) register(ctx context.Context) error {
+	if err := n.node.Register(ctx, n.port); err != nil {
+		return err
+	}
+	n.tasks.Go(func() error { return n.node.Run(n.running) })
+	n.launch("pod controller", n.pods.Run)
+	return nil
+}

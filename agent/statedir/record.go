@@ -1,0 +1,75 @@
+package statedir
+
+import (
+	"crypto/rand"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+)
+
+// Tenant says whose pods a directory holds. An agent for another node would
+// find none of them in the cluster and remove them; another provider would lose them.
+type Tenant struct {
+	Node     string `json:"node,omitempty"`
+	Provider string `json:"provider,omitempty"`
+}
+
+type record struct {
+	ID string `json:"id"`
+	Tenant
+}
+
+// AgentID tells the agents of this directory from all others.
+func (d *Dir) AgentID() string { return d.record.ID }
+
+// Bind reserves the directory for the tenant given to Open. Call it before the
+// provider writes there, and no sooner, so that a mistyped name can be corrected.
+func (d *Dir) Bind() error {
+	if d.record.Tenant == d.tenant {
+		return nil
+	}
+	d.record.Tenant = d.tenant
+	return d.writeRecord()
+}
+
+func (d *Dir) readRecord() error {
+	data, err := os.ReadFile(filepath.Join(d.path, recordFile))
+	if errors.Is(err, fs.ErrNotExist) {
+		name, err := firstContent(d.path)
+		if name != "" {
+			return damaged(recordFile, "is missing")
+		}
+		return err
+	}
+	if err != nil {
+		return err
+	}
+	if json.Unmarshal(data, &d.record) != nil || d.record.ID == "" {
+		return damaged(recordFile, "cannot be understood")
+	}
+	if was := d.record.Tenant; was != (Tenant{}) && was != d.tenant {
+		return fmt.Errorf("it holds the pods of node %q with provider %q, and this agent is node %q with provider %q; "+
+			"set VKUBELET_NODE_NAME=%[1]s and VKUBELET_PROVIDER=%[2]s, or choose another VKUBELET_STATE_DIR",
+			was.Node, was.Provider, d.tenant.Node, d.tenant.Provider)
+	}
+	return nil
+}
+
+func (d *Dir) ensureID() error {
+	if d.record.ID != "" {
+		return nil
+	}
+	d.record.ID = rand.Text()
+	return d.writeRecord()
+}
+
+func (d *Dir) writeRecord() error {
+	data, err := json.Marshal(d.record)
+	if err != nil {
+		return err
+	}
+	return d.write(recordFile, append(data, '\n'))
+}

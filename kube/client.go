@@ -1,0 +1,121 @@
+package kube
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"log/slog"
+	"net"
+	"net/http/httptrace"
+	"net/netip"
+	"net/url"
+	goruntime "runtime"
+	"sync/atomic"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	utilversion "k8s.io/apimachinery/pkg/util/version"
+	"k8s.io/apimachinery/pkg/version"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/rest"
+)
+
+const heartbeatTimeout = 10 * time.Second
+
+// ClientOptions tune a Client.
+type ClientOptions struct {
+	// Version is the agent's, for the user agent.
+	Version    string
+	QPS, Burst int
+}
+
+// Client talks protobuf to the API server. client-go pings an HTTP/2 connection
+// that has been silent for 30 seconds and drops it 15 seconds later, so no watch
+// waits for ever on a dead one.
+type Client struct {
+	kubernetes.Interface
+	// Heartbeat is for the Node and its Lease. No rate limit makes its requests
+	// wait behind those of pods, and each has a time limit, so it cannot watch.
+	Heartbeat kubernetes.Interface
+	URL       *url.URL
+}
+
+// NewClient makes a client. It sends nothing yet.
+func NewClient(creds *Credentials, opts ClientOptions) (*Client, error) {
+	config := rest.CopyConfig(creds.config)
+	config.UserAgent = fmt.Sprintf("vkubelet/%s (%s/%s)", opts.Version, goruntime.GOOS, goruntime.GOARCH)
+	config.ContentType = runtime.ContentTypeProtobuf
+	config.AcceptContentTypes = runtime.ContentTypeProtobuf + "," + runtime.ContentTypeJSON
+	config.QPS, config.Burst = float32(opts.QPS), opts.Burst
+	config.WarningHandlerWithContext = rest.WarningLogger{}
+
+	heartbeat := rest.CopyConfig(config)
+	heartbeat.QPS, heartbeat.Timeout = -1, heartbeatTimeout
+
+	var client Client
+	var err error
+	if client.URL, _, err = rest.DefaultServerUrlFor(config); err != nil {
+		return nil, err
+	}
+	if client.Interface, err = kubernetes.NewForConfig(config); err != nil {
+		return nil, err
+	}
+	if client.Heartbeat, err = kubernetes.NewForConfig(heartbeat); err != nil {
+		return nil, err
+	}
+	return &client, nil
+}
+
+// Server is what the first contact tells of the API server.
+type Server struct {
+	Version *utilversion.Version
+	// LocalIP is this host's end of the connection.
+	LocalIP netip.Addr
+}
+
+// WaitForServer returns once the API server answers and lets the agent read the
+// named Node, or when ctx ends.
+func (c *Client) WaitForServer(ctx context.Context, nodeName string, log *slog.Logger) (Server, error) {
+	var server Server
+	err := Await(ctx, log, "the API server at "+c.URL.String(), func(ctx context.Context) (err error) {
+		if server, err = c.greet(ctx); err == nil {
+			_, err = c.Heartbeat.CoreV1().Nodes().Get(ctx, nodeName, metav1.GetOptions{})
+			if apierrors.IsNotFound(err) {
+				return nil
+			}
+		}
+		switch {
+		case apierrors.IsUnauthorized(err):
+			return fmt.Errorf("it does not accept the agent's credentials: %w", err)
+		case apierrors.IsForbidden(err):
+			return fmt.Errorf("the credentials must be those of system:node:%s, or have its rights: %w", nodeName, err)
+		}
+		return err
+	})
+	return server, err
+}
+
+func (c *Client) greet(ctx context.Context) (Server, error) {
+	var local atomic.Pointer[net.TCPAddr]
+	ctx = httptrace.WithClientTrace(ctx, &httptrace.ClientTrace{GotConn: func(info httptrace.GotConnInfo) {
+		if addr, ok := info.Conn.LocalAddr().(*net.TCPAddr); ok {
+			local.Store(addr)
+		}
+	}})
+	body, err := c.Heartbeat.Discovery().RESTClient().Get().AbsPath("/version").
+		SetHeader("Accept", runtime.ContentTypeJSON).MaxRetries(0).Do(ctx).Raw()
+	if err != nil {
+		return Server{}, err
+	}
+	var info version.Info
+	if err := json.Unmarshal(body, &info); err != nil {
+		return Server{}, fmt.Errorf("its /version is not that of Kubernetes: %w", err)
+	}
+	semantic, err := utilversion.ParseSemantic(info.GitVersion)
+	if err != nil {
+		return Server{}, fmt.Errorf("its /version is not that of Kubernetes: %w", err)
+	}
+	return Server{Version: semantic, LocalIP: local.Load().AddrPort().Addr().Unmap().WithZone("")}, nil
+}

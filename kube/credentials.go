@@ -1,0 +1,103 @@
+// Package kube and its sub-packages hold all talk with the API server.
+package kube
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/clientcmd"
+)
+
+// Credentials say where the API server is and who the agent is to it.
+type Credentials struct {
+	config *rest.Config
+	// SecretFiles are the files that hold a key, a token or a password.
+	SecretFiles []string
+	// CA holds the PEM certificates that vouch for the API server, if any were given.
+	CA []byte
+}
+
+// LoadCredentials merges the kubeconfig files as kubectl does; given none, it
+// takes the service account of the pod that the agent runs in. A server that is
+// not empty replaces the address found there.
+func LoadCredentials(kubeconfigs []string, server string) (*Credentials, error) {
+	var creds *Credentials
+	var err error
+	if len(kubeconfigs) == 0 {
+		creds, err = inCluster(server)
+	} else {
+		creds, err = fromKubeconfigs(kubeconfigs, server)
+	}
+	if err != nil {
+		return nil, err
+	}
+	// Keys and certificates are not parsed until a transport is made.
+	if _, err := rest.TransportFor(creds.config); err != nil {
+		return nil, fmt.Errorf("its certificates or credentials are unusable: %w", err)
+	}
+	if creds.CA = creds.config.CAData; len(creds.CA) == 0 && creds.config.CAFile != "" {
+		if creds.CA, err = os.ReadFile(creds.config.CAFile); err != nil {
+			return nil, err
+		}
+	}
+	for _, file := range []string{creds.config.KeyFile, creds.config.BearerTokenFile} {
+		if file != "" {
+			creds.SecretFiles = append(creds.SecretFiles, file)
+		}
+	}
+	return creds, nil
+}
+
+func inCluster(server string) (*Credentials, error) {
+	config, err := rest.InClusterConfig()
+	if err != nil {
+		return nil, fmt.Errorf("the pod's service account is unusable: %w", err)
+	}
+	if server != "" {
+		config.Host = server
+	}
+	return &Credentials{config: config}, nil
+}
+
+func fromKubeconfigs(paths []string, server string) (*Credentials, error) {
+	merged, err := (&clientcmd.ClientConfigLoadingRules{Precedence: paths}).Load()
+	if err != nil {
+		return nil, err
+	}
+	current := merged.Contexts[merged.CurrentContext]
+	if current == nil {
+		// The loader skips missing files in silence.
+		for _, path := range paths {
+			if _, err := os.Stat(path); errors.Is(err, fs.ErrNotExist) {
+				return nil, fmt.Errorf("%s does not exist", path)
+			}
+		}
+		return nil, fmt.Errorf("its current-context (%q) names none of its contexts", merged.CurrentContext)
+	}
+	if merged.Clusters[current.Cluster] == nil {
+		return nil, fmt.Errorf("its current context names the cluster %q, which it does not define", current.Cluster)
+	}
+	user := merged.AuthInfos[current.AuthInfo]
+	if user == nil && current.AuthInfo != "" {
+		return nil, fmt.Errorf("its current context names the user %q, which it does not define", current.AuthInfo)
+	}
+
+	overrides := &clientcmd.ConfigOverrides{}
+	overrides.ClusterInfo.Server = server
+	config, err := clientcmd.NewNonInteractiveClientConfig(*merged, "", overrides, nil).ClientConfig()
+	if err != nil {
+		return nil, err
+	}
+	if address, _, err := rest.DefaultServerUrlFor(config); err != nil || address.User != nil {
+		// The address is left out, since it may hold a password.
+		return nil, errors.New("its server is not of the form https://host:port")
+	}
+	creds := &Credentials{config: config}
+	if user != nil && (len(user.ClientKeyData) > 0 || user.Token != "" || user.Password != "") {
+		creds.SecretFiles = []string{user.LocationOfOrigin}
+	}
+	return creds, nil
+}

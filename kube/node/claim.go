@@ -1,0 +1,145 @@
+package node
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/vkubelet/vkubelet/kube"
+)
+
+// holder is who last served a Node.
+type holder string
+
+const (
+	nobody       holder = "an unknown program"
+	thisAgent    holder = "this agent"
+	otherAgent   holder = "another vkubelet agent"
+	otherVirtual holder = "another virtual kubelet"
+	realKubelet  holder = "a kubelet"
+)
+
+func (s Settings) holderOf(node *v1.Node) holder {
+	if node == nil {
+		return nobody
+	}
+	id, version := node.Annotations[agentAnnotation], node.Status.NodeInfo.KubeletVersion
+	// A kubelet that takes over one of our Nodes keeps its labels and annotations,
+	// and shows only in the version.
+	foreign := version != "" && !strings.HasSuffix(version, "+"+versionMark)
+	switch {
+	case foreign && id == "" && node.Labels[typeLabel] == virtualType:
+		return otherVirtual
+	case foreign:
+		return realKubelet
+	case id == "":
+		return nobody
+	case id == s.AgentID:
+		return thisAgent
+	}
+	return otherAgent
+}
+
+// Claim returns once this agent may serve the Node and touch its pods. It fails
+// if the Node is a kubelet's or if someone heartbeats for it. Since two hosts'
+// clocks may differ, it never reads the age of a heartbeat: it waits for one to
+// stand still for as long as a Lease lasts, or for the node controller's verdict.
+func (c *Controller) Claim(ctx context.Context) error {
+	var watch pulseWatch
+	return kube.Await(ctx, c.opts.Log, fmt.Sprintf("Node %q to be free", c.opts.Name), func(ctx context.Context) error {
+		node, err := c.get(ctx)
+		if err != nil {
+			watch = pulseWatch{} // the holder may have been cut off too
+			return err
+		}
+		who := c.opts.holderOf(node)
+		switch {
+		case node == nil || who == thisAgent:
+			return nil
+		case who == realKubelet:
+			return kube.Final(fmt.Errorf("the Node %q belongs to a kubelet (%s), and vkubelet will not take it over; "+
+				"choose another VKUBELET_NODE_NAME or, if that kubelet is gone for good, run: kubectl delete node %[1]s",
+				node.Name, node.Status.NodeInfo.KubeletVersion))
+		}
+
+		beat, err := c.readPulse(ctx, node)
+		if err != nil {
+			watch = pulseWatch{}
+			return err
+		}
+		left, err := watch.silenceLeft(beat, time.Now())
+		if err != nil {
+			return kube.Final(fmt.Errorf("the Node %q is served by %s: %w; stop that one, or choose another VKUBELET_NODE_NAME", node.Name, who, err))
+		}
+		if left > 0 {
+			return fmt.Errorf("%s served it last; this one takes over if no heartbeat comes in the next %s", who, left.Round(time.Second))
+		}
+
+		// Signed before any pod is touched, so that a holder that comes back stops.
+		signed := node.DeepCopy()
+		c.opts.sign(signed)
+		if _, err = c.patch(ctx, node, signed, "status"); err == nil && who != nobody {
+			c.opts.Log.Info("took over the Node, whose heartbeat had stopped", "from", string(who))
+		}
+		return err
+	})
+}
+
+// pulse is the sign of life of a Node's holder.
+type pulse struct {
+	lease, status time.Time
+	// lasts is how long it vouches for the holder; zero if it does not.
+	lasts time.Duration
+}
+
+func (c *Controller) readPulse(ctx context.Context, node *v1.Node) (pulse, error) {
+	var beat pulse
+	if ready := findCondition(node, v1.NodeReady); ready != nil {
+		if ready.Status == v1.ConditionUnknown {
+			return pulse{}, nil // the node controller has seen the heartbeat stop
+		}
+		beat = pulse{status: ready.LastHeartbeatTime.Time, lasts: leaseDuration}
+	}
+	lease, err := c.opts.Client.CoordinationV1().Leases(v1.NamespaceNodeLease).Get(ctx, node.Name, metav1.GetOptions{})
+	if apierrors.IsNotFound(err) {
+		return beat, nil
+	}
+	if err != nil {
+		return pulse{}, err
+	}
+	if lease.Spec.RenewTime != nil {
+		beat.lease, beat.lasts = lease.Spec.RenewTime.Time, leaseDuration
+		if seconds := lease.Spec.LeaseDurationSeconds; seconds != nil {
+			beat.lasts = max(beat.lasts, time.Duration(*seconds)*time.Second)
+		}
+	}
+	return beat, nil
+}
+
+// pulseWatch times, by the local clock, how long a pulse has stood still.
+type pulseWatch struct {
+	first pulse
+	since time.Time
+}
+
+var errAlive = errors.New("its heartbeat is alive")
+
+func (w *pulseWatch) silenceLeft(beat pulse, now time.Time) (time.Duration, error) {
+	if beat.lasts == 0 {
+		return 0, nil
+	}
+	if w.since.IsZero() {
+		*w = pulseWatch{beat, now}
+	}
+	renewed := !beat.lease.IsZero() && !beat.lease.Equal(w.first.lease)
+	if renewed || !beat.status.Equal(w.first.status) {
+		return 0, errAlive
+	}
+	return beat.lasts - now.Sub(w.since), nil
+}

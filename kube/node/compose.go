@@ -1,0 +1,180 @@
+package node
+
+import (
+	"encoding/json"
+	"maps"
+	"net/netip"
+	"slices"
+	"strings"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/version"
+	kubeletapis "k8s.io/kubelet/pkg/apis"
+
+	"github.com/vkubelet/vkubelet/provider"
+)
+
+const (
+	// ProviderLabel names the provider on every Node.
+	ProviderLabel = "virtual-kubelet.io/provider"
+
+	typeLabel   = "type"
+	virtualType = "virtual-kubelet"
+
+	agentAnnotation = "virtual-kubelet.io/agent-id"
+	ownedAnnotation = "virtual-kubelet.io/owned-fields"
+
+	// versionMark ends kubeletVersion. It is build metadata, so it plays no part
+	// when versions are compared.
+	versionMark = "vkubelet"
+)
+
+// Settings are the operator's and the agent's part of the Node.
+type Settings struct {
+	Name string
+	// AgentID tells this agent from another that was given the same Name.
+	AgentID    string
+	Provider   string
+	ProviderID string
+	IP         netip.Addr
+	// ServerVersion is the API server's, which the Node reports as its own.
+	ServerVersion *version.Version
+
+	// Labels, OS and Capacity override the defaults and what the provider says.
+	Labels   map[string]string
+	OS       string
+	Capacity v1.ResourceList
+
+	// Taint is put on a new Node, unless Untainted is set.
+	Taint     v1.Taint
+	Untainted bool
+}
+
+// description is all that the agent has to say about its Node.
+type description struct {
+	Settings
+	info provider.NodeInfo
+	port int32
+}
+
+// ownedFields is kept on the Node, so that what an earlier configuration put
+// there can be told from what others did, and taken away again.
+type ownedFields struct {
+	Labels             []string          `json:"labels,omitempty"`
+	Resources          []v1.ResourceName `json:"resources,omitempty"`
+	NetworkUnavailable bool              `json:"networkUnavailable,omitempty"`
+}
+
+// compose returns the server's Node with the agent's own fields put right; given
+// nil, the Node to register. If nothing is amiss, the result equals the argument.
+func (d description) compose(server *v1.Node, now time.Time) *v1.Node {
+	node := server.DeepCopy()
+	if node == nil {
+		node = &v1.Node{ObjectMeta: metav1.ObjectMeta{Name: d.Name}, Spec: v1.NodeSpec{ProviderID: d.ProviderID}}
+		if !d.Untainted {
+			node.Spec.Taints = []v1.Taint{d.Taint}
+		}
+	}
+	var before ownedFields
+	if json.Unmarshal([]byte(node.Annotations[ownedAnnotation]), &before) != nil {
+		before = ownedFields{}
+	}
+
+	system := d.info.System
+	system.OperatingSystem, system.Architecture = d.os(), d.info.Architecture
+	node.Status.NodeInfo = system
+	d.sign(node)
+	node.Status.Addresses = []v1.NodeAddress{
+		{Type: v1.NodeInternalIP, Address: d.IP.String()},
+		{Type: v1.NodeHostName, Address: d.Name},
+	}
+	node.Status.DaemonEndpoints.KubeletEndpoint.Port = d.port
+	for _, condition := range conditions(d.info, before.NetworkUnavailable) {
+		setCondition(node, condition, now)
+	}
+
+	owned, _ := json.Marshal(ownedFields{ // strings and a boolean always encode
+		Labels:             d.setLabels(node, before.Labels),
+		Resources:          d.setResources(&node.Status, before.Resources),
+		NetworkUnavailable: d.info.Unreachable != nil,
+	})
+	node.Annotations[ownedAnnotation] = string(owned)
+	return node
+}
+
+// sign marks the Node as this agent's.
+func (s Settings) sign(node *v1.Node) {
+	metav1.SetMetaDataAnnotation(&node.ObjectMeta, agentAnnotation, s.AgentID)
+	node.Status.NodeInfo.KubeletVersion = "v" + s.ServerVersion.WithBuildMetadata(versionMark).String()
+}
+
+func (d description) os() string {
+	if d.OS != "" {
+		return d.OS
+	}
+	return d.info.OS
+}
+
+// setLabels returns the keys that came from the operator.
+func (d description) setLabels(node *v1.Node, before []string) (owned []string) {
+	if node.Labels == nil {
+		node.Labels = map[string]string{}
+	}
+	for _, key := range before {
+		delete(node.Labels, key)
+	}
+	maps.Copy(node.Labels, map[string]string{
+		typeLabel:             virtualType,
+		ProviderLabel:         d.Provider,
+		v1.LabelHostname:      d.Name,
+		v1.LabelOSStable:      d.os(),
+		v1.LabelArchStable:    d.info.Architecture,
+		kubeletapis.LabelOS:   d.os(),
+		kubeletapis.LabelArch: d.info.Architecture,
+	})
+	for key, value := range d.Labels {
+		if !isRestricted(key) {
+			node.Labels[key] = value
+			owned = append(owned, key)
+		}
+	}
+	slices.Sort(owned)
+	return owned
+}
+
+// isRestricted reports whether NodeRestriction keeps a node from setting the
+// label on itself, as it does for node-role.kubernetes.io.
+func isRestricted(label string) bool {
+	domain, _, qualified := strings.Cut(label, "/")
+	reserved := strings.HasSuffix("."+domain, ".kubernetes.io") || strings.HasSuffix("."+domain, ".k8s.io")
+	return qualified && reserved && !kubeletapis.IsKubeletLabel(label)
+}
+
+// setResources returns the names that it set. As under the kubelet, a capacity
+// that someone else added becomes allocatable.
+func (d description) setResources(status *v1.NodeStatus, before []v1.ResourceName) []v1.ResourceName {
+	own := v1.ResourceList{}
+	maps.Copy(own, d.info.Capacity)
+	maps.Copy(own, d.Capacity)
+
+	if status.Capacity == nil {
+		status.Capacity = v1.ResourceList{}
+	}
+	for _, name := range before {
+		delete(status.Capacity, name)
+	}
+	maps.Copy(status.Capacity, own.DeepCopy())
+
+	status.Allocatable = status.Capacity.DeepCopy()
+	for name, reserved := range d.info.Reserved {
+		if left, ok := status.Allocatable[name]; ok {
+			if left.Sub(reserved); left.Sign() < 0 {
+				left.Set(0)
+			}
+			status.Allocatable[name] = left
+		}
+	}
+	return slices.Sorted(maps.Keys(own))
+}

@@ -1,0 +1,226 @@
+// Package node registers the agent's Node and keeps it, and its Lease, true.
+package node
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/equality"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/wait"
+	"k8s.io/client-go/kubernetes"
+
+	"github.com/vkubelet/vkubelet/kube"
+	"github.com/vkubelet/vkubelet/provider"
+)
+
+const (
+	// The kubelet's timings, which the node controller's defaults assume.
+	heartbeatPeriod       = 10 * time.Second
+	leaseDuration         = 40 * time.Second
+	statusPeriodWithLease = 5 * time.Minute
+
+	// describeTimeout keeps a stuck provider from stopping the heartbeat.
+	describeTimeout = 5 * time.Second
+	// writeGap bounds the rate of writes when something keeps undoing them.
+	writeGap = 100 * time.Millisecond
+)
+
+// Options configure a Controller.
+type Options struct {
+	Settings
+	// Client's requests must have a time limit.
+	Client kubernetes.Interface
+	// Lease is false to heartbeat through the Node's status alone.
+	Lease bool
+	// Event records an event about the Node, and never blocks.
+	Event func(eventType, reason, message string)
+	// Changed hears, with no lock held, that Node has other labels, taints or
+	// allocatable resources. It never blocks.
+	Changed func()
+	Log     *slog.Logger
+}
+
+// Describer is the part of a provider that a Controller needs.
+type Describer interface {
+	Node(ctx context.Context) (provider.NodeInfo, error)
+}
+
+// Controller serves one Node. Feed Observe from a watch, then call Claim,
+// Describe, Register and Run, in this order. The other methods never block and
+// may be called at any time.
+type Controller struct {
+	opts Options
+	wake chan struct{}
+	// infoStale asks for another call of the provider.
+	infoStale atomic.Bool
+	view      atomic.Pointer[v1.Node]
+
+	mu          sync.Mutex
+	description description
+	described   bool
+	// watched is the watch's copy, which may lag behind the agent's own writes.
+	watched *v1.Node
+
+	// The rest belongs to the goroutine that writes.
+	provider     Describer
+	uid          types.UID
+	heartbeatDue time.Time
+	taintAdvice  string
+}
+
+// New makes a Controller.
+func New(opts Options) *Controller {
+	return &Controller{opts: opts, wake: make(chan struct{}, 1), description: description{Settings: opts.Settings}}
+}
+
+// Observe takes the API server's copy of the Node, or nil once it is deleted.
+func (c *Controller) Observe(node *v1.Node) {
+	c.update(func() { c.watched = node })
+	c.poke()
+}
+
+// ProviderChanged asks for the provider's description to be read again.
+func (c *Controller) ProviderChanged() {
+	c.infoStale.Store(true)
+	c.poke()
+}
+
+// Node returns the server's Node with the agent's fields as they should be, or
+// nil before Describe. It is shared, and must not be modified.
+func (c *Controller) Node() *v1.Node { return c.view.Load() }
+
+// ReachesClusterIPs reports whether the provider's pods reach Service addresses.
+func (c *Controller) ReachesClusterIPs() bool {
+	d, _ := c.snapshot()
+	return d.info.ReachesClusterIPs
+}
+
+// CheckReady returns nil if the API server was last seen to hold the Node as Ready.
+func (c *Controller) CheckReady() error {
+	_, node := c.snapshot()
+	switch ready := findCondition(node, v1.NodeReady); {
+	case ready == nil:
+		return errors.New("the Node is not registered")
+	case ready.Status != v1.ConditionTrue:
+		return fmt.Errorf("the Node is not Ready: %s", ready.Message)
+	}
+	return nil
+}
+
+// Describe waits for the provider's first description.
+func (c *Controller) Describe(ctx context.Context, p Describer) error {
+	c.provider = p
+	return kube.Await(ctx, c.opts.Log, "the provider to describe the node", c.readProvider)
+}
+
+// Register creates the Node, or adopts the one that Claim found, with port as
+// that of the kubelet API.
+func (c *Controller) Register(ctx context.Context, port int32) error {
+	c.update(func() { c.description.port = port })
+	c.opts.Event(v1.EventTypeNormal, "Starting", "Starting kubelet.")
+	return kube.Await(ctx, c.opts.Log, "the API server to accept the Node", c.reconcile)
+}
+
+// Run repairs the Node and heartbeats until ctx ends. It returns an error only
+// when something else has taken the Node over: the agent must then stop.
+func (c *Controller) Run(ctx context.Context) error {
+	var lease leaseRunner
+	defer lease.stop()
+	for {
+		if c.opts.Lease {
+			lease.follow(ctx, c.opts, c.uid)
+		}
+		if !sleep(ctx, writeGap) {
+			return nil
+		}
+		next := time.Until(c.heartbeatDue)
+		if c.infoStale.Load() {
+			next = min(next, heartbeatPeriod)
+		}
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-c.wake:
+		case <-time.After(next):
+			c.infoStale.Store(true)
+		}
+
+		if c.infoStale.Swap(false) {
+			if err := c.readProvider(ctx); err != nil && ctx.Err() == nil {
+				c.opts.Log.Warn("the Node keeps its last description", "reason", err)
+				c.infoStale.Store(true)
+			}
+		}
+		if err := kube.Await(ctx, c.opts.Log, "the API server to accept the Node's status", c.reconcile); err != nil && ctx.Err() == nil {
+			return err
+		}
+	}
+}
+
+func (c *Controller) readProvider(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, describeTimeout)
+	defer cancel()
+	info, err := c.provider.Node(ctx)
+	if err != nil {
+		return fmt.Errorf("provider %s: %w", c.opts.Provider, err)
+	}
+	c.update(func() { c.description.info, c.described = info, true })
+	return nil
+}
+
+func (c *Controller) scheduleHeartbeat() {
+	period := heartbeatPeriod
+	if c.opts.Lease {
+		period = statusPeriodWithLease
+	}
+	c.heartbeatDue = time.Now().Add(wait.Jitter(period, 0.04))
+}
+
+// update renews the view at once, so that admission does not judge a pod by
+// old labels while a write is under way.
+func (c *Controller) update(change func()) {
+	c.mu.Lock()
+	change()
+	var before, after *v1.Node
+	if c.described {
+		after = c.description.compose(c.watched, time.Now())
+		before = c.view.Swap(after)
+	}
+	c.mu.Unlock()
+
+	same := equality.Semantic.DeepEqual
+	if before != nil && (!same(before.Labels, after.Labels) || !same(before.Spec.Taints, after.Spec.Taints) ||
+		!same(before.Status.Allocatable, after.Status.Allocatable)) {
+		c.opts.Changed()
+	}
+}
+
+func (c *Controller) snapshot() (description, *v1.Node) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.description, c.watched
+}
+
+func (c *Controller) poke() {
+	select {
+	case c.wake <- struct{}{}:
+	default:
+	}
+}
+
+// sleep reports whether the time passed before ctx ended.
+func sleep(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-time.After(d):
+		return true
+	case <-ctx.Done():
+		return false
+	}
+}

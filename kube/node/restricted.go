@@ -1,0 +1,83 @@
+package node
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	v1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+)
+
+// complete sets, once for each Node object, what the server may refuse: the ID
+// that can be set only once, and the labels that only an administrator may set.
+func (c *Controller) complete(ctx context.Context, node *v1.Node) error {
+	switch want, have := c.opts.ProviderID, node.Spec.ProviderID; {
+	case want == "" || want == have:
+	case have != "":
+		c.opts.Log.Warn("the Node keeps its provider ID, which cannot change; delete the Node to register it afresh",
+			"providerID", have, "VKUBELET_PROVIDER_ID", want)
+	default:
+		identified := node.DeepCopy()
+		identified.Spec.ProviderID = want
+		var err error
+		if node, err = c.patch(ctx, node, identified); err != nil {
+			return err
+		}
+	}
+
+	labelled := node.DeepCopy()
+	var missing []string
+	for _, key := range slices.Sorted(maps.Keys(c.opts.Labels)) {
+		want := c.opts.Labels[key]
+		if have, ok := node.Labels[key]; isRestricted(key) && (!ok || have != want) {
+			labelled.Labels[key] = want
+			missing = append(missing, key+"="+want)
+		}
+	}
+	if len(missing) == 0 {
+		return nil
+	}
+	_, err := c.patch(ctx, node, labelled)
+	if apierrors.IsForbidden(err) {
+		c.opts.Log.Warn("a node may not give itself these labels of VKUBELET_NODE_LABELS; an administrator can",
+			"command", fmt.Sprintf("kubectl label node %s --overwrite %s", node.Name, strings.Join(missing, " ")))
+		return nil
+	}
+	return err
+}
+
+// adviseOnTaint warns once of each mismatch: a node may set its taints only as
+// it registers.
+func (c *Controller) adviseOnTaint(node *v1.Node) {
+	advice := c.opts.taintCommand(node)
+	if advice != "" && advice != c.taintAdvice {
+		c.opts.Log.Warn("the Node's taint differs from the configuration, and only an administrator can change it", "command", advice)
+	}
+	c.taintAdvice = advice
+}
+
+// taintCommand returns the command that makes the Node's taint the configured
+// one, or nothing if it is.
+func (s Settings) taintCommand(node *v1.Node) string {
+	var changes []string
+	satisfied := s.Untainted
+	for _, taint := range node.Spec.Taints {
+		switch {
+		case taint.Key != s.Taint.Key:
+		case s.Untainted || taint.Effect != s.Taint.Effect:
+			changes = append(changes, fmt.Sprintf("%s:%s-", taint.Key, taint.Effect))
+		case taint.Value == s.Taint.Value:
+			satisfied = true
+		}
+	}
+	if !satisfied {
+		changes = append(changes, s.Taint.ToString())
+	}
+	if len(changes) == 0 {
+		return ""
+	}
+	return fmt.Sprintf("kubectl taint node %s --overwrite %s", node.Name, strings.Join(changes, " "))
+}

@@ -1,0 +1,106 @@
+package node
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"time"
+
+	jsonpatch "gopkg.in/evanphx/json-patch.v4"
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/equality"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/vkubelet/vkubelet/kube"
+)
+
+// staleTries is how often a write is tried on a fresh copy before backing off.
+const staleTries = 3
+
+var errTakenOver = errors.New("this agent no longer serves the Node and stops, leaving its pods as they are")
+
+// reconcile makes the server's Node what the agent wants. It starts from the
+// watch's copy, and asks the server only when that may be out of date.
+func (c *Controller) reconcile(ctx context.Context) error {
+	d, node := c.snapshot()
+	err := c.write(ctx, d, node)
+	for try := 0; try < staleTries && (isStale(err) || try == 0 && errors.Is(err, errTakenOver)); try++ {
+		if node, err = c.get(ctx); err == nil {
+			err = c.write(ctx, d, node)
+		}
+	}
+	if errors.Is(err, errTakenOver) {
+		return kube.Final(err)
+	}
+	return err
+}
+
+func isStale(err error) bool {
+	return apierrors.IsConflict(err) || apierrors.IsAlreadyExists(err) || apierrors.IsNotFound(err)
+}
+
+func (c *Controller) write(ctx context.Context, d description, server *v1.Node) error {
+	if who := c.opts.holderOf(server); who != nobody && who != thisAgent {
+		return fmt.Errorf("%s has taken over Node %q: %w", who, d.Name, errTakenOver)
+	}
+	now := time.Now()
+	node := d.compose(server, now)
+	if now.Before(c.heartbeatDue) && equality.Semantic.DeepEqual(node, server) {
+		node = server
+	} else {
+		d.stampHeartbeat(node, now)
+		var err error
+		if server == nil {
+			node, err = c.opts.Client.CoreV1().Nodes().Create(ctx, node, metav1.CreateOptions{})
+		} else {
+			node, err = c.patch(ctx, server, node, "status") // which takes labels and annotations too
+		}
+		if err != nil {
+			return err
+		}
+		c.scheduleHeartbeat()
+		c.recordTransitions(server, node)
+	}
+
+	if node.UID != c.uid {
+		if err := c.complete(ctx, node); err != nil {
+			return err
+		}
+		c.uid = node.UID
+		c.opts.Log.Info("node registered", "existed", server != nil, "ip", d.IP.String(), "port", d.port)
+	}
+	c.adviseOnTaint(node)
+	return nil
+}
+
+// get returns nil for a Node that does not exist.
+func (c *Controller) get(ctx context.Context) (*v1.Node, error) {
+	node, err := c.opts.Client.CoreV1().Nodes().Get(ctx, c.opts.Name, metav1.GetOptions{})
+	if apierrors.IsNotFound(err) {
+		return nil, nil
+	}
+	return node, err
+}
+
+// patch sends the difference, on condition that the server still has from. Unlike
+// an update, it keeps the fields of a server that is newer than this client.
+func (c *Controller) patch(ctx context.Context, from, to *v1.Node, subresource ...string) (*v1.Node, error) {
+	unversioned := *from
+	unversioned.ResourceVersion = "" // so that the patch carries it
+	before, err := json.Marshal(&unversioned)
+	if err != nil {
+		return nil, err
+	}
+	after, err := json.Marshal(to)
+	if err != nil {
+		return nil, err
+	}
+	patch, err := jsonpatch.CreateMergePatch(before, after)
+	if err != nil {
+		return nil, err
+	}
+	return c.opts.Client.CoreV1().Nodes().Patch(ctx, to.Name, types.MergePatchType, patch, metav1.PatchOptions{}, subresource...)
+}

@@ -1,0 +1,75 @@
+// Package telemetry sets up where the agent's logs go. Other packages use the
+// slog API only.
+package telemetry
+
+import (
+	"context"
+	"io"
+	"log/slog"
+
+	"k8s.io/klog/v2"
+)
+
+// clientTraceLevel is klog's verbosity 6: one line for each request. Higher
+// ones would add headers and bodies, and with them Secrets.
+const clientTraceLevel = slog.Level(-6)
+
+// LogOptions says what to log and how. A level below debug is called trace, and
+// adds the detail of the Kubernetes libraries.
+type LogOptions struct {
+	Level slog.Level
+	JSON  bool
+}
+
+// NewLogger returns a logger that writes to w.
+func NewLogger(w io.Writer, opts LogOptions) *slog.Logger {
+	handlerOpts := &slog.HandlerOptions{Level: opts.Level, ReplaceAttr: nameLevel}
+	if opts.JSON {
+		return slog.New(slog.NewJSONHandler(w, handlerOpts))
+	}
+	return slog.New(slog.NewTextHandler(w, handlerOpts))
+}
+
+// RouteLibraries sends the output of klog and of the standard log package to
+// log. Call it once, before any goroutine that logs is started.
+func RouteLibraries(log *slog.Logger) {
+	slog.SetDefault(log)
+	klog.SetSlogLogger(libraryLogger(log))
+}
+
+func libraryLogger(log *slog.Logger) *slog.Logger {
+	floor := slog.LevelInfo
+	if log.Enabled(context.Background(), clientTraceLevel) {
+		floor = clientTraceLevel
+	}
+	return slog.New(floorHandler{log.Handler(), floor})
+}
+
+// nameLevel spells the levels that lie between slog's own, as klog's do.
+func nameLevel(groups []string, attr slog.Attr) slog.Attr {
+	if attr.Key != slog.LevelKey || len(groups) > 0 {
+		return attr
+	}
+	if level, ok := attr.Value.Any().(slog.Level); ok && level < slog.LevelInfo && level != slog.LevelDebug {
+		return slog.String(slog.LevelKey, "TRACE")
+	}
+	return attr
+}
+
+// floorHandler drops the records below a level.
+type floorHandler struct {
+	slog.Handler
+	floor slog.Level
+}
+
+func (h floorHandler) Enabled(ctx context.Context, level slog.Level) bool {
+	return level >= h.floor && h.Handler.Enabled(ctx, level)
+}
+
+func (h floorHandler) WithAttrs(attrs []slog.Attr) slog.Handler {
+	return floorHandler{h.Handler.WithAttrs(attrs), h.floor}
+}
+
+func (h floorHandler) WithGroup(name string) slog.Handler {
+	return floorHandler{h.Handler.WithGroup(name), h.floor}
+}
