@@ -32,13 +32,12 @@ func Exec(ctx context.Context, spec Spec, streams provider.Streams) error {
 	ctx, abort := context.WithCancelCause(ctx)
 	defer abort(nil)
 
-	wiring := &execWiring{abort: abort}
+	wiring := &execWiring{abort: abort, tty: streams.TTY}
 	defer wiring.close()
 	if err := wiring.open(streams, cmd.User); err != nil {
 		return err
 	}
 	process, err := startCommand(&cmd, wiring.stdio, streams.TTY)
-	closeFiles(wiring.stdio[:]...)
 	if err != nil {
 		return err
 	}
@@ -118,16 +117,18 @@ func killSession(leader *os.Process) {
 type execWiring struct {
 	abort  context.CancelCauseFunc
 	chunks chunkPool
-	// stdio is the command's ends.
+	// stdio is the command's ends. They stay open while it runs, or a command that
+	// closed its terminal would be hung up on.
 	stdio [3]*os.File
 	// input is the other end of stdin, or the terminal's master.
 	input   *os.File
+	tty     bool
 	pumps   []*pump
 	writing sync.Mutex
 }
 
 func (w *execWiring) open(streams provider.Streams, user *User) (err error) {
-	if streams.TTY {
+	if w.tty {
 		var slave *os.File
 		if w.input, slave, err = openTerminal(); err != nil {
 			return err
@@ -171,6 +172,7 @@ func (w *execWiring) pump(source *os.File, out io.Writer) {
 
 // drain returns when all that the command wrote has been passed on.
 func (w *execWiring) drain() {
+	closeFiles(w.stdio[:]...)
 	for _, p := range w.pumps {
 		p.stopAt(time.Now().Add(lingerTime))
 	}
@@ -186,7 +188,7 @@ func (w *execWiring) close() {
 		p.stopAt(time.Now())
 	}
 	// A terminal's master is its pump's to close.
-	if len(w.pumps) != 1 || w.pumps[0].source != w.input {
+	if !w.tty {
 		closeFiles(w.input)
 	}
 }

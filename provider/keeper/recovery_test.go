@@ -1,0 +1,287 @@
+package keeper
+
+import (
+	"encoding/json"
+	"errors"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/vkubelet/vkubelet/provider"
+)
+
+// foregroundKeeper starts a keeper as systemd would, after some shell.
+func (n *node) foregroundKeeper(setUp string) *exec.Cmd {
+	keeper := exec.Command("sh", "-c", setUp+`exec "$0" keeper`, must(os.Executable()))
+	keeper.Env = []string{"STATE_DIRECTORY=" + n.stateDir}
+	check(n.t, keeper.Start())
+	n.t.Cleanup(func() {
+		_ = keeper.Process.Kill()
+		_ = keeper.Wait()
+	})
+	return keeper
+}
+
+// bystander is a process of the test's own that no keeper knows.
+func bystander(t *testing.T) identity {
+	process := exec.CommandContext(t.Context(), "sleep", "1000")
+	process.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
+	check(t, process.Start())
+	t.Cleanup(func() { _ = process.Wait() })
+	return must(lookUpProcess(process.Process.Pid)).identity
+}
+
+// seesOrphanExits reports whether the system tells others than the parent how a process ended.
+func seesOrphanExits(t *testing.T) bool {
+	process := exec.Command("sleep", "1000")
+	check(t, process.Start())
+	watch, err := watchExit(process.Process.Pid)
+	check(t, process.Process.Kill())
+	_ = process.Wait()
+	if err != nil {
+		return false
+	}
+	defer watch.close()
+	return !watch.wait().lost
+}
+
+func TestNextKeeperAdopts(t *testing.T) {
+	for _, sig := range []syscall.Signal{syscall.SIGKILL, syscall.SIGTERM} {
+		t.Run(sig.String(), func(t *testing.T) {
+			n := newNode(t)
+			before := n.start(n.shell("a", "echo before; "+awaitFile("away")+"echo $$ >pid; seq 1 50000; "+awaitFile("go")+"exit 5"))
+			n.printed("a", "before")
+			n.stopKeeper(sig)
+			n.touch("away")
+			n.process("pid")
+			n.run()
+			if after := must(n.State("a")); after != before {
+				t.Errorf("state went from %+v to %+v", before, after)
+			}
+			n.touch("go")
+			if state := n.exited("a"); seesOrphanExits(t) || !state.Lost {
+				n.wantExit("a", 5)
+			}
+			wantText(t, n.output("a", provider.Stdout), "before\n"+sequence(50000))
+		})
+	}
+}
+
+func TestTermLosesNoOutputInFlight(t *testing.T) {
+	n := newNode(t)
+	n.run()
+	n.start(n.shell("a", "i=0; until [ -e go ]; do i=$((i+1)); printf $i; echo; done"))
+	n.printed("a", "100\n")
+	for restarts := 1; restarts <= 2; restarts++ {
+		n.stopKeeper(syscall.SIGTERM)
+		n.changedAtLeast("", 1+restarts)
+	}
+	n.touch("go")
+	n.exited("a")
+	got := n.output("a", provider.Stdout)
+	wantText(t, got, sequence(strings.Count(got, "\n")))
+}
+
+func TestStdinSurvivesKeeper(t *testing.T) {
+	n := newNode(t)
+	n.run()
+	spec := n.spec("a", "cat")
+	spec.Stdin, spec.StdinOnce = true, true
+	n.start(spec)
+	n.changedAtLeast("a", 1)
+	n.stopKeeper(syscall.SIGKILL)
+	var out screen
+	check(t, n.Attach(t.Context(), "a", provider.Streams{Stdin: strings.NewReader("still here\n"), Stdout: &out}))
+	wantText(t, out.String(), "still here\n")
+}
+
+func TestUnseenExitIsLost(t *testing.T) {
+	n := newNode(t)
+	spec := n.shell("a", "sleep 1000 & echo $! >child; "+awaitFile("go")+"echo last words")
+	main := must(lookUpProcess(n.start(spec).PID)).identity
+	child := n.process("child")
+	n.stopKeeper(syscall.SIGKILL)
+	n.touch("go")
+	eventually(t, "the task's end", main.gone)
+	n.start(spec)
+	if state := n.exited("a"); !state.Lost || state.ExitCode == 0 {
+		t.Errorf("got %+v, want a lost exit", state)
+	}
+	wantText(t, n.output("a", provider.Stdout), "last words\n")
+	wantEnded(t, child)
+}
+
+func (n *node) record(id, file, boot string, process identity) {
+	dir := n.store.task(id)
+	check(n.t, os.Mkdir(string(dir), 0o700))
+	check(n.t, dir.writeIntent(runRecord{BootID: boot, Process: process, StartedAt: time.Now(), LogPath: n.logPath(id)}))
+	check(n.t, os.Rename(dir.path(intentFile), dir.path(file)))
+}
+
+func TestStrangersAreNeverAdopted(t *testing.T) {
+	n := newNode(t)
+	stranger := bystander(t)
+	n.record("rebooted", runningFile, "another boot", stranger)
+	n.record("rebooted-early", intentFile, "another boot", stranger)
+	n.record("reused", runningFile, n.store.bootID, identity{PID: stranger.PID, Start: stranger.Start - 1})
+	if state := must(n.State("rebooted")); state.Phase != Exited {
+		t.Errorf("with no keeper, a task of another boot is %+v", state)
+	}
+	for _, id := range must(n.List()) {
+		check(t, n.Signal(t.Context(), id, syscall.SIGKILL))
+		n.start(n.spec(id, "touch", "ran"))
+		if state := n.exited(id); !state.Lost || state.FinishedAt.IsZero() {
+			t.Errorf("%s: got %+v, want a lost exit", id, state)
+		}
+		check(t, n.Remove(t.Context(), id))
+	}
+	if _, err := os.Stat(filepath.Join(n.work, "ran")); err == nil || !stranger.running() {
+		t.Error("a task ran again, or the stranger was killed")
+	}
+}
+
+func TestKeeperDiesBeforeOpeningGate(t *testing.T) {
+	n := newNode(t)
+	n.record("a", intentFile, n.store.bootID, identity{PID: os.Getpid()})
+	gateIn, gate, err := os.Pipe()
+	check(t, err)
+	dirLock := must(n.store.task("a").lock())
+	launcher := exec.Command(must(os.Executable()), commandName, launchMode)
+	launcher.ExtraFiles = []*os.File{gateIn, nil, dirLock}
+	check(t, launcher.Start())
+	closeFiles(gateIn, dirLock)
+
+	n.run()
+	closeFiles(gate)
+	n.start(n.shell("a", "echo ran"))
+	n.wantExit("a", 0)
+	wantText(t, n.output("a", provider.Stdout), "ran\n")
+	wantError(t, launcher.Wait(), "128")
+}
+
+func TestKeeperDiesAfterOpeningGate(t *testing.T) {
+	n := newNode(t)
+	spec := n.spec("a", "sleep", "1000")
+	before := n.start(spec)
+	n.stopKeeper(syscall.SIGKILL)
+	check(t, os.Rename(n.store.task("a").path(runningFile), n.store.task("a").path(intentFile)))
+	if after := n.start(spec); after != before {
+		t.Errorf("state went from %+v to %+v", before, after)
+	}
+}
+
+func TestUnreadableRecordsAreLeftAlone(t *testing.T) {
+	n := newNode(t)
+	for id, record := range map[string]string{"format 2": `{"format":2,"exitCode":{}}`, "damaged": `{"form`} {
+		want := id
+		id = strings.ReplaceAll(id, " ", "-")
+		dir := n.store.task(id)
+		check(t, errors.Join(os.Mkdir(string(dir), 0o700), os.WriteFile(dir.path(exitFile), []byte(record), 0o600)))
+		wantError(t, n.Start(t.Context(), n.spec(id, "true")), want)
+		wantError(t, n.Remove(t.Context(), id), want)
+		wantText(t, string(must(os.ReadFile(dir.path(exitFile)))), record)
+
+		check(t, os.WriteFile(dir.path(exitFile), []byte(`{"format":1,"exitCode":4,"novelty":true}`), 0o600))
+		n.wantExit(id, 4)
+	}
+}
+
+func TestLongSocketPath(t *testing.T) {
+	t.Parallel()
+	n := nodeAt(t, filepath.Join(t.TempDir(), strings.Repeat("long", 40)))
+	n.start(n.shell("a", "exit 2"))
+	n.wantExit("a", 2)
+}
+
+func TestKeeperExitsOnlyWhenIdle(t *testing.T) {
+	n := newNode(t)
+	busy := nodeAt(t, t.TempDir())
+	busy.start(busy.spec("a", "sleep", "1000"))
+	watched := nodeAt(t, t.TempDir())
+	watched.run()
+	first := watched.keeperPID()
+
+	n.start(n.spec("a", "true"))
+	eventually(t, "the idle keeper to be reaped", must(lookUpProcess(n.keeperPID())).gone)
+	if !busy.keeperRuns() || watched.keeperPID() != first {
+		t.Error("a keeper with a task or an agent has exited")
+	}
+	n.start(n.spec("b", "true"))
+	n.wantExit("b", 0)
+}
+
+func TestForegroundKeeperTakesOver(t *testing.T) {
+	n := newNode(t)
+	n.start(n.shell("a", awaitFile("go")+"echo later; exec sleep 1000"))
+	next := n.foregroundKeeper("")
+	n.stopKeeper(syscall.SIGTERM)
+	n.touch("go")
+	n.printed("a", "later")
+	if pid := n.keeperPID(); pid != next.Process.Pid {
+		t.Errorf("the keeper is %d, want %d", pid, next.Process.Pid)
+	}
+	check(t, next.Process.Signal(syscall.SIGTERM))
+	check(t, next.Wait())
+}
+
+func TestKeeperEndsWithItsStateDirectory(t *testing.T) {
+	n := newNode(t)
+	task := must(lookUpProcess(n.start(n.spec("a", "sleep", "1000")).PID)).identity
+	keeper := must(lookUpProcess(n.keeperPID())).identity
+	check(t, os.RemoveAll(n.stateDir))
+	eventually(t, "the keeper's end", keeper.gone)
+	wantEnded(t, task)
+}
+
+func TestDeletedSocketCostsNoTask(t *testing.T) {
+	n := newNode(t)
+	task := must(lookUpProcess(n.start(n.spec("a", "sleep", "1000")).PID)).identity
+	check(t, os.Remove(n.store.path(socketFile)))
+	n.start(n.spec("b", "true"))
+	if !task.running() {
+		t.Error("the task has ended")
+	}
+}
+
+func TestKeeperStartFailureIsReported(t *testing.T) {
+	n := newNode(t)
+	check(t, os.Mkdir(n.store.path(lockFile), 0o700))
+	wantError(t, n.Start(t.Context(), n.spec("a", "true")), "lock: is a directory")
+}
+
+func TestKeeperOfAnotherVersion(t *testing.T) {
+	n := newNode(t)
+	listener := must(listen(n.store))
+	defer func() { _ = listener.Close() }()
+	go func() {
+		for conn, err := listener.Accept(); err == nil; conn, err = listener.Accept() {
+			_ = json.NewEncoder(conn).Encode(hello{Version: protocolVersion + 1})
+			_ = conn.Close()
+		}
+	}()
+	wantError(t, n.Start(t.Context(), n.spec("a", "true")), "the keeper speaks version 2 and the agent version 1")
+	wantError(t, n.Run(t.Context()), "the keeper speaks version 2")
+}
+
+func TestRequestsOfAnotherVersion(t *testing.T) {
+	n := newNode(t)
+	n.run()
+	for line, want := range map[string]string{
+		`{"version":2,"op":"remove","id":"a"}`:                "the agent version 2",
+		`{"version":1,"op":"checkpoint"}`:                     `does not know the request "checkpoint"`,
+		`{"version":1,"op":"start","id":"a"}`:                 "no task",
+		`{"version":1,"op":"remove","id":".."}`:               "task ID",
+		`nonsense`:                                            "read the request",
+		`{"version":1,"op":"signal","id":"a","novelty":true}`: "not found",
+	} {
+		keeper := newLink(must(n.dial(t.Context())))
+		must(keeper.Write([]byte(line + "\n")))
+		var answer reply
+		check(t, errors.Join(keeper.Decode(&hello{}), keeper.Decode(&answer), keeper.Close()))
+		wantError(t, answer.err(), want)
+	}
+}

@@ -1,0 +1,132 @@
+package keeper
+
+import (
+	"fmt"
+	"os"
+	"os/exec"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/google/go-cmp/cmp"
+	"golang.org/x/sys/unix"
+
+	"github.com/vkubelet/vkubelet/provider"
+)
+
+// daemon is shell that leaves an orphan with neither the task's session nor its environment.
+func daemon(pidFile string) string {
+	return "(env -i setsid sh -c 'echo $$ >" + pidFile + "; exec sleep 1000' &); "
+}
+
+func TestWholeTreeEndsWithTask(t *testing.T) {
+	n := newNode(t)
+	spec := n.shell("a", "sleep 1000 & echo $! >child; "+daemon("daemon")+awaitFile("go"))
+	main := n.start(spec).PID
+	n.start(n.shell("b", daemon("other")+"exec sleep 1000"))
+	fromExec := spec
+	fromExec.Args = []string{"sh", "-c", "sleep 1000 >/dev/null 2>&1 & echo $! >exec"}
+	check(t, Exec(t.Context(), fromExec, provider.Streams{}))
+	tree, other := []identity{n.process("child"), n.process("daemon"), n.process("exec")}, n.process("other")
+
+	members := must(Members([]Member{{PID: main, Marker: spec.Marker}, {}}))
+	for _, pid := range []int{main, tree[0].PID, tree[1].PID, tree[2].PID} {
+		if !slices.Contains(members[0], pid) || slices.Contains(members[0], other.PID) || len(members[1]) > 0 {
+			t.Errorf("members %v must hold %d and not %d", members, pid, other.PID)
+		}
+	}
+
+	n.touch("go")
+	n.wantExit("a", 0)
+	wantEnded(t, tree...)
+	if !other.running() {
+		t.Error("another task's daemon was killed")
+	}
+	check(t, n.Signal(t.Context(), "b", syscall.SIGKILL))
+	n.wantExit("b", 137)
+	wantEnded(t, other)
+}
+
+func TestKillEndsAdoptedTree(t *testing.T) {
+	n := newNode(t)
+	n.start(n.shell("a", daemon("daemon")+"exec sleep 1000"))
+	orphan := n.process("daemon")
+	n.stopKeeper(syscall.SIGKILL)
+	check(t, n.Signal(t.Context(), "a", syscall.SIGKILL))
+	n.exited("a")
+	wantEnded(t, orphan)
+}
+
+func TestEscapedWriterDoesNotHoldUpExit(t *testing.T) {
+	n := newNode(t)
+	n.start(n.shell("a", awaitFile("go")))
+	fifo := must(openFIFO(n.store.task("a").path(stdoutFile), unix.O_RDWR, true))
+	defer closeFiles(fifo)
+	flood := exec.CommandContext(t.Context(), "yes", strings.Repeat("y", 200))
+	flood.Stdout = fifo
+	check(t, flood.Start())
+	t.Cleanup(func() { _ = flood.Wait() })
+	n.touch("go")
+	n.wantExit("a", 0)
+}
+
+func TestTaskInheritsNothing(t *testing.T) {
+	n := newNode(t)
+	n.foregroundKeeper("trap '' HUP INT TTOU PIPE; umask 077; exec 7</dev/null; ")
+	eventually(t, "the keeper", func() bool { return n.keeperPID() != 0 })
+	spec := n.spec("a", "sleep", "1000")
+	spec.NoNewPrivileges = true
+	pid := n.start(spec).PID
+
+	status := string(must(os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))))
+	for _, line := range []string{"Umask:\t0022", "SigBlk:\t0000000000000000", "SigIgn:\t0000000000000000", "NoNewPrivs:\t1"} {
+		if !strings.Contains(status, line) {
+			t.Errorf("no %q in\n%s", line, status)
+		}
+	}
+	if session := must(unix.Getsid(pid)); session != pid {
+		t.Errorf("process %d is in session %d", pid, session)
+	}
+	// The loader has files of its own open for a moment.
+	eventually(t, "only stdio to be open", func() bool { return len(must(os.ReadDir(fmt.Sprintf("/proc/%d/fd", pid)))) == 3 })
+	if diff := cmp.Diff(spec.Env, environment(pid)); diff != "" {
+		t.Error(diff)
+	}
+}
+
+func TestExecConfinesOnlyItsCommand(t *testing.T) {
+	t.Parallel()
+	own, err := unix.PrctlRetInt(unix.PR_GET_NO_NEW_PRIVS, 0, 0, 0, 0)
+	check(t, err)
+	for _, confined := range []bool{true, false, true, false} {
+		var out screen
+		spec := Spec{Args: []string{"grep", "NoNewPrivs", "/proc/self/status"}, NoNewPrivileges: confined}
+		check(t, Exec(t.Context(), spec, provider.Streams{Stdout: &out}))
+		if got := strings.HasSuffix(out.String(), "1\n"); got != (confined || own == 1) {
+			t.Errorf("NoNewPrivileges %t gave %q", confined, out.String())
+		}
+	}
+}
+
+func TestKillUser(t *testing.T) {
+	wantError(t, KillUser(0), "refusing")
+	wantError(t, KillUser(uint32(os.Getuid())), "refusing")
+	needRoot(t)
+	n := newNode(t)
+	uid := uint32(2_000_000_000 + os.Getpid())
+	for _, p := range must(listProcesses()) {
+		if owner, _ := realUID(p.PID); owner == uid {
+			t.Skipf("user %d is in use", uid)
+		}
+	}
+	spec := n.spec("a", "sleep", "1000")
+	spec.Dir, spec.User = "/", &User{UID: uid, GID: uid}
+	victim := must(lookUpProcess(n.start(spec).PID)).identity
+	bystander := must(lookUpProcess(n.start(n.spec("b", "sleep", "1000")).PID)).identity
+	check(t, KillUser(uid))
+	wantEnded(t, victim)
+	if !bystander.running() {
+		t.Error("another user's process was killed")
+	}
+}
