@@ -1,0 +1,65 @@
+// Package tools installs the control plane's programs, pinned, into a cache outside
+// the checkout.
+//
+// E2E_CACHE_DIR moves the cache from vkubelet/ in the user's cache folder.
+// E2E_FROM_SOURCE=1 builds Kubernetes with Go even where micromamba is on PATH.
+package tools
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"path/filepath"
+)
+
+// The go.mod files in etcd/ and kubernetes/ pin the same versions; a build checks that.
+const (
+	etcdVersion       = "v3.6.17"
+	kubernetesVersion = "v1.34.3"
+)
+
+// Paths locates the installed programs.
+type Paths struct {
+	Etcd, APIServer, Scheduler, ControllerManager, Kubectl string
+}
+
+// Install fetches or builds whatever the cache lacks, and tells progress about it.
+// modules is the folder of this package's source.
+func Install(ctx context.Context, modules string, progress io.Writer) (Paths, error) {
+	dir, err := cacheDir()
+	if err != nil {
+		return Paths{}, fmt.Errorf("no folder for the control plane's programs, set E2E_CACHE_DIR: %w", err)
+	}
+	c := cache{dir: dir, modules: modules, progress: progress}
+
+	// Packaged versions of etcd are too old for this API server's watches.
+	etcd, err := c.ensure(ctx, "etcd-"+etcdVersion, c.buildEtcd)
+	if err != nil {
+		return Paths{}, err
+	}
+	origin, install := "source", c.buildKubernetes
+	if _, err := exec.LookPath("micromamba"); err == nil && os.Getenv("E2E_FROM_SOURCE") != "1" {
+		origin, install = "conda", c.fetchKubernetes
+	}
+	kubernetes, err := c.ensure(ctx, "kubernetes-"+kubernetesVersion+"-"+origin, install)
+	if err != nil {
+		return Paths{}, err
+	}
+	return Paths{
+		Etcd:              filepath.Join(etcd, "bin", "etcd"),
+		APIServer:         filepath.Join(kubernetes, "bin", "kube-apiserver"),
+		Scheduler:         filepath.Join(kubernetes, "bin", "kube-scheduler"),
+		ControllerManager: filepath.Join(kubernetes, "bin", "kube-controller-manager"),
+		Kubectl:           filepath.Join(kubernetes, "bin", "kubectl"),
+	}, nil
+}
+
+func cacheDir() (string, error) {
+	if dir := os.Getenv("E2E_CACHE_DIR"); dir != "" {
+		return filepath.Abs(dir)
+	}
+	dir, err := os.UserCacheDir()
+	return filepath.Join(dir, "vkubelet"), err
+}
