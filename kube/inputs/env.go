@@ -136,7 +136,7 @@ func (r envReader) addTo(vars *variables) error {
 	}
 	for _, variable := range r.container.Env {
 		if variable.ValueFrom == nil {
-			vars.set(variable.Name, expand(variable.Value, vars.lookup))
+			vars.set(variable.Name, provider.Expand(variable.Value, vars.lookup))
 			continue
 		}
 		value, present, err := r.valueFrom(variable)

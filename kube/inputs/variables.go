@@ -79,7 +79,7 @@ func (v *variables) env(container *v1.Container) (provider.Env, error) {
 func (v *variables) expandAll(texts []string) []string {
 	var expanded []string
 	for _, text := range texts {
-		expanded = append(expanded, expand(text, v.lookup))
+		expanded = append(expanded, provider.Expand(text, v.lookup))
 	}
 	return expanded
 }
@@ -91,7 +91,7 @@ func (v *variables) expandMounts(mounts []v1.VolumeMount) ([]v1.VolumeMount, err
 			continue
 		}
 		missing := map[string]bool{}
-		subPath := expand(mount.SubPathExpr, func(name string) (string, bool) {
+		subPath := provider.Expand(mount.SubPathExpr, func(name string) (string, bool) {
 			value, _ := v.lookup(name)
 			if value == "" {
 				missing[name] = true

@@ -1,4 +1,4 @@
-package inputs
+package provider
 
 import (
 	"regexp"
@@ -27,7 +27,7 @@ func TestExpand(t *testing.T) {
 		"$é\xff$(A)":   "$é\xff1",
 		") $(":         ") $(",
 	} {
-		equal(t, want, expand(text, sampleLookup))
+		equal(t, want, Expand(text, sampleLookup))
 	}
 }
 
@@ -37,7 +37,7 @@ func FuzzExpand(f *testing.F) {
 	}
 	reference := regexp.MustCompile(`\$\$|\$\([^)]*\)`)
 	f.Fuzz(func(t *testing.T, text string) {
-		equal(t, text, expand(strings.ReplaceAll(text, "$", "$$"), sampleLookup))
+		equal(t, text, Expand(strings.ReplaceAll(text, "$", "$$"), sampleLookup))
 		want := reference.ReplaceAllStringFunc(text, func(match string) string {
 			if match == "$$" {
 				return "$"
@@ -47,6 +47,13 @@ func FuzzExpand(f *testing.F) {
 			}
 			return match
 		})
-		equal(t, want, expand(text, sampleLookup))
+		equal(t, want, Expand(text, sampleLookup))
 	})
+}
+
+func equal(t *testing.T, want, got string) {
+	t.Helper()
+	if got != want {
+		t.Errorf("got %q, want %q", got, want)
+	}
 }

@@ -1,10 +1,10 @@
-package inputs
+package provider
 
 import "strings"
 
-// expand replaces each $(NAME) that lookup knows, and each $$ with $. All else
+// Expand replaces each $(NAME) that lookup knows, and each $$ with $. All else
 // stays as it is, and values are not expanded again.
-func expand(text string, lookup func(name string) (string, bool)) string {
+func Expand(text string, lookup func(name string) (string, bool)) string {
 	var out strings.Builder
 	// Knowing the last bracket spares a search for it at every unclosed "$(".
 	tail := len(text) - strings.LastIndexByte(text, ')')

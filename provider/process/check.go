@@ -1,0 +1,129 @@
+package process
+
+import (
+	"runtime"
+	"slices"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/util/validation/field"
+	"k8s.io/utils/ptr"
+
+	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/supervisor"
+)
+
+const (
+	notConfined = "the process provider does not confine host processes"
+	hostsDNS    = "host processes use the host's own names and resolver"
+)
+
+// checker finds the fields that a host process cannot honour.
+type checker struct {
+	supervisor.Refusals
+	*hostRuntime
+	pod *v1.Pod
+}
+
+func (r *hostRuntime) Check(pod *v1.Pod) error {
+	c := checker{hostRuntime: r, pod: pod}
+	spec := field.NewPath("spec")
+	c.If(len(pod.Spec.HostAliases) > 0, spec.Child("hostAliases"), hostsDNS)
+	c.If(pod.Spec.DNSConfig != nil, spec.Child("dnsConfig"), hostsDNS)
+	c.If(pod.Spec.DNSPolicy == v1.DNSClusterFirstWithHostNet, spec.Child("dnsPolicy"), hostsDNS)
+	c.If(ptr.Deref(pod.Spec.SetHostnameAsFQDN, false), spec.Child("setHostnameAsFQDN"), hostsDNS)
+	c.If(!ptr.Deref(pod.Spec.HostUsers, true), spec.Child("hostUsers"), notConfined)
+	c.checkPodSecurity(spec.Child("securityContext"))
+	for i := range pod.Spec.Volumes {
+		c.checkVolume(&pod.Spec.Volumes[i], spec.Child("volumes").Index(i))
+	}
+	for _, m := range supervisor.Members(pod) {
+		c.checkContainer(m)
+		c.checkSecurity(m)
+	}
+	return c.Err()
+}
+
+func (c *checker) checkVolume(volume *v1.Volume, path *field.Path) {
+	switch {
+	case provider.HasFiles(volume):
+	case volume.EmptyDir != nil:
+		c.If(volume.EmptyDir.Medium != v1.StorageMediumDefault, path.Child("emptyDir", "medium"),
+			"the process provider keeps every emptyDir on disk")
+	default:
+		c.If(true, path.Child(supervisor.VolumeKind(volume)),
+			"the process provider has only emptyDir, configMap, secret, downwardAPI and projected volumes")
+	}
+}
+
+func (c *checker) checkContainer(m supervisor.Member) {
+	c.If(len(m.Command)+len(m.Args) == 0, m.Path.Child("command"),
+		"required, since the process provider runs a program of the host and not the image")
+	for i, port := range m.Ports {
+		c.If(port.HostPort != 0 && port.HostPort != port.ContainerPort, m.Path.Child("ports").Index(i).Child("hostPort"),
+			"must equal containerPort, since host processes use the host's network")
+	}
+	for i, mount := range m.VolumeMounts {
+		path := m.Path.Child("volumeMounts").Index(i)
+		writable := slices.ContainsFunc(c.pod.Spec.Volumes, func(volume v1.Volume) bool {
+			return volume.Name == mount.Name && volume.EmptyDir != nil
+		})
+		c.If(mount.ReadOnly && writable, path.Child("readOnly"), "a host process cannot be kept from writing to an emptyDir")
+		c.If(mountPoint(mount.MountPath) == "/", path.Child("mountPath"), "must not be the root")
+		c.If(ptr.Deref(mount.MountPropagation, v1.MountPropagationNone) != v1.MountPropagationNone,
+			path.Child("mountPropagation"), "host processes have no mounts of their own")
+	}
+}
+
+func (c *checker) checkPodSecurity(path *field.Path) {
+	security := supervisor.PodSecurity(c.pod)
+	c.checkUser(security.RunAsUser, security.RunAsGroup, path)
+	c.checkProfiles(security.SeccompProfile, security.AppArmorProfile, security.SELinuxOptions, path)
+	c.If(len(security.Sysctls) > 0, path.Child("sysctls"), "they would be the host's own")
+	if security.FSGroup != nil {
+		c.checkID(c.agent.inGroup(*security.FSGroup), path.Child("fsGroup"))
+	}
+	for i, group := range security.SupplementalGroups {
+		c.checkID(c.agent.inGroup(group), path.Child("supplementalGroups").Index(i))
+	}
+}
+
+func (c *checker) checkSecurity(m supervisor.Member) {
+	own, path := ptr.Deref(m.SecurityContext, v1.SecurityContext{}), m.Path.Child("securityContext")
+	c.checkUser(own.RunAsUser, own.RunAsGroup, path)
+	c.checkProfiles(own.SeccompProfile, own.AppArmorProfile, own.SELinuxOptions, path)
+	c.If(ptr.Deref(own.Privileged, false), path.Child("privileged"), "host processes get no privileges but their user's")
+	c.If(ptr.Deref(own.ReadOnlyRootFilesystem, false), path.Child("readOnlyRootFilesystem"), notConfined)
+	c.If(!ptr.Deref(own.AllowPrivilegeEscalation, true) && runtime.GOOS != "linux",
+		path.Child("allowPrivilegeEscalation"), "only Linux can forbid it")
+	if own.Capabilities != nil {
+		asRoot := ptr.Deref(supervisor.Security(c.pod, m.Container).RunAsUser, -1) == 0
+		c.If(len(own.Capabilities.Add) > 0, path.Child("capabilities", "add"), "host processes get no privileges but their user's")
+		c.If(len(own.Capabilities.Drop) > 0 && asRoot, path.Child("capabilities", "drop"), "a host process of root keeps them all")
+	}
+}
+
+func (c *checker) checkProfiles(seccomp *v1.SeccompProfile, appArmor *v1.AppArmorProfile, seLinux *v1.SELinuxOptions, path *field.Path) {
+	c.If(seccomp != nil && seccomp.Type != v1.SeccompProfileTypeUnconfined, path.Child("seccompProfile"), notConfined)
+	c.If(appArmor != nil && appArmor.Type != v1.AppArmorProfileTypeUnconfined, path.Child("appArmorProfile"), notConfined)
+	c.If(seLinux != nil && *seLinux != v1.SELinuxOptions{}, path.Child("seLinuxOptions"), notConfined)
+}
+
+func (c *checker) checkUser(uid, gid *int64, path *field.Path) {
+	if uid != nil {
+		c.checkID(*uid == int64(c.agent.uid), path.Child("runAsUser"))
+	}
+	if gid != nil {
+		c.checkID(*gid == int64(c.agent.gid), path.Child("runAsGroup"))
+	}
+}
+
+// checkID allows a user or group that the operator lets pods choose, or that an
+// unprivileged agent has anyway.
+func (c *checker) checkID(agentHasIt bool, path *field.Path) {
+	if c.agent.isRoot() {
+		c.If(!c.options.AllowRunAsUser, path,
+			"each pod gets a user of its own, unless the node has VKUBELET_PROCESS_ALLOW_RUN_AS_USER=true")
+	} else {
+		c.If(!agentHasIt, path, "the agent is not root, so pods have its user and groups")
+	}
+}

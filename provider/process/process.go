@@ -1,0 +1,109 @@
+// Package process runs a pod's containers as plain processes of the host.
+package process
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"path/filepath"
+	"strconv"
+
+	v1 "k8s.io/api/core/v1"
+
+	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/hostinfo"
+	"github.com/vkubelet/vkubelet/provider/supervisor"
+)
+
+// Options are the operator's settings.
+type Options struct {
+	// FirstUID and LastUID bound the UIDs that a root agent gives to pods.
+	FirstUID, LastUID uint32
+	// AllowRunAsUser lets the pods of a root agent choose their user and groups.
+	AllowRunAsUser bool
+	// Path is PATH for a container that sets none.
+	Path       string
+	Supervisor supervisor.Options
+}
+
+// Opener returns the process provider.
+func Opener(options Options) provider.Open {
+	return func(ctx context.Context, host provider.Host) (provider.Provider, error) {
+		r, err := newRuntime(host, options)
+		if err != nil {
+			return nil, err
+		}
+		return supervisor.Open(ctx, host, r, options.Supervisor)
+	}
+}
+
+// hostRuntime is the supervisor.Runtime of host processes.
+type hostRuntime struct {
+	host      provider.Host
+	options   Options
+	sandboxes string
+	agent     agentUser
+	// users is nil unless the agent is root.
+	users *userPool
+}
+
+func newRuntime(host provider.Host, options Options) (*hostRuntime, error) {
+	r := &hostRuntime{host: host, options: options, sandboxes: filepath.Join(host.StateDir, "sandboxes")}
+	var err error
+	if r.agent, err = currentUser(); err != nil {
+		return nil, err
+	}
+	for _, dir := range []string{r.sandboxes, r.logs()} {
+		if err := os.MkdirAll(dir, 0o700); err != nil {
+			return nil, err
+		}
+	}
+	if !r.agent.isRoot() {
+		return r, nil
+	}
+	if err := openWayTo(host.StateDir, r.sandboxes); err != nil {
+		return nil, err
+	}
+	r.users, err = loadUserPool(r.sandboxes, options.FirstUID, options.LastUID)
+	return r, err
+}
+
+// openWayTo lets pods' users pass through the state directory, but not list it.
+func openWayTo(stateDir, sandboxes string) error {
+	dir, err := filepath.EvalSymlinks(stateDir)
+	if err != nil {
+		return err
+	}
+	for dir != filepath.Dir(dir) {
+		dir = filepath.Dir(dir)
+		info, err := os.Stat(dir)
+		if err != nil {
+			return err
+		}
+		if info.Mode()&0o001 == 0 {
+			return fmt.Errorf("pods run under users of their own, who cannot reach the state directory %s: "+
+				"set VKUBELET_STATE_DIR to a folder outside %s, or run `chmod o+x` on that", stateDir, dir)
+		}
+	}
+	if err := os.Chmod(stateDir, 0o711); err != nil {
+		return err
+	}
+	return os.Chmod(sandboxes, 0o711)
+}
+
+func (r *hostRuntime) Name() string { return "process" }
+
+func (r *hostRuntime) Node(ctx context.Context) (provider.NodeInfo, error) {
+	return hostinfo.Node(ctx, r.host.StateDir)
+}
+
+func (r *hostRuntime) logs() string { return filepath.Join(r.host.StateDir, "logs") }
+
+func (r *hostRuntime) LogDir(pod *v1.Pod) string { return filepath.Join(r.logs(), string(pod.UID)) }
+
+// Dial reaches the host's loopback, as it does for a host-network pod of the kubelet.
+func (r *hostRuntime) Dial(ctx context.Context, _ *v1.Pod, port int32) (io.ReadWriteCloser, error) {
+	return new(net.Dialer).DialContext(ctx, "tcp", net.JoinHostPort("localhost", strconv.Itoa(int(port))))
+}

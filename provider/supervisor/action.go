@@ -1,0 +1,60 @@
+package supervisor
+
+import (
+	"fmt"
+	"time"
+)
+
+// action is one step of a decision. It is applied with the pod locked, and never waits.
+type action interface {
+	apply(p *pod)
+}
+
+// runJob starts slow work in the background.
+type runJob struct{ job }
+
+func (a runJob) apply(p *pod) { p.startJob(a.job) }
+
+// cancelJob asks work in flight to give up.
+type cancelJob struct{ job }
+
+func (a cancelJob) apply(p *pod) {
+	state := p.jobs[a.job]
+	state.cancelled = true
+	state.cancel()
+	p.jobs[a.job] = state
+}
+
+// beginEnd starts the pod's end, or brings its deadline forward.
+type beginEnd struct{ by time.Time }
+
+func (a beginEnd) apply(p *pod) {
+	if !p.Finished && (!p.ending() || a.by.Before(p.EndBy)) {
+		p.EndBy, p.unsaved = a.by, true
+	}
+}
+
+// beginStop decides that a live container is to stop.
+type beginStop struct {
+	container string
+	stopping  stopping
+	message   string
+}
+
+func (a beginStop) apply(p *pod) {
+	p.current(a.container).Stopping, p.unsaved = &a.stopping, true
+	p.inform(a.container, "Killing", a.message)
+}
+
+type announceBackOff struct{ container string }
+
+func (a announceBackOff) apply(p *pod) {
+	p.current(a.container).BackOffAnnounced = true
+	p.warn(a.container, "BackOff",
+		fmt.Sprintf("Back-off restarting failed container %s in pod %s", a.container, describe(p.Pod)))
+}
+
+// finish records that nothing of the pod runs, or ever will.
+type finish struct{}
+
+func (finish) apply(p *pod) { p.Finished, p.unsaved, p.inputs = true, true, nil }

@@ -1,0 +1,133 @@
+package supervisor
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"path/filepath"
+	"slices"
+	"syscall"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+
+	"github.com/vkubelet/vkubelet/provider/crilog"
+)
+
+// launchTimeout bounds the wait for the keeper. Launching again is safe.
+const launchTimeout = 2 * time.Minute
+
+// container names a run to the runtime.
+func (p *pod) container(m Member, r *run) Container {
+	return Container{Pod: p.Pod, Spec: m.Container, ID: runID(p.Pod.UID, m.Name, r.Attempt), PID: r.PID}
+}
+
+func (s *Supervisor) logPath(pod *v1.Pod, container string, attempt int32) string {
+	return filepath.Join(s.runtime.LogDir(pod), container, fmt.Sprintf("%d.log", attempt))
+}
+
+func (r *record) nextRun(m Member, maxBackOff time.Duration) *run {
+	next := &run{
+		Generation:    r.Sandbox.Generation,
+		Image:         m.Image,
+		PostStartDone: m.postStart() == nil,
+		StartupPassed: m.StartupProbe == nil,
+		Ready:         m.ReadinessProbe == nil,
+	}
+	if last := r.current(m.Name); last != nil {
+		next.Attempt = last.Attempt + 1
+		next.BackOff = min(max(2*backOff(m, last), firstBackOff), maxBackOff)
+	}
+	return next
+}
+
+func (p *pod) startContainer(m Member) work {
+	next := p.nextRun(m, p.options.MaxBackOff)
+	request := Request{Container: p.container(m, next), PodIPs: p.Sandbox.IPs, Inputs: p.inputs}
+	return func(ctx context.Context) (func(), error) {
+		// Admission never saw an ephemeral container, and may have had other settings.
+		if err := p.Check(withOnlyEphemeral(request.Pod, m)); err != nil {
+			return nil, ConfigError(err)
+		}
+		launch, err := p.runtime.CreateContainer(ctx, request)
+		if err != nil {
+			return nil, err
+		}
+		next.ImageID = launch.ImageID
+		if err := p.saveIntent(ctx, m.Name, next); err != nil {
+			return nil, err
+		}
+		task := launch.Task
+		task.ID, task.Stdin, task.StdinOnce, task.TTY = request.ID, m.Stdin, m.StdinOnce, m.TTY
+		task.LogPath, task.LogLimits = p.logPath(request.Pod, m.Name, next.Attempt), p.options.Logs
+
+		// A stop must learn whether the launch happened, so it does not interrupt one.
+		ctx, cancel := context.WithTimeout(p.life, launchTimeout)
+		defer cancel()
+		if err := p.keeper.Start(ctx, task); err != nil {
+			return nil, &WaitError{Reason: "RunContainerError", Err: err}
+		}
+		p.forgetRun(ctx, request.Pod, m.Name, next.Attempt-2)
+		return nil, nil
+	}
+}
+
+// withOnlyEphemeral leaves out the ephemeral containers other than m, so that a
+// refused one holds up nothing else.
+func withOnlyEphemeral(pod *v1.Pod, m Member) *v1.Pod {
+	view := *pod
+	view.Spec.EphemeralContainers = slices.DeleteFunc(slices.Clone(pod.Spec.EphemeralContainers),
+		func(other v1.EphemeralContainer) bool { return other.Name != m.Name })
+	return &view
+}
+
+// saveIntent puts a run on disk before it can exist, unless the pod has begun to end.
+func (p *pod) saveIntent(ctx context.Context, container string, next *run) error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	p.history(container).Next, p.unsaved = next, true
+	if err := p.save(); err != nil {
+		return err
+	}
+	p.inform(container, "Created", "Created container: "+container)
+	return nil
+}
+
+// forgetRun drops a run that is neither the current nor the previous one.
+func (p *pod) forgetRun(ctx context.Context, pod *v1.Pod, container string, attempt int32) {
+	if attempt < 0 {
+		return
+	}
+	err := errors.Join(
+		crilog.Remove(p.logPath(pod, container, attempt)),
+		p.keeper.Remove(ctx, runID(pod.UID, container, attempt)),
+	)
+	if err != nil {
+		p.log.Warn("an old run's files stay until the pod is deleted", "container", container, "error", err)
+	}
+}
+
+func (p *pod) signal(m Member, signal syscall.Signal, sent func(*stopping)) work {
+	current := p.current(m.Name)
+	id := p.container(m, current).ID
+	return func(ctx context.Context) (func(), error) {
+		if err := p.keeper.Signal(ctx, id, signal); err != nil {
+			return nil, err
+		}
+		return func() { sent(current.Stopping) }, nil
+	}
+}
+
+func (p *pod) removeContainer(m Member) work {
+	ended := p.current(m.Name)
+	container := p.container(m, ended)
+	return func(ctx context.Context) (func(), error) {
+		if err := p.runtime.RemoveContainer(ctx, container); err != nil {
+			return nil, err
+		}
+		return func() { ended.Removed = true }, nil
+	}
+}

@@ -1,0 +1,124 @@
+package supervisor
+
+import (
+	"context"
+	"errors"
+	"syscall"
+	"time"
+)
+
+// job is slow work on a pod, or on one of its containers. Its result becomes an observation.
+type job struct {
+	kind      jobKind
+	container string
+}
+
+type jobKind string
+
+const (
+	jobMount        jobKind = "mount volumes"
+	jobStartSandbox jobKind = "start sandbox"
+	jobStart        jobKind = "start container"
+	jobPostStart    jobKind = "postStart hook"
+	jobPreStop      jobKind = "preStop hook"
+	jobSignal       jobKind = "signal container"
+	jobKill         jobKind = "kill container"
+	jobRemove       jobKind = "remove container"
+	jobStopSandbox  jobKind = "stop sandbox"
+)
+
+// jobState is kept while a job is in flight, or has failed and not yet succeeded.
+type jobState struct {
+	running, cancelled bool
+	cancel             context.CancelFunc
+
+	failures        int
+	reason, message string
+	retryAt         time.Time
+}
+
+const (
+	firstRetry   = 500 * time.Millisecond
+	slowestRetry = 10 * time.Second
+)
+
+// work does a job with the pod unlocked. What it returns is then called with the
+// pod locked, to record the result.
+type work func(ctx context.Context) (record func(), err error)
+
+// prepare captures what a job needs while the pod is locked.
+func (p *pod) prepare(j job) work {
+	switch j.kind {
+	case jobMount:
+		return p.mountVolumes()
+	case jobStartSandbox:
+		return p.startSandbox()
+	case jobStopSandbox:
+		return p.stopSandbox()
+	}
+	m, _ := findMember(p.Pod, j.container)
+	switch j.kind {
+	case jobStart:
+		return p.startContainer(m)
+	case jobPostStart:
+		return p.postStart(m)
+	case jobPreStop:
+		return p.preStop(m)
+	case jobSignal:
+		return p.signal(m, m.stopSignal(), func(s *stopping) { s.SignalledAt = time.Now() })
+	case jobKill:
+		return p.signal(m, syscall.SIGKILL, func(s *stopping) { s.Killed = true })
+	default:
+		return p.removeContainer(m)
+	}
+}
+
+func (p *pod) startJob(j job) {
+	ctx, cancel := context.WithCancel(p.life)
+	state := p.jobs[j]
+	state.running, state.cancel = true, cancel
+	p.jobs[j] = state
+	do, uid := p.prepare(j), p.Pod.UID
+	p.background(func() {
+		defer cancel()
+		record, err := do(ctx)
+
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		if err != nil && ctx.Err() == nil {
+			p.failJob(j, err)
+		} else {
+			delete(p.jobs, j)
+		}
+		if record != nil {
+			record()
+			p.unsaved = true
+		}
+		p.observer.PodChanged(uid)
+	})
+}
+
+func (p *pod) failJob(j job, err error) {
+	state := jobState{failures: p.jobs[j].failures + 1, reason: "CreateContainerError", message: err.Error()}
+	if wait, ok := errors.AsType[*WaitError](err); ok {
+		state.reason = wait.Reason
+	}
+	state.retryAt = time.Now().Add(doubled(firstRetry, state.failures-1, slowestRetry))
+	p.jobs[j] = state
+
+	p.log.Warn("pod step failed; it will be retried", "step", j.kind, "container", j.container, "error", err)
+	switch j.kind {
+	case jobMount:
+		p.warn("", "FailedMount", state.message)
+	case jobStartSandbox:
+		p.warn("", "FailedCreatePodSandBox", "Failed to create pod sandbox: "+state.message)
+	case jobStart:
+		p.warn(j.container, "Failed", "Error: "+state.message)
+	default:
+		p.warn("", "FailedKillPod", "error killing pod: "+state.message)
+	}
+}
+
+func doubled(first time.Duration, times int, limit time.Duration) time.Duration {
+	return min(first<<min(times, 16), limit)
+}

@@ -1,0 +1,146 @@
+package supervisor
+
+import (
+	"bytes"
+	"fmt"
+	"io"
+	"os"
+	"strings"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/crilog"
+	"github.com/vkubelet/vkubelet/provider/keeper"
+)
+
+// The kubelet's limits on termination messages.
+const (
+	messageBytes    = 4 << 10
+	podMessageBytes = 12 << 10
+	messageLogLines = 80
+	messageLogBytes = 2 << 10
+)
+
+// observe brings the record up to date with what the keeper has seen.
+func (p *pod) observe() error {
+	for _, m := range Members(p.Pod) {
+		h := p.Containers[m.Name]
+		if h == nil {
+			continue
+		}
+		watched := h.Next
+		if watched == nil {
+			watched = h.Current
+		}
+		if !watched.alive() {
+			continue
+		}
+		state, err := p.keeper.State(p.container(m, watched).ID)
+		if err != nil {
+			return fmt.Errorf("container %s: %w", m.Name, err)
+		}
+		if watched == h.Next {
+			if state.Phase == keeper.Absent {
+				continue
+			}
+			p.noteLaunch(m, h, state)
+		}
+		if state.Phase != keeper.Running {
+			p.noteExit(m, watched, state)
+		}
+	}
+	return nil
+}
+
+func (p *pod) noteLaunch(m Member, h *history, state keeper.State) {
+	h.Next.PID, h.Next.StartedAt = state.PID, state.StartedAt
+	*h, p.unsaved = history{Current: h.Next, Previous: h.Current}, true
+	if start := (job{jobStart, m.Name}); !p.jobs[start].running {
+		delete(p.jobs, start) // it was taken for failed, but the keeper had heard
+	}
+	if state.StartError != "" {
+		p.warn(m.Name, "Failed", "Error: "+state.StartError)
+		return
+	}
+	p.log.Info("container started", "container", m.Name, "restarts", h.Current.Attempt)
+	p.inform(m.Name, "Started", "Started container "+m.Name)
+}
+
+func (p *pod) noteExit(m Member, r *run, state keeper.State) {
+	container := p.container(m, r)
+	exit := &v1.ContainerStateTerminated{ExitCode: int32(state.ExitCode), Reason: "Error"}
+	switch {
+	case state.Phase == keeper.Absent || state.Lost:
+		exit = provider.UnknownExit()
+	case state.StartError != "":
+		exit.Reason, exit.Message = "StartError", state.StartError
+	default:
+		if exit.ExitCode == 0 {
+			exit.Reason = "Completed"
+		}
+		exit.Message = p.terminationMessage(m, r, p.runtime.Postmortem(container).MessageFile, exit.ExitCode)
+	}
+	r.EndedAt = state.FinishedAt
+	if r.EndedAt.IsZero() {
+		r.EndedAt = time.Now()
+	}
+	exit.ContainerID = p.runtime.Name() + "://" + container.ID
+	exit.StartedAt, exit.FinishedAt = metav1.NewTime(r.StartedAt), metav1.NewTime(r.EndedAt)
+	r.Exit, p.unsaved = exit, true
+	p.log.Info("container ended", "container", m.Name, "exitCode", exit.ExitCode, "reason", exit.Reason)
+
+	if ended := p.runEnded[container.ID]; ended != nil {
+		close(ended)
+		delete(p.runEnded, container.ID)
+	}
+}
+
+func (p *pod) terminationMessage(m Member, r *run, file string, exitCode int32) string {
+	message, err := readTail(file, messageBytes)
+	if err != nil {
+		p.log.Warn("cannot read the termination message", "container", m.Name, "error", err)
+	}
+	if len(message) == 0 && exitCode != 0 && m.TerminationMessagePolicy == v1.TerminationMessageFallbackToLogsOnError {
+		tail := lastBytes{limit: messageLogBytes}
+		options := provider.LogOptions{TailLines: new(int64(messageLogLines))}
+		if err := crilog.Read(p.life, p.logPath(p.Pod, m.Name, r.Attempt), options, nil, &tail); err != nil {
+			p.log.Warn("cannot read the log for the termination message", "container", m.Name, "error", err)
+		}
+		message = tail.data
+	}
+	message = message[:min(len(message), podMessageBytes/len(Members(p.Pod)))]
+	return strings.ToValidUTF8(string(message), "\uFFFD")
+}
+
+func readTail(path string, limit int64) ([]byte, error) {
+	if path == "" {
+		return nil, nil
+	}
+	file, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	info, err := file.Stat()
+	if err != nil {
+		return nil, err
+	}
+	return io.ReadAll(io.NewSectionReader(file, max(0, info.Size()-limit), limit))
+}
+
+// lastBytes is a writer that keeps only the end of what it is given.
+type lastBytes struct {
+	data  []byte
+	limit int
+}
+
+func (l *lastBytes) Write(p []byte) (int, error) {
+	l.data = append(l.data, p...)
+	if extra := len(l.data) - l.limit; extra > 0 {
+		l.data = bytes.Clone(l.data[extra:])
+	}
+	return len(p), nil
+}

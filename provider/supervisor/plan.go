@@ -1,0 +1,279 @@
+package supervisor
+
+import (
+	"fmt"
+	"slices"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+
+	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/supervisor/probe"
+)
+
+// The kubelet's CrashLoopBackOff: the first restart is immediate, the delay then
+// doubles, and a run of some length is forgiven all earlier ones.
+const (
+	firstBackOff      = 10 * time.Second
+	backOffResetAfter = 10 * time.Minute
+)
+
+// observed is everything that plan decides from, the pod's spec included.
+type observed struct {
+	*record
+	jobs map[job]jobState
+	// filesStale says that a volume's source changed since the volumes were written.
+	filesStale bool
+	// scheme is the runtime's name.
+	scheme string
+}
+
+// decision is what plan wants done. Each action changes what is observed, so
+// applying them and planning again comes to rest.
+type decision struct {
+	actions []action
+	// probes are those that should be running.
+	probes []probeKey
+	status provider.Status
+	// wakeAt is when to plan again if nothing happens; zero for never.
+	wakeAt time.Time
+}
+
+type probeKey struct {
+	container string
+	attempt   int32
+	kind      probe.Kind
+}
+
+// plan decides a pod's next steps. It is pure, so that recovery after a restart
+// of the agent is a sync like any other.
+func plan(o observed, now time.Time) decision {
+	p := &planner{observed: o, now: now, members: Members(o.Pod)}
+	switch {
+	case o.Finished:
+	case o.ending():
+		p.planEnd()
+	case p.outcomeKnown():
+		p.do(beginEnd{by: now.Add(gracePeriod(o.Pod))})
+	default:
+		p.planLife()
+	}
+	p.status = p.podStatus()
+	return p.decision
+}
+
+type planner struct {
+	observed
+	decision
+	now     time.Time
+	members []Member
+}
+
+func (p *planner) do(a action) { p.actions = append(p.actions, a) }
+
+// due reports whether the time has come, and otherwise asks to be woken for it.
+func (p *planner) due(at time.Time) bool {
+	if !at.After(p.now) {
+		return true
+	}
+	if p.wakeAt.IsZero() || at.Before(p.wakeAt) {
+		p.wakeAt = at
+	}
+	return false
+}
+
+// want starts a job unless it is in flight or backing off, and reports whether
+// it is under way.
+func (p *planner) want(kind jobKind, container string) bool {
+	j := job{kind, container}
+	state := p.jobs[j]
+	if state.running {
+		return true
+	}
+	if !p.due(state.retryAt) {
+		return false
+	}
+	p.do(runJob{j})
+	return true
+}
+
+func (p *planner) cancel(kind jobKind, container string) {
+	if state := p.jobs[job{kind, container}]; state.running && !state.cancelled {
+		p.do(cancelJob{job{kind, container}})
+	}
+}
+
+func (p *planner) running(kind jobKind, container string) bool {
+	return p.jobs[job{kind, container}].running
+}
+
+func (p *planner) sandboxReady() bool {
+	return p.Sandbox.Mounted && p.Sandbox.Started && !p.Sandbox.Stopped
+}
+
+// planLife keeps a pod that is not ending running as its spec says.
+func (p *planner) planLife() {
+	if !p.Sandbox.Mounted || p.filesStale {
+		p.want(jobMount, "")
+	}
+	if p.Sandbox.Mounted && !p.Sandbox.Started {
+		p.want(jobStartSandbox, "")
+	}
+	// Containers start in order, each after the hook of the one before, as users
+	// of the kubelet rely on. One that cannot start holds nobody up.
+	turn, earlierStarting := p.initTurn(), false
+	for i, m := range p.members {
+		current := p.current(m.Name)
+		inTurn := turn == len(p.Pod.Spec.InitContainers) || i <= turn
+		switch {
+		case current.alive():
+			p.tend(m, current)
+			earlierStarting = earlierStarting || (!current.PostStartDone && current.Stopping == nil)
+		case current.ended() && !p.cleanUp(m, current):
+		case !p.sandboxReady() || !p.needsRun(m):
+		case m.role == roleEphemeral:
+			p.want(jobStart, m.Name)
+		case inTurn && !earlierStarting && p.backOffOver(m, current):
+			earlierStarting = p.want(jobStart, m.Name)
+		}
+	}
+}
+
+// initTurn is the index of the init container that the pod waits for, or their
+// number once it is initialised. A sidecar that crashes later takes no turn back.
+func (p *planner) initTurn() int {
+	inits := len(p.Pod.Spec.InitContainers)
+	turn := 0
+	for i, m := range p.members {
+		if current := p.current(m.Name); m.role != roleEphemeral && current != nil && current.Generation == p.Sandbox.Generation {
+			turn = min(i, inits)
+		}
+	}
+	for ; turn < inits; turn++ {
+		m := p.members[turn]
+		current := p.current(m.Name)
+		if m.role == roleSidecar && !current.started() || m.role == roleInit && (!current.succeeded() || p.needsRun(m)) {
+			break
+		}
+	}
+	return turn
+}
+
+// needsRun reports whether a container that is not alive is owed a run.
+func (r *record) needsRun(m Member) bool {
+	current := r.current(m.Name)
+	switch {
+	case current == nil:
+		return true
+	case current.alive():
+		return false
+	case current.Stopping != nil && current.Stopping.Restart:
+		return true
+	case m.role == roleInit && current.Generation != r.Sandbox.Generation && m.restartPolicy(r.Pod) != v1.RestartPolicyNever:
+		return true
+	default:
+		return m.restartsAfter(r.Pod, current.Exit.ExitCode)
+	}
+}
+
+func (r *record) awaitsRestart(m Member) bool {
+	return r.current(m.Name).ended() && !r.ending() && r.needsRun(m)
+}
+
+// outcomeKnown reports whether an init container failed for good, or every main
+// container is done.
+func (p *planner) outcomeKnown() bool {
+	done := func(m Member) bool { return p.current(m.Name).ended() && !p.needsRun(m) }
+	return slices.ContainsFunc(p.members, func(m Member) bool {
+		return m.role == roleInit && done(m) && !p.current(m.Name).succeeded()
+	}) || !slices.ContainsFunc(p.members, func(m Member) bool {
+		return m.role == roleMain && !done(m)
+	})
+}
+
+// backOff is how long to wait after the end of a run.
+func backOff(m Member, last *run) time.Duration {
+	if last == nil || last.Image != m.Image || last.EndedAt.Sub(last.StartedAt) > backOffResetAfter {
+		return 0
+	}
+	return last.BackOff
+}
+
+func (p *planner) backOffOver(m Member, last *run) bool {
+	delay := backOff(m, last)
+	if delay == 0 || p.due(last.EndedAt.Add(delay)) {
+		return true
+	}
+	if !last.BackOffAnnounced {
+		p.do(announceBackOff{m.Name})
+	}
+	return false
+}
+
+// tend looks after a live container of a pod that is not ending.
+func (p *planner) tend(m Member, current *run) {
+	switch {
+	case current.Stopping != nil:
+		p.stop(m, current, true)
+	case current.Fault != "":
+		p.do(p.stopForFault(m, current.Fault))
+	case current.Image != m.Image && m.role != roleInit:
+		p.do(beginStop{
+			container: m.Name,
+			stopping:  stopping{By: p.now.Add(gracePeriod(p.Pod)), Restart: true},
+			message:   fmt.Sprintf("Container %s definition changed, will be restarted", m.Name),
+		})
+	case !current.PostStartDone:
+		p.want(jobPostStart, m.Name)
+	case !current.StartupPassed:
+		p.probe(m, current, probe.Startup)
+	default:
+		p.probe(m, current, probe.Liveness)
+		p.probe(m, current, probe.Readiness)
+	}
+}
+
+func (p *planner) probe(m Member, current *run, kind probe.Kind) {
+	if kind.Of(m.Container) != nil {
+		p.probes = append(p.probes, probeKey{m.Name, current.Attempt, kind})
+	}
+}
+
+func (p *planner) stopForFault(m Member, f fault) beginStop {
+	grace := gracePeriod(p.Pod)
+	if f == faultPostStart {
+		return beginStop{container: m.Name, stopping: stopping{By: p.now.Add(grace)}, message: "FailedPostStartHook"}
+	}
+	failed := m.LivenessProbe
+	if f == faultStartup {
+		failed = m.StartupProbe
+	}
+	if failed != nil && failed.TerminationGracePeriodSeconds != nil {
+		grace = seconds(*failed.TerminationGracePeriodSeconds)
+	}
+	restart := m.restartPolicy(p.Pod) != v1.RestartPolicyNever
+	message := fmt.Sprintf("Container %s failed %s probe", m.Name, f)
+	if restart {
+		message += ", will be restarted"
+	}
+	return beginStop{container: m.Name, stopping: stopping{By: p.now.Add(grace), Restart: restart}, message: message}
+}
+
+// cleanUp frees an ended run, and reports whether that is done.
+func (p *planner) cleanUp(m Member, ended *run) bool {
+	if ended.Removed {
+		return true
+	}
+	// A late result of any of these must not land on the next run.
+	busy := false
+	for _, kind := range []jobKind{jobStart, jobPostStart, jobPreStop, jobSignal, jobKill} {
+		if kind != jobStart {
+			p.cancel(kind, m.Name)
+		}
+		busy = busy || p.running(kind, m.Name)
+	}
+	if !busy {
+		p.want(jobRemove, m.Name)
+	}
+	return false
+}

@@ -1,0 +1,73 @@
+package supervisor
+
+import (
+	"slices"
+	"time"
+
+	"github.com/vkubelet/vkubelet/provider/supervisor/probe"
+)
+
+// shortestGrace is the least that the kubelet leaves between its two signals,
+// even when a preStop hook has used up the grace period.
+const shortestGrace = 2 * time.Second
+
+// planEnd stops the pod's containers, sidecars last and in reverse, and then its sandbox.
+func (p *planner) planEnd() {
+	p.cancel(jobMount, "")
+	p.cancel(jobStartSandbox, "")
+	othersAlive := slices.ContainsFunc(p.members, func(m Member) bool {
+		return m.role != roleSidecar && (p.current(m.Name).alive() || p.running(jobStart, m.Name))
+	})
+	clean := true
+	for _, m := range slices.Backward(p.members) {
+		p.cancel(jobStart, m.Name)
+		switch current := p.current(m.Name); {
+		case current.ended():
+			clean = p.cleanUp(m, current) && clean
+		case current.alive():
+			if current.Stopping == nil {
+				p.do(beginStop{container: m.Name, stopping: stopping{By: p.EndBy}, message: "Stopping container " + m.Name})
+			} else {
+				p.stop(m, current, m.role != roleSidecar || !othersAlive)
+			}
+			clean, othersAlive = false, true
+		}
+	}
+	for j, state := range p.jobs {
+		clean = clean && (!state.running || j.kind == jobStopSandbox)
+	}
+	switch {
+	case !clean:
+	case p.Sandbox.Stopped:
+		p.do(finish{})
+	default:
+		p.want(jobStopSandbox, "")
+	}
+}
+
+// stop takes a live container through its preStop hook, its stop signal once it
+// is its turn, and SIGKILL.
+func (p *planner) stop(m Member, current *run, inTurn bool) {
+	p.cancel(jobPostStart, m.Name)
+	if current.started() {
+		p.probe(m, current, probe.Readiness)
+	}
+	s := current.Stopping
+	by := s.By
+	if p.ending() && p.EndBy.Before(by) {
+		by = p.EndBy
+	}
+	hookPending := m.preStop() != nil && !s.PreStopDone
+	switch {
+	case s.Killed:
+	case !s.SignalledAt.IsZero():
+		if p.due(by) && p.due(s.SignalledAt.Add(shortestGrace)) {
+			p.want(jobKill, m.Name)
+		}
+	case p.due(by) || inTurn && !hookPending:
+		p.cancel(jobPreStop, m.Name)
+		p.want(jobSignal, m.Name)
+	case hookPending:
+		p.want(jobPreStop, m.Name)
+	}
+}

@@ -1,0 +1,367 @@
+package supervisor
+
+import (
+	"fmt"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/google/go-cmp/cmp"
+	v1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/vkubelet/vkubelet/provider"
+)
+
+// world plays the runtime, the keeper and the clock around plan.
+type world struct {
+	observed
+	now    time.Time
+	status provider.Status
+	wakeAt time.Time
+	// story is what happened to containers, in order.
+	story []string
+	// held jobs stay in flight until they are let go or cancelled.
+	held map[job]bool
+	// deaf containers ignore the stop signal.
+	deaf map[string]bool
+}
+
+func newWorld(spec v1.PodSpec) *world {
+	pod := &v1.Pod{ObjectMeta: metav1.ObjectMeta{Namespace: "ns", Name: "pod", UID: "uid"}, Spec: spec}
+	return &world{
+		observed: observed{record: newRecord(pod), jobs: map[job]jobState{}, scheme: "test"},
+		now:      time.Unix(1e9, 0), held: map[job]bool{}, deaf: map[string]bool{},
+	}
+}
+
+// decide applies decisions until plan is at rest, and completes no job.
+func (w *world) decide() {
+	p := &pod{Supervisor: &Supervisor{observer: deafObserver{}}, record: w.record, jobs: w.jobs}
+	for range 20 {
+		d := plan(w.observed, w.now)
+		w.status, w.wakeAt = d.status, d.wakeAt
+		if len(d.actions) == 0 {
+			return
+		}
+		for _, a := range d.actions {
+			if start, ok := a.(runJob); ok {
+				w.jobs[start.job] = jobState{running: true, cancel: func() {}}
+			} else {
+				a.apply(p)
+			}
+		}
+	}
+	panic("plan does not come to rest")
+}
+
+func (w *world) inFlight() []job {
+	var jobs []job
+	for j, state := range w.jobs {
+		if state.running && (state.cancelled || !w.held[j]) {
+			jobs = append(jobs, j)
+		}
+	}
+	slices.SortFunc(jobs, func(a, b job) int {
+		return slices.Compare([]string{a.container, string(a.kind)}, []string{b.container, string(b.kind)})
+	})
+	return jobs
+}
+
+func (w *world) settle() {
+	for w.decide(); len(w.inFlight()) > 0; w.decide() {
+		w.complete(w.inFlight()[0])
+	}
+}
+
+func (w *world) complete(j job) {
+	cancelled := w.jobs[j].cancelled
+	delete(w.jobs, j)
+	if cancelled {
+		return
+	}
+	current := w.current(j.container)
+	switch j.kind {
+	case jobMount:
+		w.Sandbox.Mounted = true
+	case jobStartSandbox:
+		w.Sandbox.Started = true
+	case jobStopSandbox:
+		w.Sandbox.Stopped = true
+	case jobStart:
+		m, _ := findMember(w.Pod, j.container)
+		next := w.nextRun(m, 5*time.Minute)
+		next.StartedAt = w.now
+		w.Containers[j.container] = &history{Current: next, Previous: current}
+		w.tell("start", j.container)
+	case jobPostStart:
+		current.PostStartDone = true
+	case jobPreStop:
+		current.Stopping.PreStopDone = true
+		w.tell("preStop", j.container)
+	case jobSignal:
+		current.Stopping.SignalledAt = w.now
+		w.tell("term", j.container)
+		if !w.deaf[j.container] {
+			w.end(j.container, 0)
+		}
+	case jobKill:
+		current.Stopping.Killed = true
+		w.tell("kill", j.container)
+		w.end(j.container, 137)
+	case jobRemove:
+		current.Removed = true
+	}
+}
+
+func (w *world) tell(what, container string) { w.story = append(w.story, what+" "+container) }
+
+func (w *world) end(container string, code int32) {
+	if current := w.current(container); current.alive() {
+		current.Exit, current.EndedAt = &v1.ContainerStateTerminated{ExitCode: code}, w.now
+	}
+}
+
+func (w *world) exit(container string, code int32) {
+	w.end(container, code)
+	w.settle()
+}
+
+func (w *world) pass(d time.Duration) {
+	w.now = w.now.Add(d)
+	w.settle()
+}
+
+func (w *world) stop(grace time.Duration) {
+	beginEnd{w.now.Add(grace)}.apply(&pod{record: w.record})
+	w.settle()
+}
+
+// expect checks the phase, and what has happened since it was last called.
+func (w *world) expect(t *testing.T, phase v1.PodPhase, story ...string) {
+	t.Helper()
+	if diff := cmp.Diff(story, w.story); diff != "" {
+		t.Fatalf("story (-want +got):\n%s", diff)
+	}
+	if w.status.Phase != phase {
+		t.Fatalf("phase is %s, want %s", w.status.Phase, phase)
+	}
+	w.story = nil
+}
+
+type deafObserver struct{ provider.Observer }
+
+func (deafObserver) Event(provider.Event) {}
+
+func named(names ...string) []v1.Container {
+	var containers []v1.Container
+	for _, name := range names {
+		containers = append(containers, v1.Container{Name: name, Image: "one"})
+	}
+	return containers
+}
+
+func sidecar(name string) v1.Container {
+	return v1.Container{Name: name, Image: "one", RestartPolicy: new(v1.ContainerRestartPolicyAlways)}
+}
+
+func sleepHook() *v1.LifecycleHandler { return &v1.LifecycleHandler{Sleep: &v1.SleepAction{}} }
+
+func TestInitContainersAndSidecarsRunInOrder(t *testing.T) {
+	probed := sidecar("proxy")
+	probed.StartupProbe = &v1.Probe{}
+	w := newWorld(v1.PodSpec{
+		RestartPolicy:  v1.RestartPolicyNever,
+		InitContainers: []v1.Container{named("first")[0], probed, sidecar("shipper"), named("last")[0]},
+		Containers:     named("a", "b"),
+	})
+	w.settle()
+	w.expect(t, v1.PodPending, "start first")
+	w.exit("first", 0)
+	w.expect(t, v1.PodPending, "start proxy")
+	w.current("proxy").StartupPassed = true
+	w.settle()
+	w.expect(t, v1.PodPending, "start shipper", "start last")
+	w.exit("last", 0)
+	w.expect(t, v1.PodRunning, "start a", "start b")
+	w.exit("proxy", 1)
+	w.expect(t, v1.PodRunning, "start proxy")
+	w.exit("a", 0)
+	w.expect(t, v1.PodRunning)
+	w.exit("b", 0)
+	w.expect(t, v1.PodSucceeded, "term shipper", "term proxy")
+}
+
+func TestFailedInitContainerFailsANeverPod(t *testing.T) {
+	w := newWorld(v1.PodSpec{
+		RestartPolicy: v1.RestartPolicyNever, InitContainers: append([]v1.Container{sidecar("side")}, named("init")...),
+		Containers: named("main"),
+	})
+	w.settle()
+	w.exit("init", 3)
+	w.expect(t, v1.PodFailed, "start side", "start init", "term side")
+	if waiting := w.status.Containers[0].State.Waiting; waiting == nil || waiting.Reason != "PodInitializing" {
+		t.Errorf("main is %+v, want waiting for PodInitializing", w.status.Containers[0].State)
+	}
+}
+
+func TestRestartPolicies(t *testing.T) {
+	retry42 := named("main")
+	retry42[0].RestartPolicy = new(v1.ContainerRestartPolicyNever)
+	retry42[0].RestartPolicyRules = []v1.ContainerRestartRule{{
+		Action:    v1.ContainerRestartRuleActionRestart,
+		ExitCodes: &v1.ContainerRestartRuleOnExitCodes{Operator: v1.ContainerRestartRuleOnExitCodesOpIn, Values: []int32{42}},
+	}}
+	for _, c := range []struct {
+		policy     v1.RestartPolicy
+		containers []v1.Container
+		code       int32
+		want       v1.PodPhase
+	}{
+		{v1.RestartPolicyAlways, named("main"), 0, v1.PodRunning},
+		{v1.RestartPolicyAlways, named("main"), 1, v1.PodRunning},
+		{v1.RestartPolicyOnFailure, named("main"), 0, v1.PodSucceeded},
+		{v1.RestartPolicyOnFailure, named("main"), 1, v1.PodRunning},
+		{v1.RestartPolicyNever, named("main"), 0, v1.PodSucceeded},
+		{v1.RestartPolicyNever, named("main"), 1, v1.PodFailed},
+		{v1.RestartPolicyAlways, retry42, 42, v1.PodRunning},
+		{v1.RestartPolicyAlways, retry42, 1, v1.PodFailed},
+	} {
+		t.Run(fmt.Sprint(c.policy, " exit ", c.code), func(t *testing.T) {
+			w := newWorld(v1.PodSpec{RestartPolicy: c.policy, Containers: c.containers})
+			w.settle()
+			w.exit("main", c.code)
+			story := []string{"start main"}
+			if c.want == v1.PodRunning {
+				story = append(story, "start main")
+			}
+			w.expect(t, c.want, story...)
+		})
+	}
+}
+
+func TestBackOffDoublesToItsCapAndIsForgiven(t *testing.T) {
+	w := newWorld(v1.PodSpec{RestartPolicy: v1.RestartPolicyAlways, Containers: named("main")})
+	w.settle()
+	crash := func() int {
+		began := w.now
+		w.exit("main", 1)
+		if !w.current("main").alive() {
+			if reason := w.status.Containers[0].State.Waiting.Reason; reason != "CrashLoopBackOff" {
+				t.Fatalf("waiting for %s", reason)
+			}
+			w.pass(w.wakeAt.Sub(w.now))
+		}
+		return int(w.now.Sub(began).Seconds())
+	}
+	var waits []int
+	for range 8 {
+		waits = append(waits, crash())
+	}
+	w.pass(11 * time.Minute)
+	waits = append(waits, crash(), crash())
+	if diff := cmp.Diff([]int{0, 10, 20, 40, 80, 160, 300, 300, 0, 10}, waits); diff != "" {
+		t.Errorf("seconds of back-off (-want +got):\n%s", diff)
+	}
+	if count := w.status.Containers[0].RestartCount; count != 10 {
+		t.Errorf("restart count is %d, want 10", count)
+	}
+
+	w.exit("main", 1)
+	w.story = nil
+	w.Pod.Spec.Containers[0].Image = "two"
+	w.settle()
+	w.expect(t, v1.PodRunning, "start main")
+}
+
+func TestImageChangeRestartsEvenANeverContainer(t *testing.T) {
+	w := newWorld(v1.PodSpec{RestartPolicy: v1.RestartPolicyNever, Containers: named("main")})
+	w.settle()
+	w.Pod.Spec.Containers[0].Image = "two"
+	w.settle()
+	w.expect(t, v1.PodRunning, "start main", "term main", "start main")
+	if status := w.status.Containers[0]; status.Image != "two" || status.RestartCount != 1 {
+		t.Errorf("got image %s after %d restarts", status.Image, status.RestartCount)
+	}
+}
+
+func TestPostStartHookHoldsUpLaterContainers(t *testing.T) {
+	containers := named("proxy", "app")
+	containers[0].Lifecycle = &v1.Lifecycle{PostStart: sleepHook()}
+	w := newWorld(v1.PodSpec{RestartPolicy: v1.RestartPolicyAlways, Containers: containers})
+	w.held[job{jobPostStart, "proxy"}] = true
+	w.settle()
+	w.expect(t, v1.PodPending, "start proxy")
+	clear(w.held)
+	w.settle()
+	w.expect(t, v1.PodRunning, "start app")
+}
+
+func TestStuckPreStopHookStillLeavesTwoSeconds(t *testing.T) {
+	containers := named("main")
+	containers[0].Lifecycle = &v1.Lifecycle{PreStop: sleepHook()}
+	w := newWorld(v1.PodSpec{RestartPolicy: v1.RestartPolicyAlways, Containers: containers})
+	w.held[job{jobPreStop, "main"}], w.deaf["main"] = true, true
+	w.settle()
+	w.stop(time.Minute)
+	w.stop(10 * time.Second)
+	w.stop(time.Hour)
+	w.pass(9 * time.Second)
+	w.expect(t, v1.PodRunning, "start main")
+	w.pass(time.Second)
+	w.expect(t, v1.PodRunning, "term main")
+	w.pass(shortestGrace)
+	w.expect(t, v1.PodFailed, "kill main")
+}
+
+func TestSidecarsWaitForMainContainersUntilTheDeadline(t *testing.T) {
+	side := sidecar("side")
+	side.Lifecycle = &v1.Lifecycle{PreStop: sleepHook()}
+	w := newWorld(v1.PodSpec{RestartPolicy: v1.RestartPolicyAlways, InitContainers: []v1.Container{side}, Containers: named("main")})
+	w.deaf["main"] = true
+	w.settle()
+	w.stop(30 * time.Second)
+	w.expect(t, v1.PodRunning, "start side", "start main", "term main", "preStop side")
+	w.pass(30 * time.Second)
+	w.expect(t, v1.PodFailed, "kill main", "term side")
+}
+
+func TestFailedLivenessUsesItsOwnGraceAndRestartsACleanExit(t *testing.T) {
+	containers := named("main")
+	containers[0].LivenessProbe = &v1.Probe{TerminationGracePeriodSeconds: new(int64(5))}
+	w := newWorld(v1.PodSpec{RestartPolicy: v1.RestartPolicyOnFailure, Containers: containers})
+	w.settle()
+	w.current("main").Fault = faultLiveness
+	w.settle()
+	w.expect(t, v1.PodRunning, "start main", "term main", "start main")
+	w.deaf["main"], w.current("main").Fault = true, faultLiveness
+	w.settle()
+	w.pass(5 * time.Second)
+	w.expect(t, v1.PodRunning, "term main", "kill main")
+}
+
+func TestRebootRunsInitContainersAgain(t *testing.T) {
+	w := newWorld(v1.PodSpec{RestartPolicy: v1.RestartPolicyAlways, InitContainers: named("init"), Containers: named("main")})
+	w.settle()
+	w.exit("init", 0)
+	w.story = nil
+	w.end("main", 137)
+	w.Sandbox = sandbox{Generation: 1}
+	w.settle()
+	w.expect(t, v1.PodRunning, "start init")
+	w.exit("init", 0)
+	w.expect(t, v1.PodRunning, "start main")
+}
+
+func TestLostStateNeverRunsANeverContainerAgain(t *testing.T) {
+	w := newWorld(v1.PodSpec{RestartPolicy: v1.RestartPolicyNever, Containers: named("main")})
+	w.Pod.Status.ContainerStatuses = []v1.ContainerStatus{{
+		Name: "main", ContainerID: "test://old", State: v1.ContainerState{Running: &v1.ContainerStateRunning{}},
+	}}
+	w.record = newRecord(w.Pod)
+	w.settle()
+	w.expect(t, v1.PodFailed)
+	if reason := w.status.Containers[0].State.Terminated.Reason; reason != "ContainerStatusUnknown" {
+		t.Errorf("ended with %s", reason)
+	}
+}

@@ -1,0 +1,113 @@
+package supervisor
+
+import (
+	"context"
+	"log/slog"
+	"sync"
+	"time"
+
+	"github.com/vkubelet/vkubelet/provider"
+)
+
+// pod carries out plan's decisions for one pod. While idle it holds no goroutine.
+type pod struct {
+	*Supervisor
+	log *slog.Logger
+
+	// mu guards all below, the record's runs included.
+	mu sync.Mutex
+	*record
+	unsaved bool
+	// inputs is nil until the first Sync, which an ending pod may never get.
+	inputs provider.Inputs
+	// filesWritten is nil until this agent has written the volumes.
+	filesWritten *filesVersion
+	filesTried   filesVersion
+	jobs         map[job]jobState
+	probes       map[probeKey]context.CancelFunc
+	// runEnded holds a channel for each live run whose log is being followed.
+	runEnded map[string]chan struct{}
+	wake     *time.Timer
+}
+
+func (s *Supervisor) newPod(r *record) *pod {
+	return &pod{
+		Supervisor: s,
+		log:        s.log.With("pod", r.Pod.Namespace+"/"+r.Pod.Name, "uid", r.Pod.UID),
+		record:     r,
+		jobs:       map[job]jobState{},
+		probes:     map[probeKey]context.CancelFunc{},
+		runEnded:   map[string]chan struct{}{},
+	}
+}
+
+// step observes, then plans and acts until there is nothing more to do for now.
+func (p *pod) step() (provider.Status, error) {
+	if err := p.observe(); err != nil {
+		return provider.Status{}, err
+	}
+	for {
+		d := plan(p.observed(), time.Now())
+		if len(d.actions) > 0 {
+			for _, a := range d.actions {
+				a.apply(p)
+			}
+			continue
+		}
+		p.runProbes(d.probes)
+		// Nothing starts without its own save, so a full disk need not hide a pod's
+		// status or keep it from stopping.
+		if err := p.save(); err != nil {
+			p.log.Error("the pod's record is out of date on disk", "error", err)
+			if retry := time.Now().Add(slowestRetry); d.wakeAt.IsZero() || retry.Before(d.wakeAt) {
+				d.wakeAt = retry
+			}
+		}
+		p.wakeAt(d.wakeAt)
+		return d.status, nil
+	}
+}
+
+func (p *pod) observed() observed {
+	o := observed{record: p.record, jobs: p.jobs, scheme: p.runtime.Name()}
+	if p.inputs != nil {
+		o.filesStale = p.filesWritten == nil || *p.filesWritten != p.wantedFiles()
+	}
+	return o
+}
+
+// retryMountIfChanged cuts a failed mount's back-off short: what it lacked may have come.
+func (p *pod) retryMountIfChanged() {
+	mount := job{kind: jobMount}
+	if state, failed := p.jobs[mount]; failed && p.filesTried != p.wantedFiles() {
+		state.retryAt = time.Time{}
+		p.jobs[mount] = state
+	}
+}
+
+func (p *pod) save() error {
+	if !p.unsaved {
+		return nil
+	}
+	err := p.store.save(p.record)
+	p.unsaved = err != nil
+	return err
+}
+
+func (p *pod) wakeAt(at time.Time) {
+	if p.wake != nil {
+		p.wake.Stop()
+		p.wake = nil
+	}
+	if uid := p.Pod.UID; !at.IsZero() {
+		p.wake = time.AfterFunc(time.Until(at), func() { p.observer.PodChanged(uid) })
+	}
+}
+
+func (p *pod) inform(container, reason, message string) {
+	p.observer.Event(provider.Event{Pod: p.Pod, Container: container, Reason: reason, Message: message})
+}
+
+func (p *pod) warn(container, reason, message string) {
+	p.observer.Event(provider.Event{Pod: p.Pod, Container: container, Warning: true, Reason: reason, Message: message})
+}

@@ -1,0 +1,192 @@
+package probe
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"strconv"
+	"strings"
+	"sync"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/health/grpc_health_v1"
+	"google.golang.org/grpc/status"
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/util/intstr"
+	"k8s.io/utils/ptr"
+
+	"github.com/vkubelet/vkubelet/provider"
+)
+
+const (
+	// Servers tell probes from users by these prefixes.
+	probeAgent = "kube-probe/vkubelet"
+	hookAgent  = "kube-lifecycle/vkubelet"
+
+	outputLimit = 10 << 10
+)
+
+// Target is a running container.
+type Target struct {
+	Container *v1.Container
+	// IP is the pod's address.
+	IP string
+	// Exec runs a command in the container. A non-zero exit is a *provider.ExitError.
+	Exec func(ctx context.Context, command []string, output io.Writer) error
+}
+
+// unknownError says that the probe could not be made at all.
+type unknownError struct{ error }
+
+func (t Target) probe(ctx context.Context, spec *v1.Probe) error {
+	timeout := max(time.Duration(spec.TimeoutSeconds), 1) * time.Second
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	switch {
+	case spec.Exec != nil:
+		return t.probeExec(ctx, spec.Exec.Command, timeout)
+	case spec.HTTPGet != nil:
+		code, err := t.get(ctx, spec.HTTPGet, probeAgent)
+		if err == nil && (code < 200 || code >= 400) {
+			return fmt.Errorf("HTTP probe failed with statuscode: %d", code)
+		}
+		return err
+	case spec.TCPSocket != nil:
+		return t.probeTCP(ctx, spec.TCPSocket)
+	case spec.GRPC != nil:
+		return t.probeGRPC(ctx, spec.GRPC, timeout)
+	default:
+		return &unknownError{errors.New("the probe has no handler that this node knows")}
+	}
+}
+
+func (t Target) probeExec(ctx context.Context, command []string, timeout time.Duration) error {
+	var output firstBytes
+	err := t.Exec(ctx, t.expandLiterals(command), &output)
+	_, exited := errors.AsType[*provider.ExitError](err)
+	switch {
+	case err == nil:
+		return nil
+	case ctx.Err() != nil:
+		return fmt.Errorf("command timed out: %q timed out after %s", strings.Join(command, " "), timeout)
+	case exited:
+		return errors.New(output.String())
+	default:
+		return &unknownError{err}
+	}
+}
+
+// expandLiterals resolves $(NAME) from the variables that the spec spells out,
+// which is all that the kubelet does for a probe.
+func (t Target) expandLiterals(command []string) []string {
+	literals := map[string]string{}
+	for _, variable := range t.Container.Env {
+		literals[variable.Name] = variable.Value
+	}
+	expanded := make([]string, len(command))
+	for i, word := range command {
+		expanded[i] = provider.Expand(word, func(name string) (string, bool) {
+			value, ok := literals[name]
+			return value, ok
+		})
+	}
+	return expanded
+}
+
+func (t Target) probeTCP(ctx context.Context, action *v1.TCPSocketAction) error {
+	address, err := t.address(action.Host, action.Port)
+	if err != nil {
+		return err
+	}
+	conn, err := dial(ctx, "tcp", address)
+	if err != nil {
+		return err
+	}
+	_ = conn.Close() // the probe has passed
+	return nil
+}
+
+func (t Target) probeGRPC(ctx context.Context, action *v1.GRPCAction, timeout time.Duration) error {
+	address := net.JoinHostPort(t.IP, strconv.Itoa(int(action.Port)))
+	conn, err := grpc.NewClient("passthrough:///"+address,
+		grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithUserAgent(probeAgent), grpc.WithNoProxy())
+	if err != nil {
+		return &unknownError{err}
+	}
+	defer conn.Close()
+	request := &grpc_health_v1.HealthCheckRequest{Service: ptr.Deref(action.Service, "")}
+	reply, err := grpc_health_v1.NewHealthClient(conn).Check(ctx, request)
+	switch {
+	case status.Code(err) == codes.DeadlineExceeded:
+		return fmt.Errorf("timeout: health rpc did not complete within %s", timeout)
+	case err != nil:
+		return fmt.Errorf("error: health rpc probe failed: %w", err)
+	case reply.GetStatus() != grpc_health_v1.HealthCheckResponse_SERVING:
+		return fmt.Errorf("service unhealthy (responded with %q)", reply.GetStatus())
+	default:
+		return nil
+	}
+}
+
+// RunHook runs a lifecycle hook until it is done or ctx ends.
+func (t Target) RunHook(ctx context.Context, hook *v1.LifecycleHandler) error {
+	switch {
+	case hook.Exec != nil:
+		return t.Exec(ctx, hook.Exec.Command, io.Discard)
+	case hook.HTTPGet != nil:
+		return t.hookHTTP(ctx, hook.HTTPGet)
+	case hook.Sleep != nil:
+		select {
+		case <-time.After(time.Duration(hook.Sleep.Seconds) * time.Second):
+			return nil
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	default:
+		return errors.New("a hook must be exec, httpGet or sleep")
+	}
+}
+
+func (t Target) address(host string, port intstr.IntOrString) (string, error) {
+	if host == "" {
+		host = t.IP
+	}
+	number := port.IntValue()
+	for _, declared := range t.Container.Ports {
+		if port.Type == intstr.String && declared.Name == port.StrVal {
+			number = int(declared.ContainerPort)
+		}
+	}
+	if number <= 0 {
+		return "", &unknownError{fmt.Errorf("container %s has no port named %q", t.Container.Name, port.String())}
+	}
+	return net.JoinHostPort(host, strconv.Itoa(number)), nil
+}
+
+func dial(ctx context.Context, network, address string) (net.Conn, error) {
+	return new(net.Dialer).DialContext(ctx, network, address)
+}
+
+// firstBytes keeps the start of a command's two outputs.
+type firstBytes struct {
+	mu   sync.Mutex
+	data []byte
+}
+
+func (f *firstBytes) Write(p []byte) (int, error) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.data = append(f.data, p[:min(len(p), outputLimit-len(f.data))]...)
+	return len(p), nil
+}
+
+func (f *firstBytes) String() string {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return strings.ToValidUTF8(string(f.data), "\uFFFD")
+}

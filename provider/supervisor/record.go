@@ -1,0 +1,157 @@
+package supervisor
+
+import (
+	"fmt"
+	"strings"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/vkubelet/vkubelet/provider"
+)
+
+// record is all that is known of a pod across restarts of the agent. Its JSON
+// form is part of the state directory's format.
+type record struct {
+	// Pod lets the pod be stopped properly after it has left the API server.
+	Pod        *v1.Pod             `json:"pod"`
+	Sandbox    sandbox             `json:"sandbox"`
+	Containers map[string]*history `json:"containers"`
+	// EndBy is when the grace period runs out; zero until the pod begins to end.
+	EndBy    time.Time `json:"endBy,omitzero"`
+	Finished bool      `json:"finished,omitempty"`
+}
+
+type sandbox struct {
+	// Generation counts the sandboxes that were lost, as to a reboot. Init
+	// containers run again in each.
+	Generation int      `json:"generation,omitempty"`
+	BootID     string   `json:"bootID,omitempty"`
+	Mounted    bool     `json:"mounted,omitempty"`
+	Started    bool     `json:"started,omitempty"`
+	Stopped    bool     `json:"stopped,omitempty"`
+	IPs        []string `json:"ips,omitempty"`
+}
+
+// history is one container's latest runs.
+type history struct {
+	// Next is written before the keeper is asked to launch it, and becomes Current
+	// once the keeper knows of it.
+	Next     *run `json:"next,omitempty"`
+	Current  *run `json:"current,omitempty"`
+	Previous *run `json:"previous,omitempty"`
+}
+
+// run is one life of a container.
+type run struct {
+	Attempt    int32  `json:"attempt"`
+	Generation int    `json:"generation,omitempty"`
+	Image      string `json:"image"`
+	ImageID    string `json:"imageID,omitempty"`
+	// BackOff is how long after this run's end the next may start.
+	BackOff   time.Duration `json:"backOff,omitempty"`
+	PID       int           `json:"pid,omitempty"`
+	StartedAt time.Time     `json:"startedAt,omitzero"`
+
+	PostStartDone bool `json:"postStartDone,omitempty"`
+	StartupPassed bool `json:"startupPassed,omitempty"`
+	Ready         bool `json:"ready,omitempty"`
+	// Fault is set when the container has to be stopped through its own failing.
+	Fault fault `json:"fault,omitempty"`
+
+	Stopping *stopping                    `json:"stopping,omitempty"`
+	Exit     *v1.ContainerStateTerminated `json:"exit,omitempty"`
+	// EndedAt is Exit.FinishedAt with the fraction of a second that the API drops.
+	EndedAt          time.Time `json:"endedAt,omitzero"`
+	Removed          bool      `json:"removed,omitempty"`
+	BackOffAnnounced bool      `json:"backOffAnnounced,omitempty"`
+}
+
+type fault string
+
+const (
+	faultPostStart fault = "postStart"
+	faultStartup   fault = "startup"
+	faultLiveness  fault = "liveness"
+)
+
+// stopping is a run's way from the decision to stop it to its end.
+type stopping struct {
+	By time.Time `json:"by"`
+	// Restart asks for another run whatever the exit code.
+	Restart     bool      `json:"restart,omitempty"`
+	PreStopDone bool      `json:"preStopDone,omitempty"`
+	SignalledAt time.Time `json:"signalledAt,omitzero"`
+	Killed      bool      `json:"killed,omitempty"`
+}
+
+// newRecord starts from what the API server remembers, which is nothing unless
+// the state directory was lost. Then it keeps finished work from running again.
+func newRecord(pod *v1.Pod) *record {
+	r := &record{Pod: pod, Containers: map[string]*history{}}
+	for _, list := range [][]v1.ContainerStatus{
+		pod.Status.InitContainerStatuses, pod.Status.ContainerStatuses, pod.Status.EphemeralContainerStatuses,
+	} {
+		for _, status := range list {
+			if status.ContainerID == "" {
+				continue
+			}
+			exit := status.State.Terminated
+			if status.State.Waiting != nil {
+				exit = status.LastTerminationState.Terminated
+			}
+			if exit == nil {
+				exit = provider.UnknownExit()
+			}
+			r.Sandbox.Generation = 1
+			r.history(status.Name).Current = &run{
+				Attempt: status.RestartCount, Image: status.Image, ImageID: status.ImageID, Exit: exit, Removed: true,
+			}
+		}
+	}
+	return r
+}
+
+func (r *record) history(container string) *history {
+	if r.Containers[container] == nil {
+		r.Containers[container] = &history{}
+	}
+	return r.Containers[container]
+}
+
+// current is nil for a container that has never run.
+func (r *record) current(container string) *run {
+	if h := r.Containers[container]; h != nil {
+		return h.Current
+	}
+	return nil
+}
+
+func (r *record) ending() bool { return !r.EndBy.IsZero() }
+
+func (r *record) anyAlive() bool {
+	for _, h := range r.Containers {
+		if h.Current.alive() {
+			return true
+		}
+	}
+	return false
+}
+
+func (r *run) alive() bool     { return r != nil && r.Exit == nil }
+func (r *run) ended() bool     { return r != nil && r.Exit != nil }
+func (r *run) succeeded() bool { return r.ended() && r.Exit.ExitCode == 0 }
+
+// started is the status field of that name: the run is past its hook and its startup probe.
+func (r *run) started() bool { return r.alive() && r.PostStartDone && r.StartupPassed }
+
+// runID names a run to the keeper and the runtime. No UID or container name holds an underscore.
+func runID(pod types.UID, container string, attempt int32) string {
+	return fmt.Sprintf("%s_%s_%d", pod, container, attempt)
+}
+
+func podOfRun(id string) types.UID {
+	uid, _, _ := strings.Cut(id, "_")
+	return types.UID(uid)
+}

@@ -1,0 +1,114 @@
+package supervisor
+
+import (
+	"context"
+	"io"
+
+	v1 "k8s.io/api/core/v1"
+
+	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/keeper"
+	"github.com/vkubelet/vkubelet/provider/volume"
+)
+
+// Runtime makes and unmakes what a pod's processes run in. It decides nothing
+// about when they run.
+//
+// Every method is idempotent and must cope with the leftovers of a call that
+// was cancelled or whose process was killed. The supervisor retries each error
+// with back-off. It overlaps calls for one pod only where they concern different
+// containers, or refresh volumes.
+type Runtime interface {
+	// Name is the scheme of container IDs.
+	Name() string
+	Node(ctx context.Context) (provider.NodeInfo, error)
+	// Check is provider.Provider's, for what depends on the runtime.
+	Check(pod *v1.Pod) error
+
+	// PrepareVolume makes one volume. For a volume that provider.HasFiles, it
+	// returns the folder that the supervisor is to fill.
+	PrepareVolume(ctx context.Context, pod *v1.Pod, spec *v1.Volume, in provider.Inputs) (FileTarget, error)
+	// StartSandbox makes what the pod's containers share, and returns its addresses.
+	StartSandbox(ctx context.Context, pod *v1.Pod, in provider.Inputs) ([]string, error)
+	// HasSandbox reports whether the sandbox of an earlier agent is still whole.
+	HasSandbox(pod *v1.Pod) bool
+	// StopSandbox ends whatever of the pod still runs, and gives up its network,
+	// its Secrets and its other volumes.
+	StopSandbox(ctx context.Context, pod *v1.Pod) error
+	// LogDir is the folder for the pod's logs, which the supervisor makes and removes.
+	LogDir(pod *v1.Pod) string
+
+	// CreateContainer prepares one run of a container for the keeper to launch.
+	// An error that is a *WaitError chooses the reason that the pod shows.
+	CreateContainer(ctx context.Context, request Request) (Launch, error)
+	// Postmortem reads what a run left behind. It is prompt.
+	Postmortem(container Container) Postmortem
+	// RemoveContainer frees what an ended run holds.
+	RemoveContainer(ctx context.Context, container Container) error
+
+	Exec(ctx context.Context, container Container, command []string, streams provider.Streams) error
+	Dial(ctx context.Context, pod *v1.Pod, port int32) (io.ReadWriteCloser, error)
+	// Usage measures running containers, by ID, and leaves out those that just ended.
+	Usage(ctx context.Context, containers []Container) (map[string]Usage, error)
+}
+
+// FileTarget says where a volume's files go and who owns them.
+type FileTarget struct {
+	Dir   string
+	Owner volume.Owner
+}
+
+// Container is one run of one of a pod's containers.
+type Container struct {
+	Pod  *v1.Pod
+	Spec *v1.Container
+	// ID is unique to the run, and safe as a file name.
+	ID string
+	// PID is the main process; zero before the launch.
+	PID int
+}
+
+// Request asks for a new run.
+type Request struct {
+	Container
+	PodIPs []string
+	Inputs provider.Inputs
+}
+
+// Launch is a run that is ready to start.
+type Launch struct {
+	// Task lacks the ID, the log and the stdin and terminal settings, which the
+	// supervisor fills in.
+	Task    keeper.Spec
+	ImageID string
+}
+
+// Postmortem is what an ended run left behind.
+type Postmortem struct {
+	// MessageFile is the container's termination message file, at a path that the
+	// pod cannot redirect.
+	MessageFile string
+}
+
+// Usage is what a running container consumes.
+type Usage struct {
+	// CPUNanoseconds counts from the container's start.
+	CPUNanoseconds uint64
+	// MemoryBytes includes the page cache; WorkingSetBytes only what cannot be dropped.
+	MemoryBytes, WorkingSetBytes, RSSBytes uint64
+	Processes                              uint64
+}
+
+// WaitError is a failure to create a container, with the reason to show for it.
+type WaitError struct {
+	Reason string
+	Err    error
+}
+
+func (e *WaitError) Error() string { return e.Err.Error() }
+func (e *WaitError) Unwrap() error { return e.Err }
+
+// ConfigError marks a fault in a container's spec or in what it refers to.
+func ConfigError(err error) error {
+	return &WaitError{Reason: "CreateContainerConfigError", Err: err}
+}

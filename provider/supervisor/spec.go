@@ -1,0 +1,129 @@
+package supervisor
+
+import (
+	"fmt"
+	"slices"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/util/validation/field"
+	"k8s.io/utils/ptr"
+
+	"github.com/vkubelet/vkubelet/provider"
+)
+
+// role is the part that a container plays in its pod.
+type role int
+
+const (
+	roleInit role = iota
+	roleSidecar
+	roleMain
+	roleEphemeral
+)
+
+// Member is one container of a pod's spec.
+type Member struct {
+	*v1.Container
+	// Path is where the container stands in the pod, for messages.
+	Path *field.Path
+	role role
+}
+
+// Members lists a pod's init, main and ephemeral containers, in that order.
+func Members(pod *v1.Pod) []Member {
+	spec, path := &pod.Spec, field.NewPath("spec")
+	all := make([]Member, 0, len(spec.InitContainers)+len(spec.Containers)+len(spec.EphemeralContainers))
+	for i := range spec.InitContainers {
+		m := Member{&spec.InitContainers[i], path.Child("initContainers").Index(i), roleInit}
+		if provider.IsSidecar(m.Container) {
+			m.role = roleSidecar
+		}
+		all = append(all, m)
+	}
+	for i := range spec.Containers {
+		all = append(all, Member{&spec.Containers[i], path.Child("containers").Index(i), roleMain})
+	}
+	for i := range spec.EphemeralContainers {
+		common := (*v1.Container)(&spec.EphemeralContainers[i].EphemeralContainerCommon)
+		all = append(all, Member{common, path.Child("ephemeralContainers").Index(i), roleEphemeral})
+	}
+	return all
+}
+
+func findMember(pod *v1.Pod, name string) (Member, bool) {
+	for _, m := range Members(pod) {
+		if m.Name == name {
+			return m, true
+		}
+	}
+	return Member{}, false
+}
+
+// Mounted reports whether any container mounts the volume. The kubelet sets up no other.
+func Mounted(pod *v1.Pod, volume string) bool {
+	return slices.ContainsFunc(Members(pod), func(m Member) bool {
+		return slices.ContainsFunc(m.VolumeMounts, func(mount v1.VolumeMount) bool { return mount.Name == volume })
+	})
+}
+
+func (m Member) restartPolicy(pod *v1.Pod) v1.RestartPolicy {
+	switch {
+	case m.role == roleEphemeral:
+		return v1.RestartPolicyNever
+	case m.RestartPolicy != nil:
+		return v1.RestartPolicy(*m.RestartPolicy)
+	case m.role == roleInit && pod.Spec.RestartPolicy != v1.RestartPolicyNever:
+		return v1.RestartPolicyOnFailure
+	default:
+		return pod.Spec.RestartPolicy
+	}
+}
+
+// restartsAfter reports whether the container's rules and policy want another run.
+func (m Member) restartsAfter(pod *v1.Pod, exitCode int32) bool {
+	for _, rule := range m.RestartPolicyRules {
+		if codes := rule.ExitCodes; codes != nil &&
+			slices.Contains(codes.Values, exitCode) == (codes.Operator == v1.ContainerRestartRuleOnExitCodesOpIn) {
+			return true
+		}
+	}
+	switch m.restartPolicy(pod) {
+	case v1.RestartPolicyNever:
+		return false
+	case v1.RestartPolicyOnFailure:
+		return exitCode != 0
+	default:
+		return true
+	}
+}
+
+func (m Member) postStart() *v1.LifecycleHandler {
+	return ptr.Deref(m.Lifecycle, v1.Lifecycle{}).PostStart
+}
+
+func (m Member) preStop() *v1.LifecycleHandler {
+	return ptr.Deref(m.Lifecycle, v1.Lifecycle{}).PreStop
+}
+
+// stopSignal is zero for a name that this host does not know.
+func (m Member) stopSignal() syscall.Signal {
+	return unix.SignalNum(string(ptr.Deref(ptr.Deref(m.Lifecycle, v1.Lifecycle{}).StopSignal, v1.SIGTERM)))
+}
+
+func gracePeriod(pod *v1.Pod) time.Duration {
+	return seconds(ptr.Deref(pod.Spec.TerminationGracePeriodSeconds, v1.DefaultTerminationGracePeriodSeconds))
+}
+
+// seconds saturates at a century, where the API's 64 bits would overflow a Duration.
+func seconds(n int64) time.Duration {
+	const century = 100 * 365 * 24 * 60 * 60
+	return time.Duration(min(n, century)) * time.Second
+}
+
+// describe names a pod as the kubelet's messages do.
+func describe(pod *v1.Pod) string {
+	return fmt.Sprintf("%s_%s(%s)", pod.Name, pod.Namespace, pod.UID)
+}

@@ -1,0 +1,151 @@
+package supervisor
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	stats "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
+
+	"github.com/vkubelet/vkubelet/provider/crilog"
+	"github.com/vkubelet/vkubelet/provider/hostinfo"
+)
+
+// liveRun is a running container, copied out from under its pod's lock.
+type liveRun struct {
+	Container
+	startedAt time.Time
+	logPath   string
+}
+
+func (p *pod) liveRuns() []liveRun {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	var runs []liveRun
+	for _, m := range Members(p.Pod) {
+		if current := p.current(m.Name); current.alive() {
+			runs = append(runs, liveRun{p.container(m, current), current.StartedAt, p.logPath(p.Pod, m.Name, current.Attempt)})
+		}
+	}
+	return runs
+}
+
+// Stats implements provider.StatsReader.
+func (s *Supervisor) Stats(ctx context.Context) (*stats.Summary, error) {
+	var pods [][]liveRun
+	var containers []Container
+	for _, p := range s.all() {
+		runs := p.liveRuns()
+		pods = append(pods, runs)
+		for _, r := range runs {
+			containers = append(containers, r.Container)
+		}
+	}
+
+	s.meter.Lock()
+	defer s.meter.Unlock()
+	usage, err := s.runtime.Usage(ctx, containers)
+	if err != nil {
+		return nil, err
+	}
+	node, err := hostinfo.Stats(ctx, s.stateDir)
+	if err != nil {
+		return nil, err
+	}
+	s.meter.begin(time.Now())
+	node.CPU = s.meter.cpu("", node.StartTime.Time, *node.CPU.UsageCoreNanoSeconds)
+	summary := &stats.Summary{Node: node}
+	for _, runs := range pods {
+		if pod, running := s.podStats(runs, usage); running {
+			summary.Pods = append(summary.Pods, pod)
+		}
+	}
+	return summary, nil
+}
+
+func (s *Supervisor) podStats(runs []liveRun, usage map[string]Usage) (stats.PodStats, bool) {
+	var pod stats.PodStats
+	var total Usage
+	var nanoCores uint64
+	now := metav1.NewTime(s.meter.now)
+	for _, r := range runs {
+		used, running := usage[r.ID]
+		if !running {
+			continue
+		}
+		container := stats.ContainerStats{
+			Name:      r.Spec.Name,
+			StartTime: metav1.NewTime(r.startedAt),
+			CPU:       s.meter.cpu(r.ID, r.startedAt, used.CPUNanoseconds),
+			Memory:    memoryStats(now, used),
+		}
+		if limit := uint64(r.Spec.Resources.Limits.Memory().Value()); limit > 0 {
+			container.Memory.AvailableBytes = new(limit - min(limit, used.WorkingSetBytes))
+		}
+		if size, err := crilog.Size(r.logPath); err == nil {
+			container.Logs = &stats.FsStats{Time: now, UsedBytes: new(uint64(size))}
+		}
+		pod.PodRef = stats.PodReference{Namespace: r.Pod.Namespace, Name: r.Pod.Name, UID: string(r.Pod.UID)}
+		if r.Pod.Status.StartTime != nil {
+			pod.StartTime = *r.Pod.Status.StartTime
+		} else if pod.StartTime.IsZero() {
+			pod.StartTime = container.StartTime
+		}
+		pod.Containers = append(pod.Containers, container)
+		nanoCores += *container.CPU.UsageNanoCores
+		total.CPUNanoseconds += *container.CPU.UsageCoreNanoSeconds
+		total.MemoryBytes += used.MemoryBytes
+		total.WorkingSetBytes += used.WorkingSetBytes
+		total.RSSBytes += used.RSSBytes
+		total.Processes += used.Processes
+	}
+	pod.CPU = &stats.CPUStats{Time: now, UsageNanoCores: &nanoCores, UsageCoreNanoSeconds: &total.CPUNanoseconds}
+	pod.Memory = memoryStats(now, total)
+	pod.ProcessStats = &stats.ProcessStats{ProcessCount: &total.Processes}
+	return pod, len(pod.Containers) > 0
+}
+
+func memoryStats(now metav1.Time, used Usage) *stats.MemoryStats {
+	return &stats.MemoryStats{
+		Time: now, UsageBytes: &used.MemoryBytes, WorkingSetBytes: &used.WorkingSetBytes, RSSBytes: &used.RSSBytes,
+	}
+}
+
+// shortestWindow keeps two readers in quick succession from turning the clock
+// ticks in which CPU time is counted into a wild rate.
+const shortestWindow = time.Second
+
+// meter turns CPU counters into rates since the reading before. It measures only
+// when asked, so an idle node pays nothing for it.
+type meter struct {
+	sync.Mutex
+	now         time.Time
+	last, taken map[string]reading
+}
+
+type reading struct {
+	// since and base are the start of the window that the next rate covers.
+	since              time.Time
+	base, total, cores uint64
+}
+
+// begin starts a round of readings, and forgets what the last round did not read.
+func (m *meter) begin(now time.Time) {
+	m.now, m.last, m.taken = now, m.taken, map[string]reading{}
+}
+
+func (m *meter) cpu(id string, startedAt time.Time, nanoseconds uint64) *stats.CPUStats {
+	r, known := m.last[id]
+	if !known {
+		r.since = startedAt
+	}
+	// A sum over processes dips when one ends unreaped; a counter must not.
+	r.total = max(r.total, nanoseconds)
+	if window := m.now.Sub(r.since); !known || window >= shortestWindow {
+		r.cores = uint64(float64(r.total-r.base) / max(window, shortestWindow).Seconds())
+		r.since, r.base = m.now, r.total
+	}
+	m.taken[id] = r
+	return &stats.CPUStats{Time: metav1.NewTime(m.now), UsageNanoCores: &r.cores, UsageCoreNanoSeconds: &r.total}
+}

@@ -1,0 +1,265 @@
+// Package supervisor gives pods the kubelet's behaviour on top of a Runtime: init
+// containers and sidecars, restarts, probes, hooks and graceful ends.
+//
+// Its core is plan, a pure function of a record kept on disk. Slow work runs as
+// jobs whose results change the record. The keeper holds the processes.
+package supervisor
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"sync"
+	"syscall"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/crilog"
+	"github.com/vkubelet/vkubelet/provider/keeper"
+)
+
+// Options are the operator's settings.
+type Options struct {
+	Logs crilog.Limits
+	// MaxBackOff caps CrashLoopBackOff.
+	MaxBackOff time.Duration
+}
+
+// Supervisor is a provider.Provider with every optional interface.
+type Supervisor struct {
+	runtime  Runtime
+	options  Options
+	observer provider.Observer
+	log      *slog.Logger
+	keeper   *keeper.Client
+	store    store
+	stateDir string
+	bootID   string
+	meter    meter
+
+	// life ends when Run does, and with it every job and probe.
+	life context.Context
+	end  context.CancelFunc
+
+	// podsMu is taken after a pod's lock, never before.
+	podsMu   sync.Mutex
+	pods     map[types.UID]*pod
+	inFlight sync.WaitGroup
+}
+
+// Open reads the records of the pods that an earlier agent ran.
+func Open(ctx context.Context, host provider.Host, runtime Runtime, options Options) (*Supervisor, error) {
+	s := &Supervisor{
+		runtime:  runtime,
+		options:  options,
+		observer: host.Observer,
+		log:      host.Log,
+		store:    store(filepath.Join(host.StateDir, "pods")),
+		stateDir: host.StateDir,
+		pods:     map[types.UID]*pod{},
+	}
+	records, err := s.store.load()
+	if err != nil {
+		return nil, err
+	}
+	if s.bootID, err = keeper.BootID(); err != nil {
+		return nil, err
+	}
+	if s.keeper, err = keeper.Open(keeper.Config{StateDir: host.StateDir, Log: host.Log, Changed: s.runChanged}); err != nil {
+		return nil, err
+	}
+	for _, r := range records {
+		p := s.newPod(r)
+		if err := p.observe(); err != nil {
+			return nil, fmt.Errorf("pod %s: %w", describe(r.Pod), err)
+		}
+		p.noticeLostSandbox()
+		s.pods[r.Pod.UID] = p
+	}
+	if err := s.dropRuns(ctx, func(uid types.UID) bool { return s.pods[uid] == nil }); err != nil {
+		return nil, fmt.Errorf("removing containers that have no pod record: %w", err)
+	}
+	s.life, s.end = context.WithCancel(context.WithoutCancel(ctx))
+	return s, nil
+}
+
+func (s *Supervisor) runChanged(id string) {
+	if id != "" {
+		s.observer.PodChanged(podOfRun(id))
+		return
+	}
+	for _, uid := range s.uids() {
+		s.observer.PodChanged(uid)
+	}
+}
+
+// Run keeps a keeper alive until ctx ends.
+func (s *Supervisor) Run(ctx context.Context) error {
+	err := s.keeper.Run(ctx)
+	s.podsMu.Lock()
+	s.end()
+	s.podsMu.Unlock()
+	s.inFlight.Wait()
+	for _, p := range s.all() {
+		p.mu.Lock()
+		p.wakeAt(time.Time{})
+		if err := p.save(); err != nil {
+			p.log.Error("the pod's record is out of date on disk", "error", err)
+		}
+		p.mu.Unlock()
+	}
+	return err
+}
+
+// background runs f in a goroutine that Run waits for, unless Run has ended.
+func (s *Supervisor) background(f func()) {
+	s.podsMu.Lock()
+	defer s.podsMu.Unlock()
+	if s.life.Err() == nil {
+		s.inFlight.Go(f)
+	}
+}
+
+func (s *Supervisor) find(uid types.UID) *pod {
+	s.podsMu.Lock()
+	defer s.podsMu.Unlock()
+	return s.pods[uid]
+}
+
+func (s *Supervisor) all() []*pod {
+	s.podsMu.Lock()
+	defer s.podsMu.Unlock()
+	return slices.Collect(maps.Values(s.pods))
+}
+
+func (s *Supervisor) uids() []types.UID {
+	s.podsMu.Lock()
+	defer s.podsMu.Unlock()
+	return slices.Collect(maps.Keys(s.pods))
+}
+
+// Node is the runtime's.
+func (s *Supervisor) Node(ctx context.Context) (provider.NodeInfo, error) { return s.runtime.Node(ctx) }
+
+// List returns the pods that have a record.
+func (s *Supervisor) List(context.Context) ([]types.UID, error) { return s.uids(), nil }
+
+// Sync implements provider.Provider.
+func (s *Supervisor) Sync(_ context.Context, spec *v1.Pod, in provider.Inputs) (provider.Status, error) {
+	p, err := s.findOrAdd(spec)
+	if err != nil {
+		return provider.Status{}, err
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.Pod, p.inputs = spec, in
+	p.retryMountIfChanged()
+	return p.step()
+}
+
+// findOrAdd saves a new pod's record before anything is made for it, so that a
+// crash leaves nothing that List does not know.
+func (s *Supervisor) findOrAdd(spec *v1.Pod) (*pod, error) {
+	if p := s.find(spec.UID); p != nil {
+		return p, nil
+	}
+	r := newRecord(spec)
+	r.Sandbox.BootID = s.bootID
+	if err := s.store.save(r); err != nil {
+		return nil, err
+	}
+	p := s.newPod(r)
+	s.podsMu.Lock()
+	defer s.podsMu.Unlock()
+	s.pods[spec.UID] = p
+	return p, nil
+}
+
+// Stop implements provider.Provider.
+func (s *Supervisor) Stop(_ context.Context, spec *v1.Pod, by time.Time) (provider.Status, error) {
+	p := s.find(spec.UID)
+	if p == nil {
+		return provider.Status{Phase: v1.PodFailed}, nil
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if by.IsZero() {
+		by = time.Now()
+	}
+	beginEnd{by}.apply(p)
+	return p.step()
+}
+
+// Remove implements provider.Provider.
+func (s *Supervisor) Remove(ctx context.Context, uid types.UID) error {
+	p := s.find(uid)
+	if p == nil {
+		return nil
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if !p.Finished {
+		return fmt.Errorf("pod %s has not finished", describe(p.Pod))
+	}
+	if err := s.dropRuns(ctx, func(owner types.UID) bool { return owner == uid }); err != nil {
+		return err
+	}
+	if err := os.RemoveAll(s.runtime.LogDir(p.Pod)); err != nil {
+		return err
+	}
+	if err := s.store.remove(uid); err != nil {
+		return err
+	}
+	p.unsaved = false
+	p.wakeAt(time.Time{})
+	s.podsMu.Lock()
+	defer s.podsMu.Unlock()
+	delete(s.pods, uid)
+	return nil
+}
+
+// dropRuns makes the keeper forget the chosen pods' runs. One is alive only if no
+// record tells of it, and then nothing else would ever end it.
+func (s *Supervisor) dropRuns(ctx context.Context, chosen func(types.UID) bool) error {
+	ids, err := s.keeper.List()
+	if err != nil {
+		return err
+	}
+	for _, id := range ids {
+		if !chosen(podOfRun(id)) {
+			continue
+		}
+		if err := s.killRun(ctx, id); err != nil {
+			return err
+		}
+		if err := s.keeper.Remove(ctx, id); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (s *Supervisor) killRun(ctx context.Context, id string) error {
+	if state, err := s.keeper.State(id); err != nil || state.Phase != keeper.Running {
+		return err
+	}
+	s.log.Warn("killing a container that no pod record tells of", "container", id)
+	if err := s.keeper.Signal(ctx, id, syscall.SIGKILL); err != nil {
+		return err
+	}
+	// An attach returns when its task has ended.
+	ctx, cancel := context.WithTimeout(ctx, launchTimeout)
+	defer cancel()
+	err := s.keeper.Attach(ctx, id, provider.Streams{})
+	if state, _ := s.keeper.State(id); state.Phase != keeper.Running {
+		return nil
+	}
+	return err
+}
