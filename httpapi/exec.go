@@ -63,8 +63,10 @@ func (k *kubelet) serveCommand(w http.ResponseWriter, r *http.Request, q *query,
 	if err != nil {
 		return err
 	}
-	session := &commandSession{container: container, opts: opts, run: run, stopping: k.stopping}
-	return k.upgraded(w, r, func(w http.ResponseWriter, r *http.Request) { serve(w, r, session) })
+	return k.upgraded(w, r, func(w *hijacker, r *http.Request) {
+		hangUp := func() { w.conn.abort() }
+		serve(w, r, &commandSession{container: container, opts: opts, run: run, stopping: k.stopping, hangUp: hangUp})
+	})
 }
 
 func streamOptions(q *query) (remotecommand.Options, error) {
@@ -107,6 +109,7 @@ type commandSession struct {
 	opts      remotecommand.Options
 	run       commandFunc
 	stopping  context.Context
+	hangUp    func()
 }
 
 func (s *commandSession) ExecInContainer(ctx context.Context, _, _, _ string, _ []string, stdin io.Reader, stdout, stderr io.WriteCloser, tty bool, resize <-chan remotecommand.TerminalSize, _ time.Duration) error {
@@ -135,7 +138,10 @@ func (s *commandSession) AttachContainer(ctx context.Context, _, _, _ string, st
 	case s.stopping.Err() != nil:
 		return errShuttingDown
 	case ctx.Err() != nil:
-		return nil // the connection is closed, and the library would log an error
+		// The library would log an error, and a client that left is none. Hanging up
+		// keeps it from reporting success instead.
+		s.hangUp()
+		return nil
 	}
 	return err
 }

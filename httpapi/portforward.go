@@ -29,7 +29,7 @@ func (k *kubelet) portForward(w http.ResponseWriter, r *http.Request) error {
 	if err != nil {
 		return err
 	}
-	return k.upgraded(w, r, func(w http.ResponseWriter, r *http.Request) {
+	return k.upgraded(w, r, func(w *hijacker, r *http.Request) {
 		f := forwarder{session: r.Context(), dialer: dialer}
 		portforward.ServePortForward(w, r, f, pod.Name, string(pod.UID), opts, streamIdleTimeout, streamCreationTimeout, portforward.SupportedProtocols)
 	})

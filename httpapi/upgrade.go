@@ -2,6 +2,7 @@ package httpapi
 
 import (
 	"bufio"
+	"bytes"
 	"context"
 	"crypto/tls"
 	"fmt"
@@ -20,11 +21,15 @@ const (
 	streamCreationTimeout = 30 * time.Second
 	// lingerTimeout is how long a client has to read the end of a finished stream.
 	lingerTimeout = time.Minute
+	// readAhead is in chunks. It lets a client's departure be seen behind some input
+	// that nothing reads.
+	readAhead = 64
+	chunkSize = 16 << 10
 )
 
 // upgraded runs a SPDY or WebSocket handler, with a request whose context ends
 // when the connection does.
-func (k *kubelet) upgraded(w http.ResponseWriter, r *http.Request, serve http.HandlerFunc) error {
+func (k *kubelet) upgraded(w http.ResponseWriter, r *http.Request, serve func(*hijacker, *http.Request)) error {
 	if !httpstream.IsUpgradeRequest(r) {
 		return refusef(http.StatusBadRequest, "Upgrade request required: use SPDY or WebSocket")
 	}
@@ -52,18 +57,15 @@ func (h *hijacker) Hijack() (net.Conn, *bufio.ReadWriter, error) {
 	if err != nil {
 		return nil, nil, fmt.Errorf("upgrading the connection: %w", err)
 	}
-	incoming, feed := io.Pipe()
-	c := &upgradedConn{Conn: conn.(*tls.Conn), incoming: incoming, cancel: h.cancel, gone: make(chan struct{})}
+	c := &upgradedConn{
+		Conn: conn.(*tls.Conn), cancel: h.cancel,
+		incoming: make(chan []byte, readAhead), finished: make(chan struct{}), gone: make(chan struct{}),
+	}
 	h.conn = c
 	release := context.AfterFunc(h.stopped, c.abort)
 	go func() {
-		defer close(c.gone)
 		defer release()
-		_, _ = io.Copy(feed, buffered.Reader)
-		c.cancel()
-		_ = feed.Close()
-		_, _ = io.Copy(io.Discard, buffered.Reader)
-		c.abort()
+		c.receive(buffered.Reader)
 	}()
 	return c, bufio.NewReadWriter(bufio.NewReader(c), bufio.NewWriter(c)), nil
 }
@@ -74,15 +76,50 @@ func (h *hijacker) Hijack() (net.Conn, *bufio.ReadWriter, error) {
 // had yet to deliver is lost.
 type upgradedConn struct {
 	*tls.Conn
-	incoming *io.PipeReader
 	cancel   context.CancelFunc
-	gone     chan struct{}
+	incoming chan []byte
+	unread   []byte
+	// finished is closed when the handler is done, and gone when the client is.
+	finished, gone chan struct{}
 
 	closeOnce sync.Once
 	linger    *time.Timer
 }
 
-func (c *upgradedConn) Read(p []byte) (int, error) { return c.incoming.Read(p) }
+func (c *upgradedConn) receive(from io.Reader) {
+	defer close(c.gone)
+	defer close(c.incoming)
+	defer c.abort()
+	defer c.cancel()
+	chunk := make([]byte, chunkSize)
+	for {
+		n, err := from.Read(chunk)
+		if n > 0 {
+			select {
+			case c.incoming <- bytes.Clone(chunk[:n]):
+			case <-c.finished:
+			}
+		}
+		if err != nil {
+			return
+		}
+	}
+}
+
+func (c *upgradedConn) Read(p []byte) (int, error) {
+	if len(c.unread) == 0 {
+		select {
+		case c.unread = <-c.incoming:
+		case <-c.finished:
+		}
+		if len(c.unread) == 0 {
+			return 0, io.EOF
+		}
+	}
+	n := copy(p, c.unread)
+	c.unread = c.unread[n:]
+	return n, nil
+}
 
 // Close ends our direction, and leaves the client lingerTimeout to end the other.
 func (c *upgradedConn) Close() error {
@@ -100,7 +137,7 @@ func (c *upgradedConn) abort() {
 
 func (c *upgradedConn) finish() {
 	_ = c.Close()
-	_ = c.incoming.Close()
+	close(c.finished)
 	<-c.gone
 	c.linger.Stop()
 }
