@@ -19,8 +19,11 @@ import (
 
 	"github.com/vkubelet/vkubelet/agent"
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/crilog"
 	"github.com/vkubelet/vkubelet/provider/keeper"
 	"github.com/vkubelet/vkubelet/provider/mock"
+	"github.com/vkubelet/vkubelet/provider/process"
+	"github.com/vkubelet/vkubelet/provider/supervisor"
 	"github.com/vkubelet/vkubelet/telemetry"
 )
 
@@ -43,8 +46,22 @@ type providerKind struct {
 
 func providerKinds() []providerKind {
 	return []providerKind{
+		{agent.Process, "runs each container's command as a process on this host; needs no root", openProcess},
 		{agent.Mock, "runs nothing and reports each pod's lifecycle, for tests of the control plane", func(*agent.Config) provider.Open { return mock.Open }},
 	}
+}
+
+func openProcess(config *agent.Config) provider.Open {
+	return process.Opener(process.Options{
+		FirstUID:       config.ProcessUIDs.First,
+		LastUID:        config.ProcessUIDs.Last,
+		AllowRunAsUser: config.ProcessAllowRunAsUser,
+		Path:           string(config.ProcessPath),
+		Supervisor: supervisor.Options{
+			Logs:       crilog.Limits{MaxSize: int64(config.PodLogMaxSize), MaxFiles: config.PodLogMaxFiles},
+			MaxBackOff: config.MaxRestartBackOff,
+		},
+	})
 }
 
 func main() {

@@ -6,6 +6,7 @@ import (
 	"context"
 	"io"
 	"log/slog"
+	"strconv"
 
 	"k8s.io/klog/v2"
 )
@@ -35,6 +36,10 @@ func NewLogger(w io.Writer, opts LogOptions) *slog.Logger {
 func RouteLibraries(log *slog.Logger) {
 	slog.SetDefault(log)
 	klog.SetSlogLogger(libraryLogger(log))
+	if log.Enabled(context.Background(), clientTraceLevel) {
+		// client-go asks klog's own verbosity whether to log requests at all.
+		_ = new(klog.Level).Set(strconv.Itoa(-int(clientTraceLevel))) // any number is accepted
+	}
 }
 
 func libraryLogger(log *slog.Logger) *slog.Logger {

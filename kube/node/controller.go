@@ -60,7 +60,10 @@ type Controller struct {
 	wake chan struct{}
 	// infoStale asks for another call of the provider.
 	infoStale atomic.Bool
-	view      atomic.Pointer[v1.Node]
+	// cutOff is set from a failed heartbeat until the Node has been read again. The
+	// node controller may have marked it meanwhile, and the watch is slow to return.
+	cutOff atomic.Bool
+	view   atomic.Pointer[v1.Node]
 
 	mu          sync.Mutex
 	description description
@@ -106,6 +109,8 @@ func (c *Controller) ReachesClusterIPs() bool {
 func (c *Controller) CheckReady() error {
 	_, node := c.snapshot()
 	switch ready := findCondition(node, v1.NodeReady); {
+	case c.cutOff.Load():
+		return errors.New("heartbeats do not reach the API server")
 	case ready == nil:
 		return errors.New("the Node is not registered")
 	case ready.Status != v1.ConditionTrue:
@@ -135,7 +140,7 @@ func (c *Controller) Run(ctx context.Context) error {
 	defer lease.stop()
 	for {
 		if c.opts.Lease {
-			lease.follow(ctx, c.opts, c.uid)
+			lease.follow(ctx, c.opts, c.uid, c.heartbeatFailed)
 		}
 		if !sleep(ctx, writeGap) {
 			return nil
@@ -162,6 +167,11 @@ func (c *Controller) Run(ctx context.Context) error {
 			return err
 		}
 	}
+}
+
+func (c *Controller) heartbeatFailed() {
+	c.cutOff.Store(true)
+	c.poke()
 }
 
 func (c *Controller) readProvider(ctx context.Context) error {

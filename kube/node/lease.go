@@ -22,7 +22,7 @@ type leaseRunner struct {
 
 // follow starts afresh when the Node was registered anew, so that the Lease has
 // its new owner at once rather than being collected with the old one.
-func (r *leaseRunner) follow(ctx context.Context, opts Options, owner types.UID) {
+func (r *leaseRunner) follow(ctx context.Context, opts Options, owner types.UID, failed func()) {
 	if owner == r.owner {
 		return
 	}
@@ -36,7 +36,7 @@ func (r *leaseRunner) follow(ctx context.Context, opts Options, owner types.UID)
 		return nil
 	}
 	controller := lease.NewController(clock.RealClock{}, opts.Client, opts.Name, int32(leaseDuration/time.Second),
-		nil, heartbeatPeriod, opts.Name, v1.NamespaceNodeLease, setOwner)
+		failed, heartbeatPeriod, opts.Name, v1.NamespaceNodeLease, setOwner)
 	r.running.Go(func() { controller.Run(ctx) })
 }
 

@@ -26,7 +26,14 @@ var errTakenOver = errors.New("this agent no longer serves the Node and stops, l
 // watch's copy, and asks the server only when that may be out of date.
 func (c *Controller) reconcile(ctx context.Context) error {
 	d, node := c.snapshot()
-	err := c.write(ctx, d, node)
+	var err error
+	if c.cutOff.Load() {
+		if node, err = c.get(ctx); err != nil {
+			return err
+		}
+		c.cutOff.Store(false)
+	}
+	err = c.write(ctx, d, node)
 	for try := 0; try < staleTries && (isStale(err) || try == 0 && errors.Is(err, errTakenOver)); try++ {
 		if node, err = c.get(ctx); err == nil {
 			err = c.write(ctx, d, node)
@@ -34,6 +41,9 @@ func (c *Controller) reconcile(ctx context.Context) error {
 	}
 	if errors.Is(err, errTakenOver) {
 		return kube.Final(err)
+	}
+	if err != nil {
+		c.cutOff.Store(true)
 	}
 	return err
 }

@@ -1,0 +1,125 @@
+package main
+
+import (
+	"go/ast"
+	"go/parser"
+	"go/token"
+	"io/fs"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"testing"
+)
+
+const module = "github.com/vkubelet/vkubelet"
+
+type sourceFile struct {
+	path string
+	*ast.File
+}
+
+// productFiles parses the binary's sources, for every operating system.
+func productFiles(t *testing.T) []sourceFile {
+	t.Helper()
+	var files []sourceFile
+	err := filepath.WalkDir(".", func(path string, entry fs.DirEntry, err error) error {
+		switch {
+		case err != nil:
+			return err
+		case entry.IsDir() && path != "." && (path == "e2e" || entry.Name() == "testdata" || entry.Name()[0] == '.'):
+			return filepath.SkipDir
+		case !strings.HasSuffix(path, ".go") || strings.HasSuffix(path, "_test.go"):
+			return nil
+		}
+		file, err := parser.ParseFile(token.NewFileSet(), path, nil, parser.SkipObjectResolution)
+		files = append(files, sourceFile{path, file})
+		return err
+	})
+	if err != nil || len(files) == 0 {
+		t.Fatalf("found %d files: %v", len(files), err)
+	}
+	return files
+}
+
+func under(path, root string) bool { return path == root || strings.HasPrefix(path, root+"/") }
+
+func TestImportsFollowTheLayers(t *testing.T) {
+	rules := map[string]struct {
+		// may lists our packages; one that ends in "/..." includes those under it.
+		may []string
+		why string
+	}{
+		"agent":     {[]string{"kube/...", "httpapi/...", "provider"}, "main picks the provider and sets up telemetry"},
+		"kube":      {[]string{"provider"}, "it talks to the API server, and knows providers by their types alone"},
+		"httpapi":   {[]string{"provider"}, "pod look-up and authentication are handed in"},
+		"provider":  {nil, "a provider must not depend on the agent or reach its API client"},
+		"telemetry": {nil, "other packages use the slog and OpenTelemetry APIs, so it needs none of them"},
+	}
+	for _, file := range productFiles(t) {
+		layer, _, nested := strings.Cut(file.path, "/")
+		if !nested {
+			continue
+		}
+		rule, known := rules[layer]
+		if !known {
+			t.Errorf("%s: the product's code is main.go and five packages, and %s is not one", file.path, layer)
+			continue
+		}
+		for _, spec := range file.Imports {
+			path, _ := strconv.Unquote(spec.Path.Value)
+			ours, isOurs := strings.CutPrefix(path, module+"/")
+			allowed := slices.ContainsFunc(rule.may, func(pattern string) bool {
+				root, recursive := strings.CutSuffix(pattern, "/...")
+				return ours == root || recursive && under(ours, root)
+			})
+			if isOurs && !under(ours, layer) && !allowed {
+				t.Errorf("%s imports %s: %s", file.path, ours, rule.why)
+			}
+			if layer == "provider" && under(path, "k8s.io/client-go/kubernetes") {
+				t.Errorf("%s imports %s: the agent makes every call to the API server", file.path, path)
+			}
+		}
+	}
+}
+
+func TestBinaryLinksNoOtherKubelet(t *testing.T) {
+	out, err := exec.Command("go", "list", "-deps", ".").Output()
+	if err != nil || !strings.Contains(string(out), "k8s.io/client-go/") {
+		t.Fatalf("go list gave no dependencies: %v", err)
+	}
+	for path := range strings.FieldsSeq(string(out)) {
+		if under(path, "k8s.io/kubernetes") || strings.Contains(path, "virtual-kubelet") {
+			t.Errorf("the binary links %s: it is meant to be small, and its behaviour its own", path)
+		}
+	}
+}
+
+func TestNothingRegistersItself(t *testing.T) {
+	for _, file := range productFiles(t) {
+		for _, decl := range file.Decls {
+			if fn, ok := decl.(*ast.FuncDecl); ok && fn.Recv == nil && fn.Name.Name == "init" {
+				t.Errorf("%s has an init function: it would run in every keeper, and hide what main wires together", file.path)
+			}
+		}
+	}
+}
+
+func TestOnlyMainReadsTheEnvironment(t *testing.T) {
+	readers := []string{"Getenv", "LookupEnv", "Environ", "ExpandEnv"}
+	for _, file := range productFiles(t) {
+		if file.path == "main.go" {
+			continue
+		}
+		for node := range ast.Preorder(file.File) {
+			selector, ok := node.(*ast.SelectorExpr)
+			if !ok || !slices.Contains(readers, selector.Sel.Name) {
+				continue
+			}
+			if pkg, ok := selector.X.(*ast.Ident); ok && slices.Contains([]string{"os", "syscall", "unix"}, pkg.Name) {
+				t.Errorf("%s uses %s.%s: every setting goes through agent.Config, where it is checked and documented", file.path, pkg.Name, selector.Sel.Name)
+			}
+		}
+	}
+}

@@ -1,0 +1,75 @@
+package kube
+
+import (
+	"context"
+	"errors"
+	"io"
+	"log/slog"
+	"net/http"
+	"net/http/httptest"
+	"strings"
+	"sync/atomic"
+	"testing"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/client-go/rest"
+)
+
+func clientOf(t *testing.T, handler http.HandlerFunc) *Client {
+	t.Helper()
+	server := httptest.NewServer(handler)
+	t.Cleanup(server.Close)
+	client, err := NewClient(&Credentials{config: &rest.Config{Host: server.URL}}, ClientOptions{Version: "test", QPS: 100, Burst: 100})
+	if err != nil {
+		t.Fatal(err)
+	}
+	return client
+}
+
+func TestLateServerIsWaitedFor(t *testing.T) {
+	var requests atomic.Int32
+	client := clientOf(t, func(w http.ResponseWriter, r *http.Request) {
+		switch {
+		case requests.Add(1) <= 2:
+			w.WriteHeader(http.StatusServiceUnavailable)
+		case r.URL.Path == "/version":
+			_, _ = io.WriteString(w, `{"gitVersion":"v1.30.2+k3s1"}`)
+		default:
+			w.WriteHeader(http.StatusNotFound)
+		}
+	})
+	var log strings.Builder
+	server, err := client.WaitForServer(t.Context(), "edge", slog.New(slog.NewTextHandler(&log, nil)))
+	if err != nil || server.Version.String() != "1.30.2+k3s1" || !server.LocalIP.IsLoopback() {
+		t.Fatalf("got %+v, %v", server, err)
+	}
+	if strings.Count(log.String(), "reason=") != 1 || !strings.Contains(log.String(), "waiting for the API server at "+client.URL.String()) {
+		t.Errorf("want one line that says what is waited for and why:\n%s", &log)
+	}
+}
+
+func TestEndedWaitGivesTheLastReason(t *testing.T) {
+	ctx, cancel := context.WithCancelCause(t.Context())
+	defer cancel(nil)
+	errLate := errors.New("too late")
+	var requests atomic.Int32
+	client := clientOf(t, func(w http.ResponseWriter, _ *http.Request) {
+		if requests.Add(1) == 2 {
+			cancel(errLate)
+		}
+		w.WriteHeader(http.StatusUnauthorized)
+	})
+	_, err := client.WaitForServer(ctx, "edge", slog.New(slog.DiscardHandler))
+	if !errors.Is(err, errLate) || !strings.Contains(err.Error(), "does not accept the agent's credentials") {
+		t.Errorf("got %v", err)
+	}
+}
+
+func TestEventFieldPath(t *testing.T) {
+	pod := &v1.Pod{Spec: v1.PodSpec{InitContainers: []v1.Container{{Name: "init"}}, Containers: []v1.Container{{Name: "app"}}}}
+	for container, want := range map[string]string{"": "", "init": "spec.initContainers{init}", "app": "spec.containers{app}"} {
+		if got := fieldPath(pod, container); got != want {
+			t.Errorf("%q: got %q, want %q", container, got, want)
+		}
+	}
+}

@@ -1,0 +1,23 @@
+package telemetry
+
+import (
+	"log/slog"
+	"strings"
+	"testing"
+
+	"k8s.io/klog/v2"
+)
+
+func TestLibraryDetailNeedsTrace(t *testing.T) {
+	defer klog.ClearLogger()
+	for level, want := range map[slog.Level]int{slog.LevelWarn: 0, slog.LevelDebug: 1, slog.LevelDebug - 4: 3} {
+		var out strings.Builder
+		klog.SetSlogLogger(libraryLogger(NewLogger(&out, LogOptions{Level: level, JSON: true})))
+		for _, verbosity := range []int{0, 4, 6, 7, 8} {
+			klog.Background().WithValues("k", "v").V(verbosity).Info("line")
+		}
+		if got := strings.Count(out.String(), `"msg":"line"`); got != want || strings.Contains(out.String(), "DEBUG-") {
+			t.Errorf("at level %v, want %d lines with plain levels:\n%s", level, want, &out)
+		}
+	}
+}
