@@ -140,11 +140,21 @@ func TestAttachWithATerminal(t *testing.T) {
 	})
 }
 
+// signal reports each write that holds something.
+type signal chan struct{}
+
+func (s signal) Write(p []byte) (int, error) {
+	if len(p) > 0 {
+		s <- struct{}{}
+	}
+	return len(p), nil
+}
+
 func TestExecEndsWithItsClientOrTheServer(t *testing.T) {
 	eachProtocol(t, func(t *testing.T, protocol string) {
-		started, cancelled, results := make(chan struct{}), make(chan struct{}, 1), make(chan error, 1)
-		n := startNode(t, backend{run: func(ctx context.Context, _ []string, _ provider.Streams) error {
-			started <- struct{}{}
+		started, cancelled, results := make(signal), make(chan struct{}, 1), make(chan error, 1)
+		n := startNode(t, backend{run: func(ctx context.Context, _ []string, s provider.Streams) error {
+			_, _ = io.WriteString(s.Stdout, "!")
 			<-ctx.Done()
 			cancelled <- struct{}{}
 			return nil
@@ -152,7 +162,7 @@ func TestExecEndsWithItsClientOrTheServer(t *testing.T) {
 		start := func(ctx context.Context) {
 			go func() {
 				results <- n.stream(ctx, protocol, "/exec/default/web/app?input=1&output=1&command=sleep",
-					remotecommand.StreamOptions{Stdin: strings.NewReader("never read"), Stdout: io.Discard})
+					remotecommand.StreamOptions{Stdin: strings.NewReader("never read"), Stdout: started})
 			}()
 			await(t, started)
 		}

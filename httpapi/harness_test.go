@@ -29,9 +29,10 @@ import (
 )
 
 func TestMain(m *testing.M) {
-	// The WebSocket client leaks these when it is cancelled while it sets up its streams.
-	const client = "k8s.io/client-go/tools/remotecommand."
-	goleak.VerifyTestMain(m, goleak.IgnoreAnyFunction(client+"(*stream).Read"), goleak.IgnoreAnyFunction(client+"(*streamProtocolV4).stream"))
+	// These belong to the clients, and end on timers of their own.
+	goleak.VerifyTestMain(m,
+		goleak.IgnoreTopFunction("k8s.io/client-go/tools/remotecommand.(*heartbeat).start"),
+		goleak.IgnoreTopFunction("github.com/moby/spdystream.(*Connection).shutdown"))
 }
 
 // backend has every optional interface, and does what the test says.
