@@ -16,7 +16,7 @@ import (
 // resources parses "cpu=1 memory=2Gi".
 func resources(text string) v1.ResourceList {
 	list := v1.ResourceList{}
-	for _, field := range strings.Fields(text) {
+	for field := range strings.FieldsSeq(text) {
 		name, amount, _ := strings.Cut(field, "=")
 		list[v1.ResourceName(name)] = resource.MustParse(amount)
 	}

@@ -14,8 +14,13 @@ const rejectedPrefix = "Pod was rejected: "
 
 // admit makes the pod active, refuses it, or leaves it parked.
 func (w work) admit() error {
+	// Sync refused this very spec. Another try would only take a share, for a
+	// moment, from a pod that can use it.
+	withdrawn := w.status != nil && w.held
+	if withdrawn && w.generation == w.pod.Generation {
+		return nil
+	}
 	node := w.c.opts.Node()
-	// A pod that has a status from us and is back here was refused, not adopted.
 	if w.status == nil && (w.held || hasStarted(w.pod)) {
 		w.held = true
 		w.c.ledger.Hold(w.pod)
@@ -81,7 +86,8 @@ func (w work) refuse(rejection *provider.Rejection) {
 	switch {
 	case admission.StaysPending(w.pod):
 		if w.stage == active && status.Phase != v1.PodRunning {
-			w.withdraw()
+			w.stage = unadmitted
+			w.release()
 			status.StartTime = w.pod.Status.StartTime
 		}
 		w.publish(&status, false)
@@ -94,14 +100,4 @@ func (w work) refuse(rejection *provider.Rejection) {
 		status.Phase, status.StartTime = v1.PodFailed, wholeSeconds(time.Now())
 		w.publish(&status, false)
 	}
-}
-
-// withdraw undoes an admission. It wakes no parked pod: two that the provider
-// refuses would wake each other for ever.
-func (w work) withdraw() {
-	w.stage = unadmitted
-	w.disarmDeadline()
-	w.c.opts.Inputs.Release(w.pod.UID)
-	w.c.ledger.Release(w.pod.UID)
-	w.park(true)
 }

@@ -39,7 +39,7 @@ type Options struct {
 	Namespace string
 	// Workers is the most provider calls made at once.
 	Workers int
-	// Resync is how often to look for orphans, and again at refused pods.
+	// Resync is how often to look for orphans, and again at pods that wait for admission.
 	Resync time.Duration
 	// Node returns the server's labels and taints with our allocatable and
 	// addresses; never nil.

@@ -159,7 +159,8 @@ func TestRejectionBySync(t *testing.T) {
 		r.want("b", "Pending Unsupported", daemon, "absent")
 		r.wantEvents("Unsupported", "Unsupported", "Unsupported")
 		r.setBackend(nil, false)
-		r.want("d", "Running", r.create("d"), "running")
+		r.update("b", func(pod *v1.Pod) { pod.Generation++ })
+		r.want("b", "Running", daemon, "running")
 	})
 }
 

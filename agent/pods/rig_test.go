@@ -252,9 +252,9 @@ func (r *rig) wantWrites(want int) {
 	}
 }
 
-func (r *rig) wantReady(name string, want v1.ConditionStatus) {
+func (r *rig) wantReady(pod *v1.Pod, want v1.ConditionStatus) {
 	r.Helper()
-	if got := conditionStatus(&r.pod(name).Status, v1.PodReady); got != want {
-		r.Fatalf("pod %s has Ready=%s, want %s", name, got, want)
+	if got := conditionStatus(&pod.Status, v1.PodReady); got != want {
+		r.Fatalf("pod %s has Ready=%s, want %s", pod.Name, got, want)
 	}
 }

@@ -23,7 +23,7 @@ func TestOrdinaryLifeTakesTwoWrites(t *testing.T) {
 		r.setBackend(nil, false)
 		r.controller.PodChanged(uid)
 		r.pass(0)
-		r.wantReady("a", v1.ConditionTrue)
+		r.wantReady(r.pod("a"), v1.ConditionTrue)
 		if s := r.pod("a").Status; s.StartTime == nil || s.HostIP != "10.0.0.1" || len(s.HostIPs) != 1 || s.PodIP != "10.1.0.1" ||
 			len(s.PodIPs) != 1 || s.QOSClass != v1.PodQOSBestEffort || s.ObservedGeneration != 1 {
 			r.Errorf("got %+v", s)
@@ -54,17 +54,17 @@ func TestSettlingIsHeldForOneSecondInAll(t *testing.T) {
 func TestOthersWritesAreKeptOrRepaired(t *testing.T) {
 	withRig(t, func(r *rig) {
 		r.create("a", func(pod *v1.Pod) { pod.Spec.ReadinessGates = []v1.PodReadinessGate{{ConditionType: "lb"}} })
-		r.wantReady("a", v1.ConditionFalse)
+		r.wantReady(r.pod("a"), v1.ConditionFalse)
 		r.update("a", func(pod *v1.Pod) {
 			pod.Status.Conditions = append(pod.Status.Conditions,
 				v1.PodCondition{Type: "lb", Status: v1.ConditionTrue}, v1.PodCondition{Type: v1.DisruptionTarget, Status: v1.ConditionTrue})
 		})
-		r.wantReady("a", v1.ConditionTrue)
+		r.wantReady(r.pod("a"), v1.ConditionTrue)
 		r.update("a", func(pod *v1.Pod) {
 			podsync.Condition(&pod.Status, v1.PodReady).Status = v1.ConditionFalse
 			pod.Status.PodIPs = []v1.PodIP{{IP: "10.9.9.9"}}
 		})
-		r.wantReady("a", v1.ConditionTrue)
+		r.wantReady(r.pod("a"), v1.ConditionTrue)
 		if s := r.pod("a").Status; conditionStatus(&s, v1.DisruptionTarget) != v1.ConditionTrue || len(s.PodIPs) != 1 ||
 			podsync.Condition(&s, v1.PodReady).Reason != "" {
 			r.Errorf("got %+v", s)
