@@ -64,6 +64,8 @@ type Controller struct {
 	// node controller may have marked it meanwhile, and the watch is slow to return.
 	cutOff atomic.Bool
 	view   atomic.Pointer[v1.Node]
+	// settled is the server's Node as the last reconcile left it.
+	settled atomic.Pointer[v1.Node]
 
 	mu          sync.Mutex
 	description description
@@ -107,8 +109,7 @@ func (c *Controller) ReachesClusterIPs() bool {
 
 // CheckReady returns nil if the API server was last seen to hold the Node as Ready.
 func (c *Controller) CheckReady() error {
-	_, node := c.snapshot()
-	switch ready := findCondition(node, v1.NodeReady); {
+	switch ready := findCondition(c.settled.Load(), v1.NodeReady); {
 	case c.cutOff.Load():
 		return errors.New("heartbeats do not reach the API server")
 	case ready == nil:

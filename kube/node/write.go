@@ -82,6 +82,7 @@ func (c *Controller) write(ctx context.Context, d description, server *v1.Node) 
 		c.uid = node.UID
 		c.opts.Log.Info("node registered", "existed", server != nil, "ip", d.IP.String(), "port", d.port)
 	}
+	c.settled.Store(node)
 	c.adviseOnTaint(node)
 	return nil
 }
