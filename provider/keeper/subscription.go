@@ -10,7 +10,7 @@ import (
 )
 
 // maxReconnectPause spaces the starts of a keeper that keeps failing.
-const maxReconnectPause = 5 * time.Second
+const maxReconnectPause = time.Second
 
 // Run reports changes until ctx ends, and starts a new keeper as soon as one
 // dies. It fails only if the running keeper speaks another protocol.
