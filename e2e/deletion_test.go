@@ -123,10 +123,10 @@ func TestPitfallPodIsCleanedFromEveryPhase(t *testing.T) {
 	crashing.Spec.RestartPolicy = v1.RestartPolicyAlways
 
 	pods := []*v1.Pod{
-		n.await(n.create(pending), "wait", waiting("main", "ContainerCreating")),
+		n.await(n.create(pending), "wait", waiting("ContainerCreating")),
 		n.await(n.create(initialising), "initialise", running("init")),
 		n.create(starting),
-		n.await(n.create(crashing), "back off", waiting("main", "CrashLoopBackOff")),
+		n.await(n.create(crashing), "back off", waiting("CrashLoopBackOff")),
 		n.await(n.create(n.pod("finished", "true")), "finish", finished),
 	}
 	pids := []int32{n.pid("init"), n.pid("hook")}

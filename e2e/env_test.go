@@ -138,10 +138,10 @@ func TestPitfallMissingConfigMapMakesThePodWaitNotFail(t *testing.T) {
 	mount(volume, "late", configMapVolume("late"))
 	env, volume = n.create(env), n.create(volume)
 
-	env = n.await(env, "wait", waiting("main", "CreateContainerConfigError"))
+	env = n.await(env, "wait", waiting("CreateContainerConfigError"))
 	contains(t, "the reason", statusOf(env, "main").State.Waiting.Message, `"late" not found`)
 	contains(t, "the event", n.awaitEvent(env, "Failed").Message, "late")
-	n.await(volume, "wait", waiting("main", "ContainerCreating"))
+	n.await(volume, "wait", waiting("ContainerCreating"))
 	contains(t, "the event", n.awaitEvent(volume, "FailedMount").Message, "late")
 
 	n.setConfigMap("late", map[string]string{"key": "at last"})

@@ -45,7 +45,7 @@ func (n *node) cleanUp() {
 func (n *node) drain() error {
 	n.proxy.restore()
 	if !n.process.Running() {
-		process, err := n.Start()
+		process, err := suite.agents.start(n.Agent)
 		if err != nil {
 			return err
 		}

@@ -47,7 +47,7 @@ func startNode(t *testing.T, env ...string) *node {
 // newNode prepares a node without starting its agent.
 func newNode(t *testing.T, env ...string) *node {
 	t.Helper()
-	number := suite.agents.Add(1)
+	number := suite.nodes.Add(1)
 	name := fmt.Sprintf("node-%d", number)
 	n := &node{
 		Agent: &agent.Agent{
@@ -97,7 +97,7 @@ func (n *node) actAs(user controlplane.User) {
 // launch runs the agent and waits for nothing.
 func (n *node) launch() {
 	n.t.Helper()
-	process, err := n.Start()
+	process, err := suite.agents.start(n.Agent)
 	check(n.t, err)
 	n.process = process
 }
@@ -111,18 +111,19 @@ func (n *node) start() {
 // awaitServing waits until this run of the agent, not an earlier one, is behind a Ready Node.
 func (n *node) awaitServing() {
 	n.t.Helper()
-	check(n.t, n.serving())
-}
-
-func (n *node) serving() error {
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	ctx, cancel := context.WithTimeout(n.t.Context(), patience)
 	defer cancel()
-	return n.process.Await(ctx, func(ctx context.Context) error {
+	check(n.t, n.process.Await(ctx, func(ctx context.Context) error {
 		if err := n.CheckReady(ctx, n.admin); err != nil {
 			return err
 		}
-		return n.admin.CoreV1().RESTClient().Get().Resource("nodes").Name(n.Name).SubResource("proxy", "healthz").Do(ctx).Error()
-	})
+		// Each run has a new port. The API server's node proxy serves no loopback address.
+		client, err := kubernetes.NewForConfig(n.as(controlplane.Admin()))
+		if err != nil {
+			return err
+		}
+		return client.CoreV1().RESTClient().Get().AbsPath("/healthz").Do(ctx).Error()
+	}))
 }
 
 // stop sends SIGTERM and expects a clean exit.
@@ -139,7 +140,7 @@ func (n *node) kill() { n.process.Kill() }
 func runToExit(t *testing.T, a *agent.Agent) (int, string) {
 	t.Helper()
 	before, _ := os.ReadFile(a.Log()) // Missing before the first run.
-	process, err := a.Start()
+	process, err := suite.agents.start(a)
 	check(t, err)
 	select {
 	case <-process.Done():

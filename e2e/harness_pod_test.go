@@ -247,9 +247,9 @@ func running(container string) func(*v1.Pod) bool {
 	return func(pod *v1.Pod) bool { return statusOf(pod, container).State.Running != nil }
 }
 
-func waiting(container, reason string) func(*v1.Pod) bool {
+func waiting(reason string) func(*v1.Pod) bool {
 	return func(pod *v1.Pod) bool {
-		state := statusOf(pod, container).State.Waiting
+		state := statusOf(pod, "main").State.Waiting
 		return state != nil && state.Reason == reason
 	}
 }

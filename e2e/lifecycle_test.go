@@ -46,7 +46,7 @@ func TestInitContainersRunInOrderBeforeTheRest(t *testing.T) {
 	pod = n.await(n.create(pod), "initialise", running("first"))
 	equal(t, "phase", pod.Status.Phase, v1.PodPending)
 	equal(t, "Initialized", podCondition(pod, v1.PodInitialized).Reason, "ContainersNotInitialized")
-	equal(t, "main waits", waiting("main", "PodInitializing")(pod), true)
+	equal(t, "main waits", waiting("PodInitializing")(pod), true)
 
 	n.release("go")
 	n.await(pod, "finish", finished)
@@ -114,7 +114,7 @@ func TestRestartPolicies(t *testing.T) {
 
 	equal(t, "Always: phase", n.await(always, "restart", restarted).Status.Phase, v1.PodRunning)
 
-	crashing = n.await(crashing, "back off", waiting("main", "CrashLoopBackOff"))
+	crashing = n.await(crashing, "back off", waiting("CrashLoopBackOff"))
 	equal(t, "last ending", ending(statusOf(crashing, "main").LastTerminationState), "Error 5")
 	contains(t, "the event", n.awaitEvent(crashing, "BackOff").Message, "Back-off restarting failed container main")
 	equal(t, "Never: runs", len(n.notes("never", 1)), 1)

@@ -70,11 +70,11 @@ func TestPitfallLogsFollowLosesNothingAcrossRotations(t *testing.T) {
 	n := startNode(t, "VKUBELET_POD_LOG_MAX_SIZE=64Ki", "VKUBELET_POD_LOG_MAX_FILES=3")
 	// Each batch is about a file's worth, and waits until the one before has arrived.
 	const batches, lines = 8, 1200
-	script := "echo line 0"
+	script := []string{"echo line 0"}
 	for batch := range batches {
-		script += fmt.Sprintf("; await batch-%d; %s", batch, count(batch*lines+1, (batch+1)*lines))
+		script = append(script, fmt.Sprint("await batch-", batch), count(batch*lines+1, (batch+1)*lines))
 	}
-	pod := n.run(n.pod("rotating", script))
+	pod := n.run(n.pod("rotating", strings.Join(script, "\n")))
 	cmd := n.command("logs", pod.Name, "--follow")
 	out := follow(t, cmd)
 	for batch := range batches {

@@ -7,10 +7,14 @@ package e2e
 import (
 	"cmp"
 	"context"
+	"errors"
+	"flag"
 	"fmt"
 	"os"
+	"os/signal"
 	"path/filepath"
 	"sync/atomic"
+	"syscall"
 	"testing"
 	"time"
 
@@ -20,7 +24,7 @@ import (
 )
 
 // patience bounds every wait. It is generous because it says nothing about speed.
-const patience = 2 * time.Minute
+var patience time.Duration
 
 // suite is set up once, by TestMain.
 var suite struct {
@@ -29,10 +33,13 @@ var suite struct {
 	tools    tools.Paths
 	cluster  *controlplane.ControlPlane
 	firstUID uint32
-	agents   atomic.Uint32
+	nodes    atomic.Uint32
+	agents   agents
 }
 
 func TestMain(m *testing.M) {
+	flag.DurationVar(&patience, "patience", 2*time.Minute, "how long any one wait may take")
+	flag.Parse()
 	if err := runSuite(m); err != nil {
 		fmt.Fprintln(os.Stderr, "e2e:", err)
 		os.Exit(1)
@@ -40,7 +47,8 @@ func TestMain(m *testing.M) {
 }
 
 func runSuite(m *testing.M) (err error) {
-	ctx := context.Background()
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	defer stop()
 	binary, err := os.ReadFile(cmp.Or(os.Getenv("E2E_VKUBELET"), "../vkubelet"))
 	if err != nil {
 		return fmt.Errorf("run `make build` first, or set E2E_VKUBELET: %w", err)
@@ -70,8 +78,25 @@ func runSuite(m *testing.M) (err error) {
 		return err
 	}
 	defer suite.cluster.Stop()
-	m.Run()
-	return nil
+
+	// An interrupt, or the panic of go test's time limit, would skip the tests' clean-ups.
+	if limit := flag.Lookup("test.timeout").Value.(flag.Getter).Get().(time.Duration); limit > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, limit-limit/10)
+		defer cancel()
+	}
+	done := make(chan int, 1)
+	go func() { done <- m.Run() }()
+	select {
+	case code := <-done:
+		if code != 0 {
+			return errors.New("tests failed")
+		}
+		return nil
+	case <-ctx.Done():
+		suite.agents.abandon()
+		return fmt.Errorf("cut short: %w", context.Cause(ctx))
+	}
 }
 
 // writeFile sets the mode whatever the umask.

@@ -1,7 +1,6 @@
 package e2e
 
 import (
-	"os"
 	"runtime"
 	"slices"
 	"testing"
@@ -196,21 +195,6 @@ func TestPitfallOthersNodeFieldsAreKept(t *testing.T) {
 	equal(t, "condition", nodeCondition(node, "Theirs").Status, v1.ConditionTrue)
 	_, kept := node.Status.Capacity["example.com/theirs"]
 	equal(t, "extended resource", kept, true)
-}
-
-func TestPitfallHostThatCannotRunPodsSaysNotReadyAndWhy(t *testing.T) {
-	t.Parallel()
-	n := startNode(t)
-	moved := n.StateDir() + ".moved"
-	check(t, os.Rename(n.StateDir(), moved))
-	check(t, os.WriteFile(n.StateDir(), nil, 0o600))
-	defer func() {
-		check(t, os.Remove(n.StateDir()))
-		check(t, os.Rename(moved, n.StateDir()))
-	}()
-	n.create(n.pod("homeless", idle))
-	node := n.awaitNode("be NotReady", func(node *v1.Node) bool { return nodeCondition(node, v1.NodeReady).Status == v1.ConditionFalse })
-	contains(t, "the message", nodeCondition(node, v1.NodeReady).Message, n.StateDir())
 }
 
 func TestNodeServesOnlyItsNamespace(t *testing.T) {

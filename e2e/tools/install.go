@@ -39,13 +39,13 @@ func (c cache) buildKubernetes(ctx context.Context, dir string) error {
 		"With micromamba on PATH it is a download of seconds instead.\n", kubernetesVersion, c.dir)
 	// Without these the programs call themselves v0.0.0.
 	parts := strings.Split(strings.TrimPrefix(kubernetesVersion, "v"), ".")
-	ldflags := "-s -w"
+	ldflags := []string{"-s -w"}
 	for _, pkg := range []string{"k8s.io/component-base/version", "k8s.io/client-go/pkg/version"} {
-		ldflags += fmt.Sprintf(" -X %[1]s.gitVersion=%[2]s -X %[1]s.gitMajor=%[3]s -X %[1]s.gitMinor=%[4]s",
-			pkg, kubernetesVersion, parts[0], parts[1])
+		ldflags = append(ldflags, fmt.Sprintf("-X %[1]s.gitVersion=%[2]s -X %[1]s.gitMajor=%[3]s -X %[1]s.gitMinor=%[4]s",
+			pkg, kubernetesVersion, parts[0], parts[1]))
 	}
 	bin := filepath.Join(dir, "bin")
-	if err := c.build(ctx, "kubernetes", "-ldflags", ldflags, "-o", bin+string(filepath.Separator)); err != nil {
+	if err := c.build(ctx, "kubernetes", "-ldflags", strings.Join(ldflags, " "), "-o", bin+string(filepath.Separator)); err != nil {
 		return err
 	}
 	return checkVersion(filepath.Join(bin, "kube-apiserver"), kubernetesVersion)
