@@ -141,7 +141,7 @@ func (s *commandSession) AttachContainer(ctx context.Context, _, _, _ string, st
 		// The library would log an error, and a client that left is none. Hanging up
 		// keeps it from reporting success instead.
 		s.hangUp()
-		return nil
+		err = nil
 	}
 	return err
 }

@@ -41,7 +41,7 @@ func TestEveryRouteNeedsItsPermission(t *testing.T) {
 	} {
 		n.expect("", route.method, route.path, 401, "Unauthorized")
 		n.expect("unlucky", route.method, route.path, 500, "Authorization error")
-		for _, token := range strings.Fields("get:pods get:healthz get:stats get:metrics get:log get:proxy create:proxy") {
+		for token := range strings.FieldsSeq("get:pods get:healthz get:stats get:metrics get:log get:proxy create:proxy") {
 			if strings.Contains(route.allowed, token) {
 				n.expect(token, route.method, route.path, route.status, "")
 			} else {

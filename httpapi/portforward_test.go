@@ -106,7 +106,7 @@ func TestPortForwardOverWebSocket(t *testing.T) {
 	exchange := func(port string) (channels [2]string, err error) {
 		transport, holder, err := websocket.RoundTripperFor(n.config)
 		must(t, err)
-		request, err := http.NewRequestWithContext(t.Context(), "GET", n.config.Host+"/portForward/default/web/uid-1?port="+port, nil)
+		request, err := http.NewRequestWithContext(t.Context(), http.MethodGet, n.config.Host+"/portForward/default/web/uid-1?port="+port, nil)
 		must(t, err)
 		conn, err := websocket.Negotiate(transport, holder, request, "v4.channel.k8s.io")
 		if err != nil {

@@ -12,7 +12,7 @@ import (
 var errAway = errors.New("connection refused")
 
 func TestVolumeFollowsItsSource(t *testing.T) {
-	inCluster(t, nil, func(t *testing.T, c *cluster) {
+	inCluster(t, nil, func(_ *testing.T, c *cluster) {
 		in, volume := c.For(testPod("p")), secretVolume("s", false)
 		c.wantChange(in, false, func() { c.wantFiles(in, volume, `secret "s" not found`) })
 		c.wantChange(in, true, func() { c.put(secret("s", "k", "1")) })
@@ -35,7 +35,7 @@ func TestChangeBetweenReadAndWatchIsSeen(t *testing.T) {
 		"k=2":                  func(c *cluster) { c.put(secret("s", "k", "2")) },
 		`secret "s" not found`: func(c *cluster) { c.remove("s") },
 	} {
-		inCluster(t, nil, func(t *testing.T, c *cluster) {
+		inCluster(t, nil, func(_ *testing.T, c *cluster) {
 			c.put(secret("s", "k", "1"))
 			c.afterGet.Store(new(func() { change(c) }))
 			in, volume := c.For(testPod("p")), secretVolume("s", false)
@@ -67,7 +67,7 @@ func TestPodsShareAWatchUntilTheLastIsReleased(t *testing.T) {
 }
 
 func TestImmutableSourceIsNotWatchedAndCanBeReplaced(t *testing.T) {
-	inCluster(t, nil, func(t *testing.T, c *cluster) {
+	inCluster(t, nil, func(_ *testing.T, c *cluster) {
 		put := func(key, value string) {
 			s := secret("s", key, value)
 			s.Immutable = new(true)
@@ -86,7 +86,7 @@ func TestImmutableSourceIsNotWatchedAndCanBeReplaced(t *testing.T) {
 }
 
 func TestEnvSourceIsWatchedOnlyWhileItBlocks(t *testing.T) {
-	inCluster(t, nil, func(t *testing.T, c *cluster) {
+	inCluster(t, nil, func(_ *testing.T, c *cluster) {
 		in, container := c.For(testPod("p")), withEnv(secretVar("s", "k", false))
 		c.wantVars(in, container, `secret "s" not found`)
 		c.wantChange(in, true, func() { c.put(secret("s", "other", "0")) })
@@ -100,7 +100,7 @@ func TestEnvSourceIsWatchedOnlyWhileItBlocks(t *testing.T) {
 }
 
 func TestOutageServesWhatIsKnownAndCatchesUp(t *testing.T) {
-	inCluster(t, sampleSources(), func(t *testing.T, c *cluster) {
+	inCluster(t, sampleSources(), func(_ *testing.T, c *cluster) {
 		c.put(secret("s", "k", "1"))
 		in, volume, container := c.For(testPod("p")), secretVolume("s", false), withEnv(secretVar("login", "a", false))
 		c.wantFiles(in, volume, "k=1")

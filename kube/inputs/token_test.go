@@ -42,7 +42,7 @@ func TestTokenIsRenewedOnTime(t *testing.T) {
 }
 
 func TestFailedRenewalKeepsTheTokenWhileItIsValid(t *testing.T) {
-	inCluster(t, nil, func(t *testing.T, c *cluster) {
+	inCluster(t, nil, func(_ *testing.T, c *cluster) {
 		in, volume := c.For(testPod("p")), tokenVolume("", 600)
 		c.wantFiles(in, volume, "token=#1 robot p/p-uid [] 600s")
 		c.failure.Store(&errAway)

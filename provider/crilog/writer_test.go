@@ -56,13 +56,13 @@ func TestFileFormat(t *testing.T) {
 		must(t, w.Write(provider.Stderr, []byte(long+"y\r\n")))
 		say(t, w, "o\nprompt")
 		must(t, w.Close())
-		var want string
+		var want strings.Builder
 		for _, record := range []string{"stdout F one", "stdout F ", "stderr P " + long, "stderr F y\r", "stdout F two", "stdout P prompt"} {
-			want += "2000-01-01T00:00:00.000000000Z " + record + "\n"
+			want.WriteString("2000-01-01T00:00:00.000000000Z " + record + "\n")
 		}
 		got, err := os.ReadFile(path)
 		must(t, err)
-		if diff := cmp.Diff(want, string(got)); diff != "" {
+		if diff := cmp.Diff(want.String(), string(got)); diff != "" {
 			t.Error(diff)
 		}
 		if err := w.Write(provider.Stdout, []byte("late\n")); !errors.Is(err, os.ErrClosed) {

@@ -44,7 +44,7 @@ type Target struct {
 type unknownError struct{ error }
 
 func (t Target) probe(ctx context.Context, spec *v1.Probe) error {
-	timeout := max(time.Duration(spec.TimeoutSeconds), 1) * time.Second
+	timeout := time.Duration(max(spec.TimeoutSeconds, 1)) * time.Second
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	switch {

@@ -63,7 +63,7 @@ type Report struct {
 // only a success counts. That is what makes a pod Ready without a period's wait.
 func (w Watch) Start(ctx context.Context) {
 	spec := w.Kind.Of(w.Target.Container)
-	p := &prober{Watch: w, spec: spec, period: max(time.Duration(spec.PeriodSeconds), 1) * time.Second}
+	p := &prober{Watch: w, spec: spec, period: time.Duration(max(spec.PeriodSeconds, 1)) * time.Second}
 	first := w.StartedAt.Add(time.Duration(spec.InitialDelaySeconds) * time.Second)
 	p.countAt = first
 	if spec.InitialDelaySeconds == 0 {
