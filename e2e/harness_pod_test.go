@@ -20,7 +20,7 @@ import (
 // shell functions for it.
 const prelude = `
 await() { until [ -e "$SCRATCH/$1" ]; do sleep 0.2; done; }
-note() { echo "$2" >>"$SCRATCH/$1"; }
+note() (umask 0; echo "$2" >>"$SCRATCH/$1")
 idle() { while :; do sleep 600 & wait; done; }
 `
 

@@ -89,7 +89,10 @@ spec: {policyName: %[1]s, validationActions: [Deny]}
 	n.awaitNoTraces(deleted)
 
 	n.kubectl("delete", "validatingadmissionpolicybinding", n.Name)
-	equal(t, "ending", ending(statusOf(n.await(kept, "finish", finished), "main").State), "Error 8")
+	// The phase may get through one write ahead of the containers' states.
+	n.podHistory.await(t, "the refused status to be written", func(v version[*v1.Pod]) bool {
+		return v.object.UID == kept.UID && finished(v.object) && ending(statusOf(v.object, "main").State) == "Error 8"
+	})
 }
 
 func TestPitfallPodsMarkedNotReadyDuringAnOutageAreRepaired(t *testing.T) {
