@@ -25,7 +25,7 @@ func TestConfigMistakesAreReportedTogether(t *testing.T) {
 	equal(t, "the state directory exists", exists(n.StateDir()), false)
 }
 
-func TestConfigRefusesLabelsThatANodeMayNotSet(t *testing.T) {
+func TestConfigNamesALabelThatANodeMayNotSet(t *testing.T) {
 	t.Parallel()
 	n := newNode(t, "VKUBELET_NODE_LABELS=node-role.kubernetes.io/worker=yes")
 	n.launch()
