@@ -56,7 +56,7 @@ type Config struct {
 	MetricsAddr   BindAddress `env:"VKUBELET_METRICS_ADDR" envDefault:"127.0.0.1:10255" allowed:"host:port, :port for all addresses, or off" doc:"Where /healthz and /readyz are served over plain HTTP, with no pod data. Port 0 takes any free one."`
 
 	PodSyncWorkers int           `section:"Pace" env:"VKUBELET_POD_SYNC_WORKERS" envDefault:"10" min:"1" max:"10000" doc:"The most provider calls at once."`
-	ResyncPeriod   time.Duration `env:"VKUBELET_RESYNC_PERIOD" envDefault:"1m" min:"1s" doc:"How often, with jitter, every pod is checked even though nothing has changed."`
+	ResyncPeriod   time.Duration `env:"VKUBELET_RESYNC_PERIOD" envDefault:"1m" min:"1s" doc:"How often, with jitter, the agent looks for work that has no pod any more, and again at pods that wait for admission."`
 	StartupTimeout time.Duration `env:"VKUBELET_STARTUP_TIMEOUT" envDefault:"0" min:"0" doc:"How long start-up may wait for the API server and the Node; 0 waits for ever."`
 	NodeLease      bool          `env:"VKUBELET_NODE_LEASE" envDefault:"true" doc:"Heartbeat through a Lease; false writes the Node's status every 10 seconds."`
 	KubeQPS        int           `env:"VKUBELET_KUBE_QPS" envDefault:"1000" min:"1" doc:"The most requests a second to the API server. Heartbeats are not counted."`

@@ -146,6 +146,13 @@ func (w *execWiring) open(streams provider.Streams, user *User) (err error) {
 		closeFiles(w.input)
 	}
 	for i, out := range []io.Writer{streams.Stdout, streams.Stderr} {
+		if out == nil {
+			// Unlike a pipe, this outlasts Exec for a child in the background.
+			if w.stdio[1+i], err = os.OpenFile(os.DevNull, os.O_WRONLY, 0); err != nil {
+				return err
+			}
+			continue
+		}
 		source, end, err := os.Pipe()
 		if err != nil {
 			return err

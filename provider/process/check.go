@@ -1,6 +1,7 @@
 package process
 
 import (
+	"fmt"
 	"runtime"
 	"slices"
 
@@ -36,7 +37,9 @@ func (r *hostRuntime) Check(pod *v1.Pod) error {
 	for i := range pod.Spec.Volumes {
 		c.checkVolume(&pod.Spec.Volumes[i], spec.Child("volumes").Index(i))
 	}
-	for _, m := range supervisor.Members(pod) {
+	members := supervisor.Members(pod)
+	for i, m := range members {
+		c.checkNesting(m, members[:i])
 		c.checkContainer(m)
 		c.checkSecurity(m)
 	}
@@ -52,6 +55,19 @@ func (c *checker) checkVolume(volume *v1.Volume, path *field.Path) {
 	default:
 		c.If(true, path.Child(supervisor.VolumeKind(volume)),
 			"the process provider has only emptyDir, configMap, secret, downwardAPI and projected volumes")
+	}
+}
+
+// checkNesting refuses two containers that would need different links at one
+// place of a volume at the same time.
+func (c *checker) checkNesting(m supervisor.Member, earlier []supervisor.Member) {
+	box := c.sandbox(c.pod)
+	for place, own := range nestedLinks(box, m.Container) {
+		for _, other := range earlier {
+			theirs, shared := nestedLinks(box, other.Container)[place]
+			c.If(shared && !other.RunsToCompletionFirst() && (theirs.source != own.source || theirs.subPath != own.subPath),
+				m.Path.Child("volumeMounts"), fmt.Sprintf("%s lies in a shared volume, where container %s has something else", own.at, other.Name))
+		}
 	}
 }
 

@@ -1,15 +1,17 @@
 package process
 
 import (
+	"bytes"
 	"cmp"
 	"context"
-	"encoding/json"
+	"crypto/rand"
+	"encoding/gob"
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"slices"
 
-	v1 "k8s.io/api/core/v1"
 	"k8s.io/utils/ptr"
 
 	"github.com/vkubelet/vkubelet/provider"
@@ -30,7 +32,7 @@ func (r *hostRuntime) marker(c supervisor.Container) string {
 }
 
 func (r *hostRuntime) taskFile(c supervisor.Container) string {
-	return r.sandbox(c.Pod).path(tasksDir, c.Spec.Name+".json")
+	return r.sandbox(c.Pod).path(tasksDir, c.Spec.Name+".gob")
 }
 
 func (r *hostRuntime) CreateContainer(ctx context.Context, request supervisor.Request) (supervisor.Launch, error) {
@@ -63,11 +65,12 @@ func (r *hostRuntime) CreateContainer(ctx context.Context, request supervisor.Re
 	if request.Spec.TTY {
 		task.Env = provider.WithDefaults(task.Env, provider.DefaultTerminal)
 	}
-	data, err := json.Marshal(task)
-	if err != nil {
+	// Not JSON, which would mangle a value that is not UTF-8.
+	var data bytes.Buffer
+	if err := gob.NewEncoder(&data).Encode(task); err != nil {
 		return supervisor.Launch{}, err
 	}
-	return supervisor.Launch{Task: task}, os.WriteFile(r.taskFile(request.Container), data, 0o600)
+	return supervisor.Launch{Task: task}, os.WriteFile(r.taskFile(request.Container), data.Bytes(), 0o600)
 }
 
 // userFor is nil when the container runs as the agent's own user.
@@ -92,8 +95,7 @@ func (r *hostRuntime) makeMountPoint(c supervisor.Container, links []link, user 
 	if err := errors.Join(os.Mkdir(top, 0o700), os.WriteFile(message, nil, 0o600)); err != nil {
 		return err
 	}
-	messageAt := mountPoint(cmp.Or(c.Spec.TerminationMessagePath, v1.TerminationMessagePathDefault))
-	if err := placeLinks(top, append(slices.Clip(links), link{at: messageAt, source: message})); err != nil {
+	if err := placeLinks(top, append(slices.Clip(links), messageLink(r.sandbox(c.Pod), c.Spec))); err != nil {
 		return supervisor.ConfigError(err)
 	}
 	if err := makeWorkingDir(top, c.Spec.WorkingDir, links); err != nil {
@@ -114,7 +116,15 @@ func (r *hostRuntime) RemoveContainer(_ context.Context, c supervisor.Container)
 }
 
 func (r *hostRuntime) removeContainerFiles(c supervisor.Container) error {
-	return errors.Join(removeTree(r.mountPointOf(c)), os.RemoveAll(r.Postmortem(c).MessageFile), os.RemoveAll(r.taskFile(c)))
+	// A process that escaped may still be writing there. Moved aside, the folder
+	// holds up no restart, and goes with the sandbox at the latest.
+	aside := r.sandbox(c.Pod).path(containersDir, "."+rand.Text())
+	if err := os.Rename(r.mountPointOf(c), aside); err == nil {
+		_ = removeTree(aside)
+	} else if !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	return errors.Join(os.RemoveAll(r.Postmortem(c).MessageFile), os.RemoveAll(r.taskFile(c)))
 }
 
 // Exec runs the command with the user, the variables and the folder that the container started with.
@@ -124,7 +134,7 @@ func (r *hostRuntime) Exec(ctx context.Context, c supervisor.Container, command 
 		return err
 	}
 	var task keeper.Spec
-	if err := json.Unmarshal(data, &task); err != nil {
+	if err := gob.NewDecoder(bytes.NewReader(data)).Decode(&task); err != nil {
 		return fmt.Errorf("%s is damaged: %w", r.taskFile(c), err)
 	}
 	task.Args = command

@@ -35,6 +35,23 @@ func volumeLinks(box sandbox, mounts []v1.VolumeMount) []link {
 	return links
 }
 
+func messageLink(box sandbox, container *v1.Container) link {
+	at := cmp.Or(container.TerminationMessagePath, v1.TerminationMessagePathDefault)
+	return link{at: mountPoint(at), source: box.path(messagesDir, container.Name)}
+}
+
+// nestedLinks maps each place inside a volume where the container needs a link to that link.
+func nestedLinks(box sandbox, container *v1.Container) map[string]link {
+	links := append(volumeLinks(box, container.VolumeMounts), messageLink(box, container))
+	nested := map[string]link{}
+	for i, l := range links {
+		if dir, name := locate("", l.at, slices.Delete(slices.Clone(links), i, i+1)); dir != "" {
+			nested[filepath.Join(dir, name)] = l
+		}
+	}
+	return nested
+}
+
 // placeLinks puts each link under top. One whose path lies inside another's goes
 // into that volume, where the kubelet would leave an empty mount point.
 func placeLinks(top string, links []link) error {
@@ -81,11 +98,11 @@ func (l link) place(dir, name string) error {
 	if present, err := root.Readlink(name); err == nil && present == target {
 		return nil
 	}
-	err = root.Symlink(target, name)
-	if errors.Is(err, fs.ErrExist) {
-		return errors.New("the volume around it already has something there, which a host process cannot have hidden")
+	// An earlier container's link or an empty folder gives way; a pod's data never does.
+	if info, err := root.Lstat(name); err == nil && (info.Mode().IsRegular() || root.Remove(name) != nil) {
+		return errors.New("the volume around it has files there, which cannot be hidden from a host process")
 	}
-	return err
+	return root.Symlink(target, name)
 }
 
 func ensureSubPath(volume, subPath string) error {

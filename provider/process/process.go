@@ -5,10 +5,8 @@ import (
 	"context"
 	"fmt"
 	"io"
-	"net"
 	"os"
 	"path/filepath"
-	"strconv"
 
 	v1 "k8s.io/api/core/v1"
 
@@ -103,7 +101,9 @@ func (r *hostRuntime) logs() string { return filepath.Join(r.host.StateDir, "log
 
 func (r *hostRuntime) LogDir(pod *v1.Pod) string { return filepath.Join(r.logs(), string(pod.UID)) }
 
+func (r *hostRuntime) RemoveLogs(pod *v1.Pod) error { return os.RemoveAll(r.LogDir(pod)) }
+
 // Dial reaches the host's loopback, as it does for a host-network pod of the kubelet.
 func (r *hostRuntime) Dial(ctx context.Context, _ *v1.Pod, port int32) (io.ReadWriteCloser, error) {
-	return new(net.Dialer).DialContext(ctx, "tcp", net.JoinHostPort("localhost", strconv.Itoa(int(port))))
+	return supervisor.DialHost(ctx, port)
 }

@@ -224,19 +224,54 @@ func TestRefusalsNameEveryField(t *testing.T) {
 	}
 }
 
-func TestDamagedRecordIsReportedAndKept(t *testing.T) {
+func TestNestedMountsTakeTurnsOrAreRefused(t *testing.T) {
 	t.Parallel()
 	agent := providertest.NewAgent(t, open(false))
-	agent.Close()
-	record := filepath.Join(agent.Host.StateDir, "pods", "some-uid.json")
-	if err := os.WriteFile(record, []byte(`{"pod":`), 0o600); err != nil {
-		t.Fatal(err)
+	spec := shellPod("nested", "cat w/cache/key; printf main >w/message")
+	spec.Spec.Containers[0].TerminationMessagePath = "/w/message"
+	mount(spec, emptyDir(), v1.VolumeMount{Name: "work", MountPath: "/w"})
+	first := spec.Spec.Containers[0]
+	first.Name, first.Command, first.Args = "first", []string{"mkdir", "w/cache"}, nil
+	spec.Spec.InitContainers = []v1.Container{first}
+	mount(spec, secret(), v1.VolumeMount{Name: "secret", MountPath: "/w/cache"})
+	pod := agent.Add(spec)
+	pod.Inputs.SetFiles("secret", provider.File{Path: "key", Data: []byte("value"), Mode: 0o644})
+	if got := output(t, pod) + " " + pod.Status.Containers[0].State.Terminated.Message; got != "value main" {
+		t.Errorf("got %q", got)
 	}
-	if _, err := open(false)(t.Context(), agent.Host); err == nil || !strings.Contains(err.Error(), record+" is damaged") {
+
+	together := spec.DeepCopy()
+	together.Spec.InitContainers[0].RestartPolicy = new(v1.ContainerRestartPolicyAlways)
+	if err := agent.Provider.Check(together); err == nil || !strings.Contains(err.Error(), "/w/message lies in a shared volume") {
 		t.Errorf("got %v", err)
 	}
-	if err := os.Remove(record); err != nil {
-		t.Errorf("the record was not kept: %v", err)
+}
+
+func TestHookSeesRawValuesAndMayLeaveAChildBehind(t *testing.T) {
+	t.Parallel()
+	spec := shellPod("hooked", "until [ -e done ]; do sleep 0.05; done; cat value")
+	spec.Spec.Containers[0].Env = []v1.EnvVar{{Name: "RAW", Value: "a\xffb"}}
+	spec.Spec.Containers[0].Lifecycle = &v1.Lifecycle{PostStart: &v1.LifecycleHandler{Exec: &v1.ExecAction{
+		Command: []string{"sh", "-c", `printf %s "$RAW" >value; (sleep 1; echo late; touch done) &`},
+	}}}
+	if got := output(t, providertest.NewAgent(t, open(false)).Start(spec)); got != "a\xffb" {
+		t.Errorf("got %q", got)
 	}
-	agent.Reopen()
+}
+
+func TestEscapedWriterDoesNotKeepAPodFromEnding(t *testing.T) {
+	t.Parallel()
+	needRoot(t)
+	agent := providertest.NewAgent(t, open(false))
+	pod := agent.Start(shellPod("busy", "exec sleep 600"))
+	pod.AwaitReady()
+	script := `env -i sh -c 'i=0; while [ $i -lt 9999999 ]; do : >f$((i%50)); i=$((i+1)); done' &`
+	if err := agent.Provider.(provider.Executor).Exec(t.Context(), pod.Ref("main"), []string{"sh", "-c", script}, provider.Streams{}); err != nil {
+		t.Fatal(err)
+	}
+	pod.Stop(0)
+	pod.AwaitFinished()
+	if i := slices.IndexFunc(agent.Events(), func(e provider.Event) bool { return e.Warning }); i >= 0 {
+		t.Errorf("got %+v", agent.Events()[i].Message)
+	}
 }

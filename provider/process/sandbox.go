@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 
 	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
@@ -76,20 +77,10 @@ func (r *hostRuntime) PrepareVolume(_ context.Context, pod *v1.Pod, spec *v1.Vol
 		// The pod's user stands where root does in a container, and owns its files.
 		target.Owner.UID = new(int64(containerUser(pod, &pod.Spec.Containers[0], own).UID))
 	}
-	switch {
-	case provider.HasFiles(spec):
-		if _, err := os.Stat(target.Dir); err == nil {
-			return target, nil
-		}
-		return target, makeDir(target.Dir, 0o755)
-	case fsGroup == nil:
-		return target, makeDir(target.Dir, 0o777)
-	default:
-		if err := makeDir(target.Dir, 0o777|fs.ModeSetgid); err != nil {
-			return target, err
-		}
-		return target, os.Chown(target.Dir, -1, int(*fsGroup))
+	if provider.HasFiles(spec) {
+		return target, nil
 	}
+	return target, supervisor.MakeEmptyDir(pod, target.Dir)
 }
 
 func (r *hostRuntime) StartSandbox(_ context.Context, pod *v1.Pod, _ provider.Inputs) ([]string, error) {
@@ -102,17 +93,20 @@ func (r *hostRuntime) HasSandbox(pod *v1.Pod) bool {
 	return !errors.Is(err, fs.ErrNotExist)
 }
 
-func (r *hostRuntime) StopSandbox(_ context.Context, pod *v1.Pod) error {
+func (r *hostRuntime) Sandboxes() ([]types.UID, error) { return supervisor.ListSandboxes(r.sandboxes) }
+
+func (r *hostRuntime) StopSandbox(_ context.Context, pod types.UID) error {
+	dir := filepath.Join(r.sandboxes, string(pod))
 	if r.users == nil {
-		return removeTree(r.sandbox(pod).path())
+		return removeTree(dir)
 	}
-	if err := r.users.killAll(pod.UID); err != nil {
+	if err := r.users.killAll(pod); err != nil {
 		return err
 	}
-	if err := removeTree(r.sandbox(pod).path()); err != nil {
+	if err := removeTree(dir); err != nil {
 		return err
 	}
-	r.users.release(pod.UID)
+	r.users.release(pod)
 	return nil
 }
 

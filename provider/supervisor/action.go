@@ -46,6 +46,10 @@ func (a beginStop) apply(p *pod) {
 	p.inform(a.container, "Killing", a.message)
 }
 
+type passStartup struct{ container string }
+
+func (a passStartup) apply(p *pod) { p.current(a.container).StartupPassed, p.unsaved = true, true }
+
 type announceBackOff struct{ container string }
 
 func (a announceBackOff) apply(p *pod) {

@@ -31,7 +31,6 @@ func (r *record) nextRun(m Member, maxBackOff time.Duration) *run {
 		Generation:    r.Sandbox.Generation,
 		Image:         m.Image,
 		PostStartDone: m.postStart() == nil,
-		StartupPassed: m.StartupProbe == nil,
 		Ready:         m.ReadinessProbe == nil,
 	}
 	if last := r.current(m.Name); last != nil {

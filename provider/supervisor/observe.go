@@ -24,6 +24,10 @@ const (
 	messageLogBytes = 2 << 10
 )
 
+// A container counts as started only once it has lasted this long. Otherwise one
+// that crashes at once would be Ready for an instant, and move a rollout on.
+const steadyAfterStart, steadyAfterRestart = 15 * time.Millisecond, time.Second
+
 // observe brings the record up to date with what the keeper has seen.
 func (p *pod) observe() error {
 	for _, m := range Members(p.Pod) {
@@ -56,7 +60,10 @@ func (p *pod) observe() error {
 }
 
 func (p *pod) noteLaunch(m Member, h *history, state keeper.State) {
-	h.Next.PID, h.Next.StartedAt = state.PID, state.StartedAt
+	h.Next.PID, h.Next.StartedAt, h.Next.SteadyAt = state.PID, state.StartedAt, time.Now().Add(steadyAfterStart)
+	if h.Current != nil {
+		h.Next.SteadyAt = state.StartedAt.Add(steadyAfterRestart)
+	}
 	*h, p.unsaved = history{Current: h.Next, Previous: h.Current}, true
 	if start := (job{jobStart, m.Name}); !p.jobs[start].running {
 		delete(p.jobs, start) // it was taken for failed, but the keeper had heard

@@ -24,6 +24,8 @@ type observed struct {
 	jobs map[job]jobState
 	// filesStale says that a volume's source changed since the volumes were written.
 	filesStale bool
+	// membersMounted is how many containers the pod had when they were.
+	membersMounted int
 	// scheme is the runtime's name.
 	scheme string
 }
@@ -132,7 +134,9 @@ func (p *planner) planLife() {
 		case current.ended() && !p.cleanUp(m, current):
 		case !p.sandboxReady() || !p.needsRun(m):
 		case m.role == roleEphemeral:
-			p.want(jobStart, m.Name)
+			if len(m.VolumeMounts) == 0 || i < p.membersMounted {
+				p.want(jobStart, m.Name)
+			}
 		case inTurn && !earlierStarting && p.backOffOver(m, current):
 			earlierStarting = p.want(jobStart, m.Name)
 		}
@@ -225,6 +229,10 @@ func (p *planner) tend(m Member, current *run) {
 		})
 	case !current.PostStartDone:
 		p.want(jobPostStart, m.Name)
+	case !current.StartupPassed && m.StartupProbe == nil:
+		if p.due(current.SteadyAt) {
+			p.do(passStartup{m.Name})
+		}
 	case !current.StartupPassed:
 		p.probe(m, current, probe.Startup)
 	default:

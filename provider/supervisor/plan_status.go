@@ -59,7 +59,10 @@ func (p *planner) settling() bool {
 			return true
 		}
 	}
-	return false
+	return slices.ContainsFunc(p.members, func(m Member) bool {
+		current := p.current(m.Name)
+		return current.alive() && current.SteadyAt.After(p.now)
+	})
 }
 
 func (p *planner) containerStatus(m Member) v1.ContainerStatus {

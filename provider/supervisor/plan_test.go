@@ -353,6 +353,33 @@ func TestRebootRunsInitContainersAgain(t *testing.T) {
 	w.expect(t, v1.PodRunning, "start main")
 }
 
+func TestContainerIsReadyOnlyOnceItHasLasted(t *testing.T) {
+	w := newWorld(v1.PodSpec{RestartPolicy: v1.RestartPolicyAlways, Containers: named("main")})
+	w.settle()
+	w.current("main").StartupPassed, w.current("main").SteadyAt = false, w.now.Add(time.Second)
+	w.settle()
+	if w.status.Containers[0].Ready || !w.status.Settling {
+		t.Fatalf("at once: %+v", w.status)
+	}
+	w.pass(w.wakeAt.Sub(w.now))
+	if !w.status.Containers[0].Ready || w.status.Settling {
+		t.Fatalf("a second later: %+v", w.status)
+	}
+}
+
+func TestEphemeralContainerWaitsForItsVolumes(t *testing.T) {
+	w := newWorld(v1.PodSpec{RestartPolicy: v1.RestartPolicyAlways, Containers: named("main")})
+	w.membersMounted = 1
+	w.Pod.Spec.EphemeralContainers = []v1.EphemeralContainer{{
+		EphemeralContainerCommon: v1.EphemeralContainerCommon{Name: "debug", VolumeMounts: []v1.VolumeMount{{Name: "late"}}},
+	}}
+	w.settle()
+	w.expect(t, v1.PodRunning, "start main")
+	w.membersMounted = 2
+	w.settle()
+	w.expect(t, v1.PodRunning, "start debug")
+}
+
 func TestLostStateNeverRunsANeverContainerAgain(t *testing.T) {
 	w := newWorld(v1.PodSpec{RestartPolicy: v1.RestartPolicyNever, Containers: named("main")})
 	w.Pod.Status.ContainerStatuses = []v1.ContainerStatus{{

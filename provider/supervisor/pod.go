@@ -73,6 +73,9 @@ func (p *pod) observed() observed {
 	if p.inputs != nil {
 		o.filesStale = p.filesWritten == nil || *p.filesWritten != p.wantedFiles()
 	}
+	if p.filesWritten != nil {
+		o.membersMounted = p.filesWritten.members
+	}
 	return o
 }
 

@@ -2,6 +2,7 @@ package supervisor
 
 import (
 	"fmt"
+	"strconv"
 	"strings"
 	"time"
 
@@ -32,6 +33,8 @@ type sandbox struct {
 	Started    bool     `json:"started,omitempty"`
 	Stopped    bool     `json:"stopped,omitempty"`
 	IPs        []string `json:"ips,omitempty"`
+	// OnHost says that the pod's address is the node's.
+	OnHost bool `json:"onHost,omitempty"`
 }
 
 // history is one container's latest runs.
@@ -53,6 +56,8 @@ type run struct {
 	BackOff   time.Duration `json:"backOff,omitempty"`
 	PID       int           `json:"pid,omitempty"`
 	StartedAt time.Time     `json:"startedAt,omitzero"`
+	// SteadyAt is when the run counts as started, if no startup probe decides that.
+	SteadyAt time.Time `json:"steadyAt,omitzero"`
 
 	PostStartDone bool `json:"postStartDone,omitempty"`
 	StartupPassed bool `json:"startupPassed,omitempty"`
@@ -146,12 +151,17 @@ func (r *run) succeeded() bool { return r.ended() && r.Exit.ExitCode == 0 }
 // started is the status field of that name: the run is past its hook and its startup probe.
 func (r *run) started() bool { return r.alive() && r.PostStartDone && r.StartupPassed }
 
-// runID names a run to the keeper and the runtime. No UID or container name holds an underscore.
+// RunPrefix starts the ID of each of a pod's runs. No UID or container name holds an underscore.
+func RunPrefix(pod types.UID) string { return string(pod) + "_" }
+
+// runID names a run to the keeper and the runtime.
 func runID(pod types.UID, container string, attempt int32) string {
-	return fmt.Sprintf("%s_%s_%d", pod, container, attempt)
+	return fmt.Sprintf("%s%s_%d", RunPrefix(pod), container, attempt)
 }
 
-func podOfRun(id string) types.UID {
-	uid, _, _ := strings.Cut(id, "_")
-	return types.UID(uid)
+func parseRunID(id string) (pod types.UID, container string, attempt int32) {
+	uid, rest, _ := strings.Cut(id, "_")
+	container, digits, _ := strings.Cut(rest, "_")
+	number, _ := strconv.ParseInt(digits, 10, 32)
+	return types.UID(uid), container, int32(number)
 }

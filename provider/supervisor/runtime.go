@@ -5,6 +5,7 @@ import (
 	"io"
 
 	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/keeper"
@@ -34,9 +35,13 @@ type Runtime interface {
 	HasSandbox(pod *v1.Pod) bool
 	// StopSandbox ends whatever of the pod still runs, and gives up its network,
 	// its Secrets and its other volumes.
-	StopSandbox(ctx context.Context, pod *v1.Pod) error
-	// LogDir is the folder for the pod's logs, which the supervisor makes and removes.
+	StopSandbox(ctx context.Context, pod types.UID) error
+	// Sandboxes lists the pods that StopSandbox would find anything of.
+	Sandboxes() ([]types.UID, error)
+	// LogDir is the folder for the pod's logs, which the keeper makes.
 	LogDir(pod *v1.Pod) string
+	// RemoveLogs may be given a pod of which only the UID is known.
+	RemoveLogs(pod *v1.Pod) error
 
 	// CreateContainer prepares one run of a container for the keeper to launch.
 	// An error that is a *WaitError chooses the reason that the pod shows.

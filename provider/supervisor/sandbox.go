@@ -4,6 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
+	"os"
+	"slices"
 	"sync"
 
 	v1 "k8s.io/api/core/v1"
@@ -16,11 +19,11 @@ import (
 type filesVersion struct {
 	inputs uint64
 	// An ephemeral container may mount a volume that no other does.
-	ephemeralContainers int
+	members int
 }
 
 func (p *pod) wantedFiles() filesVersion {
-	return filesVersion{p.inputs.FilesVersion(), len(p.Pod.Spec.EphemeralContainers)}
+	return filesVersion{p.inputs.FilesVersion(), len(Members(p.Pod))}
 }
 
 // mountVolumes makes or refreshes every volume, side by side so that one whose
@@ -67,14 +70,16 @@ func (p *pod) startSandbox() work {
 		if err != nil {
 			return nil, err
 		}
-		return func() { p.Sandbox.Started, p.Sandbox.IPs = true, ips }, nil
+		return func() {
+			p.Sandbox.Started, p.Sandbox.IPs, p.Sandbox.OnHost = true, ips, slices.Contains(ips, p.nodeIP)
+		}, nil
 	}
 }
 
 func (p *pod) stopSandbox() work {
-	pod := p.Pod
+	uid := p.Pod.UID
 	return func(ctx context.Context) (func(), error) {
-		if err := p.runtime.StopSandbox(ctx, pod); err != nil {
+		if err := p.runtime.StopSandbox(ctx, uid); err != nil {
 			return nil, err
 		}
 		return func() { p.Sandbox.Stopped = true }, nil
@@ -92,4 +97,16 @@ func (p *pod) noticeLostSandbox() {
 		p.inform("", "SandboxChanged", "Pod sandbox changed, it will be killed and re-created.")
 	}
 	p.Sandbox, p.unsaved = sandbox{Generation: p.Sandbox.Generation + 1, BootID: p.bootID}, true
+}
+
+// MakeEmptyDir makes a folder that any user of the pod can write to, and applies fsGroup.
+func MakeEmptyDir(pod *v1.Pod, dir string) error {
+	if err := os.MkdirAll(dir, 0o700); err != nil {
+		return err
+	}
+	group := PodSecurity(pod).FSGroup
+	if group == nil {
+		return os.Chmod(dir, 0o777)
+	}
+	return errors.Join(os.Chown(dir, -1, int(*group)), os.Chmod(dir, 0o777|fs.ModeSetgid))
 }

@@ -53,6 +53,9 @@ func Members(pod *v1.Pod) []Member {
 	return all
 }
 
+// RunsToCompletionFirst reports whether the container ends before any later one starts.
+func (m Member) RunsToCompletionFirst() bool { return m.role == roleInit }
+
 func findMember(pod *v1.Pod, name string) (Member, bool) {
 	for _, m := range Members(pod) {
 		if m.Name == name {

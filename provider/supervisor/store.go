@@ -48,7 +48,7 @@ func (s store) load() ([]*record, error) {
 		r, err := readRecord(path, types.UID(uid))
 		if err != nil {
 			return nil, fmt.Errorf("pod record %s is damaged: %w; nothing was changed: restore the file, "+
-				"or move it away to have the pod's containers killed and reported as lost", path, err)
+				"or move it away to have it rebuilt from the pod and its containers", path, err)
 		}
 		records = append(records, r)
 	}

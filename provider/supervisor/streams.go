@@ -2,10 +2,10 @@ package supervisor
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"io"
-	"io/fs"
+	"net"
+	"strconv"
 
 	"k8s.io/apimachinery/pkg/types"
 
@@ -62,11 +62,7 @@ func (s *Supervisor) Logs(ctx context.Context, ref provider.ContainerRef, opts p
 	if err != nil {
 		return err
 	}
-	err = crilog.Read(ctx, path, opts, ended, w)
-	if errors.Is(err, fs.ErrNotExist) {
-		return fmt.Errorf("the log of container %q: %w", ref.Name, provider.ErrNotFound)
-	}
-	return err
+	return crilog.Read(ctx, path, opts, ended, w)
 }
 
 // loggedRun picks the run as the status shows it: while a container waits to
@@ -116,4 +112,9 @@ func (s *Supervisor) Dial(ctx context.Context, uid types.UID, port int32) (io.Re
 		return nil, fmt.Errorf("pod %s has no network: %w", describe(spec), provider.ErrNotRunning)
 	}
 	return s.runtime.Dial(ctx, spec, port)
+}
+
+// DialHost is Runtime.Dial for a pod on the host's network.
+func DialHost(ctx context.Context, port int32) (io.ReadWriteCloser, error) {
+	return new(net.Dialer).DialContext(ctx, "tcp", net.JoinHostPort("localhost", strconv.Itoa(int(port))))
 }

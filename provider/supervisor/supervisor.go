@@ -7,18 +7,20 @@ package supervisor
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"maps"
-	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"sync"
 	"syscall"
 	"time"
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/sets"
 
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/crilog"
@@ -41,6 +43,7 @@ type Supervisor struct {
 	keeper   *keeper.Client
 	store    store
 	stateDir string
+	nodeIP   string
 	bootID   string
 	meter    meter
 
@@ -51,6 +54,7 @@ type Supervisor struct {
 	// podsMu is taken after a pod's lock, never before.
 	podsMu   sync.Mutex
 	pods     map[types.UID]*pod
+	strays   sets.Set[types.UID]
 	inFlight sync.WaitGroup
 }
 
@@ -63,6 +67,7 @@ func Open(ctx context.Context, host provider.Host, runtime Runtime, options Opti
 		log:      host.Log,
 		store:    store(filepath.Join(host.StateDir, "pods")),
 		stateDir: host.StateDir,
+		nodeIP:   host.NodeIP,
 		pods:     map[types.UID]*pod{},
 	}
 	records, err := s.store.load()
@@ -75,24 +80,28 @@ func Open(ctx context.Context, host provider.Host, runtime Runtime, options Opti
 	if s.keeper, err = keeper.Open(keeper.Config{StateDir: host.StateDir, Log: host.Log, Changed: s.runChanged}); err != nil {
 		return nil, err
 	}
+	s.life, s.end = context.WithCancel(context.WithoutCancel(ctx))
 	for _, r := range records {
 		p := s.newPod(r)
 		if err := p.observe(); err != nil {
 			return nil, fmt.Errorf("pod %s: %w", describe(r.Pod), err)
 		}
 		p.noticeLostSandbox()
+		if p.Sandbox.OnHost {
+			p.Sandbox.IPs = []string{s.nodeIP} // it may have changed while no agent ran
+		}
 		s.pods[r.Pod.UID] = p
 	}
-	if err := s.dropRuns(ctx, func(uid types.UID) bool { return s.pods[uid] == nil }); err != nil {
-		return nil, fmt.Errorf("removing containers that have no pod record: %w", err)
+	if s.strays, err = s.findStrays(); err != nil {
+		return nil, err
 	}
-	s.life, s.end = context.WithCancel(context.WithoutCancel(ctx))
 	return s, nil
 }
 
 func (s *Supervisor) runChanged(id string) {
 	if id != "" {
-		s.observer.PodChanged(podOfRun(id))
+		uid, _, _ := parseRunID(id)
+		s.observer.PodChanged(uid)
 		return
 	}
 	for _, uid := range s.uids() {
@@ -142,13 +151,19 @@ func (s *Supervisor) all() []*pod {
 func (s *Supervisor) uids() []types.UID {
 	s.podsMu.Lock()
 	defer s.podsMu.Unlock()
-	return slices.Collect(maps.Keys(s.pods))
+	return slices.AppendSeq(s.strays.UnsortedList(), maps.Keys(s.pods))
+}
+
+func (s *Supervisor) isStray(uid types.UID) bool {
+	s.podsMu.Lock()
+	defer s.podsMu.Unlock()
+	return s.strays.Has(uid)
 }
 
 // Node is the runtime's.
 func (s *Supervisor) Node(ctx context.Context) (provider.NodeInfo, error) { return s.runtime.Node(ctx) }
 
-// List returns the pods that have a record.
+// List implements provider.Provider.
 func (s *Supervisor) List(context.Context) ([]types.UID, error) { return s.uids(), nil }
 
 // Sync implements provider.Provider.
@@ -172,6 +187,11 @@ func (s *Supervisor) findOrAdd(spec *v1.Pod) (*pod, error) {
 	}
 	r := newRecord(spec)
 	r.Sandbox.BootID = s.bootID
+	if s.isStray(spec.UID) {
+		if err := s.adoptRuns(r); err != nil {
+			return nil, err
+		}
+	}
 	if err := s.store.save(r); err != nil {
 		return nil, err
 	}
@@ -179,14 +199,18 @@ func (s *Supervisor) findOrAdd(spec *v1.Pod) (*pod, error) {
 	s.podsMu.Lock()
 	defer s.podsMu.Unlock()
 	s.pods[spec.UID] = p
+	s.strays.Delete(spec.UID)
 	return p, nil
 }
 
 // Stop implements provider.Provider.
 func (s *Supervisor) Stop(_ context.Context, spec *v1.Pod, by time.Time) (provider.Status, error) {
-	p := s.find(spec.UID)
-	if p == nil {
+	if s.find(spec.UID) == nil && !s.isStray(spec.UID) {
 		return provider.Status{Phase: v1.PodFailed}, nil
+	}
+	p, err := s.findOrAdd(spec)
+	if err != nil {
+		return provider.Status{}, err
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -208,10 +232,10 @@ func (s *Supervisor) Remove(ctx context.Context, uid types.UID) error {
 	if !p.Finished {
 		return fmt.Errorf("pod %s has not finished", describe(p.Pod))
 	}
-	if err := s.dropRuns(ctx, func(owner types.UID) bool { return owner == uid }); err != nil {
+	if err := s.dropRuns(ctx, uid); err != nil {
 		return err
 	}
-	if err := os.RemoveAll(s.runtime.LogDir(p.Pod)); err != nil {
+	if err := s.runtime.RemoveLogs(p.Pod); err != nil {
 		return err
 	}
 	if err := s.store.remove(uid); err != nil {
@@ -225,41 +249,20 @@ func (s *Supervisor) Remove(ctx context.Context, uid types.UID) error {
 	return nil
 }
 
-// dropRuns makes the keeper forget the chosen pods' runs. One is alive only if no
-// record tells of it, and then nothing else would ever end it.
-func (s *Supervisor) dropRuns(ctx context.Context, chosen func(types.UID) bool) error {
+// dropRuns makes the keeper forget a finished pod's runs.
+func (s *Supervisor) dropRuns(ctx context.Context, uid types.UID) error {
 	ids, err := s.keeper.List()
 	if err != nil {
 		return err
 	}
 	for _, id := range ids {
-		if !chosen(podOfRun(id)) {
+		if !strings.HasPrefix(id, RunPrefix(uid)) {
 			continue
 		}
-		if err := s.killRun(ctx, id); err != nil {
-			return err
-		}
 		if err := s.keeper.Remove(ctx, id); err != nil {
-			return err
+			// A launch that was taken for failed may have gone through after all.
+			return errors.Join(err, s.keeper.Signal(ctx, id, syscall.SIGKILL))
 		}
 	}
 	return nil
-}
-
-func (s *Supervisor) killRun(ctx context.Context, id string) error {
-	if state, err := s.keeper.State(id); err != nil || state.Phase != keeper.Running {
-		return err
-	}
-	s.log.Warn("killing a container that no pod record tells of", "container", id)
-	if err := s.keeper.Signal(ctx, id, syscall.SIGKILL); err != nil {
-		return err
-	}
-	// An attach returns when its task has ended.
-	ctx, cancel := context.WithTimeout(ctx, launchTimeout)
-	defer cancel()
-	err := s.keeper.Attach(ctx, id, provider.Streams{})
-	if state, _ := s.keeper.State(id); state.Phase != keeper.Running {
-		return nil
-	}
-	return err
 }

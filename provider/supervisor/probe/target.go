@@ -36,7 +36,7 @@ type Target struct {
 	Container *v1.Container
 	// IP is the pod's address.
 	IP string
-	// Exec runs a command in the container. A non-zero exit is a *provider.ExitError.
+	// Exec runs a command in the container; output may be nil. A non-zero exit is a *provider.ExitError.
 	Exec func(ctx context.Context, command []string, output io.Writer) error
 }
 
@@ -137,7 +137,7 @@ func (t Target) probeGRPC(ctx context.Context, action *v1.GRPCAction, timeout ti
 func (t Target) RunHook(ctx context.Context, hook *v1.LifecycleHandler) error {
 	switch {
 	case hook.Exec != nil:
-		return t.Exec(ctx, hook.Exec.Command, io.Discard)
+		return t.Exec(ctx, hook.Exec.Command, nil)
 	case hook.HTTPGet != nil:
 		return t.hookHTTP(ctx, hook.HTTPGet)
 	case hook.Sleep != nil:
