@@ -5,8 +5,6 @@ import (
 	"errors"
 	"io"
 	"net/http"
-	"strconv"
-	"strings"
 	"time"
 
 	"k8s.io/cri-streaming/pkg/streaming/remotecommand"
@@ -30,7 +28,7 @@ func (k *kubelet) exec(w http.ResponseWriter, r *http.Request) error {
 		if exit, ok := errors.AsType[*provider.ExitError](err); ok {
 			return utilexec.CodeExitError{Err: exit, Code: exit.Code}
 		}
-		return withoutCommand(err, command)
+		return err
 	}, func(w http.ResponseWriter, r *http.Request, s *commandSession) {
 		remotecommand.ServeExec(w, r, s, "", "", "", nil, &s.opts, streamIdleTimeout, streamCreationTimeout, remotecommand.SupportedStreamingProtocols)
 	})
@@ -81,26 +79,6 @@ func streamOptions(q *query) (remotecommand.Options, error) {
 		return opts, refusef(http.StatusBadRequest, "at least one of the parameters input, output and error must be 1")
 	}
 	return opts, q.err
-}
-
-// withoutCommand takes the command's words out of an error, which the streaming
-// library logs: they may hold secrets, and the client knows them anyway.
-func withoutCommand(err error, command []string) error {
-	if err == nil {
-		return nil
-	}
-	const mask = "<command>"
-	text := " " + err.Error() + " "
-	for _, word := range append([]string{strings.Join(command, " ")}, command...) {
-		text = strings.NewReplacer(
-			strconv.Quote(word), mask,
-			"["+word+"]", mask,
-			" "+word+":", " "+mask+":",
-			"/"+word+":", "/"+mask+":",
-			" "+word+" ", " "+mask+" ",
-		).Replace(text)
-	}
-	return errors.New(strings.TrimSpace(text))
 }
 
 // commandSession is one exec or attach, in the shape that the streaming library calls.

@@ -182,16 +182,15 @@ func TestExecEndsWithItsClientOrTheServer(t *testing.T) {
 	})
 }
 
-// The streaming library logs the same text that the client gets.
-func TestExecFailureGivesTheReasonWithoutTheCommand(t *testing.T) {
+func TestExecFailureReachesTheClient(t *testing.T) {
 	n := startNode(t, backend{run: func(ctx context.Context, command []string, _ provider.Streams) error {
-		return fmt.Errorf("running %v: %w", command, exec.CommandContext(ctx, command[0], command[1:]...).Run())
+		return exec.CommandContext(ctx, command[0], command[1:]...).Run()
 	}})
-	for program, reason := range map[string]string{"no-secret": "executable file not found", "/no/secret": "no such file"} {
-		err := n.stream(t.Context(), "SPDY", "/exec/default/web/app?output=1&command="+program+"&command=--password%3Dsecret",
+	for program, reason := range map[string]string{"no-such": "executable file not found", "/no/such": "no such file"} {
+		err := n.stream(t.Context(), "SPDY", "/exec/default/web/app?output=1&command="+program,
 			remotecommand.StreamOptions{Stdout: io.Discard})
-		if err == nil || !strings.Contains(err.Error(), reason) || strings.Contains(err.Error(), "secret") {
-			t.Errorf("got %v, want %q and no word of the command", err, reason)
+		if err == nil || !strings.Contains(err.Error(), reason) || !strings.Contains(err.Error(), program) {
+			t.Errorf("got %v, want %q and the program", err, reason)
 		}
 	}
 }

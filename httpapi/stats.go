@@ -22,13 +22,13 @@ func (k *kubelet) statsSummary(w http.ResponseWriter, r *http.Request) error {
 	if err != nil {
 		return err
 	}
+	summary.Node.NodeName = k.NodeName
 	if brief {
 		summary = onlyCPUAndMemory(summary)
 	}
 	return writeJSON(w, summary)
 }
 
-// onlyCPUAndMemory copies, because the provider may share its summary.
 func onlyCPUAndMemory(full *stats.Summary) *stats.Summary {
 	containers := func(all []stats.ContainerStats) (brief []stats.ContainerStats) {
 		for _, c := range all {

@@ -25,6 +25,7 @@ type LogReader interface {
 // Executor serves `kubectl exec` and `kubectl cp`.
 type Executor interface {
 	// Exec runs a command in the container. A non-zero exit is an *ExitError.
+	// Errors are logged, so they may name the program but none of its arguments.
 	Exec(ctx context.Context, container ContainerRef, command []string, streams Streams) error
 }
 
@@ -43,7 +44,7 @@ type Dialer interface {
 
 // StatsReader serves /stats/summary and /metrics/resource.
 type StatsReader interface {
-	// Stats measures the node and its running pods.
+	// Stats measures the node and its running pods. The caller owns the result.
 	Stats(ctx context.Context) (*stats.Summary, error)
 }
 

@@ -94,7 +94,9 @@ func openWayTo(stateDir, sandboxes string) error {
 func (r *hostRuntime) Name() string { return "process" }
 
 func (r *hostRuntime) Node(ctx context.Context) (provider.NodeInfo, error) {
-	return hostinfo.Node(ctx, r.host.StateDir)
+	info, err := hostinfo.Node(ctx, r.host.StateDir)
+	info.System.ContainerRuntimeVersion = "process://1"
+	return info, err
 }
 
 func (r *hostRuntime) logs() string { return filepath.Join(r.host.StateDir, "logs") }
