@@ -70,6 +70,7 @@ func (a *agent) newNode(client *kube.Client, server kube.Server, events *kube.Ev
 		APIServer:         client.URL,
 		ReachesClusterIPs: n.node.ReachesClusterIPs,
 		Changed:           n.PodChanged,
+		Event:             n.Event,
 		Log:               a.Log,
 	})
 	n.pods = pods.New(pods.Options{
@@ -143,7 +144,14 @@ func (n *servedNode) adoptPods(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	host := provider.Host{NodeName: n.Config.NodeName, NodeIP: n.ip.String(), StateDir: n.state.Path(), Log: n.Log, Observer: n}
+	host := provider.Host{
+		NodeName: n.Config.NodeName,
+		NodeIP:   n.ip.String(),
+		PodCIDRs: n.node.PodCIDRs,
+		StateDir: n.state.Path(),
+		Log:      n.Log,
+		Observer: n,
+	}
 	if n.provider, err = n.Open(ctx, host); err != nil {
 		return fmt.Errorf("cannot open the %s provider: %w", n.Config.Provider, err)
 	}

@@ -23,6 +23,18 @@ type Inputs interface {
 	// FilesVersion changes when Files may answer differently: a source or the pod's
 	// metadata changed, or a token is due. A Sync follows each change. It never blocks.
 	FilesVersion() uint64
+
+	// PullSecrets returns the pod's imagePullSecrets, in order. One that cannot be
+	// read is left out, and reported in an event.
+	PullSecrets(ctx context.Context) []*v1.Secret
+
+	// Claim returns the PersistentVolume bound to a persistentVolumeClaim or generic
+	// ephemeral volume, if this node may use it. No Sync follows a change: retry.
+	Claim(ctx context.Context, volume *v1.Volume) (*v1.PersistentVolume, error)
+
+	// ClusterDNS returns the addresses of the Service kube-system/kube-dns, if there
+	// is one. It never blocks.
+	ClusterDNS() []string
 }
 
 // EnvFacts is what only the provider knows of a container's environment.

@@ -14,6 +14,8 @@ type NodeInfo struct {
 	// System fills the Node's nodeInfo, but for the OS, the architecture and the
 	// kubelet's version.
 	System v1.NodeSystemInfo
+	// Images are those that the node holds, in any order.
+	Images []v1.ContainerImage
 
 	// NotReady, when set, says why this host cannot run pods.
 	NotReady *Problem

@@ -11,7 +11,15 @@ import (
 	stats "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
 )
 
-// The interfaces in this file are optional: the kubelet API answers 501 on the
+// Resetter is a provider that keeps things on the host beyond its pods and its
+// state directory.
+type Resetter interface {
+	// Reset removes them, for `vkubelet reset`. It is called once no pod is left and
+	// Run has returned, and is idempotent.
+	Reset(ctx context.Context) error
+}
+
+// The interfaces below are optional too: the kubelet API answers 501 on the
 // routes of one that a provider lacks. Their calls may overlap with any other,
 // and last until the stream or ctx ends.
 

@@ -61,6 +61,9 @@ type Host struct {
 	NodeName string
 	// NodeIP is the address that the Node publishes.
 	NodeIP string
+	// PodCIDRs returns the ranges that the cluster has given the Node so far, and
+	// never blocks. A call of Node follows each change.
+	PodCIDRs func() []string
 	// StateDir is absolute, locked by this agent and of the current format.
 	StateDir string
 	Log      *slog.Logger

@@ -2,6 +2,10 @@ package provider
 
 import v1 "k8s.io/api/core/v1"
 
+// ReasonEvicted is the Status.Reason of a pod that the provider ends to relieve
+// the node, or for going past its storage limits.
+const ReasonEvicted = "Evicted"
+
 // Status is a provider's part of a pod's status. The caller owns the slices.
 type Status struct {
 	// Phase is Succeeded or Failed only once nothing of the pod runs any more.
@@ -18,6 +22,10 @@ type Status struct {
 	InitContainers      []v1.ContainerStatus
 	Containers          []v1.ContainerStatus
 	EphemeralContainers []v1.ContainerStatus
+
+	// ResizeError says why the resources in the pod's spec, which are those that the
+	// agent has allocated, could not be applied yet.
+	ResizeError string
 
 	// Settling says that work in flight is about to outdate this status, so the
 	// agent may hold it back for a moment and save a write.

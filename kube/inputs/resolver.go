@@ -1,5 +1,6 @@
-// Package inputs resolves what pods take from the cluster: their environment and
-// the files of their ConfigMap, Secret, downward API and projected volumes.
+// Package inputs resolves what pods take from the cluster: their environment, the
+// files of their ConfigMap, Secret, downward API and projected volumes, their pull
+// secrets and their claims.
 //
 // It needs only the rights of a node: it reads and watches Secrets and ConfigMaps
 // by name, and asks for tokens that are bound to a pod.
@@ -30,6 +31,7 @@ type Options struct {
 	ReachesClusterIPs func() bool
 	// Changed hears that a pod's inputs changed. No lock is held during the call.
 	Changed func(types.UID)
+	Event   func(provider.Event)
 	Log     *slog.Logger
 }
 

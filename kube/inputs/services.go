@@ -23,11 +23,14 @@ import (
 // apiServiceName is the Service in the default namespace that every pod is told of.
 const apiServiceName = "kubernetes"
 
+// dnsServiceName is the cluster's DNS Service in kube-system, whichever server is behind it.
+const dnsServiceName = "kube-dns"
+
 func newServiceInformer(client kubernetes.Interface) cache.SharedIndexInformer {
 	return coreinformers.NewServiceInformer(client, metav1.NamespaceAll, 0, cache.Indexers{cache.NamespaceIndex: cache.MetaNamespaceIndexFunc})
 }
 
-// trimService keeps only what addServiceVars reads.
+// trimService keeps only what addServiceVars and ClusterDNS read.
 func trimService(object any) (any, error) {
 	service, ok := object.(*v1.Service)
 	if !ok {
@@ -35,7 +38,7 @@ func trimService(object any) (any, error) {
 	}
 	trimmed := &v1.Service{
 		ObjectMeta: metav1.ObjectMeta{Namespace: service.Namespace, Name: service.Name, ResourceVersion: service.ResourceVersion},
-		Spec:       v1.ServiceSpec{ClusterIP: service.Spec.ClusterIP},
+		Spec:       v1.ServiceSpec{ClusterIP: service.Spec.ClusterIP, ClusterIPs: service.Spec.ClusterIPs},
 	}
 	for _, port := range service.Spec.Ports {
 		trimmed.Spec.Ports = append(trimmed.Spec.Ports, v1.ServicePort{Name: port.Name, Protocol: port.Protocol, Port: port.Port})
@@ -79,6 +82,15 @@ func (r *Resolver) serviceVars(pod *v1.Pod) (map[string]string, error) {
 		}
 	}
 	return vars, nil
+}
+
+// ClusterDNS implements provider.Inputs.
+func (p *podInputs) ClusterDNS() []string {
+	service, err := corelisters.NewServiceLister(p.resolver.services.GetIndexer()).Services(metav1.NamespaceSystem).Get(dnsServiceName)
+	if err != nil || !hasAddress(service) {
+		return nil
+	}
+	return slices.Clone(service.Spec.ClusterIPs)
 }
 
 func hasAddress(service *v1.Service) bool {

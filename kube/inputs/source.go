@@ -69,7 +69,8 @@ type content struct {
 	exists, immutable bool
 	data              map[string]string
 	// binary is a ConfigMap's binaryData, which volumes see and variables do not.
-	binary map[string]string
+	binary     map[string]string
+	secretType v1.SecretType
 }
 
 func contentOf(object runtime.Object) *content {
@@ -77,7 +78,7 @@ func contentOf(object runtime.Object) *content {
 	case *v1.ConfigMap:
 		return &content{exists: true, immutable: isTrue(o.Immutable), data: o.Data, binary: asStrings(o.BinaryData)}
 	case *v1.Secret:
-		return &content{exists: true, immutable: isTrue(o.Immutable), data: asStrings(o.Data)}
+		return &content{exists: true, immutable: isTrue(o.Immutable), data: asStrings(o.Data), secretType: o.Type}
 	}
 	return &content{}
 }

@@ -1,6 +1,7 @@
 package node
 
 import (
+	"cmp"
 	"encoding/json"
 	"maps"
 	"net/netip"
@@ -29,6 +30,9 @@ const (
 	// versionMark ends kubeletVersion. It is build metadata, so it plays no part
 	// when versions are compared.
 	versionMark = "vkubelet"
+
+	// The kubelet's bounds on the images in a Node's status.
+	maxImages, maxImageNames = 50, 5
 )
 
 // Settings are the operator's and the agent's part of the Node.
@@ -85,6 +89,7 @@ func (d description) compose(server *v1.Node, now time.Time) *v1.Node {
 	system := d.info.System
 	system.OperatingSystem, system.Architecture = d.os(), d.info.Architecture
 	node.Status.NodeInfo = system
+	node.Status.Images = largestImages(d.info.Images)
 	d.sign(node)
 	node.Status.Addresses = []v1.NodeAddress{
 		{Type: v1.NodeInternalIP, Address: d.IP.String()},
@@ -102,6 +107,18 @@ func (d description) compose(server *v1.Node, now time.Time) *v1.Node {
 	})
 	node.Annotations[ownedAnnotation] = string(owned)
 	return node
+}
+
+// largestImages has a fixed order, so that the same images cause no write.
+func largestImages(images []v1.ContainerImage) []v1.ContainerImage {
+	sorted := slices.SortedFunc(slices.Values(images), func(a, b v1.ContainerImage) int {
+		return cmp.Or(cmp.Compare(b.SizeBytes, a.SizeBytes), slices.Compare(a.Names, b.Names))
+	})
+	sorted = sorted[:min(len(sorted), maxImages)]
+	for i, image := range sorted {
+		sorted[i].Names = image.Names[:min(len(image.Names), maxImageNames)]
+	}
+	return sorted
 }
 
 // sign marks the Node as this agent's.

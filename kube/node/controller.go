@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -87,7 +88,12 @@ func New(opts Options) *Controller {
 
 // Observe takes the API server's copy of the Node, or nil once it is deleted.
 func (c *Controller) Observe(node *v1.Node) {
-	c.update(func() { c.watched = node })
+	c.update(func() {
+		if !slices.Equal(podCIDRs(c.watched), podCIDRs(node)) {
+			c.infoStale.Store(true)
+		}
+		c.watched = node
+	})
 	c.poke()
 }
 
@@ -100,6 +106,19 @@ func (c *Controller) ProviderChanged() {
 // Node returns the server's Node with the agent's fields as they should be, or
 // nil before Describe. It is shared, and must not be modified.
 func (c *Controller) Node() *v1.Node { return c.view.Load() }
+
+// PodCIDRs returns the ranges that the server's Node has for its pods.
+func (c *Controller) PodCIDRs() []string {
+	_, watched := c.snapshot()
+	return slices.Clone(podCIDRs(watched))
+}
+
+func podCIDRs(node *v1.Node) []string {
+	if node == nil {
+		return nil
+	}
+	return node.Spec.PodCIDRs
+}
 
 // ReachesClusterIPs reports whether the provider's pods reach Service addresses.
 func (c *Controller) ReachesClusterIPs() bool {

@@ -7,6 +7,7 @@ import (
 	"os"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -18,6 +19,9 @@ import (
 
 // patience bounds every wait. Only a failing test sees it run out.
 const patience = 30 * time.Second
+
+// DefaultPodCIDR is the Node's range until SetPodCIDRs is called.
+const DefaultPodCIDR = "10.244.7.0/24"
 
 // Agent plays the agent's part towards one provider. It calls Sync or Stop again
 // only when the provider asks, so a missing notification fails the test.
@@ -34,6 +38,7 @@ type Agent struct {
 	open     provider.Open
 	observer *observer
 	pods     []*Pod
+	podCIDRs atomic.Pointer[[]string]
 	// close ends the provider's Run; nil while no provider is open.
 	close func()
 }
@@ -42,9 +47,11 @@ type Agent struct {
 func NewAgent(t testing.TB, open provider.Open) *Agent {
 	t.Helper()
 	a := &Agent{t: t, open: open, observer: &observer{changes: map[types.UID]chan struct{}{}}}
+	a.podCIDRs.Store(&[]string{DefaultPodCIDR})
 	a.Host = provider.Host{
 		NodeName: "test-node",
 		NodeIP:   "127.0.0.1",
+		PodCIDRs: func() []string { return slices.Clone(*a.podCIDRs.Load()) },
 		StateDir: stateDir(t),
 		Log:      slog.New(slog.NewTextHandler(t.Output(), &slog.HandlerOptions{Level: slog.LevelDebug})),
 		Observer: a.observer,
@@ -122,6 +129,20 @@ func (a *Agent) Reopen() {
 	for _, pod := range a.pods {
 		pod.outdated = true
 	}
+}
+
+// SetPodCIDRs gives the Node other ranges, and returns the provider's answer to
+// the call of Node that follows.
+func (a *Agent) SetPodCIDRs(cidrs ...string) provider.NodeInfo {
+	a.t.Helper()
+	a.podCIDRs.Store(&cidrs)
+	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	defer cancel()
+	info, err := a.Provider.Node(ctx)
+	if err != nil {
+		a.t.Fatalf("Node: %v", err)
+	}
+	return info
 }
 
 // Add makes the pod known to the Agent, with the API server's defaults filled

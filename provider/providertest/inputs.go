@@ -2,6 +2,7 @@ package providertest
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"strings"
 	"sync"
@@ -20,6 +21,9 @@ type Inputs struct {
 	files            map[string][]provider.File
 	envErr, filesErr error
 	version          uint64
+	pullSecrets      []*v1.Secret
+	claims           map[string]*v1.PersistentVolume
+	clusterDNS       []string
 }
 
 // SetFiles sets a volume's content, and announces the change.
@@ -37,6 +41,31 @@ func (in *Inputs) SetEnvError(err error) { in.change(func() { in.envErr = err })
 
 // SetFilesError makes Files fail, or with nil work again, and announces the change.
 func (in *Inputs) SetFilesError(err error) { in.change(func() { in.filesErr = err }) }
+
+// SetPullSecrets sets what PullSecrets returns.
+func (in *Inputs) SetPullSecrets(secrets ...*v1.Secret) {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	in.pullSecrets = secrets
+}
+
+// SetClaim binds the claim of the pod's volume of that name, or with nil unbinds
+// it. As in a cluster, the change is not announced.
+func (in *Inputs) SetClaim(volume string, bound *v1.PersistentVolume) {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	if in.claims == nil {
+		in.claims = map[string]*v1.PersistentVolume{}
+	}
+	in.claims[volume] = bound
+}
+
+// SetClusterDNS sets what ClusterDNS returns.
+func (in *Inputs) SetClusterDNS(addresses ...string) {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	in.clusterDNS = addresses
+}
 
 func (in *Inputs) change(apply func()) {
 	in.mu.Lock()
@@ -87,4 +116,28 @@ func (in *Inputs) FilesVersion() uint64 {
 	in.mu.Lock()
 	defer in.mu.Unlock()
 	return in.version
+}
+
+// PullSecrets implements provider.Inputs.
+func (in *Inputs) PullSecrets(context.Context) []*v1.Secret {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	return slices.Clone(in.pullSecrets)
+}
+
+// Claim implements provider.Inputs.
+func (in *Inputs) Claim(_ context.Context, volume *v1.Volume) (*v1.PersistentVolume, error) {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	if in.claims[volume.Name] == nil {
+		return nil, errors.New("PVC is not bound")
+	}
+	return in.claims[volume.Name].DeepCopy(), nil
+}
+
+// ClusterDNS implements provider.Inputs.
+func (in *Inputs) ClusterDNS() []string {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	return slices.Clone(in.clusterDNS)
 }
