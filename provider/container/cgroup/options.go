@@ -1,0 +1,21 @@
+// Package cgroup keeps pods within their CPU, memory and process limits, on cgroup
+// v2, v1 and hybrid hosts.
+//
+// It writes to cgroupfs directly, in a tree of its own outside any systemd unit:
+//
+//	/vkubelet-<node>/{burstable/,besteffort/,}pod<uid>/<container id>
+//
+// The OCI runtime makes and deletes the last level.
+package cgroup
+
+import v1 "k8s.io/api/core/v1"
+
+// Options describe the node.
+type Options struct {
+	// Name is the node's.
+	Name string
+	// PodPIDs is the most processes and threads in a pod; zero means no limit.
+	PodPIDs int64
+	// Pods together get the CPU and memory of Capacity, less Reserved.
+	Capacity, Reserved v1.ResourceList
+}

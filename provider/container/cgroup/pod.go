@@ -1,0 +1,166 @@
+//go:build linux
+
+package cgroup
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"os"
+	"path"
+
+	v1 "k8s.io/api/core/v1"
+)
+
+// EnsurePod makes the pod's group, or brings it up to date. It lowers a limit only
+// as far as the running containers' own limits and the memory in use allow.
+func (t *Tree) EnsurePod(pod *v1.Pod) error {
+	if err := checkUID(pod.UID); err != nil {
+		return err
+	}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	group := t.podGroup(pod)
+	err := t.fs.create(group)
+	// Whatever tidies up empty groups on the host may have taken the tree.
+	if errors.Is(err, os.ErrNotExist) {
+		err = cmp.Or(t.createTop(), t.limitTop(), t.fs.create(group))
+	}
+	if err == nil {
+		err = t.settle(pod)
+	}
+	if err != nil && !isInUse(err) {
+		return fmt.Errorf("setting up the pod's cgroup: %w", err)
+	}
+	return nil
+}
+
+// Resize gives a running container the resources of its spec. Call it for each
+// container that changed: the pod's limits rise before the first and fall after the last.
+func (t *Tree) Resize(pod *v1.Pod, c *v1.Container, id string) error {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	group := t.ContainerPath(pod, id)
+	current, err := t.fs.limits(group)
+	if err != nil {
+		return err
+	}
+	want := containerLimits(pod, c)
+	want.pids = current.pids
+	if err := t.checkFits(group, fmt.Sprintf("container %q", c.Name), current.memory, want.memory); err != nil {
+		return err
+	}
+	if err := t.settle(pod); err != nil && !isInUse(err) {
+		return err
+	}
+	if err := t.fs.change(group, current, want); err != nil {
+		return err
+	}
+	return t.settle(pod)
+}
+
+// settle moves the pod's group as near to its spec as is safe now. An inUseError
+// means that all but the memory limit was set.
+func (t *Tree) settle(pod *v1.Pod) error {
+	group := t.podGroup(pod)
+	current, err := t.fs.limits(group)
+	if err != nil {
+		return err
+	}
+	want := podLimits(pod, t.podPIDs)
+	if want.quota < current.quota {
+		want.quota = max(want.quota, min(current.quota, t.promised(pod, v1.ResourceCPU, t.fs.quotaFile)))
+	}
+	if want.memory < current.memory {
+		want.memory = max(want.memory, min(current.memory, t.promised(pod, v1.ResourceMemory, t.fs.memoryFile)))
+	}
+	refusal := t.checkFits(group, "pod", current.memory, want.memory)
+	if refusal != nil {
+		want.memory = current.memory
+	}
+	if err := t.fs.change(group, current, want); err != nil {
+		return err
+	}
+	if qosClass(pod) == v1.PodQOSBurstable && t.shares[pod.UID] != want.shares {
+		t.shares[pod.UID] = want.shares
+		if err := t.weighBurstable(); err != nil {
+			delete(t.shares, pod.UID)
+			return err
+		}
+	}
+	return refusal
+}
+
+// promised is the least limit for the pod that honours what its containers' groups are set to.
+func (t *Tree) promised(pod *v1.Pod, name v1.ResourceName, limitFile func(group string) string) int64 {
+	// The pause process and ephemeral containers never have limits.
+	exempt := len(pod.Spec.EphemeralContainers)
+	if hasPause(pod) {
+		exempt++
+	}
+	var sum, largest int64
+	parent := t.podGroup(pod)
+	// Errors here mean that a container's group has just gone.
+	dirs, _ := subfolders(t.fs.dir(string(name), parent))
+	for _, dir := range dirs {
+		limit, err := readNumber(limitFile(path.Join(parent, path.Base(dir))))
+		if err != nil {
+			continue
+		}
+		// v1 holds a parent to the quota of a child even when that has ended.
+		if limit != unlimited && name == v1.ResourceCPU && !t.fs.unified {
+			largest = max(largest, limit)
+		}
+		switch {
+		case !populated(dir):
+		case limit == unlimited && exempt > 0:
+			exempt--
+		default:
+			sum, largest = plus(sum, limit), max(largest, limit)
+		}
+	}
+	// Containers that share a limit of the pod's may each be set to all of it.
+	if amount(podLevel(pod).Limits, name) > 0 {
+		return largest
+	}
+	return max(sum, largest)
+}
+
+// populated counts a group with children as in use: a container may have moved its processes there.
+func populated(dir string) bool {
+	if pids, _ := processes(dir); len(pids) > 0 {
+		return true
+	}
+	children, _ := subfolders(dir)
+	return len(children) > 0
+}
+
+// inUseError refuses a memory limit that would have the kernel kill something.
+type inUseError struct {
+	subject     string
+	limit, used int64
+}
+
+func (e *inUseError) Error() string {
+	return fmt.Sprintf("attempting to set %s memory limit (%d) below current usage (%d)", e.subject, e.limit, e.used)
+}
+
+func isInUse(err error) bool {
+	var inUse *inUseError
+	return errors.As(err, &inUse)
+}
+
+// checkFits goes by the working set, since the kernel drops idle cache to meet a limit.
+func (t *Tree) checkFits(group, subject string, from, to int64) error {
+	if to >= from {
+		return nil
+	}
+	used, err := t.fs.memory(group)
+	if err != nil {
+		return err
+	}
+	if int64(used.WorkingSetBytes) >= to {
+		return &inUseError{subject: subject, limit: to, used: int64(used.WorkingSetBytes)}
+	}
+	return nil
+}

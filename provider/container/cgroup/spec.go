@@ -1,0 +1,197 @@
+package cgroup
+
+import (
+	"math"
+	"slices"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/component-helpers/resource"
+)
+
+const (
+	minShares = 2
+	maxShares = 1 << 18
+	// A quota is microseconds of CPU time in each period.
+	period   = 100_000
+	minQuota = 1000
+
+	// unlimited is greater than every limit, so that limits compare as numbers.
+	unlimited = math.MaxInt64
+
+	// What the first process of a shared PID namespace takes.
+	pauseMemory = 16 << 20
+	pausePIDs   = 8
+)
+
+// limits are the settings of one group.
+type limits struct {
+	shares, quota, memory, pids int64
+}
+
+func sharesOf(millicores int64) int64 {
+	return min(max(min(millicores, maxShares)*1024/1000, minShares), maxShares)
+}
+
+// weightOf puts v1's shares on v2's scale of 1 to 10000, as the kubelet does.
+func weightOf(shares int64) int64 { return 1 + (shares-minShares)*9999/(maxShares-minShares) }
+
+// sharesOfWeight returns the fewest shares that have this weight.
+func sharesOfWeight(weight int64) int64 {
+	return minShares + ((weight-1)*(maxShares-minShares)+9998)/9999
+}
+
+func quotaOf(millicores int64) int64 {
+	// The kernel refuses a quota of 2^44 or more, which no machine could use up.
+	if millicores <= 0 || millicores >= 1<<44/(period/1000) {
+		return unlimited
+	}
+	return max(millicores*(period/1000), minQuota)
+}
+
+func orUnlimited(limit int64) int64 {
+	if limit <= 0 {
+		return unlimited
+	}
+	return limit
+}
+
+// plus adds two amounts, either of which may be unlimited.
+func plus(a, b int64) int64 { return a + min(b, unlimited-a) }
+
+// amount is in millicores for CPU, and else in bytes.
+func amount(list v1.ResourceList, name v1.ResourceName) int64 {
+	quantity := list[name]
+	if name == v1.ResourceCPU {
+		return quantity.MilliValue()
+	}
+	return quantity.Value()
+}
+
+// podLevel returns the resources that are set on the pod as a whole.
+func podLevel(pod *v1.Pod) v1.ResourceRequirements {
+	if pod.Spec.Resources == nil {
+		return v1.ResourceRequirements{}
+	}
+	return *pod.Spec.Resources
+}
+
+func allContainers(pod *v1.Pod) []v1.Container {
+	return slices.Concat(pod.Spec.InitContainers, pod.Spec.Containers)
+}
+
+// qosClass goes by the spec, since a pod's status may be empty.
+func qosClass(pod *v1.Pod) v1.PodQOSClass {
+	parts := []v1.ResourceRequirements{podLevel(pod)}
+	if !resource.IsPodLevelResourcesSet(pod) {
+		parts = nil
+		for _, c := range allContainers(pod) {
+			parts = append(parts, c.Resources)
+		}
+	}
+	asks, exact := false, true
+	for _, part := range parts {
+		for _, name := range []v1.ResourceName{v1.ResourceCPU, v1.ResourceMemory} {
+			request, limit := amount(part.Requests, name), amount(part.Limits, name)
+			asks = asks || request > 0 || limit > 0
+			exact = exact && limit > 0 && request == limit
+		}
+	}
+	switch {
+	case !asks:
+		return v1.PodQOSBestEffort
+	case exact:
+		return v1.PodQOSGuaranteed
+	default:
+		return v1.PodQOSBurstable
+	}
+}
+
+// podLimit is zero unless the pod itself, or each of its containers, has the limit.
+func podLimit(pod *v1.Pod, name v1.ResourceName) int64 {
+	open := func(c v1.Container) bool { return amount(c.Resources.Limits, name) == 0 }
+	if amount(podLevel(pod).Limits, name) == 0 && slices.ContainsFunc(allContainers(pod), open) {
+		return 0
+	}
+	return amount(resource.PodLimits(pod, resource.PodResourcesOptions{}), name)
+}
+
+// PodMemoryLimit is in bytes, and zero unless the pod as a whole is limited.
+func PodMemoryLimit(pod *v1.Pod) int64 { return podLimit(pod, v1.ResourceMemory) }
+
+func hasPause(pod *v1.Pod) bool {
+	return pod.Spec.ShareProcessNamespace != nil && *pod.Spec.ShareProcessNamespace
+}
+
+func podLimits(pod *v1.Pod, pids int64) limits {
+	l := limits{
+		shares: minShares,
+		quota:  quotaOf(podLimit(pod, v1.ResourceCPU)),
+		memory: orUnlimited(PodMemoryLimit(pod)),
+		pids:   orUnlimited(pids),
+	}
+	if qosClass(pod) != v1.PodQOSBestEffort {
+		l.shares = sharesOf(amount(resource.PodRequests(pod, resource.PodResourcesOptions{}), v1.ResourceCPU))
+	}
+	if hasPause(pod) {
+		l.memory, l.pids = plus(l.memory, pauseMemory), plus(l.pids, pausePIDs)
+	}
+	return l
+}
+
+func containerLimits(pod *v1.Pod, c *v1.Container) limits {
+	limit := func(name v1.ResourceName) int64 {
+		if own := amount(c.Resources.Limits, name); own > 0 {
+			return own
+		}
+		return amount(podLevel(pod).Limits, name)
+	}
+	request := limit(v1.ResourceCPU)
+	if quantity, set := c.Resources.Requests[v1.ResourceCPU]; set {
+		request = quantity.MilliValue()
+	}
+	return limits{
+		shares: sharesOf(request),
+		quota:  quotaOf(limit(v1.ResourceCPU)),
+		memory: orUnlimited(limit(v1.ResourceMemory)),
+		pids:   unlimited,
+	}
+}
+
+const (
+	guaranteedOOMScore = -997
+	bestEffortOOMScore = 1000
+)
+
+// oomScore makes the kernel kill first the containers that asked for least.
+func oomScore(pod *v1.Pod, c *v1.Container, capacity int64) int {
+	class := qosClass(pod)
+	if class == v1.PodQOSGuaranteed || pod.Spec.PriorityClassName == "system-node-critical" {
+		return guaranteedOOMScore
+	}
+	if class == v1.PodQOSBestEffort {
+		return bestEffortOOMScore
+	}
+	requestOf := func(c *v1.Container) int64 { return amount(c.Resources.Requests, v1.ResourceMemory) }
+	request := requestOf(c)
+	// A sidecar must not be killed before the containers that it serves.
+	if isSidecar(pod, c.Name) {
+		least := int64(unlimited)
+		for i := range pod.Spec.Containers {
+			least = min(least, requestOf(&pod.Spec.Containers[i]))
+		}
+		request = max(request, least)
+	}
+	// What the pod requests beyond its containers is shared equally among them.
+	claimed := amount(resource.AggregateContainerRequests(pod, resource.PodResourcesOptions{}), v1.ResourceMemory)
+	if spare := amount(podLevel(pod).Requests, v1.ResourceMemory) - claimed; spare > 0 {
+		request += spare / int64(len(pod.Spec.InitContainers)+len(pod.Spec.Containers))
+	}
+	score := int(1000 - 1000*min(request, capacity)/capacity)
+	return min(max(score, 1000+guaranteedOOMScore), bestEffortOOMScore-1)
+}
+
+func isSidecar(pod *v1.Pod, name string) bool {
+	return slices.ContainsFunc(pod.Spec.InitContainers, func(c v1.Container) bool {
+		return c.Name == name && c.RestartPolicy != nil && *c.RestartPolicy == v1.ContainerRestartPolicyAlways
+	})
+}
