@@ -107,6 +107,9 @@ func (r *hostRuntime) makeMountPoint(c supervisor.Container, links []link, user 
 	return errors.Join(os.Chown(message, int(user.UID), int(user.GID)), os.Chown(top, int(user.UID), int(user.GID)))
 }
 
+// Resize has nothing to change, since limits are not enforced.
+func (r *hostRuntime) Resize(context.Context, supervisor.Container) error { return nil }
+
 func (r *hostRuntime) Postmortem(c supervisor.Container) supervisor.Postmortem {
 	return supervisor.Postmortem{MessageFile: r.sandbox(c.Pod).path(messagesDir, c.Spec.Name)}
 }

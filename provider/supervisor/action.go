@@ -25,6 +25,11 @@ func (a cancelJob) apply(p *pod) {
 	p.jobs[a.job] = state
 }
 
+// forgetJob drops the failures of work that is no longer wanted.
+type forgetJob struct{ job }
+
+func (a forgetJob) apply(p *pod) { delete(p.jobs, a.job) }
+
 // beginEnd starts the pod's end, or brings its deadline forward.
 type beginEnd struct{ by time.Time }
 
@@ -56,6 +61,17 @@ func (a announceBackOff) apply(p *pod) {
 	p.current(a.container).BackOffAnnounced = true
 	p.warn(a.container, "BackOff",
 		fmt.Sprintf("Back-off restarting failed container %s in pod %s", a.container, describe(p.Pod)))
+}
+
+type announcePullBackOff struct{ job }
+
+func (a announcePullBackOff) apply(p *pod) {
+	state := p.jobs[a.job]
+	notice := fmt.Sprintf("Back-off pulling image %q", state.image)
+	state.reason, state.message = "ImagePullBackOff", fmt.Sprintf("%s: %s: %s", notice, state.reason, state.message)
+	p.jobs[a.job] = state
+	p.inform(a.container, "BackOff", notice)
+	p.warn(a.container, "Failed", "Error: "+state.reason)
 }
 
 // finish records that nothing of the pod runs, or ever will.

@@ -57,7 +57,7 @@ func (s *Supervisor) Check(pod *v1.Pod) error {
 
 func (r *Refusals) checkMember(m Member) {
 	r.If(len(m.VolumeDevices) > 0, m.Path.Child("volumeDevices"), "block volumes are not supported")
-	r.If(m.stopSignal() == 0, m.Path.Child("lifecycle", "stopSignal"), "this signal is not supported")
+	r.If(m.stopSignal(0) == 0, m.Path.Child("lifecycle", "stopSignal"), "this signal is not supported")
 	for i, rule := range m.RestartPolicyRules {
 		r.If(rule.Action != v1.ContainerRestartRuleActionRestart,
 			m.Path.Child("restartPolicyRules").Index(i).Child("action"), "only Restart is supported")

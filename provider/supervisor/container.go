@@ -30,6 +30,7 @@ func (r *record) nextRun(m Member, maxBackOff time.Duration) *run {
 	next := &run{
 		Generation:    r.Sandbox.Generation,
 		Image:         m.Image,
+		Resources:     m.Resources,
 		PostStartDone: m.postStart() == nil,
 		Ready:         m.ReadinessProbe == nil,
 	}
@@ -42,8 +43,17 @@ func (r *record) nextRun(m Member, maxBackOff time.Duration) *run {
 
 func (p *pod) startContainer(m Member) work {
 	next := p.nextRun(m, p.options.MaxBackOff)
-	request := Request{Container: p.container(m, next), PodIPs: p.Sandbox.IPs, Inputs: p.inputs}
+	request := Request{
+		Container: p.container(m, next), PodIPs: p.Sandbox.IPs, Inputs: p.inputs,
+		Restarts: next.Attempt, LogPath: p.logPath(p.Pod, m.Name, next.Attempt),
+	}
+	if target := p.current(m.target); target.alive() {
+		request.TargetPID = target.PID
+	}
 	return func(ctx context.Context) (func(), error) {
+		if m.target != "" && request.TargetPID == 0 {
+			return nil, ConfigError(fmt.Errorf("target container %s is not running", m.target))
+		}
 		// Admission never saw an ephemeral container, and may have had other settings.
 		if err := p.Check(withOnlyEphemeral(request.Pod, m)); err != nil {
 			return nil, ConfigError(err)
@@ -52,13 +62,13 @@ func (p *pod) startContainer(m Member) work {
 		if err != nil {
 			return nil, err
 		}
-		next.ImageID = launch.ImageID
+		next.ImageID, next.User, next.StopSignal = launch.ImageID, launch.User, launch.StopSignal
 		if err := p.saveIntent(ctx, m.Name, next); err != nil {
 			return nil, err
 		}
 		task := launch.Task
 		task.ID, task.Stdin, task.StdinOnce, task.TTY = request.ID, m.Stdin, m.StdinOnce, m.TTY
-		task.LogPath, task.LogLimits = p.logPath(request.Pod, m.Name, next.Attempt), p.options.Logs
+		task.LogPath, task.LogLimits = request.LogPath, p.options.Logs
 
 		// A stop must learn whether the launch happened, so it does not interrupt one.
 		ctx, cancel := context.WithTimeout(p.life, launchTimeout)

@@ -3,6 +3,8 @@ package supervisor
 import (
 	"context"
 	"errors"
+	"log/slog"
+	"strings"
 	"syscall"
 	"time"
 )
@@ -20,6 +22,7 @@ const (
 	jobStartSandbox jobKind = "start sandbox"
 	jobStart        jobKind = "start container"
 	jobPostStart    jobKind = "postStart hook"
+	jobResize       jobKind = "resize container"
 	jobPreStop      jobKind = "preStop hook"
 	jobSignal       jobKind = "signal container"
 	jobKill         jobKind = "kill container"
@@ -31,15 +34,23 @@ const (
 type jobState struct {
 	running, cancelled bool
 	cancel             context.CancelFunc
+	// image is the one that a start was tried with.
+	image string
 
-	failures        int
-	reason, message string
-	retryAt         time.Time
+	failures          int
+	reason, message   string
+	failedAt, retryAt time.Time
 }
 
 const (
 	firstRetry   = 500 * time.Millisecond
 	slowestRetry = 10 * time.Second
+
+	// Registries count requests, so pulls back off as the kubelet's do.
+	firstPullRetry   = 10 * time.Second
+	slowestPullRetry = 5 * time.Minute
+	// pullErrorShown is how long ErrImagePull shows before ImagePullBackOff.
+	pullErrorShown = 3 * time.Second
 )
 
 // work does a job with the pod unlocked. What it returns is then called with the
@@ -62,10 +73,12 @@ func (p *pod) prepare(j job) work {
 		return p.startContainer(m)
 	case jobPostStart:
 		return p.postStart(m)
+	case jobResize:
+		return p.resize(m)
 	case jobPreStop:
 		return p.preStop(m)
 	case jobSignal:
-		return p.signal(m, m.stopSignal(), func(s *stopping) { s.SignalledAt = time.Now() })
+		return p.signal(m, m.stopSignal(p.current(m.Name).StopSignal), func(s *stopping) { s.SignalledAt = time.Now() })
 	case jobKill:
 		return p.signal(m, syscall.SIGKILL, func(s *stopping) { s.Killed = true })
 	default:
@@ -77,6 +90,9 @@ func (p *pod) startJob(j job) {
 	ctx, cancel := context.WithCancel(p.life)
 	state := p.jobs[j]
 	state.running, state.cancel = true, cancel
+	if m, ok := findMember(p.Pod, j.container); ok {
+		state.image = m.Image
+	}
 	p.jobs[j] = state
 	do, uid := p.prepare(j), p.Pod.UID
 	p.background(func() {
@@ -99,21 +115,37 @@ func (p *pod) startJob(j job) {
 }
 
 func (p *pod) failJob(j job, err error) {
-	state := jobState{failures: p.jobs[j].failures + 1, reason: "CreateContainerError", message: err.Error()}
+	tried := p.jobs[j]
+	state := jobState{image: tried.image, failures: tried.failures + 1, failedAt: time.Now(), reason: "CreateContainerError", message: err.Error()}
 	if wait, ok := errors.AsType[*WaitError](err); ok {
 		state.reason = wait.Reason
 	}
-	state.retryAt = time.Now().Add(doubled(firstRetry, state.failures-1, slowestRetry))
+	delay := doubled(firstRetry, tried.failures, slowestRetry)
+	if state.reason == ReasonImagePull {
+		delay = doubled(firstPullRetry, tried.failures, slowestPullRetry)
+	}
+	state.retryAt = state.failedAt.Add(delay)
 	p.jobs[j] = state
 
-	p.log.Warn("pod step failed; it will be retried", "step", j.kind, "container", j.container, "error", err)
-	switch j.kind {
-	case jobMount:
+	level := slog.LevelWarn
+	if state.message == tried.message {
+		level = slog.LevelDebug
+	}
+	p.log.Log(p.life, level, "pod step failed; it will be retried", "step", j.kind, "container", j.container, "error", err)
+	switch {
+	case j.kind == jobMount:
 		p.warn("", "FailedMount", state.message)
-	case jobStartSandbox:
+	case state.reason == ReasonNetworkNotReady:
+		p.warn("", state.reason, state.message)
+	case j.kind == jobStartSandbox:
 		p.warn("", "FailedCreatePodSandBox", "Failed to create pod sandbox: "+state.message)
-	case jobStart:
+	case j.kind == jobStart && strings.Contains(state.reason, "Image"):
+		// The runtime has told the details in an event of its own.
+		p.warn(j.container, "Failed", "Error: "+state.reason)
+	case j.kind == jobStart:
 		p.warn(j.container, "Failed", "Error: "+state.message)
+	case j.kind == jobResize:
+		// The agent reports it, from the status.
 	default:
 		p.warn("", "FailedKillPod", "error killing pod: "+state.message)
 	}

@@ -85,10 +85,13 @@ func (p *pod) noteExit(m Member, r *run, state keeper.State) {
 	case state.StartError != "":
 		exit.Reason, exit.Message = "StartError", state.StartError
 	default:
+		left := p.runtime.Postmortem(container)
 		if exit.ExitCode == 0 {
 			exit.Reason = "Completed"
+		} else if left.OOMKilled {
+			exit.Reason = "OOMKilled"
 		}
-		exit.Message = p.terminationMessage(m, r, p.runtime.Postmortem(container).MessageFile, exit.ExitCode)
+		exit.Message = p.terminationMessage(m, r, left.MessageFile, exit.ExitCode)
 	}
 	r.EndedAt = state.FinishedAt
 	if r.EndedAt.IsZero() {

@@ -135,12 +135,32 @@ func (p *planner) planLife() {
 		case !p.sandboxReady() || !p.needsRun(m):
 		case m.role == roleEphemeral:
 			if len(m.VolumeMounts) == 0 || i < p.membersMounted {
-				p.want(jobStart, m.Name)
+				p.start(m)
 			}
 		case inTurn && !earlierStarting && p.backOffOver(m, current):
-			earlierStarting = p.want(jobStart, m.Name)
+			earlierStarting = p.start(m)
 		}
 	}
+}
+
+// start wants a new run of the container, and reports whether one is under way.
+func (p *planner) start(m Member) bool {
+	j := job{jobStart, m.Name}
+	state, tried := p.jobs[j]
+	outdated := tried && state.image != m.Image
+	switch {
+	case outdated && state.running:
+		p.cancel(jobStart, m.Name)
+		return true
+	case outdated:
+		p.do(forgetJob{j})
+		return true
+	case p.want(jobStart, m.Name):
+		return true
+	case state.reason == ReasonImagePull && p.due(state.failedAt.Add(pullErrorShown)):
+		p.do(announcePullBackOff{j})
+	}
+	return false
 }
 
 // initTurn is the index of the init container that the pod waits for, or their
@@ -227,6 +247,7 @@ func (p *planner) tend(m Member, current *run) {
 			stopping:  stopping{By: p.now.Add(gracePeriod(p.Pod)), Restart: true},
 			message:   fmt.Sprintf("Container %s definition changed, will be restarted", m.Name),
 		})
+	case p.planResize(m, current):
 	case !current.PostStartDone:
 		p.want(jobPostStart, m.Name)
 	case !current.StartupPassed && m.StartupProbe == nil:
@@ -274,7 +295,7 @@ func (p *planner) cleanUp(m Member, ended *run) bool {
 	}
 	// A late result of any of these must not land on the next run.
 	busy := false
-	for _, kind := range []jobKind{jobStart, jobPostStart, jobPreStop, jobSignal, jobKill} {
+	for _, kind := range []jobKind{jobStart, jobPostStart, jobResize, jobPreStop, jobSignal, jobKill} {
 		if kind != jobStart {
 			p.cancel(kind, m.Name)
 		}

@@ -6,6 +6,7 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/utils/ptr"
 
 	"github.com/vkubelet/vkubelet/provider"
 )
@@ -16,6 +17,10 @@ func (p *planner) podStatus() provider.Status {
 		SandboxReady: p.sandboxReady(),
 		PodIPs:       slices.Clone(p.Sandbox.IPs),
 		Settling:     p.settling(),
+		ResizeError:  p.resizeError(),
+	}
+	if p.Finished && p.Eviction != "" {
+		status.Phase, status.Reason, status.Message = v1.PodFailed, provider.ReasonEvicted, p.Eviction
 	}
 	for _, m := range p.members {
 		list := &status.InitContainers
@@ -66,7 +71,10 @@ func (p *planner) settling() bool {
 }
 
 func (p *planner) containerStatus(m Member) v1.ContainerStatus {
-	status := v1.ContainerStatus{Name: m.Name, Image: m.Image, Started: new(false), VolumeMounts: mountStatuses(m)}
+	status := v1.ContainerStatus{
+		Name: m.Name, Image: m.Image, Started: new(false), VolumeMounts: mountStatuses(m),
+		AllocatedResources: m.Resources.Requests.DeepCopy(),
+	}
 	current := p.current(m.Name)
 	if current == nil {
 		if p.Finished && m.role == roleMain && p.initTurn() == len(p.Pod.Spec.InitContainers) {
@@ -78,6 +86,10 @@ func (p *planner) containerStatus(m Member) v1.ContainerStatus {
 	}
 	status.ContainerID = p.scheme + "://" + runID(p.Pod.UID, m.Name, current.Attempt)
 	status.Image, status.ImageID, status.RestartCount = current.Image, current.ImageID, current.Attempt
+	status.User, status.Resources = current.User.DeepCopy(), m.Resources.DeepCopy()
+	if current.alive() {
+		status.Resources = current.Resources.DeepCopy()
+	}
 	if previous := p.Containers[m.Name].Previous; previous != nil {
 		status.LastTerminationState.Terminated = previous.Exit.DeepCopy()
 	}
@@ -127,6 +139,9 @@ func mountStatuses(m Member) []v1.VolumeMountStatus {
 		status := v1.VolumeMountStatus{Name: mount.Name, MountPath: mount.MountPath, ReadOnly: mount.ReadOnly}
 		if mount.ReadOnly {
 			status.RecursiveReadOnly = new(v1.RecursiveReadOnlyDisabled)
+			if ptr.Deref(mount.RecursiveReadOnly, "") == v1.RecursiveReadOnlyEnabled {
+				status.RecursiveReadOnly = new(v1.RecursiveReadOnlyEnabled)
+			}
 		}
 		statuses = append(statuses, status)
 	}

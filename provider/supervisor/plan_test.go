@@ -8,7 +8,9 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/utils/ptr"
 
 	"github.com/vkubelet/vkubelet/provider"
 )
@@ -46,7 +48,8 @@ func (w *world) decide() {
 		}
 		for _, a := range d.actions {
 			if start, ok := a.(runJob); ok {
-				w.jobs[start.job] = jobState{running: true, cancel: func() {}}
+				m, _ := findMember(w.Pod, start.container)
+				w.jobs[start.job] = jobState{running: true, cancel: func() {}, image: ptr.Deref(m.Container, v1.Container{}).Image}
 			} else {
 				a.apply(p)
 			}
@@ -96,6 +99,10 @@ func (w *world) complete(j job) {
 		w.tell("start", j.container)
 	case jobPostStart:
 		current.PostStartDone = true
+	case jobResize:
+		m, _ := findMember(w.Pod, j.container)
+		current.Resources = m.Resources
+		w.tell("resize", j.container)
 	case jobPreStop:
 		current.Stopping.PreStopDone = true
 		w.tell("preStop", j.container)
@@ -378,6 +385,43 @@ func TestEphemeralContainerWaitsForItsVolumes(t *testing.T) {
 	w.membersMounted = 2
 	w.settle()
 	w.expect(t, v1.PodRunning, "start debug")
+}
+
+func TestFailedPullBacksOffUntilTheImageChanges(t *testing.T) {
+	w := newWorld(v1.PodSpec{RestartPolicy: v1.RestartPolicyAlways, Containers: named("main")})
+	w.jobs[job{jobStart, "main"}] = jobState{
+		image: "one", failures: 1, reason: ReasonImagePull, message: "not found", failedAt: w.now, retryAt: w.now.Add(time.Minute),
+	}
+	w.settle()
+	shown := []v1.ContainerStateWaiting{*w.status.Containers[0].State.Waiting}
+	w.pass(w.wakeAt.Sub(w.now))
+	shown = append(shown, *w.status.Containers[0].State.Waiting)
+	if diff := cmp.Diff([]v1.ContainerStateWaiting{
+		{Reason: "ErrImagePull", Message: "not found"},
+		{Reason: "ImagePullBackOff", Message: `Back-off pulling image "one": ErrImagePull: not found`},
+	}, shown); diff != "" {
+		t.Errorf("waiting (-want +got):\n%s", diff)
+	}
+	w.expect(t, v1.PodPending)
+	w.Pod.Spec.Containers[0].Image = "two"
+	w.settle()
+	w.expect(t, v1.PodRunning, "start main")
+}
+
+func TestResizeRestartsOnlyWhereThePolicySays(t *testing.T) {
+	containers := named("main")
+	containers[0].ResizePolicy = []v1.ContainerResizePolicy{{ResourceName: v1.ResourceMemory, RestartPolicy: v1.RestartContainer}}
+	w := newWorld(v1.PodSpec{RestartPolicy: v1.RestartPolicyAlways, Containers: containers})
+	w.settle()
+	containers[0].Resources.Limits = v1.ResourceList{v1.ResourceCPU: resource.MustParse("2")}
+	w.settle()
+	w.expect(t, v1.PodRunning, "start main", "resize main")
+	if got := w.status.Containers[0].Resources.Limits.Cpu().String(); got != "2" {
+		t.Errorf("the status shows a limit of %s CPUs", got)
+	}
+	containers[0].Resources.Limits = v1.ResourceList{v1.ResourceMemory: resource.MustParse("1Gi")}
+	w.settle()
+	w.expect(t, v1.PodRunning, "term main", "start main")
 }
 
 func TestLostStateNeverRunsANeverContainerAgain(t *testing.T) {

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"strconv"
 	"strings"
+	"syscall"
 	"time"
 
 	v1 "k8s.io/api/core/v1"
@@ -20,8 +21,10 @@ type record struct {
 	Sandbox    sandbox             `json:"sandbox"`
 	Containers map[string]*history `json:"containers"`
 	// EndBy is when the grace period runs out; zero until the pod begins to end.
-	EndBy    time.Time `json:"endBy,omitzero"`
-	Finished bool      `json:"finished,omitempty"`
+	EndBy time.Time `json:"endBy,omitzero"`
+	// Eviction is the message of a pod that the node had to end.
+	Eviction string `json:"eviction,omitempty"`
+	Finished bool   `json:"finished,omitempty"`
 }
 
 type sandbox struct {
@@ -48,10 +51,14 @@ type history struct {
 
 // run is one life of a container.
 type run struct {
-	Attempt    int32  `json:"attempt"`
-	Generation int    `json:"generation,omitempty"`
-	Image      string `json:"image"`
-	ImageID    string `json:"imageID,omitempty"`
+	Attempt    int32             `json:"attempt"`
+	Generation int               `json:"generation,omitempty"`
+	Image      string            `json:"image"`
+	ImageID    string            `json:"imageID,omitempty"`
+	User       *v1.ContainerUser `json:"user,omitempty"`
+	StopSignal syscall.Signal    `json:"stopSignal,omitempty"`
+	// Resources are those in force, which lag behind the spec's during a resize.
+	Resources v1.ResourceRequirements `json:"resources,omitzero"`
 	// BackOff is how long after this run's end the next may start.
 	BackOff   time.Duration `json:"backOff,omitempty"`
 	PID       int           `json:"pid,omitempty"`

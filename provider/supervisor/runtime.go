@@ -3,6 +3,7 @@ package supervisor
 import (
 	"context"
 	"io"
+	"syscall"
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
@@ -46,6 +47,8 @@ type Runtime interface {
 	// CreateContainer prepares one run of a container for the keeper to launch.
 	// An error that is a *WaitError chooses the reason that the pod shows.
 	CreateContainer(ctx context.Context, request Request) (Launch, error)
+	// Resize gives a running container the resources of its spec.
+	Resize(ctx context.Context, container Container) error
 	// Postmortem reads what a run left behind. It is prompt.
 	Postmortem(container Container) Postmortem
 	// RemoveContainer frees what an ended run holds.
@@ -78,6 +81,12 @@ type Request struct {
 	Container
 	PodIPs []string
 	Inputs provider.Inputs
+	// Restarts is how many runs came before this one.
+	Restarts int32
+	// LogPath is where the keeper will write the run's output.
+	LogPath string
+	// TargetPID is the main process of the container that an ephemeral one is to debug, if any.
+	TargetPID int
 }
 
 // Launch is a run that is ready to start.
@@ -86,6 +95,9 @@ type Launch struct {
 	// supervisor fills in.
 	Task    keeper.Spec
 	ImageID string
+	// StopSignal is the image's, or zero.
+	StopSignal syscall.Signal
+	User       *v1.ContainerUser
 }
 
 // Postmortem is what an ended run left behind.
@@ -93,6 +105,8 @@ type Postmortem struct {
 	// MessageFile is the container's termination message file, at a path that the
 	// pod cannot redirect.
 	MessageFile string
+	// OOMKilled says that the kernel killed a process of the run for want of memory.
+	OOMKilled bool
 }
 
 // Usage is what a running container consumes.
@@ -104,7 +118,13 @@ type Usage struct {
 	Processes                              uint64
 }
 
-// WaitError is a failure to create a container, with the reason to show for it.
+// The reasons of a WaitError that the supervisor treats specially.
+const (
+	ReasonImagePull       = "ErrImagePull"
+	ReasonNetworkNotReady = "NetworkNotReady"
+)
+
+// WaitError is a failure to create a container or a sandbox, with the reason to show for it.
 type WaitError struct {
 	Reason string
 	Err    error

@@ -1,6 +1,7 @@
 package supervisor
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"syscall"
@@ -30,6 +31,8 @@ type Member struct {
 	// Path is where the container stands in the pod, for messages.
 	Path *field.Path
 	role role
+	// target is the container that an ephemeral one debugs.
+	target string
 }
 
 // Members lists a pod's init, main and ephemeral containers, in that order.
@@ -37,18 +40,18 @@ func Members(pod *v1.Pod) []Member {
 	spec, path := &pod.Spec, field.NewPath("spec")
 	all := make([]Member, 0, len(spec.InitContainers)+len(spec.Containers)+len(spec.EphemeralContainers))
 	for i := range spec.InitContainers {
-		m := Member{&spec.InitContainers[i], path.Child("initContainers").Index(i), roleInit}
+		m := Member{&spec.InitContainers[i], path.Child("initContainers").Index(i), roleInit, ""}
 		if provider.IsSidecar(m.Container) {
 			m.role = roleSidecar
 		}
 		all = append(all, m)
 	}
 	for i := range spec.Containers {
-		all = append(all, Member{&spec.Containers[i], path.Child("containers").Index(i), roleMain})
+		all = append(all, Member{&spec.Containers[i], path.Child("containers").Index(i), roleMain, ""})
 	}
 	for i := range spec.EphemeralContainers {
 		common := (*v1.Container)(&spec.EphemeralContainers[i].EphemeralContainerCommon)
-		all = append(all, Member{common, path.Child("ephemeralContainers").Index(i), roleEphemeral})
+		all = append(all, Member{common, path.Child("ephemeralContainers").Index(i), roleEphemeral, spec.EphemeralContainers[i].TargetContainerName})
 	}
 	return all
 }
@@ -111,9 +114,13 @@ func (m Member) preStop() *v1.LifecycleHandler {
 	return ptr.Deref(m.Lifecycle, v1.Lifecycle{}).PreStop
 }
 
-// stopSignal is zero for a name that this host does not know.
-func (m Member) stopSignal() syscall.Signal {
-	return unix.SignalNum(string(ptr.Deref(ptr.Deref(m.Lifecycle, v1.Lifecycle{}).StopSignal, v1.SIGTERM)))
+// stopSignal is the spec's, else the image's, else SIGTERM. It is zero for a name
+// that this host does not know.
+func (m Member) stopSignal(ofImage syscall.Signal) syscall.Signal {
+	if name := ptr.Deref(m.Lifecycle, v1.Lifecycle{}).StopSignal; name != nil {
+		return unix.SignalNum(string(*name))
+	}
+	return cmp.Or(ofImage, syscall.SIGTERM)
 }
 
 func gracePeriod(pod *v1.Pod) time.Duration {

@@ -1,0 +1,54 @@
+package supervisor
+
+import (
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/vkubelet/vkubelet/provider"
+)
+
+// ActivePod is a pod that has not finished.
+type ActivePod struct {
+	Pod *v1.Pod
+	// Containers are those that run.
+	Containers []Container
+	Ending     bool
+}
+
+// Active lists the pods that may hold resources.
+func (s *Supervisor) Active() []ActivePod {
+	var active []ActivePod
+	for _, p := range s.all() {
+		p.mu.Lock()
+		pod, finished := ActivePod{Pod: p.Pod, Ending: p.ending()}, p.Finished
+		p.mu.Unlock()
+		if finished {
+			continue
+		}
+		for _, r := range p.liveRuns() {
+			pod.Containers = append(pod.Containers, r.Container)
+		}
+		active = append(active, pod)
+	}
+	return active
+}
+
+// Evict ends a pod with no grace period, and fails it with the message. One that
+// is ending anyway only loses the rest of its grace period.
+func (s *Supervisor) Evict(uid types.UID, message string) {
+	p := s.find(uid)
+	if p == nil {
+		return
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if !p.ending() {
+		p.Eviction = message
+		p.log.Warn("evicting the pod", "message", message)
+		p.warn("", provider.ReasonEvicted, message)
+	}
+	beginEnd{time.Now()}.apply(p)
+	p.observer.PodChanged(uid)
+}
