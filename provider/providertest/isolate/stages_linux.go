@@ -91,6 +91,9 @@ func guard() (code int, err error) {
 	if err := os.Chmod(temp, os.ModeSticky|0o777); err != nil {
 		return 0, err
 	}
+	if err := os.Setenv("TMPDIR", temp); err != nil {
+		return 0, err
+	}
 	groups, err := plannedGroups("isolate-" + filepath.Base(temp))
 	if err != nil {
 		return 0, err
@@ -101,7 +104,6 @@ func guard() (code int, err error) {
 	}
 
 	cmd := self(initName, append([]string{groups.encode()}, os.Args[1:]...))
-	cmd.Env = append(os.Environ(), "TMPDIR="+temp)
 	cmd.SysProcAttr = &syscall.SysProcAttr{
 		Cloneflags: unix.CLONE_NEWNS | unix.CLONE_NEWNET | unix.CLONE_NEWPID | unix.CLONE_NEWUTS | unix.CLONE_NEWIPC,
 		Pdeathsig:  syscall.SIGKILL,
