@@ -194,3 +194,15 @@ func TestExecFailureReachesTheClient(t *testing.T) {
 		}
 	}
 }
+
+func TestStreamClientHearsWhichParameterIsBad(t *testing.T) {
+	eachProtocol(t, func(t *testing.T, protocol string) {
+		n := startNode(t, backend{})
+		for query, name := range map[string]string{"output=1&command=": "command", "output=1&command=ls&tty=a:%20b": "tty"} {
+			err := n.stream(t.Context(), protocol, "/exec/default/web/app?"+query, remotecommand.StreamOptions{Stdout: io.Discard})
+			if want := "invalid parameter " + name; err == nil || !strings.Contains(err.Error(), want) {
+				t.Errorf("%s: got %v, want %q", query, err, want)
+			}
+		}
+	})
+}

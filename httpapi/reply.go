@@ -5,6 +5,9 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/streaming/pkg/httpstream"
 )
 
 var errShuttingDown = errors.New("the node's agent is shutting down")
@@ -34,10 +37,24 @@ func (k *kubelet) refuse(w http.ResponseWriter, r *http.Request, err error) {
 	} else {
 		k.logFailure(r, err)
 	}
+	if status == http.StatusBadRequest && httpstream.IsUpgradeRequest(r) {
+		refuseUpgrade(w, err)
+		return
+	}
 	// No newline follows, because the API server quotes the body in its own error.
 	setPlainText(w)
 	w.WriteHeader(status)
 	_, _ = fmt.Fprint(w, err)
+}
+
+// refuseUpgrade answers with a Status. client-go's SPDY client reads the body as
+// YAML, and would take a text with a colon in it for a Status with no message.
+func refuseUpgrade(w http.ResponseWriter, err error) {
+	status := apierrors.NewBadRequest(err.Error()).Status()
+	status.Kind, status.APIVersion = "Status", "v1"
+	w.Header().Set("Content-Type", "application/json")
+	w.WriteHeader(http.StatusBadRequest)
+	_ = json.NewEncoder(w).Encode(status) // fails only if the client is gone
 }
 
 // logFailure leaves out the query, which may hold a command.
