@@ -1,0 +1,67 @@
+//go:build linux
+
+package namespace
+
+import (
+	"fmt"
+	"os"
+
+	"golang.org/x/sys/unix"
+)
+
+// Create makes the namespaces that are not pinned yet, and keeps those that are.
+func (s Set) Create(spec Spec) error {
+	if err := os.MkdirAll(string(s), 0o700); err != nil {
+		return err
+	}
+	if spec.IPC {
+		if err := pin(s.IPC(), unix.CLONE_NEWIPC, func() error { return nil }); err != nil {
+			return err
+		}
+	}
+	if !spec.Network {
+		return nil
+	}
+	setHostname := func() error { return os.NewSyscallError("sethostname", unix.Sethostname([]byte(spec.Hostname))) }
+	if err := pin(s.UTS(), unix.CLONE_NEWUTS, setHostname); err != nil {
+		return err
+	}
+	return pin(s.Network(), unix.CLONE_NEWNET, raiseLoopback)
+}
+
+// pin mounts last, so that a namespace that is pinned is also prepared.
+func pin(path string, kind int, prepare func() error) error {
+	if Pinned(path) {
+		return nil
+	}
+	if err := os.WriteFile(path, nil, 0o600); err != nil {
+		return err
+	}
+	err := borrowThread(path, func() error {
+		if err := unix.Unshare(kind); err != nil {
+			return os.NewSyscallError("unshare", err)
+		}
+		if err := prepare(); err != nil {
+			return err
+		}
+		return os.NewSyscallError("mount", unix.Mount(ofThread(path), path, "", unix.MS_BIND, ""))
+	})
+	if err != nil {
+		return fmt.Errorf("create the namespace %s: %w", path, err)
+	}
+	return nil
+}
+
+func raiseLoopback() error {
+	socket, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return os.NewSyscallError("socket", err)
+	}
+	defer unix.Close(socket)
+	request, err := unix.NewIfreq("lo")
+	if err != nil {
+		return err
+	}
+	request.SetUint16(unix.IFF_UP)
+	return os.NewSyscallError("bring lo up", unix.IoctlIfreq(socket, unix.SIOCSIFFLAGS, request))
+}

@@ -1,0 +1,180 @@
+//go:build linux
+
+package network
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"slices"
+	"time"
+
+	"github.com/containernetworking/cni/libcni"
+	cnitypes "github.com/containernetworking/cni/pkg/types"
+	current "github.com/containernetworking/cni/pkg/types/100"
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/vkubelet/vkubelet/provider/container/namespace"
+)
+
+const (
+	podInterface = "eth0"
+
+	pluginTimeout = 2 * time.Minute
+	// rollbackTimeout is short because the agent may be stopping. Detach finishes the job.
+	rollbackTimeout = 10 * time.Second
+)
+
+// Attach connects the pod's network namespace and returns its addresses, at
+// most one of each family, IPv4 first. It undoes any earlier attachment of the pod.
+func (n *Network) Attach(ctx context.Context, pod *v1.Pod, netns string) ([]string, error) {
+	path, err := n.recordPath(pod.UID)
+	if err != nil {
+		return nil, err
+	}
+	if err := n.Detach(ctx, pod.UID, netns); err != nil {
+		return nil, err
+	}
+	rec := &record{UID: pod.UID, Netns: netns}
+	if rec.Arguments, err = argumentsOf(pod); err != nil {
+		return nil, err
+	}
+	if n.options.Bridge {
+		rec.Config, err = n.bridge.configFor(ctx, rec.Arguments)
+	} else {
+		rec.Config, err = n.options.clusterConfig()
+	}
+	if err != nil {
+		return nil, err
+	}
+	ips, err := n.add(ctx, rec, path)
+	if err != nil {
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), rollbackTimeout)
+		defer cancel()
+		if err := n.Detach(ctx, pod.UID, netns); err != nil {
+			n.host.Log.Warn("cannot undo a failed network set-up yet", "uid", pod.UID, "error", err)
+		}
+		return nil, fmt.Errorf("failed to set up network %q: %w", rec.Config.Name, err)
+	}
+	return ips, nil
+}
+
+func (n *Network) add(ctx context.Context, rec *record, path string) ([]string, error) {
+	list, err := rec.Config.list()
+	if err != nil {
+		return nil, err
+	}
+	// A record that names a missing plugin could not be undone.
+	if err := n.options.findPluginsOf(list); err != nil {
+		return nil, err
+	}
+	if err := rec.write(path); err != nil {
+		return nil, err
+	}
+	lock, err := n.lockRecord(ctx, path)
+	if err != nil {
+		return nil, err
+	}
+	defer unlock(lock)
+	ctx, cancel := context.WithTimeout(ctx, pluginTimeout)
+	defer cancel()
+	result, err := n.cni(lock).AddNetworkList(ctx, list, rec.runtimeConf(rec.Netns))
+	if err != nil {
+		return nil, err
+	}
+	return podIPs(result)
+}
+
+// Detach undoes Attach, however far it came, with the configuration that it used.
+// An empty netns stands for the one given to Attach.
+func (n *Network) Detach(ctx context.Context, uid types.UID, netns string) error {
+	path, err := n.recordPath(uid)
+	if err != nil {
+		return err
+	}
+	lock, err := n.lockRecord(ctx, path)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	if err != nil {
+		return err
+	}
+	defer unlock(lock)
+	if err := n.del(ctx, lock, netns); err != nil {
+		return fmt.Errorf("failed to tear down the pod's network, as recorded in %s: %w", path, err)
+	}
+	return os.Remove(path)
+}
+
+func (n *Network) del(ctx context.Context, file *os.File, netns string) error {
+	var rec record
+	if err := json.NewDecoder(file).Decode(&rec); err != nil {
+		return err
+	}
+	list, err := rec.Config.list()
+	if err != nil {
+		return err
+	}
+	// Plugins take an empty path for a namespace that is gone, but fail on a bare file.
+	if netns = cmp.Or(netns, rec.Netns); !namespace.Pinned(netns) {
+		netns = ""
+	}
+	ctx, cancel := context.WithTimeout(ctx, pluginTimeout)
+	defer cancel()
+	cni, call := n.cni(file), rec.runtimeConf(netns)
+	result, _ := cni.GetNetworkListCachedResult(list, call)
+	err = cni.DelNetworkList(ctx, list, call)
+	if result != nil {
+		return err
+	}
+	// ADD never finished. If a faulty configuration stopped it, that stops DEL
+	// too, and must not hold the pod once it has been corrected.
+	if err != nil && n.delAsConfiguredNow(ctx, cni, rec.Config, call) {
+		n.host.Log.Warn("undid a failed network set-up with the configuration that replaced its own", "uid", rec.UID, "error", err)
+		err = nil
+	}
+	return errors.Join(err, n.bridge.freeOwnerlessAddresses())
+}
+
+func (n *Network) delAsConfiguredNow(ctx context.Context, cni libcni.CNI, recorded config, call *libcni.RuntimeConf) bool {
+	if n.options.Bridge {
+		return recorded.Name != bridgeNetwork
+	}
+	conf, err := n.options.clusterConfig()
+	if err != nil {
+		return false
+	}
+	list, err := conf.list()
+	return err == nil && cni.DelNetworkList(ctx, list, call) == nil
+}
+
+func (n *Network) cni(lock *os.File) libcni.CNI {
+	return libcni.NewCNIConfigWithCacheDir(n.options.BinDirs, n.host.StateDir, &pluginRunner{lock: lock})
+}
+
+func podIPs(raw cnitypes.Result) ([]string, error) {
+	result, err := current.NewResultFromResult(raw)
+	if err != nil {
+		return nil, err
+	}
+	var v4, v6 string
+	for _, ip := range result.IPs {
+		if i := ip.Interface; i != nil && *i >= 0 && *i < len(result.Interfaces) && result.Interfaces[*i].Name != podInterface {
+			continue
+		}
+		if ip.Address.IP.To4() != nil {
+			v4 = cmp.Or(v4, ip.Address.IP.String())
+		} else {
+			v6 = cmp.Or(v6, ip.Address.IP.String())
+		}
+	}
+	if v4 == "" && v6 == "" {
+		return nil, errors.New("the plugins gave " + podInterface + " no address")
+	}
+	return slices.DeleteFunc([]string{v4, v6}, func(ip string) bool { return ip == "" }), nil
+}

@@ -1,0 +1,142 @@
+//go:build linux
+
+package network
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/gofrs/flock"
+)
+
+// repairDelay keeps the repair of the firewall rules out of the way of starting pods.
+const repairDelay = 10 * time.Second
+
+// bridge is what the pods of a generated network share: a link, firewall rules and an address pool.
+type bridge struct {
+	host Host
+	// dataDir is host-local's. It exists from before the first change to the host until after the last is undone.
+	dataDir string
+	used    chan struct{}
+
+	mu sync.Mutex
+	// cidrs are those for which the host has been prepared.
+	cidrs []netip.Prefix
+}
+
+func newBridge(host Host) *bridge {
+	return &bridge{host: host, dataDir: filepath.Join(host.StateDir, "ipam"), used: make(chan struct{}, 1)}
+}
+
+// configFor prepares the host if need be, and returns the configuration for one pod.
+func (b *bridge) configFor(ctx context.Context, args arguments) (config, error) {
+	cidrs, err := parsePodCIDRs(b.host.PodCIDRs())
+	if err != nil {
+		return config{}, err
+	}
+	mtu, err := b.prepare(ctx, cidrs)
+	if err != nil {
+		return config{}, err
+	}
+	select {
+	case b.used <- struct{}{}:
+	default:
+	}
+	return bridgeConfig(cidrs, mtu, b.dataDir, args)
+}
+
+func (b *bridge) prepare(ctx context.Context, cidrs []netip.Prefix) (mtu int, err error) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if link, err := findLink(); err == nil && link != nil && slices.Equal(cidrs, b.cidrs) {
+		return link.Attrs().MTU, nil
+	}
+	if err := os.MkdirAll(b.dataDir, 0o700); err != nil {
+		return 0, err
+	}
+	if mtu, err = ensureLink(b.dataDir, cidrs); err != nil {
+		return 0, fmt.Errorf("set up the bridge %s: %w", bridgeName, err)
+	}
+	if err := errors.Join(ensureRules(ctx, cidrs), b.freeOwnerlessAddresses()); err != nil {
+		return 0, err
+	}
+	if _, err := os.Stat("/proc/sys/net/bridge"); err != nil {
+		b.host.Log.Warn("pods cannot reach Services or host ports served by pods of this node until the br_netfilter module is loaded")
+	}
+	b.cidrs = cidrs
+	return mtu, nil
+}
+
+// maintain prepares the host ahead of the first pod. After pods have started it
+// writes the rules again, in case a firewall's reload has dropped them.
+func (b *bridge) maintain(ctx context.Context) {
+	var err error
+	if cidrs, none := parsePodCIDRs(b.host.PodCIDRs()); none == nil {
+		_, err = b.prepare(ctx, cidrs)
+	}
+	var due <-chan time.Time
+	for ctx.Err() == nil {
+		if err != nil {
+			b.host.Log.Warn("cannot prepare the pod network", "error", err)
+			err = nil
+		}
+		select {
+		case <-ctx.Done():
+		case <-b.used:
+			due = time.After(repairDelay)
+		case <-due:
+			b.mu.Lock()
+			err = ensureRules(ctx, b.cidrs)
+			b.mu.Unlock()
+		}
+	}
+}
+
+// freeOwnerlessAddresses removes the empty files that host-local leaves when it is
+// killed, or the power fails, between reserving an address and naming its owner.
+func (b *bridge) freeOwnerlessAddresses() error {
+	pool := filepath.Join(b.dataDir, bridgeNetwork)
+	lock := flock.New(filepath.Join(pool, "lock"))
+	if err := lock.Lock(); err != nil {
+		if errors.Is(err, fs.ErrNotExist) {
+			return nil
+		}
+		return err
+	}
+	defer lock.Close()
+	entries, err := os.ReadDir(pool)
+	for _, entry := range entries {
+		_, notAddress := netip.ParseAddr(entry.Name())
+		if info, gone := entry.Info(); notAddress == nil && gone == nil && info.Size() == 0 {
+			err = errors.Join(err, os.Remove(filepath.Join(pool, entry.Name())))
+		}
+	}
+	return err
+}
+
+func (b *bridge) remove(ctx context.Context) error {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.cidrs = nil
+	if _, err := os.Stat(b.dataDir); errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	link, err := findLink()
+	if err != nil {
+		return err
+	}
+	if otherOwner(link, b.dataDir) == "" {
+		if err := errors.Join(removeRules(ctx), removeLink(link)); err != nil {
+			return fmt.Errorf("remove the bridge %s: %w", bridgeName, err)
+		}
+	}
+	return os.RemoveAll(b.dataDir)
+}

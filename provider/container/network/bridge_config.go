@@ -1,0 +1,80 @@
+//go:build linux
+
+package network
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net/netip"
+)
+
+const (
+	bridgeName    = "vkubelet0"
+	bridgeNetwork = "vkubelet-bridge"
+	// bridgeCNIVersion is known to every release of the plugins that distributions ship.
+	bridgeCNIVersion = "0.4.0"
+)
+
+type bridgePlugin struct {
+	Type        string    `json:"type"`
+	Bridge      string    `json:"bridge"`
+	IsGateway   bool      `json:"isGateway"`
+	HairpinMode bool      `json:"hairpinMode"`
+	MTU         int       `json:"mtu"`
+	IPAM        hostLocal `json:"ipam"`
+}
+
+type hostLocal struct {
+	Type    string           `json:"type"`
+	DataDir string           `json:"dataDir"`
+	Ranges  [][]addressRange `json:"ranges"`
+	Routes  []route          `json:"routes"`
+}
+
+type addressRange struct {
+	Subnet netip.Prefix `json:"subnet"`
+}
+
+type route struct {
+	Dst string `json:"dst"`
+}
+
+// bridgeConfig has only the plugins that the pod needs, since each costs a process.
+// It leaves masquerading to one rule for the node: the plugin's takes several iptables runs a pod.
+func bridgeConfig(cidrs []netip.Prefix, mtu int, dataDir string, args arguments) (config, error) {
+	ipam := hostLocal{Type: "host-local", DataDir: dataDir}
+	for _, cidr := range cidrs {
+		ipam.Ranges = append(ipam.Ranges, []addressRange{{cidr}})
+		ipam.Routes = append(ipam.Routes, route{familyOf(cidr).everywhere})
+	}
+	first, err := json.Marshal(bridgePlugin{Type: "bridge", Bridge: bridgeName, IsGateway: true, HairpinMode: true, MTU: mtu, IPAM: ipam})
+	conf := config{CNIVersion: bridgeCNIVersion, Name: bridgeNetwork, Plugins: []json.RawMessage{first}}
+	if len(args.Ports) > 0 {
+		conf.Plugins = append(conf.Plugins, json.RawMessage(`{"type":"portmap","capabilities":{"portMappings":true}}`))
+	}
+	if args.Bandwidth != (bandwidth{}) {
+		conf.Plugins = append(conf.Plugins, json.RawMessage(`{"type":"bandwidth","capabilities":{"bandwidth":true}}`))
+	}
+	return conf, err
+}
+
+func parsePodCIDRs(texts []string) ([]netip.Prefix, error) {
+	if len(texts) == 0 {
+		return nil, errors.New("the Node has no pod CIDR, which VKUBELET_POD_NETWORK=bridge needs: " +
+			"run kube-controller-manager with --allocate-node-cidrs and --cluster-cidr (kubeadm: --pod-network-cidr), " +
+			`or give it an unused range: kubectl patch node NAME -p '{"spec":{"podCIDR":"10.244.9.0/24"}}'`)
+	}
+	var cidrs []netip.Prefix
+	for _, text := range texts {
+		cidr, err := netip.ParsePrefix(text)
+		if err != nil {
+			return nil, fmt.Errorf("the Node's pod CIDR is not valid: %w", err)
+		}
+		if cidr.Addr().BitLen()-cidr.Bits() < 2 {
+			return nil, fmt.Errorf("the Node's pod CIDR %s is too small for a gateway and a pod", cidr)
+		}
+		cidrs = append(cidrs, cidr.Masked())
+	}
+	return cidrs, nil
+}

@@ -1,0 +1,139 @@
+//go:build linux
+
+package network
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"os/exec"
+	"slices"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	masqueradeChain = "VKUBELET-POSTROUTING"
+	forwardChain    = "VKUBELET-FORWARD"
+	// portmapChain lists the host ports of all users of the portmap plugin.
+	portmapChain = "CNI-HOSTPORT-DNAT"
+	lockWait     = "--wait=30"
+)
+
+// family is IPv4 or IPv6.
+type family struct {
+	number                          int
+	iptables, everywhere, multicast string
+}
+
+func ipv4() family { return family{unix.AF_INET, "iptables", "0.0.0.0/0", "224.0.0.0/4"} }
+func ipv6() family { return family{unix.AF_INET6, "ip6tables", "::/0", "ff00::/8"} }
+
+func familyOf(cidr netip.Prefix) family {
+	if cidr.Addr().Is4() {
+		return ipv4()
+	}
+	return ipv6()
+}
+
+// ensureRules masquerades what leaves the pods' ranges, and lets their traffic
+// through a FORWARD chain whose policy is DROP, as Docker makes it.
+func ensureRules(ctx context.Context, cidrs []netip.Prefix) error {
+	for _, cidr := range cidrs {
+		f := familyOf(cidr)
+		err := f.ensureChain(ctx, "nat", "POSTROUTING", masqueradeChain,
+			"-d "+cidr.String()+" -j RETURN",
+			"-d "+f.multicast+" -j RETURN",
+			"-s "+cidr.String()+" -j MASQUERADE")
+		if err != nil {
+			return err
+		}
+		err = f.ensureChain(ctx, "filter", "FORWARD", forwardChain, "-i "+bridgeName+" -j ACCEPT", "-o "+bridgeName+" -j ACCEPT")
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// ensureChain replaces the chain's rules at one stroke. The jump to it comes last
+// in its parent, so that the rules of the host, kube-proxy and network policies win.
+func (f family) ensureChain(ctx context.Context, table, parent, chain string, rules ...string) error {
+	present, err := f.list(ctx, table, parent)
+	if err != nil {
+		return err
+	}
+	script := []string{":" + chain + " - [0:0]"}
+	for _, rule := range rules {
+		script = append(script, "-A "+chain+" "+rule)
+	}
+	if jump := "-A " + parent + " -j " + chain; !slices.Contains(present, jump) {
+		script = append(script, jump)
+	}
+	return f.apply(ctx, table, script)
+}
+
+func removeRules(ctx context.Context) error {
+	err := ipv4().removeRules(ctx)
+	// A host that cannot list IPv6 rules has none.
+	if _, unusable := ipv6().list(ctx, "nat"); unusable == nil {
+		err = errors.Join(err, ipv6().removeRules(ctx))
+	}
+	return err
+}
+
+func (f family) removeRules(ctx context.Context) error {
+	for _, table := range []string{"nat", "filter"} {
+		present, err := f.list(ctx, table)
+		if err != nil {
+			return err
+		}
+		chains := []string{masqueradeChain, forwardChain}
+		// portmap never removes its shared chains, and makes them again when it needs them.
+		if !slices.ContainsFunc(present, func(line string) bool { return strings.HasPrefix(line, "-A "+portmapChain+" ") }) {
+			chains = append(chains, portmapChain, "CNI-HOSTPORT-SETMARK", "CNI-HOSTPORT-MASQ")
+		}
+		var jumps, deletions []string
+		for _, chain := range chains {
+			for _, line := range present {
+				if rule, ok := strings.CutPrefix(line, "-A "); ok && strings.HasSuffix(rule, " -j "+chain) {
+					jumps = append(jumps, "-D "+rule)
+				} else if line == "-N "+chain {
+					deletions = append(deletions, "-F "+chain, "-X "+chain)
+				}
+			}
+		}
+		if len(deletions) == 0 {
+			continue
+		}
+		if err := f.apply(ctx, table, append(jumps, deletions...)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// list returns the table's chains and rules, or one chain's, as the commands that would make them.
+func (f family) list(ctx context.Context, table string, chain ...string) ([]string, error) {
+	out, err := run(ctx, "", f.iptables, append([]string{lockWait, "-t", table, "-S"}, chain...)...)
+	return strings.Split(out, "\n"), err
+}
+
+func (f family) apply(ctx context.Context, table string, script []string) error {
+	_, err := run(ctx, "*"+table+"\n"+strings.Join(script, "\n")+"\nCOMMIT\n", f.iptables+"-restore", lockWait, "--noflush")
+	return err
+}
+
+func run(ctx context.Context, stdin, program string, args ...string) (string, error) {
+	var stderr bytes.Buffer
+	cmd := exec.CommandContext(ctx, program, args...)
+	cmd.Stdin, cmd.Stderr = strings.NewReader(stdin), &stderr
+	out, err := cmd.Output()
+	if err != nil {
+		return "", fmt.Errorf("%s %s: %w: %s", program, strings.Join(args, " "), err, bytes.TrimSpace(stderr.Bytes()))
+	}
+	return string(out), nil
+}

@@ -1,0 +1,158 @@
+//go:build linux
+
+package network
+
+import (
+	"cmp"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"slices"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+)
+
+const (
+	ethernetMTU = 1500
+	minIPv6MTU  = 1280
+)
+
+// findLink returns nil when there is no bridge.
+func findLink() (netlink.Link, error) {
+	link, err := netlink.LinkByName(bridgeName)
+	if errors.As(err, new(netlink.LinkNotFoundError)) {
+		return nil, nil
+	}
+	return link, err
+}
+
+// otherOwner is the state folder of another agent that uses the bridge. The link's alias names its address pool.
+func otherOwner(link netlink.Link, dataDir string) string {
+	if link == nil {
+		return ""
+	}
+	ours, _ := os.Stat(dataDir)
+	theirs, err := os.Stat(link.Attrs().Alias)
+	if err != nil || os.SameFile(ours, theirs) {
+		return ""
+	}
+	return filepath.Dir(link.Attrs().Alias)
+}
+
+// ensureLink makes the bridge the gateway of exactly these ranges, and returns its MTU.
+func ensureLink(dataDir string, cidrs []netip.Prefix) (int, error) {
+	link, err := findLink()
+	if err != nil {
+		return 0, err
+	}
+	if link == nil {
+		if link, err = addLink(cidrs); err != nil {
+			return 0, err
+		}
+	}
+	if other := otherOwner(link, dataDir); other != "" {
+		return 0, fmt.Errorf("it belongs to the agent that keeps its state in %s; a host has room for one bridge network", other)
+	}
+	if err := netlink.LinkSetAlias(link, dataDir); err != nil {
+		return 0, err
+	}
+	if slices.ContainsFunc(cidrs, func(cidr netip.Prefix) bool { return cidr.Addr().Is6() }) {
+		// Looking for duplicates of the link-local address would cut the first pod off for a second or two.
+		if err := os.WriteFile("/proc/sys/net/ipv6/conf/"+bridgeName+"/accept_dad", []byte("0"), 0o600); err != nil {
+			return 0, fmt.Errorf("the Node has an IPv6 pod CIDR: %w", err)
+		}
+	}
+	if err := setGateways(link, cidrs); err != nil {
+		return 0, err
+	}
+	return link.Attrs().MTU, netlink.LinkSetUp(link)
+}
+
+func addLink(cidrs []netip.Prefix) (netlink.Link, error) {
+	attrs := netlink.NewLinkAttrs()
+	attrs.Name = bridgeName
+	// Without an address of its own a bridge borrows a port's, and changes it
+	// under the other pods' ARP caches when that port goes.
+	sum := sha256.Sum256([]byte(cidrs[0].String()))
+	attrs.HardwareAddr = append(net.HardwareAddr{0x02}, sum[:5]...)
+	if err := netlink.LinkAdd(&netlink.Bridge{LinkAttrs: attrs}); err != nil {
+		return nil, err
+	}
+	link, err := netlink.LinkByName(bridgeName)
+	if err != nil {
+		return nil, err
+	}
+	// Only an MTU set after creation stays when the last port goes.
+	link.Attrs().MTU = uplinkMTU(cidrs)
+	return link, netlink.LinkSetMTU(link, link.Attrs().MTU)
+}
+
+// uplinkMTU is the smallest MTU among the default routes.
+func uplinkMTU(cidrs []netip.Prefix) int {
+	var mtus []int
+	floor := 0
+	for _, cidr := range cidrs {
+		family := familyOf(cidr)
+		if cidr.Addr().Is6() {
+			floor = minIPv6MTU
+		}
+		// A route that cannot be read is as good as none.
+		routes, _ := netlink.RouteList(nil, family.number)
+		for _, route := range routes {
+			if route.Dst != nil && route.Dst.String() != family.everywhere {
+				continue
+			}
+			if link, err := netlink.LinkByIndex(route.LinkIndex); err == nil && link.Attrs().Flags&net.FlagLoopback == 0 {
+				mtus = append(mtus, cmp.Or(route.MTU, link.Attrs().MTU))
+			}
+		}
+	}
+	if len(mtus) == 0 {
+		return ethernetMTU
+	}
+	return max(floor, slices.Min(mtus))
+}
+
+func setGateways(link netlink.Link, cidrs []netip.Prefix) error {
+	var missing []string
+	for _, cidr := range cidrs {
+		missing = append(missing, netip.PrefixFrom(cidr.Addr().Next(), cidr.Bits()).String())
+	}
+	present, err := netlink.AddrList(link, netlink.FAMILY_ALL)
+	if err != nil {
+		return err
+	}
+	for _, address := range present {
+		if i := slices.Index(missing, address.IPNet.String()); i >= 0 {
+			missing = slices.Delete(missing, i, i+1)
+		} else if !address.IP.IsLinkLocalUnicast() {
+			// A Node that registers again may get other ranges, and its old ones go to another Node.
+			if err := netlink.AddrDel(link, &address); err != nil {
+				return fmt.Errorf("remove the address %s: %w", address.IPNet, err)
+			}
+		}
+	}
+	for _, gateway := range missing {
+		address, err := netlink.ParseAddr(gateway)
+		if err != nil {
+			return err
+		}
+		address.Flags = unix.IFA_F_NODAD
+		if err := netlink.AddrAdd(link, address); err != nil {
+			return fmt.Errorf("add the address %s: %w", gateway, err)
+		}
+	}
+	return nil
+}
+
+func removeLink(link netlink.Link) error {
+	if link == nil {
+		return nil
+	}
+	return netlink.LinkDel(link)
+}

@@ -1,0 +1,77 @@
+//go:build linux
+
+package network
+
+import (
+	"context"
+	"errors"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync/atomic"
+
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/vkubelet/vkubelet/provider"
+)
+
+// Network attaches pods. Calls for one pod must be serial.
+type Network struct {
+	options Options
+	host    Host
+	bridge  *bridge
+	// lack is what was missing from the host at the last look, or empty.
+	lack atomic.Pointer[string]
+}
+
+// Open changes nothing on the host outside the state folder.
+func Open(options Options, host Host) (*Network, error) {
+	n := &Network{options: options.withDefaults(), host: host, bridge: newBridge(host)}
+	if err := os.MkdirAll(n.records(), 0o700); err != nil {
+		return nil, err
+	}
+	n.look()
+	return n, nil
+}
+
+// look reports whether what the host lacks has changed.
+func (n *Network) look() bool {
+	err := n.options.Check()
+	if !n.options.Bridge {
+		_, err = n.options.clusterConfig()
+	}
+	var lack string
+	if err != nil {
+		lack = err.Error()
+	}
+	old := n.lack.Swap(&lack)
+	return old == nil || *old != lack
+}
+
+// Problem is nil when pods can be attached.
+func (n *Network) Problem() *provider.Problem {
+	lack := *n.lack.Load()
+	if lack == "" && n.options.Bridge {
+		if _, err := parsePodCIDRs(n.host.PodCIDRs()); err != nil {
+			lack = err.Error()
+		}
+	}
+	if lack == "" {
+		return nil
+	}
+	return &provider.Problem{Reason: "KubeletNotReady", Message: lack}
+}
+
+// Reset detaches every pod, and removes the bridge if this state folder ever had one.
+func (n *Network) Reset(ctx context.Context) error {
+	entries, err := os.ReadDir(n.records())
+	failures := []error{err}
+	for _, entry := range entries {
+		if uid, ok := strings.CutSuffix(entry.Name(), recordSuffix); ok {
+			failures = append(failures, n.Detach(ctx, types.UID(uid), ""))
+		}
+	}
+	return errors.Join(append(failures, n.bridge.remove(ctx))...)
+}
+
+func (n *Network) records() string { return filepath.Join(n.host.StateDir, "attachments") }

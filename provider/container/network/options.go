@@ -1,0 +1,38 @@
+// Package network connects pods to the pod network through CNI plugins, and
+// gives them their host name, hosts file and resolver configuration.
+package network
+
+import "log/slog"
+
+// Options says where the pod network comes from.
+type Options struct {
+	// Bridge generates a network on the Node's pod CIDRs instead of reading ConfDir.
+	Bridge bool
+	// BinDirs and ConfDir are the usual folders when empty.
+	BinDirs []string
+	ConfDir string
+}
+
+// Host is what a Network needs from the agent.
+type Host struct {
+	// StateDir is the Network's own folder, which outlasts a reboot.
+	StateDir string
+	// PodCIDRs returns the Node's, which may be none yet.
+	PodCIDRs func() []string
+	// Changed is called when the plugins or their configuration change what Problem returns.
+	Changed func()
+	Log     *slog.Logger
+}
+
+// DNS says how pods are named and how they resolve names.
+type DNS struct {
+	ClusterDomain string
+	// ResolvConfPath is the host's resolver file. Empty means /etc/resolv.conf, or
+	// systemd-resolved's list of upstream servers when that only names the stub.
+	ResolvConfPath string
+	// ClusterDNS overrides the addresses discovered from the cluster.
+	ClusterDNS []string
+}
+
+// Warning is an event for the pod.
+type Warning struct{ Reason, Message string }

@@ -1,0 +1,172 @@
+package network
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"slices"
+	"strings"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/util/validation"
+	"k8s.io/utils/ptr"
+)
+
+const (
+	maxNameservers = 3
+	maxSearches    = 32
+	maxSearchLine  = 2048
+
+	systemResolver = "/etc/resolv.conf"
+	// upstreamResolver lists the servers behind systemd-resolved's stub, which a pod cannot reach.
+	upstreamResolver = "/run/systemd/resolve/resolv.conf"
+)
+
+// resolver is the content of a resolv.conf.
+type resolver struct{ servers, searches, options []string }
+
+// ResolvConf is the pod's /etc/resolv.conf, given the addresses of the cluster's DNS Service.
+func (d DNS) ResolvConf(pod *v1.Pod, discovered []string) ([]byte, []Warning, error) {
+	conf, warnings, err := d.byPolicy(pod, discovered)
+	if err != nil {
+		return nil, nil, err
+	}
+	if extra := pod.Spec.DNSConfig; extra != nil {
+		conf.servers = slices.Concat(conf.servers, extra.Nameservers)
+		conf.searches = slices.Concat(conf.searches, extra.Searches)
+		for _, option := range extra.Options {
+			conf.setOption(strings.TrimSuffix(option.Name+":"+ptr.Deref(option.Value, ""), ":"))
+		}
+	}
+	warnings = append(warnings, conf.fitLimits()...)
+	return conf.format(), warnings, nil
+}
+
+func (d DNS) byPolicy(pod *v1.Pod, clusterServers []string) (resolver, []Warning, error) {
+	policy := pod.Spec.DNSPolicy
+	if policy == v1.DNSNone {
+		return resolver{}, nil, nil
+	}
+	host, err := d.hostResolver(systemResolver, upstreamResolver)
+	if err != nil {
+		return resolver{}, nil, fmt.Errorf("read the host's DNS configuration: %w", err)
+	}
+	if policy == v1.DNSDefault || pod.Spec.HostNetwork && policy != v1.DNSClusterFirstWithHostNet {
+		return host, nil, nil
+	}
+	if len(d.ClusterDNS) > 0 {
+		clusterServers = d.ClusterDNS
+	}
+	if len(clusterServers) == 0 {
+		return host, []Warning{{"MissingClusterDNS", fmt.Sprintf(
+			`pod: "%s_%s(%s)". kubelet does not have ClusterDNS IP configured and cannot create Pod using %q policy. Falling back to %q policy.`,
+			pod.Name, pod.Namespace, pod.UID, v1.DNSClusterFirst, v1.DNSDefault)}}, nil
+	}
+	var searches []string
+	if domain := d.ClusterDomain; domain != "" {
+		searches = []string{pod.Namespace + ".svc." + domain, "svc." + domain, domain}
+	}
+	return resolver{servers: clusterServers, searches: append(searches, host.searches...), options: []string{"ndots:5"}}, nil, nil
+}
+
+func (d DNS) hostResolver(system, upstream string) (resolver, error) {
+	if d.ResolvConfPath != "" {
+		return readResolver(d.ResolvConfPath)
+	}
+	conf, err := readResolver(system)
+	if slices.Equal(conf.servers, []string{"127.0.0.53"}) {
+		if behindStub, err := readResolver(upstream); !errors.Is(err, fs.ErrNotExist) {
+			return behindStub, err
+		}
+	}
+	if errors.Is(err, fs.ErrNotExist) {
+		// A host without DNS can still run pods.
+		return resolver{}, nil
+	}
+	return conf, err
+}
+
+func readResolver(path string) (resolver, error) {
+	var conf resolver
+	data, err := os.ReadFile(path)
+	for line := range strings.Lines(string(data)) {
+		if comment := strings.IndexAny(line, "#;"); comment >= 0 {
+			line = line[:comment]
+		}
+		words := strings.Fields(line)
+		if len(words) < 2 {
+			continue
+		}
+		switch words[0] {
+		case "nameserver":
+			conf.servers = append(conf.servers, words[1])
+		case "search":
+			conf.searches = nil
+			for _, domain := range words[1:] {
+				if domain != "." {
+					conf.searches = append(conf.searches, strings.TrimSuffix(domain, "."))
+				}
+			}
+		case "options":
+			for _, option := range words[1:] {
+				conf.setOption(option)
+			}
+		}
+	}
+	return conf, err
+}
+
+// setOption takes "name" or "name:value", which replaces an earlier one of that name.
+func (r *resolver) setOption(option string) {
+	name, _, _ := strings.Cut(option, ":")
+	r.options = slices.DeleteFunc(r.options, func(old string) bool { return old == name || strings.HasPrefix(old, name+":") })
+	r.options = append(r.options, option)
+}
+
+// fitLimits drops repeats, and then what the C libraries would not read.
+func (r *resolver) fitLimits() []Warning {
+	var warnings []Warning
+	if r.servers = unique(r.servers); len(r.servers) > maxNameservers {
+		r.servers = r.servers[:maxNameservers]
+		warnings = append(warnings, Warning{"DNSConfigForming",
+			"Nameserver limits were exceeded, some nameservers have been omitted, the applied nameserver line is: " + strings.Join(r.servers, " ")})
+	}
+	r.searches = unique(r.searches)
+	asked := len(r.searches)
+	r.searches = slices.DeleteFunc(r.searches[:min(asked, maxSearches)], func(domain string) bool {
+		return len(domain) > validation.DNS1123SubdomainMaxLength
+	})
+	for len(strings.Join(r.searches, " ")) > maxSearchLine {
+		r.searches = r.searches[:len(r.searches)-1]
+	}
+	if len(r.searches) < asked {
+		warnings = append(warnings, Warning{"DNSConfigForming",
+			"Search Line limits were exceeded, some search paths have been omitted, the applied search line is: " + strings.Join(r.searches, " ")})
+	}
+	return warnings
+}
+
+func (r *resolver) format() []byte {
+	var file []byte
+	if len(r.searches) > 0 {
+		file = fmt.Appendf(file, "search %s\n", strings.Join(r.searches, " "))
+	}
+	for _, server := range r.servers {
+		file = fmt.Appendf(file, "nameserver %s\n", server)
+	}
+	if len(r.options) > 0 {
+		file = fmt.Appendf(file, "options %s\n", strings.Join(r.options, " "))
+	}
+	return file
+}
+
+func unique(all []string) []string {
+	var kept []string
+	for _, one := range all {
+		if !slices.Contains(kept, one) {
+			kept = append(kept, one)
+		}
+	}
+	return kept
+}

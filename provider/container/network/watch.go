@@ -1,0 +1,111 @@
+//go:build linux
+
+package network
+
+import (
+	"context"
+	"errors"
+	"io/fs"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/fsnotify/fsnotify"
+)
+
+const (
+	// settleDelay turns the many writes of an installation into few looks.
+	settleDelay = 50 * time.Millisecond
+	// rewatchDelay paces the looks while the host has no inotify watch to spare.
+	rewatchDelay = 10 * time.Second
+)
+
+// Run follows the plugins and their configuration, and maintains the bridge, until ctx ends.
+func (n *Network) Run(ctx context.Context) error {
+	dirs := slices.Clone(n.options.BinDirs)
+	if n.options.Bridge {
+		maintained := make(chan struct{})
+		defer func() { <-maintained }()
+		go func() {
+			defer close(maintained)
+			n.bridge.maintain(ctx)
+		}()
+	} else {
+		dirs = append(dirs, n.options.ConfDir)
+	}
+	for i, dir := range dirs {
+		dirs[i] = filepath.Clean(dir)
+	}
+	for ctx.Err() == nil {
+		err := n.watch(ctx, dirs)
+		if err == nil {
+			break
+		}
+		n.host.Log.Warn("cannot watch the CNI folders; check the fs.inotify limits", "error", err)
+		n.lookAndTell()
+		select {
+		case <-ctx.Done():
+		case <-time.After(rewatchDelay):
+		}
+	}
+	return nil
+}
+
+func (n *Network) lookAndTell() {
+	if n.look() {
+		n.host.Changed()
+	}
+}
+
+func (n *Network) watch(ctx context.Context, dirs []string) error {
+	watcher, err := fsnotify.NewWatcher()
+	if err != nil {
+		return err
+	}
+	defer watcher.Close()
+	due := time.After(0)
+	for {
+		select {
+		case <-ctx.Done():
+			return nil
+		case err := <-watcher.Errors:
+			return err
+		case event := <-watcher.Events:
+			if due == nil && slices.ContainsFunc(dirs, func(dir string) bool { return concerns(event.Name, dir) }) {
+				due = time.After(settleDelay)
+			}
+		case <-due:
+			due = nil
+			for _, dir := range dirs {
+				if err := watchPathTo(watcher, dir); err != nil {
+					return err
+				}
+			}
+			n.lookAndTell()
+		}
+	}
+}
+
+// concerns reports whether path is in dir or on the way to it.
+func concerns(path, dir string) bool {
+	path = filepath.Clean(path)
+	return filepath.Dir(path) == dir || strings.HasPrefix(dir+"/", path+"/")
+}
+
+// watchPathTo watches dir, or else the folder in which the next step to it will appear.
+func watchPathTo(watcher *fsnotify.Watcher, dir string) error {
+	absent := func(err error) bool { return errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ENOTDIR) }
+	if err := watcher.Add(dir); !absent(err) || filepath.Dir(dir) == dir {
+		return err
+	}
+	if err := watchPathTo(watcher, filepath.Dir(dir)); err != nil {
+		return err
+	}
+	// It may have appeared before its parent was watched.
+	if err := watcher.Add(dir); !absent(err) {
+		return err
+	}
+	return nil
+}
