@@ -1,0 +1,183 @@
+//go:build linux
+
+package evict
+
+import (
+	"context"
+	"math"
+	"slices"
+	"sync"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/vkubelet/vkubelet/provider/supervisor"
+)
+
+const (
+	// checkPeriod is a timer because the kernel has no event for a disk filling up.
+	checkPeriod = 10 * time.Second
+	// collectPeriod spaces out the collection of images while there is no pressure yet.
+	collectPeriod = 5 * time.Minute
+	// An evicted pod has goneTimeout to give back what it holds, before the next may go.
+	goneTimeout = 30 * time.Second
+	gonePeriod  = time.Second
+)
+
+// Manager watches the node's supplies and the pods' storage.
+type Manager struct {
+	options Options
+
+	// These belong to Run.
+	evicted     map[types.UID]bool
+	collectedAt time.Time
+	lastFailure string
+
+	mu sync.Mutex
+	// lastShort holds, for each raised condition, when its threshold was last seen crossed.
+	lastShort map[v1.NodeConditionType]time.Time
+}
+
+// New returns a Manager that does nothing until it is run.
+func New(options Options) *Manager {
+	return &Manager{options: options, lastShort: map[v1.NodeConditionType]time.Time{}}
+}
+
+// Run checks the node until ctx ends. It logs failures and carries on.
+func (m *Manager) Run(ctx context.Context) error {
+	for ctx.Err() == nil {
+		if victims := m.check(ctx); len(victims) > 0 {
+			m.awaitGone(ctx, victims)
+		} else {
+			sleep(ctx, checkPeriod)
+		}
+	}
+	return nil
+}
+
+// check returns the pods that it evicted.
+func (m *Manager) check(ctx context.Context) []types.UID {
+	supplies, shortages := m.measure()
+	pods := m.evictable()
+	// Memory and PIDs cannot wait for folders to be walked.
+	if len(pods) > 0 && len(shortages) > 0 && shortages[0].condition() != v1.NodeDiskPressure {
+		return m.relieve(ctx, shortages[0], pods)
+	}
+	if victims := m.enforceLimits(ctx, pods); len(victims) > 0 {
+		return victims
+	}
+	if m.collectImages(ctx, supplies.Disk, shortages) {
+		_, shortages = m.measure()
+		pods = m.evictable()
+	}
+	if len(pods) > 0 && len(shortages) > 0 {
+		return m.relieve(ctx, shortages[0], pods)
+	}
+	return nil
+}
+
+// measure also brings the Node's conditions up to date.
+func (m *Manager) measure() (Supplies, []shortage) {
+	supplies, err := m.options.Measure()
+	if err == nil {
+		m.lastFailure = ""
+	} else if err.Error() != m.lastFailure {
+		m.lastFailure = err.Error()
+		m.options.Log.Warn("cannot measure all of the node's resources", "error", err)
+	}
+	shortages := m.options.Thresholds.shortages(supplies)
+	if m.updateConditions(shortages) {
+		m.options.Changed()
+	}
+	return supplies, shortages
+}
+
+// evictable leaves out system-critical pods, and evicted ones that are slow to go.
+// A pod in its grace period still holds resources, so it stays in.
+func (m *Manager) evictable() []supervisor.ActivePod {
+	var pods []supervisor.ActivePod
+	lingering := map[types.UID]bool{}
+	for _, p := range m.options.Pods.Active() {
+		if m.evicted[p.Pod.UID] {
+			lingering[p.Pod.UID] = true
+		} else if priority(p.Pod) < criticalPriority {
+			pods = append(pods, p)
+		}
+	}
+	m.evicted = lingering
+	return pods
+}
+
+func (m *Manager) relieve(ctx context.Context, s shortage, pods []supervisor.ActivePod) []types.UID {
+	victim := m.options.choose(ctx, pods, s.resource)
+	message := m.options.explain(ctx, s, victim)
+	// A walk that was cut short ranks the pods wrongly.
+	if ctx.Err() != nil {
+		return nil
+	}
+	return []types.UID{m.evict(victim.Pod, message)}
+}
+
+func (m *Manager) enforceLimits(ctx context.Context, pods []supervisor.ActivePod) (victims []types.UID) {
+	for _, p := range pods {
+		if message := m.options.Folders.overLimit(ctx, p); message != "" {
+			victims = append(victims, m.evict(p.Pod, message))
+		}
+	}
+	return victims
+}
+
+func (m *Manager) evict(pod *v1.Pod, message string) types.UID {
+	m.evicted[pod.UID] = true
+	m.options.Pods.Evict(pod.UID, message)
+	return pod.UID
+}
+
+// collectImages reports whether it tried. It starts at one and a half times the
+// threshold and aims for twice it: at the default, from 85% full down to 80%.
+func (m *Manager) collectImages(ctx context.Context, disk Supply, shortages []shortage) bool {
+	short := func(name v1.ResourceName) bool {
+		return slices.ContainsFunc(shortages, func(s shortage) bool { return s.resource == name })
+	}
+	threshold := m.options.Thresholds.disk(disk.Capacity)
+	near := disk.Capacity > 0 && disk.Available < threshold+threshold/2
+	wanted := 2*threshold - disk.Available
+	switch {
+	case short(resourceInodes):
+		// An image's size says nothing of how many files it has.
+		wanted = math.MaxInt64
+	case short(v1.ResourceEphemeralStorage), near && time.Since(m.collectedAt) >= collectPeriod:
+	default:
+		return false
+	}
+	m.collectedAt = time.Now()
+	freed, err := m.options.Collect(ctx, wanted)
+	if err != nil && ctx.Err() == nil {
+		m.options.Log.Warn("cannot remove unused images", "error", err)
+	}
+	if freed > 0 {
+		m.options.Log.Info("removed unused images to make room", "bytes", freed)
+	}
+	return true
+}
+
+func (m *Manager) awaitGone(ctx context.Context, victims []types.UID) {
+	isVictim := func(p supervisor.ActivePod) bool { return slices.Contains(victims, p.Pod.UID) }
+	for deadline := time.Now().Add(goneTimeout); time.Now().Before(deadline); {
+		if !sleep(ctx, gonePeriod) || !slices.ContainsFunc(m.options.Pods.Active(), isVictim) {
+			return
+		}
+	}
+	m.options.Log.Warn("evicted pods are slow to end", "uids", victims)
+}
+
+// sleep reports whether it slept to the end.
+func sleep(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-ctx.Done():
+		return false
+	case <-time.After(d):
+		return true
+	}
+}

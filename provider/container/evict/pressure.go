@@ -1,0 +1,74 @@
+//go:build linux
+
+package evict
+
+import (
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+
+	"github.com/vkubelet/vkubelet/provider"
+)
+
+// shortages lists the thresholds that are crossed, the most urgent first.
+func (t Thresholds) shortages(s Supplies) []shortage {
+	var found []shortage
+	check := func(name v1.ResourceName, supply Supply, threshold int64) {
+		if supply.Capacity > 0 && supply.Available < threshold {
+			found = append(found, shortage{resource: name, threshold: threshold, available: supply.Available})
+		}
+	}
+	check(v1.ResourceMemory, s.Memory, t.MemoryBytes)
+	check(resourcePIDs, s.PIDs, percent(s.PIDs.Capacity, t.PIDPercent))
+	check(v1.ResourceEphemeralStorage, s.Disk, t.disk(s.Disk.Capacity))
+	check(resourceInodes, s.Inodes, percent(s.Inodes.Capacity, t.DiskPercent)/2)
+	return found
+}
+
+func (s shortage) condition() v1.NodeConditionType {
+	switch s.resource {
+	case v1.ResourceMemory:
+		return v1.NodeMemoryPressure
+	case resourcePIDs:
+		return v1.NodePIDPressure
+	default:
+		return v1.NodeDiskPressure
+	}
+}
+
+// Pressure returns the Node conditions that are raised, and nil for the others.
+func (m *Manager) Pressure() (memory, disk, pid *provider.Problem) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	problem := func(condition v1.NodeConditionType, reason, message string) *provider.Problem {
+		if _, raised := m.lastShort[condition]; !raised {
+			return nil
+		}
+		return &provider.Problem{Reason: reason, Message: message}
+	}
+	return problem(v1.NodeMemoryPressure, "KubeletHasInsufficientMemory", "kubelet has insufficient memory available"),
+		problem(v1.NodeDiskPressure, "KubeletHasDiskPressure", "kubelet has disk pressure"),
+		problem(v1.NodePIDPressure, "KubeletHasInsufficientPID", "kubelet has insufficient PID available")
+}
+
+// updateConditions reports whether any was raised or lowered.
+func (m *Manager) updateConditions(shortages []shortage) (changed bool) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	now := time.Now()
+	for _, s := range shortages {
+		if _, raised := m.lastShort[s.condition()]; !raised {
+			m.options.Log.Warn("the node is under pressure", "resource", s.resource, "available", s.available, "threshold", s.threshold)
+			changed = true
+		}
+		m.lastShort[s.condition()] = now
+	}
+	for condition, last := range m.lastShort {
+		if now.Sub(last) > m.options.Thresholds.Transition {
+			m.options.Log.Info("the pressure on the node has gone", "condition", condition)
+			delete(m.lastShort, condition)
+			changed = true
+		}
+	}
+	return changed
+}

@@ -1,0 +1,112 @@
+//go:build linux
+
+package evict
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
+	podresource "k8s.io/component-helpers/resource"
+	"k8s.io/utils/ptr"
+
+	"github.com/vkubelet/vkubelet/provider/supervisor"
+)
+
+// Pods cannot request these two.
+const (
+	resourceInodes v1.ResourceName = "inodes"
+	resourcePIDs   v1.ResourceName = "pids"
+)
+
+// criticalPriority is that of system-cluster-critical, the lower of the two system classes.
+const criticalPriority = 2_000_000_000
+
+func priority(pod *v1.Pod) int32 { return ptr.Deref(pod.Spec.Priority, 0) }
+
+// shortage is a supply that is below its threshold.
+type shortage struct {
+	resource             v1.ResourceName
+	threshold, available int64
+}
+
+type candidate struct {
+	supervisor.ActivePod
+	used, requested int64
+}
+
+// evictFirst orders pods that use more than they requested before all others, then
+// by rising priority, then by how much more they use.
+func evictFirst(a, b candidate) int {
+	within := func(c candidate) int {
+		if c.used > c.requested {
+			return 0
+		}
+		return 1
+	}
+	return cmp.Or(
+		cmp.Compare(within(a), within(b)),
+		cmp.Compare(priority(a.Pod), priority(b.Pod)),
+		cmp.Compare(b.used-b.requested, a.used-a.requested),
+		cmp.Compare(a.Pod.UID, b.Pod.UID),
+	)
+}
+
+// choose picks one of the pods, of which there must be at least one.
+func (o Options) choose(ctx context.Context, pods []supervisor.ActivePod, name v1.ResourceName) candidate {
+	candidates := make([]candidate, len(pods))
+	for i, p := range pods {
+		request := podresource.PodRequests(p.Pod, podresource.PodResourcesOptions{})[name]
+		candidates[i] = candidate{ActivePod: p, used: o.podUse(ctx, p, name), requested: request.Value()}
+	}
+	return slices.MinFunc(candidates, evictFirst)
+}
+
+func (o Options) podUse(ctx context.Context, p supervisor.ActivePod, name v1.ResourceName) (used int64) {
+	switch name {
+	case v1.ResourceMemory:
+		used, _ = o.Meter.PodWorkingSet(p.Pod)
+	case resourcePIDs:
+		used, _ = o.Meter.PodTasks(p.Pod)
+	case resourceInodes:
+		used = o.Folders.ofPod(ctx, p).inodes
+	default:
+		used = o.Folders.ofPod(ctx, p).bytes
+	}
+	return used
+}
+
+// explain words the eviction as the kubelet does.
+func (o Options) explain(ctx context.Context, s shortage, victim candidate) string {
+	quantity := func(n int64) *resource.Quantity {
+		if s.resource == resourceInodes || s.resource == resourcePIDs {
+			return resource.NewQuantity(n, resource.DecimalSI)
+		}
+		return resource.NewQuantity(n, resource.BinarySI)
+	}
+	var message strings.Builder
+	fmt.Fprintf(&message, "The node was low on resource: %s. Threshold quantity: %s, available: %s. ",
+		s.resource, quantity(s.threshold), quantity(s.available))
+	blame := func(kind, name string, used int64, requests v1.ResourceList) {
+		if request := requests[s.resource]; used > request.Value() {
+			fmt.Fprintf(&message, "%s %s was using %s, request is %s, has larger consumption of %s. ", kind, name, quantity(used), &request, s.resource)
+		}
+	}
+	if whole := victim.Pod.Spec.Resources; whole != nil && s.resource == v1.ResourceMemory && !whole.Requests.Memory().IsZero() {
+		blame("Pod", victim.Pod.Name, victim.used, whole.Requests)
+	}
+	for _, c := range victim.Containers {
+		switch s.resource {
+		case v1.ResourceMemory:
+			used, _ := o.Meter.Usage(c.Pod, c.ID)
+			blame("Container", c.Spec.Name, int64(used.WorkingSetBytes), c.Spec.Resources.Requests)
+		case v1.ResourceEphemeralStorage:
+			blame("Container", c.Spec.Name, o.Folders.ofContainer(ctx, c).bytes, c.Spec.Resources.Requests)
+		}
+	}
+	return message.String()
+}
