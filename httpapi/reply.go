@@ -47,7 +47,7 @@ func (k *kubelet) refuse(w http.ResponseWriter, r *http.Request, err error) {
 	_, _ = fmt.Fprint(w, err)
 }
 
-// refuseUpgrade answers with a Status. client-go's SPDY client reads the body as
+// refuseUpgrade answers with a Status. client-go's stream clients read the body as
 // YAML, and would take a text with a colon in it for a Status with no message.
 func refuseUpgrade(w http.ResponseWriter, err error) {
 	status := apierrors.NewBadRequest(err.Error()).Status()
