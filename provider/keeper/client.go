@@ -11,6 +11,7 @@ import (
 	"os"
 	"sync"
 	"syscall"
+	"time"
 
 	"github.com/vkubelet/vkubelet/provider"
 )
@@ -33,7 +34,8 @@ type Client struct {
 	log      *slog.Logger
 	changed  func(id string)
 	// spawning is held while a keeper starts.
-	spawning chan struct{}
+	spawning        chan struct{}
+	runtimePatience time.Duration
 }
 
 // Open prepares the keeper's folder. It does not start a keeper.
@@ -50,7 +52,7 @@ func Open(config Config) (*Client, error) {
 	}
 	return &Client{
 		stateDir: config.StateDir, store: store, log: cmp.Or(config.Log, slog.Default()),
-		changed: config.Changed, spawning: make(chan struct{}, 1),
+		changed: config.Changed, spawning: make(chan struct{}, 1), runtimePatience: runtimePatience,
 	}, nil
 }
 
@@ -61,7 +63,26 @@ func (c *Client) Start(ctx context.Context, spec Spec) error {
 	if err := spec.validate(); err != nil {
 		return err
 	}
-	return c.call(ctx, request{Op: opStart, ID: spec.ID, Task: spec.wire()})
+	req := request{Op: opStart, ID: spec.ID, Task: spec.wire()}
+	if spec.Bundle != "" {
+		req.Op, req.Task.RuntimePatience = opStartContainer, c.runtimePatience
+	}
+	return c.call(ctx, req)
+}
+
+// Settle is State, but waits out a start that an earlier agent or keeper left in
+// flight. Only after its Absent is it safe to delete a container or its bundle.
+func (c *Client) Settle(ctx context.Context, id string) (State, error) {
+	if state, err := c.State(id); err != nil || state.Phase != Absent {
+		return state, err
+	}
+	if _, err := os.Stat(string(c.store.task(id))); errors.Is(err, fs.ErrNotExist) {
+		return State{}, nil
+	}
+	if err := c.Signal(ctx, id, 0); err != nil && !errors.Is(err, provider.ErrNotFound) {
+		return State{}, err
+	}
+	return c.State(id)
 }
 
 // State reads the task's records. It needs no keeper.
@@ -75,8 +96,8 @@ func (c *Client) State(id string) (State, error) {
 // List returns the tasks that Remove has something to delete of. It needs no keeper.
 func (c *Client) List() ([]string, error) { return c.store.list() }
 
-// Signal signals the task's main process; SIGKILL ends its whole tree. It does
-// nothing to an Exited task, and returns provider.ErrNotFound for an Absent one.
+// Signal signals the task's main process; SIGKILL ends a host process's whole tree.
+// It does nothing to an Exited task, and returns provider.ErrNotFound for an Absent one.
 func (c *Client) Signal(ctx context.Context, id string, sig syscall.Signal) error {
 	if state, err := c.State(id); err != nil || state.Phase == Exited {
 		return err

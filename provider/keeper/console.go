@@ -24,7 +24,9 @@ type console struct {
 
 	output     *crilog.Writer
 	outputLost atomic.Bool
-	pumps      []*pump
+	// sources become pumps when the command runs.
+	sources map[provider.LogStream]*os.File
+	pumps   []*pump
 	// input is nil if the task takes none.
 	input     *os.File
 	inputOnce bool
@@ -47,6 +49,10 @@ func (c *console) create(spec *taskSpec) (stdio [3]*os.File, err error) {
 	if spec.TTY {
 		return c.createTerminal(spec)
 	}
+	return c.createFIFOs(spec)
+}
+
+func (c *console) createFIFOs(spec *taskSpec) (stdio [3]*os.File, err error) {
 	// Any user may reopen these as /dev/stdout; the folder keeps others away.
 	for _, name := range []string{stdoutFile, stderrFile} {
 		if err := makeFIFO(c.dir.path(name), 0o666); err != nil {
@@ -72,26 +78,33 @@ func (c *console) create(spec *taskSpec) (stdio [3]*os.File, err error) {
 }
 
 func (c *console) createTerminal(spec *taskSpec) (stdio [3]*os.File, err error) {
-	if c.master, c.slave, err = openTerminal(); err != nil {
+	master, slave, err := openTerminal()
+	if err != nil {
 		return stdio, err
 	}
-	giveTo(spec.Command.User, c.slave)
-	if spec.Stdin {
-		c.input = c.master
-	}
-	c.pump(c.master, provider.Stdout)
-	end, err := os.OpenFile(c.slave.Name(), os.O_RDWR|unix.O_NOCTTY, 0)
+	giveTo(spec.Command.User, slave)
+	c.useTerminal(master, slave, spec.Stdin)
+	end, err := os.OpenFile(slave.Name(), os.O_RDWR|unix.O_NOCTTY, 0)
 	return [3]*os.File{end, end, end}, err
+}
+
+func (c *console) useTerminal(master, slave *os.File, takesInput bool) {
+	c.master, c.slave = master, slave
+	c.sources = map[provider.LogStream]*os.File{provider.Stdout: master}
+	if takesInput {
+		c.input = master
+	}
 }
 
 // connect opens the keeper's ends of the task's FIFOs, as many as it can.
 func (c *console) connect() error {
 	var errs []error
+	c.sources = map[provider.LogStream]*os.File{}
 	for name, stream := range map[string]provider.LogStream{stdoutFile: provider.Stdout, stderrFile: provider.Stderr} {
 		if fifo, err := openFIFO(c.dir.path(name), unix.O_RDWR, false); err != nil {
 			errs = append(errs, err)
 		} else {
-			c.pump(fifo, stream)
+			c.sources[stream] = fifo
 		}
 	}
 	var err error
@@ -101,6 +114,21 @@ func (c *console) connect() error {
 		errs = append(errs, err)
 	}
 	return errors.Join(errs...)
+}
+
+// dropOutput forgets what has been written so far.
+func (c *console) dropOutput() {
+	for _, source := range c.sources {
+		(&pump{source: source, chunks: c.chunks, sink: func([]byte) {}}).drain()
+	}
+}
+
+// begin passes on the output, which until now has waited in the kernel.
+func (c *console) begin() {
+	for stream, source := range c.sources {
+		c.pump(source, stream)
+	}
+	c.sources = nil
 }
 
 func (c *console) pump(source *os.File, stream provider.LogStream) {
@@ -132,6 +160,9 @@ func (c *console) flush() {
 	}
 	for _, p := range c.pumps {
 		<-p.done
+	}
+	for _, unread := range c.sources {
+		closeFiles(unread)
 	}
 	closeFiles(c.input, c.slave)
 	if c.output != nil {

@@ -35,7 +35,7 @@ func (c *Client) request(ctx context.Context, req request) (*link, error) {
 			keeper := newLink(conn)
 			stop := context.AfterFunc(ctx, func() { _ = conn.Close() })
 			var answer reply
-			if answer, err = exchange(keeper, req); err == nil {
+			if _, answer, err = exchange(keeper, req); err == nil {
 				return keeper, answer.err()
 			}
 			stop()
@@ -53,19 +53,18 @@ func (c *Client) request(ctx context.Context, req request) (*link, error) {
 	}
 }
 
-func exchange(keeper *link, req request) (answer reply, err error) {
-	var greeting hello
+func exchange(keeper *link, req request) (greeting hello, answer reply, err error) {
 	if err := keeper.Decode(&greeting); err != nil {
-		return answer, err
+		return greeting, answer, err
 	}
 	if greeting.Version != protocolVersion {
-		return answer, protocolMismatch(greeting.Version, protocolVersion)
+		return greeting, answer, protocolMismatch(greeting.Version, protocolVersion)
 	}
 	if err := keeper.Encode(req); err != nil {
-		return answer, err
+		return greeting, answer, err
 	}
 	err = keeper.Decode(&answer)
-	return answer, err
+	return greeting, answer, err
 }
 
 // sleep reports whether ctx outlasted the pause.
@@ -78,14 +77,15 @@ func sleep(ctx context.Context, pause time.Duration) bool {
 	}
 }
 
+func (c *Client) connect(ctx context.Context) (net.Conn, error) {
+	return withSocketPath(c.store.dir, socketFile, func(path string) (net.Conn, error) {
+		return new(net.Dialer).DialContext(ctx, "unix", path)
+	})
+}
+
 // dial connects to the keeper, and starts one if none listens.
 func (c *Client) dial(ctx context.Context) (net.Conn, error) {
-	connect := func() (net.Conn, error) {
-		return withSocketPath(c.store.dir, func(path string) (net.Conn, error) {
-			return new(net.Dialer).DialContext(ctx, "unix", path)
-		})
-	}
-	if conn, err := connect(); err == nil {
+	if conn, err := c.connect(ctx); err == nil {
 		return conn, nil
 	}
 	select {
@@ -94,13 +94,13 @@ func (c *Client) dial(ctx context.Context) (net.Conn, error) {
 	case <-ctx.Done():
 		return nil, ctx.Err()
 	}
-	if conn, err := connect(); !errors.Is(err, syscall.ENOENT) && !errors.Is(err, syscall.ECONNREFUSED) {
+	if conn, err := c.connect(ctx); !errors.Is(err, syscall.ENOENT) && !errors.Is(err, syscall.ECONNREFUSED) {
 		return conn, err
 	}
 	if err := c.spawn(ctx); err != nil {
 		return nil, spawnError{err}
 	}
-	return connect()
+	return c.connect(ctx)
 }
 
 // spawnError is a keeper's failure to start, which trying again at once will not mend.
@@ -112,6 +112,7 @@ func (e spawnError) Error() string { return "start the keeper: " + e.cause.Error
 func (e spawnError) Unwrap() error { return e.cause }
 
 // spawn starts a keeper, and waits until it serves or has found that another does.
+// It waits even if ctx ends, so that no keeper is still making files when its caller has returned.
 func (c *Client) spawn(ctx context.Context) error {
 	self, err := executable()
 	if err != nil {
@@ -135,8 +136,10 @@ func (c *Client) spawn(ctx context.Context) error {
 	go func() { _ = keeper.Wait() }()
 	c.log.Debug("Started a keeper", "pid", keeper.Process.Pid)
 
-	defer context.AfterFunc(ctx, func() { closeFiles(ready) })()
-	if reason, _ := io.ReadAll(ready); len(reason) > 0 {
+	defer context.AfterFunc(ctx, func() { _ = ready.SetReadDeadline(time.Now().Add(stopPatience)) })()
+	if reason, err := io.ReadAll(ready); err != nil {
+		_ = keeper.Process.Kill()
+	} else if len(reason) > 0 {
 		return errors.New(string(reason))
 	}
 	return ctx.Err()

@@ -6,6 +6,7 @@ import (
 	"io"
 	"os"
 	"runtime"
+	"slices"
 	"sync"
 	"syscall"
 	"time"
@@ -105,9 +106,22 @@ func startCommand(cmd *command, stdio [3]*os.File, tty bool) (process *os.Proces
 	return process, err
 }
 
+// killSession also ends the sessions that the leader's descendants began, as the
+// command of an OCI runtime's exec does.
 func killSession(leader *os.Process) {
+	// The leader goes last: its children can be found only while it is their parent.
+	_ = leader.Signal(syscall.SIGSTOP)
+	sessions := map[int]bool{leader.Pid: true}
 	_ = new(killer).killAll(func(table *processTable) []processInfo {
-		return table.subtrees(func(p processInfo) bool { return p.session == leader.Pid }, nil)
+		found := table.subtrees(func(p processInfo) bool { return sessions[p.session] }, nil)
+		for _, p := range found {
+			// Zero stands for a session that is out of sight.
+			sessions[p.session] = p.session > 0
+		}
+		if len(found) == 1 {
+			return found
+		}
+		return slices.DeleteFunc(found, func(p processInfo) bool { return p.PID == leader.Pid })
 	})
 	// The process table may have been out of reach.
 	_ = leader.Kill()

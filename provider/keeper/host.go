@@ -6,6 +6,7 @@ import (
 	"io"
 	"log/slog"
 	"os"
+	"sync/atomic"
 	"syscall"
 )
 
@@ -29,8 +30,8 @@ type ending struct {
 // launch is a main process that exists, and has yet to run its command.
 type launch interface {
 	mainProcess
-	identity() identity
 	// release lets the command run, and returns the reason if it cannot.
+	// The process has then ended.
 	release() (startError string)
 	// abandon ends the process without running the command.
 	abandon()
@@ -41,10 +42,13 @@ type host struct {
 	reaper *reaper
 	killer *killer
 	log    *slog.Logger
+	// sharesOrphans is set by the first container: from then on, an orphan may be
+	// a runtime's or a container's.
+	sharesOrphans atomic.Bool
 }
 
 // launch starts a trampoline, which inherits dirLock.
-func (h *host) launch(spec *taskSpec, stdio [3]*os.File, dirLock *os.File) (launch, error) {
+func (h *host) launch(spec *taskSpec, stdio [3]*os.File, dirLock *os.File) (*child, error) {
 	self, err := executable()
 	if err != nil {
 		return nil, err
@@ -93,7 +97,6 @@ type child struct {
 	gate, failure *os.File
 }
 
-func (c *child) identity() identity   { return c.id }
 func (c *child) ended() <-chan ending { return c.endings }
 func (c *child) sweep()               { c.host.sweep(c.id, c.marker, true) }
 
@@ -103,9 +106,13 @@ func (c *child) release() string {
 	closeFiles(c.gate)
 	c.command = nil
 	if err != nil {
+		<-c.endings
 		return "the process ended before it could run the command"
 	}
 	reason, _ := io.ReadAll(c.failure)
+	if len(reason) > 0 {
+		<-c.endings
+	}
 	return string(reason)
 }
 
@@ -143,7 +150,8 @@ func (h *host) sweep(main identity, marker string, bySession bool) {
 	self := os.Getpid()
 	isOtherTask := func(p processInfo) bool { return p.parent == self && h.reaper.spawned(p.PID) }
 	isLeftover := func(p processInfo) bool {
-		return p.parent == self || p.Start >= main.Start && (bySession && p.session == main.PID || p.carries(marker))
+		return p.parent == self && !h.sharesOrphans.Load() ||
+			p.Start >= main.Start && (bySession && p.session == main.PID || p.carries(marker))
 	}
 	for range maxSweeps {
 		strays := h.reaper.straysReaped()

@@ -107,13 +107,15 @@ func keep(stateDir string, ready *os.File) error {
 		return err
 	}
 	go s.accept(listener)
-	closeFiles(ready)
 	log.Info("Keeper started", "pid", os.Getpid(), "onDemand", onDemand)
+	closeFiles(ready)
 
 	for {
 		select {
 		case sig := <-signals:
 			log.Info("Keeper stopping; tasks run on", "signal", sig)
+			return nil
+		case <-s.dismissed:
 			return nil
 		case <-s.idle.C:
 			if onDemand && s.retire() {
@@ -161,15 +163,10 @@ func isAt(file os.FileInfo, path string) bool {
 }
 
 func listen(store store) (net.Listener, error) {
-	_ = os.Remove(store.path(socketFile))
-	listener, err := withSocketPath(store.dir, func(path string) (*net.UnixListener, error) {
-		return net.ListenUnix("unix", &net.UnixAddr{Net: "unix", Name: path})
-	})
+	listener, err := listenIn(store.dir, socketFile)
 	if err != nil {
 		return nil, err
 	}
-	// By the time it closes, the name may be the next keeper's.
-	listener.SetUnlinkOnClose(false)
 	return listener, os.Chmod(store.path(socketFile), 0o600)
 }
 

@@ -1,7 +1,6 @@
 package keeper
 
 import (
-	"errors"
 	"syscall"
 	"time"
 )
@@ -19,6 +18,13 @@ type orphan struct {
 
 // adopt watches the process of a record from this boot.
 func (h *host) adopt(run *runRecord) mainProcess {
+	if run.Container {
+		return adoptedContainer{h.watch(run)}
+	}
+	return h.watch(run)
+}
+
+func (h *host) watch(run *runRecord) *orphan {
 	o := &orphan{host: h, id: run.Process, marker: run.Marker, endings: make(chan ending, 1)}
 	// The watch comes first: only then does the check prove whose PID it holds.
 	watch, err := watchExit(o.id.PID)
@@ -50,18 +56,7 @@ func (o *orphan) sweep()               { o.host.sweep(o.id, o.marker, o.watched)
 
 func (o *orphan) signal(sig syscall.Signal) error {
 	if sig == syscall.SIGKILL {
-		return o.host.killTree(o.id, o.send)
+		return o.host.killTree(o.id, o.id.signal)
 	}
-	return o.send(sig)
-}
-
-func (o *orphan) send(sig syscall.Signal) error {
-	info, err := lookUpProcess(o.id.PID)
-	if err == nil && info.identity == o.id {
-		err = syscall.Kill(o.id.PID, sig)
-	}
-	if errors.Is(err, syscall.ESRCH) {
-		return nil
-	}
-	return err
+	return o.id.signal(sig)
 }

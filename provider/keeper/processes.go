@@ -26,10 +26,28 @@ func (id identity) running() bool {
 	return !info.zombie && !id.gone()
 }
 
+// awaitsExec is true of a live process that has executed nothing since its fork.
+func (id identity) awaitsExec() bool {
+	info, err := lookUpProcess(id.PID)
+	return err == nil && info.identity == id && info.forkedOnly && !info.zombie
+}
+
+// signal does nothing to a process that is gone.
+func (id identity) signal(sig syscall.Signal) error {
+	info, err := lookUpProcess(id.PID)
+	if err == nil && info.identity == id {
+		err = syscall.Kill(id.PID, sig)
+	}
+	if errors.Is(err, syscall.ESRCH) {
+		return nil
+	}
+	return err
+}
+
 type processInfo struct {
 	identity
-	parent, session int
-	zombie          bool
+	parent, session    int
+	zombie, forkedOnly bool
 }
 
 func (p processInfo) carries(marker string) bool {

@@ -5,7 +5,9 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"os"
 	"path/filepath"
+	"time"
 
 	"github.com/vkubelet/vkubelet/provider"
 )
@@ -40,6 +42,9 @@ const (
 	opSignal    operation = "signal"
 	opAttach    operation = "attach"
 	opRemove    operation = "remove"
+	// opStartContainer is opStart for a task with a bundle.
+	opStartContainer operation = "start-container"
+	opShutdown       operation = "shutdown"
 )
 
 type request struct {
@@ -63,12 +68,15 @@ type taskSpec struct {
 	LogPath     string  `json:"logPath"`
 	LogMaxSize  int64   `json:"logMaxSize"`
 	LogMaxFiles int     `json:"logMaxFiles"`
+
+	Bundle          string        `json:"bundle,omitempty"`
+	RuntimePatience time.Duration `json:"runtimePatience,omitempty"`
 }
 
 func (s *Spec) wire() *taskSpec {
 	return &taskSpec{
 		Command: s.command(), Marker: s.Marker, Stdin: s.Stdin, StdinOnce: s.StdinOnce, TTY: s.TTY,
-		LogPath: s.LogPath, LogMaxSize: s.LogLimits.MaxSize, LogMaxFiles: s.LogLimits.MaxFiles,
+		LogPath: s.LogPath, LogMaxSize: s.LogLimits.MaxSize, LogMaxFiles: s.LogLimits.MaxFiles, Bundle: s.Bundle,
 	}
 }
 
@@ -136,9 +144,9 @@ func newLink(conn net.Conn) *link {
 // maxSocketPath is the longest address that both Linux and macOS take.
 const maxSocketPath = 103
 
-// withSocketPath calls use with a name for dir's socket that is short enough.
-func withSocketPath[T any](dir string, use func(path string) (T, error)) (T, error) {
-	if path := filepath.Join(dir, socketFile); len(path) <= maxSocketPath {
+// withSocketPath calls use with a name for a socket in dir that is short enough.
+func withSocketPath[T any](dir, name string, use func(path string) (T, error)) (T, error) {
+	if path := filepath.Join(dir, name); len(path) <= maxSocketPath {
 		return use(path)
 	}
 	alias, release, err := shortAlias(dir)
@@ -147,5 +155,19 @@ func withSocketPath[T any](dir string, use func(path string) (T, error)) (T, err
 		return none, err
 	}
 	defer release()
-	return use(filepath.Join(alias, socketFile))
+	return use(filepath.Join(alias, name))
+}
+
+// listenIn replaces the socket called name in dir.
+func listenIn(dir, name string) (*net.UnixListener, error) {
+	_ = os.Remove(filepath.Join(dir, name))
+	listener, err := withSocketPath(dir, name, func(path string) (*net.UnixListener, error) {
+		return net.ListenUnix("unix", &net.UnixAddr{Net: "unix", Name: path})
+	})
+	if err != nil {
+		return nil, err
+	}
+	// By the time it closes, the name may be another's.
+	listener.SetUnlinkOnClose(false)
+	return listener, nil
 }

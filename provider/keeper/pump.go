@@ -64,6 +64,15 @@ func (p *pump) run() {
 			return true
 		})
 	}
+	p.drain()
+}
+
+// drain moves what the source holds now.
+func (p *pump) drain() {
+	raw, err := p.source.SyscallConn()
+	if err != nil {
+		return
+	}
 	_ = raw.Control(func(fd uintptr) {
 		for left, n := drainLimit, 1; left > 0 && n > 0; left -= n {
 			n, _ = p.pass(fd)

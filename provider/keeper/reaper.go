@@ -2,6 +2,7 @@ package keeper
 
 import (
 	"errors"
+	"fmt"
 	"os"
 	"os/signal"
 	"sync"
@@ -43,6 +44,23 @@ func (r *reaper) spawn(path string, args []string, attr *syscall.ProcAttr) (int,
 	return pid, ended, nil
 }
 
+// claim waits for a child that the keeper inherited as for one that it spawned.
+// It returns ESRCH if that has been reaped.
+func (r *reaper) claim(pid int) (identity, <-chan ending, error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	info, err := lookUpProcess(pid)
+	if err != nil {
+		return identity{}, nil, err
+	}
+	if info.parent != os.Getpid() || r.children[pid] != nil {
+		return identity{}, nil, fmt.Errorf("process %d was not left to the keeper", pid)
+	}
+	ended := make(chan ending, 1)
+	r.children[pid] = ended
+	return info.identity, ended, nil
+}
+
 // collect reaps every child that has ended.
 func (r *reaper) collect() {
 	r.mu.Lock()
@@ -64,7 +82,7 @@ func (r *reaper) collect() {
 	}
 }
 
-// spawned tells the children that the keeper made from those that it inherited.
+// spawned tells the children that the keeper made or claimed from the strays.
 func (r *reaper) spawned(pid int) bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()

@@ -23,6 +23,10 @@ const (
 	intentFile  = "intent.json"
 	runningFile = "running.json"
 	exitFile    = "exit.json"
+	// A container's launch writes runtimeFile before `create` and initFile before
+	// `start`. Neither means anything after a reboot, so neither is synced.
+	runtimeFile = "runtime.json"
+	initFile    = "init.json"
 
 	stdinFile  = "stdin"
 	stdoutFile = "stdout"
@@ -47,6 +51,8 @@ type runRecord struct {
 	LogPath     string    `json:"logPath"`
 	LogMaxSize  int64     `json:"logMaxSize"`
 	LogMaxFiles int       `json:"logMaxFiles"`
+	// Container says that Process is in initFile instead.
+	Container bool `json:"container,omitempty"`
 }
 
 type exitRecord struct {
@@ -117,6 +123,9 @@ func (s store) state(id string) (State, error) {
 	case run.BootID != s.bootID:
 		return State{Phase: Exited, StartedAt: run.StartedAt, FinishedAt: run.lastSignOfLife(), ExitCode: lostCode, Lost: true}, nil
 	case confirmed:
+		if err := dir.readInit(run); err != nil {
+			return State{}, err
+		}
 		return State{Phase: Running, PID: run.Process.PID, StartedAt: run.StartedAt}, nil
 	default:
 		// A start is under way or was cut short; Start finds out which.
@@ -145,8 +154,20 @@ func (d taskDir) readRun() (run *runRecord, confirmed bool, err error) {
 	return run, false, err
 }
 
+// readInit completes a container's record from this boot.
+func (d taskDir) readInit(run *runRecord) error {
+	if !run.Container {
+		return nil
+	}
+	created, err := readRecord[initRecord](d, initFile)
+	if created != nil {
+		run.Process = created.Process
+	}
+	return err
+}
+
 // readRecord returns nil if there is no such file.
-func readRecord[R runRecord | exitRecord](dir taskDir, name string) (*R, error) {
+func readRecord[R runRecord | exitRecord | runtimeRecord | initRecord](dir taskDir, name string) (*R, error) {
 	data, err := os.ReadFile(dir.path(name))
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
@@ -204,6 +225,18 @@ func writeRecord[R runRecord | exitRecord](dir taskDir, name string, record R) e
 		return err
 	}
 	return syncDir(string(dir))
+}
+
+// writeBootRecord is atomic, but not durable.
+func writeBootRecord[R runtimeRecord | initRecord](dir taskDir, name string, record R) error {
+	data, err := json.Marshal(record)
+	if err != nil {
+		return err
+	}
+	if err := os.WriteFile(dir.path(name+draftSuffix), data, 0o600); err != nil {
+		return err
+	}
+	return os.Rename(dir.path(name+draftSuffix), dir.path(name))
 }
 
 func syncDir(path string) error {

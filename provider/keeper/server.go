@@ -34,6 +34,8 @@ type server struct {
 	disk        chan struct{}
 	// stopping is closed when the keeper takes no more work.
 	stopping chan struct{}
+	// dismissed asks the keeper to exit.
+	dismissed chan struct{}
 	// idle fires idleDelay after the last task or client has gone.
 	idle *time.Timer
 
@@ -51,6 +53,7 @@ func newServer(store store, log *slog.Logger) *server {
 		subscribers: subscribers{all: map[*subscriber]struct{}{}},
 		disk:        make(chan struct{}, diskWorkers),
 		stopping:    make(chan struct{}),
+		dismissed:   make(chan struct{}, 1),
 		idle:        time.NewTimer(idleDelay),
 		tasks:       map[string]*task{},
 	}
@@ -117,7 +120,7 @@ func (s *server) allTasks() []*task {
 func (s *server) retire() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.refuses = len(s.tasks) == 0 && s.clients == 0
+	s.refuses = s.refuses || len(s.tasks) == 0 && s.clients == 0
 	return s.refuses
 }
 
@@ -199,6 +202,10 @@ func (s *server) serve(client *link) {
 	case req.Op == opAttach:
 		s.attach(client, &req)
 		return
+	case req.Op == opShutdown:
+		if err = s.shutdown(); err == nil {
+			defer nudge(s.dismissed)
+		}
 	default:
 		err = s.perform(&req)
 	}
@@ -209,7 +216,7 @@ func (s *server) serve(client *link) {
 }
 
 func (s *server) perform(req *request) error {
-	if !slices.Contains([]operation{opStart, opSignal, opRemove}, req.Op) {
+	if !slices.Contains([]operation{opStart, opStartContainer, opSignal, opRemove}, req.Op) {
 		return fmt.Errorf("the running keeper does not know the request %q; restart it to use this version's", req.Op)
 	}
 	if err := validateID(req.ID); err != nil {

@@ -41,6 +41,13 @@ type Spec struct {
 	// Marker is a NAME=value of Env that is unique to this task. Any process that
 	// carries it ends with the task.
 	Marker string
+
+	// Bundle makes the task an OCI container named ID. It is a private folder that
+	// holds config.json, whose process.terminal equals TTY. Args is then the
+	// runtime's command prefix and Env its environment, both of which the keeper
+	// stores; Dir, User, NoNewPrivileges and Marker are unused. Once the task is
+	// Exited, the caller's `delete --force` ends what its init left behind.
+	Bundle string
 }
 
 // User is a numeric identity.
@@ -105,6 +112,9 @@ func (s *Spec) validate() error {
 	}
 	if !filepath.IsAbs(s.LogPath) {
 		return fmt.Errorf("log path %q is not absolute", s.LogPath)
+	}
+	if s.Bundle != "" && (!filepath.IsAbs(s.Bundle) || len(s.Args) == 0) {
+		return fmt.Errorf("bundle %q needs an absolute path and a runtime", s.Bundle)
 	}
 	if s.Marker != "" && (!strings.Contains(s.Marker, "=") || !slices.Contains(s.Env, s.Marker)) {
 		return errors.New("the marker is not a NAME=value of the task's environment")

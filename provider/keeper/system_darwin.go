@@ -23,6 +23,10 @@ func nameProcess()           {}
 func becomeSubreaper() error { return nil }
 func setThreadUmask(int)     {}
 
+// Only OCI runtimes need these two, and macOS has none.
+func dieWithParent(*syscall.SysProcAttr) {}
+func openSlave(int) (*os.File, error)    { return nil, errors.ErrUnsupported }
+
 func bootID() (string, error) { return unix.Sysctl("kern.bootsessionuuid") }
 
 func shortAlias(dir string) (alias string, release func(), err error) {

@@ -43,6 +43,18 @@ func becomeSubreaper() error {
 	return os.NewSyscallError("become a subreaper", unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0))
 }
 
+// dieWithParent ties a child to the thread that forks it. No thread of the keeper ends before the keeper does.
+func dieWithParent(attr *syscall.SysProcAttr) { attr.Pdeathsig = syscall.SIGKILL }
+
+// openSlave opens the other end of a terminal whose name is in another mount namespace.
+func openSlave(master int) (*os.File, error) {
+	fd, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(master), unix.TIOCGPTPEER, unix.O_RDWR|unix.O_NOCTTY|unix.O_CLOEXEC)
+	if errno != 0 {
+		return nil, os.NewSyscallError("open the terminal's other end", errno)
+	}
+	return os.NewFile(fd, "terminal"), nil
+}
+
 // confineThread sets, for good, what a command inherits from the calling thread.
 func confineThread(noNewPrivileges bool) error {
 	// Kernels that refuse this have no ambient capabilities.
@@ -90,11 +102,13 @@ func lookUpProcess(pid int) (info processInfo, err error) {
 }
 
 func describe(proc procfs.Proc) (processInfo, error) {
+	const forkNoExec = 0x40
 	stat, err := proc.Stat()
 	return processInfo{
-		identity: identity{PID: proc.PID, Start: stat.Starttime},
-		parent:   stat.PPID,
-		session:  stat.Session,
+		identity:   identity{PID: proc.PID, Start: stat.Starttime},
+		parent:     stat.PPID,
+		session:    stat.Session,
+		forkedOnly: stat.Flags&forkNoExec != 0,
 		// A process whose first thread has ended shows as a zombie while the others run.
 		zombie: (stat.State == "Z" || stat.State == "X") && stat.NumThreads <= 1,
 	}, err

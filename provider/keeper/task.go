@@ -61,62 +61,71 @@ func (s *server) start(id string, spec *taskSpec) error {
 		s.release(t)
 		return err
 	}
-	main, startedAt, err := s.prepare(t, spec)
+	startedAt, startError, err := s.launch(t, spec)
 	if err != nil {
 		s.release(t)
 		return err
 	}
-	t.main = main
-	if reason := main.release(); reason != "" {
+	if startError != "" {
 		defer s.release(t)
-		<-main.ended()
-		return s.finish(t, exitRecord{StartedAt: startedAt, FinishedAt: time.Now(), ExitCode: startErrorCode, StartError: reason})
+		return s.finish(t, exitRecord{StartedAt: startedAt, FinishedAt: time.Now(), ExitCode: startErrorCode, StartError: startError})
 	}
+	t.console.begin()
 	return s.confirm(t, startedAt)
 }
 
-// prepare launches the task's process and records it, but does not release it.
-func (s *server) prepare(t *task, spec *taskSpec) (main launch, startedAt time.Time, err error) {
+// launch makes the task's process, records it, and only then releases it. After an error the command has not run.
+func (s *server) launch(t *task, spec *taskSpec) (startedAt time.Time, startError string, err error) {
 	if err := os.Mkdir(string(t.dir), 0o700); err != nil && !errors.Is(err, fs.ErrExist) {
-		return nil, startedAt, err
+		return startedAt, "", err
 	}
 	dirLock, err := t.dir.lock()
 	if err != nil {
-		return nil, startedAt, err
+		return startedAt, "", err
 	}
 	defer closeFiles(dirLock)
 	if earlier, _, err := t.dir.readRun(); earlier != nil || err != nil {
-		return nil, startedAt, errors.Join(errors.New("an earlier start may have run the command"), err)
+		return startedAt, "", errors.Join(errors.New("an earlier start may have run the command"), err)
 	}
 
-	defer s.useDisk()()
-	defer func() {
-		if err != nil {
-			t.console.flush()
-			_ = t.dir.remove()
-		}
-	}()
 	run := runRecord{
 		BootID: s.store.bootID, StartedAt: time.Now(), Marker: spec.Marker, StdinOnce: spec.StdinOnce, TTY: spec.TTY,
-		LogPath: spec.LogPath, LogMaxSize: spec.LogMaxSize, LogMaxFiles: spec.LogMaxFiles,
+		LogPath: spec.LogPath, LogMaxSize: spec.LogMaxSize, LogMaxFiles: spec.LogMaxFiles, Container: spec.Bundle != "",
 	}
-	if err := t.console.openLog(&run); err != nil {
-		return nil, startedAt, fmt.Errorf("open the log: %w", err)
+	var main launch
+	if err = t.console.openLog(&run); err != nil {
+		err = fmt.Errorf("open the log: %w", err)
+	} else if run.Container {
+		main, err = s.launchContainer(t, spec, run, dirLock)
+	} else {
+		main, err = s.launchProcess(t, spec, run, dirLock)
 	}
+	if err != nil {
+		t.console.flush()
+		_ = t.dir.remove()
+		return startedAt, "", err
+	}
+	t.main = main
+	return run.StartedAt, main.release(), nil
+}
+
+func (s *server) launchProcess(t *task, spec *taskSpec, run runRecord, dirLock *os.File) (launch, error) {
+	defer s.useDisk()()
 	stdio, err := t.console.create(spec)
 	defer closeFiles(stdio[:]...)
 	if err != nil {
-		return nil, startedAt, err
+		return nil, err
 	}
-	if main, err = s.host.launch(spec, stdio, dirLock); err != nil {
-		return nil, startedAt, err
+	main, err := s.host.launch(spec, stdio, dirLock)
+	if err != nil {
+		return nil, err
 	}
-	run.Process = main.identity()
+	run.Process = main.id
 	if err := t.dir.writeIntent(run); err != nil {
 		main.abandon()
-		return nil, startedAt, err
+		return nil, err
 	}
-	return main, run.StartedAt, nil
+	return main, nil
 }
 
 // confirm records that the command runs, and supervises it from then on.
@@ -148,23 +157,35 @@ func (s *server) recoverTasks() error {
 			s.adopt(t)
 			continue
 		}
-		// A launch that lost its keeper either runs the command or withdraws its intent.
 		go func() {
-			if dirLock, err := t.dir.lock(); err == nil {
-				closeFiles(dirLock)
-				s.adopt(t)
-			} else {
+			if err := s.settle(t); err != nil {
 				t.log.Error("Leaving a task alone", "err", err)
 				s.release(t)
+				return
 			}
+			s.adopt(t)
 		}()
 	}
 	return nil
 }
 
+// settle waits until a launch that lost its keeper has either run the command or withdrawn its intent.
+func (s *server) settle(t *task) error {
+	// Only a power cut damages this record, and that leaves no container either.
+	if record, _ := readRecord[runtimeRecord](t.dir, runtimeFile); record != nil {
+		return (&ociRuntime{runtimeRecord: *record, host: s.host, task: t}).settle()
+	}
+	dirLock, err := t.dir.lock()
+	closeFiles(dirLock)
+	return err
+}
+
 func (s *server) adopt(t *task) {
 	run, confirmed, err := t.dir.readRun()
-	if run == nil {
+	if run != nil {
+		err = t.dir.readInit(run)
+	}
+	if run == nil || err != nil {
 		if err != nil {
 			t.log.Error("Leaving a task alone", "err", err)
 		}
@@ -180,6 +201,7 @@ func (s *server) adopt(t *task) {
 	if err != nil {
 		t.log.Error("Could not take over a task's output", "err", err)
 	}
+	t.console.begin()
 	if confirmed {
 		s.supervise(t, run.StartedAt)
 	} else {
