@@ -1,0 +1,67 @@
+// Package image pulls container images, keeps each layer unpacked once, and
+// gives every container run a writable overlay of its image.
+package image
+
+import (
+	"context"
+	"net/url"
+
+	ggcrv1 "github.com/google/go-containerregistry/pkg/v1"
+	v1 "k8s.io/api/core/v1"
+)
+
+// Options say how registries are reached. HTTPS_PROXY and NO_PROXY apply too.
+type Options struct {
+	// DockerConfig is the path of a config.json whose credentials serve every
+	// pod. It may be empty or missing, and is read again at each pull.
+	DockerConfig string
+	// CAs are PEM certificates to trust beside the system's.
+	CAs []byte
+	// Mirrors are tried in order, and then the registry itself.
+	Mirrors []Mirror
+	// PlainHTTP lists the registries, as host[:port], that may answer without
+	// TLS. Loopback always may.
+	PlainHTTP []string
+}
+
+// Mirror serves a registry's images. It gets only credentials that name it.
+type Mirror struct {
+	// Registry is as images spell it, such as docker.io.
+	Registry string
+	// URL's path, if any, goes before each repository's name.
+	URL *url.URL
+}
+
+// Request asks for a container's image.
+type Request struct {
+	Name   string
+	Policy v1.PullPolicy
+	// Secrets gives the pod's pull secrets. It is called only when they are needed.
+	Secrets func(context.Context) []*v1.Secret
+	Event   func(warning bool, reason, message string)
+}
+
+// Rootfs is a container run's root file system.
+type Rootfs struct {
+	Path string
+	// ImageID is repository@digest, as a container's status shows it.
+	ImageID string
+	// Config is shared between runs: do not change it.
+	Config ggcrv1.Config
+}
+
+// The reasons for which a container waits for its image.
+const (
+	ReasonPull        = "ErrImagePull"
+	ReasonNeverPull   = "ErrImageNeverPull"
+	ReasonInvalidName = "InvalidImageName"
+)
+
+// Error says why an image cannot be had. Its text is the container's waiting message.
+type Error struct {
+	Reason string
+	Err    error
+}
+
+func (e *Error) Error() string { return e.Err.Error() }
+func (e *Error) Unwrap() error { return e.Err }

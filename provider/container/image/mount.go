@@ -1,0 +1,247 @@
+//go:build linux
+
+package image
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// A run's folder holds these.
+const (
+	pinLink   = "image" // a symlink whose text is the image's ID
+	upperDir  = "upper"
+	workDir   = "work"
+	rootfsDir = "rootfs"
+)
+
+const probeRun = ".probe"
+
+type run struct {
+	mu    sync.Mutex   // held while its folder changes; taken before the store's
+	image *storedImage // nil if a crash came before the pin
+	gone  bool
+}
+
+// Mount gets the image as the policy says, and mounts a fresh writable overlay
+// of it, in place of any earlier one with this id. The image stays until Unmount.
+func (s *Store) Mount(ctx context.Context, id string, request Request) (*Rootfs, error) {
+	if id != filepath.Base(id) || strings.HasPrefix(id, ".") || id == "/" {
+		return nil, fmt.Errorf("%q cannot name a container's root file system", id)
+	}
+	img, imageID, err := s.ensure(ctx, request)
+	if err != nil {
+		return nil, err
+	}
+	r := &run{image: img}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for !s.claim(id, r) {
+		if err := s.Unmount(id); err != nil {
+			s.unpin(img)
+			return nil, err
+		}
+	}
+	if err = ctx.Err(); err == nil {
+		err = s.mountImage(id, img)
+	}
+	if err != nil {
+		return nil, errors.Join(fmt.Errorf("mounting image %q: %w", request.Name, err), s.remove(id, r))
+	}
+	s.touch(img)
+	return &Rootfs{Path: s.path(runsDir, id, rootfsDir), ImageID: imageID, Config: img.Config}, nil
+}
+
+// WritableDir returns the folder that holds what a run has written.
+func (s *Store) WritableDir(id string) string { return s.path(runsDir, id, upperDir) }
+
+// Unmount removes a run's root file system, if it has one.
+func (s *Store) Unmount(id string) error {
+	s.mu.Lock()
+	r := s.runs[id]
+	s.mu.Unlock()
+	if r == nil {
+		return nil
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return s.remove(id, r)
+}
+
+// UnmountAll unmounts the runs whose ids have the prefix.
+func (s *Store) UnmountAll(idPrefix string) (err error) {
+	s.mu.Lock()
+	ids := slices.Collect(maps.Keys(s.runs))
+	s.mu.Unlock()
+	for _, id := range ids {
+		if strings.HasPrefix(id, idPrefix) {
+			err = errors.Join(err, s.Unmount(id))
+		}
+	}
+	return err
+}
+
+func (s *Store) claim(id string, r *run) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.runs[id] != nil {
+		return false
+	}
+	s.runs[id] = r
+	return true
+}
+
+// remove needs r.mu held.
+func (s *Store) remove(id string, r *run) error {
+	if r.gone {
+		return nil
+	}
+	if err := removeOverlay(s.path(runsDir, id)); err != nil {
+		return err
+	}
+	r.gone = true
+	if r.image != nil {
+		s.unpin(r.image)
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	delete(s.runs, id)
+	return nil
+}
+
+func (s *Store) unpin(img *storedImage) {
+	s.touch(img)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	img.pins--
+}
+
+// touch notes a pinned image's use, in its folder's time too so that it outlasts the agent.
+func (s *Store) touch(img *storedImage) {
+	now := time.Now()
+	if err := os.Chtimes(s.path(imagesDir, img.id), now, now); err != nil {
+		s.log.Warn("Cannot note an image's use", "err", err)
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	img.used = now
+}
+
+func (s *Store) loadRuns() error {
+	if err := removeOverlay(s.path(runsDir, probeRun)); err != nil {
+		return err
+	}
+	entries, err := os.ReadDir(s.path(runsDir))
+	if err != nil {
+		return err
+	}
+	for _, entry := range entries {
+		id, err := os.Readlink(s.path(runsDir, entry.Name(), pinLink))
+		if err != nil && !errors.Is(err, fs.ErrNotExist) && !errors.Is(err, unix.ENOTDIR) {
+			return err
+		}
+		img := s.images[id]
+		if img != nil {
+			img.pins++
+		}
+		s.runs[entry.Name()] = &run{image: img}
+	}
+	return nil
+}
+
+func (s *Store) mountImage(id string, img *storedImage) error {
+	dir := s.path(runsDir, id)
+	if err := os.Mkdir(dir, 0o700); err != nil {
+		return err
+	}
+	if err := os.Symlink(img.id, filepath.Join(dir, pinLink)); err != nil {
+		return err
+	}
+	lowers := []string{s.path(imagesDir, img.id, treeDir)}
+	for _, tree := range s.trees(img) {
+		lowers = append(lowers, tree.path)
+	}
+	return mountOverlay(dir, lowers, s.volatile)
+}
+
+// probeOverlay learns by trying whether overlays work here, and volatile ones (Linux 5.10).
+func (s *Store) probeOverlay() (err error) {
+	dir := s.path(runsDir, probeRun)
+	for _, s.volatile = range []bool{true, false} {
+		lower := filepath.Join(dir, treeDir)
+		if err := os.MkdirAll(lower, 0o700); err != nil {
+			return err
+		}
+		if err = mountOverlay(dir, []string{lower}, s.volatile); err == nil {
+			// On some file systems the mount succeeds, but read-only.
+			err = os.Mkdir(filepath.Join(dir, rootfsDir, "writable"), 0o700)
+		}
+		if err = errors.Join(err, removeOverlay(dir)); err == nil {
+			return nil
+		}
+	}
+	switch {
+	case errors.Is(err, unix.ENODEV):
+		return fmt.Errorf("the kernel has no overlayfs; run `modprobe overlay`: %w", err)
+	case errors.Is(err, fs.ErrPermission):
+		return fmt.Errorf("mounting an overlay needs root with CAP_SYS_ADMIN: %w", err)
+	default:
+		return fmt.Errorf("the file system of %s cannot hold an overlay's writable layer (overlayfs and NFS cannot); set VKUBELET_STATE_DIR to a folder on a local one such as ext4, XFS or btrfs: %w", s.dir, err)
+	}
+}
+
+// mountOverlay mounts lowers, topmost first, at dir's rootfs. A volatile
+// overlay never syncs the disk, which suits one that no reboot reuses.
+func mountOverlay(dir string, lowers []string, volatile bool) error {
+	upper, work, rootfs := filepath.Join(dir, upperDir), filepath.Join(dir, workDir), filepath.Join(dir, rootfsDir)
+	for _, folder := range []string{upper, work, rootfs} {
+		if err := os.Mkdir(folder, 0o700); err != nil {
+			return err
+		}
+	}
+	// The container's root folder takes the upper one's mode.
+	if err := os.Chmod(upper, 0o755); err != nil {
+		return err
+	}
+	// The options must fit in a page, and descriptors are short and need no escaping.
+	var names []string
+	for _, folder := range append([]string{upper, work}, lowers...) {
+		fd, err := unix.Open(folder, unix.O_PATH|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
+		if err != nil {
+			return &fs.PathError{Op: "open", Path: folder, Err: err}
+		}
+		defer unix.Close(fd)
+		names = append(names, "/proc/self/fd/"+strconv.Itoa(fd))
+	}
+	options := fmt.Sprintf("index=off,upperdir=%s,workdir=%s,lowerdir=%s", names[0], names[1], strings.Join(names[2:], ":"))
+	if volatile {
+		options += ",volatile"
+	}
+	return os.NewSyscallError("mount overlay", unix.Mount("overlay", rootfs, "overlay", 0, options))
+}
+
+func removeOverlay(dir string) error {
+	rootfs := filepath.Join(dir, rootfsDir)
+	for {
+		switch err := unix.Unmount(rootfs, unix.MNT_DETACH|unix.UMOUNT_NOFOLLOW); {
+		case err == nil: // another mount may lie under it
+		case errors.Is(err, unix.EINVAL), errors.Is(err, unix.ENOENT), errors.Is(err, unix.ENOTDIR):
+			return os.RemoveAll(dir)
+		case errors.Is(err, unix.EPERM) && unix.Rmdir(rootfs) == nil: // so nothing was mounted
+		default:
+			return &fs.PathError{Op: "unmount", Path: rootfs, Err: err}
+		}
+	}
+}

@@ -1,0 +1,224 @@
+//go:build linux
+
+package image
+
+import (
+	"crypto/rand"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"sync"
+	"time"
+
+	ggcrv1 "github.com/google/go-containerregistry/pkg/v1"
+	"golang.org/x/sys/unix"
+)
+
+// The store's folder holds these. A layer or an image is built in tmp, synced
+// and renamed into place, and leaves the same way, so what is in place is whole.
+const (
+	layersDir = "layers" // <diff ID>/{fs,record.json}
+	imagesDir = "images" // <config digest>/{fs,record.json}
+	runsDir   = "runs"   // <run ID>/{image,upper,work,rootfs}
+	tmpDir    = "tmp"
+	namesFile = "names.json"
+
+	treeDir    = "fs"
+	recordFile = "record.json"
+
+	parallelLayers = 4
+)
+
+// Store holds the node's images. Its methods may be called concurrently.
+type Store struct {
+	dir        string
+	log        *slog.Logger
+	registries *registries
+	volatile   bool
+
+	pulls     flights[pulled]
+	downloads flights[struct{}]
+	slots     chan struct{}
+
+	saving sync.Mutex // taken before mu
+
+	mu      sync.Mutex
+	layers  map[string]*layer
+	holds   map[string]int // by diff ID: the images and pulls that need a layer
+	images  map[string]*storedImage
+	runs    map[string]*run
+	catalog catalog
+}
+
+type layer struct {
+	// Bytes is the disk space that it takes.
+	Bytes int64
+	// Implied lists the folders that its archive fills but does not describe.
+	Implied []string
+}
+
+type storedImage struct {
+	// Layers are distinct diff IDs, topmost first.
+	Layers []string
+	// Size is what a pull of it transfers.
+	Size   int64
+	Config ggcrv1.Config
+
+	id   string
+	pins int
+	used time.Time
+}
+
+// Open loads the store in dir, and removes what an interrupted pull or removal left.
+func Open(dir string, options Options, log *slog.Logger) (*Store, error) {
+	registries, err := newRegistries(options)
+	if err != nil {
+		return nil, err
+	}
+	s := &Store{dir: dir, log: log, registries: registries, slots: make(chan struct{}, parallelLayers)}
+	s.forgetAll()
+	for _, step := range []func() error{s.makeFolders, s.loadLayers, s.loadImages, s.loadRuns, s.loadCatalog, s.removeLeftovers, s.probeOverlay} {
+		if err := step(); err != nil {
+			return nil, fmt.Errorf("opening the image store: %w", err)
+		}
+	}
+	return s, nil
+}
+
+// Reset removes every run and image, and the store's folder. Nothing else may be using the store.
+func (s *Store) Reset() error {
+	if err := s.UnmountAll(""); err != nil {
+		return err
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.forgetAll()
+	// Renamed first, so that an interruption leaves no half of a layer in place.
+	for _, folder := range []string{imagesDir, layersDir} {
+		if _, err := s.discard(s.path(folder)); err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return err
+		}
+	}
+	return os.RemoveAll(s.dir)
+}
+
+func (s *Store) forgetAll() {
+	s.layers, s.holds = map[string]*layer{}, map[string]int{}
+	s.images, s.runs = map[string]*storedImage{}, map[string]*run{}
+	s.catalog = newCatalog()
+}
+
+func (s *Store) path(parts ...string) string {
+	return filepath.Join(s.dir, filepath.Join(parts...))
+}
+
+func (s *Store) makeFolders() error {
+	for _, folder := range []string{layersDir, imagesDir, runsDir, tmpDir} {
+		if err := os.MkdirAll(s.path(folder), 0o700); err != nil {
+			return err
+		}
+	}
+	// Layers hold setuid programs and devices, which the host's users must not reach.
+	return os.Chmod(s.dir, 0o700)
+}
+
+func (s *Store) loadLayers() error {
+	return loadRecords(s, layersDir, func(id string, l *layer, _ time.Time) bool {
+		s.layers[id] = l
+		return true
+	})
+}
+
+func (s *Store) loadImages() error {
+	return loadRecords(s, imagesDir, func(id string, img *storedImage, used time.Time) bool {
+		for _, diffID := range img.Layers {
+			if s.layers[diffID] == nil {
+				return false
+			}
+		}
+		img.id, img.used = id, used
+		s.images[id] = img
+		s.hold(img.Layers, 1)
+		return true
+	})
+}
+
+// loadRecords offers each entry of a folder to keep, and discards the damaged and the refused.
+func loadRecords[T any](s *Store, folder string, keep func(id string, record *T, modified time.Time) bool) error {
+	entries, err := os.ReadDir(s.path(folder))
+	if err != nil {
+		return err
+	}
+	for _, entry := range entries {
+		info, err := entry.Info()
+		if err != nil {
+			return err
+		}
+		dir := s.path(folder, entry.Name())
+		data, err := os.ReadFile(filepath.Join(dir, recordFile))
+		if err != nil && !errors.Is(err, fs.ErrNotExist) && !errors.Is(err, unix.ENOTDIR) {
+			return err
+		}
+		if record := new(T); json.Unmarshal(data, record) == nil && keep(entry.Name(), record, info.ModTime()) {
+			continue
+		}
+		s.log.Warn("Removing a damaged part of the image store", "path", dir)
+		if _, err := s.discard(dir); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (s *Store) removeLeftovers() error {
+	if _, _, err := s.discardLooseLayers(); err != nil {
+		return err
+	}
+	if err := os.RemoveAll(s.path(tmpDir)); err != nil {
+		return err
+	}
+	return os.Mkdir(s.path(tmpDir), 0o700)
+}
+
+// hold changes how many need each of the layers. The caller holds mu.
+func (s *Store) hold(diffIDs []string, change int) {
+	for _, id := range diffIDs {
+		if s.holds[id] += change; s.holds[id] == 0 {
+			delete(s.holds, id)
+		}
+	}
+}
+
+// discard takes dir out of place at once, and returns where it now waits for removal.
+func (s *Store) discard(dir string) (string, error) {
+	trash := s.path(tmpDir, rand.Text())
+	return trash, os.Rename(dir, trash)
+}
+
+// stage makes a folder in which to build a layer or an image.
+func (s *Store) stage() (string, error) {
+	dir := s.path(tmpDir, rand.Text())
+	return dir, os.MkdirAll(filepath.Join(dir, treeDir), 0o755)
+}
+
+// seal adds the record to a staged folder and makes all of it durable.
+func seal[T any](dir string, record *T) error {
+	data, err := json.Marshal(record)
+	if err != nil {
+		return err
+	}
+	file, err := os.Create(filepath.Join(dir, recordFile))
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	if _, err := file.Write(data); err != nil {
+		return err
+	}
+	// One call, where a layer's files would take thousands.
+	return os.NewSyscallError("syncfs", unix.Syncfs(int(file.Fd())))
+}
