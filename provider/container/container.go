@@ -1,0 +1,143 @@
+//go:build linux
+
+package container
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"sync"
+
+	"golang.org/x/sync/errgroup"
+	"golang.org/x/sys/unix"
+	v1 "k8s.io/api/core/v1"
+
+	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/container/cgroup"
+	"github.com/vkubelet/vkubelet/provider/container/evict"
+	"github.com/vkubelet/vkubelet/provider/container/image"
+	"github.com/vkubelet/vkubelet/provider/container/network"
+	"github.com/vkubelet/vkubelet/provider/hostinfo"
+	"github.com/vkubelet/vkubelet/provider/supervisor"
+)
+
+// Opener returns the container provider.
+func Opener(options Options) provider.Open {
+	return func(ctx context.Context, host provider.Host) (provider.Provider, error) {
+		r, err := newRuntime(ctx, host, options)
+		if err != nil {
+			return nil, err
+		}
+		pods, err := supervisor.Open(ctx, host, r, options.Supervisor)
+		if err != nil {
+			return nil, err
+		}
+		r.evictor = evict.New(r.evictOptions(pods))
+		return &node{Supervisor: pods, runtime: r}, nil
+	}
+}
+
+// node adds to the supervisor what concerns the host as a whole.
+type node struct {
+	*supervisor.Supervisor
+	runtime *ociRuntime
+}
+
+func (n *node) Run(ctx context.Context) error {
+	tasks, ctx := errgroup.WithContext(ctx)
+	for _, run := range []func(context.Context) error{n.Supervisor.Run, n.runtime.network.Run, n.runtime.evictor.Run} {
+		tasks.Go(func() error { return run(ctx) })
+	}
+	return tasks.Wait()
+}
+
+// Reset implements provider.Resetter.
+func (n *node) Reset(ctx context.Context) error {
+	r := n.runtime
+	return errors.Join(r.network.Reset(ctx), r.cgroups.Reset(), r.images.Reset(), removeMounted(r.runDir))
+}
+
+// ociRuntime is the supervisor.Runtime of OCI containers.
+type ociRuntime struct {
+	host    provider.Host
+	options Options
+	facts   hostFacts
+	engine  engine
+	images  *image.Store
+	network *network.Network
+	cgroups *cgroup.Tree
+	evictor *evict.Manager
+
+	// runDir is a tmpfs, for Secrets and for all that a reboot makes void.
+	runDir string
+	// diskDir holds what pods write.
+	diskDir string
+
+	// pauseMu keeps two containers of a pod from each starting its first process.
+	pauseMu sync.Mutex
+}
+
+func newRuntime(ctx context.Context, host provider.Host, options Options) (*ociRuntime, error) {
+	program, err := options.check()
+	if err != nil {
+		return nil, err
+	}
+	// Mounts are found again by their real paths.
+	state, err := filepath.EvalSymlinks(host.StateDir)
+	if err != nil {
+		return nil, err
+	}
+	r := &ociRuntime{host: host, options: options, runDir: filepath.Join(state, "run"), diskDir: filepath.Join(state, "sandboxes")}
+	r.engine = engine{program: program, root: filepath.Join(r.runDir, "runtime")}
+	if r.facts, err = readHostFacts(ctx, state, r.engine); err != nil {
+		return nil, err
+	}
+	if err := os.MkdirAll(r.diskDir, 0o700); err != nil {
+		return nil, err
+	}
+	if err := ensureTmpfs(r.runDir, unix.MS_NOSUID|unix.MS_NODEV, "mode=700"); err != nil {
+		return nil, fmt.Errorf("%w; the container provider needs root with every capability, and cannot run in an unprivileged container", err)
+	}
+	if r.cgroups, err = cgroup.Open(cgroup.Options{
+		Name: host.NodeName, PodPIDs: options.PodPIDs, Capacity: r.facts.node.Capacity, Reserved: options.Reserved,
+	}); err != nil {
+		return nil, err
+	}
+	if r.images, err = image.Open(filepath.Join(state, "images"), options.Images, host.Log); err != nil {
+		return nil, err
+	}
+	r.network, err = network.Open(options.Network, network.Host{
+		StateDir: filepath.Join(state, "network"),
+		PodCIDRs: host.PodCIDRs,
+		Changed:  host.Observer.NodeChanged,
+		Log:      host.Log,
+	})
+	return r, err
+}
+
+func (r *ociRuntime) Name() string { return "vkubelet" }
+
+func (r *ociRuntime) Node(ctx context.Context) (provider.NodeInfo, error) {
+	info, err := hostinfo.Node(ctx, r.host.StateDir)
+	if err != nil {
+		return info, err
+	}
+	info.System.ContainerRuntimeVersion = r.facts.engineVersion
+	info.ReachesClusterIPs = true
+	info.Images = r.images.List()
+	if info.NotReady = r.engine.problem(); info.NotReady == nil {
+		info.NotReady = r.network.Problem()
+	}
+	info.Reserved = v1.ResourceList{}
+	for _, list := range []v1.ResourceList{r.options.Reserved, r.options.Eviction.Reserved(info.Capacity)} {
+		for name, quantity := range list {
+			sum := info.Reserved[name]
+			sum.Add(quantity)
+			info.Reserved[name] = sum
+		}
+	}
+	info.MemoryPressure, info.DiskPressure, info.PIDPressure = r.evictor.Pressure()
+	return info, nil
+}

@@ -1,0 +1,62 @@
+//go:build linux
+
+package container
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
+
+	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/keeper"
+	"github.com/vkubelet/vkubelet/provider/supervisor"
+)
+
+// Exec runs the command with all the settings of the container's main process.
+func (r *ociRuntime) Exec(ctx context.Context, c supervisor.Container, command []string, streams provider.Streams) error {
+	bundle := r.sandbox(c.Pod.UID).bundle(c.ID)
+	dir, err := os.MkdirTemp(bundle, "exec-")
+	if err != nil {
+		return err
+	}
+	defer os.RemoveAll(dir)
+	processFile, pidFile, logFile := filepath.Join(dir, "process.json"), filepath.Join(dir, "pid"), filepath.Join(dir, "log")
+	if err := writeExecProcess(processFile, bundle, command, streams.TTY); err != nil {
+		return err
+	}
+	err = keeper.Exec(ctx, keeper.Spec{
+		Args: r.engine.argv("--log", logFile, "--log-format", "json", "exec", "--process", processFile, "--pid-file", pidFile, c.ID),
+		Env:  r.engine.environ(),
+	}, streams)
+	if _, exited := errors.AsType[*provider.ExitError](err); exited {
+		// The code is the runtime's own if it could not start the command.
+		if complaint := keeper.RuntimeError(logFile); complaint != "" {
+			return fmt.Errorf("OCI runtime exec failed: %s", complaint)
+		}
+	}
+	return err
+}
+
+func writeExecProcess(path, bundle string, command []string, tty bool) error {
+	data, err := os.ReadFile(filepath.Join(bundle, specFile))
+	if err != nil {
+		return err
+	}
+	var spec struct{ Process specs.Process }
+	if err := json.Unmarshal(data, &spec); err != nil {
+		return err
+	}
+	spec.Process.Args, spec.Process.Terminal = command, tty
+	if tty {
+		spec.Process.Env = provider.WithDefaults(spec.Process.Env, provider.DefaultTerminal)
+	}
+	if data, err = json.Marshal(spec.Process); err != nil {
+		return err
+	}
+	return os.WriteFile(path, data, 0o600)
+}

@@ -1,0 +1,123 @@
+//go:build linux
+
+package container
+
+import (
+	"bufio"
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+
+	"github.com/moby/sys/capability"
+
+	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/container/cgroup"
+	"github.com/vkubelet/vkubelet/provider/hostinfo"
+)
+
+// Check says, in one message, all that the host lacks for this provider. It changes nothing.
+func (o Options) Check() error {
+	_, err := o.check()
+	return err
+}
+
+// check also returns the path of the OCI runtime.
+func (o Options) check() (string, error) {
+	var lacks []string
+	if os.Geteuid() != 0 {
+		lacks = append(lacks, "it needs root: run vkubelet as root, or set VKUBELET_PROVIDER=process, which needs none")
+	}
+	program, err := findEngine(o.Runtime, cgroup.IsHybrid())
+	for _, err := range []error{err, o.Network.Check()} {
+		if err != nil {
+			lacks = append(lacks, err.Error())
+		}
+	}
+	if len(lacks) > 0 {
+		return "", errors.New("the container provider cannot run here:\n  - " + strings.Join(lacks, "\n  - "))
+	}
+	return program, nil
+}
+
+// findEngine prefers crun, which starts containers sooner, but it refuses a host
+// that mounts cgroup v1 and v2 side by side.
+func findEngine(asked string, hybrid bool) (string, error) {
+	const notCrun = "crun does not work with this host's hybrid cgroup layout"
+	if asked != "" {
+		program, err := exec.LookPath(asked)
+		switch {
+		case err != nil:
+			return "", fmt.Errorf("VKUBELET_OCI_RUNTIME=%s cannot be run (%w): install it, or unset the variable", asked, errors.Unwrap(err))
+		case hybrid && filepath.Base(program) == "crun":
+			return "", errors.New(notCrun + ": install runc and unset VKUBELET_OCI_RUNTIME, or boot with systemd.unified_cgroup_hierarchy=1")
+		}
+		return filepath.Abs(program)
+	}
+	crun, crunErr := exec.LookPath("crun")
+	runc, runcErr := exec.LookPath("runc")
+	switch {
+	case crunErr == nil && !hybrid:
+		return crun, nil
+	case runcErr == nil:
+		return runc, nil
+	case hybrid:
+		return "", errors.New("runc is not on PATH, and " + notCrun + ": install runc (apt install runc, dnf install runc)")
+	default:
+		return "", errors.New("neither crun nor runc is on PATH: install one (apt install crun, dnf install crun), or set VKUBELET_OCI_RUNTIME")
+	}
+}
+
+// hostFacts do not change while the agent runs.
+type hostFacts struct {
+	node          provider.NodeInfo
+	engineVersion string
+	// capabilities are those that the agent can pass on.
+	capabilities []string
+	seLinux      bool
+	seccomp      bool
+}
+
+func readHostFacts(ctx context.Context, stateDir string, engine engine) (facts hostFacts, err error) {
+	if facts.node, err = hostinfo.Node(ctx, stateDir); err != nil {
+		return facts, err
+	}
+	if facts.engineVersion, err = engine.version(ctx); err != nil {
+		return facts, err
+	}
+	own, err := capability.NewPid2(0)
+	if err == nil {
+		err = own.Load()
+	}
+	if err != nil {
+		return facts, fmt.Errorf("reading the agent's capabilities: %w", err)
+	}
+	for _, known := range capability.ListKnown() {
+		if own.Get(capability.BOUNDING, known) {
+			facts.capabilities = append(facts.capabilities, capabilityName(known.String()))
+		}
+	}
+	facts.seLinux = exists("/sys/fs/selinux/enforce")
+	facts.seccomp = exists("/proc/sys/kernel/seccomp")
+	return facts, nil
+}
+
+func exists(path string) bool {
+	_, err := os.Lstat(path)
+	return err == nil
+}
+
+// appArmorHas reports whether the kernel has the profile loaded.
+func appArmorHas(profile string) bool {
+	loaded, _ := os.ReadFile("/sys/kernel/security/apparmor/profiles") // absent without AppArmor
+	for lines := bufio.NewScanner(bytes.NewReader(loaded)); lines.Scan(); {
+		if strings.HasPrefix(lines.Text(), profile+" (") {
+			return true
+		}
+	}
+	return false
+}

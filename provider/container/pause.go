@@ -1,0 +1,100 @@
+//go:build linux
+
+package container
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
+	v1 "k8s.io/api/core/v1"
+
+	"github.com/vkubelet/vkubelet/provider/keeper"
+	"github.com/vkubelet/vkubelet/provider/supervisor"
+)
+
+// pauseUser is the user of Kubernetes' own pause image.
+const pauseUser = 65535
+
+// ensurePause returns the first process of a pod that shares its PID namespace,
+// the one kind that cannot outlive its processes. That is this very binary, in an
+// empty container, so that a pod which may trace it gains nothing.
+func (r *ociRuntime) ensurePause(ctx context.Context, pod *v1.Pod) (int, error) {
+	r.pauseMu.Lock()
+	defer r.pauseMu.Unlock()
+	id := supervisor.RunPrefix(pod.UID) + "pause"
+	if pid := r.runningPID(ctx, id); pid != 0 {
+		return pid, nil
+	}
+	if err := r.engine.remove(ctx, id); err != nil {
+		return 0, err
+	}
+	bundle := r.sandbox(pod.UID).bundle(id)
+	spec, err := r.pauseSpec(pod, id)
+	if err != nil {
+		return 0, err
+	}
+	if err := os.MkdirAll(spec.Root.Path, 0o700); err != nil {
+		return 0, err
+	}
+	if err := errors.Join(os.Chmod(spec.Root.Path, 0o755), writeSpec(bundle, spec)); err != nil {
+		return 0, err
+	}
+	// It has no output to keep and no exit to record, so the keeper is not asked.
+	log := filepath.Join(bundle, "log")
+	if err := r.engine.command(ctx, "--log", log, "--log-format", "json", "run", "--detach", "--bundle", bundle, id).Run(); err != nil {
+		return 0, fmt.Errorf("%w: %s", err, keeper.RuntimeError(log))
+	}
+	if pid := r.runningPID(ctx, id); pid != 0 {
+		return pid, nil
+	}
+	return 0, errors.New("its first process ended at once; is this binary statically linked?")
+}
+
+// runningPID is zero for a container that does not run.
+func (r *ociRuntime) runningPID(ctx context.Context, id string) int {
+	var state specs.State
+	out, err := r.engine.run(ctx, "state", id)
+	if err != nil || json.Unmarshal(out, &state) != nil || state.Status != specs.StateRunning {
+		return 0
+	}
+	return state.Pid
+}
+
+func (r *ociRuntime) pauseSpec(pod *v1.Pod, id string) (*specs.Spec, error) {
+	self, err := os.Executable()
+	if err != nil {
+		return nil, err
+	}
+	box := r.sandbox(pod.UID)
+	linux := &specs.Linux{
+		CgroupsPath: r.cgroups.ContainerPath(pod, id),
+		Resources:   &specs.LinuxResources{Devices: []specs.LinuxDeviceCgroup{{Access: "rwm"}}},
+		Namespaces: []specs.LinuxNamespace{
+			{Type: specs.PIDNamespace}, {Type: specs.MountNamespace}, {Type: specs.IPCNamespace}, {Type: specs.UTSNamespace},
+		},
+	}
+	if !pod.Spec.HostNetwork {
+		// Programs read their network's state from /proc/1/net.
+		linux.Namespaces = append(linux.Namespaces, specs.LinuxNamespace{Type: specs.NetworkNamespace, Path: box.namespaces().Network()})
+	}
+	maskKernelPaths(linux)
+	return &specs.Spec{
+		Version: ociVersion,
+		Root:    &specs.Root{Path: filepath.Join(box.bundle(id), "rootfs"), Readonly: true},
+		Process: &specs.Process{
+			Args: []string{"/pause", PauseCommand}, Env: []string{"GOMAXPROCS=1"}, Cwd: "/",
+			User: specs.User{UID: pauseUser, GID: pauseUser}, Capabilities: &specs.LinuxCapabilities{}, NoNewPrivileges: true,
+		},
+		Mounts: []specs.Mount{
+			{Type: "proc", Source: "proc", Destination: "/proc", Options: []string{"nosuid", "noexec", "nodev"}},
+			{Type: "tmpfs", Source: "tmpfs", Destination: "/dev", Options: []string{"nosuid", "mode=755", "size=64k"}},
+			bind(self, "/pause", true),
+		},
+		Linux: linux,
+	}, nil
+}

@@ -1,0 +1,114 @@
+//go:build linux
+
+package container
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"syscall"
+
+	"github.com/moby/sys/signal"
+	"github.com/opencontainers/runtime-spec/specs-go"
+
+	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/container/image"
+	"github.com/vkubelet/vkubelet/provider/keeper"
+	"github.com/vkubelet/vkubelet/provider/supervisor"
+)
+
+const specFile = "config.json"
+
+func (r *ociRuntime) CreateContainer(ctx context.Context, request supervisor.Request) (supervisor.Launch, error) {
+	// An earlier try may have got half way.
+	if err := r.RemoveContainer(ctx, request.Container); err != nil {
+		return supervisor.Launch{}, err
+	}
+	b := &builder{ociRuntime: r, Request: request, box: r.sandbox(request.Pod.UID), security: supervisor.Security(request.Pod, request.Spec)}
+	bundle := b.box.bundle(request.ID)
+	err := os.MkdirAll(bundle, 0o700)
+	if err != nil {
+		return supervisor.Launch{}, err
+	}
+	if b.rootfs, err = r.mountImage(ctx, request); err != nil {
+		return supervisor.Launch{}, err
+	}
+	if b.env, err = request.Inputs.Env(ctx, request.Spec, provider.EnvFacts{PodIPs: request.PodIPs}); err != nil {
+		return supervisor.Launch{}, supervisor.ConfigError(err)
+	}
+	var stopSignal syscall.Signal
+	if name := b.rootfs.Config.StopSignal; name != "" {
+		if stopSignal, err = signal.ParseSignal(name); err != nil {
+			return supervisor.Launch{}, fmt.Errorf("the image's stop signal: %w", err)
+		}
+	}
+	if err := b.build(ctx); err != nil {
+		return supervisor.Launch{}, err
+	}
+	// A resize may have come while the container was not running.
+	if err := errors.Join(r.cgroups.EnsurePod(request.Pod), writeSpec(bundle, &b.spec), r.linkLog(request)); err != nil {
+		return supervisor.Launch{}, err
+	}
+	return supervisor.Launch{
+		Task:       keeper.Spec{Args: r.engine.argv(), Env: r.engine.environ(), Bundle: bundle},
+		ImageID:    b.rootfs.ImageID,
+		StopSignal: stopSignal,
+		User:       statusUser(b.spec.Process.User),
+	}, nil
+}
+
+func (r *ociRuntime) mountImage(ctx context.Context, request supervisor.Request) (*image.Rootfs, error) {
+	rootfs, err := r.images.Mount(ctx, request.ID, image.Request{
+		Name:    request.Spec.Image,
+		Policy:  request.Spec.ImagePullPolicy,
+		Secrets: request.Inputs.PullSecrets,
+		Event: func(warning bool, reason, message string) {
+			r.host.Observer.Event(provider.Event{Pod: request.Pod, Container: request.Spec.Name, Warning: warning, Reason: reason, Message: message})
+		},
+	})
+	if failure, ok := errors.AsType[*image.Error](err); ok {
+		return nil, &supervisor.WaitError{Reason: failure.Reason, Err: err}
+	}
+	return rootfs, err
+}
+
+func writeSpec(bundle string, spec *specs.Spec) error {
+	data, err := json.Marshal(spec)
+	if err != nil {
+		return err
+	}
+	return os.WriteFile(filepath.Join(bundle, specFile), data, 0o600)
+}
+
+func (r *ociRuntime) Postmortem(c supervisor.Container) supervisor.Postmortem {
+	return supervisor.Postmortem{
+		MessageFile: r.sandbox(c.Pod.UID).message(c.ID),
+		OOMKilled:   r.cgroups.OOMKilled(c.Pod, c.ID),
+	}
+}
+
+func (r *ociRuntime) RemoveContainer(ctx context.Context, c supervisor.Container) error {
+	if err := r.engine.remove(ctx, c.ID); err != nil {
+		return err
+	}
+	box := r.sandbox(c.Pod.UID)
+	return errors.Join(removeMounted(box.bundle(c.ID)), r.images.Unmount(c.ID), os.RemoveAll(box.message(c.ID)))
+}
+
+func (r *ociRuntime) Resize(_ context.Context, c supervisor.Container) error {
+	return r.cgroups.Resize(c.Pod, c.Spec, c.ID)
+}
+
+func (r *ociRuntime) Usage(_ context.Context, containers []supervisor.Container) (map[string]supervisor.Usage, error) {
+	usage := make(map[string]supervisor.Usage, len(containers))
+	for _, c := range containers {
+		// An error means that the container has just ended.
+		if used, err := r.cgroups.Usage(c.Pod, c.ID); err == nil {
+			usage[c.ID] = used
+		}
+	}
+	return usage, nil
+}

@@ -1,0 +1,156 @@
+//go:build linux
+
+package container
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+
+	"golang.org/x/sys/unix"
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/container/namespace"
+	"github.com/vkubelet/vkubelet/provider/supervisor"
+)
+
+// sandbox is a pod's two folders. Containers see only what is mounted from them.
+type sandbox struct {
+	run, disk string
+}
+
+func (r *ociRuntime) sandbox(uid types.UID) sandbox {
+	return sandbox{run: filepath.Join(r.runDir, "pods", string(uid)), disk: filepath.Join(r.diskDir, string(uid))}
+}
+
+func (s sandbox) namespaces() namespace.Set { return namespace.Set(filepath.Join(s.run, "ns")) }
+func (s sandbox) shm() string               { return filepath.Join(s.run, "shm") }
+func (s sandbox) bundles() string           { return filepath.Join(s.run, "containers") }
+func (s sandbox) bundle(id string) string   { return filepath.Join(s.bundles(), id) }
+func (s sandbox) started() string           { return filepath.Join(s.run, "started") }
+
+// volume is the volume's folder, or a link to where it really is.
+func (s sandbox) volume(name string) string { return filepath.Join(s.run, "volumes", name) }
+
+// Containers can write to these, so they are not on the tmpfs.
+func (s sandbox) emptyDirs() string        { return filepath.Join(s.disk, "volumes") }
+func (s sandbox) etc(name string) string   { return filepath.Join(s.disk, "etc", name) }
+func (s sandbox) message(id string) string { return filepath.Join(s.disk, "messages", id) }
+
+// make starts with the folder on disk, by which Sandboxes finds a pod.
+func (s sandbox) make() error {
+	for _, dir := range []string{s.etc(""), s.message(""), s.volume("")} {
+		if err := os.MkdirAll(dir, 0o700); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// StartSandbox pins the pod's namespaces with mounts, so that no process has to hold them.
+func (r *ociRuntime) StartSandbox(ctx context.Context, pod *v1.Pod, in provider.Inputs) ([]string, error) {
+	if problem := r.network.Problem(); problem != nil && !pod.Spec.HostNetwork {
+		return nil, &supervisor.WaitError{Reason: supervisor.ReasonNetworkNotReady, Err: errors.New("network is not ready: " + problem.Message)}
+	}
+	box := r.sandbox(pod.UID)
+	if err := box.make(); err != nil {
+		return nil, err
+	}
+	hostname, err := r.options.DNS.Hostname(pod)
+	if err != nil {
+		return nil, err
+	}
+	if err := r.cgroups.EnsurePod(pod); err != nil {
+		return nil, err
+	}
+	if !pod.Spec.HostIPC {
+		if err := ensureTmpfs(box.shm(), unix.MS_NOSUID|unix.MS_NODEV|unix.MS_NOEXEC, "mode=1777,size=64m"); err != nil {
+			return nil, err
+		}
+	}
+	spaces := box.namespaces()
+	if err := spaces.Create(namespace.Spec{Network: !pod.Spec.HostNetwork, IPC: !pod.Spec.HostIPC, Hostname: hostname}); err != nil {
+		return nil, err
+	}
+	ips := []string{r.host.NodeIP}
+	if !pod.Spec.HostNetwork {
+		if ips, err = r.network.Attach(ctx, pod, spaces.Network()); err != nil {
+			return nil, err
+		}
+	}
+	if err := spaces.SetSysctls(podSysctls(pod)); err != nil {
+		return nil, err
+	}
+	if err := r.writeEtc(box, pod, hostname, ips, in); err != nil {
+		return nil, err
+	}
+	return ips, os.WriteFile(box.started(), nil, 0o600)
+}
+
+func (r *ociRuntime) writeEtc(box sandbox, pod *v1.Pod, hostname string, ips []string, in provider.Inputs) error {
+	hosts, err := r.options.DNS.Hosts(pod, ips)
+	if err != nil {
+		return err
+	}
+	resolver, warnings, err := r.options.DNS.ResolvConf(pod, in.ClusterDNS())
+	if err != nil {
+		return err
+	}
+	for _, warning := range warnings {
+		r.host.Observer.Event(provider.Event{Pod: pod, Warning: true, Reason: warning.Reason, Message: warning.Message})
+	}
+	return errors.Join(
+		writeFile(box.etc("hosts"), hosts, 0o644),
+		writeFile(box.etc("resolv.conf"), resolver, 0o644),
+		writeFile(box.etc("hostname"), fmt.Appendln(nil, hostname), 0o644),
+	)
+}
+
+// writeFile gives the file exactly this mode, whatever the umask.
+func writeFile(path string, data []byte, mode fs.FileMode) error {
+	if err := os.WriteFile(path, data, mode); err != nil {
+		return err
+	}
+	return os.Chmod(path, mode)
+}
+
+func (r *ociRuntime) HasSandbox(pod *v1.Pod) bool { return exists(r.sandbox(pod.UID).started()) }
+
+func (r *ociRuntime) Sandboxes() ([]types.UID, error) { return supervisor.ListSandboxes(r.diskDir) }
+
+// StopSandbox goes by what is on the host, so that it also undoes a start that was cut short.
+func (r *ociRuntime) StopSandbox(ctx context.Context, uid types.UID) error {
+	box := r.sandbox(uid)
+	bundles, err := os.ReadDir(box.bundles())
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	for _, bundle := range bundles {
+		if err := r.engine.remove(ctx, bundle.Name()); err != nil {
+			return err
+		}
+	}
+	if err := r.cgroups.RemovePod(uid); err != nil {
+		return err
+	}
+	if err := r.network.Detach(ctx, uid, box.namespaces().Network()); err != nil {
+		return err
+	}
+	if err := r.images.UnmountAll(supervisor.RunPrefix(uid)); err != nil {
+		return err
+	}
+	return removeMounted(box.run, box.disk)
+}
+
+func (r *ociRuntime) Dial(ctx context.Context, pod *v1.Pod, port int32) (io.ReadWriteCloser, error) {
+	if pod.Spec.HostNetwork {
+		return supervisor.DialHost(ctx, port)
+	}
+	return r.sandbox(pod.UID).namespaces().Dial(ctx, port)
+}

@@ -1,0 +1,133 @@
+//go:build linux
+
+package container
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+
+	"github.com/moby/profiles/seccomp"
+	"github.com/opencontainers/runtime-spec/specs-go"
+	"golang.org/x/sys/unix"
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/utils/ptr"
+)
+
+const allCapabilities = "CAP_ALL"
+
+func capabilityName(name string) string {
+	return "CAP_" + strings.TrimPrefix(strings.ToUpper(name), "CAP_")
+}
+
+// confine applies the security context, with the defaults of the kubelet and containerd.
+func (b *builder) confine() error {
+	granted := b.capabilities()
+	b.spec.Process.Capabilities = &specs.LinuxCapabilities{Bounding: granted, Effective: granted, Permitted: granted}
+	b.spec.Process.NoNewPrivileges = !ptr.Deref(b.security.AllowPrivilegeEscalation, true)
+	// The runtime adds the harmless devices, such as /dev/null, by itself.
+	b.spec.Linux.Resources.Devices = []specs.LinuxDeviceCgroup{{Allow: b.privileged(), Access: "rwm"}}
+	if b.privileged() {
+		return b.addHostDevices()
+	}
+	if ptr.Deref(b.security.ProcMount, v1.DefaultProcMount) == v1.DefaultProcMount {
+		maskKernelPaths(b.spec.Linux)
+	}
+	if profile := b.security.AppArmorProfile; profile != nil {
+		b.spec.Process.ApparmorProfile = ptr.Deref(profile.LocalhostProfile, "")
+	}
+	var err error
+	b.spec.Linux.Seccomp, err = b.seccompProfile()
+	return err
+}
+
+func (b *builder) capabilities() []string {
+	if b.privileged() {
+		return b.facts.capabilities
+	}
+	asked := ptr.Deref(b.security.Capabilities, v1.Capabilities{})
+	lists := func(list []v1.Capability, name string) bool {
+		return slices.ContainsFunc(list, func(c v1.Capability) bool { return capabilityName(string(c)) == name })
+	}
+	usual := []v1.Capability{
+		"AUDIT_WRITE", "CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "MKNOD",
+		"NET_BIND_SERVICE", "NET_RAW", "SETFCAP", "SETGID", "SETPCAP", "SETUID", "SYS_CHROOT",
+	}
+	// A name outweighs ALL, and a drop outweighs an add.
+	return slices.DeleteFunc(slices.Clone(b.facts.capabilities), func(name string) bool {
+		switch {
+		case lists(asked.Drop, name):
+			return true
+		case lists(asked.Add, name):
+			return false
+		case lists(asked.Drop, allCapabilities):
+			return true
+		default:
+			return !lists(asked.Add, allCapabilities) && !lists(usual, name)
+		}
+	})
+}
+
+func maskKernelPaths(linux *specs.Linux) {
+	linux.MaskedPaths = []string{
+		"/proc/acpi", "/proc/asound", "/proc/interrupts", "/proc/kcore", "/proc/keys", "/proc/latency_stats",
+		"/proc/sched_debug", "/proc/scsi", "/proc/timer_list", "/proc/timer_stats",
+		"/sys/devices/virtual/powercap", "/sys/firmware",
+	}
+	linux.ReadonlyPaths = []string{"/proc/bus", "/proc/fs", "/proc/irq", "/proc/sys", "/proc/sysrq-trigger"}
+}
+
+// seccompProfile comes after the capabilities, which the default profile depends on.
+func (b *builder) seccompProfile() (*specs.LinuxSeccomp, error) {
+	switch profile := b.security.SeccompProfile; {
+	case profile == nil || profile.Type == v1.SeccompProfileTypeUnconfined:
+		return nil, nil
+	case profile.Type == v1.SeccompProfileTypeRuntimeDefault:
+		return seccomp.GetDefaultProfile(&b.spec)
+	default:
+		path := filepath.Join(b.options.SeccompDir, filepath.Join("/", ptr.Deref(profile.LocalhostProfile, "")))
+		body, err := os.ReadFile(path)
+		if err != nil {
+			return nil, fmt.Errorf("cannot load seccomp profile: %w", err)
+		}
+		filter, err := seccomp.LoadProfile(string(body), &b.spec)
+		if err != nil || filter == nil {
+			return nil, fmt.Errorf("%s is not a seccomp profile: %w", path, cmp.Or(err, errors.New("it has no defaultAction")))
+		}
+		return filter, nil
+	}
+}
+
+// addHostDevices gives a privileged container the host's device nodes, but for
+// those that each container has its own of.
+func (b *builder) addHostDevices() error {
+	return filepath.WalkDir("/dev", func(path string, entry fs.DirEntry, err error) error {
+		switch {
+		case errors.Is(err, fs.ErrNotExist):
+			return nil
+		case err != nil:
+			return err
+		case entry.IsDir() && slices.Contains([]string{"/dev/pts", "/dev/shm", "/dev/mqueue"}, path):
+			return fs.SkipDir
+		case entry.Type()&fs.ModeDevice == 0 || path == "/dev/console" || path == "/dev/ptmx":
+			return nil
+		}
+		if info, err := entry.Info(); err == nil {
+			stat, kind := info.Sys().(*syscall.Stat_t), "b"
+			if info.Mode()&fs.ModeCharDevice != 0 {
+				kind = "c"
+			}
+			b.spec.Linux.Devices = append(b.spec.Linux.Devices, specs.LinuxDevice{
+				Path: path, Type: kind, Major: int64(unix.Major(stat.Rdev)), Minor: int64(unix.Minor(stat.Rdev)),
+				FileMode: new(info.Mode().Perm()), UID: &stat.Uid, GID: &stat.Gid,
+			})
+		}
+		return nil
+	})
+}
