@@ -7,6 +7,8 @@ import (
 	"log/slog"
 	"net/http"
 	"net/http/httptest"
+	"os"
+	"path/filepath"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -70,6 +72,22 @@ func TestEventFieldPath(t *testing.T) {
 	for container, want := range map[string]string{"": "", "init": "spec.initContainers{init}", "app": "spec.containers{app}"} {
 		if got := fieldPath(pod, container); got != want {
 			t.Errorf("%q: got %q, want %q", container, got, want)
+		}
+	}
+}
+
+func TestBadKubeconfigIsNotQuoted(t *testing.T) {
+	const contexts = "current-context: c\ncontexts: [{name: c, context: {cluster: c}}]\n"
+	for want, rest := range map[string]string{
+		`duplicate name "a"`: "users: [{name: a, user: {token: hunter2}}, {name: a, user: {token: hunter2}}]",
+		"proxy-url":          `clusters: [{name: c, cluster: {server: "https://127.0.0.1", proxy-url: "ftp://me:hunter2@127.0.0.1"}}]`,
+	} {
+		path := filepath.Join(t.TempDir(), "kubeconfig")
+		if err := os.WriteFile(path, []byte(contexts+rest), 0o600); err != nil {
+			t.Fatal(err)
+		}
+		if _, err := fromKubeconfigs([]string{path}, ""); err == nil || !strings.Contains(err.Error(), want) || strings.Contains(err.Error(), "hunter2") {
+			t.Errorf("got %v, want %s and no secret", err, want)
 		}
 	}
 }

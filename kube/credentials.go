@@ -5,7 +5,10 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"net/url"
 	"os"
+	"slices"
+	"strings"
 
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
@@ -65,7 +68,9 @@ func inCluster(server string) (*Credentials, error) {
 func fromKubeconfigs(paths []string, server string) (*Credentials, error) {
 	merged, err := (&clientcmd.ClientConfigLoadingRules{Precedence: paths}).Load()
 	if err != nil {
-		return nil, err
+		// For a name that is used twice, the loader goes on to print the entries, keys and all.
+		reason, _, _ := strings.Cut(err.Error(), " in list:")
+		return nil, errors.New(reason)
 	}
 	current := merged.Contexts[merged.CurrentContext]
 	if current == nil {
@@ -79,6 +84,12 @@ func fromKubeconfigs(paths []string, server string) (*Credentials, error) {
 	}
 	if merged.Clusters[current.Cluster] == nil {
 		return nil, fmt.Errorf("its current context names the cluster %q, which it does not define", current.Cluster)
+	}
+	if proxy := merged.Clusters[current.Cluster].ProxyURL; proxy != "" {
+		// Checked here, since the loader's error would quote the password.
+		if address, err := url.Parse(proxy); err != nil || !slices.Contains([]string{"http", "https", "socks5"}, address.Scheme) {
+			return nil, errors.New("its proxy-url is not an http, https or socks5 URL")
+		}
 	}
 	user := merged.AuthInfos[current.AuthInfo]
 	if user == nil && current.AuthInfo != "" {

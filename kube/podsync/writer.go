@@ -1,6 +1,7 @@
 package podsync
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -67,18 +68,20 @@ func (s *Syncer) next(ctx context.Context) bool {
 	s.mu.Unlock()
 
 	var err error
-	switch {
-	case known.wantDeleted:
+	if known.wantDeleted {
 		err = s.delete(ctx, r, known.server)
-	case known.want != nil && !known.agreed():
-		err = s.flush(ctx, r, known.server, known.want)
+	}
+	// A pod that the server will not delete yet still needs its status.
+	if (!known.wantDeleted || err != nil) && known.want != nil && !known.agreed() {
+		err = cmp.Or(s.flush(ctx, r, known.server, known.want), err)
 	}
 	if err == nil {
 		s.queue.Forget(uid)
 		return true
 	}
-	// An outage would otherwise log a line for each pod every few seconds.
-	if log := LogFor(s.opts.Log, known.server); ctx.Err() == nil && !errors.Is(err, errStale) && s.queue.NumRequeues(uid) == 0 {
+	// Not each time, or an outage would log a line for each pod every few seconds.
+	const warnEvery = 16
+	if log := LogFor(s.opts.Log, known.server); ctx.Err() == nil && !errors.Is(err, errStale) && s.queue.NumRequeues(uid)%warnEvery == 0 {
 		log.Warn("Cannot write the pod to the API server; retrying", "err", err)
 	} else {
 		log.Debug("Retrying a write of the pod", "err", err)

@@ -5,6 +5,7 @@ import (
 	"os"
 	"os/exec"
 	"slices"
+	"strconv"
 	"strings"
 	"syscall"
 	"testing"
@@ -80,10 +81,15 @@ func TestTaskInheritsNothing(t *testing.T) {
 	pid := n.start(spec).PID
 
 	status := string(must(os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))))
-	for _, line := range []string{"Umask:\t0022", "SigBlk:\t0000000000000000", "SigIgn:\t0000000000000000", "NoNewPrivs:\t1"} {
+	for _, line := range []string{"Umask:\t0022", "SigBlk:\t0000000000000000", "NoNewPrivs:\t1"} {
 		if !strings.Contains(status, line) {
 			t.Errorf("no %q in\n%s", line, status)
 		}
+	}
+	// Signals 32 and 33 are the C library's own, and its posix_spawn leaves them ignored.
+	_, rest, _ := strings.Cut(status, "SigIgn:\t")
+	if ignored := must(strconv.ParseUint(rest[:16], 16, 64)) &^ (0b11 << 31); ignored != 0 {
+		t.Errorf("the mask of ignored signals is %#x", ignored)
 	}
 	if session := must(unix.Getsid(pid)); session != pid {
 		t.Errorf("process %d is in session %d", pid, session)
