@@ -74,15 +74,16 @@ func (a *agent) newNode(client *kube.Client, server kube.Server, events *kube.Ev
 		Log:               a.Log,
 	})
 	n.pods = pods.New(pods.Options{
-		Client:    client,
-		NodeName:  config.NodeName,
-		Namespace: config.Namespace,
-		Workers:   config.PodSyncWorkers,
-		Resync:    config.ResyncPeriod,
-		Node:      n.node.Node,
-		Inputs:    n.inputs,
-		Event:     n.Event,
-		Log:       a.Log,
+		Client:     client,
+		NodeName:   config.NodeName,
+		Namespace:  config.Namespace,
+		Workers:    config.PodSyncWorkers,
+		Resync:     config.ResyncPeriod,
+		Node:       n.node.Node,
+		RereadNode: n.node.Reread,
+		Inputs:     n.inputs,
+		Event:      n.Event,
+		Log:        a.Log,
 	})
 	return n
 }

@@ -47,11 +47,20 @@ func OS(node *v1.Node) string {
 	return cmp.Or(node.Status.NodeInfo.OperatingSystem, node.Labels[v1.LabelOSStable])
 }
 
+// ReasonNodeAffinity is that of a pod refused for the node's labels.
+const ReasonNodeAffinity = "NodeAffinity"
+
+// MatchesLabels reports whether the node meets the pod's selector and required affinity.
+func MatchesLabels(pod *v1.Pod, node *v1.Node) bool {
+	// A term that cannot be parsed matches nothing, as in the scheduler.
+	match, _ := nodeaffinity.GetRequiredNodeAffinity(pod).Match(node)
+	return match
+}
+
 // Place refuses a pod that the node's labels or NoExecute taints rule out.
 func Place(pod *v1.Pod, node *v1.Node) error {
-	// A term that cannot be parsed matches nothing, as in the scheduler.
-	if match, _ := nodeaffinity.GetRequiredNodeAffinity(pod).Match(node); !match {
-		return predicateFailed("NodeAffinity", "node(s) didn't match Pod's node affinity/selector")
+	if !MatchesLabels(pod, node) {
+		return predicateFailed(ReasonNodeAffinity, "node(s) didn't match Pod's node affinity/selector")
 	}
 	evicts := func(taint *v1.Taint) bool { return taint.Effect == v1.TaintEffectNoExecute }
 	if _, found := corev1.FindMatchingUntoleratedTaint(klog.Background(), node.Spec.Taints, pod.Spec.Tolerations, evicts, true); found {

@@ -60,6 +60,38 @@ func (l *Ledger) Hold(pod *v1.Pod) {
 	l.add(pod.UID, held)
 }
 
+// Resize gives the pod the share that it now asks for. If that does not fit, the
+// pod keeps the one it has, and the rejection's reason is Infeasible or Deferred.
+// Only what grows must fit, so that a pod can shrink on an overfull node.
+func (l *Ledger) Resize(pod *v1.Pod, allocatable v1.ResourceList) *provider.Rejection {
+	wanted := shareOf(pod)
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	held := l.shares[pod.UID]
+	var growth share
+	for _, request := range wanted.requests {
+		if request.amount <= held.amount(request.name) {
+			continue
+		}
+		if capacity := count(request.name, allocatable[request.name]); request.amount > capacity {
+			return &provider.Rejection{
+				Reason:  v1.PodReasonInfeasible,
+				Message: fmt.Sprintf("Node didn't have enough capacity: %s, requested: %d, capacity: %d", request.name, request.amount, capacity),
+			}
+		}
+		growth.requests = append(growth.requests, request)
+	}
+
+	l.remove(pod.UID)
+	if shortage := l.fit(growth, allocatable); shortage != nil {
+		l.add(pod.UID, held)
+		return &provider.Rejection{Reason: v1.PodReasonDeferred, Message: shortage.Message}
+	}
+	wanted.leaving = held.leaving
+	l.add(pod.UID, wanted)
+	return nil
+}
+
 // MarkLeaving notes that the scheduler no longer counts the pod, which still runs.
 // Failing the pods that it sends in its place would be unfair, so they wait.
 func (l *Ledger) MarkLeaving(uid types.UID) {

@@ -61,6 +61,13 @@ func shareOf(pod *v1.Pod) share {
 	return s
 }
 
+func (s *share) amount(name v1.ResourceName) int64 {
+	if i := slices.IndexFunc(s.requests, func(r request) bool { return r.name == name }); i >= 0 {
+		return s.requests[i].amount
+	}
+	return 0
+}
+
 func (s *share) bind(ports []v1.ContainerPort) {
 	for _, p := range ports {
 		if p.HostPort > 0 {

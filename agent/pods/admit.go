@@ -1,6 +1,7 @@
 package pods
 
 import (
+	"context"
 	"errors"
 	"time"
 
@@ -13,7 +14,7 @@ import (
 const rejectedPrefix = "Pod was rejected: "
 
 // admit makes the pod active, refuses it, or leaves it parked.
-func (w work) admit() error {
+func (w work) admit(ctx context.Context) error {
 	// Sync refused this very spec. Another try would only take a share, for a
 	// moment, from a pod that can use it.
 	withdrawn := w.status != nil && w.held
@@ -23,13 +24,22 @@ func (w work) admit() error {
 	node := w.c.opts.Node()
 	if w.status == nil && (w.held || hasStarted(w.pod)) {
 		w.held = true
-		w.c.ledger.Hold(w.pod)
+		w.allocation = recoverAllocation(w.pod)
+		w.c.ledger.Hold(w.allocation.applyTo(w.pod))
 		w.activate(node)
 		return nil
 	}
 
 	// Parked first, so that a share released meanwhile is not missed.
 	w.park(true)
+	// The scheduler may have seen a label that our watch has yet to bring.
+	if !admission.MatchesLabels(w.pod, node) && w.previous().Reason != admission.ReasonNodeAffinity {
+		var err error
+		if node, err = w.c.opts.RereadNode(ctx); err != nil {
+			w.log().Warn("The pod waits, as the Node's labels cannot be read", "err", err)
+			return nil
+		}
+	}
 	err := w.c.claimShare(w.pod, node)
 	if rejection, ok := errors.AsType[*provider.Rejection](err); ok {
 		w.refuse(rejection)
@@ -42,6 +52,7 @@ func (w work) admit() error {
 		return err
 	}
 	w.park(false)
+	w.allocation = allocationOf(w.pod)
 	w.activate(node)
 	return nil
 }
@@ -51,6 +62,9 @@ func (c *Controller) claimShare(pod *v1.Pod, node *v1.Node) error {
 		return err
 	}
 	if err := admission.Place(pod, node); err != nil {
+		return err
+	}
+	if err := admission.UnderPressure(pod, node); err != nil {
 		return err
 	}
 	return c.ledger.Admit(pod, node.Status.Allocatable)
@@ -95,7 +109,6 @@ func (w work) refuse(rejection *provider.Rejection) {
 		w.verdict = verdict
 		w.beginStop()
 	default:
-		w.park(false)
 		w.finish()
 		status.Phase, status.StartTime = v1.PodFailed, wholeSeconds(time.Now())
 		w.publish(&status, false)

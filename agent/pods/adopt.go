@@ -45,7 +45,7 @@ func (c *Controller) Adopt(ctx context.Context, p provider.Provider) error {
 			continue
 		}
 		if t.held || hasStarted(pod) {
-			c.ledger.Hold(pod)
+			c.ledger.Hold(recoverAllocation(pod).applyTo(pod))
 		}
 		if t.seen.gone {
 			c.ledger.MarkLeaving(uid)
@@ -61,14 +61,14 @@ func hasStarted(pod *v1.Pod) bool {
 
 // admitInOrder gives the pods that came while no agent ran their turns, oldest
 // first. It runs before the workers do.
-func (c *Controller) admitInOrder() {
+func (c *Controller) admitInOrder(ctx context.Context) {
 	pods := c.api.Pods()
 	slices.SortFunc(pods, func(a, b *v1.Pod) int {
 		return cmp.Or(a.CreationTimestamp.Compare(b.CreationTimestamp.Time), cmp.Compare(a.Name, b.Name))
 	})
 	for _, pod := range pods {
 		if w, found := c.workOn(pod.UID); found && !w.mustEnd() {
-			if err := w.admit(); err != nil {
+			if err := w.admit(ctx); err != nil {
 				w.reportError(err)
 			}
 		}

@@ -54,6 +54,30 @@ func conditions(pod *v1.Pod, status *v1.PodStatus, sandboxReady bool, now time.T
 	}
 }
 
+// occasional returns the conditions that most pods never have. Those of a resize
+// stay as they were, until the pod ends or describeResize renews them.
+func occasional(pod *v1.Pod, previous *v1.PodStatus, report provider.Status, now time.Time) []v1.PodCondition {
+	var found []v1.PodCondition
+	if disruption := podsync.Condition(previous, v1.DisruptionTarget); disruption != nil && podsync.OwnsCondition(*disruption) {
+		found = append(found, *disruption)
+	} else if report.Reason == provider.ReasonEvicted {
+		found = append(found, v1.PodCondition{
+			Type:               v1.DisruptionTarget,
+			Status:             v1.ConditionTrue,
+			Reason:             v1.PodReasonTerminationByKubelet,
+			Message:            report.Message,
+			ObservedGeneration: pod.Generation,
+			LastTransitionTime: *wholeSeconds(now),
+		})
+	}
+	for _, c := range previous.Conditions {
+		if podsync.IsResize(c) && !report.Finished() {
+			found = append(found, c)
+		}
+	}
+	return found
+}
+
 func initialized(pod *v1.Pod, status *v1.PodStatus) finding {
 	if status.Phase == v1.PodSucceeded {
 		return finding{holds: true, reason: reasonCompleted}

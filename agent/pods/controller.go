@@ -41,10 +41,12 @@ type Options struct {
 	Workers int
 	// Resync is how often to look for orphans, and again at pods that wait for admission.
 	Resync time.Duration
-	// Node returns the server's labels and taints with our allocatable and
-	// addresses; never nil.
-	Node   func() *v1.Node
-	Inputs Inputs
+	// Node returns the server's labels and taints with our allocatable,
+	// addresses and conditions; never nil.
+	Node func() *v1.Node
+	// RereadNode is Node, straight from the API server.
+	RereadNode func(context.Context) (*v1.Node, error)
+	Inputs     Inputs
 	// Event must not block.
 	Event func(provider.Event)
 	Log   *slog.Logger
@@ -61,7 +63,7 @@ type Controller struct {
 
 	mu   sync.Mutex
 	pods map[types.UID]*tracked
-	// parked holds the pods that wait for admission.
+	// parked holds the pods that wait for admission, or for room to resize.
 	parked sets.Set[types.UID]
 }
 
@@ -93,7 +95,7 @@ func (c *Controller) HasSynced() bool { return c.api.HasSynced() }
 // PodChanged asks for another look at a pod. It never blocks.
 func (c *Controller) PodChanged(uid types.UID) { c.queue.Add(uid) }
 
-// NodeChanged asks for another look at the pods that wait for admission, before
+// NodeChanged asks for another look at the pods that wait for room, before
 // the next resync. It never blocks.
 func (c *Controller) NodeChanged() {
 	c.mu.Lock()
@@ -114,7 +116,7 @@ func (c *Controller) Run(ctx context.Context) error {
 	if c.provider == nil {
 		return errors.New("the pod controller has adopted no provider")
 	}
-	c.admitInOrder()
+	c.admitInOrder(ctx)
 
 	var running sync.WaitGroup
 	running.Go(func() { c.api.Run(ctx) })

@@ -42,8 +42,10 @@ type tracked struct {
 	held bool
 	// failing says that the current run of provider errors has had its event.
 	failing bool
-	// generation is that of the spec which the ledger counts.
+	// generation is that of the spec which was last admitted or synced.
 	generation int64
+	// allocation is what the ledger counts, and what the provider is given.
+	allocation allocation
 	// status is ours; it is replaced, never modified, because the writer shares it.
 	status *v1.PodStatus
 	// verdict fails the pod once it has stopped, however its containers end.
@@ -73,7 +75,7 @@ func (c *Controller) workOn(uid types.UID) (work, bool) {
 // advance takes the pod as far as it can go now. An error is the provider's.
 func (w work) advance(ctx context.Context) error {
 	if w.stage == unadmitted && !w.mustEnd() {
-		if err := w.admit(); err != nil {
+		if err := w.admit(ctx); err != nil {
 			return err
 		}
 	}
@@ -109,13 +111,11 @@ func (w work) mustEnd() bool {
 }
 
 func (w work) sync(ctx context.Context) error {
-	if w.generation != w.pod.Generation {
-		w.generation = w.pod.Generation
-		w.c.ledger.Hold(w.pod)
-	}
+	w.generation = w.pod.Generation
+	w.resize()
 	w.armDeadline()
 	w.held = true
-	pod := podsync.WithStatus(w.pod, w.status)
+	pod := podsync.WithStatus(w.allocation.applyTo(w.pod), w.status)
 	report, err := w.c.provider.Sync(ctx, pod, w.c.opts.Inputs.For(pod))
 	if rejection, ok := errors.AsType[*provider.Rejection](err); ok {
 		w.refuse(rejection)
@@ -131,7 +131,7 @@ func (w work) sync(ctx context.Context) error {
 func (w work) beginStop() {
 	w.log().Debug("Stopping pod")
 	if w.stage == unadmitted && hasStarted(w.pod) && !provider.IsTerminal(w.pod.Status.Phase) {
-		w.held = true
+		w.held, w.allocation = true, recoverAllocation(w.pod)
 	}
 	w.stage = stopping
 	w.park(false)
@@ -150,7 +150,7 @@ func (w work) stop(ctx context.Context) error {
 	if by := time.Now().Add(gracePeriod(w.pod)); w.stopBy.IsZero() || by.Before(w.stopBy) {
 		w.stopBy = by
 	}
-	report, err := w.c.provider.Stop(ctx, podsync.WithStatus(w.pod, w.previous()), w.stopBy)
+	report, err := w.c.provider.Stop(ctx, podsync.WithStatus(w.allocation.applyTo(w.pod), w.previous()), w.stopBy)
 	if err != nil {
 		return fmt.Errorf("stop pod: %w", err)
 	}
@@ -168,13 +168,19 @@ func (w work) accept(report provider.Status) {
 	if report.Finished() {
 		w.finish()
 	}
-	if !w.gone {
-		w.publish(compose(w.pod, w.previous(), report, time.Now()), report.Settling && !report.Finished())
+	if w.gone {
+		return
 	}
+	status := compose(w.pod, w.previous(), report, time.Now())
+	if w.stage == active {
+		w.describeResize(status, report.ResizeError)
+	}
+	w.publish(status, report.Settling && !report.Finished())
 }
 
 func (w work) finish() {
 	w.stage = finished
+	w.park(false)
 	w.release()
 }
 

@@ -2,10 +2,12 @@ package pods
 
 import (
 	"context"
+	"errors"
 	"log/slog"
 	"maps"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -28,11 +30,16 @@ type backend struct {
 	// err fails every Sync, and starting keeps pods settling.
 	err      error
 	starting bool
+	// stuck keeps resizes from being applied, with resizeError as the reason.
+	stuck       bool
+	resizeError string
 }
 
 type run struct {
 	status provider.Status
 	stopBy time.Time
+	// given is the first container's resources in the last Sync.
+	given v1.ResourceRequirements
 }
 
 func (*backend) Check(*v1.Pod) error { return nil }
@@ -56,7 +63,16 @@ func (b *backend) Sync(_ context.Context, pod *v1.Pod, _ provider.Inputs) (provi
 			Phase: v1.PodRunning, SandboxReady: true, PodIPs: []string{"10.1.0.1"}, Containers: list(runningStatus("main", true)),
 		}}
 	}
-	return b.runs[pod.UID].status, nil
+	r := b.runs[pod.UID]
+	r.given, r.status.ResizeError = pod.Spec.Containers[0].Resources, b.resizeError
+	if len(r.given.Requests) > 0 {
+		r.status.Containers = slices.Clone(r.status.Containers)
+		main := &r.status.Containers[0]
+		if main.AllocatedResources = r.given.Requests; !b.stuck {
+			main.Resources = r.given.DeepCopy()
+		}
+	}
+	return r.status, nil
 }
 
 func (b *backend) Stop(_ context.Context, pod *v1.Pod, by time.Time) (provider.Status, error) {
@@ -91,6 +107,8 @@ type rig struct {
 	namespace  string
 	controller *Controller
 	stopAgent  func()
+	// node is the watch's copy, and serverNode the server's; nil if that is away.
+	node, serverNode atomic.Pointer[v1.Node]
 
 	mu     sync.Mutex
 	events []string
@@ -99,6 +117,11 @@ type rig struct {
 func withRig(t *testing.T, test func(*rig)) {
 	synctest.Test(t, func(t *testing.T) {
 		r := &rig{T: t, server: newServer(), backend: &backend{runs: map[types.UID]*run{}}}
+		r.node.Store(&v1.Node{Status: v1.NodeStatus{
+			Allocatable: v1.ResourceList{v1.ResourcePods: resource.MustParse("1")},
+			Addresses:   []v1.NodeAddress{{Type: v1.NodeInternalIP, Address: "10.0.0.1"}},
+		}})
+		r.serverNode.Store(r.node.Load())
 		r.startAgent()
 		defer func() { r.stopAgent() }()
 		test(r)
@@ -106,13 +129,9 @@ func withRig(t *testing.T, test func(*rig)) {
 }
 
 func (r *rig) startAgent() {
-	node := &v1.Node{Status: v1.NodeStatus{
-		Allocatable: v1.ResourceList{v1.ResourcePods: resource.MustParse("1")},
-		Addresses:   []v1.NodeAddress{{Type: v1.NodeInternalIP, Address: "10.0.0.1"}},
-	}}
 	c := New(Options{
 		Client: r.server, NodeName: "node", Namespace: r.namespace, Workers: 2, Resync: time.Minute,
-		Node: func() *v1.Node { return node }, Inputs: noInputs{}, Log: slog.New(slog.NewTextHandler(r.Output(), nil)),
+		Node: r.node.Load, RereadNode: r.rereadNode, Inputs: noInputs{}, Log: slog.New(slog.NewTextHandler(r.Output(), nil)),
 		Event: func(event provider.Event) {
 			r.mu.Lock()
 			defer r.mu.Unlock()
@@ -128,6 +147,22 @@ func (r *rig) startAgent() {
 	}
 	r.check(c.Adopt(ctx, r.backend))
 	running.Go(func() { r.check(c.Run(ctx)) })
+	synctest.Wait()
+}
+
+func (r *rig) rereadNode(context.Context) (*v1.Node, error) {
+	if node := r.serverNode.Load(); node != nil {
+		return node, nil
+	}
+	return nil, errors.New("connection refused")
+}
+
+func (r *rig) changeNode(change func(*v1.Node)) {
+	node := r.node.Load().DeepCopy()
+	change(node)
+	r.node.Store(node)
+	r.serverNode.Store(node)
+	r.controller.NodeChanged()
 	synctest.Wait()
 }
 

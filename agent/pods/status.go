@@ -96,7 +96,7 @@ func compose(pod *v1.Pod, previous *v1.PodStatus, report provider.Status, now ti
 			fill.container(spec.Name, spec.Image, report.EphemeralContainers, previous.EphemeralContainerStatuses))
 	}
 
-	status.Conditions = conditions(pod, &status, report.SandboxReady && !report.Finished(), now)
+	status.Conditions = append(conditions(pod, &status, report.SandboxReady && !report.Finished(), now), occasional(pod, previous, report, now)...)
 	return &status
 }
 

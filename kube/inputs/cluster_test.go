@@ -39,6 +39,7 @@ type cluster struct {
 	// grantSeconds, when set, caps a token's lifetime.
 	grantSeconds, tokensIssued atomic.Int64
 	changes, openWatches       atomic.Int64
+	events                     []provider.Event
 }
 
 // inCluster runs test on synctest's clock, which also fails it if a goroutine is left.
@@ -55,6 +56,7 @@ func inCluster(t *testing.T, objects []runtime.Object, test func(*testing.T, *cl
 			APIServer:         &url.URL{Scheme: "https", Host: "api.example:6443"},
 			ReachesClusterIPs: c.routed.Load,
 			Changed:           func(types.UID) { c.changes.Add(1) },
+			Event:             func(event provider.Event) { c.events = append(c.events, event) },
 			Log:               slog.New(slog.DiscardHandler),
 		})
 		ctx, stop := context.WithCancel(t.Context())

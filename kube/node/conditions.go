@@ -36,6 +36,17 @@ func condition(kind v1.NodeConditionType, problem *provider.Problem, goodReason,
 	return v1.NodeCondition{Type: kind, Status: good, Reason: goodReason, Message: goodMessage}
 }
 
+// Pressure returns the pressure conditions that hold for the node.
+func Pressure(node *v1.Node) []v1.NodeConditionType {
+	var raised []v1.NodeConditionType
+	for _, kind := range []v1.NodeConditionType{v1.NodeMemoryPressure, v1.NodeDiskPressure, v1.NodePIDPressure} {
+		if c := findCondition(node, kind); c != nil && c.Status == v1.ConditionTrue {
+			raised = append(raised, kind)
+		}
+	}
+	return raised
+}
+
 func findCondition(node *v1.Node, kind v1.NodeConditionType) *v1.NodeCondition {
 	if node == nil {
 		return nil

@@ -42,8 +42,8 @@ type Options struct {
 	Lease bool
 	// Event records an event about the Node, and never blocks.
 	Event func(eventType, reason, message string)
-	// Changed hears, with no lock held, that Node has other labels, taints or
-	// allocatable resources. It never blocks.
+	// Changed hears, with no lock held, that Node has other labels, taints,
+	// allocatable resources or pressure. It never blocks.
 	Changed func()
 	Log     *slog.Logger
 }
@@ -54,8 +54,8 @@ type Describer interface {
 }
 
 // Controller serves one Node. Feed Observe from a watch, then call Claim,
-// Describe, Register and Run, in this order. The other methods never block and
-// may be called at any time.
+// Describe, Register and Run, in this order. The other methods may be called at
+// any time, and but for Reread never block.
 type Controller struct {
 	opts Options
 	wake chan struct{}
@@ -106,6 +106,16 @@ func (c *Controller) ProviderChanged() {
 // Node returns the server's Node with the agent's fields as they should be, or
 // nil before Describe. It is shared, and must not be modified.
 func (c *Controller) Node() *v1.Node { return c.view.Load() }
+
+// Reread is Node, but from the API server rather than the watch, and waits for it.
+func (c *Controller) Reread(ctx context.Context) (*v1.Node, error) {
+	server, err := c.get(ctx)
+	if err != nil {
+		return nil, err
+	}
+	d, _ := c.snapshot()
+	return d.compose(server, time.Now()), nil
+}
 
 // PodCIDRs returns the ranges that the server's Node has for its pods.
 func (c *Controller) PodCIDRs() []string {
@@ -227,7 +237,7 @@ func (c *Controller) update(change func()) {
 
 	same := equality.Semantic.DeepEqual
 	if before != nil && (!same(before.Labels, after.Labels) || !same(before.Spec.Taints, after.Spec.Taints) ||
-		!same(before.Status.Allocatable, after.Status.Allocatable)) {
+		!same(before.Status.Allocatable, after.Status.Allocatable) || !slices.Equal(Pressure(before), Pressure(after))) {
 		c.opts.Changed()
 	}
 }

@@ -10,11 +10,25 @@ import (
 )
 
 // OwnsCondition reports whether the agent writes the condition. It leaves all others alone.
-func OwnsCondition(kind v1.PodConditionType) bool { return rank(kind) >= 0 }
+func OwnsCondition(c v1.PodCondition) bool {
+	if c.Type == v1.DisruptionTarget { // the control plane sets it too, for other reasons
+		return c.Reason == v1.PodReasonTerminationByKubelet
+	}
+	return rank(c.Type) >= 0
+}
+
+// IsResize reports whether the condition tells of a resize. Those are removed
+// when they cease to hold, where others turn False.
+func IsResize(c v1.PodCondition) bool {
+	return c.Type == v1.PodResizePending || c.Type == v1.PodResizeInProgress
+}
 
 // rank orders the agent's conditions as the kubelet lists them.
 func rank(kind v1.PodConditionType) int {
-	return slices.Index([]v1.PodConditionType{v1.PodReadyToStartContainers, v1.PodInitialized, v1.PodReady, v1.ContainersReady, v1.PodScheduled}, kind)
+	return slices.Index([]v1.PodConditionType{
+		v1.DisruptionTarget, v1.PodResizePending, v1.PodResizeInProgress,
+		v1.PodReadyToStartContainers, v1.PodInitialized, v1.PodReady, v1.ContainersReady, v1.PodScheduled,
+	}, kind)
 }
 
 // Condition returns the status's condition of a type, or nil.
@@ -54,9 +68,11 @@ func merge(server, ours *v1.PodStatus) *v1.PodStatus {
 	merged.ContainerStatuses = keepRestarts(server.ContainerStatuses, ours.ContainerStatuses)
 	merged.EphemeralContainerStatuses = ours.EphemeralContainerStatuses
 
-	merged.Conditions = slices.Clone(server.Conditions)
+	merged.Conditions = slices.DeleteFunc(slices.Clone(server.Conditions), func(c v1.PodCondition) bool {
+		return IsResize(c) && Condition(ours, c.Type) == nil
+	})
 	for _, condition := range ours.Conditions {
-		if !OwnsCondition(condition.Type) {
+		if !OwnsCondition(condition) {
 			continue
 		}
 		if existing := Condition(&merged, condition.Type); existing != nil {

@@ -36,6 +36,7 @@ type ownCondition struct {
 	Message            string              `json:"message"`
 	ObservedGeneration int64               `json:"observedGeneration"`
 	LastTransitionTime metav1.Time         `json:"lastTransitionTime"`
+	Directive          string              `json:"$patch,omitempty"`
 }
 
 // address is an element of a list of IPs, or the directive that replaces the
@@ -72,8 +73,8 @@ func ownFieldsOf(status *v1.PodStatus) *ownFields {
 		EphemeralContainerStatuses: status.EphemeralContainerStatuses,
 	}
 	for _, c := range status.Conditions {
-		if OwnsCondition(c.Type) {
-			own.Conditions = append(own.Conditions, ownCondition{c.Type, c.Status, c.Reason, c.Message, c.ObservedGeneration, c.LastTransitionTime})
+		if OwnsCondition(c) {
+			own.Conditions = append(own.Conditions, ownCondition{c.Type, c.Status, c.Reason, c.Message, c.ObservedGeneration, c.LastTransitionTime, ""})
 		}
 	}
 	slices.SortFunc(own.Conditions, func(a, b ownCondition) int { return cmp.Compare(rank(a.Type), rank(b.Type)) })
@@ -87,8 +88,14 @@ func statusPatch(server *v1.Pod, status *v1.PodStatus) ([]byte, error) {
 		UID             types.UID `json:"uid"`
 		ResourceVersion string    `json:"resourceVersion,omitempty"`
 	}
+	own := ownFieldsOf(status)
+	for _, c := range server.Status.Conditions {
+		if IsResize(c) && Condition(status, c.Type) == nil {
+			own.Conditions = append(own.Conditions, ownCondition{Type: c.Type, Directive: "delete"})
+		}
+	}
 	return json.Marshal(struct {
 		Metadata preconditions `json:"metadata"`
 		Status   *ownFields    `json:"status"`
-	}{preconditions{server.UID, server.ResourceVersion}, ownFieldsOf(status)})
+	}{preconditions{server.UID, server.ResourceVersion}, own})
 }

@@ -25,11 +25,11 @@ func start(status *provider.Status, pod *v1.Pod, now metav1.Time) {
 			init = exited(running(init, pod.UID, spec.Image, now), now)
 			init.Ready = true
 		}
-		inits = append(inits, init)
+		inits = append(inits, sized(init, spec))
 	}
 	for i := range pod.Spec.Containers {
 		spec := &pod.Spec.Containers[i]
-		containers = append(containers, running(find(status.Containers, spec.Name), pod.UID, spec.Image, now))
+		containers = append(containers, sized(running(find(status.Containers, spec.Name), pod.UID, spec.Image, now), spec))
 	}
 	for i := range pod.Spec.EphemeralContainers {
 		spec := &pod.Spec.EphemeralContainers[i]
@@ -76,6 +76,12 @@ func running(container v1.ContainerStatus, pod types.UID, image string, now meta
 		container.Image, container.ImageID = image, "mock://"+image
 	}
 	container.Ready, container.Started = true, new(true)
+	return container
+}
+
+// sized returns the container with the resources of its spec in force.
+func sized(container v1.ContainerStatus, spec *v1.Container) v1.ContainerStatus {
+	container.Resources, container.AllocatedResources = spec.Resources.DeepCopy(), spec.Resources.Requests.DeepCopy()
 	return container
 }
 
