@@ -123,6 +123,9 @@ func (t *Tree) promised(pod *v1.Pod, name v1.ResourceName, limitFile func(group 
 	if amount(podLevel(pod).Limits, name) > 0 {
 		return largest
 	}
+	if name == v1.ResourceMemory && sum > 0 && hasPause(pod) {
+		sum = plus(sum, pauseMemory)
+	}
 	return max(sum, largest)
 }
 

@@ -1,3 +1,5 @@
+//go:build linux
+
 package cgroup
 
 import (
@@ -14,6 +16,8 @@ const (
 	// A quota is microseconds of CPU time in each period.
 	period   = 100_000
 	minQuota = 1000
+	// maxPIDs is the most that any kernel has, and it refuses a higher limit.
+	maxPIDs = 1 << 22
 
 	// unlimited is greater than every limit, so that limits compare as numbers.
 	unlimited = math.MaxInt64
@@ -134,6 +138,9 @@ func podLimits(pod *v1.Pod, pids int64) limits {
 	}
 	if hasPause(pod) {
 		l.memory, l.pids = plus(l.memory, pauseMemory), plus(l.pids, pausePIDs)
+	}
+	if l.pids > maxPIDs {
+		l.pids = unlimited
 	}
 	return l
 }
