@@ -91,7 +91,7 @@ func TestImagesGoBeforePods(t *testing.T) {
 }
 
 func TestInodeAndPIDPressure(t *testing.T) {
-	onNode(t, func(t *testing.T, n *node) {
+	onNode(t, func(_ *testing.T, n *node) {
 		n.add("bytes", 0, mi)
 		n.add("files", 0, mi)
 		n.add("tasks", 0, 9*mi)
