@@ -24,21 +24,21 @@ import (
 //	doc          the meaning
 //	section      the heading of this field and those after it
 type Config struct {
-	Provider   ProviderName `section:"Basics" env:"VKUBELET_PROVIDER" default:"required" oneof:"process,mock" doc:"What runs the pods."`
+	Provider   ProviderName `section:"Basics" env:"VKUBELET_PROVIDER" default:"required" oneof:"container,process,mock" doc:"What runs the pods."`
 	Kubeconfig PathList     `env:"KUBECONFIG" default:"the service account inside a cluster, else ~/.kube/config" allowed:"the path of a kubeconfig, or several joined by colons" doc:"The API server and the agent's credentials."`
 	Server     ServerURL    `env:"VKUBELET_SERVER" default:"the kubeconfig's" allowed:"https://host:port or host:port" doc:"Overrides the API server's address."`
 	StateDir   Path         `env:"VKUBELET_STATE_DIR" default:"systemd's STATE_DIRECTORY, else /var/lib/vkubelet for root, else vkubelet in the user's state folder" allowed:"the path of a folder" doc:"Where pods' records, volumes and logs are kept. Each agent needs its own."`
 	Namespace  string       `env:"VKUBELET_NAMESPACE" default:"all" allowed:"the name of one namespace" doc:"Serve only this namespace's pods."`
 
-	NodeName          string     `section:"Node" env:"VKUBELET_NODE_NAME" alias:"DEFAULT_NODE_NAME" default:"the host's name for process, else virtual-kubelet" allowed:"up to 63 letters, digits, hyphens and dots, with a letter or digit at each end" doc:"The Node's name. It is turned to lower case."`
+	NodeName          string     `section:"Node" env:"VKUBELET_NODE_NAME" alias:"DEFAULT_NODE_NAME" default:"the host's name for container and process, else virtual-kubelet" allowed:"up to 63 letters, digits, hyphens and dots, with a letter or digit at each end" doc:"The Node's name. It is turned to lower case."`
 	NodeIP            netip.Addr `env:"VKUBELET_NODE_IP" alias:"VKUBELET_POD_IP" default:"the listen address if it is a single one, else the address that reaches the API server" doc:"The address at which the API server finds this node."`
 	NodeLabels        Labels     `env:"VKUBELET_NODE_LABELS" allowed:"key=value pairs joined by commas" doc:"More labels. With a node's credentials, those under node-role.kubernetes.io and most others under kubernetes.io are left out, with a warning."`
 	ProviderID        string     `env:"VKUBELET_PROVIDER_ID" allowed:"any text" doc:"The Node's spec.providerID, which can be set only once."`
 	Zone              LabelValue `env:"VKUBELET_ZONE" doc:"The label topology.kubernetes.io/zone."`
 	Region            LabelValue `env:"VKUBELET_REGION" doc:"The label topology.kubernetes.io/region."`
 	InstanceType      LabelValue `env:"VKUBELET_INSTANCE_TYPE" doc:"The label node.kubernetes.io/instance-type."`
-	OS                string     `env:"VKUBELET_OS" default:"the provider's" oneof:"linux,windows,darwin" doc:"The Node's operating system. The process provider accepts only the host's."`
-	CPU               MilliCPU   `env:"VKUBELET_CPU" default:"the provider's" allowed:"cores such as 4 or 0.5, or thousandths such as 500m" doc:"CPU capacity."`
+	OS                string     `env:"VKUBELET_OS" default:"the provider's" oneof:"linux,windows,darwin" doc:"The Node's operating system. The container and process providers accept only the host's."`
+	CPU               MilliCPU   `env:"VKUBELET_CPU" default:"the provider's" min:"1m" allowed:"cores such as 4 or 0.5, or thousandths such as 500m" doc:"CPU capacity."`
 	Memory            Bytes      `env:"VKUBELET_MEMORY" default:"the provider's" min:"1Mi" doc:"Memory capacity."`
 	Pods              int        `env:"VKUBELET_PODS" default:"the provider's" min:"1" doc:"The most pods at once."`
 	ExtendedResources Resources  `env:"VKUBELET_EXTENDED_RESOURCES" allowed:"domain/name=count pairs joined by commas, such as example.com/gpu=2" doc:"More capacity that pods can request."`
@@ -65,30 +65,66 @@ type Config struct {
 	LogLevel  LogLevel  `section:"The agent's log" env:"VKUBELET_LOG_LEVEL" envDefault:"info" oneof:"trace,debug,info,warn,error" doc:"The least level logged; trace adds each request to the API server."`
 	LogFormat LogFormat `env:"VKUBELET_LOG_FORMAT" envDefault:"text" oneof:"text,json" doc:"The format of the lines on standard error."`
 
-	PodLogMaxSize         Bytes         `section:"The process provider" env:"VKUBELET_POD_LOG_MAX_SIZE" envDefault:"10Mi" min:"1Ki" doc:"The size at which a container's log file is rotated."`
-	PodLogMaxFiles        int           `env:"VKUBELET_POD_LOG_MAX_FILES" envDefault:"5" min:"2" doc:"The most log files kept for one run of a container."`
-	MaxRestartBackOff     time.Duration `env:"VKUBELET_MAX_RESTART_BACKOFF" envDefault:"5m" min:"1s" max:"5m" doc:"The longest wait in CrashLoopBackOff."`
-	ProcessUIDs           UIDRange      `env:"VKUBELET_PROCESS_UID_RANGE" envDefault:"1900000000-1900065535" allowed:"first-last, within 1-2147483647" doc:"Under a root agent, each pod runs as one of these users. Nothing else on the host may use them."`
-	ProcessAllowRunAsUser bool          `env:"VKUBELET_PROCESS_ALLOW_RUN_AS_USER" envDefault:"false" doc:"Let pods choose their user, root included, through securityContext."`
-	ProcessPath           SearchPath    `env:"VKUBELET_PROCESS_PATH" default:"/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin, after /opt/homebrew/bin on macOS" allowed:"absolute paths joined by colons" doc:"The PATH of containers that set none."`
+	PodLogMaxSize     Bytes         `section:"The container and process providers" env:"VKUBELET_POD_LOG_MAX_SIZE" envDefault:"10Mi" min:"1Ki" doc:"The size at which a container's log file is rotated."`
+	PodLogMaxFiles    int           `env:"VKUBELET_POD_LOG_MAX_FILES" envDefault:"5" min:"2" doc:"The most log files kept for one run of a container."`
+	MaxRestartBackOff time.Duration `env:"VKUBELET_MAX_RESTART_BACKOFF" envDefault:"5m" min:"1s" max:"5m" doc:"The longest wait in CrashLoopBackOff."`
+
+	OCIRuntime    string  `section:"The container provider" env:"VKUBELET_OCI_RUNTIME" default:"crun, else runc, from PATH; runc where the cgroup layout is hybrid" allowed:"the name or path of a program" doc:"The OCI runtime that starts containers."`
+	PodLogDir     Path    `env:"VKUBELET_POD_LOG_DIR" envDefault:"/var/log/pods" allowed:"the path of a folder" doc:"Where containers' logs are kept, in the kubelet's layout. Links to them go in the folder named containers beside it."`
+	SeccompDir    Path    `env:"VKUBELET_SECCOMP_DIR" envDefault:"/var/lib/kubelet/seccomp" allowed:"the path of a folder" doc:"Where seccomp profiles of type Localhost are found."`
+	UnsafeSysctls Sysctls `env:"VKUBELET_ALLOWED_UNSAFE_SYSCTLS" allowed:"names joined by commas, each of which may end in *, such as net.core.somaxconn,kernel.msg*" doc:"The sysctls that pods may set besides the safe ones. Each must belong to a pod's network or IPC namespace."`
+
+	PodNetwork    PodNetwork `section:"The container provider's network" env:"VKUBELET_POD_NETWORK" envDefault:"cni" oneof:"cni,bridge" doc:"cni waits for the cluster's network add-on, and runs only host-network pods until then; bridge makes a network of its own on the Node's pod CIDR."`
+	CNIBinDirs    PathList   `env:"VKUBELET_CNI_BIN_DIR" default:"/opt/cni/bin, /usr/lib/cni and /usr/libexec/cni" allowed:"the path of a folder, or several joined by colons" doc:"Where the CNI plugins are."`
+	CNIConfDir    Path       `env:"VKUBELET_CNI_CONF_DIR" envDefault:"/etc/cni/net.d" allowed:"the path of a folder" doc:"Where the network add-on puts its configuration."`
+	ClusterDNS    Addresses  `env:"VKUBELET_CLUSTER_DNS" default:"the addresses of the Service kube-system/kube-dns" allowed:"IPv4 or IPv6 addresses joined by commas" doc:"The name servers of pods with the ClusterFirst DNS policy."`
+	ClusterDomain Domain     `env:"VKUBELET_CLUSTER_DOMAIN" envDefault:"cluster.local" allowed:"a DNS name" doc:"The domain of the cluster's Services."`
+	ResolvConf    Path       `env:"VKUBELET_RESOLV_CONF" default:"/etc/resolv.conf, or systemd-resolved's list of servers where that names only its stub" allowed:"the path of a file" doc:"The host's resolver settings, which pods inherit."`
+
+	DockerConfig        Path       `section:"The container provider's images" env:"VKUBELET_DOCKER_CONFIG" default:"config.json in DOCKER_CONFIG, else in ~/.docker" allowed:"the path of a Docker config file" doc:"Registry credentials for every pod, besides its own imagePullSecrets."`
+	RegistryCAFile      Path       `env:"VKUBELET_REGISTRY_CA" allowed:"the path of a file of PEM certificates" doc:"Authorities trusted for registries, besides the host's."`
+	RegistryMirrors     Mirrors    `env:"VKUBELET_REGISTRY_MIRRORS" allowed:"registry=URL pairs joined by commas, such as docker.io=https://mirror.example.com" doc:"Mirrors to try, in order, before a registry. Name a registry again to give it another."`
+	PlainHTTPRegistries Registries `env:"VKUBELET_PLAIN_HTTP_REGISTRIES" allowed:"host or host:port, joined by commas" doc:"Registries that may be reached without TLS, as those on loopback always may."`
+
+	ReservedCPU        MilliCPU      `section:"The container provider's resources" env:"VKUBELET_RESERVED_CPU" envDefault:"100m" allowed:"cores such as 1 or 0.5, thousandths such as 500m, or 0" doc:"CPU kept for the host, and left out of the Node's allocatable."`
+	ReservedMemory     Bytes         `env:"VKUBELET_RESERVED_MEMORY" envDefault:"128Mi" min:"0" doc:"Memory kept for the host, and left out of the Node's allocatable."`
+	PodMaxPIDs         int           `env:"VKUBELET_POD_MAX_PIDS" envDefault:"4096" min:"0" doc:"The most processes and threads in one pod; 0 sets no limit."`
+	EvictionMemory     Bytes         `env:"VKUBELET_EVICTION_MEMORY" envDefault:"100Mi" min:"0" doc:"With less memory available, the Node has MemoryPressure and pods are evicted; 0 turns this off."`
+	EvictionDisk       DiskShare     `env:"VKUBELET_EVICTION_DISK" envDefault:"10%" allowed:"a whole percentage below 100%, or a size such as 2Gi" doc:"With less free on the state directory's disk, the Node has DiskPressure, unused images are removed, and then pods are evicted; 0 turns this off."`
+	EvictionTransition time.Duration `env:"VKUBELET_EVICTION_TRANSITION" envDefault:"5m" min:"0" doc:"How long a pressure condition stays after the shortage has ended."`
+
+	ProcessUIDs           UIDRange   `section:"The process provider" env:"VKUBELET_PROCESS_UID_RANGE" envDefault:"1900000000-1900065535" allowed:"first-last, within 1-2147483647" doc:"Under a root agent, each pod runs as one of these users. Nothing else on the host may use them."`
+	ProcessAllowRunAsUser bool       `env:"VKUBELET_PROCESS_ALLOW_RUN_AS_USER" envDefault:"false" doc:"Let pods choose their user, root included, through securityContext."`
+	ProcessPath           SearchPath `env:"VKUBELET_PROCESS_PATH" default:"/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin, after /opt/homebrew/bin on macOS" allowed:"absolute paths joined by colons" doc:"The PATH of containers that set none."`
 
 	// What the files named above hold.
 	credentials *kube.Credentials
 	servingCert *tls.Certificate
 	clientCA    []byte
+	registryCA  []byte
 }
+
+// RegistryCA returns the content of RegistryCAFile.
+func (c *Config) RegistryCA() []byte { return c.registryCA }
 
 // ProviderName names a provider.
 type ProviderName string
 
 // The providers.
 const (
-	Process ProviderName = "process"
-	Mock    ProviderName = "mock"
+	Container ProviderName = "container"
+	Process   ProviderName = "process"
+	Mock      ProviderName = "mock"
 )
 
 // onHost reports whether the provider's pods run on the agent's own machine.
-func (p ProviderName) onHost() bool { return p == Process }
+func (p ProviderName) onHost() bool { return p == Container || p == Process }
+
+// PodNetwork says where the container provider's network comes from.
+type PodNetwork string
+
+// BridgeNetwork is one that the provider makes itself.
+const BridgeNetwork PodNetwork = "bridge"
 
 // LogFormat is the format of the agent's own log.
 type LogFormat string

@@ -3,12 +3,15 @@ package agent
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"reflect"
 	"slices"
 	"strings"
 	"time"
 
 	"github.com/caarlos0/env/v10"
+
+	"github.com/vkubelet/vkubelet/agent/statedir"
 )
 
 // ConfigError lists every mistake in the configuration.
@@ -32,10 +35,24 @@ func LoadConfig(environ map[string]string) (*Config, error) {
 	l.resolveStateDir()
 	l.loadCredentials()
 	l.loadCertificates()
+	l.checkContainer()
 	if err := l.err(); err != nil {
 		return nil, err
 	}
 	return &l.config, nil
+}
+
+// loadResetConfig is LoadConfig for the tenant of a state directory, whichever
+// the environment names. It reads no file.
+func loadResetConfig(environ map[string]string, tenant statedir.Tenant) (*Config, error) {
+	environ = maps.Clone(environ)
+	environ["VKUBELET_PROVIDER"] = tenant.Provider
+	l := newLoader(environ)
+	l.parse()
+	l.checkProvider()
+	l.resolveStateDir()
+	l.config.NodeName = tenant.Node
+	return &l.config, l.err()
 }
 
 // StateDir returns the state directory, whatever the other settings are.
@@ -157,6 +174,8 @@ func checkRange(field reflect.Value, tag reflect.StructTag) error {
 			n = int64(d)
 		case Bytes:
 			err = (*Bytes)(&n).UnmarshalText([]byte(text))
+		case MilliCPU:
+			err = (*MilliCPU)(&n).UnmarshalText([]byte(text))
 		default:
 			var i int
 			i, err = parseInt(text)

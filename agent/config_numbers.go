@@ -84,11 +84,30 @@ func (m *MilliCPU) UnmarshalText(text []byte) error {
 		return errors.New("not a number of cores")
 	}
 	quantity, err := resource.ParseQuantity(cores)
-	if err != nil || quantity.IsZero() {
-		return errors.New("too small")
-	}
 	*m = MilliCPU(quantity.MilliValue())
-	return nil
+	return err
+}
+
+// DiskShare is part of a disk: a size, or a percentage of the whole.
+type DiskShare struct {
+	Size    Bytes
+	Percent int
+}
+
+// UnmarshalText implements encoding.TextUnmarshaler.
+func (s *DiskShare) UnmarshalText(text []byte) (err error) {
+	number, relative := strings.CutSuffix(string(text), "%")
+	if !relative {
+		if plain, err := strconv.ParseFloat(number, 64); err == nil && plain > 0 && plain < 100 {
+			return errors.New("it needs a unit, as in " + number + "% or " + number + "Gi")
+		}
+		return s.Size.UnmarshalText(text)
+	}
+	if number = strings.TrimSpace(number); !regexp.MustCompile(`^\d{1,2}$`).MatchString(number) {
+		return errors.New("not a whole percentage below 100")
+	}
+	s.Percent, err = strconv.Atoi(number)
+	return err
 }
 
 // UIDRange is a range of user IDs, both ends included.

@@ -8,6 +8,7 @@ import (
 	"log/slog"
 	"strconv"
 
+	"github.com/sirupsen/logrus"
 	"k8s.io/klog/v2"
 )
 
@@ -31,11 +32,12 @@ func NewLogger(w io.Writer, opts LogOptions) *slog.Logger {
 	return slog.New(slog.NewTextHandler(w, handlerOpts))
 }
 
-// RouteLibraries sends the output of klog and of the standard log package to
+// RouteLibraries sends the output of klog, logrus and the standard log package to
 // log. Call it once, before any goroutine that logs is started.
 func RouteLibraries(log *slog.Logger) {
 	slog.SetDefault(log)
 	klog.SetSlogLogger(libraryLogger(log))
+	routeLogrus(logrus.StandardLogger(), log)
 	if log.Enabled(context.Background(), clientTraceLevel) {
 		// client-go asks klog's own verbosity whether to log requests at all.
 		_ = new(klog.Level).Set(strconv.Itoa(-int(clientTraceLevel))) // any number is accepted

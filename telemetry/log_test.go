@@ -5,6 +5,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/sirupsen/logrus"
 	"k8s.io/klog/v2"
 )
 
@@ -19,5 +20,17 @@ func TestLibraryDetailNeedsTrace(t *testing.T) {
 		if got := strings.Count(out.String(), `"msg":"line"`); got != want || strings.Contains(out.String(), "DEBUG-") {
 			t.Errorf("at level %v, want %d lines with plain levels:\n%s", level, want, &out)
 		}
+	}
+}
+
+func TestLogrusGoesToTheLog(t *testing.T) {
+	var own, out strings.Builder
+	library := logrus.New()
+	library.SetOutput(&own)
+	routeLogrus(library, NewLogger(&out, LogOptions{Level: slog.LevelDebug}))
+	library.Debug("detail")
+	library.WithField("path", "/a").Warn("odd")
+	if got := out.String(); own.Len() > 0 || strings.Count(got, "\n") != 1 || !strings.Contains(got, "level=WARN msg=odd path=/a") {
+		t.Errorf("logrus wrote %q itself, and the log got %q", &own, got)
 	}
 }

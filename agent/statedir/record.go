@@ -50,7 +50,7 @@ func (d *Dir) readRecord() error {
 	if json.Unmarshal(data, &d.record) != nil || d.record.ID == "" {
 		return damaged(recordFile, "cannot be understood")
 	}
-	if was := d.record.Tenant; was != (Tenant{}) && was != d.tenant {
+	if was := d.record.Tenant; was != (Tenant{}) && d.tenant != (Tenant{}) && was != d.tenant {
 		return fmt.Errorf("it holds the pods of node %q with provider %q, and this agent is node %q with provider %q; "+
 			"set VKUBELET_NODE_NAME=%[1]s and VKUBELET_PROVIDER=%[2]s, or choose another VKUBELET_STATE_DIR",
 			was.Node, was.Provider, d.tenant.Node, d.tenant.Provider)

@@ -1,5 +1,5 @@
 // Package statedir guards the folder in which an agent and its provider keep
-// what must outlast a restart. It never deletes anything.
+// what must outlast a restart. Only Erase deletes anything.
 package statedir
 
 import (

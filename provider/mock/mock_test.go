@@ -6,6 +6,7 @@ import (
 	"time"
 
 	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
 
 	"github.com/vkubelet/vkubelet/provider/mock"
 	"github.com/vkubelet/vkubelet/provider/providertest"
@@ -65,5 +66,13 @@ func TestSidecarsAndEphemeralContainersEndWithThePod(t *testing.T) {
 	got := pod.Stop(time.Minute)
 	if got.Phase != v1.PodSucceeded || got.InitContainers[0].State.Terminated == nil || got.EphemeralContainers[0].State.Terminated == nil {
 		t.Errorf("got %+v, want both completed", got)
+	}
+}
+
+func TestResizeTakesEffectAtOnce(t *testing.T) {
+	pod := providertest.NewAgent(t, mock.Open).Start(server())
+	pod.Spec.Spec.Containers[0].Resources.Requests = v1.ResourceList{v1.ResourceCPU: resource.MustParse("2")}
+	if got := pod.Sync().Containers[0]; got.RestartCount != 0 || got.AllocatedResources.Cpu().Value() != 2 || got.Resources.Requests.Cpu().Value() != 2 {
+		t.Errorf("got %+v, want two cores and no restart", got)
 	}
 }
