@@ -4,6 +4,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"log/slog"
@@ -16,9 +17,15 @@ import (
 
 	"github.com/caarlos0/env/v10"
 	"github.com/urfave/cli/v2"
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
 
 	"github.com/vkubelet/vkubelet/agent"
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/container"
+	"github.com/vkubelet/vkubelet/provider/container/evict"
+	"github.com/vkubelet/vkubelet/provider/container/image"
+	"github.com/vkubelet/vkubelet/provider/container/network"
 	"github.com/vkubelet/vkubelet/provider/crilog"
 	"github.com/vkubelet/vkubelet/provider/keeper"
 	"github.com/vkubelet/vkubelet/provider/mock"
@@ -42,12 +49,61 @@ type providerKind struct {
 	name    agent.ProviderName
 	summary string
 	opener  func(*agent.Config) provider.Open
+	// check, if set, says what the host lacks for the provider, and changes nothing.
+	check func(*agent.Config) error
 }
 
 func providerKinds() []providerKind {
 	return []providerKind{
-		{agent.Process, "runs each container's command as a process on this host; needs no root", openProcess},
-		{agent.Mock, "runs nothing and reports each pod's lifecycle, for tests of the control plane", func(*agent.Config) provider.Open { return mock.Open }},
+		{
+			name:    agent.Container,
+			summary: "runs OCI images on this Linux host, through crun or runc; needs root",
+			opener:  func(config *agent.Config) provider.Open { return container.Opener(containerOptions(config)) },
+			check:   func(config *agent.Config) error { return containerOptions(config).Check() },
+		},
+		{
+			name:    agent.Process,
+			summary: "runs each container's command as a process on this host; needs no root",
+			opener:  openProcess,
+		},
+		{
+			name:    agent.Mock,
+			summary: "runs nothing and reports each pod's lifecycle, for tests of the control plane",
+			opener:  func(*agent.Config) provider.Open { return mock.Open },
+		},
+	}
+}
+
+func kindOf(config *agent.Config) providerKind {
+	kinds := providerKinds()
+	return kinds[slices.IndexFunc(kinds, func(k providerKind) bool { return k.name == config.Provider })]
+}
+
+func containerOptions(config *agent.Config) container.Options {
+	var mirrors []image.Mirror
+	for _, mirror := range config.RegistryMirrors {
+		mirrors = append(mirrors, image.Mirror(mirror))
+	}
+	return container.Options{
+		Runtime:       config.OCIRuntime,
+		LogDir:        string(config.PodLogDir),
+		SeccompDir:    string(config.SeccompDir),
+		UnsafeSysctls: config.UnsafeSysctls,
+		Reserved: v1.ResourceList{
+			v1.ResourceCPU:    *resource.NewMilliQuantity(int64(config.ReservedCPU), resource.DecimalSI),
+			v1.ResourceMemory: *resource.NewQuantity(int64(config.ReservedMemory), resource.BinarySI),
+		},
+		PodPIDs: int64(config.PodMaxPIDs),
+		Images:  image.Options{DockerConfig: string(config.DockerConfig), CAs: config.RegistryCA(), Mirrors: mirrors, PlainHTTP: config.PlainHTTPRegistries},
+		Network: network.Options{Bridge: config.PodNetwork == agent.BridgeNetwork, BinDirs: config.CNIBinDirs, ConfDir: string(config.CNIConfDir)},
+		DNS:     network.DNS{ClusterDomain: string(config.ClusterDomain), ResolvConfPath: string(config.ResolvConf), ClusterDNS: config.ClusterDNS},
+		Eviction: evict.Thresholds{
+			MemoryBytes: int64(config.EvictionMemory),
+			DiskPercent: config.EvictionDisk.Percent,
+			DiskBytes:   int64(config.EvictionDisk.Size),
+			Transition:  config.EvictionTransition,
+		},
+		Supervisor: supervisorOptions(config),
 	}
 }
 
@@ -57,17 +113,25 @@ func openProcess(config *agent.Config) provider.Open {
 		LastUID:        config.ProcessUIDs.Last,
 		AllowRunAsUser: config.ProcessAllowRunAsUser,
 		Path:           string(config.ProcessPath),
-		Supervisor: supervisor.Options{
-			Logs:       crilog.Limits{MaxSize: int64(config.PodLogMaxSize), MaxFiles: config.PodLogMaxFiles},
-			MaxBackOff: config.MaxRestartBackOff,
-		},
+		Supervisor:     supervisorOptions(config),
 	})
+}
+
+func supervisorOptions(config *agent.Config) supervisor.Options {
+	return supervisor.Options{
+		Logs:       crilog.Limits{MaxSize: int64(config.PodLogMaxSize), MaxFiles: config.PodLogMaxFiles},
+		MaxBackOff: config.MaxRestartBackOff,
+	}
 }
 
 func main() {
 	// A container's start passes through here, so it skips the command-line parser.
 	if len(os.Args) > 1 && os.Args[1] == "keeper" {
 		os.Exit(keeper.Main(os.Args[2:], func() (string, error) { return agent.StateDir(env.ToMap(os.Environ())) }))
+	}
+	if len(os.Args) > 1 && os.Args[1] == container.PauseCommand {
+		container.Pause()
+		return
 	}
 	os.Exit(execute(os.Args, env.ToMap(os.Environ()), os.Stdout, os.Stderr))
 }
@@ -101,6 +165,12 @@ func execute(args []string, environ map[string]string, stdout, stderr io.Writer)
 		Commands: []*cli.Command{
 			{Name: "run", Usage: "run the node (the default)", Action: run},
 			{Name: "providers", Usage: "list the values of VKUBELET_PROVIDER", Action: action(func() int { return listProviders(stdout) })},
+			{
+				Name:        "reset",
+				Usage:       "end the pods, and remove all that the agent made on this host",
+				Description: "Stop the agent first. Pods get no grace period, and their logs and emptyDir volumes are deleted. The API server is not contacted.",
+				Action:      action(func() int { return reset(environ, stdout, stderr) }),
+			},
 			{Name: "version", Usage: "print the version", Action: action(func() int { return printVersion(stdout) })},
 		},
 		Writer:         stdout,
@@ -137,13 +207,47 @@ func runAgent(environ map[string]string, stderr io.Writer) int {
 	}
 	telemetry.RouteLibraries(log)
 
-	kinds := providerKinds()
-	kind := kinds[slices.IndexFunc(kinds, func(k providerKind) bool { return k.name == config.Provider })]
+	kind := kindOf(config)
+	if kind.check != nil {
+		if err := kind.check(config); err != nil {
+			fmt.Fprintln(stderr, "vkubelet:", err)
+			return exitUsage
+		}
+	}
 	if err := agent.Run(ctx, agent.Options{Config: config, Open: kind.opener(config), Version: buildVersion(), Log: log}); err != nil {
 		log.Error("vkubelet stopped: "+err.Error(), "node", config.NodeName)
 		return exitFailure
 	}
 	return 0
+}
+
+func reset(environ map[string]string, stdout, stderr io.Writer) int {
+	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM, syscall.SIGINT)
+	defer stop()
+	log := telemetry.NewLogger(stderr, telemetry.LogOptions{Level: slog.LevelWarn})
+	telemetry.RouteLibraries(log)
+
+	err := agent.Reset(ctx, agent.ResetOptions{
+		Environ: environ,
+		Opener:  func(config *agent.Config) provider.Open { return kindOf(config).opener(config) },
+		StopKeeper: func(ctx context.Context, stateDir string) error {
+			client, err := keeper.Open(keeper.Config{StateDir: stateDir, Log: log})
+			if err != nil {
+				return err
+			}
+			return client.Shutdown(ctx)
+		},
+		Out: stdout,
+		Log: log,
+	})
+	if err == nil {
+		return 0
+	}
+	fmt.Fprintln(stderr, "vkubelet: cannot reset:", err)
+	if _, misconfigured := errors.AsType[*agent.ConfigError](err); misconfigured {
+		return exitUsage
+	}
+	return exitFailure
 }
 
 func listProviders(stdout io.Writer) int {
