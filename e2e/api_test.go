@@ -19,6 +19,8 @@ import (
 	stats "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
 
 	"github.com/vkubelet/vkubelet/e2e/controlplane"
+	"github.com/vkubelet/vkubelet/e2e/expect"
+	"github.com/vkubelet/vkubelet/e2e/harness"
 )
 
 func nodeProxyRule(verb string) rbacv1.PolicyRule {
@@ -27,18 +29,18 @@ func nodeProxyRule(verb string) rbacv1.PolicyRule {
 
 func expectStatus(t *testing.T, who string, config *rest.Config, method, path string, want int) {
 	t.Helper()
-	if got, body := request(t, config, method, path); got != want {
+	if got, body := harness.Request(t, config, method, path); got != want {
 		t.Errorf("%s %s as %s: got %d, want %d: %s", method, path, who, got, want, body)
 	}
 }
 
 func TestAPIListsPodsAndIsHealthy(t *testing.T) {
 	t.Parallel()
-	n := startNode(t)
-	pod := n.run(n.pod("listed", idle))
-	equal(t, "/healthz", strings.TrimSpace(n.fetch("/healthz")), "ok")
+	n := harness.StartNode(t)
+	pod := n.Run(n.Pod("listed", harness.Idle))
+	expect.Equal(t, "/healthz", strings.TrimSpace(n.Fetch("/healthz")), "ok")
 	var list v1.PodList
-	check(t, json.Unmarshal([]byte(n.fetch("/pods")), &list))
+	expect.NoError(t, json.Unmarshal([]byte(n.Fetch("/pods")), &list))
 	if len(list.Items) != 1 || list.Items[0].UID != pod.UID || list.Kind != "PodList" {
 		t.Errorf("/pods is %v", list)
 	}
@@ -46,16 +48,16 @@ func TestAPIListsPodsAndIsHealthy(t *testing.T) {
 
 func TestAPIAlwaysAuthenticatesAndAuthorises(t *testing.T) {
 	t.Parallel()
-	n := startNode(t)
-	n.run(n.pod("guarded", idle))
+	n := harness.StartNode(t)
+	n.Run(n.Pod("guarded", harness.Idle))
 	otherCA, err := controlplane.NewAuthority("cluster-ca")
-	check(t, err)
+	expect.NoError(t, err)
 	pair, err := otherCA.Issue(controlplane.Admin())
-	check(t, err)
-	otherCluster, badToken := n.anonymous(), n.anonymous()
+	expect.NoError(t, err)
+	otherCluster, badToken := n.Anonymous(), n.Anonymous()
 	otherCluster.CertData, otherCluster.KeyData = pair.Cert, pair.Key
 	badToken.BearerToken = "not-a-token"
-	anonymous, noRights := n.anonymous(), n.as(controlplane.User{Name: n.Name + "-nobody"})
+	anonymous, noRights := n.Anonymous(), n.As(controlplane.User{Name: n.Name + "-nobody"})
 
 	container := n.Name + "/guarded/main"
 	for _, path := range []string{
@@ -68,19 +70,19 @@ func TestAPIAlwaysAuthenticatesAndAuthorises(t *testing.T) {
 		expectStatus(t, "a user without rights", noRights, http.MethodGet, path, http.StatusForbidden)
 	}
 
-	n.grant("system:serviceaccount:"+n.Name+":default", nodeProxyRule("get"))
-	account := n.anonymous()
-	account.BearerToken = strings.TrimSpace(n.kubectl("create", "token", "default"))
+	n.Grant("system:serviceaccount:"+n.Name+":default", nodeProxyRule("get"))
+	account := n.Anonymous()
+	account.BearerToken = strings.TrimSpace(n.Kubectl("create", "token", "default"))
 	expectStatus(t, "a service account", account, http.MethodGet, "/pods", http.StatusOK)
 }
 
 func TestAPIStreamsNeedTheCreateVerbWhateverTheMethod(t *testing.T) {
 	t.Parallel()
-	n := startNode(t)
-	n.run(n.pod("guarded", idle))
-	n.grant(n.Name+"-reader", nodeProxyRule("get"))
-	n.grant(n.Name+"-creator", nodeProxyRule("create"))
-	reader, creator := n.as(controlplane.User{Name: n.Name + "-reader"}), n.as(controlplane.User{Name: n.Name + "-creator"})
+	n := harness.StartNode(t)
+	n.Run(n.Pod("guarded", harness.Idle))
+	n.Grant(n.Name+"-reader", nodeProxyRule("get"))
+	n.Grant(n.Name+"-creator", nodeProxyRule("create"))
+	reader, creator := n.As(controlplane.User{Name: n.Name + "-reader"}), n.As(controlplane.User{Name: n.Name + "-creator"})
 
 	container := n.Name + "/guarded/main"
 	expectStatus(t, "a reader", reader, http.MethodGet, "/containerLogs/"+container, http.StatusOK)
@@ -97,9 +99,9 @@ func TestAPIStreamsNeedTheCreateVerbWhateverTheMethod(t *testing.T) {
 
 func TestAPINamesABadParameter(t *testing.T) {
 	t.Parallel()
-	n := startNode(t)
-	n.run(n.pod("asked", idle))
-	admin := n.as(controlplane.Admin())
+	n := harness.StartNode(t)
+	n.Run(n.Pod("asked", harness.Idle))
+	admin := n.As(controlplane.Admin())
 	logs := "/containerLogs/" + n.Name + "/asked/main?"
 	for path, parameter := range map[string]string{
 		logs + "tailLines=many":                    "tailLines",
@@ -110,9 +112,9 @@ func TestAPINamesABadParameter(t *testing.T) {
 		logs + "follow=perhaps":                    "follow",
 		"/exec/" + n.Name + "/asked/main?output=1": "command",
 	} {
-		status, body := request(t, admin, http.MethodGet, path)
-		equal(t, path, status, http.StatusBadRequest)
-		contains(t, "the answer to "+path, body, parameter)
+		status, body := harness.Request(t, admin, http.MethodGet, path)
+		expect.Equal(t, path, status, http.StatusBadRequest)
+		expect.Contains(t, "the answer to "+path, body, parameter)
 	}
 	expectStatus(t, "admin", admin, http.MethodGet, "/containerLogs/"+n.Name+"/missing/main", http.StatusNotFound)
 }
@@ -120,30 +122,30 @@ func TestAPINamesABadParameter(t *testing.T) {
 // An API server with --kubelet-certificate-authority verifies the node as this client does.
 func TestPitfallX509IsAvoidedByAGivenServingPair(t *testing.T) {
 	t.Parallel()
-	n := newNode(t)
-	pair, err := suite.cluster.CA.Issue(controlplane.Node(n.Name), "127.0.0.1")
-	check(t, err)
+	n := harness.NewNode(t)
+	pair, err := harness.Suite.Cluster.CA.Issue(controlplane.Node(n.Name), "127.0.0.1")
+	expect.NoError(t, err)
 	cert, key := filepath.Join(n.Dir, "serving.crt"), filepath.Join(n.Dir, "serving.key")
-	check(t, errors.Join(os.WriteFile(cert, pair.Cert, 0o600), os.WriteFile(key, pair.Key, 0o600)))
+	expect.NoError(t, errors.Join(os.WriteFile(cert, pair.Cert, 0o600), os.WriteFile(key, pair.Key, 0o600)))
 	n.Env = append(n.Env, "APISERVER_CERT_LOCATION="+cert, "APISERVER_KEY_LOCATION="+key)
-	n.start()
-	verifying := n.as(controlplane.Admin())
-	verifying.Insecure, verifying.CAData = false, suite.cluster.CA.PEM
+	n.Start()
+	verifying := n.As(controlplane.Admin())
+	verifying.Insecure, verifying.CAData = false, harness.Suite.Cluster.CA.PEM
 	expectStatus(t, "a verifying client", verifying, http.MethodGet, "/healthz", http.StatusOK)
 }
 
 func TestPitfallTopAndTheHPAGetRealFigures(t *testing.T) {
 	t.Parallel()
-	n := startNode(t)
+	n := harness.StartNode(t)
 	const held = 32 << 20
-	n.run(n.pod("hungry", fmt.Sprintf(`held=$(head -c %d /dev/zero | tr '\0' x); note full yes; idle`, held)))
-	n.run(n.pod("light", idle))
-	n.notes("full", 1)
+	n.Run(n.Pod("hungry", fmt.Sprintf(`held=$(head -c %d /dev/zero | tr '\0' x); note full yes; idle`, held)))
+	n.Run(n.Pod("light", harness.Idle))
+	n.Notes("full", 1)
 
 	var summary stats.Summary
-	eventually(t, "figures that tell the two pods apart", func(context.Context) error {
-		body := n.fetch("/stats/summary")
-		check(t, json.Unmarshal([]byte(body), &summary))
+	expect.Eventually(t, "figures that tell the two pods apart", func(context.Context) error {
+		body := n.Fetch("/stats/summary")
+		expect.NoError(t, json.Unmarshal([]byte(body), &summary))
 		memory := map[string]uint64{}
 		for _, pod := range summary.Pods {
 			if pod.Memory != nil && pod.Memory.WorkingSetBytes != nil {
@@ -155,9 +157,9 @@ func TestPitfallTopAndTheHPAGetRealFigures(t *testing.T) {
 		}
 		return nil
 	})
-	equal(t, "node name", summary.Node.NodeName, n.Name)
+	expect.Equal(t, "node name", summary.Node.NodeName, n.Name)
 
-	metrics := n.fetch("/metrics/resource")
+	metrics := n.Fetch("/metrics/resource")
 	container := fmt.Sprintf(`{container="main",namespace=%q,pod="hungry"}`, n.Name)
 	pod := fmt.Sprintf(`{namespace=%q,pod="hungry"}`, n.Name)
 	for series, floor := range map[string]float64{

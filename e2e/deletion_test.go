@@ -14,10 +14,12 @@ import (
 	"k8s.io/apimachinery/pkg/util/intstr"
 
 	"github.com/vkubelet/vkubelet/e2e/agent"
+	"github.com/vkubelet/vkubelet/e2e/expect"
+	"github.com/vkubelet/vkubelet/e2e/harness"
 )
 
 // traces lists the paths in the state directory that are named after the pod.
-func (n *node) traces(pod *v1.Pod) []string {
+func traces(n *harness.Node, pod *v1.Pod) []string {
 	var paths []string
 	// Files come and go during the walk, so its errors mean nothing.
 	_ = filepath.WalkDir(n.StateDir(), func(path string, _ fs.DirEntry, _ error) error {
@@ -29,10 +31,10 @@ func (n *node) traces(pod *v1.Pod) []string {
 	return paths
 }
 
-func (n *node) awaitNoTraces(pod *v1.Pod) {
-	n.t.Helper()
-	eventually(n.t, "the files of pod "+pod.Name+" to go", func(context.Context) error {
-		if paths := n.traces(pod); len(paths) > 0 {
+func awaitNoTraces(n *harness.Node, pod *v1.Pod) {
+	n.T.Helper()
+	expect.Eventually(n.T, "the files of pod "+pod.Name+" to go", func(context.Context) error {
+		if paths := traces(n, pod); len(paths) > 0 {
 			return fmt.Errorf("left: %q", paths)
 		}
 		return nil
@@ -41,24 +43,24 @@ func (n *node) awaitNoTraces(pod *v1.Pod) {
 
 func TestPitfallDeletedPodStopsThenReportsThenGoesByUID(t *testing.T) {
 	t.Parallel()
-	n := startNode(t)
-	pod := n.run(n.pod("polite", `trap 'note term yes; await done; exit 7' TERM; note pid $$; idle`))
-	pid := n.pid("pid")
-	equal(t, "has files", len(n.traces(pod)) > 0, true)
-	n.delete(pod)
-	n.notes("term", 1)
-	contains(t, "the event", n.awaitEvent(pod, "Killing").Message, "Stopping container main")
-	equal(t, "phase while it still runs", n.get(pod).Status.Phase, v1.PodRunning)
+	n := harness.StartNode(t)
+	pod := n.Run(n.Pod("polite", `trap 'note term yes; await done; exit 7' TERM; note pid $$; idle`))
+	pid := n.PID("pid")
+	expect.Equal(t, "has files", len(traces(n, pod)) > 0, true)
+	n.Delete(pod)
+	n.Notes("term", 1)
+	expect.Contains(t, "the event", n.AwaitEvent(pod, "Killing").Message, "Stopping container main")
+	expect.Equal(t, "phase while it still runs", n.Get(pod).Status.Phase, v1.PodRunning)
 
 	// The grace period is an hour: the pod goes because it has stopped.
-	n.release("done")
-	last := n.awaitGone(pod)
-	equal(t, "alive", agent.Alive(pid), false)
-	equal(t, "last phase", last.Status.Phase, v1.PodFailed)
-	equal(t, "ending", ending(statusOf(last, "main").State), "Error 7")
-	n.awaitNoTraces(pod)
-	eventually(t, "the agent's delete in the audit log", func(context.Context) error {
-		deletes := n.requests("pods")
+	n.Release("done")
+	last := n.AwaitGone(pod)
+	expect.Equal(t, "alive", agent.Alive(pid), false)
+	expect.Equal(t, "last phase", last.Status.Phase, v1.PodFailed)
+	expect.Equal(t, "ending", harness.Ending(harness.StatusOf(last, "main").State), "Error 7")
+	awaitNoTraces(n, pod)
+	expect.Eventually(t, "the agent's delete in the audit log", func(context.Context) error {
+		deletes := n.Requests("pods")
 		if len(deletes) == 0 || deletes[0].RequestObject.Preconditions.UID != string(pod.UID) {
 			return fmt.Errorf("no UID precondition in %+v", deletes)
 		}
@@ -68,98 +70,98 @@ func TestPitfallDeletedPodStopsThenReportsThenGoesByUID(t *testing.T) {
 
 func TestPodThatIgnoresTermIsKilledWhenAShorterGraceEnds(t *testing.T) {
 	t.Parallel()
-	n := startNode(t)
-	pod := n.run(n.pod("stubborn", `trap 'note term yes' TERM; note pid $$; idle`))
-	pid := n.pid("pid")
-	n.delete(pod)
-	n.notes("term", 1)
-	n.deleteWithin(pod, 2)
-	equal(t, "ending", ending(statusOf(n.awaitGone(pod), "main").State), "Error 137")
-	equal(t, "alive", agent.Alive(pid), false)
+	n := harness.StartNode(t)
+	pod := n.Run(n.Pod("stubborn", `trap 'note term yes' TERM; note pid $$; idle`))
+	pid := n.PID("pid")
+	n.Delete(pod)
+	n.Notes("term", 1)
+	n.DeleteWithin(pod, 2)
+	expect.Equal(t, "ending", harness.Ending(harness.StatusOf(n.AwaitGone(pod), "main").State), "Error 137")
+	expect.Equal(t, "alive", agent.Alive(pid), false)
 }
 
 func TestTerminationRunsPreStopThenContainersThenSidecarsInReverse(t *testing.T) {
 	t.Parallel()
-	n := startNode(t)
+	n := harness.StartNode(t)
 	script := func(name string) string {
 		return fmt.Sprintf(`trap 'sleep 0.3; note order %s; exit 0' TERM; note up yes; idle`, name)
 	}
-	pod := n.pod("ordered", script("main"))
-	mainOf(pod).Lifecycle = &v1.Lifecycle{PreStop: hook("sleep 1; note order preStop")}
-	pod.Spec.InitContainers = []v1.Container{n.sidecar("first", script("first")), n.sidecar("second", script("second"))}
-	pod = n.run(pod)
-	n.notes("up", 3)
-	n.delete(pod)
-	equal(t, "last phase", n.awaitGone(pod).Status.Phase, v1.PodSucceeded)
-	equal(t, "order", n.notes("order", 1), []string{"preStop", "main", "second", "first"})
+	pod := n.Pod("ordered", script("main"))
+	harness.MainOf(pod).Lifecycle = &v1.Lifecycle{PreStop: harness.Hook("sleep 1; note order preStop")}
+	pod.Spec.InitContainers = []v1.Container{n.Sidecar("first", script("first")), n.Sidecar("second", script("second"))}
+	pod = n.Run(pod)
+	n.Notes("up", 3)
+	n.Delete(pod)
+	expect.Equal(t, "last phase", n.AwaitGone(pod).Status.Phase, v1.PodSucceeded)
+	expect.Equal(t, "order", n.Notes("order", 1), []string{"preStop", "main", "second", "first"})
 }
 
 func TestHTTPHooksAreCalled(t *testing.T) {
 	t.Parallel()
-	n := startNode(t)
-	calls := &transcript{}
+	n := harness.StartNode(t)
+	calls := &harness.Transcript{}
 	port := intstr.FromInt32(serveHTTP(t, func(_ http.ResponseWriter, r *http.Request) { fmt.Fprintln(calls, r.URL.Path) }))
-	pod := n.pod("hooked", idle)
-	mainOf(pod).Lifecycle = &v1.Lifecycle{
+	pod := n.Pod("hooked", harness.Idle)
+	harness.MainOf(pod).Lifecycle = &v1.Lifecycle{
 		PostStart: &v1.LifecycleHandler{HTTPGet: &v1.HTTPGetAction{Path: "/started", Port: port}},
 		PreStop:   &v1.LifecycleHandler{HTTPGet: &v1.HTTPGetAction{Path: "/stopping", Port: port}},
 	}
-	pod = n.run(pod)
-	n.delete(pod)
-	n.awaitGone(pod)
-	equal(t, "calls", calls.String(), "/started\n/stopping\n")
+	pod = n.Run(pod)
+	n.Delete(pod)
+	n.AwaitGone(pod)
+	expect.Equal(t, "calls", calls.String(), "/started\n/stopping\n")
 }
 
 func TestPitfallPodIsCleanedFromEveryPhase(t *testing.T) {
 	t.Parallel()
-	n := startNode(t)
-	pending := n.pod("pending", idle)
-	mount(pending, "missing", configMapVolume("missing"))
-	initialising := n.pod("initialising", idle)
-	initialising.Spec.InitContainers = []v1.Container{n.container("init", "note init $$; "+idle)}
-	starting := n.pod("starting", idle)
-	mainOf(starting).Lifecycle = &v1.Lifecycle{PostStart: hook("note hook $$; " + idle)}
-	crashing := n.pod("crashing", "exit 1")
+	n := harness.StartNode(t)
+	pending := n.Pod("pending", harness.Idle)
+	harness.Mount(pending, "missing", harness.ConfigMapVolume("missing"))
+	initialising := n.Pod("initialising", harness.Idle)
+	initialising.Spec.InitContainers = []v1.Container{n.Container("init", "note init $$; "+harness.Idle)}
+	starting := n.Pod("starting", harness.Idle)
+	harness.MainOf(starting).Lifecycle = &v1.Lifecycle{PostStart: harness.Hook("note hook $$; " + harness.Idle)}
+	crashing := n.Pod("crashing", "exit 1")
 	crashing.Spec.RestartPolicy = v1.RestartPolicyAlways
 
 	pods := []*v1.Pod{
-		n.await(n.create(pending), "wait", waiting("ContainerCreating")),
-		n.await(n.create(initialising), "initialise", running("init")),
-		n.create(starting),
-		n.await(n.create(crashing), "back off", waiting("CrashLoopBackOff")),
-		n.await(n.create(n.pod("finished", "true")), "finish", finished),
+		n.Await(n.Create(pending), "wait", harness.Waiting("ContainerCreating")),
+		n.Await(n.Create(initialising), "initialise", harness.Running("init")),
+		n.Create(starting),
+		n.Await(n.Create(crashing), "back off", harness.Waiting("CrashLoopBackOff")),
+		n.Await(n.Create(n.Pod("finished", "true")), "finish", harness.Finished),
 	}
-	pids := []int32{n.pid("init"), n.pid("hook")}
+	pids := []int32{n.PID("init"), n.PID("hook")}
 	for _, pod := range pods {
-		n.delete(pod)
+		n.Delete(pod)
 	}
 	for _, pod := range pods {
-		equal(t, pod.Name+" ended before it went", finished(n.awaitGone(pod)), true)
-		n.awaitNoTraces(pod)
+		expect.Equal(t, pod.Name+" ended before it went", harness.Finished(n.AwaitGone(pod)), true)
+		awaitNoTraces(n, pod)
 	}
-	equal(t, "a process is alive", slices.ContainsFunc(pids, agent.Alive), false)
+	expect.Equal(t, "a process is alive", slices.ContainsFunc(pids, agent.Alive), false)
 }
 
 func TestPitfallPodRecreatedUnderTheSameNameSharesNothing(t *testing.T) {
 	t.Parallel()
-	n := startNode(t)
-	old := n.run(n.pod("same", `trap '' TERM; echo old; note old $$; await old-done; exit 9`))
-	oldPID := n.pid("old")
+	n := harness.StartNode(t)
+	old := n.Run(n.Pod("same", `trap '' TERM; echo old; note old $$; await old-done; exit 9`))
+	oldPID := n.PID("old")
 	// The agent sees the two changes together, with the old process still running.
-	n.proxy.cut()
-	n.deleteWithin(old, 0)
-	pod := n.create(n.pod("same", "echo new; note new $$; "+idle))
-	n.proxy.restore()
-	n.notes("new", 1)
-	n.release("old-done")
-	n.awaitDeath(oldPID)
-	n.awaitNoTraces(old)
+	n.Proxy.Cut()
+	n.DeleteWithin(old, 0)
+	pod := n.Create(n.Pod("same", "echo new; note new $$; "+harness.Idle))
+	n.Proxy.Restore()
+	n.Notes("new", 1)
+	n.Release("old-done")
+	n.AwaitDeath(oldPID)
+	awaitNoTraces(n, old)
 
-	n.await(pod, "be Ready", ready)
-	equal(t, "logs", n.awaitLogs(pod, "new"), "new\n")
-	now := n.get(pod)
-	equal(t, "being deleted", now.DeletionTimestamp != nil, false)
-	equal(t, "last state", statusOf(now, "main").LastTerminationState, v1.ContainerState{})
-	equal(t, "shares a container ID", statusOf(now, "main").ContainerID == statusOf(old, "main").ContainerID, false)
-	equal(t, "the new process is alive", agent.Alive(n.pid("new")), true)
+	n.Await(pod, "be Ready", harness.Ready)
+	expect.Equal(t, "logs", n.AwaitLogs(pod, "new"), "new\n")
+	now := n.Get(pod)
+	expect.Equal(t, "being deleted", now.DeletionTimestamp != nil, false)
+	expect.Equal(t, "last state", harness.StatusOf(now, "main").LastTerminationState, v1.ContainerState{})
+	expect.Equal(t, "shares a container ID", harness.StatusOf(now, "main").ContainerID == harness.StatusOf(old, "main").ContainerID, false)
+	expect.Equal(t, "the new process is alive", agent.Alive(n.PID("new")), true)
 }

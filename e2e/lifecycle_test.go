@@ -5,241 +5,246 @@ import (
 	"testing"
 
 	v1 "k8s.io/api/core/v1"
+
+	"github.com/vkubelet/vkubelet/e2e/expect"
+	"github.com/vkubelet/vkubelet/e2e/harness"
 )
 
 func TestPodStatusAndEventsReadAsTheKubelets(t *testing.T) {
 	t.Parallel()
-	n := startNode(t)
-	pod := n.run(n.pod("plain", "await done"))
+	n := harness.StartNode(t)
+	pod := n.Run(n.Pod("plain", "await done"))
 	for _, kind := range []v1.PodConditionType{v1.PodScheduled, v1.PodReadyToStartContainers, v1.PodInitialized, v1.ContainersReady} {
-		equal(t, string(kind), podCondition(pod, kind).Status, v1.ConditionTrue)
+		expect.Equal(t, string(kind), harness.PodCondition(pod, kind).Status, v1.ConditionTrue)
 	}
-	equal(t, "phase", pod.Status.Phase, v1.PodRunning)
-	equal(t, "host IP", pod.Status.HostIP, "127.0.0.1")
-	equal(t, "pod IPs", pod.Status.PodIPs, []v1.PodIP{{IP: "127.0.0.1"}})
-	equal(t, "has a start time", pod.Status.StartTime != nil, true)
-	equal(t, "started", statusOf(pod, "main").Started, new(true))
-	contains(t, "container ID", statusOf(pod, "main").ContainerID, "://")
+	expect.Equal(t, "phase", pod.Status.Phase, v1.PodRunning)
+	expect.Equal(t, "host IP", pod.Status.HostIP, "127.0.0.1")
+	expect.Equal(t, "pod IPs", pod.Status.PodIPs, []v1.PodIP{{IP: "127.0.0.1"}})
+	expect.Equal(t, "has a start time", pod.Status.StartTime != nil, true)
+	expect.Equal(t, "started", harness.StatusOf(pod, "main").Started, new(true))
+	expect.Contains(t, "container ID", harness.StatusOf(pod, "main").ContainerID, "://")
 	for reason, message := range map[string]string{"Created": "Created container: main", "Started": "Started container main"} {
-		event := n.awaitEvent(pod, reason)
-		equal(t, "message", event.Message, message)
-		equal(t, "field path", event.InvolvedObject.FieldPath, "spec.containers{main}")
-		equal(t, "source", event.Source.Host, n.Name)
+		event := n.AwaitEvent(pod, reason)
+		expect.Equal(t, "message", event.Message, message)
+		expect.Equal(t, "field path", event.InvolvedObject.FieldPath, "spec.containers{main}")
+		expect.Equal(t, "source", event.Source.Host, n.Name)
 	}
 
-	n.release("done")
-	pod = n.await(pod, "finish", finished)
-	equal(t, "phase", pod.Status.Phase, v1.PodSucceeded)
-	equal(t, "ending", ending(statusOf(pod, "main").State), "Completed 0")
-	equal(t, "reason for not being Ready", podCondition(pod, v1.PodReady).Reason, "PodCompleted")
+	n.Release("done")
+	pod = n.Await(pod, "finish", harness.Finished)
+	expect.Equal(t, "phase", pod.Status.Phase, v1.PodSucceeded)
+	expect.Equal(t, "ending", harness.Ending(harness.StatusOf(pod, "main").State), "Completed 0")
+	expect.Equal(t, "reason for not being Ready", harness.PodCondition(pod, v1.PodReady).Reason, "PodCompleted")
 }
 
 func TestInitContainersRunInOrderBeforeTheRest(t *testing.T) {
 	t.Parallel()
-	n := startNode(t)
-	pod := n.pod("ordered", "note order main; cat shared/made")
+	n := harness.StartNode(t)
+	pod := n.Pod("ordered", "note order main; cat shared/made")
 	pod.Spec.InitContainers = []v1.Container{
-		n.container("first", "await go; note order first"),
-		n.container("second", "note order second; echo by-init >shared/made"),
+		n.Container("first", "await go; note order first"),
+		n.Container("second", "note order second; echo by-init >shared/made"),
 	}
-	mount(pod, "shared", v1.VolumeSource{EmptyDir: &v1.EmptyDirVolumeSource{}})
-	pod = n.await(n.create(pod), "initialise", running("first"))
-	equal(t, "phase", pod.Status.Phase, v1.PodPending)
-	equal(t, "Initialized", podCondition(pod, v1.PodInitialized).Reason, "ContainersNotInitialized")
-	equal(t, "main waits", waiting("PodInitializing")(pod), true)
+	harness.Mount(pod, "shared", v1.VolumeSource{EmptyDir: &v1.EmptyDirVolumeSource{}})
+	pod = n.Await(n.Create(pod), "initialise", harness.Running("first"))
+	expect.Equal(t, "phase", pod.Status.Phase, v1.PodPending)
+	expect.Equal(t, "Initialized", harness.PodCondition(pod, v1.PodInitialized).Reason, "ContainersNotInitialized")
+	expect.Equal(t, "main waits", harness.Waiting("PodInitializing")(pod), true)
 
-	n.release("go")
-	n.await(pod, "finish", finished)
-	equal(t, "order", n.notes("order", 3), []string{"first", "second", "main"})
-	equal(t, "logs", n.logs(pod), "by-init\n")
+	n.Release("go")
+	n.Await(pod, "finish", harness.Finished)
+	expect.Equal(t, "order", n.Notes("order", 3), []string{"first", "second", "main"})
+	expect.Equal(t, "logs", n.Logs(pod), "by-init\n")
 }
 
 func TestFailedInitContainerFollowsTheRestartPolicy(t *testing.T) {
 	t.Parallel()
-	n := startNode(t)
-	never := n.pod("never", "note ran yes")
-	never.Spec.InitContainers = []v1.Container{n.container("init", "exit 4")}
-	never = n.await(n.create(never), "finish", finished)
-	equal(t, "phase", never.Status.Phase, v1.PodFailed)
-	equal(t, "ending", ending(statusOf(never, "init").State), "Error 4")
-	equal(t, "main ran", exists(n.scratch("ran")), false)
+	n := harness.StartNode(t)
+	never := n.Pod("never", "note ran yes")
+	never.Spec.InitContainers = []v1.Container{n.Container("init", "exit 4")}
+	never = n.Await(n.Create(never), "finish", harness.Finished)
+	expect.Equal(t, "phase", never.Status.Phase, v1.PodFailed)
+	expect.Equal(t, "ending", harness.Ending(harness.StatusOf(never, "init").State), "Error 4")
+	expect.Equal(t, "main ran", exists(n.Scratch("ran")), false)
 
-	always := n.pod("always", idle)
+	always := n.Pod("always", harness.Idle)
 	always.Spec.RestartPolicy = v1.RestartPolicyAlways
-	always.Spec.InitContainers = []v1.Container{n.container("init", `[ -e "$SCRATCH/tried" ] || { note tried yes; exit 4; }`)}
-	equal(t, "restarts of the init container", statusOf(n.run(always), "init").RestartCount, 1)
+	always.Spec.InitContainers = []v1.Container{n.Container("init", `[ -e "$SCRATCH/tried" ] || { note tried yes; exit 4; }`)}
+	expect.Equal(t, "restarts of the init container", harness.StatusOf(n.Run(always), "init").RestartCount, 1)
 }
 
 func TestSidecarStartsFirstRestartsAndEndsWithTheJob(t *testing.T) {
 	t.Parallel()
-	n := startNode(t)
-	pod := n.pod("job", "note main yes; await done")
-	sidecar := n.sidecar("sidecar", `[ -e "$SCRATCH/crashed" ] || { await crash; note crashed yes; exit 1; }; `+idle)
-	sidecar.StartupProbe = probe(fileExists(n.scratch("up")), 1000)
+	n := harness.StartNode(t)
+	pod := n.Pod("job", "note main yes; await done")
+	sidecar := n.Sidecar("sidecar", `[ -e "$SCRATCH/crashed" ] || { await crash; note crashed yes; exit 1; }; `+harness.Idle)
+	sidecar.StartupProbe = probe(fileExists(n.Scratch("up")), 1000)
 	pod.Spec.InitContainers = []v1.Container{sidecar}
-	pod = n.create(pod)
-	n.awaitEvent(pod, "Unhealthy")
-	equal(t, "main ran before the sidecar had started", exists(n.scratch("main")), false)
+	pod = n.Create(pod)
+	n.AwaitEvent(pod, "Unhealthy")
+	expect.Equal(t, "main ran before the sidecar had started", exists(n.Scratch("main")), false)
 
-	n.release("up")
-	n.await(pod, "be Ready", ready)
-	n.release("crash")
-	n.await(pod, "restart its sidecar", func(pod *v1.Pod) bool { return statusOf(pod, "sidecar").RestartCount == 1 && ready(pod) })
-	n.release("done")
-	pod = n.await(pod, "finish", finished)
-	equal(t, "phase", pod.Status.Phase, v1.PodSucceeded)
-	equal(t, "the sidecar's ending", ending(statusOf(pod, "sidecar").State), "Error 143")
+	n.Release("up")
+	n.Await(pod, "be Ready", harness.Ready)
+	n.Release("crash")
+	n.Await(pod, "restart its sidecar", func(pod *v1.Pod) bool {
+		return harness.StatusOf(pod, "sidecar").RestartCount == 1 && harness.Ready(pod)
+	})
+	n.Release("done")
+	pod = n.Await(pod, "finish", harness.Finished)
+	expect.Equal(t, "phase", pod.Status.Phase, v1.PodSucceeded)
+	expect.Equal(t, "the sidecar's ending", harness.Ending(harness.StatusOf(pod, "sidecar").State), "Error 143")
 }
 
 func TestRestartPolicies(t *testing.T) {
 	t.Parallel()
-	n := startNode(t)
+	n := harness.StartNode(t)
 	create := func(name string, policy v1.RestartPolicy, script string) *v1.Pod {
-		pod := n.pod(name, script)
+		pod := n.Pod(name, script)
 		pod.Spec.RestartPolicy = policy
-		return n.create(pod)
+		return n.Create(pod)
 	}
 	never := create("never", v1.RestartPolicyNever, "note never $$; exit 3")
 	onFailure := create("on-failure", v1.RestartPolicyOnFailure, `[ -e "$SCRATCH/tried" ] || { note tried yes; exit 3; }`)
 	always := create("always", v1.RestartPolicyAlways, "true")
 	crashing := create("crashing", v1.RestartPolicyAlways, "exit 5")
 
-	never = n.await(never, "finish", finished)
-	equal(t, "Never: phase", never.Status.Phase, v1.PodFailed)
-	equal(t, "Never: ending", ending(statusOf(never, "main").State), "Error 3")
+	never = n.Await(never, "finish", harness.Finished)
+	expect.Equal(t, "Never: phase", never.Status.Phase, v1.PodFailed)
+	expect.Equal(t, "Never: ending", harness.Ending(harness.StatusOf(never, "main").State), "Error 3")
 
-	onFailure = n.await(onFailure, "finish", finished)
-	equal(t, "OnFailure: phase", onFailure.Status.Phase, v1.PodSucceeded)
-	equal(t, "OnFailure: restarts", statusOf(onFailure, "main").RestartCount, 1)
+	onFailure = n.Await(onFailure, "finish", harness.Finished)
+	expect.Equal(t, "OnFailure: phase", onFailure.Status.Phase, v1.PodSucceeded)
+	expect.Equal(t, "OnFailure: restarts", harness.StatusOf(onFailure, "main").RestartCount, 1)
 
-	equal(t, "Always: phase", n.await(always, "restart", restarted).Status.Phase, v1.PodRunning)
+	expect.Equal(t, "Always: phase", n.Await(always, "restart", harness.Restarted).Status.Phase, v1.PodRunning)
 
-	crashing = n.await(crashing, "back off", waiting("CrashLoopBackOff"))
-	equal(t, "last ending", ending(statusOf(crashing, "main").LastTerminationState), "Error 5")
-	contains(t, "the event", n.awaitEvent(crashing, "BackOff").Message, "Back-off restarting failed container main")
-	equal(t, "Never: runs", len(n.notes("never", 1)), 1)
+	crashing = n.Await(crashing, "back off", harness.Waiting("CrashLoopBackOff"))
+	expect.Equal(t, "last ending", harness.Ending(harness.StatusOf(crashing, "main").LastTerminationState), "Error 5")
+	expect.Contains(t, "the event", n.AwaitEvent(crashing, "BackOff").Message, "Back-off restarting failed container main")
+	expect.Equal(t, "Never: runs", len(n.Notes("never", 1)), 1)
 }
 
 func TestMissingProgramIsAStartError(t *testing.T) {
 	t.Parallel()
-	n := startNode(t)
-	pod := n.pod("missing", "")
-	mainOf(pod).Command = []string{"no-such-program"}
-	state := statusOf(n.await(n.create(pod), "finish", finished), "main").State
-	if ending(state) != "StartError 128" {
+	n := harness.StartNode(t)
+	pod := n.Pod("missing", "")
+	harness.MainOf(pod).Command = []string{"no-such-program"}
+	state := harness.StatusOf(n.Await(n.Create(pod), "finish", harness.Finished), "main").State
+	if harness.Ending(state) != "StartError 128" {
 		t.Fatalf("the container is %v", state)
 	}
-	contains(t, "the message", state.Terminated.Message, "no-such-program")
+	expect.Contains(t, "the message", state.Terminated.Message, "no-such-program")
 }
 
 func TestPostStartHook(t *testing.T) {
 	t.Parallel()
-	n := startNode(t)
-	slow := n.pod("slow", idle)
-	mainOf(slow).Lifecycle = &v1.Lifecycle{PostStart: hook("note hook began; await go")}
-	slow = n.create(slow)
-	n.notes("hook", 1)
+	n := harness.StartNode(t)
+	slow := n.Pod("slow", harness.Idle)
+	harness.MainOf(slow).Lifecycle = &v1.Lifecycle{PostStart: harness.Hook("note hook began; await go")}
+	slow = n.Create(slow)
+	n.Notes("hook", 1)
 
-	failing := n.pod("failing", idle)
-	mainOf(failing).Lifecycle = &v1.Lifecycle{PostStart: hook("exit 1")}
-	failing = n.await(n.create(failing), "finish", finished)
-	equal(t, "phase after a failed hook", failing.Status.Phase, v1.PodFailed)
-	n.awaitEvent(failing, "FailedPostStartHook")
+	failing := n.Pod("failing", harness.Idle)
+	harness.MainOf(failing).Lifecycle = &v1.Lifecycle{PostStart: harness.Hook("exit 1")}
+	failing = n.Await(n.Create(failing), "finish", harness.Finished)
+	expect.Equal(t, "phase after a failed hook", failing.Status.Phase, v1.PodFailed)
+	n.AwaitEvent(failing, "FailedPostStartHook")
 
-	equal(t, "Ready during the hook", ready(n.get(slow)), false)
-	n.release("go")
-	n.await(slow, "be Ready", ready)
+	expect.Equal(t, "Ready during the hook", harness.Ready(n.Get(slow)), false)
+	n.Release("go")
+	n.Await(slow, "be Ready", harness.Ready)
 }
 
 func TestActiveDeadlineFailsThePod(t *testing.T) {
 	t.Parallel()
-	n := startNode(t)
-	pod := n.run(n.pod("late", "note pid $$; "+idle))
-	pid := n.pid("pid")
-	n.patch(pod, `{"spec": {"activeDeadlineSeconds": 3}}`)
-	pod = n.await(pod, "finish", finished)
-	equal(t, "phase", pod.Status.Phase, v1.PodFailed)
-	equal(t, "reason", pod.Status.Reason, "DeadlineExceeded")
-	n.awaitEvent(pod, "DeadlineExceeded")
-	n.awaitDeath(pid)
+	n := harness.StartNode(t)
+	pod := n.Run(n.Pod("late", "note pid $$; "+harness.Idle))
+	pid := n.PID("pid")
+	n.Patch(pod, `{"spec": {"activeDeadlineSeconds": 3}}`)
+	pod = n.Await(pod, "finish", harness.Finished)
+	expect.Equal(t, "phase", pod.Status.Phase, v1.PodFailed)
+	expect.Equal(t, "reason", pod.Status.Reason, "DeadlineExceeded")
+	n.AwaitEvent(pod, "DeadlineExceeded")
+	n.AwaitDeath(pid)
 }
 
 func TestTerminationMessages(t *testing.T) {
 	t.Parallel()
-	n := startNode(t)
-	pod := n.pod("messages", `printf 'from the file' >"$CONTAINER_SANDBOX_MOUNT_POINT/dev/termination-log"`)
-	custom := n.container("custom", `printf elsewhere >"$CONTAINER_SANDBOX_MOUNT_POINT/out/why"`)
+	n := harness.StartNode(t)
+	pod := n.Pod("messages", `printf 'from the file' >"$CONTAINER_SANDBOX_MOUNT_POINT/dev/termination-log"`)
+	custom := n.Container("custom", `printf elsewhere >"$CONTAINER_SANDBOX_MOUNT_POINT/out/why"`)
 	custom.TerminationMessagePath = "/out/why"
-	failed, succeeded := n.container("failed", "echo from the log; exit 1"), n.container("succeeded", "echo not shown")
+	failed, succeeded := n.Container("failed", "echo from the log; exit 1"), n.Container("succeeded", "echo not shown")
 	failed.TerminationMessagePolicy = v1.TerminationMessageFallbackToLogsOnError
 	succeeded.TerminationMessagePolicy = v1.TerminationMessageFallbackToLogsOnError
 	pod.Spec.Containers = append(pod.Spec.Containers, custom, failed, succeeded)
 
 	got := map[string]string{}
-	for _, status := range n.await(n.create(pod), "finish", finished).Status.ContainerStatuses {
+	for _, status := range n.Await(n.Create(pod), "finish", harness.Finished).Status.ContainerStatuses {
 		if status.State.Terminated != nil {
 			got[status.Name] = status.State.Terminated.Message
 		}
 	}
-	equal(t, "messages", got, map[string]string{"main": "from the file", "custom": "elsewhere", "failed": "from the log\n", "succeeded": ""})
+	expect.Equal(t, "messages", got, map[string]string{"main": "from the file", "custom": "elsewhere", "failed": "from the log\n", "succeeded": ""})
 }
 
 func TestImageChangeRestartsThatContainerAndIsObserved(t *testing.T) {
 	t.Parallel()
-	n := startNode(t)
-	pod := n.pod("changing", idle)
+	n := harness.StartNode(t)
+	pod := n.Pod("changing", harness.Idle)
 	pod.Spec.RestartPolicy = v1.RestartPolicyAlways
-	pod.Spec.Containers = append(pod.Spec.Containers, n.container("other", idle))
-	before := n.run(pod)
-	equal(t, "observed generation", before.Status.ObservedGeneration, 1)
+	pod.Spec.Containers = append(pod.Spec.Containers, n.Container("other", harness.Idle))
+	before := n.Run(pod)
+	expect.Equal(t, "observed generation", before.Status.ObservedGeneration, 1)
 
-	n.patch(before, `{"spec": {"containers": [{"name": "main", "image": "second"}]}}`)
-	after := n.await(before, "restart", func(pod *v1.Pod) bool { return restarted(pod) && ready(pod) })
-	contains(t, "image", statusOf(after, "main").Image, "second")
-	equal(t, "observed generation", after.Status.ObservedGeneration, 2)
-	equal(t, "the other container", statusOf(after, "other"), statusOf(before, "other"))
+	n.Patch(before, `{"spec": {"containers": [{"name": "main", "image": "second"}]}}`)
+	after := n.Await(before, "restart", func(pod *v1.Pod) bool { return harness.Restarted(pod) && harness.Ready(pod) })
+	expect.Contains(t, "image", harness.StatusOf(after, "main").Image, "second")
+	expect.Equal(t, "observed generation", after.Status.ObservedGeneration, 2)
+	expect.Equal(t, "the other container", harness.StatusOf(after, "other"), harness.StatusOf(before, "other"))
 }
 
 func TestPitfallOthersPodFieldsAndReadinessGatesAreKept(t *testing.T) {
 	t.Parallel()
-	n := startNode(t)
+	n := harness.StartNode(t)
 	const gate = "example.com/gate"
-	pod := n.pod("gated", "await done")
+	pod := n.Pod("gated", "await done")
 	pod.Spec.ReadinessGates = []v1.PodReadinessGate{{ConditionType: gate}}
-	pod = n.await(n.create(pod), "have ready containers", func(pod *v1.Pod) bool {
-		return podCondition(pod, v1.ContainersReady).Status == v1.ConditionTrue
+	pod = n.Await(n.Create(pod), "have ready containers", func(pod *v1.Pod) bool {
+		return harness.PodCondition(pod, v1.ContainersReady).Status == v1.ConditionTrue
 	})
-	equal(t, "reason for not being Ready", podCondition(pod, v1.PodReady).Reason, "ReadinessGatesNotReady")
+	expect.Equal(t, "reason for not being Ready", harness.PodCondition(pod, v1.PodReady).Reason, "ReadinessGatesNotReady")
 
-	n.patch(pod, `{"metadata": {"labels": {"theirs": "yes"}, "annotations": {"theirs": "yes"}}}`)
-	n.patch(pod, `{"status": {"conditions": [{"type": "`+gate+`", "status": "True"}, {"type": "Theirs", "status": "True"}]}}`, "status")
-	n.await(pod, "be Ready", ready)
-	n.patch(pod, `{"status": {"conditions": [{"type": "`+gate+`", "status": "False"}]}}`, "status")
-	n.await(pod, "not be Ready", notReady)
+	n.Patch(pod, `{"metadata": {"labels": {"theirs": "yes"}, "annotations": {"theirs": "yes"}}}`)
+	n.Patch(pod, `{"status": {"conditions": [{"type": "`+gate+`", "status": "True"}, {"type": "Theirs", "status": "True"}]}}`, "status")
+	n.Await(pod, "be Ready", harness.Ready)
+	n.Patch(pod, `{"status": {"conditions": [{"type": "`+gate+`", "status": "False"}]}}`, "status")
+	n.Await(pod, "not be Ready", harness.NotReady)
 
-	n.release("done")
-	pod = n.await(pod, "finish", finished)
-	equal(t, "label", pod.Labels["theirs"], "yes")
-	equal(t, "annotation", pod.Annotations["theirs"], "yes")
-	equal(t, "condition", podCondition(pod, "Theirs").Status, v1.ConditionTrue)
+	n.Release("done")
+	pod = n.Await(pod, "finish", harness.Finished)
+	expect.Equal(t, "label", pod.Labels["theirs"], "yes")
+	expect.Equal(t, "annotation", pod.Annotations["theirs"], "yes")
+	expect.Equal(t, "condition", harness.PodCondition(pod, "Theirs").Status, v1.ConditionTrue)
 }
 
 func TestPitfallPhaseNeverMovesBackwards(t *testing.T) {
 	t.Parallel()
-	n := startNode(t)
-	pod := n.run(n.pod("failed-by-another", "note pid $$; "+idle))
-	pid := n.pid("pid")
-	n.patch(pod, `{"status": {"phase": "Failed"}}`, "status")
-	n.awaitDeath(pid)
-	n.kill()
-	n.start()
-	n.delete(pod)
-	n.awaitGone(pod)
+	n := harness.StartNode(t)
+	pod := n.Run(n.Pod("failed-by-another", "note pid $$; "+harness.Idle))
+	pid := n.PID("pid")
+	n.Patch(pod, `{"status": {"phase": "Failed"}}`, "status")
+	n.AwaitDeath(pid)
+	n.Kill()
+	n.Start()
+	n.Delete(pod)
+	n.AwaitGone(pod)
 
 	var phases []v1.PodPhase
-	for _, version := range n.podHistory.of(pod.UID) {
+	for _, version := range n.PodHistory.Of(pod.UID) {
 		phases = append(phases, version.Status.Phase)
 	}
-	equal(t, "phases", slices.Compact(phases), []v1.PodPhase{v1.PodPending, v1.PodRunning, v1.PodFailed})
-	equal(t, "runs", len(n.notes("pid", 1)), 1)
+	expect.Equal(t, "phases", slices.Compact(phases), []v1.PodPhase{v1.PodPending, v1.PodRunning, v1.PodFailed})
+	expect.Equal(t, "runs", len(n.Notes("pid", 1)), 1)
 }

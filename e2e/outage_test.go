@@ -10,49 +10,52 @@ import (
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/vkubelet/vkubelet/e2e/expect"
+	"github.com/vkubelet/vkubelet/e2e/harness"
 )
 
 func TestPitfallAPIServerIsAwayWhenAPodEnds(t *testing.T) {
 	t.Parallel()
-	n := startNode(t)
-	pod := n.run(n.pod("ending", "note pid $$; await done; exit 8"))
-	restarting := n.pod("restarting", `[ -e "$SCRATCH/crashed" ] || { await done; note crashed yes; exit 1; }; note again yes; `+idle)
+	n := harness.StartNode(t)
+	pod := n.Run(n.Pod("ending", "note pid $$; await done; exit 8"))
+	restarting := n.Pod("restarting", `[ -e "$SCRATCH/crashed" ] || { await done; note crashed yes; exit 1; }; note again yes; `+harness.Idle)
 	restarting.Spec.RestartPolicy = v1.RestartPolicyAlways
-	restarting = n.run(restarting)
-	pid := n.pid("pid")
+	restarting = n.Run(restarting)
+	pid := n.PID("pid")
 
-	n.proxy.cut()
-	n.release("done")
-	n.awaitDeath(pid)
-	n.notes("again", 1) // Restarts need no API server.
-	n.awaitRefusals()
-	n.proxy.restore()
-	equal(t, "ending", ending(statusOf(n.await(pod, "finish", finished), "main").State), "Error 8")
-	n.await(restarting, "report its restart", restarted)
+	n.Proxy.Cut()
+	n.Release("done")
+	n.AwaitDeath(pid)
+	n.Notes("again", 1) // Restarts need no API server.
+	awaitRefusals(n)
+	n.Proxy.Restore()
+	expect.Equal(t, "ending", harness.Ending(harness.StatusOf(n.Await(pod, "finish", harness.Finished), "main").State), "Error 8")
+	n.Await(restarting, "report its restart", harness.Restarted)
 }
 
 // It is not parallel, because every test would feel it: it runs before the others.
 func TestAgentRidesOutARestartOfTheAPIServer(t *testing.T) {
-	n := startNode(t)
-	pod := n.run(n.pod("ending", "note pid $$; await done"))
-	pid := n.pid("pid")
-	suite.cluster.StopAPIServer()
+	n := harness.StartNode(t)
+	pod := n.Run(n.Pod("ending", "note pid $$; await done"))
+	pid := n.PID("pid")
+	harness.Suite.Cluster.StopAPIServer()
 	func() {
-		defer func() { check(t, suite.cluster.StartAPIServer(t.Context())) }()
-		n.release("done")
-		n.awaitDeath(pid)
+		defer func() { expect.NoError(t, harness.Suite.Cluster.StartAPIServer(t.Context())) }()
+		n.Release("done")
+		n.AwaitDeath(pid)
 	}()
 	t.Parallel()
-	equal(t, "phase", n.await(pod, "finish", finished).Status.Phase, v1.PodSucceeded)
-	equal(t, "a later pod's output", n.output(n.pod("later", "echo fine")), "fine\n")
+	expect.Equal(t, "phase", n.Await(pod, "finish", harness.Finished).Status.Phase, v1.PodSucceeded)
+	expect.Equal(t, "a later pod's output", n.Output(n.Pod("later", "echo fine")), "fine\n")
 }
 
 func TestPitfallRejectedStatusWriteNeverBlocksCleanUp(t *testing.T) {
 	t.Parallel()
-	n := startNode(t)
-	deleted := n.run(n.pod("deleted", "note deleted $$; "+idle))
-	kept := n.run(n.pod("kept", "note kept $$; await done; exit 8"))
-	deletedPID, keptPID := n.pid("deleted"), n.pid("kept")
+	n := harness.StartNode(t)
+	deleted := n.Run(n.Pod("deleted", "note deleted $$; "+harness.Idle))
+	kept := n.Run(n.Pod("kept", "note kept $$; await done; exit 8"))
+	deletedPID, keptPID := n.PID("deleted"), n.PID("kept")
 
 	policy := fmt.Sprintf(`
 apiVersion: admissionregistration.k8s.io/v1
@@ -69,11 +72,11 @@ kind: ValidatingAdmissionPolicyBinding
 metadata: {name: %[1]s}
 spec: {policyName: %[1]s, validationActions: [Deny]}
 `, n.Name)
-	create := n.command("create", "--validate=false", "--filename=-")
+	create := n.Command("create", "--validate=false", "--filename=-")
 	create.Stdin = strings.NewReader(policy)
-	succeed(t, create)
-	eventually(t, "the policy to apply", func(ctx context.Context) error {
-		_, err := n.pods.Patch(ctx, kept.Name, types.MergePatchType, []byte(`{"status": {"message": "trial"}}`),
+	harness.Succeed(t, create)
+	expect.Eventually(t, "the policy to apply", func(ctx context.Context) error {
+		_, err := n.Pods.Patch(ctx, kept.Name, types.MergePatchType, []byte(`{"status": {"message": "trial"}}`),
 			metav1.PatchOptions{DryRun: []string{metav1.DryRunAll}}, "status")
 		if !strings.Contains(fmt.Sprint(err), "no status writes") {
 			return errors.Join(errors.New("the write was not denied"), err)
@@ -81,28 +84,28 @@ spec: {policyName: %[1]s, validationActions: [Deny]}
 		return nil
 	})
 
-	n.release("done")
-	n.awaitDeath(keptPID)
-	n.delete(deleted)
-	n.awaitDeath(deletedPID)
-	n.awaitGone(deleted)
-	n.awaitNoTraces(deleted)
+	n.Release("done")
+	n.AwaitDeath(keptPID)
+	n.Delete(deleted)
+	n.AwaitDeath(deletedPID)
+	n.AwaitGone(deleted)
+	awaitNoTraces(n, deleted)
 
-	n.kubectl("delete", "validatingadmissionpolicybinding", n.Name)
+	n.Kubectl("delete", "validatingadmissionpolicybinding", n.Name)
 	// The phase may get through one write ahead of the containers' states.
-	n.podHistory.await(t, "the refused status to be written", func(v version[*v1.Pod]) bool {
-		return v.object.UID == kept.UID && finished(v.object) && ending(statusOf(v.object, "main").State) == "Error 8"
+	n.PodHistory.Await(t, "the refused status to be written", func(v harness.Version[*v1.Pod]) bool {
+		return v.Object.UID == kept.UID && harness.Finished(v.Object) && harness.Ending(harness.StatusOf(v.Object, "main").State) == "Error 8"
 	})
 }
 
 func TestPitfallPodsMarkedNotReadyDuringAnOutageAreRepaired(t *testing.T) {
 	t.Parallel()
-	n := startNode(t)
-	pod := n.run(n.pod("steady", idle))
-	n.proxy.cut()
+	n := harness.StartNode(t)
+	pod := n.Run(n.Pod("steady", harness.Idle))
+	n.Proxy.Cut()
 	// The real node controller does this, after its grace period of 50 seconds.
-	n.await(pod, "be marked not Ready", notReady)
-	n.proxy.restore()
-	n.awaitNode("be Ready", func(node *v1.Node) bool { return nodeCondition(node, v1.NodeReady).Status == v1.ConditionTrue })
-	equal(t, "the container", statusOf(n.await(pod, "be Ready", ready), "main"), statusOf(pod, "main"))
+	n.Await(pod, "be marked not Ready", harness.NotReady)
+	n.Proxy.Restore()
+	n.AwaitNode("be Ready", func(node *v1.Node) bool { return harness.NodeCondition(node, v1.NodeReady).Status == v1.ConditionTrue })
+	expect.Equal(t, "the container", harness.StatusOf(n.Await(pod, "be Ready", harness.Ready), "main"), harness.StatusOf(pod, "main"))
 }

@@ -8,6 +8,8 @@ import (
 	v1 "k8s.io/api/core/v1"
 
 	"github.com/vkubelet/vkubelet/e2e/agent"
+	"github.com/vkubelet/vkubelet/e2e/expect"
+	"github.com/vkubelet/vkubelet/e2e/harness"
 )
 
 // count is a script that prints the lines of numbered(from, to).
@@ -25,93 +27,93 @@ func numbered(from, to int) string {
 
 func TestPitfallAgentRestartAdoptsRunningWorkWithoutFlapping(t *testing.T) {
 	t.Parallel()
-	for name, end := range map[string]func(*node){"SIGTERM": (*node).stop, "SIGKILL": (*node).kill} {
+	for name, end := range map[string]func(*harness.Node){"SIGTERM": (*harness.Node).Stop, "SIGKILL": (*harness.Node).Kill} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			n := startNode(t)
-			pod := n.pod("adopted", `[ -e "$SCRATCH/crashed" ] || { note crashed yes; exit 1; }; note pid $$; `+idle)
+			n := harness.StartNode(t)
+			pod := n.Pod("adopted", `[ -e "$SCRATCH/crashed" ] || { note crashed yes; exit 1; }; note pid $$; `+harness.Idle)
 			pod.Spec.RestartPolicy = v1.RestartPolicyAlways
-			pod.Spec.InitContainers = []v1.Container{n.container("init", "note init yes")}
-			mainOf(pod).StartupProbe = probe(fileExists(n.scratch("pid")), 1000)
-			mainOf(pod).ReadinessProbe = probe(v1.ProbeHandler{Exec: hook("note probed yes").Exec}, 3)
-			mainOf(pod).ReadinessProbe.SuccessThreshold = 2
-			before := n.run(pod)
-			pid, seen := n.pid("pid"), len(n.podHistory.of(before.UID))
+			pod.Spec.InitContainers = []v1.Container{n.Container("init", "note init yes")}
+			harness.MainOf(pod).StartupProbe = probe(fileExists(n.Scratch("pid")), 1000)
+			harness.MainOf(pod).ReadinessProbe = probe(v1.ProbeHandler{Exec: harness.Hook("note probed yes").Exec}, 3)
+			harness.MainOf(pod).ReadinessProbe.SuccessThreshold = 2
+			before := n.Run(pod)
+			pid, seen := n.PID("pid"), len(n.PodHistory.Of(before.UID))
 
 			end(n)
-			equal(t, "alive without an agent", agent.Alive(pid), true)
-			n.start()
-			n.notes("probed", len(n.notes("probed", 1))+3)
+			expect.Equal(t, "alive without an agent", agent.Alive(pid), true)
+			n.Start()
+			n.Notes("probed", len(n.Notes("probed", 1))+3)
 
-			for _, version := range append(n.podHistory.of(before.UID)[seen:], n.get(before)) {
-				equal(t, "status", version.Status, before.Status)
+			for _, version := range append(n.PodHistory.Of(before.UID)[seen:], n.Get(before)) {
+				expect.Equal(t, "status", version.Status, before.Status)
 			}
-			equal(t, "restarts", statusOf(before, "main").RestartCount, 1)
-			equal(t, "runs of the container", len(n.notes("pid", 1)), 1)
-			equal(t, "runs of the init container", len(n.notes("init", 1)), 1)
-			n.delete(before)
-			n.awaitGone(before)
-			equal(t, "alive after deletion", agent.Alive(pid), false)
+			expect.Equal(t, "restarts", harness.StatusOf(before, "main").RestartCount, 1)
+			expect.Equal(t, "runs of the container", len(n.Notes("pid", 1)), 1)
+			expect.Equal(t, "runs of the init container", len(n.Notes("init", 1)), 1)
+			n.Delete(before)
+			n.AwaitGone(before)
+			expect.Equal(t, "alive after deletion", agent.Alive(pid), false)
 		})
 	}
 }
 
 func TestPitfallPodFinishesWhileTheAgentIsDown(t *testing.T) {
 	t.Parallel()
-	n := startNode(t)
+	n := harness.StartNode(t)
 	// More output than a pipe holds, so that somebody must be reading it.
-	pod := n.run(n.pod("unwatched", "note pid $$; echo line 0; await go; "+count(1, 20000)+"; exit 42"))
-	pid := n.pid("pid")
-	n.kill()
-	n.release("go")
-	n.awaitDeath(pid)
+	pod := n.Run(n.Pod("unwatched", "note pid $$; echo line 0; await go; "+count(1, 20000)+"; exit 42"))
+	pid := n.PID("pid")
+	n.Kill()
+	n.Release("go")
+	n.AwaitDeath(pid)
 
-	n.start()
-	pod = n.await(pod, "finish", finished)
-	equal(t, "ending", ending(statusOf(pod, "main").State), "Error 42")
-	equal(t, "logs", n.logs(pod), numbered(0, 20000))
-	equal(t, "runs", len(n.notes("pid", 1)), 1)
+	n.Start()
+	pod = n.Await(pod, "finish", harness.Finished)
+	expect.Equal(t, "ending", harness.Ending(harness.StatusOf(pod, "main").State), "Error 42")
+	expect.Equal(t, "logs", n.Logs(pod), numbered(0, 20000))
+	expect.Equal(t, "runs", len(n.Notes("pid", 1)), 1)
 }
 
 func TestPitfallPodIsDeletedWhileTheAgentIsDown(t *testing.T) {
 	t.Parallel()
-	n := startNode(t)
-	graceful := n.run(n.pod("graceful", `trap 'exit 6' TERM; note graceful $$; idle`))
-	forced := n.run(n.pod("forced", "note forced $$; "+idle))
-	gracefulPID, forcedPID := n.pid("graceful"), n.pid("forced")
-	n.kill()
-	n.delete(graceful)
-	n.deleteWithin(forced, 0)
-	neverStarted := n.create(n.pod("never-started", "note ran yes"))
-	n.delete(neverStarted)
+	n := harness.StartNode(t)
+	graceful := n.Run(n.Pod("graceful", `trap 'exit 6' TERM; note graceful $$; idle`))
+	forced := n.Run(n.Pod("forced", "note forced $$; "+harness.Idle))
+	gracefulPID, forcedPID := n.PID("graceful"), n.PID("forced")
+	n.Kill()
+	n.Delete(graceful)
+	n.DeleteWithin(forced, 0)
+	neverStarted := n.Create(n.Pod("never-started", "note ran yes"))
+	n.Delete(neverStarted)
 
-	n.start()
-	equal(t, "ending", ending(statusOf(n.awaitGone(graceful), "main").State), "Error 6")
-	equal(t, "alive", agent.Alive(gracefulPID), false)
-	n.awaitDeath(forcedPID)
-	n.awaitGone(neverStarted)
-	equal(t, "a pod deleted before its start ran", exists(n.scratch("ran")), false)
-	n.awaitNoTraces(graceful)
-	n.awaitNoTraces(forced)
+	n.Start()
+	expect.Equal(t, "ending", harness.Ending(harness.StatusOf(n.AwaitGone(graceful), "main").State), "Error 6")
+	expect.Equal(t, "alive", agent.Alive(gracefulPID), false)
+	n.AwaitDeath(forcedPID)
+	n.AwaitGone(neverStarted)
+	expect.Equal(t, "a pod deleted before its start ran", exists(n.Scratch("ran")), false)
+	awaitNoTraces(n, graceful)
+	awaitNoTraces(n, forced)
 }
 
 func TestPodsOutliveTheKeeperAndNeverRunTwice(t *testing.T) {
 	t.Parallel()
-	n := startNode(t)
-	pod := n.run(n.pod("orphan", "note pid $$; echo before; await talk; echo after; await done; exit 3"))
-	n.awaitLogs(pod, "before")
+	n := harness.StartNode(t)
+	pod := n.Run(n.Pod("orphan", "note pid $$; echo before; await talk; echo after; await done; exit 3"))
+	n.AwaitLogs(pod, "before")
 	keeper, err := n.Keeper()
-	check(t, err)
-	check(t, keeper.Kill())
-	n.awaitDeath(keeper.Pid)
+	expect.NoError(t, err)
+	expect.NoError(t, keeper.Kill())
+	n.AwaitDeath(keeper.Pid)
 
-	n.release("talk")
-	equal(t, "logs", n.awaitLogs(pod, "after"), "before\nafter\n")
-	n.output(n.pod("later", "true"))
-	n.release("done")
+	n.Release("talk")
+	expect.Equal(t, "logs", n.AwaitLogs(pod, "after"), "before\nafter\n")
+	n.Output(n.Pod("later", "true"))
+	n.Release("done")
 	// Whether the exit code of an adopted process can be had depends on the kernel.
-	if got := ending(statusOf(n.await(pod, "finish", finished), "main").State); got != "Error 3" && got != "ContainerStatusUnknown 137" {
+	if got := harness.Ending(harness.StatusOf(n.Await(pod, "finish", harness.Finished), "main").State); got != "Error 3" && got != "ContainerStatusUnknown 137" {
 		t.Errorf("an invented ending: %s", got)
 	}
-	equal(t, "runs", len(n.notes("pid", 1)), 1)
+	expect.Equal(t, "runs", len(n.Notes("pid", 1)), 1)
 }

@@ -23,17 +23,19 @@ import (
 	clientexec "k8s.io/client-go/util/exec"
 
 	"github.com/vkubelet/vkubelet/e2e/controlplane"
+	"github.com/vkubelet/vkubelet/e2e/expect"
+	"github.com/vkubelet/vkubelet/e2e/harness"
 )
 
 // overEachProtocol runs a test twice, with a kubectl that speaks SPDY and one that speaks WebSocket.
-func overEachProtocol(t *testing.T, test func(t *testing.T, n *node, kubectl func(...string) *exec.Cmd)) {
+func overEachProtocol(t *testing.T, test func(t *testing.T, n *harness.Node, kubectl func(...string) *exec.Cmd)) {
 	t.Helper()
-	n := startNode(t)
+	n := harness.StartNode(t)
 	for name, webSocket := range map[string]string{"SPDY": "false", "WebSocket": "true"} {
 		t.Run(name, func(t *testing.T) {
-			n := n.in(t)
+			n := n.In(t)
 			test(t, n, func(args ...string) *exec.Cmd {
-				cmd := n.command(args...)
+				cmd := n.Command(args...)
 				cmd.Env = append(cmd.Env, "KUBECTL_REMOTE_COMMAND_WEBSOCKETS="+webSocket, "KUBECTL_PORT_FORWARD_WEBSOCKETS="+webSocket)
 				return cmd
 			})
@@ -42,8 +44,8 @@ func overEachProtocol(t *testing.T, test func(t *testing.T, n *node, kubectl fun
 }
 
 // anyPod is a pod that the API server names.
-func (n *node) anyPod(script string) *v1.Pod {
-	pod := n.pod("", script)
+func anyPod(n *harness.Node, script string) *v1.Pod {
+	pod := n.Pod("", script)
 	pod.GenerateName = "pod-"
 	return pod
 }
@@ -61,13 +63,13 @@ const terminalScript = `while read -r line; do [ "$line" = quit ] && exit 0; ech
 func useTerminal(t *testing.T, cmd *exec.Cmd) {
 	t.Helper()
 	terminal, err := pty.StartWithSize(cmd, &pty.Winsize{Rows: 30, Cols: 100})
-	check(t, err)
+	expect.NoError(t, err)
 	defer terminal.Close()
 	t.Cleanup(func() { _ = cmd.Wait() })
-	out := &transcript{}
+	out := &harness.Transcript{}
 	go func() { _, _ = io.Copy(out, terminal) }()
 	awaitSize := func(size string) {
-		eventually(t, "the terminal to be "+size, func(context.Context) error {
+		expect.Eventually(t, "the terminal to be "+size, func(context.Context) error {
 			if strings.Contains(out.String(), "size "+size) {
 				return nil
 			}
@@ -76,10 +78,10 @@ func useTerminal(t *testing.T, cmd *exec.Cmd) {
 		})
 	}
 	awaitSize("30 100")
-	check(t, pty.Setsize(terminal, &pty.Winsize{Rows: 50, Cols: 132}))
+	expect.NoError(t, pty.Setsize(terminal, &pty.Winsize{Rows: 50, Cols: 132}))
 	awaitSize("50 132")
 	_, err = terminal.WriteString("quit\r")
-	check(t, err)
+	expect.NoError(t, err)
 	if err := cmd.Wait(); err != nil {
 		t.Errorf("kubectl: %v\n%s", err, out)
 	}
@@ -87,78 +89,78 @@ func useTerminal(t *testing.T, cmd *exec.Cmd) {
 
 func TestExec(t *testing.T) {
 	t.Parallel()
-	overEachProtocol(t, func(t *testing.T, n *node, kubectl func(...string) *exec.Cmd) {
-		pod := n.run(n.anyPod(`echo "$SCRATCH $(id -u) $(pwd -P)"; ` + idle))
-		equal(t, "environment, user and folder",
-			succeed(t, kubectl("exec", pod.Name, "--", "sh", "-c", `echo "$SCRATCH $(id -u) $(pwd -P)"`)), n.awaitLogs(pod, "\n"))
-		equal(t, "outcome", execute(t, kubectl("exec", pod.Name, "--", "sh", "-c", "echo out; echo err >&2; exit 3")),
-			outcome{"out\n", "err\ncommand terminated with exit code 3\n", 3})
-		contains(t, "a missing program", execute(t, kubectl("exec", pod.Name, "--", "no-such-program")).Stderr, "no-such-program")
+	overEachProtocol(t, func(t *testing.T, n *harness.Node, kubectl func(...string) *exec.Cmd) {
+		pod := n.Run(anyPod(n, `echo "$SCRATCH $(id -u) $(pwd -P)"; `+harness.Idle))
+		expect.Equal(t, "environment, user and folder",
+			harness.Succeed(t, kubectl("exec", pod.Name, "--", "sh", "-c", `echo "$SCRATCH $(id -u) $(pwd -P)"`)), n.AwaitLogs(pod, "\n"))
+		expect.Equal(t, "outcome", harness.Execute(t, kubectl("exec", pod.Name, "--", "sh", "-c", "echo out; echo err >&2; exit 3")),
+			harness.Outcome{Stdout: "out\n", Stderr: "err\ncommand terminated with exit code 3\n", Code: 3})
+		expect.Contains(t, "a missing program", harness.Execute(t, kubectl("exec", pod.Name, "--", "no-such-program")).Stderr, "no-such-program")
 
 		cat := kubectl("exec", "--stdin", pod.Name, "--", "cat")
 		cat.Stdin = bytes.NewReader(noise())
-		equal(t, "stdin came back whole", succeed(t, cat) == string(noise()), true)
+		expect.Equal(t, "stdin came back whole", harness.Succeed(t, cat) == string(noise()), true)
 		useTerminal(t, kubectl("exec", "--stdin", "--tty", pod.Name, "--", "sh", "-c", terminalScript))
 	})
 }
 
 func TestAttach(t *testing.T) {
 	t.Parallel()
-	overEachProtocol(t, func(t *testing.T, n *node, kubectl func(...string) *exec.Cmd) {
-		pod := n.anyPod(`while read -r line; do echo "got $line"; echo "err $line" >&2; done; echo closed`)
-		mainOf(pod).Stdin, mainOf(pod).StdinOnce = true, true
-		pod = n.run(pod)
+	overEachProtocol(t, func(t *testing.T, n *harness.Node, kubectl func(...string) *exec.Cmd) {
+		pod := anyPod(n, `while read -r line; do echo "got $line"; echo "err $line" >&2; done; echo closed`)
+		harness.MainOf(pod).Stdin, harness.MainOf(pod).StdinOnce = true, true
+		pod = n.Run(pod)
 		attach := kubectl("attach", "--stdin", pod.Name)
 		stdin, err := attach.StdinPipe()
-		check(t, err)
-		out := follow(t, attach)
+		expect.NoError(t, err)
+		out := harness.Follow(t, attach)
 		_, err = io.WriteString(stdin, "hello\n")
-		check(t, err)
-		out.await(t, "got hello\n")
-		out.await(t, "err hello\n")
-		check(t, stdin.Close())
-		check(t, attach.Wait())
-		n.await(pod, "finish", finished)
-		contains(t, "logs", n.logs(pod), "got hello\n", "closed\n")
+		expect.NoError(t, err)
+		out.Await(t, "got hello\n")
+		out.Await(t, "err hello\n")
+		expect.NoError(t, stdin.Close())
+		expect.NoError(t, attach.Wait())
+		n.Await(pod, "finish", harness.Finished)
+		expect.Contains(t, "logs", n.Logs(pod), "got hello\n", "closed\n")
 
-		pod = n.anyPod(terminalScript)
-		mainOf(pod).Stdin, mainOf(pod).TTY = true, true
-		pod = n.run(pod)
+		pod = anyPod(n, terminalScript)
+		harness.MainOf(pod).Stdin, harness.MainOf(pod).TTY = true, true
+		pod = n.Run(pod)
 		useTerminal(t, kubectl("attach", "--stdin", "--tty", pod.Name))
-		equal(t, "phase", n.await(pod, "finish", finished).Status.Phase, v1.PodSucceeded)
+		expect.Equal(t, "phase", n.Await(pod, "finish", harness.Finished).Status.Phase, v1.PodSucceeded)
 	})
 }
 
 func TestCopy(t *testing.T) {
 	t.Parallel()
-	overEachProtocol(t, func(t *testing.T, n *node, kubectl func(...string) *exec.Cmd) {
-		pod := n.run(n.anyPod(idle))
+	overEachProtocol(t, func(t *testing.T, n *harness.Node, kubectl func(...string) *exec.Cmd) {
+		pod := n.Run(anyPod(n, harness.Idle))
 		sent, received := filepath.Join(t.TempDir(), "sent"), filepath.Join(t.TempDir(), "received")
-		check(t, os.WriteFile(sent, noise(), 0o644))
-		succeed(t, kubectl("cp", sent, pod.Name+":copy"))
-		succeed(t, kubectl("cp", pod.Name+":copy", received))
+		expect.NoError(t, os.WriteFile(sent, noise(), 0o644))
+		harness.Succeed(t, kubectl("cp", sent, pod.Name+":copy"))
+		harness.Succeed(t, kubectl("cp", pod.Name+":copy", received))
 		data, err := os.ReadFile(received)
-		check(t, err)
-		equal(t, "the file came back whole", bytes.Equal(data, noise()), true)
+		expect.NoError(t, err)
+		expect.Equal(t, "the file came back whole", bytes.Equal(data, noise()), true)
 	})
 }
 
 func TestPortForward(t *testing.T) {
 	t.Parallel()
-	overEachProtocol(t, func(t *testing.T, n *node, kubectl func(...string) *exec.Cmd) {
+	overEachProtocol(t, func(t *testing.T, n *harness.Node, kubectl func(...string) *exec.Cmd) {
 		port := serveHTTP(t, func(w http.ResponseWriter, _ *http.Request) {
 			w.Header().Set("Connection", "close")
 			_, _ = w.Write(noise())
 		})
-		pod := n.anyPod(idle)
-		mainOf(pod).Ports = []v1.ContainerPort{{ContainerPort: port}}
-		pod = n.run(pod)
-		out := follow(t, kubectl("port-forward", "--address=127.0.0.1", pod.Name, fmt.Sprint(":", port)))
-		out.await(t, " -> ")
+		pod := anyPod(n, harness.Idle)
+		harness.MainOf(pod).Ports = []v1.ContainerPort{{ContainerPort: port}}
+		pod = n.Run(pod)
+		out := harness.Follow(t, kubectl("port-forward", "--address=127.0.0.1", pod.Name, fmt.Sprint(":", port)))
+		out.Await(t, " -> ")
 		local := regexp.MustCompile(`127\.0\.0\.1:\d+`).FindString(out.String())
 		for range 3 {
-			_, body := request(t, &rest.Config{Host: "http://" + local, Timeout: patience}, http.MethodGet, "/")
-			equal(t, "the response came whole", body == string(noise()), true)
+			_, body := harness.Request(t, &rest.Config{Host: "http://" + local, Timeout: expect.Patience}, http.MethodGet, "/")
+			expect.Equal(t, "the response came whole", body == string(noise()), true)
 		}
 	})
 }
@@ -166,20 +168,20 @@ func TestPortForward(t *testing.T) {
 // The API server turns kubectl's WebSocket into SPDY, so only a direct call tries the node's own.
 func TestExecOverWebSocketStraightToTheNode(t *testing.T) {
 	t.Parallel()
-	n := startNode(t)
-	pod := n.run(n.pod("direct", idle))
-	config := n.as(controlplane.Admin())
+	n := harness.StartNode(t)
+	pod := n.Run(n.Pod("direct", harness.Idle))
+	config := n.As(controlplane.Admin())
 	query := url.Values{"command": {"sh", "-c", "head -n 1; echo err >&2; exit 3"}, "input": {"1"}, "output": {"1"}, "error": {"1"}}
 	executor, err := remotecommand.NewWebSocketExecutorForProtocols(config, http.MethodGet,
 		fmt.Sprintf("%s/exec/%s/%s/main?%s", config.Host, n.Name, pod.Name, query.Encode()), "v4.channel.k8s.io")
-	check(t, err)
+	expect.NoError(t, err)
 
 	// Version 4 of the protocol cannot close stdin, so it stays open.
 	open, keepOpen := io.Pipe()
 	defer keepOpen.Close()
-	ctx, cancel := context.WithTimeout(t.Context(), patience)
+	ctx, cancel := context.WithTimeout(t.Context(), expect.Patience)
 	defer cancel()
-	var stdout, stderr transcript
+	var stdout, stderr harness.Transcript
 	err = executor.StreamWithContext(ctx, remotecommand.StreamOptions{
 		Stdin: io.MultiReader(strings.NewReader("out\n"), open), Stdout: &stdout, Stderr: &stderr,
 	})
@@ -187,5 +189,6 @@ func TestExecOverWebSocketStraightToTheNode(t *testing.T) {
 	if !ok {
 		t.Fatalf("want an exit code, got %v", err)
 	}
-	equal(t, "outcome", outcome{stdout.String(), stderr.String(), exit.Code}, outcome{"out\n", "err\n", 3})
+	expect.Equal(t, "outcome", harness.Outcome{Stdout: stdout.String(), Stderr: stderr.String(), Code: exit.Code},
+		harness.Outcome{Stdout: "out\n", Stderr: "err\n", Code: 3})
 }

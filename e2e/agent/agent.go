@@ -17,6 +17,7 @@ import (
 	"k8s.io/client-go/kubernetes"
 
 	"github.com/vkubelet/vkubelet/e2e/child"
+	"github.com/vkubelet/vkubelet/provider/providertest/isolate"
 )
 
 // UIDsPerAgent is the size of an agent's range of pod UIDs.
@@ -44,7 +45,7 @@ func RandomFirstUID() uint32 { return 1_910_000_000 + rand.Uint32N(180_000)*UIDs
 // TempDir makes a folder that pods can pass through, whichever UID they have.
 func TempDir(prefix string) (string, error) {
 	parent := os.TempDir()
-	if os.Geteuid() == 0 {
+	if os.Geteuid() == 0 && !isolate.Inside() {
 		parent = "/tmp" // Root's own TMPDIR may be closed to others.
 	}
 	dir, err := os.MkdirTemp(parent, prefix)
@@ -68,8 +69,11 @@ func (a *Agent) StateDir() string { return filepath.Join(a.Dir, "state") }
 func (a *Agent) Log() string { return filepath.Join(a.Dir, "agent.log") }
 
 // Start runs the agent, by default with the process provider. It does not wait for the Node.
-func (a *Agent) Start() (*child.Process, error) {
-	cmd := exec.Command(a.Binary)
+func (a *Agent) Start() (*child.Process, error) { return child.Start(a.Subcommand(), a.Log()) }
+
+// Subcommand prepares a run of the binary with the agent's settings.
+func (a *Agent) Subcommand(args ...string) *exec.Cmd {
+	cmd := exec.Command(a.Binary, args...)
 	cmd.Dir = a.Dir
 	cmd.SysProcAttr = &syscall.SysProcAttr{Credential: a.User}
 	cmd.Env = append([]string{
@@ -84,7 +88,7 @@ func (a *Agent) Start() (*child.Process, error) {
 		"VKUBELET_STATE_DIR=" + a.StateDir(),
 		fmt.Sprintf("VKUBELET_PROCESS_UID_RANGE=%d-%d", a.FirstUID, a.FirstUID+UIDsPerAgent-1),
 	}, a.Env...)
-	return child.Start(cmd, a.Log())
+	return cmd
 }
 
 // CheckReady returns nil if the agent's Node is Ready.

@@ -19,6 +19,7 @@ import (
 
 const (
 	loopback     = "127.0.0.1"
+	clusterCIDR = "10.244.0.0/16"
 	startTimeout = 3 * time.Minute
 )
 
@@ -27,6 +28,9 @@ type Options struct {
 	Tools tools.Paths
 	// Dir is made, private, for keys, data and logs. The caller removes it.
 	Dir string
+	// IP is where the API server listens, for pods that cannot reach loopback. It
+	// belongs in a network namespace of the caller's own. Nodes then get pod CIDRs.
+	IP string
 	// APIServerFlags are added to the usual ones.
 	APIServerFlags []string
 }
@@ -64,6 +68,9 @@ func (c *ControlPlane) start(ctx context.Context) error {
 		return err
 	}
 	c.Address, c.etcdURL = addresses[0], "https://"+addresses[1]
+	if c.opts.IP != "" {
+		c.Address = net.JoinHostPort(c.opts.IP, "6443")
+	}
 	if err := c.prepare(); err != nil {
 		return err
 	}
@@ -146,6 +153,9 @@ func (c *ControlPlane) startControllers(ctx context.Context) (err error) {
 	}
 	if c.scheduler, err = c.run(c.opts.Tools.Scheduler, common...); err != nil {
 		return err
+	}
+	if c.opts.IP != "" {
+		common = append(common, "--allocate-node-cidrs", "--cluster-cidr="+clusterCIDR)
 	}
 	c.controllers, err = c.run(c.opts.Tools.ControllerManager, append(common,
 		"--root-ca-file=ca.crt", "--service-account-private-key-file=tokens.key",

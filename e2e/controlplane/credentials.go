@@ -1,6 +1,7 @@
 package controlplane
 
 import (
+	"cmp"
 	"os"
 
 	"k8s.io/client-go/rest"
@@ -58,7 +59,7 @@ func (c *ControlPlane) writeKeys() error {
 	if err != nil {
 		return err
 	}
-	serving, err := c.CA.Issue(User{Name: "kube-apiserver"}, loopback, "localhost", "kubernetes.default.svc")
+	serving, err := c.CA.Issue(User{Name: "kube-apiserver"}, loopback, cmp.Or(c.opts.IP, loopback), "localhost", "kubernetes.default.svc")
 	if err != nil {
 		return err
 	}

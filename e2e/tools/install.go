@@ -16,11 +16,13 @@ import (
 func (c cache) fetchKubernetes(ctx context.Context, dir string) error {
 	fmt.Fprintf(c.progress, "Installing Kubernetes %s from conda-forge into %s.\n", kubernetesVersion, c.dir)
 	version := strings.TrimPrefix(kubernetesVersion, "v")
-	out, err := command(ctx, "micromamba", "create", "--yes", "--quiet", "--prefix", dir,
-		"--override-channels", "--channel", "conda-forge",
-		"kubernetes-server="+version, "kubernetes-client="+version).CombinedOutput()
-	if err != nil {
-		return fmt.Errorf("micromamba: %w\n%s\nSet E2E_FROM_SOURCE=1 to build it with Go instead", err, out)
+	return fetch(ctx, dir, "kubernetes-server="+version, "kubernetes-client="+version)
+}
+
+func fetch(ctx context.Context, dir string, packages ...string) error {
+	create := []string{"create", "--yes", "--quiet", "--prefix", dir, "--override-channels", "--channel", "conda-forge"}
+	if out, err := command(ctx, "micromamba", append(create, packages...)...).CombinedOutput(); err != nil {
+		return fmt.Errorf("micromamba: %w\n%s\nSet E2E_FROM_SOURCE=1 to do without it", err, out)
 	}
 	return nil
 }

@@ -1,8 +1,9 @@
-// Package tools installs the control plane's programs, pinned, into a cache outside
-// the checkout.
+// Package tools installs the control plane's programs and the container runtimes,
+// pinned, into a cache outside the checkout.
 //
 // E2E_CACHE_DIR moves the cache from vkubelet/ in the user's cache folder.
-// E2E_FROM_SOURCE=1 builds Kubernetes with Go even where micromamba is on PATH.
+// E2E_FROM_SOURCE=1 does without micromamba even where it is on PATH: Kubernetes is
+// built with Go, and the runtimes are the host's.
 package tools
 
 import (
@@ -30,7 +31,7 @@ type Paths struct {
 func Install(ctx context.Context, modules string, progress io.Writer) (Paths, error) {
 	dir, err := cacheDir()
 	if err != nil {
-		return Paths{}, fmt.Errorf("no folder for the control plane's programs, set E2E_CACHE_DIR: %w", err)
+		return Paths{}, err
 	}
 	c := cache{dir: dir, modules: modules, progress: progress}
 
@@ -40,7 +41,7 @@ func Install(ctx context.Context, modules string, progress io.Writer) (Paths, er
 		return Paths{}, err
 	}
 	origin, install := "source", c.buildKubernetes
-	if _, err := exec.LookPath("micromamba"); err == nil && os.Getenv("E2E_FROM_SOURCE") != "1" {
+	if useConda() {
 		origin, install = "conda", c.fetchKubernetes
 	}
 	kubernetes, err := c.ensure(ctx, "kubernetes-"+kubernetesVersion+"-"+origin, install)
@@ -56,10 +57,18 @@ func Install(ctx context.Context, modules string, progress io.Writer) (Paths, er
 	}, nil
 }
 
+func useConda() bool {
+	_, err := exec.LookPath("micromamba")
+	return err == nil && os.Getenv("E2E_FROM_SOURCE") != "1"
+}
+
 func cacheDir() (string, error) {
 	if dir := os.Getenv("E2E_CACHE_DIR"); dir != "" {
 		return filepath.Abs(dir)
 	}
 	dir, err := os.UserCacheDir()
-	return filepath.Join(dir, "vkubelet"), err
+	if err != nil {
+		return "", fmt.Errorf("no folder for the installed programs, set E2E_CACHE_DIR: %w", err)
+	}
+	return filepath.Join(dir, "vkubelet"), nil
 }

@@ -1,4 +1,5 @@
-package e2e
+// Package expect holds the end-to-end tests' assertions.
+package expect
 
 import (
 	"context"
@@ -9,21 +10,24 @@ import (
 	"github.com/google/go-cmp/cmp"
 )
 
-func check(t *testing.T, err error) {
+// Patience bounds every wait. It is generous because it says nothing about speed.
+var Patience = 2 * time.Minute
+
+func NoError(t *testing.T, err error) {
 	t.Helper()
 	if err != nil {
 		t.Fatal(err)
 	}
 }
 
-func equal[T any](t *testing.T, what string, got, want T) {
+func Equal[T any](t *testing.T, what string, got, want T) {
 	t.Helper()
 	if diff := cmp.Diff(want, got); diff != "" {
 		t.Errorf("%s (-want +got):\n%s", what, diff)
 	}
 }
 
-func contains(t *testing.T, what, text string, parts ...string) {
+func Contains(t *testing.T, what, text string, parts ...string) {
 	t.Helper()
 	for _, part := range parts {
 		if !strings.Contains(text, part) {
@@ -32,7 +36,7 @@ func contains(t *testing.T, what, text string, parts ...string) {
 	}
 }
 
-func lacks(t *testing.T, what, text string, parts ...string) {
+func Lacks(t *testing.T, what, text string, parts ...string) {
 	t.Helper()
 	for _, part := range parts {
 		if strings.Contains(text, part) {
@@ -41,8 +45,8 @@ func lacks(t *testing.T, what, text string, parts ...string) {
 	}
 }
 
-// eventually retries until try returns nil. It is for what cannot be watched.
-func eventually(t *testing.T, what string, try func(context.Context) error) {
+// Eventually retries until try returns nil. It is for what cannot be watched.
+func Eventually(t *testing.T, what string, try func(context.Context) error) {
 	t.Helper()
 	if err := retry(try); err != nil {
 		t.Fatalf("gave up waiting for %s: %v", what, err)
@@ -50,7 +54,7 @@ func eventually(t *testing.T, what string, try func(context.Context) error) {
 }
 
 func retry(try func(context.Context) error) error {
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	ctx, cancel := context.WithTimeout(context.Background(), Patience)
 	defer cancel()
 	for pause := 20 * time.Millisecond; ; pause = min(2*pause, 400*time.Millisecond) {
 		err := try(ctx)

@@ -1,4 +1,4 @@
-package e2e
+package harness
 
 import (
 	"context"
@@ -7,25 +7,27 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+
+	"github.com/vkubelet/vkubelet/e2e/expect"
 )
 
-// proxy stands between one agent and the API server, so that a test can part them.
-type proxy struct {
-	address string
-	// refused counts the connections turned away while cut.
-	refused atomic.Int32
+// Proxy stands between one agent and the API server, so that a test can part them.
+type Proxy struct {
+	Address string
+	// Refused counts the connections turned away while cut.
+	Refused atomic.Int32
 
 	mu     sync.Mutex
 	up     context.Context
 	hangUp context.CancelFunc
 }
 
-func newProxy(t *testing.T, target string) *proxy {
+func newProxy(t *testing.T, target string) *Proxy {
 	t.Helper()
-	listener := listen(t)
-	p := &proxy{address: listener.Addr().String()}
-	p.restore()
-	t.Cleanup(p.cut)
+	listener := Listen(t)
+	p := &Proxy{Address: listener.Addr().String()}
+	p.Restore()
+	t.Cleanup(p.Cut)
 	go func() {
 		for {
 			conn, err := listener.Accept()
@@ -38,14 +40,14 @@ func newProxy(t *testing.T, target string) *proxy {
 	return p
 }
 
-// cut drops every connection, and each new one until restore.
-func (p *proxy) cut() {
+// Cut drops every connection, and each new one until restore.
+func (p *Proxy) Cut() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.hangUp()
 }
 
-func (p *proxy) restore() {
+func (p *Proxy) Restore() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.up == nil || p.up.Err() != nil {
@@ -53,7 +55,7 @@ func (p *proxy) restore() {
 	}
 }
 
-func (p *proxy) forward(client net.Conn, target string) {
+func (p *Proxy) forward(client net.Conn, target string) {
 	defer client.Close()
 	p.mu.Lock()
 	ctx, done := context.WithCancel(p.up)
@@ -61,7 +63,7 @@ func (p *proxy) forward(client net.Conn, target string) {
 	defer done()
 	server, err := new(net.Dialer).DialContext(ctx, "tcp", target)
 	if err != nil {
-		p.refused.Add(1)
+		p.Refused.Add(1)
 		return
 	}
 	defer server.Close()
@@ -74,13 +76,13 @@ func (p *proxy) forward(client net.Conn, target string) {
 	<-ctx.Done()
 }
 
-// listen opens a loopback port for the length of the test.
-func listen(t *testing.T) net.Listener {
+// Listen opens a loopback port for the length of the test.
+func Listen(t *testing.T) net.Listener {
 	t.Helper()
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	check(t, err)
+	expect.NoError(t, err)
 	t.Cleanup(func() { _ = listener.Close() })
 	return listener
 }
 
-func portOf(listener net.Listener) int32 { return int32(listener.Addr().(*net.TCPAddr).Port) }
+func PortOf(listener net.Listener) int32 { return int32(listener.Addr().(*net.TCPAddr).Port) }

@@ -1,4 +1,4 @@
-package e2e
+package harness
 
 import (
 	"bytes"
@@ -7,6 +7,7 @@ import (
 	"path/filepath"
 
 	"github.com/vkubelet/vkubelet/e2e/controlplane"
+	"github.com/vkubelet/vkubelet/e2e/expect"
 )
 
 // The audit log shows what an agent asked for, whether or not it was allowed.
@@ -23,33 +24,33 @@ rules:
   verbs: [delete]
 `
 
-type auditEntry struct {
+type AuditEntry struct {
 	Verb          string
 	User          struct{ Username string }
 	ObjectRef     struct{ Resource, Namespace, Name string }
 	RequestObject struct{ Preconditions struct{ UID string } }
 }
 
-func auditLog() string { return filepath.Join(suite.dir, "audit.log") }
+func auditLog() string { return filepath.Join(Suite.dir, "audit.log") }
 
 func auditFlags() ([]string, error) {
-	policy := filepath.Join(suite.dir, "audit.yaml")
+	policy := filepath.Join(Suite.dir, "audit.yaml")
 	return []string{"--audit-policy-file=" + policy, "--audit-log-path=" + auditLog()},
 		os.WriteFile(policy, []byte(auditPolicy), 0o600)
 }
 
-// requests returns the audited requests of the node's agent for one resource.
-func (n *node) requests(resource string) []auditEntry {
-	n.t.Helper()
+// Requests returns the audited requests of the node's agent for one resource.
+func (n *Node) Requests(resource string) []AuditEntry {
+	n.T.Helper()
 	log, err := os.ReadFile(auditLog())
-	check(n.t, err)
-	var entries []auditEntry
+	expect.NoError(n.T, err)
+	var entries []AuditEntry
 	for line := range bytes.Lines(log) {
 		if !bytes.HasSuffix(line, []byte("\n")) {
 			break // Still being written.
 		}
-		var entry auditEntry
-		check(n.t, json.Unmarshal(line, &entry))
+		var entry AuditEntry
+		expect.NoError(n.T, json.Unmarshal(line, &entry))
 		if entry.User.Username == controlplane.Node(n.Name).Name && entry.ObjectRef.Resource == resource {
 			entries = append(entries, entry)
 		}

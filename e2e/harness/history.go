@@ -1,4 +1,4 @@
-package e2e
+package harness
 
 import (
 	"context"
@@ -12,6 +12,8 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/tools/cache"
+
+	"github.com/vkubelet/vkubelet/e2e/expect"
 )
 
 type object interface {
@@ -19,25 +21,25 @@ type object interface {
 	metav1.Object
 }
 
-// history holds every version of some objects that a watch has seen, so that a test
+// History holds every version of some objects that a watch has seen, so that a test
 // misses no passing state and can check the order of changes afterwards.
-type history[T object] struct {
+type History[T object] struct {
 	mu       sync.Mutex
-	versions []version[T]
+	versions []Version[T]
 	grown    chan struct{}
 }
 
-type version[T object] struct {
-	object T
-	gone   bool
+type Version[T object] struct {
+	Object T
+	Gone   bool
 }
 
-func record[T object](t *testing.T, kind T, resource, namespace, selector string) *history[T] {
+func record[T object](t *testing.T, kind T, resource, namespace, selector string) *History[T] {
 	t.Helper()
-	h := &history[T]{grown: make(chan struct{})}
+	h := &History[T]{grown: make(chan struct{})}
 	_, informer := cache.NewInformerWithOptions(cache.InformerOptions{
 		ListerWatcher: cache.NewListWatchFromClient(
-			suite.cluster.Client.CoreV1().RESTClient(), resource, namespace, fields.ParseSelectorOrDie(selector)),
+			Suite.Cluster.Client.CoreV1().RESTClient(), resource, namespace, fields.ParseSelectorOrDie(selector)),
 		ObjectType: kind,
 		Handler: cache.ResourceEventHandlerFuncs{
 			AddFunc:    func(obj any) { h.add(obj, false) },
@@ -49,7 +51,7 @@ func record[T object](t *testing.T, kind T, resource, namespace, selector string
 	ctx, cancel := context.WithCancel(context.Background())
 	t.Cleanup(cancel)
 	go informer.RunWithContext(ctx)
-	wait, done := context.WithTimeout(ctx, patience)
+	wait, done := context.WithTimeout(ctx, expect.Patience)
 	defer done()
 	if !cache.WaitForCacheSync(wait.Done(), informer.HasSynced) {
 		t.Fatalf("cannot watch %s", resource)
@@ -57,64 +59,64 @@ func record[T object](t *testing.T, kind T, resource, namespace, selector string
 	return h
 }
 
-func (h *history[T]) add(obj any, gone bool) {
+func (h *History[T]) add(obj any, gone bool) {
 	if unseen, ok := obj.(cache.DeletedFinalStateUnknown); ok {
 		obj = unseen.Obj
 	}
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	h.versions = append(h.versions, version[T]{obj.(T), gone})
+	h.versions = append(h.versions, Version[T]{obj.(T), gone})
 	close(h.grown)
 	h.grown = make(chan struct{})
 }
 
-func (h *history[T]) snapshot() ([]version[T], <-chan struct{}) {
+func (h *History[T]) snapshot() ([]Version[T], <-chan struct{}) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	return slices.Clip(h.versions), h.grown
 }
 
-func (h *history[T]) all() []version[T] {
+func (h *History[T]) all() []Version[T] {
 	versions, _ := h.snapshot()
 	return versions
 }
 
-// of returns the versions of one object, oldest first.
-func (h *history[T]) of(uid types.UID) []T {
+// Of returns the versions of one object, oldest first.
+func (h *History[T]) Of(uid types.UID) []T {
 	var objects []T
 	for _, v := range h.all() {
-		if v.object.GetUID() == uid {
-			objects = append(objects, v.object)
+		if v.Object.GetUID() == uid {
+			objects = append(objects, v.Object)
 		}
 	}
 	return objects
 }
 
-// latest returns the last version of each object.
-func (h *history[T]) latest() []version[T] { return lastOfEach(h.all()) }
+// Latest returns the last version of each object.
+func (h *History[T]) Latest() []Version[T] { return lastOfEach(h.all()) }
 
-func lastOfEach[T object](versions []version[T]) []version[T] {
-	var last []version[T]
+func lastOfEach[T object](versions []Version[T]) []Version[T] {
+	var last []Version[T]
 	index := map[types.UID]int{}
 	for _, v := range versions {
-		if i, seen := index[v.object.GetUID()]; seen {
+		if i, seen := index[v.Object.GetUID()]; seen {
 			last[i] = v
 		} else {
-			index[v.object.GetUID()] = len(last)
+			index[v.Object.GetUID()] = len(last)
 			last = append(last, v)
 		}
 	}
 	return last
 }
 
-// await returns the first version, current or yet to come, that meets the condition.
-func (h *history[T]) await(t *testing.T, what string, condition func(version[T]) bool) T {
+// Await returns the first version, current or yet to come, that meets the condition.
+func (h *History[T]) Await(t *testing.T, what string, condition func(Version[T]) bool) T {
 	t.Helper()
-	timeout := time.After(patience)
+	timeout := time.After(expect.Patience)
 	versions, grown := h.snapshot()
 	for candidates := lastOfEach(versions); ; {
 		if i := slices.IndexFunc(candidates, condition); i >= 0 {
-			return candidates[i].object
+			return candidates[i].Object
 		}
 		select {
 		case <-grown:

@@ -1,0 +1,114 @@
+// Package harness gives the end-to-end tests a control plane to share, and nodes
+// to run pods on.
+package harness
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"os"
+	"os/signal"
+	"path/filepath"
+	"sync/atomic"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/vkubelet/vkubelet/e2e/agent"
+	"github.com/vkubelet/vkubelet/e2e/controlplane"
+	"github.com/vkubelet/vkubelet/e2e/expect"
+	"github.com/vkubelet/vkubelet/e2e/tools"
+)
+
+// Suite is set up once, by Main.
+var Suite struct {
+	dir      string
+	binary   string
+	Tools    tools.Paths
+	Cluster  *controlplane.ControlPlane
+	firstUID uint32
+	nodes    atomic.Uint32
+	agents   agents
+}
+
+// Options describe a suite.
+type Options struct {
+	// Module is the path to the e2e folder.
+	Module string
+	// IP is the API server's address; empty means loopback.
+	IP string
+}
+
+// Main runs the tests beside a control plane, and returns the exit code.
+func Main(m *testing.M, opts Options) int {
+	flag.DurationVar(&expect.Patience, "patience", expect.Patience, "how long any one wait may take")
+	flag.Parse()
+	if err := runSuite(m, opts); err != nil {
+		fmt.Fprintln(os.Stderr, "e2e:", err)
+		return 1
+	}
+	return 0
+}
+
+func runSuite(m *testing.M, opts Options) (err error) {
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	defer stop()
+	binary, err := os.ReadFile(cmp.Or(os.Getenv("E2E_VKUBELET"), filepath.Join(opts.Module, "..", "vkubelet")))
+	if err != nil {
+		return fmt.Errorf("run `make build` first, or set E2E_VKUBELET: %w", err)
+	}
+	if Suite.Tools, err = tools.Install(ctx, filepath.Join(opts.Module, "tools"), os.Stderr); err != nil {
+		return err
+	}
+	if Suite.dir, err = agent.TempDir("vkubelet-e2e-"); err != nil {
+		return err
+	}
+	defer os.RemoveAll(Suite.dir)
+	// A copy can be run by any user, and is safe from a rebuild.
+	Suite.binary = filepath.Join(Suite.dir, "vkubelet")
+	if err := WriteFile(Suite.binary, binary, 0o755); err != nil {
+		return err
+	}
+	Suite.firstUID = agent.RandomFirstUID()
+
+	audit, err := auditFlags()
+	if err != nil {
+		return err
+	}
+	Suite.Cluster, err = controlplane.Start(ctx, controlplane.Options{
+		Tools: Suite.Tools, Dir: filepath.Join(Suite.dir, "cluster"), IP: opts.IP, APIServerFlags: audit,
+	})
+	if err != nil {
+		return err
+	}
+	defer Suite.Cluster.Stop()
+
+	// An interrupt, or the panic of go test's time limit, would skip the tests' clean-ups.
+	if limit := flag.Lookup("test.timeout").Value.(flag.Getter).Get().(time.Duration); limit > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, limit-limit/10)
+		defer cancel()
+	}
+	done := make(chan int, 1)
+	go func() { done <- m.Run() }()
+	select {
+	case code := <-done:
+		if code != 0 {
+			return errors.New("tests failed")
+		}
+		return nil
+	case <-ctx.Done():
+		Suite.agents.abandon()
+		return fmt.Errorf("cut short: %w", context.Cause(ctx))
+	}
+}
+
+// WriteFile sets the mode whatever the umask.
+func WriteFile(path string, content []byte, mode os.FileMode) error {
+	if err := os.WriteFile(path, content, mode); err != nil {
+		return err
+	}
+	return os.Chmod(path, mode)
+}
