@@ -134,7 +134,7 @@ func (n *Network) del(ctx context.Context, file *os.File, netns string) error {
 	}
 	// ADD never finished. If a faulty configuration stopped it, that stops DEL
 	// too, and must not hold the pod once it has been corrected.
-	if err != nil && n.delAsConfiguredNow(ctx, cni, rec.Config, call) {
+	if err != nil && ctx.Err() == nil && n.delAsConfiguredNow(ctx, cni, rec.Config, call) {
 		n.host.Log.Warn("undid a failed network set-up with the configuration that replaced its own", "uid", rec.UID, "error", err)
 		err = nil
 	}

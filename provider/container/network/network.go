@@ -30,6 +30,16 @@ func Open(options Options, host Host) (*Network, error) {
 	if err := os.MkdirAll(n.records(), 0o700); err != nil {
 		return nil, err
 	}
+	entries, err := os.ReadDir(n.records())
+	for _, entry := range entries {
+		// A record that was being written when an agent died.
+		if strings.HasPrefix(entry.Name(), ".") {
+			err = errors.Join(err, os.Remove(filepath.Join(n.records(), entry.Name())))
+		}
+	}
+	if err != nil {
+		return nil, err
+	}
 	n.look()
 	return n, nil
 }
