@@ -83,7 +83,7 @@ func TestStdinOnce(t *testing.T) {
 	n.wantExit("no-stdin", 0)
 }
 
-const terminalScript = `until [ "$(stty size </dev/tty)" = "40 100" ]; do sleep 0.02; done; echo sized >&2; read -r line; echo "got $line"`
+const terminalScript = `until [ "$(stty size 2>/dev/null </dev/tty)" = "40 100" ]; do sleep 0.02; done; echo sized >&2; read -r line; echo "got $line"`
 
 func (s *session) driveTerminal(t *testing.T) {
 	t.Helper()

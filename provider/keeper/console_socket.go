@@ -10,15 +10,21 @@ import (
 	"golang.org/x/sys/unix"
 )
 
+// terminalPatience bounds the wait for a terminal that should be on its way.
+const terminalPatience = 10 * time.Second
+
 // consoleSocket is where an OCI runtime sends the master of a container's terminal.
 type consoleSocket struct {
 	listener *net.UnixListener
 	path     string
 }
 
-func listenForTerminal(bundle string) (*consoleSocket, error) {
-	listener, err := listenIn(bundle, consoleSocketFile)
-	return &consoleSocket{listener: listener, path: filepath.Join(bundle, consoleSocketFile)}, err
+func listenForTerminal(dir, name string) (*consoleSocket, error) {
+	listener, err := listenIn(dir, name)
+	if err != nil {
+		return nil, err
+	}
+	return &consoleSocket{listener: listener, path: filepath.Join(dir, name)}, nil
 }
 
 func (s *consoleSocket) close() {
@@ -28,14 +34,22 @@ func (s *consoleSocket) close() {
 
 // receive is for after the runtime has ended, when the terminal is already in the socket's queue.
 func (s *consoleSocket) receive() (master, slave *os.File, err error) {
-	deadline := time.Now().Add(5 * time.Second)
-	_ = s.listener.SetDeadline(deadline)
-	conn, err := s.listener.AcceptUnix()
+	conn, err := s.acceptQueued(terminalPatience)
 	if err != nil {
 		return nil, nil, err
 	}
+	return readTerminal(conn)
+}
+
+func (s *consoleSocket) acceptQueued(patience time.Duration) (*net.UnixConn, error) {
+	_ = s.listener.SetDeadline(time.Now().Add(patience))
+	return s.listener.AcceptUnix()
+}
+
+// readTerminal closes conn.
+func readTerminal(conn *net.UnixConn) (master, slave *os.File, err error) {
 	defer func() { _ = conn.Close() }()
-	_ = conn.SetDeadline(deadline)
+	_ = conn.SetDeadline(time.Now().Add(terminalPatience))
 	// There is room for one descriptor.
 	control := make([]byte, unix.CmsgLen(4))
 	_, size, _, _, err := conn.ReadMsgUnix(make([]byte, unix.PathMax), control)

@@ -71,7 +71,7 @@ func (c *container) create(spec *taskSpec, stdio [3]*os.File) error {
 	var socket *consoleSocket
 	if spec.TTY {
 		var err error
-		if socket, err = listenForTerminal(r.Bundle); err != nil {
+		if socket, err = listenForTerminal(r.Bundle, consoleSocketFile); err != nil {
 			return err
 		}
 		defer socket.close()

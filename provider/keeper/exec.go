@@ -3,6 +3,7 @@ package keeper
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"io"
 	"os"
 	"runtime"
@@ -22,9 +23,12 @@ const (
 )
 
 // Exec runs a command as a child of the calling process, in a session of its
-// own. Of spec it uses Args, Env, Dir, User and NoNewPrivileges. A non-zero exit
-// is a *provider.ExitError. When ctx ends or a write to the streams fails, the
+// own. Of spec it uses Args, Env, Dir, User, NoNewPrivileges and ConsoleSocket.
+// A non-zero exit is a *provider.ExitError. When ctx ends or a write to the streams fails, the
 // session is killed and the cause returned. Stdout and Stderr may be one writer.
+//
+// Set Bundle if the command is an OCI runtime's exec in the foreground. Its
+// terminal then passes keys on untouched, even those typed before the runtime is up.
 func Exec(ctx context.Context, spec Spec, streams provider.Streams) error {
 	cmd := spec.command()
 	if err := cmp.Or(context.Cause(ctx), cmd.check()); err != nil {
@@ -35,12 +39,27 @@ func Exec(ctx context.Context, spec Spec, streams provider.Streams) error {
 
 	wiring := &execWiring{abort: abort, tty: streams.TTY}
 	defer wiring.close()
-	if err := wiring.open(streams, cmd.User); err != nil {
+	if err := wiring.open(&spec, streams); err != nil {
 		return err
 	}
-	process, err := startCommand(&cmd, wiring.stdio, streams.TTY)
+	process, err := startCommand(&cmd, wiring.stdio, streams.TTY && wiring.socket == nil)
 	if err != nil {
 		return err
+	}
+	var status error
+	exited := make(chan struct{})
+	go func() {
+		defer close(exited)
+		status = awaitStatus(process)
+	}()
+	if wiring.socket != nil {
+		if err := wiring.receiveTerminal(ctx, exited, streams); err != nil {
+			if isClosed(exited) && status != nil {
+				return status
+			}
+			killSession(process)
+			return cmp.Or(context.Cause(ctx), fmt.Errorf("receive the command's terminal: %w", err))
+		}
 	}
 	if streams.Stdin != nil {
 		go func() {
@@ -56,12 +75,9 @@ func Exec(ctx context.Context, spec Spec, streams provider.Streams) error {
 
 	result := make(chan error, 1)
 	go func() {
-		state, err := process.Wait()
+		<-exited
 		wiring.drain()
-		if err == nil && !state.Success() {
-			err = &provider.ExitError{Code: exitCode(state.Sys().(syscall.WaitStatus))}
-		}
-		result <- err
+		result <- status
 	}()
 	select {
 	case err := <-result:
@@ -77,6 +93,14 @@ func Exec(ctx context.Context, spec Spec, streams provider.Streams) error {
 		}
 	}
 	return context.Cause(ctx)
+}
+
+func awaitStatus(process *os.Process) error {
+	state, err := process.Wait()
+	if err != nil || state.Success() {
+		return err
+	}
+	return &provider.ExitError{Code: exitCode(state.Sys().(syscall.WaitStatus))}
 }
 
 // startCommand forks from a thread of its own, whose settings the command inherits.
@@ -135,23 +159,27 @@ type execWiring struct {
 	// closed its terminal would be hung up on.
 	stdio [3]*os.File
 	// input is the other end of stdin, or the terminal's master.
-	input   *os.File
-	tty     bool
+	input *os.File
+	tty   bool
+	// socket is set if the command sends the terminal.
+	socket  *consoleSocket
 	pumps   []*pump
 	writing sync.Mutex
 }
 
-func (w *execWiring) open(streams provider.Streams, user *User) (err error) {
-	if w.tty {
-		var slave *os.File
-		if w.input, slave, err = openTerminal(); err != nil {
+func (w *execWiring) open(spec *Spec, streams provider.Streams) (err error) {
+	switch {
+	case w.tty && spec.ConsoleSocket != "":
+		if w.socket, err = listenForTerminal(spec.Dir, spec.ConsoleSocket); err != nil {
 			return err
 		}
-		giveTo(user, slave)
-		w.stdio = [3]*os.File{slave, slave, slave}
-		w.pump(w.input, streams.Stdout)
-		return nil
+		null, err := os.OpenFile(os.DevNull, os.O_RDWR, 0)
+		w.stdio = [3]*os.File{null, null, null}
+		return err
+	case w.tty:
+		return w.openTerminal(spec, streams)
 	}
+	user := spec.User
 	if w.stdio[0], w.input, err = os.Pipe(); err != nil {
 		return err
 	}
@@ -207,6 +235,9 @@ func (w *execWiring) close() {
 	closeFiles(w.stdio[:]...)
 	for _, p := range w.pumps {
 		p.stopAt(time.Now())
+	}
+	if w.socket != nil {
+		w.socket.close()
 	}
 	// A terminal's master is its pump's to close.
 	if !w.tty {

@@ -73,3 +73,12 @@ func TestExecEndsWhenClientGoes(t *testing.T) {
 		t.Errorf("got %v", err)
 	}
 }
+
+func TestExecThatSendsNoTerminal(t *testing.T) {
+	n := newNode(t)
+	for script, want := range map[string]string{"exit 4": (&provider.ExitError{Code: 4}).Error(), "exit 0": "receive the command's terminal"} {
+		spec := n.shell("", script)
+		spec.ConsoleSocket = "console"
+		wantError(t, Exec(t.Context(), spec, provider.Streams{TTY: true}), want)
+	}
+}

@@ -95,6 +95,17 @@ func resize(master *os.File, size provider.TerminalSize) {
 	}
 }
 
+// makeInputRaw leaves output alone: runc counts on this terminal to add carriage returns.
+func makeInputRaw(slave *os.File) error {
+	settings, err := unix.IoctlGetTermios(int(slave.Fd()), getTermios)
+	if err == nil {
+		settings.Iflag &^= unix.ICRNL | unix.IXON
+		settings.Lflag &^= unix.ECHO | unix.ICANON | unix.ISIG | unix.IEXTEN
+		err = unix.IoctlSetTermios(int(slave.Fd()), setTermios, settings)
+	}
+	return os.NewSyscallError("set up the terminal", err)
+}
+
 // giveTo lets user reopen a pipe or terminal by name, as /dev/stdout for one.
 // The descriptor works without that, so a refusal is no error.
 func giveTo(user *User, file *os.File) {

@@ -17,13 +17,14 @@ import (
 	"time"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/providertest/isolate"
 )
 
 func TestMain(m *testing.M) {
 	if len(os.Args) > 1 && os.Args[1] == commandName {
 		os.Exit(Main(os.Args[2:], func() (string, error) { return os.Getenv("STATE_DIRECTORY"), nil }))
 	}
-	os.Exit(m.Run())
+	os.Exit(isolate.Main(m))
 }
 
 const testPath = "PATH=/usr/bin:/bin:/usr/sbin:/sbin"

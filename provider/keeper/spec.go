@@ -48,6 +48,11 @@ type Spec struct {
 	// stores; Dir, User, NoNewPrivileges and Marker are unused. Once the task is
 	// Exited, the caller's `delete --force` ends what its init left behind.
 	Bundle string
+
+	// ConsoleSocket is for Exec with a terminal. It names a socket to make in Dir, to
+	// which the command sends the terminal, as `crun exec --console-socket` does.
+	// Without it crun relays the terminal, and may drop the last output.
+	ConsoleSocket string
 }
 
 // User is a numeric identity.

@@ -12,6 +12,8 @@ import (
 )
 
 const (
+	getTermios, setTermios = unix.TIOCGETA, unix.TIOCSETA
+
 	hasSubreaper  = false
 	descriptorDir = "/dev/fd"
 )

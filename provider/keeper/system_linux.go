@@ -15,6 +15,8 @@ import (
 )
 
 const (
+	getTermios, setTermios = unix.TCGETS, unix.TCSETS
+
 	hasSubreaper  = true
 	descriptorDir = "/proc/self/fd"
 )
