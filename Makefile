@@ -6,27 +6,50 @@ RACE ?= $(if $(filter linux-0,$(shell go env GOOS)-$(shell go env CGO_ENABLED)),
 E2E_PARALLEL ?= 24
 # Extra flags for the e2e tests, such as E2E_FLAGS='-v -run Logs'.
 E2E_FLAGS ?=
+# The demo's provider: process, or container, which needs root on Linux.
+PROVIDER ?= process
+# A regular expression on the names of the conformance tests to run.
+FOCUS ?= NodeConformance
 
-.PHONY: build demo test test-unit test-e2e lint clean
+E2E_TEST = CGO_ENABLED=0 go test -count=1 -timeout 15m -parallel $(E2E_PARALLEL)
+
+.PHONY: build demo test test-unit test-e2e test-container conformance lint clean
 
 build:
 	CGO_ENABLED=0 go build -ldflags '-X main.version=$(VERSION)' -o vkubelet .
 
 demo: build
-	CGO_ENABLED=0 go build -C e2e -o ../bin/demo ./demo
-	@exec bin/demo -vkubelet ./vkubelet -tools e2e/tools $(if $(filter-out 0,$(ONCE)),-once)
+	CGO_ENABLED=0 go build -C e2e -o ../bin/ ./demo ./demo/web
+	@exec bin/demo -provider '$(PROVIDER)' -vkubelet ./vkubelet -web bin/web -tools e2e/tools $(if $(filter-out 0,$(ONCE)),-once)
 
 test:
 	@$(MAKE) --no-print-directory test-unit
 	@$(MAKE) --no-print-directory test-e2e
+	@$(MAKE) --no-print-directory test-container
 
 test-unit:
 	$(if $(RACE),,@echo 'WARNING: cgo is off or there is no C compiler: the unit tests run WITHOUT the race detector.' >&2)
-	go test $(RACE) ./...
+	CGO_ENABLED=0 go build -C e2e -o ../bin/ ./tools/withruntimes
+	bin/withruntimes go test $(RACE) ./...
 
 # With no package named, go test prints as it goes: the first run shows its installs.
 test-e2e: build
-	cd e2e && CGO_ENABLED=0 go test -count=1 -timeout 15m -parallel $(E2E_PARALLEL) $(E2E_FLAGS)
+	cd e2e && $(E2E_TEST) $(E2E_FLAGS)
+
+# Without root on Linux these warn and pass, unless E2E_REQUIRE_CONTAINERS is set.
+test-container: build
+	cd e2e/container && $(E2E_TEST) $(E2E_FLAGS)
+	cd e2e/container/contract && $(E2E_TEST)
+
+# Kubernetes' own node tests. Their first build takes about ten minutes on two cores.
+conformance: export CGO_ENABLED=0
+conformance: export FOCUS := $(value FOCUS)
+conformance: build
+	go build -C e2e -o ../bin/conformance/run ./conformance
+	@bin/conformance/run -check
+	go build -C e2e/conformance/suite -o ../../../bin/conformance/ tool
+	go test -C e2e/conformance/suite -c -o ../../../bin/conformance/suite.test .
+	@exec bin/conformance/run -focus "$$FOCUS" $(CONFORMANCE_FLAGS)
 
 lint: export CGO_ENABLED=0
 lint:

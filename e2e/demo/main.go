@@ -1,5 +1,5 @@
-// Demo starts a local control plane and a vkubelet node, and runs a Job and a
-// Deployment on it. `make demo` builds and runs it.
+// Demo starts a local control plane and a vkubelet node, and runs workloads
+// on it. `make demo` builds and runs it.
 package main
 
 import (
@@ -17,13 +17,15 @@ import (
 	"github.com/vkubelet/vkubelet/e2e/child"
 	"github.com/vkubelet/vkubelet/e2e/controlplane"
 	"github.com/vkubelet/vkubelet/e2e/tools"
+	"github.com/vkubelet/vkubelet/provider/providertest/isolate"
 )
 
 const stepTimeout = 2 * time.Minute
 
 type demo struct {
-	binary, modules string
-	once            bool
+	provider             string
+	binary, web, modules string
+	once                 bool
 
 	dir     string
 	tools   tools.Paths
@@ -34,38 +36,71 @@ type demo struct {
 
 func main() {
 	var d demo
+	flag.StringVar(&d.provider, "provider", "process", "process or container")
+	flag.StringVar(&d.web, "web", "bin/web", "the static server for the container provider's image")
 	flag.StringVar(&d.binary, "vkubelet", "./vkubelet", "the built binary")
 	flag.StringVar(&d.modules, "tools", "e2e/tools", "the folder of the modules that pin the control plane")
 	flag.BoolVar(&d.once, "once", false, "exit after showing the output")
 	flag.Parse()
+	switch d.provider {
+	case "process":
+		os.Exit(d.play(script{steps: []step{d.runJob, d.runDeployment}, suggest: d.suggestForProcesses}))
+	case "container":
+		os.Exit(d.playOnOwnMachine())
+	default:
+		os.Exit(fail(fmt.Errorf("there is no demo of %q: set PROVIDER to process or container", d.provider)))
+	}
+}
 
+// script is what differs between the providers' demos.
+type script struct {
+	// ip is the API server's, and env holds the agent's settings.
+	ip  string
+	env []string
+	// steps run once the Node is Ready.
+	steps   []step
+	suggest func() error
+}
+
+type step = func(context.Context) error
+
+// play returns the exit code.
+func (d *demo) play(s script) int {
 	// The signals stay caught to the end: a second Ctrl-C must not cut the clean-up short.
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP, syscall.SIGPIPE)
-	err := d.run(ctx)
+	err := d.run(ctx, s)
 	if ctx.Err() != nil {
 		err = nil
 	}
 	err = errors.Join(err, d.cleanUp())
 	stop()
 	if err != nil {
-		fmt.Fprintln(os.Stderr, "demo:", err)
-		os.Exit(1)
+		return fail(err)
 	}
+	return 0
 }
 
-func (d *demo) run(ctx context.Context) (err error) {
+func fail(err error) int {
+	fmt.Fprintln(os.Stderr, "demo:", err)
+	return 1
+}
+
+func (d *demo) run(ctx context.Context, s script) (err error) {
 	if d.tools, err = tools.Install(ctx, d.modules, os.Stderr); err != nil {
 		return err
 	}
 	if d.dir, err = agent.TempDir("vkubelet-demo-"); err != nil {
 		return err
 	}
-	step("Starting etcd, the API server, the scheduler and the controller manager")
-	d.cluster, err = controlplane.Start(ctx, controlplane.Options{Tools: d.tools, Dir: filepath.Join(d.dir, "cluster")})
+	announce("Starting etcd, the API server, the scheduler and the controller manager")
+	d.cluster, err = controlplane.Start(ctx, controlplane.Options{Tools: d.tools, Dir: filepath.Join(d.dir, "cluster"), IP: s.ip})
 	if err != nil {
 		return err
 	}
-	for _, next := range []func(context.Context) error{d.startNode, d.runJob, d.runDeployment} {
+	if err := d.startNode(ctx, s.env); err != nil {
+		return err
+	}
+	for _, next := range s.steps {
 		if err := next(ctx); err != nil {
 			return err
 		}
@@ -73,7 +108,11 @@ func (d *demo) run(ctx context.Context) (err error) {
 	if d.once {
 		return nil
 	}
-	d.suggest()
+	announce("The cluster is yours. In another terminal:")
+	if err := s.suggest(); err != nil {
+		return err
+	}
+	fmt.Println("Press Ctrl-C to stop everything and clean up.")
 	select {
 	case <-ctx.Done():
 		return nil
@@ -82,15 +121,15 @@ func (d *demo) run(ctx context.Context) (err error) {
 	}
 }
 
-func (d *demo) startNode(ctx context.Context) error {
-	step("Starting vkubelet with the process provider")
+func (d *demo) startNode(ctx context.Context, env []string) error {
+	announce("Starting vkubelet with the " + d.provider + " provider")
 	binary, err := filepath.Abs(d.binary)
 	if err != nil {
 		return err
 	}
 	d.node = &agent.Agent{
 		Binary: binary, Name: "demo", Dir: d.dir, FirstUID: agent.RandomFirstUID(),
-		Env: []string{"VKUBELET_DISABLE_TAINT=true"},
+		Env: append(env, "VKUBELET_DISABLE_TAINT=true"),
 	}
 	config, err := d.cluster.Config(controlplane.Node(d.node.Name))
 	if err != nil {
@@ -109,8 +148,7 @@ func (d *demo) startNode(ctx context.Context) error {
 	return nil
 }
 
-func (d *demo) suggest() {
-	step("The cluster is yours. In another terminal:")
+func (d *demo) suggestForProcesses() error {
 	fmt.Printf(`
   export KUBECONFIG='%s'
   export PATH='%s':"$PATH"
@@ -122,8 +160,8 @@ func (d *demo) suggest() {
   kubectl run hi --image=none --restart=Never --command -- echo hi
 
 Pods are processes on this machine. vkubelet's log is %s.
-Press Ctrl-C to stop everything and clean up.
 `, d.cluster.Kubeconfig, filepath.Dir(d.tools.Kubectl), d.node.Log())
+	return nil
 }
 
 // cleanUp undoes as much as run got done.
@@ -131,7 +169,10 @@ func (d *demo) cleanUp() error {
 	if d.dir == "" {
 		return nil
 	}
-	step("Cleaning up")
+	announce("Cleaning up")
+	if isolate.Inside() {
+		return nil // All of it ends with the namespaces.
+	}
 	var errs []error
 	if d.process != nil {
 		// Pods outlive their agent, so they go first.
@@ -154,4 +195,4 @@ func (d *demo) await(ctx context.Context, ready func(context.Context) error) err
 	return d.process.Await(ctx, ready)
 }
 
-func step(title string) { fmt.Printf("\n==> %s\n", title) }
+func announce(title string) { fmt.Printf("\n==> %s\n", title) }

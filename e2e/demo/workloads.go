@@ -18,7 +18,7 @@ const (
 )
 
 func (d *demo) runJob(ctx context.Context) error {
-	step("Running the Job hello")
+	announce("Running the Job hello")
 	job := &batchv1.Job{
 		ObjectMeta: metav1.ObjectMeta{Name: "hello"},
 		Spec:       batchv1.JobSpec{BackoffLimit: new(int32(0)), Template: template("hello", jobScript, v1.RestartPolicyNever)},
@@ -30,11 +30,15 @@ func (d *demo) runJob(ctx context.Context) error {
 }
 
 func (d *demo) runDeployment(ctx context.Context) error {
-	step("Running the Deployment clock")
+	announce("Running the Deployment clock")
+	return d.deploy(ctx, template("clock", clockScript, v1.RestartPolicyAlways))
+}
+
+func (d *demo) deploy(ctx context.Context, pod v1.PodTemplateSpec) error {
 	const replicas = 2
-	pod := template("clock", clockScript, v1.RestartPolicyAlways)
+	app := pod.Labels["app"]
 	deployment := &appsv1.Deployment{
-		ObjectMeta: metav1.ObjectMeta{Name: "clock"},
+		ObjectMeta: metav1.ObjectMeta{Name: app},
 		Spec: appsv1.DeploymentSpec{
 			Replicas: new(int32(replicas)),
 			Selector: &metav1.LabelSelector{MatchLabels: pod.Labels},
@@ -44,7 +48,7 @@ func (d *demo) runDeployment(ctx context.Context) error {
 	if _, err := d.cluster.Client.AppsV1().Deployments(namespace).Create(ctx, deployment, metav1.CreateOptions{}); err != nil {
 		return err
 	}
-	return d.show(ctx, "clock", replicas, v1.PodRunning)
+	return d.show(ctx, app, replicas, v1.PodRunning)
 }
 
 // show waits until an app's pods have reached the phase and written something, and prints it.

@@ -1,0 +1,77 @@
+// Package contract holds the container provider to the providers' contract, with a
+// real runtime and registry and no control plane.
+package contract
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"path/filepath"
+	"testing"
+	"time"
+
+	"github.com/vkubelet/vkubelet/e2e/expect"
+	"github.com/vkubelet/vkubelet/e2e/machine"
+	"github.com/vkubelet/vkubelet/e2e/registry"
+	"github.com/vkubelet/vkubelet/e2e/tools"
+	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/container"
+	"github.com/vkubelet/vkubelet/provider/container/network"
+	"github.com/vkubelet/vkubelet/provider/crilog"
+	"github.com/vkubelet/vkubelet/provider/keeper"
+	"github.com/vkubelet/vkubelet/provider/providertest"
+	"github.com/vkubelet/vkubelet/provider/supervisor"
+)
+
+// images is set up once, by TestMain.
+var images *registry.Registry
+
+func TestMain(m *testing.M) {
+	if len(os.Args) > 1 && os.Args[1] == "keeper" {
+		os.Exit(keeper.Main(os.Args[2:], nil))
+	}
+	if err := tools.UseRuntimes(context.Background(), os.Stderr); err != nil {
+		fmt.Fprintln(os.Stderr, "e2e:", err)
+		os.Exit(1)
+	}
+	if why := tools.CheckContainerTests(); why != nil {
+		os.Exit(tools.Skip(why))
+	}
+	os.Exit(machine.Run(func(r *registry.Registry) int {
+		images = r
+		return m.Run()
+	}))
+}
+
+func TestContract(t *testing.T) {
+	layer, err := registry.Busybox()
+	expect.NoError(t, err)
+	image, err := registry.Image(registry.Config{}, layer)
+	expect.NoError(t, err)
+	busybox, err := images.Push("busybox:1", image)
+	expect.NoError(t, err)
+
+	for _, runtime := range []string{"crun", "runc"} {
+		t.Run(runtime, func(t *testing.T) {
+			open := container.Opener(container.Options{
+				Runtime: runtime, LogDir: "/var/log/pods",
+				Network:    network.Options{Bridge: true, BinDirs: []string{os.Getenv("CNI_PATH")}},
+				DNS:        network.DNS{ClusterDomain: "cluster.local"},
+				Supervisor: supervisor.Options{Logs: crilog.Limits{MaxSize: 1 << 20, MaxFiles: 2}, MaxBackOff: time.Minute},
+			})
+			providertest.Run(t, withLastingState(open), providertest.Options{Image: busybox, Runs: true, Durable: true})
+		})
+	}
+}
+
+// withLastingState moves the state directory beside the one that each rule removes,
+// since the provider keeps a tmpfs mounted in it. It ends with the namespaces.
+func withLastingState(open provider.Open) provider.Open {
+	return func(ctx context.Context, host provider.Host) (provider.Provider, error) {
+		host.StateDir = filepath.Clean(host.StateDir) + "-state"
+		if err := os.MkdirAll(host.StateDir, 0o711); err != nil {
+			return nil, err
+		}
+		return open(ctx, host)
+	}
+}
