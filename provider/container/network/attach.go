@@ -128,6 +128,9 @@ func (n *Network) del(ctx context.Context, file *os.File, netns string) error {
 	defer cancel()
 	cni, call := n.cni(file), rec.runtimeConf(netns)
 	result, _ := cni.GetNetworkListCachedResult(list, call)
+	if result != nil && netns != "" && rec.Config.Name == bridgeNetwork && unplug(result) {
+		call.NetNS = ""
+	}
 	err = cni.DelNetworkList(ctx, list, call)
 	if result != nil {
 		return err

@@ -5,6 +5,7 @@ package network
 import (
 	"fmt"
 	"os"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -12,8 +13,11 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 	"github.com/vishvananda/netlink"
+	"go.uber.org/goleak"
 	"golang.org/x/sys/unix"
 	v1 "k8s.io/api/core/v1"
+
+	"github.com/vkubelet/vkubelet/provider/providertest/isolate"
 )
 
 func withPorts(name string, ports ...v1.ContainerPort) *v1.Pod {
@@ -87,6 +91,7 @@ func TestBridgeCarriesTrafficAndLeavesNothing(t *testing.T) {
 }
 
 func TestBridgeStaysTheSameAsPodsAndAgentsComeAndGo(t *testing.T) {
+	defer goleak.VerifyNone(t, goleak.IgnoreCurrent())
 	r := newRig(t)
 	uplink(t, 1400)
 	describe := func() string {
@@ -102,6 +107,9 @@ func TestBridgeStaysTheSameAsPodsAndAgentsComeAndGo(t *testing.T) {
 			first = describe()
 		}
 		must(t, n.Detach(t.Context(), "uid-web", netns))
+		if left := r.leftovers(t); len(left) > 0 {
+			t.Errorf("left: %v", left)
+		}
 		if diff := cmp.Diff(first, describe()); diff != "" {
 			t.Error(diff)
 		}
@@ -143,6 +151,29 @@ func TestAddressesComeBackAfterACrash(t *testing.T) {
 
 	must(t, unix.Unmount(netns, 0))
 	must(t, n.Detach(t.Context(), pod.UID, netns))
+	must(t, n.Detach(t.Context(), pod.UID, netns))
+	r.wantNothingLeft(t)
+}
+
+func TestBandwidthAnnotationsShapeABridgePod(t *testing.T) {
+	r := newRig(t)
+	n, pod := r.openBridge(t, "10.1.0.0/24"), withPorts("web")
+	pod.Annotations = map[string]string{"kubernetes.io/ingress-bandwidth": "8M"}
+	netns := newNetns(t)
+	if _, err := n.Attach(t.Context(), pod, netns); err != nil {
+		// The kernel may lack the queueing discipline.
+		wantError(t, err, "create qdisc")
+		r.wantNothingLeft(t)
+		isolate.Skip(t, err.Error())
+	}
+	queues, err := netlink.QdiscList(nil)
+	must(t, err)
+	if !slices.ContainsFunc(queues, func(queue netlink.Qdisc) bool {
+		bucket, ok := queue.(*netlink.Tbf)
+		return ok && bucket.Rate == 1e6
+	}) {
+		t.Errorf("no queue of 1 MB a second among %v", queues)
+	}
 	must(t, n.Detach(t.Context(), pod.UID, netns))
 	r.wantNothingLeft(t)
 }

@@ -136,11 +136,11 @@ func TestResolvConf(t *testing.T) {
 			if diff := cmp.Diff(c.want, string(got)); diff != "" {
 				t.Error(diff)
 			}
-			var reasons string
+			var reasons []string
 			for _, warning := range warnings {
-				reasons += warning.Reason
+				reasons = append(reasons, warning.Reason)
 			}
-			if reasons != c.warning {
+			if strings.Join(reasons, ",") != c.warning {
 				t.Errorf("got warnings %v, want %q", warnings, c.warning)
 			}
 		})

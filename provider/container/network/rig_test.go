@@ -88,12 +88,12 @@ func (r *rig) openBridge(t testing.TB, cidrs ...string) *Network {
 }
 
 // configure writes a network whose first plugin is ptp or stands in for it.
-func (r *rig) configure(t *testing.T, file, subnet, plugin string, more ...string) string {
+func (r *rig) configure(t *testing.T, file, subnet, plugin string, more ...string) {
 	first := fmt.Sprintf(`"type":%q,"ipam":{"type":"host-local","subnet":%q,"dataDir":%q}`, plugin, subnet, r.dir+"/state/pool")
 	if filepath.Ext(file) == ".conflist" {
 		first = `"plugins":[` + strings.Join(append([]string{"{" + first + "}"}, more...), ",") + "]"
 	}
-	return writeFile(t, filepath.Join(r.options.ConfDir, file), `{"cniVersion":"0.4.0","name":"addon",`+first+"}")
+	writeFile(t, filepath.Join(r.options.ConfDir, file), `{"cniVersion":"0.4.0","name":"addon",`+first+"}")
 }
 
 // plugin installs a shell script, in which ptp is the real plugin.
