@@ -61,7 +61,7 @@ func (c catalog) record(name imageName, to target, proofs []string) (changed boo
 	}
 	for _, proof := range proofs {
 		if !c.allows(to.Image, name.repository(), []string{proof}) {
-			grants := append(c.Grants[to.Image][name.repository()], proof)
+			grants := slices.Concat(c.Grants[to.Image][name.repository()], []string{proof})
 			c.Grants[to.Image][name.repository()] = grants[max(0, len(grants)-maxGrants):]
 			changed = true
 		}

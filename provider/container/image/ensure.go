@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strings"
 	"sync"
 	"time"
 
@@ -72,14 +73,14 @@ func (s *Store) pinPresent(name imageName, proofs []string) (*storedImage, targe
 
 func (s *Store) pullAndPin(ctx context.Context, name imageName, sources []source) (*storedImage, target, error) {
 	// Only pods with the same credentials share a pull's verdict; the others share its layers.
-	key := name.String()
+	key := []string{name.String()}
 	for _, from := range sources {
 		for _, c := range from.credentials {
-			key += " " + from.repository + "=" + c.fingerprint()
+			key = append(key, from.repository, c.fingerprint())
 		}
 	}
 	for {
-		result, _, err := s.pulls.do(ctx, key, func(ctx context.Context) (pulled, error) { return s.pull(ctx, name, sources) })
+		result, _, err := s.pulls.do(ctx, strings.Join(key, " "), func(ctx context.Context) (pulled, error) { return s.pull(ctx, name, sources) })
 		if err != nil {
 			return nil, target{}, err
 		}
