@@ -24,7 +24,7 @@ func (e *engine) execIn(spec Spec) func(context.Context, string, provider.Stream
 			command.ConsoleSocket = "exec.sock"
 			args = append(args, "--console-socket", command.ConsoleSocket)
 		}
-		command.Args = append(args, spec.ID, "sh", "-c", script)
+		command.Args = slices.Concat(args, []string{spec.ID, "sh", "-c", script})
 		return Exec(ctx, command, streams)
 	}
 }

@@ -45,7 +45,7 @@ func newEngine(t *testing.T, name string) *engine {
 	check(t, os.MkdirAll(bin, 0o755))
 	// A copy that this process wrote could be open in a forked child, and so refuse to run.
 	check(t, exec.Command("cp", busybox, bin).Run())
-	for _, applet := range strings.Fields("sh cat sleep stty seq yes ls true setsid") {
+	for applet := range strings.FieldsSeq("sh cat sleep stty seq ls true") {
 		check(t, os.Symlink("busybox", filepath.Join(bin, applet)))
 	}
 	t.Cleanup(func() {
