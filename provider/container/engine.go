@@ -20,6 +20,8 @@ type engine struct {
 	root string
 }
 
+func isCrun(program string) bool { return filepath.Base(program) == "crun" }
+
 // argv is the start of each of its command lines.
 func (e engine) argv(args ...string) []string {
 	return slices.Concat([]string{e.program, "--root", e.root}, args)

@@ -29,10 +29,19 @@ func (r *ociRuntime) Exec(ctx context.Context, c supervisor.Container, command [
 	if err := writeExecProcess(processFile, bundle, command, streams.TTY); err != nil {
 		return err
 	}
-	err = keeper.Exec(ctx, keeper.Spec{
-		Args: r.engine.argv("--log", logFile, "--log-format", "json", "exec", "--process", processFile, "--pid-file", pidFile, c.ID),
-		Env:  r.engine.environ(),
-	}, streams)
+	task := keeper.Spec{
+		Args:   r.engine.argv("--log", logFile, "--log-format", "json", "exec", "--process", processFile, "--pid-file", pidFile),
+		Env:    r.engine.environ(),
+		Dir:    dir,
+		Bundle: bundle,
+	}
+	// crun's own relay can drop a terminal's last output; runc takes no socket here.
+	if streams.TTY && isCrun(r.engine.program) {
+		task.ConsoleSocket = "console.sock"
+		task.Args = append(task.Args, "--console-socket", task.ConsoleSocket)
+	}
+	task.Args = append(task.Args, c.ID)
+	err = keeper.Exec(ctx, task, streams)
 	if _, exited := errors.AsType[*provider.ExitError](err); exited {
 		// The code is the runtime's own if it could not start the command.
 		if complaint := keeper.RuntimeError(logFile); complaint != "" {

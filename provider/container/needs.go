@@ -53,7 +53,7 @@ func findEngine(asked string, hybrid bool) (string, error) {
 		switch {
 		case err != nil:
 			return "", fmt.Errorf("VKUBELET_OCI_RUNTIME=%s cannot be run (%w): install it, or unset the variable", asked, errors.Unwrap(err))
-		case hybrid && filepath.Base(program) == "crun":
+		case hybrid && isCrun(program):
 			return "", errors.New(notCrun + ": install runc and unset VKUBELET_OCI_RUNTIME, or boot with systemd.unified_cgroup_hierarchy=1")
 		}
 		return filepath.Abs(program)

@@ -12,6 +12,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 
 	"github.com/vkubelet/vkubelet/provider/crilog"
+	"github.com/vkubelet/vkubelet/provider/keeper"
 )
 
 // launchTimeout bounds the wait for the keeper. Launching again is safe.
@@ -50,7 +51,11 @@ func (p *pod) startContainer(m Member) work {
 	if target := p.current(m.target); target.alive() {
 		request.TargetPID = target.PID
 	}
+	intended := p.intendedRuns(m)
 	return func(ctx context.Context) (func(), error) {
+		if launched, err := p.anyLaunched(ctx, intended); launched || err != nil {
+			return nil, err
+		}
 		if m.target != "" && request.TargetPID == 0 {
 			return nil, ConfigError(fmt.Errorf("target container %s is not running", m.target))
 		}
@@ -79,6 +84,28 @@ func (p *pod) startContainer(m Member) work {
 		p.forgetRun(ctx, request.Pod, m.Name, next.Attempt-2)
 		return nil, nil
 	}
+}
+
+// intendedRuns names the runs that are on record, but not known to the keeper.
+func (p *pod) intendedRuns(members ...Member) []string {
+	var ids []string
+	for _, m := range members {
+		if h := p.Containers[m.Name]; h != nil && h.Next != nil {
+			ids = append(ids, p.container(m, h.Next).ID)
+		}
+	}
+	return ids
+}
+
+// anyLaunched waits out the launches that an earlier agent or keeper left in
+// flight. If one went through, nothing of it may be undone: it must be observed.
+func (s *Supervisor) anyLaunched(ctx context.Context, ids []string) (bool, error) {
+	for _, id := range ids {
+		if state, err := s.keeper.Settle(ctx, id); err != nil || state.Phase != keeper.Absent {
+			return err == nil, err
+		}
+	}
+	return false, nil
 }
 
 // withOnlyEphemeral leaves out the ephemeral containers other than m, so that a

@@ -77,8 +77,11 @@ func (p *pod) startSandbox() work {
 }
 
 func (p *pod) stopSandbox() work {
-	uid := p.Pod.UID
+	uid, intended := p.Pod.UID, p.intendedRuns(Members(p.Pod)...)
 	return func(ctx context.Context) (func(), error) {
+		if launched, err := p.anyLaunched(ctx, intended); launched || err != nil {
+			return nil, err
+		}
 		if err := p.runtime.StopSandbox(ctx, uid); err != nil {
 			return nil, err
 		}

@@ -7,7 +7,6 @@ package supervisor
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"log/slog"
 	"maps"
@@ -15,7 +14,6 @@ import (
 	"slices"
 	"strings"
 	"sync"
-	"syscall"
 	"time"
 
 	v1 "k8s.io/api/core/v1"
@@ -260,8 +258,7 @@ func (s *Supervisor) dropRuns(ctx context.Context, uid types.UID) error {
 			continue
 		}
 		if err := s.keeper.Remove(ctx, id); err != nil {
-			// A launch that was taken for failed may have gone through after all.
-			return errors.Join(err, s.keeper.Signal(ctx, id, syscall.SIGKILL))
+			return err
 		}
 	}
 	return nil
