@@ -124,7 +124,7 @@ func TestResetNeedsOnlyTheStateDirectory(t *testing.T) {
 			t.Errorf("exit code %d, output %q; want %d, %q", code, &out, wantCode, want)
 		}
 	}
-	wantReset(exitFailure, "in use by another vkubelet agent")
+	wantReset(exitFailure, "stop it first")
 	if err := state.Close(); err != nil {
 		t.Fatal(err)
 	}

@@ -44,11 +44,13 @@ func Reset(ctx context.Context, opts ResetOptions) (err error) {
 		return err
 	}
 	state, err := statedir.OpenExisting(path)
-	if errors.Is(err, fs.ErrNotExist) {
+	switch {
+	case errors.Is(err, fs.ErrNotExist):
 		fmt.Fprintf(opts.Out, "Nothing to reset: no agent has state in %s.\n", path)
 		return nil
-	}
-	if err != nil {
+	case errors.Is(err, statedir.ErrInUse):
+		return fmt.Errorf("an agent is running on %s: stop it first", path)
+	case err != nil:
 		return err
 	}
 	defer func() { err = errors.Join(err, state.Close()) }()

@@ -121,7 +121,7 @@ func TestResetKeepsItsRecordsUntilItSucceeds(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		state, outside := usedStateDir(t), writeFile(t, "kept")
 		dir, host := state.Path(), &slowHost{pods: []types.UID{"a", "b"}, removeErr: errors.New("device busy")}
-		wantFailure(t, host.reset(t, dir, io.Discard), "in use by another vkubelet agent")
+		wantFailure(t, host.reset(t, dir, io.Discard), "stop it first")
 		if err := errors.Join(state.Close(), os.Symlink(filepath.Dir(outside), filepath.Join(dir, "pods", "link"))); err != nil {
 			t.Fatal(err)
 		}

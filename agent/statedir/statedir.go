@@ -24,6 +24,9 @@ const (
 	traverseBits fs.FileMode = 0o011
 )
 
+// ErrInUse says that another process has locked the directory.
+var ErrInUse = errors.New("it is in use by another vkubelet agent; stop that one, or give this one its own VKUBELET_STATE_DIR")
+
 // Dir is a state directory that this process has locked.
 type Dir struct {
 	path   string
@@ -55,7 +58,7 @@ func (d *Dir) open() error {
 	if locked, err := d.lock.TryLock(); err != nil {
 		return fmt.Errorf("cannot lock it: %w", err)
 	} else if !locked {
-		return errors.New("it is in use by another vkubelet agent; stop that one, or give this one its own VKUBELET_STATE_DIR")
+		return ErrInUse
 	}
 	if d.format, err = readFormat(d.path); err != nil {
 		return err
