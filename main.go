@@ -205,7 +205,7 @@ func runAgent(environ map[string]string, stderr io.Writer) int {
 		fmt.Fprintln(stderr, "vkubelet:", err)
 		return exitUsage
 	}
-	telemetry.RouteLibraries(log)
+	telemetry.RouteLibraries(log.With("node", config.NodeName))
 
 	kind := kindOf(config)
 	if kind.check != nil {

@@ -2,7 +2,9 @@ package agent
 
 import (
 	"context"
+	"crypto/sha256"
 	"crypto/tls"
+	"encoding/hex"
 	"errors"
 	"fmt"
 	"maps"
@@ -50,10 +52,15 @@ func (n *servedNode) Event(event provider.Event) { n.events.Pod(event) }
 func (a *agent) newNode(client *kube.Client, server kube.Server, events *kube.Events) *servedNode {
 	config := a.Config
 	settings := config.nodeSettings()
-	settings.AgentID, settings.ServerVersion = a.state.AgentID(), server.Version
 	if !settings.IP.IsValid() {
 		settings.IP = server.LocalIP
+		if settings.IP.IsLoopback() {
+			a.Log.Warn("the Node's address is a loopback one; unless the API server runs on this host, set VKUBELET_NODE_IP", "ip", settings.IP)
+		}
 	}
+	// A copy of the state directory, as in a cloned machine, is another agent.
+	identity := sha256.Sum256(fmt.Append(nil, a.state.AgentID(), settings.IP, a.state.Path()))
+	settings.AgentID, settings.ServerVersion = hex.EncodeToString(identity[:16]), server.Version
 
 	n := &servedNode{agent: a, client: client, ip: settings.IP, events: events.Recorder(config.NodeName)}
 	n.node = node.New(node.Options{

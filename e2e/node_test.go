@@ -1,6 +1,10 @@
 package e2e
 
 import (
+	"context"
+	"errors"
+	"os"
+	"path/filepath"
 	"runtime"
 	"slices"
 	"testing"
@@ -170,12 +174,45 @@ func TestPitfallLiveAgentsNodeIsNeverTakenOver(t *testing.T) {
 
 	twin := harness.NewNode(t, "VKUBELET_NODE_NAME="+n.Name, "VKUBELET_STARTUP_TIMEOUT=45s")
 	twin.ActAs(controlplane.Node(n.Name))
+	// As in a cloned machine, it even has the first one's identity.
+	expect.NoError(t, os.MkdirAll(twin.StateDir(), 0o700))
+	for _, name := range []string{"format", "agent.json"} {
+		expect.NoError(t, os.Link(filepath.Join(n.StateDir(), name), filepath.Join(twin.StateDir(), name)))
+	}
 	code, output := harness.RunToExit(t, twin.Agent)
 	expect.Equal(t, "exit code", code, 1)
 	expect.Contains(t, "the output", output, n.Name, "VKUBELET_NODE_NAME")
 	expect.Equal(t, "endpoint", n.Object().Status.DaemonEndpoints, before.Status.DaemonEndpoints)
 	expect.Equal(t, "starts", len(n.Notes("starts", 1)), 1)
 	expect.Equal(t, "the pod", n.Get(pod).Status, pod.Status)
+}
+
+func TestExistingNodeIsTaintedBeforeItIsReadyWhereAllowed(t *testing.T) {
+	t.Parallel()
+	n := harness.NewNode(t)
+	n.ActAs(controlplane.Admin())
+	bare, err := n.Admin.CoreV1().Nodes().Create(t.Context(), &v1.Node{ObjectMeta: harness.Named(n.Name)}, metav1.CreateOptions{})
+	expect.NoError(t, err)
+	n.Start()
+	isReady := func(node *v1.Node) bool { return harness.NodeCondition(node, v1.NodeReady).Status == v1.ConditionTrue }
+	n.AwaitNode("be Ready", isReady)
+	versions := n.NodeHistory.Of(bare.UID)
+	taints := versions[slices.IndexFunc(versions, isReady)].Spec.Taints
+	expect.Equal(t, "tainted", slices.ContainsFunc(taints, func(taint v1.Taint) bool { return taint.Key == providerKey }), true)
+}
+
+func TestCordonIsAnEvent(t *testing.T) {
+	t.Parallel()
+	n := harness.StartNode(t)
+	n.Kubectl("cordon", n.Name)
+	expect.Eventually(t, "the event", func(ctx context.Context) error {
+		selector := "reason=NodeNotSchedulable,involvedObject.name=" + n.Name
+		events, err := n.Admin.CoreV1().Events("").List(ctx, metav1.ListOptions{FieldSelector: selector})
+		if err == nil && len(events.Items) == 0 {
+			return errors.New("there is none")
+		}
+		return err
+	})
 }
 
 func TestPitfallOthersNodeFieldsAreKept(t *testing.T) {

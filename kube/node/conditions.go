@@ -108,3 +108,14 @@ func (c *Controller) recordTransitions(before, after *v1.Node) {
 		c.opts.Event(v1.EventTypeWarning, "Rebooted", fmt.Sprintf("Node %s has been rebooted, boot id: %s", after.Name, boot))
 	}
 }
+
+func (c *Controller) recordCordon(before, after *v1.Node) {
+	if was := before != nil && before.Spec.Unschedulable; was == after.Spec.Unschedulable {
+		return
+	}
+	reason := "NodeSchedulable"
+	if after.Spec.Unschedulable {
+		reason = "NodeNotSchedulable"
+	}
+	c.opts.Event(v1.EventTypeNormal, reason, fmt.Sprintf("Node %s status is now: %s", after.Name, reason))
+}

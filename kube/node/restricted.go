@@ -49,12 +49,28 @@ func (c *Controller) complete(ctx context.Context, node *v1.Node) error {
 	return err
 }
 
+// retaint gives an existing Node the configured taint before it is made Ready,
+// if the agent's credentials allow that. A node's own do not.
+func (c *Controller) retaint(ctx context.Context, node *v1.Node) (*v1.Node, error) {
+	if c.opts.Untainted || c.opts.taintCommand(node) == "" {
+		return node, nil
+	}
+	tainted := node.DeepCopy()
+	others := slices.DeleteFunc(tainted.Spec.Taints, func(taint v1.Taint) bool { return taint.Key == c.opts.Taint.Key })
+	tainted.Spec.Taints = slices.Concat(others, []v1.Taint{c.opts.Taint})
+	patched, err := c.patch(ctx, node, tainted)
+	if apierrors.IsForbidden(err) {
+		return node, nil
+	}
+	return patched, err
+}
+
 // adviseOnTaint warns once of each mismatch: a node may set its taints only as
 // it registers.
 func (c *Controller) adviseOnTaint(node *v1.Node) {
 	advice := c.opts.taintCommand(node)
 	if advice != "" && advice != c.taintAdvice {
-		c.opts.Log.Warn("the Node's taint differs from the configuration, and only an administrator can change it", "command", advice)
+		c.opts.Log.Warn("the Node's taint differs from the configuration, and a node may not change it; an administrator can", "command", advice)
 	}
 	c.taintAdvice = advice
 }

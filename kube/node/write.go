@@ -56,6 +56,12 @@ func (c *Controller) write(ctx context.Context, d description, server *v1.Node) 
 	if who := c.opts.holderOf(server); who != nobody && who != thisAgent {
 		return fmt.Errorf("%s has taken over Node %q: %w", who, d.Name, errTakenOver)
 	}
+	if server != nil && server.UID != c.uid {
+		var err error
+		if server, err = c.retaint(ctx, server); err != nil {
+			return err
+		}
+	}
 	now := time.Now()
 	node := d.compose(server, now)
 	if now.Before(c.heartbeatDue) && equality.Semantic.DeepEqual(node, server) {
@@ -82,7 +88,7 @@ func (c *Controller) write(ctx context.Context, d description, server *v1.Node) 
 		c.uid = node.UID
 		c.opts.Log.Info("node registered", "existed", server != nil, "ip", d.IP.String(), "port", d.port)
 	}
-	c.settled.Store(node)
+	c.recordCordon(c.settled.Swap(node), node)
 	c.adviseOnTaint(node)
 	return nil
 }
