@@ -3,7 +3,6 @@ package process
 
 import (
 	"context"
-	"fmt"
 	"io"
 	"os"
 	"path/filepath"
@@ -70,20 +69,8 @@ func newRuntime(host provider.Host, options Options) (*hostRuntime, error) {
 
 // openWayTo lets pods' users pass through the state directory, but not list it.
 func openWayTo(stateDir, sandboxes string) error {
-	dir, err := filepath.EvalSymlinks(stateDir)
-	if err != nil {
+	if err := checkWayTo(stateDir); err != nil {
 		return err
-	}
-	for dir != filepath.Dir(dir) {
-		dir = filepath.Dir(dir)
-		info, err := os.Stat(dir)
-		if err != nil {
-			return err
-		}
-		if info.Mode()&0o001 == 0 {
-			return fmt.Errorf("pods run under users of their own, who cannot reach the state directory %s: "+
-				"set VKUBELET_STATE_DIR to a folder outside %s, or run `chmod o+x` on that", stateDir, dir)
-		}
 	}
 	if err := os.Chmod(stateDir, 0o711); err != nil {
 		return err

@@ -1,0 +1,48 @@
+package process
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+)
+
+// Check says what the host lacks for this provider. It changes nothing, and the
+// state directory need not exist yet.
+func (Options) Check(stateDir string) error {
+	agent, err := currentUser()
+	if err != nil || !agent.isRoot() {
+		return err
+	}
+	return checkWayTo(stateDir)
+}
+
+// checkWayTo fails if pods' users cannot pass through a folder above the state directory.
+func checkWayTo(stateDir string) error {
+	dir, err := filepath.EvalSymlinks(stateDir)
+	if err == nil {
+		dir = filepath.Dir(dir)
+	}
+	// The agent will make the missing folders, open to all.
+	for above := stateDir; errors.Is(err, fs.ErrNotExist) && above != filepath.Dir(above); {
+		above = filepath.Dir(above)
+		dir, err = filepath.EvalSymlinks(above)
+	}
+	if err != nil {
+		return err
+	}
+	for ; ; dir = filepath.Dir(dir) {
+		info, err := os.Stat(dir)
+		if err != nil {
+			return err
+		}
+		if info.Mode()&0o001 == 0 {
+			return fmt.Errorf("pods run under users of their own, who cannot reach the state directory %s: "+
+				"set VKUBELET_STATE_DIR to a folder outside %s, or run `chmod o+x` on that", stateDir, dir)
+		}
+		if dir == filepath.Dir(dir) {
+			return nil
+		}
+	}
+}
