@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"log/slog"
 	"net"
-	"os"
 	"sync/atomic"
 	"time"
 
@@ -92,11 +91,7 @@ func (a *agent) start() error {
 	if err := a.serveHealth(); err != nil {
 		return err
 	}
-	client, err := a.connect()
-	if err != nil {
-		return err
-	}
-	server, err := client.WaitForServer(ctx, a.Config.NodeName, a.Log)
+	client, server, err := a.connect(ctx)
 	if err != nil {
 		return err
 	}
@@ -147,26 +142,4 @@ func (a *agent) checkReady(context.Context) error {
 		return errors.New("the agent is starting")
 	}
 	return n.node.CheckReady()
-}
-
-func (a *agent) connect() (*kube.Client, error) {
-	creds := a.Config.credentials
-	if a.Config.Provider == Process && os.Geteuid() == 0 {
-		a.warnIfPublic(creds.SecretFiles...)
-		if a.Config.KeyFile != "" {
-			a.warnIfPublic(string(a.Config.KeyFile))
-		}
-	}
-	return kube.NewClient(creds, kube.ClientOptions{Version: a.Version, QPS: a.Config.KubeQPS, Burst: a.Config.KubeBurst})
-}
-
-// warnIfPublic is for a root agent, whose pods run as other users so as to be
-// kept from these files.
-func (a *agent) warnIfPublic(secrets ...string) {
-	for _, path := range secrets {
-		if info, err := os.Stat(path); err == nil && info.Mode().Perm()&0o004 != 0 {
-			a.Log.Warn("a file with the agent's credentials is readable by everyone, so pods could read it and act as this node",
-				"command", "chmod 600 "+path)
-		}
-	}
 }

@@ -22,13 +22,18 @@ import (
 //	min, max     the range allowed, or
 //	allowed      a description of what is; some types bring their own
 //	doc          the meaning
+//	secret       set if the value is never shown
 //	section      the heading of this field and those after it
 type Config struct {
 	Provider   ProviderName `section:"Basics" env:"VKUBELET_PROVIDER" default:"required" oneof:"container,process,mock" doc:"What runs the pods."`
-	Kubeconfig PathList     `env:"KUBECONFIG" default:"the service account inside a cluster, else ~/.kube/config" allowed:"the path of a kubeconfig, or several joined by colons" doc:"The API server and the agent's credentials."`
-	Server     ServerURL    `env:"VKUBELET_SERVER" default:"the kubeconfig's" allowed:"https://host:port or host:port" doc:"Overrides the API server's address."`
+	Kubeconfig PathList     `env:"KUBECONFIG" default:"the certificate got by joining, else the service account inside a cluster, else ~/.kube/config" allowed:"the path of a kubeconfig, or several joined by colons" doc:"The API server and the agent's credentials, used as they are. It wins over an earlier join, and cannot be set together with VKUBELET_TOKEN or VKUBELET_BOOTSTRAP_KUBECONFIG."`
+	Server     ServerURL    `env:"VKUBELET_SERVER" default:"the kubeconfig's, or the one joined" allowed:"https://host:port or host:port" doc:"The API server's address: the one to join with a token, or one that overrides any other."`
 	StateDir   Path         `env:"VKUBELET_STATE_DIR" default:"systemd's STATE_DIRECTORY, else /var/lib/vkubelet for root, else vkubelet in the user's state folder" allowed:"the path of a folder" doc:"Where pods' records, volumes and logs are kept. Each agent needs its own."`
 	Namespace  string       `env:"VKUBELET_NAMESPACE" default:"all" allowed:"the name of one namespace" doc:"Serve only this namespace's pods."`
+
+	Token               Token    `section:"Joining" env:"VKUBELET_TOKEN" secret:"true" allowed:"a bootstrap token such as abcdef.0123456789abcdef" doc:"Join the cluster at VKUBELET_SERVER with this token. It is used only while the node has no certificate that works, and is never stored, so it may expire or be removed after the join."`
+	CACertHashes        CAHashes `env:"VKUBELET_CA_CERT_HASH" allowed:"sha256: and 64 hexadecimal digits, or several such joined by commas" doc:"The hash of the cluster's certificate authority, as kubeadm prints it. A first join with a token needs it."`
+	BootstrapKubeconfig Path     `env:"VKUBELET_BOOTSTRAP_KUBECONFIG" allowed:"the path of a kubeconfig" doc:"Join with this file's server, authority and credentials, in place of a token and a hash. It is used only while the node has no certificate that works, so it may be removed after the join."`
 
 	NodeName          string     `section:"Node" env:"VKUBELET_NODE_NAME" alias:"DEFAULT_NODE_NAME" default:"the host's name for container and process, else virtual-kubelet" allowed:"up to 63 letters, digits, hyphens and dots, with a letter or digit at each end" doc:"The Node's name. It is turned to lower case."`
 	NodeIP            netip.Addr `env:"VKUBELET_NODE_IP" alias:"VKUBELET_POD_IP" default:"the listen address if it is a single one, else the address that reaches the API server" doc:"The address at which the API server finds this node."`
@@ -48,12 +53,13 @@ type Config struct {
 	TaintEffect  v1.TaintEffect `env:"VKUBELET_TAINT_EFFECT" envDefault:"NoSchedule" oneof:"NoSchedule,PreferNoSchedule,NoExecute" doc:"The taint's effect."`
 	DisableTaint bool           `env:"VKUBELET_DISABLE_TAINT" envDefault:"false" doc:"Register without the taint."`
 
-	KubeletPort   int         `section:"Listeners" env:"KUBELET_PORT" envDefault:"10250" min:"0" max:"65535" doc:"The kubelet API's port, published in the Node; 0 takes any free one. Always TLS and authenticated."`
-	ListenAddress netip.Addr  `env:"VKUBELET_LISTEN_ADDRESS" default:"all addresses" doc:"The address that the kubelet API binds."`
-	CertFile      Path        `env:"APISERVER_CERT_LOCATION" default:"self-signed" allowed:"the path of a PEM certificate" doc:"The kubelet API's certificate."`
-	KeyFile       Path        `env:"APISERVER_KEY_LOCATION" allowed:"the path of a PEM private key" doc:"That certificate's key."`
-	ClientCAFile  Path        `env:"APISERVER_CA_CERT_LOCATION" default:"the kubeconfig's certificate authority" allowed:"the path of a file of PEM certificates" doc:"The authorities whose client certificates the kubelet API accepts."`
-	MetricsAddr   BindAddress `env:"VKUBELET_METRICS_ADDR" envDefault:"127.0.0.1:10255" allowed:"host:port, :port for all addresses, or off" doc:"Where /healthz and /readyz are served over plain HTTP, with no pod data. Port 0 takes any free one."`
+	KubeletPort    int         `section:"Listeners" env:"KUBELET_PORT" envDefault:"10250" min:"0" max:"65535" doc:"The kubelet API's port, published in the Node; 0 takes any free one. Always TLS and authenticated."`
+	ListenAddress  netip.Addr  `env:"VKUBELET_LISTEN_ADDRESS" default:"all addresses" doc:"The address that the kubelet API binds."`
+	CertFile       Path        `env:"APISERVER_CERT_LOCATION" default:"self-signed" allowed:"the path of a PEM certificate" doc:"The kubelet API's certificate. It and its key are read again when they change."`
+	KeyFile        Path        `env:"APISERVER_KEY_LOCATION" allowed:"the path of a PEM private key" doc:"That certificate's key."`
+	ServingCertCSR bool        `env:"VKUBELET_SERVING_CERT_CSR" envDefault:"false" doc:"Get and renew the kubelet API's certificate through a CSR, which someone must approve. A self-signed one is served until then."`
+	ClientCAFile   Path        `env:"APISERVER_CA_CERT_LOCATION" default:"the authority that vouches for the API server" allowed:"the path of a file of PEM certificates" doc:"The authorities whose client certificates the kubelet API accepts. The file is read again when it changes."`
+	MetricsAddr    BindAddress `env:"VKUBELET_METRICS_ADDR" envDefault:"127.0.0.1:10255" allowed:"host:port, :port for all addresses, or off" doc:"Where /healthz, /readyz and /metrics are served over plain HTTP, with no pod data. Port 0 takes any free one."`
 
 	PodSyncWorkers int           `section:"Pace" env:"VKUBELET_POD_SYNC_WORKERS" envDefault:"10" min:"1" max:"10000" doc:"The most provider calls at once."`
 	ResyncPeriod   time.Duration `env:"VKUBELET_RESYNC_PERIOD" envDefault:"1m" min:"1s" doc:"How often, with jitter, the agent looks for work that has no pod any more, and again at pods that wait for admission."`
@@ -68,6 +74,8 @@ type Config struct {
 	PodLogMaxSize     Bytes         `section:"The container and process providers" env:"VKUBELET_POD_LOG_MAX_SIZE" envDefault:"10Mi" min:"1Ki" doc:"The size at which a container's log file is rotated."`
 	PodLogMaxFiles    int           `env:"VKUBELET_POD_LOG_MAX_FILES" envDefault:"5" min:"2" doc:"The most log files kept for one run of a container."`
 	MaxRestartBackOff time.Duration `env:"VKUBELET_MAX_RESTART_BACKOFF" envDefault:"5m" min:"1s" max:"5m" doc:"The longest wait in CrashLoopBackOff."`
+	StartKeeper       bool          `env:"VKUBELET_START_KEEPER" envDefault:"true" doc:"Start the keeper, which holds the pods, if it is not running; false leaves the keeper to its own systemd unit."`
+	ShutdownGrace     time.Duration `env:"VKUBELET_SHUTDOWN_GRACE_PERIOD" envDefault:"60s" min:"0" max:"10m" doc:"The most time that pods get to stop when the host shuts down under systemd; 0 leaves them to systemd."`
 
 	OCIRuntime    string  `section:"The container provider" env:"VKUBELET_OCI_RUNTIME" default:"crun, else runc, from PATH; runc where the cgroup layout is hybrid" allowed:"the name or path of a program" doc:"The OCI runtime that starts containers."`
 	PodLogDir     Path    `env:"VKUBELET_POD_LOG_DIR" envDefault:"/var/log/pods" allowed:"the path of a folder" doc:"Where containers' logs are kept, in the kubelet's layout. Links to them go in the folder named containers beside it."`

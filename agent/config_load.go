@@ -27,6 +27,14 @@ func (e *ConfigError) Error() string {
 // LoadConfig reads the settings from environ, fills in the defaults and loads
 // the files that they name. Its error is a *ConfigError.
 func LoadConfig(environ map[string]string) (*Config, error) {
+	l := load(environ)
+	if err := l.err(); err != nil {
+		return nil, err
+	}
+	return &l.config, nil
+}
+
+func load(environ map[string]string) *loader {
 	l := newLoader(environ)
 	l.parse()
 	l.checkProvider()
@@ -36,10 +44,7 @@ func LoadConfig(environ map[string]string) (*Config, error) {
 	l.loadCredentials()
 	l.loadCertificates()
 	l.checkContainer()
-	if err := l.err(); err != nil {
-		return nil, err
-	}
-	return &l.config, nil
+	return l
 }
 
 // loadResetConfig is LoadConfig for the tenant of a state directory, whichever
@@ -78,6 +83,13 @@ func (s *setting) refuse(err error) {
 	if s.problem == nil {
 		s.problem = err
 	}
+}
+
+func (s *setting) shown() string {
+	if s.Secret {
+		return hidden
+	}
+	return show(s.value)
 }
 
 type loader struct {
@@ -208,7 +220,7 @@ func (l *loader) err() error {
 		if s.problem == nil {
 			continue
 		}
-		given := s.givenAs + "=" + show(s.value)
+		given := s.givenAs + "=" + s.shown()
 		if s.value == "" {
 			given = s.Name + " is not set"
 		}
@@ -225,6 +237,11 @@ func show(value string) string {
 	if looksLikeContent(value) {
 		return fmt.Sprintf("(%d bytes, not shown)", len(value))
 	}
+	return fmt.Sprintf("%q", redact(value))
+}
+
+// redact cuts out passwords, queries and tokens.
+func redact(value string) string {
 	if at := strings.LastIndex(value, "@"); at >= 0 && strings.Contains(value, ":") {
 		value = "***" + value[at:]
 	}
@@ -234,7 +251,7 @@ func show(value string) string {
 	if command, _, ok := strings.Cut(value, "--token"); ok { // pasted from `kubeadm join`
 		value = command + "***"
 	}
-	return fmt.Sprintf("%q", value)
+	return hideTokens(value)
 }
 
 // looksLikeContent spots a kubeconfig or a key, plain or in base64, given in place of its path.

@@ -19,6 +19,8 @@ type Variable struct {
 	Name, Alias      string
 	Default, Allowed string
 	Meaning          string
+	// Secret says that the value is never shown.
+	Secret bool
 
 	field    reflect.StructField
 	keywords []string
@@ -39,7 +41,7 @@ func Variables() []Variable {
 		v := Variable{
 			Section: section, Name: tag("env"), Alias: tag("alias"),
 			Default: tag("envDefault") + tag("default"), Allowed: allowed(field), Meaning: tag("doc"),
-			field: field,
+			Secret: tag("secret") != "", field: field,
 		}
 		if tag("oneof") != "" {
 			v.keywords = strings.Split(tag("oneof"), ",")

@@ -3,14 +3,12 @@ package agent
 import (
 	"context"
 	"crypto/sha256"
-	"crypto/tls"
 	"encoding/hex"
 	"errors"
 	"fmt"
 	"maps"
 	"net"
 	"net/netip"
-	"path/filepath"
 	"strconv"
 	"time"
 
@@ -22,7 +20,6 @@ import (
 	"github.com/vkubelet/vkubelet/agent/pods"
 	"github.com/vkubelet/vkubelet/httpapi"
 	"github.com/vkubelet/vkubelet/kube"
-	"github.com/vkubelet/vkubelet/kube/auth"
 	"github.com/vkubelet/vkubelet/kube/inputs"
 	"github.com/vkubelet/vkubelet/kube/node"
 	"github.com/vkubelet/vkubelet/provider"
@@ -172,24 +169,13 @@ func (n *servedNode) adoptPods(ctx context.Context) error {
 
 func (n *servedNode) serveKubeletAPI(ctx context.Context) error {
 	config := n.Config
-	clientCA := config.clientCA
-	if clientCA == nil {
-		clientCA = config.credentials.CA
-	}
-	if len(clientCA) == 0 {
-		n.Log.Warn("the kubeconfig names no certificate authority, so the kubelet API accepts only tokens; " +
-			"set APISERVER_CA_CERT_LOCATION for kubectl logs and exec to work")
-	}
-	authenticator, authorizer, err := auth.New(ctx, n.client, clientCA)
+	authenticator, authorizer, err := n.kubeletAuth(ctx, n.client)
 	if err != nil {
 		return err
 	}
-	certificate := config.servingCert
-	if certificate == nil {
-		certificate, err = httpapi.SelfSigned(filepath.Join(n.state.Path(), "pki"), config.NodeName, []net.IP{n.ip.AsSlice()})
-		if err != nil {
-			return err
-		}
+	certificate, err := n.servingCertificate(n.client, n.ip)
+	if err != nil {
+		return err
 	}
 
 	var host string
@@ -210,7 +196,7 @@ func (n *servedNode) serveKubeletAPI(ctx context.Context) error {
 			Pods:          n.pods,
 			Authenticator: authenticator,
 			Authorizer:    authorizer,
-			Certificate:   func(*tls.ClientHelloInfo) (*tls.Certificate, error) { return certificate, nil },
+			Certificate:   certificate,
 			Health:        &n.health,
 			Log:           n.Log,
 		})
