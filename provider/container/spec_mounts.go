@@ -163,7 +163,13 @@ func (b *builder) pin(root, inside, name string) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	target := filepath.Join(b.box.bundle(b.ID), name)
+	// Pins go all at once with this mount. Unmounting one by itself could take along
+	// a mount that the host has since made on the same folder.
+	pins := filepath.Join(b.box.bundle(b.ID), "pins")
+	if err := ensureTmpfs(pins, unix.MS_NOSUID|unix.MS_NODEV, "mode=700"); err != nil {
+		return "", err
+	}
+	target := filepath.Join(pins, name)
 	if info.IsDir() {
 		err = os.Mkdir(target, 0o700)
 	} else {

@@ -154,6 +154,22 @@ func TestRemovingABindLeavesTheHostsMounts(t *testing.T) {
 	}
 }
 
+func TestRemovingABindLeavesAMountThatTheHostMadeOnTopOfIt(t *testing.T) {
+	isolate.Need(t)
+	b, volume := newBuilder(t, v1.PodSecurityContext{}), t.TempDir()
+	must(t, ensureTmpfs(volume, 0, ""))
+	t.Cleanup(func() { must(t, removeMounted(volume)) })
+	must(t, unix.Mount("", volume, "", unix.MS_SHARED, ""))
+	_, err := b.pin(volume, "disk", "pin")
+	must(t, err)
+	must(t, ensureTmpfs(volume+"/disk", 0, ""))
+	put(t, volume+"/disk/file", "data")
+	must(t, removeMounted(b.box.run))
+	if !exists(volume + "/disk/file") {
+		t.Error("the host's mount went with the bind")
+	}
+}
+
 func TestSysctlsNeedAllowingAndANamespace(t *testing.T) {
 	for _, c := range []struct {
 		name        string
