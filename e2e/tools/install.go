@@ -19,9 +19,9 @@ func (c cache) fetchKubernetes(ctx context.Context, dir string) error {
 	return fetch(ctx, dir, "kubernetes-server="+version, "kubernetes-client="+version)
 }
 
-func fetch(ctx context.Context, dir string, packages ...string) error {
+func fetch(ctx context.Context, dir string, args ...string) error {
 	create := []string{"create", "--yes", "--quiet", "--prefix", dir, "--override-channels", "--channel", "conda-forge"}
-	if out, err := command(ctx, "micromamba", append(create, packages...)...).CombinedOutput(); err != nil {
+	if out, err := command(ctx, "micromamba", append(create, args...)...).CombinedOutput(); err != nil {
 		return fmt.Errorf("micromamba: %w\n%s\nSet E2E_FROM_SOURCE=1 to do without it", err, out)
 	}
 	return nil

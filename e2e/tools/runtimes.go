@@ -52,7 +52,9 @@ func installRuntimes(ctx context.Context, progress io.Writer) (string, error) {
 	name := fmt.Sprintf("crun-%s-runc-%s-cni-%s", crunVersion, runcVersion, pluginsVersion)
 	return cache{dir: root, progress: progress}.ensure(ctx, name, func(ctx context.Context, dir string) error {
 		fmt.Fprintf(progress, "Installing crun, runc and the CNI plugins from conda-forge into %s.\n", root)
-		return fetch(ctx, dir, "crun="+crunVersion, "runc="+runcVersion, "cni-plugins="+pluginsVersion)
+		// They find their libraries by an absolute path, which must be the final one.
+		return fetch(ctx, dir, "--relocate-prefix="+filepath.Join(root, name),
+			"crun="+crunVersion, "runc="+runcVersion, "cni-plugins="+pluginsVersion)
 	})
 }
 
