@@ -151,10 +151,7 @@ func (b *builder) volumeMount(index int, mount v1.VolumeMount) (specs.Mount, err
 // folder of it if it is missing. Links in the path resolve as if root were "/", and
 // a pod that swaps one in later is too late, so nothing outside root is ever mounted.
 func (b *builder) pin(root, inside, name string) (string, error) {
-	handle, err := pathrs.OpenInRoot(root, inside)
-	if errors.Is(err, fs.ErrNotExist) {
-		handle, err = makeLike(root, inside)
-	}
+	handle, err := openOrMake(root, inside)
 	if err != nil {
 		return "", fmt.Errorf("failed to prepare subPath %q: %w", inside, err)
 	}
@@ -181,8 +178,11 @@ func (b *builder) pin(root, inside, name string) (string, error) {
 	return target, unix.Mount(descriptorPath(handle.Fd()), target, "", unix.MS_BIND|unix.MS_REC, "")
 }
 
-// makeLike makes a folder inside root with root's own mode, as the kubelet does for a subPath.
-func makeLike(root, inside string) (*os.File, error) {
+// openOrMake gives each folder that it makes root's own mode, as the kubelet does for a subPath.
+func openOrMake(root, inside string) (*os.File, error) {
+	if handle, err := pathrs.OpenInRoot(root, inside); !errors.Is(err, fs.ErrNotExist) {
+		return handle, err
+	}
 	top, err := os.Open(root)
 	if err != nil {
 		return nil, err
@@ -192,6 +192,11 @@ func makeLike(root, inside string) (*os.File, error) {
 	if err != nil {
 		return nil, err
 	}
+	parent, err := openOrMake(root, filepath.Dir(filepath.Clean(inside)))
+	if err != nil {
+		return nil, err
+	}
+	defer parent.Close()
 	dir, err := pathrs.MkdirAllHandle(top, inside, info.Mode().Perm())
 	if err != nil {
 		return nil, err

@@ -140,6 +140,21 @@ func TestSubPathStaysInsideItsVolume(t *testing.T) {
 	}
 }
 
+func TestEveryFolderOfANewSubPathHasTheVolumesMode(t *testing.T) {
+	volume, want := t.TempDir(), os.ModeDir|os.ModeSetgid|0o777
+	must(t, os.Chmod(volume, want))
+	handle, err := openOrMake(volume, "a/b/")
+	must(t, err)
+	must(t, handle.Close())
+	for _, dir := range []string{"a", "a/b"} {
+		info, err := os.Stat(filepath.Join(volume, dir))
+		must(t, err)
+		if info.Mode() != want {
+			t.Errorf("%s: got %v, want %v", dir, info.Mode(), want)
+		}
+	}
+}
+
 func TestRemovingABindLeavesTheHostsMounts(t *testing.T) {
 	isolate.Need(t)
 	b, volume := newBuilder(t, v1.PodSecurityContext{}), t.TempDir()
