@@ -1,0 +1,42 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+  workflow_call:
+
+permissions:
+  contents: read
+
+jobs:
+  test:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - uses: actions/setup-go@v5
+        with:
+          go-version-file: go.mod
+          cache: false # Root's caches are the ones in use.
+      - uses: mamba-org/setup-micromamba@v2
+      - run: sudo env "PATH=$PATH" .ci/run
+
+  vm:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - uses: actions/setup-go@v5
+        with:
+          go-version-file: go.mod
+          cache: false
+      - uses: mamba-org/setup-micromamba@v2
+      - run: |
+          sudo apt-get update
+          sudo apt-get install --yes --no-install-recommends busybox-static debian-archive-keyring debootstrap qemu-system-x86 socat
+      - run: sudo env "PATH=$PATH" make test-vm
