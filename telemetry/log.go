@@ -1,9 +1,8 @@
-// Package telemetry sets up where the agent's logs go. Other packages use the
-// slog API only.
 package telemetry
 
 import (
 	"context"
+	"errors"
 	"io"
 	"log/slog"
 	"strconv"
@@ -49,7 +48,7 @@ func libraryLogger(log *slog.Logger) *slog.Logger {
 	if log.Enabled(context.Background(), clientTraceLevel) {
 		floor = clientTraceLevel
 	}
-	return slog.New(floorHandler{log.Handler(), floor})
+	return slog.New(floorHandler{calmHandler{log.Handler()}, floor})
 }
 
 // nameLevel spells the levels that lie between slog's own, as klog's do.
@@ -79,4 +78,30 @@ func (h floorHandler) WithAttrs(attrs []slog.Attr) slog.Handler {
 
 func (h floorHandler) WithGroup(name string) slog.Handler {
 	return floorHandler{h.Handler.WithGroup(name), h.floor}
+}
+
+// calmHandler lowers client-go's error about a request that the agent cancelled
+// itself, as it does with each watch that it no longer needs.
+type calmHandler struct{ slog.Handler }
+
+func (h calmHandler) Handle(ctx context.Context, record slog.Record) error {
+	if record.Message == "Unexpected error when reading response body" {
+		for attr := range record.Attrs {
+			if err, ok := attr.Value.Any().(error); ok && errors.Is(err, context.Canceled) {
+				record.Level = slog.LevelDebug
+			}
+		}
+	}
+	if !h.Enabled(ctx, record.Level) {
+		return nil
+	}
+	return h.Handler.Handle(ctx, record)
+}
+
+func (h calmHandler) WithAttrs(attrs []slog.Attr) slog.Handler {
+	return calmHandler{h.Handler.WithAttrs(attrs)}
+}
+
+func (h calmHandler) WithGroup(name string) slog.Handler {
+	return calmHandler{h.Handler.WithGroup(name)}
 }

@@ -11,7 +11,11 @@ import (
 	"github.com/vkubelet/vkubelet/provider"
 )
 
-const rejectedPrefix = "Pod was rejected: "
+const (
+	rejectedPrefix = "Pod was rejected: "
+	// rereadTimeout keeps a silent API server from holding a worker.
+	rereadTimeout = 15 * time.Second
+)
 
 // admit makes the pod active, refuses it, or leaves it parked.
 func (w work) admit(ctx context.Context) error {
@@ -34,6 +38,8 @@ func (w work) admit(ctx context.Context) error {
 	w.park(true)
 	// The scheduler may have seen a label that our watch has yet to bring.
 	if !admission.MatchesLabels(w.pod, node) && w.previous().Reason != admission.ReasonNodeAffinity {
+		ctx, cancel := context.WithTimeout(ctx, rereadTimeout)
+		defer cancel()
 		var err error
 		if node, err = w.c.opts.RereadNode(ctx); err != nil {
 			w.log().Warn("The pod waits, as the Node's labels cannot be read", "err", err)

@@ -67,11 +67,13 @@ func (c *Controller) admitInOrder(ctx context.Context) {
 		return cmp.Or(a.CreationTimestamp.Compare(b.CreationTimestamp.Time), cmp.Compare(a.Name, b.Name))
 	})
 	for _, pod := range pods {
+		c.pulse.begin(pod.UID)
 		if w, found := c.workOn(pod.UID); found && !w.mustEnd() {
 			if err := w.admit(ctx); err != nil {
 				w.reportError(err)
 			}
 		}
+		c.pulse.end(pod.UID)
 	}
 }
 

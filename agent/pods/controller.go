@@ -60,6 +60,7 @@ type Controller struct {
 	ledger   *admission.Ledger
 	queue    workqueue.TypedRateLimitingInterface[types.UID]
 	provider provider.Provider
+	pulse    pulse
 
 	mu   sync.Mutex
 	pods map[types.UID]*tracked
@@ -75,6 +76,7 @@ func New(opts Options) *Controller {
 		queue:  workqueue.NewTypedRateLimitingQueue(workqueue.NewTypedItemExponentialFailureRateLimiter[types.UID](firstRetry, lastRetry)),
 		pods:   map[types.UID]*tracked{},
 		parked: sets.New[types.UID](),
+		pulse:  pulse{busy: map[types.UID]time.Time{}},
 	}
 	c.api = podsync.New(podsync.Options{
 		Client:    opts.Client,
@@ -117,6 +119,7 @@ func (c *Controller) Run(ctx context.Context) error {
 		return errors.New("the pod controller has adopted no provider")
 	}
 	c.admitInOrder(ctx)
+	c.pulse.setRunning(true)
 
 	var running sync.WaitGroup
 	running.Go(func() { c.api.Run(ctx) })
@@ -128,6 +131,7 @@ func (c *Controller) Run(ctx context.Context) error {
 		})
 	}
 	<-ctx.Done()
+	c.pulse.setRunning(false)
 	c.queue.ShutDown()
 	running.Wait()
 	return nil
@@ -142,6 +146,8 @@ func (c *Controller) next(ctx context.Context) bool {
 	if ctx.Err() != nil {
 		return false
 	}
+	c.pulse.begin(uid)
+	defer c.pulse.end(uid)
 	if w, found := c.workOn(uid); found {
 		if err := w.advance(ctx); err != nil {
 			if ctx.Err() == nil {
