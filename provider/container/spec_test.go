@@ -232,3 +232,15 @@ func TestEngineIsOneThatWorksHere(t *testing.T) {
 		}
 	}
 }
+
+func TestFSGroupReachesFilesOfAnyName(t *testing.T) {
+	volume := t.TempDir()
+	file := volume + "/caf\xe9/menu"
+	put(t, file, "")
+	must(t, giveToGroup(t.Context(), volume, os.Getgid(), false))
+	info, err := os.Stat(file)
+	must(t, err)
+	if info.Mode()&0o660 != 0o660 {
+		t.Errorf("the group cannot write: %v", info.Mode())
+	}
+}

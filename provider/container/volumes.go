@@ -145,9 +145,10 @@ func claimedPath(ctx context.Context, pod *v1.Pod, spec *v1.Volume, in provider.
 	return path, giveToGroup(ctx, path, int(*security.FSGroup), onMismatch)
 }
 
+const groupDir = fs.ModeSetgid | 0o770
+
 // giveToGroup applies fsGroup. The top folder comes last, so that it vouches for the rest.
 func giveToGroup(ctx context.Context, dir string, gid int, trustTop bool) error {
-	const groupDir = fs.ModeSetgid | 0o770
 	info, err := os.Stat(dir)
 	if err != nil {
 		return err
@@ -160,35 +161,39 @@ func giveToGroup(ctx context.Context, dir string, gid int, trustTop bool) error 
 		return err
 	}
 	defer root.Close()
-	// Another pod may be using the volume, so each file is changed through a
-	// descriptor that follows no link.
-	give := func(name string) error {
-		file, err := root.OpenFile(name, unix.O_PATH, 0)
+	if err := giveTree(ctx, root, ".", gid); err != nil {
+		return fmt.Errorf("applying fsGroup: %w", err)
+	}
+	return nil
+}
+
+// giveTree changes each file through a descriptor that follows no link, as another
+// pod may be using the volume. It is not fs.WalkDir, which refuses names that are not UTF-8.
+func giveTree(ctx context.Context, root *os.Root, name string, gid int) error {
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	file, err := root.OpenFile(name, unix.O_PATH, 0)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	info, err := file.Stat()
+	if err != nil || info.Mode().Type() == fs.ModeSymlink {
+		return err
+	}
+	self, mode := descriptorPath(file.Fd()), info.Mode()|0o660
+	if info.IsDir() {
+		mode |= groupDir
+		entries, err := os.ReadDir(self)
 		if err != nil {
 			return err
 		}
-		defer file.Close()
-		info, err := file.Stat()
-		if err != nil || info.Mode().Type() == fs.ModeSymlink {
-			return err
+		for _, entry := range entries {
+			if err := giveTree(ctx, root, filepath.Join(name, entry.Name()), gid); err != nil && !errors.Is(err, fs.ErrNotExist) {
+				return err
+			}
 		}
-		mode := info.Mode() | 0o660
-		if info.IsDir() {
-			mode |= groupDir
-		}
-		return errors.Join(os.Chown(descriptorPath(file.Fd()), -1, gid), os.Chmod(descriptorPath(file.Fd()), mode))
 	}
-	err = fs.WalkDir(root.FS(), ".", func(name string, _ fs.DirEntry, err error) error {
-		if err == nil && name != "." {
-			err = give(name)
-		}
-		if errors.Is(err, fs.ErrNotExist) {
-			return ctx.Err()
-		}
-		return errors.Join(err, ctx.Err())
-	})
-	if err != nil {
-		return fmt.Errorf("applying fsGroup: %w", err)
-	}
-	return give(".")
+	return errors.Join(os.Chown(self, -1, gid), os.Chmod(self, mode))
 }
