@@ -52,7 +52,7 @@ func (r *ociRuntime) ensurePause(ctx context.Context, pod *v1.Pod) (int, error) 
 	if pid := r.runningPID(ctx, id); pid != 0 {
 		return pid, nil
 	}
-	return 0, errors.New("its first process ended at once; is this binary statically linked?")
+	return 0, errors.New("its first process ended at once; is this binary statically linked, and executable by all users?")
 }
 
 // runningPID is zero for a container that does not run.
