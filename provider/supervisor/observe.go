@@ -54,6 +54,8 @@ func (p *pod) observe() error {
 		}
 		if state.Phase != keeper.Running {
 			p.noteExit(m, watched, state)
+			// Runs that ended with their keeper still count as alive when the agent starts.
+			p.noticeLostSandbox()
 		}
 	}
 	return nil
