@@ -3,11 +3,14 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io"
+	"io/fs"
 	"log/slog"
+	"maps"
 	"os"
 	"os/signal"
 	"runtime"
@@ -21,6 +24,7 @@ import (
 	"k8s.io/apimachinery/pkg/api/resource"
 
 	"github.com/vkubelet/vkubelet/agent"
+	"github.com/vkubelet/vkubelet/agent/systemd"
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/container"
 	"github.com/vkubelet/vkubelet/provider/container/evict"
@@ -49,7 +53,7 @@ type providerKind struct {
 	name    agent.ProviderName
 	summary string
 	opener  func(*agent.Config) provider.Open
-	// check, if set, says what the host lacks for the provider, and changes nothing.
+	// check says what the host lacks for the provider, and changes nothing.
 	check func(*agent.Config) error
 }
 
@@ -64,12 +68,14 @@ func providerKinds() []providerKind {
 		{
 			name:    agent.Process,
 			summary: "runs each container's command as a process on this host; needs no root",
-			opener:  openProcess,
+			opener:  func(config *agent.Config) provider.Open { return process.Opener(processOptions(config)) },
+			check:   func(config *agent.Config) error { return processOptions(config).Check(string(config.StateDir)) },
 		},
 		{
 			name:    agent.Mock,
 			summary: "runs nothing and reports each pod's lifecycle, for tests of the control plane",
 			opener:  func(*agent.Config) provider.Open { return mock.Open },
+			check:   func(*agent.Config) error { return nil },
 		},
 	}
 }
@@ -107,20 +113,21 @@ func containerOptions(config *agent.Config) container.Options {
 	}
 }
 
-func openProcess(config *agent.Config) provider.Open {
-	return process.Opener(process.Options{
+func processOptions(config *agent.Config) process.Options {
+	return process.Options{
 		FirstUID:       config.ProcessUIDs.First,
 		LastUID:        config.ProcessUIDs.Last,
 		AllowRunAsUser: config.ProcessAllowRunAsUser,
 		Path:           string(config.ProcessPath),
 		Supervisor:     supervisorOptions(config),
-	})
+	}
 }
 
 func supervisorOptions(config *agent.Config) supervisor.Options {
 	return supervisor.Options{
-		Logs:       crilog.Limits{MaxSize: int64(config.PodLogMaxSize), MaxFiles: config.PodLogMaxFiles},
-		MaxBackOff: config.MaxRestartBackOff,
+		Logs:           crilog.Limits{MaxSize: int64(config.PodLogMaxSize), MaxFiles: config.PodLogMaxFiles},
+		MaxBackOff:     config.MaxRestartBackOff,
+		ExternalKeeper: !config.StartKeeper,
 	}
 }
 
@@ -155,6 +162,10 @@ func execute(args []string, environ map[string]string, stdout, stderr io.Writer)
 		return fmt.Errorf("%w; settings are environment variables, not flags", err)
 	}
 	run := action(func() int { return runAgent(environ, stderr) })
+	const readsEnvFile = "Unless VKUBELET_PROVIDER is set, it takes the service's settings from " + systemd.EnvFile + "."
+	byHand := func(do func(map[string]string) int) cli.ActionFunc {
+		return action(func() int { return do(withServiceSettings(environ, systemd.EnvFile, stderr)) })
+	}
 
 	app := &cli.App{
 		Name:        "vkubelet",
@@ -164,12 +175,24 @@ func execute(args []string, environ map[string]string, stdout, stderr io.Writer)
 		Action:      run,
 		Commands: []*cli.Command{
 			{Name: "run", Usage: "run the node (the default)", Action: run},
+			{
+				Name:        "doctor",
+				Usage:       "check the configuration, the cluster and this host, and say how to fix what is wrong",
+				Description: "It changes nothing. " + readsEnvFile,
+				Action:      byHand(func(environ map[string]string) int { return doctor(environ, stdout) }),
+			},
+			{
+				Name:        "config",
+				Usage:       "print every variable with its value, default and meaning",
+				Description: "Secrets are hidden. " + readsEnvFile,
+				Action:      byHand(func(environ map[string]string) int { return exitCode(agent.PrintConfig(stdout, environ), stderr) }),
+			},
 			{Name: "providers", Usage: "list the values of VKUBELET_PROVIDER", Action: action(func() int { return listProviders(stdout) })},
 			{
 				Name:        "reset",
 				Usage:       "end the pods, and remove all that the agent made on this host",
-				Description: "Stop the agent first. Pods get no grace period, and their logs and emptyDir volumes are deleted. The API server is not contacted.",
-				Action:      action(func() int { return reset(environ, stdout, stderr) }),
+				Description: "Stop the agent first. Pods get no grace period, and their logs and emptyDir volumes are deleted. The API server is not contacted. " + readsEnvFile,
+				Action:      byHand(func(environ map[string]string) int { return exitCode(reset(environ, stdout, stderr), stderr) }),
 			},
 			{Name: "version", Usage: "print the version", Action: action(func() int { return printVersion(stdout) })},
 		},
@@ -193,35 +216,40 @@ func runAgent(environ map[string]string, stderr io.Writer) int {
 	defer stop()
 
 	config, err := agent.LoadConfig(environ)
-	var logOptions telemetry.LogOptions
 	if err == nil {
-		logOptions = telemetry.LogOptions{Level: slog.Level(config.LogLevel), JSON: config.LogFormat == agent.LogJSON}
+		err = kindOf(config).check(config)
 	}
-	log := telemetry.NewLogger(stderr, logOptions)
-	for _, unknown := range agent.UnknownVariables(environ) {
-		log.Warn("ignoring an unknown variable", "variable", unknown.Name, "didYouMean", unknown.Nearest)
+	var tel *telemetry.Telemetry
+	if err == nil {
+		tel, err = telemetry.Setup(ctx, telemetry.Options{
+			Log:    telemetry.LogOptions{Level: slog.Level(config.LogLevel), JSON: config.LogFormat == agent.LogJSON},
+			Stderr: stderr, Environ: environ,
+			Node: config.NodeName, Provider: string(config.Provider), OS: cmp.Or(config.OS, runtime.GOOS), Version: buildVersion(),
+		})
 	}
 	if err != nil {
+		warnOfUnknown(environ, telemetry.NewLogger(stderr, telemetry.LogOptions{}))
 		fmt.Fprintln(stderr, "vkubelet:", err)
 		return exitUsage
 	}
-	telemetry.RouteLibraries(log.With("node", config.NodeName))
+	defer tel.Shutdown()
+	warnOfUnknown(environ, tel.Log)
 
-	kind := kindOf(config)
-	if kind.check != nil {
-		if err := kind.check(config); err != nil {
-			fmt.Fprintln(stderr, "vkubelet:", err)
-			return exitUsage
-		}
-	}
-	if err := agent.Run(ctx, agent.Options{Config: config, Open: kind.opener(config), Version: buildVersion(), Log: log}); err != nil {
-		log.Error("vkubelet stopped: "+err.Error(), "node", config.NodeName)
+	options := agent.Options{Config: config, Open: kindOf(config).opener(config), Version: buildVersion(), Log: tel.Log, Metrics: tel.Metrics}
+	if err := agent.Run(ctx, options); err != nil {
+		tel.Log.Error("vkubelet stopped: "+err.Error(), "node", config.NodeName)
 		return exitFailure
 	}
 	return 0
 }
 
-func reset(environ map[string]string, stdout, stderr io.Writer) int {
+func warnOfUnknown(environ map[string]string, log *slog.Logger) {
+	for _, unknown := range agent.UnknownVariables(environ) {
+		log.Warn("ignoring an unknown variable", "variable", unknown.Name, "didYouMean", unknown.Nearest)
+	}
+}
+
+func reset(environ map[string]string, stdout, stderr io.Writer) error {
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM, syscall.SIGINT)
 	defer stop()
 	log := telemetry.NewLogger(stderr, telemetry.LogOptions{Level: slog.LevelWarn})
@@ -229,7 +257,10 @@ func reset(environ map[string]string, stdout, stderr io.Writer) int {
 
 	err := agent.Reset(ctx, agent.ResetOptions{
 		Environ: environ,
-		Opener:  func(config *agent.Config) provider.Open { return kindOf(config).opener(config) },
+		Opener: func(config *agent.Config) provider.Open {
+			config.StartKeeper = true // its unit may be stopped or gone
+			return kindOf(config).opener(config)
+		},
 		StopKeeper: func(ctx context.Context, stateDir string) error {
 			client, err := keeper.Open(keeper.Config{StateDir: stateDir, Log: log})
 			if err != nil {
@@ -240,10 +271,50 @@ func reset(environ map[string]string, stdout, stderr io.Writer) int {
 		Out: stdout,
 		Log: log,
 	})
+	if err != nil {
+		return fmt.Errorf("cannot reset: %w", err)
+	}
+	return nil
+}
+
+func doctor(environ map[string]string, stdout io.Writer) int {
+	// The libraries' own complaints would only repeat its findings.
+	telemetry.RouteLibraries(slog.New(slog.DiscardHandler))
+	check := func(config *agent.Config) error { return kindOf(config).check(config) }
+	if agent.Doctor(context.Background(), agent.DoctorOptions{Environ: environ, CheckProvider: check, Version: buildVersion(), Out: stdout}) {
+		return 0
+	}
+	return exitFailure
+}
+
+// withServiceSettings lets a command that is run by hand see what the service
+// sees. The environment wins, and one that names a provider stands alone.
+func withServiceSettings(environ map[string]string, path string, stderr io.Writer) map[string]string {
+	if environ["VKUBELET_PROVIDER"] != "" {
+		return environ
+	}
+	text, err := os.ReadFile(path)
+	if err != nil {
+		if !errors.Is(err, fs.ErrNotExist) {
+			fmt.Fprintf(stderr, "vkubelet: going on without the service's settings, which root can read: %v\n", err)
+		}
+		return environ
+	}
+	settings, complaints := systemd.ParseEnvFile(string(text))
+	fmt.Fprintln(stderr, "Using the settings in", path)
+	for _, complaint := range complaints {
+		fmt.Fprintf(stderr, "vkubelet: %s: %s\n", path, complaint)
+	}
+	maps.Copy(settings, environ)
+	return settings
+}
+
+// exitCode reports the error, if there is one.
+func exitCode(err error, stderr io.Writer) int {
 	if err == nil {
 		return 0
 	}
-	fmt.Fprintln(stderr, "vkubelet: cannot reset:", err)
+	fmt.Fprintln(stderr, "vkubelet:", err)
 	if _, misconfigured := errors.AsType[*agent.ConfigError](err); misconfigured {
 		return exitUsage
 	}

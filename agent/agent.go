@@ -5,13 +5,14 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"net"
+	"net/http"
 	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/errgroup"
 
 	"github.com/vkubelet/vkubelet/agent/statedir"
+	"github.com/vkubelet/vkubelet/agent/systemd"
 	"github.com/vkubelet/vkubelet/httpapi"
 	"github.com/vkubelet/vkubelet/kube"
 	"github.com/vkubelet/vkubelet/provider"
@@ -28,6 +29,8 @@ type Options struct {
 	Open    provider.Open
 	Version string
 	Log     *slog.Logger
+	// Metrics serves /metrics.
+	Metrics http.Handler
 }
 
 // agent holds what the steps of the start-up share.
@@ -39,16 +42,18 @@ type agent struct {
 	tasks   *errgroup.Group
 	running context.Context
 
-	health httpapi.Health
+	health  httpapi.Health
+	service *systemd.Service
 	// served is set once the start-up is over.
 	served atomic.Pointer[servedNode]
 }
 
-// Run serves the node until ctx ends, and then returns nil. It stops no pod.
+// Run serves the node until ctx ends, and then returns nil. It stops no pod,
+// unless the host is shutting down.
 func Run(ctx context.Context, opts Options) error {
 	opts.Log = opts.Log.With("node", opts.Config.NodeName)
-	a := &agent{Options: opts}
-	a.health.Ready = []httpapi.Check{{Name: "node", Run: a.checkReady}}
+	a := &agent{Options: opts, service: systemd.Connect(opts.Log)}
+	a.health = a.newHealth()
 	a.Log.Info("starting", "version", a.Version, "provider", a.Config.Provider, "stateDir", a.Config.StateDir)
 
 	var err error
@@ -57,7 +62,11 @@ func Run(ctx context.Context, opts Options) error {
 		return err
 	}
 
-	a.tasks, a.running = errgroup.WithContext(ctx)
+	// The parts outlast ctx by as long as it takes to stop the pods.
+	life, stop := context.WithCancel(kube.WithWaitListener(context.WithoutCancel(ctx), a.service.Waiting))
+	defer stop()
+	a.tasks, a.running = errgroup.WithContext(life)
+	a.launch("systemd", func(ctx context.Context) error { return a.service.Run(ctx, a.status, a.health.CheckLive) })
 	a.tasks.Go(a.start)
 	stopped := make(chan error, 1)
 	go func() {
@@ -65,11 +74,13 @@ func Run(ctx context.Context, opts Options) error {
 		stopped <- a.state.Close()
 	}()
 
-	<-a.running.Done()
-	failure := context.Cause(a.running)
-	if ctx.Err() != nil {
-		failure = nil
-		a.Log.Info("stopping; pods are left running")
+	var failure error
+	select {
+	case <-a.running.Done():
+		failure = context.Cause(a.running)
+	case <-ctx.Done():
+		a.prepareToStop()
+		stop()
 	}
 	select {
 	case err = <-stopped:
@@ -109,6 +120,7 @@ func (a *agent) start() error {
 		}
 	}
 	a.served.Store(n)
+	a.service.Ready()
 	a.Log.Info("started")
 	return nil
 }
@@ -121,25 +133,4 @@ func (a *agent) launch(name string, task func(context.Context) error) {
 		}
 		return nil
 	})
-}
-
-func (a *agent) serveHealth() error {
-	if a.Config.MetricsAddr == "" {
-		return nil
-	}
-	listener, err := net.Listen("tcp", string(a.Config.MetricsAddr))
-	if err != nil {
-		return fmt.Errorf("cannot serve health checks: %w; set VKUBELET_METRICS_ADDR to a free address, or to off", err)
-	}
-	a.Log.Info("serving health checks", "address", listener.Addr().String())
-	a.launch("health listener", func(ctx context.Context) error { return httpapi.ServeHealth(ctx, listener, &a.health) })
-	return nil
-}
-
-func (a *agent) checkReady(context.Context) error {
-	n := a.served.Load()
-	if n == nil {
-		return errors.New("the agent is starting")
-	}
-	return n.node.CheckReady()
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/sha256"
 	"encoding/hex"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"maps"
@@ -178,6 +179,10 @@ func (n *servedNode) serveKubeletAPI(ctx context.Context) error {
 		return err
 	}
 
+	settings, err := json.Marshal(config.Settings())
+	if err != nil {
+		return err
+	}
 	var host string
 	if config.ListenAddress.IsValid() {
 		host = config.ListenAddress.String()
@@ -198,6 +203,7 @@ func (n *servedNode) serveKubeletAPI(ctx context.Context) error {
 			Authorizer:    authorizer,
 			Certificate:   certificate,
 			Health:        &n.health,
+			Config:        settings,
 			Log:           n.Log,
 		})
 	})

@@ -2,6 +2,7 @@ package httpapi
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"log/slog"
@@ -25,10 +26,14 @@ type Health struct {
 	Live, Ready []Check
 }
 
-// ServeHealth serves /healthz and /readyz over plain HTTP until ctx ends, and
-// then returns nil. It closes the listener.
-func ServeHealth(ctx context.Context, listener net.Listener, health *Health) error {
+// CheckLive runs the checks of /healthz.
+func (h *Health) CheckLive(ctx context.Context) error { return errors.Join(runChecks(ctx, h.Live)...) }
+
+// ServeHealth serves /healthz, /readyz and /metrics over plain HTTP until ctx
+// ends, and then returns nil. It closes the listener.
+func ServeHealth(ctx context.Context, listener net.Listener, health *Health, metrics http.Handler) error {
 	mux := http.NewServeMux()
+	mux.Handle("GET /metrics", metrics)
 	mux.Handle("GET /healthz", checksHandler("healthz", health.Live))
 	mux.Handle("GET /readyz", checksHandler("readyz", health.Ready))
 	server := newServer(ctx, mux, slog.Default())

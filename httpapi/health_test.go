@@ -18,7 +18,7 @@ func TestHealth(t *testing.T) {
 	ctx, cancel := context.WithCancel(t.Context())
 	served := make(chan error, 1)
 	go func() {
-		served <- httpapi.ServeHealth(ctx, listener, &httpapi.Health{Live: []httpapi.Check{good}, Ready: []httpapi.Check{good, bad}})
+		served <- httpapi.ServeHealth(ctx, listener, &httpapi.Health{Live: []httpapi.Check{good}, Ready: []httpapi.Check{good, bad}}, http.NotFoundHandler())
 	}()
 	n := &node{T: t, config: &rest.Config{Host: "http://" + listener.Addr().String()}, client: &http.Client{Transport: &http.Transport{}}}
 	for _, c := range []struct {

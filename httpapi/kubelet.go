@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"crypto/tls"
+	"encoding/json"
 	"errors"
 	"log/slog"
 	"net"
@@ -28,7 +29,7 @@ type Pods interface {
 	Pod(namespace, name string) (*v1.Pod, bool)
 }
 
-// KubeletOptions is what the kubelet API stands on. Only Health and Log may be nil.
+// KubeletOptions is what the kubelet API stands on. Only Health, Config and Log may be nil.
 type KubeletOptions struct {
 	NodeName      string
 	Provider      provider.Provider
@@ -38,7 +39,9 @@ type KubeletOptions struct {
 	// Certificate is asked at each handshake, so that the certificate can change.
 	Certificate func(*tls.ClientHelloInfo) (*tls.Certificate, error)
 	Health      *Health
-	Log         *slog.Logger
+	// Config is served at /configz, and must hold no secret.
+	Config json.RawMessage
+	Log    *slog.Logger
 }
 
 type kubelet struct {
@@ -104,6 +107,8 @@ func (k *kubelet) routes() http.Handler {
 	route(anyOf("healthz", "proxy"), get(k.healthz), "/healthz")
 	route(anyOf("stats"), get(k.statsSummary), "/stats/summary")
 	route(anyOf("metrics"), get(k.resourceMetrics), "/metrics/resource")
+	route(anyOf("configz", "proxy"), get(k.configz), "/configz")
+	route(anyOf("proxy"), get(profile), "/debug/pprof/{name...}")
 
 	route(anyOf("stats"), notServed, "/stats", "/stats/")
 	route(anyOf("metrics"), notServed, "/metrics", "/metrics/")

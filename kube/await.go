@@ -23,11 +23,25 @@ type finalError struct{ error }
 // Final marks an error that Await returns at once, because no retry can cure it.
 func Final(err error) error { return finalError{err} }
 
+type waitListenerKey struct{}
+
+// WithWaitListener has each Await under the context tell what it waits for and
+// why, and with a nil reason that it waits no longer.
+func WithWaitListener(ctx context.Context, listen func(what string, reason error)) context.Context {
+	return context.WithValue(ctx, waitListenerKey{}, listen)
+}
+
 // Await repeats try with back-off until it succeeds, returns a Final error or ctx
 // ends. Meanwhile it logs what it waits for, and why.
 func Await(ctx context.Context, log *slog.Logger, what string, try func(context.Context) error) error {
 	var reason error
 	var logged time.Time
+	tell := func(reason error) {
+		if listen, ok := ctx.Value(waitListenerKey{}).(func(string, error)); ok && !logged.IsZero() {
+			listen(what, reason)
+		}
+	}
+	defer tell(nil)
 	for delay := firstRetry; ; delay = min(2*delay, lastRetry) {
 		err := try(ctx)
 		if err == nil {
@@ -45,6 +59,7 @@ func Await(ctx context.Context, log *slog.Logger, what string, try func(context.
 				log.Warn("waiting for "+what, "reason", err)
 				logged = time.Now()
 			}
+			tell(err)
 		}
 		select {
 		case <-time.After(wait.Jitter(delay, 0.2)):

@@ -56,6 +56,18 @@ type StatsReader interface {
 	Stats(ctx context.Context) (*stats.Summary, error)
 }
 
+// Suspender is for a provider whose pods go down with this host.
+type Suspender interface {
+	// Suspend stops every container, gracefully until by, and starts no more. It
+	// needs the agent's calls to go on, and returns once nothing runs. The next
+	// agent starts again what the restart policies allow; a pod that cannot come
+	// back fails with ReasonShutdown.
+	Suspend(ctx context.Context, by time.Time) error
+}
+
+// ReasonShutdown is Status.Reason for a pod that the host's shutdown ended.
+const ReasonShutdown = "Terminated"
+
 var (
 	// ErrNotFound says that the provider holds no such pod, container or earlier run.
 	ErrNotFound = errors.New("not found")

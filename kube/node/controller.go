@@ -66,7 +66,8 @@ type Controller struct {
 	cutOff atomic.Bool
 	view   atomic.Pointer[v1.Node]
 	// settled is the server's Node as the last reconcile left it.
-	settled atomic.Pointer[v1.Node]
+	settled  atomic.Pointer[v1.Node]
+	progress progress
 
 	mu          sync.Mutex
 	description description
@@ -139,8 +140,6 @@ func (c *Controller) ReachesClusterIPs() bool {
 // CheckReady returns nil if the API server was last seen to hold the Node as Ready.
 func (c *Controller) CheckReady() error {
 	switch ready := findCondition(c.settled.Load(), v1.NodeReady); {
-	case c.cutOff.Load():
-		return errors.New("heartbeats do not reach the API server")
 	case ready == nil:
 		return errors.New("the Node is not registered")
 	case ready.Status != v1.ConditionTrue:
@@ -166,7 +165,12 @@ func (c *Controller) Register(ctx context.Context, port int32) error {
 // Run repairs the Node and heartbeats until ctx ends. It returns an error only
 // when something else has taken the Node over: the agent must then stop.
 func (c *Controller) Run(ctx context.Context) error {
-	var lease leaseRunner
+	metrics, err := c.publishMetrics()
+	if err != nil {
+		return err
+	}
+	defer func() { _ = metrics.Unregister() }()
+	lease := leaseRunner{progress: &c.progress}
 	defer lease.stop()
 	for {
 		if c.opts.Lease {
@@ -205,6 +209,7 @@ func (c *Controller) heartbeatFailed() {
 }
 
 func (c *Controller) readProvider(ctx context.Context) error {
+	defer c.progress.step()()
 	ctx, cancel := context.WithTimeout(ctx, describeTimeout)
 	defer cancel()
 	info, err := c.provider.Node(ctx)

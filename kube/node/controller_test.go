@@ -2,15 +2,19 @@ package node
 
 import (
 	"context"
+	"errors"
 	"log/slog"
 	"strconv"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
 
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/client-go/kubernetes/fake"
+	clienttesting "k8s.io/client-go/testing"
 
 	"github.com/vkubelet/vkubelet/provider"
 )
@@ -55,4 +59,44 @@ func TestNodeListsItsLargestImages(t *testing.T) {
 	images := d.compose(nil, at(0)).Status.Images
 	same(t, "count", 50, len(images))
 	same(t, "first", v1.ContainerImage{SizeBytes: 59, Names: []string{"59", "b", "c", "d", "e"}}, images[0])
+}
+
+func TestOnlyAStuckHeartbeatIsUnhealthy(t *testing.T) {
+	for name, stuckIn := range map[string]string{"server away": "", "provider stuck": "provider", "Lease stuck": "leases"} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				var troubled atomic.Bool
+				hang := func(where string) {
+					if troubled.Load() && where == stuckIn {
+						<-t.Context().Done()
+					}
+				}
+				client := fake.NewSimpleClientset()
+				client.PrependReactor("*", "*", func(action clienttesting.Action) (bool, runtime.Object, error) {
+					if create, ok := action.(clienttesting.CreateAction); ok && action.GetResource().Resource == "nodes" {
+						create.GetObject().(*v1.Node).UID = "uid"
+					}
+					hang(action.GetResource().Resource)
+					return troubled.Load() && stuckIn == "", nil, errors.New("connection refused")
+				})
+				c := New(Options{
+					Settings: sample().Settings, Client: client, Lease: true, Log: slog.New(slog.DiscardHandler),
+					Event: func(_, _, _ string) {}, Changed: func() {},
+				})
+				same(t, "error", nil, c.Describe(t.Context(), describerFunc(func() provider.NodeInfo { hang("provider"); return sample().info })))
+				same(t, "error", nil, c.Register(t.Context(), 1))
+				go func() { _ = c.Run(t.Context()) }()
+				time.Sleep(time.Minute)
+				same(t, "at first", nil, errors.Join(c.CheckLive(), c.CheckReach()))
+
+				troubled.Store(true)
+				if stuckIn == "provider" {
+					c.ProviderChanged()
+				}
+				time.Sleep(2 * stuckAfter)
+				same(t, "stuck", stuckIn != "", c.CheckLive() != nil)
+				same(t, "cut off", stuckIn != "provider", c.CheckReach() != nil)
+			})
+		})
+	}
 }

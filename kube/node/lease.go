@@ -9,15 +9,18 @@ import (
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/kubernetes"
+	leases "k8s.io/client-go/kubernetes/typed/coordination/v1"
 	"k8s.io/component-helpers/apimachinery/lease"
 	"k8s.io/utils/clock"
 )
 
 // leaseRunner renews the Lease of one Node object at a time.
 type leaseRunner struct {
-	owner   types.UID
-	cancel  context.CancelFunc
-	running sync.WaitGroup
+	progress *progress
+	owner    types.UID
+	cancel   context.CancelFunc
+	running  sync.WaitGroup
 }
 
 // follow starts afresh when the Node was registered anew, so that the Lease has
@@ -35,8 +38,9 @@ func (r *leaseRunner) follow(ctx context.Context, opts Options, owner types.UID,
 		l.OwnerReferences = []metav1.OwnerReference{{APIVersion: "v1", Kind: "Node", Name: opts.Name, UID: owner}}
 		return nil
 	}
-	controller := lease.NewController(clock.RealClock{}, opts.Client, opts.Name, int32(leaseDuration/time.Second),
+	controller := lease.NewController(clock.RealClock{}, timedClient{opts.Client, r.progress}, opts.Name, int32(leaseDuration/time.Second),
 		failed, heartbeatPeriod, opts.Name, v1.NamespaceNodeLease, setOwner)
+	stamp(&r.progress.leaseTried)
 	r.running.Go(func() { controller.Run(ctx) })
 }
 
@@ -45,4 +49,50 @@ func (r *leaseRunner) stop() {
 		r.cancel()
 	}
 	r.running.Wait()
+}
+
+// The types below show the outcome of the lease controller's requests, which it keeps to itself.
+
+type timedClient struct {
+	kubernetes.Interface
+	progress *progress
+}
+
+func (c timedClient) CoordinationV1() leases.CoordinationV1Interface {
+	return timedGroup{c.Interface.CoordinationV1(), c.progress}
+}
+
+type timedGroup struct {
+	leases.CoordinationV1Interface
+	progress *progress
+}
+
+func (g timedGroup) Leases(namespace string) leases.LeaseInterface {
+	return timedLeases{g.CoordinationV1Interface.Leases(namespace), g.progress}
+}
+
+type timedLeases struct {
+	leases.LeaseInterface
+	progress *progress
+}
+
+func (l timedLeases) Get(ctx context.Context, name string, opts metav1.GetOptions) (*coordinationv1.Lease, error) {
+	defer stamp(&l.progress.leaseTried)
+	return l.LeaseInterface.Get(ctx, name, opts)
+}
+
+func (l timedLeases) Create(ctx context.Context, lease *coordinationv1.Lease, opts metav1.CreateOptions) (*coordinationv1.Lease, error) {
+	return l.renewed(l.LeaseInterface.Create(ctx, lease, opts))
+}
+
+func (l timedLeases) Update(ctx context.Context, lease *coordinationv1.Lease, opts metav1.UpdateOptions) (*coordinationv1.Lease, error) {
+	return l.renewed(l.LeaseInterface.Update(ctx, lease, opts))
+}
+
+func (l timedLeases) renewed(lease *coordinationv1.Lease, err error) (*coordinationv1.Lease, error) {
+	stamp(&l.progress.leaseTried)
+	if err == nil {
+		stamp(&l.progress.heard)
+	}
+	return lease, err
 }

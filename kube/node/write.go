@@ -25,6 +25,7 @@ var errTakenOver = errors.New("this agent no longer serves the Node and stops, l
 // reconcile makes the server's Node what the agent wants. It starts from the
 // watch's copy, and asks the server only when that may be out of date.
 func (c *Controller) reconcile(ctx context.Context) error {
+	defer c.progress.step()()
 	d, node := c.snapshot()
 	var err error
 	if c.cutOff.Load() {
@@ -77,6 +78,7 @@ func (c *Controller) write(ctx context.Context, d description, server *v1.Node) 
 		if err != nil {
 			return err
 		}
+		stamp(&c.progress.heard)
 		c.scheduleHeartbeat()
 		c.recordTransitions(server, node)
 	}

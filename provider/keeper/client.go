@@ -10,6 +10,7 @@ import (
 	"log/slog"
 	"os"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -24,6 +25,8 @@ type Config struct {
 	// Changed says that State(id) may differ; with an empty id, that any may.
 	// Run calls it, with no lock held.
 	Changed func(id string)
+	// External keeps the Client from starting a keeper, which something else does.
+	External bool
 }
 
 // Client is the agent's handle on the keeper, which it starts when none runs.
@@ -36,6 +39,8 @@ type Client struct {
 	// spawning is held while a keeper starts.
 	spawning        chan struct{}
 	runtimePatience time.Duration
+	external        bool
+	unreachable     atomic.Pointer[error]
 }
 
 // Open prepares the keeper's folder. It does not start a keeper.
@@ -52,7 +57,7 @@ func Open(config Config) (*Client, error) {
 	}
 	return &Client{
 		stateDir: config.StateDir, store: store, log: cmp.Or(config.Log, slog.Default()),
-		changed: config.Changed, spawning: make(chan struct{}, 1), runtimePatience: runtimePatience,
+		changed: config.Changed, spawning: make(chan struct{}, 1), runtimePatience: runtimePatience, external: config.External,
 	}, nil
 }
 

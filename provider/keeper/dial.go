@@ -87,6 +87,8 @@ func (c *Client) connect(ctx context.Context) (net.Conn, error) {
 func (c *Client) dial(ctx context.Context) (net.Conn, error) {
 	if conn, err := c.connect(ctx); err == nil {
 		return conn, nil
+	} else if c.external {
+		return nil, fmt.Errorf("it is not running; start it with `systemctl start vkubelet-keeper`: %w", err)
 	}
 	select {
 	case c.spawning <- struct{}{}:

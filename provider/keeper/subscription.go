@@ -33,14 +33,27 @@ func (c *Client) Run(ctx context.Context) error {
 	return nil
 }
 
+// Unreachable says why Run's last tries to reach a keeper failed, if they did.
+// Changed hears an empty id when that begins and ends.
+func (c *Client) Unreachable() error {
+	if err := c.unreachable.Load(); err != nil {
+		return *err
+	}
+	return nil
+}
+
 // follow lasts as long as one subscription.
 func (c *Client) follow(ctx context.Context, inputs heldInputs) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	keeper, err := c.request(ctx, request{Op: opSubscribe})
 	if err != nil {
+		if ctx.Err() == nil && c.unreachable.Swap(&err) == nil {
+			c.changed("")
+		}
 		return err
 	}
+	c.unreachable.Store(nil)
 	inputs.updateAll()
 	c.changed("")
 	for {

@@ -45,7 +45,7 @@ func (s *Supervisor) Evict(uid types.UID, message string) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if !p.ending() {
-		p.Eviction = message
+		p.Verdict = &verdict{provider.ReasonEvicted, message}
 		p.log.Warn("evicting the pod", "message", message)
 		p.warn("", provider.ReasonEvicted, message)
 	}

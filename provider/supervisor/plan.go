@@ -26,6 +26,8 @@ type observed struct {
 	filesStale bool
 	// membersMounted is how many containers the pod had when they were.
 	membersMounted int
+	// suspendBy, unless zero, is when the containers must have stopped for the host's shutdown.
+	suspendBy time.Time
 	// scheme is the runtime's name.
 	scheme string
 }
@@ -57,6 +59,8 @@ func plan(o observed, now time.Time) decision {
 		p.planEnd()
 	case p.outcomeKnown():
 		p.do(beginEnd{by: now.Add(gracePeriod(o.Pod))})
+	case !o.suspendBy.IsZero():
+		p.stopAll(o.suspendBy, true)
 	default:
 		p.planLife()
 	}
@@ -238,7 +242,7 @@ func (p *planner) backOffOver(m Member, last *run) bool {
 func (p *planner) tend(m Member, current *run) {
 	switch {
 	case current.Stopping != nil:
-		p.stop(m, current, true)
+		p.stop(m, current, current.Stopping.By, true)
 	case current.Fault != "":
 		p.do(p.stopForFault(m, current.Fault))
 	case current.Image != m.Image && m.role != roleInit:

@@ -4,6 +4,8 @@ import (
 	"slices"
 	"time"
 
+	v1 "k8s.io/api/core/v1"
+
 	"github.com/vkubelet/vkubelet/provider/supervisor/probe"
 )
 
@@ -11,8 +13,24 @@ import (
 // even when a preStop hook has used up the grace period.
 const shortestGrace = 2 * time.Second
 
-// planEnd stops the pod's containers, sidecars last and in reverse, and then its sandbox.
+// planEnd stops the pod's containers, and then its sandbox.
 func (p *planner) planEnd() {
+	clean := p.stopAll(p.EndBy, false)
+	for j, state := range p.jobs {
+		clean = clean && (!state.running || j.kind == jobStopSandbox)
+	}
+	switch {
+	case !clean:
+	case p.Sandbox.Stopped:
+		p.do(finish{})
+	default:
+		p.want(jobStopSandbox, "")
+	}
+}
+
+// stopAll stops the pod's containers, sidecars last and in reverse, and reports
+// whether all are gone. With comeBack, those that may restart are owed a run.
+func (p *planner) stopAll(by time.Time, comeBack bool) bool {
 	p.cancel(jobMount, "")
 	p.cancel(jobStartSandbox, "")
 	othersAlive := slices.ContainsFunc(p.members, func(m Member) bool {
@@ -26,36 +44,27 @@ func (p *planner) planEnd() {
 			clean = p.cleanUp(m, current) && clean
 		case current.alive():
 			if current.Stopping == nil {
-				p.do(beginStop{container: m.Name, stopping: stopping{By: p.EndBy}, message: "Stopping container " + m.Name})
+				restart := comeBack && m.restartPolicy(p.Pod) != v1.RestartPolicyNever
+				p.do(beginStop{container: m.Name, stopping: stopping{By: by, Restart: restart}, message: "Stopping container " + m.Name})
 			} else {
-				p.stop(m, current, m.role != roleSidecar || !othersAlive)
+				p.stop(m, current, by, m.role != roleSidecar || !othersAlive)
 			}
 			clean, othersAlive = false, true
 		}
 	}
-	for j, state := range p.jobs {
-		clean = clean && (!state.running || j.kind == jobStopSandbox)
-	}
-	switch {
-	case !clean:
-	case p.Sandbox.Stopped:
-		p.do(finish{})
-	default:
-		p.want(jobStopSandbox, "")
-	}
+	return clean
 }
 
 // stop takes a live container through its preStop hook, its stop signal once it
 // is its turn, and SIGKILL.
-func (p *planner) stop(m Member, current *run, inTurn bool) {
+func (p *planner) stop(m Member, current *run, by time.Time, inTurn bool) {
 	p.cancel(jobPostStart, m.Name)
 	if current.started() {
 		p.probe(m, current, probe.Readiness)
 	}
 	s := current.Stopping
-	by := s.By
-	if p.ending() && p.EndBy.Before(by) {
-		by = p.EndBy
+	if s.By.Before(by) {
+		by = s.By
 	}
 	hookPending := m.preStop() != nil && !s.PreStopDone
 	switch {

@@ -19,8 +19,8 @@ func (p *planner) podStatus() provider.Status {
 		Settling:     p.settling(),
 		ResizeError:  p.resizeError(),
 	}
-	if p.Finished && p.Eviction != "" {
-		status.Phase, status.Reason, status.Message = v1.PodFailed, provider.ReasonEvicted, p.Eviction
+	if p.Finished && p.Verdict != nil {
+		status.Phase, status.Reason, status.Message = v1.PodFailed, p.Verdict.Reason, p.Verdict.Message
 	}
 	for _, m := range p.members {
 		list := &status.InitContainers

@@ -424,6 +424,18 @@ func TestResizeRestartsOnlyWhereThePolicySays(t *testing.T) {
 	w.expect(t, v1.PodRunning, "term main", "start main")
 }
 
+func TestSuspendedPodStopsInOrderAndComesBack(t *testing.T) {
+	w := newWorld(v1.PodSpec{RestartPolicy: v1.RestartPolicyOnFailure, InitContainers: []v1.Container{sidecar("side")}, Containers: named("main")})
+	w.settle()
+	w.suspendBy = w.now.Add(time.Minute)
+	w.settle()
+	w.pass(time.Hour)
+	w.expect(t, v1.PodRunning, "start side", "start main", "term main", "term side")
+	w.suspendBy, w.Sandbox = time.Time{}, sandbox{Generation: 1}
+	w.settle()
+	w.expect(t, v1.PodRunning, "start side", "start main")
+}
+
 func TestLostStateNeverRunsANeverContainerAgain(t *testing.T) {
 	w := newWorld(v1.PodSpec{RestartPolicy: v1.RestartPolicyNever, Containers: named("main")})
 	w.Pod.Status.ContainerStatuses = []v1.ContainerStatus{{

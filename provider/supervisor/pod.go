@@ -28,6 +28,8 @@ type pod struct {
 	// runEnded holds a channel for each live run whose log is being followed.
 	runEnded map[string]chan struct{}
 	wake     *time.Timer
+	// suspendBy is not in the record, so that the next agent starts the pod again.
+	suspendBy time.Time
 }
 
 func (s *Supervisor) newPod(r *record) *pod {
@@ -64,12 +66,16 @@ func (p *pod) step() (provider.Status, error) {
 			}
 		}
 		p.wakeAt(d.wakeAt)
+		select {
+		case p.stepped <- struct{}{}:
+		default:
+		}
 		return d.status, nil
 	}
 }
 
 func (p *pod) observed() observed {
-	o := observed{record: p.record, jobs: p.jobs, scheme: p.runtime.Name()}
+	o := observed{record: p.record, jobs: p.jobs, suspendBy: p.suspendBy, scheme: p.runtime.Name()}
 	if p.inputs != nil {
 		o.filesStale = p.filesWritten == nil || *p.filesWritten != p.wantedFiles()
 	}

@@ -22,9 +22,14 @@ type record struct {
 	Containers map[string]*history `json:"containers"`
 	// EndBy is when the grace period runs out; zero until the pod begins to end.
 	EndBy time.Time `json:"endBy,omitzero"`
-	// Eviction is the message of a pod that the node had to end.
-	Eviction string `json:"eviction,omitempty"`
-	Finished bool   `json:"finished,omitempty"`
+	// Verdict fails a pod that the node had to end, however its containers exit.
+	Verdict  *verdict `json:"verdict,omitempty"`
+	Finished bool     `json:"finished,omitempty"`
+}
+
+type verdict struct {
+	Reason  string `json:"reason"`
+	Message string `json:"message"`
 }
 
 type sandbox struct {

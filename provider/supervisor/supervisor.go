@@ -14,6 +14,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	v1 "k8s.io/api/core/v1"
@@ -30,6 +31,8 @@ type Options struct {
 	Logs crilog.Limits
 	// MaxBackOff caps CrashLoopBackOff.
 	MaxBackOff time.Duration
+	// ExternalKeeper says that something else, such as systemd, starts the keeper.
+	ExternalKeeper bool
 }
 
 // Supervisor is a provider.Provider with every optional interface.
@@ -44,6 +47,10 @@ type Supervisor struct {
 	nodeIP   string
 	bootID   string
 	meter    meter
+
+	suspended atomic.Bool
+	// stepped tells Suspend that some pod has moved on.
+	stepped chan struct{}
 
 	// life ends when Run does, and with it every job and probe.
 	life context.Context
@@ -65,6 +72,7 @@ func Open(ctx context.Context, host provider.Host, runtime Runtime, options Opti
 		log:      host.Log,
 		store:    store(filepath.Join(host.StateDir, "pods")),
 		stateDir: host.StateDir,
+		stepped:  make(chan struct{}, 1),
 		nodeIP:   host.NodeIP,
 		pods:     map[types.UID]*pod{},
 	}
@@ -75,7 +83,9 @@ func Open(ctx context.Context, host provider.Host, runtime Runtime, options Opti
 	if s.bootID, err = keeper.BootID(); err != nil {
 		return nil, err
 	}
-	if s.keeper, err = keeper.Open(keeper.Config{StateDir: host.StateDir, Log: host.Log, Changed: s.runChanged}); err != nil {
+	if s.keeper, err = keeper.Open(keeper.Config{
+		StateDir: host.StateDir, Log: host.Log, Changed: s.runChanged, External: options.ExternalKeeper,
+	}); err != nil {
 		return nil, err
 	}
 	s.life, s.end = context.WithCancel(context.WithoutCancel(ctx))
@@ -102,6 +112,7 @@ func (s *Supervisor) runChanged(id string) {
 		s.observer.PodChanged(uid)
 		return
 	}
+	s.observer.NodeChanged()
 	for _, uid := range s.uids() {
 		s.observer.PodChanged(uid)
 	}
@@ -158,8 +169,16 @@ func (s *Supervisor) isStray(uid types.UID) bool {
 	return s.strays.Has(uid)
 }
 
-// Node is the runtime's.
-func (s *Supervisor) Node(ctx context.Context) (provider.NodeInfo, error) { return s.runtime.Node(ctx) }
+// Node is the runtime's, but not ready while no container could be started.
+func (s *Supervisor) Node(ctx context.Context) (provider.NodeInfo, error) {
+	info, err := s.runtime.Node(ctx)
+	if s.suspended.Load() {
+		info.NotReady = &provider.Problem{Reason: "KubeletNotReady", Message: "node is shutting down"}
+	} else if err := s.keeper.Unreachable(); err != nil {
+		info.NotReady = &provider.Problem{Reason: "KubeletNotReady", Message: err.Error()}
+	}
+	return info, err
+}
 
 // List implements provider.Provider.
 func (s *Supervisor) List(context.Context) ([]types.UID, error) { return s.uids(), nil }
@@ -196,6 +215,9 @@ func (s *Supervisor) findOrAdd(spec *v1.Pod) (*pod, error) {
 	p := s.newPod(r)
 	s.podsMu.Lock()
 	defer s.podsMu.Unlock()
+	if s.suspended.Load() {
+		p.suspendBy = time.Now()
+	}
 	s.pods[spec.UID] = p
 	s.strays.Delete(spec.UID)
 	return p, nil

@@ -1,0 +1,61 @@
+package agent
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net"
+
+	"github.com/vkubelet/vkubelet/httpapi"
+)
+
+// newHealth keeps apart what a restart could cure, which is liveness, from what
+// it could not. An agent that is still waiting to start is alive.
+func (a *agent) newHealth() httpapi.Health {
+	check := func(name string, whileStarting error, run func(*servedNode) error) httpapi.Check {
+		return httpapi.Check{Name: name, Run: func(context.Context) error {
+			if n := a.served.Load(); n != nil {
+				return run(n)
+			}
+			return whileStarting
+		}}
+	}
+	starting := errors.New("the agent is starting")
+	return httpapi.Health{
+		Live: []httpapi.Check{
+			check("heartbeat", nil, func(n *servedNode) error { return n.node.CheckLive() }),
+			check("pods", nil, func(n *servedNode) error { return n.pods.CheckLive() }),
+		},
+		Ready: []httpapi.Check{
+			check("started", starting, func(*servedNode) error { return nil }),
+			check("api-server", starting, func(n *servedNode) error { return n.node.CheckReach() }),
+			check("node", starting, func(n *servedNode) error { return n.node.CheckReady() }),
+		},
+	}
+}
+
+func (a *agent) serveHealth() error {
+	if a.Config.MetricsAddr == "" {
+		return nil
+	}
+	listener, err := net.Listen("tcp", string(a.Config.MetricsAddr))
+	if err != nil {
+		return fmt.Errorf("cannot serve health checks: %w; set VKUBELET_METRICS_ADDR to a free address, or to off", err)
+	}
+	a.Log.Info("serving health checks", "address", listener.Addr().String())
+	a.launch("health listener", func(ctx context.Context) error { return httpapi.ServeHealth(ctx, listener, &a.health, a.Metrics) })
+	return nil
+}
+
+// status is the line that `systemctl status` shows.
+func (a *agent) status() string {
+	n := a.served.Load()
+	if n == nil {
+		return "starting"
+	}
+	if err := cmp.Or(n.node.CheckReach(), n.node.CheckReady()); err != nil {
+		return fmt.Sprintf("node %s: %v", a.Config.NodeName, err)
+	}
+	return fmt.Sprintf("node %s is Ready; pods: %d", a.Config.NodeName, len(n.pods.Pods()))
+}

@@ -1,0 +1,38 @@
+package systemd
+
+import (
+	"fmt"
+	"regexp"
+	"strings"
+)
+
+// EnvFile is where the units that vkubelet ships take their settings from.
+const EnvFile = "/etc/vkubelet/vkubelet.env"
+
+// ParseEnvFile reads NAME=value lines as systemd's EnvironmentFile does, so that
+// commands run by hand see the service's settings. It leaves a value's quotes on.
+// Complaints name the lines that systemd would skip, and quote none of them.
+func ParseEnvFile(text string) (environ map[string]string, complaints []string) {
+	environ = map[string]string{}
+	assignment := regexp.MustCompile(`(?s)^([A-Za-z_]\w*)\s*=\s*(.*)$`)
+	var line string
+	for i, part := range strings.Split(text, "\n") {
+		line = strings.TrimLeft(line+strings.TrimSuffix(part, "\r"), " \t")
+		if strings.TrimLeft(line, "\uFEFF") == "" || strings.ContainsAny(strings.TrimLeft(line, "\uFEFF")[:1], "#;") {
+			line = ""
+			continue
+		}
+		var continued bool
+		if line, continued = strings.CutSuffix(line, `\`); continued {
+			continue
+		}
+		if match := assignment.FindStringSubmatch(line); match != nil {
+			environ[match[1]] = strings.TrimSpace(match[2])
+		} else {
+			complaints = append(complaints, fmt.Sprintf(
+				"systemd ignores line %d: write NAME=value, with no `export` before it, in UTF-8 with no byte order mark", i+1))
+		}
+		line = ""
+	}
+	return environ, complaints
+}

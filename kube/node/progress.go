@@ -1,0 +1,80 @@
+package node
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync/atomic"
+	"time"
+
+	"go.opentelemetry.io/otel"
+	"go.opentelemetry.io/otel/metric"
+)
+
+// stuckAfter is far above the time limit of any request, and the longest pause between two.
+const stuckAfter = 90 * time.Second
+
+// progress tells a heartbeat that cannot reach the API server, which keeps
+// trying, from one that has stopped. A nil time means that nothing is expected.
+type progress struct {
+	// stepBegan is set while the loop is inside a call.
+	stepBegan atomic.Pointer[time.Time]
+	// leaseTried is when the last request for the Lease came back, however it went.
+	leaseTried atomic.Pointer[time.Time]
+	// heard is when the API server last took a heartbeat.
+	heard atomic.Pointer[time.Time]
+}
+
+func stamp(at *atomic.Pointer[time.Time]) { at.Store(new(time.Now())) }
+
+func age(at *atomic.Pointer[time.Time]) time.Duration {
+	if then := at.Load(); then != nil {
+		return time.Since(*then)
+	}
+	return 0
+}
+
+// step marks a call of the loop, until what it returns is called.
+func (p *progress) step() func() {
+	stamp(&p.stepBegan)
+	return func() { p.stepBegan.Store(nil) }
+}
+
+// CheckLive returns an error if the heartbeat is stuck, and none if the API server is merely away.
+func (c *Controller) CheckLive() error {
+	if waited := age(&c.progress.stepBegan); waited > stuckAfter {
+		return fmt.Errorf("an update of the Node has taken %s", waited.Round(time.Second))
+	}
+	if waited := age(&c.progress.leaseTried); waited > stuckAfter {
+		return fmt.Errorf("no renewal of the Lease was tried for %s", waited.Round(time.Second))
+	}
+	return nil
+}
+
+// CheckReach returns nil if heartbeats reach the API server.
+func (c *Controller) CheckReach() error {
+	if c.cutOff.Load() || age(&c.progress.heard) > leaseDuration {
+		return errors.New("heartbeats do not reach the API server")
+	}
+	return nil
+}
+
+func (c *Controller) publishMetrics() (metric.Registration, error) {
+	meter := otel.Meter("vkubelet")
+	heartbeat, heartbeatErr := meter.Float64ObservableGauge("vkubelet.heartbeat.age",
+		metric.WithUnit("s"), metric.WithDescription("Time since the API server last took a heartbeat."))
+	ready, readyErr := meter.Int64ObservableGauge("vkubelet.node.ready",
+		metric.WithDescription("1 while the API server is reached and holds the Node as Ready."))
+	if err := errors.Join(heartbeatErr, readyErr); err != nil {
+		return nil, err
+	}
+	return meter.RegisterCallback(func(_ context.Context, observer metric.Observer) error {
+		var isReady int64
+		if c.CheckReach() == nil && c.CheckReady() == nil {
+			isReady = 1
+		}
+		observer.ObserveInt64(ready, isReady)
+		observer.ObserveFloat64(heartbeat, age(&c.progress.heard).Seconds())
+		return nil
+	}, heartbeat, ready)
+}

@@ -1,0 +1,74 @@
+package supervisor
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/utils/ptr"
+
+	"github.com/vkubelet/vkubelet/provider"
+)
+
+// criticalPriority is that of the system's own priority classes.
+const criticalPriority = 2_000_000_000
+
+// Suspend implements provider.Suspender. Critical pods, such as the network's, stop
+// after the others and have the last sixth of the time.
+func (s *Supervisor) Suspend(ctx context.Context, by time.Time) error {
+	s.suspended.Store(true)
+	s.observer.NodeChanged()
+	if err := s.suspend(ctx, false, by.Add(-time.Until(by)/6)); err != nil {
+		return err
+	}
+	return s.suspend(ctx, true, by)
+}
+
+func (s *Supervisor) suspend(ctx context.Context, critical bool, by time.Time) error {
+	var chosen []*pod
+	for _, p := range s.all() {
+		p.mu.Lock()
+		if critical || ptr.Deref(p.Pod.Spec.Priority, 0) < criticalPriority {
+			p.suspend(by)
+			chosen = append(chosen, p)
+		}
+		p.mu.Unlock()
+	}
+	for slices.ContainsFunc(chosen, (*pod).busy) {
+		select {
+		case <-s.stepped:
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+	return nil
+}
+
+func (p *pod) suspend(by time.Time) {
+	if own := time.Now().Add(gracePeriod(p.Pod)); own.Before(by) {
+		by = own
+	}
+	switch {
+	case p.ending():
+		beginEnd{by}.apply(p)
+	case p.Pod.Spec.RestartPolicy == v1.RestartPolicyNever && p.anyAlive():
+		// It cannot come back, and a clean exit on the signal is not its work done.
+		p.Verdict = &verdict{provider.ReasonShutdown, "Pod was terminated in response to imminent node shutdown."}
+		beginEnd{by}.apply(p)
+	case p.suspendBy.IsZero():
+		p.suspendBy = by
+	}
+	p.observer.PodChanged(p.Pod.UID)
+}
+
+func (p *pod) busy() bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for j, state := range p.jobs {
+		if state.running && j.kind == jobStart {
+			return true
+		}
+	}
+	return p.anyAlive() || p.ending() && !p.Finished
+}
