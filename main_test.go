@@ -1,6 +1,7 @@
 package main
 
 import (
+	"io"
 	"net/url"
 	"os"
 	"path/filepath"
@@ -130,4 +131,18 @@ func TestResetNeedsOnlyTheStateDirectory(t *testing.T) {
 	}
 	wantReset(0, "kubectl delete node edge")
 	wantReset(0, "Nothing to reset")
+}
+
+func TestCommandsByHandSeeTheServicesSettings(t *testing.T) {
+	path := filepath.Join(t.TempDir(), "vkubelet.env")
+	if err := os.WriteFile(path, []byte("VKUBELET_PROVIDER=mock\nVKUBELET_ZONE=file\nVKUBELET_REGION=file\n"), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	merged := withServiceSettings(map[string]string{"VKUBELET_ZONE": "shell"}, path, io.Discard)
+	if got := merged["VKUBELET_ZONE"] + " " + merged["VKUBELET_REGION"]; got != "shell file" {
+		t.Errorf("zone and region come from %s", got)
+	}
+	if alone := withServiceSettings(map[string]string{"VKUBELET_PROVIDER": "process"}, path, io.Discard); len(alone) != 1 {
+		t.Errorf("an environment that names a provider got %v", alone)
+	}
 }
