@@ -215,6 +215,9 @@ func runAgent(environ map[string]string, stderr io.Writer) int {
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM, syscall.SIGINT)
 	defer stop()
 
+	// What is private says so in its mode; the rest, such as a hostPath, is for pods to read.
+	syscall.Umask(0o022)
+
 	config, err := agent.LoadConfig(environ)
 	if err == nil {
 		err = kindOf(config).check(config)

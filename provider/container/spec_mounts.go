@@ -119,6 +119,12 @@ func (b *builder) volumeMount(index int, mount v1.VolumeMount) (specs.Mount, err
 		return specs.Mount{}, errors.New("the pod has no such volume")
 	}
 	volume := &b.Pod.Spec.Volumes[i]
+	if volume.HostPath != nil {
+		// It may have been deleted since the pod's start.
+		if err := checkHostPath(volume.HostPath); err != nil {
+			return specs.Mount{}, err
+		}
+	}
 	source, err := filepath.EvalSymlinks(b.box.volume(mount.Name))
 	if err != nil {
 		return specs.Mount{}, err
