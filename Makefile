@@ -39,7 +39,7 @@ test-e2e: build
 # Without root on Linux these warn and pass, unless E2E_REQUIRE_CONTAINERS is set.
 test-container: build
 	cd e2e/container && $(E2E_TEST) $(E2E_FLAGS)
-	cd e2e/container/contract && $(E2E_TEST)
+	cd e2e/container/contract && $(E2E_TEST) -failfast
 
 # Kubernetes' own node tests. Their first build takes about ten minutes on two cores.
 conformance: export CGO_ENABLED=0

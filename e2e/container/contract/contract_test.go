@@ -51,11 +51,17 @@ func TestContract(t *testing.T) {
 	busybox, err := images.Push("busybox:1", image)
 	expect.NoError(t, err)
 
+	// Each rule has a state directory of its own, and the generated bridge serves only one.
+	confDir := t.TempDir()
+	expect.NoError(t, os.WriteFile(filepath.Join(confDir, "10-test.conflist"), fmt.Appendf(nil, `{"cniVersion": "1.0.0", "name": "test",
+		"plugins": [{"type": "bridge", "isGateway": true, "ipam": {"type": "host-local", "subnet": %q, "dataDir": %q}}]}`,
+		providertest.DefaultPodCIDR, t.TempDir()), 0o644))
+
 	for _, runtime := range []string{"crun", "runc"} {
 		t.Run(runtime, func(t *testing.T) {
 			open := container.Opener(container.Options{
 				Runtime: runtime, LogDir: "/var/log/pods",
-				Network:    network.Options{Bridge: true, BinDirs: []string{os.Getenv("CNI_PATH")}},
+				Network:    network.Options{ConfDir: confDir, BinDirs: []string{os.Getenv("CNI_PATH")}},
 				DNS:        network.DNS{ClusterDomain: "cluster.local"},
 				Supervisor: supervisor.Options{Logs: crilog.Limits{MaxSize: 1 << 20, MaxFiles: 2}, MaxBackOff: time.Minute},
 			})
