@@ -8,6 +8,7 @@ import (
 	"time"
 
 	v1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/vkubelet/vkubelet/e2e/expect"
 	"github.com/vkubelet/vkubelet/e2e/harness"
@@ -145,4 +146,11 @@ func TestResetLeavesTheMachineAsItWas(t *testing.T) {
 	expect.NoError(t, n.Sweep(expect.Patience))
 	expect.Equal(t, "a file in a hostPath volume is kept", exists(n.Scratch("kept")), true)
 	expect.Equal(t, "images are kept", exists(n.StateDir()+"/images"), false)
+
+	// The machine is now a stranger to its Node, and would have to wait for the Lease to run out.
+	n.DeleteWithin(pod, 0)
+	expect.NoError(t, n.Admin.CoreV1().Nodes().Delete(t.Context(), n.Name, metav1.DeleteOptions{}))
+	_ = n.Admin.CoordinationV1().Leases(v1.NamespaceNodeLease).Delete(t.Context(), n.Name, metav1.DeleteOptions{}) // It may have gone with the Node.
+	n.Start()
+	n.prints(n.pod("echo as new"), "as new")
 }

@@ -1,8 +1,6 @@
 package container
 
 import (
-	"context"
-	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -188,14 +186,6 @@ func (n node) bind(claim string, source v1.PersistentVolumeSource) {
 		},
 	}, metav1.CreateOptions{})
 	expect.NoError(n.T, err)
-	// A claim that is seen before its volume waits for the controller's next round.
-	expect.Eventually(n.T, "the volume", func(ctx context.Context) error {
-		volume, err := n.Admin.CoreV1().PersistentVolumes().Get(ctx, name, metav1.GetOptions{})
-		if err == nil && volume.Status.Phase != v1.VolumeAvailable {
-			return fmt.Errorf("it is %s", volume.Status.Phase)
-		}
-		return err
-	})
 	_, err = n.Admin.CoreV1().PersistentVolumeClaims(n.Name).Create(n.T.Context(), &v1.PersistentVolumeClaim{
 		ObjectMeta: harness.Named(claim),
 		Spec:       v1.PersistentVolumeClaimSpec{VolumeName: name, AccessModes: modes, Resources: v1.VolumeResourceRequirements{Requests: size}},

@@ -159,6 +159,8 @@ func (c *ControlPlane) startControllers(ctx context.Context) (err error) {
 	}
 	c.controllers, err = c.run(c.opts.Tools.ControllerManager, append(common,
 		"--root-ca-file=ca.crt", "--service-account-private-key-file=tokens.key",
+		// A claim may wait for the next round to be bound.
+		"--pvclaimbinder-sync-period=1s",
 		// The default folder is under /usr, and would be created.
 		"--flex-volume-plugin-dir=volume-plugins",
 	)...)
