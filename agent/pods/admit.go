@@ -5,9 +5,11 @@ import (
 	"errors"
 	"time"
 
+	"go.opentelemetry.io/otel/codes"
 	v1 "k8s.io/api/core/v1"
 
 	"github.com/vkubelet/vkubelet/agent/admission"
+	"github.com/vkubelet/vkubelet/kube/podsync"
 	"github.com/vkubelet/vkubelet/provider"
 )
 
@@ -34,6 +36,10 @@ func (w work) admit(ctx context.Context) error {
 		return nil
 	}
 
+	w.beginStart(ctx)
+	span := podsync.StepSpan(ctx, w.c.startSpan(w.pod.UID), "admission")
+	defer span.End()
+
 	// Parked first, so that a share released meanwhile is not missed.
 	w.park(true)
 	// The scheduler may have seen a label that our watch has yet to bring.
@@ -42,12 +48,14 @@ func (w work) admit(ctx context.Context) error {
 		defer cancel()
 		var err error
 		if node, err = w.c.opts.RereadNode(ctx); err != nil {
+			span.SetStatus(codes.Error, err.Error())
 			w.log().Warn("The pod waits, as the Node's labels cannot be read", "err", err)
 			return nil
 		}
 	}
 	err := w.c.claimShare(w.pod, node)
 	if rejection, ok := errors.AsType[*provider.Rejection](err); ok {
+		span.SetStatus(codes.Error, rejection.Reason+": "+rejection.Message)
 		w.refuse(rejection)
 		return nil
 	}

@@ -28,6 +28,7 @@ func (c *Controller) Adopt(ctx context.Context, p provider.Provider) error {
 	}
 	listed, err := p.List(ctx)
 	if err != nil {
+		c.providerFailed(ctx, opList)
 		return fmt.Errorf("list the provider's pods: %w", err)
 	}
 	c.provider = p
@@ -106,6 +107,7 @@ func (c *Controller) resync(ctx context.Context) {
 func (c *Controller) queueOrphans(ctx context.Context) error {
 	listed, err := c.provider.List(ctx)
 	if err != nil {
+		c.providerFailed(ctx, opList)
 		return fmt.Errorf("list the provider's pods: %w", err)
 	}
 	c.mu.Lock()

@@ -5,10 +5,13 @@ package pods
 import (
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
 	"sync"
 	"time"
 
+	"go.opentelemetry.io/otel"
+	"go.opentelemetry.io/otel/trace"
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/equality"
 	"k8s.io/apimachinery/pkg/types"
@@ -61,6 +64,8 @@ type Controller struct {
 	queue    workqueue.TypedRateLimitingInterface[types.UID]
 	provider provider.Provider
 	pulse    pulse
+	tracer   trace.Tracer
+	metrics  instruments
 
 	mu   sync.Mutex
 	pods map[types.UID]*tracked
@@ -74,15 +79,20 @@ func New(opts Options) *Controller {
 		opts:   opts,
 		ledger: admission.NewLedger(),
 		queue:  workqueue.NewTypedRateLimitingQueue(workqueue.NewTypedItemExponentialFailureRateLimiter[types.UID](firstRetry, lastRetry)),
+		tracer: otel.Tracer("vkubelet"),
 		pods:   map[types.UID]*tracked{},
 		parked: sets.New[types.UID](),
 		pulse:  pulse{busy: map[types.UID]time.Time{}},
+	}
+	var err error
+	if c.metrics, err = newInstruments(otel.Meter("vkubelet")); err != nil {
+		otel.Handle(err)
 	}
 	c.api = podsync.New(podsync.Options{
 		Client:    opts.Client,
 		NodeName:  opts.NodeName,
 		Namespace: opts.Namespace,
-		Handler:   podsync.Handler{Updated: c.updated, Gone: c.gone, Flushed: c.PodChanged},
+		Handler:   podsync.Handler{Updated: c.updated, Gone: c.gone, Flushed: c.PodChanged, Written: c.written, StartSpan: c.startSpan},
 		Log:       opts.Log,
 	})
 	return c
@@ -118,6 +128,11 @@ func (c *Controller) Run(ctx context.Context) error {
 	if c.provider == nil {
 		return errors.New("the pod controller has adopted no provider")
 	}
+	observing, err := c.metrics.meter.RegisterCallback(c.observe, c.metrics.pods, c.metrics.queueDepth)
+	if err != nil {
+		return fmt.Errorf("measure pods: %w", err)
+	}
+	defer c.endTraces()
 	c.admitInOrder(ctx)
 	c.pulse.setRunning(true)
 
@@ -134,7 +149,7 @@ func (c *Controller) Run(ctx context.Context) error {
 	c.pulse.setRunning(false)
 	c.queue.ShutDown()
 	running.Wait()
-	return nil
+	return observing.Unregister()
 }
 
 func (c *Controller) next(ctx context.Context) bool {
@@ -166,7 +181,7 @@ func (c *Controller) updated(old, pod *v1.Pod) {
 	c.mu.Lock()
 	t := c.pods[pod.UID]
 	if t == nil {
-		t = &tracked{}
+		t = &tracked{start: start{seenAt: time.Now()}}
 		c.pods[pod.UID] = t
 	}
 	t.seen.pod = pod

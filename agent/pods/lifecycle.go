@@ -7,6 +7,7 @@ import (
 	"log/slog"
 	"time"
 
+	"go.opentelemetry.io/otel/trace"
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 
@@ -33,9 +34,10 @@ type sighting struct {
 }
 
 // tracked is what the controller remembers of one pod UID. Controller.mu guards
-// seen; the rest belongs to the worker that has the UID from the queue.
+// seen and start; the rest belongs to the worker that has the UID from the queue.
 type tracked struct {
-	seen sighting
+	seen  sighting
+	start start
 
 	stage stage
 	// held says that the provider may have something of the pod.
@@ -74,7 +76,9 @@ func (c *Controller) workOn(uid types.UID) (work, bool) {
 
 // advance takes the pod as far as it can go now. An error is the provider's.
 func (w work) advance(ctx context.Context) error {
-	if w.stage == unadmitted && !w.mustEnd() {
+	if w.mustEnd() {
+		w.c.abandonStart(w.pod)
+	} else if w.stage == unadmitted {
 		if err := w.admit(ctx); err != nil {
 			return err
 		}
@@ -116,12 +120,16 @@ func (w work) sync(ctx context.Context) error {
 	w.armDeadline()
 	w.held = true
 	pod := podsync.WithStatus(w.allocation.applyTo(w.pod), w.status)
+	if root := w.c.startSpan(pod.UID); root.IsSampled() {
+		ctx = trace.ContextWithSpanContext(ctx, root)
+	}
 	report, err := w.c.provider.Sync(ctx, pod, w.c.opts.Inputs.For(pod))
 	if rejection, ok := errors.AsType[*provider.Rejection](err); ok {
 		w.refuse(rejection)
 		return nil
 	}
 	if err != nil {
+		w.c.providerFailed(ctx, opSync)
 		return err
 	}
 	w.accept(report)
@@ -152,6 +160,7 @@ func (w work) stop(ctx context.Context) error {
 	}
 	report, err := w.c.provider.Stop(ctx, podsync.WithStatus(w.allocation.applyTo(w.pod), w.previous()), w.stopBy)
 	if err != nil {
+		w.c.providerFailed(ctx, opStop)
 		return fmt.Errorf("stop pod: %w", err)
 	}
 	w.judgeDeadline(report)
@@ -201,6 +210,7 @@ func (w work) remove(ctx context.Context) error {
 	}
 	if w.held {
 		if err := w.c.provider.Remove(ctx, w.pod.UID); err != nil {
+			w.c.providerFailed(ctx, opRemove)
 			return fmt.Errorf("remove pod: %w", err)
 		}
 	}
@@ -246,4 +256,6 @@ func (w work) event(warning bool, reason, message string) {
 	}
 }
 
-func (w work) log() *slog.Logger { return podsync.LogFor(w.c.opts.Log, w.pod) }
+func (w work) log() *slog.Logger {
+	return podsync.LogFor(w.c.opts.Log, w.pod, w.c.startSpan(w.pod.UID))
+}

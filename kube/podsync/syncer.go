@@ -6,11 +6,13 @@
 package podsync
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"log/slog"
 	"sync"
 
+	"go.opentelemetry.io/otel/trace"
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
@@ -33,6 +35,10 @@ type Handler struct {
 	Gone func(pod *v1.Pod)
 	// Flushed says that Syncer.Flushed, which answered false, is worth asking again.
 	Flushed func(uid types.UID)
+	// Written gives the server's copy of a pod once that has a status that was set.
+	Written func(ctx context.Context, pod *v1.Pod)
+	// StartSpan returns the span of a pod's start while that is traced, and else the zero value.
+	StartSpan func(uid types.UID) trace.SpanContext
 }
 
 // Options configures a Syncer.
@@ -208,10 +214,16 @@ func (s *Syncer) Bound(ctx context.Context) (sets.Set[types.UID], error) {
 	return bound, nil
 }
 
-// LogFor returns a logger whose lines name the pod.
-func LogFor(log *slog.Logger, pod *v1.Pod) *slog.Logger {
-	if pod.Name == "" {
-		return log.With("uid", pod.UID)
+// Phases counts Pods by phase.
+func (s *Syncer) Phases() map[v1.PodPhase]int {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	counts := map[v1.PodPhase]int{}
+	for _, r := range s.records {
+		counts[cmp.Or(r.want, &r.server.Status).Phase]++
 	}
-	return log.With("pod", pod.Namespace+"/"+pod.Name, "uid", pod.UID)
+	return counts
 }
+
+// Queued is the number of pods whose write is due and waits for a writer.
+func (s *Syncer) Queued() int { return s.queue.Len() }

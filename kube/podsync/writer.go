@@ -8,6 +8,8 @@ import (
 	"sync"
 	"time"
 
+	"go.opentelemetry.io/otel/attribute"
+	"go.opentelemetry.io/otel/codes"
 	v1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -81,7 +83,7 @@ func (s *Syncer) next(ctx context.Context) bool {
 	}
 	// Not each time, or an outage would log a line for each pod every few seconds.
 	const warnEvery = 16
-	if log := LogFor(s.opts.Log, known.server); ctx.Err() == nil && !errors.Is(err, errStale) && s.queue.NumRequeues(uid)%warnEvery == 0 {
+	if log := s.logFor(known.server); ctx.Err() == nil && !errors.Is(err, errStale) && s.queue.NumRequeues(uid)%warnEvery == 0 {
 		log.Warn("Cannot write the pod to the API server; retrying", "err", err)
 	} else {
 		log.Debug("Retrying a write of the pod", "err", err)
@@ -100,10 +102,13 @@ func (s *Syncer) flush(ctx context.Context, r *record, server *v1.Pod, want *v1.
 		agreedAt = written.ResourceVersion
 		s.refusals.Forget(server.UID)
 	case isRefusal(err):
-		LogFor(s.opts.Log, server).Error("The API server refused the pod's status", "err", err)
+		s.logFor(server).Error("The API server refused the pod's status", "err", err)
 		s.queue.AddAfter(server.UID, s.refusals.When(server.UID))
 		// Controllers wait for the phase and the conditions, which are rarely at fault.
-		_, err = s.write(ctx, r, server, essentials(&server.Status, merged))
+		written, err = s.write(ctx, r, server, essentials(&server.Status, merged))
+	}
+	if err == nil {
+		s.opts.Handler.Written(ctx, written)
 	}
 	if err != nil && !isRefusal(err) && !apierrors.IsNotFound(err) {
 		return err
@@ -131,12 +136,16 @@ func (s *Syncer) write(ctx context.Context, r *record, server *v1.Pod, status *v
 	}
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
+	span := StepSpan(ctx, s.opts.Handler.StartSpan(server.UID), "status write")
+	defer span.End()
+	span.SetAttributes(attribute.String("k8s.pod.status.phase", string(status.Phase)))
 	written, err := s.opts.Client.CoreV1().Pods(server.Namespace).
 		Patch(ctx, server.Name, types.StrategicMergePatchType, patch, metav1.PatchOptions{}, "status")
 	if apierrors.IsConflict(err) {
 		return nil, s.refresh(ctx, r, server)
 	}
 	if err != nil {
+		span.SetStatus(codes.Error, err.Error())
 		return nil, fmt.Errorf("patch status: %w", err)
 	}
 	s.mu.Lock()

@@ -10,11 +10,26 @@ import (
 	"sync"
 	"time"
 
+	"go.opentelemetry.io/otel/attribute"
+	"go.opentelemetry.io/otel/codes"
+	"go.opentelemetry.io/otel/trace"
 	v1 "k8s.io/api/core/v1"
 )
 
 // ensure applies the pull policy. It returns the image pinned, and its repository@digest.
 func (s *Store) ensure(ctx context.Context, request Request) (*storedImage, string, error) {
+	// The caller's span gives a tracer that does nothing outside a trace.
+	ctx, span := trace.SpanFromContext(ctx).TracerProvider().Tracer("vkubelet").Start(ctx, "pull",
+		trace.WithAttributes(attribute.String("container.image.name", request.Name)))
+	defer span.End()
+	img, digest, err := s.findOrPull(ctx, request)
+	if err != nil {
+		span.SetStatus(codes.Error, strings.ToValidUTF8(err.Error(), "?"))
+	}
+	return img, digest, err
+}
+
+func (s *Store) findOrPull(ctx context.Context, request Request) (*storedImage, string, error) {
 	name, err := parseName(request.Name)
 	if err != nil {
 		return nil, "", request.refuse("InspectFailed", ReasonInvalidName, fmt.Sprintf("Failed to apply default image tag %q: %v", request.Name, err))
@@ -33,6 +48,7 @@ func (s *Store) ensure(ctx context.Context, request Request) (*storedImage, stri
 			img, to = s.pinPresent(name, proofsOf(sources()))
 		}
 		if img != nil {
+			trace.SpanFromContext(ctx).SetAttributes(attribute.Bool("vkubelet.image.present", true))
 			request.event(false, "Pulled", fmt.Sprintf("Container image %q already present on machine", request.Name))
 			return img, name.at(to.Digest), nil
 		}
