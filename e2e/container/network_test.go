@@ -16,14 +16,14 @@ import (
 func hosts(t *testing.T, n node) {
 	pod := n.pod("hostname; cat /etc/hostname /etc/hosts")
 	pod.Spec.Hostname, pod.Spec.Subdomain = "web", "shop"
-	pod.Spec.HostAliases = []v1.HostAlias{{IP: "192.0.2.9", Hostnames: []string{"one.test", "two.test"}}}
+	pod.Spec.HostAliases = []v1.HostAlias{{IP: "198.51.100.9", Hostnames: []string{"one.test", "two.test"}}}
 	expect.Contains(t, "output", n.Output(pod), "web\nweb\n# Kubernetes-managed hosts file", "127.0.0.1\tlocalhost\n",
-		fmt.Sprintf("%s\tweb.shop.%s.svc.%s\tweb\n", n.Get(pod).Status.PodIP, n.Name, clusterDomain), "192.0.2.9\tone.test\ttwo.test\n")
+		fmt.Sprintf("%s\tweb.shop.%s.svc.%s\tweb\n", n.Get(pod).Status.PodIP, n.Name, clusterDomain), "198.51.100.9\tone.test\ttwo.test\n")
 }
 
 func dns(t *testing.T, n node) {
 	cluster := fmt.Sprintf("nameserver %s\noptions ndots:5\nsearch %s.svc.%[3]s svc.%[3]s %[3]s host.test\n", clusterDNS, n.Name, clusterDomain)
-	const host = "nameserver 192.0.2.53\nsearch host.test\n"
+	const host = "nameserver 198.51.100.53\nsearch host.test\n"
 	for _, c := range []struct {
 		policy      v1.DNSPolicy
 		hostNetwork bool
@@ -35,8 +35,8 @@ func dns(t *testing.T, n node) {
 		{v1.DNSClusterFirstWithHostNet, true, nil, cluster},
 		{v1.DNSDefault, false, nil, host},
 		{v1.DNSNone, false, &v1.PodDNSConfig{
-			Nameservers: []string{"192.0.2.54"}, Searches: []string{"own.test"}, Options: []v1.PodDNSConfigOption{{Name: "edns0"}},
-		}, "nameserver 192.0.2.54\noptions edns0\nsearch own.test\n"},
+			Nameservers: []string{"198.51.100.54"}, Searches: []string{"own.test"}, Options: []v1.PodDNSConfigOption{{Name: "edns0"}},
+		}, "nameserver 198.51.100.54\noptions edns0\nsearch own.test\n"},
 	} {
 		pod := n.pod("grep '^[a-z]' /etc/resolv.conf | sort")
 		pod.Spec.DNSPolicy, pod.Spec.HostNetwork, pod.Spec.DNSConfig = c.policy, c.hostNetwork, c.config

@@ -13,7 +13,7 @@ import (
 )
 
 // IP is the machine's address, on a link that leads nowhere.
-const IP = "192.0.2.1"
+const IP = "198.51.100.1"
 
 // Install fetches what Run and a control plane need, since there is no way out
 // from inside. modules is the folder of package tools.

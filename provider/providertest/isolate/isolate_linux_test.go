@@ -15,7 +15,7 @@ import (
 )
 
 func TestMain(m *testing.M) {
-	if os.Args[len(os.Args)-1] == "litter" {
+	if len(os.Args) == 2 && os.Args[1] == "litter" {
 		os.Exit(Run(litter))
 	}
 	os.Exit(m.Run())

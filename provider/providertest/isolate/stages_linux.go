@@ -9,6 +9,7 @@ import (
 	"os/signal"
 	"path/filepath"
 	"runtime"
+	"strings"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -47,11 +48,11 @@ func run() (int, error) {
 	// A parent-death signal and a new cgroup namespace both belong to one thread.
 	runtime.LockOSThread()
 	var stage func() (int, error)
-	switch os.Args[0] {
+	switch name, detail, _ := strings.Cut(os.Args[0], " "); name {
 	case guardName:
 		stage = guard
 	case initName:
-		stage = runInit
+		stage = func() (int, error) { return runInit(detail) }
 	default:
 		return call()
 	}
@@ -69,7 +70,7 @@ func call() (int, error) {
 	}
 	defer lifeline.Close()
 	defer held.Close()
-	cmd := self(guardName, os.Args[1:])
+	cmd := self(guardName)
 	cmd.ExtraFiles = []*os.File{lifeline}
 	// In its own session, the guard survives a kill of the caller's process group.
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
@@ -103,7 +104,7 @@ func guard() (code int, err error) {
 		return 0, err
 	}
 
-	cmd := self(initName, append([]string{groups.encode()}, os.Args[1:]...))
+	cmd := self(initName + " " + groups.encode())
 	cmd.SysProcAttr = &syscall.SysProcAttr{
 		Cloneflags: unix.CLONE_NEWNS | unix.CLONE_NEWNET | unix.CLONE_NEWPID | unix.CLONE_NEWUTS | unix.CLONE_NEWIPC,
 		Pdeathsig:  syscall.SIGKILL,
@@ -119,8 +120,8 @@ func guard() (code int, err error) {
 }
 
 // runInit is PID 1. When it returns, the kernel kills all that is left inside.
-func runInit() (int, error) {
-	groups, err := decodeGroups(os.Args[1])
+func runInit(encodedGroups string) (int, error) {
+	groups, err := decodeGroups(encodedGroups)
 	if err != nil {
 		return 0, err
 	}
@@ -134,7 +135,7 @@ func runInit() (int, error) {
 	if err != nil {
 		return 0, err
 	}
-	cmd := self(path, os.Args[2:])
+	cmd := self(path)
 	cmd.Path = path
 	if err := start(cmd); err != nil {
 		return 0, err
@@ -151,9 +152,10 @@ func runInit() (int, error) {
 	}
 }
 
-func self(name string, args []string) *exec.Cmd {
+// self keeps the arguments as they are, since the program may parse them before it calls Run.
+func self(name string) *exec.Cmd {
 	return &exec.Cmd{
-		Path: "/proc/self/exe", Args: append([]string{name}, args...),
+		Path: "/proc/self/exe", Args: append([]string{name}, os.Args[1:]...),
 		Stdin: os.Stdin, Stdout: os.Stdout, Stderr: os.Stderr,
 	}
 }
