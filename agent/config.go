@@ -10,6 +10,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 
 	"github.com/vkubelet/vkubelet/kube"
+	"github.com/vkubelet/vkubelet/kube/join"
 )
 
 // Config holds every setting. LoadConfig makes one, and docs/configuration.md is
@@ -105,7 +106,9 @@ type Config struct {
 	ProcessAllowRunAsUser bool       `env:"VKUBELET_PROCESS_ALLOW_RUN_AS_USER" envDefault:"false" doc:"Let pods choose their user, root included, through securityContext."`
 	ProcessPath           SearchPath `env:"VKUBELET_PROCESS_PATH" default:"/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin, after /opt/homebrew/bin on macOS" allowed:"absolute paths joined by colons" doc:"The PATH of containers that set none."`
 
-	// What the files named above hold.
+	// joining is nil if the credentials are used as they are.
+	joining *join.Settings
+	// What the files named above hold. A node that has yet to join has no credentials.
 	credentials *kube.Credentials
 	servingCert *tls.Certificate
 	clientCA    []byte

@@ -131,19 +131,22 @@ func (l *loader) resolveStateDir() {
 
 func (l *loader) loadCredentials() {
 	c := &l.config
-	if l.failed("KUBECONFIG") {
+	if l.failed("KUBECONFIG") || l.loadJoining() {
 		return
 	}
-	if inCluster := l.environ["KUBERNETES_SERVICE_HOST"] != ""; len(c.Kubeconfig) == 0 && !inCluster {
+	named := len(c.Kubeconfig) > 0
+	if inCluster := l.environ["KUBERNETES_SERVICE_HOST"] != ""; !named && !inCluster {
 		if l.environ["HOME"] == "" {
-			l.refuse("KUBECONFIG", "the agent is not in a cluster, and has no HOME to look in")
+			l.refuse("KUBECONFIG", "the agent is not in a cluster, and has no HOME to look in; "+orJoin)
 			return
 		}
 		c.Kubeconfig = PathList{filepath.Join(l.environ["HOME"], ".kube", "config")}
 	}
 	var err error
-	if c.credentials, err = kube.LoadCredentials(c.Kubeconfig, string(c.Server)); err != nil {
+	if c.credentials, err = kube.LoadCredentials(c.Kubeconfig, string(c.Server)); err != nil && named {
 		l.refuse("KUBECONFIG", "%w", err)
+	} else if err != nil {
+		l.refuse("KUBECONFIG", "%w; %s", err, orJoin)
 	}
 }
 
@@ -156,6 +159,9 @@ func (l *loader) loadCertificates() {
 		}
 	}
 
+	if c.ServingCertCSR && c.CertFile != "" {
+		l.refuse("VKUBELET_SERVING_CERT_CSR", "%s already gives the certificate, so unset one of them", certVar)
+	}
 	cert, key := l.readFile(certVar, c.CertFile), l.readFile(keyVar, c.KeyFile)
 	switch {
 	case l.failed(certVar) || l.failed(keyVar) || c.CertFile == "" && c.KeyFile == "":

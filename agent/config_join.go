@@ -3,9 +3,60 @@ package agent
 import (
 	"encoding/hex"
 	"errors"
+	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
+
+	"github.com/vkubelet/vkubelet/kube"
+	"github.com/vkubelet/vkubelet/kube/join"
 )
+
+const orJoin = "name a kubeconfig, or join with VKUBELET_SERVER, VKUBELET_TOKEN and VKUBELET_CA_CERT_HASH"
+
+// Credentials returns those that the agent would start with, or nil if it would
+// first have to join. They may have expired.
+func (c *Config) Credentials() *kube.Credentials { return c.credentials }
+
+// Joining returns how the node joins, or nil if its credentials are used as they are.
+func (c *Config) Joining() *join.Settings { return c.joining }
+
+func (c *Config) pkiDir() string { return filepath.Join(string(c.StateDir), "pki") }
+
+// loadJoining reports whether the credentials are a matter of joining, now or earlier.
+func (l *loader) loadJoining() bool {
+	const tokenVar, hashVar, fileVar = "VKUBELET_TOKEN", "VKUBELET_CA_CERT_HASH", "VKUBELET_BOOTSTRAP_KUBECONFIG"
+	c := &l.config
+	given := func(name string) bool { return l.setting(name).value != "" }
+	switch {
+	case given("KUBECONFIG") && (given(tokenVar) || given(fileVar)):
+		l.refuse("KUBECONFIG", "a node that joins through %s or %s gets credentials of its own, so unset one or the other", tokenVar, fileVar)
+		return true
+	case given("KUBECONFIG"):
+		return false
+	case given(tokenVar) && given(fileVar):
+		l.refuse(fileVar, "%s is another way to join, so unset one of them", tokenVar)
+		return true
+	}
+
+	settings := &join.Settings{
+		Dir: c.pkiDir(), NodeName: c.NodeName, Server: string(c.Server),
+		Token: string(c.Token), CAHashes: c.CACertHashes, BootstrapKubeconfig: string(c.BootstrapKubeconfig),
+	}
+	if !given(tokenVar) && !given(hashVar) && !given(fileVar) && (c.StateDir == "" || !settings.HasJoined()) {
+		return false
+	}
+	c.joining = settings
+	var problems []*join.SettingError
+	c.credentials, problems = settings.Load()
+	// What follows from a value that is wrong in itself would only mislead.
+	if !slices.ContainsFunc([]string{tokenVar, fileVar, "VKUBELET_NODE_NAME", "VKUBELET_STATE_DIR"}, l.failed) {
+		for _, problem := range problems {
+			l.setting(problem.Variable).refuse(problem.Err)
+		}
+	}
+	return true
+}
 
 const tokenPattern = `([a-z0-9]{6})\.[a-z0-9]{16}`
 

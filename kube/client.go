@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"log/slog"
 	"net"
+	"net/http"
 	"net/http/httptrace"
 	"net/netip"
 	"net/url"
@@ -38,8 +39,9 @@ type Client struct {
 	kubernetes.Interface
 	// Heartbeat is for the Node and its Lease. No rate limit makes its requests
 	// wait behind those of pods, and each has a time limit, so it cannot watch.
-	Heartbeat kubernetes.Interface
-	URL       *url.URL
+	Heartbeat   kubernetes.Interface
+	URL         *url.URL
+	Credentials *Credentials
 }
 
 // NewClient makes a client. It sends nothing yet.
@@ -54,15 +56,18 @@ func NewClient(creds *Credentials, opts ClientOptions) (*Client, error) {
 	heartbeat := rest.CopyConfig(config)
 	heartbeat.QPS, heartbeat.Timeout = -1, heartbeatTimeout
 
-	var client Client
-	var err error
+	transport, err := creds.transportFor(config)
+	if err != nil {
+		return nil, err
+	}
+	client := Client{Credentials: creds}
 	if client.URL, _, err = rest.DefaultServerUrlFor(config); err != nil {
 		return nil, err
 	}
-	if client.Interface, err = kubernetes.NewForConfig(config); err != nil {
+	if client.Interface, err = kubernetes.NewForConfigAndClient(config, &http.Client{Transport: transport}); err != nil {
 		return nil, err
 	}
-	if client.Heartbeat, err = kubernetes.NewForConfig(heartbeat); err != nil {
+	if client.Heartbeat, err = kubernetes.NewForConfigAndClient(heartbeat, &http.Client{Transport: transport, Timeout: heartbeatTimeout}); err != nil {
 		return nil, err
 	}
 	return &client, nil

@@ -12,41 +12,48 @@ import (
 
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
+	"k8s.io/client-go/tools/clientcmd/api"
 )
 
 // Credentials say where the API server is and who the agent is to it.
 type Credentials struct {
-	config *rest.Config
+	Cluster
 	// SecretFiles are the files that hold a key, a token or a password.
 	SecretFiles []string
-	// CA holds the PEM certificates that vouch for the API server, if any were given.
-	CA []byte
+	// CAFile, CertFile and KeyFile are set for what is kept in a file of its own.
+	CAFile, CertFile, KeyFile string
+
+	config   *rest.Config
+	rotation *rotation
 }
 
 // LoadCredentials merges the kubeconfig files as kubectl does; given none, it
 // takes the service account of the pod that the agent runs in. A server that is
 // not empty replaces the address found there.
 func LoadCredentials(kubeconfigs []string, server string) (*Credentials, error) {
-	var creds *Credentials
-	var err error
 	if len(kubeconfigs) == 0 {
-		creds, err = inCluster(server)
-	} else {
-		creds, err = fromKubeconfigs(kubeconfigs, server)
+		return inCluster(server)
+	}
+	return fromKubeconfigs(kubeconfigs, server)
+}
+
+func newCredentials(config *rest.Config) (creds *Credentials, err error) {
+	creds = &Credentials{
+		Cluster: Cluster{Server: config.Host, ServerName: config.ServerName, Unverified: config.Insecure || !rest.IsConfigTransportTLS(*config)},
+		CAFile:  config.CAFile, CertFile: config.CertFile, KeyFile: config.KeyFile,
+		config: config,
+	}
+	if creds.rotation, err = newRotation(config); err == nil {
+		// Authorities are not parsed until a transport is made.
+		_, err = creds.transportFor(config)
 	}
 	if err != nil {
-		return nil, err
-	}
-	// Keys and certificates are not parsed until a transport is made.
-	if _, err := rest.TransportFor(creds.config); err != nil {
 		return nil, fmt.Errorf("its certificates or credentials are unusable: %w", err)
 	}
-	if creds.CA = creds.config.CAData; len(creds.CA) == 0 && creds.config.CAFile != "" {
-		if creds.CA, err = os.ReadFile(creds.config.CAFile); err != nil {
-			return nil, err
-		}
+	if creds.CA, err = dataOrFile(config.CAData, config.CAFile); err != nil {
+		return nil, err
 	}
-	for _, file := range []string{creds.config.KeyFile, creds.config.BearerTokenFile} {
+	for _, file := range []string{config.KeyFile, config.BearerTokenFile} {
 		if file != "" {
 			creds.SecretFiles = append(creds.SecretFiles, file)
 		}
@@ -62,7 +69,7 @@ func inCluster(server string) (*Credentials, error) {
 	if server != "" {
 		config.Host = server
 	}
-	return &Credentials{config: config}, nil
+	return newCredentials(config)
 }
 
 func fromKubeconfigs(paths []string, server string) (*Credentials, error) {
@@ -72,14 +79,20 @@ func fromKubeconfigs(paths []string, server string) (*Credentials, error) {
 		reason, _, _ := strings.Cut(err.Error(), " in list:")
 		return nil, errors.New(reason)
 	}
-	current := merged.Contexts[merged.CurrentContext]
-	if current == nil {
+	if merged.Contexts[merged.CurrentContext] == nil {
 		// The loader skips missing files in silence.
 		for _, path := range paths {
 			if _, err := os.Stat(path); errors.Is(err, fs.ErrNotExist) {
 				return nil, fmt.Errorf("%s does not exist", path)
 			}
 		}
+	}
+	return fromConfig(merged, server)
+}
+
+func fromConfig(merged *api.Config, server string) (*Credentials, error) {
+	current := merged.Contexts[merged.CurrentContext]
+	if current == nil {
 		return nil, fmt.Errorf("its current-context (%q) names none of its contexts", merged.CurrentContext)
 	}
 	if merged.Clusters[current.Cluster] == nil {
@@ -106,9 +119,13 @@ func fromKubeconfigs(paths []string, server string) (*Credentials, error) {
 		// The address is left out, since it may hold a password.
 		return nil, errors.New("its server is not of the form https://host:port")
 	}
-	creds := &Credentials{config: config}
-	if user != nil && (len(user.ClientKeyData) > 0 || user.Token != "" || user.Password != "") {
-		creds.SecretFiles = []string{user.LocationOfOrigin}
+	creds, err := newCredentials(config)
+	if err != nil {
+		return nil, err
+	}
+	creds.ProxyURL = merged.Clusters[current.Cluster].ProxyURL
+	if user != nil && user.LocationOfOrigin != "" && (len(user.ClientKeyData) > 0 || user.Token != "" || user.Password != "") {
+		creds.SecretFiles = append(creds.SecretFiles, user.LocationOfOrigin)
 	}
 	return creds, nil
 }

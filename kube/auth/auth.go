@@ -13,7 +13,6 @@ import (
 	"k8s.io/apiserver/pkg/authorization/authorizer"
 	"k8s.io/apiserver/pkg/authorization/authorizerfactory"
 	authorizationcel "k8s.io/apiserver/pkg/authorization/cel"
-	"k8s.io/apiserver/pkg/server/dynamiccertificates"
 	"k8s.io/client-go/kubernetes"
 )
 
@@ -26,9 +25,9 @@ const (
 )
 
 // New returns an authenticator that accepts a client certificate signed by
-// clientCA (PEM; if empty, none is accepted) or a token that a TokenReview
+// clientCA (if nil, none is accepted) or a token that a TokenReview
 // confirms, and an authorizer that asks by SubjectAccessReview. Nobody is anonymous.
-func New(_ context.Context, client kubernetes.Interface, clientCA []byte) (authenticator.Request, authorizer.Authorizer, error) {
+func New(_ context.Context, client kubernetes.Interface, clientCA *ClientCA) (authenticator.Request, authorizer.Authorizer, error) {
 	retry := &wait.Backoff{Duration: 500 * time.Millisecond, Factor: 1.5, Jitter: 0.2, Steps: 5}
 	config := authenticatorfactory.DelegatingAuthenticatorConfig{
 		TokenAccessReviewClient:  client.AuthenticationV1(),
@@ -36,12 +35,8 @@ func New(_ context.Context, client kubernetes.Interface, clientCA []byte) (authe
 		WebhookRetryBackoff:      retry,
 		CacheTTL:                 tokenTTL,
 	}
-	if len(clientCA) > 0 {
-		ca, err := dynamiccertificates.NewStaticCAContent("client CA", clientCA)
-		if err != nil {
-			return nil, nil, fmt.Errorf("reading the client CA: %w", err)
-		}
-		config.ClientCertificateCAContentProvider = ca
+	if clientCA != nil {
+		config.ClientCertificateCAContentProvider = clientCA
 	}
 	authn, _, err := config.New()
 	if err != nil {

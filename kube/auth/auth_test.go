@@ -79,9 +79,13 @@ func newIdentity(t *testing.T, name string) *x509.Certificate {
 func TestAuthentication(t *testing.T) {
 	_, client := startReviews(t)
 	trusted, stranger := newIdentity(t, "bob"), newIdentity(t, "bob")
-	ca := pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: trusted.Raw})
+	ca, err := auth.NewClientCA(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: trusted.Raw}))
+	must(t, err)
+	if err := ca.Set([]byte("not PEM")); err == nil || !strings.Contains(err.Error(), "client CA") {
+		t.Errorf("a damaged CA gave %v", err)
+	}
 	for name, c := range map[string]struct {
-		ca          []byte
+		ca          *auth.ClientCA
 		cert        *x509.Certificate
 		token, want string
 	}{
@@ -106,9 +110,6 @@ func TestAuthentication(t *testing.T) {
 		if ok != (c.want != "") || ok && response.User.GetName() != c.want {
 			t.Errorf("%s: got %+v, %v; want user %q", name, response, err, c.want)
 		}
-	}
-	if _, _, err := auth.New(t.Context(), client, []byte("not PEM")); err == nil || !strings.Contains(err.Error(), "client CA") {
-		t.Errorf("a damaged CA gave %v", err)
 	}
 }
 

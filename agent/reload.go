@@ -1,0 +1,167 @@
+package agent
+
+import (
+	"bytes"
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/fsnotify/fsnotify"
+
+	"github.com/vkubelet/vkubelet/kube/auth"
+)
+
+const (
+	// settleTime lets a writer finish with both files of a pair.
+	settleTime = 200 * time.Millisecond
+	maxLinks   = 40
+)
+
+func (a *agent) reloadPair(what, certFile, keyFile string, current func() *tls.Certificate, use func(*tls.Certificate)) {
+	a.reload(what, []string{certFile, keyFile}, func() (bool, error) { return loadPair(certFile, keyFile, current(), use) })
+}
+
+func loadPair(certFile, keyFile string, current *tls.Certificate, use func(*tls.Certificate)) (changed bool, err error) {
+	cert, certErr := readPEM(certFile)
+	key, keyErr := readPEM(keyFile)
+	if err := errors.Join(certErr, keyErr); err != nil {
+		return false, err
+	}
+	pair, err := tls.X509KeyPair(cert, key)
+	if err != nil || slices.EqualFunc(pair.Certificate, current.Certificate, bytes.Equal) {
+		return false, err
+	}
+	use(&pair)
+	return true, nil
+}
+
+func (a *agent) reloadClientCA(file string, clientCA *auth.ClientCA) {
+	a.reload("client CA", []string{file}, func() (bool, error) {
+		bundle, err := readPEM(file)
+		if err != nil || bytes.Equal(bundle, clientCA.CurrentCABundleContent()) {
+			return false, err
+		}
+		return true, clientCA.Set(bundle)
+	})
+}
+
+// readPEM refuses a file that ends within a block, which a parser would skip in silence.
+func readPEM(path string) ([]byte, error) {
+	content, err := os.ReadFile(path)
+	if err == nil && bytes.Count(content, []byte("-----BEGIN")) != bytes.Count(content, []byte("-----END")) {
+		return nil, fmt.Errorf("%s is incomplete", path)
+	}
+	return content, err
+}
+
+func (a *agent) reload(what string, files []string, load func() (changed bool, err error)) {
+	a.launch(what+" reload", func(ctx context.Context) error {
+		followFiles(ctx, a.Log, what, files, load)
+		return nil
+	})
+}
+
+// followFiles calls load at once, and whenever the files may have changed, until ctx ends.
+func followFiles(ctx context.Context, log *slog.Logger, what string, files []string, load func() (changed bool, err error)) {
+	log = log.With("files", strings.Join(files, ","))
+	for ctx.Err() == nil {
+		// Made anew each time, as a change may have led the links elsewhere.
+		watch, watchErr := watchFiles(files)
+		if changed, err := load(); err != nil {
+			log.Warn("keeping the old "+what+", as the new one is unusable", "error", err)
+		} else if changed {
+			log.Info("reloaded the " + what)
+		}
+		pause := settleTime
+		if watchErr != nil {
+			log.Warn("cannot watch the "+what+" for changes; trying again in a minute", "error", watchErr)
+			pause = time.Minute
+		} else {
+			watch.awaitChange(ctx)
+		}
+		select {
+		case <-time.After(pause):
+		case <-ctx.Done():
+		}
+	}
+}
+
+// fileWatch sees one change to some files, or to the links that lead to them.
+type fileWatch struct {
+	watcher *fsnotify.Watcher
+	names   []string
+}
+
+func watchFiles(files []string) (*fileWatch, error) {
+	for {
+		watcher, err := fsnotify.NewWatcher()
+		if err != nil {
+			return nil, err
+		}
+		names := routes(files)
+		for _, name := range names {
+			err = errors.Join(err, watcher.Add(filepath.Dir(name)))
+			// A file that is mounted on its own tells its folder nothing.
+			if info, statErr := os.Lstat(name); statErr == nil && info.Mode().IsRegular() {
+				_ = watcher.Add(name)
+			}
+		}
+		moved := !slices.Equal(names, routes(files))
+		if err == nil && !moved {
+			return &fileWatch{watcher, names}, nil
+		}
+		_ = watcher.Close()
+		if !moved {
+			return nil, err
+		}
+	}
+}
+
+func (w *fileWatch) awaitChange(ctx context.Context) {
+	defer w.watcher.Close()
+	for {
+		select {
+		case event := <-w.watcher.Events:
+			changed := filepath.Clean(event.Name)
+			if slices.ContainsFunc(w.names, func(name string) bool { return changed == name || changed == filepath.Dir(name) }) {
+				return
+			}
+		case <-w.watcher.Errors: // events were lost
+			return
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+// routes lists each link on the way to the files, and where each way ends: at the
+// file, or at the first name that is missing.
+func routes(files []string) (names []string) {
+	for _, file := range files {
+		file, _ = filepath.Abs(file)
+		at, rest := "/", strings.Split(file, "/")
+		for links := 0; len(rest) > 0 && links < maxLinks; {
+			at, rest = filepath.Join(at, rest[0]), rest[1:]
+			if _, err := os.Lstat(at); err != nil {
+				break
+			}
+			if target, err := os.Readlink(at); err == nil {
+				links++
+				names = append(names, at)
+				at, rest = filepath.Dir(at), append(strings.Split(target, "/"), rest...)
+				if filepath.IsAbs(target) {
+					at = "/"
+				}
+			}
+		}
+		names = append(names, at)
+	}
+	return names
+}

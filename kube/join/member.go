@@ -1,0 +1,243 @@
+package join
+
+import (
+	"bytes"
+	"context"
+	"crypto/tls"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"sync"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	certutil "k8s.io/client-go/util/cert"
+	"k8s.io/client-go/util/keyutil"
+
+	"github.com/vkubelet/vkubelet/kube"
+)
+
+// Member is a node that has joined.
+type Member struct {
+	// Client always uses the newest certificate.
+	Client *kube.Client
+
+	settings *Settings
+	options  kube.ClientOptions
+	log      *slog.Logger
+	pace     pace
+	received time.Time
+}
+
+// Join returns once the API server accepts the node's certificate, which is that
+// of an earlier join if possible. It waits through everything but a denied CSR and
+// a *SettingError. The caller must hold the lock of the settings' folder.
+func Join(ctx context.Context, settings *Settings, options kube.ClientOptions, log *slog.Logger) (*Member, error) {
+	m := &Member{settings: settings, options: options, log: log}
+	creds, unfit := settings.joined()
+	if unfit != nil {
+		log.Warn("joining afresh, as the earlier join does not fit the settings", "variable", unfit.Variable)
+	} else if creds != nil {
+		if err := m.use(creds); err != nil {
+			return nil, err
+		}
+	}
+	if err := m.beAccepted(ctx, m.reload); err != nil {
+		return nil, err
+	}
+	return m, m.rememberServer()
+}
+
+func (m *Member) use(creds *kube.Credentials) (err error) {
+	m.Client, err = kube.NewClient(creds, m.options)
+	return err
+}
+
+func (m *Member) reload(kube.Cluster, *tls.Certificate) error {
+	creds, err := kube.LoadCredentials([]string{m.settings.kubeconfig()}, "")
+	if err != nil {
+		return err
+	}
+	return m.use(creds)
+}
+
+// rememberServer stores an address that has replaced the one joined.
+func (m *Member) rememberServer() error {
+	creds := m.Client.Credentials
+	stored, err := kube.LoadCredentials([]string{m.settings.kubeconfig()}, "")
+	if err != nil || stored.Server == creds.Server {
+		return err
+	}
+	chain, err := x509.ParseCertificates(bytes.Join(creds.Certificate().Certificate, nil))
+	if err != nil {
+		return err
+	}
+	cert, err := certutil.EncodeCertificates(chain...)
+	if err != nil {
+		return err
+	}
+	key, err := keyutil.MarshalPrivateKeyToPEM(creds.Certificate().PrivateKey)
+	if err != nil {
+		return err
+	}
+	return m.store(creds.Cluster, cert, key)
+}
+
+func (m *Member) store(cluster kube.Cluster, cert, key []byte) error {
+	content, err := cluster.Kubeconfig(cert, key)
+	if err != nil {
+		return err
+	}
+	return writePrivate(m.settings.kubeconfig(), content)
+}
+
+// beAccepted joins unless the certificate in hand works, and gives the new one to
+// adopt. The API server is the judge of expiry, since this host's clock may be wrong.
+func (m *Member) beAccepted(ctx context.Context, adopt func(kube.Cluster, *tls.Certificate) error) error {
+	return kube.Await(ctx, m.log, "the cluster to accept this node", func(ctx context.Context) error {
+		for {
+			var why string
+			if m.Client != nil {
+				if err := m.probe(ctx); !apierrors.IsUnauthorized(err) {
+					return err
+				}
+				why = m.refusal() + ", and "
+			}
+			cluster, cert, err := m.join(ctx)
+			if err != nil {
+				return finalIfIncurable(fmt.Errorf("%s%w", why, err))
+			}
+			if err := adopt(cluster, cert); err != nil {
+				return kube.Final(err)
+			}
+		}
+	})
+}
+
+// probe returns nil if the API server knows who the node is, whatever it may do.
+func (m *Member) probe(ctx context.Context) error {
+	_, err := m.Client.Heartbeat.CoreV1().Nodes().Get(ctx, m.settings.NodeName, metav1.GetOptions{})
+	if apierrors.IsNotFound(err) || apierrors.IsForbidden(err) {
+		return nil
+	}
+	if _, stranger := errors.AsType[x509.UnknownAuthorityError](err); stranger {
+		return fmt.Errorf("%w; this is not the cluster that the node joined: correct %s or, to join it, %s", err, serverVar, makeToken)
+	}
+	return err
+}
+
+func (m *Member) refusal() string {
+	if end := m.Client.Credentials.Certificate().Leaf.NotAfter; time.Now().After(end) {
+		return "the node's certificate expired at " + end.UTC().Format(time.RFC3339)
+	}
+	return "the API server refuses the node's certificate"
+}
+
+func finalIfIncurable(err error) error {
+	_, denied := errors.AsType[*deniedError](err)
+	if _, wrong := errors.AsType[*SettingError](err); wrong || denied {
+		return kube.Final(err)
+	}
+	return err
+}
+
+func (m *Member) join(ctx context.Context) (kube.Cluster, *tls.Certificate, error) {
+	client, err := m.settings.bootstrapClient(ctx, m.options)
+	if err != nil {
+		return kube.Cluster{}, nil, err
+	}
+	cluster := client.Credentials.Cluster
+	cert, err := m.obtain(ctx, joining, client)
+	if err != nil {
+		return cluster, nil, m.settings.explain(err)
+	}
+	m.log.Info("joined the cluster", "server", cluster.Server, "expires", cert.Leaf.NotAfter)
+	return cluster, cert, nil
+}
+
+func (m *Member) obtain(ctx context.Context, why purpose, client *kube.Client) (*tls.Certificate, error) {
+	cluster := client.Credentials.Cluster
+	r := request{purpose: why, dir: m.settings.Dir, nodeName: m.settings.NodeName, log: m.log}
+	r.keep = func(cert, key []byte) error {
+		if m.Client == nil || !shareAuthority(m.Client.Credentials.CA, cluster.CA) {
+			// A serving certificate from before is another cluster's or another node's.
+			if err := os.Remove(servingFile(r.dir)); err != nil && !errors.Is(err, os.ErrNotExist) {
+				return err
+			}
+		}
+		return m.store(cluster, cert, key)
+	}
+	if m.Client != nil {
+		r.replaces = m.Client.Credentials.Certificate()
+	}
+	m.pace.wait(ctx)
+	cert, err := r.obtain(ctx, client)
+	if err == nil {
+		m.received = time.Now()
+		m.pace.note()
+	}
+	return cert, err
+}
+
+// errMoved ends an agent whose clients cannot follow, so that it is started again.
+var errMoved = errors.New("the node has joined afresh with another server or authority; start the agent again")
+
+// Run renews the certificate, and joins afresh if it is refused, until ctx ends.
+func (m *Member) Run(ctx context.Context) error {
+	creds := m.Client.Credentials
+	for {
+		err := m.renewWhenDue(ctx)
+		if errors.Is(err, errRefused) {
+			err = m.beAccepted(ctx, func(cluster kube.Cluster, cert *tls.Certificate) error {
+				if cluster.Server != creds.Server || !shareAuthority(cluster.CA, creds.CA) {
+					return errMoved
+				}
+				creds.Rotate(cert)
+				return nil
+			})
+		}
+		switch {
+		case ctx.Err() != nil:
+			return nil
+		case errors.Is(err, errMoved):
+			return err
+		case err != nil:
+			m.log.Error("cannot renew the node's certificate", "error", err, "expires", creds.Certificate().Leaf.NotAfter)
+			m.pace.note()
+		}
+	}
+}
+
+var errRefused = errors.New("the certificate was refused")
+
+// renewWhenDue gives up with errRefused as soon as any request is refused.
+func (m *Member) renewWhenDue(ctx context.Context) error {
+	creds := m.Client.Credentials
+	ctx, cancel := context.WithCancelCause(ctx)
+	var listener sync.WaitGroup
+	defer listener.Wait()
+	defer cancel(nil)
+	listener.Go(func() {
+		select {
+		case <-creds.Refused():
+			cancel(errRefused)
+		case <-ctx.Done():
+		}
+	})
+
+	if !sleepUntil(ctx, renewalTime(creds.Certificate().Leaf, m.received)) {
+		return context.Cause(ctx)
+	}
+	return kube.Await(ctx, m.log, "the renewal of the node's certificate", func(ctx context.Context) error {
+		cert, err := m.obtain(ctx, renewing, m.Client)
+		if err != nil {
+			return finalIfIncurable(err)
+		}
+		creds.Rotate(cert)
+		m.log.Info("renewed the node's certificate", "expires", cert.Leaf.NotAfter)
+		return nil
+	})
+}

@@ -1,0 +1,228 @@
+package join
+
+import (
+	"context"
+	"crypto/ecdsa"
+	"crypto/sha256"
+	"crypto/tls"
+	"crypto/x509"
+	"crypto/x509/pkix"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"os"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"github.com/google/renameio/v2"
+	certificatesv1 "k8s.io/api/certificates/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/fields"
+	"k8s.io/apimachinery/pkg/watch"
+	certutil "k8s.io/client-go/util/cert"
+	"k8s.io/client-go/util/keyutil"
+
+	"github.com/vkubelet/vkubelet/kube"
+)
+
+const (
+	userPrefix = "system:node:"
+	nodesGroup = "system:nodes"
+
+	// A CSR that is not approved within autoApproval is reported, and again after each reminder.
+	autoApproval, reminder = time.Second, 2 * time.Minute
+)
+
+// purpose is part of the name of a CSR. A join and a renewal differ in who asks,
+// on which approval depends, so neither takes over the other's.
+type purpose string
+
+const (
+	joining  purpose = "join"
+	renewing purpose = "renew"
+	serving  purpose = "serving"
+)
+
+// request is a wish for a certificate. Its key is kept until the certificate is,
+// and its CSR is named after the key, so that a restart finds the same one.
+type request struct {
+	purpose  purpose
+	dir      string
+	nodeName string
+	// ip is for a serving certificate.
+	ip net.IP
+	// replaces may be nil. Its key is not used again.
+	replaces *tls.Certificate
+	// keep stores the result, which is in PEM.
+	keep func(cert, key []byte) error
+	log  *slog.Logger
+}
+
+// deniedError is for a CSR that will never be signed.
+type deniedError struct {
+	name      string
+	condition certificatesv1.CertificateSigningRequestCondition
+}
+
+func (e *deniedError) Error() string {
+	verdict := "was denied"
+	if e.condition.Type == certificatesv1.CertificateFailed {
+		verdict = "could not be signed"
+	}
+	return fmt.Sprintf("the CSR %s %s (%s: %s); to let the agent ask again, run `kubectl delete csr %[1]s`",
+		e.name, verdict, e.condition.Reason, e.condition.Message)
+}
+
+// obtain waits for as long as the CSR is pending and the API server answers.
+func (r request) obtain(ctx context.Context, client *kube.Client) (*tls.Certificate, error) {
+	keyPEM, key, err := r.key()
+	if err != nil {
+		return nil, fmt.Errorf("keeping a new key: %w", err)
+	}
+	csr, err := r.compose(key)
+	if err != nil {
+		return nil, err
+	}
+	if _, err := client.Heartbeat.CertificatesV1().CertificateSigningRequests().Create(ctx, csr, metav1.CreateOptions{}); err != nil && !apierrors.IsAlreadyExists(err) {
+		return nil, err
+	}
+	certPEM, err := r.await(ctx, client, csr.Name)
+	if err != nil {
+		return nil, err
+	}
+	pair, err := tls.X509KeyPair(certPEM, keyPEM)
+	if err == nil && r.purpose != serving && pair.Leaf.Subject.CommonName != userPrefix+r.nodeName {
+		err = fmt.Errorf("it is for %q", pair.Leaf.Subject.CommonName)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("the certificate in the CSR %s is unusable: %w; run `kubectl delete csr %[1]s`", csr.Name, err)
+	}
+	if err := r.keep(certPEM, keyPEM); err != nil {
+		return nil, fmt.Errorf("keeping the certificate: %w", err)
+	}
+	_ = os.Remove(r.keyFile()) // one that stays is not used again
+	return &pair, nil
+}
+
+func (r request) keyFile() string {
+	if r.purpose == serving {
+		return filepath.Join(r.dir, "serving-next.key")
+	}
+	return filepath.Join(r.dir, "node-next.key")
+}
+
+func (r request) key() ([]byte, *ecdsa.PrivateKey, error) {
+	keyPEM, _ := os.ReadFile(r.keyFile()) // a missing or damaged one is replaced
+	parsed, _ := keyutil.ParsePrivateKeyPEM(keyPEM)
+	if key, ok := parsed.(*ecdsa.PrivateKey); ok && (r.replaces == nil || !key.Equal(r.replaces.PrivateKey)) {
+		return keyPEM, key, nil
+	}
+	keyPEM, err := keyutil.MakeEllipticPrivateKeyPEM()
+	if err != nil {
+		return nil, nil, err
+	}
+	if parsed, err = keyutil.ParsePrivateKeyPEM(keyPEM); err != nil {
+		return nil, nil, err
+	}
+	return keyPEM, parsed.(*ecdsa.PrivateKey), writePrivate(r.keyFile(), keyPEM)
+}
+
+func (r request) compose(key *ecdsa.PrivateKey) (*certificatesv1.CertificateSigningRequest, error) {
+	template := &x509.CertificateRequest{Subject: pkix.Name{CommonName: userPrefix + r.nodeName, Organization: []string{nodesGroup}}}
+	signer, usage := certificatesv1.KubeAPIServerClientKubeletSignerName, certificatesv1.UsageClientAuth
+	if r.purpose == serving {
+		template.DNSNames, template.IPAddresses = []string{r.nodeName}, []net.IP{r.ip}
+		signer, usage = certificatesv1.KubeletServingSignerName, certificatesv1.UsageServerAuth
+	}
+	encoded, err := certutil.MakeCSRFromTemplate(key, template)
+	if err != nil {
+		return nil, err
+	}
+	public, err := x509.MarshalPKIXPublicKey(key.Public())
+	if err != nil {
+		return nil, err
+	}
+	digest := sha256.Sum256(append(public, r.ip...))
+	return &certificatesv1.CertificateSigningRequest{
+		ObjectMeta: metav1.ObjectMeta{Name: fmt.Sprintf("%s-%s-%x", r.nodeName, r.purpose, digest[:6])},
+		Spec: certificatesv1.CertificateSigningRequestSpec{
+			Request: encoded, SignerName: signer, Usages: []certificatesv1.KeyUsage{certificatesv1.UsageDigitalSignature, usage},
+		},
+	}, nil
+}
+
+func (r request) await(ctx context.Context, client *kube.Client, name string) (cert []byte, err error) {
+	patience := autoApproval
+	what := fmt.Sprintf("approval of the node's CSR (kubectl certificate approve %s)", name)
+	err = kube.Await(ctx, r.log, what, func(ctx context.Context) error {
+		csr, err := follow(ctx, client, name, patience)
+		if err != nil {
+			return kube.Final(err)
+		}
+		patience = reminder
+		for _, condition := range csr.Status.Conditions {
+			if isRefusal(condition) {
+				return kube.Final(&deniedError{name, condition})
+			}
+		}
+		switch cert = csr.Status.Certificate; {
+		case len(cert) > 0:
+			return nil
+		case len(csr.Status.Conditions) > 0:
+			return fmt.Errorf("it is approved, but nothing has signed it; the controller manager needs a key for %s", csr.Spec.SignerName)
+		}
+		return errors.New("it is pending")
+	})
+	return cert, err
+}
+
+func isRefusal(condition certificatesv1.CertificateSigningRequestCondition) bool {
+	return condition.Type == certificatesv1.CertificateDenied || condition.Type == certificatesv1.CertificateFailed
+}
+
+// follow returns the CSR once it is signed or refused, or as it is when patience or the watch ends.
+func follow(ctx context.Context, client *kube.Client, name string, patience time.Duration) (*certificatesv1.CertificateSigningRequest, error) {
+	csr, err := client.Heartbeat.CertificatesV1().CertificateSigningRequests().Get(ctx, name, metav1.GetOptions{})
+	if err != nil || settled(csr) {
+		return csr, err
+	}
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	// With no resource version, the watch starts with the CSR as it is now.
+	changes, err := client.CertificatesV1().CertificateSigningRequests().Watch(ctx, metav1.ListOptions{
+		FieldSelector: fields.OneTermEqualSelector(metav1.ObjectNameField, name).String(),
+	})
+	if err != nil {
+		if ctx.Err() != nil {
+			err = nil
+		}
+		return csr, err
+	}
+	defer changes.Stop()
+	for change := range changes.ResultChan() {
+		if change.Type == watch.Deleted {
+			return nil, fmt.Errorf("the CSR %s was deleted", name)
+		}
+		if changed, ok := change.Object.(*certificatesv1.CertificateSigningRequest); ok {
+			if csr = changed; settled(csr) {
+				break
+			}
+		}
+	}
+	return csr, nil
+}
+
+func settled(csr *certificatesv1.CertificateSigningRequest) bool {
+	return len(csr.Status.Certificate) > 0 || slices.ContainsFunc(csr.Status.Conditions, isRefusal)
+}
+
+func writePrivate(path string, content []byte) error {
+	dir := filepath.Dir(path)
+	if err := os.MkdirAll(dir, 0o700); err != nil {
+		return err
+	}
+	return renameio.WriteFile(path, content, 0o600, renameio.WithTempDir(dir), renameio.IgnoreUmask())
+}
