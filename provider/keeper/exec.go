@@ -46,6 +46,7 @@ func Exec(ctx context.Context, spec Spec, streams provider.Streams) error {
 	if err != nil {
 		return err
 	}
+	dropOOMProtection(process.Pid)
 	var status error
 	exited := make(chan struct{})
 	go func() {

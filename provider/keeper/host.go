@@ -3,6 +3,7 @@ package keeper
 import (
 	"encoding/json"
 	"errors"
+	"fmt"
 	"io"
 	"log/slog"
 	"os"
@@ -76,6 +77,7 @@ func (h *host) launch(spec *taskSpec, stdio [3]*os.File, dirLock *os.File) (*chi
 		closeFiles(gate, failure)
 		return nil, err
 	}
+	dropOOMProtection(pid)
 	started := &child{host: h, marker: spec.Marker, endings: endings, command: &spec.Command, gate: gate, failure: failure}
 	info, err := lookUpProcess(pid)
 	if err != nil {
@@ -84,6 +86,12 @@ func (h *host) launch(spec *taskSpec, stdio [3]*os.File, dirLock *os.File) (*chi
 	}
 	started.id = info.identity
 	return started, nil
+}
+
+// dropOOMProtection keeps a command from inheriting what spares the keeper and the
+// agent when memory runs out. A system that has no such setting has nothing to drop.
+func dropOOMProtection(pid int) {
+	_ = os.WriteFile(fmt.Sprintf("/proc/%d/oom_score_adj", pid), []byte("0"), 0)
 }
 
 // child is a main process that this keeper launched.

@@ -59,9 +59,11 @@ func Main(args []string, stateDir func() (string, error)) int {
 		closeFiles(ready)
 	case len(args) == 0:
 		var dir string
-		if dir, err = stateDir(); err == nil {
-			err = keep(dir, nil)
+		if dir, err = stateDir(); err != nil {
+			fmt.Fprintln(os.Stderr, "vkubelet keeper:", err)
+			return 2 // a restart would not help
 		}
+		err = keep(dir, nil)
 	default:
 		fmt.Fprintln(os.Stderr, "vkubelet keeper takes no arguments")
 		return 2

@@ -74,7 +74,7 @@ func TestEscapedWriterDoesNotHoldUpExit(t *testing.T) {
 
 func TestTaskInheritsNothing(t *testing.T) {
 	n := newNode(t)
-	n.foregroundKeeper("trap '' HUP INT TTOU PIPE; umask 077; exec 7</dev/null; ")
+	n.foregroundKeeper("trap '' HUP INT TTOU PIPE; umask 077; echo 500 >/proc/self/oom_score_adj; exec 7</dev/null; ")
 	eventually(t, "the keeper", func() bool { return n.keeperPID() != 0 })
 	spec := n.spec("a", "sleep", "1000")
 	spec.NoNewPrivileges = true
@@ -90,6 +90,9 @@ func TestTaskInheritsNothing(t *testing.T) {
 	_, rest, _ := strings.Cut(status, "SigIgn:\t")
 	if ignored := must(strconv.ParseUint(rest[:16], 16, 64)) &^ (0b11 << 31); ignored != 0 {
 		t.Errorf("the mask of ignored signals is %#x", ignored)
+	}
+	if score := string(must(os.ReadFile(fmt.Sprintf("/proc/%d/oom_score_adj", pid)))); score != "0\n" {
+		t.Errorf("its OOM score is adjusted by %s", score)
 	}
 	if session := must(unix.Getsid(pid)); session != pid {
 		t.Errorf("process %d is in session %d", pid, session)
