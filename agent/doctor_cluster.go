@@ -1,0 +1,126 @@
+package agent
+
+import (
+	"context"
+	"crypto/sha256"
+	"encoding/hex"
+	"fmt"
+	"os"
+
+	certificatesv1 "k8s.io/api/certificates/v1"
+	v1 "k8s.io/api/core/v1"
+
+	"github.com/vkubelet/vkubelet/kube"
+	"github.com/vkubelet/vkubelet/kube/diagnose"
+)
+
+func (d *doctor) clientOptions() kube.ClientOptions {
+	return kube.ClientOptions{Version: d.Version, QPS: -1}
+}
+
+func (d *doctor) connect(ctx context.Context, creds *kube.Credentials) *diagnose.Cluster {
+	return examine(ctx, d, diagnose.CheckServer, func(ctx context.Context) (*diagnose.Cluster, findings) {
+		return diagnose.Connect(ctx, creds, d.clientOptions())
+	})
+}
+
+// checkCluster goes as far as each step allows, and names the steps that are left.
+func (d *doctor) checkCluster(ctx context.Context) {
+	left := []diagnose.Check{diagnose.CheckServer, diagnose.CheckCredentials, diagnose.CheckPermission, diagnose.CheckNode, diagnose.CheckReach}
+	config := d.config
+	d.checkKeyFiles(ctx)
+	if d.lacks([]string{"KUBECONFIG", "VKUBELET_SERVER"}, left...) {
+		return
+	}
+	if config.credentials == nil {
+		d.checkFirstJoin(ctx)
+		d.skip("the node has to join first", left[2:]...)
+		return
+	}
+
+	cluster := d.connect(ctx, config.credentials)
+	if cluster == nil {
+		d.report(diagnose.Expiry(config.credentials, nil, d.renewal()))
+		d.skip("the API server has to be reached first", left[1:]...)
+		return
+	}
+	if d.lacks([]string{"VKUBELET_NODE_NAME"}, left[1:]...) {
+		return
+	}
+	who := d.identify(ctx, cluster)
+	if who == nil {
+		d.skip("the credentials have to work first", left[2:]...)
+		return
+	}
+	if !d.lacks([]string{"VKUBELET_NAMESPACE"}, diagnose.CheckPermission) {
+		d.run(ctx, diagnose.CheckPermission, func(ctx context.Context) findings {
+			return cluster.Permissions(ctx, *who, diagnose.Needs{
+				NodeName: config.NodeName, Namespace: config.Namespace, Lease: config.NodeLease,
+				Certificates: config.joining != nil || config.ServingCertCSR,
+			})
+		})
+	}
+	if config.joining != nil {
+		d.checkRequest(ctx, cluster, *who, certificatesv1.KubeAPIServerClientKubeletSignerName)
+	}
+	if config.ServingCertCSR {
+		d.checkRequest(ctx, cluster, *who, certificatesv1.KubeletServingSignerName)
+	}
+	if !d.lacks([]string{"VKUBELET_PROVIDER", "VKUBELET_STATE_DIR", "VKUBELET_NODE_IP", "VKUBELET_LISTEN_ADDRESS"}, left[3:]...) {
+		d.checkNode(ctx, cluster)
+	}
+}
+
+func (d *doctor) checkRequest(ctx context.Context, cluster *diagnose.Cluster, who diagnose.Identity, signer string) {
+	d.run(ctx, "CSR", func(ctx context.Context) findings {
+		return cluster.WaitingRequest(ctx, who, d.config.NodeName, signer)
+	})
+}
+
+func (d *doctor) checkKeyFiles(ctx context.Context) {
+	const check diagnose.Check = "key files"
+	config := d.config
+	d.run(ctx, check, func(context.Context) (found findings) {
+		secrets := []string{string(config.KeyFile), string(config.BootstrapKubeconfig)}
+		if config.credentials != nil && len(config.Kubeconfig) > 0 { // a pod's token has the mode that its kubelet gave it
+			secrets = append(secrets, config.credentials.SecretFiles...)
+		}
+		for _, path := range secrets {
+			if info, err := os.Stat(path); err == nil && info.Mode().Perm()&0o004 != 0 {
+				found = append(found, check.Warn("%s is readable by everyone", path).Fix("chmod 600 %s", path))
+			}
+		}
+		if pair := config.servingCert; pair != nil && pair.Leaf != nil {
+			found = append(found, diagnose.Lifetime(diagnose.CheckServing, string(config.CertFile), pair.Leaf.NotBefore, pair.Leaf.NotAfter,
+				"replace it and its key; the agent reads them again by itself"))
+		}
+		return found
+	})
+}
+
+func (d *doctor) checkNode(ctx context.Context, cluster *diagnose.Cluster) {
+	if d.state == nil {
+		d.skip(stateFirst, diagnose.CheckNode, diagnose.CheckReach)
+		return
+	}
+	config := d.config
+	settings := config.nodeSettings()
+	if !settings.IP.IsValid() {
+		settings.IP = cluster.LocalIP
+	}
+	identity := sha256.Sum256(fmt.Append(nil, d.state.AgentID, settings.IP, string(config.StateDir)))
+	settings.AgentID = hex.EncodeToString(identity[:16])
+
+	served := examine(ctx, d, diagnose.CheckNode, func(ctx context.Context) (*v1.Node, findings) {
+		return cluster.Node(ctx, settings, d.agentRuns())
+	})
+	if served == nil {
+		d.skip("this agent has to be serving the Node first", diagnose.CheckReach)
+		return
+	}
+	endpoint := diagnose.Endpoint{Node: served, Namespace: config.Namespace, ClusterCA: config.credentials.CA, ClientCA: config.clientCA}
+	if config.ClientCAFile == "" {
+		endpoint.ClientCA = config.credentials.CA
+	}
+	d.run(ctx, diagnose.CheckReach, func(ctx context.Context) findings { return cluster.Reach(ctx, endpoint) })
+}

@@ -1,0 +1,115 @@
+package diagnose
+
+import (
+	"context"
+	"slices"
+	"strings"
+
+	v1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/vkubelet/vkubelet/kube/node"
+)
+
+const (
+	checkTaint Check = "taint"
+
+	// How an agent signs its Node.
+	agentAnnotation = "virtual-kubelet.io/agent-id"
+	versionMark     = "+vkubelet"
+
+	// ReadTheLog is the advice where only the agent knows more.
+	ReadTheLog = "read what the agent says: journalctl -u vkubelet -n 50"
+)
+
+// Node checks whose the Node is, its conditions and its taint. It returns the
+// Node if this agent is running and serves it.
+func (c *Cluster) Node(ctx context.Context, settings node.Settings, running bool) (*v1.Node, []Finding) {
+	name := settings.Name
+	object, err := c.client.CoreV1().Nodes().Get(ctx, name, metav1.GetOptions{})
+	switch {
+	case apierrors.IsNotFound(err) && running:
+		return nil, []Finding{CheckNode.Fail("the agent is running, but has not registered %s", name).Fix(ReadTheLog)}
+	case apierrors.IsNotFound(err):
+		return nil, []Finding{CheckNode.OK("the name %s is free; the agent will register it", name)}
+	case apierrors.IsForbidden(err):
+		return nil, []Finding{CheckNode.Skip("these credentials may not read it")}
+	case err != nil:
+		return nil, []Finding{CheckNode.Fail("cannot read %s: %v", name, err).Fix("mend the API server: kubectl get --raw '/readyz?verbose'")}
+	}
+
+	var ready v1.NodeCondition
+	if i := slices.IndexFunc(object.Status.Conditions, func(c v1.NodeCondition) bool { return c.Type == v1.NodeReady }); i >= 0 {
+		ready = object.Status.Conditions[i]
+	}
+	id, version := object.Annotations[agentAnnotation], object.Status.NodeInfo.KubeletVersion
+	foreign := version != "" && !strings.HasSuffix(version, versionMark)
+	ours := !foreign && id != "" && id == settings.AgentID
+	var found []Finding
+	switch {
+	case foreign && (id != "" || object.Labels["type"] != "virtual-kubelet"):
+		return nil, []Finding{CheckNode.Fail("%s belongs to a kubelet (%s)", name, version).
+			Fix("choose another VKUBELET_NODE_NAME or, if that kubelet is gone for good: kubectl delete node %s", name)}
+	case !ours && (ready.Status == v1.ConditionTrue || ready.Status == v1.ConditionFalse):
+		return nil, []Finding{CheckNode.Fail("%s is served by another agent, or by this one with another address or state directory", name).
+			Fix("stop that agent, after which this one takes over within a minute, or choose another VKUBELET_NODE_NAME")}
+	case !ours:
+		found = append(found, CheckNode.OK("nothing serves %s; the agent will take it over", name))
+	case !running:
+		found = append(found, CheckNode.Warn("%s is this agent's, which is not running", name).Fix("systemctl start vkubelet"))
+	default:
+		found = judgeConditions(object, ready)
+	}
+	found = append(found, judgeTaint(object, settings))
+	if !ours || !running {
+		return nil, found
+	}
+	return object, found
+}
+
+func judgeConditions(object *v1.Node, ready v1.NodeCondition) []Finding {
+	var found []Finding
+	switch ready.Status {
+	case v1.ConditionTrue:
+		found = append(found, CheckNode.OK("%s is Ready, and served by this agent", object.Name))
+	case v1.ConditionFalse:
+		// A provider words its reason as "what is wrong: what to do".
+		found = append(found, CheckNode.Fail("%s is not Ready: %s", object.Name, ready.Message).
+			Fix("do as that says; the agent notices by itself"))
+	default:
+		found = append(found, CheckNode.Fail("the agent is running, but its heartbeat does not arrive: %s", ready.Message).Fix(ReadTheLog))
+	}
+	for _, kind := range node.Pressure(object) {
+		found = append(found, CheckNode.Warn("it has %s, so it refuses and evicts pods", kind).
+			Fix("free some of that resource on this host; the limits are VKUBELET_EVICTION_MEMORY and VKUBELET_EVICTION_DISK"))
+	}
+	if object.Spec.Unschedulable {
+		found = append(found, CheckNode.Warn("it is cordoned").Fix("kubectl uncordon %s", object.Name))
+	}
+	return found
+}
+
+func judgeTaint(object *v1.Node, settings node.Settings) Finding {
+	var have, want, changes []string
+	for _, taint := range object.Spec.Taints {
+		if taint.Key != settings.Taint.Key {
+			continue
+		}
+		have = append(have, taint.ToString())
+		if settings.Untainted || taint.Effect != settings.Taint.Effect {
+			changes = append(changes, taint.Key+":"+string(taint.Effect)+"-")
+		}
+	}
+	if !settings.Untainted {
+		want = []string{settings.Taint.ToString()}
+	}
+	switch {
+	case !slices.Equal(have, want):
+		return checkTaint.Warn("the Node has %v and the configuration says %v; a node may not change its own", have, want).
+			Fix("kubectl taint node %s --overwrite %s", object.Name, strings.Join(append(changes, want...), " "))
+	case settings.Untainted:
+		return checkTaint.OK("none, as configured")
+	}
+	return checkTaint.OK("%s, which pods must tolerate to run here", want[0])
+}

@@ -1,0 +1,163 @@
+package diagnose
+
+import (
+	"context"
+	"crypto/tls"
+	"crypto/x509"
+	"encoding/json"
+	"errors"
+	"io"
+	"net"
+	"net/http"
+	"net/http/httptrace"
+	"net/netip"
+	"net/url"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	"k8s.io/apimachinery/pkg/version"
+	"k8s.io/client-go/rest"
+
+	"github.com/vkubelet/vkubelet/kube"
+)
+
+const (
+	checkVersion Check = "version"
+	checkClock   Check = "clock"
+
+	// Signers date a certificate five minutes back, so a clock that is further
+	// behind finds a new one not yet valid.
+	notableSkew, harmfulSkew = 30 * time.Second, 5 * time.Minute
+	maxVersionSize           = 64 << 10
+
+	fixClock = "set this host's clock: timedatectl set-ntp true"
+)
+
+// Cluster is an API server that has answered.
+type Cluster struct {
+	// LocalIP is this host's end of the connection.
+	LocalIP netip.Addr
+
+	client   *kube.Client
+	version  string
+	resolver *net.Resolver
+	// authorization is the header as it was sent, wherever its token came from.
+	authorization atomic.Pointer[string]
+}
+
+// Connect checks the way to the API server, its certificate, version and clock.
+// The Cluster is nil if there is no point in asking it more.
+func Connect(ctx context.Context, creds *kube.Credentials, opts kube.ClientOptions) (*Cluster, []Finding) {
+	client, err := kube.NewClient(creds, opts)
+	if err != nil {
+		return nil, []Finding{CheckServer.Fail("%v", err).Fix("correct the file that KUBECONFIG names")}
+	}
+	c, server := &Cluster{client: client, resolver: net.DefaultResolver}, client.URL
+	response, err := c.getVersion(ctx, server)
+	if err != nil {
+		return nil, explainUnreachable(server, err)
+	}
+	defer response.Body.Close()
+
+	found := []Finding{CheckServer.OK("%s answers", server), c.judgeTLS(server, response.TLS)}
+	var info version.Info
+	switch code := response.StatusCode; {
+	case code == http.StatusUnauthorized || code == http.StatusForbidden:
+		found = append(found, checkVersion.Skip("the API server does not tell these credentials (%s)", response.Status))
+	case code >= http.StatusInternalServerError:
+		return nil, []Finding{CheckServer.Fail("%s answers %s", server, response.Status).
+			Fix("start the API server, or mend the load balancer in front of it")}
+	case json.NewDecoder(io.LimitReader(response.Body, maxVersionSize)).Decode(&info) != nil || info.GitVersion == "":
+		return nil, []Finding{CheckServer.Fail("%s answers, but its /version is not that of Kubernetes (%s)", server, response.Status).
+			Fix("set VKUBELET_SERVER to the address that `kubectl cluster-info` shows")}
+	default:
+		c.version = info.GitVersion
+		found = append(found, checkVersion.OK("Kubernetes %s", c.version))
+	}
+	return c, append(found, judgeClock(response.Header.Get("Date"), time.Now()))
+}
+
+func (c *Cluster) getVersion(ctx context.Context, server *url.URL) (*http.Response, error) {
+	var local atomic.Pointer[net.TCPAddr]
+	ctx = httptrace.WithClientTrace(ctx, &httptrace.ClientTrace{GotConn: func(info httptrace.GotConnInfo) {
+		if addr, ok := info.Conn.LocalAddr().(*net.TCPAddr); ok {
+			local.Store(addr)
+		}
+	}, WroteHeaderField: func(name string, values []string) {
+		if strings.EqualFold(name, "Authorization") && len(values) > 0 {
+			c.authorization.Store(new(values[0]))
+		}
+	}})
+	request, err := http.NewRequestWithContext(ctx, http.MethodGet, server.JoinPath("version").String(), nil)
+	if err != nil {
+		return nil, err
+	}
+	// The typed client would keep the TLS state and the date to itself.
+	response, err := c.client.Discovery().RESTClient().(*rest.RESTClient).Client.Do(request)
+	c.LocalIP = local.Load().AddrPort().Addr().Unmap().WithZone("")
+	return response, err
+}
+
+func explainUnreachable(server *url.URL, err error) []Finding {
+	if wrapped, ok := errors.AsType[*url.Error](err); ok {
+		err = wrapped.Err
+	}
+	if dns, ok := errors.AsType[*net.DNSError](err); ok {
+		return []Finding{CheckServer.Fail("the name %s does not resolve: %s", dns.Name, dns.Err).
+			Fix("add it to DNS or /etc/hosts, or set VKUBELET_SERVER to an address that the API server's certificate names")}
+	}
+	if refused, ok := errors.AsType[*tls.CertificateVerificationError](err); ok {
+		return []Finding{CheckServer.OK("%s takes connections", server), explainDistrust(refused)}
+	}
+	if strings.HasPrefix(err.Error(), "getting credentials") { // client-go gives this error no type
+		return []Finding{CheckCredentials.Fail("%v", err).Fix("mend the exec command of the kubeconfig's user")}
+	}
+	if errors.Is(err, context.DeadlineExceeded) {
+		err = errors.New("no answer in time")
+	}
+	return []Finding{CheckServer.Fail("cannot reach %s: %v", server, err).
+		Fix("start the API server and open its port to this host, or set VKUBELET_SERVER to its address")}
+}
+
+func explainDistrust(err *tls.CertificateVerificationError) Finding {
+	failure := CheckTLS.Fail("the API server's certificate is refused: %v", err.Err)
+	if _, ok := errors.AsType[x509.HostnameError](err); ok {
+		return failure.Fix("set VKUBELET_SERVER to a name that it has, or add this one to it (kubeadm: certSANs; k3s: --tls-san)")
+	}
+	if invalid, ok := errors.AsType[x509.CertificateInvalidError](err); ok && invalid.Reason == x509.Expired {
+		return failure.Fix(fixClock + "; if it is right, renew the certificate (kubeadm certs renew apiserver)")
+	}
+	return failure.Fix("put this cluster's CA in the kubeconfig's certificate-authority; if the cluster was made anew, run `vkubelet reset`, which ends the pods, and join again")
+}
+
+func (c *Cluster) judgeTLS(server *url.URL, state *tls.ConnectionState) Finding {
+	switch {
+	case state == nil:
+		return CheckTLS.Warn("the connection is not encrypted").Fix("give the server as an https URL")
+	case c.client.Credentials.Unverified:
+		return CheckTLS.Warn("the API server's certificate is not checked").
+			Fix("replace insecure-skip-tls-verify in the kubeconfig with certificate-authority")
+	}
+	return CheckTLS.OK("trusted for %s until %s", server.Hostname(), date(state.PeerCertificates[0].NotAfter))
+}
+
+func judgeClock(header string, now time.Time) Finding {
+	theirs, err := http.ParseTime(header)
+	if err != nil {
+		return checkClock.Skip("the API server's answer has no date")
+	}
+	skew, side := now.Sub(theirs).Truncate(time.Second), "ahead of"
+	if skew < 0 {
+		skew, side = -skew, "behind"
+	}
+	switch {
+	case skew >= harmfulSkew:
+		return checkClock.Fail("%s %s the API server's, so certificates and tokens are misjudged", skew, side).Fix(fixClock)
+	case skew >= notableSkew:
+		return checkClock.Warn("%s %s the API server's", skew, side).Fix(fixClock)
+	}
+	return checkClock.OK("within %s of the API server's", skew+time.Second) // the header has whole seconds
+}
+
+func date(t time.Time) string { return t.UTC().Format("2006-01-02 15:04 MST") }
