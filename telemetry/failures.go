@@ -2,12 +2,16 @@ package telemetry
 
 import (
 	"cmp"
+	"context"
+	"errors"
 	"log/slog"
 	"slices"
 	"strings"
 	"time"
 
 	"golang.org/x/time/rate"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 )
 
 const (
@@ -44,6 +48,10 @@ func newFailureLog(log *slog.Logger, s settings) *failureLog {
 }
 
 func (f *failureLog) Handle(err error) {
+	// Shutdown cancels the export in flight, and speaks for itself.
+	if errors.Is(err, context.Canceled) || status.Code(err) == codes.Canceled {
+		return
+	}
 	f.sometimes.Do(func() {
 		text := f.hide.Replace(err.Error())
 		f.log.Warn("cannot export telemetry; dropping it until the collector takes it again",

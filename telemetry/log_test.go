@@ -1,6 +1,8 @@
 package telemetry
 
 import (
+	"context"
+	"io"
 	"log/slog"
 	"strings"
 	"testing"
@@ -32,5 +34,17 @@ func TestLogrusGoesToTheLog(t *testing.T) {
 	library.WithField("path", "/a").Warn("odd")
 	if got := out.String(); own.Len() > 0 || strings.Count(got, "\n") != 1 || !strings.Contains(got, "level=WARN msg=odd path=/a") {
 		t.Errorf("logrus wrote %q itself, and the log got %q", &own, got)
+	}
+}
+
+func TestCancelledWatchIsNoError(t *testing.T) {
+	defer klog.ClearLogger()
+	var out strings.Builder
+	klog.SetSlogLogger(libraryLogger(NewLogger(&out, LogOptions{})))
+	for _, err := range []error{context.Canceled, io.ErrUnexpectedEOF} {
+		klog.Background().WithValues("k", "v").Error(err, "Unexpected error when reading response body")
+	}
+	if got := out.String(); strings.Count(got, "level=ERROR") != 1 || strings.Contains(got, "canceled") {
+		t.Errorf("want the unexpected EOF alone, got:\n%s", got)
 	}
 }

@@ -94,7 +94,7 @@ func (p *pod) startJob(j job) {
 		state.image = m.Image
 	}
 	p.jobs[j] = state
-	do, uid := p.prepare(j), p.Pod.UID
+	do, uid := p.start.around(j, p.prepare(j)), p.Pod.UID
 	p.background(func() {
 		defer cancel()
 		record, err := do(ctx)

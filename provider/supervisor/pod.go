@@ -12,7 +12,8 @@ import (
 // pod carries out plan's decisions for one pod. While idle it holds no goroutine.
 type pod struct {
 	*Supervisor
-	log *slog.Logger
+	log   *slog.Logger
+	start *startTrace
 
 	// mu guards all below, the record's runs included.
 	mu sync.Mutex
@@ -33,9 +34,11 @@ type pod struct {
 }
 
 func (s *Supervisor) newPod(r *record) *pod {
+	start := &startTrace{}
 	return &pod{
 		Supervisor: s,
-		log:        s.log.With("pod", r.Pod.Namespace+"/"+r.Pod.Name, "uid", r.Pod.UID),
+		log:        slog.New(tracedHandler{s.log.Handler(), start}).With("pod", r.Pod.Namespace+"/"+r.Pod.Name, "uid", r.Pod.UID),
+		start:      start,
 		record:     r,
 		jobs:       map[job]jobState{},
 		probes:     map[probeKey]context.CancelFunc{},
@@ -45,6 +48,9 @@ func (s *Supervisor) newPod(r *record) *pod {
 
 // step observes, then plans and acts until there is nothing more to do for now.
 func (p *pod) step() (provider.Status, error) {
+	if p.ending() {
+		p.start.Store(nil)
+	}
 	if err := p.observe(); err != nil {
 		return provider.Status{}, err
 	}
