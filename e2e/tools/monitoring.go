@@ -1,0 +1,74 @@
+package tools
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+)
+
+// The go.mod file in metrics-server/ pins the same version; a build checks that.
+const metricsServerVersion = "v0.8.1"
+
+// Monitoring locates the programs that watch a node.
+type Monitoring struct {
+	MetricsServer, Prometheus, Promtool string
+}
+
+// InstallMonitoring is Install for the programs that watch a node. Prometheus is
+// the host's if it is on PATH, else Debian's.
+func InstallMonitoring(ctx context.Context, modules string, progress io.Writer) (Monitoring, error) {
+	dir, err := cacheDir()
+	if err != nil {
+		return Monitoring{}, err
+	}
+	c := cache{dir: dir, modules: modules, progress: progress}
+
+	programs := Monitoring{Prometheus: "prometheus", Promtool: "promtool"}
+	if !onPath(programs.Prometheus) || !onPath(programs.Promtool) {
+		root, err := c.ensure(ctx, "prometheus-deb", c.unpackPrometheus)
+		if err != nil {
+			return Monitoring{}, fmt.Errorf("%w\nPut prometheus and promtool on PATH to do without it", err)
+		}
+		programs.Prometheus, programs.Promtool = filepath.Join(root, "usr/bin/prometheus"), filepath.Join(root, "usr/bin/promtool")
+	}
+	root, err := c.ensure(ctx, "metrics-server-"+metricsServerVersion, c.buildMetricsServer)
+	programs.MetricsServer = filepath.Join(root, "bin", "metrics-server")
+	return programs, err
+}
+
+func (c cache) buildMetricsServer(ctx context.Context, dir string) error {
+	fmt.Fprintf(c.progress, "Building metrics-server %s into %s. This takes several minutes, once.\n", metricsServerVersion, c.dir)
+	program := filepath.Join(dir, "bin", "metrics-server")
+	if err := c.build(ctx, "metrics-server", "-o", program); err != nil {
+		return err
+	}
+	return checkVersion(program, metricsServerVersion)
+}
+
+// unpackPrometheus does not install the package, which would need root and start a
+// service. conda-forge's has no promtool.
+func (c cache) unpackPrometheus(ctx context.Context, dir string) error {
+	fmt.Fprintf(c.progress, "Unpacking Debian's prometheus package into %s.\n", c.dir)
+	scratch := filepath.Dir(dir)
+	download := command(ctx, "apt-get", "download", "prometheus")
+	download.Dir = scratch
+	if out, err := download.CombinedOutput(); err != nil {
+		return fmt.Errorf("apt-get download: %w\n%s", err, out)
+	}
+	files, err := os.ReadDir(scratch)
+	if err != nil {
+		return err
+	}
+	for _, file := range files {
+		if out, err := command(ctx, "dpkg-deb", "--extract", filepath.Join(scratch, file.Name()), dir).CombinedOutput(); err != nil {
+			return fmt.Errorf("dpkg-deb: %w\n%s", err, out)
+		}
+	}
+	if !exists(filepath.Join(dir, "usr/bin/promtool")) {
+		return errors.New("this release's package has no promtool")
+	}
+	return nil
+}
