@@ -1,5 +1,9 @@
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo dev)
-GOLANGCI_LINT ?= golangci-lint
+# Pinned, and installed outside the checkout on first use.
+GOLANGCI_LINT ?= "$$('$(CURDIR)/.ci/tool' golangci-lint)"
+GORELEASER ?= "$$(.ci/tool goreleaser)"
+ACTIONLINT ?= "$$(.ci/tool actionlint)"
+PREFIX ?= /usr/local
 # On Linux the race detector needs cgo, and so a C compiler.
 RACE ?= $(if $(filter linux-0,$(shell go env GOOS)-$(shell go env CGO_ENABLED)),,-race)
 # The e2e tests mostly wait, so far more of them run at once than there are cores.
@@ -13,10 +17,19 @@ FOCUS ?= NodeConformance
 
 E2E_TEST = CGO_ENABLED=0 go test -count=1 -timeout 15m -parallel $(E2E_PARALLEL)
 
-.PHONY: build demo test test-unit test-e2e test-container conformance lint clean
+.PHONY: build install dist demo test test-unit test-e2e test-container test-monitoring test-vm conformance lint lint-release clean
 
 build:
 	CGO_ENABLED=0 go build -ldflags '-X main.version=$(VERSION)' -o vkubelet .
+
+# Under sudo, Go is often not on PATH: what `make build` made is then installed.
+install: $(if $(shell command -v go),build)
+	@test -x vkubelet || { echo 'Go is not on PATH: run make build first.' >&2; exit 1; }
+	@PREFIX='$(PREFIX)' DESTDIR='$(DESTDIR)' deploy/package/install.sh
+
+# A snapshot of the release's files, in dist/.
+dist:
+	$(GORELEASER) release --snapshot --clean
 
 demo: build
 	CGO_ENABLED=0 go build -C e2e -o ../bin/ ./demo ./demo/web
@@ -41,6 +54,15 @@ test-container: build
 	cd e2e/container && $(E2E_TEST) $(E2E_FLAGS)
 	cd e2e/container/contract && $(E2E_TEST) -failfast
 
+# The alert rules and the dashboard against a real Prometheus, and a real metrics-server.
+test-monitoring: build
+	cd e2e/monitoring && $(E2E_TEST) $(E2E_FLAGS)
+
+# The Debian package under QEMU. The first run needs root, to make the VM's image.
+test-vm:
+	DIST_QUICK=1 $(GORELEASER) release --snapshot --clean --skip=archive
+	cd e2e/vm && CGO_ENABLED=0 go test -count=1 -timeout 40m -v -deb ../../dist/vkubelet_linux_amd64.deb $(E2E_FLAGS)
+
 # Kubernetes' own node tests. Their first build takes about ten minutes on two cores.
 conformance: export CGO_ENABLED=0
 conformance: export FOCUS := $(value FOCUS)
@@ -59,6 +81,10 @@ lint:
 	go vet -C e2e ./...
 	$(GOLANGCI_LINT) run ./...
 	cd e2e && $(GOLANGCI_LINT) run ./...
+
+lint-release:
+	$(GORELEASER) check
+	$(ACTIONLINT)
 
 clean:
 	rm -rf vkubelet bin dist
