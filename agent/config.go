@@ -13,8 +13,8 @@ import (
 	"github.com/vkubelet/vkubelet/kube/join"
 )
 
-// Config holds every setting. LoadConfig makes one, and docs/configuration.md is
-// made from its tags:
+// Config holds every setting. LoadConfig makes one, and docs/configuration.md and
+// deploy/vkubelet.env are made from its tags:
 //
 //	env, alias   the variable, and another name for it
 //	envDefault   the default, or
@@ -75,7 +75,7 @@ type Config struct {
 	PodLogMaxSize     Bytes         `section:"The container and process providers" env:"VKUBELET_POD_LOG_MAX_SIZE" envDefault:"10Mi" min:"1Ki" doc:"The size at which a container's log file is rotated."`
 	PodLogMaxFiles    int           `env:"VKUBELET_POD_LOG_MAX_FILES" envDefault:"5" min:"2" doc:"The most log files kept for one run of a container."`
 	MaxRestartBackOff time.Duration `env:"VKUBELET_MAX_RESTART_BACKOFF" envDefault:"5m" min:"1s" max:"5m" doc:"The longest wait in CrashLoopBackOff."`
-	StartKeeper       bool          `env:"VKUBELET_START_KEEPER" envDefault:"true" doc:"Start the keeper, which holds the pods, if it is not running; false leaves the keeper to its own systemd unit."`
+	StartKeeper       bool          `env:"VKUBELET_START_KEEPER" envDefault:"true" doc:"Start the keeper, which holds the pods, if it is not running; false leaves the keeper to its own systemd unit, and is what vkubelet.service sets."`
 	ShutdownGrace     time.Duration `env:"VKUBELET_SHUTDOWN_GRACE_PERIOD" envDefault:"60s" min:"0" max:"10m" doc:"The most time that pods get to stop when the host shuts down under systemd; 0 leaves them to systemd."`
 
 	OCIRuntime    string  `section:"The container provider" env:"VKUBELET_OCI_RUNTIME" default:"crun, else runc, from PATH; runc where the cgroup layout is hybrid" allowed:"the name or path of a program" doc:"The OCI runtime that starts containers."`

@@ -4,19 +4,21 @@ import (
 	"flag"
 	"fmt"
 	"os"
+	"regexp"
 	"strings"
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
 )
 
-var update = flag.Bool("update", false, "rewrite docs/configuration.md")
+var update = flag.Bool("update", false, "rewrite docs/configuration.md and deploy/vkubelet.env")
 
 const referenceIntro = `<!-- Made from agent/config.go by: go test ./agent -run TestReferencePage -update -->
 
 # Configuration
 
-All settings are environment variables. Only 'VKUBELET_PROVIDER' is required.
+All settings are environment variables. Only 'VKUBELET_PROVIDER' is required. 'vkubelet config' prints the values in
+effect. Telemetry is set through the standard 'OTEL_*' variables: see [observability](observability.md).
 
 - Every mistake is reported at once, before anything starts, with exit code 2. That includes a kubeconfig or a
   certificate that cannot be read.
@@ -51,19 +53,96 @@ func referencePage() string {
 	return page.String()
 }
 
-func TestReferencePage(t *testing.T) {
-	const path = "../docs/configuration.md"
-	if *update {
-		if err := os.WriteFile(path, []byte(referencePage()), 0o644); err != nil {
-			t.Fatal(err)
+const sampleIntro = `# vkubelet's settings. To set one, remove the # before its name; then run
+#   systemctl restart vkubelet
+# A comment needs a line of its own, and no shell expands the values.
+
+# Start here. Choose what runs the pods: container, process or mock.
+#VKUBELET_PROVIDER=container
+
+# Then join the cluster, with the three values that this prints on its control plane:
+#   kubeadm token create --print-join-command
+#VKUBELET_SERVER=
+#VKUBELET_TOKEN=
+#VKUBELET_CA_CERT_HASH=
+
+# All that follows is optional.
+`
+
+const sampleEnd = `
+### Telemetry
+
+# The standard OTEL_* variables apply. With none set, nothing is exported.
+#OTEL_EXPORTER_OTLP_ENDPOINT=
+`
+
+func sampleFile() string {
+	var file strings.Builder
+	file.WriteString(sampleIntro)
+	var section string
+	for _, v := range Variables() {
+		if strings.Contains(sampleIntro, "#"+v.Name+"=") {
+			continue
+		}
+		if v.Section != section {
+			section = v.Section
+			fmt.Fprintf(&file, "\n### %s\n", section)
+		}
+		text := v.Meaning + " Allowed: " + v.Allowed + "."
+		if described := v.field.Tag.Get("default"); described != "" {
+			text += " Default: " + described + "."
+		}
+		line := "#"
+		for word := range strings.FieldsSeq(text) {
+			if len(line)+len(word) >= 100 {
+				file.WriteString("\n" + line)
+				line = "#"
+			}
+			line += " " + word
+		}
+		fmt.Fprintf(&file, "\n%s\n#%s=%s\n", line, v.Name, v.field.Tag.Get("envDefault"))
+	}
+	return file.String() + sampleEnd
+}
+
+func TestSampleFileWorksWithEveryLineOn(t *testing.T) {
+	var settings []string
+	for line := range strings.Lines(sampleFile()) {
+		// To systemd, a backslash at the end of a comment may continue it.
+		if line != "\n" && !strings.HasPrefix(line, "#") || strings.Contains(line, `\`) {
+			t.Errorf("%q is not a plain comment", line)
+		}
+		if regexp.MustCompile(`^#\w+=.`).MatchString(line) {
+			settings = append(settings, strings.TrimSpace(line[1:]))
 		}
 	}
-	have, err := os.ReadFile(path)
+	all, err := LoadConfig(environ(t, settings...))
 	if err != nil {
 		t.Fatal(err)
 	}
-	if diff := cmp.Diff(string(have), referencePage()); diff != "" {
-		t.Errorf("out of date; run go test ./agent -run TestReferencePage -update\n%s", diff)
+	none, err := LoadConfig(environ(t, "VKUBELET_PROVIDER=container", "KUBECONFIG="+all.Kubeconfig[0]))
+	if err != nil {
+		t.Fatal(err)
+	}
+	if diff := cmp.Diff(none.Settings(), all.Settings()); diff != "" {
+		t.Errorf("the sample's values are not the defaults:\n%s", diff)
+	}
+}
+
+func TestReferencePage(t *testing.T) {
+	for path, want := range map[string]string{"../docs/configuration.md": referencePage(), "../deploy/vkubelet.env": sampleFile()} {
+		if *update {
+			if err := os.WriteFile(path, []byte(want), 0o644); err != nil {
+				t.Fatal(err)
+			}
+		}
+		have, err := os.ReadFile(path)
+		if err != nil {
+			t.Fatal(err)
+		}
+		if diff := cmp.Diff(string(have), want); diff != "" {
+			t.Errorf("%s is out of date; run go test ./agent -run TestReferencePage -update\n%s", path, diff)
+		}
 	}
 	for _, v := range Variables() {
 		if v.Meaning == "" || v.Allowed == "" || strings.HasSuffix(v.Allowed, " ") {
