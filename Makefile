@@ -8,12 +8,16 @@ PREFIX ?= /usr/local
 RACE ?= $(if $(filter linux-0,$(shell go env GOOS)-$(shell go env CGO_ENABLED)),,-race)
 # The e2e tests mostly wait, so far more of them run at once than there are cores.
 E2E_PARALLEL ?= 24
+# Containers cost more, and a starved API server takes a node's events slowly.
+CONTAINER_PARALLEL ?= 8
 # Extra flags for the e2e tests, such as E2E_FLAGS='-v -run Logs'.
 E2E_FLAGS ?=
 # The demo's provider: process, or container, which needs root on Linux.
 PROVIDER ?= process
 # A regular expression on the names of the conformance tests to run.
 FOCUS ?= NodeConformance
+# Extra flags for their runner, such as CONFORMANCE_FLAGS='-procs 8'.
+CONFORMANCE_FLAGS ?=
 
 E2E_TEST = CGO_ENABLED=0 go test -count=1 -timeout 15m -parallel $(E2E_PARALLEL)
 
@@ -51,7 +55,7 @@ test-e2e: build
 
 # Without root on Linux these warn and pass, unless E2E_REQUIRE_CONTAINERS is set.
 test-container: build
-	cd e2e/container && $(E2E_TEST) $(E2E_FLAGS)
+	cd e2e/container && $(E2E_TEST) -parallel $(CONTAINER_PARALLEL) $(E2E_FLAGS)
 	cd e2e/container/contract && $(E2E_TEST) -failfast
 
 # The alert rules and the dashboard against a real Prometheus, and a real metrics-server.

@@ -28,7 +28,7 @@ type node struct{ *harness.Node }
 // newBridgeNode prepares a node with the generated bridge, which only one may have at a time.
 func newBridgeNode(t *testing.T, env ...string) node {
 	t.Helper()
-	n := node{harness.NewNode(t, slices.Concat(machine.AgentEnv(), env)...)}
+	n := node{harness.NewNode(t, slices.Concat(machine.AgentEnv(), []string{"VKUBELET_CLUSTER_DNS=" + clusterDNS}, env)...)}
 	n.AfterStop = func() {
 		if out, err := n.Subcommand("reset").CombinedOutput(); err != nil {
 			t.Errorf("vkubelet reset: %v\n%s", err, out)

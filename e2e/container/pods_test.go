@@ -23,7 +23,7 @@ func TestPods(t *testing.T) {
 			n := prepare(t)
 			n.Env = append(n.Env,
 				"VKUBELET_OCI_RUNTIME="+runtime, "VKUBELET_POD_MAX_PIDS="+podMaxPIDs, "VKUBELET_PODS=250", "VKUBELET_CPU=16",
-				"VKUBELET_CLUSTER_DNS="+clusterDNS, "VKUBELET_CLUSTER_DOMAIN="+clusterDomain,
+				"VKUBELET_CLUSTER_DOMAIN="+clusterDomain,
 				"VKUBELET_RESOLV_CONF="+n.write("resolv.conf", "nameserver 198.51.100.53\nsearch host.test\n"),
 				"VKUBELET_SECCOMP_DIR="+n.path("seccomp"), "VKUBELET_ALLOWED_UNSAFE_SYSCTLS=kernel.msg*",
 			)
