@@ -19,7 +19,7 @@ import (
 
 const (
 	loopback     = "127.0.0.1"
-	clusterCIDR = "10.244.0.0/16"
+	clusterCIDR  = "10.244.0.0/16"
 	startTimeout = 3 * time.Minute
 )
 
@@ -33,14 +33,18 @@ type Options struct {
 	IP string
 	// APIServerFlags are added to the usual ones.
 	APIServerFlags []string
+	// LikeK3s gives servers an authority apart from clients', has the API server
+	// verify kubelets against it, and turns anonymous access off.
+	LikeK3s bool
 }
 
 // ControlPlane is a running control plane. Its Start and Stop methods must not overlap.
 type ControlPlane struct {
 	// Address is the API server's host and port.
 	Address string
-	// CA signs the API server's certificate and those of its clients.
-	CA *Authority
+	// CA signs the certificates of clients, and ServerCA those of servers. They are
+	// the same unless LikeK3s.
+	CA, ServerCA *Authority
 	// Client and the file Kubeconfig act as Admin.
 	Client     kubernetes.Interface
 	Kubeconfig string
@@ -90,6 +94,11 @@ func (c *ControlPlane) prepare() (err error) {
 	if c.CA, err = NewAuthority("cluster-ca"); err != nil {
 		return err
 	}
+	if c.ServerCA = c.CA; c.opts.LikeK3s {
+		if c.ServerCA, err = NewAuthority("server-ca"); err != nil {
+			return err
+		}
+	}
 	if err := c.writeKeys(); err != nil {
 		return err
 	}
@@ -127,7 +136,7 @@ func (c *ControlPlane) StartAPIServer(ctx context.Context) error {
 		// Endpoints may not hold a loopback address.
 		"--endpoint-reconciler-type=none",
 		"--service-cluster-ip-range=10.96.0.0/16", "--allow-privileged",
-		"--authorization-mode=Node,RBAC", "--enable-admission-plugins=NodeRestriction",
+		"--authorization-mode=Node,RBAC", "--enable-admission-plugins=NodeRestriction", "--enable-bootstrap-token-auth",
 		"--client-ca-file=ca.crt", "--tls-cert-file=apiserver.crt", "--tls-private-key-file=apiserver.key",
 		"--kubelet-client-certificate=kubelet-client.crt", "--kubelet-client-key=kubelet-client.key",
 		"--kubelet-preferred-address-types=InternalIP",
@@ -135,6 +144,9 @@ func (c *ControlPlane) StartAPIServer(ctx context.Context) error {
 		"--service-account-issuer=https://kubernetes.default.svc",
 		// Tokens last as long as was asked, rather than a year.
 		"--service-account-extend-token-expiration=false",
+	}
+	if c.opts.LikeK3s {
+		flags = append(flags, "--anonymous-auth=false", "--kubelet-certificate-authority=server-ca.crt")
 	}
 	if c.apiServer, err = c.run(c.opts.Tools.APIServer, append(flags, c.opts.APIServerFlags...)...); err != nil {
 		return err
@@ -158,7 +170,9 @@ func (c *ControlPlane) startControllers(ctx context.Context) (err error) {
 		common = append(common, "--allocate-node-cidrs", "--cluster-cidr="+clusterCIDR)
 	}
 	c.controllers, err = c.run(c.opts.Tools.ControllerManager, append(common,
-		"--root-ca-file=ca.crt", "--service-account-private-key-file=tokens.key",
+		"--root-ca-file=server-ca.crt", "--service-account-private-key-file=tokens.key", "--controllers=*,bootstrapsigner",
+		"--cluster-signing-kubelet-client-cert-file=ca.crt", "--cluster-signing-kubelet-client-key-file=ca.key",
+		"--cluster-signing-kubelet-serving-cert-file=server-ca.crt", "--cluster-signing-kubelet-serving-key-file=server-ca.key",
 		// A claim may wait for the next round to be bound.
 		"--pvclaimbinder-sync-period=1s",
 		// The default folder is under /usr, and would be created.

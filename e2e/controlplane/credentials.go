@@ -32,7 +32,7 @@ func (c *ControlPlane) Config(user User) (*rest.Config, error) {
 	}
 	return &rest.Config{
 		Host:            "https://" + c.Address,
-		TLSClientConfig: rest.TLSClientConfig{CAData: c.CA.PEM, CertData: pair.Cert, KeyData: pair.Key},
+		TLSClientConfig: rest.TLSClientConfig{CAData: c.ServerCA.PEM, CertData: pair.Cert, KeyData: pair.Key},
 		QPS:             -1,
 	}, nil
 }
@@ -42,7 +42,7 @@ func WriteKubeconfig(path string, config *rest.Config) error {
 	const name = "local"
 	return clientcmd.WriteToFile(api.Config{
 		Clusters:       map[string]*api.Cluster{name: {Server: config.Host, CertificateAuthorityData: config.CAData}},
-		AuthInfos:      map[string]*api.AuthInfo{name: {ClientCertificateData: config.CertData, ClientKeyData: config.KeyData}},
+		AuthInfos:      map[string]*api.AuthInfo{name: {ClientCertificateData: config.CertData, ClientKeyData: config.KeyData, Token: config.BearerToken}},
 		Contexts:       map[string]*api.Context{name: {Cluster: name, AuthInfo: name}},
 		CurrentContext: name,
 	}, path)
@@ -59,7 +59,7 @@ func (c *ControlPlane) writeKeys() error {
 	if err != nil {
 		return err
 	}
-	serving, err := c.CA.Issue(User{Name: "kube-apiserver"}, loopback, cmp.Or(c.opts.IP, loopback), "localhost", "kubernetes.default.svc")
+	serving, err := c.ServerCA.Issue(User{Name: "kube-apiserver"}, loopback, cmp.Or(c.opts.IP, loopback), "localhost", "kubernetes.default.svc")
 	if err != nil {
 		return err
 	}
@@ -71,8 +71,17 @@ func (c *ControlPlane) writeKeys() error {
 	if err != nil {
 		return err
 	}
+	caKey, err := keyutil.MarshalPrivateKeyToPEM(c.CA.key)
+	if err != nil {
+		return err
+	}
+	serverCAKey, err := keyutil.MarshalPrivateKeyToPEM(c.ServerCA.key)
+	if err != nil {
+		return err
+	}
 	for name, content := range map[string][]byte{
-		"ca.crt": c.CA.PEM, "etcd-ca.crt": etcdCA.PEM, "tokens.key": tokenKey,
+		"ca.crt": c.CA.PEM, "ca.key": caKey, "server-ca.crt": c.ServerCA.PEM, "server-ca.key": serverCAKey,
+		"etcd-ca.crt": etcdCA.PEM, "tokens.key": tokenKey,
 		"etcd.crt": etcd.Cert, "etcd.key": etcd.Key,
 		"apiserver.crt": serving.Cert, "apiserver.key": serving.Key,
 		"kubelet-client.crt": kubeletClient.Cert, "kubelet-client.key": kubeletClient.Key,

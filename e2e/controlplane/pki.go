@@ -6,6 +6,8 @@ import (
 	"crypto/rand"
 	"crypto/x509"
 	"crypto/x509/pkix"
+	"encoding/pem"
+	"errors"
 	"net"
 	"time"
 
@@ -73,4 +75,27 @@ func (a *Authority) Issue(user User, hosts ...string) (KeyPair, error) {
 	}
 	pair.Key, err = keyutil.MarshalPrivateKeyToPEM(key)
 	return pair, err
+}
+
+// Sign answers a PEM request with a certificate that ends after lifetime, which may
+// be shorter than the controller manager allows.
+func (a *Authority) Sign(request []byte, lifetime time.Duration) ([]byte, error) {
+	block, _ := pem.Decode(request)
+	if block == nil {
+		return nil, errors.New("the request is not PEM")
+	}
+	wish, err := x509.ParseCertificateRequest(block.Bytes)
+	if err != nil {
+		return nil, err
+	}
+	der, err := x509.CreateCertificate(rand.Reader, &x509.Certificate{
+		Subject: wish.Subject, DNSNames: wish.DNSNames, IPAddresses: wish.IPAddresses,
+		NotBefore: time.Now().Add(-5 * time.Minute), NotAfter: time.Now().Add(lifetime),
+		KeyUsage:    x509.KeyUsageDigitalSignature,
+		ExtKeyUsage: []x509.ExtKeyUsage{x509.ExtKeyUsageClientAuth, x509.ExtKeyUsageServerAuth},
+	}, a.cert, wish.PublicKey, a.key)
+	if err != nil {
+		return nil, err
+	}
+	return cert.EncodeCertificates(&x509.Certificate{Raw: der})
 }
