@@ -3,6 +3,7 @@
 package container
 
 import (
+	"context"
 	"path/filepath"
 
 	"k8s.io/apimachinery/pkg/types"
@@ -23,7 +24,10 @@ func (r *ociRuntime) evictOptions(pods *supervisor.Supervisor) evict.Options {
 			Logs:     r.LogDir,
 			Writable: r.images.WritableDir,
 		},
-		Collect: r.images.Collect,
+		Collect: func(ctx context.Context, bytes int64) (int64, error) {
+			defer r.host.Observer.NodeChanged()
+			return r.images.Collect(ctx, bytes)
+		},
 		Changed: r.host.Observer.NodeChanged,
 		Log:     r.host.Log,
 	}
