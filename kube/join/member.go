@@ -188,7 +188,7 @@ var errMoved = errors.New("the node has joined afresh with another server or aut
 // Run renews the certificate, and joins afresh if it is refused, until ctx ends.
 func (m *Member) Run(ctx context.Context) error {
 	creds := m.Client.Credentials
-	for {
+	for ctx.Err() == nil {
 		err := m.renewWhenDue(ctx)
 		if errors.Is(err, errRefused) {
 			err = m.beAccepted(ctx, func(cluster kube.Cluster, cert *tls.Certificate) error {
@@ -199,16 +199,15 @@ func (m *Member) Run(ctx context.Context) error {
 				return nil
 			})
 		}
-		switch {
-		case ctx.Err() != nil:
-			return nil
-		case errors.Is(err, errMoved):
+		if errors.Is(err, errMoved) {
 			return err
-		case err != nil:
+		}
+		if err != nil && ctx.Err() == nil {
 			m.log.Error("cannot renew the node's certificate", "error", err, "expires", creds.Certificate().Leaf.NotAfter)
 			m.pace.note()
 		}
 	}
+	return nil
 }
 
 var errRefused = errors.New("the certificate was refused")
