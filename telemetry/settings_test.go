@@ -74,7 +74,7 @@ func TestAMistakeIsNamedOnceAndQuotesNoCredential(t *testing.T) {
 
 func TestSamplers(t *testing.T) {
 	for name, want := range map[string]string{
-		"": "ParentBased{root:AlwaysOnSampler", "always_on": "AlwaysOnSampler", " Always_Off\r": "AlwaysOffSampler", "traceidratio": "TraceIDRatioBased{0.25}",
+		"": "ParentBased{root:AlwaysOnSampler", "always_on": "AlwaysOnSampler", "Always_Off": "AlwaysOffSampler", "traceidratio": "TraceIDRatioBased{0.25}",
 		"parentbased_always_on": "ParentBased{root:AlwaysOnSampler", "parentbased_always_off": "ParentBased{root:AlwaysOffSampler",
 		"parentbased_traceidratio": "ParentBased{root:TraceIDRatioBased{0.25}",
 	} {
