@@ -2,9 +2,6 @@ package agent
 
 import (
 	"context"
-	"crypto/sha256"
-	"encoding/hex"
-	"fmt"
 	"os"
 
 	certificatesv1 "k8s.io/api/certificates/v1"
@@ -108,8 +105,7 @@ func (d *doctor) checkNode(ctx context.Context, cluster *diagnose.Cluster) {
 	if !settings.IP.IsValid() {
 		settings.IP = cluster.LocalIP
 	}
-	identity := sha256.Sum256(fmt.Append(nil, d.state.AgentID, settings.IP, string(config.StateDir)))
-	settings.AgentID = hex.EncodeToString(identity[:16])
+	settings.AgentID = config.agentID(d.state.AgentID, settings.IP)
 
 	served := examine(ctx, d, diagnose.CheckNode, func(ctx context.Context) (*v1.Node, findings) {
 		return cluster.Node(ctx, settings, d.agentRuns())

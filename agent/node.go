@@ -56,9 +56,7 @@ func (a *agent) newNode(client *kube.Client, server kube.Server, events *kube.Ev
 			a.Log.Warn("the Node's address is a loopback one; unless the API server runs on this host, set VKUBELET_NODE_IP", "ip", settings.IP)
 		}
 	}
-	// A copy of the state directory, as in a cloned machine, is another agent.
-	identity := sha256.Sum256(fmt.Append(nil, a.state.AgentID(), settings.IP, a.state.Path()))
-	settings.AgentID, settings.ServerVersion = hex.EncodeToString(identity[:16]), server.Version
+	settings.AgentID, settings.ServerVersion = config.agentID(a.state.AgentID(), settings.IP), server.Version
 
 	n := &servedNode{agent: a, client: client, ip: settings.IP, events: events.Recorder(config.NodeName)}
 	n.node = node.New(node.Options{
@@ -91,6 +89,13 @@ func (a *agent) newNode(client *kube.Client, server kube.Server, events *kube.Ev
 		Log:        a.Log,
 	})
 	return n
+}
+
+// agentID takes in the address and the path, so that a copy of the state
+// directory, as in a cloned machine, is another agent.
+func (c *Config) agentID(stateID string, ip netip.Addr) string {
+	identity := sha256.Sum256(fmt.Appendln(nil, stateID, ip, c.StateDir))
+	return hex.EncodeToString(identity[:16])
 }
 
 func (c *Config) nodeSettings() node.Settings {

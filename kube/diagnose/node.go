@@ -3,7 +3,6 @@ package diagnose
 import (
 	"context"
 	"slices"
-	"strings"
 
 	v1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -14,10 +13,6 @@ import (
 
 const (
 	checkTaint Check = "taint"
-
-	// How an agent signs its Node.
-	agentAnnotation = "virtual-kubelet.io/agent-id"
-	versionMark     = "+vkubelet"
 
 	// ReadTheLog is the advice where only the agent knows more.
 	ReadTheLog = "read what the agent says: journalctl -u vkubelet -n 50"
@@ -43,13 +38,12 @@ func (c *Cluster) Node(ctx context.Context, settings node.Settings, running bool
 	if i := slices.IndexFunc(object.Status.Conditions, func(c v1.NodeCondition) bool { return c.Type == v1.NodeReady }); i >= 0 {
 		ready = object.Status.Conditions[i]
 	}
-	id, version := object.Annotations[agentAnnotation], object.Status.NodeInfo.KubeletVersion
-	foreign := version != "" && !strings.HasSuffix(version, versionMark)
-	ours := !foreign && id != "" && id == settings.AgentID
+	holder := settings.HolderOf(object)
+	ours := holder == node.ThisAgent
 	var found []Finding
 	switch {
-	case foreign && (id != "" || object.Labels["type"] != "virtual-kubelet"):
-		return nil, []Finding{CheckNode.Fail("%s belongs to a kubelet (%s)", name, version).
+	case holder == node.RealKubelet:
+		return nil, []Finding{CheckNode.Fail("%s belongs to a kubelet (%s)", name, object.Status.NodeInfo.KubeletVersion).
 			Fix("choose another VKUBELET_NODE_NAME or, if that kubelet is gone for good: kubectl delete node %s", name)}
 	case !ours && (ready.Status == v1.ConditionTrue || ready.Status == v1.ConditionFalse):
 		return nil, []Finding{CheckNode.Fail("%s is served by another agent, or by this one with another address or state directory", name).
@@ -91,25 +85,11 @@ func judgeConditions(object *v1.Node, ready v1.NodeCondition) []Finding {
 }
 
 func judgeTaint(object *v1.Node, settings node.Settings) Finding {
-	var have, want, changes []string
-	for _, taint := range object.Spec.Taints {
-		if taint.Key != settings.Taint.Key {
-			continue
-		}
-		have = append(have, taint.ToString())
-		if settings.Untainted || taint.Effect != settings.Taint.Effect {
-			changes = append(changes, taint.Key+":"+string(taint.Effect)+"-")
-		}
-	}
-	if !settings.Untainted {
-		want = []string{settings.Taint.ToString()}
-	}
-	switch {
-	case !slices.Equal(have, want):
-		return checkTaint.Warn("the Node has %v and the configuration says %v; a node may not change its own", have, want).
-			Fix("kubectl taint node %s --overwrite %s", object.Name, strings.Join(append(changes, want...), " "))
+	switch command := settings.TaintCommand(object); {
+	case command != "":
+		return checkTaint.Warn("the Node's differs from the configuration, and a node may not change its own").Fix("%s", command)
 	case settings.Untainted:
 		return checkTaint.OK("none, as configured")
 	}
-	return checkTaint.OK("%s, which pods must tolerate to run here", want[0])
+	return checkTaint.OK("%s, which pods must tolerate to run here", settings.Taint.ToString())
 }

@@ -14,20 +14,22 @@ import (
 	"github.com/vkubelet/vkubelet/kube"
 )
 
-// holder is who last served a Node.
-type holder string
+// Holder is who last served a Node.
+type Holder string
 
+// The holders, as messages name them.
 const (
-	nobody       holder = "an unknown program"
-	thisAgent    holder = "this agent"
-	otherAgent   holder = "another vkubelet agent"
-	otherVirtual holder = "another virtual kubelet"
-	realKubelet  holder = "a kubelet"
+	Nobody       Holder = "an unknown program"
+	ThisAgent    Holder = "this agent"
+	OtherAgent   Holder = "another vkubelet agent"
+	OtherVirtual Holder = "another virtual kubelet"
+	RealKubelet  Holder = "a kubelet"
 )
 
-func (s Settings) holderOf(node *v1.Node) holder {
+// HolderOf tells from its signature who last served the Node, which may be nil.
+func (s Settings) HolderOf(node *v1.Node) Holder {
 	if node == nil {
-		return nobody
+		return Nobody
 	}
 	id, version := node.Annotations[agentAnnotation], node.Status.NodeInfo.KubeletVersion
 	// A kubelet that takes over one of our Nodes keeps its labels and annotations,
@@ -35,15 +37,15 @@ func (s Settings) holderOf(node *v1.Node) holder {
 	foreign := version != "" && !strings.HasSuffix(version, "+"+versionMark)
 	switch {
 	case foreign && id == "" && node.Labels[typeLabel] == virtualType:
-		return otherVirtual
+		return OtherVirtual
 	case foreign:
-		return realKubelet
+		return RealKubelet
 	case id == "":
-		return nobody
+		return Nobody
 	case id == s.AgentID:
-		return thisAgent
+		return ThisAgent
 	}
-	return otherAgent
+	return OtherAgent
 }
 
 // Claim returns once this agent may serve the Node and touch its pods. It fails
@@ -58,11 +60,11 @@ func (c *Controller) Claim(ctx context.Context) error {
 			watch = pulseWatch{} // the holder may have been cut off too
 			return err
 		}
-		who := c.opts.holderOf(node)
+		who := c.opts.HolderOf(node)
 		switch {
-		case node == nil || who == thisAgent:
+		case node == nil || who == ThisAgent:
 			return nil
-		case who == realKubelet:
+		case who == RealKubelet:
 			return kube.Final(fmt.Errorf("the Node %q belongs to a kubelet (%s), and vkubelet will not take it over; "+
 				"choose another VKUBELET_NODE_NAME or, if that kubelet is gone for good, run: kubectl delete node %[1]s",
 				node.Name, node.Status.NodeInfo.KubeletVersion))
@@ -84,7 +86,7 @@ func (c *Controller) Claim(ctx context.Context) error {
 		// Signed before any pod is touched, so that a holder that comes back stops.
 		signed := node.DeepCopy()
 		c.opts.sign(signed)
-		if _, err = c.patch(ctx, node, signed, "status"); err == nil && who != nobody {
+		if _, err = c.patch(ctx, node, signed, "status"); err == nil && who != Nobody {
 			c.opts.Log.Info("took over the Node, whose heartbeat had stopped", "from", string(who))
 		}
 		return err

@@ -122,16 +122,16 @@ func TestProviderProblemsBecomeConditions(t *testing.T) {
 
 func TestHolder(t *testing.T) {
 	d := sample()
-	for want, change := range map[holder]func(*v1.Node){
-		thisAgent:    func(*v1.Node) {},
-		nobody:       func(n *v1.Node) { *n = v1.Node{} },
-		otherAgent:   func(n *v1.Node) { n.Annotations[agentAnnotation] = "you" },
-		realKubelet:  func(n *v1.Node) { n.Status.NodeInfo.KubeletVersion = "v1.34.3" },
-		otherVirtual: func(n *v1.Node) { n.Annotations, n.Status.NodeInfo.KubeletVersion = nil, "v1.15.2-vk" },
+	for want, change := range map[Holder]func(*v1.Node){
+		ThisAgent:    func(*v1.Node) {},
+		Nobody:       func(n *v1.Node) { *n = v1.Node{} },
+		OtherAgent:   func(n *v1.Node) { n.Annotations[agentAnnotation] = "you" },
+		RealKubelet:  func(n *v1.Node) { n.Status.NodeInfo.KubeletVersion = "v1.34.3" },
+		OtherVirtual: func(n *v1.Node) { n.Annotations, n.Status.NodeInfo.KubeletVersion = nil, "v1.15.2-vk" },
 	} {
 		node := d.compose(nil, at(0))
 		change(node)
-		same(t, "holder", want, d.holderOf(node))
+		same(t, "holder", want, d.HolderOf(node))
 	}
 }
 
@@ -171,6 +171,6 @@ func TestTaintCommand(t *testing.T) {
 		d.Untainted = tc.untainted
 		node := d.compose(nil, at(0))
 		node.Spec.Taints = []v1.Taint{tc.taint}
-		same(t, tc.taint.ToString(), tc.want, d.taintCommand(node))
+		same(t, tc.taint.ToString(), tc.want, d.TaintCommand(node))
 	}
 }

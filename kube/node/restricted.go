@@ -52,7 +52,7 @@ func (c *Controller) complete(ctx context.Context, node *v1.Node) error {
 // retaint gives an existing Node the configured taint before it is made Ready,
 // if the agent's credentials allow that. A node's own do not.
 func (c *Controller) retaint(ctx context.Context, node *v1.Node) (*v1.Node, error) {
-	if c.opts.Untainted || c.opts.taintCommand(node) == "" {
+	if c.opts.Untainted || c.opts.TaintCommand(node) == "" {
 		return node, nil
 	}
 	tainted := node.DeepCopy()
@@ -68,16 +68,16 @@ func (c *Controller) retaint(ctx context.Context, node *v1.Node) (*v1.Node, erro
 // adviseOnTaint warns once of each mismatch: a node may set its taints only as
 // it registers.
 func (c *Controller) adviseOnTaint(node *v1.Node) {
-	advice := c.opts.taintCommand(node)
+	advice := c.opts.TaintCommand(node)
 	if advice != "" && advice != c.taintAdvice {
 		c.opts.Log.Warn("the Node's taint differs from the configuration, and a node may not change it; an administrator can", "command", advice)
 	}
 	c.taintAdvice = advice
 }
 
-// taintCommand returns the command that makes the Node's taint the configured
+// TaintCommand returns the command that makes the Node's taint the configured
 // one, or nothing if it is.
-func (s Settings) taintCommand(node *v1.Node) string {
+func (s Settings) TaintCommand(node *v1.Node) string {
 	var changes []string
 	satisfied := s.Untainted
 	for _, taint := range node.Spec.Taints {

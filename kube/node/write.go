@@ -54,7 +54,7 @@ func isStale(err error) bool {
 }
 
 func (c *Controller) write(ctx context.Context, d description, server *v1.Node) error {
-	if who := c.opts.holderOf(server); who != nobody && who != thisAgent {
+	if who := c.opts.HolderOf(server); who != Nobody && who != ThisAgent {
 		return fmt.Errorf("%s has taken over Node %q: %w", who, d.Name, errTakenOver)
 	}
 	if server != nil && server.UID != c.uid {
