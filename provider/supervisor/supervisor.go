@@ -184,7 +184,7 @@ func (s *Supervisor) Node(ctx context.Context) (provider.NodeInfo, error) {
 func (s *Supervisor) List(context.Context) ([]types.UID, error) { return s.uids(), nil }
 
 // Sync implements provider.Provider.
-func (s *Supervisor) Sync(_ context.Context, spec *v1.Pod, in provider.Inputs) (provider.Status, error) {
+func (s *Supervisor) Sync(ctx context.Context, spec *v1.Pod, in provider.Inputs) (provider.Status, error) {
 	p, err := s.findOrAdd(spec)
 	if err != nil {
 		return provider.Status{}, err
@@ -192,6 +192,7 @@ func (s *Supervisor) Sync(_ context.Context, spec *v1.Pod, in provider.Inputs) (
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.Pod, p.inputs = spec, in
+	p.start.follow(ctx)
 	p.retryMountIfChanged()
 	return p.step()
 }
