@@ -284,7 +284,8 @@ func doctor(environ map[string]string, stdout io.Writer) int {
 	// The libraries' own complaints would only repeat its findings.
 	telemetry.RouteLibraries(slog.New(slog.DiscardHandler))
 	check := func(config *agent.Config) error { return kindOf(config).check(config) }
-	if agent.Doctor(context.Background(), agent.DoctorOptions{Environ: environ, CheckProvider: check, Version: buildVersion(), Out: stdout}) {
+	options := agent.DoctorOptions{Environ: environ, CheckProvider: check, CheckTelemetry: telemetry.Check, Version: buildVersion(), Out: stdout}
+	if agent.Doctor(context.Background(), options) {
 		return 0
 	}
 	return exitFailure

@@ -146,3 +146,14 @@ func TestCommandsByHandSeeTheServicesSettings(t *testing.T) {
 		t.Errorf("an environment that names a provider got %v", alone)
 	}
 }
+
+func TestDoctorChecksTheTelemetrySettingsToo(t *testing.T) {
+	var out strings.Builder
+	environ := map[string]string{
+		"VKUBELET_PROVIDER": "mock", "VKUBELET_STATE_DIR": t.TempDir(), "KUBECONFIG": "/no/such/file",
+		"KUBELET_PORT": "0", "VKUBELET_METRICS_ADDR": "off", "OTEL_TRACES_EXPORTER": "zipkin",
+	}
+	if code := execute([]string{"vkubelet", "doctor"}, environ, &out, io.Discard); code != exitFailure || !strings.Contains(out.String(), "OTEL_TRACES_EXPORTER") {
+		t.Errorf("exit code %d after:\n%s", code, &out)
+	}
+}

@@ -22,8 +22,10 @@ type DoctorOptions struct {
 	Environ map[string]string
 	// CheckProvider says what the host lacks for the configured provider.
 	CheckProvider func(*Config) error
-	Version       string
-	Out           io.Writer
+	// CheckTelemetry says what is wrong with the OTEL_* variables.
+	CheckTelemetry func(environ map[string]string) error
+	Version        string
+	Out            io.Writer
 }
 
 // doctor holds what the checks have learnt so far.
@@ -135,6 +137,9 @@ func (d *doctor) checkConfig(ctx context.Context) (read bool) {
 			default:
 				found = append(found, check.Fail("%s=%s: %v", s.givenAs, s.shown(), s.problem).Fix("set %s to %s", s.givenAs, s.wanted()))
 			}
+		}
+		if err := d.CheckTelemetry(d.Environ); err != nil {
+			found = append(found, check.Fail("%v", err).Fix("correct or unset that variable"))
 		}
 		if found == nil {
 			found = findings{check.OK("node %s, with the %s provider", l.config.NodeName, l.config.Provider)}
