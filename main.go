@@ -10,7 +10,6 @@ import (
 	"io"
 	"io/fs"
 	"log/slog"
-	"maps"
 	"os"
 	"os/signal"
 	"runtime"
@@ -241,7 +240,7 @@ func runAgent(environ map[string]string, stderr io.Writer) int {
 	options := agent.Options{Config: config, Open: kindOf(config).opener(config), Version: buildVersion(), Log: tel.Log, Metrics: tel.Metrics}
 	if err := agent.Run(ctx, options); err != nil {
 		tel.Log.Error("vkubelet stopped: "+err.Error(), "node", config.NodeName)
-		return exitFailure
+		return failureCode(err)
 	}
 	return 0
 }
@@ -292,7 +291,7 @@ func doctor(environ map[string]string, stdout io.Writer) int {
 }
 
 // withServiceSettings lets a command that is run by hand see what the service
-// sees. The environment wins, and one that names a provider stands alone.
+// sees. The environment wins; one that names a provider stands alone.
 func withServiceSettings(environ map[string]string, path string, stderr io.Writer) map[string]string {
 	if environ["VKUBELET_PROVIDER"] != "" {
 		return environ
@@ -309,7 +308,12 @@ func withServiceSettings(environ map[string]string, path string, stderr io.Write
 	for _, complaint := range complaints {
 		fmt.Fprintf(stderr, "vkubelet: %s: %s\n", path, complaint)
 	}
-	maps.Copy(settings, environ)
+	for name, value := range environ {
+		// A shell's KUBECONFIG is its user's, not the node's.
+		if name != "KUBECONFIG" {
+			settings[name] = value
+		}
+	}
 	return settings
 }
 
@@ -319,6 +323,10 @@ func exitCode(err error, stderr io.Writer) int {
 		return 0
 	}
 	fmt.Fprintln(stderr, "vkubelet:", err)
+	return failureCode(err)
+}
+
+func failureCode(err error) int {
 	if _, misconfigured := errors.AsType[*agent.ConfigError](err); misconfigured {
 		return exitUsage
 	}

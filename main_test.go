@@ -138,8 +138,8 @@ func TestCommandsByHandSeeTheServicesSettings(t *testing.T) {
 	if err := os.WriteFile(path, []byte("VKUBELET_PROVIDER=mock\nVKUBELET_ZONE=file\nVKUBELET_REGION=file\n"), 0o600); err != nil {
 		t.Fatal(err)
 	}
-	merged := withServiceSettings(map[string]string{"VKUBELET_ZONE": "shell"}, path, io.Discard)
-	if got := merged["VKUBELET_ZONE"] + " " + merged["VKUBELET_REGION"]; got != "shell file" {
+	merged := withServiceSettings(map[string]string{"VKUBELET_ZONE": "shell", "KUBECONFIG": "/admin"}, path, io.Discard)
+	if got := merged["VKUBELET_ZONE"] + " " + merged["VKUBELET_REGION"] + merged["KUBECONFIG"]; got != "shell file" {
 		t.Errorf("zone and region come from %s", got)
 	}
 	if alone := withServiceSettings(map[string]string{"VKUBELET_PROVIDER": "process"}, path, io.Discard); len(alone) != 1 {
