@@ -151,7 +151,8 @@ func (o options) runSuite(ctx context.Context, kubeconfig, kubectl, registryHost
 		"--focus="+o.focus, "--skip="+strings.Join(patterns, "|"), "--output-dir="+o.report, "--json-report="+resultsFile,
 		filepath.Join(o.programs, "suite.test"), "--",
 		"--kubeconfig="+kubeconfig, "--kubectl-path="+kubectl, "--provider=skeleton", "--disable-log-dump")
-	cmd.Env = []string{"PATH=" + os.Getenv("PATH"), "HOME=" + os.TempDir(), "TMPDIR=" + os.TempDir(), "KUBE_TEST_REPO_LIST=" + registries}
+	// Given go on its PATH, ginkgo would ask it for a version, and so wait for a network.
+	cmd.Env = []string{"PATH=" + filepath.Dir(kubectl), "HOME=" + os.TempDir(), "TMPDIR=" + os.TempDir(), "KUBE_TEST_REPO_LIST=" + registries}
 	cmd.Stdout, cmd.Stderr = log, log
 	if err := cmd.Run(); err != nil {
 		return fmt.Errorf("ginkgo: %w; see %s", err, log.Name())
