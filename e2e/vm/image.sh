@@ -1,0 +1,56 @@
+#!/usr/bin/env bash
+# Makes a bootable Debian for the VM test, unless the cache has it, and prints its folder:
+# vmlinuz, initrd.img, disk.img, and the key and known_hosts with which root logs in.
+# DEBIAN_MIRROR overrides the mirror that this machine's apt uses.
+set -euo pipefail
+PATH=$PATH:/usr/sbin:/sbin
+
+suite=bookworm
+packages=systemd,systemd-sysv,udev,dbus,kmod,procps,iproute2,openssh-server,linux-image-cloud-amd64
+packages+=,crun,containernetworking-plugins,iptables
+
+cache=${E2E_CACHE_DIR:-${XDG_CACHE_HOME:-$HOME/.cache}/vkubelet}
+image=$cache/debian-$suite-$(sha256sum <"$0" | cut -c1-12)
+
+bootstrap() {
+  local mirror=${DEBIAN_MIRROR:-}
+  if [[ -z $mirror ]] && command -v apt-get >/dev/null; then
+    # shellcheck disable=SC2016 # The variable is apt's.
+    mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | sed -n 1p)
+  fi
+  # In a mount namespace of its own, an interrupted run leaves nothing mounted.
+  unshare --mount debootstrap --arch=amd64 --variant=minbase --include="$packages" "$suite" "$root" ${mirror:+"$mirror"}
+  rm -f "$root"/var/cache/apt/archives/*.deb
+}
+
+configure() {
+  echo vm >"$root/etc/hostname"
+  printf '127.0.0.1 localhost vm\n' >"$root/etc/hosts"
+  : >"$root/etc/resolv.conf"
+  printf '[Match]\nName=e*\n\n[Network]\nAddress=10.0.2.15/24\nGateway=10.0.2.2\n' >"$root/etc/systemd/network/wired.network"
+  chroot "$root" systemctl enable systemd-networkd.service
+  chroot "$root" systemctl mask apt-daily.timer apt-daily-upgrade.timer e2scrub_reap.service
+
+  ssh-keygen -q -t ed25519 -N '' -C '' -f "$scratch/image/key"
+  install -D -m 600 "$scratch/image/key.pub" "$root/root/.ssh/authorized_keys"
+  echo "vm $(cut -d' ' -f1,2 "$root/etc/ssh/ssh_host_ed25519_key.pub")" >"$scratch/image/known_hosts"
+}
+
+mkdir -p "$cache"
+exec 9>"$image.lock"
+flock 9
+if [[ ! -d $image ]]; then
+  ((EUID == 0)) || { echo "Making the VM's image needs root." >&2; exit 1; }
+  echo "Making a Debian image in $image. This takes a few minutes, once." >&2
+  scratch=$image.partial root=$image.partial/root
+  rm -rf --one-file-system "$scratch"
+  mkdir -p "$scratch/image"
+  bootstrap >&2
+  configure >&2
+  cp "$root"/boot/vmlinuz-* "$scratch/image/vmlinuz"
+  cp "$root"/boot/initrd.img-* "$scratch/image/initrd.img"
+  mkfs.ext4 -q -d "$root" "$scratch/image/disk.img" 4G >&2
+  mv "$scratch/image" "$image"
+  rm -rf --one-file-system "$scratch"
+fi
+echo "$image"

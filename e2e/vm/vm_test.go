@@ -1,0 +1,94 @@
+// Package vm takes the Debian package through its life on a machine with systemd
+// and cgroup v2, under QEMU. Run it with `make test-vm`.
+package vm
+
+import (
+	"context"
+	"flag"
+	"fmt"
+	"os"
+	"os/exec"
+	"os/signal"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/vkubelet/vkubelet/e2e/child"
+	"github.com/vkubelet/vkubelet/e2e/expect"
+)
+
+const (
+	agentUnit  = "vkubelet.service"
+	keeperUnit = "vkubelet-keeper.service"
+	envFile    = "/etc/vkubelet/vkubelet.env"
+	nodeName   = "vm"
+)
+
+var (
+	deb  = flag.String("deb", "", "the package to test")
+	hold = flag.Bool("hold", false, "after a failure, keep the VM and the cluster until an interrupt")
+)
+
+// story is what the steps share.
+type story struct {
+	*cluster
+	vm    *guest
+	token string
+	// pristine is what the machine had before the agent first ran.
+	pristine string
+}
+
+func TestPackage(t *testing.T) {
+	if *deb == "" {
+		t.Skip("run make test-vm")
+	}
+	for _, program := range []string{"qemu-system-x86_64", "socat", "ssh", "busybox", "dpkg-deb"} {
+		if _, err := exec.LookPath(program); err != nil {
+			t.Fatalf("%v: install busybox-static, debootstrap, openssh-client, qemu-system-x86 and socat", err)
+		}
+	}
+	expect.Patience = 4 * time.Minute // Emulation is slow.
+	s := &story{cluster: startCluster(t)}
+	s.vm = boot(t, s.Address, s.registry.Host, packages(t))
+
+	for _, step := range []struct {
+		name string
+		run  func(*testing.T)
+	}{
+		{"install", s.install},
+		{"bad configuration", s.badConfiguration},
+		{"join", s.join},
+		{"pods", s.pods},
+		{"out of memory", s.outOfMemory},
+		{"resize", s.resize},
+		{"stats", s.stats},
+		{"upgrade", s.upgrade},
+		{"keeper restart", s.keeperRestart},
+		{"agent crash", s.agentCrash},
+		{"doctor", s.doctor},
+		{"reboot", s.reboot},
+		{"reset", s.reset},
+		{"process provider", s.processProvider},
+		{"remove", s.remove},
+	} {
+		// Later steps build on this one, which may differ from what is expected but must get to its end.
+		ended := false
+		if !t.Run(step.name, func(t *testing.T) { step.run(t); ended = true }) && !ended {
+			break
+		}
+	}
+	if t.Failed() {
+		s.explain(t)
+	}
+}
+
+func (s *story) explain(t *testing.T) {
+	journal, err := s.vm.try(t.Context(), "journalctl --lines=80 --unit='vkubelet*'", nil)
+	t.Logf("the journal (%v):\n%s\nthe console:\n%s", err, journal, child.Tail(s.vm.console, 15))
+	if *hold {
+		fmt.Printf("Holding.\n  ssh %s\n  %s --kubeconfig=%s\n", strings.Join(s.vm.sshArgs(), " "), s.tools.Kubectl, s.Kubeconfig)
+		ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt)
+		defer stop()
+		<-ctx.Done()
+	}
+}
