@@ -34,6 +34,8 @@ func (r *ociRuntime) Exec(ctx context.Context, c supervisor.Container, command [
 		Env:    r.engine.environ(),
 		Dir:    dir,
 		Bundle: bundle,
+
+		OOMScoreAdj: r.cgroups.OOMScoreAdj(c.Pod, c.Spec),
 	}
 	// crun's own relay can drop a terminal's last output; runc takes no socket here.
 	if streams.TTY && isCrun(r.engine.program) {

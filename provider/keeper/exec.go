@@ -46,7 +46,7 @@ func Exec(ctx context.Context, spec Spec, streams provider.Streams) error {
 	if err != nil {
 		return err
 	}
-	dropOOMProtection(process.Pid)
+	setOOMScore(process.Pid, spec.OOMScoreAdj)
 	var status error
 	exited := make(chan struct{})
 	go func() {

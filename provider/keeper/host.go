@@ -77,7 +77,7 @@ func (h *host) launch(spec *taskSpec, stdio [3]*os.File, dirLock *os.File) (*chi
 		closeFiles(gate, failure)
 		return nil, err
 	}
-	dropOOMProtection(pid)
+	setOOMScore(pid, 0)
 	started := &child{host: h, marker: spec.Marker, endings: endings, command: &spec.Command, gate: gate, failure: failure}
 	info, err := lookUpProcess(pid)
 	if err != nil {
@@ -88,10 +88,10 @@ func (h *host) launch(spec *taskSpec, stdio [3]*os.File, dirLock *os.File) (*chi
 	return started, nil
 }
 
-// dropOOMProtection keeps a command from inheriting what spares the keeper and the
-// agent when memory runs out. A system that has no such setting has nothing to drop.
-func dropOOMProtection(pid int) {
-	_ = os.WriteFile(fmt.Sprintf("/proc/%d/oom_score_adj", pid), []byte("0"), 0)
+// setOOMScore keeps a command from inheriting what spares the keeper and the
+// agent when memory runs out. A system that has no such setting has nothing to change.
+func setOOMScore(pid, adjustment int) {
+	_ = os.WriteFile(fmt.Sprintf("/proc/%d/oom_score_adj", pid), fmt.Append(nil, adjustment), 0)
 }
 
 // child is a main process that this keeper launched.

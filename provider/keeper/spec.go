@@ -53,6 +53,8 @@ type Spec struct {
 	// which the command sends the terminal, as `crun exec --console-socket` does.
 	// Without it crun relays the terminal, and may drop the last output.
 	ConsoleSocket string
+	// OOMScoreAdj is for Exec. Older versions of crun apply none to what they exec.
+	OOMScoreAdj int
 }
 
 // User is a numeric identity.
