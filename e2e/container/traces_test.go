@@ -100,15 +100,14 @@ func (n node) awaitTraces(what string, want []string) {
 	})
 }
 
-// awaitNoPodTraces waits until no file is named after a pod, and returns what remains.
-func (n node) awaitNoPodTraces() (traces []string) {
+// awaitNoPodTraces waits until no file is named after a pod.
+func (n node) awaitNoPodTraces() {
 	n.T.Helper()
 	expect.Eventually(n.T, "the pods' files to go", func(context.Context) error {
-		traces = n.traces()
+		traces := n.traces()
 		if i := slices.IndexFunc(traces, n.ofAPod); i >= 0 {
 			return fmt.Errorf("%s is left", traces[i])
 		}
 		return nil
 	})
-	return traces
 }
