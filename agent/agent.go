@@ -59,6 +59,9 @@ func Run(ctx context.Context, opts Options) error {
 	var err error
 	tenant := statedir.Tenant{Node: a.Config.NodeName, Provider: string(a.Config.Provider)}
 	if a.state, err = statedir.Open(string(a.Config.StateDir), tenant); err != nil {
+		if _, misnamed := errors.AsType[*statedir.TenantError](err); misnamed {
+			return &ConfigError{[]string{err.Error()}}
+		}
 		return err
 	}
 

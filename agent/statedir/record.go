@@ -17,6 +17,15 @@ type Tenant struct {
 	Provider string `json:"provider,omitempty"`
 }
 
+// TenantError says that the directory is bound to another tenant.
+type TenantError struct{ bound, wanted Tenant }
+
+func (e *TenantError) Error() string {
+	return fmt.Sprintf("it holds the pods of node %q with provider %q, and this agent is node %q with provider %q; "+
+		"set VKUBELET_NODE_NAME=%[1]s and VKUBELET_PROVIDER=%[2]s, or end those pods and start afresh with `vkubelet reset`",
+		e.bound.Node, e.bound.Provider, e.wanted.Node, e.wanted.Provider)
+}
+
 type record struct {
 	ID string `json:"id"`
 	Tenant
@@ -51,9 +60,7 @@ func (d *Dir) readRecord() error {
 		return damaged(recordFile, "cannot be understood")
 	}
 	if was := d.record.Tenant; was != (Tenant{}) && d.tenant != (Tenant{}) && was != d.tenant {
-		return fmt.Errorf("it holds the pods of node %q with provider %q, and this agent is node %q with provider %q; "+
-			"set VKUBELET_NODE_NAME=%[1]s and VKUBELET_PROVIDER=%[2]s, or choose another VKUBELET_STATE_DIR",
-			was.Node, was.Provider, d.tenant.Node, d.tenant.Provider)
+		return &TenantError{was, d.tenant}
 	}
 	return nil
 }
