@@ -98,11 +98,15 @@ func (m *Member) store(cluster kube.Cluster, cert, key []byte) error {
 // adopt. The API server is the judge of expiry, since this host's clock may be wrong.
 func (m *Member) beAccepted(ctx context.Context, adopt func(kube.Cluster, *tls.Certificate) error) error {
 	return kube.Await(ctx, m.log, "the cluster to accept this node", func(ctx context.Context) error {
-		for {
+		for fresh := false; ; fresh = true {
 			var why string
 			if m.Client != nil {
 				if err := m.probe(ctx); !apierrors.IsUnauthorized(err) {
 					return err
+				}
+				if fresh {
+					return errors.New("the API server refuses the certificate that was just signed; " +
+						"its --client-ca-file must hold the controller manager's signing authority, and their clocks must agree")
 				}
 				why = m.refusal() + ", and "
 			}
