@@ -14,6 +14,9 @@ import (
 
 const orJoin = "name a kubeconfig, or join with VKUBELET_SERVER, VKUBELET_TOKEN and VKUBELET_CA_CERT_HASH"
 
+// errConflict is for two variables that are each right on their own.
+var errConflict = errors.New("unset one of them")
+
 // Credentials returns those that the agent would start with, or nil if it would
 // first have to join. They may have expired.
 func (c *Config) Credentials() *kube.Credentials { return c.credentials }
@@ -30,12 +33,12 @@ func (l *loader) loadJoining() bool {
 	given := func(name string) bool { return l.setting(name).value != "" }
 	switch {
 	case given("KUBECONFIG") && (given(tokenVar) || given(fileVar)):
-		l.refuse("KUBECONFIG", "a node that joins through %s or %s gets credentials of its own, so unset one or the other", tokenVar, fileVar)
+		l.refuse("KUBECONFIG", "a node that joins through %s or %s gets credentials of its own, so %w", tokenVar, fileVar, errConflict)
 		return true
 	case given("KUBECONFIG"):
 		return false
 	case given(tokenVar) && given(fileVar):
-		l.refuse(fileVar, "%s is another way to join, so unset one of them", tokenVar)
+		l.refuse(fileVar, "%s is another way to join, so %w", tokenVar, errConflict)
 		return true
 	}
 

@@ -2,6 +2,7 @@ package agent
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"slices"
@@ -134,6 +135,8 @@ func (d *doctor) checkConfig(ctx context.Context) (read bool) {
 			case s.problem == nil:
 			case s.value == "":
 				found = append(found, check.Fail("%s is not set: %v", s.Name, s.problem).Fix("set %s to %s", s.Name, s.wanted()))
+			case errors.Is(s.problem, errConflict):
+				found = append(found, check.Fail("%s=%s: %v", s.givenAs, s.shown(), s.problem).Fix("unset %s, unless it is the one meant", s.givenAs))
 			default:
 				found = append(found, check.Fail("%s=%s: %v", s.givenAs, s.shown(), s.problem).Fix("set %s to %s", s.givenAs, s.wanted()))
 			}
