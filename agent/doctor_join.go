@@ -81,11 +81,12 @@ func (d *doctor) judgeJoining(ctx context.Context) diagnose.Finding {
 	switch _, misset := errors.AsType[*join.SettingError](err); {
 	case misset:
 		return failure(checkJoining, err.Error(), "; ", "correct that variable")
+	case errors.Is(err, join.ErrPending) && !d.agentRuns(): // it holds nobody up
 	case err != nil:
 		return failure(checkJoining, err.Error(), "; ", d.renewal())
 	case d.agentRuns():
-		return checkJoining.Fail("the bootstrap credentials work, but the running agent has no valid certificate, as when its CSR waits for approval").
-			Fix("run the `kubectl certificate approve` command that `systemctl status vkubelet` and the agent's log show")
+		return checkJoining.Fail("the bootstrap credentials work, but the running agent has no valid certificate").
+			Fix("restart the agent if its settings have changed; otherwise `systemctl status vkubelet` and its log say what it waits for")
 	}
 	return checkJoining.OK("the server is trusted, and the bootstrap credentials may ask for a certificate, as the agent will when it starts")
 }

@@ -42,7 +42,7 @@ func (s *Settings) Check(ctx context.Context, opts kube.ClientOptions) error {
 			return fmt.Errorf("the bootstrap credentials may not %s CSRs; %s", verb, grantRequests)
 		}
 	}
-	return nil
+	return request{purpose: joining, dir: s.Dir, nodeName: s.NodeName}.obstacle(ctx, client)
 }
 
 const grantRequests = "allow it with `kubectl create clusterrolebinding vkubelet-bootstrap --clusterrole=system:node-bootstrapper --group=system:bootstrappers`"

@@ -114,17 +114,24 @@ func (r request) keyFile() string {
 	return filepath.Join(r.dir, "node-next.key")
 }
 
-func (r request) key() ([]byte, *ecdsa.PrivateKey, error) {
-	keyPEM, _ := os.ReadFile(r.keyFile()) // a missing or damaged one is replaced
+// keptKey returns nil for a key that is missing or damaged.
+func (r request) keptKey() ([]byte, *ecdsa.PrivateKey) {
+	keyPEM, _ := os.ReadFile(r.keyFile())
 	parsed, _ := keyutil.ParsePrivateKeyPEM(keyPEM)
-	if key, ok := parsed.(*ecdsa.PrivateKey); ok && (r.replaces == nil || !key.Equal(r.replaces.PrivateKey)) {
+	key, _ := parsed.(*ecdsa.PrivateKey)
+	return keyPEM, key
+}
+
+func (r request) key() ([]byte, *ecdsa.PrivateKey, error) {
+	if keyPEM, key := r.keptKey(); key != nil && (r.replaces == nil || !key.Equal(r.replaces.PrivateKey)) {
 		return keyPEM, key, nil
 	}
 	keyPEM, err := keyutil.MakeEllipticPrivateKeyPEM()
 	if err != nil {
 		return nil, nil, err
 	}
-	if parsed, err = keyutil.ParsePrivateKeyPEM(keyPEM); err != nil {
+	parsed, err := keyutil.ParsePrivateKeyPEM(keyPEM)
+	if err != nil {
 		return nil, nil, err
 	}
 	return keyPEM, parsed.(*ecdsa.PrivateKey), writePrivate(r.keyFile(), keyPEM)
@@ -177,6 +184,35 @@ func (r request) await(ctx context.Context, client *kube.Client, name string) (c
 		return errors.New("it is pending")
 	})
 	return cert, err
+}
+
+// ErrPending is Check's finding about a CSR that nobody has approved or denied.
+var ErrPending = errors.New("waits for approval")
+
+// obstacle says what holds up a CSR that was made earlier, and changes nothing.
+func (r request) obstacle(ctx context.Context, client *kube.Client) error {
+	_, key := r.keptKey()
+	if key == nil {
+		return nil
+	}
+	csr, err := r.compose(key)
+	if err == nil {
+		csr, err = client.Heartbeat.CertificatesV1().CertificateSigningRequests().Get(ctx, csr.Name, metav1.GetOptions{})
+	}
+	if apierrors.IsNotFound(err) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	switch refusal := slices.IndexFunc(csr.Status.Conditions, isRefusal); {
+	case refusal >= 0:
+		return &deniedError{csr.Name, csr.Status.Conditions[refusal]}
+	case len(csr.Status.Certificate) > 0:
+		return nil
+	case len(csr.Status.Conditions) > 0:
+		return fmt.Errorf("the CSR %s is approved, but nothing has signed it; give the controller manager a key for %s", csr.Name, csr.Spec.SignerName)
+	}
+	return fmt.Errorf("the CSR %s %w; kubectl certificate approve %[1]s", csr.Name, ErrPending)
 }
 
 func isRefusal(condition certificatesv1.CertificateSigningRequestCondition) bool {
