@@ -19,9 +19,11 @@ const criticalPriority = 2_000_000_000
 func (s *Supervisor) Suspend(ctx context.Context, by time.Time) error {
 	s.suspended.Store(true)
 	s.observer.NodeChanged()
-	if err := s.suspend(ctx, false, by.Add(-time.Until(by)/6)); err != nil {
-		return err
-	}
+	ordinaryBy := by.Add(-time.Until(by) / 6)
+	// One pod that even SIGKILL cannot end must not take the critical ones' turn.
+	ordinary, cancel := context.WithDeadline(ctx, ordinaryBy.Add(2*shortestGrace))
+	defer cancel()
+	_ = s.suspend(ordinary, false, ordinaryBy) // the second round waits for these too
 	return s.suspend(ctx, true, by)
 }
 
