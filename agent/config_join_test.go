@@ -53,6 +53,7 @@ func TestJoiningMistakes(t *testing.T) {
 		"VKUBELET_TOKEN is not set: this node has not joined":       {withServer, withHash},
 		"joining needs https":                                       {"VKUBELET_SERVER=http://127.0.0.1:1", withToken, withHash},
 		"not a SHA-256 hash":                                        {withServer, withToken, withHash + "0"},
+		"belongs in VKUBELET_TOKEN":                                 {"VKUBELET_SERVER=abcdef." + tokenSecret, withToken, withHash},
 		`"abcdef.***"`:                                              {withServer, withToken, "VKUBELET_CA_CERT_HASH=abcdef." + tokenSecret},
 		"VKUBELET_TOKEN=(hidden): not 6 letters":                    {withServer, withToken + "0", withHash},
 		"a token of k3s's own":                                      {withServer, "VKUBELET_TOKEN=K10ab::server:" + tokenSecret, withHash},

@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"net/url"
 	"path/filepath"
+	"regexp"
 	"strconv"
 	"strings"
 
@@ -79,6 +80,8 @@ func (s *ServerURL) UnmarshalText(text []byte) error {
 	switch {
 	case err != nil || !isHost(u.Hostname()) || u.Port() != "" && !isPort(u.Port()):
 		return errors.New("not a server's address")
+	case regexp.MustCompile(`(?i)^` + tokenPattern + `$`).MatchString(u.Host):
+		return errors.New("this looks like a token, which belongs in VKUBELET_TOKEN")
 	case u.Scheme != "https" && u.Scheme != "http":
 		return errors.New("unknown scheme")
 	case u.User != nil || u.RawQuery != "" || u.Fragment != "":
