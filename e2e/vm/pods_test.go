@@ -65,7 +65,7 @@ func (s *story) podMemoryMax(t *testing.T, pod *v1.Pod) string {
 
 func (s *story) outOfMemory(t *testing.T) {
 	// On cgroup v2 the whole container dies, though only a child is greedy.
-	pod := limited(newPod("container", "greedy", "dd if=/dev/zero of=/dev/null bs=200M count=1; idle"), "1", "32Mi")
+	pod := limited(newPod("container", "greedy", "dd if=/dev/zero of=/dev/null bs=200M count=1; idle"), "300m", "32Mi")
 	pod.Spec.RestartPolicy = v1.RestartPolicyNever
 	s.create(t, pod)
 	pod = s.awaitPod(t, "greedy", "end", harness.Finished)
