@@ -65,7 +65,7 @@ test-monitoring: build
 # The Debian package under QEMU. The first run needs root, to make the VM's image.
 test-vm:
 	DIST_QUICK=1 $(GORELEASER) release --snapshot --clean --skip=archive
-	cd e2e/vm && CGO_ENABLED=0 go test -count=1 -timeout 40m -v -deb ../../dist/vkubelet_linux_amd64.deb $(E2E_FLAGS)
+	cd e2e/vm && CGO_ENABLED=0 go test -count=1 -timeout 40m -v -deb=../../dist/vkubelet_linux_amd64.deb $(E2E_FLAGS)
 
 # Kubernetes' own node tests. Their first build takes about ten minutes on two cores.
 conformance: export CGO_ENABLED=0

@@ -168,9 +168,9 @@ func (g *guest) shutDownForReboot(t *testing.T) {
 
 // show is a script that prints properties of a unit, in the order given.
 func show(unit string, properties ...string) string {
-	script := "echo"
+	words := []string{"echo"}
 	for _, property := range properties {
-		script += fmt.Sprintf(" $(systemctl show --value --property=%s %s)", property, unit)
+		words = append(words, fmt.Sprintf("$(systemctl show --value --property=%s %s)", property, unit))
 	}
-	return script
+	return strings.Join(words, " ")
 }
