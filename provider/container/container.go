@@ -9,6 +9,7 @@ import (
 	"os"
 	"path/filepath"
 	"sync"
+	"time"
 
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
@@ -51,6 +52,18 @@ func (n *node) Run(ctx context.Context) error {
 		tasks.Go(func() error { return run(ctx) })
 	}
 	return tasks.Wait()
+}
+
+// Suspend also ends the pods' first processes, so that nothing of the pods keeps
+// the host from unmounting its disks.
+func (n *node) Suspend(ctx context.Context, by time.Time) error {
+	err := n.Supervisor.Suspend(ctx, by)
+	for _, active := range n.Active() {
+		if len(active.Containers) == 0 {
+			err = errors.Join(err, n.runtime.engine.remove(ctx, pauseID(active.Pod)))
+		}
+	}
+	return err
 }
 
 // Reset implements provider.Resetter.

@@ -20,13 +20,15 @@ import (
 // pauseUser is the user of Kubernetes' own pause image.
 const pauseUser = 65535
 
+func pauseID(pod *v1.Pod) string { return supervisor.RunPrefix(pod.UID) + "pause" }
+
 // ensurePause returns the first process of a pod that shares its PID namespace,
 // the one kind that cannot outlive its processes. That is this very binary, in an
 // empty container, so that a pod which may trace it gains nothing.
 func (r *ociRuntime) ensurePause(ctx context.Context, pod *v1.Pod) (int, error) {
 	r.pauseMu.Lock()
 	defer r.pauseMu.Unlock()
-	id := supervisor.RunPrefix(pod.UID) + "pause"
+	id := pauseID(pod)
 	if pid := r.runningPID(ctx, id); pid != 0 {
 		return pid, nil
 	}

@@ -68,7 +68,7 @@ func (p *pod) busy() bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for j, state := range p.jobs {
-		if state.running && j.kind == jobStart {
+		if state.running && (j.kind == jobStart || j.kind == jobRemove) {
 			return true
 		}
 	}
