@@ -19,7 +19,8 @@ FOCUS ?= NodeConformance
 # Extra flags for their runner, such as CONFORMANCE_FLAGS='-procs 8'.
 CONFORMANCE_FLAGS ?=
 
-E2E_TEST = CGO_ENABLED=0 go test -count=1 -timeout 15m -parallel $(E2E_PARALLEL)
+# `make lint` vets; doing it again for each kind of test build would take minutes.
+E2E_TEST = CGO_ENABLED=0 go test -vet=off -count=1 -timeout 15m -parallel $(E2E_PARALLEL)
 
 .PHONY: build install dist demo test test-unit test-e2e test-container test-monitoring test-vm conformance lint lint-release clean
 
@@ -47,7 +48,7 @@ test:
 test-unit:
 	$(if $(RACE),,@echo 'WARNING: cgo is off or there is no C compiler: the unit tests run WITHOUT the race detector.' >&2)
 	CGO_ENABLED=0 go build -C e2e -o ../bin/ ./tools/withruntimes
-	bin/withruntimes go test $(RACE) ./...
+	bin/withruntimes go test -vet=off $(RACE) ./...
 
 # With no package named, go test prints as it goes: the first run shows its installs.
 test-e2e: build
@@ -65,7 +66,7 @@ test-monitoring: build
 # The Debian package under QEMU. The first run needs root, to make the VM's image.
 test-vm:
 	DIST_QUICK=1 $(GORELEASER) release --snapshot --clean --skip=archive
-	cd e2e/vm && CGO_ENABLED=0 go test -count=1 -timeout 40m -v -deb=../../dist/vkubelet_linux_amd64.deb $(E2E_FLAGS)
+	cd e2e/vm && CGO_ENABLED=0 go test -vet=off -count=1 -timeout 40m -v -deb=../../dist/vkubelet_linux_amd64.deb $(E2E_FLAGS)
 
 # Kubernetes' own node tests. Their first build takes about ten minutes on two cores.
 conformance: export CGO_ENABLED=0
@@ -74,14 +75,15 @@ conformance: build
 	go build -C e2e -o ../bin/conformance/run ./conformance
 	@bin/conformance/run -check
 	go build -C e2e/conformance/suite -o ../../../bin/conformance/ tool
-	go test -C e2e/conformance/suite -c -o ../../../bin/conformance/suite.test .
+	go test -C e2e/conformance/suite -vet=off -c -o ../../../bin/conformance/suite.test .
 	@exec bin/conformance/run -focus "$$FOCUS" $(CONFORMANCE_FLAGS)
 
+# The macOS build is only a type check, so it is not optimised.
 lint: export CGO_ENABLED=0
 lint:
 	@files=$$(gofmt -l .) && test -z "$$files" || { echo "gofmt would change:" $$files >&2; exit 1; }
 	go vet ./...
-	GOOS=darwin go vet ./...
+	GOOS=darwin go build -gcflags='all=-N -l -dwarf=false' ./...
 	go vet -C e2e ./...
 	$(GOLANGCI_LINT) run ./...
 	cd e2e && $(GOLANGCI_LINT) run ./...
