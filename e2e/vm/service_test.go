@@ -2,6 +2,7 @@ package vm
 
 import (
 	"fmt"
+	"os"
 	"strings"
 	"testing"
 
@@ -90,6 +91,9 @@ func (s *story) doctor(t *testing.T) {
 func (s *story) reboot(t *testing.T) {
 	bootID := s.awaitReadyNode(t, nodeName).Status.NodeInfo.BootID
 	s.vm.shutDownForReboot(t)
+	console, err := os.ReadFile(s.vm.console)
+	expect.NoError(t, err)
+	expect.Lacks(t, "the console at the shutdown", string(console), "Failed to remount")
 
 	// The boot finishes without the API server, and the agent waits for it.
 	s.StopAPIServer()
