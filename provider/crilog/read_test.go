@@ -94,7 +94,7 @@ func consecutive(text string) (int, error) {
 
 func TestRotationUnderReaders(t *testing.T) {
 	const lines = 3000
-	for name, maxFiles := range map[string]int{"all kept": 0, "pruned": 3, "one file": 1} {
+	for name, maxFiles := range map[string]int{"all kept": 0, "pruned": 3, "fewest files": 1} {
 		t.Run(name, func(t *testing.T) {
 			w, path := newLog(t, Limits{MaxSize: 1000, MaxFiles: maxFiles})
 			ended := make(chan struct{})

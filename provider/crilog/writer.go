@@ -17,7 +17,8 @@ import (
 type Limits struct {
 	// MaxSize is in bytes, per file. Only a file of one chunk can be larger.
 	MaxSize int64
-	// MaxFiles counts the live file too.
+	// MaxFiles counts the live file too. At least two are kept: with one, a reader
+	// could not tell a rotation from a log that does not exist.
 	MaxFiles int
 }
 
@@ -188,7 +189,7 @@ func (w *Writer) rotate() error {
 		return err
 	}
 	older = append(older, name)
-	if excess := len(older) + 1 - w.limits.MaxFiles; w.limits.MaxFiles > 0 && excess > 0 {
+	if excess := len(older) + 1 - max(w.limits.MaxFiles, 2); w.limits.MaxFiles > 0 && excess > 0 {
 		return removeInOrder(older[:excess])
 	}
 	return nil
