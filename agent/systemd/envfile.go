@@ -16,9 +16,9 @@ func ParseEnvFile(text string) (environ map[string]string, complaints []string) 
 	environ = map[string]string{}
 	assignment := regexp.MustCompile(`(?s)^([A-Za-z_]\w*)\s*=\s*(.*)$`)
 	var line string
-	for i, part := range strings.Split(text, "\n") {
-		line = strings.TrimLeft(line+strings.TrimSuffix(part, "\r"), " \t")
-		if strings.TrimLeft(line, "\uFEFF") == "" || strings.ContainsAny(strings.TrimLeft(line, "\uFEFF")[:1], "#;") {
+	for i, part := range regexp.MustCompile(`\r\n?|\n`).Split(text, -1) {
+		line = strings.TrimLeft(line+part, " \t")
+		if bare := strings.TrimPrefix(line, "\uFEFF"); bare == "" || bare[0] == '#' || bare[0] == ';' {
 			line = ""
 			continue
 		}

@@ -71,7 +71,7 @@ func TestWatchdogIsFedOnlyWhileAlive(t *testing.T) {
 }
 
 func TestEnvFileReadsAsSystemdReadsIt(t *testing.T) {
-	environ, complaints := ParseEnvFile("\uFEFF# a comment\r\n; another\n\n  A = 1 \r\nB=\"two words\"\nC=x,\\\ny\nexport D=hunter2\nA=again")
+	environ, complaints := ParseEnvFile("\uFEFF# a comment\r\n; another\n\n  A = 1 \r\nB=\"two words\"\rC=x,\\\ny\nexport D=hunter2\nA=again")
 	if diff := cmp.Diff(map[string]string{"A": "again", "B": `"two words"`, "C": "x,y"}, environ); diff != "" {
 		t.Errorf("(-want +got):\n%s", diff)
 	}
