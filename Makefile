@@ -80,6 +80,8 @@ conformance: build
 
 # For macOS, only the packages with system calls of their own: all of it takes minutes, and `make dist` builds it.
 lint: export CGO_ENABLED=0
+# The linter's cache holds absolute paths, so one shared with another checkout reports on that one's files.
+lint: export GOLANGCI_LINT_CACHE = $(CURDIR)/bin/lint-cache
 lint:
 	@files=$$(gofmt -l .) && test -z "$$files" || { echo "gofmt would change:" $$files >&2; exit 1; }
 	go vet ./...
