@@ -20,8 +20,22 @@ type Inputs interface {
 	// volume, sorted by path.
 	Files(ctx context.Context, volume *v1.Volume) ([]File, error)
 
-	// FilesVersion changes when Files may answer differently: a source or the pod's
-	// metadata changed, or a token is due. A Sync follows each change. It never blocks.
+	// ConfigMap and Secret return one that the pod names, or nil if it does not exist,
+	// for a backend that resolves references itself. Only the name, the data and a
+	// Secret's type are set. After the first call they answer from a watch.
+	ConfigMap(ctx context.Context, name string) (*v1.ConfigMap, error)
+	Secret(ctx context.Context, name string) (*v1.Secret, error)
+
+	// ServiceEnv returns the part of Env that tells of Services and of the API server,
+	// sorted by name. It never blocks.
+	ServiceEnv() ([]EnvVar, error)
+
+	// Field returns the value of a fieldRef, such as metadata.name. It never blocks.
+	Field(path string) (string, error)
+
+	// FilesVersion changes when Files, ConfigMap or Secret may answer differently: a
+	// source or the pod's metadata changed, or a token is due. A Sync follows each
+	// change. It never blocks.
 	FilesVersion() uint64
 
 	// PullSecrets returns the pod's imagePullSecrets, in order. One that cannot be

@@ -6,7 +6,8 @@ import v1 "k8s.io/api/core/v1"
 type NodeInfo struct {
 	// OS and Architecture are spelt as in GOOS and GOARCH.
 	OS, Architecture string
-	// Capacity holds at least cpu, memory and pods.
+	// Capacity holds at least cpu, memory and pods. Nil, while the backend has never
+	// answered, keeps what the Node has.
 	Capacity v1.ResourceList
 	// Reserved is the part of Capacity that pods cannot have.
 	Reserved v1.ResourceList

@@ -7,6 +7,7 @@ package provider
 
 import (
 	"context"
+	"errors"
 	"log/slog"
 	"time"
 
@@ -35,6 +36,7 @@ type Provider interface {
 
 	// List returns every pod that the provider holds anything for, or an error.
 	// It is never partial: the agent removes the listed pods that it cannot find.
+	// Start-up waits for an answer, unless the error is ErrUnreachable.
 	List(ctx context.Context) ([]types.UID, error)
 
 	// Sync moves the pod towards its spec and reports where it stands. It adopts
@@ -59,6 +61,8 @@ type Open func(ctx context.Context, host Host) (Provider, error)
 // Host is what the agent lends a provider.
 type Host struct {
 	NodeName string
+	// ClusterID tells the agent's cluster from others, and is a valid label value.
+	ClusterID string
 	// NodeIP is the address that the Node publishes.
 	NodeIP string
 	// PodCIDRs returns the ranges that the cluster has given the Node so far, and
@@ -68,7 +72,11 @@ type Host struct {
 	StateDir string
 	Log      *slog.Logger
 	Observer Observer
+	Journal  Journal
 }
+
+// ErrUnreachable is wrapped by the errors of a provider whose backend is away.
+var ErrUnreachable = errors.New("the backend is unreachable")
 
 // Observer hears from a provider. Its methods never block, and may be called
 // from any goroutine, with locks held.

@@ -40,8 +40,8 @@ type entry struct {
 	stopWatch context.CancelFunc
 }
 
-// follower is a part of a pod that must hear of a source's changes: a volume, or
-// a container that cannot start with the source as it is.
+// follower is a part of a pod that must hear of a source's changes: a volume, a
+// container that cannot start with the source as it is, or, with neither named, the provider.
 type follower struct {
 	pod               *podInputs
 	volume, container string

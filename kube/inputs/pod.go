@@ -54,6 +54,11 @@ func (p *podInputs) update(pod *v1.Pod) {
 	}
 }
 
+// Field implements provider.Inputs.
+func (p *podInputs) Field(path string) (string, error) {
+	return p.downwardAPI(p.pod.Load()).field(path)
+}
+
 func (p *podInputs) downwardAPI(pod *v1.Pod) downwardAPI {
 	return downwardAPI{pod: pod, node: p.resolver.opts.Node}
 }

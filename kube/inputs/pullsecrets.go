@@ -6,7 +6,6 @@ import (
 	"strings"
 
 	v1 "k8s.io/api/core/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/vkubelet/vkubelet/provider"
 )
@@ -25,11 +24,7 @@ func (p *podInputs) PullSecrets(ctx context.Context) []*v1.Secret {
 			missing = append(missing, ref.Name)
 			continue
 		}
-		secret := &v1.Secret{ObjectMeta: metav1.ObjectMeta{Namespace: pod.Namespace, Name: ref.Name}, Type: found.secretType, Data: map[string][]byte{}}
-		for key, value := range found.data {
-			secret.Data[key] = []byte(value)
-		}
-		secrets = append(secrets, secret)
+		secrets = append(secrets, found.secret(pod.Namespace, ref.Name))
 	}
 	if len(missing) > 0 && ctx.Err() == nil && !p.released() {
 		p.resolver.opts.Event(provider.Event{

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"maps"
 	"net"
 	"net/url"
 	"slices"
@@ -18,6 +19,8 @@ import (
 	corelisters "k8s.io/client-go/listers/core/v1"
 	"k8s.io/client-go/tools/cache"
 	"k8s.io/utils/ptr"
+
+	"github.com/vkubelet/vkubelet/provider"
 )
 
 // apiServiceName is the Service in the default namespace that every pod is told of.
@@ -30,14 +33,14 @@ func newServiceInformer(client kubernetes.Interface) cache.SharedIndexInformer {
 	return coreinformers.NewServiceInformer(client, metav1.NamespaceAll, 0, cache.Indexers{cache.NamespaceIndex: cache.MetaNamespaceIndexFunc})
 }
 
-// trimService keeps only what addServiceVars and ClusterDNS read.
+// trimService keeps only what this file reads.
 func trimService(object any) (any, error) {
 	service, ok := object.(*v1.Service)
 	if !ok {
 		return object, nil
 	}
 	trimmed := &v1.Service{
-		ObjectMeta: metav1.ObjectMeta{Namespace: service.Namespace, Name: service.Name, ResourceVersion: service.ResourceVersion},
+		ObjectMeta: metav1.ObjectMeta{Namespace: service.Namespace, Name: service.Name, UID: service.UID, ResourceVersion: service.ResourceVersion},
 		Spec:       v1.ServiceSpec{ClusterIP: service.Spec.ClusterIP, ClusterIPs: service.Spec.ClusterIPs},
 	}
 	for _, port := range service.Spec.Ports {
@@ -82,6 +85,26 @@ func (r *Resolver) serviceVars(pod *v1.Pod) (map[string]string, error) {
 		}
 	}
 	return vars, nil
+}
+
+// ServiceEnv implements provider.Inputs.
+func (p *podInputs) ServiceEnv() ([]provider.EnvVar, error) {
+	vars, err := p.resolver.serviceVars(p.pod.Load())
+	var sorted []provider.EnvVar
+	for _, name := range slices.Sorted(maps.Keys(vars)) {
+		sorted = append(sorted, provider.EnvVar{Name: name, Value: vars[name]})
+	}
+	return sorted, err
+}
+
+// ClusterID is the UID of the Service default/kubernetes: of the objects that last
+// as long as a cluster, the only one that a node may read.
+func (r *Resolver) ClusterID() (string, error) {
+	service, err := corelisters.NewServiceLister(r.services.GetIndexer()).Services(metav1.NamespaceDefault).Get(apiServiceName)
+	if err != nil {
+		return "", err
+	}
+	return string(service.UID), nil
 }
 
 // ClusterDNS implements provider.Inputs.

@@ -81,21 +81,28 @@ func ownFieldsOf(status *v1.PodStatus) *ownFields {
 	return own
 }
 
-// statusPatch applies only to the very copy that status was worked out from: a
-// stale cache gets a conflict, rather than the chance to undo what it has not seen.
+// guardedPatch applies only to the very copy that it was worked out from: a stale
+// cache gets a conflict, rather than the chance to undo what it has not seen.
+type guardedPatch[Status any] struct {
+	Metadata preconditions `json:"metadata"`
+	Status   Status        `json:"status"`
+}
+
+type preconditions struct {
+	UID             types.UID `json:"uid"`
+	ResourceVersion string    `json:"resourceVersion,omitempty"`
+}
+
+func patchOf[Status any](server *v1.Pod, status Status) guardedPatch[Status] {
+	return guardedPatch[Status]{preconditions{server.UID, server.ResourceVersion}, status}
+}
+
 func statusPatch(server *v1.Pod, status *v1.PodStatus) ([]byte, error) {
-	type preconditions struct {
-		UID             types.UID `json:"uid"`
-		ResourceVersion string    `json:"resourceVersion,omitempty"`
-	}
 	own := ownFieldsOf(status)
 	for _, c := range server.Status.Conditions {
 		if IsResize(c) && Condition(status, c.Type) == nil {
 			own.Conditions = append(own.Conditions, ownCondition{Type: c.Type, Directive: "delete"})
 		}
 	}
-	return json.Marshal(struct {
-		Metadata preconditions `json:"metadata"`
-		Status   *ownFields    `json:"status"`
-	}{preconditions{server.UID, server.ResourceVersion}, own})
+	return json.Marshal(patchOf(server, own))
 }

@@ -13,6 +13,7 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/uuid"
 
 	"github.com/vkubelet/vkubelet/provider"
 )
@@ -33,6 +34,8 @@ type Agent struct {
 	Provider provider.Provider
 	// Host is the same for each opening.
 	Host provider.Host
+	// Journal is the Host's. The pods that the provider is given show what it holds.
+	Journal *Journal
 
 	t        testing.TB
 	open     provider.Open
@@ -46,15 +49,17 @@ type Agent struct {
 // NewAgent opens a provider on a new state directory.
 func NewAgent(t testing.TB, open provider.Open) *Agent {
 	t.Helper()
-	a := &Agent{t: t, open: open, observer: &observer{changes: map[types.UID]chan struct{}{}}}
+	a := &Agent{Journal: &Journal{}, t: t, open: open, observer: &observer{changes: map[types.UID]chan struct{}{}}}
 	a.podCIDRs.Store(&[]string{DefaultPodCIDR})
 	a.Host = provider.Host{
-		NodeName: "test-node",
-		NodeIP:   "127.0.0.1",
-		PodCIDRs: func() []string { return slices.Clone(*a.podCIDRs.Load()) },
-		StateDir: stateDir(t),
-		Log:      slog.New(slog.NewTextHandler(t.Output(), &slog.HandlerOptions{Level: slog.LevelDebug})),
-		Observer: a.observer,
+		NodeName:  "test-node",
+		ClusterID: string(uuid.NewUUID()),
+		Journal:   a.Journal,
+		NodeIP:    "127.0.0.1",
+		PodCIDRs:  func() []string { return slices.Clone(*a.podCIDRs.Load()) },
+		StateDir:  stateDir(t),
+		Log:       slog.New(slog.NewTextHandler(t.Output(), &slog.HandlerOptions{Level: slog.LevelDebug})),
+		Observer:  a.observer,
 	}
 	a.Reopen()
 	t.Cleanup(func() {
@@ -150,7 +155,10 @@ func (a *Agent) SetPodCIDRs(cidrs ...string) provider.NodeInfo {
 func (a *Agent) Add(spec *v1.Pod) *Pod {
 	spec = withDefaults(spec, a.Host)
 	pod := &Pod{Spec: spec, agent: a, outdated: true}
-	pod.Inputs = &Inputs{changed: func() { a.observer.PodChanged(spec.UID) }}
+	pod.Inputs = &Inputs{
+		changed: func() { a.observer.PodChanged(spec.UID) }, pod: spec,
+		configMaps: map[string]*v1.ConfigMap{}, secrets: map[string]*v1.Secret{},
+	}
 	a.pods = append(a.pods, pod)
 	return pod
 }

@@ -3,6 +3,7 @@ package providertest
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"strings"
 	"sync"
@@ -16,6 +17,7 @@ import (
 // container's literal ones, and nothing is expanded.
 type Inputs struct {
 	changed func()
+	pod     *v1.Pod
 
 	mu               sync.Mutex
 	files            map[string][]provider.File
@@ -24,6 +26,26 @@ type Inputs struct {
 	pullSecrets      []*v1.Secret
 	claims           map[string]*v1.PersistentVolume
 	clusterDNS       []string
+	configMaps       map[string]*v1.ConfigMap
+	secrets          map[string]*v1.Secret
+	serviceEnv       []provider.EnvVar
+}
+
+// SetConfigMap sets, or with nil removes, a ConfigMap, and announces the change.
+func (in *Inputs) SetConfigMap(name string, configMap *v1.ConfigMap) {
+	in.change(func() { in.configMaps[name] = configMap })
+}
+
+// SetSecret sets, or with nil removes, a Secret, and announces the change.
+func (in *Inputs) SetSecret(name string, secret *v1.Secret) {
+	in.change(func() { in.secrets[name] = secret })
+}
+
+// SetServiceEnv sets what ServiceEnv returns.
+func (in *Inputs) SetServiceEnv(vars ...provider.EnvVar) {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	in.serviceEnv = vars
 }
 
 // SetFiles sets a volume's content, and announces the change.
@@ -39,7 +61,7 @@ func (in *Inputs) SetFiles(volume string, files ...provider.File) {
 // SetEnvError makes Env fail, or with nil work again, and announces the change.
 func (in *Inputs) SetEnvError(err error) { in.change(func() { in.envErr = err }) }
 
-// SetFilesError makes Files fail, or with nil work again, and announces the change.
+// SetFilesError makes Files, ConfigMap and Secret fail, or with nil work again, and announces the change.
 func (in *Inputs) SetFilesError(err error) { in.change(func() { in.filesErr = err }) }
 
 // SetPullSecrets sets what PullSecrets returns.
@@ -109,6 +131,40 @@ func (in *Inputs) Files(_ context.Context, volume *v1.Volume) ([]provider.File, 
 		return nil, in.filesErr
 	}
 	return slices.Clone(in.files[volume.Name]), nil
+}
+
+// ConfigMap implements provider.Inputs.
+func (in *Inputs) ConfigMap(_ context.Context, name string) (*v1.ConfigMap, error) {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	return in.configMaps[name].DeepCopy(), in.filesErr
+}
+
+// Secret implements provider.Inputs.
+func (in *Inputs) Secret(_ context.Context, name string) (*v1.Secret, error) {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	return in.secrets[name].DeepCopy(), in.filesErr
+}
+
+// ServiceEnv implements provider.Inputs.
+func (in *Inputs) ServiceEnv() ([]provider.EnvVar, error) {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	return slices.Clone(in.serviceEnv), nil
+}
+
+// Field implements provider.Inputs, for the pod's name, namespace and UID.
+func (in *Inputs) Field(path string) (string, error) {
+	switch path {
+	case "metadata.name":
+		return in.pod.Name, nil
+	case "metadata.namespace":
+		return in.pod.Namespace, nil
+	case "metadata.uid":
+		return string(in.pod.UID), nil
+	}
+	return "", fmt.Errorf("unsupported fieldPath: %s", path)
 }
 
 // FilesVersion implements provider.Inputs.

@@ -144,7 +144,9 @@ func (p *Pod) call() error {
 	t.Helper()
 	ctx, cancel := context.WithTimeout(context.Background(), patience)
 	defer cancel()
-	given := p.Spec.DeepCopy()
+	want := p.Spec.DeepCopy()
+	p.agent.Journal.show(want)
+	given := want.DeepCopy()
 	var status provider.Status
 	var err error
 	if p.stopBy.IsZero() {
@@ -152,7 +154,7 @@ func (p *Pod) call() error {
 	} else {
 		status, err = p.agent.Provider.Stop(ctx, given, p.stopBy)
 	}
-	if !reflect.DeepEqual(given, p.Spec) {
+	if !reflect.DeepEqual(given, want) {
 		t.Errorf("a provider must not modify the pod that it is given, but pod %s changed", p.Spec.Name)
 	}
 	if p.outdated = err != nil; err != nil {
