@@ -74,6 +74,9 @@ func (p *Process) ExitCode() int {
 	return p.cmd.ProcessState.ExitCode()
 }
 
+// Signal sends a signal, and waits for nothing.
+func (p *Process) Signal(sig os.Signal) error { return p.cmd.Process.Signal(sig) }
+
 // Kill sends SIGKILL and waits for the program's end.
 func (p *Process) Kill() {
 	_ = p.cmd.Process.Kill() // Fails only if it has ended already.

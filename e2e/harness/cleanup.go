@@ -71,7 +71,7 @@ func (n *Node) drain() error {
 
 func (n *Node) checkPodsOnlyMovedForwards() {
 	last := map[types.UID]*v1.Pod{}
-	for _, v := range n.PodHistory.all() {
+	for _, v := range n.PodHistory.All() {
 		pod, before := v.Object, last[v.Object.UID]
 		last[pod.UID] = pod
 		if before == nil {

@@ -23,7 +23,7 @@ func (n *Node) Command(args ...string) *exec.Cmd {
 	ctx, cancel := context.WithTimeout(n.T.Context(), expect.Patience)
 	n.T.Cleanup(cancel)
 	cmd := exec.CommandContext(ctx, Suite.Tools.Kubectl, append([]string{"--namespace=" + n.Name}, args...)...)
-	cmd.Env = []string{"KUBECONFIG=" + Suite.Cluster.Kubeconfig, "HOME=" + filepath.Join(Suite.dir, "home"), "PATH=" + os.Getenv("PATH")}
+	cmd.Env = []string{"KUBECONFIG=" + n.Cluster.Kubeconfig, "HOME=" + filepath.Join(Suite.dir, "home"), "PATH=" + os.Getenv("PATH")}
 	return cmd
 }
 
@@ -108,7 +108,7 @@ func (n *Node) Anonymous() *rest.Config {
 // As is anonymous with the user's client certificate.
 func (n *Node) As(user controlplane.User) *rest.Config {
 	n.T.Helper()
-	pair, err := Suite.Cluster.CA.Issue(user)
+	pair, err := n.Cluster.CA.Issue(user)
 	expect.NoError(n.T, err)
 	config := n.Anonymous()
 	config.CertData, config.KeyData = pair.Cert, pair.Key

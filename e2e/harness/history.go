@@ -11,6 +11,7 @@ import (
 	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/tools/cache"
 
 	"github.com/vkubelet/vkubelet/e2e/expect"
@@ -34,12 +35,13 @@ type Version[T object] struct {
 	Gone   bool
 }
 
-func record[T object](t *testing.T, kind T, resource, namespace, selector string) *History[T] {
+// Record watches a resource of the core group until the test ends. selector is one of fields.
+func Record[T object](t *testing.T, client kubernetes.Interface, kind T, resource, namespace, selector string) *History[T] {
 	t.Helper()
 	h := &History[T]{grown: make(chan struct{})}
 	_, informer := cache.NewInformerWithOptions(cache.InformerOptions{
 		ListerWatcher: cache.NewListWatchFromClient(
-			Suite.Cluster.Client.CoreV1().RESTClient(), resource, namespace, fields.ParseSelectorOrDie(selector)),
+			client.CoreV1().RESTClient(), resource, namespace, fields.ParseSelectorOrDie(selector)),
 		ObjectType: kind,
 		Handler: cache.ResourceEventHandlerFuncs{
 			AddFunc:    func(obj any) { h.add(obj, false) },
@@ -76,7 +78,8 @@ func (h *History[T]) snapshot() ([]Version[T], <-chan struct{}) {
 	return slices.Clip(h.versions), h.grown
 }
 
-func (h *History[T]) all() []Version[T] {
+// All returns every version so far, oldest first.
+func (h *History[T]) All() []Version[T] {
 	versions, _ := h.snapshot()
 	return versions
 }
@@ -84,7 +87,7 @@ func (h *History[T]) all() []Version[T] {
 // Of returns the versions of one object, oldest first.
 func (h *History[T]) Of(uid types.UID) []T {
 	var objects []T
-	for _, v := range h.all() {
+	for _, v := range h.All() {
 		if v.Object.GetUID() == uid {
 			objects = append(objects, v.Object)
 		}
@@ -93,7 +96,7 @@ func (h *History[T]) Of(uid types.UID) []T {
 }
 
 // Latest returns the last version of each object.
-func (h *History[T]) Latest() []Version[T] { return lastOfEach(h.all()) }
+func (h *History[T]) Latest() []Version[T] { return lastOfEach(h.All()) }
 
 func lastOfEach[T object](versions []Version[T]) []Version[T] {
 	var last []Version[T]

@@ -27,10 +27,13 @@ import (
 type Node struct {
 	*agent.Agent
 	T       *testing.T
+	Cluster *controlplane.ControlPlane
 	Admin   kubernetes.Interface
 	Pods    corev1.PodInterface
 	Proxy   *Proxy
 	process *child.Process
+	user    controlplane.User
+	scratch string
 	// AfterStop is called at the test's end, once the pods and the agent are gone.
 	AfterStop func()
 
@@ -50,6 +53,12 @@ func StartNode(t *testing.T, env ...string) *Node {
 // NewNode prepares a node without starting its agent.
 func NewNode(t *testing.T, env ...string) *Node {
 	t.Helper()
+	return NewNodeIn(t, Suite.Cluster, env...)
+}
+
+// NewNodeIn is NewNode for any control plane.
+func NewNodeIn(t *testing.T, cluster *controlplane.ControlPlane, env ...string) *Node {
+	t.Helper()
 	number := Suite.nodes.Add(1)
 	name := fmt.Sprintf("node-%d", number)
 	n := &Node{
@@ -58,18 +67,20 @@ func NewNode(t *testing.T, env ...string) *Node {
 			FirstUID: Suite.firstUID + number*agent.UIDsPerAgent,
 			Env:      append([]string{"VKUBELET_MAX_RESTART_BACKOFF=1s"}, env...),
 		},
-		T:     t,
-		Admin: Suite.Cluster.Client,
-		Pods:  Suite.Cluster.Client.CoreV1().Pods(name),
-		Proxy: newProxy(t, Suite.Cluster.Address),
+		T:       t,
+		Cluster: cluster,
+		Admin:   cluster.Client,
+		Pods:    cluster.Client.CoreV1().Pods(name),
+		Proxy:   NewProxy(t, cluster.Address),
+		scratch: filepath.Join(Suite.dir, name, "scratch"),
 	}
 	expect.NoError(t, errors.Join(os.MkdirAll(n.Scratch(""), 0o700), os.Chmod(n.Dir, 0o711), os.Chmod(n.Scratch(""), 0o777)))
 	n.ActAs(controlplane.Node(name))
 	n.CreateNamespace(name)
 
-	n.PodHistory = record(t, &v1.Pod{}, "pods", name, "")
-	n.NodeHistory = record(t, &v1.Node{}, "nodes", "", "metadata.name="+name)
-	n.Events = record(t, &v1.Event{}, "events", name, "")
+	n.PodHistory = Record(t, n.Admin, &v1.Pod{}, "pods", name, "")
+	n.NodeHistory = Record(t, n.Admin, &v1.Node{}, "nodes", "", "metadata.name="+name)
+	n.Events = Record(t, n.Admin, &v1.Event{}, "events", name, "")
 	t.Cleanup(n.cleanUp)
 	return n
 }
@@ -85,13 +96,14 @@ func (n *Node) CreateNamespace(name string) {
 	n.T.Helper()
 	_, err := n.Admin.CoreV1().Namespaces().Create(n.T.Context(), &v1.Namespace{ObjectMeta: Named(name)}, metav1.CreateOptions{})
 	expect.NoError(n.T, err)
-	expect.Eventually(n.T, "the namespace", func(ctx context.Context) error { return Suite.Cluster.CheckNamespace(ctx, name) })
+	expect.Eventually(n.T, "the namespace", func(ctx context.Context) error { return n.Cluster.CheckNamespace(ctx, name) })
 }
 
 // ActAs sets the identity of the agent's next run.
 func (n *Node) ActAs(user controlplane.User) {
 	n.T.Helper()
-	config, err := Suite.Cluster.Config(user)
+	n.user = user
+	config, err := n.Cluster.Config(user)
 	expect.NoError(n.T, err)
 	config.Host = "https://" + n.Proxy.Address
 	expect.NoError(n.T, controlplane.WriteKubeconfig(n.Kubeconfig(), config))
@@ -138,6 +150,23 @@ func (n *Node) Stop() {
 
 // Kill is kill -9.
 func (n *Node) Kill() { n.process.Kill() }
+
+// Signal sends a signal to the running agent, and waits for nothing.
+func (n *Node) Signal(sig os.Signal) {
+	n.T.Helper()
+	expect.NoError(n.T, n.process.Signal(sig))
+}
+
+// AwaitExit waits for the agent to end, and returns its exit code.
+func (n *Node) AwaitExit() int {
+	n.T.Helper()
+	select {
+	case <-n.process.Done():
+	case <-time.After(expect.Patience):
+		n.T.Fatalf("the agent did not exit:\n%s", child.Tail(n.Log(), 20))
+	}
+	return n.process.ExitCode()
+}
 
 // RunToExit runs an agent that should give up by itself, and returns its exit code and output.
 func RunToExit(t *testing.T, a *agent.Agent) (int, string) {

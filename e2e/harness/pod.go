@@ -171,7 +171,7 @@ func (n *Node) AwaitLogs(pod *v1.Pod, part string) (logs string) {
 	return logs
 }
 
-func (n *Node) Scratch(name string) string { return filepath.Join(n.Dir, "scratch", name) }
+func (n *Node) Scratch(name string) string { return filepath.Join(n.scratch, name) }
 
 // Release ends the scripts' `await name`.
 func (n *Node) Release(name string) {

@@ -11,7 +11,7 @@ import (
 	"github.com/vkubelet/vkubelet/e2e/expect"
 )
 
-// Proxy stands between one agent and the API server, so that a test can part them.
+// Proxy stands between one agent and a server, so that a test can part them.
 type Proxy struct {
 	Address string
 	// Refused counts the connections turned away while cut.
@@ -22,7 +22,8 @@ type Proxy struct {
 	hangUp context.CancelFunc
 }
 
-func newProxy(t *testing.T, target string) *Proxy {
+// NewProxy forwards a loopback port to target, a host and port, until the test ends.
+func NewProxy(t *testing.T, target string) *Proxy {
 	t.Helper()
 	listener := Listen(t)
 	p := &Proxy{Address: listener.Addr().String()}
