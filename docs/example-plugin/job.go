@@ -1,0 +1,170 @@
+//go:build unix
+
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"sync"
+	"syscall"
+	"time"
+)
+
+// job is one pod. Its containers work in dir, where they find their files as
+// configmaps/NAME/KEY, secrets/NAME/KEY and projected/VOLUME/PATH.
+type job struct {
+	pod     pod
+	id, dir string
+	done    chan struct{}
+
+	stopping, killing context.Context
+	stop, kill        context.CancelFunc
+
+	mu   sync.Mutex
+	runs map[string]*state // by container name; the keys never change
+}
+
+func startJob(request createRequest) (*job, error) {
+	dir, err := os.MkdirTemp("", "job-")
+	if err != nil {
+		return nil, err
+	}
+	j := &job{pod: request.Pod, id: filepath.Base(dir), dir: dir, done: make(chan struct{}), runs: map[string]*state{}}
+	if err := j.prepare(request); err != nil {
+		return nil, errors.Join(err, os.RemoveAll(dir))
+	}
+	j.stopping, j.stop = context.WithCancel(context.Background())
+	j.killing, j.kill = context.WithCancel(context.Background())
+	go j.run()
+	return j, nil
+}
+
+func (j *job) prepare(request createRequest) error {
+	root, err := os.OpenRoot(j.dir) // no name can lead out of a root
+	if err != nil {
+		return err
+	}
+	defer root.Close()
+	write := func(content []byte, path ...string) {
+		name := filepath.Join(path...)
+		err = errors.Join(err, root.MkdirAll(filepath.Dir(name), 0o700), root.WriteFile(name, content, 0o600))
+	}
+	for _, c := range slices.Concat(j.pod.Spec.InitContainers, j.pod.Spec.Containers) {
+		if len(c.Command) == 0 {
+			return fmt.Errorf("container %s needs a command, because this plugin reads no images", c.Name)
+		}
+		j.runs[c.Name] = &state{Waiting: &struct{}{}}
+		write(nil, c.Name+".log")
+	}
+	for _, files := range request.Container {
+		for folder, maps := range map[string][]configMap{"configmaps": files.ConfigMaps, "projected": files.ProjectedVolumeMaps} {
+			for _, m := range maps {
+				for key, text := range m.Data {
+					write([]byte(text), folder, m.Metadata.Name, key)
+				}
+				for key, content := range m.BinaryData {
+					write(content, folder, m.Metadata.Name, key)
+				}
+			}
+		}
+		for _, s := range files.Secrets {
+			for key, content := range s.Data {
+				write(content, "secrets", s.Metadata.Name, key)
+			}
+		}
+	}
+	return err
+}
+
+func (j *job) run() {
+	defer close(j.done)
+	for _, c := range j.pod.Spec.InitContainers {
+		if j.runContainer(c) != 0 || j.stopping.Err() != nil {
+			return
+		}
+	}
+	var all sync.WaitGroup
+	for _, c := range j.pod.Spec.Containers {
+		all.Go(func() { j.runContainer(c) })
+	}
+	all.Wait()
+}
+
+func (j *job) runContainer(c container) int {
+	end := &terminated{StartedAt: time.Now()}
+	j.setState(c.Name, state{Running: &running{end.StartedAt}})
+	var err error
+	if end.ExitCode, err = j.execute(c); err != nil {
+		end.ExitCode, end.Message = 128, err.Error()
+	}
+	end.FinishedAt = time.Now()
+	j.setState(c.Name, state{Terminated: end})
+	return end.ExitCode
+}
+
+func (j *job) execute(c container) (int, error) {
+	output, err := os.OpenFile(filepath.Join(j.dir, c.Name+".log"), os.O_WRONLY|os.O_APPEND, 0)
+	if err != nil {
+		return 0, err
+	}
+	defer output.Close()
+	cmd := exec.CommandContext(j.killing, c.Command[0], slices.Concat(c.Command[1:], c.Args)...)
+	cmd.Dir, cmd.Stdout, cmd.Stderr = j.dir, output, output
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
+	cmd.Env = []string{"PATH=" + os.Getenv("PATH")}
+	for _, variable := range c.Env {
+		cmd.Env = append(cmd.Env, variable.Name+"="+variable.Value)
+	}
+	if err := cmd.Start(); err != nil {
+		return 0, err
+	}
+	defer context.AfterFunc(j.stopping, func() { _ = cmd.Process.Signal(syscall.SIGTERM) })()
+	if err := cmd.Wait(); cmd.ProcessState == nil {
+		return 0, err
+	}
+	_ = syscall.Kill(-cmd.Process.Pid, syscall.SIGKILL) // whatever the command left behind
+	if status := cmd.ProcessState.Sys().(syscall.WaitStatus); status.Signaled() {
+		return 128 + int(status.Signal()), nil
+	}
+	return cmd.ProcessState.ExitCode(), nil
+}
+
+// cancel sends SIGTERM, and SIGKILL after grace. It returns once nothing of the job is left.
+func (j *job) cancel(grace time.Duration) error {
+	j.stop()
+	defer time.AfterFunc(grace, j.kill).Stop()
+	<-j.done
+	return os.RemoveAll(j.dir)
+}
+
+func (j *job) setState(name string, s state) {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	*j.runs[name] = s
+}
+
+func (j *job) state(name string) state {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	return *j.runs[name]
+}
+
+func (j *job) status() podStatus {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	describe := func(containers []container) []containerStatus {
+		list := []containerStatus{}
+		for _, c := range containers {
+			s := *j.runs[c.Name]
+			list = append(list, containerStatus{Name: c.Name, Ready: s.Running != nil, State: s})
+		}
+		return list
+	}
+	meta, spec := j.pod.Metadata, j.pod.Spec
+	return podStatus{meta.Name, meta.Namespace, meta.UID, j.id, describe(spec.InitContainers), describe(spec.Containers)}
+}
