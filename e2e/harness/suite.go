@@ -25,12 +25,14 @@ import (
 // Suite is set up once, by Main.
 var Suite struct {
 	dir      string
+	module   string
 	binary   string
 	Tools    tools.Paths
 	Cluster  *controlplane.ControlPlane
 	firstUID uint32
 	nodes    atomic.Uint32
 	agents   agents
+	remote   remoteCluster
 }
 
 // Options describe a suite.
@@ -71,7 +73,7 @@ func runSuite(m *testing.M, opts Options) (err error) {
 	if err := WriteFile(Suite.binary, binary, 0o755); err != nil {
 		return err
 	}
-	Suite.firstUID = agent.RandomFirstUID()
+	Suite.firstUID, Suite.module = agent.RandomFirstUID(), opts.Module
 
 	audit, err := auditFlags()
 	if err != nil {
@@ -84,6 +86,7 @@ func runSuite(m *testing.M, opts Options) (err error) {
 		return err
 	}
 	defer Suite.Cluster.Stop()
+	defer Suite.remote.stop()
 
 	// An interrupt, or the panic of go test's time limit, would skip the tests' clean-ups.
 	if limit := flag.Lookup("test.timeout").Value.(flag.Getter).Get().(time.Duration); limit > 0 {
