@@ -3,6 +3,7 @@ package harness
 import (
 	"context"
 	"fmt"
+	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -27,7 +28,6 @@ type remoteCluster struct {
 	mu      sync.Mutex
 	cluster *controlplane.ControlPlane
 	err     error
-	applied bool
 }
 
 func (r *remoteCluster) get(t *testing.T) *controlplane.ControlPlane {
@@ -36,20 +36,20 @@ func (r *remoteCluster) get(t *testing.T) *controlplane.ControlPlane {
 	defer r.mu.Unlock()
 	if r.cluster == nil && r.err == nil {
 		r.cluster, r.err = controlplane.Start(t.Context(), controlplane.Options{Tools: Suite.Tools, Dir: filepath.Join(Suite.dir, "remote")})
+		expect.NoError(t, r.err)
+		installRemote(t, r.cluster)
 	}
 	expect.NoError(t, r.err)
 	return r.cluster
 }
 
-// install applies the manifest that operators are given, once.
-func (r *remoteCluster) install(worker *Node) {
-	worker.T.Helper()
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if !r.applied {
-		worker.Kubectl("apply", "--validate=false", "--namespace=", "--filename="+filepath.Join(Suite.module, "../deploy/kubernetes/remote.yaml"))
-		r.applied = true
-	}
+// installRemote applies the manifest that operators are given.
+func installRemote(t *testing.T, cluster *controlplane.ControlPlane) {
+	t.Helper()
+	cmd := exec.CommandContext(t.Context(), Suite.Tools.Kubectl, "create", "--validate=false",
+		"--filename="+filepath.Join(Suite.module, "../deploy/kubernetes/remote.yaml"))
+	cmd.Env = []string{"KUBECONFIG=" + cluster.Kubeconfig, "HOME=" + filepath.Join(Suite.dir, "home")}
+	Succeed(t, cmd)
 }
 
 func (r *remoteCluster) stop() {
@@ -75,10 +75,20 @@ type Remote struct {
 // StartRemote returns once the worker is Ready. env holds settings for its agent.
 func StartRemote(t *testing.T, env ...string) *Remote {
 	t.Helper()
-	cluster := Suite.remote.get(t)
+	return startWorker(t, Suite.remote.get(t), env)
+}
+
+// StartRemoteIn is StartRemote in a control plane of the test's own.
+func StartRemoteIn(t *testing.T, cluster *controlplane.ControlPlane, env ...string) *Remote {
+	t.Helper()
+	installRemote(t, cluster)
+	return startWorker(t, cluster, env)
+}
+
+func startWorker(t *testing.T, cluster *controlplane.ControlPlane, env []string) *Remote {
+	t.Helper()
 	worker := NewNodeIn(t, cluster, append([]string{"VKUBELET_DISABLE_TAINT=true"}, env...)...)
 	worker.Start()
-	Suite.remote.install(worker)
 	token, err := cluster.Client.CoreV1().ServiceAccounts(remoteAccount).CreateToken(t.Context(), remoteAccount, &authenticationv1.TokenRequest{}, metav1.CreateOptions{})
 	expect.NoError(t, err)
 	link := NewProxy(t, cluster.Address)
