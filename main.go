@@ -54,6 +54,8 @@ type providerKind struct {
 	opener  func(*agent.Config) provider.Open
 	// check says what the host lacks for the provider, and changes nothing.
 	check func(*agent.Config) error
+	// probe, for doctor, says what is wrong with a backend that may be away at start-up.
+	probe func(context.Context, *agent.Config) error
 }
 
 func providerKinds() []providerKind {
@@ -74,9 +76,22 @@ func providerKinds() []providerKind {
 			name:    agent.Mock,
 			summary: "runs nothing and reports each pod's lifecycle, for tests of the control plane",
 			opener:  func(*agent.Config) provider.Open { return mock.Open },
-			check:   func(*agent.Config) error { return nil },
 		},
 	}
+}
+
+func (k providerKind) checkHost(config *agent.Config) error {
+	if k.check == nil {
+		return nil
+	}
+	return k.check(config)
+}
+
+func (k providerKind) diagnose(ctx context.Context, config *agent.Config) error {
+	if k.probe == nil {
+		return k.checkHost(config)
+	}
+	return k.probe(ctx, config)
 }
 
 func kindOf(config *agent.Config) providerKind {
@@ -219,7 +234,7 @@ func runAgent(environ map[string]string, stderr io.Writer) int {
 
 	config, err := agent.LoadConfig(environ)
 	if err == nil {
-		err = kindOf(config).check(config)
+		err = kindOf(config).checkHost(config)
 	}
 	var tel *telemetry.Telemetry
 	if err == nil {
@@ -282,7 +297,7 @@ func reset(environ map[string]string, stdout, stderr io.Writer) error {
 func doctor(environ map[string]string, stdout io.Writer) int {
 	// The libraries' own complaints would only repeat its findings.
 	telemetry.RouteLibraries(slog.New(slog.DiscardHandler))
-	check := func(config *agent.Config) error { return kindOf(config).check(config) }
+	check := func(ctx context.Context, config *agent.Config) error { return kindOf(config).diagnose(ctx, config) }
 	options := agent.DoctorOptions{Environ: environ, CheckProvider: check, CheckTelemetry: telemetry.Check, Version: buildVersion(), Out: stdout}
 	if agent.Doctor(context.Background(), options) {
 		return 0

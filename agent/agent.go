@@ -15,6 +15,7 @@ import (
 	"github.com/vkubelet/vkubelet/agent/systemd"
 	"github.com/vkubelet/vkubelet/httpapi"
 	"github.com/vkubelet/vkubelet/kube"
+	"github.com/vkubelet/vkubelet/kube/leader"
 	"github.com/vkubelet/vkubelet/provider"
 )
 
@@ -44,6 +45,8 @@ type agent struct {
 
 	health  httpapi.Health
 	service *systemd.Service
+	// election is set once the agent contends for the lead.
+	election atomic.Pointer[leader.Election]
 	// served is set once the start-up is over.
 	served atomic.Pointer[servedNode]
 }
@@ -74,6 +77,9 @@ func Run(ctx context.Context, opts Options) error {
 	stopped := make(chan error, 1)
 	go func() {
 		_ = a.tasks.Wait() // its error is the cause of running's end
+		if election := a.election.Load(); election != nil {
+			election.Release()
+		}
 		stopped <- a.state.Close()
 	}()
 
@@ -95,19 +101,22 @@ func Run(ctx context.Context, opts Options) error {
 
 // start holds the order of the start-up. Each step leaves its tasks running.
 func (a *agent) start() error {
-	ctx := a.running
-	if limit := a.Config.StartupTimeout; limit > 0 {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeoutCause(ctx, limit, fmt.Errorf("VKUBELET_STARTUP_TIMEOUT (%s) ran out", limit))
-		defer cancel()
-	}
-
+	ctx, cancel := a.startupContext()
+	defer cancel()
 	if err := a.serveHealth(); err != nil {
 		return err
 	}
 	client, server, err := a.connect(ctx)
 	if err != nil {
 		return err
+	}
+	if a.Config.LeaderElect {
+		if err := a.awaitLead(client); err != nil {
+			return err
+		}
+		// Standing by takes any time, and does not count.
+		ctx, cancel = a.startupContext()
+		defer cancel()
 	}
 	if err := a.state.Migrate(); err != nil {
 		return err
@@ -126,6 +135,13 @@ func (a *agent) start() error {
 	a.service.Ready()
 	a.Log.Info("started")
 	return nil
+}
+
+func (a *agent) startupContext() (context.Context, context.CancelFunc) {
+	if limit := a.Config.StartupTimeout; limit > 0 {
+		return context.WithTimeoutCause(a.running, limit, fmt.Errorf("VKUBELET_STARTUP_TIMEOUT (%s) ran out", limit))
+	}
+	return context.WithCancel(a.running)
 }
 
 // launch runs a task for the rest of the agent's life.

@@ -26,7 +26,7 @@ import (
 //	secret       set if the value is never shown
 //	section      the heading of this field and those after it
 type Config struct {
-	Provider   ProviderName `section:"Basics" env:"VKUBELET_PROVIDER" default:"required" oneof:"container,process,mock" doc:"What runs the pods."`
+	Provider   ProviderName `section:"Basics" env:"VKUBELET_PROVIDER" default:"required" oneof:"container,process,cluster,plugin,mock" doc:"What runs the pods."`
 	Kubeconfig PathList     `env:"KUBECONFIG" default:"the certificate got by joining, else the service account inside a cluster, else ~/.kube/config" allowed:"the path of a kubeconfig, or several joined by colons" doc:"The API server and the agent's credentials, used as they are. It wins over an earlier join, and cannot be set together with VKUBELET_TOKEN or VKUBELET_BOOTSTRAP_KUBECONFIG."`
 	Server     ServerURL    `env:"VKUBELET_SERVER" default:"the kubeconfig's, or the one joined" allowed:"https://host:port or host:port" doc:"The API server's address: the one to join with a token, or one that overrides any other."`
 	StateDir   Path         `env:"VKUBELET_STATE_DIR" default:"systemd's STATE_DIRECTORY, else /var/lib/vkubelet for root, else vkubelet in the user's state folder" allowed:"the path of a folder" doc:"Where pods' records, volumes and logs are kept. Each agent needs its own."`
@@ -106,6 +106,28 @@ type Config struct {
 	ProcessAllowRunAsUser bool       `env:"VKUBELET_PROCESS_ALLOW_RUN_AS_USER" envDefault:"false" doc:"Let pods choose their user, root included, through securityContext."`
 	ProcessPath           SearchPath `env:"VKUBELET_PROCESS_PATH" default:"/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin, after /opt/homebrew/bin on macOS" allowed:"absolute paths joined by colons" doc:"The PATH of containers that set none."`
 
+	PodAPIServer ServerURL `section:"The cluster and plugin providers" env:"VKUBELET_POD_API_SERVER" default:"the address that the agent uses; required if that is the cluster's own Service" allowed:"https://host:port or host:port" doc:"Where pods that cannot reach Service addresses find this cluster's API server: their KUBERNETES_SERVICE_HOST and KUBERNETES_SERVICE_PORT. The process provider uses it too."`
+
+	RemoteKubeconfig      Path       `section:"The cluster provider" env:"VKUBELET_REMOTE_KUBECONFIG" default:"required" allowed:"the path of a kubeconfig" doc:"The remote cluster, and the agent's credentials there."`
+	RemoteNodeSelector    Labels     `env:"VKUBELET_REMOTE_NODE_SELECTOR" default:"all nodes" allowed:"key=value pairs joined by commas" doc:"Only remote nodes with these labels are used and counted."`
+	RemoteAllowHostAccess bool       `env:"VKUBELET_REMOTE_ALLOW_HOST_ACCESS" envDefault:"false" doc:"Let pods reach the remote hosts, as through hostPath, host namespaces or privileges."`
+	ClusterID             LabelValue `env:"VKUBELET_CLUSTER_ID" default:"the UID of the Service default/kubernetes" doc:"This cluster's identity in the ownership mark of remote objects. Objects with another are left alone, so change it only while the node has no pods."`
+
+	PluginURL          PluginURL     `section:"The plugin provider" env:"VKUBELET_PLUGIN_URL" default:"required" allowed:"unix:///path, http://host:port or https://host:port" doc:"Where the plugin listens."`
+	PluginCAFile       Path          `env:"VKUBELET_PLUGIN_CA" default:"the host's" allowed:"the path of a file of PEM certificates" doc:"The authorities that vouch for the plugin."`
+	PluginCertFile     Path          `env:"VKUBELET_PLUGIN_CERT" allowed:"the path of a PEM certificate" doc:"The agent's client certificate. It and its key are read for each new connection."`
+	PluginKeyFile      Path          `env:"VKUBELET_PLUGIN_KEY" allowed:"the path of a PEM private key" doc:"That certificate's key."`
+	PluginTokenFile    Path          `env:"VKUBELET_PLUGIN_TOKEN_FILE" allowed:"the path of a file that holds one token" doc:"A bearer token for the plugin, read for each request."`
+	PluginPlainSecrets bool          `env:"VKUBELET_PLUGIN_ALLOW_PLAIN_SECRETS" envDefault:"false" doc:"Send Secrets and tokens over plain HTTP to an address other than loopback."`
+	PluginPollPeriod   time.Duration `env:"VKUBELET_PLUGIN_POLL_PERIOD" envDefault:"5s" min:"10ms" max:"10m" doc:"How often the plugin is asked about all unfinished pods, in one request."`
+	PluginTimeout      time.Duration `env:"VKUBELET_PLUGIN_TIMEOUT" envDefault:"60s" min:"100ms" max:"1h" doc:"The time limit of one request, but for a log that is followed."`
+
+	LeaderElect         bool          `section:"Standbys" env:"VKUBELET_LEADER_ELECT" envDefault:"false" doc:"Of the agents with this node name, one serves the Node and the others stand by. Not for the container and process providers."`
+	LeaderNamespace     string        `env:"VKUBELET_LEADER_NAMESPACE" envDefault:"kube-system" allowed:"the name of a namespace" doc:"Where the election's Lease is, named vkubelet- and the node's name."`
+	LeaderLeaseDuration time.Duration `env:"VKUBELET_LEADER_LEASE_DURATION" envDefault:"12s" min:"3s" max:"5m" doc:"How long standbys wait for a silent leader."`
+	LeaderRenewDeadline time.Duration `env:"VKUBELET_LEADER_RENEW_DEADLINE" default:"two thirds of the Lease's duration" min:"1s" doc:"How long a leader that cannot renew the Lease goes on before it exits."`
+	LeaderRetryPeriod   time.Duration `env:"VKUBELET_LEADER_RETRY_PERIOD" envDefault:"1s" min:"100ms" doc:"The pause between the leader's renewals. A standby looks at the Lease after 1 to 2.2 times this."`
+
 	// joining is nil if the credentials are used as they are.
 	joining *join.Settings
 	// What the files named above hold. A node that has yet to join has no credentials.
@@ -113,6 +135,8 @@ type Config struct {
 	servingCert *tls.Certificate
 	clientCA    []byte
 	registryCA  []byte
+	remote      *kube.Credentials
+	pluginCA    []byte
 }
 
 // RegistryCA returns the content of RegistryCAFile.
@@ -125,11 +149,16 @@ type ProviderName string
 const (
 	Container ProviderName = "container"
 	Process   ProviderName = "process"
+	Cluster   ProviderName = "cluster"
+	Plugin    ProviderName = "plugin"
 	Mock      ProviderName = "mock"
 )
 
 // onHost reports whether the provider's pods run on the agent's own machine.
 func (p ProviderName) onHost() bool { return p == Container || p == Process }
+
+// remote reports whether the provider hands its pods to a backend with a queue of its own.
+func (p ProviderName) remote() bool { return p == Cluster || p == Plugin }
 
 // PodNetwork says where the container provider's network comes from.
 type PodNetwork string

@@ -153,29 +153,39 @@ func (l *loader) loadCredentials() {
 func (l *loader) loadCertificates() {
 	const certVar, keyVar, caVar = "APISERVER_CERT_LOCATION", "APISERVER_KEY_LOCATION", "APISERVER_CA_CERT_LOCATION"
 	c := &l.config
-	if c.clientCA = l.readFile(caVar, c.ClientCAFile); c.ClientCAFile != "" {
-		if _, err := certutil.ParseCertsPEM(c.clientCA); err != nil {
-			l.refuse(caVar, "%w", err)
-		}
-	}
-
+	c.clientCA = l.readAuthorities(caVar, c.ClientCAFile)
 	if c.ServingCertCSR && c.CertFile != "" {
 		l.refuse("VKUBELET_SERVING_CERT_CSR", "%s already gives the certificate, so unset one of them", certVar)
 	}
-	cert, key := l.readFile(certVar, c.CertFile), l.readFile(keyVar, c.KeyFile)
+	c.servingCert = l.readPair(certVar, keyVar, c.CertFile, c.KeyFile)
+}
+
+func (l *loader) readAuthorities(variable string, path Path) []byte {
+	bundle := l.readFile(variable, path)
+	if path != "" {
+		_, err := certutil.ParseCertsPEM(bundle)
+		l.setting(variable).refuse(err)
+	}
+	return bundle
+}
+
+// readPair returns nil if neither file is named, or if there is a mistake.
+func (l *loader) readPair(certVar, keyVar string, certFile, keyFile Path) *tls.Certificate {
+	cert, key := l.readFile(certVar, certFile), l.readFile(keyVar, keyFile)
 	switch {
-	case l.failed(certVar) || l.failed(keyVar) || c.CertFile == "" && c.KeyFile == "":
-	case c.CertFile == "":
+	case l.failed(certVar) || l.failed(keyVar) || certFile == "" && keyFile == "":
+	case certFile == "":
 		l.refuse(certVar, "%s needs it", keyVar)
-	case c.KeyFile == "":
+	case keyFile == "":
 		l.refuse(keyVar, "%s needs it", certVar)
 	default:
 		pair, err := tls.X509KeyPair(cert, key)
-		if err != nil {
-			l.refuse(certVar, "it makes no pair with %s=%q: %w", keyVar, c.KeyFile, err)
+		if err == nil {
+			return &pair
 		}
-		c.servingCert = &pair
+		l.refuse(certVar, "it makes no pair with %s=%q: %w", keyVar, keyFile, err)
 	}
+	return nil
 }
 
 func (l *loader) readFile(variable string, path Path) []byte {

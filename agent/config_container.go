@@ -12,22 +12,16 @@ import (
 	"strings"
 
 	"k8s.io/apimachinery/pkg/util/validation"
-	certutil "k8s.io/client-go/util/cert"
 	"k8s.io/component-helpers/node/util/sysctl"
 )
 
 // checkContainer fills in and loads what only the container provider uses.
 func (l *loader) checkContainer() {
-	const caVar = "VKUBELET_REGISTRY_CA"
 	c := &l.config
 	if c.Provider != Container {
 		return
 	}
-	if c.registryCA = l.readFile(caVar, c.RegistryCAFile); c.RegistryCAFile != "" {
-		if _, err := certutil.ParseCertsPEM(c.registryCA); err != nil {
-			l.refuse(caVar, "%w", err)
-		}
-	}
+	c.registryCA = l.readAuthorities("VKUBELET_REGISTRY_CA", c.RegistryCAFile)
 	l.readFile("VKUBELET_RESOLV_CONF", c.ResolvConf)
 	if slices.ContainsFunc(c.CNIBinDirs, func(dir string) bool { return strings.Contains(dir, ",") }) {
 		l.refuse("VKUBELET_CNI_BIN_DIR", "it has a comma")
@@ -147,8 +141,7 @@ func (m *Mirrors) UnmarshalText(text []byte) (err error) {
 		if server.UnmarshalText([]byte(strings.TrimSpace(address))) != nil {
 			return Mirror{}, errors.New("does not end in an http or https URL that has no user, password or query")
 		}
-		u, err := url.Parse(string(server))
-		return Mirror{registry, u}, err
+		return Mirror{registry, server.URL()}, nil
 	})
 	return err
 }

@@ -44,6 +44,8 @@ func load(environ map[string]string) *loader {
 	l.loadCredentials()
 	l.loadCertificates()
 	l.checkContainer()
+	l.checkRemote()
+	l.checkElection()
 	return l
 }
 

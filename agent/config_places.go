@@ -91,6 +91,12 @@ func (s *ServerURL) UnmarshalText(text []byte) error {
 	return nil
 }
 
+// URL returns the address in parts.
+func (s ServerURL) URL() *url.URL {
+	u, _ := url.Parse(string(s)) // UnmarshalText made it from one
+	return u
+}
+
 // BindAddress is a host and port to listen on, or empty for none.
 type BindAddress string
 

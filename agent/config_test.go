@@ -114,7 +114,7 @@ func TestValuesAsPeopleTypeThem(t *testing.T) {
 
 func TestMistakeNamesVariableValueAndCause(t *testing.T) {
 	for setting, cause := range map[string]string{
-		"VKUBELET_PROVIDER=docker":                           "allowed: container, process, mock",
+		"VKUBELET_PROVIDER=docker":                           "allowed: container, process, cluster, plugin, mock",
 		"VKUBELET_CLUSTER_DNS=10.96.0.10:53":                 "not a server's IP address",
 		"VKUBELET_CLUSTER_DOMAIN=a b":                        "not a DNS name",
 		"VKUBELET_ALLOWED_UNSAFE_SYSCTLS=vm.swappiness":      "whole host",

@@ -21,8 +21,8 @@ const checkLimit, checkGrace = 5 * time.Second, time.Second
 // DoctorOptions is what Doctor needs.
 type DoctorOptions struct {
 	Environ map[string]string
-	// CheckProvider says what the host lacks for the configured provider.
-	CheckProvider func(*Config) error
+	// CheckProvider says what the host, or the backend, lacks for the configured provider.
+	CheckProvider func(context.Context, *Config) error
 	// CheckTelemetry says what is wrong with the OTEL_* variables.
 	CheckTelemetry func(environ map[string]string) error
 	Version        string

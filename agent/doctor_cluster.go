@@ -6,6 +6,7 @@ import (
 
 	certificatesv1 "k8s.io/api/certificates/v1"
 	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/vkubelet/vkubelet/kube"
 	"github.com/vkubelet/vkubelet/kube/diagnose"
@@ -51,10 +52,7 @@ func (d *doctor) checkCluster(ctx context.Context) {
 	}
 	if !d.lacks([]string{"VKUBELET_NAMESPACE"}, diagnose.CheckPermission) {
 		d.run(ctx, diagnose.CheckPermission, func(ctx context.Context) findings {
-			return cluster.Permissions(ctx, *who, diagnose.Needs{
-				NodeName: config.NodeName, Namespace: config.Namespace, Lease: config.NodeLease,
-				Certificates: config.joining != nil || config.ServingCertCSR,
-			})
+			return cluster.Permissions(ctx, *who, config.needs())
 		})
 	}
 	if config.joining != nil {
@@ -68,6 +66,17 @@ func (d *doctor) checkCluster(ctx context.Context) {
 	}
 }
 
+func (c *Config) needs() diagnose.Needs {
+	needs := diagnose.Needs{
+		NodeName: c.NodeName, Namespace: c.Namespace, Lease: c.NodeLease, Inputs: c.Provider != Mock, Claims: c.Provider == Container,
+		Certificates: c.joining != nil || c.ServingCertCSR,
+	}
+	if c.LeaderElect {
+		needs.Election = types.NamespacedName{Namespace: c.LeaderNamespace, Name: c.leaderLease()}
+	}
+	return needs
+}
+
 func (d *doctor) checkRequest(ctx context.Context, cluster *diagnose.Cluster, who diagnose.Identity, signer string) {
 	d.run(ctx, "CSR", func(ctx context.Context) findings {
 		return cluster.WaitingRequest(ctx, who, d.config.NodeName, signer)
@@ -78,7 +87,10 @@ func (d *doctor) checkKeyFiles(ctx context.Context) {
 	const check diagnose.Check = "key files"
 	config := d.config
 	d.run(ctx, check, func(context.Context) (found findings) {
-		secrets := []string{string(config.KeyFile), string(config.BootstrapKubeconfig)}
+		secrets := []string{string(config.KeyFile), string(config.BootstrapKubeconfig), string(config.PluginKeyFile), string(config.PluginTokenFile)}
+		if config.remote != nil {
+			secrets = append(secrets, config.remote.SecretFiles...)
+		}
 		if config.credentials != nil && len(config.Kubeconfig) > 0 { // a pod's token has the mode that its kubelet gave it
 			secrets = append(secrets, config.credentials.SecretFiles...)
 		}

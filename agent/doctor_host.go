@@ -103,11 +103,17 @@ func (d *doctor) judgeSpace(ctx context.Context, dir string) diagnose.Finding {
 
 func (d *doctor) checkProvider(ctx context.Context) {
 	const check diagnose.Check = "provider"
-	if d.lacks([]string{"VKUBELET_PROVIDER", "VKUBELET_STATE_DIR"}, check) {
+	if d.lacks([]string{
+		"VKUBELET_PROVIDER", "VKUBELET_STATE_DIR", "VKUBELET_REMOTE_KUBECONFIG",
+		"VKUBELET_PLUGIN_URL", "VKUBELET_PLUGIN_CA", "VKUBELET_PLUGIN_CERT", "VKUBELET_PLUGIN_KEY", "VKUBELET_PLUGIN_TOKEN_FILE",
+	}, check) {
 		return
 	}
-	d.run(ctx, check, func(context.Context) (found findings) {
-		err := d.CheckProvider(d.config)
+	d.run(ctx, check, func(ctx context.Context) (found findings) {
+		err := d.CheckProvider(ctx, d.config)
+		if err == nil && d.config.Provider.remote() {
+			return findings{check.OK("the backend answers, and accepts the agent")}
+		}
 		if err == nil {
 			return findings{check.OK("this host has what %s needs", d.config.Provider)}
 		}

@@ -11,12 +11,16 @@ import (
 )
 
 // newHealth keeps apart what a restart could cure, which is liveness, from what
-// it could not. An agent that is still waiting to start is alive.
+// it could not. An agent that is still waiting to start is alive, and a standby is
+// ready while it could take over.
 func (a *agent) newHealth() httpapi.Health {
 	check := func(name string, whileStarting error, run func(*servedNode) error) httpapi.Check {
 		return httpapi.Check{Name: name, Run: func(context.Context) error {
 			if n := a.served.Load(); n != nil {
 				return run(n)
+			}
+			if election := a.standby(); election != nil && whileStarting != nil {
+				return election.Check()
 			}
 			return whileStarting
 		}}
@@ -50,6 +54,12 @@ func (a *agent) serveHealth() error {
 
 // status is the line that `systemctl status` shows.
 func (a *agent) status() string {
+	if election := a.standby(); election != nil {
+		if err := election.Check(); err != nil {
+			return err.Error()
+		}
+		return "standing by for node " + a.Config.NodeName
+	}
 	n := a.served.Load()
 	if n == nil {
 		return "starting"

@@ -23,6 +23,7 @@ import (
 	"github.com/vkubelet/vkubelet/kube"
 	"github.com/vkubelet/vkubelet/kube/inputs"
 	"github.com/vkubelet/vkubelet/kube/node"
+	"github.com/vkubelet/vkubelet/kube/podsync"
 	"github.com/vkubelet/vkubelet/provider"
 )
 
@@ -67,10 +68,14 @@ func (a *agent) newNode(client *kube.Client, server kube.Server, events *kube.Ev
 		Changed:  func() { n.pods.NodeChanged() },
 		Log:      a.Log,
 	})
+	podAPIServer := client.URL
+	if config.PodAPIServer != "" {
+		podAPIServer = config.PodAPIServer.URL()
+	}
 	n.inputs = inputs.New(inputs.Options{
 		Client:            client,
 		Node:              n.node.Node,
-		APIServer:         client.URL,
+		APIServer:         podAPIServer,
 		ReachesClusterIPs: n.node.ReachesClusterIPs,
 		Changed:           n.PodChanged,
 		Event:             n.Event,
@@ -82,6 +87,7 @@ func (a *agent) newNode(client *kube.Client, server kube.Server, events *kube.Ev
 		Namespace:  config.Namespace,
 		Workers:    config.PodSyncWorkers,
 		Resync:     config.ResyncPeriod,
+		AwaitRoom:  config.Provider.remote(),
 		Node:       n.node.Node,
 		RereadNode: n.node.Reread,
 		Inputs:     n.inputs,
@@ -92,9 +98,13 @@ func (a *agent) newNode(client *kube.Client, server kube.Server, events *kube.Ev
 }
 
 // agentID takes in the address and the path, so that a copy of the state
-// directory, as in a cloned machine, is another agent.
+// directory, as in a cloned machine, is another agent. The agents of one election
+// are one to the Node, as the Lease keeps them apart.
 func (c *Config) agentID(stateID string, ip netip.Addr) string {
 	identity := sha256.Sum256(fmt.Appendln(nil, stateID, ip, c.StateDir))
+	if c.LeaderElect {
+		identity = sha256.Sum256(fmt.Appendln(nil, c.Provider, c.LeaderNamespace, c.leaderLease()))
+	}
 	return hex.EncodeToString(identity[:16])
 }
 
@@ -156,12 +166,23 @@ func (n *servedNode) adoptPods(ctx context.Context) error {
 		return err
 	}
 	host := provider.Host{
-		NodeName: n.Config.NodeName,
-		NodeIP:   n.ip.String(),
-		PodCIDRs: n.node.PodCIDRs,
-		StateDir: n.state.Path(),
-		Log:      n.Log,
-		Observer: n,
+		NodeName:  n.Config.NodeName,
+		ClusterID: string(n.Config.ClusterID),
+		Journal:   podsync.Journal{Client: n.client},
+		NodeIP:    n.ip.String(),
+		PodCIDRs:  n.node.PodCIDRs,
+		StateDir:  n.state.Path(),
+		Log:       n.Log,
+		Observer:  n,
+	}
+	if host.ClusterID == "" && n.Config.Provider == Cluster {
+		err = kube.Await(ctx, n.Log, "the Service that identifies this cluster", func(context.Context) (err error) {
+			host.ClusterID, err = n.inputs.ClusterID()
+			return err
+		})
+		if err != nil {
+			return err
+		}
 	}
 	if n.provider, err = n.Open(ctx, host); err != nil {
 		return fmt.Errorf("cannot open the %s provider: %w", n.Config.Provider, err)

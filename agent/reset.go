@@ -57,7 +57,9 @@ func Reset(ctx context.Context, opts ResetOptions) (err error) {
 
 	// Without a tenant, no provider has ever been opened here.
 	tenant := state.Tenant()
-	if tenant != (statedir.Tenant{}) {
+	if ProviderName(tenant.Provider).remote() {
+		fmt.Fprintf(opts.Out, "The %s provider's pods run elsewhere, and are left as they are.\n", tenant.Provider)
+	} else if tenant != (statedir.Tenant{}) {
 		config, err := loadResetConfig(opts.Environ, tenant)
 		if err != nil {
 			return err

@@ -24,16 +24,25 @@ groups:
           description: Check the job's name and its service discovery.
 
       - alert: VkubeletNodeNotReady
-        # An agent that is still starting has no Node to report on.
+        # An agent that is still starting has no Node to report on, nor has a standby.
         expr: |
           vkubelet_node_ready == 0
-          or (up{job="vkubelet"} == 1 unless on (job, instance) vkubelet_node_ready)
+          or (up{job="vkubelet"} == 1 unless on (job, instance) (vkubelet_node_ready or vkubelet_leader == 0))
         for: 3m
         labels:
           severity: critical
         annotations:
           summary: "The node of {{ $labels.instance }} is not Ready."
           description: /readyz?verbose names the failing check, and vkubelet doctor gives the fix.
+
+      - alert: VkubeletNoLeader
+        expr: max by (node) (vkubelet_leader) == 0
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: "Every agent of {{ $labels.node }} is standing by."
+          description: /readyz?verbose says why they cannot take the Lease.
 
       - alert: VkubeletHeartbeatStale
         # A heartbeat is due every 10 seconds, and vouches for the node for 40.

@@ -48,6 +48,10 @@ tests:
         values: 1x10
       - series: 'vkubelet_node_ready{job="vkubelet", instance="well"}'
         values: _ 0 1x10
+      - series: 'up{job="vkubelet", instance="standby"}'
+        values: 1x10
+      - series: 'vkubelet_leader{job="vkubelet", instance="standby", node="burst"}'
+        values: 0x10
     alert_rule_test:
       - {alertname: VkubeletNodeNotReady, eval_time: 2m}
       - alertname: VkubeletNodeNotReady
@@ -61,6 +65,24 @@ tests:
             exp_annotations:
               summary: The node of waiting is not Ready.
               description: /readyz?verbose names the failing check, and vkubelet doctor gives the fix.
+
+  - name: an election that nobody wins
+    interval: 1m
+    input_series:
+      - series: 'vkubelet_leader{instance="a", node="sick"}'
+        values: 0x5
+      - series: 'vkubelet_leader{instance="b", node="well"}'
+        values: 0x5
+      - series: 'vkubelet_leader{instance="c", node="well"}'
+        values: 1x5
+    alert_rule_test:
+      - alertname: VkubeletNoLeader
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: critical, node: sick}
+            exp_annotations:
+              summary: Every agent of sick is standing by.
+              description: /readyz?verbose says why they cannot take the Lease.
 
   - name: a stale heartbeat
     interval: 1m

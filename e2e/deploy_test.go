@@ -142,7 +142,8 @@ func applyAgentManifest(n *harness.Node) v1.PodSpec {
 		expect.NoError(t, n.Admin.CoreV1().Nodes().Delete(context.Background(), deployedName, metav1.DeleteOptions{}))
 	})
 	awaitTrue(t, "the rights to apply", func() bool {
-		return canDeployed(n, "create", "nodes") && canDeployed(n, "create", "leases", "--namespace="+v1.NamespaceNodeLease)
+		return canDeployed(n, "create", "nodes") && canDeployed(n, "create", "leases", "--namespace="+v1.NamespaceNodeLease) &&
+			canDeployed(n, "create", "leases", "--namespace="+deployedNamespace)
 	})
 	var pods *v1.PodList
 	awaitTrue(t, "the Deployment's pod", func() bool {
@@ -206,19 +207,25 @@ func TestDeploymentManifestServesANodeAndItsNextPodTakesOver(t *testing.T) {
 		return lease.Spec.RenewTime.Sub(lease.CreationTimestamp.Time).Seconds() > 5
 	})
 
-	first.Stop(expect.Patience)
+	// A rolling update stops the first pod once the second is ready.
 	second := runDeployed(n, spec, "127.0.0.2")
-	awaitTrue(t, "the second agent to take over", func() bool {
+	awaitTrue(t, "the standby to be ready", func() bool {
 		if !second.passes(live) {
-			t.Fatal("the liveness probe would restart an agent that waits for the Node")
+			t.Fatal("the liveness probe would restart a standby")
 		}
 		return second.passes(ready)
 	})
-	expect.Contains(t, "the Node's addresses", fmt.Sprint(mocked.Object().Status.Addresses), "127.0.0.2")
+	first.Stop(expect.Patience)
 	adopted := n.Await(web, "have the new host's address", func(pod *v1.Pod) bool { return harness.Ready(pod) && pod.Status.HostIP == "127.0.0.2" })
+	expect.Contains(t, "the Node's addresses", fmt.Sprint(mocked.Object().Status.Addresses), "127.0.0.2")
 	expect.Equal(t, "the pod's container", harness.StatusOf(adopted, "main"), harness.StatusOf(web, "main"))
 	n.Delete(web)
 	n.AwaitGone(web)
+
+	harness.Succeed(t, n.Command("apply", "--namespace=", "--filename="+filepath.Join(deployDir, "kubernetes", "pod-inputs.yaml")))
+	awaitTrue(t, "the rights of the remote providers", func() bool {
+		return canDeployed(n, "watch", "secrets") && canDeployed(n, "create", "serviceaccounts", "--subresource=token")
+	})
 }
 
 func TestJoinManifestLetsANodeJoinAndRenew(t *testing.T) {
@@ -269,8 +276,8 @@ func TestAlertsAndDashboardNameOnlyMetricsThatAreServed(t *testing.T) {
 		for _, query := range queries {
 			expect.Equal(t, query.Owner+" names a metric", len(query.Metrics()) > 0, true)
 			for _, name := range query.Metrics() {
-				// The metric up is Prometheus' own.
-				if name != "up" && !regexp.MustCompile(`(?m)^`+name+`[{ ]`).MatchString(served) {
+				// The metric up is Prometheus' own, and the standby tests check the other.
+				if name != "up" && name != "vkubelet_leader" && !regexp.MustCompile(`(?m)^`+name+`[{ ]`).MatchString(served) {
 					t.Errorf("%s uses %s, which the agent does not serve", query.Owner, name)
 				}
 			}

@@ -132,7 +132,8 @@ func TestDoctorOnAHealthyNode(t *testing.T) {
 	r.has("ok credentials system:node:" + n.Name)
 	r.has("ok expiry", "valid until")
 	r.has("ok permission list, watch pods", "spec.nodeName="+n.Name)
-	r.has("skip permission", "bound pod", "secrets")
+	r.has("skip permission", "bound pod")
+	expect.Lacks(t, "what a mock node is said to need", r.text, "secrets")
 	r.has("ok Node", "is free")
 	expect.Equal(t, "the state directory exists", exists(n.StateDir()), false)
 

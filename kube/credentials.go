@@ -37,6 +37,9 @@ func LoadCredentials(kubeconfigs []string, server string) (*Credentials, error) 
 	return fromKubeconfigs(kubeconfigs, server)
 }
 
+// RESTConfig returns a copy of the settings, for a client of another cluster.
+func (c *Credentials) RESTConfig() *rest.Config { return rest.CopyConfig(c.config) }
+
 func newCredentials(config *rest.Config) (creds *Credentials, err error) {
 	creds = &Credentials{
 		Cluster: Cluster{Server: config.Host, ServerName: config.ServerName, Unverified: config.Insecure || !rest.IsConfigTransportTLS(*config)},

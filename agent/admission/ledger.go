@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"sync"
 
 	v1 "k8s.io/api/core/v1"
@@ -14,6 +15,13 @@ import (
 
 // ErrNotYet says that a pod does not fit, but may once the leaving pods have stopped.
 var ErrNotYet = errors.New("waiting for leaving pods to stop")
+
+const shortagePrefix = "OutOf"
+
+// IsShortage reports whether the rejection is for lack of a resource.
+func IsShortage(rejection *provider.Rejection) bool {
+	return strings.HasPrefix(rejection.Reason, shortagePrefix)
+}
 
 // Ledger keeps running totals of what one node's pods hold, so that admitting a
 // pod costs the same however many there are. It is safe for concurrent use.
@@ -121,7 +129,7 @@ func (l *Ledger) fit(wanted share, allocatable v1.ResourceList) *provider.Reject
 		capacity, used := count(request.name, quantity), l.used[request.name]
 		if request.amount > capacity-used {
 			return &provider.Rejection{
-				Reason: "OutOf" + string(request.name),
+				Reason: shortagePrefix + string(request.name),
 				Message: fmt.Sprintf("Node didn't have enough resource: %s, requested: %d, used: %d, capacity: %d",
 					request.name, request.amount, used, capacity),
 			}

@@ -56,6 +56,10 @@ func (w work) admit(ctx context.Context) error {
 	err := w.c.claimShare(w.pod, node)
 	if rejection, ok := errors.AsType[*provider.Rejection](err); ok {
 		span.SetStatus(codes.Error, rejection.Reason+": "+rejection.Message)
+		if w.c.opts.AwaitRoom && admission.IsShortage(rejection) {
+			w.awaitRoom(rejection)
+			return nil
+		}
 		w.refuse(rejection)
 		return nil
 	}
@@ -97,6 +101,16 @@ func (w work) park(parked bool) {
 		w.c.parked.Insert(w.pod.UID)
 	} else {
 		w.c.parked.Delete(w.pod.UID)
+	}
+}
+
+// awaitRoom says why a parked pod waits.
+func (w work) awaitRoom(shortage *provider.Rejection) {
+	status := *w.previous()
+	if status.Reason != shortage.Reason {
+		w.event(true, shortage.Reason, shortage.Message)
+		status.Reason, status.Message, status.ObservedGeneration = shortage.Reason, "Pod is waiting for room: "+shortage.Message, w.pod.Generation
+		w.publish(&status, false)
 	}
 }
 

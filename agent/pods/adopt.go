@@ -27,7 +27,9 @@ func (c *Controller) Adopt(ctx context.Context, p provider.Provider) error {
 		return errors.New("cannot adopt pods before the pod watch has synced")
 	}
 	listed, err := p.List(ctx)
-	if err != nil {
+	// To wait for a backend would leave the Node silent, and get its pods evicted.
+	blind := errors.Is(err, provider.ErrUnreachable)
+	if err != nil && !blind {
 		c.providerFailed(ctx, opList)
 		return fmt.Errorf("list the provider's pods: %w", err)
 	}
@@ -42,6 +44,10 @@ func (c *Controller) Adopt(ctx context.Context, p provider.Provider) error {
 	}
 	for uid, t := range c.pods {
 		pod := t.seen.pod
+		// The pod's status tells of work that another agent, with another disk, handed over.
+		if provider.SubmissionOf(pod).Stage != "" || blind && hasStarted(pod) {
+			t.held = true
+		}
 		if provider.IsTerminal(pod.Status.Phase) {
 			continue
 		}
@@ -86,7 +92,9 @@ func (c *Controller) resync(ctx context.Context) {
 		if err := c.queueOrphans(ctx); err == nil {
 			retry = time.Second
 		} else if ctx.Err() == nil {
-			c.opts.Log.Warn("Cannot look for work that has no pod any more; leaving it for now", "err", err)
+			if !errors.Is(err, provider.ErrUnreachable) { // which the Node's condition tells of
+				c.opts.Log.Warn("Cannot look for work that has no pod any more; leaving it for now", "err", err)
+			}
 			if !apierrors.IsForbidden(err) {
 				pause, retry = min(pause, retry), min(2*retry, lastRetry)
 			}

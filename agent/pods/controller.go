@@ -34,7 +34,7 @@ type Inputs interface {
 	Release(uid types.UID)
 }
 
-// Options configures a Controller. All but Namespace are required.
+// Options configures a Controller. All but Namespace and AwaitRoom are required.
 type Options struct {
 	Client   kubernetes.Interface
 	NodeName string
@@ -44,6 +44,9 @@ type Options struct {
 	Workers int
 	// Resync is how often to look for orphans, and again at pods that wait for admission.
 	Resync time.Duration
+	// AwaitRoom has a pod that does not fit wait rather than fail, for a node whose
+	// allocatable resources shrink when others use its backend.
+	AwaitRoom bool
 	// Node returns the server's labels and taints with our allocatable,
 	// addresses and conditions; never nil.
 	Node func() *v1.Node

@@ -1,9 +1,10 @@
-# One mock node, served from inside the cluster:
+# One mock node, served from inside the cluster by an agent and its standby:
 #
 #   kubectl apply -f deploy/kubernetes/agent.yaml
 #
 # The rights are those that the mock provider uses, which reads no Secret and
-# asks for no token. To rename the node, replace every vkubelet-mock in this file.
+# asks for no token; pod-inputs.yaml adds those of cluster and plugin.
+# To rename the node, replace every vkubelet-mock in this file.
 apiVersion: v1
 kind: Namespace
 metadata:
@@ -96,21 +97,42 @@ subjects:
     name: vkubelet-mock
     namespace: vkubelet
 ---
-# A new pod has a new state directory and address, so it is another agent to the
-# Node: it waits until the old heartbeat has stood still for 40 seconds, and then
-# takes over the Node and its pods. The Node and its pods may show as not Ready
-# meanwhile. A container that restarts in the same pod carries on at once.
+# The agents' election.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: vkubelet-mock
+  namespace: vkubelet
+rules:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [create]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [vkubelet-vkubelet-mock]
+    verbs: [get, update]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: vkubelet-mock
+  namespace: vkubelet
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: vkubelet-mock
+subjects:
+  - kind: ServiceAccount
+    name: vkubelet-mock
+    namespace: vkubelet
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
   name: vkubelet-mock
   namespace: vkubelet
 spec:
-  # A second agent exits when it sees the first one's heartbeat, so neither more
-  # replicas nor a rolling update can work.
-  replicas: 1
-  strategy:
-    type: Recreate
+  replicas: 2
   selector:
     matchLabels:
       app.kubernetes.io/name: vkubelet
@@ -134,6 +156,14 @@ spec:
                   - key: type
                     operator: NotIn
                     values: [virtual-kubelet]
+        podAntiAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 100
+              podAffinityTerm:
+                topologyKey: kubernetes.io/hostname
+                labelSelector:
+                  matchLabels:
+                    app.kubernetes.io/instance: vkubelet-mock
       # Leave a dead host well before the mock node's own pods are evicted, at 300 seconds.
       tolerations:
         - key: node.kubernetes.io/unreachable
@@ -159,6 +189,10 @@ spec:
               value: mock
             - name: VKUBELET_NODE_NAME
               value: vkubelet-mock
+            - name: VKUBELET_LEADER_ELECT
+              value: "true"
+            - name: VKUBELET_LEADER_NAMESPACE
+              value: vkubelet
             - name: VKUBELET_POD_IP
               valueFrom:
                 fieldRef:
@@ -174,7 +208,7 @@ spec:
               containerPort: 10250
             - name: health
               containerPort: 10255
-          # /healthz stays good while the agent waits for the API server or the Node.
+          # /healthz stays good while the agent waits for the API server or the Node, and a standby is ready.
           # A check may take 5 seconds.
           livenessProbe:
             httpGet:

@@ -78,6 +78,11 @@ func judgeConditions(object *v1.Node, ready v1.NodeCondition) []Finding {
 		found = append(found, CheckNode.Warn("it has %s, so it refuses and evicts pods", kind).
 			Fix("free some of that resource on this host; the limits are VKUBELET_EVICTION_MEMORY and VKUBELET_EVICTION_DISK"))
 	}
+	for _, c := range object.Status.Conditions {
+		if c.Type == v1.NodeNetworkUnavailable && c.Status == v1.ConditionTrue {
+			found = append(found, CheckNode.Warn("it gets no new pods: %s", c.Message).Fix("mend that; the agent notices by itself"))
+		}
+	}
 	if object.Spec.Unschedulable {
 		found = append(found, CheckNode.Warn("it is cordoned").Fix("kubectl uncordon %s", object.Name))
 	}

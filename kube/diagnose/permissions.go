@@ -12,6 +12,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
+	"k8s.io/apimachinery/pkg/types"
 )
 
 const (
@@ -25,8 +26,12 @@ type Needs struct {
 	// Namespace is the only one served, if set.
 	Namespace string
 	Lease     bool
+	// Inputs says that pods take ConfigMaps, Secrets and tokens, and Claims that they may have volume claims.
+	Inputs, Claims bool
 	// Certificates says that the agent gets or renews a certificate through CSRs.
 	Certificates bool
+	// Election is the Lease that standbys contend for, if they do.
+	Election types.NamespacedName
 }
 
 // rule is a set of verbs on one resource, asked for as the agent would.
@@ -57,11 +62,19 @@ func (n Needs) rules() []rule {
 		{verbs: verbs("create"), group: "authentication.k8s.io", resource: "tokenreviews"},
 		{verbs: verbs("create"), group: "authorization.k8s.io", resource: "subjectaccessreviews"},
 		{verbs: verbs("get"), resource: "pods", namespace: n.Namespace, perPod: func(pod *v1.Pod) string { return pod.Name }},
-		{verbs: verbs("create"), resource: "serviceaccounts", subresource: "token", namespace: n.Namespace, perPod: accountOf},
-		{verbs: verbs("get list watch"), resource: "configmaps", namespace: n.Namespace, perPod: configMapOf},
-		{verbs: verbs("get list watch"), resource: "secrets", namespace: n.Namespace, perPod: secretOf},
-		{verbs: verbs("get"), resource: "persistentvolumeclaims", namespace: n.Namespace, perPod: claimOf},
-		{verbs: verbs("get"), resource: "persistentvolumes", perPod: func(*v1.Pod) string { return "" }},
+	}
+	if n.Inputs {
+		rules = append(rules, []rule{
+			{verbs: verbs("create"), resource: "serviceaccounts", subresource: "token", namespace: n.Namespace, perPod: accountOf},
+			{verbs: verbs("get list watch"), resource: "configmaps", namespace: n.Namespace, perPod: configMapOf},
+			{verbs: verbs("get list watch"), resource: "secrets", namespace: n.Namespace, perPod: secretOf},
+		}...)
+	}
+	if n.Claims {
+		rules = append(rules, []rule{
+			{verbs: verbs("get"), resource: "persistentvolumeclaims", namespace: n.Namespace, perPod: claimOf},
+			{verbs: verbs("get"), resource: "persistentvolumes", perPod: func(*v1.Pod) string { return "" }},
+		}...)
 	}
 	if n.Lease {
 		rules[2].verbs = verbs("create get update")
@@ -69,6 +82,9 @@ func (n Needs) rules() []rule {
 	if n.Namespace != "" {
 		// Before it removes a pod that it does not know, the agent looks in every namespace.
 		rules = append(rules, rule{verbs: verbs("list"), resource: "pods", selector: onNode(n.NodeName)})
+	}
+	if n.Election.Name != "" {
+		rules = append(rules, rule{verbs: verbs("create get update"), group: "coordination.k8s.io", resource: "leases", namespace: n.Election.Namespace, name: n.Election.Name})
 	}
 	if n.Certificates {
 		rules = append(rules, csrRule())
@@ -116,6 +132,10 @@ func (c *Cluster) Permissions(ctx context.Context, who Identity, needs Needs) []
 		})
 	}
 	asking.Wait()
+	if needs.Election.Name != "" && who.isNode() {
+		found = append(found, CheckPermission.Fail("a node's own credentials cannot hold the Lease %s", needs.Election).
+			Fix("give the agents another identity, such as the service account of deploy/kubernetes/agent.yaml"))
+	}
 	if len(unasked) > 0 {
 		found = append(found, CheckPermission.Skip("a node gets these only for a bound pod's own, and none was found to ask about: %s", strings.Join(unasked, ", ")))
 	}

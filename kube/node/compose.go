@@ -174,6 +174,13 @@ func isRestricted(label string) bool {
 func (d description) setResources(status *v1.NodeStatus, before []v1.ResourceName) []v1.ResourceName {
 	own := v1.ResourceList{}
 	maps.Copy(own, d.info.Capacity)
+	if d.info.Capacity == nil {
+		for _, name := range before {
+			if last, known := status.Allocatable[name]; known {
+				own[name] = last
+			}
+		}
+	}
 	maps.Copy(own, d.Capacity)
 
 	if status.Capacity == nil {

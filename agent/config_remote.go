@@ -1,0 +1,124 @@
+package agent
+
+import (
+	"errors"
+	"net/url"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"k8s.io/apimachinery/pkg/util/validation"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/leaderelection"
+
+	"github.com/vkubelet/vkubelet/kube"
+	"github.com/vkubelet/vkubelet/kube/leader"
+)
+
+// This file holds the settings of the providers whose pods run elsewhere, and of their standbys.
+
+// Remote returns the cluster provider's credentials.
+func (c *Config) Remote() *rest.Config { return c.remote.RESTConfig() }
+
+// PluginCA returns the content of PluginCAFile.
+func (c *Config) PluginCA() []byte { return c.pluginCA }
+
+func (l *loader) checkRemote() {
+	c := &l.config
+	if c.Provider.remote() && c.PodAPIServer == "" && c.Server == "" && len(c.Kubeconfig) == 0 && c.joining == nil && c.credentials != nil {
+		l.refuse("VKUBELET_POD_API_SERVER", "the agent knows the API server only by its Service address, which leads elsewhere or nowhere from where the pods run")
+	}
+	switch c.Provider {
+	case Cluster:
+		l.loadRemoteCluster()
+	case Plugin:
+		l.checkPlugin()
+	}
+}
+
+func (l *loader) loadRemoteCluster() {
+	const variable = "VKUBELET_REMOTE_KUBECONFIG"
+	c := &l.config
+	if c.RemoteKubeconfig == "" {
+		l.refuse(variable, "the cluster provider needs it")
+		return
+	}
+	var err error
+	if c.remote, err = kube.LoadCredentials([]string{string(c.RemoteKubeconfig)}, ""); err != nil {
+		l.refuse(variable, "%w", err)
+	}
+}
+
+func (l *loader) checkPlugin() {
+	const urlVar, caVar, certVar, keyVar, tokenVar = "VKUBELET_PLUGIN_URL", "VKUBELET_PLUGIN_CA", "VKUBELET_PLUGIN_CERT", "VKUBELET_PLUGIN_KEY", "VKUBELET_PLUGIN_TOKEN_FILE"
+	c := &l.config
+	c.pluginCA = l.readAuthorities(caVar, c.PluginCAFile)
+	l.readPair(certVar, keyVar, c.PluginCertFile, c.PluginKeyFile)
+	if token := l.readFile(tokenVar, c.PluginTokenFile); c.PluginTokenFile != "" && len(strings.Fields(string(token))) != 1 {
+		l.refuse(tokenVar, "the file must hold the token and nothing else")
+	}
+	switch {
+	case c.PluginURL == "":
+		l.refuse(urlVar, "the plugin provider needs it")
+	case c.PluginURL.URL().Scheme == "https":
+	case c.PluginCAFile != "":
+		l.refuse(caVar, "%s is not an https address", urlVar)
+	case c.PluginCertFile != "":
+		l.refuse(certVar, "%s is not an https address", urlVar)
+	}
+}
+
+func (l *loader) checkElection() {
+	c := &l.config
+	if !c.LeaderElect {
+		return
+	}
+	if c.Provider.onHost() {
+		l.refuse("VKUBELET_LEADER_ELECT", "the %s provider's pods live on this host, where a standby on another could not adopt them", c.Provider)
+	}
+	if len(validation.IsDNS1123Label(c.LeaderNamespace)) > 0 {
+		l.refuse("VKUBELET_LEADER_NAMESPACE", "no namespace can have this name")
+	}
+	timings := c.leaderTimings()
+	switch {
+	case l.failed("VKUBELET_LEADER_LEASE_DURATION") || l.failed("VKUBELET_LEADER_RENEW_DEADLINE") || l.failed("VKUBELET_LEADER_RETRY_PERIOD"):
+	case timings.LeaseDuration%time.Second != 0:
+		l.refuse("VKUBELET_LEADER_LEASE_DURATION", "a Lease counts whole seconds")
+	case timings.RenewDeadline > timings.LeaseDuration-time.Second:
+		// A standby tells one renewal from the next only to the second.
+		l.refuse("VKUBELET_LEADER_RENEW_DEADLINE", "it must be at least a second less than the Lease's duration (%s)", timings.LeaseDuration)
+	case float64(timings.RenewDeadline) <= leaderelection.JitterFactor*float64(timings.RetryPeriod):
+		l.refuse("VKUBELET_LEADER_RETRY_PERIOD", "it leaves no time for a renewal within the deadline (%s)", timings.RenewDeadline)
+	}
+}
+
+func (c *Config) leaderLease() string { return "vkubelet-" + c.NodeName }
+
+func (c *Config) leaderTimings() leader.Timings {
+	timings := leader.Timings{LeaseDuration: c.LeaderLeaseDuration, RenewDeadline: c.LeaderRenewDeadline, RetryPeriod: c.LeaderRetryPeriod}
+	if timings.RenewDeadline == 0 {
+		timings.RenewDeadline = timings.LeaseDuration * 2 / 3
+	}
+	return timings
+}
+
+// PluginURL is a plugin's address, with its scheme.
+type PluginURL string
+
+// UnmarshalText implements encoding.TextUnmarshaler.
+func (p *PluginURL) UnmarshalText(text []byte) error {
+	scheme, rest, found := strings.Cut(string(text), "://")
+	switch {
+	case !found:
+		return errors.New("it must say how the plugin is reached")
+	case !strings.EqualFold(scheme, "unix"):
+		return (*ServerURL)(p).UnmarshalText(text)
+	case !filepath.IsAbs(rest):
+		return errors.New("a socket's path must be absolute, which makes three slashes")
+	}
+	*p = PluginURL((&url.URL{Scheme: "unix", Path: filepath.Clean(rest)}).String())
+	return nil
+}
+
+// URL returns the address in parts.
+func (p PluginURL) URL() *url.URL { return ServerURL(p).URL() }

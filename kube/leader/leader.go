@@ -1,0 +1,138 @@
+// Package leader picks one of several agents through a Lease.
+package leader
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"sync/atomic"
+	"time"
+
+	"github.com/go-logr/logr"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/uuid"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/tools/leaderelection"
+	"k8s.io/client-go/tools/leaderelection/resourcelock"
+	"k8s.io/klog/v2"
+)
+
+// releaseTimeout keeps an absent API server from delaying the exit. The Lease then runs out by itself.
+const releaseTimeout = time.Second
+
+// ErrLost says that this agent led, and may no longer.
+var ErrLost = errors.New("this agent has lost the lead")
+
+// Timings pace an election.
+type Timings struct {
+	// LeaseDuration is how long the others wait for a silent leader.
+	LeaseDuration time.Duration
+	// RenewDeadline is how long a leader goes on without a renewal.
+	RenewDeadline time.Duration
+	// RetryPeriod is the pause between a leader's renewals, and between the others' looks.
+	RetryPeriod time.Duration
+}
+
+// Options configure an Election.
+type Options struct {
+	// Client's requests must have a time limit.
+	Client          kubernetes.Interface
+	Namespace, Name string
+	Timings
+	Log *slog.Logger
+}
+
+// Election is one agent's part in the contest for one Lease.
+type Election struct {
+	opts     Options
+	identity string
+	leading  atomic.Bool
+	// trouble is the outcome of the last try, or errUnseen before the first.
+	trouble atomic.Pointer[error]
+}
+
+var errUnseen = errors.New("the Lease has not been read yet")
+
+// New gives the agent an identity that no other run has, even on this host.
+func New(opts Options) *Election {
+	host, _ := os.Hostname() // only for people to read
+	e := &Election{opts: opts, identity: host + "_" + string(uuid.NewUUID())}
+	e.trouble.Store(&errUnseen)
+	return e
+}
+
+// Run contends until ctx ends, and then returns nil. It calls won, which must not
+// block, on gaining the lead, and returns ErrLost as soon as that is in doubt.
+func (e *Election) Run(ctx context.Context, won func()) error {
+	term, end := context.WithCancelCause(ctx)
+	defer end(nil)
+	lock := &watchedLock{Interface: e.lock(), election: e, won: won, lost: end}
+	defer lock.stop()
+	elector, err := leaderelection.NewLeaderElector(leaderelection.LeaderElectionConfig{
+		Lock:          lock,
+		LeaseDuration: e.opts.LeaseDuration, RenewDeadline: e.opts.RenewDeadline, RetryPeriod: e.opts.RetryPeriod,
+		Callbacks: leaderelection.LeaderCallbacks{OnStartedLeading: func(context.Context) {}, OnStoppedLeading: func() {}},
+	})
+	if err != nil {
+		return err
+	}
+	// The lock reports each change once, where the elector would log every failed try.
+	elector.Run(klog.NewContext(term, logr.Discard()))
+	switch {
+	case ctx.Err() != nil:
+		return nil
+	case term.Err() != nil:
+		return context.Cause(term)
+	}
+	return lock.overdue()
+}
+
+// Release lets another agent take over at once. Call it after Run, once this agent has stopped acting.
+func (e *Election) Release() {
+	if !e.leading.Swap(false) {
+		return
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), releaseTimeout)
+	defer cancel()
+	lock := e.lock()
+	var err error
+	// A renewal that was cut short may still land, and cost one conflict.
+	for range 2 {
+		var record *resourcelock.LeaderElectionRecord
+		if record, _, err = lock.Get(ctx); err != nil || record.HolderIdentity != e.identity {
+			break
+		}
+		record.HolderIdentity = ""
+		if err = lock.Update(ctx, *record); err == nil {
+			break
+		}
+	}
+	if err != nil {
+		e.opts.Log.Warn("cannot release the Lease, so the others wait for it to run out", "lease", lock.Describe(), "error", err)
+	}
+}
+
+// Leading reports whether this agent has the lead.
+func (e *Election) Leading() bool { return e.leading.Load() }
+
+// Check returns nil if the last request about the Lease went through.
+func (e *Election) Check() error { return *e.trouble.Load() }
+
+func (e *Election) lock() resourcelock.Interface {
+	return &resourcelock.LeaseLock{
+		LeaseMeta:  metav1.ObjectMeta{Namespace: e.opts.Namespace, Name: e.opts.Name},
+		Client:     e.opts.Client.CoordinationV1(),
+		LockConfig: resourcelock.ResourceLockConfig{Identity: e.identity},
+	}
+}
+
+func (e *Election) note(err error) {
+	if err != nil {
+		err = fmt.Errorf("cannot use the Lease %s/%s: %w", e.opts.Namespace, e.opts.Name, err)
+	}
+	if before := *e.trouble.Swap(&err); err != nil && (before == nil || errors.Is(before, errUnseen)) {
+		e.opts.Log.Warn("the election is held up", "reason", err)
+	}
+}
