@@ -25,6 +25,7 @@ import (
 	"github.com/vkubelet/vkubelet/agent"
 	"github.com/vkubelet/vkubelet/agent/systemd"
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/cluster"
 	"github.com/vkubelet/vkubelet/provider/container"
 	"github.com/vkubelet/vkubelet/provider/container/evict"
 	"github.com/vkubelet/vkubelet/provider/container/image"
@@ -71,6 +72,12 @@ func providerKinds() []providerKind {
 			summary: "runs each container's command as a process on this host; needs no root",
 			opener:  func(config *agent.Config) provider.Open { return process.Opener(processOptions(config)) },
 			check:   func(config *agent.Config) error { return processOptions(config).Check(string(config.StateDir)) },
+		},
+		{
+			name:    agent.Cluster,
+			summary: "runs each pod as a pod of another Kubernetes cluster",
+			opener:  func(config *agent.Config) provider.Open { return cluster.Opener(clusterOptions(config)) },
+			probe:   func(ctx context.Context, config *agent.Config) error { return clusterOptions(config).Probe(ctx) },
 		},
 		{
 			name:    agent.Mock,
@@ -135,6 +142,10 @@ func processOptions(config *agent.Config) process.Options {
 		Path:           string(config.ProcessPath),
 		Supervisor:     supervisorOptions(config),
 	}
+}
+
+func clusterOptions(config *agent.Config) cluster.Options {
+	return cluster.Options{Remote: config.Remote(), AllowHostAccess: config.RemoteAllowHostAccess, NodeSelector: config.RemoteNodeSelector}
 }
 
 func supervisorOptions(config *agent.Config) supervisor.Options {
