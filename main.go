@@ -33,6 +33,7 @@ import (
 	"github.com/vkubelet/vkubelet/provider/crilog"
 	"github.com/vkubelet/vkubelet/provider/keeper"
 	"github.com/vkubelet/vkubelet/provider/mock"
+	"github.com/vkubelet/vkubelet/provider/plugin"
 	"github.com/vkubelet/vkubelet/provider/process"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 	"github.com/vkubelet/vkubelet/telemetry"
@@ -78,6 +79,12 @@ func providerKinds() []providerKind {
 			summary: "runs each pod as a pod of another Kubernetes cluster",
 			opener:  func(config *agent.Config) provider.Open { return cluster.Opener(clusterOptions(config)) },
 			probe:   func(ctx context.Context, config *agent.Config) error { return clusterOptions(config).Probe(ctx) },
+		},
+		{
+			name:    agent.Plugin,
+			summary: "hands each pod to a plugin that speaks interLink's protocol, such as Slurm's",
+			opener:  func(config *agent.Config) provider.Open { return plugin.Opener(pluginOptions(config)) },
+			probe:   func(ctx context.Context, config *agent.Config) error { return pluginOptions(config).Probe(ctx) },
 		},
 		{
 			name:    agent.Mock,
@@ -146,6 +153,19 @@ func processOptions(config *agent.Config) process.Options {
 
 func clusterOptions(config *agent.Config) cluster.Options {
 	return cluster.Options{Remote: config.Remote(), AllowHostAccess: config.RemoteAllowHostAccess, NodeSelector: config.RemoteNodeSelector}
+}
+
+func pluginOptions(config *agent.Config) plugin.Options {
+	return plugin.Options{
+		URL:               config.PluginURL.URL(),
+		CA:                config.PluginCA(),
+		CertFile:          string(config.PluginCertFile),
+		KeyFile:           string(config.PluginKeyFile),
+		TokenFile:         string(config.PluginTokenFile),
+		AllowPlainSecrets: config.PluginPlainSecrets,
+		PollPeriod:        config.PluginPollPeriod,
+		Timeout:           config.PluginTimeout,
+	}
 }
 
 func supervisorOptions(config *agent.Config) supervisor.Options {
