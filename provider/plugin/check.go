@@ -1,0 +1,114 @@
+package plugin
+
+import (
+	"slices"
+	"strings"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/util/validation/field"
+	"k8s.io/utils/ptr"
+
+	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/supervisor"
+)
+
+const (
+	notRestarted = "a plugin runs each container once"
+	notInPlain   = " would cross the network in plain HTTP: make VKUBELET_PLUGIN_URL https://, or set " + allowPlain
+)
+
+// check refuses what the protocol cannot carry. What it carries is up to the plugin.
+func (o Options) check(pod *v1.Pod) error {
+	var refused supervisor.Refusals
+	spec := field.NewPath("spec")
+	refused.If(len(pod.Spec.ResourceClaims) > 0, spec.Child("resourceClaims"), "dynamic resource allocation is not supported")
+	for i := range pod.Spec.Volumes {
+		checkVolume(&refused, &pod.Spec.Volumes[i], spec.Child("volumes").Index(i))
+	}
+	for _, m := range submitted(pod) {
+		refused.If(ptr.Deref(m.RestartPolicy, v1.ContainerRestartPolicyNever) != v1.ContainerRestartPolicyNever,
+			m.Path.Child("restartPolicy"), notRestarted+", and has no sidecars")
+		refused.If(len(m.RestartPolicyRules) > 0, m.Path.Child("restartPolicyRules"), notRestarted)
+		refused.If(len(m.VolumeDevices) > 0, m.Path.Child("volumeDevices"), "block volumes are not supported")
+		for i, variable := range m.Env {
+			from := ptr.Deref(variable.ValueFrom, v1.EnvVarSource{})
+			refused.If(from.FieldRef != nil && strings.HasPrefix(from.FieldRef.FieldPath, "status.podIP"),
+				m.Path.Child("env").Index(i).Child("valueFrom", "fieldRef"), "a plugin does not tell the pod's address")
+		}
+	}
+	if !o.carriesSecrets() {
+		secrets, tokens := confidential(pod)
+		for _, path := range secrets {
+			refused.If(true, path, "the Secret"+notInPlain)
+		}
+		for _, path := range tokens {
+			refused.If(true, path, "the service-account token"+notInPlain+", or give the pod automountServiceAccountToken: false")
+		}
+	}
+	return refused.Err()
+}
+
+func checkVolume(refused *supervisor.Refusals, volume *v1.Volume, path *field.Path) {
+	path = path.Child(supervisor.VolumeKind(volume))
+	refused.If(!provider.HasFiles(volume) && volume.EmptyDir == nil && volume.HostPath == nil, path,
+		"a plugin is given only emptyDir, hostPath, configMap, secret, downwardAPI and projected volumes")
+
+	var items []v1.KeyToPath
+	var fields []v1.DownwardAPIVolumeFile
+	var usual *int32
+	switch {
+	case volume.ConfigMap != nil:
+		items, usual = volume.ConfigMap.Items, volume.ConfigMap.DefaultMode
+	case volume.Secret != nil:
+		items, usual = volume.Secret.Items, volume.Secret.DefaultMode
+	case volume.DownwardAPI != nil:
+		fields, usual = volume.DownwardAPI.Items, volume.DownwardAPI.DefaultMode
+	case volume.Projected != nil:
+		usual = volume.Projected.DefaultMode
+		for i, source := range volume.Projected.Sources {
+			refused.If(source.PodCertificate != nil, path.Child("sources").Index(i).Child("podCertificate"), "not supported")
+			items = slices.Concat(items, ptr.Deref(source.ConfigMap, v1.ConfigMapProjection{}).Items, ptr.Deref(source.Secret, v1.SecretProjection{}).Items)
+			fields = slices.Concat(fields, ptr.Deref(source.DownwardAPI, v1.DownwardAPIProjection{}).Items)
+		}
+	}
+	differs := func(mode *int32) bool { return mode != nil && !ptr.Equal(mode, usual) }
+	refused.If(slices.ContainsFunc(items, func(item v1.KeyToPath) bool { return differs(item.Mode) }) ||
+		slices.ContainsFunc(fields, func(item v1.DownwardAPIVolumeFile) bool { return differs(item.Mode) }),
+		path, "an item has a mode of its own, but a plugin gives every file the volume's defaultMode")
+}
+
+// submitted lists the containers that make up the job: all but the ephemeral ones.
+func submitted(pod *v1.Pod) []supervisor.Member {
+	return supervisor.Members(pod)[:len(pod.Spec.InitContainers)+len(pod.Spec.Containers)]
+}
+
+// confidential returns the fields that put a Secret or a token into the request.
+func confidential(pod *v1.Pod) (secrets, tokens []*field.Path) {
+	for i, volume := range pod.Spec.Volumes {
+		path := field.NewPath("spec", "volumes").Index(i)
+		if volume.Secret != nil {
+			secrets = append(secrets, path.Child("secret"))
+		}
+		for i, source := range ptr.Deref(volume.Projected, v1.ProjectedVolumeSource{}).Sources {
+			switch path := path.Child("projected", "sources").Index(i); {
+			case source.Secret != nil:
+				secrets = append(secrets, path.Child("secret"))
+			case source.ServiceAccountToken != nil:
+				tokens = append(tokens, path.Child("serviceAccountToken"))
+			}
+		}
+	}
+	for _, m := range submitted(pod) {
+		for i, from := range m.EnvFrom {
+			if from.SecretRef != nil {
+				secrets = append(secrets, m.Path.Child("envFrom").Index(i).Child("secretRef"))
+			}
+		}
+		for i, variable := range m.Env {
+			if variable.ValueFrom != nil && variable.ValueFrom.SecretKeyRef != nil {
+				secrets = append(secrets, m.Path.Child("env").Index(i).Child("valueFrom", "secretKeyRef"))
+			}
+		}
+	}
+	return secrets, tokens
+}

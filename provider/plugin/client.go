@@ -1,0 +1,255 @@
+package plugin
+
+import (
+	"bytes"
+	"context"
+	"crypto/tls"
+	"crypto/x509"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"net/http/httptrace"
+	"net/netip"
+	"net/url"
+	"os"
+	"strings"
+	"sync/atomic"
+	"syscall"
+
+	v1 "k8s.io/api/core/v1"
+)
+
+const (
+	maxReply       = 1 << 20
+	maxStatusReply = 16 << 20
+	maxHeaders     = 64 << 10
+	maxErrorText   = 4 << 10
+)
+
+// errNotSent marks a request that ended before there was a connection to write to.
+var errNotSent = errors.New("cannot reach the plugin")
+
+// answerError is an answer other than 2xx.
+type answerError struct {
+	path string
+	code int
+	// text may echo Secrets, so only describe shows it.
+	text string
+}
+
+func (e *answerError) Error() string {
+	return strings.TrimSpace(fmt.Sprintf("the plugin answered %s with %d %s", e.path, e.code, http.StatusText(e.code)))
+}
+
+// statusCode is zero for an error that is no answer of the plugin's.
+func statusCode(err error) int {
+	if answer, ok := errors.AsType[*answerError](err); ok {
+		return answer.code
+	}
+	return 0
+}
+
+// client makes each request exactly once.
+type client struct {
+	opts      Options
+	base      *url.URL
+	transport *http.Transport
+}
+
+func newClient(opts Options) (*client, error) {
+	if err := opts.validate(); err != nil {
+		return nil, err
+	}
+	dialer := &net.Dialer{Timeout: opts.Timeout}
+	c := &client{opts: opts, base: opts.URL, transport: &http.Transport{
+		DialContext:         dialer.DialContext,
+		TLSHandshakeTimeout: opts.Timeout,
+		// net/http repeats requests that fail on a reused connection, and there one
+		// cannot tell whether the plugin has read them.
+		DisableKeepAlives:      true,
+		MaxResponseHeaderBytes: maxHeaders,
+	}}
+	switch {
+	case opts.URL.Scheme == "unix":
+		c.base = &url.URL{Scheme: "http", Host: "localhost"}
+		c.transport.DialContext = func(ctx context.Context, _, _ string) (net.Conn, error) {
+			return dialer.DialContext(ctx, "unix", opts.URL.Path)
+		}
+	case opts.URL.Scheme == "https":
+		config, err := tlsConfig(opts)
+		if err != nil {
+			return nil, err
+		}
+		c.transport.TLSClientConfig, c.transport.Proxy = config, http.ProxyFromEnvironment
+	case opts.onlyLoopback():
+		dialer.Control = requireLoopback
+	}
+	return c, nil
+}
+
+func requireLoopback(_, address string, _ syscall.RawConn) error {
+	if to, err := netip.ParseAddrPort(address); err != nil || !to.Addr().IsLoopback() {
+		return fmt.Errorf("%s is not loopback, which plain HTTP needs without %s", address, allowPlain)
+	}
+	return nil
+}
+
+func tlsConfig(opts Options) (*tls.Config, error) {
+	config := &tls.Config{MinVersion: tls.VersionTLS12}
+	if opts.CA != nil {
+		config.RootCAs = x509.NewCertPool()
+		if !config.RootCAs.AppendCertsFromPEM(opts.CA) {
+			return nil, errors.New("VKUBELET_PLUGIN_CA holds no certificate: give one in PEM")
+		}
+	}
+	if opts.CertFile != "" {
+		config.GetClientCertificate = func(*tls.CertificateRequestInfo) (*tls.Certificate, error) {
+			pair, err := tls.LoadX509KeyPair(opts.CertFile, opts.KeyFile)
+			if err != nil {
+				return nil, fmt.Errorf("VKUBELET_PLUGIN_CERT and VKUBELET_PLUGIN_KEY: %w", err)
+			}
+			return &pair, nil
+		}
+	}
+	return config, nil
+}
+
+func (c *client) token() (string, error) {
+	if c.opts.TokenFile == "" {
+		return "", nil
+	}
+	content, err := os.ReadFile(c.opts.TokenFile)
+	if err != nil {
+		return "", fmt.Errorf("VKUBELET_PLUGIN_TOKEN_FILE: %w", err)
+	}
+	token := strings.TrimSpace(string(content))
+	if token == "" {
+		return "", fmt.Errorf("VKUBELET_PLUGIN_TOKEN_FILE: %s is empty", c.opts.TokenFile)
+	}
+	return token, nil
+}
+
+// open returns the body of a 2xx answer. It follows no redirect.
+func (c *client) open(ctx context.Context, method, path string, message any) (io.ReadCloser, error) {
+	token, err := c.token()
+	if err != nil {
+		return nil, fmt.Errorf("%w: %w", errNotSent, err)
+	}
+	body, err := json.Marshal(message)
+	if err != nil {
+		return nil, fmt.Errorf("%w: %w", errNotSent, err)
+	}
+	var connected atomic.Bool
+	ctx = httptrace.WithClientTrace(ctx, &httptrace.ClientTrace{GotConn: func(httptrace.GotConnInfo) { connected.Store(true) }})
+	request, err := http.NewRequestWithContext(ctx, method, c.base.JoinPath(path).String(), bytes.NewReader(body))
+	if err != nil {
+		return nil, fmt.Errorf("%w: %w", errNotSent, err)
+	}
+	request.Header.Set("Content-Type", "application/json")
+	if token != "" {
+		request.Header.Set("Authorization", "Bearer "+token)
+	}
+
+	response, err := c.transport.RoundTrip(request)
+	switch {
+	case err != nil && !connected.Load():
+		return nil, fmt.Errorf("%w: %w", errNotSent, withoutAddresses(err))
+	case err != nil:
+		return nil, fmt.Errorf("the plugin did not answer %s: %w", path, withoutAddresses(err))
+	case response.StatusCode/100 == 2:
+		return response.Body, nil
+	}
+	defer response.Body.Close()
+	text, _ := io.ReadAll(io.LimitReader(response.Body, maxErrorText)) // the code is the answer
+	if token != "" {
+		text = bytes.ReplaceAll(text, []byte(token), []byte(redacted))
+	}
+	return nil, &answerError{path: path, code: response.StatusCode, text: string(text)}
+}
+
+// withoutAddresses drops the local port, which would make each failure look like news.
+func withoutAddresses(err error) error {
+	if op, ok := errors.AsType[*net.OpError](err); ok && op.Source != nil {
+		return op.Err
+	}
+	return err
+}
+
+// call returns a whole answer, bounded in size and in time.
+func (c *client) call(ctx context.Context, method, path string, message any, limit int64) ([]byte, error) {
+	ctx, cancel := context.WithTimeoutCause(ctx, c.opts.Timeout, fmt.Errorf("timed out after %s", c.opts.Timeout))
+	defer cancel()
+	body, err := c.open(ctx, method, path, message)
+	if err != nil {
+		return nil, err
+	}
+	defer body.Close()
+	reply, err := io.ReadAll(bounded(body, limit))
+	if err != nil {
+		return nil, fmt.Errorf("cannot read the plugin's answer to %s: %w", path, withoutAddresses(err))
+	}
+	return reply, nil
+}
+
+// bounded fails, rather than ends, at the limit.
+func bounded(body io.Reader, limit int64) io.Reader {
+	return io.MultiReader(io.LimitReader(body, limit), excess{body, limit})
+}
+
+// excess fails unless its reader has ended.
+type excess struct {
+	rest  io.Reader
+	limit int64
+}
+
+func (e excess) Read([]byte) (int, error) {
+	if _, err := io.ReadFull(e.rest, make([]byte, 1)); err != nil {
+		return 0, err
+	}
+	return 0, fmt.Errorf("the plugin sent more than %d MiB", e.limit>>20)
+}
+
+// ping takes any 2xx for health, as most plugins say nothing more.
+func (c *client) ping(ctx context.Context) (pingReply, error) {
+	body, err := c.call(ctx, http.MethodGet, "/status", []*v1.Pod{}, maxStatusReply)
+	if err != nil {
+		return pingReply{}, err
+	}
+	return parsePing(body), nil
+}
+
+func (c *client) create(ctx context.Context, request *createRequest) (id string, err error) {
+	body, err := c.call(ctx, http.MethodPost, "/create", request, maxReply)
+	if err != nil {
+		return "", err
+	}
+	// The Slurm plugin answers an empty 200 when it cannot write the job's script.
+	var reply createReply
+	if json.Unmarshal(body, &reply) != nil || reply.JobID == "" || (reply.UID != "" && reply.UID != request.Pod.UID) {
+		return "", errNoJob
+	}
+	return string(reply.JobID), nil
+}
+
+var errNoJob = errors.New("the plugin's answer to /create names no job for this pod")
+
+func (c *client) status(ctx context.Context, pods []*v1.Pod, each func(podReport)) error {
+	body, err := c.call(ctx, http.MethodGet, "/status", pods, maxStatusReply)
+	if err != nil {
+		return err
+	}
+	return parseReports(body, each)
+}
+
+// delete succeeds too if the plugin has no such job.
+func (c *client) delete(ctx context.Context, pod *v1.Pod) error {
+	_, err := c.call(ctx, http.MethodPost, "/delete", pod, maxReply)
+	if statusCode(err) == http.StatusNotFound {
+		// A proxy that has lost its route says 404 too, but to everything.
+		_, err = c.ping(ctx)
+	}
+	return err
+}

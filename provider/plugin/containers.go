@@ -1,0 +1,184 @@
+package plugin
+
+import (
+	"cmp"
+	"slices"
+
+	v1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/utils/ptr"
+
+	"github.com/vkubelet/vkubelet/provider"
+)
+
+const (
+	reasonCreating     = "ContainerCreating"
+	reasonInitializing = "PodInitializing"
+	reasonCompleted    = "Completed"
+)
+
+// containers is what is known of a job's containers, in the order of the spec.
+// An entry is replaced, never written through, so that copies can be handed out.
+//
+// None has Resources, which makes the API server refuse to resize a running pod.
+type containers struct {
+	Init []v1.ContainerStatus `json:"init,omitempty"`
+	Main []v1.ContainerStatus `json:"main"`
+}
+
+func newContainers(pod *v1.Pod) containers {
+	waiting := func(specs []v1.Container, reason string) (list []v1.ContainerStatus) {
+		for i := range specs {
+			list = append(list, v1.ContainerStatus{
+				Name: specs[i].Name, Image: specs[i].Image, Started: new(false),
+				State: v1.ContainerState{Waiting: &v1.ContainerStateWaiting{Reason: reason}},
+			})
+		}
+		return list
+	}
+	reason := reasonCreating
+	if len(pod.Spec.InitContainers) > 0 {
+		reason = reasonInitializing
+	}
+	return containers{Init: waiting(pod.Spec.InitContainers, reason), Main: waiting(pod.Spec.Containers, reason)}
+}
+
+func (c containers) clone() containers { return containers{slices.Clone(c.Init), slices.Clone(c.Main)} }
+
+func (c containers) all() []v1.ContainerStatus { return slices.Concat(c.Init, c.Main) }
+
+func (c containers) each(visit func(*v1.ContainerStatus)) {
+	for _, list := range [][]v1.ContainerStatus{c.Init, c.Main} {
+		for i := range list {
+			visit(&list[i])
+		}
+	}
+}
+
+// resume takes up what an earlier agent published.
+func (c containers) resume(status *v1.PodStatus) {
+	published := slices.Concat(status.InitContainerStatuses, status.ContainerStatuses)
+	c.each(func(own *v1.ContainerStatus) {
+		for _, theirs := range published {
+			if theirs.Name == own.Name && !hasEnded(*own) && (hasRun(theirs) || hasEnded(theirs)) {
+				*own = *theirs.DeepCopy()
+			}
+		}
+	})
+}
+
+// update takes a plugin's report. Containers that the pod lacks are ignored.
+func (c containers) update(uid types.UID, report podReport, private bool, now metav1.Time) {
+	reports := slices.Concat(report.InitContainers, report.Containers)
+	reportOf := func(name string) int {
+		return slices.IndexFunc(reports, func(r containerReport) bool { return r.Name == name && r.hasState() })
+	}
+	c.each(func(status *v1.ContainerStatus) {
+		if i := reportOf(status.Name); i >= 0 && !hasEnded(*status) {
+			*status = advanced(*status, uid, reports[i], private, now)
+		}
+	})
+
+	started := slices.ContainsFunc(c.Main, hasRun)
+	for i := range c.Init {
+		init := &c.Init[i]
+		// Only the Docker plugin reports init containers. Left waiting, they would
+		// show a running pod as initialising for ever.
+		if started && !hasEnded(*init) && reportOf(init.Name) < 0 {
+			init.ContainerID = containerID(uid, init.Name)
+			*init = ended(*init, v1.ContainerStateTerminated{
+				Reason: reasonCompleted, Message: "Not reported by the plugin; assumed, as the job has started",
+			}, now)
+		}
+		init.Ready = succeeded(*init)
+	}
+}
+
+func containerID(uid types.UID, name string) string { return "plugin://" + string(uid) + "/" + name }
+
+// advanced applies a report. Of several states the latest counts.
+func advanced(status v1.ContainerStatus, uid types.UID, report containerReport, private bool, now metav1.Time) v1.ContainerStatus {
+	switch state := report.State; {
+	case state.Terminated != nil:
+		exit := v1.ContainerStateTerminated{ExitCode: ptr.Deref(state.Terminated.ExitCode, provider.UnknownExit().ExitCode)}
+		usual := "Error"
+		if state.Terminated.ExitCode == nil {
+			usual = provider.UnknownExit().Reason
+		} else if exit.ExitCode == 0 {
+			usual = reasonCompleted
+		}
+		exit.Reason, exit.Message = explain(state.Terminated.Reason, state.Terminated.Message, usual, private)
+		exit.FinishedAt = state.Terminated.FinishedAt.or(now)
+		exit.StartedAt = state.Terminated.StartedAt.or(exit.FinishedAt)
+		status.ContainerID = containerID(uid, status.Name)
+		return ended(status, exit, now)
+	case state.Running != nil:
+		if status.State.Running == nil {
+			status.State = v1.ContainerState{Running: &v1.ContainerStateRunning{StartedAt: state.Running.StartedAt.or(now)}}
+		}
+		status.ContainerID, status.Ready, status.Started = containerID(uid, status.Name), ptr.Deref(report.Ready, true), new(true)
+	default:
+		reason, message := explain(state.Waiting.Reason, state.Waiting.Message, reasonCreating, private)
+		status.State = v1.ContainerState{Waiting: &v1.ContainerStateWaiting{Reason: reason, Message: message}}
+		status.Ready, status.Started = false, new(false)
+	}
+	return status
+}
+
+func ended(status v1.ContainerStatus, exit v1.ContainerStateTerminated, now metav1.Time) v1.ContainerStatus {
+	if exit.ContainerID = status.ContainerID; hasRun(status) && exit.FinishedAt.IsZero() {
+		exit.StartedAt, exit.FinishedAt = now, now
+	}
+	if running := status.State.Running; running != nil {
+		exit.StartedAt = running.StartedAt
+	}
+	if exit.FinishedAt.Before(&exit.StartedAt) {
+		exit.FinishedAt = exit.StartedAt
+	}
+	status.State, status.Ready, status.Started = v1.ContainerState{Terminated: &exit}, false, new(false)
+	return status
+}
+
+// abandon ends the containers whose exit will never be reported.
+func (c containers) abandon(message string, now metav1.Time) {
+	exit := *provider.UnknownExit()
+	exit.Message = cmp.Or(message, exit.Message)
+	c.each(func(status *v1.ContainerStatus) {
+		if !hasEnded(*status) {
+			*status = ended(*status, exit, now)
+		}
+	})
+}
+
+// over reports whether nothing runs, or ever will.
+func (c containers) over() bool {
+	failed := func(s v1.ContainerStatus) bool { return hasEnded(s) && !succeeded(s) }
+	return !slices.ContainsFunc(c.all(), isRunning) && (slices.ContainsFunc(c.Init, failed) || every(c.Main, hasEnded))
+}
+
+func (c containers) phase(finished bool) v1.PodPhase {
+	switch {
+	case finished && every(c.all(), succeeded):
+		return v1.PodSucceeded
+	case finished:
+		return v1.PodFailed
+	case slices.ContainsFunc(c.Main, hasRun):
+		return v1.PodRunning
+	}
+	return v1.PodPending
+}
+
+func hasRun(s v1.ContainerStatus) bool    { return s.ContainerID != "" }
+func isRunning(s v1.ContainerStatus) bool { return s.State.Running != nil }
+func hasEnded(s v1.ContainerStatus) bool  { return s.State.Terminated != nil }
+
+// succeeded looks at the reason too, as Slurm can give a job that it killed the exit code 0.
+func succeeded(s v1.ContainerStatus) bool {
+	exit := s.State.Terminated
+	return exit != nil && exit.ExitCode == 0 && exit.Reason != "SlurmJobTimeout" && exit.Reason != "OOMKilled"
+}
+
+func every(list []v1.ContainerStatus, holds func(v1.ContainerStatus) bool) bool {
+	return !slices.ContainsFunc(list, func(s v1.ContainerStatus) bool { return !holds(s) })
+}
