@@ -19,6 +19,11 @@ type Options struct {
 	Runs bool
 	// Durable says that List still has the pods after the provider is reopened.
 	Durable bool
+	// NeverRestarts says that a container runs once, whatever the restart policy.
+	NeverRestarts bool
+	// Cancels says that Stop only cancels the work: the backend chooses the signals
+	// and their times, and may keep no exit code.
+	Cancels bool
 }
 
 // Run checks each rule of the contract in a subtest, on a provider of its own.

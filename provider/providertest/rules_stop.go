@@ -42,7 +42,7 @@ func stopEndsRunningPod(s suite) {
 	if len(status.Containers) != 1 || status.Containers[0].State.Terminated == nil || status.Containers[0].Ready {
 		s.Errorf("a stopped container must be terminated and not ready, got %s", describe(status))
 	}
-	if trapped {
+	if trapped && !s.Cancels {
 		s.wantExit("Stop must begin with SIGTERM, and report the exit", status, v1.PodSucceeded, 0)
 	}
 	if again := pod.Sync(); again.Phase != status.Phase {
@@ -79,6 +79,11 @@ func stopEndsInitialisingPod(s suite) {
 
 func stopEndsCrashLoopingPod(s suite) {
 	pod := s.agent.Start(s.pod(v1.RestartPolicyAlways, "exit 1"))
+	if s.NeverRestarts {
+		s.wantExit("a crash that no restart follows must fail the pod", pod.AwaitFinished(), v1.PodFailed, 1)
+		s.wantGone(pod)
+		return
+	}
 	pod.Await("crashed", func(status provider.Status) bool {
 		return len(status.Containers) == 1 && status.Containers[0].LastTerminationState.Terminated != nil
 	})
@@ -114,7 +119,7 @@ func earlierDeadlineWins(s suite) {
 	pod.Stop(time.Second)
 	pod.Stop(10 * patience)
 	status := pod.Await("killed at the earliest of three deadlines", provider.Status.Finished)
-	if trapped {
+	if trapped && !s.Cancels {
 		s.wantExit("a container that outstays the deadline must be killed", status, v1.PodFailed, 137)
 	}
 }
