@@ -2,14 +2,198 @@ package cluster
 
 import (
 	"context"
-	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"sync"
 	"time"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
+	utilcache "k8s.io/apimachinery/pkg/util/cache"
+	"k8s.io/client-go/util/workqueue"
+	"k8s.io/utils/keymutex"
 
 	"github.com/vkubelet/vkubelet/provider"
 )
 
-const requestTimeout, metricsGroup = 30 * time.Second, "metrics.k8s.io"
+const (
+	workers        = 32
+	requestTimeout = 30 * time.Second
+	// openPatience is how long Open waits to learn whether the remote cluster is there.
+	openPatience = 10 * time.Second
+	// removeTimeout keeps a silent remote cluster from holding one of the agent's workers.
+	removeTimeout           = 10 * time.Second
+	firstRetry, lastRetry   = 20 * time.Millisecond, 10 * time.Second
+	tombstoneLife, keyLocks = 10 * time.Minute, 256
+)
 
-func open(context.Context, Options, provider.Host) (provider.Provider, error) {
-	return nil, errors.New("the cluster provider runs no pods yet")
+// cluster is the provider.
+type cluster struct {
+	options Options
+	host    provider.Host
+	owner   owner
+	client  *client
+	queue   workqueue.TypedRateLimitingInterface[task]
+	// objectLocks orders the writes to each mirror.
+	objectLocks keymutex.KeyMutex
+	// deleted holds the UIDs of the remote objects that Remove deleted, which a watch may yet tell of.
+	deleted *utilcache.Expiring
+	meter   meter
+	// disconnect ends the watches, which run from Open on.
+	disconnect func()
+
+	mu   sync.Mutex
+	pods map[types.UID]*record
+	// byRemote finds a record by its remote pod's UID.
+	byRemote map[types.UID]*record
+	// session is nil while the remote cluster is away, and outage then says why.
+	session *session
+	outage  string
+	// outageTold is false until an attempt to connect has failed.
+	outageTold bool
+	// heardUntil is when remote events last stopped being passed on.
+	heardUntil time.Time
+	platform   platform
+	capacity   v1.ResourceList
+}
+
+func open(ctx context.Context, options Options, host provider.Host) (provider.Provider, error) {
+	remote, err := options.client()
+	if err != nil {
+		return nil, err
+	}
+	c := &cluster{
+		options: options, host: host, client: remote,
+		owner:       owner{cluster: host.ClusterID, node: host.NodeName},
+		queue:       workqueue.NewTypedRateLimitingQueue(workqueue.NewTypedItemExponentialFailureRateLimiter[task](firstRetry, lastRetry)),
+		objectLocks: keymutex.NewHashed(keyLocks),
+		deleted:     utilcache.NewExpiring(),
+		pods:        map[types.UID]*record{},
+		byRemote:    map[types.UID]*record{},
+		outage:      "the remote cluster at " + remote.config.Host + " has yet to answer",
+		heardUntil:  time.Now(),
+	}
+	opening, settled := context.WithTimeout(ctx, openPatience)
+	defer settled()
+	life, end := context.WithCancel(context.WithoutCancel(ctx))
+	var link sync.WaitGroup
+	link.Go(func() { c.stayConnected(life, settled) })
+	c.disconnect = func() { end(); link.Wait() }
+	<-opening.Done()
+	return c, nil
+}
+
+// Run implements provider.Provider.
+func (c *cluster) Run(ctx context.Context) error {
+	var running sync.WaitGroup
+	for range workers {
+		running.Go(func() { c.work(ctx) })
+	}
+	<-ctx.Done()
+	c.disconnect()
+	c.queue.ShutDown()
+	running.Wait()
+	return nil
+}
+
+// Check implements provider.Provider.
+func (c *cluster) Check(pod *v1.Pod) error { return c.options.Check(pod) }
+
+// Node implements provider.Provider.
+func (c *cluster) Node(context.Context) (provider.NodeInfo, error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	shown := c.platform.orDefault(c.options.NodeSelector)
+	info := provider.NodeInfo{OS: shown.os, Architecture: shown.arch, Capacity: c.capacity.DeepCopy()}
+	if c.session == nil {
+		info.Unreachable = &provider.Problem{Reason: reasonUnreachable, Message: c.outage}
+	}
+	return info, nil
+}
+
+// List implements provider.Provider.
+func (c *cluster) List(context.Context) ([]types.UID, error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.session == nil {
+		return nil, c.unreachable()
+	}
+	for _, s := range c.session.spaces {
+		if s.inherited && s.err != nil {
+			return nil, fmt.Errorf("%w: %w", provider.ErrUnreachable, s.err)
+		}
+	}
+	return slices.Collect(maps.Keys(c.pods)), nil
+}
+
+// unreachable needs the lock.
+func (c *cluster) unreachable() error { return fmt.Errorf("%w: %s", provider.ErrUnreachable, c.outage) }
+
+// Sync implements provider.Provider.
+func (c *cluster) Sync(_ context.Context, pod *v1.Pod, in provider.Inputs) (provider.Status, error) {
+	version := in.FilesVersion()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	r := c.recordOf(pod.UID)
+	if r.inputs != in || r.filesVersion != version || !sameWishes(r.home, pod) {
+		r.inputs, r.filesVersion, r.stale, r.rejection = in, version, true, nil
+		r.useHome(c.owner, pod)
+		c.queue.Add(task{pod: pod.UID})
+	}
+	r.home = pod
+	if r.rejection != nil {
+		return provider.Status{}, r.rejection
+	}
+	return c.report(r), nil
+}
+
+// Stop implements provider.Provider.
+func (c *cluster) Stop(_ context.Context, pod *v1.Pod, by time.Time) (provider.Status, error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	r := c.recordOf(pod.UID)
+	sooner := !r.stopping || by.Before(r.stopBy)
+	if sooner {
+		r.stopping, r.stopBy = true, by
+	}
+	if sooner || (r.home.DeletionTimestamp == nil) != (pod.DeletionTimestamp == nil) {
+		c.queue.Add(task{pod: pod.UID})
+	}
+	r.home = pod
+	// Whatever may be on its way to the remote cluster is still gated.
+	if r.neverPlaced() && (pod.Name != "" || c.session != nil) {
+		r.gone = true
+	}
+	return c.report(r), nil
+}
+
+// report needs the lock.
+func (c *cluster) report(r *record) provider.Status {
+	if r.ended() && r.endedByStop == nil {
+		r.endedByStop, r.gone = new(r.stopping), true // no later news changes the verdict
+	}
+	held := r.held
+	if c.session == nil {
+		held = &provider.Problem{Reason: reasonUnreachable, Message: c.outage}
+	}
+	stopping := r.stopping
+	if r.endedByStop != nil {
+		stopping = *r.endedByStop
+	}
+	status := r.status(r.home, stopping, held)
+	if status.Finished() {
+		return status
+	}
+	if r.resizeError != "" {
+		status.ResizeError = r.resizeError
+	}
+	for i := range r.home.Spec.EphemeralContainers {
+		container := asContainer(&r.home.Spec.EphemeralContainers[i])
+		if err := c.options.checkEphemeral(r.home, i); err != nil && statusNamed(status.EphemeralContainers, container.Name) == nil {
+			status.EphemeralContainers = append(status.EphemeralContainers,
+				waitingStatus(container, v1.ContainerStateWaiting{Reason: reasonConfigError, Message: err.Error()}))
+		}
+	}
+	return status
 }

@@ -1,0 +1,122 @@
+package cluster
+
+import (
+	"slices"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/util/validation/field"
+	"k8s.io/utils/ptr"
+
+	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/supervisor"
+)
+
+const noHostAccess = "access to the remote nodes is refused, unless the node has VKUBELET_REMOTE_ALLOW_HOST_ACCESS=true"
+
+// checker finds the fields that cannot cross. What counts as host access follows
+// the baseline Pod Security Standard.
+type checker struct {
+	supervisor.Refusals
+	allowHostAccess bool
+}
+
+// Check returns a *provider.Rejection for a pod that cannot cross. It needs no remote cluster.
+func (o Options) Check(pod *v1.Pod) error {
+	c, spec := checker{allowHostAccess: o.AllowHostAccess}, field.NewPath("spec")
+	c.If(len(pod.Spec.ResourceClaims) > 0, spec.Child("resourceClaims"), "a claim on this cluster's devices means nothing in the remote one")
+	c.If(ptr.Deref(pod.Spec.SetHostnameAsFQDN, false) && pod.Spec.Subdomain != "", spec.Child("setHostnameAsFQDN"),
+		"the name would be one of the remote cluster")
+	c.hostAccess(pod.Spec.HostNetwork, spec.Child("hostNetwork"))
+	c.hostAccess(pod.Spec.HostPID, spec.Child("hostPID"))
+	c.hostAccess(pod.Spec.HostIPC, spec.Child("hostIPC"))
+	if security := pod.Spec.SecurityContext; security != nil {
+		c.checkConfinement(&v1.SecurityContext{
+			SeccompProfile: security.SeccompProfile, AppArmorProfile: security.AppArmorProfile,
+			SELinuxOptions: security.SELinuxOptions, WindowsOptions: security.WindowsOptions,
+		}, spec.Child("securityContext"))
+	}
+	for i := range pod.Spec.Volumes {
+		c.checkVolume(&pod.Spec.Volumes[i], spec.Child("volumes").Index(i))
+	}
+	for _, m := range supervisor.Members(pod) {
+		c.checkContainer(m.Container, m.Path)
+	}
+	return c.Err()
+}
+
+// checkEphemeral is for a container that is added after the pod's admission.
+func (o Options) checkEphemeral(pod *v1.Pod, index int) error {
+	c := checker{allowHostAccess: o.AllowHostAccess}
+	c.checkContainer(asContainer(&pod.Spec.EphemeralContainers[index]), field.NewPath("spec", "ephemeralContainers").Index(index))
+	return c.Err()
+}
+
+func asContainer(ephemeral *v1.EphemeralContainer) *v1.Container {
+	return (*v1.Container)(&ephemeral.EphemeralContainerCommon)
+}
+
+func (c *checker) hostAccess(asked bool, path *field.Path) {
+	c.If(asked && !c.allowHostAccess, path, noHostAccess)
+}
+
+func (c *checker) checkVolume(volume *v1.Volume, path *field.Path) {
+	switch {
+	case provider.HasFiles(volume), volume.EmptyDir != nil, volume.Image != nil:
+	case volume.HostPath != nil:
+		c.hostAccess(true, path.Child("hostPath"))
+	default:
+		c.If(true, path.Child(supervisor.VolumeKind(volume)),
+			"storage does not cross to the remote cluster; only emptyDir, configMap, secret, downwardAPI, projected and image volumes do")
+	}
+}
+
+func (c *checker) checkContainer(container *v1.Container, path *field.Path) {
+	for i, port := range container.Ports {
+		c.hostAccess(port.HostPort != 0, path.Child("ports").Index(i).Child("hostPort"))
+	}
+	c.checkProbe(container.StartupProbe, path.Child("startupProbe"))
+	c.checkProbe(container.ReadinessProbe, path.Child("readinessProbe"))
+	c.checkProbe(container.LivenessProbe, path.Child("livenessProbe"))
+	if hooks := container.Lifecycle; hooks != nil {
+		c.checkHook(hooks.PostStart, path.Child("lifecycle", "postStart"))
+		c.checkHook(hooks.PreStop, path.Child("lifecycle", "preStop"))
+	}
+	if container.SecurityContext != nil {
+		c.checkConfinement(container.SecurityContext, path.Child("securityContext"))
+	}
+}
+
+func (c *checker) checkProbe(probe *v1.Probe, path *field.Path) {
+	if probe != nil {
+		c.checkHook(&v1.LifecycleHandler{HTTPGet: probe.HTTPGet, TCPSocket: probe.TCPSocket}, path)
+	}
+}
+
+// checkHook minds the host, which the remote kubelet would call from the node's own network.
+func (c *checker) checkHook(hook *v1.LifecycleHandler, path *field.Path) {
+	if hook != nil {
+		c.hostAccess(hook.HTTPGet != nil && hook.HTTPGet.Host != "", path.Child("httpGet", "host"))
+		c.hostAccess(hook.TCPSocket != nil && hook.TCPSocket.Host != "", path.Child("tcpSocket", "host"))
+	}
+}
+
+func (c *checker) checkConfinement(security *v1.SecurityContext, path *field.Path) {
+	c.hostAccess(ptr.Deref(security.Privileged, false), path.Child("privileged"))
+	c.hostAccess(ptr.Deref(security.ProcMount, v1.DefaultProcMount) != v1.DefaultProcMount, path.Child("procMount"))
+	c.hostAccess(security.WindowsOptions != nil && ptr.Deref(security.WindowsOptions.HostProcess, false), path.Child("windowsOptions", "hostProcess"))
+	c.hostAccess(security.SeccompProfile != nil && security.SeccompProfile.Type == v1.SeccompProfileTypeUnconfined, path.Child("seccompProfile"))
+	c.hostAccess(security.AppArmorProfile != nil && security.AppArmorProfile.Type == v1.AppArmorProfileTypeUnconfined, path.Child("appArmorProfile"))
+	if label := security.SELinuxOptions; label != nil {
+		confined := []string{"", "container_t", "container_init_t", "container_kvm_t", "container_engine_t"}
+		c.hostAccess(label.User != "" || label.Role != "" || !slices.Contains(confined, label.Type), path.Child("seLinuxOptions"))
+	}
+	if security.Capabilities != nil {
+		harmless := []v1.Capability{
+			"AUDIT_WRITE", "CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "MKNOD",
+			"NET_BIND_SERVICE", "SETFCAP", "SETGID", "SETPCAP", "SETUID", "SYS_CHROOT",
+		}
+		for i, capability := range security.Capabilities.Add {
+			c.hostAccess(!slices.Contains(harmless, capability), path.Child("capabilities", "add").Index(i))
+		}
+	}
+}

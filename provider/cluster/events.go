@@ -1,0 +1,38 @@
+package cluster
+
+import (
+	"strings"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+
+	"github.com/vkubelet/vkubelet/provider"
+)
+
+// sawEvent passes on a remote warning, unless it is history. It needs the lock.
+func (c *cluster) sawEvent(event *v1.Event, what change) {
+	r := c.byRemote[event.InvolvedObject.UID]
+	if r != nil && r.home.Name != "" && (what == written || what == listed && lastOccurred(event).After(c.heardUntil)) {
+		c.host.Observer.Event(homeEvent(event, r.home))
+	}
+}
+
+func lastOccurred(event *v1.Event) time.Time {
+	switch {
+	case event.Series != nil:
+		return event.Series.LastObservedTime.Time
+	case event.LastTimestamp.IsZero():
+		return event.EventTime.Time
+	}
+	return event.LastTimestamp.Time
+}
+
+// homeEvent words a remote event in the names that the pod's author knows.
+func homeEvent(event *v1.Event, home *v1.Pod) provider.Event {
+	names := []string{podName(home.Name, home.UID), home.Name}
+	for _, ref := range referencesOf(&home.Spec) {
+		names = append(names, mirrorName(*ref.name), *ref.name)
+	}
+	_, container, _ := strings.Cut(strings.TrimSuffix(event.InvolvedObject.FieldPath, "}"), "{")
+	return provider.Event{Pod: home, Container: container, Warning: true, Reason: event.Reason, Message: strings.NewReplacer(names...).Replace(event.Message)}
+}

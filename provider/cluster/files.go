@@ -1,0 +1,101 @@
+package cluster
+
+import (
+	"context"
+	"fmt"
+	"path"
+	"slices"
+
+	v1 "k8s.io/api/core/v1"
+
+	"github.com/vkubelet/vkubelet/provider"
+)
+
+// Tokens and the pod's own fields are the home cluster's to tell, so their files
+// travel in a Secret of the pod's own. The rest of a projected volume comes from
+// the mirrors, where keys can come and go, and resources from the remote kubelet.
+
+func fileKey(volume, file string) string {
+	return hashedName(volume+"-"+file, volume, path.Clean(file))
+}
+
+// projectionOf spells a downward API volume as a projected one. It is nil for other kinds.
+func projectionOf(volume *v1.Volume) *v1.ProjectedVolumeSource {
+	if downward := volume.DownwardAPI; downward != nil {
+		return &v1.ProjectedVolumeSource{
+			DefaultMode: downward.DefaultMode,
+			Sources:     []v1.VolumeProjection{{DownwardAPI: &v1.DownwardAPIProjection{Items: downward.Items}}},
+		}
+	}
+	return volume.Projected
+}
+
+// split parts a source into the files that home tells, and what is left of it, if anything.
+func split(volume string, source v1.VolumeProjection) (told []v1.KeyToPath, rest *v1.VolumeProjection) {
+	switch {
+	case source.ServiceAccountToken != nil:
+		file := source.ServiceAccountToken.Path
+		return []v1.KeyToPath{{Key: fileKey(volume, file), Path: file}}, nil
+	case source.DownwardAPI == nil:
+		return nil, &source
+	}
+	var resources []v1.DownwardAPIVolumeFile
+	for _, item := range source.DownwardAPI.Items {
+		if item.FieldRef == nil {
+			resources = append(resources, item)
+		} else {
+			told = append(told, v1.KeyToPath{Key: fileKey(volume, item.Path), Path: item.Path, Mode: item.Mode})
+		}
+	}
+	if len(resources) > 0 {
+		rest = &v1.VolumeProjection{DownwardAPI: &v1.DownwardAPIProjection{Items: resources}}
+	}
+	return told, rest
+}
+
+// pointAtFiles has the volume take what home tells from the named Secret.
+func pointAtFiles(volume *v1.Volume, secret string) {
+	projection := projectionOf(volume)
+	if projection == nil {
+		return
+	}
+	remote := &v1.ProjectedVolumeSource{DefaultMode: projection.DefaultMode}
+	for _, source := range projection.Sources {
+		told, rest := split(volume.Name, source)
+		if len(told) > 0 {
+			remote.Sources = append(remote.Sources, v1.VolumeProjection{
+				Secret: &v1.SecretProjection{LocalObjectReference: v1.LocalObjectReference{Name: secret}, Items: told},
+			})
+		}
+		if rest != nil {
+			remote.Sources = append(remote.Sources, *rest)
+		}
+	}
+	volume.VolumeSource = v1.VolumeSource{Projected: remote}
+}
+
+// homeFiles returns the data of the pod's own Secret, which is empty if it needs none.
+func homeFiles(ctx context.Context, pod *v1.Pod, in provider.Inputs) (map[string][]byte, error) {
+	data := map[string][]byte{}
+	for i := range pod.Spec.Volumes {
+		name, projection := pod.Spec.Volumes[i].Name, projectionOf(&pod.Spec.Volumes[i])
+		if projection == nil {
+			continue
+		}
+		sources := slices.DeleteFunc(slices.Clone(projection.Sources), func(source v1.VolumeProjection) bool {
+			told, _ := split(name, source)
+			return len(told) == 0
+		})
+		if len(sources) == 0 {
+			continue
+		}
+		files, err := in.Files(ctx, &v1.Volume{Name: name, VolumeSource: v1.VolumeSource{Projected: &v1.ProjectedVolumeSource{Sources: sources}}})
+		if err != nil {
+			return nil, fmt.Errorf("volume %q: %w", name, err)
+		}
+		for _, file := range files {
+			data[fileKey(name, file.Path)] = file.Data
+		}
+	}
+	return data, nil
+}

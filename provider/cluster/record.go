@@ -1,0 +1,170 @@
+package cluster
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/sets"
+
+	"github.com/vkubelet/vkubelet/provider"
+)
+
+// record is what is remembered of one home pod. cluster.mu guards all but turn.
+type record struct {
+	// turn is held by whoever is writing the pod's remote objects.
+	turn chan struct{}
+
+	// home has only a UID until the agent calls, and inputs is nil until it calls Sync.
+	home         *v1.Pod
+	inputs       provider.Inputs
+	filesVersion uint64
+	// stale says that the pod's mirrors must be looked at again.
+	stale bool
+	// uses are the remote objects that must stay, until the pod is leaving.
+	uses    sets.Set[objectKey]
+	leaving bool
+
+	sighting
+	stopping bool
+	// stopSent is the stopBy that the remote cluster has been told.
+	stopBy, stopSent time.Time
+	// endedByStop is set when the pod's end is first reported.
+	endedByStop *bool
+
+	// These are the outcome of the last job.
+	held        *provider.Problem
+	rejection   *provider.Rejection
+	resizeError string
+}
+
+// recordOf needs the lock.
+func (c *cluster) recordOf(uid types.UID) *record {
+	if c.pods[uid] == nil {
+		c.pods[uid] = &record{turn: make(chan struct{}, 1), home: &v1.Pod{ObjectMeta: metav1.ObjectMeta{UID: uid}}, uses: sets.New[objectKey]()}
+	}
+	return c.pods[uid]
+}
+
+func (r *record) useHome(o owner, home *v1.Pod) {
+	namespace := o.namespace(home.Namespace)
+	for _, ref := range referencesOf(&home.Spec) {
+		r.uses.Insert(objectKey{ref.kind, namespace, mirrorName(*ref.name)})
+	}
+}
+
+func (r *record) neverPlaced() bool { return r.remote == nil && !wasSubmitted(r.home) }
+
+// place returns where the remote pod is or would be; nothing, if only the home UID is known.
+func (r *record) place(o owner) (namespace, name string) {
+	switch {
+	case r.remote != nil:
+		return r.remote.Namespace, r.remote.Name
+	case r.home.Name != "":
+		return o.namespace(r.home.Namespace), podName(r.home.Name, r.home.UID)
+	}
+	return "", ""
+}
+
+func (r *record) takeTurn(ctx context.Context) (done func(), err error) {
+	select {
+	case r.turn <- struct{}{}:
+		return func() { <-r.turn }, nil
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
+}
+
+// sawPod takes in a state of a remote pod, and needs the lock.
+func (c *cluster) sawPod(remote *v1.Pod, deleted bool) {
+	uid, ours := c.owner.homeUID(remote)
+	if _, removed := c.deleted.Get(remote.UID); removed {
+		return
+	}
+	if known := c.byRemote[remote.UID]; known != nil {
+		uid = known.home.UID
+	} else if !ours || deleted && c.pods[uid] == nil {
+		return
+	}
+	r := c.recordOf(uid)
+	before := r.remote
+	r.see(remote)
+	r.gone = r.gone || deleted
+	if r.remote == remote {
+		c.byRemote[remote.UID] = r
+	}
+	if before == nil {
+		for _, ref := range referencesOf(&remote.Spec) {
+			r.uses.Insert(objectKey{ref.kind, remote.Namespace, *ref.name})
+		}
+	} else if before.Annotations[appliedKey] != remote.Annotations[appliedKey] {
+		c.queue.Add(task{pod: uid}) // the last job may have compared with an outdated one
+	}
+	c.host.Observer.PodChanged(uid)
+}
+
+// Remove implements provider.Provider. It waits for the remote cluster, as List must not have the pod afterwards.
+func (c *cluster) Remove(ctx context.Context, uid types.UID) error {
+	c.mu.Lock()
+	r, s := c.pods[uid], c.session
+	var err error
+	switch {
+	case r == nil:
+	case s != nil:
+		r.leaving, r.gone = true, true
+	case r.neverPlaced():
+		delete(c.pods, uid) // anything that it left is found when the remote cluster is back
+	default:
+		err = c.unreachable()
+	}
+	c.mu.Unlock()
+	if r == nil || s == nil {
+		return err
+	}
+
+	ctx, cancel := s.bind(ctx, removeTimeout)
+	defer cancel()
+	done, err := r.takeTurn(ctx)
+	if err != nil {
+		return fmt.Errorf("wait for the pod's last request to the remote cluster: %w", err)
+	}
+	defer done()
+	if err := c.erase(ctx, s, r); err != nil {
+		return fmt.Errorf("clean up in the remote cluster: %w", err)
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if r.remote != nil {
+		c.deleted.Set(r.remote.UID, nil, tombstoneLife)
+		delete(c.byRemote, r.remote.UID)
+	}
+	delete(c.pods, uid)
+	return nil
+}
+
+func (c *cluster) erase(ctx context.Context, s *session, r *record) error {
+	c.mu.Lock()
+	namespace, name := r.place(c.owner)
+	uses := r.uses.UnsortedList()
+	c.mu.Unlock()
+	if name != "" {
+		remote, err := c.getPod(ctx, namespace, name)
+		if err == nil && remote != nil {
+			if err = c.deletePod(ctx, remote, nil); err == nil {
+				c.deleted.Set(remote.UID, nil, tombstoneLife)
+			}
+		}
+		if err != nil {
+			return err
+		}
+	}
+	for _, key := range uses {
+		if err := c.release(ctx, s, key); err != nil {
+			return err
+		}
+	}
+	return nil
+}

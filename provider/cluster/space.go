@@ -1,0 +1,222 @@
+package cluster
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	authenticationv1 "k8s.io/api/authentication/v1"
+	v1 "k8s.io/api/core/v1"
+	rbacv1 "k8s.io/api/rbac/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/tools/cache"
+	"k8s.io/client-go/util/retry"
+)
+
+// space is a remote namespace of ours, with the watches in it. Its namespace is never
+// deleted: the remote cluster's operator may have put quotas and policies there.
+// cluster.mu guards err and mirrors.
+type space struct {
+	name string
+	// inherited says that it is older than the session, and so may hold leftovers.
+	inherited bool
+	close     context.CancelFunc
+	// tried ends with the first attempt to watch the namespace.
+	tried context.Context
+
+	err error
+	// mirrors is nil while the watches do not work.
+	mirrors mirrorStores
+}
+
+type mirrorStores map[kind]cache.Store
+
+// seenMirror is what a watch keeps of a ConfigMap or a Secret.
+type seenMirror struct {
+	metav1.ObjectMeta
+	digest string
+}
+
+func summarize(m *mirror) *seenMirror {
+	seen := &seenMirror{ObjectMeta: identityOf(m), digest: m.digest()}
+	seen.Labels = m.Labels
+	return seen
+}
+
+func (m mirrorStores) seen(key objectKey) *seenMirror {
+	object, _, _ := m[key.kind].GetByKey(key.path()) // an informer's store gives no errors
+	seen, _ := object.(*seenMirror)
+	return seen
+}
+
+// sharedMirrors needs the lock.
+func (s *space) sharedMirrors() (keys []objectKey) {
+	for k, store := range s.mirrors {
+		for _, object := range store.List() {
+			if seen := object.(*seenMirror); seen.Labels[uidKey] == "" {
+				keys = append(keys, objectKey{k, s.name, seen.Name})
+			}
+		}
+	}
+	return keys
+}
+
+// spaceOf returns nil unless the namespace is ready for use.
+func (c *cluster) spaceOf(s *session, namespace string) mirrorStores {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if space := s.spaces[namespace]; space != nil {
+		return space.mirrors
+	}
+	return nil
+}
+
+// ensureSpace returns nil if the remote namespace for a home one is ready for use, and else sets about making it.
+func (c *cluster) ensureSpace(ctx context.Context, s *session, home string) error {
+	name := c.owner.namespace(home)
+	c.mu.Lock()
+	space := s.spaces[name]
+	var err error
+	if space != nil && space.mirrors == nil {
+		if err = space.err; err == nil {
+			err = errNotYet
+		}
+	}
+	c.mu.Unlock()
+	if space != nil {
+		return err
+	}
+
+	namespaces := c.client.CoreV1().Namespaces()
+	found, err := namespaces.Create(ctx, &v1.Namespace{ObjectMeta: metav1.ObjectMeta{
+		Name: name, Labels: c.owner.mark(), Annotations: map[string]string{nodeKey: c.owner.node, namespaceKey: home},
+	}}, metav1.CreateOptions{})
+	if apierrors.IsAlreadyExists(err) {
+		found, err = namespaces.Get(ctx, name, metav1.GetOptions{})
+	}
+	switch {
+	case err != nil:
+		return fmt.Errorf("cannot create the remote namespace %s: %w", name, err)
+	case !c.owner.owns(found):
+		return notOurs("namespace", name)
+	case found.DeletionTimestamp != nil:
+		return fmt.Errorf("the remote namespace %s is being deleted; the pod waits until it can be made anew", name)
+	}
+	return errNotYet
+}
+
+// sawNamespace needs the lock.
+func (c *cluster) sawNamespace(s *session, namespace *v1.Namespace, what change) {
+	known := s.spaces[namespace.Name]
+	switch usable := what != deleted && namespace.DeletionTimestamp == nil; {
+	case usable && known == nil && namespace.Name == c.owner.namespace(namespace.Annotations[namespaceKey]):
+		ctx, cancel := context.WithCancel(s.ctx)
+		tried, done := context.WithCancel(ctx)
+		fresh := &space{name: namespace.Name, inherited: what == listed, close: cancel, tried: tried}
+		s.spaces[namespace.Name] = fresh
+		go c.tend(ctx, fresh, done)
+	case !usable && known != nil:
+		known.close()
+		delete(s.spaces, namespace.Name)
+	}
+	if what == deleted {
+		c.wake(namespace.Name)
+	}
+}
+
+// wake has the pods of a remote namespace looked at, and needs the lock.
+func (c *cluster) wake(namespace string) {
+	for uid, r := range c.pods {
+		if its, _ := r.place(c.owner); its == namespace {
+			r.stale = true
+			c.queue.Add(task{pod: uid})
+		}
+	}
+}
+
+// tend keeps the namespace watched until ctx ends.
+func (c *cluster) tend(ctx context.Context, s *space, tried func()) {
+	for pause := firstRetry; ctx.Err() == nil; pause = min(2*pause, lastRetry) {
+		err := c.grant(ctx, s.name)
+		if err == nil {
+			err = c.watchSpace(ctx, s, tried)
+		}
+		c.mu.Lock()
+		s.mirrors, s.err = nil, fmt.Errorf("cannot use the remote namespace %s: %w", s.name, err)
+		c.mu.Unlock()
+		tried()
+		select {
+		case <-ctx.Done():
+		case <-time.After(pause):
+		}
+	}
+}
+
+func (c *cluster) watchSpace(ctx context.Context, s *space, ready func()) error {
+	ctx, fail := context.WithCancelCause(ctx)
+	defer fail(nil)
+	handler := func(k kind) func(*seenMirror, change) {
+		return func(seen *seenMirror, what change) {
+			c.sawMirror(objectKey{k, s.name, seen.Name}, seen, what == deleted)
+		}
+	}
+	configMaps, configMapsSynced := watchOf[*v1.ConfigMap, *seenMirror]{
+		resource: "configmaps", namespace: s.name, labels: c.owner.mark().String(), example: &v1.ConfigMap{}, broken: fail,
+		trim: func(m *v1.ConfigMap) *seenMirror { return summarize(fromConfigMap(m)) }, handle: handler(configMapKind),
+	}.start(ctx, c)
+	secrets, secretsSynced := watchOf[*v1.Secret, *seenMirror]{
+		resource: "secrets", namespace: s.name, labels: c.owner.mark().String(), example: &v1.Secret{}, broken: fail,
+		trim: func(m *v1.Secret) *seenMirror { return summarize(fromSecret(m)) }, handle: handler(secretKind),
+	}.start(ctx, c)
+	_, eventsSynced := watchOf[*v1.Event, *v1.Event]{
+		resource: "events", namespace: s.name, fields: "type=Warning,involvedObject.kind=Pod", example: &v1.Event{}, broken: fail,
+		trim: withoutManagedFields[*v1.Event], handle: c.sawEvent,
+	}.start(ctx, c)
+
+	if cache.WaitFor(ctx, "", configMapsSynced, secretsSynced, eventsSynced) {
+		c.mu.Lock()
+		s.mirrors, s.err = mirrorStores{configMapKind: configMaps, secretKind: secrets}, nil
+		if c.session != nil {
+			c.wake(s.name)
+		}
+		c.mu.Unlock()
+		ready()
+	}
+	<-ctx.Done()
+	return context.Cause(ctx)
+}
+
+// grant takes the role for namespaces in one of ours, unless the credentials have its rights there already.
+func (c *cluster) grant(ctx context.Context, namespace string) error {
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
+	try := func() error {
+		if _, err := c.client.CoreV1().Secrets(namespace).Get(ctx, namespaceRole, metav1.GetOptions{}); !isAbsent(err) {
+			return err
+		}
+		return nil
+	}
+	if err := try(); !apierrors.IsForbidden(err) {
+		return err
+	}
+	self, err := c.client.AuthenticationV1().SelfSubjectReviews().Create(ctx, &authenticationv1.SelfSubjectReview{}, metav1.CreateOptions{})
+	if err != nil {
+		return err
+	}
+	user := self.Status.UserInfo.Username
+	binding := &rbacv1.RoleBinding{
+		ObjectMeta: metav1.ObjectMeta{Name: hashedName("vkubelet", user), Labels: c.owner.mark()},
+		RoleRef:    rbacv1.RoleRef{APIGroup: rbacv1.GroupName, Kind: "ClusterRole", Name: namespaceRole},
+		Subjects:   []rbacv1.Subject{{APIGroup: rbacv1.GroupName, Kind: rbacv1.UserKind, Name: user}},
+	}
+	// The server's admission and authorization hear of a new namespace and binding a moment later.
+	patience := retry.DefaultBackoff
+	patience.Factor, patience.Steps = 2, 9
+	return retry.OnError(patience, func(err error) bool { return apierrors.IsForbidden(err) || apierrors.IsNotFound(err) }, func() error {
+		if _, err := c.client.RbacV1().RoleBindings(namespace).Create(ctx, binding, metav1.CreateOptions{}); err != nil && !apierrors.IsAlreadyExists(err) {
+			return err
+		}
+		return try()
+	})
+}

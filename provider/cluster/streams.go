@@ -1,0 +1,175 @@
+package cluster
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"strings"
+
+	v1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/kubernetes/scheme"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/remotecommand"
+	"k8s.io/client-go/util/exec"
+	"k8s.io/streaming/pkg/httpstream"
+
+	"github.com/vkubelet/vkubelet/provider"
+)
+
+// reach returns the state of a home pod's remote one, and the session to reach it in.
+func (c *cluster) reach(uid types.UID) (sighting, *session, error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	r := c.pods[uid]
+	switch {
+	case c.session == nil:
+		return sighting{}, nil, c.unreachable()
+	case r == nil:
+		return sighting{}, nil, provider.ErrNotFound
+	}
+	return r.sighting, c.session, nil
+}
+
+func (s *sighting) container(name string) v1.ContainerStatus {
+	if s.remote != nil {
+		if found := statusNamed(allStatuses(s.remote), name); found != nil {
+			return *found
+		}
+	}
+	return v1.ContainerStatus{}
+}
+
+func (c *cluster) podRequest(remote *v1.Pod, subresource string) *rest.Request {
+	return c.client.CoreV1().RESTClient().Get().Namespace(remote.Namespace).Resource("pods").Name(remote.Name).SubResource(subresource)
+}
+
+// Logs implements provider.LogReader.
+func (c *cluster) Logs(ctx context.Context, container provider.ContainerRef, opts provider.LogOptions, w io.Writer) error {
+	seen, s, err := c.reach(container.Pod)
+	if err != nil {
+		return err
+	}
+	status := seen.container(container.Name)
+	switch hasPrevious := status.LastTerminationState.Terminated != nil; {
+	case opts.Previous && !hasPrevious, seen.gone && seen.remote == nil:
+		return provider.ErrNotFound
+	case status.State.Running == nil && status.State.Terminated == nil && !hasPrevious:
+		return provider.ErrNotStarted
+	}
+	options := &v1.PodLogOptions{Container: container.Name, Previous: opts.Previous, Follow: opts.Follow, Timestamps: opts.Timestamps, TailLines: opts.TailLines}
+	if !opts.Since.IsZero() {
+		options.SinceTime = &metav1.Time{Time: opts.Since}
+	}
+	if opts.LimitBytes > 0 {
+		options.LimitBytes = &opts.LimitBytes
+	}
+	switch opts.Stream {
+	case provider.Stdout:
+		options.Stream = new(v1.LogStreamStdout)
+	case provider.Stderr:
+		options.Stream = new(v1.LogStreamStderr)
+	}
+
+	ctx, cancel := s.bind(ctx, 0)
+	defer cancel()
+	log, err := c.podRequest(seen.remote, "log").VersionedParams(options, scheme.ParameterCodec).Stream(ctx)
+	if apierrors.IsNotFound(err) {
+		return fmt.Errorf("%w: %w", provider.ErrNotFound, err)
+	} else if err != nil {
+		return fmt.Errorf("read the remote pod's log: %w", err)
+	}
+	defer log.Close()
+	_, err = io.Copy(w, log)
+	return err
+}
+
+// Exec implements provider.Executor.
+func (c *cluster) Exec(ctx context.Context, container provider.ContainerRef, command []string, streams provider.Streams) error {
+	to := streamOptions(streams)
+	return c.stream(ctx, container, "exec", to, &v1.PodExecOptions{
+		Container: container.Name, Command: command, Stdin: to.Stdin != nil, Stdout: true, Stderr: to.Stderr != nil, TTY: to.Tty,
+	})
+}
+
+// Attach implements provider.Attacher.
+func (c *cluster) Attach(ctx context.Context, container provider.ContainerRef, streams provider.Streams) error {
+	to := streamOptions(streams)
+	return c.stream(ctx, container, "attach", to, &v1.PodAttachOptions{
+		Container: container.Name, Stdin: to.Stdin != nil, Stdout: true, Stderr: to.Stderr != nil, TTY: to.Tty,
+	})
+}
+
+func streamOptions(streams provider.Streams) remotecommand.StreamOptions {
+	// The API server wants at least one stream.
+	options := remotecommand.StreamOptions{Stdin: streams.Stdin, Stdout: cmp.Or(streams.Stdout, io.Discard), Tty: streams.TTY}
+	if !streams.TTY {
+		options.Stderr = streams.Stderr
+	} else if streams.Resize != nil {
+		options.TerminalSizeQueue = sizeQueue{sizes: streams.Resize}
+	}
+	return options
+}
+
+type sizeQueue struct {
+	sizes <-chan provider.TerminalSize
+	done  <-chan struct{}
+}
+
+func (q sizeQueue) Next() *remotecommand.TerminalSize {
+	select {
+	case size, open := <-q.sizes:
+		if open {
+			return &remotecommand.TerminalSize{Width: size.Width, Height: size.Height}
+		}
+	case <-q.done:
+	}
+	return nil
+}
+
+func needsSPDY(err error) bool {
+	return httpstream.IsUpgradeFailure(err) || httpstream.IsHTTPSProxyError(err)
+}
+
+func (c *cluster) stream(ctx context.Context, container provider.ContainerRef, subresource string, to remotecommand.StreamOptions, params runtime.Object) error {
+	seen, s, err := c.reach(container.Pod)
+	if err != nil {
+		return err
+	}
+	if seen.ended() || seen.container(container.Name).State.Running == nil {
+		return provider.ErrNotRunning
+	}
+	url := c.podRequest(seen.remote, subresource).VersionedParams(params, scheme.ParameterCodec).URL()
+	overWebSocket, err := remotecommand.NewWebSocketExecutor(c.client.config, http.MethodGet, url.String())
+	if err != nil {
+		return err
+	}
+	overSPDY, err := remotecommand.NewSPDYExecutor(c.client.config, http.MethodPost, url)
+	if err != nil {
+		return err
+	}
+	executor, err := remotecommand.NewFallbackExecutor(overWebSocket, overSPDY, needsSPDY)
+	if err != nil {
+		return err
+	}
+
+	ctx, cancel := s.bind(ctx, 0)
+	defer cancel()
+	if queue, resizable := to.TerminalSizeQueue.(sizeQueue); resizable {
+		to.TerminalSizeQueue = sizeQueue{queue.sizes, ctx.Done()}
+	}
+	err = executor.StreamWithContext(ctx, to)
+	if exit, exited := errors.AsType[exec.CodeExitError](err); exited {
+		return &provider.ExitError{Code: exit.Code}
+	} else if err != nil {
+		// The query holds the command's arguments.
+		return fmt.Errorf("%s in the remote pod: %s", subresource, strings.ReplaceAll(cmp.Or(context.Cause(ctx), err).Error(), "?"+url.RawQuery, ""))
+	}
+	return nil
+}
