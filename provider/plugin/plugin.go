@@ -24,7 +24,7 @@ import (
 )
 
 const (
-	workers = 8
+	workers = 16
 	// drainTime is what a request in flight and its record get when the agent stops.
 	drainTime = 1500 * time.Millisecond
 

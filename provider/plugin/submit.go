@@ -22,7 +22,7 @@ func (p *plugin) submit(life lifetime, j *job) {
 	if request == nil {
 		return
 	}
-	release := p.takeTurn(life)
+	release := p.takeTurn(life, createTurn)
 	if release == nil {
 		return
 	}
@@ -63,7 +63,7 @@ func (p *plugin) submit(life lifetime, j *job) {
 		p.mu.Unlock()
 		p.recordDue(life, j)
 	case madeNothing(err):
-		p.withdraw(life.drain, j, describe(err, true))
+		p.withdraw(life.drain, j, quote(err.Error(), false))
 		p.refused(j, err)
 	default:
 		p.lose(j, err, time.Since(began))

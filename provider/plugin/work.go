@@ -11,8 +11,9 @@ import (
 )
 
 const (
-	// longestTurn keeps one slow request from holding up the other pods.
-	longestTurn = 2 * time.Second
+	// A turn ends early, so that one slow request does not hold up the other pods.
+	createTurn = 2 * time.Second
+	deleteTurn = 200 * time.Millisecond
 	// cleanUpTries bounds /delete for a finished job, since some plugins fail it for one that they do not know.
 	cleanUpTries = 6
 
@@ -88,7 +89,7 @@ func (p *plugin) retryLater(j *job) {
 
 // takeTurn has changes reach the plugin one at a time: the Slurm plugin builds its
 // scripts in a variable that all requests share. It returns nil if the agent is stopping.
-func (p *plugin) takeTurn(life lifetime) (release func()) {
+func (p *plugin) takeTurn(life lifetime, longest time.Duration) (release func()) {
 	select {
 	case p.turn <- struct{}{}:
 	case <-life.run.Done():
@@ -99,7 +100,7 @@ func (p *plugin) takeTurn(life lifetime) (release func()) {
 		pass()
 		return nil
 	}
-	overdue := time.AfterFunc(longestTurn, pass)
+	overdue := time.AfterFunc(longest, pass)
 	return func() {
 		overdue.Stop()
 		pass()
@@ -107,15 +108,16 @@ func (p *plugin) takeTurn(life lifetime) (release func()) {
 }
 
 func (p *plugin) delete(life lifetime, j *job) error {
-	release := p.takeTurn(life)
+	release := p.takeTurn(life, deleteTurn)
 	if release == nil {
 		return errNotSent
 	}
 	defer release()
 	p.mu.Lock()
-	pod := j.Pod
+	pod := *j.Pod
+	pod.DeletionGracePeriodSeconds = new(max(0, int64(time.Until(j.stopBy).Round(time.Second)/time.Second)))
 	p.mu.Unlock()
-	return p.client.delete(life.drain, pod)
+	return p.client.delete(life.drain, &pod)
 }
 
 // cancel asks the plugin to end a job. The polls tell when it has.
