@@ -143,6 +143,9 @@ func (c *cluster) tend(ctx context.Context, s *space, tried func()) {
 			err = c.watchSpace(ctx, s, tried)
 		}
 		c.mu.Lock()
+		if s.err == nil && ctx.Err() == nil {
+			c.host.Log.Warn("Cannot use a remote namespace; retrying", "namespace", s.name, "err", err)
+		}
 		s.mirrors, s.err = nil, fmt.Errorf("cannot use the remote namespace %s: %w", s.name, err)
 		c.mu.Unlock()
 		tried()

@@ -1,0 +1,64 @@
+package cluster
+
+import (
+	"errors"
+	"strings"
+	"testing"
+
+	"github.com/vkubelet/vkubelet/provider"
+)
+
+func TestCheckNamesTheField(t *testing.T) {
+	type refusal struct {
+		spec, field string
+		hostAccess  bool
+	}
+	cases := []refusal{
+		{"volumes: [{emptyDir: {}}, {persistentVolumeClaim: {claimName: c}}]", "volumes[1].persistentVolumeClaim", false},
+		{"volumes: [{ephemeral: {}}]", "volumes[0].ephemeral", false},
+		{"volumes: [{csi: {driver: d}}]", "volumes[0].csi", false},
+		{"resourceClaims: [{name: gpu}]", "resourceClaims", false},
+		{"{setHostnameAsFQDN: true, subdomain: s}", "setHostnameAsFQDN", false},
+		{"volumes: [{hostPath: {path: /}}]", "volumes[0].hostPath", true},
+		{"hostNetwork: true", "hostNetwork", true},
+		{"hostPID: true", "hostPID", true},
+		{"hostIPC: true", "hostIPC", true},
+		{"securityContext: {windowsOptions: {hostProcess: true}}", "securityContext.windowsOptions.hostProcess", true},
+		{"securityContext: {seccompProfile: {type: Unconfined}}", "securityContext.seccompProfile", true},
+	}
+	for container, field := range map[string]string{
+		"ports: [{containerPort: 1, hostPort: 1}]":                   "ports[0].hostPort",
+		"livenessProbe: {tcpSocket: {port: 1, host: node}}":          "livenessProbe.tcpSocket.host",
+		"lifecycle: {preStop: {httpGet: {port: 1, host: node}}}":     "lifecycle.preStop.httpGet.host",
+		"securityContext: {privileged: true}":                        "securityContext.privileged",
+		"securityContext: {procMount: Unmasked}":                     "securityContext.procMount",
+		"securityContext: {appArmorProfile: {type: Unconfined}}":     "securityContext.appArmorProfile",
+		"securityContext: {seLinuxOptions: {type: spc_t}}":           "securityContext.seLinuxOptions",
+		"securityContext: {capabilities: {add: [CHOWN, SYS_ADMIN]}}": "securityContext.capabilities.add[1]",
+	} {
+		for _, list := range []string{"initContainers", "containers", "ephemeralContainers"} {
+			cases = append(cases, refusal{list + ": [{" + container + "}]", list + "[0]." + field, true})
+		}
+	}
+	for _, c := range cases {
+		pod := homePod(t, c.spec)
+		err := Options{}.Check(pod)
+		rejection, ok := errors.AsType[*provider.Rejection](err)
+		if !ok || rejection.Reason != "UnsupportedField" || !strings.HasPrefix(rejection.Message, "spec."+c.field+": ") {
+			t.Errorf("%s: want spec.%s refused, got %v", c.spec, c.field, err)
+		}
+		if err := (Options{AllowHostAccess: true}).Check(pod); (err == nil) != c.hostAccess {
+			t.Errorf("%s, with host access allowed: got %v", c.spec, err)
+		}
+	}
+}
+
+func TestCheckPassesAConfinedPod(t *testing.T) {
+	equal(t, nil, Options{}.Check(homePod(t, `
+volumes: [{emptyDir: {medium: Memory}}, {secret: {}}, {configMap: {}}, {projected: {}}, {downwardAPI: {}}, {image: {}}]
+securityContext: {seccompProfile: {type: RuntimeDefault}, seLinuxOptions: {level: s0}}
+containers:
+- ports: [{containerPort: 80}]
+  readinessProbe: {httpGet: {port: 80}}
+  securityContext: {privileged: false, capabilities: {add: [NET_BIND_SERVICE], drop: [ALL]}}`)))
+}
