@@ -96,7 +96,7 @@ func (p *plugin) create(w http.ResponseWriter, _ *http.Request, request createRe
 	if p.jobs[uid] == nil {
 		j, err := startJob(request)
 		if err != nil {
-			// A 4xx status promises that nothing was started.
+			// 422 promises that nothing was started, which a 500 does not.
 			http.Error(w, err.Error(), http.StatusUnprocessableEntity)
 			return nil //nolint:nilerr // the reply carries the error
 		}
