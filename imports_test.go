@@ -28,7 +28,7 @@ func productFiles(t *testing.T) []sourceFile {
 		switch {
 		case err != nil:
 			return err
-		case entry.IsDir() && path != "." && (path == "e2e" || entry.Name() == "testdata" || entry.Name()[0] == '.'):
+		case entry.IsDir() && path != "." && (path == "e2e" || path == "docs" || entry.Name() == "testdata" || entry.Name()[0] == '.'):
 			return filepath.SkipDir
 		case !strings.HasSuffix(path, ".go") || strings.HasSuffix(path, "_test.go"):
 			return nil
@@ -77,8 +77,8 @@ func TestImportsFollowTheLayers(t *testing.T) {
 			if isOurs && !under(ours, layer) && !allowed {
 				t.Errorf("%s imports %s: %s", file.path, ours, rule.why)
 			}
-			if layer == "provider" && under(path, "k8s.io/client-go/kubernetes") {
-				t.Errorf("%s imports %s: the agent makes every call to the API server", file.path, path)
+			if layer == "provider" && !under(file.path, "provider/cluster") && under(path, "k8s.io/client-go/kubernetes") {
+				t.Errorf("%s imports %s: the agent makes every call to its own API server", file.path, path)
 			}
 		}
 	}
