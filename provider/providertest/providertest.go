@@ -24,8 +24,6 @@ type Options struct {
 	// Cancels says that Stop only cancels the work: the backend chooses the signals
 	// and their times, and may keep no exit code.
 	Cancels bool
-	// Parallel lets the rules run at once, for a backend that several providers can share.
-	Parallel bool
 }
 
 // Run checks each rule of the contract in a subtest, on a provider of its own.
@@ -63,9 +61,6 @@ func Run(t *testing.T, open provider.Open, opts Options) {
 		t.Run(rule.name, func(t *testing.T) {
 			if rule.needsRuns && !opts.Runs {
 				t.Skip("the provider runs no commands")
-			}
-			if opts.Parallel {
-				t.Parallel()
 			}
 			rule.check(suite{T: t, Options: opts, agent: NewAgent(t, open)})
 		})
