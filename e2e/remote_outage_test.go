@@ -141,7 +141,7 @@ func TestRemotePodThatIsTakenAwayIsReportedAndNeverRunAgain(t *testing.T) {
 
 	n.Run(n.Pod("marker", harness.Idle)) // A second run of the others would be ahead of it.
 	for _, v := range []victim{evicted, deleted, unseen, drained, orphan} {
-		expect.Equal(t, "remote pods ever made for "+v.home.Name, len(r.Twins(v.home)), 1)
+		expect.Equal(t, "remote pods ever placed for "+v.home.Name, len(r.Twins(v.home)), 1)
 		expect.Equal(t, "starts of "+v.home.Name, len(n.Notes(v.home.Name, 1)), 1)
 	}
 }

@@ -116,7 +116,7 @@ func TestRemoteRefusesWhatCannotCross(t *testing.T) {
 	allowed := n.Pod("allowed", harness.Idle)
 	allowed.Spec.HostNetwork = true
 	expect.Equal(t, "the twin's hostNetwork", r.AwaitTwin(t, n.Run(allowed), "be Ready", harness.Ready).Spec.HostNetwork, true)
-	expect.Equal(t, "remote pods ever made", len(r.Pods.Latest()), 1)
+	expect.Equal(t, "remote pods ever placed", len(r.Pods.Latest()), 1)
 }
 
 func TestRemoteAllocatableIsWhatIsFreeThereOrOurs(t *testing.T) {
