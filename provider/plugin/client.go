@@ -38,6 +38,8 @@ type answerError struct {
 	code int
 	// text may echo Secrets, so only describe shows it.
 	text string
+	// masked says that the pod's Secrets have been taken out of text.
+	masked bool
 }
 
 func (e *answerError) Error() string {
@@ -223,6 +225,9 @@ func (c *client) ping(ctx context.Context) (pingReply, error) {
 
 func (c *client) create(ctx context.Context, request *createRequest) (id string, err error) {
 	body, err := c.call(ctx, http.MethodPost, "/create", request, maxReply)
+	if answer, ok := errors.AsType[*answerError](err); ok {
+		answer.text, answer.masked = mask(answer.text, request.secrets)
+	}
 	if err != nil {
 		return "", err
 	}

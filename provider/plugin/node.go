@@ -29,6 +29,8 @@ type backend struct {
 	// offered is the most of each resource that a ping has given; nil until one has worked.
 	offered        v1.ResourceList
 	warnedOfTaints bool
+	// tookJob is when the plugin last took a job, and zero if another has been sent since.
+	tookJob time.Time
 }
 
 func (p *plugin) Node(ctx context.Context) (provider.NodeInfo, error) {

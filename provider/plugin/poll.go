@@ -202,7 +202,7 @@ func (r round) conclude(well bool) {
 		}
 		j.see(f, well)
 		switch gone := well && (f == absent || f == denied); {
-		case j.Stage == cancelled && (gone || time.Now().After(j.stopBy)),
+		case j.Stage == cancelled && (gone || j.stopping() && time.Now().After(j.stopBy)),
 			// The Slurm plugin fails /delete for a job that it has deleted already.
 			j.Stage == accepted && j.deleteFailed && j.denied >= r.opts.settle:
 			j.finish("The job was cancelled, and the plugin reported no exit code")

@@ -65,6 +65,7 @@ func resolve(ctx context.Context, pod *v1.Pod, in provider.Inputs) (*createReque
 					return nil, &obstacle{reason: reasonCreating, event: "FailedMount",
 						message: fmt.Sprintf("MountVolume.SetUp failed for volume %q : %v", volume.Name, err)}
 				}
+				request.secrets = append(request.secrets, secretFiles(volume, content[volume.Name])...)
 			}
 			files.add(pod.Namespace, &request.Pod.Spec.Volumes[i], content[volume.Name])
 		}
@@ -74,6 +75,7 @@ func resolve(ctx context.Context, pod *v1.Pod, in provider.Inputs) (*createReque
 		if err != nil {
 			return nil, &obstacle{reason: "CreateContainerConfigError", event: "Failed", message: err.Error()}
 		}
+		request.secrets = append(request.secrets, secretVariables(m.Container, env.Vars)...)
 		m.Command, m.Args, m.VolumeMounts, m.Env, m.EnvFrom = env.Command, env.Args, env.VolumeMounts, nil, nil
 		for _, variable := range env.Vars {
 			if !utf8.ValidString(variable.Value) {

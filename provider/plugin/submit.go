@@ -14,6 +14,9 @@ const (
 	reasonNotSubmitted = "FailedSubmit"
 	reasonUnconfirmed  = "SubmissionUnconfirmed"
 	reasonRefused      = "PluginRefused"
+
+	// trustTime is how long a job that was taken stands in for a ping.
+	trustTime = time.Second
 )
 
 // submit makes one attempt: the record, the claim in the journal, and only then the request.
@@ -22,12 +25,12 @@ func (p *plugin) submit(life lifetime, j *job) {
 	if request == nil {
 		return
 	}
-	release := p.takeTurn(life, createTurn)
+	release := p.takeTurn(life)
 	if release == nil {
 		return
 	}
 	defer release()
-	if !p.beginSending(j) {
+	if !p.answersNow(life.run, j) || !p.beginSending(j) {
 		return
 	}
 	defer p.endSending(j)
@@ -45,6 +48,7 @@ func (p *plugin) submit(life lifetime, j *job) {
 	}
 	p.mu.Lock()
 	calledOff := j.stopping() || life.run.Err() != nil
+	p.tookJob = time.Time{}
 	p.mu.Unlock()
 	if calledOff {
 		p.withdraw(life.drain, j, "the attempt was called off")
@@ -52,7 +56,13 @@ func (p *plugin) submit(life lifetime, j *job) {
 	}
 
 	began := time.Now()
+	overdue := time.AfterFunc(createTurn, release)
 	id, err := p.client.create(life.drain, request)
+	if overdue.Stop() && err == nil {
+		p.mu.Lock()
+		p.tookJob = time.Now()
+		p.mu.Unlock()
+	}
 	release()
 	switch {
 	case err == nil:
@@ -113,6 +123,15 @@ func (p *plugin) takesJobs(j *job) bool {
 		p.obstruct(j, newObstacle(p.outage.Reason, p.outage.Message))
 	}
 	return p.pinged && p.outage == nil
+}
+
+// answersNow pings, since a request into an outage that the polls have yet to notice
+// may have no known outcome, and so fail its pod.
+func (p *plugin) answersNow(ctx context.Context, j *job) bool {
+	p.mu.Lock()
+	wanted, trusted := !j.stopping() && p.takesJobs(j), time.Since(p.tookJob) < trustTime
+	p.mu.Unlock()
+	return wanted && (trusted || p.ping(ctx))
 }
 
 func (p *plugin) beginSending(j *job) bool {

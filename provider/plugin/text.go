@@ -20,7 +20,7 @@ var (
 )
 
 // quote makes a plugin's text fit for a status, an event or the log. Of a private
-// pod none is shown: a value that comes back escaped or in part cannot be found.
+// pod none is shown, as the values that were sent are not kept.
 func quote(text string, private bool) string {
 	words := strings.FieldsFunc(text[:min(len(text), maxErrorText)], func(r rune) bool { return r == ' ' || !unicode.IsPrint(r) })
 	if private && len(words) > 0 {
@@ -33,7 +33,7 @@ func quote(text string, private bool) string {
 // describe is the error with what the plugin said.
 func describe(err error, private bool) string {
 	if answer, ok := errors.AsType[*answerError](err); ok {
-		if text := quote(answer.text, private); text != "" {
+		if text := quote(answer.text, private && !answer.masked); text != "" {
 			return err.Error() + " (" + text + ")"
 		}
 	}

@@ -11,7 +11,7 @@ import (
 )
 
 const (
-	// A turn ends early, so that one slow request does not hold up the other pods.
+	// A turn ends this long after its request began, so that a slow one does not hold up the other pods.
 	createTurn = 2 * time.Second
 	deleteTurn = 200 * time.Millisecond
 	// cleanUpTries bounds /delete for a finished job, since some plugins fail it for one that they do not know.
@@ -89,40 +89,43 @@ func (p *plugin) retryLater(j *job) {
 
 // takeTurn has changes reach the plugin one at a time: the Slurm plugin builds its
 // scripts in a variable that all requests share. It returns nil if the agent is stopping.
-func (p *plugin) takeTurn(life lifetime, longest time.Duration) (release func()) {
+func (p *plugin) takeTurn(life lifetime) (release func()) {
 	select {
 	case p.turn <- struct{}{}:
 	case <-life.run.Done():
 		return nil
 	}
-	pass := sync.OnceFunc(func() { <-p.turn })
+	release = sync.OnceFunc(func() { <-p.turn })
 	if life.run.Err() != nil {
-		pass()
+		release()
 		return nil
 	}
-	overdue := time.AfterFunc(longest, pass)
-	return func() {
-		overdue.Stop()
-		pass()
-	}
+	return release
 }
 
-func (p *plugin) delete(life lifetime, j *job) error {
-	release := p.takeTurn(life, deleteTurn)
+var errOvertaken = errors.New("the job has moved on")
+
+// delete sends nothing if the job leaves the stage while it waits for its turn.
+func (p *plugin) delete(life lifetime, j *job, from stage) error {
+	release := p.takeTurn(life)
 	if release == nil {
 		return errNotSent
 	}
 	defer release()
 	p.mu.Lock()
-	pod := *j.Pod
+	pod, overtaken := *j.Pod, j.Stage != from && !j.Removed
 	pod.DeletionGracePeriodSeconds = new(max(0, int64(time.Until(j.stopBy).Round(time.Second)/time.Second)))
 	p.mu.Unlock()
+	if overtaken {
+		return errOvertaken
+	}
+	defer time.AfterFunc(deleteTurn, release).Stop()
 	return p.client.delete(life.drain, &pod)
 }
 
 // cancel asks the plugin to end a job. The polls tell when it has.
 func (p *plugin) cancel(life lifetime, j *job) {
-	err := p.delete(life, j)
+	err := p.delete(life, j, accepted)
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	switch {
@@ -133,7 +136,7 @@ func (p *plugin) cancel(life lifetime, j *job) {
 			p.event(j, false, "Killing", "Cancelled the job")
 			p.hurryPoll()
 		}
-	case life.run.Err() == nil:
+	case life.run.Err() == nil && !errors.Is(err, errOvertaken):
 		j.deleteFailed = j.deleteFailed || !errors.Is(err, errNotSent)
 		p.obstruct(j, newObstacle("FailedKillPod", "Cannot cancel the job, which may still run; retrying: "+describe(err, j.Private)))
 		p.retryLater(j)
@@ -171,7 +174,7 @@ func (p *plugin) inquire(life lifetime, j *job) {
 // giveUp fails a pod whose submission cannot be found out. Remove sends /delete
 // once more, in case the job turns up late.
 func (p *plugin) giveUp(life lifetime, j *job) {
-	err := p.delete(life, j)
+	err := p.delete(life, j, unsure)
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if errors.Is(err, errNotSent) {
@@ -182,6 +185,7 @@ func (p *plugin) giveUp(life lifetime, j *job) {
 		// The job turned up at the last moment.
 		if j.Stage == accepted && err == nil {
 			j.enter(cancelled)
+			j.stopBy = cmp.Or(j.stopBy, time.Now())
 		}
 		return
 	}
@@ -196,7 +200,7 @@ func (p *plugin) giveUp(life lifetime, j *job) {
 
 // cleanUp has the plugin drop the files of a removed pod.
 func (p *plugin) cleanUp(life lifetime, j *job) {
-	err := p.delete(life, j)
+	err := p.delete(life, j, finished)
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if err != nil {
