@@ -126,7 +126,7 @@ type Config struct {
 	LeaderNamespace     string        `env:"VKUBELET_LEADER_NAMESPACE" envDefault:"kube-system" allowed:"the name of a namespace" doc:"Where the election's Lease is, named vkubelet- and the node's name."`
 	LeaderLeaseDuration time.Duration `env:"VKUBELET_LEADER_LEASE_DURATION" envDefault:"12s" min:"3s" max:"5m" doc:"How long standbys wait for a silent leader."`
 	LeaderRenewDeadline time.Duration `env:"VKUBELET_LEADER_RENEW_DEADLINE" default:"two thirds of the Lease's duration" min:"1s" doc:"How long a leader that cannot renew the Lease goes on before it exits."`
-	LeaderRetryPeriod   time.Duration `env:"VKUBELET_LEADER_RETRY_PERIOD" envDefault:"1s" min:"100ms" doc:"The pause between the leader's renewals. A standby looks at the Lease after 1 to 2.2 times this."`
+	LeaderRetryPeriod   time.Duration `env:"VKUBELET_LEADER_RETRY_PERIOD" envDefault:"500ms" min:"100ms" doc:"The pause between the leader's renewals. A standby looks at the Lease after 1 to 2.2 times this."`
 
 	// joining is nil if the credentials are used as they are.
 	joining *join.Settings
