@@ -4,7 +4,8 @@ import v1 "k8s.io/api/core/v1"
 
 // NodeInfo is a provider's part of the Node. The operator's settings override it.
 type NodeInfo struct {
-	// OS and Architecture are spelt as in GOOS and GOARCH.
+	// OS and Architecture are spelt as in GOOS and GOARCH. Empty, while the backend
+	// has not told, keeps what the Node has; a new Node gets linux and the agent's own.
 	OS, Architecture string
 	// Capacity holds at least cpu, memory and pods. Nil, while the backend has never
 	// answered, keeps what the Node has.

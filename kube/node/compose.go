@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"maps"
 	"net/netip"
+	"runtime"
 	"slices"
 	"strings"
 	"time"
@@ -86,6 +87,9 @@ func (d description) compose(server *v1.Node, now time.Time) *v1.Node {
 		before = ownedFields{}
 	}
 
+	// A guess in place of what the Node has would fail the pods that were bound by it.
+	d.info.OS = cmp.Or(d.info.OS, node.Status.NodeInfo.OperatingSystem, string(v1.Linux))
+	d.info.Architecture = cmp.Or(d.info.Architecture, node.Status.NodeInfo.Architecture, runtime.GOARCH)
 	system := d.info.System
 	system.OperatingSystem, system.Architecture = d.os(), d.info.Architecture
 	node.Status.NodeInfo = system

@@ -3,7 +3,6 @@ package cluster
 import (
 	"cmp"
 	"maps"
-	"runtime"
 	"slices"
 	"strings"
 
@@ -18,8 +17,9 @@ type platform struct {
 	os, arch string
 }
 
-func (p platform) orDefault(selector map[string]string) platform {
-	return platform{cmp.Or(p.os, selector[v1.LabelOSStable], "linux"), cmp.Or(p.arch, selector[v1.LabelArchStable], runtime.GOARCH)}
+// orSelected leaves empty what neither the remote nodes nor the selector tell.
+func (p platform) orSelected(selector map[string]string) platform {
+	return platform{cmp.Or(p.os, selector[v1.LabelOSStable]), cmp.Or(p.arch, selector[v1.LabelArchStable])}
 }
 
 // remoteNode is what is kept of a remote node.

@@ -204,7 +204,8 @@ func (c *cluster) usersOf(key objectKey) (users []*record) {
 
 // sawMirror has a changed object's users look at it, and needs the lock.
 func (c *cluster) sawMirror(key objectKey, seen *seenMirror, deleted bool) {
-	if _, removed := c.deleted.Get(seen.UID); removed {
+	// The deletion itself is news to a pod that came to use the object while it was being released.
+	if _, removed := c.deleted.Get(seen.UID); removed && !deleted {
 		return
 	}
 	var users []*record

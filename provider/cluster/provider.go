@@ -104,7 +104,7 @@ func (c *cluster) Check(pod *v1.Pod) error { return c.options.Check(pod) }
 func (c *cluster) Node(context.Context) (provider.NodeInfo, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	shown := c.platform.orDefault(c.options.NodeSelector)
+	shown := c.platform.orSelected(c.options.NodeSelector)
 	info := provider.NodeInfo{OS: shown.os, Architecture: shown.arch, Capacity: c.capacity.DeepCopy()}
 	if c.session == nil {
 		info.Unreachable = &provider.Problem{Reason: reasonUnreachable, Message: c.outage}
