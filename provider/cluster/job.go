@@ -85,9 +85,8 @@ func (c *cluster) perform(ctx context.Context, s *session, t task) error {
 	r.stale, j.resizeError = false, ""
 	c.mu.Unlock()
 	err = j.run(ctx)
-	if namespace, _ := j.place(c.owner); apierrors.IsForbidden(err) && c.spaceOf(s, namespace) != nil {
-		err = errors.Join(err, c.grant(ctx, namespace)) // someone may have deleted the binding
-	}
+	namespace, _ := j.place(c.owner)
+	err = c.regrant(ctx, s, namespace, err)
 	if s.ctx.Err() != nil {
 		return err
 	}

@@ -158,12 +158,12 @@ func (c *cluster) erase(ctx context.Context, s *session, r *record) error {
 			}
 		}
 		if err != nil {
-			return err
+			return c.regrant(ctx, s, namespace, err)
 		}
 	}
 	for _, key := range uses {
 		if err := c.release(ctx, s, key); err != nil {
-			return err
+			return c.regrant(ctx, s, key.namespace, err)
 		}
 	}
 	return nil

@@ -2,6 +2,7 @@ package cluster
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"time"
 
@@ -188,6 +189,14 @@ func (c *cluster) watchSpace(ctx context.Context, s *space, ready func()) error 
 	}
 	<-ctx.Done()
 	return context.Cause(ctx)
+}
+
+// regrant passes err on, and if that is a refusal prepares the next try: someone may have deleted the binding.
+func (c *cluster) regrant(ctx context.Context, s *session, namespace string, err error) error {
+	if apierrors.IsForbidden(err) && c.spaceOf(s, namespace) != nil {
+		return errors.Join(err, c.grant(ctx, namespace))
+	}
+	return err
 }
 
 // grant takes the role for namespaces in one of ours, unless the credentials have its rights there already.
