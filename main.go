@@ -54,6 +54,8 @@ type providerKind struct {
 	name    agent.ProviderName
 	summary string
 	opener  func(*agent.Config) provider.Open
+	// trim drops from a cached pod what the provider does not read.
+	trim func(*v1.Pod)
 	// check says what the host lacks for the provider, and changes nothing.
 	check func(*agent.Config) error
 	// probe, for doctor, says what is wrong with a backend that may be away at start-up.
@@ -90,6 +92,7 @@ func providerKinds() []providerKind {
 			name:    agent.Mock,
 			summary: "runs nothing and reports each pod's lifecycle, for tests of the control plane",
 			opener:  func(*agent.Config) provider.Open { return mock.Open },
+			trim:    mock.Trim,
 		},
 	}
 }
@@ -283,7 +286,8 @@ func runAgent(environ map[string]string, stderr io.Writer) int {
 	defer tel.Shutdown()
 	warnOfUnknown(environ, tel.Log)
 
-	options := agent.Options{Config: config, Open: kindOf(config).opener(config), Version: buildVersion(), Log: tel.Log, Metrics: tel.Metrics}
+	kind := kindOf(config)
+	options := agent.Options{Config: config, Open: kind.opener(config), Trim: kind.trim, Version: buildVersion(), Log: tel.Log, Metrics: tel.Metrics}
 	if err := agent.Run(ctx, options); err != nil {
 		tel.Log.Error("vkubelet stopped: "+err.Error(), "node", config.NodeName)
 		return failureCode(err)

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"golang.org/x/sync/errgroup"
+	v1 "k8s.io/api/core/v1"
 
 	"github.com/vkubelet/vkubelet/agent/statedir"
 	"github.com/vkubelet/vkubelet/agent/systemd"
@@ -26,8 +27,10 @@ const shutdownLimit = 3 * time.Second
 // Options is what Run needs.
 type Options struct {
 	// Config comes from LoadConfig.
-	Config  *Config
-	Open    provider.Open
+	Config *Config
+	Open   provider.Open
+	// Trim, if set, drops from each pod what the provider will not read.
+	Trim    func(*v1.Pod)
 	Version string
 	Log     *slog.Logger
 	// Metrics serves /metrics.
@@ -73,6 +76,7 @@ func Run(ctx context.Context, opts Options) error {
 	defer stop()
 	a.tasks, a.running = errgroup.WithContext(life)
 	a.launch("systemd", func(ctx context.Context) error { return a.service.Run(ctx, a.status, a.health.CheckLive) })
+	a.launch("memory", returnMemory)
 	a.tasks.Go(a.start)
 	stopped := make(chan error, 1)
 	go func() {
@@ -126,7 +130,7 @@ func (a *agent) start() error {
 	context.AfterFunc(a.running, events.Close)
 	n := a.newNode(client, server, events)
 	// The Node comes last, so that no pod is sent to an agent that cannot serve it.
-	for _, step := range []func(context.Context) error{n.syncWatches, n.node.Claim, n.adoptPods, n.serveKubeletAPI, n.register} {
+	for _, step := range []func(context.Context) error{n.syncWatches, n.nodes.Claim, n.adoptPods, n.serveKubeletAPI, n.register} {
 		if err := step(ctx); err != nil {
 			return err
 		}

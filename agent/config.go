@@ -37,6 +37,7 @@ type Config struct {
 	BootstrapKubeconfig Path     `env:"VKUBELET_BOOTSTRAP_KUBECONFIG" allowed:"the path of a kubeconfig" doc:"Join with this file's server, authority and credentials, in place of a token and a hash. It is used only while the node has no certificate that works, so it may be removed after the join."`
 
 	NodeName          string     `section:"Node" env:"VKUBELET_NODE_NAME" alias:"DEFAULT_NODE_NAME" default:"the host's name for container and process, else virtual-kubelet" allowed:"up to 63 letters, digits, hyphens and dots, with a letter or digit at each end" doc:"The Node's name. It is turned to lower case."`
+	NodeCount         int        `env:"VKUBELET_NODE_COUNT" envDefault:"1" min:"1" max:"10000" doc:"How many Nodes the mock provider serves. Above 1, a hyphen and a number from 0 are added to the name, and the credentials must have rights to all Nodes."`
 	NodeIP            netip.Addr `env:"VKUBELET_NODE_IP" alias:"VKUBELET_POD_IP" default:"the listen address if it is a single one, else the address that reaches the API server" doc:"The address at which the API server finds this node."`
 	NodeLabels        Labels     `env:"VKUBELET_NODE_LABELS" allowed:"key=value pairs joined by commas" doc:"More labels. With a node's credentials, those under node-role.kubernetes.io and most others under kubernetes.io are left out, with a warning."`
 	ProviderID        string     `env:"VKUBELET_PROVIDER_ID" allowed:"any text" doc:"The Node's spec.providerID, which can be set only once."`

@@ -57,6 +57,10 @@ func (l *loader) checkNode() {
 		l.refuse("VKUBELET_NODE_NAME", "%s cannot name a Node", show(c.NodeName))
 	}
 
+	if c.NodeCount > 1 {
+		l.checkNodeCount()
+	}
+
 	if c.NodeIP = c.NodeIP.Unmap(); c.NodeIP.IsUnspecified() || c.NodeIP.IsMulticast() || c.NodeIP.Zone() != "" {
 		l.refuse("VKUBELET_NODE_IP", "the API server cannot connect to this address")
 	}
@@ -74,6 +78,20 @@ func (l *loader) checkNode() {
 		if other, ok := c.NodeLabels[key]; ok && other != value {
 			l.refuse("VKUBELET_NODE_LABELS", "another variable already sets %s to %q", key, value)
 		}
+	}
+}
+
+func (l *loader) checkNodeCount() {
+	const variable = "VKUBELET_NODE_COUNT"
+	switch c := &l.config; {
+	case c.Provider != Mock && c.Provider != "":
+		l.refuse(variable, "only the mock provider serves more than one Node")
+	case c.ProviderID != "":
+		l.refuse(variable, "VKUBELET_PROVIDER_ID can identify only one Node")
+	case c.Token != "" || c.BootstrapKubeconfig != "" || c.ServingCertCSR:
+		l.refuse(variable, "a certificate from a CSR is for one Node, so use KUBECONFIG and no VKUBELET_SERVING_CERT_CSR")
+	case len(c.NodeName)+len("-"+strconv.Itoa(c.NodeCount-1)) > validation.LabelValueMaxLength:
+		l.refuse("VKUBELET_NODE_NAME", "it leaves no room for the number that %s adds", variable)
 	}
 }
 

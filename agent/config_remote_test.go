@@ -21,6 +21,8 @@ func TestRemoteAndStandbyMistakes(t *testing.T) {
 		{"the token and nothing else", []string{plugin, "VKUBELET_PLUGIN_URL=https://host", "VKUBELET_PLUGIN_TOKEN_FILE=" + writeFile(t, "Bearer hunter2\n")}},
 		{"a standby on another could not adopt them", []string{"VKUBELET_PROVIDER=process", elect}},
 		{"a standby on another could not adopt them", []string{"VKUBELET_PROVIDER=container", elect}},
+		{"only the mock provider", []string{"VKUBELET_PROVIDER=process", "VKUBELET_NODE_COUNT=2"}},
+		{"no room for the number", []string{"VKUBELET_NODE_NAME=" + strings.Repeat("n", 61), "VKUBELET_NODE_COUNT=11"}},
 		{"whole seconds", []string{elect, "VKUBELET_LEADER_LEASE_DURATION=5500ms"}},
 		{"at least a second less", []string{elect, "VKUBELET_LEADER_RENEW_DEADLINE=12s"}},
 		{"no time for a renewal", []string{elect, "VKUBELET_LEADER_RETRY_PERIOD=7s"}},

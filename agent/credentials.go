@@ -32,7 +32,7 @@ func (a *agent) connect(ctx context.Context) (*kube.Client, kube.Server, error) 
 	if err != nil {
 		return nil, kube.Server{}, err
 	}
-	server, err := client.WaitForServer(ctx, a.Config.NodeName, a.Log)
+	server, err := client.WaitForServer(ctx, a.Config.nodeNames()[0], a.Log)
 	return client, server, err
 }
 

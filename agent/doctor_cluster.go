@@ -71,6 +71,9 @@ func (c *Config) needs() diagnose.Needs {
 		NodeName: c.NodeName, Namespace: c.Namespace, Lease: c.NodeLease, Inputs: c.Provider != Mock, Claims: c.Provider == Container,
 		Certificates: c.joining != nil || c.ServingCertCSR,
 	}
+	if c.NodeCount > 1 {
+		needs.NodeName = ""
+	}
 	if c.LeaderElect {
 		needs.Election = types.NamespacedName{Namespace: c.LeaderNamespace, Name: c.leaderLease()}
 	}
@@ -114,6 +117,7 @@ func (d *doctor) checkNode(ctx context.Context, cluster *diagnose.Cluster) {
 	}
 	config := d.config
 	settings := config.nodeSettings()
+	settings.Name = config.nodeNames()[0]
 	if !settings.IP.IsValid() {
 		settings.IP = cluster.LocalIP
 	}

@@ -8,6 +8,7 @@ import (
 	"net"
 
 	"github.com/vkubelet/vkubelet/httpapi"
+	"github.com/vkubelet/vkubelet/kube/node"
 )
 
 // newHealth keeps apart what a restart could cure, which is liveness, from what
@@ -28,13 +29,13 @@ func (a *agent) newHealth() httpapi.Health {
 	starting := errors.New("the agent is starting")
 	return httpapi.Health{
 		Live: []httpapi.Check{
-			check("heartbeat", nil, func(n *servedNode) error { return n.node.CheckLive() }),
+			check("heartbeat", nil, func(n *servedNode) error { return n.nodes.Check((*node.Controller).CheckLive) }),
 			check("pods", nil, func(n *servedNode) error { return n.pods.CheckLive() }),
 		},
 		Ready: []httpapi.Check{
 			check("started", starting, func(*servedNode) error { return nil }),
-			check("api-server", starting, func(n *servedNode) error { return n.node.CheckReach() }),
-			check("node", starting, func(n *servedNode) error { return n.node.CheckReady() }),
+			check("api-server", starting, func(n *servedNode) error { return n.nodes.Check((*node.Controller).CheckReach) }),
+			check("node", starting, func(n *servedNode) error { return n.nodes.Check((*node.Controller).CheckReady) }),
 		},
 	}
 }
@@ -64,7 +65,7 @@ func (a *agent) status() string {
 	if n == nil {
 		return "starting"
 	}
-	if err := cmp.Or(n.node.CheckReach(), n.node.CheckReady()); err != nil {
+	if err := cmp.Or(n.nodes.Check((*node.Controller).CheckReach), n.nodes.Check((*node.Controller).CheckReady)); err != nil {
 		return fmt.Sprintf("node %s: %v", a.Config.NodeName, err)
 	}
 	return fmt.Sprintf("node %s is Ready; pods: %d", a.Config.NodeName, len(n.pods.Pods()))

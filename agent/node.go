@@ -30,13 +30,13 @@ import (
 // A watch that has not synced within syncPatience is reported.
 const syncPatience, syncCheckPeriod = 5 * time.Second, 5 * time.Millisecond
 
-// servedNode joins the parts that serve one Node, and is their provider.Observer.
+// servedNode joins the parts that serve the Node, or the mock provider's several, and is their provider.Observer.
 type servedNode struct {
 	*agent
 	client *kube.Client
 	ip     netip.Addr
-	events *kube.Recorder
-	node   *node.Controller
+	events *kube.Events
+	nodes  *node.Group
 	inputs *inputs.Resolver
 	pods   *pods.Controller
 
@@ -44,9 +44,11 @@ type servedNode struct {
 	port     int32
 }
 
-func (n *servedNode) PodChanged(uid types.UID)   { n.pods.PodChanged(uid) }
-func (n *servedNode) NodeChanged()               { n.node.ProviderChanged() }
-func (n *servedNode) Event(event provider.Event) { n.events.Pod(event) }
+func (n *servedNode) PodChanged(uid types.UID) { n.pods.PodChanged(uid) }
+func (n *servedNode) NodeChanged()             { n.nodes.ProviderChanged() }
+func (n *servedNode) Event(event provider.Event) {
+	n.events.Recorder(event.Pod.Spec.NodeName).Pod(event)
+}
 
 func (a *agent) newNode(client *kube.Client, server kube.Server, events *kube.Events) *servedNode {
 	config := a.Config
@@ -59,42 +61,75 @@ func (a *agent) newNode(client *kube.Client, server kube.Server, events *kube.Ev
 	}
 	settings.AgentID, settings.ServerVersion = config.agentID(a.state.AgentID(), settings.IP), server.Version
 
-	n := &servedNode{agent: a, client: client, ip: settings.IP, events: events.Recorder(config.NodeName)}
-	n.node = node.New(node.Options{
-		Settings: settings,
-		Client:   client.Heartbeat,
-		Lease:    config.NodeLease,
-		Event:    n.events.Node,
-		Changed:  func() { n.pods.NodeChanged() },
-		Log:      a.Log,
-	})
+	n := &servedNode{agent: a, client: client, ip: settings.IP, events: events}
+	names := config.nodeNames()
+	options := make([]node.Options, len(names))
+	for i, name := range names {
+		options[i] = n.nodeOptions(settings, name)
+	}
+	n.nodes = node.NewGroup(client, options)
 	podAPIServer := client.URL
 	if config.PodAPIServer != "" {
 		podAPIServer = config.PodAPIServer.URL()
 	}
 	n.inputs = inputs.New(inputs.Options{
 		Client:            client,
-		Node:              n.node.Node,
+		Node:              n.nodes.Node,
 		APIServer:         podAPIServer,
-		ReachesClusterIPs: n.node.ReachesClusterIPs,
+		ReachesClusterIPs: n.nodes.First().ReachesClusterIPs,
 		Changed:           n.PodChanged,
 		Event:             n.Event,
 		Log:               a.Log,
 	})
 	n.pods = pods.New(pods.Options{
 		Client:     client,
-		NodeName:   config.NodeName,
+		NodeNames:  names,
+		Trim:       a.Trim,
 		Namespace:  config.Namespace,
 		Workers:    config.PodSyncWorkers,
 		Resync:     config.ResyncPeriod,
 		AwaitRoom:  config.Provider.remote(),
-		Node:       n.node.Node,
-		RereadNode: n.node.Reread,
+		Node:       n.nodes.Node,
+		RereadNode: n.nodes.Reread,
 		Inputs:     n.inputs,
 		Event:      n.Event,
 		Log:        a.Log,
 	})
 	return n
+}
+
+func (n *servedNode) nodeOptions(settings node.Settings, name string) node.Options {
+	settings.Name = name
+	recorder := n.events.Recorder(name)
+	options := node.Options{
+		Settings: settings,
+		Client:   n.client.Heartbeat,
+		Lease:    n.Config.NodeLease,
+		Event:    recorder.Node,
+		Changed:  func() { n.pods.NodeChanged(name) },
+		Log:      n.Log,
+	}
+	if n.Config.NodeCount > 1 {
+		options.Log = n.Log.With("member", name)
+		// The five routine events of each start would be most of the agent's writes.
+		options.Event = func(kind, reason, message string) {
+			if kind == v1.EventTypeWarning {
+				recorder.Node(kind, reason, message)
+			}
+		}
+	}
+	return options
+}
+
+func (c *Config) nodeNames() []string {
+	if c.NodeCount <= 1 {
+		return []string{c.NodeName}
+	}
+	names := make([]string, c.NodeCount)
+	for i := range names {
+		names[i] = c.NodeName + "-" + strconv.Itoa(i)
+	}
+	return names
 }
 
 // agentID takes in the address and the path, so that a copy of the state
@@ -137,15 +172,14 @@ func (c *Config) nodeSettings() node.Settings {
 }
 
 func (n *servedNode) syncWatches(ctx context.Context) error {
-	watch := node.NewWatch(n.client, n.Config.NodeName, n.node.Observe)
-	n.launch("Node watch", func(ctx context.Context) error { watch.Run(ctx); return nil })
+	n.launch("Node watch", n.nodes.Watch)
 	n.launch("Service watch", n.inputs.Run)
 	n.launch("pod watch", n.pods.Watch)
 
 	for _, w := range []struct {
 		of     string
 		synced func() bool
-	}{{"the Node", watch.HasSynced}, {"Services", n.inputs.HasSynced}, {"the node's pods", n.pods.HasSynced}} {
+	}{{"the Node", n.nodes.HasSynced}, {"Services", n.inputs.HasSynced}, {"the node's pods", n.pods.HasSynced}} {
 		err := kube.Await(ctx, n.Log, "the watch of "+w.of, func(ctx context.Context) error {
 			done := func(context.Context) (bool, error) { return w.synced(), nil }
 			if wait.PollUntilContextTimeout(ctx, syncCheckPeriod, syncPatience, true, done) != nil {
@@ -170,7 +204,7 @@ func (n *servedNode) adoptPods(ctx context.Context) error {
 		ClusterID: string(n.Config.ClusterID),
 		Journal:   podsync.Journal{Client: n.client},
 		NodeIP:    n.ip.String(),
-		PodCIDRs:  n.node.PodCIDRs,
+		PodCIDRs:  n.nodes.First().PodCIDRs,
 		StateDir:  n.state.Path(),
 		Log:       n.Log,
 		Observer:  n,
@@ -188,7 +222,7 @@ func (n *servedNode) adoptPods(ctx context.Context) error {
 		return fmt.Errorf("cannot open the %s provider: %w", n.Config.Provider, err)
 	}
 	n.launch(string(n.Config.Provider)+" provider", n.provider.Run)
-	if err := n.node.Describe(ctx, n.provider); err != nil {
+	if err := n.nodes.Describe(ctx, n.provider); err != nil {
 		return err
 	}
 	return kube.Await(ctx, n.Log, "the provider's pods", func(ctx context.Context) error { return n.pods.Adopt(ctx, n.provider) })
@@ -239,10 +273,10 @@ func (n *servedNode) serveKubeletAPI(ctx context.Context) error {
 // register starts the work on pods only once the Node is this agent's: of two
 // agents that found no Node, one loses here.
 func (n *servedNode) register(ctx context.Context) error {
-	if err := n.node.Register(ctx, n.port); err != nil {
+	launch := func(run func(context.Context) error) { n.tasks.Go(func() error { return run(n.running) }) }
+	if err := n.nodes.Register(ctx, n.port, launch); err != nil {
 		return err
 	}
-	n.tasks.Go(func() error { return n.node.Run(n.running) })
 	n.launch("pod controller", n.pods.Run)
-	return nil
+	return n.nodes.PublishMetrics(n.running)
 }

@@ -14,6 +14,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sync/semaphore"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
@@ -23,7 +24,11 @@ import (
 	"k8s.io/client-go/rest"
 )
 
-const heartbeatTimeout = 10 * time.Second
+const (
+	heartbeatTimeout = 10 * time.Second
+	// heartbeatsAtOnce keeps the heartbeats of many nodes within one connection's streams.
+	heartbeatsAtOnce = 32
+)
 
 // ClientOptions tune a Client.
 type ClientOptions struct {
@@ -67,10 +72,27 @@ func NewClient(creds *Credentials, opts ClientOptions) (*Client, error) {
 	if client.Interface, err = kubernetes.NewForConfigAndClient(config, &http.Client{Transport: transport}); err != nil {
 		return nil, err
 	}
-	if client.Heartbeat, err = kubernetes.NewForConfigAndClient(heartbeat, &http.Client{Transport: transport, Timeout: heartbeatTimeout}); err != nil {
+	if client.Heartbeat, err = kubernetes.NewForConfigAndClient(heartbeat, &http.Client{
+		Transport: throttle{transport, semaphore.NewWeighted(heartbeatsAtOnce)}, Timeout: heartbeatTimeout,
+	}); err != nil {
 		return nil, err
 	}
 	return &client, nil
+}
+
+type throttle struct {
+	next  http.RoundTripper
+	slots *semaphore.Weighted
+}
+
+func (t throttle) WrappedRoundTripper() http.RoundTripper { return t.next }
+
+func (t throttle) RoundTrip(request *http.Request) (*http.Response, error) {
+	if err := t.slots.Acquire(request.Context(), 1); err != nil {
+		return nil, err
+	}
+	defer t.slots.Release(1)
+	return t.next.RoundTrip(request)
 }
 
 // Server is what the first contact tells of the API server.

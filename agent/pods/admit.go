@@ -27,11 +27,11 @@ func (w work) admit(ctx context.Context) error {
 	if withdrawn && w.generation == w.pod.Generation {
 		return nil
 	}
-	node := w.c.opts.Node()
+	node := w.c.opts.Node(w.pod.Spec.NodeName)
 	if w.status == nil && (w.held || hasStarted(w.pod)) {
 		w.held = true
 		w.allocation = recoverAllocation(w.pod)
-		w.c.ledger.Hold(w.allocation.applyTo(w.pod))
+		w.room.ledger.Hold(w.allocation.applyTo(w.pod))
 		w.activate(node)
 		return nil
 	}
@@ -47,7 +47,7 @@ func (w work) admit(ctx context.Context) error {
 		ctx, cancel := context.WithTimeout(ctx, rereadTimeout)
 		defer cancel()
 		var err error
-		if node, err = w.c.opts.RereadNode(ctx); err != nil {
+		if node, err = w.c.opts.RereadNode(ctx, w.pod.Spec.NodeName); err != nil {
 			span.SetStatus(codes.Error, err.Error())
 			w.log().Warn("The pod waits, as the Node's labels cannot be read", "err", err)
 			return nil
@@ -85,7 +85,7 @@ func (c *Controller) claimShare(pod *v1.Pod, node *v1.Node) error {
 	if err := admission.UnderPressure(pod, node); err != nil {
 		return err
 	}
-	return c.ledger.Admit(pod, node.Status.Allocatable)
+	return c.roomOf(pod).ledger.Admit(pod, node.Status.Allocatable)
 }
 
 func (w work) activate(node *v1.Node) {
@@ -98,9 +98,9 @@ func (w work) park(parked bool) {
 	w.c.mu.Lock()
 	defer w.c.mu.Unlock()
 	if parked {
-		w.c.parked.Insert(w.pod.UID)
+		w.room.parked.Insert(w.pod.UID)
 	} else {
-		w.c.parked.Delete(w.pod.UID)
+		w.room.parked.Delete(w.pod.UID)
 	}
 }
 

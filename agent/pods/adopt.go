@@ -52,10 +52,10 @@ func (c *Controller) Adopt(ctx context.Context, p provider.Provider) error {
 			continue
 		}
 		if t.held || hasStarted(pod) {
-			c.ledger.Hold(recoverAllocation(pod).applyTo(pod))
+			c.roomOf(pod).ledger.Hold(recoverAllocation(pod).applyTo(pod))
 		}
 		if t.seen.gone {
-			c.ledger.MarkLeaving(uid)
+			c.roomOf(pod).ledger.MarkLeaving(uid)
 		}
 	}
 	return nil
@@ -103,7 +103,9 @@ func (c *Controller) resync(ctx context.Context) {
 		case <-ctx.Done():
 			return
 		case <-time.After(pause):
-			c.NodeChanged()
+			for _, name := range c.opts.NodeNames {
+				c.NodeChanged(name)
+			}
 		}
 	}
 }

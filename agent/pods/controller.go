@@ -1,4 +1,4 @@
-// Package pods takes each pod of a node through its life: admission, the
+// Package pods takes each pod of an agent through its life: admission, the
 // provider's Sync and Stop, its status, and its deletion.
 package pods
 
@@ -34,12 +34,14 @@ type Inputs interface {
 	Release(uid types.UID)
 }
 
-// Options configures a Controller. All but Namespace and AwaitRoom are required.
+// Options configures a Controller. All but Namespace, Trim and AwaitRoom are required.
 type Options struct {
-	Client   kubernetes.Interface
-	NodeName string
+	Client    kubernetes.Interface
+	NodeNames []string
 	// Namespace narrows the pods served; empty means all.
 	Namespace string
+	// Trim drops from a pod what the provider will not read.
+	Trim func(*v1.Pod)
 	// Workers is the most provider calls made at once.
 	Workers int
 	// Resync is how often to look for orphans, and again at pods that wait for admission.
@@ -49,21 +51,21 @@ type Options struct {
 	AwaitRoom bool
 	// Node returns the server's labels and taints with our allocatable,
 	// addresses and conditions; never nil.
-	Node func() *v1.Node
+	Node func(name string) *v1.Node
 	// RereadNode is Node, straight from the API server.
-	RereadNode func(context.Context) (*v1.Node, error)
+	RereadNode func(ctx context.Context, name string) (*v1.Node, error)
 	Inputs     Inputs
 	// Event must not block.
 	Event func(provider.Event)
 	Log   *slog.Logger
 }
 
-// Controller runs the pods of one node. Start Watch, wait for HasSynced, then
+// Controller runs the pods of some nodes on one provider. Start Watch, wait for HasSynced, then
 // call Adopt and Run.
 type Controller struct {
 	opts     Options
 	api      *podsync.Syncer
-	ledger   *admission.Ledger
+	rooms    map[string]*room
 	queue    workqueue.TypedRateLimitingInterface[types.UID]
 	provider provider.Provider
 	pulse    pulse
@@ -72,20 +74,30 @@ type Controller struct {
 
 	mu   sync.Mutex
 	pods map[types.UID]*tracked
-	// parked holds the pods that wait for admission, or for room to resize.
+}
+
+// room is what the pods of one node share.
+type room struct {
+	ledger *admission.Ledger
+	// parked holds the pods that wait for admission, or for room to resize. Controller.mu guards it.
 	parked sets.Set[types.UID]
 }
+
+// roomOf gives an orphan, whose node is unknown, a room that nothing else is in.
+func (c *Controller) roomOf(pod *v1.Pod) *room { return c.rooms[pod.Spec.NodeName] }
 
 // New returns a Controller that has yet to start.
 func New(opts Options) *Controller {
 	c := &Controller{
 		opts:   opts,
-		ledger: admission.NewLedger(),
+		rooms:  map[string]*room{},
 		queue:  workqueue.NewTypedRateLimitingQueue(workqueue.NewTypedItemExponentialFailureRateLimiter[types.UID](firstRetry, lastRetry)),
 		tracer: otel.Tracer("vkubelet"),
 		pods:   map[types.UID]*tracked{},
-		parked: sets.New[types.UID](),
 		pulse:  pulse{busy: map[types.UID]time.Time{}},
+	}
+	for _, name := range append([]string{""}, opts.NodeNames...) {
+		c.rooms[name] = &room{ledger: admission.NewLedger(), parked: sets.New[types.UID]()}
 	}
 	var err error
 	if c.metrics, err = newInstruments(otel.Meter("vkubelet")); err != nil {
@@ -93,7 +105,8 @@ func New(opts Options) *Controller {
 	}
 	c.api = podsync.New(podsync.Options{
 		Client:    opts.Client,
-		NodeName:  opts.NodeName,
+		Nodes:     sets.New(opts.NodeNames...),
+		Trim:      opts.Trim,
 		Namespace: opts.Namespace,
 		Handler:   podsync.Handler{Updated: c.updated, Gone: c.gone, Flushed: c.PodChanged, Written: c.written, StartSpan: c.startSpan},
 		Log:       opts.Log,
@@ -110,12 +123,12 @@ func (c *Controller) HasSynced() bool { return c.api.HasSynced() }
 // PodChanged asks for another look at a pod. It never blocks.
 func (c *Controller) PodChanged(uid types.UID) { c.queue.Add(uid) }
 
-// NodeChanged asks for another look at the pods that wait for room, before
-// the next resync. It never blocks.
-func (c *Controller) NodeChanged() {
+// NodeChanged asks for another look at the pods that wait for room on a node,
+// before the next resync. It never blocks.
+func (c *Controller) NodeChanged(name string) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	for uid := range c.parked {
+	for uid := range c.rooms[name].parked {
 		c.queue.Add(uid)
 	}
 }
@@ -190,7 +203,7 @@ func (c *Controller) updated(old, pod *v1.Pod) {
 	t.seen.pod = pod
 	c.mu.Unlock()
 	if provider.IsTerminal(pod.Status.Phase) {
-		c.ledger.MarkLeaving(pod.UID)
+		c.roomOf(pod).ledger.MarkLeaving(pod.UID)
 	}
 	if old == nil || matters(old, pod) {
 		c.queue.Add(pod.UID)
@@ -203,7 +216,7 @@ func (c *Controller) gone(pod *v1.Pod) {
 		t.seen.pod, t.seen.gone = pod, true
 	}
 	c.mu.Unlock()
-	c.ledger.MarkLeaving(pod.UID)
+	c.roomOf(pod).ledger.MarkLeaving(pod.UID)
 	c.queue.Add(pod.UID)
 }
 

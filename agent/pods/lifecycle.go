@@ -61,7 +61,8 @@ type tracked struct {
 type work struct {
 	*tracked
 	sighting
-	c *Controller
+	c    *Controller
+	room *room
 }
 
 func (c *Controller) workOn(uid types.UID) (work, bool) {
@@ -71,7 +72,7 @@ func (c *Controller) workOn(uid types.UID) (work, bool) {
 	if t == nil {
 		return work{}, false
 	}
-	return work{tracked: t, sighting: t.seen, c: c}, true
+	return work{tracked: t, sighting: t.seen, c: c, room: c.roomOf(t.seen.pod)}, true
 }
 
 // advance takes the pod as far as it can go now. An error is the provider's.
@@ -197,8 +198,8 @@ func (w work) finish() {
 func (w work) release() {
 	w.disarmDeadline()
 	w.c.opts.Inputs.Release(w.pod.UID)
-	if w.c.ledger.Release(w.pod.UID) {
-		w.c.NodeChanged()
+	if w.room.ledger.Release(w.pod.UID) {
+		w.c.NodeChanged(w.pod.Spec.NodeName)
 	}
 }
 

@@ -65,7 +65,7 @@ func TestWorkThatNoWorkerTakesFailsLiveness(t *testing.T) {
 
 func TestASilentAPIServerDoesNotFailLiveness(t *testing.T) {
 	withRig(t, func(r *rig) {
-		r.controller.opts.RereadNode = func(ctx context.Context) (*v1.Node, error) {
+		r.controller.opts.RereadNode = func(ctx context.Context, _ string) (*v1.Node, error) {
 			<-ctx.Done()
 			return nil, ctx.Err()
 		}

@@ -21,13 +21,13 @@ func (w work) resize() {
 	}
 	// Parked first, so that a share released meanwhile is not missed.
 	w.park(true)
-	if w.allocation.pending = w.c.ledger.Resize(w.pod, w.c.opts.Node().Status.Allocatable); w.allocation.pending != nil {
+	if w.allocation.pending = w.room.ledger.Resize(w.pod, w.c.opts.Node(w.pod.Spec.NodeName).Status.Allocatable); w.allocation.pending != nil {
 		return
 	}
 	w.park(false)
 	w.allocation = allocationOf(w.pod)
 	w.allocation.unconfirmed = true
-	w.c.NodeChanged() // the pod may have shrunk
+	w.c.NodeChanged(w.pod.Spec.NodeName) // the pod may have shrunk
 }
 
 // describeResize renews the resize conditions of a status that is yet to be

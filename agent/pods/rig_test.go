@@ -130,8 +130,8 @@ func withRig(t *testing.T, test func(*rig)) {
 
 func (r *rig) startAgent() {
 	c := New(Options{
-		Client: r.server, NodeName: "node", Namespace: r.namespace, Workers: 2, Resync: time.Minute,
-		Node: r.node.Load, RereadNode: r.rereadNode, Inputs: noInputs{}, Log: slog.New(slog.NewTextHandler(r.Output(), nil)),
+		Client: r.server, NodeNames: []string{"node"}, Namespace: r.namespace, Workers: 2, Resync: time.Minute,
+		Node: func(string) *v1.Node { return r.node.Load() }, RereadNode: r.rereadNode, Inputs: noInputs{}, Log: slog.New(slog.NewTextHandler(r.Output(), nil)),
 		Event: func(event provider.Event) {
 			r.mu.Lock()
 			defer r.mu.Unlock()
@@ -150,7 +150,7 @@ func (r *rig) startAgent() {
 	synctest.Wait()
 }
 
-func (r *rig) rereadNode(context.Context) (*v1.Node, error) {
+func (r *rig) rereadNode(context.Context, string) (*v1.Node, error) {
 	if node := r.serverNode.Load(); node != nil {
 		return node, nil
 	}
@@ -162,7 +162,7 @@ func (r *rig) changeNode(change func(*v1.Node)) {
 	change(node)
 	r.node.Store(node)
 	r.serverNode.Store(node)
-	r.controller.NodeChanged()
+	r.controller.NodeChanged("node")
 	synctest.Wait()
 }
 

@@ -22,6 +22,7 @@ const (
 
 // Needs are the settings that decide what the agent asks of the API server.
 type Needs struct {
+	// NodeName is empty for an agent with several Nodes, which needs rights to all.
 	NodeName string
 	// Namespace is the only one served, if set.
 	Namespace string
@@ -92,7 +93,12 @@ func (n Needs) rules() []rule {
 	return rules
 }
 
-func onNode(name string) string { return fields.OneTermEqualSelector("spec.nodeName", name).String() }
+func onNode(name string) string {
+	if name == "" {
+		return ""
+	}
+	return fields.OneTermEqualSelector("spec.nodeName", name).String()
+}
 
 // boundPods returns some of the node's pods, or none if they cannot be listed.
 func (c *Cluster) boundPods(ctx context.Context, nodeName, namespace string) []v1.Pod {
@@ -124,7 +130,9 @@ func (c *Cluster) Permissions(ctx context.Context, who Identity, needs Needs) []
 	for i, r := range rules {
 		asking.Go(func() {
 			found[i] = c.review(ctx, r, func(denied []string) string {
-				if who.isNode() {
+				if who.isNode() && needs.NodeName == "" {
+					return "a node's own credentials serve one Node: give the agent another identity"
+				} else if who.isNode() {
 					return "start the API server with --authorization-mode=Node,RBAC"
 				}
 				return r.grant(who, denied)

@@ -42,7 +42,7 @@ func (p *podInputs) Claim(ctx context.Context, volume *v1.Volume) (*v1.Persisten
 	if err != nil {
 		return nil, fmt.Errorf("error processing PVC %s/%s: %w", pod.Namespace, name, err)
 	}
-	if err := checkAffinity(bound, p.resolver.opts.Node()); err != nil {
+	if err := checkAffinity(bound, p.resolver.opts.Node(p.pod.Load().Spec.NodeName)); err != nil {
 		return nil, fmt.Errorf("MountVolume.NodeAffinity check failed for volume %q : %w", bound.Name, err)
 	}
 	return bound, nil

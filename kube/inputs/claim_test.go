@@ -50,7 +50,7 @@ func TestClaim(t *testing.T) {
 			source = v1.VolumeSource{Ephemeral: &v1.EphemeralVolumeSource{}}
 		}
 		inCluster(t, []runtime.Object{pvc, pv}, func(t *testing.T, c *cluster) {
-			c.opts.Node = func() *v1.Node { return &v1.Node{ObjectMeta: metav1.ObjectMeta{Name: "node"}} }
+			c.opts.Node = func(string) *v1.Node { return &v1.Node{ObjectMeta: metav1.ObjectMeta{Name: "node"}} }
 			got, err := c.For(pod).Claim(t.Context(), &v1.Volume{Name: "data", VolumeSource: source})
 			if tc.want == "" && (err != nil || got.Name != "disk") || tc.want != "" && (err == nil || !strings.Contains(err.Error(), tc.want)) {
 				t.Errorf("%s: got the error %v, want %q", name, err, tc.want)

@@ -52,7 +52,7 @@ func inCluster(t *testing.T, objects []runtime.Object, test func(*testing.T, *cl
 		c.client.PrependWatchReactor("secrets", c.serveWatch)
 		c.Resolver = New(Options{
 			Client:            c.client,
-			Node:              testNode,
+			Node:              func(string) *v1.Node { return testNode() },
 			APIServer:         &url.URL{Scheme: "https", Host: "api.example:6443"},
 			ReachesClusterIPs: c.routed.Load,
 			Changed:           func(types.UID) { c.changes.Add(1) },

@@ -60,7 +60,7 @@ func (p *podInputs) Field(path string) (string, error) {
 }
 
 func (p *podInputs) downwardAPI(pod *v1.Pod) downwardAPI {
-	return downwardAPI{pod: pod, node: p.resolver.opts.Node}
+	return downwardAPI{pod: pod, node: func() *v1.Node { return p.resolver.opts.Node(pod.Spec.NodeName) }}
 }
 
 // changed asks for a Sync. The caller holds no lock.

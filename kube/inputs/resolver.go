@@ -23,9 +23,9 @@ import (
 // Options is what a Resolver needs. Every field is required, and no function may block.
 type Options struct {
 	Client kubernetes.Interface
-	// Node returns the node, never nil. Its allocatable resources stand in for
+	// Node returns a pod's node, never nil. Its allocatable resources stand in for
 	// limits that are not set, and its addresses give status.hostIP.
-	Node func() *v1.Node
+	Node func(name string) *v1.Node
 	// APIServer is where the KUBERNETES_* variables point while ReachesClusterIPs is false.
 	APIServer         *url.URL
 	ReachesClusterIPs func() bool
@@ -35,7 +35,7 @@ type Options struct {
 	Log     *slog.Logger
 }
 
-// Resolver gives each pod of one node its provider.Inputs.
+// Resolver gives each pod of one agent its provider.Inputs.
 type Resolver struct {
 	opts     Options
 	services cache.SharedIndexInformer

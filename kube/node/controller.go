@@ -1,4 +1,4 @@
-// Package node registers the agent's Node and keeps it, and its Lease, true.
+// Package node registers the agent's Nodes and keeps them, and their Leases, true.
 package node
 
 import (
@@ -165,11 +165,6 @@ func (c *Controller) Register(ctx context.Context, port int32) error {
 // Run repairs the Node and heartbeats until ctx ends. It returns an error only
 // when something else has taken the Node over: the agent must then stop.
 func (c *Controller) Run(ctx context.Context) error {
-	metrics, err := c.publishMetrics()
-	if err != nil {
-		return err
-	}
-	defer func() { _ = metrics.Unregister() }()
 	lease := leaseRunner{progress: &c.progress}
 	defer lease.stop()
 	for {

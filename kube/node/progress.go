@@ -1,14 +1,10 @@
 package node
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"sync/atomic"
 	"time"
-
-	"go.opentelemetry.io/otel"
-	"go.opentelemetry.io/otel/metric"
 )
 
 // stuckAfter is far above the time limit of any request, and the longest pause between two.
@@ -57,24 +53,4 @@ func (c *Controller) CheckReach() error {
 		return errors.New("heartbeats do not reach the API server")
 	}
 	return nil
-}
-
-func (c *Controller) publishMetrics() (metric.Registration, error) {
-	meter := otel.Meter("vkubelet")
-	heartbeat, heartbeatErr := meter.Float64ObservableGauge("vkubelet.heartbeat.age",
-		metric.WithUnit("s"), metric.WithDescription("Time since the API server last took a heartbeat."))
-	ready, readyErr := meter.Int64ObservableGauge("vkubelet.node.ready",
-		metric.WithDescription("1 while the API server is reached and holds the Node as Ready."))
-	if err := errors.Join(heartbeatErr, readyErr); err != nil {
-		return nil, err
-	}
-	return meter.RegisterCallback(func(_ context.Context, observer metric.Observer) error {
-		var isReady int64
-		if c.CheckReach() == nil && c.CheckReady() == nil {
-			isReady = 1
-		}
-		observer.ObserveInt64(ready, isReady)
-		observer.ObserveFloat64(heartbeat, age(&c.progress.heard).Seconds())
-		return nil
-	}, heartbeat, ready)
 }

@@ -78,6 +78,7 @@ func (c *Controller) write(ctx context.Context, d description, server *v1.Node) 
 		if err != nil {
 			return err
 		}
+		node.ManagedFields = nil
 		stamp(&c.progress.heard)
 		c.scheduleHeartbeat()
 		c.recordTransitions(server, node)

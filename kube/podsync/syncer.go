@@ -1,8 +1,7 @@
 // Package podsync does all the talking with the API server about pods: it
 // watches them, keeps their status as the agent wants it, and deletes them.
 //
-// No method but Watch, Run and Bound waits for the API server. Nothing here
-// belongs to one node, but for the watch's selector.
+// No method but Watch, Run and Bound waits for the API server.
 package podsync
 
 import (
@@ -11,6 +10,7 @@ import (
 	"fmt"
 	"log/slog"
 	"sync"
+	"time"
 
 	"go.opentelemetry.io/otel/trace"
 	v1 "k8s.io/api/core/v1"
@@ -43,15 +43,17 @@ type Handler struct {
 
 // Options configures a Syncer.
 type Options struct {
-	Client   kubernetes.Interface
-	NodeName string
+	Client kubernetes.Interface
+	Nodes  sets.Set[string]
 	// Namespace narrows the watch; empty means all.
 	Namespace string
-	Handler   Handler
-	Log       *slog.Logger
+	// Trim, if set, drops from a pod what nothing will read.
+	Trim    func(*v1.Pod)
+	Handler Handler
+	Log     *slog.Logger
 }
 
-// Syncer mirrors the pods of a node from the API server, and their status to it.
+// Syncer mirrors the pods of some nodes from the API server, and their status to it.
 type Syncer struct {
 	opts     Options
 	informer cache.SharedIndexInformer
@@ -62,6 +64,8 @@ type Syncer struct {
 	mu       sync.Mutex
 	records  map[types.UID]*record
 	handlers cache.ResourceEventHandlerRegistration
+	// lastFirst is when the first status of the latest new pod is due.
+	lastFirst time.Time
 }
 
 // New returns a Syncer that does nothing until Watch and Run are called.
@@ -86,19 +90,33 @@ func New(opts Options) *Syncer {
 }
 
 func (s *Syncer) onNode(list metav1.ListOptions) metav1.ListOptions {
-	list.FieldSelector = fields.OneTermEqualSelector("spec.nodeName", s.opts.NodeName).String()
+	// A selector cannot name several nodes, so then the others' pods are dropped here.
+	selector := fields.OneTermNotEqualSelector("spec.nodeName", "")
+	if len(s.opts.Nodes) == 1 {
+		selector = fields.OneTermEqualSelector("spec.nodeName", s.opts.Nodes.UnsortedList()[0])
+	}
+	list.FieldSelector = selector.String()
 	return list
+}
+
+func (s *Syncer) trim(object any) (any, error) {
+	pod, ok := object.(*v1.Pod)
+	switch {
+	case !ok:
+	case !s.serves(pod):
+		*pod = v1.Pod{ObjectMeta: metav1.ObjectMeta{Namespace: pod.Namespace, Name: pod.Name, UID: pod.UID, ResourceVersion: pod.ResourceVersion}}
+	default:
+		pod.ManagedFields = nil
+		if s.opts.Trim != nil {
+			s.opts.Trim(pod)
+		}
+	}
+	return object, nil
 }
 
 // Watch follows the node's pods until ctx ends.
 func (s *Syncer) Watch(ctx context.Context) error {
-	err := s.informer.SetTransform(func(object any) (any, error) {
-		if pod, ok := object.(*v1.Pod); ok {
-			pod.ManagedFields = nil
-		}
-		return object, nil
-	})
-	if err != nil {
+	if err := s.informer.SetTransform(s.trim); err != nil {
 		return fmt.Errorf("watch pods: %w", err)
 	}
 	handlers, err := s.informer.AddEventHandler(cache.ResourceEventHandlerFuncs{
@@ -137,7 +155,7 @@ func (s *Syncer) updated(old, pod *v1.Pod) {
 		s.gone(old)
 		old = nil
 	}
-	if isMirror(pod) {
+	if !s.serves(pod) {
 		return
 	}
 	s.mu.Lock()
@@ -154,7 +172,7 @@ func (s *Syncer) updated(old, pod *v1.Pod) {
 }
 
 func (s *Syncer) gone(pod *v1.Pod) {
-	if isMirror(pod) {
+	if !s.serves(pod) {
 		return
 	}
 	s.mu.Lock()
@@ -163,9 +181,9 @@ func (s *Syncer) gone(pod *v1.Pod) {
 	s.opts.Handler.Gone(pod)
 }
 
-func isMirror(pod *v1.Pod) bool {
+func (s *Syncer) serves(pod *v1.Pod) bool {
 	_, mirror := pod.Annotations[v1.MirrorPodAnnotationKey]
-	return mirror
+	return !mirror && s.opts.Nodes.Has(pod.Spec.NodeName)
 }
 
 // Pods returns the watched pods, each with the status last set, written or not.
@@ -173,7 +191,7 @@ func isMirror(pod *v1.Pod) bool {
 func (s *Syncer) Pods() []*v1.Pod {
 	var pods []*v1.Pod
 	for _, object := range s.informer.GetStore().List() {
-		if pod := object.(*v1.Pod); !isMirror(pod) {
+		if pod := object.(*v1.Pod); s.serves(pod) {
 			pods = append(pods, s.freshest(pod))
 		}
 	}
@@ -183,7 +201,7 @@ func (s *Syncer) Pods() []*v1.Pod {
 // Pod returns one of Pods.
 func (s *Syncer) Pod(namespace, name string) (*v1.Pod, bool) {
 	object, found, err := s.informer.GetStore().GetByKey(cache.NewObjectName(namespace, name).String())
-	if err != nil || !found || isMirror(object.(*v1.Pod)) {
+	if err != nil || !found || !s.serves(object.(*v1.Pod)) {
 		return nil, false
 	}
 	return s.freshest(object.(*v1.Pod)), true

@@ -2,6 +2,8 @@ package mock
 
 import (
 	"fmt"
+	"slices"
+	"time"
 
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -13,45 +15,106 @@ import (
 // The functions here replace a status's lists and never write into them, because
 // an adopted status shares them with its pod.
 
-// start brings every container of the spec to where it rests in a running pod.
-func start(status *provider.Status, pod *v1.Pod, now metav1.Time) {
+// The kubelet's CrashLoopBackOff.
+const firstBackOff, longestBackOff, backOffResetAfter = 10 * time.Second, 5 * time.Minute, 10 * time.Minute
+
+// play brings the pod to where its script has it now, and returns when that next changes, if ever.
+func (r *record) play(pod *v1.Pod, s script, now time.Time) (next time.Time) {
+	if startAt := r.admittedAt.Add(s.startDelay); r.Phase != v1.PodRunning && now.Before(startAt) {
+		r.Phase = v1.PodPending
+		return startAt
+	}
 	var inits, containers, ephemerals []v1.ContainerStatus
 	for i := range pod.Spec.InitContainers {
 		spec := &pod.Spec.InitContainers[i]
-		init := find(status.InitContainers, spec.Name)
+		init := find(r.InitContainers, spec.Name)
 		if provider.IsSidecar(spec) {
 			init = running(init, pod.UID, spec.Image, now)
 		} else if init.State.Terminated == nil {
-			init = exited(running(init, pod.UID, spec.Image, now), now)
+			init = exited(running(init, pod.UID, spec.Image, now), 0, now)
 			init.Ready = true
 		}
 		inits = append(inits, sized(init, spec))
 	}
+	over := true
 	for i := range pod.Spec.Containers {
 		spec := &pod.Spec.Containers[i]
-		containers = append(containers, sized(running(find(status.Containers, spec.Name), pod.UID, spec.Image, now), spec))
+		container, due := s.play(pod, spec, find(r.Containers, spec.Name), now)
+		containers = append(containers, sized(container, spec))
+		if over = over && container.State.Terminated != nil; !due.IsZero() && (next.IsZero() || due.Before(next)) {
+			next = due
+		}
 	}
 	for i := range pod.Spec.EphemeralContainers {
 		spec := &pod.Spec.EphemeralContainers[i]
-		ephemeral := running(find(status.EphemeralContainers, spec.Name), pod.UID, spec.Image, now)
+		ephemeral := running(find(r.EphemeralContainers, spec.Name), pod.UID, spec.Image, now)
 		ephemeral.Ready = false
 		ephemerals = append(ephemerals, ephemeral)
 	}
-	status.Phase, status.SandboxReady = v1.PodRunning, true
-	status.InitContainers, status.Containers, status.EphemeralContainers = inits, containers, ephemerals
+	r.Phase, r.SandboxReady = v1.PodRunning, true
+	r.InitContainers, r.Containers, r.EphemeralContainers = inits, containers, ephemerals
+	if over {
+		r.finish(now)
+	}
+	return next
 }
 
-// finish ends whatever runs, with success.
-func finish(status *provider.Status, now metav1.Time) {
-	*status = clone(status)
-	status.Phase, status.SandboxReady = v1.PodSucceeded, false
-	for _, list := range [][]v1.ContainerStatus{status.InitContainers, status.Containers, status.EphemeralContainers} {
-		for i := range list {
-			if list[i].State.Running != nil {
-				list[i] = exited(list[i], now)
+// play takes a main container through its runs and restarts.
+func (s script) play(pod *v1.Pod, spec *v1.Container, c v1.ContainerStatus, now time.Time) (_ v1.ContainerStatus, next time.Time) {
+	for c.State.Terminated == nil {
+		if last := c.LastTerminationState.Terminated; c.State.Waiting != nil && last != nil {
+			if restartAt := last.FinishedAt.Add(backOff(c.RestartCount, last)); now.Before(restartAt) {
+				return c, restartAt
+			}
+			c.RestartCount++
+		}
+		if c = running(c, pod.UID, spec.Image, now); !s.ends {
+			break
+		}
+		endAt := c.State.Running.StartedAt.Add(s.runTime)
+		if now.Before(endAt) {
+			return c, endAt
+		}
+		c = exited(c, s.exitCode, endAt)
+		if policy := pod.Spec.RestartPolicy; policy == v1.RestartPolicyAlways || policy == v1.RestartPolicyOnFailure && s.exitCode != 0 {
+			c.LastTerminationState = c.State
+			c.State = v1.ContainerState{Waiting: &v1.ContainerStateWaiting{
+				Reason:  "CrashLoopBackOff",
+				Message: fmt.Sprintf("back-off %s restarting failed container=%s", backOff(c.RestartCount, c.State.Terminated), c.Name),
+			}}
+		}
+	}
+	return c, time.Time{}
+}
+
+func backOff(restarts int32, last *v1.ContainerStateTerminated) time.Duration {
+	if restarts == 0 || last.FinishedAt.Sub(last.StartedAt.Time) > backOffResetAfter {
+		return 0
+	}
+	return min(firstBackOff<<min(restarts-1, 16), longestBackOff)
+}
+
+// finish ends whatever runs, with success. The pod succeeds if its main containers did.
+func (r *record) finish(now time.Time) {
+	r.Status = clone(&r.Status)
+	for _, list := range [][]v1.ContainerStatus{r.InitContainers, r.Containers, r.EphemeralContainers} {
+		for i, c := range list {
+			if c.State.Running != nil {
+				list[i] = exited(c, 0, now)
+			} else if c.State.Waiting != nil && c.LastTerminationState.Terminated != nil {
+				list[i].State, list[i].LastTerminationState = c.LastTerminationState, v1.ContainerState{}
 			}
 		}
 	}
+	failed := func(c v1.ContainerStatus) bool { return c.State.Terminated == nil || c.State.Terminated.ExitCode != 0 }
+	if r.Phase != v1.PodRunning {
+		r.Phase, r.InitContainers, r.Containers = v1.PodFailed, nil, nil // nothing ever ran
+	} else if slices.ContainsFunc(r.Containers, failed) {
+		r.Phase = v1.PodFailed
+	} else {
+		r.Phase = v1.PodSucceeded
+	}
+	r.SandboxReady = false
 }
 
 func find(statuses []v1.ContainerStatus, name string) v1.ContainerStatus {
@@ -64,14 +127,14 @@ func find(statuses []v1.ContainerStatus, name string) v1.ContainerStatus {
 }
 
 // running returns the container running the image, restarted if it ran another.
-func running(container v1.ContainerStatus, pod types.UID, image string, now metav1.Time) v1.ContainerStatus {
+func running(container v1.ContainerStatus, pod types.UID, image string, now time.Time) v1.ContainerStatus {
 	if container.State.Running != nil && container.Image != image {
-		container.LastTerminationState = exited(container, now).State
+		container.LastTerminationState = exited(container, 0, now).State
 		container.State = v1.ContainerState{}
 		container.RestartCount++
 	}
 	if container.State.Running == nil {
-		container.State = v1.ContainerState{Running: &v1.ContainerStateRunning{StartedAt: now}}
+		container.State = v1.ContainerState{Running: &v1.ContainerStateRunning{StartedAt: metav1.NewTime(now)}}
 		container.ContainerID = fmt.Sprintf("mock://%s-%s-%d", pod, container.Name, container.RestartCount)
 		container.Image, container.ImageID = image, "mock://"+image
 	}
@@ -85,11 +148,16 @@ func sized(container v1.ContainerStatus, spec *v1.Container) v1.ContainerStatus 
 	return container
 }
 
-func exited(container v1.ContainerStatus, now metav1.Time) v1.ContainerStatus {
+func exited(container v1.ContainerStatus, code int32, at time.Time) v1.ContainerStatus {
+	reason := "Completed"
+	if code != 0 {
+		reason = "Error"
+	}
 	container.State = v1.ContainerState{Terminated: &v1.ContainerStateTerminated{
-		Reason:      "Completed",
+		ExitCode:    code,
+		Reason:      reason,
 		StartedAt:   container.State.Running.StartedAt,
-		FinishedAt:  now,
+		FinishedAt:  metav1.NewTime(at),
 		ContainerID: container.ContainerID,
 	}}
 	container.Ready, container.Started = false, new(false)
