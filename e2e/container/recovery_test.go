@@ -88,7 +88,7 @@ func TestNothingLeaksWhenKilledDuringStartsAndStops(t *testing.T) {
 				n.awaitNoPodTraces()
 				stopping = time.Since(began)
 			}
-			clean := n.traces()
+			clean := n.Traces()
 
 			const points = 9
 			for point := range points {
@@ -120,13 +120,13 @@ func TestNothingLeaksWhenKilledDuringStartsAndStops(t *testing.T) {
 
 func TestResetLeavesTheMachineAsItWas(t *testing.T) {
 	n := newBridgeNode(t)
-	before := n.traces()
+	before := n.Traces()
 	n.Start()
 	pod, address := n.laden()
 	pod = n.Run(pod)
 	awaitAnswer(t, address, pod)
 	n.Release("kept")
-	during := n.traces()
+	during := n.Traces()
 	for _, kind := range []string{"mount", "link", "route", "rule", "cgroup", "address", "file", "process"} {
 		if !slices.ContainsFunc(during, func(trace string) bool { return strings.HasPrefix(trace, kind) && !slices.Contains(before, trace) }) {
 			t.Errorf("this test sees no %s of a running pod", kind)

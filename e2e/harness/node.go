@@ -148,6 +148,9 @@ func (n *Node) Stop() {
 	expect.Equal(n.T, "exit code after SIGTERM", n.process.ExitCode(), 0)
 }
 
+// Running reports whether the agent's latest run has yet to end.
+func (n *Node) Running() bool { return n.process.Running() }
+
 // Kill is kill -9.
 func (n *Node) Kill() { n.process.Kill() }
 
