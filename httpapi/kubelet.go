@@ -20,8 +20,12 @@ import (
 	"github.com/vkubelet/vkubelet/provider"
 )
 
-// maxStreams bounds the log, exec, attach and port-forward requests that are open at once.
-const maxStreams = 1000
+const (
+	// maxStreams bounds the log, exec, attach and port-forward requests that are open at once.
+	maxStreams = 1000
+	// maxForwarded bounds the connections to pods, of which one port-forward carries any number.
+	maxForwarded = 2000
+)
 
 // Pods gives the pods of this node, which are shared and not modified.
 type Pods interface {
@@ -46,7 +50,7 @@ type KubeletOptions struct {
 
 type kubelet struct {
 	KubeletOptions
-	streams *semaphore.Weighted
+	streams, forwarded *semaphore.Weighted
 	// stopping ends when shutdown begins, and stopped when its grace is over.
 	stopping, stopped context.Context
 }
@@ -60,7 +64,10 @@ func ServeKubelet(ctx context.Context, listener net.Listener, opts KubeletOption
 	defer cancel()
 	stopped, stop := context.WithCancel(context.WithoutCancel(ctx))
 	defer stop()
-	k := &kubelet{KubeletOptions: opts, streams: semaphore.NewWeighted(maxStreams), stopping: ctx, stopped: stopped}
+	k := &kubelet{
+		KubeletOptions: opts, stopping: ctx, stopped: stopped,
+		streams: semaphore.NewWeighted(maxStreams), forwarded: semaphore.NewWeighted(maxForwarded),
+	}
 
 	server := newServer(ctx, k.authenticated(k.routes()), opts.Log)
 	server.TLSConfig = &tls.Config{

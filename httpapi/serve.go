@@ -3,6 +3,7 @@ package httpapi
 
 import (
 	"context"
+	"fmt"
 	"log/slog"
 	"net"
 	"net/http"
@@ -14,6 +15,8 @@ const (
 	keepAliveTimeout   = 90 * time.Second
 	// maxHeaderBytes also bounds an exec's command, which travels in the URL.
 	maxHeaderBytes = 1 << 20
+	// maxBodyBytes is lenient: no route reads a body.
+	maxBodyBytes = 64 << 10
 	// shutdownGrace is the time that requests have to tell their clients of a shutdown.
 	shutdownGrace = time.Second
 )
@@ -21,13 +24,24 @@ const (
 // newServer sets no write timeout, because streams last as long as their clients like.
 func newServer(ctx context.Context, handler http.Handler, log *slog.Logger) *http.Server {
 	return &http.Server{
-		Handler:           handler,
+		Handler:           withSmallBody(handler),
 		BaseContext:       func(net.Listener) context.Context { return ctx },
 		ReadHeaderTimeout: requestReadTimeout,
 		ReadTimeout:       requestReadTimeout,
 		IdleTimeout:       keepAliveTimeout,
 		MaxHeaderBytes:    maxHeaderBytes,
 		ErrorLog:          slog.NewLogLogger(log.Handler(), slog.LevelWarn),
+	}
+}
+
+func withSmallBody(next http.Handler) http.HandlerFunc {
+	return func(w http.ResponseWriter, r *http.Request) {
+		if r.ContentLength > maxBodyBytes {
+			w.Header().Set("Connection", "close") // or the server would wait for the body first
+			http.Error(w, fmt.Sprintf("a request's body may have at most %d bytes", maxBodyBytes), http.StatusRequestEntityTooLarge)
+			return
+		}
+		next.ServeHTTP(w, r)
 	}
 }
 
