@@ -9,8 +9,6 @@ import (
 	"math"
 	"path/filepath"
 
-	"github.com/fsnotify/fsnotify"
-
 	"github.com/vkubelet/vkubelet/provider"
 )
 
@@ -22,6 +20,11 @@ import (
 // has closed, and all is read. A follower that falls behind by more than the files
 // that are kept carries on with the oldest of them.
 func Read(ctx context.Context, path string, opts provider.LogOptions, ended <-chan struct{}, w io.Writer) error {
+	return new(Followers).Read(ctx, path, opts, ended, w)
+}
+
+// Read is the function Read, with one watch for all that follow a log.
+func (f *Followers) Read(ctx context.Context, path string, opts provider.LogOptions, ended <-chan struct{}, w io.Writer) error {
 	segments, err := openSegments(ctx, path)
 	if err != nil {
 		return err
@@ -36,11 +39,17 @@ func Read(ctx context.Context, path string, opts provider.LogOptions, ended <-ch
 		if r.start, err = findTail(ctx, segments, *opts.TailLines, opts.Stream); err != nil {
 			return err
 		}
-		r.seek(min(r.start[0], r.start[1]))
 	}
+	from := min(r.start[0], r.start[1])
+	if !opts.Since.IsZero() {
+		if from, err = skipOlder(segments, from, opts.Since, r.block); err != nil {
+			return err
+		}
+	}
+	r.seek(from)
 	err = r.drain(ctx, false)
 	if err == nil && opts.Follow {
-		err = r.follow(ctx, ended)
+		err = r.follow(ctx, f, ended)
 	}
 	if errors.Is(err, errLimitReached) {
 		return nil
@@ -119,21 +128,17 @@ func (r *reader) printUpTo(ctx context.Context, end int64) error {
 	return nil
 }
 
-func (r *reader) follow(ctx context.Context, ended <-chan struct{}) error {
+func (r *reader) follow(ctx context.Context, followers *Followers, ended <-chan struct{}) error {
 	select {
 	case <-ended:
 		return r.catchUp(ctx)
 	default:
 	}
-	watcher, err := fsnotify.NewWatcher()
+	changed, leave, err := followers.join(filepath.Dir(r.path))
 	if err != nil {
 		return fmt.Errorf("watching log %s: %w", r.path, err)
 	}
-	defer func() { _ = watcher.Close() }()
-	// Without its folder, the log was removed and has only its end left to report.
-	if err := ignoreMissing(watcher.Add(filepath.Dir(r.path))); err != nil {
-		return fmt.Errorf("watching log %s: %w", r.path, err)
-	}
+	defer leave()
 	for {
 		if err := r.catchUp(ctx); err != nil {
 			return err
@@ -143,11 +148,7 @@ func (r *reader) follow(ctx context.Context, ended <-chan struct{}) error {
 			return ctx.Err()
 		case <-ended:
 			return r.catchUp(ctx)
-		case <-watcher.Events:
-		case err := <-watcher.Errors:
-			if !errors.Is(err, fsnotify.ErrEventOverflow) {
-				return fmt.Errorf("watching log %s: %w", r.path, err)
-			}
+		case <-changed:
 		}
 	}
 }

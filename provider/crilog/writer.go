@@ -15,7 +15,7 @@ import (
 
 // Limits bounds a log on disk. A field that is zero sets no bound.
 type Limits struct {
-	// MaxSize is in bytes, per file. Only a file of one chunk can be larger.
+	// MaxSize is in bytes, per file. Only a file of one block can be larger.
 	MaxSize int64
 	// MaxFiles counts the live file too. At least two are kept: with one, a reader
 	// could not tell a rotation from a log that does not exist.
@@ -70,9 +70,14 @@ func (w *Writer) Write(stream provider.LogStream, p []byte) error {
 			return nil
 		}
 	}
-	records, rest := encode(stream, p)
+	var err error
+	rest := encode(stream, p, func(records []byte) {
+		if err == nil {
+			err = w.append(records)
+		}
+	})
 	w.unfinished[index] = append([]byte(nil), rest...)
-	return w.append(records)
+	return err
 }
 
 // Close logs what is held back, and syncs the file.
@@ -98,24 +103,29 @@ func (w *Writer) Close() error {
 	return errors.Join(err, w.file.Sync(), w.file.Close())
 }
 
-// encode turns output into records, but for an unfinished rest that fits in one.
-func encode(stream provider.LogStream, p []byte) (records, rest []byte) {
+// encode turns output into records, but for an unfinished rest that fits in one. It
+// hands them on a block at a time: short lines grow up to forty times.
+func encode(stream provider.LogStream, p []byte, emit func(records []byte)) (rest []byte) {
 	count := bytes.Count(p, []byte{'\n'}) + len(p)/maxText
 	if count == 0 {
-		return nil, p
+		return p
 	}
-	records = make([]byte, 0, len(p)+count*recordOverhead)
+	records := make([]byte, 0, min(len(p)+count*recordOverhead, blockSize))
 	stamp := stampNow()
 	for {
 		end := bytes.IndexByte(p[:min(len(p), maxText+1)], '\n')
-		switch {
-		case end >= 0:
-			records, p = appendRecord(records, stamp, stream, false, p[:end]), p[end+1:]
-		case len(p) > maxText:
-			records, p = appendRecord(records, stamp, stream, true, p[:maxText]), p[maxText:]
-		default:
-			return records, p
+		partial, next := end < 0, end+1
+		if partial && len(p) <= maxText {
+			emit(records)
+			return p
+		} else if partial {
+			end, next = maxText, maxText
 		}
+		if len(records)+end+recordOverhead > blockSize {
+			emit(records)
+			records = records[:0]
+		}
+		records, p = appendRecord(records, stamp, stream, partial, p[:end]), p[next:]
 	}
 }
 
