@@ -20,6 +20,7 @@ import (
 type console struct {
 	dir    taskDir
 	chunks *chunkPool
+	rests  chan struct{}
 	log    *slog.Logger
 
 	output     *crilog.Writer
@@ -132,7 +133,7 @@ func (c *console) begin() {
 }
 
 func (c *console) pump(source *os.File, stream provider.LogStream) {
-	c.pumps = append(c.pumps, startPump(source, c.chunks, func(data []byte) {
+	c.pumps = append(c.pumps, startPump(source, c.chunks, paced(c.rests, func(data []byte) {
 		// A log that cannot be written must not stop the task.
 		if c.output != nil {
 			if err := c.output.Write(stream, data); err != nil && !c.outputLost.Swap(true) {
@@ -144,7 +145,7 @@ func (c *console) pump(source *os.File, stream provider.LogStream) {
 		for w := range c.watchers {
 			w.push(stream, data)
 		}
-	}))
+	})))
 }
 
 // endInput gives the task EOF. The FIFO's absence tells clients to let go of it too.

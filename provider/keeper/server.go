@@ -26,10 +26,12 @@ const (
 
 // server is the keeper's state, and answers its clients.
 type server struct {
-	store       store
-	log         *slog.Logger
-	host        *host
-	chunks      chunkPool
+	store  store
+	log    *slog.Logger
+	host   *host
+	chunks chunkPool
+	// rests is where streams that flood their logs queue up.
+	rests       chan struct{}
 	subscribers subscribers
 	disk        chan struct{}
 	// stopping is closed when the keeper takes no more work.
@@ -38,6 +40,8 @@ type server struct {
 	dismissed chan struct{}
 	// idle fires idleDelay after the last task or client has gone.
 	idle *time.Timer
+	// quiet fires trimDelay after the last task has come or gone.
+	quiet *time.Timer
 
 	mu      sync.Mutex
 	tasks   map[string]*task
@@ -53,8 +57,10 @@ func newServer(store store, log *slog.Logger) *server {
 		subscribers: subscribers{all: map[*subscriber]struct{}{}},
 		disk:        make(chan struct{}, diskWorkers),
 		stopping:    make(chan struct{}),
+		rests:       make(chan struct{}, 1),
 		dismissed:   make(chan struct{}, 1),
 		idle:        time.NewTimer(idleDelay),
+		quiet:       time.NewTimer(trimDelay),
 		tasks:       map[string]*task{},
 	}
 }
@@ -76,10 +82,11 @@ func (s *server) claim(id string) (t *task, mine bool, err error) {
 	}
 	dir, log := s.store.task(id), s.log.With("task", id)
 	t = &task{
-		id: id, dir: dir, log: log, console: &console{dir: dir, chunks: &s.chunks, log: log},
+		id: id, dir: dir, log: log, console: &console{dir: dir, chunks: &s.chunks, rests: s.rests, log: log},
 		running: make(chan struct{}), released: make(chan struct{}),
 	}
 	s.tasks[id] = t
+	s.quiet.Reset(trimDelay)
 	return t, true, nil
 }
 
@@ -88,6 +95,7 @@ func (s *server) release(t *task) {
 	defer s.mu.Unlock()
 	delete(s.tasks, t.id)
 	close(t.released)
+	s.quiet.Reset(trimDelay)
 	s.noteIdle()
 }
 
