@@ -19,10 +19,14 @@ FOCUS ?= NodeConformance
 # Extra flags for their runner, such as CONFORMANCE_FLAGS='-procs 8'.
 CONFORMANCE_FLAGS ?=
 
+# How long each fuzz target runs, and the folders whose targets do; all by default.
+FUZZTIME ?= 10s
+FUZZ ?=
+
 # `make lint` vets; doing it again for each kind of test build would take minutes.
 E2E_TEST = CGO_ENABLED=0 go test -vet=off -count=1 -timeout 15m -parallel $(E2E_PARALLEL)
 
-.PHONY: build install dist demo test test-unit test-e2e test-container test-monitoring test-vm conformance lint lint-release clean
+.PHONY: build install dist demo test test-unit test-e2e test-container test-monitoring test-vm fuzz conformance lint lint-release clean
 
 build:
 	CGO_ENABLED=0 go build -ldflags '-X main.version=$(VERSION)' -o vkubelet .
@@ -67,6 +71,10 @@ test-monitoring: build
 test-vm:
 	DIST_QUICK=1 $(GORELEASER) release --snapshot --clean --skip=archive
 	cd e2e/vm && CGO_ENABLED=0 go test -vet=off -count=1 -timeout 40m -v -deb=../../dist/vkubelet_linux_amd64.deb $(E2E_FLAGS)
+
+# Each target in turn. A failing input is kept in its package's testdata, where `make test` runs it.
+fuzz:
+	@FUZZTIME='$(FUZZTIME)' .ci/fuzz $(FUZZ)
 
 # Kubernetes' own node tests. Their first build takes about ten minutes on two cores.
 conformance: export CGO_ENABLED=0
