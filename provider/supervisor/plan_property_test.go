@@ -1,6 +1,7 @@
 package supervisor
 
 import (
+	"cmp"
 	"encoding/json"
 	"flag"
 	"fmt"
@@ -20,6 +21,9 @@ func drawSpec(t *rapid.T) v1.PodSpec {
 		if rapid.Bool().Draw(t, "preStop") {
 			c.Lifecycle.PreStop = sleepHook()
 		}
+		if rapid.IntRange(0, 3).Draw(t, "startupProbe") == 3 {
+			c.StartupProbe = &v1.Probe{}
+		}
 		return c
 	}
 	policies := []v1.RestartPolicy{v1.RestartPolicyAlways, v1.RestartPolicyOnFailure, v1.RestartPolicyNever}
@@ -29,7 +33,7 @@ func drawSpec(t *rapid.T) v1.PodSpec {
 		if rapid.Bool().Draw(t, "sidecar") {
 			c.RestartPolicy = new(v1.ContainerRestartPolicyAlways)
 		} else {
-			c.Lifecycle = nil
+			c.Lifecycle, c.StartupProbe = nil, nil
 		}
 		spec.InitContainers = append(spec.InitContainers, c)
 	}
@@ -50,6 +54,7 @@ func (w *world) restartAgent(t *rapid.T) {
 		t.Fatal(err)
 	}
 	clear(w.jobs)
+	w.suspendBy = time.Time{}
 }
 
 func (w *world) checkInvariants(t *rapid.T) {
@@ -68,11 +73,183 @@ func (w *world) checkInvariants(t *rapid.T) {
 			t.Fatalf("the pod is %s while %s is not gone", w.status.Phase, m.Name)
 		}
 		for _, init := range Members(w.Pod) {
-			if m.role == roleMain && init.role == roleInit && !w.current(init.Name).succeeded() {
+			if m.role == roleMain && init.role == roleInit && current.Generation == w.Sandbox.Generation && !w.current(init.Name).succeeded() {
 				t.Fatalf("%s ran before %s had succeeded", m.Name, init.Name)
 			}
 		}
 	}
+}
+
+// checkProgress holds for a pod that waits for no job, timer or probe: nothing may be left to do.
+func (w *world) checkProgress(t *rapid.T) {
+	if !w.wakeAt.IsZero() && !w.wakeAt.After(w.now) {
+		t.Fatalf("it wakes at %v, which has passed", w.wakeAt)
+	}
+	if w.Finished || len(w.inFlight()) > 0 {
+		return
+	}
+	// Until the time that it asked for, nothing becomes due.
+	quietUntil := w.now.Add(24 * time.Hour)
+	if !w.wakeAt.IsZero() {
+		quietUntil = w.wakeAt.Add(-time.Nanosecond)
+	}
+	if actions := plan(w.observed, quietUntil).actions; len(actions) > 0 {
+		t.Fatalf("it wakes at %v, but has %+v to do before", w.wakeAt, actions)
+	}
+	if w.wakeAt.IsZero() && w.suspendBy.IsZero() && (w.ending() || !w.anyAlive()) {
+		t.Fatal("the pod is not finished, and nothing will move it on")
+	}
+}
+
+// fail ends a job as pod.failJob does, but on the world's clock.
+func (w *world) fail(j job, reason string) {
+	tried := w.jobs[j]
+	if tried.cancelled || j.kind == jobPreStop {
+		w.complete(j)
+		return
+	}
+	if j.kind == jobPostStart {
+		delete(w.jobs, j)
+		w.current(j.container).Fault = faultPostStart
+		return
+	}
+	if j.kind != jobStart {
+		reason = ""
+	}
+	w.jobs[j] = jobState{image: tried.image, failures: 1, reason: reason, failedAt: w.now, retryAt: w.now.Add(slowestRetry)}
+}
+
+// reboot ends every container with its sandbox, as the next agent finds them.
+func (w *world) reboot(t *rapid.T) {
+	w.restartAgent(t)
+	for name := range w.Containers {
+		w.end(name, 137)
+	}
+	if !w.ending() {
+		w.Sandbox = sandbox{Generation: w.Sandbox.Generation + 1}
+	}
+}
+
+// witness remembers what was seen of a pod, for the rules that span time.
+type witness struct {
+	phase    v1.PodPhase
+	attempts map[string]int32
+}
+
+func (seen *witness) check(t *rapid.T, w *world) {
+	rank := map[v1.PodPhase]int{v1.PodPending: 1, v1.PodRunning: 2, v1.PodSucceeded: 3, v1.PodFailed: 3}
+	if now := w.status.Phase; now != seen.phase && rank[now] <= rank[seen.phase] {
+		t.Fatalf("phase went from %s to %s", seen.phase, now)
+	}
+	seen.phase = w.status.Phase
+	members := Members(w.Pod)
+	for i, m := range members {
+		current := w.current(m.Name)
+		if current == nil {
+			continue
+		}
+		last, ran := seen.attempts[m.Name]
+		seen.attempts[m.Name] = current.Attempt
+		if ran && current.Attempt == last {
+			continue
+		}
+		if current.Attempt < last {
+			t.Fatalf("%s went from attempt %d to %d", m.Name, last, current.Attempt)
+		}
+		for _, earlier := range members[:i] {
+			before := w.current(earlier.Name)
+			if earlier.role == roleSidecar && before == nil || earlier.role == roleInit && !before.succeeded() {
+				t.Fatalf("%s started before %s", m.Name, earlier.Name)
+			}
+		}
+	}
+}
+
+func anyOrderOfEvents(t *rapid.T) {
+	w := newWorld(drawSpec(t))
+	someone := func(t *rapid.T) Member { return rapid.SampledFrom(Members(w.Pod)).Draw(t, "container") }
+	seconds := func(t *rapid.T, most int) time.Duration {
+		return time.Duration(rapid.IntRange(0, most).Draw(t, "s")) * time.Second
+	}
+	aJob := func(do func(job)) func(*rapid.T) {
+		return func(t *rapid.T) {
+			if jobs := w.inFlight(); len(jobs) > 0 {
+				do(rapid.SampledFrom(jobs).Draw(t, "job"))
+			}
+		}
+	}
+	// What ends a pod is rare, or few would get far.
+	rarely := func(do func(*rapid.T)) func(*rapid.T) {
+		return func(t *rapid.T) {
+			if rapid.IntRange(0, 5).Draw(t, "chance") == 5 {
+				do(t)
+			}
+		}
+	}
+	seen := witness{attempts: map[string]int32{}}
+	t.Repeat(map[string]func(*rapid.T){
+		"a job completes":       aJob(w.complete),
+		"a job fails":           aJob(func(j job) { w.fail(j, "CreateContainerError") }),
+		"a pull fails":          aJob(func(j job) { w.fail(j, ReasonImagePull) }),
+		"all jobs complete":     func(*rapid.T) { w.settle() },
+		"a container exits":     func(t *rapid.T) { w.end(someone(t).Name, rapid.Int32Range(0, 1).Draw(t, "code")) },
+		"a container goes deaf": func(t *rapid.T) { w.deaf[someone(t).Name] = true },
+		"an init container succeeds": func(*rapid.T) {
+			for _, m := range Members(w.Pod) {
+				if m.role == roleInit {
+					w.end(m.Name, 0)
+				}
+			}
+			w.settle()
+		},
+		"a startup probe passes": func(t *rapid.T) {
+			if current := w.current(someone(t).Name); current.alive() && current.PostStartDone {
+				current.StartupPassed = true
+			}
+		},
+		"a probe fails": func(t *rapid.T) {
+			if current := w.current(someone(t).Name); current.started() {
+				current.Fault = faultLiveness
+			} else if current.alive() && current.PostStartDone {
+				current.Fault = faultStartup
+			}
+		},
+		"an image changes": func(t *rapid.T) {
+			// The kubelet restarts for a new image even under Never.
+			if m := someone(t); m.restartPolicy(w.Pod) != v1.RestartPolicyNever {
+				m.Image += "+"
+			}
+		},
+		"time passes":         func(t *rapid.T) { w.now = w.now.Add(seconds(t, 40)) },
+		"the agent restarts":  w.restartAgent,
+		"the host reboots":    rarely(w.reboot),
+		"the host shuts down": rarely(func(t *rapid.T) { w.suspendBy = cmp.Or(w.suspendBy, w.now.Add(seconds(t, 30))) }),
+		"the pod is deleted":  rarely(func(t *rapid.T) { beginEnd{w.now.Add(seconds(t, 30))}.apply(&pod{record: w.record}) }),
+		"": func(t *rapid.T) {
+			w.decide()
+			w.checkInvariants(t)
+			w.checkProgress(t)
+			seen.check(t, w)
+		},
+	})
+
+	// From any state, a stop finishes by timers alone: within its grace, the two
+	// extra seconds, and the back-off of a job that has failed.
+	deadline := w.now.Add(30*time.Second + shortestGrace)
+	for _, state := range w.jobs {
+		if state.failures > 0 {
+			deadline = w.now.Add(30*time.Second + shortestGrace + slowestRetry)
+		}
+	}
+	w.stop(30 * time.Second)
+	for !w.status.Finished() {
+		if w.wakeAt.IsZero() || w.wakeAt.After(deadline) {
+			t.Fatalf("the pod is stuck: it next wakes at %v, and had until %v", w.wakeAt, deadline)
+		}
+		w.pass(w.wakeAt.Sub(w.now))
+	}
+	w.checkInvariants(t)
+	seen.check(t, w)
 }
 
 func TestPlanUnderAnyOrderOfEvents(t *testing.T) {
@@ -81,47 +258,5 @@ func TestPlanUnderAnyOrderOfEvents(t *testing.T) {
 			t.Fatal(err)
 		}
 	}
-	rapid.Check(t, func(t *rapid.T) {
-		w := newWorld(drawSpec(t))
-		someone := func(t *rapid.T) string { return rapid.SampledFrom(Members(w.Pod)).Draw(t, "container").Name }
-		var final v1.PodPhase
-		t.Repeat(map[string]func(*rapid.T){
-			"a job completes": func(t *rapid.T) {
-				if jobs := w.inFlight(); len(jobs) > 0 {
-					w.complete(rapid.SampledFrom(jobs).Draw(t, "job"))
-				}
-			},
-			"all jobs complete":     func(*rapid.T) { w.settle() },
-			"a container exits":     func(t *rapid.T) { w.end(someone(t), rapid.Int32Range(0, 1).Draw(t, "code")) },
-			"a container goes deaf": func(t *rapid.T) { w.deaf[someone(t)] = true },
-			"a probe fails": func(t *rapid.T) {
-				if current := w.current(someone(t)); current.started() {
-					current.Fault = faultLiveness
-				}
-			},
-			"time passes":        func(t *rapid.T) { w.now = w.now.Add(time.Duration(rapid.IntRange(1, 40).Draw(t, "s")) * time.Second) },
-			"the agent restarts": w.restartAgent,
-			"": func(t *rapid.T) {
-				w.decide()
-				w.checkInvariants(t)
-				if final != "" && w.status.Phase != final {
-					t.Fatalf("phase went from %s to %s", final, w.status.Phase)
-				}
-				if w.status.Finished() {
-					final = w.status.Phase
-				}
-			},
-		})
-
-		// From any state, a stop finishes by timers alone within its grace and the two extra seconds.
-		deadline := w.now.Add(30*time.Second + shortestGrace)
-		w.stop(30 * time.Second)
-		for !w.status.Finished() {
-			if w.wakeAt.IsZero() || w.wakeAt.After(deadline) {
-				t.Fatalf("the pod is stuck: it next wakes at %v, and had until %v", w.wakeAt, deadline)
-			}
-			w.pass(w.wakeAt.Sub(w.now))
-		}
-		w.checkInvariants(t)
-	})
+	rapid.Check(t, anyOrderOfEvents)
 }
