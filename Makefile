@@ -18,6 +18,10 @@ PROVIDER ?= process
 FOCUS ?= NodeConformance
 # Extra flags for their runner, such as CONFORMANCE_FLAGS='-procs 8'.
 CONFORMANCE_FLAGS ?=
+# The benchmark's suites: any of container, mock, scale and flat.
+SUITE ?= container,mock
+# Extra flags for it, such as BENCH_FLAGS='-hold 10m'.
+BENCH_FLAGS ?=
 
 # How long each fuzz target runs, and the folders whose targets do; all by default.
 FUZZTIME ?= 10s
@@ -26,7 +30,7 @@ FUZZ ?=
 # `make lint` vets; doing it again for each kind of test build would take minutes.
 E2E_TEST = CGO_ENABLED=0 go test -vet=off -count=1 -timeout 15m -parallel $(E2E_PARALLEL)
 
-.PHONY: build install dist demo test test-unit test-e2e test-container test-monitoring test-vm fuzz conformance lint lint-release clean
+.PHONY: build install dist demo test test-unit test-e2e test-container test-monitoring test-vm fuzz conformance bench bench-chart lint lint-release clean
 
 build:
 	CGO_ENABLED=0 go build -ldflags '-X main.version=$(VERSION)' -o vkubelet .
@@ -85,6 +89,17 @@ conformance: build
 	go build -C e2e/conformance/suite -o ../../../bin/conformance/ tool
 	go test -C e2e/conformance/suite -vet=off -c -o ../../../bin/conformance/suite.test .
 	@exec bin/conformance/run -focus "$$FOCUS" $(CONFORMANCE_FLAGS)
+
+# Its first run builds kwok and the upstream virtual-kubelet, which takes minutes.
+bench: export CGO_ENABLED=0
+bench: build
+	go build -C e2e -o ../bin/ ./bench
+	@exec bin/bench -suite '$(SUITE)' $(BENCH_FLAGS)
+
+# Draws the last results of the container suite.
+bench-chart:
+	CGO_ENABLED=0 go build -C e2e -o ../bin/ ./bench
+	bin/bench -chart docs/performance.svg $(BENCH_FLAGS)
 
 # For macOS, only the packages with system calls of their own: all of it takes minutes, and `make dist` builds it.
 lint: export CGO_ENABLED=0

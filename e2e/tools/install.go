@@ -27,6 +27,27 @@ func fetch(ctx context.Context, dir string, args ...string) error {
 	return nil
 }
 
+// unpackDeb does not install the package, which would need root and start a service.
+func (c cache) unpackDeb(ctx context.Context, dir, name string) error {
+	fmt.Fprintf(c.progress, "Unpacking Debian's package %s into %s.\n", name, c.dir)
+	scratch := filepath.Dir(dir)
+	download := command(ctx, "apt-get", "download", name)
+	download.Dir = scratch
+	if out, err := download.CombinedOutput(); err != nil {
+		return fmt.Errorf("apt-get download: %w\n%s", err, out)
+	}
+	files, err := os.ReadDir(scratch)
+	if err != nil {
+		return err
+	}
+	for _, file := range files {
+		if out, err := command(ctx, "dpkg-deb", "--extract", filepath.Join(scratch, file.Name()), dir).CombinedOutput(); err != nil {
+			return fmt.Errorf("dpkg-deb: %w\n%s", err, out)
+		}
+	}
+	return nil
+}
+
 func (c cache) buildEtcd(ctx context.Context, dir string) error {
 	fmt.Fprintf(c.progress, "Building etcd %s into %s. This takes a minute or two, once.\n", etcdVersion, c.dir)
 	etcd := filepath.Join(dir, "bin", "etcd")

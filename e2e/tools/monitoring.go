@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"os"
 	"path/filepath"
 )
 
@@ -48,24 +47,10 @@ func (c cache) buildMetricsServer(ctx context.Context, dir string) error {
 	return checkVersion(program, metricsServerVersion)
 }
 
-// unpackPrometheus does not install the package, which would need root and start a
-// service. conda-forge's has no promtool.
+// unpackPrometheus takes Debian's, since conda-forge's has no promtool.
 func (c cache) unpackPrometheus(ctx context.Context, dir string) error {
-	fmt.Fprintf(c.progress, "Unpacking Debian's prometheus package into %s.\n", c.dir)
-	scratch := filepath.Dir(dir)
-	download := command(ctx, "apt-get", "download", "prometheus")
-	download.Dir = scratch
-	if out, err := download.CombinedOutput(); err != nil {
-		return fmt.Errorf("apt-get download: %w\n%s", err, out)
-	}
-	files, err := os.ReadDir(scratch)
-	if err != nil {
+	if err := c.unpackDeb(ctx, dir, "prometheus"); err != nil {
 		return err
-	}
-	for _, file := range files {
-		if out, err := command(ctx, "dpkg-deb", "--extract", filepath.Join(scratch, file.Name()), dir).CombinedOutput(); err != nil {
-			return fmt.Errorf("dpkg-deb: %w\n%s", err, out)
-		}
 	}
 	if !exists(filepath.Join(dir, "usr/bin/promtool")) {
 		return errors.New("this release's package has no promtool")

@@ -1,0 +1,109 @@
+// Bench measures vkubelet beside the kubelet, kwok and the upstream virtual-kubelet,
+// in namespaces of its own. `make bench` builds and runs it. A missed goal is
+// reported, and is no failure.
+package main
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"os/signal"
+	"path/filepath"
+	"syscall"
+
+	"github.com/vkubelet/vkubelet/e2e/machine"
+	"github.com/vkubelet/vkubelet/e2e/registry"
+)
+
+func main() {
+	o, err := parseOptions()
+	if err != nil {
+		os.Exit(exitCode(err))
+	}
+	if o.chart != "" {
+		os.Exit(exitCode(writeChart(o.chart, o.resultFile("container"))))
+	}
+	installed, err := install(context.Background(), o)
+	if err != nil {
+		os.Exit(exitCode(err))
+	}
+	os.Exit(machine.Run(func(images *registry.Registry) int {
+		ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+		defer stop()
+		b := &bench{options: o, programs: installed}
+		return exitCode(b.run(ctx, images))
+	}))
+}
+
+func exitCode(err error) int {
+	if err == nil {
+		return 0
+	}
+	fmt.Fprintln(os.Stderr, "bench:", err)
+	return 1
+}
+
+// say reports progress, apart from the results on standard output.
+func say(format string, args ...any) { fmt.Fprintf(os.Stderr, format+"\n", args...) }
+
+// bench is what all suites share.
+type bench struct {
+	options
+	programs programs
+	image    string
+}
+
+type suite func(*bench, context.Context) (table, error)
+
+func suites() map[string]suite {
+	return map[string]suite{
+		"container": (*bench).containerSuite, "mock": (*bench).mockSuite,
+		"scale": (*bench).scaleSuite, "flat": (*bench).flatSuite,
+	}
+}
+
+func (b *bench) run(ctx context.Context, images *registry.Registry) error {
+	if err := os.MkdirAll(b.out, 0o755); err != nil {
+		return err
+	}
+	if err := b.programs.makePrivate(filepath.Join(os.TempDir(), "bin")); err != nil {
+		return err
+	}
+	if b.needsContainers() {
+		if err := b.pushImages(images); err != nil {
+			return err
+		}
+	} else {
+		b.image = "busybox"
+	}
+	for _, name := range b.suites {
+		setting, err := describeSetting(ctx)
+		if err != nil {
+			return err
+		}
+		results, err := suites()[name](b, ctx)
+		if err != nil {
+			return fmt.Errorf("%s: %w\nThe logs are in %s", name, err, b.out)
+		}
+		results.Setting = setting
+		fmt.Printf("\n%s\n", results.markdown())
+		if err := results.save(b.resultFile(name)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (b *bench) pushImages(images *registry.Registry) error {
+	busybox, err := registry.Busybox()
+	if err != nil {
+		return err
+	}
+	// This serves as containerd's pause image too.
+	image, err := registry.Image(registry.Config{Env: []string{"PATH=/bin"}, Cmd: []string{"sleep", "1000000"}}, busybox)
+	if err != nil {
+		return err
+	}
+	b.image, err = images.Push("busybox:1", image)
+	return err
+}
