@@ -11,6 +11,7 @@ import (
 // Collect removes unused images, least recently used first, until it has freed
 // that many bytes or none is left.
 func (s *Store) Collect(ctx context.Context, bytes int64) (freed int64, err error) {
+	removed := false
 	for freed < bytes && err == nil {
 		if err = ctx.Err(); err != nil {
 			break
@@ -23,10 +24,10 @@ func (s *Store) Collect(ctx context.Context, bytes int64) (freed int64, err erro
 		for _, dir := range trash {
 			err = errors.Join(err, os.RemoveAll(dir))
 		}
-		freed += size
+		freed, removed = freed+size, true
 	}
-	if freed > 0 {
-		s.saveCatalog()
+	if removed {
+		s.catalogChanged()
 	}
 	return freed, err
 }

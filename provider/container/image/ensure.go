@@ -110,7 +110,7 @@ func (s *Store) pullAndPin(ctx context.Context, name imageName, sources []source
 		changed := s.catalog.record(name, result.target, result.proofs(sources))
 		s.mu.Unlock()
 		if changed {
-			s.saveCatalog()
+			s.catalogChanged()
 		}
 		return img, result.target, nil
 	}

@@ -82,7 +82,7 @@ func (e entry) with(xattr, value string) entry {
 type testLayer struct{ plain, blob []byte }
 
 func layerOf(entries ...entry) testLayer {
-	var plain, blob bytes.Buffer
+	var plain bytes.Buffer
 	w := tar.NewWriter(&plain)
 	for _, e := range entries {
 		if err := w.WriteHeader(&e.Header); err != nil {
@@ -91,10 +91,15 @@ func layerOf(entries ...entry) testLayer {
 		_, _ = io.WriteString(w, e.body)
 	}
 	w.Close()
+	return compressed(plain.Bytes())
+}
+
+func compressed(plain []byte) testLayer {
+	var blob bytes.Buffer
 	z := gzip.NewWriter(&blob)
-	_, _ = z.Write(plain.Bytes())
+	_, _ = z.Write(plain)
 	z.Close()
-	return testLayer{plain.Bytes(), blob.Bytes()}
+	return testLayer{plain, blob.Bytes()}
 }
 
 func digestOf(data []byte) ggcrv1.Hash {

@@ -10,7 +10,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 )
 
-// Options say how registries are reached. HTTPS_PROXY and NO_PROXY apply too.
+// Options say how registries are reached, and who hears of changes. HTTPS_PROXY and NO_PROXY apply too.
 type Options struct {
 	// DockerConfig is the path of a config.json whose credentials serve every
 	// pod. It may be empty or missing, and is read again at each pull.
@@ -22,6 +22,10 @@ type Options struct {
 	// PlainHTTP lists the registries, as host[:port], that may answer without
 	// TLS. Loopback always may.
 	PlainHTTP []string
+	// MaxSize bounds an image in bytes, both as pulled and unpacked. Zero sets no bound.
+	MaxSize int64
+	// Changed, if set, says that List may differ. It is called with no lock held.
+	Changed func()
 }
 
 // Mirror serves a registry's images. It gets only credentials that name it.

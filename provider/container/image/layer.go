@@ -11,6 +11,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"sync/atomic"
 	"syscall"
 
 	"github.com/moby/go-archive/compression"
@@ -22,20 +23,31 @@ func (s *Store) hasLayer(diffID string) bool {
 	return s.layers[diffID] != nil
 }
 
-func (s *Store) ensureLayer(ctx context.Context, remote *repository, b blob) error {
+func (s *Store) ensureLayer(ctx context.Context, remote *repository, b blob, room *allowance) error {
+	var counted atomic.Bool
+	spend := func(bytes int64) error {
+		counted.Store(true)
+		return room.spend(bytes)
+	}
 	for !s.hasLayer(b.diffID) {
 		_, joined, err := s.downloads.do(ctx, b.diffID, func(ctx context.Context) (struct{}, error) {
-			return struct{}{}, s.download(ctx, remote, b)
+			return struct{}{}, s.download(ctx, remote, b, spend)
 		})
 		// Another pull's failure may be that of its registry or its image, so this one tries its own.
 		if err != nil && (!joined || ctx.Err() != nil) {
 			return fmt.Errorf("layer %s: %w", b.Digest, err)
 		}
 	}
-	return nil
+	if counted.Load() {
+		return nil
+	}
+	// Layers that are here already count too, or each try would get further.
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return room.spend(s.layers[b.diffID].Bytes)
 }
 
-func (s *Store) download(ctx context.Context, remote *repository, b blob) error {
+func (s *Store) download(ctx context.Context, remote *repository, b blob, spend func(int64) error) error {
 	select {
 	case s.slots <- struct{}{}:
 		defer func() { <-s.slots }()
@@ -53,7 +65,7 @@ func (s *Store) download(ctx context.Context, remote *repository, b blob) error 
 
 	tree := filepath.Join(dir, treeDir)
 	var l layer
-	if l.Implied, err = receive(ctx, remote, b, tree); err != nil {
+	if l.Implied, err = s.receive(ctx, remote, b, tree, spend); err != nil {
 		return err
 	}
 	if l.Bytes, err = diskUsage(tree); err != nil {
@@ -75,7 +87,7 @@ func (s *Store) download(ctx context.Context, remote *repository, b blob) error 
 }
 
 // receive unpacks a blob as it arrives. It succeeds only if both of its digests are right.
-func receive(ctx context.Context, remote *repository, b blob, tree string) (implied []string, err error) {
+func (s *Store) receive(ctx context.Context, remote *repository, b blob, tree string, spend func(int64) error) (implied []string, err error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	body, err := remote.open(ctx, b.Descriptor)
@@ -93,8 +105,9 @@ func receive(ctx context.Context, remote *repository, b blob, tree string) (impl
 	}()
 
 	sum := sha256.New()
-	archive := io.TeeReader(contextReader{ctx, plain}, sum)
-	if implied, err = unpack(archive, tree); err != nil {
+	// What is no entry takes no disk, but must not inflate without end either.
+	archive := io.TeeReader(contextReader{ctx, plain}, io.MultiWriter(sum, &allowance{limit: s.maxSize}))
+	if implied, err = unpack(archive, tree, spend); err != nil {
 		return nil, err
 	}
 	// The digests cover what follows the last entry too, and the blob's is checked at its end.

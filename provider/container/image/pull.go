@@ -126,6 +126,9 @@ func (s *Store) lookUp(name string) (target, bool) {
 // install fetches the layers that are missing and puts the image in place.
 // After a failure, the layers that did arrive stay for the next try.
 func (s *Store) install(ctx context.Context, remote *repository, img *storedImage, blobs []blob) error {
+	if err := checkPulledSize(blobs, s.maxSize); err != nil {
+		return err
+	}
 	s.mu.Lock()
 	s.hold(img.Layers, 1)
 	s.mu.Unlock()
@@ -135,9 +138,10 @@ func (s *Store) install(ctx context.Context, remote *repository, img *storedImag
 		s.hold(img.Layers, -1)
 	}()
 
+	room := &allowance{limit: s.maxSize}
 	group, groupCtx := errgroup.WithContext(ctx)
 	for _, b := range blobs {
-		group.Go(func() error { return s.ensureLayer(groupCtx, remote, b) })
+		group.Go(func() error { return s.ensureLayer(groupCtx, remote, b, room) })
 	}
 	if err := group.Wait(); err != nil {
 		return err

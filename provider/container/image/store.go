@@ -3,12 +3,14 @@
 package image
 
 import (
+	"cmp"
 	"crypto/rand"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
 	"log/slog"
+	"math"
 	"os"
 	"path/filepath"
 	"sync"
@@ -39,6 +41,8 @@ type Store struct {
 	log        *slog.Logger
 	registries *registries
 	volatile   bool
+	maxSize    int64
+	changed    func()
 
 	pulls     flights[pulled]
 	downloads flights[struct{}]
@@ -79,7 +83,7 @@ func Open(dir string, options Options, log *slog.Logger) (*Store, error) {
 	if err != nil {
 		return nil, err
 	}
-	s := &Store{dir: dir, log: log, registries: registries, slots: make(chan struct{}, parallelLayers)}
+	s := &Store{dir: dir, log: log, registries: registries, maxSize: cmp.Or(options.MaxSize, math.MaxInt64), changed: options.Changed, slots: make(chan struct{}, parallelLayers)}
 	s.forgetAll()
 	for _, step := range []func() error{s.makeFolders, s.loadLayers, s.loadImages, s.loadRuns, s.loadCatalog, s.removeLeftovers, s.probeOverlay} {
 		if err := step(); err != nil {
@@ -104,6 +108,14 @@ func (s *Store) Reset() error {
 		}
 	}
 	return os.RemoveAll(s.dir)
+}
+
+// catalogChanged makes a change to the images or their names last, and tells of it.
+func (s *Store) catalogChanged() {
+	s.saveCatalog()
+	if s.changed != nil {
+		s.changed()
+	}
 }
 
 func (s *Store) forgetAll() {

@@ -5,6 +5,7 @@ package image
 import (
 	"archive/tar"
 	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -29,9 +30,9 @@ const (
 )
 
 // unpack writes a layer's archive to tree in overlayfs's format, and returns
-// the folders that it had to make up.
-func unpack(layer io.Reader, tree string) (implied []string, err error) {
-	entries := &entryFilter{in: tar.NewReader(layer), tree: tree, implied: map[string]bool{}}
+// the folders that it had to make up. It asks spend before each write.
+func unpack(layer io.Reader, tree string, spend func(bytes int64) error) (implied []string, err error) {
+	entries := &entryFilter{in: tar.NewReader(layer), tree: tree, spend: spend, implied: map[string]bool{}}
 	err = archive.Unpack(entries, tree, &archive.TarOptions{WhiteoutFormat: archive.OverlayWhiteoutFormat, BestEffortXattrs: true})
 	if err != nil {
 		return nil, err
@@ -57,8 +58,9 @@ func unpack(layer io.Reader, tree string) (implied []string, err error) {
 // whiteout's parent even if it is a FIFO or a device. The filter reads no
 // entry ahead, so it sees the tree as the earlier entries left it.
 type entryFilter struct {
-	in   *tar.Reader
-	tree string
+	in    *tar.Reader
+	tree  string
+	spend func(bytes int64) error
 
 	header        bytes.Buffer
 	left, padding int64
@@ -89,6 +91,10 @@ func (f *entryFilter) Read(p []byte) (int, error) {
 func (f *entryFilter) next() error {
 	in, err := f.in.Next()
 	if err != nil {
+		return err
+	}
+	// The size in the header includes a sparse file's holes, which are written out.
+	if err := cmp.Or(f.spend(entryCost), f.spend(max(in.Size, 0))); err != nil {
 		return err
 	}
 	out, err := f.rewrite(in)
@@ -175,6 +181,9 @@ func (f *entryFilter) checkParents(name string) error {
 		switch {
 		case errors.Is(err, fs.ErrNotExist) || errors.Is(err, unix.ENOTDIR):
 			f.implied[dir] = true
+			if err := f.spend(entryCost); err != nil {
+				return err
+			}
 		case err != nil:
 			return err
 		case info.IsDir():
