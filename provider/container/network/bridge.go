@@ -22,7 +22,8 @@ const repairDelay = 10 * time.Second
 
 // bridge is what the pods of a generated network share: a link, firewall rules and an address pool.
 type bridge struct {
-	host Host
+	host    Host
+	maxPods int
 	// dataDir is host-local's. It exists from before the first change to the host until after the last is undone.
 	dataDir string
 	used    chan struct{}
@@ -32,8 +33,8 @@ type bridge struct {
 	cidrs []netip.Prefix
 }
 
-func newBridge(host Host) *bridge {
-	return &bridge{host: host, dataDir: filepath.Join(host.StateDir, "ipam"), used: make(chan struct{}, 1)}
+func newBridge(host Host, maxPods int) *bridge {
+	return &bridge{host: host, maxPods: maxPods, dataDir: filepath.Join(host.StateDir, "ipam"), used: make(chan struct{}, 1)}
 }
 
 // configFor prepares the host if need be, and returns the configuration for one pod.
@@ -70,6 +71,10 @@ func (b *bridge) prepare(ctx context.Context, cidrs []netip.Prefix) (mtu int, er
 	}
 	if _, err := os.Stat("/proc/sys/net/bridge"); err != nil {
 		b.host.Log.Warn("pods cannot reach Services or host ports served by pods of this node until the br_netfilter module is loaded")
+	}
+	if room := podAddresses(cidrs); room < b.maxPods {
+		b.host.Log.Warn("VKUBELET_PODS is more than the Node's pod CIDR has addresses for; further pods will wait for one",
+			"pods", b.maxPods, "addresses", room)
 	}
 	b.cidrs = cidrs
 	return mtu, nil

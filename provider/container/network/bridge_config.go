@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"math"
 	"net/netip"
 )
 
@@ -57,6 +58,19 @@ func bridgeConfig(cidrs []netip.Prefix, mtu int, dataDir string, args arguments)
 		conf.Plugins = append(conf.Plugins, json.RawMessage(`{"type":"bandwidth","capabilities":{"bandwidth":true}}`))
 	}
 	return conf, err
+}
+
+// podAddresses is how many pods fit. Each takes an address of every range.
+func podAddresses(cidrs []netip.Prefix) int {
+	room := math.MaxInt32
+	for _, cidr := range cidrs {
+		taken := 2 // by the network and the gateway
+		if cidr.Addr().Is4() {
+			taken++ // by broadcast
+		}
+		room = min(room, 1<<min(cidr.Addr().BitLen()-cidr.Bits(), 30)-taken)
+	}
+	return room
 }
 
 func parsePodCIDRs(texts []string) ([]netip.Prefix, error) {

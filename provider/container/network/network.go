@@ -26,7 +26,7 @@ type Network struct {
 
 // Open changes nothing on the host outside the state folder.
 func Open(options Options, host Host) (*Network, error) {
-	n := &Network{options: options.withDefaults(), host: host, bridge: newBridge(host)}
+	n := &Network{options: options.withDefaults(), host: host, bridge: newBridge(host, options.MaxPods)}
 	if err := os.MkdirAll(n.records(), 0o700); err != nil {
 		return nil, err
 	}

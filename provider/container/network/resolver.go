@@ -104,8 +104,8 @@ func readResolver(path string) (resolver, error) {
 		case "search":
 			conf.searches = nil
 			for _, domain := range words[1:] {
-				if domain != "." {
-					conf.searches = append(conf.searches, strings.TrimSuffix(domain, "."))
+				if domain = strings.TrimRight(domain, "."); domain != "" {
+					conf.searches = append(conf.searches, domain)
 				}
 			}
 		case "options":
