@@ -131,9 +131,15 @@ func containerOptions(config *agent.Config) container.Options {
 			v1.ResourceMemory: *resource.NewQuantity(int64(config.ReservedMemory), resource.BinarySI),
 		},
 		PodPIDs: int64(config.PodMaxPIDs),
-		Images:  image.Options{DockerConfig: string(config.DockerConfig), CAs: config.RegistryCA(), Mirrors: mirrors, PlainHTTP: config.PlainHTTPRegistries},
-		Network: network.Options{Bridge: config.PodNetwork == agent.BridgeNetwork, BinDirs: config.CNIBinDirs, ConfDir: string(config.CNIConfDir)},
-		DNS:     network.DNS{ClusterDomain: string(config.ClusterDomain), ResolvConfPath: string(config.ResolvConf), ClusterDNS: config.ClusterDNS},
+		Images: image.Options{
+			DockerConfig: string(config.DockerConfig), CAs: config.RegistryCA(), Mirrors: mirrors,
+			PlainHTTP: config.PlainHTTPRegistries, MaxSize: int64(config.ImageMaxSize),
+		},
+		Network: network.Options{
+			Bridge: config.PodNetwork == agent.BridgeNetwork, MaxPods: config.Pods,
+			BinDirs: config.CNIBinDirs, ConfDir: string(config.CNIConfDir),
+		},
+		DNS: network.DNS{ClusterDomain: string(config.ClusterDomain), ResolvConfPath: string(config.ResolvConf), ClusterDNS: config.ClusterDNS},
 		Eviction: evict.Thresholds{
 			MemoryBytes: int64(config.EvictionMemory),
 			DiskPercent: config.EvictionDisk.Percent,

@@ -82,8 +82,12 @@ type setting struct {
 }
 
 func (s *setting) refuse(err error) {
-	if s.problem == nil {
-		s.problem = err
+	if s.problem != nil {
+		return
+	}
+	// A parser's error may quote the value.
+	if s.problem = err; err != nil && hideTokens(err.Error()) != err.Error() {
+		s.problem = errors.New(hideTokens(err.Error()))
 	}
 }
 
