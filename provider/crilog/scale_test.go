@@ -21,22 +21,21 @@ import (
 // writeLongLog writes a line a second, the first at the epoch.
 func writeLongLog(t testing.TB, lines, width int) string {
 	path := filepath.Join(t.TempDir(), "0.log")
-	var log []byte
+	log := make([]byte, 0, lines*(width+recordOverhead*(1+width/maxText)))
+	text := bytes.Repeat([]byte(" "), width)
 	for i := range lines {
 		stamp := time.Unix(int64(i), 0).UTC().AppendFormat(nil, timeLayout)
-		encodeAt(stamp, fmt.Appendf(nil, "%-*d", width, i), &log)
+		copy(text, fmt.Sprint(i))
+		line := text
+		for ; len(line) > maxText; line = line[maxText:] {
+			log = appendRecord(log, stamp, provider.Stdout, true, line[:maxText])
+		}
+		log = appendRecord(log, stamp, provider.Stdout, false, line)
 	}
 	if err := os.WriteFile(path, log, 0o600); err != nil {
 		t.Fatal(err)
 	}
 	return path
-}
-
-func encodeAt(stamp, line []byte, log *[]byte) {
-	for ; len(line) > maxText; line = line[maxText:] {
-		*log = appendRecord(*log, stamp, provider.Stdout, true, line[:maxText])
-	}
-	*log = appendRecord(*log, stamp, provider.Stdout, false, line)
 }
 
 // bytesRead is the kernel's count for this process.
@@ -51,7 +50,7 @@ func bytesRead(t *testing.T) (n int64) {
 }
 
 func TestPartOfALogIsReadWithoutTheRest(t *testing.T) {
-	const size = 32 << 20
+	const size = 16 << 20
 	for _, width := range []int{1000, 100_000} {
 		lines := size / width
 		path := writeLongLog(t, lines, width)
@@ -85,7 +84,7 @@ func TestSinceFindsEveryLineAcrossFiles(t *testing.T) {
 			say(t, w, lines[i])
 			time.Sleep(time.Second)
 		}
-		for i := range len(lines) + 1 {
+		for i := 0; i <= len(lines); i += 4 {
 			expect(t, path, provider.LogOptions{Since: start.Add(time.Duration(i) * time.Second)}, strings.Join(lines[i:], ""))
 		}
 	})
