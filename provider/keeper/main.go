@@ -79,6 +79,7 @@ func Main(args []string, stateDir func() (string, error)) int {
 func keep(stateDir string, ready *os.File) error {
 	onDemand := ready != nil
 	nameProcess()
+	spareMemory()
 	syscall.Umask(taskUmask)
 	store, err := openStore(stateDir)
 	if err != nil {
@@ -123,6 +124,8 @@ func keep(stateDir string, ready *os.File) error {
 			if onDemand && s.retire() {
 				return nil
 			}
+		case <-s.quiet.C:
+			trim()
 		case <-displaced:
 			time.Sleep(deletionDelay)
 			s.killUnrecorded()
