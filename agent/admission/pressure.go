@@ -12,13 +12,10 @@ import (
 	"github.com/vkubelet/vkubelet/provider"
 )
 
-// criticalPriority is that of system-cluster-critical.
-const criticalPriority = 2_000_000_000
-
 // UnderPressure refuses a pod that would worsen a shortage on the node.
 func UnderPressure(pod *v1.Pod, on *v1.Node) error {
 	pressure := node.Pressure(on)
-	if len(pressure) == 0 || corev1.PodPriority(pod) >= criticalPriority {
+	if len(pressure) == 0 || provider.IsCritical(pod) {
 		return nil
 	}
 	if slices.Equal(pressure, []v1.NodeConditionType{v1.NodeMemoryPressure}) {

@@ -6,13 +6,9 @@ import (
 	"time"
 
 	v1 "k8s.io/api/core/v1"
-	"k8s.io/utils/ptr"
 
 	"github.com/vkubelet/vkubelet/provider"
 )
-
-// criticalPriority is that of the system's own priority classes.
-const criticalPriority = 2_000_000_000
 
 // Suspend implements provider.Suspender. Critical pods, such as the network's, stop
 // after the others and have the last sixth of the time.
@@ -31,7 +27,7 @@ func (s *Supervisor) suspend(ctx context.Context, critical bool, by time.Time) e
 	var chosen []*pod
 	for _, p := range s.all() {
 		p.mu.Lock()
-		if critical || ptr.Deref(p.Pod.Spec.Priority, 0) < criticalPriority {
+		if critical || !provider.IsCritical(p.Pod) {
 			p.suspend(by)
 			chosen = append(chosen, p)
 		}

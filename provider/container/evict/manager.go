@@ -12,6 +12,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 
+	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 )
 
@@ -101,7 +102,7 @@ func (m *Manager) evictable() []supervisor.ActivePod {
 	for _, p := range m.options.Pods.Active() {
 		if m.evicted[p.Pod.UID] {
 			lingering[p.Pod.UID] = true
-		} else if priority(p.Pod) < criticalPriority {
+		} else if !provider.IsCritical(p.Pod) {
 			pods = append(pods, p)
 		}
 	}

@@ -23,9 +23,6 @@ const (
 	resourcePIDs   v1.ResourceName = "pids"
 )
 
-// criticalPriority is that of system-cluster-critical, the lower of the two system classes.
-const criticalPriority = 2_000_000_000
-
 func priority(pod *v1.Pod) int32 { return ptr.Deref(pod.Spec.Priority, 0) }
 
 // shortage is a supply that is below its threshold.
