@@ -68,6 +68,11 @@ func (p *pod) startContainer(m Member) work {
 			return nil, err
 		}
 		next.ImageID, next.User, next.StopSignal = launch.ImageID, launch.User, launch.StopSignal
+		leave, err := p.gates.launch.enter(ctx)
+		if err != nil {
+			return nil, err
+		}
+		defer leave()
 		if err := p.saveIntent(ctx, m.Name, next); err != nil {
 			return nil, err
 		}

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"log/slog"
-	"strings"
 	"syscall"
 	"time"
 )
@@ -29,6 +28,9 @@ const (
 	jobRemove       jobKind = "remove container"
 	jobStopSandbox  jobKind = "stop sandbox"
 )
+
+// repeatable is true of work that can be done again with nobody the wiser.
+func (k jobKind) repeatable() bool { return k == jobMount || k == jobRemove || k == jobStopSandbox }
 
 // jobState is kept while a job is in flight, or has failed and not yet succeeded.
 type jobState struct {
@@ -63,9 +65,9 @@ func (p *pod) prepare(j job) work {
 	case jobMount:
 		return p.mountVolumes()
 	case jobStartSandbox:
-		return p.startSandbox()
+		return p.gates.startSandbox.around(p.startSandbox())
 	case jobStopSandbox:
-		return p.stopSandbox()
+		return p.gates.stopSandbox.around(p.stopSandbox())
 	}
 	m, _ := findMember(p.Pod, j.container)
 	switch j.kind {
@@ -82,7 +84,7 @@ func (p *pod) prepare(j job) work {
 	case jobKill:
 		return p.signal(m, syscall.SIGKILL, func(s *stopping) { s.Killed = true })
 	default:
-		return p.removeContainer(m)
+		return p.gates.remove.around(p.removeContainer(m))
 	}
 }
 
@@ -108,7 +110,7 @@ func (p *pod) startJob(j job) {
 		}
 		if record != nil {
 			record()
-			p.unsaved = true
+			p.lagging, p.unsaved = true, p.unsaved || !j.kind.repeatable()
 		}
 		p.observer.PodChanged(uid)
 	})
@@ -117,8 +119,9 @@ func (p *pod) startJob(j job) {
 func (p *pod) failJob(j job, err error) {
 	tried := p.jobs[j]
 	state := jobState{image: tried.image, failures: tried.failures + 1, failedAt: time.Now(), reason: "CreateContainerError", message: err.Error()}
+	told := false
 	if wait, ok := errors.AsType[*WaitError](err); ok {
-		state.reason = wait.Reason
+		state.reason, told = wait.Reason, wait.Told
 	}
 	delay := doubled(firstRetry, tried.failures, slowestRetry)
 	if state.reason == ReasonImagePull {
@@ -139,8 +142,7 @@ func (p *pod) failJob(j job, err error) {
 		p.warn("", state.reason, state.message)
 	case j.kind == jobStartSandbox:
 		p.warn("", "FailedCreatePodSandBox", "Failed to create pod sandbox: "+state.message)
-	case j.kind == jobStart && strings.Contains(state.reason, "Image"):
-		// The runtime has told the details in an event of its own.
+	case j.kind == jobStart && told:
 		p.warn(j.container, "Failed", "Error: "+state.reason)
 	case j.kind == jobStart:
 		p.warn(j.container, "Failed", "Error: "+state.message)

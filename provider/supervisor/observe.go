@@ -66,7 +66,9 @@ func (p *pod) noteLaunch(m Member, h *history, state keeper.State) {
 	if h.Current != nil {
 		h.Next.SteadyAt = state.StartedAt.Add(steadyAfterRestart)
 	}
-	*h, p.unsaved = history{Current: h.Next, Previous: h.Current}, true
+	// A first run with no hook or probe to wait for is saved in a moment, as started.
+	soonSaved := h.Current == nil && h.Next.PostStartDone && m.StartupProbe == nil
+	*h, p.lagging, p.unsaved = history{Current: h.Next, Previous: h.Current}, true, p.unsaved || !soonSaved
 	if start := (job{jobStart, m.Name}); !p.jobs[start].running {
 		delete(p.jobs, start) // it was taken for failed, but the keeper had heard
 	}

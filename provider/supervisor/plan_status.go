@@ -56,7 +56,7 @@ func (p *planner) phase() v1.PodPhase {
 
 func (p *planner) settling() bool {
 	if p.ending() {
-		return !p.Finished
+		return !p.Finished && p.jobs[job{kind: jobStopSandbox}].failures == 0
 	}
 	for j, state := range p.jobs {
 		firstTry := state.running && state.failures == 0

@@ -19,6 +19,9 @@ type pod struct {
 	mu sync.Mutex
 	*record
 	unsaved bool
+	// lagging says that the disk lacks something that the next agent would find out
+	// again. While the pod settles, that waits for the next save.
+	lagging bool
 	// inputs is nil until the first Sync, which an ending pod may never get.
 	inputs provider.Inputs
 	// filesWritten is nil until this agent has written the volumes.
@@ -65,10 +68,12 @@ func (p *pod) step() (provider.Status, error) {
 		p.runProbes(d.probes)
 		// Nothing starts without its own save, so a full disk need not hide a pod's
 		// status or keep it from stopping.
-		if err := p.save(); err != nil {
-			p.log.Error("the pod's record is out of date on disk", "error", err)
-			if retry := time.Now().Add(slowestRetry); d.wakeAt.IsZero() || retry.Before(d.wakeAt) {
-				d.wakeAt = retry
+		if p.unsaved || !d.status.Settling {
+			if err := p.save(); err != nil {
+				p.log.Error("the pod's record is out of date on disk", "error", err)
+				if retry := time.Now().Add(slowestRetry); d.wakeAt.IsZero() || retry.Before(d.wakeAt) {
+					d.wakeAt = retry
+				}
 			}
 		}
 		p.wakeAt(d.wakeAt)
@@ -101,11 +106,11 @@ func (p *pod) retryMountIfChanged() {
 }
 
 func (p *pod) save() error {
-	if !p.unsaved {
+	if !p.unsaved && !p.lagging {
 		return nil
 	}
 	err := p.store.save(p.record)
-	p.unsaved = err != nil
+	p.unsaved, p.lagging = err != nil, false
 	return err
 }
 

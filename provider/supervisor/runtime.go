@@ -128,6 +128,8 @@ const (
 type WaitError struct {
 	Reason string
 	Err    error
+	// Told says that the runtime has given the details in an event of its own.
+	Told bool
 }
 
 func (e *WaitError) Error() string { return e.Err.Error() }

@@ -6,13 +6,13 @@
 package supervisor
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"log/slog"
 	"maps"
 	"path/filepath"
 	"slices"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -48,6 +48,9 @@ type Supervisor struct {
 	bootID   string
 	meter    meter
 
+	followers crilog.Followers
+	gates    gates
+
 	suspended atomic.Bool
 	// stepped tells Suspend that some pod has moved on.
 	stepped chan struct{}
@@ -72,6 +75,7 @@ func Open(ctx context.Context, host provider.Host, runtime Runtime, options Opti
 		log:      host.Log,
 		store:    store(filepath.Join(host.StateDir, "pods")),
 		stateDir: host.StateDir,
+		gates:    newGates(),
 		stepped:  make(chan struct{}, 1),
 		nodeIP:   host.NodeIP,
 		pods:     map[types.UID]*pod{},
@@ -253,7 +257,7 @@ func (s *Supervisor) Remove(ctx context.Context, uid types.UID) error {
 	if !p.Finished {
 		return fmt.Errorf("pod %s has not finished", describe(p.Pod))
 	}
-	if err := s.dropRuns(ctx, uid); err != nil {
+	if err := p.dropRuns(ctx); err != nil {
 		return err
 	}
 	if err := s.runtime.RemoveLogs(p.Pod); err != nil {
@@ -262,7 +266,7 @@ func (s *Supervisor) Remove(ctx context.Context, uid types.UID) error {
 	if err := s.store.remove(uid); err != nil {
 		return err
 	}
-	p.unsaved = false
+	p.unsaved, p.lagging = false, false
 	p.wakeAt(time.Time{})
 	s.podsMu.Lock()
 	defer s.podsMu.Unlock()
@@ -271,17 +275,17 @@ func (s *Supervisor) Remove(ctx context.Context, uid types.UID) error {
 }
 
 // dropRuns makes the keeper forget a finished pod's runs.
-func (s *Supervisor) dropRuns(ctx context.Context, uid types.UID) error {
-	ids, err := s.keeper.List()
-	if err != nil {
-		return err
-	}
-	for _, id := range ids {
-		if !strings.HasPrefix(id, RunPrefix(uid)) {
+func (p *pod) dropRuns(ctx context.Context) error {
+	for name, h := range p.Containers {
+		latest := cmp.Or(h.Next, h.Current)
+		if latest == nil {
 			continue
 		}
-		if err := s.keeper.Remove(ctx, id); err != nil {
-			return err
+		// Any of the earlier ones may have been left, by a crash or an error.
+		for attempt := range latest.Attempt + 1 {
+			if err := p.keeper.Remove(ctx, runID(p.Pod.UID, name, attempt)); err != nil {
+				return err
+			}
 		}
 	}
 	return nil
