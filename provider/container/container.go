@@ -118,6 +118,8 @@ func newRuntime(ctx context.Context, host provider.Host, options Options) (*ociR
 	}); err != nil {
 		return nil, err
 	}
+	// The Node lists its images, for the scheduler.
+	options.Images.Changed = host.Observer.NodeChanged
 	if r.images, err = image.Open(filepath.Join(state, "images"), options.Images, host.Log); err != nil {
 		return nil, err
 	}

@@ -3,7 +3,6 @@
 package container
 
 import (
-	"context"
 	"path/filepath"
 
 	"k8s.io/apimachinery/pkg/types"
@@ -24,10 +23,7 @@ func (r *ociRuntime) evictOptions(pods *supervisor.Supervisor) evict.Options {
 			Logs:     r.LogDir,
 			Writable: r.images.WritableDir,
 		},
-		Collect: func(ctx context.Context, bytes int64) (int64, error) {
-			defer r.host.Observer.NodeChanged()
-			return r.images.Collect(ctx, bytes)
-		},
+		Collect: r.images.Collect,
 		Changed: r.host.Observer.NodeChanged,
 		Log:     r.host.Log,
 	}

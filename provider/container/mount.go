@@ -5,8 +5,10 @@ package container
 import (
 	"errors"
 	"fmt"
+	"io"
+	"io/fs"
 	"os"
-	"slices"
+	"path/filepath"
 	"strings"
 
 	"github.com/moby/sys/mountinfo"
@@ -26,38 +28,81 @@ func ensureTmpfs(dir string, flags uintptr, options string) error {
 	return nil
 }
 
-// removeMounted deletes folders once nothing is mounted in them, so that it never
+// removeMounted deletes folders, and unmounts whatever is mounted in them. It never
 // reaches through a mount into the host's files.
 func removeMounted(dirs ...string) error {
-	dirs = slices.DeleteFunc(slices.Clone(dirs), func(dir string) bool { return !exists(dir) })
-	within := func(info *mountinfo.Info) (skip, stop bool) {
-		return !slices.ContainsFunc(dirs, func(dir string) bool { return isWithin(info.Mountpoint, dir) }), false
-	}
-	// Mounts can be stacked, and a container with shared propagation can add more.
-	for round := 0; len(dirs) > 0; round++ {
-		mounts, err := mountinfo.GetMounts(within)
-		if err != nil {
+	for _, dir := range dirs {
+		parent, err := os.Open(filepath.Dir(dir))
+		if errors.Is(err, fs.ErrNotExist) {
+			continue
+		} else if err != nil {
 			return err
 		}
-		if len(mounts) == 0 {
-			break
-		}
-		var errs []error
-		for _, mount := range mounts {
-			errs = append(errs, unmount(mount.Mountpoint))
-		}
-		if round == mostStackedMounts {
-			return fmt.Errorf("%s is still mounted: %w", mounts[0].Mountpoint, errors.Join(errs...))
+		if err := errors.Join(removeEntry(parent, filepath.Base(dir)), parent.Close()); err != nil {
+			return err
 		}
 	}
-	var errs []error
-	for _, dir := range dirs {
-		errs = append(errs, os.RemoveAll(dir))
-	}
-	return errors.Join(errs...)
+	return nil
 }
 
+// Mounts can be stacked, and a container with shared propagation can add more.
 const mostStackedMounts = 32
+
+// removeEntry enters only a folder that the kernel has called not empty, as it calls
+// a mount point busy instead. The mount table would take longer to read with every pod.
+func removeEntry(parent *os.File, name string) error {
+	fd, path := int(parent.Fd()), filepath.Join(parent.Name(), name)
+	var err error
+	for range mostStackedMounts {
+		if err = unix.Unlinkat(fd, name, 0); errors.Is(err, unix.EISDIR) {
+			err = unix.Unlinkat(fd, name, unix.AT_REMOVEDIR)
+		}
+		switch {
+		case err == nil, errors.Is(err, unix.ENOENT):
+			return nil
+		case errors.Is(err, unix.EBUSY):
+			if err := unmount(descriptorPath(parent.Fd()) + "/" + name); err != nil {
+				return fmt.Errorf("%s is still mounted: %w", path, err)
+			}
+		case errors.Is(err, unix.ENOTEMPTY), errors.Is(err, unix.EEXIST):
+			if err := emptyFolder(fd, name, path); err != nil {
+				return err
+			}
+		case !errors.Is(err, unix.EINTR):
+			return &fs.PathError{Op: "remove", Path: path, Err: err}
+		}
+	}
+	return &fs.PathError{Op: "remove", Path: path, Err: err}
+}
+
+func emptyFolder(parent int, name, path string) error {
+	fd, err := unix.Openat(parent, name, unix.O_RDONLY|unix.O_DIRECTORY|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return &fs.PathError{Op: "open", Path: path, Err: err}
+	}
+	dir := os.NewFile(uintptr(fd), path)
+	defer dir.Close()
+	// In batches, as a pod may have left millions of files. Deleting can make a
+	// listing skip entries, so each batch is read from the start.
+	const batch = 1024
+	for {
+		names, err := dir.Readdirnames(batch)
+		if err != nil && !errors.Is(err, io.EOF) {
+			return err
+		}
+		for _, name := range names {
+			if err := removeEntry(dir, name); err != nil {
+				return err
+			}
+		}
+		if len(names) < batch {
+			return nil
+		}
+		if _, err := dir.Seek(0, io.SeekStart); err != nil {
+			return err
+		}
+	}
+}
 
 // unmount first cuts propagation, or the host would lose the mounts that a bind
 // of one of its folders shares with it.

@@ -9,7 +9,6 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"sync/atomic"
 	"syscall"
 
 	"github.com/moby/sys/signal"
@@ -62,26 +61,16 @@ func (r *ociRuntime) CreateContainer(ctx context.Context, request supervisor.Req
 }
 
 func (r *ociRuntime) mountImage(ctx context.Context, request supervisor.Request) (*image.Rootfs, error) {
-	// The Node lists its images, for the scheduler.
-	var pulled atomic.Bool
-	defer func() {
-		if pulled.Load() {
-			r.host.Observer.NodeChanged()
-		}
-	}()
 	rootfs, err := r.images.Mount(ctx, request.ID, image.Request{
 		Name:    request.Spec.Image,
 		Policy:  request.Spec.ImagePullPolicy,
 		Secrets: request.Inputs.PullSecrets,
 		Event: func(warning bool, reason, message string) {
-			if reason == "Pulling" {
-				pulled.Store(true)
-			}
 			r.host.Observer.Event(provider.Event{Pod: request.Pod, Container: request.Spec.Name, Warning: warning, Reason: reason, Message: message})
 		},
 	})
 	if failure, ok := errors.AsType[*image.Error](err); ok {
-		return nil, &supervisor.WaitError{Reason: failure.Reason, Err: err}
+		return nil, &supervisor.WaitError{Reason: failure.Reason, Err: err, Told: true}
 	}
 	return rootfs, err
 }
