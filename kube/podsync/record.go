@@ -8,9 +8,6 @@ import (
 	"k8s.io/apimachinery/pkg/util/resourceversion"
 )
 
-// settleTime is the longest that a settling status is held back.
-const settleTime = time.Second
-
 // record is what the server has of one pod, and what it should have.
 // Syncer.mu guards it; the pod and the statuses that it points to never change.
 type record struct {
@@ -67,16 +64,18 @@ func (s *Syncer) SetStatus(uid types.UID, status *v1.PodStatus, settling bool) {
 	if r == nil {
 		return
 	}
+	previous := r.want
 	if r.want == nil || !sameOwnFields(r.want, status) {
 		r.want = status
 	} else if r.due.IsZero() {
 		return
 	}
-	switch {
-	case !settling:
-		r.due = time.Now()
-	case r.due.IsZero():
-		r.due = time.Now().Add(settleTime)
+	due := time.Now()
+	if settling {
+		due = due.Add(s.holdFor(r.server, previous, status))
+	}
+	if r.due.IsZero() || due.Before(r.due) {
+		r.due = due
 	}
 	s.queue.AddAfter(uid, time.Until(r.due))
 }
