@@ -65,6 +65,10 @@ func (s *Syncer) SetStatus(uid types.UID, status *v1.PodStatus, settling bool) {
 		return
 	}
 	previous := r.want
+	if r.flushed != previous && r.due.IsZero() {
+		// Its write is in flight or has failed, so its news is still owed.
+		previous = &r.server.Status
+	}
 	if r.want == nil || !sameOwnFields(r.want, status) {
 		r.want = status
 	} else if r.due.IsZero() {
