@@ -10,7 +10,6 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/vkubelet/vkubelet/provider"
-	"github.com/vkubelet/vkubelet/provider/crilog"
 )
 
 // withMember calls f with the container's pod locked.
@@ -62,7 +61,7 @@ func (s *Supervisor) Logs(ctx context.Context, ref provider.ContainerRef, opts p
 	if err != nil {
 		return err
 	}
-	return crilog.Read(ctx, path, opts, ended, w)
+	return s.followers.Read(ctx, path, opts, ended, w)
 }
 
 // loggedRun picks the run as the status shows it: while a container waits to
