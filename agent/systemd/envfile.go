@@ -16,14 +16,15 @@ func ParseEnvFile(text string) (environ map[string]string, complaints []string) 
 	environ = map[string]string{}
 	assignment := regexp.MustCompile(`(?s)^([A-Za-z_]\w*)\s*=\s*(.*)$`)
 	var line string
-	for i, part := range regexp.MustCompile(`\r\n?|\n`).Split(text, -1) {
+	for i, part := range regexp.MustCompile(`\r\n?|\n`).Split(text+"\n", -1) {
 		line = strings.TrimLeft(line+part, " \t")
 		if bare := strings.TrimPrefix(line, "\uFEFF"); bare == "" || bare[0] == '#' || bare[0] == ';' {
 			line = ""
 			continue
 		}
-		var continued bool
-		if line, continued = strings.CutSuffix(line, `\`); continued {
+		// Of two backslashes, the first escapes the second and not the line's end.
+		if backslashes := len(part) - len(strings.TrimRight(part, `\`)); backslashes%2 == 1 {
+			line = line[:len(line)-1]
 			continue
 		}
 		if match := assignment.FindStringSubmatch(line); match != nil {

@@ -9,7 +9,7 @@ import (
 func FuzzEnvFile(f *testing.F) {
 	f.Add("# note \\\nexport A=1\r\nB = 'x' \\\n y", "a=b #c", true)
 	f.Add("\uFEFFA=1\n;x", `"quoted"`, false)
-	f.Add("A=1", `ends in two \\`, true)
+	f.Add(`A=two\\`, "x", true)
 	f.Fuzz(func(t *testing.T, before, value string, finalNewline bool) {
 		if strings.ContainsAny(value, "\r\n") || strings.HasSuffix(value, `\`) {
 			value = strings.NewReplacer("\r", "", "\n", "", `\`, "").Replace(value)
