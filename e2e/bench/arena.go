@@ -60,7 +60,10 @@ func (b *bench) inArena(ctx context.Context, ip string, body func(context.Contex
 	if a.podStates, err = track(ctx, a.client, "pods", abort); err != nil {
 		return err
 	}
-	return body(ctx, a)
+	if err := body(ctx, a); err != nil {
+		return err
+	}
+	return context.Cause(ctx)
 }
 
 // contender is a running implementation of one node, or of many.

@@ -80,13 +80,16 @@ func (p *programs) makePrivate(dir string) error {
 	return nil
 }
 
-// writeThrough leaves nothing for the disk to do during a measurement.
+// writeThrough leaves the file on disk alone, as after a boot. Freshly written, it
+// may be cached in huge pages, and a process that touches one is charged for all of it.
 func writeThrough(path string, content []byte) error {
 	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL|os.O_SYNC, 0o755)
 	if err != nil {
 		return err
 	}
 	defer file.Close()
-	_, err = file.Write(content)
-	return err
+	if _, err := file.Write(content); err != nil {
+		return err
+	}
+	return dropFromCache(file)
 }

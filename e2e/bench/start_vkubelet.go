@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"slices"
-	"time"
 
 	"github.com/vkubelet/vkubelet/e2e/agent"
 	"github.com/vkubelet/vkubelet/e2e/controlplane"
@@ -41,8 +40,14 @@ func (a *arena) startVkubelet(ctx context.Context, name string, nodes []string, 
 		Binary: a.programs.vkubelet, Name: name, Dir: c.dir, FirstUID: agent.RandomFirstUID(),
 		Env: slices.Concat(env, []string{fmt.Sprint("VKUBELET_PODS=", maxPods)}, a.env),
 	}
+	// The next agent needs the bridge, and must not be charged for this one's keeper.
 	c.stops = append(c.stops, func() {
-		_ = node.Sweep(time.Second) // It kills the keeper if need be, which would count towards the next agent.
+		if output, err := node.Subcommand("reset").CombinedOutput(); err != nil {
+			a.abort(fmt.Errorf("vkubelet reset: %w\n%s", err, output))
+		}
+		if err := node.Sweep(settling); err != nil {
+			a.abort(err)
+		}
 	})
 	if _, err := a.launch(c, node.Subcommand()); err != nil {
 		return nil, err

@@ -48,3 +48,7 @@ func coverWithCopy(path, duplicate string) error {
 	}
 	return unix.Mount(duplicate, path, "", unix.MS_BIND, "")
 }
+
+func dropFromCache(file *os.File) error {
+	return unix.Fadvise(int(file.Fd()), 0, 0, unix.FADV_DONTNEED)
+}
