@@ -23,6 +23,10 @@ func parseName(text string) (imageName, error) {
 		return imageName{}, fmt.Errorf("couldn't parse image name %q: %w", text, err)
 	}
 	name := imageName{registry: reference.Domain(ref), path: reference.Path(ref)}
+	// The library takes a host such as a_b.example for part of the path.
+	if name.registry == "" {
+		return imageName{}, fmt.Errorf("couldn't parse image name %q: its registry is not a valid host name", text)
+	}
 	switch ref := ref.(type) {
 	case reference.Digested:
 		name.digest = ref.Digest().String()
