@@ -49,7 +49,7 @@ type Supervisor struct {
 	meter    meter
 
 	followers crilog.Followers
-	gates    gates
+	gates     gates
 
 	suspended atomic.Bool
 	// stepped tells Suspend that some pod has moved on.
