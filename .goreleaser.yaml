@@ -8,6 +8,7 @@ builds:
     targets: [linux_amd64_v1]
     env: [CGO_ENABLED=0]
     flags: ['-trimpath={{ not (isEnvSet "DIST_QUICK") }}']
+    tags: [urfave_cli_no_docs]
     ldflags: ["-s -w -X main.version=v{{ .Version }}"]
     mod_timestamp: "{{ .CommitTimestamp }}"
   - <<: *build

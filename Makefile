@@ -32,8 +32,9 @@ E2E_TEST = CGO_ENABLED=0 go test -vet=off -count=1 -timeout 15m -parallel $(E2E_
 
 .PHONY: build install dist demo test test-unit test-e2e test-container test-monitoring test-vm fuzz conformance bench bench-chart lint lint-release clean
 
+# The tag leaves out a Markdown renderer, which would cost each process memory.
 build:
-	CGO_ENABLED=0 go build -ldflags '-X main.version=$(VERSION)' -o vkubelet .
+	CGO_ENABLED=0 go build -tags urfave_cli_no_docs -ldflags '-X main.version=$(VERSION)' -o vkubelet .
 
 # Under sudo, Go is often not on PATH: what `make build` made is then installed.
 install: $(if $(shell command -v go),build)

@@ -49,6 +49,9 @@ const (
 	exitUsage = 2
 )
 
+// gcPercent is half Go's default, as most of the agent's heap is a cache that seldom changes.
+const gcPercent = 50
+
 // providerKind is one value of VKUBELET_PROVIDER.
 type providerKind struct {
 	name    agent.ProviderName
@@ -271,6 +274,9 @@ func runAgent(environ map[string]string, stderr io.Writer) int {
 
 	// What is private says so in its mode; the rest, such as a hostPath, is for pods to read.
 	syscall.Umask(0o022)
+	if environ["GOGC"] == "" {
+		debug.SetGCPercent(gcPercent)
+	}
 
 	config, err := agent.LoadConfig(environ)
 	if err == nil {

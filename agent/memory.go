@@ -2,6 +2,7 @@ package agent
 
 import (
 	"context"
+	"runtime"
 	"runtime/debug"
 	"runtime/metrics"
 	"time"
@@ -29,6 +30,7 @@ func returnMemory(ctx context.Context) error {
 		metrics.Read(allocated)
 		now := allocated[0].Value.Uint64()
 		if now-atRelease > burstBytes && now-atTick < calmBytes {
+			runtime.GC() // pooled buffers outlast one collection
 			debug.FreeOSMemory()
 			atRelease = now
 		}

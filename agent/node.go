@@ -81,6 +81,10 @@ func (a *agent) newNode(client *kube.Client, server kube.Server, events *kube.Ev
 		Event:             n.Event,
 		Log:               a.Log,
 	})
+	var podInputs pods.Inputs = n.inputs
+	if config.Provider == Mock {
+		podInputs = noInputs{}
+	}
 	n.pods = pods.New(pods.Options{
 		Client:     client,
 		NodeNames:  names,
@@ -91,12 +95,18 @@ func (a *agent) newNode(client *kube.Client, server kube.Server, events *kube.Ev
 		AwaitRoom:  config.Provider.remote(),
 		Node:       n.nodes.Node,
 		RereadNode: n.nodes.Reread,
-		Inputs:     n.inputs,
+		Inputs:     podInputs,
 		Event:      n.Event,
 		Log:        a.Log,
 	})
 	return n
 }
+
+// noInputs is for a provider that reads none. It saves a second copy of each pod.
+type noInputs struct{}
+
+func (noInputs) For(*v1.Pod) provider.Inputs { return nil }
+func (noInputs) Release(types.UID)           {}
 
 func (n *servedNode) nodeOptions(settings node.Settings, name string) node.Options {
 	settings.Name = name

@@ -13,8 +13,8 @@ import (
 // allocation is the resources that the node has granted a pod. They differ from
 // the spec's while a resize is pending. The zero value follows the spec.
 type allocation struct {
-	// containers is by name, and shares its lists with a pod.
-	containers map[string]v1.ResourceRequirements
+	// containers shares its lists with a pod. A map would weigh ten times as much.
+	containers []grant
 	// whole is spec.resources.
 	whole *v1.ResourceRequirements
 	// generation is that of the spec which was granted.
@@ -25,13 +25,28 @@ type allocation struct {
 	pending *provider.Rejection
 }
 
+type grant struct {
+	container string
+	v1.ResourceRequirements
+}
+
+// of returns nothing for a container that the pod does not have.
+func (a allocation) of(container string) v1.ResourceRequirements {
+	for _, g := range a.containers {
+		if g.container == container {
+			return g.ResourceRequirements
+		}
+	}
+	return v1.ResourceRequirements{}
+}
+
 func resizable() []v1.ResourceName { return []v1.ResourceName{v1.ResourceCPU, v1.ResourceMemory} }
 
 func allocationOf(pod *v1.Pod) allocation {
-	a := allocation{containers: map[string]v1.ResourceRequirements{}, whole: pod.Spec.Resources, generation: pod.Generation}
+	a := allocation{whole: pod.Spec.Resources, generation: pod.Generation}
 	for _, list := range [][]v1.Container{pod.Spec.InitContainers, pod.Spec.Containers} {
 		for i := range list {
-			a.containers[list[i].Name] = list[i].Resources
+			a.containers = append(a.containers, grant{list[i].Name, list[i].Resources})
 		}
 	}
 	return a
@@ -46,9 +61,10 @@ func recoverAllocation(pod *v1.Pod) allocation {
 	if pod.Generation > 0 && status.ObservedGeneration == pod.Generation && podsync.Condition(status, v1.PodResizePending) == nil {
 		return a
 	}
-	for _, container := range slices.Concat(status.InitContainerStatuses, status.ContainerStatuses) {
-		if asked, known := a.containers[container.Name]; known {
-			a.containers[container.Name] = granted(asked, &container)
+	reported := slices.Concat(status.InitContainerStatuses, status.ContainerStatuses)
+	for i, asked := range a.containers {
+		if container := named(reported, asked.container); container != nil {
+			a.containers[i].ResourceRequirements = granted(asked.ResourceRequirements, container)
 		}
 	}
 	return a
@@ -96,7 +112,7 @@ func (a allocation) matches(pod *v1.Pod) bool {
 	}
 	for _, list := range [][]v1.Container{pod.Spec.InitContainers, pod.Spec.Containers} {
 		for i := range list {
-			if has := a.containers[list[i].Name]; !sameSize(&has, &list[i].Resources) {
+			if has := a.of(list[i].Name); !sameSize(&has, &list[i].Resources) {
 				return false
 			}
 		}
@@ -114,7 +130,7 @@ func (a allocation) applyTo(pod *v1.Pod) *v1.Pod {
 	spec.InitContainers, spec.Containers, spec.Resources = slices.Clone(spec.InitContainers), slices.Clone(spec.Containers), a.whole
 	for _, list := range [][]v1.Container{spec.InitContainers, spec.Containers} {
 		for i := range list {
-			list[i].Resources = a.containers[list[i].Name]
+			list[i].Resources = a.of(list[i].Name)
 		}
 	}
 	return &allocated
@@ -124,7 +140,7 @@ func (a allocation) applyTo(pod *v1.Pod) *v1.Pod {
 func (a allocation) inForce(status *v1.PodStatus) bool {
 	for _, list := range [][]v1.ContainerStatus{status.InitContainerStatuses, status.ContainerStatuses} {
 		for i := range list {
-			if has := a.containers[list[i].Name]; list[i].State.Running != nil && list[i].Resources != nil && !sameSize(&has, list[i].Resources) {
+			if has := a.of(list[i].Name); list[i].State.Running != nil && list[i].Resources != nil && !sameSize(&has, list[i].Resources) {
 				return false
 			}
 		}
