@@ -12,8 +12,11 @@ E2E_PARALLEL ?= 24
 CONTAINER_PARALLEL ?= 8
 # Extra flags for the e2e tests, such as E2E_FLAGS='-v -run Logs'.
 E2E_FLAGS ?=
-# The demo's provider: process, or container, which needs root on Linux.
+# The provider of the demo and the soak: process, or container, which needs root on Linux.
 PROVIDER ?= process
+# How many faults the soak causes, and its seed; 0 picks one.
+FAULTS ?= 500
+SEED ?= 0
 # A regular expression on the names of the conformance tests to run.
 FOCUS ?= NodeConformance
 # Extra flags for their runner, such as CONFORMANCE_FLAGS='-procs 8'.
@@ -30,7 +33,7 @@ FUZZ ?=
 # `make lint` vets; doing it again for each kind of test build would take minutes.
 E2E_TEST = CGO_ENABLED=0 go test -vet=off -count=1 -timeout 15m -parallel $(E2E_PARALLEL)
 
-.PHONY: build install dist demo test test-unit test-e2e test-container test-monitoring test-vm fuzz conformance bench bench-chart lint lint-release clean
+.PHONY: build install dist demo test test-unit test-e2e test-container test-soak soak test-monitoring test-vm fuzz conformance bench bench-chart lint lint-release clean
 
 # The tag leaves out a Markdown renderer, which would cost each process memory.
 build:
@@ -53,6 +56,7 @@ test:
 	@$(MAKE) --no-print-directory test-unit
 	@$(MAKE) --no-print-directory test-e2e
 	@$(MAKE) --no-print-directory test-container
+	@$(MAKE) --no-print-directory test-soak
 
 test-unit:
 	$(if $(RACE),,@echo 'WARNING: cgo is off or there is no C compiler: the unit tests run WITHOUT the race detector.' >&2)
@@ -67,6 +71,13 @@ test-e2e: build
 test-container: build
 	cd e2e/container && $(E2E_TEST) -parallel $(CONTAINER_PARALLEL) $(E2E_FLAGS)
 	cd e2e/container/contract && $(E2E_TEST) -failfast
+
+# Every kind of fault, on both providers; without root, what needs none.
+test-soak: build
+	cd e2e/soak && $(E2E_TEST) $(E2E_FLAGS)
+
+soak: build
+	cd e2e/soak && $(E2E_TEST) -timeout 0 -run Soak -provider '$(PROVIDER)' -faults '$(FAULTS)' -seed '$(SEED)' $(E2E_FLAGS)
 
 # The alert rules and the dashboard against a real Prometheus, and a real metrics-server.
 test-monitoring: build

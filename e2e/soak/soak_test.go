@@ -1,0 +1,140 @@
+package soak
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/vkubelet/vkubelet/e2e/expect"
+	"github.com/vkubelet/vkubelet/e2e/harness"
+)
+
+// lanes is how many Jobs and Deployments a node has at once.
+const lanes = 5
+
+func TestSoak(t *testing.T) {
+	if setup.faults < fewestFaults {
+		t.Fatalf("it takes %d faults to have every kind", fewestFaults)
+	}
+	chosen := providers(t)
+	seed := cmp.Or(setup.seed, rand.Uint64N(1e9)+1)
+	fmt.Printf("soak: seed %d, %d faults, on %s\n", seed, setup.faults, strings.Join(chosen, " and "))
+	began := time.Now()
+	var nodes []*node
+	for _, provider := range chosen {
+		nodes = append(nodes, startNode(t, provider))
+	}
+	// The first pod brings what all share, such as the bridge.
+	ctx, cancel := context.WithTimeout(t.Context(), expect.Patience)
+	defer cancel()
+	each(nodes, func(n *node) { n.tell(ctx, "first", rand.New(rand.NewPCG(seed, 0)), (*story).firstJob) })
+	for _, n := range nodes {
+		n.noteEmptyState()
+	}
+
+	rounds := schedule(seed, setup.faults, slices.Contains(chosen, containerProvider), ownMachine())
+	for i, r := range rounds {
+		if t.Failed() {
+			break
+		}
+		play(t, nodes, r)
+		for _, n := range nodes {
+			n.checkAgentRuns()
+			if !t.Failed() {
+				n.checkForLeaks()
+			}
+			n.judgeRound()
+		}
+		fmt.Printf("soak: round %d of %d (%d faults, %s) ended at %s\n", i+1, len(rounds), len(r.faults), r.name, time.Since(began).Round(time.Second))
+	}
+	for _, n := range nodes {
+		n.summarize(seed)
+	}
+}
+
+// play churns for as long as the round has faults. Then the workloads must end and go with
+// no further restart, which would hide a pod that is stuck.
+func play(t *testing.T, nodes []*node, r round) {
+	ctx, giveUp := context.WithCancel(t.Context())
+	defer giveUp()
+	faulty, calm := context.WithCancel(ctx)
+	var stories sync.WaitGroup
+	for _, n := range nodes {
+		for lane := range lanes {
+			stories.Go(func() {
+				random := rand.New(rand.NewPCG(r.seed, uint64(lane)))
+				for i := 0; faulty.Err() == nil; i++ {
+					plot := (*story).job
+					if lane < 2 {
+						plot = (*story).deployment
+					}
+					n.tell(ctx, fmt.Sprintf("r%d-%d-%d", r.number, lane, i), rand.New(rand.NewPCG(random.Uint64(), 0)), plot)
+				}
+			})
+		}
+	}
+
+	// Faults of different kinds overlap.
+	var underWay [kinds]sync.WaitGroup
+	for _, f := range r.faults {
+		if t.Failed() {
+			break
+		}
+		time.Sleep(f.after)
+		underWay[f.kind].Wait()
+		underWay[f.kind].Go(func() { cause(t, nodes, f) })
+	}
+	for k := range underWay {
+		underWay[k].Wait()
+	}
+	calm()
+	defer time.AfterFunc(expect.Patience, giveUp).Stop()
+	stories.Wait()
+}
+
+func cause(t *testing.T, nodes []*node, f fault) {
+	if f.kind == restartAPIServer {
+		harness.Suite.Cluster.StopAPIServer()
+		if err := harness.Suite.Cluster.StartAPIServer(t.Context()); err != nil {
+			t.Error(err)
+		}
+	}
+	each(nodes, func(n *node) { n.suffer(f) })
+}
+
+func each(nodes []*node, do func(*node)) {
+	var all sync.WaitGroup
+	for _, n := range nodes {
+		all.Go(func() { do(n) })
+	}
+	all.Wait()
+}
+
+func (n *node) summarize(seed uint64) {
+	var faults []string
+	total := 0
+	for k := range kinds {
+		if count := len(n.past.faults[k]); count > 0 {
+			faults, total = append(faults, fmt.Sprintf("%d %s", count, k)), total+count
+		}
+	}
+	c := n.tally
+	fmt.Printf(`soak: %s, seed %d: %d violations
+  faults  %d: %s
+  pods    %d, with %d runs; %d containers that may run only once; %d pods lived through a kill of the agent
+  exits   %d true, %d unknown after a keeper's death, %d of containers that never began
+  logs    %d lines; %d pods checked strictly, %d of them across a kill of the agent; %d logs could have lost lines, and %d had
+  leaks   looked for %d times
+`, n.provider, seed, n.violations.Load(), total, strings.Join(faults, ", "),
+		c.pods, c.runs, c.onlyOnce, c.outlivedAgent, c.trueExits, c.unknownExits, c.neverBegan,
+		c.lines, c.strictPods, c.strictAcrossKill, c.excusedLogs, c.lossyLogs, n.leakChecks)
+	if !n.T.Failed() && (c.onlyOnce == 0 || c.trueExits == 0 || c.strictPods == 0 || c.strictAcrossKill < setup.faults/50) {
+		n.T.Errorf("too little was checked on %s for the run to count", n.provider)
+	}
+}
