@@ -38,7 +38,7 @@ func removeMounted(dirs ...string) error {
 		} else if err != nil {
 			return err
 		}
-		if err := errors.Join(removeEntry(parent, filepath.Base(dir)), parent.Close()); err != nil {
+		if err := errors.Join(under(parent.Name(), removeEntry(parent, filepath.Base(dir))), parent.Close()); err != nil {
 			return err
 		}
 	}
@@ -50,8 +50,9 @@ const mostStackedMounts = 32
 
 // removeEntry enters only a folder that the kernel has called not empty, as it calls
 // a mount point busy instead. The mount table would take longer to read with every pod.
+// An error's path starts at name: whole paths would fill memory in a very deep tree.
 func removeEntry(parent *os.File, name string) error {
-	fd, path := int(parent.Fd()), filepath.Join(parent.Name(), name)
+	fd := int(parent.Fd())
 	var err error
 	for range mostStackedMounts {
 		if err = unix.Unlinkat(fd, name, 0); errors.Is(err, unix.EISDIR) {
@@ -62,25 +63,25 @@ func removeEntry(parent *os.File, name string) error {
 			return nil
 		case errors.Is(err, unix.EBUSY):
 			if err := unmount(descriptorPath(parent.Fd()) + "/" + name); err != nil {
-				return fmt.Errorf("%s is still mounted: %w", path, err)
+				return &fs.PathError{Op: "unmount", Path: name, Err: err}
 			}
 		case errors.Is(err, unix.ENOTEMPTY), errors.Is(err, unix.EEXIST):
-			if err := emptyFolder(fd, name, path); err != nil {
+			if err := emptyFolder(fd, name); err != nil {
 				return err
 			}
 		case !errors.Is(err, unix.EINTR):
-			return &fs.PathError{Op: "remove", Path: path, Err: err}
+			return &fs.PathError{Op: "remove", Path: name, Err: err}
 		}
 	}
-	return &fs.PathError{Op: "remove", Path: path, Err: err}
+	return &fs.PathError{Op: "remove", Path: name, Err: err}
 }
 
-func emptyFolder(parent int, name, path string) error {
+func emptyFolder(parent int, name string) error {
 	fd, err := unix.Openat(parent, name, unix.O_RDONLY|unix.O_DIRECTORY|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
 	if err != nil {
-		return &fs.PathError{Op: "open", Path: path, Err: err}
+		return &fs.PathError{Op: "open", Path: name, Err: err}
 	}
-	dir := os.NewFile(uintptr(fd), path)
+	dir := os.NewFile(uintptr(fd), name)
 	defer dir.Close()
 	// In batches, as a pod may have left millions of files. Deleting can make a
 	// listing skip entries, so each batch is read from the start.
@@ -90,9 +91,9 @@ func emptyFolder(parent int, name, path string) error {
 		if err != nil && !errors.Is(err, io.EOF) {
 			return err
 		}
-		for _, name := range names {
-			if err := removeEntry(dir, name); err != nil {
-				return err
+		for _, entry := range names {
+			if err := removeEntry(dir, entry); err != nil {
+				return under(name, err)
 			}
 		}
 		if len(names) < batch {
@@ -102,6 +103,14 @@ func emptyFolder(parent int, name, path string) error {
 			return err
 		}
 	}
+}
+
+// under puts a folder in front of an error's path.
+func under(folder string, err error) error {
+	if failure, ok := errors.AsType[*fs.PathError](err); ok {
+		failure.Path = folder + "/" + failure.Path
+	}
+	return err
 }
 
 // unmount first cuts propagation, or the host would lose the mounts that a bind

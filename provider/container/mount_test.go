@@ -6,6 +6,7 @@ import (
 	"os"
 	"path/filepath"
 	"strconv"
+	"strings"
 	"testing"
 
 	"golang.org/x/sys/unix"
@@ -40,5 +41,31 @@ func TestRemovalSparesWhatIsMountedOrLinked(t *testing.T) {
 	}
 	if !exists(kept) || !exists(filepath.Join(nested, "kept")) {
 		t.Error("the host lost a file or a mount")
+	}
+}
+
+func TestRemovalOfATreeDeeperThanAnyPath(t *testing.T) {
+	box, name := t.TempDir(), strings.Repeat("d", unix.NAME_MAX)
+	dir, err := os.OpenRoot(box)
+	must(t, err)
+	for range 200 {
+		must(t, dir.Mkdir(name, 0o700))
+		inner, err := dir.OpenRoot(name)
+		must(t, err)
+		must(t, dir.Close())
+		dir = inner
+	}
+	must(t, dir.Close())
+	must(t, removeMounted(box))
+	if exists(box) {
+		t.Error("the folder is still there")
+	}
+}
+
+func TestAFailedRemovalNamesTheWholePath(t *testing.T) {
+	box := t.TempDir()
+	path := filepath.Join(box, strings.Repeat("d", unix.NAME_MAX+1))
+	if err := removeMounted(path); err == nil || !strings.Contains(err.Error(), "remove "+path+":") {
+		t.Errorf("got %v, want an error that names %s", err, path)
 	}
 }
