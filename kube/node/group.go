@@ -98,17 +98,26 @@ func (g *Group) ProviderChanged() {
 }
 
 // Claim returns once this agent may serve every Node.
-func (g *Group) Claim(ctx context.Context) error { return g.each(ctx, (*Controller).Claim) }
+func (g *Group) Claim(ctx context.Context) error {
+	// Each Node that another served last takes a Lease's time, so those wait side by side.
+	atOnce := parallelSteps
+	for _, member := range g.members {
+		if _, watched := member.snapshot(); watched != nil && member.opts.HolderOf(watched) != ThisAgent {
+			atOnce++
+		}
+	}
+	return g.each(ctx, atOnce, (*Controller).Claim)
+}
 
 // Describe waits for the provider's first description, which all the Nodes share.
 func (g *Group) Describe(ctx context.Context, p Describer) error {
-	return g.each(ctx, func(c *Controller, ctx context.Context) error { return c.Describe(ctx, p) })
+	return g.each(ctx, parallelSteps, func(c *Controller, ctx context.Context) error { return c.Describe(ctx, p) })
 }
 
 // Register registers each Node, and at once hands its Controller.Run to launch:
 // the first must heartbeat while the last wait for their turn.
 func (g *Group) Register(ctx context.Context, port int32, launch func(run func(context.Context) error)) error {
-	return g.each(ctx, func(c *Controller, ctx context.Context) error {
+	return g.each(ctx, parallelSteps, func(c *Controller, ctx context.Context) error {
 		err := c.Register(ctx, port)
 		if err == nil {
 			launch(c.Run)
@@ -117,9 +126,9 @@ func (g *Group) Register(ctx context.Context, port int32, launch func(run func(c
 	})
 }
 
-func (g *Group) each(ctx context.Context, step func(*Controller, context.Context) error) error {
+func (g *Group) each(ctx context.Context, atOnce int, step func(*Controller, context.Context) error) error {
 	steps, ctx := errgroup.WithContext(ctx)
-	steps.SetLimit(parallelSteps)
+	steps.SetLimit(atOnce)
 	for _, member := range g.members {
 		steps.Go(func() error { return step(member, ctx) })
 	}
