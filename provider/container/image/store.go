@@ -214,7 +214,10 @@ func (s *Store) discard(dir string) (string, error) {
 // stage makes a folder in which to build a layer or an image.
 func (s *Store) stage() (string, error) {
 	dir := s.path(tmpDir, rand.Text())
-	return dir, os.MkdirAll(filepath.Join(dir, treeDir), 0o755)
+	if err := os.MkdirAll(filepath.Join(dir, treeDir), 0o755); err != nil {
+		return "", errors.Join(err, os.RemoveAll(dir))
+	}
+	return dir, nil
 }
 
 // seal adds the record to a staged folder and makes all of it durable.

@@ -3,6 +3,7 @@
 package image
 
 import (
+	"fmt"
 	"math"
 	"os"
 	"path/filepath"
@@ -160,6 +161,28 @@ func TestAFullDiskFailsThePullAndCollectMakesRoom(t *testing.T) {
 	s.refuses(r.host+"/b", "", ReasonPull, "no space left")
 	s.collect(1)
 	s.mount("run", r.host+"/b", "")
+}
+
+func TestNothingIsLeftWhereverTheDiskRunsOutOfInodes(t *testing.T) {
+	r, dir := plainRegistry(t), isolatedDir(t)
+	must(t, unix.Mount("tmpfs", dir, "tmpfs", 0, "nr_inodes=1000"))
+	t.Cleanup(func() { must(t, unix.Unmount(dir, unix.MNT_DETACH)) })
+	s := openStore(t, dir, Options{})
+	r.push("a", layerOf(file("a", "a")))
+	for spare := range uint64(50) {
+		var disk unix.Statfs_t
+		must(t, unix.Statfs(dir, &disk))
+		must(t, unix.Mount("", dir, "", unix.MS_REMOUNT, fmt.Sprint("nr_inodes=", disk.Files-disk.Ffree+spare)))
+		_, err := s.try(t.Context(), "run", r.host+"/a", "")
+		must(t, s.Unmount("run"))
+		if left := s.count(tmpDir) + s.count(runsDir); left > 0 {
+			t.Fatalf("with %d inodes to spare, %d folders are left after %v", spare, left, err)
+		}
+		if err == nil {
+			return
+		}
+	}
+	t.Fatal("the image never fitted")
 }
 
 func TestOpenNamesAFileSystemThatCannotHoldOverlays(t *testing.T) {
