@@ -204,6 +204,12 @@ func (c *ControlPlane) StopAPIServer() { kill(c.apiServer) }
 // replaces a deleted pod.
 func (c *ControlPlane) StopControllers() { kill(c.scheduler, c.controllers) }
 
+// RestartControllers spares them the long back-off that follows an outage of the API server.
+func (c *ControlPlane) RestartControllers(ctx context.Context) error {
+	c.StopControllers()
+	return c.startControllers(ctx)
+}
+
 // Stop ends every program. There is no data worth a graceful shutdown.
 func (c *ControlPlane) Stop() { kill(c.scheduler, c.controllers, c.apiServer, c.etcd) }
 

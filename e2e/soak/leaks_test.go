@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io/fs"
 	"maps"
+	"net/http"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -14,7 +15,9 @@ import (
 
 	"github.com/shirou/gopsutil/v4/process"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/rest"
 
+	"github.com/vkubelet/vkubelet/e2e/controlplane"
 	"github.com/vkubelet/vkubelet/e2e/expect"
 	"github.com/vkubelet/vkubelet/e2e/harness"
 )
@@ -75,8 +78,9 @@ func (n *node) checkForLeaks() {
 func (n *node) census() census {
 	c := census{}
 	if ownMachine() {
+		restarted := []string{harness.Suite.Tools.APIServer, harness.Suite.Tools.Scheduler, harness.Suite.Tools.ControllerManager}
 		for _, trace := range n.Traces() {
-			if !strings.HasSuffix(trace, " "+harness.Suite.Tools.APIServer) {
+			if !slices.ContainsFunc(restarted, func(program string) bool { return strings.HasSuffix(trace, " "+program) }) {
 				c[trace]++
 			}
 		}
@@ -91,7 +95,7 @@ func (n *node) census() census {
 		}
 		return nil
 	})
-	c.addGoroutines("agent", n.Fetch("/debug/pprof/goroutine?debug=2"))
+	c.addGoroutines("agent", n.agentGoroutines())
 	for owner, find := range map[string]func() (*process.Process, error){
 		"agent": func() (*process.Process, error) { return n.find() }, "keeper": n.keeper,
 	} {
@@ -133,6 +137,20 @@ func (c census) addGoroutines(owner, dump string) {
 			c[owner+"'s goroutine from "+match[1]]++
 		}
 	}
+}
+
+// agentGoroutines leaves no connection open, which would count as a leak.
+func (n *node) agentGoroutines() string {
+	config := n.As(controlplane.Admin())
+	secure, err := rest.TLSConfigFor(config)
+	expect.NoError(n.T, err)
+	status, dump := harness.Request(n.T, &rest.Config{
+		Host: config.Host, Timeout: config.Timeout, Transport: &http.Transport{TLSClientConfig: secure, DisableKeepAlives: true},
+	}, http.MethodGet, "/debug/pprof/goroutine?debug=2")
+	if status != http.StatusOK {
+		n.T.Fatalf("the agent's goroutines: %d %s", status, dump)
+	}
+	return dump
 }
 
 // keeperGoroutines ends the keeper, which shows them only as it dies.

@@ -55,10 +55,12 @@ func schedule(seed uint64, faults int, registry, disk bool) []round {
 	rounds := make([]round, max(3, faults/faultsPerRound))
 	for i := range rounds {
 		r := round{number: i + 1, seed: random.Uint64()}
-		var deck []kind
+		// The round has the faults in once, and is filled up from deck.
+		var once, deck []kind
 		switch {
 		case i == 0:
-			r.name, deck = "sparing the agent and the keeper", []kind{cutLink, stallLink, stallRegistry, fillDisk}
+			// Each cut doubles the back-off of the agent's watches, and many would leave it idle.
+			r.name, once, deck = "sparing the agent and the keeper", []kind{cutLink}, []kind{stallLink, stallRegistry, fillDisk}
 		case i%3 == 1:
 			r.name, deck = "sparing the keeper and the disk", []kind{killAgent, killAgent, killAgent, cutLink, stallLink, stallRegistry}
 		default:
@@ -69,17 +71,17 @@ func schedule(seed uint64, faults int, registry, disk bool) []round {
 		deck = slices.DeleteFunc(deck, func(k kind) bool { return k == stallRegistry && !registry || k == fillDisk && !disk })
 
 		count := (faults + i) / len(rounds)
-		var dealt []kind
 		// These are slow, and so rare.
-		if i == 0 || i%4 == 3 {
-			dealt = append(dealt, restartAPIServer)
+		if i%4 == 1 || i == 0 && count >= faultsPerRound {
+			once = append(once, restartAPIServer)
 		}
-		dealt = append(dealt, slices.Repeat(deck, count)...)[:count]
+		dealt := slices.Concat(once, slices.Repeat(deck, count))[:count]
 		random.Shuffle(count, func(a, b int) { dealt[a], dealt[b] = dealt[b], dealt[a] })
 		for _, k := range dealt {
-			f := fault{kind: k, after: upTo(random, time.Second), lasts: upTo(random, 1200*time.Millisecond)}
+			// Most are brief, or the node would get little done between them.
+			f := fault{kind: k, after: upTo(random, 1200*time.Millisecond), lasts: upTo(random, 1+upTo(random, 1500*time.Millisecond))}
 			if k == killAgent {
-				f.lasts /= 3
+				f.lasts /= 2
 			}
 			f.inodes, f.spare = random.IntN(2) == 0, random.Uint64N(2)*random.Uint64N(24)
 			r.faults = append(r.faults, f)

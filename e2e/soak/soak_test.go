@@ -3,6 +3,7 @@ package soak
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"math/rand/v2"
 	"slices"
@@ -15,8 +16,8 @@ import (
 	"github.com/vkubelet/vkubelet/e2e/harness"
 )
 
-// lanes is how many Jobs and Deployments a node has at once.
-const lanes = 5
+// lanes is how many Jobs and Deployments there are at once, on all nodes.
+const lanes = 16
 
 func TestSoak(t *testing.T) {
 	if setup.faults < fewestFaults {
@@ -66,12 +67,12 @@ func play(t *testing.T, nodes []*node, r round) {
 	faulty, calm := context.WithCancel(ctx)
 	var stories sync.WaitGroup
 	for _, n := range nodes {
-		for lane := range lanes {
+		for lane := range lanes / len(nodes) {
 			stories.Go(func() {
 				random := rand.New(rand.NewPCG(r.seed, uint64(lane)))
 				for i := 0; faulty.Err() == nil; i++ {
 					plot := (*story).job
-					if lane < 2 {
+					if lane%3 == 0 {
 						plot = (*story).deployment
 					}
 					n.tell(ctx, fmt.Sprintf("r%d-%d-%d", r.number, lane, i), rand.New(rand.NewPCG(random.Uint64(), 0)), plot)
@@ -100,8 +101,9 @@ func play(t *testing.T, nodes []*node, r round) {
 
 func cause(t *testing.T, nodes []*node, f fault) {
 	if f.kind == restartAPIServer {
-		harness.Suite.Cluster.StopAPIServer()
-		if err := harness.Suite.Cluster.StartAPIServer(t.Context()); err != nil {
+		cluster := harness.Suite.Cluster
+		cluster.StopAPIServer()
+		if err := errors.Join(cluster.StartAPIServer(t.Context()), cluster.RestartControllers(t.Context())); err != nil {
 			t.Error(err)
 		}
 	}

@@ -1,6 +1,7 @@
 package soak
 
 import (
+	"context"
 	"fmt"
 	"maps"
 	"os"
@@ -10,7 +11,10 @@ import (
 	"time"
 
 	v1 "k8s.io/api/core/v1"
-	"k8s.io/apimachinery/pkg/fields"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	utilnet "k8s.io/apimachinery/pkg/util/net"
+	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/client-go/tools/cache"
 	"sigs.k8s.io/yaml"
 
@@ -49,8 +53,27 @@ type logSample struct {
 }
 
 func (n *node) watchPods() {
+	// Trying again here keeps the informer from backing off, and so from missing much.
+	source := &cache.ListWatch{
+		ListWithContextFunc: func(ctx context.Context, _ metav1.ListOptions) (list runtime.Object, err error) {
+			err = retry(ctx, func() (err error) {
+				list, err = n.Pods.List(ctx, metav1.ListOptions{})
+				return err
+			})
+			return list, err
+		},
+		WatchFuncWithContext: func(ctx context.Context, options metav1.ListOptions) (w watch.Interface, err error) {
+			_ = retry(ctx, func() error {
+				if w, err = n.Pods.Watch(ctx, options); utilnet.IsConnectionRefused(err) {
+					return err
+				}
+				return nil
+			})
+			return w, err
+		},
+	}
 	_, informer := cache.NewInformerWithOptions(cache.InformerOptions{
-		ListerWatcher: cache.NewListWatchFromClient(n.Admin.CoreV1().RESTClient(), "pods", n.Name, fields.Everything()),
+		ListerWatcher: source,
 		ObjectType:    &v1.Pod{},
 		Handler: cache.ResourceEventHandlerFuncs{
 			AddFunc:    func(obj any) { n.see(obj.(*v1.Pod), false) },
