@@ -120,7 +120,7 @@ func (n *servedNode) nodeOptions(settings node.Settings, name string) node.Optio
 		Log:      n.Log,
 	}
 	if n.Config.NodeCount > 1 {
-		options.Log = n.Log.With("member", name)
+		options.Client, options.Log = n.client.ManyHeartbeats, n.Log.With("member", name)
 		// The five routine events of each start would be most of the agent's writes.
 		options.Event = func(kind, reason, message string) {
 			if kind == v1.EventTypeWarning {

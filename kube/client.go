@@ -14,7 +14,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"golang.org/x/sync/semaphore"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
@@ -24,11 +23,7 @@ import (
 	"k8s.io/client-go/rest"
 )
 
-const (
-	heartbeatTimeout = 10 * time.Second
-	// heartbeatsAtOnce keeps the heartbeats of many nodes within one connection's streams.
-	heartbeatsAtOnce = 32
-)
+const heartbeatTimeout = 10 * time.Second
 
 // ClientOptions tune a Client.
 type ClientOptions struct {
@@ -44,9 +39,11 @@ type Client struct {
 	kubernetes.Interface
 	// Heartbeat is for the Node and its Lease. No rate limit makes its requests
 	// wait behind those of pods, and each has a time limit, so it cannot watch.
-	Heartbeat   kubernetes.Interface
-	URL         *url.URL
-	Credentials *Credentials
+	Heartbeat kubernetes.Interface
+	// ManyHeartbeats is Heartbeat for many Nodes, whose requests take turns.
+	ManyHeartbeats kubernetes.Interface
+	URL            *url.URL
+	Credentials    *Credentials
 }
 
 // NewClient makes a client. It sends nothing yet.
@@ -72,27 +69,14 @@ func NewClient(creds *Credentials, opts ClientOptions) (*Client, error) {
 	if client.Interface, err = kubernetes.NewForConfigAndClient(config, &http.Client{Transport: transport}); err != nil {
 		return nil, err
 	}
-	if client.Heartbeat, err = kubernetes.NewForConfigAndClient(heartbeat, &http.Client{
-		Transport: throttle{transport, semaphore.NewWeighted(heartbeatsAtOnce)}, Timeout: heartbeatTimeout,
-	}); err != nil {
+	if client.Heartbeat, err = kubernetes.NewForConfigAndClient(heartbeat, &http.Client{Transport: transport, Timeout: heartbeatTimeout}); err != nil {
+		return nil, err
+	}
+	heartbeat.Timeout = 0
+	if client.ManyHeartbeats, err = kubernetes.NewForConfigAndClient(heartbeat, &http.Client{Transport: newTurns(transport)}); err != nil {
 		return nil, err
 	}
 	return &client, nil
-}
-
-type throttle struct {
-	next  http.RoundTripper
-	slots *semaphore.Weighted
-}
-
-func (t throttle) WrappedRoundTripper() http.RoundTripper { return t.next }
-
-func (t throttle) RoundTrip(request *http.Request) (*http.Response, error) {
-	if err := t.slots.Acquire(request.Context(), 1); err != nil {
-		return nil, err
-	}
-	defer t.slots.Release(1)
-	return t.next.RoundTrip(request)
 }
 
 // Server is what the first contact tells of the API server.
