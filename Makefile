@@ -53,10 +53,10 @@ demo: build
 	@exec bin/demo -provider '$(PROVIDER)' -vkubelet ./vkubelet -web bin/web -tools e2e/tools $(if $(filter-out 0,$(ONCE)),-once)
 
 test:
-	@$(MAKE) --no-print-directory test-unit
 	@$(MAKE) --no-print-directory test-e2e
 	@$(MAKE) --no-print-directory test-container
 	@$(MAKE) --no-print-directory test-soak
+	@$(MAKE) --no-print-directory test-unit
 
 test-unit:
 	$(if $(RACE),,@echo 'WARNING: cgo is off or there is no C compiler: the unit tests run WITHOUT the race detector.' >&2)

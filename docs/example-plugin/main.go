@@ -98,7 +98,7 @@ func (p *plugin) create(w http.ResponseWriter, _ *http.Request, request createRe
 		if err != nil {
 			// 422 promises that nothing was started, which a 500 does not.
 			http.Error(w, err.Error(), http.StatusUnprocessableEntity)
-			return nil //nolint:nilerr // the reply carries the error
+			return nil // the reply carries the error
 		}
 		p.jobs[uid] = j
 	}

@@ -13,11 +13,11 @@ import (
 // randomName is a DNS subdomain from a small alphabet, so that many share their beginning.
 func randomName(random *rand.Rand) string {
 	parts := []string{"a", "a-a", "a.a", "0", strings.Repeat("a", 40)}
-	var name string
+	var name strings.Builder
 	for range 1 + random.IntN(6) {
-		name += parts[random.IntN(len(parts))]
+		name.WriteString(parts[random.IntN(len(parts))])
 	}
-	return name
+	return name.String()
 }
 
 func TestNamesAreValidAndDistinct(t *testing.T) {

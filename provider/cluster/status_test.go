@@ -2,6 +2,7 @@ package cluster
 
 import (
 	"fmt"
+	"strings"
 	"testing"
 	"time"
 
@@ -13,18 +14,18 @@ import (
 )
 
 func describe(status provider.Status) string {
-	text := fmt.Sprintf("%s/%s", status.Phase, status.Reason)
+	words := []string{fmt.Sprintf("%s/%s", status.Phase, status.Reason)}
 	for _, c := range status.Containers {
 		switch state := c.State; {
 		case state.Terminated != nil:
-			text += fmt.Sprintf(" exit %d", state.Terminated.ExitCode)
+			words = append(words, fmt.Sprintf("exit %d", state.Terminated.ExitCode))
 		case state.Waiting != nil:
-			text += " " + state.Waiting.Reason
+			words = append(words, state.Waiting.Reason)
 		default:
-			text += fmt.Sprintf(" ready=%t", c.Ready)
+			words = append(words, fmt.Sprintf("ready=%t", c.Ready))
 		}
 	}
-	return text
+	return strings.Join(words, " ")
 }
 
 func TestStatusTellsWhatBecameOfTheRemotePod(t *testing.T) {

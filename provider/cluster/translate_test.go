@@ -166,7 +166,7 @@ containers:
 - envFrom: [{configMapRef: {name: "@f"}}, {secretRef: {name: "@g"}}]
   env: [{valueFrom: {configMapKeyRef: {name: "@h", key: k}}}, {valueFrom: {secretKeyRef: {name: "@i", key: k}}}]`
 	var renamed []string
-	for _, name := range strings.Split("abcdefghi", "") {
+	for name := range strings.SplitSeq("abcdefghi", "") {
 		renamed = append(renamed, "@"+name, mirrorName(name))
 	}
 	pod := homePod(t, strings.ReplaceAll(spec, "@", ""))

@@ -107,11 +107,12 @@ func (r *record) finish(now time.Time) {
 		}
 	}
 	failed := func(c v1.ContainerStatus) bool { return c.State.Terminated == nil || c.State.Terminated.ExitCode != 0 }
-	if r.Phase != v1.PodRunning {
+	switch {
+	case r.Phase != v1.PodRunning:
 		r.Phase, r.InitContainers, r.Containers = v1.PodFailed, nil, nil // nothing ever ran
-	} else if slices.ContainsFunc(r.Containers, failed) {
+	case slices.ContainsFunc(r.Containers, failed):
 		r.Phase = v1.PodFailed
-	} else {
+	default:
 		r.Phase = v1.PodSucceeded
 	}
 	r.SandboxReady = false

@@ -17,7 +17,7 @@ import (
 func TestMaskFindsAValueInAnyForm(t *testing.T) {
 	for _, value := range []string{"hunter2", "42", `q"w'e<r>t\y`, "z x\nc v\nb m", "пароль", "\xff\xfe\x01k"} {
 		for _, echo := range []string{
-			value, strconv.Quote(value), strconv.QuoteToASCII(value), url.QueryEscape(value), fmt.Sprint([]byte(value)),
+			value, strconv.Quote(value), strconv.QuoteToASCII(value), url.QueryEscape(value), fmt.Sprintf("%d", []byte(value)),
 			base64.StdEncoding.EncodeToString([]byte(value)), fmt.Sprintf("%x", value), strings.ReplaceAll(value, "'", `'"'"'`),
 		} {
 			if got, ok := mask("cannot use P="+echo+" here", [][]byte{nil, []byte(value)}); !ok || got != "cannot use [redacted] here" {

@@ -7,6 +7,7 @@ import (
 	"bytes"
 	"io"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
@@ -44,7 +45,7 @@ func FuzzDockerConfig(f *testing.F) {
 		}
 		for _, c := range ring.lookUp("r.example/app") {
 			host, prefix, _ := strings.Cut(c.scope, "/")
-			if strings.TrimSuffix(host, ":") != "r.example" && !strings.ContainsAny(host, `*?[]\`) || !strings.HasPrefix("app", prefix) {
+			if strings.TrimSuffix(host, ":") != "r.example" && !strings.ContainsAny(host, `*?[]\`) || !slices.Contains([]string{"", "a", "ap", "app"}, prefix) {
 				t.Errorf("r.example/app gets the credential of %q", c.scope)
 			}
 		}

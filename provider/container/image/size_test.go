@@ -4,6 +4,7 @@ package image
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 	"testing"
 )
@@ -12,7 +13,7 @@ func TestLargestDownload(t *testing.T) {
 	r := plainRegistry(t)
 	// Not compressed, and with more padding than content, so that the download is the larger size.
 	padded := func(name string) testLayer {
-		plain := append(layerOf(file(name, "x")).plain, make([]byte, 32<<10)...)
+		plain := slices.Concat(layerOf(file(name, "x")).plain, make([]byte, 32<<10))
 		return testLayer{plain, plain}
 	}
 	a, b := padded("a"), padded("b")
