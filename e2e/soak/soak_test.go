@@ -3,7 +3,6 @@ package soak
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"math/rand/v2"
 	"slices"
@@ -66,11 +65,19 @@ func play(t *testing.T, nodes []*node, r round) {
 	defer giveUp()
 	faulty, calm := context.WithCancel(ctx)
 	var stories sync.WaitGroup
+	// No story begins while the API server starts: under churn, on a busy machine, that can take minutes.
+	var apiServer sync.RWMutex
 	for _, n := range nodes {
 		for lane := range lanes / len(nodes) {
 			stories.Go(func() {
 				random := rand.New(rand.NewPCG(r.seed, uint64(lane)))
-				for i := 0; faulty.Err() == nil; i++ {
+				for i := 0; ; i++ {
+					apiServer.RLock()
+					over := faulty.Err() != nil
+					apiServer.RUnlock()
+					if over {
+						return
+					}
 					plot := (*story).job
 					if lane%3 == 0 {
 						plot = (*story).deployment
@@ -89,7 +96,14 @@ func play(t *testing.T, nodes []*node, r round) {
 		}
 		time.Sleep(f.after)
 		underWay[f.kind].Wait()
-		underWay[f.kind].Go(func() { cause(t, nodes, f) })
+		underWay[f.kind].Go(func() {
+			if f.kind == restartAPIServer {
+				apiServer.Lock()
+				defer apiServer.Unlock()
+				restartControlPlane(t)
+			}
+			each(nodes, func(n *node) { n.suffer(f) })
+		})
 	}
 	for k := range underWay {
 		underWay[k].Wait()
@@ -99,15 +113,16 @@ func play(t *testing.T, nodes []*node, r round) {
 	stories.Wait()
 }
 
-func cause(t *testing.T, nodes []*node, f fault) {
-	if f.kind == restartAPIServer {
-		cluster := harness.Suite.Cluster
-		cluster.StopAPIServer()
-		if err := errors.Join(cluster.StartAPIServer(t.Context()), cluster.RestartControllers(t.Context())); err != nil {
-			t.Error(err)
-		}
+func restartControlPlane(t *testing.T) {
+	cluster := harness.Suite.Cluster
+	cluster.StopAPIServer()
+	err := cluster.StartAPIServer(t.Context())
+	if err == nil {
+		err = cluster.RestartControllers(t.Context())
 	}
-	each(nodes, func(n *node) { n.suffer(f) })
+	if err != nil {
+		t.Errorf("the control plane, and not the node, failed: %v", err)
+	}
 }
 
 func each(nodes []*node, do func(*node)) {
