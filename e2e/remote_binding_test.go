@@ -2,7 +2,7 @@ package e2e
 
 import (
 	"context"
-	"fmt"
+	"errors"
 	"testing"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -27,7 +27,7 @@ func TestRemoteFinishedPodIsRemovedAfterItsRoleBindingWas(t *testing.T) {
 			return err
 		}
 		if _, err := asAgent.CoreV1().Secrets(namespace).List(ctx, metav1.ListOptions{}); !apierrors.IsForbidden(err) {
-			return fmt.Errorf("listing Secrets gives %v", err)
+			return errors.Join(errors.New("listing Secrets is not forbidden"), err)
 		}
 		return nil
 	})

@@ -16,9 +16,9 @@ import (
 const homeClusterKey, homeNodeKey = "virtual-kubelet.io/home-cluster", "virtual-kubelet.io/home-node"
 
 // lookAlike is an object's name and marks, but for one label.
-func lookAlike(of metav1.ObjectMeta, name, key, value string) metav1.ObjectMeta {
+func lookAlike(of metav1.ObjectMeta, name, key string) metav1.ObjectMeta {
 	labels := maps.Clone(of.Labels)
-	labels[key] = value
+	labels[key] = "other"
 	return metav1.ObjectMeta{Name: name, Labels: labels, Annotations: of.Annotations}
 }
 
@@ -56,8 +56,8 @@ func TestRemoteObjectsWithoutOurMarkAreNeverTouched(t *testing.T) {
 			&v1.Secret{ObjectMeta: secretMeta, StringData: map[string]string{"key": "theirs"}}, metav1.CreateOptions{})
 		expect.NoError(t, err)
 	}
-	plant(lookAlike(twin.ObjectMeta, twin.Name, homeClusterKey, "other"), lookAlike(mirror.ObjectMeta, mirror.Name, homeClusterKey, "other"))
-	plant(lookAlike(twin.ObjectMeta, "of-another-node", homeNodeKey, "other"), lookAlike(mirror.ObjectMeta, "of-another-node", homeNodeKey, "other"))
+	plant(lookAlike(twin.ObjectMeta, twin.Name, homeClusterKey), lookAlike(mirror.ObjectMeta, mirror.Name, homeClusterKey))
+	plant(lookAlike(twin.ObjectMeta, "of-another-node", homeNodeKey), lookAlike(mirror.ObjectMeta, "of-another-node", homeNodeKey))
 	plant(harness.Named("unmarked"), harness.Named("unmarked"))
 	versions := func() map[types.UID]string {
 		found := map[types.UID]string{}
