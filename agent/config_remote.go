@@ -4,6 +4,7 @@ import (
 	"errors"
 	"net/url"
 	"path/filepath"
+	"regexp"
 	"strings"
 	"time"
 
@@ -54,8 +55,8 @@ func (l *loader) checkPlugin() {
 	c := &l.config
 	c.pluginCA = l.readAuthorities(caVar, c.PluginCAFile)
 	l.readPair(certVar, keyVar, c.PluginCertFile, c.PluginKeyFile)
-	if token := l.readFile(tokenVar, c.PluginTokenFile); c.PluginTokenFile != "" && len(strings.Fields(string(token))) != 1 {
-		l.refuse(tokenVar, "the file must hold the token and nothing else")
+	if token := l.readFile(tokenVar, c.PluginTokenFile); c.PluginTokenFile != "" && !regexp.MustCompile(`^\s*[!-~]+\s*$`).Match(token) {
+		l.refuse(tokenVar, "the file must hold the token and nothing else, in ASCII with no byte-order mark")
 	}
 	switch {
 	case c.PluginURL == "":

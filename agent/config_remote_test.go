@@ -19,6 +19,7 @@ func TestRemoteAndStandbyMistakes(t *testing.T) {
 		{"***@host", []string{plugin, "VKUBELET_PLUGIN_URL=https://me:hunter2@host"}},
 		{"VKUBELET_PLUGIN_CERT needs it", []string{plugin, "VKUBELET_PLUGIN_URL=https://host", "VKUBELET_PLUGIN_CERT=" + writeFile(t, "x")}},
 		{"the token and nothing else", []string{plugin, "VKUBELET_PLUGIN_URL=https://host", "VKUBELET_PLUGIN_TOKEN_FILE=" + writeFile(t, "Bearer hunter2\n")}},
+		{"no byte-order mark", []string{plugin, "VKUBELET_PLUGIN_URL=https://host", "VKUBELET_PLUGIN_TOKEN_FILE=" + writeFile(t, "\ufeffhunter2\r\n")}},
 		{"a standby on another could not adopt them", []string{"VKUBELET_PROVIDER=process", elect}},
 		{"a standby on another could not adopt them", []string{"VKUBELET_PROVIDER=container", elect}},
 		{"only the mock provider", []string{"VKUBELET_PROVIDER=process", "VKUBELET_NODE_COUNT=2"}},
