@@ -27,8 +27,6 @@ const (
 	rootfsDir = "rootfs"
 )
 
-const probeRun = ".probe"
-
 type run struct {
 	mu    sync.Mutex   // held while its folder changes; taken before the store's
 	image *storedImage // nil if a crash came before the pin
@@ -162,6 +160,10 @@ func (s *Store) loadRuns() error {
 }
 
 func (s *Store) mountImage(id string, img *storedImage) error {
+	volatile, err := s.useVolatile()
+	if err != nil {
+		return err
+	}
 	dir := s.path(runsDir, id)
 	if err := os.Mkdir(dir, 0o700); err != nil {
 		return err
@@ -173,33 +175,7 @@ func (s *Store) mountImage(id string, img *storedImage) error {
 	for _, tree := range s.trees(img) {
 		lowers = append(lowers, tree.path)
 	}
-	return mountOverlay(dir, lowers, s.volatile)
-}
-
-// probeOverlay learns by trying whether overlays work here, and volatile ones (Linux 5.10).
-func (s *Store) probeOverlay() (err error) {
-	dir := s.path(runsDir, probeRun)
-	for _, s.volatile = range []bool{true, false} {
-		lower := filepath.Join(dir, treeDir)
-		if err := os.MkdirAll(lower, 0o700); err != nil {
-			return err
-		}
-		if err = mountOverlay(dir, []string{lower}, s.volatile); err == nil {
-			// On some file systems the mount succeeds, but read-only.
-			err = os.Mkdir(filepath.Join(dir, rootfsDir, "writable"), 0o700)
-		}
-		if err = errors.Join(err, removeOverlay(dir)); err == nil {
-			return nil
-		}
-	}
-	switch {
-	case errors.Is(err, unix.ENODEV):
-		return fmt.Errorf("the kernel has no overlayfs; run `modprobe overlay`: %w", err)
-	case errors.Is(err, fs.ErrPermission):
-		return fmt.Errorf("mounting an overlay needs root with CAP_SYS_ADMIN: %w", err)
-	default:
-		return fmt.Errorf("the file system of %s cannot hold an overlay's writable layer (overlayfs and NFS cannot); set VKUBELET_STATE_DIR to a folder on a local one such as ext4, XFS or btrfs: %w", s.dir, err)
-	}
+	return mountOverlay(dir, lowers, volatile)
 }
 
 // mountOverlay mounts lowers, topmost first, at dir's rootfs. A volatile
@@ -229,7 +205,15 @@ func mountOverlay(dir string, lowers []string, volatile bool) error {
 	if volatile {
 		options += ",volatile"
 	}
-	return os.NewSyscallError("mount overlay", unix.Mount("overlay", rootfs, "overlay", 0, options))
+	if err := unix.Mount("overlay", rootfs, "overlay", 0, options); err != nil {
+		return os.NewSyscallError("mount overlay", err)
+	}
+	// A kernel that cannot use the work folder, as on a full disk, mounts read-only.
+	var mounted unix.Statfs_t
+	if err := unix.Statfs(rootfs, &mounted); err != nil || mounted.Flags&unix.ST_RDONLY == 0 {
+		return os.NewSyscallError("statfs", err)
+	}
+	return errors.New("the overlay could only be mounted read-only")
 }
 
 func removeOverlay(dir string) error {

@@ -40,13 +40,15 @@ type Store struct {
 	dir        string
 	log        *slog.Logger
 	registries *registries
-	volatile   bool
 	maxSize    int64
 	changed    func()
 
 	pulls     flights[pulled]
 	downloads flights[struct{}]
 	slots     chan struct{}
+
+	probing          sync.Mutex
+	probed, volatile bool
 
 	saving sync.Mutex // taken before mu
 
@@ -85,7 +87,7 @@ func Open(dir string, options Options, log *slog.Logger) (*Store, error) {
 	}
 	s := &Store{dir: dir, log: log, registries: registries, maxSize: cmp.Or(options.MaxSize, math.MaxInt64), changed: options.Changed, slots: make(chan struct{}, parallelLayers)}
 	s.forgetAll()
-	for _, step := range []func() error{s.makeFolders, s.loadLayers, s.loadImages, s.loadRuns, s.loadCatalog, s.removeLeftovers, s.probeOverlay} {
+	for _, step := range []func() error{s.makeFolders, s.loadLayers, s.loadImages, s.loadRuns, s.loadCatalog, s.removeLeftovers, s.probeUnlessFull} {
 		if err := step(); err != nil {
 			return nil, fmt.Errorf("opening the image store: %w", err)
 		}
@@ -190,10 +192,12 @@ func (s *Store) removeLeftovers() error {
 	if _, _, err := s.discardLooseLayers(); err != nil {
 		return err
 	}
-	if err := os.RemoveAll(s.path(tmpDir)); err != nil {
-		return err
+	// The folder itself stays, as a full disk might not give it back.
+	entries, err := os.ReadDir(s.path(tmpDir))
+	for _, entry := range entries {
+		err = errors.Join(err, os.RemoveAll(s.path(tmpDir, entry.Name())))
 	}
-	return os.Mkdir(s.path(tmpDir), 0o700)
+	return err
 }
 
 // hold changes how many need each of the layers. The caller holds mu.

@@ -185,6 +185,30 @@ func TestNothingIsLeftWhereverTheDiskRunsOutOfInodes(t *testing.T) {
 	t.Fatal("the image never fitted")
 }
 
+func TestStoreOpensOnAFullDiskAndMountsWritablyOrNotAtAll(t *testing.T) {
+	r, dir := plainRegistry(t), isolatedDir(t)
+	must(t, unix.Mount("tmpfs", dir, "tmpfs", 0, "nr_inodes=1000"))
+	t.Cleanup(func() { must(t, unix.Unmount(dir, unix.MNT_DETACH)) })
+	r.push("a", layerOf(file("a", "a")))
+	roomy := openStore(t, dir, Options{})
+	roomy.mount("run", r.host+"/a", "")
+	must(t, roomy.Unmount("run"))
+	for spare := range uint64(20) {
+		var disk unix.Statfs_t
+		must(t, unix.Statfs(dir, &disk))
+		must(t, unix.Mount("", dir, "", unix.MS_REMOUNT, fmt.Sprint("nr_inodes=", disk.Files-disk.Ffree+spare)))
+		full := openStore(t, dir, Options{})
+		rootfs, err := roomy.try(t.Context(), "run", r.host+"/a", v1.PullNever)
+		must(t, unix.Mount("", dir, "", unix.MS_REMOUNT, "nr_inodes=1000"))
+		if err == nil {
+			must(t, os.WriteFile(filepath.Join(rootfs.Path, "new"), nil, 0o600))
+		}
+		must(t, roomy.Unmount("run"))
+		wantFile(t, full.mount("run", r.host+"/a", v1.PullNever), "a", "a")
+		must(t, full.Unmount("run"))
+	}
+}
+
 func TestOpenNamesAFileSystemThatCannotHoldOverlays(t *testing.T) {
 	r, s := plainRegistry(t), newStore(t, Options{})
 	r.push("app")
