@@ -5,6 +5,7 @@ import (
 	"errors"
 	"strconv"
 	"sync"
+	"sync/atomic"
 
 	v1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -24,6 +25,8 @@ type server struct {
 	history []v1.PodStatus
 	// intercept may fail a status write, or change the pod just before it.
 	intercept func(next *v1.Pod) error
+	// starting has deletions answered as by a server whose admission has yet to list the pods.
+	starting atomic.Bool
 }
 
 func newServer() *server {
@@ -34,6 +37,9 @@ func newServer() *server {
 	})
 	s.PrependReactor("delete", "pods", func(action clienttesting.Action) (bool, runtime.Object, error) {
 		request := action.(clienttesting.DeleteAction)
+		if s.starting.Load() {
+			return true, nil, apierrors.NewNotFound(v1.Resource("pods"), request.GetName())
+		}
 		if pod := s.get(request.GetNamespace(), request.GetName()); pod != nil && pod.UID != *request.GetDeleteOptions().Preconditions.UID {
 			return true, nil, apierrors.NewConflict(v1.Resource("pods"), pod.Name, errors.New("another UID"))
 		}

@@ -104,6 +104,25 @@ func TestExitCodeOutlastsAnOutage(t *testing.T) {
 	})
 }
 
+func TestNotFoundIsBelievedOnlyOnceTheWatchAgrees(t *testing.T) {
+	withRig(t, func(r *rig) {
+		r.server.onWrite(func(*v1.Pod) error { return apierrors.NewNotFound(v1.Resource("pods"), "a") })
+		uid := r.create("a")
+		r.server.onWrite(nil)
+		r.pass(time.Second)
+		r.want("a", "Running", uid, "running")
+
+		r.server.starting.Store(true)
+		r.deleteIn("a", 30)
+		r.exit(uid, 0)
+		r.pass(2 * time.Second)
+		r.want("a", "Succeeded", uid, "absent")
+		r.server.starting.Store(false)
+		r.pass(2 * time.Second)
+		r.want("a", "gone", uid, "absent")
+	})
+}
+
 func TestRefusedStatusBlocksNothing(t *testing.T) {
 	invalid := apierrors.NewInvalid(schema.GroupKind{Kind: "Pod"}, "a", nil)
 	withRig(t, func(r *rig) {

@@ -106,6 +106,8 @@ func (s *Syncer) flush(ctx context.Context, r *record, server *v1.Pod, want *v1.
 		s.queue.AddAfter(server.UID, s.refusals.When(server.UID))
 		// Controllers wait for the phase and the conditions, which are rarely at fault.
 		written, err = s.write(ctx, r, server, essentials(&server.Status, merged))
+	case apierrors.IsNotFound(err):
+		s.retryUnlessGone(server.UID)
 	}
 	if err == nil {
 		s.opts.Handler.Written(ctx, written)
@@ -172,6 +174,10 @@ func (s *Syncer) refresh(ctx context.Context, r *record, stale *v1.Pod) error {
 	return errStale
 }
 
+// retryUnlessGone leaves the last word to the watch. An API server that has just
+// started tells a node that its pod is not found, as admission looks in a cache.
+func (s *Syncer) retryUnlessGone(uid types.UID) { s.queue.AddAfter(uid, s.refusals.When(uid)) }
+
 // isRefusal reports whether the server heard the request and would answer a repeat alike.
 func isRefusal(err error) bool {
 	return apierrors.IsInvalid(err) || apierrors.IsBadRequest(err) || apierrors.IsForbidden(err) ||
@@ -186,7 +192,11 @@ func (s *Syncer) delete(ctx context.Context, r *record, pod *v1.Pod) error {
 		Preconditions:      metav1.NewUIDPreconditions(string(pod.UID)),
 	})
 	// A conflict is the precondition at work: the name is another pod's by now.
-	if err != nil && !apierrors.IsNotFound(err) && !apierrors.IsConflict(err) {
+	if apierrors.IsNotFound(err) || apierrors.IsConflict(err) {
+		s.retryUnlessGone(pod.UID)
+		return nil
+	}
+	if err != nil {
 		return fmt.Errorf("delete pod: %w", err)
 	}
 	s.mu.Lock()
