@@ -28,11 +28,18 @@ func (e engine) argv(args ...string) []string {
 }
 
 // environ keeps the agent's own variables, such as NOTIFY_SOCKET, from the runtime.
-func (engine) environ() []string { return []string{defaultPath} }
+// crun mounts itself in scratch for an instant, and leaves that behind if it is
+// killed: so scratch is a folder that is cleared of mounts, where the default is /tmp.
+func (e engine) environ(scratch string) []string {
+	if !isCrun(e.program) {
+		return []string{defaultPath}
+	}
+	return []string{defaultPath, "_LIBCONTAINER_STATEDIR=" + scratch}
+}
 
 func (e engine) command(ctx context.Context, args ...string) *exec.Cmd {
 	cmd := exec.CommandContext(ctx, e.program, e.argv(args...)[1:]...)
-	cmd.Env = e.environ()
+	cmd.Env = e.environ(filepath.Dir(e.root))
 	return cmd
 }
 

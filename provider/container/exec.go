@@ -31,7 +31,7 @@ func (r *ociRuntime) Exec(ctx context.Context, c supervisor.Container, command [
 	}
 	task := keeper.Spec{
 		Args:   r.engine.argv("--log", logFile, "--log-format", "json", "exec", "--process", processFile, "--pid-file", pidFile),
-		Env:    r.engine.environ(),
+		Env:    r.engine.environ(bundle),
 		Dir:    dir,
 		Bundle: bundle,
 

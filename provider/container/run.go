@@ -53,7 +53,7 @@ func (r *ociRuntime) CreateContainer(ctx context.Context, request supervisor.Req
 		return supervisor.Launch{}, err
 	}
 	return supervisor.Launch{
-		Task:       keeper.Spec{Args: r.engine.argv(), Env: r.engine.environ(), Bundle: bundle},
+		Task:       keeper.Spec{Args: r.engine.argv(), Env: r.engine.environ(bundle), Bundle: bundle},
 		ImageID:    b.rootfs.ImageID,
 		StopSignal: stopSignal,
 		User:       statusUser(b.spec.Process.User),
