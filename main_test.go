@@ -82,7 +82,8 @@ func TestContainerOptions(t *testing.T) {
 	want := container.Options{
 		LogDir: "/var/log/pods", SeccompDir: "/var/lib/kubelet/seccomp", PodPIDs: 4096,
 		Reserved: v1.ResourceList{v1.ResourceCPU: resource.MustParse("100m"), v1.ResourceMemory: resource.MustParse("128Mi")},
-		Images: image.Options{MaxSize: 100 << 30, 
+		Images: image.Options{
+			MaxSize:      100 << 30,
 			DockerConfig: "/home/u/.docker/config.json",
 			Mirrors:      []image.Mirror{{Registry: "lab", URL: &url.URL{Scheme: "https", Host: "mirror.example", Path: "/cache"}}},
 		},
