@@ -12,7 +12,7 @@ import (
 )
 
 const (
-	// maxPods is each node's capacity, and about what a /24 holds.
+	// maxPods is each node's capacity, and about what a /24 holds. vkubelet gets one more, for the pod that pulls the image.
 	maxPods = 250
 	// inFlight is how many of the benchmark's own requests are under way at once.
 	inFlight = 16

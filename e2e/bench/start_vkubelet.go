@@ -38,7 +38,7 @@ func (a *arena) startVkubelet(ctx context.Context, name string, nodes []string, 
 	}
 	node := &agent.Agent{
 		Binary: a.programs.vkubelet, Name: name, Dir: c.dir, FirstUID: agent.RandomFirstUID(),
-		Env: slices.Concat(env, []string{fmt.Sprint("VKUBELET_PODS=", maxPods)}, a.env),
+		Env: slices.Concat(env, []string{fmt.Sprint("VKUBELET_PODS=", maxPods+1)}, a.env),
 	}
 	// The next agent needs the bridge, and must not be charged for this one's keeper.
 	c.stops = append(c.stops, func() {
