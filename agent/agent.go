@@ -114,6 +114,9 @@ func (a *agent) start() error {
 	if err != nil {
 		return err
 	}
+	if err := a.requireRights(ctx, client); err != nil {
+		return err
+	}
 	if a.Config.LeaderElect {
 		if err := a.awaitLead(client); err != nil {
 			return err
@@ -130,7 +133,7 @@ func (a *agent) start() error {
 	context.AfterFunc(a.running, events.Close)
 	n := a.newNode(client, server, events)
 	// The Node comes last, so that no pod is sent to an agent that cannot serve it.
-	for _, step := range []func(context.Context) error{n.syncWatches, n.nodes.Claim, n.adoptPods, n.serveKubeletAPI, n.register} {
+	for _, step := range []func(context.Context) error{n.syncWatches, n.nodes.Claim, n.adoptPods, n.serveKubeletAPI, n.prepareDuties, n.register} {
 		if err := step(ctx); err != nil {
 			return err
 		}

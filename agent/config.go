@@ -39,6 +39,7 @@ type Config struct {
 	NodeName          string     `section:"Node" env:"VKUBELET_NODE_NAME" alias:"DEFAULT_NODE_NAME" default:"the host's name for container and process, else virtual-kubelet" allowed:"up to 63 letters, digits, hyphens and dots, with a letter or digit at each end" doc:"The Node's name. It is turned to lower case."`
 	NodeCount         int        `env:"VKUBELET_NODE_COUNT" envDefault:"1" min:"1" max:"10000" doc:"How many Nodes the mock provider serves. Above 1, a hyphen and a number from 0 are added to the name, and the credentials must have rights to all Nodes."`
 	NodeIP            netip.Addr `env:"VKUBELET_NODE_IP" alias:"VKUBELET_POD_IP" default:"the listen address if it is a single one, else the address that reaches the API server" doc:"The address at which the API server finds this node."`
+	NodeSecondIP      netip.Addr `env:"VKUBELET_NODE_SECOND_IP" doc:"On a dual-stack host, the Node's address of the other IP family. It needs VKUBELET_NODE_IP."`
 	NodeLabels        Labels     `env:"VKUBELET_NODE_LABELS" allowed:"key=value pairs joined by commas" doc:"More labels. With a node's credentials, those under node-role.kubernetes.io and most others under kubernetes.io are left out, with a warning."`
 	ProviderID        string     `env:"VKUBELET_PROVIDER_ID" allowed:"any text" doc:"The Node's spec.providerID, which can be set only once."`
 	Zone              LabelValue `env:"VKUBELET_ZONE" doc:"The label topology.kubernetes.io/zone."`
@@ -129,6 +130,9 @@ type Config struct {
 	LeaderLeaseDuration time.Duration `env:"VKUBELET_LEADER_LEASE_DURATION" envDefault:"12s" min:"3s" max:"5m" doc:"How long standbys wait for a silent leader."`
 	LeaderRenewDeadline time.Duration `env:"VKUBELET_LEADER_RENEW_DEADLINE" default:"two thirds of the Lease's duration" min:"1s" doc:"How long a leader that cannot renew the Lease goes on before it exits."`
 	LeaderRetryPeriod   time.Duration `env:"VKUBELET_LEADER_RETRY_PERIOD" envDefault:"500ms" min:"100ms" doc:"The pause between the leader's renewals. A standby looks at the Lease after 1 to 2.2 times this."`
+
+	FeatureGates  FeatureGates `section:"Cluster duties" env:"VKUBELET_FEATURE_GATES" default:"all off" allowed:"any of Routes=true, LoadBalancer=true and Admission=true, joined by commas" doc:"What the agent does for the whole cluster. Each gate needs the rights of its file in deploy/kubernetes."`
+	AdmissionPort int          `env:"VKUBELET_ADMISSION_PORT" envDefault:"10260" min:"0" max:"65535" doc:"The port of the Admission gate's webhook, which the API server must reach; 0 takes any free one."`
 
 	// joining is nil if the credentials are used as they are.
 	joining *join.Settings

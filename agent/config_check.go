@@ -2,6 +2,7 @@ package agent
 
 import (
 	"crypto/tls"
+	"errors"
 	"net"
 	"net/netip"
 	"os"
@@ -61,9 +62,7 @@ func (l *loader) checkNode() {
 		l.checkNodeCount()
 	}
 
-	if c.NodeIP = c.NodeIP.Unmap(); c.NodeIP.IsUnspecified() || c.NodeIP.IsMulticast() || c.NodeIP.Zone() != "" {
-		l.refuse("VKUBELET_NODE_IP", "the API server cannot connect to this address")
-	}
+	l.checkNodeIPs()
 	if len(validation.IsQualifiedName(c.TaintKey)) > 0 && l.setting("VKUBELET_TAINT_KEY").value != "" {
 		l.refuse("VKUBELET_TAINT_KEY", "not a valid key")
 	}
@@ -78,6 +77,26 @@ func (l *loader) checkNode() {
 		if other, ok := c.NodeLabels[key]; ok && other != value {
 			l.refuse("VKUBELET_NODE_LABELS", "another variable already sets %s to %q", key, value)
 		}
+	}
+}
+
+func (l *loader) checkNodeIPs() {
+	const first, second = "VKUBELET_NODE_IP", "VKUBELET_NODE_SECOND_IP"
+	c := &l.config
+	for variable, ip := range map[string]*netip.Addr{first: &c.NodeIP, second: &c.NodeSecondIP} {
+		if *ip = ip.Unmap(); ip.IsUnspecified() || ip.IsMulticast() || ip.Zone() != "" {
+			l.refuse(variable, "the API server cannot connect to this address")
+		}
+	}
+	if s := l.setting(first); strings.Contains(s.value, ",") {
+		s.problem = errors.New("it takes one address, and " + second + " the other family's")
+	}
+	switch {
+	case !c.NodeSecondIP.IsValid() || l.failed(first):
+	case !c.NodeIP.IsValid():
+		l.refuse(first, "%s needs it", second)
+	case c.NodeIP.Is4() == c.NodeSecondIP.Is4():
+		l.refuse(second, "it is of the same family as %s", first)
 	}
 }
 

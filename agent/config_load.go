@@ -46,6 +46,7 @@ func load(environ map[string]string) *loader {
 	l.checkContainer()
 	l.checkRemote()
 	l.checkElection()
+	l.checkGates()
 	return l
 }
 

@@ -63,6 +63,7 @@ func (d *doctor) checkCluster(ctx context.Context) {
 	}
 	if !d.lacks([]string{"VKUBELET_PROVIDER", "VKUBELET_STATE_DIR", "VKUBELET_NODE_IP", "VKUBELET_LISTEN_ADDRESS"}, left[3:]...) {
 		d.checkNode(ctx, cluster)
+		d.checkDuties(ctx, cluster)
 	}
 }
 

@@ -42,6 +42,8 @@ type servedNode struct {
 
 	provider provider.Provider
 	port     int32
+	// duties each launch one that is prepared.
+	duties []func()
 }
 
 func (n *servedNode) PodChanged(uid types.UID) { n.pods.PodChanged(uid) }
@@ -173,6 +175,7 @@ func (c *Config) nodeSettings() node.Settings {
 		Provider:   string(c.Provider),
 		ProviderID: c.ProviderID,
 		IP:         c.NodeIP,
+		SecondIP:   c.NodeSecondIP,
 		Labels:     labels,
 		OS:         c.OS,
 		Capacity:   capacity,
@@ -288,5 +291,8 @@ func (n *servedNode) register(ctx context.Context) error {
 		return err
 	}
 	n.launch("pod controller", n.pods.Run)
+	for _, launchDuty := range n.duties {
+		launchDuty()
+	}
 	return n.nodes.PublishMetrics(n.running)
 }

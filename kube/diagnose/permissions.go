@@ -8,11 +8,12 @@ import (
 	"strings"
 	"sync"
 
-	authorizationv1 "k8s.io/api/authorization/v1"
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/vkubelet/vkubelet/kube"
 )
 
 const (
@@ -35,57 +36,55 @@ type Needs struct {
 	Election types.NamespacedName
 }
 
-// rule is a set of verbs on one resource, asked for as the agent would.
+// rule is a right that the agent needs.
 type rule struct {
-	verbs                        []string
-	group, resource, subresource string
-	namespace, name, selector    string
+	kube.Right
 	// perPod is set where the Node authorizer grants only what a bound pod names.
 	// It returns such a name, or none.
 	perPod func(*v1.Pod) string
 }
 
 func csrRule() rule {
-	return rule{verbs: []string{"create", "get", "list", "watch"}, group: "certificates.k8s.io", resource: "certificatesigningrequests"}
+	return rule{Right: kube.Right{Verbs: []string{"create", "get", "list", "watch"}, Group: "certificates.k8s.io", Resource: "certificatesigningrequests"}}
 }
 
 func (n Needs) rules() []rule {
 	verbs := strings.Fields
 	rules := []rule{
-		{verbs: verbs("create get list watch patch"), resource: "nodes", name: n.NodeName},
-		{verbs: verbs("patch"), resource: "nodes", subresource: "status", name: n.NodeName},
-		{verbs: verbs("get"), group: "coordination.k8s.io", resource: "leases", namespace: v1.NamespaceNodeLease, name: n.NodeName},
-		{verbs: verbs("list watch"), resource: "pods", namespace: n.Namespace, selector: onNode(n.NodeName)},
-		{verbs: verbs("delete"), resource: "pods", namespace: n.Namespace},
-		{verbs: verbs("patch"), resource: "pods", subresource: "status", namespace: n.Namespace},
-		{verbs: verbs("list watch"), resource: "services"},
-		{verbs: verbs("create patch"), resource: "events", namespace: n.Namespace},
-		{verbs: verbs("create"), group: "authentication.k8s.io", resource: "tokenreviews"},
-		{verbs: verbs("create"), group: "authorization.k8s.io", resource: "subjectaccessreviews"},
-		{verbs: verbs("get"), resource: "pods", namespace: n.Namespace, perPod: func(pod *v1.Pod) string { return pod.Name }},
+		{Right: kube.Right{Verbs: verbs("create get list watch patch"), Resource: "nodes", Name: n.NodeName}},
+		{Right: kube.Right{Verbs: verbs("patch"), Resource: "nodes", Subresource: "status", Name: n.NodeName}},
+		{Right: kube.Right{Verbs: verbs("get"), Group: "coordination.k8s.io", Resource: "leases", Namespace: v1.NamespaceNodeLease, Name: n.NodeName}},
+		{Right: kube.Right{Verbs: verbs("list watch"), Resource: "pods", Namespace: n.Namespace, Selector: onNode(n.NodeName)}},
+		{Right: kube.Right{Verbs: verbs("delete"), Resource: "pods", Namespace: n.Namespace}},
+		{Right: kube.Right{Verbs: verbs("patch"), Resource: "pods", Subresource: "status", Namespace: n.Namespace}},
+		{Right: kube.Right{Verbs: verbs("list watch"), Resource: "services"}},
+		{Right: kube.Right{Verbs: verbs("create patch"), Resource: "events", Namespace: n.Namespace}},
+		{Right: kube.Right{Verbs: verbs("create"), Group: "authentication.k8s.io", Resource: "tokenreviews"}},
+		{Right: kube.Right{Verbs: verbs("create"), Group: "authorization.k8s.io", Resource: "subjectaccessreviews"}},
+		{Right: kube.Right{Verbs: verbs("get"), Resource: "pods", Namespace: n.Namespace}, perPod: func(pod *v1.Pod) string { return pod.Name }},
 	}
 	if n.Inputs {
 		rules = append(rules, []rule{
-			{verbs: verbs("create"), resource: "serviceaccounts", subresource: "token", namespace: n.Namespace, perPod: accountOf},
-			{verbs: verbs("get list watch"), resource: "configmaps", namespace: n.Namespace, perPod: configMapOf},
-			{verbs: verbs("get list watch"), resource: "secrets", namespace: n.Namespace, perPod: secretOf},
+			{Right: kube.Right{Verbs: verbs("create"), Resource: "serviceaccounts", Subresource: "token", Namespace: n.Namespace}, perPod: accountOf},
+			{Right: kube.Right{Verbs: verbs("get list watch"), Resource: "configmaps", Namespace: n.Namespace}, perPod: configMapOf},
+			{Right: kube.Right{Verbs: verbs("get list watch"), Resource: "secrets", Namespace: n.Namespace}, perPod: secretOf},
 		}...)
 	}
 	if n.Claims {
 		rules = append(rules, []rule{
-			{verbs: verbs("get"), resource: "persistentvolumeclaims", namespace: n.Namespace, perPod: claimOf},
-			{verbs: verbs("get"), resource: "persistentvolumes", perPod: func(*v1.Pod) string { return "" }},
+			{Right: kube.Right{Verbs: verbs("get"), Resource: "persistentvolumeclaims", Namespace: n.Namespace}, perPod: claimOf},
+			{Right: kube.Right{Verbs: verbs("get"), Resource: "persistentvolumes"}, perPod: func(*v1.Pod) string { return "" }},
 		}...)
 	}
 	if n.Lease {
-		rules[2].verbs = verbs("create get update")
+		rules[2].Verbs = verbs("create get update")
 	}
 	if n.Namespace != "" {
 		// Before it removes a pod that it does not know, the agent looks in every namespace.
-		rules = append(rules, rule{verbs: verbs("list"), resource: "pods", selector: onNode(n.NodeName)})
+		rules = append(rules, rule{Right: kube.Right{Verbs: verbs("list"), Resource: "pods", Selector: onNode(n.NodeName)}})
 	}
 	if n.Election.Name != "" {
-		rules = append(rules, rule{verbs: verbs("create get update"), group: "coordination.k8s.io", resource: "leases", namespace: n.Election.Namespace, name: n.Election.Name})
+		rules = append(rules, rule{Right: kube.Right{Verbs: verbs("create get update"), Group: "coordination.k8s.io", Resource: "leases", Namespace: n.Election.Namespace, Name: n.Election.Name}})
 	}
 	if n.Certificates {
 		rules = append(rules, csrRule())
@@ -118,10 +117,10 @@ func (c *Cluster) Permissions(ctx context.Context, who Identity, needs Needs) []
 		if r.perPod == nil || !who.isNode() {
 			rules = append(rules, r)
 		} else if i := slices.IndexFunc(pods, func(pod v1.Pod) bool { return r.perPod(&pod) != "" }); i >= 0 {
-			r.namespace, r.name = pods[i].Namespace, r.perPod(&pods[i])
+			r.Namespace, r.Name = pods[i].Namespace, r.perPod(&pods[i])
 			rules = append(rules, r)
 		} else {
-			unasked = append(unasked, r.path())
+			unasked = append(unasked, r.Path())
 		}
 	}
 
@@ -151,70 +150,25 @@ func (c *Cluster) Permissions(ctx context.Context, who Identity, needs Needs) []
 }
 
 func (c *Cluster) review(ctx context.Context, r rule, fix func(denied []string) string) Finding {
-	var denied []string
-	for _, verb := range r.verbs {
-		allowed, err := c.may(ctx, verb, r)
-		if err != nil {
-			return CheckPermission.Warn("cannot ask about %s: %v", r.path(), err).
-				Run("kubectl auth can-i --list, with the agent's kubeconfig")
-		}
-		if !allowed {
-			denied = append(denied, verb)
-		}
+	denied, err := c.client.Denied(ctx, r.Right)
+	switch {
+	case err != nil:
+		return CheckPermission.Warn("cannot ask about %s: %v", r.Path(), err).
+			Run("kubectl auth can-i --list, with the agent's kubeconfig")
+	case len(denied.Verbs) > 0:
+		return CheckPermission.Fail("may not %s", denied).Fix("%s", fix(denied.Verbs))
 	}
-	if len(denied) > 0 {
-		return CheckPermission.Fail("may not %s", r.describe(denied)).Fix("%s", fix(denied))
-	}
-	return CheckPermission.OK("%s", r.describe(r.verbs))
-}
-
-func (c *Cluster) may(ctx context.Context, verb string, r rule) (bool, error) {
-	attributes := &authorizationv1.ResourceAttributes{
-		Verb: verb, Group: r.group, Resource: r.resource, Subresource: r.subresource, Namespace: r.namespace, Name: r.name,
-	}
-	if verb == "create" && r.subresource == "" {
-		attributes.Name = "" // such a request has no name in its path
-	}
-	if r.selector != "" {
-		attributes.FieldSelector = &authorizationv1.FieldSelectorAttributes{RawSelector: r.selector}
-	}
-	review, err := c.client.AuthorizationV1().SelfSubjectAccessReviews().Create(ctx,
-		&authorizationv1.SelfSubjectAccessReview{Spec: authorizationv1.SelfSubjectAccessReviewSpec{ResourceAttributes: attributes}},
-		metav1.CreateOptions{})
-	return err == nil && review.Status.Allowed, err
-}
-
-// path is the resource as `kubectl create clusterrole` takes it.
-func (r rule) path() string {
-	path := r.resource
-	if r.group != "" {
-		path += "." + r.group
-	}
-	if r.subresource != "" {
-		path += "/" + r.subresource
-	}
-	return path
-}
-
-func (r rule) describe(verbs []string) string {
-	text := strings.Join(verbs, ", ") + " " + r.path()
-	if which := cmp.Or(r.name, r.selector); which != "" {
-		text += " (" + which + ")"
-	}
-	if r.namespace != "" {
-		text += " in " + r.namespace
-	}
-	return text
+	return CheckPermission.OK("%s", r.Right)
 }
 
 // grant returns the commands that give who the verbs.
 func (r rule) grant(who Identity, verbs []string) string {
-	role := "vkubelet-" + strings.Trim(r.resource+"-"+r.subresource, "-") + "-" + strings.Join(verbs, "-")
+	role := "vkubelet-" + strings.Trim(r.Resource+"-"+r.Subresource, "-") + "-" + strings.Join(verbs, "-")
 	kind, scope := "clusterrole", ""
-	if r.namespace != "" {
-		kind, scope = "role", " -n "+r.namespace
+	if r.Namespace != "" {
+		kind, scope = "role", " -n "+r.Namespace
 	}
 	user := "'" + strings.ReplaceAll(cmp.Or(who.Username, "USER"), "'", `'\''`) + "'"
 	return fmt.Sprintf("kubectl create %[1]s %[2]s%[3]s --verb=%[4]s --resource=%[5]s && kubectl create %[1]sbinding %[2]s%[3]s --%[1]s=%[2]s --user=%[6]s",
-		kind, role, scope, strings.Join(verbs, ","), r.path(), user)
+		kind, role, scope, strings.Join(verbs, ","), r.Path(), user)
 }

@@ -46,6 +46,9 @@ type Cluster struct {
 	authorization atomic.Pointer[string]
 }
 
+// Client is for checks that other packages make, which must only read.
+func (c *Cluster) Client() *kube.Client { return c.client }
+
 // Connect checks the way to the API server, its certificate, version and clock.
 // The Cluster is nil if there is no point in asking it more.
 func Connect(ctx context.Context, creds *kube.Credentials, opts kube.ClientOptions) (*Cluster, []Finding) {

@@ -43,7 +43,8 @@ type Settings struct {
 	AgentID    string
 	Provider   string
 	ProviderID string
-	IP         netip.Addr
+	// SecondIP, if valid, is of the other family than IP.
+	IP, SecondIP netip.Addr
 	// ServerVersion is the API server's, which the Node reports as its own.
 	ServerVersion *version.Version
 
@@ -95,10 +96,7 @@ func (d description) compose(server *v1.Node, now time.Time) *v1.Node {
 	node.Status.NodeInfo = system
 	node.Status.Images = largestImages(d.info.Images)
 	d.sign(node)
-	node.Status.Addresses = []v1.NodeAddress{
-		{Type: v1.NodeInternalIP, Address: d.IP.String()},
-		{Type: v1.NodeHostName, Address: d.Name},
-	}
+	node.Status.Addresses = d.addresses()
 	node.Status.DaemonEndpoints.KubeletEndpoint.Port = d.port
 	for _, condition := range conditions(d.info, before.NetworkUnavailable) {
 		setCondition(node, condition, now)
@@ -111,6 +109,14 @@ func (d description) compose(server *v1.Node, now time.Time) *v1.Node {
 	})
 	node.Annotations[ownedAnnotation] = string(owned)
 	return node
+}
+
+func (s Settings) addresses() []v1.NodeAddress {
+	addresses := []v1.NodeAddress{{Type: v1.NodeInternalIP, Address: s.IP.String()}}
+	if s.SecondIP.IsValid() {
+		addresses = append(addresses, v1.NodeAddress{Type: v1.NodeInternalIP, Address: s.SecondIP.String()})
+	}
+	return append(addresses, v1.NodeAddress{Type: v1.NodeHostName, Address: s.Name})
 }
 
 // largestImages has a fixed order, so that the same images cause no write.
