@@ -166,6 +166,9 @@ func (p ProviderName) onHost() bool { return p == Container || p == Process }
 // remote reports whether the provider hands its pods to a backend with a queue of its own.
 func (p ProviderName) remote() bool { return p == Cluster || p == Plugin }
 
+// takesInputs reports whether the provider's pods get variables, volumes and tokens.
+func (p ProviderName) takesInputs() bool { return p != Mock }
+
 // PodNetwork says where the container provider's network comes from.
 type PodNetwork string
 

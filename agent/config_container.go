@@ -2,7 +2,6 @@ package agent
 
 import (
 	"errors"
-	"fmt"
 	"net/netip"
 	"net/url"
 	"os"
@@ -39,22 +38,6 @@ func (l *loader) checkContainer() {
 	if c.DockerConfig == "" && dir != "" {
 		c.DockerConfig = Path(filepath.Join(dir, "config.json"))
 	}
-}
-
-// parseList reads items joined by commas, and stops at the first that is wrong.
-func parseList[T any](text []byte, parse func(item string) (T, error)) ([]T, error) {
-	var list []T
-	for item := range strings.SplitSeq(string(text), ",") {
-		if item = strings.TrimSpace(item); item == "" {
-			continue
-		}
-		parsed, err := parse(item)
-		if err != nil {
-			return nil, fmt.Errorf("%s %w", show(item), err)
-		}
-		list = append(list, parsed)
-	}
-	return list, nil
 }
 
 // Addresses are IP addresses, in their usual spelling.

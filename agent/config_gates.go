@@ -35,6 +35,10 @@ func (g *FeatureGates) UnmarshalText(text []byte) error {
 	return err
 }
 
+func (g FeatureGates) String() string {
+	return fmt.Sprintf("Routes=%t,LoadBalancer=%t,Admission=%t", g.Routes, g.LoadBalancer, g.Admission)
+}
+
 const gatesVariable = "VKUBELET_FEATURE_GATES"
 
 // checkGates refuses a gate that the provider cannot serve.

@@ -8,7 +8,6 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/vkubelet/vkubelet/kube"
 	"github.com/vkubelet/vkubelet/kube/join"
 )
 
@@ -16,13 +15,6 @@ const orJoin = "name a kubeconfig, or join with VKUBELET_SERVER, VKUBELET_TOKEN 
 
 // errConflict is for two variables that are each right on their own.
 var errConflict = errors.New("unset one of them")
-
-// Credentials returns those that the agent would start with, or nil if it would
-// first have to join. They may have expired.
-func (c *Config) Credentials() *kube.Credentials { return c.credentials }
-
-// Joining returns how the node joins, or nil if its credentials are used as they are.
-func (c *Config) Joining() *join.Settings { return c.joining }
 
 func (c *Config) pkiDir() string { return filepath.Join(string(c.StateDir), "pki") }
 
@@ -83,11 +75,6 @@ func (t *Token) UnmarshalText(text []byte) error {
 
 // String keeps the token out of whatever prints a Config.
 func (Token) String() string { return hidden }
-
-// hideTokens is for a token that was pasted into another variable.
-func hideTokens(text string) string {
-	return regexp.MustCompile(`(?i)\b`+tokenPattern+`\b`).ReplaceAllString(text, "$1.***")
-}
 
 // CAHashes each have the form sha256:<lower-case hexadecimal>.
 type CAHashes []string

@@ -31,11 +31,11 @@ func TestJoiningValuesAsPeoplePasteThem(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	hash, joining := "sha256:"+strings.ToLower(someHash), config.Joining()
+	hash, joining := "sha256:"+strings.ToLower(someHash), config.joining
 	if joining.Server != "https://127.0.0.1:1" || joining.Token != "abcdef."+tokenSecret || !slices.Equal(joining.CAHashes, []string{hash, hash}) {
 		t.Errorf("got %+v", joining)
 	}
-	if _, err := os.Stat(string(config.StateDir)); config.Credentials() != nil || err == nil {
+	if _, err := os.Stat(string(config.StateDir)); config.credentials != nil || err == nil {
 		t.Error("loading the configuration made credentials or a state directory")
 	}
 }

@@ -58,36 +58,3 @@ func (r *Resources) UnmarshalText(text []byte) error {
 	})
 	return err
 }
-
-// parsePairs reads "key=value,key=value", and reports every pair that is wrong.
-func parsePairs(text string, check func(key, value string) error) (map[string]string, error) {
-	pairs := map[string]string{}
-	var problems []string
-	for pair := range strings.SplitSeq(text, ",") {
-		if pair = strings.TrimSpace(pair); pair == "" {
-			continue
-		}
-		key, value, paired := strings.Cut(pair, "=")
-		key, value = tidy(key), tidy(value)
-		earlier, repeated := pairs[key]
-		var err error
-		switch {
-		case !paired:
-			err = fmt.Errorf("%q has no equals sign", pair)
-		case len(validation.IsQualifiedName(key)) > 0:
-			err = fmt.Errorf("%q is not a valid key", key)
-		case repeated && earlier != value:
-			err = fmt.Errorf("%s has two values", key)
-		default:
-			pairs[key] = value
-			err = check(key, value)
-		}
-		if err != nil {
-			problems = append(problems, err.Error())
-		}
-	}
-	if problems != nil {
-		return nil, errors.New(strings.Join(problems, ", and "))
-	}
-	return pairs, nil
-}

@@ -4,20 +4,14 @@ import (
 	"context"
 	"crypto/tls"
 	"errors"
-	"net"
-	"net/netip"
 	"os"
-	"sync/atomic"
+	"slices"
 
 	"go.opentelemetry.io/otel"
 	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/metric"
-	"k8s.io/apiserver/pkg/authentication/authenticator"
-	"k8s.io/apiserver/pkg/authorization/authorizer"
 
-	"github.com/vkubelet/vkubelet/httpapi"
 	"github.com/vkubelet/vkubelet/kube"
-	"github.com/vkubelet/vkubelet/kube/auth"
 	"github.com/vkubelet/vkubelet/kube/join"
 )
 
@@ -37,7 +31,7 @@ func (a *agent) connect(ctx context.Context) (*kube.Client, kube.Server, error) 
 }
 
 func (a *agent) newClient(ctx context.Context) (*kube.Client, error) {
-	options := kube.ClientOptions{Version: a.Version, QPS: a.Config.KubeQPS, Burst: a.Config.KubeBurst}
+	options := kube.ClientOptions{Version: a.Version, QPS: a.Config.KubeQPS, Burst: a.Config.KubeBurst, ManyNodes: a.Config.NodeCount > 1}
 	if a.Config.joining == nil {
 		creds := a.Config.credentials
 		if creds.CertFile != "" && creds.KeyFile != "" {
@@ -59,68 +53,29 @@ func (a *agent) newClient(ctx context.Context) (*kube.Client, error) {
 // warnOfPublicSecrets is for a root agent whose pods are host processes, which
 // run as other users so as to be kept from these files.
 func (a *agent) warnOfPublicSecrets() {
-	config := a.Config
-	if config.Provider != Process || os.Geteuid() != 0 {
+	if a.Config.Provider != Process || os.Geteuid() != 0 {
 		return
 	}
-	secrets := []string{string(config.KeyFile), string(config.BootstrapKubeconfig)}
-	if config.credentials != nil {
-		secrets = append(secrets, config.credentials.SecretFiles...)
-	}
-	for _, path := range secrets {
-		if info, err := os.Stat(path); err == nil && info.Mode().Perm()&0o004 != 0 {
-			a.Log.Warn("a file with the agent's credentials is readable by everyone, so pods could read it and act as this node",
-				"command", "chmod 600 "+path)
-		}
+	for _, path := range a.Config.publicSecrets() {
+		a.Log.Warn("a file with the agent's credentials is readable by everyone, so pods could read it and act as this node",
+			"command", "chmod 600 "+path)
 	}
 }
 
-// servingCertificate returns the source of the kubelet API's current certificate.
-// It waits for no approval.
-func (a *agent) servingCertificate(client *kube.Client, ip netip.Addr) (func(*tls.ClientHelloInfo) (*tls.Certificate, error), error) {
-	config := a.Config
-	signed := join.Serving{Client: client, Dir: config.pkiDir(), NodeName: config.NodeName, IP: ip, Log: a.Log}
-	first := config.servingCert
-	if config.ServingCertCSR {
-		first = signed.Stored()
+// publicSecrets returns the files with keys or tokens that everyone can read.
+func (c *Config) publicSecrets() []string {
+	secrets := []string{string(c.KeyFile), string(c.BootstrapKubeconfig), string(c.PluginKeyFile), string(c.PluginTokenFile)}
+	if c.remote != nil {
+		secrets = append(secrets, c.remote.SecretFiles...)
 	}
-	if first == nil {
-		var err error
-		if first, err = httpapi.SelfSigned(config.pkiDir(), config.NodeName, []net.IP{ip.AsSlice()}); err != nil {
-			return nil, err
-		}
+	// A pod's token has the mode that its kubelet gave it, which matters only beside host processes.
+	if c.credentials != nil && (len(c.Kubeconfig) > 0 || c.Provider == Process) {
+		secrets = append(secrets, c.credentials.SecretFiles...)
 	}
-
-	var current atomic.Pointer[tls.Certificate]
-	current.Store(first)
-	switch {
-	case config.ServingCertCSR:
-		a.launch("serving certificate", func(ctx context.Context) error { signed.Run(ctx, current.Store); return nil })
-	case config.CertFile != "":
-		a.reloadPair("serving certificate", string(config.CertFile), string(config.KeyFile), current.Load, current.Store)
-	}
-	return func(*tls.ClientHelloInfo) (*tls.Certificate, error) { return current.Load(), nil }, a.publishExpiry("serving", current.Load)
-}
-
-// kubeletAuth returns the guards of the kubelet API.
-func (a *agent) kubeletAuth(ctx context.Context, client *kube.Client) (authenticator.Request, authorizer.Authorizer, error) {
-	bundle, file := a.Config.clientCA, string(a.Config.ClientCAFile)
-	if file == "" {
-		bundle, file = client.Credentials.CA, client.Credentials.CAFile
-	}
-	if len(bundle) == 0 {
-		a.Log.Warn("the kubeconfig names no certificate authority, so the kubelet API accepts only tokens; " +
-			"set APISERVER_CA_CERT_LOCATION for kubectl logs and exec to work")
-		return auth.New(ctx, client, nil)
-	}
-	clientCA, err := auth.NewClientCA(bundle)
-	if err != nil {
-		return nil, nil, err
-	}
-	if file != "" {
-		a.reloadClientCA(file, clientCA)
-	}
-	return auth.New(ctx, client, clientCA)
+	return slices.DeleteFunc(secrets, func(path string) bool {
+		info, err := os.Stat(path)
+		return err != nil || info.Mode().Perm()&0o004 == 0
+	})
 }
 
 func (a *agent) publishExpiry(which string, current func() *tls.Certificate) error {

@@ -2,7 +2,6 @@ package agent
 
 import (
 	"context"
-	"os"
 
 	certificatesv1 "k8s.io/api/certificates/v1"
 	v1 "k8s.io/api/core/v1"
@@ -69,7 +68,7 @@ func (d *doctor) checkCluster(ctx context.Context) {
 
 func (c *Config) needs() diagnose.Needs {
 	needs := diagnose.Needs{
-		NodeName: c.NodeName, Namespace: c.Namespace, Lease: c.NodeLease, Inputs: c.Provider != Mock, Claims: c.Provider == Container,
+		NodeName: c.NodeName, Namespace: c.Namespace, Lease: c.NodeLease, Inputs: c.Provider.takesInputs(), Claims: c.Provider == Container,
 		Certificates: c.joining != nil || c.ServingCertCSR,
 	}
 	if c.NodeCount > 1 {
@@ -91,17 +90,8 @@ func (d *doctor) checkKeyFiles(ctx context.Context) {
 	const check diagnose.Check = "key files"
 	config := d.config
 	d.run(ctx, check, func(context.Context) (found findings) {
-		secrets := []string{string(config.KeyFile), string(config.BootstrapKubeconfig), string(config.PluginKeyFile), string(config.PluginTokenFile)}
-		if config.remote != nil {
-			secrets = append(secrets, config.remote.SecretFiles...)
-		}
-		if config.credentials != nil && len(config.Kubeconfig) > 0 { // a pod's token has the mode that its kubelet gave it
-			secrets = append(secrets, config.credentials.SecretFiles...)
-		}
-		for _, path := range secrets {
-			if info, err := os.Stat(path); err == nil && info.Mode().Perm()&0o004 != 0 {
-				found = append(found, check.Warn("%s is readable by everyone", path).Fix("chmod 600 %s", path))
-			}
+		for _, path := range config.publicSecrets() {
+			found = append(found, check.Warn("%s is readable by everyone", path).Fix("chmod 600 %s", path))
 		}
 		if pair := config.servingCert; pair != nil && pair.Leaf != nil {
 			found = append(found, diagnose.Lifetime(diagnose.CheckServing, string(config.CertFile), pair.Leaf.NotBefore, pair.Leaf.NotAfter,

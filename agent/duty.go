@@ -80,6 +80,9 @@ func (n *servedNode) prepareDuties(ctx context.Context) error {
 }
 
 func (d *doctor) checkDuties(ctx context.Context, cluster *diagnose.Cluster) {
+	if d.lacks([]string{gatesVariable}, "feature gates") {
+		return
+	}
 	for _, duty := range d.config.duties() {
 		check := diagnose.Check(duty.gate + " gate")
 		d.run(ctx, check, func(ctx context.Context) findings {

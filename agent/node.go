@@ -2,24 +2,16 @@ package agent
 
 import (
 	"context"
-	"crypto/sha256"
-	"encoding/hex"
-	"encoding/json"
 	"errors"
 	"fmt"
-	"maps"
-	"net"
 	"net/netip"
-	"strconv"
 	"time"
 
 	v1 "k8s.io/api/core/v1"
-	"k8s.io/apimachinery/pkg/api/resource"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/wait"
 
 	"github.com/vkubelet/vkubelet/agent/pods"
-	"github.com/vkubelet/vkubelet/httpapi"
 	"github.com/vkubelet/vkubelet/kube"
 	"github.com/vkubelet/vkubelet/kube/inputs"
 	"github.com/vkubelet/vkubelet/kube/node"
@@ -84,7 +76,7 @@ func (a *agent) newNode(client *kube.Client, server kube.Server, events *kube.Ev
 		Log:               a.Log,
 	})
 	var podInputs pods.Inputs = n.inputs
-	if config.Provider == Mock {
+	if !config.Provider.takesInputs() {
 		podInputs = noInputs{}
 	}
 	n.pods = pods.New(pods.Options{
@@ -131,57 +123,6 @@ func (n *servedNode) nodeOptions(settings node.Settings, name string) node.Optio
 		}
 	}
 	return options
-}
-
-func (c *Config) nodeNames() []string {
-	if c.NodeCount <= 1 {
-		return []string{c.NodeName}
-	}
-	names := make([]string, c.NodeCount)
-	for i := range names {
-		names[i] = c.NodeName + "-" + strconv.Itoa(i)
-	}
-	return names
-}
-
-// agentID takes in the address and the path, so that a copy of the state
-// directory, as in a cloned machine, is another agent. The agents of one election
-// are one to the Node, as the Lease keeps them apart.
-func (c *Config) agentID(stateID string, ip netip.Addr) string {
-	identity := sha256.Sum256(fmt.Appendln(nil, stateID, ip, c.StateDir))
-	if c.LeaderElect {
-		identity = sha256.Sum256(fmt.Appendln(nil, c.Provider, c.LeaderNamespace, c.leaderLease()))
-	}
-	return hex.EncodeToString(identity[:16])
-}
-
-func (c *Config) nodeSettings() node.Settings {
-	labels := c.topologyLabels()
-	maps.Copy(labels, c.NodeLabels)
-
-	capacity := v1.ResourceList{}
-	maps.Copy(capacity, c.ExtendedResources)
-	for name, quantity := range map[v1.ResourceName]*resource.Quantity{
-		v1.ResourceCPU:    resource.NewMilliQuantity(int64(c.CPU), resource.DecimalSI),
-		v1.ResourceMemory: resource.NewQuantity(int64(c.Memory), resource.BinarySI),
-		v1.ResourcePods:   resource.NewQuantity(int64(c.Pods), resource.DecimalSI),
-	} {
-		if !quantity.IsZero() {
-			capacity[name] = *quantity
-		}
-	}
-	return node.Settings{
-		Name:       c.NodeName,
-		Provider:   string(c.Provider),
-		ProviderID: c.ProviderID,
-		IP:         c.NodeIP,
-		SecondIP:   c.NodeSecondIP,
-		Labels:     labels,
-		OS:         c.OS,
-		Capacity:   capacity,
-		Taint:      v1.Taint{Key: c.TaintKey, Value: string(c.TaintValue), Effect: c.TaintEffect},
-		Untainted:  c.DisableTaint,
-	}
 }
 
 func (n *servedNode) syncWatches(ctx context.Context) error {
@@ -239,48 +180,6 @@ func (n *servedNode) adoptPods(ctx context.Context) error {
 		return err
 	}
 	return kube.Await(ctx, n.Log, "the provider's pods", func(ctx context.Context) error { return n.pods.Adopt(ctx, n.provider) })
-}
-
-func (n *servedNode) serveKubeletAPI(ctx context.Context) error {
-	config := n.Config
-	authenticator, authorizer, err := n.kubeletAuth(ctx, n.client)
-	if err != nil {
-		return err
-	}
-	certificate, err := n.servingCertificate(n.client, n.ip)
-	if err != nil {
-		return err
-	}
-
-	settings, err := json.Marshal(config.Settings())
-	if err != nil {
-		return err
-	}
-	var host string
-	if config.ListenAddress.IsValid() {
-		host = config.ListenAddress.String()
-	}
-	listener, err := net.Listen("tcp", net.JoinHostPort(host, strconv.Itoa(config.KubeletPort)))
-	if err != nil {
-		return fmt.Errorf("cannot serve the kubelet API: %w; check KUBELET_PORT and VKUBELET_LISTEN_ADDRESS", err)
-	}
-	n.port = int32(listener.Addr().(*net.TCPAddr).Port)
-	n.Log.Info("serving the kubelet API", "address", listener.Addr().String())
-
-	n.launch("kubelet API", func(ctx context.Context) error {
-		return httpapi.ServeKubelet(ctx, listener, httpapi.KubeletOptions{
-			NodeName:      config.NodeName,
-			Provider:      n.provider,
-			Pods:          n.pods,
-			Authenticator: authenticator,
-			Authorizer:    authorizer,
-			Certificate:   certificate,
-			Health:        &n.health,
-			Config:        settings,
-			Log:           n.Log,
-		})
-	})
-	return nil
 }
 
 // register starts the work on pods only once the Node is this agent's: of two

@@ -30,6 +30,8 @@ type ClientOptions struct {
 	// Version is the agent's, for the user agent.
 	Version    string
 	QPS, Burst int
+	// ManyNodes asks for ManyHeartbeats.
+	ManyNodes bool
 }
 
 // Client talks protobuf to the API server. client-go pings an HTTP/2 connection
@@ -71,6 +73,9 @@ func NewClient(creds *Credentials, opts ClientOptions) (*Client, error) {
 	}
 	if client.Heartbeat, err = kubernetes.NewForConfigAndClient(heartbeat, &http.Client{Transport: transport, Timeout: heartbeatTimeout}); err != nil {
 		return nil, err
+	}
+	if !opts.ManyNodes {
+		return &client, nil
 	}
 	heartbeat.Timeout = 0
 	if client.ManyHeartbeats, err = kubernetes.NewForConfigAndClient(heartbeat, &http.Client{Transport: newTurns(transport)}); err != nil {

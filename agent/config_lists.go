@@ -1,0 +1,58 @@
+package agent
+
+import (
+	"errors"
+	"fmt"
+	"strings"
+
+	"k8s.io/apimachinery/pkg/util/validation"
+)
+
+// parseList reads items joined by commas, and stops at the first that is wrong.
+func parseList[T any](text []byte, parse func(item string) (T, error)) ([]T, error) {
+	var list []T
+	for item := range strings.SplitSeq(string(text), ",") {
+		if item = strings.TrimSpace(item); item == "" {
+			continue
+		}
+		parsed, err := parse(item)
+		if err != nil {
+			return nil, fmt.Errorf("%s %w", show(item), err)
+		}
+		list = append(list, parsed)
+	}
+	return list, nil
+}
+
+// parsePairs reads "key=value,key=value", and reports every pair that is wrong.
+func parsePairs(text string, check func(key, value string) error) (map[string]string, error) {
+	pairs := map[string]string{}
+	var problems []string
+	for pair := range strings.SplitSeq(text, ",") {
+		if pair = strings.TrimSpace(pair); pair == "" {
+			continue
+		}
+		key, value, paired := strings.Cut(pair, "=")
+		key, value = tidy(key), tidy(value)
+		earlier, repeated := pairs[key]
+		var err error
+		switch {
+		case !paired:
+			err = fmt.Errorf("%q has no equals sign", pair)
+		case len(validation.IsQualifiedName(key)) > 0:
+			err = fmt.Errorf("%q is not a valid key", key)
+		case repeated && earlier != value:
+			err = fmt.Errorf("%s has two values", key)
+		default:
+			pairs[key] = value
+			err = check(key, value)
+		}
+		if err != nil {
+			problems = append(problems, err.Error())
+		}
+	}
+	if problems != nil {
+		return nil, errors.New(strings.Join(problems, ", and "))
+	}
+	return pairs, nil
+}

@@ -1,0 +1,105 @@
+package agent
+
+import (
+	"context"
+	"crypto/tls"
+	"encoding/json"
+	"fmt"
+	"net"
+	"net/netip"
+	"sync/atomic"
+
+	"k8s.io/apiserver/pkg/authentication/authenticator"
+	"k8s.io/apiserver/pkg/authorization/authorizer"
+
+	"github.com/vkubelet/vkubelet/httpapi"
+	"github.com/vkubelet/vkubelet/kube"
+	"github.com/vkubelet/vkubelet/kube/auth"
+	"github.com/vkubelet/vkubelet/kube/join"
+)
+
+func (n *servedNode) serveKubeletAPI(ctx context.Context) error {
+	config := n.Config
+	authenticator, authorizer, err := n.kubeletAuth(ctx, n.client)
+	if err != nil {
+		return err
+	}
+	certificate, err := n.servingCertificate(n.client, n.ip)
+	if err != nil {
+		return err
+	}
+
+	settings, err := json.Marshal(config.Settings())
+	if err != nil {
+		return err
+	}
+	listener, err := net.Listen("tcp", config.listenOn(config.KubeletPort))
+	if err != nil {
+		return fmt.Errorf("cannot serve the kubelet API: %w; check KUBELET_PORT and VKUBELET_LISTEN_ADDRESS", err)
+	}
+	n.port = int32(listener.Addr().(*net.TCPAddr).Port)
+	n.Log.Info("serving the kubelet API", "address", listener.Addr().String())
+
+	n.launch("kubelet API", func(ctx context.Context) error {
+		return httpapi.ServeKubelet(ctx, listener, httpapi.KubeletOptions{
+			NodeName:      config.NodeName,
+			Provider:      n.provider,
+			Pods:          n.pods,
+			Authenticator: authenticator,
+			Authorizer:    authorizer,
+			Certificate:   certificate,
+			Health:        &n.health,
+			Config:        settings,
+			Log:           n.Log,
+		})
+	})
+	return nil
+}
+
+// servingCertificate returns the source of the kubelet API's current certificate.
+// It waits for no approval.
+func (a *agent) servingCertificate(client *kube.Client, ip netip.Addr) (func(*tls.ClientHelloInfo) (*tls.Certificate, error), error) {
+	config := a.Config
+	signed := join.Serving{Client: client, Dir: config.pkiDir(), NodeName: config.NodeName, IP: ip, Log: a.Log}
+	first := config.servingCert
+	if config.ServingCertCSR {
+		first = signed.Stored()
+	}
+	if first == nil {
+		var err error
+		if first, err = httpapi.SelfSigned(config.pkiDir(), config.NodeName, []net.IP{ip.AsSlice()}); err != nil {
+			return nil, err
+		}
+	}
+
+	var current atomic.Pointer[tls.Certificate]
+	current.Store(first)
+	switch {
+	case config.ServingCertCSR:
+		a.launch("serving certificate", func(ctx context.Context) error { signed.Run(ctx, current.Store); return nil })
+	case config.CertFile != "":
+		a.reloadPair("serving certificate", string(config.CertFile), string(config.KeyFile), current.Load, current.Store)
+	}
+	return func(*tls.ClientHelloInfo) (*tls.Certificate, error) { return current.Load(), nil }, a.publishExpiry("serving", current.Load)
+}
+
+// kubeletAuth returns the guards of the kubelet API.
+func (a *agent) kubeletAuth(ctx context.Context, client *kube.Client) (authenticator.Request, authorizer.Authorizer, error) {
+	bundle, file := a.Config.clientCA, string(a.Config.ClientCAFile)
+	if file == "" {
+		bundle, file = client.Credentials.CA, client.Credentials.CAFile
+	}
+	if len(bundle) == 0 {
+		a.Log.Warn("the kubeconfig names no certificate authority, so the kubelet API accepts only tokens; " +
+			"set APISERVER_CA_CERT_LOCATION for kubectl logs and exec to work")
+		return auth.New(ctx, client, nil)
+	}
+	clientCA, err := auth.NewClientCA(bundle)
+	if err != nil {
+		return nil, nil, err
+	}
+	if file != "" {
+		a.reloadClientCA(file, clientCA)
+	}
+	return auth.New(ctx, client, clientCA)
+}
