@@ -26,6 +26,7 @@ archives:
     files:
       - {src: README.md, info: *root}
       - {src: deploy/vkubelet.env, strip_parent: true, info: {owner: root, group: root, mode: 0600}}
+      - {src: deploy/kubernetes/*.yaml, info: *root}
       - {src: 'deploy/{{ if eq .Os "darwin" }}launchd{{ else }}systemd{{ end }}/*', strip_parent: true, info: *root}
 
 nfpms:
@@ -41,6 +42,7 @@ nfpms:
     recommends: [crun, containernetworking-plugins, iptables, ca-certificates]
     contents:
       - {src: deploy/systemd/*.service, dst: /usr/lib/systemd/system/, file_info: {mode: 0644}}
+      - {src: deploy/kubernetes/*.yaml, dst: /usr/share/vkubelet/deploy/kubernetes/, file_info: {mode: 0644}}
       - {dst: /etc/vkubelet, type: dir, file_info: {mode: 0755}}
       - {src: deploy/vkubelet.env, dst: /etc/vkubelet/vkubelet.env, type: config|noreplace, file_info: {mode: 0600}}
     scripts:

@@ -33,6 +33,11 @@ else
   echo "Installed $settings"
 fi
 
+manifests=$DESTDIR${PREFIX%/}/share/vkubelet/deploy/kubernetes
+mkdir -p "$manifests"
+install -m 644 deploy/kubernetes/*.yaml "$manifests"
+echo "Installed $manifests"
+
 if [ "$(uname)" = Darwin ]; then
   # Not in /Library/LaunchDaemons, where it would start at the next boot.
   install_service deploy/launchd/vkubelet.plist "$DESTDIR$PREFIX/share/vkubelet"
