@@ -9,6 +9,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"time"
 )
@@ -60,6 +61,20 @@ func (c cache) buildEtcd(ctx context.Context, dir string) error {
 func (c cache) buildKubernetes(ctx context.Context, dir string) error {
 	fmt.Fprintf(c.progress, "Building Kubernetes %s into %s. This takes several minutes, once (ten or more on two cores).\n"+
 		"With micromamba on PATH it is a download of seconds instead.\n", kubernetesVersion, c.dir)
+	return c.buildCommands(ctx, dir, "kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubectl")
+}
+
+func (c cache) buildKubeProxy(ctx context.Context, dir string) error {
+	fmt.Fprintf(c.progress, "Building kube-proxy %s into %s. This takes a minute or two, once.\n", kubernetesVersion, c.dir)
+	return c.buildCommands(ctx, dir, "kube-proxy")
+}
+
+// buildCommands builds some of Kubernetes' programs.
+func (c cache) buildCommands(ctx context.Context, dir string, names ...string) error {
+	var packages []string
+	for _, name := range names {
+		packages = append(packages, "k8s.io/kubernetes/cmd/"+name)
+	}
 	// Without these the programs call themselves v0.0.0.
 	parts := strings.Split(strings.TrimPrefix(kubernetesVersion, "v"), ".")
 	ldflags := []string{"-s -w"}
@@ -68,16 +83,21 @@ func (c cache) buildKubernetes(ctx context.Context, dir string) error {
 			pkg, kubernetesVersion, parts[0], parts[1]))
 	}
 	bin := filepath.Join(dir, "bin")
-	if err := c.build(ctx, "kubernetes", "-ldflags", strings.Join(ldflags, " "), "-o", bin+string(filepath.Separator)); err != nil {
+	if err := c.buildPackages(ctx, "kubernetes", packages, "-ldflags", strings.Join(ldflags, " "), "-o", bin+string(filepath.Separator)); err != nil {
 		return err
 	}
-	return checkVersion(filepath.Join(bin, "kube-apiserver"), kubernetesVersion)
+	return checkVersion(filepath.Join(bin, names[0]), kubernetesVersion)
 }
 
-// build compiles the tools of one module, and counts the packages as they go by.
+// build compiles the tools of one module.
 func (c cache) build(ctx context.Context, module string, flags ...string) error {
+	return c.buildPackages(ctx, module, []string{"tool"}, flags...)
+}
+
+// buildPackages counts the packages as they go by.
+func (c cache) buildPackages(ctx context.Context, module string, patterns []string, flags ...string) error {
 	module = filepath.Join(c.modules, module)
-	list := command(ctx, "go", "list", "-C", module, "-deps", "tool")
+	list := command(ctx, "go", append([]string{"list", "-C", module, "-deps"}, patterns...)...)
 	list.Stderr = c.progress // The downloads.
 	packages, err := list.Output()
 	if err != nil {
@@ -85,7 +105,7 @@ func (c cache) build(ctx context.Context, module string, flags ...string) error 
 	}
 	total := len(strings.Fields(string(packages)))
 
-	build := command(ctx, "go", append(append([]string{"build", "-C", module, "-v"}, flags...), "tool")...)
+	build := command(ctx, "go", slices.Concat([]string{"build", "-C", module, "-v"}, flags, patterns)...)
 	stderr, err := build.StderrPipe()
 	if err != nil {
 		return err

@@ -40,11 +40,7 @@ func Install(ctx context.Context, modules string, progress io.Writer) (Paths, er
 	if err != nil {
 		return Paths{}, err
 	}
-	origin, install := "source", c.buildKubernetes
-	if useConda() {
-		origin, install = "conda", c.fetchKubernetes
-	}
-	kubernetes, err := c.ensure(ctx, "kubernetes-"+kubernetesVersion+"-"+origin, install)
+	kubernetes, err := c.ensureKubernetes(ctx, "kubernetes", c.buildKubernetes)
 	if err != nil {
 		return Paths{}, err
 	}
@@ -55,6 +51,25 @@ func Install(ctx context.Context, modules string, progress io.Writer) (Paths, er
 		ControllerManager: filepath.Join(kubernetes, "bin", "kube-controller-manager"),
 		Kubectl:           filepath.Join(kubernetes, "bin", "kubectl"),
 	}, nil
+}
+
+// InstallKubeProxy is Install for kube-proxy, and returns its path.
+func InstallKubeProxy(ctx context.Context, modules string, progress io.Writer) (string, error) {
+	dir, err := cacheDir()
+	if err != nil {
+		return "", err
+	}
+	c := cache{dir: dir, modules: modules, progress: progress}
+	root, err := c.ensureKubernetes(ctx, "kube-proxy", c.buildKubeProxy)
+	return filepath.Join(root, "bin", "kube-proxy"), err
+}
+
+// ensureKubernetes fetches all of Kubernetes' programs, or else builds only the named part.
+func (c cache) ensureKubernetes(ctx context.Context, part string, build func(ctx context.Context, dir string) error) (string, error) {
+	if useConda() {
+		return c.ensure(ctx, "kubernetes-"+kubernetesVersion+"-conda", c.fetchKubernetes)
+	}
+	return c.ensure(ctx, part+"-"+kubernetesVersion+"-source", build)
 }
 
 func useConda() bool {
