@@ -36,6 +36,8 @@ type Agent struct {
 	Env []string
 	// User runs the agent; nil means the caller.
 	User *syscall.Credential
+	// Netns is the path of the network namespace to run in; empty means the caller's.
+	Netns string
 }
 
 // RandomFirstUID picks a FirstUID that leaves room for 10,000 agents after it, clear
@@ -73,7 +75,7 @@ func (a *Agent) Start() (*child.Process, error) { return child.Start(a.Subcomman
 
 // Subcommand prepares a run of the binary with the agent's settings.
 func (a *Agent) Subcommand(args ...string) *exec.Cmd {
-	cmd := exec.Command(a.Binary, args...)
+	cmd := child.CommandIn(a.Netns, a.Binary, args...)
 	cmd.Dir = a.Dir
 	cmd.SysProcAttr = &syscall.SysProcAttr{Credential: a.User}
 	cmd.Env = append([]string{

@@ -20,6 +20,14 @@ type Process struct {
 	done chan struct{}
 }
 
+// CommandIn is exec.Command in the network namespace at a path, or in the caller's if that is empty.
+func CommandIn(netns, program string, args ...string) *exec.Cmd {
+	if netns == "" {
+		return exec.Command(program, args...)
+	}
+	return exec.Command("nsenter", append([]string{"--net=" + netns, program}, args...)...)
+}
+
 // Start runs cmd with its output appended to the file log. The program gets a
 // process group of its own, so that Ctrl-C reaches the parent alone and the parent
 // decides the order in which things stop.

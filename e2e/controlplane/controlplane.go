@@ -19,7 +19,6 @@ import (
 
 const (
 	loopback     = "127.0.0.1"
-	clusterCIDR  = "10.244.0.0/16"
 	startTimeout = 3 * time.Minute
 )
 
@@ -31,6 +30,8 @@ type Options struct {
 	// IP is where the API server listens, for pods that cannot reach loopback. It
 	// belongs in a network namespace of the caller's own. Nodes then get pod CIDRs.
 	IP string
+	// DualStack gives pods and Services an IPv6 range after the IPv4 one.
+	DualStack bool
 	// APIServerFlags are added to the usual ones.
 	APIServerFlags []string
 	// LikeK3s gives servers an authority apart from clients', has the API server
@@ -135,7 +136,7 @@ func (c *ControlPlane) StartAPIServer(ctx context.Context) error {
 		"--bind-address=" + host, "--secure-port=" + port, "--advertise-address=" + host,
 		// Endpoints may not hold a loopback address.
 		"--endpoint-reconciler-type=none",
-		"--service-cluster-ip-range=10.96.0.0/16", "--allow-privileged",
+		"--service-cluster-ip-range=" + c.ranges("10.96.0.0/16", "fd00:96::/112"), "--allow-privileged",
 		"--authorization-mode=Node,RBAC", "--enable-admission-plugins=NodeRestriction", "--enable-bootstrap-token-auth",
 		"--client-ca-file=ca.crt", "--tls-cert-file=apiserver.crt", "--tls-private-key-file=apiserver.key",
 		"--kubelet-client-certificate=kubelet-client.crt", "--kubelet-client-key=kubelet-client.key",
@@ -167,7 +168,7 @@ func (c *ControlPlane) startControllers(ctx context.Context) (err error) {
 		return err
 	}
 	if c.opts.IP != "" {
-		common = append(common, "--allocate-node-cidrs", "--cluster-cidr="+clusterCIDR)
+		common = append(common, "--allocate-node-cidrs", "--cluster-cidr="+c.ClusterCIDR())
 	}
 	c.controllers, err = c.run(c.opts.Tools.ControllerManager, append(common,
 		"--root-ca-file=server-ca.crt", "--service-account-private-key-file=tokens.key", "--controllers=*,bootstrapsigner",
@@ -186,6 +187,16 @@ func (c *ControlPlane) startControllers(ctx context.Context) (err error) {
 	return c.controllers.Await(ctx, func(ctx context.Context) error {
 		return c.CheckNamespace(ctx, metav1.NamespaceDefault)
 	})
+}
+
+// ClusterCIDR is what the nodes' pod CIDRs are cut from, as a flag's value.
+func (c *ControlPlane) ClusterCIDR() string { return c.ranges("10.244.0.0/16", "fd00:244::/56") }
+
+func (c *ControlPlane) ranges(ipv4, ipv6 string) string {
+	if c.opts.DualStack {
+		return ipv4 + "," + ipv6
+	}
+	return ipv4
 }
 
 // CheckNamespace returns nil once the controllers have given a namespace what its pods need.

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"net"
 	"net/http"
 	"os"
 	"os/exec"
@@ -98,8 +99,12 @@ func (s *Transcript) Await(t *testing.T, part string) {
 // Anonymous reaches the node's kubelet API directly, whatever certificate that shows.
 func (n *Node) Anonymous() *rest.Config {
 	n.T.Helper()
+	status, host := n.Object().Status, "127.0.0.1"
+	if n.Netns != "" {
+		host = status.Addresses[0].Address
+	}
 	return &rest.Config{
-		Host:            fmt.Sprintf("https://127.0.0.1:%d", n.Object().Status.DaemonEndpoints.KubeletEndpoint.Port),
+		Host:            "https://" + net.JoinHostPort(host, fmt.Sprint(status.DaemonEndpoints.KubeletEndpoint.Port)),
 		TLSClientConfig: rest.TLSClientConfig{Insecure: true},
 		Timeout:         expect.Patience,
 	}

@@ -41,6 +41,8 @@ type Options struct {
 	Module string
 	// IP is the API server's address; empty means loopback.
 	IP string
+	// DualStack gives pods and Services IPv6 addresses too.
+	DualStack bool
 }
 
 // Main runs the tests beside a control plane, and returns the exit code.
@@ -80,7 +82,7 @@ func runSuite(m *testing.M, opts Options) (err error) {
 		return err
 	}
 	Suite.Cluster, err = controlplane.Start(ctx, controlplane.Options{
-		Tools: Suite.Tools, Dir: filepath.Join(Suite.dir, "cluster"), IP: opts.IP, APIServerFlags: audit,
+		Tools: Suite.Tools, Dir: filepath.Join(Suite.dir, "cluster"), IP: opts.IP, DualStack: opts.DualStack, APIServerFlags: audit,
 	})
 	if err != nil {
 		return err

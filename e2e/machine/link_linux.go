@@ -6,9 +6,10 @@ import (
 	"github.com/vishvananda/netlink"
 )
 
-// addLink uses a bridge with no ports, since not every kernel has dummy links.
 func addLink() error {
-	link := &netlink.Bridge{LinkAttrs: netlink.LinkAttrs{Name: "eth0", Flags: net.FlagUp}}
+	// Without an address of its own a bridge borrows a port's, which changes as ports come and go.
+	hardware := net.HardwareAddr{0x02, 0, 0, 0, 0, 1}
+	link := &netlink.Bridge{LinkAttrs: netlink.LinkAttrs{Name: Link, Flags: net.FlagUp, HardwareAddr: hardware}}
 	if err := netlink.LinkAdd(link); err != nil {
 		return err
 	}

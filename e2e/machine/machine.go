@@ -12,8 +12,12 @@ import (
 	"github.com/vkubelet/vkubelet/provider/providertest/isolate"
 )
 
-// IP is the machine's address, on a link that leads nowhere.
-const IP = "198.51.100.1"
+const (
+	// Link is a bridge that leads nowhere until a test gives it ports.
+	Link = "eth0"
+	// IP is the machine's address on it, in a /24.
+	IP = "198.51.100.1"
+)
 
 // Install fetches what Run and a control plane need, since there is no way out
 // from inside. modules is the folder of package tools.
