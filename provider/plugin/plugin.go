@@ -8,7 +8,6 @@ package plugin
 import (
 	"context"
 	"fmt"
-	"path/filepath"
 	"slices"
 	"strings"
 	"sync"
@@ -59,7 +58,7 @@ func Opener(opts Options) provider.Open {
 		}
 		p := &plugin{
 			opts: opts, host: host, client: client,
-			store:    store(filepath.Join(host.StateDir, "plugin")),
+			store:    newStore(host.StateDir),
 			identity: string(uuid.NewUUID()),
 			turn:     make(chan struct{}, 1),
 			pollSoon: make(chan struct{}, 1),
@@ -191,7 +190,7 @@ func (p *plugin) Remove(_ context.Context, uid types.UID) error {
 	j := p.jobs[uid]
 	if j == nil {
 		p.mu.Unlock()
-		return p.store.remove(uid)
+		return p.store.Remove(uid)
 	}
 	j.Removed, j.unsaved, j.failures, j.retryAt = true, true, 0, time.Time{}
 	j.source, j.inputs = nil, nil

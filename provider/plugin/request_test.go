@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"net/http"
 	"os"
-	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -87,7 +86,7 @@ func TestSecretsGoToCreateAlone(t *testing.T) {
 	pod.AwaitReady()
 	b.set(pod, `{"terminated":{"exitCode":1,"reason":"P=`+value+`","message":"P=`+value+`"}}`)
 	status, _ := json.Marshal(pod.AwaitFinished())
-	record, err := os.ReadFile(store(filepath.Join(agent.Host.StateDir, "plugin")).path(pod.Spec.UID))
+	record, err := os.ReadFile(newStore(agent.Host.StateDir).Path(pod.Spec.UID))
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -1,19 +1,14 @@
 package plugin
 
 import (
-	"encoding/json"
 	"errors"
-	"io/fs"
 	"log/slog"
-	"os"
 	"path/filepath"
-	"strings"
 
-	"github.com/google/renameio/v2"
 	v1 "k8s.io/api/core/v1"
-	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/records"
 )
 
 // record is the part of a job that the state directory keeps, for when the pod has
@@ -39,51 +34,37 @@ type record struct {
 	Removed bool `json:"removed,omitempty"`
 }
 
-// store is a folder of records.
-type store string
+// store is the folder that holds one file for each pod's record.
+type store struct{ records.Folder[record] }
 
-const recordSuffix = ".json"
-
-func (s store) path(uid types.UID) string { return filepath.Join(string(s), string(uid)+recordSuffix) }
+func newStore(stateDir string) store {
+	return store{records.Folder[record](filepath.Join(stateDir, "plugin"))}
+}
 
 // load skips a damaged record, since the pod's status has all that a live pod needs.
 func (s store) load(log *slog.Logger) ([]record, error) {
-	if err := os.MkdirAll(string(s), 0o700); err != nil {
-		return nil, err
-	}
-	entries, err := os.ReadDir(string(s))
+	paths, err := s.Open()
 	if err != nil {
 		return nil, err
 	}
-	var records []record
-	for _, entry := range entries {
-		path := filepath.Join(string(s), entry.Name())
-		if strings.HasPrefix(entry.Name(), ".") {
-			// The remains of an interrupted save.
-			if err := os.RemoveAll(path); err != nil {
-				return nil, err
-			}
-			continue
-		}
-		r, err := s.read(path)
+	var loaded []record
+	for _, path := range paths {
+		r, err := s.readValid(path)
 		if err != nil {
 			log.Warn("Skipping a damaged record; if its pod is gone, cancel the job by hand", "path", path, "err", err)
 			continue
 		}
-		records = append(records, r)
+		loaded = append(loaded, r)
 	}
-	return records, nil
+	return loaded, nil
 }
 
-func (s store) read(path string) (r record, err error) {
-	data, err := os.ReadFile(path)
+func (s store) readValid(path string) (record, error) {
+	r, err := s.Read(path)
 	if err != nil {
 		return r, err
 	}
-	if err := json.Unmarshal(data, &r); err != nil {
-		return r, err
-	}
-	if r.Pod == nil || s.path(r.Pod.UID) != path || len(r.Containers.Main) == 0 {
+	if r.Pod == nil || s.Path(r.Pod.UID) != path || len(r.Containers.Main) == 0 {
 		return r, errors.New("it does not describe the pod of its name")
 	}
 	switch r.Stage {
@@ -91,21 +72,6 @@ func (s store) read(path string) (r record, err error) {
 		return r, nil
 	}
 	return r, errors.New("its stage is unknown")
-}
-
-func (s store) save(r record) error {
-	data, err := json.Marshal(r)
-	if err != nil {
-		return err
-	}
-	return renameio.WriteFile(s.path(r.Pod.UID), data, 0o600, renameio.WithTempDir(string(s)))
-}
-
-func (s store) remove(uid types.UID) error {
-	if err := os.Remove(s.path(uid)); !errors.Is(err, fs.ErrNotExist) {
-		return err
-	}
-	return nil
 }
 
 // save brings the job's record up to date, and forgets a job of which nothing is left.
@@ -126,9 +92,9 @@ func (p *plugin) save(j *job) error {
 	var err error
 	gone := r.Removed && r.Cleared
 	if gone {
-		err = p.store.remove(j.uid)
+		err = p.store.Remove(j.uid)
 	} else {
-		err = p.store.save(r)
+		err = p.store.Save(j.uid, r)
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()

@@ -8,6 +8,8 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/vkubelet/vkubelet/provider/records"
 )
 
 func FuzzRunID(f *testing.F) {
@@ -33,12 +35,13 @@ func FuzzRecord(f *testing.F) {
 	} {
 		f.Add([]byte(pod + rest))
 	}
-	path := store(f.TempDir()).path("uid")
+	folder := store{records.Folder[record](f.TempDir())}
+	path := folder.Path("uid")
 	f.Fuzz(func(t *testing.T, content []byte) {
 		if err := os.WriteFile(path, content, 0o600); err != nil {
 			t.Fatal(err)
 		}
-		r, err := readRecord(path, "uid")
+		r, err := folder.readValid(path)
 		if err != nil {
 			return
 		}

@@ -109,7 +109,7 @@ func (p *pod) save() error {
 	if !p.unsaved && !p.lagging {
 		return nil
 	}
-	err := p.store.save(p.record)
+	err := p.store.saveSlim(p.record)
 	p.unsaved, p.lagging = err != nil, false
 	return err
 }

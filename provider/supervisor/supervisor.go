@@ -11,7 +11,6 @@ import (
 	"fmt"
 	"log/slog"
 	"maps"
-	"path/filepath"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -73,7 +72,7 @@ func Open(ctx context.Context, host provider.Host, runtime Runtime, options Opti
 		options:  options,
 		observer: host.Observer,
 		log:      host.Log,
-		store:    store(filepath.Join(host.StateDir, "pods")),
+		store:    newStore(host.StateDir),
 		stateDir: host.StateDir,
 		gates:    newGates(),
 		stepped:  make(chan struct{}, 1),
@@ -214,7 +213,7 @@ func (s *Supervisor) findOrAdd(spec *v1.Pod) (*pod, error) {
 			return nil, err
 		}
 	}
-	if err := s.store.save(r); err != nil {
+	if err := s.store.saveSlim(r); err != nil {
 		return nil, err
 	}
 	p := s.newPod(r)
@@ -263,7 +262,7 @@ func (s *Supervisor) Remove(ctx context.Context, uid types.UID) error {
 	if err := s.runtime.RemoveLogs(p.Pod); err != nil {
 		return err
 	}
-	if err := s.store.remove(uid); err != nil {
+	if err := s.store.Remove(uid); err != nil {
 		return err
 	}
 	p.unsaved, p.lagging = false, false
