@@ -80,3 +80,22 @@ func (p *planner) stop(m Member, current *run, by time.Time, inTurn bool) {
 		p.want(jobPreStop, m.Name)
 	}
 }
+
+// cleanUp frees an ended run, and reports whether that is done.
+func (p *planner) cleanUp(m Member, ended *run) bool {
+	if ended.Removed {
+		return true
+	}
+	// A late result of any of these must not land on the next run.
+	busy := false
+	for _, kind := range []jobKind{jobStart, jobPostStart, jobResize, jobPreStop, jobSignal, jobKill} {
+		if kind != jobStart {
+			p.cancel(kind, m.Name)
+		}
+		busy = busy || p.running(kind, m.Name)
+	}
+	if !busy {
+		p.want(jobRemove, m.Name)
+	}
+	return false
+}

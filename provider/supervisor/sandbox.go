@@ -4,8 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io/fs"
-	"os"
 	"slices"
 	"sync"
 
@@ -100,16 +98,4 @@ func (p *pod) noticeLostSandbox() {
 		p.inform("", "SandboxChanged", "Pod sandbox changed, it will be killed and re-created.")
 	}
 	p.Sandbox, p.unsaved = sandbox{Generation: p.Sandbox.Generation + 1, BootID: p.bootID}, true
-}
-
-// MakeEmptyDir makes a folder that any user of the pod can write to, and applies fsGroup.
-func MakeEmptyDir(pod *v1.Pod, dir string) error {
-	if err := os.MkdirAll(dir, 0o700); err != nil {
-		return err
-	}
-	group := PodSecurity(pod).FSGroup
-	if group == nil {
-		return os.Chmod(dir, 0o777)
-	}
-	return errors.Join(os.Chown(dir, -1, int(*group)), os.Chmod(dir, 0o777|fs.ModeSetgid))
 }

@@ -1,7 +1,6 @@
 package supervisor
 
 import (
-	"os"
 	"slices"
 
 	v1 "k8s.io/api/core/v1"
@@ -57,14 +56,4 @@ func (s *Supervisor) adoptRuns(r *record) error {
 		}
 	}
 	return nil
-}
-
-// ListSandboxes is Runtime.Sandboxes for a folder that has one entry for each pod, named by its UID.
-func ListSandboxes(dir string) ([]types.UID, error) {
-	entries, err := os.ReadDir(dir)
-	uids := make([]types.UID, len(entries))
-	for i, entry := range entries {
-		uids[i] = types.UID(entry.Name())
-	}
-	return uids, err
 }

@@ -4,8 +4,6 @@ import (
 	"context"
 	"fmt"
 	"io"
-	"net"
-	"strconv"
 
 	"k8s.io/apimachinery/pkg/types"
 
@@ -111,9 +109,4 @@ func (s *Supervisor) Dial(ctx context.Context, uid types.UID, port int32) (io.Re
 		return nil, fmt.Errorf("pod %s has no network: %w", describe(spec), provider.ErrNotRunning)
 	}
 	return s.runtime.Dial(ctx, spec, port)
-}
-
-// DialHost is Runtime.Dial for a pod on the host's network.
-func DialHost(ctx context.Context, port int32) (io.ReadWriteCloser, error) {
-	return new(net.Dialer).DialContext(ctx, "tcp", net.JoinHostPort("localhost", strconv.Itoa(int(port))))
 }
