@@ -140,3 +140,14 @@ func refusedEphemerals(pod *v1.Pod) (list []v1.ContainerStatus) {
 	}
 	return list
 }
+
+// setSpec records the spec that is, or is about to be, submitted.
+func (j *job) setSpec(pod *v1.Pod) {
+	secrets, _ := confidential(pod)
+	j.Pod, j.Private, j.Containers = outline(pod), len(secrets) > 0, newContainers(pod)
+}
+
+func (j *job) finishUnsent() {
+	j.Cleared = true
+	j.finish("The pod was stopped before its job was submitted")
+}

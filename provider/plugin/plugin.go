@@ -9,7 +9,6 @@ import (
 	"context"
 	"fmt"
 	"slices"
-	"strings"
 	"sync"
 	"time"
 
@@ -204,7 +203,7 @@ func (p *plugin) meet(pod *v1.Pod) *job {
 	j := p.jobs[pod.UID]
 	if j == nil {
 		j = &job{uid: pod.UID, record: record{Stage: unsent}, patience: p.patienceAfter(p.opts.Timeout)}
-		j.describe(pod)
+		j.setSpec(pod)
 		p.jobs[pod.UID] = j
 	}
 	if j.met {
@@ -230,42 +229,6 @@ func (p *plugin) meet(pod *v1.Pod) *job {
 		p.hurryPoll()
 	}
 	return j
-}
-
-// describe records the spec that is, or is about to be, submitted.
-func (j *job) describe(pod *v1.Pod) {
-	secrets, _ := confidential(pod)
-	j.Pod, j.Private, j.Containers = outline(pod), len(secrets) > 0, newContainers(pod)
-}
-
-func mayExist(entry provider.Submission) bool {
-	return entry.Stage != "" && entry.Stage != provider.NotSubmitted
-}
-
-// isForeign reports whether the entry tells of a job that another agent may have made.
-func (p *plugin) isForeign(entry provider.Submission) bool {
-	return mayExist(entry) && (entry.Stage != provider.Submitting || !strings.HasPrefix(entry.Detail, p.identity))
-}
-
-// follow brings a job that this agent has not sent in line with the journal.
-func (p *plugin) follow(j *job, entry provider.Submission) {
-	j.Journal = entry
-	next := unsent
-	if entry.Stage == provider.Submitted {
-		next = accepted
-	} else if p.isForeign(entry) {
-		next = unsure
-	}
-	if next == j.Stage {
-		return
-	}
-	j.enter(next)
-	j.sightings = sightings{}
-	if next == unsure {
-		j.obstacle = newObstacle(reasonUnconfirmed, "An earlier agent was submitting the job; looking for it")
-	}
-	p.hurryPoll()
-	p.host.Observer.PodChanged(j.uid)
 }
 
 // obstruct shows why a pod is not getting on, if that is news.

@@ -2,7 +2,6 @@ package plugin
 
 import (
 	"context"
-	"crypto/rand"
 	"errors"
 	"net/http"
 	"time"
@@ -112,7 +111,7 @@ func (p *plugin) prepare(ctx context.Context, j *job) *createRequest {
 		// No retryAt, so that the Sync which follows a change of the inputs counts at once.
 		p.queue.AddAfter(j.uid, p.backOff(j))
 	default:
-		j.describe(pod)
+		j.setSpec(pod)
 	}
 	return request
 }
@@ -158,50 +157,6 @@ func (p *plugin) postpone(j *job, why string) {
 	defer p.mu.Unlock()
 	p.obstruct(j, newObstacle(reasonNotSubmitted, why))
 	p.retryLater(j)
-}
-
-func (p *plugin) swap(ctx context.Context, j *job, old, next provider.Submission) (provider.Submission, error) {
-	ctx, cancel := context.WithTimeout(ctx, p.opts.Timeout)
-	defer cancel()
-	p.mu.Lock()
-	pod := j.Pod
-	p.mu.Unlock()
-	return p.host.Journal.Swap(ctx, pod, old, next)
-}
-
-// claim reports whether this agent, and no other, may send the request. An earlier
-// attempt of its own that is still in the journal is known to have made nothing.
-func (p *plugin) claim(ctx context.Context, j *job) (bool, error) {
-	attempt := provider.Submission{Stage: provider.Submitting, Detail: p.identity + "/" + rand.Text()[:8]}
-	p.mu.Lock()
-	entry := j.Journal
-	p.mu.Unlock()
-	for entry != attempt && !p.isForeign(entry) {
-		var err error
-		if entry, err = p.swap(ctx, j, entry, attempt); err != nil {
-			return false, err
-		}
-	}
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	p.follow(j, entry)
-	return entry == attempt, nil
-}
-
-// withdraw records that the claimed attempt made nothing, so that any agent may make another.
-func (p *plugin) withdraw(ctx context.Context, j *job, cause string) {
-	p.mu.Lock()
-	attempt := j.Journal
-	p.mu.Unlock()
-	entry, err := p.swap(ctx, j, attempt, provider.Submission{Stage: provider.NotSubmitted, Detail: cause})
-	if err != nil {
-		// This agent still knows. Another would report the outcome as unknown.
-		p.host.Log.Debug("Cannot record that a job was not submitted", "uid", j.uid, "err", err)
-		return
-	}
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	p.follow(j, entry)
 }
 
 // madeNothing is true only with proof. No 5xx is any: the Slurm plugin answers 504 if
@@ -267,23 +222,4 @@ func (p *plugin) accept(j *job, id string) {
 		p.event(j, true, reasonUnsupported, "spec.imagePullSecrets: not sent, so the plugin pulls with its own credentials")
 	}
 	p.host.Observer.PodChanged(j.uid)
-}
-
-// recordDue writes Submitted to the journal.
-func (p *plugin) recordDue(life lifetime, j *job) {
-	p.mu.Lock()
-	old, due := j.Journal, j.Due
-	p.mu.Unlock()
-	entry, err := p.swap(life.drain, j, old, due)
-
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if err == nil {
-		j.Journal = entry
-	}
-	if j.Journal.Stage == provider.Submitted || errors.Is(err, provider.ErrPodGone) {
-		j.Due, j.unsaved = provider.Submission{}, true
-		return
-	}
-	p.queue.AddAfter(j.uid, p.backOff(j))
 }

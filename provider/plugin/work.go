@@ -70,11 +70,6 @@ func (p *plugin) nextTask(j *job) func(lifetime, *job) {
 	return nil
 }
 
-func (j *job) finishUnsent() {
-	j.Cleared = true
-	j.finish("The pod was stopped before its job was submitted")
-}
-
 // backOff is the pause after another failure.
 func (p *plugin) backOff(j *job) time.Duration {
 	j.failures++
