@@ -47,7 +47,7 @@ type Client struct {
 func Open(config Config) (*Client, error) {
 	store, err := openStore(config.StateDir)
 	if err == nil {
-		err = errors.Join(store.create(), SealDescriptors())
+		err = errors.Join(store.create(), sealDescriptors())
 	}
 	if err != nil {
 		return nil, fmt.Errorf("keeper: %w", err)
@@ -56,7 +56,7 @@ func Open(config Config) (*Client, error) {
 		config.Changed = func(string) {}
 	}
 	return &Client{
-		stateDir: config.StateDir, store: store, log: cmp.Or(config.Log, slog.Default()),
+		stateDir: config.StateDir, store: store, log: config.Log,
 		changed: config.Changed, spawning: make(chan struct{}, 1), runtimePatience: runtimePatience, external: config.External,
 	}, nil
 }

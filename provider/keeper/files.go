@@ -13,9 +13,9 @@ import (
 	"github.com/vkubelet/vkubelet/provider"
 )
 
-// SealDescriptors marks every descriptor above 2 close-on-exec, so that no child
+// sealDescriptors marks every descriptor above 2 close-on-exec, so that no child
 // gets those that this process inherited.
-func SealDescriptors() error {
+func sealDescriptors() error {
 	dir, err := os.Open(descriptorDir)
 	if err != nil {
 		return fmt.Errorf("list open descriptors: %w", err)

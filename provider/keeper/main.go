@@ -9,11 +9,9 @@ import (
 	"os"
 	"os/signal"
 	"runtime/debug"
-	"strconv"
 	"syscall"
 	"time"
 
-	"github.com/fsnotify/fsnotify"
 	"golang.org/x/sys/unix"
 
 	"github.com/vkubelet/vkubelet/provider"
@@ -46,7 +44,7 @@ const (
 // follow the word "keeper". Without any, it serves stateDir until a signal stops
 // it, taking over from another keeper when that one ends.
 func Main(args []string, stateDir func() (string, error)) int {
-	err := SealDescriptors()
+	err := sealDescriptors()
 	switch {
 	case err != nil:
 	case len(args) == 1 && args[0] == launchMode:
@@ -134,75 +132,12 @@ func keep(stateDir string, ready *os.File) error {
 	}
 }
 
-func takeLock(store store, wait bool) (*os.File, error) {
-	how := unix.LOCK_EX
-	if !wait {
-		how |= unix.LOCK_NB
-	}
-	for {
-		if err := store.create(); err != nil {
-			return nil, err
-		}
-		lock, err := os.OpenFile(store.path(lockFile), os.O_RDWR|os.O_CREATE, 0o600)
-		if err != nil {
-			return nil, err
-		}
-		if err := flock(lock, how); err != nil {
-			closeFiles(lock)
-			return nil, err
-		}
-		if held, err := lock.Stat(); err != nil || isAt(held, lock.Name()) {
-			// The PID is for people, and a full disk must not keep the keeper from starting.
-			_ = lock.Truncate(0)
-			_, _ = lock.WriteString(strconv.Itoa(os.Getpid()) + "\n")
-			return lock, err
-		}
-		// The file was deleted during the wait, so its lock excludes nobody.
-		closeFiles(lock)
-	}
-}
-
-func isAt(file os.FileInfo, path string) bool {
-	now, err := os.Stat(path)
-	return err == nil && os.SameFile(file, now)
-}
-
 func listen(store store) (net.Listener, error) {
 	listener, err := listenIn(store.dir, socketFile)
 	if err != nil {
 		return nil, err
 	}
 	return listener, os.Chmod(store.path(socketFile), 0o600)
-}
-
-// watchDisplacement returns a channel that is closed when the lock or the socket
-// is deleted: the keeper is then either not the only one, or out of reach.
-func watchDisplacement(store store, log *slog.Logger) <-chan struct{} {
-	lock, lockErr := os.Stat(store.path(lockFile))
-	socket, socketErr := os.Stat(store.path(socketFile))
-	displaced := make(chan struct{})
-	if lockErr != nil || socketErr != nil {
-		close(displaced)
-		return displaced
-	}
-	watcher, err := fsnotify.NewWatcher()
-	if err == nil {
-		err = watcher.Add(store.dir)
-	}
-	if err != nil {
-		log.Warn("Will not notice if the state directory is deleted", "err", err)
-		return nil
-	}
-	go func() {
-		defer close(displaced)
-		for isAt(lock, store.path(lockFile)) && isAt(socket, store.path(socketFile)) {
-			select {
-			case <-watcher.Events:
-			case <-watcher.Errors:
-			}
-		}
-	}()
-	return displaced
 }
 
 // openOwnLog logs to stderr, and to a bounded file if the disk allows.

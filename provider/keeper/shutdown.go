@@ -4,11 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io/fs"
-	"os"
 	"time"
-
-	"golang.org/x/sys/unix"
 )
 
 // Shutdown ends the keeper, if one runs, and waits until it is gone. A keeper
@@ -47,24 +43,6 @@ func (c *Client) shutdown(ctx context.Context) error {
 			return ctx.Err()
 		}
 	}
-}
-
-// kept reports whether a keeper holds the store's lock.
-func (s store) kept() (bool, error) {
-	lock, err := os.Open(s.path(lockFile))
-	if errors.Is(err, fs.ErrNotExist) {
-		return false, nil
-	} else if err != nil {
-		return false, err
-	}
-	defer closeFiles(lock)
-	if err := flock(lock, unix.LOCK_SH|unix.LOCK_NB); errors.Is(err, unix.EWOULDBLOCK) {
-		return true, nil
-	} else if err != nil {
-		return false, err
-	}
-	// A child that is being forked shares the descriptor, so closing it may not unlock it.
-	return false, flock(lock, unix.LOCK_UN)
 }
 
 // shutdown refuses all further work, once the starts and ends in flight are over.

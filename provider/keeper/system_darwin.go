@@ -29,7 +29,8 @@ func setThreadUmask(int)     {}
 func dieWithParent(*syscall.SysProcAttr) {}
 func openSlave(int) (*os.File, error)    { return nil, errors.ErrUnsupported }
 
-func bootID() (string, error) { return unix.Sysctl("kern.bootsessionuuid") }
+// BootID tells this boot of the machine from every other.
+func BootID() (string, error) { return unix.Sysctl("kern.bootsessionuuid") }
 
 func shortAlias(dir string) (alias string, release func(), err error) {
 	// The user's own temporary folder has a long path too.

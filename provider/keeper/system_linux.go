@@ -27,7 +27,8 @@ func executable() (string, error) { return "/proc/self/exe", nil }
 // nameProcess replaces "exe", which is what top would show.
 func nameProcess() { _ = os.WriteFile("/proc/self/comm", []byte(filepath.Base(os.Args[0])), 0) }
 
-func bootID() (string, error) {
+// BootID tells this boot of the machine from every other.
+func BootID() (string, error) {
 	id, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
 	return strings.TrimSpace(string(id)), err
 }
