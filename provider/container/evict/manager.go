@@ -11,6 +11,7 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/wait"
 
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
@@ -50,8 +51,11 @@ func (m *Manager) Run(ctx context.Context) error {
 	for ctx.Err() == nil {
 		if victims := m.check(ctx); len(victims) > 0 {
 			m.awaitGone(ctx, victims)
-		} else {
-			sleep(ctx, checkPeriod)
+			continue
+		}
+		select {
+		case <-ctx.Done():
+		case <-time.After(checkPeriod):
 		}
 	}
 	return nil
@@ -165,20 +169,10 @@ func (m *Manager) collectImages(ctx context.Context, disk Supply, shortages []sh
 
 func (m *Manager) awaitGone(ctx context.Context, victims []types.UID) {
 	isVictim := func(p supervisor.ActivePod) bool { return slices.Contains(victims, p.Pod.UID) }
-	for deadline := time.Now().Add(goneTimeout); time.Now().Before(deadline); {
-		if !sleep(ctx, gonePeriod) || !slices.ContainsFunc(m.options.Pods.Active(), isVictim) {
-			return
-		}
+	gone := func(context.Context) (bool, error) {
+		return !slices.ContainsFunc(m.options.Pods.Active(), isVictim), nil
 	}
-	m.options.Log.Warn("evicted pods are slow to end", "uids", victims)
-}
-
-// sleep reports whether it slept to the end.
-func sleep(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-ctx.Done():
-		return false
-	case <-time.After(d):
-		return true
+	if wait.PollUntilContextTimeout(ctx, gonePeriod, goneTimeout, false, gone) != nil && ctx.Err() == nil {
+		m.options.Log.Warn("evicted pods are slow to end", "uids", victims)
 	}
 }
