@@ -3,6 +3,7 @@ package hostinfo
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"runtime"
 	"strings"
@@ -61,7 +62,11 @@ func Stats(ctx context.Context, dir string) (stats.NodeStats, error) {
 		return stats.NodeStats{}, err
 	}
 	times, err := cpu.TimesWithContext(ctx, false)
-	if err != nil || len(times) == 0 {
+	if err == nil && len(times) == 0 {
+		// The library gives no error for a /proc/stat that it cannot read.
+		err = errors.New("the system gives none")
+	}
+	if err != nil {
 		return stats.NodeStats{}, fmt.Errorf("reading the host's CPU time: %w", err)
 	}
 	boot, err := host.BootTimeWithContext(ctx)
