@@ -61,13 +61,21 @@ func Await(ctx context.Context, log *slog.Logger, what string, try func(context.
 			}
 			tell(err)
 		}
-		select {
-		case <-time.After(wait.Jitter(delay, 0.2)):
-		case <-ctx.Done():
+		if !Sleep(ctx, wait.Jitter(delay, 0.2)) {
 			if reason == nil {
 				reason = errors.New("no answer")
 			}
 			return fmt.Errorf("%w while waiting for %s: %w", context.Cause(ctx), what, reason)
 		}
+	}
+}
+
+// Sleep reports whether the time passed before ctx ended.
+func Sleep(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-time.After(d):
+		return true
+	case <-ctx.Done():
+		return false
 	}
 }

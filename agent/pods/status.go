@@ -2,13 +2,13 @@ package pods
 
 import (
 	"cmp"
-	"net/netip"
 	"slices"
 	"time"
 
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/vkubelet/vkubelet/kube"
 	"github.com/vkubelet/vkubelet/kube/podsync"
 	"github.com/vkubelet/vkubelet/provider"
 )
@@ -21,28 +21,13 @@ func started(previous *v1.PodStatus, node *v1.Node, now time.Time) *v1.PodStatus
 	if status.StartTime == nil {
 		status.StartTime = wholeSeconds(now)
 	}
-	if ips := hostIPs(node); len(ips) > 0 {
-		status.HostIP, status.HostIPs = ips[0].IP, ips
-	}
-	return &status
-}
-
-// hostIPs returns the node's first address of each family, internal ones first.
-func hostIPs(node *v1.Node) []v1.HostIP {
-	var ips []v1.HostIP
-	var firstIs4 bool
-	for _, kind := range []v1.NodeAddressType{v1.NodeInternalIP, v1.NodeExternalIP} {
-		for _, address := range node.Status.Addresses {
-			ip, err := netip.ParseAddr(address.Address)
-			if address.Type != kind || err != nil || (len(ips) == 1 && ip.Is4() == firstIs4) {
-				continue
-			}
-			if ips, firstIs4 = append(ips, v1.HostIP{IP: ip.String()}), ip.Is4(); len(ips) == 2 {
-				return ips
-			}
+	if ips := kube.HostIPs(node); len(ips) > 0 {
+		status.HostIP, status.HostIPs = ips[0], nil
+		for _, ip := range ips {
+			status.HostIPs = append(status.HostIPs, v1.HostIP{IP: ip})
 		}
 	}
-	return ips
+	return &status
 }
 
 // compose works out a pod's status from the previous one and a provider's report.

@@ -117,12 +117,12 @@ func TestCompose(t *testing.T) {
 }
 
 func TestHostIPs(t *testing.T) {
-	got := hostIPs(&v1.Node{Status: v1.NodeStatus{Addresses: []v1.NodeAddress{
+	got := started(&v1.PodStatus{}, &v1.Node{Status: v1.NodeStatus{Addresses: []v1.NodeAddress{
 		{Type: v1.NodeHostName, Address: "node"},
 		{Type: v1.NodeExternalIP, Address: "2001:db8::1"},
 		{Type: v1.NodeInternalIP, Address: "10.0.0.1"},
 		{Type: v1.NodeInternalIP, Address: "10.0.0.2"},
-	}}})
+	}}}, time.Now()).HostIPs
 	if want := []v1.HostIP{{IP: "10.0.0.1"}, {IP: "2001:db8::1"}}; !slices.Equal(got, want) {
 		t.Errorf("got %v, want %v", got, want)
 	}

@@ -4,13 +4,14 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"net/netip"
 	"slices"
 	"strconv"
 	"strings"
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
+
+	"github.com/vkubelet/vkubelet/kube"
 )
 
 // downwardAPI answers a pod's questions about itself.
@@ -75,7 +76,7 @@ func (d downwardAPI) field(path string) (string, error) {
 	case "status.podIPs":
 		return strings.Join(d.podIPs, ","), nil
 	case "status.hostIP", "status.hostIPs":
-		ips := hostIPs(d.node())
+		ips := kube.HostIPs(d.node())
 		if len(ips) == 0 {
 			return "", errors.New("host IP unknown: the node has no IP address")
 		}
@@ -101,22 +102,6 @@ func formatMap(m map[string]string) string {
 		lines = append(lines, key+"="+strconv.Quote(m[key]))
 	}
 	return strings.Join(lines, "\n")
-}
-
-// hostIPs returns the node's first address of each family, internal ones before external.
-func hostIPs(node *v1.Node) []string {
-	var ips []string
-	haveFamily := map[bool]bool{}
-	for _, kind := range []v1.NodeAddressType{v1.NodeInternalIP, v1.NodeExternalIP} {
-		for _, address := range node.Status.Addresses {
-			ip, err := netip.ParseAddr(address.Address)
-			if address.Type == kind && err == nil && !haveFamily[ip.Is4()] {
-				haveFamily[ip.Is4()] = true
-				ips = append(ips, ip.String())
-			}
-		}
-	}
-	return ips
 }
 
 // resource is a request or a limit in units of the divisor, rounded up. It is

@@ -8,6 +8,8 @@ import (
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/util/wait"
+
+	"github.com/vkubelet/vkubelet/kube"
 )
 
 const (
@@ -26,7 +28,7 @@ func request[T any](ctx context.Context, call func(context.Context) (T, error)) 
 	backoff := wait.Backoff{Duration: 10 * time.Millisecond, Factor: 1.5, Cap: 250 * time.Millisecond, Steps: math.MaxInt}
 	for {
 		result, err := call(ctx)
-		if !mayBeBindingLag(err) || time.Now().After(giveUp) || !sleep(ctx, backoff.Step()) {
+		if !mayBeBindingLag(err) || time.Now().After(giveUp) || !kube.Sleep(ctx, backoff.Step()) {
 			return result, err
 		}
 	}
@@ -45,14 +47,4 @@ func mayBeBindingLag(err error) bool {
 // outageBackoff paces background retries.
 func outageBackoff() wait.Backoff {
 	return wait.Backoff{Duration: 250 * time.Millisecond, Factor: 2, Jitter: 0.5, Cap: 15 * time.Second, Steps: math.MaxInt}
-}
-
-// sleep reports false if ctx ends first.
-func sleep(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-ctx.Done():
-		return false
-	case <-time.After(d):
-		return true
-	}
 }

@@ -13,6 +13,8 @@ import (
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/client-go/kubernetes"
+
+	"github.com/vkubelet/vkubelet/kube"
 )
 
 const (
@@ -50,7 +52,7 @@ func (w *sourceWatch) run(ctx context.Context) {
 			w.log.Warn("cannot watch a pod's source; retrying", "source", w.source.String(), "error", err)
 			warned = true
 		}
-		if !sleep(ctx, backoff.Step()) {
+		if !kube.Sleep(ctx, backoff.Step()) {
 			return
 		}
 	}

@@ -5,6 +5,8 @@ import (
 	"crypto/x509"
 	"math/rand/v2"
 	"time"
+
+	"github.com/vkubelet/vkubelet/kube"
 )
 
 const (
@@ -26,10 +28,7 @@ func renewalTime(cert *x509.Certificate, received time.Time) time.Time {
 // sleepUntil reports whether the time came before ctx ended.
 func sleepUntil(ctx context.Context, when time.Time) bool {
 	for ctx.Err() == nil && time.Until(when) > 0 {
-		select {
-		case <-time.After(min(time.Until(when), longestSleep)):
-		case <-ctx.Done():
-		}
+		kube.Sleep(ctx, min(time.Until(when), longestSleep))
 	}
 	return ctx.Err() == nil
 }

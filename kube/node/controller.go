@@ -171,7 +171,7 @@ func (c *Controller) Run(ctx context.Context) error {
 		if c.opts.Lease {
 			lease.follow(ctx, c.opts, c.uid, c.heartbeatFailed)
 		}
-		if !sleep(ctx, writeGap) {
+		if !kube.Sleep(ctx, writeGap) {
 			return nil
 		}
 		next := time.Until(c.heartbeatDue)
@@ -252,15 +252,5 @@ func (c *Controller) poke() {
 	select {
 	case c.wake <- struct{}{}:
 	default:
-	}
-}
-
-// sleep reports whether the time passed before ctx ended.
-func sleep(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-time.After(d):
-		return true
-	case <-ctx.Done():
-		return false
 	}
 }
