@@ -49,7 +49,7 @@ func (c *Cluster) Identify(ctx context.Context, nodeName, renew string) (*Identi
 		}
 		return &who, CheckCredentials.Skip("the API server does not say whose they are: %v", err)
 	case err != nil:
-		return nil, CheckCredentials.Fail("cannot ask whose they are: %v", err).Fix("mend the API server: kubectl get --raw '/readyz?verbose'")
+		return nil, CheckCredentials.Fail("cannot ask whose they are: %v", err).Fix(fixServer)
 	}
 
 	who := Identity(review.Status.UserInfo)

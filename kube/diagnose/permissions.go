@@ -16,10 +16,8 @@ import (
 	"github.com/vkubelet/vkubelet/kube"
 )
 
-const (
-	// samplePods is enough to find one of each kind of thing that pods name.
-	samplePods = 50
-)
+// samplePods is enough to find one of each kind of thing that pods name.
+const samplePods = 50
 
 // Needs are the settings that decide what the agent asks of the API server.
 type Needs struct {
@@ -44,16 +42,16 @@ type rule struct {
 	perPod func(*v1.Pod) string
 }
 
-func csrRule() rule {
-	return rule{Right: kube.Right{Verbs: []string{"create", "get", "list", "watch"}, Group: "certificates.k8s.io", Resource: "certificatesigningrequests"}}
-}
-
 func (n Needs) rules() []rule {
 	verbs := strings.Fields
+	onLease := verbs("get") // to see whether another agent has the Node
+	if n.Lease {
+		onLease = verbs("create get update")
+	}
 	rules := []rule{
 		{Right: kube.Right{Verbs: verbs("create get list watch patch"), Resource: "nodes", Name: n.NodeName}},
 		{Right: kube.Right{Verbs: verbs("patch"), Resource: "nodes", Subresource: "status", Name: n.NodeName}},
-		{Right: kube.Right{Verbs: verbs("get"), Group: "coordination.k8s.io", Resource: "leases", Namespace: v1.NamespaceNodeLease, Name: n.NodeName}},
+		{Right: kube.Right{Verbs: onLease, Group: "coordination.k8s.io", Resource: "leases", Namespace: v1.NamespaceNodeLease, Name: n.NodeName}},
 		{Right: kube.Right{Verbs: verbs("list watch"), Resource: "pods", Namespace: n.Namespace, Selector: onNode(n.NodeName)}},
 		{Right: kube.Right{Verbs: verbs("delete"), Resource: "pods", Namespace: n.Namespace}},
 		{Right: kube.Right{Verbs: verbs("patch"), Resource: "pods", Subresource: "status", Namespace: n.Namespace}},
@@ -76,9 +74,6 @@ func (n Needs) rules() []rule {
 			{Right: kube.Right{Verbs: verbs("get"), Resource: "persistentvolumes"}, perPod: func(*v1.Pod) string { return "" }},
 		}...)
 	}
-	if n.Lease {
-		rules[2].Verbs = verbs("create get update")
-	}
 	if n.Namespace != "" {
 		// Before it removes a pod that it does not know, the agent looks in every namespace.
 		rules = append(rules, rule{Right: kube.Right{Verbs: verbs("list"), Resource: "pods", Selector: onNode(n.NodeName)}})
@@ -87,7 +82,7 @@ func (n Needs) rules() []rule {
 		rules = append(rules, rule{Right: kube.Right{Verbs: verbs("create get update"), Group: "coordination.k8s.io", Resource: "leases", Namespace: n.Election.Namespace, Name: n.Election.Name}})
 	}
 	if n.Certificates {
-		rules = append(rules, csrRule())
+		rules = append(rules, rule{Right: kube.Right{Verbs: verbs("create get list watch"), Group: "certificates.k8s.io", Resource: "certificatesigningrequests"}})
 	}
 	return rules
 }

@@ -31,7 +31,8 @@ const (
 	notableSkew, harmfulSkew = 30 * time.Second, 5 * time.Minute
 	maxVersionSize           = 64 << 10
 
-	fixClock = "set this host's clock: timedatectl set-ntp true"
+	fixClock  = "set this host's clock: timedatectl set-ntp true"
+	fixServer = "mend the API server: kubectl get --raw '/readyz?verbose'"
 )
 
 // Cluster is an API server that has answered.
