@@ -5,10 +5,7 @@ import (
 	"net/http/pprof"
 )
 
-func (k *kubelet) configz(w http.ResponseWriter, r *http.Request) error {
-	if k.Config == nil {
-		return notServed(w, r)
-	}
+func (k *kubelet) configz(w http.ResponseWriter, _ *http.Request) error {
 	return writeJSON(w, &k.Config)
 }
 

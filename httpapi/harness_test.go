@@ -129,6 +129,8 @@ func startNode(t *testing.T, p provider.Provider) *node {
 			Authenticator: authenticator.RequestFunc(authenticate),
 			Authorizer:    authorizer.AuthorizerFunc(authorize),
 			Certificate:   func(*tls.ClientHelloInfo) (*tls.Certificate, error) { return cert, nil },
+			Health:        &httpapi.Health{},
+			Config:        []byte("{}"),
 			Log:           slog.New(slog.DiscardHandler),
 		})
 	}()

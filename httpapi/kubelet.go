@@ -1,7 +1,6 @@
 package httpapi
 
 import (
-	"cmp"
 	"context"
 	"crypto/tls"
 	"encoding/json"
@@ -33,7 +32,7 @@ type Pods interface {
 	Pod(namespace, name string) (*v1.Pod, bool)
 }
 
-// KubeletOptions is what the kubelet API stands on. Only Health, Config and Log may be nil.
+// KubeletOptions is what the kubelet API stands on. Every field is required.
 type KubeletOptions struct {
 	NodeName      string
 	Provider      provider.Provider
@@ -58,8 +57,6 @@ type kubelet struct {
 // ServeKubelet serves the kubelet API over TLS until ctx ends. It then ends the
 // open streams, and returns nil within about a second. It closes the listener.
 func ServeKubelet(ctx context.Context, listener net.Listener, opts KubeletOptions) error {
-	opts.Log = cmp.Or(opts.Log, slog.Default())
-	opts.Health = cmp.Or(opts.Health, &Health{})
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	stopped, stop := context.WithCancel(context.WithoutCancel(ctx))

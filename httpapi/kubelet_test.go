@@ -25,6 +25,7 @@ func TestEveryRouteNeedsItsPermission(t *testing.T) {
 	}{
 		{"GET", "/pods", "get:pods get:proxy", 200},
 		{"GET", "/healthz", "get:healthz get:proxy", 200},
+		{"GET", "/configz", "get:configz get:proxy", 200},
 		{"POST", "/pods", "create:proxy", 405},
 		{"GET", "/stats/summary", "get:stats", 501},
 		{"GET", "/metrics/resource", "get:metrics", 501},
@@ -41,7 +42,7 @@ func TestEveryRouteNeedsItsPermission(t *testing.T) {
 	} {
 		n.expect("", route.method, route.path, 401, "Unauthorized")
 		n.expect("unlucky", route.method, route.path, 500, "Authorization error")
-		for token := range strings.FieldsSeq("get:pods get:healthz get:stats get:metrics get:log get:proxy create:proxy") {
+		for token := range strings.FieldsSeq("get:pods get:healthz get:configz get:stats get:metrics get:log get:proxy create:proxy") {
 			if strings.Contains(route.allowed, token) {
 				n.expect(token, route.method, route.path, route.status, "")
 			} else {
