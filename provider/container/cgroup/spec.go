@@ -8,6 +8,8 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/component-helpers/resource"
+
+	"github.com/vkubelet/vkubelet/provider"
 )
 
 const (
@@ -199,6 +201,6 @@ func oomScore(pod *v1.Pod, c *v1.Container, capacity int64) int {
 
 func isSidecar(pod *v1.Pod, name string) bool {
 	return slices.ContainsFunc(pod.Spec.InitContainers, func(c v1.Container) bool {
-		return c.Name == name && c.RestartPolicy != nil && *c.RestartPolicy == v1.ContainerRestartPolicyAlways
+		return c.Name == name && provider.IsSidecar(&c)
 	})
 }

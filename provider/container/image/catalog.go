@@ -3,7 +3,6 @@
 package image
 
 import (
-	"cmp"
 	"encoding/json"
 	"errors"
 	"io/fs"
@@ -21,9 +20,6 @@ const (
 	everyone = "*"
 	// maxGrants bounds what rotating secrets add; a forgotten one is checked with the registry again.
 	maxGrants = 200
-
-	listedImages = 50
-	listedNames  = 5
 )
 
 // catalog says what names mean, and who has proved the right to use them.
@@ -108,7 +104,7 @@ func (s *Store) saveCatalog() {
 	}
 }
 
-// List returns the largest images, for the Node's status.
+// List returns the images in no order, each with its digests before its tags.
 func (s *Store) List() []v1.ContainerImage {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -124,11 +120,8 @@ func (s *Store) List() []v1.ContainerImage {
 	var list []v1.ContainerImage
 	for id, img := range s.images {
 		if names := slices.Concat(digests[id], tags[id]); len(names) > 0 {
-			list = append(list, v1.ContainerImage{Names: names[:min(len(names), listedNames)], SizeBytes: img.Size})
+			list = append(list, v1.ContainerImage{Names: names, SizeBytes: img.Size})
 		}
 	}
-	slices.SortFunc(list, func(a, b v1.ContainerImage) int {
-		return cmp.Or(cmp.Compare(b.SizeBytes, a.SizeBytes), slices.Compare(a.Names, b.Names))
-	})
-	return list[:min(len(list), listedImages)]
+	return list
 }

@@ -86,20 +86,6 @@ func TestCollectGoesByUseAndSparesPinsAcrossRestarts(t *testing.T) {
 	}
 }
 
-func TestListHasTheLargestFirst(t *testing.T) {
-	r, s := plainRegistry(t), newStore(t, Options{})
-	var layers []testLayer
-	var want []string
-	for i := range listedImages + 1 {
-		name := "app" + strconv.Itoa(i)
-		layers = append(layers, layerOf(file(name, "")))
-		r.push(name, layers...)
-		s.mount("run", r.host+"/"+name, "")
-		want = append([]string{name + ":latest"}, want...)
-	}
-	s.wantImages(want[:listedImages]...)
-}
-
 func TestCollectNeverBreaksAPullOrAMount(t *testing.T) {
 	r, s := plainRegistry(t), newStore(t, Options{})
 	base := layerOf(file("base", "x"))
