@@ -1,0 +1,69 @@
+package leader
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	coordinationv1 "k8s.io/api/coordination/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/client-go/kubernetes/fake"
+	clienttesting "k8s.io/client-go/testing"
+)
+
+// The end-to-end tests cannot come between the end of a term and its release.
+func TestReleaseFreesOnlyThisAgentsLease(t *testing.T) {
+	for name, c := range map[string]struct {
+		successor string
+		conflict  bool
+	}{
+		"after a late renewal": {conflict: true},
+		"after a takeover":     {successor: "another"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				client := fake.NewSimpleClientset()
+				election := New(Options{
+					Client: client, Namespace: "ns", Name: "lead", Log: slog.New(slog.DiscardHandler),
+					Timings: Timings{LeaseDuration: 15 * time.Second, RenewDeadline: 10 * time.Second, RetryPeriod: 2 * time.Second},
+				})
+				ctx, stop := context.WithCancel(t.Context())
+				defer stop()
+				must(t, election.Run(ctx, stop))
+
+				leases := client.CoordinationV1().Leases("ns")
+				lease, err := leases.Get(t.Context(), "lead", metav1.GetOptions{})
+				must(t, err)
+				if c.successor != "" {
+					lease.Spec.HolderIdentity = &c.successor
+					_, err = leases.Update(t.Context(), lease, metav1.UpdateOptions{})
+					must(t, err)
+				}
+				client.PrependReactor("update", "leases", func(clienttesting.Action) (bool, runtime.Object, error) {
+					refuse := c.conflict
+					c.conflict = false
+					return refuse, lease, apierrors.NewConflict(coordinationv1.Resource("leases"), "lead", errors.New("it was renewed"))
+				})
+
+				election.Release()
+				lease, err = leases.Get(t.Context(), "lead", metav1.GetOptions{})
+				must(t, err)
+				if holder := *lease.Spec.HolderIdentity; holder != c.successor || election.Leading() {
+					t.Errorf("the holder is %q and Leading is %v, want %q and false", holder, election.Leading(), c.successor)
+				}
+			})
+		})
+	}
+}
+
+func must(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
