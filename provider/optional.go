@@ -7,6 +7,7 @@ import (
 	"io"
 	"time"
 
+	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 	stats "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
 )
@@ -17,6 +18,12 @@ type Resetter interface {
 	// Reset removes them, for `vkubelet reset`. It is called once no pod is left and
 	// Run has returned, and is idempotent.
 	Reset(ctx context.Context) error
+}
+
+// EphemeralChecker is a provider that does not run every ephemeral container.
+type EphemeralChecker interface {
+	// CheckEphemeral is Check for the one with this index, which joins an admitted pod.
+	CheckEphemeral(pod *v1.Pod, index int) error
 }
 
 // The interfaces below are optional too: the kubelet API answers 501 on the

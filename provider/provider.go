@@ -96,6 +96,9 @@ type Rejection struct {
 	Reason string
 	// Message names the field at fault.
 	Message string
+	// Local is set if another node of this provider might accept the pod, having
+	// other settings or another host.
+	Local bool
 }
 
 func (r *Rejection) Error() string { return r.Message }

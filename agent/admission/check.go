@@ -28,12 +28,14 @@ func Check(pod *v1.Pod, os string, backend Checker) error {
 		return &provider.Rejection{
 			Reason:  "PodOSSelectorNodeLabelDoesNotMatch",
 			Message: "Failed to admit pod as the `kubernetes.io/os` label doesn't match node label",
+			Local:   true,
 		}
 	}
 	if pod.Spec.OS != nil && string(pod.Spec.OS.Name) != os {
 		return &provider.Rejection{
 			Reason:  "PodOSNotSupported",
 			Message: "Failed to admit pod as the OS field doesn't match node OS",
+			Local:   true,
 		}
 	}
 	if err := backend.Check(pod); err != nil {

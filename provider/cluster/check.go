@@ -56,7 +56,7 @@ func asContainer(ephemeral *v1.EphemeralContainer) *v1.Container {
 }
 
 func (c *checker) hostAccess(asked bool, path *field.Path) {
-	c.If(asked && !c.allowHostAccess, path, noHostAccess)
+	c.IfHere(asked && !c.allowHostAccess, path, noHostAccess)
 }
 
 func (c *checker) checkVolume(volume *v1.Volume, path *field.Path) {

@@ -47,6 +47,9 @@ func TestCheckNamesTheField(t *testing.T) {
 		if !ok || rejection.Reason != "UnsupportedField" || !strings.HasPrefix(rejection.Message, "spec."+c.field+": ") {
 			t.Errorf("%s: want spec.%s refused, got %v", c.spec, c.field, err)
 		}
+		if ok && rejection.Local != c.hostAccess {
+			t.Errorf("%s: Local is %t", c.spec, rejection.Local)
+		}
 		if err := (Options{AllowHostAccess: true}).Check(pod); (err == nil) != c.hostAccess {
 			t.Errorf("%s, with host access allowed: got %v", c.spec, err)
 		}

@@ -100,6 +100,11 @@ func (c *cluster) Run(ctx context.Context) error {
 // Check implements provider.Provider.
 func (c *cluster) Check(pod *v1.Pod) error { return c.options.Check(pod) }
 
+// CheckEphemeral implements provider.EphemeralChecker.
+func (c *cluster) CheckEphemeral(pod *v1.Pod, index int) error {
+	return c.options.checkEphemeral(pod, index)
+}
+
 // Node implements provider.Provider.
 func (c *cluster) Node(context.Context) (provider.NodeInfo, error) {
 	c.mu.Lock()

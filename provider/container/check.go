@@ -40,7 +40,7 @@ func (r *ociRuntime) Check(pod *v1.Pod) error {
 		r.checkProfiles(&refused, own.SeccompProfile, own.AppArmorProfile, own.SELinuxOptions, path)
 		for i, added := range ptr.Deref(own.Capabilities, v1.Capabilities{}).Add {
 			name := capabilityName(string(added))
-			refused.If(name != allCapabilities && !slices.Contains(r.facts.capabilities, name),
+			refused.IfHere(name != allCapabilities && !slices.Contains(r.facts.capabilities, name),
 				path.Child("capabilities", "add").Index(i), "this node has no capability "+name)
 		}
 	}
@@ -52,14 +52,14 @@ func (r *ociRuntime) Check(pod *v1.Pod) error {
 func (r *ociRuntime) checkProfiles(refused *supervisor.Refusals, seccomp *v1.SeccompProfile, appArmor *v1.AppArmorProfile,
 	seLinux *v1.SELinuxOptions, path *field.Path,
 ) {
-	refused.If(seccomp != nil && seccomp.Type != v1.SeccompProfileTypeUnconfined && !r.facts.seccomp,
+	refused.IfHere(seccomp != nil && seccomp.Type != v1.SeccompProfileTypeUnconfined && !r.facts.seccomp,
 		path.Child("seccompProfile"), "this node's kernel has no seccomp")
-	refused.If(seLinux != nil && *seLinux != v1.SELinuxOptions{} && r.facts.seLinux,
+	refused.IfHere(seLinux != nil && *seLinux != v1.SELinuxOptions{} && r.facts.seLinux,
 		path.Child("seLinuxOptions"), "SELinux labels are not supported")
 	if appArmor != nil {
 		refused.If(appArmor.Type == v1.AppArmorProfileTypeRuntimeDefault, path.Child("appArmorProfile"),
 			"there is no default AppArmor profile: load one on the node and name it with the type Localhost")
-		refused.If(appArmor.LocalhostProfile != nil && !appArmorHas(*appArmor.LocalhostProfile),
+		refused.IfHere(appArmor.LocalhostProfile != nil && !appArmorHas(*appArmor.LocalhostProfile),
 			path.Child("appArmorProfile"), "this node has no such AppArmor profile loaded")
 	}
 }

@@ -46,7 +46,7 @@ func checkSysctls(pod *v1.Pod, unsafe []string) error {
 		default:
 			continue
 		}
-		return &provider.Rejection{Reason: "SysctlForbidden", Message: fmt.Sprintf("forbidden sysctl: %q %s", name, why)}
+		return &provider.Rejection{Reason: "SysctlForbidden", Message: fmt.Sprintf("forbidden sysctl: %q %s", name, why), Local: !allowed}
 	}
 	return nil
 }

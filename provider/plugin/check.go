@@ -15,6 +15,7 @@ import (
 const (
 	notRestarted = "a plugin runs each container once"
 	notInPlain   = " would cross the network in plain HTTP: make VKUBELET_PLUGIN_URL https://, or set " + allowPlain
+	notAdded     = "spec.ephemeralContainers: a plugin cannot add a container to a job"
 )
 
 // check refuses what the protocol cannot carry. What it carries is up to the plugin.
@@ -39,13 +40,18 @@ func (o Options) check(pod *v1.Pod) error {
 	if !o.carriesSecrets() {
 		secrets, tokens := confidential(pod)
 		for _, path := range secrets {
-			refused.If(true, path, "the Secret"+notInPlain)
+			refused.IfHere(true, path, "the Secret"+notInPlain)
 		}
 		for _, path := range tokens {
-			refused.If(true, path, "the service-account token"+notInPlain+", or give the pod automountServiceAccountToken: false")
+			refused.IfHere(true, path, "the service-account token"+notInPlain+", or give the pod automountServiceAccountToken: false")
 		}
 	}
 	return refused.Err()
+}
+
+// CheckEphemeral implements provider.EphemeralChecker.
+func (*plugin) CheckEphemeral(*v1.Pod, int) error {
+	return &provider.Rejection{Reason: reasonUnsupported, Message: notAdded}
 }
 
 func checkVolume(refused *supervisor.Refusals, volume *v1.Volume, path *field.Path) {

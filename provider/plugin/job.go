@@ -130,12 +130,12 @@ func (j *job) changes(pod *v1.Pod) (image, resources bool) {
 	return image, resources
 }
 
-// refusedEphemerals answers `kubectl debug`, which no admission sees.
+// refusedEphemerals answers `kubectl debug`, which comes after the pod's admission.
 func refusedEphemerals(pod *v1.Pod) (list []v1.ContainerStatus) {
 	for i := range pod.Spec.EphemeralContainers {
 		spec := &pod.Spec.EphemeralContainers[i]
 		list = append(list, v1.ContainerStatus{Name: spec.Name, Image: spec.Image, State: v1.ContainerState{
-			Waiting: &v1.ContainerStateWaiting{Reason: reasonUnsupported, Message: "spec.ephemeralContainers: a plugin cannot add a container to a job"},
+			Waiting: &v1.ContainerStateWaiting{Reason: reasonUnsupported, Message: notAdded},
 		}})
 	}
 	return list

@@ -65,8 +65,10 @@ func (c *checker) checkNesting(m supervisor.Member, earlier []supervisor.Member)
 	for place, own := range nestedLinks(box, m.Container) {
 		for _, other := range earlier {
 			theirs, shared := nestedLinks(box, other.Container)[place]
-			c.If(shared && !other.RunsToCompletionFirst() && (theirs.source != own.source || theirs.subPath != own.subPath),
-				m.Path.Child("volumeMounts"), fmt.Sprintf("%s lies in a shared volume, where container %s has something else", own.at, other.Name))
+			if shared && !other.RunsToCompletionFirst() && (theirs.source != own.source || theirs.subPath != own.subPath) {
+				c.If(true, m.Path.Child("volumeMounts"), fmt.Sprintf("%s lies in a shared volume, where container %s has something else", own.at, other.Name))
+				break
+			}
 		}
 	}
 }
@@ -109,7 +111,7 @@ func (c *checker) checkSecurity(m supervisor.Member) {
 	c.checkProfiles(own.SeccompProfile, own.AppArmorProfile, own.SELinuxOptions, path)
 	c.If(ptr.Deref(own.Privileged, false), path.Child("privileged"), "host processes get no privileges but their user's")
 	c.If(ptr.Deref(own.ReadOnlyRootFilesystem, false), path.Child("readOnlyRootFilesystem"), notConfined)
-	c.If(!ptr.Deref(own.AllowPrivilegeEscalation, true) && runtime.GOOS != "linux",
+	c.IfHere(!ptr.Deref(own.AllowPrivilegeEscalation, true) && runtime.GOOS != "linux",
 		path.Child("allowPrivilegeEscalation"), "only Linux can forbid it")
 	if own.Capabilities != nil {
 		asRoot := ptr.Deref(supervisor.Security(c.pod, m.Container).RunAsUser, -1) == 0
@@ -137,9 +139,9 @@ func (c *checker) checkUser(uid, gid *int64, path *field.Path) {
 // unprivileged agent has anyway.
 func (c *checker) checkID(agentHasIt bool, path *field.Path) {
 	if c.agent.isRoot() {
-		c.If(!c.options.AllowRunAsUser, path,
+		c.IfHere(!c.options.AllowRunAsUser, path,
 			"each pod gets a user of its own, unless the node has VKUBELET_PROCESS_ALLOW_RUN_AS_USER=true")
 	} else {
-		c.If(!agentHasIt, path, "the agent is not root, so pods have its user and groups")
+		c.IfHere(!agentHasIt, path, "the agent is not root, so pods have its user and groups")
 	}
 }

@@ -15,21 +15,31 @@ import (
 
 // Refusals gathers the fields of a pod that cannot be honoured, so that its
 // author hears of all of them at once.
-type Refusals []string
+type Refusals struct {
+	messages []string
+	// everywhere is set once a refusal holds on every node of the provider.
+	everywhere bool
+}
 
-// If refuses the field when refused is true.
+// If refuses the field when refused is true, as any node of the provider would.
 func (r *Refusals) If(refused bool, path *field.Path, why string) {
+	r.IfHere(refused, path, why)
+	r.everywhere = r.everywhere || refused
+}
+
+// IfHere is If for a refusal that depends on this node's settings or host.
+func (r *Refusals) IfHere(refused bool, path *field.Path, why string) {
 	if refused {
-		*r = append(*r, fmt.Sprintf("%s: %s", path, why))
+		r.messages = append(r.messages, fmt.Sprintf("%s: %s", path, why))
 	}
 }
 
 // Err is a *provider.Rejection, or nil when nothing was refused.
 func (r *Refusals) Err() error {
-	if len(*r) == 0 {
+	if len(r.messages) == 0 {
 		return nil
 	}
-	return &provider.Rejection{Reason: "UnsupportedField", Message: strings.Join(*r, "; ")}
+	return &provider.Rejection{Reason: "UnsupportedField", Message: strings.Join(r.messages, "; "), Local: !r.everywhere}
 }
 
 // Check refuses what neither the supervisor nor its runtime can do.
@@ -46,18 +56,24 @@ func (s *Supervisor) Check(pod *v1.Pod) error {
 		refused.checkMember(m)
 	}
 	err := s.runtime.Check(pod)
-	if len(refused) == 0 {
+	if len(refused.messages) == 0 {
 		return err
 	}
 	if rejection, ok := errors.AsType[*provider.Rejection](err); ok {
-		refused = append(refused, rejection.Message)
+		refused.messages = append(refused.messages, rejection.Message)
+		refused.everywhere = refused.everywhere || !rejection.Local
 	}
 	return refused.Err()
 }
 
+// CheckEphemeral implements provider.EphemeralChecker.
+func (s *Supervisor) CheckEphemeral(pod *v1.Pod, index int) error {
+	return s.Check(withOnlyEphemeral(pod, Members(pod)[len(pod.Spec.InitContainers)+len(pod.Spec.Containers)+index]))
+}
+
 func (r *Refusals) checkMember(m Member) {
 	r.If(len(m.VolumeDevices) > 0, m.Path.Child("volumeDevices"), "block volumes are not supported")
-	r.If(m.stopSignal(0) == 0, m.Path.Child("lifecycle", "stopSignal"), "this signal is not supported")
+	r.IfHere(m.stopSignal(0) == 0, m.Path.Child("lifecycle", "stopSignal"), "this signal is not supported")
 	for i, rule := range m.RestartPolicyRules {
 		r.If(rule.Action != v1.ContainerRestartRuleActionRestart,
 			m.Path.Child("restartPolicyRules").Index(i).Child("action"), "only Restart is supported")
