@@ -139,7 +139,7 @@ func containerOptions(config *agent.Config) container.Options {
 			PlainHTTP: config.PlainHTTPRegistries, MaxSize: int64(config.ImageMaxSize),
 		},
 		Network: network.Options{
-			Bridge: config.PodNetwork == agent.BridgeNetwork, MaxPods: config.Pods,
+			Bridge: config.PodNetwork == agent.BridgeNetwork, Routes: config.FeatureGates.Routes, MaxPods: config.Pods,
 			BinDirs: config.CNIBinDirs, ConfDir: string(config.CNIConfDir),
 		},
 		DNS: network.DNS{ClusterDomain: string(config.ClusterDomain), ResolvConfPath: string(config.ResolvConf), ClusterDNS: config.ClusterDNS},
@@ -345,7 +345,7 @@ func doctor(environ map[string]string, stdout io.Writer) int {
 	// The libraries' own complaints would only repeat its findings.
 	telemetry.RouteLibraries(slog.New(slog.DiscardHandler))
 	check := func(ctx context.Context, config *agent.Config) error { return kindOf(config).diagnose(ctx, config) }
-	options := agent.DoctorOptions{Environ: environ, CheckProvider: check, CheckTelemetry: telemetry.Check, Version: buildVersion(), Out: stdout}
+	options := agent.DoctorOptions{Environ: environ, CheckProvider: check, InspectRoutes: network.InspectRoutes, CheckTelemetry: telemetry.Check, Version: buildVersion(), Out: stdout}
 	if agent.Doctor(context.Background(), options) {
 		return 0
 	}

@@ -12,6 +12,7 @@ import (
 
 	"github.com/vkubelet/vkubelet/agent/statedir"
 	"github.com/vkubelet/vkubelet/kube/diagnose"
+	"github.com/vkubelet/vkubelet/provider"
 )
 
 // A check's requests get checkLimit. One that is stuck in a call that cannot be
@@ -23,6 +24,8 @@ type DoctorOptions struct {
 	Environ map[string]string
 	// CheckProvider says what the host, or the backend, lacks for the configured provider.
 	CheckProvider func(context.Context, *Config) error
+	// InspectRoutes says how this host's routes to other nodes' pods stand.
+	InspectRoutes func(provider.Topology) (provider.Routing, error)
 	// CheckTelemetry says what is wrong with the OTEL_* variables.
 	CheckTelemetry func(environ map[string]string) error
 	Version        string

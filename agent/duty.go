@@ -25,6 +25,9 @@ type duty struct {
 // duties returns those whose gates are on.
 func (c *Config) duties() []duty {
 	var on []duty
+	if c.FeatureGates.Routes {
+		on = append(on, routesDuty())
+	}
 	return on
 }
 

@@ -134,18 +134,21 @@ func (n *servedNode) syncWatches(ctx context.Context) error {
 		of     string
 		synced func() bool
 	}{{"the Node", n.nodes.HasSynced}, {"Services", n.inputs.HasSynced}, {"the node's pods", n.pods.HasSynced}} {
-		err := kube.Await(ctx, n.Log, "the watch of "+w.of, func(ctx context.Context) error {
-			done := func(context.Context) (bool, error) { return w.synced(), nil }
-			if wait.PollUntilContextTimeout(ctx, syncCheckPeriod, syncPatience, true, done) != nil {
-				return errors.New("the API server has not sent its first list")
-			}
-			return nil
-		})
-		if err != nil {
+		if err := n.awaitSync(ctx, w.of, w.synced); err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+func (n *servedNode) awaitSync(ctx context.Context, of string, synced func() bool) error {
+	return kube.Await(ctx, n.Log, "the watch of "+of, func(ctx context.Context) error {
+		done := func(context.Context) (bool, error) { return synced(), nil }
+		if wait.PollUntilContextTimeout(ctx, syncCheckPeriod, syncPatience, true, done) != nil {
+			return errors.New("the API server has not sent its first list")
+		}
+		return nil
+	})
 }
 
 func (n *servedNode) adoptPods(ctx context.Context) error {

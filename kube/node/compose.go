@@ -63,6 +63,8 @@ type description struct {
 	Settings
 	info provider.NodeInfo
 	port int32
+	// network is nil unless the agent keeps routes.
+	network *PodNetwork
 }
 
 // ownedFields is kept on the Node, so that what an earlier configuration put
@@ -71,6 +73,7 @@ type ownedFields struct {
 	Labels             []string          `json:"labels,omitempty"`
 	Resources          []v1.ResourceName `json:"resources,omitempty"`
 	NetworkUnavailable bool              `json:"networkUnavailable,omitempty"`
+	PodNetwork         bool              `json:"podNetwork,omitempty"`
 }
 
 // compose returns the server's Node with the agent's own fields put right; given
@@ -98,14 +101,18 @@ func (d description) compose(server *v1.Node, now time.Time) *v1.Node {
 	d.sign(node)
 	node.Status.Addresses = d.addresses()
 	node.Status.DaemonEndpoints.KubeletEndpoint.Port = d.port
-	for _, condition := range conditions(d.info, before.NetworkUnavailable) {
+	if before.PodNetwork && d.network == nil {
+		withdrawPodNetwork(node)
+	}
+	for _, condition := range d.conditions(before.NetworkUnavailable) {
 		setCondition(node, condition, now)
 	}
 
-	owned, _ := json.Marshal(ownedFields{ // strings and a boolean always encode
+	owned, _ := json.Marshal(ownedFields{ // strings and booleans always encode
 		Labels:             d.setLabels(node, before.Labels),
 		Resources:          d.setResources(&node.Status, before.Resources),
 		NetworkUnavailable: d.info.Unreachable != nil,
+		PodNetwork:         d.network != nil,
 	})
 	node.Annotations[ownedAnnotation] = string(owned)
 	return node

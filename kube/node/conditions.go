@@ -10,16 +10,19 @@ import (
 	"github.com/vkubelet/vkubelet/provider"
 )
 
-// conditions returns those that the agent reports. NetworkUnavailable is among
-// them only during an outage and to end one, since network add-ons set it too.
-func conditions(info provider.NodeInfo, wasUnreachable bool) []v1.NodeCondition {
+// conditions returns those that the agent reports. Network add-ons set NetworkUnavailable
+// too, so it is among them only if the agent keeps routes, during an outage, and to end one.
+func (d description) conditions(wasUnreachable bool) []v1.NodeCondition {
+	info := d.info
 	all := []v1.NodeCondition{
 		condition(v1.NodeMemoryPressure, info.MemoryPressure, "KubeletHasSufficientMemory", "kubelet has sufficient memory available"),
 		condition(v1.NodeDiskPressure, info.DiskPressure, "KubeletHasNoDiskPressure", "kubelet has no disk pressure"),
 		condition(v1.NodePIDPressure, info.PIDPressure, "KubeletHasSufficientPID", "kubelet has sufficient PID available"),
 		condition(v1.NodeReady, info.NotReady, "KubeletReady", "kubelet is posting ready status"),
 	}
-	if info.Unreachable != nil || wasUnreachable {
+	if d.network != nil {
+		all = append(all, d.network.condition())
+	} else if info.Unreachable != nil || wasUnreachable {
 		all = append(all, condition(v1.NodeNetworkUnavailable, info.Unreachable, "BackendReachable", "the provider reaches its backend"))
 	}
 	return all
@@ -75,7 +78,7 @@ func setCondition(node *v1.Node, want v1.NodeCondition, now time.Time) {
 
 // stampHeartbeat dates the agent's conditions on a Node that compose returned.
 func (d description) stampHeartbeat(node *v1.Node, now time.Time) {
-	for _, own := range conditions(d.info, false) {
+	for _, own := range d.conditions(false) {
 		findCondition(node, own.Type).LastHeartbeatTime = metav1.NewTime(now)
 	}
 }

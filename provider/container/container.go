@@ -72,6 +72,16 @@ func (n *node) Reset(ctx context.Context) error {
 	return errors.Join(r.network.Reset(ctx), r.cgroups.Reset(), r.images.Reset(), removeMounted(r.runDir))
 }
 
+// Route implements provider.Router.
+func (n *node) Route(ctx context.Context, topology provider.Topology) (provider.Routing, error) {
+	return n.runtime.network.Route(ctx, topology)
+}
+
+// WatchRoutes implements provider.Router.
+func (n *node) WatchRoutes(ctx context.Context, drifted func()) {
+	n.runtime.network.WatchRoutes(ctx, drifted)
+}
+
 // ociRuntime is the supervisor.Runtime of OCI containers.
 type ociRuntime struct {
 	host    provider.Host

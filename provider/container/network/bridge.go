@@ -31,6 +31,9 @@ type bridge struct {
 	mu sync.Mutex
 	// cidrs are those for which the host has been prepared.
 	cidrs []netip.Prefix
+	// peers are the ranges of other nodes' pods. peersExempt says that both the rules and peersFile have them.
+	peers       []netip.Prefix
+	peersExempt bool
 }
 
 func newBridge(host Host, maxPods int) *bridge {
@@ -66,7 +69,7 @@ func (b *bridge) prepare(ctx context.Context, cidrs []netip.Prefix) (mtu int, er
 	if mtu, err = ensureLink(b.dataDir, cidrs); err != nil {
 		return 0, fmt.Errorf("set up the bridge %s: %w", bridgeName, err)
 	}
-	if err := errors.Join(ensureRules(ctx, cidrs), b.freeOwnerlessAddresses()); err != nil {
+	if err := errors.Join(ensureRules(ctx, cidrs, b.peers), b.freeOwnerlessAddresses()); err != nil {
 		return 0, err
 	}
 	if _, err := os.Stat("/proc/sys/net/bridge"); err != nil {
@@ -99,7 +102,7 @@ func (b *bridge) maintain(ctx context.Context) {
 			due = time.After(repairDelay)
 		case <-due:
 			b.mu.Lock()
-			err = ensureRules(ctx, b.cidrs)
+			err = ensureRules(ctx, b.cidrs, b.peers)
 			b.mu.Unlock()
 		}
 	}

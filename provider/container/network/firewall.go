@@ -39,15 +39,18 @@ func familyOf(cidr netip.Prefix) family {
 	return ipv6()
 }
 
-// ensureRules masquerades what leaves the pods' ranges, and lets their traffic
-// through a FORWARD chain whose policy is DROP, as Docker makes it.
-func ensureRules(ctx context.Context, cidrs []netip.Prefix) error {
+// ensureRules masquerades what leaves the pods' ranges for anywhere but those of peers,
+// and lets their traffic through a FORWARD chain whose policy is DROP, as Docker makes it.
+func ensureRules(ctx context.Context, cidrs, peers []netip.Prefix) error {
 	for _, cidr := range cidrs {
 		f := familyOf(cidr)
-		err := f.ensureChain(ctx, "nat", "POSTROUTING", masqueradeChain,
-			"-d "+cidr.String()+" -j RETURN",
-			"-d "+f.multicast+" -j RETURN",
-			"-s "+cidr.String()+" -j MASQUERADE")
+		rules := []string{"! -s " + cidr.String() + " -j RETURN", "-d " + cidr.String() + " -j RETURN", "-d " + f.multicast + " -j RETURN"}
+		for _, peer := range peers {
+			if familyOf(peer) == f {
+				rules = append(rules, "-d "+peer.String()+peerMark)
+			}
+		}
+		err := f.ensureChain(ctx, "nat", "POSTROUTING", masqueradeChain, append(rules, "-j MASQUERADE")...)
 		if err != nil {
 			return err
 		}

@@ -40,6 +40,9 @@ func Open(options Options, host Host) (*Network, error) {
 	if err != nil {
 		return nil, err
 	}
+	if options.Routes {
+		n.bridge.recallPeers()
+	}
 	n.look()
 	return n, nil
 }
@@ -72,7 +75,7 @@ func (n *Network) Problem() *provider.Problem {
 	return &provider.Problem{Reason: "KubeletNotReady", Message: lack}
 }
 
-// Reset detaches every pod, and removes the bridge if this state folder ever had one.
+// Reset detaches every pod, and removes the bridge and the routes if this state folder ever had them.
 func (n *Network) Reset(ctx context.Context) error {
 	entries, err := os.ReadDir(n.records())
 	failures := []error{err}
@@ -81,7 +84,7 @@ func (n *Network) Reset(ctx context.Context) error {
 			failures = append(failures, n.Detach(ctx, types.UID(uid), ""))
 		}
 	}
-	return errors.Join(append(failures, n.bridge.remove(ctx))...)
+	return errors.Join(append(failures, n.bridge.withdrawRoutes(ctx), n.bridge.remove(ctx))...)
 }
 
 func (n *Network) records() string { return filepath.Join(n.host.StateDir, "attachments") }

@@ -8,6 +8,8 @@ import "log/slog"
 type Options struct {
 	// Bridge generates a network on the Node's pod CIDRs instead of reading ConfDir.
 	Bridge bool
+	// Routes says that the agent will call Route. Without it, the routes of an earlier agent are removed.
+	Routes bool
 	// MaxPods, if set, gets a warning where the bridge has fewer addresses.
 	MaxPods int
 	// BinDirs and ConfDir are the usual folders when empty.

@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
 	"syscall"
 	"time"
 
@@ -25,13 +26,13 @@ const (
 // Run follows the plugins and their configuration, and maintains the bridge, until ctx ends.
 func (n *Network) Run(ctx context.Context) error {
 	dirs := slices.Clone(n.options.BinDirs)
+	var tasks sync.WaitGroup
+	defer tasks.Wait()
+	if !n.options.Routes {
+		tasks.Go(func() { n.retireRoutes(ctx) })
+	}
 	if n.options.Bridge {
-		maintained := make(chan struct{})
-		defer func() { <-maintained }()
-		go func() {
-			defer close(maintained)
-			n.bridge.maintain(ctx)
-		}()
+		tasks.Go(func() { n.bridge.maintain(ctx) })
 	} else {
 		dirs = append(dirs, n.options.ConfDir)
 	}

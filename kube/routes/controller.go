@@ -1,0 +1,149 @@
+// Package routes has the provider keep a route to the pods of every other Node, and reports how that goes.
+package routes
+
+import (
+	"context"
+	"errors"
+	"io"
+	"log/slog"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	coreinformers "k8s.io/client-go/informers/core/v1"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/tools/cache"
+
+	"github.com/vkubelet/vkubelet/kube/node"
+	"github.com/vkubelet/vkubelet/provider"
+)
+
+const (
+	// settleDelay makes one pass of a burst of changes, and paces a fight with another program.
+	settleDelay           = 100 * time.Millisecond
+	firstRetry, lastRetry = 500 * time.Millisecond, 30 * time.Second
+)
+
+// Options configure a Controller.
+type Options struct {
+	Place
+	Client kubernetes.Interface
+	Router provider.Router
+	// Report takes what the Node is to say, and never blocks.
+	Report func(node.PodNetwork)
+	// Event records an event about the Node, and never blocks.
+	Event func(eventType, reason, message string)
+	Log   *slog.Logger
+}
+
+// Controller follows the Nodes. Start Watch, wait for HasSynced, then call Apply and Run, in this order.
+type Controller struct {
+	opts     Options
+	informer cache.SharedIndexInformer
+	wake     chan struct{}
+	// routing is the outcome of the last pass.
+	routing atomic.Pointer[provider.Routing]
+	// failedAt is the resource version at which the watch was last reported to fail.
+	failedAt atomic.Pointer[string]
+}
+
+// New makes a Controller.
+func New(opts Options) (*Controller, error) {
+	c := &Controller{opts: opts, informer: coreinformers.NewNodeInformer(opts.Client, 0, nil), wake: make(chan struct{}, 1)}
+	c.routing.Store(&provider.Routing{})
+	_, err := c.informer.AddEventHandler(cache.ResourceEventHandlerFuncs{
+		AddFunc: func(object any) {
+			if len(object.(*v1.Node).Spec.PodCIDRs) > 0 {
+				c.poke()
+			}
+		},
+		UpdateFunc: func(before, after any) {
+			if !sameRoutes(before.(*v1.Node), after.(*v1.Node)) {
+				c.poke()
+			}
+		},
+		DeleteFunc: func(any) { c.poke() },
+	})
+	return c, errors.Join(err, c.informer.SetTransform(trim), c.informer.SetWatchErrorHandler(c.watchFailed))
+}
+
+// Watch follows the Nodes until ctx ends.
+func (c *Controller) Watch(ctx context.Context) error {
+	c.informer.RunWithContext(ctx)
+	return nil
+}
+
+// watchFailed speaks once an outage. The informer tries again by itself.
+func (c *Controller) watchFailed(reflector *cache.Reflector, err error) {
+	if errors.Is(err, io.EOF) || errors.Is(err, context.Canceled) || apierrors.IsResourceExpired(err) || apierrors.IsGone(err) {
+		return
+	}
+	at := reflector.LastSyncResourceVersion()
+	if last := c.failedAt.Swap(&at); last == nil || *last != at {
+		c.opts.Log.Warn("cannot follow the Nodes, so the routes to their pods stay as they are", "reason", err)
+		if apierrors.IsForbidden(err) {
+			c.opts.Event(v1.EventTypeWarning, reasonFailed, "The routes no longer follow the Nodes: "+err.Error())
+		}
+	}
+}
+
+// HasSynced reports whether every Node has been seen. Before that, a pass would remove good routes.
+func (c *Controller) HasSynced() bool { return c.informer.HasSynced() }
+
+// Apply makes one pass, and reports whether it needs no repeating.
+func (c *Controller) Apply(ctx context.Context) bool {
+	var nodes []*v1.Node
+	for _, object := range c.informer.GetStore().List() {
+		nodes = append(nodes, object.(*v1.Node))
+	}
+	routing, err := c.opts.Router.Route(ctx, c.opts.Topology(nodes))
+	if err != nil && routing.Fault == "" {
+		routing.Fault = err.Error()
+	}
+	if ctx.Err() == nil {
+		c.report(routing)
+	}
+	return err == nil
+}
+
+// Run makes a pass after each change of the Nodes or the host, until ctx ends.
+func (c *Controller) Run(ctx context.Context) error {
+	unpublish, err := c.publishMetrics()
+	if err != nil {
+		return err
+	}
+	defer unpublish()
+	var watching sync.WaitGroup
+	defer watching.Wait()
+	watching.Go(func() { c.opts.Router.WatchRoutes(ctx, c.poke) })
+
+	c.poke() // Apply may have failed
+	var settled, retry <-chan time.Time
+	for pause := firstRetry; ; {
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-c.wake:
+			if settled == nil {
+				settled = time.After(settleDelay)
+			}
+			continue
+		case <-settled:
+		case <-retry:
+		}
+		if settled, retry = nil, nil; c.Apply(ctx) {
+			pause = firstRetry
+		} else {
+			retry, pause = time.After(pause), min(2*pause, lastRetry)
+		}
+	}
+}
+
+func (c *Controller) poke() {
+	select {
+	case c.wake <- struct{}{}:
+	default:
+	}
+}

@@ -1,0 +1,95 @@
+package routes
+
+import (
+	"cmp"
+	"context"
+	"net"
+	"net/netip"
+	"slices"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/vkubelet/vkubelet/kube/node"
+	"github.com/vkubelet/vkubelet/provider"
+)
+
+const lookupTimeout = 2 * time.Second
+
+// Place is what the agent knows without a look at the Nodes.
+type Place struct {
+	NodeName string
+	// Addresses are those that its Node has, or will have once it is registered.
+	Addresses []netip.Addr
+	APIServer []netip.Addr
+}
+
+// ServerAddresses returns none for a name that only a proxy can resolve.
+func ServerAddresses(ctx context.Context, host string) []netip.Addr {
+	ctx, cancel := context.WithTimeout(ctx, lookupTimeout)
+	defer cancel()
+	addresses, _ := net.DefaultResolver.LookupNetIP(ctx, "ip", host)
+	for i, address := range addresses {
+		addresses[i] = address.Unmap()
+	}
+	return addresses
+}
+
+// Topology puts older nodes first, so that a newcomer takes no range from another.
+func (p Place) Topology(nodes []*v1.Node) provider.Topology {
+	topology := provider.Topology{Self: provider.Peer{Name: p.NodeName, Addresses: p.Addresses}, APIServer: p.APIServer}
+	byAge := slices.SortedFunc(slices.Values(nodes), func(a, b *v1.Node) int {
+		return cmp.Or(a.CreationTimestamp.Compare(b.CreationTimestamp.Time), cmp.Compare(a.Name, b.Name))
+	})
+	for _, object := range byAge {
+		switch peer := peerOf(object); {
+		case peer.Name == p.NodeName:
+			topology.Self.PodCIDRs = peer.PodCIDRs
+		case len(peer.PodCIDRs) > 0:
+			topology.Peers = append(topology.Peers, peer)
+		}
+	}
+	return topology
+}
+
+func peerOf(object *v1.Node) provider.Peer {
+	peer := provider.Peer{Name: object.Name}
+	if !node.UsesPodCIDRs(object) {
+		return peer
+	}
+	for _, text := range object.Spec.PodCIDRs {
+		if cidr, err := netip.ParsePrefix(text); err == nil {
+			peer.PodCIDRs = append(peer.PodCIDRs, cidr.Masked())
+		}
+	}
+	for _, address := range object.Status.Addresses {
+		if ip, err := netip.ParseAddr(address.Address); err == nil && address.Type == v1.NodeInternalIP {
+			peer.Addresses = append(peer.Addresses, ip.Unmap().WithZone(""))
+		}
+	}
+	return peer
+}
+
+// trim keeps only what bears on routes, so that two copies of a Node differ only if that does.
+func trim(object any) (any, error) {
+	full, ok := object.(*v1.Node)
+	if !ok {
+		return object, nil
+	}
+	trimmed := &v1.Node{ObjectMeta: metav1.ObjectMeta{Name: full.Name, ResourceVersion: full.ResourceVersion}}
+	if node.UsesPodCIDRs(full) && len(full.Spec.PodCIDRs) > 0 {
+		trimmed.CreationTimestamp, trimmed.Spec.PodCIDRs = full.CreationTimestamp, full.Spec.PodCIDRs
+		for _, address := range full.Status.Addresses {
+			if address.Type == v1.NodeInternalIP {
+				trimmed.Status.Addresses = append(trimmed.Status.Addresses, address)
+			}
+		}
+	}
+	return trimmed, nil
+}
+
+func sameRoutes(a, b *v1.Node) bool {
+	return a.CreationTimestamp.Equal(&b.CreationTimestamp) &&
+		slices.Equal(a.Spec.PodCIDRs, b.Spec.PodCIDRs) && slices.Equal(a.Status.Addresses, b.Status.Addresses)
+}

@@ -1,0 +1,99 @@
+//go:build linux
+
+package network
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/google/renameio/v2"
+)
+
+// peerMark ends each rule that exempts other nodes' pods from masquerading.
+const peerMark = " -m comment --comment peers -j RETURN"
+
+// peersFile holds the exempt ranges, so that the first rules of the next agent
+// have them too. It exists from before the first route until after the last is gone.
+func (b *bridge) peersFile() string { return filepath.Join(b.host.StateDir, "peers.json") }
+
+// recallPeers can do without the file: the first Route writes it again.
+func (b *bridge) recallPeers() {
+	if data, err := os.ReadFile(b.peersFile()); err != nil || json.Unmarshal(data, &b.peers) != nil {
+		b.peers = nil
+	}
+}
+
+// exempt keeps the source address of what pods send to these ranges, and no others.
+func (b *bridge) exempt(ctx context.Context, ranges []netip.Prefix) error {
+	ranges = merge(ranges)
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.peersExempt && slices.Equal(ranges, b.peers) {
+		return nil
+	}
+	b.peers, b.peersExempt = ranges, false
+	data, err := json.Marshal(ranges)
+	if err == nil {
+		err = renameio.WriteFile(b.peersFile(), data, 0o600, renameio.WithTempDir(b.dataDir))
+	}
+	if err != nil {
+		// On a full disk, routes matter more than their record.
+		if _, none := os.Stat(b.peersFile()); none != nil {
+			return err
+		}
+		b.host.Log.Warn("cannot record the pod CIDRs of other nodes", "error", err)
+	}
+	if err := ensureRules(ctx, b.cidrs, ranges); err != nil {
+		return fmt.Errorf("exempt other nodes' pods from masquerading: %w", err)
+	}
+	b.peersExempt = true
+	return nil
+}
+
+// merge returns the fewest ranges that hold the same addresses. Nodes get
+// theirs in sequence, so hundreds of them take a handful of rules.
+func merge(ranges []netip.Prefix) []netip.Prefix {
+	sorted := slices.SortedFunc(slices.Values(ranges), netip.Prefix.Compare)
+	var merged []netip.Prefix
+	for _, next := range sorted {
+		if len(merged) > 0 && merged[len(merged)-1].Overlaps(next) {
+			continue
+		}
+		for len(merged) > 0 {
+			last := merged[len(merged)-1]
+			both, err := last.Addr().Prefix(last.Bits() - 1)
+			if err != nil || last.Bits() != next.Bits() || !both.Contains(next.Addr()) {
+				break
+			}
+			merged, next = merged[:len(merged)-1], both
+		}
+		merged = append(merged, next)
+	}
+	return merged
+}
+
+// removeExemptions needs no pod CIDR, as the host may have left the bridge network.
+func removeExemptions(ctx context.Context) error {
+	for _, f := range []family{ipv4(), ipv6()} {
+		// A host that cannot list the chain does not have it.
+		present, _ := f.list(ctx, "nat", masqueradeChain)
+		var deletions []string
+		for _, line := range present {
+			if rule, ok := strings.CutPrefix(line, "-A "); ok && strings.HasSuffix(rule, peerMark) {
+				deletions = append(deletions, "-D "+rule)
+			}
+		}
+		if len(deletions) > 0 {
+			if err := f.apply(ctx, "nat", deletions); err != nil {
+				return err
+			}
+		}
+	}
+	return ctx.Err()
+}

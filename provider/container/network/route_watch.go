@@ -1,0 +1,79 @@
+//go:build linux
+
+package network
+
+import (
+	"context"
+	"errors"
+	"syscall"
+	"time"
+
+	"github.com/vishvananda/netlink/nl"
+	"golang.org/x/sys/unix"
+)
+
+// WatchRoutes implements provider.Router.
+func (n *Network) WatchRoutes(ctx context.Context, drifted func()) {
+	pause := firstRetry
+	for {
+		began := time.Now()
+		err := followKernel(ctx, drifted)
+		// An overflow only says that much has changed at once.
+		if errors.Is(err, unix.ENOBUFS) || time.Since(began) > lastRetry {
+			pause = firstRetry
+		}
+		if ctx.Err() == nil && !errors.Is(err, unix.ENOBUFS) && pause == firstRetry {
+			n.host.Log.Warn("cannot follow the host's routes; trying again", "error", err)
+		}
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(pause):
+			pause = min(2*pause, lastRetry)
+		}
+	}
+}
+
+// followKernel hears of links and addresses too: the IPv4 routes that go with one go unannounced.
+func followKernel(ctx context.Context, drifted func()) error {
+	socket, err := nl.Subscribe(unix.NETLINK_ROUTE,
+		unix.RTNLGRP_IPV4_ROUTE, unix.RTNLGRP_IPV6_ROUTE, unix.RTNLGRP_IPV4_IFADDR, unix.RTNLGRP_IPV6_IFADDR, unix.RTNLGRP_LINK)
+	if err != nil {
+		return err
+	}
+	defer socket.Close()
+	defer context.AfterFunc(ctx, socket.Close)()
+	drifted()
+	for {
+		messages, _, err := socket.Receive()
+		if err != nil {
+			return err
+		}
+		for _, message := range messages {
+			if bearsOnRoutes(message) {
+				drifted()
+			}
+		}
+	}
+}
+
+// bearsOnRoutes leaves out what the start of each pod brings: a new link, and its link-local address and route.
+func bearsOnRoutes(message syscall.NetlinkMessage) bool {
+	switch message.Header.Type {
+	case unix.RTM_NEWLINK:
+		// A link that comes up announces the routes to its subnets.
+		link := nl.DeserializeIfInfomsg(message.Data)
+		return link.Change&unix.IFF_UP != 0 && link.Change != ^uint32(0) && link.Flags&unix.IFF_UP == 0
+	case unix.RTM_NEWADDR, unix.RTM_DELADDR:
+		return nl.DeserializeIfAddrmsg(message.Data).Scope != unix.RT_SCOPE_LINK
+	case unix.RTM_NEWROUTE, unix.RTM_DELROUTE:
+		attributes, _ := syscall.ParseNetlinkRouteAttr(&message)
+		for _, attribute := range attributes {
+			if attribute.Attr.Type == unix.RTA_DST && addressOf(attribute.Value).IsLinkLocalUnicast() {
+				return false
+			}
+		}
+		return nl.DeserializeRtMsg(message.Data).Table == unix.RT_TABLE_MAIN
+	}
+	return false
+}
