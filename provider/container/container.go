@@ -163,6 +163,6 @@ func (r *ociRuntime) Node(ctx context.Context) (provider.NodeInfo, error) {
 			info.Reserved[name] = sum
 		}
 	}
-	info.MemoryPressure, info.DiskPressure, info.PIDPressure = r.evictor.Pressure()
+	info.MemoryPressure, info.DiskPressure = r.evictor.Pressure()
 	return info, nil
 }

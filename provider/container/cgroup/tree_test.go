@@ -59,9 +59,6 @@ func TestUsage(t *testing.T) {
 		if used, err := h.PodWorkingSet(pod); used < 24*mi {
 			t.Errorf("the pod uses %d: %v", used, err)
 		}
-		if tasks, err := h.PodTasks(pod); tasks == 0 {
-			t.Errorf("the pod has no tasks: %v", err)
-		}
 		if left, err := h.MemoryAvailable(); left <= 0 || left > (768-24)*mi {
 			t.Errorf("pods may take %d more: %v", left, err)
 		}

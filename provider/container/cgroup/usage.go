@@ -32,11 +32,6 @@ func (t *Tree) PodWorkingSet(pod *v1.Pod) (int64, error) {
 	return int64(used.WorkingSetBytes), err
 }
 
-// PodTasks counts the pod's processes and threads.
-func (t *Tree) PodTasks(pod *v1.Pod) (int64, error) {
-	return readNumber(t.fs.file(t.podGroup(pod), "pids.current"))
-}
-
 // MemoryAvailable is how many bytes the pods together may still take.
 func (t *Tree) MemoryAvailable() (int64, error) {
 	used, err := t.fs.memory(t.top)

@@ -66,9 +66,9 @@ type node struct {
 func onNode(t *testing.T, test func(*testing.T, *node)) {
 	synctest.Test(t, func(t *testing.T) {
 		big, many := Supply{500 * mi, 1000 * mi}, Supply{500, 1000}
-		n := &node{t: t, dir: t.TempDir(), supplies: Supplies{big, big, many, many}, memory: map[types.UID]int64{}}
+		n := &node{t: t, dir: t.TempDir(), supplies: Supplies{big, big, many}, memory: map[types.UID]int64{}}
 		n.manager = New(Options{
-			Thresholds: Thresholds{MemoryBytes: 100 * mi, DiskPercent: 10, PIDPercent: 10, Transition: 5 * time.Minute},
+			Thresholds: Thresholds{MemoryBytes: 100 * mi, DiskPercent: 10, Transition: 5 * time.Minute},
 			Measure: func() (s Supplies, _ error) {
 				n.do(func() { s = n.supplies })
 				return s, nil
@@ -145,12 +145,6 @@ func (n *node) PodWorkingSet(pod *v1.Pod) (used int64, _ error) {
 	return used, nil
 }
 
-// PodTasks gives a pod a task for each MiB.
-func (n *node) PodTasks(pod *v1.Pod) (int64, error) {
-	used, err := n.PodWorkingSet(pod)
-	return used / mi, err
-}
-
 func (n *node) Usage(pod *v1.Pod, _ string) (supervisor.Usage, error) {
 	used, err := n.PodWorkingSet(pod)
 	return supervisor.Usage{WorkingSetBytes: uint64(used)}, err
@@ -176,9 +170,9 @@ func (n *node) expectMessages(want ...string) {
 	}
 }
 
-func (n *node) expectPressure(memory, disk, pid bool) {
+func (n *node) expectPressure(memory, disk bool) {
 	n.t.Helper()
-	if m, d, p := n.manager.Pressure(); (m != nil) != memory || (d != nil) != disk || (p != nil) != pid {
-		n.t.Errorf("pressure: got memory %v, disk %v, PID %v, want %v, %v, %v", m, d, p, memory, disk, pid)
+	if m, d := n.manager.Pressure(); (m != nil) != memory || (d != nil) != disk {
+		n.t.Errorf("pressure: got memory %v, disk %v, want %v, %v", m, d, memory, disk)
 	}
 }

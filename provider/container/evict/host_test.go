@@ -31,8 +31,7 @@ func TestMeasureHost(t *testing.T) {
 	fill(t, dir+"/file", 4*mi)
 	got, err := MeasureHost(dir, func() (int64, error) { return 5, nil })
 	must(t, err)
-	if got.Disk != (Supply{12 * mi, 16 * mi}) || got.Inodes != (Supply{98, 100}) || got.Memory.Available != 5 ||
-		got.PIDs.Available <= 0 || got.PIDs.Available >= got.PIDs.Capacity {
+	if got.Disk != (Supply{12 * mi, 16 * mi}) || got.Inodes != (Supply{98, 100}) || got.Memory.Available != 5 {
 		t.Errorf("got %+v", got)
 	}
 

@@ -65,8 +65,8 @@ func (m *Manager) Run(ctx context.Context) error {
 func (m *Manager) check(ctx context.Context) []types.UID {
 	supplies, shortages := m.measure()
 	pods := m.evictable()
-	// Memory and PIDs cannot wait for folders to be walked.
-	if len(pods) > 0 && len(shortages) > 0 && shortages[0].condition() != v1.NodeDiskPressure {
+	// Memory cannot wait for folders to be walked.
+	if len(pods) > 0 && len(shortages) > 0 && shortages[0].resource == v1.ResourceMemory {
 		return m.relieve(ctx, shortages[0], pods)
 	}
 	if victims := m.enforceLimits(ctx, pods); len(victims) > 0 {

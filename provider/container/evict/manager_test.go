@@ -24,16 +24,16 @@ func TestMemoryPressureEvictsNoMoreThanItMust(t *testing.T) {
 		n.add("second", 0, 20*mi)
 		n.add("third", 0, 10*mi)
 		n.after(time.Minute)
-		n.expectPressure(false, false, false)
+		n.expectPressure(false, false)
 
 		n.do(func() { n.supplies.Memory.Available = 50 * mi })
 		n.after(checkPeriod+2*time.Second, "first")
-		n.expectPressure(true, false, false)
+		n.expectPressure(true, false)
 		n.after(time.Second, "first", "second")
 		n.after(4*time.Minute, "first", "second")
-		n.expectPressure(true, false, false)
+		n.expectPressure(true, false)
 		n.after(2*time.Minute, "first", "second")
-		n.expectPressure(false, false, false)
+		n.expectPressure(false, false)
 		const low = "The node was low on resource: memory. Threshold quantity: 100Mi, available: "
 		n.expectMessages(
 			low+"50Mi. Container a was using 40Mi, request is 10Mi, has larger consumption of memory. ",
@@ -87,31 +87,25 @@ func TestImagesGoBeforePods(t *testing.T) {
 		}
 		n.do(func() { n.images, n.supplies.Disk.Available = 10*mi, 50*mi })
 		n.after(checkPeriod, "heavy")
-		n.expectPressure(false, true, false)
+		n.expectPressure(false, true)
 		n.expectMessages("The node was low on resource: ephemeral-storage. Threshold quantity: 100Mi, available: 60Mi. ")
 	})
 }
 
-func TestInodeAndPIDPressure(t *testing.T) {
+func TestInodePressure(t *testing.T) {
 	onNode(t, func(_ *testing.T, n *node) {
 		n.add("bytes", 0, mi)
 		n.add("files", 0, mi)
-		n.add("tasks", 0, 9*mi)
 		n.write("layers/bytes-a/file", mi)
 		for i := range 9 {
 			n.write(fmt.Sprint("layers/files-a/", i), 0)
 		}
 		n.do(func() { n.supplies.Inodes.Available = 49 })
 		n.after(checkPeriod, "files")
-		n.do(func() { n.supplies.Inodes, n.supplies.PIDs.Available = Supply{}, 99 })
-		n.after(3*time.Second, "files", "tasks")
 		n.do(func() { n.supplies = Supplies{} })
-		n.after(time.Minute, "files", "tasks")
-		n.expectPressure(false, true, true)
-		n.expectMessages(
-			"The node was low on resource: inodes. Threshold quantity: 50, available: 49. ",
-			"The node was low on resource: pids. Threshold quantity: 100, available: 99. ",
-		)
+		n.after(time.Minute, "files")
+		n.expectPressure(false, true)
+		n.expectMessages("The node was low on resource: inodes. Threshold quantity: 50, available: 49. ")
 	})
 }
 
@@ -139,7 +133,7 @@ func TestStorageLimits(t *testing.T) {
 			n.write(path, most)
 		}
 		n.after(time.Minute, "volume", "pod", "container")
-		n.expectPressure(false, false, false)
+		n.expectPressure(false, false)
 		n.expectMessages(
 			`Usage of EmptyDir volume "data" exceeds the limit "1Mi". `,
 			`Pod ephemeral local storage usage exceeds the total limit of containers 1Mi. `,

@@ -37,7 +37,6 @@ type Pods interface {
 type Meter interface {
 	Usage(pod *v1.Pod, id string) (supervisor.Usage, error)
 	PodWorkingSet(pod *v1.Pod) (int64, error)
-	PodTasks(pod *v1.Pod) (int64, error)
 }
 
 // Folders say where pods write. None needs to exist.

@@ -19,25 +19,20 @@ func (t Thresholds) shortages(s Supplies) []shortage {
 		}
 	}
 	check(v1.ResourceMemory, s.Memory, t.MemoryBytes)
-	check(resourcePIDs, s.PIDs, percent(s.PIDs.Capacity, t.PIDPercent))
 	check(v1.ResourceEphemeralStorage, s.Disk, t.disk(s.Disk.Capacity))
 	check(resourceInodes, s.Inodes, percent(s.Inodes.Capacity, t.DiskPercent)/2)
 	return found
 }
 
 func (s shortage) condition() v1.NodeConditionType {
-	switch s.resource {
-	case v1.ResourceMemory:
+	if s.resource == v1.ResourceMemory {
 		return v1.NodeMemoryPressure
-	case resourcePIDs:
-		return v1.NodePIDPressure
-	default:
-		return v1.NodeDiskPressure
 	}
+	return v1.NodeDiskPressure
 }
 
 // Pressure returns the Node conditions that are raised, and nil for the others.
-func (m *Manager) Pressure() (memory, disk, pid *provider.Problem) {
+func (m *Manager) Pressure() (memory, disk *provider.Problem) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	problem := func(condition v1.NodeConditionType, reason, message string) *provider.Problem {
@@ -47,8 +42,7 @@ func (m *Manager) Pressure() (memory, disk, pid *provider.Problem) {
 		return &provider.Problem{Reason: reason, Message: message}
 	}
 	return problem(v1.NodeMemoryPressure, "KubeletHasInsufficientMemory", "kubelet has insufficient memory available"),
-		problem(v1.NodeDiskPressure, "KubeletHasDiskPressure", "kubelet has disk pressure"),
-		problem(v1.NodePIDPressure, "KubeletHasInsufficientPID", "kubelet has insufficient PID available")
+		problem(v1.NodeDiskPressure, "KubeletHasDiskPressure", "kubelet has disk pressure")
 }
 
 // updateConditions reports whether any was raised or lowered.

@@ -17,11 +17,8 @@ import (
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 )
 
-// Pods cannot request these two.
-const (
-	resourceInodes v1.ResourceName = "inodes"
-	resourcePIDs   v1.ResourceName = "pids"
-)
+// resourceInodes is one that pods cannot request.
+const resourceInodes v1.ResourceName = "inodes"
 
 func priority(pod *v1.Pod) int32 { return ptr.Deref(pod.Spec.Priority, 0) }
 
@@ -67,8 +64,6 @@ func (o Options) podUse(ctx context.Context, p supervisor.ActivePod, name v1.Res
 	switch name {
 	case v1.ResourceMemory:
 		used, _ = o.Meter.PodWorkingSet(p.Pod)
-	case resourcePIDs:
-		used, _ = o.Meter.PodTasks(p.Pod)
 	case resourceInodes:
 		used = o.Folders.ofPod(ctx, p).inodes
 	default:
@@ -80,7 +75,7 @@ func (o Options) podUse(ctx context.Context, p supervisor.ActivePod, name v1.Res
 // explain words the eviction as the kubelet does.
 func (o Options) explain(ctx context.Context, s shortage, victim candidate) string {
 	quantity := func(n int64) *resource.Quantity {
-		if s.resource == resourceInodes || s.resource == resourcePIDs {
+		if s.resource == resourceInodes {
 			return resource.NewQuantity(n, resource.DecimalSI)
 		}
 		return resource.NewQuantity(n, resource.BinarySI)

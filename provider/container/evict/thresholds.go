@@ -1,6 +1,5 @@
-// Package evict ends pods when the node runs short of memory, disk or process IDs,
-// and when a pod stores more than its limits allow. It follows the kubelet's hard
-// eviction thresholds.
+// Package evict ends pods when the node runs short of memory or disk, and when a pod
+// stores more than its limits allow. It follows the kubelet's hard eviction thresholds.
 package evict
 
 import (
@@ -18,8 +17,6 @@ type Thresholds struct {
 	DiskPercent int
 	// DiskBytes, when set, replaces DiskPercent for space.
 	DiskBytes int64
-	// PIDPercent applies to the host's process IDs.
-	PIDPercent int
 	// Transition is how long a Node condition stays after the pressure has gone.
 	Transition time.Duration
 }
