@@ -14,8 +14,8 @@ import (
 const (
 	checkTaint Check = "taint"
 
-	// readTheLog is the advice where only the agent knows more.
-	readTheLog = "read what the agent says: journalctl -u vkubelet -n 50"
+	// ReadTheLog is the advice where only the agent knows more.
+	ReadTheLog = "read what the agent says: journalctl -u vkubelet -n 50"
 )
 
 // Node checks whose the Node is, its conditions and its taint. It returns the
@@ -25,7 +25,7 @@ func (c *Cluster) Node(ctx context.Context, settings node.Settings, running bool
 	object, err := c.client.CoreV1().Nodes().Get(ctx, name, metav1.GetOptions{})
 	switch {
 	case apierrors.IsNotFound(err) && running:
-		return nil, []Finding{CheckNode.Fail("the agent is running, but has not registered %s", name).Fix(readTheLog)}
+		return nil, []Finding{CheckNode.Fail("the agent is running, but has not registered %s", name).Fix(ReadTheLog)}
 	case apierrors.IsNotFound(err):
 		return nil, []Finding{CheckNode.OK("the name %s is free; the agent will register it", name)}
 	case apierrors.IsForbidden(err):
@@ -72,7 +72,7 @@ func judgeConditions(object *v1.Node, ready v1.NodeCondition) []Finding {
 		found = append(found, CheckNode.Fail("%s is not Ready: %s", object.Name, ready.Message).
 			Fix("do as that says; the agent notices by itself"))
 	default:
-		found = append(found, CheckNode.Fail("the agent is running, but its heartbeat does not arrive: %s", ready.Message).Fix(readTheLog))
+		found = append(found, CheckNode.Fail("the agent is running, but its heartbeat does not arrive: %s", ready.Message).Fix(ReadTheLog))
 	}
 	for _, kind := range node.Pressure(object) {
 		found = append(found, CheckNode.Warn("it has %s, so it refuses and evicts pods", kind).

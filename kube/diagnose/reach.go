@@ -134,7 +134,7 @@ func explainCall(e Endpoint, body []byte, err error) Finding {
 	failure := CheckReach.Fail("the API server's call to %s fails: %s", e.hostPort(), message)
 	switch has := func(part string) bool { return strings.Contains(message, part) }; {
 	case has("healthz check failed"):
-		return CheckReach.Fail("the API server reaches the node, which is not healthy: %s", message).Fix(readTheLog)
+		return CheckReach.Fail("the API server reaches the node, which is not healthy: %s", message).Fix(ReadTheLog)
 	case has("x509:"), has("tls: internal error"):
 		return failure.Fix(fixServing)
 	case apierrors.IsUnauthorized(err):
@@ -170,7 +170,7 @@ func dialKubeletAPI(ctx context.Context, e Endpoint) []Finding {
 	// Nothing is sent, and the certificate is judged below.
 	client := tls.Client(conn, &tls.Config{InsecureSkipVerify: true})
 	if err := client.HandshakeContext(ctx); err != nil {
-		return []Finding{checkKubeletAPI.Fail("no TLS handshake at %s: %v", e.hostPort(), err).Fix(readTheLog)}
+		return []Finding{checkKubeletAPI.Fail("no TLS handshake at %s: %v", e.hostPort(), err).Fix(ReadTheLog)}
 	}
 	return []Finding{checkKubeletAPI.OK("this host reaches it at %s", e.hostPort()), judgeServed(client.ConnectionState().PeerCertificates, e)}
 }
