@@ -166,6 +166,9 @@ func (n *servedNode) adoptPods(ctx context.Context) error {
 		Log:       n.Log,
 		Observer:  n,
 	}
+	if second := n.Config.NodeSecondIP; second.IsValid() {
+		host.NodeSecondIP = second.String()
+	}
 	if host.ClusterID == "" && n.Config.Provider == Cluster {
 		err = kube.Await(ctx, n.Log, "the Service that identifies this cluster", func(context.Context) (err error) {
 			host.ClusterID, err = n.inputs.ClusterID()

@@ -63,8 +63,9 @@ type Host struct {
 	NodeName string
 	// ClusterID tells the agent's cluster from others, and is a valid label value.
 	ClusterID string
-	// NodeIP is the address that the Node publishes.
-	NodeIP string
+	// NodeIP is the address that the Node publishes. NodeSecondIP, unless empty,
+	// is its address of the other family.
+	NodeIP, NodeSecondIP string
 	// PodCIDRs returns the ranges that the cluster has given the Node so far, and
 	// never blocks. A call of Node follows each change.
 	PodCIDRs func() []string
@@ -73,6 +74,14 @@ type Host struct {
 	Log      *slog.Logger
 	Observer Observer
 	Journal  Journal
+}
+
+// NodeIPs are the addresses of a pod on the host's network.
+func (h Host) NodeIPs() []string {
+	if h.NodeSecondIP == "" {
+		return []string{h.NodeIP}
+	}
+	return []string{h.NodeIP, h.NodeSecondIP}
 }
 
 // ErrUnreachable is wrapped by the errors of a provider whose backend is away.

@@ -10,6 +10,8 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
+	"strings"
 
 	"golang.org/x/sys/unix"
 	v1 "k8s.io/api/core/v1"
@@ -78,10 +80,14 @@ func (r *ociRuntime) StartSandbox(ctx context.Context, pod *v1.Pod, in provider.
 	if err := spaces.Create(namespace.Spec{Network: !pod.Spec.HostNetwork, IPC: !pod.Spec.HostIPC, Hostname: hostname}); err != nil {
 		return nil, err
 	}
-	ips := []string{r.host.NodeIP}
+	ips := r.host.NodeIPs()
 	if !pod.Spec.HostNetwork {
 		if ips, err = r.network.Attach(ctx, pod, spaces.Network()); err != nil {
 			return nil, err
+		}
+		// Attach puts IPv4 first, but a pod's first address is of the same family as its node's.
+		if strings.Contains(r.host.NodeIP, ":") {
+			slices.Reverse(ips)
 		}
 	}
 	if err := spaces.SetSysctls(podSysctls(pod)); err != nil {

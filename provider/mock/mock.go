@@ -20,7 +20,7 @@ import (
 )
 
 type mock struct {
-	nodeIP   string
+	nodeIPs  []string
 	observer provider.Observer
 
 	mu        sync.Mutex
@@ -38,7 +38,7 @@ type record struct {
 
 // Open returns the mock provider.
 func Open(_ context.Context, host provider.Host) (provider.Provider, error) {
-	return &mock{nodeIP: host.NodeIP, observer: host.Observer, pods: map[types.UID]*record{}, addresses: addressPool{}}, nil
+	return &mock{nodeIPs: host.NodeIPs(), observer: host.Observer, pods: map[types.UID]*record{}, addresses: addressPool{}}, nil
 }
 
 func (*mock) Run(ctx context.Context) error {
@@ -136,7 +136,7 @@ func (m *mock) adopt(pod *v1.Pod) *record {
 		InitContainers:      pod.Status.InitContainerStatuses,
 		Containers:          pod.Status.ContainerStatuses,
 		EphemeralContainers: pod.Status.EphemeralContainerStatuses,
-		PodIPs:              []string{m.nodeIP},
+		PodIPs:              m.nodeIPs,
 	}}
 	// A new pod's start time is this very moment, cut to the second.
 	if len(r.Containers) > 0 && pod.Status.StartTime != nil {

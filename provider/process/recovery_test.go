@@ -102,9 +102,14 @@ func TestPodFollowsTheNodesNewAddress(t *testing.T) {
 	agent := providertest.NewAgent(t, open(false))
 	pod := agent.Start(shellPod("moved", "exec sleep 600"))
 	pod.AwaitReady()
-	agent.Host.NodeIP = "127.0.0.9"
+	agent.Host.NodeIP, agent.Host.NodeSecondIP = "127.0.0.9", "::1"
 	agent.Reopen()
-	if ips := pod.Sync().PodIPs; !slices.Equal(ips, []string{"127.0.0.9"}) {
+	if ips := pod.Sync().PodIPs; !slices.Equal(ips, []string{"127.0.0.9", "::1"}) {
 		t.Errorf("got %v", ips)
+	}
+	later := agent.Start(shellPod("later", "exec sleep 600"))
+	later.AwaitReady()
+	if ips := later.Sync().PodIPs; !slices.Equal(ips, []string{"127.0.0.9", "::1"}) {
+		t.Errorf("a new pod got %v", ips)
 	}
 }

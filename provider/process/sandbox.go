@@ -85,7 +85,7 @@ func (r *hostRuntime) PrepareVolume(_ context.Context, pod *v1.Pod, spec *v1.Vol
 
 func (r *hostRuntime) StartSandbox(_ context.Context, pod *v1.Pod, _ provider.Inputs) ([]string, error) {
 	_, err := r.ensureSandbox(pod)
-	return []string{r.host.NodeIP}, err
+	return r.host.NodeIPs(), err
 }
 
 func (r *hostRuntime) HasSandbox(pod *v1.Pod) bool {

@@ -69,7 +69,7 @@ func (p *pod) startSandbox() work {
 			return nil, err
 		}
 		return func() {
-			p.Sandbox.Started, p.Sandbox.IPs, p.Sandbox.OnHost = true, ips, slices.Contains(ips, p.nodeIP)
+			p.Sandbox.Started, p.Sandbox.IPs, p.Sandbox.OnHost = true, ips, slices.Contains(ips, p.nodeIPs[0])
 		}, nil
 	}
 }

@@ -41,7 +41,7 @@ type Supervisor struct {
 	keeper   *keeper.Client
 	store    store
 	stateDir string
-	nodeIP   string
+	nodeIPs  []string
 	bootID   string
 	meter    meter
 
@@ -74,7 +74,7 @@ func Open(ctx context.Context, host provider.Host, runtime Runtime, options Opti
 		stateDir: host.StateDir,
 		gates:    newGates(),
 		stepped:  make(chan struct{}, 1),
-		nodeIP:   host.NodeIP,
+		nodeIPs:  host.NodeIPs(),
 		pods:     map[types.UID]*pod{},
 	}
 	records, err := s.store.load()
@@ -97,7 +97,7 @@ func Open(ctx context.Context, host provider.Host, runtime Runtime, options Opti
 		}
 		p.noticeLostSandbox()
 		if p.Sandbox.OnHost {
-			p.Sandbox.IPs = []string{s.nodeIP} // it may have changed while no agent ran
+			p.Sandbox.IPs = s.nodeIPs // they may have changed while no agent ran
 		}
 		s.pods[r.Pod.UID] = p
 	}
