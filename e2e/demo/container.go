@@ -19,6 +19,7 @@ import (
 	"github.com/vkubelet/vkubelet/e2e/controlplane"
 	"github.com/vkubelet/vkubelet/e2e/machine"
 	"github.com/vkubelet/vkubelet/e2e/registry"
+	"github.com/vkubelet/vkubelet/e2e/relay"
 	"github.com/vkubelet/vkubelet/e2e/tools"
 )
 
@@ -111,12 +112,11 @@ func get(url string) (string, error) {
 }
 
 func (d *demo) suggestForContainers(door net.Listener) error {
-	go relay(door, d.cluster.Address)
 	config, err := d.cluster.Config(controlplane.Admin())
 	if err != nil {
 		return err
 	}
-	config.Host = "https://" + door.Addr().String()
+	config.Host = "https://" + relay.Start(door, d.cluster.Address).Address
 	// Root's own kubectl and files may be closed to the user behind sudo.
 	kubeconfig, bin := filepath.Join(d.dir, "admin.kubeconfig"), filepath.Join(d.dir, "bin")
 	kubectl, err := os.ReadFile(d.tools.Kubectl)

@@ -16,7 +16,6 @@ import (
 
 	"github.com/vkubelet/vkubelet/e2e/agent"
 	"github.com/vkubelet/vkubelet/e2e/child"
-	"github.com/vkubelet/vkubelet/e2e/controlplane"
 	"github.com/vkubelet/vkubelet/e2e/expect"
 	"github.com/vkubelet/vkubelet/e2e/harness"
 	"github.com/vkubelet/vkubelet/e2e/machine"
@@ -27,9 +26,8 @@ import (
 type node struct {
 	*harness.Node
 	provider string
-	link     *valve
 	// registry and base are nil for the process provider.
-	registry *valve
+	registry *harness.Proxy
 	base     oci.Layer
 
 	// agentKills grows before each kill, so that a reader can tell that it was cut short.
@@ -53,14 +51,10 @@ func startNode(t *testing.T, provider string) *node {
 		env = slices.Concat(env, machine.AgentEnv(), []string{"VKUBELET_CLUSTER_DNS=10.96.0.10"})
 		base, err := registry.Busybox()
 		expect.NoError(t, err)
-		n.registry, n.base = newValve(t, setup.registry.Host), base
+		// Made first, it is closed last: the harness needs it to delete the pods.
+		n.registry, n.base = harness.NewProxy(t, setup.registry.Host), base
 	}
-	// Made first, these are closed last: the harness needs them to delete the pods.
-	n.link = newValve(t, harness.Suite.Cluster.Address)
-	proxy := harness.NewProxy(t, n.link.address)
 	n.Node = harness.NewNode(t, env...)
-	n.Proxy = proxy
-	n.ActAs(controlplane.Node(n.Name))
 	if ownMachine() {
 		expect.NoError(t, os.Mkdir(n.StateDir(), 0o700))
 		expect.NoError(t, mountDisk(n.StateDir()))
@@ -105,12 +99,12 @@ func (n *node) suffer(f fault) {
 		time.Sleep(f.lasts)
 		n.Proxy.Restore()
 	case stallLink:
-		n.link.stall(f.lasts)
+		n.Proxy.Stall(f.lasts)
 	case stallRegistry:
 		if n.registry == nil {
 			return
 		}
-		n.registry.stall(f.lasts)
+		n.registry.Stall(f.lasts)
 	case fillDisk:
 		err := n.patiently(func() error { return shrinkDisk(n.StateDir(), f.inodes, f.spare) })
 		time.Sleep(f.lasts)

@@ -144,7 +144,7 @@ func (s *story) freshTemplate(policy v1.RestartPolicy, main behaviour, pull bool
 			tag = fmt.Sprint(s.name, "-", s.revision)
 			s.step("push its image", func() error { return s.push(tag) })
 		}
-		s.image = s.registry.address + "/soak:" + tag
+		s.image = s.registry.Address + "/soak:" + tag
 	}
 	return s.template(policy, main)
 }

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"io"
 	"net"
 	"os"
 	"strconv"
@@ -40,26 +39,4 @@ func hostListener() (net.Listener, error) {
 		return nil, err
 	}
 	return listener, os.Setenv(listenerVariable, strconv.Itoa(fd))
-}
-
-// relay connects each caller to the target.
-func relay(listener net.Listener, target string) {
-	for {
-		client, err := listener.Accept()
-		if err != nil {
-			return
-		}
-		go func() {
-			defer client.Close()
-			server, err := net.Dial("tcp", target)
-			if err != nil {
-				return
-			}
-			go func() {
-				defer server.Close()
-				_, _ = io.Copy(server, client)
-			}()
-			_, _ = io.Copy(client, server)
-		}()
-	}
 }
