@@ -12,11 +12,9 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"regexp"
 	"strings"
 	"testing"
 
-	"github.com/creack/pty"
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/remotecommand"
@@ -27,8 +25,11 @@ import (
 	"github.com/vkubelet/vkubelet/e2e/harness"
 )
 
+// streamCheck tries one kind of stream on a node whose pods are processes on this machine.
+type streamCheck func(t *testing.T, n *harness.Node, kubectl func(...string) *exec.Cmd)
+
 // overEachProtocol runs a test twice, with a kubectl that speaks SPDY and one that speaks WebSocket.
-func overEachProtocol(t *testing.T, test func(t *testing.T, n *harness.Node, kubectl func(...string) *exec.Cmd)) {
+func overEachProtocol(t *testing.T, test streamCheck) {
 	t.Helper()
 	n := harness.StartNode(t)
 	for name, webSocket := range map[string]string{"SPDY": "false", "WebSocket": "true"} {
@@ -56,79 +57,43 @@ func noise() []byte {
 	return data
 }
 
-// terminalScript shows its terminal's size for each line of input, and ends at "quit".
-const terminalScript = `while read -r line; do [ "$line" = quit ] && exit 0; echo "size $(stty size)"; done`
-
-// useTerminal drives terminalScript through a kubectl that runs on a real terminal.
-func useTerminal(t *testing.T, cmd *exec.Cmd) {
-	t.Helper()
-	terminal, err := pty.StartWithSize(cmd, &pty.Winsize{Rows: 30, Cols: 100})
-	expect.NoError(t, err)
-	defer terminal.Close()
-	t.Cleanup(func() { _ = cmd.Wait() })
-	out := &harness.Transcript{}
-	go func() { _, _ = io.Copy(out, terminal) }()
-	awaitSize := func(size string) {
-		expect.Eventually(t, "the terminal to be "+size, func(context.Context) error {
-			if strings.Contains(out.String(), "size "+size) {
-				return nil
-			}
-			_, err := terminal.WriteString("\r")
-			return errors.Join(fmt.Errorf("the output is %q", out), err)
-		})
-	}
-	awaitSize("30 100")
-	expect.NoError(t, pty.Setsize(terminal, &pty.Winsize{Rows: 50, Cols: 132}))
-	awaitSize("50 132")
-	_, err = terminal.WriteString("quit\r")
-	expect.NoError(t, err)
-	if err := cmd.Wait(); err != nil {
-		t.Errorf("kubectl: %v\n%s", err, out)
-	}
-}
-
 func TestExec(t *testing.T) {
 	t.Parallel()
-	overEachProtocol(t, func(t *testing.T, n *harness.Node, kubectl func(...string) *exec.Cmd) {
-		pod := n.Run(anyPod(n, `echo "$SCRATCH $(id -u) $(pwd -P)"; `+harness.Idle))
-		expect.Equal(t, "environment, user and folder",
-			harness.Succeed(t, kubectl("exec", pod.Name, "--", "sh", "-c", `echo "$SCRATCH $(id -u) $(pwd -P)"`)), n.AwaitLogs(pod, "\n"))
-		expect.Equal(t, "outcome", harness.Execute(t, kubectl("exec", pod.Name, "--", "sh", "-c", "echo out; echo err >&2; exit 3")),
-			harness.Outcome{Stdout: "out\n", Stderr: "err\ncommand terminated with exit code 3\n", Code: 3})
-		expect.Contains(t, "a missing program", harness.Execute(t, kubectl("exec", pod.Name, "--", "no-such-program")).Stderr, "no-such-program")
+	overEachProtocol(t, checkExec)
+}
 
-		cat := kubectl("exec", "--stdin", pod.Name, "--", "cat")
-		cat.Stdin = bytes.NewReader(noise())
-		expect.Equal(t, "stdin came back whole", harness.Succeed(t, cat) == string(noise()), true)
-		useTerminal(t, kubectl("exec", "--stdin", "--tty", pod.Name, "--", "sh", "-c", terminalScript))
-	})
+func checkExec(t *testing.T, n *harness.Node, kubectl func(...string) *exec.Cmd) {
+	pod := n.Run(anyPod(n, `echo "$SCRATCH $(id -u) $(pwd -P)"; `+harness.Idle))
+	expect.Equal(t, "environment, user and folder",
+		harness.Succeed(t, kubectl("exec", pod.Name, "--", "sh", "-c", `echo "$SCRATCH $(id -u) $(pwd -P)"`)), n.AwaitLogs(pod, "\n"))
+	expect.Equal(t, "outcome", harness.Execute(t, kubectl("exec", pod.Name, "--", "sh", "-c", "echo out; echo err >&2; exit 3")),
+		harness.Outcome{Stdout: "out\n", Stderr: "err\ncommand terminated with exit code 3\n", Code: 3})
+	expect.Contains(t, "a missing program", harness.Execute(t, kubectl("exec", pod.Name, "--", "no-such-program")).Stderr, "no-such-program")
+
+	cat := kubectl("exec", "--stdin", pod.Name, "--", "cat")
+	cat.Stdin = bytes.NewReader(noise())
+	expect.Equal(t, "stdin came back whole", harness.Succeed(t, cat) == string(noise()), true)
+	harness.UseTerminal(t, kubectl("exec", "--stdin", "--tty", pod.Name, "--", "sh", "-c", harness.TerminalScript))
 }
 
 func TestAttach(t *testing.T) {
 	t.Parallel()
-	overEachProtocol(t, func(t *testing.T, n *harness.Node, kubectl func(...string) *exec.Cmd) {
-		pod := anyPod(n, `while read -r line; do echo "got $line"; echo "err $line" >&2; done; echo closed`)
-		harness.MainOf(pod).Stdin, harness.MainOf(pod).StdinOnce = true, true
-		pod = n.Run(pod)
-		attach := kubectl("attach", "--stdin", pod.Name)
-		stdin, err := attach.StdinPipe()
-		expect.NoError(t, err)
-		out := harness.Follow(t, attach)
-		_, err = io.WriteString(stdin, "hello\n")
-		expect.NoError(t, err)
-		out.Await(t, "got hello\n")
-		out.Await(t, "err hello\n")
-		expect.NoError(t, stdin.Close())
-		expect.NoError(t, attach.Wait())
-		n.Await(pod, "finish", harness.Finished)
-		expect.Contains(t, "logs", n.Logs(pod), "got hello\n", "closed\n")
+	overEachProtocol(t, checkAttach)
+}
 
-		pod = anyPod(n, terminalScript)
-		harness.MainOf(pod).Stdin, harness.MainOf(pod).TTY = true, true
-		pod = n.Run(pod)
-		useTerminal(t, kubectl("attach", "--stdin", "--tty", pod.Name))
-		expect.Equal(t, "phase", n.Await(pod, "finish", harness.Finished).Status.Phase, v1.PodSucceeded)
-	})
+func checkAttach(t *testing.T, n *harness.Node, kubectl func(...string) *exec.Cmd) {
+	pod := anyPod(n, harness.EchoScript)
+	harness.MainOf(pod).Stdin, harness.MainOf(pod).StdinOnce = true, true
+	pod = n.Run(pod)
+	harness.Converse(t, kubectl("attach", "--stdin", pod.Name))
+	expect.Equal(t, "the end", endingOf(n.Await(pod, "finish", harness.Finished)), "Completed 0")
+	expect.Contains(t, "logs", n.Logs(pod), "got hello\n", "closed\n")
+
+	pod = anyPod(n, harness.TerminalScript)
+	harness.MainOf(pod).Stdin, harness.MainOf(pod).TTY = true, true
+	pod = n.Run(pod)
+	harness.UseTerminal(t, kubectl("attach", "--stdin", "--tty", pod.Name))
+	expect.Equal(t, "phase", n.Await(pod, "finish", harness.Finished).Status.Phase, v1.PodSucceeded)
 }
 
 func TestCopy(t *testing.T) {
@@ -147,22 +112,22 @@ func TestCopy(t *testing.T) {
 
 func TestPortForward(t *testing.T) {
 	t.Parallel()
-	overEachProtocol(t, func(t *testing.T, n *harness.Node, kubectl func(...string) *exec.Cmd) {
-		port := serveHTTP(t, func(w http.ResponseWriter, _ *http.Request) {
-			w.Header().Set("Connection", "close")
-			_, _ = w.Write(noise())
-		})
-		pod := anyPod(n, harness.Idle)
-		harness.MainOf(pod).Ports = []v1.ContainerPort{{ContainerPort: port}}
-		pod = n.Run(pod)
-		out := harness.Follow(t, kubectl("port-forward", "--address=127.0.0.1", pod.Name, fmt.Sprint(":", port)))
-		out.Await(t, " -> ")
-		local := regexp.MustCompile(`127\.0\.0\.1:\d+`).FindString(out.String())
-		for range 3 {
-			_, body := harness.Request(t, &rest.Config{Host: "http://" + local, Timeout: expect.Patience}, http.MethodGet, "/")
-			expect.Equal(t, "the response came whole", body == string(noise()), true)
-		}
+	overEachProtocol(t, checkPortForward)
+}
+
+func checkPortForward(t *testing.T, n *harness.Node, kubectl func(...string) *exec.Cmd) {
+	port := serveHTTP(t, func(w http.ResponseWriter, _ *http.Request) {
+		w.Header().Set("Connection", "close")
+		_, _ = w.Write(noise())
 	})
+	pod := anyPod(n, harness.Idle)
+	harness.MainOf(pod).Ports = []v1.ContainerPort{{ContainerPort: port}}
+	pod = n.Run(pod)
+	local := harness.Forwarded(t, kubectl("port-forward", "--address=127.0.0.1", pod.Name, fmt.Sprint(":", port)))
+	for range 3 {
+		_, body := harness.Request(t, &rest.Config{Host: "http://" + local, Timeout: expect.Patience}, http.MethodGet, "/")
+		expect.Equal(t, "the response came whole", body == string(noise()), true)
+	}
 }
 
 // The API server turns kubectl's WebSocket into SPDY, so only a direct call tries the node's own.

@@ -3,13 +3,11 @@ package container
 import (
 	"context"
 	"fmt"
-	"io"
 	"path/filepath"
 	"regexp"
 	"strings"
 	"testing"
 
-	"github.com/creack/pty"
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/util/intstr"
 
@@ -58,42 +56,23 @@ func execInside(t *testing.T, n node) {
 	cmd.Stdin = strings.NewReader("in\n")
 	expect.Equal(t, "outcome", harness.Execute(t, cmd), harness.Outcome{Stdout: "in\n", Stderr: "err\ncommand terminated with exit code 3\n", Code: 3})
 	expect.Contains(t, "a missing program", harness.Execute(t, n.Command("exec", pod.Name, "--", "no-such-program")).Stderr, "no-such-program")
-	n.onTerminal("exec", pod.Name, "--", "sh", "-c", awaitTerminal)
+	n.onTerminal("exec", pod.Name, "--", "sh", "-c", harness.TerminalScript)
 }
-
-// awaitTerminal ends once its terminal has the size that onTerminal gives.
-const awaitTerminal = `until [ "$(stty size 2>/dev/null)" = "30 100" ]; do sleep 0.1; done; tty; read -r line`
 
 func (n node) onTerminal(verb string, args ...string) {
 	n.T.Helper()
-	cmd := n.Command(append([]string{verb, "--stdin", "--tty"}, args...)...)
-	terminal, err := pty.StartWithSize(cmd, &pty.Winsize{Rows: 30, Cols: 100})
-	expect.NoError(n.T, err)
-	defer terminal.Close()
-	n.T.Cleanup(func() { _ = cmd.Wait() })
-	out := &harness.Transcript{}
-	go func() { _, _ = io.Copy(out, terminal) }()
-	out.Await(n.T, "/dev/pts/")
-	_, err = terminal.WriteString("\r")
-	expect.NoError(n.T, err)
-	expect.NoError(n.T, cmd.Wait())
+	shown := harness.UseTerminal(n.T, n.Command(append([]string{verb, "--stdin", "--tty"}, args...)...))
+	expect.Contains(n.T, "the terminal's name", shown, "/dev/pts/")
 }
 
 func attach(t *testing.T, n node) {
-	pod := n.pod(`read -r line; echo "got $line"; cat`)
+	pod := n.pod(harness.EchoScript)
 	harness.MainOf(pod).Stdin, harness.MainOf(pod).StdinOnce = true, true
 	pod = n.Run(pod)
-	cmd := n.Command("attach", "--stdin", pod.Name)
-	stdin, err := cmd.StdinPipe()
-	expect.NoError(t, err)
-	out := harness.Follow(t, cmd)
-	_, err = io.WriteString(stdin, "hello\n")
-	expect.NoError(t, err)
-	out.Await(t, "got hello\n")
-	expect.NoError(t, stdin.Close())
+	harness.Converse(t, n.Command("attach", "--stdin", pod.Name))
 	expect.Equal(t, "phase", n.Await(pod, "finish", harness.Finished).Status.Phase, v1.PodSucceeded)
 
-	pod = n.pod(awaitTerminal)
+	pod = n.pod(harness.TerminalScript)
 	harness.MainOf(pod).Stdin, harness.MainOf(pod).TTY = true, true
 	pod = n.Run(pod)
 	n.onTerminal("attach", pod.Name)
@@ -104,9 +83,7 @@ func attach(t *testing.T, n node) {
 func portForward(t *testing.T, n node) {
 	pod := n.Run(n.pod("hostname >/tmp/index.html; httpd -h /tmp -p 127.0.0.1:80; echo up; " + idle))
 	n.AwaitLogs(pod, "up")
-	out := harness.Follow(t, n.Command("port-forward", "--address=127.0.0.1", pod.Name, ":80"))
-	out.Await(t, " -> ")
-	awaitAnswer(t, regexp.MustCompile(`127\.0\.0\.1:\d+`).FindString(out.String()), pod)
+	awaitAnswer(t, harness.Forwarded(t, n.Command("port-forward", "--address=127.0.0.1", pod.Name, ":80")), pod)
 }
 
 func probes(t *testing.T, n node) {

@@ -10,7 +10,6 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strings"
-	"sync"
 	"testing"
 
 	"k8s.io/client-go/rest"
@@ -58,44 +57,6 @@ func Succeed(t *testing.T, cmd *exec.Cmd) string {
 	return result.Stdout
 }
 
-// Transcript collects the output of a command that is still running.
-type Transcript struct {
-	mu   sync.Mutex
-	text strings.Builder
-}
-
-// Follow starts the command, which the end of the test ends at the latest.
-func Follow(t *testing.T, cmd *exec.Cmd) *Transcript {
-	t.Helper()
-	out := &Transcript{}
-	cmd.Stdout, cmd.Stderr = out, out
-	expect.NoError(t, cmd.Start())
-	t.Cleanup(func() { _ = cmd.Wait() })
-	return out
-}
-
-func (s *Transcript) Write(p []byte) (int, error) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.text.Write(p)
-}
-
-func (s *Transcript) String() string {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.text.String()
-}
-
-func (s *Transcript) Await(t *testing.T, part string) {
-	t.Helper()
-	expect.Eventually(t, fmt.Sprintf("%q in kubectl's output", part), func(context.Context) error {
-		if text := s.String(); !strings.Contains(text, part) {
-			return fmt.Errorf("it ends with %q", text[max(0, len(text)-1000):])
-		}
-		return nil
-	})
-}
-
 // Anonymous reaches the node's kubelet API directly, whatever certificate that shows.
 func (n *Node) Anonymous() *rest.Config {
 	n.T.Helper()
@@ -110,7 +71,7 @@ func (n *Node) Anonymous() *rest.Config {
 	}
 }
 
-// As is anonymous with the user's client certificate.
+// As is Anonymous with the user's client certificate.
 func (n *Node) As(user controlplane.User) *rest.Config {
 	n.T.Helper()
 	pair, err := n.Cluster.CA.Issue(user)
