@@ -62,19 +62,19 @@ func suites() map[string]suite {
 	}
 }
 
-func (b *bench) run(ctx context.Context, images *registry.Registry) error {
+func (b *bench) run(ctx context.Context, images *registry.Registry) (err error) {
 	if err := os.MkdirAll(b.out, 0o755); err != nil {
 		return err
 	}
 	if err := b.programs.makePrivate(filepath.Join(os.TempDir(), "bin")); err != nil {
 		return err
 	}
+	b.image = "busybox"
 	if b.needsContainers() {
-		if err := b.pushImages(images); err != nil {
+		// This serves as containerd's pause image too.
+		if b.image, err = images.PushBusybox(registry.Config{Env: []string{"PATH=/bin"}, Cmd: []string{"sleep", "1000000"}}); err != nil {
 			return err
 		}
-	} else {
-		b.image = "busybox"
 	}
 	for _, name := range b.suites {
 		setting, err := describeSetting(ctx)
@@ -92,18 +92,4 @@ func (b *bench) run(ctx context.Context, images *registry.Registry) error {
 		}
 	}
 	return nil
-}
-
-func (b *bench) pushImages(images *registry.Registry) error {
-	busybox, err := registry.Busybox()
-	if err != nil {
-		return err
-	}
-	// This serves as containerd's pause image too.
-	image, err := registry.Image(registry.Config{Env: []string{"PATH=/bin"}, Cmd: []string{"sleep", "1000000"}}, busybox)
-	if err != nil {
-		return err
-	}
-	b.image, err = images.Push("busybox:1", image)
-	return err
 }

@@ -3,7 +3,6 @@ package main
 import (
 	"context"
 	"fmt"
-	"slices"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -101,8 +100,3 @@ func (a *arena) oneByOne(ctx context.Context, c *contender, count int, life time
 }
 
 func milliseconds(d time.Duration) float64 { return d.Seconds() * 1000 }
-
-func median(values []float64) float64 {
-	sorted := slices.Sorted(slices.Values(values))
-	return (sorted[(len(sorted)-1)/2] + sorted[len(sorted)/2]) / 2
-}

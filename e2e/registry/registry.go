@@ -35,3 +35,16 @@ func (r *Registry) Push(tagged string, image remote.Taggable) (string, error) {
 	}
 	return tag.Name(), remote.Push(tag, image)
 }
+
+// PushBusybox stores an image of Busybox alone, and returns its full name.
+func (r *Registry) PushBusybox(config Config) (string, error) {
+	layer, err := Busybox()
+	if err != nil {
+		return "", err
+	}
+	image, err := Image(config, layer)
+	if err != nil {
+		return "", err
+	}
+	return r.Push("busybox:1", image)
+}

@@ -31,11 +31,7 @@ type cluster struct {
 func startCluster(t *testing.T) *cluster {
 	t.Helper()
 	c := &cluster{registry: registry.Start(), dir: t.TempDir()}
-	layer, err := registry.Busybox()
-	expect.NoError(t, err)
-	image, err := registry.Image(registry.Config{}, layer)
-	expect.NoError(t, err)
-	_, err = c.registry.Push("busybox:1", image)
+	_, err := c.registry.PushBusybox(registry.Config{})
 	expect.NoError(t, err)
 
 	c.tools, err = tools.Install(t.Context(), "../tools", os.Stderr)

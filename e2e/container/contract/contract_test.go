@@ -44,11 +44,7 @@ func TestMain(m *testing.M) {
 }
 
 func TestContract(t *testing.T) {
-	layer, err := registry.Busybox()
-	expect.NoError(t, err)
-	image, err := registry.Image(registry.Config{}, layer)
-	expect.NoError(t, err)
-	busybox, err := images.Push("busybox:1", image)
+	busybox, err := images.PushBusybox(registry.Config{})
 	expect.NoError(t, err)
 
 	// Each rule has a state directory of its own, and the generated bridge serves only one.
