@@ -34,20 +34,6 @@ const (
 	deployedAccount                 = "system:serviceaccount:" + deployedNamespace + ":" + deployedName
 )
 
-// healthAddress reads from an agent's log where its health listener is.
-func healthAddress(t *testing.T, log string) *rest.Config {
-	t.Helper()
-	var match [][]byte
-	expect.Eventually(t, "the health listener", func(context.Context) error {
-		text, err := os.ReadFile(log)
-		if match = regexp.MustCompile(`serving health checks.* address=(\S+)`).FindSubmatch(text); err == nil && match == nil {
-			return fmt.Errorf("the log has only %q", text)
-		}
-		return err
-	})
-	return &rest.Config{Host: "http://" + string(match[1]), Timeout: expect.Patience}
-}
-
 // deployedAgent stands in for one pod of the Deployment.
 type deployedAgent struct {
 	*child.Process
@@ -265,7 +251,7 @@ func TestAlertsAndDashboardNameOnlyMetricsThatAreServed(t *testing.T) {
 	n.Run(n.Pod("web", harness.Idle))
 	var served string
 	awaitTrue(t, "the start to be measured", func() bool {
-		_, served = harness.Request(t, healthAddress(t, n.Log()), http.MethodGet, "/metrics")
+		_, served = askHealth(n, "/metrics")
 		return strings.Contains(served, "vkubelet_pod_start_duration_seconds")
 	})
 

@@ -25,10 +25,9 @@ import (
 // awaitExpiry waits until the metric of the client or serving certificate meets the condition.
 func awaitExpiry(n *harness.Node, which string, condition func(time.Time) bool) {
 	n.T.Helper()
-	listeners := regexp.MustCompile(`serving health[^\n]* address=(\S+)`).FindAllStringSubmatch(n.AgentLog(), -1)
 	sample := regexp.MustCompile(`\nvkubelet_certificate_expiry_timestamp_seconds\{certificate="` + which + `"\} (\S+)`)
 	expect.Eventually(n.T, "the expiry of the "+which+" certificate", func(context.Context) error {
-		_, metrics := harness.Request(n.T, &rest.Config{Host: "http://" + listeners[len(listeners)-1][1]}, http.MethodGet, "/metrics")
+		_, metrics := askHealth(n, "/metrics")
 		found := sample.FindStringSubmatch(metrics)
 		if found == nil {
 			return fmt.Errorf("no sample matches %s", sample)

@@ -3,7 +3,6 @@ package e2e
 import (
 	"context"
 	"fmt"
-	"net/http"
 	"regexp"
 	"strconv"
 	"testing"
@@ -18,7 +17,7 @@ import (
 
 func goroutines(n *harness.Node) int {
 	n.T.Helper()
-	_, metrics := harness.Request(n.T, healthAddress(n.T, n.Log()), http.MethodGet, "/metrics")
+	_, metrics := askHealth(n, "/metrics")
 	count, err := strconv.Atoi(regexp.MustCompile(`(?m)^go_goroutines (\d+)`).FindStringSubmatch(metrics)[1])
 	expect.NoError(n.T, err)
 	return count

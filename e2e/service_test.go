@@ -3,11 +3,9 @@ package e2e
 import (
 	"context"
 	"fmt"
-	"io"
 	"net"
 	"net/http"
 	"path/filepath"
-	"regexp"
 	"slices"
 	"strings"
 	"sync"
@@ -69,24 +67,6 @@ func (m *manager) await(t *testing.T, text string) (before []string) {
 		return nil
 	})
 	return before
-}
-
-func awaitHealth(t *testing.T, n *harness.Node, path, want string) {
-	t.Helper()
-	n.AwaitLog("serving health checks")
-	address := regexp.MustCompile(`serving health checks.* address=(\S+)`).FindStringSubmatch(n.AgentLog())[1]
-	expect.Eventually(t, path, func(context.Context) error {
-		response, err := http.Get("http://" + address + path)
-		if err != nil {
-			return err
-		}
-		defer response.Body.Close()
-		body, err := io.ReadAll(response.Body)
-		if got := fmt.Sprint(response.StatusCode, " ", string(body)); err == nil && !strings.HasPrefix(got, want) {
-			return fmt.Errorf("got %q, want %q", got, want)
-		}
-		return err
-	})
 }
 
 func TestAbsentAPIServerMakesTheAgentUnreadyButNeverUnhealthy(t *testing.T) {

@@ -47,7 +47,7 @@ func electionLease(n *harness.Node) *coordinationv1.Lease {
 
 func expectLeader(n *harness.Node, value int) {
 	n.T.Helper()
-	_, metrics := harness.Request(n.T, healthAddress(n.T, n.Log()), http.MethodGet, "/metrics")
+	_, metrics := askHealth(n, "/metrics")
 	expect.Contains(n.T, "the metrics", metrics, fmt.Sprintf("vkubelet_leader{node=%q} %d", n.Name, value))
 }
 
@@ -74,7 +74,7 @@ func TestStandbyWritesNothingAndTakesOverFromACleanStop(t *testing.T) {
 	pod := runServer(n, "web")
 
 	for _, path := range []string{"/healthz", "/readyz"} {
-		status, body := harness.Request(t, healthAddress(t, standby.Log()), http.MethodGet, path)
+		status, body := askHealth(standby, path)
 		expect.Equal(t, "the standby's "+path+": "+body, status, http.StatusOK)
 	}
 	expectLeader(n, 1)
@@ -148,7 +148,7 @@ func TestElectionWithoutRightsIsExplained(t *testing.T) {
 	n.ActAs(controlplane.Node(n.Name))
 	n.Launch()
 	expect.Eventually(t, "/readyz to say why", func(context.Context) error {
-		_, body := harness.Request(t, healthAddress(t, n.Log()), http.MethodGet, "/readyz")
+		_, body := askHealth(n, "/readyz")
 		if !strings.Contains(body, "cannot use the Lease kube-system/vkubelet-"+n.Name) {
 			return fmt.Errorf("it says %q", body)
 		}

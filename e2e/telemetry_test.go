@@ -19,7 +19,6 @@ import (
 	tracepb "go.opentelemetry.io/proto/otlp/trace/v1"
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/client-go/rest"
 
 	"github.com/vkubelet/vkubelet/e2e/expect"
 	"github.com/vkubelet/vkubelet/e2e/harness"
@@ -196,11 +195,10 @@ func TestTelemetryNeverWaitsForTheCollector(t *testing.T) {
 func TestTelemetryServesPrometheus(t *testing.T) {
 	t.Parallel()
 	n := harness.StartNode(t, "VKUBELET_METRICS_ADDR=127.0.0.1:0")
-	address := regexp.MustCompile(`serving health checks.* address=(\S+)`).FindStringSubmatch(n.AgentLog())[1]
 	await := func(patterns ...string) (page string) {
 		t.Helper()
 		expect.Eventually(t, "/metrics", func(context.Context) error {
-			_, page = harness.Request(t, &rest.Config{Host: "http://" + address}, http.MethodGet, "/metrics")
+			_, page = askHealth(n, "/metrics")
 			for _, pattern := range patterns {
 				if !regexp.MustCompile("(?m)^" + pattern + "$").MatchString(page) {
 					return fmt.Errorf("no %s in:\n%s", pattern, page)
