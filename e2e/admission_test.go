@@ -4,29 +4,10 @@ import (
 	"testing"
 
 	v1 "k8s.io/api/core/v1"
-	"k8s.io/apimachinery/pkg/api/resource"
 
 	"github.com/vkubelet/vkubelet/e2e/expect"
 	"github.com/vkubelet/vkubelet/e2e/harness"
 )
-
-func requesting(pod *v1.Pod, name v1.ResourceName, amount string) *v1.Pod {
-	list := v1.ResourceList{name: resource.MustParse(amount)}
-	harness.MainOf(pod).Resources = v1.ResourceRequirements{Requests: list, Limits: list}
-	return pod
-}
-
-// refused creates a pod that must fail, with an event, and returns its status.
-func refused(n *harness.Node, pod *v1.Pod) v1.PodStatus {
-	n.T.Helper()
-	pod = n.Await(n.Create(pod), "be refused", harness.Finished)
-	expect.Equal(n.T, "phase", pod.Status.Phase, v1.PodFailed)
-	if pod.Status.Reason == "" {
-		n.T.Fatalf("pod %s has no reason", pod.Name)
-	}
-	expect.Equal(n.T, "event type", n.AwaitEvent(pod, pod.Status.Reason).Type, v1.EventTypeWarning)
-	return pod.Status
-}
 
 func TestAdmissionChecksFit(t *testing.T) {
 	t.Parallel()
@@ -83,8 +64,7 @@ func TestAdmissionNamesTheFieldThatCannotBeHonoured(t *testing.T) {
 		},
 	} {
 		t.Run(field, func(t *testing.T) {
-			pod := n.Pod("", "note ran yes")
-			pod.GenerateName = "refused-"
+			pod := anyPod(n, "note ran yes")
 			change(pod)
 			expect.Contains(t, "the message", refused(n.In(t), pod).Message, field)
 		})

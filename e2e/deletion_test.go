@@ -57,7 +57,7 @@ func TestPitfallDeletedPodStopsThenReportsThenGoesByUID(t *testing.T) {
 	last := n.AwaitGone(pod)
 	expect.Equal(t, "alive", agent.Alive(pid), false)
 	expect.Equal(t, "last phase", last.Status.Phase, v1.PodFailed)
-	expect.Equal(t, "ending", harness.Ending(harness.StatusOf(last, "main").State), "Error 7")
+	expect.Equal(t, "ending", endingOf(last), "Error 7")
 	awaitNoTraces(n, pod)
 	expect.Eventually(t, "the agent's delete in the audit log", func(context.Context) error {
 		deletes := n.Requests("pods")
@@ -76,7 +76,7 @@ func TestPodThatIgnoresTermIsKilledWhenAShorterGraceEnds(t *testing.T) {
 	n.Delete(pod)
 	n.Notes("term", 1)
 	n.DeleteWithin(pod, 2)
-	expect.Equal(t, "ending", harness.Ending(harness.StatusOf(n.AwaitGone(pod), "main").State), "Error 137")
+	expect.Equal(t, "ending", endingOf(n.AwaitGone(pod)), "Error 137")
 	expect.Equal(t, "alive", agent.Alive(pid), false)
 }
 

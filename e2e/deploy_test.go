@@ -107,16 +107,6 @@ func canDeployed(n *harness.Node, request ...string) bool {
 	return harness.Execute(n.T, n.Command(append([]string{"auth", "can-i", "--as=" + deployedAccount}, request...)...)).Code == 0
 }
 
-func awaitTrue(t *testing.T, what string, condition func() bool) {
-	t.Helper()
-	expect.Eventually(t, what, func(context.Context) error {
-		if !condition() {
-			return fmt.Errorf("not so after %s", expect.Patience)
-		}
-		return nil
-	})
-}
-
 // applyAgentManifest returns the pod that the Deployment makes, which has passed the
 // namespace's restricted Pod Security level.
 func applyAgentManifest(n *harness.Node) v1.PodSpec {

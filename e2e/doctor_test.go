@@ -2,99 +2,24 @@ package e2e
 
 import (
 	"context"
-	"crypto/ecdsa"
-	"crypto/elliptic"
-	"crypto/rand"
-	"crypto/x509"
-	"crypto/x509/pkix"
-	"encoding/pem"
 	"errors"
 	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
-	"regexp"
 	"strings"
 	"syscall"
 	"testing"
-	"time"
 
 	v1 "k8s.io/api/core/v1"
 	rbacv1 "k8s.io/api/rbac/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/rest"
-	"k8s.io/client-go/util/keyutil"
 
 	"github.com/vkubelet/vkubelet/e2e/controlplane"
 	"github.com/vkubelet/vkubelet/e2e/expect"
 	"github.com/vkubelet/vkubelet/e2e/harness"
 )
-
-// doctorReport is the output of one run, with a finding and its advice in each entry.
-type doctorReport struct {
-	t        *testing.T
-	text     string
-	findings []string
-}
-
-// runDoctor holds every run to what is true of all: a failure has a fix and sets
-// the exit code, and no key is printed.
-func runDoctor(n *harness.Node, env ...string) doctorReport {
-	n.T.Helper()
-	cmd := n.Subcommand("doctor")
-	cmd.Env = append(cmd.Env, env...)
-	outcome := harness.Execute(n.T, cmd)
-	r := doctorReport{t: n.T, text: outcome.Stdout + outcome.Stderr}
-	r.findings = regexp.MustCompile(`(?m)^(ok  |warn|FAIL|skip)  .*(\n {27}\S.*)*`).FindAllString(outcome.Stdout, -1)
-	code := 0
-	for i, finding := range r.findings {
-		r.findings[i] = strings.Join(strings.Fields(finding), " ")
-		if strings.HasPrefix(finding, "FAIL") {
-			code = 1
-			expect.Contains(n.T, "a failure", finding, "  fix: ")
-		}
-	}
-	expect.Equal(n.T, "exit code of\n"+r.text, outcome.Code, code)
-	expect.Lacks(n.T, "the report", r.text, "PRIVATE KEY", "LS0tLS1CRUdJTi", "%!")
-	n.T.Logf("doctor with %v:\n%s", env, r.text)
-	return r
-}
-
-// has returns the finding that starts with start and holds all the parts.
-func (r doctorReport) has(start string, parts ...string) string {
-	r.t.Helper()
-next:
-	for _, finding := range r.findings {
-		for _, part := range parts {
-			if !strings.Contains(finding, part) {
-				continue next
-			}
-		}
-		if strings.HasPrefix(finding, start) {
-			return finding
-		}
-	}
-	r.t.Errorf("no finding %q with %q", start, parts)
-	return ""
-}
-
-func (r doctorReport) healthy() doctorReport {
-	r.t.Helper()
-	expect.Lacks(r.t, "the report", r.text, "FAIL")
-	return r
-}
-
-// followAdvice runs the kubectl commands that end a finding, as the administrator.
-func followAdvice(n *harness.Node, finding string) {
-	n.T.Helper()
-	_, commands, ok := strings.Cut(finding, ": kubectl ")
-	if !ok {
-		n.T.Fatalf("no command in %q", finding)
-	}
-	for command := range strings.SplitSeq(commands, " && kubectl ") {
-		n.Kubectl(strings.Fields(strings.ReplaceAll(command, "'", ""))...)
-	}
-}
 
 // snapshotTree maps each path to its mode, time of change and content.
 func snapshotTree(t *testing.T, root string) map[string]string {
@@ -300,58 +225,6 @@ func TestDoctorOnTheWayFromTheAPIServer(t *testing.T) {
 		return nil
 	})
 	r.has("FAIL logs and exec", "APISERVER_CA_CERT_LOCATION")
-}
-
-func TestDoctorOnJoining(t *testing.T) {
-	t.Parallel()
-	n := harness.NewNode(t, "VKUBELET_PROVIDER=mock", "KUBECONFIG=")
-	joiner := controlplane.User{Name: n.Name + "-joiner"}
-	n.ActAs(joiner)
-	bootstrap := "VKUBELET_BOOTSTRAP_KUBECONFIG=" + n.Kubeconfig()
-
-	const token = "abcdef.0123456789abcdef"
-	r := runDoctor(n, "VKUBELET_SERVER="+n.Proxy.Address, "VKUBELET_TOKEN="+token, "VKUBELET_CA_CERT_HASH=sha256:"+strings.Repeat("0", 64))
-	r.has("ok API server")
-	r.has("FAIL joining")
-	expect.Lacks(t, "the report", r.text, token)
-
-	runDoctor(n, bootstrap).has("FAIL joining", "may not create", "system:node-bootstrapper")
-	n.Grant(joiner.Name, rbacv1.PolicyRule{
-		Verbs: []string{"create", "get", "list", "watch"}, APIGroups: []string{"certificates.k8s.io"}, Resources: []string{"certificatesigningrequests"},
-	})
-	r = runDoctor(n, bootstrap).healthy()
-	r.has("ok joining")
-	r.has("skip Node", "join first")
-	expect.Equal(t, "the state directory exists", exists(n.StateDir()), false)
-	expect.Lacks(t, "the CSRs", n.Kubectl("get", "csr"), joiner.Name)
-
-	n.Env = append(n.Env, bootstrap)
-	n.Launch()
-	n.AwaitLog("kubectl certificate approve")
-	runDoctor(n).has("FAIL joining", "waits for approval", "kubectl certificate approve")
-	n.Stop()
-
-	joined := filepath.Join(n.StateDir(), "pki", "node.kubeconfig")
-	config, err := harness.Suite.Cluster.Config(joiner)
-	expect.NoError(t, err)
-	config.CertData, config.KeyData = expiredPair(t, controlplane.Node(n.Name).Name)
-	expect.NoError(t, controlplane.WriteKubeconfig(joined, config))
-	r = runDoctor(n).healthy()
-	r.has("warn expiry", "expired")
-	r.has("ok joining")
-	runDoctor(n, "VKUBELET_BOOTSTRAP_KUBECONFIG=").has("FAIL expiry", "expired", "kubeadm token create")
-}
-
-func expiredPair(t *testing.T, user string) (cert, key []byte) {
-	t.Helper()
-	private, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
-	expect.NoError(t, err)
-	template := &x509.Certificate{Subject: pkix.Name{CommonName: user}, NotAfter: time.Now().Add(-time.Hour)}
-	der, err := x509.CreateCertificate(rand.Reader, template, template, private.Public(), private)
-	expect.NoError(t, err)
-	key, err = keyutil.MarshalPrivateKeyToPEM(private)
-	expect.NoError(t, err)
-	return pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: der}), key
 }
 
 func TestDoctorOnAServingCSR(t *testing.T) {

@@ -6,7 +6,6 @@ import (
 	"testing"
 
 	v1 "k8s.io/api/core/v1"
-	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/vkubelet/vkubelet/e2e/expect"
@@ -23,22 +22,6 @@ func environment(n *harness.Node, pod *v1.Pod) map[string]string {
 		vars[name] = value
 	}
 	return vars
-}
-
-func fieldVar(name, path string) v1.EnvVar {
-	return v1.EnvVar{Name: name, ValueFrom: &v1.EnvVarSource{FieldRef: &v1.ObjectFieldSelector{FieldPath: path}}}
-}
-
-func resourceVar(name, field, divisor string) v1.EnvVar {
-	return v1.EnvVar{Name: name, ValueFrom: &v1.EnvVarSource{
-		ResourceFieldRef: &v1.ResourceFieldSelector{Resource: field, Divisor: resource.MustParse(divisor)},
-	}}
-}
-
-func configVar(name, configMap, key string, optional bool) v1.EnvVar {
-	return v1.EnvVar{Name: name, ValueFrom: &v1.EnvVarSource{
-		ConfigMapKeyRef: &v1.ConfigMapKeySelector{LocalObjectReference: harness.Ref(configMap), Key: key, Optional: &optional},
-	}}
 }
 
 func TestEnvComesFromEverySource(t *testing.T) {
@@ -58,7 +41,7 @@ func TestEnvComesFromEverySource(t *testing.T) {
 		{Name: "EXPANDED", Value: "$(COLOUR) $(SHAPE) $$(COLOUR) $(UNKNOWN) `id`"},
 		configVar("FROM_CONFIG", "config", "COLOUR", false),
 		configVar("ABSENT", "config", "missing", true),
-		{Name: "FROM_SECRET", ValueFrom: &v1.EnvVarSource{SecretKeyRef: &v1.SecretKeySelector{LocalObjectReference: harness.Ref("secret"), Key: "KEY"}}},
+		secretVar("FROM_SECRET", "secret", "KEY"),
 		fieldVar("NAME", "metadata.name"), fieldVar("NAMESPACE", "metadata.namespace"), fieldVar("POD_UID", "metadata.uid"),
 		fieldVar("LABEL", "metadata.labels['app']"), fieldVar("ANNOTATION", "metadata.annotations['note']"),
 		fieldVar("NODE", "spec.nodeName"), fieldVar("ACCOUNT", "spec.serviceAccountName"),

@@ -151,7 +151,7 @@ func TestProcessNeedsNoRoot(t *testing.T) {
 	n.Release("done")
 	n.AwaitDeath(pid)
 	n.Start()
-	expect.Equal(t, "ending", harness.Ending(harness.StatusOf(n.Await(pod, "finish", harness.Finished), "main").State), "Error 5")
+	expect.Equal(t, "ending", endingOf(n.Await(pod, "finish", harness.Finished)), "Error 5")
 	expect.Equal(t, "logs", n.Logs(pod), fmt.Sprintf("%d\nhidden", uid))
 	n.Delete(pod)
 	awaitNoTraces(n, pod)

@@ -33,7 +33,7 @@ func TestPodStatusAndEventsReadAsTheKubelets(t *testing.T) {
 	n.Release("done")
 	pod = n.Await(pod, "finish", harness.Finished)
 	expect.Equal(t, "phase", pod.Status.Phase, v1.PodSucceeded)
-	expect.Equal(t, "ending", harness.Ending(harness.StatusOf(pod, "main").State), "Completed 0")
+	expect.Equal(t, "ending", endingOf(pod), "Completed 0")
 	expect.Equal(t, "reason for not being Ready", harness.PodCondition(pod, v1.PodReady).Reason, "PodCompleted")
 }
 
@@ -111,7 +111,7 @@ func TestRestartPolicies(t *testing.T) {
 
 	never = n.Await(never, "finish", harness.Finished)
 	expect.Equal(t, "Never: phase", never.Status.Phase, v1.PodFailed)
-	expect.Equal(t, "Never: ending", harness.Ending(harness.StatusOf(never, "main").State), "Error 3")
+	expect.Equal(t, "Never: ending", endingOf(never), "Error 3")
 
 	onFailure = n.Await(onFailure, "finish", harness.Finished)
 	expect.Equal(t, "OnFailure: phase", onFailure.Status.Phase, v1.PodSucceeded)

@@ -62,7 +62,7 @@ func TestOneAgentServesManyMockNodes(t *testing.T) {
 	job := on(2, "job")
 	job.Spec.RestartPolicy = v1.RestartPolicyNever
 	job.Annotations = map[string]string{"mock.virtual-kubelet.io/run-time": "1s", "mock.virtual-kubelet.io/exit-code": "3"}
-	expect.Equal(t, "the scripted end", harness.Ending(harness.StatusOf(n.Await(n.Create(job), "end", harness.Finished), "main").State), "Error 3")
+	expect.Equal(t, "the scripted end", endingOf(n.Await(n.Create(job), "end", harness.Finished)), "Error 3")
 
 	n.Kill()
 	expect.NoError(t, n.Admin.CoreV1().Nodes().Delete(t.Context(), member(2), metav1.DeleteOptions{}))

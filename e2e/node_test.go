@@ -23,8 +23,6 @@ import (
 	"github.com/vkubelet/vkubelet/e2e/harness"
 )
 
-const providerKey = "virtual-kubelet.io/provider"
-
 // expectComplete checks what a Node of the process provider must have from its first write.
 func expectComplete(n *harness.Node, node *v1.Node) {
 	t := n.T

@@ -30,7 +30,7 @@ func TestPitfallAPIServerIsAwayWhenAPodEnds(t *testing.T) {
 	n.Notes("again", 1) // Restarts need no API server.
 	awaitRefusals(n)
 	n.Proxy.Restore()
-	expect.Equal(t, "ending", harness.Ending(harness.StatusOf(n.Await(pod, "finish", harness.Finished), "main").State), "Error 8")
+	expect.Equal(t, "ending", endingOf(n.Await(pod, "finish", harness.Finished)), "Error 8")
 	n.Await(restarting, "report its restart", harness.Restarted)
 }
 
@@ -94,7 +94,7 @@ spec: {policyName: %[1]s, validationActions: [Deny]}
 	n.Kubectl("delete", "validatingadmissionpolicybinding", n.Name)
 	// The phase may get through one write ahead of the containers' states.
 	n.PodHistory.Await(t, "the refused status to be written", func(v harness.Version[*v1.Pod]) bool {
-		return v.Object.UID == kept.UID && harness.Finished(v.Object) && harness.Ending(harness.StatusOf(v.Object, "main").State) == "Error 8"
+		return v.Object.UID == kept.UID && harness.Finished(v.Object) && endingOf(v.Object) == "Error 8"
 	})
 }
 

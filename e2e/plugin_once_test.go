@@ -39,7 +39,7 @@ func (rig *pluginRig) wantAdopted(pod *v1.Pod) {
 	})
 	rig.Release("end")
 	pod = rig.Await(pod, "finish", harness.Finished)
-	expect.Equal(rig.T, "the end", harness.Ending(harness.StatusOf(pod, "main").State), "Error 5")
+	expect.Equal(rig.T, "the end", endingOf(pod), "Error 5")
 	expect.Contains(rig.T, "the recorded job ID", provider.SubmissionOf(pod).Detail, "job-")
 	rig.wantCreates(pod, 1)
 }

@@ -45,9 +45,7 @@ func pluginRunsJobs(t *testing.T, n *pluginRig) {
 	n.SetSecret("login", map[string]string{"password": "sesame\n", "user": "ali"})
 	template := n.Pod("", `echo "$WHO"; cat prepared configmaps/*/colour secrets/*/password projected/*/namespace; echo; await end; echo last`)
 	template.Spec.InitContainers = []v1.Container{n.Container("init", "echo prepared >prepared")}
-	harness.MainOf(template).Env = append(harness.MainOf(template).Env, v1.EnvVar{
-		Name: "WHO", ValueFrom: &v1.EnvVarSource{SecretKeyRef: &v1.SecretKeySelector{LocalObjectReference: harness.Ref("login"), Key: "user"}},
-	})
+	harness.MainOf(template).Env = append(harness.MainOf(template).Env, secretVar("WHO", "login", "user"))
 	harness.Mount(template, "settings", harness.ConfigMapVolume("settings"))
 	harness.Mount(template, "login", harness.SecretVolume("login"))
 	_, err := n.Admin.BatchV1().Jobs(n.Name).Create(t.Context(), &batchv1.Job{
@@ -72,7 +70,7 @@ func pluginRunsJobs(t *testing.T, n *pluginRig) {
 	badInit = n.Create(badInit)
 	failed := n.Await(n.Create(n.Pod("failing", "echo sorry; exit 7")), "finish", harness.Finished)
 	expect.Equal(t, "the phase", failed.Status.Phase, v1.PodFailed)
-	expect.Equal(t, "the end", harness.Ending(harness.StatusOf(failed, "main").State), "Error 7")
+	expect.Equal(t, "the end", endingOf(failed), "Error 7")
 	expect.Equal(t, "the failed pod's log", n.Logs(failed), "sorry\n")
 	badInit = n.Await(badInit, "finish", harness.Finished)
 	expect.Equal(t, "the phase after a failed init container", badInit.Status.Phase, v1.PodFailed)
@@ -131,7 +129,7 @@ func pluginOutageFailsNoPod(t *testing.T, n *pluginRig) {
 	n.Release("end")
 	n.link.Restore()
 	n.AwaitNode("recover", unavailable(v1.ConditionFalse))
-	expect.Equal(t, "the running pod's end", harness.Ending(harness.StatusOf(n.Await(running, "finish", harness.Finished), "main").State), "Error 3")
+	expect.Equal(t, "the running pod's end", endingOf(n.Await(running, "finish", harness.Finished)), "Error 3")
 	expect.Equal(t, "the waiting pod's phase", n.Await(waiting, "finish", harness.Finished).Status.Phase, v1.PodSucceeded)
 	n.wantCreates(running, 1)
 	n.wantCreates(waiting, 1)

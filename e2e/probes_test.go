@@ -18,23 +18,6 @@ import (
 
 // Pods share the host's network, so the test process can answer their probes.
 
-func probe(handler v1.ProbeHandler, failures int32) *v1.Probe {
-	return &v1.Probe{ProbeHandler: handler, PeriodSeconds: 1, TimeoutSeconds: 60, FailureThreshold: failures}
-}
-
-func fileExists(path string) v1.ProbeHandler {
-	return v1.ProbeHandler{Exec: &v1.ExecAction{Command: []string{"test", "-e", path}}}
-}
-
-// serveHTTP returns the handler's port.
-func serveHTTP(t *testing.T, handler http.HandlerFunc) int32 {
-	t.Helper()
-	listener, server := harness.Listen(t), &http.Server{Handler: handler}
-	go func() { _ = server.Serve(listener) }()
-	t.Cleanup(func() { _ = server.Close() })
-	return harness.PortOf(listener)
-}
-
 // expectReadinessToFollow runs a pod whose probe passes until fail is called.
 func expectReadinessToFollow(n *harness.Node, pod *v1.Pod, handler v1.ProbeHandler, fail func()) {
 	n.T.Helper()

@@ -70,7 +70,7 @@ func TestPitfallPodFinishesWhileTheAgentIsDown(t *testing.T) {
 
 	n.Start()
 	pod = n.Await(pod, "finish", harness.Finished)
-	expect.Equal(t, "ending", harness.Ending(harness.StatusOf(pod, "main").State), "Error 42")
+	expect.Equal(t, "ending", endingOf(pod), "Error 42")
 	expect.Equal(t, "logs", n.Logs(pod), numbered(0, 20000))
 	expect.Equal(t, "runs", len(n.Notes("pid", 1)), 1)
 }
@@ -88,7 +88,7 @@ func TestPitfallPodIsDeletedWhileTheAgentIsDown(t *testing.T) {
 	n.Delete(neverStarted)
 
 	n.Start()
-	expect.Equal(t, "ending", harness.Ending(harness.StatusOf(n.AwaitGone(graceful), "main").State), "Error 6")
+	expect.Equal(t, "ending", endingOf(n.AwaitGone(graceful)), "Error 6")
 	expect.Equal(t, "alive", agent.Alive(gracefulPID), false)
 	n.AwaitDeath(forcedPID)
 	n.AwaitGone(neverStarted)
@@ -112,7 +112,7 @@ func TestPodsOutliveTheKeeperAndNeverRunTwice(t *testing.T) {
 	n.Output(n.Pod("later", "true"))
 	n.Release("done")
 	// Whether the exit code of an adopted process can be had depends on the kernel.
-	if got := harness.Ending(harness.StatusOf(n.Await(pod, "finish", harness.Finished), "main").State); got != "Error 3" && got != "ContainerStatusUnknown 137" {
+	if got := endingOf(n.Await(pod, "finish", harness.Finished)); got != "Error 3" && got != "ContainerStatusUnknown 137" {
 		t.Errorf("an invented ending: %s", got)
 	}
 	expect.Equal(t, "runs", len(n.Notes("pid", 1)), 1)

@@ -16,14 +16,6 @@ import (
 
 // A twin is the remote pod that stands for a home pod.
 
-func endingOf(pod *v1.Pod) string { return harness.Ending(harness.StatusOf(pod, "main").State) }
-
-// scheduled leaves it to the scheduler to bind the pod to the node.
-func scheduled(n *harness.Node, pod *v1.Pod) *v1.Pod {
-	pod.Spec = template(n, pod, pod.Spec.RestartPolicy).Spec
-	return pod
-}
-
 func evictTwin(r *harness.Remote, twin *v1.Pod) {
 	t := r.Worker.T
 	t.Helper()

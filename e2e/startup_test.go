@@ -2,7 +2,6 @@ package e2e
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"io/fs"
 	"os"
@@ -35,11 +34,6 @@ func awaitRefusals(n *harness.Node) {
 		}
 		return nil
 	})
-}
-
-func exists(path string) bool {
-	_, err := os.Lstat(path)
-	return !errors.Is(err, fs.ErrNotExist)
 }
 
 func TestStartupWaitsForTheAPIServer(t *testing.T) {

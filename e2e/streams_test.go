@@ -44,13 +44,6 @@ func overEachProtocol(t *testing.T, test streamCheck) {
 	}
 }
 
-// anyPod is a pod that the API server names.
-func anyPod(n *harness.Node, script string) *v1.Pod {
-	pod := n.Pod("", script)
-	pod.GenerateName = "pod-"
-	return pod
-}
-
 func noise() []byte {
 	data := make([]byte, 1<<20)
 	_, _ = rand.NewChaCha8([32]byte{}).Read(data) // It cannot fail.

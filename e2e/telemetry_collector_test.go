@@ -3,10 +3,8 @@ package e2e
 import (
 	"compress/gzip"
 	"context"
-	"errors"
 	"io"
 	"maps"
-	"net"
 	"net/http"
 	"slices"
 	"strings"
@@ -26,7 +24,6 @@ import (
 	"google.golang.org/protobuf/encoding/prototext"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/vkubelet/vkubelet/e2e/expect"
 	"github.com/vkubelet/vkubelet/e2e/harness"
 )
 
@@ -73,12 +70,6 @@ func newCollector(t *testing.T, protocol string) *collector {
 	mux.Handle("POST /v1/logs", c.overHTTP(t, &logservice.ExportLogsServiceRequest{}))
 	serveOn(t, listener, mux)
 	return c
-}
-
-func serveOn(t *testing.T, listener net.Listener, handler http.Handler) {
-	server := &http.Server{Handler: handler, ReadHeaderTimeout: expect.Patience}
-	go func() { _ = server.Serve(listener) }()
-	t.Cleanup(func() { _ = server.Close() })
 }
 
 func (c *collector) overHTTP(t *testing.T, kind proto.Message) http.HandlerFunc {
@@ -174,16 +165,6 @@ func (c *collector) received() received {
 	got := c.got
 	got.resources, got.credentials = maps.Clone(got.resources), maps.Clone(got.credentials)
 	return got
-}
-
-func (c *collector) await(t *testing.T, what string, condition func(received) bool) {
-	t.Helper()
-	expect.Eventually(t, what, func(context.Context) error {
-		if !condition(c.received()) {
-			return errors.New("the collector does not have it")
-		}
-		return nil
-	})
 }
 
 // roots returns the traces of a pod's start.

@@ -234,9 +234,7 @@ func TestTelemetryHoldsNoSecret(t *testing.T) {
 	holder := func(name, key, script string) *v1.Pod {
 		pod := n.Pod(name, script)
 		harness.Mount(pod, "vault", harness.SecretVolume("vault"))
-		harness.MainOf(pod).Env = append(harness.MainOf(pod).Env, v1.EnvVar{Name: "KEY", ValueFrom: &v1.EnvVarSource{
-			SecretKeyRef: &v1.SecretKeySelector{LocalObjectReference: harness.Ref("vault"), Key: key},
-		}})
+		harness.MainOf(pod).Env = append(harness.MainOf(pod).Env, secretVar("KEY", "vault", key))
 		return pod
 	}
 	const tell = `echo "$KEY"; cat var/run/secrets/kubernetes.io/serviceaccount/token`
@@ -260,8 +258,8 @@ func TestTelemetryHoldsNoSecret(t *testing.T) {
 	unmountable := holder("bad-volume", "key", harness.Idle)
 	unmountable.Spec.Volumes[0].Secret.Items = []v1.KeyToPath{{Key: "key", Path: "a"}, {Key: "absent", Path: "b"}}
 	n.AwaitEvent(n.Create(unmountable), "FailedMount")
-	c.await(t, "a failed step", func(r received) bool {
-		return slices.ContainsFunc(r.spans, func(span *tracepb.Span) bool {
+	awaitTrue(t, "the span of a failed step", func() bool {
+		return slices.ContainsFunc(c.received().spans, func(span *tracepb.Span) bool {
 			return span.GetName() == "volumes" && strings.Contains(span.GetStatus().GetMessage(), "absent")
 		})
 	})

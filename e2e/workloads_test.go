@@ -16,15 +16,6 @@ import (
 	"github.com/vkubelet/vkubelet/e2e/harness"
 )
 
-// template leaves it to the scheduler to place the pod, which only this node suits.
-func template(n *harness.Node, pod *v1.Pod, restart v1.RestartPolicy) v1.PodTemplateSpec {
-	spec := pod.Spec
-	spec.NodeName, spec.RestartPolicy = "", restart
-	spec.NodeSelector = map[string]string{v1.LabelHostname: n.Name}
-	spec.Tolerations = append(spec.Tolerations, v1.Toleration{Key: providerKey, Operator: v1.TolerationOpExists})
-	return v1.PodTemplateSpec{ObjectMeta: metav1.ObjectMeta{Labels: map[string]string{"app": pod.Name}}, Spec: spec}
-}
-
 func completeJob(n *harness.Node, pod *v1.Pod, completions int32) {
 	n.T.Helper()
 	_, err := n.Admin.BatchV1().Jobs(n.Name).Create(n.T.Context(), &batchv1.Job{
