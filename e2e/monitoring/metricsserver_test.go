@@ -49,9 +49,8 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: metrics-
 subjects: [{kind: ServiceAccount, name: default, namespace: %[1]s}]
 `
 
-// useAggregatingCluster gives a test that is not parallel a control plane that can
-// pass requests on to another API server.
-func useAggregatingCluster(t *testing.T) {
+// startAggregatingCluster returns a control plane that can pass requests on to another API server.
+func startAggregatingCluster(t *testing.T) *controlplane.ControlPlane {
 	t.Helper()
 	dir := t.TempDir()
 	ca, err := controlplane.NewAuthority("front-proxy-ca")
@@ -71,18 +70,14 @@ func useAggregatingCluster(t *testing.T) {
 		},
 	})
 	expect.NoError(t, err)
-	shared := harness.Suite.Cluster
-	harness.Suite.Cluster = cluster
-	t.Cleanup(func() {
-		harness.Suite.Cluster = shared
-		cluster.Stop()
-	})
+	t.Cleanup(cluster.Stop)
+	return cluster
 }
 
 // servingPair returns the files of a certificate that the cluster's CA vouches for.
-func servingPair(t *testing.T, host string) (cert, key string) {
+func servingPair(t *testing.T, cluster *controlplane.ControlPlane, host string) (cert, key string) {
 	t.Helper()
-	pair, err := harness.Suite.Cluster.CA.Issue(controlplane.User{Name: host}, host)
+	pair, err := cluster.CA.Issue(controlplane.User{Name: host}, host)
 	expect.NoError(t, err)
 	dir := t.TempDir()
 	return write(t, dir, "tls.crt", pair.Cert), write(t, dir, "tls.key", pair.Key)
@@ -90,7 +85,7 @@ func servingPair(t *testing.T, host string) (cert, key string) {
 
 // startMetricsServer runs it with a service account's token, and with TLS verified.
 func startMetricsServer(n *harness.Node) {
-	t, cluster := n.T, harness.Suite.Cluster
+	t, cluster := n.T, n.Cluster
 	t.Helper()
 	dir, port, ca := t.TempDir(), freePort(t), base64.StdEncoding.EncodeToString(cluster.CA.PEM)
 	n.Kubectl("apply", "--filename="+write(t, dir, "objects.yaml", fmt.Appendf(nil, metricsServerObjects, n.Name, port, ca)))
@@ -101,7 +96,7 @@ contexts: [{name: local, context: {cluster: local, user: local}}]
 current-context: local
 `, cluster.Address, ca, strings.TrimSpace(n.Kubectl("create", "token", "default"))))
 
-	cert, key := servingPair(t, "metrics-server."+n.Name+".svc")
+	cert, key := servingPair(t, cluster, "metrics-server."+n.Name+".svc")
 	background(t, dir, programs.MetricsServer,
 		"--kubeconfig="+kubeconfig, "--authentication-kubeconfig="+kubeconfig, "--authorization-kubeconfig="+kubeconfig,
 		"--bind-address=127.0.0.1", fmt.Sprint("--secure-port=", port), "--tls-cert-file="+cert, "--tls-private-key-file="+key,
@@ -133,9 +128,10 @@ func top(n *harness.Node, kind, name string) usage {
 }
 
 func TestKubectlTopShowsTheNodeAndItsPods(t *testing.T) {
-	useAggregatingCluster(t)
-	cert, key := servingPair(t, "127.0.0.1")
-	n := harness.StartNode(t, "APISERVER_CERT_LOCATION="+cert, "APISERVER_KEY_LOCATION="+key)
+	cluster := startAggregatingCluster(t)
+	cert, key := servingPair(t, cluster, "127.0.0.1")
+	n := harness.NewNodeIn(t, cluster, "APISERVER_CERT_LOCATION="+cert, "APISERVER_KEY_LOCATION="+key)
+	n.Start()
 	const held = 32 << 20
 	n.Run(n.Pod("idle", harness.Idle))
 	n.Run(n.Pod("busy", fmt.Sprintf(`ballast=$(head -c %d /dev/zero | tr '\0' x); note full yes; while :; do :; done`, held)))

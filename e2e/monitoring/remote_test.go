@@ -13,12 +13,10 @@ import (
 )
 
 func TestRemoteStatsComeFromItsMetricsServerUnderHomeNames(t *testing.T) {
-	home := harness.Suite.Cluster
-	useAggregatingCluster(t)
-	cert, key := servingPair(t, "127.0.0.1")
-	r := harness.StartRemoteIn(t, harness.Suite.Cluster, "APISERVER_CERT_LOCATION="+cert, "APISERVER_KEY_LOCATION="+key)
+	cluster := startAggregatingCluster(t)
+	cert, key := servingPair(t, cluster, "127.0.0.1")
+	r := harness.StartRemoteIn(t, cluster, "APISERVER_CERT_LOCATION="+cert, "APISERVER_KEY_LOCATION="+key)
 	startMetricsServer(r.Worker)
-	harness.Suite.Cluster = home
 
 	const held = 32 << 20
 	n := r.StartHome()
