@@ -16,9 +16,7 @@ func TestConfigMistakesAreReportedTogether(t *testing.T) {
 	t.Parallel()
 	n := harness.NewNode(t, "VKUBELET_PROVIDER=docker", "KUBELET_PORT=70000", "VKUBELET_LOG_LEVEL=loud",
 		"VKUBELET_RESYNC_PERIOD=often", "VKUBELET_TAINT_EFFECT=Never", "VKUBELET_MEMORY=plenty")
-	code, output := harness.RunToExit(t, n.Agent)
-	expect.Equal(t, "exit code", code, 2)
-	expect.Contains(t, "the output", output,
+	n.RefusesToStart(2,
 		"VKUBELET_PROVIDER", "docker", "process", "mock",
 		"KUBELET_PORT", "70000", "65535",
 		"VKUBELET_LOG_LEVEL", "loud", "debug",

@@ -38,9 +38,7 @@ func TestJoinWithAToken(t *testing.T) {
 	t.Log("a mistyped hash is refused, and costs the node nothing")
 	j.forgetToken()
 	j.Env = append(j.Env, "VKUBELET_CA_CERT_HASH="+strings.Repeat("0", 64))
-	code, output := harness.RunToExit(t, j.Agent)
-	expect.Equal(t, "exit code", code, 2)
-	expect.Contains(t, "the output", output, "VKUBELET_CA_CERT_HASH", j.cluster.CAHash())
+	j.RefusesToStart(2, "VKUBELET_CA_CERT_HASH", j.cluster.CAHash())
 
 	j.forgetToken()
 	j.Start()
@@ -58,9 +56,7 @@ func TestJoinWithAFileAndApprovalByHand(t *testing.T) {
 	j.Kill()
 
 	j.kubectl("certificate", "deny", name)
-	code, output := harness.RunToExit(t, j.Agent)
-	expect.Equal(t, "exit code", code, 1)
-	expect.Contains(t, "the output", output, name+" was denied", "kubectl delete csr "+name)
+	j.RefusesToStart(1, name+" was denied", "kubectl delete csr "+name)
 
 	j.kubectl("delete", "csr", name)
 	j.Launch()
@@ -82,9 +78,7 @@ func TestJoinWithAWrongHash(t *testing.T) {
 	j.approveJoins()
 	j.useToken()
 	j.Env = append(j.Env, "VKUBELET_CA_CERT_HASH="+strings.Repeat("AB", 32))
-	code, output := harness.RunToExit(t, j.Agent)
-	expect.Equal(t, "exit code", code, 2)
-	expect.Contains(t, "the output", output, "VKUBELET_CA_CERT_HASH", "does not match the authority")
+	j.RefusesToStart(2, "VKUBELET_CA_CERT_HASH", "does not match the authority")
 	expect.Equal(t, "CSRs", len(j.requests("join")), 0)
 }
 

@@ -156,9 +156,7 @@ func TestPitfallRealKubeletsNodeIsNeverTakenOver(t *testing.T) {
 	expect.NoError(t, err)
 	pod := n.Create(n.Pod("not-ours", "note ran yes"))
 
-	code, output := harness.RunToExit(t, n.Agent)
-	expect.Equal(t, "exit code", code, 1)
-	expect.Contains(t, "the output", output, n.Name, "VKUBELET_NODE_NAME")
+	n.RefusesToStart(1, n.Name, "VKUBELET_NODE_NAME")
 	expect.Equal(t, "node info", n.Object().Status.NodeInfo, before.Status.NodeInfo)
 	expect.Equal(t, "the other kubelet's pod", n.Get(pod).Status, pod.Status)
 	expect.Equal(t, "its pod ran here", exists(n.Scratch("ran")), false)
@@ -177,9 +175,7 @@ func TestPitfallLiveAgentsNodeIsNeverTakenOver(t *testing.T) {
 	for _, name := range []string{"format", "agent.json"} {
 		expect.NoError(t, os.Link(filepath.Join(n.StateDir(), name), filepath.Join(twin.StateDir(), name)))
 	}
-	code, output := harness.RunToExit(t, twin.Agent)
-	expect.Equal(t, "exit code", code, 1)
-	expect.Contains(t, "the output", output, n.Name, "VKUBELET_NODE_NAME")
+	twin.RefusesToStart(1, n.Name, "VKUBELET_NODE_NAME")
 	expect.Equal(t, "endpoint", n.Object().Status.DaemonEndpoints, before.Status.DaemonEndpoints)
 	expect.Equal(t, "starts", len(n.Notes("starts", 1)), 1)
 	expect.Equal(t, "the pod", n.Get(pod).Status, pod.Status)

@@ -54,18 +54,14 @@ func TestStartupGivesUpAtTheTimeout(t *testing.T) {
 	t.Parallel()
 	n := harness.NewNode(t, "VKUBELET_STARTUP_TIMEOUT=2s")
 	n.Proxy.Cut()
-	code, output := harness.RunToExit(t, n.Agent)
-	expect.Equal(t, "exit code", code, 1)
-	expect.Contains(t, "the output", output, "VKUBELET_STARTUP_TIMEOUT")
+	n.RefusesToStart(1, "VKUBELET_STARTUP_TIMEOUT")
 }
 
 func TestStartupRegistersNoNodeWithoutItsPort(t *testing.T) {
 	t.Parallel()
 	port := fmt.Sprint(harness.PortOf(harness.Listen(t)))
 	n := harness.NewNode(t, "KUBELET_PORT="+port)
-	code, output := harness.RunToExit(t, n.Agent)
-	expect.Equal(t, "exit code", code, 1)
-	expect.Contains(t, "the output", output, port, "in use")
+	n.RefusesToStart(1, port, "in use")
 	expectNoNode(n)
 }
 
@@ -89,9 +85,7 @@ func TestStartupRegistersNoNodeBeforeItsPodsAreKnown(t *testing.T) {
 func TestStateDirRefusesASecondAgent(t *testing.T) {
 	t.Parallel()
 	n := harness.StartNode(t)
-	code, output := harness.RunToExit(t, n.Agent)
-	expect.Equal(t, "exit code", code, 1)
-	expect.Contains(t, "the output", output, n.StateDir(), "another")
+	n.RefusesToStart(1, n.StateDir(), "another")
 	n.Run(n.Pod("first-agent-still-works", harness.Idle))
 }
 
@@ -119,9 +113,7 @@ func TestStateDirOfANewerOrDamagedFormatIsRefusedAndKept(t *testing.T) {
 
 	for content, word := range map[string]string{"999\n": "newer", "\x00garbage": "damaged"} {
 		expect.NoError(t, os.WriteFile(format, []byte(content), 0o600))
-		code, output := harness.RunToExit(t, n.Agent)
-		expect.Equal(t, "exit code", code, 1)
-		expect.Contains(t, "the output", output, n.StateDir(), word)
+		n.RefusesToStart(1, n.StateDir(), word)
 		after, err := os.ReadFile(format)
 		expect.NoError(t, err)
 		expect.Equal(t, "the format file", string(after), content)

@@ -138,9 +138,7 @@ func TestTelemetryObeysTheSamplerAndEachSignalsSwitch(t *testing.T) {
 func TestTelemetryRefusesAnUnsupportedSetting(t *testing.T) {
 	t.Parallel()
 	n := harness.NewNode(t, "OTEL_TRACES_EXPORTER=zipkin")
-	if code, output := harness.RunToExit(t, n.Agent); code != 2 || !strings.Contains(output, `OTEL_TRACES_EXPORTER: "zipkin" is not supported`) {
-		t.Errorf("exit code %d: %s", code, output)
-	}
+	n.RefusesToStart(2, `OTEL_TRACES_EXPORTER: "zipkin" is not supported`)
 }
 
 // The exporters' time-outs are an hour, so an agent that waited for one would fail the test.

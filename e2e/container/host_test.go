@@ -6,16 +6,8 @@ import (
 	"testing"
 
 	"github.com/vkubelet/vkubelet/e2e/expect"
-	"github.com/vkubelet/vkubelet/e2e/harness"
 	"github.com/vkubelet/vkubelet/provider/providertest/isolate"
 )
-
-func (n node) refusesToStart(parts ...string) {
-	n.T.Helper()
-	code, output := harness.RunToExit(n.T, n.Agent)
-	expect.Equal(n.T, "exit code", code, 2)
-	expect.Contains(n.T, "output", output, parts...)
-}
 
 func TestOneMessageSaysAllThatTheHostLacks(t *testing.T) {
 	t.Parallel()
@@ -25,7 +17,7 @@ func TestOneMessageSaysAllThatTheHostLacks(t *testing.T) {
 	n.User = &syscall.Credential{Uid: nobody, Gid: nobody}
 	expect.NoError(t, os.Chown(n.Dir, nobody, nobody))
 	expect.NoError(t, os.Chown(n.Kubeconfig(), nobody, nobody))
-	n.refusesToStart("needs root", "crun", "runc", "host-local", "install")
+	n.RefusesToStart(2, "needs root", "crun", "runc", "host-local", "install")
 }
 
 func TestHybridCgroupsGetRunc(t *testing.T) {
@@ -33,7 +25,7 @@ func TestHybridCgroupsGetRunc(t *testing.T) {
 		t.Skip("only a host with hybrid cgroups can show that layout")
 	}
 	n := newNode(t, "VKUBELET_OCI_RUNTIME=crun")
-	n.refusesToStart("hybrid", "runc")
+	n.RefusesToStart(2, "hybrid", "runc")
 
 	n.Env = append(n.Env, "VKUBELET_OCI_RUNTIME=")
 	n.Start()

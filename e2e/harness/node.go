@@ -188,6 +188,14 @@ func RunToExit(t *testing.T, a *agent.Agent) (int, string) {
 	return process.ExitCode(), string(log[len(before):])
 }
 
+// RefusesToStart expects a run of the agent to end with the code, and to print all the parts.
+func (n *Node) RefusesToStart(code int, parts ...string) {
+	n.T.Helper()
+	got, output := RunToExit(n.T, n.Agent)
+	expect.Equal(n.T, "exit code", got, code)
+	expect.Contains(n.T, "the output", output, parts...)
+}
+
 func (n *Node) AgentLog() string {
 	n.T.Helper()
 	log, err := os.ReadFile(n.Log())
