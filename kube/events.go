@@ -66,6 +66,12 @@ func (r *Recorder) Node(eventType, reason, message string) {
 	r.recorder.Event(ref, eventType, reason, message)
 }
 
+// Service records an event about a Service.
+func (r *Recorder) Service(service *v1.Service, eventType, reason, message string) {
+	ref := &v1.ObjectReference{APIVersion: "v1", Kind: "Service", Namespace: service.Namespace, Name: service.Name, UID: service.UID}
+	r.recorder.Event(ref, eventType, reason, message)
+}
+
 func fieldPath(pod *v1.Pod, container string) string {
 	switch {
 	case container == "":

@@ -1,0 +1,216 @@
+package balancer
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"log/slog"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/equality"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/strategicpatch"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/tools/cache"
+	"k8s.io/client-go/util/workqueue"
+
+	"github.com/vkubelet/vkubelet/provider"
+)
+
+const (
+	workers               = 4
+	requestTimeout        = 30 * time.Second
+	firstRetry, lastRetry = 50 * time.Millisecond, 15 * time.Second
+)
+
+// Options is what Run needs.
+type Options struct {
+	Client kubernetes.Interface
+	// Node has the NodeLabels, for Namespace.
+	Node, Namespace string
+	// Backend is nil on a host.
+	Backend provider.Balancer
+	Event   func(service *v1.Service, eventType, reason, message string)
+	Log     *slog.Logger
+}
+
+type controller struct {
+	Options
+	queue    workqueue.TypedRateLimitingInterface[types.NamespacedName]
+	members  watched[*member]
+	services watched[*v1.Service]
+	slices   watched[*endpointSlice]
+	// due holds this agent's steps, and is nil until the first survey.
+	due atomic.Pointer[plan]
+	// failing holds the keys whose failure has been logged.
+	failing sync.Map
+}
+
+// surveyKey stands in the queue for a new plan: a Service's address can depend on any other.
+func surveyKey() types.NamespacedName { return types.NamespacedName{} }
+
+// Run serves Services until ctx ends, and retries all that fails.
+func Run(ctx context.Context, opts Options) {
+	c := &controller{Options: opts, queue: workqueue.NewTypedRateLimitingQueue(
+		workqueue.NewTypedItemExponentialFailureRateLimiter[types.NamespacedName](firstRetry, lastRetry))}
+	var running sync.WaitGroup
+	defer running.Wait()
+	defer c.queue.ShutDown()
+
+	c.members = nodeSource(c.Client).watch(ctx, c, &running, func(*member) bool { return true }, (*member).same)
+	c.services = serviceSource(c.Client).watch(ctx, c, &running,
+		func(s *v1.Service) bool { return concerns(s) || len(s.Spec.Ports) > 0 },
+		func(before, after *v1.Service) bool { return before.ResourceVersion == after.ResourceVersion })
+	c.slices = sliceSource(c.Client).watch(ctx, c, &running, func(s *endpointSlice) bool {
+		service, found := c.services.get(s.service.String())
+		return found && isOurs(service) || s.service == apiService()
+	}, (*endpointSlice).same)
+	if !cache.WaitFor(ctx, "", c.members.synced, c.services.synced, c.slices.synced) {
+		return
+	}
+	c.queue.Add(surveyKey())
+	if c.Backend != nil {
+		c.Backend.WatchMirrors(c)
+	}
+	for range workers {
+		running.Go(func() { c.work(ctx) })
+	}
+	<-ctx.Done()
+}
+
+func (c *controller) work(ctx context.Context) {
+	for {
+		key, quit := c.queue.Get()
+		if quit || ctx.Err() != nil {
+			return
+		}
+		if err := c.perform(ctx, key); err == nil {
+			c.queue.Forget(key)
+			c.failing.Delete(key)
+		} else if ctx.Err() == nil {
+			c.queue.AddRateLimited(key)
+			c.complain(key, err)
+		}
+		c.queue.Done(key)
+	}
+}
+
+func (c *controller) complain(key types.NamespacedName, err error) {
+	if errors.Is(err, provider.ErrAgain) || errors.Is(err, provider.ErrUnreachable) {
+		return
+	}
+	if _, told := c.failing.Swap(key, nil); told {
+		return
+	}
+	if key == surveyKey() {
+		c.Log.Warn("the LoadBalancer gate cannot list nodes; retrying", "err", err)
+	} else {
+		c.Log.Warn("cannot serve a LoadBalancer Service; retrying", "service", key.String(), "err", err)
+	}
+}
+
+func (c *controller) perform(ctx context.Context, key types.NamespacedName) error {
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
+	if key == surveyKey() {
+		return c.survey(ctx)
+	}
+	due := c.due.Load()
+	if due == nil {
+		return provider.ErrAgain
+	}
+	s, found := (*due)[key]
+	switch {
+	case !found:
+		return c.dropStray(ctx, key)
+	case s.action == claim:
+		return c.write(ctx, s.service, s.result())
+	case !s.needsBackend():
+		if err := c.write(ctx, s.service, s.result()); err != nil {
+			return err
+		}
+		return c.dropStray(ctx, key)
+	case c.Backend == nil:
+		return nil // the node had another provider when it made the claim
+	case s.action == mirror:
+		return c.mirror(ctx, s.service)
+	}
+	return c.release(ctx, s.service)
+}
+
+// survey queues the steps that are new.
+func (c *controller) survey(ctx context.Context) error {
+	v := newView(c.members.all(), c.services.all(), c.slices.all())
+	due := v.plan().dueFrom(c.Node, c.Namespace)
+	var before plan
+	if last := c.due.Load(); last != nil {
+		before = *last
+	}
+	var fresh []types.NamespacedName
+	var restsOnNodes bool
+	for key, s := range due {
+		if !s.same(before[key]) {
+			fresh, restsOnNodes = append(fresh, key), restsOnNodes || !s.needsBackend()
+		}
+	}
+	for key, s := range before {
+		if _, kept := due[key]; !kept && s.action != publish {
+			fresh = append(fresh, key) // it may have left a mirror
+		}
+	}
+	// An agent whose watch of Nodes lags could take itself for the writer, and undo the real one's work.
+	if restsOnNodes {
+		members, err := nodeSource(c.Client).list(ctx)
+		if err != nil {
+			return err
+		}
+		if !slices.EqualFunc(v.members, sortMembers(members), (*member).same) {
+			return provider.ErrAgain
+		}
+	}
+	c.due.Store(&due)
+	for _, key := range fresh {
+		c.queue.Add(key)
+	}
+	return nil
+}
+
+// write changes a Service unless another has, which the watch is then about to tell. Only
+// the write that changes the condition sends an event, so none comes twice.
+func (c *controller) write(ctx context.Context, before, after *v1.Service) error {
+	if equality.Semantic.DeepEqual(before, after) {
+		return nil
+	}
+	patch, err := conditionalPatch(before, after)
+	if err != nil {
+		return err
+	}
+	// A Service's status subresource takes finalizers and annotations too.
+	_, err = c.Client.CoreV1().Services(before.Namespace).Patch(ctx, before.Name, types.StrategicMergePatchType, patch, metav1.PatchOptions{}, "status")
+	if apierrors.IsConflict(err) || apierrors.IsNotFound(err) && !apierrors.IsUnexpectedServerError(err) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	if was, is := conditionOf(before), conditionOf(after); is.Reason != "" && is.Message != was.Message {
+		c.Event(after, reason(is.Reason).eventType(), is.Reason, is.Message)
+	}
+	return nil
+}
+
+func conditionalPatch(before, after *v1.Service) ([]byte, error) {
+	unversioned := *before
+	unversioned.ResourceVersion = ""
+	from, fromErr := json.Marshal(&unversioned)
+	to, toErr := json.Marshal(after)
+	if err := errors.Join(fromErr, toErr); err != nil {
+		return nil, err
+	}
+	return strategicpatch.CreateTwoWayMergePatch(from, to, &v1.Service{})
+}

@@ -1,0 +1,157 @@
+package balancer
+
+import (
+	"slices"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/equality"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/sets"
+)
+
+type action uint8
+
+const (
+	// publish writes the hosts' addresses, or why there are none.
+	publish action = iota
+	// unmark frees a Service that no node has a claim on.
+	unmark
+	claim
+	mirror
+	// release removes the mirror, and then the claim.
+	release
+)
+
+// step is what is to be done about one Service, and by whom.
+type step struct {
+	service *v1.Service
+	action  action
+	// writer is empty if no node that serves the namespace is Ready. Any agent that
+	// does may then write: all would write the same, and only one write can succeed.
+	writer  string
+	outcome outcome
+}
+
+type plan map[types.NamespacedName]step
+
+// plan has a step for each Service that concerns the gate.
+func (v view) plan() plan {
+	p := plan{}
+	var hosted []*v1.Service
+	for _, service := range v.services {
+		if !concerns(service) {
+			continue
+		}
+		s := v.assign(service)
+		p[keyOf(service)] = s
+		if s.action == publish {
+			hosted = append(hosted, service)
+		}
+	}
+	for key, o := range v.host(hosted) {
+		s := p[key]
+		s.outcome = o
+		p[key] = s
+	}
+	return p
+}
+
+func (v view) assign(service *v1.Service) step {
+	ending := !isOurs(service) || service.DeletionTimestamp != nil
+	switch claimed := claimOf(service); {
+	case claimed != "" && ending:
+		return step{service: service, action: release, writer: claimed}
+	case claimed != "":
+		return step{service: service, action: mirror, writer: claimed}
+	case ending:
+		return step{service: service, action: unmark, writer: v.writer(service.Namespace)}
+	}
+	if claimant := v.claimant(service); claimant != "" {
+		return step{service: service, action: claim, writer: claimant}
+	}
+	return step{service: service, action: publish, writer: v.writer(service.Namespace)}
+}
+
+// writer is the node that looks after a namespace's unclaimed Services.
+func (v view) writer(namespace string) string {
+	if i := slices.IndexFunc(v.members, func(m *member) bool { return m.ready && m.serves(namespace) }); i >= 0 {
+		return v.members[i].Name
+	}
+	return ""
+}
+
+// serving returns the nodes of each kind that serve the namespace, Ready or not.
+func (v view) serving(namespace string) (hosts, remotes []*member) {
+	for _, m := range v.members {
+		switch {
+		case !m.serves(namespace):
+		case m.remote:
+			remotes = append(remotes, m)
+		default:
+			hosts = append(hosts, m)
+		}
+	}
+	return hosts, remotes
+}
+
+// claimant is the node that should mirror an unclaimed Service, or nothing. As a
+// claim lasts, none is made on a guess while the pods could yet go elsewhere.
+func (v view) claimant(service *v1.Service) string {
+	hosts, remotes := v.serving(service.Namespace)
+	used := sets.New[string]()
+	for _, slice := range v.slices[keyOf(service)] {
+		for _, e := range slice.endpoints {
+			used.Insert(e.node)
+		}
+	}
+	hasPods := func(m *member) bool { return used.Has(m.Name) }
+	named := func(m *member) bool { return m.Name == service.Annotations[ClaimAnnotation] }
+
+	fits := hasPods
+	switch {
+	case slices.ContainsFunc(remotes, named):
+		fits = named
+	case slices.ContainsFunc(hosts, hasPods):
+		return ""
+	case len(hosts) == 0 && len(remotes) == 1 && len(used) == 0:
+		fits = func(*member) bool { return true }
+	}
+	if i := slices.IndexFunc(remotes, func(m *member) bool { return m.ready && fits(m) }); i >= 0 {
+		return remotes[i].Name
+	}
+	return ""
+}
+
+// needsBackend reports whether the step's result depends on a mirror.
+func (s step) needsBackend() bool { return s.action == mirror || s.action == release }
+
+// result is the Service after a step that needs no backend.
+func (s step) result() *v1.Service {
+	switch s.action {
+	case claim:
+		return withClaim(s.service, s.writer)
+	case unmark:
+		return withoutMarks(s.service)
+	}
+	return withOutcome(withoutFinalizer(s.service), s.outcome)
+}
+
+func (s step) done() bool {
+	return !s.needsBackend() && equality.Semantic.DeepEqual(s.service, s.result())
+}
+
+func (s step) same(other step) bool {
+	return other.service != nil && s.service.ResourceVersion == other.service.ResourceVersion && s.action == other.action &&
+		s.outcome.message == other.outcome.message && equality.Semantic.DeepEqual(s.outcome.ingress, other.outcome.ingress)
+}
+
+// dueFrom returns the steps that are left for a node's agent, which may be confined to a namespace.
+func (p plan) dueFrom(node, only string) plan {
+	due := plan{}
+	for key, s := range p {
+		if (s.writer == node || s.writer == "" && (only == "" || only == key.Namespace)) && !s.done() {
+			due[key] = s
+		}
+	}
+	return due
+}

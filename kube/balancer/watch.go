@@ -1,0 +1,117 @@
+package balancer
+
+import (
+	"context"
+	"sync"
+
+	v1 "k8s.io/api/core/v1"
+	discoveryv1 "k8s.io/api/discovery/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/api/meta"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/cache"
+)
+
+// source is a resource whose objects arrive as T and are kept as K.
+type source[T runtime.Object, K metav1.Object] struct {
+	client           rest.Interface
+	resource, labels string
+	example          T
+	trim             func(T) K
+}
+
+func nodeSource(client kubernetes.Interface) source[*v1.Node, *member] {
+	return source[*v1.Node, *member]{client.CoreV1().RESTClient(), "nodes", roleLabel, &v1.Node{}, trimNode}
+}
+
+func serviceSource(client kubernetes.Interface) source[*v1.Service, *v1.Service] {
+	return source[*v1.Service, *v1.Service]{client.CoreV1().RESTClient(), "services", "", &v1.Service{}, trimService}
+}
+
+func sliceSource(client kubernetes.Interface) source[*discoveryv1.EndpointSlice, *endpointSlice] {
+	return source[*discoveryv1.EndpointSlice, *endpointSlice]{
+		client.DiscoveryV1().RESTClient(), "endpointslices", "!" + v1.IsHeadlessService, &discoveryv1.EndpointSlice{}, trimSlice,
+	}
+}
+
+func (s source[T, K]) listWatch() *cache.ListWatch {
+	return cache.NewFilteredListWatchFromClient(s.client, s.resource, metav1.NamespaceAll, func(options *metav1.ListOptions) {
+		options.LabelSelector = s.labels
+		if options.ResourceVersion == "0" {
+			options.ResourceVersion = "" // an outdated list could hide a claim, and so cost a mirror its life
+		}
+	})
+}
+
+// list asks the server, not a cache.
+func (s source[T, K]) list(ctx context.Context) (kept []K, err error) {
+	list, err := s.listWatch().ListWithContext(ctx, metav1.ListOptions{})
+	if err != nil {
+		return nil, err
+	}
+	err = meta.EachListItem(list, func(object runtime.Object) error {
+		kept = append(kept, s.trim(object.(T)))
+		return nil
+	})
+	return kept, err
+}
+
+// watched is what a watch knows.
+type watched[K any] struct {
+	store  cache.Store
+	synced cache.DoneChecker
+}
+
+// watch has the controller look again whenever an object that matters comes, goes, or is not the same.
+func (s source[T, K]) watch(ctx context.Context, c *controller, running *sync.WaitGroup, matters func(K) bool, same func(before, after K) bool) watched[K] {
+	informer := cache.NewSharedInformer(s.listWatch(), s.example, 0)
+	tell := func(object any) {
+		if kept, known := object.(K); !known || matters(kept) {
+			c.queue.Add(surveyKey())
+		}
+	}
+	var refusedAt *string
+	// These three fail only on an informer that has been started.
+	_ = informer.SetTransform(func(object any) (any, error) {
+		if whole, ok := object.(T); ok {
+			return s.trim(whole), nil
+		}
+		return object, nil
+	})
+	_ = informer.SetWatchErrorHandlerWithContext(func(_ context.Context, _ *cache.Reflector, err error) {
+		// An outage is for the Node's controller to report. The version moves only while the watch works.
+		if at := informer.LastSyncResourceVersion(); apierrors.IsForbidden(err) && (refusedAt == nil || *refusedAt != at) {
+			refusedAt = &at
+			c.Log.Warn("the LoadBalancer gate cannot watch "+s.resource+"; retrying", "err", err)
+		}
+	})
+	registration, _ := informer.AddEventHandler(cache.ResourceEventHandlerFuncs{
+		AddFunc: tell, DeleteFunc: tell,
+		UpdateFunc: func(before, after any) {
+			if !same(before.(K), after.(K)) {
+				tell(before)
+				tell(after)
+			}
+		},
+	})
+	running.Go(func() { informer.RunWithContext(ctx) })
+	return watched[K]{informer.GetStore(), registration.HasSyncedChecker()}
+}
+
+func (w watched[K]) all() []K {
+	objects := w.store.List()
+	typed := make([]K, len(objects))
+	for i, object := range objects {
+		typed[i] = object.(K)
+	}
+	return typed
+}
+
+func (w watched[K]) get(key string) (K, bool) {
+	object, _, _ := w.store.GetByKey(key) // an informer's store gives no errors
+	kept, found := object.(K)
+	return kept, found
+}
