@@ -11,8 +11,11 @@ import (
 
 // sawEvent passes on a remote warning, unless it is history. It needs the lock.
 func (c *cluster) sawEvent(event *v1.Event, what change) {
-	r := c.byRemote[event.InvolvedObject.UID]
-	if r != nil && r.home.Name != "" && (what == written || what == listed && lastOccurred(event).After(c.heardUntil)) {
+	switch r := c.byRemote[event.InvolvedObject.UID]; {
+	case what == deleted, what == listed && !lastOccurred(event).After(c.heardUntil):
+	case event.InvolvedObject.Kind == "Service":
+		c.sawServiceEvent(event)
+	case r != nil && r.home.Name != "":
 		c.host.Observer.Event(homeEvent(event, r.home))
 	}
 }

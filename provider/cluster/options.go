@@ -29,6 +29,10 @@ type Options struct {
 	AllowHostAccess bool
 	// NodeSelector picks the remote nodes that are used and counted.
 	NodeSelector map[string]string
+	// LoadBalancers has Probe check the rights to mirror Services too.
+	LoadBalancers bool
+	// LoadBalancerClass is that of new remote Services; empty means the remote cluster's default.
+	LoadBalancerClass string
 }
 
 // Opener returns the provider's Open, which succeeds while the remote cluster is away.

@@ -13,11 +13,18 @@ import (
 	"k8s.io/component-helpers/auth/rbac/validation"
 )
 
-const (
-	// namespaceRole is the ClusterRole that the agent takes in each of its namespaces.
-	namespaceRole = "vkubelet-remote-namespace"
-	applyManifest = "apply deploy/kubernetes/remote.yaml to the remote cluster, and use its ServiceAccount"
-)
+// namespaceRole is the ClusterRole that the agent takes in each of its namespaces.
+const namespaceRole = "vkubelet-remote-namespace"
+
+// rights are what one manifest grants: the namespaced ones through a role that the agent binds to itself.
+type rights struct {
+	cluster, namespaced []rbacv1.PolicyRule
+	role, remedy        string
+}
+
+func podRights() rights {
+	return rights{clusterRules(), namespaceRules(), namespaceRole, "apply deploy/kubernetes/remote.yaml to the remote cluster, and use its ServiceAccount"}
+}
 
 func rule(group, resources, verbs string, names ...string) rbacv1.PolicyRule {
 	return rbacv1.PolicyRule{APIGroups: []string{group}, Resources: strings.Fields(resources), Verbs: strings.Fields(verbs), ResourceNames: names}
@@ -32,10 +39,10 @@ func clusterRules() []rbacv1.PolicyRule {
 	}
 }
 
-func bindingRules() []rbacv1.PolicyRule {
+func bindingRules(role string) []rbacv1.PolicyRule {
 	return []rbacv1.PolicyRule{
 		rule(rbacv1.GroupName, "rolebindings", "create"),
-		rule(rbacv1.GroupName, "clusterroles", "get bind", namespaceRole),
+		rule(rbacv1.GroupName, "clusterroles", "get bind", role),
 	}
 }
 
@@ -61,7 +68,7 @@ func (o Options) Probe(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
 
-	faults, err := remote.lackingRights(ctx)
+	faults, err := o.lacking(ctx, remote)
 	switch {
 	case apierrors.IsUnauthorized(err):
 		return fmt.Errorf("the remote cluster at %s refuses the credentials: renew those in VKUBELET_REMOTE_KUBECONFIG", remote.config.Host)
@@ -70,36 +77,53 @@ func (o Options) Probe(ctx context.Context) error {
 	case len(faults) == 0:
 		return nil
 	}
-	report := "the remote cluster does not grant all that is needed:"
-	return errors.New(report + "\n  - " + strings.Join(faults, ": "+applyManifest+"\n  - ") + ": " + applyManifest)
+	return errors.New("the remote cluster does not grant all that is needed:\n  - " + strings.Join(faults, "\n  - "))
 }
 
-func (c *client) lackingRights(ctx context.Context) ([]string, error) {
-	lacking, err := c.denied(ctx, clusterRules())
+// lacking gives each fault with its remedy.
+func (o Options) lacking(ctx context.Context, remote *client) (all []string, err error) {
+	needs := []rights{podRights()}
+	if o.LoadBalancers {
+		needs = append(needs, balancerRights())
+	}
+	for _, needed := range needs {
+		faults, err := remote.lacking(ctx, needed)
+		if err != nil {
+			return nil, err
+		}
+		for _, fault := range faults {
+			all = append(all, fault+": "+needed.remedy)
+		}
+	}
+	return all, nil
+}
+
+func (c *client) lacking(ctx context.Context, needed rights) ([]string, error) {
+	lacking, err := c.denied(ctx, metav1.NamespaceAll, needed.cluster)
 	if err != nil {
 		return nil, err
 	}
 	faults := describeRules("cannot", lacking)
 	// Credentials that have the namespaced rights everywhere need no role for them.
-	fromRole, err := c.denied(ctx, namespaceRules())
+	fromRole, err := c.denied(ctx, metav1.NamespaceAll, needed.namespaced)
 	if err != nil || len(fromRole) == 0 {
 		return faults, err
 	}
-	if lacking, err = c.denied(ctx, bindingRules()); err != nil || len(lacking) > 0 {
+	if lacking, err = c.denied(ctx, metav1.NamespaceAll, bindingRules(needed.role)); err != nil || len(lacking) > 0 {
 		return append(faults, describeRules("cannot", lacking)...), err
 	}
-	role, err := c.RbacV1().ClusterRoles().Get(ctx, namespaceRole, metav1.GetOptions{})
+	role, err := c.RbacV1().ClusterRoles().Get(ctx, needed.role, metav1.GetOptions{})
 	if apierrors.IsNotFound(err) {
-		return append(faults, "there is no ClusterRole "+namespaceRole), nil
+		return append(faults, "there is no ClusterRole "+needed.role), nil
 	} else if err != nil {
 		return nil, err
 	}
 	_, lacking = validation.Covers(role.Rules, fromRole)
-	return append(faults, describeRules("the ClusterRole "+namespaceRole+" does not allow to", lacking)...), nil
+	return append(faults, describeRules("the ClusterRole "+needed.role+" does not allow to", lacking)...), nil
 }
 
-// denied returns what the credentials lack across the cluster, as rules of one verb and resource.
-func (c *client) denied(ctx context.Context, rules []rbacv1.PolicyRule) ([]rbacv1.PolicyRule, error) {
+// denied returns what the credentials lack in the namespace, as rules of one verb and resource.
+func (c *client) denied(ctx context.Context, namespace string, rules []rbacv1.PolicyRule) ([]rbacv1.PolicyRule, error) {
 	var lacking []rbacv1.PolicyRule
 	for _, whole := range rules {
 		for _, one := range validation.BreakdownRule(whole) {
@@ -107,7 +131,7 @@ func (c *client) denied(ctx context.Context, rules []rbacv1.PolicyRule) ([]rbacv
 			review, err := c.AuthorizationV1().SelfSubjectAccessReviews().Create(ctx, &authorizationv1.SelfSubjectAccessReview{
 				Spec: authorizationv1.SelfSubjectAccessReviewSpec{ResourceAttributes: &authorizationv1.ResourceAttributes{
 					Verb: one.Verbs[0], Group: one.APIGroups[0], Resource: resource, Subresource: subresource,
-					Name: strings.Join(one.ResourceNames, ""),
+					Namespace: namespace, Name: strings.Join(one.ResourceNames, ""),
 				}},
 			}, metav1.CreateOptions{})
 			if err != nil {

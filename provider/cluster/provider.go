@@ -56,6 +56,8 @@ type cluster struct {
 	heardUntil time.Time
 	platform   platform
 	capacity   v1.ResourceList
+	// balancer is nil unless Services are mirrored.
+	balancer provider.MirrorObserver
 }
 
 func open(ctx context.Context, options Options, host provider.Host) (provider.Provider, error) {

@@ -15,7 +15,7 @@ func isAbsent(err error) bool {
 }
 
 func notOurs(what kind, name string) error {
-	return fmt.Errorf("the remote cluster has a %s %s that lacks this node's ownership mark; it is left alone, and the pod waits until it is gone", what, name)
+	return fmt.Errorf("the remote cluster has a %s %s that lacks this node's ownership mark; it is left alone, and the name cannot be used until it is gone", what, name)
 }
 
 // getPod returns nil unless the server has a pod of ours under the name.

@@ -31,8 +31,9 @@ type session struct {
 	fail context.CancelCauseFunc
 	// pods holds our own remote pods.
 	pods cache.Store
-	// spaces, by remote namespace, is guarded by cluster.mu.
-	spaces map[string]*space
+	// spaces, by remote namespace, and services, if they are mirrored, are guarded by cluster.mu.
+	spaces   map[string]*space
+	services cache.Store
 }
 
 // bind returns a context that ends with the session too, and after the timeout unless that is zero.
@@ -150,6 +151,7 @@ func (c *cluster) regain(s *session) {
 	defer c.mu.Unlock()
 	c.host.Log.Info("Connected to the remote cluster", "server", c.client.config.Host)
 	c.session = s
+	c.watchServices(s)
 	for uid, r := range c.pods {
 		r.stale = true
 		c.queue.Add(task{pod: uid})

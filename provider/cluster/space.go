@@ -102,7 +102,7 @@ func (c *cluster) ensureSpace(ctx context.Context, s *session, home string) erro
 	case !c.owner.owns(found):
 		return notOurs("namespace", name)
 	case found.DeletionTimestamp != nil:
-		return fmt.Errorf("the remote namespace %s is being deleted; the pod waits until it can be made anew", name)
+		return fmt.Errorf("the remote namespace %s is being deleted, and is made anew once it is gone", name)
 	}
 	return errNotYet
 }
@@ -174,7 +174,7 @@ func (c *cluster) watchSpace(ctx context.Context, s *space, ready func()) error 
 		trim: func(m *v1.Secret) *seenMirror { return summarize(fromSecret(m)) }, handle: handler(secretKind),
 	}.start(ctx, c)
 	_, eventsSynced := watchOf[*v1.Event, *v1.Event]{
-		resource: "events", namespace: s.name, fields: "type=Warning,involvedObject.kind=Pod", example: &v1.Event{}, broken: fail,
+		resource: "events", namespace: s.name, fields: "type=Warning", example: &v1.Event{}, broken: fail,
 		trim: withoutManagedFields[*v1.Event], handle: c.sawEvent,
 	}.start(ctx, c)
 
@@ -199,16 +199,20 @@ func (c *cluster) regrant(ctx context.Context, s *session, namespace string, err
 	return err
 }
 
-// grant takes the role for namespaces in one of ours, unless the credentials have its rights there already.
+// grant takes the role that pods need in a namespace of ours.
 func (c *cluster) grant(ctx context.Context, namespace string) error {
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
-	try := func() error {
+	return c.takeRole(ctx, namespace, namespaceRole, func() error {
 		if _, err := c.client.CoreV1().Secrets(namespace).Get(ctx, namespaceRole, metav1.GetOptions{}); !isAbsent(err) {
 			return err
 		}
 		return nil
-	}
+	})
+}
+
+// takeRole binds a role in a namespace of ours, unless try finds that the credentials have its rights there already.
+func (c *cluster) takeRole(ctx context.Context, namespace, role string, try func() error) error {
 	if err := try(); !apierrors.IsForbidden(err) {
 		return err
 	}
@@ -218,8 +222,8 @@ func (c *cluster) grant(ctx context.Context, namespace string) error {
 	}
 	user := self.Status.UserInfo.Username
 	binding := &rbacv1.RoleBinding{
-		ObjectMeta: metav1.ObjectMeta{Name: hashedName("vkubelet", user), Labels: c.owner.mark()},
-		RoleRef:    rbacv1.RoleRef{APIGroup: rbacv1.GroupName, Kind: "ClusterRole", Name: namespaceRole},
+		ObjectMeta: metav1.ObjectMeta{Name: hashedName(role, user), Labels: c.owner.mark()},
+		RoleRef:    rbacv1.RoleRef{APIGroup: rbacv1.GroupName, Kind: "ClusterRole", Name: role},
 		Subjects:   []rbacv1.Subject{{APIGroup: rbacv1.GroupName, Kind: rbacv1.UserKind, Name: user}},
 	}
 	// The server's admission and authorization hear of a new namespace and binding a moment later.
