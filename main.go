@@ -164,7 +164,10 @@ func processOptions(config *agent.Config) process.Options {
 }
 
 func clusterOptions(config *agent.Config) cluster.Options {
-	return cluster.Options{Remote: config.Remote(), AllowHostAccess: config.RemoteAllowHostAccess, NodeSelector: config.RemoteNodeSelector}
+	return cluster.Options{
+		Remote: config.Remote(), AllowHostAccess: config.RemoteAllowHostAccess, NodeSelector: config.RemoteNodeSelector,
+		LoadBalancers: config.FeatureGates.LoadBalancer, LoadBalancerClass: config.RemoteBalancerClass,
+	}
 }
 
 func pluginOptions(config *agent.Config) plugin.Options {

@@ -114,6 +114,7 @@ type Config struct {
 	RemoteKubeconfig      Path       `section:"The cluster provider" env:"VKUBELET_REMOTE_KUBECONFIG" default:"required" allowed:"the path of a kubeconfig" doc:"The remote cluster, and the agent's credentials there."`
 	RemoteNodeSelector    Labels     `env:"VKUBELET_REMOTE_NODE_SELECTOR" default:"all nodes" allowed:"key=value pairs joined by commas" doc:"Only remote nodes with these labels are used and counted."`
 	RemoteAllowHostAccess bool       `env:"VKUBELET_REMOTE_ALLOW_HOST_ACCESS" envDefault:"false" doc:"Let pods reach the remote hosts, as through hostPath, host namespaces or privileges."`
+	RemoteBalancerClass   string     `env:"VKUBELET_REMOTE_LOAD_BALANCER_CLASS" default:"the remote cluster's default" allowed:"a name such as example.com/internal" doc:"The loadBalancerClass of the Services that the LoadBalancer gate makes in the remote cluster. Those that exist keep theirs."`
 	ClusterID             LabelValue `env:"VKUBELET_CLUSTER_ID" default:"the UID of the Service default/kubernetes" doc:"This cluster's identity in the ownership mark of remote objects. Objects with another are left alone, so change it only while the node has no pods."`
 
 	PluginURL          PluginURL     `section:"The plugin provider" env:"VKUBELET_PLUGIN_URL" default:"required" allowed:"unix:///path, http://host:port or https://host:port" doc:"Where the plugin listens."`

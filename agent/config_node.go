@@ -129,6 +129,7 @@ func (c *Config) agentID(stateID string, ip netip.Addr) string {
 func (c *Config) nodeSettings() node.Settings {
 	labels := c.topologyLabels()
 	maps.Copy(labels, c.NodeLabels)
+	maps.Copy(labels, c.balancerLabels())
 
 	capacity := v1.ResourceList{}
 	maps.Copy(capacity, c.ExtendedResources)

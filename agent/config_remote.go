@@ -7,6 +7,7 @@ import (
 	"regexp"
 	"strings"
 
+	"k8s.io/apimachinery/pkg/util/validation"
 	"k8s.io/client-go/rest"
 
 	"github.com/vkubelet/vkubelet/kube"
@@ -34,6 +35,9 @@ func (l *loader) checkRemote() {
 func (l *loader) loadRemoteCluster() {
 	const variable = "VKUBELET_REMOTE_KUBECONFIG"
 	c := &l.config
+	if c.RemoteBalancerClass != "" && len(validation.IsQualifiedName(c.RemoteBalancerClass)) > 0 {
+		l.refuse("VKUBELET_REMOTE_LOAD_BALANCER_CLASS", "no class can have this name")
+	}
 	if c.RemoteKubeconfig == "" {
 		l.refuse(variable, "the cluster provider needs it")
 		return

@@ -12,6 +12,7 @@ func TestRemoteAndStandbyMistakes(t *testing.T) {
 		settings []string
 	}{
 		{"VKUBELET_REMOTE_KUBECONFIG is not set", []string{"VKUBELET_PROVIDER=cluster"}},
+		{"no class can have this name", []string{"VKUBELET_PROVIDER=cluster", "VKUBELET_REMOTE_KUBECONFIG=" + writeFile(t, kubeconfig), "VKUBELET_REMOTE_LOAD_BALANCER_CLASS=a/b/c"}},
 		{"/absent does not exist", []string{"VKUBELET_PROVIDER=cluster", "VKUBELET_REMOTE_KUBECONFIG=/absent"}},
 		{"VKUBELET_PLUGIN_URL is not set", []string{plugin}},
 		{"how the plugin is reached", []string{plugin, "VKUBELET_PLUGIN_URL=localhost:4000"}},
