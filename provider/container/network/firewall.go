@@ -27,10 +27,16 @@ const (
 type family struct {
 	number                          int
 	iptables, everywhere, multicast string
+	// forwarding is the file that turns it on.
+	forwarding string
 }
 
-func ipv4() family { return family{unix.AF_INET, "iptables", "0.0.0.0/0", "224.0.0.0/4"} }
-func ipv6() family { return family{unix.AF_INET6, "ip6tables", "::/0", "ff00::/8"} }
+func ipv4() family {
+	return family{unix.AF_INET, "iptables", "0.0.0.0/0", "224.0.0.0/4", "/proc/sys/net/ipv4/ip_forward"}
+}
+func ipv6() family {
+	return family{unix.AF_INET6, "ip6tables", "::/0", "ff00::/8", "/proc/sys/net/ipv6/conf/all/forwarding"}
+}
 
 func familyOf(cidr netip.Prefix) family {
 	if cidr.Addr().Is4() {

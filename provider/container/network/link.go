@@ -118,10 +118,14 @@ func uplinkMTU(cidrs []netip.Prefix) int {
 	return max(floor, slices.Min(mtus))
 }
 
+func gatewayOf(cidr netip.Prefix) netip.Prefix {
+	return netip.PrefixFrom(cidr.Addr().Next(), cidr.Bits())
+}
+
 func setGateways(link netlink.Link, cidrs []netip.Prefix) error {
 	var missing []string
 	for _, cidr := range cidrs {
-		missing = append(missing, netip.PrefixFrom(cidr.Addr().Next(), cidr.Bits()).String())
+		missing = append(missing, gatewayOf(cidr).String())
 	}
 	present, err := netlink.AddrList(link, netlink.FAMILY_ALL)
 	if err != nil {

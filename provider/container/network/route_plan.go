@@ -27,13 +27,14 @@ type routePlan struct {
 	drop []netlink.Route
 	// owners names the node of each range that is given to one.
 	owners map[netip.Prefix]string
+	// addresses are the host's.
+	addresses []hostAddress
 }
 
 // planner judges the peers against the host as it is.
 type planner struct {
 	provider.Topology
-	table     routeTable
-	addresses []hostAddress
+	table routeTable
 	// vital are the addresses that the host must go on reaching as it does.
 	vital []vitalAddress
 	// given are the ranges that peers have got so far.
@@ -56,7 +57,7 @@ func planRoutes(topology provider.Topology) (routePlan, error) {
 	if err != nil {
 		return routePlan{}, err
 	}
-	p := planner{Topology: topology, table: table, addresses: addresses, plan: routePlan{owners: map[netip.Prefix]string{}}}
+	p := planner{Topology: topology, table: table, plan: routePlan{addresses: addresses, owners: map[netip.Prefix]string{}}}
 	p.findVital()
 	p.plan.Fault = p.fault()
 
@@ -100,7 +101,7 @@ func (p *planner) fault() string {
 			if len(p.Peers) > 0 {
 				return fmt.Sprintf("other nodes cannot route through the Node's address %s: set %s to one on their subnet", address, variable)
 			}
-		case !slices.ContainsFunc(p.addresses, func(a hostAddress) bool { return a.Addr() == address && a.up }):
+		case !slices.ContainsFunc(p.plan.addresses, func(a hostAddress) bool { return a.Addr() == address && a.up }):
 			return fmt.Sprintf("the Node's address %s is on no link of this host that is up: bring it back, or correct %s", address, variable)
 		}
 	}
@@ -124,7 +125,7 @@ func (p *planner) place(peer provider.Peer, cidr netip.Prefix) (hop, string) {
 	switch {
 	case !via.IsValid():
 		return hop{}, "that node has no " + familyName(cidr.Addr()) + " InternalIP"
-	case slices.Contains(p.Self.Addresses, via) || slices.ContainsFunc(p.addresses, func(a hostAddress) bool { return a.Addr() == via }):
+	case slices.Contains(p.Self.Addresses, via) || slices.ContainsFunc(p.plan.addresses, func(a hostAddress) bool { return a.Addr() == via }):
 		return hop{}, fmt.Sprintf("its address %s is this host's own", via)
 	case !via.IsGlobalUnicast() || slices.ContainsFunc(p.Self.PodCIDRs, func(own netip.Prefix) bool { return own.Contains(via) }):
 		return hop{}, fmt.Sprintf("its address %s is not that of another machine", via)
@@ -158,7 +159,7 @@ func (p *planner) harm(cidr netip.Prefix) string {
 			return fmt.Sprintf("it covers %s, %s", vital.Addr, vital.what)
 		}
 	}
-	for _, address := range p.addresses {
+	for _, address := range p.plan.addresses {
 		// Where this node's own range is cut out of a wide subnet, so may the others' be.
 		subnet := address.Masked()
 		if cidr.Overlaps(subnet) && (cidr.Contains(address.Addr()) || !slices.ContainsFunc(p.Self.PodCIDRs, subnet.Overlaps)) {

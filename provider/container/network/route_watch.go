@@ -34,10 +34,15 @@ func (n *Network) WatchRoutes(ctx context.Context, drifted func()) {
 	}
 }
 
-// followKernel hears of links and addresses too: the IPv4 routes that go with one go unannounced.
+// subscribeToKernel hears of links and addresses too: the IPv4 routes that go with one go unannounced.
+func subscribeToKernel() (*nl.NetlinkSocket, error) {
+	return nl.Subscribe(unix.NETLINK_ROUTE,
+		unix.RTNLGRP_IPV4_ROUTE, unix.RTNLGRP_IPV6_ROUTE, unix.RTNLGRP_IPV4_IFADDR, unix.RTNLGRP_IPV6_IFADDR,
+		unix.RTNLGRP_LINK, unix.RTNLGRP_IPV4_NETCONF, unix.RTNLGRP_IPV6_NETCONF)
+}
+
 func followKernel(ctx context.Context, drifted func()) error {
-	socket, err := nl.Subscribe(unix.NETLINK_ROUTE,
-		unix.RTNLGRP_IPV4_ROUTE, unix.RTNLGRP_IPV6_ROUTE, unix.RTNLGRP_IPV4_IFADDR, unix.RTNLGRP_IPV6_IFADDR, unix.RTNLGRP_LINK)
+	socket, err := subscribeToKernel()
 	if err != nil {
 		return err
 	}
@@ -66,6 +71,10 @@ func bearsOnRoutes(message syscall.NetlinkMessage) bool {
 		return link.Change&unix.IFF_UP != 0 && link.Change != ^uint32(0) && link.Flags&unix.IFF_UP == 0
 	case unix.RTM_NEWADDR, unix.RTM_DELADDR:
 		return nl.DeserializeIfAddrmsg(message.Data).Scope != unix.RT_SCOPE_LINK
+	case unix.RTM_NEWNETCONF:
+		// After the family comes the link, which is -1 for a setting of the whole host, such as forwarding.
+		attributes, _ := nl.ParseRouteAttr(message.Data[unix.NLMSG_ALIGNTO:])
+		return len(attributes) > 0 && int32(nl.NativeEndian().Uint32(attributes[0].Value)) == -1
 	case unix.RTM_NEWROUTE, unix.RTM_DELROUTE:
 		attributes, _ := syscall.ParseNetlinkRouteAttr(&message)
 		for _, attribute := range attributes {

@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"net/netip"
 	"os"
 	"slices"
 	"time"
@@ -42,6 +43,9 @@ func (n *Network) Route(ctx context.Context, topology provider.Topology) (provid
 		return provider.Routing{}, err
 	}
 	plan, err := planRoutes(topology)
+	if err == nil {
+		err = n.bridge.keepReachable(cidrs, plan.addresses)
+	}
 	if err != nil {
 		return provider.Routing{}, err
 	}
@@ -67,6 +71,28 @@ func (n *Network) Route(ctx context.Context, topology provider.Topology) (provid
 		}
 	}
 	return plan.Routing, err
+}
+
+// keepReachable restores the way from the uplink to the pods, which the plugins do only when a pod starts.
+func (b *bridge) keepReachable(cidrs []netip.Prefix, addresses []hostAddress) error {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	for _, cidr := range cidrs {
+		if !slices.Contains(addresses, hostAddress{gatewayOf(cidr), bridgeName, true}) {
+			if _, err := ensureLink(b.dataDir, cidrs); err != nil {
+				return fmt.Errorf("set up the bridge %s: %w", bridgeName, err)
+			}
+		}
+		path := familyOf(cidr).forwarding
+		// Even a write that changes nothing has effects in IPv6.
+		if value, _ := os.ReadFile(path); string(value) == "1\n" {
+			continue
+		}
+		if err := os.WriteFile(path, []byte("1"), 0o600); err != nil {
+			return fmt.Errorf("turn on %s forwarding: %w", familyName(cidr.Addr()), err)
+		}
+	}
+	return nil
 }
 
 // concernsOneRoute reports whether the kernel objects to the gateway, or the host has changed since the plan.

@@ -1,0 +1,164 @@
+//go:build linux
+
+package network
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"net/netip"
+	"os"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+
+	"github.com/vishvananda/netlink"
+
+	"github.com/vkubelet/vkubelet/provider"
+)
+
+// background runs a task until the test's clean-up.
+func background(t *testing.T, task func(context.Context)) {
+	var running sync.WaitGroup
+	t.Cleanup(running.Wait)
+	running.Go(func() { task(t.Context()) })
+}
+
+func TestDriftIsRepaired(t *testing.T) {
+	r := newRig(t)
+	uplink(t, 1500)
+	n, wake := r.openRouter(t), make(chan struct{}, 1)
+	// A step of the test is one change, with no pass in its middle.
+	var step sync.Mutex
+	var last atomic.Pointer[provider.Routing]
+	background(t, func(ctx context.Context) {
+		n.WatchRoutes(ctx, func() {
+			select {
+			case wake <- struct{}{}:
+			default:
+			}
+		})
+	})
+	background(t, func(ctx context.Context) {
+		for {
+			select {
+			case <-ctx.Done():
+				return
+			case <-wake:
+				step.Lock()
+				routing, _ := n.Route(ctx, among(neighbour(2)))
+				last.Store(&routing)
+				step.Unlock()
+			}
+		}
+	})
+	change := func(lines string) {
+		step.Lock()
+		defer step.Unlock()
+		for line := range strings.SplitSeq(lines, "; ") {
+			command(t, "ip "+strings.ReplaceAll(line, "OURS", fmt.Sprint("proto ", routeProtocol)))
+		}
+	}
+	want := []string{"10.2.0.0/24>192.0.2.2", "fd00:2::/64>2001:db8::2"}
+	awaitRoutes(t, "the start", want...)
+	for _, lines := range []string{
+		"route del 10.2.0.0/24",
+		"route del fd00:2::/64",
+		"route change 10.2.0.0/24 via 192.0.2.9 OURS",
+		"route change fd00:2::/64 via 2001:db8::9 OURS",
+		"route append fd00:2::/64 via 2001:db8::9 OURS",
+		"route replace 10.2.0.0/24 OURS nexthop via 192.0.2.8 nexthop via 192.0.2.9",
+		"route replace blackhole 10.2.0.0/24 OURS",
+		"route replace unreachable fd00:2::/64 OURS",
+		"route add 10.2.0.0/24 via 192.0.2.2 metric 5 OURS",
+		"route add 10.77.0.0/24 dev uplink OURS",
+		"address del 192.0.2.1/24 dev uplink; address add 192.0.2.1/24 dev uplink",
+	} {
+		change(lines)
+		awaitRoutes(t, lines, want...)
+	}
+
+	for _, f := range []family{ipv4(), ipv6()} {
+		must(t, os.WriteFile(f.forwarding, []byte("0"), 0o600))
+		eventually(t, func() bool { return command(t, "cat "+f.forwarding) == "1\n" }, func() string { return f.forwarding + " stays off" })
+	}
+	change("link set " + bridgeName + " down")
+	eventually(t, func() bool { return slices.Contains(shownRoutes(t, "dev "+bridgeName), "10.1.0.0/24") },
+		func() string { return "the bridge stays down" })
+
+	// The second time there is no IPv6 address, whose loss would be announced.
+	for range 2 {
+		change("link set uplink down")
+		eventually(t, func() bool { return strings.Contains(last.Load().Fault, "192.0.2.1 is on no link") }, func() string { return fmt.Sprint(last.Load()) })
+		wantExempt(t, "10.2.0.0/24", "fd00:2::/64")
+		change("link set uplink up")
+		awaitRoutes(t, "the link came up", want[0])
+	}
+	change("address add 2001:db8::1/64 dev uplink nodad")
+	awaitRoutes(t, "the address came back", want...)
+
+	// The kernel leaves an IPv6 route on a link that has lost the gateway's subnet.
+	change("link add moved up type bridge; address del 2001:db8::1/64 dev uplink; address add 2001:db8::1/64 dev moved nodad")
+	t.Cleanup(func() { command(t, "ip link del moved") })
+	shown := func() string { return command(t, "ip -6 route show fd00:2::/64") }
+	eventually(t, func() bool { return strings.Contains(shown(), "dev moved") }, shown)
+}
+
+func TestWatchSurvivesAnOverflow(t *testing.T) {
+	n := newRig(t).open(t)
+	uplink(t, 1500)
+	const flood = 5000
+	heard, resume := make(chan struct{}), make(chan struct{})
+	var calls atomic.Int64
+	background(t, func(ctx context.Context) {
+		n.WatchRoutes(ctx, func() {
+			if calls.Add(1) == 1 {
+				close(heard)
+				<-resume
+			}
+		})
+	})
+	<-heard
+	for i := range flood {
+		to := netip.PrefixFrom(netip.AddrFrom4([4]byte{10, 50, byte(i / 256), byte(i)}), 32)
+		if err := netlink.RouteAdd(hop{to: to, via: netip.MustParseAddr("192.0.2.2")}.route()); err != nil {
+			t.Error(err)
+			break
+		}
+	}
+	close(resume)
+	describe := func() string { return fmt.Sprint(calls.Load(), " calls") }
+	eventually(t, func() bool { return calls.Load() > 1 }, describe)
+	before := calls.Load()
+	command(t, "ip route del 10.50.0.1")
+	eventually(t, func() bool { return calls.Load() > before }, describe)
+	if calls.Load() > flood {
+		t.Errorf("the subscription did not overflow: %s", describe())
+	}
+}
+
+func TestAPodsStartAsksForNoPass(t *testing.T) {
+	n := newRig(t).openBridge(t, "10.1.0.0/24", "fd00:1::/64")
+	attach(t, n, withPorts("first"))
+	socket, err := subscribeToKernel()
+	must(t, err)
+	defer socket.Close()
+	attach(t, n, withPorts("second"))
+	command(t, "ip route add 10.99.0.0/24 dev "+bridgeName)
+	for ignored := 0; ; {
+		messages, _, err := socket.Receive()
+		must(t, err)
+		for _, message := range messages {
+			if !bearsOnRoutes(message) {
+				ignored++
+				continue
+			}
+			if ignored == 0 || !bytes.Contains(message.Data, []byte{10, 99, 0, 0}) {
+				t.Errorf("after %d others, a message of type %d came before the test's own route", ignored, message.Header.Type)
+			}
+			return
+		}
+	}
+}
