@@ -8,16 +8,20 @@ import (
 	"net/netip"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
 
 	"github.com/google/go-cmp/cmp"
 	v1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/client-go/kubernetes/fake"
 	typedv1 "k8s.io/client-go/kubernetes/typed/core/v1"
+	clienttesting "k8s.io/client-go/testing"
 
 	"github.com/vkubelet/vkubelet/kube/node"
 	"github.com/vkubelet/vkubelet/provider"
@@ -25,7 +29,9 @@ import (
 
 // rig is a running Controller, and its Router.
 type rig struct {
-	nodes typedv1.NodeInterface
+	nodes  typedv1.NodeInterface
+	denied atomic.Bool
+	watch  atomic.Pointer[watch.Interface]
 
 	mu       sync.Mutex
 	routing  provider.Routing
@@ -68,6 +74,16 @@ func (r *rig) after(change func()) (passes int) {
 func start(t *testing.T, nodes ...runtime.Object) *rig {
 	client := fake.NewClientset(nodes...)
 	r := &rig{nodes: client.CoreV1().Nodes()}
+	forbidden := apierrors.NewForbidden(v1.Resource("nodes"), "", errors.New("no binding"))
+	client.PrependReactor("list", "nodes", func(clienttesting.Action) (bool, runtime.Object, error) { return r.denied.Load(), nil, forbidden })
+	client.PrependWatchReactor("nodes", func(action clienttesting.Action) (bool, watch.Interface, error) {
+		if r.denied.Load() {
+			return true, nil, forbidden
+		}
+		opened, err := client.Tracker().Watch(action.GetResource(), "")
+		r.watch.Store(&opened)
+		return true, opened, err
+	})
 	c, err := New(Options{
 		Place: Place{NodeName: "self"}, Client: client, Router: r, Log: slog.New(slog.DiscardHandler),
 		Report: func(network node.PodNetwork) { r.locked(func() { r.network = network }) },
@@ -172,5 +188,22 @@ func TestAFailedPassIsRetriedUntilItWorks(t *testing.T) {
 		same(t, "condition", node.PodNetwork{Message: "the kernel refuses"}, r.network)
 		same(t, "passes once it works", 1, r.after(func() { r.err = nil }))
 		same(t, "routable", true, r.network.Routable)
+	})
+}
+
+func TestWithdrawnRightsAreReportedOnceAndCostNoRoute(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := start(t, newNode("edge", 1, "10.2.0.0/24", "192.0.2.2", nil))
+		r.after(func() {
+			r.denied.Store(true)
+			(*r.watch.Load()).Stop()
+			must(t, r.nodes.Delete(t.Context(), "edge", metav1.DeleteOptions{}))
+		})
+		r.after(r.drifted)
+		if len(r.events) != 1 || !strings.Contains(r.events[0], "no binding") || len(r.topology.Peers) != 1 || !r.network.Routable {
+			t.Errorf("got the events %q, the peers %v and the condition %v", r.events, r.topology.Peers, r.network)
+		}
+		r.after(func() { r.denied.Store(false) })
+		same(t, "peers once the rights are back", 0, len(r.topology.Peers))
 	})
 }

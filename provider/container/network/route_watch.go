@@ -66,7 +66,7 @@ func followKernel(ctx context.Context, drifted func()) error {
 func bearsOnRoutes(message syscall.NetlinkMessage) bool {
 	switch message.Header.Type {
 	case unix.RTM_NEWLINK:
-		// A link that comes up announces the routes to its subnets.
+		// Only going down: a link that comes up announces its routes, and a new one has every flag changed.
 		link := nl.DeserializeIfInfomsg(message.Data)
 		return link.Change&unix.IFF_UP != 0 && link.Change != ^uint32(0) && link.Flags&unix.IFF_UP == 0
 	case unix.RTM_NEWADDR, unix.RTM_DELADDR:
