@@ -33,7 +33,7 @@ FUZZ ?=
 # `make lint` vets; doing it again for each kind of test build would take minutes.
 E2E_TEST = CGO_ENABLED=0 go test -vet=off -count=1 -timeout 15m -parallel $(E2E_PARALLEL)
 
-.PHONY: build install dist demo test test-unit test-e2e test-container test-soak soak test-monitoring test-vm fuzz conformance bench bench-chart lint lint-release clean
+.PHONY: build install dist demo test test-unit test-e2e test-container test-hosts test-soak soak test-monitoring test-vm fuzz conformance bench bench-chart lint lint-release clean
 
 # The tag leaves out a Markdown renderer, which would cost each process memory.
 build:
@@ -55,6 +55,7 @@ demo: build
 test:
 	@$(MAKE) --no-print-directory test-e2e
 	@$(MAKE) --no-print-directory test-container
+	@$(MAKE) --no-print-directory test-hosts
 	@$(MAKE) --no-print-directory test-soak
 	@$(MAKE) --no-print-directory test-unit
 
@@ -71,6 +72,10 @@ test-e2e: build
 test-container: build
 	cd e2e/container && $(E2E_TEST) -parallel $(CONTAINER_PARALLEL) $(E2E_FLAGS)
 	cd e2e/container/contract && $(E2E_TEST) -failfast
+
+# Several container nodes with kube-proxy, for the Routes and LoadBalancer gates. It needs root likewise.
+test-hosts: build
+	cd e2e/hosts && $(E2E_TEST) $(E2E_FLAGS)
 
 # Every kind of fault, on both providers; without root, what needs none.
 test-soak: build
