@@ -57,7 +57,7 @@ type Config struct {
 	DisableTaint bool           `env:"VKUBELET_DISABLE_TAINT" envDefault:"false" doc:"Register without the taint."`
 
 	KubeletPort    int         `section:"Listeners" env:"KUBELET_PORT" envDefault:"10250" min:"0" max:"65535" doc:"The kubelet API's port, published in the Node; 0 takes any free one. Always TLS and authenticated."`
-	ListenAddress  netip.Addr  `env:"VKUBELET_LISTEN_ADDRESS" default:"all addresses" doc:"The address that the kubelet API binds."`
+	ListenAddress  netip.Addr  `env:"VKUBELET_LISTEN_ADDRESS" default:"all addresses" doc:"The address that the kubelet API and the admission webhook bind."`
 	CertFile       Path        `env:"APISERVER_CERT_LOCATION" default:"self-signed" allowed:"the path of a PEM certificate" doc:"The kubelet API's certificate. It and its key are read again when they change."`
 	KeyFile        Path        `env:"APISERVER_KEY_LOCATION" allowed:"the path of a PEM private key" doc:"That certificate's key."`
 	ServingCertCSR bool        `env:"VKUBELET_SERVING_CERT_CSR" envDefault:"false" doc:"Get and renew the kubelet API's certificate through a CSR, which someone must approve. A self-signed one is served until then."`

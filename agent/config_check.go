@@ -45,6 +45,13 @@ func (l *loader) checkListeners() {
 	if c.KubeletPort != 0 && port == strconv.Itoa(c.KubeletPort) && !apart {
 		l.refuse("KUBELET_PORT", "VKUBELET_METRICS_ADDR (%s) has the same port", c.MetricsAddr)
 	}
+	switch {
+	case !c.FeatureGates.Admission || c.AdmissionPort == 0:
+	case c.AdmissionPort == c.KubeletPort:
+		l.refuse(admissionPortVariable, "KUBELET_PORT is the same port")
+	case port == strconv.Itoa(c.AdmissionPort) && !apart:
+		l.refuse(admissionPortVariable, "VKUBELET_METRICS_ADDR (%s) has the same port", c.MetricsAddr)
+	}
 }
 
 // listenOn returns the address for a listener that the API server connects to.

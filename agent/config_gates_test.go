@@ -40,6 +40,8 @@ func TestGateAndAddressMistakes(t *testing.T) {
 		{"needs VKUBELET_POD_NETWORK=bridge", []string{"VKUBELET_PROVIDER=container", gates + "Routes=true"}},
 		{"the mock provider has no address", []string{"VKUBELET_PROVIDER=mock", gates + "LoadBalancer=true"}},
 		{"the plugin provider has no address", []string{"VKUBELET_PROVIDER=plugin", "VKUBELET_PLUGIN_URL=unix:///p", gates + "LoadBalancer=true"}},
+		{"KUBELET_PORT is the same port", []string{gates + "Admission=true", "KUBELET_PORT=10260"}},
+		{"(127.0.0.1:10255) has the same port", []string{gates + "Admission=true", "VKUBELET_ADMISSION_PORT=10255"}},
 		{"VKUBELET_NODE_SECOND_IP the other family's", []string{"VKUBELET_NODE_IP=192.0.2.1,2001:db8::1"}},
 		{"VKUBELET_NODE_SECOND_IP needs it", []string{"VKUBELET_NODE_SECOND_IP=2001:db8::1"}},
 		{"of the same family", []string{"VKUBELET_NODE_IP=192.0.2.1", "VKUBELET_NODE_SECOND_IP=::ffff:192.0.2.2"}},

@@ -28,6 +28,12 @@ func (c *Config) duties() []duty {
 	if c.FeatureGates.Routes {
 		on = append(on, routesDuty())
 	}
+	if c.FeatureGates.LoadBalancer {
+		on = append(on, c.balancerDuty())
+	}
+	if c.FeatureGates.Admission {
+		on = append(on, c.admissionDuty())
+	}
 	return on
 }
 

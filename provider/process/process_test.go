@@ -224,6 +224,26 @@ func TestRefusalsNameEveryField(t *testing.T) {
 	}
 }
 
+func TestRefusalIsLocalOnlyIfEveryCauseIs(t *testing.T) {
+	t.Parallel()
+	backend := providertest.NewAgent(t, open(false)).Provider
+	for name, c := range map[string]struct {
+		change func(*v1.PodSpec)
+		local  bool
+	}{
+		"the user alone":           {func(*v1.PodSpec) {}, true},
+		"and the runtime's cause":  {func(spec *v1.PodSpec) { spec.HostUsers = new(false) }, false},
+		"and a supervisor's cause": {func(spec *v1.PodSpec) { spec.RuntimeClassName = new("gvisor") }, false},
+	} {
+		pod := shellPod("refused", "true")
+		pod.Spec.SecurityContext = &v1.PodSecurityContext{RunAsUser: new(int64(64001))}
+		c.change(&pod.Spec)
+		if rejection, ok := errors.AsType[*provider.Rejection](backend.Check(pod)); !ok || rejection.Local != c.local {
+			t.Errorf("%s: got %#v, want Local to be %t", name, rejection, c.local)
+		}
+	}
+}
+
 func TestNestedMountsTakeTurnsOrAreRefused(t *testing.T) {
 	t.Parallel()
 	agent := providertest.NewAgent(t, open(false))

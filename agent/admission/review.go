@@ -1,0 +1,133 @@
+package admission
+
+import (
+	"errors"
+	"fmt"
+	"net/http"
+	"reflect"
+	"slices"
+
+	admissionv1 "k8s.io/api/admission/v1"
+	v1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/sets"
+	"k8s.io/utils/ptr"
+
+	"github.com/vkubelet/vkubelet/kube/webhook"
+	"github.com/vkubelet/vkubelet/provider"
+)
+
+// Reviewer gives Check's verdict on a pod or workload before the API server stores it.
+type Reviewer struct {
+	NodeNames sets.Set[string]
+	// Node returns one of the named Nodes, and never nil.
+	Node     func(name string) *v1.Node
+	Provider string
+	Backend  Checker
+	// Namespace, if set, is the only one that the agent serves.
+	Namespace string
+	// Trim, if set, drops from a pod what the node never sees of it.
+	Trim func(*v1.Pod)
+}
+
+// verdict has no message if there is nothing to say, and is a warning unless it denies.
+type verdict struct {
+	message string
+	denies  bool
+}
+
+// Review returns an error if the request makes no sense.
+func (r *Reviewer) Review(request *admissionv1.AdmissionRequest) (*admissionv1.AdmissionResponse, error) {
+	v, err := r.review(request)
+	if err != nil {
+		return nil, err
+	}
+	response := &admissionv1.AdmissionResponse{UID: request.UID, Allowed: !v.denies}
+	if v.denies {
+		response.Result = &metav1.Status{Code: http.StatusForbidden, Reason: metav1.StatusReasonForbidden, Message: v.message}
+	} else if v.message != "" {
+		response.Warnings = []string{v.message}
+	}
+	return response, nil
+}
+
+func (r *Reviewer) review(request *admissionv1.AdmissionRequest) (verdict, error) {
+	updates := request.Operation == admissionv1.Update
+	if !updates && request.Operation != admissionv1.Create || r.Namespace != "" && request.Namespace != r.Namespace {
+		return verdict{}, nil
+	}
+	now, err := decodeWorkload(request.Kind, request.Object.Raw)
+	if err != nil {
+		return verdict{}, fmt.Errorf("request.object: %w", err)
+	}
+	var before *workload
+	if updates {
+		if before, err = decodeWorkload(request.Kind, request.OldObject.Raw); err != nil {
+			return verdict{}, fmt.Errorf("request.oldObject: %w", err)
+		}
+	}
+
+	switch _, probes := now.Annotations[webhook.ProbeAnnotation]; {
+	case probes && ptr.Deref(request.DryRun, false):
+		return verdict{message: webhook.ProbeAnswer, denies: true}, nil
+	case updates && request.Kind.Kind == "Pod":
+		return r.judge(now, func(pod *v1.Pod, _ string) error { return r.checkAdded(pod, before.pod) }), nil
+	case !now.isUsers(), updates && reflect.DeepEqual(now.pod, before.pod):
+		return verdict{}, nil
+	}
+	v := r.judge(now, r.check)
+	// A workload that could not run loses nothing by a change, which may be one step of its repair.
+	v.denies = v.denies && (!updates || !r.judge(before, r.check).denies)
+	return v, nil
+}
+
+func (r *Reviewer) check(pod *v1.Pod, os string) error {
+	if r.Trim != nil {
+		r.Trim(pod)
+	}
+	return Check(pod, os, r.Backend)
+}
+
+// checkAdded looks at new ephemeral containers alone, as those that a pod has cannot be removed.
+func (r *Reviewer) checkAdded(pod, before *v1.Pod) error {
+	backend, ok := r.Backend.(provider.EphemeralChecker)
+	if !ok {
+		return nil
+	}
+	for i, container := range pod.Spec.EphemeralContainers {
+		if slices.ContainsFunc(before.Spec.EphemeralContainers, func(old v1.EphemeralContainer) bool { return old.Name == container.Name }) {
+			continue
+		}
+		if err := backend.CheckEphemeral(pod, i); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (r *Reviewer) judge(w *workload, check func(pod *v1.Pod, os string) error) verdict {
+	pinned, node := r.pinOf(w.pod)
+	if pinned == unpinned {
+		return verdict{}
+	}
+	if countParts(&w.pod.Spec) > maxParts {
+		return verdict{message: fmt.Sprintf("node %s checks a pod with over %d containers, volumes and mounts only when it arrives", node.Name, maxParts)}
+	}
+	rejection, refused := errors.AsType[*provider.Rejection](check(w.pod, OS(node)))
+	if !refused {
+		return verdict{}
+	}
+	v := verdict{message: fmt.Sprintf("node %s (%s provider) cannot run this", node.Name, r.Provider), denies: true}
+	switch {
+	case pinned == toNode:
+	case rejection.Local:
+		v.message, v.denies = v.message+", though another such node might", false
+	default:
+		v.message = fmt.Sprintf("no node of the %s provider can run this, says %s", r.Provider, node.Name)
+	}
+	v.message += fmt.Sprintf(": %.4000s", rejection.Message)
+	if w.legend != "" {
+		v.message += fmt.Sprintf(" (%.1000s)", w.legend)
+	}
+	return v
+}

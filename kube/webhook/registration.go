@@ -1,0 +1,152 @@
+package webhook
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"log/slog"
+	"net/netip"
+	"time"
+
+	registrationv1 "k8s.io/api/admissionregistration/v1"
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/equality"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/fields"
+	"k8s.io/apimachinery/pkg/util/wait"
+	typedv1 "k8s.io/client-go/kubernetes/typed/admissionregistration/v1"
+	"k8s.io/client-go/tools/cache"
+	"k8s.io/client-go/util/flowcontrol"
+
+	"github.com/vkubelet/vkubelet/kube"
+)
+
+const (
+	firstRetry, lastRetry = 100 * time.Millisecond, 15 * time.Second
+	// The rate of writes is bounded, in case something keeps undoing them.
+	writeBurst, writesPerSecond = 10, 0.2
+	// withdrawTimeout fits into the time that a stopping agent gives its parts.
+	withdrawTimeout = time.Second
+)
+
+// Registration points the API server at one run of an agent.
+type Registration struct {
+	Scope
+	Client  *kube.Client
+	Address netip.AddrPort
+	// CABundle is this run's alone, and so tells its configuration from a successor's.
+	CABundle []byte
+	// Owner returns the Node with which the configuration is collected.
+	Owner func() *v1.Node
+	Log   *slog.Logger
+}
+
+func (r *Registration) configurations() typedv1.ValidatingWebhookConfigurationInterface {
+	return r.Client.Heartbeat.AdmissionregistrationV1().ValidatingWebhookConfigurations()
+}
+
+// Run keeps the configuration right until ctx ends. It then deletes it, since the
+// next run may have the gate off, and with it no right to.
+func (r *Registration) Run(ctx context.Context) error {
+	changed := make(chan struct{}, 1)
+	poke := func() {
+		select {
+		case changed <- struct{}{}:
+		default:
+		}
+	}
+	if err := r.watch(ctx, poke); err != nil {
+		return err
+	}
+	defer r.withdraw(ctx)
+
+	writes := flowcontrol.NewTokenBucketRateLimiter(writesPerSecond, writeBurst)
+	for delay, reported := firstRetry, false; ; {
+		var retry <-chan time.Time
+		switch err := r.reconcile(ctx, writes); {
+		case ctx.Err() != nil:
+			return nil
+		case err == nil:
+			delay, reported = firstRetry, false
+		default:
+			if !reported && !apierrors.IsConflict(err) && !apierrors.IsAlreadyExists(err) {
+				r.Log.Warn("cannot keep the admission webhook registered; trying again", "name", r.Name(), "reason", err)
+				reported = true
+			}
+			retry, delay = time.After(wait.Jitter(delay, 0.2)), min(2*delay, lastRetry)
+		}
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-changed:
+		case <-retry:
+		}
+	}
+}
+
+// watch pokes at each change, and at each failure, whose cause reconcile then meets and reports.
+func (r *Registration) watch(ctx context.Context, poke func()) error {
+	source := cache.NewListWatchFromClient(r.Client.AdmissionregistrationV1().RESTClient(), resource, metav1.NamespaceAll,
+		fields.OneTermEqualSelector(metav1.ObjectNameField, r.Name()))
+	informer := cache.NewSharedInformer(source, &registrationv1.ValidatingWebhookConfiguration{}, 0)
+	_, err := informer.AddEventHandler(cache.ResourceEventHandlerFuncs{
+		AddFunc: func(any) { poke() }, UpdateFunc: func(_, _ any) { poke() }, DeleteFunc: func(any) { poke() },
+	})
+	err = errors.Join(err, informer.SetWatchErrorHandler(func(*cache.Reflector, error) { poke() }))
+	if err != nil {
+		return err
+	}
+	go informer.RunWithContext(ctx)
+	go func() { // a deletion before the first list is no event
+		if cache.WaitFor(ctx, "", informer.HasSyncedChecker()) {
+			poke()
+		}
+	}()
+	return nil
+}
+
+func (r *Registration) reconcile(ctx context.Context, writes flowcontrol.RateLimiter) error {
+	stored, err := r.configurations().Get(ctx, r.Name(), metav1.GetOptions{})
+	missing := apierrors.IsNotFound(err)
+	if missing {
+		stored = &registrationv1.ValidatingWebhookConfiguration{ObjectMeta: metav1.ObjectMeta{Name: r.Name()}}
+	} else if err != nil {
+		return err
+	}
+	owner := r.Owner()
+	if owner.UID == "" {
+		return errors.New("its owner, the Node, is not registered")
+	}
+	wanted := stored.DeepCopy()
+	wanted.OwnerReferences, wanted.Webhooks = ownedBy(owner), r.webhooks(r.Address, r.CABundle)
+	if equality.Semantic.DeepEqual(stored, wanted) {
+		return nil
+	}
+
+	if err := writes.Wait(ctx); err != nil {
+		return err
+	}
+	if missing {
+		_, err = r.configurations().Create(ctx, wanted, metav1.CreateOptions{})
+	} else {
+		_, err = r.configurations().Update(ctx, wanted, metav1.UpdateOptions{})
+	}
+	if err == nil {
+		r.Log.Info("registered the admission webhook", "name", r.Name(), "url", urlOf(r.Address))
+	}
+	return err
+}
+
+func (r *Registration) withdraw(ctx context.Context) {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), withdrawTimeout)
+	defer cancel()
+	stored, err := r.configurations().Get(ctx, r.Name(), metav1.GetOptions{})
+	if err == nil && len(stored.Webhooks) > 0 && bytes.Equal(stored.Webhooks[0].ClientConfig.CABundle, r.CABundle) {
+		unchanged := &metav1.Preconditions{UID: &stored.UID, ResourceVersion: &stored.ResourceVersion}
+		err = r.configurations().Delete(ctx, r.Name(), metav1.DeleteOptions{Preconditions: unchanged})
+	}
+	if err != nil && !apierrors.IsNotFound(err) && !apierrors.IsConflict(err) {
+		r.Log.Warn("the admission webhook may stay registered, which blocks nothing", "name", r.Name(), "reason", err)
+	}
+}
