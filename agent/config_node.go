@@ -115,6 +115,14 @@ func (c *Config) nodeNames() []string {
 	return names
 }
 
+// nodeIPs returns the Node's addresses, given its first.
+func (c *Config) nodeIPs(first netip.Addr) []netip.Addr {
+	if c.NodeSecondIP.IsValid() {
+		return []netip.Addr{first, c.NodeSecondIP}
+	}
+	return []netip.Addr{first}
+}
+
 // agentID takes in the address and the path, so that a copy of the state
 // directory, as in a cloned machine, is another agent. The agents of one election
 // are one to the Node, as the Lease keeps them apart.

@@ -26,11 +26,7 @@ func routesDuty() duty {
 }
 
 func (c *Config) routesPlace(ctx context.Context, client *kube.Client, ip netip.Addr) routes.Place {
-	place := routes.Place{NodeName: c.NodeName, Addresses: []netip.Addr{ip}, APIServer: routes.ServerAddresses(ctx, client.URL.Hostname())}
-	if c.NodeSecondIP.IsValid() {
-		place.Addresses = append(place.Addresses, c.NodeSecondIP)
-	}
-	return place
+	return routes.Place{NodeName: c.NodeName, Addresses: c.nodeIPs(ip), APIServer: routes.ServerAddresses(ctx, client.URL.Hostname())}
 }
 
 // prepareRoutes makes the first pass, so that the Node's first write has the true condition.

@@ -18,9 +18,9 @@ import (
 	"github.com/vkubelet/vkubelet/kube/join"
 )
 
-func (n *servedNode) serveKubeletAPI(ctx context.Context) error {
+func (n *servedNode) serveKubeletAPI(context.Context) error {
 	config := n.Config
-	authenticator, authorizer, err := n.kubeletAuth(ctx, n.client)
+	authenticator, authorizer, err := n.kubeletAuth(n.client)
 	if err != nil {
 		return err
 	}
@@ -60,14 +60,18 @@ func (n *servedNode) serveKubeletAPI(ctx context.Context) error {
 // It waits for no approval.
 func (a *agent) servingCertificate(client *kube.Client, ip netip.Addr) (func(*tls.ClientHelloInfo) (*tls.Certificate, error), error) {
 	config := a.Config
-	signed := join.Serving{Client: client, Dir: config.pkiDir(), NodeName: config.NodeName, IP: ip, Log: a.Log}
+	var ips []net.IP
+	for _, address := range config.nodeIPs(ip) {
+		ips = append(ips, address.AsSlice())
+	}
+	signed := join.Serving{Client: client, Dir: config.pkiDir(), NodeName: config.NodeName, IPs: ips, Log: a.Log}
 	first := config.servingCert
 	if config.ServingCertCSR {
 		first = signed.Stored()
 	}
 	if first == nil {
 		var err error
-		if first, err = httpapi.SelfSigned(config.pkiDir(), config.NodeName, []net.IP{ip.AsSlice()}); err != nil {
+		if first, err = httpapi.SelfSigned(config.pkiDir(), config.NodeName, ips); err != nil {
 			return nil, err
 		}
 	}
@@ -84,7 +88,7 @@ func (a *agent) servingCertificate(client *kube.Client, ip netip.Addr) (func(*tl
 }
 
 // kubeletAuth returns the guards of the kubelet API.
-func (a *agent) kubeletAuth(ctx context.Context, client *kube.Client) (authenticator.Request, authorizer.Authorizer, error) {
+func (a *agent) kubeletAuth(client *kube.Client) (authenticator.Request, authorizer.Authorizer, error) {
 	bundle, file := a.Config.clientCA, string(a.Config.ClientCAFile)
 	if file == "" {
 		bundle, file = client.Credentials.CA, client.Credentials.CAFile
@@ -92,7 +96,7 @@ func (a *agent) kubeletAuth(ctx context.Context, client *kube.Client) (authentic
 	if len(bundle) == 0 {
 		a.Log.Warn("the kubeconfig names no certificate authority, so the kubelet API accepts only tokens; " +
 			"set APISERVER_CA_CERT_LOCATION for kubectl logs and exec to work")
-		return auth.New(ctx, client, nil)
+		return auth.New(client, nil)
 	}
 	clientCA, err := auth.NewClientCA(bundle)
 	if err != nil {
@@ -101,5 +105,5 @@ func (a *agent) kubeletAuth(ctx context.Context, client *kube.Client) (authentic
 	if file != "" {
 		a.reloadClientCA(file, clientCA)
 	}
-	return auth.New(ctx, client, clientCA)
+	return auth.New(client, clientCA)
 }

@@ -96,7 +96,8 @@ func TestJoinAfreshAfterExpiry(t *testing.T) {
 
 func TestJoinedNodeRenewsItsServingCertificate(t *testing.T) {
 	t.Parallel()
-	j := newJoiner(t, harness.Suite.Cluster, "VKUBELET_SERVING_CERT_CSR=true", "VKUBELET_METRICS_ADDR=127.0.0.1:0")
+	j := newJoiner(t, harness.Suite.Cluster, "VKUBELET_SERVING_CERT_CSR=true", "VKUBELET_METRICS_ADDR=127.0.0.1:0",
+		"VKUBELET_NODE_IP=127.0.0.1", "VKUBELET_NODE_SECOND_IP=::1")
 	j.approveJoins()
 	j.useToken()
 	j.Start()
@@ -105,6 +106,7 @@ func TestJoinedNodeRenewsItsServingCertificate(t *testing.T) {
 	first := j.sign("serving", 5*time.Second)
 	expect.NoError(t, first.VerifyHostname(j.Name))
 	expect.NoError(t, first.VerifyHostname("127.0.0.1"))
+	expect.NoError(t, first.VerifyHostname("::1"))
 	awaitServed(j.Node, "the first certificate", first.Equal)
 	second := j.sign("serving", time.Hour)
 	awaitServed(j.Node, "the second certificate", second.Equal)

@@ -2,7 +2,6 @@
 package auth
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"time"
@@ -27,7 +26,7 @@ const (
 // New returns an authenticator that accepts a client certificate signed by
 // clientCA (if nil, none is accepted) or a token that a TokenReview
 // confirms, and an authorizer that asks by SubjectAccessReview. Nobody is anonymous.
-func New(_ context.Context, client kubernetes.Interface, clientCA *ClientCA) (authenticator.Request, authorizer.Authorizer, error) {
+func New(client kubernetes.Interface, clientCA *ClientCA) (authenticator.Request, authorizer.Authorizer, error) {
 	retry := &wait.Backoff{Duration: 500 * time.Millisecond, Factor: 1.5, Jitter: 0.2, Steps: 5}
 	config := authenticatorfactory.DelegatingAuthenticatorConfig{
 		TokenAccessReviewClient:  client.AuthenticationV1(),

@@ -97,7 +97,7 @@ func TestAuthentication(t *testing.T) {
 		"other certificate":       {ca: ca, cert: stranger},
 		"a certificate and no CA": {cert: trusted},
 	} {
-		authn, _, err := auth.New(t.Context(), client, c.ca)
+		authn, _, err := auth.New(client, c.ca)
 		must(t, err)
 		request := httptest.NewRequestWithContext(t.Context(), http.MethodGet, "/pods", nil)
 		if c.token != "" {
@@ -115,7 +115,7 @@ func TestAuthentication(t *testing.T) {
 
 func TestAuthorizationOutlivesTheAPIServer(t *testing.T) {
 	server, client := startReviews(t)
-	_, authz, err := auth.New(t.Context(), client, nil)
+	_, authz, err := auth.New(client, nil)
 	must(t, err)
 	check := func(subresource string, wantAllowed, wantErr bool) {
 		t.Helper()

@@ -52,8 +52,8 @@ type request struct {
 	purpose  purpose
 	dir      string
 	nodeName string
-	// ip is for a serving certificate.
-	ip net.IP
+	// ips are for a serving certificate.
+	ips []net.IP
 	// replaces may be nil. Its key is not used again.
 	replaces *tls.Certificate
 	// keep stores the result, which is in PEM.
@@ -141,7 +141,7 @@ func (r request) compose(key *ecdsa.PrivateKey) (*certificatesv1.CertificateSign
 	template := &x509.CertificateRequest{Subject: pkix.Name{CommonName: userPrefix + r.nodeName, Organization: []string{nodesGroup}}}
 	signer, usage := certificatesv1.KubeAPIServerClientKubeletSignerName, certificatesv1.UsageClientAuth
 	if r.purpose == serving {
-		template.DNSNames, template.IPAddresses = []string{r.nodeName}, []net.IP{r.ip}
+		template.DNSNames, template.IPAddresses = []string{r.nodeName}, r.ips
 		signer, usage = certificatesv1.KubeletServingSignerName, certificatesv1.UsageServerAuth
 	}
 	encoded, err := certutil.MakeCSRFromTemplate(key, template)
@@ -152,7 +152,7 @@ func (r request) compose(key *ecdsa.PrivateKey) (*certificatesv1.CertificateSign
 	if err != nil {
 		return nil, err
 	}
-	digest := sha256.Sum256(append(public, r.ip...))
+	digest := sha256.Sum256(append(public, slices.Concat(r.ips...)...))
 	return &certificatesv1.CertificateSigningRequest{
 		ObjectMeta: metav1.ObjectMeta{Name: fmt.Sprintf("%s-%s-%x", r.nodeName, r.purpose, digest[:6])},
 		Spec: certificatesv1.CertificateSigningRequestSpec{

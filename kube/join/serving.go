@@ -4,7 +4,7 @@ import (
 	"context"
 	"crypto/tls"
 	"log/slog"
-	"net/netip"
+	"net"
 	"path/filepath"
 	"slices"
 	"time"
@@ -18,25 +18,30 @@ type Serving struct {
 	// Dir holds the keys and certificates.
 	Dir      string
 	NodeName string
-	IP       netip.Addr
+	IPs      []net.IP
 	Log      *slog.Logger
 }
 
 func servingFile(dir string) string { return filepath.Join(dir, "serving.pem") }
 
 // Stored returns the certificate that Run last got, if it is for the node's name
-// and address, or else nil.
+// and addresses, or else nil.
 func (s Serving) Stored() *tls.Certificate {
 	pair, err := tls.LoadX509KeyPair(servingFile(s.Dir), servingFile(s.Dir))
-	if err != nil || !slices.Contains(pair.Leaf.DNSNames, s.NodeName) || pair.Leaf.VerifyHostname(s.IP.String()) != nil {
+	if err != nil || !slices.Contains(pair.Leaf.DNSNames, s.NodeName) {
 		return nil
+	}
+	for _, ip := range s.IPs {
+		if pair.Leaf.VerifyHostname(ip.String()) != nil {
+			return nil
+		}
 	}
 	return &pair
 }
 
 // Run gets a certificate and renews it until ctx ends, and gives each to use.
 func (s Serving) Run(ctx context.Context, use func(*tls.Certificate)) {
-	r := request{purpose: serving, dir: s.Dir, nodeName: s.NodeName, ip: s.IP.AsSlice(), replaces: s.Stored(), log: s.Log}
+	r := request{purpose: serving, dir: s.Dir, nodeName: s.NodeName, ips: s.IPs, replaces: s.Stored(), log: s.Log}
 	r.keep = func(cert, key []byte) error {
 		return writePrivate(servingFile(s.Dir), slices.Concat(cert, []byte("\n"), key))
 	}
