@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
+	"strings"
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/util/sets"
@@ -14,38 +15,48 @@ import (
 type bid struct {
 	service *v1.Service
 	seats   []seat
+	// addresses are those of the seats.
+	addresses sets.Set[string]
 	// obstacle says why a seat is missing, if one is.
 	obstacle string
 }
 
-func (b *bid) addresses() sets.Set[string] {
-	all := sets.New[string]()
-	for _, s := range b.seats {
-		all.Insert(s.address.String())
-	}
-	return all
-}
-
 // holds reports whether b's status shows the port at an address that other wants.
 func (b *bid) holds(p port, other *bid) bool {
-	wanted := other.addresses()
 	return slices.ContainsFunc(b.service.Status.LoadBalancer.Ingress, func(at v1.LoadBalancerIngress) bool {
-		return wanted.Has(at.IP) && slices.ContainsFunc(at.Ports, func(shown v1.PortStatus) bool { return port{shown.Port, shown.Protocol} == p })
+		return other.addresses.Has(at.IP) && slices.ContainsFunc(at.Ports, func(shown v1.PortStatus) bool { return port{shown.Port, shown.Protocol} == p })
 	})
 }
 
 func (b *bid) overlaps(other *bid) bool {
-	return b.addresses().Intersection(other.addresses()).Len() > 0
+	return b.addresses.Intersection(other.addresses).Len() > 0
 }
 
-// standing orders the bids for a port that no status shows. A Service that has won
-// keeps its ports while it has no address, as when it is scaled to zero.
+// titleLead begins the end of a winner's message, which is the only record of its
+// ports while it has no address, as when it is scaled to zero.
+const titleLead = "; it holds "
+
+func (b *bid) title() string {
+	var ports []string
+	for _, p := range b.service.Spec.Ports {
+		ports = append(ports, portOf(p).String())
+	}
+	title := titleLead + strings.Join(ports, ", ")
+	if b.service.Spec.LoadBalancerIP != "" {
+		title += " at " + b.service.Spec.LoadBalancerIP
+	}
+	return title
+}
+
+// standing puts first the winners that ask for what they have, and then those that were changed.
 func (b *bid) standing() int {
-	switch last := reason(conditionOf(b.service).Reason); {
-	case len(b.service.Status.LoadBalancer.Ingress) > 0:
-		return 1
-	case last == noNodes || last == noEndpoints:
+	switch last := conditionOf(b.service); {
+	case !slices.Contains([]reason{published, addressLeftOut, noNodes, noEndpoints}, reason(last.Reason)):
+		// Other messages may quote the Service's author.
+	case strings.HasSuffix(last.Message, b.title()):
 		return 0
+	case strings.Contains(last.Message, titleLead):
+		return 1
 	}
 	return 2
 }

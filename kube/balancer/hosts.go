@@ -27,11 +27,12 @@ func (v view) host(services []*v1.Service) map[types.NamespacedName]outcome {
 			outcomes[keyOf(service)] = *refusal
 			continue
 		}
-		b := &bid{service: service}
+		b := &bid{service: service, addresses: sets.New[string]()}
 		for _, s := range seats {
 			switch obstacle := taken.obstacle(service, s.address); {
 			case obstacle == "":
 				b.seats = append(b.seats, s)
+				b.addresses.Insert(s.address.String())
 			case b.obstacle == "":
 				b.obstacle = obstacle
 			}
@@ -47,7 +48,9 @@ func (v view) host(services []*v1.Service) map[types.NamespacedName]outcome {
 		if why, beaten := lost[b]; beaten {
 			outcomes[keyOf(b.service)] = outcome{reason: portInUse, message: why}
 		} else {
-			outcomes[keyOf(b.service)] = v.award(b)
+			o := v.award(b)
+			o.message += b.title()
+			outcomes[keyOf(b.service)] = o
 		}
 	}
 	return outcomes

@@ -50,7 +50,7 @@ func (v view) inspect(check diagnose.Check, namespace string) []diagnose.Finding
 			troubles = append(troubles, check.Warn("Service %s: %s", key, condition.Message).Run("%s", describe))
 		}
 	}
-	writer := "no Ready node has the gate on yet"
+	writer := "no Ready node with the gate serves them all yet"
 	if name := v.writer(namespace); name != "" {
 		writer = name + " writes those that no node mirrors"
 	}

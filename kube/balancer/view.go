@@ -127,8 +127,7 @@ func (s *endpointSlice) same(other *endpointSlice) bool {
 // trimService keeps, of a Service that is another's, only the ports that it may have on a node.
 func trimService(service *v1.Service) *v1.Service {
 	if concerns(service) {
-		service.ManagedFields = nil
-		delete(service.Annotations, v1.LastAppliedConfigAnnotation)
+		service.ManagedFields = nil // a patch could take away all else that is trimmed
 		return service
 	}
 	trimmed := &v1.Service{ObjectMeta: identityOf(service)}
