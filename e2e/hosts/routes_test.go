@@ -33,9 +33,7 @@ func TestRoutes(t *testing.T) {
 	a.Kubectl("delete", "--namespace=", "--ignore-not-found", manifest("routes.yaml"), manifest("load-balancer.yaml"))
 	const remedy = "kubectl apply -f deploy/kubernetes/routes.yaml"
 	a.awaitDoctor("miss the rights", func(report harness.Outcome) bool { return strings.Contains(report.Stdout, remedy) })
-	code, output := harness.RunToExit(t, a.Agent)
-	expect.Equal(t, "exit code", code, 1)
-	expect.Contains(t, "output", output, remedy)
+	a.RefusesToStart(1, remedy)
 	a.grant("routes.yaml")
 
 	t.Log("two nodes route to each other, and to a third that comes later")
