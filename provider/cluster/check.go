@@ -8,7 +8,7 @@ import (
 	"k8s.io/utils/ptr"
 
 	"github.com/vkubelet/vkubelet/provider"
-	"github.com/vkubelet/vkubelet/provider/supervisor"
+	"github.com/vkubelet/vkubelet/provider/podcheck"
 )
 
 const noHostAccess = "access to the remote nodes is refused, unless the node has VKUBELET_REMOTE_ALLOW_HOST_ACCESS=true"
@@ -16,7 +16,7 @@ const noHostAccess = "access to the remote nodes is refused, unless the node has
 // checker finds the fields that cannot cross. What counts as host access follows
 // the baseline Pod Security Standard.
 type checker struct {
-	supervisor.Refusals
+	podcheck.Refusals
 	allowHostAccess bool
 }
 
@@ -38,7 +38,7 @@ func (o Options) Check(pod *v1.Pod) error {
 	for i := range pod.Spec.Volumes {
 		c.checkVolume(&pod.Spec.Volumes[i], spec.Child("volumes").Index(i))
 	}
-	for _, m := range supervisor.Members(pod) {
+	for _, m := range podcheck.Containers(pod) {
 		c.checkContainer(m.Container, m.Path)
 	}
 	return c.Err()
@@ -65,7 +65,7 @@ func (c *checker) checkVolume(volume *v1.Volume, path *field.Path) {
 	case volume.HostPath != nil:
 		c.hostAccess(true, path.Child("hostPath"))
 	default:
-		c.If(true, path.Child(supervisor.VolumeKind(volume)),
+		c.If(true, path.Child(podcheck.VolumeKind(volume)),
 			"storage does not cross to the remote cluster; only emptyDir, configMap, secret, downwardAPI, projected and image volumes do")
 	}
 }

@@ -11,6 +11,7 @@ import (
 	"k8s.io/utils/ptr"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/podcheck"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 )
 
@@ -18,7 +19,7 @@ func (r *ociRuntime) Check(pod *v1.Pod) error {
 	if err := checkSysctls(pod, r.options.UnsafeSysctls); err != nil {
 		return err
 	}
-	var refused supervisor.Refusals
+	var refused podcheck.Refusals
 	spec := field.NewPath("spec")
 	refused.If(!ptr.Deref(pod.Spec.HostUsers, true), spec.Child("hostUsers"), "user namespaces are not supported")
 	for i := range pod.Spec.Volumes {
@@ -29,7 +30,7 @@ func (r *ociRuntime) Check(pod *v1.Pod) error {
 			refused.If(strings.HasPrefix(string(volume.EmptyDir.Medium), string(v1.StorageMediumHugePages)),
 				path.Child("emptyDir", "medium"), "huge pages are not supported")
 		default:
-			refused.If(true, path.Child(supervisor.VolumeKind(volume)),
+			refused.If(true, path.Child(podcheck.VolumeKind(volume)),
 				"there are no CSI drivers or volume plugins: use emptyDir, hostPath, or a claim of a local volume")
 		}
 	}
@@ -49,7 +50,7 @@ func (r *ociRuntime) Check(pod *v1.Pod) error {
 
 // checkProfiles lets SELinux labels pass on a host without SELinux, where they
 // mean nothing to the kubelet either.
-func (r *ociRuntime) checkProfiles(refused *supervisor.Refusals, seccomp *v1.SeccompProfile, appArmor *v1.AppArmorProfile,
+func (r *ociRuntime) checkProfiles(refused *podcheck.Refusals, seccomp *v1.SeccompProfile, appArmor *v1.AppArmorProfile,
 	seLinux *v1.SELinuxOptions, path *field.Path,
 ) {
 	refused.IfHere(seccomp != nil && seccomp.Type != v1.SeccompProfileTypeUnconfined && !r.facts.seccomp,

@@ -9,7 +9,7 @@ import (
 	"k8s.io/utils/ptr"
 
 	"github.com/vkubelet/vkubelet/provider"
-	"github.com/vkubelet/vkubelet/provider/supervisor"
+	"github.com/vkubelet/vkubelet/provider/podcheck"
 )
 
 const (
@@ -20,7 +20,7 @@ const (
 
 // check refuses what the protocol cannot carry. What it carries is up to the plugin.
 func (o Options) check(pod *v1.Pod) error {
-	var refused supervisor.Refusals
+	var refused podcheck.Refusals
 	spec := field.NewPath("spec")
 	refused.If(len(pod.Spec.ResourceClaims) > 0, spec.Child("resourceClaims"), "dynamic resource allocation is not supported")
 	for i := range pod.Spec.Volumes {
@@ -54,8 +54,8 @@ func (*plugin) CheckEphemeral(*v1.Pod, int) error {
 	return &provider.Rejection{Reason: reasonUnsupported, Message: notAdded}
 }
 
-func checkVolume(refused *supervisor.Refusals, volume *v1.Volume, path *field.Path) {
-	path = path.Child(supervisor.VolumeKind(volume))
+func checkVolume(refused *podcheck.Refusals, volume *v1.Volume, path *field.Path) {
+	path = path.Child(podcheck.VolumeKind(volume))
 	refused.If(!provider.HasFiles(volume) && volume.EmptyDir == nil && volume.HostPath == nil, path,
 		"a plugin is given only emptyDir, hostPath, configMap, secret, downwardAPI and projected volumes")
 
@@ -84,8 +84,8 @@ func checkVolume(refused *supervisor.Refusals, volume *v1.Volume, path *field.Pa
 }
 
 // submitted lists the containers that make up the job: all but the ephemeral ones.
-func submitted(pod *v1.Pod) []supervisor.Member {
-	return supervisor.Members(pod)[:len(pod.Spec.InitContainers)+len(pod.Spec.Containers)]
+func submitted(pod *v1.Pod) []podcheck.Container {
+	return podcheck.Containers(pod)[:len(pod.Spec.InitContainers)+len(pod.Spec.Containers)]
 }
 
 // confidential returns the fields that put a Secret or a token into the request.

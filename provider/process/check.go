@@ -10,6 +10,7 @@ import (
 	"k8s.io/utils/ptr"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/podcheck"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 )
 
@@ -20,7 +21,7 @@ const (
 
 // checker finds the fields that a host process cannot honour.
 type checker struct {
-	supervisor.Refusals
+	podcheck.Refusals
 	*hostRuntime
 	pod *v1.Pod
 }
@@ -53,7 +54,7 @@ func (c *checker) checkVolume(volume *v1.Volume, path *field.Path) {
 		c.If(volume.EmptyDir.Medium != v1.StorageMediumDefault, path.Child("emptyDir", "medium"),
 			"the process provider keeps every emptyDir on disk")
 	default:
-		c.If(true, path.Child(supervisor.VolumeKind(volume)),
+		c.If(true, path.Child(podcheck.VolumeKind(volume)),
 			"the process provider has only emptyDir, configMap, secret, downwardAPI and projected volumes")
 	}
 }

@@ -13,6 +13,7 @@ import (
 	"k8s.io/utils/ptr"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/podcheck"
 )
 
 // role is the part that a container plays in its pod.
@@ -37,21 +38,20 @@ type Member struct {
 
 // Members lists a pod's init, main and ephemeral containers, in that order.
 func Members(pod *v1.Pod) []Member {
-	spec, path := &pod.Spec, field.NewPath("spec")
-	all := make([]Member, 0, len(spec.InitContainers)+len(spec.Containers)+len(spec.EphemeralContainers))
-	for i := range spec.InitContainers {
-		m := Member{&spec.InitContainers[i], path.Child("initContainers").Index(i), roleInit, ""}
-		if provider.IsSidecar(m.Container) {
+	containers := podcheck.Containers(pod)
+	all := make([]Member, len(containers))
+	firstMain := len(pod.Spec.InitContainers)
+	firstEphemeral := firstMain + len(pod.Spec.Containers)
+	for i, c := range containers {
+		all[i] = Member{Container: c.Container, Path: c.Path, role: roleInit}
+		switch m := &all[i]; {
+		case i >= firstEphemeral:
+			m.role, m.target = roleEphemeral, pod.Spec.EphemeralContainers[i-firstEphemeral].TargetContainerName
+		case i >= firstMain:
+			m.role = roleMain
+		case provider.IsSidecar(c.Container):
 			m.role = roleSidecar
 		}
-		all = append(all, m)
-	}
-	for i := range spec.Containers {
-		all = append(all, Member{&spec.Containers[i], path.Child("containers").Index(i), roleMain, ""})
-	}
-	for i := range spec.EphemeralContainers {
-		common := (*v1.Container)(&spec.EphemeralContainers[i].EphemeralContainerCommon)
-		all = append(all, Member{common, path.Child("ephemeralContainers").Index(i), roleEphemeral, spec.EphemeralContainers[i].TargetContainerName})
 	}
 	return all
 }
