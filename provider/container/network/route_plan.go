@@ -101,7 +101,7 @@ func (p *planner) fault() string {
 			if len(p.Peers) > 0 {
 				return fmt.Sprintf("other nodes cannot route through the Node's address %s: set %s to one on their subnet", address, variable)
 			}
-		case !slices.ContainsFunc(p.plan.addresses, func(a hostAddress) bool { return a.Addr() == address && a.up }):
+		case !slices.ContainsFunc(p.plan.addresses, func(a hostAddress) bool { return a.Addr() == address && a.running }):
 			return fmt.Sprintf("the Node's address %s is on no link of this host that is up: bring it back, or correct %s", address, variable)
 		}
 	}

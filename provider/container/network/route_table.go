@@ -151,7 +151,8 @@ func gatewaysOf(route netlink.Route) []net.IP {
 type hostAddress struct {
 	netip.Prefix
 	link string
-	up   bool
+	// up says that the link is turned on, and running that it has a carrier too.
+	up, running bool
 }
 
 func readHostAddresses() ([]hostAddress, error) {
@@ -174,7 +175,8 @@ func readHostAddresses() ([]hostAddress, error) {
 			}
 			links[address.LinkIndex] = link
 		}
-		addresses = append(addresses, hostAddress{prefixOf(address.IPNet), link.Attrs().Name, link.Attrs().Flags&net.FlagUp != 0})
+		flags := link.Attrs().RawFlags
+		addresses = append(addresses, hostAddress{prefixOf(address.IPNet), link.Attrs().Name, flags&unix.IFF_UP != 0, flags&unix.IFF_LOWER_UP != 0})
 	}
 	return addresses, nil
 }

@@ -5,6 +5,7 @@ package network
 import (
 	"context"
 	"errors"
+	"strings"
 	"syscall"
 	"time"
 
@@ -62,13 +63,16 @@ func followKernel(ctx context.Context, drifted func()) error {
 	}
 }
 
-// bearsOnRoutes leaves out what the start of each pod brings: a new link, and its link-local address and route.
+// bearsOnRoutes leaves out what comes and goes with each pod: its link, and that link's link-local address and route.
 func bearsOnRoutes(message syscall.NetlinkMessage) bool {
 	switch message.Header.Type {
 	case unix.RTM_NEWLINK:
-		// Only going down: a link that comes up announces its routes, and a new one has every flag changed.
-		link := nl.DeserializeIfInfomsg(message.Data)
-		return link.Change&unix.IFF_UP != 0 && link.Change != ^uint32(0) && link.Flags&unix.IFF_UP == 0
+		name := unix.ByteSliceToString(attributeOf(message, unix.IFLA_IFNAME))
+		if name == bridgeName {
+			// Its carrier comes and goes with the pods.
+			return nl.DeserializeIfInfomsg(message.Data).Flags&unix.IFF_UP == 0
+		}
+		return !isPodLink(name)
 	case unix.RTM_NEWADDR, unix.RTM_DELADDR:
 		return nl.DeserializeIfAddrmsg(message.Data).Scope != unix.RT_SCOPE_LINK
 	case unix.RTM_NEWNETCONF:
@@ -76,13 +80,22 @@ func bearsOnRoutes(message syscall.NetlinkMessage) bool {
 		attributes, _ := nl.ParseRouteAttr(message.Data[unix.NLMSG_ALIGNTO:])
 		return len(attributes) > 0 && int32(nl.NativeEndian().Uint32(attributes[0].Value)) == -1
 	case unix.RTM_NEWROUTE, unix.RTM_DELROUTE:
-		attributes, _ := syscall.ParseNetlinkRouteAttr(&message)
-		for _, attribute := range attributes {
-			if attribute.Attr.Type == unix.RTA_DST && addressOf(attribute.Value).IsLinkLocalUnicast() {
-				return false
-			}
-		}
-		return nl.DeserializeRtMsg(message.Data).Table == unix.RT_TABLE_MAIN
+		return nl.DeserializeRtMsg(message.Data).Table == unix.RT_TABLE_MAIN && !addressOf(attributeOf(message, unix.RTA_DST)).IsLinkLocalUnicast()
 	}
 	return false
+}
+
+// isPodLink knows the names that the bridge and bandwidth plugins give.
+func isPodLink(name string) bool {
+	return len(name) == len("veth01234567") && strings.HasPrefix(name, "veth") || strings.HasPrefix(name, "bwp")
+}
+
+func attributeOf(message syscall.NetlinkMessage, kind uint16) []byte {
+	attributes, _ := syscall.ParseNetlinkRouteAttr(&message)
+	for _, attribute := range attributes {
+		if attribute.Attr.Type == kind {
+			return attribute.Value
+		}
+	}
+	return nil
 }

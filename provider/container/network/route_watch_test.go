@@ -26,13 +26,17 @@ func background(t *testing.T, task func(context.Context)) {
 	running.Go(func() { task(t.Context()) })
 }
 
-func TestDriftIsRepaired(t *testing.T) {
-	r := newRig(t)
-	uplink(t, 1500)
-	n, wake := r.openRouter(t), make(chan struct{}, 1)
-	// A step of the test is one change, with no pass in its middle.
-	var step sync.Mutex
-	var last atomic.Pointer[provider.Routing]
+// mender makes a pass at each drift, as the agent does.
+type mender struct {
+	t *testing.T
+	// step makes a step of the test one change, with no pass in its middle.
+	step sync.Mutex
+	last atomic.Pointer[provider.Routing]
+}
+
+func mendRoutes(t *testing.T, n *Network) *mender {
+	k, wake := &mender{t: t}, make(chan struct{}, 1)
+	k.last.Store(&provider.Routing{Fault: "no pass yet"})
 	background(t, func(ctx context.Context) {
 		n.WatchRoutes(ctx, func() {
 			select {
@@ -47,20 +51,39 @@ func TestDriftIsRepaired(t *testing.T) {
 			case <-ctx.Done():
 				return
 			case <-wake:
-				step.Lock()
+				k.step.Lock()
 				routing, _ := n.Route(ctx, among(neighbour(2)))
-				last.Store(&routing)
-				step.Unlock()
+				k.last.Store(&routing)
+				k.step.Unlock()
 			}
 		}
 	})
-	change := func(lines string) {
-		step.Lock()
-		defer step.Unlock()
-		for line := range strings.SplitSeq(lines, "; ") {
-			command(t, "ip "+strings.ReplaceAll(line, "OURS", fmt.Sprint("proto ", routeProtocol)))
-		}
+	k.awaitFault("")
+	return k
+}
+
+func (k *mender) run(program, lines string) {
+	k.step.Lock()
+	defer k.step.Unlock()
+	for line := range strings.SplitSeq(lines, "; ") {
+		command(k.t, program+" "+strings.ReplaceAll(line, "OURS", fmt.Sprint("proto ", routeProtocol)))
 	}
+}
+
+// awaitFault takes the empty text for none.
+func (k *mender) awaitFault(part string) {
+	k.t.Helper()
+	eventually(k.t, func() bool {
+		fault := k.last.Load().Fault
+		return strings.Contains(fault, part) && (fault == "") == (part == "")
+	}, func() string { return fmt.Sprintf("the last pass gave %+v, want the fault %q", k.last.Load(), part) })
+}
+
+func TestDriftIsRepaired(t *testing.T) {
+	r := newRig(t)
+	uplink(t, 1500)
+	k := mendRoutes(t, r.openRouter(t))
+	change := func(lines string) { k.run("ip", lines) }
 	want := []string{"10.2.0.0/24>192.0.2.2", "fd00:2::/64>2001:db8::2"}
 	awaitRoutes(t, "the start", want...)
 	for _, lines := range []string{
@@ -91,7 +114,7 @@ func TestDriftIsRepaired(t *testing.T) {
 	// The second time there is no IPv6 address, whose loss would be announced.
 	for range 2 {
 		change("link set uplink down")
-		eventually(t, func() bool { return strings.Contains(last.Load().Fault, "192.0.2.1 is on no link") }, func() string { return fmt.Sprint(last.Load()) })
+		k.awaitFault("192.0.2.1 is on no link")
 		wantExempt(t, "10.2.0.0/24", "fd00:2::/64")
 		change("link set uplink up")
 		awaitRoutes(t, "the link came up", want[0])
@@ -104,6 +127,18 @@ func TestDriftIsRepaired(t *testing.T) {
 	t.Cleanup(func() { command(t, "ip link del moved") })
 	shown := func() string { return command(t, "ip -6 route show fd00:2::/64") }
 	eventually(t, func() bool { return strings.Contains(shown(), "dev moved") }, shown)
+}
+
+func TestAPulledCableIsAFault(t *testing.T) {
+	r := newRig(t)
+	router := uplink(t, 1500)
+	k := mendRoutes(t, r.openRouter(t))
+	for range 2 {
+		k.run("nsenter --net="+router, "ip link set uplink down")
+		k.awaitFault("192.0.2.1 is on no link")
+		k.run("nsenter --net="+router, "ip link set uplink up")
+		k.awaitFault("")
+	}
 }
 
 func TestWatchSurvivesAnOverflow(t *testing.T) {
@@ -139,13 +174,14 @@ func TestWatchSurvivesAnOverflow(t *testing.T) {
 	}
 }
 
-func TestAPodsStartAsksForNoPass(t *testing.T) {
+func TestAPodsStartAndEndAskForNoPass(t *testing.T) {
 	n := newRig(t).openBridge(t, "10.1.0.0/24", "fd00:1::/64")
 	attach(t, n, withPorts("first"))
 	socket, err := subscribeToKernel()
 	must(t, err)
 	defer socket.Close()
-	attach(t, n, withPorts("second"))
+	netns, _ := attach(t, n, withPorts("second"))
+	must(t, n.Detach(t.Context(), "uid-second", netns))
 	command(t, "ip route add 10.99.0.0/24 dev "+bridgeName)
 	for ignored := 0; ; {
 		messages, _, err := socket.Receive()

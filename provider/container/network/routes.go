@@ -78,7 +78,7 @@ func (b *bridge) keepReachable(cidrs []netip.Prefix, addresses []hostAddress) er
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	for _, cidr := range cidrs {
-		if !slices.Contains(addresses, hostAddress{gatewayOf(cidr), bridgeName, true}) {
+		if !slices.ContainsFunc(addresses, func(a hostAddress) bool { return a.Prefix == gatewayOf(cidr) && a.link == bridgeName && a.up }) {
 			if _, err := ensureLink(b.dataDir, cidrs); err != nil {
 				return fmt.Errorf("set up the bridge %s: %w", bridgeName, err)
 			}
