@@ -8,16 +8,11 @@ import (
 	"io"
 	"net"
 	"net/http"
-	"net/url"
-	"strconv"
 	"strings"
 	"testing"
 
-	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/rest"
-	"k8s.io/client-go/tools/portforward"
-	"k8s.io/client-go/transport/spdy"
 	"k8s.io/client-go/transport/websocket"
 
 	"github.com/vkubelet/vkubelet/provider"
@@ -98,27 +93,7 @@ func TestMostForwardedConnections(t *testing.T) {
 		dialled <- pods
 		return ours, nil
 	}})
-	transport, upgrader, err := spdy.RoundTripperFor(n.config)
-	must(t, err)
-	target, err := url.Parse(n.config.Host + "/portForward/default/web")
-	must(t, err)
-	conn, _, err := spdy.NewDialer(upgrader, &http.Client{Transport: transport}, "POST", target).Dial(portforward.PortForwardProtocolV1Name)
-	must(t, err)
-	defer func() { _ = conn.Close() }()
-	connect := func(id int) (failure io.Reader) {
-		for _, kind := range []string{v1.StreamTypeError, v1.StreamTypeData} {
-			headers := http.Header{}
-			headers.Set(v1.StreamType, kind)
-			headers.Set(v1.PortHeader, "80")
-			headers.Set(v1.PortForwardRequestIDHeader, strconv.Itoa(id))
-			stream, err := conn.CreateStream(headers)
-			must(t, err)
-			if kind == v1.StreamTypeError {
-				failure = stream
-			}
-		}
-		return failure
-	}
+	connect := n.forwardStreams()
 	var lastFailure io.Reader
 	var lastPod net.Conn
 	for id := range 2000 {

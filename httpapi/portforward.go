@@ -52,7 +52,14 @@ type forwarder struct {
 
 // PortForward reports a failure to connect only. Any error ends all of kubectl's
 // forwards, which one connection's reset should not.
-func (f forwarder) PortForward(_ context.Context, _, uid string, port int32, client io.ReadWriteCloser) error {
+func (f forwarder) PortForward(_ context.Context, _, uid string, port int32, client io.ReadWriteCloser) (err error) {
+	defer func() {
+		if err != nil {
+			// The library resets the stream, and a client whose stream it has yet to accept
+			// then never reads why. A write waits for the acceptance.
+			_, _ = client.Write(nil)
+		}
+	}()
 	if !f.open.TryAcquire(1) {
 		return fmt.Errorf("this node forwards at most %d connections at once", maxForwarded)
 	}

@@ -9,13 +9,16 @@ import (
 	"net"
 	"net/http"
 	"net/url"
+	"strconv"
 	"strings"
 	"testing"
 
+	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/tools/portforward"
 	"k8s.io/client-go/transport/spdy"
 	"k8s.io/client-go/transport/websocket"
+	"k8s.io/streaming/pkg/httpstream"
 )
 
 // startPod returns a node whose pod listens on port 80, and that listener.
@@ -29,15 +32,39 @@ func startPod(t *testing.T) (*node, net.Listener) {
 	}}), pod
 }
 
-// forward runs kubectl's port-forwarder until stop is closed, and returns its address.
-func (n *node) forward(stop chan struct{}) (address string, ended chan error) {
+func (n *node) forwardDialer() httpstream.Dialer {
 	transport, upgrader, err := spdy.RoundTripperFor(n.config)
 	must(n.T, err)
 	target, err := url.Parse(n.config.Host + "/portForward/default/web")
 	must(n.T, err)
+	return spdy.NewDialerForStreaming(upgrader, &http.Client{Transport: transport}, "POST", target)
+}
+
+// forwardStreams returns a function that opens one connection's streams to port 80, as kubectl does.
+func (n *node) forwardStreams() func(id int) (failure io.Reader) {
+	conn, _, err := n.forwardDialer().Dial(portforward.PortForwardProtocolV1Name)
+	must(n.T, err)
+	n.Cleanup(func() { _ = conn.Close() })
+	open := func(id int, kind string) io.Reader {
+		headers := http.Header{}
+		headers.Set(v1.StreamType, kind)
+		headers.Set(v1.PortHeader, "80")
+		headers.Set(v1.PortForwardRequestIDHeader, strconv.Itoa(id))
+		stream, err := conn.CreateStream(headers)
+		must(n.T, err)
+		return stream
+	}
+	return func(id int) io.Reader {
+		failure := open(id, v1.StreamTypeError)
+		open(id, v1.StreamTypeData)
+		return failure
+	}
+}
+
+// forward runs kubectl's port-forwarder until stop is closed, and returns its address.
+func (n *node) forward(stop chan struct{}) (address string, ended chan error) {
 	ready, ended := make(chan struct{}), make(chan error, 1)
-	dialer := spdy.NewDialer(upgrader, &http.Client{Transport: transport}, "POST", target)
-	forwarder, err := portforward.NewOnAddresses(dialer, []string{"127.0.0.1"}, []string{":80"}, stop, ready, io.Discard, io.Discard)
+	forwarder, err := portforward.NewOnAddressesForStreaming(n.forwardDialer(), []string{"127.0.0.1"}, []string{":80"}, stop, ready, io.Discard, io.Discard)
 	must(n.T, err)
 	go func() { ended <- forwarder.ForwardPorts() }()
 	await(n.T, ready)
@@ -79,6 +106,19 @@ func TestPortForwardAnswersAfterAHalfClose(t *testing.T) {
 	must(t, await(t, ended))
 	if _, err := io.ReadAll(server); err != nil {
 		t.Errorf("the pod's connection did not end with the client's: %v", err)
+	}
+}
+
+// The failure races with the acceptance of the stream, so it takes many tries to lose.
+func TestPortForwardTellsWhyItFailedAtOnce(t *testing.T) {
+	n := startNode(t, backend{dial: func(context.Context, types.UID, int32) (io.ReadWriteCloser, error) {
+		return nil, errors.New("connection refused")
+	}})
+	connect := n.forwardStreams()
+	for id := range 1000 {
+		if text, _ := io.ReadAll(connect(id)); !strings.Contains(string(text), "connection refused") {
+			t.Fatalf("connection %d got %q", id, text)
+		}
 	}
 }
 
