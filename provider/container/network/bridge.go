@@ -84,7 +84,7 @@ func (b *bridge) prepare(ctx context.Context, cidrs []netip.Prefix) (mtu int, er
 }
 
 // maintain prepares the host ahead of the first pod. After pods have started it
-// writes the rules again, in case a firewall's reload has dropped them.
+// checks the rules, in case a firewall's reload has dropped them.
 func (b *bridge) maintain(ctx context.Context) {
 	var err error
 	if cidrs, none := parsePodCIDRs(b.host.PodCIDRs()); none == nil {

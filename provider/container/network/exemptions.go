@@ -3,6 +3,7 @@
 package network
 
 import (
+	"bytes"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -29,6 +30,21 @@ func (b *bridge) recallPeers() {
 	}
 }
 
+func (b *bridge) recordPeers() error {
+	data, err := json.Marshal(b.peers)
+	if old, _ := os.ReadFile(b.peersFile()); err != nil || bytes.Equal(old, data) {
+		return err
+	}
+	return renameio.WriteFile(b.peersFile(), data, 0o600, renameio.WithTempDir(b.dataDir))
+}
+
+// doubtRules has the next call of exempt look at the firewall.
+func (b *bridge) doubtRules() {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.peersExempt = false
+}
+
 // exempt keeps the source address of what pods send to these ranges, and no others.
 func (b *bridge) exempt(ctx context.Context, ranges []netip.Prefix) error {
 	ranges = merge(ranges)
@@ -38,11 +54,7 @@ func (b *bridge) exempt(ctx context.Context, ranges []netip.Prefix) error {
 		return nil
 	}
 	b.peers, b.peersExempt = ranges, false
-	data, err := json.Marshal(ranges)
-	if err == nil {
-		err = renameio.WriteFile(b.peersFile(), data, 0o600, renameio.WithTempDir(b.dataDir))
-	}
-	if err != nil {
+	if err := b.recordPeers(); err != nil {
 		// On a full disk, routes matter more than their record.
 		if _, none := os.Stat(b.peersFile()); none != nil {
 			return err
@@ -50,7 +62,7 @@ func (b *bridge) exempt(ctx context.Context, ranges []netip.Prefix) error {
 		b.host.Log.Warn("cannot record the pod CIDRs of other nodes", "error", err)
 	}
 	if err := ensureRules(ctx, b.cidrs, ranges); err != nil {
-		return fmt.Errorf("exempt other nodes' pods from masquerading: %w", err)
+		return fmt.Errorf("write the pod network's firewall rules: %w", err)
 	}
 	b.peersExempt = true
 	return nil

@@ -16,8 +16,9 @@ import (
 )
 
 const (
-	masqueradeChain = "VKUBELET-POSTROUTING"
-	forwardChain    = "VKUBELET-FORWARD"
+	chainPrefix     = "VKUBELET-"
+	masqueradeChain = chainPrefix + "POSTROUTING"
+	forwardChain    = chainPrefix + "FORWARD"
 	// portmapChain lists the host ports of all users of the portmap plugin.
 	portmapChain = "CNI-HOSTPORT-DNAT"
 	lockWait     = "--wait=30"
@@ -70,19 +71,22 @@ func ensureRules(ctx context.Context, cidrs, peers []netip.Prefix) error {
 
 // ensureChain replaces the chain's rules at one stroke. The jump to it comes last
 // in its parent, so that the rules of the host, kube-proxy and network policies win.
+// Rules must be worded as iptables lists them: a needless write would be heard as drift.
 func (f family) ensureChain(ctx context.Context, table, parent, chain string, rules ...string) error {
 	present, err := f.list(ctx, table, parent)
 	if err != nil {
 		return err
 	}
-	script := []string{":" + chain + " - [0:0]"}
+	var script []string
 	for _, rule := range rules {
 		script = append(script, "-A "+chain+" "+rule)
 	}
 	if jump := "-A " + parent + " -j " + chain; !slices.Contains(present, jump) {
 		script = append(script, jump)
+	} else if listed, err := f.list(ctx, table, chain); err == nil && slices.Equal(listed[1:], script) {
+		return nil
 	}
-	return f.apply(ctx, table, script)
+	return f.apply(ctx, table, slices.Insert(script, 0, ":"+chain+" - [0:0]"))
 }
 
 func removeRules(ctx context.Context) error {
@@ -128,7 +132,7 @@ func (f family) removeRules(ctx context.Context) error {
 // list returns the table's chains and rules, or one chain's, as the commands that would make them.
 func (f family) list(ctx context.Context, table string, chain ...string) ([]string, error) {
 	out, err := run(ctx, "", f.iptables, append([]string{lockWait, "-t", table, "-S"}, chain...)...)
-	return strings.Split(out, "\n"), err
+	return strings.Split(strings.TrimSpace(out), "\n"), err
 }
 
 func (f family) apply(ctx context.Context, table string, script []string) error {

@@ -3,9 +3,13 @@
 package network
 
 import (
+	"bytes"
 	"context"
 	"errors"
+	"log/slog"
+	"slices"
 	"strings"
+	"sync"
 	"syscall"
 	"time"
 
@@ -13,18 +17,60 @@ import (
 	"golang.org/x/sys/unix"
 )
 
+// reloadTime lets a firewall's script end first, so that the jumps to our chains come after its rules.
+const reloadTime = time.Second
+
+// feed is a kind of change that the kernel announces.
+type feed struct {
+	of       string
+	protocol int
+	groups   []uint
+	matters  func(syscall.NetlinkMessage) bool
+}
+
+// routeFeed has links and addresses too: the IPv4 routes that go with one go unannounced.
+func routeFeed() feed {
+	return feed{"routes", unix.NETLINK_ROUTE, []uint{
+		unix.RTNLGRP_IPV4_ROUTE, unix.RTNLGRP_IPV6_ROUTE, unix.RTNLGRP_IPV4_IFADDR, unix.RTNLGRP_IPV6_IFADDR,
+		unix.RTNLGRP_LINK, unix.RTNLGRP_IPV4_NETCONF, unix.RTNLGRP_IPV6_NETCONF,
+	}, bearsOnRoutes}
+}
+
+// firewallFeed is silent under legacy iptables. A message names its rule's chain, and the one that it jumps to.
+func firewallFeed() feed {
+	return feed{"firewall", unix.NETLINK_NETFILTER, []uint{unix.NFNLGRP_NFTABLES}, func(message syscall.NetlinkMessage) bool {
+		return bytes.Contains(message.Data, []byte(chainPrefix))
+	}}
+}
+
 // WatchRoutes implements provider.Router.
 func (n *Network) WatchRoutes(ctx context.Context, drifted func()) {
+	reloaded := time.AfterFunc(reloadTime, func() {
+		n.bridge.doubtRules()
+		drifted()
+	})
+	defer reloaded.Stop()
+	var watches sync.WaitGroup
+	watches.Go(func() { firewallFeed().follow(ctx, n.host.Log, func() { reloaded.Reset(reloadTime) }) })
+	watches.Go(func() { routeFeed().follow(ctx, n.host.Log, drifted) })
+	watches.Wait()
+}
+
+// follow calls changed for each message that matters, and whenever some may have been missed.
+func (f feed) follow(ctx context.Context, log *slog.Logger, changed func()) {
 	pause := firstRetry
 	for {
 		began := time.Now()
-		err := followKernel(ctx, drifted)
+		err := f.listen(ctx, changed)
+		if errors.Is(err, unix.EPROTONOSUPPORT) {
+			return // The kernel was built without it.
+		}
 		// An overflow only says that much has changed at once.
 		if errors.Is(err, unix.ENOBUFS) || time.Since(began) > lastRetry {
 			pause = firstRetry
 		}
 		if ctx.Err() == nil && !errors.Is(err, unix.ENOBUFS) && pause == firstRetry {
-			n.host.Log.Warn("cannot follow the host's routes; trying again", "error", err)
+			log.Warn("cannot follow the host's "+f.of+"; trying again", "error", err)
 		}
 		select {
 		case <-ctx.Done():
@@ -35,30 +81,21 @@ func (n *Network) WatchRoutes(ctx context.Context, drifted func()) {
 	}
 }
 
-// subscribeToKernel hears of links and addresses too: the IPv4 routes that go with one go unannounced.
-func subscribeToKernel() (*nl.NetlinkSocket, error) {
-	return nl.Subscribe(unix.NETLINK_ROUTE,
-		unix.RTNLGRP_IPV4_ROUTE, unix.RTNLGRP_IPV6_ROUTE, unix.RTNLGRP_IPV4_IFADDR, unix.RTNLGRP_IPV6_IFADDR,
-		unix.RTNLGRP_LINK, unix.RTNLGRP_IPV4_NETCONF, unix.RTNLGRP_IPV6_NETCONF)
-}
-
-func followKernel(ctx context.Context, drifted func()) error {
-	socket, err := subscribeToKernel()
+func (f feed) listen(ctx context.Context, changed func()) error {
+	socket, err := nl.Subscribe(f.protocol, f.groups...)
 	if err != nil {
 		return err
 	}
 	defer socket.Close()
 	defer context.AfterFunc(ctx, socket.Close)()
-	drifted()
+	changed()
 	for {
 		messages, _, err := socket.Receive()
 		if err != nil {
 			return err
 		}
-		for _, message := range messages {
-			if bearsOnRoutes(message) {
-				drifted()
-			}
+		if slices.ContainsFunc(messages, f.matters) {
+			changed()
 		}
 	}
 }

@@ -15,6 +15,7 @@ import (
 	"testing"
 
 	"github.com/vishvananda/netlink"
+	"github.com/vishvananda/netlink/nl"
 
 	"github.com/vkubelet/vkubelet/provider"
 )
@@ -141,6 +142,61 @@ func TestAPulledCableIsAFault(t *testing.T) {
 	}
 }
 
+func TestAFirewallsReloadIsRepaired(t *testing.T) {
+	r := newRig(t)
+	useIPTables(t, "nft")
+	uplink(t, 1500)
+	k := mendRoutes(t, r.openRouter(t))
+	want := firewall(t)
+	// The watch's first look may be what repairs the first.
+	for _, program := range []string{"iptables", "ip6tables"} {
+		k.run(program, "-t nat -I "+masqueradeChain+" -j MASQUERADE; -F; -X")
+		eventually(t, func() bool { return firewall(t) == want }, func() string { return firewall(t) })
+	}
+}
+
+func TestOnlyChangesToOurRulesAreHeard(t *testing.T) {
+	r := newRig(t)
+	useIPTables(t, "nft")
+	attach(t, r.openBridge(t, "10.1.0.0/24"), withPorts("web"))
+	feed := firewallFeed()
+	for line, want := range map[string]bool{
+		"-N OTHER": false,
+		"-t nat -D POSTROUTING -j " + masqueradeChain: true,
+		"-F " + forwardChain:                          true,
+	} {
+		socket, err := nl.Subscribe(feed.protocol, feed.groups...)
+		must(t, err)
+		defer socket.Close()
+		command(t, "iptables "+line)
+		messages, _, err := socket.Receive()
+		must(t, err)
+		if got := slices.ContainsFunc(messages, feed.matters); got != want {
+			t.Errorf("iptables %s: heard is %t", line, got)
+		}
+	}
+	command(t, "iptables -X OTHER")
+}
+
+// A write would be heard as drift, and so cause the next.
+func TestRulesThatAreRightAreNotWrittenAgain(t *testing.T) {
+	for _, backEnd := range []string{"nft", "legacy"} {
+		t.Run(backEnd, func(t *testing.T) {
+			r := newRig(t)
+			useIPTables(t, backEnd)
+			uplink(t, 1500)
+			n := r.openRouter(t)
+			apply(t, n, among(neighbour(2), peer("odd", "10.3.0.1/32", "fd00:0:0:3::/112", "2001:db8:0:0:1::/80")))
+			for _, name := range []string{"iptables-restore", "ip6tables-restore"} {
+				r.plugin(t, name, "echo a write >&2; exit 1")
+			}
+			t.Setenv("PATH", r.options.BinDirs[0]+":"+os.Getenv("PATH"))
+			must(t, ensureRules(t.Context(), n.bridge.cidrs, n.bridge.peers))
+			wantError(t, ensureRules(t.Context(), n.bridge.cidrs, nil), "a write")
+		})
+	}
+}
+
 func TestWatchSurvivesAnOverflow(t *testing.T) {
 	n := newRig(t).open(t)
 	uplink(t, 1500)
@@ -148,7 +204,7 @@ func TestWatchSurvivesAnOverflow(t *testing.T) {
 	heard, resume := make(chan struct{}), make(chan struct{})
 	var calls atomic.Int64
 	background(t, func(ctx context.Context) {
-		n.WatchRoutes(ctx, func() {
+		routeFeed().follow(ctx, n.host.Log, func() {
 			if calls.Add(1) == 1 {
 				close(heard)
 				<-resume
@@ -177,7 +233,7 @@ func TestWatchSurvivesAnOverflow(t *testing.T) {
 func TestAPodsStartAndEndAskForNoPass(t *testing.T) {
 	n := newRig(t).openBridge(t, "10.1.0.0/24", "fd00:1::/64")
 	attach(t, n, withPorts("first"))
-	socket, err := subscribeToKernel()
+	socket, err := nl.Subscribe(routeFeed().protocol, routeFeed().groups...)
 	must(t, err)
 	defer socket.Close()
 	netns, _ := attach(t, n, withPorts("second"))
