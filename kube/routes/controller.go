@@ -45,6 +45,8 @@ type Controller struct {
 	wake     chan struct{}
 	// routing is the outcome of the last pass.
 	routing atomic.Pointer[provider.Routing]
+	// announced belongs to the caller of Apply.
+	announced []provider.Unrouted
 	// failedAt is the resource version at which the watch was last reported to fail.
 	failedAt atomic.Pointer[string]
 }

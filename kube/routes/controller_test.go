@@ -175,6 +175,27 @@ func TestOddPeersAreReportedOnceAndLeaveTheNodeSchedulable(t *testing.T) {
 	})
 }
 
+func TestAFaultOfThisNodeIsNotBlamedOnItsPeers(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := start(t)
+		far := provider.Unrouted{Node: "far", CIDR: netip.MustParsePrefix("10.2.0.0/24"), Cause: "on no subnet"}
+		near := provider.Unrouted{Node: "near", CIDR: netip.MustParsePrefix("10.3.0.0/24"), Cause: "on no subnet"}
+		for range 2 {
+			for _, routing := range []provider.Routing{
+				{Fault: "the link is down", Unrouted: []provider.Unrouted{far, near}},
+				{Unrouted: []provider.Unrouted{far}},
+				{Fault: "the kernel refuses"},
+			} {
+				r.after(func() {
+					r.routing = routing
+					r.drifted()
+				})
+			}
+		}
+		same(t, "events", []string{"Warning FailedToCreateRoute No route to " + far.String()}, r.events)
+	})
+}
+
 func TestAFailedPassIsRetriedUntilItWorks(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		r := start(t)

@@ -41,7 +41,16 @@ func (c *Controller) report(now provider.Routing) {
 	} else if now.Fault != before.Fault {
 		c.opts.Log.Info("the pod network is available")
 	}
-	fresh := slices.DeleteFunc(slices.Clone(now.Unrouted), func(u provider.Unrouted) bool { return slices.Contains(before.Unrouted, u) })
+	// While this host's link is down, say, every peer is out of reach through no fault of its own.
+	if now.Fault == "" {
+		c.announce(now.Unrouted)
+	}
+}
+
+// announce speaks once of each range that has no route.
+func (c *Controller) announce(unrouted []provider.Unrouted) {
+	fresh := slices.DeleteFunc(slices.Clone(unrouted), func(u provider.Unrouted) bool { return slices.Contains(c.announced, u) })
+	c.announced = unrouted
 	for _, u := range fresh {
 		c.opts.Log.Warn("no route to a node's pods", "peer", u.Node, "to", u.CIDR, "reason", u.Cause)
 	}
