@@ -88,6 +88,12 @@ func (p *planner) fault() string {
 		return err.Error()
 	}
 	for _, cidr := range p.Self.PodCIDRs {
+		for _, elder := range p.Peers[:p.Elders] {
+			if slices.Contains(elder.PodCIDRs, cidr) {
+				return fmt.Sprintf("the older node %s has the pod CIDR %s too, so other nodes route it there: "+
+					"delete one of the two Nodes, and give it another range if it registers again", elder.Name, cidr)
+			}
+		}
 		address := ofFamily(p.Self.Addresses, cidr.Addr())
 		variable := "VKUBELET_NODE_SECOND_IP"
 		if slices.Index(p.Self.Addresses, address) == 0 {
@@ -102,7 +108,7 @@ func (p *planner) fault() string {
 				return fmt.Sprintf("other nodes cannot route through the Node's address %s: set %s to one on their subnet", address, variable)
 			}
 		case !slices.ContainsFunc(p.plan.addresses, func(a hostAddress) bool { return a.Addr() == address && a.running }):
-			return fmt.Sprintf("the Node's address %s is on no link of this host that is up: bring it back, or correct %s", address, variable)
+			return fmt.Sprintf("the Node's address %s is on no link of this host that is up: bring it back, or correct %s and restart the agent", address, variable)
 		}
 	}
 	return ""
