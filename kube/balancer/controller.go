@@ -5,7 +5,6 @@ import (
 	"encoding/json"
 	"errors"
 	"log/slog"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -52,13 +51,13 @@ type controller struct {
 	failing sync.Map
 }
 
-// surveyKey stands in the queue for a new plan: a Service's address can depend on any other.
-func surveyKey() types.NamespacedName { return types.NamespacedName{} }
+func newQueue() workqueue.TypedRateLimitingInterface[types.NamespacedName] {
+	return workqueue.NewTypedRateLimitingQueue(workqueue.NewTypedItemExponentialFailureRateLimiter[types.NamespacedName](firstRetry, lastRetry))
+}
 
 // Run serves Services until ctx ends, and retries all that fails.
 func Run(ctx context.Context, opts Options) {
-	c := &controller{Options: opts, queue: workqueue.NewTypedRateLimitingQueue(
-		workqueue.NewTypedItemExponentialFailureRateLimiter[types.NamespacedName](firstRetry, lastRetry))}
+	c := &controller{Options: opts, queue: newQueue()}
 	var running sync.WaitGroup
 	defer running.Wait()
 	defer c.queue.ShutDown()
@@ -142,43 +141,6 @@ func (c *controller) perform(ctx context.Context, key types.NamespacedName) erro
 		return c.mirror(ctx, s.service)
 	}
 	return c.release(ctx, s.service)
-}
-
-// survey queues the steps that are new.
-func (c *controller) survey(ctx context.Context) error {
-	v := newView(c.members.all(), c.services.all(), c.slices.all())
-	due := v.plan().dueFrom(c.Node, c.Namespace)
-	var before plan
-	if last := c.due.Load(); last != nil {
-		before = *last
-	}
-	var fresh []types.NamespacedName
-	var restsOnNodes bool
-	for key, s := range due {
-		if !s.same(before[key]) {
-			fresh, restsOnNodes = append(fresh, key), restsOnNodes || !s.needsBackend()
-		}
-	}
-	for key, s := range before {
-		if _, kept := due[key]; !kept && s.action != publish {
-			fresh = append(fresh, key) // it may have left a mirror
-		}
-	}
-	// An agent whose watch of Nodes lags could take itself for the writer, and undo the real one's work.
-	if restsOnNodes {
-		members, err := nodeSource(c.Client).list(ctx)
-		if err != nil {
-			return err
-		}
-		if !slices.EqualFunc(v.members, sortMembers(members), (*member).same) {
-			return provider.ErrAgain
-		}
-	}
-	c.due.Store(&due)
-	for _, key := range fresh {
-		c.queue.Add(key)
-	}
-	return nil
 }
 
 // write changes a Service unless another has, which the watch is then about to tell. Only

@@ -1,6 +1,7 @@
 package balancer
 
 import (
+	"maps"
 	"slices"
 
 	v1 "k8s.io/api/core/v1"
@@ -143,6 +144,12 @@ func (s step) done() bool {
 func (s step) same(other step) bool {
 	return other.service != nil && s.service.ResourceVersion == other.service.ResourceVersion && s.action == other.action &&
 		s.outcome.message == other.outcome.message && equality.Semantic.DeepEqual(s.outcome.ingress, other.outcome.ingress)
+}
+
+// sameWish reports whether the steps ask the same of a backend.
+func (s step) sameWish(other step) bool {
+	return other.service != nil && s.action == other.action && s.service.UID == other.service.UID &&
+		maps.Equal(s.service.Annotations, other.service.Annotations) && equality.Semantic.DeepEqual(&s.service.Spec, &other.service.Spec)
 }
 
 // dueFrom returns the steps that are left for a node's agent, which may be confined to a namespace.
