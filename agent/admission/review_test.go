@@ -184,7 +184,7 @@ func TestOnlyAUsersNewIntentIsDenied(t *testing.T) {
 		{"a subdomain that the set drops", "apps/StatefulSet", spec(template(byName, "setHostnameAsFQDN: true, subdomain: a")), "", passes, ""},
 		{"a subdomain that the set gives", "apps/StatefulSet", spec("serviceName: a", template(byName, "setHostnameAsFQDN: true")), "", denies, "FQDN"},
 		{"too many parts", "/Pod", spec(byName, claim, "containers: ["+strings.Repeat("{},", maxParts)+"]"), "", warns, "over 500"},
-		{"a commit hash", "/Pod", "metadata: {labels: {commit: '12e45678'}}, " + spec(byName, claim), "", denies, ""},
+		{"a commit hash", "/Pod", "metadata: {labels: {commit: '3e4567890123'}}, " + spec(byName, claim), "", denies, ""},
 		{"a probe that would be stored", "/Pod", "metadata: {annotations: {" + webhook.ProbeAnnotation + ": a}}, " + spec(byName), "", passes, ""},
 	} {
 		outcome, message := outcomeOf(t, newReviewer(), requestFor(t, cmp.Or(c.kind, "apps/Deployment"), c.object, c.old))
@@ -241,8 +241,21 @@ func TestVastQuantitiesAreNotWorkedOut(t *testing.T) {
 	} {
 		request := requestFor(t, "/Pod", "", "")
 		request.Object.Raw = []byte(`{"spec":{"overhead":{"cpu":` + quantity + `}}}`)
-		if _, err := newReviewer().Review(request); err == nil || !strings.Contains(err.Error(), "too many digits") {
-			t.Errorf("%.40s: got %v", quantity, err)
+		if _, err := newReviewer().Review(request); err == nil {
+			t.Errorf("%.40s was worked out", quantity)
+		}
+	}
+}
+
+func TestTextThatLooksLikeAVastQuantityIsKept(t *testing.T) {
+	digits := strings.Repeat("7", 2500)
+	for written, want := range map[string]string{
+		"app:3e4567890123": "app:3e4567890123", "1E-1000": "1E-1000", digits: digits,
+		`2\u003e12345`: "2>12345", `\ue0001234`: "\ue0001234",
+	} {
+		w, err := decodeWorkload(metav1.GroupVersionKind{Version: "v1", Kind: "Pod"}, []byte(`{"spec":{"containers":[{"image":"`+written+`"}]}}`))
+		if err != nil || w.pod.Spec.Containers[0].Image != want {
+			t.Errorf("%.40s: got %v and %v", written, w, err)
 		}
 	}
 }

@@ -1,13 +1,8 @@
 package admission
 
 import (
-	"bytes"
-	"errors"
 	"fmt"
 	"slices"
-	"strconv"
-	"strings"
-	"unicode"
 
 	appsv1 "k8s.io/api/apps/v1"
 	batchv1 "k8s.io/api/batch/v1"
@@ -28,34 +23,34 @@ type workload struct {
 }
 
 func decode[T any](raw []byte, view func(*T) *workload) (*workload, error) {
-	if hasVastNumber(raw) {
-		return nil, errors.New("a number has too many digits or too great an exponent")
-	}
 	var object T
-	if err := json.Unmarshal(raw, &object); err != nil {
+	if err := json.Unmarshal(escapeVastNumbers(raw), &object); err != nil {
 		return nil, err
 	}
 	return view(&object), nil
 }
 
-// hasVastNumber finds what, as a resource.Quantity, would be worked out digit by digit
-// for minutes. A short commit hash such as 12e45678 is no such number.
-func hasVastNumber(raw []byte) bool {
-	const most, mostInInt64 = 999, 16
-	for word := range bytes.FieldsFuncSeq(raw, func(r rune) bool { return unicode.IsSpace(r) || strings.ContainsRune(`",:}`, r) }) {
-		suffix := bytes.TrimLeft(word, "+-.0123456789")
-		digits := len(word) - len(suffix)
-		var exponent int64
-		if len(suffix) > 0 && (suffix[0] == 'e' || suffix[0] == 'E') {
-			if parsed, err := strconv.ParseInt(string(suffix[1:]), 10, 64); err == nil {
-				exponent = parsed
-			}
+// escapeVastNumbers escapes a digit of each number that, as a resource.Quantity, would be
+// worked out for minutes. A Quantity knows no escapes, and so fails at once, while
+// text that only looks like one, such as a commit hash, decodes as it would have.
+func escapeVastNumbers(raw []byte) []byte {
+	const mostDigits, mostInExponent = 999, 3
+	escaped, room := make([]byte, 0, len(raw)), mostDigits
+	for _, b := range raw {
+		switch {
+		case b == 'e', b == 'E':
+			room = mostInExponent
+		case b == '+', b == '-':
+		case b < '0', b > '9':
+			room = mostDigits
+		case room > 0:
+			room--
+		default:
+			escaped, room = append(escaped, `\u003`...), mostDigits
 		}
-		if digits > most || exponent < -most || exponent > most && digits > mostInInt64 || exponent > 1e9 {
-			return true
-		}
+		escaped = append(escaped, b)
 	}
-	return false
+	return escaped
 }
 
 func decodeWorkload(kind metav1.GroupVersionKind, raw []byte) (*workload, error) {
