@@ -6,6 +6,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/component-helpers/scheduling/corev1/nodeaffinity"
+	"k8s.io/utils/ptr"
 
 	"github.com/vkubelet/vkubelet/kube/node"
 )
@@ -15,11 +16,13 @@ type pin int
 
 const (
 	unpinned pin = iota
+	// toPeers is to the provider, with other labels that this agent's Nodes lack.
+	toPeers
 	toProvider
 	toNode
 )
 
-// pinOf returns, for a pinned pod, a Node of this agent that it is aimed at.
+// pinOf returns, for a pinned pod, a Node of this agent that can speak for it.
 func (r *Reviewer) pinOf(pod *v1.Pod) (pin, *v1.Node) {
 	if name := pod.Spec.NodeName; name != "" {
 		if !r.NodeNames.Has(name) {
@@ -27,7 +30,7 @@ func (r *Reviewer) pinOf(pod *v1.Pod) (pin, *v1.Node) {
 		}
 		return toNode, r.Node(name)
 	}
-	closest := r.pinOfAffinity(pod.Spec.Affinity)
+	closest := r.pinOfTerms(requiredTerms(pod))
 	for key, value := range pod.Spec.NodeSelector {
 		closest = max(closest, r.pinOfLabel(key, []string{value}))
 	}
@@ -35,26 +38,40 @@ func (r *Reviewer) pinOf(pod *v1.Pod) (pin, *v1.Node) {
 		return unpinned, nil
 	}
 	required := nodeaffinity.GetRequiredNodeAffinity(pod)
+	var candidate *v1.Node
 	for name := range r.NodeNames {
-		candidate := r.Node(name)
+		candidate = r.Node(name)
 		if match, _ := required.Match(candidate); match { // a term that cannot be parsed matches nothing
 			return closest, candidate
 		}
 	}
+	if !namesNodes(pod) {
+		return toPeers, candidate
+	}
 	return unpinned, nil
 }
 
-// pinOfAffinity is that of the loosest term, since any one of them will do for the scheduler.
-func (r *Reviewer) pinOfAffinity(affinity *v1.Affinity) pin {
-	if affinity == nil || affinity.NodeAffinity == nil {
-		return unpinned
-	}
-	required := affinity.NodeAffinity.RequiredDuringSchedulingIgnoredDuringExecution
-	if required == nil || len(required.NodeSelectorTerms) == 0 {
+func requiredTerms(pod *v1.Pod) []v1.NodeSelectorTerm {
+	nodes := ptr.Deref(ptr.Deref(pod.Spec.Affinity, v1.Affinity{}).NodeAffinity, v1.NodeAffinity{})
+	return ptr.Deref(nodes.RequiredDuringSchedulingIgnoredDuringExecution, v1.NodeSelector{}).NodeSelectorTerms
+}
+
+// namesNodes reports whether the pod chooses among nodes by their names.
+func namesNodes(pod *v1.Pod) bool {
+	_, named := pod.Spec.NodeSelector[v1.LabelHostname]
+	return named || slices.ContainsFunc(requiredTerms(pod), func(term v1.NodeSelectorTerm) bool {
+		return len(term.MatchFields) > 0 ||
+			slices.ContainsFunc(term.MatchExpressions, func(label v1.NodeSelectorRequirement) bool { return label.Key == v1.LabelHostname })
+	})
+}
+
+// pinOfTerms is that of the loosest term, since any one of them will do for the scheduler.
+func (r *Reviewer) pinOfTerms(terms []v1.NodeSelectorTerm) pin {
+	if len(terms) == 0 {
 		return unpinned
 	}
 	loosest := toNode
-	for _, term := range required.NodeSelectorTerms {
+	for _, term := range terms {
 		closest := unpinned
 		for _, label := range term.MatchExpressions {
 			if label.Operator == v1.NodeSelectorOpIn {
@@ -75,7 +92,7 @@ func (r *Reviewer) pinOfLabel(key string, values []string) pin {
 	switch {
 	case key == v1.LabelHostname && r.NodeNames.HasAll(values...):
 		return toNode
-	case key == node.ProviderLabel && !slices.ContainsFunc(values, func(value string) bool { return value != r.Provider }):
+	case key == node.ProviderLabel && slices.Equal(slices.Compact(slices.Clone(values)), []string{r.Provider}):
 		return toProvider
 	}
 	return unpinned

@@ -114,7 +114,7 @@ func (r *Reviewer) judge(w *workload, check func(pod *v1.Pod, os string) error) 
 		return verdict{message: fmt.Sprintf("node %s checks a pod with over %d containers, volumes and mounts only when it arrives", node.Name, maxParts)}
 	}
 	rejection, refused := errors.AsType[*provider.Rejection](check(w.pod, OS(node)))
-	if !refused {
+	if !refused || pinned == toPeers && rejection.Local {
 		return verdict{}
 	}
 	v := verdict{message: fmt.Sprintf("node %s (%s provider) cannot run this", node.Name, r.Provider), denies: true}

@@ -103,12 +103,15 @@ func TestOnlyWhatCanRunNowhereElseIsPinned(t *testing.T) {
 		terms(here, ours): toProvider,
 		terms(label("zone", "In", "next-zone")) + ", " + byProvider: toProvider,
 
+		"nodeSelector: {virtual-kubelet.io/provider: cluster, kubernetes.io/os: darwin}": toPeers,
+		terms(label("zone", "In", "far")) + ", " + byProvider:                            toPeers,
+
+		terms(label(v1.LabelHostname, "In", "there")) + ", " + byProvider: unpinned,
 		"hostname: here":                                       unpinned,
 		"nodeName: there, " + byProvider:                       unpinned,
 		"nodeSelector: {zone: here-zone}":                      unpinned,
 		"nodeSelector: {virtual-kubelet.io/provider: process}": unpinned,
 		"nodeSelector: {virtual-kubelet.io/provider: cluster, kubernetes.io/hostname: there}":                                    unpinned,
-		"nodeSelector: {virtual-kubelet.io/provider: cluster, kubernetes.io/os: darwin}":                                         unpinned,
 		"nodeSelector: {kubernetes.io/hostname: here, zone: next-zone}":                                                          unpinned,
 		"tolerations: [{key: virtual-kubelet.io/provider, value: cluster}]":                                                      unpinned,
 		"affinity: {nodeAffinity: {preferredDuringSchedulingIgnoredDuringExecution: [{weight: 100, preference: " + here + "}]}}": unpinned,
@@ -122,8 +125,8 @@ func TestOnlyWhatCanRunNowhereElseIsPinned(t *testing.T) {
 		terms(named("NotIn", "next")):                             unpinned,
 		terms(named("In", "there")) + ", " + byProvider:           unpinned,
 	} {
-		// The two faults together tell the three apart.
-		for fault, outcomes := range map[string][3]string{claim: {passes, denies, denies}, hostPID: {passes, warns, denies}} {
+		// The two faults together tell the four apart.
+		for fault, outcomes := range map[string][4]string{claim: {passes, denies, denies, denies}, hostPID: {passes, passes, warns, denies}} {
 			if got, _ := outcomeOf(t, newReviewer(), requestFor(t, "/Pod", spec(placement, fault), "")); got != outcomes[want] {
 				t.Errorf("%s, with %s: it %s, want it %s", placement, fault, got, outcomes[want])
 			}
