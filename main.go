@@ -27,6 +27,7 @@ import (
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/cluster"
 	"github.com/vkubelet/vkubelet/provider/container"
+	"github.com/vkubelet/vkubelet/provider/container/dns"
 	"github.com/vkubelet/vkubelet/provider/container/evict"
 	"github.com/vkubelet/vkubelet/provider/container/image"
 	"github.com/vkubelet/vkubelet/provider/container/network"
@@ -142,7 +143,7 @@ func containerOptions(config *agent.Config) container.Options {
 			Bridge: config.PodNetwork == agent.BridgeNetwork, Routes: config.FeatureGates.Routes, MaxPods: config.Pods,
 			BinDirs: config.CNIBinDirs, ConfDir: string(config.CNIConfDir),
 		},
-		DNS: network.DNS{ClusterDomain: string(config.ClusterDomain), ResolvConfPath: string(config.ResolvConf), ClusterDNS: config.ClusterDNS},
+		DNS: dns.Options{ClusterDomain: string(config.ClusterDomain), ResolvConfPath: string(config.ResolvConf), ClusterDNS: config.ClusterDNS},
 		Eviction: evict.Thresholds{
 			MemoryBytes: int64(config.EvictionMemory),
 			DiskPercent: config.EvictionDisk.Percent,

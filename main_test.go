@@ -16,6 +16,7 @@ import (
 	"github.com/vkubelet/vkubelet/agent"
 	"github.com/vkubelet/vkubelet/agent/statedir"
 	"github.com/vkubelet/vkubelet/provider/container"
+	"github.com/vkubelet/vkubelet/provider/container/dns"
 	"github.com/vkubelet/vkubelet/provider/container/evict"
 	"github.com/vkubelet/vkubelet/provider/container/image"
 	"github.com/vkubelet/vkubelet/provider/container/network"
@@ -88,7 +89,7 @@ func TestContainerOptions(t *testing.T) {
 			Mirrors:      []image.Mirror{{Registry: "lab", URL: &url.URL{Scheme: "https", Host: "mirror.example", Path: "/cache"}}},
 		},
 		Network:    network.Options{Bridge: true, ConfDir: "/etc/cni/net.d"},
-		DNS:        network.DNS{ClusterDomain: "cluster.local"},
+		DNS:        dns.Options{ClusterDomain: "cluster.local"},
 		Eviction:   evict.Thresholds{MemoryBytes: 100 << 20, DiskPercent: 10, Transition: 5 * time.Minute},
 		Supervisor: supervisor.Options{Logs: crilog.Limits{MaxSize: 10 << 20, MaxFiles: 5}, MaxBackOff: 5 * time.Minute},
 	}

@@ -5,6 +5,7 @@ package container
 import (
 	v1 "k8s.io/api/core/v1"
 
+	"github.com/vkubelet/vkubelet/provider/container/dns"
 	"github.com/vkubelet/vkubelet/provider/container/evict"
 	"github.com/vkubelet/vkubelet/provider/container/image"
 	"github.com/vkubelet/vkubelet/provider/container/network"
@@ -31,7 +32,7 @@ type Options struct {
 
 	Images     image.Options
 	Network    network.Options
-	DNS        network.DNS
+	DNS        dns.Options
 	Eviction   evict.Thresholds
 	Supervisor supervisor.Options
 }

@@ -16,6 +16,7 @@ import (
 	"github.com/vkubelet/vkubelet/e2e/tools"
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/container"
+	"github.com/vkubelet/vkubelet/provider/container/dns"
 	"github.com/vkubelet/vkubelet/provider/container/network"
 	"github.com/vkubelet/vkubelet/provider/crilog"
 	"github.com/vkubelet/vkubelet/provider/keeper"
@@ -58,7 +59,7 @@ func TestContract(t *testing.T) {
 			open := container.Opener(container.Options{
 				Runtime: runtime, LogDir: "/var/log/pods",
 				Network:    network.Options{ConfDir: confDir, BinDirs: []string{os.Getenv("CNI_PATH")}},
-				DNS:        network.DNS{ClusterDomain: "cluster.local"},
+				DNS:        dns.Options{ClusterDomain: "cluster.local"},
 				Supervisor: supervisor.Options{Logs: crilog.Limits{MaxSize: 1 << 20, MaxFiles: 2}, MaxBackOff: time.Minute},
 			})
 			providertest.Run(t, withLastingState(open), providertest.Options{Image: busybox, Runs: true, Durable: true})

@@ -83,6 +83,28 @@ func (b *bridge) prepare(ctx context.Context, cidrs []netip.Prefix) (mtu int, er
 	return mtu, nil
 }
 
+// keepReachable restores the way from the uplink to the pods, which the plugins do only when a pod starts.
+func (b *bridge) keepReachable(cidrs []netip.Prefix, addresses []hostAddress) error {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	for _, cidr := range cidrs {
+		if !slices.ContainsFunc(addresses, func(a hostAddress) bool { return a.Prefix == gatewayOf(cidr) && a.link == bridgeName && a.up }) {
+			if _, err := ensureLink(b.dataDir, cidrs); err != nil {
+				return fmt.Errorf("set up the bridge %s: %w", bridgeName, err)
+			}
+		}
+		path := familyOf(cidr).forwarding
+		// Even a write that changes nothing has effects in IPv6.
+		if value, _ := os.ReadFile(path); string(value) == "1\n" {
+			continue
+		}
+		if err := os.WriteFile(path, []byte("1"), 0o600); err != nil {
+			return fmt.Errorf("turn on %s forwarding: %w", familyName(cidr.Addr()), err)
+		}
+	}
+	return nil
+}
+
 // maintain prepares the host ahead of the first pod. After pods have started it
 // checks the rules, in case a firewall's reload has dropped them.
 func (b *bridge) maintain(ctx context.Context) {

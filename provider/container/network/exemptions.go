@@ -11,7 +11,6 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"strings"
 
 	"github.com/google/renameio/v2"
 )
@@ -88,24 +87,4 @@ func merge(ranges []netip.Prefix) []netip.Prefix {
 		merged = append(merged, next)
 	}
 	return merged
-}
-
-// removeExemptions needs no pod CIDR, as the host may have left the bridge network.
-func removeExemptions(ctx context.Context) error {
-	for _, f := range []family{ipv4(), ipv6()} {
-		// A host that cannot list the chain does not have it.
-		present, _ := f.list(ctx, "nat", masqueradeChain)
-		var deletions []string
-		for _, line := range present {
-			if rule, ok := strings.CutPrefix(line, "-A "); ok && strings.HasSuffix(rule, peerMark) {
-				deletions = append(deletions, "-D "+rule)
-			}
-		}
-		if len(deletions) > 0 {
-			if err := f.apply(ctx, "nat", deletions); err != nil {
-				return err
-			}
-		}
-	}
-	return ctx.Err()
 }

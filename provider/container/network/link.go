@@ -102,7 +102,7 @@ func uplinkMTU(cidrs []netip.Prefix) int {
 			floor = minIPv6MTU
 		}
 		// A route that cannot be read is as good as none.
-		routes, _ := netlink.RouteList(nil, family.number)
+		routes, _ := dump(func() ([]netlink.Route, error) { return netlink.RouteList(nil, family.number) })
 		for _, route := range routes {
 			if route.Dst != nil && route.Dst.String() != family.everywhere {
 				continue
@@ -127,7 +127,7 @@ func setGateways(link netlink.Link, cidrs []netip.Prefix) error {
 	for _, cidr := range cidrs {
 		missing = append(missing, gatewayOf(cidr).String())
 	}
-	present, err := netlink.AddrList(link, netlink.FAMILY_ALL)
+	present, err := dump(func() ([]netlink.Addr, error) { return netlink.AddrList(link, netlink.FAMILY_ALL) })
 	if err != nil {
 		return err
 	}

@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"sync"
 	"sync/atomic"
 
 	"k8s.io/apimachinery/pkg/types"
@@ -45,6 +46,20 @@ func Open(options Options, host Host) (*Network, error) {
 	}
 	n.look()
 	return n, nil
+}
+
+// Run follows the plugins and their configuration, and maintains the bridge, until ctx ends.
+func (n *Network) Run(ctx context.Context) error {
+	var tasks sync.WaitGroup
+	defer tasks.Wait()
+	if !n.options.Routes {
+		tasks.Go(func() { n.retireRoutes(ctx) })
+	}
+	if n.options.Bridge {
+		tasks.Go(func() { n.bridge.maintain(ctx) })
+	}
+	n.followFolders(ctx)
+	return nil
 }
 
 // look reports whether what the host lacks has changed.

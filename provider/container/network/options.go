@@ -1,5 +1,5 @@
-// Package network connects pods to the pod network through CNI plugins, and
-// gives them their host name, hosts file and resolver configuration.
+// Package network connects pods to the pod network through CNI plugins. For a cluster
+// with no add-on it keeps a bridge, and the routes to the bridges of other nodes.
 package network
 
 import "log/slog"
@@ -27,16 +27,3 @@ type Host struct {
 	Changed func()
 	Log     *slog.Logger
 }
-
-// DNS says how pods are named and how they resolve names.
-type DNS struct {
-	ClusterDomain string
-	// ResolvConfPath is the host's resolver file. Empty means /etc/resolv.conf, or
-	// systemd-resolved's list of upstream servers when that only names the stub.
-	ResolvConfPath string
-	// ClusterDNS overrides the addresses discovered from the cluster.
-	ClusterDNS []string
-}
-
-// Warning is an event for the pod.
-type Warning struct{ Reason, Message string }

@@ -19,6 +19,8 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 	v1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/vkubelet/vkubelet/provider/container/namespace"
 	"github.com/vkubelet/vkubelet/provider/providertest/isolate"
@@ -232,4 +234,31 @@ func command(t *testing.T, line string) string {
 
 func firewall(t *testing.T) string {
 	return command(t, "iptables -S") + command(t, "iptables -t nat -S") + command(t, "ip6tables -S") + command(t, "ip6tables -t nat -S")
+}
+
+func must(t testing.TB, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func wantError(t *testing.T, err error, parts ...string) {
+	t.Helper()
+	for _, part := range parts {
+		if err == nil || !strings.Contains(err.Error(), part) {
+			t.Fatalf("got error %v, want one with %q", err, part)
+		}
+	}
+}
+
+func writeFile(t testing.TB, path, content string) string {
+	t.Helper()
+	must(t, os.MkdirAll(filepath.Dir(path), 0o755))
+	must(t, os.WriteFile(path, []byte(content), 0o755))
+	return path
+}
+
+func podWith(name string, spec v1.PodSpec) *v1.Pod {
+	return &v1.Pod{ObjectMeta: metav1.ObjectMeta{Namespace: "shop", Name: name, UID: types.UID("uid-" + name)}, Spec: spec}
 }

@@ -7,9 +7,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io/fs"
-	"net/netip"
-	"os"
 	"slices"
 	"time"
 
@@ -73,71 +70,8 @@ func (n *Network) Route(ctx context.Context, topology provider.Topology) (provid
 	return plan.Routing, err
 }
 
-// keepReachable restores the way from the uplink to the pods, which the plugins do only when a pod starts.
-func (b *bridge) keepReachable(cidrs []netip.Prefix, addresses []hostAddress) error {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	for _, cidr := range cidrs {
-		if !slices.ContainsFunc(addresses, func(a hostAddress) bool { return a.Prefix == gatewayOf(cidr) && a.link == bridgeName && a.up }) {
-			if _, err := ensureLink(b.dataDir, cidrs); err != nil {
-				return fmt.Errorf("set up the bridge %s: %w", bridgeName, err)
-			}
-		}
-		path := familyOf(cidr).forwarding
-		// Even a write that changes nothing has effects in IPv6.
-		if value, _ := os.ReadFile(path); string(value) == "1\n" {
-			continue
-		}
-		if err := os.WriteFile(path, []byte("1"), 0o600); err != nil {
-			return fmt.Errorf("turn on %s forwarding: %w", familyName(cidr.Addr()), err)
-		}
-	}
-	return nil
-}
-
 // concernsOneRoute reports whether the kernel objects to the gateway, or the host has changed since the plan.
 func concernsOneRoute(err error) bool {
 	errno, _ := errors.AsType[unix.Errno](err)
 	return slices.Contains([]unix.Errno{unix.EINVAL, unix.EEXIST, unix.ENETUNREACH, unix.EHOSTUNREACH, unix.ENETDOWN, unix.ENODEV}, errno)
-}
-
-// retireRoutes returns once an earlier agent's routes are gone.
-func (n *Network) retireRoutes(ctx context.Context) {
-	for pause := firstRetry; ; pause = min(2*pause, lastRetry) {
-		err := n.bridge.withdrawRoutes(ctx)
-		if err == nil || ctx.Err() != nil {
-			return
-		}
-		if pause == firstRetry {
-			n.host.Log.Warn("the Routes gate is off, but its routes remain; trying again", "error", err)
-		}
-		select {
-		case <-ctx.Done():
-		case <-time.After(pause):
-		}
-	}
-}
-
-// withdrawRoutes removes the routes and their exemptions, if this state folder ever had any.
-func (b *bridge) withdrawRoutes(ctx context.Context) error {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	if _, err := os.Stat(b.peersFile()); errors.Is(err, fs.ErrNotExist) {
-		return nil
-	}
-	link, err := findLink()
-	if err != nil {
-		return err
-	}
-	if otherOwner(link, b.dataDir) == "" {
-		table, err := readRouteTable()
-		for _, route := range table.ours {
-			err = cmp.Or(err, deleteRoute(route))
-		}
-		if err := cmp.Or(err, removeExemptions(ctx)); err != nil {
-			return fmt.Errorf("remove the routes to other nodes' pods: %w", err)
-		}
-	}
-	b.peers, b.peersExempt = nil, false
-	return os.Remove(b.peersFile())
 }

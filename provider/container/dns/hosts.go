@@ -1,4 +1,4 @@
-package network
+package dns
 
 import (
 	"fmt"
@@ -24,11 +24,11 @@ const (
 )
 
 // Hostname is the name that the kernel reports inside the pod.
-func (d DNS) Hostname(pod *v1.Pod) (string, error) {
+func (o Options) Hostname(pod *v1.Pod) (string, error) {
 	if pod.Spec.HostNetwork {
 		return os.Hostname()
 	}
-	short, full, err := d.names(pod)
+	short, full, err := o.names(pod)
 	if full == "" || !ptr.Deref(pod.Spec.SetHostnameAsFQDN, false) {
 		return short, err
 	}
@@ -40,7 +40,7 @@ func (d DNS) Hostname(pod *v1.Pod) (string, error) {
 }
 
 // names returns the pod's short name and, if it has a subdomain, its full one.
-func (d DNS) names(pod *v1.Pod) (short, full string, err error) {
+func (o Options) names(pod *v1.Pod) (short, full string, err error) {
 	short, subdomain := pod.Name, pod.Spec.Subdomain
 	field, check := "metadata.name", validation.IsDNS1123Subdomain
 	switch {
@@ -59,12 +59,12 @@ func (d DNS) names(pod *v1.Pod) (short, full string, err error) {
 	if faults := validation.IsDNS1123Label(subdomain); len(faults) > 0 {
 		return "", "", fmt.Errorf("spec.subdomain %q is not a valid DNS label: %s", subdomain, strings.Join(faults, "; "))
 	}
-	return short, strings.TrimSuffix(fmt.Sprintf("%s.%s.%s.svc.%s", short, subdomain, pod.Namespace, d.ClusterDomain), "."), nil
+	return short, strings.TrimSuffix(fmt.Sprintf("%s.%s.%s.svc.%s", short, subdomain, pod.Namespace, o.ClusterDomain), "."), nil
 }
 
 // Hosts is the pod's /etc/hosts.
-func (d DNS) Hosts(pod *v1.Pod, ips []string) ([]byte, error) {
-	file, err := d.hostsBeforeAliases(pod, ips)
+func (o Options) Hosts(pod *v1.Pod, ips []string) ([]byte, error) {
+	file, err := o.hostsBeforeAliases(pod, ips)
 	if err != nil {
 		return nil, err
 	}
@@ -77,12 +77,12 @@ func (d DNS) Hosts(pod *v1.Pod, ips []string) ([]byte, error) {
 	return file, nil
 }
 
-func (d DNS) hostsBeforeAliases(pod *v1.Pod, ips []string) ([]byte, error) {
+func (o Options) hostsBeforeAliases(pod *v1.Pod, ips []string) ([]byte, error) {
 	if pod.Spec.HostNetwork {
 		ofHost, err := os.ReadFile("/etc/hosts")
 		return append([]byte(hostNetworkHeader), ofHost...), err
 	}
-	names, full, err := d.names(pod)
+	names, full, err := o.names(pod)
 	if full != "" {
 		names = full + "\t" + names
 	}

@@ -1,4 +1,4 @@
-package network
+package dns
 
 import (
 	"errors"
@@ -27,8 +27,8 @@ const (
 type resolver struct{ servers, searches, options []string }
 
 // ResolvConf is the pod's /etc/resolv.conf, given the addresses of the cluster's DNS Service.
-func (d DNS) ResolvConf(pod *v1.Pod, discovered []string) ([]byte, []Warning, error) {
-	conf, warnings, err := d.byPolicy(pod, discovered)
+func (o Options) ResolvConf(pod *v1.Pod, discovered []string) ([]byte, []Warning, error) {
+	conf, warnings, err := o.byPolicy(pod, discovered)
 	if err != nil {
 		return nil, nil, err
 	}
@@ -43,20 +43,20 @@ func (d DNS) ResolvConf(pod *v1.Pod, discovered []string) ([]byte, []Warning, er
 	return conf.format(), warnings, nil
 }
 
-func (d DNS) byPolicy(pod *v1.Pod, clusterServers []string) (resolver, []Warning, error) {
+func (o Options) byPolicy(pod *v1.Pod, clusterServers []string) (resolver, []Warning, error) {
 	policy := pod.Spec.DNSPolicy
 	if policy == v1.DNSNone {
 		return resolver{}, nil, nil
 	}
-	host, err := d.hostResolver(systemResolver, upstreamResolver)
+	host, err := o.hostResolver(systemResolver, upstreamResolver)
 	if err != nil {
 		return resolver{}, nil, fmt.Errorf("read the host's DNS configuration: %w", err)
 	}
 	if policy == v1.DNSDefault || pod.Spec.HostNetwork && policy != v1.DNSClusterFirstWithHostNet {
 		return host, nil, nil
 	}
-	if len(d.ClusterDNS) > 0 {
-		clusterServers = d.ClusterDNS
+	if len(o.ClusterDNS) > 0 {
+		clusterServers = o.ClusterDNS
 	}
 	if len(clusterServers) == 0 {
 		return host, []Warning{{"MissingClusterDNS", fmt.Sprintf(
@@ -64,15 +64,15 @@ func (d DNS) byPolicy(pod *v1.Pod, clusterServers []string) (resolver, []Warning
 			pod.Name, pod.Namespace, pod.UID, v1.DNSClusterFirst, v1.DNSDefault)}}, nil
 	}
 	var searches []string
-	if domain := d.ClusterDomain; domain != "" {
+	if domain := o.ClusterDomain; domain != "" {
 		searches = []string{pod.Namespace + ".svc." + domain, "svc." + domain, domain}
 	}
 	return resolver{servers: clusterServers, searches: append(searches, host.searches...), options: []string{"ndots:5"}}, nil, nil
 }
 
-func (d DNS) hostResolver(system, upstream string) (resolver, error) {
-	if d.ResolvConfPath != "" {
-		return readResolver(d.ResolvConfPath)
+func (o Options) hostResolver(system, upstream string) (resolver, error) {
+	if o.ResolvConfPath != "" {
+		return readResolver(o.ResolvConfPath)
 	}
 	conf, err := readResolver(system)
 	if slices.Equal(conf.servers, []string{"127.0.0.53"}) {

@@ -1,4 +1,4 @@
-package network
+package dns
 
 import (
 	"fmt"
@@ -10,7 +10,6 @@ import (
 	"github.com/google/go-cmp/cmp"
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/types"
 )
 
 func must(t testing.TB, err error) {
@@ -31,17 +30,16 @@ func wantError(t *testing.T, err error, parts ...string) {
 
 func writeFile(t testing.TB, path, content string) string {
 	t.Helper()
-	must(t, os.MkdirAll(filepath.Dir(path), 0o755))
-	must(t, os.WriteFile(path, []byte(content), 0o755))
+	must(t, os.WriteFile(path, []byte(content), 0o600))
 	return path
 }
 
 func podWith(name string, spec v1.PodSpec) *v1.Pod {
-	return &v1.Pod{ObjectMeta: metav1.ObjectMeta{Namespace: "shop", Name: name, UID: types.UID("uid-" + name)}, Spec: spec}
+	return &v1.Pod{ObjectMeta: metav1.ObjectMeta{Namespace: "shop", Name: name}, Spec: spec}
 }
 
 func TestHostname(t *testing.T) {
-	dns, long := DNS{ClusterDomain: "cluster.local"}, strings.Repeat("a", 62)
+	options, long := Options{ClusterDomain: "cluster.local"}, strings.Repeat("a", 62)
 	host, _ := os.Hostname()
 	for want, pod := range map[string]*v1.Pod{
 		"web":                            podWith("web", v1.PodSpec{SetHostnameAsFQDN: new(true)}),
@@ -51,21 +49,21 @@ func TestHostname(t *testing.T) {
 		long:                             podWith(long+"-cut", v1.PodSpec{}),
 		host:                             podWith("web", v1.PodSpec{Hostname: "db", HostNetwork: true}),
 	} {
-		if got, err := dns.Hostname(pod); got != want || err != nil {
+		if got, err := options.Hostname(pod); got != want || err != nil {
 			t.Errorf("got %q, %v; want %q", got, err, want)
 		}
 	}
-	_, err := dns.Hostname(podWith(long, v1.PodSpec{Subdomain: "all", SetHostnameAsFQDN: new(true)}))
+	_, err := options.Hostname(podWith(long, v1.PodSpec{Subdomain: "all", SetHostnameAsFQDN: new(true)}))
 	wantError(t, err, "too long (64 characters is the max, 89 characters requested)")
-	_, err = dns.Hostname(podWith("web", v1.PodSpec{Hostname: "a b"}))
+	_, err = options.Hostname(podWith("web", v1.PodSpec{Hostname: "a b"}))
 	wantError(t, err, "spec.hostname")
 }
 
 func TestHosts(t *testing.T) {
-	dns := DNS{ClusterDomain: "cluster.local"}
+	options := Options{ClusterDomain: "cluster.local"}
 	pod := podWith("web", v1.PodSpec{Subdomain: "all", HostAliases: []v1.HostAlias{{IP: "192.0.2.1", Hostnames: []string{"a", "b"}}}})
 	const aliases = "\n# Entries added by HostAliases.\n192.0.2.1\ta\tb\n"
-	got, err := dns.Hosts(pod, []string{"10.0.0.2", "fd00::2"})
+	got, err := options.Hosts(pod, []string{"10.0.0.2", "fd00::2"})
 	must(t, err)
 	want := "fe00::2\tip6-allrouters\n10.0.0.2\tweb.all.shop.svc.cluster.local\tweb\nfd00::2\tweb.all.shop.svc.cluster.local\tweb\n" + aliases
 	if !strings.HasPrefix(string(got), "# Kubernetes-managed hosts file.\n127.0.0.1\tlocalhost\n") || !strings.HasSuffix(string(got), want) {
@@ -73,7 +71,7 @@ func TestHosts(t *testing.T) {
 	}
 
 	pod.Spec.HostNetwork = true
-	got, err = dns.Hosts(pod, []string{"10.0.0.2"})
+	got, err = options.Hosts(pod, []string{"10.0.0.2"})
 	must(t, err)
 	ofHost, _ := os.ReadFile("/etc/hosts")
 	if diff := cmp.Diff("# Kubernetes-managed hosts file (host network).\n"+string(ofHost)+aliases, string(got)); diff != "" {
@@ -130,8 +128,8 @@ func TestResolvConf(t *testing.T) {
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
-			dns := DNS{ClusterDomain: "cluster.local", ResolvConfPath: path, ClusterDNS: c.override}
-			got, warnings, err := dns.ResolvConf(podWith("web", c.spec), c.found)
+			options := Options{ClusterDomain: "cluster.local", ResolvConfPath: path, ClusterDNS: c.override}
+			got, warnings, err := options.ResolvConf(podWith("web", c.spec), c.found)
 			must(t, err)
 			if diff := cmp.Diff(c.want, string(got)); diff != "" {
 				t.Error(diff)
@@ -145,7 +143,7 @@ func TestResolvConf(t *testing.T) {
 			}
 		})
 	}
-	_, _, err := DNS{ResolvConfPath: path + ".gone"}.ResolvConf(podWith("web", v1.PodSpec{}), found)
+	_, _, err := Options{ResolvConfPath: path + ".gone"}.ResolvConf(podWith("web", v1.PodSpec{}), found)
 	wantError(t, err, path+".gone")
 }
 
@@ -153,7 +151,7 @@ func TestTheResolverStubIsLookedBehind(t *testing.T) {
 	dir := t.TempDir()
 	upstream := writeFile(t, filepath.Join(dir, "upstream"), "nameserver 192.0.2.1\n")
 	for system, want := range map[string]string{"127.0.0.53": "192.0.2.1", "192.0.2.2": "192.0.2.2"} {
-		conf, err := DNS{}.hostResolver(writeFile(t, filepath.Join(dir, "system"), "nameserver "+system), upstream)
+		conf, err := Options{}.hostResolver(writeFile(t, filepath.Join(dir, "system"), "nameserver "+system), upstream)
 		if err != nil || !cmp.Equal(conf.servers, []string{want}) {
 			t.Errorf("with %s: got %v, %v; want %s", system, conf.servers, err, want)
 		}

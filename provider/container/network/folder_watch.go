@@ -9,7 +9,6 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
-	"sync"
 	"syscall"
 	"time"
 
@@ -23,17 +22,10 @@ const (
 	rewatchDelay = 10 * time.Second
 )
 
-// Run follows the plugins and their configuration, and maintains the bridge, until ctx ends.
-func (n *Network) Run(ctx context.Context) error {
+// followFolders looks again whenever the plugins or their configuration change, until ctx ends.
+func (n *Network) followFolders(ctx context.Context) {
 	dirs := slices.Clone(n.options.BinDirs)
-	var tasks sync.WaitGroup
-	defer tasks.Wait()
-	if !n.options.Routes {
-		tasks.Go(func() { n.retireRoutes(ctx) })
-	}
-	if n.options.Bridge {
-		tasks.Go(func() { n.bridge.maintain(ctx) })
-	} else {
+	if !n.options.Bridge {
 		dirs = append(dirs, n.options.ConfDir)
 	}
 	for i, dir := range dirs {
@@ -51,7 +43,6 @@ func (n *Network) Run(ctx context.Context) error {
 		case <-time.After(rewatchDelay):
 		}
 	}
-	return nil
 }
 
 func (n *Network) lookAndTell() {
