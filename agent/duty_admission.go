@@ -60,5 +60,5 @@ func checkAdmission(ctx context.Context, d *doctor, cluster *diagnose.Cluster) f
 		return findings{port.Skip("%s has to be put right first", admissionPortVariable)}
 	}
 	found := findings{d.judgePort(ctx, port, config.listenOn(config.AdmissionPort), admissionPortVariable, "VKUBELET_LISTEN_ADDRESS")}
-	return append(found, config.webhookScope().Diagnose(ctx, cluster.Client(), config.nodeNames()[0], d.agentRuns())...)
+	return append(found, config.webhookScope().Diagnose(ctx, cluster.Client(), d.agentRuns())...)
 }

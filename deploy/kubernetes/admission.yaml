@@ -31,9 +31,11 @@ spec:
       expression: request.userInfo.username.substring(request.userInfo.username.lastIndexOf(":") + 1)
     - name: hooks
       expression: 'request.operation == "DELETE" ? [] : object.?webhooks.orValue([])'
-    # Only a service account serves several nodes.
+    # Only a service account serves several nodes. Their configuration is named after the first.
+    - name: several
+      expression: '!("system:nodes" in request.userInfo.groups)'
     - name: suffixes
-      expression: '"system:nodes" in request.userInfo.groups ? ["$"] : ["$", "-[0-9]+$"]'
+      expression: 'variables.several ? ["$", "-[0-9]+$"] : ["$"]'
     # The agent's own condition, to the letter.
     - name: pinned
       expression: |-
@@ -49,7 +51,9 @@ spec:
   validations:
     - message: an agent may write only the configuration vkubelet-<its node>
       reason: Forbidden
-      expression: '(request.operation == "DELETE" ? oldObject : object).metadata.name == "vkubelet-" + variables.node'
+      expression: >-
+        (variables.several ? ["", "-0"] : [""]).exists(suffix,
+        (request.operation == "DELETE" ? oldObject : object).metadata.name == "vkubelet-" + variables.node + suffix)
     - message: an agent may have one webhook, at a URL, with failurePolicy Ignore and a timeout of 2 seconds at most
       reason: Forbidden
       expression: >-

@@ -25,7 +25,8 @@ const (
 // The conditions keep the API server from waiting on this agent for objects that it
 // would pass anyway. One that fails to evaluate skips the webhook.
 const (
-	// pinnedCondition is also in deploy/kubernetes/admission.yaml, whose policy allows no other.
+	// pinnedCondition is also in deploy/kubernetes/admission.yaml, whose policy allows no other. A release
+	// that changes it must allow the old one too, since a cluster's agents are upgraded one by one.
 	pinnedCondition = `[request.resource.resource == "pods" ? object.spec :
 object.spec.?jobTemplate.orValue(object).spec.template.spec].exists(pod,
 has(pod.nodeName) ? pod.nodeName.matches("NODES") :
@@ -53,8 +54,15 @@ type Scope struct {
 	Namespace string
 }
 
-// Name is that of the agent's configuration.
-func (s Scope) Name() string { return "vkubelet-" + s.NodeName }
+// Name is that of the agent's configuration. Two agents may have one NodeName, but never one Node.
+func (s Scope) Name() string { return "vkubelet-" + s.firstNode() }
+
+func (s Scope) firstNode() string {
+	if s.Numbered {
+		return s.NodeName + "-0"
+	}
+	return s.NodeName
+}
 
 // Rights are those that a Registration uses.
 func (s Scope) Rights() []kube.Right {

@@ -28,7 +28,7 @@ const (
 
 // Diagnose looks at the configuration, and at whether the API server reaches the
 // webhook, which failurePolicy Ignore hides. It stores nothing.
-func (s Scope) Diagnose(ctx context.Context, client *kube.Client, firstNode string, agentRuns bool) []diagnose.Finding {
+func (s Scope) Diagnose(ctx context.Context, client *kube.Client, agentRuns bool) []diagnose.Finding {
 	unread := func(err error) []diagnose.Finding { return []diagnose.Finding{check.Skip("%v", err)} }
 	stored, err := client.AdmissionregistrationV1().ValidatingWebhookConfigurations().Get(ctx, s.Name(), metav1.GetOptions{})
 	switch {
@@ -41,7 +41,7 @@ func (s Scope) Diagnose(ctx context.Context, client *kube.Client, firstNode stri
 	case !agentRuns:
 		return []diagnose.Finding{check.Skip("%s is registered, but this agent is not running", s.Name())}
 	}
-	node, err := client.CoreV1().Nodes().Get(ctx, firstNode, metav1.GetOptions{})
+	node, err := client.CoreV1().Nodes().Get(ctx, s.firstNode(), metav1.GetOptions{})
 	if err != nil {
 		return unread(err)
 	}
