@@ -26,6 +26,7 @@ func TestPlugin(t *testing.T) {
 	for name, test := range map[string]func(*testing.T, *pluginRig){
 		"RunsJobs":                   pluginRunsJobs,
 		"CancelsAndRefuses":          pluginCancelsAndRefuses,
+		"RefusesAtApply":             pluginRefusesAtApply,
 		"OutageFailsNoPod":           pluginOutageFailsNoPod,
 		"SubmitsOnceAfterATimeOut":   pluginSubmitsOnceAfterTimeOut,
 		"SubmitsOnceAfterACrash":     pluginSubmitsOnceAfterCrash,

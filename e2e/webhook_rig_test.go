@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	registrationv1 "k8s.io/api/admissionregistration/v1"
@@ -21,6 +22,8 @@ import (
 )
 
 type webhookConfiguration = registrationv1.ValidatingWebhookConfiguration
+
+const twoNodes = "VKUBELET_NODE_COUNT=2"
 
 // withWebhook turns the gate on for the node's namespace alone, so that other tests' pods pass.
 func withWebhook(n *harness.Node) *harness.Node {
@@ -58,10 +61,17 @@ func webhooksAs(n *harness.Node, user controlplane.User) typedv1.ValidatingWebho
 	return typedv1.NewForConfigOrDie(config).ValidatingWebhookConfigurations()
 }
 
+func webhookName(n *harness.Node) string {
+	if slices.Contains(n.Env, twoNodes) {
+		return "vkubelet-" + n.Name + "-0"
+	}
+	return "vkubelet-" + n.Name
+}
+
 func awaitWebhook(n *harness.Node, what string, condition func(*webhookConfiguration) bool) (stored *webhookConfiguration) {
 	n.T.Helper()
 	expect.Eventually(n.T, "the webhook to "+what, func(ctx context.Context) (err error) {
-		if stored, err = webhooksOf(n).Get(ctx, "vkubelet-"+n.Name, metav1.GetOptions{}); err == nil && !condition(stored) {
+		if stored, err = webhooksOf(n).Get(ctx, webhookName(n), metav1.GetOptions{}); err == nil && !condition(stored) {
 			return fmt.Errorf("it is %v", stored)
 		}
 		return err
@@ -70,7 +80,7 @@ func awaitWebhook(n *harness.Node, what string, condition func(*webhookConfigura
 }
 
 func webhookIsGone(n *harness.Node) bool {
-	_, err := webhooksOf(n).Get(n.T.Context(), "vkubelet-"+n.Name, metav1.GetOptions{})
+	_, err := webhooksOf(n).Get(n.T.Context(), webhookName(n), metav1.GetOptions{})
 	return apierrors.IsNotFound(err)
 }
 
@@ -83,15 +93,6 @@ func refusedWith(err error, part string) error {
 		return fmt.Errorf("got %s, want a refusal with %q", fmt.Sprint(err), part)
 	}
 	return nil
-}
-
-// awaitDenial repeats a dry run, since the API server takes a moment to learn of a webhook.
-func awaitDenial(n *harness.Node, pod *v1.Pod, part string) {
-	n.T.Helper()
-	expect.Eventually(n.T, "the pod to be denied", func(ctx context.Context) error {
-		_, err := n.Pods.Create(ctx, pod, dryCreate())
-		return refusedWith(err, part)
-	})
 }
 
 // awaitKubectl repeats a command, with the object as its input, until it ends as wanted.

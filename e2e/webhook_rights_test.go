@@ -64,8 +64,10 @@ func TestWebhookPolicyConfinesANode(t *testing.T) {
 		expect.NoError(t, refusedWith(update(other, func(*webhookConfiguration) {}), "only the configuration"))
 		expect.NoError(t, refusedWith(webhooksAs(n, other).Delete(t.Context(), own.Name, metav1.DeleteOptions{DryRun: dryRun}), "only the configuration"))
 	}
-	for _, nodes := range []string{deployedName, deployedName + "-[0-9]+"} {
-		accounts := &webhookConfiguration{ObjectMeta: harness.Named("vkubelet-" + deployedName), Webhooks: own.DeepCopy().Webhooks}
+	_, err := webhooksAs(n, controlplane.Node(n.Name)).Create(t.Context(), &webhookConfiguration{ObjectMeta: harness.Named(own.Name + "-0")}, dryCreate())
+	expect.NoError(t, refusedWith(err, "only the configuration"))
+	for first, nodes := range map[string]string{deployedName: deployedName, deployedName + "-0": deployedName + "-[0-9]+"} {
+		accounts := &webhookConfiguration{ObjectMeta: harness.Named("vkubelet-" + first), Webhooks: own.DeepCopy().Webhooks}
 		repin(nodes)(&accounts.Webhooks[0])
 		_, err := webhooksAs(n, account).Create(t.Context(), accounts, dryCreate())
 		expect.NoError(t, err)
@@ -104,7 +106,7 @@ func TestWebhookNeedsItsRightsAndDoctorCountsItsCalls(t *testing.T) {
 	runDoctor(n).has("warn admission webhook", "never been called")
 	pod := n.Pod("windows", harness.Idle)
 	pod.Spec.OS = &v1.PodOS{Name: v1.Windows}
-	awaitDenial(n, pod, "the OS field")
+	n.AwaitDenial(pod, "the OS field")
 	runDoctor(n).has("ok admission webhook", "it has been called")
 
 	bind(false, "delete", "clusterrolebinding", user)
@@ -125,7 +127,7 @@ func TestDoctorTriesTheWebhook(t *testing.T) {
 	report.has("skip admission webhook", "only while the agent runs")
 
 	n.Start()
-	awaitDenial(n, podWithClaim(n, "db"), claimField)
+	n.AwaitDenial(podWithClaim(n, "db"), claimField)
 	n.Kubectl("label", "namespace", n.Name, "pod-security.kubernetes.io/enforce=restricted")
 	awaitTrue(t, "the probe to arrive", func() bool {
 		report = runDoctor(n)

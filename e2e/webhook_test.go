@@ -28,13 +28,7 @@ func TestWebhookRefusesAtApplyInTheNodesWords(t *testing.T) {
 	t.Parallel()
 	n := startWebhook(harness.NewNode(t))
 	ctx, apps := t.Context(), n.Admin.AppsV1()
-	awaitDenial(n, podWithClaim(n, "bare"), claimField)
-
-	// A controller's pod passes, and so gets the node's own refusal.
-	owned := podWithClaim(n, "owned")
-	owned.OwnerReferences = []metav1.OwnerReference{{APIVersion: "v1", Kind: "Node", Name: n.Name, UID: n.Object().UID, Controller: new(true)}}
-	words := n.AwaitEvent(n.Create(owned), "UnsupportedField").Message
-	expect.Contains(t, "the node's refusal", words, claimField)
+	words := n.RefusedAtApply(podWithClaim(n, "bare"), claimField)
 
 	broken := idleDeployment(n, podWithClaim(n, "db"))
 	refusal := fmt.Sprintf("node %s (process provider) cannot run this: %s (paths are within spec.template)", n.Name, words)
@@ -88,15 +82,8 @@ func TestWebhookRefusesAtApplyInTheNodesWords(t *testing.T) {
 	awaitKubectl(n, doubtful, 0, "another such node might: spec.securityContext.runAsUser", "apply", "--dry-run=server", "--filename=-")
 
 	web := n.Run(n.Pod("web", harness.Idle))
-	debug := func(ctx context.Context, container string) error {
-		_, err := n.Pods.Patch(ctx, web.Name, types.StrategicMergePatchType, []byte(`{"spec":{"ephemeralContainers":[`+container+`]}}`),
-			metav1.PatchOptions{DryRun: []string{metav1.DryRunAll}}, "ephemeralcontainers")
-		return err
-	}
-	expect.NoError(t, debug(ctx, `{"name":"debug","image":"none","command":["true"]}`))
-	expect.Eventually(t, "the refusal of a debug container", func(ctx context.Context) error {
-		return refusedWith(debug(ctx, `{"name":"debug","image":"none"}`), "spec.ephemeralContainers[0].command")
-	})
+	expect.NoError(t, debugDryly(ctx, n, web, `{"name":"debug","image":"none","command":["true"]}`))
+	awaitDebugDenial(n, web, `{"name":"debug","image":"none"}`, "spec.ephemeralContainers[0].command")
 	expect.Lacks(t, "the agent's log", n.AgentLog(), "level=ERROR", "cannot keep", "panic")
 }
 
@@ -147,7 +134,7 @@ func TestWebhookIsCalledOnlyForWhatIsPinned(t *testing.T) {
 		placed(map[string]string{"type": "virtual-kubelet"}, here),
 		placed(nil, ours, term{MatchFields: in("metadata.name", n.Name)}),
 	} {
-		awaitDenial(n, pod, claimField)
+		n.AwaitDenial(pod, claimField)
 	}
 
 	before := reviewsAnswered(n)
@@ -185,19 +172,19 @@ func TestDeadWebhookBlocksNothing(t *testing.T) {
 		_, err := n.Pods.Create(t.Context(), pod, dryCreate())
 		expect.NoError(t, err)
 	}
-	awaitDenial(n, pod, claimField)
+	n.AwaitDenial(pod, claimField)
 	func() {
 		n.Signal(syscall.SIGSTOP)
 		defer n.Signal(syscall.SIGCONT)
 		passes()
 		runDoctor(n).has("FAIL admission webhook", "gets no answer", "VKUBELET_ADMISSION_PORT")
 	}()
-	awaitDenial(n, pod, claimField)
+	n.AwaitDenial(pod, claimField)
 
 	n.Kill()
 	passes()
 	n.Start()
-	awaitDenial(n, pod, claimField)
+	n.AwaitDenial(pod, claimField)
 
 	n.Stop()
 	expect.Equal(t, "the webhook is gone after a clean stop", webhookIsGone(n), true)
@@ -230,7 +217,7 @@ func TestWebhookRegistrationIsRepairedAndCollected(t *testing.T) {
 
 func TestWebhookFollowsTheLeaderOfSeveralNodes(t *testing.T) {
 	t.Parallel()
-	n := withWebhook(newContender(t, "VKUBELET_NODE_COUNT=2"))
+	n := withWebhook(newContender(t, twoNodes))
 	n.AfterStop = func() {
 		for _, suffix := range []string{"-0", "-1"} {
 			expect.NoError(t, n.Admin.CoreV1().Nodes().Delete(context.Background(), n.Name+suffix, metav1.DeleteOptions{}))
@@ -240,7 +227,7 @@ func TestWebhookFollowsTheLeaderOfSeveralNodes(t *testing.T) {
 	pod := podWithClaim(n, "scripted") // a mock node ignores volumes
 	pod.Spec.NodeName, pod.Annotations = n.Name+"-1", map[string]string{"mock.virtual-kubelet.io/exit-code": "none"}
 	refusal := "node " + n.Name + "-1 (mock provider) cannot run this: metadata.annotations[mock.virtual-kubelet.io/exit-code]"
-	awaitDenial(n, pod, refusal)
+	n.AwaitDenial(pod, refusal)
 
 	standBy(n, "127.0.0.2")
 	moved := func(c *webhookConfiguration) bool {
@@ -253,5 +240,5 @@ func TestWebhookFollowsTheLeaderOfSeveralNodes(t *testing.T) {
 	}()
 	n.AwaitExit()
 	expect.Equal(t, "the configuration's UID", awaitWebhook(n, "stay with the successor", moved).UID, successors.UID)
-	awaitDenial(n, pod, refusal)
+	n.AwaitDenial(pod, refusal)
 }
