@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"slices"
 	"strings"
 	"testing"
 
@@ -68,16 +69,20 @@ type server struct {
 }
 
 // runServer returns a Ready pod, which is named after its host.
-func (h host) runServer() server {
+func (h host) runServer(ports ...v1.ContainerPort) server {
 	h.T.Helper()
 	pod := h.Pod("on-"+h.Name, "trap 'exit 0' TERM; cd /tmp"+site+"httpd; idle")
 	pod.Labels = map[string]string{"app": pod.Name}
 	main := harness.MainOf(pod)
 	main.Image, main.Env = registryAddress+"/"+imageName, []v1.EnvVar{{Name: "NAME", Value: pod.Name}}
+	main.Ports = ports
 	return server{h.Run(pod), h}
 }
 
-func (s server) address(f family) string { return s.Status.PodIPs[f].IP }
+func (s server) address(f family) string {
+	i := slices.IndexFunc(s.Status.PodIPs, func(ip v1.PodIP) bool { return strings.Contains(ip.IP, ":") == (f == ipv6) })
+	return s.Status.PodIPs[i].IP
+}
 
 func (s server) ask(target string) string { return s.host.fetch(web(s.address(ipv4)), "ask?"+target) }
 
