@@ -23,7 +23,12 @@ func (c *Config) balancerDuty() duty {
 		},
 		prepare: prepareBalancer,
 		check: func(ctx context.Context, _ *doctor, cluster *diagnose.Cluster) findings {
-			return balancer.Inspect(ctx, cluster.Client(), "LoadBalancer gate", c.Namespace)
+			const check diagnose.Check = "LoadBalancer gate"
+			found := balancer.Inspect(ctx, cluster.Client(), check, c.NodeName, c.Namespace)
+			if c.Provider.onHost() {
+				found = append(found, balancer.InspectHost(check)...)
+			}
+			return found
 		},
 	}
 }

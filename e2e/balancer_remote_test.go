@@ -61,9 +61,7 @@ func (c balancerCluster) mirrorsServices(t *testing.T) {
 
 func (m mirrorRig) startsOnceGranted() {
 	t := m.T
-	code, output := harness.RunToExit(t, m.Agent)
-	expect.Equal(t, "exit code", code, 1)
-	expect.Contains(t, "the output", output, "cannot get, list, watch services", "deploy/kubernetes/remote-load-balancer.yaml")
+	m.RefusesToStart(1, "cannot get, list, watch services", "deploy/kubernetes/remote-load-balancer.yaml")
 	runDoctor(m.Node).has("FAIL", "remote-load-balancer.yaml")
 
 	applyBalancerManifest(m.remote.Worker, "remote-load-balancer.yaml")
@@ -199,6 +197,7 @@ func (m mirrorRig) sharesWithAHost(host *harness.Node) {
 	m.Kill()
 	markNotReady(m.Node)
 	m.remove(burst)
+	m.awaitWarning(burst, "ClaimStranded", "cannot finish its deletion")
 	followAdvice(m.Node, runDoctor(host).has("warn LoadBalancer gate", "/burst is mirrored by "+m.Name))
 	awaitServiceGone(t, m.history, burst)
 

@@ -13,6 +13,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/intstr"
 
 	"github.com/vkubelet/vkubelet/e2e/expect"
+	"github.com/vkubelet/vkubelet/e2e/harness"
 )
 
 // balancer is a Service of type LoadBalancer in front of one pod.
@@ -28,6 +29,14 @@ func (s server) balance(port int32, policy v1.ServiceExternalTrafficPolicy) bala
 		Type: v1.ServiceTypeLoadBalancer, LoadBalancerClass: new("virtual-kubelet.io/vkubelet"), ExternalTrafficPolicy: policy,
 		Ports: []v1.ServicePort{{Port: port, TargetPort: intstr.FromInt32(80)}},
 	}), s}
+}
+
+func (b balancer) version() string {
+	h := b.backend.host
+	h.T.Helper()
+	service, err := h.Admin.CoreV1().Services(b.Namespace).Get(h.T.Context(), b.Name, metav1.GetOptions{})
+	expect.NoError(h.T, err)
+	return service.ResourceVersion
 }
 
 // awaitServed waits until the status has the addresses of just these hosts, and each leads
@@ -80,6 +89,13 @@ func TestLoadBalancer(t *testing.T) {
 	expect.Equal(t, "the pod sees", local.awaitServed(outsider, home), []string{outsider.address(ipv4), outsider.address(ipv6)})
 	home.passesDoctor("LoadBalancer")
 
+	t.Log("an agent's restart changes no Service")
+	before := []string{anywhere.version(), local.version()}
+	home.Stop()
+	home.Start()
+	home.passesDoctor("LoadBalancer")
+	expect.Equal(t, "the Services' versions", []string{anywhere.version(), local.version()}, before)
+
 	t.Log("a lost node's addresses go and come back, whether or not it is the writer")
 	other.crash()
 	anywhere.awaitServed(outsider, writer, home)
@@ -93,5 +109,14 @@ func TestLoadBalancer(t *testing.T) {
 	other.leave()
 	anywhere.awaitServed(outsider, writer, home)
 	writer.leave()
+	anywhere.awaitServed(outsider, home)
+
+	t.Log("with the link of kube-proxy's IPVS mode, a new Service is refused and the doctor fails")
+	home.ip("link add kube-ipvs0 type bridge")
+	late := pod.expose("late", v1.ServiceSpec{Type: v1.ServiceTypeLoadBalancer, LoadBalancerClass: anywhere.Spec.LoadBalancerClass, Ports: []v1.ServicePort{{Port: 8082}}})
+	home.Kubectl("wait", "--namespace="+late.Namespace, "service/late", "--for=jsonpath={.status.conditions[0].reason}=IPVSMode")
+	home.awaitDoctor("name the link", func(report harness.Outcome) bool {
+		return report.Code == 1 && strings.Contains(report.Stdout, "ip link delete kube-ipvs0")
+	})
 	anywhere.awaitServed(outsider, home)
 }

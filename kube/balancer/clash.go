@@ -48,17 +48,22 @@ func (b *bid) title() string {
 	return title
 }
 
+// hasTitle reports whether the Service was last given its ports.
+func hasTitle(service *v1.Service) bool {
+	last := conditionOf(service)
+	// Other messages may quote the Service's author.
+	return slices.Contains([]reason{published, addressLeftOut, noNodes, noEndpoints}, reason(last.Reason)) && strings.Contains(last.Message, titleLead)
+}
+
 // standing puts first the winners that ask for what they have, and then those that were changed.
 func (b *bid) standing() int {
-	switch last := conditionOf(b.service); {
-	case !slices.Contains([]reason{published, addressLeftOut, noNodes, noEndpoints}, reason(last.Reason)):
-		// Other messages may quote the Service's author.
-	case strings.HasSuffix(last.Message, b.title()):
+	switch {
+	case !hasTitle(b.service):
+		return 2
+	case strings.HasSuffix(conditionOf(b.service).Message, b.title()):
 		return 0
-	case strings.Contains(last.Message, titleLead):
-		return 1
 	}
-	return 2
+	return 1
 }
 
 // settle returns the bids that lose, each with the reason. A port stays with the Service

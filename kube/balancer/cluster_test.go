@@ -26,6 +26,7 @@ type cluster struct {
 	nodes    []*v1.Node
 	services []*v1.Service
 	slices   []*discoveryv1.EndpointSlice
+	ipvs     bool
 	created  int64
 }
 
@@ -98,7 +99,9 @@ func mapped[T, K any](all []T, f func(T) K) (kept []K) {
 }
 
 func (c *cluster) view() view {
-	return newView(mapped(c.nodes, trimNode), mapped(c.services, func(s *v1.Service) *v1.Service { return trimService(s.DeepCopy()) }), mapped(c.slices, trimSlice))
+	v := newView(mapped(c.nodes, trimNode), mapped(c.services, func(s *v1.Service) *v1.Service { return trimService(s.DeepCopy()) }), mapped(c.slices, trimSlice))
+	v.ipvs = c.ipvs
+	return v
 }
 
 // step carries out the first step that is left, in the order of c.services, and reports whether there was one.

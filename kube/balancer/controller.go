@@ -14,6 +14,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/apimachinery/pkg/util/strategicpatch"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/tools/cache"
@@ -45,10 +46,13 @@ type controller struct {
 	members  watched[*member]
 	services watched[*v1.Service]
 	slices   watched[*endpointSlice]
+	pods     watched[*localPod]
 	// due holds this agent's steps, and is nil until the first survey.
 	due atomic.Pointer[plan]
 	// failing holds the keys whose failure has been logged.
 	failing sync.Map
+	// warned holds the last survey's warnings.
+	warned sets.Set[string]
 }
 
 func newQueue() workqueue.TypedRateLimitingInterface[types.NamespacedName] {
@@ -70,6 +74,9 @@ func Run(ctx context.Context, opts Options) {
 		service, found := c.services.get(s.service.String())
 		return found && isOurs(service) || s.service == apiService()
 	}, (*endpointSlice).same)
+	if c.Backend == nil {
+		c.pods = podSource(c.Client, c.Node, c.Namespace).watch(ctx, c, &running, func(p *localPod) bool { return len(p.sockets) > 0 }, (*localPod).same)
+	}
 	if !cache.WaitFor(ctx, "", c.members.synced, c.services.synced, c.slices.synced) {
 		return
 	}

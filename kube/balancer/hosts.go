@@ -62,6 +62,12 @@ func (v view) seats(service *v1.Service) ([]seat, *outcome) {
 	if len(hosts) == 0 && slices.ContainsFunc(remotes, func(m *member) bool { return m.ready }) {
 		return nil, &outcome{reason: noEndpoints, message: "waiting for the Service to have a pod on a Ready node with the LoadBalancer gate"}
 	}
+	// A link may be left over, so it takes no Service's ports away. One that is missing may be
+	// yet to come, as after a boot, so a refusal lasts.
+	if reason(conditionOf(service).Reason) == ipvsMode || v.ipvs && !hasTitle(service) {
+		return nil, &outcome{reason: ipvsMode, message: "kube-proxy is in IPVS mode, in which publishing a node's address cuts the other nodes off from it; " +
+			"change the mode, delete the link " + ipvsLink + " on each node, and create the Service again"}
+	}
 	var seats []seat
 	for _, host := range hosts {
 		for _, address := range host.addresses {

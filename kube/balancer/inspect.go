@@ -12,36 +12,33 @@ import (
 	"github.com/vkubelet/vkubelet/kube/diagnose"
 )
 
-// maxNamed bounds the Services that Inspect gives a finding each.
+// maxNamed bounds the troubles that Inspect gives a finding each.
 const maxNamed = 10
 
 // Inspect tells who writes the Services of the namespace, or of all, and which of them are in trouble.
-func Inspect(ctx context.Context, client kubernetes.Interface, check diagnose.Check, namespace string) []diagnose.Finding {
+func Inspect(ctx context.Context, client kubernetes.Interface, check diagnose.Check, node, namespace string) []diagnose.Finding {
 	members, nodeErr := nodeSource(client).list(ctx)
 	services, serviceErr := serviceSource(client).list(ctx)
-	if err := errors.Join(nodeErr, serviceErr); err != nil {
-		return []diagnose.Finding{check.Warn("cannot read the Nodes and Services: %v", err).Run("kubectl get nodes,services --all-namespaces, with the agent's kubeconfig")}
+	pods, podErr := podSource(client, node, namespace).list(ctx)
+	if err := errors.Join(nodeErr, serviceErr, podErr); err != nil {
+		return []diagnose.Finding{check.Warn("cannot read the Nodes, Services and pods: %v", err).Run("kubectl get nodes,services --all-namespaces, with the agent's kubeconfig")}
 	}
-	return newView(members, services, nil).inspect(check, namespace)
-}
+	services = slices.DeleteFunc(services, func(s *v1.Service) bool { return !concerns(s) || namespace != "" && s.Namespace != namespace })
+	v := newView(members, services, nil)
 
-func (v view) inspect(check diagnose.Check, namespace string) []diagnose.Finding {
-	var total, addressed int
+	var addressed int
 	var troubles []diagnose.Finding
+	for _, w := range slices.Concat(v.strandedClaims(), v.divertedPods(node, pods)) {
+		troubles = append(troubles, check.Warn("Service %s %s", keyOf(w.service), w.problem).Fix("%s", w.remedy))
+	}
 	for _, service := range v.services {
-		if !concerns(service) || namespace != "" && service.Namespace != namespace {
-			continue
-		}
-		key, node, condition := keyOf(service), claimOf(service), conditionOf(service)
+		key, condition := keyOf(service), conditionOf(service)
 		hasAddress := len(service.Status.LoadBalancer.Ingress) > 0
-		if total++; hasAddress {
+		if hasAddress {
 			addressed++
 		}
 		describe := fmt.Sprintf("kubectl describe service --namespace %s %s", key.Namespace, key.Name)
 		switch {
-		case node != "" && !slices.ContainsFunc(v.members, func(m *member) bool { return m.Name == node && m.remote && m.ready }):
-			troubles = append(troubles, check.Warn("Service %s is mirrored by %s, which is not a Ready cluster node with the gate on, so it cannot change or go", key, node).
-				Fix("start that agent, or give up the mirror: kubectl annotate service --namespace %s %s %s-", key.Namespace, key.Name, ClaimAnnotation))
 		case condition.Type == "":
 			troubles = append(troubles, check.Warn("no agent has answered Service %s", key).Run("%s", describe))
 		case !hasAddress:
@@ -54,9 +51,18 @@ func (v view) inspect(check diagnose.Check, namespace string) []diagnose.Finding
 	if name := v.writer(namespace); name != "" {
 		writer = name + " writes those that no node mirrors"
 	}
-	found := []diagnose.Finding{check.OK("%d of %d Services have an address; %s", addressed, total, writer)}
+	found := []diagnose.Finding{check.OK("%d of %d Services have an address; %s", addressed, len(services), writer)}
 	if len(troubles) > maxNamed {
-		troubles = append(troubles[:maxNamed], check.Warn("%d more Services need a look", len(troubles)-maxNamed).Run("kubectl get services --all-namespaces"))
+		troubles = append(troubles[:maxNamed], check.Warn("%d more troubles are left out", len(troubles)-maxNamed).Run("kubectl get services --all-namespaces"))
 	}
 	return append(found, troubles...)
+}
+
+// InspectHost tells what keeps this host from serving.
+func InspectHost(check diagnose.Check) []diagnose.Finding {
+	if !hostUsesIPVS() {
+		return nil
+	}
+	return []diagnose.Finding{check.Fail("this host has the link %s, so kube-proxy is in IPVS mode, in which publishing a node's address cuts the other nodes off from it", ipvsLink).
+		Fix("turn the gate off, or change kube-proxy's mode to nftables or iptables and then run: ip link delete %s", ipvsLink)}
 }

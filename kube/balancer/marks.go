@@ -42,8 +42,13 @@ const (
 	portInUse         reason = "PortInUse"
 	addressLeftOut    reason = "AddressLeftOut"
 	unknownAddress    reason = "UnknownAddress"
+	ipvsMode          reason = "IPVSMode"
 	remoteError       reason = "RemoteError"
 	remoteUnreachable reason = "RemoteUnreachable"
+
+	// These are of events only.
+	podPortDiverted reason = "PodPortDiverted"
+	claimStranded   reason = "ClaimStranded"
 )
 
 func (r reason) eventType() string {

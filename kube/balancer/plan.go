@@ -73,10 +73,11 @@ func (v view) assign(service *v1.Service) step {
 	return step{service: service, action: publish, writer: v.writer(service.Namespace)}
 }
 
-// writer is the node that looks after a namespace's unclaimed Services.
+// writer is the node that looks after a namespace's unclaimed Services. Hosts come first, as only they see kube-proxy's mode.
 func (v view) writer(namespace string) string {
-	if i := slices.IndexFunc(v.members, func(m *member) bool { return m.ready && m.serves(namespace) }); i >= 0 {
-		return v.members[i].Name
+	nodes := slices.Concat(v.serving(namespace))
+	if i := slices.IndexFunc(nodes, func(m *member) bool { return m.ready }); i >= 0 {
+		return nodes[i].Name
 	}
 	return ""
 }

@@ -80,6 +80,15 @@ func TestServicesSettle(t *testing.T) {
 			"api AddressLeftOut 10.0.0.2 (port 6443/TCP of 10.0.0.1 is kept for the API server; it holds 6443/TCP)",
 			"kubelet PortInUse (port 10251/TCP of 10.0.0.1 is kept for the kubelet API)",
 		}},
+		"IPVS mode refuses new Services for good, and spares the others": {func(t *testing.T, c *cluster) {
+			c.service("old", 80)
+			c.settle(t)
+			c.ipvs = true
+			c.service("new", 81)
+			c.settle(t)
+			c.ipvs = false
+			c.service("later", 81)
+		}, []string{"old " + both, "new IPVSMode", "later " + both}},
 		"the ports of other Services": {func(_ *testing.T, c *cluster) {
 			other := c.service("other", 443)
 			other.Spec.LoadBalancerClass, other.Spec.Ports[0].NodePort, other.Spec.ExternalIPs = nil, 30443, []string{"10.0.0.2"}
@@ -152,10 +161,10 @@ func TestOneNodeWritesUnlessNoneIsReady(t *testing.T) {
 			return !due
 		})
 	}
-	equal(t, "with all Ready", []string{"b"}, writers())
-	setReady(c.nodes[1], false)
-	equal(t, "without the first", []string{"c"}, writers())
+	equal(t, "with all Ready", []string{"c"}, writers())
 	setReady(c.nodes[0], false)
+	equal(t, "without the host", []string{"b"}, writers())
+	setReady(c.nodes[1], false)
 	equal(t, "with none Ready", []string{"b", "c"}, writers())
 	c.settle(t)
 	equal(t, "with nothing to change", nil, writers())

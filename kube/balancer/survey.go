@@ -2,10 +2,13 @@ package balancer
 
 import (
 	"context"
+	"maps"
 	"slices"
 	"time"
 
+	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/sets"
 
 	"github.com/vkubelet/vkubelet/provider"
 )
@@ -17,18 +20,23 @@ const restFactor, longestRest = 9, 3 * time.Second
 // surveyKey stands in the queue for a new plan: a Service's address can depend on any other.
 func surveyKey() types.NamespacedName { return types.NamespacedName{} }
 
-// survey queues the steps that are new.
+// survey queues the steps and gives the warnings that are new.
 func (c *controller) survey(ctx context.Context) error {
 	began := time.Now()
 	v := newView(c.members.all(), c.services.all(), c.slices.all())
+	v.ipvs = c.Backend == nil && hostUsesIPVS()
 	due := v.plan().dueFrom(c.Node, c.Namespace)
-	defer idle(ctx, min(restFactor*time.Since(began), longestRest))
+	warnings := v.warningsFrom(c.Node, c.Namespace, c.pods.all())
+	pause := min(restFactor*time.Since(began), longestRest)
+	defer idle(ctx, pause)
 
 	var before plan
 	if last := c.due.Load(); last != nil {
 		before = *last
 	}
-	var restsOnNodes bool
+	news := maps.Clone(warnings)
+	maps.DeleteFunc(news, func(id string, _ warning) bool { return c.warned.Has(id) })
+	restsOnNodes := len(news) > 0
 	for key, s := range due {
 		restsOnNodes = restsOnNodes || !s.needsBackend() && !s.same(before[key])
 	}
@@ -39,6 +47,10 @@ func (c *controller) survey(ctx context.Context) error {
 	}
 	c.due.Store(&due)
 	c.enqueue(before, due)
+	c.warned = sets.KeySet(warnings)
+	for _, w := range news {
+		c.Event(w.service, v1.EventTypeWarning, string(w.reason), "the Service "+w.problem+"; "+w.remedy)
+	}
 	return nil
 }
 

@@ -18,11 +18,13 @@ type view struct {
 	members  []*member
 	services []*v1.Service
 	slices   map[types.NamespacedName][]*endpointSlice
+	// ipvs says that this host's kube-proxy is in that mode. No other agent knows it.
+	ipvs bool
 }
 
 // newView sorts its arguments in place.
 func newView(members []*member, services []*v1.Service, endpointSlices []*endpointSlice) view {
-	v := view{sortMembers(members), services, map[types.NamespacedName][]*endpointSlice{}}
+	v := view{members: sortMembers(members), services: services, slices: map[types.NamespacedName][]*endpointSlice{}}
 	slices.SortFunc(services, byAge)
 	for _, slice := range endpointSlices {
 		v.slices[slice.service] = append(v.slices[slice.service], slice)

@@ -17,29 +17,36 @@ import (
 
 // source is a resource whose objects arrive as T and are kept as K.
 type source[T runtime.Object, K metav1.Object] struct {
-	client           rest.Interface
-	resource, labels string
-	example          T
-	trim             func(T) K
+	client              rest.Interface
+	resource, namespace string
+	labels, fields      string
+	example             T
+	trim                func(T) K
 }
 
 func nodeSource(client kubernetes.Interface) source[*v1.Node, *member] {
-	return source[*v1.Node, *member]{client.CoreV1().RESTClient(), "nodes", roleLabel, &v1.Node{}, trimNode}
+	return source[*v1.Node, *member]{client: client.CoreV1().RESTClient(), resource: "nodes", labels: roleLabel, example: &v1.Node{}, trim: trimNode}
 }
 
 func serviceSource(client kubernetes.Interface) source[*v1.Service, *v1.Service] {
-	return source[*v1.Service, *v1.Service]{client.CoreV1().RESTClient(), "services", "", &v1.Service{}, trimService}
+	return source[*v1.Service, *v1.Service]{client: client.CoreV1().RESTClient(), resource: "services", example: &v1.Service{}, trim: trimService}
 }
 
 func sliceSource(client kubernetes.Interface) source[*discoveryv1.EndpointSlice, *endpointSlice] {
 	return source[*discoveryv1.EndpointSlice, *endpointSlice]{
-		client.DiscoveryV1().RESTClient(), "endpointslices", "!" + v1.IsHeadlessService, &discoveryv1.EndpointSlice{}, trimSlice,
+		client: client.DiscoveryV1().RESTClient(), resource: "endpointslices", labels: "!" + v1.IsHeadlessService, example: &discoveryv1.EndpointSlice{}, trim: trimSlice,
+	}
+}
+
+func podSource(client kubernetes.Interface, node, namespace string) source[*v1.Pod, *localPod] {
+	return source[*v1.Pod, *localPod]{
+		client: client.CoreV1().RESTClient(), resource: "pods", namespace: namespace, fields: "spec.nodeName=" + node, example: &v1.Pod{}, trim: trimPod,
 	}
 }
 
 func (s source[T, K]) listWatch() *cache.ListWatch {
-	return cache.NewFilteredListWatchFromClient(s.client, s.resource, metav1.NamespaceAll, func(options *metav1.ListOptions) {
-		options.LabelSelector = s.labels
+	return cache.NewFilteredListWatchFromClient(s.client, s.resource, s.namespace, func(options *metav1.ListOptions) {
+		options.LabelSelector, options.FieldSelector = s.labels, s.fields
 		if options.ResourceVersion == "0" {
 			options.ResourceVersion = "" // an outdated list could hide a claim, and so cost a mirror its life
 		}
@@ -101,7 +108,11 @@ func (s source[T, K]) watch(ctx context.Context, c *controller, running *sync.Wa
 	return watched[K]{informer.GetStore(), registration.HasSyncedChecker()}
 }
 
+// all is empty for a watch that was never started.
 func (w watched[K]) all() []K {
+	if w.store == nil {
+		return nil
+	}
 	objects := w.store.List()
 	typed := make([]K, len(objects))
 	for i, object := range objects {

@@ -1,0 +1,119 @@
+package balancer
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+
+	v1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/labels"
+
+	"github.com/vkubelet/vkubelet/provider"
+)
+
+// warning is a Service's trouble that its writer cannot put in the status, for it does not know or is gone.
+type warning struct {
+	service         *v1.Service
+	reason          reason
+	problem, remedy string
+}
+
+// localPod is a pod of the agent's own node, which are the only ones that it may read.
+type localPod struct {
+	metav1.ObjectMeta
+	// sockets are those that it has on the node.
+	sockets []socket
+}
+
+func trimPod(pod *v1.Pod) *localPod {
+	p := &localPod{ObjectMeta: identityOf(pod)}
+	if provider.IsTerminal(pod.Status.Phase) {
+		return p
+	}
+	onHost := pod.Status.PodIP != "" && pod.Status.PodIP == pod.Status.HostIP
+	for _, container := range slices.Concat(pod.Spec.InitContainers, pod.Spec.Containers) {
+		for _, declared := range container.Ports {
+			s := socket{port: port{declared.HostPort, declared.Protocol}}
+			if onHost {
+				s.port.number = declared.ContainerPort
+			}
+			if ip, err := netip.ParseAddr(declared.HostIP); err == nil && !ip.IsUnspecified() {
+				s.address = ip
+			}
+			if s.port.number != 0 {
+				p.sockets, p.Labels = append(p.sockets, s), pod.Labels
+			}
+		}
+	}
+	return p
+}
+
+func (p *localPod) same(other *localPod) bool {
+	return slices.Equal(p.sockets, other.sockets) && labels.Equals(p.Labels, other.Labels)
+}
+
+func (p *localPod) serves(service *v1.Service) bool {
+	selector := service.Spec.Selector
+	return p.Namespace == service.Namespace && len(selector) > 0 && labels.SelectorFromValidatedSet(selector).Matches(labels.Set(p.Labels))
+}
+
+// divertedPods tells of the node's pods that lose a port to a Service which does not lead to them.
+func (v view) divertedPods(node string, pods []*localPod) (found []warning) {
+	i := slices.IndexFunc(v.members, func(m *member) bool { return m.Name == node && !m.remote })
+	if i < 0 {
+		return nil
+	}
+	takers := map[socket]*v1.Service{}
+	for _, address := range v.members[i].addresses {
+		text := address.String()
+		for _, service := range v.services {
+			if isOurs(service) && slices.ContainsFunc(service.Status.LoadBalancer.Ingress, func(at v1.LoadBalancerIngress) bool { return at.IP == text }) {
+				for _, p := range service.Spec.Ports {
+					takers[socket{address, portOf(p)}], takers[socket{port: portOf(p)}] = service, service
+				}
+			}
+		}
+	}
+	for _, pod := range pods {
+		for _, s := range pod.sockets {
+			if service := takers[s]; service != nil && !pod.serves(service) {
+				found = append(found, warning{
+					service, podPortDiverted,
+					fmt.Sprintf("takes the traffic for port %s of node %s from pod %s/%s", s.port, node, pod.Namespace, pod.Name),
+					"give one of them another port",
+				})
+			}
+		}
+	}
+	return found
+}
+
+// strandedClaims tells of the Services whose claimant does no work.
+func (v view) strandedClaims() (found []warning) {
+	for _, service := range v.services {
+		if node := claimOf(service); node != "" && !slices.ContainsFunc(v.members, func(m *member) bool { return m.Name == node && m.remote && m.ready }) {
+			held := "change or go"
+			if service.DeletionTimestamp != nil {
+				held = "finish its deletion"
+			}
+			found = append(found, warning{
+				service, claimStranded,
+				fmt.Sprintf("is mirrored by %s, which is not a Ready cluster node with the gate on, so it cannot %s", node, held),
+				fmt.Sprintf("start that agent, or give up the mirror: kubectl annotate service --namespace %s %s %s-", service.Namespace, service.Name, ClaimAnnotation),
+			})
+		}
+	}
+	return found
+}
+
+// warningsFrom returns those that a node's agent is to give, by an identity that lasts as long as the trouble.
+func (v view) warningsFrom(node, only string, pods []*localPod) map[string]warning {
+	due := map[string]warning{}
+	for _, w := range slices.Concat(v.divertedPods(node, pods), v.strandedClaims()) {
+		if namespace := w.service.Namespace; (only == "" || only == namespace) && (w.reason == podPortDiverted || v.writer(namespace) == node) {
+			due[string(w.service.UID)+w.problem] = w
+		}
+	}
+	return due
+}
