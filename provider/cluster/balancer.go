@@ -144,11 +144,9 @@ func (c *cluster) Unmirror(ctx context.Context, home types.NamespacedName) (gone
 
 // withMirror calls do with the server's Service under the mirror's name, or nil, and sorts the errors.
 func (c *cluster) withMirror(ctx context.Context, home types.NamespacedName, do func(context.Context, *session, *v1.Service) error) error {
-	c.mu.Lock()
-	s, away := c.session, c.unreachable()
-	c.mu.Unlock()
-	if s == nil {
-		return away
+	s, err := c.connected()
+	if err != nil {
+		return err
 	}
 	// The caller is left time to report a silence.
 	ctx, cancel := s.bind(ctx, removeTimeout)

@@ -38,11 +38,8 @@ func (c *cluster) work(ctx context.Context) {
 		if quit {
 			return
 		}
-		c.mu.Lock()
-		s := c.session
-		c.mu.Unlock()
 		// A new session queues all again.
-		if s != nil && ctx.Err() == nil {
+		if s, away := c.connected(); away == nil && ctx.Err() == nil {
 			if err := c.perform(ctx, s, t); err != nil {
 				c.host.Log.Debug("Work in the remote cluster failed; retrying", "uid", t.pod, "object", t.object.name, "err", err)
 				c.queue.AddRateLimited(t)

@@ -13,50 +13,6 @@ import (
 	"k8s.io/component-helpers/auth/rbac/validation"
 )
 
-// namespaceRole is the ClusterRole that the agent takes in each of its namespaces.
-const namespaceRole = "vkubelet-remote-namespace"
-
-// rights are what one manifest grants: the namespaced ones through a role that the agent binds to itself.
-type rights struct {
-	cluster, namespaced []rbacv1.PolicyRule
-	role, remedy        string
-}
-
-func podRights() rights {
-	return rights{clusterRules(), namespaceRules(), namespaceRole, "apply deploy/kubernetes/remote.yaml to the remote cluster, and use its ServiceAccount"}
-}
-
-func rule(group, resources, verbs string, names ...string) rbacv1.PolicyRule {
-	return rbacv1.PolicyRule{APIGroups: []string{group}, Resources: strings.Fields(resources), Verbs: strings.Fields(verbs), ResourceNames: names}
-}
-
-func clusterRules() []rbacv1.PolicyRule {
-	return []rbacv1.PolicyRule{
-		rule("", "nodes", "list watch"),
-		rule("", "pods", "get list watch"),
-		rule(metricsGroup, "pods", "list"),
-		rule("", "namespaces", "get list watch create"),
-	}
-}
-
-func bindingRules(role string) []rbacv1.PolicyRule {
-	return []rbacv1.PolicyRule{
-		rule(rbacv1.GroupName, "rolebindings", "create"),
-		rule(rbacv1.GroupName, "clusterroles", "get bind", role),
-	}
-}
-
-func namespaceRules() []rbacv1.PolicyRule {
-	return []rbacv1.PolicyRule{
-		rule("", "pods", "create patch delete"),
-		rule("", "pods/ephemeralcontainers pods/resize", "patch"),
-		rule("", "pods/log", "get"),
-		rule("", "pods/exec pods/attach pods/portforward", "get create"),
-		rule("", "configmaps secrets", "get list watch create update delete"),
-		rule("", "events", "list watch"),
-	}
-}
-
 // Probe checks that the remote cluster answers, and grants all that the provider
 // needs. It changes nothing.
 func (o Options) Probe(ctx context.Context) error {
@@ -78,6 +34,24 @@ func (o Options) Probe(ctx context.Context) error {
 		return nil
 	}
 	return errors.New("the remote cluster does not grant all that is needed:\n  - " + strings.Join(faults, "\n  - "))
+}
+
+// CheckBalancer implements provider.Balancer.
+func (c *cluster) CheckBalancer(ctx context.Context) error {
+	s, _ := c.connected() // one that is away passes
+	if s == nil {
+		return nil
+	}
+	ctx, cancel := s.bind(ctx, openPatience)
+	defer cancel()
+	needed := balancerRights()
+	faults, err := c.client.lacking(ctx, needed)
+	if err != nil {
+		c.host.Log.Warn("Cannot ask the remote cluster about the rights to its Services", "err", err)
+	} else if len(faults) > 0 {
+		return fmt.Errorf("in the remote cluster: %s: %s", strings.Join(faults, "; "), needed.remedy)
+	}
+	return nil
 }
 
 // lacking gives each fault with its remedy.

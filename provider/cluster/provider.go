@@ -1,6 +1,7 @@
 package cluster
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"maps"
@@ -13,6 +14,7 @@ import (
 	utilcache "k8s.io/apimachinery/pkg/util/cache"
 	"k8s.io/client-go/util/workqueue"
 	"k8s.io/utils/keymutex"
+	"k8s.io/utils/ptr"
 
 	"github.com/vkubelet/vkubelet/provider"
 )
@@ -112,11 +114,7 @@ func (c *cluster) Node(context.Context) (provider.NodeInfo, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	shown := c.platform.orSelected(c.options.NodeSelector)
-	info := provider.NodeInfo{OS: shown.os, Architecture: shown.arch, Capacity: c.capacity.DeepCopy()}
-	if c.session == nil {
-		info.Unreachable = &provider.Problem{Reason: reasonUnreachable, Message: c.outage}
-	}
-	return info, nil
+	return provider.NodeInfo{OS: shown.os, Architecture: shown.arch, Capacity: c.capacity.DeepCopy(), Unreachable: c.problem()}, nil
 }
 
 // List implements provider.Provider.
@@ -136,6 +134,24 @@ func (c *cluster) List(context.Context) ([]types.UID, error) {
 
 // unreachable needs the lock.
 func (c *cluster) unreachable() error { return fmt.Errorf("%w: %s", provider.ErrUnreachable, c.outage) }
+
+// problem tells of the outage, if there is one, and needs the lock.
+func (c *cluster) problem() *provider.Problem {
+	if c.session != nil {
+		return nil
+	}
+	return &provider.Problem{Reason: reasonUnreachable, Message: c.outage}
+}
+
+// connected returns the session, or why there is none.
+func (c *cluster) connected() (*session, error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.session == nil {
+		return nil, c.unreachable()
+	}
+	return c.session, nil
+}
 
 // Sync implements provider.Provider.
 func (c *cluster) Sync(_ context.Context, pod *v1.Pod, in provider.Inputs) (provider.Status, error) {
@@ -180,15 +196,7 @@ func (c *cluster) report(r *record) provider.Status {
 	if r.ended() && r.endedByStop == nil {
 		r.endedByStop, r.gone = new(r.stopping), true // no later news changes the verdict
 	}
-	held := r.held
-	if c.session == nil {
-		held = &provider.Problem{Reason: reasonUnreachable, Message: c.outage}
-	}
-	stopping := r.stopping
-	if r.endedByStop != nil {
-		stopping = *r.endedByStop
-	}
-	status := r.status(r.home, stopping, held)
+	status := r.status(r.home, ptr.Deref(r.endedByStop, r.stopping), cmp.Or(c.problem(), r.held))
 	if status.Finished() {
 		return status
 	}

@@ -41,3 +41,56 @@ func (c *cluster) deletePod(ctx context.Context, remote *v1.Pod, grace *int64) e
 	}
 	return err
 }
+
+// getMirror returns nil if the server has no such object.
+func (c *cluster) getMirror(ctx context.Context, key objectKey) (found *mirror, err error) {
+	if key.kind == configMapKind {
+		var configMap *v1.ConfigMap
+		if configMap, err = c.client.CoreV1().ConfigMaps(key.namespace).Get(ctx, key.name, metav1.GetOptions{}); err == nil {
+			found = fromConfigMap(configMap)
+		}
+	} else {
+		var secret *v1.Secret
+		if secret, err = c.client.CoreV1().Secrets(key.namespace).Get(ctx, key.name, metav1.GetOptions{}); err == nil {
+			found = fromSecret(secret)
+		}
+	}
+	if isAbsent(err) {
+		return nil, nil
+	}
+	return found, err
+}
+
+// writeMirror updates an object that has a resource version, and creates any other.
+func (c *cluster) writeMirror(ctx context.Context, k kind, m *mirror) error {
+	if k == configMapKind {
+		return write(ctx, c.client.CoreV1().ConfigMaps(m.Namespace), &v1.ConfigMap{ObjectMeta: m.ObjectMeta, Data: m.text, BinaryData: m.binary})
+	}
+	return write(ctx, c.client.CoreV1().Secrets(m.Namespace), &v1.Secret{ObjectMeta: m.ObjectMeta, Data: m.binary, Type: m.secretType})
+}
+
+type writer[T metav1.Object] interface {
+	Create(context.Context, T, metav1.CreateOptions) (T, error)
+	Update(context.Context, T, metav1.UpdateOptions) (T, error)
+}
+
+func write[T metav1.Object](ctx context.Context, to writer[T], object T) (err error) {
+	if object.GetResourceVersion() == "" {
+		_, err = to.Create(ctx, object, metav1.CreateOptions{})
+	} else {
+		_, err = to.Update(ctx, object, metav1.UpdateOptions{})
+	}
+	return err
+}
+
+func (c *cluster) deleteMirror(ctx context.Context, key objectKey, found *mirror) error {
+	remove := c.client.CoreV1().Secrets(key.namespace).Delete
+	if key.kind == configMapKind {
+		remove = c.client.CoreV1().ConfigMaps(key.namespace).Delete
+	}
+	unchanged := &metav1.Preconditions{UID: &found.UID, ResourceVersion: &found.ResourceVersion}
+	if err := remove(ctx, key.name, metav1.DeleteOptions{Preconditions: unchanged}); !isAbsent(err) {
+		return err
+	}
+	return nil
+}

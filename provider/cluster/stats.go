@@ -30,8 +30,11 @@ type podMetrics struct {
 
 // Stats implements provider.StatsReader.
 func (c *cluster) Stats(ctx context.Context) (*stats.Summary, error) {
+	s, err := c.connected()
+	if err != nil {
+		return nil, err
+	}
 	c.mu.Lock()
-	s, away := c.session, c.unreachable()
 	running := map[types.NamespacedName]*v1.Pod{}
 	for _, r := range c.pods {
 		if r.remote != nil && !r.ended() {
@@ -39,9 +42,6 @@ func (c *cluster) Stats(ctx context.Context) (*stats.Summary, error) {
 		}
 	}
 	c.mu.Unlock()
-	if s == nil {
-		return nil, away
-	}
 	ctx, cancel := s.bind(ctx, requestTimeout)
 	defer cancel()
 	var list struct {
