@@ -25,17 +25,25 @@ func TestLoadBalancerGate(t *testing.T) {
 	if !t.Run("needs its manifest, which confines a node's writes", c.needsItsManifest) {
 		return
 	}
-	t.Run("publishes the hosts through one writer", c.publishesHosts)
-	t.Run("gives a port to one Service", c.sharesOutPorts)
-	t.Run("outlasts the loss of its rights", c.outlastsLostRights)
+	t.Run("serves on hosts", func(t *testing.T) {
+		// Each agent costs seconds to clear away, so these share three.
+		hosts := c.newHosts(t, 3)
+		b := balancedIn(hosts[0])
+		hosts[0].Start()
+		b.outlastsLostRights()
+		b.Kubectl("delete", "services", "--all")
+		hosts[1].Start()
+		c.sharesOutPorts(b, hosts[:2])
+		b.Kubectl("delete", "services", "--all")
+		hosts[2].Start()
+		c.publishesThroughOneWriter(b, hosts)
+	})
 	t.Run("mirrors into a remote cluster", c.mirrorsServices)
 }
 
 func (c balancerCluster) needsItsManifest(t *testing.T) {
 	n := c.newHosts(t, 1)[0]
-	code, output := harness.RunToExit(t, n.Agent)
-	expect.Equal(t, "exit code", code, 1)
-	expect.Contains(t, "the output", output, "patch services/status", "kubectl apply -f deploy/kubernetes/load-balancer.yaml")
+	n.RefusesToStart(1, "patch services/status", "kubectl apply -f deploy/kubernetes/load-balancer.yaml")
 	runDoctor(n).has("FAIL LoadBalancer gate", "list, watch nodes", "load-balancer.yaml")
 	applyBalancerManifest(n, "load-balancer.yaml")
 
@@ -74,13 +82,8 @@ func (c balancerCluster) needsItsManifest(t *testing.T) {
 	runDoctor(n).has("warn LoadBalancer gate", "no agent has answered Service "+n.Name+"/ours")
 }
 
-func (c balancerCluster) publishesHosts(t *testing.T) {
-	hosts := c.newHosts(t, 3)
-	first, second, third := hosts[0], hosts[1], hosts[2]
-	for _, n := range hosts {
-		n.Start()
-	}
-	b := balancedIn(first)
+func (c balancerCluster) publishesThroughOneWriter(b balanced, hosts []*harness.Node) {
+	t, first, second, third := b.T, hosts[0], hosts[1], hosts[2]
 	classless := b.create("classless", 80, func(s *v1.Service) { s.Spec.LoadBalancerClass = nil })
 	foreign := b.create("foreign", 80, func(s *v1.Service) { s.Spec.LoadBalancerClass = new("example.com/other") })
 	web := b.create("web", 80)
@@ -117,13 +120,8 @@ func (c balancerCluster) publishesHosts(t *testing.T) {
 	}
 }
 
-func (c balancerCluster) sharesOutPorts(t *testing.T) {
-	hosts := c.newHosts(t, 2)
-	for _, n := range hosts {
-		n.Start()
-	}
-	both := []string{"127.0.0.1", "127.0.0.2"}
-	b := balancedIn(hosts[0])
+func (c balancerCluster) sharesOutPorts(b balanced, hosts []*harness.Node) {
+	t, both := b.T, []string{"127.0.0.1", "127.0.0.2"}
 	older, holder := b.create("a-older", 81), b.create("b-holder", 80)
 	b.awaitStatus(older, "Published", both...)
 	b.awaitStatus(holder, "Published", both...)
@@ -155,12 +153,18 @@ func (c balancerCluster) sharesOutPorts(t *testing.T) {
 	b.awaitWarning(pinned, "UnknownAddress", `spec.loadBalancerIP "127.0.0.9"`)
 	b.patch(pinned, `{"spec":{"loadBalancerIP":"127.0.0.2"}}`)
 	b.awaitStatus(pinned, "Published", "127.0.0.2")
+
+	// Only the pod's own agent can know of this clash, and it is not the writer.
+	pod := hosts[1].Pod("listener", harness.Idle)
+	harness.MainOf(pod).Ports = []v1.ContainerPort{{ContainerPort: 82}}
+	hosts[1].Run(pod)
+	diverted := fmt.Sprintf("port 82/TCP of node %[1]s from pod %[1]s/listener", hosts[1].Name)
+	b.awaitWarning(pinned, "PodPortDiverted", diverted)
+	runDoctor(hosts[1]).has("warn LoadBalancer gate", "/pinned", diverted)
 }
 
-func (c balancerCluster) outlastsLostRights(t *testing.T) {
-	n := c.newHosts(t, 1)[0]
-	n.Start()
-	b := balancedIn(n)
+func (b balanced) outlastsLostRights() {
+	t, n := b.T, b.Node
 	b.awaitStatus(b.create("before", 80), "Published", "127.0.0.1")
 	n.Kubectl("delete", "clusterrolebinding", "vkubelet-load-balancer")
 	awaitTrue(t, "the rights to end", func() bool {
