@@ -164,7 +164,7 @@ func TestOddPeersAreReportedOnceAndLeaveTheNodeSchedulable(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		r := start(t)
 		r.after(func() {
-			for _, name := range strings.Fields("a b c d e") {
+			for name := range strings.FieldsSeq("a b c d e") {
 				r.routing.Unrouted = append(r.routing.Unrouted, provider.Unrouted{Node: name, CIDR: netip.MustParsePrefix("10.2.0.0/24"), Cause: "far"})
 			}
 			r.drifted()

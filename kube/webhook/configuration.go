@@ -15,7 +15,9 @@ import (
 
 const (
 	// ProbeAnnotation on a dry run has the webhook deny it with ProbeAnswer.
-	ProbeAnnotation, ProbeAnswer = "virtual-kubelet.io/admission-probe", "the probe has arrived"
+	ProbeAnnotation = "virtual-kubelet.io/admission-probe"
+	// ProbeAnswer tells doctor that its probe reached the webhook.
+	ProbeAnswer = "the probe has arrived"
 
 	resource = "validatingwebhookconfigurations"
 	// timeoutSeconds is how long a silent agent delays an object that is pinned to it.

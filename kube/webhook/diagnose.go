@@ -21,10 +21,9 @@ import (
 	"github.com/vkubelet/vkubelet/kube/diagnose"
 )
 
-const (
-	check   diagnose.Check = "admission webhook"
-	readLog                = "see why in the agent's log, and apply this release's deploy/kubernetes/admission.yaml"
-)
+const check diagnose.Check = "admission webhook"
+
+const readLog = "see why in the agent's log, and apply this release's deploy/kubernetes/admission.yaml"
 
 // Diagnose looks at the configuration, and at whether the API server reaches the
 // webhook, which failurePolicy Ignore hides. It stores nothing.
