@@ -57,7 +57,7 @@ const sampleIntro = `# vkubelet's settings. To set one, remove the # before its 
 #   systemctl restart vkubelet
 # A comment needs a line of its own, and no shell expands the values.
 
-# Start here. Choose what runs the pods: container, process or mock.
+# Start here. Choose what runs the pods: container, process, cluster, plugin or mock.
 #VKUBELET_PROVIDER=container
 
 # Then join the cluster, with the three values that this prints on its control plane:
