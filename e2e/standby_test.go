@@ -28,11 +28,11 @@ func newContender(t *testing.T, env ...string) *harness.Node {
 	return n
 }
 
-// standBy starts another agent, at an address of its own.
-func standBy(n *harness.Node, ip string) *harness.Node {
+// standBy starts another agent, at the address 127.0.0.2.
+func standBy(n *harness.Node) *harness.Node {
 	n.T.Helper()
 	standby := n.Standby()
-	standby.Env = append(standby.Env, "VKUBELET_NODE_IP="+ip, "VKUBELET_LISTEN_ADDRESS="+ip)
+	standby.Env = append(standby.Env, "VKUBELET_NODE_IP=127.0.0.2", "VKUBELET_LISTEN_ADDRESS=127.0.0.2")
 	standby.Launch()
 	standby.AwaitLog("standing by")
 	return standby
@@ -70,7 +70,7 @@ func TestStandbyWritesNothingAndTakesOverFromACleanStop(t *testing.T) {
 	// The Lease outlasts the test's patience, so only its release can bring the takeover.
 	n := newContender(t, "VKUBELET_LEADER_LEASE_DURATION=5m")
 	n.Start()
-	standby := standBy(n, "127.0.0.2")
+	standby := standBy(n)
 	pod := runServer(n, "web")
 
 	for _, path := range []string{"/healthz", "/readyz"} {
@@ -95,7 +95,7 @@ func TestStandbyTakesOverFromAKilledLeader(t *testing.T) {
 	t.Parallel()
 	n := newContender(t)
 	n.Start()
-	standBy(n, "127.0.0.2")
+	standBy(n)
 	pod := runServer(n, "web")
 	n.Kill()
 	awaitTakeover(n, pod, "127.0.0.2")
@@ -118,7 +118,7 @@ func TestLeaderThatLosesTheLeaseExits(t *testing.T) {
 			t.Parallel()
 			n := newContender(t)
 			n.Start()
-			standBy(n, "127.0.0.2")
+			standBy(n)
 			pod := runServer(n, "web")
 			unseat(n, func() { awaitTakeover(n, pod, "127.0.0.2") })
 			successor := *electionLease(n).Spec.HolderIdentity

@@ -229,7 +229,7 @@ func TestWebhookFollowsTheLeaderOfSeveralNodes(t *testing.T) {
 	refusal := "node " + n.Name + "-1 (mock provider) cannot run this: metadata.annotations[mock.virtual-kubelet.io/exit-code]"
 	n.AwaitDenial(pod, refusal)
 
-	standBy(n, "127.0.0.2")
+	standBy(n)
 	moved := func(c *webhookConfiguration) bool {
 		return strings.Contains(*c.Webhooks[0].ClientConfig.URL, "127.0.0.2:")
 	}
