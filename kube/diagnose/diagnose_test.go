@@ -149,4 +149,5 @@ func TestObstacles(t *testing.T) {
 func TestNotReadyGivesTheProvidersReason(t *testing.T) {
 	ready := v1.NodeCondition{Status: v1.ConditionFalse, Message: "no CNI configuration"}
 	want(t, "FAIL Node", "no CNI configuration", judgeConditions(&v1.Node{}, ready)...)
+	want(t, "FAIL Node", "a restart only for a new setting", judgeConditions(&v1.Node{}, ready)...)
 }

@@ -70,7 +70,7 @@ func judgeConditions(object *v1.Node, ready v1.NodeCondition) []Finding {
 	case v1.ConditionFalse:
 		// A provider words its reason as "what is wrong: what to do".
 		found = append(found, CheckNode.Fail("%s is not Ready: %s", object.Name, ready.Message).
-			Fix("do as that says; the agent notices by itself"))
+			Fix("do as that says; the agent needs a restart only for a new setting"))
 	default:
 		found = append(found, CheckNode.Fail("the agent is running, but its heartbeat does not arrive: %s", ready.Message).Fix(ReadTheLog))
 	}
