@@ -44,6 +44,16 @@ groups:
           summary: "Every agent of {{ $labels.node }} is standing by."
           description: /readyz?verbose says why they cannot take the Lease.
 
+      - alert: VkubeletPodRoutesBroken
+        # Only an agent with the Routes gate has these metrics.
+        expr: vkubelet_network_available == 0 or max without (state) (vkubelet_routes{state="unrouted"}) > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The pods of {{ $labels.instance }} are cut off from those of other nodes."
+          description: The Node's NetworkUnavailable condition has the cause, and vkubelet doctor gives the fix.
+
       - alert: VkubeletHeartbeatStale
         # A heartbeat is due every 10 seconds, and vouches for the node for 40.
         expr: vkubelet_heartbeat_age_seconds > 40

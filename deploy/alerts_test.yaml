@@ -84,6 +84,36 @@ tests:
               summary: Every agent of sick is standing by.
               description: /readyz?verbose says why they cannot take the Lease.
 
+  - name: a fault of the node's own, and one of a peer
+    interval: 1m
+    input_series:
+      - series: 'vkubelet_network_available{instance="sick"}'
+        values: 0x10
+      - series: 'vkubelet_routes{instance="sick", state="unrouted"}'
+        values: 2x10
+      - series: 'vkubelet_network_available{instance="neighbour"}'
+        values: 1x10
+      - series: 'vkubelet_routes{instance="neighbour", state="unrouted"}'
+        values: 1x10
+      - series: 'vkubelet_network_available{instance="well"}'
+        values: 1x10
+      - series: 'vkubelet_routes{instance="well", state="unrouted"}'
+        values: 0x10
+      - series: 'vkubelet_routes{instance="well", state="routed"}'
+        values: 2x10
+    alert_rule_test:
+      - alertname: VkubeletPodRoutesBroken
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: sick}
+            exp_annotations:
+              summary: The pods of sick are cut off from those of other nodes.
+              description: The Node's NetworkUnavailable condition has the cause, and vkubelet doctor gives the fix.
+          - exp_labels: {severity: warning, instance: neighbour}
+            exp_annotations:
+              summary: The pods of neighbour are cut off from those of other nodes.
+              description: The Node's NetworkUnavailable condition has the cause, and vkubelet doctor gives the fix.
+
   - name: a stale heartbeat
     interval: 1m
     input_series:

@@ -19,6 +19,9 @@ import (
 	"github.com/vkubelet/vkubelet/e2e/machine"
 )
 
+// metricsAddress is on each host's own loopback.
+const metricsAddress = "127.0.0.1:10255"
+
 // host is a station with an agent, which has a node's credentials.
 type host struct {
 	*harness.Node
@@ -34,6 +37,7 @@ func newHost(t *testing.T, number int, gates string) host {
 		"VKUBELET_SERVER="+harness.Suite.Cluster.Address,
 		"VKUBELET_PLAIN_HTTP_REGISTRIES="+registryAddress,
 		"VKUBELET_CLUSTER_DNS=10.96.0.10",
+		"VKUBELET_METRICS_ADDR="+metricsAddress,
 	)...)
 	h.Netns = h.netns
 	h.AfterStop = h.reset

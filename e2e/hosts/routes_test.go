@@ -52,6 +52,9 @@ func TestRoutes(t *testing.T) {
 		h.awaitNetworkUnavailable(v1.ConditionFalse)
 	}
 	a.passesDoctor("Routes")
+	for _, line := range []string{"vkubelet_network_available 1", `vkubelet_routes{state="routed"} 4`, `vkubelet_routes{state="unrouted"} 0`} {
+		expect.Contains(t, "the metrics", a.get(metricsAddress+"/metrics"), line+"\n")
+	}
 
 	t.Log("pods see each other's own addresses, and an outsider sees their node's")
 	meet(t, onA, onB)
@@ -68,6 +71,7 @@ func TestRoutes(t *testing.T) {
 	t.Log("a node that cannot be routed to says so, until it can")
 	c.ip("address delete %s dev eth0", ipv6.address(c.number))
 	expect.Contains(t, "the condition", c.awaitNetworkUnavailable(v1.ConditionTrue).Message, c.address(ipv6))
+	expect.Contains(t, "the metrics", c.get(metricsAddress+"/metrics"), "vkubelet_network_available 0\n")
 	c.ip("address add %s dev eth0", ipv6.address(c.number))
 	c.awaitNetworkUnavailable(v1.ConditionFalse)
 	c.awaitRoutes(a.podRoutes(), b.podRoutes())

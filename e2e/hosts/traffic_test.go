@@ -38,9 +38,11 @@ type client interface {
 	ask(target string) string
 }
 
-// fetch returns the page, or else why not. It soon gives up on packets that are lost.
-func (s *station) fetch(target, page string) string {
-	cmd := child.CommandIn(s.netns, "busybox", "timeout", "3", "busybox", "wget", "-qO-", "http://"+target+"/cgi-bin/"+page)
+func (s *station) fetch(target, page string) string { return s.get(target + "/cgi-bin/" + page) }
+
+// get returns the page, or else why not. It soon gives up on packets that are lost.
+func (s *station) get(page string) string {
+	cmd := child.CommandIn(s.netns, "busybox", "timeout", "3", "busybox", "wget", "-qO-", "http://"+page)
 	cmd.Env = []string{} // No proxy.
 	result := harness.Execute(s.t, cmd)
 	return result.Stdout + result.Stderr
