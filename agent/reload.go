@@ -12,6 +12,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/vkubelet/vkubelet/kube"
 	"github.com/vkubelet/vkubelet/kube/auth"
 )
 
@@ -80,9 +81,6 @@ func followFiles(ctx context.Context, log *slog.Logger, what string, files []str
 		} else {
 			watch.awaitChange(ctx)
 		}
-		select {
-		case <-time.After(pause):
-		case <-ctx.Done():
-		}
+		kube.Sleep(ctx, pause)
 	}
 }

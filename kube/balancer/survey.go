@@ -10,6 +10,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
 
+	"github.com/vkubelet/vkubelet/kube"
 	"github.com/vkubelet/vkubelet/provider"
 )
 
@@ -28,7 +29,7 @@ func (c *controller) survey(ctx context.Context) error {
 	due := v.plan().dueFrom(c.Node, c.Namespace)
 	warnings := v.warningsFrom(c.Node, c.Namespace, c.pods.all())
 	pause := min(restFactor*time.Since(began), longestRest)
-	defer idle(ctx, pause)
+	defer kube.Sleep(ctx, pause)
 
 	var before plan
 	if last := c.due.Load(); last != nil {
@@ -79,12 +80,5 @@ func (c *controller) enqueue(before, due plan) {
 		if _, kept := due[key]; !kept && s.action != publish {
 			c.queue.Add(key) // it may have left a mirror
 		}
-	}
-}
-
-func idle(ctx context.Context, pause time.Duration) {
-	select {
-	case <-ctx.Done():
-	case <-time.After(pause):
 	}
 }
