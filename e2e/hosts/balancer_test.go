@@ -69,13 +69,14 @@ func (b balancer) awaitServed(from client, hosts ...host) (seen []string) {
 }
 
 func TestLoadBalancer(t *testing.T) {
-	const gates = "Routes=true,LoadBalancer=true"
+	const gates = "Routes=true,LoadBalancer=true,Admission=true" // The third must not get in the way.
 	outsider := plugIn(t, 30)
 	hosts := []host{newHost(t, 31, gates), newHost(t, 32, gates), newHost(t, 33, gates)}
 	// Of the Ready nodes, the first by name writes the status.
 	slices.SortFunc(hosts, func(a, b host) int { return strings.Compare(a.Name, b.Name) })
 	writer, other, home := hosts[0], hosts[1], hosts[2]
 	home.grant("load-balancer.yaml")
+	home.grant("admission.yaml")
 	home.grant("routes.yaml")
 	boot(hosts...)
 	pod := home.runServer()
