@@ -127,14 +127,14 @@ func awaitingAddress(node string) outcome {
 	return outcome{reason: mirroring, message: "waiting for an address from the remote cluster of node " + node}
 }
 
-func withoutFinalizer(service *v1.Service) *v1.Service {
-	service = service.DeepCopy()
+// dropFinalizer changes its argument, which must be a copy.
+func dropFinalizer(service *v1.Service) *v1.Service {
 	service.Finalizers = slices.DeleteFunc(service.Finalizers, func(name string) bool { return name == finalizer })
 	return service
 }
 
 func withoutMarks(service *v1.Service) *v1.Service {
-	service = withoutFinalizer(service)
+	service = dropFinalizer(service.DeepCopy())
 	delete(service.Annotations, ClaimAnnotation)
 	meta.RemoveStatusCondition(&service.Status.Conditions, conditionType)
 	if isOurs(service) {

@@ -135,7 +135,7 @@ func (s step) result() *v1.Service {
 	case unmark:
 		return withoutMarks(s.service)
 	}
-	return withOutcome(withoutFinalizer(s.service), s.outcome)
+	return dropFinalizer(withOutcome(s.service, s.outcome))
 }
 
 func (s step) done() bool {

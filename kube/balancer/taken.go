@@ -67,15 +67,15 @@ func (t takenPorts) addService(service *v1.Service, hosted bool) {
 	if len(service.Spec.Ports) == 0 {
 		return
 	}
-	addresses := slices.Clone(service.Spec.ExternalIPs)
+	texts := slices.Clone(service.Spec.ExternalIPs)
 	if !hosted {
 		for _, ingress := range service.Status.LoadBalancer.Ingress {
-			addresses = append(addresses, ingress.IP)
+			texts = append(texts, ingress.IP)
 		}
 	}
-	name := "Service " + keyOf(service).String()
+	addresses, name := parseAddresses(texts), "Service "+keyOf(service).String()
 	for _, p := range service.Spec.Ports {
-		for _, address := range parseAddresses(addresses) {
+		for _, address := range addresses {
 			t[socket{address, portOf(p)}] = user{name, service}
 		}
 		if p.NodePort != 0 {
