@@ -194,16 +194,14 @@ func (m mirrorRig) sharesWithAHost(host *harness.Node) {
 	m.awaitStatus(near, "Published", "127.0.0.1")
 
 	// With its node gone, the Service stays until the claim is given up.
-	m.Kill()
-	markNotReady(m.Node)
+	m.Crash()
 	m.remove(burst)
 	m.awaitWarning(burst, "ClaimStranded", "cannot finish its deletion")
 	followAdvice(m.Node, runDoctor(host).has("warn LoadBalancer gate", "/burst is mirrored by "+m.Name))
 	awaitServiceGone(t, m.history, burst)
 
 	// The cluster node clears the address of the last host.
-	host.Kill()
-	markNotReady(host)
+	host.Crash()
 	m.Start()
 	awaitServiceGone(t, m.mirrors, mirror)
 	m.awaitStatus(near, "NoNodes")

@@ -1,11 +1,8 @@
 package e2e
 
 import (
-	"bytes"
 	"context"
-	"encoding/json"
 	"fmt"
-	"os"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -33,10 +30,6 @@ const (
 	balancerClaim     = "virtual-kubelet.io/load-balancer-node"
 
 	balancerAudit = `
-apiVersion: audit.k8s.io/v1
-kind: Policy
-omitStages: [RequestReceived]
-rules:
 - level: Metadata
   userGroups: ["system:nodes"]
   resources: [{group: "", resources: [services/status]}]
@@ -46,31 +39,25 @@ rules:
 // balancerCluster is a control plane apart, as agents with the gate see each other across a cluster.
 type balancerCluster struct {
 	*controlplane.ControlPlane
-	auditLog string
+	audit harness.Audit
 }
 
 func startBalancerCluster(t *testing.T) balancerCluster {
 	t.Helper()
 	dir := t.TempDir()
-	policy, log := filepath.Join(dir, "audit.yaml"), filepath.Join(dir, "audit.log")
-	expect.NoError(t, os.WriteFile(policy, []byte(balancerAudit), 0o600))
-	cluster, err := controlplane.Start(t.Context(), controlplane.Options{
-		Tools: harness.Suite.Tools, Dir: filepath.Join(dir, "cluster"),
-		APIServerFlags: []string{"--audit-policy-file=" + policy, "--audit-log-path=" + log},
-	})
+	audit := harness.Audit(dir)
+	flags, err := audit.Flags(balancerAudit)
+	expect.NoError(t, err)
+	cluster, err := controlplane.Start(t.Context(), controlplane.Options{Tools: harness.Suite.Tools, Dir: filepath.Join(dir, "cluster"), APIServerFlags: flags})
 	expect.NoError(t, err)
 	t.Cleanup(cluster.Stop)
-	return balancerCluster{cluster, log}
+	return balancerCluster{cluster, audit}
 }
 
 // writers names, for each of the agents' writes to a Service, the node that sent it.
 func (c balancerCluster) writers(t *testing.T, namespace, name string) (nodes []string) {
 	t.Helper()
-	log, err := os.ReadFile(c.auditLog)
-	expect.NoError(t, err)
-	for line := range bytes.Lines(log[:bytes.LastIndexByte(log, '\n')+1]) {
-		var entry harness.AuditEntry
-		expect.NoError(t, json.Unmarshal(line, &entry))
+	for _, entry := range c.audit.Entries(t) {
 		if entry.ObjectRef.Namespace == namespace && entry.ObjectRef.Name == name {
 			nodes = append(nodes, strings.TrimPrefix(entry.User.Username, "system:node:"))
 		}
@@ -94,13 +81,6 @@ func (c balancerCluster) newHosts(t *testing.T, count int) (hosts []*harness.Nod
 func applyBalancerManifest(n *harness.Node, file string) {
 	n.T.Helper()
 	harness.Succeed(n.T, n.Command("apply", "--namespace=", "--validate=false", "--filename="+filepath.Join(deployDir, "kubernetes", file)))
-}
-
-// markNotReady does for a dead agent's Node what the node controller would a minute later.
-func markNotReady(n *harness.Node) {
-	n.T.Helper()
-	_, err := n.Admin.CoreV1().Nodes().PatchStatus(n.T.Context(), n.Name, []byte(`{"status":{"conditions":[{"type":"Ready","status":"Unknown"}]}}`))
-	expect.NoError(n.T, err)
 }
 
 // balanced is the Services of a node's namespace.

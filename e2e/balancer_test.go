@@ -102,8 +102,7 @@ func (c balancerCluster) publishesThroughOneWriter(b balanced, hosts []*harness.
 
 	first.Kubectl("label", "node", third.Name, v1.LabelNodeExcludeBalancers+"=")
 	b.awaitStatus(web, "Published", "127.0.0.1", "127.0.0.2")
-	first.Kill()
-	markNotReady(first)
+	first.Crash()
 	b.awaitStatus(web, "Published", "127.0.0.2")
 	second.Stop()
 	second.Env = append(second.Env, "VKUBELET_FEATURE_GATES=")

@@ -22,7 +22,7 @@ func debugDryly(ctx context.Context, n *harness.Node, pod *v1.Pod, container str
 func awaitDebugDenial(n *harness.Node, pod *v1.Pod, container, part string) {
 	n.T.Helper()
 	expect.Eventually(n.T, "the refusal of a debug container", func(ctx context.Context) error {
-		return refusedWith(debugDryly(ctx, n, pod, container), part)
+		return harness.RefusedWith(debugDryly(ctx, n, pod, container), part)
 	})
 }
 

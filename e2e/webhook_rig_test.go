@@ -38,7 +38,7 @@ func grantWebhooks(n *harness.Node) {
 	n.Kubectl("apply", "--server-side", "--filename="+filepath.Join(deployDir, "kubernetes", "admission.yaml"))
 	expect.Eventually(n.T, "the grant and its policy", func(ctx context.Context) error {
 		_, err := webhooksAs(n, controlplane.Node(n.Name)).Create(ctx, &webhookConfiguration{ObjectMeta: harness.Named("another")}, dryCreate())
-		return refusedWith(err, "only the configuration vkubelet-<its node>")
+		return harness.RefusedWith(err, "only the configuration vkubelet-<its node>")
 	})
 }
 
@@ -86,13 +86,6 @@ func webhookIsGone(n *harness.Node) bool {
 
 func dryCreate() metav1.CreateOptions {
 	return metav1.CreateOptions{DryRun: []string{metav1.DryRunAll}}
-}
-
-func refusedWith(err error, part string) error {
-	if !strings.Contains(fmt.Sprint(err), part) {
-		return fmt.Errorf("got %s, want a refusal with %q", fmt.Sprint(err), part)
-	}
-	return nil
 }
 
 // awaitKubectl repeats a command, with the object as its input, until it ends as wanted.

@@ -51,21 +51,21 @@ func TestWebhookPolicyConfinesANode(t *testing.T) {
 		{pinned, repin(n.Name + "-[0-9]+")},
 	} {
 		change := func(changed *webhookConfiguration) { c.change(&changed.Webhooks[0]) }
-		expect.NoError(t, refusedWith(update(controlplane.Node(n.Name), change), c.refusal))
+		expect.NoError(t, harness.RefusedWith(update(controlplane.Node(n.Name), change), c.refusal))
 		expect.NoError(t, update(controlplane.Admin(), change))
 	}
-	expect.NoError(t, refusedWith(update(controlplane.Node(n.Name), func(c *webhookConfiguration) {
+	expect.NoError(t, harness.RefusedWith(update(controlplane.Node(n.Name), func(c *webhookConfiguration) {
 		c.Webhooks = append(c.Webhooks, c.Webhooks[0])
 		c.Webhooks[1].Name = "second.example.com"
 	}), shape))
 
 	account := controlplane.User{Name: deployedAccount}
 	for _, other := range []controlplane.User{controlplane.Node("another"), account} {
-		expect.NoError(t, refusedWith(update(other, func(*webhookConfiguration) {}), "only the configuration"))
-		expect.NoError(t, refusedWith(webhooksAs(n, other).Delete(t.Context(), own.Name, metav1.DeleteOptions{DryRun: dryRun}), "only the configuration"))
+		expect.NoError(t, harness.RefusedWith(update(other, func(*webhookConfiguration) {}), "only the configuration"))
+		expect.NoError(t, harness.RefusedWith(webhooksAs(n, other).Delete(t.Context(), own.Name, metav1.DeleteOptions{DryRun: dryRun}), "only the configuration"))
 	}
 	_, err := webhooksAs(n, controlplane.Node(n.Name)).Create(t.Context(), &webhookConfiguration{ObjectMeta: harness.Named(own.Name + "-0")}, dryCreate())
-	expect.NoError(t, refusedWith(err, "only the configuration"))
+	expect.NoError(t, harness.RefusedWith(err, "only the configuration"))
 	for first, nodes := range map[string]string{deployedName: deployedName, deployedName + "-0": deployedName + "-[0-9]+"} {
 		accounts := &webhookConfiguration{ObjectMeta: harness.Named("vkubelet-" + first), Webhooks: own.DeepCopy().Webhooks}
 		repin(nodes)(&accounts.Webhooks[0])
@@ -88,9 +88,7 @@ func TestWebhookNeedsItsRightsAndDoctorCountsItsCalls(t *testing.T) {
 	grant("", "pods pods/status services", "get list watch patch delete")
 
 	const fix = "kubectl apply -f deploy/kubernetes/admission.yaml"
-	code, output := harness.RunToExit(t, n.Agent)
-	expect.Equal(t, "the exit code", code, 1)
-	expect.Contains(t, "the output", output, "the Admission gate is on", "validatingwebhookconfigurations", fix)
+	n.RefusesToStart(1, "the Admission gate is on", "validatingwebhookconfigurations", fix)
 	runDoctor(n).has("FAIL Admission gate", fix)
 
 	bind := func(wanted bool, command ...string) {

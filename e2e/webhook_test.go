@@ -71,7 +71,7 @@ func TestWebhookRefusesAtApplyInTheNodesWords(t *testing.T) {
 	} {
 		expect.Eventually(t, "the refusal of a "+kind, func(context.Context) error {
 			_, err := create()
-			return refusedWith(err, words)
+			return harness.RefusedWith(err, words)
 		})
 	}
 

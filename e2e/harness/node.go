@@ -188,6 +188,15 @@ func RunToExit(t *testing.T, a *agent.Agent) (int, string) {
 	return process.ExitCode(), string(log[len(before):])
 }
 
+// Crash kills the agent, and gives the verdict that the node controller would take 50 seconds to reach.
+func (n *Node) Crash() {
+	n.T.Helper()
+	n.Kill()
+	_, err := n.Admin.CoreV1().Nodes().PatchStatus(n.T.Context(), n.Name,
+		[]byte(`{"status": {"conditions": [{"type": "Ready", "status": "Unknown", "reason": "NodeStatusUnknown"}]}}`))
+	expect.NoError(n.T, err)
+}
+
 // RefusesToStart expects a run of the agent to end with the code, and to print all the parts.
 func (n *Node) RefusesToStart(code int, parts ...string) {
 	n.T.Helper()

@@ -77,7 +77,7 @@ func runSuite(m *testing.M, opts Options) (err error) {
 	}
 	Suite.firstUID, Suite.module = agent.RandomFirstUID(), opts.Module
 
-	audit, err := auditFlags()
+	audit, err := Audit(Suite.dir).Flags(suiteAudit)
 	if err != nil {
 		return err
 	}

@@ -30,9 +30,14 @@ func (n *Node) AwaitDenial(pod *v1.Pod, part string) {
 	n.T.Helper()
 	expect.Eventually(n.T, "the pod to be denied", func(ctx context.Context) error {
 		_, err := n.Pods.Create(ctx, pod, metav1.CreateOptions{DryRun: []string{metav1.DryRunAll}})
-		if got := fmt.Sprint(err); !strings.Contains(got, part) {
-			return fmt.Errorf("got %s, want a refusal with %q", got, part)
-		}
-		return nil
+		return RefusedWith(err, part)
 	})
+}
+
+// RefusedWith returns nil if err has the part in its text.
+func RefusedWith(err error, part string) error {
+	if got := fmt.Sprint(err); !strings.Contains(got, part) {
+		return fmt.Errorf("got %s, want a refusal with %q", got, part)
+	}
+	return nil
 }

@@ -98,10 +98,10 @@ func TestLoadBalancer(t *testing.T) {
 	expect.Equal(t, "the Services' versions", []string{anywhere.version(), local.version()}, before)
 
 	t.Log("a lost node's addresses go and come back, whether or not it is the writer")
-	other.crash()
+	other.Crash()
 	anywhere.awaitServed(outsider, writer, home)
 	other.Start()
-	writer.crash()
+	writer.Crash()
 	anywhere.awaitServed(outsider, other, home)
 	writer.Start()
 	anywhere.awaitServed(outsider, writer, other, home)

@@ -95,15 +95,6 @@ func (h host) leave() {
 	expect.NoError(h.T, h.Admin.CoreV1().Nodes().Delete(h.T.Context(), h.Name, metav1.DeleteOptions{}))
 }
 
-// crash kills the agent, and gives the verdict that the node controller would take 50 seconds to reach.
-func (h host) crash() {
-	h.T.Helper()
-	h.Kill()
-	_, err := h.Admin.CoreV1().Nodes().PatchStatus(h.T.Context(), h.Name,
-		[]byte(`{"status": {"conditions": [{"type": "Ready", "status": "Unknown", "reason": "NodeStatusUnknown"}]}}`))
-	expect.NoError(h.T, err)
-}
-
 // podRoutes are those that the other hosts need.
 func (h host) podRoutes() []string {
 	h.T.Helper()

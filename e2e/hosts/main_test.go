@@ -23,7 +23,7 @@ import (
 const (
 	// registryAddress is on the subnet, since each host has a loopback of its own.
 	registryAddress = machine.IP + ":5000"
-	imageName       = "server:1"
+	imageName       = "busybox:1"
 )
 
 // kubeProxy is the program's path, set once by TestMain.
@@ -59,15 +59,7 @@ func checkMachine() error {
 }
 
 func serveImage(images *registry.Registry) error {
-	base, err := registry.Busybox()
-	if err != nil {
-		return err
-	}
-	image, err := registry.Image(registry.Config{}, base)
-	if err != nil {
-		return err
-	}
-	if _, err := images.Push(imageName, image); err != nil {
+	if _, err := images.PushBusybox(registry.Config{}); err != nil {
 		return err
 	}
 	listener, err := net.Listen("tcp", registryAddress)

@@ -30,7 +30,7 @@ func TestRoutes(t *testing.T) {
 	a, b, c := newHost(t, 11, gates), newHost(t, 12, gates), newHost(t, 13, gates)
 
 	t.Log("the gate needs its manifest, and no other")
-	a.Kubectl("delete", "--namespace=", "--ignore-not-found", manifest("routes.yaml"), manifest("load-balancer.yaml"))
+	a.Kubectl("delete", "--namespace=", "--ignore-not-found", manifest("routes.yaml"), manifest("load-balancer.yaml"), manifest("admission.yaml"))
 	const remedy = "kubectl apply -f deploy/kubernetes/routes.yaml"
 	a.awaitDoctor("miss the rights", func(report harness.Outcome) bool { return strings.Contains(report.Stdout, remedy) })
 	a.RefusesToStart(1, remedy)
@@ -78,7 +78,7 @@ func TestRoutes(t *testing.T) {
 
 	t.Log("traffic flows while the agents are down")
 	a.Stop()
-	b.crash()
+	b.Crash()
 	meet(t, onA, onB)
 
 	t.Log("a new address is followed, by an agent that runs and by one that was down")
