@@ -2,7 +2,10 @@ package provider
 
 import (
 	"context"
+	"errors"
+	"fmt"
 	"io/fs"
+	"syscall"
 
 	v1 "k8s.io/api/core/v1"
 )
@@ -66,6 +69,20 @@ type Env struct {
 	Command, Args []string
 	// VolumeMounts are the container's, with each subPathExpr turned into a subPath.
 	VolumeMounts []v1.VolumeMount
+	// SecretCommand says that the first word of Command, or else of Args, holds a
+	// Secret's value, and SecretSubPath that a subPath does. An error that may quote
+	// such a word must not be shown: see Withhold.
+	SecretCommand, SecretSubPath bool
+}
+
+// Withhold stands in for an error that may quote a Secret's value. It keeps the
+// system's own words for the cause, if there are any.
+func Withhold(err error) error {
+	const withheld = "the details are withheld, as they hold a Secret's value"
+	if cause, ok := errors.AsType[syscall.Errno](err); ok {
+		return fmt.Errorf("%w (%s)", cause, withheld)
+	}
+	return errors.New(withheld)
 }
 
 // EnvVar is one resolved variable.

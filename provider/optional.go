@@ -82,6 +82,9 @@ var (
 	ErrNotStarted = errors.New("container has not started")
 	// ErrNotRunning says that the container has no process at the moment.
 	ErrNotRunning = errors.New("container is not running")
+	// ErrExecNotBegun says that an exec was given up before its command could begin,
+	// so that the container is not to blame for the time.
+	ErrExecNotBegun = errors.New("the command had not begun")
 )
 
 // ContainerRef names a container of a pod.

@@ -12,6 +12,9 @@ type Status struct {
 	Phase v1.PodPhase
 	// Reason and Message explain the phase, when the containers' states do not.
 	Reason, Message string
+	// Disrupted says that the pod was ended for the sake of its node, as under pressure or
+	// at shutdown, and through no fault of its own. It then gets DisruptionTarget.
+	Disrupted bool
 
 	// SandboxReady is true while the pod has its network and its volumes.
 	SandboxReady bool

@@ -60,7 +60,7 @@ func occasional(pod *v1.Pod, previous *v1.PodStatus, report provider.Status, now
 	var found []v1.PodCondition
 	if disruption := podsync.Condition(previous, v1.DisruptionTarget); disruption != nil && podsync.OwnsCondition(*disruption) {
 		found = append(found, *disruption)
-	} else if report.Reason == provider.ReasonEvicted || report.Reason == provider.ReasonShutdown {
+	} else if report.Disrupted {
 		found = append(found, v1.PodCondition{
 			Type:               v1.DisruptionTarget,
 			Status:             v1.ConditionTrue,

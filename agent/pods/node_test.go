@@ -78,7 +78,7 @@ func TestOnlyAnEvictionWritesTheDisruption(t *testing.T) {
 	withFourCores(t, func(r *rig) {
 		evicted, drained := r.create("a"), r.create("b")
 		r.backend.mu.Lock()
-		r.backend.runs[evicted].status = provider.Status{Phase: v1.PodFailed, Reason: provider.ReasonEvicted, Message: "low on memory"}
+		r.backend.runs[evicted].status = provider.Status{Phase: v1.PodFailed, Reason: provider.ReasonEvicted, Message: "low on memory", Disrupted: true}
 		r.backend.mu.Unlock()
 		r.controller.PodChanged(evicted)
 		synctest.Wait()

@@ -131,12 +131,12 @@ func (r envReader) addTo(vars *variables) error {
 			return err
 		}
 		for key, value := range data {
-			vars.set(from.Prefix+key, value)
+			vars.set(from.Prefix+key, value, from.SecretRef != nil)
 		}
 	}
 	for _, variable := range r.container.Env {
 		if variable.ValueFrom == nil {
-			vars.set(variable.Name, provider.Expand(variable.Value, vars.lookup))
+			vars.set(variable.Name, provider.Expand(variable.Value, vars.lookup), vars.refersToSecret(variable.Value))
 			continue
 		}
 		value, present, err := r.valueFrom(variable)
@@ -144,7 +144,7 @@ func (r envReader) addTo(vars *variables) error {
 			return err
 		}
 		if present {
-			vars.set(variable.Name, value)
+			vars.set(variable.Name, value, variable.ValueFrom.SecretKeyRef != nil)
 		}
 	}
 	return nil

@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/util/sets"
 
 	"github.com/vkubelet/vkubelet/provider"
 )
@@ -23,11 +24,13 @@ type variables struct {
 	// fixed names the provider's variables, in its order. The pod cannot change them.
 	fixed    []string
 	expanded int
+	// secret names the variables whose values hold a Secret's, whole or in part.
+	secret sets.Set[string]
 }
 
 // newVariables takes over defaults.
 func newVariables(fixed []provider.EnvVar, defaults map[string]string) *variables {
-	v := &variables{values: defaults}
+	v := &variables{values: defaults, secret: sets.New[string]()}
 	for _, variable := range fixed {
 		v.values[variable.Name] = variable.Value
 		if !slices.Contains(v.fixed, variable.Name) {
@@ -37,10 +40,25 @@ func newVariables(fixed []provider.EnvVar, defaults map[string]string) *variable
 	return v
 }
 
-func (v *variables) set(name, value string) {
-	if !slices.Contains(v.fixed, name) {
-		v.values[name] = value
+func (v *variables) set(name, value string, secret bool) {
+	if slices.Contains(v.fixed, name) {
+		return
 	}
+	v.values[name] = value
+	if secret {
+		v.secret.Insert(name)
+	} else {
+		v.secret.Delete(name)
+	}
+}
+
+// refersToSecret reports whether the text would expand to any part of a Secret's value.
+func (v *variables) refersToSecret(text string) (refers bool) {
+	provider.Expand(text, func(name string) (string, bool) {
+		refers = refers || v.secret.Has(name)
+		return "", true
+	})
+	return refers
 }
 
 // lookup gives empty values once past maxExpansion, which env then reports.
@@ -65,6 +83,13 @@ func (v *variables) env(container *v1.Container) (provider.Env, error) {
 	if err != nil {
 		return provider.Env{}, err
 	}
+
+	if words := slices.Concat(container.Command, container.Args); len(words) > 0 {
+		env.SecretCommand = v.refersToSecret(words[0])
+	}
+	env.SecretSubPath = slices.ContainsFunc(container.VolumeMounts, func(mount v1.VolumeMount) bool {
+		return v.refersToSecret(mount.SubPathExpr)
+	})
 
 	others := slices.DeleteFunc(slices.Sorted(maps.Keys(v.values)), func(name string) bool { return slices.Contains(v.fixed, name) })
 	for _, name := range slices.Concat(v.fixed, others) {

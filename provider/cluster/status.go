@@ -110,17 +110,18 @@ func (s *sighting) finish(status *provider.Status, stopping bool) {
 	if endedUnseen {
 		status.Phase = v1.PodFailed
 	}
-	if stopping || status.Reason != "" {
-		return
-	}
 	var disruption v1.PodCondition
 	if s.remote != nil {
 		disruption = conditionOf(s.remote, v1.DisruptionTarget)
 	}
+	if stopping || status.Reason != "" {
+		status.Disrupted = status.Reason != "" && disruption.Status == v1.ConditionTrue
+		return
+	}
 	cutShort := endedUnseen || s.interrupted
 	switch {
 	case disruption.Status == v1.ConditionTrue && (cutShort || status.Phase == v1.PodFailed):
-		status.Phase, status.Reason = v1.PodFailed, provider.ReasonEvicted
+		status.Phase, status.Reason, status.Disrupted = v1.PodFailed, provider.ReasonEvicted, true
 		status.Message = fmt.Sprintf("The remote cluster evicted the pod (%s): %s", disruption.Reason, disruption.Message)
 	case cutShort:
 		status.Phase, status.Reason, status.Message = v1.PodFailed, reasonDeleted, "The pod was deleted in the remote cluster."

@@ -60,7 +60,7 @@ func (r *ociRuntime) checkProfiles(refused *podcheck.Refusals, seccomp *v1.Secco
 	if appArmor != nil {
 		refused.If(appArmor.Type == v1.AppArmorProfileTypeRuntimeDefault, path.Child("appArmorProfile"),
 			"there is no default AppArmor profile: load one on the node and name it with the type Localhost")
-		refused.IfHere(appArmor.LocalhostProfile != nil && !appArmorHas(*appArmor.LocalhostProfile),
+		refused.IfHere(appArmor.LocalhostProfile != nil && !r.appArmor.has(*appArmor.LocalhostProfile),
 			path.Child("appArmorProfile"), "this node has no such AppArmor profile loaded")
 	}
 }

@@ -13,14 +13,12 @@ import (
 
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
-	v1 "k8s.io/api/core/v1"
 
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/container/cgroup"
 	"github.com/vkubelet/vkubelet/provider/container/evict"
 	"github.com/vkubelet/vkubelet/provider/container/image"
 	"github.com/vkubelet/vkubelet/provider/container/network"
-	"github.com/vkubelet/vkubelet/provider/hostinfo"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 )
 
@@ -93,6 +91,8 @@ type ociRuntime struct {
 	cgroups *cgroup.Tree
 	evictor *evict.Manager
 
+	appArmor appArmor
+
 	// runDir is a tmpfs, for Secrets and for all that a reboot makes void.
 	runDir string
 	// diskDir holds what pods write.
@@ -128,41 +128,11 @@ func newRuntime(ctx context.Context, host provider.Host, options Options) (*ociR
 	}); err != nil {
 		return nil, err
 	}
-	// The Node lists its images, for the scheduler.
-	options.Images.Changed = host.Observer.NodeChanged
-	if r.images, err = image.Open(filepath.Join(state, "images"), options.Images, host.Log); err != nil {
+	if r.images, err = image.Open(filepath.Join(state, "images"), r.imageOptions(), host.Log); err != nil {
 		return nil, err
 	}
-	r.network, err = network.Open(options.Network, network.Host{
-		StateDir: filepath.Join(state, "network"),
-		PodCIDRs: host.PodCIDRs,
-		Changed:  host.Observer.NodeChanged,
-		Log:      host.Log,
-	})
+	r.network, err = r.openNetwork(filepath.Join(state, "network"))
 	return r, err
 }
 
 func (r *ociRuntime) Name() string { return "vkubelet" }
-
-func (r *ociRuntime) Node(ctx context.Context) (provider.NodeInfo, error) {
-	info, err := hostinfo.Node(ctx, r.host.StateDir)
-	if err != nil {
-		return info, err
-	}
-	info.System.ContainerRuntimeVersion = r.facts.engineVersion
-	info.ReachesClusterIPs = true
-	info.Images = r.images.List()
-	if info.NotReady = r.engine.problem(); info.NotReady == nil {
-		info.NotReady = r.network.Problem()
-	}
-	info.Reserved = v1.ResourceList{}
-	for _, list := range []v1.ResourceList{r.options.Reserved, r.options.Eviction.Reserved(info.Capacity)} {
-		for name, quantity := range list {
-			sum := info.Reserved[name]
-			sum.Add(quantity)
-			info.Reserved[name] = sum
-		}
-	}
-	info.MemoryPressure, info.DiskPressure = r.evictor.Pressure()
-	return info, nil
-}

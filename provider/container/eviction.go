@@ -8,8 +8,16 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/vkubelet/vkubelet/provider/container/evict"
+	"github.com/vkubelet/vkubelet/provider/container/image"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 )
+
+func (r *ociRuntime) imageOptions() image.Options {
+	options := r.options.Images
+	// The Node lists its images, for the scheduler.
+	options.Changed = r.host.Observer.NodeChanged
+	return options
+}
 
 func (r *ociRuntime) evictOptions(pods *supervisor.Supervisor) evict.Options {
 	return evict.Options{

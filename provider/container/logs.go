@@ -3,7 +3,6 @@
 package container
 
 import (
-	"crypto/sha256"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -31,7 +30,7 @@ func (r *ociRuntime) logLinks() string {
 	return filepath.Join(filepath.Dir(r.options.LogDir), "containers")
 }
 
-// linkLog adds the link that other shippers go by, which they expect to end in 64 hex digits.
+// linkLog adds the link that other shippers go by.
 func (r *ociRuntime) linkLog(request supervisor.Request) error {
 	if err := os.MkdirAll(r.logLinks(), 0o755); err != nil {
 		return err
@@ -41,7 +40,7 @@ func (r *ociRuntime) linkLog(request supervisor.Request) error {
 			return err
 		}
 	}
-	rest := fmt.Sprintf("_%s_%s-%x.log", request.Pod.Namespace, request.Spec.Name, sha256.Sum256([]byte(request.ID)))
+	rest := fmt.Sprintf("_%s_%s-%s.log", request.Pod.Namespace, request.Spec.Name, request.ContainerID)
 	err := os.Symlink(request.LogPath, filepath.Join(r.logLinks(), fit(request.Pod.Name, rest)+rest))
 	if errors.Is(err, fs.ErrExist) {
 		return nil

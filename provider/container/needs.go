@@ -3,8 +3,6 @@
 package container
 
 import (
-	"bufio"
-	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -80,6 +78,8 @@ type hostFacts struct {
 	capabilities []string
 	seLinux      bool
 	seccomp      bool
+	// recursiveReadOnly says that the kernel and the runtime can make submounts read-only too.
+	recursiveReadOnly bool
 }
 
 func readHostFacts(ctx context.Context, stateDir string, engine engine) (facts hostFacts, err error) {
@@ -109,15 +109,4 @@ func readHostFacts(ctx context.Context, stateDir string, engine engine) (facts h
 func exists(path string) bool {
 	_, err := os.Lstat(path)
 	return err == nil
-}
-
-// appArmorHas reports whether the kernel has the profile loaded.
-func appArmorHas(profile string) bool {
-	loaded, _ := os.ReadFile("/sys/kernel/security/apparmor/profiles") // absent without AppArmor
-	for lines := bufio.NewScanner(bytes.NewReader(loaded)); lines.Scan(); {
-		if strings.HasPrefix(lines.Text(), profile+" (") {
-			return true
-		}
-	}
-	return false
 }

@@ -53,10 +53,11 @@ func (r *ociRuntime) CreateContainer(ctx context.Context, request supervisor.Req
 		return supervisor.Launch{}, err
 	}
 	return supervisor.Launch{
-		Task:       keeper.Spec{Args: r.engine.argv(), Env: r.engine.environ(bundle), Bundle: bundle},
-		ImageID:    b.rootfs.ImageID,
-		StopSignal: stopSignal,
-		User:       statusUser(b.spec.Process.User),
+		Task:              keeper.Spec{Args: r.engine.argv(), Env: r.engine.environ(bundle), Bundle: bundle, Confidential: b.env.SecretCommand},
+		ImageID:           b.rootfs.ImageID,
+		StopSignal:        stopSignal,
+		User:              statusUser(b.spec.Process.User),
+		RecursiveReadOnly: b.recursiveReadOnly,
 	}, nil
 }
 
@@ -86,7 +87,7 @@ func writeSpec(bundle string, spec *specs.Spec) error {
 func (r *ociRuntime) Postmortem(c supervisor.Container) supervisor.Postmortem {
 	return supervisor.Postmortem{
 		MessageFile: r.sandbox(c.Pod.UID).message(c.ID),
-		OOMKilled:   r.cgroups.OOMKilled(c.Pod, c.ID),
+		OOMKilled:   r.cgroups.OOMKilled(c.Pod, c.ContainerID),
 	}
 }
 
@@ -99,14 +100,14 @@ func (r *ociRuntime) RemoveContainer(ctx context.Context, c supervisor.Container
 }
 
 func (r *ociRuntime) Resize(_ context.Context, c supervisor.Container) error {
-	return r.cgroups.Resize(c.Pod, c.Spec, c.ID)
+	return r.cgroups.Resize(c.Pod, c.Spec, c.ContainerID)
 }
 
 func (r *ociRuntime) Usage(_ context.Context, containers []supervisor.Container) (map[string]supervisor.Usage, error) {
 	usage := make(map[string]supervisor.Usage, len(containers))
 	for _, c := range containers {
 		// An error means that the container has just ended.
-		if used, err := r.cgroups.Usage(c.Pod, c.ID); err == nil {
+		if used, err := r.cgroups.Usage(c.Pod, c.ContainerID); err == nil {
 			usage[c.ID] = used
 		}
 	}

@@ -36,6 +36,8 @@ type builder struct {
 	env      provider.Env
 	security v1.SecurityContext
 	spec     specs.Spec
+	// recursiveReadOnly holds the mount paths that are read-only with all below them.
+	recursiveReadOnly []string
 }
 
 func (b *builder) privileged() bool { return ptr.Deref(b.security.Privileged, false) }
@@ -45,7 +47,7 @@ func (b *builder) build(ctx context.Context) error {
 		Version: ociVersion,
 		Root:    &specs.Root{Path: b.rootfs.Path, Readonly: ptr.Deref(b.security.ReadOnlyRootFilesystem, false)},
 		Linux: &specs.Linux{
-			CgroupsPath: b.cgroups.ContainerPath(b.Pod, b.ID),
+			CgroupsPath: b.cgroups.ContainerPath(b.Pod, b.ContainerID),
 			Resources:   b.cgroups.Resources(b.Pod, b.Spec),
 		},
 	}

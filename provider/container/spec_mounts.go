@@ -140,6 +140,9 @@ func (b *builder) volumeMount(index int, mount v1.VolumeMount) (specs.Mount, err
 	}
 	if err == nil && mount.SubPath != "" {
 		source, err = b.pin(source, mount.SubPath, "subpath-"+strconv.Itoa(index))
+		if err != nil && b.env.SecretSubPath {
+			err = fmt.Errorf("failed to prepare subPath: %w", provider.Withhold(err))
+		}
 	}
 	if err != nil {
 		return specs.Mount{}, err
@@ -149,6 +152,7 @@ func (b *builder) volumeMount(index int, mount v1.VolumeMount) (specs.Mount, err
 	bound.Options[0] = propagation
 	if ptr.Deref(mount.RecursiveReadOnly, v1.RecursiveReadOnlyDisabled) == v1.RecursiveReadOnlyEnabled {
 		bound.Options = append(bound.Options, "rro")
+		b.recursiveReadOnly = append(b.recursiveReadOnly, mount.MountPath)
 	}
 	return bound, nil
 }

@@ -35,6 +35,10 @@ type Spec struct {
 	// of the first attach ends. TTY gives the task a terminal.
 	Stdin, StdinOnce, TTY bool
 
+	// Confidential says that the program's name holds a Secret's value, so that no
+	// record, log or error may quote it.
+	Confidential bool
+
 	LogPath   string
 	LogLimits crilog.Limits
 
@@ -91,6 +95,8 @@ type State struct {
 	Lost bool
 	// StartError says why the command could not be executed.
 	StartError string
+	// Damage names a record of the task that could not be read, and was set aside.
+	Damage string
 }
 
 const (

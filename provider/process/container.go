@@ -50,6 +50,9 @@ func (r *hostRuntime) CreateContainer(ctx context.Context, request supervisor.Re
 	}
 	links := volumeLinks(r.sandbox(request.Pod), env.VolumeMounts)
 	if err := r.makeMountPoint(request.Container, links, user); err != nil {
+		if env.SecretSubPath {
+			err = supervisor.ConfigError(fmt.Errorf("cannot mount the volumes: %w", provider.Withhold(err)))
+		}
 		return supervisor.Launch{}, err
 	}
 	task := keeper.Spec{
@@ -61,6 +64,7 @@ func (r *hostRuntime) CreateContainer(ctx context.Context, request supervisor.Re
 		User:            user,
 		NoNewPrivileges: !ptr.Deref(supervisor.Security(request.Pod, request.Spec).AllowPrivilegeEscalation, true),
 		Marker:          r.marker(request.Container),
+		Confidential:    env.SecretCommand,
 	}
 	if request.Spec.TTY {
 		task.Env = provider.WithDefaults(task.Env, provider.DefaultTerminal)

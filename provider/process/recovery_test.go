@@ -76,7 +76,8 @@ func TestFailureWhileClosedKeepsItsMessageFromTheLog(t *testing.T) {
 	spec := shellPod("unseen", "trap 'echo bye; exit 3' TERM; echo set; sleep 600 & wait")
 	spec.Spec.Containers[0].TerminationMessagePolicy = v1.TerminationMessageFallbackToLogsOnError
 	pod := agent.Start(spec)
-	id := strings.TrimPrefix(pod.AwaitReady().Containers[0].ContainerID, "process://")
+	pod.AwaitReady()
+	id := string(pod.Spec.UID) + "_main_0"
 	pod.AwaitLog("main", "set")
 	agent.Close()
 

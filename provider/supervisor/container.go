@@ -20,7 +20,10 @@ const launchTimeout = 2 * time.Minute
 
 // container names a run to the runtime.
 func (p *pod) container(m Member, r *run) Container {
-	return Container{Pod: p.Pod, Spec: m.Container, ID: runID(p.Pod.UID, m.Name, r.Attempt), PID: r.PID}
+	return Container{
+		Pod: p.Pod, Spec: m.Container, PID: r.PID,
+		ID: runID(p.Pod.UID, m.Name, r.Attempt), ContainerID: p.containerID(m.Name, r),
+	}
 }
 
 func (s *Supervisor) logPath(pod *v1.Pod, container string, attempt int32) string {
@@ -39,6 +42,7 @@ func (r *record) nextRun(m Member, maxBackOff time.Duration) *run {
 		next.Attempt = last.Attempt + 1
 		next.BackOff = min(max(2*backOff(m, last), firstBackOff), maxBackOff)
 	}
+	next.ContainerID = newContainerID(runID(r.Pod.UID, m.Name, next.Attempt))
 	return next
 }
 

@@ -35,9 +35,16 @@ func (s *Supervisor) Active() []ActivePod {
 	return active
 }
 
-// Evict ends a pod with no grace period, and fails it with the message. One that
-// is ending anyway only loses the rest of its grace period.
-func (s *Supervisor) Evict(uid types.UID, message string) {
+// Eviction says why a pod has to go.
+type Eviction struct {
+	Message string
+	// OwnLimit says that the pod went past a limit of its own, which is no disruption.
+	OwnLimit bool
+}
+
+// Evict ends a pod with no grace period, and fails it. One that is ending anyway
+// only loses the rest of its grace period.
+func (s *Supervisor) Evict(uid types.UID, why Eviction) {
 	p := s.find(uid)
 	if p == nil {
 		return
@@ -45,9 +52,9 @@ func (s *Supervisor) Evict(uid types.UID, message string) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if !p.ending() {
-		p.Verdict = &verdict{provider.ReasonEvicted, message}
-		p.log.Warn("evicting the pod", "message", message)
-		p.warn("", provider.ReasonEvicted, message)
+		p.Verdict = &verdict{Reason: provider.ReasonEvicted, Message: why.Message, OwnLimit: why.OwnLimit}
+		p.log.Warn("evicting the pod", "message", why.Message)
+		p.warn("", provider.ReasonEvicted, why.Message)
 	}
 	beginEnd{time.Now()}.apply(p)
 	p.observer.PodChanged(uid)

@@ -101,7 +101,7 @@ func (p *pod) noteExit(m Member, r *run, state keeper.State) {
 	if r.EndedAt.IsZero() {
 		r.EndedAt = time.Now()
 	}
-	exit.ContainerID = p.runtime.Name() + "://" + container.ID
+	exit.ContainerID = p.runtime.Name() + "://" + container.ContainerID
 	exit.StartedAt, exit.FinishedAt = metav1.NewTime(r.StartedAt), metav1.NewTime(r.EndedAt)
 	r.Exit, p.unsaved = exit, true
 	p.log.Info("container ended", "container", m.Name, "exitCode", exit.ExitCode, "reason", exit.Reason)

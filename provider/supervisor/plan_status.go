@@ -21,6 +21,7 @@ func (p *planner) podStatus() provider.Status {
 	}
 	if p.Finished && p.Verdict != nil {
 		status.Phase, status.Reason, status.Message = v1.PodFailed, p.Verdict.Reason, p.Verdict.Message
+		status.Disrupted = !p.Verdict.OwnLimit
 	}
 	for _, m := range p.members {
 		list := &status.InitContainers
@@ -84,7 +85,7 @@ func (p *planner) containerStatus(m Member) v1.ContainerStatus {
 		}
 		return status
 	}
-	status.ContainerID = p.scheme + "://" + runID(p.Pod.UID, m.Name, current.Attempt)
+	status.ContainerID = p.scheme + "://" + p.containerID(m.Name, current)
 	status.Image, status.ImageID, status.RestartCount = current.Image, current.ImageID, current.Attempt
 	status.User, status.Resources = current.User.DeepCopy(), m.Resources.DeepCopy()
 	if current.alive() {

@@ -1,6 +1,8 @@
 package supervisor
 
 import (
+	"cmp"
+	"crypto/sha256"
 	"fmt"
 	"strconv"
 	"strings"
@@ -30,6 +32,8 @@ type record struct {
 type verdict struct {
 	Reason  string `json:"reason"`
 	Message string `json:"message"`
+	// OwnLimit says that the pod went past a limit of its own, and the node is not at fault.
+	OwnLimit bool `json:"ownLimit,omitempty"`
 }
 
 type sandbox struct {
@@ -56,12 +60,14 @@ type history struct {
 
 // run is one life of a container.
 type run struct {
-	Attempt    int32             `json:"attempt"`
-	Generation int               `json:"generation,omitempty"`
-	Image      string            `json:"image"`
-	ImageID    string            `json:"imageID,omitempty"`
-	User       *v1.ContainerUser `json:"user,omitempty"`
-	StopSignal syscall.Signal    `json:"stopSignal,omitempty"`
+	Attempt int32 `json:"attempt"`
+	// ContainerID is empty in a run that goes by its run ID.
+	ContainerID string            `json:"containerID,omitempty"`
+	Generation  int               `json:"generation,omitempty"`
+	Image       string            `json:"image"`
+	ImageID     string            `json:"imageID,omitempty"`
+	User        *v1.ContainerUser `json:"user,omitempty"`
+	StopSignal  syscall.Signal    `json:"stopSignal,omitempty"`
 	// Resources are those in force, which lag behind the spec's during a resize.
 	Resources v1.ResourceRequirements `json:"resources,omitzero"`
 	// BackOff is how long after this run's end the next may start.
@@ -169,6 +175,13 @@ func RunPrefix(pod types.UID) string { return string(pod) + "_" }
 // runID names a run to the keeper and the runtime.
 func runID(pod types.UID, container string, attempt int32) string {
 	return fmt.Sprintf("%s%s_%d", RunPrefix(pod), container, attempt)
+}
+
+// newContainerID has the 64 hex digits that other runtimes' IDs have.
+func newContainerID(runID string) string { return fmt.Sprintf("%x", sha256.Sum256([]byte(runID))) }
+
+func (r *record) containerID(container string, of *run) string {
+	return cmp.Or(of.ContainerID, runID(r.Pod.UID, container, of.Attempt))
 }
 
 func parseRunID(id string) (pod types.UID, container string, attempt int32) {

@@ -60,6 +60,16 @@ type Runtime interface {
 	Usage(ctx context.Context, containers []Container) (map[string]Usage, error)
 }
 
+// Readdresser is a Runtime whose pods have addresses that the node can lose.
+type Readdresser interface {
+	// AddressesLost reports whether the addresses that StartSandbox gave the pod are
+	// known to lie outside the node's ranges. It never blocks.
+	AddressesLost(pod *v1.Pod, ips []string) bool
+	// ResetSandbox undoes StartSandbox and keeps the volumes. None of the pod's
+	// containers runs, and StartSandbox or StopSandbox follows.
+	ResetSandbox(ctx context.Context, pod *v1.Pod) error
+}
+
 // FileTarget says where a volume's files go and who owns them.
 type FileTarget struct {
 	Dir   string
@@ -72,6 +82,9 @@ type Container struct {
 	Spec *v1.Container
 	// ID is unique to the run, and safe as a file name.
 	ID string
+	// ContainerID is the run's name in the status. Add-ons look for it in the names
+	// of cgroups and logs.
+	ContainerID string
 	// PID is the main process; zero before the launch.
 	PID int
 }
@@ -98,6 +111,8 @@ type Launch struct {
 	// StopSignal is the image's, or zero.
 	StopSignal syscall.Signal
 	User       *v1.ContainerUser
+	// RecursiveReadOnly holds the mount paths that are read-only with all below them.
+	RecursiveReadOnly []string
 }
 
 // Postmortem is what an ended run left behind.

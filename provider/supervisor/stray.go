@@ -52,7 +52,7 @@ func (s *Supervisor) adoptRuns(r *record) error {
 		if h := r.history(name); h.Next == nil || h.Next.Attempt < attempt {
 			*h = history{}
 			h.Next = r.nextRun(m, s.options.MaxBackOff)
-			h.Next.Attempt = attempt
+			h.Next.Attempt, h.Next.ContainerID = attempt, newContainerID(id)
 		}
 	}
 	return nil

@@ -52,7 +52,7 @@ func (p *pod) suspend(by time.Time) {
 		beginEnd{by}.apply(p)
 	case p.Pod.Spec.RestartPolicy == v1.RestartPolicyNever && p.anyAlive():
 		// It cannot come back, and a clean exit on the signal is not its work done.
-		p.Verdict = &verdict{provider.ReasonShutdown, "Pod was terminated in response to imminent node shutdown."}
+		p.Verdict = &verdict{Reason: provider.ReasonShutdown, Message: "Pod was terminated in response to imminent node shutdown."}
 		beginEnd{by}.apply(p)
 	case p.suspendBy.IsZero():
 		p.suspendBy = by

@@ -128,7 +128,8 @@ func (n *node) Active() (pods []supervisor.ActivePod) {
 	return pods
 }
 
-func (n *node) Evict(uid types.UID, message string) {
+func (n *node) Evict(uid types.UID, why supervisor.Eviction) {
+	message := why.Message
 	n.do(func() { n.evicted, n.messages = append(n.evicted, uid), append(n.messages, message) })
 	time.AfterFunc(3*time.Second-time.Microsecond, func() {
 		n.do(func() {

@@ -121,21 +121,21 @@ func (m *Manager) relieve(ctx context.Context, s shortage, pods []supervisor.Act
 	if ctx.Err() != nil {
 		return nil
 	}
-	return []types.UID{m.evict(victim.Pod, message)}
+	return []types.UID{m.evict(victim.Pod, supervisor.Eviction{Message: message})}
 }
 
 func (m *Manager) enforceLimits(ctx context.Context, pods []supervisor.ActivePod) (victims []types.UID) {
 	for _, p := range pods {
 		if message := m.options.Folders.overLimit(ctx, p); message != "" {
-			victims = append(victims, m.evict(p.Pod, message))
+			victims = append(victims, m.evict(p.Pod, supervisor.Eviction{Message: message, OwnLimit: true}))
 		}
 	}
 	return victims
 }
 
-func (m *Manager) evict(pod *v1.Pod, message string) types.UID {
+func (m *Manager) evict(pod *v1.Pod, why supervisor.Eviction) types.UID {
 	m.evicted[pod.UID] = true
-	m.options.Pods.Evict(pod.UID, message)
+	m.options.Pods.Evict(pod.UID, why)
 	return pod.UID
 }
 

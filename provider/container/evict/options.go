@@ -30,7 +30,7 @@ type Options struct {
 // Pods is the supervisor.
 type Pods interface {
 	Active() []supervisor.ActivePod
-	Evict(uid types.UID, message string)
+	Evict(uid types.UID, why supervisor.Eviction)
 }
 
 // Meter reads the pods' cgroups. What it cannot measure counts as using nothing.

@@ -94,7 +94,7 @@ func (o Options) explain(ctx context.Context, s shortage, victim candidate) stri
 	for _, c := range victim.Containers {
 		switch s.resource {
 		case v1.ResourceMemory:
-			used, _ := o.Meter.Usage(c.Pod, c.ID)
+			used, _ := o.Meter.Usage(c.Pod, c.ContainerID)
 			blame("Container", c.Spec.Name, int64(used.WorkingSetBytes), c.Spec.Resources.Requests)
 		case v1.ResourceEphemeralStorage:
 			blame("Container", c.Spec.Name, o.Folders.ofContainer(ctx, c).bytes, c.Spec.Resources.Requests)
