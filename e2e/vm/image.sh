@@ -7,7 +7,7 @@ PATH=$PATH:/usr/sbin:/sbin
 
 suite=bookworm
 packages=systemd,systemd-sysv,udev,dbus,kmod,procps,iproute2,openssh-server,linux-image-cloud-amd64
-packages+=,crun,containernetworking-plugins,iptables
+packages+=,crun,containernetworking-plugins,iptables,apparmor
 
 cache=${E2E_CACHE_DIR:-${XDG_CACHE_HOME:-$HOME/.cache}/vkubelet}
 image=$cache/debian-$suite-$(sha256sum <"$0" | cut -c1-12)
