@@ -121,13 +121,42 @@ func (r *ociRuntime) StopSandbox(ctx context.Context, uid types.UID) error {
 	if err := r.cgroups.RemovePod(uid); err != nil {
 		return err
 	}
-	if err := r.network.Detach(ctx, uid, box.namespaces().Network()); err != nil {
+	if err := r.leaveNetwork(ctx, uid); err != nil {
 		return err
 	}
 	if err := r.images.UnmountAll(supervisor.RunPrefix(uid)); err != nil {
 		return err
 	}
 	return removeMounted(box.run, box.disk)
+}
+
+// leaveNetwork gives up the pod's addresses, and then its namespaces.
+func (r *ociRuntime) leaveNetwork(ctx context.Context, uid types.UID) error {
+	spaces := r.sandbox(uid).namespaces()
+	if err := r.network.Detach(ctx, uid, spaces.Network()); err != nil {
+		return err
+	}
+	return spaces.Remove()
+}
+
+// AddressesLost implements supervisor.Readdresser.
+func (r *ociRuntime) AddressesLost(pod *v1.Pod, ips []string) bool {
+	return !pod.Spec.HostNetwork && r.network.Lost(ips)
+}
+
+// ResetSandbox implements supervisor.Readdresser.
+func (r *ociRuntime) ResetSandbox(ctx context.Context, pod *v1.Pod) error {
+	box := r.sandbox(pod.UID)
+	// The first process of a shared PID namespace is in the old network namespace.
+	if id := pauseID(pod); exists(box.bundle(id)) {
+		if err := r.engine.remove(ctx, id); err != nil {
+			return err
+		}
+	}
+	if err := r.leaveNetwork(ctx, pod.UID); err != nil {
+		return err
+	}
+	return removeMounted(box.started(), box.shm())
 }
 
 func (r *ociRuntime) Dial(ctx context.Context, pod *v1.Pod, port int32) (io.ReadWriteCloser, error) {

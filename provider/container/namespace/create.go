@@ -3,7 +3,9 @@
 package namespace
 
 import (
+	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 
 	"golang.org/x/sys/unix"
@@ -26,7 +28,29 @@ func (s Set) Create(spec Spec) error {
 	if err := pin(s.UTS(), unix.CLONE_NEWUTS, setHostname); err != nil {
 		return err
 	}
+	if err := os.MkdirAll(netnsDir, 0o755); err != nil {
+		return err
+	}
 	return pin(s.Network(), unix.CLONE_NEWNET, raiseLoopback)
+}
+
+// Remove undoes Create, however far it came.
+func (s Set) Remove() error {
+	return errors.Join(unpin(s.Network()), unpin(s.UTS()), unpin(s.IPC()))
+}
+
+func unpin(path string) error {
+	for Pinned(path) {
+		if err := unix.Unmount(path, unix.MNT_DETACH|unix.UMOUNT_NOFOLLOW); err != nil {
+			return &fs.PathError{Op: "unmount", Path: path, Err: err}
+		}
+	}
+	// `ip netns add` mounts netnsDir over itself. Where /run is not shared, that hides
+	// a copy of the pin which nothing can unmount, and which must not hold the pod.
+	if err := os.Remove(path); !errors.Is(err, fs.ErrNotExist) && !errors.Is(err, unix.EBUSY) {
+		return err
+	}
+	return nil
 }
 
 // pin mounts last, so that a namespace that is pinned is also prepared.

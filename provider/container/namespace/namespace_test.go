@@ -3,6 +3,7 @@
 package namespace
 
 import (
+	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -30,11 +31,7 @@ func must(t *testing.T, err error) {
 func emptySet(t *testing.T) Set {
 	isolate.Need(t)
 	set := Set(filepath.Join(t.TempDir(), "ns"))
-	t.Cleanup(func() {
-		for _, pin := range []string{set.Network(), set.UTS(), set.IPC()} {
-			_ = unix.Unmount(pin, unix.MNT_DETACH)
-		}
-	})
+	t.Cleanup(func() { must(t, set.Remove()) })
 	return set
 }
 
@@ -77,6 +74,46 @@ func TestCreateKeepsPinsAndFinishesHalfMadeOnes(t *testing.T) {
 	}
 	if got := read(t, set.UTS(), "/proc/sys/kernel/hostname"); got != "web-0" {
 		t.Errorf("the host name is %q", got)
+	}
+}
+
+func pinsInNetnsDir() []string {
+	pins, _ := filepath.Glob(netnsDir + "/cni-????????-????-????-????-????????????")
+	return pins
+}
+
+func TestNetworkPinsAreWhereAddOnsLookUntilRemoved(t *testing.T) {
+	ours, theirs := emptySet(t), emptySet(t)
+	for _, set := range []Set{ours, theirs} {
+		must(t, set.Create(Spec{Network: true, Hostname: "pod"}))
+	}
+	if pins := pinsInNetnsDir(); len(pins) != 2 {
+		t.Fatalf("got the pins %q, want two", pins)
+	}
+	must(t, ours.Remove())
+	if pins := pinsInNetnsDir(); len(pins) != 1 || !Pinned(theirs.Network()) {
+		t.Errorf("got the pins %q, want only %s", pins, theirs.Network())
+	}
+	// A crash leaves a bare file, and may take the folder.
+	must(t, errors.Join(unix.Unmount(theirs.Network(), 0), unix.Unmount(theirs.UTS(), 0), os.RemoveAll(string(theirs))))
+	must(t, theirs.Remove())
+	if pins := pinsInNetnsDir(); len(pins) > 0 {
+		t.Errorf("%q is left", pins)
+	}
+}
+
+func TestNetworkPinOfAnEarlierReleaseIsKept(t *testing.T) {
+	set := emptySet(t)
+	old := filepath.Join(string(set), "net")
+	must(t, os.Mkdir(string(set), 0o700))
+	must(t, pin(old, unix.CLONE_NEWNET, raiseLoopback))
+	must(t, set.Create(Spec{Network: true, Hostname: "pod"}))
+	if set.Network() != old || len(pinsInNetnsDir()) > 0 {
+		t.Errorf("the pod has %s and %q, want only %s", set.Network(), pinsInNetnsDir(), old)
+	}
+	must(t, set.Remove())
+	if Pinned(old) {
+		t.Errorf("%s is left", old)
 	}
 }
 

@@ -18,8 +18,13 @@ func Pinned(path string) bool {
 	return unix.Statfs(path, &stat) == nil && stat.Type == unix.NSFS_MAGIC
 }
 
-// ofThread is the calling thread's namespace of the pin's kind. Pins are named as in /proc.
-func ofThread(pin string) string { return "/proc/thread-self/ns/" + filepath.Base(pin) }
+// ofThread is the calling thread's namespace of the pin's kind. Pins in a Set's folder are named as in /proc.
+func ofThread(pin string) string {
+	if filepath.Dir(pin) == netnsDir {
+		return "/proc/thread-self/ns/net"
+	}
+	return "/proc/thread-self/ns/" + filepath.Base(pin)
+}
 
 // inside runs work on a thread that has joined the pinned namespace.
 func inside(pin string, work func() error) error {

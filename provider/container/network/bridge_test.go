@@ -199,6 +199,28 @@ func TestBridgeFollowsTheNodesPodCIDR(t *testing.T) {
 	}
 }
 
+func TestAddressesAreLostOnlyOutsideKnownRangesOfTheBridge(t *testing.T) {
+	for _, c := range []struct {
+		bridge bool
+		cidrs  string
+		want   bool
+	}{
+		{true, "10.1.0.0/24 fd00:1::/64", false},
+		{true, "10.2.0.0/24 fd00:1::/64", true},
+		{true, "10.1.0.0/24", true},
+		{true, "", false},
+		{false, "10.2.0.0/24", false},
+	} {
+		r := rigIn(t.TempDir())
+		r.options.Bridge, r.cidrs = c.bridge, strings.Fields(c.cidrs)
+		n, err := r.tryOpen()
+		must(t, err)
+		if got := n.Lost([]string{"10.1.0.2", "fd00:1::2"}); got != c.want {
+			t.Errorf("%+v: got %t", c, got)
+		}
+	}
+}
+
 func TestAnotherAgentLeavesTheBridgeAlone(t *testing.T) {
 	first := newRig(t)
 	netns, ips := attach(t, first.openBridge(t, "10.1.0.0/24"), withPorts("web"))

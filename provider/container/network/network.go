@@ -5,8 +5,10 @@ package network
 import (
 	"context"
 	"errors"
+	"net/netip"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -88,6 +90,19 @@ func (n *Network) Problem() *provider.Problem {
 		return nil
 	}
 	return &provider.Problem{Reason: "KubeletNotReady", Message: lack}
+}
+
+// Lost reports whether any of a pod's addresses is known to lie outside the Node's
+// ranges. That is never known of an add-on's network, which may have ranges of its own.
+func (n *Network) Lost(ips []string) bool {
+	if !n.options.Bridge {
+		return false
+	}
+	cidrs, unknown := parsePodCIDRs(n.host.PodCIDRs())
+	return unknown == nil && slices.ContainsFunc(ips, func(text string) bool {
+		ip, err := netip.ParseAddr(text)
+		return err == nil && !slices.ContainsFunc(cidrs, func(cidr netip.Prefix) bool { return cidr.Contains(ip) })
+	})
 }
 
 // Reset detaches every pod, and removes the bridge and the routes if this state folder ever had them.

@@ -137,10 +137,7 @@ func eventually(t *testing.T, holds func() bool, describe func() string) {
 func newNetns(t testing.TB) string {
 	set := namespace.Set(t.TempDir())
 	must(t, set.Create(namespace.Spec{Network: true, Hostname: "pod"}))
-	t.Cleanup(func() {
-		_ = unix.Unmount(set.Network(), unix.MNT_DETACH)
-		_ = unix.Unmount(set.UTS(), unix.MNT_DETACH)
-	})
+	t.Cleanup(func() { must(t, set.Remove()) })
 	return set.Network()
 }
 
