@@ -38,6 +38,30 @@ func TestEnvSources(t *testing.T) {
 	})
 }
 
+func TestEnvKnowsWhereASecretWasExpanded(t *testing.T) {
+	vars := []v1.EnvVar{
+		{Name: "KEY", ValueFrom: secretVar("login", "a", false).ValueFrom}, {Name: "DERIVED", Value: "x$(KEY)"},
+		{Name: "PLAIN", Value: "$$(KEY)"}, {Name: "OVER_a", Value: "overridden"},
+	}
+	from := []v1.EnvFromSource{
+		{Prefix: "ALL_", SecretRef: &v1.SecretEnvSource{LocalObjectReference: named("login")}},
+		{Prefix: "OVER_", SecretRef: &v1.SecretEnvSource{LocalObjectReference: named("login")}},
+	}
+	inCluster(t, sampleSources(), func(t *testing.T, c *cluster) {
+		in := c.For(testPod("p"))
+		for word, want := range map[string]bool{
+			"a $(KEY)": true, "$(DERIVED)": true, "$(ALL_a)": true, "$(PLAIN)": false, "$(OVER_a)": false, "$$(KEY)": false,
+		} {
+			env, err := in.Env(t.Context(), &v1.Container{
+				Env: vars, EnvFrom: from, Args: []string{word, "$(KEY)"}, VolumeMounts: []v1.VolumeMount{{SubPathExpr: word}},
+			}, provider.EnvFacts{})
+			if err != nil || env.SecretCommand != want || env.SecretSubPath != want {
+				t.Errorf("%s: got %t, %t and %v, want %t", word, env.SecretCommand, env.SecretSubPath, err, want)
+			}
+		}
+	})
+}
+
 func TestFieldRef(t *testing.T) {
 	inCluster(t, nil, func(_ *testing.T, c *cluster) {
 		for path, want := range map[string]string{

@@ -3,14 +3,25 @@
 package container
 
 import (
+	"bytes"
 	"context"
+	"errors"
 	"fmt"
+	"io"
 	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/vkubelet/vkubelet/provider"
+)
+
+const (
+	// engineTimeout bounds one call of the runtime, as the kubelet's runtimeRequestTimeout does.
+	engineTimeout = 2 * time.Minute
+	// killTimeout is how long a call that was killed has to end.
+	killTimeout = 2 * time.Second
 )
 
 // engine is the OCI runtime's program.
@@ -37,21 +48,44 @@ func (e engine) environ(scratch string) []string {
 	return []string{defaultPath, "_LIBCONTAINER_STATEDIR=" + scratch}
 }
 
-func (e engine) command(ctx context.Context, args ...string) *exec.Cmd {
-	cmd := exec.CommandContext(ctx, e.program, e.argv(args...)[1:]...)
-	cmd.Env = e.environ(filepath.Dir(e.root))
-	return cmd
+// run returns what the runtime prints.
+func (e engine) run(ctx context.Context, args ...string) ([]byte, error) {
+	var stdout, stderr bytes.Buffer
+	err := e.call(ctx, &stdout, &stderr, args...)
+	if _, refused := errors.AsType[*exec.ExitError](err); refused {
+		return nil, fmt.Errorf("%s %s: %w: %s", filepath.Base(e.program), args[0], err, bytes.TrimSpace(stderr.Bytes()))
+	} else if err != nil {
+		return nil, fmt.Errorf("%s %s: %w", filepath.Base(e.program), args[0], err)
+	}
+	return stdout.Bytes(), nil
 }
 
-func (e engine) run(ctx context.Context, args ...string) ([]byte, error) {
-	cmd := e.command(ctx, args...)
-	var stderr strings.Builder
-	cmd.Stderr = &stderr
-	out, err := cmd.Output()
-	if err != nil {
-		return nil, fmt.Errorf("%s %s: %w: %s", filepath.Base(e.program), args[0], err, strings.TrimSpace(stderr.String()))
+// call returns an *exec.ExitError only for a runtime that ended of its own accord. After
+// any other error, the writers may still be in use.
+func (e engine) call(ctx context.Context, stdout, stderr io.Writer, args ...string) error {
+	ctx, cancel := context.WithTimeoutCause(ctx, engineTimeout, fmt.Errorf("the OCI runtime did not finish in %s", engineTimeout))
+	defer cancel()
+	cmd := exec.CommandContext(ctx, e.program, e.argv(args...)[1:]...)
+	cmd.Env, cmd.Stdout, cmd.Stderr, cmd.WaitDelay = e.environ(filepath.Dir(e.root)), stdout, stderr, killTimeout
+	ended := make(chan error, 1)
+	go func() { ended <- cmd.Run() }()
+	select {
+	case err := <-ended:
+		if err != nil && ctx.Err() != nil {
+			break
+		}
+		if exit, ok := errors.AsType[*exec.ExitError](err); ok && !exit.Exited() {
+			return errors.New(exit.String())
+		}
+		return err
+	case <-ctx.Done():
+		// A runtime that waits in the kernel outlasts SIGKILL.
+		select {
+		case <-ended:
+		case <-time.After(killTimeout):
+		}
 	}
-	return out, nil
+	return context.Cause(ctx)
 }
 
 // version reads like a Node's containerRuntimeVersion: crun://1.27.

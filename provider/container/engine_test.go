@@ -3,9 +3,14 @@
 package container
 
 import (
+	"context"
+	"os"
 	"os/exec"
+	"path/filepath"
+	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/vkubelet/vkubelet/provider/providertest/isolate"
 )
@@ -21,5 +26,22 @@ func TestCrunKeepsOutOfTmp(t *testing.T) {
 	cmd.Env, cmd.SysProcAttr = engine{program: program}.environ("/run"), &syscall.SysProcAttr{Unshareflags: syscall.CLONE_NEWNS}
 	if out, err := cmd.CombinedOutput(); string(out) != "0\n" {
 		t.Errorf("got %q and %v, want /tmp untouched", out, err)
+	}
+}
+
+func TestOnlyTheRuntimesOwnAnswerSaysThatAContainerIsGone(t *testing.T) {
+	for script, gone := range map[string]bool{"exit 1": true, "kill -9 $$": false, "kill -STOP $$": false} {
+		program := filepath.Join(t.TempDir(), "runtime")
+		must(t, os.WriteFile(program, []byte("#!/bin/sh\n"+script), 0o755))
+		timeout := time.Minute
+		if strings.Contains(script, "STOP") {
+			timeout = 100 * time.Millisecond
+		}
+		ctx, cancel := context.WithTimeout(t.Context(), timeout)
+		pid, err := (&ociRuntime{engine: engine{program: program}}).runningPID(ctx, "id")
+		cancel()
+		if pid != 0 || gone != (err == nil) {
+			t.Errorf("%s: got %d and %v", script, pid, err)
+		}
 	}
 }

@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"os/exec"
 	"path/filepath"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
@@ -29,8 +30,8 @@ func (r *ociRuntime) ensurePause(ctx context.Context, pod *v1.Pod) (int, error) 
 	r.pauseMu.Lock()
 	defer r.pauseMu.Unlock()
 	id := pauseID(pod)
-	if pid := r.runningPID(ctx, id); pid != 0 {
-		return pid, nil
+	if pid, err := r.runningPID(ctx, id); pid != 0 || err != nil {
+		return pid, err
 	}
 	if err := r.engine.remove(ctx, id); err != nil {
 		return 0, err
@@ -48,23 +49,29 @@ func (r *ociRuntime) ensurePause(ctx context.Context, pod *v1.Pod) (int, error) 
 	}
 	// It has no output to keep and no exit to record, so the keeper is not asked.
 	log := filepath.Join(bundle, "log")
-	if err := r.engine.command(ctx, "--log", log, "--log-format", "json", "run", "--detach", "--bundle", bundle, id).Run(); err != nil {
+	if err := r.engine.call(ctx, nil, nil, "--log", log, "--log-format", "json", "run", "--detach", "--bundle", bundle, id); err != nil {
 		return 0, fmt.Errorf("%w: %s", err, keeper.RuntimeError(log))
 	}
-	if pid := r.runningPID(ctx, id); pid != 0 {
-		return pid, nil
+	if pid, err := r.runningPID(ctx, id); pid != 0 || err != nil {
+		return pid, err
 	}
 	return 0, errors.New("its first process ended at once; is this binary statically linked, and executable by all users?")
 }
 
-// runningPID is zero for a container that does not run.
-func (r *ociRuntime) runningPID(ctx context.Context, id string) int {
-	var state specs.State
+// runningPID is zero for a container that does not run. A runtime that gives no answer is
+// an error: replacing a first process that does run would kill the whole pod.
+func (r *ociRuntime) runningPID(ctx context.Context, id string) (int, error) {
 	out, err := r.engine.run(ctx, "state", id)
-	if err != nil || json.Unmarshal(out, &state) != nil || state.Status != specs.StateRunning {
-		return 0
+	if _, unknown := errors.AsType[*exec.ExitError](err); unknown {
+		return 0, nil
+	} else if err != nil {
+		return 0, err
 	}
-	return state.Pid
+	var state specs.State
+	if err := json.Unmarshal(out, &state); err != nil || state.Status != specs.StateRunning {
+		return 0, err
+	}
+	return state.Pid, nil
 }
 
 func (r *ociRuntime) pauseSpec(pod *v1.Pod, id string) (*specs.Spec, error) {

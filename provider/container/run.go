@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"syscall"
 
 	"github.com/moby/sys/signal"
@@ -39,6 +40,9 @@ func (r *ociRuntime) CreateContainer(ctx context.Context, request supervisor.Req
 	if b.env, err = request.Inputs.Env(ctx, request.Spec, provider.EnvFacts{PodIPs: request.PodIPs}); err != nil {
 		return supervisor.Launch{}, supervisor.ConfigError(err)
 	}
+	if b.TargetPID, err = request.Target(); err != nil {
+		return supervisor.Launch{}, err
+	}
 	var stopSignal syscall.Signal
 	if name := b.rootfs.Config.StopSignal; name != "" {
 		if stopSignal, err = signal.ParseSignal(name); err != nil {
@@ -52,8 +56,10 @@ func (r *ociRuntime) CreateContainer(ctx context.Context, request supervisor.Req
 	if err := errors.Join(r.cgroups.EnsurePod(request.Pod), writeSpec(bundle, &b.spec), r.linkLog(request)); err != nil {
 		return supervisor.Launch{}, err
 	}
+	// Behind the image's entrypoint, the pod's first word is only an argument.
+	confidential := b.env.SecretCommand && b.spec.Process.Args[0] == slices.Concat(b.env.Command, b.env.Args)[0]
 	return supervisor.Launch{
-		Task:              keeper.Spec{Args: r.engine.argv(), Env: r.engine.environ(bundle), Bundle: bundle, Confidential: b.env.SecretCommand},
+		Task:              keeper.Spec{Args: r.engine.argv(), Env: r.engine.environ(bundle), Bundle: bundle, Confidential: confidential},
 		ImageID:           b.rootfs.ImageID,
 		StopSignal:        stopSignal,
 		User:              statusUser(b.spec.Process.User),
@@ -85,9 +91,11 @@ func writeSpec(bundle string, spec *specs.Spec) error {
 }
 
 func (r *ociRuntime) Postmortem(c supervisor.Container) supervisor.Postmortem {
+	used, _ := r.cgroups.Usage(c.Pod, c.ContainerID) // the group may be gone
 	return supervisor.Postmortem{
-		MessageFile: r.sandbox(c.Pod.UID).message(c.ID),
-		OOMKilled:   r.cgroups.OOMKilled(c.Pod, c.ContainerID),
+		CPUNanoseconds: used.CPUNanoseconds,
+		MessageFile:    r.sandbox(c.Pod.UID).message(c.ID),
+		OOMKilled:      r.cgroups.OOMKilled(c.Pod, c.ContainerID),
 	}
 }
 

@@ -55,6 +55,11 @@ type passStartup struct{ container string }
 
 func (a passStartup) apply(p *pod) { p.current(a.container).StartupPassed, p.unsaved = true, true }
 
+// passReadiness makes a container that has no readiness probe ready.
+type passReadiness struct{ container string }
+
+func (a passReadiness) apply(p *pod) { p.current(a.container).Ready, p.unsaved = true, true }
+
 type announceBackOff struct{ container string }
 
 func (a announceBackOff) apply(p *pod) {

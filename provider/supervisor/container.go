@@ -40,7 +40,9 @@ func (r *record) nextRun(m Member, maxBackOff time.Duration) *run {
 	}
 	if last := r.current(m.Name); last != nil {
 		next.Attempt = last.Attempt + 1
-		next.BackOff = min(max(2*backOff(m, last), firstBackOff), maxBackOff)
+		if !last.Forgiven {
+			next.BackOff = min(max(2*backOff(m, last), firstBackOff), maxBackOff)
+		}
 	}
 	next.ContainerID = newContainerID(runID(r.Pod.UID, m.Name, next.Attempt))
 	return next
@@ -51,27 +53,29 @@ func (p *pod) startContainer(m Member) work {
 	request := Request{
 		Container: p.container(m, next), PodIPs: p.Sandbox.IPs, Inputs: p.inputs,
 		Restarts: next.Attempt, LogPath: p.logPath(p.Pod, m.Name, next.Attempt),
-	}
-	if target := p.current(m.target); target.alive() {
-		request.TargetPID = target.PID
+		Target: func() (int, error) { return p.targetPID(m) },
 	}
 	intended := p.intendedRuns(m)
+	// Admission never saw an ephemeral container, and may have had other settings.
+	check := !p.checked || m.role == roleEphemeral
 	return func(ctx context.Context) (func(), error) {
 		if launched, err := p.anyLaunched(ctx, intended); launched || err != nil {
 			return nil, err
 		}
-		if m.target != "" && request.TargetPID == 0 {
-			return nil, ConfigError(fmt.Errorf("target container %s is not running", m.target))
-		}
-		// Admission never saw an ephemeral container, and may have had other settings.
-		if err := p.Check(withOnlyEphemeral(request.Pod, m)); err != nil {
-			return nil, ConfigError(err)
+		if check {
+			if err := p.Check(withOnlyEphemeral(request.Pod, m)); err != nil {
+				return nil, ConfigError(err)
+			}
 		}
 		launch, err := p.runtime.CreateContainer(ctx, request)
 		if err != nil {
 			return nil, err
 		}
 		next.ImageID, next.User, next.StopSignal = launch.ImageID, launch.User, launch.StopSignal
+		next.RecursiveReadOnly, next.Confidential = launch.RecursiveReadOnly, launch.Task.Confidential
+		if p.unproven(request.Pod, m, next.ImageID) {
+			next.Ready = false
+		}
 		leave, err := p.gates.launch.enter(ctx)
 		if err != nil {
 			return nil, err
@@ -93,6 +97,19 @@ func (p *pod) startContainer(m Member) work {
 		p.forgetRun(ctx, request.Pod, m.Name, next.Attempt-2)
 		return nil, nil
 	}
+}
+
+// targetPID is Request.Target.
+func (p *pod) targetPID(m Member) (int, error) {
+	if m.target == "" {
+		return 0, nil
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if target := p.current(m.target); target.alive() {
+		return target.PID, nil
+	}
+	return 0, ConfigError(fmt.Errorf("target container %s is not running", m.target))
 }
 
 // intendedRuns names the runs that are on record, but not known to the keeper.
@@ -133,7 +150,9 @@ func (p *pod) saveIntent(ctx context.Context, container string, next *run) error
 	if err := ctx.Err(); err != nil {
 		return err
 	}
-	p.history(container).Next, p.unsaved = next, true
+	next.Since = p.now()
+	p.history(container).Next = next
+	p.checked, p.unsaved = true, true
 	if err := p.save(); err != nil {
 		return err
 	}

@@ -4,8 +4,10 @@ import (
 	"context"
 	"fmt"
 	"io"
-	"slices"
 	"strings"
+	"time"
+
+	"k8s.io/apimachinery/pkg/util/sets"
 
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/supervisor/probe"
@@ -68,8 +70,9 @@ func (p *pod) preStop(m Member) work {
 
 // runProbes makes the wanted probes the only ones that run.
 func (p *pod) runProbes(wanted []probeKey) {
+	keep := sets.New(wanted...)
 	for key, stop := range p.probes {
-		if !slices.Contains(wanted, key) {
+		if !keep.Has(key) {
 			stop()
 			delete(p.probes, key)
 		}
@@ -88,7 +91,7 @@ func (p *pod) startProbe(key probeKey) context.CancelFunc {
 	probe.Watch{
 		Kind:      key.kind,
 		Target:    p.target(m, current),
-		StartedAt: current.StartedAt,
+		StartedAt: time.Now().Add(-p.age(current)),
 		Passing:   key.kind == probe.Liveness || key.kind == probe.Readiness && current.Ready,
 		Report: func(report probe.Report) {
 			p.mu.Lock()
@@ -104,6 +107,9 @@ func (p *pod) startProbe(key probeKey) context.CancelFunc {
 func (p *pod) noteProbe(key probeKey, r *run, report probe.Report) {
 	if report.Problem != "" {
 		p.warn(key.container, "Unhealthy", fmt.Sprintf("%s probe %s", key.kind, strings.TrimSpace(report.Problem)))
+	}
+	if report.Warning != "" {
+		p.warn(key.container, "ProbeWarning", fmt.Sprintf("%s probe warning: %s", key.kind, strings.TrimSpace(report.Warning)))
 	}
 	switch {
 	case !report.Decided:

@@ -3,9 +3,12 @@ package supervisor
 import (
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
 	"syscall"
 	"time"
+
+	"github.com/vkubelet/vkubelet/provider"
 )
 
 // job is slow work on a pod, or on one of its containers. Its result becomes an observation.
@@ -27,6 +30,7 @@ const (
 	jobKill         jobKind = "kill container"
 	jobRemove       jobKind = "remove container"
 	jobStopSandbox  jobKind = "stop sandbox"
+	jobResetSandbox jobKind = "replace sandbox"
 )
 
 // repeatable is true of work that can be done again with nobody the wiser.
@@ -53,6 +57,9 @@ const (
 	slowestPullRetry = 5 * time.Minute
 	// pullErrorShown is how long ErrImagePull shows before ImagePullBackOff.
 	pullErrorShown = 3 * time.Second
+
+	// slowAfter is how long a job may take before the pod gets an event about it.
+	slowAfter = 15 * time.Second
 )
 
 // work does a job with the pod unlocked. What it returns is then called with the
@@ -68,6 +75,8 @@ func (p *pod) prepare(j job) work {
 		return p.gates.startSandbox.around(p.startSandbox())
 	case jobStopSandbox:
 		return p.gates.stopSandbox.around(p.stopSandbox())
+	case jobResetSandbox:
+		return p.gates.stopSandbox.around(p.resetSandbox())
 	}
 	m, _ := findMember(p.Pod, j.container)
 	switch j.kind {
@@ -80,7 +89,7 @@ func (p *pod) prepare(j job) work {
 	case jobPreStop:
 		return p.preStop(m)
 	case jobSignal:
-		return p.signal(m, m.stopSignal(p.current(m.Name).StopSignal), func(s *stopping) { s.SignalledAt = time.Now() })
+		return p.signal(m, m.stopSignal(p.current(m.Name).StopSignal), func(s *stopping) { s.SignalledAt = p.now() })
 	case jobKill:
 		return p.signal(m, syscall.SIGKILL, func(s *stopping) { s.Killed = true })
 	default:
@@ -97,9 +106,12 @@ func (p *pod) startJob(j job) {
 	}
 	p.jobs[j] = state
 	do, uid := p.start.around(j, p.prepare(j)), p.Pod.UID
+	slow := p.slowEvent(j)
 	p.background(func() {
 		defer cancel()
+		overdue := time.AfterFunc(slowAfter, slow)
 		record, err := do(ctx)
+		overdue.Stop()
 
 		p.mu.Lock()
 		defer p.mu.Unlock()
@@ -116,9 +128,25 @@ func (p *pod) startJob(j job) {
 	})
 }
 
+// slowEvent returns the call that tells a pod what it waits for. A hook takes as long as the
+// pod likes, and a start may be a pull, so neither is a warning.
+func (p *pod) slowEvent(j job) func() {
+	event := provider.Event{
+		Pod: p.Pod, Container: j.container, Reason: "Waiting",
+		Warning: j.kind != jobStart && j.kind != jobPostStart && j.kind != jobPreStop,
+		Message: fmt.Sprintf("The step %q has not finished after %s", j.kind, slowAfter),
+	}
+	return func() {
+		if err := p.keeper.Unreachable(); err != nil {
+			event.Warning, event.Message = true, event.Message+": "+err.Error()
+		}
+		p.observer.Event(event)
+	}
+}
+
 func (p *pod) failJob(j job, err error) {
 	tried := p.jobs[j]
-	state := jobState{image: tried.image, failures: tried.failures + 1, failedAt: time.Now(), reason: "CreateContainerError", message: err.Error()}
+	state := jobState{image: tried.image, failures: tried.failures + 1, failedAt: p.now(), reason: "CreateContainerError", message: err.Error()}
 	told := false
 	if wait, ok := errors.AsType[*WaitError](err); ok {
 		state.reason, told = wait.Reason, wait.Told

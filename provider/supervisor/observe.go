@@ -6,10 +6,12 @@ import (
 	"io"
 	"os"
 	"strings"
+	"sync"
 	"time"
 
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/sets"
 
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/crilog"
@@ -28,8 +30,41 @@ const (
 // that crashes at once would be Ready for an instant, and move a rollout on.
 const steadyAfterStart, steadyAfterRestart = 15 * time.Millisecond, time.Second
 
+// runChanges holds the containers of which the keeper has had news, so that a step
+// need not read the records of the others. The keeper's client never waits for a pod's lock.
+type runChanges struct {
+	mu         sync.Mutex
+	containers sets.Set[string]
+	// complete is false while news may have been missed.
+	complete bool
+}
+
+func (c *runChanges) add(container string) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.containers == nil {
+		c.containers = sets.New[string]()
+	}
+	c.containers.Insert(container)
+}
+
+func (c *runChanges) addAll() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.complete = false
+}
+
+func (c *runChanges) take() (containers sets.Set[string], all bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	containers, all = c.containers, !c.complete
+	c.containers, c.complete = nil, true
+	return containers, all
+}
+
 // observe brings the record up to date with what the keeper has seen.
 func (p *pod) observe() error {
+	changed, all := p.changes.take()
 	for _, m := range Members(p.Pod) {
 		h := p.Containers[m.Name]
 		if h == nil {
@@ -39,12 +74,16 @@ func (p *pod) observe() error {
 		if watched == nil {
 			watched = h.Current
 		}
-		if !watched.alive() {
+		if !watched.alive() || h.Next == nil && !all && !changed.Has(m.Name) {
 			continue
 		}
 		state, err := p.keeper.State(p.container(m, watched).ID)
 		if err != nil {
+			p.changes.addAll()
 			return fmt.Errorf("container %s: %w", m.Name, err)
+		}
+		if state.Damage != "" {
+			p.warn(m.Name, reasonDamaged, "A damaged record of the container was set aside: "+state.Damage)
 		}
 		if watched == h.Next {
 			if state.Phase == keeper.Absent {
@@ -62,22 +101,35 @@ func (p *pod) observe() error {
 }
 
 func (p *pod) noteLaunch(m Member, h *history, state keeper.State) {
-	h.Next.PID, h.Next.StartedAt, h.Next.SteadyAt = state.PID, state.StartedAt, time.Now().Add(steadyAfterStart)
+	launched := h.Next
+	launched.PID, launched.StartedAt = state.PID, state.StartedAt
+	launched.Since = p.steadyPast(state.StartedAt, launched.Since)
+	launched.SteadyAt = p.now().Add(steadyAfterStart)
 	if h.Current != nil {
-		h.Next.SteadyAt = state.StartedAt.Add(steadyAfterRestart)
+		launched.SteadyAt = launched.Since.Add(steadyAfterRestart)
 	}
 	// A first run with no hook or probe to wait for is saved in a moment, as started.
-	soonSaved := h.Current == nil && h.Next.PostStartDone && m.StartupProbe == nil
-	*h, p.lagging, p.unsaved = history{Current: h.Next, Previous: h.Current}, true, p.unsaved || !soonSaved
+	soonSaved := h.Current == nil && launched.PostStartDone && m.StartupProbe == nil
+	*h = history{Current: launched, Previous: h.Current}
+	p.lagging = true
+	p.unsaved = p.unsaved || !soonSaved
 	if start := (job{jobStart, m.Name}); !p.jobs[start].running {
 		delete(p.jobs, start) // it was taken for failed, but the keeper had heard
 	}
 	if state.StartError != "" {
-		p.warn(m.Name, "Failed", "Error: "+state.StartError)
+		p.warn(m.Name, "Failed", "Error: "+launched.startError(state))
 		return
 	}
 	p.log.Info("container started", "container", m.Name, "restarts", h.Current.Attempt)
 	p.inform(m.Name, "Started", "Started container "+m.Name)
+}
+
+// startError does not count on the keeper to withhold a Secret: it may be of an earlier release.
+func (r *run) startError(state keeper.State) string {
+	if r.Confidential {
+		return "the command could not be started: " + provider.Withhold(nil).Error()
+	}
+	return state.StartError
 }
 
 func (p *pod) noteExit(m Member, r *run, state keeper.State) {
@@ -87,9 +139,10 @@ func (p *pod) noteExit(m Member, r *run, state keeper.State) {
 	case state.Phase == keeper.Absent || state.Lost:
 		exit = provider.UnknownExit()
 	case state.StartError != "":
-		exit.Reason, exit.Message = "StartError", state.StartError
+		exit.Reason, exit.Message = "StartError", r.startError(state)
 	default:
 		left := p.runtime.Postmortem(container)
+		r.CPU = max(r.CPU, left.CPUNanoseconds)
 		if exit.ExitCode == 0 {
 			exit.Reason = "Completed"
 		} else if left.OOMKilled {
@@ -97,12 +150,14 @@ func (p *pod) noteExit(m Member, r *run, state keeper.State) {
 		}
 		exit.Message = p.terminationMessage(m, r, left.MessageFile, exit.ExitCode)
 	}
-	r.EndedAt = state.FinishedAt
-	if r.EndedAt.IsZero() {
-		r.EndedAt = time.Now()
+	finishedAt := state.FinishedAt
+	if finishedAt.IsZero() {
+		finishedAt = time.Now()
 	}
+	r.EndedAt = p.steadyPast(finishedAt, r.Since)
+	p.EndedCPU += r.CPU
 	exit.ContainerID = p.runtime.Name() + "://" + container.ContainerID
-	exit.StartedAt, exit.FinishedAt = metav1.NewTime(r.StartedAt), metav1.NewTime(r.EndedAt)
+	exit.StartedAt, exit.FinishedAt = metav1.NewTime(r.StartedAt), metav1.NewTime(finishedAt)
 	r.Exit, p.unsaved = exit, true
 	p.log.Info("container ended", "container", m.Name, "exitCode", exit.ExitCode, "reason", exit.Reason)
 
@@ -125,7 +180,7 @@ func (p *pod) terminationMessage(m Member, r *run, file string, exitCode int32) 
 		}
 		message = tail.data
 	}
-	message = message[:min(len(message), podMessageBytes/len(Members(p.Pod)))]
+	message = message[:min(len(message), podMessageBytes/memberCount(p.Pod))]
 	return strings.ToValidUTF8(string(message), "\uFFFD")
 }
 

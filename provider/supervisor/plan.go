@@ -13,6 +13,8 @@ type observed struct {
 	jobs map[job]jobState
 	// filesStale says that a volume's source changed since the volumes were written.
 	filesStale bool
+	// refreshAt is the earliest that stale files may be written again.
+	refreshAt time.Time
 	// membersMounted is how many containers the pod had when they were.
 	membersMounted int
 	// suspendBy, unless zero, is when the containers must have stopped for the host's shutdown.
@@ -27,6 +29,7 @@ type decision struct {
 	actions []action
 	// probes are those that should be running.
 	probes []probeKey
+	// status is set only once there is no action left.
 	status provider.Status
 	// wakeAt is when to plan again if nothing happens; zero for never.
 	wakeAt time.Time
@@ -50,10 +53,14 @@ func plan(o observed, now time.Time) decision {
 		p.do(beginEnd{by: now.Add(gracePeriod(o.Pod))})
 	case !o.suspendBy.IsZero():
 		p.stopAll(o.suspendBy, true)
+	case o.Sandbox.Outdated:
+		p.planNewSandbox()
 	default:
 		p.planLife()
 	}
-	p.status = p.podStatus()
+	if len(p.actions) == 0 {
+		p.status = p.podStatus()
+	}
 	return p.decision
 }
 
@@ -103,7 +110,7 @@ func (p *planner) running(kind jobKind, container string) bool {
 }
 
 func (p *planner) sandboxReady() bool {
-	return p.Sandbox.Mounted && p.Sandbox.Started && !p.Sandbox.Stopped
+	return p.Sandbox.Mounted && p.Sandbox.Started && !p.Sandbox.Stopped && !p.Sandbox.Outdated
 }
 
 func (p *planner) probe(m Member, current *run, kind probe.Kind) {

@@ -15,17 +15,29 @@ const shortestGrace = 2 * time.Second
 
 // planEnd stops the pod's containers, and then its sandbox.
 func (p *planner) planEnd() {
-	clean := p.stopAll(p.EndBy, false)
-	for j, state := range p.jobs {
-		clean = clean && (!state.running || j.kind == jobStopSandbox)
-	}
 	switch {
-	case !clean:
+	case !p.stopAll(p.EndBy, false) || p.busyBesides(jobStopSandbox):
 	case p.Sandbox.Stopped:
 		p.do(finish{})
 	default:
 		p.want(jobStopSandbox, "")
 	}
+}
+
+// planNewSandbox stops the pod's containers, and then gives up its addresses.
+func (p *planner) planNewSandbox() {
+	if p.stopAll(p.now.Add(gracePeriod(p.Pod)), true) && !p.busyBesides(jobResetSandbox) {
+		p.want(jobResetSandbox, "")
+	}
+}
+
+func (p *planner) busyBesides(kind jobKind) bool {
+	for j, state := range p.jobs {
+		if state.running && j.kind != kind {
+			return true
+		}
+	}
+	return false
 }
 
 // stopAll stops the pod's containers, sidecars last and in reverse, and reports
@@ -63,9 +75,7 @@ func (p *planner) stop(m Member, current *run, by time.Time, inTurn bool) {
 		p.probe(m, current, probe.Readiness)
 	}
 	s := current.Stopping
-	if s.By.Before(by) {
-		by = s.By
-	}
+	by = earlier(by, s.By)
 	hookPending := m.preStop() != nil && !s.PreStopDone
 	switch {
 	case s.Killed:

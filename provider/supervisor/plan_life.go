@@ -19,7 +19,7 @@ const (
 
 // planLife keeps a pod that is not ending running as its spec says.
 func (p *planner) planLife() {
-	if !p.Sandbox.Mounted || p.filesStale {
+	if !p.Sandbox.Mounted || p.filesStale && (p.running(jobMount, "") || p.due(p.refreshAt)) {
 		p.want(jobMount, "")
 	}
 	if p.Sandbox.Mounted && !p.Sandbox.Started {
@@ -121,7 +121,7 @@ func (p *planner) outcomeKnown() bool {
 
 // backOff is how long to wait after the end of a run.
 func backOff(m Member, last *run) time.Duration {
-	if last == nil || last.Image != m.Image || last.EndedAt.Sub(last.StartedAt) > backOffResetAfter {
+	if last == nil || last.Forgiven || last.Image != m.Image || last.EndedAt.Sub(last.Since) > backOffResetAfter {
 		return 0
 	}
 	return last.BackOff
@@ -163,6 +163,9 @@ func (p *planner) tend(m Member, current *run) {
 	default:
 		p.probe(m, current, probe.Liveness)
 		p.probe(m, current, probe.Readiness)
+		if awaitsProof(m, current) && p.due(current.Since.Add(provingTime)) {
+			p.do(passReadiness{m.Name})
+		}
 	}
 }
 

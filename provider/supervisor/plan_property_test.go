@@ -220,11 +220,12 @@ func anyOrderOfEvents(t *rapid.T) {
 				m.Image += "+"
 			}
 		},
-		"time passes":         func(t *rapid.T) { w.now = w.now.Add(seconds(t, 40)) },
-		"the agent restarts":  w.restartAgent,
-		"the host reboots":    rarely(w.reboot),
-		"the host shuts down": rarely(func(t *rapid.T) { w.suspendBy = cmp.Or(w.suspendBy, w.now.Add(seconds(t, 30))) }),
-		"the pod is deleted":  rarely(func(t *rapid.T) { beginEnd{w.now.Add(seconds(t, 30))}.apply(&pod{record: w.record}) }),
+		"time passes":            func(t *rapid.T) { w.now = w.now.Add(seconds(t, 40)) },
+		"the agent restarts":     w.restartAgent,
+		"the host reboots":       rarely(w.reboot),
+		"the host shuts down":    rarely(func(t *rapid.T) { w.suspendBy = cmp.Or(w.suspendBy, w.now.Add(seconds(t, 30))) }),
+		"the addresses are lost": rarely(func(*rapid.T) { w.Sandbox.Outdated = w.Sandbox.Started && !w.ending() }),
+		"the pod is deleted":     rarely(func(t *rapid.T) { beginEnd{w.now.Add(seconds(t, 30))}.apply(&pod{record: w.record}) }),
 		"": func(t *rapid.T) {
 			w.decide()
 			w.checkInvariants(t)

@@ -6,7 +6,6 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/utils/ptr"
 
 	"github.com/vkubelet/vkubelet/provider"
 )
@@ -21,7 +20,7 @@ func (p *planner) podStatus() provider.Status {
 	}
 	if p.Finished && p.Verdict != nil {
 		status.Phase, status.Reason, status.Message = v1.PodFailed, p.Verdict.Reason, p.Verdict.Message
-		status.Disrupted = !p.Verdict.OwnLimit
+		status.Disrupted = p.Verdict.disrupted()
 	}
 	for _, m := range p.members {
 		list := &status.InitContainers
@@ -67,16 +66,16 @@ func (p *planner) settling() bool {
 	}
 	return slices.ContainsFunc(p.members, func(m Member) bool {
 		current := p.current(m.Name)
-		return current.alive() && current.SteadyAt.After(p.now)
+		return current.alive() && (current.SteadyAt.After(p.now) || awaitsProof(m, current) && current.Since.Add(provingTime).After(p.now))
 	})
 }
 
 func (p *planner) containerStatus(m Member) v1.ContainerStatus {
+	current := p.current(m.Name)
 	status := v1.ContainerStatus{
-		Name: m.Name, Image: m.Image, Started: new(false), VolumeMounts: mountStatuses(m),
+		Name: m.Name, Image: m.Image, Started: new(false), VolumeMounts: mountStatuses(m, current),
 		AllocatedResources: m.Resources.Requests.DeepCopy(),
 	}
-	current := p.current(m.Name)
 	if current == nil {
 		if p.Finished && m.role == roleMain && p.initTurn() == len(p.Pod.Spec.InitContainers) {
 			status.State.Terminated = provider.UnknownExit()
@@ -106,7 +105,7 @@ func (p *planner) containerStatus(m Member) v1.ContainerStatus {
 	default:
 		status.State.Running = &v1.ContainerStateRunning{StartedAt: metav1.NewTime(current.StartedAt)}
 		status.Started = new(current.started())
-		status.Ready = current.started() && current.Ready && (m.role == roleMain || m.role == roleSidecar)
+		status.Ready = current.started() && current.Ready && !p.Sandbox.Outdated && (m.role == roleMain || m.role == roleSidecar)
 	}
 	return status
 }
@@ -134,13 +133,13 @@ func (p *planner) waiting(m Member, last *run) *v1.ContainerStateWaiting {
 	return waiting
 }
 
-func mountStatuses(m Member) []v1.VolumeMountStatus {
+func mountStatuses(m Member, current *run) []v1.VolumeMountStatus {
 	var statuses []v1.VolumeMountStatus
 	for _, mount := range m.VolumeMounts {
 		status := v1.VolumeMountStatus{Name: mount.Name, MountPath: mount.MountPath, ReadOnly: mount.ReadOnly}
 		if mount.ReadOnly {
 			status.RecursiveReadOnly = new(v1.RecursiveReadOnlyDisabled)
-			if ptr.Deref(mount.RecursiveReadOnly, "") == v1.RecursiveReadOnlyEnabled {
+			if current != nil && slices.Contains(current.RecursiveReadOnly, mount.MountPath) {
 				status.RecursiveReadOnly = new(v1.RecursiveReadOnlyEnabled)
 			}
 		}

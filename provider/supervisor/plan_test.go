@@ -91,10 +91,13 @@ func (w *world) complete(j job) {
 		w.Sandbox.Started = true
 	case jobStopSandbox:
 		w.Sandbox.Stopped = true
+	case jobResetSandbox:
+		(&pod{Supervisor: &Supervisor{}, record: w.record}).renewSandbox(true)
+		w.tell("reset", "sandbox")
 	case jobStart:
 		m, _ := findMember(w.Pod, j.container)
 		next := w.nextRun(m, 5*time.Minute)
-		next.StartedAt = w.now
+		next.StartedAt, next.Since = w.now, w.now
 		w.Containers[j.container] = &history{Current: next, Previous: current}
 		w.tell("start", j.container)
 	case jobPostStart:
@@ -446,5 +449,42 @@ func TestLostStateNeverRunsANeverContainerAgain(t *testing.T) {
 	w.expect(t, v1.PodFailed)
 	if reason := w.status.Containers[0].State.Terminated.Reason; reason != "ContainerStatusUnknown" {
 		t.Errorf("ended with %s", reason)
+	}
+}
+
+func TestReplacedSandboxStopsInOrderAndOwesNoBackOff(t *testing.T) {
+	w := newWorld(v1.PodSpec{
+		RestartPolicy: v1.RestartPolicyOnFailure, InitContainers: append(named("init"), sidecar("side")), Containers: named("main"),
+	})
+	w.settle()
+	w.exit("init", 0)
+	w.exit("main", 1)
+	w.story, w.deaf["main"], w.Sandbox.Outdated = nil, true, true
+	w.settle()
+	w.expect(t, v1.PodRunning, "term main")
+	if w.status.SandboxReady || w.status.Containers[0].Ready {
+		t.Errorf("a pod that nothing can reach shows as ready: %+v", w.status)
+	}
+	w.pass(30 * time.Second)
+	w.expect(t, v1.PodRunning, "kill main", "term side", "reset sandbox", "start init")
+	w.exit("init", 0)
+	w.expect(t, v1.PodRunning, "start side", "start main")
+	w.exit("main", 1)
+	w.expect(t, v1.PodRunning, "start main")
+}
+
+func TestRecursiveReadOnlyIsReportedWhereTheRuntimeGaveIt(t *testing.T) {
+	containers := named("main")
+	containers[0].VolumeMounts = []v1.VolumeMount{
+		{MountPath: "/given", ReadOnly: true, RecursiveReadOnly: new(v1.RecursiveReadOnlyIfPossible)},
+		{MountPath: "/asked", ReadOnly: true, RecursiveReadOnly: new(v1.RecursiveReadOnlyEnabled)},
+	}
+	w := newWorld(v1.PodSpec{Containers: containers})
+	w.settle()
+	w.current("main").RecursiveReadOnly = []string{"/given"}
+	w.settle()
+	mounts := w.status.Containers[0].VolumeMounts
+	if got := fmt.Sprint(*mounts[0].RecursiveReadOnly, " ", *mounts[1].RecursiveReadOnly); got != "Enabled Disabled" {
+		t.Errorf("got %s", got)
 	}
 }

@@ -12,8 +12,9 @@ import (
 // pod carries out plan's decisions for one pod. While idle it holds no goroutine.
 type pod struct {
 	*Supervisor
-	log   *slog.Logger
-	start *startTrace
+	log     *slog.Logger
+	start   *startTrace
+	changes runChanges
 
 	// mu guards all below, the record's runs included.
 	mu sync.Mutex
@@ -24,11 +25,11 @@ type pod struct {
 	lagging bool
 	// inputs is nil until the first Sync, which an ending pod may never get.
 	inputs provider.Inputs
-	// filesWritten is nil until this agent has written the volumes.
-	filesWritten *filesVersion
-	filesTried   filesVersion
-	jobs         map[job]jobState
-	probes       map[probeKey]context.CancelFunc
+	// checked says that this agent has found nothing to refuse in the pod.
+	checked bool
+	volumes volumeState
+	jobs    map[job]jobState
+	probes  map[probeKey]context.CancelFunc
 	// runEnded holds a channel for each live run whose log is being followed.
 	runEnded map[string]chan struct{}
 	wake     *time.Timer
@@ -57,21 +58,23 @@ func (p *pod) step() (provider.Status, error) {
 	if err := p.observe(); err != nil {
 		return provider.Status{}, err
 	}
+	p.noticeLostAddresses()
 	for {
-		d := plan(p.observed(), time.Now())
+		d := plan(p.observed(), p.now())
 		if len(d.actions) > 0 {
 			for _, a := range d.actions {
 				a.apply(p)
 			}
 			continue
 		}
+		p.vouch()
 		p.runProbes(d.probes)
 		// Nothing starts without its own save, so a full disk need not hide a pod's
 		// status or keep it from stopping.
 		if p.unsaved || !d.status.Settling {
 			if err := p.save(); err != nil {
 				p.log.Error("the pod's record is out of date on disk", "error", err)
-				if retry := time.Now().Add(slowestRetry); d.wakeAt.IsZero() || retry.Before(d.wakeAt) {
+				if retry := p.now().Add(slowestRetry); d.wakeAt.IsZero() || retry.Before(d.wakeAt) {
 					d.wakeAt = retry
 				}
 			}
@@ -87,22 +90,18 @@ func (p *pod) step() (provider.Status, error) {
 
 func (p *pod) observed() observed {
 	o := observed{record: p.record, jobs: p.jobs, suspendBy: p.suspendBy, scheme: p.runtime.Name()}
+	written := p.volumes.written
 	if p.inputs != nil {
-		o.filesStale = p.filesWritten == nil || *p.filesWritten != p.wantedFiles()
+		o.filesStale = written == nil || *written != p.wantedFiles()
+		// A write that failed is retried with its own back-off.
+		if p.volumes.tried != p.wantedFiles() {
+			o.refreshAt = p.refreshAt()
+		}
 	}
-	if p.filesWritten != nil {
-		o.membersMounted = p.filesWritten.members
+	if written != nil {
+		o.membersMounted = written.members
 	}
 	return o
-}
-
-// retryMountIfChanged cuts a failed mount's back-off short: what it lacked may have come.
-func (p *pod) retryMountIfChanged() {
-	mount := job{kind: jobMount}
-	if state, failed := p.jobs[mount]; failed && p.filesTried != p.wantedFiles() {
-		state.retryAt = time.Time{}
-		p.jobs[mount] = state
-	}
 }
 
 func (p *pod) save() error {
@@ -120,7 +119,7 @@ func (p *pod) wakeAt(at time.Time) {
 		p.wake = nil
 	}
 	if uid := p.Pod.UID; !at.IsZero() {
-		p.wake = time.AfterFunc(time.Until(at), func() { p.observer.PodChanged(uid) })
+		p.wake = time.AfterFunc(at.Sub(p.now()), func() { p.observer.PodChanged(uid) })
 	}
 }
 

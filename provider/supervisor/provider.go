@@ -1,9 +1,10 @@
 package supervisor
 
 import (
-	"cmp"
 	"context"
+	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	v1 "k8s.io/api/core/v1"
@@ -15,6 +16,11 @@ import (
 // Node is the runtime's, but not ready while no container could be started.
 func (s *Supervisor) Node(ctx context.Context) (provider.NodeInfo, error) {
 	info, err := s.runtime.Node(ctx)
+	// Pods may have lost their addresses with the old ranges.
+	ranges := s.podCIDRs()
+	if old := s.lastPodCIDRs.Swap(&ranges); old == nil || !slices.Equal(*old, ranges) {
+		s.wakeAll()
+	}
 	if s.suspended.Load() {
 		info.NotReady = &provider.Problem{Reason: "KubeletNotReady", Message: "node is shutting down"}
 	} else if err := s.keeper.Unreachable(); err != nil {
@@ -46,6 +52,9 @@ func (s *Supervisor) findOrAdd(spec *v1.Pod) (*pod, error) {
 	if p := s.find(spec.UID); p != nil {
 		return p, nil
 	}
+	if s.isRemoving(spec.UID) {
+		return nil, errors.New("the keeper has yet to forget an earlier pod of this UID")
+	}
 	r := newRecord(spec)
 	r.Sandbox.BootID = s.bootID
 	if s.isStray(spec.UID) {
@@ -53,14 +62,19 @@ func (s *Supervisor) findOrAdd(spec *v1.Pod) (*pod, error) {
 			return nil, err
 		}
 	}
+	r.setClock()
 	if err := s.store.saveSlim(r); err != nil {
 		return nil, err
 	}
 	p := s.newPod(r)
+	if aside, damaged := s.store.setAside(spec.UID); damaged && spec.Name != "" {
+		p.warn("", reasonDamaged, fmt.Sprintf("The pod's record was damaged, and has been rebuilt from its containers and its status. "+
+			"The damaged one is kept as %s until the pod is deleted.", aside))
+	}
 	s.podsMu.Lock()
 	defer s.podsMu.Unlock()
 	if s.suspended.Load() {
-		p.suspendBy = time.Now()
+		p.suspendBy = p.now()
 	}
 	s.pods[spec.UID] = p
 	s.strays.Delete(spec.UID)
@@ -81,51 +95,6 @@ func (s *Supervisor) Stop(_ context.Context, spec *v1.Pod, by time.Time) (provid
 	if by.IsZero() {
 		by = time.Now()
 	}
-	beginEnd{by}.apply(p)
+	beginEnd{p.steadyDeadline(by)}.apply(p)
 	return p.step()
-}
-
-// Remove implements provider.Provider.
-func (s *Supervisor) Remove(ctx context.Context, uid types.UID) error {
-	p := s.find(uid)
-	if p == nil {
-		return nil
-	}
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if !p.Finished {
-		return fmt.Errorf("pod %s has not finished", describe(p.Pod))
-	}
-	if err := p.dropRuns(ctx); err != nil {
-		return err
-	}
-	if err := s.runtime.RemoveLogs(p.Pod); err != nil {
-		return err
-	}
-	if err := s.store.Remove(uid); err != nil {
-		return err
-	}
-	p.unsaved, p.lagging = false, false
-	p.wakeAt(time.Time{})
-	s.podsMu.Lock()
-	defer s.podsMu.Unlock()
-	delete(s.pods, uid)
-	return nil
-}
-
-// dropRuns makes the keeper forget a finished pod's runs.
-func (p *pod) dropRuns(ctx context.Context) error {
-	for name, h := range p.Containers {
-		latest := cmp.Or(h.Next, h.Current)
-		if latest == nil {
-			continue
-		}
-		// Any of the earlier ones may have been left, by a crash or an error.
-		for attempt := range latest.Attempt + 1 {
-			if err := p.keeper.Remove(ctx, runID(p.Pod.UID, name, attempt)); err != nil {
-				return err
-			}
-		}
-	}
-	return nil
 }

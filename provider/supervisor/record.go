@@ -22,6 +22,10 @@ type record struct {
 	Pod        *v1.Pod             `json:"pod"`
 	Sandbox    sandbox             `json:"sandbox"`
 	Containers map[string]*history `json:"containers"`
+	// Epoch is the zero of the pod's steady clock in the boot that Sandbox names.
+	Epoch time.Time `json:"epoch,omitzero"`
+	// EndedCPU is the CPU time of all the runs that have ended, in nanoseconds.
+	EndedCPU uint64 `json:"endedCPU,omitempty"`
 	// EndBy is when the grace period runs out; zero until the pod begins to end.
 	EndBy time.Time `json:"endBy,omitzero"`
 	// Verdict fails a pod that the node had to end, however its containers exit.
@@ -36,6 +40,11 @@ type verdict struct {
 	OwnLimit bool `json:"ownLimit,omitempty"`
 }
 
+// disrupted reports whether the pod was ended for the sake of the node.
+func (v *verdict) disrupted() bool {
+	return v.Reason == provider.ReasonShutdown || v.Reason == provider.ReasonEvicted && !v.OwnLimit
+}
+
 type sandbox struct {
 	// Generation counts the sandboxes that were lost, as to a reboot. Init
 	// containers run again in each.
@@ -47,6 +56,8 @@ type sandbox struct {
 	IPs        []string `json:"ips,omitempty"`
 	// OnHost says that the pod's address is the node's.
 	OnHost bool `json:"onHost,omitempty"`
+	// Outdated says that the node has lost the pod's addresses, so the sandbox is to be replaced.
+	Outdated bool `json:"outdated,omitempty"`
 }
 
 // history is one container's latest runs.
@@ -68,12 +79,21 @@ type run struct {
 	ImageID     string            `json:"imageID,omitempty"`
 	User        *v1.ContainerUser `json:"user,omitempty"`
 	StopSignal  syscall.Signal    `json:"stopSignal,omitempty"`
+	// RecursiveReadOnly holds the mount paths that the runtime made so.
+	RecursiveReadOnly []string `json:"recursiveReadOnly,omitempty"`
+	// Confidential says that the program's name holds a Secret's value.
+	Confidential bool `json:"confidential,omitempty"`
 	// Resources are those in force, which lag behind the spec's during a resize.
 	Resources v1.ResourceRequirements `json:"resources,omitzero"`
 	// BackOff is how long after this run's end the next may start.
-	BackOff   time.Duration `json:"backOff,omitempty"`
-	PID       int           `json:"pid,omitempty"`
-	StartedAt time.Time     `json:"startedAt,omitzero"`
+	BackOff time.Duration `json:"backOff,omitempty"`
+	PID     int           `json:"pid,omitempty"`
+	// StartedAt is on the wall clock, and Since the same moment on the steady one. Until
+	// the launch, Since is the time of the intent.
+	StartedAt time.Time `json:"startedAt,omitzero"`
+	Since     time.Time `json:"since,omitzero"`
+	// CPU is the highest reading of the run's CPU time so far, in nanoseconds.
+	CPU uint64 `json:"cpu,omitempty"`
 	// SteadyAt is when the run counts as started, if no startup probe decides that.
 	SteadyAt time.Time `json:"steadyAt,omitzero"`
 
@@ -85,10 +105,15 @@ type run struct {
 
 	Stopping *stopping                    `json:"stopping,omitempty"`
 	Exit     *v1.ContainerStateTerminated `json:"exit,omitempty"`
-	// EndedAt is Exit.FinishedAt with the fraction of a second that the API drops.
+	// EndedAt is Exit.FinishedAt on the steady clock.
 	EndedAt          time.Time `json:"endedAt,omitzero"`
 	Removed          bool      `json:"removed,omitempty"`
 	BackOffAnnounced bool      `json:"backOffAnnounced,omitempty"`
+	// Forgiven says that the back-off starts afresh after this run, as after a power cut.
+	Forgiven bool `json:"forgiven,omitempty"`
+
+	// vouched says that this agent has counted the run as proof of its template.
+	vouched bool
 }
 
 type fault string
@@ -107,33 +132,6 @@ type stopping struct {
 	PreStopDone bool      `json:"preStopDone,omitempty"`
 	SignalledAt time.Time `json:"signalledAt,omitzero"`
 	Killed      bool      `json:"killed,omitempty"`
-}
-
-// newRecord starts from what the API server remembers, which is nothing unless
-// the state directory was lost. Then it keeps finished work from running again.
-func newRecord(pod *v1.Pod) *record {
-	r := &record{Pod: pod, Containers: map[string]*history{}}
-	for _, list := range [][]v1.ContainerStatus{
-		pod.Status.InitContainerStatuses, pod.Status.ContainerStatuses, pod.Status.EphemeralContainerStatuses,
-	} {
-		for _, status := range list {
-			if status.ContainerID == "" {
-				continue
-			}
-			exit := status.State.Terminated
-			if status.State.Waiting != nil {
-				exit = status.LastTerminationState.Terminated
-			}
-			if exit == nil {
-				exit = provider.UnknownExit()
-			}
-			r.Sandbox.Generation = 1
-			r.history(status.Name).Current = &run{
-				Attempt: status.RestartCount, Image: status.Image, ImageID: status.ImageID, Exit: exit, Removed: true,
-			}
-		}
-	}
-	return r
 }
 
 func (r *record) history(container string) *history {

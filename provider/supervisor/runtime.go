@@ -98,7 +98,9 @@ type Request struct {
 	Restarts int32
 	// LogPath is where the keeper will write the run's output.
 	LogPath string
-	// TargetPID is the main process of the container that an ephemeral one is to debug, if any.
+	// Target returns the main process of the container that an ephemeral one is to debug,
+	// and zero if it has none. Ask after the pull, during which the target may restart.
+	Target    func() (pid int, err error)
 	TargetPID int
 }
 
@@ -122,6 +124,8 @@ type Postmortem struct {
 	MessageFile string
 	// OOMKilled says that the kernel killed a process of the run for want of memory.
 	OOMKilled bool
+	// CPUNanoseconds is all that the run used, or zero if that is not known.
+	CPUNanoseconds uint64
 }
 
 // Usage is what a running container consumes.

@@ -2,64 +2,14 @@ package supervisor
 
 import (
 	"context"
-	"errors"
-	"fmt"
 	"slices"
-	"sync"
 
 	v1 "k8s.io/api/core/v1"
 
 	"github.com/vkubelet/vkubelet/provider"
-	"github.com/vkubelet/vkubelet/provider/volume"
 )
 
-// filesVersion tells apart the contents that a pod's volumes can have.
-type filesVersion struct {
-	inputs uint64
-	// An ephemeral container may mount a volume that no other does.
-	members int
-}
-
-func (p *pod) wantedFiles() filesVersion {
-	return filesVersion{p.inputs.FilesVersion(), len(Members(p.Pod))}
-}
-
-// mountVolumes makes or refreshes every volume, side by side so that one whose
-// source is missing does not keep the others stale.
-func (p *pod) mountVolumes() work {
-	pod, in, version := p.Pod, p.inputs, p.wantedFiles()
-	p.filesTried = version
-	return func(ctx context.Context) (func(), error) {
-		var group sync.WaitGroup
-		errs := make([]error, len(pod.Spec.Volumes))
-		for i := range pod.Spec.Volumes {
-			if spec := &pod.Spec.Volumes[i]; Mounted(pod, spec.Name) {
-				group.Go(func() {
-					if err := p.mountVolume(ctx, pod, spec, in); err != nil {
-						errs[i] = fmt.Errorf("MountVolume.SetUp failed for volume %q : %w", spec.Name, err)
-					}
-				})
-			}
-		}
-		group.Wait()
-		if err := errors.Join(errs...); err != nil {
-			return nil, err
-		}
-		return func() { p.Sandbox.Mounted, p.filesWritten = true, &version }, nil
-	}
-}
-
-func (s *Supervisor) mountVolume(ctx context.Context, pod *v1.Pod, spec *v1.Volume, in provider.Inputs) error {
-	target, err := s.runtime.PrepareVolume(ctx, pod, spec, in)
-	if err != nil || !provider.HasFiles(spec) {
-		return err
-	}
-	files, err := in.Files(ctx, spec)
-	if err != nil {
-		return err
-	}
-	return volume.Write(target.Dir, files, target.Owner)
-}
+const reasonSandboxChanged = "SandboxChanged"
 
 func (p *pod) startSandbox() work {
 	pod, in := p.Pod, p.inputs
@@ -75,27 +25,90 @@ func (p *pod) startSandbox() work {
 }
 
 func (p *pod) stopSandbox() work {
-	uid, intended := p.Pod.UID, p.intendedRuns(Members(p.Pod)...)
-	return func(ctx context.Context) (func(), error) {
-		if launched, err := p.anyLaunched(ctx, intended); launched || err != nil {
-			return nil, err
-		}
+	uid := p.Pod.UID
+	return p.unlessLaunched(func(ctx context.Context) (func(), error) {
 		if err := p.runtime.StopSandbox(ctx, uid); err != nil {
 			return nil, err
 		}
 		return func() { p.Sandbox.Stopped = true }, nil
+	})
+}
+
+func (p *pod) resetSandbox() work {
+	pod := p.Pod
+	return p.unlessLaunched(func(ctx context.Context) (func(), error) {
+		if runtime, ok := p.runtime.(Readdresser); ok {
+			if err := runtime.ResetSandbox(ctx, pod); err != nil {
+				return nil, err
+			}
+		}
+		return func() { p.renewSandbox(true) }, nil
+	})
+}
+
+// unlessLaunched skips work that needs an empty sandbox if a launch turns out to have gone through.
+func (p *pod) unlessLaunched(do work) work {
+	intended := p.intendedRuns(Members(p.Pod)...)
+	return func(ctx context.Context) (func(), error) {
+		if launched, err := p.anyLaunched(ctx, intended); launched || err != nil {
+			return nil, err
+		}
+		return do(ctx)
 	}
 }
 
 // noticeLostSandbox starts the pod's set-up afresh if a reboot, or anything else
 // that left no container alive, took its sandbox.
 func (p *pod) noticeLostSandbox() {
-	whole := p.Sandbox.BootID == p.bootID && (!p.Sandbox.Started || p.runtime.HasSandbox(p.Pod))
-	if whole || p.ending() || p.anyAlive() {
+	rebooted := p.Sandbox.BootID != p.bootID
+	if p.ending() || p.anyAlive() || !rebooted && (!p.Sandbox.Started || p.runtime.HasSandbox(p.Pod)) {
 		return
 	}
 	if p.Sandbox.Started {
-		p.inform("", "SandboxChanged", "Pod sandbox changed, it will be killed and re-created.")
+		p.inform("", reasonSandboxChanged, "Pod sandbox changed, it will be killed and re-created.")
 	}
+	p.renewSandbox(rebooted || p.anyLost())
+}
+
+// noticeLostAddresses has the sandbox replaced if nothing can reach it any more.
+func (p *pod) noticeLostAddresses() {
+	runtime, ok := p.runtime.(Readdresser)
+	if !ok || p.ending() || !p.Sandbox.Started || p.Sandbox.Outdated || !runtime.AddressesLost(p.Pod, p.Sandbox.IPs) {
+		return
+	}
+	const cause = "The pod's address is no longer in the node's range"
+	p.log.Warn("the pod's address is no longer in the node's range", "addresses", p.Sandbox.IPs)
+	p.warn("", reasonSandboxChanged, cause+", so its sandbox will be killed and re-created.")
+	p.Sandbox.Outdated, p.unsaved = true, true
+	if p.cannotComeBack() {
+		p.Verdict = &verdict{Reason: reasonSandboxChanged, Message: cause + ", and its containers may not run again."}
+		beginEnd{p.now().Add(gracePeriod(p.Pod))}.apply(p)
+	}
+}
+
+// cannotComeBack is true of a pod that fails if the node has to stop it. A clean exit on
+// the signal would not mean that its work is done.
+func (p *pod) cannotComeBack() bool {
+	return p.Pod.Spec.RestartPolicy == v1.RestartPolicyNever && p.anyAlive()
+}
+
+// renewSandbox forgets the sandbox. With forgive, its end was none of the containers' doing,
+// and they start again with no back-off.
+func (p *pod) renewSandbox(forgive bool) {
 	p.Sandbox, p.unsaved = sandbox{Generation: p.Sandbox.Generation + 1, BootID: p.bootID}, true
+	for _, h := range p.Containers {
+		if forgive && h.Current != nil {
+			h.Current.Forgiven = true
+		}
+	}
+}
+
+// anyLost reports whether a container's latest run ended with nobody there to see how.
+func (r *record) anyLost() bool {
+	for _, h := range r.Containers {
+		if h.Current.ended() && h.Current.Exit.Reason == provider.UnknownExit().Reason {
+			return true
+		}
+	}
+	return false
 }

@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/apimachinery/pkg/util/validation/field"
 	"k8s.io/utils/ptr"
 
@@ -68,11 +69,19 @@ func findMember(pod *v1.Pod, name string) (Member, bool) {
 	return Member{}, false
 }
 
-// Mounted reports whether any container mounts the volume. The kubelet sets up no other.
-func Mounted(pod *v1.Pod, volume string) bool {
-	return slices.ContainsFunc(Members(pod), func(m Member) bool {
-		return slices.ContainsFunc(m.VolumeMounts, func(mount v1.VolumeMount) bool { return mount.Name == volume })
-	})
+func memberCount(pod *v1.Pod) int {
+	return len(pod.Spec.InitContainers) + len(pod.Spec.Containers) + len(pod.Spec.EphemeralContainers)
+}
+
+// mountedVolumes names the volumes that any container mounts. The kubelet sets up no other.
+func mountedVolumes(pod *v1.Pod) sets.Set[string] {
+	names := sets.New[string]()
+	for _, m := range Members(pod) {
+		for _, mount := range m.VolumeMounts {
+			names.Insert(mount.Name)
+		}
+	}
+	return names
 }
 
 func (m Member) restartPolicy(pod *v1.Pod) v1.RestartPolicy {

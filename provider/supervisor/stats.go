@@ -16,6 +16,7 @@ import (
 type liveRun struct {
 	Container
 	startedAt time.Time
+	age       time.Duration
 	logPath   string
 }
 
@@ -25,20 +26,43 @@ func (p *pod) liveRuns() []liveRun {
 	var runs []liveRun
 	for _, m := range Members(p.Pod) {
 		if current := p.current(m.Name); current.alive() {
-			runs = append(runs, liveRun{p.container(m, current), current.StartedAt, p.logPath(p.Pod, m.Name, current.Attempt)})
+			runs = append(runs, liveRun{p.container(m, current), current.StartedAt, p.age(current), p.logPath(p.Pod, m.Name, current.Attempt)})
 		}
 	}
 	return runs
 }
 
+// countCPU takes in the readings of the pod's runs, and returns all that the pod has used.
+// No counter falls: a reading below an earlier one is raised to it, as when a process
+// has ended unreaped, and the pod keeps the time of its ended runs.
+func (p *pod) countCPU(usage map[string]Usage) uint64 {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	total := p.EndedCPU
+	for name, h := range p.Containers {
+		if !h.Current.alive() {
+			continue
+		}
+		id := runID(p.Pod.UID, name, h.Current.Attempt)
+		if used, measured := usage[id]; measured {
+			if used.CPUNanoseconds > h.Current.CPU {
+				h.Current.CPU, p.lagging = used.CPUNanoseconds, true
+			}
+			used.CPUNanoseconds = h.Current.CPU
+			usage[id] = used
+		}
+		total += h.Current.CPU
+	}
+	return total
+}
+
 // Stats implements provider.StatsReader.
 func (s *Supervisor) Stats(ctx context.Context) (*stats.Summary, error) {
-	var pods [][]liveRun
+	pods := map[*pod][]liveRun{}
 	var containers []Container
 	for _, p := range s.all() {
-		runs := p.liveRuns()
-		pods = append(pods, runs)
-		for _, r := range runs {
+		pods[p] = p.liveRuns()
+		for _, r := range pods[p] {
 			containers = append(containers, r.Container)
 		}
 	}
@@ -54,10 +78,12 @@ func (s *Supervisor) Stats(ctx context.Context) (*stats.Summary, error) {
 		return nil, err
 	}
 	s.meter.begin(time.Now())
-	node.CPU = s.meter.cpu("", node.StartTime.Time, *node.CPU.UsageCoreNanoSeconds)
+	node.CPU = s.meter.cpu("", uptime(), *node.CPU.UsageCoreNanoSeconds)
 	summary := &stats.Summary{Node: node}
-	for _, runs := range pods {
+	for p, runs := range pods {
+		cpu := p.countCPU(usage)
 		if pod, running := s.podStats(runs, usage); running {
+			pod.CPU.UsageCoreNanoSeconds = &cpu
 			summary.Pods = append(summary.Pods, pod)
 		}
 	}
@@ -77,7 +103,7 @@ func (s *Supervisor) podStats(runs []liveRun, usage map[string]Usage) (stats.Pod
 		container := stats.ContainerStats{
 			Name:      r.Spec.Name,
 			StartTime: metav1.NewTime(r.startedAt),
-			CPU:       s.meter.cpu(r.ID, r.startedAt, used.CPUNanoseconds),
+			CPU:       s.meter.cpu(r.ID, r.age, used.CPUNanoseconds),
 			Memory:    memoryStats(now, used),
 		}
 		if limit := uint64(r.Spec.Resources.Limits.Memory().Value()); limit > 0 {
@@ -94,13 +120,12 @@ func (s *Supervisor) podStats(runs []liveRun, usage map[string]Usage) (stats.Pod
 		}
 		pod.Containers = append(pod.Containers, container)
 		nanoCores += *container.CPU.UsageNanoCores
-		total.CPUNanoseconds += *container.CPU.UsageCoreNanoSeconds
 		total.MemoryBytes += used.MemoryBytes
 		total.WorkingSetBytes += used.WorkingSetBytes
 		total.RSSBytes += used.RSSBytes
 		total.Processes += used.Processes
 	}
-	pod.CPU = &stats.CPUStats{Time: now, UsageNanoCores: &nanoCores, UsageCoreNanoSeconds: &total.CPUNanoseconds}
+	pod.CPU = &stats.CPUStats{Time: now, UsageNanoCores: &nanoCores}
 	pod.Memory = memoryStats(now, total)
 	pod.ProcessStats = &stats.ProcessStats{ProcessCount: &total.Processes}
 	return pod, len(pod.Containers) > 0
@@ -135,12 +160,11 @@ func (m *meter) begin(now time.Time) {
 	m.now, m.last, m.taken = now, m.taken, map[string]reading{}
 }
 
-func (m *meter) cpu(id string, startedAt time.Time, nanoseconds uint64) *stats.CPUStats {
+func (m *meter) cpu(id string, age time.Duration, nanoseconds uint64) *stats.CPUStats {
 	r, known := m.last[id]
 	if !known {
-		r.since = startedAt
+		r.since = m.now.Add(-age)
 	}
-	// A sum over processes dips when one ends unreaped; a counter must not.
 	r.total = max(r.total, nanoseconds)
 	if window := m.now.Sub(r.since); !known || window >= shortestWindow {
 		r.cores = uint64(float64(r.total-r.base) / max(window, shortestWindow).Seconds())

@@ -3,12 +3,24 @@ package supervisor
 import (
 	"errors"
 	"fmt"
+	"log/slog"
+	"os"
 	"path/filepath"
+	"strings"
 
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/sets"
+	"k8s.io/apimachinery/pkg/util/validation"
 
 	"github.com/vkubelet/vkubelet/provider/records"
+)
+
+const (
+	// damagedSuffix is added to the name of a record that is set aside.
+	damagedSuffix = ".damaged"
+	reasonDamaged = "DamagedRecord"
 )
 
 // store is the folder that holds one file for each pod's record.
@@ -18,25 +30,48 @@ func newStore(stateDir string) store {
 	return store{records.Folder[record](filepath.Join(stateDir, "pods"))}
 }
 
-// load reads every record. A damaged one is an error: guessing could run a pod twice.
-func (s store) load() ([]*record, error) {
+// load reads every record, and sets aside those that are damaged. It also returns the
+// pods that have a damaged record and no other.
+func (s store) load(log *slog.Logger) (loaded []*record, damaged []types.UID, err error) {
 	paths, err := s.Open()
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
-	var loaded []*record
+	unrecorded := sets.New[types.UID]()
 	for _, path := range paths {
-		if filepath.Ext(path) != records.Suffix {
+		name, wasSetAside := strings.CutSuffix(filepath.Base(path), damagedSuffix)
+		uid, isRecord := strings.CutSuffix(name, records.Suffix)
+		if !isRecord || len(validation.IsDNS1123Subdomain(uid)) > 0 {
 			continue
 		}
-		r, err := s.readValid(path)
-		if err != nil {
-			return nil, fmt.Errorf("pod record %s is damaged: %w; nothing was changed: restore the file, "+
-				"or move it away to have it rebuilt from the pod and its containers", path, err)
+		if !wasSetAside {
+			r, err := s.readValid(path)
+			if err == nil {
+				loaded = append(loaded, r)
+				continue
+			}
+			log.Error("a pod's record is damaged; it will be rebuilt from the pod and its containers", "path", path, "error", err)
+			if err := errors.Join(os.RemoveAll(path+damagedSuffix), os.Rename(path, path+damagedSuffix)); err != nil {
+				log.Error("cannot set the damaged record aside", "error", err)
+			}
 		}
-		loaded = append(loaded, r)
+		unrecorded.Insert(types.UID(uid))
 	}
-	return loaded, nil
+	for _, r := range loaded {
+		unrecorded.Delete(r.Pod.UID)
+	}
+	return loaded, unrecorded.UnsortedList(), nil
+}
+
+// setAside returns where the pod's damaged record is, if it has one.
+func (s store) setAside(uid types.UID) (path string, found bool) {
+	path = s.Path(uid) + damagedSuffix
+	_, err := os.Lstat(path)
+	return path, err == nil
+}
+
+func (s store) remove(uid types.UID) error {
+	return errors.Join(os.RemoveAll(s.Path(uid)+damagedSuffix), s.Remove(uid))
 }
 
 func (s store) readValid(path string) (*record, error) {

@@ -1,12 +1,53 @@
 package supervisor
 
 import (
+	"cmp"
+	"encoding/hex"
 	"slices"
+	"strings"
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
+	"k8s.io/utils/ptr"
+
+	"github.com/vkubelet/vkubelet/provider"
 )
+
+// newRecord starts from what the API server remembers, which is nothing unless
+// the pod's record was lost. Then it keeps finished work from running again.
+func newRecord(pod *v1.Pod) *record {
+	r := &record{Pod: pod, Containers: map[string]*history{}}
+	for _, status := range containerStatuses(pod) {
+		if status.ContainerID == "" {
+			continue
+		}
+		exit := status.State.Terminated
+		if status.State.Waiting != nil {
+			exit = status.LastTerminationState.Terminated
+		}
+		r.Sandbox.Generation = 1
+		r.history(status.Name).Current = &run{
+			Attempt: status.RestartCount, ContainerID: bareID(status.ContainerID), Image: status.Image, ImageID: status.ImageID,
+			Exit: cmp.Or(exit, provider.UnknownExit()), Removed: true,
+		}
+	}
+	return r
+}
+
+func containerStatuses(pod *v1.Pod) []v1.ContainerStatus {
+	return slices.Concat(pod.Status.InitContainerStatuses, pod.Status.ContainerStatuses, pod.Status.EphemeralContainerStatuses)
+}
+
+// bareID drops the scheme of a status's container ID. It returns nothing for an ID that this
+// node cannot have made: others can write a status, and the ID becomes part of paths.
+func bareID(inStatus string) string {
+	_, id, _ := strings.Cut(inStatus, "://")
+	if _, err := hex.DecodeString(id); err != nil {
+		return ""
+	}
+	return id
+}
 
 // findStrays returns the pods that have runs or a sandbox, but have lost their record.
 func (s *Supervisor) findStrays() (sets.Set[types.UID], error) {
@@ -55,5 +96,32 @@ func (s *Supervisor) adoptRuns(r *record) error {
 			h.Next.Attempt, h.Next.ContainerID = attempt, newContainerID(id)
 		}
 	}
+	for _, status := range containerStatuses(r.Pod) {
+		if h := r.Containers[status.Name]; h != nil && h.Next != nil && h.Next.Attempt == status.RestartCount && status.ContainerID != "" {
+			h.Next.restore(status)
+		}
+	}
+	// Init containers run again if the sandbox is gone as well.
+	if !s.runtime.HasSandbox(r.Pod) {
+		r.Sandbox.Generation++
+	}
 	return nil
+}
+
+// restore takes from a run's status what the keeper does not know, so that the
+// run keeps its ID and its readiness, and its hook does not run again.
+func (r *run) restore(status v1.ContainerStatus) {
+	r.ContainerID, r.ImageID, r.User = bareID(status.ContainerID), status.ImageID, status.User
+	r.Image = cmp.Or(status.Image, r.Image)
+	if status.State.Running != nil {
+		r.PostStartDone, r.StartupPassed, r.Ready = true, ptr.Deref(status.Started, false), status.Ready
+	}
+	if status.Resources != nil {
+		r.Resources = *status.Resources
+	}
+	for _, mount := range status.VolumeMounts {
+		if ptr.Deref(mount.RecursiveReadOnly, "") == v1.RecursiveReadOnlyEnabled {
+			r.RecursiveReadOnly = append(r.RecursiveReadOnly, mount.MountPath)
+		}
+	}
 }

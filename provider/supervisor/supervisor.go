@@ -7,7 +7,6 @@ package supervisor
 
 import (
 	"context"
-	"fmt"
 	"log/slog"
 	"maps"
 	"slices"
@@ -17,6 +16,7 @@ import (
 
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
+	"k8s.io/utils/lru"
 
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/crilog"
@@ -44,6 +44,11 @@ type Supervisor struct {
 	nodeIPs  []string
 	bootID   string
 	meter    meter
+	// proven holds the templates of which a container has lasted here.
+	proven *lru.Cache
+
+	podCIDRs     func() []string
+	lastPodCIDRs atomic.Pointer[[]string]
 
 	followers crilog.Followers
 	gates     gates
@@ -57,10 +62,11 @@ type Supervisor struct {
 	end  context.CancelFunc
 
 	// podsMu is taken after a pod's lock, never before.
-	podsMu   sync.Mutex
-	pods     map[types.UID]*pod
-	strays   sets.Set[types.UID]
-	inFlight sync.WaitGroup
+	podsMu sync.Mutex
+	pods   map[types.UID]*pod
+	// strays have no record; removing have nothing left but runs that the keeper is to forget.
+	strays, removing sets.Set[types.UID]
+	inFlight         sync.WaitGroup
 }
 
 // Open reads the records of the pods that an earlier agent ran.
@@ -76,8 +82,11 @@ func Open(ctx context.Context, host provider.Host, runtime Runtime, options Opti
 		stepped:  make(chan struct{}, 1),
 		nodeIPs:  host.NodeIPs(),
 		pods:     map[types.UID]*pod{},
+		removing: sets.New[types.UID](),
+		proven:   lru.New(provenTemplates),
+		podCIDRs: host.PodCIDRs,
 	}
-	records, err := s.store.load()
+	records, damaged, err := s.store.load(s.log)
 	if err != nil {
 		return nil, err
 	}
@@ -92,8 +101,13 @@ func Open(ctx context.Context, host provider.Host, runtime Runtime, options Opti
 	s.life, s.end = context.WithCancel(context.WithoutCancel(ctx))
 	for _, r := range records {
 		p := s.newPod(r)
+		if r.Epoch.IsZero() || r.Sandbox.BootID != s.bootID {
+			r.setClock()
+			p.lagging = true
+		}
+		// Each of the pod's syncs tries again, and reports the error.
 		if err := p.observe(); err != nil {
-			return nil, fmt.Errorf("pod %s: %w", describe(r.Pod), err)
+			p.log.Error("cannot read the state of the pod's containers", "error", err)
 		}
 		p.noticeLostSandbox()
 		if p.Sandbox.OnHost {
@@ -104,16 +118,27 @@ func Open(ctx context.Context, host provider.Host, runtime Runtime, options Opti
 	if s.strays, err = s.findStrays(); err != nil {
 		return nil, err
 	}
+	s.strays.Insert(damaged...)
 	return s, nil
 }
 
 func (s *Supervisor) runChanged(id string) {
-	if id != "" {
-		uid, _, _ := parseRunID(id)
-		s.observer.PodChanged(uid)
+	if id == "" {
+		s.observer.NodeChanged()
+		for _, p := range s.all() {
+			p.changes.addAll()
+		}
+		s.wakeAll()
 		return
 	}
-	s.observer.NodeChanged()
+	uid, container, _ := parseRunID(id)
+	if p := s.find(uid); p != nil {
+		p.changes.add(container)
+	}
+	s.observer.PodChanged(uid)
+}
+
+func (s *Supervisor) wakeAll() {
 	for _, uid := range s.uids() {
 		s.observer.PodChanged(uid)
 	}

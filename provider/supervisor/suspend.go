@@ -5,8 +5,6 @@ import (
 	"slices"
 	"time"
 
-	v1 "k8s.io/api/core/v1"
-
 	"github.com/vkubelet/vkubelet/provider"
 )
 
@@ -44,14 +42,11 @@ func (s *Supervisor) suspend(ctx context.Context, critical bool, by time.Time) e
 }
 
 func (p *pod) suspend(by time.Time) {
-	if own := time.Now().Add(gracePeriod(p.Pod)); own.Before(by) {
-		by = own
-	}
+	by = earlier(p.steadyDeadline(by), p.now().Add(gracePeriod(p.Pod)))
 	switch {
 	case p.ending():
 		beginEnd{by}.apply(p)
-	case p.Pod.Spec.RestartPolicy == v1.RestartPolicyNever && p.anyAlive():
-		// It cannot come back, and a clean exit on the signal is not its work done.
+	case p.cannotComeBack():
 		p.Verdict = &verdict{Reason: provider.ReasonShutdown, Message: "Pod was terminated in response to imminent node shutdown."}
 		beginEnd{by}.apply(p)
 	case p.suspendBy.IsZero():

@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/tls"
 	"errors"
+	"fmt"
 	"io"
 	"net/http"
 	"net/url"
@@ -15,11 +16,32 @@ import (
 
 const mostRedirects = 10
 
-// get makes the request of a probe or hook, and returns its status code.
-func (t Target) get(ctx context.Context, action *v1.HTTPGetAction, agent string) (int, error) {
+// redirectWarning is a success: the probe was sent to another host, and did not go.
+type redirectWarning struct{ body []byte }
+
+func (w *redirectWarning) Error() string {
+	return "Probe terminated redirects, Response body: " + strings.ToValidUTF8(string(w.body), "\uFFFD")
+}
+
+func (t Target) probeHTTP(ctx context.Context, action *v1.HTTPGetAction) error {
+	code, body, err := t.get(ctx, action, probeAgent)
+	switch {
+	case err != nil:
+		return err
+	case code < http.StatusOK || code >= http.StatusBadRequest:
+		return fmt.Errorf("HTTP probe failed with statuscode: %d", code)
+	case code >= http.StatusMultipleChoices:
+		return &redirectWarning{body}
+	default:
+		return nil
+	}
+}
+
+// get makes the request of a probe or hook, and returns its status code and the start of its body.
+func (t Target) get(ctx context.Context, action *v1.HTTPGetAction, agent string) (int, []byte, error) {
 	request, err := t.request(ctx, action, agent)
 	if err != nil {
-		return 0, err
+		return 0, nil, err
 	}
 	client := http.Client{
 		Transport: &http.Transport{
@@ -34,11 +56,11 @@ func (t Target) get(ctx context.Context, action *v1.HTTPGetAction, agent string)
 	}
 	response, err := client.Do(request)
 	if err != nil {
-		return 0, err
+		return 0, nil, err
 	}
 	defer response.Body.Close()
-	_, err = io.Copy(io.Discard, io.LimitReader(response.Body, outputLimit))
-	return response.StatusCode, err
+	body, err := io.ReadAll(io.LimitReader(response.Body, outputLimit))
+	return response.StatusCode, body, err
 }
 
 // followOnSameHost keeps a pod from sending the node to another host.
@@ -88,7 +110,7 @@ func (t Target) request(ctx context.Context, action *v1.HTTPGetAction, agent str
 // hookHTTP follows the kubelet: any answer is a success, and a plain server that
 // was named as HTTPS is asked again, without credentials.
 func (t Target) hookHTTP(ctx context.Context, action *v1.HTTPGetAction) error {
-	_, err := t.get(ctx, action, hookAgent)
+	_, _, err := t.get(ctx, action, hookAgent)
 	if !errors.Is(err, http.ErrSchemeMismatch) {
 		return err
 	}
@@ -97,6 +119,6 @@ func (t Target) hookHTTP(ctx context.Context, action *v1.HTTPGetAction) error {
 	plain.HTTPHeaders = slices.DeleteFunc(plain.HTTPHeaders, func(header v1.HTTPHeader) bool {
 		return strings.EqualFold(header.Name, "Authorization")
 	})
-	_, err = t.get(ctx, plain, hookAgent)
+	_, _, err = t.get(ctx, plain, hookAgent)
 	return err
 }

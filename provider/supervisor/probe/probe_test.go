@@ -9,6 +9,7 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"strings"
+	"syscall"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -57,6 +58,18 @@ func TestVerdictsAndTheirTimes(t *testing.T) {
 		},
 		"a probe that cannot be made kills nothing": {
 			Liveness, v1.Probe{FailureThreshold: 1}, func(time.Duration) error { return errors.New("no such program") }, nil,
+		},
+		"nor does a runtime that never begins the command": {
+			Liveness, v1.Probe{FailureThreshold: 1}, func(time.Duration) error {
+				time.Sleep(2 * time.Second)
+				return provider.ErrExecNotBegun
+			}, nil,
+		},
+		"a command that times out does": {
+			Liveness, v1.Probe{FailureThreshold: 1}, func(time.Duration) error {
+				time.Sleep(2 * time.Second)
+				return context.DeadlineExceeded
+			}, []string{"12s false"},
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -138,7 +151,7 @@ func TestHandlers(t *testing.T) {
 		"HTTP":                            {get("ok"), ""},
 		"HTTP error":                      {get("/missing"), "HTTP probe failed with statuscode: 404"},
 		"redirect on the host":            {get("/here"), "HTTP probe failed with statuscode: 404"},
-		"redirect away is not followed":   {get("/away"), ""},
+		"redirect away is not followed":   {get("/away"), "Probe terminated redirects, Response body: <a href=\"http://127.0.0.2:1/\">Found</a>.\n\n"},
 		"the path cannot choose the host": {get("http://127.0.0.2:1/ok"), ""},
 		"headers and query": {v1.ProbeHandler{HTTPGet: &v1.HTTPGetAction{
 			Path: "/picky?deep=1", Port: web, HTTPHeaders: []v1.HTTPHeader{{Name: "host", Value: "shop"}},
@@ -167,5 +180,39 @@ func TestHandlers(t *testing.T) {
 	hook := &v1.LifecycleHandler{HTTPGet: &v1.HTTPGetAction{Path: "/missing", Port: web, Scheme: v1.URISchemeHTTPS}}
 	if err := target.RunHook(t.Context(), hook); err != nil {
 		t.Errorf("a hook must take any answer, even of a plain server that was named as HTTPS: %v", err)
+	}
+}
+
+func TestRedirectElsewherePassesWithAWarning(t *testing.T) {
+	server := httptest.NewServer(http.RedirectHandler("http://127.0.0.2:1/", http.StatusFound))
+	defer server.Close()
+	handler := v1.ProbeHandler{HTTPGet: &v1.HTTPGetAction{Port: intstr.FromInt32(portOf(server.Listener))}}
+	reports := make(chan Report, 1)
+	Watch{
+		Kind: Startup, StartedAt: time.Now(), Report: func(r Report) { reports <- r },
+		Target: Target{IP: "127.0.0.1", Container: &v1.Container{StartupProbe: &v1.Probe{ProbeHandler: handler, TimeoutSeconds: 60}}},
+	}.Start(t.Context())
+	if r := <-reports; !r.Passing || r.Problem != "" || !strings.HasPrefix(r.Warning, "Probe terminated redirects") {
+		t.Errorf("got %+v", r)
+	}
+}
+
+func TestOurLackOfDescriptorsIsNotTheProbesFailure(t *testing.T) {
+	var limit syscall.Rlimit
+	if err := syscall.Getrlimit(syscall.RLIMIT_NOFILE, &limit); err != nil {
+		t.Fatal(err)
+	}
+	if err := syscall.Setrlimit(syscall.RLIMIT_NOFILE, &syscall.Rlimit{Max: limit.Max}); err != nil {
+		t.Fatal(err)
+	}
+	defer func() { _ = syscall.Setrlimit(syscall.RLIMIT_NOFILE, &limit) }()
+	target, port := Target{IP: "127.0.0.1", Container: &v1.Container{}}, intstr.FromInt32(1)
+	for _, handler := range []v1.ProbeHandler{
+		{HTTPGet: &v1.HTTPGetAction{Port: port}}, {TCPSocket: &v1.TCPSocketAction{Port: port}}, {GRPC: &v1.GRPCAction{Port: 1}},
+	} {
+		err := target.probe(t.Context(), &v1.Probe{ProbeHandler: handler, TimeoutSeconds: 60})
+		if _, unknown := errors.AsType[*unknownError](err); !unknown {
+			t.Errorf("%v counts against the container", err)
+		}
 	}
 }

@@ -6,9 +6,12 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
+	"syscall"
 	"time"
 
 	"google.golang.org/grpc"
@@ -29,6 +32,9 @@ const (
 	hookAgent  = "kube-lifecycle/vkubelet"
 
 	outputLimit = 10 << 10
+
+	// stallTolerance is how late a timer may be in an agent that has been running all along.
+	stallTolerance = 100 * time.Millisecond
 )
 
 // Target is a running container.
@@ -43,19 +49,37 @@ type Target struct {
 // unknownError says that the probe could not be made at all.
 type unknownError struct{ error }
 
+// probe makes one try, or two if the agent itself stood still while the first ran out of time.
 func (t Target) probe(ctx context.Context, spec *v1.Probe) error {
 	timeout := time.Duration(max(spec.TimeoutSeconds, 1)) * time.Second
+	due := time.Now().Add(timeout)
+	lateness := make(chan time.Duration, 1)
+	alarm := time.AfterFunc(timeout, func() { lateness <- time.Since(due) })
+	err := t.probeWithin(ctx, spec, timeout)
+	if expired := !time.Now().Before(due); expired && err != nil && <-lateness > stallTolerance {
+		err = t.probeWithin(ctx, spec, timeout)
+	}
+	alarm.Stop()
+	if isOurShortage(err) {
+		return &unknownError{err}
+	}
+	return err
+}
+
+// isOurShortage is true when the agent or the host lacks what it takes to open a connection.
+func isOurShortage(err error) bool {
+	cause, _ := errors.AsType[syscall.Errno](err)
+	return slices.Contains([]syscall.Errno{syscall.EMFILE, syscall.ENFILE, syscall.ENOMEM, syscall.ENOBUFS}, cause)
+}
+
+func (t Target) probeWithin(ctx context.Context, spec *v1.Probe, timeout time.Duration) error {
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	switch {
 	case spec.Exec != nil:
 		return t.probeExec(ctx, spec.Exec.Command, timeout)
 	case spec.HTTPGet != nil:
-		code, err := t.get(ctx, spec.HTTPGet, probeAgent)
-		if err == nil && (code < 200 || code >= 400) {
-			return fmt.Errorf("HTTP probe failed with statuscode: %d", code)
-		}
-		return err
+		return t.probeHTTP(ctx, spec.HTTPGet)
 	case spec.TCPSocket != nil:
 		return t.probeTCP(ctx, spec.TCPSocket)
 	case spec.GRPC != nil:
@@ -72,6 +96,8 @@ func (t Target) probeExec(ctx context.Context, command []string, timeout time.Du
 	switch {
 	case err == nil:
 		return nil
+	case errors.Is(err, provider.ErrExecNotBegun):
+		return &unknownError{err}
 	case ctx.Err() != nil:
 		return fmt.Errorf("command timed out: %q timed out after %s", strings.Join(command, " "), timeout)
 	case exited:
@@ -113,7 +139,16 @@ func (t Target) probeTCP(ctx context.Context, action *v1.TCPSocketAction) error 
 
 func (t Target) probeGRPC(ctx context.Context, action *v1.GRPCAction, timeout time.Duration) error {
 	address := net.JoinHostPort(t.IP, strconv.Itoa(int(action.Port)))
-	conn, err := grpc.NewClient("passthrough:///"+address,
+	// gRPC keeps only the text of a failure to connect.
+	var shortage atomic.Pointer[error]
+	dialer := func(ctx context.Context, address string) (net.Conn, error) {
+		conn, err := dial(ctx, "tcp", address)
+		if isOurShortage(err) {
+			shortage.Store(&err)
+		}
+		return conn, err
+	}
+	conn, err := grpc.NewClient("passthrough:///"+address, grpc.WithContextDialer(dialer),
 		grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithUserAgent(probeAgent), grpc.WithNoProxy())
 	if err != nil {
 		return &unknownError{err}
@@ -122,6 +157,8 @@ func (t Target) probeGRPC(ctx context.Context, action *v1.GRPCAction, timeout ti
 	request := &grpc_health_v1.HealthCheckRequest{Service: ptr.Deref(action.Service, "")}
 	reply, err := grpc_health_v1.NewHealthClient(conn).Check(ctx, request)
 	switch {
+	case err != nil && shortage.Load() != nil:
+		return *shortage.Load()
 	case status.Code(err) == codes.DeadlineExceeded:
 		return fmt.Errorf("timeout: health rpc did not complete within %s", timeout)
 	case err != nil:

@@ -37,12 +37,13 @@ const firstEarlyGap = 50 * time.Millisecond
 
 // Watch describes one probe of one run of a container.
 type Watch struct {
-	Kind      Kind
-	Target    Target
+	Kind   Kind
+	Target Target
+	// StartedAt has a monotonic reading, so that a step of the wall clock moves no try.
 	StartedAt time.Time
 	// Passing is the verdict so far.
 	Passing bool
-	// Report is called for each failure and each new verdict, never concurrently.
+	// Report is called for each failure, each warning and each new verdict, never concurrently.
 	Report func(Report)
 }
 
@@ -50,6 +51,8 @@ type Watch struct {
 type Report struct {
 	// Problem continues the sentence "Liveness probe ..."; empty after a success.
 	Problem string
+	// Warning goes with a success that may not be what the pod's author meant.
+	Warning string
 	// Decided says that a threshold was reached, and Passing which.
 	Decided, Passing bool
 }
@@ -106,12 +109,19 @@ func (p *prober) try(ctx context.Context) {
 	if ctx.Err() != nil {
 		return
 	}
+	warning, warned := errors.AsType[*redirectWarning](err)
+	if warned {
+		err = nil
+	}
 	if err == nil {
 		p.earlyGap = 0
 	}
 	if err == nil || !began.Before(p.countAt) {
 		p.countAt = began.Add(p.period)
 		report := p.count(err)
+		if warned {
+			report.Warning = warning.Error()
+		}
 		if report != (Report{}) {
 			p.Report(report)
 		}

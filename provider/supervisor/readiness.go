@@ -1,0 +1,78 @@
+package supervisor
+
+import (
+	"crypto/sha256"
+	"encoding/json"
+	"slices"
+	"strings"
+	"time"
+
+	appsv1 "k8s.io/api/apps/v1"
+	v1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+)
+
+// A rollout takes down an old replica for each new one that is Ready. The kubelet needs
+// about a second to report that, by when a program that crashes at once has done so.
+// So a container with no probe waits as long, until its template has proved itself.
+const (
+	provingTime = time.Second
+	// provenTemplates is how many the node remembers, so that a workload which has
+	// scaled to zero starts fast again.
+	provenTemplates = 1024
+)
+
+// template identifies what one controller's containers of one revision have in common.
+type template [sha256.Size]byte
+
+// templateOf is false for a container whose readiness moves no rollout, or rests on a probe.
+func templateOf(pod *v1.Pod, m Member, imageID string) (template, bool) {
+	owner := metav1.GetControllerOfNoCopy(pod)
+	switch {
+	case owner == nil, owner.Kind == "Job" && strings.HasPrefix(owner.APIVersion, "batch/"):
+		return template{}, false
+	case m.role != roleMain && m.role != roleSidecar, m.ReadinessProbe != nil, m.StartupProbe != nil:
+		return template{}, false
+	}
+	// Not every controller labels its revisions, so the container itself counts too. Each
+	// pod has its own name for the token's volume.
+	container := *m.Container
+	container.VolumeMounts = slices.Clone(container.VolumeMounts)
+	for i := range container.VolumeMounts {
+		container.VolumeMounts[i].Name = ""
+	}
+	data, err := json.Marshal(struct {
+		Owner                   types.UID
+		Hash, Revision, ImageID string
+		Container               *v1.Container
+	}{owner.UID, pod.Labels[appsv1.DefaultDeploymentUniqueLabelKey], pod.Labels[appsv1.ControllerRevisionHashLabelKey], imageID, &container})
+	return sha256.Sum256(data), err == nil
+}
+
+// unproven reports whether a new run must last provingTime before it is ready.
+func (s *Supervisor) unproven(pod *v1.Pod, m Member, imageID string) bool {
+	t, rollsOut := templateOf(pod, m, imageID)
+	if !rollsOut {
+		return false
+	}
+	_, proven := s.proven.Get(t)
+	return !proven
+}
+
+// awaitsProof is true of a run that only time keeps from being ready.
+func awaitsProof(m Member, r *run) bool { return m.ReadinessProbe == nil && !r.Ready }
+
+// vouch counts each run that has lasted as proof of its template, adopted runs included.
+func (p *pod) vouch() {
+	for _, m := range Members(p.Pod) {
+		current := p.current(m.Name)
+		if !current.alive() || current.vouched || current.Image != m.Image || p.age(current) < provingTime {
+			continue
+		}
+		current.vouched = true
+		if t, rollsOut := templateOf(p.Pod, m, current.ImageID); rollsOut {
+			p.proven.Add(t, struct{}{})
+		}
+	}
+}

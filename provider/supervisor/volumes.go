@@ -1,0 +1,117 @@
+package supervisor
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+	v1 "k8s.io/api/core/v1"
+
+	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/volume"
+)
+
+const (
+	// A pod's volumes follow refreshBurst changes at once, and then one each refreshInterval,
+	// which is still sooner than the kubelet's minute.
+	refreshBurst    = 4
+	refreshInterval = 30 * time.Second
+
+	// volumeWorkers bounds the content that one pod makes the agent hold at a time.
+	volumeWorkers = 8
+	// mostVolumeErrors keeps a pod's status and events short.
+	mostVolumeErrors = 5
+)
+
+// volumeState is what this agent has done to a pod's volumes.
+type volumeState struct {
+	// written is nil until it has written them.
+	written *filesVersion
+	tried   filesVersion
+	// paidAt is when the refreshes so far will have been made up for.
+	paidAt time.Time
+}
+
+// filesVersion tells apart the contents that a pod's volumes can have.
+type filesVersion struct {
+	inputs uint64
+	// An ephemeral container may mount a volume that no other does.
+	members int
+}
+
+func (p *pod) wantedFiles() filesVersion {
+	return filesVersion{p.inputs.FilesVersion(), memberCount(p.Pod)}
+}
+
+// refreshAt is the earliest that a changed source may have the volumes written again.
+func (p *pod) refreshAt() time.Time {
+	if p.volumes.tried.members != memberCount(p.Pod) {
+		return time.Time{}
+	}
+	return p.volumes.paidAt.Add(-(refreshBurst - 1) * refreshInterval)
+}
+
+// retryMountIfChanged cuts a failed mount's back-off short: what it lacked may have come.
+func (p *pod) retryMountIfChanged() {
+	mount := job{kind: jobMount}
+	if state, failed := p.jobs[mount]; failed && p.volumes.tried != p.wantedFiles() {
+		state.retryAt = earlier(state.retryAt, p.refreshAt())
+		p.jobs[mount] = state
+	}
+}
+
+// chargeRefresh counts a write that a changed source has caused.
+func (v *volumeState) chargeRefresh(now time.Time) {
+	// The retries of a failing mount are not paced, so the debt needs a limit.
+	owed := max(v.paidAt.Sub(now), 0) + refreshInterval
+	v.paidAt = now.Add(min(owed, refreshBurst*refreshInterval))
+}
+
+// mountVolumes makes or refreshes every volume, side by side so that one whose
+// source is missing does not keep the others stale.
+func (p *pod) mountVolumes() work {
+	pod, in, version := p.Pod, p.inputs, p.wantedFiles()
+	if tried := p.volumes.tried; tried.members == version.members && tried.inputs != version.inputs {
+		p.volumes.chargeRefresh(p.now())
+	}
+	p.volumes.tried = version
+	return func(ctx context.Context) (func(), error) {
+		var group errgroup.Group
+		group.SetLimit(volumeWorkers)
+		mounted := mountedVolumes(pod)
+		errs := make([]error, len(pod.Spec.Volumes))
+		for i := range pod.Spec.Volumes {
+			if spec := &pod.Spec.Volumes[i]; mounted.Has(spec.Name) {
+				group.Go(func() error {
+					if err := p.mountVolume(ctx, pod, spec, in); err != nil {
+						errs[i] = fmt.Errorf("MountVolume.SetUp failed for volume %q : %w", spec.Name, err)
+					}
+					return errs[i]
+				})
+			}
+		}
+		if group.Wait() != nil {
+			errs = slices.DeleteFunc(errs, func(err error) bool { return err == nil })
+			return nil, errors.Join(errs[:min(len(errs), mostVolumeErrors)]...)
+		}
+		return func() { p.Sandbox.Mounted, p.volumes.written = true, &version }, nil
+	}
+}
+
+func (s *Supervisor) mountVolume(ctx context.Context, pod *v1.Pod, spec *v1.Volume, in provider.Inputs) error {
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	target, err := s.runtime.PrepareVolume(ctx, pod, spec, in)
+	if err != nil || !provider.HasFiles(spec) {
+		return err
+	}
+	files, err := in.Files(ctx, spec)
+	if err != nil {
+		return err
+	}
+	return volume.Write(target.Dir, files, target.Owner)
+}
