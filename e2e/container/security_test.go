@@ -97,9 +97,12 @@ func seccomp(t *testing.T, n node) {
 func sysctls(t *testing.T, n node) {
 	const files = "/proc/sys/net/ipv4/tcp_fin_timeout /proc/sys/kernel/msgmax"
 	before := read(t, "/proc/sys/net/ipv4/tcp_fin_timeout")
-	pod := n.pod("cat " + files)
-	pod.Spec.SecurityContext.Sysctls = []v1.Sysctl{{Name: "net.ipv4.tcp_fin_timeout", Value: "17"}, {Name: "kernel.msgmax", Value: "4242"}}
-	n.prints(pod, "17", "4242")
+	pod := n.pod("cat " + files + " /proc/sys/net/ipv4/tcp_notsent_lowat /proc/sys/net/ipv4/tcp_slow_start_after_idle")
+	pod.Spec.SecurityContext.Sysctls = []v1.Sysctl{
+		{Name: "net.ipv4.tcp_fin_timeout", Value: "17"}, {Name: "kernel.msgmax", Value: "4242"},
+		{Name: "net.ipv4.tcp_notsent_lowat", Value: "16384"}, {Name: "net.ipv4.tcp_slow_start_after_idle", Value: "0"},
+	}
+	n.prints(pod, "17", "4242", "16384", "0")
 	expect.Equal(t, "the node's own value", read(t, "/proc/sys/net/ipv4/tcp_fin_timeout"), before)
 
 	pod = n.pod("true")

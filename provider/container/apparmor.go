@@ -3,22 +3,124 @@
 package container
 
 import (
-	"bufio"
 	"bytes"
+	"cmp"
+	"context"
+	_ "embed"
+	"errors"
+	"fmt"
 	"os"
+	"os/exec"
 	"strings"
+	"time"
+
+	"golang.org/x/sync/singleflight"
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/utils/ptr"
+
+	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/supervisor"
 )
 
+const (
+	// defaultAppArmorProfile is the name of the profile in defaultAppArmorPolicy.
+	defaultAppArmorProfile = "vkubelet-default"
+	loadedAppArmorProfiles = "/sys/kernel/security/apparmor/profiles"
+	appArmorParser         = "/sbin/apparmor_parser"
+	appArmorParserTimeout  = 30 * time.Second
+)
+
+//go:embed apparmor.profile
+var defaultAppArmorPolicy string
+
 // appArmor is the host's AppArmor. Its zero value is ready.
-type appArmor struct{}
+type appArmor struct {
+	loading singleflight.Group
+}
+
+func (*appArmor) enabled() bool {
+	flag, _ := os.ReadFile("/sys/module/apparmor/parameters/enabled")
+	return bytes.HasPrefix(flag, []byte("Y")) && exists(loadedAppArmorProfiles)
+}
 
 // has reports whether the kernel has the profile loaded.
 func (*appArmor) has(profile string) bool {
-	loaded, _ := os.ReadFile("/sys/kernel/security/apparmor/profiles") // absent without AppArmor
-	for lines := bufio.NewScanner(bytes.NewReader(loaded)); lines.Scan(); {
-		if strings.HasPrefix(lines.Text(), profile+" (") {
-			return true
+	loaded, _ := os.ReadFile(loadedAppArmorProfiles) // absent without AppArmor
+	return strings.Contains("\n"+string(loaded), "\n"+profile+" (")
+}
+
+// check has the kubelet's reason and wording. A profile that is not loaded yet is
+// no reason to refuse a pod: its container waits for it.
+func (a *appArmor) check(pod *v1.Pod) error {
+	for _, m := range supervisor.Members(pod) {
+		asked := askedAppArmorProfile(pod, m.Container)
+		if asked != nil && asked.Type != v1.AppArmorProfileTypeUnconfined && !a.enabled() {
+			return &provider.Rejection{Reason: "AppArmor", Local: true, Message: fmt.Sprintf(
+				"Cannot enforce AppArmor: AppArmor is not enabled on the host, and container %q has an appArmorProfile", m.Name)}
 		}
 	}
-	return false
+	return nil
+}
+
+// askedAppArmorProfile is nil if the pod names none. The deprecated annotation
+// ranks between the container's field and the pod's.
+func askedAppArmorProfile(pod *v1.Pod, c *v1.Container) *v1.AppArmorProfile {
+	var annotated *v1.AppArmorProfile
+	value := pod.Annotations[v1.DeprecatedAppArmorBetaContainerAnnotationKeyPrefix+c.Name]
+	switch name, local := strings.CutPrefix(value, v1.DeprecatedAppArmorBetaProfileNamePrefix); {
+	case local:
+		annotated = &v1.AppArmorProfile{Type: v1.AppArmorProfileTypeLocalhost, LocalhostProfile: &name}
+	case value == v1.DeprecatedAppArmorBetaProfileRuntimeDefault:
+		annotated = &v1.AppArmorProfile{Type: v1.AppArmorProfileTypeRuntimeDefault}
+	case value == v1.DeprecatedAppArmorBetaProfileNameUnconfined:
+		annotated = &v1.AppArmorProfile{Type: v1.AppArmorProfileTypeUnconfined}
+	}
+	own := ptr.Deref(c.SecurityContext, v1.SecurityContext{})
+	return cmp.Or(own.AppArmorProfile, annotated, supervisor.PodSecurity(pod).AppArmorProfile)
+}
+
+// profile names the loaded profile for a container, as containerd picks it. It is
+// empty for a container that runs unconfined.
+func (a *appArmor) profile(asked *v1.AppArmorProfile, privileged bool) (string, error) {
+	switch {
+	case asked != nil && asked.Type == v1.AppArmorProfileTypeLocalhost:
+		name := ptr.Deref(asked.LocalhostProfile, "")
+		if !a.has(name) {
+			return "", fmt.Errorf("apparmor profile not found %s", name)
+		}
+		return name, nil
+	case privileged, asked != nil && asked.Type == v1.AppArmorProfileTypeUnconfined:
+		return "", nil
+	case a.enabled() && exists(appArmorParser):
+		return defaultAppArmorProfile, a.ensureDefault()
+	case asked != nil:
+		return "", errors.New("apparmor is not supported: the default profile needs AppArmor and " + appArmorParser)
+	default:
+		return "", nil
+	}
+}
+
+// ensureDefault asks the kernel each time, since a reload of the host's policy may drop the profile.
+func (a *appArmor) ensureDefault() error {
+	if a.has(defaultAppArmorProfile) {
+		return nil
+	}
+	_, err, _ := a.loading.Do(defaultAppArmorProfile, func() (any, error) { return nil, loadDefaultAppArmorProfile() })
+	return err
+}
+
+func loadDefaultAppArmorProfile() error {
+	policy := defaultAppArmorPolicy
+	// Later ABIs deny what the profile does not name, such as Unix sockets. Parsers before 3.0 know of none.
+	if exists("/etc/apparmor.d/abi/3.0") {
+		policy = "abi <abi/3.0>,\n" + policy
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), appArmorParserTimeout)
+	defer cancel()
+	parser := exec.CommandContext(ctx, appArmorParser, "--replace", "--skip-cache")
+	parser.Stdin, parser.Env, parser.WaitDelay = strings.NewReader(policy), []string{defaultPath}, time.Second
+	if out, err := parser.CombinedOutput(); err != nil {
+		return fmt.Errorf("loading the default AppArmor profile with %s: %w: %s", appArmorParser, cmp.Or(ctx.Err(), err), bytes.TrimSpace(out))
+	}
+	return nil
 }

@@ -19,6 +19,9 @@ func (r *ociRuntime) Check(pod *v1.Pod) error {
 	if err := checkSysctls(pod, r.options.UnsafeSysctls); err != nil {
 		return err
 	}
+	if err := r.appArmor.check(pod); err != nil {
+		return err
+	}
 	var refused podcheck.Refusals
 	spec := field.NewPath("spec")
 	refused.If(!ptr.Deref(pod.Spec.HostUsers, true), spec.Child("hostUsers"), "user namespaces are not supported")
@@ -34,33 +37,34 @@ func (r *ociRuntime) Check(pod *v1.Pod) error {
 				"there are no CSI drivers or volume plugins: use emptyDir, hostPath, or a claim of a local volume")
 		}
 	}
-	shared := supervisor.PodSecurity(pod)
-	r.checkProfiles(&refused, shared.SeccompProfile, shared.AppArmorProfile, shared.SELinuxOptions, spec.Child("securityContext"))
+	r.checkSeccomp(&refused, supervisor.PodSecurity(pod).SeccompProfile, spec.Child("securityContext"))
+	// On a host without SELinux, labels mean nothing to the kubelet either.
+	const noLabels = "SELinux labels are not supported, except the type spc_t"
+	var inheritsLabel bool
 	for _, m := range supervisor.Members(pod) {
 		own, path := ptr.Deref(m.SecurityContext, v1.SecurityContext{}), m.Path.Child("securityContext")
-		r.checkProfiles(&refused, own.SeccompProfile, own.AppArmorProfile, own.SELinuxOptions, path)
+		r.checkSeccomp(&refused, own.SeccompProfile, path)
+		labelled := r.facts.seLinux && asksForSELinuxLabel(supervisor.Security(pod, m.Container))
+		refused.IfHere(labelled && own.SELinuxOptions != nil, path.Child("seLinuxOptions"), noLabels)
+		inheritsLabel = inheritsLabel || labelled && own.SELinuxOptions == nil
 		for i, added := range ptr.Deref(own.Capabilities, v1.Capabilities{}).Add {
 			name := capabilityName(string(added))
 			refused.IfHere(name != allCapabilities && !slices.Contains(r.facts.capabilities, name),
 				path.Child("capabilities", "add").Index(i), "this node has no capability "+name)
 		}
 	}
+	refused.IfHere(inheritsLabel, spec.Child("securityContext", "seLinuxOptions"), noLabels)
 	return refused.Err()
 }
 
-// checkProfiles lets SELinux labels pass on a host without SELinux, where they
-// mean nothing to the kubelet either.
-func (r *ociRuntime) checkProfiles(refused *podcheck.Refusals, seccomp *v1.SeccompProfile, appArmor *v1.AppArmorProfile,
-	seLinux *v1.SELinuxOptions, path *field.Path,
-) {
-	refused.IfHere(seccomp != nil && seccomp.Type != v1.SeccompProfileTypeUnconfined && !r.facts.seccomp,
+func (r *ociRuntime) checkSeccomp(refused *podcheck.Refusals, profile *v1.SeccompProfile, path *field.Path) {
+	refused.IfHere(profile != nil && profile.Type != v1.SeccompProfileTypeUnconfined && !r.facts.seccomp,
 		path.Child("seccompProfile"), "this node's kernel has no seccomp")
-	refused.IfHere(seLinux != nil && *seLinux != v1.SELinuxOptions{} && r.facts.seLinux,
-		path.Child("seLinuxOptions"), "SELinux labels are not supported")
-	if appArmor != nil {
-		refused.If(appArmor.Type == v1.AppArmorProfileTypeRuntimeDefault, path.Child("appArmorProfile"),
-			"there is no default AppArmor profile: load one on the node and name it with the type Localhost")
-		refused.IfHere(appArmor.LocalhostProfile != nil && !r.appArmor.has(*appArmor.LocalhostProfile),
-			path.Child("appArmorProfile"), "this node has no such AppArmor profile loaded")
-	}
+}
+
+// asksForSELinuxLabel is false for options that ask for no confinement, which is
+// what every container gets here. The type spc_t is unconfined at any level.
+func asksForSELinuxLabel(security v1.SecurityContext) bool {
+	options := ptr.Deref(security.SELinuxOptions, v1.SELinuxOptions{})
+	return options != v1.SELinuxOptions{} && options.Type != "spc_t" && !ptr.Deref(security.Privileged, false)
 }

@@ -33,16 +33,16 @@ func (b *builder) confine() error {
 	b.spec.Process.NoNewPrivileges = !ptr.Deref(b.security.AllowPrivilegeEscalation, true)
 	// The runtime adds the harmless devices, such as /dev/null, by itself.
 	b.spec.Linux.Resources.Devices = []specs.LinuxDeviceCgroup{{Allow: b.privileged(), Access: "rwm"}}
+	var err error
+	if b.spec.Process.ApparmorProfile, err = b.appArmor.profile(askedAppArmorProfile(b.Pod, b.Spec), b.privileged()); err != nil {
+		return err
+	}
 	if b.privileged() {
 		return b.addHostDevices()
 	}
 	if ptr.Deref(b.security.ProcMount, v1.DefaultProcMount) == v1.DefaultProcMount {
 		maskKernelPaths(b.spec.Linux)
 	}
-	if profile := b.security.AppArmorProfile; profile != nil {
-		b.spec.Process.ApparmorProfile = ptr.Deref(profile.LocalhostProfile, "")
-	}
-	var err error
 	b.spec.Linux.Seccomp, err = b.seccompProfile()
 	return err
 }
@@ -75,12 +75,24 @@ func (b *builder) capabilities() []string {
 }
 
 func maskKernelPaths(linux *specs.Linux) {
-	linux.MaskedPaths = []string{
+	linux.MaskedPaths = append([]string{
 		"/proc/acpi", "/proc/asound", "/proc/interrupts", "/proc/kcore", "/proc/keys", "/proc/latency_stats",
 		"/proc/sched_debug", "/proc/scsi", "/proc/timer_list", "/proc/timer_stats",
 		"/sys/devices/virtual/powercap", "/sys/firmware",
-	}
+	}, thermalThrottlePaths("/sys/devices/system/cpu")...)
 	linux.ReadonlyPaths = []string{"/proc/bus", "/proc/fs", "/proc/irq", "/proc/sys", "/proc/sysrq-trigger"}
+}
+
+// thermalThrottlePaths hold counters by which a container could watch the load of others.
+func thermalThrottlePaths(cpus string) []string {
+	entries, _ := os.ReadDir(cpus) // A host without the folder has nothing to mask.
+	var paths []string
+	for _, entry := range entries {
+		if path := filepath.Join(cpus, entry.Name(), "thermal_throttle"); exists(path) {
+			paths = append(paths, path)
+		}
+	}
+	return paths
 }
 
 // seccompProfile comes after the capabilities, which the default profile depends on.

@@ -14,13 +14,15 @@ import (
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 )
 
-// safeSysctls are those that Kubernetes lets every pod set.
+// safeSysctls are those that Kubernetes 1.37 lets every pod set. The kubelet leaves
+// some out before Linux 4.15, where they are not in a pod's namespace to be set.
 func safeSysctls() []string {
 	return []string{
 		"kernel.shm_rmid_forced", "net.ipv4.ip_local_port_range", "net.ipv4.ip_local_reserved_ports",
 		"net.ipv4.ip_unprivileged_port_start", "net.ipv4.ping_group_range", "net.ipv4.tcp_fin_timeout",
 		"net.ipv4.tcp_keepalive_intvl", "net.ipv4.tcp_keepalive_probes", "net.ipv4.tcp_keepalive_time",
-		"net.ipv4.tcp_rmem", "net.ipv4.tcp_syncookies", "net.ipv4.tcp_wmem",
+		"net.ipv4.tcp_notsent_lowat", "net.ipv4.tcp_rmem", "net.ipv4.tcp_slow_start_after_idle",
+		"net.ipv4.tcp_syncookies", "net.ipv4.tcp_wmem",
 	}
 }
 
