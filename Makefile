@@ -33,7 +33,7 @@ FUZZ ?=
 # `make lint` vets; doing it again for each kind of test build would take minutes.
 E2E_TEST = CGO_ENABLED=0 go test -vet=off -count=1 -timeout 15m -parallel $(E2E_PARALLEL)
 
-.PHONY: build install dist demo test test-unit test-e2e test-container test-hosts test-soak soak test-monitoring test-vm fuzz conformance bench bench-chart lint lint-release clean
+.PHONY: build install dist demo test test-unit test-e2e test-container test-hosts test-upgrade test-soak soak test-monitoring test-vm fuzz conformance bench bench-chart lint lint-release clean
 
 # The tag leaves out a Markdown renderer, which would cost each process memory.
 build:
@@ -56,6 +56,7 @@ test:
 	@$(MAKE) --no-print-directory test-e2e
 	@$(MAKE) --no-print-directory test-container
 	@$(MAKE) --no-print-directory test-hosts
+	@$(MAKE) --no-print-directory test-upgrade
 	@$(MAKE) --no-print-directory test-soak
 	@$(MAKE) --no-print-directory test-unit
 
@@ -76,6 +77,10 @@ test-container: build
 # Several container nodes with kube-proxy, for the Routes and LoadBalancer gates. It needs root likewise.
 test-hosts: build
 	cd e2e/hosts && $(E2E_TEST) $(E2E_FLAGS)
+
+# Today's binary adopts the pods of each release, which is built from the git history. Without root, on process only.
+test-upgrade: build
+	cd e2e/upgrade && $(E2E_TEST) $(E2E_FLAGS)
 
 # Every kind of fault, on both providers; without root, what needs none.
 test-soak: build

@@ -16,6 +16,7 @@ jobs:
     steps:
       - uses: actions/checkout@v4
         with:
+          fetch-depth: 0 # The upgrade test builds the released commits.
           persist-credentials: false
       - uses: actions/setup-go@v5
         with:

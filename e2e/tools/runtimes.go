@@ -84,14 +84,17 @@ func CheckContainers(programs ...string) error {
 // CheckContainerTests is CheckContainers for all that the tests use.
 func CheckContainerTests() error { return CheckContainers("crun", "runc", "busybox", "ip", "nft") }
 
-// Skip says loudly that tests cannot run, and returns the exit code for it: a
+// Skip is SkipTests for those that run containers.
+func Skip(why error) int { return SkipTests("the tests that run containers", why) }
+
+// SkipTests says loudly that tests cannot run, and returns the exit code for it: a
 // failure if E2E_REQUIRE_CONTAINERS is set.
-func Skip(why error) int {
+func SkipTests(which string, why error) int {
 	if os.Getenv("E2E_REQUIRE_CONTAINERS") != "" {
-		fmt.Fprintf(os.Stderr, "E2E_REQUIRE_CONTAINERS is set, but the container tests cannot run: %v\n", why)
+		fmt.Fprintf(os.Stderr, "E2E_REQUIRE_CONTAINERS is set, but %s cannot run: %v\n", which, why)
 		return 1
 	}
-	fmt.Fprintf(os.Stderr, "\n*** WARNING: SKIPPING the tests that run containers: %v. ***\n\n", why)
+	fmt.Fprintf(os.Stderr, "\n*** WARNING: SKIPPING %s: %v. ***\n\n", which, why)
 	return 0
 }
 

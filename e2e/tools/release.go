@@ -1,0 +1,53 @@
+package tools
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+)
+
+// ErrNoHistory says that the checkout is a shallow clone or a source archive.
+var ErrNoHistory = errors.New("this checkout lacks the project's git history (in a shallow clone, run `git fetch --unshallow`)")
+
+// InstallRelease is Install for vkubelet as it was at a commit, and returns its path.
+func InstallRelease(ctx context.Context, modules, commit string, progress io.Writer) (string, error) {
+	dir, err := cacheDir()
+	if err != nil {
+		return "", err
+	}
+	c := cache{dir: dir, modules: modules, progress: progress}
+	root, err := c.ensure(ctx, "vkubelet-"+commit, func(ctx context.Context, dir string) error { return c.buildRelease(ctx, dir, commit) })
+	return filepath.Join(root, "vkubelet"), err
+}
+
+func (c cache) buildRelease(ctx context.Context, dir, commit string) error {
+	archive := command(ctx, "git", "-C", filepath.Join(c.modules, "..", ".."), "archive", commit)
+	var complaint bytes.Buffer
+	archive.Stderr = &complaint
+	tree, err := archive.Output()
+	if err != nil {
+		return fmt.Errorf("%w: git archive: %w: %s", ErrNoHistory, err, bytes.TrimSpace(complaint.Bytes()))
+	}
+	fmt.Fprintf(c.progress, "Building vkubelet as of %.7s into %s. This takes up to a minute, once.\n", commit, c.dir)
+	source := filepath.Join(filepath.Dir(dir), "source")
+	if err := os.Mkdir(source, 0o755); err != nil {
+		return err
+	}
+	unpack := command(ctx, "tar", "-x", "-f", "-", "-C", source)
+	unpack.Stdin = bytes.NewReader(tree)
+	if out, err := unpack.CombinedOutput(); err != nil {
+		return fmt.Errorf("tar: %w\n%s", err, out)
+	}
+	// With the Makefile's settings, the dependencies come from Go's build cache.
+	build := command(ctx, "go", "build", "-C", source, "-buildvcs=false", "-tags", "urfave_cli_no_docs",
+		"-ldflags", "-X main.version="+commit, "-o", filepath.Join(dir, "vkubelet"), ".")
+	build.Env = append(os.Environ(), "CGO_ENABLED=0")
+	if out, err := build.CombinedOutput(); err != nil {
+		return fmt.Errorf("go build: %w\n%s", err, out)
+	}
+	return nil
+}
