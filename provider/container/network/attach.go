@@ -5,7 +5,6 @@ package network
 import (
 	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -61,6 +60,7 @@ func (n *Network) Attach(ctx context.Context, pod *v1.Pod, netns string) ([]stri
 		}
 		return nil, fmt.Errorf("failed to set up network %q: %w", rec.Config.Name, err)
 	}
+	n.attached.Store(true)
 	return ips, nil
 }
 
@@ -105,17 +105,17 @@ func (n *Network) Detach(ctx context.Context, uid types.UID, netns string) error
 		return err
 	}
 	defer unlock(lock)
-	if err := n.del(ctx, lock, netns); err != nil {
+	rec, damage := readRecord(lock, uid)
+	if damage != nil {
+		return n.setAside(ctx, lock, uid, netns, damage)
+	}
+	if err := n.del(ctx, lock, rec, netns); err != nil {
 		return fmt.Errorf("failed to tear down the pod's network, as recorded in %s: %w", path, err)
 	}
 	return os.Remove(path)
 }
 
-func (n *Network) del(ctx context.Context, file *os.File, netns string) error {
-	var rec record
-	if err := json.NewDecoder(file).Decode(&rec); err != nil {
-		return err
-	}
+func (n *Network) del(ctx context.Context, file *os.File, rec *record, netns string) error {
 	list, err := rec.Config.list()
 	if err != nil {
 		return err
@@ -141,7 +141,8 @@ func (n *Network) del(ctx context.Context, file *os.File, netns string) error {
 		n.host.Log.Warn("undid a failed network set-up with the configuration that replaced its own", "uid", rec.UID, "error", err)
 		err = nil
 	}
-	return errors.Join(err, n.bridge.freeOwnerlessAddresses())
+	n.bridge.freeOwnerlessAddresses(ctx)
+	return err
 }
 
 func (n *Network) delAsConfiguredNow(ctx context.Context, cni libcni.CNI, recorded config, call *libcni.RuntimeConf) bool {

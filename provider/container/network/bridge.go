@@ -11,14 +11,10 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"sync"
-	"time"
+	"sync/atomic"
 
-	"github.com/gofrs/flock"
+	"golang.org/x/sync/semaphore"
 )
-
-// repairDelay keeps the repair of the firewall rules out of the way of starting pods.
-const repairDelay = 10 * time.Second
 
 // bridge is what the pods of a generated network share: a link, firewall rules and an address pool.
 type bridge struct {
@@ -26,18 +22,27 @@ type bridge struct {
 	maxPods int
 	// dataDir is host-local's. It exists from before the first change to the host until after the last is undone.
 	dataDir string
-	used    chan struct{}
 
-	mu sync.Mutex
-	// cidrs are those for which the host has been prepared.
-	cidrs []netip.Prefix
+	// changing is held while the link or the rules are changed. A pod needs it only
+	// if the host is not prepared, and can give up the wait.
+	changing *semaphore.Weighted
+	// prepared holds the ranges for which the host has been prepared.
+	prepared atomic.Pointer[[]netip.Prefix]
 	// peers are the ranges of other nodes' pods. peersExempt says that both the rules and peersFile have them.
 	peers       []netip.Prefix
-	peersExempt bool
+	peersExempt atomic.Bool
 }
 
 func newBridge(host Host, maxPods int) *bridge {
-	return &bridge{host: host, maxPods: maxPods, dataDir: filepath.Join(host.StateDir, "ipam"), used: make(chan struct{}, 1)}
+	return &bridge{host: host, maxPods: maxPods, dataDir: filepath.Join(host.StateDir, "ipam"), changing: semaphore.NewWeighted(1)}
+}
+
+// cidrs are none until the host has been prepared.
+func (b *bridge) cidrs() []netip.Prefix {
+	if cidrs := b.prepared.Load(); cidrs != nil {
+		return *cidrs
+	}
+	return nil
 }
 
 // configFor prepares the host if need be, and returns the configuration for one pod.
@@ -50,28 +55,39 @@ func (b *bridge) configFor(ctx context.Context, args arguments) (config, error) 
 	if err != nil {
 		return config{}, err
 	}
-	select {
-	case b.used <- struct{}{}:
-	default:
-	}
 	return bridgeConfig(cidrs, mtu, b.dataDir, args)
 }
 
-func (b *bridge) prepare(ctx context.Context, cidrs []netip.Prefix) (mtu int, err error) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	if link, err := findLink(); err == nil && link != nil && slices.Equal(cidrs, b.cidrs) {
-		return link.Attrs().MTU, nil
+// preparedMTU is zero unless the host is prepared for these ranges.
+func (b *bridge) preparedMTU(cidrs []netip.Prefix) int {
+	if link, err := findLink(); err == nil && link != nil && slices.Equal(cidrs, b.cidrs()) {
+		return link.Attrs().MTU
 	}
+	return 0
+}
+
+func (b *bridge) prepare(ctx context.Context, cidrs []netip.Prefix) (mtu int, err error) {
+	if mtu := b.preparedMTU(cidrs); mtu != 0 {
+		return mtu, nil
+	}
+	if err := b.changing.Acquire(ctx, 1); err != nil {
+		return 0, err
+	}
+	defer b.changing.Release(1)
+	if mtu := b.preparedMTU(cidrs); mtu != 0 {
+		return mtu, nil
+	}
+	b.prepared.Store(nil)
 	if err := os.MkdirAll(b.dataDir, 0o700); err != nil {
 		return 0, err
 	}
 	if mtu, err = ensureLink(b.dataDir, cidrs); err != nil {
 		return 0, fmt.Errorf("set up the bridge %s: %w", bridgeName, err)
 	}
-	if err := errors.Join(ensureRules(ctx, cidrs, b.peers), b.freeOwnerlessAddresses()); err != nil {
+	if err := ensureRules(ctx, cidrs, b.peers); err != nil {
 		return 0, err
 	}
+	b.freeOwnerlessAddresses(ctx)
 	if _, err := os.Stat("/proc/sys/net/bridge"); err != nil {
 		b.host.Log.Warn("pods cannot reach Services or host ports served by pods of this node until the br_netfilter module is loaded")
 	}
@@ -79,14 +95,16 @@ func (b *bridge) prepare(ctx context.Context, cidrs []netip.Prefix) (mtu int, er
 		b.host.Log.Warn("VKUBELET_PODS is more than the Node's pod CIDR has addresses for; further pods will wait for one",
 			"pods", b.maxPods, "addresses", room)
 	}
-	b.cidrs = cidrs
+	b.prepared.Store(&cidrs)
 	return mtu, nil
 }
 
 // keepReachable restores the way from the uplink to the pods, which the plugins do only when a pod starts.
-func (b *bridge) keepReachable(cidrs []netip.Prefix, addresses []hostAddress) error {
-	b.mu.Lock()
-	defer b.mu.Unlock()
+func (b *bridge) keepReachable(ctx context.Context, cidrs []netip.Prefix, addresses []hostAddress) error {
+	if err := b.changing.Acquire(ctx, 1); err != nil {
+		return err
+	}
+	defer b.changing.Release(1)
 	for _, cidr := range cidrs {
 		if !slices.ContainsFunc(addresses, func(a hostAddress) bool { return a.Prefix == gatewayOf(cidr) && a.link == bridgeName && a.up }) {
 			if _, err := ensureLink(b.dataDir, cidrs); err != nil {
@@ -105,57 +123,26 @@ func (b *bridge) keepReachable(cidrs []netip.Prefix, addresses []hostAddress) er
 	return nil
 }
 
-// maintain prepares the host ahead of the first pod. After pods have started it
-// checks the rules, in case a firewall's reload has dropped them.
-func (b *bridge) maintain(ctx context.Context) {
-	var err error
+// repair follows the Node's ranges, and restores the rules. While the Node has none, its pods keep the last.
+func (b *bridge) repair(ctx context.Context) error {
 	if cidrs, none := parsePodCIDRs(b.host.PodCIDRs()); none == nil {
-		_, err = b.prepare(ctx, cidrs)
-	}
-	var due <-chan time.Time
-	for ctx.Err() == nil {
-		if err != nil {
-			b.host.Log.Warn("cannot prepare the pod network", "error", err)
-			err = nil
-		}
-		select {
-		case <-ctx.Done():
-		case <-b.used:
-			due = time.After(repairDelay)
-		case <-due:
-			b.mu.Lock()
-			err = ensureRules(ctx, b.cidrs, b.peers)
-			b.mu.Unlock()
+		if _, err := b.prepare(ctx, cidrs); err != nil {
+			return err
 		}
 	}
-}
-
-// freeOwnerlessAddresses removes the empty files that host-local leaves when it is
-// killed, or the power fails, between reserving an address and naming its owner.
-func (b *bridge) freeOwnerlessAddresses() error {
-	pool := filepath.Join(b.dataDir, bridgeNetwork)
-	lock := flock.New(filepath.Join(pool, "lock"))
-	if err := lock.Lock(); err != nil {
-		if errors.Is(err, fs.ErrNotExist) {
-			return nil
-		}
+	if err := b.changing.Acquire(ctx, 1); err != nil {
 		return err
 	}
-	defer lock.Close()
-	entries, err := os.ReadDir(pool)
-	for _, entry := range entries {
-		_, notAddress := netip.ParseAddr(entry.Name())
-		if info, gone := entry.Info(); notAddress == nil && gone == nil && info.Size() == 0 {
-			err = errors.Join(err, os.Remove(filepath.Join(pool, entry.Name())))
-		}
-	}
-	return err
+	defer b.changing.Release(1)
+	return ensureRules(ctx, b.cidrs(), b.peers)
 }
 
 func (b *bridge) remove(ctx context.Context) error {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	b.cidrs = nil
+	if err := b.changing.Acquire(ctx, 1); err != nil {
+		return err
+	}
+	defer b.changing.Release(1)
+	b.prepared.Store(nil)
 	if _, err := os.Stat(b.dataDir); errors.Is(err, fs.ErrNotExist) {
 		return nil
 	}

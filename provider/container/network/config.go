@@ -31,11 +31,7 @@ func (o Options) clusterConfig() (config, error) {
 		if err := o.findPluginsOf(list); err != nil {
 			return config{}, fmt.Errorf("%s cannot be used yet: %w", file, err)
 		}
-		conf := config{CNIVersion: list.CNIVersion, Name: list.Name}
-		for _, plugin := range list.Plugins {
-			conf.Plugins = append(conf.Plugins, plugin.Bytes)
-		}
-		return conf, nil
+		return configOf(list), nil
 	}
 	return config{}, fmt.Errorf("no CNI configuration in %s%s: install the cluster's network add-on, "+
 		"or set VKUBELET_POD_NETWORK=bridge, which needs none", o.ConfDir, skipped.String())
@@ -70,6 +66,14 @@ type config struct {
 	CNIVersion string            `json:"cniVersion"`
 	Name       string            `json:"name"`
 	Plugins    []json.RawMessage `json:"plugins"`
+}
+
+func configOf(list *libcni.NetworkConfigList) config {
+	conf := config{CNIVersion: list.CNIVersion, Name: list.Name}
+	for _, plugin := range list.Plugins {
+		conf.Plugins = append(conf.Plugins, plugin.Bytes)
+	}
+	return conf
 }
 
 func (c config) list() (*libcni.NetworkConfigList, error) {

@@ -24,7 +24,8 @@ func (b *bridge) peersFile() string { return filepath.Join(b.host.StateDir, "pee
 
 // recallPeers can do without the file: the first Route writes it again.
 func (b *bridge) recallPeers() {
-	if data, err := os.ReadFile(b.peersFile()); err != nil || json.Unmarshal(data, &b.peers) != nil {
+	data, err := os.ReadFile(b.peersFile())
+	if err != nil || json.Unmarshal(data, &b.peers) != nil || slices.Contains(b.peers, netip.Prefix{}) {
 		b.peers = nil
 	}
 }
@@ -38,21 +39,24 @@ func (b *bridge) recordPeers() error {
 }
 
 // doubtRules has the next call of exempt look at the firewall.
-func (b *bridge) doubtRules() {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	b.peersExempt = false
-}
+func (b *bridge) doubtRules() { b.peersExempt.Store(false) }
 
 // exempt keeps the source address of what pods send to these ranges, and no others.
-func (b *bridge) exempt(ctx context.Context, ranges []netip.Prefix) error {
+func (b *bridge) exempt(ctx context.Context, ranges []netip.Prefix) (err error) {
 	ranges = merge(ranges)
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	if b.peersExempt && slices.Equal(ranges, b.peers) {
+	if err := b.changing.Acquire(ctx, 1); err != nil {
+		return err
+	}
+	defer b.changing.Release(1)
+	if b.peersExempt.Swap(true) && slices.Equal(ranges, b.peers) {
 		return nil
 	}
-	b.peers, b.peersExempt = ranges, false
+	defer func() {
+		if err != nil {
+			b.doubtRules()
+		}
+	}()
+	b.peers = ranges
 	if err := b.recordPeers(); err != nil {
 		// On a full disk, routes matter more than their record.
 		if _, none := os.Stat(b.peersFile()); none != nil {
@@ -60,10 +64,9 @@ func (b *bridge) exempt(ctx context.Context, ranges []netip.Prefix) error {
 		}
 		b.host.Log.Warn("cannot record the pod CIDRs of other nodes", "error", err)
 	}
-	if err := ensureRules(ctx, b.cidrs, ranges); err != nil {
+	if err := ensureRules(ctx, b.cidrs(), ranges); err != nil {
 		return fmt.Errorf("write the pod network's firewall rules: %w", err)
 	}
-	b.peersExempt = true
 	return nil
 }
 

@@ -4,6 +4,7 @@ package network
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -11,6 +12,7 @@ import (
 	"os/exec"
 	"slices"
 	"strings"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -19,31 +21,40 @@ const (
 	chainPrefix     = "VKUBELET-"
 	masqueradeChain = chainPrefix + "POSTROUTING"
 	forwardChain    = chainPrefix + "FORWARD"
-	// portmapChain lists the host ports of all users of the portmap plugin.
-	portmapChain = "CNI-HOSTPORT-DNAT"
-	lockWait     = "--wait=30"
+
+	lockWait = "--wait=10"
+	// firewallTimeout is for one call of iptables, with its wait for the lock.
+	firewallTimeout = 20 * time.Second
 )
 
 // family is IPv4 or IPv6.
 type family struct {
-	number                          int
-	iptables, everywhere, multicast string
+	number                               int
+	iptables, nft, everywhere, multicast string
 	// forwarding is the file that turns it on.
 	forwarding string
 }
 
 func ipv4() family {
-	return family{unix.AF_INET, "iptables", "0.0.0.0/0", "224.0.0.0/4", "/proc/sys/net/ipv4/ip_forward"}
+	return family{unix.AF_INET, "iptables", "ip", "0.0.0.0/0", "224.0.0.0/4", "/proc/sys/net/ipv4/ip_forward"}
 }
 func ipv6() family {
-	return family{unix.AF_INET6, "ip6tables", "::/0", "ff00::/8", "/proc/sys/net/ipv6/conf/all/forwarding"}
+	return family{unix.AF_INET6, "ip6tables", "ip6", "::/0", "ff00::/8", "/proc/sys/net/ipv6/conf/all/forwarding"}
 }
 
-func familyOf(cidr netip.Prefix) family {
-	if cidr.Addr().Is4() {
+func familyOf(cidr netip.Prefix) family { return familyOfAddress(cidr.Addr()) }
+
+func familyOfAddress(ip netip.Addr) family {
+	if ip.Is4() {
 		return ipv4()
 	}
 	return ipv6()
+}
+
+// installed is false on a host whose network add-on does without iptables.
+func (f family) installed() bool {
+	_, err := exec.LookPath(f.iptables)
+	return err == nil
 }
 
 // ensureRules masquerades what leaves the pods' ranges for anywhere but those of peers,
@@ -107,26 +118,32 @@ func (f family) removeRules(ctx context.Context) error {
 		chains := []string{masqueradeChain, forwardChain}
 		// portmap never removes its shared chains, and makes them again when it needs them.
 		if !slices.ContainsFunc(present, func(line string) bool { return strings.HasPrefix(line, "-A "+portmapChain+" ") }) {
-			chains = append(chains, portmapChain, "CNI-HOSTPORT-SETMARK", "CNI-HOSTPORT-MASQ")
+			chains = append(chains, portmapChain, portmapMarkChain, portmapMasqChain)
 		}
-		var jumps, deletions []string
-		for _, chain := range chains {
-			for _, line := range present {
-				if rule, ok := strings.CutPrefix(line, "-A "); ok && strings.HasSuffix(rule, " -j "+chain) {
-					jumps = append(jumps, "-D "+rule)
-				} else if line == "-N "+chain {
-					deletions = append(deletions, "-F "+chain, "-X "+chain)
-				}
-			}
-		}
-		if len(deletions) == 0 {
-			continue
-		}
-		if err := f.apply(ctx, table, append(jumps, deletions...)); err != nil {
+		if err := f.removeChains(ctx, table, present, chains...); err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+// removeChains removes those of the chains that the table's listing has, and the jumps to them.
+func (f family) removeChains(ctx context.Context, table string, present []string, chains ...string) error {
+	var jumps, deletions []string
+	for _, chain := range chains {
+		for _, line := range present {
+			if rule, ok := strings.CutPrefix(line, "-A "); ok && strings.HasSuffix(rule, " -j "+chain) {
+				jumps = append(jumps, "-D "+rule)
+			} else if line == "-N "+chain {
+				deletions = append(deletions, "-F "+chain, "-X "+chain)
+			}
+		}
+	}
+	return f.apply(ctx, table, append(jumps, deletions...))
+}
+
+func jumpsTo(rules []string, chain string) bool {
+	return slices.ContainsFunc(rules, func(rule string) bool { return strings.HasSuffix(rule, " -j "+chain) })
 }
 
 // list returns the table's chains and rules, or one chain's, as the commands that would make them.
@@ -136,17 +153,23 @@ func (f family) list(ctx context.Context, table string, chain ...string) ([]stri
 }
 
 func (f family) apply(ctx context.Context, table string, script []string) error {
+	if len(script) == 0 {
+		return nil
+	}
 	_, err := run(ctx, "*"+table+"\n"+strings.Join(script, "\n")+"\nCOMMIT\n", f.iptables+"-restore", lockWait, "--noflush")
 	return err
 }
 
 func run(ctx context.Context, stdin, program string, args ...string) (string, error) {
+	ctx, cancel := context.WithTimeout(ctx, firewallTimeout)
+	defer cancel()
 	var stderr bytes.Buffer
 	cmd := exec.CommandContext(ctx, program, args...)
+	cmd.WaitDelay = time.Second
 	cmd.Stdin, cmd.Stderr = strings.NewReader(stdin), &stderr
 	out, err := cmd.Output()
 	if err != nil {
-		return "", fmt.Errorf("%s %s: %w: %s", program, strings.Join(args, " "), err, bytes.TrimSpace(stderr.Bytes()))
+		return "", fmt.Errorf("%s %s: %w: %s", program, strings.Join(args, " "), cmp.Or(ctx.Err(), err), bytes.TrimSpace(stderr.Bytes()))
 	}
 	return string(out), nil
 }

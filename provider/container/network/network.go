@@ -12,8 +12,7 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
-
-	"k8s.io/apimachinery/pkg/types"
+	"time"
 
 	"github.com/vkubelet/vkubelet/provider"
 )
@@ -25,11 +24,15 @@ type Network struct {
 	bridge  *bridge
 	// lack is what was missing from the host at the last look, or empty.
 	lack atomic.Pointer[string]
+	// attached says that a pod has come since the firewall was last repaired. Under legacy
+	// iptables, a reload that drops just that pod's rules would otherwise look like no change.
+	attached     atomic.Bool
+	repairPeriod time.Duration
 }
 
 // Open changes nothing on the host outside the state folder.
 func Open(options Options, host Host) (*Network, error) {
-	n := &Network{options: options.withDefaults(), host: host, bridge: newBridge(host, options.MaxPods)}
+	n := &Network{options: options.withDefaults(), host: host, bridge: newBridge(host, options.MaxPods), repairPeriod: repairPeriod}
 	if err := os.MkdirAll(n.records(), 0o700); err != nil {
 		return nil, err
 	}
@@ -37,7 +40,7 @@ func Open(options Options, host Host) (*Network, error) {
 	for _, entry := range entries {
 		// A record that was being written when an agent died.
 		if strings.HasPrefix(entry.Name(), ".") {
-			err = errors.Join(err, os.Remove(filepath.Join(n.records(), entry.Name())))
+			err = errors.Join(err, os.RemoveAll(filepath.Join(n.records(), entry.Name())))
 		}
 	}
 	if err != nil {
@@ -50,16 +53,14 @@ func Open(options Options, host Host) (*Network, error) {
 	return n, nil
 }
 
-// Run follows the plugins and their configuration, and maintains the bridge, until ctx ends.
+// Run follows the plugins and their configuration, and maintains the bridge and the firewall, until ctx ends.
 func (n *Network) Run(ctx context.Context) error {
 	var tasks sync.WaitGroup
 	defer tasks.Wait()
 	if !n.options.Routes {
 		tasks.Go(func() { n.retireRoutes(ctx) })
 	}
-	if n.options.Bridge {
-		tasks.Go(func() { n.bridge.maintain(ctx) })
-	}
+	tasks.Go(func() { n.maintain(ctx) })
 	n.followFolders(ctx)
 	return nil
 }
@@ -105,16 +106,14 @@ func (n *Network) Lost(ips []string) bool {
 	})
 }
 
-// Reset detaches every pod, and removes the bridge and the routes if this state folder ever had them.
+// Reset detaches every pod, and removes the bridge, the routes and the rules if this state folder ever had them.
 func (n *Network) Reset(ctx context.Context) error {
-	entries, err := os.ReadDir(n.records())
+	uids, err := n.recorded()
 	failures := []error{err}
-	for _, entry := range entries {
-		if uid, ok := strings.CutSuffix(entry.Name(), recordSuffix); ok {
-			failures = append(failures, n.Detach(ctx, types.UID(uid), ""))
+	for _, uid := range uids {
+		if err := n.Detach(ctx, uid, ""); !errors.Is(err, errDamaged) {
+			failures = append(failures, err)
 		}
 	}
-	return errors.Join(append(failures, n.bridge.withdrawRoutes(ctx), n.bridge.remove(ctx))...)
+	return errors.Join(append(failures, n.bridge.withdrawRoutes(ctx), n.bridge.remove(ctx), n.releaseKubeletChains(ctx))...)
 }
-
-func (n *Network) records() string { return filepath.Join(n.host.StateDir, "attachments") }

@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
 	"time"
 
 	"github.com/containernetworking/cni/libcni"
@@ -18,7 +19,11 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 )
 
-const recordSuffix = ".json"
+const (
+	recordSuffix = ".json"
+
+	namespaceArg, nameArg = "K8S_POD_NAMESPACE", "K8S_POD_NAME"
+)
 
 // record holds all that DEL needs. It is on disk from before ADD until after DEL.
 type record struct {
@@ -35,8 +40,8 @@ func (r *record) runtimeConf(netns string) *libcni.RuntimeConf {
 		IfName:      podInterface,
 		Args: [][2]string{
 			{"IgnoreUnknown", "1"},
-			{"K8S_POD_NAMESPACE", r.Arguments.Namespace},
-			{"K8S_POD_NAME", r.Arguments.Name},
+			{namespaceArg, r.Arguments.Namespace},
+			{nameArg, r.Arguments.Name},
 			{"K8S_POD_INFRA_CONTAINER_ID", string(r.UID)},
 			{"K8S_POD_UID", string(r.UID)},
 		},
@@ -44,11 +49,39 @@ func (r *record) runtimeConf(netns string) *libcni.RuntimeConf {
 	}
 }
 
+func recordsIn(stateDir string) string { return filepath.Join(stateDir, "attachments") }
+
+func (n *Network) records() string { return recordsIn(n.host.StateDir) }
+
+// recorded lists the pods that have a record.
+func (n *Network) recorded() (uids []types.UID, err error) {
+	entries, err := os.ReadDir(n.records())
+	for _, entry := range entries {
+		if uid, ok := strings.CutSuffix(entry.Name(), recordSuffix); ok && utils.ValidateContainerID(uid) == nil {
+			uids = append(uids, types.UID(uid))
+		}
+	}
+	return uids, err
+}
+
 func (n *Network) recordPath(uid types.UID) (string, error) {
 	if err := utils.ValidateContainerID(string(uid)); err != nil {
 		return "", fmt.Errorf("pod UID %q: %w", uid, err)
 	}
 	return filepath.Join(n.records(), string(uid)+recordSuffix), nil
+}
+
+// readRecord fails only for a record that is damaged.
+func readRecord(file *os.File, uid types.UID) (*record, error) {
+	var rec record
+	if err := json.NewDecoder(file).Decode(&rec); err != nil {
+		return nil, err
+	}
+	if rec.UID != uid {
+		return nil, fmt.Errorf("it names the pod %q", rec.UID)
+	}
+	_, err := rec.Config.list()
+	return &rec, err
 }
 
 func (r *record) write(path string) error {
@@ -67,7 +100,7 @@ func (r *record) write(path string) error {
 }
 
 // lockRecord opens a record once no plugin works on it. One that an earlier
-// agent started may still do so, and would undo a DEL that ran before it ended.
+// agent or a repair started may still do so, and would undo a DEL that ran before it ended.
 func (n *Network) lockRecord(ctx context.Context, path string) (*os.File, error) {
 	file, err := os.Open(path)
 	if err != nil {
@@ -76,7 +109,7 @@ func (n *Network) lockRecord(ctx context.Context, path string) (*os.File, error)
 	if unix.Flock(int(file.Fd()), unix.LOCK_EX|unix.LOCK_NB) == nil {
 		return file, nil
 	}
-	n.host.Log.Info("waiting for a CNI plugin that an earlier agent started", "record", path)
+	n.host.Log.Info("waiting for a CNI plugin that still works on the pod", "record", path)
 	locked := make(chan error, 1)
 	go func() { locked <- unix.Flock(int(file.Fd()), unix.LOCK_EX) }()
 	abandon := func() {
@@ -91,7 +124,7 @@ func (n *Network) lockRecord(ctx context.Context, path string) (*os.File, error)
 		return file, nil
 	case <-ctx.Done():
 		go abandon()
-		return nil, fmt.Errorf("wait for a CNI plugin that an earlier agent started: %w", context.Cause(ctx))
+		return nil, fmt.Errorf("wait for a CNI plugin that an earlier agent or a repair started: %w", context.Cause(ctx))
 	case <-time.After(pluginTimeout):
 		go abandon()
 		n.host.Log.Warn("a CNI plugin that an earlier agent started has not ended; going on without it", "record", path)

@@ -191,8 +191,8 @@ func TestRulesThatAreRightAreNotWrittenAgain(t *testing.T) {
 				r.plugin(t, name, "echo a write >&2; exit 1")
 			}
 			t.Setenv("PATH", r.options.BinDirs[0]+":"+os.Getenv("PATH"))
-			must(t, ensureRules(t.Context(), n.bridge.cidrs, n.bridge.peers))
-			wantError(t, ensureRules(t.Context(), n.bridge.cidrs, nil), "a write")
+			must(t, ensureRules(t.Context(), n.bridge.cidrs(), n.bridge.peers))
+			wantError(t, ensureRules(t.Context(), n.bridge.cidrs(), nil), "a write")
 		})
 	}
 }

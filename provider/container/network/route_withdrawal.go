@@ -32,8 +32,10 @@ func (n *Network) retireRoutes(ctx context.Context) {
 
 // withdrawRoutes removes the routes and their exemptions, if this state folder ever had any.
 func (b *bridge) withdrawRoutes(ctx context.Context) error {
-	b.mu.Lock()
-	defer b.mu.Unlock()
+	if err := b.changing.Acquire(ctx, 1); err != nil {
+		return err
+	}
+	defer b.changing.Release(1)
 	if _, err := os.Stat(b.peersFile()); errors.Is(err, fs.ErrNotExist) {
 		return nil
 	}
@@ -50,7 +52,8 @@ func (b *bridge) withdrawRoutes(ctx context.Context) error {
 			return fmt.Errorf("remove the routes to other nodes' pods: %w", err)
 		}
 	}
-	b.peers, b.peersExempt = nil, false
+	b.peers = nil
+	b.peersExempt.Store(false)
 	return os.Remove(b.peersFile())
 }
 
@@ -65,10 +68,8 @@ func removeExemptions(ctx context.Context) error {
 				deletions = append(deletions, "-D "+rule)
 			}
 		}
-		if len(deletions) > 0 {
-			if err := f.apply(ctx, "nat", deletions); err != nil {
-				return err
-			}
+		if err := f.apply(ctx, "nat", deletions); err != nil {
+			return err
 		}
 	}
 	return ctx.Err()

@@ -41,7 +41,7 @@ func (n *Network) Route(ctx context.Context, topology provider.Topology) (provid
 	}
 	plan, err := planRoutes(topology)
 	if err == nil {
-		err = n.bridge.keepReachable(cidrs, plan.addresses)
+		err = n.bridge.keepReachable(ctx, cidrs, plan.addresses)
 	}
 	if err != nil {
 		return provider.Routing{}, err
