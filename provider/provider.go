@@ -98,6 +98,11 @@ type Observer interface {
 	Event(Event)
 }
 
+// ReasonUnsupportedField is that of a Rejection for a field that a kubelet would honour.
+// A controller would replace such a pod at once and without end, so unless it is a
+// Job's, it stays Pending for five minutes before it fails.
+const ReasonUnsupportedField = "UnsupportedField"
+
 // Rejection says that a pod can never run here. It fails the pod, except a
 // DaemonSet's, which stays Pending so that its controller makes no other.
 type Rejection struct {

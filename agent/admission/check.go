@@ -81,3 +81,10 @@ func StaysPending(pod *v1.Pod) bool {
 	owner := metav1.GetControllerOfNoCopy(pod)
 	return owner != nil && owner.Kind == "DaemonSet"
 }
+
+// FailsLater reports whether a refusal must leave the pod Pending for a while. The scheduler
+// knows nothing of it, and would send each replacement here. A Job has a back-off of its own.
+func FailsLater(pod *v1.Pod, rejection *provider.Rejection) bool {
+	owner := metav1.GetControllerOfNoCopy(pod)
+	return rejection.Reason == provider.ReasonUnsupportedField && owner != nil && owner.Kind != "Job" && !StaysPending(pod)
+}

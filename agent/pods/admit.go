@@ -13,22 +13,19 @@ import (
 	"github.com/vkubelet/vkubelet/provider"
 )
 
-const (
-	rejectedPrefix = "Pod was rejected: "
-	// rereadTimeout keeps a silent API server from holding a worker.
-	rereadTimeout = 15 * time.Second
-)
+// rereadTimeout keeps a silent API server from holding a worker.
+const rereadTimeout = 15 * time.Second
 
 // admit makes the pod active, refuses it, or leaves it parked.
 func (w work) admit(ctx context.Context) error {
 	// Sync refused this very spec. Another try would only take a share, for a
 	// moment, from a pod that can use it.
-	withdrawn := w.status != nil && w.held
-	if withdrawn && w.generation == w.pod.Generation {
+	if w.refusal != nil && w.held && w.generation == w.pod.Generation {
+		w.refuse(w.refusal)
 		return nil
 	}
 	node := w.c.opts.Node(w.pod.Spec.NodeName)
-	if w.status == nil && (w.held || hasStarted(w.pod)) {
+	if w.status == nil && (w.held || hasStarted(w.pod)) && !awaitsFailure(w.pod) {
 		w.held = true
 		w.allocation = recoverAllocation(w.pod)
 		w.room.ledger.Hold(w.allocation.applyTo(w.pod))
@@ -91,7 +88,7 @@ func (c *Controller) claimShare(pod *v1.Pod, node *v1.Node) error {
 func (w work) activate(node *v1.Node) {
 	w.log().Debug("Admitted pod")
 	w.stage, w.generation = active, w.pod.Generation
-	w.status = started(w.previous(), node, time.Now())
+	w.status = started(w.previous(), node, w.c.wallClock())
 }
 
 func (w work) park(parked bool) {
@@ -110,35 +107,6 @@ func (w work) awaitRoom(shortage *provider.Rejection) {
 	if status.Reason != shortage.Reason {
 		w.event(true, shortage.Reason, shortage.Message)
 		status.Reason, status.Message, status.ObservedGeneration = shortage.Reason, "Pod is waiting for room: "+shortage.Message, w.pod.Generation
-		w.publish(&status, false)
-	}
-}
-
-// refuse acts on a rejection by admission or by the provider's Sync.
-func (w work) refuse(rejection *provider.Rejection) {
-	verdict := &provider.Rejection{Reason: rejection.Reason, Message: rejectedPrefix + rejection.Message}
-	// The figures in a message drift, so only a new reason is news.
-	if w.previous().Reason != rejection.Reason {
-		w.log().Info("Refused pod", "reason", rejection.Reason, "message", rejection.Message)
-		w.event(true, rejection.Reason, rejection.Message)
-	}
-
-	status := *w.previous()
-	status.Reason, status.Message, status.ObservedGeneration = verdict.Reason, verdict.Message, w.pod.Generation
-	switch {
-	case admission.StaysPending(w.pod):
-		if w.stage == active && status.Phase != v1.PodRunning {
-			w.stage = unadmitted
-			w.release()
-			status.StartTime = w.pod.Status.StartTime
-		}
-		w.publish(&status, false)
-	case w.stage == active:
-		w.verdict = verdict
-		w.beginStop()
-	default:
-		w.finish()
-		status.Phase, status.StartTime = v1.PodFailed, wholeSeconds(time.Now())
 		w.publish(&status, false)
 	}
 }

@@ -51,7 +51,7 @@ func (c *Controller) Adopt(ctx context.Context, p provider.Provider) error {
 		if provider.IsTerminal(pod.Status.Phase) {
 			continue
 		}
-		if t.held || hasStarted(pod) {
+		if (t.held || hasStarted(pod)) && !awaitsFailure(pod) {
 			c.roomOf(pod).ledger.Hold(recoverAllocation(pod).applyTo(pod))
 		}
 		if t.seen.gone {
@@ -73,7 +73,9 @@ func (c *Controller) admitInOrder(ctx context.Context) {
 	slices.SortFunc(pods, func(a, b *v1.Pod) int {
 		return cmp.Or(a.CreationTimestamp.Compare(b.CreationTimestamp.Time), cmp.Compare(a.Name, b.Name))
 	})
-	for _, pod := range pods {
+	// Sync may refuse these again, and until then they would take the room of the others.
+	refused := slices.DeleteFunc(slices.Clone(pods), func(pod *v1.Pod) bool { return !awaitsFailure(pod) })
+	for _, pod := range append(slices.DeleteFunc(pods, awaitsFailure), refused...) {
 		c.pulse.begin(pod.UID)
 		if w, found := c.workOn(pod.UID); found && !w.mustEnd() {
 			if err := w.admit(ctx); err != nil {

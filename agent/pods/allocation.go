@@ -13,8 +13,8 @@ import (
 // allocation is the resources that the node has granted a pod. They differ from
 // the spec's while a resize is pending. The zero value follows the spec.
 type allocation struct {
-	// containers shares its lists with a pod. A map would weigh ten times as much.
-	containers []grant
+	// containers has the init containers and then the others, in the spec's order, which never changes.
+	containers []v1.ResourceRequirements
 	// whole is spec.resources.
 	whole *v1.ResourceRequirements
 	// generation is that of the spec which was granted.
@@ -25,31 +25,25 @@ type allocation struct {
 	pending *provider.Rejection
 }
 
-type grant struct {
-	container string
-	v1.ResourceRequirements
-}
-
-// of returns nothing for a container that the pod does not have.
-func (a allocation) of(container string) v1.ResourceRequirements {
-	for _, g := range a.containers {
-		if g.container == container {
-			return g.ResourceRequirements
-		}
-	}
-	return v1.ResourceRequirements{}
-}
-
 func resizable() []v1.ResourceName { return []v1.ResourceName{v1.ResourceCPU, v1.ResourceMemory} }
 
 func allocationOf(pod *v1.Pod) allocation {
 	a := allocation{whole: pod.Spec.Resources, generation: pod.Generation}
-	for _, list := range [][]v1.Container{pod.Spec.InitContainers, pod.Spec.Containers} {
-		for i := range list {
-			a.containers = append(a.containers, grant{list[i].Name, list[i].Resources})
-		}
+	for _, container := range allocated(&pod.Spec) {
+		a.containers = append(a.containers, container.Resources)
 	}
 	return a
+}
+
+// allocated lists the containers that have resources, in the order of allocation.containers.
+func allocated(spec *v1.PodSpec) []*v1.Container {
+	all := make([]*v1.Container, 0, len(spec.InitContainers)+len(spec.Containers))
+	for _, list := range [][]v1.Container{spec.InitContainers, spec.Containers} {
+		for i := range list {
+			all = append(all, &list[i])
+		}
+	}
+	return all
 }
 
 // recoverAllocation works out from the pod's status what an earlier agent granted.
@@ -61,10 +55,10 @@ func recoverAllocation(pod *v1.Pod) allocation {
 	if pod.Generation > 0 && status.ObservedGeneration == pod.Generation && podsync.Condition(status, v1.PodResizePending) == nil {
 		return a
 	}
-	reported := slices.Concat(status.InitContainerStatuses, status.ContainerStatuses)
-	for i, asked := range a.containers {
-		if container := named(reported, asked.container); container != nil {
-			a.containers[i].ResourceRequirements = granted(asked.ResourceRequirements, container)
+	reported := byName(status.InitContainerStatuses, status.ContainerStatuses)
+	for i, asked := range allocated(&pod.Spec) {
+		if container := reported[asked.Name]; container != nil {
+			a.containers[i] = granted(asked.Resources, container)
 		}
 	}
 	return a
@@ -110,11 +104,9 @@ func (a allocation) matches(pod *v1.Pod) bool {
 	if a.containers == nil {
 		return true
 	}
-	for _, list := range [][]v1.Container{pod.Spec.InitContainers, pod.Spec.Containers} {
-		for i := range list {
-			if has := a.of(list[i].Name); !sameSize(&has, &list[i].Resources) {
-				return false
-			}
+	for i, container := range allocated(&pod.Spec) {
+		if !sameSize(&a.containers[i], &container.Resources) {
+			return false
 		}
 	}
 	return sameSize(a.whole, pod.Spec.Resources)
@@ -125,24 +117,21 @@ func (a allocation) applyTo(pod *v1.Pod) *v1.Pod {
 	if a.matches(pod) {
 		return pod
 	}
-	allocated := *pod
-	spec := &allocated.Spec
+	resized := *pod
+	spec := &resized.Spec
 	spec.InitContainers, spec.Containers, spec.Resources = slices.Clone(spec.InitContainers), slices.Clone(spec.Containers), a.whole
-	for _, list := range [][]v1.Container{spec.InitContainers, spec.Containers} {
-		for i := range list {
-			list[i].Resources = a.of(list[i].Name)
-		}
+	for i, container := range allocated(spec) {
+		container.Resources = a.containers[i]
 	}
-	return &allocated
+	return &resized
 }
 
-// inForce reports whether every running container that tells its resources has the allocated ones.
+// inForce reports whether every running container that tells its resources has the
+// allocated ones. The status is from compose, and so in the spec's order.
 func (a allocation) inForce(status *v1.PodStatus) bool {
-	for _, list := range [][]v1.ContainerStatus{status.InitContainerStatuses, status.ContainerStatuses} {
-		for i := range list {
-			if has := a.of(list[i].Name); list[i].State.Running != nil && list[i].Resources != nil && !sameSize(&has, list[i].Resources) {
-				return false
-			}
+	for i, container := range slices.Concat(status.InitContainerStatuses, status.ContainerStatuses) {
+		if container.State.Running != nil && container.Resources != nil && !sameSize(&a.containers[i], container.Resources) {
+			return false
 		}
 	}
 	return true

@@ -71,6 +71,8 @@ type Controller struct {
 	pulse    pulse
 	tracer   trace.Tracer
 	metrics  instruments
+	// wallClock is for times in a pod's status. It can step.
+	wallClock func() time.Time
 
 	mu   sync.Mutex
 	pods map[types.UID]*tracked
@@ -95,6 +97,8 @@ func New(opts Options) *Controller {
 		tracer: otel.Tracer("vkubelet"),
 		pods:   map[types.UID]*tracked{},
 		pulse:  pulse{busy: map[types.UID]time.Time{}},
+
+		wallClock: time.Now,
 	}
 	for _, name := range append([]string{""}, opts.NodeNames...) {
 		c.rooms[name] = &room{ledger: admission.NewLedger(), parked: sets.New[types.UID]()}

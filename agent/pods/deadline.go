@@ -6,6 +6,7 @@ import (
 	"time"
 
 	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/util/sets"
 
 	"github.com/vkubelet/vkubelet/provider"
 )
@@ -32,6 +33,7 @@ func gracePeriod(pod *v1.Pod) time.Duration {
 func seconds(n int64) time.Duration { return time.Duration(min(n, math.MaxInt32)) * time.Second }
 
 // activeUntil comes from the spec and the status alone, so every agent agrees on it.
+// As under the kubelet, it is a time of day, which a step of the clock brings nearer or puts off.
 func (w work) activeUntil() (time.Time, bool) {
 	limit, start := w.pod.Spec.ActiveDeadlineSeconds, w.previous().StartTime
 	if limit == nil || start == nil {
@@ -42,20 +44,20 @@ func (w work) activeUntil() (time.Time, bool) {
 
 func (w work) pastDeadline() bool {
 	until, limited := w.activeUntil()
-	return limited && !time.Now().Before(until)
+	return limited && !w.c.wallClock().Before(until)
 }
 
 func (w work) armDeadline() {
 	w.disarmDeadline()
 	if until, limited := w.activeUntil(); limited {
 		c, uid := w.c, w.pod.UID
-		w.deadline = time.AfterFunc(time.Until(until), func() { c.PodChanged(uid) })
+		w.deadline = newWallTimer(w.c.wallClock, until, func() { c.PodChanged(uid) })
 	}
 }
 
 func (w work) disarmDeadline() {
 	if w.deadline != nil {
-		w.deadline.Stop()
+		w.deadline.stop()
 		w.deadline = nil
 	}
 }
@@ -80,11 +82,13 @@ func endedBefore(pod *v1.Pod, report provider.Status, deadline time.Time) bool {
 		return false
 	}
 	// Sidecars have no say in how a pod ends, and may outlast the rest.
-	inits := slices.DeleteFunc(slices.Clone(report.InitContainers), func(status v1.ContainerStatus) bool {
-		return slices.ContainsFunc(pod.Spec.InitContainers, func(init v1.Container) bool {
-			return init.Name == status.Name && provider.IsSidecar(&init)
-		})
-	})
+	sidecars := sets.New[string]()
+	for i := range pod.Spec.InitContainers {
+		if init := &pod.Spec.InitContainers[i]; provider.IsSidecar(init) {
+			sidecars.Insert(init.Name)
+		}
+	}
+	inits := slices.DeleteFunc(slices.Clone(report.InitContainers), func(status v1.ContainerStatus) bool { return sidecars.Has(status.Name) })
 	ended := 0
 	for i, status := range slices.Concat(inits, report.Containers) {
 		exit := status.State.Terminated

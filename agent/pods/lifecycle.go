@@ -15,8 +15,8 @@ import (
 	"github.com/vkubelet/vkubelet/provider"
 )
 
-// stage is how far a pod has come. It only grows, but for a DaemonSet's pod that
-// the provider refuses before it starts.
+// stage is how far a pod has come. It only grows, but for a pod that the
+// provider refuses before it starts, and that stays Pending.
 type stage uint8
 
 const (
@@ -53,8 +53,11 @@ type tracked struct {
 	// verdict fails the pod once it has stopped, however its containers end.
 	verdict *provider.Rejection
 	stopBy  time.Time
+	// refusal is why the pod stays Pending. If failAt is set, it fails then.
+	refusal *provider.Rejection
+	failAt  time.Time
 	// deadline fires at the end of activeDeadlineSeconds.
-	deadline *time.Timer
+	deadline *wallTimer
 }
 
 // work is one look at one pod.
@@ -133,6 +136,7 @@ func (w work) sync(ctx context.Context) error {
 		w.c.providerFailed(ctx, opSync)
 		return err
 	}
+	w.refusal, w.failAt = nil, time.Time{}
 	w.accept(report)
 	return nil
 }

@@ -11,9 +11,7 @@ import (
 	"github.com/vkubelet/vkubelet/provider"
 )
 
-func ofDaemonSet(pod *v1.Pod) {
-	pod.OwnerReferences = []metav1.OwnerReference{{Kind: "DaemonSet", Controller: new(true)}}
-}
+func ofDaemonSet(pod *v1.Pod) { of("DaemonSet")(pod) }
 
 func withDeadline(seconds int64) func(*v1.Pod) {
 	return func(pod *v1.Pod) { pod.Generation, pod.Spec.ActiveDeadlineSeconds = pod.Generation+1, &seconds }
@@ -200,5 +198,21 @@ func TestActiveDeadline(t *testing.T) {
 		r.pass(time.Hour)
 		r.startAgent()
 		r.want("b", "Succeeded", inTime, "finished")
+	})
+}
+
+func TestActiveDeadlineFollowsTheClockAndGracePeriodsDoNot(t *testing.T) {
+	withRig(t, func(r *rig) {
+		uid := r.create("a", withDeadline(3600))
+		r.stepClock(-time.Hour)
+		r.pass(90 * time.Minute)
+		r.want("a", "Running", uid, "running")
+		r.stepClock(time.Hour)
+		r.pass(clockCheckPeriod)
+		r.want("a", "Running", uid, "stopping in 30s")
+		r.stepClock(time.Hour)
+		r.pass(10 * time.Second)
+		r.update("a", withDeadline(3000))
+		r.want("a", "Running", uid, "stopping in 20s")
 	})
 }

@@ -42,7 +42,17 @@ type run struct {
 	given v1.ResourceRequirements
 }
 
-func (*backend) Check(*v1.Pod) error { return nil }
+// Check refuses a runtime class.
+func (*backend) Check(pod *v1.Pod) error {
+	if pod.Spec.RuntimeClassName != nil {
+		return unsupported()
+	}
+	return nil
+}
+
+func unsupported() error {
+	return &provider.Rejection{Reason: provider.ReasonUnsupportedField, Message: "spec.runtimeClassName"}
+}
 
 func (b *backend) List(context.Context) ([]types.UID, error) {
 	b.mu.Lock()
@@ -109,6 +119,8 @@ type rig struct {
 	stopAgent  func()
 	// node is the watch's copy, and serverNode the server's; nil if that is away.
 	node, serverNode atomic.Pointer[v1.Node]
+	// clockOffset is how far the agent's clock is ahead of the server's.
+	clockOffset atomic.Int64
 
 	mu     sync.Mutex
 	events []string
@@ -138,6 +150,7 @@ func (r *rig) startAgent() {
 			r.events = append(r.events, event.Reason)
 		},
 	})
+	c.wallClock = func() time.Time { return time.Now().Add(time.Duration(r.clockOffset.Load())) }
 	ctx, cancel := context.WithCancel(context.Background())
 	var running sync.WaitGroup
 	r.controller, r.stopAgent = c, func() { cancel(); running.Wait() }
@@ -177,6 +190,8 @@ func (r *rig) pass(d time.Duration) {
 	time.Sleep(d)
 	synctest.Wait()
 }
+
+func (r *rig) stepClock(by time.Duration) { r.clockOffset.Add(int64(by)) }
 
 func (r *rig) put(pod *v1.Pod) {
 	r.server.mu.Lock()

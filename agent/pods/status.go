@@ -2,7 +2,6 @@ package pods
 
 import (
 	"cmp"
-	"slices"
 	"time"
 
 	v1 "k8s.io/api/core/v1"
@@ -61,24 +60,23 @@ func compose(pod *v1.Pod, previous *v1.PodStatus, report provider.Status, now ti
 	}
 
 	fill := filler{waiting: "ContainerCreating", finished: report.Finished(), final: provider.IsTerminal(previous.Phase)}
+	fill.reported = byName(report.InitContainers, report.Containers, report.EphemeralContainers)
+	fill.previous = byName(previous.InitContainerStatuses, previous.ContainerStatuses, previous.EphemeralContainerStatuses)
 	if len(pod.Spec.InitContainers) > 0 {
 		fill.waiting = "PodInitializing"
 	}
 	status.InitContainerStatuses, status.ContainerStatuses, status.EphemeralContainerStatuses = nil, nil, nil
 	for i := range pod.Spec.InitContainers {
 		spec := &pod.Spec.InitContainers[i]
-		status.InitContainerStatuses = append(status.InitContainerStatuses,
-			fill.container(spec.Name, spec.Image, report.InitContainers, previous.InitContainerStatuses))
+		status.InitContainerStatuses = append(status.InitContainerStatuses, fill.container(spec.Name, spec.Image))
 	}
 	for i := range pod.Spec.Containers {
 		spec := &pod.Spec.Containers[i]
-		status.ContainerStatuses = append(status.ContainerStatuses,
-			fill.container(spec.Name, spec.Image, report.Containers, previous.ContainerStatuses))
+		status.ContainerStatuses = append(status.ContainerStatuses, fill.container(spec.Name, spec.Image))
 	}
 	for i := range pod.Spec.EphemeralContainers {
 		spec := &pod.Spec.EphemeralContainers[i]
-		status.EphemeralContainerStatuses = append(status.EphemeralContainerStatuses,
-			fill.container(spec.Name, spec.Image, report.EphemeralContainers, previous.EphemeralContainerStatuses))
+		status.EphemeralContainerStatuses = append(status.EphemeralContainerStatuses, fill.container(spec.Name, spec.Image))
 	}
 
 	status.Conditions = append(conditions(pod, &status, report.SandboxReady && !report.Finished(), now), occasional(pod, previous, report, now)...)
@@ -105,11 +103,12 @@ type filler struct {
 	// waiting is the reason shown by a container that nobody has reported yet.
 	waiting string
 	// finished says that nothing runs any more, and final that the previous status said so too.
-	finished, final bool
+	finished, final    bool
+	reported, previous map[string]*v1.ContainerStatus
 }
 
-func (f filler) container(name, image string, reported, previous []v1.ContainerStatus) v1.ContainerStatus {
-	before, now := named(previous, name), named(reported, name)
+func (f filler) container(name, image string) v1.ContainerStatus {
+	before, now := f.previous[name], f.reported[name]
 	if before != nil && f.final && before.State.Terminated != nil {
 		return *before
 	}
@@ -138,11 +137,15 @@ func (f filler) container(name, image string, reported, previous []v1.ContainerS
 	return status
 }
 
-func named(statuses []v1.ContainerStatus, name string) *v1.ContainerStatus {
-	if i := slices.IndexFunc(statuses, func(s v1.ContainerStatus) bool { return s.Name == name }); i >= 0 {
-		return &statuses[i]
+// byName takes several lists, since a name is unique among all of a pod's containers.
+func byName(lists ...[]v1.ContainerStatus) map[string]*v1.ContainerStatus {
+	found := map[string]*v1.ContainerStatus{}
+	for _, list := range lists {
+		for i := range list {
+			found[list[i].Name] = &list[i]
+		}
 	}
-	return nil
+	return found
 }
 
 func truncateTimes(state *v1.ContainerState) {

@@ -22,7 +22,7 @@ func Check(pod *v1.Pod) error {
 	if field == "" {
 		return nil
 	}
-	return &provider.Rejection{Reason: "UnsupportedField", Message: field + " is not supported on this node"}
+	return &provider.Rejection{Reason: provider.ReasonUnsupportedField, Message: field + " is not supported on this node"}
 }
 
 // firstOf, like each check below, returns the path of the first unsupported field, or "".

@@ -93,13 +93,19 @@ func LaterPhase(current, next v1.PodPhase) v1.PodPhase {
 }
 
 func keepRestarts(server, ours []v1.ContainerStatus) []v1.ContainerStatus {
+	var raised []v1.ContainerStatus
 	for i := range min(len(server), len(ours)) {
 		if server[i].Name == ours[i].Name && server[i].RestartCount > ours[i].RestartCount {
-			ours = slices.Clone(ours)
-			ours[i].RestartCount = server[i].RestartCount
+			if raised == nil {
+				raised = slices.Clone(ours)
+			}
+			raised[i].RestartCount = server[i].RestartCount
 		}
 	}
-	return ours
+	if raised == nil {
+		return ours
+	}
+	return raised
 }
 
 // essentials is the server's status with only the phase and conditions of merged.

@@ -47,7 +47,7 @@ func (r *Refusals) Err() error {
 	if len(r.messages) == 0 {
 		return nil
 	}
-	return &provider.Rejection{Reason: "UnsupportedField", Message: strings.Join(r.messages, "; "), Local: !r.everywhere}
+	return &provider.Rejection{Reason: provider.ReasonUnsupportedField, Message: strings.Join(r.messages, "; "), Local: !r.everywhere}
 }
 
 // Container is one of a pod's, with the path of its field.
