@@ -88,7 +88,7 @@ type Config struct {
 	PodNetwork    PodNetwork `section:"The container provider's network" env:"VKUBELET_POD_NETWORK" envDefault:"cni" oneof:"cni,bridge" doc:"cni waits for the cluster's network add-on, and runs only host-network pods until then; bridge makes a network of its own on the Node's pod CIDR."`
 	CNIBinDirs    PathList   `env:"VKUBELET_CNI_BIN_DIR" default:"/opt/cni/bin, /usr/lib/cni and /usr/libexec/cni" allowed:"the path of a folder, or several joined by colons" doc:"Where the CNI plugins are."`
 	CNIConfDir    Path       `env:"VKUBELET_CNI_CONF_DIR" envDefault:"/etc/cni/net.d" allowed:"the path of a folder" doc:"Where the network add-on puts its configuration."`
-	ClusterDNS    Addresses  `env:"VKUBELET_CLUSTER_DNS" default:"the addresses of the Service kube-system/kube-dns" allowed:"IPv4 or IPv6 addresses joined by commas" doc:"The name servers of pods with the ClusterFirst DNS policy."`
+	ClusterDNS    Addresses  `env:"VKUBELET_CLUSTER_DNS" default:"the addresses of the Service kube-dns in kube-system, or else of the one there with the label k8s-app=kube-dns" allowed:"IPv4 or IPv6 addresses joined by commas" doc:"The name servers of pods with the ClusterFirst DNS policy."`
 	ClusterDomain Domain     `env:"VKUBELET_CLUSTER_DOMAIN" envDefault:"cluster.local" allowed:"a DNS name" doc:"The domain of the cluster's Services."`
 	ResolvConf    Path       `env:"VKUBELET_RESOLV_CONF" default:"/etc/resolv.conf, or systemd-resolved's list of servers where that names only its stub" allowed:"the path of a file" doc:"The host's resolver settings, which pods inherit."`
 

@@ -27,7 +27,8 @@ import (
 const apiServiceName = "kubernetes"
 
 // dnsServiceName is the cluster's DNS Service in kube-system, whichever server is behind it.
-const dnsServiceName = "kube-dns"
+// Where it has another name, as on RKE2, this is the value of its dnsLabel.
+const dnsServiceName, dnsLabel = "kube-dns", "k8s-app"
 
 func newServiceInformer(client kubernetes.Interface) cache.SharedIndexInformer {
 	return coreinformers.NewServiceInformer(client, metav1.NamespaceAll, 0, cache.Indexers{cache.NamespaceIndex: cache.MetaNamespaceIndexFunc})
@@ -42,6 +43,9 @@ func trimService(object any) (any, error) {
 	trimmed := &v1.Service{
 		ObjectMeta: metav1.ObjectMeta{Namespace: service.Namespace, Name: service.Name, UID: service.UID, ResourceVersion: service.ResourceVersion},
 		Spec:       v1.ServiceSpec{ClusterIP: service.Spec.ClusterIP, ClusterIPs: service.Spec.ClusterIPs},
+	}
+	if service.Labels[dnsLabel] == dnsServiceName {
+		trimmed.Labels = map[string]string{dnsLabel: dnsServiceName}
 	}
 	for _, port := range service.Spec.Ports {
 		trimmed.Spec.Ports = append(trimmed.Spec.Ports, v1.ServicePort{Name: port.Name, Protocol: port.Protocol, Port: port.Port})
@@ -109,11 +113,19 @@ func (r *Resolver) ClusterID() (string, error) {
 
 // ClusterDNS implements provider.Inputs.
 func (p *podInputs) ClusterDNS() []string {
-	service, err := corelisters.NewServiceLister(p.resolver.services.GetIndexer()).Services(metav1.NamespaceSystem).Get(dnsServiceName)
-	if err != nil || !hasAddress(service) {
+	system := corelisters.NewServiceLister(p.resolver.services.GetIndexer()).Services(metav1.NamespaceSystem)
+	if service, err := system.Get(dnsServiceName); err == nil && hasAddress(service) {
+		return slices.Clone(service.Spec.ClusterIPs)
+	}
+	labelled, _ := system.List(labels.SelectorFromSet(labels.Set{dnsLabel: dnsServiceName})) // A cache gives no error.
+	// A Service for the server's metrics may have the label too.
+	labelled = slices.DeleteFunc(labelled, func(service *v1.Service) bool {
+		return !hasAddress(service) || !slices.ContainsFunc(service.Spec.Ports, func(port v1.ServicePort) bool { return port.Port == 53 })
+	})
+	if len(labelled) == 0 {
 		return nil
 	}
-	return slices.Clone(service.Spec.ClusterIPs)
+	return slices.Clone(slices.MinFunc(labelled, func(a, b *v1.Service) int { return strings.Compare(a.Name, b.Name) }).Spec.ClusterIPs)
 }
 
 func hasAddress(service *v1.Service) bool {
