@@ -84,6 +84,11 @@ func NewClient(creds *Credentials, opts ClientOptions) (*Client, error) {
 	return &client, nil
 }
 
+// LenientPatch has an older API server drop the fields that it does not know without a warning for each.
+func LenientPatch() metav1.PatchOptions {
+	return metav1.PatchOptions{FieldValidation: metav1.FieldValidationIgnore}
+}
+
 // Server is what the first contact tells of the API server.
 type Server struct {
 	Version *utilversion.Version

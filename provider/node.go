@@ -16,6 +16,8 @@ type NodeInfo struct {
 	// System fills the Node's nodeInfo, but for the OS, the architecture and the
 	// kubelet's version.
 	System v1.NodeSystemInfo
+	// Features are what the node declares that it can do.
+	Features Features
 	// Images are those that the node holds, in any order.
 	Images []v1.ContainerImage
 
@@ -30,6 +32,14 @@ type NodeInfo struct {
 	// ReachesClusterIPs is false where pods must be pointed at the API server's
 	// own address, because nothing routes Service addresses for them.
 	ReachesClusterIPs bool
+}
+
+// Features fill the Node's status.features, runtimeHandlers and declaredFeatures.
+type Features struct {
+	Runtime  *v1.NodeFeatures
+	Handlers []v1.NodeRuntimeHandler
+	// Declared is sorted. The control plane sends no pod or update that needs a feature which is not here.
+	Declared []string
 }
 
 // Problem is the reason and message of a Node condition.

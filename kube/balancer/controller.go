@@ -12,7 +12,6 @@ import (
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/equality"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/apimachinery/pkg/util/strategicpatch"
@@ -20,6 +19,7 @@ import (
 	"k8s.io/client-go/tools/cache"
 	"k8s.io/client-go/util/workqueue"
 
+	"github.com/vkubelet/vkubelet/kube"
 	"github.com/vkubelet/vkubelet/provider"
 )
 
@@ -161,7 +161,7 @@ func (c *controller) write(ctx context.Context, before, after *v1.Service) error
 		return err
 	}
 	// A Service's status subresource takes finalizers and annotations too.
-	_, err = c.Client.CoreV1().Services(before.Namespace).Patch(ctx, before.Name, types.StrategicMergePatchType, patch, metav1.PatchOptions{}, "status")
+	_, err = c.Client.CoreV1().Services(before.Namespace).Patch(ctx, before.Name, types.StrategicMergePatchType, patch, kube.LenientPatch(), "status")
 	if apierrors.IsConflict(err) || apierrors.IsNotFound(err) && !apierrors.IsUnexpectedServerError(err) {
 		return nil
 	} else if err != nil {

@@ -24,6 +24,8 @@ const (
 
 	typeLabel   = "type"
 	virtualType = "virtual-kubelet"
+	// hostProvider makes a whole Linux node, and charts take virtualType to mean that there is no host.
+	hostProvider = "container"
 
 	agentAnnotation = "virtual-kubelet.io/agent-id"
 	ownedAnnotation = "virtual-kubelet.io/owned-fields"
@@ -74,6 +76,8 @@ type ownedFields struct {
 	Resources          []v1.ResourceName `json:"resources,omitempty"`
 	NetworkUnavailable bool              `json:"networkUnavailable,omitempty"`
 	PodNetwork         bool              `json:"podNetwork,omitempty"`
+	// Untyped says that the agent sets no type label, so that one on the Node is the operator's.
+	Untyped bool `json:"untyped,omitempty"`
 }
 
 // compose returns the server's Node with the agent's own fields put right; given
@@ -97,6 +101,7 @@ func (d description) compose(server *v1.Node, now time.Time) *v1.Node {
 	system := d.info.System
 	system.OperatingSystem, system.Architecture = d.os(), d.info.Architecture
 	node.Status.NodeInfo = system
+	setFeatures(node, d.info.Features)
 	node.Status.Images = largestImages(d.info.Images)
 	d.sign(node)
 	node.Status.Addresses = d.addresses()
@@ -109,10 +114,11 @@ func (d description) compose(server *v1.Node, now time.Time) *v1.Node {
 	}
 
 	owned, _ := json.Marshal(ownedFields{ // strings and booleans always encode
-		Labels:             d.setLabels(node, before.Labels),
+		Labels:             d.setLabels(node, before),
 		Resources:          d.setResources(&node.Status, before.Resources),
 		NetworkUnavailable: d.info.Unreachable != nil,
 		PodNetwork:         d.network != nil,
+		Untyped:            d.Provider == hostProvider,
 	})
 	node.Annotations[ownedAnnotation] = string(owned)
 	return node
@@ -152,15 +158,19 @@ func (d description) os() string {
 }
 
 // setLabels returns the keys that came from the operator.
-func (d description) setLabels(node *v1.Node, before []string) (owned []string) {
+func (d description) setLabels(node *v1.Node, before ownedFields) (owned []string) {
 	if node.Labels == nil {
 		node.Labels = map[string]string{}
 	}
-	for _, key := range before {
+	for _, key := range before.Labels {
 		delete(node.Labels, key)
 	}
+	if d.Provider != hostProvider {
+		node.Labels[typeLabel] = virtualType
+	} else if !before.Untyped && node.Labels[typeLabel] == virtualType {
+		delete(node.Labels, typeLabel)
+	}
 	maps.Copy(node.Labels, map[string]string{
-		typeLabel:             virtualType,
 		ProviderLabel:         d.Provider,
 		v1.LabelHostname:      d.Name,
 		v1.LabelOSStable:      d.os(),

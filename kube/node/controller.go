@@ -80,6 +80,7 @@ type Controller struct {
 	uid          types.UID
 	heartbeatDue time.Time
 	taintAdvice  string
+	features     lastFeatures
 }
 
 // New makes a Controller.

@@ -51,6 +51,34 @@ func TestProviderHearsOfPodCIDRsAtOnce(t *testing.T) {
 	})
 }
 
+func TestFeaturesThatTheServerDropsAreNotWrittenAgain(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		client := fake.NewSimpleClientset()
+		client.PrependReactor("create", "nodes", func(action clienttesting.Action) (bool, runtime.Object, error) {
+			action.(clienttesting.CreateAction).GetObject().(*v1.Node).Status.DeclaredFeatures = nil
+			return false, nil, nil
+		})
+		c := New(Options{
+			Settings: sample().Settings, Client: client, Log: slog.New(slog.DiscardHandler), Event: func(_, _, _ string) {}, Changed: func() {},
+		})
+		info := sample().info
+		info.Features = provider.Features{Runtime: &v1.NodeFeatures{SupplementalGroupsPolicy: new(true)}, Declared: []string{"New"}}
+		same(t, "error", nil, c.Describe(t.Context(), describerFunc(func() provider.NodeInfo { return info })))
+		same(t, "error", nil, c.Register(t.Context(), 1))
+		stored := func() *v1.Node {
+			node, err := client.CoreV1().Nodes().Get(t.Context(), "edge", metav1.GetOptions{})
+			same(t, "error", nil, err)
+			return node
+		}
+		c.Observe(stored())
+		go func() { _ = c.Run(t.Context()) }()
+		time.Sleep(heartbeatPeriod / 2)
+		same(t, "before the heartbeat", provider.Features{Runtime: info.Features.Runtime}, featuresOf(stored()))
+		time.Sleep(heartbeatPeriod)
+		same(t, "once the server takes them", info.Features, featuresOf(stored()))
+	})
+}
+
 func TestNodeListsItsLargestImages(t *testing.T) {
 	d := sample()
 	for size := range 60 {

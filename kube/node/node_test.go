@@ -81,6 +81,19 @@ func TestNewNodeIsComplete(t *testing.T) {
 	}
 }
 
+func TestContainerNodeHasATypeLabelOnlyFromTheOperator(t *testing.T) {
+	d := sample()
+	earlier := d.compose(nil, at(0))
+	d.Provider = "container"
+	same(t, "a new Node", "", d.compose(nil, at(0)).Labels["type"])
+	node := d.compose(earlier, at(0))
+	same(t, "a Node that an agent had labelled", "", node.Labels["type"])
+	node.Labels["type"] = "virtual-kubelet"
+	same(t, "labelled with kubectl", "virtual-kubelet", d.compose(node, at(0)).Labels["type"])
+	d.Labels["type"] = "virtual-kubelet"
+	same(t, "labelled by the setting", "virtual-kubelet", d.compose(earlier, at(0)).Labels["type"])
+}
+
 func TestOnlyOwnFieldsChange(t *testing.T) {
 	server := sample().compose(nil, at(0))
 	server.Labels["theirs"], server.Annotations["theirs"] = "1", "1"

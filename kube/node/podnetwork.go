@@ -40,7 +40,7 @@ func withdrawPodNetwork(node *v1.Node) {
 // UsesPodCIDRs is false for a virtual Node that is given ranges like any other, but has its pods elsewhere.
 func UsesPodCIDRs(node *v1.Node) bool {
 	if name, ours := node.Labels[ProviderLabel]; ours {
-		return name == "container"
+		return name == hostProvider
 	}
 	return node.Labels[typeLabel] != virtualType
 }

@@ -65,7 +65,7 @@ func (c *Controller) write(ctx context.Context, d description, server *v1.Node) 
 	}
 	now := time.Now()
 	node := d.compose(server, now)
-	if now.Before(c.heartbeatDue) && equality.Semantic.DeepEqual(node, server) {
+	if now.Before(c.heartbeatDue) && equality.Semantic.DeepEqual(c.features.asKept(node), server) {
 		node = server
 	} else {
 		d.stampHeartbeat(node, now)
@@ -79,6 +79,7 @@ func (c *Controller) write(ctx context.Context, d description, server *v1.Node) 
 			return err
 		}
 		node.ManagedFields = nil
+		c.features = lastFeatures{sent: d.info.Features, kept: featuresOf(node)}
 		stamp(&c.progress.heard)
 		c.scheduleHeartbeat()
 		c.recordTransitions(server, node)
@@ -122,5 +123,5 @@ func (c *Controller) patch(ctx context.Context, from, to *v1.Node, subresource .
 	if err != nil {
 		return nil, err
 	}
-	return c.opts.Client.CoreV1().Nodes().Patch(ctx, to.Name, types.MergePatchType, patch, metav1.PatchOptions{}, subresource...)
+	return c.opts.Client.CoreV1().Nodes().Patch(ctx, to.Name, types.MergePatchType, patch, kube.LenientPatch(), subresource...)
 }

@@ -11,6 +11,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/kubernetes"
 
+	"github.com/vkubelet/vkubelet/kube"
 	"github.com/vkubelet/vkubelet/provider"
 )
 
@@ -64,7 +65,7 @@ func (j Journal) trySwap(ctx context.Context, pod *v1.Pod, old, next provider.Su
 	}
 	patch, err := json.Marshal(patchOf(server, conditions{[]ownCondition{condition}}))
 	if err == nil {
-		_, err = pods.Patch(ctx, pod.Name, types.StrategicMergePatchType, patch, metav1.PatchOptions{}, "status")
+		_, err = pods.Patch(ctx, pod.Name, types.StrategicMergePatchType, patch, kube.LenientPatch(), "status")
 	}
 	if err != nil {
 		return provider.Submission{}, err

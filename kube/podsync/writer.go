@@ -14,6 +14,8 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/vkubelet/vkubelet/kube"
 )
 
 const (
@@ -142,7 +144,7 @@ func (s *Syncer) write(ctx context.Context, r *record, server *v1.Pod, status *v
 	defer span.End()
 	span.SetAttributes(attribute.String("k8s.pod.status.phase", string(status.Phase)))
 	written, err := s.opts.Client.CoreV1().Pods(server.Namespace).
-		Patch(ctx, server.Name, types.StrategicMergePatchType, patch, metav1.PatchOptions{}, "status")
+		Patch(ctx, server.Name, types.StrategicMergePatchType, patch, kube.LenientPatch(), "status")
 	if apierrors.IsConflict(err) {
 		return nil, s.refresh(ctx, r, server)
 	}

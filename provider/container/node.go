@@ -17,6 +17,14 @@ func (r *ociRuntime) Node(ctx context.Context) (provider.NodeInfo, error) {
 		return info, err
 	}
 	info.System.ContainerRuntimeVersion = r.facts.engineVersion
+	info.Features = provider.Features{
+		Runtime: &v1.NodeFeatures{SupplementalGroupsPolicy: new(true)},
+		// The default handler has no name, and is the only one.
+		Handlers: []v1.NodeRuntimeHandler{{Features: &v1.NodeRuntimeHandlerFeatures{
+			RecursiveReadOnlyMounts: new(r.facts.recursiveReadOnly), UserNamespaces: new(false),
+		}}},
+		Declared: []string{"InPlacePodVerticalScalingInitContainers"},
+	}
 	info.ReachesClusterIPs = true
 	info.Images = r.images.List()
 	if info.NotReady = r.engine.problem(); info.NotReady == nil {

@@ -5,6 +5,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
+	"os"
 	"runtime"
 	"strings"
 	"time"
@@ -32,7 +34,11 @@ func Node(ctx context.Context, dir string) (provider.NodeInfo, error) {
 		return provider.NodeInfo{}, err
 	}
 	// These only inform, and a minimal host lacks some of them.
-	machineID, _ := host.HostIDWithContext(ctx)
+	machineID, systemUUID := identify(os.DirFS("/"))
+	if runtime.GOOS != "linux" {
+		systemUUID, _ = host.HostIDWithContext(ctx)
+		machineID = systemUUID
+	}
 	bootID, _ := keeper.BootID()
 	kernel, _ := host.KernelVersionWithContext(ctx)
 	platform, _, release, _ := host.PlatformInformationWithContext(ctx)
@@ -47,11 +53,26 @@ func Node(ctx context.Context, dir string) (provider.NodeInfo, error) {
 		},
 		System: v1.NodeSystemInfo{
 			MachineID:     machineID,
+			SystemUUID:    systemUUID,
 			BootID:        bootID,
 			KernelVersion: kernel,
 			OSImage:       strings.TrimSpace(platform + " " + release),
 		},
 	}, nil
+}
+
+// identify reads the files that the kubelet does, in its order.
+func identify(root fs.FS) (machineID, systemUUID string) {
+	first := func(paths ...string) string {
+		for _, path := range paths {
+			if content, err := fs.ReadFile(root, path); err == nil {
+				return strings.TrimSpace(strings.TrimRight(string(content), "\x00"))
+			}
+		}
+		return ""
+	}
+	return first("etc/machine-id", "var/lib/dbus/machine-id"),
+		first("sys/class/dmi/id/product_uuid", "proc/device-tree/system-id", "proc/device-tree/vm,uuid", "etc/machine-id")
 }
 
 // Stats measures the machine, and the file system that holds dir. It leaves out
