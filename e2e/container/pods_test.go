@@ -43,7 +43,7 @@ func TestPods(t *testing.T) {
 
 func podTests() map[string]func(*testing.T, node) {
 	return map[string]func(*testing.T, node){
-		"ImageDefaults": imageDefaults, "MissingCommand": missingCommand, "Restart": restart,
+		"ImageDefaults": imageDefaults, "EmptyEntrypoint": emptyEntrypoint, "MissingCommand": missingCommand, "Restart": restart,
 		"UsersAndGroups": usersAndGroups, "RunAsNonRoot": runAsNonRoot, "Capabilities": capabilities,
 		"Confinement": confinement, "Privileged": privileged, "Seccomp": seccomp, "Sysctls": sysctls,
 		"Refusals": refusals,
@@ -53,7 +53,9 @@ func podTests() map[string]func(*testing.T, node) {
 
 		"FileVolumes": fileVolumes, "SecretsStayOffDisk": secretsStayOffDisk, "EmptyDirs": emptyDirs,
 		"HostPaths": hostPaths, "SubPaths": subPaths, "SubPathLinks": subPathLinks,
-		"Propagation": propagation, "Claims": claims,
+		"Propagation": propagation, "Claims": claims, "VolumeGroup": volumeGroup,
+		"NestedMounts": nestedMounts, "RecursiveReadOnly": recursiveReadOnly, "ImageVolumes": imageVolumes,
+		"TooManySecrets": tooManySecrets,
 
 		"Limits": limits, "OOMKilled": oomKilled, "PIDLimit": pidLimit, "Resize": resize, "Stats": stats,
 

@@ -28,6 +28,12 @@ func imageDefaults(t *testing.T, n node) {
 	}
 }
 
+func emptyEntrypoint(t *testing.T, n node) {
+	pod := n.podOf(push(t, build(t, registry.Config{Entrypoint: []string{""}, Cmd: []string{"echo", "ran"}}, nil)), "")
+	harness.MainOf(pod).Command, harness.MainOf(pod).Args = nil, nil
+	n.prints(pod, "ran")
+}
+
 func missingCommand(t *testing.T, n node) {
 	pod := n.pod("")
 	harness.MainOf(pod).Command = []string{"no-such-program"}

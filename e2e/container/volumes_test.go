@@ -4,16 +4,19 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strconv"
 	"strings"
 	"testing"
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/rand"
 
 	"github.com/vkubelet/vkubelet/e2e/expect"
 	"github.com/vkubelet/vkubelet/e2e/harness"
+	"github.com/vkubelet/vkubelet/e2e/registry"
 )
 
 const tokenDir = "/var/run/secrets/kubernetes.io/serviceaccount"
@@ -56,6 +59,82 @@ func secretsStayOffDisk(t *testing.T, n node) {
 	// Other tests' files come and go, so find may fail; it stays on the state directory's own disk.
 	holders, _ := exec.Command("find", n.StateDir(), "-xdev", "-type", "f", "-exec", "grep", "-lF", value, "{}", "+").Output()
 	expect.Equal(t, "files on disk that hold the Secret", string(holders), "")
+}
+
+func tooManySecrets(t *testing.T, n node) {
+	n.SetSecret("large", map[string]string{"key": strings.Repeat("x", 1<<20)})
+	n.SetConfigMap("large", map[string]string{"key": strings.Repeat("x", 1<<20)})
+	withMany := func(source v1.VolumeSource) *v1.Pod {
+		pod := n.pod("echo started")
+		harness.MainOf(pod).Resources.Limits = amounts("1", "32Mi")
+		for i := range 33 {
+			harness.Mount(pod, "v"+strconv.Itoa(i), source)
+		}
+		return pod
+	}
+	hog := n.Create(withMany(harness.SecretVolume("large")))
+	expect.Contains(t, "event", n.AwaitEvent(hog, "FailedMount").Message, "do not fit in its tmpfs of 32Mi")
+	n.prints(withMany(harness.ConfigMapVolume("large")), "started")
+	n.remove(hog)
+}
+
+func nestedMounts(t *testing.T, n node) {
+	n.SetConfigMap("outer", map[string]string{"key": "old\n"})
+	n.SetSecret("inner", map[string]string{"key": "inner\n"})
+	const show = "cat /outer/new/deep/key /outer/file /outer/covered /outer/conf/tls/key /outer/conf/tls/again /empty/a/b/key /empty/c/file /real/key /real/sub/key; "
+	image := push(t, build(t, registry.Config{}, registry.Files{"/real/": {}, "/alias": {Link: "real"}}))
+	pod := n.podOf(image, show+"cat /outer/conf/key; until grep new /outer/conf/key; do sleep 0.1; done; "+show+access("/empty"))
+	outer := harness.ConfigMapVolume("outer")
+	outer.ConfigMap.Items = []v1.KeyToPath{{Key: "key", Path: "conf/key"}, {Key: "key", Path: "covered"}}
+	harness.Mount(pod, "outer", outer)
+	harness.Mount(pod, "real", harness.SecretVolume("inner"))
+	harness.Mount(pod, "inner", harness.SecretVolume("inner"))
+	harness.Mount(pod, "empty", emptyDir())
+	lastMount(pod).ReadOnly = true
+	main := harness.MainOf(pod)
+	for path, subPath := range map[string]string{
+		"/outer/new/deep": "", "/outer/file": "key", "/outer/covered": "key", "/outer/conf/tls": "", "/outer/conf/tls/again": "key",
+		"/empty/a/b": "", "/empty/c/file": "key", "/alias/sub": "",
+	} {
+		main.VolumeMounts = append(main.VolumeMounts, v1.VolumeMount{Name: "inner", MountPath: path, SubPath: subPath})
+	}
+	pod = n.Run(pod)
+	n.AwaitLogs(pod, "old\n")
+	n.SetConfigMap("outer", map[string]string{"key": "new\n"})
+	shown := strings.Repeat("inner\n", 9)
+	expect.Equal(t, "output", n.AwaitLogs(pod, "ro\n"), shown+"old\nnew\n"+shown+"ro\n")
+}
+
+func recursiveReadOnly(t *testing.T, n node) {
+	dir := t.TempDir()
+	expect.NoError(t, os.Mkdir(dir+"/sub", 0o755))
+	harness.Succeed(t, exec.Command("mount", "-t", "tmpfs", "tmpfs", dir+"/sub"))
+	t.Cleanup(func() { harness.Succeed(t, exec.Command("umount", dir+"/sub")) })
+	pod := n.pod(access("/plain/sub") + access("/possible/sub") + access("/enabled/sub") + access("/enabled/sub/inner"))
+	for name, mode := range map[string]v1.RecursiveReadOnlyMode{
+		"plain": v1.RecursiveReadOnlyDisabled, "possible": v1.RecursiveReadOnlyIfPossible, "enabled": v1.RecursiveReadOnlyEnabled,
+	} {
+		harness.Mount(pod, name, hostPath(dir))
+		lastMount(pod).ReadOnly, lastMount(pod).RecursiveReadOnly = true, &mode
+	}
+	harness.Mount(pod, "inner", emptyDir())
+	lastMount(pod).MountPath = "/enabled/sub/inner"
+	n.prints(pod, "rw", "ro", "ro", "rw")
+	n.remove(n.Get(pod))
+	expect.Equal(t, "the host's mount is left", exists(dir+"/sub/inner"), true)
+}
+
+// The first run changes its volumes and fails, and the second finds them new.
+func imageVolumes(t *testing.T, n node) {
+	image := push(t, build(t,
+		registry.Config{Volumes: map[string]struct{}{"/missing": {}, "/seeded": {}, "/seeded/nested": {}, "/kept": {}}},
+		registry.Files{"/seeded/": {UID: 5, Mode: 0o700}, "/seeded/file": registry.Text("seed\n"), "/kept/hidden": registry.Text("")}))
+	pod := n.podOf(image, `set -e; cat /seeded/file; stat -c '%u %a' /seeded; find /missing /seeded/nested /kept -type f
+		echo changed | tee /seeded/file /missing/file /seeded/nested/file; [ -e /kept/ran ] || { touch /kept/ran; exit 1; }`)
+	pod.Spec.RestartPolicy = v1.RestartPolicyOnFailure
+	harness.MainOf(pod).SecurityContext.ReadOnlyRootFilesystem = new(true)
+	harness.Mount(pod, "kept", emptyDir())
+	n.prints(pod, "seed", "5 700", "/kept/ran", "changed")
 }
 
 func emptyDirs(_ *testing.T, n node) {
@@ -169,6 +248,17 @@ func claims(t *testing.T, n node) {
 		harness.Mount(reader, "data", volume)
 		n.prints(reader, "kept", "ro")
 	}
+}
+
+func volumeGroup(t *testing.T, n node) {
+	n.bind("group", v1.PersistentVolumeSource{HostPath: hostPath(n.path("group")).HostPath})
+	patch := []byte(`{"metadata": {"annotations": {"pv.beta.kubernetes.io/gid": "1234"}}}`)
+	_, err := n.Admin.CoreV1().PersistentVolumes().Patch(t.Context(), n.Name+"-group", types.MergePatchType, patch, metav1.PatchOptions{})
+	expect.NoError(t, err)
+	pod := n.pod("id -G")
+	pod.Spec.SecurityContext = &v1.PodSecurityContext{RunAsUser: new(int64(5)), RunAsGroup: new(int64(6))}
+	harness.Mount(pod, "data", claimed("group"))
+	n.prints(pod, "6 1234")
 }
 
 // bind makes a volume on this node, and a claim of it.

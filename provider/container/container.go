@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"golang.org/x/sync/errgroup"
+	"golang.org/x/sync/singleflight"
 	"golang.org/x/sys/unix"
 
 	"github.com/vkubelet/vkubelet/provider"
@@ -93,10 +94,13 @@ type ociRuntime struct {
 
 	appArmor appArmor
 
-	// runDir is a tmpfs, for Secrets and for all that a reboot makes void.
+	// runDir is a tmpfs, for all that a reboot makes void. Each pod has a bounded one inside it.
 	runDir string
 	// diskDir holds what pods write.
 	diskDir string
+
+	sandboxMaker singleflight.Group
+	mountCalls   mountCalls
 
 	// pauseMu keeps two containers of a pod from each starting its first process.
 	pauseMu sync.Mutex

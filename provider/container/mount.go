@@ -15,17 +15,37 @@ import (
 	"golang.org/x/sys/unix"
 )
 
+// ensureTmpfs mounts a tmpfs unless dir is one. It stays out of swap where the kernel
+// can do that, as it may hold Secrets.
 func ensureTmpfs(dir string, flags uintptr, options string) error {
-	if err := os.MkdirAll(dir, 0o700); err != nil {
+	if err := os.MkdirAll(dir, 0o700); err != nil || isTmpfsRoot(dir) {
 		return err
 	}
-	if mounted, err := mountinfo.Mounted(dir); err != nil || mounted {
-		return err
+	if hasNoSwap() {
+		options = strings.TrimPrefix(options+",noswap", ",")
 	}
 	if err := unix.Mount("tmpfs", dir, "tmpfs", flags, options); err != nil {
 		return fmt.Errorf("mounting a tmpfs at %s: %w", dir, err)
 	}
 	return nil
+}
+
+// isTmpfsRoot does without the mount table, which grows with every container.
+func isTmpfsRoot(dir string) bool {
+	var own, parent unix.Stat_t
+	var system unix.Statfs_t
+	return unix.Stat(dir, &own) == nil && unix.Stat(filepath.Dir(dir), &parent) == nil && own.Dev != parent.Dev &&
+		unix.Statfs(dir, &system) == nil && system.Type == unix.TMPFS_MAGIC
+}
+
+// hasNoSwap asks without mounting, as each refused mount is a line in the kernel's log.
+func hasNoSwap() bool {
+	fd, err := unix.Fsopen("tmpfs", unix.FSOPEN_CLOEXEC)
+	if err != nil {
+		return false
+	}
+	defer unix.Close(fd)
+	return unix.FsconfigSetFlag(fd, "noswap") == nil
 }
 
 // removeMounted deletes folders, and unmounts whatever is mounted in them. It never
@@ -134,18 +154,32 @@ func isWithin(path, dir string) bool {
 	return path == dir || strings.HasPrefix(path, strings.TrimSuffix(dir, "/")+"/")
 }
 
-// checkShared makes sure that mounts can propagate through the host's path as asked.
-func checkShared(path string, slaveWillDo bool) error {
-	mounts, err := mountinfo.GetMounts(func(info *mountinfo.Info) (skip, stop bool) { return !isWithin(path, info.Mountpoint), false })
-	if err != nil {
-		return err
-	}
-	holder := &mountinfo.Info{}
+// mountTable holds the topmost mount at each mount point.
+type mountTable map[string]*mountinfo.Info
+
+// readMountTable touches none of the file systems that it lists.
+func readMountTable() (mountTable, error) {
+	mounts, err := mountinfo.GetMounts(nil)
+	table := make(mountTable, len(mounts))
 	for _, mount := range mounts {
-		if len(mount.Mountpoint) >= len(holder.Mountpoint) {
-			holder = mount
+		table[mount.Mountpoint] = mount
+	}
+	return table, err
+}
+
+// holder is the mount that a path lies on. It follows no link.
+func (t mountTable) holder(path string) *mountinfo.Info {
+	for path = filepath.Join("/", path); t[path] == nil; path = filepath.Dir(path) {
+		if path == "/" {
+			return &mountinfo.Info{Mountpoint: path}
 		}
 	}
+	return t[path]
+}
+
+// checkShared makes sure that mounts can propagate through the host's path as asked.
+func (t mountTable) checkShared(path string, slaveWillDo bool) error {
+	holder := t.holder(path)
 	if strings.Contains(holder.Optional, "shared:") || slaveWillDo && strings.Contains(holder.Optional, "master:") {
 		return nil
 	}

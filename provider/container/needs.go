@@ -12,6 +12,7 @@ import (
 	"strings"
 
 	"github.com/moby/sys/capability"
+	"golang.org/x/sys/unix"
 
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/container/cgroup"
@@ -78,7 +79,7 @@ type hostFacts struct {
 	capabilities []string
 	seLinux      bool
 	seccomp      bool
-	// recursiveReadOnly says that the kernel and the runtime can make submounts read-only too.
+	// recursiveReadOnly says that the kernel can make submounts read-only too.
 	recursiveReadOnly bool
 }
 
@@ -103,6 +104,8 @@ func readHostFacts(ctx context.Context, stateDir string, engine engine) (facts h
 	}
 	facts.seLinux = exists("/sys/fs/selinux/enforce")
 	facts.seccomp = exists("/proc/sys/kernel/seccomp")
+	// A call that changes nothing succeeds from Linux 5.12.
+	facts.recursiveReadOnly = unix.MountSetattr(-1, "", 0, &unix.MountAttr{}) == nil
 	return facts, nil
 }
 

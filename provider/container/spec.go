@@ -38,6 +38,8 @@ type builder struct {
 	spec     specs.Spec
 	// recursiveReadOnly holds the mount paths that are read-only with all below them.
 	recursiveReadOnly []string
+	// hostMounts is read when the first volumeMount needs it.
+	hostMounts mountTable
 }
 
 func (b *builder) privileged() bool { return ptr.Deref(b.security.Privileged, false) }
@@ -54,10 +56,14 @@ func (b *builder) build(ctx context.Context) error {
 	if err := b.setProcess(); err != nil {
 		return err
 	}
-	for _, set := range []func() error{b.setUser, b.setMounts} {
-		if err := set(); err != nil {
-			return supervisor.ConfigError(err)
-		}
+	if err := b.setUser(); err != nil {
+		return supervisor.ConfigError(err)
+	}
+	if err := b.setMounts(ctx); err != nil {
+		return supervisor.ConfigError(err)
+	}
+	if err := b.box.checkRoom(textSize(b.spec.Process.Args) + textSize(b.spec.Process.Env)); err != nil {
+		return supervisor.ConfigError(err)
 	}
 	if err := b.setNamespaces(ctx); err != nil {
 		return err
@@ -65,8 +71,19 @@ func (b *builder) build(ctx context.Context) error {
 	return b.confine()
 }
 
+func textSize(texts []string) (size int) {
+	for _, text := range texts {
+		size += len(text)
+	}
+	return size
+}
+
 func (b *builder) setProcess() error {
 	config := b.rootfs.Config
+	// This is how a Dockerfile drops the entrypoint of its base image.
+	if slices.Equal(config.Entrypoint, []string{""}) {
+		config.Entrypoint = nil
+	}
 	args := slices.Concat(b.env.Command, b.env.Args)
 	switch {
 	case len(b.env.Command) > 0:

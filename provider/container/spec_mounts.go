@@ -4,10 +4,10 @@ package container
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"io/fs"
-	"maps"
 	"os"
 	"path"
 	"path/filepath"
@@ -15,46 +15,77 @@ import (
 	"strconv"
 	"strings"
 
-	pathrs "github.com/cyphar/filepath-securejoin/pathrs-lite"
+	securejoin "github.com/cyphar/filepath-securejoin"
 	"github.com/opencontainers/runtime-spec/specs-go"
-	"golang.org/x/sys/unix"
 	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/utils/ptr"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/volume"
 )
+
+// mount is a mount of the container, with what is known of its source.
+type mount struct {
+	specs.Mount
+	// isFile says that the source is no folder.
+	isFile bool
+	// updated says that the source is a volume whose files volume.Write replaces.
+	updated bool
+	// recursiveReadOnly says that the mounts below the source must be read-only too.
+	recursiveReadOnly bool
+	// origin is the source's path before any pin, by which calls on it take turns.
+	origin string
+}
 
 // setMounts gives the container its volumes, and the usual file systems and files
 // wherever no volume takes their place.
-func (b *builder) setMounts() error {
-	var mounts []specs.Mount
-	for i, mount := range b.env.VolumeMounts {
-		bound, err := b.volumeMount(i, mount)
-		if err != nil {
-			return fmt.Errorf("volumeMount %q: %w", mount.Name, err)
-		}
-		mounts = append(mounts, bound)
-	}
-	message := b.box.message(b.ID)
-	if err := writeFile(message, nil, 0o666); err != nil {
-		return err
-	}
-	fromImage, err := b.imageVolumes()
+func (b *builder) setMounts(ctx context.Context) error {
+	volumes, err := b.volumeMounts(ctx)
 	if err != nil {
 		return err
 	}
+	taken := sets.New[string]()
+	for _, m := range volumes {
+		taken.Insert(m.Destination)
+	}
 	// The host's /dev brings its own pts and shm.
-	hostDev := slices.ContainsFunc(mounts, func(m specs.Mount) bool { return m.Destination == "/dev" })
-	usual := slices.Concat(b.systemMounts(), fromImage,
-		[]specs.Mount{bind(message, cmp.Or(b.Spec.TerminationMessagePath, v1.TerminationMessagePathDefault), false)})
-	usual = slices.DeleteFunc(usual, func(u specs.Mount) bool {
-		return hostDev && u.Source != message && isWithin(u.Destination, "/dev") ||
-			slices.ContainsFunc(mounts, func(m specs.Mount) bool { return m.Destination == u.Destination })
-	})
-	b.spec.Mounts = slices.Concat(usual, mounts)
-	slices.SortStableFunc(b.spec.Mounts, func(a, b specs.Mount) int {
+	hostDev := taken.Has("/dev")
+	fromImage, err := b.imageVolumes(ctx, volumes)
+	if err != nil {
+		return err
+	}
+	for _, m := range fromImage {
+		taken.Insert(m.Destination)
+	}
+	message := bind(b.box.message(b.ID), cmp.Or(b.Spec.TerminationMessagePath, v1.TerminationMessagePathDefault), false)
+	if err := writeFile(message.Source, nil, 0o666); err != nil {
+		return err
+	}
+	var mounts []mount
+	for _, m := range b.systemMounts() {
+		if !taken.Has(m.Destination) && (!hostDev || !isWithin(m.Destination, "/dev")) {
+			mounts = append(mounts, mount{Mount: m, isFile: isWithin(m.Source, b.box.etc(""))})
+		}
+	}
+	if !taken.Has(message.Destination) {
+		mounts = append(mounts, mount{Mount: message, isFile: true})
+	}
+	mounts = slices.Concat(mounts, fromImage, volumes)
+	slices.SortStableFunc(mounts, func(a, b mount) int {
 		return cmp.Compare(strings.Count(a.Destination, "/"), strings.Count(b.Destination, "/"))
 	})
+	if err := b.makeMountPoints(ctx, mounts); err != nil {
+		return err
+	}
+	for i, m := range mounts {
+		if m.recursiveReadOnly {
+			if m.Source, _, err = b.pin(ctx, "/", m.Source, "read-only-"+strconv.Itoa(i), bindTreeReadOnly); err != nil {
+				return fmt.Errorf("making %s recursively read-only: %w", m.Destination, err)
+			}
+		}
+		b.spec.Mounts = append(b.spec.Mounts, m.Mount)
+	}
 	return nil
 }
 
@@ -96,123 +127,116 @@ func (b *builder) systemMounts() []specs.Mount {
 	return mounts
 }
 
-// imageVolumes keeps the folders that the image declares as volumes writable
-// under a read-only root.
-func (b *builder) imageVolumes() ([]specs.Mount, error) {
-	if !b.spec.Root.Readonly {
-		return nil, nil
+// inImage is where a path of the container leads, through the image's links.
+func (b *builder) inImage(name string) string {
+	resolved, err := securejoin.SecureJoin(b.rootfs.Path, name)
+	if err != nil {
+		return name
 	}
-	var mounts []specs.Mount
-	for i, name := range slices.Sorted(maps.Keys(b.rootfs.Config.Volumes)) {
-		source, err := b.pin(b.rootfs.Path, name, "image-"+strconv.Itoa(i))
-		if err != nil {
-			return nil, fmt.Errorf("the image's volume %s: %w", name, err)
+	return path.Join("/", strings.TrimPrefix(resolved, b.rootfs.Path))
+}
+
+func (b *builder) volumeMounts(ctx context.Context) ([]mount, error) {
+	volumes := make(map[string]*v1.Volume, len(b.Pod.Spec.Volumes))
+	for i := range b.Pod.Spec.Volumes {
+		volumes[b.Pod.Spec.Volumes[i].Name] = &b.Pod.Spec.Volumes[i]
+	}
+	mounts := make([]mount, len(b.env.VolumeMounts))
+	for i, asked := range b.env.VolumeMounts {
+		var err error
+		if mounts[i], err = b.volumeMount(ctx, volumes[asked.Name], asked, "subpath-"+strconv.Itoa(i)); err != nil {
+			return nil, fmt.Errorf("volumeMount %q: %w", asked.Name, err)
 		}
-		mounts = append(mounts, bind(source, name, false))
 	}
 	return mounts, nil
 }
 
-func (b *builder) volumeMount(index int, mount v1.VolumeMount) (specs.Mount, error) {
-	i := slices.IndexFunc(b.Pod.Spec.Volumes, func(volume v1.Volume) bool { return volume.Name == mount.Name })
-	if i < 0 {
-		return specs.Mount{}, errors.New("the pod has no such volume")
+// volumeMount gives a subPath's pin or copy the name.
+func (b *builder) volumeMount(ctx context.Context, spec *v1.Volume, asked v1.VolumeMount, name string) (mount, error) {
+	if spec == nil {
+		return mount{}, errors.New("the pod has no such volume")
 	}
-	volume := &b.Pod.Spec.Volumes[i]
-	if volume.HostPath != nil {
-		// It may have been deleted since the pod's start.
-		if err := checkHostPath(volume.HostPath); err != nil {
-			return specs.Mount{}, err
-		}
+	m := mount{Mount: bind("", asked.MountPath, asked.ReadOnly || provider.HasFiles(spec) || isReadOnlyClaim(spec))}
+	var err error
+	if m.Source, m.isFile, err = b.findVolume(ctx, spec); err != nil {
+		return mount{}, err
 	}
-	source, err := filepath.EvalSymlinks(b.box.volume(mount.Name))
+	if err := errors.Join(b.setPropagation(&m, asked), b.setRecursiveReadOnly(&m, asked)); err != nil {
+		return mount{}, err
+	}
+	m.origin = filepath.Join(m.Source, asked.SubPath)
+	switch {
+	case m.origin == m.Source:
+		m.updated = provider.HasFiles(spec)
+	case spec.ConfigMap != nil:
+		m.Source, m.isFile, err = snapshot(ctx, m.Source, asked.SubPath, filepath.Join(b.box.copies(b.ID), name))
+	case provider.HasFiles(spec):
+		m.Source, m.isFile, err = snapshot(ctx, m.Source, asked.SubPath, filepath.Join(b.box.bundle(b.ID), name))
+		err = volume.ExplainFull(b.box.run, err)
+	default:
+		m.Source, m.isFile, err = b.pin(ctx, m.Source, asked.SubPath, name, bindTree)
+	}
+	switch {
+	case err == nil:
+		return m, nil
+	case b.env.SecretSubPath:
+		return mount{}, fmt.Errorf("failed to prepare subPath: %w", provider.Withhold(err))
+	default:
+		return mount{}, fmt.Errorf("failed to prepare subPath %q: %w", asked.SubPath, err)
+	}
+}
+
+// findVolume returns the volume's real path. It also keeps a hung one from the runtime.
+func (b *builder) findVolume(ctx context.Context, spec *v1.Volume) (source string, isFile bool, err error) {
+	linked, err := os.Readlink(b.box.volume(spec.Name))
 	if err != nil {
-		return specs.Mount{}, err
+		linked = b.box.volume(spec.Name)
 	}
-	propagation := "rprivate"
-	switch ptr.Deref(mount.MountPropagation, v1.MountPropagationNone) {
+	var resolved string
+	var info fs.FileInfo
+	if err := b.mountCalls.run(ctx, linked, volumeTimeout, func(ctx context.Context, _ func()) (err error) {
+		if spec.HostPath != nil {
+			// It may have been deleted since the pod's start.
+			if err := checkHostPath(ctx, spec.HostPath); err != nil {
+				return err
+			}
+		}
+		if resolved, err = filepath.EvalSymlinks(linked); err == nil {
+			info, err = os.Stat(resolved)
+		}
+		return err
+	}); err != nil {
+		return "", false, err
+	}
+	return resolved, !info.IsDir(), nil
+}
+
+func (b *builder) setPropagation(m *mount, asked v1.VolumeMount) (err error) {
+	mode := ptr.Deref(asked.MountPropagation, v1.MountPropagationNone)
+	switch mode {
 	case v1.MountPropagationBidirectional:
-		propagation, b.spec.Linux.RootfsPropagation = "rshared", "rshared"
-		err = checkShared(source, false)
+		m.Options[0], b.spec.Linux.RootfsPropagation = "rshared", "rshared"
 	case v1.MountPropagationHostToContainer:
-		propagation, b.spec.Linux.RootfsPropagation = "rslave", cmp.Or(b.spec.Linux.RootfsPropagation, "rslave")
-		err = checkShared(source, true)
+		m.Options[0], b.spec.Linux.RootfsPropagation = "rslave", cmp.Or(b.spec.Linux.RootfsPropagation, "rslave")
+	default:
+		return nil
 	}
-	if err == nil && mount.SubPath != "" {
-		source, err = b.pin(source, mount.SubPath, "subpath-"+strconv.Itoa(index))
-		if err != nil && b.env.SecretSubPath {
-			err = fmt.Errorf("failed to prepare subPath: %w", provider.Withhold(err))
+	if b.hostMounts == nil {
+		if b.hostMounts, err = readMountTable(); err != nil {
+			return err
 		}
 	}
-	if err != nil {
-		return specs.Mount{}, err
-	}
-	readOnly := mount.ReadOnly || provider.HasFiles(volume) || volume.PersistentVolumeClaim != nil && volume.PersistentVolumeClaim.ReadOnly
-	bound := bind(source, mount.MountPath, readOnly)
-	bound.Options[0] = propagation
-	if ptr.Deref(mount.RecursiveReadOnly, v1.RecursiveReadOnlyDisabled) == v1.RecursiveReadOnlyEnabled {
-		bound.Options = append(bound.Options, "rro")
-		b.recursiveReadOnly = append(b.recursiveReadOnly, mount.MountPath)
-	}
-	return bound, nil
+	return b.hostMounts.checkShared(m.Source, mode == v1.MountPropagationHostToContainer)
 }
 
-// pin binds what a path inside root names now to a place in the bundle, making a
-// folder of it if it is missing. Links in the path resolve as if root were "/", and
-// a pod that swaps one in later is too late, so nothing outside root is ever mounted.
-func (b *builder) pin(root, inside, name string) (string, error) {
-	handle, err := openOrMake(root, inside)
-	if err != nil {
-		return "", fmt.Errorf("failed to prepare subPath %q: %w", inside, err)
+func (b *builder) setRecursiveReadOnly(m *mount, asked v1.VolumeMount) error {
+	switch mode := ptr.Deref(asked.RecursiveReadOnly, v1.RecursiveReadOnlyDisabled); {
+	case mode == v1.RecursiveReadOnlyDisabled:
+	case b.facts.recursiveReadOnly:
+		m.recursiveReadOnly = true
+		b.recursiveReadOnly = append(b.recursiveReadOnly, asked.MountPath)
+	case mode == v1.RecursiveReadOnlyEnabled:
+		return fmt.Errorf("volume %q requested recursive read-only mode, but it is not supported by the runtime: it needs Linux 5.12", asked.Name)
 	}
-	defer handle.Close()
-	info, err := handle.Stat()
-	if err != nil {
-		return "", err
-	}
-	// Pins go all at once with this mount. Unmounting one by itself could take along
-	// a mount that the host has since made on the same folder.
-	pins := filepath.Join(b.box.bundle(b.ID), "pins")
-	if err := ensureTmpfs(pins, unix.MS_NOSUID|unix.MS_NODEV, "mode=700"); err != nil {
-		return "", err
-	}
-	target := filepath.Join(pins, name)
-	if info.IsDir() {
-		err = os.Mkdir(target, 0o700)
-	} else {
-		err = os.WriteFile(target, nil, 0o600)
-	}
-	if err != nil {
-		return "", err
-	}
-	return target, unix.Mount(descriptorPath(handle.Fd()), target, "", unix.MS_BIND|unix.MS_REC, "")
-}
-
-// openOrMake gives each folder that it makes root's own mode, as the kubelet does for a subPath.
-func openOrMake(root, inside string) (*os.File, error) {
-	if handle, err := pathrs.OpenInRoot(root, inside); !errors.Is(err, fs.ErrNotExist) {
-		return handle, err
-	}
-	top, err := os.Open(root)
-	if err != nil {
-		return nil, err
-	}
-	defer top.Close()
-	info, err := top.Stat()
-	if err != nil {
-		return nil, err
-	}
-	parent, err := openOrMake(root, filepath.Dir(filepath.Clean(inside)))
-	if err != nil {
-		return nil, err
-	}
-	defer parent.Close()
-	dir, err := pathrs.MkdirAllHandle(top, inside, info.Mode().Perm())
-	if err != nil {
-		return nil, err
-	}
-	if err := os.Chmod(descriptorPath(dir.Fd()), info.Mode()); err != nil {
-		return nil, errors.Join(err, dir.Close())
-	}
-	return dir, nil
+	return nil
 }

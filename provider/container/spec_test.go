@@ -39,7 +39,7 @@ func newBuilder(t *testing.T, security v1.PodSecurityContext) *builder {
 	b := &builder{
 		ociRuntime: &ociRuntime{},
 		Request:    supervisor.Request{Container: supervisor.Container{Pod: pod, Spec: &pod.Spec.Containers[0], ID: "id"}},
-		box:        sandbox{run: t.TempDir()},
+		box:        sandbox{run: t.TempDir(), disk: t.TempDir()},
 		rootfs:     &image.Rootfs{Path: t.TempDir()},
 		security:   supervisor.Security(pod, &pod.Spec.Containers[0]),
 		spec:       specs.Spec{Process: &specs.Process{}},
@@ -126,12 +126,12 @@ func TestSubPathStaysInsideItsVolume(t *testing.T) {
 	must(t, os.Symlink("../../../../../../../.."+outside, volume+"/relative"))
 	for _, subPath := range []string{"absolute/file", "relative/file"} {
 		b := newBuilder(t, v1.PodSecurityContext{})
-		pinned, err := b.pin(volume, subPath, "pin")
+		pinned, _, err := b.pin(t.Context(), volume, subPath, "pin", bindTree)
 		must(t, err)
 		if got, err := os.ReadFile(pinned); string(got) != "the volume's" {
 			t.Errorf("%s: got %q, %v", subPath, got, err)
 		}
-		_, err = b.pin(volume, filepath.Dir(subPath)+"/made", "other")
+		_, _, err = b.pin(t.Context(), volume, filepath.Dir(subPath)+"/made", "other", bindTree)
 		must(t, err)
 		must(t, removeMounted(b.box.run))
 	}
@@ -141,9 +141,9 @@ func TestSubPathStaysInsideItsVolume(t *testing.T) {
 }
 
 func TestEveryFolderOfANewSubPathHasTheVolumesMode(t *testing.T) {
-	volume, want := t.TempDir(), os.ModeDir|os.ModeSetgid|0o777
+	volume, want := t.TempDir(), os.ModeDir|os.ModeSetgid|os.ModeSticky|0o777
 	must(t, os.Chmod(volume, want))
-	handle, err := openOrMake(volume, "a/b/")
+	handle, err := openOrMake(t.Context(), volume, "a/b/")
 	must(t, err)
 	must(t, handle.Close())
 	for _, dir := range []string{"a", "a/b"} {
@@ -161,7 +161,7 @@ func TestRemovingABindLeavesTheHostsMounts(t *testing.T) {
 	must(t, ensureTmpfs(volume+"/sub/disk", 0, ""))
 	t.Cleanup(func() { must(t, removeMounted(volume)) })
 	put(t, volume+"/sub/disk/file", "data")
-	_, err := b.pin(volume, "sub", "pin")
+	_, _, err := b.pin(t.Context(), volume, "sub", "pin", bindTree)
 	must(t, err)
 	must(t, removeMounted(b.box.run))
 	if !exists(volume + "/sub/disk/file") {
@@ -175,7 +175,7 @@ func TestRemovingABindLeavesAMountThatTheHostMadeOnTopOfIt(t *testing.T) {
 	must(t, ensureTmpfs(volume, 0, ""))
 	t.Cleanup(func() { must(t, removeMounted(volume)) })
 	must(t, unix.Mount("", volume, "", unix.MS_SHARED, ""))
-	_, err := b.pin(volume, "disk", "pin")
+	_, _, err := b.pin(t.Context(), volume, "disk", "pin", bindTree)
 	must(t, err)
 	must(t, ensureTmpfs(volume+"/disk", 0, ""))
 	put(t, volume+"/disk/file", "data")
@@ -237,7 +237,7 @@ func TestFSGroupReachesFilesOfAnyName(t *testing.T) {
 	volume := t.TempDir()
 	file := volume + "/caf\xe9/menu"
 	put(t, file, "")
-	must(t, giveToGroup(t.Context(), volume, os.Getgid(), false))
+	must(t, giveToGroup(t.Context(), volume, os.Getgid(), false, func() {}))
 	info, err := os.Stat(file)
 	must(t, err)
 	if info.Mode()&0o660 != 0o660 {

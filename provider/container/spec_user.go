@@ -54,7 +54,11 @@ func (b *builder) setUser() error {
 	if err != nil {
 		return err
 	}
-	gids := append([]uint32{uint32(account.Gid)}, supervisor.ExtraGroups(b.Pod)...)
+	ofVolumes, err := b.box.volumeGroups()
+	if err != nil {
+		return err
+	}
+	gids := slices.Concat([]uint32{uint32(account.Gid)}, supervisor.ExtraGroups(b.Pod), ofVolumes)
 	policy := ptr.Deref(supervisor.PodSecurity(b.Pod).SupplementalGroupsPolicy, v1.SupplementalGroupsPolicyMerge)
 	// Naming a group makes the look-up skip the user's memberships, so it is done without.
 	if member, err := lookUp(name); err == nil && policy == v1.SupplementalGroupsPolicyMerge {

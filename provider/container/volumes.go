@@ -9,7 +9,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"syscall"
+	"slices"
 
 	"golang.org/x/sys/unix"
 	v1 "k8s.io/api/core/v1"
@@ -21,48 +21,77 @@ import (
 	"github.com/vkubelet/vkubelet/provider/volume"
 )
 
-func isClaim(spec *v1.Volume) bool { return spec.PersistentVolumeClaim != nil || spec.Ephemeral != nil }
-
 func (r *ociRuntime) PrepareVolume(ctx context.Context, pod *v1.Pod, spec *v1.Volume, in provider.Inputs) (supervisor.FileTarget, error) {
+	if err := r.makeSandbox(pod); err != nil {
+		return supervisor.FileTarget{}, err
+	}
 	box := r.sandbox(pod.UID)
-	if err := box.make(); err != nil {
-		return supervisor.FileTarget{}, err
-	}
-	at := box.volume(spec.Name)
 	if provider.HasFiles(spec) {
-		owner := volume.Owner{FSGroup: supervisor.PodSecurity(pod).FSGroup, TokenUID: soleUser(pod)}
-		return supervisor.FileTarget{Dir: at, Owner: owner}, nil
+		return box.fileTarget(pod, spec)
 	}
-	// The link comes last, so that it tells of a volume that is ready.
-	if exists(at) {
-		return supervisor.FileTarget{}, nil
-	}
-	var source string
-	var err error
-	switch {
-	case spec.EmptyDir != nil:
-		source = filepath.Join(box.emptyDirs(), spec.Name)
-		err = r.makeEmptyDir(pod, spec.EmptyDir, source)
-	case spec.HostPath != nil:
-		source, err = spec.HostPath.Path, checkHostPath(spec.HostPath)
-	default:
-		source, err = claimedPath(ctx, pod, spec, in)
-	}
-	if err != nil {
-		return supervisor.FileTarget{}, err
-	}
-	return supervisor.FileTarget{}, os.Symlink(filepath.Join("/", source), at)
+	return supervisor.FileTarget{}, volume.ExplainFull(box.run, r.linkVolume(ctx, pod, spec, in))
 }
 
-// soleUser is the runAsUser of all the pod's containers, if they have the same.
+// fileTarget puts a ConfigMap on disk and the other kinds in memory, as the kubelet does.
+func (s sandbox) fileTarget(pod *v1.Pod, spec *v1.Volume) (supervisor.FileTarget, error) {
+	target := supervisor.FileTarget{Dir: s.volume(spec.Name), Owner: volume.Owner{FSGroup: supervisor.PodSecurity(pod).FSGroup}}
+	if spec.Projected != nil && slices.ContainsFunc(spec.Projected.Sources, func(p v1.VolumeProjection) bool { return p.ServiceAccountToken != nil }) {
+		target.Owner.TokenUID = soleUser(pod)
+	}
+	if spec.ConfigMap == nil {
+		return target, nil
+	}
+	info, err := os.Lstat(target.Dir)
+	switch {
+	case err != nil:
+		err = volume.ExplainFull(s.run, os.Symlink(s.configMap(spec.Name), target.Dir))
+	case info.IsDir():
+		// An older agent wrote it there, and containers may have it mounted.
+		return target, nil
+	}
+	target.Dir = s.configMap(spec.Name)
+	return target, err
+}
+
+// soleUser is the runAsUser of all the pod's init and main containers, if they have the same.
 func soleUser(pod *v1.Pod) *int64 {
 	user := supervisor.Security(pod, &pod.Spec.Containers[0]).RunAsUser
-	for _, m := range supervisor.Members(pod) {
-		if !ptr.Equal(user, supervisor.Security(pod, m.Container).RunAsUser) {
-			return nil
+	for _, containers := range [][]v1.Container{pod.Spec.InitContainers, pod.Spec.Containers} {
+		for i := range containers {
+			if user == nil || !ptr.Equal(user, supervisor.Security(pod, &containers[i]).RunAsUser) {
+				return nil
+			}
 		}
 	}
 	return user
+}
+
+// linkVolume makes the link last, so that it tells of a volume that is ready.
+func (r *ociRuntime) linkVolume(ctx context.Context, pod *v1.Pod, spec *v1.Volume, in provider.Inputs) error {
+	box := r.sandbox(pod.UID)
+	link := box.volume(spec.Name)
+	switch {
+	case exists(link):
+		return nil
+	case spec.HostPath != nil:
+		return r.linkHostPath(ctx, spec.HostPath, link)
+	case isClaim(spec):
+		return r.linkClaim(ctx, pod, spec, in)
+	}
+	dir := filepath.Join(box.emptyDirs(), spec.Name)
+	if err := r.makeEmptyDir(pod, spec.EmptyDir, dir); err != nil {
+		return err
+	}
+	return os.Symlink(dir, link)
+}
+
+func (r *ociRuntime) linkHostPath(ctx context.Context, spec *v1.HostPathVolumeSource, link string) error {
+	path := filepath.Join("/", spec.Path)
+	err := r.mountCalls.run(ctx, path, volumeTimeout, func(ctx context.Context, _ func()) error { return checkHostPath(ctx, spec) })
+	if err != nil {
+		return err
+	}
+	return os.Symlink(path, link)
 }
 
 func (r *ociRuntime) makeEmptyDir(pod *v1.Pod, spec *v1.EmptyDirVolumeSource, dir string) error {
@@ -86,14 +115,14 @@ func (r *ociRuntime) memoryVolumeSize(pod *v1.Pod, spec *v1.EmptyDirVolumeSource
 	return size
 }
 
-func checkHostPath(spec *v1.HostPathVolumeSource) error {
+func checkHostPath(ctx context.Context, spec *v1.HostPathVolumeSource) error {
 	kind := ptr.Deref(spec.Type, v1.HostPathUnset)
-	if _, err := os.Stat(spec.Path); errors.Is(err, fs.ErrNotExist) {
+	if _, err := os.Stat(spec.Path); errors.Is(err, fs.ErrNotExist) && ctx.Err() == nil {
 		switch kind {
 		case v1.HostPathUnset, v1.HostPathDirectoryOrCreate:
 			return os.MkdirAll(spec.Path, 0o755)
 		case v1.HostPathFileOrCreate:
-			return os.WriteFile(spec.Path, nil, 0o644)
+			return makeFile(unix.AT_FDCWD, spec.Path)
 		}
 	}
 	var want fs.FileMode
@@ -118,82 +147,11 @@ func checkHostPath(spec *v1.HostPathVolumeSource) error {
 	return nil
 }
 
-func claimedPath(ctx context.Context, pod *v1.Pod, spec *v1.Volume, in provider.Inputs) (string, error) {
-	bound, err := in.Claim(ctx, spec)
-	if err != nil {
-		return "", err
-	}
-	switch {
-	case ptr.Deref(bound.Spec.VolumeMode, v1.PersistentVolumeFilesystem) != v1.PersistentVolumeFilesystem:
-		return "", fmt.Errorf("PersistentVolume %q is a block volume, which this node does not support", bound.Name)
-	case len(bound.Spec.MountOptions) > 0:
-		return "", fmt.Errorf("PersistentVolume %q has mountOptions, which this node does not support", bound.Name)
-	case bound.Spec.HostPath != nil:
-		return bound.Spec.HostPath.Path, checkHostPath(bound.Spec.HostPath)
-	case bound.Spec.Local == nil:
-		return "", fmt.Errorf("PersistentVolume %q is neither local nor hostPath, and this node has no CSI drivers", bound.Name)
-	}
-	path := bound.Spec.Local.Path
-	if info, err := os.Stat(path); err != nil || !info.IsDir() {
-		return "", fmt.Errorf("path %q of PersistentVolume %q is not a directory on this node", path, bound.Name)
-	}
-	security := supervisor.PodSecurity(pod)
-	if security.FSGroup == nil || spec.PersistentVolumeClaim != nil && spec.PersistentVolumeClaim.ReadOnly {
-		return path, nil
-	}
-	onMismatch := ptr.Deref(security.FSGroupChangePolicy, v1.FSGroupChangeAlways) == v1.FSGroupChangeOnRootMismatch
-	return path, giveToGroup(ctx, path, int(*security.FSGroup), onMismatch)
-}
-
-const groupDir = fs.ModeSetgid | 0o770
-
-// giveToGroup applies fsGroup. The top folder comes last, so that it vouches for the rest.
-func giveToGroup(ctx context.Context, dir string, gid int, trustTop bool) error {
-	info, err := os.Stat(dir)
-	if err != nil {
-		return err
-	}
-	if trustTop && info.Sys().(*syscall.Stat_t).Gid == uint32(gid) && info.Mode()&groupDir == groupDir {
-		return nil
-	}
-	root, err := os.OpenRoot(dir)
-	if err != nil {
-		return err
-	}
-	defer root.Close()
-	if err := giveTree(ctx, root, ".", gid); err != nil {
-		return fmt.Errorf("applying fsGroup: %w", err)
+// makeFile makes an empty file without opening it. Each program that the agent starts
+// closes its copy of an open file, and on a hung file system would wait for that.
+func makeFile(dir int, name string) error {
+	if err := unix.Mknodat(dir, name, unix.S_IFREG|0o644, 0); err != nil && !errors.Is(err, fs.ErrExist) {
+		return &fs.PathError{Op: "create", Path: name, Err: err}
 	}
 	return nil
-}
-
-// giveTree changes each file through a descriptor that follows no link, as another
-// pod may be using the volume. It is not fs.WalkDir, which refuses names that are not UTF-8.
-func giveTree(ctx context.Context, root *os.Root, name string, gid int) error {
-	if err := ctx.Err(); err != nil {
-		return err
-	}
-	file, err := root.OpenFile(name, unix.O_PATH, 0)
-	if err != nil {
-		return err
-	}
-	defer file.Close()
-	info, err := file.Stat()
-	if err != nil || info.Mode().Type() == fs.ModeSymlink {
-		return err
-	}
-	self, mode := descriptorPath(file.Fd()), info.Mode()|0o660
-	if info.IsDir() {
-		mode |= groupDir
-		entries, err := os.ReadDir(self)
-		if err != nil {
-			return err
-		}
-		for _, entry := range entries {
-			if err := giveTree(ctx, root, filepath.Join(name, entry.Name()), gid); err != nil && !errors.Is(err, fs.ErrNotExist) {
-				return err
-			}
-		}
-	}
-	return errors.Join(os.Chown(self, -1, gid), os.Chmod(self, mode))
 }

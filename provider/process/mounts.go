@@ -10,9 +10,10 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
-	"syscall"
 
 	v1 "k8s.io/api/core/v1"
+
+	"github.com/vkubelet/vkubelet/provider/volume"
 )
 
 // link stands in for a mount, which a process without root cannot have.
@@ -40,14 +41,19 @@ func messageLink(box sandbox, container *v1.Container) link {
 	return link{at: mountPoint(at), source: box.path(messagesDir, container.Name)}
 }
 
+// outermostFirst sorts links so that each comes after those that it lies inside.
+func outermostFirst(links []link) []link {
+	return slices.SortedStableFunc(slices.Values(links), func(a, b link) int { return cmp.Compare(len(a.at), len(b.at)) })
+}
+
 // nestedLinks maps each place inside a volume where the container needs a link to that link.
 func nestedLinks(box sandbox, container *v1.Container) map[string]link {
-	links := append(volumeLinks(box, container.VolumeMounts), messageLink(box, container))
-	nested := map[string]link{}
-	for i, l := range links {
-		if dir, name := locate("", l.at, slices.Delete(slices.Clone(links), i, i+1)); dir != "" {
+	outer, nested := linksByPath{}, map[string]link{}
+	for _, l := range outermostFirst(append(volumeLinks(box, container.VolumeMounts), messageLink(box, container))) {
+		if dir, name := outer.locate("", l.at); dir != "" {
 			nested[filepath.Join(dir, name)] = l
 		}
+		outer[l.at] = l
 	}
 	return nested
 }
@@ -55,30 +61,33 @@ func nestedLinks(box sandbox, container *v1.Container) map[string]link {
 // placeLinks puts each link under top. One whose path lies inside another's goes
 // into that volume, where the kubelet would leave an empty mount point.
 func placeLinks(top string, links []link) error {
-	links = slices.SortedStableFunc(slices.Values(links), func(a, b link) int { return cmp.Compare(len(a.at), len(b.at)) })
-	for i, l := range links {
-		if err := l.place(locate(top, l.at, links[:i])); err != nil {
+	outer := linksByPath{}
+	for _, l := range outermostFirst(links) {
+		dir, name := outer.locate(top, l.at)
+		if err := l.place(top, dir, name); err != nil {
 			return fmt.Errorf("cannot mount at %s: %w", l.at, err)
 		}
+		outer[l.at] = l
 	}
 	return nil
 }
 
+type linksByPath map[string]link
+
 // locate says in which folder, and where in it, a path of the container really is.
-func locate(top, at string, links []link) (dir, name string) {
-	inner := link{source: top}
-	for _, l := range links {
-		if l.covers(at) && len(l.at) > len(inner.at) {
-			inner = l
+func (links linksByPath) locate(top, at string) (dir, name string) {
+	for above := at; above != "/"; above = path.Dir(above) {
+		if l, found := links[above]; found {
+			return l.source, path.Join(".", l.subPath, strings.TrimPrefix(at, above))
 		}
 	}
-	return inner.source, path.Join(".", inner.subPath, strings.TrimPrefix(at, inner.at))
+	return top, path.Join(".", at)
 }
 
 // place works through os.Root, since the pod may have planted links in its volumes.
-func (l link) place(dir, name string) error {
+func (l link) place(top, dir, name string) error {
 	if l.subPath != "" && l.subPath != "." {
-		if err := ensureSubPath(l.source, l.subPath); err != nil {
+		if err := ensureFolders(top, l.source, l.subPath); err != nil {
 			return fmt.Errorf("subPath %q: %w", l.subPath, err)
 		}
 	}
@@ -91,7 +100,7 @@ func (l link) place(dir, name string) error {
 	if leads, _ := root.Readlink(first); strings.HasPrefix(leads, "..data/") {
 		return errors.New("it lies among the files of the volume around it, which each update replaces")
 	}
-	if err := makeOpenDirs(root, path.Dir(name)); err != nil {
+	if err := ensureFolders(top, dir, path.Dir(name)); err != nil {
 		return err
 	}
 	target := filepath.Join(l.source, l.subPath)
@@ -105,43 +114,26 @@ func (l link) place(dir, name string) error {
 	return root.Symlink(target, name)
 }
 
-func ensureSubPath(volume, subPath string) error {
-	root, err := os.OpenRoot(volume)
+// ensureFolders makes a missing path inside dir. In a volume each new folder has the
+// volume's mode, as under the kubelet. Under top it is writable by whichever user
+// the pod has: the sandbox keeps everyone else out.
+func ensureFolders(top, dir, name string) error {
+	root, err := os.OpenRoot(dir)
 	if err != nil {
 		return err
 	}
 	defer root.Close()
-	if _, err := root.Stat(subPath); !errors.Is(err, fs.ErrNotExist) {
+	if _, err := root.Stat(name); !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
-	return makeOpenDirs(root, subPath)
-}
-
-// makeOpenDirs makes the missing folders of a path, writable by whichever user
-// the pod has. The sandbox keeps everyone else out.
-func makeOpenDirs(root *os.Root, name string) error {
-	if name == "." {
-		return nil
+	if dir == top {
+		return volume.MakeFolders(root, name, 0o777)
 	}
-	if err := makeOpenDirs(root, path.Dir(name)); err != nil {
-		return err
-	}
-	if err := root.Mkdir(name, 0o700); errors.Is(err, fs.ErrExist) {
-		return nil
-	} else if err != nil {
-		return err
-	}
-	// Through the descriptor, so that a name swapped meanwhile leads nowhere else.
-	dir, err := root.OpenFile(name, os.O_RDONLY|syscall.O_DIRECTORY, 0)
+	info, err := root.Stat(".")
 	if err != nil {
 		return err
 	}
-	defer dir.Close()
-	info, err := dir.Stat()
-	if err != nil {
-		return err
-	}
-	return dir.Chmod(info.Mode()&fs.ModeSetgid | 0o777)
+	return volume.MakeFolders(root, name, info.Mode())
 }
 
 // workingDir is under the mount point, unless the pod names an absolute path
@@ -160,5 +152,10 @@ func makeWorkingDir(top, asked string, links []link) error {
 	if workingDir(top, asked, links) == at {
 		return nil
 	}
-	return ensureSubPath(locate(top, at, links))
+	byPath := linksByPath{}
+	for _, l := range links {
+		byPath[l.at] = l
+	}
+	dir, name := byPath.locate(top, at)
+	return ensureFolders(top, dir, name)
 }

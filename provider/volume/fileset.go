@@ -2,8 +2,10 @@ package volume
 
 import (
 	"bytes"
+	"cmp"
 	"fmt"
 	"io/fs"
+	"maps"
 	"os"
 	"path"
 	"slices"
@@ -16,7 +18,6 @@ import (
 type fileSet struct {
 	files        map[string]file
 	folders      map[string]bool
-	topNames     map[string]bool
 	folderAccess access
 }
 
@@ -29,7 +30,6 @@ func newFileSet(files []provider.File, owner Owner) (*fileSet, error) {
 	set := &fileSet{
 		files:        make(map[string]file, len(files)),
 		folders:      map[string]bool{".": true},
-		topNames:     map[string]bool{},
 		folderAccess: owner.folderAccess(),
 	}
 	for _, f := range files {
@@ -41,8 +41,6 @@ func newFileSet(files []provider.File, owner Owner) (*fileSet, error) {
 			return nil, fmt.Errorf("invalid path %q: given twice", f.Path)
 		}
 		set.files[name] = file{data: f.Data, access: owner.fileAccess(f)}
-		top, _, _ := strings.Cut(name, "/")
-		set.topNames[top] = true
 		for folder := path.Dir(name); folder != "."; folder = path.Dir(folder) {
 			set.folders[folder] = true
 		}
@@ -96,8 +94,8 @@ func (s *fileSet) writeTo(root *os.Root, dir string) error {
 }
 
 // isIn reports whether dir holds these files and no other. What cannot be read
-// counts as different. Empty folders and links do not count: they are nested
-// mount points, which a needless new version would detach.
+// counts as different. Empty folders and links do not count: they are mount
+// points that an older agent left to the runtime, which a needless new version would detach.
 func (s *fileSet) isIn(root *os.Root, dir string) bool {
 	for name := range s.folders {
 		info, err := root.Lstat(path.Join(dir, name))
@@ -105,8 +103,10 @@ func (s *fileSet) isIn(root *os.Root, dir string) bool {
 			return false
 		}
 	}
-	for name, f := range s.files {
-		if !f.isAt(root, path.Join(dir, name)) {
+	// The smallest first, so that a change is often found without reading much.
+	bySize := func(a, b string) int { return cmp.Compare(len(s.files[a].data), len(s.files[b].data)) }
+	for _, name := range slices.SortedFunc(maps.Keys(s.files), bySize) {
+		if !s.files[name].isAt(root, path.Join(dir, name)) {
 			return false
 		}
 	}

@@ -10,27 +10,31 @@
 package volume
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io/fs"
 	"math/rand/v2"
 	"os"
-	"path"
+	"path/filepath"
 	"strings"
 	"time"
 
 	"github.com/vkubelet/vkubelet/provider"
 )
 
+// DataLink is the link in a volume to its current version.
+const DataLink = "..data"
+
 const (
-	dataLink      = "..data"
 	nextDataLink  = "..data_tmp"
 	versionLayout = "..2006_01_02_15_04_05"
 )
 
 // Write makes dir, which it creates if need be, show exactly these files. It
 // writes nothing if dir does so already, and finishes what a crash left undone.
-// Entries of dir that it did not make stay, even where they hide a file.
+// It syncs nothing: the first call after a power cut finds and replaces what was lost.
+// Entries of dir that it did not make stay, even where they hide a file; see MakeMountPoint.
 // Calls for one dir must not overlap.
 func Write(dir string, files []provider.File, owner Owner) error {
 	want, err := newFileSet(files, owner)
@@ -38,7 +42,7 @@ func Write(dir string, files []provider.File, owner Owner) error {
 		return err
 	}
 	if err := os.MkdirAll(dir, folderMode); err != nil {
-		return err
+		return ExplainFull(filepath.Dir(dir), err)
 	}
 	root, err := os.OpenRoot(dir)
 	if err != nil {
@@ -46,29 +50,51 @@ func Write(dir string, files []provider.File, owner Owner) error {
 	}
 	defer root.Close()
 	if err := update(root, want); err != nil {
-		return fmt.Errorf("write volume %s: %w", dir, err)
+		return ExplainFull(dir, fmt.Errorf("write volume %s: %w", dir, err))
 	}
 	return nil
+}
+
+// WithVersion calls use with the name of the volume's current version, and again
+// until no update has come in between.
+func WithVersion(ctx context.Context, dir string, use func(version string) error) error {
+	for ctx.Err() == nil {
+		version, err := os.Readlink(filepath.Join(dir, DataLink))
+		if err != nil {
+			return err
+		}
+		if !isVersion(version) {
+			return fmt.Errorf("the %s link of volume %s is damaged", DataLink, dir)
+		}
+		err = use(version)
+		if now, _ := os.Readlink(filepath.Join(dir, DataLink)); now == version {
+			return err
+		}
+	}
+	return ctx.Err()
 }
 
 func update(root *os.Root, want *fileSet) error {
 	if err := want.folderAccess.apply(root, "."); err != nil {
 		return err
 	}
-	version, err := root.Readlink(dataLink)
-	if err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return err
+	// A link that is missing or damaged is replaced.
+	previous, _ := root.Readlink(DataLink)
+	if !isVersion(previous) {
+		previous = ""
 	}
-	if !isVersion(version) || !want.isIn(root, version) {
+	version := previous
+	if version == "" || !want.isIn(root, version) {
 		version = fmt.Sprintf("%s.%d", time.Now().UTC().Format(versionLayout), rand.Uint32())
 		if err := publish(root, version, want); err != nil {
 			return err
 		}
 	}
-	if err := addLinks(root, want); err != nil {
+	if err := dropLinks(root, ".", previous, want); err != nil {
 		return err
 	}
-	return sweep(root, version, want)
+	// Watchers take the old version's removal for the end of the update.
+	return errors.Join(addLinks(root, "."), sweep(root, version))
 }
 
 // publish writes a new version and points ..data at it, or leaves no trace of it.
@@ -90,31 +116,17 @@ func publish(root *os.Root, version string, want *fileSet) (err error) {
 	if err := root.Symlink(version, nextDataLink); err != nil {
 		return err
 	}
-	return root.Rename(nextDataLink, dataLink)
+	return root.Rename(nextDataLink, DataLink)
 }
 
-func addLinks(root *os.Root, want *fileSet) error {
-	for name := range want.topNames {
-		err := root.Symlink(path.Join(dataLink, name), name)
-		if err != nil && !errors.Is(err, fs.ErrExist) {
-			return err
-		}
-	}
-	return nil
-}
-
-// sweep removes other versions, and links to files that are gone.
-func sweep(root *os.Root, version string, want *fileSet) error {
+// sweep removes the other versions.
+func sweep(root *os.Root, version string) error {
 	entries, err := fs.ReadDir(root.FS(), ".")
 	if err != nil {
 		return err
 	}
 	for _, entry := range entries {
-		name := entry.Name()
-		if name == version || want.topNames[name] {
-			continue
-		}
-		if name == nextDataLink || isVersion(name) || isFileLink(root, name) {
+		if name := entry.Name(); name != version && (name == nextDataLink || isVersion(name)) {
 			if err := root.RemoveAll(name); err != nil {
 				return err
 			}
@@ -127,9 +139,4 @@ func isVersion(name string) bool {
 	// Parse takes the random suffix for a fraction of a second.
 	_, err := time.Parse(versionLayout, name)
 	return err == nil && strings.Count(name, ".") == 3
-}
-
-func isFileLink(root *os.Root, name string) bool {
-	target, err := root.Readlink(name)
-	return err == nil && target == path.Join(dataLink, name)
 }

@@ -1,6 +1,7 @@
 package volume_test
 
 import (
+	"errors"
 	"fmt"
 	"io/fs"
 	"os"
@@ -173,5 +174,45 @@ func TestReaderNeverSeesAPartialVersion(t *testing.T) {
 	})
 	for i := range 100 {
 		write(t, dir, file("a", strconv.Itoa(i)), file("b", strconv.Itoa(i)))
+	}
+}
+
+func TestWhatAPowerCutDamagedIsReplaced(t *testing.T) {
+	for name, damage := range map[string]func(dir, version string) error{
+		"an empty file":     func(dir, _ string) error { return os.Truncate(dir+"/a", 0) },
+		"zeros in a file":   func(dir, _ string) error { return os.WriteFile(dir+"/a", []byte{0}, 0) },
+		"a missing version": func(dir, version string) error { return os.RemoveAll(dir + "/" + version) },
+		"a link that is none": func(dir, _ string) error {
+			return errors.Join(os.Remove(dir+"/..data"), os.WriteFile(dir+"/..data", nil, 0o600))
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			dir := t.TempDir()
+			must(t, damage(dir, write(t, dir, file("a", "1"))))
+			write(t, dir, file("a", "1"))
+			wantTree(t, dir, "V/a=1", "..data -> V", "a -> ..data/a")
+		})
+	}
+}
+
+func TestMountPointsOutlastUpdatesAndHideNothing(t *testing.T) {
+	dir := t.TempDir()
+	write(t, dir, file("conf/a", "1"), file("key", "1"))
+	points := map[string]fs.FileInfo{"conf/deep/folder": nil, "conf/file": nil, "key": nil}
+	for name := range points {
+		must(t, volume.MakeMountPoint(t.Context(), dir, name, !strings.HasSuffix(name, "folder")))
+		info, err := os.Lstat(filepath.Join(dir, name))
+		must(t, err)
+		points[name] = info
+	}
+	wantTree(t, dir, "V/conf/a=1", "V/key=1", "..data -> V", "conf/a -> ../..data/conf/a", "conf/file=", "key=1")
+	write(t, dir, file("conf/b", "2"), file("key", "2"))
+	wantTree(t, dir, "V/conf/b=2", "V/key=2", "..data -> V", "conf/b -> ../..data/conf/b", "conf/file=", "key=2")
+	write(t, dir)
+	wantTree(t, dir, "..data -> V", "conf/file=", "key=")
+	for name, before := range points {
+		if now, err := os.Lstat(filepath.Join(dir, name)); err != nil || !os.SameFile(before, now) {
+			t.Errorf("%s was replaced or removed: %v", name, err)
+		}
 	}
 }
