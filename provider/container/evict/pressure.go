@@ -19,8 +19,8 @@ func (t Thresholds) shortages(s Supplies) []shortage {
 		}
 	}
 	check(v1.ResourceMemory, s.Memory, t.MemoryBytes)
-	check(v1.ResourceEphemeralStorage, s.Disk, t.disk(s.Disk.Capacity))
-	check(resourceInodes, s.Inodes, percent(s.Inodes.Capacity, t.DiskPercent)/2)
+	check(v1.ResourceEphemeralStorage, s.Disk, t.Disk(s.Disk.Capacity))
+	check(resourceInodes, s.Inodes, t.Inodes(s.Inodes.Capacity))
 	return found
 }
 

@@ -26,7 +26,7 @@ func (t Thresholds) Reserved(capacity v1.ResourceList) v1.ResourceList {
 	reserved := v1.ResourceList{}
 	for name, bytes := range map[v1.ResourceName]int64{
 		v1.ResourceMemory:           t.MemoryBytes,
-		v1.ResourceEphemeralStorage: t.disk(capacity.StorageEphemeral().Value()),
+		v1.ResourceEphemeralStorage: t.Disk(capacity.StorageEphemeral().Value()),
 	} {
 		if bytes > 0 {
 			reserved[name] = *resource.NewQuantity(bytes, resource.BinarySI)
@@ -35,12 +35,16 @@ func (t Thresholds) Reserved(capacity v1.ResourceList) v1.ResourceList {
 	return reserved
 }
 
-func (t Thresholds) disk(capacity int64) int64 {
+// Disk is the space that must stay free on a disk of this capacity.
+func (t Thresholds) Disk(capacity int64) int64 {
 	if t.DiskBytes > 0 {
 		return t.DiskBytes
 	}
 	return percent(capacity, t.DiskPercent)
 }
+
+// Inodes is how many must stay free on a disk that has this many.
+func (t Thresholds) Inodes(capacity int64) int64 { return percent(capacity, t.DiskPercent) / 2 }
 
 // percent does not overflow on the vast capacities that some file systems claim.
 func percent(whole int64, parts int) int64 {

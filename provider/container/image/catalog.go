@@ -28,6 +28,9 @@ type catalog struct {
 	Names map[string]target
 	// Grants is keyed by image ID and then repository.
 	Grants map[string]map[string][]string
+	// Layers lists by diff ID the repositories that have sent a layer, or everyone.
+	// It is missing from the files of the first release.
+	Layers map[string][]string
 }
 
 type target struct {
@@ -37,13 +40,47 @@ type target struct {
 }
 
 func newCatalog() catalog {
-	return catalog{Names: map[string]target{}, Grants: map[string]map[string][]string{}}
+	return catalog{Names: map[string]target{}, Grants: map[string]map[string][]string{}, Layers: map[string][]string{}}
 }
 
 func (c catalog) allows(image, repository string, proofs []string) bool {
 	return slices.ContainsFunc(c.Grants[image][repository], func(grant string) bool {
 		return grant == everyone || slices.Contains(proofs, grant)
 	})
+}
+
+// shares reports whether the repository's images may have a layer without downloading it.
+func (c catalog) shares(diffID, repository string) bool {
+	return slices.Contains(c.Layers[diffID], everyone) || slices.Contains(c.Layers[diffID], repository)
+}
+
+func (c catalog) share(diffID, repository string) {
+	if !c.shares(diffID, repository) {
+		senders := append(c.Layers[diffID], repository)
+		c.Layers[diffID] = senders[max(0, len(senders)-maxGrants):]
+	}
+}
+
+// inferLayers fills in Layers from the grants. A layer of any private image counts
+// as private, since a public image that has it too may never have sent it.
+func (c catalog) inferLayers(images map[string]*storedImage) {
+	var public []string
+	for id, img := range images {
+		for repository := range c.Grants[id] {
+			if c.allows(id, repository, nil) {
+				public = append(public, img.Layers...)
+				continue
+			}
+			for _, diffID := range img.Layers {
+				c.share(diffID, repository)
+			}
+		}
+	}
+	for _, diffID := range public {
+		if len(c.Layers[diffID]) == 0 {
+			c.share(diffID, everyone)
+		}
+	}
 }
 
 // record notes a successful pull, and reports whether that was news.
@@ -71,21 +108,25 @@ func (c catalog) keepOnly(images map[string]*storedImage) {
 	maps.DeleteFunc(c.Grants, func(id string, _ map[string][]string) bool { return images[id] == nil })
 }
 
+// loadCatalog starts empty after damage. Nobody then has a right to any image or layer.
 func (s *Store) loadCatalog() error {
-	data, err := os.ReadFile(s.path(namesFile))
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil
-	} else if err != nil {
-		return err
-	}
 	var saved catalog
-	if err := json.Unmarshal(data, &saved); err != nil {
-		s.log.Warn("The images' names are damaged; each will be looked up in its registry again", "path", s.path(namesFile), "err", err)
-		saved = catalog{}
+	data, err := os.ReadFile(s.path(namesFile))
+	if err == nil {
+		err = json.Unmarshal(data, &saved)
 	}
-	maps.Copy(s.catalog.Names, saved.Names)
-	maps.Copy(s.catalog.Grants, saved.Grants)
+	if err == nil {
+		maps.Copy(s.catalog.Names, saved.Names)
+		maps.Copy(s.catalog.Grants, saved.Grants)
+		maps.Copy(s.catalog.Layers, saved.Layers)
+	} else if !errors.Is(err, fs.ErrNotExist) {
+		s.setAside(s.path(namesFile), err)
+	}
+	if saved.Layers == nil {
+		s.catalog.inferLayers(s.images)
+	}
 	s.catalog.keepOnly(s.images)
+	maps.DeleteFunc(s.catalog.Layers, func(diffID string, _ []string) bool { return s.layers[diffID] == nil })
 	return nil
 }
 

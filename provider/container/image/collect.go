@@ -11,31 +11,45 @@ import (
 // Collect removes unused images, least recently used first, until it has freed
 // that many bytes or none is left.
 func (s *Store) Collect(ctx context.Context, bytes int64) (freed int64, err error) {
-	removed := false
-	for freed < bytes && err == nil {
-		if err = ctx.Err(); err != nil {
-			break
+	changed := false
+	for more := true; more && freed < bytes && err == nil; {
+		if err = ctx.Err(); err == nil {
+			var size int64
+			size, more, err = s.collectNext()
+			freed, changed = freed+size, changed || more
 		}
-		var trash []string
-		var size int64
-		if trash, size, err = s.discardNext(); len(trash) == 0 {
-			break
-		}
-		for _, dir := range trash {
-			err = errors.Join(err, os.RemoveAll(dir))
-		}
-		freed, removed = freed+size, true
 	}
-	if removed {
+	if changed {
 		s.catalogChanged()
 	}
 	return freed, err
 }
 
-// discardNext discards the layers that failed pulls left, or else one image.
-func (s *Store) discardNext() (trash []string, size int64, err error) {
+func (s *Store) collectNext() (freed int64, removed bool, err error) {
+	return s.removeDiscarded(s.discardNext)
+}
+
+// removeDiscarded calls discard with mu held, and deletes its trash with no lock held.
+func (s *Store) removeDiscarded(discard func() (trash []string, size int64, err error)) (freed int64, removed bool, err error) {
 	s.mu.Lock()
-	defer s.mu.Unlock()
+	trash, freed, err := discard()
+	if len(trash) > 0 {
+		s.deletions.Add(1)
+		defer s.deletions.Add(-1)
+	}
+	s.mu.Unlock()
+	for _, dir := range trash {
+		err = errors.Join(err, os.RemoveAll(dir))
+	}
+	return freed, len(trash) > 0, err
+}
+
+// discardNext discards what damage or failed pulls left, or else one image. The caller holds mu.
+func (s *Store) discardNext() (trash []string, size int64, err error) {
+	if s.orphans == 0 && len(s.damaged) > 0 {
+		trash, s.damaged = s.damaged, nil
+		return trash, 0, nil
+	}
 	if trash, size, err = s.discardLooseLayers(); len(trash) > 0 || err != nil {
 		return trash, size, err
 	}
@@ -71,6 +85,7 @@ func (s *Store) discardLooseLayers() (trash []string, size int64, err error) {
 			return trash, size, err
 		}
 		delete(s.layers, id)
+		delete(s.catalog.Layers, id)
 		trash, size = append(trash, dir), size+l.Bytes
 	}
 	return trash, size, nil

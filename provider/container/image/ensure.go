@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strconv"
 	"strings"
 	"sync"
 	"time"
@@ -59,7 +60,7 @@ func (s *Store) findOrPull(ctx context.Context, request Request) (*storedImage, 
 
 	request.event(false, "Pulling", fmt.Sprintf("Pulling image %q", request.Name))
 	began := time.Now()
-	img, to, err := s.pullAndPin(ctx, name, sources())
+	img, to, err := s.pullAndPin(ctx, name, sources(), request.Critical)
 	if err != nil {
 		if ctx.Err() != nil {
 			return nil, "", ctx.Err()
@@ -87,16 +88,16 @@ func (s *Store) pinPresent(name imageName, proofs []string) (*storedImage, targe
 	return img, to
 }
 
-func (s *Store) pullAndPin(ctx context.Context, name imageName, sources []source) (*storedImage, target, error) {
-	// Only pods with the same credentials share a pull's verdict; the others share its layers.
-	key := []string{name.String()}
+func (s *Store) pullAndPin(ctx context.Context, name imageName, sources []source, critical bool) (*storedImage, target, error) {
+	// Only pods with the same credentials and claim to the disk share a pull's verdict.
+	key := []string{name.String(), strconv.FormatBool(critical)}
 	for _, from := range sources {
 		for _, c := range from.credentials {
 			key = append(key, from.repository, c.fingerprint())
 		}
 	}
 	for {
-		result, _, err := s.pulls.do(ctx, strings.Join(key, " "), func(ctx context.Context) (pulled, error) { return s.pull(ctx, name, sources) })
+		result, _, err := s.pulls.do(ctx, strings.Join(key, " "), func(ctx context.Context) (pulled, error) { return s.pull(ctx, name, sources, critical) })
 		if err != nil {
 			return nil, target{}, err
 		}

@@ -165,16 +165,21 @@ func (r *testRegistry) put(method, path string, kind types.MediaType, data []byt
 
 // push stores an image as repository:latest.
 func (r *testRegistry) push(repository string, layers ...testLayer) ggcrv1.Descriptor {
+	return r.pushConfig(repository, fmt.Sprintf(`"os": "linux", "config": {"Cmd": [%q]}`, repository), layers...)
+}
+
+// pushConfig takes the config's JSON fields, other than rootfs.
+func (r *testRegistry) pushConfig(repository, fields string, layers ...testLayer) ggcrv1.Descriptor {
 	upload := func(kind types.MediaType, data []byte) ggcrv1.Descriptor {
 		return r.put(http.MethodPost, fmt.Sprintf("/v2/%s/blobs/uploads/?digest=%s", repository, digestOf(data)), kind, data)
 	}
-	config := ggcrv1.ConfigFile{OS: "linux", Config: ggcrv1.Config{Cmd: []string{repository}}}
+	var rootfs ggcrv1.RootFS
 	manifest := ggcrv1.Manifest{SchemaVersion: 2}
 	for _, l := range layers {
-		config.RootFS.DiffIDs = append(config.RootFS.DiffIDs, digestOf(l.plain))
+		rootfs.DiffIDs = append(rootfs.DiffIDs, digestOf(l.plain))
 		manifest.Layers = append(manifest.Layers, upload(types.OCILayer, l.blob))
 	}
-	manifest.Config = upload(types.OCIConfigJSON, encode(r.t, config))
+	manifest.Config = upload(types.OCIConfigJSON, fmt.Appendf(nil, `{%s, "rootfs": %s}`, fields, encode(r.t, rootfs)))
 	return r.put(http.MethodPut, "/v2/"+repository+"/manifests/latest", types.OCIManifestSchema1, encode(r.t, manifest))
 }
 
@@ -201,6 +206,7 @@ func newStore(t testing.TB, options Options) *testStore {
 func openStore(t testing.TB, dir string, options Options) *testStore {
 	s, err := Open(dir, options, slog.New(slog.DiscardHandler))
 	must(t, err)
+	s.registries.resumePause = time.Millisecond
 	t.Cleanup(func() { must(t, s.UnmountAll("")) })
 	return &testStore{Store: s, t: t}
 }

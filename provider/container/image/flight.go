@@ -10,6 +10,9 @@ import (
 // flights makes concurrent calls with one key share one piece of work, which
 // goes on for as long as any of them waits.
 type flights[T any] struct {
+	// drains makes the last caller that leaves wait until the work has cleaned up.
+	drains bool
+
 	mu     sync.Mutex
 	active map[string]*flight[T]
 }
@@ -49,12 +52,23 @@ func (g *flights[T]) do(ctx context.Context, key string, work func(context.Conte
 		return f.result, joined, f.err
 	case <-ctx.Done():
 		g.mu.Lock()
-		defer g.mu.Unlock()
-		if f.waiters--; f.waiters == 0 {
+		f.waiters--
+		last := f.waiters == 0
+		if last {
 			g.end(key, f)
+		}
+		g.mu.Unlock()
+		if last && g.drains {
+			<-f.done
 		}
 		return result, joined, ctx.Err()
 	}
+}
+
+func (g *flights[T]) has(key string) bool {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	return g.active[key] != nil
 }
 
 func (g *flights[T]) end(key string, f *flight[T]) {

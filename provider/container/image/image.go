@@ -24,9 +24,14 @@ type Options struct {
 	PlainHTTP []string
 	// MaxSize bounds an image in bytes, both as pulled and unpacked. Zero sets no bound.
 	MaxSize int64
+	// Threshold, if set, gives the eviction threshold of a disk of this capacity. A pull stays above it.
+	Threshold func(capacity Room) Room
 	// Changed, if set, says that List may differ. It is called with no lock held.
 	Changed func()
 }
+
+// Room is an amount of a disk.
+type Room struct{ Bytes, Inodes int64 }
 
 // Mirror serves a registry's images. It gets only credentials that name it.
 type Mirror struct {
@@ -40,6 +45,8 @@ type Mirror struct {
 type Request struct {
 	Name   string
 	Policy v1.PullPolicy
+	// Critical lets the pull take the disk below the eviction threshold, as the node needs the pod.
+	Critical bool
 	// Secrets gives the pod's pull secrets. It is called only when they are needed.
 	Secrets func(context.Context) []*v1.Secret
 	Event   func(warning bool, reason, message string)
@@ -50,7 +57,7 @@ type Rootfs struct {
 	Path string
 	// ImageID is repository@digest, as a container's status shows it.
 	ImageID string
-	// Config is shared between runs: do not change it.
+	// Config has the fields that say how to run the image. It is shared between runs: do not change it.
 	Config ggcrv1.Config
 }
 

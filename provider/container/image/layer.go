@@ -3,9 +3,11 @@
 package image
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"encoding/hex"
+	"errors"
 	"fmt"
 	"io"
 	"io/fs"
@@ -17,21 +19,43 @@ import (
 	"github.com/moby/go-archive/compression"
 )
 
+// A layer takes about these beside its tree.
+const overheadBytes, overheadInodes = 64 << 10, 8
+
 func (s *Store) hasLayer(diffID string) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.layers[diffID] != nil
 }
 
-func (s *Store) ensureLayer(ctx context.Context, remote *repository, b blob, room *allowance) error {
+// mayUse reports whether a layer is here, and may be given to the repository's images.
+func (s *Store) mayUse(diffID, repository string) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.layers[diffID] != nil && s.catalog.shares(diffID, repository)
+}
+
+// downloadKey lets anyone join a public download. A private one is of no use to
+// other repositories, so they must not wait for it.
+func (s *Store) downloadKey(in *installation, b blob) string {
+	if in.private && !s.downloads.has(b.diffID) {
+		return b.diffID + " " + in.repository
+	}
+	return b.diffID
+}
+
+func (s *Store) ensureLayer(ctx context.Context, in *installation, b blob) error {
 	var counted atomic.Bool
 	spend := func(bytes int64) error {
 		counted.Store(true)
-		return room.spend(bytes)
+		return in.allowance.spend(bytes)
 	}
-	for !s.hasLayer(b.diffID) {
-		_, joined, err := s.downloads.do(ctx, b.diffID, func(ctx context.Context) (struct{}, error) {
-			return struct{}{}, s.download(ctx, remote, b, spend)
+	for !s.mayUse(b.diffID, in.repository) {
+		if err := ctx.Err(); err != nil {
+			return err
+		}
+		_, joined, err := s.downloads.do(ctx, s.downloadKey(in, b), func(ctx context.Context) (struct{}, error) {
+			return struct{}{}, s.download(ctx, in, b, spend)
 		})
 		// Another pull's failure may be that of its registry or its image, so this one tries its own.
 		if err != nil && (!joined || ctx.Err() != nil) {
@@ -44,33 +68,72 @@ func (s *Store) ensureLayer(ctx context.Context, remote *repository, b blob, roo
 	// Layers that are here already count too, or each try would get further.
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return room.spend(s.layers[b.diffID].Bytes)
+	return in.allowance.spend(s.layers[b.diffID].Bytes)
 }
 
-func (s *Store) download(ctx context.Context, remote *repository, b blob, spend func(int64) error) error {
+func (s *Store) download(ctx context.Context, in *installation, b blob, spend func(int64) error) (err error) {
 	select {
 	case s.slots <- struct{}{}:
 		defer func() { <-s.slots }()
 	case <-ctx.Done():
 		return ctx.Err()
 	}
-	if s.hasLayer(b.diffID) {
+	switch {
+	case s.mayUse(b.diffID, in.repository):
 		return nil
+	case s.hasLayer(b.diffID):
+		// Anyone can name a digest. The repository proves that it has the layer by sending it.
+		err = s.receive(ctx, in.remote, b, func(io.Reader) error { return nil })
+	default:
+		err = s.addLayer(ctx, in, b, spend)
 	}
+	if errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT) {
+		return fmt.Errorf("%w: %w", errNoRoom, err)
+	} else if err != nil {
+		return err
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if in.private {
+		s.catalog.share(b.diffID, in.repository)
+	} else {
+		s.catalog.share(b.diffID, everyone)
+	}
+	return nil
+}
+
+func (s *Store) addLayer(ctx context.Context, in *installation, b blob, spend func(int64) error) error {
 	dir, err := s.stage()
 	if err != nil {
 		return err
 	}
 	defer os.RemoveAll(dir)
 
-	tree := filepath.Join(dir, treeDir)
 	var l layer
-	if l.Implied, err = s.receive(ctx, remote, b, tree, spend); err != nil {
+	var unwritten Room
+	reserve := func(need Room) error {
+		if unwritten = need; need.Inodes > 0 { // a new entry, not the rest of one
+			s.mu.Lock()
+			in.taken = in.taken.plus(need)
+			s.mu.Unlock()
+		}
+		return s.makeRoom(ctx, in, need)
+	}
+	tree := filepath.Join(dir, treeDir)
+	err = s.receive(ctx, in.remote, b, func(archive io.Reader) (err error) {
+		if l.Implied, err = unpack(archive, tree, spend, reserve); err == nil {
+			unwritten = Room{}
+		}
+		return err
+	})
+	used, walkErr := diskUsage(tree)
+	s.mu.Lock()
+	in.measured[in.nameOf(b)] = used.plus(unwritten).plus(Room{overheadBytes, overheadInodes}).atLeast(s.misfits[in.nameOf(b)])
+	s.mu.Unlock()
+	if err := cmp.Or(err, walkErr); err != nil {
 		return err
 	}
-	if l.Bytes, err = diskUsage(tree); err != nil {
-		return err
-	}
+	l.Bytes = used.Bytes
 	if err := seal(dir, &l); err != nil {
 		return err
 	}
@@ -86,18 +149,17 @@ func (s *Store) download(ctx context.Context, remote *repository, b blob, spend 
 	return nil
 }
 
-// receive unpacks a blob as it arrives. It succeeds only if both of its digests are right.
-func (s *Store) receive(ctx context.Context, remote *repository, b blob, tree string, spend func(int64) error) (implied []string, err error) {
+// receive hands a blob's archive to use as it arrives. It succeeds only if both of its digests are right.
+func (s *Store) receive(ctx context.Context, remote *repository, b blob, use func(archive io.Reader) error) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	body, err := remote.open(ctx, b.Descriptor)
 	if err != nil {
-		return nil, err
+		return err
 	}
-	defer body.Close()
 	plain, err := compression.DecompressStream(body)
 	if err != nil {
-		return nil, err
+		return err
 	}
 	defer func() {
 		cancel() // a decompressor that reads ahead may be waiting for the network
@@ -107,19 +169,19 @@ func (s *Store) receive(ctx context.Context, remote *repository, b blob, tree st
 	sum := sha256.New()
 	// What is no entry takes no disk, but must not inflate without end either.
 	archive := io.TeeReader(contextReader{ctx, plain}, io.MultiWriter(sum, &allowance{limit: s.maxSize}))
-	if implied, err = unpack(archive, tree, spend); err != nil {
-		return nil, err
+	if err := use(archive); err != nil {
+		return err
 	}
 	// The digests cover what follows the last entry too, and the blob's is checked at its end.
 	for _, rest := range []io.Reader{archive, body} {
 		if _, err := io.Copy(io.Discard, rest); err != nil {
-			return nil, err
+			return err
 		}
 	}
 	if got := hex.EncodeToString(sum.Sum(nil)); got != b.diffID {
-		return nil, fmt.Errorf("its content has the diff ID sha256:%s, but the image says sha256:%s", got, b.diffID)
+		return fmt.Errorf("its content has the diff ID sha256:%s, but the image says sha256:%s", got, b.diffID)
 	}
-	return implied, nil
+	return nil
 }
 
 // contextReader ends with its context, even while a few buffered bytes inflate into many.
@@ -135,7 +197,7 @@ func (r contextReader) Read(p []byte) (int, error) {
 	return r.Reader.Read(p)
 }
 
-func diskUsage(tree string) (bytes int64, err error) {
+func diskUsage(tree string) (used Room, err error) {
 	linked := map[uint64]bool{}
 	err = filepath.Walk(tree, func(_ string, info fs.FileInfo, err error) error {
 		if err != nil {
@@ -143,12 +205,12 @@ func diskUsage(tree string) (bytes int64, err error) {
 		}
 		stat := info.Sys().(*syscall.Stat_t)
 		if !linked[stat.Ino] {
-			bytes += stat.Blocks * 512
+			used = used.plus(Room{stat.Blocks * 512, 1})
 		}
 		if stat.Nlink > 1 {
 			linked[stat.Ino] = true
 		}
 		return nil
 	})
-	return bytes, err
+	return used, err
 }

@@ -7,26 +7,20 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"slices"
+	"strings"
 
 	ggcrname "github.com/google/go-containerregistry/pkg/name"
 	ggcrv1 "github.com/google/go-containerregistry/pkg/v1"
 	"github.com/google/go-containerregistry/pkg/v1/remote"
+	"github.com/google/go-containerregistry/pkg/v1/types"
 )
 
 const (
 	// maxLayers is what one page of mount options is sure to hold. Docker builds at most 127.
-	maxLayers      = 160
-	maxConfigBytes = 8 << 20
-	maxIndexDepth  = 4
+	maxLayers     = 160
+	maxIndexDepth = 4
 )
-
-// repository is one source, opened with one credential.
-type repository struct {
-	puller *remote.Puller
-	name   ggcrname.Repository
-}
 
 // blob is a layer as the registry has it.
 type blob struct {
@@ -41,33 +35,6 @@ func (r *repository) reference(name imageName) ggcrname.Reference {
 	return r.name.Tag(name.tag)
 }
 
-// open returns a blob, whose last read fails unless its digest is right.
-func (r *repository) open(ctx context.Context, d ggcrv1.Descriptor) (io.ReadCloser, error) {
-	layer, err := r.puller.Layer(ctx, r.name.Digest(d.Digest.String()))
-	if err != nil {
-		return nil, err
-	}
-	body, err := layer.Compressed()
-	if err != nil {
-		return nil, err
-	}
-	return &sizedBlob{body, d.Size}, nil
-}
-
-// sizedBlob stops a blob that runs past the size in the manifest.
-type sizedBlob struct {
-	io.ReadCloser
-	left int64
-}
-
-func (b *sizedBlob) Read(p []byte) (int, error) {
-	n, err := b.ReadCloser.Read(p)
-	if b.left -= int64(n); b.left < 0 {
-		return 0, errors.New("the blob is larger than the manifest says")
-	}
-	return n, err
-}
-
 // describe follows a manifest or an index to the image for this node.
 func (r *repository) describe(ctx context.Context, top *remote.Descriptor, platforms []ggcrv1.Platform) (*storedImage, []blob, error) {
 	manifest, err := r.manifest(ctx, top, platforms)
@@ -78,13 +45,13 @@ func (r *repository) describe(ctx context.Context, top *remote.Descriptor, platf
 	if err != nil {
 		return nil, nil, fmt.Errorf("the image's config: %w", err)
 	}
-	if config.OS != "" && config.OS != "linux" {
+	if normalizeOS(config.OS) != "linux" {
 		return nil, nil, fmt.Errorf("the image is for %s, not linux", config.OS)
 	}
 	if len(config.RootFS.DiffIDs) != len(manifest.Layers) {
 		return nil, nil, fmt.Errorf("the manifest has %d layers, but the config has %d", len(manifest.Layers), len(config.RootFS.DiffIDs))
 	}
-	img := &storedImage{id: manifest.Config.Digest.Hex, Config: config.Config, Size: top.Size + manifest.Config.Size}
+	img := &storedImage{id: manifest.Config.Digest.Hex, Config: config.runConfig(), Size: top.Size + manifest.Config.Size}
 	var blobs []blob
 	for i, diffID := range slices.Backward(config.RootFS.DiffIDs) {
 		if diffID.Algorithm != "sha256" {
@@ -103,8 +70,14 @@ func (r *repository) describe(ctx context.Context, top *remote.Descriptor, platf
 	return img, blobs, nil
 }
 
+// mediaType drops the parameters, such as a charset, that some servers add.
+func mediaType(d *remote.Descriptor) types.MediaType {
+	kind, _, _ := strings.Cut(string(d.MediaType), ";")
+	return types.MediaType(strings.TrimSpace(kind))
+}
+
 func (r *repository) manifest(ctx context.Context, d *remote.Descriptor, platforms []ggcrv1.Platform) (*ggcrv1.Manifest, error) {
-	for depth := 0; d.MediaType.IsIndex(); depth++ {
+	for depth := 0; mediaType(d).IsIndex(); depth++ {
 		if depth == maxIndexDepth {
 			return nil, fmt.Errorf("indexes are nested more than %d deep", maxIndexDepth)
 		}
@@ -120,7 +93,7 @@ func (r *repository) manifest(ctx context.Context, d *remote.Descriptor, platfor
 			return nil, err
 		}
 	}
-	if d.MediaType.IsSchema1() {
+	if mediaType(d).IsSchema1() {
 		return nil, errors.New("the image has Docker's obsolete schema 1: push it again with a current tool")
 	}
 	manifest, err := ggcrv1.ParseManifest(bytes.NewReader(d.Manifest))
@@ -132,20 +105,4 @@ func (r *repository) manifest(ctx context.Context, d *remote.Descriptor, platfor
 		return nil, fmt.Errorf("not a container image: its config has the media type %q", kind)
 	}
 	return manifest, nil
-}
-
-func (r *repository) config(ctx context.Context, d ggcrv1.Descriptor) (*ggcrv1.ConfigFile, error) {
-	if d.Size > maxConfigBytes {
-		return nil, fmt.Errorf("it is larger than %d bytes", maxConfigBytes)
-	}
-	body, err := r.open(ctx, d)
-	if err != nil {
-		return nil, err
-	}
-	defer body.Close()
-	data, err := io.ReadAll(body)
-	if err != nil {
-		return nil, err
-	}
-	return ggcrv1.ParseConfigFile(bytes.NewReader(data))
 }

@@ -29,8 +29,11 @@ const (
 
 type run struct {
 	mu    sync.Mutex   // held while its folder changes; taken before the store's
-	image *storedImage // nil if a crash came before the pin
+	image *storedImage // nil if a crash came before the pin, or in an orphan
 	gone  bool
+	// An orphan is mounted, but damage has hidden which layers it uses, so it holds all that it might.
+	orphan bool
+	held   []string
 }
 
 // Mount gets the image as the policy says, and mounts a fresh writable overlay
@@ -115,6 +118,10 @@ func (s *Store) remove(id string, r *run) error {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	if r.orphan {
+		s.hold(r.held, -1)
+		s.orphans--
+	}
 	delete(s.runs, id)
 	return nil
 }
@@ -135,28 +142,6 @@ func (s *Store) touch(img *storedImage) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	img.used = now
-}
-
-func (s *Store) loadRuns() error {
-	if err := removeOverlay(s.path(runsDir, probeRun)); err != nil {
-		return err
-	}
-	entries, err := os.ReadDir(s.path(runsDir))
-	if err != nil {
-		return err
-	}
-	for _, entry := range entries {
-		id, err := os.Readlink(s.path(runsDir, entry.Name(), pinLink))
-		if err != nil && !errors.Is(err, fs.ErrNotExist) && !errors.Is(err, unix.ENOTDIR) {
-			return err
-		}
-		img := s.images[id]
-		if img != nil {
-			img.pins++
-		}
-		s.runs[entry.Name()] = &run{image: img}
-	}
-	return nil
 }
 
 func (s *Store) mountImage(id string, img *storedImage) error {

@@ -3,6 +3,7 @@
 package image
 
 import (
+	"cmp"
 	"fmt"
 	"runtime"
 	"slices"
@@ -36,10 +37,24 @@ func platformsFor(arch, machine string) []ggcrv1.Platform {
 	}
 }
 
-// normalize spells a platform as platformsFor does.
+func normalizeOS(name string) string { return cmp.Or(strings.ToLower(name), "linux") }
+
+// normalize spells a platform as platformsFor does. It knows the other names that containerd knows.
 func normalize(p ggcrv1.Platform) ggcrv1.Platform {
-	variant := strings.TrimPrefix(p.Variant, "v")
-	switch p.Architecture + "/" + variant {
+	arch, variant := strings.ToLower(p.Architecture), strings.TrimPrefix(strings.ToLower(p.Variant), "v")
+	switch arch {
+	case "x86_64", "x86-64":
+		arch = "amd64"
+	case "aarch64":
+		arch = "arm64"
+	case "i386":
+		arch, variant = "386", ""
+	case "armhf":
+		arch, variant = "arm", "7"
+	case "armel":
+		arch, variant = "arm", "6"
+	}
+	switch arch + "/" + variant {
 	case "amd64/1", "arm64/8", "arm64/8.0":
 		variant = ""
 	case "arm/":
@@ -48,7 +63,7 @@ func normalize(p ggcrv1.Platform) ggcrv1.Platform {
 	if variant != "" {
 		variant = "v" + variant
 	}
-	return ggcrv1.Platform{OS: p.OS, Architecture: p.Architecture, Variant: variant}
+	return ggcrv1.Platform{OS: normalizeOS(p.OS), Architecture: arch, Variant: variant}
 }
 
 // choose picks from an index the entry for the best platform, or else one that names none.
@@ -62,7 +77,7 @@ func choose(entries []ggcrv1.Descriptor, platforms []ggcrv1.Platform) (ggcrv1.De
 	}
 	var offered []string
 	for _, entry := range entries {
-		if entry.Platform == nil {
+		if p := entry.Platform; p == nil || p.Architecture == "" && normalizeOS(p.OS) == "linux" {
 			return entry, nil
 		}
 		if entry.Platform.OS != "unknown" { // an attestation

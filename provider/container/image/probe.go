@@ -3,6 +3,7 @@
 package image
 
 import (
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -12,7 +13,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-const probeRun = ".probe"
+// probePrefix starts the names of the probes' folders, and of no run's.
+const probePrefix = ".probe"
 
 // errDiskFull says that the probe could learn nothing.
 var errDiskFull = errors.New("no space left on the state directory's disk")
@@ -28,15 +30,13 @@ func (s *Store) probeUnlessFull() error {
 
 // useVolatile learns by trying whether overlays work here, and volatile ones (Linux 5.10).
 func (s *Store) useVolatile() (bool, error) {
-	s.probing.Lock()
-	defer s.probing.Unlock()
-	if s.probed {
-		return s.volatile, nil
+	if known := s.volatile.Load(); known != nil {
+		return *known, nil
 	}
 	var err error
 	for _, volatile := range []bool{true, false} {
 		if err = s.tryOverlay(volatile); err == nil {
-			s.probed, s.volatile = true, volatile
+			s.volatile.Store(&volatile)
 			return volatile, nil
 		}
 		if errors.Is(err, unix.ENOSPC) || errors.Is(err, unix.EDQUOT) || isNearlyFull(s.dir) {
@@ -54,7 +54,7 @@ func (s *Store) useVolatile() (bool, error) {
 }
 
 func (s *Store) tryOverlay(volatile bool) error {
-	dir := s.path(runsDir, probeRun)
+	dir := s.path(runsDir, probePrefix+rand.Text())
 	lower := filepath.Join(dir, treeDir)
 	err := os.MkdirAll(lower, 0o700)
 	if err == nil {

@@ -6,13 +6,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
-	"path/filepath"
 	"slices"
 	"strings"
-	"time"
-
-	"golang.org/x/sync/errgroup"
 )
 
 type pulled struct {
@@ -39,8 +34,10 @@ func (p pulled) proofs(sources []source) []string {
 
 // pull tries each source with the pod's credentials, then with the node's, and
 // anonymously if there are none.
-func (s *Store) pull(ctx context.Context, name imageName, sources []source) (pulled, error) {
+func (s *Store) pull(ctx context.Context, name imageName, sources []source, critical bool) (pulled, error) {
 	var failures []string
+	// No other source or credential makes an image smaller.
+	var noRoom error
 	for _, from := range sources {
 		fail := func(text string) {
 			if from.mirror != nil {
@@ -50,9 +47,14 @@ func (s *Store) pull(ctx context.Context, name imageName, sources []source) (pul
 				failures = append(failures, text)
 			}
 		}
-		try := func(c credential) (target, bool) {
-			to, err := s.pullFrom(ctx, name, from, c)
-			if err != nil {
+		try := func(c credential, private bool) (target, bool) {
+			if noRoom != nil {
+				return target{}, false
+			}
+			to, err := s.pullFrom(ctx, name, from, c, &installation{repository: name.repository(), private: private, critical: critical})
+			if errors.Is(err, errNoRoom) {
+				noRoom = err
+			} else if err != nil {
 				fail(c.redact(err.Error()))
 			} else if len(failures) > 0 {
 				s.log.Info("Pulled an image after failed tries", "image", name.String(), "failures", failures)
@@ -60,7 +62,7 @@ func (s *Store) pull(ctx context.Context, name imageName, sources []source) (pul
 			return to, err == nil
 		}
 		for _, c := range from.credentials {
-			if to, ok := try(c); ok {
+			if to, ok := try(c, true); ok {
 				return pulled{to, c.fingerprint()}, nil
 			}
 		}
@@ -72,9 +74,12 @@ func (s *Store) pull(ctx context.Context, name imageName, sources []source) (pul
 			shared = []credential{{}}
 		}
 		for _, c := range shared {
-			if to, ok := try(c); ok {
+			if to, ok := try(c, false); ok {
 				return pulled{target: to}, nil
 			}
+		}
+		if noRoom != nil {
+			return pulled{}, noRoom
 		}
 		for _, fault := range from.faults {
 			fail(fault)
@@ -83,13 +88,13 @@ func (s *Store) pull(ctx context.Context, name imageName, sources []source) (pul
 	return pulled{}, errors.New(strings.Join(failures, "; "))
 }
 
-func (s *Store) pullFrom(ctx context.Context, name imageName, from source, c credential) (target, error) {
+func (s *Store) pullFrom(ctx context.Context, name imageName, from source, c credential, in *installation) (target, error) {
 	if err := ctx.Err(); err != nil {
 		return target{}, err
 	}
-	remote, err := s.registries.connect(from, c)
+	remote, err := s.registries.connect(ctx, from, c)
 	if err != nil {
-		return target{}, err
+		return target{}, fmt.Errorf("failed to resolve reference %q: %w", name, err)
 	}
 	// Registries do not count a HEAD against their rate limits. If it fails, the GET tells why.
 	if _, known := s.lookUp(name.String()); known {
@@ -113,7 +118,8 @@ func (s *Store) pullFrom(ctx context.Context, name imageName, from source, c cre
 	if err != nil {
 		return target{}, err
 	}
-	return target{Image: img.id, Digest: top.Digest.String()}, s.install(ctx, remote, img, blobs)
+	in.remote = remote
+	return target{Image: img.id, Digest: top.Digest.String()}, s.install(ctx, in, img, blobs)
 }
 
 func (s *Store) lookUp(name string) (target, bool) {
@@ -121,53 +127,4 @@ func (s *Store) lookUp(name string) (target, bool) {
 	defer s.mu.Unlock()
 	to, known := s.catalog.Names[name]
 	return to, known
-}
-
-// install fetches the layers that are missing and puts the image in place.
-// After a failure, the layers that did arrive stay for the next try.
-func (s *Store) install(ctx context.Context, remote *repository, img *storedImage, blobs []blob) error {
-	if err := checkPulledSize(blobs, s.maxSize); err != nil {
-		return err
-	}
-	s.mu.Lock()
-	s.hold(img.Layers, 1)
-	s.mu.Unlock()
-	defer func() {
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		s.hold(img.Layers, -1)
-	}()
-
-	room := &allowance{limit: s.maxSize}
-	group, groupCtx := errgroup.WithContext(ctx)
-	for _, b := range blobs {
-		group.Go(func() error { return s.ensureLayer(groupCtx, remote, b, room) })
-	}
-	if err := group.Wait(); err != nil {
-		return err
-	}
-
-	dir, err := s.stage()
-	if err != nil {
-		return err
-	}
-	defer os.RemoveAll(dir)
-	if err := restoreParents(filepath.Join(dir, treeDir), s.trees(img)); err != nil {
-		return err
-	}
-	if err := seal(dir, img); err != nil {
-		return err
-	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.images[img.id] != nil {
-		return nil
-	}
-	if err := os.Rename(dir, s.path(imagesDir, img.id)); err != nil {
-		return err
-	}
-	img.used = time.Now()
-	s.images[img.id] = img
-	s.hold(img.Layers, 1)
-	return nil
 }

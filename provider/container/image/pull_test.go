@@ -215,7 +215,7 @@ func TestTheLastWaiterStopsThePull(t *testing.T) {
 	ctx, cancel := context.WithCancel(t.Context())
 	done := s.start(ctx, "run", r.host+"/app")
 	waitFor(t, "the config and a full set of downloads", func() bool {
-		return len(r.seen("/blobs/")) == 1+parallelLayers && waiters(&s.downloads) == len(layers)
+		return len(r.seen("/blobs/")) == 1+parallelLayers && waiters(&s.downloads) == parallelLayers
 	})
 	cancel()
 	<-done

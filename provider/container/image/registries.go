@@ -3,12 +3,10 @@
 package image
 
 import (
-	"context"
 	"crypto/tls"
 	"crypto/x509"
 	"errors"
 	"fmt"
-	"io"
 	"net"
 	"net/http"
 	"net/url"
@@ -18,15 +16,14 @@ import (
 	"sync"
 	"time"
 
-	"github.com/google/go-containerregistry/pkg/authn"
-	ggcrname "github.com/google/go-containerregistry/pkg/name"
 	ggcrv1 "github.com/google/go-containerregistry/pkg/v1"
-	"github.com/google/go-containerregistry/pkg/v1/remote"
 )
 
 const (
 	stallTimeout   = time.Minute
 	connectTimeout = 10 * time.Second
+	// resumePause is the first pause between requests that bring nothing new of a blob.
+	resumePause = 250 * time.Millisecond
 )
 
 var errStalled = errors.New("the registry sent nothing")
@@ -38,6 +35,7 @@ type registries struct {
 	plainHTTP    []string
 	platforms    []ggcrv1.Platform
 	stall        time.Duration
+	resumePause  time.Duration
 	// transport is made on first use: the system's CAs take memory.
 	transport func() *http.Transport
 }
@@ -48,7 +46,7 @@ func newRegistries(options Options) (*registries, error) {
 	}
 	r := &registries{
 		dockerConfig: options.DockerConfig, mirrors: options.Mirrors, plainHTTP: slices.Clone(options.PlainHTTP),
-		platforms: hostPlatforms(), stall: stallTimeout,
+		platforms: hostPlatforms(), stall: stallTimeout, resumePause: resumePause,
 		transport: sync.OnceValue(func() *http.Transport { return newTransport(options.CAs) }),
 	}
 	for _, mirror := range options.Mirrors {
@@ -116,73 +114,4 @@ func (r *registries) sources(name imageName, ring keyring) []source {
 		origin.host = "registry-1.docker.io"
 	}
 	return append(sources, origin)
-}
-
-func (r *registries) connect(from source, c credential) (*repository, error) {
-	var naming []ggcrname.Option
-	if r.allowsPlainHTTP(from.host) {
-		naming = append(naming, ggcrname.Insecure)
-	}
-	registry, err := ggcrname.NewRegistry(from.host, naming...)
-	if err != nil {
-		return nil, err
-	}
-	auth := authn.Anonymous
-	if c.auth != (authn.AuthConfig{}) {
-		auth = authn.FromConfig(c.auth)
-	}
-	puller, err := remote.NewPuller(remote.WithAuth(auth), remote.WithTransport(route{r, from.mirror}),
-		remote.WithUserAgent("vkubelet"), remote.WithJobs(parallelLayers))
-	return &repository{puller: puller, name: registry.Repo(from.path)}, err
-}
-
-// route carries every request of a pull, redirects and token requests included.
-type route struct {
-	*registries
-	mirror *Mirror
-}
-
-func (r route) RoundTrip(request *http.Request) (*http.Response, error) {
-	ctx, cancel := context.WithCancelCause(request.Context())
-	request = request.Clone(ctx)
-	if u := request.URL; r.mirror != nil && u.Host == r.mirror.URL.Host {
-		u.Scheme = r.mirror.URL.Scheme
-		// A mirror of several registries learns from ns which one is meant.
-		if u.RawQuery == "" && request.Response == nil && (strings.Contains(u.Path, "/manifests/") || strings.Contains(u.Path, "/blobs/")) {
-			u.RawQuery = url.Values{"ns": {canonicalHost(r.mirror.Registry)}}.Encode()
-		}
-	}
-	// go-containerregistry by itself would allow it for any private address.
-	if request.URL.Scheme != "https" && !r.allowsPlainHTTP(request.URL.Host) {
-		cancel(nil)
-		return nil, fmt.Errorf("%s is not listed as a plain HTTP registry", request.URL.Host)
-	}
-	timer := time.AfterFunc(r.stall, func() { cancel(fmt.Errorf("%w for %v", errStalled, r.stall)) })
-	response, err := r.transport().RoundTrip(request)
-	timer.Stop()
-	if err != nil {
-		cancel(nil)
-		return nil, err
-	}
-	response.Body = &watchedBody{response.Body, timer, r.stall, cancel}
-	return response, nil
-}
-
-// watchedBody fails a read that makes no progress. Time spent between reads, on a slow disk, does not count.
-type watchedBody struct {
-	io.ReadCloser
-	timer  *time.Timer
-	stall  time.Duration
-	cancel context.CancelCauseFunc
-}
-
-func (b *watchedBody) Read(p []byte) (int, error) {
-	b.timer.Reset(b.stall)
-	defer b.timer.Stop()
-	return b.ReadCloser.Read(p)
-}
-
-func (b *watchedBody) Close() error {
-	defer b.cancel(nil)
-	return b.ReadCloser.Close()
 }

@@ -14,6 +14,7 @@ import (
 	"os"
 	"path/filepath"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	ggcrv1 "github.com/google/go-containerregistry/pkg/v1"
@@ -32,7 +33,9 @@ const (
 	treeDir    = "fs"
 	recordFile = "record.json"
 
-	parallelLayers = 4
+	// One image takes only some of the node's downloads, so that its stalled registry holds up no other.
+	parallelLayers    = 4
+	parallelDownloads = 16
 )
 
 // Store holds the node's images. Its methods may be called concurrently.
@@ -41,14 +44,17 @@ type Store struct {
 	log        *slog.Logger
 	registries *registries
 	maxSize    int64
+	threshold  func(capacity Room) Room
 	changed    func()
 
 	pulls     flights[pulled]
 	downloads flights[struct{}]
 	slots     chan struct{}
 
-	probing          sync.Mutex
-	probed, volatile bool
+	// volatile is nil until overlays have been tried.
+	volatile atomic.Pointer[bool]
+	// deletions counts those of layers and images that are under way.
+	deletions atomic.Int32
 
 	saving sync.Mutex // taken before mu
 
@@ -58,6 +64,13 @@ type Store struct {
 	images  map[string]*storedImage
 	runs    map[string]*run
 	catalog catalog
+
+	installing map[*installation]bool
+	// misfits holds the least that layers need, for the images that did not fit.
+	misfits map[blobName]Room
+	// orphans counts the mounted runs whose image is unknown. While there are any, what is damaged stays.
+	orphans int
+	damaged []string
 }
 
 type layer struct {
@@ -80,12 +93,18 @@ type storedImage struct {
 }
 
 // Open loads the store in dir, and removes what an interrupted pull or removal left.
+// It sets aside what is damaged.
 func Open(dir string, options Options, log *slog.Logger) (*Store, error) {
 	registries, err := newRegistries(options)
 	if err != nil {
 		return nil, err
 	}
-	s := &Store{dir: dir, log: log, registries: registries, maxSize: cmp.Or(options.MaxSize, math.MaxInt64), changed: options.Changed, slots: make(chan struct{}, parallelLayers)}
+	s := &Store{
+		dir: dir, log: log, registries: registries,
+		maxSize: cmp.Or(options.MaxSize, math.MaxInt64), threshold: options.Threshold, changed: options.Changed,
+		downloads: flights[struct{}]{drains: true}, slots: make(chan struct{}, parallelDownloads),
+		installing: map[*installation]bool{}, misfits: map[blobName]Room{},
+	}
 	s.forgetAll()
 	for _, step := range []func() error{s.makeFolders, s.loadLayers, s.loadImages, s.loadRuns, s.loadCatalog, s.removeLeftovers, s.probeUnlessFull} {
 		if err := step(); err != nil {
@@ -128,76 +147,6 @@ func (s *Store) forgetAll() {
 
 func (s *Store) path(parts ...string) string {
 	return filepath.Join(s.dir, filepath.Join(parts...))
-}
-
-func (s *Store) makeFolders() error {
-	for _, folder := range []string{layersDir, imagesDir, runsDir, tmpDir} {
-		if err := os.MkdirAll(s.path(folder), 0o700); err != nil {
-			return err
-		}
-	}
-	// Layers hold setuid programs and devices, which the host's users must not reach.
-	return os.Chmod(s.dir, 0o700)
-}
-
-func (s *Store) loadLayers() error {
-	return loadRecords(s, layersDir, func(id string, l *layer, _ time.Time) bool {
-		s.layers[id] = l
-		return true
-	})
-}
-
-func (s *Store) loadImages() error {
-	return loadRecords(s, imagesDir, func(id string, img *storedImage, used time.Time) bool {
-		for _, diffID := range img.Layers {
-			if s.layers[diffID] == nil {
-				return false
-			}
-		}
-		img.id, img.used = id, used
-		s.images[id] = img
-		s.hold(img.Layers, 1)
-		return true
-	})
-}
-
-// loadRecords offers each entry of a folder to keep, and discards the damaged and the refused.
-func loadRecords[T any](s *Store, folder string, keep func(id string, record *T, modified time.Time) bool) error {
-	entries, err := os.ReadDir(s.path(folder))
-	if err != nil {
-		return err
-	}
-	for _, entry := range entries {
-		info, err := entry.Info()
-		if err != nil {
-			return err
-		}
-		dir := s.path(folder, entry.Name())
-		data, err := os.ReadFile(filepath.Join(dir, recordFile))
-		if err != nil && !errors.Is(err, fs.ErrNotExist) && !errors.Is(err, unix.ENOTDIR) {
-			return err
-		}
-		if record := new(T); json.Unmarshal(data, record) == nil && keep(entry.Name(), record, info.ModTime()) {
-			continue
-		}
-		s.log.Warn("Removing a damaged part of the image store", "path", dir)
-		if _, err := s.discard(dir); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-func (s *Store) removeLeftovers() error {
-	if _, _, err := s.discardLooseLayers(); err != nil {
-		return err
-	}
-	// The folder itself stays, as a full disk might not give it back.
-	entries, err := os.ReadDir(s.path(tmpDir))
-	for _, entry := range entries {
-		err = errors.Join(err, os.RemoveAll(s.path(tmpDir, entry.Name())))
-	}
-	return err
 }
 
 // hold changes how many need each of the layers. The caller holds mu.

@@ -135,20 +135,6 @@ func TestOpenRecoversFromACrash(t *testing.T) {
 	wantFile(t, openStore(t, s.dir, Options{}).mount("run", r.host+"/whole", ""), "f", "whole")
 }
 
-func TestAFullDiskFailsThePullAndCollectMakesRoom(t *testing.T) {
-	r, dir := plainRegistry(t), isolatedDir(t)
-	must(t, unix.Mount("tmpfs", dir, "tmpfs", 0, "size=1m"))
-	t.Cleanup(func() { must(t, unix.Unmount(dir, unix.MNT_DETACH)) })
-	s := openStore(t, dir, Options{})
-	r.push("a", layerOf(file("a", strings.Repeat("a", 700<<10))))
-	r.push("b", layerOf(file("b", strings.Repeat("b", 700<<10))))
-	s.mount("run", r.host+"/a", "")
-	must(t, s.Unmount("run"))
-	s.refuses(r.host+"/b", "", ReasonPull, "no space left")
-	s.collect(1)
-	s.mount("run", r.host+"/b", "")
-}
-
 func TestNothingIsLeftWhereverTheDiskRunsOutOfInodes(t *testing.T) {
 	r, dir := plainRegistry(t), isolatedDir(t)
 	must(t, unix.Mount("tmpfs", dir, "tmpfs", 0, "nr_inodes=1000"))

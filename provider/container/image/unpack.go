@@ -27,12 +27,14 @@ const (
 	capabilityXattr = "security.capability"
 	paxXattr        = "SCHILY.xattr."
 	tarBlock        = 512
+	// maxEntryBytes is more than any disk has, and keeps sums of sizes from overflowing.
+	maxEntryBytes = 1 << 56
 )
 
 // unpack writes a layer's archive to tree in overlayfs's format, and returns
-// the folders that it had to make up. It asks spend before each write.
-func unpack(layer io.Reader, tree string, spend func(bytes int64) error) (implied []string, err error) {
-	entries := &entryFilter{in: tar.NewReader(layer), tree: tree, spend: spend, implied: map[string]bool{}}
+// the folders that it had to make up. It asks spend and reserve before each write.
+func unpack(layer io.Reader, tree string, spend func(bytes int64) error, reserve func(Room) error) (implied []string, err error) {
+	entries := &entryFilter{in: tar.NewReader(layer), tree: tree, spend: spend, reserve: reserve, implied: map[string]bool{}}
 	err = archive.Unpack(entries, tree, &archive.TarOptions{WhiteoutFormat: archive.OverlayWhiteoutFormat, BestEffortXattrs: true})
 	if err != nil {
 		return nil, err
@@ -61,6 +63,8 @@ type entryFilter struct {
 	in    *tar.Reader
 	tree  string
 	spend func(bytes int64) error
+	// reserve is asked again as an entry is written, since others write to the disk too.
+	reserve func(Room) error
 
 	header        bytes.Buffer
 	left, padding int64
@@ -81,6 +85,9 @@ func (f *entryFilter) Read(p []byte) (int, error) {
 	if f.header.Len() > 0 {
 		return f.header.Read(p)
 	}
+	if err := f.reserve(Room{Bytes: f.left}); err != nil {
+		return 0, err
+	}
 	n, err := f.in.Read(p)
 	if f.left -= int64(n); f.left == 0 && errors.Is(err, io.EOF) {
 		err = nil
@@ -97,8 +104,13 @@ func (f *entryFilter) next() error {
 	if err := cmp.Or(f.spend(entryCost), f.spend(max(in.Size, 0))); err != nil {
 		return err
 	}
+	parents := len(f.implied)
 	out, err := f.rewrite(in)
 	if err == nil && out != nil {
+		entries := 1 + int64(max(len(f.implied)-parents, 0))
+		if err := f.reserve(Room{min(out.Size, maxEntryBytes) + entries*entryCost, entries}); err != nil {
+			return err
+		}
 		f.left, f.padding = out.Size, -out.Size&(tarBlock-1)
 		err = tar.NewWriter(&f.header).WriteHeader(out)
 	}

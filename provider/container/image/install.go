@@ -1,0 +1,139 @@
+//go:build linux
+
+package image
+
+import (
+	"context"
+	"errors"
+	"maps"
+	"os"
+	"path/filepath"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+)
+
+// installation is one try to bring an image's layers to the disk.
+type installation struct {
+	remote *repository
+	// repository is the image's own, even where remote is a mirror.
+	repository string
+	// private says that the pull takes a pod's Secret.
+	private, critical bool
+
+	allowance *allowance
+	cancel    context.CancelCauseFunc
+	// done is closed once the try has ended and cleaned up.
+	done chan struct{}
+
+	// The store's mu guards these. expected was known before the first download.
+	expected, taken Room
+	// measured is the least that each downloaded layer needs, whole or not.
+	measured map[blobName]Room
+	// givingUp says that the try has run out of room, and is about to free what it took.
+	givingUp bool
+}
+
+// blobName has the repository, since what one serves for a digest says nothing of another.
+type blobName struct{ repository, digest string }
+
+func (in *installation) nameOf(b blob) blobName { return blobName{in.repository, b.Digest.String()} }
+
+func (in *installation) size() Room { return in.expected.atLeast(in.taken) }
+
+// install fetches the layers that are missing and puts the image in place. After
+// a failure, the layers that did arrive stay for the next try, unless it was for lack of room.
+func (s *Store) install(ctx context.Context, in *installation, img *storedImage, blobs []blob) error {
+	if err := checkPulledSize(blobs, s.maxSize); err != nil {
+		return err
+	}
+	ctx, in.cancel = context.WithCancelCause(ctx)
+	defer in.cancel(nil)
+	in.allowance, in.done, in.measured = &allowance{limit: s.maxSize}, make(chan struct{}), map[blobName]Room{}
+	defer close(in.done)
+
+	s.mu.Lock()
+	s.hold(img.Layers, 1)
+	s.installing[in] = true
+	for _, b := range blobs {
+		// Hardly any layer is smaller unpacked than it is in the registry.
+		if s.layers[b.diffID] == nil && !s.downloads.has(s.downloadKey(in, b)) {
+			in.expected = in.expected.plus(s.misfits[in.nameOf(b)].atLeast(Room{Bytes: b.Size}))
+		}
+	}
+	s.mu.Unlock()
+
+	err := s.ensureLayers(ctx, in, blobs)
+	if cause := context.Cause(ctx); err != nil && cause != nil {
+		err = cause
+	}
+	if err == nil {
+		err = s.publish(img)
+	}
+
+	s.mu.Lock()
+	s.hold(img.Layers, -1)
+	s.mu.Unlock()
+	if errors.Is(err, errNoRoom) {
+		s.giveUp(in)
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	delete(s.installing, in)
+	return err
+}
+
+func (s *Store) ensureLayers(ctx context.Context, in *installation, blobs []blob) error {
+	if in.expected != (Room{}) {
+		if err := s.makeRoom(ctx, in, in.expected); err != nil {
+			return err
+		}
+	}
+	group, ctx := errgroup.WithContext(ctx)
+	group.SetLimit(parallelLayers)
+	for _, b := range blobs {
+		group.Go(func() error { return s.ensureLayer(ctx, in, b) })
+	}
+	return group.Wait()
+}
+
+// giveUp removes the layers of an image that does not fit, and notes their
+// sizes so that the next try need not download them to find that out.
+func (s *Store) giveUp(in *installation) {
+	s.mu.Lock()
+	if len(s.misfits) > maxMisfits {
+		clear(s.misfits)
+	}
+	maps.Copy(s.misfits, in.measured)
+	s.mu.Unlock()
+	if _, _, err := s.removeDiscarded(s.discardLooseLayers); err != nil {
+		s.log.Warn("Cannot remove the layers of an image that does not fit", "err", err)
+	}
+}
+
+// publish puts in place an image whose layers are all here.
+func (s *Store) publish(img *storedImage) error {
+	dir, err := s.stage()
+	if err != nil {
+		return err
+	}
+	defer os.RemoveAll(dir)
+	if err := restoreParents(filepath.Join(dir, treeDir), s.trees(img)); err != nil {
+		return err
+	}
+	if err := seal(dir, img); err != nil {
+		return err
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.images[img.id] != nil {
+		return nil
+	}
+	if err := os.Rename(dir, s.path(imagesDir, img.id)); err != nil {
+		return err
+	}
+	img.used = time.Now()
+	s.images[img.id] = img
+	s.hold(img.Layers, 1)
+	return nil
+}
