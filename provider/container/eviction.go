@@ -16,6 +16,9 @@ func (r *ociRuntime) imageOptions() image.Options {
 	options := r.options.Images
 	// The Node lists its images, for the scheduler.
 	options.Changed = r.host.Observer.NodeChanged
+	options.Threshold = func(capacity image.Room) image.Room {
+		return image.Room{Bytes: r.options.Eviction.Disk(capacity.Bytes), Inodes: r.options.Eviction.Inodes(capacity.Inodes)}
+	}
 	return options
 }
 
@@ -26,13 +29,19 @@ func (r *ociRuntime) evictOptions(pods *supervisor.Supervisor) evict.Options {
 		Pods:       pods,
 		Meter:      r.cgroups,
 		Folders: evict.Folders{
+			Disk:     r.diskDir,
 			Sandbox:  func(uid types.UID) string { return r.sandbox(uid).disk },
 			EmptyDir: func(uid types.UID, volume string) string { return filepath.Join(r.sandbox(uid).emptyDirs(), volume) },
 			Logs:     r.LogDir,
 			Writable: r.images.WritableDir,
 		},
 		Collect: r.images.Collect,
-		Changed: r.host.Observer.NodeChanged,
-		Log:     r.host.Log,
+		Pulling: func() (bytes, inodes int64) {
+			taken := r.images.Pulling()
+			return taken.Bytes, taken.Inodes
+		},
+		RemoveLog: r.removeDeadLog,
+		Changed:   r.host.Observer.NodeChanged,
+		Log:       r.host.Log,
 	}
 }

@@ -12,6 +12,7 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 
+	"github.com/vkubelet/vkubelet/provider/crilog"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 )
 
@@ -30,22 +31,38 @@ func (r *ociRuntime) logLinks() string {
 	return filepath.Join(filepath.Dir(r.options.LogDir), "containers")
 }
 
+func (r *ociRuntime) logLink(pod *v1.Pod, container string, attempt int32) string {
+	rest := fmt.Sprintf("_%s_%s-%s.log", pod.Namespace, container, supervisor.LogID(pod.UID, container, attempt))
+	return filepath.Join(r.logLinks(), fit(pod.Name, rest)+rest)
+}
+
 // linkLog adds the link that other shippers go by.
 func (r *ociRuntime) linkLog(request supervisor.Request) error {
 	if err := os.MkdirAll(r.logLinks(), 0o755); err != nil {
 		return err
 	}
-	if request.Restarts > 0 {
-		if err := r.pruneLogLinks(request.Pod, filepath.Dir(request.LogPath)); err != nil {
+	// Only this run's log and the one before are kept. The first release removed links one run late.
+	for attempt := max(request.Restarts-3, 0); attempt <= request.Restarts-2; attempt++ {
+		if err := os.RemoveAll(r.logLink(request.Pod, request.Spec.Name, attempt)); err != nil {
 			return err
 		}
 	}
-	rest := fmt.Sprintf("_%s_%s-%s.log", request.Pod.Namespace, request.Spec.Name, request.ContainerID)
-	err := os.Symlink(request.LogPath, filepath.Join(r.logLinks(), fit(request.Pod.Name, rest)+rest))
+	err := os.Symlink(request.LogPath, r.logLink(request.Pod, request.Spec.Name, request.Restarts))
 	if errors.Is(err, fs.ErrExist) {
 		return nil
 	}
 	return err
+}
+
+func (r *ociRuntime) removeDeadLog(log supervisor.DeadLog) error {
+	if err := errors.Join(os.RemoveAll(r.logLink(log.Pod, log.Container, log.Attempt)), crilog.Remove(log.Path)); err != nil {
+		return err
+	}
+	// A folder stays while it holds another log. In a pod that goes on, the keeper may be about to use it.
+	if log.PodFinished && os.Remove(filepath.Dir(log.Path)) == nil {
+		_ = os.Remove(r.LogDir(log.Pod))
+	}
+	return nil
 }
 
 func (r *ociRuntime) RemoveLogs(pod *v1.Pod) error {

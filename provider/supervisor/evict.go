@@ -35,6 +35,38 @@ func (s *Supervisor) Active() []ActivePod {
 	return active
 }
 
+// DeadLog is the log of a run that has ended. Its files may be gone already.
+type DeadLog struct {
+	Pod       *v1.Pod
+	Container string
+	Attempt   int32
+	Path      string
+	// PodFinished says that none of the pod's containers will run again.
+	PodFinished bool
+}
+
+// DeadLogs lists the logs that nothing writes to any more.
+func (s *Supervisor) DeadLogs() []DeadLog {
+	var logs []DeadLog
+	for _, p := range s.all() {
+		p.mu.Lock()
+		for name, h := range p.Containers {
+			for _, r := range []*run{h.Previous, h.Current} {
+				if r.ended() {
+					logs = append(logs, DeadLog{p.Pod, name, r.Attempt, s.logPath(p.Pod, name, r.Attempt), p.Finished})
+				}
+			}
+		}
+		p.mu.Unlock()
+	}
+	return logs
+}
+
+// LogID is the container ID in the name of the link to a run's log.
+func LogID(pod types.UID, container string, attempt int32) string {
+	return newContainerID(runID(pod, container, attempt))
+}
+
 // Eviction says why a pod has to go.
 type Eviction struct {
 	Message string

@@ -4,6 +4,7 @@ package evict
 
 import (
 	"context"
+	"errors"
 	"log/slog"
 	"os"
 	"path/filepath"
@@ -18,6 +19,7 @@ import (
 	"k8s.io/apimachinery/pkg/api/resource"
 	"k8s.io/apimachinery/pkg/types"
 
+	"github.com/vkubelet/vkubelet/provider/crilog"
 	"github.com/vkubelet/vkubelet/provider/providertest/isolate"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 )
@@ -54,7 +56,9 @@ type node struct {
 	pods     []supervisor.ActivePod
 	memory   map[types.UID]int64
 	// images is the size of the unused ones.
-	images int64
+	images   int64
+	pulling  int64
+	deadLogs []supervisor.DeadLog
 	// stuck is a pod that never goes.
 	stuck    types.UID
 	evicted  []types.UID
@@ -76,6 +80,7 @@ func onNode(t *testing.T, test func(*testing.T, *node)) {
 			Pods:  n,
 			Meter: n,
 			Folders: Folders{
+				Disk:     n.dir,
 				Sandbox:  func(uid types.UID) string { return filepath.Join(n.dir, "pods", string(uid)) },
 				EmptyDir: func(uid types.UID, volume string) string { return filepath.Join(n.dir, "pods", string(uid), volume) },
 				Logs:     func(pod *v1.Pod) string { return filepath.Join(n.dir, "logs", string(pod.UID)) },
@@ -88,6 +93,15 @@ func onNode(t *testing.T, test func(*testing.T, *node)) {
 					n.supplies.Disk.Available += freed
 				})
 				return freed, nil
+			},
+			Pulling: func() (bytes, inodes int64) {
+				n.do(func() { bytes = n.pulling })
+				return bytes, 0
+			},
+			RemoveLog: func(log supervisor.DeadLog) error {
+				size, err := crilog.Size(log.Path)
+				n.do(func() { n.supplies.Disk.Available += size })
+				return errors.Join(err, crilog.Remove(log.Path))
 			},
 			Changed: func() { n.do(func() { n.changes++ }) },
 			Log:     slog.New(slog.DiscardHandler),
@@ -126,6 +140,31 @@ func (n *node) write(path string, size int) { fill(n.t, filepath.Join(n.dir, pat
 func (n *node) Active() (pods []supervisor.ActivePod) {
 	n.do(func() { pods = slices.Clone(n.pods) })
 	return pods
+}
+
+func (n *node) DeadLogs() (logs []supervisor.DeadLog) {
+	n.do(func() { logs = slices.Clone(n.deadLogs) })
+	return logs
+}
+
+func (n *node) addDeadLog(name string, size int, podFinished bool) {
+	n.write("logs/dead/"+name, size)
+	n.do(func() {
+		n.deadLogs = append(n.deadLogs, supervisor.DeadLog{Path: filepath.Join(n.dir, "logs/dead", name), PodFinished: podFinished})
+	})
+}
+
+func (n *node) expectDeadLogs(want ...string) {
+	n.t.Helper()
+	entries, err := os.ReadDir(filepath.Join(n.dir, "logs/dead"))
+	must(n.t, err)
+	var got []string
+	for _, entry := range entries {
+		got = append(got, entry.Name())
+	}
+	if diff := cmp.Diff(want, got); diff != "" {
+		n.t.Errorf("logs that are left:\n%s", diff)
+	}
 }
 
 func (n *node) Evict(uid types.UID, why supervisor.Eviction) {

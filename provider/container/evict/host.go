@@ -54,3 +54,18 @@ func measureDisk(dir string) (space, inodes Supply, err error) {
 	block := uint64(stat.Frsize)
 	return supply(stat.Bavail*block, stat.Blocks*block), supply(stat.Ffree, stat.Files), nil
 }
+
+// sameDisk reports whether two paths draw on the same free space.
+func sameDisk(a, b string) bool {
+	var statA, statB unix.Stat_t
+	if unix.Stat(a, &statA) != nil || unix.Stat(b, &statB) != nil {
+		return false
+	}
+	if statA.Dev == statB.Dev {
+		return true
+	}
+	// Each subvolume of a btrfs has a device number of its own.
+	var fsA, fsB unix.Statfs_t
+	return unix.Statfs(a, &fsA) == nil && unix.Statfs(b, &fsB) == nil &&
+		uint32(fsA.Type) == unix.BTRFS_SUPER_MAGIC && fsA.Type == fsB.Type && fsA.Blocks == fsB.Blocks
+}

@@ -4,7 +4,6 @@ package evict
 
 import (
 	"context"
-	"math"
 	"slices"
 	"sync"
 	"time"
@@ -20,8 +19,6 @@ import (
 const (
 	// checkPeriod is a timer because the kernel has no event for a disk filling up.
 	checkPeriod = 10 * time.Second
-	// collectPeriod spaces out the collection of images while there is no pressure yet.
-	collectPeriod = 5 * time.Minute
 	// An evicted pod has goneTimeout to give back what it holds, before the next may go.
 	goneTimeout = 30 * time.Second
 	gonePeriod  = time.Second
@@ -72,14 +69,35 @@ func (m *Manager) check(ctx context.Context) []types.UID {
 	if victims := m.enforceLimits(ctx, pods); len(victims) > 0 {
 		return victims
 	}
-	if m.collectImages(ctx, supplies.Disk, shortages) {
-		_, shortages = m.measure()
-		pods = m.evictable()
+	m.collectImages(ctx, supplies.Disk, shortages)
+	if len(shortages) == 0 {
+		return nil
 	}
-	if len(pods) > 0 && len(shortages) > 0 {
-		return m.relieve(ctx, shortages[0], pods)
+	if len(m.diskShortages()) > 0 {
+		m.removeDeadLogs(ctx)
+	}
+	for _, s := range m.diskShortages() {
+		if victims := m.relieve(ctx, s, m.evictable()); len(victims) > 0 {
+			return victims
+		}
 	}
 	return nil
+}
+
+// diskShortages leaves out those that pulls in flight cause. Such a pull fails, or else is a critical pod's.
+func (m *Manager) diskShortages() []shortage {
+	bytes, inodes := m.options.Pulling()
+	_, shortages := m.measure()
+	return slices.DeleteFunc(shortages, func(s shortage) bool {
+		switch s.resource {
+		case v1.ResourceEphemeralStorage:
+			return s.available+bytes >= s.threshold
+		case resourceInodes:
+			return s.available+inodes >= s.threshold
+		default:
+			return true
+		}
+	})
 }
 
 // measure also brings the Node's conditions up to date.
@@ -115,10 +133,17 @@ func (m *Manager) evictable() []supervisor.ActivePod {
 }
 
 func (m *Manager) relieve(ctx context.Context, s shortage, pods []supervisor.ActivePod) []types.UID {
-	victim := m.options.choose(ctx, pods, s.resource)
+	victim, found := m.options.choose(ctx, pods, s.resource)
+	if !found {
+		return nil
+	}
 	message := m.options.explain(ctx, s, victim)
 	// A walk that was cut short ranks the pods wrongly.
 	if ctx.Err() != nil {
+		return nil
+	}
+	// A walk takes long enough for a shortage to end by itself.
+	if s.resource != v1.ResourceMemory && !slices.ContainsFunc(m.diskShortages(), func(now shortage) bool { return now.resource == s.resource }) {
 		return nil
 	}
 	return []types.UID{m.evict(victim.Pod, supervisor.Eviction{Message: message})}
@@ -137,34 +162,6 @@ func (m *Manager) evict(pod *v1.Pod, why supervisor.Eviction) types.UID {
 	m.evicted[pod.UID] = true
 	m.options.Pods.Evict(pod.UID, why)
 	return pod.UID
-}
-
-// collectImages reports whether it tried. It starts at one and a half times the
-// threshold and aims for twice it: at the default, from 85% full down to 80%.
-func (m *Manager) collectImages(ctx context.Context, disk Supply, shortages []shortage) bool {
-	short := func(name v1.ResourceName) bool {
-		return slices.ContainsFunc(shortages, func(s shortage) bool { return s.resource == name })
-	}
-	threshold := m.options.Thresholds.disk(disk.Capacity)
-	near := disk.Capacity > 0 && disk.Available < threshold+threshold/2
-	wanted := 2*threshold - disk.Available
-	switch {
-	case short(resourceInodes):
-		// An image's size says nothing of how many files it has.
-		wanted = math.MaxInt64
-	case short(v1.ResourceEphemeralStorage), near && time.Since(m.collectedAt) >= collectPeriod:
-	default:
-		return false
-	}
-	m.collectedAt = time.Now()
-	freed, err := m.options.Collect(ctx, wanted)
-	if err != nil && ctx.Err() == nil {
-		m.options.Log.Warn("cannot remove unused images", "error", err)
-	}
-	if freed > 0 {
-		m.options.Log.Info("removed unused images to make room", "bytes", freed)
-	}
-	return true
 }
 
 func (m *Manager) awaitGone(ctx context.Context, victims []types.UID) {

@@ -4,6 +4,7 @@ package evict
 
 import (
 	"fmt"
+	"os"
 	"strings"
 	"testing"
 	"time"
@@ -92,12 +93,62 @@ func TestImagesGoBeforePods(t *testing.T) {
 	})
 }
 
+func TestDeadLogsGoBeforePodsAndIdlePodsStay(t *testing.T) {
+	onNode(t, func(t *testing.T, n *node) {
+		n.add("idle", -5, 0)
+		n.write("logs/idle/a/0.log", 100)
+		n.write("pods/idle/etc/hosts", 100)
+		n.add("writer", 0, 0)
+		n.write("layers/writer-a/file", 2*mi)
+		n.addDeadLog("finished", 10, true)
+		n.addDeadLog("crash", 10, false)
+		n.addDeadLog("earlier", 2*mi, false)
+		n.addDeadLog("evicted", 3*mi, true)
+
+		n.do(func() { n.supplies.Disk.Available = 98 * mi })
+		n.after(time.Minute)
+		n.expectDeadLogs("crash", "earlier", "finished")
+
+		n.do(func() { n.supplies.Disk.Available, n.supplies.Inodes.Available = 50*mi, 0 })
+		n.after(time.Hour, "writer")
+		n.expectDeadLogs("crash")
+		n.expectPressure(false, true)
+	})
+}
+
+func TestWhatIsOnAnotherDiskIsLeftAlone(t *testing.T) {
+	logs := smallDisk(t)
+	onNode(t, func(t *testing.T, n *node) {
+		must(t, os.Symlink(logs, n.dir+"/logs"))
+		n.add("noisy", 0, 0)
+		n.write("logs/noisy/a/0.log", 4*mi)
+		n.addDeadLog("evicted", 4*mi, true)
+		n.do(func() { n.supplies.Disk.Available = 99 * mi })
+		n.after(time.Minute)
+		n.expectDeadLogs("evicted")
+		n.expectPressure(false, true)
+	})
+}
+
+func TestAPullInFlightEvictsNobody(t *testing.T) {
+	onNode(t, func(_ *testing.T, n *node) {
+		n.add("writer", 0, 0)
+		n.write("layers/writer-a/file", 2*mi)
+		n.addDeadLog("finished", mi, true)
+		n.do(func() { n.supplies.Disk.Available, n.pulling = 50*mi, 60*mi })
+		n.after(time.Minute)
+		n.expectDeadLogs("finished")
+		n.do(func() { n.pulling = 40 * mi })
+		n.after(time.Minute, "writer")
+	})
+}
+
 func TestInodePressure(t *testing.T) {
 	onNode(t, func(_ *testing.T, n *node) {
 		n.add("bytes", 0, mi)
 		n.add("files", 0, mi)
-		n.write("layers/bytes-a/file", mi)
-		for i := range 9 {
+		n.write("layers/bytes-a/file", 2*mi)
+		for i := range 200 {
 			n.write(fmt.Sprint("layers/files-a/", i), 0)
 		}
 		n.do(func() { n.supplies.Inodes.Available = 49 })

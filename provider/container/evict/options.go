@@ -22,6 +22,9 @@ type Options struct {
 	Folders Folders
 	// Collect removes unused images until it has freed the bytes or none is left.
 	Collect func(ctx context.Context, bytes int64) (freed int64, err error)
+	// Pulling returns what the pulls in flight have taken of the disk.
+	Pulling   func() (bytes, inodes int64)
+	RemoveLog func(supervisor.DeadLog) error
 	// Changed is called when Pressure has a new answer.
 	Changed func()
 	Log     *slog.Logger
@@ -30,6 +33,7 @@ type Options struct {
 // Pods is the supervisor.
 type Pods interface {
 	Active() []supervisor.ActivePod
+	DeadLogs() []supervisor.DeadLog
 	Evict(uid types.UID, why supervisor.Eviction)
 }
 
@@ -39,8 +43,10 @@ type Meter interface {
 	PodWorkingSet(pod *v1.Pod) (int64, error)
 }
 
-// Folders say where pods write. None needs to exist.
+// Folders say where pods write. Only Disk needs to exist.
 type Folders struct {
+	// Disk is on the file system that Measure reports.
+	Disk string
 	// Sandbox holds the pod's emptyDirs, and any other files that its containers share.
 	Sandbox  func(uid types.UID) string
 	EmptyDir func(uid types.UID, volume string) string

@@ -50,26 +50,42 @@ func evictFirst(a, b candidate) int {
 	)
 }
 
-// choose picks one of the pods, of which there must be at least one.
-func (o Options) choose(ctx context.Context, pods []supervisor.ActivePod, name v1.ResourceName) candidate {
-	candidates := make([]candidate, len(pods))
-	for i, p := range pods {
-		request := podresource.PodRequests(p.Pod, podresource.PodResourcesOptions{})[name]
-		candidates[i] = candidate{ActivePod: p, used: o.podUse(ctx, p, name), requested: request.Value()}
+// choose picks one of the pods whose going would free some of the resource.
+func (o Options) choose(ctx context.Context, pods []supervisor.ActivePod, name v1.ResourceName) (victim candidate, found bool) {
+	var candidates []candidate
+	for _, p := range pods {
+		if used, frees := o.podUse(ctx, p, name); frees {
+			request := podresource.PodRequests(p.Pod, podresource.PodResourcesOptions{})[name]
+			candidates = append(candidates, candidate{ActivePod: p, used: used, requested: request.Value()})
+		}
 	}
-	return slices.MinFunc(candidates, evictFirst)
+	if len(candidates) == 0 {
+		return candidate{}, false
+	}
+	return slices.MinFunc(candidates, evictFirst), true
 }
 
-func (o Options) podUse(ctx context.Context, p supervisor.ActivePod, name v1.ResourceName) (used int64) {
-	switch name {
-	case v1.ResourceMemory:
+func (o Options) podUse(ctx context.Context, p supervisor.ActivePod, name v1.ResourceName) (used int64, frees bool) {
+	if name == v1.ResourceMemory {
 		used, _ = o.Meter.PodWorkingSet(p.Pod)
-	case resourceInodes:
-		used = o.Folders.ofPod(ctx, p).inodes
-	default:
-		used = o.Folders.ofPod(ctx, p).bytes
+		return used, true
 	}
-	return used
+	held, idle := o.Folders.measureOnDisk(ctx, o.Folders.ofPod(p)), idleFootprint(p.Pod)
+	if name == resourceInodes {
+		return held.inodes, held.inodes > idle.inodes
+	}
+	return held.bytes, held.bytes > idle.bytes
+}
+
+// idleFootprint is more than a pod takes by merely running: its folders, its mount
+// points, the files of /etc and a short log. Its replacement would take that again.
+func idleFootprint(pod *v1.Pod) footprint {
+	idle := footprint{bytes: 1 << 20, inodes: 64}
+	for _, m := range supervisor.Members(pod) {
+		idle.bytes += 2 * smallLog
+		idle.inodes += 32 + 8*int64(len(m.VolumeMounts))
+	}
+	return idle
 }
 
 // explain words the eviction as the kubelet does.
@@ -97,7 +113,7 @@ func (o Options) explain(ctx context.Context, s shortage, victim candidate) stri
 			used, _ := o.Meter.Usage(c.Pod, c.ContainerID)
 			blame("Container", c.Spec.Name, int64(used.WorkingSetBytes), c.Spec.Resources.Requests)
 		case v1.ResourceEphemeralStorage:
-			blame("Container", c.Spec.Name, o.Folders.ofContainer(ctx, c).bytes, c.Spec.Resources.Requests)
+			blame("Container", c.Spec.Name, o.Folders.measureOnDisk(ctx, o.Folders.ofContainer(c)).bytes, c.Spec.Resources.Requests)
 		}
 	}
 	return message.String()

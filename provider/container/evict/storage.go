@@ -6,6 +6,7 @@ import (
 	"context"
 	"fmt"
 	"path/filepath"
+	"slices"
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/component-helpers/resource"
@@ -13,16 +14,21 @@ import (
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 )
 
-func (f Folders) ofPod(ctx context.Context, p supervisor.ActivePod) footprint {
+func (f Folders) ofPod(p supervisor.ActivePod) []string {
 	dirs := []string{f.Sandbox(p.Pod.UID), f.Logs(p.Pod)}
 	for _, c := range p.Containers {
 		dirs = append(dirs, f.Writable(c.ID))
 	}
-	return measureFolders(ctx, dirs...)
+	return dirs
 }
 
-func (f Folders) ofContainer(ctx context.Context, c supervisor.Container) footprint {
-	return measureFolders(ctx, f.Writable(c.ID), filepath.Join(f.Logs(c.Pod), c.Spec.Name))
+func (f Folders) ofContainer(c supervisor.Container) []string {
+	return []string{f.Writable(c.ID), filepath.Join(f.Logs(c.Pod), c.Spec.Name)}
+}
+
+// measureOnDisk leaves out the folders on other file systems, whose removal would not help this one.
+func (f Folders) measureOnDisk(ctx context.Context, dirs []string) footprint {
+	return measureFolders(ctx, slices.DeleteFunc(dirs, func(dir string) bool { return !sameDisk(dir, f.Disk) })...)
 }
 
 // overLimit says which of its storage limits a pod exceeds, if any. It reads
@@ -43,14 +49,14 @@ func (f Folders) overLimit(ctx context.Context, p supervisor.ActivePod) string {
 	if limit.Sign() <= 0 {
 		return ""
 	}
-	used := f.ofPod(ctx, p).bytes
+	used := measureFolders(ctx, f.ofPod(p)...).bytes
 	if used > limit.Value() {
 		return fmt.Sprintf("Pod ephemeral local storage usage exceeds the total limit of containers %s. ", &limit)
 	}
 	for _, c := range p.Containers {
 		own := c.Spec.Resources.Limits.StorageEphemeral()
 		// No container holds more than its whole pod, which usually saves a second walk.
-		if own.Sign() > 0 && used > own.Value() && f.ofContainer(ctx, c).bytes > own.Value() {
+		if own.Sign() > 0 && used > own.Value() && measureFolders(ctx, f.ofContainer(c)...).bytes > own.Value() {
 			return fmt.Sprintf("Container %s exceeded its local ephemeral storage limit %q. ", c.Spec.Name, own)
 		}
 	}
