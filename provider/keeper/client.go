@@ -41,6 +41,9 @@ type Client struct {
 	runtimePatience time.Duration
 	external        bool
 	unreachable     atomic.Pointer[error]
+
+	health                 *health
+	checkPeriod, checkTick time.Duration
 }
 
 // Open prepares the keeper's folder. It does not start a keeper.
@@ -58,6 +61,7 @@ func Open(config Config) (*Client, error) {
 	return &Client{
 		stateDir: config.StateDir, store: store, log: config.Log,
 		changed: config.Changed, spawning: make(chan struct{}, 1), runtimePatience: runtimePatience, external: config.External,
+		health: newHealth(), checkPeriod: checkPeriod, checkTick: checkTick,
 	}, nil
 }
 
@@ -69,8 +73,14 @@ func (c *Client) Start(ctx context.Context, spec Spec) error {
 		return err
 	}
 	req := request{Op: opStart, ID: spec.ID, Task: spec.wire()}
+	req.Task.RuntimePatience = c.runtimePatience
 	if spec.Bundle != "" {
-		req.Op, req.Task.RuntimePatience = opStartContainer, c.runtimePatience
+		req.Op = opStartContainer
+	}
+	if spec.Confidential {
+		if err := c.store.task(spec.ID).markConfidential(); err != nil {
+			return fmt.Errorf("start task %s: %w", spec.ID, err)
+		}
 	}
 	return c.call(ctx, req)
 }
@@ -82,7 +92,8 @@ func (c *Client) Settle(ctx context.Context, id string) (State, error) {
 		return state, err
 	}
 	if _, err := os.Stat(string(c.store.task(id))); errors.Is(err, fs.ErrNotExist) {
-		return State{}, nil
+		// A hung keeper may have a start that it has yet to read.
+		return State{}, c.health.err()
 	}
 	if err := c.Signal(ctx, id, 0); err != nil && !errors.Is(err, provider.ErrNotFound) {
 		return State{}, err
@@ -118,6 +129,10 @@ func (c *Client) Remove(ctx context.Context, id string) error {
 	}
 	if _, err := os.Stat(string(c.store.task(id))); errors.Is(err, fs.ErrNotExist) {
 		return nil
+	}
+	if state, _ := c.State(id); state.Lost && state.Damage != "" {
+		// An older keeper may hold a process that the records no longer name.
+		_ = c.call(ctx, request{Op: opSignal, ID: id, Signal: int(syscall.SIGKILL)})
 	}
 	return c.call(ctx, request{Op: opRemove, ID: id})
 }

@@ -25,6 +25,8 @@ type console struct {
 
 	output     *crilog.Writer
 	outputLost atomic.Bool
+	// confidential says that an OCI runtime may quote a Secret's value in the output.
+	confidential bool
 	// sources become pumps when the command runs.
 	sources map[provider.LogStream]*os.File
 	pumps   []*pump
@@ -40,6 +42,7 @@ type console struct {
 }
 
 func (c *console) openLog(run *runRecord) (err error) {
+	c.confidential = run.Confidential && run.Container
 	c.inputOnce = run.StdinOnce && !run.TTY
 	c.output, err = crilog.OpenWriter(run.LogPath, crilog.Limits{MaxSize: run.LogMaxSize, MaxFiles: run.LogMaxFiles})
 	return err
@@ -133,7 +136,7 @@ func (c *console) begin() {
 }
 
 func (c *console) pump(source *os.File, stream provider.LogStream) {
-	c.pumps = append(c.pumps, startPump(source, c.chunks, paced(c.rests, func(data []byte) {
+	sink := paced(c.rests, func(data []byte) {
 		// A log that cannot be written must not stop the task.
 		if c.output != nil {
 			if err := c.output.Write(stream, data); err != nil && !c.outputLost.Swap(true) {
@@ -145,7 +148,11 @@ func (c *console) pump(source *os.File, stream provider.LogStream) {
 		for w := range c.watchers {
 			w.push(stream, data)
 		}
-	})))
+	})
+	if c.confidential && (stream == provider.Stderr || source == c.master) {
+		sink = withholdExecFailure(sink)
+	}
+	c.pumps = append(c.pumps, startPump(source, c.chunks, sink))
 }
 
 // endInput gives the task EOF. The FIFO's absence tells clients to let go of it too.

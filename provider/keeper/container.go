@@ -29,13 +29,13 @@ type container struct {
 
 // launchContainer creates and records the container. A runtime's refusal is no
 // error: release reports it.
-func (s *server) launchContainer(t *task, spec *taskSpec, run runRecord, dirLock *os.File) (launch, error) {
+func (s *server) launchContainer(t *task, spec *taskSpec, dirLock *os.File) (launch, error) {
 	s.host.sharesOrphans.Store(true)
 	c := &container{dirLock: dirLock, runtime: &ociRuntime{host: s.host, task: t, runtimeRecord: runtimeRecord{
-		recordHeader: recordHeader{Format: recordFormat},
+		recordHeader: currentHeader(),
 		Args:         spec.Command.Args, Env: spec.Command.Env, Bundle: spec.Bundle, Patience: spec.RuntimePatience,
 	}}}
-	if err := writeBootRecord(t.dir, runtimeFile, c.runtime.runtimeRecord); err != nil {
+	if err := replaceRecord(t.dir, runtimeFile, c.runtime.runtimeRecord); err != nil {
 		return nil, err
 	}
 	var stdio [3]*os.File
@@ -51,11 +51,12 @@ func (s *server) launchContainer(t *task, spec *taskSpec, run runRecord, dirLock
 	recorded := make(chan error, 1)
 	go func() {
 		defer s.useDisk()()
-		recorded <- t.dir.writeIntent(run)
+		recorded <- t.dir.writeIntent(t.run)
 	}()
 	c.failure = c.create(spec, stdio)
 	if err = <-recorded; err == nil && c.failure == nil {
-		err = writeBootRecord(t.dir, initFile, initRecord{recordHeader{Format: recordFormat}, c.id})
+		s.store.markProcess(t.id, c.id)
+		err = replaceRecord(t.dir, initFile, initRecord{currentHeader(), c.id})
 	}
 	if err != nil {
 		c.abandon()

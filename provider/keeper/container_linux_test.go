@@ -89,7 +89,7 @@ func TestContainerSignalsAndInheritance(t *testing.T) {
 		spec := e.container("trap 'echo got' USR1; ls /proc/1/fd; echo ready; " + awaitFile("never"))
 		e.start(spec)
 		e.printed(spec.ID, "ready")
-		closeFiles(must(e.store.task(spec.ID).lock()))
+		closeFiles(must(e.store.task(spec.ID).lock(0)))
 		check(t, e.Signal(t.Context(), spec.ID, syscall.SIGUSR1))
 		e.printed(spec.ID, "got")
 		check(t, e.Signal(t.Context(), spec.ID, syscall.SIGKILL))

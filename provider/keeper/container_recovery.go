@@ -1,26 +1,19 @@
 package keeper
 
-import (
-	"syscall"
-	"time"
-)
+import "syscall"
 
 // settle sees out a container's launch that lost its keeper. Afterwards
 // the container has either been started, or is gone together with its records.
-func (r *ociRuntime) settle() error {
+func (r *ociRuntime) settle(store store) error {
 	t := r.task
 	// A `start` that is still at work holds the lock.
-	hung := time.AfterFunc(r.Patience, r.killCalls)
-	dirLock, err := t.dir.lock()
-	hung.Stop()
-	if err != nil {
+	if err := t.dir.awaitLaunch(r.Patience, r.killCalls); err != nil {
 		return err
 	}
-	defer closeFiles(dirLock)
-	if run, _, err := t.dir.readRun(); err != nil {
+	if run, _, err := store.readRun(t.id); err != nil {
 		return err
-	} else if run != nil {
-		if started, err := r.mayHaveStarted(); started || err != nil {
+	} else if run != nil && t.dir.has(initFile) {
+		if started, err := r.mayHaveStarted(run.Process); started || err != nil {
 			return err
 		}
 	}
@@ -29,12 +22,7 @@ func (r *ociRuntime) settle() error {
 	return t.dir.remove()
 }
 
-func (r *ociRuntime) mayHaveStarted() (bool, error) {
-	created, err := readRecord[initRecord](r.task.dir, initFile)
-	if created == nil {
-		return false, err
-	}
-	process := created.Process
+func (r *ociRuntime) mayHaveStarted(process identity) (bool, error) {
 	if !process.awaitsExec() {
 		return true, nil
 	}

@@ -1,6 +1,7 @@
 package keeper
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -24,9 +25,39 @@ func (c *Client) call(ctx context.Context, req request) error {
 	return nil
 }
 
-// request gets req accepted, by the next keeper if this one dies first. The
-// link stays open until ctx ends, which the caller must see to.
+// patienceFor is how long a keeper that is not hung may take to answer.
+func (c *Client) patienceFor(op operation) time.Duration {
+	switch op {
+	case opSubscribe:
+		return 2 * reachPatience
+	case opStart, opStartContainer:
+		// The keeper's own reason is better, and a container's start is two calls.
+		return 2 * (c.runtimePatience + reachPatience)
+	default:
+		return runtimePatience
+	}
+}
+
+// request gets req accepted, unless that takes too long or the keeper is found
+// hung. The link stays open until ctx ends, which the caller must see to.
 func (c *Client) request(ctx context.Context, req request) (*link, error) {
+	answering := c.health.current()
+	if err := context.Cause(answering); err != nil {
+		return nil, err
+	}
+	ctx, abort := context.WithCancelCause(ctx)
+	defer context.AfterFunc(answering, func() { abort(context.Cause(answering)) })()
+	patience := c.patienceFor(req.Op)
+	defer time.AfterFunc(patience, func() { abort(fmt.Errorf("the keeper gave no answer in %s", patience)) }).Stop()
+	keeper, err := c.deliver(ctx, req)
+	if err != nil {
+		return nil, cmp.Or(context.Cause(ctx), err)
+	}
+	return keeper, nil
+}
+
+// deliver turns to the next keeper if one dies before it answers.
+func (c *Client) deliver(ctx context.Context, req request) (*link, error) {
 	req.Version = protocolVersion
 	deadline := time.Now().Add(reachPatience)
 	for pause := time.Millisecond; ; pause = min(2*pause, 500*time.Millisecond) {
@@ -138,9 +169,10 @@ func (c *Client) spawn(ctx context.Context) error {
 	go func() { _ = keeper.Wait() }()
 	c.log.Debug("Started a keeper", "pid", keeper.Process.Pid)
 
-	defer context.AfterFunc(ctx, func() { _ = ready.SetReadDeadline(time.Now().Add(stopPatience)) })()
+	_ = ready.SetReadDeadline(time.Now().Add(reachPatience))
 	if reason, err := io.ReadAll(ready); err != nil {
 		_ = keeper.Process.Kill()
+		return fmt.Errorf("it was not ready in %s (see %s)", reachPatience, c.store.path(logFile))
 	} else if len(reason) > 0 {
 		return errors.New(string(reason))
 	}

@@ -46,12 +46,19 @@ func FuzzExitRecord(f *testing.F) {
 	}
 	s := store{dir: f.TempDir()}
 	f.Fuzz(func(t *testing.T, content []byte) {
+		check(t, os.RemoveAll(string(s.task("a"))))
 		check(t, os.MkdirAll(string(s.task("a")), 0o700))
 		check(t, os.WriteFile(s.task("a").path(exitFile), content, 0o600))
 		state, err := s.state("a")
 		if err != nil {
 			if !strings.Contains(err.Error(), exitFile) {
 				t.Errorf("the error names no file: %v", err)
+			}
+			return
+		}
+		if state.Damage != "" {
+			if state.Phase != Exited || !state.Lost || state.ExitCode != lostCode {
+				t.Errorf("%q was read as %+v", content, state)
 			}
 			return
 		}

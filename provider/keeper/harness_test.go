@@ -181,8 +181,14 @@ func (n *node) stopKeeper(sig syscall.Signal) {
 	n.t.Helper()
 	keeper := must(lookUpProcess(n.keeperPID())).identity
 	check(n.t, syscall.Kill(keeper.PID, sig))
-	eventually(n.t, "the keeper's end", func() bool { return !keeper.running() })
+	eventually(n.t, "the keeper's end", func() bool {
+		// One that stops in order may linger.
+		return !keeper.running() || sig != syscall.SIGKILL && (!n.keeperRuns() || n.keeperPID() != keeper.PID)
+	})
 }
+
+// reboot makes the tasks' records those of an earlier boot, for the client.
+func (n *node) reboot() { n.store.bootID = rand.Text() }
 
 func eventually(t *testing.T, what string, holds func() bool) {
 	t.Helper()

@@ -6,6 +6,7 @@ import (
 	"log/slog"
 	"os"
 	"strconv"
+	"time"
 
 	"github.com/fsnotify/fsnotify"
 	"golang.org/x/sys/unix"
@@ -40,8 +41,10 @@ func takeLock(store store, wait bool) (*os.File, error) {
 }
 
 // kept reports whether a keeper holds the store's lock.
-func (s store) kept() (bool, error) {
-	lock, err := os.Open(s.path(lockFile))
+func (s store) kept() (bool, error) { return isLocked(s.path(lockFile)) }
+
+func isLocked(path string) (bool, error) {
+	lock, err := os.Open(path)
 	if errors.Is(err, fs.ErrNotExist) {
 		return false, nil
 	} else if err != nil {
@@ -90,6 +93,23 @@ func watchDisplacement(store store, log *slog.Logger) <-chan struct{} {
 func isAt(file os.FileInfo, path string) bool {
 	now, err := os.Stat(path)
 	return err == nil && os.SameFile(file, now)
+}
+
+// flockWithin takes an exclusive lock, or returns EWOULDBLOCK.
+func flockWithin(file *os.File, patience time.Duration) (err error) {
+	poll(patience, func() bool {
+		err = flock(file, unix.LOCK_EX|unix.LOCK_NB)
+		return !errors.Is(err, unix.EWOULDBLOCK)
+	})
+	return err
+}
+
+// poll waits, for no longer than patience, on something that offers no watch.
+func poll(patience time.Duration, done func() bool) {
+	deadline := time.Now().Add(patience)
+	for pause := time.Millisecond; !done() && time.Now().Before(deadline); pause = min(2*pause, 100*time.Millisecond) {
+		time.Sleep(pause)
+	}
 }
 
 func flock(file *os.File, how int) error {

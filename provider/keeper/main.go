@@ -22,6 +22,8 @@ import (
 const (
 	commandName  = "keeper"
 	onDemandMode = "on-demand"
+	serviceMode  = "service"
+	lingerMode   = "linger"
 	launchMode   = "launch"
 )
 
@@ -51,17 +53,22 @@ func Main(args []string, stateDir func() (string, error)) int {
 		return trampoline()
 	case len(args) == 2 && args[0] == onDemandMode:
 		ready := os.NewFile(readyFD, "ready")
-		if err = keep(args[1], ready); err != nil {
+		if err = keep(args[1], ready, func() error { return beginLingering(args[1]) }); err != nil {
 			_, _ = ready.WriteString(err.Error())
 		}
 		closeFiles(ready)
+	case len(args) == 3 && args[0] == serviceMode:
+		err = keepAsService(args[1], args[2])
+	case len(args) == 2 && args[0] == lingerMode:
+		err = linger(args[1])
 	case len(args) == 0:
 		var dir string
 		if dir, err = stateDir(); err != nil {
 			fmt.Fprintln(os.Stderr, "vkubelet keeper:", err)
 			return 2 // a restart would not help
 		}
-		err = keep(dir, nil)
+		fmt.Fprintln(os.Stderr, "vkubelet keeper: a restart may lose exit codes:", becomeStandIn(dir))
+		err = keep(dir, nil, func() error { return nil })
 	default:
 		fmt.Fprintln(os.Stderr, "vkubelet keeper takes no arguments")
 		return 2
@@ -73,10 +80,27 @@ func Main(args []string, stateDir func() (string, error)) int {
 	return 0
 }
 
+func keepAsService(stateDir, standInPID string) error {
+	parent, err := joinStandIn(standInPID)
+	if err != nil {
+		return err
+	}
+	return keep(stateDir, nil, func() error {
+		if err := parent.dismiss(); err != nil {
+			return err
+		}
+		return beginLingering(stateDir)
+	})
+}
+
 // keep serves stateDir. With ready, it gives way to another keeper, and exits when idle.
-func keep(stateDir string, ready *os.File) error {
+// If it stops while it has children, it calls stay with the lock still held.
+func keep(stateDir string, ready *os.File, stay func() error) error {
 	onDemand := ready != nil
 	nameProcess()
+	if err := forbidDumps(); err != nil {
+		return err
+	}
 	spareMemory()
 	syscall.Umask(taskUmask)
 	store, err := openStore(stateDir)
@@ -101,20 +125,30 @@ func keep(stateDir string, ready *os.File) error {
 		return err
 	}
 	s := newServer(store, log)
-	defer s.stop()
-	defer func() { _ = listener.Close() }()
-	displaced := watchDisplacement(store, log)
+	err = s.run(listener, ready, signals)
+	_ = listener.Close()
+	if s.stop() {
+		log.Info("Staying as the parent of running tasks, to note their exit codes", "pid", os.Getpid(), "err", err)
+		err = errors.Join(err, stay())
+	}
+	return err
+}
+
+// run recovers the tasks, and serves until the keeper should stop.
+func (s *server) run(listener net.Listener, ready *os.File, signals <-chan os.Signal) error {
+	onDemand := ready != nil
+	displaced := watchDisplacement(s.store, s.log)
 	if err := s.recoverTasks(); err != nil {
 		return err
 	}
 	go s.accept(listener)
-	log.Info("Keeper started", "pid", os.Getpid(), "onDemand", onDemand)
+	s.log.Info("Keeper started", "pid", os.Getpid(), "onDemand", onDemand)
 	closeFiles(ready)
 
 	for {
 		select {
 		case sig := <-signals:
-			log.Info("Keeper stopping; tasks run on", "signal", sig)
+			s.log.Info("Keeper stopping; tasks run on", "signal", sig)
 			return nil
 		case <-s.dismissed:
 			return nil
@@ -127,7 +161,7 @@ func keep(stateDir string, ready *os.File) error {
 		case <-displaced:
 			time.Sleep(deletionDelay)
 			s.killUnrecorded()
-			return fmt.Errorf("the lock or the socket in %s was deleted", store.dir)
+			return fmt.Errorf("the lock or the socket in %s was deleted", s.store.dir)
 		}
 	}
 }

@@ -69,7 +69,9 @@ type taskSpec struct {
 	LogMaxSize  int64   `json:"logMaxSize"`
 	LogMaxFiles int     `json:"logMaxFiles"`
 
-	Bundle          string        `json:"bundle,omitempty"`
+	Confidential bool   `json:"confidential,omitempty"`
+	Bundle       string `json:"bundle,omitempty"`
+	// RuntimePatience bounds each call of the runtime, or the trampoline's work.
 	RuntimePatience time.Duration `json:"runtimePatience,omitempty"`
 }
 
@@ -77,6 +79,7 @@ func (s *Spec) wire() *taskSpec {
 	return &taskSpec{
 		Command: s.command(), Marker: s.Marker, Stdin: s.Stdin, StdinOnce: s.StdinOnce, TTY: s.TTY,
 		LogPath: s.LogPath, LogMaxSize: s.LogLimits.MaxSize, LogMaxFiles: s.LogLimits.MaxFiles, Bundle: s.Bundle,
+		Confidential: s.Confidential,
 	}
 }
 

@@ -17,6 +17,7 @@ type reaper struct {
 	mu       sync.Mutex
 	children map[int]chan<- ending
 	strays   uint64
+	stopped  bool
 }
 
 // startReaper returns a reaper that works until the process ends.
@@ -47,10 +48,14 @@ func (r *reaper) spawn(path string, args []string, attr *syscall.ProcAttr) (int,
 // claim waits for a child that the keeper inherited as for one that it spawned.
 // It returns ESRCH if that has been reaped.
 func (r *reaper) claim(pid int) (identity, <-chan ending, error) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
+	// This can wait on a process that hangs, so it comes before the lock.
 	info, err := lookUpProcess(pid)
 	if err != nil {
+		return identity{}, nil, err
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if err := syscall.Kill(pid, 0); errors.Is(err, syscall.ESRCH) {
 		return identity{}, nil, err
 	}
 	if info.parent != os.Getpid() || r.children[pid] != nil {
@@ -65,7 +70,7 @@ func (r *reaper) claim(pid int) (identity, <-chan ending, error) {
 func (r *reaper) collect() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	for {
+	for !r.stopped {
 		var status syscall.WaitStatus
 		pid, err := syscall.Wait4(-1, &status, syscall.WNOHANG, nil)
 		if errors.Is(err, syscall.EINTR) {
@@ -80,6 +85,14 @@ func (r *reaper) collect() {
 			r.strays++
 		}
 	}
+}
+
+// stop leaves the children to the process's next program, and reports whether there are any.
+func (r *reaper) stop() bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.stopped = true
+	return len(r.children) > 0
 }
 
 // spawned tells the children that the keeper made or claimed from the strays.

@@ -7,9 +7,8 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"syscall"
 	"time"
-
-	"golang.org/x/sys/unix"
 )
 
 // recordFormat changes only when an older reader would misread a record. New
@@ -39,6 +38,13 @@ type recordHeader struct {
 	Format int `json:"format"`
 }
 
+func currentHeader() recordHeader { return recordHeader{Format: recordFormat} }
+
+// anyRecord is the content of one of a task's files.
+type anyRecord interface {
+	runRecord | exitRecord | runtimeRecord | initRecord
+}
+
 // runRecord is all that another keeper needs to adopt a task.
 type runRecord struct {
 	recordHeader
@@ -52,7 +58,8 @@ type runRecord struct {
 	LogMaxSize  int64     `json:"logMaxSize"`
 	LogMaxFiles int       `json:"logMaxFiles"`
 	// Container says that Process is in initFile instead.
-	Container bool `json:"container,omitempty"`
+	Container    bool `json:"container,omitempty"`
+	Confidential bool `json:"confidential,omitempty"`
 }
 
 type exitRecord struct {
@@ -64,47 +71,39 @@ type exitRecord struct {
 	StartError string    `json:"startError,omitempty"`
 }
 
+func (e exitRecord) stamped() exitRecord {
+	e.recordHeader = currentHeader()
+	return e
+}
+
 // taskDir is the folder of one task.
 type taskDir string
 
 func (d taskDir) path(name string) string { return filepath.Join(string(d), name) }
 
-// readRun returns nil if there is no record; confirmed is false for an intent.
-func (d taskDir) readRun() (run *runRecord, confirmed bool, err error) {
-	if run, err = readRecord[runRecord](d, runningFile); run != nil || err != nil {
-		return run, true, err
-	}
-	run, err = readRecord[runRecord](d, intentFile)
-	return run, false, err
+func (d taskDir) has(name string) bool {
+	_, err := os.Lstat(d.path(name))
+	return err == nil
 }
 
-// readInit completes a container's record from this boot.
-func (d taskDir) readInit(run *runRecord) error {
-	if !run.Container {
-		return nil
-	}
-	created, err := readRecord[initRecord](d, initFile)
-	if created != nil {
-		run.Process = created.Process
-	}
-	return err
-}
-
-// readRecord returns nil if there is no such file.
-func readRecord[R runRecord | exitRecord | runtimeRecord | initRecord](dir taskDir, name string) (*R, error) {
+// readRecord returns nil if there is no such file, and errDamaged for one that no version wrote.
+func readRecord[R anyRecord](dir taskDir, name string) (*R, error) {
 	data, err := os.ReadFile(dir.path(name))
-	if errors.Is(err, fs.ErrNotExist) {
+	switch {
+	case errors.Is(err, fs.ErrNotExist):
 		return nil, nil
-	} else if err != nil {
+	case errors.Is(err, syscall.EIO):
+		return nil, errDamaged
+	case err != nil:
 		return nil, err
 	}
 	var header recordHeader
 	var record R
-	if err = json.Unmarshal(data, &header); err == nil && header.Format != recordFormat {
+	if err = json.Unmarshal(data, &header); err == nil && header.Format > recordFormat {
 		return nil, fmt.Errorf("%s has format %d, and this version reads format %d", dir.path(name), header.Format, recordFormat)
 	}
-	if err = json.Unmarshal(data, &record); err != nil {
-		return nil, fmt.Errorf("%s is damaged: %w", dir.path(name), err)
+	if header.Format != recordFormat || json.Unmarshal(data, &record) != nil {
+		return nil, errDamaged
 	}
 	return &record, nil
 }
@@ -115,7 +114,6 @@ func (d taskDir) writeIntent(run runRecord) error {
 	if err := os.WriteFile(d.path(exitFile+draftSuffix), make([]byte, 1024), 0o600); err != nil {
 		return err
 	}
-	run.Format = recordFormat
 	if err := writeRecord(d, intentFile, run); err != nil {
 		return err
 	}
@@ -125,24 +123,44 @@ func (d taskDir) writeIntent(run runRecord) error {
 // confirmRun needs no sync: after a reboot both names mean the same.
 func (d taskDir) confirmRun() error { return os.Rename(d.path(intentFile), d.path(runningFile)) }
 
-func (d taskDir) writeExit(exit exitRecord) error {
-	exit.Format = recordFormat
-	return writeRecord(d, exitFile, exit)
+func (d taskDir) writeExit(exit exitRecord) error { return writeRecord(d, exitFile, exit.stamped()) }
+
+// noteEnd puts an end in the exit record's draft, for the next keeper to find if
+// this one does not get to complete the record.
+func (d taskDir) noteEnd(exit exitRecord) {
+	if draft, err := d.openDraft(exitFile); err == nil {
+		_ = writeDraft(draft, exit.stamped())
+		closeFiles(draft)
+	}
 }
 
-// writeRecord is atomic and durable. It overwrites a draft in place, which
-// takes no new block.
-func writeRecord[R runRecord | exitRecord](dir taskDir, name string, record R) error {
+// notedEnd returns nil if the draft holds no end.
+func (d taskDir) notedEnd() *exitRecord {
+	exit, _ := readRecord[exitRecord](d, exitFile+draftSuffix)
+	return exit
+}
+
+func (d taskDir) openDraft(name string) (*os.File, error) {
+	return os.OpenFile(d.path(name+draftSuffix), os.O_WRONLY|os.O_CREATE, 0o600)
+}
+
+// writeDraft overwrites a draft in place, which takes no new block.
+func writeDraft[R anyRecord](draft *os.File, record R) error {
 	data, err := json.Marshal(record)
 	if err != nil {
 		return err
 	}
-	draft, err := os.OpenFile(dir.path(name+draftSuffix), os.O_WRONLY|os.O_CREATE, 0o600)
+	_, err = draft.Write(data)
+	return errors.Join(err, draft.Truncate(int64(len(data))))
+}
+
+// writeRecord is atomic and durable.
+func writeRecord[R runRecord | exitRecord](dir taskDir, name string, record R) error {
+	draft, err := dir.openDraft(name)
 	if err != nil {
 		return err
 	}
-	_, err = draft.Write(data)
-	if err = errors.Join(err, draft.Truncate(int64(len(data))), draft.Sync(), draft.Close()); err != nil {
+	if err = errors.Join(writeDraft(draft, record), draft.Sync(), draft.Close()); err != nil {
 		return err
 	}
 	if err = os.Rename(draft.Name(), dir.path(name)); err != nil {
@@ -151,16 +169,19 @@ func writeRecord[R runRecord | exitRecord](dir taskDir, name string, record R) e
 	return syncDir(string(dir))
 }
 
-// writeBootRecord is atomic, but not durable.
-func writeBootRecord[R runtimeRecord | initRecord](dir taskDir, name string, record R) error {
-	data, err := json.Marshal(record)
+// replaceRecord is atomic, even with several writers, but not durable.
+func replaceRecord[R anyRecord](dir taskDir, name string, record R) error {
+	draft, err := os.CreateTemp(string(dir), name+".*"+draftSuffix)
 	if err != nil {
 		return err
 	}
-	if err := os.WriteFile(dir.path(name+draftSuffix), data, 0o600); err != nil {
-		return err
+	if err = errors.Join(writeDraft(draft, record), draft.Close()); err == nil {
+		err = os.Rename(draft.Name(), dir.path(name))
 	}
-	return os.Rename(dir.path(name+draftSuffix), dir.path(name))
+	if err != nil {
+		_ = os.Remove(draft.Name())
+	}
+	return err
 }
 
 func syncDir(path string) error {
@@ -173,15 +194,27 @@ func syncDir(path string) error {
 
 // lock waits until no launch of the task is under way. A launch holds the lock
 // until it has run the command or given up, even if its keeper has died.
-func (d taskDir) lock() (*os.File, error) {
+func (d taskDir) lock(patience time.Duration) (*os.File, error) {
 	dir, err := os.Open(string(d))
 	if err != nil {
 		return nil, err
 	}
-	if err := flock(dir, unix.LOCK_EX); err != nil {
+	if err := flockWithin(dir, patience); err != nil {
 		return nil, errors.Join(err, dir.Close())
 	}
 	return dir, nil
+}
+
+// awaitLaunch waits out the launch of an earlier keeper, and calls kill if that hangs.
+// What has been killed does nothing more, even if it cannot end.
+func (d taskDir) awaitLaunch(patience time.Duration, kill func()) error {
+	dirLock, err := d.lock(patience)
+	if errors.Is(err, syscall.EWOULDBLOCK) {
+		kill()
+		return nil
+	}
+	closeFiles(dirLock)
+	return err
 }
 
 // remove deletes the exit record last, so that no crash revives the task.

@@ -63,7 +63,7 @@ func TestNextKeeperAdopts(t *testing.T) {
 				t.Errorf("state went from %+v to %+v", before, after)
 			}
 			n.touch("go")
-			if state := n.exited("a"); seesOrphanExits(t) || !state.Lost {
+			if state := n.exited("a"); sig == syscall.SIGTERM || seesOrphanExits(t) || !state.Lost {
 				n.wantExit("a", 5)
 			}
 			wantText(t, n.output("a", provider.Stdout), "before\n"+sequence(50000))
@@ -108,7 +108,7 @@ func TestUnseenExitIsLost(t *testing.T) {
 	n.touch("go")
 	eventually(t, "the task's end", main.gone)
 	n.start(spec)
-	if state := n.exited("a"); !state.Lost || state.ExitCode == 0 {
+	if state := n.exited("a"); !state.Lost || state.ExitCode == 0 || !state.FinishedAt.IsZero() {
 		t.Errorf("got %+v, want a lost exit", state)
 	}
 	wantText(t, n.output("a", provider.Stdout), "last words\n")
@@ -118,7 +118,7 @@ func TestUnseenExitIsLost(t *testing.T) {
 func (n *node) record(id, file, boot string, process identity) {
 	dir := n.store.task(id)
 	check(n.t, os.Mkdir(string(dir), 0o700))
-	check(n.t, dir.writeIntent(runRecord{BootID: boot, Process: process, StartedAt: time.Now(), LogPath: n.logPath(id)}))
+	check(n.t, dir.writeIntent(runRecord{recordHeader: currentHeader(), BootID: boot, Process: process, StartedAt: time.Now(), LogPath: n.logPath(id)}))
 	check(n.t, os.Rename(dir.path(intentFile), dir.path(file)))
 }
 
@@ -134,7 +134,7 @@ func TestStrangersAreNeverAdopted(t *testing.T) {
 	for _, id := range must(n.List()) {
 		check(t, n.Signal(t.Context(), id, syscall.SIGKILL))
 		n.start(n.spec(id, "touch", "ran"))
-		if state := n.exited(id); !state.Lost || state.FinishedAt.IsZero() {
+		if state := n.exited(id); !state.Lost || !state.FinishedAt.IsZero() {
 			t.Errorf("%s: got %+v, want a lost exit", id, state)
 		}
 		check(t, n.Remove(t.Context(), id))
@@ -149,7 +149,7 @@ func TestKeeperDiesBeforeOpeningGate(t *testing.T) {
 	n.record("a", intentFile, n.store.bootID, identity{PID: os.Getpid()})
 	gateIn, gate, err := os.Pipe()
 	check(t, err)
-	dirLock := must(n.store.task("a").lock())
+	dirLock := must(n.store.task("a").lock(0))
 	launcher := exec.Command(must(os.Executable()), commandName, launchMode)
 	launcher.ExtraFiles = []*os.File{gateIn, nil, dirLock}
 	check(t, launcher.Start())
@@ -174,20 +174,17 @@ func TestKeeperDiesAfterOpeningGate(t *testing.T) {
 	}
 }
 
-func TestUnreadableRecordsAreLeftAlone(t *testing.T) {
+func TestNewerRecordsAreLeftAlone(t *testing.T) {
 	n := newNode(t)
-	for id, record := range map[string]string{"format 2": `{"format":2,"exitCode":{}}`, "damaged": `{"form`} {
-		want := id
-		id = strings.ReplaceAll(id, " ", "-")
-		dir := n.store.task(id)
-		check(t, errors.Join(os.Mkdir(string(dir), 0o700), os.WriteFile(dir.path(exitFile), []byte(record), 0o600)))
-		wantError(t, n.Start(t.Context(), n.spec(id, "true")), want)
-		wantError(t, n.Remove(t.Context(), id), want)
-		wantText(t, string(must(os.ReadFile(dir.path(exitFile)))), record)
+	const record = `{"format":2,"exitCode":{}}`
+	dir := n.store.task("a")
+	check(t, errors.Join(os.Mkdir(string(dir), 0o700), os.WriteFile(dir.path(exitFile), []byte(record), 0o600)))
+	wantError(t, n.Start(t.Context(), n.spec("a", "true")), "format 2")
+	wantError(t, n.Remove(t.Context(), "a"), "format 2")
+	wantText(t, string(must(os.ReadFile(dir.path(exitFile))))+dir.damage(), record)
 
-		check(t, os.WriteFile(dir.path(exitFile), []byte(`{"format":1,"exitCode":4,"novelty":true}`), 0o600))
-		n.wantExit(id, 4)
-	}
+	check(t, os.WriteFile(dir.path(exitFile), []byte(`{"format":1,"exitCode":4,"novelty":true}`), 0o600))
+	n.wantExit("a", 4)
 }
 
 func TestLongSocketPath(t *testing.T) {
@@ -221,8 +218,8 @@ func TestForegroundKeeperTakesOver(t *testing.T) {
 	n.stopKeeper(syscall.SIGTERM)
 	n.touch("go")
 	n.printed("a", "later")
-	if pid := n.keeperPID(); pid != next.Process.Pid {
-		t.Errorf("the keeper is %d, want %d", pid, next.Process.Pid)
+	if parent := must(lookUpProcess(n.keeperPID())).parent; parent != next.Process.Pid {
+		t.Errorf("the keeper is a child of %d, want %d", parent, next.Process.Pid)
 	}
 	check(t, next.Process.Signal(syscall.SIGTERM))
 	check(t, next.Wait())

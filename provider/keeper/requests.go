@@ -38,6 +38,8 @@ func (s *server) serve(client *link) {
 		s.clients--
 		s.noteIdle()
 	}()
+	// The hello is the sign of health, so it waits for the reaper's lock as well.
+	s.host.reaper.collect()
 	if refused || client.Encode(hello{Version: protocolVersion, PID: os.Getpid()}) != nil {
 		return
 	}

@@ -16,6 +16,8 @@ const (
 	stopPatience = 10 * time.Second
 	// diskWorkers bounds the threads that a burst of starts or ends blocks in syncs.
 	diskWorkers = 8
+	// diskTurn is how long one task can keep others from the disk.
+	diskTurn = time.Second
 )
 
 // server is the keeper's state, and answers its clients.
@@ -59,9 +61,15 @@ func newServer(store store, log *slog.Logger) *server {
 	}
 }
 
+// useDisk waits for a turn, which ends by itself if the caller hangs.
 func (s *server) useDisk() (done func()) {
 	s.disk <- struct{}{}
-	return func() { <-s.disk }
+	overdue := time.AfterFunc(diskTurn, func() { <-s.disk })
+	return func() {
+		if overdue.Stop() {
+			<-s.disk
+		}
+	}
 }
 
 // claim returns the task that holds id; mine says that this call made it.
@@ -127,13 +135,27 @@ func (s *server) retire() bool {
 }
 
 // stop records the tasks that have ended, and leaves the rest to the next keeper.
-func (s *server) stop() {
+// It reports whether the process still has children, which it no longer reaps.
+func (s *server) stop() (hasChildren bool) {
 	s.mu.Lock()
 	s.refuses = true
 	s.mu.Unlock()
+	tasks := s.allTasks()
 	s.host.reaper.collect()
 	close(s.stopping)
-	s.awaitRelease(s.allTasks())
+	s.awaitRelease(tasks)
+	hasChildren = s.host.reaper.stop()
+	// A child may have been reaped since its task was left.
+	for _, t := range tasks {
+		if isClosed(t.running) && !t.adopted {
+			select {
+			case end := <-t.main.ended():
+				t.noteEnd(end)
+			default:
+			}
+		}
+	}
+	return hasChildren
 }
 
 func (s *server) awaitRelease(tasks []*task) {
@@ -152,7 +174,7 @@ func (s *server) awaitRelease(tasks []*task) {
 func (s *server) killUnrecorded() {
 	var killed []*task
 	for _, t := range s.allTasks() {
-		if run, _, err := t.dir.readRun(); run == nil && err == nil && isClosed(t.running) {
+		if run, _, err := s.store.readRun(t.id); run == nil && err == nil && isClosed(t.running) {
 			if err := t.main.signal(syscall.SIGKILL); err == nil {
 				killed = append(killed, t)
 			}

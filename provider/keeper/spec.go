@@ -87,7 +87,8 @@ func (p Phase) String() string { return [...]string{"Absent", "Running", "Exited
 type State struct {
 	Phase Phase
 	// PID is that of the main process, while it is Running.
-	PID                   int
+	PID int
+	// FinishedAt is zero if nobody saw the end.
 	StartedAt, FinishedAt time.Time
 	// ExitCode is 128 plus the signal's number for a task that was killed.
 	ExitCode int
@@ -95,7 +96,7 @@ type State struct {
 	Lost bool
 	// StartError says why the command could not be executed.
 	StartError string
-	// Damage names a record of the task that could not be read, and was set aside.
+	// Damage is the path to which a damaged record of the task was set aside.
 	Damage string
 }
 

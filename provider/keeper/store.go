@@ -6,7 +6,6 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"time"
 )
 
 // store is the keeper's folder, as both the keeper and its clients see it.
@@ -51,26 +50,69 @@ func (s store) list() ([]string, error) {
 	return ids, nil
 }
 
-func (s store) state(id string) (State, error) {
+// readRun returns nil if there is no record; confirmed is false for an intent.
+func (s store) readRun(id string) (run *runRecord, confirmed bool, err error) {
+	for _, name := range []string{runningFile, intentFile} {
+		if run, err = readRecord[runRecord](s.task(id), name); errors.Is(err, errDamaged) {
+			run, err = s.salvageRun(id, name), nil
+		}
+		if confirmed = name == runningFile; run != nil || err != nil {
+			break
+		}
+	}
+	if run == nil || !run.Container || run.BootID != s.bootID {
+		return run, confirmed, err
+	}
+	created, err := readRecord[initRecord](s.task(id), initFile)
+	if errors.Is(err, errDamaged) {
+		created, err = s.salvageInit(id), nil
+	}
+	if created != nil {
+		run.Process = created.Process
+	}
+	return run, confirmed, err
+}
+
+// readExit returns nil if there is no record.
+func (s store) readExit(id string) (*exitRecord, error) {
 	dir := s.task(id)
-	if exit, err := readRecord[exitRecord](dir, exitFile); err != nil {
+	exit, err := readRecord[exitRecord](dir, exitFile)
+	if errors.Is(err, errDamaged) {
+		return s.salvageExit(id)
+	}
+	if exit != nil && exit.StartError != "" && dir.has(confidentialFile) {
+		if withheld := withhold(exit.StartError); withheld != exit.StartError {
+			exit.StartError = withheld
+			_ = replaceRecord(dir, exitFile, *exit)
+		}
+	}
+	return exit, err
+}
+
+func (s store) state(id string) (State, error) {
+	state, err := s.recordedState(id)
+	if state.Phase != Absent {
+		state.Damage = s.task(id).damage()
+	}
+	return state, err
+}
+
+func (s store) recordedState(id string) (State, error) {
+	if exit, err := s.readExit(id); err != nil {
 		return State{}, err
 	} else if exit != nil {
-		return State{
-			Phase: Exited, StartedAt: exit.StartedAt, FinishedAt: exit.FinishedAt,
-			ExitCode: exit.ExitCode, Lost: exit.Lost, StartError: exit.StartError,
-		}, nil
+		return exit.state(), nil
 	}
-	run, confirmed, err := dir.readRun()
+	run, confirmed, err := s.readRun(id)
 	switch {
 	case err != nil || run == nil:
 		return State{}, err
 	case run.BootID != s.bootID:
-		return State{Phase: Exited, StartedAt: run.StartedAt, FinishedAt: run.lastSignOfLife(), ExitCode: lostCode, Lost: true}, nil
-	case confirmed:
-		if err := dir.readInit(run); err != nil {
-			return State{}, err
+		if exit := s.task(id).notedEnd(); exit != nil {
+			return exit.state(), nil
 		}
+		return State{Phase: Exited, StartedAt: run.StartedAt, ExitCode: lostCode, Lost: true}, nil
+	case confirmed:
 		return State{Phase: Running, PID: run.Process.PID, StartedAt: run.StartedAt}, nil
 	default:
 		// A start is under way or was cut short; Start finds out which.
@@ -78,9 +120,9 @@ func (s store) state(id string) (State, error) {
 	}
 }
 
-func (r *runRecord) lastSignOfLife() time.Time {
-	if log, err := os.Stat(r.LogPath); err == nil && log.ModTime().After(r.StartedAt) {
-		return log.ModTime()
+func (e exitRecord) state() State {
+	return State{
+		Phase: Exited, StartedAt: e.StartedAt, FinishedAt: e.FinishedAt,
+		ExitCode: e.ExitCode, Lost: e.Lost, StartError: e.StartError,
 	}
-	return r.StartedAt
 }

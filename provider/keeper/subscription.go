@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"os"
+	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -17,13 +18,18 @@ const maxReconnectPause = time.Second
 func (c *Client) Run(ctx context.Context) error {
 	inputs := heldInputs{store: c.store, files: map[string]*os.File{}}
 	defer inputs.close()
+	var checks sync.WaitGroup
+	defer checks.Wait()
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	checks.Go(func() { c.checkHealth(ctx) })
 	for pause := time.Duration(0); sleep(ctx, pause); {
 		began := time.Now()
 		err := c.follow(ctx, inputs)
 		if errors.Is(err, errProtocol) {
 			return err
 		}
-		if ctx.Err() == nil {
+		if ctx.Err() == nil && c.health.err() == nil {
 			c.log.Warn("Lost the keeper; connecting again", "err", err)
 		}
 		if pause = min(2*pause+10*time.Millisecond, maxReconnectPause); time.Since(began) > time.Second {
@@ -33,9 +39,12 @@ func (c *Client) Run(ctx context.Context) error {
 	return nil
 }
 
-// Unreachable says why Run's last tries to reach a keeper failed, if they did.
+// Unreachable says that Run finds the keeper hung, or why it cannot reach one.
 // Changed hears an empty id when that begins and ends.
 func (c *Client) Unreachable() error {
+	if err := c.health.err(); err != nil {
+		return err
+	}
 	if err := c.unreachable.Load(); err != nil {
 		return *err
 	}

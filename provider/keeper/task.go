@@ -1,11 +1,13 @@
 package keeper
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
 	"log/slog"
 	"os"
+	"syscall"
 	"time"
 )
 
@@ -22,6 +24,9 @@ type task struct {
 	running chan struct{}
 	main    mainProcess
 	console *console
+	run     runRecord
+	// adopted says that an earlier keeper launched the task, and foundGone that it had ended by then.
+	adopted, foundGone bool
 
 	// released is closed when the claim ends.
 	released chan struct{}
@@ -61,55 +66,63 @@ func (s *server) start(id string, spec *taskSpec) error {
 		s.release(t)
 		return err
 	}
-	startedAt, startError, err := s.launch(t, spec)
+	startError, err := s.launch(t, spec)
 	if err != nil {
 		s.release(t)
 		return err
 	}
 	if startError != "" {
 		defer s.release(t)
-		return s.finish(t, exitRecord{StartedAt: startedAt, FinishedAt: time.Now(), ExitCode: startErrorCode, StartError: startError})
+		if spec.Confidential {
+			startError = withhold(startError)
+		}
+		return s.finish(t, exitRecord{StartedAt: t.run.StartedAt, FinishedAt: time.Now(), ExitCode: startErrorCode, StartError: startError})
 	}
 	t.console.begin()
-	return s.confirm(t, startedAt)
+	return s.confirm(t)
 }
 
 // launch makes the task's process, records it, and only then releases it. After an error the command has not run.
-func (s *server) launch(t *task, spec *taskSpec) (startedAt time.Time, startError string, err error) {
+func (s *server) launch(t *task, spec *taskSpec) (startError string, err error) {
 	if err := os.Mkdir(string(t.dir), 0o700); err != nil && !errors.Is(err, fs.ErrExist) {
-		return startedAt, "", err
+		return "", err
 	}
-	dirLock, err := t.dir.lock()
+	dirLock, err := t.dir.lock(killPatience)
 	if err != nil {
-		return startedAt, "", err
+		return "", fmt.Errorf("wait for an earlier start: %w", err)
 	}
 	defer closeFiles(dirLock)
-	if earlier, _, err := t.dir.readRun(); earlier != nil || err != nil {
-		return startedAt, "", errors.Join(errors.New("an earlier start may have run the command"), err)
+	if earlier, _, err := s.store.readRun(t.id); earlier != nil || err != nil {
+		return "", errors.Join(errors.New("an earlier start may have run the command"), err)
 	}
 
-	run := runRecord{
-		BootID: s.store.bootID, StartedAt: time.Now(), Marker: spec.Marker, StdinOnce: spec.StdinOnce, TTY: spec.TTY,
-		LogPath: spec.LogPath, LogMaxSize: spec.LogMaxSize, LogMaxFiles: spec.LogMaxFiles, Container: spec.Bundle != "",
+	t.run = runRecord{
+		recordHeader: currentHeader(),
+		BootID:       s.store.bootID, StartedAt: time.Now(), Marker: spec.Marker, StdinOnce: spec.StdinOnce, TTY: spec.TTY,
+		LogPath: spec.LogPath, LogMaxSize: spec.LogMaxSize, LogMaxFiles: spec.LogMaxFiles,
+		Container: spec.Bundle != "", Confidential: spec.Confidential,
 	}
 	var main launch
-	if err = t.console.openLog(&run); err != nil {
+	if err = t.console.openLog(&t.run); err != nil {
 		err = fmt.Errorf("open the log: %w", err)
-	} else if run.Container {
-		main, err = s.launchContainer(t, spec, run, dirLock)
+	} else if t.run.Container {
+		main, err = s.launchContainer(t, spec, dirLock)
 	} else {
-		main, err = s.launchProcess(t, spec, run, dirLock)
+		main, err = s.launchProcess(t, spec, dirLock)
 	}
 	if err != nil {
 		t.console.flush()
 		_ = t.dir.remove()
-		return startedAt, "", err
+		return "", err
 	}
 	t.main = main
-	return run.StartedAt, main.release(), nil
+	if t.run.Container {
+		return main.release(), nil
+	}
+	return releaseWithin(main, cmp.Or(spec.RuntimePatience, runtimePatience)), nil
 }
 
-func (s *server) launchProcess(t *task, spec *taskSpec, run runRecord, dirLock *os.File) (launch, error) {
+func (s *server) launchProcess(t *task, spec *taskSpec, dirLock *os.File) (launch, error) {
 	defer s.useDisk()()
 	stdio, err := t.console.create(spec)
 	defer closeFiles(stdio[:]...)
@@ -120,23 +133,39 @@ func (s *server) launchProcess(t *task, spec *taskSpec, run runRecord, dirLock *
 	if err != nil {
 		return nil, err
 	}
-	run.Process = main.id
-	if err := t.dir.writeIntent(run); err != nil {
-		main.abandon()
+	t.run.Process = main.id
+	s.store.markProcess(t.id, main.id)
+	if err := t.dir.writeIntent(t.run); err != nil {
+		_ = main.signal(syscall.SIGKILL)
+		go main.abandon()
 		return nil, err
 	}
 	return main, nil
 }
 
+// releaseWithin gives up on a trampoline that hangs, as on a dead mount. Once
+// killed it runs nothing, even if it cannot end.
+func releaseWithin(main launch, patience time.Duration) (startError string) {
+	released := make(chan string, 1)
+	go func() { released <- main.release() }()
+	select {
+	case startError = <-released:
+		return startError
+	case <-time.After(patience):
+		_ = main.signal(syscall.SIGKILL)
+		return fmt.Sprintf("the command did not start in %s", patience)
+	}
+}
+
 // confirm records that the command runs, and supervises it from then on.
-func (s *server) confirm(t *task, startedAt time.Time) error {
+func (s *server) confirm(t *task) error {
 	err := s.persist(t, t.dir.confirmRun)
-	s.supervise(t, startedAt)
+	s.supervise(t)
 	return err
 }
 
 // supervise announces the task, and waits in the background for its end or the keeper's.
-func (s *server) supervise(t *task, startedAt time.Time) {
+func (s *server) supervise(t *task) {
 	close(t.running)
 	s.subscribers.publish(t.id)
 	go func() {
@@ -148,18 +177,35 @@ func (s *server) supervise(t *task, startedAt time.Time) {
 			select {
 			case end = <-t.main.ended():
 			default:
+				s.restoreRun(t)
 				t.console.flush()
 				t.console.dismiss(errStopping)
 				return
 			}
 		}
-		exit := exitRecord{StartedAt: startedAt, FinishedAt: time.Now(), ExitCode: end.code, Lost: end.lost}
-		if end.lost {
-			exit.ExitCode = lostCode
-		}
+		exit := t.noteEnd(end)
 		t.main.sweep()
 		_ = s.finish(t, exit)
 	}()
+}
+
+// noteEnd returns the task's exit record, and leaves a draft of it.
+func (t *task) noteEnd(end ending) exitRecord {
+	exit := exitRecord{StartedAt: t.run.StartedAt, FinishedAt: time.Now(), ExitCode: end.code, Lost: end.lost}
+	if t.adopted {
+		if noted := t.dir.awaitNotedEnd(t.run.Process); noted != nil {
+			return *noted
+		}
+	}
+	if t.foundGone {
+		exit.FinishedAt = time.Time{}
+	}
+	if end.lost {
+		exit.ExitCode = lostCode
+	} else {
+		t.dir.noteEnd(exit)
+	}
+	return exit
 }
 
 // finish completes the log, and only then records the end.

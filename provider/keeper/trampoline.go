@@ -1,6 +1,7 @@
 package keeper
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"os"
@@ -41,7 +42,7 @@ func trampoline() int {
 
 // become replaces the process with cmd, or says why it cannot.
 func become(cmd *command) error {
-	if err := cmd.check(); err != nil {
+	if err := cmp.Or(forbidDumps(), cmd.check()); err != nil {
 		return err
 	}
 	if err := becomeSubreaper(); err != nil {

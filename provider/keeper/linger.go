@@ -1,0 +1,94 @@
+package keeper
+
+import (
+	"errors"
+	"os"
+	"os/signal"
+	"syscall"
+	"time"
+)
+
+// Before Linux 6.15 only a parent learns how a process ended. So a keeper that
+// stops lingers until the last task that it started has ended. It serves nobody,
+// and only notes each end in the draft of the task's exit record, which it keeps
+// locked until then. The keeper that has adopted the task completes the record.
+
+// lingerPatience bounds the wait for a lingering keeper to note an end.
+const lingerPatience = 30 * time.Second
+
+// beginLingering returns only if it cannot. Exec keeps the children, and drops
+// the lock, the clients and the memory.
+func beginLingering(stateDir string) error {
+	self, err := executable()
+	if err != nil {
+		return err
+	}
+	return os.NewSyscallError("exec", syscall.Exec(self, []string{os.Args[0], commandName, lingerMode, stateDir}, nil))
+}
+
+// lingeringTask is a task whose main process is a child of this one.
+type lingeringTask struct {
+	startedAt time.Time
+	draft     *os.File
+}
+
+func linger(stateDir string) error {
+	// This delays no shutdown of the host, which waits for the children anyway.
+	signal.Ignore(syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP)
+	nameProcess()
+	store, err := openStore(stateDir)
+	if err != nil {
+		return err
+	}
+	tasks, err := store.ownChildren()
+	if err != nil {
+		return err
+	}
+	trim()
+	var failures error
+	for len(tasks) > 0 {
+		var status syscall.WaitStatus
+		pid, err := syscall.Wait4(-1, &status, 0, nil)
+		if err != nil && !errors.Is(err, syscall.EINTR) {
+			return os.NewSyscallError("wait", err)
+		}
+		if t, ok := tasks[pid]; ok {
+			delete(tasks, pid)
+			exit := exitRecord{StartedAt: t.startedAt, FinishedAt: time.Now(), ExitCode: exitCode(status)}
+			failures = errors.Join(failures, writeDraft(t.draft, exit.stamped()), t.draft.Close())
+		}
+	}
+	return failures
+}
+
+// ownChildren returns, by PID and with their drafts locked, the tasks that this process can wait for.
+func (s store) ownChildren() (map[int]lingeringTask, error) {
+	ids, err := s.list()
+	tasks := map[int]lingeringTask{}
+	for _, id := range ids {
+		run, _, _ := s.readRun(id)
+		if run == nil || run.BootID != s.bootID {
+			continue
+		}
+		if info, err := lookUpProcess(run.Process.PID); err != nil || info.identity != run.Process || info.parent != os.Getpid() {
+			continue
+		}
+		if draft, err := s.task(id).openDraft(exitFile); err == nil && flockWithin(draft, killPatience) == nil {
+			tasks[run.Process.PID] = lingeringTask{startedAt: run.StartedAt, draft: draft}
+		}
+	}
+	return tasks, err
+}
+
+// awaitNotedEnd returns what an earlier keeper saw of a process that has ended, or nil.
+func (d taskDir) awaitNotedEnd(process identity) *exitRecord {
+	poll(lingerPatience, func() bool {
+		info, err := lookUpProcess(process.PID)
+		if err == nil && info.identity == process && info.parent != 1 {
+			return false // its parent has yet to reap it
+		}
+		locked, _ := isLocked(d.path(exitFile + draftSuffix))
+		return !locked
+	})
+	return d.notedEnd()
+}
