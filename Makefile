@@ -13,12 +13,15 @@ CONTAINER_PARALLEL ?= 8
 # Extra flags for the e2e tests, such as E2E_FLAGS='-v -run Logs'.
 E2E_FLAGS ?=
 # The provider of the demo and the soak: process, or container, which needs root on Linux.
+# Empty soaks both at once, beside one control plane.
 PROVIDER ?= process
 # How many faults the soak causes, and its seed; 0 picks one.
 FAULTS ?= 500
 SEED ?= 0
 # A regular expression on the names of the conformance tests to run.
 FOCUS ?= NodeConformance
+# Their OCI runtime: crun or runc.
+RUNTIME ?= crun
 # Extra flags for their runner, such as CONFORMANCE_FLAGS='-procs 8'.
 CONFORMANCE_FLAGS ?=
 # The benchmark's suites: any of container, mock, scale and flat.
@@ -107,10 +110,10 @@ conformance: export CGO_ENABLED=0
 conformance: export FOCUS := $(value FOCUS)
 conformance: build
 	go build -C e2e -o ../bin/conformance/run ./conformance
-	@bin/conformance/run -check
+	@bin/conformance/run -runtime '$(RUNTIME)' -check
 	go build -C e2e/conformance/suite -o ../../../bin/conformance/ tool
 	go test -C e2e/conformance/suite -vet=off -c -o ../../../bin/conformance/suite.test .
-	@exec bin/conformance/run -focus "$$FOCUS" $(CONFORMANCE_FLAGS)
+	@exec bin/conformance/run -runtime '$(RUNTIME)' -focus "$$FOCUS" $(CONFORMANCE_FLAGS)
 
 # Its first run builds kwok and the upstream virtual-kubelet, which takes minutes.
 bench: export CGO_ENABLED=0

@@ -15,6 +15,8 @@ import (
 	"syscall"
 	"time"
 
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
 	"github.com/vkubelet/vkubelet/e2e/agent"
 	"github.com/vkubelet/vkubelet/e2e/controlplane"
 	"github.com/vkubelet/vkubelet/e2e/machine"
@@ -35,7 +37,7 @@ func skips() []skip {
 
 type options struct {
 	binary, modules, programs, report string
-	focus                             string
+	focus, runtime                    string
 	procs                             int
 	timeout                           time.Duration
 }
@@ -47,6 +49,7 @@ func main() {
 	flag.StringVar(&o.programs, "programs", "bin/conformance", "the folder with suite.test, ginkgo and agnhost")
 	flag.StringVar(&o.report, "report", "bin/conformance/report", "the folder for logs and results")
 	flag.StringVar(&o.focus, "focus", "NodeConformance", "a regular expression on the names of the tests to run")
+	flag.StringVar(&o.runtime, "runtime", "crun", "the OCI runtime: crun or runc")
 	flag.IntVar(&o.procs, "procs", 16, "how many tests run at once")
 	flag.DurationVar(&o.timeout, "timeout", 25*time.Minute, "how long all the tests may take")
 	checkOnly := flag.Bool("check", false, "only check that the host has what it takes")
@@ -55,7 +58,7 @@ func main() {
 	if err := machine.Install(o.modules); err != nil {
 		os.Exit(exitCode(err))
 	}
-	if why := tools.CheckContainers(hostPrograms()...); why != nil || *checkOnly {
+	if why := tools.CheckContainers(append(hostPrograms(), o.runtime)...); why != nil || *checkOnly {
 		os.Exit(exitCode(why))
 	}
 	os.Exit(machine.Run(func(images *registry.Registry) int {
@@ -110,7 +113,7 @@ func (o options) run(ctx context.Context, images *registry.Registry) (err error)
 func (o options) startNode(ctx context.Context, cluster *controlplane.ControlPlane) error {
 	node := &agent.Agent{
 		Binary: o.binary, Name: "conformance", Dir: os.TempDir(), FirstUID: agent.RandomFirstUID(),
-		Env: append(machine.AgentEnv(), "VKUBELET_DISABLE_TAINT=true", "KUBELET_PORT=10250"),
+		Env: append(machine.AgentEnv(), "VKUBELET_DISABLE_TAINT=true", "KUBELET_PORT=10250", "VKUBELET_OCI_RUNTIME="+o.runtime),
 	}
 	config, err := cluster.Config(controlplane.Node(node.Name))
 	if err != nil {
@@ -127,7 +130,19 @@ func (o options) startNode(ctx context.Context, cluster *controlplane.ControlPla
 	}
 	ctx, cancel := context.WithTimeout(ctx, 2*time.Minute)
 	defer cancel()
-	return process.Await(ctx, func(ctx context.Context) error { return node.CheckReady(ctx, cluster.Client) })
+	if err := process.Await(ctx, func(ctx context.Context) error { return node.CheckReady(ctx, cluster.Client) }); err != nil {
+		return err
+	}
+	object, err := cluster.Client.CoreV1().Nodes().Get(ctx, node.Name, metav1.GetOptions{})
+	if err != nil {
+		return err
+	}
+	reported := object.Status.NodeInfo.ContainerRuntimeVersion
+	if !strings.HasPrefix(reported, o.runtime+"://") {
+		return fmt.Errorf("the Node reports the runtime %s, and not %s", reported, o.runtime)
+	}
+	fmt.Printf("The Node is Ready, with %s.\n", reported)
+	return nil
 }
 
 func (o options) runSuite(ctx context.Context, kubeconfig, kubectl, registryHost string) error {
