@@ -63,6 +63,9 @@ func Start(cmd *exec.Cmd, log string) (*Process, error) {
 	return p, nil
 }
 
+// PID is the program's process ID.
+func (p *Process) PID() int32 { return int32(p.cmd.Process.Pid) }
+
 // Done is closed once the program has ended.
 func (p *Process) Done() <-chan struct{} { return p.done }
 

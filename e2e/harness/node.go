@@ -151,6 +151,9 @@ func (n *Node) Stop() {
 // Running reports whether the agent's latest run has yet to end.
 func (n *Node) Running() bool { return n.process.Running() }
 
+// AgentPID is the process ID of the agent's latest run.
+func (n *Node) AgentPID() int32 { return n.process.PID() }
+
 // Kill is kill -9.
 func (n *Node) Kill() { n.process.Kill() }
 

@@ -3,7 +3,6 @@ package soak
 import (
 	"fmt"
 	"slices"
-	"strconv"
 	"strings"
 	"time"
 
@@ -23,14 +22,19 @@ type past struct {
 	logsOnDisk bool
 }
 
-func (p past) count(k kind, during span) (count int) {
-	for _, s := range p.faults[k] {
-		if s.overlaps(during) {
-			count++
+func (p past) count(during span, of ...kind) (count int) {
+	for _, k := range of {
+		for _, s := range p.faults[k] {
+			if s.overlaps(during) {
+				count++
+			}
 		}
 	}
 	return count
 }
+
+// keeperDeaths leaves out its orderly restarts.
+func (p past) keeperDeaths(during span) int { return p.count(during, killKeeper, cutPower) }
 
 func (p past) describe(during span) string {
 	var text strings.Builder
@@ -46,7 +50,8 @@ func (p past) describe(during span) string {
 
 // tally counts the checks made.
 type tally struct {
-	pods, runs, onlyOnce, outlivedAgent                         int
+	healthyPods, trueSessions, cutSessions                      int
+	pods, runs, cutRuns, onlyOnce, outlivedAgent                int
 	trueExits, unknownExits, neverBegan                         int
 	lines, strictPods, strictAcrossKill, excusedLogs, lossyLogs int
 }
@@ -62,7 +67,7 @@ type trial struct {
 func judge(p *podStory, past past, tally *tally) (violations []string) {
 	t := &trial{podStory: p, past: past, tally: tally}
 	tally.pods++
-	if len(p.runs) > 0 && past.count(killAgent, p.life()) > 0 {
+	if len(p.runs) > 0 && past.count(p.life(), killAgent) > 0 {
 		tally.outlivedAgent++
 	}
 	if p.last != nil && p.last.Status.Reason != "" {
@@ -75,6 +80,10 @@ func judge(p *podStory, past past, tally *tally) (violations []string) {
 		t.checkExit(e)
 	}
 	t.checkLogs()
+	t.checkReadiness()
+	for _, s := range p.sessions {
+		t.checkSession(s)
+	}
 	return t.found
 }
 
@@ -96,7 +105,8 @@ func (p *podStory) life() span {
 
 func (t *trial) checkRuns(container string, runs []run) {
 	t.tally.runs += len(runs)
-	policy := runs[0].policy
+	// A power cut can leave a book empty.
+	policy := slices.MaxFunc(runs, func(a, b run) int { return a.starts - b.starts }).policy
 	if policy == v1.RestartPolicyNever {
 		t.tally.onlyOnce++
 		if len(runs) > 1 {
@@ -104,14 +114,19 @@ func (t *trial) checkRuns(container string, runs []run) {
 		}
 	}
 	for i, r := range runs {
+		cutShort := r.powerCut && !r.ended
+		if cutShort {
+			t.tally.cutRuns++
+		}
 		switch {
 		case r.starts > 1:
 			t.find("run %d of %s began %d times at once", i, container, r.starts)
 		case r.misconfigured:
 			t.find("run %d of %s did not find its ConfigMap", i, container)
-		case i == len(runs)-1:
+		case i == len(runs)-1 || cutShort:
 		case !r.ended || r.code == stoppedCode:
 			t.find("%s was restarted while run %d was going", container, i)
+		case container == initName && r.powerCut: // A new sandbox is initialised anew.
 		case r.code == 0 && (container == initName || policy != v1.RestartPolicyAlways) && !t.mayBeUnknown(container, i):
 			t.find("%s ran again after run %d had succeeded", container, i)
 		}
@@ -119,8 +134,7 @@ func (t *trial) checkRuns(container string, runs []run) {
 	if t.last == nil {
 		return
 	}
-	if inits := t.runs[initName]; container == mainName && len(t.last.Spec.InitContainers) > 0 &&
-		(len(inits) == 0 || !inits[len(inits)-1].ended || inits[len(inits)-1].code != 0) {
+	if container == mainName && len(t.last.Spec.InitContainers) > 0 && !initialised(t.runs[initName]) {
 		t.find("main ran though init had not succeeded")
 	}
 	if restarts := int(harness.StatusOf(t.last, container).RestartCount); harness.Finished(t.last) && restarts < len(runs)-1 {
@@ -128,13 +142,23 @@ func (t *trial) checkRuns(container string, runs []run) {
 	}
 }
 
+// initialised reports whether an init container's last run in any one sandbox succeeded.
+func initialised(runs []run) bool {
+	for i, r := range runs {
+		if r.ended && r.code == 0 && (r.powerCut || i == len(runs)-1) {
+			return true
+		}
+	}
+	return false
+}
+
 // mayBeUnknown reports whether a keeper's death could have hidden the end of a run.
 func (t *trial) mayBeUnknown(container string, number int) bool {
-	if t.past.count(killKeeper, t.life()) == 0 {
+	if t.past.keeperDeaths(t.life()) == 0 {
 		return false
 	}
 	return t.lostStarts(container, forever) > 0 || !slices.ContainsFunc(t.exits, func(e exit) bool {
-		return e.container == container && e.attempt() == number && e.Reason != reasonUnknown
+		return e.container == container && e.attempt == number && e.Reason != reasonUnknown
 	})
 }
 
@@ -145,20 +169,14 @@ const (
 	sigtermCode      = 143
 )
 
-// attempt is the restart count that the container had, which its ID ends with, or else 0.
-func (e exit) attempt() int {
-	number, _ := strconv.Atoi(e.ContainerID[strings.LastIndex(e.ContainerID, "_")+1:])
-	return number
-}
-
 // lostStarts is the most attempts before this one that may have ended before the script began.
 func (t *trial) lostStarts(container string, attempt int) (lost int) {
-	if t.last == nil || t.past.count(killKeeper, t.life())+t.past.count(fillDisk, t.life()) == 0 {
+	if t.last == nil || t.past.keeperDeaths(t.life())+t.past.count(t.life(), fillDisk) == 0 {
 		return 0
 	}
 	for earlier := range min(attempt, int(harness.StatusOf(t.last, container).RestartCount)) {
 		if !slices.ContainsFunc(t.exits, func(e exit) bool {
-			return e.container == container && e.attempt() == earlier && e.Reason != reasonUnknown && e.Reason != reasonStartError
+			return e.container == container && e.attempt == earlier && e.Reason != reasonUnknown && e.Reason != reasonStartError
 		}) {
 			lost++
 		}
@@ -167,7 +185,7 @@ func (t *trial) lostStarts(container string, attempt int) (lost int) {
 }
 
 func (t *trial) checkExit(e exit) {
-	runs, attempt := t.runs[e.container], e.attempt()
+	runs, attempt := t.runs[e.container], e.attempt
 	// The run that this attempt made, if any, is one of these.
 	first := attempt - t.lostStarts(e.container, attempt)
 	candidates := runs[min(first, len(runs)):min(attempt+1, len(runs))]
@@ -176,7 +194,7 @@ func (t *trial) checkExit(e exit) {
 	if !e.StartedAt.IsZero() {
 		during.from = e.StartedAt.Time
 	}
-	keeperDied := t.past.count(killKeeper, during) > 0
+	keeperDied := t.past.keeperDeaths(during) > 0
 
 	var honest bool
 	count := &t.tally.trueExits
@@ -187,7 +205,7 @@ func (t *trial) checkExit(e exit) {
 		honest, count = keeperDied, &t.tally.unknownExits
 	case e.Reason == reasonStartError:
 		restarts := int(harness.StatusOf(t.last, e.container).RestartCount)
-		honest = (keeperDied || t.past.count(fillDisk, during) > 0) && (len(runs) <= restarts || !harness.Finished(t.last))
+		honest = (keeperDied || t.past.count(during, fillDisk) > 0) && (len(runs) <= restarts || !harness.Finished(t.last))
 		count = &t.tally.neverBegan
 	case e.ExitCode == sigtermCode:
 		honest, count = deleted && mayNotHaveBegun, &t.tally.neverBegan
@@ -209,11 +227,15 @@ func (t *trial) checkExit(e exit) {
 func (t *trial) checkLogs() {
 	strict, acrossKill := false, false
 	for _, sample := range t.logs {
-		lines, gaps, err := sample.read(t.runs[sample.container])
+		lines, gaps, lacksEnd, err := sample.read(t.runs[sample.container])
 		t.tally.lines += lines
 		// Each death of a keeper can cost what it had read, and what a container that ended meanwhile wrote.
-		allowed := 2 * t.past.count(killKeeper, sample.during)
-		if t.past.count(fillDisk, sample.during) > 0 && t.past.logsOnDisk {
+		allowed := 2 * t.past.keeperDeaths(sample.during)
+		// An orderly restart can cost only the latter.
+		if lacksEnd && t.past.count(sample.during, restartKeeper) > 0 {
+			allowed++
+		}
+		if t.past.count(sample.during, fillDisk) > 0 && t.past.logsOnDisk {
 			allowed = forever
 		}
 		switch {
@@ -226,7 +248,7 @@ func (t *trial) checkLogs() {
 			t.tally.excusedLogs++
 			t.tally.lossyLogs += min(len(gaps), 1)
 		case lines > 0:
-			strict, acrossKill = true, acrossKill || t.past.count(killAgent, sample.during) > 0
+			strict, acrossKill = true, acrossKill || t.past.count(sample.during, killAgent) > 0
 		}
 	}
 	if strict {
@@ -237,26 +259,49 @@ func (t *trial) checkLogs() {
 	}
 }
 
+func (t *trial) checkReadiness() {
+	if t.last == nil || t.last.Labels[healthyLabel] == "" {
+		return
+	}
+	t.tally.healthyPods++
+	for _, at := range t.lapses {
+		t.find("it was made unready at %s, though its probes cannot fail", at.Format(time.StampMilli))
+	}
+}
+
+func (t *trial) checkSession(s session) {
+	switch {
+	case s.got == s.want:
+		t.tally.trueSessions++
+	// A client cannot always tell a broken connection from a command's success.
+	case t.past.count(s.during, killAgent, cutPower, restartAPIServer) > 0 && s.got.isStartOf(s.want):
+		t.tally.cutSessions++
+	default:
+		t.find("an exec at %s gave %+v, and not %+v", s.during.from.Format(time.StampMilli), s.got, s.want)
+	}
+}
+
 func (t *trial) startErrors(container string) int {
 	return len(slices.DeleteFunc(slices.Clone(t.exits), func(e exit) bool { return e.container != container || e.Reason != reasonStartError }))
 }
 
 // read returns the stretches of lines that are missing. No fault excuses what is an error.
-func (s logSample) read(runs []run) (lines int, gaps []string, err error) {
+func (s logSample) read(runs []run) (lines int, gaps []string, lacksEnd bool, err error) {
 	number, last := -1, 0
 	for line := range strings.Lines(s.text) {
 		var of, next int
 		if _, err := fmt.Sscanf(line, "%d %d\n", &of, &next); err != nil || of >= len(runs) || number >= 0 && of != number {
-			return lines, nil, fmt.Errorf("has the foreign line %q", line)
+			return lines, nil, false, fmt.Errorf("has the foreign line %q", line)
 		}
 		if next <= last {
-			return lines, nil, fmt.Errorf("has line %d after line %d", next, last)
+			return lines, nil, false, fmt.Errorf("has line %d after line %d", next, last)
 		}
 		if next > last+1 {
 			gaps = append(gaps, fmt.Sprintf("%d-%d", last+1, next-1))
 		}
 		number, last, lines = of, next, lines+1
 	}
+	within := len(gaps)
 	switch {
 	case !s.whole:
 	case number < 0:
@@ -265,7 +310,7 @@ func (s logSample) read(runs []run) (lines int, gaps []string, err error) {
 		gaps = append(gaps, fmt.Sprintf("%d-%d", last+1, runs[number].lines))
 	}
 	if s.final && number >= 0 && number != len(runs)-1 {
-		return lines, nil, fmt.Errorf("is that of run %d, and not of the last", number)
+		return lines, nil, false, fmt.Errorf("is that of run %d, and not of the last", number)
 	}
-	return lines, gaps, nil
+	return lines, gaps, len(gaps) > within, nil
 }

@@ -96,21 +96,22 @@ func (n *node) census() census {
 		return nil
 	})
 	c.addGoroutines("agent", n.agentGoroutines())
-	for owner, find := range map[string]func() (*process.Process, error){
-		"agent": func() (*process.Process, error) { return n.find() }, "keeper": n.keeper,
-	} {
-		expect.NoError(n.T, n.patiently(func() error {
-			p, err := find()
-			if err == nil {
-				c.addHoldings(owner, p.Pid)
-			}
-			return err
-		}))
-	}
+	c.addHoldings("agent", n.AgentPID())
+	expect.NoError(n.T, n.patiently(func() error {
+		keeper, err := n.keeper()
+		if err == nil {
+			c.addHoldings("keeper", keeper.Pid)
+		}
+		return err
+	}))
+	keepers, err := findProcesses(n.isKeeper)
+	expect.NoError(n.T, err)
+	c["keeper"] = len(keepers)
 	return c
 }
 
-// addHoldings counts a process's descriptors, and the children that it has not reaped. It needs Linux.
+// addHoldings counts a process's descriptors, and the children that it has not reaped. It needs Linux,
+// and root for the descriptors.
 func (c census) addHoldings(owner string, pid int32) {
 	descriptors, _ := filepath.Glob(fmt.Sprintf("/proc/%d/fd/*", pid))
 	for _, path := range descriptors {

@@ -42,11 +42,14 @@ func TestMain(m *testing.M) {
 		if code := tools.Skip(why); code != 0 {
 			os.Exit(code)
 		}
-		fmt.Fprintln(os.Stderr, "The soak runs only the process provider, fills no disk, and looks for no mounts, cgroups or addresses.")
+		fmt.Fprintln(os.Stderr, "The soak runs only the process provider, fills no disk, cuts no power, and looks for no mounts, cgroups or addresses.")
 		os.Exit(harness.Main(m, harness.Options{Module: ".."}))
 	}
 	os.Exit(machine.Run(func(r *registry.Registry) int {
 		setup.registry = r
+		if err := mountBootID(); err != nil {
+			return fail(err)
+		}
 		return harness.Main(m, harness.Options{Module: "..", IP: machine.IP})
 	}))
 }

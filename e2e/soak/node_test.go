@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math/rand/v2"
+	"net/http"
 	"os"
 	"slices"
 	"sync"
@@ -13,9 +15,11 @@ import (
 
 	oci "github.com/google/go-containerregistry/pkg/v1"
 	"github.com/shirou/gopsutil/v4/process"
+	"k8s.io/client-go/rest"
 
 	"github.com/vkubelet/vkubelet/e2e/agent"
 	"github.com/vkubelet/vkubelet/e2e/child"
+	"github.com/vkubelet/vkubelet/e2e/controlplane"
 	"github.com/vkubelet/vkubelet/e2e/expect"
 	"github.com/vkubelet/vkubelet/e2e/harness"
 	"github.com/vkubelet/vkubelet/e2e/machine"
@@ -25,11 +29,20 @@ import (
 // node is a harness node that can be made to suffer.
 type node struct {
 	*harness.Node
-	provider string
+	provider    string
+	adminConfig *rest.Config
 	// registry and base are nil for the process provider.
 	registry *harness.Proxy
 	base     oci.Layer
 
+	// probePort answers HTTP probes.
+	probePort int32
+
+	// agentTurn is held by the fault that has the agent's process.
+	agentTurn sync.Mutex
+	// updating guards the count of the stormy ConfigMap's updates.
+	updating sync.Mutex
+	updates  int
 	// agentKills grows before each kill, so that a reader can tell that it was cut short.
 	agentKills atomic.Int64
 	violations atomic.Int64
@@ -52,14 +65,24 @@ func startNode(t *testing.T, provider string) *node {
 		base, err := registry.Busybox()
 		expect.NoError(t, err)
 		// Made first, it is closed last: the harness needs it to delete the pods.
-		n.registry, n.base = harness.NewProxy(t, setup.registry.Host), base
+		n.registry, n.base, n.probePort = harness.NewProxy(t, setup.registry.Host), base, 80
+	} else {
+		// The host may have no web server, and its processes share its network anyway.
+		listener := harness.Listen(t)
+		server := &http.Server{Handler: http.HandlerFunc(func(http.ResponseWriter, *http.Request) {}), ReadHeaderTimeout: expect.Patience}
+		go func() { _ = server.Serve(listener) }() // It ends with the listener.
+		n.probePort = harness.PortOf(listener)
 	}
 	n.Node = harness.NewNode(t, env...)
+	var err error
+	n.adminConfig, err = n.Cluster.Config(controlplane.Admin())
+	expect.NoError(t, err)
 	if ownMachine() {
 		expect.NoError(t, os.Mkdir(n.StateDir(), 0o700))
 		expect.NoError(t, mountDisk(n.StateDir()))
 		n.AfterStop = func() { expect.NoError(t, errors.Join(n.Sweep(expect.Patience), unmountDisk(n.StateDir()))) }
 	}
+	n.SetConfigMap(stormy, nil)
 	n.watchPods()
 	n.Start()
 	return n
@@ -71,82 +94,50 @@ func (n *node) violate(format string, args ...any) {
 	n.T.Errorf("%s: %s", n.provider, fmt.Sprintf(format, args...))
 }
 
-// suffer causes a fault, ends it, and notes when it was.
-func (n *node) suffer(f fault) {
-	began := time.Now()
-	switch f.kind {
-	case killAgent:
-		n.checkAgentRuns()
-		n.agentKills.Add(1)
-		n.Kill()
-		time.Sleep(f.lasts)
-		n.Launch()
-	case killKeeper:
-		// If the agent is away too, the previous kill has left none yet.
-		if err := n.patiently(func() error {
-			keeper, err := n.keeper()
-			if err != nil {
-				return err
-			}
-			began = time.Now()
-			return keeper.Kill()
-		}); err != nil {
-			n.violate("%v:\n%s", err, child.Tail(n.Log(), 20))
-			return
-		}
-	case cutLink:
-		n.Proxy.Cut()
-		time.Sleep(f.lasts)
-		n.Proxy.Restore()
-	case stallLink:
-		n.Proxy.Stall(f.lasts)
-	case stallRegistry:
-		if n.registry == nil {
-			return
-		}
-		n.registry.Stall(f.lasts)
-	case fillDisk:
-		err := n.patiently(func() error { return shrinkDisk(n.StateDir(), f.inodes, f.spare) })
-		time.Sleep(f.lasts)
-		if err := errors.Join(err, restoreDisk(n.StateDir())); err != nil {
-			n.T.Errorf("filling the disk: %v", err)
-		}
-	}
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	n.past.faults[f.kind] = append(n.past.faults[f.kind], span{began, time.Now()})
-}
-
 func (n *node) checkAgentRuns() {
 	if !n.Running() {
 		n.violate("the agent exited by itself:\n%s", child.Tail(n.Log(), 30))
 	}
 }
 
+// keeper returns the one that serves, and not one that has stopped and only waits for its children.
 func (n *node) keeper() (*process.Process, error) {
-	return n.find("keeper", "on-demand", n.StateDir())
-}
-
-// find returns the node's process that has these arguments. A child that it has
-// forked has them too, until that runs its own program.
-func (n *node) find(args ...string) (*process.Process, error) {
-	matches := func(pid int32) bool {
-		p := &process.Process{Pid: pid}
-		if has, _ := p.CmdlineSlice(); len(has) == 0 || has[0] != n.Binary || !slices.Equal(has[1:], args) {
+	serves := func(p *process.Process) bool {
+		args, _ := p.CmdlineSlice()
+		return slices.Equal(args, []string{n.Binary, "keeper", "on-demand", n.StateDir()})
+	}
+	// A child that it has forked has its arguments too, until that runs its own program.
+	return findProcess("keeper", func(p *process.Process) bool {
+		if !serves(p) {
 			return false
 		}
-		dir, _ := p.Cwd()
-		return (len(args) > 0 || dir == n.Dir) && agent.Alive(pid)
+		parent, err := p.Ppid()
+		return err == nil && !serves(&process.Process{Pid: parent})
+	})
+}
+
+func (n *node) isKeeper(p *process.Process) bool {
+	args, _ := p.CmdlineSlice()
+	return len(args) > 2 && args[1] == "keeper" && slices.Contains(args, n.StateDir())
+}
+
+// findProcess returns any one of the live processes that match.
+func findProcess(what string, matches func(*process.Process) bool) (*process.Process, error) {
+	found, err := findProcesses(matches)
+	if len(found) == 0 {
+		return nil, errors.Join(fmt.Errorf("no %s is running", what), err)
 	}
+	return found[rand.IntN(len(found))], nil
+}
+
+func findProcesses(matches func(*process.Process) bool) (found []*process.Process, err error) {
 	pids, err := process.Pids()
 	for _, pid := range pids {
-		if p := (&process.Process{Pid: pid}); matches(pid) {
-			if parent, err := p.Ppid(); err == nil && !matches(parent) {
-				return p, nil
-			}
+		if p := (&process.Process{Pid: pid}); matches(p) && agent.Alive(pid) {
+			found = append(found, p)
 		}
 	}
-	return nil, errors.Join(fmt.Errorf("no vkubelet %q is running", args), err)
+	return found, err
 }
 
 func (n *node) patiently(try func() error) error {

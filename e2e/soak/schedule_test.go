@@ -11,19 +11,34 @@ type kind int
 const (
 	killAgent kind = iota
 	killKeeper
+	restartKeeper
+	cutPower
 	restartAPIServer
 	cutLink
 	stallLink
 	stallRegistry
 	fillDisk
+	stopAgent
+	stopKeeper
+	stopContainer
+	stopRuntime
+	floodLog
+	hangProbe
+	stormConfigMap
 	kinds
 )
 
 func (k kind) String() string {
 	return [kinds]string{
-		"agent kills", "keeper kills", "API server restarts", "cut connections", "stalled connections", "registry stalls", "full disks",
+		"agent kills", "keeper kills", "keeper restarts", "power cuts", "API server restarts",
+		"cut connections", "stalled connections", "registry stalls", "full disks",
+		"stopped agents", "stopped keepers", "stopped containers", "stopped runtimes",
+		"log floods", "hung probes", "ConfigMap storms",
 	}[k]
 }
+
+func (k kind) needsContainers() bool { return k == stallRegistry || k == stopRuntime }
+func (k kind) needsOwnMachine() bool { return k == fillDisk || k == cutPower }
 
 type fault struct {
 	kind kind
@@ -45,12 +60,14 @@ type round struct {
 const (
 	faultsPerRound = 50
 	// fewestFaults gives each of three rounds room for every kind that it has.
-	fewestFaults = 15
+	fewestFaults = 24
+	// hungFor is long enough for the agent to call the keeper hung.
+	hungFor = 20 * time.Second
 )
 
 // schedule spares both processes in the first round, so that their leaks add up. Other
-// rounds spare the keeper and the disk, so that nothing excuses a lost line or exit code.
-func schedule(seed uint64, faults int, registry, disk bool) []round {
+// rounds have no crash of the keeper and no full disk, so that nothing excuses a lost exit code.
+func schedule(seed uint64, faults int, containers, ownMachine bool) []round {
 	random := rand.New(rand.NewPCG(seed, 1))
 	rounds := make([]round, max(3, faults/faultsPerRound))
 	for i := range rounds {
@@ -60,15 +77,21 @@ func schedule(seed uint64, faults int, registry, disk bool) []round {
 		switch {
 		case i == 0:
 			// Each cut doubles the back-off of the agent's watches, and many would leave it idle.
-			r.name, once, deck = "sparing the agent and the keeper", []kind{cutLink}, []kind{stallLink, stallRegistry, fillDisk}
+			r.name, once, deck = "killing neither the agent nor the keeper", []kind{cutLink}, []kind{
+				stallLink, stallRegistry, fillDisk, stopAgent, stopKeeper, floodLog, hangProbe, stopRuntime, stopContainer, stormConfigMap,
+			}
 		case i%3 == 1:
-			r.name, deck = "sparing the keeper and the disk", []kind{killAgent, killAgent, killAgent, cutLink, stallLink, stallRegistry}
+			r.name, deck = "excusing no unknown exit", []kind{
+				killAgent, restartKeeper, killAgent, stopRuntime, stopContainer, stormConfigMap, killAgent,
+				cutLink, hangProbe, restartKeeper, stallLink, stopAgent, killAgent, stopKeeper, stallRegistry, floodLog,
+			}
 		default:
 			r.name, deck = "sparing nothing", []kind{
-				killAgent, killKeeper, fillDisk, killKeeper, killAgent, cutLink, killAgent, stallLink, killKeeper, stallRegistry,
+				killAgent, killKeeper, fillDisk, cutPower, killKeeper, hangProbe, killAgent, restartKeeper,
+				cutLink, stopRuntime, killAgent, stallLink, stopKeeper, killKeeper, stallRegistry, stopAgent, floodLog, stopContainer, stormConfigMap,
 			}
 		}
-		deck = slices.DeleteFunc(deck, func(k kind) bool { return k == stallRegistry && !registry || k == fillDisk && !disk })
+		deck = slices.DeleteFunc(deck, func(k kind) bool { return k.needsContainers() && !containers || k.needsOwnMachine() && !ownMachine })
 
 		count := (faults + i) / len(rounds)
 		// These are slow, and so rare.
@@ -79,9 +102,14 @@ func schedule(seed uint64, faults int, registry, disk bool) []round {
 		random.Shuffle(count, func(a, b int) { dealt[a], dealt[b] = dealt[b], dealt[a] })
 		for _, k := range dealt {
 			// Most are brief, or the node would get little done between them.
-			f := fault{kind: k, after: upTo(random, 1200*time.Millisecond), lasts: upTo(random, 1+upTo(random, 1500*time.Millisecond))}
-			if k == killAgent {
+			f := fault{kind: k, after: upTo(random, 800*time.Millisecond), lasts: upTo(random, 1+upTo(random, 1500*time.Millisecond))}
+			switch {
+			case k == killAgent || k == cutPower:
 				f.lasts /= 2
+			case k == hangProbe:
+				f.lasts += 2 * time.Second // A period, and the timeout.
+			case k == stopKeeper && count >= faultsPerRound && random.IntN(8) == 0:
+				f.lasts = hungFor
 			}
 			f.inodes, f.spare = random.IntN(2) == 0, random.Uint64N(2)*random.Uint64N(24)
 			r.faults = append(r.faults, f)

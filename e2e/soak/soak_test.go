@@ -64,7 +64,21 @@ func play(t *testing.T, nodes []*node, r round) {
 	ctx, giveUp := context.WithCancel(t.Context())
 	defer giveUp()
 	faulty, calm := context.WithCancel(ctx)
-	var stories sync.WaitGroup
+	var stories, settled sync.WaitGroup
+	for _, n := range nodes {
+		for i, kind := range []resident{probedByExec, probedByHTTP, noisy} {
+			settled.Add(1)
+			stories.Go(func() {
+				n.tell(ctx, fmt.Sprintf("r%d-%s", r.number, kind), rand.New(rand.NewPCG(r.seed, lanes+uint64(i))), func(s *story) {
+					s.reside(faulty, kind, settled.Done)
+				})
+			})
+		}
+	}
+	tooSlow := time.AfterFunc(expect.Patience, giveUp)
+	settled.Wait()
+	tooSlow.Stop()
+
 	// No story begins while the API server starts: under churn, on a busy machine, that can take minutes.
 	var apiServer sync.RWMutex
 	for _, n := range nodes {
@@ -88,26 +102,34 @@ func play(t *testing.T, nodes []*node, r round) {
 		}
 	}
 
-	// Faults of different kinds overlap.
+	// Faults of different kinds overlap, but none outlasts the power.
 	var underWay [kinds]sync.WaitGroup
+	awaitAll := func() {
+		for k := range underWay {
+			underWay[k].Wait()
+		}
+	}
 	for _, f := range r.faults {
 		if t.Failed() {
 			break
 		}
 		time.Sleep(f.after)
 		underWay[f.kind].Wait()
-		underWay[f.kind].Go(func() {
-			if f.kind == restartAPIServer {
+		switch f.kind {
+		case cutPower:
+			awaitAll()
+			sufferTogether(nodes, f.kind, func() { powerCycle(t, nodes, f.lasts) })
+		case restartAPIServer:
+			underWay[f.kind].Go(func() {
 				apiServer.Lock()
 				defer apiServer.Unlock()
-				restartControlPlane(t)
-			}
-			each(nodes, func(n *node) { n.suffer(f) })
-		})
+				sufferTogether(nodes, f.kind, func() { restartControlPlane(t) })
+			})
+		default:
+			underWay[f.kind].Go(func() { each(nodes, func(n *node) { n.suffer(f) }) })
+		}
 	}
-	for k := range underWay {
-		underWay[k].Wait()
-	}
+	awaitAll()
 	calm()
 	defer time.AfterFunc(expect.Patience, giveUp).Stop()
 	stories.Wait()
@@ -144,14 +166,18 @@ func (n *node) summarize(seed uint64) {
 	c := n.tally
 	fmt.Printf(`soak: %s, seed %d: %d violations
   faults  %d: %s
-  pods    %d, with %d runs; %d containers that may run only once; %d pods lived through a kill of the agent
-  exits   %d true, %d unknown after a keeper's death, %d of containers that never began
+  pods    %d, with %d runs, of which a power cut ended %d; %d containers that may run only once; %d pods lived through a kill of the agent
+  exits   %d true, %d unknown after a keeper's crash or a power cut, %d of containers that never began
   logs    %d lines; %d pods checked strictly, %d of them across a kill of the agent; %d logs could have lost lines, and %d had
+  probes  %d pods that had to stay ready
+  exec    %d sessions true, %d cut short with the agent or the API server
   leaks   looked for %d times
 `, n.provider, seed, n.violations.Load(), total, strings.Join(faults, ", "),
-		c.pods, c.runs, c.onlyOnce, c.outlivedAgent, c.trueExits, c.unknownExits, c.neverBegan,
-		c.lines, c.strictPods, c.strictAcrossKill, c.excusedLogs, c.lossyLogs, n.leakChecks)
-	if !n.T.Failed() && (c.onlyOnce == 0 || c.trueExits == 0 || c.strictPods == 0 || c.strictAcrossKill < setup.faults/50) {
+		c.pods, c.runs, c.cutRuns, c.onlyOnce, c.outlivedAgent, c.trueExits, c.unknownExits, c.neverBegan,
+		c.lines, c.strictPods, c.strictAcrossKill, c.excusedLogs, c.lossyLogs,
+		c.healthyPods, c.trueSessions, c.cutSessions, n.leakChecks)
+	if !n.T.Failed() && (c.onlyOnce == 0 || c.trueExits == 0 || c.strictPods == 0 || c.healthyPods == 0 || c.trueSessions == 0 ||
+		c.strictAcrossKill < setup.faults/50) {
 		n.T.Errorf("too little was checked on %s for the run to count", n.provider)
 	}
 }

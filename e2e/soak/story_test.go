@@ -99,6 +99,9 @@ func (s *story) deployment() {
 		// A pod that keeps exiting may never be Ready.
 		Strategy: appsv1.DeploymentStrategy{RollingUpdate: &appsv1.RollingUpdateDeployment{MaxUnavailable: new(intstr.FromString("100%"))}},
 	}}
+	if main.ticks == forever && s.oneIn(2) {
+		s.addProbes(&d.Spec.Template, s.oneIn(2))
+	}
 	s.call("create its Deployment", func() error {
 		_, err := deployments.Create(s.ctx, d, metav1.CreateOptions{})
 		return err

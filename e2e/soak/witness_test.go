@@ -32,11 +32,16 @@ type podStory struct {
 	exits []exit
 	logs  []logSample
 	runs  map[string][]run
+	// lapses are the times at which a container that had been ready ran on, unready.
+	lapses   []time.Time
+	sessions []session
 }
 
 // exit is the end of a container, as the API server first showed it.
 type exit struct {
 	container string
+	// attempt is the restart count that the container had.
+	attempt int
 	v1.ContainerStateTerminated
 	seen time.Time
 	// deadline ends the pod's grace period, and is zero unless it was being deleted.
@@ -92,8 +97,17 @@ func (n *node) watchPods() {
 func (n *node) see(pod *v1.Pod, gone bool) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	p := n.pod(pod.Name)
-	p.last, p.gone, p.seen = pod, gone, time.Now()
+	n.pod(pod.Name).see(pod, gone, time.Now())
+}
+
+func (p *podStory) see(pod *v1.Pod, gone bool, now time.Time) {
+	if p.last != nil && pod.DeletionTimestamp == nil {
+		was, is := harness.StatusOf(p.last, mainName), harness.StatusOf(pod, mainName)
+		if was.Ready && !is.Ready && is.State.Running != nil && is.ContainerID == was.ContainerID {
+			p.lapses = append(p.lapses, now)
+		}
+	}
+	p.last, p.gone, p.seen = pod, gone, now
 	for _, status := range slices.Concat(pod.Status.InitContainerStatuses, pod.Status.ContainerStatuses) {
 		for _, end := range []*v1.ContainerStateTerminated{status.LastTerminationState.Terminated, status.State.Terminated} {
 			if end == nil || slices.ContainsFunc(p.exits, func(e exit) bool {
@@ -101,7 +115,10 @@ func (n *node) see(pod *v1.Pod, gone bool) {
 			}) {
 				continue
 			}
-			e := exit{container: status.Name, ContainerStateTerminated: *end, seen: p.seen}
+			e := exit{container: status.Name, attempt: int(status.RestartCount), ContainerStateTerminated: *end, seen: p.seen}
+			if end.ContainerID != status.ContainerID {
+				e.attempt = max(0, e.attempt-1)
+			}
 			if pod.DeletionTimestamp != nil {
 				e.deadline = pod.DeletionTimestamp.Time
 			}

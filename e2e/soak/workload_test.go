@@ -1,8 +1,11 @@
 package soak
 
 import (
+	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
+	"slices"
 	"strings"
 
 	v1 "k8s.io/api/core/v1"
@@ -25,9 +28,11 @@ if [ -n "$CONFIG" ]; then
 	file="$CONTAINER_SANDBOX_MOUNT_POINT/config/story"
 	[ "$(cat "$file" || cat "$file")" = "$CONFIG" ] || [ -n "$stopped" ] || echo misconfigured >>"$book"
 fi
+[ -n "$SERVES" ] && httpd -h /
 line=0 tick=0
+flood() { [ -n "$NOISY" ] && [ -e "$SCRATCH/flood" ] && yes "$POD floods its log with the same line" | head -n 100000; }
 say() { for _ in 1 2 3 4 5; do line=$((line+1)); echo "$run $line"; done; }
-while [ -z "$stopped" ] && [ $tick != $TICKS ]; do say; sleep 0.1; tick=$((tick+1)); done
+while [ -z "$stopped" ] && [ $tick != $TICKS ]; do say; flood || sleep 0.1; tick=$((tick+1)); done
 say
 code=0
 [ $run -lt $FAILURES ] && code=$((10 + (SALT+run) % 100))
@@ -44,6 +49,8 @@ const (
 	mainName    = "main"
 	storyLabel  = "story"
 	stepLabel   = "step"
+	// healthyLabel marks a pod whose probes always succeed.
+	healthyLabel = "healthy"
 )
 
 // behaviour is what a container does: each run lasts for ticks, and the first few fail.
@@ -107,32 +114,63 @@ type run struct {
 	misconfigured bool
 	ended         bool
 	code, lines   int
+	// powerCut says that this was the container's latest run when the power went.
+	powerCut bool
 }
 
-// collectRuns empties the scratch folder, and returns the runs of each pod's containers.
+// book is the file that a run keeps.
+type book struct {
+	pod, container string
+	number         int
+}
+
+func (b book) name() string { return fmt.Sprint(b.pod, "_", b.container, "_", b.number) }
+
+func (n *node) books() (books []book, err error) {
+	paths, err := filepath.Glob(n.Scratch("*_*_*"))
+	for _, path := range paths {
+		var b book
+		if _, err := fmt.Sscan(strings.ReplaceAll(filepath.Base(path), "_", " "), &b.pod, &b.container, &b.number); err != nil {
+			return nil, fmt.Errorf("the name of %s: %w", path, err)
+		}
+		books = append(books, b)
+	}
+	return books, err
+}
+
+const powerCutLine = "power cut\n"
+
+// notePowerCut adds a line to the book of each container's latest run. Nothing may be running.
+func (n *node) notePowerCut() error {
+	books, err := n.books()
+	for _, b := range books {
+		if !slices.Contains(books, book{b.pod, b.container, b.number + 1}) {
+			text, readErr := os.ReadFile(n.Scratch(b.name()))
+			err = errors.Join(err, readErr, os.WriteFile(n.Scratch(b.name()), append(text, powerCutLine...), 0))
+		}
+	}
+	return err
+}
+
+// collectRuns removes the books, and returns the runs of each pod's containers.
 func (n *node) collectRuns() (map[string]map[string][]run, error) {
-	entries, err := os.ReadDir(n.Scratch(""))
+	books, err := n.books()
 	if err != nil {
 		return nil, err
 	}
 	pods := map[string]map[string][]run{}
-	for _, entry := range entries {
-		var pod, container string
-		var number int
-		if _, err := fmt.Sscan(strings.ReplaceAll(entry.Name(), "_", " "), &pod, &container, &number); err != nil {
-			return nil, fmt.Errorf("the name of %s: %w", entry.Name(), err)
-		}
-		text, err := os.ReadFile(n.Scratch(entry.Name()))
+	for _, b := range books {
+		text, err := os.ReadFile(n.Scratch(b.name()))
 		if err != nil {
 			return nil, err
 		}
-		if pods[pod] == nil {
-			pods[pod] = map[string][]run{}
+		if pods[b.pod] == nil {
+			pods[b.pod] = map[string][]run{}
 		}
-		runs := pods[pod][container]
-		runs = append(runs, make([]run, max(0, number+1-len(runs)))...)
-		runs[number], pods[pod][container] = parseRun(string(text)), runs
-		if err := os.Remove(n.Scratch(entry.Name())); err != nil {
+		runs := pods[b.pod][b.container]
+		runs = append(runs, make([]run, max(0, b.number+1-len(runs)))...)
+		runs[b.number], pods[b.pod][b.container] = parseRun(string(text)), runs
+		if err := os.Remove(n.Scratch(b.name())); err != nil {
 			return nil, err
 		}
 	}
@@ -145,6 +183,8 @@ func parseRun(text string) (r run) {
 			r.starts++
 		} else if _, err := fmt.Sscanf(line, "end %d %d", &r.code, &r.lines); err == nil {
 			r.ended = true
+		} else if line == powerCutLine {
+			r.powerCut = true
 		} else {
 			r.misconfigured = true
 		}
