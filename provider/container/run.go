@@ -53,7 +53,10 @@ func (r *ociRuntime) CreateContainer(ctx context.Context, request supervisor.Req
 		return supervisor.Launch{}, err
 	}
 	// A resize may have come while the container was not running.
-	if err := errors.Join(r.cgroups.EnsurePod(request.Pod), writeSpec(bundle, &b.spec), r.linkLog(request)); err != nil {
+	if request.SpecChanged {
+		err = r.cgroups.EnsurePod(request.Pod)
+	}
+	if err := errors.Join(err, writeSpec(bundle, &b.spec), r.linkLog(request)); err != nil {
 		return supervisor.Launch{}, err
 	}
 	// Behind the image's entrypoint, the pod's first word is only an argument.

@@ -11,9 +11,13 @@ type action interface {
 }
 
 // runJob starts slow work in the background.
-type runJob struct{ job }
+type runJob struct {
+	job
+	// after names the container whose start in flight this start has to follow, if any.
+	after string
+}
 
-func (a runJob) apply(p *pod) { p.startJob(a.job) }
+func (a runJob) apply(p *pod) { p.startJob(a) }
 
 // cancelJob asks work in flight to give up.
 type cancelJob struct{ job }

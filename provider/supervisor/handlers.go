@@ -124,5 +124,5 @@ func (p *pod) noteProbe(key probeKey, r *run, report probe.Report) {
 		r.Fault = faultLiveness
 	}
 	p.unsaved = true
-	p.observer.PodChanged(p.Pod.UID)
+	p.requestStep()
 }

@@ -42,6 +42,8 @@ type jobState struct {
 	cancel             context.CancelFunc
 	// image is the one that a start was tried with.
 	image string
+	// created and launched keep a start in order with the pod's others.
+	created, launched *milestone
 
 	failures          int
 	reason, message   string
@@ -67,7 +69,7 @@ const (
 type work func(ctx context.Context) (record func(), err error)
 
 // prepare captures what a job needs while the pod is locked.
-func (p *pod) prepare(j job) work {
+func (p *pod) prepare(j job, m Member) work {
 	switch j.kind {
 	case jobMount:
 		return p.mountVolumes()
@@ -77,9 +79,6 @@ func (p *pod) prepare(j job) work {
 		return p.gates.stopSandbox.around(p.stopSandbox())
 	case jobResetSandbox:
 		return p.gates.stopSandbox.around(p.resetSandbox())
-	}
-	m, _ := findMember(p.Pod, j.container)
-	switch j.kind {
 	case jobStart:
 		return p.startContainer(m)
 	case jobPostStart:
@@ -97,21 +96,23 @@ func (p *pod) prepare(j job) work {
 	}
 }
 
-func (p *pod) startJob(j job) {
+func (p *pod) startJob(run runJob) {
 	ctx, cancel := context.WithCancel(p.life)
-	state := p.jobs[j]
+	j, state := run.job, p.jobs[run.job]
 	state.running, state.cancel = true, cancel
-	if m, ok := findMember(p.Pod, j.container); ok {
-		state.image = m.Image
+	m, _ := findMember(p.Pod, j.container)
+	if j.kind == jobStart {
+		previous := p.jobs[job{jobStart, run.after}]
+		state.image, state.created, state.launched = m.Image, newMilestone(previous.created), newMilestone(previous.launched)
 	}
 	p.jobs[j] = state
-	do, uid := p.start.around(j, p.prepare(j)), p.Pod.UID
-	slow := p.slowEvent(j)
+	do, stopWarning := p.start.around(j, p.prepare(j, m)), p.warnIfSlow(j, state.launched)
+	p.batcher.jobs.Add(1)
 	p.background(func() {
 		defer cancel()
-		overdue := time.AfterFunc(slowAfter, slow)
 		record, err := do(ctx)
-		overdue.Stop()
+		stopWarning()
+		p.batcher.jobs.Add(-1)
 
 		p.mu.Lock()
 		defer p.mu.Unlock()
@@ -124,23 +125,39 @@ func (p *pod) startJob(j job) {
 			record()
 			p.lagging, p.unsaved = true, p.unsaved || !j.kind.repeatable()
 		}
-		p.observer.PodChanged(uid)
+		p.requestStep()
 	})
 }
 
-// slowEvent returns the call that tells a pod what it waits for. A hook takes as long as the
-// pod likes, and a start may be a pull, so neither is a warning.
-func (p *pod) slowEvent(j job) func() {
+// warnIfSlow tells a pod what it waits for, unless stop comes first. A hook takes as long
+// as the pod likes, and a start may be a pull, so for these the event is no warning.
+func (p *pod) warnIfSlow(j job, launch *milestone) (stop func()) {
 	event := provider.Event{
 		Pod: p.Pod, Container: j.container, Reason: "Waiting",
 		Warning: j.kind != jobStart && j.kind != jobPostStart && j.kind != jobPreStop,
 		Message: fmt.Sprintf("The step %q has not finished after %s", j.kind, slowAfter),
 	}
-	return func() {
+	done, stop := context.WithCancel(p.life)
+	go func() {
+		// A start that only waits for another is not the one to blame.
+		if launch.awaitTurn(done) != nil || !sleep(done, slowAfter) {
+			return
+		}
 		if err := p.keeper.Unreachable(); err != nil {
 			event.Warning, event.Message = true, event.Message+": "+err.Error()
 		}
 		p.observer.Event(event)
+	}()
+	return stop
+}
+
+// sleep reports whether ctx outlasted the pause.
+func sleep(ctx context.Context, pause time.Duration) bool {
+	select {
+	case <-time.After(pause):
+		return true
+	case <-ctx.Done():
+		return false
 	}
 }
 

@@ -87,15 +87,18 @@ func (p *planner) due(at time.Time) bool {
 // want starts a job unless it is in flight or backing off, and reports whether
 // it is under way.
 func (p *planner) want(kind jobKind, container string) bool {
-	j := job{kind, container}
-	state := p.jobs[j]
+	return p.wantJob(runJob{job: job{kind, container}})
+}
+
+func (p *planner) wantJob(run runJob) bool {
+	state := p.jobs[run.job]
 	if state.running {
 		return true
 	}
 	if !p.due(state.retryAt) {
 		return false
 	}
-	p.do(runJob{j})
+	p.do(run)
 	return true
 }
 

@@ -27,28 +27,28 @@ func (p *planner) planLife() {
 	}
 	// Containers start in order, each after the hook of the one before, as users
 	// of the kubelet rely on. One that cannot start holds nobody up.
-	turn, earlierStarting := p.initTurn(), false
+	turn, hookPending, lastStarting := p.initTurn(), false, ""
 	for i, m := range p.members {
 		current := p.current(m.Name)
 		inTurn := turn == len(p.Pod.Spec.InitContainers) || i <= turn
 		switch {
 		case current.alive():
 			p.tend(m, current)
-			earlierStarting = earlierStarting || (!current.PostStartDone && current.Stopping == nil)
+			hookPending = hookPending || (!current.PostStartDone && current.Stopping == nil)
 		case current.ended() && !p.cleanUp(m, current):
 		case !p.sandboxReady() || !p.needsRun(m):
 		case m.role == roleEphemeral:
 			if len(m.VolumeMounts) == 0 || i < p.membersMounted {
-				p.start(m)
+				p.start(m, "")
 			}
-		case inTurn && !earlierStarting && p.backOffOver(m, current):
-			earlierStarting = p.start(m)
+		case inTurn && !hookPending && p.backOffOver(m, current) && p.start(m, lastStarting):
+			hookPending, lastStarting = m.postStart() != nil, m.Name
 		}
 	}
 }
 
 // start wants a new run of the container, and reports whether one is under way.
-func (p *planner) start(m Member) bool {
+func (p *planner) start(m Member, after string) bool {
 	j := job{jobStart, m.Name}
 	state, tried := p.jobs[j]
 	outdated := tried && state.image != m.Image
@@ -59,7 +59,7 @@ func (p *planner) start(m Member) bool {
 	case outdated:
 		p.do(forgetJob{j})
 		return true
-	case p.want(jobStart, m.Name):
+	case p.wantJob(runJob{j, after}):
 		return true
 	case state.reason == ReasonImagePull && p.due(state.failedAt.Add(pullErrorShown)):
 		p.do(announcePullBackOff{j})

@@ -4,7 +4,11 @@ import (
 	"context"
 	"log/slog"
 	"sync"
+	"sync/atomic"
 	"time"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/vkubelet/vkubelet/provider"
 )
@@ -14,7 +18,11 @@ type pod struct {
 	*Supervisor
 	log     *slog.Logger
 	start   *startTrace
+	uid     types.UID
 	changes runChanges
+	batcher batcher
+	// createdFor is the version of the pod for which a container was last created.
+	createdFor atomic.Pointer[v1.Pod]
 
 	// mu guards all below, the record's runs included.
 	mu sync.Mutex
@@ -23,10 +31,10 @@ type pod struct {
 	// lagging says that the disk lacks something that the next agent would find out
 	// again. While the pod settles, that waits for the next save.
 	lagging bool
+	// saves counts those that succeeded.
+	saves int
 	// inputs is nil until the first Sync, which an ending pod may never get.
-	inputs provider.Inputs
-	// checked says that this agent has found nothing to refuse in the pod.
-	checked bool
+	inputs  provider.Inputs
 	volumes volumeState
 	jobs    map[job]jobState
 	probes  map[probeKey]context.CancelFunc
@@ -43,6 +51,7 @@ func (s *Supervisor) newPod(r *record) *pod {
 		Supervisor: s,
 		log:        slog.New(tracedHandler{s.log.Handler(), start}).With("pod", r.Pod.Namespace+"/"+r.Pod.Name, "uid", r.Pod.UID),
 		start:      start,
+		uid:        r.Pod.UID,
 		record:     r,
 		jobs:       map[job]jobState{},
 		probes:     map[probeKey]context.CancelFunc{},
@@ -55,6 +64,7 @@ func (p *pod) step() (provider.Status, error) {
 	if p.ending() {
 		p.start.Store(nil)
 	}
+	p.batcher.members.Store(int32(memberCount(p.Pod)))
 	if err := p.observe(); err != nil {
 		return provider.Status{}, err
 	}
@@ -110,6 +120,9 @@ func (p *pod) save() error {
 	}
 	err := p.store.saveSlim(p.record)
 	p.unsaved, p.lagging = err != nil, false
+	if err == nil {
+		p.saves++
+	}
 	return err
 }
 
@@ -118,8 +131,8 @@ func (p *pod) wakeAt(at time.Time) {
 		p.wake.Stop()
 		p.wake = nil
 	}
-	if uid := p.Pod.UID; !at.IsZero() {
-		p.wake = time.AfterFunc(at.Sub(p.now()), func() { p.observer.PodChanged(uid) })
+	if !at.IsZero() {
+		p.wake = time.AfterFunc(at.Sub(p.now()), p.requestStep)
 	}
 }
 

@@ -69,12 +69,10 @@ func (s *Supervisor) forgetRuns(uid types.UID, ids []string) {
 		if failures == 0 {
 			s.log.Warn("the keeper still has records of a removed pod; retrying", "uid", uid, "error", err)
 		}
-		select {
-		case <-time.After(doubled(firstRetry, failures, slowestRetry)):
-			failures++
-		case <-s.life.Done():
+		if !sleep(s.life, doubled(firstRetry, failures, slowestRetry)) {
 			return
 		}
+		failures++
 	}
 	s.podsMu.Lock()
 	defer s.podsMu.Unlock()

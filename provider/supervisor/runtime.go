@@ -94,6 +94,8 @@ type Request struct {
 	Container
 	PodIPs []string
 	Inputs provider.Inputs
+	// SpecChanged is false if the pod is as it was when a container of it was last created.
+	SpecChanged bool
 	// Restarts is how many runs came before this one.
 	Restarts int32
 	// LogPath is where the keeper will write the run's output.

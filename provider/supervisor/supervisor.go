@@ -134,8 +134,10 @@ func (s *Supervisor) runChanged(id string) {
 	uid, container, _ := parseRunID(id)
 	if p := s.find(uid); p != nil {
 		p.changes.add(container)
+		p.requestStep()
+	} else {
+		s.observer.PodChanged(uid)
 	}
-	s.observer.PodChanged(uid)
 }
 
 func (s *Supervisor) wakeAll() {

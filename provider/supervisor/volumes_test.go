@@ -30,7 +30,7 @@ func TestVolumesFollowABurstAtOnceAndAStormSlowly(t *testing.T) {
 	refreshes := func() bool {
 		p.Epoch = p.Epoch.Add(time.Second)
 		for _, a := range plan(p.observed(), p.now()).actions {
-			if a == (runJob{job{kind: jobMount}}) {
+			if a == (runJob{job: job{kind: jobMount}}) {
 				record, err := p.mountVolumes()(t.Context())
 				if err != nil {
 					t.Fatal(err)
