@@ -59,6 +59,9 @@ type Spec struct {
 	ConsoleSocket string
 	// OOMScoreAdj is for Exec. Older versions of crun apply none to what they exec.
 	OOMScoreAdj int
+	// ExecRecords is for Exec. It names a folder in which the command is on record
+	// while it runs, for EndRecordedExecs.
+	ExecRecords string
 }
 
 // User is a numeric identity.
