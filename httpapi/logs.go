@@ -52,6 +52,8 @@ func (k *kubelet) containerLogs(w http.ResponseWriter, r *http.Request) error {
 		k.logFailure(r, err)
 		_, _ = fmt.Fprintf(out, "\nunable to read the rest of the log: %v\n", err)
 		panic(http.ErrAbortHandler)
+	case errors.Is(err, provider.ErrLogRemoved):
+		return refusef(http.StatusBadRequest, "container %q in pod %q: %v", container.Name, pod.Name, err)
 	case errors.Is(err, provider.ErrNotStarted), errors.Is(err, provider.ErrNotFound):
 		return refusef(http.StatusBadRequest, "%s", whyNoLog(pod, container.Name, opts.Previous, err))
 	}

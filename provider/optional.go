@@ -32,8 +32,8 @@ type EphemeralChecker interface {
 
 // LogReader serves `kubectl logs`.
 type LogReader interface {
-	// Logs writes the container's output to w. It returns ErrNotStarted or
-	// ErrNotFound before it writes anything.
+	// Logs writes the container's output to w. It returns ErrNotStarted,
+	// ErrNotFound or ErrLogRemoved before it writes anything.
 	Logs(ctx context.Context, container ContainerRef, opts LogOptions, w io.Writer) error
 }
 
@@ -78,6 +78,8 @@ const ReasonShutdown = "Terminated"
 var (
 	// ErrNotFound says that the provider holds no such pod, container or earlier run.
 	ErrNotFound = errors.New("not found")
+	// ErrLogRemoved says that the log of an ended run was given up for its disk space.
+	ErrLogRemoved = errors.New("the log was removed to free disk space on the node")
 	// ErrNotStarted says that the container has yet to run for the first time.
 	ErrNotStarted = errors.New("container has not started")
 	// ErrNotRunning says that the container has no process at the moment.

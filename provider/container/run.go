@@ -72,9 +72,10 @@ func (r *ociRuntime) CreateContainer(ctx context.Context, request supervisor.Req
 
 func (r *ociRuntime) mountImage(ctx context.Context, request supervisor.Request) (*image.Rootfs, error) {
 	rootfs, err := r.images.Mount(ctx, request.ID, image.Request{
-		Name:    request.Spec.Image,
-		Policy:  request.Spec.ImagePullPolicy,
-		Secrets: request.Inputs.PullSecrets,
+		Name:     request.Spec.Image,
+		Policy:   request.Spec.ImagePullPolicy,
+		Critical: provider.IsCritical(request.Pod),
+		Secrets:  request.Inputs.PullSecrets,
 		Event: func(warning bool, reason, message string) {
 			r.host.Observer.Event(provider.Event{Pod: request.Pod, Container: request.Spec.Name, Warning: warning, Reason: reason, Message: message})
 		},

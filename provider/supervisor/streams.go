@@ -2,6 +2,7 @@ package supervisor
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 
@@ -41,12 +42,14 @@ func (s *Supervisor) liveContainer(ref provider.ContainerRef) (container Contain
 func (s *Supervisor) Logs(ctx context.Context, ref provider.ContainerRef, opts provider.LogOptions, w io.Writer) error {
 	var path string
 	var ended chan struct{}
+	var hadLog bool
 	err := s.withMember(ref, func(p *pod, m Member) error {
 		r, err := p.loggedRun(m, opts.Previous)
 		if err != nil {
 			return err
 		}
 		path = s.logPath(p.Pod, m.Name, r.Attempt)
+		hadLog = r.ended() && !r.StartedAt.IsZero() && r.Exit.Reason != "StartError"
 		if opts.Follow = opts.Follow && r.alive(); opts.Follow {
 			id := p.container(m, r).ID
 			if p.runEnded[id] == nil {
@@ -59,7 +62,11 @@ func (s *Supervisor) Logs(ctx context.Context, ref provider.ContainerRef, opts p
 	if err != nil {
 		return err
 	}
-	return s.followers.Read(ctx, path, opts, ended, w)
+	err = s.followers.Read(ctx, path, opts, ended, w)
+	if hadLog && errors.Is(err, provider.ErrNotFound) {
+		return provider.ErrLogRemoved
+	}
+	return err
 }
 
 // loggedRun picks the run as the status shows it: while a container waits to
