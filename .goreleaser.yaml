@@ -43,6 +43,7 @@ nfpms:
     contents:
       - {src: deploy/systemd/*.service, dst: /usr/lib/systemd/system/, file_info: {mode: 0644}}
       - {src: deploy/kubernetes/*.yaml, dst: /usr/share/vkubelet/deploy/kubernetes/, file_info: {mode: 0644}}
+      - {src: deploy/package/needrestart.conf, dst: /etc/needrestart/conf.d/vkubelet.conf, type: config, file_info: {mode: 0644}}
       - {dst: /etc/vkubelet, type: dir, file_info: {mode: 0755}}
       - {src: deploy/vkubelet.env, dst: /etc/vkubelet/vkubelet.env, type: config|noreplace, file_info: {mode: 0600}}
     scripts:
