@@ -49,8 +49,8 @@ type Inputs interface {
 	// ephemeral volume, if this node may use it. No Sync follows a change: retry.
 	Claim(ctx context.Context, volume *v1.Volume) (*v1.PersistentVolume, error)
 
-	// ClusterDNS returns the addresses of the Service kube-system/kube-dns, if there
-	// is one. It never blocks.
+	// ClusterDNS returns the addresses of the cluster's DNS Service in kube-system,
+	// if there is one. It never blocks.
 	ClusterDNS() []string
 }
 

@@ -42,7 +42,7 @@ func (n *Node) Traces() []string {
 		}
 	}
 	for _, line := range lines("nft", "list", "tables") {
-		if !slices.Contains([]string{"nat", "filter"}, strings.Fields(line)[2]) { // Those are iptables' own.
+		if !slices.Contains([]string{"nat", "filter", "mangle"}, strings.Fields(line)[2]) { // Those are iptables' own.
 			add("nftables", line)
 		}
 	}
