@@ -107,8 +107,7 @@ func (r *ociRuntime) RemoveContainer(ctx context.Context, c supervisor.Container
 	if err := r.engine.remove(ctx, c.ID); err != nil {
 		return err
 	}
-	box := r.sandbox(c.Pod.UID)
-	return errors.Join(removeMounted(box.bundle(c.ID)), r.images.Unmount(c.ID), os.RemoveAll(box.message(c.ID)))
+	return errors.Join(r.removeRunFolders(ctx, c), r.images.Unmount(c.ID))
 }
 
 func (r *ociRuntime) Resize(_ context.Context, c supervisor.Container) error {

@@ -37,7 +37,7 @@ func (r *ociRuntime) StartSandbox(ctx context.Context, pod *v1.Pod, in provider.
 		return nil, &supervisor.WaitError{Reason: supervisor.ReasonNetworkNotReady, Err: errors.New("network is not ready: " + problem.Message)}
 	}
 	box := r.sandbox(pod.UID)
-	if err := box.make(); err != nil {
+	if err := r.makeSandbox(pod); err != nil {
 		return nil, err
 	}
 	hostname, err := r.options.DNS.Hostname(pod)
@@ -127,7 +127,7 @@ func (r *ociRuntime) StopSandbox(ctx context.Context, uid types.UID) error {
 	if err := r.images.UnmountAll(supervisor.RunPrefix(uid)); err != nil {
 		return err
 	}
-	return removeMounted(box.run, box.disk)
+	return r.removeSandbox(ctx, uid)
 }
 
 // leaveNetwork gives up the pod's addresses, and then its namespaces.
