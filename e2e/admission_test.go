@@ -1,9 +1,12 @@
 package e2e
 
 import (
+	"fmt"
 	"testing"
+	"time"
 
 	v1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/vkubelet/vkubelet/e2e/expect"
 	"github.com/vkubelet/vkubelet/e2e/harness"
@@ -70,4 +73,21 @@ func TestAdmissionNamesTheFieldThatCannotBeHonoured(t *testing.T) {
 		})
 	}
 	expect.Equal(t, "a refused pod ran", exists(n.Scratch("ran")), false)
+}
+
+func TestARefusedReplicaWaitsFiveMinutesBeforeItFails(t *testing.T) {
+	t.Parallel()
+	n := harness.StartNode(t)
+	pod := n.Pod("replica", harness.Idle)
+	harness.MainOf(pod).Command = nil
+	pod.OwnerReferences = []metav1.OwnerReference{{APIVersion: "v1", Kind: "Node", Name: n.Name, UID: n.Object().UID, Controller: new(true)}}
+	pod = n.Await(n.Create(pod), "be refused", func(pod *v1.Pod) bool { return pod.Status.Reason == "UnsupportedField" })
+	expect.Equal(t, "phase", pod.Status.Phase, v1.PodPending)
+
+	// The next agent finds that the time has passed.
+	n.Stop()
+	since := harness.PodCondition(pod, v1.PodReadyToStartContainers).LastTransitionTime.Add(-5 * time.Minute)
+	n.Patch(pod, fmt.Sprintf(`{"status": {"conditions": [{"type": "PodReadyToStartContainers", "lastTransitionTime": %q}]}}`, since.Format(time.RFC3339)), "status")
+	n.Start()
+	expect.Equal(t, "reason", n.Await(pod, "fail", harness.Finished).Status.Reason, "UnsupportedField")
 }

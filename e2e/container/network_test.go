@@ -3,6 +3,8 @@ package container
 import (
 	"fmt"
 	"net/netip"
+	"os"
+	"slices"
 	"strings"
 	"testing"
 
@@ -94,4 +96,56 @@ func TestNodeIsNotReadyUntilANetworkIsInstalled(t *testing.T) {
 	n.installNetwork()
 	n.awaitCondition(v1.NodeReady, v1.ConditionTrue)
 	awaitAnswer(t, n.Await(waiting, "be Ready", harness.Ready).Status.PodIP, waiting)
+}
+
+func TestPodsFollowTheirNodeToANewRange(t *testing.T) {
+	n := newBridgeNode(t)
+	n.Start()
+	pod, address := n.laden()
+	onHost := n.pod(idle)
+	onHost.Spec.HostNetwork = true
+	pod, onHost = n.Run(pod), n.Run(onHost)
+	n.exec(pod, "echo kept >/memory/file")
+
+	for _, agentRuns := range []bool{true, false} {
+		old := n.Object().Spec.PodCIDR
+		if !agentRuns {
+			n.Kill()
+		}
+		n.Kubectl("delete", "node", n.Name)
+		if !agentRuns {
+			n.Start()
+		}
+		lost := pod.Status.PodIP
+		pod = n.Await(pod, "be Ready at a new address", func(next *v1.Pod) bool {
+			return harness.Ready(next) && next.Status.PodIP != lost && harness.StatusOf(next, "main").RestartCount > harness.StatusOf(pod, "main").RestartCount
+		})
+		if cidr := n.Object().Spec.PodCIDR; cidr == old || !netip.MustParsePrefix(cidr).Contains(netip.MustParseAddr(pod.Status.PodIP)) {
+			t.Fatalf("the Node went from %s to %s, and the pod has %s", old, cidr, pod.Status.PodIP)
+		}
+		awaitAnswer(t, pod.Status.PodIP, pod)
+		awaitAnswer(t, address, pod)
+		expect.Contains(t, "its files", n.exec(pod, "cat /memory/file /etc/hosts"), "kept", pod.Status.PodIP)
+		expect.Equal(t, "its first process's network", n.exec(pod, "cat /proc/1/net/route"), n.exec(pod, "cat /proc/self/net/route"))
+		if i := slices.IndexFunc(n.Traces(), func(trace string) bool { return strings.Contains(trace, strings.TrimSuffix(old, "0/24")) }); i >= 0 {
+			t.Errorf("the old range is left: %s", n.Traces()[i])
+		}
+	}
+	expect.Equal(t, "the pod on the host's network", n.Get(onHost).Status.ContainerStatuses, onHost.Status.ContainerStatuses)
+}
+
+func TestADamagedNetworkRecordCostsItsPodAnEvent(t *testing.T) {
+	t.Parallel()
+	n := newNode(t)
+	n.Start()
+	pod := n.Run(n.pod(idle))
+	n.Kill()
+	expect.NoError(t, os.WriteFile(fmt.Sprintf("%s/network/attachments/%s.json", n.StateDir(), pod.UID), []byte("{"), 0o600))
+	n.Start()
+	n.prints(n.pod("echo unharmed"), "unharmed")
+	n.remove(pod)
+	n.Events.Await(t, "an event that tells of the damage", func(v harness.Version[*v1.Event]) bool {
+		return v.Object.InvolvedObject.UID == pod.UID && strings.Contains(v.Object.Message, "network record was damaged")
+	})
+	expect.Equal(t, "its address is taken", exists(n.path("addresses/"+n.Name+"/"+pod.Status.PodIP)), false)
 }
