@@ -4,8 +4,10 @@ import (
 	"fmt"
 	"slices"
 	"testing"
+	"time"
 
 	v1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/providertest"
@@ -37,5 +39,16 @@ func TestManyContainersStartInOrderPastOneThatCannot(t *testing.T) {
 		return a.State.Running.StartedAt.Compare(b.State.Running.StartedAt.Time)
 	}) {
 		t.Errorf("out of order: %v", status.Containers)
+	}
+}
+
+func TestFirstReplicaOfATemplateLastsASecondBeforeItIsReady(t *testing.T) {
+	t.Parallel()
+	spec := shellPod("replica", "exec sleep 600")
+	spec.OwnerReferences = []metav1.OwnerReference{{APIVersion: "apps/v1", Kind: "ReplicaSet", UID: "owner", Controller: new(true)}}
+	started := providertest.NewAgent(t, open(false)).Start(spec).AwaitReady().Containers[0].State.Running.StartedAt
+	// The steady clock and the keeper's are read a moment apart.
+	if lasted := time.Since(started.Time); lasted < 990*time.Millisecond {
+		t.Errorf("it was ready after %s", lasted)
 	}
 }
