@@ -185,6 +185,8 @@ func (n *node) PodWorkingSet(pod *v1.Pod) (used int64, _ error) {
 	return used, nil
 }
 
+func (n *node) PIDs(*v1.Pod, string) ([]string, error) { return nil, nil }
+
 func (n *node) Usage(pod *v1.Pod, _ string) (supervisor.Usage, error) {
 	used, err := n.PodWorkingSet(pod)
 	return supervisor.Usage{WorkingSetBytes: uint64(used)}, err

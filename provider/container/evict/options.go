@@ -41,6 +41,7 @@ type Pods interface {
 type Meter interface {
 	Usage(pod *v1.Pod, id string) (supervisor.Usage, error)
 	PodWorkingSet(pod *v1.Pod) (int64, error)
+	PIDs(pod *v1.Pod, id string) ([]string, error)
 }
 
 // Folders say where pods write. Only Disk needs to exist.

@@ -71,6 +71,8 @@ func (o Options) podUse(ctx context.Context, p supervisor.ActivePod, name v1.Res
 		return used, true
 	}
 	held, idle := o.Folders.measureOnDisk(ctx, o.Folders.ofPod(p)), idleFootprint(p.Pod)
+	unlinked := o.measureUnlinked(ctx, p)
+	held = footprint{held.bytes + unlinked.bytes, held.inodes + unlinked.inodes}
 	if name == resourceInodes {
 		return held.inodes, held.inodes > idle.inodes
 	}

@@ -31,6 +31,10 @@ type fileID struct {
 	device, inode uint64
 }
 
+func idOf(stat *unix.Statx_t) fileID {
+	return fileID{unix.Mkdev(stat.Dev_major, stat.Dev_minor), stat.Ino}
+}
+
 type walker struct {
 	total footprint
 	// device is that of the folder where the walk began.
@@ -43,7 +47,7 @@ func (w *walker) visit(ctx context.Context, parent int, name string, depth int) 
 	if unix.Statx(parent, name, unix.AT_SYMLINK_NOFOLLOW|unix.AT_NO_AUTOMOUNT|unix.AT_STATX_DONT_SYNC, unix.STATX_BASIC_STATS, &stat) != nil {
 		return
 	}
-	id := fileID{unix.Mkdev(stat.Dev_major, stat.Dev_minor), stat.Ino}
+	id := idOf(&stat)
 	isDir := stat.Mode&unix.S_IFMT == unix.S_IFDIR
 	if depth == 0 {
 		w.device = id.device
