@@ -56,6 +56,7 @@ func execInside(t *testing.T, n node) {
 	cmd.Stdin = strings.NewReader("in\n")
 	expect.Equal(t, "outcome", harness.Execute(t, cmd), harness.Outcome{Stdout: "in\n", Stderr: "err\ncommand terminated with exit code 3\n", Code: 3})
 	expect.Contains(t, "a missing program", harness.Execute(t, n.Command("exec", pod.Name, "--", "no-such-program")).Stderr, "no-such-program")
+	expect.Equal(t, "with a child in the background", n.exec(pod, "(sleep 1; echo late) & echo early"), "early\nlate")
 	n.onTerminal("exec", pod.Name, "--", "sh", "-c", harness.TerminalScript)
 }
 

@@ -7,6 +7,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"path/filepath"
 
@@ -17,15 +18,18 @@ import (
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 )
 
+// execPrefix begins the name of an exec's folder in its container's bundle.
+const execPrefix = "exec-"
+
 // Exec runs the command with all the settings of the container's main process.
 func (r *ociRuntime) Exec(ctx context.Context, c supervisor.Container, command []string, streams provider.Streams) error {
 	bundle := r.sandbox(c.Pod.UID).bundle(c.ID)
-	dir, err := os.MkdirTemp(bundle, "exec-")
+	dir, err := os.MkdirTemp(bundle, execPrefix)
 	if err != nil {
 		return err
 	}
 	defer os.RemoveAll(dir)
-	processFile, pidFile, logFile := filepath.Join(dir, "process.json"), filepath.Join(dir, "pid"), filepath.Join(dir, "log")
+	processFile, pidFile, logFile := filepath.Join(dir, "process.json"), filepath.Join(dir, keeper.ExecPIDFile), filepath.Join(dir, "log")
 	if err := writeExecProcess(processFile, bundle, command, streams.TTY); err != nil {
 		return err
 	}
@@ -44,13 +48,29 @@ func (r *ociRuntime) Exec(ctx context.Context, c supervisor.Container, command [
 	}
 	task.Args = append(task.Args, c.ID)
 	err = keeper.Exec(ctx, task, streams)
-	if _, exited := errors.AsType[*provider.ExitError](err); exited {
-		// The code is the runtime's own if it could not start the command.
+	if err != nil && ctx.Err() == nil {
+		// Even after it wrote the PID file, the runtime may fail to execute the command.
 		if complaint := keeper.RuntimeError(logFile); complaint != "" {
 			return fmt.Errorf("OCI runtime exec failed: %s", complaint)
 		}
 	}
 	return err
+}
+
+// endAbandonedExecs ends the execs of an agent that was killed, and removes their folders.
+func (r *ociRuntime) endAbandonedExecs() {
+	err := keeper.EndRuntimeExecs(r.runDir)
+	pods, listErr := r.Sandboxes()
+	for _, uid := range pods {
+		bundles := r.sandbox(uid).bundles()
+		dirs, _ := fs.Glob(os.DirFS(bundles), "*/"+execPrefix+"*")
+		for _, dir := range dirs {
+			err = errors.Join(err, os.RemoveAll(filepath.Join(bundles, dir)))
+		}
+	}
+	if err := errors.Join(err, listErr); err != nil {
+		r.host.Log.Warn("Could not end all execs of the last agent", "err", err)
+	}
 }
 
 func writeExecProcess(path, bundle string, command []string, tty bool) error {

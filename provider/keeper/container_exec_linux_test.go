@@ -3,19 +3,23 @@ package keeper
 import (
 	"context"
 	"errors"
+	"io"
+	"os"
+	"path/filepath"
 	"slices"
 	"strings"
+	"syscall"
 	"testing"
 
 	"github.com/vkubelet/vkubelet/provider"
 )
 
 // execIn starts a container, and returns a function that runs scripts in it.
-func (e *engine) execIn(spec Spec) func(context.Context, string, provider.Streams) error {
+func (e *engine) execIn(spec Spec) execFunc {
 	e.start(spec)
 	return func(ctx context.Context, script string, streams provider.Streams) error {
-		args := slices.Concat(e.runtime, []string{"exec", "--cwd", "/work"})
-		command := Spec{Env: spec.Env, Bundle: spec.Bundle, Dir: spec.Bundle}
+		command := Spec{Env: spec.Env, Bundle: spec.Bundle, Dir: must(os.MkdirTemp(spec.Bundle, "exec"))}
+		args := slices.Concat(e.runtime, []string{"exec", "--cwd", "/work", "--pid-file", filepath.Join(command.Dir, ExecPIDFile)})
 		if streams.TTY {
 			args = append(args, "--tty")
 		}
@@ -87,5 +91,84 @@ func TestCancelledExecDiesInContainer(t *testing.T) {
 		if state := must(e.State(spec.ID)); state.Phase != Running {
 			t.Errorf("the container is %+v", state)
 		}
+	})
+}
+
+func TestExecWithBackgroundChildInContainer(t *testing.T) {
+	withEachRuntime(t, func(t *testing.T, e *engine) {
+		testBackgroundChild(t, e.node, e.execIn(e.container("exec sleep 1000", withHostPIDs)))
+	})
+}
+
+// execSleeper starts a command in a container that may have PIDs of its own.
+func (e *engine) execSleeper(spec Spec) (runtime, command identity, result <-chan error) {
+	run, ended := e.execIn(spec), make(chan error, 1)
+	go func() { ended <- run(e.t.Context(), "exec sleep 1000", provider.Streams{Stdout: io.Discard}) }()
+	var pid int
+	eventually(e.t, "the command's PID file", func() bool {
+		for _, file := range must(filepath.Glob(filepath.Join(spec.Bundle, "exec*", ExecPIDFile))) {
+			pid, _ = readPID(file)
+		}
+		return pid != 0
+	})
+	info := must(lookUpProcess(pid))
+	return must(lookUpProcess(info.parent)).identity, info.identity, ended
+}
+
+func TestStoppedRuntimeDoesNotKeepAContainerFromEnding(t *testing.T) {
+	withEachRuntime(t, func(t *testing.T, e *engine) {
+		spec := e.container("exec sleep 1000")
+		runtime, _, result := e.execSleeper(spec)
+		check(t, runtime.signal(syscall.SIGSTOP))
+		check(t, e.Signal(t.Context(), spec.ID, syscall.SIGKILL))
+		e.wantExit(spec.ID, 137)
+		wantCode(t, <-result, 137)
+	})
+}
+
+func TestKilledRuntimeLeavesNoCommand(t *testing.T) {
+	withEachRuntime(t, func(t *testing.T, e *engine) {
+		runtime, command, result := e.execSleeper(e.container("exec sleep 1000"))
+		check(t, runtime.signal(syscall.SIGKILL))
+		wantError(t, <-result, "the OCI runtime was ended by a signal")
+		wantEnded(t, command)
+	})
+}
+
+func TestAbandonedRuntimeExecIsEnded(t *testing.T) {
+	withEachRuntime(t, func(t *testing.T, e *engine) {
+		spec := e.container("exec sleep 1000")
+		_, bystander, _ := e.execSleeper(e.container("exec sleep 1000"))
+		e.start(spec)
+		pidFile := filepath.Join(spec.Bundle, ExecPIDFile)
+		abandoned := e.call("exec", "--pid-file", pidFile, spec.ID, "sleep", "1000")
+		abandoned.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
+		check(t, abandoned.Start())
+		eventually(t, "the command's PID file", func() bool {
+			_, err := readPID(pidFile)
+			return err == nil
+		})
+		check(t, abandoned.Process.Signal(syscall.SIGSTOP))
+		check(t, e.Signal(t.Context(), spec.ID, syscall.SIGKILL))
+
+		check(t, EndRuntimeExecs(spec.Bundle))
+		e.wantExit(spec.ID, 137)
+		wantError(t, abandoned.Wait(), "killed")
+		if !bystander.running() {
+			t.Error("an exec of another folder was killed")
+		}
+	})
+}
+
+func TestFullFolderIsTheRuntimesFailure(t *testing.T) {
+	withEachRuntime(t, func(t *testing.T, e *engine) {
+		spec, dir := e.container("exec sleep 1000"), t.TempDir()
+		e.start(spec)
+		check(t, syscall.Mount("tmpfs", dir, "tmpfs", 0, "size=1"))
+		t.Cleanup(func() { check(t, syscall.Unmount(dir, syscall.MNT_DETACH)) })
+		check(t, os.WriteFile(filepath.Join(dir, "filler"), []byte("x"), 0o600))
+		args := []string{"--log", filepath.Join(dir, "log"), "exec", "--pid-file", filepath.Join(dir, ExecPIDFile), spec.ID, "true"}
+		err := Exec(t.Context(), Spec{Args: slices.Concat(e.runtime, args), Env: spec.Env, Bundle: spec.Bundle, Dir: dir}, provider.Streams{})
+		wantError(t, err, "reported no command")
 	})
 }

@@ -4,6 +4,9 @@ import (
 	"context"
 	"errors"
 	"io"
+	"os"
+	"path/filepath"
+	"strconv"
 	"strings"
 	"testing"
 
@@ -39,15 +42,138 @@ func TestExecInTerminal(t *testing.T) {
 	check(t, Exec(t.Context(), n.shell("", "exec <&- >&- 2>&-; sleep 0.1"), provider.Streams{TTY: true}))
 }
 
-func TestExecOutwaitsNeitherStdinNorBackgroundChild(t *testing.T) {
+func TestExecOutwaitsNeitherStdinNorSilentChild(t *testing.T) {
 	n := newNode(t)
 	s := openSession(t, false, func(streams provider.Streams) error {
-		return Exec(t.Context(), n.shell("", "sleep 1000 & echo $! >child; echo done"), streams)
+		return Exec(t.Context(), n.shell("", "sleep 1000 >/dev/null 2>&1 & echo $! >child; echo done"), streams)
 	})
 	check(t, <-s.result)
 	wantText(t, s.out.String(), "done\n")
 	if !n.process("child").running() {
 		t.Error("the background child was killed")
+	}
+}
+
+// execFunc runs a script whose PIDs and working folder are those that the test sees.
+type execFunc func(ctx context.Context, script string, streams provider.Streams) error
+
+func (n *node) exec(ctx context.Context, script string, streams provider.Streams) error {
+	return Exec(ctx, n.shell("", script), streams)
+}
+
+// expiring is a context whose deadline passes when the test says so.
+type expiring struct {
+	context.Context
+	done chan struct{}
+}
+
+func newExpiring() expiring { return expiring{context.Background(), make(chan struct{})} }
+
+func (e expiring) expire()               { close(e.done) }
+func (e expiring) Done() <-chan struct{} { return e.done }
+
+func (e expiring) Err() error {
+	if isClosed(e.done) {
+		return context.DeadlineExceeded
+	}
+	return nil
+}
+
+func wantCode(t *testing.T, err error, code int) {
+	t.Helper()
+	if exit, ok := errors.AsType[*provider.ExitError](err); !ok || exit.Code != code {
+		t.Errorf("got %v, want code %d", err, code)
+	}
+}
+
+// testBackgroundChild ends an exec in each way while a child of its command holds the output.
+func testBackgroundChild(t *testing.T, n *node, run execFunc) {
+	var out screen
+	// The pause is longer than a terminal lingers.
+	wantCode(t, run(t.Context(), "(sleep 0.6; echo late) & echo early; exit 3", provider.Streams{Stdout: &out}), 3)
+	wantText(t, out.String(), "early\nlate\n")
+
+	leaveChild := func(ctx context.Context, name string) (identity, <-chan error) {
+		result := make(chan error, 1)
+		script := "sleep 1000 & echo $! >child-" + name + "; echo $$ >" + name + "; " + awaitFile("go-"+name) + "exit 4"
+		go func() { result <- run(ctx, script, provider.Streams{Stdout: io.Discard}) }()
+		child, main := n.process("child-"+name), n.process(name)
+		n.touch("go-" + name)
+		eventually(t, "the command's exit", main.gone)
+		return child, result
+	}
+	probe := newExpiring()
+	child, result := leaveChild(probe, "probe")
+	probe.expire()
+	wantCode(t, <-result, 4)
+	wantEnded(t, child)
+
+	client, leave := context.WithCancel(t.Context())
+	child, result = leaveChild(client, "client")
+	leave()
+	if err := <-result; !errors.Is(err, context.Canceled) || !child.running() {
+		t.Errorf("got %v, and the child runs: %t", err, child.running())
+	}
+}
+
+func TestExecWithBackgroundChild(t *testing.T) {
+	n := newNode(t)
+	testBackgroundChild(t, n, n.exec)
+}
+
+func TestRuntimesFailureIsNoExitOfTheCommand(t *testing.T) {
+	n := newNode(t)
+	for script, want := range map[string]string{
+		"exit 1":        "reported no command",
+		":>pid; exit 1": "reported no command",
+		"echo $$ >pid; sleep 1000 & kill -KILL $$": "ended by a signal",
+	} {
+		spec := n.shell("", script)
+		spec.Dir, spec.Bundle = t.TempDir(), n.work
+		err := Exec(t.Context(), spec, provider.Streams{Stdout: io.Discard})
+		wantError(t, err, want)
+		if _, exited := errors.AsType[*provider.ExitError](err); exited {
+			t.Errorf("%s: got %#v", script, err)
+		}
+	}
+}
+
+func TestHungRuntimeHasNotBegun(t *testing.T) {
+	n := newNode(t)
+	spec := n.shell("", "echo $$ >runtime; sleep 1000")
+	spec.Bundle = n.work
+	ctx, result := newExpiring(), make(chan error)
+	go func() { result <- Exec(ctx, spec, provider.Streams{}) }()
+	runtime := n.process("runtime")
+	ctx.expire()
+	if err := <-result; !errors.Is(err, provider.ErrExecNotBegun) || !errors.Is(err, context.DeadlineExceeded) {
+		t.Errorf("got %v", err)
+	}
+	wantEnded(t, runtime)
+}
+
+func TestRecordedExecsAreEnded(t *testing.T) {
+	n := newNode(t)
+	records := filepath.Join(n.work, "execs")
+	check(t, EndRecordedExecs(records))
+	run := func(script string) error {
+		spec := n.shell("", script)
+		spec.ExecRecords = records
+		return Exec(t.Context(), spec, provider.Streams{})
+	}
+	check(t, run("sleep 1000 & echo $! >daemon"))
+	daemon, result := n.process("daemon"), make(chan error)
+	go func() { result <- run("(sleep 1000 & echo $! >child); sleep 1000") }()
+	child := n.process("child")
+	eventually(t, "the record", func() bool { return len(must(os.ReadDir(records))) == 1 })
+	bystander := n.start(n.spec("a", "sleep", "1000")).PID
+	check(t, os.Symlink("an earlier process", filepath.Join(records, strconv.Itoa(bystander))))
+
+	check(t, EndRecordedExecs(records))
+	wantCode(t, <-result, 137)
+	wantEnded(t, child)
+	if info, err := lookUpProcess(bystander); err != nil || info.zombie || !daemon.running() {
+		t.Error("a process of no running exec was killed")
 	}
 }
 

@@ -15,6 +15,9 @@ const killPatience = 5 * time.Second
 
 // killer ends sets of processes that may be forking. Its zero value is ready.
 type killer struct {
+	// since precedes every process that the killer has to find.
+	since forkMark
+
 	mu sync.Mutex
 	// table is shared by the callers that waited for the same scan.
 	table     *processTable
@@ -34,11 +37,31 @@ func (k *killer) scan() (*processTable, error) {
 		return k.table, nil
 	}
 	began := time.Now()
-	table, err := scanProcesses()
+	table, err := scanProcesses(k.since)
 	if err == nil {
 		k.table, k.scannedAt = table, began
 	}
 	return table, err
+}
+
+// maxCatchUps keeps a host that never stops forking from prolonging a search for ever.
+const maxCatchUps = 20
+
+// find also offers pick the processes that were forked while it looked: one that
+// forks and exits during a scan would otherwise hide its child.
+func (k *killer) find(pick func(*processTable) []processInfo) ([]processInfo, error) {
+	table, err := k.scan()
+	for catchUps := 0; err == nil; catchUps++ {
+		victims := slices.DeleteFunc(pick(table), func(p processInfo) bool {
+			_, stuck := k.stuck.Load(p.identity)
+			return stuck
+		})
+		if len(victims) > 0 || catchUps == maxCatchUps || markForks().lastPID == table.began.lastPID {
+			return victims, nil
+		}
+		table, err = scanProcesses(table.began)
+	}
+	return nil, err
 }
 
 // killAll kills what pick chooses from the process table, until it chooses none.
@@ -46,14 +69,10 @@ func (k *killer) killAll(pick func(*processTable) []processInfo) error {
 	var refused error
 	deadline := time.Now().Add(killPatience)
 	for pause := time.Millisecond; ; pause = min(2*pause, 50*time.Millisecond) {
-		table, err := k.scan()
+		victims, err := k.find(pick)
 		if err != nil {
 			return err
 		}
-		victims := slices.DeleteFunc(pick(table), func(p processInfo) bool {
-			_, stuck := k.stuck.Load(p.identity)
-			return stuck
-		})
 		if len(victims) == 0 {
 			return refused
 		}

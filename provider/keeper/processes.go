@@ -54,18 +54,30 @@ func (p processInfo) carries(marker string) bool {
 	return marker != "" && !p.zombie && slices.Contains(environment(p.PID), marker)
 }
 
+// forkMark is a point in the order in which the system makes processes. Its zero
+// value precedes them all, and is the only one where the system does not tell.
+type forkMark struct {
+	lastPID int
+	// forks counts the processes and threads since the boot.
+	forks uint64
+}
+
 // processTable is one scan of the system's processes.
 type processTable struct {
+	// began precedes every process that the scan missed for being new.
+	began    forkMark
 	byPID    map[int]processInfo
 	children map[int][]processInfo
 }
 
-func scanProcesses() (*processTable, error) {
-	all, err := listProcesses()
+// scanProcesses may leave out the processes that precede since.
+func scanProcesses(since forkMark) (*processTable, error) {
+	began := markForks()
+	all, err := listProcessesBetween(since, began)
 	if err != nil {
 		return nil, fmt.Errorf("list processes: %w", err)
 	}
-	table := &processTable{byPID: make(map[int]processInfo, len(all)), children: map[int][]processInfo{}}
+	table := &processTable{began: began, byPID: make(map[int]processInfo, len(all)), children: map[int][]processInfo{}}
 	for _, p := range all {
 		table.byPID[p.PID] = p
 		table.children[p.parent] = append(table.children[p.parent], p)
@@ -121,7 +133,7 @@ type Member struct {
 // process table: the main process, its session, the carriers of its marker, and
 // all their descendants. No PID counts twice, and a task that has ended has none.
 func Members(tasks []Member) ([][]int, error) {
-	table, err := scanProcesses()
+	table, err := scanProcesses(forkMark{})
 	if err != nil {
 		return nil, err
 	}

@@ -29,6 +29,9 @@ func setThreadUmask(int)     {}
 func dieWithParent(*syscall.SysProcAttr) {}
 func openSlave(int) (*os.File, error)    { return nil, errors.ErrUnsupported }
 
+// ForbidCoreDumps has nothing to do: on macOS the limit on a core's size holds, and is zero by default.
+func ForbidCoreDumps() error { return nil }
+
 // BootID tells this boot of the machine from every other.
 func BootID() (string, error) { return unix.Sysctl("kern.bootsessionuuid") }
 
@@ -55,6 +58,10 @@ func confineThread(bool) error {
 	}
 	return nil
 }
+
+// macOS lists all processes in one call, and has no cheaper way to find the new ones.
+func markForks() forkMark                                       { return forkMark{} }
+func listProcessesBetween(_, _ forkMark) ([]processInfo, error) { return listProcesses() }
 
 func listProcesses() ([]processInfo, error) {
 	procs, err := unix.SysctlKinfoProcSlice("kern.proc.all")

@@ -1,6 +1,7 @@
 package keeper
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -26,6 +27,12 @@ func executable() (string, error) { return "/proc/self/exe", nil }
 
 // nameProcess replaces "exe", which is what top would show.
 func nameProcess() { _ = os.WriteFile("/proc/self/comm", []byte(filepath.Base(os.Args[0])), 0) }
+
+// ForbidCoreDumps keeps the secrets in this process's memory from core handlers,
+// which ignore the limit on a core's size, and from other processes of its user.
+func ForbidCoreDumps() error {
+	return os.NewSyscallError("forbid core dumps", unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0))
+}
 
 // BootID tells this boot of the machine from every other.
 func BootID() (string, error) {
@@ -78,6 +85,42 @@ func setThreadUmask(mask int) {
 	}
 }
 
+func markForks() (mark forkMark) {
+	load, _ := os.ReadFile("/proc/loadavg")
+	counters, _ := os.ReadFile("/proc/stat")
+	_, forks, _ := bytes.Cut(counters, []byte("\nprocesses "))
+	var other string
+	_, loadErr := fmt.Sscan(string(load), &other, &other, &other, &other, &mark.lastPID)
+	if _, err := fmt.Fscan(bytes.NewReader(forks), &mark.forks); err != nil || loadErr != nil {
+		return forkMark{}
+	}
+	return mark
+}
+
+// maxPIDSpan is a quarter of the kernel's default range of PIDs. After more forks
+// than that, the PIDs may have gone round.
+const maxPIDSpan = 8192
+
+// listProcessesBetween tries the PIDs that were given out between two marks, so
+// that older processes cost nothing. Where that is not sure to do, it lists all.
+func listProcessesBetween(from, to forkMark) ([]processInfo, error) {
+	span := to.lastPID - from.lastPID
+	if from.lastPID == 0 || span <= 0 || span > maxPIDSpan || to.forks-from.forks > maxPIDSpan {
+		return listProcesses()
+	}
+	var found []processInfo
+	for pid := from.lastPID + 1; pid <= to.lastPID; pid++ {
+		// This also leaves out threads, which /proc would show as processes.
+		if errors.Is(unix.Tgkill(pid, pid, 0), unix.ESRCH) {
+			continue
+		}
+		if info, err := lookUpProcess(pid); err == nil {
+			found = append(found, info)
+		}
+	}
+	return found, nil
+}
+
 func listProcesses() ([]processInfo, error) {
 	procs, err := procfs.AllProcs()
 	if err != nil {
@@ -115,16 +158,6 @@ func describe(proc procfs.Proc) (processInfo, error) {
 		// A process whose first thread has ended shows as a zombie while the others run.
 		zombie: (stat.State == "Z" || stat.State == "X") && stat.NumThreads <= 1,
 	}, err
-}
-
-// environment is empty if the process has ended or is not ours to read.
-func environment(pid int) []string {
-	proc, err := procfs.NewProc(pid)
-	if err != nil {
-		return nil
-	}
-	env, _ := proc.Environ()
-	return env
 }
 
 func realUID(pid int) (uint32, error) {

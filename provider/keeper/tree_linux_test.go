@@ -139,3 +139,57 @@ func TestKillUser(t *testing.T) {
 		t.Error("another user's process was killed")
 	}
 }
+
+func TestProcessInExecveStaysAMember(t *testing.T) {
+	n := newNode(t)
+	spec := n.spec("a", "sleep", "1000")
+	// The marker comes after more than one small read would take.
+	spec.Env = slices.Insert(spec.Env, 0, "PADDING="+strings.Repeat("x", 8000), `AGAIN=exec sh -c "$AGAIN"`)
+	main := n.start(spec).PID
+	spec.Args = []string{"sh", "-c", `sh -c "$AGAIN" & echo $! >restless`}
+	check(t, Exec(t.Context(), spec, provider.Streams{}))
+	restless := n.process("restless")
+
+	for i := range 2000 {
+		if !must(lookUpProcess(restless.PID)).carries(spec.Marker) {
+			t.Fatalf("look %d missed the marker", i)
+		}
+	}
+	if members := must(Members([]Member{{PID: main, Marker: spec.Marker}})); !slices.Contains(members[0], restless.PID) {
+		t.Errorf("members %v lack %d", members, restless.PID)
+	}
+	check(t, n.Signal(t.Context(), "a", syscall.SIGKILL))
+	n.exited("a")
+	wantEnded(t, restless)
+}
+
+func TestProcessForkedDuringAScanIsKilled(t *testing.T) {
+	t.Parallel()
+	child := exec.CommandContext(t.Context(), "sleep", "1000")
+	check(t, new(killer).killAll(func(table *processTable) []processInfo {
+		if child.Process == nil {
+			check(t, child.Start())
+		}
+		return table.subtrees(func(p processInfo) bool { return p.PID == child.Process.Pid }, nil)
+	}))
+	if info := must(lookUpProcess(child.Process.Pid)); !info.zombie {
+		t.Fatal("the child still runs")
+	}
+	wantError(t, child.Wait(), "killed")
+}
+
+func TestScanSinceAMarkSkipsOlderProcesses(t *testing.T) {
+	t.Parallel()
+	// A scan falls back to all processes when the PIDs go round.
+	eventually(t, "a scan of the new processes alone", func() bool {
+		mark, child := markForks(), exec.Command("true")
+		check(t, child.Start())
+		table := must(scanProcesses(mark))
+		check(t, child.Wait())
+		if _, found := table.byPID[child.Process.Pid]; !found {
+			t.Fatal("the scan missed a new process")
+		}
+		_, older := table.byPID[os.Getpid()]
+		return !older
+	})
+}
