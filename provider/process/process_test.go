@@ -31,10 +31,13 @@ func TestMain(m *testing.M) {
 
 var ranges atomic.Uint32
 
+// newRange returns the first of ten UIDs that no other test has.
+func newRange() uint32 { return 1_800_000_000 + uint32(os.Getpid()%10_000)*5000 + ranges.Add(1)*10 }
+
 // open gives each opening UIDs of its own, since a pod's end kills every process of its UID.
 func open(allowRunAsUser bool) provider.Open {
 	return func(ctx context.Context, host provider.Host) (provider.Provider, error) {
-		first := 1_800_000_000 + uint32(os.Getpid()%10_000)*5000 + ranges.Add(1)*10
+		first := newRange()
 		return process.Opener(process.Options{
 			FirstUID: first, LastUID: first + 9, AllowRunAsUser: allowRunAsUser, Path: "/usr/bin:/bin",
 			Supervisor: supervisor.Options{Logs: crilog.Limits{MaxSize: 1 << 20, MaxFiles: 2}, MaxBackOff: time.Minute},

@@ -10,10 +10,12 @@ import (
 	"slices"
 	"strconv"
 	"sync"
+	"syscall"
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 
+	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/keeper"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 )
@@ -43,6 +45,8 @@ const userLink = "user"
 // that no other pod has.
 type userPool struct {
 	first, size uint64
+	// damaged are the pods whose link was found damaged.
+	damaged []types.UID
 
 	mu     sync.Mutex
 	owners map[uint32]types.UID
@@ -59,19 +63,61 @@ func loadUserPool(sandboxes string, first, last uint32) (*userPool, error) {
 		return nil, err
 	}
 	for _, entry := range entries {
-		link := filepath.Join(sandboxes, entry.Name(), userLink)
-		text, err := os.Readlink(link)
-		if errors.Is(err, fs.ErrNotExist) {
-			continue
-		}
-		id, parseErr := strconv.ParseUint(text, 10, 32)
-		if err != nil || parseErr != nil || id == 0 {
-			return nil, fmt.Errorf("%s is damaged: it must be a symbolic link to the pod's UID; nothing was changed", link)
-		}
 		pod := types.UID(entry.Name())
-		pool.owners[uint32(id)], pool.ids[pod] = pod, uint32(id)
+		id, damaged := pool.recoverID(sandbox(filepath.Join(sandboxes, entry.Name())))
+		if damaged {
+			pool.damaged = append(pool.damaged, pod)
+		}
+		if id != 0 {
+			pool.owners[id], pool.ids[pod] = pod, id
+		}
 	}
 	return pool, nil
+}
+
+// recoverID returns a sandbox's UID, or zero if it has none. The sandbox's group is a
+// second record of it, made before any process runs, from which a damaged link is made anew.
+func (p *userPool) recoverID(box sandbox) (id uint32, damaged bool) {
+	info, err := os.Lstat(box.path())
+	if err != nil || !info.IsDir() {
+		return 0, false
+	}
+	link := box.path(userLink)
+	text, err := os.Readlink(link)
+	linked, parseErr := strconv.ParseUint(text, 10, 32)
+	// A group from outside the range may be anybody's, whose processes would end with the pod.
+	if stat := info.Sys().(*syscall.Stat_t); stat.Uid == 0 && uint64(stat.Gid)-p.first < p.size {
+		id = stat.Gid
+	} else if parseErr == nil {
+		id = uint32(linked)
+	}
+	if id != 0 && text == strconv.FormatUint(uint64(id), 10) || id == 0 && errors.Is(err, fs.ErrNotExist) {
+		return id, false
+	}
+	// If the repair fails, the next agent finds the same UID in the same way.
+	if os.RemoveAll(link) == nil && id != 0 {
+		_ = linkUser(box, id)
+	}
+	return id, true
+}
+
+func linkUser(box sandbox, id uint32) error {
+	return os.Symlink(strconv.FormatUint(uint64(id), 10), box.path(userLink))
+}
+
+// reportDamagedUsers tells of the links that the start of this agent found damaged.
+func (r *hostRuntime) reportDamagedUsers(pods []supervisor.ActivePod) {
+	if r.users == nil {
+		return
+	}
+	for _, uid := range r.users.damaged {
+		r.host.Log.Warn("Replaced the damaged record of a pod's UID", "podUID", uid)
+		if i := slices.IndexFunc(pods, func(active supervisor.ActivePod) bool { return active.Pod.UID == uid }); i >= 0 {
+			r.host.Observer.Event(provider.Event{
+				Pod: pods[i].Pod, Warning: true, Reason: "DamagedRecord", Message: "The record of the pod's host user was damaged, and was replaced",
+			})
+		}
+	}
 }
 
 // assign starts its search at a hash of the pod's UID, so that a pod is unlikely
@@ -88,8 +134,7 @@ func (p *userPool) assign(pod types.UID, box sandbox) (uint32, error) {
 	if !assigned {
 		return 0, fmt.Errorf("all %d UIDs of VKUBELET_PROCESS_UID_RANGE are in use", p.size)
 	}
-	err := os.Symlink(strconv.FormatUint(uint64(id), 10), box.path(userLink))
-	if err != nil && !errors.Is(err, fs.ErrExist) {
+	if err := linkUser(box, id); err != nil && !errors.Is(err, fs.ErrExist) {
 		return 0, err
 	}
 	p.owners[id], p.ids[pod] = pod, id
