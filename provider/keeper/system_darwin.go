@@ -29,9 +29,6 @@ func setThreadUmask(int)     {}
 func dieWithParent(*syscall.SysProcAttr) {}
 func openSlave(int) (*os.File, error)    { return nil, errors.ErrUnsupported }
 
-// ForbidCoreDumps has nothing to do: on macOS the limit on a core's size holds, and is zero by default.
-func ForbidCoreDumps() error { return nil }
-
 // BootID tells this boot of the machine from every other.
 func BootID() (string, error) { return unix.Sysctl("kern.bootsessionuuid") }
 

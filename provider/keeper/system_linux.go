@@ -28,12 +28,6 @@ func executable() (string, error) { return "/proc/self/exe", nil }
 // nameProcess replaces "exe", which is what top would show.
 func nameProcess() { _ = os.WriteFile("/proc/self/comm", []byte(filepath.Base(os.Args[0])), 0) }
 
-// ForbidCoreDumps keeps the secrets in this process's memory from core handlers,
-// which ignore the limit on a core's size, and from other processes of its user.
-func ForbidCoreDumps() error {
-	return os.NewSyscallError("forbid core dumps", unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0))
-}
-
 // BootID tells this boot of the machine from every other.
 func BootID() (string, error) {
 	id, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
