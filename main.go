@@ -276,6 +276,9 @@ func runAgent(environ map[string]string, stderr io.Writer) int {
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM, syscall.SIGINT)
 	defer stop()
 
+	if err := keeper.ForbidDumps(); err != nil {
+		return exitCode(err, stderr)
+	}
 	// What is private says so in its mode; the rest, such as a hostPath, is for pods to read.
 	syscall.Umask(0o022)
 	if environ["GOGC"] == "" {

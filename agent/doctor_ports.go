@@ -49,7 +49,7 @@ func (d *doctor) judgePort(ctx context.Context, check diagnose.Check, address, p
 
 	owners := listenersOn(ctx, port)
 	switch {
-	case d.state == nil || d.agentRuns() && d.state.Holder.PID == 0:
+	case d.state == nil || d.agentRuns() && (d.state.Holder.PID == 0 || slices.Equal(owners, []int32{0})):
 		return check.Skip("%s is in use, but whether by the agent cannot be told", address)
 	case d.agentRuns() && slices.Contains(owners, d.state.Holder.PID):
 		return check.OK("%s is held by the running agent", address)

@@ -71,7 +71,8 @@ func TestDoctorOnAHealthyNode(t *testing.T) {
 	r.has("ok kubelet API")
 	r.has("warn serving certificate", "--kubelet-certificate-authority", "VKUBELET_SERVING_CERT_CSR")
 	r.has("skip logs and exec", "not established", "run: kubectl logs")
-	if exists("/proc/locks") {
+	// Only root can see which sockets the agent has.
+	if exists("/proc/locks") && os.Geteuid() == 0 {
 		r.has("ok kubelet port", "held by the running agent")
 	}
 

@@ -7,6 +7,7 @@ import (
 	"os"
 	"path/filepath"
 	"runtime"
+	"slices"
 	"strconv"
 	"strings"
 	"syscall"
@@ -116,12 +117,15 @@ func listedHolder(lock *os.File) (Holder, error) {
 			continue
 		}
 		// On btrfs and overlays the device listed is not that of stat, so look at the holder's files.
-		open, _ := filepath.Glob(filepath.Join("/proc", fields[4], "fd", "*"))
-		for _, path := range open {
-			if held, err := os.Stat(path); err == nil && os.SameFile(info, held) {
-				pid, err := strconv.ParseInt(fields[4], 10, 32)
-				return Holder{Running: true, PID: int32(pid)}, err
-			}
+		// Only root can see an agent's, as it is not dumpable: for other users the inode must do.
+		descriptors := filepath.Join("/proc", fields[4], "fd")
+		open, err := os.ReadDir(descriptors)
+		if errors.Is(err, fs.ErrPermission) || slices.ContainsFunc(open, func(entry fs.DirEntry) bool {
+			held, err := os.Stat(filepath.Join(descriptors, entry.Name()))
+			return err == nil && os.SameFile(info, held)
+		}) {
+			pid, err := strconv.ParseInt(fields[4], 10, 32)
+			return Holder{Running: true, PID: int32(pid)}, err
 		}
 	}
 	return Holder{}, nil

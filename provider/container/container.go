@@ -30,6 +30,7 @@ func Opener(options Options) provider.Open {
 		if err != nil {
 			return nil, err
 		}
+		r.endAbandonedExecs()
 		pods, err := supervisor.Open(ctx, host, r, options.Supervisor)
 		if err != nil {
 			return nil, err

@@ -98,7 +98,7 @@ func keepAsService(stateDir, standInPID string) error {
 func keep(stateDir string, ready *os.File, stay func() error) error {
 	onDemand := ready != nil
 	nameProcess()
-	if err := forbidDumps(); err != nil {
+	if err := ForbidDumps(); err != nil {
 		return err
 	}
 	spareMemory()

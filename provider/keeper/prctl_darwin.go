@@ -2,6 +2,8 @@ package keeper
 
 import "syscall"
 
-// macOS has no core handlers, and no signal for a parent's death.
-func forbidDumps() error                        { return nil }
+// ForbidDumps has nothing to do: macOS has no core handlers.
+func ForbidDumps() error { return nil }
+
+// macOS has no signal for a parent's death.
 func setParentDeathSignal(syscall.Signal) error { return nil }

@@ -7,10 +7,10 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// forbidDumps keeps Secrets out of a core dump, which a core handler takes
+// ForbidDumps keeps Secrets out of a core dump, which a core handler takes
 // whatever the limit. It lasts until exec. A process may still use its own
 // /proc/self/exe and /proc/self/fd, but unless it is root, write no file there.
-func forbidDumps() error {
+func ForbidDumps() error {
 	return os.NewSyscallError("forbid core dumps", unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0))
 }
 

@@ -42,7 +42,7 @@ func trampoline() int {
 
 // become replaces the process with cmd, or says why it cannot.
 func become(cmd *command) error {
-	if err := cmp.Or(forbidDumps(), cmd.check()); err != nil {
+	if err := cmp.Or(ForbidDumps(), cmd.check()); err != nil {
 		return err
 	}
 	if err := becomeSubreaper(); err != nil {

@@ -144,7 +144,7 @@ func (r *hostRuntime) Exec(ctx context.Context, c supervisor.Container, command 
 	if err := gob.NewDecoder(bytes.NewReader(data)).Decode(&task); err != nil {
 		return fmt.Errorf("%s is damaged: %w", r.taskFile(c), err)
 	}
-	task.Args = command
+	task.Args, task.ExecRecords = command, r.execRecords()
 	if streams.TTY {
 		task.Env = provider.WithDefaults(task.Env, provider.DefaultTerminal)
 	}

@@ -11,6 +11,7 @@ import (
 
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/hostinfo"
+	"github.com/vkubelet/vkubelet/provider/keeper"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 )
 
@@ -32,7 +33,15 @@ func Opener(options Options) provider.Open {
 		if err != nil {
 			return nil, err
 		}
-		return supervisor.Open(ctx, host, r, options.Supervisor)
+		if err := keeper.EndRecordedExecs(r.execRecords()); err != nil {
+			host.Log.Warn("Could not end all execs of the last agent", "err", err)
+		}
+		pods, err := supervisor.Open(ctx, host, r, options.Supervisor)
+		if err != nil {
+			return nil, err
+		}
+		r.reportDamagedUsers(pods.Active())
+		return pods, nil
 	}
 }
 
@@ -85,6 +94,8 @@ func (r *hostRuntime) Node(ctx context.Context) (provider.NodeInfo, error) {
 	info.System.ContainerRuntimeVersion = "process://1"
 	return info, err
 }
+
+func (r *hostRuntime) execRecords() string { return filepath.Join(r.host.StateDir, "execs") }
 
 func (r *hostRuntime) logs() string { return filepath.Join(r.host.StateDir, "logs") }
 
