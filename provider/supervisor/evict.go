@@ -1,8 +1,6 @@
 package supervisor
 
 import (
-	"time"
-
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 
@@ -88,6 +86,6 @@ func (s *Supervisor) Evict(uid types.UID, why Eviction) {
 		p.log.Warn("evicting the pod", "message", why.Message)
 		p.warn("", provider.ReasonEvicted, why.Message)
 	}
-	beginEnd{time.Now()}.apply(p)
+	beginEnd{p.now()}.apply(p)
 	p.observer.PodChanged(uid)
 }

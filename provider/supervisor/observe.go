@@ -117,19 +117,11 @@ func (p *pod) noteLaunch(m Member, h *history, state keeper.State) {
 		delete(p.jobs, start) // it was taken for failed, but the keeper had heard
 	}
 	if state.StartError != "" {
-		p.warn(m.Name, "Failed", "Error: "+launched.startError(state))
+		p.warn(m.Name, "Failed", "Error: "+state.StartError)
 		return
 	}
 	p.log.Info("container started", "container", m.Name, "restarts", h.Current.Attempt)
 	p.inform(m.Name, "Started", "Started container "+m.Name)
-}
-
-// startError does not count on the keeper to withhold a Secret: it may be of an earlier release.
-func (r *run) startError(state keeper.State) string {
-	if r.Confidential {
-		return "the command could not be started: " + provider.Withhold(nil).Error()
-	}
-	return state.StartError
 }
 
 func (p *pod) noteExit(m Member, r *run, state keeper.State) {
@@ -139,7 +131,7 @@ func (p *pod) noteExit(m Member, r *run, state keeper.State) {
 	case state.Phase == keeper.Absent || state.Lost:
 		exit = provider.UnknownExit()
 	case state.StartError != "":
-		exit.Reason, exit.Message = "StartError", r.startError(state)
+		exit.Reason, exit.Message = "StartError", state.StartError
 	default:
 		left := p.runtime.Postmortem(container)
 		r.CPU = max(r.CPU, left.CPUNanoseconds)

@@ -81,8 +81,6 @@ type run struct {
 	StopSignal  syscall.Signal    `json:"stopSignal,omitempty"`
 	// RecursiveReadOnly holds the mount paths that the runtime made so.
 	RecursiveReadOnly []string `json:"recursiveReadOnly,omitempty"`
-	// Confidential says that the program's name holds a Secret's value.
-	Confidential bool `json:"confidential,omitempty"`
 	// Resources are those in force, which lag behind the spec's during a resize.
 	Resources v1.ResourceRequirements `json:"resources,omitzero"`
 	// BackOff is how long after this run's end the next may start.

@@ -72,7 +72,7 @@ func (s *containerStart) create(ctx context.Context) error {
 	}
 	p.createdFor.Store(request.Pod)
 	next.ImageID, next.User, next.StopSignal = launch.ImageID, launch.User, launch.StopSignal
-	next.RecursiveReadOnly, next.Confidential = launch.RecursiveReadOnly, launch.Task.Confidential
+	next.RecursiveReadOnly = launch.RecursiveReadOnly
 	if p.unproven(request.Pod, m, next.ImageID) {
 		next.Ready = false
 	}
