@@ -130,7 +130,7 @@ func makeReal(root *os.Root, name string, isFile bool) error {
 		var err error
 		if isFile {
 			var made *os.File
-			if made, err = root.OpenFile(name, os.O_CREATE|os.O_EXCL, privateFileMode); err == nil {
+			if made, err = root.OpenFile(name, os.O_CREATE|os.O_EXCL, 0o644); err == nil {
 				err = made.Close()
 			}
 		} else {
