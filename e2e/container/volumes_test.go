@@ -129,12 +129,14 @@ func imageVolumes(t *testing.T, n node) {
 	image := push(t, build(t,
 		registry.Config{Volumes: map[string]struct{}{"/missing": {}, "/seeded": {}, "/seeded/nested": {}, "/kept": {}}},
 		registry.Files{"/seeded/": {UID: 5, Mode: 0o700}, "/seeded/file": registry.Text("seed\n"), "/kept/hidden": registry.Text("")}))
-	pod := n.podOf(image, `set -e; cat /seeded/file; stat -c '%u %a' /seeded; find /missing /seeded/nested /kept -type f
-		echo changed | tee /seeded/file /missing/file /seeded/nested/file; [ -e /kept/ran ] || { touch /kept/ran; exit 1; }`)
-	pod.Spec.RestartPolicy = v1.RestartPolicyOnFailure
-	harness.MainOf(pod).SecurityContext.ReadOnlyRootFilesystem = new(true)
-	harness.Mount(pod, "kept", emptyDir())
-	n.prints(pod, "seed", "5 700", "/kept/ran", "changed")
+	for _, readOnlyRoot := range []bool{false, true} {
+		pod := n.podOf(image, `set -e; cat /seeded/file; stat -c '%u %a' /seeded; find /missing /seeded/nested /kept -type f
+			echo changed | tee /seeded/file /missing/file /seeded/nested/file; [ -e /kept/ran ] || { touch /kept/ran; exit 1; }`)
+		pod.Spec.RestartPolicy = v1.RestartPolicyOnFailure
+		harness.MainOf(pod).SecurityContext.ReadOnlyRootFilesystem = &readOnlyRoot
+		harness.Mount(pod, "kept", emptyDir())
+		n.prints(pod, "seed", "5 700", "/kept/ran", "changed")
+	}
 }
 
 func emptyDirs(_ *testing.T, n node) {
