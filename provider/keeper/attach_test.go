@@ -123,3 +123,20 @@ func TestStalledClientBlocksNothing(t *testing.T) {
 	must(io.Copy(io.Discard, stalled))
 	wantError(t, <-result, "fell too far behind")
 }
+
+func TestTerminalOutputIsCompleteAtExit(t *testing.T) {
+	t.Parallel()
+	c := &console{dir: taskDir(t.TempDir()), chunks: new(chunkPool), rests: make(chan struct{}, 1)}
+	stdio := must(c.create(&taskSpec{TTY: true, Stdin: true}))
+	defer closeFiles(stdio[:]...)
+	w := c.watch()
+	must(stdio[1].WriteString("last words"))
+	c.endInput()
+	c.begin()
+	c.flush()
+	var out []byte
+	for _, frame := range w.take() {
+		out = append(out, frame.Data...)
+	}
+	wantText(t, string(out), "last words")
+}

@@ -158,7 +158,10 @@ func (c *console) pump(source *os.File, stream provider.LogStream) {
 // endInput gives the task EOF. The FIFO's absence tells clients to let go of it too.
 func (c *console) endInput() {
 	_ = os.Remove(c.dir.path(stdinFile))
-	closeFiles(c.input)
+	// A terminal's master may still hold output.
+	if c.input != c.master {
+		closeFiles(c.input)
+	}
 }
 
 // flush drains the output and makes the log durable.
