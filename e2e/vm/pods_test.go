@@ -137,7 +137,7 @@ func (s *story) running(t *testing.T) []string {
 // expectUndisturbed also checks that new output still reaches the log.
 func (s *story) expectUndisturbed(t *testing.T, before []string) {
 	t.Helper()
-	s.vm.await(t, "pgrep -c -f 'vkubelet keeper$'", "1")
+	s.vm.await(t, "pgrep -c "+servingKeeper, "1")
 	expect.Equal(t, "the pods' runs", s.running(t), before)
 	word := rand.Text()
 	s.exec(t, "web", "echo "+word+" >/proc/1/fd/1")

@@ -113,8 +113,8 @@ func (s *story) reboot(t *testing.T) {
 	for _, name := range lastingPods() {
 		pod := s.awaitPod(t, name, "be back", func(pod *v1.Pod) bool { return harness.Restarted(pod) && harness.Ready(pod) })
 		expect.Equal(t, name+"'s restarts", harness.StatusOf(pod, "main").RestartCount, 1)
-		// A restarted keeper learns the exit codes of the containers that it adopted only from Linux 6.15.
-		expect.Equal(t, name+"'s last run", harness.Ending(harness.StatusOf(pod, "main").LastTerminationState), "ContainerStatusUnknown 137")
+		// The keeper that started it has been stopped since, and a later one killed.
+		expect.Equal(t, name+"'s last run", harness.Ending(harness.StatusOf(pod, "main").LastTerminationState), "Completed 0")
 	}
 	if s.awaitReadyNode(t, nodeName).Status.NodeInfo.BootID == bootID {
 		t.Errorf("the Node still has the boot ID %q", bootID)

@@ -22,6 +22,10 @@ const (
 	keeperUnit = "vkubelet-keeper.service"
 	envFile    = "/etc/vkubelet/vkubelet.env"
 	nodeName   = "vm"
+
+	// These are arguments for pgrep.
+	servingKeeper   = "-f '^/usr/bin/vkubelet keeper service'"
+	lingeringKeeper = "-f '^/usr/bin/vkubelet keeper linger'"
 )
 
 var (
@@ -62,8 +66,11 @@ func TestPackage(t *testing.T) {
 		{"out of memory", s.outOfMemory},
 		{"resize", s.resize},
 		{"stats", s.stats},
+		{"AppArmor", s.appArmor},
 		{"upgrade", s.upgrade},
 		{"keeper restart", s.keeperRestart},
+		{"exit codes", s.exitCodes},
+		{"hung keeper", s.hungKeeper},
 		{"agent crash", s.agentCrash},
 		{"doctor", s.doctor},
 		{"reboot", s.reboot},
