@@ -62,12 +62,6 @@ func TestUsage(t *testing.T) {
 		if left, err := h.MemoryAvailable(); left <= 0 || left > (768-24)*mi {
 			t.Errorf("pods may take %d more: %v", left, err)
 		}
-		used, err := h.Usage(pod, "a")
-		must(t, err)
-		h.call("delete", "--force", "a")
-		if total, err := h.PodCPU(pod); total < used.CPUNanoseconds {
-			t.Errorf("the pod has used %d ns, and its container used %d: %v", total, used.CPUNanoseconds, err)
-		}
 	})
 }
 

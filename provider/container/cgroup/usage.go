@@ -32,9 +32,6 @@ func (t *Tree) PodWorkingSet(pod *v1.Pod) (int64, error) {
 	return int64(used.WorkingSetBytes), err
 }
 
-// PodCPU is in nanoseconds, and includes the time of containers that have ended.
-func (t *Tree) PodCPU(pod *v1.Pod) (uint64, error) { return t.fs.cpuTime(t.podGroup(pod)) }
-
 // MemoryAvailable is how many bytes the pods together may still take.
 func (t *Tree) MemoryAvailable() (int64, error) {
 	used, err := t.fs.memory(t.top)

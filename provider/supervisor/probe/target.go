@@ -96,12 +96,12 @@ func (t Target) probeExec(ctx context.Context, command []string, timeout time.Du
 	switch {
 	case err == nil:
 		return nil
+	case exited:
+		return errors.New(output.String())
 	case errors.Is(err, provider.ErrExecNotBegun):
 		return &unknownError{err}
 	case ctx.Err() != nil:
 		return fmt.Errorf("command timed out: %q timed out after %s", strings.Join(command, " "), timeout)
-	case exited:
-		return errors.New(output.String())
 	default:
 		return &unknownError{err}
 	}
