@@ -8,7 +8,6 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"sync"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -100,11 +99,10 @@ type ociRuntime struct {
 	// diskDir holds what pods write.
 	diskDir string
 
-	sandboxMaker singleflight.Group
-	mountCalls   mountCalls
+	// These keep two volumes or containers of a pod from each making what they share.
+	sandboxMaker, pauseStarter singleflight.Group
 
-	// pauseMu keeps two containers of a pod from each starting its first process.
-	pauseMu sync.Mutex
+	mountCalls mountCalls
 }
 
 func newRuntime(ctx context.Context, host provider.Host, options Options) (*ociRuntime, error) {

@@ -27,8 +27,11 @@ func pauseID(pod *v1.Pod) string { return supervisor.RunPrefix(pod.UID) + "pause
 // the one kind that cannot outlive its processes. That is this very binary, in an
 // empty container, so that a pod which may trace it gains nothing.
 func (r *ociRuntime) ensurePause(ctx context.Context, pod *v1.Pod) (int, error) {
-	r.pauseMu.Lock()
-	defer r.pauseMu.Unlock()
+	pid, err, _ := r.pauseStarter.Do(string(pod.UID), func() (any, error) { return r.findOrStartPause(ctx, pod) })
+	return pid.(int), err
+}
+
+func (r *ociRuntime) findOrStartPause(ctx context.Context, pod *v1.Pod) (int, error) {
 	id := pauseID(pod)
 	if pid, err := r.runningPID(ctx, id); pid != 0 || err != nil {
 		return pid, err

@@ -40,9 +40,6 @@ func (r *ociRuntime) CreateContainer(ctx context.Context, request supervisor.Req
 	if b.env, err = request.Inputs.Env(ctx, request.Spec, provider.EnvFacts{PodIPs: request.PodIPs}); err != nil {
 		return supervisor.Launch{}, supervisor.ConfigError(err)
 	}
-	if b.TargetPID, err = request.Target(); err != nil {
-		return supervisor.Launch{}, err
-	}
 	var stopSignal syscall.Signal
 	if name := b.rootfs.Config.StopSignal; name != "" {
 		if stopSignal, err = signal.ParseSignal(name); err != nil {

@@ -137,12 +137,13 @@ func (b *builder) setNamespaces(ctx context.Context) error {
 	if b.cgroups.Unified() && !b.privileged() {
 		join(specs.CgroupNamespace, "")
 	}
-	owner := b.TargetPID
+	owner, err := b.Target()
 	switch {
+	case err != nil:
+		return err
 	case pod.HostPID:
 		return nil
 	case ptr.Deref(pod.ShareProcessNamespace, false):
-		var err error
 		if owner, err = b.ensurePause(ctx, b.Pod); err != nil {
 			return fmt.Errorf("starting the pod's shared process namespace: %w", err)
 		}

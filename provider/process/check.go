@@ -24,10 +24,17 @@ type checker struct {
 	podcheck.Refusals
 	*hostRuntime
 	pod *v1.Pod
+	// nested holds the links inside volumes that the containers so far keep while later ones run.
+	nested map[string]ownedLink
+}
+
+type ownedLink struct {
+	link
+	container string
 }
 
 func (r *hostRuntime) Check(pod *v1.Pod) error {
-	c := checker{hostRuntime: r, pod: pod}
+	c := checker{hostRuntime: r, pod: pod, nested: map[string]ownedLink{}}
 	spec := field.NewPath("spec")
 	c.If(len(pod.Spec.HostAliases) > 0, spec.Child("hostAliases"), hostsDNS)
 	c.If(pod.Spec.DNSConfig != nil, spec.Child("dnsConfig"), hostsDNS)
@@ -38,9 +45,8 @@ func (r *hostRuntime) Check(pod *v1.Pod) error {
 	for i := range pod.Spec.Volumes {
 		c.checkVolume(&pod.Spec.Volumes[i], spec.Child("volumes").Index(i))
 	}
-	members := supervisor.Members(pod)
-	for i, m := range members {
-		c.checkNesting(m, members[:i])
+	for _, m := range supervisor.Members(pod) {
+		c.checkNesting(m)
 		c.checkContainer(m)
 		c.checkSecurity(m)
 	}
@@ -61,15 +67,13 @@ func (c *checker) checkVolume(volume *v1.Volume, path *field.Path) {
 
 // checkNesting refuses two containers that would need different links at one
 // place of a volume at the same time.
-func (c *checker) checkNesting(m supervisor.Member, earlier []supervisor.Member) {
-	box := c.sandbox(c.pod)
-	for place, own := range nestedLinks(box, m.Container) {
-		for _, other := range earlier {
-			theirs, shared := nestedLinks(box, other.Container)[place]
-			if shared && !other.RunsToCompletionFirst() && (theirs.source != own.source || theirs.subPath != own.subPath) {
-				c.If(true, m.Path.Child("volumeMounts"), fmt.Sprintf("%s lies in a shared volume, where container %s has something else", own.at, other.Name))
-				break
-			}
+func (c *checker) checkNesting(m supervisor.Member) {
+	for place, own := range nestedLinks(c.sandbox(c.pod), m.Container) {
+		if theirs, taken := c.nested[place]; taken {
+			c.If(theirs.source != own.source || theirs.subPath != own.subPath, m.Path.Child("volumeMounts"),
+				fmt.Sprintf("%s lies in a shared volume, where container %s has something else", own.at, theirs.container))
+		} else if !m.RunsToCompletionFirst() {
+			c.nested[place] = ownedLink{own, m.Name}
 		}
 	}
 }

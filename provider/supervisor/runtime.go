@@ -102,8 +102,7 @@ type Request struct {
 	LogPath string
 	// Target returns the main process of the container that an ephemeral one is to debug,
 	// and zero if it has none. Ask after the pull, during which the target may restart.
-	Target    func() (pid int, err error)
-	TargetPID int
+	Target func() (pid int, err error)
 }
 
 // Launch is a run that is ready to start.

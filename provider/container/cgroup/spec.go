@@ -85,21 +85,24 @@ func allContainers(pod *v1.Pod) []v1.Container {
 	return slices.Concat(pod.Spec.InitContainers, pod.Spec.Containers)
 }
 
-// qosClass goes by the spec, since a pod's status may be empty.
+// qosClass goes by the spec, since a pod's status may be empty. It copies nothing, as
+// each of the pod's containers asks.
 func qosClass(pod *v1.Pod) v1.PodQOSClass {
-	parts := []v1.ResourceRequirements{podLevel(pod)}
-	if !resource.IsPodLevelResourcesSet(pod) {
-		parts = nil
-		for _, c := range allContainers(pod) {
-			parts = append(parts, c.Resources)
-		}
-	}
 	asks, exact := false, true
-	for _, part := range parts {
+	weigh := func(part v1.ResourceRequirements) {
 		for _, name := range []v1.ResourceName{v1.ResourceCPU, v1.ResourceMemory} {
 			request, limit := amount(part.Requests, name), amount(part.Limits, name)
 			asks = asks || request > 0 || limit > 0
 			exact = exact && limit > 0 && request == limit
+		}
+	}
+	if resource.IsPodLevelResourcesSet(pod) {
+		weigh(podLevel(pod))
+	} else {
+		for _, list := range [][]v1.Container{pod.Spec.InitContainers, pod.Spec.Containers} {
+			for i := range list {
+				weigh(list[i].Resources)
+			}
 		}
 	}
 	switch {
