@@ -102,7 +102,7 @@ type Config struct {
 	ReservedMemory     Bytes         `env:"VKUBELET_RESERVED_MEMORY" envDefault:"128Mi" min:"0" doc:"Memory kept for the host, and left out of the Node's allocatable."`
 	PodMaxPIDs         int           `env:"VKUBELET_POD_MAX_PIDS" envDefault:"4096" min:"0" doc:"The most processes and threads in one pod; 0 sets no limit."`
 	EvictionMemory     Bytes         `env:"VKUBELET_EVICTION_MEMORY" envDefault:"100Mi" min:"0" doc:"With less memory available, the Node has MemoryPressure and pods are evicted; 0 turns this off."`
-	EvictionDisk       DiskShare     `env:"VKUBELET_EVICTION_DISK" envDefault:"10%" allowed:"a whole percentage below 100%, or a size such as 2Gi" doc:"With less free on the state directory's disk, the Node has DiskPressure, unused images are removed, and then pods are evicted; 0 turns this off."`
+	EvictionDisk       DiskShare     `env:"VKUBELET_EVICTION_DISK" envDefault:"10%" allowed:"a whole percentage below 100%, or a size such as 2Gi" doc:"With less free on the state directory's disk, the Node has DiskPressure; unused images and ended containers' logs are removed, and then pods are evicted. Image pulls stay above it. 0 turns this off."`
 	EvictionTransition time.Duration `env:"VKUBELET_EVICTION_TRANSITION" envDefault:"5m" min:"0" doc:"How long a pressure condition stays after the shortage has ended."`
 
 	ProcessUIDs           UIDRange   `section:"The process provider" env:"VKUBELET_PROCESS_UID_RANGE" envDefault:"1900000000-1900065535" allowed:"first-last, within 1-2147483647" doc:"Under a root agent, each pod runs as one of these users. Nothing else on the host may use them."`
