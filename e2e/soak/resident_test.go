@@ -24,9 +24,8 @@ const (
 // stormy is a ConfigMap that each resident mounts.
 const stormy = "stormy"
 
-// reside calls settled once the pod is Ready, and has it run commands while the round is faulty.
-// After that it must be running and Ready, with its volumes up to date.
-func (s *story) reside(faulty context.Context, kind resident, settled func()) {
+// moveIn returns once the pod is Ready.
+func (s *story) moveIn(kind resident) {
 	template := s.freshTemplate(v1.RestartPolicyAlways, behaviour{ticks: forever}, false)
 	if main := &template.Spec.Containers[0]; kind == noisy {
 		main.Env = append(main.Env, v1.EnvVar{Name: "NOISY", Value: "yes"})
@@ -43,12 +42,10 @@ func (s *story) reside(faulty context.Context, kind resident, settled func()) {
 		return err
 	})
 	s.await(1, "become Ready", harness.Ready)
-	settled()
-	for kind != noisy && faulty.Err() == nil && !s.stuck {
-		s.holdSession()
-	}
-	<-faulty.Done()
+}
 
+// moveOut expects the pod to be running and Ready after the faults, with its volumes up to date.
+func (s *story) moveOut(kind resident) {
 	var latest string
 	s.step("update the stormy ConfigMap", func() (err error) {
 		latest, err = s.updateStormy(s.ctx)

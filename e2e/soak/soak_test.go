@@ -64,13 +64,26 @@ func play(t *testing.T, nodes []*node, r round) {
 	ctx, giveUp := context.WithCancel(t.Context())
 	defer giveUp()
 	faulty, calm := context.WithCancel(ctx)
+	// No story or exec begins while the API server starts: under churn, on a busy machine, that can take minutes.
+	var apiServer sync.RWMutex
+	goesOn := func() bool {
+		apiServer.RLock()
+		defer apiServer.RUnlock()
+		return faulty.Err() == nil
+	}
 	var stories, settled sync.WaitGroup
 	for _, n := range nodes {
 		for i, kind := range []resident{probedByExec, probedByHTTP, noisy} {
 			settled.Add(1)
 			stories.Go(func() {
 				n.tell(ctx, fmt.Sprintf("r%d-%s", r.number, kind), rand.New(rand.NewPCG(r.seed, lanes+uint64(i))), func(s *story) {
-					s.reside(faulty, kind, settled.Done)
+					s.moveIn(kind)
+					settled.Done()
+					for kind != noisy && !s.stuck && goesOn() {
+						s.holdSession()
+					}
+					<-faulty.Done()
+					s.moveOut(kind)
 				})
 			})
 		}
@@ -79,19 +92,11 @@ func play(t *testing.T, nodes []*node, r round) {
 	settled.Wait()
 	tooSlow.Stop()
 
-	// No story begins while the API server starts: under churn, on a busy machine, that can take minutes.
-	var apiServer sync.RWMutex
 	for _, n := range nodes {
 		for lane := range lanes / len(nodes) {
 			stories.Go(func() {
 				random := rand.New(rand.NewPCG(r.seed, uint64(lane)))
-				for i := 0; ; i++ {
-					apiServer.RLock()
-					over := faulty.Err() != nil
-					apiServer.RUnlock()
-					if over {
-						return
-					}
+				for i := 0; goesOn(); i++ {
 					plot := (*story).job
 					if lane%3 == 0 {
 						plot = (*story).deployment
