@@ -15,6 +15,7 @@ import (
 
 	oci "github.com/google/go-containerregistry/pkg/v1"
 	"github.com/shirou/gopsutil/v4/process"
+	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/client-go/rest"
 
 	"github.com/vkubelet/vkubelet/e2e/agent"
@@ -50,6 +51,8 @@ type node struct {
 	mu   sync.Mutex
 	past past
 	pods map[string]*podStory
+	// execs holds the output of each that has not ended.
+	execs sets.Set[*harness.Transcript]
 
 	tally      tally
 	empty      emptyState
@@ -58,7 +61,10 @@ type node struct {
 
 func startNode(t *testing.T, provider string) *node {
 	t.Helper()
-	n := &node{provider: provider, pods: map[string]*podStory{}, past: past{logsOnDisk: provider == processProvider}}
+	n := &node{
+		provider: provider, pods: map[string]*podStory{}, execs: sets.New[*harness.Transcript](),
+		past: past{logsOnDisk: provider == processProvider},
+	}
 	env := []string{"VKUBELET_PODS=250"}
 	if provider == containerProvider {
 		env = slices.Concat(env, machine.AgentEnv(), []string{"VKUBELET_CLUSTER_DNS=10.96.0.10"})

@@ -44,6 +44,8 @@ type fault struct {
 	kind kind
 	// after is the pause since the previous fault began.
 	after, lasts time.Duration
+	// midExec has the fault wait for an exec to be in flight, and so for the nodes to work again.
+	midExec bool
 	// A full disk lacks either inodes or blocks, but for a few that are spare.
 	inodes bool
 	spare  uint64
@@ -100,12 +102,14 @@ func schedule(seed uint64, faults int, containers, ownMachine bool) []round {
 		}
 		dealt := slices.Concat(once, slices.Repeat(deck, count))[:count]
 		random.Shuffle(count, func(a, b int) { dealt[a], dealt[b] = dealt[b], dealt[a] })
+		var kills int
 		for _, k := range dealt {
 			// Most are brief, or the node would get little done between them.
 			f := fault{kind: k, after: upTo(random, 800*time.Millisecond), lasts: upTo(random, 1+upTo(random, 1500*time.Millisecond))}
 			switch {
 			case k == killAgent || k == cutPower:
-				f.lasts /= 2
+				f.lasts, f.midExec = f.lasts/2, kills%3 == 0
+				kills++
 			case k == hangProbe:
 				f.lasts += 2 * time.Second // A period, and the timeout.
 			case k == stopKeeper && count >= faultsPerRound && random.IntN(8) == 0:

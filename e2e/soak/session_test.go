@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"slices"
 	"strings"
 	"time"
 
@@ -14,6 +15,9 @@ import (
 
 	"github.com/vkubelet/vkubelet/e2e/harness"
 )
+
+// begun is the first output of a session.
+const begun = "begun\n"
 
 // session is one exec that got as far as its command.
 type session struct {
@@ -46,9 +50,26 @@ func (s *story) holdSession() {
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		p := s.pod(s.name)
-		p.sessions = append(p.sessions, session{span{began, time.Now()}, got, outcome{stdout: "begun\n" + word, stderr: word, code: code}})
+		p.sessions = append(p.sessions, session{span{began, time.Now()}, got, outcome{stdout: begun + word, stderr: word, code: code}})
 		return nil
 	})
+}
+
+// awaitSessions waits until each node has a session that is in its pause.
+func awaitSessions(nodes []*node) {
+	idle := func(n *node) bool {
+		n.mu.Lock()
+		defer n.mu.Unlock()
+		return !slices.ContainsFunc(n.execs.UnsortedList(), func(stdout *harness.Transcript) bool { return stdout.String() == begun })
+	}
+	if err := nodes[0].patiently(func() error {
+		if i := slices.IndexFunc(nodes, idle); i >= 0 {
+			return fmt.Errorf("no exec begins on %s", nodes[i].provider)
+		}
+		return nil
+	}); err != nil {
+		nodes[0].T.Error(err)
+	}
 }
 
 // exec runs a script in the pod of the story's name, through the API server.
@@ -59,6 +80,14 @@ func (s *story) exec(script, input string) outcome {
 		}, scheme.ParameterCodec).URL()
 	executor, err := remotecommand.NewSPDYExecutor(s.adminConfig, http.MethodPost, url)
 	var stdout, stderr harness.Transcript
+	s.mu.Lock()
+	s.execs.Insert(&stdout)
+	s.mu.Unlock()
+	defer func() {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.execs.Delete(&stdout)
+	}()
 	if err == nil {
 		err = executor.StreamWithContext(s.ctx, remotecommand.StreamOptions{Stdin: strings.NewReader(input), Stdout: &stdout, Stderr: &stderr})
 	}

@@ -120,9 +120,15 @@ func play(t *testing.T, nodes []*node, r round) {
 		}
 		time.Sleep(f.after)
 		underWay[f.kind].Wait()
+		if f.kind == cutPower {
+			awaitAll()
+		}
+		if f.midExec {
+			underWay[restartAPIServer].Wait()
+			awaitSessions(nodes)
+		}
 		switch f.kind {
 		case cutPower:
-			awaitAll()
 			sufferTogether(nodes, f.kind, func() { powerCycle(t, nodes, f.lasts) })
 		case restartAPIServer:
 			underWay[f.kind].Go(func() {
