@@ -4,13 +4,14 @@ import (
 	"errors"
 	"os"
 	"os/signal"
+	"sync"
 	"syscall"
 	"time"
 )
 
 // Before Linux 6.15 only a parent learns how a process ended. So a keeper that
 // stops lingers until the last task that it started has ended. It serves nobody,
-// and only notes each end in the draft of the task's exit record, which it keeps
+// and notes each end in the draft of the task's exit record, which it keeps
 // locked until then. The keeper that has adopted the task completes the record.
 
 // lingerPatience bounds the wait for a lingering keeper to note an end.
@@ -28,8 +29,9 @@ func beginLingering(stateDir string) error {
 
 // lingeringTask is a task whose main process is a child of this one.
 type lingeringTask struct {
-	startedAt time.Time
-	draft     *os.File
+	dir   taskDir
+	run   *runRecord
+	draft *os.File
 }
 
 func linger(stateDir string) error {
@@ -45,6 +47,8 @@ func linger(stateDir string) error {
 		return err
 	}
 	trim()
+	var logging sync.WaitGroup
+	defer logging.Wait()
 	var failures error
 	for len(tasks) > 0 {
 		var status syscall.WaitStatus
@@ -54,8 +58,9 @@ func linger(stateDir string) error {
 		}
 		if t, ok := tasks[pid]; ok {
 			delete(tasks, pid)
-			exit := exitRecord{StartedAt: t.startedAt, FinishedAt: time.Now(), ExitCode: exitCode(status)}
+			exit := exitRecord{StartedAt: t.run.StartedAt, FinishedAt: time.Now(), ExitCode: exitCode(status)}
 			failures = errors.Join(failures, writeDraft(t.draft, exit.stamped()), t.draft.Close())
+			logging.Go(func() { store.awaitLoggedOutput(t.dir, t.run) })
 		}
 	}
 	return failures
@@ -74,7 +79,7 @@ func (s store) ownChildren() (map[int]lingeringTask, error) {
 			continue
 		}
 		if draft, err := s.task(id).openDraft(exitFile); err == nil && flockWithin(draft, killPatience) == nil {
-			tasks[run.Process.PID] = lingeringTask{startedAt: run.StartedAt, draft: draft}
+			tasks[run.Process.PID] = lingeringTask{dir: s.task(id), run: run, draft: draft}
 		}
 	}
 	return tasks, err

@@ -12,6 +12,8 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/vkubelet/vkubelet/provider"
 )
 
 // oldKernelKeeper is foregroundKeeper where a pidfd tells no exit code, as before Linux 6.15.
@@ -69,7 +71,7 @@ func (n *node) lingerers() (found []identity) {
 func (n *node) restartsKeepExitCodes(task func(id, script string) Spec) {
 	t := n.t
 	keeper := n.oldKernelKeeper()
-	between, after, killed := task("between", awaitFile("between")+"exit 3"), task("after", awaitFile("after")+"echo bye"), task("killed", awaitFile("never"))
+	between, after, killed := task("between", awaitFile("between")+"echo unread; exit 3"), task("after", awaitFile("after")+"echo bye"), task("killed", awaitFile("never"))
 	early := must(lookUpProcess(n.start(between).PID)).identity
 	n.start(after)
 	n.start(killed)
@@ -88,6 +90,7 @@ func (n *node) restartsKeepExitCodes(task func(id, script string) Spec) {
 	}
 
 	n.wantExit(between.ID, 3)
+	wantText(t, n.output(between.ID, provider.Stdout), "unread\n")
 	n.touch("after")
 	n.wantExit(after.ID, 0)
 	n.printed(after.ID, "bye")
@@ -131,12 +134,13 @@ func TestKilledServiceTakesItsKeeperAlong(t *testing.T) {
 
 func TestOnDemandKeeperNotesEndsAfterItsStop(t *testing.T) {
 	n := newNode(t)
-	spec := n.shell("a", awaitFile("go")+"exit 4")
+	spec := n.shell("a", awaitFile("go")+"printf unread >&2; exit 4")
 	n.start(spec)
 	keeper := must(lookUpProcess(n.keeperPID())).identity
 	n.stopKeeper(syscall.SIGTERM)
 	n.touch("go")
 	eventually(t, "the keeper's end", keeper.gone)
+	wantText(t, n.output("a", provider.Stderr), "unread")
 
 	rebooted := nodeAt(t, n.stateDir)
 	rebooted.reboot()

@@ -17,7 +17,6 @@ type reaper struct {
 	mu       sync.Mutex
 	children map[int]chan<- ending
 	strays   uint64
-	stopped  bool
 }
 
 // startReaper returns a reaper that works until the process ends.
@@ -70,7 +69,7 @@ func (r *reaper) claim(pid int) (identity, <-chan ending, error) {
 func (r *reaper) collect() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	for !r.stopped {
+	for {
 		var status syscall.WaitStatus
 		pid, err := syscall.Wait4(-1, &status, syscall.WNOHANG, nil)
 		if errors.Is(err, syscall.EINTR) {
@@ -88,10 +87,9 @@ func (r *reaper) collect() {
 }
 
 // stop leaves the children to the process's next program, and reports whether there are any.
+// It keeps the lock, so that this program neither forks nor reaps again.
 func (r *reaper) stop() bool {
 	r.mu.Lock()
-	defer r.mu.Unlock()
-	r.stopped = true
 	return len(r.children) > 0
 }
 

@@ -145,13 +145,18 @@ func (s *server) stop() (hasChildren bool) {
 	close(s.stopping)
 	s.awaitRelease(tasks)
 	hasChildren = s.host.reaper.stop()
-	// A child may have been reaped since its task was left.
 	for _, t := range tasks {
-		if isClosed(t.running) && !t.adopted {
-			select {
-			case end := <-t.main.ended():
-				t.noteEnd(end)
-			default:
+		if !isClosed(t.running) || t.adopted {
+			continue
+		}
+		select {
+		case end := <-t.main.ended():
+			// The child was reaped after its task had been left.
+			t.noteEnd(end)
+			t.dir.logUnreadOutput(&t.run)
+		default:
+			if isClosed(t.released) {
+				t.heldOutput.keepAcrossExec()
 			}
 		}
 	}

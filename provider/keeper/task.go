@@ -28,6 +28,9 @@ type task struct {
 	// adopted says that an earlier keeper launched the task, and foundGone that it had ended by then.
 	adopted, foundGone bool
 
+	// heldOutput is set when a keeper that stops leaves a child running.
+	heldOutput heldOutput
+
 	// released is closed when the claim ends.
 	released chan struct{}
 }
@@ -178,6 +181,9 @@ func (s *server) supervise(t *task) {
 			case end = <-t.main.ended():
 			default:
 				s.restoreRun(t)
+				if !t.adopted {
+					t.heldOutput = t.dir.holdOutput()
+				}
 				t.console.flush()
 				t.console.dismiss(errStopping)
 				return
