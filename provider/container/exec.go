@@ -46,8 +46,12 @@ func (r *ociRuntime) Exec(ctx context.Context, c supervisor.Container, command [
 		task.ConsoleSocket = "console.sock"
 		task.Args = append(task.Args, "--console-socket", task.ConsoleSocket)
 	}
+	// Or else crun would wait for the daemons that the command starts.
+	if c.Pod.Spec.HostPID && isCrun(r.engine.program) {
+		task.Args, task.Detached = append(task.Args, "--detach"), true
+	}
 	task.Args = append(task.Args, c.ID)
-	err = keeper.Exec(ctx, task, streams)
+	err = new(keeper.Executor).Exec(ctx, task, streams)
 	if err != nil && ctx.Err() == nil {
 		// Even after it wrote the PID file, the runtime may fail to execute the command.
 		if complaint := keeper.RuntimeError(logFile); complaint != "" {

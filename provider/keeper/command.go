@@ -105,6 +105,11 @@ func (c *command) search(execute func(path string) error) error {
 		return fmt.Errorf("exec: %q: %w", name, err)
 	}
 	if strings.Contains(name, "/") {
+		if filepath.IsAbs(name) {
+			awaitFileSystem(name)
+		} else {
+			awaitFileSystem(filepath.Join(c.Dir, name))
+		}
 		return failure(execute(name))
 	}
 	result := errors.New("executable file not found in $PATH")
@@ -116,12 +121,18 @@ func (c *command) search(execute func(path string) error) error {
 		if info, err := os.Stat(path); err != nil || info.IsDir() {
 			continue
 		}
+		awaitFileSystem(path)
 		if result = execute(path); !errors.Is(result, syscall.EACCES) {
 			break
 		}
 	}
 	return failure(result)
 }
+
+// awaitFileSystem returns once the server of a program's file, if it has one, answers.
+// It is better to hang here than in the fork: until the child's execve is through, Go
+// cannot stop the forking thread, and the next garbage collection halts the whole process.
+func awaitFileSystem(path string) { _ = syscall.Statfs(path, new(syscall.Statfs_t)) }
 
 func (c *command) searchPath() string {
 	for _, variable := range c.Env {

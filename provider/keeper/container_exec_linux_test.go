@@ -28,8 +28,11 @@ func (e *engine) execIn(spec Spec) execFunc {
 			command.ConsoleSocket = "exec.sock"
 			args = append(args, "--console-socket", command.ConsoleSocket)
 		}
+		if command.Detached = e.detaches; e.detaches {
+			args = append(args, "--detach")
+		}
 		command.Args = slices.Concat(args, []string{spec.ID, "sh", "-c", script})
-		return Exec(ctx, command, streams)
+		return new(Executor).Exec(ctx, command, streams)
 	}
 }
 
@@ -97,6 +100,21 @@ func TestCancelledExecDiesInContainer(t *testing.T) {
 func TestExecWithBackgroundChildInContainer(t *testing.T) {
 	withEachRuntime(t, func(t *testing.T, e *engine) {
 		testBackgroundChild(t, e.node, e.execIn(e.container("exec sleep 1000", withHostPIDs)))
+	})
+}
+
+func TestDetachedExecLeavesItsDaemon(t *testing.T) {
+	withEachRuntime(t, func(t *testing.T, e *engine) {
+		e.detaches = true
+		run := e.execIn(e.container("exec sleep 1000", withHostPIDs))
+		var out screen
+		streams := provider.Streams{Stdin: strings.NewReader("heard"), Stdout: &out}
+		wantCode(t, run(t.Context(), "sleep 1000 >/dev/null 2>&1 & echo $! >daemon; cat; exit 3", streams), 3)
+		wantText(t, out.String(), "heard")
+		if !e.process("daemon").running() {
+			t.Error("the daemon was killed")
+		}
+		testBackgroundChild(t, e.node, run)
 	})
 }
 
@@ -168,7 +186,7 @@ func TestFullFolderIsTheRuntimesFailure(t *testing.T) {
 		t.Cleanup(func() { check(t, syscall.Unmount(dir, syscall.MNT_DETACH)) })
 		check(t, os.WriteFile(filepath.Join(dir, "filler"), []byte("x"), 0o600))
 		args := []string{"--log", filepath.Join(dir, "log"), "exec", "--pid-file", filepath.Join(dir, ExecPIDFile), spec.ID, "true"}
-		err := Exec(t.Context(), Spec{Args: slices.Concat(e.runtime, args), Env: spec.Env, Bundle: spec.Bundle, Dir: dir}, provider.Streams{})
+		err := new(Executor).Exec(t.Context(), Spec{Args: slices.Concat(e.runtime, args), Env: spec.Env, Bundle: spec.Bundle, Dir: dir}, provider.Streams{})
 		wantError(t, err, "reported no command")
 	})
 }

@@ -23,6 +23,8 @@ type engine struct {
 	runtime []string
 	// tmp is a folder on a tmpfs.
 	tmp string
+	// detaches has execIn pass --detach.
+	detaches bool
 }
 
 func withEachRuntime(t *testing.T, test func(*testing.T, *engine)) {

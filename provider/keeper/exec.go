@@ -1,9 +1,11 @@
 package keeper
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -20,6 +22,17 @@ const (
 	abortTimeout = time.Second
 )
 
+// Executor runs commands beside tasks. Its zero value is ready.
+type Executor struct {
+	// patience replaces beginTimeout, unless it is zero.
+	patience time.Duration
+	// hung maps a program whose start was given up to a channel that is closed when that returns.
+	hung sync.Map
+}
+
+// program is what a start may hang on.
+type program struct{ dir, name string }
+
 // Exec runs a command as a child of the calling process, in a session of its own.
 // Of spec it uses Args, Env, Dir, User, NoNewPrivileges and the fields that say so.
 // Without a terminal it lasts, as under containerd, until the command's children
@@ -30,10 +43,9 @@ const (
 // provider.ErrExecNotBegun if that applies. If the command has exited by then, a
 // deadline kills its children and gives its exit status, and a cancellation spares them.
 //
-// Set Bundle if Args is an OCI runtime's exec in the foreground, which must write
-// ExecPIDFile in Dir. Its terminal then passes keys on untouched, even those typed
-// before the runtime is up.
-func Exec(ctx context.Context, spec Spec, streams provider.Streams) error {
+// Set Bundle if Args is an OCI runtime's exec, which must write ExecPIDFile in Dir.
+// Its terminal then passes keys on untouched, even those typed before the runtime is up.
+func (e *Executor) Exec(ctx context.Context, spec Spec, streams provider.Streams) error {
 	if ctx.Err() != nil {
 		return notBegun(ctx)
 	}
@@ -46,12 +58,13 @@ func Exec(ctx context.Context, spec Spec, streams provider.Streams) error {
 		return err
 	}
 	var started atomic.Pointer[execProcess]
-	defer time.AfterFunc(beginTimeout, func() {
+	patience := cmp.Or(e.patience, beginTimeout)
+	defer time.AfterFunc(patience, func() {
 		if process := started.Load(); process == nil || process.commandPID() == 0 {
-			abort(fmt.Errorf("gave up after %s", beginTimeout))
+			abort(fmt.Errorf("gave up after %s", patience))
 		}
 	}).Stop()
-	process, err := startExec(ctx, &spec, wiring)
+	process, err := e.start(ctx, &spec, wiring)
 	if err != nil {
 		return err
 	}
@@ -91,9 +104,22 @@ func Exec(ctx context.Context, spec Spec, streams provider.Streams) error {
 	return err
 }
 
-// startExec does not wait for a start that hangs, as on a dead file server. If it
+// start does not wait for a start that hangs, as on a dead file server. If it
 // fails, it sees to it that wiring is closed.
-func startExec(ctx context.Context, spec *Spec, wiring *execWiring) (*execProcess, error) {
+func (e *Executor) start(ctx context.Context, spec *Spec, wiring *execWiring) (*execProcess, error) {
+	key := program{dir: spec.Dir}
+	if len(spec.Args) > 0 {
+		key.name = spec.Args[0]
+	}
+	// A start that hangs holds a thread, and a probe would add one in each period.
+	if earlier, ok := e.hung.Load(key); ok {
+		select {
+		case <-earlier.(chan struct{}):
+		case <-ctx.Done():
+			wiring.close()
+			return nil, notBegun(ctx)
+		}
+	}
 	var process *execProcess
 	var err error
 	started, cleaned := make(chan struct{}), make(chan struct{})
@@ -109,8 +135,10 @@ func startExec(ctx context.Context, spec *Spec, wiring *execWiring) (*execProces
 		return process, err
 	case <-ctx.Done():
 	}
+	e.hung.Store(key, started)
 	go func() {
 		defer close(cleaned)
+		defer e.hung.CompareAndDelete(key, started)
 		// The fork may still need the descriptors.
 		<-started
 		if err == nil {

@@ -35,6 +35,11 @@ func startExecProcess(spec *Spec, stdio [3]*os.File, tty bool) (*execProcess, er
 		p.pidFile = filepath.Join(spec.Dir, ExecPIDFile)
 	}
 	var err error
+	if spec.Detached {
+		if cmd, err = underWaiter(cmd); err != nil {
+			return nil, err
+		}
+	}
 	if p.pid, err = startCommand(&cmd, stdio, tty); err != nil {
 		return nil, err
 	}

@@ -9,6 +9,7 @@ import (
 	"strconv"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/vkubelet/vkubelet/provider"
 )
@@ -18,7 +19,7 @@ func TestExecStreamsAndExitCode(t *testing.T) {
 	var out, errs screen
 	for script, code := range map[string]int{"cat; echo oops >&2; exit 3": 3, "kill -TERM $$": 143} {
 		streams := provider.Streams{Stdin: strings.NewReader(sequence(50000)), Stdout: &out, Stderr: &errs}
-		err := Exec(t.Context(), n.shell("", script), streams)
+		err := new(Executor).Exec(t.Context(), n.shell("", script), streams)
 		if exit, ok := errors.AsType[*provider.ExitError](err); !ok || exit.Code != code {
 			t.Errorf("%s: got %v, want code %d", script, err, code)
 		}
@@ -30,22 +31,22 @@ func TestExecStreamsAndExitCode(t *testing.T) {
 func TestExecInheritsNoEnvironment(t *testing.T) {
 	t.Parallel()
 	var out screen
-	check(t, Exec(t.Context(), Spec{Args: []string{"env"}}, provider.Streams{Stdout: &out}))
+	check(t, new(Executor).Exec(t.Context(), Spec{Args: []string{"env"}}, provider.Streams{Stdout: &out}))
 	wantText(t, out.String(), "")
 }
 
 func TestExecInTerminal(t *testing.T) {
 	n := newNode(t)
 	openSession(t, true, func(streams provider.Streams) error {
-		return Exec(t.Context(), n.shell("", terminalScript), streams)
+		return new(Executor).Exec(t.Context(), n.shell("", terminalScript), streams)
 	}).driveTerminal(t)
-	check(t, Exec(t.Context(), n.shell("", "exec <&- >&- 2>&-; sleep 0.1"), provider.Streams{TTY: true}))
+	check(t, new(Executor).Exec(t.Context(), n.shell("", "exec <&- >&- 2>&-; sleep 0.1"), provider.Streams{TTY: true}))
 }
 
 func TestExecOutwaitsNeitherStdinNorSilentChild(t *testing.T) {
 	n := newNode(t)
 	s := openSession(t, false, func(streams provider.Streams) error {
-		return Exec(t.Context(), n.shell("", "sleep 1000 >/dev/null 2>&1 & echo $! >child; echo done"), streams)
+		return new(Executor).Exec(t.Context(), n.shell("", "sleep 1000 >/dev/null 2>&1 & echo $! >child; echo done"), streams)
 	})
 	check(t, <-s.result)
 	wantText(t, s.out.String(), "done\n")
@@ -58,7 +59,7 @@ func TestExecOutwaitsNeitherStdinNorSilentChild(t *testing.T) {
 type execFunc func(ctx context.Context, script string, streams provider.Streams) error
 
 func (n *node) exec(ctx context.Context, script string, streams provider.Streams) error {
-	return Exec(ctx, n.shell("", script), streams)
+	return new(Executor).Exec(ctx, n.shell("", script), streams)
 }
 
 // expiring is a context whose deadline passes when the test says so.
@@ -130,7 +131,7 @@ func TestRuntimesFailureIsNoExitOfTheCommand(t *testing.T) {
 	} {
 		spec := n.shell("", script)
 		spec.Dir, spec.Bundle = t.TempDir(), n.work
-		err := Exec(t.Context(), spec, provider.Streams{Stdout: io.Discard})
+		err := new(Executor).Exec(t.Context(), spec, provider.Streams{Stdout: io.Discard})
 		wantError(t, err, want)
 		if _, exited := errors.AsType[*provider.ExitError](err); exited {
 			t.Errorf("%s: got %#v", script, err)
@@ -143,13 +144,25 @@ func TestHungRuntimeHasNotBegun(t *testing.T) {
 	spec := n.shell("", "echo $$ >runtime; sleep 1000")
 	spec.Bundle = n.work
 	ctx, result := newExpiring(), make(chan error)
-	go func() { result <- Exec(ctx, spec, provider.Streams{}) }()
+	go func() { result <- new(Executor).Exec(ctx, spec, provider.Streams{}) }()
 	runtime := n.process("runtime")
 	ctx.expire()
 	if err := <-result; !errors.Is(err, provider.ErrExecNotBegun) || !errors.Is(err, context.DeadlineExceeded) {
 		t.Errorf("got %v", err)
 	}
 	wantEnded(t, runtime)
+}
+
+func TestOnlyTheBeginningOfAnExecHasALimit(t *testing.T) {
+	n := newNode(t)
+	spec := n.shell("", "sleep 1000")
+	spec.Bundle = n.work
+	hasty := &Executor{patience: time.Millisecond}
+	if err := hasty.Exec(t.Context(), spec, provider.Streams{}); !errors.Is(err, provider.ErrExecNotBegun) {
+		t.Errorf("got %v", err)
+	}
+	patient := &Executor{patience: 3 * time.Second}
+	check(t, patient.Exec(t.Context(), n.shell("", "sleep 3.5"), provider.Streams{}))
 }
 
 func TestRecordedExecsAreEnded(t *testing.T) {
@@ -159,7 +172,7 @@ func TestRecordedExecsAreEnded(t *testing.T) {
 	run := func(script string) error {
 		spec := n.shell("", script)
 		spec.ExecRecords = records
-		return Exec(t.Context(), spec, provider.Streams{})
+		return new(Executor).Exec(t.Context(), spec, provider.Streams{})
 	}
 	check(t, run("sleep 1000 & echo $! >daemon"))
 	daemon, result := n.process("daemon"), make(chan error)
@@ -181,7 +194,7 @@ func TestCancelledExecEndsItsSession(t *testing.T) {
 	n := newNode(t)
 	ctx, cancel := context.WithCancel(t.Context())
 	s := openSession(t, false, func(streams provider.Streams) error {
-		return Exec(ctx, n.shell("", "(sleep 1000 & echo $! >child); echo $$ >main; sleep 1000"), streams)
+		return new(Executor).Exec(ctx, n.shell("", "(sleep 1000 & echo $! >child); echo $$ >main; sleep 1000"), streams)
 	})
 	child, main := n.process("child"), n.process("main")
 	cancel()
@@ -195,7 +208,7 @@ func TestExecEndsWhenClientGoes(t *testing.T) {
 	t.Parallel()
 	client, out := io.Pipe()
 	check(t, client.Close())
-	if err := Exec(t.Context(), Spec{Args: []string{"yes"}}, provider.Streams{Stdout: out}); !errors.Is(err, io.ErrClosedPipe) {
+	if err := new(Executor).Exec(t.Context(), Spec{Args: []string{"yes"}}, provider.Streams{Stdout: out}); !errors.Is(err, io.ErrClosedPipe) {
 		t.Errorf("got %v", err)
 	}
 }
@@ -205,6 +218,6 @@ func TestExecThatSendsNoTerminal(t *testing.T) {
 	for script, want := range map[string]string{"exit 4": (&provider.ExitError{Code: 4}).Error(), "exit 0": "receive the command's terminal"} {
 		spec := n.shell("", script)
 		spec.ConsoleSocket = "console"
-		wantError(t, Exec(t.Context(), spec, provider.Streams{TTY: true}), want)
+		wantError(t, new(Executor).Exec(t.Context(), spec, provider.Streams{TTY: true}), want)
 	}
 }

@@ -25,6 +25,7 @@ const (
 	serviceMode  = "service"
 	lingerMode   = "linger"
 	launchMode   = "launch"
+	awaitMode    = "await"
 )
 
 const (
@@ -51,6 +52,11 @@ func Main(args []string, stateDir func() (string, error)) int {
 	case err != nil:
 	case len(args) == 1 && args[0] == launchMode:
 		return trampoline()
+	case len(args) > 1 && args[0] == awaitMode:
+		var code int
+		if code, err = awaitDetached(args[1:]); err == nil {
+			return code
+		}
 	case len(args) == 2 && args[0] == onDemandMode:
 		ready := os.NewFile(readyFD, "ready")
 		if err = keep(args[1], ready, func() error { return beginLingering(args[1]) }); err != nil {

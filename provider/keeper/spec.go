@@ -57,6 +57,8 @@ type Spec struct {
 	// which the command sends the terminal, as `crun exec --console-socket` does.
 	// Without it crun relays the terminal, and may drop the last output.
 	ConsoleSocket string
+	// Detached is for Exec with a Bundle. It says that Args has the runtime's --detach.
+	Detached bool
 	// OOMScoreAdj is for Exec. Older versions of crun apply none to what they exec.
 	OOMScoreAdj int
 	// ExecRecords is for Exec. It names a folder in which the command is on record

@@ -73,7 +73,7 @@ func TestStartErrors(t *testing.T) {
 			t.Errorf("%s: got %+v, want %s", id, state, c.want)
 		}
 		wantText(t, n.output(id, provider.Stderr), "")
-		wantError(t, Exec(t.Context(), spec, provider.Streams{}), c.want)
+		wantError(t, new(Executor).Exec(t.Context(), spec, provider.Streams{}), c.want)
 	}
 }
 
@@ -101,14 +101,14 @@ func TestPathSearchSkipsWhatCannotRun(t *testing.T) {
 		check(t, os.WriteFile(filepath.Join(n.work, dir, "source"), []byte("#!/bin/sh\necho "+dir), mode))
 	}
 	// A copy made by another process is not open for writing in any child of this one.
-	check(t, Exec(t.Context(), n.shell("", "cp -p first/source first/tool; cp -p second/source second/tool"), provider.Streams{}))
+	check(t, new(Executor).Exec(t.Context(), n.shell("", "cp -p first/source first/tool; cp -p second/source second/tool"), provider.Streams{}))
 	spec := n.spec("a", "tool")
 	spec.Env[0] = "PATH=first:second"
 	n.start(spec)
 	n.wantExit("a", 0)
 	wantText(t, n.output("a", provider.Stdout), "second\n")
 	var out screen
-	check(t, Exec(t.Context(), spec, provider.Streams{Stdout: &out}))
+	check(t, new(Executor).Exec(t.Context(), spec, provider.Streams{Stdout: &out}))
 	wantText(t, out.String(), "second\n")
 }
 
@@ -182,7 +182,7 @@ func TestAnotherUserReopensItsStdio(t *testing.T) {
 	wantText(t, n.output("fifo", provider.Stdout), want)
 
 	var out screen
-	check(t, Exec(t.Context(), spec, provider.Streams{Stdout: &out}))
+	check(t, new(Executor).Exec(t.Context(), spec, provider.Streams{Stdout: &out}))
 	wantText(t, out.String(), want)
 
 	spec.ID, spec.LogPath, spec.TTY = "tty", n.logPath("tty"), true

@@ -28,7 +28,7 @@ func TestWholeTreeEndsWithTask(t *testing.T) {
 	n.start(n.shell("b", daemon("other")+"exec sleep 1000"))
 	fromExec := spec
 	fromExec.Args = []string{"sh", "-c", "sleep 1000 >/dev/null 2>&1 & echo $! >exec"}
-	check(t, Exec(t.Context(), fromExec, provider.Streams{}))
+	check(t, new(Executor).Exec(t.Context(), fromExec, provider.Streams{}))
 	tree, other := []identity{n.process("child"), n.process("daemon"), n.process("exec")}, n.process("other")
 
 	members := must(Members([]Member{{PID: main, Marker: spec.Marker}, {}}))
@@ -111,7 +111,7 @@ func TestExecConfinesOnlyItsCommand(t *testing.T) {
 	for _, confined := range []bool{true, false, true, false} {
 		var out screen
 		spec := Spec{Args: []string{"grep", "NoNewPrivs", "/proc/self/status"}, NoNewPrivileges: confined}
-		check(t, Exec(t.Context(), spec, provider.Streams{Stdout: &out}))
+		check(t, new(Executor).Exec(t.Context(), spec, provider.Streams{Stdout: &out}))
 		if got := strings.HasSuffix(out.String(), "1\n"); got != (confined || own == 1) {
 			t.Errorf("NoNewPrivileges %t gave %q", confined, out.String())
 		}
@@ -147,7 +147,7 @@ func TestProcessInExecveStaysAMember(t *testing.T) {
 	spec.Env = slices.Insert(spec.Env, 0, "PADDING="+strings.Repeat("x", 8000), `AGAIN=exec sh -c "$AGAIN"`)
 	main := n.start(spec).PID
 	spec.Args = []string{"sh", "-c", `sh -c "$AGAIN" & echo $! >restless`}
-	check(t, Exec(t.Context(), spec, provider.Streams{}))
+	check(t, new(Executor).Exec(t.Context(), spec, provider.Streams{}))
 	restless := n.process("restless")
 
 	for i := range 2000 {

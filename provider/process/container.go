@@ -148,5 +148,5 @@ func (r *hostRuntime) Exec(ctx context.Context, c supervisor.Container, command 
 	if streams.TTY {
 		task.Env = provider.WithDefaults(task.Env, provider.DefaultTerminal)
 	}
-	return keeper.Exec(ctx, task, streams)
+	return r.executor.Exec(ctx, task, streams)
 }

@@ -51,6 +51,7 @@ type hostRuntime struct {
 	options   Options
 	sandboxes string
 	agent     agentUser
+	executor  keeper.Executor
 	// users is nil unless the agent is root.
 	users *userPool
 }
