@@ -104,6 +104,10 @@ func (p *pod) noteLaunch(m Member, h *history, state keeper.State) {
 	launched := h.Next
 	launched.PID, launched.StartedAt = state.PID, state.StartedAt
 	launched.Since = p.steadyPast(state.StartedAt, launched.Since)
+	// The keeper's time is from before the runtime's work, which takes seconds on a busy node.
+	if launched.launchedHere && state.Phase == keeper.Running {
+		launched.Since = p.now()
+	}
 	launched.SteadyAt = p.now().Add(steadyAfterStart)
 	if h.Current != nil {
 		launched.SteadyAt = launched.Since.Add(steadyAfterRestart)

@@ -1,12 +1,15 @@
 package supervisor
 
 import (
+	"log/slog"
 	"testing"
 	"time"
 
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/utils/lru"
+
+	"github.com/vkubelet/vkubelet/provider/keeper"
 )
 
 func replica() *v1.Pod {
@@ -73,5 +76,18 @@ func TestUnprovenSidecarIsReadyLateButHoldsUpNobody(t *testing.T) {
 	w.pass(w.wakeAt.Sub(w.now))
 	if side := w.status.InitContainers[0]; !side.Ready {
 		t.Fatalf("a second after its start: %+v", side)
+	}
+}
+
+func TestTheRuntimesOwnTimeProvesNothing(t *testing.T) {
+	for _, launchedHere := range []bool{true, false} {
+		p := (&Supervisor{log: slog.New(slog.DiscardHandler), observer: deafObserver{}}).newPod(newRecord(replica()))
+		p.setClock()
+		h := p.history("main")
+		h.Next = &run{Since: p.now().Add(-time.Hour), launchedHere: launchedHere}
+		p.noteLaunch(Members(p.Pod)[0], h, keeper.State{Phase: keeper.Running, StartedAt: time.Now().Add(-time.Hour)})
+		if age := p.age(h.Current); age < time.Minute != launchedHere {
+			t.Errorf("launched by this agent %t: the run is %s old", launchedHere, age)
+		}
 	}
 }

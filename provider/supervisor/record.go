@@ -86,8 +86,8 @@ type run struct {
 	// BackOff is how long after this run's end the next may start.
 	BackOff time.Duration `json:"backOff,omitempty"`
 	PID     int           `json:"pid,omitempty"`
-	// StartedAt is on the wall clock, and Since the same moment on the steady one. Until
-	// the launch, Since is the time of the intent.
+	// StartedAt is on the wall clock. Since is when the command began, on the steady one;
+	// until the launch, it is the time of the intent.
 	StartedAt time.Time `json:"startedAt,omitzero"`
 	Since     time.Time `json:"since,omitzero"`
 	// CPU is the highest reading of the run's CPU time so far, in nanoseconds.
@@ -110,6 +110,8 @@ type run struct {
 	// Forgiven says that the back-off starts afresh after this run, as after a power cut.
 	Forgiven bool `json:"forgiven,omitempty"`
 
+	// launchedHere says that this agent asked the keeper for the run.
+	launchedHere bool
 	// vouched says that this agent has counted the run as proof of its template.
 	vouched bool
 }

@@ -131,7 +131,7 @@ func (s *containerStart) saveIntent(ctx context.Context) error {
 			return err
 		}
 	}
-	s.next.Since = p.now()
+	s.next.Since, s.next.launchedHere = p.now(), true
 	p.inform(s.member.Name, "Created", "Created container: "+s.member.Name)
 	return nil
 }
