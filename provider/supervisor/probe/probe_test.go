@@ -89,7 +89,8 @@ func TestVerdictsAndTheirTimes(t *testing.T) {
 						}
 					},
 				}.Start(t.Context())
-				time.Sleep(2 * time.Minute)
+				// This ends between two tries: one still asleep would count as a deadlock.
+				time.Sleep(117 * time.Second)
 				var got []string
 				for len(verdicts) > 0 {
 					got = append(got, <-verdicts)
@@ -214,5 +215,14 @@ func TestOurLackOfDescriptorsIsNotTheProbesFailure(t *testing.T) {
 		if _, unknown := errors.AsType[*unknownError](err); !unknown {
 			t.Errorf("%v counts against the container", err)
 		}
+	}
+}
+
+func TestAHookOfAPodWithNoAddressGoesNowhere(t *testing.T) {
+	server := httptest.NewServer(http.HandlerFunc(func(http.ResponseWriter, *http.Request) {}))
+	defer server.Close()
+	hook := &v1.LifecycleHandler{HTTPGet: &v1.HTTPGetAction{Port: intstr.FromInt32(portOf(server.Listener))}}
+	if err := (Target{Container: &v1.Container{}}).RunHook(t.Context(), hook); err == nil {
+		t.Error("the hook reached a server of the node")
 	}
 }

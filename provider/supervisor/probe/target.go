@@ -1,6 +1,7 @@
 package probe
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -190,8 +191,9 @@ func (t Target) RunHook(ctx context.Context, hook *v1.LifecycleHandler) error {
 }
 
 func (t Target) address(host string, port intstr.IntOrString) (string, error) {
-	if host == "" {
-		host = t.IP
+	// An empty host would be dialled as the node itself.
+	if host = cmp.Or(host, t.IP); host == "" {
+		return "", &unknownError{errors.New("the pod has no address")}
 	}
 	number := port.IntValue()
 	for _, declared := range t.Container.Ports {
