@@ -61,10 +61,7 @@ func (r *ociRuntime) StartSandbox(ctx context.Context, pod *v1.Pod, in provider.
 		if ips, err = r.network.Attach(ctx, pod, spaces.Network()); err != nil {
 			return nil, err
 		}
-		// Attach puts IPv4 first, but a pod's first address is of the same family as its node's.
-		if strings.Contains(r.host.NodeIP, ":") {
-			slices.Reverse(ips)
-		}
+		ips = r.nodeFamilyFirst(ips)
 	}
 	if err := spaces.SetSysctls(podSysctls(pod)); err != nil {
 		return nil, err
@@ -73,6 +70,14 @@ func (r *ociRuntime) StartSandbox(ctx context.Context, pod *v1.Pod, in provider.
 		return nil, err
 	}
 	return ips, os.WriteFile(box.started(), nil, 0o600)
+}
+
+// nodeFamilyFirst orders the network's addresses, which come with IPv4 first.
+func (r *ociRuntime) nodeFamilyFirst(ips []string) []string {
+	if strings.Contains(r.host.NodeIP, ":") {
+		slices.Reverse(ips)
+	}
+	return ips
 }
 
 func (r *ociRuntime) writeEtc(box sandbox, pod *v1.Pod, hostname string, ips []string, in provider.Inputs) error {
@@ -137,6 +142,14 @@ func (r *ociRuntime) leaveNetwork(ctx context.Context, uid types.UID) error {
 		return err
 	}
 	return spaces.Remove()
+}
+
+// Addresses implements supervisor.Readdresser.
+func (r *ociRuntime) Addresses(pod *v1.Pod) []string {
+	if pod.Spec.HostNetwork {
+		return r.host.NodeIPs()
+	}
+	return r.nodeFamilyFirst(r.network.Addresses(pod.UID))
 }
 
 // AddressesLost implements supervisor.Readdresser.

@@ -117,7 +117,8 @@ func (p *planner) sandboxReady() bool {
 }
 
 func (p *planner) probe(m Member, current *run, kind probe.Kind) {
-	if kind.Of(m.Container) != nil {
+	// A probe keeps the address that it starts with, and an adopted container may have none yet.
+	if kind.Of(m.Container) != nil && p.Sandbox.Started {
 		p.probes = append(p.probes, probeKey{m.Name, current.Attempt, kind})
 	}
 }

@@ -69,6 +69,7 @@ func (p *pod) step() (provider.Status, error) {
 		return provider.Status{}, err
 	}
 	p.noticeLostAddresses()
+	p.failIfInterrupted()
 	for {
 		d := plan(p.observed(), p.now())
 		if len(d.actions) > 0 {

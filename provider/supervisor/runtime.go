@@ -62,6 +62,8 @@ type Runtime interface {
 
 // Readdresser is a Runtime whose pods have addresses that the node can lose.
 type Readdresser interface {
+	// Addresses returns what StartSandbox did, or nothing if that is no longer known.
+	Addresses(pod *v1.Pod) []string
 	// AddressesLost reports whether the addresses that StartSandbox gave the pod are
 	// known to lie outside the node's ranges. It never blocks.
 	AddressesLost(pod *v1.Pod, ips []string) bool

@@ -9,7 +9,10 @@ import (
 	"github.com/vkubelet/vkubelet/provider"
 )
 
-const reasonSandboxChanged = "SandboxChanged"
+const (
+	reasonSandboxChanged = "SandboxChanged"
+	addressLost          = "The pod's address is no longer in the node's range"
+)
 
 func (p *pod) startSandbox() work {
 	pod, in := p.Pod, p.inputs
@@ -18,10 +21,12 @@ func (p *pod) startSandbox() work {
 		if err != nil {
 			return nil, err
 		}
-		return func() {
-			p.Sandbox.Started, p.Sandbox.IPs, p.Sandbox.OnHost = true, ips, slices.Contains(ips, p.nodeIPs[0])
-		}, nil
+		return func() { p.Sandbox.noteStart(ips, p.nodeIPs) }, nil
 	}
+}
+
+func (s *sandbox) noteStart(ips, nodeIPs []string) {
+	s.Started, s.IPs, s.OnHost = true, ips, slices.Contains(ips, nodeIPs[0])
 }
 
 func (p *pod) stopSandbox() work {
@@ -76,20 +81,28 @@ func (p *pod) noticeLostAddresses() {
 	if !ok || p.ending() || !p.Sandbox.Started || p.Sandbox.Outdated || !runtime.AddressesLost(p.Pod, p.Sandbox.IPs) {
 		return
 	}
-	const cause = "The pod's address is no longer in the node's range"
 	p.log.Warn("the pod's address is no longer in the node's range", "addresses", p.Sandbox.IPs)
-	p.warn("", reasonSandboxChanged, cause+", so its sandbox will be killed and re-created.")
+	p.warn("", reasonSandboxChanged, addressLost+", so its sandbox will be killed and re-created.")
 	p.Sandbox.Outdated, p.unsaved = true, true
-	if p.cannotComeBack() {
-		p.Verdict = &verdict{Reason: reasonSandboxChanged, Message: cause + ", and its containers may not run again."}
-		beginEnd{p.now().Add(gracePeriod(p.Pod))}.apply(p)
-	}
 }
 
-// cannotComeBack is true of a pod that fails if the node has to stop it. A clean exit on
-// the signal would not mean that its work is done.
-func (p *pod) cannotComeBack() bool {
-	return p.Pod.Spec.RestartPolicy == v1.RestartPolicyNever && p.anyAlive()
+// failIfInterrupted fails a pod when the node has to stop a container of it that may not run
+// again. A clean exit on the signal would not mean that its work is done. Each step checks,
+// since a launch in flight can still go through.
+func (p *pod) failIfInterrupted() {
+	suspended := !p.suspendBy.IsZero()
+	if p.ending() || !suspended && !p.Sandbox.Outdated || !slices.ContainsFunc(Members(p.Pod), func(m Member) bool {
+		return m.role != roleEphemeral && p.current(m.Name).alive() && m.restartPolicy(p.Pod) == v1.RestartPolicyNever
+	}) {
+		return
+	}
+	if suspended {
+		p.Verdict = &verdict{Reason: provider.ReasonShutdown, Message: "Pod was terminated in response to imminent node shutdown."}
+		beginEnd{p.suspendBy}.apply(p)
+	} else {
+		p.Verdict = &verdict{Reason: reasonSandboxChanged, Message: addressLost + ", and its containers may not run again."}
+		beginEnd{p.now().Add(gracePeriod(p.Pod))}.apply(p)
+	}
 }
 
 // renewSandbox forgets the sandbox. With forgive, its end was none of the containers' doing,

@@ -101,11 +101,25 @@ func (s *Supervisor) adoptRuns(r *record) error {
 			h.Next.restore(status)
 		}
 	}
-	// Init containers run again if the sandbox is gone as well.
-	if !s.runtime.HasSandbox(r.Pod) {
-		r.Sandbox.Generation++
-	}
+	s.adoptSandbox(r)
 	return nil
+}
+
+// adoptSandbox keeps a stray's sandbox. Starting it again would change the address under its containers.
+func (s *Supervisor) adoptSandbox(r *record) {
+	if !s.runtime.HasSandbox(r.Pod) {
+		r.Sandbox.Generation++ // so that init containers run again
+		return
+	}
+	ips := s.nodeIPs
+	if runtime, ok := s.runtime.(Readdresser); ok {
+		ips = runtime.Addresses(r.Pod)
+	}
+	// Only a container shows that the sandbox's start had finished.
+	if len(ips) > 0 && len(r.Containers) > 0 {
+		r.Sandbox.Mounted = true
+		r.Sandbox.noteStart(ips, s.nodeIPs)
+	}
 }
 
 // restore takes from a run's status what the keeper does not know, so that the

@@ -46,9 +46,6 @@ func (p *pod) suspend(by time.Time) {
 	switch {
 	case p.ending():
 		beginEnd{by}.apply(p)
-	case p.cannotComeBack():
-		p.Verdict = &verdict{Reason: provider.ReasonShutdown, Message: "Pod was terminated in response to imminent node shutdown."}
-		beginEnd{by}.apply(p)
 	case p.suspendBy.IsZero():
 		p.suspendBy = by
 	}

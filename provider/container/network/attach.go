@@ -90,6 +90,24 @@ func (n *Network) add(ctx context.Context, rec *record, path string) ([]string, 
 	return podIPs(result)
 }
 
+// Addresses returns what Attach did, or nothing if the pod is not attached or its result is damaged.
+func (n *Network) Addresses(uid types.UID) []string {
+	rec, err := n.reconstruct(uid)
+	if err != nil {
+		return nil
+	}
+	list, err := rec.Config.list()
+	if err != nil {
+		return nil
+	}
+	result, _ := n.cni(nil).GetNetworkListCachedResult(list, rec.runtimeConf(rec.Netns))
+	if result == nil {
+		return nil
+	}
+	ips, _ := podIPs(result)
+	return ips
+}
+
 // Detach undoes Attach, however far it came, with the configuration that it used.
 // An empty netns stands for the one given to Attach.
 func (n *Network) Detach(ctx context.Context, uid types.UID, netns string) error {
