@@ -3,6 +3,7 @@
 package container
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -100,7 +101,10 @@ func (r *ociRuntime) linkLocal(ctx context.Context, pod *v1.Pod, spec *v1.Volume
 			r.warnOfOtherGroup(pod, bound.Name, dir, *security.FSGroup)
 		case !isReadOnlyClaim(spec):
 			onMismatch := ptr.Deref(security.FSGroupChangePolicy, v1.FSGroupChangeAlways) == v1.FSGroupChangeOnRootMismatch
-			err = giveToGroup(ctx, dir, int(*security.FSGroup), onMismatch, progress)
+			change := groupChange{gid: int(*security.FSGroup), progress: progress}
+			if err = change.apply(ctx, dir, onMismatch); change.refusal != nil {
+				r.host.Log.Warn("Some files of a volume do not take the pod's fsGroup", "volume", bound.Name, "err", change.refusal)
+			}
 		}
 		if err := errors.Join(err, ctx.Err()); err != nil {
 			return err
@@ -136,13 +140,22 @@ func (r *ociRuntime) warnOfOtherGroup(pod *v1.Pod, name, dir string, fsGroup int
 
 const groupDir = fs.ModeSetgid | 0o770
 
-// giveToGroup applies fsGroup. The top folder comes last, so that it vouches for the rest.
-func giveToGroup(ctx context.Context, dir string, gid int, trustTop bool, progress func()) error {
+// groupChange applies fsGroup to a volume.
+type groupChange struct {
+	gid      int
+	progress func()
+	// refusal is that of the first file that could not be changed. As under the kubelet it holds
+	// up no pod: a disk may have no owners, as exFAT, or hold a read-only snapshot.
+	refusal error
+}
+
+// apply changes the top folder last, so that it vouches for the rest.
+func (c *groupChange) apply(ctx context.Context, dir string, trustTop bool) error {
 	info, err := os.Stat(dir)
 	if err != nil {
 		return err
 	}
-	if trustTop && info.Sys().(*syscall.Stat_t).Gid == uint32(gid) && info.Mode()&groupDir == groupDir {
+	if trustTop && info.Sys().(*syscall.Stat_t).Gid == uint32(c.gid) && info.Mode()&groupDir == groupDir {
 		return nil
 	}
 	root, err := os.OpenRoot(dir)
@@ -150,26 +163,26 @@ func giveToGroup(ctx context.Context, dir string, gid int, trustTop bool, progre
 		return err
 	}
 	defer root.Close()
-	if err := giveTree(ctx, root, ".", gid, progress); err != nil {
+	if err := c.tree(ctx, root, "."); err != nil {
 		return fmt.Errorf("applying fsGroup: %w", err)
 	}
 	return nil
 }
 
-// giveTree changes each file through a descriptor that follows no link, as something
+// tree changes each file through a descriptor that follows no link, as something
 // else may be using the volume. It is not fs.WalkDir, which refuses names that are not UTF-8.
-func giveTree(ctx context.Context, root *os.Root, name string, gid int, progress func()) error {
+func (c *groupChange) tree(ctx context.Context, root *os.Root, name string) error {
 	if err := ctx.Err(); err != nil {
 		return err
 	}
-	progress()
+	c.progress()
 	file, err := root.OpenFile(name, unix.O_PATH, 0)
 	if err != nil {
 		return err
 	}
 	defer file.Close()
 	info, err := file.Stat()
-	if err != nil || info.Mode().Type() == fs.ModeSymlink {
+	if err != nil {
 		return err
 	}
 	self, mode := descriptorPath(file.Fd()), info.Mode()|0o660
@@ -180,7 +193,7 @@ func giveTree(ctx context.Context, root *os.Root, name string, gid int, progress
 			return err
 		}
 		for _, entry := range entries {
-			if err := giveTree(ctx, root, filepath.Join(name, entry.Name()), gid, progress); err != nil && !errors.Is(err, fs.ErrNotExist) {
+			if err := c.tree(ctx, root, filepath.Join(name, entry.Name())); err != nil && !errors.Is(err, fs.ErrNotExist) {
 				return err
 			}
 		}
@@ -188,5 +201,12 @@ func giveTree(ctx context.Context, root *os.Root, name string, gid int, progress
 	if err := ctx.Err(); err != nil {
 		return err
 	}
-	return errors.Join(os.Chown(self, -1, gid), os.Chmod(self, mode))
+	err = unix.Fchownat(int(file.Fd()), "", -1, c.gid, unix.AT_EMPTY_PATH)
+	if mode.Type() != fs.ModeSymlink {
+		err = cmp.Or(err, os.Chmod(self, mode))
+	}
+	if err != nil && c.refusal == nil {
+		c.refusal = fmt.Errorf("%s: %w", name, err)
+	}
+	return nil
 }

@@ -237,7 +237,8 @@ func TestFSGroupReachesFilesOfAnyName(t *testing.T) {
 	volume := t.TempDir()
 	file := volume + "/caf\xe9/menu"
 	put(t, file, "")
-	must(t, giveToGroup(t.Context(), volume, os.Getgid(), false, func() {}))
+	change := groupChange{gid: os.Getgid(), progress: func() {}}
+	must(t, change.apply(t.Context(), volume, false))
 	info, err := os.Stat(file)
 	must(t, err)
 	if info.Mode()&0o660 != 0o660 {

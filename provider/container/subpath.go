@@ -43,7 +43,7 @@ func snapshot(ctx context.Context, dir, inside, target string) (source string, i
 }
 
 // pin binds what a path inside root names now to a place in the bundle, making a
-// folder of it if it is missing. Links in the path resolve as if root were "/", and
+// folder of it if it is missing. Links that lead out of root resolve as if it were "/", and
 // a pod that swaps one in later is too late, so nothing outside root is ever mounted.
 func (b *builder) pin(ctx context.Context, root, inside, name string, attach func(source, target string) error) (source string, isFile bool, err error) {
 	// Pins go all at once with this mount. Unmounting one by itself could take along
@@ -60,7 +60,7 @@ func (b *builder) pin(ctx context.Context, root, inside, name string, attach fun
 			return err
 		}
 		defer dir.Close()
-		handle, err := openOrMake(ctx, root, inside)
+		handle, err := openOrMake(ctx, root, followLinks(root, filepath.Clean(inside)))
 		if err != nil {
 			return err
 		}
@@ -83,6 +83,20 @@ func (b *builder) pin(ctx context.Context, root, inside, name string, attach fun
 		return "", false, err
 	}
 	return filepath.Join(pins, name), !info.IsDir(), nil
+}
+
+// followLinks resolves a path as far as it exists, if its links stay inside root as
+// the host reads them. The kubelet takes an absolute link so.
+func followLinks(root, inside string) string {
+	resolved, err := filepath.EvalSymlinks(filepath.Join(root, inside))
+	switch dir := filepath.Dir(inside); {
+	case err == nil && isWithin(resolved, root):
+		return filepath.Join(".", strings.TrimPrefix(resolved, root))
+	case errors.Is(err, fs.ErrNotExist) && dir != inside:
+		return filepath.Join(followLinks(root, dir), filepath.Base(inside))
+	default:
+		return inside
+	}
 }
 
 func bindTree(source, target string) error {

@@ -95,12 +95,21 @@ func (r *ociRuntime) linkHostPath(ctx context.Context, spec *v1.HostPathVolumeSo
 }
 
 func (r *ociRuntime) makeEmptyDir(pod *v1.Pod, spec *v1.EmptyDirVolumeSource, dir string) error {
-	if spec.Medium == v1.StorageMediumMemory {
-		if err := ensureTmpfs(dir, unix.MS_NODEV, fmt.Sprintf("size=%d", r.memoryVolumeSize(pod, spec))); err != nil {
-			return err
-		}
+	if spec.Medium != v1.StorageMediumMemory {
+		return supervisor.MakeEmptyDir(pod, dir)
 	}
-	return supervisor.MakeEmptyDir(pod, dir)
+	if err := ensureTmpfs(dir, unix.MS_NODEV, fmt.Sprintf("size=%d", r.memoryVolumeSize(pod, spec))); err != nil {
+		return err
+	}
+	if err := supervisor.MakeEmptyDir(pod, dir); err != nil {
+		return err
+	}
+	// The kubelet's is sticky, and programs such as Ruby refuse a /tmp that is not.
+	info, err := os.Stat(dir)
+	if err != nil {
+		return err
+	}
+	return os.Chmod(dir, info.Mode()|fs.ModeSticky)
 }
 
 // memoryVolumeSize is the least of the volume's limit, the pod's and the node's memory.

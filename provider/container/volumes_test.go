@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"log/slog"
 	"os"
 	"path/filepath"
 	"slices"
@@ -174,6 +175,64 @@ func TestOnlyAVolumesFirstPodAppliesItsFSGroup(t *testing.T) {
 	}
 	if mount(restarted, 4); !slices.Equal(groups(), []uint32{4}) {
 		t.Errorf("a pod that has the volume to itself left the groups %v", groups())
+	}
+}
+
+func TestFSGroupPassesOverWhatItCannotChange(t *testing.T) {
+	r, dir, outside := newVolumeRuntime(t), t.TempDir(), t.TempDir()
+	r.host.Log = slog.New(slog.DiscardHandler)
+	must(t, errors.Join(ensureTmpfs(dir+"/a-snapshot", unix.MS_RDONLY, ""), os.Symlink(outside, dir+"/link")))
+	t.Cleanup(func() { must(t, removeMounted(dir+"/a-snapshot")) })
+	pod := podWithUID("pod")
+	pod.Spec.SecurityContext = &v1.PodSecurityContext{FSGroup: new(int64(7))}
+	spec := &v1.Volume{Name: "v", VolumeSource: v1.VolumeSource{PersistentVolumeClaim: &v1.PersistentVolumeClaimVolumeSource{}}}
+	_, err := r.PrepareVolume(t.Context(), pod, spec, localClaim{dir: dir})
+	must(t, err)
+	for path, want := range map[string]uint32{dir: 7, dir + "/link": 7, outside: 0} {
+		var stat unix.Stat_t
+		if must(t, unix.Lstat(path, &stat)); stat.Gid != want {
+			t.Errorf("%s has the group %d, want %d", path, stat.Gid, want)
+		}
+	}
+}
+
+func TestNewSubPathHasTheKubeletsMode(t *testing.T) {
+	r := newVolumeRuntime(t)
+	for want, c := range map[uint32]struct {
+		medium  v1.StorageMedium
+		fsGroup *int64
+	}{
+		0o0777: {},
+		0o2777: {fsGroup: new(int64(7))},
+		0o1777: {medium: v1.StorageMediumMemory},
+		0o3777: {v1.StorageMediumMemory, new(int64(7))},
+	} {
+		pod, dir := podWithUID("pod"), filepath.Join(r.runDir, fmt.Sprint(want))
+		pod.Spec.SecurityContext = &v1.PodSecurityContext{FSGroup: c.fsGroup}
+		must(t, r.makeEmptyDir(pod, &v1.EmptyDirVolumeSource{Medium: c.medium}, dir))
+		made, err := openOrMake(t.Context(), dir, "a/b")
+		must(t, err)
+		must(t, made.Close())
+		for _, path := range []string{dir, dir + "/a", dir + "/a/b"} {
+			var stat unix.Stat_t
+			if must(t, unix.Stat(path, &stat)); stat.Mode&^unix.S_IFMT != want {
+				t.Errorf("%s has the mode %o, want %o", path, stat.Mode&^unix.S_IFMT, want)
+			}
+		}
+	}
+}
+
+func TestSubPathFollowsAbsoluteLinksOnlyInsideItsVolume(t *testing.T) {
+	dir, outside := t.TempDir(), t.TempDir()
+	put(t, dir+"/releases/3/file", "")
+	must(t, errors.Join(os.Symlink(dir+"/releases/3", dir+"/current"), os.Symlink(outside, dir+"/out")))
+	for subPath, want := range map[string]string{
+		"current": "releases/3", "current/file": "releases/3/file", "current/new/deep": "releases/3/new/deep",
+		"new": "new", "out": "out", "out/new": "out/new",
+	} {
+		if got := followLinks(dir, subPath); got != want {
+			t.Errorf("%s: got %s, want %s", subPath, got, want)
+		}
 	}
 }
 
