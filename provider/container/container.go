@@ -30,12 +30,12 @@ func Opener(options Options) provider.Open {
 			return nil, err
 		}
 		r.endAbandonedExecs()
-		pods, err := supervisor.Open(ctx, host, r, options.Supervisor)
-		if err != nil {
+		if r.pods, err = supervisor.Open(ctx, host, r, options.Supervisor); err != nil {
 			return nil, err
 		}
-		r.evictor = evict.New(r.evictOptions(pods))
-		return &node{Supervisor: pods, runtime: r}, nil
+		r.reportDamagedImages()
+		r.evictor = evict.New(r.evictOptions())
+		return &node{Supervisor: r.pods, runtime: r}, nil
 	}
 }
 
@@ -91,6 +91,7 @@ type ociRuntime struct {
 	network *network.Network
 	cgroups *cgroup.Tree
 	evictor *evict.Manager
+	pods    *supervisor.Supervisor
 
 	appArmor appArmor
 

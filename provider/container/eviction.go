@@ -7,6 +7,7 @@ import (
 
 	"k8s.io/apimachinery/pkg/types"
 
+	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/container/evict"
 	"github.com/vkubelet/vkubelet/provider/container/image"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
@@ -16,22 +17,47 @@ func (r *ociRuntime) imageOptions() image.Options {
 	options := r.options.Images
 	// The Node lists its images, for the scheduler.
 	options.Changed = r.host.Observer.NodeChanged
+	options.Needed = r.neededImages
 	options.Threshold = func(capacity image.Room) image.Room {
 		return image.Room{Bytes: r.options.Eviction.Disk(capacity.Bytes), Inodes: r.options.Eviction.Inodes(capacity.Inodes)}
 	}
 	return options
 }
 
-func (r *ociRuntime) evictOptions(pods *supervisor.Supervisor) evict.Options {
+func (r *ociRuntime) neededImages() (names []string) {
+	for _, active := range r.pods.Active() {
+		for _, m := range supervisor.Members(active.Pod) {
+			names = append(names, m.Image)
+		}
+	}
+	return names
+}
+
+// reportDamagedImages tells the pods whose containers run from an image that was set aside.
+func (r *ociRuntime) reportDamagedImages() {
+	for _, active := range r.pods.Active() {
+		for _, c := range active.Containers {
+			if r.images.IsOrphan(c.ID) {
+				r.host.Observer.Event(provider.Event{
+					Pod: c.Pod, Container: c.Spec.Name, Warning: true, Reason: "DamagedRecord",
+					Message: "The record of the container's image was damaged, and was set aside. The container goes on; its next start may need the registry",
+				})
+			}
+		}
+	}
+}
+
+func (r *ociRuntime) evictOptions() evict.Options {
 	return evict.Options{
 		Thresholds: r.options.Eviction,
 		Measure:    func() (evict.Supplies, error) { return evict.MeasureHost(r.diskDir, r.cgroups.MemoryAvailable) },
-		Pods:       pods,
+		Pods:       r.pods,
 		Meter:      r.cgroups,
 		Folders: evict.Folders{
 			Disk:     r.diskDir,
 			Sandbox:  func(uid types.UID) string { return r.sandbox(uid).disk },
 			EmptyDir: func(uid types.UID, volume string) string { return filepath.Join(r.sandbox(uid).emptyDirs(), volume) },
+			Tmpfs:    func(uid types.UID) string { return r.sandbox(uid).run },
 			Logs:     r.LogDir,
 			Writable: r.images.WritableDir,
 		},

@@ -83,6 +83,7 @@ func onNode(t *testing.T, test func(*testing.T, *node)) {
 				Disk:     n.dir,
 				Sandbox:  func(uid types.UID) string { return filepath.Join(n.dir, "pods", string(uid)) },
 				EmptyDir: func(uid types.UID, volume string) string { return filepath.Join(n.dir, "pods", string(uid), volume) },
+				Tmpfs:    func(uid types.UID) string { return filepath.Join(n.dir, "run", string(uid)) },
 				Logs:     func(pod *v1.Pod) string { return filepath.Join(n.dir, "logs", string(pod.UID)) },
 				Writable: func(id string) string { return filepath.Join(n.dir, "layers", id) },
 			},

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"path/filepath"
 
 	"github.com/shirou/gopsutil/v4/mem"
 	"golang.org/x/sys/unix"
@@ -68,4 +69,13 @@ func sameDisk(a, b string) bool {
 	var fsA, fsB unix.Statfs_t
 	return unix.Statfs(a, &fsA) == nil && unix.Statfs(b, &fsB) == nil &&
 		uint32(fsA.Type) == unix.BTRFS_SUPER_MAGIC && fsA.Type == fsB.Type && fsA.Blocks == fsB.Blocks
+}
+
+// tmpfsUse is what the file system mounted at dir holds. For a mere folder it is zero.
+func tmpfsUse(dir string) int64 {
+	var stat unix.Statfs_t
+	if sameDisk(dir, filepath.Dir(dir)) || unix.Statfs(dir, &stat) != nil {
+		return 0
+	}
+	return int64((stat.Blocks - stat.Bfree) * uint64(stat.Frsize))
 }

@@ -5,14 +5,17 @@ package evict
 import (
 	"fmt"
 	"os"
+	"path/filepath"
 	"strings"
 	"testing"
 	"time"
 
+	"golang.org/x/sys/unix"
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/providertest/isolate"
 )
 
 func asks(memory string) v1.ResourceRequirements {
@@ -58,6 +61,21 @@ func TestRanking(t *testing.T) {
 		n.add("well over", 0, 3*mi)
 		n.do(func() { n.supplies.Memory.Available = 0 })
 		n.after(time.Hour, "well over", "just over", "far over, high", "within, low", "within, high")
+	})
+}
+
+func TestAPodsSecretsCountAsItsMemory(t *testing.T) {
+	isolate.Need(t)
+	onNode(t, func(t *testing.T, n *node) {
+		n.add("bystander", 0, 2*mi)
+		n.add("with secrets", 0, mi)
+		dir := filepath.Join(n.dir, "run", "with secrets")
+		must(t, os.MkdirAll(dir, 0o700))
+		must(t, unix.Mount("tmpfs", dir, "tmpfs", 0, ""))
+		defer func() { must(t, unix.Unmount(dir, 0)) }()
+		fill(t, dir+"/key", 2*mi)
+		n.do(func() { n.supplies.Memory.Available = 99 * mi })
+		n.after(time.Minute, "with secrets")
 	})
 }
 

@@ -51,6 +51,8 @@ type Folders struct {
 	// Sandbox holds the pod's emptyDirs, and any other files that its containers share.
 	Sandbox  func(uid types.UID) string
 	EmptyDir func(uid types.UID, volume string) string
+	// Tmpfs holds the pod's Secrets. The agent writes them, so the pod's cgroup does not count them.
+	Tmpfs func(uid types.UID) string
 	// Logs holds a folder for each container, by name.
 	Logs func(pod *v1.Pod) string
 	// Writable is the top layer of a container's root.

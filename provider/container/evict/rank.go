@@ -68,7 +68,7 @@ func (o Options) choose(ctx context.Context, pods []supervisor.ActivePod, name v
 func (o Options) podUse(ctx context.Context, p supervisor.ActivePod, name v1.ResourceName) (used int64, frees bool) {
 	if name == v1.ResourceMemory {
 		used, _ = o.Meter.PodWorkingSet(p.Pod)
-		return used, true
+		return used + tmpfsUse(o.Folders.Tmpfs(p.Pod.UID)), true
 	}
 	held, idle := o.Folders.measureOnDisk(ctx, o.Folders.ofPod(p)), idleFootprint(p.Pod)
 	unlinked := o.measureUnlinked(ctx, p)

@@ -5,17 +5,21 @@ package image
 import (
 	"context"
 	"errors"
+	"maps"
 	"os"
+	"slices"
+
+	"k8s.io/apimachinery/pkg/util/sets"
 )
 
 // Collect removes unused images, least recently used first, until it has freed
 // that many bytes or none is left.
 func (s *Store) Collect(ctx context.Context, bytes int64) (freed int64, err error) {
-	changed := false
+	changed, needed := false, s.neededNames()
 	for more := true; more && freed < bytes && err == nil; {
 		if err = ctx.Err(); err == nil {
 			var size int64
-			size, more, err = s.collectNext()
+			size, more, err = s.collectNext(needed)
 			freed, changed = freed+size, changed || more
 		}
 	}
@@ -25,8 +29,31 @@ func (s *Store) Collect(ctx context.Context, bytes int64) (freed int64, err erro
 	return freed, err
 }
 
-func (s *Store) collectNext() (freed int64, removed bool, err error) {
-	return s.removeDiscarded(s.discardNext)
+// neededNames spells the names of the pods' images as the catalog does.
+func (s *Store) neededNames() sets.Set[string] {
+	names := sets.New[string]()
+	if s.needed == nil {
+		return names
+	}
+	for _, text := range s.needed() {
+		if name, err := parseName(text); err == nil {
+			names.Insert(name.String())
+		}
+	}
+	return names
+}
+
+// unusedImages lists those that are neither pinned nor needed. The caller holds mu.
+func (s *Store) unusedImages(needed sets.Set[string]) []*storedImage {
+	unused := maps.Clone(s.images)
+	for name := range needed {
+		delete(unused, s.catalog.Names[name].Image)
+	}
+	return slices.DeleteFunc(slices.Collect(maps.Values(unused)), func(img *storedImage) bool { return img.pins > 0 })
+}
+
+func (s *Store) collectNext(needed sets.Set[string]) (freed int64, removed bool, err error) {
+	return s.removeDiscarded(func() ([]string, int64, error) { return s.discardNext(needed) })
 }
 
 // removeDiscarded calls discard with mu held, and deletes its trash with no lock held.
@@ -45,7 +72,7 @@ func (s *Store) removeDiscarded(discard func() (trash []string, size int64, err 
 }
 
 // discardNext discards what damage or failed pulls left, or else one image. The caller holds mu.
-func (s *Store) discardNext() (trash []string, size int64, err error) {
+func (s *Store) discardNext(needed sets.Set[string]) (trash []string, size int64, err error) {
 	if s.orphans == 0 && len(s.damaged) > 0 {
 		trash, s.damaged = s.damaged, nil
 		return trash, 0, nil
@@ -53,15 +80,11 @@ func (s *Store) discardNext() (trash []string, size int64, err error) {
 	if trash, size, err = s.discardLooseLayers(); len(trash) > 0 || err != nil {
 		return trash, size, err
 	}
-	var oldest *storedImage
-	for _, img := range s.images {
-		if img.pins == 0 && (oldest == nil || img.used.Before(oldest.used)) {
-			oldest = img
-		}
-	}
-	if oldest == nil {
+	unused := s.unusedImages(needed)
+	if len(unused) == 0 {
 		return nil, 0, nil
 	}
+	oldest := slices.MinFunc(unused, func(a, b *storedImage) int { return a.used.Compare(b.used) })
 	dir, err := s.discard(s.path(imagesDir, oldest.id))
 	if err != nil {
 		return nil, 0, err

@@ -26,6 +26,9 @@ type Options struct {
 	MaxSize int64
 	// Threshold, if set, gives the eviction threshold of a disk of this capacity. A pull stays above it.
 	Threshold func(capacity Room) Room
+	// Needed, if set, names the images of the node's pods. They stay even while no container
+	// runs from them, as in a back-off. It is called with no lock held.
+	Needed func() []string
 	// Changed, if set, says that List may differ. It is called with no lock held.
 	Changed func()
 }

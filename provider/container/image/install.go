@@ -3,6 +3,7 @@
 package image
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"maps"
@@ -16,8 +17,8 @@ import (
 // installation is one try to bring an image's layers to the disk.
 type installation struct {
 	remote *repository
-	// repository is the image's own, even where remote is a mirror.
-	repository string
+	// name and repository are the image's own, even where remote is a mirror.
+	name, repository string
 	// private says that the pull takes a pod's Secret.
 	private, critical bool
 
@@ -42,9 +43,10 @@ func (in *installation) nameOf(b blob) blobName { return blobName{in.repository,
 func (in *installation) size() Room { return in.expected.atLeast(in.taken) }
 
 // install fetches the layers that are missing and puts the image in place. After
-// a failure, the layers that did arrive stay for the next try, unless it was for lack of room.
+// a failure, the layers that did arrive stay for the next try, unless the image is too large.
 func (s *Store) install(ctx context.Context, in *installation, img *storedImage, blobs []blob) error {
-	if err := checkPulledSize(blobs, s.maxSize); err != nil {
+	config := blobName{in.repository, img.id}
+	if err := cmp.Or(checkPulledSize(blobs, s.maxSize), s.knownTooLarge(config)); err != nil {
 		return err
 	}
 	ctx, in.cancel = context.WithCancelCause(ctx)
@@ -74,8 +76,8 @@ func (s *Store) install(ctx context.Context, in *installation, img *storedImage,
 	s.mu.Lock()
 	s.hold(img.Layers, -1)
 	s.mu.Unlock()
-	if errors.Is(err, errNoRoom) {
-		s.giveUp(in)
+	if errors.Is(err, errNoRoom) || errors.Is(err, errTooLarge) {
+		s.giveUp(in, config, err)
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -99,16 +101,26 @@ func (s *Store) ensureLayers(ctx context.Context, in *installation, blobs []blob
 
 // giveUp removes the layers of an image that does not fit, and notes their
 // sizes so that the next try need not download them to find that out.
-func (s *Store) giveUp(in *installation) {
+func (s *Store) giveUp(in *installation, config blobName, why error) {
 	s.mu.Lock()
-	if len(s.misfits) > maxMisfits {
+	if len(s.misfits)+len(s.oversized) > maxMisfits {
 		clear(s.misfits)
+		clear(s.oversized)
+	}
+	if errors.Is(why, errTooLarge) {
+		s.oversized[config] = why
 	}
 	maps.Copy(s.misfits, in.measured)
 	s.mu.Unlock()
 	if _, _, err := s.removeDiscarded(s.discardLooseLayers); err != nil {
 		s.log.Warn("Cannot remove the layers of an image that does not fit", "err", err)
 	}
+}
+
+func (s *Store) knownTooLarge(config blobName) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.oversized[config]
 }
 
 // publish puts in place an image whose layers are all here.

@@ -87,7 +87,7 @@ func (s *Store) loadRuns() error {
 			continue
 		}
 		id, _ := os.Readlink(filepath.Join(dir, pinLink)) // a run without one has no known image
-		r := &run{image: s.images[id]}
+		r := newRun(s.images[id])
 		s.runs[entry.Name()] = r
 		if r.image != nil {
 			r.image.pins++

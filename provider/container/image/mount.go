@@ -13,7 +13,6 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -27,13 +26,39 @@ const (
 	rootfsDir = "rootfs"
 )
 
+// mountTimeout leaves time to delete all that a container has written.
+const mountTimeout = 2 * time.Minute
+
 type run struct {
-	mu    sync.Mutex   // held while its folder changes; taken before the store's
-	image *storedImage // nil if a crash came before the pin, or in an orphan
+	busy  chan struct{} // full while its folder changes; taken before the store's mu
+	image *storedImage  // nil if a crash came before the pin, or in an orphan
 	gone  bool
 	// An orphan is mounted, but damage has hidden which layers it uses, so it holds all that it might.
 	orphan bool
 	held   []string
+}
+
+func newRun(img *storedImage) *run { return &run{busy: make(chan struct{}, 1), image: img} }
+
+// change gives up waiting for work on a run's folder after a while. The work then
+// goes on and keeps the run busy, so retries add no blocked threads.
+func (s *Store) change(r *run, work func() error) error {
+	deadline := time.NewTimer(s.mountTimeout)
+	defer deadline.Stop()
+	done := make(chan error, 1)
+	for turn := r.busy; ; turn = nil {
+		select {
+		case turn <- struct{}{}:
+			go func() {
+				defer func() { <-r.busy }()
+				done <- work()
+			}()
+		case err := <-done:
+			return err
+		case <-deadline.C:
+			return fmt.Errorf("%s has not answered for %s: its file system is hung or busy", s.path(runsDir), s.mountTimeout)
+		}
+	}
 }
 
 // Mount gets the image as the policy says, and mounts a fresh writable overlay
@@ -46,23 +71,37 @@ func (s *Store) Mount(ctx context.Context, id string, request Request) (*Rootfs,
 	if err != nil {
 		return nil, err
 	}
-	r := &run{image: img}
-	r.mu.Lock()
-	defer r.mu.Unlock()
+	r := newRun(img)
+	if err := s.change(r, func() error { return s.add(ctx, id, r) }); err != nil {
+		return nil, fmt.Errorf("mounting image %q: %w", request.Name, err)
+	}
+	return &Rootfs{Path: s.path(runsDir, id, rootfsDir), ImageID: imageID, Config: img.Config}, nil
+}
+
+// add needs r busy. After a failure, the run's image is no longer pinned.
+func (s *Store) add(ctx context.Context, id string, r *run) error {
 	for !s.claim(id, r) {
 		if err := s.Unmount(id); err != nil {
-			s.unpin(img)
-			return nil, err
+			s.unpin(r.image)
+			return err
 		}
 	}
-	if err = ctx.Err(); err == nil {
-		err = s.mountImage(id, img)
+	err := ctx.Err()
+	if err == nil {
+		err = s.mountImage(id, r.image)
 	}
 	if err != nil {
-		return nil, errors.Join(fmt.Errorf("mounting image %q: %w", request.Name, err), s.remove(id, r))
+		return errors.Join(err, s.remove(id, r))
 	}
-	s.touch(img)
-	return &Rootfs{Path: s.path(runsDir, id, rootfsDir), ImageID: imageID, Config: img.Config}, nil
+	s.touch(r.image)
+	return nil
+}
+
+// IsOrphan reports whether a run is mounted from an image whose record was damaged.
+func (s *Store) IsOrphan(id string) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.runs[id] != nil && s.runs[id].orphan
 }
 
 // WritableDir returns the folder that holds what a run has written.
@@ -76,9 +115,7 @@ func (s *Store) Unmount(id string) error {
 	if r == nil {
 		return nil
 	}
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	return s.remove(id, r)
+	return s.change(r, func() error { return s.remove(id, r) })
 }
 
 // UnmountAll unmounts the runs whose ids have the prefix.
@@ -104,7 +141,7 @@ func (s *Store) claim(id string, r *run) bool {
 	return true
 }
 
-// remove needs r.mu held.
+// remove needs r busy.
 func (s *Store) remove(id string, r *run) error {
 	if r.gone {
 		return nil

@@ -51,7 +51,7 @@ func (s *Store) pull(ctx context.Context, name imageName, sources []source, crit
 			if noRoom != nil {
 				return target{}, false
 			}
-			to, err := s.pullFrom(ctx, name, from, c, &installation{repository: name.repository(), private: private, critical: critical})
+			to, err := s.pullFrom(ctx, name, from, c, &installation{name: name.String(), repository: name.repository(), private: private, critical: critical})
 			if errors.Is(err, errNoRoom) {
 				noRoom = err
 			} else if err != nil {

@@ -12,6 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 	"k8s.io/apimachinery/pkg/api/resource"
+	"k8s.io/apimachinery/pkg/util/sets"
 )
 
 const (
@@ -19,7 +20,7 @@ const (
 	marginBytes, marginInodes = 64 << 20, 1000
 	// A critical pod's pull leaves only these free.
 	lastBytes, lastInodes = 1 << 20, 64
-	// maxMisfits bounds how many layers' sizes are remembered.
+	// maxMisfits bounds how many sizes of layers and images are remembered.
 	maxMisfits = 1024
 	// deletionPoll is how often a pull that is short of room looks whether a deletion has ended.
 	deletionPoll = 20 * time.Millisecond
@@ -86,10 +87,12 @@ func (s *Store) makeRoom(ctx context.Context, in *installation, need Room) error
 			time.Sleep(deletionPoll)
 			continue
 		}
+		// The image that the pull is to replace may go.
+		needed := s.neededNames().Delete(in.name)
 		// An image that cannot fit either way must cost the node none of its others.
-		hopeless := need.Bytes-s.reclaimableBytes(in) > spare.Bytes
+		hopeless := need.Bytes-s.reclaimableBytes(in, needed) > spare.Bytes
 		if !hopeless {
-			if _, removed, err := s.collectNext(); err != nil {
+			if _, removed, err := s.collectNext(needed); err != nil {
 				return err
 			} else if removed {
 				s.catalogChanged()
@@ -114,15 +117,13 @@ func (s *Store) makeRoom(ctx context.Context, in *installation, need Room) error
 }
 
 // reclaimableBytes is the most that unused images and other pulls could give to this one.
-func (s *Store) reclaimableBytes(own *installation) (bytes int64) {
+func (s *Store) reclaimableBytes(own *installation, needed sets.Set[string]) (bytes int64) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	unusedHolds := map[string]int{}
-	for _, img := range s.images {
-		if img.pins == 0 {
-			for _, id := range img.Layers {
-				unusedHolds[id]++
-			}
+	for _, img := range s.unusedImages(needed) {
+		for _, id := range img.Layers {
+			unusedHolds[id]++
 		}
 	}
 	for id, l := range s.layers {

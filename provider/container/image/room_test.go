@@ -161,3 +161,19 @@ func TestACriticalPodMayPullUnderPressure(t *testing.T) {
 	// What is here needs no room.
 	s.mount("other", r.host+"/fits", "Always")
 }
+
+func TestAPodBetweenTwoRunsKeepsItsImage(t *testing.T) {
+	r, s := plainRegistry(t), smallStore(t)
+	s.needed = func() []string { return []string{r.host + "/crashing", "not a name"} }
+	for _, name := range []string{"crashing", "other"} {
+		r.push(name, filesOf(name, 1, 6*mi))
+	}
+	s.mount("run", r.host+"/crashing", "")
+	must(t, s.Unmount("run"))
+	s.collect(20 * mi)
+	s.refuses(r.host+"/other", "", ReasonPull, noRoom)
+	s.wantImages("crashing:latest")
+
+	r.push("crashing", filesOf("mended", 1, 6*mi))
+	s.mount("run", r.host+"/crashing", "Always")
+}

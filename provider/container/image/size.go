@@ -3,6 +3,7 @@
 package image
 
 import (
+	"errors"
 	"fmt"
 	"sync"
 
@@ -12,9 +13,10 @@ import (
 // entryCost is what a file or folder counts beside its content, so that empty ones are not free.
 const entryCost = 4 << 10
 
+var errTooLarge = errors.New("the most that VKUBELET_IMAGE_MAX_SIZE allows")
+
 func tooLarge(how string, limit int64) error {
-	return fmt.Errorf("the image is larger than %s %s, the most that VKUBELET_IMAGE_MAX_SIZE allows",
-		resource.NewQuantity(limit, resource.BinarySI), how)
+	return fmt.Errorf("the image is larger than %s %s, %w", resource.NewQuantity(limit, resource.BinarySI), how, errTooLarge)
 }
 
 // checkPulledSize goes by the manifest, which no blob may outgrow.

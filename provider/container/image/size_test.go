@@ -48,9 +48,15 @@ func TestLargestUnpackedImage(t *testing.T) {
 	} {
 		r.push(name, layers...)
 		s := newStore(t, Options{MaxSize: limit})
-		s.refuses(r.host+"/"+name, "", ReasonPull, refusal)
-		if s.count(imagesDir) != 0 {
-			t.Errorf("%s was kept", name)
+		for range 2 {
+			r.intercept(nil)
+			s.refuses(r.host+"/"+name, "", ReasonPull, refusal)
+			if s.count(imagesDir)+s.count(layersDir) != 0 {
+				t.Errorf("some of %s was kept", name)
+			}
+		}
+		if blobs := r.seen("/blobs/"); len(blobs) > 1 {
+			t.Errorf("the retry of %s asked for more than the config: %q", name, blobs)
 		}
 	}
 

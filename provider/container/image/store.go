@@ -45,7 +45,10 @@ type Store struct {
 	registries *registries
 	maxSize    int64
 	threshold  func(capacity Room) Room
+	needed     func() []string
 	changed    func()
+
+	mountTimeout time.Duration
 
 	pulls     flights[pulled]
 	downloads flights[struct{}]
@@ -68,6 +71,8 @@ type Store struct {
 	installing map[*installation]bool
 	// misfits holds the least that layers need, for the images that did not fit.
 	misfits map[blobName]Room
+	// oversized holds, by their configs, the verdicts on images that unpack to more than maxSize.
+	oversized map[blobName]error
 	// orphans counts the mounted runs whose image is unknown. While there are any, what is damaged stays.
 	orphans int
 	damaged []string
@@ -101,9 +106,10 @@ func Open(dir string, options Options, log *slog.Logger) (*Store, error) {
 	}
 	s := &Store{
 		dir: dir, log: log, registries: registries,
-		maxSize: cmp.Or(options.MaxSize, math.MaxInt64), threshold: options.Threshold, changed: options.Changed,
+		maxSize: cmp.Or(options.MaxSize, math.MaxInt64), threshold: options.Threshold,
+		needed: options.Needed, changed: options.Changed, mountTimeout: mountTimeout,
 		downloads: flights[struct{}]{drains: true}, slots: make(chan struct{}, parallelDownloads),
-		installing: map[*installation]bool{}, misfits: map[blobName]Room{},
+		installing: map[*installation]bool{}, misfits: map[blobName]Room{}, oversized: map[blobName]error{},
 	}
 	s.forgetAll()
 	for _, step := range []func() error{s.makeFolders, s.loadLayers, s.loadImages, s.loadRuns, s.loadCatalog, s.removeLeftovers, s.probeUnlessFull} {

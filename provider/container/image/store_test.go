@@ -11,6 +11,7 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/google/go-cmp/cmp"
 	"golang.org/x/sys/unix"
@@ -199,4 +200,29 @@ func BenchmarkMountAndUnmount(b *testing.B) {
 		must(b, s.Unmount("run"))
 		s.mount("run", r.host+"/app", "")
 	}
+}
+
+func TestAHungDiskHoldsNoCallForEver(t *testing.T) {
+	r, s := plainRegistry(t), newStore(t, Options{})
+	r.push("app", layerOf(file("f", "image")))
+	s.mount("old", r.host+"/app", "")
+	device, err := os.OpenFile("/dev/fuse", os.O_RDWR, 0)
+	if err != nil {
+		t.Skip(err)
+	}
+	defer device.Close()
+	must(t, unix.Mount("hung", s.path(runsDir), "fuse", 0, fmt.Sprintf("fd=%d,rootmode=40000,user_id=0,group_id=0", device.Fd())))
+	s.mountTimeout = 20 * time.Millisecond
+	_, err = s.try(t.Context(), "new", r.host+"/app", "")
+	for _, err := range []error{err, s.Unmount("new"), s.Unmount("old")} {
+		if !strings.Contains(fmt.Sprint(err), "hung or busy") {
+			t.Errorf("got %v", err)
+		}
+	}
+	must(t, unix.Unmount(s.path(runsDir), unix.MNT_DETACH))
+	must(t, device.Close())
+	s.mountTimeout = mountTimeout
+	must(t, s.UnmountAll(""))
+	s.collect(math.MaxInt64)
+	s.wantImages()
 }
