@@ -121,6 +121,22 @@ func (c *Client) Signal(ctx context.Context, id string, sig syscall.Signal) erro
 	return c.call(ctx, request{Op: opSignal, ID: id, Signal: int(sig)})
 }
 
+// Kill sends SIGKILL, and returns once the task's end is on record.
+func (c *Client) Kill(ctx context.Context, id string) error {
+	if err := c.Signal(ctx, id, syscall.SIGKILL); err != nil {
+		return err
+	}
+	ctx, cancel := context.WithTimeoutCause(ctx, c.runtimePatience,
+		fmt.Errorf("task %s has not ended %s after SIGKILL; a process may be frozen, or wait on a dead mount", id, c.runtimePatience))
+	defer cancel()
+	for pause := 5 * time.Millisecond; sleep(ctx, pause); pause = min(2*pause, time.Second) {
+		if state, err := c.State(id); err != nil || state.Phase != Running {
+			return err
+		}
+	}
+	return context.Cause(ctx)
+}
+
 // Remove forgets a task that does not run, after which its ID is new again. The
 // log is the caller's to delete.
 func (c *Client) Remove(ctx context.Context, id string) error {

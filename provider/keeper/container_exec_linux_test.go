@@ -10,6 +10,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/vkubelet/vkubelet/provider"
 )
@@ -167,9 +168,12 @@ func TestAbandonedRuntimeExecIsEnded(t *testing.T) {
 			return err == nil
 		})
 		check(t, abandoned.Process.Signal(syscall.SIGSTOP))
-		check(t, e.Signal(t.Context(), spec.ID, syscall.SIGKILL))
+		e.runtimePatience = 300 * time.Millisecond
+		wantError(t, e.Kill(t.Context(), spec.ID), "has not ended")
 
 		check(t, EndRuntimeExecs(spec.Bundle))
+		e.runtimePatience = runtimePatience
+		check(t, e.Kill(t.Context(), spec.ID))
 		e.wantExit(spec.ID, 137)
 		wantError(t, abandoned.Wait(), "killed")
 		if !bystander.running() {
