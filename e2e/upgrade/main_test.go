@@ -32,10 +32,12 @@ var setup struct {
 }
 
 func TestMain(m *testing.M) {
-	switch err := errors.Join(installReleases(), machine.Install("../tools")); {
-	case errors.Is(err, tools.ErrNoHistory):
+	if err := installReleases(); errors.Is(err, tools.ErrNoHistory) {
 		os.Exit(tools.SkipTests("the upgrade tests", err))
-	case err != nil:
+	} else if err != nil {
+		os.Exit(fail(err))
+	}
+	if err := machine.Install("../tools"); err != nil {
 		os.Exit(fail(err))
 	}
 	if why := tools.CheckContainerTests(); why != nil {
