@@ -42,12 +42,20 @@ func TestImages(t *testing.T) {
 	n.Start()
 	for name, test := range map[string]func(*testing.T, node){
 		"PoliciesAndDigests": policiesAndDigests, "Index": index, "Layers": layers, "PullFailure": pullFailure,
+		"OddConfig": oddConfig,
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			test(t, n.in(t))
 		})
 	}
+}
+
+func oddConfig(t *testing.T, n node) {
+	config := registry.Config{Env: []string{"PATH=/bin", "BARE", "=nameless", "A=kept"}, StopSignal: "SIGNOPE"}
+	pod := n.podOf(push(t, build(t, config, nil)), `echo $A; tr '\0' '\n' </proc/1/environ | grep -e ^BARE -e nameless || echo dropped`)
+	n.prints(pod, "kept", "dropped")
+	expect.Contains(t, "event", n.AwaitEvent(n.Get(pod), "InvalidStopSignal").Message, "SIGNOPE")
 }
 
 func policiesAndDigests(t *testing.T, n node) {

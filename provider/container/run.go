@@ -40,12 +40,6 @@ func (r *ociRuntime) CreateContainer(ctx context.Context, request supervisor.Req
 	if b.env, err = request.Inputs.Env(ctx, request.Spec, provider.EnvFacts{PodIPs: request.PodIPs}); err != nil {
 		return supervisor.Launch{}, supervisor.ConfigError(err)
 	}
-	var stopSignal syscall.Signal
-	if name := b.rootfs.Config.StopSignal; name != "" {
-		if stopSignal, err = signal.ParseSignal(name); err != nil {
-			return supervisor.Launch{}, fmt.Errorf("the image's stop signal: %w", err)
-		}
-	}
 	if err := b.build(ctx); err != nil {
 		return supervisor.Launch{}, err
 	}
@@ -61,7 +55,7 @@ func (r *ociRuntime) CreateContainer(ctx context.Context, request supervisor.Req
 	return supervisor.Launch{
 		Task:              keeper.Spec{Args: r.engine.argv(), Env: r.engine.environ(bundle), Bundle: bundle, Confidential: confidential},
 		ImageID:           b.rootfs.ImageID,
-		StopSignal:        stopSignal,
+		StopSignal:        b.stopSignal(),
 		User:              statusUser(b.spec.Process.User),
 		RecursiveReadOnly: b.recursiveReadOnly,
 	}, nil
@@ -81,6 +75,22 @@ func (r *ociRuntime) mountImage(ctx context.Context, request supervisor.Request)
 		return nil, &supervisor.WaitError{Reason: failure.Reason, Err: err, Told: true}
 	}
 	return rootfs, err
+}
+
+// stopSignal is the image's, or zero. One that is unknown holds up no start under containerd either.
+func (b *builder) stopSignal() syscall.Signal {
+	name := b.rootfs.Config.StopSignal
+	number, err := signal.ParseSignal(name)
+	if err == nil {
+		return number
+	}
+	if name != "" {
+		b.host.Observer.Event(provider.Event{
+			Pod: b.Pod, Container: b.Spec.Name, Warning: true, Reason: "InvalidStopSignal",
+			Message: fmt.Sprintf("The image's stop signal %q is unknown, and is ignored", name),
+		})
+	}
+	return 0
 }
 
 func writeSpec(bundle string, spec *specs.Spec) error {

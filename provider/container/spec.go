@@ -99,8 +99,9 @@ func (b *builder) setProcess() error {
 	if err != nil {
 		return err
 	}
+	// runc refuses an entry that is not name=value, and containerd drops it.
+	fromImage := slices.DeleteFunc(slices.Clone(config.Env), func(entry string) bool { return strings.Index(entry, "=") < 1 })
 	// An image's later value of a name overrides its earlier one.
-	fromImage := slices.Clone(config.Env)
 	slices.Reverse(fromImage)
 	env := provider.WithDefaults(b.env.Environ(), slices.Concat([]string{"HOSTNAME=" + hostname}, fromImage, []string{defaultPath})...)
 	if b.Spec.TTY {
