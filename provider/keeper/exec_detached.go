@@ -1,7 +1,6 @@
 package keeper
 
 import (
-	"cmp"
 	"errors"
 	"os"
 	"os/exec"
@@ -28,10 +27,13 @@ func awaitDetached(args []string) (int, error) {
 	}
 	runtime := exec.Command(args[0], args[1:]...)
 	runtime.Stdin, runtime.Stdout, runtime.Stderr = os.Stdin, os.Stdout, os.Stderr
-	failure := runtime.Run()
+	if err := runtime.Run(); runtime.ProcessState == nil {
+		return 0, err
+	}
 	command, err := readPID(ExecPIDFile)
 	if err != nil {
-		return 0, cmp.Or(failure, err)
+		// The runtime has said why.
+		return max(runtime.ProcessState.ExitCode(), 1), nil
 	}
 	for {
 		var status syscall.WaitStatus
@@ -39,7 +41,7 @@ func awaitDetached(args []string) (int, error) {
 		case pid == command:
 			return exitCode(status), nil
 		case err != nil && !errors.Is(err, syscall.EINTR):
-			return 0, cmp.Or(failure, os.NewSyscallError("wait", err))
+			return 0, os.NewSyscallError("wait", err)
 		}
 	}
 }

@@ -89,11 +89,13 @@ func (s store) ownChildren() (map[int]lingeringTask, error) {
 func (d taskDir) awaitNotedEnd(process identity) *exitRecord {
 	poll(lingerPatience, func() bool {
 		info, err := lookUpProcess(process.PID)
-		if err == nil && info.identity == process && info.parent != 1 {
-			return false // its parent has yet to reap it
-		}
+		unreaped := err == nil && info.identity == process && info.parent != 1
 		locked, _ := isLocked(d.path(exitFile + draftSuffix))
-		return !locked
+		if unreaped && locked && info.parent > 0 {
+			// Its parent lingers, and may have been stopped.
+			_ = syscall.Kill(info.parent, syscall.SIGCONT)
+		}
+		return !unreaped && !locked
 	})
 	return d.notedEnd()
 }

@@ -91,6 +91,7 @@ func (n *node) restartsKeepExitCodes(task func(id, script string) Spec) {
 
 	n.wantExit(between.ID, 3)
 	wantText(t, n.output(between.ID, provider.Stdout), "unread\n")
+	check(t, first.signal(syscall.SIGSTOP))
 	n.touch("after")
 	n.wantExit(after.ID, 0)
 	n.printed(after.ID, "bye")
