@@ -56,10 +56,10 @@ func (c *cluster) exec(t *testing.T, pod, script string) string {
 	return c.kubectl(t, "exec", pod, "--container=main", "--", "/bin/sh", "-c", script)
 }
 
-func (c *cluster) awaitReadyNode(t *testing.T, name string) (node *v1.Node) {
+func (c *cluster) awaitReadyNode(t *testing.T) (node *v1.Node) {
 	t.Helper()
 	expect.Eventually(t, "a Ready Node", func(ctx context.Context) (err error) {
-		if node, err = c.Client.CoreV1().Nodes().Get(ctx, name, metav1.GetOptions{}); err != nil {
+		if node, err = c.Client.CoreV1().Nodes().Get(ctx, nodeName, metav1.GetOptions{}); err != nil {
 			return err
 		}
 		if ready := harness.NodeCondition(node, v1.NodeReady); ready.Status != v1.ConditionTrue {

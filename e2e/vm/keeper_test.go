@@ -63,6 +63,6 @@ func (s *story) hungKeeper(t *testing.T) {
 		return nil
 	})
 	s.vm.run(t, remedy)
-	s.awaitReadyNode(t, nodeName)
+	s.awaitReadyNode(t)
 	s.expectUndisturbed(t, before)
 }

@@ -46,7 +46,7 @@ func (s *story) join(t *testing.T) {
 	s.vm.run(t, "systemctl enable --now "+agentUnit)
 	// The command returns only once the Node exists.
 	s.kubectl(t, "patch", "node", nodeName, "--patch", `{"spec": {"podCIDR": "10.244.0.0/24"}}`)
-	s.awaitReadyNode(t, nodeName)
+	s.awaitReadyNode(t)
 
 	expect.Contains(t, "the status line", s.vm.run(t, show(agentUnit, "StatusText")), nodeName)
 	environ := s.vm.run(t, "cat /proc/$("+show(keeperUnit, "MainPID")+")/environ")
@@ -89,7 +89,7 @@ func (s *story) doctor(t *testing.T) {
 }
 
 func (s *story) reboot(t *testing.T) {
-	bootID := s.awaitReadyNode(t, nodeName).Status.NodeInfo.BootID
+	bootID := s.awaitReadyNode(t).Status.NodeInfo.BootID
 	s.vm.shutDownForReboot(t)
 	console, err := os.ReadFile(s.vm.console)
 	expect.NoError(t, err)
@@ -116,7 +116,7 @@ func (s *story) reboot(t *testing.T) {
 		// The keeper that started it has been stopped since, and a later one killed.
 		expect.Equal(t, name+"'s last run", harness.Ending(harness.StatusOf(pod, "main").LastTerminationState), "Completed 0")
 	}
-	if s.awaitReadyNode(t, nodeName).Status.NodeInfo.BootID == bootID {
+	if s.awaitReadyNode(t).Status.NodeInfo.BootID == bootID {
 		t.Errorf("the Node still has the boot ID %q", bootID)
 	}
 	expect.Equal(t, "the container's limits", s.exec(t, "web", showLimits), resizedLimits)

@@ -100,7 +100,16 @@ func crashLooping(s provider.Status) bool {
 	return waiting != nil && waiting.Reason == "CrashLoopBackOff"
 }
 
-// A step of the clock looks to the agent like the opposite step of every time on record.
+// stepClock moves every time on record the other way, which looks the same to the next agent.
+func stepClock(t *testing.T, agent *providertest.Agent, step time.Duration) {
+	t.Helper()
+	rewriteRecords(t, agent, `\d{4}-\d\d-\d\dT[^"]+`, func(text string) string {
+		at, err := time.Parse(time.RFC3339Nano, text)
+		check(t, err)
+		return at.Add(-step).Format(time.RFC3339Nano)
+	})
+}
+
 func TestProbesAndBackOffSurviveAStepOfTheClock(t *testing.T) {
 	t.Parallel()
 	for _, step := range []time.Duration{-1000 * time.Hour, 1000 * time.Hour} {
@@ -122,11 +131,7 @@ func TestProbesAndBackOffSurviveAStepOfTheClock(t *testing.T) {
 			crashed := crashing.Await("backing off", crashLooping).Containers[0].LastTerminationState.Terminated.FinishedAt
 
 			agent.Close()
-			rewriteRecords(t, agent, `\d{4}-\d\d-\d\dT[^"]+`, func(text string) string {
-				at, err := time.Parse(time.RFC3339Nano, text)
-				check(t, err)
-				return at.Add(-step).Format(time.RFC3339Nano)
-			})
+			stepClock(t, agent, step)
 			check(t, os.Remove(healthy))
 			agent.Reopen()
 
@@ -158,6 +163,8 @@ func TestPowerCutIsNoCrash(t *testing.T) {
 		check(t, client.Shutdown(t.Context()))
 		check(t, os.Remove(filepath.Join(agent.Host.StateDir, "keeper", "tasks", id, "exit.json")))
 		rewriteRecords(t, agent, boot, func(string) string { return "earlier" })
+		// With no battery, the clock may come back far behind.
+		stepClock(t, agent, -time.Duration(cuts)*time.Hour)
 
 		agent.Reopen()
 		back := pod.Await("back", func(s provider.Status) bool {

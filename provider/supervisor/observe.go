@@ -153,6 +153,10 @@ func (p *pod) noteExit(m Member, r *run, state keeper.State) {
 	r.EndedAt = p.steadyPast(finishedAt, r.Since)
 	p.EndedCPU += r.CPU
 	exit.ContainerID = p.runtime.Name() + "://" + container.ContainerID
+	if finishedAt.Before(r.StartedAt) {
+		// The wall clock has stepped back.
+		finishedAt = r.StartedAt.Add(max(r.EndedAt.Sub(r.Since), time.Second))
+	}
 	exit.StartedAt, exit.FinishedAt = metav1.NewTime(r.StartedAt), metav1.NewTime(finishedAt)
 	r.Exit, p.unsaved = exit, true
 	p.log.Info("container ended", "container", m.Name, "exitCode", exit.ExitCode, "reason", exit.Reason)

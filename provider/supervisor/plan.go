@@ -84,12 +84,10 @@ func (p *planner) due(at time.Time) bool {
 	return false
 }
 
-// want starts a job unless it is in flight or backing off, and reports whether
-// it is under way.
-func (p *planner) want(kind jobKind, container string) bool {
-	return p.wantJob(runJob{job: job{kind, container}})
-}
+func (p *planner) want(kind jobKind, container string) { p.wantJob(runJob{job: job{kind, container}}) }
 
+// wantJob starts a job unless it is in flight or backing off, and reports whether
+// it is under way.
 func (p *planner) wantJob(run runJob) bool {
 	state := p.jobs[run.job]
 	if state.running {

@@ -18,7 +18,7 @@ func TestADamagedRecordIsSetAsideAndThePodStillGoes(t *testing.T) {
 		{result: "null"},
 		{record: `{"uid":"uid-web"}`, result: "\x00"},
 	} {
-		netns, _ := attach(t, n, published("web"))
+		netns, _ := attach(t, n, published())
 		for file, content := range damage {
 			writeFile(t, r.dir+"/state/"+file, content)
 		}

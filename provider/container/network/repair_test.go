@@ -20,8 +20,8 @@ import (
 
 const portmap = `{"type":"portmap","capabilities":{"portMappings":true}}`
 
-func published(name string) *v1.Pod {
-	return withPorts(name, v1.ContainerPort{ContainerPort: 80, HostPort: 8080})
+func published() *v1.Pod {
+	return withPorts("web", v1.ContainerPort{ContainerPort: 80, HostPort: 8080})
 }
 
 // allRules has no fixed order, which differs between a first set-up and a repair.
@@ -58,7 +58,7 @@ func TestAFlushIsRepaired(t *testing.T) {
 				r.configure(t, "10.conflist", "10.1.0.0/24", "ptp", portmap)
 				n := r.open(t)
 				must(t, n.repair(t.Context()))
-				netns, _ := attach(t, n, published("web"))
+				netns, _ := attach(t, n, published())
 				serve(t, netns)
 				want := allRules(t)
 				n.repairPeriod = 20 * time.Millisecond
@@ -81,7 +81,7 @@ func TestAFlushIsRepaired(t *testing.T) {
 func TestAnUnchangedFirewallCostsNoProcess(t *testing.T) {
 	withEachBackEnd(t, func(t *testing.T, r *rig) {
 		n := r.openBridge(t, "10.1.0.0/24")
-		attach(t, n, published("web"))
+		attach(t, n, published())
 		must(t, n.repair(t.Context()))
 		r.spyOnIPTables(t, "echo >>calls")
 		looks := make(chan struct{})
@@ -141,7 +141,7 @@ nft "add table ip cni_hostport; add chain ip cni_hostport hostports; add rule ip
 echo '{"cniVersion":"0.4.0","ips":[{"version":"4","address":"10.3.0.2/24"}]}'`)
 	r.configure(t, "10.conflist", "10.3.0.0/24", "ptp", `{"type":"portmap","backend":"nftables","capabilities":{"portMappings":true}}`)
 	n := r.open(t)
-	attach(t, n, published("web"))
+	attach(t, n, published())
 	command(t, "nft delete table ip cni_hostport")
 	for range 2 {
 		must(t, n.repairHostPorts(t.Context()))
@@ -155,7 +155,7 @@ echo '{"cniVersion":"0.4.0","ips":[{"version":"4","address":"10.3.0.2/24"}]}'`)
 func TestPodsCannotReachTheHostsLoopback(t *testing.T) {
 	withEachBackEnd(t, func(t *testing.T, r *rig) {
 		n := r.openBridge(t, "10.1.0.0/24")
-		netns, _ := attach(t, n, published("web"))
+		netns, _ := attach(t, n, published())
 		private, err := net.Listen("tcp", "127.0.0.2:0")
 		must(t, err)
 		defer private.Close()
@@ -229,7 +229,7 @@ func TestResetKeepsTheKubeletsChainsOnlyForOthers(t *testing.T) {
 func TestNoHostPortIsRestoredForAPodThatARebootEnded(t *testing.T) {
 	r := newRig(t)
 	n := r.openBridge(t, "10.1.0.0/24")
-	netns, _ := attach(t, n, published("web"))
+	netns, _ := attach(t, n, published())
 	must(t, unix.Unmount(netns, 0))
 	flush(t)
 	must(t, n.repair(t.Context()))
