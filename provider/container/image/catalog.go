@@ -56,7 +56,7 @@ func (c catalog) shares(diffID, repository string) bool {
 
 func (c catalog) share(diffID, repository string) {
 	if !c.shares(diffID, repository) {
-		senders := append(c.Layers[diffID], repository)
+		senders := slices.Concat(c.Layers[diffID], []string{repository})
 		c.Layers[diffID] = senders[max(0, len(senders)-maxGrants):]
 	}
 }

@@ -52,11 +52,12 @@ func (s *Store) pull(ctx context.Context, name imageName, sources []source, crit
 				return target{}, false
 			}
 			to, err := s.pullFrom(ctx, name, from, c, &installation{name: name.String(), repository: name.repository(), private: private, critical: critical})
-			if errors.Is(err, errNoRoom) {
+			switch {
+			case errors.Is(err, errNoRoom):
 				noRoom = err
-			} else if err != nil {
+			case err != nil:
 				fail(c.redact(err.Error()))
-			} else if len(failures) > 0 {
+			case len(failures) > 0:
 				s.log.Info("Pulled an image after failed tries", "image", name.String(), "failures", failures)
 			}
 			return to, err == nil
