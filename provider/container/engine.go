@@ -10,8 +10,10 @@ import (
 	"io"
 	"os/exec"
 	"path/filepath"
+	"runtime"
 	"slices"
 	"strings"
+	"syscall"
 	"time"
 
 	"github.com/vkubelet/vkubelet/provider"
@@ -67,8 +69,15 @@ func (e engine) call(ctx context.Context, stdout, stderr io.Writer, args ...stri
 	defer cancel()
 	cmd := exec.CommandContext(ctx, e.program, e.argv(args...)[1:]...)
 	cmd.Env, cmd.Stdout, cmd.Stderr, cmd.WaitDelay = e.environ(filepath.Dir(e.root)), stdout, stderr, killTimeout
+	// A call that hangs must not outlive the agent: nobody would end it, and it might act much later.
+	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	ended := make(chan error, 1)
-	go func() { ended <- cmd.Run() }()
+	go func() {
+		// The signal comes when the forking thread ends, so no other goroutine may have that.
+		runtime.LockOSThread()
+		defer runtime.UnlockOSThread()
+		ended <- cmd.Run()
+	}()
 	select {
 	case err := <-ended:
 		if err != nil && ctx.Err() != nil {
