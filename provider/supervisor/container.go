@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"path/filepath"
-	"syscall"
 	"time"
 
 	v1 "k8s.io/api/core/v1"
@@ -64,14 +63,26 @@ func (s *Supervisor) anyLaunched(ctx context.Context, ids []string) (bool, error
 	return false, nil
 }
 
-func (p *pod) signal(m Member, signal syscall.Signal, sent func(*stopping)) work {
+func (p *pod) signal(m Member) work {
 	current := p.current(m.Name)
-	id := p.container(m, current).ID
+	id, signal := p.container(m, current).ID, m.stopSignal(current.StopSignal)
 	return func(ctx context.Context) (func(), error) {
 		if err := p.keeper.Signal(ctx, id, signal); err != nil {
 			return nil, err
 		}
-		return func() { sent(current.Stopping) }, nil
+		return func() { current.Stopping.SignalledAt = p.now() }, nil
+	}
+}
+
+// kill lasts until the container has ended, so that one which cannot gets an event.
+func (p *pod) kill(m Member) work {
+	current := p.current(m.Name)
+	id := p.container(m, current).ID
+	return func(ctx context.Context) (func(), error) {
+		if err := p.keeper.Kill(ctx, id); err != nil {
+			return nil, err
+		}
+		return func() { current.Stopping.Killed = true }, nil
 	}
 }
 

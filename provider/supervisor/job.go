@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"syscall"
 	"time"
 
 	"github.com/vkubelet/vkubelet/provider"
@@ -88,9 +87,9 @@ func (p *pod) prepare(j job, m Member) work {
 	case jobPreStop:
 		return p.preStop(m)
 	case jobSignal:
-		return p.signal(m, m.stopSignal(p.current(m.Name).StopSignal), func(s *stopping) { s.SignalledAt = p.now() })
+		return p.signal(m)
 	case jobKill:
-		return p.signal(m, syscall.SIGKILL, func(s *stopping) { s.Killed = true })
+		return p.kill(m)
 	default:
 		return p.gates.remove.around(p.removeContainer(m))
 	}
