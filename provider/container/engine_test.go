@@ -4,6 +4,7 @@ package container
 
 import (
 	"context"
+	"errors"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -29,8 +30,8 @@ func TestCrunKeepsOutOfTmp(t *testing.T) {
 	}
 }
 
-func TestOnlyTheRuntimesOwnAnswerSaysThatAContainerIsGone(t *testing.T) {
-	for script, gone := range map[string]bool{"exit 1": true, "kill -9 $$": false, "kill -STOP $$": false} {
+func TestOnlyTheRuntimesOwnExitIsARefusal(t *testing.T) {
+	for script, want := range map[string]bool{"exit 1": true, "kill -9 $$": false, "kill -STOP $$": false} {
 		program := filepath.Join(t.TempDir(), "runtime")
 		must(t, os.WriteFile(program, []byte("#!/bin/sh\n"+script), 0o755))
 		timeout := time.Minute
@@ -38,10 +39,10 @@ func TestOnlyTheRuntimesOwnAnswerSaysThatAContainerIsGone(t *testing.T) {
 			timeout = 100 * time.Millisecond
 		}
 		ctx, cancel := context.WithTimeout(t.Context(), timeout)
-		pid, err := (&ociRuntime{engine: engine{program: program}}).runningPID(ctx, "id")
+		_, err := engine{program: program}.run(ctx, "state", "id")
 		cancel()
-		if pid != 0 || gone != (err == nil) {
-			t.Errorf("%s: got %d and %v", script, pid, err)
+		if _, refused := errors.AsType[*exec.ExitError](err); err == nil || refused != want {
+			t.Errorf("%s: got %v", script, err)
 		}
 	}
 }

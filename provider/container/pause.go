@@ -33,13 +33,22 @@ func (r *ociRuntime) ensurePause(ctx context.Context, pod *v1.Pod) (int, error) 
 
 func (r *ociRuntime) findOrStartPause(ctx context.Context, pod *v1.Pod) (int, error) {
 	id := pauseID(pod)
-	if pid, err := r.runningPID(ctx, id); pid != 0 || err != nil {
+	bundle := r.sandbox(pod.UID).bundle(id)
+	pidFile := filepath.Join(bundle, "pid")
+	// Replacing a first process that does run would kill the whole pod. So the runtime's
+	// refusal to tell counts as "gone" only if it never made one, or the cgroup is empty.
+	pid, err := r.runningPID(ctx, id)
+	if _, refused := errors.AsType[*exec.ExitError](err); refused {
+		if used, _ := r.cgroups.Usage(pod, id); used.Processes == 0 || !exists(pidFile) {
+			err = nil
+		}
+	}
+	if pid != 0 || err != nil {
 		return pid, err
 	}
-	if err := r.engine.remove(ctx, id); err != nil {
+	if err := errors.Join(os.RemoveAll(pidFile), r.engine.remove(ctx, id)); err != nil {
 		return 0, err
 	}
-	bundle := r.sandbox(pod.UID).bundle(id)
 	spec, err := r.pauseSpec(pod, id)
 	if err != nil {
 		return 0, err
@@ -52,7 +61,7 @@ func (r *ociRuntime) findOrStartPause(ctx context.Context, pod *v1.Pod) (int, er
 	}
 	// It has no output to keep and no exit to record, so the keeper is not asked.
 	log := filepath.Join(bundle, "log")
-	if err := r.engine.call(ctx, nil, nil, "--log", log, "--log-format", "json", "run", "--detach", "--bundle", bundle, id); err != nil {
+	if err := r.engine.call(ctx, nil, nil, "--log", log, "--log-format", "json", "run", "--detach", "--pid-file", pidFile, "--bundle", bundle, id); err != nil {
 		return 0, fmt.Errorf("%w: %s", err, keeper.RuntimeError(log))
 	}
 	if pid, err := r.runningPID(ctx, id); pid != 0 || err != nil {
@@ -61,13 +70,10 @@ func (r *ociRuntime) findOrStartPause(ctx context.Context, pod *v1.Pod) (int, er
 	return 0, errors.New("its first process ended at once; is this binary statically linked, and executable by all users?")
 }
 
-// runningPID is zero for a container that does not run. A runtime that gives no answer is
-// an error: replacing a first process that does run would kill the whole pod.
+// runningPID is zero for a container that does not run.
 func (r *ociRuntime) runningPID(ctx context.Context, id string) (int, error) {
 	out, err := r.engine.run(ctx, "state", id)
-	if _, unknown := errors.AsType[*exec.ExitError](err); unknown {
-		return 0, nil
-	} else if err != nil {
+	if err != nil {
 		return 0, err
 	}
 	var state specs.State

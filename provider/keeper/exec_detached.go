@@ -32,8 +32,7 @@ func awaitDetached(args []string) (int, error) {
 	}
 	command, err := readPID(ExecPIDFile)
 	if err != nil {
-		// The runtime has said why.
-		return max(runtime.ProcessState.ExitCode(), 1), nil
+		return max(runtime.ProcessState.ExitCode(), 1), nil //nolint:nilerr // The runtime has said why.
 	}
 	for {
 		var status syscall.WaitStatus

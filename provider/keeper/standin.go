@@ -30,7 +30,9 @@ func becomeStandIn(stateDir string) error {
 		return err
 	}
 	args := []string{"sh", "-c", standInScript, "vkubelet-keeper", self, commandName, serviceMode, stateDir}
-	return os.NewSyscallError("execute /bin/sh", syscall.Exec("/bin/sh", args, os.Environ()))
+	// Without it a panic exits with 2, after which systemd starts no other keeper.
+	environ := []string{"GOTRACEBACK=crash"}
+	return os.NewSyscallError("execute /bin/sh", syscall.Exec("/bin/sh", args, environ))
 }
 
 // standIn is the PID of a keeper's stand-in.

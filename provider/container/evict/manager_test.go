@@ -112,7 +112,7 @@ func TestImagesGoBeforePods(t *testing.T) {
 }
 
 func TestDeadLogsGoBeforePodsAndIdlePodsStay(t *testing.T) {
-	onNode(t, func(t *testing.T, n *node) {
+	onNode(t, func(_ *testing.T, n *node) {
 		n.add("idle", -5, 0)
 		n.write("logs/idle/a/0.log", 100)
 		n.write("pods/idle/etc/hosts", 100)
