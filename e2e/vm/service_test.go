@@ -49,9 +49,11 @@ func (s *story) join(t *testing.T) {
 	s.awaitReadyNode(t)
 
 	expect.Contains(t, "the status line", s.vm.run(t, show(agentUnit, "StatusText")), nodeName)
-	environ := s.vm.run(t, "cat /proc/$("+show(keeperUnit, "MainPID")+")/environ")
-	expect.Contains(t, "the keeper's environment", environ, "VKUBELET_STATE_DIR=")
-	expect.Lacks(t, "the keeper's environment", environ, s.token)
+	for whose, pid := range map[string]string{"the stand-in's": show(keeperUnit, "MainPID"), "the keeper's": "cat /var/lib/vkubelet/keeper/lock"} {
+		environ := s.vm.run(t, "cat /proc/$("+pid+")/environ")
+		expect.Contains(t, whose+" environment", environ, "GOTRACEBACK=")
+		expect.Lacks(t, whose+" environment", environ, s.token)
+	}
 	expect.Lacks(t, "the journal", s.vm.run(t, "journalctl --unit='vkubelet*'"), s.token)
 }
 

@@ -134,7 +134,11 @@ func keep(stateDir string, ready *os.File, stay func() error) error {
 	err = s.run(listener, ready, signals)
 	_ = listener.Close()
 	if s.stop() {
-		log.Info("Staying as the parent of running tasks, to note their exit codes", "pid", os.Getpid(), "err", err)
+		// Staying does not return, so nobody else would report it.
+		if err != nil {
+			log.Error("The keeper cannot go on serving", "err", err)
+		}
+		log.Info("Staying as the parent of running tasks, to note their exit codes", "pid", os.Getpid())
 		err = errors.Join(err, stay())
 	}
 	return err
