@@ -60,7 +60,9 @@ func (n *Network) Attach(ctx context.Context, pod *v1.Pod, netns string) ([]stri
 		}
 		return nil, fmt.Errorf("failed to set up network %q: %w", rec.Config.Name, err)
 	}
-	n.attached.Store(true)
+	if len(rec.Arguments.Ports) > 0 {
+		n.uncheckedPorts.Store(true)
+	}
 	return ips, nil
 }
 

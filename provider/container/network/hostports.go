@@ -70,7 +70,7 @@ func (n *Network) repairHostPortsOf(ctx context.Context, uid types.UID, seen nat
 	}
 	if !tryLock(file) {
 		// The next look comes back to it.
-		n.attached.Store(true)
+		n.uncheckedPorts.Store(true)
 		return nil
 	}
 	n.host.Log.Info("restoring a pod's host ports after a flush of the firewall", "uid", uid)

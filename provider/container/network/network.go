@@ -24,10 +24,10 @@ type Network struct {
 	bridge  *bridge
 	// lack is what was missing from the host at the last look, or empty.
 	lack atomic.Pointer[string]
-	// attached says that a pod has come since the firewall was last repaired. Under legacy
+	// uncheckedPorts says that a pod with host ports has come since the last repair. Under legacy
 	// iptables, a reload that drops just that pod's rules would otherwise look like no change.
-	attached     atomic.Bool
-	repairPeriod time.Duration
+	uncheckedPorts atomic.Bool
+	repairPeriod   time.Duration
 }
 
 // Open changes nothing on the host outside the state folder.

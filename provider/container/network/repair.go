@@ -18,7 +18,7 @@ func (n *Network) maintain(ctx context.Context) {
 	var sound, warned string
 	state := func() string { return fmt.Sprint(n.host.PodCIDRs(), firewallVersion()) }
 	for {
-		if before := state(); n.attached.Swap(false) || before != sound {
+		if before := state(); n.uncheckedPorts.Swap(false) || before != sound {
 			err := n.repair(ctx)
 			if err != nil {
 				// Another program may have added the same chain at that moment.

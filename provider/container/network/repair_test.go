@@ -107,6 +107,16 @@ func TestAnUnchangedFirewallCostsNoProcess(t *testing.T) {
 	})
 }
 
+func TestOnlyAPodWithHostPortsCallsForARepair(t *testing.T) {
+	n := newRig(t).openBridge(t, "10.1.0.0/24")
+	for _, pod := range []*v1.Pod{withPorts("plain"), published()} {
+		attach(t, n, pod)
+		if got, want := n.uncheckedPorts.Load(), pod.Name == "web"; got != want {
+			t.Errorf("after the pod %s, a repair is due: %v", pod.Name, got)
+		}
+	}
+}
+
 // spyOnIPTables runs a script before each call.
 func (r *rig) spyOnIPTables(t *testing.T, script string) {
 	program, err := exec.LookPath("iptables")
