@@ -20,7 +20,7 @@ func (r *hostRuntime) Usage(ctx context.Context, containers []supervisor.Contain
 	}
 	usage := make(map[string]supervisor.Usage, len(containers))
 	for i, pids := range trees {
-		var sum supervisor.Usage
+		sum := supervisor.Usage{CPUVolatile: true}
 		for _, pid := range pids {
 			// An error means that the process has ended since the scan.
 			if cpu, resident, err := measure(ctx, pid); err == nil {

@@ -130,6 +130,8 @@ func (p *pod) noteLaunch(m Member, h *history, state keeper.State) {
 
 func (p *pod) noteExit(m Member, r *run, state keeper.State) {
 	container := p.container(m, r)
+	left := p.runtime.Postmortem(container)
+	r.CPU = max(r.CPU, left.CPUNanoseconds)
 	exit := &v1.ContainerStateTerminated{ExitCode: int32(state.ExitCode), Reason: "Error"}
 	switch {
 	case state.Phase == keeper.Absent || state.Lost:
@@ -137,8 +139,6 @@ func (p *pod) noteExit(m Member, r *run, state keeper.State) {
 	case state.StartError != "":
 		exit.Reason, exit.Message = "StartError", state.StartError
 	default:
-		left := p.runtime.Postmortem(container)
-		r.CPU = max(r.CPU, left.CPUNanoseconds)
 		if exit.ExitCode == 0 {
 			exit.Reason = "Completed"
 		} else if left.OOMKilled {

@@ -135,6 +135,8 @@ type Postmortem struct {
 type Usage struct {
 	// CPUNanoseconds counts from the container's start.
 	CPUNanoseconds uint64
+	// CPUVolatile says that the runtime forgets that time when the processes end.
+	CPUVolatile bool
 	// MemoryBytes includes the page cache; WorkingSetBytes only what cannot be dropped.
 	MemoryBytes, WorkingSetBytes, RSSBytes uint64
 	Processes                              uint64

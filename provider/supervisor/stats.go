@@ -47,6 +47,9 @@ func (p *pod) countCPU(usage map[string]Usage) uint64 {
 		if used, measured := usage[id]; measured {
 			if used.CPUNanoseconds > h.Current.CPU {
 				h.Current.CPU, p.lagging = used.CPUNanoseconds, true
+				if used.CPUVolatile {
+					p.requestStep() // which saves it, for an agent that follows a crash
+				}
 			}
 			used.CPUNanoseconds = h.Current.CPU
 			usage[id] = used
