@@ -39,7 +39,7 @@ func (r *ociRuntime) reportDamagedImages() {
 		for _, c := range active.Containers {
 			if r.images.IsOrphan(c.ID) {
 				r.host.Observer.Event(provider.Event{
-					Pod: c.Pod, Container: c.Spec.Name, Warning: true, Reason: "DamagedRecord",
+					Pod: c.Pod, Container: c.Spec.Name, Warning: true, Reason: supervisor.ReasonDamagedRecord,
 					Message: "The record of the container's image was damaged, and was set aside. The container goes on; its next start may need the registry",
 				})
 			}

@@ -114,7 +114,8 @@ func (r *hostRuntime) reportDamagedUsers(pods []supervisor.ActivePod) {
 		r.host.Log.Warn("Replaced the damaged record of a pod's UID", "podUID", uid)
 		if i := slices.IndexFunc(pods, func(active supervisor.ActivePod) bool { return active.Pod.UID == uid }); i >= 0 {
 			r.host.Observer.Event(provider.Event{
-				Pod: pods[i].Pod, Warning: true, Reason: "DamagedRecord", Message: "The record of the pod's host user was damaged, and was replaced",
+				Pod: pods[i].Pod, Warning: true, Reason: supervisor.ReasonDamagedRecord,
+				Message: "The record of the pod's host user was damaged, and was replaced",
 			})
 		}
 	}

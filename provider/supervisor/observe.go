@@ -83,7 +83,7 @@ func (p *pod) observe() error {
 			return fmt.Errorf("container %s: %w", m.Name, err)
 		}
 		if state.Damage != "" {
-			p.warn(m.Name, reasonDamaged, "A damaged record of the container was set aside: "+state.Damage)
+			p.warn(m.Name, ReasonDamagedRecord, "A damaged record of the container was set aside: "+state.Damage)
 		}
 		if watched == h.Next {
 			if state.Phase == keeper.Absent {

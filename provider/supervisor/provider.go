@@ -68,7 +68,7 @@ func (s *Supervisor) findOrAdd(spec *v1.Pod) (*pod, error) {
 	}
 	p := s.newPod(r)
 	if aside, damaged := s.store.setAside(spec.UID); damaged && spec.Name != "" {
-		p.warn("", reasonDamaged, fmt.Sprintf("The pod's record was damaged, and has been rebuilt from its containers and its status. "+
+		p.warn("", ReasonDamagedRecord, fmt.Sprintf("The pod's record was damaged, and has been rebuilt from its containers and its status. "+
 			"The damaged one is kept as %s until the pod is deleted.", aside))
 	}
 	s.podsMu.Lock()

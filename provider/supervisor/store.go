@@ -20,7 +20,8 @@ import (
 const (
 	// damagedSuffix is added to the name of a record that is set aside.
 	damagedSuffix = ".damaged"
-	reasonDamaged = "DamagedRecord"
+	// ReasonDamagedRecord is that of the event for any damaged record of a pod, a runtime's own included.
+	ReasonDamagedRecord = "DamagedRecord"
 )
 
 // store is the folder that holds one file for each pod's record.

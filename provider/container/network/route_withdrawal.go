@@ -53,7 +53,7 @@ func (b *bridge) withdrawRoutes(ctx context.Context) error {
 		}
 	}
 	b.peers = nil
-	b.peersExempt.Store(false)
+	b.doubtRules()
 	return os.Remove(b.peersFile())
 }
 
