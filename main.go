@@ -156,17 +156,18 @@ func containerOptions(config *agent.Config) container.Options {
 
 func processOptions(config *agent.Config) process.Options {
 	return process.Options{
-		FirstUID:       config.ProcessUIDs.First,
-		LastUID:        config.ProcessUIDs.Last,
-		AllowRunAsUser: config.ProcessAllowRunAsUser,
-		Path:           string(config.ProcessPath),
-		Supervisor:     supervisorOptions(config),
+		FirstUID:         config.ProcessUIDs.First,
+		LastUID:          config.ProcessUIDs.Last,
+		AllowRunAsUser:   config.ProcessAllowRunAsUser,
+		Path:             string(config.ProcessPath),
+		AllowedHostPaths: config.AllowedHostPaths,
+		Supervisor:       supervisorOptions(config),
 	}
 }
 
 func clusterOptions(config *agent.Config) cluster.Options {
 	return cluster.Options{
-		Remote: config.Remote(), AllowHostAccess: config.RemoteAllowHostAccess, NodeSelector: config.RemoteNodeSelector,
+		Remote: config.Remote(), AllowHostAccess: config.RemoteAllowHostAccess, NodeSelector: config.RemoteNodeSelector, PodsRouted: config.PodsRouted,
 		LoadBalancers: config.FeatureGates.LoadBalancer, LoadBalancerClass: config.RemoteBalancerClass,
 	}
 }

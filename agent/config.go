@@ -108,12 +108,16 @@ type Config struct {
 	ProcessUIDs           UIDRange   `section:"The process provider" env:"VKUBELET_PROCESS_UID_RANGE" envDefault:"1900000000-1900065535" allowed:"first-last, within 1-2147483647" doc:"Under a root agent, each pod runs as one of these users. Nothing else on the host may use them."`
 	ProcessAllowRunAsUser bool       `env:"VKUBELET_PROCESS_ALLOW_RUN_AS_USER" envDefault:"false" doc:"Let pods choose their user, root included, through securityContext."`
 	ProcessPath           SearchPath `env:"VKUBELET_PROCESS_PATH" default:"/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin, after /opt/homebrew/bin on macOS" allowed:"absolute paths joined by colons" doc:"The PATH of containers that set none."`
+	AllowedHostPaths      FolderList `env:"VKUBELET_ALLOWED_HOST_PATHS" allowed:"the paths of folders, joined by commas or colons" doc:"A hostPath volume must lie in one of these. Any pod may then read and write there, as far as its user can."`
+	ProcessReadablePaths  FolderList `env:"VKUBELET_PROCESS_READABLE_PATHS" allowed:"the paths of folders, joined by commas or colons" doc:"What confined pods may read although it would be hidden from them, such as ~/.pyenv. The agent's own files stay hidden."`
+	ProcessUnconfined     bool       `env:"VKUBELET_PROCESS_UNCONFINED" envDefault:"false" doc:"Let the pods of an agent that is not root do all that its user can, which includes reading the node's key and each other's Secrets."`
 
 	PodAPIServer ServerURL `section:"The cluster and plugin providers" env:"VKUBELET_POD_API_SERVER" default:"the address that the agent uses; required if that is the cluster's own Service" allowed:"https://host:port or host:port" doc:"Where pods that cannot reach Service addresses find this cluster's API server: their KUBERNETES_SERVICE_HOST and KUBERNETES_SERVICE_PORT. The process provider uses it too."`
 
 	RemoteKubeconfig      Path       `section:"The cluster provider" env:"VKUBELET_REMOTE_KUBECONFIG" default:"required" allowed:"the path of a kubeconfig" doc:"The remote cluster, and the agent's credentials there."`
 	RemoteNodeSelector    Labels     `env:"VKUBELET_REMOTE_NODE_SELECTOR" default:"all nodes" allowed:"key=value pairs joined by commas" doc:"Only remote nodes with these labels are used and counted."`
 	RemoteAllowHostAccess bool       `env:"VKUBELET_REMOTE_ALLOW_HOST_ACCESS" envDefault:"false" doc:"Let pods reach the remote hosts, as through hostPath, host namespaces or privileges."`
+	PodsRouted            bool       `env:"VKUBELET_PODS_ROUTED" envDefault:"false" doc:"The remote pods' addresses are routed from this cluster, and none is also used here. Only then does a pod publish its address, so that Services send it traffic."`
 	RemoteBalancerClass   string     `env:"VKUBELET_REMOTE_LOAD_BALANCER_CLASS" default:"the remote cluster's default" allowed:"a name such as example.com/internal" doc:"The loadBalancerClass of the Services that the LoadBalancer gate makes in the remote cluster. Those that exist keep theirs."`
 	ClusterID             LabelValue `env:"VKUBELET_CLUSTER_ID" default:"the UID of the Service default/kubernetes" doc:"This cluster's identity in the ownership mark of remote objects. Objects with another are left alone, so change it only while the node has no pods."`
 

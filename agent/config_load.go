@@ -160,6 +160,13 @@ func (l *loader) parse() {
 	}
 }
 
+func (l *loader) expandHome(path string) string {
+	if strings.HasPrefix(path, "~/") && l.environ["HOME"] != "" {
+		return l.environ["HOME"] + path[1:]
+	}
+	return path
+}
+
 // canonical returns the value as its type's parser should see it.
 func (l *loader) canonical(s *setting) (string, error) {
 	isPath := s.field.Type == reflect.TypeFor[Path]() || s.field.Type == reflect.TypeFor[PathList]()
@@ -170,8 +177,14 @@ func (l *loader) canonical(s *setting) (string, error) {
 		return "", errors.New("a comment needs a line of its own")
 	case isServiceLink(s.value):
 		return "", errors.New("this looks like Kubernetes' link to a Service of that name; set the variable yourself, or enableServiceLinks: false in the agent's pod")
-	case isPath && strings.HasPrefix(s.value, "~/") && l.environ["HOME"] != "":
-		return l.environ["HOME"] + s.value[1:], nil
+	case s.field.Type == reflect.TypeFor[FolderList]():
+		folders := splitPaths(strings.ReplaceAll(s.value, ",", ":"))
+		for i, folder := range folders {
+			folders[i] = l.expandHome(tidy(folder))
+		}
+		return strings.Join(folders, ":"), nil
+	case isPath:
+		return l.expandHome(s.value), nil
 	case s.keywords == nil:
 		return s.value, nil
 	}

@@ -42,6 +42,14 @@ func (l *PathList) UnmarshalText(text []byte) error {
 	return nil
 }
 
+// FolderList holds absolute paths, written with commas or colons between them.
+type FolderList []string
+
+// UnmarshalText implements encoding.TextUnmarshaler.
+func (l *FolderList) UnmarshalText(text []byte) error {
+	return (*PathList)(l).UnmarshalText(text)
+}
+
 // SearchPath is a value for PATH.
 type SearchPath string
 

@@ -89,6 +89,8 @@ func format(field reflect.Value) string {
 	switch value := field.Interface().(type) {
 	case PathList:
 		return strings.Join(value, ":")
+	case FolderList:
+		return strings.Join(value, ",")
 	case Bytes:
 		return resource.NewQuantity(int64(value), resource.BinarySI).String()
 	case MilliCPU:

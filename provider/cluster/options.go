@@ -18,6 +18,8 @@ type Options struct {
 	// AllowHostAccess lets pods reach into the remote nodes: hostPath, host
 	// namespaces, privileged containers and the like.
 	AllowHostAccess bool
+	// PodsRouted says that home reaches the remote pods at their addresses, which may then be published.
+	PodsRouted bool
 	// NodeSelector picks the remote nodes that are used and counted.
 	NodeSelector map[string]string
 	// LoadBalancers has Probe check the rights to mirror Services too.

@@ -22,8 +22,10 @@ type Options struct {
 	// AllowRunAsUser lets the pods of a root agent choose their user and groups.
 	AllowRunAsUser bool
 	// Path is PATH for a container that sets none.
-	Path       string
-	Supervisor supervisor.Options
+	Path string
+	// AllowedHostPaths are the folders in which a hostPath volume may lie.
+	AllowedHostPaths []string
+	Supervisor       supervisor.Options
 }
 
 // Opener returns the process provider.
@@ -36,12 +38,15 @@ func Opener(options Options) provider.Open {
 		if err := keeper.EndRecordedExecs(r.execRecords()); err != nil {
 			host.Log.Warn("Could not end all execs of the last agent", "err", err)
 		}
+		if r.limits, err = openLimits(ctx, r); err != nil {
+			return nil, err
+		}
 		pods, err := supervisor.Open(ctx, host, r, options.Supervisor)
 		if err != nil {
 			return nil, err
 		}
 		r.reportDamagedUsers(pods.Active())
-		return pods, nil
+		return r.limits.watch(pods), nil
 	}
 }
 
@@ -52,6 +57,7 @@ type hostRuntime struct {
 	sandboxes string
 	agent     agentUser
 	executor  keeper.Executor
+	limits    *limits
 	// users is nil unless the agent is root.
 	users *userPool
 }

@@ -95,7 +95,10 @@ func (r *hostRuntime) HasSandbox(pod *v1.Pod) bool {
 
 func (r *hostRuntime) Sandboxes() ([]types.UID, error) { return supervisor.ListSandboxes(r.sandboxes) }
 
-func (r *hostRuntime) StopSandbox(_ context.Context, pod types.UID) error {
+func (r *hostRuntime) StopSandbox(ctx context.Context, pod types.UID) error {
+	if err := r.limits.removePod(ctx, pod); err != nil {
+		return err
+	}
 	dir := filepath.Join(r.sandboxes, string(pod))
 	if r.users == nil {
 		return removeTree(dir)
