@@ -7,6 +7,4 @@ import (
 	"os"
 )
 
-func shieldHost() error { return errors.ErrUnsupported }
-
 func dropFromCache(*os.File) error { return errors.ErrUnsupported }

@@ -1,4 +1,4 @@
-package main
+package stock
 
 import (
 	"errors"
@@ -47,8 +47,4 @@ func coverWithCopy(path, duplicate string) error {
 		return err
 	}
 	return unix.Mount(duplicate, path, "", unix.MS_BIND, "")
-}
-
-func dropFromCache(file *os.File) error {
-	return unix.Fadvise(int(file.Fd()), 0, 0, unix.FADV_DONTNEED)
 }

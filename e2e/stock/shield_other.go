@@ -1,0 +1,7 @@
+//go:build !linux
+
+package stock
+
+import "errors"
+
+func shieldHost() error { return errors.ErrUnsupported }
