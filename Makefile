@@ -13,7 +13,7 @@ CONTAINER_PARALLEL ?= 8
 # Extra flags for the e2e tests, such as E2E_FLAGS='-v -run Logs'.
 E2E_FLAGS ?=
 # The provider of the demo and the soak: process, or container, which needs root on Linux.
-# Empty soaks both at once, beside one control plane.
+# Empty soaks both at once, beside one control plane. Conformance takes container, its default, or cluster.
 PROVIDER ?= process
 # How many faults the soak causes, and its seed; 0 picks one.
 FAULTS ?= 500
@@ -106,14 +106,15 @@ fuzz:
 	@FUZZTIME='$(FUZZTIME)' .ci/fuzz $(FUZZ)
 
 # Kubernetes' own node tests. Their first build takes about ten minutes on two cores.
+conformance: PROVIDER = container
 conformance: export CGO_ENABLED=0
 conformance: export FOCUS := $(value FOCUS)
 conformance: build
 	go build -C e2e -o ../bin/conformance/run ./conformance
-	@bin/conformance/run -runtime '$(RUNTIME)' -check
+	@bin/conformance/run -provider '$(PROVIDER)' -runtime '$(RUNTIME)' -check
 	go build -C e2e/conformance/suite -o ../../../bin/conformance/ tool
 	go test -C e2e/conformance/suite -vet=off -c -o ../../../bin/conformance/suite.test .
-	@exec bin/conformance/run -runtime '$(RUNTIME)' -focus "$$FOCUS" $(CONFORMANCE_FLAGS)
+	@exec bin/conformance/run -provider '$(PROVIDER)' -runtime '$(RUNTIME)' -focus "$$FOCUS" $(CONFORMANCE_FLAGS)
 
 # Its first run builds kwok and the upstream virtual-kubelet, which takes minutes.
 bench: export CGO_ENABLED=0

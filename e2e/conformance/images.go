@@ -10,6 +10,8 @@ import (
 	"github.com/vkubelet/vkubelet/e2e/registry"
 )
 
+const pauseImage = "pause:3.10.1"
+
 // hostPrograms go into the stand-ins.
 func hostPrograms() []string { return []string{"busybox", "bash", "curl", "nc.openbsd"} }
 
@@ -40,7 +42,7 @@ func pushStandIns(images *registry.Registry, agnhostPath string) error {
 		config registry.Config
 		files  []registry.Files
 	}{
-		{[]string{"pause:3.10.1"}, registry.Config{Entrypoint: untilStopped("sleep 1000000")}, nil},
+		{[]string{pauseImage}, registry.Config{Entrypoint: untilStopped("sleep 1000000")}, nil},
 		{[]string{"busybox:1.37.0-1"}, registry.Config{Cmd: []string{"sh"}}, []registry.Files{bash}},
 		{[]string{"nonroot:1.4"}, registry.Config{Cmd: []string{"sh"}, User: "1234"}, nil},
 		{

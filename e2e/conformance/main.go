@@ -1,5 +1,5 @@
-// Conformance runs Kubernetes' own node tests against a container node, in namespaces
-// of its own. `make conformance` builds and runs it.
+// Conformance runs Kubernetes' own node tests against a container node or a cluster node,
+// in namespaces of its own. `make conformance` builds and runs it.
 package main
 
 import (
@@ -15,9 +15,6 @@ import (
 	"syscall"
 	"time"
 
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-
-	"github.com/vkubelet/vkubelet/e2e/agent"
 	"github.com/vkubelet/vkubelet/e2e/controlplane"
 	"github.com/vkubelet/vkubelet/e2e/machine"
 	"github.com/vkubelet/vkubelet/e2e/registry"
@@ -37,7 +34,8 @@ func skips() []skip {
 
 type options struct {
 	binary, modules, programs, report string
-	focus, runtime                    string
+	manifest                          string
+	provider, focus, runtime          string
 	procs                             int
 	timeout                           time.Duration
 }
@@ -46,8 +44,10 @@ func main() {
 	var o options
 	flag.StringVar(&o.binary, "vkubelet", "./vkubelet", "the built binary")
 	flag.StringVar(&o.modules, "tools", "e2e/tools", "the folder of the modules that pin the control plane")
+	flag.StringVar(&o.manifest, "remote-manifest", "deploy/kubernetes/remote.yaml", "what the cluster provider needs in the remote cluster")
 	flag.StringVar(&o.programs, "programs", "bin/conformance", "the folder with suite.test, ginkgo and agnhost")
 	flag.StringVar(&o.report, "report", "bin/conformance/report", "the folder for logs and results")
+	flag.StringVar(&o.provider, "provider", containerProvider, "the provider under test: container, or cluster with a kubelet as the remote node")
 	flag.StringVar(&o.focus, "focus", "NodeConformance", "a regular expression on the names of the tests to run")
 	flag.StringVar(&o.runtime, "runtime", "crun", "the OCI runtime: crun or runc")
 	flag.IntVar(&o.procs, "procs", 16, "how many tests run at once")
@@ -55,16 +55,14 @@ func main() {
 	checkOnly := flag.Bool("check", false, "only check that the host has what it takes")
 	flag.Parse()
 
-	if err := machine.Install(o.modules); err != nil {
+	remoteNode, err := o.install()
+	if err != nil || *checkOnly {
 		os.Exit(exitCode(err))
-	}
-	if why := tools.CheckContainers(append(hostPrograms(), o.runtime)...); why != nil || *checkOnly {
-		os.Exit(exitCode(why))
 	}
 	os.Exit(machine.Run(func(images *registry.Registry) int {
 		ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 		defer stop()
-		return exitCode(o.run(ctx, images))
+		return exitCode(o.run(ctx, images, remoteNode))
 	}))
 }
 
@@ -76,8 +74,23 @@ func exitCode(err error) int {
 	return 1
 }
 
+// install must first run outside the namespaces, where there is a network. It returns
+// the remote node's programs, if there is to be one.
+func (o options) install() (tools.StockNode, error) {
+	if o.provider != containerProvider && o.provider != clusterProvider {
+		return tools.StockNode{}, fmt.Errorf("the provider is %s or %s, and not %q", containerProvider, clusterProvider, o.provider)
+	}
+	if err := machine.Install(o.modules); err != nil {
+		return tools.StockNode{}, err
+	}
+	if err := tools.CheckContainers(append(hostPrograms(), o.runtime)...); err != nil || o.provider == containerProvider {
+		return tools.StockNode{}, err
+	}
+	return tools.InstallStockNode(context.Background(), os.Stderr)
+}
+
 // run stops nothing that it starts: all of it ends with the namespaces.
-func (o options) run(ctx context.Context, images *registry.Registry) (err error) {
+func (o options) run(ctx context.Context, images *registry.Registry, remoteNode tools.StockNode) (err error) {
 	for _, path := range []*string{&o.binary, &o.programs, &o.report} {
 		if *path, err = filepath.Abs(*path); err != nil {
 			return err
@@ -86,7 +99,7 @@ func (o options) run(ctx context.Context, images *registry.Registry) (err error)
 	if err := os.MkdirAll(o.report, 0o755); err != nil {
 		return err
 	}
-	for _, name := range []string{resultsFile, suiteLog, agentLog} {
+	for _, name := range []string{resultsFile, suiteLog, agentLog, "kubelet.log", "containerd.log"} {
 		if err := os.RemoveAll(filepath.Join(o.report, name)); err != nil {
 			return err
 		}
@@ -103,46 +116,24 @@ func (o options) run(ctx context.Context, images *registry.Registry) (err error)
 	if err != nil {
 		return err
 	}
-	if err := o.startNode(ctx, cluster); err != nil {
+	if o.provider == clusterProvider {
+		err = o.startClusterNode(ctx, cluster, installed, remoteNode, images.Host+"/"+pauseImage)
+	} else {
+		err = o.startContainerNode(ctx, cluster)
+	}
+	if err != nil {
 		return err
 	}
 	suiteErr := o.runSuite(ctx, cluster.Kubeconfig, installed.Kubectl, images.Host)
-	return errors.Join(summarise(filepath.Join(o.report, resultsFile)), suiteErr)
-}
-
-func (o options) startNode(ctx context.Context, cluster *controlplane.ControlPlane) error {
-	node := &agent.Agent{
-		Binary: o.binary, Name: "conformance", Dir: os.TempDir(), FirstUID: agent.RandomFirstUID(),
-		Env: append(machine.AgentEnv(), "VKUBELET_DISABLE_TAINT=true", "KUBELET_PORT=10250", "VKUBELET_OCI_RUNTIME="+o.runtime),
-	}
-	config, err := cluster.Config(controlplane.Node(node.Name))
+	results, err := readResults(filepath.Join(o.report, resultsFile))
 	if err != nil {
-		return err
+		return errors.Join(suiteErr, err)
 	}
-	if err := errors.Join(
-		controlplane.WriteKubeconfig(node.Kubeconfig(), config), os.Symlink(filepath.Join(o.report, agentLog), node.Log()),
-	); err != nil {
-		return err
+	// Ginkgo fails for the known failures too.
+	if results.anyFailed() {
+		suiteErr = nil
 	}
-	process, err := node.Start()
-	if err != nil {
-		return err
-	}
-	ctx, cancel := context.WithTimeout(ctx, 2*time.Minute)
-	defer cancel()
-	if err := process.Await(ctx, func(ctx context.Context) error { return node.CheckReady(ctx, cluster.Client) }); err != nil {
-		return err
-	}
-	object, err := cluster.Client.CoreV1().Nodes().Get(ctx, node.Name, metav1.GetOptions{})
-	if err != nil {
-		return err
-	}
-	reported := object.Status.NodeInfo.ContainerRuntimeVersion
-	if !strings.HasPrefix(reported, o.runtime+"://") {
-		return fmt.Errorf("the Node reports the runtime %s, and not %s", reported, o.runtime)
-	}
-	fmt.Printf("The Node is Ready, with %s.\n", reported)
-	return nil
+	return errors.Join(results.judge(os.Stdout, knownFailures(o.provider)), suiteErr)
 }
 
 func (o options) runSuite(ctx context.Context, kubeconfig, kubectl, registryHost string) error {

@@ -1,0 +1,85 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/vkubelet/vkubelet/e2e/agent"
+	"github.com/vkubelet/vkubelet/e2e/controlplane"
+	"github.com/vkubelet/vkubelet/e2e/machine"
+	"github.com/vkubelet/vkubelet/e2e/stock"
+	"github.com/vkubelet/vkubelet/e2e/tools"
+)
+
+const (
+	containerProvider = "container"
+	clusterProvider   = "cluster"
+
+	nodeName = "conformance"
+)
+
+func (o options) startContainerNode(ctx context.Context, cluster *controlplane.ControlPlane) error {
+	if err := o.startAgent(ctx, cluster, append(machine.AgentEnv(), "KUBELET_PORT=10250", "VKUBELET_OCI_RUNTIME="+o.runtime)); err != nil {
+		return err
+	}
+	object, err := cluster.Client.CoreV1().Nodes().Get(ctx, nodeName, metav1.GetOptions{})
+	if err != nil {
+		return err
+	}
+	reported := object.Status.NodeInfo.ContainerRuntimeVersion
+	if !strings.HasPrefix(reported, o.runtime+"://") {
+		return fmt.Errorf("the Node reports the runtime %s, and not %s", reported, o.runtime)
+	}
+	fmt.Printf("The Node is Ready, with %s.\n", reported)
+	return nil
+}
+
+// startClusterNode gives the two nodes different names and addresses, so that no test
+// passes by taking one for the other.
+func (o options) startClusterNode(ctx context.Context, home *controlplane.ControlPlane, controlPlane tools.Paths, programs tools.StockNode, pause string) error {
+	remote, err := stock.StartRemote(ctx, controlPlane, stock.Node{
+		Programs: programs, Name: "remote", Dir: filepath.Join(os.TempDir(), "remote"),
+		Runtime: o.runtime, PauseImage: pause, Launch: stock.LogTo(o.report),
+	}, o.manifest)
+	if err != nil {
+		return err
+	}
+	// Some tests use hostPath and the host's network.
+	if err := o.startAgent(ctx, home, append(remote.AgentEnv, "VKUBELET_REMOTE_ALLOW_HOST_ACCESS=true")); err != nil {
+		return err
+	}
+	fmt.Println("The Node is Ready, with a kubelet as the remote node.")
+	return nil
+}
+
+func (o options) startAgent(ctx context.Context, cluster *controlplane.ControlPlane, env []string) error {
+	node := &agent.Agent{
+		Binary: o.binary, Name: nodeName, Dir: os.TempDir(), FirstUID: agent.RandomFirstUID(),
+		Env: append(env, "VKUBELET_DISABLE_TAINT=true"),
+	}
+	config, err := cluster.Config(controlplane.Node(node.Name))
+	if err != nil {
+		return err
+	}
+	if err := errors.Join(
+		controlplane.WriteKubeconfig(node.Kubeconfig(), config), os.Symlink(filepath.Join(o.report, agentLog), node.Log()),
+	); err != nil {
+		return err
+	}
+	process, err := node.Start()
+	if err != nil {
+		return err
+	}
+	ctx, cancel := context.WithTimeout(ctx, 2*time.Minute)
+	defer cancel()
+	return process.Await(ctx, func(ctx context.Context) error {
+		return errors.Join(node.CheckReady(ctx, cluster.Client), stock.CheckSchedulable(ctx, cluster.Client, nodeName))
+	})
+}
