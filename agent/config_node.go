@@ -136,6 +136,10 @@ func (c *Config) agentID(stateID string, ip netip.Addr) string {
 
 func (c *Config) nodeSettings() node.Settings {
 	labels := c.topologyLabels()
+	if !c.Provider.onHost() {
+		// Nothing answers on the node's NodePorts, so a cloud's load balancer must leave it out.
+		labels[v1.LabelNodeExcludeBalancers] = "true"
+	}
 	maps.Copy(labels, c.NodeLabels)
 	maps.Copy(labels, c.balancerLabels())
 

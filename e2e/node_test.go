@@ -33,6 +33,7 @@ func expectComplete(n *harness.Node, node *v1.Node) {
 	} {
 		expect.Equal(t, "label "+key, node.Labels[key], want)
 	}
+	expect.Equal(t, "label "+v1.LabelNodeExcludeBalancers, node.Labels[v1.LabelNodeExcludeBalancers], "")
 	taint := v1.Taint{Key: providerKey, Value: "process", Effect: v1.TaintEffectNoSchedule}
 	expect.Equal(t, "tainted", slices.Contains(node.Spec.Taints, taint), true)
 	expect.Equal(t, "has its address", slices.Contains(node.Status.Addresses, v1.NodeAddress{Type: v1.NodeInternalIP, Address: "127.0.0.1"}), true)
@@ -91,6 +92,25 @@ func TestNodeTakesItsSettings(t *testing.T) {
 	}
 	expect.Equal(t, "provider ID", node.Spec.ProviderID, "lab://1")
 	expect.Equal(t, "tainted", slices.ContainsFunc(node.Spec.Taints, func(taint v1.Taint) bool { return taint.Key == providerKey }), false)
+}
+
+func TestNodeThatCarriesNoTrafficIsKeptOutOfLoadBalancers(t *testing.T) {
+	t.Parallel()
+	const key = v1.LabelNodeExcludeBalancers
+	n := harness.StartNode(t, "VKUBELET_PROVIDER=mock")
+	first := n.AwaitNode("exist", func(*v1.Node) bool { return true })
+	expect.Equal(t, "the label in the first write", n.NodeHistory.Of(first.UID)[0].Labels[key], "true")
+
+	// A Node that lacks the label, as an earlier release's does, gains it through a node's own credentials.
+	n.Stop()
+	patchNode(n, `{"metadata": {"labels": {"`+key+`": null}}}`)
+	n.Start()
+	awaitTrue(t, "the label to come back", func() bool { return n.Object().Labels[key] == "true" })
+
+	n.Stop()
+	n.Env = append(n.Env, "VKUBELET_NODE_LABELS="+key+"=false")
+	n.Start()
+	n.AwaitNode("take the operator's value", func(node *v1.Node) bool { return node.Labels[key] == "false" })
 }
 
 func TestNodeRenewsItsLeaseAndRecreatesIt(t *testing.T) {
