@@ -80,18 +80,20 @@ func (a *agent) newNode(client *kube.Client, server kube.Server, events *kube.Ev
 		podInputs = noInputs{}
 	}
 	n.pods = pods.New(pods.Options{
-		Client:     client,
-		NodeNames:  names,
-		Trim:       a.Trim,
-		Namespace:  config.Namespace,
-		Workers:    config.PodSyncWorkers,
-		Resync:     config.ResyncPeriod,
-		AwaitRoom:  config.Provider.remote(),
-		Node:       n.nodes.Node,
-		RereadNode: n.nodes.Reread,
-		Inputs:     podInputs,
-		Event:      n.Event,
-		Log:        a.Log,
+		Client:         client,
+		NodeNames:      names,
+		Trim:           a.Trim,
+		Namespace:      config.Namespace,
+		Workers:        config.PodSyncWorkers,
+		Resync:         config.ResyncPeriod,
+		AwaitRoom:      config.Provider.remote(),
+		SkipDaemonPods: config.Provider != Container,
+		Taint:          settings.Taint,
+		Node:           n.nodes.Node,
+		RereadNode:     n.nodes.Reread,
+		Inputs:         podInputs,
+		Event:          n.Event,
+		Log:            a.Log,
 	})
 	return n
 }

@@ -30,7 +30,7 @@ func (r *Reviewer) pinOf(pod *v1.Pod) (pin, *v1.Node) {
 		}
 		return toNode, r.Node(name)
 	}
-	closest := r.pinOfTerms(requiredTerms(pod))
+	closest := r.pinOfTerms(requiredTerms(&pod.Spec))
 	for key, value := range pod.Spec.NodeSelector {
 		closest = max(closest, r.pinOfLabel(key, []string{value}))
 	}
@@ -51,15 +51,15 @@ func (r *Reviewer) pinOf(pod *v1.Pod) (pin, *v1.Node) {
 	return unpinned, nil
 }
 
-func requiredTerms(pod *v1.Pod) []v1.NodeSelectorTerm {
-	nodes := ptr.Deref(ptr.Deref(pod.Spec.Affinity, v1.Affinity{}).NodeAffinity, v1.NodeAffinity{})
+func requiredTerms(spec *v1.PodSpec) []v1.NodeSelectorTerm {
+	nodes := ptr.Deref(ptr.Deref(spec.Affinity, v1.Affinity{}).NodeAffinity, v1.NodeAffinity{})
 	return ptr.Deref(nodes.RequiredDuringSchedulingIgnoredDuringExecution, v1.NodeSelector{}).NodeSelectorTerms
 }
 
 // namesNodes reports whether the pod chooses among nodes by their names.
 func namesNodes(pod *v1.Pod) bool {
 	_, named := pod.Spec.NodeSelector[v1.LabelHostname]
-	return named || slices.ContainsFunc(requiredTerms(pod), func(term v1.NodeSelectorTerm) bool {
+	return named || slices.ContainsFunc(requiredTerms(&pod.Spec), func(term v1.NodeSelectorTerm) bool {
 		return len(term.MatchFields) > 0 ||
 			slices.ContainsFunc(term.MatchExpressions, func(label v1.NodeSelectorRequirement) bool { return label.Key == v1.LabelHostname })
 	})

@@ -18,10 +18,13 @@ const rereadTimeout = 15 * time.Second
 
 // admit makes the pod active, refuses it, or leaves it parked.
 func (w work) admit(ctx context.Context) error {
+	if refusal := skippedAfterSync(w.pod); refusal != nil && w.status == nil {
+		w.refusal, w.held, w.generation = refusal, true, w.pod.Generation
+	}
 	// Sync refused this very spec. Another try would only take a share, for a
 	// moment, from a pod that can use it.
 	if w.refusal != nil && w.held && w.generation == w.pod.Generation {
-		w.refuse(w.refusal)
+		w.refuse(ctx, w.refusal)
 		return nil
 	}
 	node := w.c.opts.Node(w.pod.Spec.NodeName)
@@ -54,10 +57,10 @@ func (w work) admit(ctx context.Context) error {
 	if rejection, ok := errors.AsType[*provider.Rejection](err); ok {
 		span.SetStatus(codes.Error, rejection.Reason+": "+rejection.Message)
 		if w.c.opts.AwaitRoom && admission.IsShortage(rejection) {
-			w.awaitRoom(rejection)
+			w.awaitRoom(ctx, rejection)
 			return nil
 		}
-		w.refuse(rejection)
+		w.refuse(ctx, rejection)
 		return nil
 	}
 	switch {
@@ -88,7 +91,7 @@ func (c *Controller) claimShare(pod *v1.Pod, node *v1.Node) error {
 func (w work) activate(node *v1.Node) {
 	w.log().Debug("Admitted pod")
 	w.stage, w.generation = active, w.pod.Generation
-	w.status = started(w.previous(), node, w.c.wallClock())
+	w.status = started(unskipped(w.pod, w.previous(), time.Now()), node, w.c.wallClock())
 }
 
 func (w work) park(parked bool) {
@@ -102,8 +105,11 @@ func (w work) park(parked bool) {
 }
 
 // awaitRoom says why a parked pod waits.
-func (w work) awaitRoom(shortage *provider.Rejection) {
-	status := *w.previous()
+func (w work) awaitRoom(ctx context.Context, shortage *provider.Rejection) {
+	if w.trySkip(ctx, shortage) {
+		return
+	}
+	status := *unskipped(w.pod, w.previous(), time.Now())
 	if status.Reason != shortage.Reason {
 		w.event(true, shortage.Reason, shortage.Message)
 		status.Reason, status.Message, status.ObservedGeneration = shortage.Reason, "Pod is waiting for room: "+shortage.Message, w.pod.Generation

@@ -51,7 +51,7 @@ func (c *Controller) Adopt(ctx context.Context, p provider.Provider) error {
 		if provider.IsTerminal(pod.Status.Phase) {
 			continue
 		}
-		if (t.held || hasStarted(pod)) && !awaitsFailure(pod) {
+		if (t.held || hasStarted(pod)) && !awaitsFailure(pod) && skippedAfterSync(pod) == nil {
 			c.roomOf(pod).ledger.Hold(recoverAllocation(pod).applyTo(pod))
 		}
 		if t.seen.gone {

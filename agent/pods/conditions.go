@@ -20,25 +20,30 @@ type finding struct {
 	reason, message string
 }
 
+// condition keeps the previous one's transition time unless its status changes.
+func (f finding) condition(kind v1.PodConditionType, pod *v1.Pod, previous *v1.PodStatus, now time.Time) v1.PodCondition {
+	c := v1.PodCondition{
+		Type:               kind,
+		Status:             v1.ConditionFalse,
+		Reason:             f.reason,
+		Message:            f.message,
+		ObservedGeneration: pod.Generation,
+		LastTransitionTime: *wholeSeconds(now),
+	}
+	if f.holds {
+		c.Status = v1.ConditionTrue
+	}
+	if before := podsync.Condition(previous, kind); before != nil && before.Status == c.Status && !before.LastTransitionTime.IsZero() {
+		c.LastTransitionTime = before.LastTransitionTime
+	}
+	return c
+}
+
 // conditions returns the agent's conditions for a status whose phase and
 // containers are up to date, and whose conditions are still the previous ones.
 func conditions(pod *v1.Pod, status *v1.PodStatus, sandboxReady bool, now time.Time) []v1.PodCondition {
 	condition := func(kind v1.PodConditionType, found finding) v1.PodCondition {
-		c := v1.PodCondition{
-			Type:               kind,
-			Status:             v1.ConditionFalse,
-			Reason:             found.reason,
-			Message:            found.message,
-			ObservedGeneration: pod.Generation,
-			LastTransitionTime: *wholeSeconds(now),
-		}
-		if found.holds {
-			c.Status = v1.ConditionTrue
-		}
-		if before := podsync.Condition(status, kind); before != nil && before.Status == c.Status && !before.LastTransitionTime.IsZero() {
-			c.LastTransitionTime = before.LastTransitionTime
-		}
-		return c
+		return found.condition(kind, pod, status, now)
 	}
 	containers := containersReady(pod, status)
 	ready := containers

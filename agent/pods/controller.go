@@ -34,7 +34,7 @@ type Inputs interface {
 	Release(uid types.UID)
 }
 
-// Options configures a Controller. All but Namespace, Trim and AwaitRoom are required.
+// Options configures a Controller. All but Namespace, Trim, AwaitRoom, SkipDaemonPods and Taint are required.
 type Options struct {
 	Client    kubernetes.Interface
 	NodeNames []string
@@ -49,6 +49,10 @@ type Options struct {
 	// AwaitRoom has a pod that does not fit wait rather than fail, for a node whose
 	// allocatable resources shrink when others use its backend.
 	AwaitRoom bool
+	// SkipDaemonPods shows a refused DaemonSet pod as skipped if it came by a blanket
+	// toleration. One that names Taint was meant to run here.
+	SkipDaemonPods bool
+	Taint          v1.Taint
 	// Node returns the server's labels and taints with our allocatable,
 	// addresses and conditions; never nil.
 	Node func(name string) *v1.Node

@@ -56,6 +56,8 @@ type tracked struct {
 	// refusal is why the pod stays Pending. If failAt is set, it fails then.
 	refusal *provider.Rejection
 	failAt  time.Time
+	// intent is read at most once, for a refused pod that might be skipped.
+	intent intent
 	// deadline fires at the end of activeDeadlineSeconds.
 	deadline *wallTimer
 }
@@ -129,7 +131,7 @@ func (w work) sync(ctx context.Context) error {
 	}
 	report, err := w.c.provider.Sync(ctx, pod, w.c.opts.Inputs.For(pod))
 	if rejection, ok := errors.AsType[*provider.Rejection](err); ok {
-		w.refuse(rejection)
+		w.refuse(ctx, rejection)
 		return nil
 	}
 	if err != nil {

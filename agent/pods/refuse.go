@@ -1,6 +1,7 @@
 package pods
 
 import (
+	"context"
 	"slices"
 	"time"
 
@@ -18,7 +19,10 @@ const (
 )
 
 // refuse acts on a rejection by admission or by the provider's Sync.
-func (w work) refuse(rejection *provider.Rejection) {
+func (w work) refuse(ctx context.Context, rejection *provider.Rejection) {
+	if w.trySkip(ctx, rejection) {
+		return
+	}
 	verdict := &provider.Rejection{Reason: rejection.Reason, Message: rejectedPrefix + rejection.Message}
 	// The figures in a message drift, so only a new reason is news.
 	if w.previous().Reason != rejection.Reason {
@@ -26,7 +30,7 @@ func (w work) refuse(rejection *provider.Rejection) {
 		w.event(true, rejection.Reason, rejection.Message)
 	}
 
-	status := *w.previous()
+	status := *unskipped(w.pod, w.previous(), time.Now())
 	status.Reason, status.Message, status.ObservedGeneration = verdict.Reason, verdict.Message, w.pod.Generation
 	running := status.Phase == v1.PodRunning
 	switch {
@@ -87,5 +91,5 @@ func refusalIn(status *v1.PodStatus) *v1.PodCondition {
 
 // awaitsFailure reports whether an earlier agent refused the pod, which has had no share of the node since.
 func awaitsFailure(pod *v1.Pod) bool {
-	return pod.Status.Phase == v1.PodPending && refusalIn(&pod.Status) != nil
+	return pod.Status.Phase == v1.PodPending && !isSkipped(&pod.Status) && refusalIn(&pod.Status) != nil
 }

@@ -112,11 +112,13 @@ func (noInputs) Release(types.UID)           {}
 // returns once the controller has nothing more to do at that instant.
 type rig struct {
 	*testing.T
-	server     *server
-	backend    *backend
-	namespace  string
-	controller *Controller
-	stopAgent  func()
+	server    *server
+	backend   *backend
+	namespace string
+	// skips and awaitsRoom are options of the next agent.
+	skips, awaitsRoom bool
+	controller        *Controller
+	stopAgent         func()
 	// node is the watch's copy, and serverNode the server's; nil if that is away.
 	node, serverNode atomic.Pointer[v1.Node]
 	// clockOffset is how far the agent's clock is ahead of the server's.
@@ -143,6 +145,7 @@ func withRig(t *testing.T, test func(*rig)) {
 func (r *rig) startAgent() {
 	c := New(Options{
 		Client: r.server, NodeNames: []string{"node"}, Namespace: r.namespace, Workers: 2, Resync: time.Minute,
+		SkipDaemonPods: r.skips, AwaitRoom: r.awaitsRoom, Taint: v1.Taint{Key: "example.com/virtual"},
 		Node: func(string) *v1.Node { return r.node.Load() }, RereadNode: r.rereadNode, Inputs: noInputs{}, Log: slog.New(slog.NewTextHandler(r.Output(), nil)),
 		Event: func(event provider.Event) {
 			r.mu.Lock()

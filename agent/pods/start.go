@@ -26,6 +26,7 @@ const (
 	outcomeReady     outcome = "ready"
 	outcomeSucceeded outcome = "succeeded"
 	outcomeFailed    outcome = "failed"
+	outcomeSkipped   outcome = "skipped"
 	outcomeDeleted   outcome = "deleted"
 	outcomeTimeout   outcome = "timeout"
 	outcomeAgentExit outcome = "agent stopped"
@@ -96,6 +97,8 @@ func (c *Controller) written(ctx context.Context, pod *v1.Pod) {
 	switch {
 	case provider.IsTerminal(pod.Status.Phase):
 		c.abandonStart(pod)
+	case isSkipped(&pod.Status):
+		c.endStart(pod.UID, outcomeSkipped, "")
 	case conditionStatus(&pod.Status, v1.PodReady) == v1.ConditionTrue:
 		root := c.startSpan(pod.UID)
 		if took, ended := c.endStart(pod.UID, outcomeReady, ""); ended {

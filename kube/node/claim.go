@@ -36,7 +36,7 @@ func (s Settings) HolderOf(node *v1.Node) Holder {
 	// and shows only in the version.
 	foreign := version != "" && !strings.HasSuffix(version, "+"+versionMark)
 	switch {
-	case foreign && id == "" && node.Labels[typeLabel] == virtualType:
+	case foreign && id == "" && node.Labels[TypeLabel] == VirtualType:
 		return OtherVirtual
 	case foreign:
 		return RealKubelet

@@ -21,10 +21,10 @@ import (
 const (
 	// ProviderLabel names the provider on every Node.
 	ProviderLabel = "virtual-kubelet.io/provider"
+	// TypeLabel is VirtualType on every Node but those of the container provider.
+	TypeLabel, VirtualType = "type", "virtual-kubelet"
 
-	typeLabel   = "type"
-	virtualType = "virtual-kubelet"
-	// hostProvider makes a whole Linux node, and charts take virtualType to mean that there is no host.
+	// hostProvider makes a whole Linux node, and charts take VirtualType to mean that there is no host.
 	hostProvider = "container"
 
 	agentAnnotation = "virtual-kubelet.io/agent-id"
@@ -166,9 +166,9 @@ func (d description) setLabels(node *v1.Node, before ownedFields) (owned []strin
 		delete(node.Labels, key)
 	}
 	if d.Provider != hostProvider {
-		node.Labels[typeLabel] = virtualType
-	} else if !before.Untyped && node.Labels[typeLabel] == virtualType {
-		delete(node.Labels, typeLabel)
+		node.Labels[TypeLabel] = VirtualType
+	} else if !before.Untyped && node.Labels[TypeLabel] == VirtualType {
+		delete(node.Labels, TypeLabel)
 	}
 	maps.Copy(node.Labels, map[string]string{
 		ProviderLabel:         d.Provider,

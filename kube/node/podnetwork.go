@@ -42,5 +42,5 @@ func UsesPodCIDRs(node *v1.Node) bool {
 	if name, ours := node.Labels[ProviderLabel]; ours {
 		return name == hostProvider
 	}
-	return node.Labels[typeLabel] != virtualType
+	return node.Labels[TypeLabel] != VirtualType
 }

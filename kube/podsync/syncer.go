@@ -1,7 +1,7 @@
 // Package podsync does all the talking with the API server about pods: it
 // watches them, keeps their status as the agent wants it, and deletes them.
 //
-// No method but Watch, Run and Bound waits for the API server.
+// No method but Watch, Run, Bound and DaemonSetOf waits for the API server.
 package podsync
 
 import (
