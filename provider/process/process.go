@@ -55,6 +55,7 @@ type hostRuntime struct {
 	host      provider.Host
 	options   Options
 	sandboxes string
+	layout    layout
 	agent     agentUser
 	executor  keeper.Executor
 	limits    *limits
@@ -72,6 +73,9 @@ func newRuntime(host provider.Host, options Options) (*hostRuntime, error) {
 		if err := os.MkdirAll(dir, 0o700); err != nil {
 			return nil, err
 		}
+	}
+	if r.layout, err = openLayout(host); err != nil {
+		return nil, err
 	}
 	if !r.agent.isRoot() {
 		return r, nil
