@@ -161,6 +161,7 @@ func processOptions(config *agent.Config) process.Options {
 		AllowRunAsUser:   config.ProcessAllowRunAsUser,
 		Path:             string(config.ProcessPath),
 		AllowedHostPaths: config.AllowedHostPaths,
+		PodPIDs:          int64(config.PodMaxPIDs),
 		Supervisor:       supervisorOptions(config),
 	}
 }

@@ -25,7 +25,9 @@ type Options struct {
 	Path string
 	// AllowedHostPaths are the folders in which a hostPath volume may lie.
 	AllowedHostPaths []string
-	Supervisor       supervisor.Options
+	// PodPIDs is the most processes and threads in a pod that has a cgroup; zero means no limit.
+	PodPIDs    int64
+	Supervisor supervisor.Options
 }
 
 // Opener returns the process provider.
