@@ -169,7 +169,7 @@ func processOptions(config *agent.Config) process.Options {
 func clusterOptions(config *agent.Config) cluster.Options {
 	return cluster.Options{
 		Remote: config.Remote(), AllowHostAccess: config.RemoteAllowHostAccess, NodeSelector: config.RemoteNodeSelector, PodsRouted: config.PodsRouted,
-		LoadBalancers: config.FeatureGates.LoadBalancer, LoadBalancerClass: config.RemoteBalancerClass,
+		LoadBalancers: config.FeatureGates.LoadBalancer, LoadBalancerClass: config.RemoteBalancerClass, ClusterDomain: string(config.ClusterDomain),
 	}
 }
 

@@ -6,6 +6,9 @@ import v1 "k8s.io/api/core/v1"
 // the node, or for going past its storage limits.
 const ReasonEvicted = "Evicted"
 
+// RemoteAddressCondition is the pod condition whose message lists Status.UnroutedIPs.
+const RemoteAddressCondition v1.PodConditionType = "virtual-kubelet.io/RemoteAddress"
+
 // Status is a provider's part of a pod's status. The caller owns the slices.
 type Status struct {
 	// Phase is Succeeded or Failed only once nothing of the pod runs any more.
@@ -19,6 +22,11 @@ type Status struct {
 	// SandboxReady is true while the pod has its network and its volumes.
 	SandboxReady bool
 	PodIPs       []string
+	// UnroutedIPs replace PodIPs for a pod in a network that the cluster does not route to,
+	// where they may be another pod's. The agent shows them in a condition only.
+	UnroutedIPs []string
+	// OffHost says that the pod runs on another machine, so hostNetwork does not give it the Node's addresses.
+	OffHost bool
 
 	// The lists follow the order of the spec. For a container that is left out,
 	// the agent keeps what the API server has, and ends it if the pod is Finished.

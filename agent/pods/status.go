@@ -49,7 +49,9 @@ func compose(pod *v1.Pod, previous *v1.PodStatus, report provider.Status, now ti
 		for _, ip := range report.PodIPs {
 			status.PodIPs = append(status.PodIPs, v1.PodIP{IP: ip})
 		}
-	case pod.Spec.HostNetwork && len(status.HostIPs) > 0:
+	case len(report.UnroutedIPs) > 0:
+		status.PodIP, status.PodIPs = "", nil
+	case pod.Spec.HostNetwork && !report.OffHost && len(status.HostIPs) > 0:
 		status.PodIPs = nil
 		for _, ip := range status.HostIPs {
 			status.PodIPs = append(status.PodIPs, v1.PodIP(ip))
@@ -80,6 +82,7 @@ func compose(pod *v1.Pod, previous *v1.PodStatus, report provider.Status, now ti
 	}
 
 	status.Conditions = append(conditions(pod, &status, report.SandboxReady && !report.Finished(), now), occasional(pod, previous, report, now)...)
+	status.Conditions = append(status.Conditions, remoteAddress(pod, previous, report, now)...)
 	return &status
 }
 

@@ -17,10 +17,15 @@ func OwnsCondition(c v1.PodCondition) bool {
 	return rank(c.Type) >= 0
 }
 
-// IsResize reports whether the condition tells of a resize. Those are removed
-// when they cease to hold, where others turn False.
+// IsResize reports whether the condition tells of a resize.
 func IsResize(c v1.PodCondition) bool {
 	return c.Type == v1.PodResizePending || c.Type == v1.PodResizeInProgress
+}
+
+// isWithdrawn reports whether the server's condition is one of the few that are
+// removed when they cease to hold, where others turn False, and ours lacks it.
+func isWithdrawn(c v1.PodCondition, ours *v1.PodStatus) bool {
+	return (IsResize(c) || c.Type == provider.RemoteAddressCondition) && Condition(ours, c.Type) == nil
 }
 
 // rank orders the agent's conditions as the kubelet lists them.
@@ -28,6 +33,7 @@ func rank(kind v1.PodConditionType) int {
 	return slices.Index([]v1.PodConditionType{
 		v1.DisruptionTarget, v1.PodResizePending, v1.PodResizeInProgress,
 		v1.PodReadyToStartContainers, v1.PodInitialized, v1.PodReady, v1.ContainersReady, v1.PodScheduled,
+		provider.RemoteAddressCondition,
 	}, kind)
 }
 
@@ -69,7 +75,7 @@ func merge(server, ours *v1.PodStatus) *v1.PodStatus {
 	merged.EphemeralContainerStatuses = ours.EphemeralContainerStatuses
 
 	merged.Conditions = slices.DeleteFunc(slices.Clone(server.Conditions), func(c v1.PodCondition) bool {
-		return IsResize(c) && Condition(ours, c.Type) == nil
+		return isWithdrawn(c, ours)
 	})
 	for _, condition := range ours.Conditions {
 		if !OwnsCondition(condition) {

@@ -6,6 +6,8 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/equality"
+
+	"github.com/vkubelet/vkubelet/provider"
 )
 
 const (
@@ -44,7 +46,9 @@ func hasNews(previous, next *v1.PodStatus) bool {
 	gist := func(status v1.PodStatus) v1.PodStatus {
 		status.PodIP, status.PodIPs, status.ObservedGeneration = "", nil, 0
 		status.Conditions = slices.DeleteFunc(slices.Clone(status.Conditions),
-			func(c v1.PodCondition) bool { return c.Type == v1.PodReadyToStartContainers })
+			func(c v1.PodCondition) bool {
+				return c.Type == v1.PodReadyToStartContainers || c.Type == provider.RemoteAddressCondition
+			})
 		for i := range status.Conditions {
 			status.Conditions[i].ObservedGeneration = 0
 		}

@@ -100,7 +100,7 @@ func patchOf[Status any](server *v1.Pod, status Status) guardedPatch[Status] {
 func statusPatch(server *v1.Pod, status *v1.PodStatus) ([]byte, error) {
 	own := ownFieldsOf(status)
 	for _, c := range server.Status.Conditions {
-		if IsResize(c) && Condition(status, c.Type) == nil {
+		if isWithdrawn(c, status) {
 			own.Conditions = append(own.Conditions, ownCondition{Type: c.Type, Directive: "delete"})
 		}
 	}

@@ -20,6 +20,8 @@ type Options struct {
 	AllowHostAccess bool
 	// PodsRouted says that home reaches the remote pods at their addresses, which may then be published.
 	PodsRouted bool
+	// ClusterDomain is the home cluster's, and ends a pod's full name.
+	ClusterDomain string
 	// NodeSelector picks the remote nodes that are used and counted.
 	NodeSelector map[string]string
 	// LoadBalancers has Probe check the rights to mirror Services too.
