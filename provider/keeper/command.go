@@ -143,8 +143,8 @@ func (c *command) searchPath() string {
 	return defaultPath
 }
 
-// exitCode follows the shell: 128 plus the signal's number for a killed process.
-func exitCode(status syscall.WaitStatus) int {
+// ExitCode follows the shell: 128 plus the signal's number for a killed process.
+func ExitCode(status syscall.WaitStatus) int {
 	if status.Signaled() {
 		return 128 + int(status.Signal())
 	}

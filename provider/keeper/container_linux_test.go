@@ -40,7 +40,7 @@ func TestContainerThatCannotStart(t *testing.T) {
 			"does not exist": e.intercept(e.container("echo ran"), "start", `"$1" "$2" "$3" "$4" "$5" "$6" "$7" start stranger`),
 		} {
 			state := e.start(spec)
-			if state.Phase != Exited || state.ExitCode != startErrorCode || !strings.Contains(state.StartError, want) {
+			if state.Phase != Exited || state.ExitCode != StartErrorCode || !strings.Contains(state.StartError, want) {
 				t.Errorf("got %+v, want a start error with %q", state, want)
 			}
 			wantText(t, string(must(os.ReadFile(spec.LogPath))), "")

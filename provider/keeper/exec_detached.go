@@ -38,7 +38,7 @@ func awaitDetached(args []string) (int, error) {
 		var status syscall.WaitStatus
 		switch pid, err := syscall.Wait4(-1, &status, 0, nil); {
 		case pid == command:
-			return exitCode(status), nil
+			return ExitCode(status), nil
 		case err != nil && !errors.Is(err, syscall.EINTR):
 			return 0, os.NewSyscallError("wait", err)
 		}

@@ -40,15 +40,33 @@ func startExecProcess(spec *Spec, stdio [3]*os.File, tty bool) (*execProcess, er
 			return nil, err
 		}
 	}
-	if p.pid, err = startCommand(&cmd, stdio, tty); err != nil {
+	forget := func() {}
+	started := func(pid int) {
+		forget = recordExec(spec.ExecRecords, pid)
+		setOOMScore(pid, spec.OOMScoreAdj)
+	}
+	var exit *os.File
+	if spec.Launcher != nil {
+		p.pid, exit, err = spec.Launcher.start(stdio, tty, started)
+	} else if p.pid, err = startCommand(&cmd, stdio, tty); err == nil {
+		started(p.pid)
+	}
+	if err != nil {
+		forget()
 		return nil, err
 	}
-	forget := recordExec(spec.ExecRecords, p.pid)
-	setOOMScore(p.pid, spec.OOMScoreAdj)
 	go func() {
 		defer close(p.exited)
 		defer forget()
-		p.status = p.wait()
+		code, reported := reportedExit(exit)
+		if !reported {
+			p.status = p.wait()
+			return
+		}
+		go reap(p.pid)
+		if code != 0 {
+			p.status = &provider.ExitError{Code: code}
+		}
 	}()
 	return p, nil
 }
@@ -100,7 +118,7 @@ func (p *execProcess) wait() error {
 
 // judge relies on this: a runtime reports a signal that ended the command as an exit code.
 func (p *execProcess) judge(status syscall.WaitStatus) error {
-	switch code := exitCode(status); {
+	switch code := ExitCode(status); {
 	case code == 0:
 		return nil
 	case p.isRuntime() && status.Signaled():

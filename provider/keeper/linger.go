@@ -58,7 +58,7 @@ func linger(stateDir string) error {
 		}
 		if t, ok := tasks[pid]; ok {
 			delete(tasks, pid)
-			exit := exitRecord{StartedAt: t.run.StartedAt, FinishedAt: time.Now(), ExitCode: exitCode(status)}
+			exit := exitRecord{StartedAt: t.run.StartedAt, FinishedAt: time.Now(), ExitCode: ExitCode(status)}
 			failures = errors.Join(failures, writeDraft(t.draft, exit.stamped()), t.draft.Close())
 			logging.Go(func() { store.awaitLoggedOutput(t.dir, t.run) })
 		}

@@ -79,7 +79,7 @@ func (r *reaper) collect() {
 		}
 		if ended, ok := r.children[pid]; ok {
 			delete(r.children, pid)
-			ended <- ending{code: exitCode(status)}
+			ended <- ending{code: ExitCode(status)}
 		} else {
 			r.strays++
 		}

@@ -64,6 +64,8 @@ type Spec struct {
 	// ExecRecords is for Exec. It names a folder in which the command is on record
 	// while it runs, for EndRecordedExecs.
 	ExecRecords string
+	// Launcher is for Exec. If set, it starts the command that the other fields describe.
+	Launcher *Launcher
 }
 
 // User is a numeric identity.
@@ -106,8 +108,8 @@ type State struct {
 }
 
 const (
-	// startErrorCode is the exit code that container runtimes give a failed start.
-	startErrorCode = 128
+	// StartErrorCode is the exit code that container runtimes give a failed start.
+	StartErrorCode = 128
 	// lostCode is the kubelet's for an unknown end, and keeps one from passing for success.
 	lostCode = 137
 )

@@ -150,7 +150,7 @@ func (w *exitWatch) wait() ending {
 		case err != nil || n == 0 || events[0].Fflags&unix.NOTE_EXITSTATUS == 0:
 			return ending{lost: true}
 		default:
-			return ending{code: exitCode(syscall.WaitStatus(events[0].Data))}
+			return ending{code: ExitCode(syscall.WaitStatus(events[0].Data))}
 		}
 	}
 }

@@ -204,7 +204,7 @@ func (w *exitWatch) wait() ending {
 			return true
 		}
 		if info.Mask&unix.PIDFD_INFO_EXIT != 0 {
-			end = ending{code: exitCode(syscall.WaitStatus(info.Exit_code))}
+			end = ending{code: ExitCode(syscall.WaitStatus(info.Exit_code))}
 		}
 		return !end.lost
 	})

@@ -79,7 +79,7 @@ func (s *server) start(id string, spec *taskSpec) error {
 		if spec.Confidential {
 			startError = withhold(startError)
 		}
-		return s.finish(t, exitRecord{StartedAt: t.run.StartedAt, FinishedAt: time.Now(), ExitCode: startErrorCode, StartError: startError})
+		return s.finish(t, exitRecord{StartedAt: t.run.StartedAt, FinishedAt: time.Now(), ExitCode: StartErrorCode, StartError: startError})
 	}
 	t.console.begin()
 	return s.confirm(t)

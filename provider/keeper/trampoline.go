@@ -3,6 +3,7 @@ package keeper
 import (
 	"cmp"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"os"
 	"os/signal"
@@ -34,10 +35,21 @@ func trampoline() int {
 	if err := json.NewDecoder(os.NewFile(gateFD, "gate")).Decode(&cmd); err != nil {
 		// The keeper died or gave up. Without its intent the task can start again.
 		_ = unix.Unlinkat(taskDirFD, intentFile, 0)
-		return startErrorCode
+		return StartErrorCode
 	}
 	_, _ = os.NewFile(failureFD, "failure").WriteString(become(&cmd).Error())
-	return startErrorCode
+	return StartErrorCode
+}
+
+// Become replaces the process with the command of spec, or says why it cannot. Of spec
+// it uses Args, Env, Dir, User, NoNewPrivileges and Confidential. The thread must be locked.
+func Become(spec Spec) error {
+	cmd := spec.command()
+	err := become(&cmd)
+	if spec.Confidential {
+		return errors.New(withhold(err.Error()))
+	}
+	return err
 }
 
 // become replaces the process with cmd, or says why it cannot.

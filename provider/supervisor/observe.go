@@ -138,6 +138,9 @@ func (p *pod) noteExit(m Member, r *run, state keeper.State) {
 		exit = provider.UnknownExit()
 	case state.StartError != "":
 		exit.Reason, exit.Message = "StartError", state.StartError
+	case left.StartError != "":
+		exit.Reason, exit.Message = "StartError", left.StartError
+		p.warn(m.Name, "Failed", "Error: "+left.StartError)
 	default:
 		if exit.ExitCode == 0 {
 			exit.Reason = "Completed"

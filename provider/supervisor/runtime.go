@@ -125,6 +125,8 @@ type Postmortem struct {
 	// MessageFile is the container's termination message file, at a path that the
 	// pod cannot redirect.
 	MessageFile string
+	// StartError says why the command did not run, where the keeper cannot know.
+	StartError string
 	// OOMKilled says that the kernel killed a process of the run for want of memory.
 	OOMKilled bool
 	// CPUNanoseconds is all that the run used, or zero if that is not known.
