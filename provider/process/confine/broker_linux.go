@@ -1,0 +1,217 @@
+package confine
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"slices"
+	"strings"
+	"unsafe"
+
+	"github.com/prometheus/procfs"
+	"golang.org/x/sys/unix"
+)
+
+// Broker decides the system calls that the filter hands it. It must be an ancestor of
+// the confined processes, as Yama lets no other process read their memory.
+//
+// A call whose arguments are numbers is checked and let through. Of one that names
+// something in memory or by a descriptor, another thread could change the meaning
+// after the check. So the broker takes a copy, and carries the call out itself.
+type Broker struct {
+	listener int
+	volumes  []Volume
+	rules    rules
+	handlers map[int]handler
+	// isLauncher reports whether all descendants of a process belong to this pod.
+	isLauncher func(pid int) bool
+}
+
+// handler returns the result of the call, or errProceed.
+type handler func(*Broker, *call) error
+
+// errProceed has the kernel carry the call out. No system call fails with it.
+const errProceed = unix.Errno(1 << 16)
+
+func handlers(method Method) map[int]handler {
+	all := processHandlers()
+	all[unix.SYS_CONNECT] = (*Broker).connect
+	if method == Landlock {
+		maps.Copy(all, attributeHandlers())
+	}
+	return all
+}
+
+// NewBroker takes the listener that Enter returned in the child with this PID.
+func NewBroker(policy *Policy, child, listener int, isLauncher func(pid int) bool) (*Broker, error) {
+	own, err := copyDescriptor(child, listener)
+	if err != nil {
+		return nil, fmt.Errorf("take a descriptor from a child, which needs Linux 5.6 and kernel.yama.ptrace_scope below 2: %w", err)
+	}
+	return &Broker{own, policy.Volumes, policy.rules(), handlers(policy.Method), isLauncher}, nil
+}
+
+func copyDescriptor(pid, fd int) (int, error) {
+	process, err := unix.PidfdOpen(pid, 0)
+	if err != nil {
+		return -1, err
+	}
+	defer unix.Close(process)
+	return unix.PidfdGetfd(process, fd, 0)
+}
+
+// notification is the kernel's struct seccomp_notif.
+type notification struct {
+	id     uint64
+	thread uint32
+	_      uint32
+	number int32
+	_      uint32
+	_      uint64
+	args   [6]uint64
+}
+
+// response is the kernel's struct seccomp_notif_resp.
+type response struct {
+	id    uint64
+	_     int64
+	errno int32
+	flags uint32
+}
+
+func (b *Broker) ioctl(request uintptr, arg unsafe.Pointer) error {
+	for {
+		switch _, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(b.listener), request, uintptr(arg)); errno {
+		case 0:
+			return nil
+		case unix.EINTR:
+		default:
+			return errno
+		}
+	}
+}
+
+// Serve returns when no confined process is left.
+func (b *Broker) Serve() {
+	// With nobody listening, the calls fail instead of hanging.
+	defer unix.Close(b.listener)
+	for {
+		c := &call{broker: b}
+		err := b.ioctl(unix.SECCOMP_IOCTL_NOTIF_RECV, unsafe.Pointer(&c.notification))
+		if err == nil {
+			go b.answer(c)
+		} else if !errors.Is(err, unix.ENOENT) || b.deserted() {
+			return
+		}
+	}
+}
+
+func (b *Broker) deserted() bool {
+	state := []unix.PollFd{{Fd: int32(b.listener)}}
+	_, err := unix.Poll(state, 0)
+	return err == nil && state[0].Revents&unix.POLLHUP != 0
+}
+
+func (b *Broker) answer(c *call) {
+	reply := response{id: c.id}
+	if err := b.handlers[int(c.number)](b, c); errors.Is(err, errProceed) {
+		reply.flags = unix.SECCOMP_USER_NOTIF_FLAG_CONTINUE
+	} else if errno, ok := errors.AsType[unix.Errno](err); ok {
+		reply.errno = -int32(errno)
+	} else if err != nil {
+		reply.errno = -int32(unix.EPERM)
+	}
+	// Before the reply, so that the caller's close of a socket is the last one.
+	for _, fd := range c.descriptors {
+		_ = unix.Close(fd)
+	}
+	// This fails only if the caller has been interrupted or killed.
+	_ = b.ioctl(unix.SECCOMP_IOCTL_NOTIF_SEND, unsafe.Pointer(&reply))
+}
+
+// call is a system call whose thread waits for the broker.
+type call struct {
+	notification
+	broker *Broker
+	// descriptors are the broker's own, to close when the call is over.
+	descriptors []int
+}
+
+// intArg is an argument of the C type int, of whose register the kernel reads only half.
+func (c *call) intArg(i int) int { return int(int32(c.args[i])) }
+
+// keep takes over the result of an open.
+func (c *call) keep(fd int, err error) (int, error) {
+	if err == nil {
+		c.descriptors = append(c.descriptors, fd)
+	}
+	return fd, err
+}
+
+// stillWaiting fails if the thread has gone. What was read under its ID may then be another's.
+func (c *call) stillWaiting() error {
+	return c.broker.ioctl(unix.SECCOMP_IOCTL_NOTIF_ID_VALID, unsafe.Pointer(&c.id))
+}
+
+// read returns fewer bytes where the caller's memory ends.
+func (c *call) read(address uint64, size int) []byte {
+	data := make([]byte, size+1)
+	local := unix.Iovec{Base: &data[0]}
+	local.SetLen(size)
+	// The kernel copies each part whole or not at all.
+	first := min(size, os.Getpagesize()-int(address%uint64(os.Getpagesize())))
+	parts := []unix.RemoteIovec{{Base: uintptr(address), Len: first}, {Base: uintptr(address) + uintptr(first), Len: size - first}}
+	n, _ := unix.ProcessVMReadv(int(c.thread), []unix.Iovec{local}, parts, 0)
+	return data[:max(n, 0)]
+}
+
+func (c *call) readExactly(address uint64, size int) ([]byte, error) {
+	if data := c.read(address, size); len(data) == size {
+		return data, nil
+	}
+	return nil, unix.EFAULT
+}
+
+func (c *call) readPath(address uint64) (string, error) {
+	data := c.read(address, unix.PathMax)
+	if path, _, ended := bytes.Cut(data, []byte{0}); ended {
+		return string(path), nil
+	} else if len(data) == unix.PathMax {
+		return "", unix.ENAMETOOLONG
+	}
+	return "", unix.EFAULT
+}
+
+// descriptor returns a copy of one of the caller's.
+func (c *call) descriptor(fd int) (int, error) {
+	own, err := copyDescriptor(int(c.thread), fd)
+	if err == nil || errors.Is(err, unix.EBADF) {
+		return c.keep(own, err)
+	}
+	// Only a process's first thread has a pidfd.
+	thread, err := procfs.NewProc(int(c.thread))
+	if err != nil {
+		return -1, err
+	}
+	status, err := thread.NewStatus()
+	if err != nil {
+		return -1, err
+	}
+	return c.keep(copyDescriptor(status.TGID, fd))
+}
+
+func (c *call) procPath(name string) string { return fmt.Sprintf("/proc/%d/%s", c.thread, name) }
+
+// ownProcPath rewrites a path that would mean the broker's descriptors, and not the caller's.
+func (c *call) ownProcPath(path string) (string, bool) {
+	for prefix, name := range map[string]string{"/proc/self/": "", "/proc/thread-self/": "", "/dev/fd/": "fd/"} {
+		if rest, found := strings.CutPrefix(path, prefix); found {
+			return c.procPath(name + rest), true
+		}
+	}
+	return path, false
+}
+
+func isFcntl(number int) bool { return slices.Contains(fcntlCalls(), number) }

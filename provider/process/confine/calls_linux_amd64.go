@@ -1,0 +1,19 @@
+package confine
+
+import "golang.org/x/sys/unix"
+
+const auditArch = unix.AUDIT_ARCH_X86_64
+
+func fcntlCalls() []int { return []int{unix.SYS_FCNTL} }
+
+// obsoleteCalls change a file's attributes, and today's C libraries use others.
+func obsoleteCalls() []int { return []int{unix.SYS_UTIME, unix.SYS_UTIMES, unix.SYS_FUTIMESAT} }
+
+func ownAttributeHandlers() map[int]handler {
+	return map[int]handler{
+		unix.SYS_CHMOD:  chmod(byPath(), 1),
+		unix.SYS_CHOWN:  chown(byPath(), 1),
+		unix.SYS_LCHOWN: chown(byLink(), 1),
+		unix.SYS_FCHOWN: chown(byDescriptor(), 1),
+	}
+}

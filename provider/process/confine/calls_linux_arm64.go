@@ -1,0 +1,13 @@
+package confine
+
+import "golang.org/x/sys/unix"
+
+const auditArch = unix.AUDIT_ARCH_AARCH64
+
+func fcntlCalls() []int { return []int{unix.SYS_FCNTL} }
+
+func obsoleteCalls() []int { return nil }
+
+func ownAttributeHandlers() map[int]handler {
+	return map[int]handler{unix.SYS_FCHOWN: chown(byDescriptor(), 1)}
+}

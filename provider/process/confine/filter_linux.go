@@ -1,0 +1,166 @@
+package confine
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"os"
+	"runtime"
+	"unsafe"
+
+	"golang.org/x/net/bpf"
+	"golang.org/x/sys/unix"
+)
+
+// verdict is what the filter does with a system call.
+type verdict uint32
+
+const (
+	allow  verdict = unix.SECCOMP_RET_ALLOW
+	broker verdict = unix.SECCOMP_RET_USER_NOTIF
+)
+
+func fail(errno unix.Errno) verdict { return unix.SECCOMP_RET_ERRNO | verdict(errno) }
+
+// filterRule applies to a system call whose argument, under the mask, has the value.
+// With no mask it applies whatever the arguments.
+type filterRule struct {
+	call        int
+	verdict     verdict
+	arg         int
+	mask, value uint32
+}
+
+func always(call int, v verdict) filterRule { return filterRule{call: call, verdict: v} }
+
+func ifEqual(call, arg int, value uint32, v verdict) filterRule {
+	return filterRule{call, v, arg, math.MaxUint32, value}
+}
+
+func ifSet(call, arg int, bits uint32, v verdict) filterRule {
+	return filterRule{call, v, arg, bits, bits}
+}
+
+// Requests of ioctl that x/sys does not name.
+const (
+	fioSetOwn      = 0x8901
+	fsIocFsSetAttr = 0x401c5820
+)
+
+// filterRules are tried in order, and what none of them covers is allowed.
+func filterRules(method Method) []filterRule {
+	list := []filterRule{
+		// A namespace of its own would let the process give any file a path of its choice.
+		ifSet(unix.SYS_UNSHARE, 0, unix.CLONE_NEWUSER, fail(unix.EPERM)),
+		ifSet(unix.SYS_CLONE, 0, unix.CLONE_NEWUSER, fail(unix.EPERM)),
+		always(unix.SYS_SETNS, fail(unix.EPERM)),
+		// The filter cannot see what these are asked to do. Callers fall back to older calls.
+		always(unix.SYS_CLONE3, fail(unix.ENOSYS)),
+		always(unix.SYS_IO_URING_SETUP, fail(unix.ENOSYS)),
+		// The user's keyrings.
+		always(unix.SYS_KEYCTL, fail(unix.ENOSYS)),
+		always(unix.SYS_ADD_KEY, fail(unix.ENOSYS)),
+		always(unix.SYS_REQUEST_KEY, fail(unix.ENOSYS)),
+		// Typing into a terminal, and having SIGIO sent to a process that is named in memory.
+		ifEqual(unix.SYS_IOCTL, 1, unix.TIOCSTI, fail(unix.EPERM)),
+		ifEqual(unix.SYS_IOCTL, 1, fioSetOwn, fail(unix.EPERM)),
+		ifEqual(unix.SYS_IOCTL, 1, unix.SIOCSPGRP, fail(unix.EPERM)),
+		// The broker could no longer read the caller's arguments. This succeeds and does nothing.
+		ifEqual(unix.SYS_PRCTL, 0, unix.PR_SET_DUMPABLE, fail(0)),
+		// Two calls that are frequent and harmless: Go preempts with SIGURG, which others ignore.
+		ifEqual(unix.SYS_TGKILL, 2, uint32(unix.SIGURG), allow),
+		ifEqual(unix.SYS_PRLIMIT64, 0, 0, allow),
+	}
+	for _, call := range fcntlCalls() {
+		list = append(list, ifEqual(call, 1, unix.F_SETOWN_EX, fail(unix.EPERM)), ifEqual(call, 1, unix.F_SETOWN, broker))
+	}
+	for call := range handlers(method) {
+		if !isFcntl(call) {
+			list = append(list, always(call, broker))
+		}
+	}
+	if method != Landlock {
+		return list
+	}
+	// An extended attribute may be an ACL. Programs cope with a file system that has none.
+	for _, call := range []int{
+		unix.SYS_SETXATTR, unix.SYS_LSETXATTR, unix.SYS_FSETXATTR, unix.SYS_REMOVEXATTR, unix.SYS_LREMOVEXATTR, unix.SYS_FREMOVEXATTR,
+	} {
+		list = append(list, always(call, fail(unix.EOPNOTSUPP)))
+	}
+	for _, request := range []uint32{unix.FS_IOC_SETFLAGS, fsIocFsSetAttr, unix.FS_IOC_ENABLE_VERITY} {
+		list = append(list, ifEqual(unix.SYS_IOCTL, 1, request, fail(unix.EOPNOTSUPP)))
+	}
+	for _, call := range obsoleteCalls() {
+		list = append(list, always(call, fail(unix.ENOSYS)))
+	}
+	return list
+}
+
+// Offsets in the kernel's struct seccomp_data. An argument's low half comes first.
+const (
+	callOffset = 0
+	archOffset = 4
+	argsOffset = 16
+)
+
+// Calls from firstNewCall on are newer than these rules, and look as if the kernel
+// lacked them. Those of the x32 ABI lie there too; ARM's private ones are exempt.
+const (
+	firstNewCall                   = unix.SYS_FCHMODAT2
+	firstARMPrivate, endARMPrivate = 0xf0000, 0xf0800
+)
+
+func compile(list []filterRule) ([]bpf.RawInstruction, error) {
+	loadCall := bpf.LoadAbsolute{Off: callOffset, Size: 4}
+	program := []bpf.Instruction{
+		bpf.LoadAbsolute{Off: archOffset, Size: 4},
+		bpf.JumpIf{Cond: bpf.JumpEqual, Val: auditArch, SkipTrue: 1},
+		bpf.RetConstant{Val: unix.SECCOMP_RET_KILL_PROCESS},
+		loadCall,
+		bpf.JumpIf{Cond: bpf.JumpLessThan, Val: firstNewCall, SkipTrue: 3},
+		bpf.JumpIf{Cond: bpf.JumpLessThan, Val: firstARMPrivate, SkipTrue: 1},
+		bpf.JumpIf{Cond: bpf.JumpLessThan, Val: endARMPrivate, SkipTrue: 1},
+		bpf.RetConstant{Val: uint32(fail(unix.ENOSYS))},
+	}
+	for _, r := range list {
+		body := []bpf.Instruction{bpf.RetConstant{Val: uint32(r.verdict)}}
+		if r.mask != 0 {
+			body = []bpf.Instruction{
+				bpf.LoadAbsolute{Off: uint32(argsOffset + 8*r.arg), Size: 4},
+				bpf.ALUOpConstant{Op: bpf.ALUOpAnd, Val: r.mask},
+				bpf.JumpIf{Cond: bpf.JumpEqual, Val: r.value, SkipFalse: 1},
+				body[0],
+				loadCall,
+			}
+		}
+		program = append(program, bpf.JumpIf{Cond: bpf.JumpEqual, Val: uint32(r.call), SkipFalse: uint8(len(body))})
+		program = append(program, body...)
+	}
+	return bpf.Assemble(append(program, bpf.RetConstant{Val: uint32(allow)}))
+}
+
+func loadFilter(method Method) (listener int, err error) {
+	if auditArch == 0 {
+		return 0, fmt.Errorf("there is no seccomp filter for %s", runtime.GOARCH)
+	}
+	program, err := compile(filterRules(method))
+	if err != nil {
+		return 0, err
+	}
+	filter := unix.SockFprog{Len: uint16(len(program)), Filter: (*unix.SockFilter)(unsafe.Pointer(&program[0]))}
+	load := func(flags uintptr) (int, error) {
+		// Without the second flag, older kernels slow the process down as if it were hostile code in a browser.
+		flags |= unix.SECCOMP_FILTER_FLAG_NEW_LISTENER | unix.SECCOMP_FILTER_FLAG_SPEC_ALLOW
+		fd, _, errno := unix.Syscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, flags, uintptr(unsafe.Pointer(&filter)))
+		if errno != 0 {
+			return 0, os.NewSyscallError("load the seccomp filter", errno)
+		}
+		return int(fd), nil
+	}
+	// From Linux 5.19, a signal does not interrupt a call that the broker is carrying out.
+	if listener, err = load(unix.SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV); errors.Is(err, unix.EINVAL) {
+		return load(0)
+	}
+	return listener, err
+}

@@ -1,0 +1,167 @@
+package launch
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/creack/pty"
+
+	"github.com/vkubelet/vkubelet/provider/process/confine"
+)
+
+func TestConfinedProcessKeepsToItsFiles(t *testing.T) {
+	eachMethod(t, func(h *host) {
+		secret := []string{h.path("kubeconfig"), h.path("state/pki/key"), h.path("state/theirs/secret"), h.path(".ssh/id"), h.path("private")}
+		readOnly := []string{h.path("notes"), h.path(".tools/tool"), h.path("state/settings/file")}
+		must(h.T, os.Symlink(h.path("kubeconfig"), h.path("state/own/lure")))
+		h.expect(
+			slices.Concat(
+				each("read", readOnly...), each("read", "/etc/passwd", "/proc/self/status"), each("write", "/dev/null"),
+				each("write read truncate chmod fchmod chown touch", "new", h.path("state/own/file")), each("remove", "new"),
+			),
+			slices.Concat(
+				each("read", secret...), each("read", h.path("state/pki")), each("read chmod", "lure"), each("link", secret[0]),
+				each("write", h.path("new"), h.path(".profile"), h.path("state/new")), each("fchmod", readOnly...),
+				each("chmod chown touch setxattr truncate write remove", slices.Concat(secret, readOnly)...),
+			))
+	})
+}
+
+func TestReplacedSecretStaysHidden(t *testing.T) {
+	eachMethod(t, func(h *host) {
+		cmd, _ := h.launcher("pod", "/bin/sh", "-c", `echo ready; until [ -e go ]; do sleep 0.01; done; ! cat "$0" 2>/dev/null`, h.path("kubeconfig"))
+		h.start(cmd)
+		must(h.T, os.WriteFile(h.path("renewed"), nil, 0o644))
+		must(h.T, os.Rename(h.path("renewed"), h.path("kubeconfig")))
+		must(h.T, os.WriteFile(h.path("state/own/go"), nil, 0o644))
+		must(h.T, cmd.Wait())
+	})
+}
+
+func TestConfinedProcessReachesOnlyItsPodsProcesses(t *testing.T) {
+	eachMethod(t, func(h *host) {
+		serve := []string{h.path("helper"), "serve"}
+		sidecar, _ := h.launcher("pod", serve...)
+		neighbour, _ := h.launcher("other", serve...)
+		own, agent, other := h.start(sidecar), h.start(h.asUser(serve...)), h.start(neighbour)
+		launcher := fmt.Sprint(sidecar.Process.Pid)
+		const verbs = "kill tgkill pidfd setown prlimit renice"
+		h.expect(
+			slices.Concat(each(verbs, own), each("kill", "-"+own, "0")),
+			slices.Concat(
+				each(verbs, agent, other, launcher), each("kill", "-"+agent, "-"+other, "-1"),
+				each("read", "/proc/"+agent+"/environ", "/proc/"+other+"/environ", "/proc/"+launcher+"/mem", "/proc/"+agent+"/root"+h.path("kubeconfig")),
+				each("trace", agent, other),
+			))
+	})
+}
+
+func TestConfinedProcessReachesOnlyItsPodsSockets(t *testing.T) {
+	eachMethod(t, func(h *host) {
+		name := filepath.Base(h.home)
+		theirs := []string{h.path("state/keeper.sock"), h.path("systemd.sock"), "@" + name + "-bus", "/tmp/" + name + "-tmux"}
+		ours := []string{h.path("state/own/app.sock"), "@" + name + "-own", "/tmp/" + name + "-own"}
+		h.Cleanup(func() { _, _ = os.Remove(theirs[3]), os.Remove(ours[2]) })
+		given := h.path("state/settings/given.sock")
+		h.start(h.asUser(slices.Concat([]string{h.path("helper"), "serve", given}, theirs)...))
+		sidecar, _ := h.launcher("pod", slices.Concat([]string{h.path("helper"), "serve"}, ours)...)
+		h.start(sidecar)
+		must(h.T, os.Symlink(theirs[1], h.path("state/own/lure")))
+		server, err := net.Listen("tcp", "127.0.0.1:0")
+		must(h.T, err)
+		defer server.Close()
+		h.expect(
+			slices.Concat(each("connect", ours...), each("connect", "app.sock", given), each("dial", server.Addr().String())),
+			slices.Concat(each("connect", theirs...), each("connect", "lure")))
+		if output, _ := h.run("pod", h.path("helper"), "attempt", "link "+theirs[3]); strings.Contains(output, succeeded) {
+			h.Error("another's socket was linked into a volume")
+		}
+	})
+}
+
+func TestOrdinaryToolsWorkWhenConfined(t *testing.T) {
+	eachMethod(t, func(h *host) {
+		got := h.shell(`
+			mkdir -p a/b c; echo one >a/b/f; ln -s b/f a/l; chmod 751 a/b/f; touch -h -d @5 a/b/f a/l
+			tar cf t.tar a; tar xf t.tar -C c; cp -a c/a d; mv d/b/f moved; stat -c '%a %Y' moved d/l
+			scratch=$(mktemp -p /tmp); chmod 600 "$scratch"; rm "$scratch"
+			scratch=$(mktemp -p /dev/shm); rm "$scratch"
+			sleep 600 & kill $!; wait $! 2>/dev/null || echo $?
+			timeout 0.01 sleep 600 || echo $?`)
+		if want := "751 5\n777 5\n143\n124\n"; got != want {
+			h.Errorf("got %q, want %q", got, want)
+		}
+	})
+}
+
+func TestConfinedProcessReopensItsOutput(t *testing.T) {
+	eachMethod(t, func(h *host) {
+		must(h.T, h.asUser("mkfifo", h.path("state/stdout")).Run())
+		fifo, err := os.OpenFile(h.path("state/stdout"), os.O_RDWR, 0)
+		must(h.T, err)
+		defer fifo.Close()
+		cmd, _ := h.launcher("pod", "/bin/sh", "-c", "echo line >/dev/stdout")
+		cmd.Stdout = fifo
+		must(h.T, cmd.Run())
+	})
+}
+
+func TestLauncherPassesOnSignalsTerminalAndExitCode(t *testing.T) {
+	eachMethod(t, func(h *host) {
+		cmd, _ := h.launcher("pod", "/bin/sh", "-c", `trap 'exit 7' USR1; trap 'exit 8' HUP; echo ready >/dev/tty; while :; do sleep 0.01; done`)
+		cmd.SysProcAttr.Setctty = true
+		terminal, err := pty.StartWithAttrs(cmd, nil, cmd.SysProcAttr)
+		must(h.T, err)
+		defer terminal.Close()
+		var word string
+		if _, err := fmt.Fscan(terminal, &word); word != "ready" {
+			h.Errorf("got %q, %v", word, err)
+		}
+		must(h.T, cmd.Process.Signal(syscall.SIGUSR1))
+		if exit, ok := errors.AsType[*exec.ExitError](cmd.Wait()); !ok || exit.ExitCode() != 7 {
+			h.Errorf("got %v, want exit code 7", exit)
+		}
+	})
+}
+
+func TestLauncherSaysWhyACommandDidNotRun(t *testing.T) {
+	eachMethod(t, func(h *host) {
+		if _, err := h.run("pod", "absent"); fmt.Sprint(err) != `exec: "absent": executable file not found in $PATH` {
+			h.Error(err)
+		}
+	})
+}
+
+func TestUserHasANameAndItsOwnTmpInNamespaces(t *testing.T) {
+	t.Parallel()
+	h := newHost(t, confine.Namespaces)
+	if _, err := h.run("pod", "/bin/true"); err != nil && os.Getenv("CI") == "" {
+		t.Skip(err)
+	}
+	got := h.shell(`getent passwd "$(whoami)" | cut -d: -f6; id -gn >/dev/null; ls /tmp /dev/shm`)
+	if want := h.path("state/own") + "\n/dev/shm:\nfile\n\n/tmp:\n"; !strings.HasPrefix(got, want) {
+		t.Errorf("got %q, want %q", got, want)
+	}
+}
+
+func TestWithEntry(t *testing.T) {
+	t.Parallel()
+	entry := func(name string) []string { return []string{name, "x", "7"} }
+	for database, want := range map[string]string{
+		"":                          "pod7:x:7\n",
+		"root:x:0:7":                "root:x:0:7\npod7:x:7\n",
+		"# note\nlp:*:7:7\nb:x:8\n": "# note\nlp:x:7\nb:x:8\n",
+	} {
+		if got := withEntry(database, "7", entry); got != want {
+			t.Errorf("%q became %q, want %q", database, got, want)
+		}
+	}
+}

@@ -1,0 +1,6 @@
+//go:build !linux
+
+package launch
+
+// Main is never called for a plan of this system, as none needs a launcher.
+func Main([]string) int { return 2 }

@@ -1,0 +1,158 @@
+package launch
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/signal"
+	"runtime/debug"
+	"strings"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/vkubelet/vkubelet/provider/keeper"
+	"github.com/vkubelet/vkubelet/provider/process/confine"
+)
+
+// The launcher sends its child the plan. The child answers with the byte entered, and
+// waits for one back, which says that its seccomp listener has been taken from
+// listenerFD. All else that it writes is the reason why the command did not run.
+const (
+	entered    = 0
+	listenerFD = keeper.LauncherControlFD + 1
+)
+
+// child is a confined command, as its launcher sees it.
+type child struct{ *os.Process }
+
+func startConfined(plan *Plan) (child, error) {
+	if err := unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0); err != nil {
+		return child{}, os.NewSyscallError("become a subreaper", err)
+	}
+	ends, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return child{}, os.NewSyscallError("socketpair", err)
+	}
+	control, theirs := os.NewFile(uintptr(ends[0]), "control"), os.NewFile(uintptr(ends[1]), "control")
+	defer control.Close()
+
+	// The command leads a session, as it would with no launcher.
+	attr := &syscall.SysProcAttr{Setsid: true, Setctty: giveUpTerminal(), Pdeathsig: syscall.SIGKILL}
+	plan.Policy.Prepare(attr)
+	signals := make(chan os.Signal, 16)
+	signal.Notify(signals)
+	process, err := os.StartProcess("/proc/self/exe", []string{os.Args[0], Command, enterMode}, &os.ProcAttr{
+		// The last one only keeps listenerFD free.
+		Files: []*os.File{os.Stdin, os.Stdout, os.Stderr, keeper.LauncherControlFD: theirs, listenerFD: theirs}, Sys: attr,
+	})
+	_ = theirs.Close()
+	if err != nil {
+		return child{}, fmt.Errorf("start a process with %s: %w", plan.Policy.Method, errors.Unwrap(err))
+	}
+	c := child{process}
+	go c.forward(signals)
+	if err := c.admit(plan, control); err != nil {
+		_ = c.Kill()
+		_, _ = c.Wait()
+		return child{}, err
+	}
+	return c, nil
+}
+
+// giveUpTerminal reports whether the launcher had one, which its child can then take.
+func giveUpTerminal() bool {
+	signal.Ignore(syscall.SIGHUP)
+	return unix.IoctlSetInt(0, unix.TIOCNOTTY, 0) == nil
+}
+
+// admit returns once the command runs, with its broker.
+func (c child) admit(plan *Plan, control *os.File) error {
+	data, err := plan.encode()
+	if err != nil {
+		return err
+	}
+	// If the child has ended, the read below says so.
+	_, _ = control.Write(data)
+	first := make([]byte, 1)
+	if _, err := control.Read(first); err != nil {
+		// A signal has ended it, and that is the command's end too.
+		return nil //nolint:nilerr // See above.
+	}
+	if first[0] == entered {
+		broker, err := confine.NewBroker(plan.Policy, c.Pid, listenerFD, launcherOf(plan.Pod))
+		if err != nil {
+			return err
+		}
+		go broker.Serve()
+		// What the broker spends is the pod's doing.
+		if err := joinCgroups(plan.Cgroups); err != nil {
+			return err
+		}
+		_, _ = control.Write(first)
+		first = nil
+	}
+	rest, _ := io.ReadAll(control)
+	if reason := string(first) + string(rest); reason != "" {
+		return errors.New(reason)
+	}
+	return nil
+}
+
+// launcherOf knows launchers by their arguments. A process that copies those only
+// opens its own children to that pod.
+func launcherOf(pod string) func(pid int) bool {
+	return func(pid int) bool {
+		if pid == os.Getpid() {
+			return true
+		}
+		line, _ := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", pid))
+		_, args, _ := strings.Cut(string(line), "\x00")
+		return strings.HasPrefix(args, Command+"\x00"+pod+"\x00")
+	}
+}
+
+func (c child) forward(signals <-chan os.Signal) {
+	for sig := range signals {
+		// These concern the launcher itself.
+		if sig != syscall.SIGCHLD && sig != syscall.SIGURG && sig != syscall.SIGPIPE {
+			_ = c.Signal(sig)
+		}
+	}
+}
+
+// wait returns the command's exit code. That of an exec goes to exit at once, and the
+// launcher stays as the broker of the daemons that the exec has started.
+func (c child) wait(exit *os.File) int {
+	releaseStdio()
+	debug.FreeOSMemory()
+	code := keeper.StartErrorCode
+	for {
+		var status syscall.WaitStatus
+		pid, err := syscall.Wait4(-1, &status, 0, nil)
+		if err != nil && !errors.Is(err, syscall.EINTR) {
+			return code
+		}
+		if pid != c.Pid {
+			continue
+		}
+		if code = keeper.ExitCode(status); exit == nil {
+			return code
+		}
+		_, _ = exit.Write([]byte{byte(code)})
+		_ = exit.Close()
+	}
+}
+
+// releaseStdio lets the streams end when the command closes them.
+func releaseStdio() {
+	null, err := os.OpenFile(os.DevNull, os.O_RDWR, 0)
+	if err != nil {
+		return
+	}
+	defer null.Close()
+	for fd := range 3 {
+		_ = unix.Dup3(int(null.Fd()), fd, 0)
+	}
+}

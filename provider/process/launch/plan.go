@@ -1,0 +1,127 @@
+// Package launch starts the process provider's commands on Linux.
+//
+// The keeper outlives upgrades, so it cannot be relied on to know of cgroups, user
+// names or confinement. It runs this binary as a launcher instead, which sets those
+// up. The launcher then becomes the command or, if that is confined, stays as its
+// parent and its broker.
+package launch
+
+import (
+	"bytes"
+	"context"
+	"encoding/gob"
+	"fmt"
+	"io"
+	"os"
+	"time"
+
+	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/keeper"
+	"github.com/vkubelet/vkubelet/provider/process/confine"
+)
+
+// Command is the hidden command that Main serves.
+const Command = "launch"
+
+// Plan says how a command is started. It is stored in gob, since JSON would mangle
+// a value that is not UTF-8. Its first fields are those of keeper.Spec, so a stored
+// Spec is a Plan too.
+type Plan struct {
+	Args, Env       []string
+	Dir             string
+	User            *keeper.User
+	NoNewPrivileges bool
+	Marker          string
+	Confidential    bool
+
+	// Pod is the same for all commands that may signal each other.
+	Pod string
+	// Cgroups are the folders of those to join.
+	Cgroups []string
+	// Home, if set, has the user get a name and this home in a mount namespace of its own.
+	Home string
+	// Policy is nil for a command that is not confined.
+	Policy *confine.Policy
+}
+
+func (p *Plan) encode() ([]byte, error) {
+	var data bytes.Buffer
+	err := gob.NewEncoder(&data).Encode(p)
+	return data.Bytes(), err
+}
+
+func decode(from io.Reader) (*Plan, error) {
+	plan := new(Plan)
+	return plan, gob.NewDecoder(from).Decode(plan)
+}
+
+// Load reads the plan that Task stored.
+func Load(path string) (*Plan, error) {
+	file, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	plan, err := decode(file)
+	if err != nil {
+		return nil, fmt.Errorf("%s is damaged: %w", path, err)
+	}
+	return plan, nil
+}
+
+// command is the plan as far as the keeper can carry it out.
+func (p *Plan) command() keeper.Spec {
+	return keeper.Spec{
+		Args: p.Args, Env: p.Env, Dir: p.Dir, User: p.User,
+		NoNewPrivileges: p.NoNewPrivileges, Marker: p.Marker, Confidential: p.Confidential,
+	}
+}
+
+func (p *Plan) needsLauncher() bool { return len(p.Cgroups) > 0 || p.Home != "" || p.Policy != nil }
+
+// launcherEnv holds none of the pod's variables, which could steer the launcher's Go runtime.
+func (p *Plan) launcherEnv() []string { return []string{p.Marker, "GOMAXPROCS=2"} }
+
+// Task stores the plan at path, and returns what the keeper is to run. binary is this program's path.
+func (p *Plan) Task(binary, path string) (keeper.Spec, error) {
+	data, err := p.encode()
+	if err != nil {
+		return keeper.Spec{}, err
+	}
+	task := p.command()
+	if p.needsLauncher() {
+		task = keeper.Spec{Args: []string{binary, Command, p.Pod, path}, Env: p.launcherEnv(), Marker: p.Marker}
+	}
+	return task, os.WriteFile(path, data, 0o600)
+}
+
+func failureFile(path string) string { return path + ".failure" }
+
+// StartError says why the command of the plan at path did not run. It is empty if it did.
+func StartError(path string) string {
+	reason, _ := os.ReadFile(failureFile(path))
+	return string(reason)
+}
+
+// Exec returns what a keeper.Executor is to run.
+func (p *Plan) Exec() (keeper.Spec, error) {
+	spec := p.command()
+	if !p.needsLauncher() {
+		return spec, nil
+	}
+	data, err := p.encode()
+	spec.Launcher = &keeper.Launcher{Args: []string{Command, p.Pod}, Env: p.launcherEnv(), Input: data}
+	return spec, err
+}
+
+// Try starts a shell that does nothing by this plan, to learn whether the host allows it.
+func (p Plan) Try(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, time.Minute)
+	defer cancel()
+	p.Args, p.Pod, p.Marker = []string{"/bin/sh", "-c", ":"}, "trial", "TRIAL=1"
+	spec, err := p.Exec()
+	if err != nil {
+		return err
+	}
+	return new(keeper.Executor).Exec(ctx, spec, provider.Streams{})
+}
