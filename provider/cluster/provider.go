@@ -197,6 +197,7 @@ func (c *cluster) report(r *record) provider.Status {
 		r.endedByStop, r.gone = new(r.stopping), true // no later news changes the verdict
 	}
 	status := r.status(r.home, ptr.Deref(r.endedByStop, r.stopping), cmp.Or(c.problem(), r.held))
+	c.withholdAddresses(r, &status)
 	if status.Finished() {
 		return status
 	}

@@ -33,6 +33,8 @@ type record struct {
 	stopBy, stopSent time.Time
 	// endedByStop is set when the pod's end is first reported.
 	endedByStop *bool
+	// unroutedReported is set once the pod has the event about its unpublished address.
+	unroutedReported bool
 
 	// These are the outcome of the last job.
 	held        *provider.Problem

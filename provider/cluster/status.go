@@ -138,9 +138,7 @@ func mirrorStatus(home, remote *v1.Pod) provider.Status {
 	if status.Phase == v1.PodUnknown {
 		status.Phase = home.Status.Phase
 	}
-	for _, ip := range remote.Status.PodIPs {
-		status.PodIPs = append(status.PodIPs, ip.IP)
-	}
+	status.PodIPs = addressesOf(remote)
 	sandbox := conditionOf(remote, v1.PodReadyToStartContainers).Status
 	status.SandboxReady = sandbox == v1.ConditionTrue || sandbox == "" && len(status.PodIPs) > 0
 
