@@ -48,6 +48,10 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create, patch]
+  # To tell whether a refused pod's DaemonSet names this node: see daemonsets.yaml.
+  - apiGroups: [apps]
+    resources: [daemonsets]
+    verbs: [get]
   # To check the callers of the kubelet API.
   - apiGroups: [authentication.k8s.io]
     resources: [tokenreviews]
