@@ -44,8 +44,8 @@ func TestProcessWorksInItsSandboxFolder(t *testing.T) {
 	n := harness.StartNode(t)
 	n.SetConfigMap("config", map[string]string{"key": "value"})
 	pod := n.Pod("sandbox", "")
-	harness.MainOf(pod).Command = nil
-	harness.MainOf(pod).Args = []string{"/bin/sh", "-c", `[ . -ef "$CONTAINER_SANDBOX_MOUNT_POINT" ] && touch writable && cat "$0"`,
+	harness.MainOf(pod).Command = []string{"/bin/sh"}
+	harness.MainOf(pod).Args = []string{"-c", `[ . -ef "$CONTAINER_SANDBOX_MOUNT_POINT" ] && touch writable && cat "$0"`,
 		"$(CONTAINER_SANDBOX_MOUNT_POINT)/config/key"}
 	harness.Mount(pod, "config", harness.ConfigMapVolume("config"))
 	expect.Equal(t, "output", n.Output(pod), "value")

@@ -1,7 +1,9 @@
 package process
 
 import (
+	"cmp"
 	"fmt"
+	"path/filepath"
 	"runtime"
 	"slices"
 
@@ -46,7 +48,7 @@ func (r *hostRuntime) Check(pod *v1.Pod) error {
 		c.checkVolume(&pod.Spec.Volumes[i], spec.Child("volumes").Index(i))
 	}
 	for _, m := range supervisor.Members(pod) {
-		c.checkNesting(m)
+		c.checkLinks(m)
 		c.checkContainer(m)
 		c.checkSecurity(m)
 	}
@@ -56,19 +58,55 @@ func (r *hostRuntime) Check(pod *v1.Pod) error {
 func (c *checker) checkVolume(volume *v1.Volume, path *field.Path) {
 	switch {
 	case provider.HasFiles(volume):
+		tmpfs := filepath.Dir(c.layout.memory.path())
+		c.IfHere(holdsSecrets(volume) && hasPrograms(volume) && forbidsPrograms(tmpfs) && !c.layout.isOld(c.pod.UID),
+			path.Child(podcheck.VolumeKind(volume)),
+			"a mode makes a file executable, but this node keeps Secrets and tokens in "+tmpfs+", which is mounted noexec")
+	case volume.HostPath != nil:
+		if _, err := c.findHostPath(volume.HostPath); err != nil {
+			c.IfHere(true, path.Child("hostPath", "path"), err.Error())
+		}
 	case volume.EmptyDir != nil:
 		c.If(volume.EmptyDir.Medium != v1.StorageMediumDefault, path.Child("emptyDir", "medium"),
 			"the process provider keeps every emptyDir on disk")
 	default:
 		c.If(true, path.Child(podcheck.VolumeKind(volume)),
-			"the process provider has only emptyDir, configMap, secret, downwardAPI and projected volumes")
+			"the process provider has only emptyDir, hostPath, configMap, secret, downwardAPI and projected volumes")
 	}
 }
 
-// checkNesting refuses two containers that would need different links at one
-// place of a volume at the same time.
-func (c *checker) checkNesting(m supervisor.Member) {
-	for place, own := range nestedLinks(c.sandbox(c.pod), m.Container) {
+// hasPrograms reports whether a Secret or projected volume may have an executable file.
+func hasPrograms(volume *v1.Volume) bool {
+	var modes []*int32
+	add := func(items []v1.KeyToPath) {
+		for _, item := range items {
+			modes = append(modes, item.Mode)
+		}
+	}
+	if secret := volume.Secret; secret != nil {
+		modes = append(modes, secret.DefaultMode)
+		add(secret.Items)
+	} else {
+		modes = append(modes, volume.Projected.DefaultMode)
+		for _, source := range volume.Projected.Sources {
+			add(ptr.Deref(source.Secret, v1.SecretProjection{}).Items)
+			add(ptr.Deref(source.ConfigMap, v1.ConfigMapProjection{}).Items)
+		}
+	}
+	return slices.ContainsFunc(modes, func(mode *int32) bool { return ptr.Deref(mode, 0)&0o111 != 0 })
+}
+
+// checkLinks refuses the mounts that links cannot stand in for, such as those of two
+// containers that would need different links at one place of a volume at the same time.
+func (c *checker) checkLinks(m supervisor.Member) {
+	// Where a subPathExpr leads is known only when the container starts.
+	known := slices.DeleteFunc(slices.Clone(m.VolumeMounts), func(mount v1.VolumeMount) bool { return mount.SubPathExpr != "" })
+	message := c.messageLink(supervisor.Container{Pod: c.pod, Spec: m.Container})
+	nested, err := nestedLinks(append(c.volumeLinks(c.pod, m.VolumeMounts), message))
+	if err := cmp.Or(err, checkReadOnly(c.volumeLinks(c.pod, known))); err != nil {
+		c.If(true, m.Path.Child("volumeMounts"), err.Error())
+	}
+	for place, own := range nested {
 		if theirs, taken := c.nested[place]; taken {
 			c.If(theirs.source != own.source || theirs.subPath != own.subPath, m.Path.Child("volumeMounts"),
 				fmt.Sprintf("%s lies in a shared volume, where container %s has something else", own.at, theirs.container))
@@ -79,18 +117,20 @@ func (c *checker) checkNesting(m supervisor.Member) {
 }
 
 func (c *checker) checkContainer(m supervisor.Member) {
-	c.If(len(m.Command)+len(m.Args) == 0, m.Path.Child("command"),
-		"required, since the process provider runs a program of the host and not the image")
+	// The release that began an old pod took args for the command, so its containers may restart.
+	accepted := len(m.Args) > 0 && c.layout.isOld(c.pod.UID) &&
+		!slices.ContainsFunc(c.pod.Spec.EphemeralContainers, func(e v1.EphemeralContainer) bool { return e.Name == m.Name })
+	c.If(len(m.Command) == 0 && !accepted, m.Path.Child("command"),
+		"required, since the process provider runs a program of the host, and has no image's entrypoint to give args to")
 	for i, port := range m.Ports {
 		c.If(port.HostPort != 0 && port.HostPort != port.ContainerPort, m.Path.Child("ports").Index(i).Child("hostPort"),
 			"must equal containerPort, since host processes use the host's network")
 	}
 	for i, mount := range m.VolumeMounts {
 		path := m.Path.Child("volumeMounts").Index(i)
-		writable := slices.ContainsFunc(c.pod.Spec.Volumes, func(volume v1.Volume) bool {
-			return volume.Name == mount.Name && volume.EmptyDir != nil
-		})
-		c.If(mount.ReadOnly && writable, path.Child("readOnly"), "a host process cannot be kept from writing to an emptyDir")
+		_, volume := findVolume(c.pod, mount.Name)
+		c.IfHere(mount.ReadOnly && (volume.EmptyDir != nil || volume.HostPath != nil), path.Child("readOnly"),
+			"this node does not confine pods, so it cannot keep one from writing there")
 		c.If(mountPoint(mount.MountPath) == "/", path.Child("mountPath"), "must not be the root")
 		c.If(ptr.Deref(mount.MountPropagation, v1.MountPropagationNone) != v1.MountPropagationNone,
 			path.Child("mountPropagation"), "host processes have no mounts of their own")

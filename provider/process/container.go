@@ -30,8 +30,8 @@ func (r *hostRuntime) CreateContainer(ctx context.Context, request supervisor.Re
 	if err != nil {
 		return supervisor.Launch{}, err
 	}
-	links := volumeLinks(r.sandbox(request.Pod), env.VolumeMounts)
-	if err := r.makeMountPoint(request.Container, links, user); err != nil {
+	links := r.volumeLinks(request.Pod, env.VolumeMounts)
+	if _, err := r.makeMountPoint(request.Container, links, user); err != nil {
 		if env.SecretSubPath {
 			err = supervisor.ConfigError(fmt.Errorf("cannot mount the volumes: %w", provider.Withhold(err)))
 		}

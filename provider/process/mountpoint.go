@@ -6,7 +6,9 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
+	"path/filepath"
 	"slices"
+	"strings"
 
 	"k8s.io/utils/ptr"
 
@@ -17,22 +19,9 @@ import (
 // mountPointVariable has the meaning that it has in Kubernetes' host-process containers.
 const mountPointVariable = "CONTAINER_SANDBOX_MOUNT_POINT"
 
-func (r *hostRuntime) mountPointOf(c supervisor.Container) string {
-	return r.sandbox(c.Pod).path(containersDir, c.Spec.Name)
-}
-
 // marker is an entry of the environment by which the container's processes can be found.
 func (r *hostRuntime) marker(c supervisor.Container) string {
 	return mountPointVariable + "=" + r.mountPointOf(c)
-}
-
-// taskFile says how the container is launched. It holds the values of Secrets.
-func (r *hostRuntime) taskFile(c supervisor.Container) string {
-	return r.sandbox(c.Pod).path(tasksDir, c.Spec.Name+".gob")
-}
-
-func (r *hostRuntime) messageFile(c supervisor.Container) string {
-	return r.sandbox(c.Pod).path(messagesDir, c.Spec.Name)
 }
 
 // userFor is nil when the container runs as the agent's own user.
@@ -45,38 +34,73 @@ func (r *hostRuntime) userFor(c supervisor.Container) (*keeper.User, error) {
 	if user.UID == 0 && ptr.Deref(supervisor.Security(c.Pod, c.Spec).RunAsNonRoot, false) {
 		return nil, supervisor.ConfigError(errors.New("container's runAsUser breaks non-root policy"))
 	}
-	return user, nil
+	if hasHostPath(c.Pod) {
+		user.Groups = append(user.Groups, r.users.cacheGroup())
+		err = r.users.checkCacheGroup(c.Pod.UID)
+	}
+	return user, err
+}
+
+// mounted is what one of a container's volume mounts gives it.
+type mounted struct {
+	// path is real. For a volume with files it is the whole volume, as updates replace what is in it.
+	path     string
+	readOnly bool
 }
 
 // makeMountPoint builds the container's folder while it is still the agent's, and then hands it over.
-func (r *hostRuntime) makeMountPoint(c supervisor.Container, links []link, user *keeper.User) error {
+// It returns what each of the links leads to.
+func (r *hostRuntime) makeMountPoint(c supervisor.Container, links []link, user *keeper.User) ([]mounted, error) {
 	if err := r.removeContainerFiles(c); err != nil {
-		return err
+		return nil, err
 	}
 	top, message := r.mountPointOf(c), r.messageFile(c)
 	if err := errors.Join(os.Mkdir(top, 0o700), os.WriteFile(message, nil, 0o600)); err != nil {
-		return err
+		return nil, err
 	}
-	if err := placeLinks(top, append(slices.Clip(links), messageLink(r.sandbox(c.Pod), c.Spec))); err != nil {
-		return supervisor.ConfigError(err)
+	links, mounts := slices.Clone(links), make([]mounted, len(links))
+	for i := range links {
+		l := &links[i]
+		if err := l.resolve(); err != nil {
+			return nil, supervisor.ConfigError(fmt.Errorf("cannot mount at %s: %w", l.at, err))
+		}
+		mounts[i] = mounted{l.target(), l.readOnly}
+		if l.hasFiles {
+			mounts[i] = mounted{l.source, true}
+		}
+	}
+	if err := checkReadOnly(links); err != nil {
+		return nil, supervisor.ConfigError(err)
+	}
+	if err := placeLinks(top, append(slices.Clip(links), r.messageLink(c))); err != nil {
+		return nil, supervisor.ConfigError(err)
 	}
 	if err := makeWorkingDir(top, c.Spec.WorkingDir, links); err != nil {
-		return supervisor.ConfigError(fmt.Errorf("workingDir: %w", err))
+		return nil, supervisor.ConfigError(fmt.Errorf("workingDir: %w", err))
 	}
 	if user == nil {
-		return nil
+		return mounts, nil
 	}
-	return errors.Join(os.Chown(message, int(user.UID), int(user.GID)), os.Chown(top, int(user.UID), int(user.GID)))
+	return mounts, errors.Join(os.Chown(message, int(user.UID), int(user.GID)), os.Chown(top, int(user.UID), int(user.GID)))
 }
 
 func (r *hostRuntime) removeContainerFiles(c supervisor.Container) error {
 	// A process that escaped may still be writing there. Moved aside, the folder
 	// holds up no restart, and goes with the sandbox at the latest.
-	aside := r.sandbox(c.Pod).path(containersDir, "."+rand.Text())
-	if err := os.Rename(r.mountPointOf(c), aside); err == nil {
+	top := r.mountPointOf(c)
+	aside := filepath.Join(filepath.Dir(top), "."+rand.Text())
+	if err := os.Rename(top, aside); err == nil {
 		_ = removeTree(aside)
 	} else if !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
-	return errors.Join(os.RemoveAll(r.messageFile(c)), os.RemoveAll(r.taskFile(c)))
+	tasks, task := filepath.Split(r.taskFile(c))
+	entries, err := os.ReadDir(tasks)
+	errs := []error{ignore(fs.ErrNotExist, err), os.RemoveAll(r.messageFile(c))}
+	for _, entry := range entries {
+		if strings.HasPrefix(entry.Name()+".", task+".") {
+			errs = append(errs, os.RemoveAll(filepath.Join(tasks, entry.Name())))
+		}
+	}
+	return errors.Join(errs...)
 }

@@ -13,6 +13,8 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 
+	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/supervisor"
 	"github.com/vkubelet/vkubelet/provider/volume"
 )
 
@@ -22,23 +24,82 @@ type link struct {
 	at string
 	// source is a volume's folder, or a file; subPath leads on from it.
 	source, subPath string
+	// readOnly is the mount's wish.
+	readOnly, hasFiles bool
+	// host is set for a hostPath, and refusal too if the node does not allow it.
+	host    *hostPath
+	refusal error
 }
+
+func (l link) target() string { return filepath.Join(l.source, l.subPath) }
 
 func mountPoint(mountPath string) string { return path.Join("/", mountPath) }
 
-func (l link) covers(at string) bool { return at == l.at || strings.HasPrefix(at, l.at+"/") }
+func (l link) covers(at string) bool { return within(at, l.at) }
 
-func volumeLinks(box sandbox, mounts []v1.VolumeMount) []link {
+func (r *hostRuntime) volumeLinks(pod *v1.Pod, mounts []v1.VolumeMount) []link {
 	links := make([]link, len(mounts))
 	for i, mount := range mounts {
-		links[i] = link{mountPoint(mount.MountPath), box.path(volumesDir, mount.Name), path.Clean(mount.SubPath)}
+		_, spec := findVolume(pod, mount.Name)
+		l := link{
+			at: mountPoint(mount.MountPath), source: r.volumeDir(pod, mount.Name), subPath: path.Clean(mount.SubPath),
+			readOnly: mount.ReadOnly, hasFiles: provider.HasFiles(spec),
+		}
+		if spec.HostPath != nil {
+			l.host = new(hostPath)
+			if *l.host, l.refusal = r.findHostPath(spec.HostPath); l.refusal == nil {
+				l.source = l.host.path()
+			}
+		}
+		links[i] = l
 	}
 	return links
 }
 
-func messageLink(box sandbox, container *v1.Container) link {
-	at := cmp.Or(container.TerminationMessagePath, v1.TerminationMessagePathDefault)
-	return link{at: mountPoint(at), source: box.path(messagesDir, container.Name)}
+func (r *hostRuntime) messageLink(c supervisor.Container) link {
+	return link{at: mountPoint(cmp.Or(c.Spec.TerminationMessagePath, v1.TerminationMessagePathDefault)), source: r.messageFile(c)}
+}
+
+// resolve makes a missing subPath, and leaves no link of a pod's on the way to it.
+func (l *link) resolve() error {
+	switch {
+	case l.refusal != nil:
+		return l.refusal
+	case !filepath.IsLocal(l.subPath):
+		return fmt.Errorf("subPath %q leaves the volume", l.subPath)
+	case l.host != nil:
+		if err := l.host.ensure(); err != nil {
+			return err
+		}
+		return l.host.join(l.subPath).ensure()
+	case l.subPath == ".":
+		return nil
+	}
+	if err := ensureFolders("", l.source, l.subPath); err != nil {
+		return fmt.Errorf("subPath %q: %w", l.subPath, err)
+	}
+	if l.hasFiles {
+		return nil // Its links are the agent's, and lead to each new version.
+	}
+	target, err := filepath.EvalSymlinks(l.target())
+	if err != nil || !within(target, l.source) {
+		return cmp.Or(err, fmt.Errorf("subPath %q leaves the volume", l.subPath))
+	}
+	l.subPath, err = filepath.Rel(l.source, target)
+	return err
+}
+
+// checkReadOnly fails if a read-only link leads into what another lets the container write.
+// Rights go with the real path, which both have in common.
+func checkReadOnly(links []link) error {
+	for _, l := range links {
+		for _, other := range links {
+			if l.readOnly && !l.hasFiles && !other.readOnly && within(l.target(), other.target()) {
+				return fmt.Errorf("%s cannot be read-only for a host process that may write the same files at %s", l.at, other.at)
+			}
+		}
+	}
+	return nil
 }
 
 // outermostFirst sorts links so that each comes after those that it lies inside.
@@ -47,24 +108,31 @@ func outermostFirst(links []link) []link {
 }
 
 // nestedLinks maps each place inside a volume where the container needs a link to that link.
-func nestedLinks(box sandbox, container *v1.Container) map[string]link {
+func nestedLinks(links []link) (map[string]link, error) {
 	outer, nested := linksByPath{}, map[string]link{}
-	for _, l := range outermostFirst(append(volumeLinks(box, container.VolumeMounts), messageLink(box, container))) {
-		if dir, name := outer.locate("", l.at); dir != "" {
-			nested[filepath.Join(dir, name)] = l
+	for _, l := range outermostFirst(links) {
+		around, name, found := outer.locate(l.at)
+		if around.host != nil {
+			return nil, fmt.Errorf("%s lies in the hostPath at %s, where a link to it would stay on the host", l.at, around.at)
+		}
+		if found {
+			nested[filepath.Join(around.source, name)] = l
 		}
 		outer[l.at] = l
 	}
-	return nested
+	return nested, nil
 }
 
 // placeLinks puts each link under top. One whose path lies inside another's goes
 // into that volume, where the kubelet would leave an empty mount point.
 func placeLinks(top string, links []link) error {
+	if _, err := nestedLinks(links); err != nil {
+		return err
+	}
 	outer := linksByPath{}
 	for _, l := range outermostFirst(links) {
-		dir, name := outer.locate(top, l.at)
-		if err := l.place(top, dir, name); err != nil {
+		around, name, _ := outer.locate(l.at)
+		if err := l.place(top, cmp.Or(around.source, top), name); err != nil {
 			return fmt.Errorf("cannot mount at %s: %w", l.at, err)
 		}
 		outer[l.at] = l
@@ -74,23 +142,19 @@ func placeLinks(top string, links []link) error {
 
 type linksByPath map[string]link
 
-// locate says in which folder, and where in it, a path of the container really is.
-func (links linksByPath) locate(top, at string) (dir, name string) {
+// locate returns the link around a path of the container, and where that path is in the link's
+// source. If there is no such link, the name is relative to the mount point.
+func (links linksByPath) locate(at string) (around link, name string, found bool) {
 	for above := at; above != "/"; above = path.Dir(above) {
 		if l, found := links[above]; found {
-			return l.source, path.Join(".", l.subPath, strings.TrimPrefix(at, above))
+			return l, path.Join(".", l.subPath, strings.TrimPrefix(at, above)), true
 		}
 	}
-	return top, path.Join(".", at)
+	return link{}, path.Join(".", at), false
 }
 
 // place works through os.Root, since the pod may have planted links in its volumes.
 func (l link) place(top, dir, name string) error {
-	if l.subPath != "" && l.subPath != "." {
-		if err := ensureFolders(top, l.source, l.subPath); err != nil {
-			return fmt.Errorf("subPath %q: %w", l.subPath, err)
-		}
-	}
 	root, err := os.OpenRoot(dir)
 	if err != nil {
 		return err
@@ -103,7 +167,7 @@ func (l link) place(top, dir, name string) error {
 	if err := ensureFolders(top, dir, path.Dir(name)); err != nil {
 		return err
 	}
-	target := filepath.Join(l.source, l.subPath)
+	target := l.target()
 	if present, err := root.Readlink(name); err == nil && present == target {
 		return nil
 	}
@@ -146,7 +210,8 @@ func workingDir(top, asked string, links []link) string {
 	return filepath.Join(top, at)
 }
 
-// makeWorkingDir makes a missing working directory, as container runtimes do, but never on the host.
+// makeWorkingDir makes a missing working directory, as container runtimes do, but only in
+// the mount point or a volume.
 func makeWorkingDir(top, asked string, links []link) error {
 	at := mountPoint(asked)
 	if workingDir(top, asked, links) == at {
@@ -156,6 +221,13 @@ func makeWorkingDir(top, asked string, links []link) error {
 	for _, l := range links {
 		byPath[l.at] = l
 	}
-	dir, name := byPath.locate(top, at)
-	return ensureFolders(top, dir, name)
+	around, name, _ := byPath.locate(at)
+	if around.host == nil {
+		return ensureFolders(top, cmp.Or(around.source, top), name)
+	}
+	// The process enters one that exists with its own rights, so a link on the way does no harm.
+	if _, err := os.Stat(filepath.Join(around.source, name)); !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	return around.host.join(name).ensure()
 }

@@ -8,11 +8,11 @@ import (
 )
 
 func TestEveryFolderOfANewSubPathHasTheVolumesMode(t *testing.T) {
-	volume, want := t.TempDir(), fs.ModeDir|fs.ModeSticky|0o775
+	volume, want := realPath(t.TempDir()), fs.ModeDir|fs.ModeSticky|0o775
 	if err := os.Chmod(volume, want); err != nil {
 		t.Fatal(err)
 	}
-	if err := placeLinks(t.TempDir(), []link{{at: "/data", source: volume, subPath: "a/b"}}); err != nil {
+	if err := (&link{at: "/data", source: volume, subPath: "a/b"}).resolve(); err != nil {
 		t.Fatal(err)
 	}
 	for _, name := range []string{"a", "a/b"} {

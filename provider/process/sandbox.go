@@ -15,47 +15,35 @@ import (
 	"github.com/vkubelet/vkubelet/provider/volume"
 )
 
-// sandbox is a pod's folder. Only the agent may write to it and to the folders
-// named below, so a pod cannot redirect a path that a root agent goes on to use.
-type sandbox string
-
-const (
-	volumesDir    = "volumes"    // one folder a volume
-	containersDir = "containers" // each container's mount point, made anew for each run
-	messagesDir   = "messages"   // each container's termination message
-	tasksDir      = "tasks"      // how each container was launched, for exec
-)
-
-func (s sandbox) path(parts ...string) string {
-	return filepath.Join(append([]string{string(s)}, parts...)...)
-}
-
-func (r *hostRuntime) sandbox(pod *v1.Pod) sandbox {
-	return sandbox(filepath.Join(r.sandboxes, string(pod.UID)))
-}
-
 // ensureSandbox returns the pod's own UID; zero when the agent is not root and pods share its user.
 func (r *hostRuntime) ensureSandbox(pod *v1.Pod) (uint32, error) {
-	box := r.sandbox(pod)
-	if err := os.MkdirAll(box.path(tasksDir), 0o700); err != nil {
+	box := r.layout.sandbox(pod.UID)
+	if err := makeDir(box.path(messagesDir), 0o755); err != nil {
 		return 0, err
 	}
-	for _, name := range []string{volumesDir, containersDir, messagesDir} {
-		if err := makeDir(box.path(name), 0o755); err != nil {
-			return 0, err
-		}
+	if err := r.layout.memory.add(pod.UID); err != nil {
+		return 0, err
 	}
-	if r.users == nil {
-		return 0, nil
+	disk, memory, scratch := r.layout.onDisk(pod.UID), r.layout.inMemory(pod.UID), r.scratch(pod)
+	if err := errors.Join(
+		makeDir(filepath.Join(disk, volumesDir), 0o755), makeDir(filepath.Join(memory, volumesDir), 0o755),
+		makeDir(scratch.tmp, 0o777|fs.ModeSticky), makeDir(scratch.shm, 0o777|fs.ModeSticky),
+	); err != nil || r.users == nil {
+		return 0, err
 	}
 	own, err := r.users.assign(pod.UID, box)
 	if err != nil {
 		return 0, err
 	}
-	if err := os.Chown(box.path(), 0, int(own)); err != nil {
-		return 0, err
+	for _, dir := range []string{box.path(), disk, memory} {
+		if err := os.Chown(dir, 0, int(own)); err != nil {
+			return 0, err
+		}
+		if err := os.Chmod(dir, 0o750); err != nil {
+			return 0, err
+		}
 	}
-	return own, os.Chmod(box.path(), 0o750)
+	return own, nil
 }
 
 // makeDir gives the folder exactly this mode, whatever the umask.
@@ -71,8 +59,10 @@ func (r *hostRuntime) PrepareVolume(_ context.Context, pod *v1.Pod, spec *v1.Vol
 	if err != nil {
 		return supervisor.FileTarget{}, err
 	}
-	fsGroup := supervisor.PodSecurity(pod).FSGroup
-	target := supervisor.FileTarget{Dir: r.sandbox(pod).path(volumesDir, spec.Name), Owner: volume.Owner{FSGroup: fsGroup}}
+	if spec.HostPath != nil {
+		return supervisor.FileTarget{}, r.prepareHostPath(pod, spec)
+	}
+	target := supervisor.FileTarget{Dir: r.volumeDir(pod, spec.Name), Owner: volume.Owner{FSGroup: supervisor.PodSecurity(pod).FSGroup}}
 	if r.users != nil {
 		// The pod's user stands where root does in a container, and owns its files.
 		target.Owner.UID = new(int64(containerUser(pod, &pod.Spec.Containers[0], own).UID))
@@ -83,13 +73,16 @@ func (r *hostRuntime) PrepareVolume(_ context.Context, pod *v1.Pod, spec *v1.Vol
 	return target, supervisor.MakeEmptyDir(pod, target.Dir)
 }
 
+// StartSandbox alone makes the folder of the tasks, whose absence therefore tells of a loss.
 func (r *hostRuntime) StartSandbox(_ context.Context, pod *v1.Pod, _ provider.Inputs) ([]string, error) {
-	_, err := r.ensureSandbox(pod)
-	return r.host.NodeIPs(), err
+	if _, err := r.ensureSandbox(pod); err != nil {
+		return nil, err
+	}
+	return r.host.NodeIPs(), makeDir(r.layout.tasks(pod.UID), 0o700)
 }
 
 func (r *hostRuntime) HasSandbox(pod *v1.Pod) bool {
-	_, err := os.Stat(r.sandbox(pod).path())
+	_, err := os.Stat(r.layout.tasks(pod.UID))
 	return !errors.Is(err, fs.ErrNotExist)
 }
 
@@ -99,17 +92,21 @@ func (r *hostRuntime) StopSandbox(ctx context.Context, pod types.UID) error {
 	if err := r.limits.removePod(ctx, pod); err != nil {
 		return err
 	}
-	dir := filepath.Join(r.sandboxes, string(pod))
-	if r.users == nil {
-		return removeTree(dir)
+	if r.users != nil {
+		if err := r.users.killAll(pod); err != nil {
+			return err
+		}
+		r.handOverCaches(ctx, pod)
 	}
-	if err := r.users.killAll(pod); err != nil {
+	if err := errors.Join(r.layout.memory.remove(pod), removeTree(r.layout.onDisk(pod))); err != nil {
 		return err
 	}
-	if err := removeTree(dir); err != nil {
+	if err := removeTree(r.layout.sandbox(pod).path()); err != nil {
 		return err
 	}
-	r.users.release(pod)
+	if r.users != nil {
+		r.users.release(pod)
+	}
 	return nil
 }
 
@@ -120,11 +117,17 @@ func removeTree(path string) error {
 	if !errors.Is(err, fs.ErrPermission) || os.Geteuid() == 0 {
 		return err
 	}
-	err = filepath.WalkDir(path, func(name string, entry fs.DirEntry, err error) error {
+	// Through os.Root, as a process that escaped may swap a folder for a link.
+	root, err := os.OpenRoot(filepath.Dir(path))
+	if err != nil {
+		return err
+	}
+	defer root.Close()
+	err = fs.WalkDir(root.FS(), filepath.Base(path), func(name string, entry fs.DirEntry, err error) error {
 		if err != nil || !entry.IsDir() {
 			return err
 		}
-		return os.Chmod(name, 0o700)
+		return root.Chmod(name, 0o700)
 	})
 	if err != nil {
 		return err

@@ -127,13 +127,14 @@ func (p *userPool) assign(pod types.UID, box sandbox) (uint32, error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	id, assigned := p.ids[pod]
-	start := uint64(crc32.ChecksumIEEE([]byte(pod)))
-	for i := uint64(0); !assigned && i < p.size; i++ {
-		id = uint32(p.first + (start+i)%p.size)
+	// The last number is the cacheGroup, which only a pod that is alone can have as its own.
+	start, size := uint64(crc32.ChecksumIEEE([]byte(pod))), max(p.size-1, 1)
+	for i := uint64(0); !assigned && i < size; i++ {
+		id = uint32(p.first + (start+i)%size)
 		assigned = p.owners[id] == ""
 	}
 	if !assigned {
-		return 0, fmt.Errorf("all %d UIDs of VKUBELET_PROCESS_UID_RANGE are in use", p.size)
+		return 0, fmt.Errorf("all %d UIDs of VKUBELET_PROCESS_UID_RANGE are in use", size)
 	}
 	if err := linkUser(box, id); err != nil && !errors.Is(err, fs.ErrExist) {
 		return 0, err
@@ -142,11 +143,29 @@ func (p *userPool) assign(pod types.UID, box sandbox) (uint32, error) {
 	return id, nil
 }
 
+func (p *userPool) idOf(pod types.UID) (id uint32, assigned bool) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	id, assigned = p.ids[pod]
+	return id, assigned
+}
+
+// cacheGroup is the group that pods with a hostPath have in common.
+func (p *userPool) cacheGroup() uint32 { return uint32(p.first + p.size - 1) }
+
+// checkCacheGroup fails while that group is the key to another pod's sandbox.
+func (p *userPool) checkCacheGroup(pod types.UID) error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if owner := p.owners[p.cacheGroup()]; owner != "" && owner != pod {
+		return fmt.Errorf("pods with a hostPath need the group %d, which the pod with the UID %s has until it ends", p.cacheGroup(), owner)
+	}
+	return nil
+}
+
 // killAll ends every process of the pod's UID, however it got away from its container.
 func (p *userPool) killAll(pod types.UID) error {
-	p.mu.Lock()
-	id, assigned := p.ids[pod]
-	p.mu.Unlock()
+	id, assigned := p.idOf(pod)
 	if !assigned {
 		return nil
 	}
