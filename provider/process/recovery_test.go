@@ -37,7 +37,7 @@ func check(t *testing.T, err error) {
 func expectNothingLeft(t *testing.T, agent *providertest.Agent) {
 	t.Helper()
 	agent.Close()
-	for _, dir := range []string{"pods", "sandboxes", "logs", "keeper/tasks"} {
+	for _, dir := range []string{"pods", "sandboxes", "p", "logs", "keeper/tasks"} {
 		if left, err := os.ReadDir(filepath.Join(agent.Host.StateDir, dir)); err != nil || len(left) > 0 {
 			t.Errorf("%s holds %v, %v", dir, left, err)
 		}

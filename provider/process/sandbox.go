@@ -86,6 +86,9 @@ func (r *hostRuntime) HasSandbox(pod *v1.Pod) bool {
 	return !errors.Is(err, fs.ErrNotExist)
 }
 
+// FilesLost implements supervisor.Volatile: logind removes a user's files in memory at a logout.
+func (r *hostRuntime) FilesLost(pod *v1.Pod) bool { return !r.HasSandbox(pod) }
+
 func (r *hostRuntime) Sandboxes() ([]types.UID, error) { return supervisor.ListSandboxes(r.sandboxes) }
 
 func (r *hostRuntime) StopSandbox(ctx context.Context, pod types.UID) error {
