@@ -36,6 +36,7 @@ import (
 	"github.com/vkubelet/vkubelet/provider/mock"
 	"github.com/vkubelet/vkubelet/provider/plugin"
 	"github.com/vkubelet/vkubelet/provider/process"
+	"github.com/vkubelet/vkubelet/provider/process/launch"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 	"github.com/vkubelet/vkubelet/telemetry"
 )
@@ -161,6 +162,9 @@ func processOptions(config *agent.Config) process.Options {
 		AllowRunAsUser:   config.ProcessAllowRunAsUser,
 		Path:             string(config.ProcessPath),
 		AllowedHostPaths: config.AllowedHostPaths,
+		Unconfined:       config.ProcessUnconfined,
+		Credentials:      append(config.CredentialFiles(), telemetry.KeyFiles(env.ToMap(os.Environ()))...),
+		ReadablePaths:    config.ProcessReadablePaths,
 		PodPIDs:          int64(config.PodMaxPIDs),
 		Supervisor:       supervisorOptions(config),
 	}
@@ -198,6 +202,9 @@ func main() {
 	// A container's start passes through here, so it skips the command-line parser.
 	if len(os.Args) > 1 && os.Args[1] == "keeper" {
 		os.Exit(keeper.Main(os.Args[2:], func() (string, error) { return agent.StateDir(env.ToMap(os.Environ())) }))
+	}
+	if len(os.Args) > 1 && os.Args[1] == launch.Command {
+		os.Exit(launch.Main(os.Args[2:]))
 	}
 	if len(os.Args) > 1 && os.Args[1] == container.PauseCommand {
 		container.Pause()
@@ -331,7 +338,8 @@ func reset(environ map[string]string, stdout, stderr io.Writer) error {
 	err := agent.Reset(ctx, agent.ResetOptions{
 		Environ: environ,
 		Opener: func(config *agent.Config) provider.Open {
-			config.StartKeeper = true // its unit may be stopped or gone
+			config.StartKeeper = true       // its unit may be stopped or gone
+			config.ProcessUnconfined = true // no pod will start, so the host need not be able to confine one
 			return kindOf(config).opener(config)
 		},
 		StopKeeper: func(ctx context.Context, stateDir string) error {

@@ -11,6 +11,7 @@ import (
 	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/metric"
 
+	"github.com/vkubelet/vkubelet/agent/systemd"
 	"github.com/vkubelet/vkubelet/kube"
 	"github.com/vkubelet/vkubelet/kube/join"
 )
@@ -60,6 +61,16 @@ func (a *agent) warnOfPublicSecrets() {
 		a.Log.Warn("a file with the agent's credentials is readable by everyone, so pods could read it and act as this node",
 			"command", "chmod 600 "+path)
 	}
+}
+
+// CredentialFiles returns every file from which the agent may take a key or a token, but
+// for those in its state directory.
+func (c *Config) CredentialFiles() []string {
+	files := slices.Concat([]string{systemd.EnvFile, string(c.KeyFile), string(c.BootstrapKubeconfig)}, c.Kubeconfig)
+	if c.credentials != nil {
+		files = append(files, c.credentials.SecretFiles...)
+	}
+	return slices.DeleteFunc(files, func(path string) bool { return path == "" })
 }
 
 // publicSecrets returns the files with keys or tokens that everyone can read.

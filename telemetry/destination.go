@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"crypto/tls"
 	"net/url"
+	"path/filepath"
 	"regexp"
 	"strconv"
 	"strings"
@@ -150,4 +151,17 @@ func (v *variables) tlsConfig(s signal) *tls.Config {
 		config.GetClientCertificate = load
 	}
 	return config
+}
+
+// KeyFiles returns the absolute paths of the exporters' private keys.
+func KeyFiles(environ map[string]string) []string {
+	v := &variables{environ: environ}
+	var files []string
+	for _, s := range []signal{traces, metrics, logs} {
+		if name := v.text(v.nameFor(s, "CLIENT_KEY")); name != "" {
+			path, _ := filepath.Abs(name)
+			files = append(files, path)
+		}
+	}
+	return files
 }

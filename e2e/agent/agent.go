@@ -38,6 +38,8 @@ type Agent struct {
 	User *syscall.Credential
 	// Netns is the path of the network namespace to run in; empty means the caller's.
 	Netns string
+	// Restrict, if set, changes the thread from which the agent is started, and so the agent.
+	Restrict func() error
 }
 
 // RandomFirstUID picks a FirstUID that leaves room for 10,000 agents after it, clear
@@ -71,7 +73,9 @@ func (a *Agent) StateDir() string { return filepath.Join(a.Dir, "state") }
 func (a *Agent) Log() string { return filepath.Join(a.Dir, "agent.log") }
 
 // Start runs the agent, by default with the process provider. It does not wait for the Node.
-func (a *Agent) Start() (*child.Process, error) { return child.Start(a.Subcommand(), a.Log()) }
+func (a *Agent) Start() (*child.Process, error) {
+	return child.StartAfter(a.Restrict, a.Subcommand(), a.Log())
+}
 
 // Subcommand prepares a run of the binary with the agent's settings.
 func (a *Agent) Subcommand(args ...string) *exec.Cmd {
@@ -79,6 +83,8 @@ func (a *Agent) Subcommand(args ...string) *exec.Cmd {
 	cmd.Dir = a.Dir
 	cmd.SysProcAttr = &syscall.SysProcAttr{Credential: a.User}
 	cmd.Env = append([]string{
+		// Pods and tests share folders, any host must do, and the credentials are throwaway.
+		"VKUBELET_PROCESS_UNCONFINED=true",
 		"PATH=/usr/local/bin:/usr/bin:/bin",
 		"KUBECONFIG=" + a.Kubeconfig(),
 		"KUBELET_PORT=0",

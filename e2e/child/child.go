@@ -31,7 +31,10 @@ func CommandIn(netns, program string, args ...string) *exec.Cmd {
 // Start runs cmd with its output appended to the file log. The program gets a
 // process group of its own, so that Ctrl-C reaches the parent alone and the parent
 // decides the order in which things stop.
-func Start(cmd *exec.Cmd, log string) (*Process, error) {
+func Start(cmd *exec.Cmd, log string) (*Process, error) { return StartAfter(nil, cmd, log) }
+
+// StartAfter is Start from a thread on which restrict, unless it is nil, has run.
+func StartAfter(restrict func() error, cmd *exec.Cmd, log string) (*Process, error) {
 	out, err := os.OpenFile(log, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600)
 	if err != nil {
 		return nil, err
@@ -49,8 +52,13 @@ func Start(cmd *exec.Cmd, log string) (*Process, error) {
 	go func() {
 		// The kernel takes the end of the starting thread for the parent's death.
 		runtime.LockOSThread()
-		defer runtime.UnlockOSThread()
 		defer close(p.done)
+		if restrict == nil {
+			defer runtime.UnlockOSThread()
+		} else if err := restrict(); err != nil {
+			started <- err
+			return
+		}
 		err := cmd.Start()
 		started <- err
 		if err == nil {

@@ -1,19 +1,15 @@
 package process
 
 import (
-	"bytes"
-	"cmp"
 	"context"
-	"encoding/gob"
 	"errors"
 	"fmt"
-	"os"
 	"slices"
 
 	"k8s.io/utils/ptr"
 
 	"github.com/vkubelet/vkubelet/provider"
-	"github.com/vkubelet/vkubelet/provider/keeper"
+	"github.com/vkubelet/vkubelet/provider/process/launch"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 )
 
@@ -31,40 +27,39 @@ func (r *hostRuntime) CreateContainer(ctx context.Context, request supervisor.Re
 		return supervisor.Launch{}, err
 	}
 	links := r.volumeLinks(request.Pod, env.VolumeMounts)
-	if _, err := r.makeMountPoint(request.Container, links, user); err != nil {
+	volumes, err := r.makeMountPoint(request.Container, links, user)
+	if err != nil {
 		if env.SecretSubPath {
 			err = supervisor.ConfigError(fmt.Errorf("cannot mount the volumes: %w", provider.Withhold(err)))
 		}
 		return supervisor.Launch{}, err
 	}
-	if _, err := r.limits.prepare(request.Container); err != nil {
+	cgroups, err := r.limits.prepare(request.Container)
+	if err != nil {
 		return supervisor.Launch{}, err
 	}
-	task := keeper.Spec{
-		Args: slices.Concat(env.Command, env.Args),
-		Env: provider.WithDefaults(env.Environ(),
-			"PATH="+r.options.Path, "HOME="+top,
-			"HOSTNAME="+cmp.Or(ptr.Deref(request.Pod.Spec.HostnameOverride, ""), request.Pod.Spec.Hostname, request.Pod.Name)),
+	plan := &launch.Plan{
+		Args:            slices.Concat(env.Command, env.Args),
+		Env:             provider.WithDefaults(env.Environ(), "PATH="+r.options.Path, "HOME="+top, "HOSTNAME="+provider.Hostname(request.Pod)),
 		Dir:             workingDir(top, request.Spec.WorkingDir, links),
 		User:            user,
 		NoNewPrivileges: !ptr.Deref(supervisor.Security(request.Pod, request.Spec).AllowPrivilegeEscalation, true),
 		Marker:          r.marker(request.Container),
 		Confidential:    env.SecretCommand,
+		Pod:             string(request.Pod.UID),
+		Cgroups:         cgroups,
 	}
 	if request.Spec.TTY {
-		task.Env = provider.WithDefaults(task.Env, provider.DefaultTerminal)
+		plan.Env = provider.WithDefaults(plan.Env, provider.DefaultTerminal)
 	}
-	// Not JSON, which would mangle a value that is not UTF-8.
-	var data bytes.Buffer
-	if err := gob.NewEncoder(&data).Encode(task); err != nil {
-		return supervisor.Launch{}, err
-	}
-	return supervisor.Launch{Task: task}, os.WriteFile(r.taskFile(request.Container), data.Bytes(), 0o600)
+	r.isolate(plan, request, volumes)
+	task, err := plan.Task(r.binary, r.taskFile(request.Container))
+	return supervisor.Launch{Task: task}, err
 }
 
 func (r *hostRuntime) Postmortem(c supervisor.Container) supervisor.Postmortem {
 	left := r.limits.postmortem(c)
-	left.MessageFile = r.messageFile(c)
+	left.MessageFile, left.StartError = r.messageFile(c), launch.StartError(r.taskFile(c))
 	return left
 }
 
@@ -72,19 +67,20 @@ func (r *hostRuntime) RemoveContainer(ctx context.Context, c supervisor.Containe
 	return errors.Join(r.limits.removeContainer(ctx, c), r.removeContainerFiles(c))
 }
 
-// Exec runs the command with the user, the variables and the folder that the container started with.
+// Exec runs the command with the user, the variables, the folder and the confinement that the container started with.
 func (r *hostRuntime) Exec(ctx context.Context, c supervisor.Container, command []string, streams provider.Streams) error {
-	data, err := os.ReadFile(r.taskFile(c))
+	plan, err := launch.Load(r.taskFile(c))
 	if err != nil {
 		return err
 	}
-	var task keeper.Spec
-	if err := gob.NewDecoder(bytes.NewReader(data)).Decode(&task); err != nil {
-		return fmt.Errorf("%s is damaged: %w", r.taskFile(c), err)
-	}
-	task.Args, task.ExecRecords = command, r.execRecords()
+	plan.Args, plan.Confidential = command, false
 	if streams.TTY {
-		task.Env = provider.WithDefaults(task.Env, provider.DefaultTerminal)
+		plan.Env = provider.WithDefaults(plan.Env, provider.DefaultTerminal)
 	}
-	return r.executor.Exec(ctx, task, streams)
+	spec, err := plan.Exec()
+	if err != nil {
+		return err
+	}
+	spec.ExecRecords = r.execRecords()
+	return r.executor.Exec(ctx, spec, streams)
 }

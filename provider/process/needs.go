@@ -1,6 +1,7 @@
 package process
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -10,12 +11,16 @@ import (
 
 // Check says what the host lacks for this provider. It changes nothing, and the
 // state directory need not exist yet.
-func (Options) Check(stateDir string) error {
+func (o Options) Check(stateDir string) error {
 	agent, err := currentUser()
-	if err != nil || !agent.isRoot() {
+	if err != nil {
 		return err
 	}
-	return checkWayTo(stateDir)
+	if agent.isRoot() {
+		return checkWayTo(stateDir)
+	}
+	_, err = findIsolation(context.Background(), agent, o.Unconfined)
+	return err
 }
 
 // checkWayTo fails if pods' users cannot pass through a folder above the state directory.

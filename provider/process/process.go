@@ -12,6 +12,7 @@ import (
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/hostinfo"
 	"github.com/vkubelet/vkubelet/provider/keeper"
+	"github.com/vkubelet/vkubelet/provider/process/launch"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 )
 
@@ -25,6 +26,12 @@ type Options struct {
 	Path string
 	// AllowedHostPaths are the folders in which a hostPath volume may lie.
 	AllowedHostPaths []string
+	// Unconfined lets the pods of an agent that is not root do all that its user can.
+	Unconfined bool
+	// Credentials are the agent's files to hide from confined pods.
+	Credentials []string
+	// ReadablePaths are shown to confined pods although they would be hidden.
+	ReadablePaths []string
 	// PodPIDs is the most processes and threads in a pod that has a cgroup; zero means no limit.
 	PodPIDs    int64
 	Supervisor supervisor.Options
@@ -33,7 +40,7 @@ type Options struct {
 // Opener returns the process provider.
 func Opener(options Options) provider.Open {
 	return func(ctx context.Context, host provider.Host) (provider.Provider, error) {
-		r, err := newRuntime(host, options)
+		r, err := newRuntime(ctx, host, options)
 		if err != nil {
 			return nil, err
 		}
@@ -48,6 +55,7 @@ func Opener(options Options) provider.Open {
 			return nil, err
 		}
 		r.reportDamagedUsers(pods.Active())
+		r.reportIsolation(pods.Active())
 		return r.limits.watch(pods), nil
 	}
 }
@@ -59,16 +67,27 @@ type hostRuntime struct {
 	sandboxes string
 	layout    layout
 	agent     agentUser
+	// account is that of an agent that is not root.
+	account launch.Account
+	// binary is the path at which the keeper finds this program.
+	binary    string
+	isolation isolation
 	executor  keeper.Executor
 	limits    *limits
 	// users is nil unless the agent is root.
 	users *userPool
 }
 
-func newRuntime(host provider.Host, options Options) (*hostRuntime, error) {
+func newRuntime(ctx context.Context, host provider.Host, options Options) (*hostRuntime, error) {
 	r := &hostRuntime{host: host, options: options, sandboxes: filepath.Join(host.StateDir, "sandboxes")}
 	var err error
 	if r.agent, err = currentUser(); err != nil {
+		return nil, err
+	}
+	if r.binary, err = os.Executable(); err != nil {
+		return nil, err
+	}
+	if r.isolation, err = findIsolation(ctx, r.agent, options.Unconfined); err != nil {
 		return nil, err
 	}
 	for _, dir := range []string{r.sandboxes, r.logs()} {
@@ -80,6 +99,7 @@ func newRuntime(host provider.Host, options Options) (*hostRuntime, error) {
 		return nil, err
 	}
 	if !r.agent.isRoot() {
+		r.account = ownAccount(ctx)
 		return r, nil
 	}
 	if err := openWayTo(host.StateDir, r.sandboxes); err != nil {

@@ -18,6 +18,7 @@ import (
 	"github.com/vkubelet/vkubelet/provider/crilog"
 	"github.com/vkubelet/vkubelet/provider/keeper"
 	"github.com/vkubelet/vkubelet/provider/process"
+	"github.com/vkubelet/vkubelet/provider/process/launch"
 	"github.com/vkubelet/vkubelet/provider/providertest"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 )
@@ -25,6 +26,9 @@ import (
 func TestMain(m *testing.M) {
 	if len(os.Args) > 1 && os.Args[1] == "keeper" {
 		os.Exit(keeper.Main(os.Args[2:], nil))
+	}
+	if len(os.Args) > 1 && os.Args[1] == launch.Command {
+		os.Exit(launch.Main(os.Args[2:]))
 	}
 	os.Exit(m.Run())
 }
@@ -39,7 +43,7 @@ func open(allowRunAsUser bool) provider.Open {
 	return func(ctx context.Context, host provider.Host) (provider.Provider, error) {
 		first := newRange()
 		return process.Opener(process.Options{
-			FirstUID: first, LastUID: first + 9, AllowRunAsUser: allowRunAsUser, Path: "/usr/bin:/bin",
+			FirstUID: first, LastUID: first + 9, AllowRunAsUser: allowRunAsUser, Path: "/usr/bin:/bin", Unconfined: true,
 			Supervisor: supervisor.Options{Logs: crilog.Limits{MaxSize: 1 << 20, MaxFiles: 2}, MaxBackOff: time.Minute},
 		})(ctx, host)
 	}

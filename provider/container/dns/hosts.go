@@ -8,6 +8,8 @@ import (
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/util/validation"
 	"k8s.io/utils/ptr"
+
+	"github.com/vkubelet/vkubelet/provider"
 )
 
 const (
@@ -52,7 +54,7 @@ func (o Options) names(pod *v1.Pod) (short, full string, err error) {
 	if faults := check(short); len(faults) > 0 {
 		return "", "", fmt.Errorf("%s %q is not a valid host name: %s", field, short, strings.Join(faults, "; "))
 	}
-	short = strings.TrimRight(short[:min(len(short), validation.DNS1123LabelMaxLength)], "-.")
+	short = provider.Hostname(pod)
 	if subdomain == "" {
 		return short, "", nil
 	}

@@ -1,6 +1,7 @@
 package launch
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -20,7 +21,9 @@ func nameUser(plan *Plan) error {
 		uid, gid = fmt.Sprint(plan.User.UID), fmt.Sprint(plan.User.GID)
 	}
 	err := errors.Join(
-		editDatabase("/etc/passwd", uid, func(name string) []string { return []string{name, "x", uid, gid, "", plan.Home, "/bin/sh"} }),
+		editDatabase("/etc/passwd", uid, func(name string) []string {
+			return []string{cmp.Or(plan.Account.Name, name), "x", uid, gid, "", plan.Account.Home, "/bin/sh"}
+		}),
 		editDatabase("/etc/group", gid, func(name string) []string { return []string{name, "x", gid, ""} }),
 	)
 	if err != nil || plan.Policy != nil {

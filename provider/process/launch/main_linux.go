@@ -76,7 +76,7 @@ func become(plan *Plan) error {
 	if err := joinCgroups(plan.Cgroups); err != nil {
 		return err
 	}
-	if plan.Home != "" {
+	if plan.Account != nil {
 		// As a slave, the namespace still gets what the host mounts later.
 		if err := unix.Unshare(unix.CLONE_NEWNS); err != nil {
 			return os.NewSyscallError("make a mount namespace", err)
@@ -112,7 +112,7 @@ func enter(control *os.File) error {
 	if err := joinCgroups(plan.Cgroups); err != nil {
 		return err
 	}
-	if plan.Home != "" {
+	if plan.Account != nil {
 		if err := nameUser(plan); err != nil {
 			return err
 		}

@@ -38,10 +38,16 @@ type Plan struct {
 	Pod string
 	// Cgroups are the folders of those to join.
 	Cgroups []string
-	// Home, if set, has the user get a name and this home in a mount namespace of its own.
-	Home string
+	// Account, if set, becomes the user's, in a mount namespace of the command's own.
+	Account *Account
 	// Policy is nil for a command that is not confined.
 	Policy *confine.Policy
+}
+
+// Account is a user's entry in /etc/passwd.
+type Account struct {
+	// Name is made up if it is empty and the host has none either.
+	Name, Home string
 }
 
 func (p *Plan) encode() ([]byte, error) {
@@ -77,7 +83,7 @@ func (p *Plan) command() keeper.Spec {
 	}
 }
 
-func (p *Plan) needsLauncher() bool { return len(p.Cgroups) > 0 || p.Home != "" || p.Policy != nil }
+func (p *Plan) needsLauncher() bool { return len(p.Cgroups) > 0 || p.Account != nil || p.Policy != nil }
 
 // launcherEnv holds none of the pod's variables, which could steer the launcher's Go runtime.
 func (p *Plan) launcherEnv() []string { return []string{p.Marker, "GOMAXPROCS=2"} }

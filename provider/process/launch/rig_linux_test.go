@@ -189,7 +189,7 @@ func (h *host) asUser(args ...string) *exec.Cmd {
 func (h *host) launcher(pod string, args ...string) (*exec.Cmd, string) {
 	plan := Plan{Args: args, Dir: h.path("state/own"), Marker: "MARK=1", Pod: pod + filepath.Base(h.home), Policy: &h.policy}
 	if h.policy.Method == confine.Namespaces {
-		plan.Home = plan.Dir
+		plan.Account = &Account{Home: plan.Dir}
 	}
 	path := h.path(fmt.Sprint("state/plan", users.Add(1)))
 	task, err := plan.Task(h.path("helper"), path)
