@@ -16,7 +16,8 @@ import (
 )
 
 // job is one pod. Its containers work in dir, where they find their files as
-// configmaps/NAME/KEY, secrets/NAME/KEY and projected/VOLUME/PATH.
+// configmaps/NAME/KEY, secrets/NAME/KEY and projected/VOLUME/PATH. It reads no mounts, so
+// the agent should send objects whole: VKUBELET_PLUGIN_DIALECT=plain.
 type job struct {
 	pod     pod
 	id, dir string

@@ -186,10 +186,14 @@ func optionsFor(t *testing.T, address string) Options {
 	return Options{URL: parsed, PollPeriod: 30 * time.Millisecond, Timeout: time.Second, settle: 300 * time.Millisecond}
 }
 
-func setUp(t *testing.T) (*batchSystem, *providertest.Agent) {
+func setUp(t *testing.T) (*batchSystem, *providertest.Agent) { return setUpAs(t, Portable) }
+
+func setUpAs(t *testing.T, d Dialect) (*batchSystem, *providertest.Agent) {
 	t.Parallel()
 	b := newBatchSystem(t)
-	return b, providertest.NewAgent(t, Opener(optionsFor(t, b.URL)))
+	opts := optionsFor(t, b.URL)
+	opts.Dialect = d
+	return b, providertest.NewAgent(t, Opener(opts))
 }
 
 func newPod() *v1.Pod {
@@ -210,6 +214,10 @@ func awaitWaiting(pod *providertest.Pod, reason string) *v1.ContainerStateWaitin
 		waiting := s.Containers[0].State.Waiting
 		return waiting != nil && waiting.Reason == reason
 	}).Containers[0].State.Waiting
+}
+
+func eventsOf(agent *providertest.Agent, reason string) []provider.Event {
+	return slices.DeleteFunc(slices.Clone(agent.Events()), func(e provider.Event) bool { return e.Reason != reason })
 }
 
 func awaitJournal(t *testing.T, agent *providertest.Agent, pod *providertest.Pod, stage provider.SubmissionStage) {

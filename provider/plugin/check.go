@@ -1,7 +1,6 @@
 package plugin
 
 import (
-	"slices"
 	"strings"
 
 	v1 "k8s.io/api/core/v1"
@@ -18,13 +17,13 @@ const (
 	notAdded     = "spec.ephemeralContainers: a plugin cannot add a container to a job"
 )
 
-// check refuses what the protocol cannot carry. What it carries is up to the plugin.
+// check refuses what the protocol cannot carry, and what the plugin is known to ignore.
 func (o Options) check(pod *v1.Pod) error {
 	var refused podcheck.Refusals
 	spec := field.NewPath("spec")
 	refused.If(len(pod.Spec.ResourceClaims) > 0, spec.Child("resourceClaims"), "dynamic resource allocation is not supported")
 	for i := range pod.Spec.Volumes {
-		checkVolume(&refused, &pod.Spec.Volumes[i], spec.Child("volumes").Index(i))
+		o.Dialect.checkVolume(&refused, &pod.Spec.Volumes[i], spec.Child("volumes").Index(i))
 	}
 	for _, m := range submitted(pod) {
 		refused.If(ptr.Deref(m.RestartPolicy, v1.ContainerRestartPolicyNever) != v1.ContainerRestartPolicyNever,
@@ -37,6 +36,13 @@ func (o Options) check(pod *v1.Pod) error {
 				m.Path.Child("env").Index(i).Child("valueFrom", "fieldRef"), "a plugin does not tell the pod's address")
 		}
 	}
+	if o.Dialect != Portable {
+		for _, path := range o.Dialect.ignored(pod) {
+			refused.IfHere(true, path, "the "+string(o.Dialect)+" plugin would ignore it")
+		}
+	}
+	refused.IfHere(o.Dialect == Kubernetes && len(pod.Name) > maxRemoteName, field.NewPath("metadata", "name"),
+		"the kubernetes plugin cuts it to 63 characters, and would take one pod for another")
 	if !o.carriesSecrets() {
 		secrets, tokens := confidential(pod)
 		for _, path := range secrets {
@@ -54,33 +60,14 @@ func (*plugin) CheckEphemeral(*v1.Pod, int) error {
 	return &provider.Rejection{Reason: reasonUnsupported, Message: notAdded}
 }
 
-func checkVolume(refused *podcheck.Refusals, volume *v1.Volume, path *field.Path) {
+func (d Dialect) checkVolume(refused *podcheck.Refusals, volume *v1.Volume, path *field.Path) {
 	path = path.Child(podcheck.VolumeKind(volume))
 	refused.If(!provider.HasFiles(volume) && volume.EmptyDir == nil && volume.HostPath == nil, path,
 		"a plugin is given only emptyDir, hostPath, configMap, secret, downwardAPI and projected volumes")
-
-	var items []v1.KeyToPath
-	var fields []v1.DownwardAPIVolumeFile
-	var usual *int32
-	switch {
-	case volume.ConfigMap != nil:
-		items, usual = volume.ConfigMap.Items, volume.ConfigMap.DefaultMode
-	case volume.Secret != nil:
-		items, usual = volume.Secret.Items, volume.Secret.DefaultMode
-	case volume.DownwardAPI != nil:
-		fields, usual = volume.DownwardAPI.Items, volume.DownwardAPI.DefaultMode
-	case volume.Projected != nil:
-		usual = volume.Projected.DefaultMode
-		for i, source := range volume.Projected.Sources {
-			refused.If(source.PodCertificate != nil, path.Child("sources").Index(i).Child("podCertificate"), "not supported")
-			items = slices.Concat(items, ptr.Deref(source.ConfigMap, v1.ConfigMapProjection{}).Items, ptr.Deref(source.Secret, v1.SecretProjection{}).Items)
-			fields = slices.Concat(fields, ptr.Deref(source.DownwardAPI, v1.DownwardAPIProjection{}).Items)
-		}
+	for i, source := range ptr.Deref(volume.Projected, v1.ProjectedVolumeSource{}).Sources {
+		refused.If(source.PodCertificate != nil, path.Child("sources").Index(i).Child("podCertificate"), "not supported")
 	}
-	differs := func(mode *int32) bool { return mode != nil && !ptr.Equal(mode, usual) }
-	refused.If(slices.ContainsFunc(items, func(item v1.KeyToPath) bool { return differs(item.Mode) }) ||
-		slices.ContainsFunc(fields, func(item v1.DownwardAPIVolumeFile) bool { return differs(item.Mode) }),
-		path, "an item has a mode of its own, but a plugin gives every file the volume's defaultMode")
+	refused.IfHere(d == Plain && len(fileModes(volume)) > 1, path, "its files differ in mode, but a plugin gives them all the volume's defaultMode")
 }
 
 // submitted lists the containers that make up the job: all but the ephemeral ones.

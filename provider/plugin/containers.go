@@ -16,6 +16,9 @@ const (
 	reasonCreating     = "ContainerCreating"
 	reasonInitializing = "PodInitializing"
 	reasonCompleted    = "Completed"
+
+	// assumed marks an init container's end that no report has confirmed.
+	assumed = "Not reported by the plugin; assumed, as the job has started"
 )
 
 // containers is what is known of a job's containers, in the order of the spec.
@@ -56,6 +59,14 @@ func (c containers) each(visit func(*v1.ContainerStatus)) {
 	}
 }
 
+// main returns nil for a name that is no main container's.
+func (c containers) main(name string) *v1.ContainerStatus {
+	if i := slices.IndexFunc(c.Main, func(s v1.ContainerStatus) bool { return s.Name == name }); i >= 0 {
+		return &c.Main[i]
+	}
+	return nil
+}
+
 // resume takes up what an earlier agent published.
 func (c containers) resume(status *v1.PodStatus) {
 	published := slices.Concat(status.InitContainerStatuses, status.ContainerStatuses)
@@ -75,7 +86,7 @@ func (c containers) update(uid types.UID, report podReport, private bool, now me
 		return slices.IndexFunc(reports, func(r containerReport) bool { return r.Name == name && r.hasState() })
 	}
 	c.each(func(status *v1.ContainerStatus) {
-		if i := reportOf(status.Name); i >= 0 && !hasEnded(*status) {
+		if i := reportOf(status.Name); i >= 0 && (!hasEnded(*status) || isAssumed(*status) && reports[i].State.Terminated != nil) {
 			*status = advanced(*status, uid, reports[i], private, now)
 		}
 	})
@@ -87,11 +98,23 @@ func (c containers) update(uid types.UID, report podReport, private bool, now me
 		// show a running pod as initialising for ever.
 		if started && !hasEnded(*init) && reportOf(init.Name) < 0 {
 			init.ContainerID = containerID(uid, init.Name)
-			*init = ended(*init, v1.ContainerStateTerminated{
-				Reason: reasonCompleted, Message: "Not reported by the plugin; assumed, as the job has started",
-			}, now)
+			*init = ended(*init, v1.ContainerStateTerminated{Reason: reasonCompleted, Message: assumed}, now)
 		}
 		init.Ready = succeeded(*init)
+	}
+}
+
+// retractAssumed is for a pod that has ended. If it failed, an init container may be why.
+func (c containers) retractAssumed(now metav1.Time) {
+	if every(c.all(), succeeded) {
+		return
+	}
+	exit := *provider.UnknownExit()
+	exit.Message = "The plugin does not say how this container ended, and the job has failed"
+	for i, init := range c.Init {
+		if isAssumed(init) {
+			c.Init[i] = ended(init, exit, now)
+		}
 	}
 }
 
@@ -172,6 +195,10 @@ func (c containers) phase(finished bool) v1.PodPhase {
 func hasRun(s v1.ContainerStatus) bool    { return s.ContainerID != "" }
 func isRunning(s v1.ContainerStatus) bool { return s.State.Running != nil }
 func hasEnded(s v1.ContainerStatus) bool  { return s.State.Terminated != nil }
+
+func isAssumed(s v1.ContainerStatus) bool {
+	return hasEnded(s) && s.State.Terminated.Message == assumed
+}
 
 // succeeded looks at the reason too, as Slurm can give a job that it killed the exit code 0.
 func succeeded(s v1.ContainerStatus) bool {

@@ -16,6 +16,9 @@ func initAndMain() containers {
 }
 
 func summary(c containers) string {
+	if c.over() {
+		c.retractAssumed(now())
+	}
 	words := []string{string(c.phase(c.over()))}
 	for _, status := range c.all() {
 		switch state := status.State; {
@@ -44,12 +47,13 @@ func TestReportsBecomeStatuses(t *testing.T) {
 		{"Pending ready:false PodInitializing", []string{entry("initContainers", "init", running)}},
 		{"Failed Error:3 PodInitializing", []string{entry("initContainers", "init", exit3)}},
 		{"Running Completed:0 ready:true", []string{main(`{"running":{"startedAt":"yesterday"},"waiting":null}`)}},
+		{"Failed Completed:0 Error:3", []string{entry("initContainers", "init", exit0), main(exit3)}},
 		{"Running Completed:0 ready:false", []string{main(running + `,"ready":false`)}},
 		{"Running Completed:0 JobHeld", []string{main(running), main(`{"waiting":{"reason":"JobHeld"}}`)}},
 		{"Succeeded Completed:0 Completed:0", []string{main(exit0), main(running), main(exit3)}},
-		{"Failed Completed:0 Error:3", []string{`[7,null,{"UID":[]},` + main(`{"running":{},"terminated":{"exitCode":3}}`)[1:]}},
-		{"Failed Completed:0 Cancelled:137", []string{main(`{"terminated":{"reason":"Cancelled"}}`)}},
-		{"Failed Completed:0 SlurmJobTimeout:0", []string{main(`{"terminated":{"exitCode":0,"reason":"SlurmJobTimeout"}}`)}},
+		{"Failed ContainerStatusUnknown:137 Error:3", []string{`[7,null,{"UID":[]},` + main(`{"running":{},"terminated":{"exitCode":3}}`)[1:]}},
+		{"Failed ContainerStatusUnknown:137 Cancelled:137", []string{main(`{"terminated":{"reason":"Cancelled"}}`)}},
+		{"Failed ContainerStatusUnknown:137 SlurmJobTimeout:0", []string{main(`{"terminated":{"exitCode":0,"reason":"SlurmJobTimeout"}}`)}},
 	} {
 		list := initAndMain()
 		for _, reply := range c.replies {
@@ -74,7 +78,7 @@ func FuzzStatusReply(f *testing.F) {
 			before := list.all()
 			list.update("u", report, false, now())
 			for i, status := range list.all() {
-				if hasEnded(before[i]) && !equality.Semantic.DeepEqual(before[i], status) {
+				if hasEnded(before[i]) && !isAssumed(before[i]) && !equality.Semantic.DeepEqual(before[i], status) {
 					t.Errorf("%+v became %+v", before[i], status)
 				}
 				var messages []string

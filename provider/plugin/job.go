@@ -31,6 +31,8 @@ type obstacle struct {
 	event string
 }
 
+func (o *obstacle) Error() string { return o.message }
+
 func newObstacle(reason, message string) *obstacle {
 	return &obstacle{reason: reason, message: message, event: reason}
 }
@@ -61,11 +63,16 @@ type job struct {
 	// stopBy is zero until Stop.
 	stopBy       time.Time
 	deleteFailed bool
-	failures     int
-	retryAt      time.Time
+	// outlasts says that the plugin still reports a cancelled job whose grace has run out.
+	outlasts bool
+	failures int
+	retryAt  time.Time
 
 	sightings
+	evidence
 	warnedOfImage bool
+	// tokenSought says that Token is as good as it can be, if only because the pod has none.
+	tokenSought, warnedOfToken bool
 	// release fires when a pod that is held back may be reported as finished.
 	release *time.Timer
 }
@@ -86,9 +93,16 @@ func (j *job) stopping() bool { return !j.stopBy.IsZero() }
 
 func (j *job) watched() bool { return j.Stage == unsure || j.Stage == accepted || j.Stage == cancelled }
 
+func (j *job) obstructedBy(reason string) bool {
+	return j.obstacle != nil && j.obstacle.reason == reason
+}
+
 func (j *job) enter(next stage) {
 	j.Stage, j.unsaved = next, true
 	j.obstacle, j.failures, j.retryAt = nil, 0, time.Time{}
+	if next == finished {
+		j.Containers.retractAssumed(now())
+	}
 }
 
 // finish ends the pod, with why for the containers whose exit is not known.
@@ -141,10 +155,13 @@ func refusedEphemerals(pod *v1.Pod) (list []v1.ContainerStatus) {
 	return list
 }
 
-// setSpec records the spec that is, or is about to be, submitted.
-func (j *job) setSpec(pod *v1.Pod) {
+// setSpec records the spec that is, or is about to be, submitted. The request is nil if it is not known.
+func (j *job) setSpec(d Dialect, pod *v1.Pod, request *createRequest) {
 	secrets, _ := confidential(pod)
-	j.Pod, j.Private, j.Containers = outline(pod), len(secrets) > 0, newContainers(pod)
+	j.Pod, j.Private, j.Containers = d.outline(pod, request), len(secrets) > 0, newContainers(pod)
+	if request != nil {
+		j.Token, j.tokenSought = request.token, true
+	}
 }
 
 func (j *job) finishUnsent() {

@@ -9,6 +9,7 @@ import (
 	"net/http"
 	"net/netip"
 	"net/url"
+	"slices"
 	"strings"
 	"time"
 )
@@ -35,6 +36,8 @@ type Options struct {
 	TokenFile string
 	// AllowPlainSecrets lets Secrets and tokens go over plain HTTP beyond loopback.
 	AllowPlainSecrets bool
+	// Dialect says which plugin this is.
+	Dialect Dialect
 	// PollPeriod is the pause between two requests for the pods' status.
 	PollPeriod time.Duration
 	// Timeout bounds one request.
@@ -67,6 +70,8 @@ func (o Options) validate() error {
 		return errors.New("VKUBELET_PLUGIN_CA and VKUBELET_PLUGIN_CERT need TLS: make VKUBELET_PLUGIN_URL https://, or unset them")
 	case o.TokenFile != "" && !o.carriesSecrets():
 		return errors.New("the token of VKUBELET_PLUGIN_TOKEN_FILE would cross the network in plain HTTP: use https://, or set " + allowPlain)
+	case !slices.Contains([]Dialect{Portable, Slurm, Kubernetes, Plain}, o.Dialect):
+		return errors.New("VKUBELET_PLUGIN_DIALECT is unknown: give slurm, kubernetes or plain")
 	case o.PollPeriod < 0, o.Timeout < 0:
 		return errors.New("VKUBELET_PLUGIN_POLL_PERIOD or VKUBELET_PLUGIN_TIMEOUT is negative: give a duration such as 5s")
 	}

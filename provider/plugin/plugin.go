@@ -203,7 +203,7 @@ func (p *plugin) meet(pod *v1.Pod) *job {
 	j := p.jobs[pod.UID]
 	if j == nil {
 		j = &job{uid: pod.UID, record: record{Stage: unsent}, patience: p.patienceAfter(p.opts.Timeout)}
-		j.setSpec(pod)
+		j.setSpec(p.opts.Dialect, pod, nil)
 		p.jobs[pod.UID] = j
 	}
 	if j.met {
@@ -236,6 +236,14 @@ func (p *plugin) obstruct(j *job, o *obstacle) {
 	if j.obstacle == nil || *j.obstacle != *o {
 		j.obstacle = o
 		p.event(j, true, o.event, o.message)
+		p.host.Observer.PodChanged(j.uid)
+	}
+}
+
+// unobstruct takes back an obstacle that has this reason.
+func (p *plugin) unobstruct(j *job, reason string) {
+	if j.obstructedBy(reason) {
+		j.obstacle = nil
 		p.host.Observer.PodChanged(j.uid)
 	}
 }

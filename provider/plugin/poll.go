@@ -18,6 +18,8 @@ const (
 	gatherTime = 200 * time.Millisecond
 	// pollsPerPing spares the backend while the polls show that it is up.
 	pollsPerPing = 6
+
+	reasonNotReported = "JobNotReported"
 )
 
 func (p *plugin) hurryPoll() {
@@ -176,6 +178,21 @@ func (p *plugin) apply(j *job, report podReport) {
 		p.accept(j, string(report.JobID))
 		p.queue.Add(j.uid)
 	}
+	if p.suspect(j, report) != "" {
+		j.unverified, j.reportedAt = &report, time.Now()
+		p.queue.Add(j.uid)
+		return
+	}
+	j.evidence = evidence{}
+	p.unobstruct(j, reasonNotStarted)
+	if p.opts.Dialect == Kubernetes {
+		report = inferInit(j.Pod, report)
+	}
+	p.take(j, report)
+}
+
+// take updates the job's containers from a report that is believed.
+func (p *plugin) take(j *job, report podReport) {
 	before := j.Containers.clone()
 	j.Containers.update(j.uid, report, j.Private, now())
 	if j.Containers.over() {
@@ -201,18 +218,40 @@ func (r round) conclude(well bool) {
 			r.host.Observer.PodChanged(j.uid)
 		}
 		j.see(f, well)
-		switch gone := well && (f == absent || f == denied); {
-		case j.Stage == cancelled && (gone || j.stopping() && time.Now().After(j.stopBy)),
+		switch {
+		case j.Stage == cancelled && well && r.hasWoundDown(j, f),
 			// The Slurm plugin fails /delete for a job that it has deleted already.
 			j.Stage == accepted && j.deleteFailed && j.denied >= r.opts.settle:
 			j.finish("The job was cancelled, and the plugin reported no exit code")
 			r.host.Observer.PodChanged(j.uid)
+		case j.Stage == cancelled && f == found && j.stopping() && time.Now().After(j.stopBy):
+			j.outlasts = true
+			r.queue.Add(j.uid)
 		case j.Stage == unsure && j.missing >= j.patience:
 			r.queue.Add(j.uid)
 		case j.Stage == accepted && !j.stopping():
 			r.showSilence(j, r.errors[j.uid])
+			r.warnOfToken(j)
 		}
 	}
+}
+
+// hasWoundDown reports whether a cancelled job is over, though the plugin gave no exit code.
+// Time alone ends none that is reported as running.
+func (r round) hasWoundDown(j *job, f finding) bool {
+	overdue := j.stopping() && time.Since(j.stopBy) >= r.opts.settle
+	switch {
+	case f == found:
+		// Some plugins go on listing a job that was cancelled in the queue.
+		return overdue && !slices.ContainsFunc(j.Containers.all(), isRunning)
+	case r.errors[j.uid] != nil:
+		// Some fail for a job that they have forgotten.
+		return overdue && j.missing >= r.opts.settle
+	case f == absent:
+		// The Kubernetes plugin also leaves out a pod that it has failed to read.
+		return j.missing >= r.opts.PollPeriod
+	}
+	return f == denied
 }
 
 func (s *sightings) see(f finding, well bool) {
@@ -237,14 +276,13 @@ func (s *sightings) see(f finding, well bool) {
 // the pod stays as it was.
 func (p *plugin) showSilence(j *job, err error) {
 	switch {
-	case j.heard && j.obstacle != nil:
-		j.obstacle = nil
-		p.host.Observer.PodChanged(j.uid)
-	case j.missing >= p.opts.settle && j.obstacle == nil:
+	case j.heard:
+		p.unobstruct(j, reasonNotReported)
+	case j.missing >= p.opts.settle && !j.obstructedBy(reasonNotReported):
 		message := "The plugin no longer reports the job, which may still run. If the backend has lost it, delete the pod."
 		if err != nil {
 			message += " Last error: " + describe(err, j.Private)
 		}
-		p.obstruct(j, newObstacle("JobNotReported", message))
+		p.obstruct(j, newObstacle(reasonNotReported, message))
 	}
 }

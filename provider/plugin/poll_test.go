@@ -188,15 +188,38 @@ func TestCancelledJobIsFollowedToItsEnd(t *testing.T) {
 	b, agent := setUp(t)
 	pod := startReady(agent, 1)[0]
 	b.on("/delete", answer(http.StatusOK, ""))
-	pod.Stop(time.Hour)
-	eventually(t, "/delete", func() bool { return len(b.received("/delete")) > 0 })
-	b.awaitPolls(t, 3)
-	if pod.Sync().Finished() {
-		t.Error("the pod finished while its job ran")
+	pod.Stop(0)
+	status := pod.Await("still running", func(s provider.Status) bool { return s.Finished() || s.Reason == reasonNotKilled })
+	if status.Finished() || len(b.received("/delete")) < 2 {
+		t.Errorf("after %d requests to cancel a job that still runs, got %+v", len(b.received("/delete")), status)
 	}
 	b.set(pod, exit3)
 	if exit := pod.AwaitFinished().Containers[0].State.Terminated; exit.ExitCode != 3 {
 		t.Errorf("got %+v", exit)
+	}
+}
+
+func TestOneFailedPollEndsNoCancelledJob(t *testing.T) {
+	t.Parallel()
+	for name, q := range map[string]quirk{"an error": answer(http.StatusInternalServerError, ""), "left out": answer(http.StatusOK, "[]")} {
+		t.Run(name, func(t *testing.T) {
+			b, agent := setUp(t)
+			pod := startReady(agent, 1)[0]
+			b.on("/delete", answer(http.StatusOK, ""))
+			pod.Stop(time.Hour)
+			eventually(t, "the cancellation", func() bool { return len(eventsOf(agent, "Killing")) > 0 })
+			b.on("/status", func(w http.ResponseWriter, r *http.Request, usual http.HandlerFunc) {
+				if len(bodyOf[[]v1.Pod](r)) > 0 {
+					b.on("/status", nil)
+					q(w, r, usual)
+				}
+			})
+			b.awaitPolls(t, 6)
+			if pod.Sync().Finished() {
+				t.Error("the pod finished while its job ran")
+			}
+			b.set(pod, exit3)
+		})
 	}
 }
 

@@ -22,6 +22,7 @@ type createRequest struct {
 	Containers []containerFiles `json:"container"`
 	// secrets are the values in the request that may come from Secrets.
 	secrets [][]byte
+	token   tokenLife
 }
 
 // containerFiles is the content of the volumes that one container mounts.
@@ -95,17 +96,25 @@ type containerReport struct {
 	Name string
 	// Ready is nil from plugins that have no such field.
 	Ready *bool
-	State struct {
-		Waiting *struct{ Reason, Message string }
-		Running *struct{ StartedAt timestamp }
-		// Terminated lacks its exit code for a job that HTCondor removed.
-		Terminated *struct {
-			ExitCode              *int32
-			Reason, Message       string
-			StartedAt, FinishedAt timestamp
-		}
-	}
+	State stateReport
 }
+
+type stateReport struct {
+	Waiting    *waitReport
+	Running    *struct{ StartedAt timestamp }
+	Terminated *exitReport
+}
+
+type waitReport struct{ Reason, Message string }
+
+type exitReport struct {
+	// ExitCode is nil for a job that HTCondor removed.
+	ExitCode              *int32
+	Reason, Message       string
+	StartedAt, FinishedAt timestamp
+}
+
+func (e *exitReport) isZero() bool { return e.ExitCode != nil && *e.ExitCode == 0 }
 
 func (c containerReport) hasState() bool {
 	return c.State.Waiting != nil || c.State.Running != nil || c.State.Terminated != nil
@@ -170,11 +179,15 @@ func (t *timestamp) UnmarshalJSON(data []byte) error {
 	return nil
 }
 
+func (t timestamp) plausible() bool {
+	const slack = 24 * time.Hour
+	return time.Time(t).After(time.Unix(0, 0).Add(slack)) && time.Until(time.Time(t)) < slack
+}
+
 // or returns the time if it is plausible, and else the fallback.
 func (t timestamp) or(fallback metav1.Time) metav1.Time {
-	const slack = 24 * time.Hour
-	if at := time.Time(t); at.After(time.Unix(0, 0).Add(slack)) && time.Until(at) < slack {
-		return metav1.NewTime(at.UTC()).Rfc3339Copy()
+	if t.plausible() {
+		return metav1.NewTime(time.Time(t).UTC()).Rfc3339Copy()
 	}
 	return fallback
 }

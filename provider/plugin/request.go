@@ -10,112 +10,130 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/podcheck"
 )
 
 // translate returns a copy of the pod in the form that plugins understand.
-func translate(pod *v1.Pod) *v1.Pod {
+func (d Dialect) translate(pod *v1.Pod) *v1.Pod {
 	pod = pod.DeepCopy()
 	pod.TypeMeta = metav1.TypeMeta{APIVersion: "v1", Kind: "Pod"}
 	pod.ManagedFields, pod.Status, pod.Spec.EphemeralContainers = nil, v1.PodStatus{}, nil
 	delete(pod.Annotations, v1.LastAppliedConfigAnnotation)
 	// The first exit is taken as final, so the backend must not restart anything.
 	pod.Spec.RestartPolicy = v1.RestartPolicyNever
-
-	// Most plugins ignore items, so such a volume gets an object of its own, keyed by path.
-	for i := range pod.Spec.Volumes {
-		switch v := &pod.Spec.Volumes[i]; {
-		case v.ConfigMap != nil && len(v.ConfigMap.Items) > 0:
-			v.ConfigMap.Name, v.ConfigMap.Items = v.ConfigMap.Name+"-items-"+v.Name, nil
-		case v.Secret != nil && len(v.Secret.Items) > 0:
-			v.Secret.SecretName, v.Secret.Items = v.Secret.SecretName+"-items-"+v.Name, nil
-		case v.DownwardAPI != nil:
-			v.VolumeSource = v1.VolumeSource{Projected: &v1.ProjectedVolumeSource{
-				DefaultMode: v.DownwardAPI.DefaultMode,
-				Sources:     []v1.VolumeProjection{{DownwardAPI: &v1.DownwardAPIProjection{Items: v.DownwardAPI.Items}}},
-			}}
-		}
-	}
-	return pod
-}
-
-// outline is the pod as /status, /delete and the state directory get it.
-func outline(pod *v1.Pod) *v1.Pod {
-	pod = translate(pod)
-	for _, m := range submitted(pod) {
-		m.Env, m.EnvFrom = nil, nil
-	}
-	return pod
-}
-
-// resolve builds the request for /create, or says what the pod is waiting for.
-func resolve(ctx context.Context, pod *v1.Pod, in provider.Inputs) (*createRequest, *obstacle) {
-	request := &createRequest{Pod: translate(pod)}
-	content := map[string][]provider.File{}
-	for _, m := range submitted(request.Pod) {
-		files := containerFiles{Name: m.Name, ConfigMaps: []configMap{}, Projected: []configMap{}, Secrets: []secret{}, EmptyDirs: []string{}}
+	if d == Plain {
 		for i := range pod.Spec.Volumes {
-			volume := &pod.Spec.Volumes[i]
-			mounted := slices.ContainsFunc(m.VolumeMounts, func(mount v1.VolumeMount) bool { return mount.Name == volume.Name })
-			if !mounted || !provider.HasFiles(volume) {
-				continue
-			}
-			if _, read := content[volume.Name]; !read {
-				var err error
-				if content[volume.Name], err = in.Files(ctx, volume); err != nil {
-					return nil, &obstacle{reason: reasonCreating, event: "FailedMount",
-						message: fmt.Sprintf("MountVolume.SetUp failed for volume %q : %v", volume.Name, err)}
-				}
-				request.secrets = append(request.secrets, secretFiles(volume, content[volume.Name])...)
-			}
-			files.add(pod.Namespace, &request.Pod.Spec.Volumes[i], content[volume.Name])
+			keepWhole(&pod.Spec.Volumes[i])
 		}
-		request.Containers = append(request.Containers, files)
+	}
+	return pod
+}
 
-		env, err := in.Env(ctx, m.Container, provider.EnvFacts{})
-		if err != nil {
+// outline is the pod as /status, /delete and the state directory get it. The Kubernetes plugin
+// deletes the objects that its volumes name, so these are the request's, unless that is nil.
+func (d Dialect) outline(pod *v1.Pod, request *createRequest) *v1.Pod {
+	pod = d.translate(pod)
+	for _, c := range submitted(pod) {
+		c.Env, c.EnvFrom = nil, nil
+	}
+	if d == Plain {
+		return pod
+	}
+	l := newLayout(d, pod)
+	if request == nil {
+		pod.Spec.Volumes = l.expected()
+		return pod
+	}
+	for _, volume := range request.Pod.Spec.Volumes {
+		// The others may hold a subPath, and that a Secret's value.
+		if provider.HasFiles(&volume) {
+			l.add(volume)
+		}
+	}
+	pod.Spec.Volumes = l.volumes
+	return pod
+}
+
+// resolve builds the request for /create. Its error is an *obstacle, which the pod
+// waits for, or a *provider.Rejection.
+func (d Dialect) resolve(ctx context.Context, source *v1.Pod, in provider.Inputs) (*createRequest, error) {
+	pod := d.translate(source)
+	request := &createRequest{Pod: pod}
+	content, err := request.readFiles(ctx, source, in)
+	if err != nil {
+		return nil, err
+	}
+	var refused podcheck.Refusals
+	for _, c := range submitted(pod) {
+		if err := request.resolveEnv(ctx, c.Container, in); err != nil {
 			return nil, &obstacle{reason: "CreateContainerConfigError", event: "Failed", message: err.Error()}
 		}
-		request.secrets = append(request.secrets, secretVariables(m.Container, env.Vars)...)
-		m.Command, m.Args, m.VolumeMounts, m.Env, m.EnvFrom = env.Command, env.Args, env.VolumeMounts, nil, nil
-		for _, variable := range env.Vars {
-			if !utf8.ValidString(variable.Value) {
-				return nil, &obstacle{reason: "CreateContainerConfigError", event: "Failed",
-					message: fmt.Sprintf("variable %q is not UTF-8, which the plugin protocol cannot carry", variable.Name)}
+		d.protectValues(c, &refused)
+		files := containerFiles{Name: c.Name, ConfigMaps: []configMap{}, Projected: []configMap{}, Secrets: []secret{}, EmptyDirs: []string{}}
+		for _, mount := range c.VolumeMounts {
+			if volume := volumeOf(pod, mount); d == Plain && provider.HasFiles(volume) {
+				files.add(pod.Namespace, volume, content[volume.Name])
 			}
-			m.Env = append(m.Env, v1.EnvVar{Name: variable.Name, Value: variable.Value})
 		}
+		request.Containers = append(request.Containers, files)
 	}
-	return request, nil
+
+	if d != Plain {
+		newLayout(d, pod).apply(content, request.Containers, &refused)
+	}
+	if d.mayBe(Slurm) {
+		sizeJob(pod)
+	}
+	if d.mayBe(Kubernetes) {
+		inheritUser(pod)
+	}
+	if d == Kubernetes {
+		fitRemoteCluster(pod)
+	}
+	return request, refused.Err()
 }
 
-// add files a translated volume's content under the name that plugins look for.
-func (c *containerFiles) add(namespace string, volume *v1.Volume, files []provider.File) {
-	switch {
-	case volume.Secret != nil:
-		object := secret{Metadata: metav1.ObjectMeta{Namespace: namespace, Name: volume.Secret.SecretName}, Data: map[string][]byte{}}
-		for _, file := range files {
-			object.Data[file.Path] = append([]byte{}, file.Data...)
+// readFiles returns the content of each volume, by its name.
+func (r *createRequest) readFiles(ctx context.Context, pod *v1.Pod, in provider.Inputs) (map[string][]provider.File, error) {
+	content := map[string][]provider.File{}
+	for _, volume := range mountedFiles(pod) {
+		files, err := in.Files(ctx, volume)
+		if err != nil {
+			return nil, &obstacle{reason: reasonCreating, event: "FailedMount",
+				message: fmt.Sprintf("MountVolume.SetUp failed for volume %q : %v", volume.Name, err)}
 		}
-		if !slices.ContainsFunc(c.Secrets, func(s secret) bool { return s.Metadata.Name == object.Metadata.Name }) {
-			c.Secrets = append(c.Secrets, object)
-		}
-	case volume.ConfigMap != nil:
-		if !slices.ContainsFunc(c.ConfigMaps, func(m configMap) bool { return m.Metadata.Name == volume.ConfigMap.Name }) {
-			c.ConfigMaps = append(c.ConfigMaps, newConfigMap(namespace, volume.ConfigMap.Name, files))
-		}
-	default:
-		c.Projected = append(c.Projected, newConfigMap(namespace, volume.Name, files))
+		content[volume.Name] = files
+		r.secrets = append(r.secrets, secretFiles(volume, files)...)
+		r.token = r.token.orShorter(volume, files)
 	}
+	return content, nil
 }
 
-func newConfigMap(namespace, name string, files []provider.File) configMap {
-	object := configMap{Metadata: metav1.ObjectMeta{Namespace: namespace, Name: name}, Data: map[string]string{}, BinaryData: map[string][]byte{}}
-	for _, file := range files {
-		if utf8.Valid(file.Data) {
-			object.Data[file.Path] = string(file.Data)
-		} else {
-			object.BinaryData[file.Path] = file.Data
+// mountedFiles lists the volumes that have files and that a container mounts.
+func mountedFiles(pod *v1.Pod) (list []*v1.Volume) {
+	for _, c := range submitted(pod) {
+		for _, mount := range c.VolumeMounts {
+			if volume := volumeOf(pod, mount); provider.HasFiles(volume) && !slices.Contains(list, volume) {
+				list = append(list, volume)
+			}
 		}
 	}
-	return object
+	return list
+}
+
+// resolveEnv replaces the container's references with their values.
+func (r *createRequest) resolveEnv(ctx context.Context, c *v1.Container, in provider.Inputs) error {
+	env, err := in.Env(ctx, c, provider.EnvFacts{})
+	if err != nil {
+		return err
+	}
+	r.secrets = append(r.secrets, secretVariables(c, env.Vars)...)
+	c.Command, c.Args, c.VolumeMounts, c.Env, c.EnvFrom = env.Command, env.Args, env.VolumeMounts, nil, nil
+	for _, variable := range env.Vars {
+		if !utf8.ValidString(variable.Value) {
+			return fmt.Errorf("variable %q is not UTF-8, which the plugin protocol cannot carry", variable.Name)
+		}
+		c.Env = append(c.Env, v1.EnvVar{Name: variable.Name, Value: variable.Value})
+	}
+	return nil
 }

@@ -11,6 +11,7 @@ import (
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
+	"github.com/google/go-cmp/cmp/cmpopts"
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -30,8 +31,8 @@ func withEnv(variable v1.EnvVar) *v1.Pod {
 	return pod
 }
 
-func TestRequestCarriesVolumesAndEnv(t *testing.T) {
-	b, agent := setUp(t)
+func TestPlainRequestCarriesVolumesAndEnv(t *testing.T) {
+	b, agent := setUpAs(t, Plain)
 	spec := withEnv(v1.EnvVar{Name: "A", Value: "b", ValueFrom: &v1.EnvVarSource{FieldRef: &v1.ObjectFieldSelector{FieldPath: "metadata.name"}}})
 	spec.Spec.RestartPolicy = v1.RestartPolicyAlways
 	settings := v1.LocalObjectReference{Name: "settings"}
@@ -68,7 +69,7 @@ func TestRequestCarriesVolumesAndEnv(t *testing.T) {
 		Projected: []configMap{{Metadata: named("facts"), Data: map[string]string{}}},
 		Secrets:   []secret{{Metadata: named("password"), Data: map[string][]byte{"p": []byte("hunter2")}}},
 		EmptyDirs: []string{},
-	}}, got.Containers); diff != "" {
+	}}, got.Containers, cmpopts.IgnoreFields(metav1.ObjectMeta{}, "UID")); diff != "" {
 		t.Error(diff)
 	}
 	sent := got.Pod.Spec
@@ -137,7 +138,6 @@ func TestCheck(t *testing.T) {
 		{"unix:///s", false, token, ""},
 		{remote, false, sidecar, "spec.initContainers[0].restartPolicy"},
 		{remote, false, withVolume(newPod(), "v", v1.VolumeSource{PersistentVolumeClaim: &v1.PersistentVolumeClaimVolumeSource{}}), "spec.volumes[0].persistentVolumeClaim"},
-		{remote, false, withVolume(newPod(), "v", v1.VolumeSource{ConfigMap: &v1.ConfigMapVolumeSource{Items: []v1.KeyToPath{{Mode: new(int32(0o400))}}}}), "defaultMode"},
 		{remote, false, withEnv(v1.EnvVar{ValueFrom: &v1.EnvVarSource{FieldRef: &v1.ObjectFieldSelector{FieldPath: "status.podIP"}}}), "env[0].valueFrom.fieldRef"},
 	} {
 		opts := optionsFor(t, c.url)

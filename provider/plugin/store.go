@@ -27,6 +27,7 @@ type record struct {
 	Containers containers `json:"containers"`
 	Reason     string     `json:"reason,omitempty"`
 	Message    string     `json:"message,omitempty"`
+	Token      tokenLife  `json:"token,omitzero"`
 
 	// Cleared says that the plugin is known to hold nothing of the pod.
 	Cleared bool `json:"cleared,omitempty"`

@@ -1,8 +1,10 @@
 package plugin
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"net/http"
 	"time"
 
@@ -89,20 +91,20 @@ func (p *plugin) prepare(ctx context.Context, j *job) *createRequest {
 		return nil
 	}
 	// An adopted pod was admitted under another agent's settings.
-	refusal, refused := errors.AsType[*provider.Rejection](p.Check(pod))
+	err := p.Check(pod)
 	var request *createRequest
-	var blocked *obstacle
-	if !refused {
+	if err == nil {
 		ctx, cancel := context.WithTimeout(ctx, p.opts.Timeout)
 		defer cancel()
-		request, blocked = resolve(ctx, pod, in)
+		request, err = p.opts.Dialect.resolve(ctx, pod, in)
 	}
+	refusal, refused := errors.AsType[*provider.Rejection](err)
+	blocked, _ := errors.AsType[*obstacle](err)
 
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	switch {
 	case j.Stage != unsent || ctx.Err() != nil:
-		return nil
 	case refused:
 		j.refusal = refusal
 		p.host.Observer.PodChanged(j.uid)
@@ -111,9 +113,10 @@ func (p *plugin) prepare(ctx context.Context, j *job) *createRequest {
 		// No retryAt, so that the Sync which follows a change of the inputs counts at once.
 		p.queue.AddAfter(j.uid, p.backOff(j))
 	default:
-		j.setSpec(pod)
+		j.setSpec(p.opts.Dialect, pod, request)
+		return request
 	}
-	return request
+	return nil
 }
 
 // takesJobs is false until a ping has worked. One that does queues every job again.
@@ -220,6 +223,10 @@ func (p *plugin) accept(j *job, id string) {
 	}
 	if len(j.Pod.Spec.ImagePullSecrets) > 0 {
 		p.event(j, true, reasonUnsupported, "spec.imagePullSecrets: not sent, so the plugin pulls with its own credentials")
+	}
+	// The outline has no variables, but an orphan has nothing else.
+	if ignored := p.opts.Dialect.ignored(cmp.Or(j.source, j.Pod)); p.opts.Dialect == Portable && len(ignored) > 0 {
+		p.event(j, true, reasonUnsupported, fmt.Sprintf("%s: passed on, though interLink's Slurm or Kubernetes plugin would ignore them: %s", ignored, setDialect))
 	}
 	p.host.Observer.PodChanged(j.uid)
 }

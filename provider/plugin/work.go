@@ -17,7 +17,8 @@ const (
 	// cleanUpTries bounds /delete for a finished job, since some plugins fail it for one that they do not know.
 	cleanUpTries = 6
 
-	reasonUnknown = "SubmissionUnknown"
+	reasonUnknown   = "SubmissionUnknown"
+	reasonNotKilled = "FailedKillPod"
 )
 
 // lifetime has a context for what may begin, and a longer one for what has begun.
@@ -62,10 +63,16 @@ func (p *plugin) nextTask(j *job) func(lifetime, *job) {
 	case j.Stage == unsure && j.met:
 		return p.inquire
 	// /delete makes a plugin forget, so first hear of an exit that came while no agent ran.
-	case j.Stage == accepted && j.stopping() && j.polled:
+	case j.Stage == accepted && j.stopping() && j.polled && (j.unverified == nil || j.logRead):
 		return p.cancel
+	case j.Stage == cancelled && j.outlasts && (j.unverified == nil || j.logRead):
+		return p.cancelAgain
 	case j.Due.Stage != "":
 		return p.recordDue
+	case j.watched() && j.unverified != nil:
+		return p.verify
+	case j.Stage == accepted && j.source != nil && !j.stopping() && !j.Token.known() && !j.tokenSought:
+		return p.estimateToken
 	}
 	return nil
 }
@@ -123,6 +130,7 @@ func (p *plugin) cancel(life lifetime, j *job) {
 	err := p.delete(life, j, accepted)
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	j.logRead = false
 	switch {
 	case err == nil:
 		j.Cleared, j.unsaved = true, true
@@ -133,9 +141,25 @@ func (p *plugin) cancel(life lifetime, j *job) {
 		}
 	case life.run.Err() == nil && !errors.Is(err, errOvertaken):
 		j.deleteFailed = j.deleteFailed || !errors.Is(err, errNotSent)
-		p.obstruct(j, newObstacle("FailedKillPod", "Cannot cancel the job, which may still run; retrying: "+describe(err, j.Private)))
+		p.obstruct(j, newObstacle(reasonNotKilled, "Cannot cancel the job, which may still run; retrying: "+describe(err, j.Private)))
 		p.retryLater(j)
 	}
+}
+
+// cancelAgain repeats /delete, now with no grace. Its answer says nothing, as the job
+// may have ended since the last poll.
+func (p *plugin) cancelAgain(life lifetime, j *job) {
+	_ = p.delete(life, j, cancelled)
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	j.outlasts, j.logRead = false, false
+	if j.Stage != cancelled {
+		return
+	}
+	if time.Since(j.stopBy) >= p.opts.settle {
+		p.obstruct(j, newObstacle(reasonNotKilled, "The job was cancelled, but the plugin still reports it; retrying"))
+	}
+	p.retryLater(j)
 }
 
 // inquire settles a submission whose job the polls have not found.

@@ -112,4 +112,5 @@ func TestRestartDoesNotEndACancelledJobEarly(t *testing.T) {
 	if pod.Stop(time.Hour).Finished() {
 		t.Error("the pod finished while its job ran")
 	}
+	b.set(pod, exit3)
 }

@@ -1,0 +1,111 @@
+package plugin
+
+import (
+	"cmp"
+	"regexp"
+	"slices"
+	"strings"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/utils/ptr"
+
+	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/podcheck"
+)
+
+// Dialect says which plugin the agent talks to. The protocol does not tell, and
+// plugins read the same pod differently.
+type Dialect string
+
+const (
+	// Portable sends a form that interLink's Slurm and Kubernetes plugins both read
+	// rightly, and refuses a pod that has none.
+	Portable Dialect = ""
+	// Slurm is interLink's Slurm plugin.
+	Slurm Dialect = "slurm"
+	// Kubernetes is interLink's Kubernetes plugin.
+	Kubernetes Dialect = "kubernetes"
+	// Plain is a plugin that takes values, mounts and resources as they are written.
+	Plain Dialect = "plain"
+)
+
+const (
+	setDialect = "set VKUBELET_PLUGIN_DIALECT to say which plugin this is"
+	tokenDir   = "/var/run/secrets/kubernetes.io/serviceaccount"
+)
+
+var shellName = regexp.MustCompile(`^[A-Za-z_]\w*$`)
+
+func (d Dialect) mayBe(other Dialect) bool { return d == other || d == Portable }
+
+// explain adds the way out to a refusal that may be needless.
+func (d Dialect) explain(why string) string {
+	if d == Portable {
+		return why + ": " + setDialect
+	}
+	return why
+}
+
+// protectValues sees to it that a resolved container's variables and command arrive
+// unchanged. Its refusals quote no value, as any may be a Secret's.
+func (d Dialect) protectValues(c podcheck.Container, refused *podcheck.Refusals) {
+	// The Kubernetes plugin's kubelet expands the text again, with the variables before it.
+	defined := map[string]bool{}
+	protect := func(text *string) (garbled bool) {
+		if d == Kubernetes {
+			*text = strings.ReplaceAll(*text, "$", "$$")
+		}
+		return d == Portable && *text != provider.Expand(*text, func(name string) (string, bool) { return "", defined[name] })
+	}
+	why := d.explain(" has a $ that interLink's Kubernetes plugin would expand again")
+	for i := range c.Env {
+		name := c.Env[i].Name
+		refused.IfHere(protect(&c.Env[i].Value), c.Path.Child("env"), name+why)
+		refused.IfHere(d == Slurm && lostInApptainer(name), c.Path.Child("env"), "the Slurm plugin cannot set "+name)
+		defined[name] = true
+	}
+	for i := range c.Command {
+		refused.IfHere(protect(&c.Command[i]), c.Path.Child("command").Index(i), "it"+why)
+	}
+	for i := range c.Args {
+		refused.IfHere(protect(&c.Args[i]), c.Path.Child("args").Index(i), "it"+why)
+	}
+}
+
+// lostInApptainer reports whether a variable does not survive the Slurm plugin's
+// env file, which Apptainer reads as a shell script.
+func lostInApptainer(name string) bool {
+	return !shellName.MatchString(name) || slices.Contains([]string{"HOME", "PWD", "UID", "EUID", "GID", "IFS", "OPTIND"}, name)
+}
+
+// inheritUser repeats the pod's user in each container, where alone the Kubernetes plugin reads it.
+func inheritUser(pod *v1.Pod) {
+	shared := ptr.Deref(pod.Spec.SecurityContext, v1.PodSecurityContext{})
+	if shared.RunAsUser == nil && shared.RunAsGroup == nil && shared.RunAsNonRoot == nil {
+		return
+	}
+	for _, c := range submitted(pod) {
+		own := ptr.Deref(c.SecurityContext, v1.SecurityContext{})
+		own.RunAsUser = cmp.Or(own.RunAsUser, shared.RunAsUser)
+		own.RunAsGroup = cmp.Or(own.RunAsGroup, shared.RunAsGroup)
+		own.RunAsNonRoot = cmp.Or(own.RunAsNonRoot, shared.RunAsNonRoot)
+		c.SecurityContext = &own
+	}
+}
+
+// fitRemoteCluster prepares a pod for the admission of the Kubernetes plugin's cluster.
+func fitRemoteCluster(pod *v1.Pod) {
+	// The priority classes are this cluster's.
+	pod.Spec.PriorityClassName, pod.Spec.Priority, pod.Spec.PreemptionPolicy = "", nil, nil
+
+	// The plugin drops automountServiceAccountToken, so only a mount in its place keeps that cluster's token out.
+	name, needed := derivedName("no-token"), false
+	for _, c := range submitted(pod) {
+		if !slices.ContainsFunc(c.VolumeMounts, func(m v1.VolumeMount) bool { return m.MountPath == tokenDir }) {
+			c.VolumeMounts, needed = append(c.VolumeMounts, v1.VolumeMount{Name: name, MountPath: tokenDir, ReadOnly: true}), true
+		}
+	}
+	if needed {
+		pod.Spec.Volumes = append(pod.Spec.Volumes, emptyDir(name))
+	}
+}

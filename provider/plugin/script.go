@@ -1,0 +1,61 @@
+package plugin
+
+import (
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+)
+
+// scriptLine matches what the Slurm plugin's job script prints, ahead of a container's log, as it
+// starts a container or sees one end. The groups are the time, the act, the container and its exit code.
+var scriptLine = regexp.MustCompile(`^(\S+) (Running init container|Running in background|InitContainer|Container) ([a-z0-9-]+)` +
+	`(?:\.\.\.| pid \d+\.\.\.|(?: failed| pid \d+ ended) with status (\d{1,3})\.?)$`)
+
+// parseScript returns the exits that the Slurm plugin's script has logged. It reports
+// whether the log is such a script's, and has all that the script has printed.
+func parseScript(log string) (script podReport, ok bool) {
+	started := map[string]timestamp{}
+	exit := func(name string, code int32, at timestamp) containerReport {
+		return containerReport{Name: name, State: stateReport{Terminated: &exitReport{ExitCode: &code, StartedAt: started[name], FinishedAt: at}}}
+	}
+	var init string
+	for line := range strings.Lines(log) {
+		if ok && strings.Contains(line, " End of script, highest exit code ") {
+			return script, true
+		}
+		match := scriptLine.FindStringSubmatch(strings.TrimSpace(line))
+		if match == nil {
+			continue
+		}
+		parsed, err := time.Parse(time.RFC3339, match[1])
+		if err != nil {
+			continue
+		}
+		at, act, name := timestamp(parsed), match[2], match[3]
+		code, err := strconv.ParseInt(match[4], 10, 32)
+		switch ended := err == nil; {
+		case ended && act == "InitContainer":
+			script.InitContainers = append(script.InitContainers, exit(name, int32(code), at))
+			return script, true
+		case ended:
+			script.Containers = append(script.Containers, exit(name, int32(code), at))
+		default:
+			// The script goes on only after an init container has succeeded.
+			if init != "" {
+				script.InitContainers = append(script.InitContainers, exit(init, 0, at))
+			}
+			if started[name], init, ok = at, "", true; act == "Running init container" {
+				init = name
+			}
+		}
+	}
+	return script, ok && len(log) < maxReply
+}
+
+func (r podReport) initFailed() bool {
+	return slices.ContainsFunc(r.InitContainers, func(c containerReport) bool {
+		return c.State.Terminated != nil && !c.State.Terminated.isZero()
+	})
+}
