@@ -300,3 +300,29 @@ func TestPodFollowsTheNodesNewAddress(t *testing.T) {
 		t.Errorf("a new pod got %v", ips)
 	}
 }
+
+// That is what logind does when the agent's user logs out.
+func TestPodsStartAfreshWhenTheHostRemovesTheirSecrets(t *testing.T) {
+	t.Parallel()
+	agent := providertest.NewAgent(t, open(false))
+	spec := shellPod("server", "exec sleep 600")
+	spec.Spec.RestartPolicy = v1.RestartPolicyAlways
+	mount(spec, emptyDir(), v1.VolumeMount{Name: "data", MountPath: "/data"})
+	mount(spec, secret(), v1.VolumeMount{Name: "secret", MountPath: "/data/secret"})
+	server, job := agent.Add(spec), agent.Start(shellPod("job", "exec sleep 600"))
+	server.Inputs.SetFiles("secret", provider.File{Path: "key", Data: []byte("sesame\n"), Mode: 0o400})
+	server.AwaitReady()
+	job.AwaitReady()
+	execIn(t, agent, server, "echo kept >data/file")
+
+	check(t, os.RemoveAll(memoryOf(t, agent)))
+	_, err := agent.Provider.Node(t.Context())
+	check(t, err)
+	server.Await("back", func(s provider.Status) bool { return s.Containers[0].RestartCount == 1 && s.Containers[0].Ready })
+	if got := execIn(t, agent, server, "cat data/file data/secret/key"); got != "kept\nsesame\n" {
+		t.Errorf("got %q", got)
+	}
+	if status := job.AwaitFinished(); status.Phase != v1.PodFailed || !strings.Contains(status.Message, "removed the pod's files") {
+		t.Errorf("the pod that may not restart is %s: %s", status.Phase, status.Message)
+	}
+}

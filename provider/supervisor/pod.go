@@ -68,7 +68,7 @@ func (p *pod) step() (provider.Status, error) {
 	if err := p.observe(); err != nil {
 		return provider.Status{}, err
 	}
-	p.noticeLostAddresses()
+	p.noticeOutdatedSandbox()
 	p.failIfInterrupted()
 	for {
 		d := plan(p.observed(), p.now())

@@ -21,6 +21,7 @@ func (s *Supervisor) Node(ctx context.Context) (provider.NodeInfo, error) {
 	if old := s.lastPodCIDRs.Swap(&ranges); old == nil || !slices.Equal(*old, ranges) {
 		s.wakeAll()
 	}
+	s.wakeFailedSandboxes()
 	if s.suspended.Load() {
 		info.NotReady = &provider.Problem{Reason: "KubeletNotReady", Message: "node is shutting down"}
 	} else if err := s.keeper.Unreachable(); err != nil {

@@ -12,7 +12,14 @@ import (
 const (
 	reasonSandboxChanged = "SandboxChanged"
 	addressLost          = "The pod's address is no longer in the node's range"
+	filesLost            = "The host removed the pod's files in memory, as logind does when the agent's user logs out"
 )
+
+// Volatile is a Runtime whose host may remove files from under a running pod. It is no Readdresser.
+type Volatile interface {
+	// FilesLost reports whether that has happened since StartSandbox. It is prompt.
+	FilesLost(pod *v1.Pod) bool
+}
 
 func (p *pod) startSandbox() work {
 	pod, in := p.Pod, p.inputs
@@ -75,15 +82,52 @@ func (p *pod) noticeLostSandbox() {
 	p.renewSandbox(rebooted || p.anyLost())
 }
 
-// noticeLostAddresses has the sandbox replaced if nothing can reach it any more.
-func (p *pod) noticeLostAddresses() {
-	runtime, ok := p.runtime.(Readdresser)
-	if !ok || p.ending() || !p.Sandbox.Started || p.Sandbox.Outdated || !runtime.AddressesLost(p.Pod, p.Sandbox.IPs) {
+// noticeOutdatedSandbox has the sandbox replaced if nothing can reach it any more, or its files are gone.
+func (p *pod) noticeOutdatedSandbox() {
+	if !p.sandboxFailed() {
 		return
 	}
-	p.log.Warn("the pod's address is no longer in the node's range", "addresses", p.Sandbox.IPs)
-	p.warn("", reasonSandboxChanged, addressLost+", so its sandbox will be killed and re-created.")
+	p.log.Warn("the pod's sandbox must be replaced", "reason", p.whyOutdated(), "addresses", p.Sandbox.IPs)
+	p.warn("", reasonSandboxChanged, p.whyOutdated()+", so its sandbox will be killed and re-created.")
 	p.Sandbox.Outdated, p.unsaved = true, true
+}
+
+func (p *pod) sandboxFailed() bool {
+	if p.ending() || !p.Sandbox.Started || p.Sandbox.Outdated {
+		return false
+	}
+	switch runtime := p.runtime.(type) {
+	case Volatile:
+		return runtime.FilesLost(p.Pod)
+	case Readdresser:
+		return runtime.AddressesLost(p.Pod, p.Sandbox.IPs)
+	}
+	return false
+}
+
+func (s *Supervisor) whyOutdated() string {
+	if _, ok := s.runtime.(Volatile); ok {
+		return filesLost
+	}
+	return addressLost
+}
+
+// wakeFailedSandboxes asks for a sync of the pods that have lost their files, of which nothing else tells.
+func (s *Supervisor) wakeFailedSandboxes() {
+	if _, ok := s.runtime.(Volatile); !ok {
+		return
+	}
+	for _, p := range s.all() {
+		// A pod that is busy is looked at next time.
+		if !p.mu.TryLock() {
+			continue
+		}
+		failed := p.sandboxFailed()
+		p.mu.Unlock()
+		if failed {
+			s.observer.PodChanged(p.uid)
+		}
+	}
 }
 
 // failIfInterrupted fails a pod when the node has to stop a container of it that may not run
@@ -100,7 +144,7 @@ func (p *pod) failIfInterrupted() {
 		p.Verdict = &verdict{Reason: provider.ReasonShutdown, Message: "Pod was terminated in response to imminent node shutdown."}
 		beginEnd{p.suspendBy}.apply(p)
 	} else {
-		p.Verdict = &verdict{Reason: reasonSandboxChanged, Message: addressLost + ", and its containers may not run again."}
+		p.Verdict = &verdict{Reason: reasonSandboxChanged, Message: p.whyOutdated() + ", and its containers may not run again."}
 		beginEnd{p.now().Add(gracePeriod(p.Pod))}.apply(p)
 	}
 }
