@@ -232,8 +232,9 @@ func (r rules) grants() []grant {
 			return
 		}
 		if inherited.access == hidden {
-			if info.IsDir() && r.allowBelow(path) {
-				grants = append(grants, grant{path: path, kind: fs.ModeDir})
+			// A link gives nothing away, and may be the way to something that is allowed.
+			if info.IsDir() && r.allowBelow(path) || info.Mode().Type() == fs.ModeSymlink {
+				grants = append(grants, grant{path: path, kind: info.Mode().Type()})
 			}
 			return
 		}
