@@ -176,13 +176,19 @@ func powerCycle(t *testing.T, nodes []*node, darkness time.Duration) {
 	})
 	err = errors.Join(err, killAllButControlPlane())
 	for _, n := range nodes {
-		err = errors.Join(err, n.notePowerCut(), unmountBelow(n.StateDir()), removeCgroups("vkubelet-"+n.Name))
+		err = errors.Join(err, n.notePowerCut(), n.loseMemory(), unmountBelow(n.StateDir()), removeCgroups("vkubelet-"+n.Name))
 	}
 	if err := errors.Join(err, resetKernel()); err != nil {
 		t.Errorf("cutting the power: %v", err)
 	}
 	time.Sleep(darkness)
 	each(nodes, func(n *node) { n.Launch() })
+}
+
+// loseMemory removes the process provider's folder on a tmpfs.
+func (n *node) loseMemory() error {
+	dir, _ := os.Readlink(filepath.Join(n.StateDir(), "memory")) // There is none without a pod.
+	return os.RemoveAll(dir)
 }
 
 // killAllButControlPlane spares init, this test and its children. In the test's own PID namespace the rest are the nodes'.

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -46,11 +47,16 @@ func upgrade(n node, commit string) {
 	server, sharer := n.Create(n.server("server", oldHostPort)), n.Create(n.sharer())
 	early := n.Create(n.pod("early", v1.RestartPolicyNever, "await away; exit 41"))
 	late := n.Create(n.pod("late", v1.RestartPolicyNever, "await back; exit 42"))
-	crasher := n.Create(n.pod("crasher", v1.RestartPolicyAlways, "echo crashing; exit 3"))
+	crasher := n.pod("crasher", v1.RestartPolicyAlways, "echo crashing; exit 3")
+	// The process provider now refuses a new pod that has only args.
+	harness.MainOf(crasher).Command, harness.MainOf(crasher).Args = nil, harness.MainOf(crasher).Command
+	crasher = n.Create(crasher)
 	finished := n.Await(n.Create(n.pod("finished", v1.RestartPolicyNever, "echo done")), "finish", harness.Finished)
 	server, sharer = n.Await(server, "be Ready", harness.Ready), n.Await(sharer, "be Ready", harness.Ready)
 	early, late = n.Await(early, "be Ready", harness.Ready), n.Await(late, "be Ready", harness.Ready)
 	n.Await(crasher, "restart", harness.Restarted)
+	const showPlaces = `echo "$CONTAINER_SANDBOX_MOUNT_POINT"; for volume in secret kept; do (cd -P $volume; pwd); done`
+	places := n.exec(server, showPlaces)
 	keeper, laden := n.keeperPID(), n.traces()
 	expect.Contains(t, "the released agent's log", n.AgentLog(), commit)
 
@@ -91,6 +97,7 @@ func upgrade(n node, commit string) {
 	n.Release("doom")
 	n.checkRestart(server, "Error 7")
 	expect.Equal(t, "the adopted run's logs", n.Kubectl("logs", "--previous", server.Name, "main"), "before\nmeanwhile\nafter\n")
+	expect.Equal(t, "the adopted pod's folders", n.exec(server, showPlaces), places)
 	n.setInputs("newer")
 	n.checkServes(server, oldHostPort, "newer")
 	n.Release("again")
@@ -105,6 +112,11 @@ func upgrade(n node, commit string) {
 		ofTheNode := slices.Contains([]string{"rule", "nftables", "cgroup"}, kind) || trace == "mount /run/netns"
 		return !slices.Contains(empty, trace) && (slices.Contains(laden, trace) || !ofTheNode)
 	})
+	for _, pattern := range []string{"p/*", "memory"} {
+		left, err := filepath.Glob(filepath.Join(n.StateDir(), pattern))
+		expect.NoError(t, err)
+		expect.Equal(t, "what the pods have left", left, nil)
+	}
 }
 
 func (n node) setInputs(value string) {

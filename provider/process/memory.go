@@ -7,6 +7,7 @@ import (
 	"log/slog"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 	"syscall"
@@ -119,8 +120,8 @@ func (m *memoryFolder) remove(pod types.UID) error {
 	defer m.mu.Unlock()
 	dir := m.lockedPath()
 	entries, err := os.ReadDir(dir)
-	if err != nil || len(entries) > 1 || len(entries) == 1 && entries[0].Name() != ownerLink {
-		return ignore(fs.ErrNotExist, err)
+	if err := ignore(fs.ErrNotExist, err); err != nil || slices.ContainsFunc(entries, func(e fs.DirEntry) bool { return e.Name() != ownerLink }) {
+		return err
 	}
 	return errors.Join(os.RemoveAll(dir), os.RemoveAll(filepath.Join(m.stateDir, memoryLink)))
 }
