@@ -91,6 +91,9 @@ func hasPrograms(volume *v1.Volume) bool {
 		for _, source := range volume.Projected.Sources {
 			add(ptr.Deref(source.Secret, v1.SecretProjection{}).Items)
 			add(ptr.Deref(source.ConfigMap, v1.ConfigMapProjection{}).Items)
+			for _, item := range ptr.Deref(source.DownwardAPI, v1.DownwardAPIProjection{}).Items {
+				modes = append(modes, item.Mode)
+			}
 		}
 	}
 	return slices.ContainsFunc(modes, func(mode *int32) bool { return ptr.Deref(mode, 0)&0o111 != 0 })
