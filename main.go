@@ -185,6 +185,7 @@ func pluginOptions(config *agent.Config) plugin.Options {
 		KeyFile:           string(config.PluginKeyFile),
 		TokenFile:         string(config.PluginTokenFile),
 		AllowPlainSecrets: config.PluginPlainSecrets,
+		Dialect:           plugin.Dialect(config.PluginDialect),
 		PollPeriod:        config.PluginPollPeriod,
 		Timeout:           config.PluginTimeout,
 	}
