@@ -35,6 +35,10 @@ func (c *cluster) watchServices(s *session) {
 	if observer == nil {
 		return
 	}
+	if s.services != nil { // the session was suspended
+		observer.MirrorsChanged()
+		return
+	}
 	var complain sync.Once
 	var synced cache.DoneChecker
 	s.services, synced = watchOf[*v1.Service, *metav1.ObjectMeta]{

@@ -12,8 +12,6 @@ import (
 	"k8s.io/client-go/util/connrotation"
 )
 
-const remoteQPS, remoteBurst = 500, 1000
-
 // client talks to the remote cluster. Requests take their time limits from their
 // contexts, as one for the whole client would cut watches and logs short.
 type client struct {
@@ -30,7 +28,9 @@ func (o Options) client() (*client, error) {
 	config := rest.CopyConfig(o.Remote)
 	config.ContentType = runtime.ContentTypeProtobuf
 	config.AcceptContentTypes = runtime.ContentTypeProtobuf + "," + runtime.ContentTypeJSON
-	config.QPS, config.Burst, config.Timeout = remoteQPS, remoteBurst, 0
+	throttle := newThrottle()
+	config.RateLimiter, config.Timeout = throttle, 0
+	config.Wrap(throttle.observe)
 	config.WarningHandlerWithContext = rest.NoWarnings{}
 	if config.Dial == nil {
 		config.Dial = (&net.Dialer{Timeout: 10 * time.Second}).DialContext

@@ -32,11 +32,12 @@ const (
 
 // cluster is the provider.
 type cluster struct {
-	options Options
-	host    provider.Host
-	owner   owner
-	client  *client
-	queue   workqueue.TypedRateLimitingInterface[task]
+	options   Options
+	host      provider.Host
+	owner     owner
+	client    *client
+	heartbeat *heartbeat
+	queue     workqueue.TypedRateLimitingInterface[task]
 	// objectLocks orders the writes to each mirror.
 	objectLocks keymutex.KeyMutex
 	// deleted holds the UIDs of the remote objects that Remove deleted, which a watch may yet tell of.
@@ -49,7 +50,7 @@ type cluster struct {
 	pods map[types.UID]*record
 	// byRemote finds a record by its remote pod's UID.
 	byRemote map[types.UID]*record
-	// session is nil while the remote cluster is away, and outage then says why.
+	// session is nil while the remote cluster is away or overloaded, and outage then says why.
 	session *session
 	outage  string
 	// outageTold is false until an attempt to connect has failed.
@@ -69,6 +70,7 @@ func open(ctx context.Context, options Options, host provider.Host) (provider.Pr
 	}
 	c := &cluster{
 		options: options, host: host, client: remote,
+		heartbeat:   &heartbeat{client: remote},
 		owner:       owner{cluster: host.ClusterID, node: host.NodeName},
 		queue:       workqueue.NewTypedRateLimitingQueue(workqueue.NewTypedItemExponentialFailureRateLimiter[task](firstRetry, lastRetry)),
 		objectLocks: keymutex.NewHashed(keyLocks),

@@ -7,6 +7,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	utilcache "k8s.io/apimachinery/pkg/util/cache"
+	"k8s.io/client-go/tools/cache"
 	"k8s.io/client-go/util/workqueue"
 )
 
@@ -20,6 +21,21 @@ func TestNodeGuessesNoPlatformWhileTheRemoteClusterIsAway(t *testing.T) {
 		equal(t, nil, err)
 		equal(t, []string{"", arch}, []string{info.OS, info.Architecture})
 	}
+}
+
+func TestSecretOfAPodThatWasForgottenDuringAnOutageIsFoundWithoutAList(t *testing.T) {
+	c := &cluster{
+		pods: map[types.UID]*record{}, deleted: utilcache.NewExpiring(), session: &session{},
+		queue: workqueue.NewTypedRateLimitingQueue(workqueue.DefaultTypedControllerRateLimiter[task]()),
+	}
+	defer c.queue.ShutDown()
+	secrets := cache.NewStore(cache.MetaNamespaceKeyFunc)
+	equal(t, nil, secrets.Add(&seenMirror{ObjectMeta: metav1.ObjectMeta{Name: "files", Labels: map[string]string{uidKey: "forgotten"}}}))
+
+	c.reviewMirrors(&space{name: "remote", mirrors: mirrorStores{secretKind: secrets}})
+	listed, err := c.List(t.Context())
+	equal(t, nil, err)
+	equal(t, []types.UID{"forgotten"}, listed)
 }
 
 func TestPodThatNamesAMirrorDuringItsReleaseHasItMadeAgain(t *testing.T) {

@@ -11,21 +11,19 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/tools/cache"
 )
 
-// Only a request shows that a quiet connection has stalled. Two misses in a row are an outage.
 const (
-	heartbeatPeriod  = 3 * time.Second
-	heartbeatTimeout = 5 * time.Second
-	reconnectPause   = time.Second
-	// relistPause spares a cluster that answers, but whose lists fail.
-	relistPause = 5 * time.Second
+	// These pauses spare a cluster that answers, but whose lists fail.
+	firstRelistPause, lastRelistPause = 5 * time.Second, 30 * time.Second
+	// longestSuspension is about as long as a server keeps the history that a watch resumes from.
+	longestSuspension = 5 * time.Minute
 )
 
-// session is one unbroken spell of contact with the remote cluster. Each has watches
-// of its own, so that none is still backing off when the cluster returns.
+// session is one set of watches of the remote cluster. It is suspended while the server is
+// overloaded, so that nothing has to be listed again. Any other outage ends it, so that no
+// watch is still backing off when the cluster returns.
 type session struct {
 	ctx  context.Context
 	fail context.CancelCauseFunc
@@ -34,6 +32,8 @@ type session struct {
 	// spaces, by remote namespace, and services, if they are mirrored, are guarded by cluster.mu.
 	spaces   map[string]*space
 	services cache.Store
+	// The session is in use while it is synced and not suspended. cluster.mu guards both.
+	synced, suspended bool
 }
 
 // bind returns a context that ends with the session too, and after the timeout unless that is zero.
@@ -56,67 +56,69 @@ func (s *session) shows(namespace, name string) bool {
 // stayConnected calls settled whenever the remote cluster is fully known, or known to be away.
 func (c *cluster) stayConnected(ctx context.Context, settled func()) {
 	defer c.client.hangUp()
-	for ctx.Err() == nil {
-		pause, err := reconnectPause, c.ping(ctx)
+	for relistPause := firstRelistPause; ctx.Err() == nil; {
+		pause, err := c.heartbeat.ping(ctx)
 		if err == nil {
 			began := time.Now()
-			err = c.runSession(ctx, settled)
-			pause = relistPause - time.Since(began)
+			var synced bool
+			if synced, err = c.runSession(ctx, settled); synced {
+				relistPause = firstRelistPause
+			}
+			pause, relistPause = relistPause-time.Since(began), min(2*relistPause, lastRelistPause)
 		}
 		c.lose(err, ctx.Err() != nil)
 		settled()
-		select {
-		case <-ctx.Done():
-		case <-time.After(pause):
-		}
+		sleep(ctx, pause)
 	}
 }
 
-// ping needs the credentials and the remote cluster's storage to work, too.
-func (c *cluster) ping(ctx context.Context) error {
-	limited, cancel := context.WithTimeout(ctx, heartbeatTimeout)
-	defer cancel()
-	err := c.client.CoreV1().RESTClient().Get().Resource("namespaces").Name(metav1.NamespaceDefault).MaxRetries(0).Do(limited).Error()
-	if err != nil && limited.Err() != nil {
-		c.client.hangUp()
-		return fmt.Errorf("no answer in %s", heartbeatTimeout)
-	}
-	return err
-}
-
-func (c *cluster) runSession(ctx context.Context, settled func()) error {
+// runSession returns whether the session ever synced, and why it ended.
+func (c *cluster) runSession(ctx context.Context, settled func()) (synced bool, cause error) {
 	s := &session{spaces: map[string]*space{}}
 	s.ctx, s.fail = context.WithCancelCause(ctx)
 	var running sync.WaitGroup
 	defer running.Wait()
-	running.Go(func() { s.fail(c.heartbeat(s.ctx)) })
+	running.Go(func() { s.fail(c.monitor(s)) })
 
 	survey := c.startSurvey(s)
-	if c.watchOwnObjects(s) && cache.WaitFor(s.ctx, "", survey.nodesSynced) {
+	if synced = c.watchOwnObjects(s) && cache.WaitFor(s.ctx, "", survey.nodesSynced); synced {
 		survey.choosePlatform()
+		c.mu.Lock()
+		s.synced = true
 		c.regain(s)
+		c.mu.Unlock()
 		running.Go(func() { survey.run(settled) })
 	}
 	<-s.ctx.Done()
-	return context.Cause(s.ctx)
+	return synced, context.Cause(s.ctx)
 }
 
-func (c *cluster) heartbeat(ctx context.Context) error {
-	missed := false
-	for pause := heartbeatPeriod; ; {
-		select {
-		case <-ctx.Done():
-			return ctx.Err()
-		case <-time.After(pause):
-		}
-		err := c.ping(ctx)
-		if err != nil && missed {
+// monitor pings until the session must end. Two misses in a row are an outage.
+func (c *cluster) monitor(s *session) error {
+	var err error
+	for pause, answeredAt := heartbeatPeriod, time.Now(); sleep(s.ctx, pause); {
+		pause, err = c.heartbeat.ping(s.ctx)
+		switch {
+		case err == nil:
+			answeredAt = time.Now()
+			c.setSuspended(s, false)
+		case c.heartbeat.misses < 2:
+		// A server whose storage is slow answers with an internal error.
+		case (isOverload(err) || apierrors.IsInternalError(err)) && time.Since(answeredAt) < longestSuspension && s.ctx.Err() == nil:
+			c.setSuspended(s, true)
+			c.lose(err, false)
+		default:
 			return err
 		}
-		if missed, pause = err != nil, heartbeatPeriod; missed {
-			pause = reconnectPause
-		}
 	}
+	return s.ctx.Err()
+}
+
+func (c *cluster) setSuspended(s *session, suspended bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	s.suspended = suspended
+	c.regain(s)
 }
 
 // watchOwnObjects returns true once all that carries our mark is known.
@@ -146,9 +148,11 @@ func (c *cluster) watchOwnObjects(s *session) bool {
 	return s.ctx.Err() == nil
 }
 
+// regain puts the session to use, if it has become fit for that. It needs the lock.
 func (c *cluster) regain(s *session) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
+	if !s.synced || s.suspended || c.session == s {
+		return
+	}
 	c.host.Log.Info("Connected to the remote cluster", "server", c.client.config.Host)
 	c.session = s
 	c.watchServices(s)
@@ -157,9 +161,7 @@ func (c *cluster) regain(s *session) {
 		c.queue.Add(task{pod: uid})
 	}
 	for _, space := range s.spaces {
-		for _, key := range space.sharedMirrors() {
-			c.queue.Add(task{object: key})
-		}
+		c.reviewMirrors(space)
 	}
 	c.announce()
 }
@@ -179,7 +181,7 @@ func (c *cluster) lose(cause error, closing bool) {
 		return
 	}
 	if c.session != nil {
-		c.heardUntil = time.Now().Add(-heartbeatPeriod - 2*heartbeatTimeout)
+		c.heardUntil = time.Now().Add(-heartbeatPeriod - 3*leastPingTimeout)
 	}
 	c.host.Log.Warn("The remote cluster is unreachable; its pods are left as they are", "server", c.client.config.Host, "err", cause)
 	c.session, c.outage, c.outageTold = nil, outage, true

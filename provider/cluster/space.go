@@ -47,16 +47,13 @@ func (m mirrorStores) seen(key objectKey) *seenMirror {
 	return seen
 }
 
-// sharedMirrors needs the lock.
-func (s *space) sharedMirrors() (keys []objectKey) {
+// reviewMirrors goes over all that the watches hold, for what lost its last pod during an outage. It needs the lock.
+func (c *cluster) reviewMirrors(s *space) {
 	for k, store := range s.mirrors {
-		for _, object := range store.List() {
-			if seen := object.(*seenMirror); seen.Labels[uidKey] == "" {
-				keys = append(keys, objectKey{k, s.name, seen.Name})
-			}
+		for _, seen := range contentOf[*seenMirror](store) {
+			c.sawMirror(objectKey{k, s.name, seen.Name}, seen, false)
 		}
 	}
-	return keys
 }
 
 // spaceOf returns nil unless the namespace is ready for use.

@@ -6,6 +6,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/client-go/tools/cache"
 )
 
@@ -39,7 +40,15 @@ func (w watchOf[T, K]) start(ctx context.Context, c *cluster) (cache.Store, cach
 			options.ResourceVersion = "" // an outdated list could hide a pod that runs
 		}
 	})
-	informer := cache.NewSharedInformer(source, w.example, 0)
+	patient := &cache.ListWatch{
+		ListWithContextFunc: func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
+			return outlast(ctx, c.heartbeat, func() (runtime.Object, error) { return source.ListWithContext(ctx, options) })
+		},
+		WatchFuncWithContext: func(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
+			return outlast(ctx, c.heartbeat, func() (watch.Interface, error) { return source.WatchWithContext(ctx, options) })
+		},
+	}
+	informer := cache.NewSharedInformer(patient, w.example, 0)
 	tell := func(object any, what change) {
 		if last, missed := object.(cache.DeletedFinalStateUnknown); missed {
 			object = last.Obj
