@@ -26,6 +26,7 @@ func (o Options) Check(pod *v1.Pod) error {
 	c.If(len(pod.Spec.ResourceClaims) > 0, spec.Child("resourceClaims"), "a claim on this cluster's devices means nothing in the remote one")
 	c.If(ptr.Deref(pod.Spec.SetHostnameAsFQDN, false) && pod.Spec.Subdomain != "", spec.Child("setHostnameAsFQDN"),
 		"the name would be one of the remote cluster")
+	c.checkAffinity(&pod.Spec, o.NodeSelector)
 	c.hostAccess(pod.Spec.HostNetwork, spec.Child("hostNetwork"))
 	c.hostAccess(pod.Spec.HostPID, spec.Child("hostPID"))
 	c.hostAccess(pod.Spec.HostIPC, spec.Child("hostIPC"))
@@ -61,6 +62,8 @@ func (c *checker) hostAccess(asked bool, path *field.Path) {
 
 func (c *checker) checkVolume(volume *v1.Volume, path *field.Path) {
 	switch {
+	case volume.Name == hostsVolume:
+		c.If(true, path.Child("name"), "the provider keeps this name for a volume of its own")
 	case provider.HasFiles(volume), volume.EmptyDir != nil, volume.Image != nil:
 	case volume.HostPath != nil:
 		c.hostAccess(true, path.Child("hostPath"))

@@ -19,6 +19,13 @@ func TestCheckNamesTheField(t *testing.T) {
 		{"volumes: [{csi: {driver: d}}]", "volumes[0].csi", false},
 		{"resourceClaims: [{name: gpu}]", "resourceClaims", false},
 		{"{setHostnameAsFQDN: true, subdomain: s}", "setHostnameAsFQDN", false},
+		{"volumes: [{name: " + hostsVolume + ", emptyDir: {}}]", "volumes[0].name", false},
+		{"affinity: {podAntiAffinity: {" + requiredField + ": [{namespaceSelector: {matchLabels: {a: b}}}]}}", "affinity.podAntiAffinity." + requiredField + "[0].namespaceSelector", false},
+		{
+			"affinity: {podAffinity: {" + requiredField + ": [{topologyKey: kubernetes.io/hostname, labelSelector: {matchExpressions: [{key: virtual-kubelet.io/a}]}}]}}",
+			"affinity.podAffinity." + requiredField + "[0].labelSelector", false,
+		},
+		{"topologySpreadConstraints: [{whenUnsatisfiable: DoNotSchedule, labelSelector: {matchLabels: {virtual-kubelet.io/a: b}}}]", "topologySpreadConstraints[0].labelSelector", false},
 		{"volumes: [{hostPath: {path: /}}]", "volumes[0].hostPath", true},
 		{"hostNetwork: true", "hostNetwork", true},
 		{"hostPID: true", "hostPID", true},
@@ -64,4 +71,14 @@ containers:
 - ports: [{containerPort: 80}]
   readinessProbe: {httpGet: {port: 80}}
   securityContext: {privileged: false, capabilities: {add: [NET_BIND_SERVICE], drop: [ALL]}}`)))
+}
+
+func TestAffinityBeyondOneNodeNeedsALabelThatTheSelectorFixes(t *testing.T) {
+	home := homePod(t, "affinity: {podAffinity: {"+requiredField+": [{topologyKey: pool, labelSelector: {}}]}}")
+	rejection, _ := errors.AsType[*provider.Rejection](Options{}.Check(home))
+	if rejection == nil || !rejection.Local || !strings.Contains(rejection.Message, "[0].topologyKey: ") {
+		t.Errorf("want topologyKey refused on this node, got %+v", rejection)
+	}
+	equal(t, nil, Options{NodeSelector: map[string]string{"pool": "gpu"}}.Check(home))
+	equal(t, nil, translated(t, home).Spec.Affinity)
 }

@@ -12,7 +12,7 @@ import (
 // sawEvent passes on a remote warning, unless it is history. It needs the lock.
 func (c *cluster) sawEvent(event *v1.Event, what change) {
 	switch r := c.byRemote[event.InvolvedObject.UID]; {
-	case what == deleted, what == listed && !lastOccurred(event).After(c.heardUntil):
+	case what == deleted, what == listed && !lastOccurred(event).After(c.heardUntil), awaitsHosts(event.Message):
 	case event.InvolvedObject.Kind == "Service":
 		c.sawServiceEvent(event)
 	case r != nil && r.home.Name != "":
@@ -33,6 +33,9 @@ func lastOccurred(event *v1.Event) time.Time {
 // homeEvent words a remote event in the names that the pod's author knows.
 func homeEvent(event *v1.Event, home *v1.Pod) provider.Event {
 	names := []string{podName(home.Name, home.UID), home.Name}
+	if remote := event.InvolvedObject.Namespace; remote != "" {
+		names = append(names, remote, home.Namespace)
+	}
 	for _, ref := range referencesOf(&home.Spec) {
 		names = append(names, mirrorName(*ref.name), *ref.name)
 	}

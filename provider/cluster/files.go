@@ -1,12 +1,15 @@
 package cluster
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"path"
 	"slices"
 
 	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/util/sets"
+	"k8s.io/utils/ptr"
 
 	"github.com/vkubelet/vkubelet/provider"
 )
@@ -31,11 +34,11 @@ func projectionOf(volume *v1.Volume) *v1.ProjectedVolumeSource {
 }
 
 // split parts a source into the files that home tells, and what is left of it, if anything.
-func split(volume string, source v1.VolumeProjection) (told []v1.KeyToPath, rest *v1.VolumeProjection) {
+func split(volume string, source v1.VolumeProjection, tokenMode *int32) (told []v1.KeyToPath, rest *v1.VolumeProjection) {
 	switch {
 	case source.ServiceAccountToken != nil:
 		file := source.ServiceAccountToken.Path
-		return []v1.KeyToPath{{Key: fileKey(volume, file), Path: file}}, nil
+		return []v1.KeyToPath{{Key: fileKey(volume, file), Path: file, Mode: tokenMode}}, nil
 	case source.DownwardAPI == nil:
 		return nil, &source
 	}
@@ -53,15 +56,34 @@ func split(volume string, source v1.VolumeProjection) (told []v1.KeyToPath, rest
 	return told, rest
 }
 
+// tokenMode stands in for the kubelet's rule, by which a token is the pod's to read whatever
+// its volume's mode. It is nil where that mode applies.
+func tokenMode(spec *v1.PodSpec) *int32 {
+	security := ptr.Deref(spec.SecurityContext, v1.PodSecurityContext{})
+	users := sets.New[int64]()
+	const unknown = -1
+	for _, container := range containersOf(spec) {
+		own := ptr.Deref(container.SecurityContext, v1.SecurityContext{}).RunAsUser
+		users.Insert(ptr.Deref(cmp.Or(own, security.RunAsUser), unknown))
+	}
+	switch oneUser := users.Len() == 1 && !users.Has(unknown); {
+	case security.FSGroup != nil, oneUser && users.Has(0):
+		return new(int32(0o600)) // the kubelet adds the group's right
+	case oneUser:
+		return new(int32(0o644)) // a Secret's file stays root's, and the pod has no other user to keep out
+	}
+	return nil
+}
+
 // pointAtFiles has the volume take what home tells from the named Secret.
-func pointAtFiles(volume *v1.Volume, secret string) {
+func pointAtFiles(volume *v1.Volume, secret string, tokenMode *int32) {
 	projection := projectionOf(volume)
 	if projection == nil {
 		return
 	}
 	remote := &v1.ProjectedVolumeSource{DefaultMode: projection.DefaultMode}
 	for _, source := range projection.Sources {
-		told, rest := split(volume.Name, source)
+		told, rest := split(volume.Name, source, tokenMode)
 		if len(told) > 0 {
 			remote.Sources = append(remote.Sources, v1.VolumeProjection{
 				Secret: &v1.SecretProjection{LocalObjectReference: v1.LocalObjectReference{Name: secret}, Items: told},
@@ -83,7 +105,7 @@ func homeFiles(ctx context.Context, pod *v1.Pod, in provider.Inputs) (map[string
 			continue
 		}
 		sources := slices.DeleteFunc(slices.Clone(projection.Sources), func(source v1.VolumeProjection) bool {
-			told, _ := split(name, source)
+			told, _ := split(name, source, nil)
 			return len(told) == 0
 		})
 		if len(sources) == 0 {

@@ -84,7 +84,7 @@ func (c *cluster) perform(ctx context.Context, s *session, t task) error {
 	err = j.run(ctx)
 	namespace, _ := j.place(c.owner)
 	err = c.regrant(ctx, s, namespace, err)
-	if s.ctx.Err() != nil {
+	if current, _ := c.connected(); current != s || s.ctx.Err() != nil {
 		return err
 	}
 	return j.conclude(err)
@@ -95,7 +95,7 @@ func (j *job) conclude(err error) error {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	r := j.live
-	r.stale = r.stale || j.stale
+	r.stale, r.volumesVersion = r.stale || j.stale, j.volumesVersion
 	if errors.Is(err, errNotYet) {
 		return err
 	}
@@ -151,7 +151,10 @@ func (j *job) run(ctx context.Context) error {
 	if j.gone {
 		return err
 	}
-	return errors.Join(err, j.update(ctx))
+	if hostsDue(j.remote) {
+		err = errors.Join(err, j.settleHosts(ctx))
+	}
+	return errors.Join(err, j.refreshVolumes(ctx), j.update(ctx))
 }
 
 // locate asks the server about a pod that should exist and that the watch does not show.
@@ -201,9 +204,12 @@ func (j *job) create(ctx context.Context) error {
 	if err := j.mirrorAll(ctx); err != nil {
 		return err
 	}
-	wanted, err := j.owner.remotePod(j.home, j.inputs, j.nodeSelector())
+	wanted, err := j.owner.remotePod(ctx, j.home, j.inputs, j.nodeSelector())
 	if err != nil {
 		return inputError{err}
+	}
+	if j.volumesVersion != "" {
+		wanted.Annotations[refreshKey] = j.volumesVersion
 	}
 	remote, err := j.client.CoreV1().Pods(wanted.Namespace).Create(ctx, wanted, metav1.CreateOptions{})
 	if apierrors.IsAlreadyExists(err) {
@@ -226,6 +232,9 @@ func (j *job) create(ctx context.Context) error {
 
 // handOver lets the remote pod run, if it is the one that the home pod has on record.
 func (j *job) handOver(ctx context.Context) error {
+	if err := checkNothingDropped(j.home, j.remote); err != nil {
+		return err
+	}
 	mine := provider.Submission{Stage: provider.Submitted, Detail: fmt.Sprintf("%s/%s (%s)", j.remote.Namespace, j.remote.Name, j.remote.UID)}
 	recorded, err := j.host.Journal.Swap(ctx, j.home, provider.Submission{}, mine)
 	j.mu.Lock()

@@ -5,6 +5,8 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"maps"
+	"slices"
 	"sync"
 
 	v1 "k8s.io/api/core/v1"
@@ -70,35 +72,46 @@ func (j *job) mirrorAll(ctx context.Context) error {
 		}
 		required[s] = required[s] || !ref.optional
 	}
-	errs := make([]error, len(sources)+1)
+	versions, errs := make([]string, len(sources)+1), make([]error, len(sources)+1)
 	var running sync.WaitGroup
 	for i, s := range sources {
-		running.Go(func() { errs[i] = j.mirrorSource(ctx, s.kind, s.name, required[s]) })
+		running.Go(func() { versions[i], errs[i] = j.mirrorSource(ctx, s.kind, s.name, required[s]) })
 	}
-	errs[len(sources)] = j.mirrorFiles(ctx)
+	versions[len(sources)], errs[len(sources)] = j.mirrorFiles(ctx)
 	running.Wait()
+
+	// Resource versions, as a digest of the data would let whoever reads the pod guess at a Secret.
+	mounted := []string{versions[len(sources)]}
+	for _, ref := range volumeReferencesOf(&j.home.Spec) {
+		mounted = append(mounted, versions[slices.Index(sources, source{ref.kind, *ref.name})])
+	}
 	err := errors.Join(errs...)
-	j.stale = err != nil
+	j.stale, j.volumesVersion = err != nil, ""
+	if len(mounted) > 1 || mounted[0] != "" {
+		j.volumesVersion = hash(mounted...)
+	}
 	return err
 }
 
-func (j *job) mirrorSource(ctx context.Context, k kind, name string, required bool) error {
+// mirrorSource returns the mirror's resource version, as put does.
+func (j *job) mirrorSource(ctx context.Context, k kind, name string, required bool) (string, error) {
 	wanted, err := j.readSource(ctx, k, name)
 	if err != nil {
-		return inputError{err}
+		return "", inputError{err}
 	}
 	meta := j.owner.meta(j.home.Namespace, name, mirrorName(name))
 	if wanted != nil {
 		wanted.ObjectMeta = meta
 	}
-	if err := j.put(ctx, objectKey{k, meta.Namespace, meta.Name}, wanted); err != nil {
-		return fmt.Errorf("cannot mirror %s %q: %w", k, name, err)
+	version, err := j.put(ctx, objectKey{k, meta.Namespace, meta.Name}, wanted)
+	if err != nil {
+		return "", fmt.Errorf("cannot mirror %s %q: %w", k, name, err)
 	}
 	// Once the pod exists, the remote kubelet does what any would about a missing source.
 	if wanted == nil && required && j.remote == nil {
-		return inputError{fmt.Errorf("%s %q not found", k, name)}
+		return "", inputError{fmt.Errorf("%s %q not found", k, name)}
 	}
-	return nil
+	return version, nil
 }
 
 func (j *job) readSource(ctx context.Context, k kind, name string) (*mirror, error) {
@@ -116,12 +129,17 @@ func (j *job) readSource(ctx context.Context, k kind, name string) (*mirror, err
 	return &mirror{binary: secret.Data, secretType: mirroredType(secret.Type)}, nil
 }
 
-func (j *job) mirrorFiles(ctx context.Context) error {
+func (j *job) mirrorFiles(ctx context.Context) (string, error) {
 	data, err := homeFiles(ctx, j.home, j.inputs)
-	if err != nil {
-		return inputError{err}
-	} else if len(data) == 0 {
-		return nil
+	switch {
+	case err != nil:
+		return "", inputError{err}
+	case j.remote == nil && needsHosts(j.home, j.nodeSelector()):
+		maps.Copy(data, hostsData(j.home, j.options.ClusterDomain, nil))
+	case j.remote != nil && hasHosts(j.remote):
+		maps.Copy(data, hostsData(j.home, j.options.ClusterDomain, hostsAddresses(j.remote)))
+	case len(data) == 0:
+		return "", nil
 	}
 	wanted := &mirror{ObjectMeta: j.owner.meta(j.home.Namespace, j.home.Name, filesName(j.home)), binary: data, secretType: v1.SecretTypeOpaque}
 	wanted.Labels[uidKey] = string(j.home.UID)
@@ -129,47 +147,53 @@ func (j *job) mirrorFiles(ctx context.Context) error {
 	j.mu.Lock()
 	j.live.uses.Insert(key)
 	j.mu.Unlock()
-	if err := j.put(ctx, key, wanted); err != nil {
-		return fmt.Errorf("cannot mirror the pod's tokens and downward API files: %w", err)
+	version, err := j.put(ctx, key, wanted)
+	if err != nil {
+		return "", fmt.Errorf("cannot mirror the pod's tokens and downward API files: %w", err)
 	}
-	return nil
+	return version, nil
 }
 
-// put makes the remote object as wanted, or with nil deletes it.
-func (j *job) put(ctx context.Context, key objectKey, wanted *mirror) error {
+// put makes the remote object as wanted and returns its resource version, or with nil deletes it.
+func (j *job) put(ctx context.Context, key objectKey, wanted *mirror) (string, error) {
 	space := j.spaceOf(j.s, key.namespace)
 	if space == nil {
-		return errNotYet
+		return "", errNotYet
 	}
 	// If the watch is behind, its next event brings the pod back here. That is too late only for a new pod.
-	if seen := space.seen(key); j.remote != nil && (seen == nil && wanted == nil || seen != nil && wanted != nil && seen.digest == wanted.digest()) {
-		return nil
+	switch seen := space.seen(key); {
+	case j.remote == nil:
+	case seen == nil && wanted == nil:
+		return "", nil
+	case seen != nil && wanted != nil && seen.digest == wanted.digest():
+		return seen.ResourceVersion, nil
 	}
 	defer j.lock(key)()
 	found, err := j.getMirror(ctx, key)
 	switch {
 	case err != nil:
-		return err
+		return "", err
 	case found == nil && wanted == nil:
-		return nil
+		return "", nil
 	case found == nil:
 	case !j.owner.owns(found):
-		return notOurs(key.kind, key.path())
+		return "", notOurs(key.kind, key.path())
 	case wanted == nil:
-		return j.deleteMirror(ctx, key, found)
+		return "", j.deleteMirror(ctx, key, found)
 	case found.digest() == wanted.digest():
-		return nil
+		return found.ResourceVersion, nil
 	case found.secretType == wanted.secretType:
 		wanted.ObjectMeta = found.ObjectMeta
 	default: // a Secret's type cannot change
 		if err := j.deleteMirror(ctx, key, found); err != nil {
-			return err
+			return "", err
 		}
 	}
-	if err = j.writeMirror(ctx, key.kind, wanted); apierrors.IsConflict(err) {
-		return errNotYet
+	version, err := j.writeMirror(ctx, key.kind, wanted)
+	if apierrors.IsConflict(err) {
+		return "", errNotYet
 	}
-	return err
+	return version, err
 }
 
 // release deletes a remote object that no pod uses.

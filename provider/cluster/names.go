@@ -22,6 +22,7 @@ const (
 	// uidKey labels what belongs to one pod.
 	uidKey = ownPrefix + "home-uid"
 
+	// namespaceKey and nameKey are annotations. A pod has the first as a label too, for anti-affinity.
 	namespaceKey = ownPrefix + "home-namespace"
 	nameKey      = ownPrefix + "home-name"
 )

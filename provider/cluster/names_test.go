@@ -46,7 +46,7 @@ func TestNamesAreValidAndDistinct(t *testing.T) {
 		if faults := validation.IsValidLabelValue(o.mark()[nodeKey]); len(faults) > 0 {
 			t.Fatalf("the mark of node %s: %v", o.node, faults)
 		}
-		if setHostname(&pod.Spec, name); len(validation.IsDNS1123Label(pod.Spec.Hostname)) > 0 {
+		if setHostname(&pod.Spec, pod); len(validation.IsDNS1123Label(pod.Spec.Hostname)) > 0 {
 			t.Fatalf("pod %s has the hostname %q", name, pod.Spec.Hostname)
 		}
 	}

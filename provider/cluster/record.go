@@ -2,6 +2,7 @@ package cluster
 
 import (
 	"context"
+	"slices"
 	"time"
 
 	v1 "k8s.io/api/core/v1"
@@ -23,6 +24,10 @@ type record struct {
 	filesVersion uint64
 	// stale says that the pod's mirrors must be looked at again.
 	stale bool
+	// volumesVersion stands for the mounted mirrors as they were at the last look, and is empty if there
+	// are none. refreshedAt is when the remote kubelet was last told of a change.
+	volumesVersion string
+	refreshedAt    time.Time
 	// uses are the remote objects that must stay, until the pod is leaving.
 	uses    sets.Set[objectKey]
 	leaving bool
@@ -103,6 +108,10 @@ func (c *cluster) sawPod(remote *v1.Pod, deleted bool) {
 		}
 	} else if before.Annotations[appliedKey] != remote.Annotations[appliedKey] {
 		c.queue.Add(task{pod: uid}) // the last job may have compared with an outdated one
+	}
+	if hostsDue(remote) || before != nil && !slices.Equal(hostsAddresses(before), hostsAddresses(remote)) {
+		r.stale = true
+		c.queue.Add(task{pod: uid})
 	}
 	c.host.Observer.PodChanged(uid)
 }

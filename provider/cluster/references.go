@@ -34,14 +34,20 @@ func referencesOf(spec *v1.PodSpec) references {
 	for i := range spec.ImagePullSecrets {
 		found.add(secretKind, &spec.ImagePullSecrets[i].Name, new(true))
 	}
-	for i := range spec.Volumes {
-		found.addVolume(&spec.Volumes[i])
-	}
+	found = append(found, volumeReferencesOf(spec)...)
 	for _, container := range containersOf(spec) {
 		found.addContainer(container)
 	}
 	for i := range spec.EphemeralContainers {
 		found.addContainer(asContainer(&spec.EphemeralContainers[i]))
+	}
+	return found
+}
+
+func volumeReferencesOf(spec *v1.PodSpec) references {
+	var found references
+	for i := range spec.Volumes {
+		found.addVolume(&spec.Volumes[i])
 	}
 	return found
 }

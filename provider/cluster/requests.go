@@ -61,8 +61,8 @@ func (c *cluster) getMirror(ctx context.Context, key objectKey) (found *mirror, 
 	return found, err
 }
 
-// writeMirror updates an object that has a resource version, and creates any other.
-func (c *cluster) writeMirror(ctx context.Context, k kind, m *mirror) error {
+// writeMirror updates an object that has a resource version, and creates any other. It returns the new version.
+func (c *cluster) writeMirror(ctx context.Context, k kind, m *mirror) (string, error) {
 	if k == configMapKind {
 		return write(ctx, c.client.CoreV1().ConfigMaps(m.Namespace), &v1.ConfigMap{ObjectMeta: m.ObjectMeta, Data: m.text, BinaryData: m.binary})
 	}
@@ -74,13 +74,16 @@ type writer[T metav1.Object] interface {
 	Update(context.Context, T, metav1.UpdateOptions) (T, error)
 }
 
-func write[T metav1.Object](ctx context.Context, to writer[T], object T) (err error) {
+func write[T metav1.Object](ctx context.Context, to writer[T], object T) (version string, err error) {
 	if object.GetResourceVersion() == "" {
-		_, err = to.Create(ctx, object, metav1.CreateOptions{})
+		object, err = to.Create(ctx, object, metav1.CreateOptions{})
 	} else {
-		_, err = to.Update(ctx, object, metav1.UpdateOptions{})
+		object, err = to.Update(ctx, object, metav1.UpdateOptions{})
 	}
-	return err
+	if err != nil {
+		return "", err
+	}
+	return object.GetResourceVersion(), nil
 }
 
 func (c *cluster) deleteMirror(ctx context.Context, key objectKey, found *mirror) error {

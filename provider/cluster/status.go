@@ -123,6 +123,9 @@ func (s *sighting) finish(status *provider.Status, stopping bool) {
 	case disruption.Status == v1.ConditionTrue && (cutShort || status.Phase == v1.PodFailed):
 		status.Phase, status.Reason, status.Disrupted = v1.PodFailed, provider.ReasonEvicted, true
 		status.Message = fmt.Sprintf("The remote cluster evicted the pod (%s): %s", disruption.Reason, disruption.Message)
+	case cutShort && s.remote != nil && hostsOutdated(s.remote):
+		status.Phase, status.Reason, status.Disrupted = v1.PodFailed, reasonAddressChanged, true
+		status.Message = "The pod was ended, as it got a new address in the remote cluster, and its " + hostsPath + " has the old one."
 	case cutShort:
 		status.Phase, status.Reason, status.Message = v1.PodFailed, reasonDeleted, "The pod was deleted in the remote cluster."
 	}
@@ -167,6 +170,7 @@ func mirrorContainers(specs []v1.Container, reported []v1.ContainerStatus, remot
 			continue
 		}
 		status := found.DeepCopy()
+		hideHosts(status)
 		// The remote cluster's defaults would look like a resize that never completes.
 		if ours && status.Resources != nil && sameSize(status.Resources, &specs[i].Resources) {
 			status.Resources, status.AllocatedResources = resources.DeepCopy(), resources.Requests.DeepCopy()

@@ -2,6 +2,8 @@ package cluster
 
 import (
 	"context"
+	"fmt"
+	"slices"
 	"strings"
 	"testing"
 
@@ -48,6 +50,15 @@ func (echoInputs) ServiceEnv() ([]provider.EnvVar, error) {
 	}, nil
 }
 
+// ConfigMap and Secret have one key, which is their name.
+func (echoInputs) ConfigMap(_ context.Context, name string) (*v1.ConfigMap, error) {
+	return &v1.ConfigMap{Data: map[string]string{name: ""}}, nil
+}
+
+func (echoInputs) Secret(_ context.Context, name string) (*v1.Secret, error) {
+	return &v1.Secret{Data: map[string][]byte{name: nil}}, nil
+}
+
 func (echoInputs) Files(_ context.Context, volume *v1.Volume) (files []provider.File, _ error) {
 	for _, source := range volume.Projected.Sources {
 		if token := source.ServiceAccountToken; token != nil {
@@ -66,7 +77,7 @@ func (echoInputs) Files(_ context.Context, volume *v1.Volume) (files []provider.
 func translated(t *testing.T, home *v1.Pod) *v1.Pod {
 	t.Helper()
 	before := home.DeepCopy()
-	remote, err := testOwner().remotePod(home, echoInputs{}, map[string]string{"pool": "gpu"})
+	remote, err := testOwner().remotePod(t.Context(), home, echoInputs{}, map[string]string{"pool": "gpu"})
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -115,10 +126,10 @@ tolerations:
 
 func TestAPodCannotForgeTheMark(t *testing.T) {
 	home := homePod(t, "{}")
-	home.Labels = map[string]string{"app": "web", clusterKey: "other", nodeKey: "other", uidKey: "other"}
+	home.Labels = map[string]string{"app": "web", clusterKey: "other", nodeKey: "other", uidKey: "other", namespaceKey: "other"}
 	home.Annotations = map[string]string{"prometheus.io/port": "80", "iam.amazonaws.com/role": "admin", nameKey: "other"}
 	remote := translated(t, home)
-	equal(t, map[string]string{"app": "web", clusterKey: "home", nodeKey: "burst", uidKey: "uid-1"}, remote.Labels)
+	equal(t, map[string]string{"app": "web", clusterKey: "home", nodeKey: "burst", uidKey: "uid-1", namespaceKey: "team"}, remote.Labels)
 	delete(remote.Annotations, appliedKey)
 	equal(t, map[string]string{"prometheus.io/port": "80", nodeKey: "burst", namespaceKey: "team", nameKey: "web"}, remote.Annotations)
 }
@@ -130,7 +141,7 @@ func TestEveryContainerHasTheHomeEnvironment(t *testing.T) {
   {name: WORD, valueFrom: {secretKeyRef: {name: words, key: k}}}]}]`
 	home := homePod(t, "{initContainers: "+container+", containers: "+container+", ephemeralContainers: "+container+"}")
 	remote := translated(t, home)
-	ephemeral, err := remoteEphemeral(&home.Spec.EphemeralContainers[0], echoInputs{})
+	ephemeral, err := remoteEphemeral(t.Context(), home, 0, echoInputs{})
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -153,6 +164,45 @@ func TestEveryContainerHasTheHomeEnvironment(t *testing.T) {
 	equal(t, want, remote.Spec.InitContainers[0].Env)
 	equal(t, want, remote.Spec.Containers[0].Env)
 	equal(t, want, ephemeral.Env)
+}
+
+func TestEnvFromReplacesTheDefaults(t *testing.T) {
+	home := homePod(t, `containers: [{envFrom: [
+  {configMapRef: {name: KUBERNETES_SERVICE_HOST}}, {prefix: KUBERNETES_, secretRef: {name: SERVICE_PORT}}, {prefix: X, secretRef: {name: KUBERNETES_PORT}}]}]`)
+	env := translated(t, home).Spec.Containers[0].Env
+	equal(t, []string{"KUBERNETES_SERVICE_PORT_HTTPS", "KUBERNETES_PORT"}, []string{env[0].Name, env[1].Name})
+}
+
+func TestHostnameKeepsItsDots(t *testing.T) {
+	home := homePod(t, "{setHostnameAsFQDN: false, containers: [{}]}")
+	home.Name = "web.v1"
+	spec := translated(t, home).Spec
+	equal(t, "web-v1", spec.Hostname)
+	equal(t, &home.Name, spec.HostnameOverride)
+	equal(t, true, slices.Contains(spec.Containers[0].Env, v1.EnvVar{Name: "HOSTNAME", Value: home.Name}))
+}
+
+func TestATokenIsThePodsToRead(t *testing.T) {
+	for spec, want := range map[string]*int32{
+		"containers: [{}]": nil,
+		"securityContext: {fsGroup: 5}, containers: [{}]":                                      new(int32(0o600)),
+		"securityContext: {runAsUser: 0}, containers: [{}]":                                    new(int32(0o600)),
+		"securityContext: {runAsUser: 7}, containers: [{}, {securityContext: {runAsUser: 7}}]": new(int32(0o644)),
+		"securityContext: {runAsUser: 7}, containers: [{}, {securityContext: {runAsUser: 8}}]": nil,
+		"initContainers: [{}], containers: [{securityContext: {runAsUser: 7}}]":                nil,
+	} {
+		remote := translated(t, homePod(t, "{"+spec+", volumes: [{projected: {defaultMode: 0400, sources: [{serviceAccountToken: {path: token}}]}}]}"))
+		equal(t, want, remote.Spec.Volumes[0].Projected.Sources[0].Secret.Items[0].Mode)
+	}
+}
+
+func TestAFieldThatTheRemoteClusterDropsIsRefused(t *testing.T) {
+	home := homePod(t, "{hostUsers: false, hostnameOverride: a.b, containers: [{name: main, lifecycle: {stopSignal: SIGINT}}]}")
+	remote := translated(t, home)
+	remote.Spec.Containers = slices.Insert(remote.Spec.Containers, 0, v1.Container{Name: "injected"})
+	equal(t, nil, checkNothingDropped(home, remote))
+	remote.Spec.HostUsers, remote.Spec.Containers[1].Lifecycle = nil, nil
+	equal(t, "the remote cluster does not support spec.hostUsers, lifecycle.stopSignal of container main", fmt.Sprint(checkNothingDropped(home, remote)))
 }
 
 func TestEveryReferencePointsAtAMirror(t *testing.T) {
@@ -212,7 +262,7 @@ func TestOnlyPullSecretsKeepTheirType(t *testing.T) {
 
 func TestEventsSpeakOfHomeNames(t *testing.T) {
 	home := homePod(t, "{imagePullSecrets: [{name: registry}]}")
-	event := &v1.Event{Reason: "Failed", Message: podName("web", home.UID) + " lacks " + mirrorName("registry")}
-	event.InvolvedObject.FieldPath = "spec.initContainers{setup}"
-	equal(t, provider.Event{Pod: home, Container: "setup", Warning: true, Reason: "Failed", Message: "web lacks registry"}, homeEvent(event, home))
+	event := &v1.Event{Reason: "Failed", Message: podName("web", home.UID) + " in vk-team lacks " + mirrorName("registry")}
+	event.InvolvedObject = v1.ObjectReference{Namespace: "vk-team", FieldPath: "spec.initContainers{setup}"}
+	equal(t, provider.Event{Pod: home, Container: "setup", Warning: true, Reason: "Failed", Message: "web in team lacks registry"}, homeEvent(event, home))
 }

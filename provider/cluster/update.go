@@ -126,13 +126,18 @@ func (j *job) addEphemeral(ctx context.Context) error {
 		if slices.ContainsFunc(j.remote.Spec.EphemeralContainers, isIt) || j.options.checkEphemeral(j.home, i) != nil {
 			continue
 		}
-		added, err := remoteEphemeral(container, j.inputs)
+		added, err := remoteEphemeral(ctx, j.home, i, j.inputs)
 		if err == nil {
 			err = j.patch(ctx, &v1.Pod{}, &v1.Pod{Spec: v1.PodSpec{EphemeralContainers: []v1.EphemeralContainer{added}}}, "ephemeralcontainers")
 		}
 		errs = append(errs, err)
 	}
 	return errors.Join(errs...)
+}
+
+// annotate sets one of the provider's annotations on the remote pod.
+func (j *job) annotate(ctx context.Context, key, value string) error {
+	return j.patch(ctx, &v1.Pod{}, &v1.Pod{ObjectMeta: metav1.ObjectMeta{Annotations: map[string]string{key: value}}})
 }
 
 // patch changes what differs between two outlines, in that very remote pod or not at all.

@@ -1,0 +1,163 @@
+package cluster
+
+import (
+	"maps"
+	"slices"
+	"strings"
+
+	v1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/validation/field"
+)
+
+// The home scheduler takes all remote nodes for one. So what a pod requires of its place
+// among other pods goes to the remote scheduler too, in that cluster's namespaces.
+
+const requiredField = "requiredDuringSchedulingIgnoredDuringExecution"
+
+func requiredTerms(spec *v1.PodSpec) (affinity, antiAffinity []v1.PodAffinityTerm) {
+	if spec.Affinity != nil && spec.Affinity.PodAffinity != nil {
+		affinity = spec.Affinity.PodAffinity.RequiredDuringSchedulingIgnoredDuringExecution
+	}
+	if spec.Affinity != nil && spec.Affinity.PodAntiAffinity != nil {
+		antiAffinity = spec.Affinity.PodAntiAffinity.RequiredDuringSchedulingIgnoredDuringExecution
+	}
+	return affinity, antiAffinity
+}
+
+// checkAffinity refuses the requirements that the remote scheduler cannot be given.
+func (c *checker) checkAffinity(spec *v1.PodSpec, nodeSelector map[string]string) {
+	affinity, antiAffinity := requiredTerms(spec)
+	for i, term := range affinity {
+		path := field.NewPath("spec", "affinity", "podAffinity", requiredField).Index(i)
+		if term.TopologyKey == v1.LabelHostname {
+			c.checkTerm(term, path)
+			continue
+		}
+		// If all remote nodes in use agree on the label, the home scheduler was right to take them for one.
+		_, fixed := nodeSelector[term.TopologyKey]
+		c.IfHere(!fixed && term.TopologyKey != v1.LabelOSStable && term.TopologyKey != v1.LabelArchStable, path.Child("topologyKey"),
+			"the pods to be near may run outside the remote cluster; use "+v1.LabelHostname+", or a label that the node's VKUBELET_REMOTE_NODE_SELECTOR fixes")
+	}
+	for i, term := range antiAffinity {
+		c.checkTerm(term, field.NewPath("spec", "affinity", "podAntiAffinity", requiredField).Index(i))
+	}
+	for i, spread := range spec.TopologySpreadConstraints {
+		if spread.WhenUnsatisfiable == v1.DoNotSchedule {
+			c.checkLabels(spread.LabelSelector, field.NewPath("spec", "topologySpreadConstraints").Index(i))
+		}
+	}
+}
+
+func (c *checker) checkTerm(term v1.PodAffinityTerm, path *field.Path) {
+	c.If(len(selectorKeys(term.NamespaceSelector)) > 0, path.Child("namespaceSelector"), "namespaces' labels do not cross to the remote cluster; list the namespaces by name")
+	c.checkLabels(term.LabelSelector, path)
+}
+
+func (c *checker) checkLabels(selector *metav1.LabelSelector, parent *field.Path) {
+	c.If(slices.ContainsFunc(selectorKeys(selector), func(key string) bool { return strings.HasPrefix(key, ownPrefix) }),
+		parent.Child("labelSelector"), "labels under "+ownPrefix+" do not cross to the remote cluster")
+}
+
+func selectorKeys(selector *metav1.LabelSelector) []string {
+	if selector == nil {
+		return nil
+	}
+	keys := slices.Collect(maps.Keys(selector.MatchLabels))
+	for _, requirement := range selector.MatchExpressions {
+		keys = append(keys, requirement.Key)
+	}
+	return keys
+}
+
+// remoteAffinity is nil for a pod that requires nothing of the remote scheduler.
+func (o owner) remoteAffinity(home *v1.Pod) *v1.Affinity {
+	var near, apart []v1.PodAffinityTerm
+	affinity, antiAffinity := requiredTerms(&home.Spec)
+	for _, term := range affinity {
+		if term.TopologyKey == v1.LabelHostname {
+			near = append(near, o.termForOwnPods(term, home))
+		}
+	}
+	for _, term := range antiAffinity {
+		// The first covers this node's pods that are older than the label which the second needs.
+		apart = append(apart, o.termForOwnPods(term, home), o.termForHomePods(term, home))
+	}
+	if near == nil && apart == nil {
+		return nil
+	}
+	return &v1.Affinity{
+		PodAffinity:     &v1.PodAffinity{RequiredDuringSchedulingIgnoredDuringExecution: near},
+		PodAntiAffinity: &v1.PodAntiAffinity{RequiredDuringSchedulingIgnoredDuringExecution: apart},
+	}
+}
+
+// namespacesOf returns the home namespaces that a term is about, or nil for all.
+func namespacesOf(term v1.PodAffinityTerm, home *v1.Pod) []string {
+	switch {
+	case term.NamespaceSelector != nil: // only an empty one passes the check
+		return nil
+	case len(term.Namespaces) == 0:
+		return []string{home.Namespace}
+	}
+	return term.Namespaces
+}
+
+// termForOwnPods is the term for the pods of this node. It needs no matchLabelKeys, which
+// the home API server has merged into the selector.
+func (o owner) termForOwnPods(term v1.PodAffinityTerm, home *v1.Pod) v1.PodAffinityTerm {
+	remote := v1.PodAffinityTerm{TopologyKey: term.TopologyKey, LabelSelector: term.LabelSelector.DeepCopy()}
+	for _, namespace := range namespacesOf(term, home) {
+		remote.Namespaces = append(remote.Namespaces, o.namespace(namespace))
+	}
+	if remote.Namespaces == nil {
+		remote.NamespaceSelector = &metav1.LabelSelector{MatchLabels: o.mark()}
+	}
+	return remote
+}
+
+// termForHomePods is the term for the pods of all home nodes that share the remote cluster.
+func (o owner) termForHomePods(term v1.PodAffinityTerm, home *v1.Pod) v1.PodAffinityTerm {
+	selector := term.LabelSelector.DeepCopy()
+	if namespaces := namespacesOf(term, home); namespaces != nil {
+		require(selector, namespaceKey, namespaces...)
+	}
+	return v1.PodAffinityTerm{
+		TopologyKey: term.TopologyKey, LabelSelector: selector,
+		NamespaceSelector: &metav1.LabelSelector{MatchLabels: map[string]string{clusterKey: o.cluster}},
+	}
+}
+
+// require narrows a selector, unless it is nil and so matches nothing.
+func require(selector *metav1.LabelSelector, key string, values ...string) {
+	if selector != nil {
+		selector.MatchExpressions = append(selector.MatchExpressions,
+			metav1.LabelSelectorRequirement{Key: key, Operator: metav1.LabelSelectorOpIn, Values: values})
+	}
+}
+
+// remoteSpread spreads this node's share of the pods further. minDomains was counted at home.
+func remoteSpread(home *v1.Pod) (constraints []v1.TopologySpreadConstraint) {
+	for _, spread := range home.Spec.TopologySpreadConstraints {
+		if spread.WhenUnsatisfiable != v1.DoNotSchedule {
+			continue
+		}
+		remote := v1.TopologySpreadConstraint{
+			MaxSkew: spread.MaxSkew, TopologyKey: spread.TopologyKey, WhenUnsatisfiable: v1.DoNotSchedule, LabelSelector: spread.LabelSelector.DeepCopy(),
+			// Else a node that takes no pod of ours would count as an empty domain, and block the others.
+			NodeTaintsPolicy: new(v1.NodeInclusionPolicyHonor),
+		}
+		// Any other label is one that the operator gave the home Node, which makes it one domain. Remote nodes may lack it.
+		if spread.TopologyKey != v1.LabelHostname {
+			remote.WhenUnsatisfiable = v1.ScheduleAnyway
+		}
+		// Only some versions of the API server have merged these.
+		for _, key := range spread.MatchLabelKeys {
+			if value, found := home.Labels[key]; found && !slices.Contains(selectorKeys(spread.LabelSelector), key) {
+				require(remote.LabelSelector, key, value)
+			}
+		}
+		constraints = append(constraints, remote)
+	}
+	return constraints
+}

@@ -1,0 +1,120 @@
+package cluster
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/util/validation"
+)
+
+// A pod's full name comes from /etc/hosts, where the remote kubelet would put the remote
+// namespace. So a pod with a subdomain gets that file from its own Secret.
+//
+// The file holds the pod's address, which is known only once the sandbox exists, and no
+// container may start before. Until then a placeholder file stands where the folder of the
+// mount's subPath will be: the kubelet cannot prepare the mount, and tries again.
+const (
+	hostsPath   = "/etc/hosts"
+	hostsVolume = "virtual-kubelet-etc-hosts"
+	hostsFolder = "etc"
+	hostsFile   = hostsFolder + "/hosts"
+
+	// The Secret always has the first key, and one of the other two.
+	fullNameKey, placeholderKey, hostsKey = "hosts.name", "hosts.placeholder", "hosts"
+
+	// hostsAddressesKey annotates the remote pod with the addresses that its file was given.
+	hostsAddressesKey = ownPrefix + "hosts-addresses"
+
+	reasonAddressChanged = "RemoteAddressChanged"
+)
+
+// needsHosts reports whether the pod has a full name, on a node with the given labels.
+func needsHosts(home *v1.Pod, nodeSelector map[string]string) bool {
+	return home.Spec.Subdomain != "" && home.Spec.HostnameOverride == nil && !home.Spec.HostNetwork &&
+		nodeSelector[v1.LabelOSStable] != string(v1.Windows)
+}
+
+func hasHosts(pod *v1.Pod) bool {
+	return slices.ContainsFunc(pod.Spec.Volumes, func(volume v1.Volume) bool { return volume.Name == hostsVolume })
+}
+
+// mountHosts gives the file from the named Secret to each container that brings none.
+func mountHosts(spec *v1.PodSpec, secret string) {
+	from := v1.LocalObjectReference{Name: secret}
+	spec.Volumes = append(spec.Volumes, v1.Volume{Name: hostsVolume, VolumeSource: v1.VolumeSource{Projected: &v1.ProjectedVolumeSource{
+		Sources: []v1.VolumeProjection{
+			// A required key keeps the kubelet from mounting the volume empty, before it has seen the Secret.
+			{Secret: &v1.SecretProjection{LocalObjectReference: from, Items: []v1.KeyToPath{{Key: fullNameKey, Path: "name"}}}},
+			{Secret: &v1.SecretProjection{LocalObjectReference: from, Optional: new(true), Items: []v1.KeyToPath{
+				{Key: placeholderKey, Path: hostsFolder}, {Key: hostsKey, Path: hostsFile},
+			}}},
+		},
+	}}})
+	for _, container := range containersOf(spec) {
+		if !slices.ContainsFunc(container.VolumeMounts, func(mount v1.VolumeMount) bool { return mount.MountPath == hostsPath }) {
+			container.VolumeMounts = append(container.VolumeMounts, v1.VolumeMount{Name: hostsVolume, MountPath: hostsPath, SubPath: hostsFile})
+		}
+	}
+}
+
+// hostsData is the file's part of the pod's own Secret.
+func hostsData(home *v1.Pod, clusterDomain string, addresses []string) map[string][]byte {
+	short := homeHostname(home)
+	full := strings.TrimSuffix(fmt.Sprintf("%s.%s.%s.svc.%s", short, home.Spec.Subdomain, home.Namespace, clusterDomain), ".")
+	if len(addresses) == 0 {
+		return map[string][]byte{fullNameKey: []byte(full), placeholderKey: {}}
+	}
+	// The last is the hostname where the remote cluster cannot give it dots.
+	names := slices.Compact([]string{full, short, dnsLabel(short, validation.DNS1123LabelMaxLength)})
+	file := []byte("# Kubernetes-managed hosts file.\n127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n" +
+		"fe00::0\tip6-localnet\nfe00::0\tip6-mcastprefix\nfe00::1\tip6-allnodes\nfe00::2\tip6-allrouters\n")
+	for _, address := range addresses {
+		file = fmt.Appendf(file, "%s\t%s\n", address, strings.Join(names, "\t"))
+	}
+	if len(home.Spec.HostAliases) > 0 {
+		file = append(file, "\n# Entries added by HostAliases.\n"...)
+	}
+	for _, alias := range home.Spec.HostAliases {
+		file = fmt.Appendf(file, "%s\t%s\n", alias.IP, strings.Join(alias.Hostnames, "\t"))
+	}
+	return map[string][]byte{fullNameKey: []byte(full), hostsKey: file}
+}
+
+// hostsAddresses are those on record for the remote pod's file.
+func hostsAddresses(remote *v1.Pod) []string {
+	return strings.Fields(remote.Annotations[hostsAddressesKey])
+}
+
+// hostsOutdated reports whether the pod has a new sandbox, with another address than its file gives.
+func hostsOutdated(remote *v1.Pod) bool {
+	written, current := hostsAddresses(remote), addressesOf(remote)
+	return len(written) > 0 && len(current) > 0 && !slices.Equal(written, current)
+}
+
+// hostsDue reports whether the remote pod has an address that is not the one on record for its file.
+func hostsDue(remote *v1.Pod) bool {
+	return hasHosts(remote) && len(remote.Status.PodIPs) > 0 && !slices.Equal(hostsAddresses(remote), addressesOf(remote))
+}
+
+// settleHosts puts the pod's first address on record, whereupon the file is written. A container
+// keeps the file that it started with, so a pod whose address has changed since is ended.
+func (j *job) settleHosts(ctx context.Context) error {
+	if hostsOutdated(j.remote) {
+		return j.deletePod(ctx, j.remote, nil)
+	}
+	return j.annotate(ctx, hostsAddressesKey, strings.Join(addressesOf(j.remote), " "))
+}
+
+// awaitsHosts reports whether a kubelet's message is about the placeholder, which is no fault.
+func awaitsHosts(message string) bool { return strings.Contains(message, hostsVolume) }
+
+// hideHosts takes the mount out of a container's status.
+func hideHosts(status *v1.ContainerStatus) {
+	status.VolumeMounts = slices.DeleteFunc(status.VolumeMounts, func(mount v1.VolumeMountStatus) bool { return mount.Name == hostsVolume })
+	if waiting := status.State.Waiting; waiting != nil && awaitsHosts(waiting.Message) {
+		waiting.Reason, waiting.Message = "ContainerCreating", "waiting for the remote node to mount "+hostsPath
+	}
+}

@@ -1,0 +1,45 @@
+package cluster
+
+import (
+	"strings"
+	"testing"
+
+	v1 "k8s.io/api/core/v1"
+)
+
+func TestHostsGoesToTheContainersThatHaveAFullNameAndNoFile(t *testing.T) {
+	for spec, want := range map[string]int{
+		"subdomain: db, initContainers: [{}], containers: [{}, {volumeMounts: [{mountPath: /etc/hosts}]}]": 2,
+		"containers: [{}]": 0,
+		"subdomain: db, hostNetwork: true, containers: [{}]":   0,
+		"subdomain: db, hostnameOverride: a, containers: [{}]": 0,
+	} {
+		var mounts int
+		for _, container := range containersOf(&translated(t, homePod(t, "{"+spec+"}")).Spec) {
+			for _, mount := range container.VolumeMounts {
+				if mount.Name == hostsVolume {
+					mounts++
+				}
+			}
+		}
+		equal(t, want, mounts)
+	}
+}
+
+func TestHostsHasEachAddressAndTheAliases(t *testing.T) {
+	home := homePod(t, "{hostname: db-0, subdomain: db, hostAliases: [{ip: 192.0.2.1, hostnames: [a, b]}]}")
+	_, own, _ := strings.Cut(string(hostsData(home, "home.test", []string{"10.0.0.1", "fd00::1"})[hostsKey]), "ip6-allrouters\n")
+	equal(t, "10.0.0.1\tdb-0.db.team.svc.home.test\tdb-0\nfd00::1\tdb-0.db.team.svc.home.test\tdb-0\n\n# Entries added by HostAliases.\n192.0.2.1\ta\tb\n", own)
+}
+
+func TestAPodEndedForItsNewAddressSaysSo(t *testing.T) {
+	home := homePod(t, "{subdomain: db, containers: [{name: main}]}")
+	remote := translated(t, home)
+	remote.Annotations[hostsAddressesKey], remote.Status.PodIPs = "10.0.0.1", []v1.PodIP{{IP: "10.0.0.1"}}
+	equal(t, false, hostsDue(remote))
+	remote.Status.PodIPs[0].IP = "10.0.0.2"
+	equal(t, true, hostsDue(remote))
+	status := (&sighting{remote: remote, gone: true}).status(home, false, nil)
+	equal(t, "Failed/RemoteAddressChanged", describe(status))
+	equal(t, true, status.Disrupted)
+}
