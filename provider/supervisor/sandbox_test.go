@@ -30,7 +30,7 @@ func TestInterruptedWorkIsNoSuccess(t *testing.T) {
 			if c.mainDone {
 				w.end("main", 0)
 			}
-			p := &pod{record: w.record}
+			p := &pod{Supervisor: &Supervisor{}, record: w.record}
 			p.setClock()
 			interrupt(p)
 			p.failIfInterrupted()
