@@ -1,6 +1,8 @@
 package supervisor
 
 import (
+	"context"
+
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 
@@ -12,7 +14,9 @@ type ActivePod struct {
 	Pod *v1.Pod
 	// Containers are those that run.
 	Containers []Container
-	Ending     bool
+	// Resources holds what each of them has now, by name. That is not its spec's until a resize is done.
+	Resources map[string]v1.ResourceRequirements
+	Ending    bool
 }
 
 // Active lists the pods that may hold resources.
@@ -25,8 +29,9 @@ func (s *Supervisor) Active() []ActivePod {
 		if finished {
 			continue
 		}
+		pod.Resources = map[string]v1.ResourceRequirements{}
 		for _, r := range p.liveRuns() {
-			pod.Containers = append(pod.Containers, r.Container)
+			pod.Containers, pod.Resources[r.Spec.Name] = append(pod.Containers, r.Container), r.resources
 		}
 		active = append(active, pod)
 	}
@@ -64,6 +69,10 @@ func (s *Supervisor) DeadLogs() []DeadLog {
 func LogID(pod types.UID, container string, attempt int32) string {
 	return newContainerID(runID(pod, container, attempt))
 }
+
+// Kill ends a run as the kernel would for want of memory: with no hook and no grace
+// period. The restart policy says what follows.
+func (s *Supervisor) Kill(ctx context.Context, c Container) error { return s.keeper.Kill(ctx, c.ID) }
 
 // Eviction says why a pod has to go.
 type Eviction struct {

@@ -5,6 +5,7 @@ import (
 	"sync"
 	"time"
 
+	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	stats "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
 
@@ -18,6 +19,7 @@ type liveRun struct {
 	startedAt time.Time
 	age       time.Duration
 	logPath   string
+	resources v1.ResourceRequirements
 }
 
 func (p *pod) liveRuns() []liveRun {
@@ -26,7 +28,10 @@ func (p *pod) liveRuns() []liveRun {
 	var runs []liveRun
 	for _, m := range Members(p.Pod) {
 		if current := p.current(m.Name); current.alive() {
-			runs = append(runs, liveRun{p.container(m, current), current.StartedAt, p.age(current), p.logPath(p.Pod, m.Name, current.Attempt)})
+			runs = append(runs, liveRun{
+				Container: p.container(m, current), startedAt: current.StartedAt, age: p.age(current),
+				logPath: p.logPath(p.Pod, m.Name, current.Attempt), resources: current.Resources,
+			})
 		}
 	}
 	return runs
@@ -109,7 +114,7 @@ func (s *Supervisor) podStats(runs []liveRun, usage map[string]Usage) (stats.Pod
 			CPU:       s.meter.cpu(r.ID, r.age, used.CPUNanoseconds),
 			Memory:    memoryStats(now, used),
 		}
-		if limit := uint64(r.Spec.Resources.Limits.Memory().Value()); limit > 0 {
+		if limit := uint64(r.resources.Limits.Memory().Value()); limit > 0 {
 			container.Memory.AvailableBytes = new(limit - min(limit, used.WorkingSetBytes))
 		}
 		if size, err := crilog.Size(r.logPath); err == nil {

@@ -14,6 +14,7 @@ import (
 
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
+	"github.com/vkubelet/vkubelet/provider/supervisor/storage"
 )
 
 const (
@@ -151,7 +152,7 @@ func (m *Manager) relieve(ctx context.Context, s shortage, pods []supervisor.Act
 
 func (m *Manager) enforceLimits(ctx context.Context, pods []supervisor.ActivePod) (victims []types.UID) {
 	for _, p := range pods {
-		if message := m.options.Folders.overLimit(ctx, p); message != "" {
+		if message := storage.OverLimit(ctx, p, m.options.Folders); message != "" {
 			victims = append(victims, m.evict(p.Pod, supervisor.Eviction{Message: message, OwnLimit: true}))
 		}
 	}

@@ -15,6 +15,7 @@ import (
 	"k8s.io/utils/ptr"
 
 	"github.com/vkubelet/vkubelet/provider/supervisor"
+	"github.com/vkubelet/vkubelet/provider/supervisor/storage"
 )
 
 // resourceInodes is one that pods cannot request.
@@ -70,22 +71,22 @@ func (o Options) podUse(ctx context.Context, p supervisor.ActivePod, name v1.Res
 		used, _ = o.Meter.PodWorkingSet(p.Pod)
 		return used + tmpfsUse(o.Folders.Tmpfs(p.Pod.UID)), true
 	}
-	held, idle := o.Folders.measureOnDisk(ctx, o.Folders.ofPod(p)), idleFootprint(p.Pod)
+	held, idle := o.Folders.measureOnDisk(ctx, o.Folders.OfPod(p)), idleFootprint(p.Pod)
 	unlinked := o.measureUnlinked(ctx, p)
-	held = footprint{held.bytes + unlinked.bytes, held.inodes + unlinked.inodes}
+	held = storage.Footprint{Bytes: held.Bytes + unlinked.Bytes, Inodes: held.Inodes + unlinked.Inodes}
 	if name == resourceInodes {
-		return held.inodes, held.inodes > idle.inodes
+		return held.Inodes, held.Inodes > idle.Inodes
 	}
-	return held.bytes, held.bytes > idle.bytes
+	return held.Bytes, held.Bytes > idle.Bytes
 }
 
 // idleFootprint is more than a pod takes by merely running: its folders, its mount
 // points, the files of /etc and a short log. Its replacement would take that again.
-func idleFootprint(pod *v1.Pod) footprint {
-	idle := footprint{bytes: 1 << 20, inodes: 64}
+func idleFootprint(pod *v1.Pod) storage.Footprint {
+	idle := storage.Footprint{Bytes: 1 << 20, Inodes: 64}
 	for _, m := range supervisor.Members(pod) {
-		idle.bytes += 2 * smallLog
-		idle.inodes += 32 + 8*int64(len(m.VolumeMounts))
+		idle.Bytes += 2 * smallLog
+		idle.Inodes += 32 + 8*int64(len(m.VolumeMounts))
 	}
 	return idle
 }
@@ -115,7 +116,7 @@ func (o Options) explain(ctx context.Context, s shortage, victim candidate) stri
 			used, _ := o.Meter.Usage(c.Pod, c.ContainerID)
 			blame("Container", c.Spec.Name, int64(used.WorkingSetBytes), c.Spec.Resources.Requests)
 		case v1.ResourceEphemeralStorage:
-			blame("Container", c.Spec.Name, o.Folders.measureOnDisk(ctx, o.Folders.ofContainer(c)).bytes, c.Spec.Resources.Requests)
+			blame("Container", c.Spec.Name, o.Folders.measureOnDisk(ctx, o.Folders.OfContainer(c)).Bytes, c.Spec.Resources.Requests)
 		}
 	}
 	return message.String()

@@ -11,11 +11,12 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/vkubelet/vkubelet/provider/supervisor"
+	"github.com/vkubelet/vkubelet/provider/supervisor/storage"
 )
 
 // measureUnlinked adds up the deleted files on the disk that a pod holds open. No
 // walk finds them, but the pod's going frees them.
-func (o Options) measureUnlinked(ctx context.Context, p supervisor.ActivePod) (total footprint) {
+func (o Options) measureUnlinked(ctx context.Context, p supervisor.ActivePod) (total storage.Footprint) {
 	disk, ok := statx(o.Folders.Disk)
 	if !ok {
 		return total
@@ -32,8 +33,8 @@ func (o Options) measureUnlinked(ctx context.Context, p supervisor.ActivePod) (t
 				inRoot := rootOnDisk && file.Mnt_id != 0 && file.Mnt_id == root.Mnt_id
 				if !seen[id] && (inRoot || id.device == idOf(&disk).device) {
 					seen[id] = true
-					total.bytes += int64(file.Blocks) * 512
-					total.inodes++
+					total.Bytes += int64(file.Blocks) * 512
+					total.Inodes++
 				}
 			}
 		}
@@ -63,4 +64,12 @@ func unlinkedFiles(ctx context.Context, pid string) (files []unix.Statx_t) {
 func statx(path string) (stat unix.Statx_t, ok bool) {
 	err := unix.Statx(unix.AT_FDCWD, path, unix.AT_STATX_DONT_SYNC, unix.STATX_BASIC_STATS|unix.STATX_MNT_ID, &stat)
 	return stat, err == nil
+}
+
+type fileID struct {
+	device, inode uint64
+}
+
+func idOf(stat *unix.Statx_t) fileID {
+	return fileID{unix.Mkdev(stat.Dev_major, stat.Dev_minor), stat.Ino}
 }

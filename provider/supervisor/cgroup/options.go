@@ -5,7 +5,8 @@
 //
 //	/vkubelet-<node>/{burstable/,besteffort/,}pod<uid>/<container id>
 //
-// The OCI runtime makes and deletes the last level.
+// In a Tree, the OCI runtime makes and deletes the last level. A HostTree does that
+// itself, and may lie in a group that is delegated to an ordinary user.
 package cgroup
 
 import v1 "k8s.io/api/core/v1"

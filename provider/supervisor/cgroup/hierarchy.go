@@ -31,20 +31,44 @@ type cgroupfs struct {
 	unified bool
 	// swap is set where the kernel accounts for swap.
 	swap bool
+	// place is zero for a Tree, whose paths start at the roots.
+	place place
 }
 
 func (c cgroupfs) controllers() []string {
-	if c.unified {
+	switch {
+	case !c.unified:
+		return []string{"cpu", "cpuacct", "memory", "pids"}
+	case c.place.NoCPU:
+		return []string{"memory", "pids"}
+	default:
 		return []string{"cpu", "memory", "pids"}
 	}
-	return []string{"cpu", "cpuacct", "memory", "pids"}
 }
 
 func (c cgroupfs) dir(controller, group string) string {
 	if c.unified {
-		return filepath.Join(c.root, group)
+		controller = ""
+	}
+	for _, b := range c.place.Bases {
+		if b.Hierarchy == controller {
+			return filepath.Join(c.root, controller, b.Group, group)
+		}
 	}
 	return filepath.Join(c.root, controller, group)
+}
+
+// dirs lists the group's folders in the hierarchies that this package fills.
+func (c cgroupfs) dirs(group string) []string {
+	var dirs []string
+	for _, controller := range c.controllers() {
+		dirs = append(dirs, c.dir(controller, group))
+	}
+	for _, b := range c.place.Bases {
+		dirs = append(dirs, c.dir(b.Hierarchy, group))
+	}
+	slices.Sort(dirs)
+	return slices.Compact(dirs)
 }
 
 // file finds a controller's file, whose name begins with the controller's.
@@ -65,39 +89,52 @@ func (c cgroupfs) pick(v1, v2 string) string {
 func (c cgroupfs) check() error {
 	missing := slices.DeleteFunc(c.controllers(), func(name string) bool {
 		if c.unified {
-			offered, _ := readText(filepath.Join(c.root, "cgroup.controllers"))
-			return slices.Contains(strings.Fields(offered), name)
+			return c.offers(name)
 		}
 		return exists(filepath.Join(c.root, name, "cgroup.procs"))
 	})
 	switch {
 	case len(missing) == 0:
 		return nil
-	case slices.Equal(missing, []string{"memory"}):
+	case slices.Equal(missing, []string{"memory"}) && c.dir("", "/") == c.root:
 		return errors.New("the kernel's memory cgroup controller is off: add cgroup_enable=memory to the kernel's command line " +
 			"(on a Raspberry Pi, in /boot/firmware/cmdline.txt) and reboot")
 	default:
 		return fmt.Errorf("%s lacks the cgroup controllers %s: mount cgroups there, and remove any cgroup_disable "+
-			"from the kernel's command line; inside a container, delegate these controllers to it", c.root, strings.Join(missing, ", "))
+			"from the kernel's command line; inside a container, delegate these controllers to it", c.dir("", "/"), strings.Join(missing, ", "))
 	}
 }
 
-// hierarchies lists every mount in which an OCI runtime may make groups.
+// offers reports whether cgroup v2 has the controller where paths start.
+func (c cgroupfs) offers(controller string) bool {
+	offered, _ := readText(c.file("/", "cgroup.controllers"))
+	return slices.Contains(strings.Fields(offered), controller)
+}
+
+// hierarchies lists every folder in which this package or an OCI runtime may make groups.
 func (c cgroupfs) hierarchies() ([]string, error) {
-	if c.unified {
-		return []string{c.root}, nil
+	if c.unified || len(c.place.Bases) > 0 {
+		return c.dirs("/"), nil
 	}
 	return subfolders(c.root)
 }
 
 // create makes a group that will hold other groups, below one that exists.
 func (c cgroupfs) create(group string) error {
-	for _, controller := range c.controllers() {
-		if err := os.Mkdir(c.dir(controller, group), 0o755); err != nil && !errors.Is(err, os.ErrExist) {
+	if err := c.createLeaf(group); err != nil {
+		return err
+	}
+	return c.delegate(group)
+}
+
+// createLeaf makes a group that can hold processes.
+func (c cgroupfs) createLeaf(group string) error {
+	for _, dir := range c.dirs(group) {
+		if err := os.Mkdir(dir, 0o755); err != nil && !errors.Is(err, os.ErrExist) {
 			return err
 		}
 	}
-	return c.delegate(group)
+	return nil
 }
 
 // delegate gives the group's children the controllers. While a child in turn has

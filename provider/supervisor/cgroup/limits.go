@@ -23,10 +23,12 @@ func (c cgroupfs) swapFile(group string) string {
 }
 
 func (c cgroupfs) limits(group string) (limits, error) {
-	var l limits
+	l := limits{quota: unlimited}
 	var errs [4]error
-	l.shares, errs[0] = readNumber(c.file(group, c.pick("cpu.shares", "cpu.weight")))
-	l.quota, errs[1] = readNumber(c.quotaFile(group))
+	if !c.place.NoCPU {
+		l.shares, errs[0] = readNumber(c.file(group, c.pick("cpu.shares", "cpu.weight")))
+		l.quota, errs[1] = readNumber(c.quotaFile(group))
+	}
 	l.memory, errs[2] = readNumber(c.memoryFile(group))
 	l.pids, errs[3] = readNumber(c.file(group, "pids.max"))
 	if c.unified {
@@ -41,7 +43,7 @@ func (c cgroupfs) change(group string, from, to limits) error {
 	if from.shares != to.shares && (!c.unified || weightOf(from.shares) != weightOf(to.shares)) {
 		errs = append(errs, c.setShares(group, to.shares))
 	}
-	if from.quota != to.quota {
+	if from.quota != to.quota && !c.place.NoCPU {
 		errs = append(errs, c.setQuota(group, to.quota))
 	}
 	if from.memory != wholePages(to.memory) {
@@ -61,6 +63,9 @@ func spell(limit int64, none string) string {
 }
 
 func (c cgroupfs) setShares(group string, shares int64) error {
+	if c.place.NoCPU {
+		return nil
+	}
 	if c.unified {
 		return writeText(c.file(group, "cpu.weight"), strconv.FormatInt(weightOf(shares), 10))
 	}

@@ -108,7 +108,7 @@ func TestUnifiedUsage(t *testing.T) {
 func TestResources(t *testing.T) {
 	pod := newPod("p", exactly("cpu=500m memory=1Mi"))
 	quota, every, shares, memory := new(int64(50_000)), new(uint64(100_000)), new(uint64(512)), new(int64(mi))
-	for fs, want := range map[cgroupfs]*specs.LinuxResources{
+	for host, want := range map[struct{ unified, swap bool }]*specs.LinuxResources{
 		{}:           {CPU: &specs.LinuxCPU{Shares: shares, Quota: quota, Period: every}, Memory: &specs.LinuxMemory{Limit: memory}},
 		{swap: true}: {CPU: &specs.LinuxCPU{Shares: shares, Quota: quota, Period: every}, Memory: &specs.LinuxMemory{Limit: memory, Swap: memory}},
 		{unified: true}: {
@@ -120,6 +120,7 @@ func TestResources(t *testing.T) {
 			Unified: map[string]string{"cpu.weight": "20", "memory.oom.group": "1", "memory.swap.max": "0"},
 		},
 	} {
+		fs := cgroupfs{unified: host.unified, swap: host.swap}
 		if diff := cmp.Diff(want, (&Tree{fs: fs}).Resources(pod, &pod.Spec.Containers[0])); diff != "" {
 			t.Errorf("%+v:\n%s", fs, diff)
 		}

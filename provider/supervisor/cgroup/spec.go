@@ -1,5 +1,3 @@
-//go:build linux
-
 package cgroup
 
 import (
@@ -150,13 +148,17 @@ func podLimits(pod *v1.Pod, pids int64) limits {
 	return l
 }
 
-func containerLimits(pod *v1.Pod, c *v1.Container) limits {
-	limit := func(name v1.ResourceName) int64 {
-		if own := amount(c.Resources.Limits, name); own > 0 {
-			return own
-		}
-		return amount(podLevel(pod).Limits, name)
+// ContainerLimit is a container's own, or else the one in its pod's spec.resources.
+// It is in millicores for CPU, and else in bytes. Zero means none.
+func ContainerLimit(pod *v1.Pod, own v1.ResourceRequirements, name v1.ResourceName) int64 {
+	if limit := amount(own.Limits, name); limit > 0 {
+		return limit
 	}
+	return amount(podLevel(pod).Limits, name)
+}
+
+func containerLimits(pod *v1.Pod, c *v1.Container) limits {
+	limit := func(name v1.ResourceName) int64 { return ContainerLimit(pod, c.Resources, name) }
 	request := limit(v1.ResourceCPU)
 	if quantity, set := c.Resources.Requests[v1.ResourceCPU]; set {
 		request = quantity.MilliValue()

@@ -15,6 +15,7 @@ import (
 )
 
 const (
+	topPrefix  = "/vkubelet-"
 	burstable  = "burstable"
 	bestEffort = "besteffort"
 	podPrefix  = "pod"
@@ -54,12 +55,9 @@ func open(fs cgroupfs, options Options) (*Tree, error) {
 			return nil, fmt.Errorf("reserving %s of the host's %s %s leaves none for pods", &reserved, &capacity, name)
 		}
 	}
-	if err := fs.check(); err != nil {
-		return nil, err
-	}
 	t := &Tree{
 		fs:             fs,
-		top:            "/vkubelet-" + options.Name,
+		top:            topPrefix + options.Name,
 		all:            limits{shares: sharesOf(left(v1.ResourceCPU)), quota: unlimited, memory: left(v1.ResourceMemory), pids: unlimited},
 		podPIDs:        options.PodPIDs,
 		memoryCapacity: amount(options.Capacity, v1.ResourceMemory),
@@ -69,15 +67,25 @@ func open(fs cgroupfs, options Options) (*Tree, error) {
 	if t.leastOOMScore, err = leastOOMScore(); err != nil {
 		return nil, err
 	}
-	if err := t.createTop(); err != nil {
-		return nil, fmt.Errorf("making the cgroup %s: %w", t.top, err)
-	}
-	// On v2 only a group below the root shows whether swap is accounted for.
-	t.fs.swap = exists(fs.swapFile(t.top))
-	if err := t.limitTop(); err != nil {
-		return nil, fmt.Errorf("limiting the cgroup %s: %w", t.top, err)
+	if err := t.setUp(); err != nil {
+		return nil, err
 	}
 	return t, nil
+}
+
+func (t *Tree) setUp() error {
+	if err := t.fs.check(); err != nil {
+		return err
+	}
+	if err := t.createTop(); err != nil {
+		return fmt.Errorf("making the cgroup %s: %w", t.top, err)
+	}
+	// On v2 only a group below the root shows whether swap is accounted for.
+	t.fs.swap = exists(t.fs.swapFile(t.top))
+	if err := t.limitTop(); err != nil {
+		return fmt.Errorf("limiting the cgroup %s: %w", t.top, err)
+	}
+	return nil
 }
 
 func (t *Tree) createTop() error {

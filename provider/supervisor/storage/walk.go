@@ -1,6 +1,5 @@
-//go:build linux
-
-package evict
+// Package storage measures what pods keep on disk, and holds that against their limits.
+package storage
 
 import (
 	"context"
@@ -12,14 +11,14 @@ import (
 // maxDepth bounds the folders that a walk holds open. No path is long enough to name a deeper one.
 const maxDepth = unix.PathMax / 2
 
-// footprint is what files take of their file system.
-type footprint struct {
-	bytes, inodes int64
+// Footprint is what files take of their file system.
+type Footprint struct {
+	Bytes, Inodes int64
 }
 
-// measureFolders adds up folders that running pods are changing. It follows no link,
+// Measure adds up folders that running pods are changing. It follows no link,
 // enters no mount, counts a hard-linked file once, and skips what it cannot read.
-func measureFolders(ctx context.Context, dirs ...string) footprint {
+func Measure(ctx context.Context, dirs ...string) Footprint {
 	w := walker{linked: map[fileID]bool{}}
 	for _, dir := range dirs {
 		w.visit(ctx, unix.AT_FDCWD, dir, 0)
@@ -31,38 +30,39 @@ type fileID struct {
 	device, inode uint64
 }
 
-func idOf(stat *unix.Statx_t) fileID {
-	return fileID{unix.Mkdev(stat.Dev_major, stat.Dev_minor), stat.Ino}
+// entry is what a walk needs to know of a file.
+type entry struct {
+	id                           fileID
+	blocks                       int64
+	isDir, hardLinked, mountRoot bool
 }
 
 type walker struct {
-	total footprint
+	total Footprint
 	// device is that of the folder where the walk began.
 	device uint64
 	linked map[fileID]bool
 }
 
 func (w *walker) visit(ctx context.Context, parent int, name string, depth int) {
-	var stat unix.Statx_t
-	if unix.Statx(parent, name, unix.AT_SYMLINK_NOFOLLOW|unix.AT_NO_AUTOMOUNT|unix.AT_STATX_DONT_SYNC, unix.STATX_BASIC_STATS, &stat) != nil {
+	file, err := lookUp(parent, name)
+	if err != nil {
 		return
 	}
-	id := idOf(&stat)
-	isDir := stat.Mode&unix.S_IFMT == unix.S_IFDIR
 	if depth == 0 {
-		w.device = id.device
-	} else if stat.Attributes&unix.STATX_ATTR_MOUNT_ROOT != 0 || isDir && id.device != w.device {
+		w.device = file.id.device
+	} else if file.mountRoot || file.isDir && file.id.device != w.device {
 		return
 	}
-	if !isDir && stat.Nlink > 1 {
-		if w.linked[id] {
+	if !file.isDir && file.hardLinked {
+		if w.linked[file.id] {
 			return
 		}
-		w.linked[id] = true
+		w.linked[file.id] = true
 	}
-	w.total.bytes += int64(stat.Blocks) * 512
-	w.total.inodes++
-	if isDir && depth < maxDepth {
+	w.total.Bytes += file.blocks * 512
+	w.total.Inodes++
+	if file.isDir && depth < maxDepth {
 		w.enter(ctx, parent, name, depth)
 	}
 }

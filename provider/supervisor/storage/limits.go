@@ -1,0 +1,66 @@
+package storage
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/component-helpers/resource"
+
+	"github.com/vkubelet/vkubelet/provider/supervisor"
+)
+
+// Layout says where a runtime's pods write. The folders need not exist, and none of one list lies in another.
+type Layout interface {
+	// OfPod lists all that counts as the pod's ephemeral storage.
+	OfPod(pod supervisor.ActivePod) []string
+	// OfContainer lists the part of it that counts as the container's.
+	OfContainer(c supervisor.Container) []string
+	// OfEmptyDir lists nothing for a volume that cannot outgrow its sizeLimit.
+	OfEmptyDir(pod *v1.Pod, volume *v1.Volume) []string
+}
+
+// HasLimit reports whether the pod has any limit that OverLimit looks at.
+func HasLimit(pod *v1.Pod) bool {
+	return slices.ContainsFunc(pod.Spec.Volumes, hasSizeLimit) || podLimits(pod).StorageEphemeral().Sign() > 0
+}
+
+func hasSizeLimit(volume v1.Volume) bool {
+	dir := volume.EmptyDir
+	return dir != nil && dir.SizeLimit != nil && dir.SizeLimit.Sign() > 0
+}
+
+func podLimits(pod *v1.Pod) *v1.ResourceList {
+	return new(resource.PodLimits(pod, resource.PodResourcesOptions{}))
+}
+
+// OverLimit says, in the kubelet's words, which of its storage limits a pod exceeds,
+// if any. It reads nothing for a pod that has none.
+func OverLimit(ctx context.Context, p supervisor.ActivePod, layout Layout) string {
+	for _, volume := range p.Pod.Spec.Volumes {
+		if !hasSizeLimit(volume) {
+			continue
+		}
+		// Printing a quantity writes to it, and the pod is shared.
+		if limit := *volume.EmptyDir.SizeLimit; Measure(ctx, layout.OfEmptyDir(p.Pod, &volume)...).Bytes > limit.Value() {
+			return fmt.Sprintf("Usage of EmptyDir volume %q exceeds the limit %q. ", volume.Name, &limit)
+		}
+	}
+	limit := podLimits(p.Pod).StorageEphemeral()
+	if limit.Sign() <= 0 {
+		return ""
+	}
+	used := Measure(ctx, layout.OfPod(p)...).Bytes
+	if used > limit.Value() {
+		return fmt.Sprintf("Pod ephemeral local storage usage exceeds the total limit of containers %s. ", limit)
+	}
+	for _, c := range p.Containers {
+		own := c.Spec.Resources.Limits.StorageEphemeral()
+		// No container holds more than its whole pod, which usually saves a second walk.
+		if own.Sign() > 0 && used > own.Value() && Measure(ctx, layout.OfContainer(c)...).Bytes > own.Value() {
+			return fmt.Sprintf("Container %s exceeded its local ephemeral storage limit %q. ", c.Spec.Name, own)
+		}
+	}
+	return ""
+}
