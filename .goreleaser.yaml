@@ -42,6 +42,7 @@ nfpms:
     recommends: [crun, containernetworking-plugins, iptables, ca-certificates]
     contents:
       - {src: deploy/systemd/*.service, dst: /usr/lib/systemd/system/, file_info: {mode: 0644}}
+      - {src: deploy/systemd/*.conf, dst: /usr/share/vkubelet/deploy/systemd/, file_info: {mode: 0644}}
       - {src: deploy/kubernetes/*.yaml, dst: /usr/share/vkubelet/deploy/kubernetes/, file_info: {mode: 0644}}
       - {src: deploy/package/needrestart.conf, dst: /etc/needrestart/conf.d/vkubelet.conf, type: config, file_info: {mode: 0644}}
       - {dst: /etc/vkubelet, type: dir, file_info: {mode: 0755}}

@@ -58,7 +58,7 @@ func environment(pid int) []string {
 
 // readAtOnce takes a whole file in one read, which an execve cannot cut short as it can a series.
 func readAtOnce(path string) ([]byte, error) {
-	fd, err := unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	fd, err := OpenProcFile(path)
 	if err != nil {
 		return nil, err
 	}

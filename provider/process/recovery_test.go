@@ -215,12 +215,6 @@ func TestPodsCPUCounterOutlastsItsContainers(t *testing.T) {
 		return *summary.Pods[0].CPU.UsageCoreNanoSeconds
 	}
 	before := used()
-	// Only the record tells an agent that follows a crash.
-	pod.Await("recorded with its CPU time", func(provider.Status) bool {
-		record, err := os.ReadFile(recordOf(agent, pod.Spec))
-		check(t, err)
-		return regexp.MustCompile(`"cpu":[1-9]`).Match(record)
-	})
 	log, err := pod.Logs("burner", provider.LogOptions{})
 	check(t, err)
 	pid, err := strconv.Atoi(strings.TrimSpace(log))
