@@ -17,7 +17,7 @@ import (
 )
 
 const (
-	notConfined = "the process provider does not confine host processes"
+	notConfined = "the process provider cannot confine a host process in that way"
 	hostsDNS    = "host processes use the host's own names and resolver"
 )
 
@@ -132,7 +132,7 @@ func (c *checker) checkContainer(m supervisor.Member) {
 	for i, mount := range m.VolumeMounts {
 		path := m.Path.Child("volumeMounts").Index(i)
 		_, volume := findVolume(c.pod, mount.Name)
-		c.IfHere(mount.ReadOnly && (volume.EmptyDir != nil || volume.HostPath != nil), path.Child("readOnly"),
+		c.IfHere(mount.ReadOnly && (volume.EmptyDir != nil || volume.HostPath != nil) && !c.confined(), path.Child("readOnly"),
 			"this node does not confine pods, so it cannot keep one from writing there")
 		c.If(mountPoint(mount.MountPath) == "/", path.Child("mountPath"), "must not be the root")
 		c.If(ptr.Deref(mount.MountPropagation, v1.MountPropagationNone) != v1.MountPropagationNone,

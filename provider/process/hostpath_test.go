@@ -35,7 +35,7 @@ func agentAllowing(t *testing.T, folders ...string) *providertest.Agent {
 	t.Helper()
 	first := newRange()
 	return providertest.NewAgent(t, process.Opener(process.Options{
-		FirstUID: first, LastUID: first + 9, Path: "/usr/bin:/bin", AllowedHostPaths: folders,
+		FirstUID: first, LastUID: first + 9, Path: "/usr/bin:/bin", AllowedHostPaths: folders, Unconfined: true,
 		Supervisor: supervisor.Options{Logs: crilog.Limits{MaxSize: 1 << 20, MaxFiles: 2}, MaxBackOff: time.Minute},
 	}))
 }
