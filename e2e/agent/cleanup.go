@@ -40,8 +40,12 @@ func (a *Agent) DeletePods(ctx context.Context, client kubernetes.Interface) err
 }
 
 // Sweep waits for the keeper and the pods' processes of a stopped agent to end. It
-// kills those that outlast patience, and names them in its error.
+// kills those that outlast patience, and names them in its error. Then it removes the pods' cgroups.
 func (a *Agent) Sweep(patience time.Duration) error {
+	return errors.Join(a.sweepProcesses(patience), a.RemoveCgroups())
+}
+
+func (a *Agent) sweepProcesses(patience time.Duration) error {
 	for deadline := time.Now().Add(patience); ; time.Sleep(min(patience, 500*time.Millisecond)) {
 		left, err := a.processes()
 		if err != nil || len(left) == 0 {

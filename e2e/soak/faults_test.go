@@ -176,7 +176,7 @@ func powerCycle(t *testing.T, nodes []*node, darkness time.Duration) {
 	})
 	err = errors.Join(err, killAllButControlPlane())
 	for _, n := range nodes {
-		err = errors.Join(err, n.notePowerCut(), n.loseMemory(), unmountBelow(n.StateDir()), removeCgroups("vkubelet-"+n.Name))
+		err = errors.Join(err, n.notePowerCut(), n.loseMemory(), unmountBelow(n.StateDir()), removeCgroups("vkubelet-"+n.Name), n.RemoveCgroups())
 	}
 	if err := errors.Join(err, resetKernel()); err != nil {
 		t.Errorf("cutting the power: %v", err)

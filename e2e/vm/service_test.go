@@ -124,19 +124,3 @@ func (s *story) reboot(t *testing.T) {
 	expect.Equal(t, "the container's limits", s.exec(t, "web", showLimits), resizedLimits)
 	expect.Equal(t, "the agent", s.vm.run(t, show(agentUnit, "ActiveState", "NRestarts")), "active 0")
 }
-
-// processProvider has pods inside the keeper's unit, where systemd could kill them.
-func (s *story) processProvider(t *testing.T) {
-	s.configure(t, "VKUBELET_PROVIDER=process", "VKUBELET_NODE_NAME=vm-process")
-	s.vm.run(t, "systemctl enable --now "+agentUnit)
-	s.create(t, newPod("process", "plain", harness.Idle))
-	s.awaitPod(t, "plain", "be Ready", harness.Ready)
-	const process = `pid=$(pgrep -x sleep); echo $pid $(cut -d: -f3 /proc/$pid/cgroup) $(cat /proc/$pid/oom_score_adj)`
-	s.vm.await(t, process+" | cut -d' ' -f2-", "/system.slice/"+keeperUnit+" 0")
-	before := s.vm.run(t, process)
-
-	s.vm.run(t, "systemctl stop "+agentUnit+" "+keeperUnit+"; systemctl start "+agentUnit+"; systemctl restart "+keeperUnit)
-	expect.Equal(t, "exec", s.exec(t, "plain", "echo here"), "here\n")
-	expect.Equal(t, "the pod's process", s.vm.run(t, process), before)
-	expect.Equal(t, "restarts", harness.Restarted(s.awaitPod(t, "plain", "be Ready", harness.Ready)), false)
-}

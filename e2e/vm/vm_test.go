@@ -75,6 +75,8 @@ func TestPackage(t *testing.T) {
 		{"doctor", s.doctor},
 		{"reboot", s.reboot},
 		{"reset", s.reset},
+		{"process provider in a delegated slice", s.delegatedSlice},
+		{"process provider in a user's unit", s.userUnit},
 		{"process provider", s.processProvider},
 		{"remove", s.remove},
 	} {

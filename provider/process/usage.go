@@ -2,37 +2,101 @@ package process
 
 import (
 	"context"
+	"time"
+
+	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/vkubelet/vkubelet/provider/keeper"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 )
 
-// Usage sums over each container's process tree. Pages that its processes share
-// count once for each.
+// Usage reads each container's cgroup or, if it has none, sums over its processes.
 func (r *hostRuntime) Usage(ctx context.Context, containers []supervisor.Container) (map[string]supervisor.Usage, error) {
+	usage := make(map[string]supervisor.Usage, len(containers))
+	var loose []supervisor.Container
+	for _, c := range containers {
+		if used, err := r.limits.cgroups.Usage(c); err == nil && used.Processes > 0 {
+			usage[c.ID] = used
+		} else {
+			loose = append(loose, c)
+		}
+	}
+	trees, err := r.processesOf(loose)
+	if err != nil {
+		return nil, err
+	}
+	for i, pids := range trees {
+		if tree := measureTree(ctx, loose[i].Pod.UID, pids); len(tree) > 0 {
+			usage[loose[i].ID] = tree.usage()
+		}
+	}
+	return usage, nil
+}
+
+// processesOf lists the processes of each container, those of its execs and hooks included.
+func (r *hostRuntime) processesOf(containers []supervisor.Container) ([][]int, error) {
+	if len(containers) == 0 {
+		return nil, nil
+	}
 	members := make([]keeper.Member, len(containers))
 	for i, c := range containers {
 		members[i] = keeper.Member{PID: c.PID, Marker: r.marker(c)}
 	}
-	trees, err := keeper.Members(members)
-	if err != nil {
-		return nil, err
-	}
-	usage := make(map[string]supervisor.Usage, len(containers))
-	for i, pids := range trees {
-		sum := supervisor.Usage{CPUVolatile: true}
-		for _, pid := range pids {
-			// An error means that the process has ended since the scan.
-			if cpu, resident, err := measure(ctx, pid); err == nil {
-				sum.CPUNanoseconds += uint64(cpu)
-				sum.RSSBytes += resident
-				sum.Processes++
-			}
+	return keeper.Members(members)
+}
+
+// processUsage is what one process consumes.
+type processUsage struct {
+	pid int
+	cpu time.Duration
+	// resident counts in full the pages that the process shares with others.
+	resident uint64
+}
+
+// processTree is the processes of a container, without its launchers.
+type processTree []processUsage
+
+func measureTree(ctx context.Context, pod types.UID, pids []int) (tree processTree) {
+	for _, pid := range pids {
+		// An error means that the process has ended since the scan.
+		if used, err := measure(ctx, pid); err == nil && !isLauncher(pid, pod) {
+			tree = append(tree, used)
 		}
-		if sum.Processes > 0 {
-			sum.MemoryBytes, sum.WorkingSetBytes = sum.RSSBytes, sum.RSSBytes
-			usage[containers[i].ID] = sum
+	}
+	return tree
+}
+
+func (t processTree) resident() (bytes uint64) {
+	for _, p := range t {
+		bytes += p.resident
+	}
+	return bytes
+}
+
+// memoryRange is one number wherever the system says what each process shares.
+type memoryRange struct{ atLeast, atMost uint64 }
+
+// memory counts a page that the processes share once. It is slow, as the kernel walks their pages.
+func (t processTree) memory() memoryRange {
+	if len(t) == 1 {
+		return memoryRange{t[0].resident, t[0].resident}
+	}
+	var known, unknown, largest uint64
+	for _, p := range t {
+		if share, err := proportionalMemory(p.pid); err == nil {
+			known += share
+		} else {
+			unknown, largest = unknown+p.resident, max(largest, p.resident)
 		}
 	}
-	return usage, nil
+	return memoryRange{atLeast: max(known, largest), atMost: known + unknown}
+}
+
+func (t processTree) usage() supervisor.Usage {
+	bytes := t.memory().atMost
+	sum := supervisor.Usage{CPUVolatile: true, MemoryBytes: bytes, WorkingSetBytes: bytes, RSSBytes: bytes, Processes: uint64(len(t))}
+	for _, p := range t {
+		sum.CPUNanoseconds += uint64(p.cpu)
+	}
+	return sum
 }

@@ -2,20 +2,29 @@ package process
 
 import (
 	"context"
+	"errors"
 	"time"
 
 	"github.com/shirou/gopsutil/v4/process"
+	"k8s.io/apimachinery/pkg/types"
 )
 
-func measure(ctx context.Context, pid int) (cpu time.Duration, resident uint64, err error) {
+// knowsSharedMemory says whether proportionalMemory works.
+const knowsSharedMemory = false
+
+func measure(ctx context.Context, pid int) (processUsage, error) {
 	proc := process.Process{Pid: int32(pid)}
 	times, err := proc.TimesWithContext(ctx)
 	if err != nil {
-		return 0, 0, err
+		return processUsage{}, err
 	}
 	memory, err := proc.MemoryInfoWithContext(ctx)
 	if err != nil {
-		return 0, 0, err
+		return processUsage{}, err
 	}
-	return time.Duration((times.User + times.System) * float64(time.Second)), memory.RSS, nil
+	return processUsage{pid: pid, cpu: time.Duration((times.User + times.System) * float64(time.Second)), resident: memory.RSS}, nil
 }
+
+func proportionalMemory(int) (uint64, error) { return 0, errors.ErrUnsupported }
+
+func isLauncher(int, types.UID) bool { return false }

@@ -2,24 +2,71 @@ package process
 
 import (
 	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"strings"
 	"time"
 
 	"github.com/prometheus/procfs"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/vkubelet/vkubelet/provider/keeper"
+	"github.com/vkubelet/vkubelet/provider/process/launch"
 )
 
-// clockTick is the unit of CPU time in /proc on every architecture that we build for.
-const clockTick = 10 * time.Millisecond
+const (
+	// clockTick is the unit of CPU time in /proc on every architecture that we build for.
+	clockTick = 10 * time.Millisecond
+	// knowsSharedMemory says whether proportionalMemory works.
+	knowsSharedMemory = true
+)
 
-// measure counts the children that a process has reaped too, or a shell script would use nothing.
-func measure(_ context.Context, pid int) (cpu time.Duration, resident uint64, err error) {
+// measure counts the CPU time of the children that a process has reaped too, or a shell
+// script would use nothing. It leaves out the pages of files, which the kernel would drop
+// to keep a cgroup within its limit.
+func measure(_ context.Context, pid int) (processUsage, error) {
 	proc, err := procfs.NewProc(pid)
 	if err != nil {
-		return 0, 0, err
+		return processUsage{}, err
 	}
 	stat, err := proc.Stat()
 	if err != nil {
-		return 0, 0, err
+		return processUsage{}, err
 	}
+	status, err := proc.NewStatus()
 	ticks := int64(stat.UTime) + int64(stat.STime) + int64(stat.CUTime) + int64(stat.CSTime)
-	return time.Duration(ticks) * clockTick, uint64(stat.ResidentMemory()), nil
+	return processUsage{pid: pid, cpu: time.Duration(ticks) * clockTick, resident: status.RssAnon + status.RssShmem + status.VmSwap}, err
+}
+
+// proportionalMemory is measure's figure, but with each page divided among the processes that share it.
+func proportionalMemory(pid int) (bytes uint64, err error) {
+	path := fmt.Sprintf("/proc/%d/smaps_rollup", pid)
+	fd, err := keeper.OpenProcFile(path)
+	if err != nil {
+		return 0, err
+	}
+	file := os.NewFile(uintptr(fd), path)
+	defer file.Close()
+	text, err := io.ReadAll(file)
+	if err != nil {
+		return 0, err
+	}
+	for _, field := range []string{"Pss_Anon", "Pss_Shmem", "SwapPss"} {
+		_, rest, _ := strings.Cut(string(text), "\n"+field+":")
+		var kibibytes uint64
+		if _, err := fmt.Sscan(rest, &kibibytes); err != nil {
+			return 0, errors.New(path + " lacks " + field)
+		}
+		bytes += kibibytes << 10
+	}
+	return bytes, nil
+}
+
+// isLauncher goes by the pod's UID too, since other programs also have a command "launch".
+func isLauncher(pid int, pod types.UID) bool {
+	line, _ := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", pid))
+	_, args, _ := strings.Cut(string(line), "\x00")
+	return strings.HasPrefix(args, launch.Command+"\x00"+string(pod)+"\x00")
 }

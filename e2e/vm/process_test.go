@@ -1,0 +1,97 @@
+package vm
+
+import (
+	"fmt"
+	"os"
+	"strings"
+	"testing"
+
+	v1 "k8s.io/api/core/v1"
+
+	"github.com/vkubelet/vkubelet/e2e/expect"
+	"github.com/vkubelet/vkubelet/e2e/harness"
+)
+
+const (
+	bothUnits = agentUnit + " " + keeperUnit
+	// restartUnits also has systemd go over its cgroups.
+	restartUnits = "systemctl stop " + bothUnits + "; systemctl daemon-reload; systemctl start " + agentUnit + "; systemctl restart " + keeperUnit
+	asUser       = "runuser -u vkubelet -- env HOME=/home/vkubelet XDG_RUNTIME_DIR=/run/user/2000 "
+)
+
+// checkProcessPods expects pods to be limited by cgroups in the group parent, and to
+// outlast the script restart. It leaves the pod named after the node running.
+func (s *story) checkProcessPods(t *testing.T, node, parent, restart string) {
+	t.Helper()
+	onNode := func(name, script, memory string) *v1.Pod {
+		pod := limited(newPod("process", name, script), "500m", memory)
+		pod.Spec.NodeName, pod.Spec.RestartPolicy = node, v1.RestartPolicyNever
+		s.create(t, pod)
+		return pod
+	}
+	onNode(node, harness.Idle, "64Mi")
+	s.awaitPod(t, node, "be Ready", harness.Ready)
+	const find = `pid=$(pgrep -x sleep); group=$(cut -d: -f3 /proc/$pid/cgroup); cd /sys/fs/cgroup$group; `
+	s.vm.await(t, find+`echo ${group%%_*} $(cat cpu.max memory.max memory.swap.max memory.oom.group ../pids.max)`,
+		parent+"/vkubelet-"+node+" 50000 100000 67108864 0 1 4096")
+	const describe = find + `echo $pid $group $(cat cpu.max memory.max)`
+	before := s.vm.run(t, describe)
+
+	s.vm.run(t, restart)
+	expect.Equal(t, "the pod's process", s.vm.run(t, describe), before)
+	expect.Equal(t, "an exec's cgroup", s.exec(t, node, "cut -d: -f3 /proc/self/cgroup"), strings.Fields(before)[1]+"\n")
+	s.awaitPod(t, node, "be Ready", harness.Ready)
+
+	onNode("greedy", "dd if=/dev/zero of=/dev/null bs=200M count=1; idle", "32Mi")
+	expect.Equal(t, "ending", harness.Ending(harness.StatusOf(s.awaitPod(t, "greedy", "end", harness.Finished), "main").State), "OOMKilled 137")
+	s.kubectl(t, "delete", "pod", "greedy")
+}
+
+// resetAsUser runs outside the delegated cgroup, as a login shell would.
+func (s *story) resetAsUser(t *testing.T, node string) {
+	t.Helper()
+	s.vm.run(t, asUser+"VKUBELET_PROVIDER=process vkubelet reset")
+	expect.Equal(t, "the pods' cgroups", s.vm.run(t, "find /sys/fs/cgroup -name 'vkubelet-"+node+"_*'"), "")
+	s.kubectl(t, "delete", "pod", node, "--force")
+	s.kubectl(t, "delete", "node", node)
+}
+
+func (s *story) delegatedSlice(t *testing.T) {
+	dropIn, err := os.Open("../../deploy/systemd/unprivileged.conf")
+	expect.NoError(t, err)
+	defer dropIn.Close()
+	_, err = s.vm.try(t.Context(), `useradd --create-home --uid 2000 vkubelet; cd /etc/systemd/system
+		mkdir vkubelet{,-keeper}.service.d; tee vkubelet{,-keeper}.service.d/unprivileged.conf; systemctl daemon-reload`, dropIn)
+	expect.NoError(t, err)
+	s.configure(t, "VKUBELET_PROVIDER=process", "VKUBELET_NODE_NAME=vm-slice")
+	s.vm.run(t, "systemctl start "+agentUnit)
+	s.checkProcessPods(t, "vm-slice", "/vkubelet.slice", restartUnits)
+
+	s.vm.run(t, "systemctl stop "+bothUnits)
+	s.resetAsUser(t, "vm-slice")
+	s.vm.run(t, "systemctl stop vkubelet.slice; rm -r /etc/systemd/system/vkubelet{,-keeper}.service.d; systemctl daemon-reload")
+}
+
+func (s *story) userUnit(t *testing.T) {
+	s.configure(t, "VKUBELET_NODE_NAME=vm-user")
+	// The image lacks pam_systemd, which would set the variable.
+	s.vm.run(t, fmt.Sprintf(`install -o vkubelet -m 600 %s /home/vkubelet/env
+		mkdir -p /run/systemd/system/user@.service.d /run/systemd/user
+		printf '[Service]\nEnvironment=XDG_RUNTIME_DIR=/run/user/2000\n' >/run/systemd/system/user@.service.d/runtime.conf
+		printf '[Service]\nType=notify\nExecStart=/usr/bin/vkubelet\nEnvironmentFile=/home/vkubelet/env\nKillMode=process\nTimeoutStartSec=infinity\n' >/run/systemd/user/node.service
+		systemctl daemon-reload; systemctl start user@2000.service`, envFile))
+	const systemctl = asUser + "systemctl --user "
+	s.vm.run(t, systemctl+"start node")
+	s.checkProcessPods(t, "vm-user", "/user.slice/user-2000.slice/user@2000.service", systemctl+"daemon-reload; "+systemctl+"restart node")
+
+	s.vm.run(t, systemctl+"stop node")
+	s.resetAsUser(t, "vm-user")
+	s.vm.run(t, "systemctl stop user@2000.service")
+}
+
+func (s *story) processProvider(t *testing.T) {
+	s.configure(t, "VKUBELET_NODE_NAME=vm-process")
+	s.vm.run(t, "systemctl enable --now "+agentUnit)
+	s.checkProcessPods(t, "vm-process", "", restartUnits)
+	expect.Equal(t, "the pod's OOM score", s.vm.run(t, "cat /proc/$(pgrep -x sleep)/oom_score_adj"), "0")
+}

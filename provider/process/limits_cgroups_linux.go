@@ -1,0 +1,90 @@
+package process
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"strconv"
+	"time"
+
+	"github.com/vkubelet/vkubelet/provider/keeper"
+	"github.com/vkubelet/vkubelet/provider/supervisor"
+	"github.com/vkubelet/vkubelet/provider/supervisor/cgroup"
+)
+
+// keeperTimeout bounds the wait for the keeper's socket to take a connection.
+const keeperTimeout = 5 * time.Second
+
+// hostCgroups are the cgroups of a host that lets the agent make some.
+type hostCgroups struct {
+	*cgroup.HostTree
+	stateDir       string
+	externalKeeper bool
+}
+
+func openCgroups(r *hostRuntime) cgroups {
+	tree, err := cgroup.OpenHost(r.host.NodeName, r.host.StateDir, r.options.PodPIDs)
+	if err != nil {
+		r.host.Log.Info("Pods get no cgroups: their memory is watched, and their CPU and their number of processes are not limited", "why", err)
+		return noCgroups{err}
+	}
+	r.host.Log.Info("Pods get cgroups", "dir", tree.Dir(), "limitsCPU", tree.LimitsCPU())
+	return hostCgroups{HostTree: tree, stateDir: r.host.StateDir, externalKeeper: r.options.Supervisor.ExternalKeeper}
+}
+
+func (h hostCgroups) AddContainer(c supervisor.Container) ([]string, error) {
+	if err := h.checkLaunchers(); err != nil {
+		return nil, err
+	}
+	return h.HostTree.AddContainer(c)
+}
+
+// checkLaunchers makes sure that the children of the keeper, and the execs that the agent
+// starts, can join a delegated cgroup. Either may have been started elsewhere since the last run.
+func (h hostCgroups) checkLaunchers() error {
+	if !h.Delegated() {
+		return nil
+	}
+	if err := h.Admits(os.Getpid()); err != nil {
+		return noCgroupError{fmt.Errorf("the agent cannot put it in a cgroup: %w", err)}
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), keeperTimeout)
+	defer cancel()
+	pid, err := keeper.PID(ctx, h.stateDir)
+	switch {
+	case err != nil && h.externalKeeper:
+		return fmt.Errorf("cannot reach the keeper: %w", err)
+	case err != nil:
+		return nil //nolint:nilerr // The agent will start one, in its own cgroup.
+	}
+	if err := h.Admits(pid); err != nil {
+		return noCgroupError{fmt.Errorf("the keeper cannot put it in a cgroup: %w", err)}
+	}
+	return nil
+}
+
+func (h hostCgroups) whyCPUIsFree(c supervisor.Container) error {
+	switch {
+	case !h.Holds(c):
+		return errors.New("it was started outside a cgroup, and may get one when it restarts")
+	case !h.LimitsCPU():
+		return errors.New("the cgroup controller cpu is not delegated to the agent")
+	}
+	return nil
+}
+
+// Usage does not count launchers among the processes.
+func (h hostCgroups) Usage(c supervisor.Container) (supervisor.Usage, error) {
+	used, err := h.HostTree.Usage(c)
+	if err != nil || used.Processes < 2 {
+		return used, err
+	}
+	pids, _ := h.PIDs(c) // It may have just ended.
+	for _, name := range pids {
+		if pid, _ := strconv.Atoi(name); isLauncher(pid, c.Pod.UID) && used.Processes > 1 {
+			used.Processes--
+		}
+	}
+	return used, nil
+}

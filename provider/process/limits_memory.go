@@ -1,0 +1,175 @@
+package process
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+
+	"github.com/vkubelet/vkubelet/provider/supervisor"
+	"github.com/vkubelet/vkubelet/provider/supervisor/cgroup"
+)
+
+const (
+	memoryPeriod = 500 * time.Millisecond
+	// confirmDelay comes before the second look that a kill takes. Until it calls
+	// exec, a child of vfork shows all its parent's memory as its own.
+	confirmDelay = 100 * time.Millisecond
+	// killTimeout keeps a run that is slow to die from holding up the watch on others.
+	killTimeout = 2 * time.Second
+)
+
+// memoryWatcher ends the runs that outgrow a memory limit, and have no cgroup to see to that.
+type memoryWatcher struct {
+	runtime *hostRuntime
+	poller  poller
+	kills   *oomKills
+}
+
+func openMemoryWatcher(r *hostRuntime) (*memoryWatcher, error) {
+	kills, err := openOOMKills(r.host.StateDir)
+	return &memoryWatcher{runtime: r, poller: newPoller(), kills: kills}, err
+}
+
+// watches is false for a pod that the kernel holds to its limits, as all its runs have cgroups.
+func (w *memoryWatcher) watches(p supervisor.ActivePod) bool {
+	limited := func(c supervisor.Container) bool {
+		return memoryLimit(p.Pod, c.Spec.Resources) > 0 || memoryLimit(p.Pod, p.Resources[c.Spec.Name]) > 0
+	}
+	hasNoCgroup := func(c supervisor.Container) bool { return !w.runtime.limits.cgroups.Holds(c) }
+	return slices.ContainsFunc(p.Containers, limited) && slices.ContainsFunc(p.Containers, hasNoCgroup)
+}
+
+func memoryLimit(pod *v1.Pod, own v1.ResourceRequirements) uint64 {
+	return uint64(cgroup.ContainerLimit(pod, own, v1.ResourceMemory))
+}
+
+// podMemoryLimit is zero if there is none. Like a pod's cgroup, it falls only once its containers' limits have.
+func podMemoryLimit(p supervisor.ActivePod) uint64 {
+	limit := uint64(cgroup.PodMemoryLimit(p.Pod))
+	if limit == 0 || memoryLimit(p.Pod, v1.ResourceRequirements{}) > 0 {
+		return limit
+	}
+	var promised uint64
+	for _, c := range p.Containers {
+		own := memoryLimit(p.Pod, p.Resources[c.Spec.Name])
+		if own == 0 && memoryLimit(p.Pod, c.Spec.Resources) > 0 {
+			return 0
+		}
+		promised += own
+	}
+	return max(limit, promised)
+}
+
+// checkFits fails if the run has outgrown the limit of its spec.
+func (w *memoryWatcher) checkFits(ctx context.Context, c supervisor.Container) error {
+	limit := memoryLimit(c.Pod, c.Spec.Resources)
+	if limit == 0 {
+		return nil
+	}
+	trees, err := w.runtime.processesOf([]supervisor.Container{c})
+	if err != nil {
+		return err
+	}
+	if used := measureTree(ctx, c.Pod.UID, trees[0]).memory().atLeast; used >= limit {
+		return fmt.Errorf("attempting to set container %q memory limit (%d) below current usage (%d)", c.Spec.Name, limit, used)
+	}
+	return nil
+}
+
+func (w *memoryWatcher) run(ctx context.Context, pods *supervisor.Supervisor) error {
+	w.poller.poll(ctx, memoryPeriod, func() bool {
+		watched := slices.DeleteFunc(pods.Active(), func(p supervisor.ActivePod) bool { return !w.watches(p) })
+		for _, victim := range w.findVictims(ctx, watched) {
+			w.kill(ctx, pods, victim)
+		}
+		return len(watched) > 0
+	})
+	return nil
+}
+
+// podProcesses holds the processes of each of a pod's containers.
+type podProcesses struct {
+	supervisor.ActivePod
+	trees [][]int
+}
+
+func (w *memoryWatcher) findVictims(ctx context.Context, pods []supervisor.ActivePod) []supervisor.Container {
+	var containers []supervisor.Container
+	for _, p := range pods {
+		containers = append(containers, p.Containers...)
+	}
+	trees, err := w.runtime.processesOf(containers)
+	if err != nil {
+		w.runtime.host.Log.Warn("Cannot watch the pods' memory", "err", err)
+		return nil
+	}
+	var suspects []podProcesses
+	for _, active := range pods {
+		p := podProcesses{active, trees[:len(active.Containers)]}
+		if trees = trees[len(active.Containers):]; len(p.overLimit(ctx)) > 0 {
+			suspects = append(suspects, p)
+		}
+	}
+	if len(suspects) == 0 {
+		return nil
+	}
+	select {
+	case <-time.After(confirmDelay):
+	case <-ctx.Done():
+		return nil
+	}
+	var victims []supervisor.Container
+	for _, p := range suspects {
+		victims = append(victims, p.overLimit(ctx)...)
+	}
+	return victims
+}
+
+// overLimit returns the containers that exceed their limits or, if only the pod
+// exceeds its own, the largest.
+func (p podProcesses) overLimit(ctx context.Context) (victims []supervisor.Container) {
+	podLimit := podMemoryLimit(p.ActivePod)
+	limits, trees := make([]uint64, len(p.trees)), make([]processTree, len(p.trees))
+	var atMost uint64
+	suspect := false
+	for i, c := range p.Containers {
+		limits[i], trees[i] = memoryLimit(p.Pod, p.Resources[c.Spec.Name]), measureTree(ctx, p.Pod.UID, p.trees[i])
+		atMost += trees[i].resident()
+		suspect = suspect || exceeds(trees[i].resident(), limits[i])
+	}
+	// Most pods are within their limits even if shared pages count each time, and that is cheap to see.
+	if !suspect && !exceeds(atMost, podLimit) {
+		return nil
+	}
+	used := make([]uint64, len(trees))
+	var total uint64
+	for i, tree := range trees {
+		used[i] = tree.memory().atLeast
+		total += used[i]
+		if exceeds(used[i], limits[i]) {
+			victims = append(victims, p.Containers[i])
+		}
+	}
+	if len(victims) == 0 && exceeds(total, podLimit) {
+		victims = append(victims, p.Containers[slices.Index(used, slices.Max(used))])
+	}
+	return victims
+}
+
+func exceeds(used, limit uint64) bool { return limit > 0 && used > limit }
+
+func (w *memoryWatcher) kill(ctx context.Context, pods *supervisor.Supervisor, c supervisor.Container) {
+	log := w.runtime.host.Log.With("pod", c.Pod.Namespace+"/"+c.Pod.Name, "container", c.Spec.Name)
+	if err := w.kills.add(c); err != nil {
+		log.Warn("Only this agent will know why the container was killed", "err", err)
+	}
+	log.Warn("Killing a container that exceeds a memory limit")
+	ctx, cancel := context.WithTimeout(ctx, killTimeout)
+	defer cancel()
+	if err := pods.Kill(ctx, c); err != nil {
+		log.Warn("The container has not ended; retrying", "err", err)
+	}
+}
