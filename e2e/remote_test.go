@@ -37,6 +37,7 @@ func TestRemoteRunsWorkloads(t *testing.T) {
 	sick := n.Pod("sick", harness.Idle)
 	harness.MainOf(sick).ReadinessProbe = probe(v1.ProbeHandler{Exec: harness.Hook("echo no database; exit 1").Exec}, 1)
 	sick = n.Create(sick)
+	expect.Equal(t, "the type of the Started event", n.AwaitEvent(sick, "Started").Type, v1.EventTypeNormal)
 	event := n.AwaitEvent(sick, "Unhealthy")
 	expect.Equal(t, "the event's type", event.Type, v1.EventTypeWarning)
 	expect.Equal(t, "the event's container", event.InvolvedObject.FieldPath, "spec.containers{main}")

@@ -9,12 +9,17 @@ import (
 	"github.com/vkubelet/vkubelet/provider"
 )
 
-// sawEvent passes on a remote warning, unless it is history. It needs the lock.
+// eventFields leaves out the events that the home scheduler and the agent record themselves.
+const eventFields = "reason!=Scheduled,reason!=DeadlineExceeded,reason!=ResizeCompleted"
+
+// sawEvent passes on a remote event, unless it is history. It needs the lock.
 func (c *cluster) sawEvent(event *v1.Event, what change) {
 	switch r := c.byRemote[event.InvolvedObject.UID]; {
 	case what == deleted, what == listed && !lastOccurred(event).After(c.heardUntil), awaitsHosts(event.Message):
 	case event.InvolvedObject.Kind == "Service":
-		c.sawServiceEvent(event)
+		if event.Type == v1.EventTypeWarning {
+			c.sawServiceEvent(event)
+		}
 	case r != nil && r.home.Name != "":
 		c.host.Observer.Event(homeEvent(event, r.home))
 	}
@@ -40,5 +45,8 @@ func homeEvent(event *v1.Event, home *v1.Pod) provider.Event {
 		names = append(names, mirrorName(*ref.name), *ref.name)
 	}
 	_, container, _ := strings.Cut(strings.TrimSuffix(event.InvolvedObject.FieldPath, "}"), "{")
-	return provider.Event{Pod: home, Container: container, Warning: true, Reason: event.Reason, Message: strings.NewReplacer(names...).Replace(event.Message)}
+	return provider.Event{
+		Pod: home, Container: container, Warning: event.Type == v1.EventTypeWarning,
+		Reason: event.Reason, Message: strings.NewReplacer(names...).Replace(event.Message),
+	}
 }

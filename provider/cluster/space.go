@@ -167,7 +167,7 @@ func (c *cluster) watchSpace(ctx context.Context, s *space, ready func()) error 
 		trim: func(m *v1.Secret) *seenMirror { return summarize(fromSecret(m)) }, handle: handler(secretKind),
 	}.start(ctx, c)
 	_, eventsSynced := watchOf[*v1.Event, *v1.Event]{
-		resource: "events", namespace: s.name, fields: "type=Warning", example: &v1.Event{}, broken: fail,
+		resource: "events", namespace: s.name, fields: eventFields, example: &v1.Event{}, broken: fail,
 		trim: withoutManagedFields[*v1.Event], handle: c.sawEvent,
 	}.start(ctx, c)
 

@@ -262,7 +262,7 @@ func TestOnlyPullSecretsKeepTheirType(t *testing.T) {
 
 func TestEventsSpeakOfHomeNames(t *testing.T) {
 	home := homePod(t, "{imagePullSecrets: [{name: registry}]}")
-	event := &v1.Event{Reason: "Failed", Message: podName("web", home.UID) + " in vk-team lacks " + mirrorName("registry")}
+	event := &v1.Event{Type: v1.EventTypeWarning, Reason: "Failed", Message: podName("web", home.UID) + " in vk-team lacks " + mirrorName("registry")}
 	event.InvolvedObject = v1.ObjectReference{Namespace: "vk-team", FieldPath: "spec.initContainers{setup}"}
 	equal(t, provider.Event{Pod: home, Container: "setup", Warning: true, Reason: "Failed", Message: "web in team lacks registry"}, homeEvent(event, home))
 }
