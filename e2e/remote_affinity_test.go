@@ -60,7 +60,11 @@ func TestRemoteSchedulerHoldsPodsToWhatTheyRequire(t *testing.T) {
 	elsewhere, err := n.Admin.CoreV1().Pods(n.Name).Create(t.Context(), pod(other, "web", apart), metav1.CreateOptions{})
 	expect.NoError(t, err)
 	n.Await(elsewhere, "be Ready", harness.Ready)
-	awaitUnschedulable(n.Create(pod(n, "web", apart)), "anti-affinity")
+	third := n.Create(pod(n, "web", apart))
+	awaitUnschedulable(third, "anti-affinity")
+	// Left to itself, the remote scheduler would try again after five minutes.
+	n.Delete(elsewhere)
+	n.Await(third, "take the place of the other node's pod", harness.Ready)
 	// The same labels in another namespace are another application.
 	namesake := pod(other, "web", apart)
 	namesake.Namespace = other.Name
@@ -68,8 +72,14 @@ func TestRemoteSchedulerHoldsPodsToWhatTheyRequire(t *testing.T) {
 
 	sidecar := n.Create(pod(n, "cache", near("db")))
 	awaitUnschedulable(sidecar, "pod affinity")
+	anywhere := n.Create(pod(n, "cache", func(spec *v1.PodSpec) {
+		near("db")(spec)
+		spec.Affinity.PodAffinity.RequiredDuringSchedulingIgnoredDuringExecution[0].NamespaceSelector = &metav1.LabelSelector{}
+	}))
+	awaitUnschedulable(anywhere, "pod affinity")
 	db := n.Create(pod(n, "db", func(*v1.PodSpec) {}))
 	expect.Equal(t, "the node of the pod that must be near", onFirst(sidecar), onFirst(db))
+	expect.Equal(t, "the node of the pod that looks in all namespaces", onFirst(anywhere), onFirst(db))
 
 	spread := pod(n, "spread", func(spec *v1.PodSpec) {
 		spec.TopologySpreadConstraints = []v1.TopologySpreadConstraint{{

@@ -12,6 +12,10 @@ import (
 
 // The home scheduler takes all remote nodes for one. So what a pod requires of its place
 // among other pods goes to the remote scheduler too, in that cluster's namespaces.
+//
+// When a pod comes or goes, that scheduler retries a waiting one only if the pod matches all
+// its terms, and it matches them without namespaces' labels. Otherwise the retry takes five
+// minutes. So one term becomes one, and selects by the pods' own labels.
 
 const requiredField = "requiredDuringSchedulingIgnoredDuringExecution"
 
@@ -80,8 +84,7 @@ func (o owner) remoteAffinity(home *v1.Pod) *v1.Affinity {
 		}
 	}
 	for _, term := range antiAffinity {
-		// The first covers this node's pods that are older than the label which the second needs.
-		apart = append(apart, o.termForOwnPods(term, home), o.termForHomePods(term, home))
+		apart = append(apart, o.termForHomePods(term, home))
 	}
 	if near == nil && apart == nil {
 		return nil
@@ -90,6 +93,30 @@ func (o owner) remoteAffinity(home *v1.Pod) *v1.Affinity {
 		PodAffinity:     &v1.PodAffinity{RequiredDuringSchedulingIgnoredDuringExecution: near},
 		PodAntiAffinity: &v1.PodAntiAffinity{RequiredDuringSchedulingIgnoredDuringExecution: apart},
 	}
+}
+
+// avoidUnlabelledPods extends the new pod's anti-affinity to this node's pods that an earlier
+// release made. They lack the label for their home namespace.
+func (j *job) avoidUnlabelledPods(wanted *v1.Pod) {
+	_, antiAffinity := requiredTerms(&j.home.Spec)
+	if len(antiAffinity) == 0 || !j.hasUnlabelledPods() {
+		return
+	}
+	terms := &wanted.Spec.Affinity.PodAntiAffinity.RequiredDuringSchedulingIgnoredDuringExecution
+	for _, term := range antiAffinity {
+		*terms = append(*terms, j.owner.termForOwnPods(term, j.home))
+	}
+}
+
+func (c *cluster) hasUnlabelledPods() bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, r := range c.pods {
+		if r.remote != nil && !r.ended() && r.remote.Labels[namespaceKey] == "" {
+			return true
+		}
+	}
+	return false
 }
 
 // namespacesOf returns the home namespaces that a term is about, or nil for all.
@@ -111,7 +138,9 @@ func (o owner) termForOwnPods(term v1.PodAffinityTerm, home *v1.Pod) v1.PodAffin
 		remote.Namespaces = append(remote.Namespaces, o.namespace(namespace))
 	}
 	if remote.Namespaces == nil {
-		remote.NamespaceSelector = &metav1.LabelSelector{MatchLabels: o.mark()}
+		remote.NamespaceSelector = &metav1.LabelSelector{}
+		require(remote.LabelSelector, clusterKey, o.cluster)
+		require(remote.LabelSelector, nodeKey, labelValue(o.node))
 	}
 	return remote
 }
@@ -119,13 +148,11 @@ func (o owner) termForOwnPods(term v1.PodAffinityTerm, home *v1.Pod) v1.PodAffin
 // termForHomePods is the term for the pods of all home nodes that share the remote cluster.
 func (o owner) termForHomePods(term v1.PodAffinityTerm, home *v1.Pod) v1.PodAffinityTerm {
 	selector := term.LabelSelector.DeepCopy()
+	require(selector, clusterKey, o.cluster)
 	if namespaces := namespacesOf(term, home); namespaces != nil {
 		require(selector, namespaceKey, namespaces...)
 	}
-	return v1.PodAffinityTerm{
-		TopologyKey: term.TopologyKey, LabelSelector: selector,
-		NamespaceSelector: &metav1.LabelSelector{MatchLabels: map[string]string{clusterKey: o.cluster}},
-	}
+	return v1.PodAffinityTerm{TopologyKey: term.TopologyKey, LabelSelector: selector, NamespaceSelector: &metav1.LabelSelector{}}
 }
 
 // require narrows a selector, unless it is nil and so matches nothing.

@@ -208,6 +208,7 @@ func (j *job) create(ctx context.Context) error {
 	if err != nil {
 		return inputError{err}
 	}
+	j.avoidUnlabelledPods(wanted)
 	if j.volumesVersion != "" {
 		wanted.Annotations[refreshKey] = j.volumesVersion
 	}
