@@ -36,7 +36,7 @@ FUZZ ?=
 # `make lint` vets; doing it again for each kind of test build would take minutes.
 E2E_TEST = CGO_ENABLED=0 go test -vet=off -count=1 -timeout 15m -parallel $(E2E_PARALLEL)
 
-.PHONY: build install dist demo test test-unit test-e2e test-container test-hosts test-upgrade test-soak soak test-monitoring test-vm fuzz conformance bench bench-chart lint lint-release clean
+.PHONY: build install dist demo test test-unit test-e2e test-container test-hosts test-upgrade test-soak soak test-kubelet test-monitoring test-vm fuzz conformance bench bench-chart lint lint-release clean
 
 # The tag leaves out a Markdown renderer, which would cost each process memory.
 build:
@@ -91,6 +91,10 @@ test-soak: build
 
 soak: build
 	cd e2e/soak && $(E2E_TEST) -timeout 0 -run Soak -provider '$(PROVIDER)' -faults '$(FAULTS)' -seed '$(SEED)' $(E2E_FLAGS)
+
+# The cluster provider, with a real kubelet as the remote node. It needs root likewise.
+test-kubelet: build
+	cd e2e/kubelet && $(E2E_TEST) $(E2E_FLAGS)
 
 # The alert rules and the dashboard against a real Prometheus, and a real metrics-server.
 test-monitoring: build

@@ -12,5 +12,8 @@ func knownFailures(provider string) []knownFailure {
 	if provider != clusterProvider {
 		return nil
 	}
-	return []knownFailure{}
+	return []knownFailure{{
+		"[sig-node] Pods should contain environment variables for services",
+		"The variables would give home ClusterIPs, which in the remote cluster lead nowhere, or to an unrelated Service.",
+	}}
 }
