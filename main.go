@@ -77,7 +77,7 @@ func providerKinds() []providerKind {
 		},
 		{
 			name:    agent.Process,
-			summary: "runs each container's command as a process on this host; needs no root",
+			summary: "runs each container's command as a process on this host; needs no root on Linux",
 			opener:  func(config *agent.Config) provider.Open { return process.Opener(processOptions(config)) },
 			check:   func(config *agent.Config) error { return processOptions(config).Check(string(config.StateDir)) },
 		},

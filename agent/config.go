@@ -26,11 +26,12 @@ import (
 //	secret       set if the value is never shown
 //	section      the heading of this field and those after it
 type Config struct {
-	Provider   ProviderName `section:"Basics" env:"VKUBELET_PROVIDER" default:"required" oneof:"container,process,cluster,plugin,mock" doc:"What runs the pods."`
-	Kubeconfig PathList     `env:"KUBECONFIG" default:"the certificate got by joining, else the service account inside a cluster, else ~/.kube/config" allowed:"the path of a kubeconfig, or several joined by colons" doc:"The API server and the agent's credentials, used as they are. It wins over an earlier join, and cannot be set together with VKUBELET_TOKEN or VKUBELET_BOOTSTRAP_KUBECONFIG."`
-	Server     ServerURL    `env:"VKUBELET_SERVER" default:"the kubeconfig's, or the one joined" allowed:"https://host:port or host:port" doc:"The API server's address: the one to join with a token, or one that overrides any other."`
-	StateDir   Path         `env:"VKUBELET_STATE_DIR" default:"systemd's STATE_DIRECTORY, else /var/lib/vkubelet for root, else vkubelet in the user's state folder" allowed:"the path of a folder" doc:"Where pods' records, volumes and logs are kept. Each agent needs its own."`
-	Namespace  string       `env:"VKUBELET_NAMESPACE" default:"all" allowed:"the name of one namespace" doc:"Serve only this namespace's pods."`
+	Provider      ProviderName `section:"Basics" env:"VKUBELET_PROVIDER" default:"required" oneof:"container,process,cluster,plugin,mock" doc:"What runs the pods."`
+	Kubeconfig    PathList     `env:"KUBECONFIG" default:"the certificate got by joining, else the service account inside a cluster, else ~/.kube/config" allowed:"the path of a kubeconfig, or several joined by colons" doc:"The API server and the agent's credentials, used as they are. It wins over an earlier join, and cannot be set together with VKUBELET_TOKEN or VKUBELET_BOOTSTRAP_KUBECONFIG."`
+	Server        ServerURL    `env:"VKUBELET_SERVER" default:"the kubeconfig's, or the one joined" allowed:"https://host:port or host:port" doc:"The API server's address: the one to join with a token, or one that overrides any other."`
+	StateDir      Path         `env:"VKUBELET_STATE_DIR" default:"systemd's STATE_DIRECTORY, else /var/lib/vkubelet for root, else vkubelet in the user's state folder" allowed:"the path of a folder" doc:"Where pods' records, volumes and logs are kept. Each agent needs its own."`
+	Namespace     string       `env:"VKUBELET_NAMESPACE" default:"all" allowed:"the name of one namespace" doc:"Serve only this namespace's pods."`
+	ClusterDomain Domain       `env:"VKUBELET_CLUSTER_DOMAIN" envDefault:"cluster.local" allowed:"a DNS name" doc:"The domain of the cluster's Services, which ends the full name of a container or cluster pod."`
 
 	Token               Token    `section:"Joining" env:"VKUBELET_TOKEN" secret:"true" allowed:"a bootstrap token such as abcdef.0123456789abcdef" doc:"Join the cluster at VKUBELET_SERVER with this token. It is used only while the node has no certificate that works, and is never stored, so it may expire or be removed after the join."`
 	CACertHashes        CAHashes `env:"VKUBELET_CA_CERT_HASH" allowed:"sha256: and 64 hexadecimal digits, or several such joined by commas" doc:"The hash of the cluster's certificate authority, as kubeadm prints it. A first join with a token needs it."`
@@ -77,6 +78,7 @@ type Config struct {
 	PodLogMaxSize     Bytes         `section:"The container and process providers" env:"VKUBELET_POD_LOG_MAX_SIZE" envDefault:"10Mi" min:"1Ki" doc:"The size at which a container's log file is rotated."`
 	PodLogMaxFiles    int           `env:"VKUBELET_POD_LOG_MAX_FILES" envDefault:"5" min:"2" doc:"The most log files kept for one run of a container."`
 	MaxRestartBackOff time.Duration `env:"VKUBELET_MAX_RESTART_BACKOFF" envDefault:"5m" min:"1s" max:"5m" doc:"The longest wait in CrashLoopBackOff."`
+	PodMaxPIDs        int           `env:"VKUBELET_POD_MAX_PIDS" envDefault:"4096" min:"0" doc:"The most processes and threads in one pod; 0 sets no limit. The process provider applies it where pods have cgroups."`
 	StartKeeper       bool          `env:"VKUBELET_START_KEEPER" envDefault:"true" doc:"Start the keeper, which holds the pods, if it is not running; false leaves the keeper to its own systemd unit, and is what vkubelet.service sets."`
 	ShutdownGrace     time.Duration `env:"VKUBELET_SHUTDOWN_GRACE_PERIOD" envDefault:"60s" min:"0" max:"10m" doc:"The most time that pods get to stop when the host shuts down under systemd; 0 leaves them to systemd."`
 
@@ -85,12 +87,11 @@ type Config struct {
 	SeccompDir    Path    `env:"VKUBELET_SECCOMP_DIR" envDefault:"/var/lib/kubelet/seccomp" allowed:"the path of a folder" doc:"Where seccomp profiles of type Localhost are found."`
 	UnsafeSysctls Sysctls `env:"VKUBELET_ALLOWED_UNSAFE_SYSCTLS" allowed:"names joined by commas, each of which may end in *, such as net.core.somaxconn,kernel.msg*" doc:"The sysctls that pods may set besides the safe ones. Each must belong to a pod's network or IPC namespace."`
 
-	PodNetwork    PodNetwork `section:"The container provider's network" env:"VKUBELET_POD_NETWORK" envDefault:"cni" oneof:"cni,bridge" doc:"cni waits for the cluster's network add-on, and runs only host-network pods until then; bridge makes a network of its own on the Node's pod CIDR."`
-	CNIBinDirs    PathList   `env:"VKUBELET_CNI_BIN_DIR" default:"/opt/cni/bin, /usr/lib/cni and /usr/libexec/cni" allowed:"the path of a folder, or several joined by colons" doc:"Where the CNI plugins are."`
-	CNIConfDir    Path       `env:"VKUBELET_CNI_CONF_DIR" envDefault:"/etc/cni/net.d" allowed:"the path of a folder" doc:"Where the network add-on puts its configuration."`
-	ClusterDNS    Addresses  `env:"VKUBELET_CLUSTER_DNS" default:"the addresses of the Service kube-dns in kube-system, or else of the one there with the label k8s-app=kube-dns" allowed:"IPv4 or IPv6 addresses joined by commas" doc:"The name servers of pods with the ClusterFirst DNS policy."`
-	ClusterDomain Domain     `env:"VKUBELET_CLUSTER_DOMAIN" envDefault:"cluster.local" allowed:"a DNS name" doc:"The domain of the cluster's Services."`
-	ResolvConf    Path       `env:"VKUBELET_RESOLV_CONF" default:"/etc/resolv.conf, or systemd-resolved's list of servers where that names only its stub" allowed:"the path of a file" doc:"The host's resolver settings, which pods inherit."`
+	PodNetwork PodNetwork `section:"The container provider's network" env:"VKUBELET_POD_NETWORK" envDefault:"cni" oneof:"cni,bridge" doc:"cni waits for the cluster's network add-on, and runs only host-network pods until then; bridge makes a network of its own on the Node's pod CIDR."`
+	CNIBinDirs PathList   `env:"VKUBELET_CNI_BIN_DIR" default:"/opt/cni/bin, /usr/lib/cni and /usr/libexec/cni" allowed:"the path of a folder, or several joined by colons" doc:"Where the CNI plugins are."`
+	CNIConfDir Path       `env:"VKUBELET_CNI_CONF_DIR" envDefault:"/etc/cni/net.d" allowed:"the path of a folder" doc:"Where the network add-on puts its configuration."`
+	ClusterDNS Addresses  `env:"VKUBELET_CLUSTER_DNS" default:"the addresses of the Service kube-dns in kube-system, or else of the one there with the label k8s-app=kube-dns" allowed:"IPv4 or IPv6 addresses joined by commas" doc:"The name servers of pods with the ClusterFirst DNS policy."`
+	ResolvConf Path       `env:"VKUBELET_RESOLV_CONF" default:"/etc/resolv.conf, or systemd-resolved's list of servers where that names only its stub" allowed:"the path of a file" doc:"The host's resolver settings, which pods inherit."`
 
 	DockerConfig        Path       `section:"The container provider's images" env:"VKUBELET_DOCKER_CONFIG" default:"config.json in DOCKER_CONFIG, else in ~/.docker" allowed:"the path of a Docker config file" doc:"Registry credentials for every pod, besides its own imagePullSecrets."`
 	RegistryCAFile      Path       `env:"VKUBELET_REGISTRY_CA" allowed:"the path of a file of PEM certificates" doc:"Authorities trusted for registries, besides the host's."`
@@ -100,7 +101,6 @@ type Config struct {
 
 	ReservedCPU        MilliCPU      `section:"The container provider's resources" env:"VKUBELET_RESERVED_CPU" envDefault:"100m" allowed:"cores such as 1 or 0.5, thousandths such as 500m, or 0" doc:"CPU kept for the host, and left out of the Node's allocatable."`
 	ReservedMemory     Bytes         `env:"VKUBELET_RESERVED_MEMORY" envDefault:"128Mi" min:"0" doc:"Memory kept for the host, and left out of the Node's allocatable."`
-	PodMaxPIDs         int           `env:"VKUBELET_POD_MAX_PIDS" envDefault:"4096" min:"0" doc:"The most processes and threads in one pod; 0 sets no limit."`
 	EvictionMemory     Bytes         `env:"VKUBELET_EVICTION_MEMORY" envDefault:"100Mi" min:"0" doc:"With less memory available, the Node has MemoryPressure and pods are evicted; 0 turns this off."`
 	EvictionDisk       DiskShare     `env:"VKUBELET_EVICTION_DISK" envDefault:"10%" allowed:"a whole percentage below 100%, or a size such as 2Gi" doc:"With less free on the state directory's disk, the Node has DiskPressure; unused images and ended containers' logs are removed, and then pods are evicted. Image pulls stay above it. 0 turns this off."`
 	EvictionTransition time.Duration `env:"VKUBELET_EVICTION_TRANSITION" envDefault:"5m" min:"0" doc:"How long a pressure condition stays after the shortage has ended."`
