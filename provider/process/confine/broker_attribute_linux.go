@@ -104,7 +104,9 @@ func (t target) open(c *call) (int, error) {
 	if err != nil {
 		return -1, err
 	}
-	path, _ = c.ownProcPath(path)
+	if name, isOwn := ownProcName(path); isOwn {
+		path = c.procPath(name)
+	}
 	asked, flags := 0, unix.O_PATH|unix.O_CLOEXEC
 	if t.flags != none {
 		asked = c.intArg(t.flags)

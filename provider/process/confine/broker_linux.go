@@ -8,6 +8,7 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"unsafe"
 
 	"github.com/prometheus/procfs"
@@ -22,9 +23,13 @@ import (
 // after the check. So the broker takes a copy, and carries the call out itself.
 type Broker struct {
 	listener int
-	volumes  []Volume
 	rules    rules
-	handlers map[int]handler
+	// volumes are the paths of the pod's. podFolders add those in which other pods have theirs.
+	volumes, podFolders []string
+	sharedMounts        map[uint64]uint32
+	// ownSockets are the cookies of some that the pod is known to hold.
+	ownSockets [64]atomic.Uint64
+	handlers   map[int]handler
 	// isLauncher reports whether all descendants of a process belong to this pod.
 	isLauncher func(pid int) bool
 }
@@ -46,11 +51,22 @@ func handlers(method Method) map[int]handler {
 
 // NewBroker takes the listener that Enter returned in the child with this PID.
 func NewBroker(policy *Policy, child, listener int, isLauncher func(pid int) bool) (*Broker, error) {
-	own, err := copyDescriptor(child, listener)
+	mounts, err := readMounts()
 	if err != nil {
+		return nil, err
+	}
+	b := &Broker{rules: policy.rules(mounts), handlers: handlers(policy.Method), isLauncher: isLauncher}
+	for _, volume := range policy.Volumes {
+		b.volumes = append(b.volumes, volume.Path)
+	}
+	b.podFolders, b.sharedMounts = slices.Concat(b.volumes, policy.Secrets), sharedMounts(b.rules, mounts)
+	if b.listener, err = copyDescriptor(child, listener); err != nil {
 		return nil, fmt.Errorf("take a descriptor from a child, which needs Linux 5.6 and kernel.yama.ptrace_scope below 2: %w", err)
 	}
-	return &Broker{own, policy.Volumes, policy.rules(), handlers(policy.Method), isLauncher}, nil
+	// A signal can interrupt a call until the broker has received it. From Linux 6.6 the broker
+	// can take over the caller's CPU, which shortens that time.
+	_ = unix.IoctlSetInt(b.listener, unix.SECCOMP_IOCTL_NOTIF_SET_FLAGS, unix.SECCOMP_USER_NOTIF_FD_SYNC_WAKE_UP)
+	return b, nil
 }
 
 func copyDescriptor(pid, fd int) (int, error) {
@@ -204,14 +220,15 @@ func (c *call) descriptor(fd int) (int, error) {
 
 func (c *call) procPath(name string) string { return fmt.Sprintf("/proc/%d/%s", c.thread, name) }
 
-// ownProcPath rewrites a path that would mean the broker's descriptors, and not the caller's.
-func (c *call) ownProcPath(path string) (string, bool) {
+// ownProcName returns the part of a path that lies in the caller's own folder in /proc.
+// Taken as it is, such a path would mean the broker's.
+func ownProcName(path string) (string, bool) {
 	for prefix, name := range map[string]string{"/proc/self/": "", "/proc/thread-self/": "", "/dev/fd/": "fd/"} {
 		if rest, found := strings.CutPrefix(path, prefix); found {
-			return c.procPath(name + rest), true
+			return name + rest, true
 		}
 	}
-	return path, false
+	return "", false
 }
 
 func isFcntl(number int) bool { return slices.Contains(fcntlCalls(), number) }

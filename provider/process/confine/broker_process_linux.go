@@ -14,6 +14,14 @@ import (
 // ioprioWhoProcess is to ioprio_set what PRIO_PROCESS is to setpriority. The next value means a group.
 const ioprioWhoProcess = 1
 
+// callsOnAProcess take its ID, or a thread's, as their first argument.
+func callsOnAProcess() []int {
+	return []int{
+		unix.SYS_TKILL, unix.SYS_TGKILL, unix.SYS_RT_SIGQUEUEINFO, unix.SYS_RT_TGSIGQUEUEINFO, unix.SYS_PRLIMIT64,
+		unix.SYS_SCHED_SETAFFINITY, unix.SYS_SCHED_SETATTR, unix.SYS_SCHED_SETPARAM, unix.SYS_SCHED_SETSCHEDULER,
+	}
+}
+
 // processHandlers keep signals, limits and priorities among the pod's own processes.
 func processHandlers() map[int]handler {
 	all := map[int]handler{
@@ -27,10 +35,7 @@ func processHandlers() map[int]handler {
 		unix.SYS_SETPRIORITY:       func(b *Broker, c *call) error { return b.checkPriority(c, unix.PRIO_PROCESS) },
 		unix.SYS_IOPRIO_SET:        func(b *Broker, c *call) error { return b.checkPriority(c, ioprioWhoProcess) },
 	}
-	for _, number := range []int{
-		unix.SYS_TKILL, unix.SYS_TGKILL, unix.SYS_RT_SIGQUEUEINFO, unix.SYS_RT_TGSIGQUEUEINFO, unix.SYS_PRLIMIT64,
-		unix.SYS_SCHED_SETAFFINITY, unix.SYS_SCHED_SETATTR, unix.SYS_SCHED_SETPARAM, unix.SYS_SCHED_SETSCHEDULER,
-	} {
+	for _, number := range callsOnAProcess() {
 		all[number] = func(b *Broker, c *call) error { return b.checkProcess(c.intArg(0)) }
 	}
 	for _, number := range fcntlCalls() {
@@ -136,6 +141,8 @@ func (b *Broker) signalByDescriptor(c *call) error {
 	_, field, _ := strings.Cut(string(info), "\nPid:")
 	if _, err := fmt.Sscan(field, &pid); err != nil || pid == 0 {
 		return unix.EBADF
+	} else if reaped := pid < 0; reaped {
+		return unix.ESRCH
 	}
 	if err := b.checkProcess(pid); !errors.Is(err, errProceed) {
 		return err

@@ -3,11 +3,12 @@ package confine
 import (
 	"bytes"
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
-	"unsafe"
+	"strings"
 
 	"github.com/prometheus/procfs"
 	"github.com/vishvananda/netlink/nl"
@@ -23,121 +24,141 @@ func systemSockets() []string {
 	}
 }
 
-// maxAddress is the size of the kernel's struct sockaddr_storage.
-const maxAddress = 128
-
-// connect lets the caller reach any network address, but of Unix sockets only the
-// pod's own, those in its volumes and the system's.
-func (b *Broker) connect(c *call) error {
-	socket, err := c.descriptor(c.intArg(0))
-	if err != nil {
-		return err
-	}
-	if size := c.intArg(2); size < 2 || size > maxAddress {
-		return unix.EINVAL
-	}
-	address, err := c.readExactly(c.args[1], c.intArg(2))
-	if err != nil {
-		return err
-	}
-	if binary.NativeEndian.Uint16(address) == unix.AF_UNIX && len(address) > 2 {
-		if address, err = b.checkUnixAddress(c, address); err != nil {
-			return err
-		}
-	}
-	if err := c.stillWaiting(); err != nil {
-		return err
-	}
-	for {
-		switch _, _, errno := unix.Syscall(unix.SYS_CONNECT, uintptr(socket), uintptr(unsafe.Pointer(&address[0])), uintptr(len(address))); errno {
-		case 0:
-			return nil
-		case unix.EINTR:
-		default:
-			return errno
-		}
-	}
-}
-
 // checkUnixAddress returns an address that cannot come to mean another socket.
 func (b *Broker) checkUnixAddress(c *call, address []byte) ([]byte, error) {
 	family, name := address[:2], address[2:]
 	if abstract := name[0] == 0; abstract {
-		return address, b.checkServer(func(s boundSocket) bool { return bytes.Equal(s.name, name) })
+		return address, b.checkServers(func(s boundSocket) bool { return s.name == string(name) }, nil)
 	}
 	name, _, _ = bytes.Cut(name, []byte{0})
 	file, err := c.openInView(string(name))
 	if err != nil {
 		return nil, err
 	}
+	return slices.Concat(family, []byte(descriptorPath(file))), b.checkSocketFile(file)
+}
+
+func (b *Broker) checkSocketFile(file int) error {
 	path, err := os.Readlink(descriptorPath(file))
 	if err != nil {
-		return nil, err
+		return err
 	}
-	address = slices.Concat(family, []byte(descriptorPath(file)))
-	inVolume := slices.ContainsFunc(b.volumes, func(v Volume) bool { return within(path, v.Path) }) && b.rules.access(filepath.Join("/", path)) != hidden
-	if inVolume || b.rules.access(filepath.Join("/", path)) == writable || withinAny(path, systemSockets()) {
-		return address, nil
+	var stat unix.Statx_t
+	if err := unix.Statx(file, "", unix.AT_EMPTY_PATH, unix.STATX_INO|unix.STATX_MNT_ID, &stat); err != nil {
+		return err
 	}
-	var stat unix.Stat_t
-	if err := unix.Fstat(file, &stat); err != nil {
-		return nil, err
+	level := b.rules.access(filepath.Join("/", path))
+	device, besideShared := b.sharedMounts[stat.Mnt_id]
+	sameFile := func(s boundSocket) bool { return s.file == fileID{uint32(stat.Ino), device} }
+	switch {
+	case withinAny(path, systemSockets()), level != hidden && slices.Contains(b.volumes, path),
+		level == readOnly && withinAny(path, b.volumes), level == writable && !besideShared:
+		return nil
+	case level == writable:
+		// The pod may have moved it here from a shared folder, so what counts is where it was made.
+		return b.checkServers(sameFile, b.podFolders)
+	case besideShared:
+		return b.checkServers(sameFile, nil)
 	}
-	// This is how the kernel itself packs a device's number.
-	id := fileID{inode: uint32(stat.Ino), device: unix.Major(stat.Dev)<<20 | unix.Minor(stat.Dev)}
-	return address, b.checkServer(func(s boundSocket) bool { return s.file == id })
+	return unix.EACCES
+}
+
+// sharedMounts maps the ID of each shared folder's mount to its device, as the kernel packs
+// the number. On btrfs that is not the device that stat gives.
+func sharedMounts(r rules, mounts mountTable) map[uint64]uint32 {
+	devices := map[uint64]uint32{}
+	for path, rule := range r {
+		if rule.access != shared {
+			continue
+		}
+		var stat unix.Statx_t
+		_ = unix.Statx(unix.AT_FDCWD, path, 0, unix.STATX_MNT_ID, &stat)
+		devices[stat.Mnt_id] = stat.Dev_major<<20 | stat.Dev_minor
+		for _, m := range mounts {
+			if uint64(m.ID) == stat.Mnt_id {
+				devices[stat.Mnt_id] = uint32(m.Major<<20 | m.Minor)
+			}
+		}
+	}
+	return devices
 }
 
 // openInView finds a file as the caller would, whose root may not be the broker's.
 func (c *call) openInView(path string) (int, error) {
 	const flags = unix.O_PATH | unix.O_CLOEXEC
-	if own, isProc := c.ownProcPath(path); isProc {
-		return c.keep(unix.Open(own, flags, 0))
-	}
-	if !filepath.IsAbs(path) {
-		dir, err := os.Readlink(c.procPath("cwd"))
-		if err != nil {
-			return -1, err
-		}
-		path = dir + "/" + path
+	path, err := c.absolute(path)
+	if err != nil {
+		return -1, err
 	}
 	root, err := c.keep(unix.Open(c.procPath("root"), flags, 0))
 	if err != nil {
 		return -1, err
 	}
+	// The links in /proc would lead the broker to places that the caller cannot reach.
+	how := unix.OpenHow{Flags: flags, Resolve: unix.RESOLVE_IN_ROOT | unix.RESOLVE_NO_MAGICLINKS}
 	for {
 		// The kernel asks for another try if anything on the host was renamed meanwhile.
-		if fd, err := unix.Openat2(root, path, &unix.OpenHow{Flags: flags, Resolve: unix.RESOLVE_IN_ROOT}); err != unix.EAGAIN { //nolint:errorlint // It is a bare errno.
+		if fd, err := unix.Openat2(root, path, &how); !errors.Is(err, unix.EAGAIN) {
 			return c.keep(fd, err)
 		}
 	}
 }
 
-// checkServer fails unless the pod's own processes hold every socket that matches.
-func (b *Broker) checkServer(matches func(boundSocket) bool) error {
+// absolute spells out a path that starts at the caller's working directory or at one of its descriptors.
+func (c *call) absolute(path string) (string, error) {
+	start, rest := "cwd", "/"+path
+	if name, isOwn := ownProcName(path); isOwn {
+		number, isDescriptor := strings.CutPrefix(name, "fd/")
+		if start, _, _ = strings.Cut(number, "/"); isDescriptor {
+			start = "fd/" + start
+		}
+		rest = name[len(start):]
+	} else if filepath.IsAbs(path) {
+		return path, nil
+	}
+	dir, err := os.Readlink(c.procPath(start))
+	return dir + rest, err
+}
+
+// checkServers fails unless every socket that matches is held by the pod's own processes,
+// or was made in one of the folders.
+func (b *Broker) checkServers(matches func(boundSocket) bool, folders []string) error {
 	all, err := listBoundSockets()
 	if err != nil {
 		return unix.EACCES
 	}
-	var wanted []string
+	found := false
 	for _, s := range all {
-		if matches(s) {
-			wanted = append(wanted, fmt.Sprintf("socket:[%d]", s.inode))
+		if !matches(s) {
+			continue
+		}
+		if found = true; !withinAny(filepath.Clean(s.name), folders) && !b.holds(s) {
+			return unix.EACCES
 		}
 	}
-	if len(wanted) == 0 {
+	if !found {
 		return unix.ECONNREFUSED
+	}
+	return nil
+}
+
+// holds remembers what it has found, since the search goes through all of the host's processes.
+func (b *Broker) holds(s boundSocket) bool {
+	known := &b.ownSockets[s.cookie%uint64(len(b.ownSockets))]
+	if s.cookie != 0 && known.Load() == s.cookie {
+		return true
 	}
 	processes, _ := procfs.AllProcs()
 	for _, p := range processes {
-		if inPod, _ := b.inPod(p.PID); inPod {
-			held, _ := p.FileDescriptorTargets()
-			if wanted = slices.DeleteFunc(wanted, func(s string) bool { return slices.Contains(held, s) }); len(wanted) == 0 {
-				return nil
-			}
+		if inPod, _ := b.inPod(p.PID); !inPod {
+			continue
+		}
+		if held, _ := p.FileDescriptorTargets(); slices.Contains(held, fmt.Sprintf("socket:[%d]", s.inode)) {
+			known.Store(s.cookie)
+			return true
 		}
 	}
-	return unix.EACCES
+	return false
 }
 
 type fileID struct{ inode, device uint32 }
@@ -145,8 +166,10 @@ type fileID struct{ inode, device uint32 }
 // boundSocket is a Unix socket that others may connect to.
 type boundSocket struct {
 	inode uint32
-	name  []byte
-	file  fileID
+	// cookie is a number that the kernel never uses again.
+	cookie uint64
+	name   string
+	file   fileID
 }
 
 // From linux/unix_diag.h.
@@ -174,7 +197,7 @@ func listBoundSockets() ([]boundSocket, error) {
 		if err != nil {
 			return nil, err
 		}
-		sockets[i] = boundSocket{inode: order.Uint32(reply[4:]), name: attributes[diagName].Value}
+		sockets[i] = boundSocket{inode: order.Uint32(reply[4:]), cookie: order.Uint64(reply[8:]), name: string(attributes[diagName].Value)}
 		if file := attributes[diagFile].Value; file != nil {
 			sockets[i].file = fileID{order.Uint32(file), order.Uint32(file[4:])}
 		}

@@ -2,7 +2,10 @@ package confine
 
 import "golang.org/x/sys/unix"
 
-const auditArch = unix.AUDIT_ARCH_X86_64
+const (
+	auditArch     = unix.AUDIT_ARCH_X86_64
+	getgroupsCall = unix.SYS_GETGROUPS
+)
 
 func fcntlCalls() []int { return []int{unix.SYS_FCNTL} }
 

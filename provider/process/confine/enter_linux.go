@@ -33,7 +33,11 @@ func (p *Policy) Enter() (listener int, err error) {
 	if p.Method == Namespaces {
 		guard = enterView
 	}
-	if err := guard(p.rules().grants()); err != nil {
+	mounts, err := readMounts()
+	if err != nil {
+		return 0, err
+	}
+	if err := guard(p.rules(mounts).grants()); err != nil {
 		return 0, err
 	}
 	return loadFilter(p.Method)

@@ -45,6 +45,7 @@ func ifSet(call, arg int, bits uint32, v verdict) filterRule {
 const (
 	fioSetOwn      = 0x8901
 	fsIocFsSetAttr = 0x401c5820
+	btrfsRequests  = 0x9400
 )
 
 // filterRules are tried in order, and what none of them covers is allowed.
@@ -54,6 +55,8 @@ func filterRules(method Method) []filterRule {
 		ifSet(unix.SYS_UNSHARE, 0, unix.CLONE_NEWUSER, fail(unix.EPERM)),
 		ifSet(unix.SYS_CLONE, 0, unix.CLONE_NEWUSER, fail(unix.EPERM)),
 		always(unix.SYS_SETNS, fail(unix.EPERM)),
+		// Once the broker has gone, a listener of the process's own would get its calls.
+		ifSet(unix.SYS_SECCOMP, 1, unix.SECCOMP_FILTER_FLAG_NEW_LISTENER, fail(unix.EBUSY)),
 		// The filter cannot see what these are asked to do. Callers fall back to older calls.
 		always(unix.SYS_CLONE3, fail(unix.ENOSYS)),
 		always(unix.SYS_IO_URING_SETUP, fail(unix.ENOSYS)),
@@ -67,9 +70,12 @@ func filterRules(method Method) []filterRule {
 		ifEqual(unix.SYS_IOCTL, 1, unix.SIOCSPGRP, fail(unix.EPERM)),
 		// The broker could no longer read the caller's arguments. This succeeds and does nothing.
 		ifEqual(unix.SYS_PRCTL, 0, unix.PR_SET_DUMPABLE, fail(0)),
-		// Two calls that are frequent and harmless: Go preempts with SIGURG, which others ignore.
+		// This is frequent and harmless: Go preempts with SIGURG, which others ignore.
 		ifEqual(unix.SYS_TGKILL, 2, uint32(unix.SIGURG), allow),
-		ifEqual(unix.SYS_PRLIMIT64, 0, 0, allow),
+	}
+	// Zero means the caller, or its group.
+	for _, call := range append(callsOnAProcess(), unix.SYS_KILL) {
+		list = append(list, ifEqual(call, 0, 0, allow))
 	}
 	for _, call := range fcntlCalls() {
 		list = append(list, ifEqual(call, 1, unix.F_SETOWN_EX, fail(unix.EPERM)), ifEqual(call, 1, unix.F_SETOWN, broker))
@@ -79,8 +85,10 @@ func filterRules(method Method) []filterRule {
 			list = append(list, always(call, broker))
 		}
 	}
-	if method != Landlock {
-		return list
+	if method == Namespaces {
+		// The user's other groups still count, but would all be listed as the one that root's
+		// files seem to have. rsync would then try to give that group to its copies, and fail.
+		return append(list, always(getgroupsCall, fail(0)))
 	}
 	// An extended attribute may be an ACL. Programs cope with a file system that has none.
 	for _, call := range []int{
@@ -90,6 +98,10 @@ func filterRules(method Method) []filterRule {
 	}
 	for _, request := range []uint32{unix.FS_IOC_SETFLAGS, fsIocFsSetAttr, unix.FS_IOC_ENABLE_VERITY} {
 		list = append(list, ifEqual(unix.SYS_IOCTL, 1, request, fail(unix.EOPNOTSUPP)))
+	}
+	// Landlock does not see these make, copy, lock or remove a subvolume of btrfs.
+	for _, number := range []uint32{1, 14, 15, 23, 24, 26, 63} {
+		list = append(list, filterRule{unix.SYS_IOCTL, fail(unix.EPERM), 1, math.MaxUint16, btrfsRequests | number})
 	}
 	for _, call := range obsoleteCalls() {
 		list = append(list, always(call, fail(unix.ENOSYS)))

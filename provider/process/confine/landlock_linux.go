@@ -21,7 +21,7 @@ func restrictWithLandlock(grants []grant) error {
 	}
 	allowed := stdioRules()
 	for _, g := range grants {
-		if g.access == hidden || g.kind == fs.ModeSymlink {
+		if g.access == hidden && !g.listable || g.kind == fs.ModeSymlink {
 			continue
 		}
 		fd, err := g.open()
@@ -42,6 +42,8 @@ func restrictWithLandlock(grants []grant) error {
 
 func (g grant) landlockRule(path string) landlock.Rule {
 	switch {
+	case g.listable:
+		return landlock.PathAccess(ll.AccessFSReadDir, path)
 	case g.access == readOnly && g.kind.IsDir():
 		return landlock.RODirs(path)
 	case g.access == readOnly:
@@ -50,8 +52,6 @@ func (g grant) landlockRule(path string) landlock.Rule {
 		return landlock.RWFiles(path)
 	case g.access == devices:
 		return landlock.CompositeRule(landlock.RODirs(path), landlock.RWFiles(path))
-	case g.access == shared:
-		return landlock.RWDirs(path)
 	}
 	return landlock.RWDirs(path).WithRefer()
 }

@@ -60,8 +60,7 @@ const (
 	readOnly
 	// devices may be written to, but not made or removed.
 	devices
-	// shared is for a folder that others use too. Nothing can be linked or moved
-	// out of it, as that would pass another's socket off as the pod's own.
+	// shared is for a folder that others use too, so a socket there may be anyone's.
 	shared
 	writable
 )
@@ -76,7 +75,8 @@ type rule struct {
 type rules map[string]rule
 
 func within(path, dir string) bool {
-	return dir == "/" || path == dir || strings.HasPrefix(path, dir+"/")
+	rest, found := strings.CutPrefix(path, dir)
+	return found && (dir == "/" || rest == "" || rest[0] == '/')
 }
 
 func withinAny(path string, dirs []string) bool {
@@ -108,24 +108,27 @@ func (p *Policy) scratchFolders() map[string]string {
 // Closed lists the folders such as /tmp that the process cannot use at all. Landlock
 // opens a folder only as a whole, so one that holds a secret stays closed.
 func (p *Policy) Closed() []string {
-	r := p.rules()
+	mounts, _ := readMounts()
+	r := p.rules(mounts)
 	return slices.DeleteFunc(slices.Sorted(maps.Keys(p.scratchFolders())), func(path string) bool {
 		return p.Method != Landlock || r[path].access != hidden
 	})
 }
 
-func (p *Policy) rules() rules {
+func (p *Policy) rules(mounts mountTable) rules {
 	r := rules{"/": {access: readOnly}, "/dev": {access: devices}}
 	scratch := p.scratchFolders()
 	// A link on the way to a secret is guarded too, or it could be made to lead elsewhere.
-	secrets := slices.Concat(p.Secrets, resolve(p.Secrets))
-	for _, path := range slices.Concat(slices.Collect(maps.Keys(scratch)), p.Private, resolve(p.Private)) {
+	secrets := slices.Concat(p.Secrets, mounts.withAliases(resolve(p.Secrets)))
+	for _, path := range slices.Concat(slices.Collect(maps.Keys(scratch)), p.Private, mounts.withAliases(resolve(p.Private))) {
 		r[path] = rule{access: hidden}
 	}
 	for _, home := range resolve(p.Homes) {
 		if !withinAny(home, secrets) {
 			r.raise(home, readOnly)
-			r.hidePrivateEntries(home)
+			for _, path := range mounts.withAliases(privateEntries(home)) {
+				r[path] = rule{access: hidden}
+			}
 		}
 	}
 	for _, path := range resolve(p.Readable) {
@@ -162,15 +165,16 @@ func (r rules) raise(path string, level access) {
 	}
 }
 
-func (r rules) hidePrivateEntries(home string) {
+func privateEntries(home string) (paths []string) {
 	// What cannot be listed cannot be granted either.
 	entries, _ := os.ReadDir(home)
 	for _, entry := range entries {
 		info, err := entry.Info()
 		if err != nil || strings.HasPrefix(entry.Name(), ".") || info.Mode().IsRegular() && info.Mode()&0o044 == 0 {
-			r[filepath.Join(home, entry.Name())] = rule{access: hidden}
+			paths = append(paths, filepath.Join(home, entry.Name()))
 		}
 	}
+	return paths
 }
 
 // access takes a clean, absolute path.
@@ -201,6 +205,18 @@ func (r rules) allowBelow(dir string) bool {
 	return false
 }
 
+// hidesOnlyFiles reports whether dir and all folders below it can be listed without giving away a name that is hidden.
+func (r rules) hidesOnlyFiles(dir string) bool {
+	for path, rule := range r {
+		if rule.access == hidden && within(path, dir) {
+			if info, err := os.Stat(path); err != nil || info.IsDir() {
+				return false
+			}
+		}
+	}
+	return true
+}
+
 // replaced reports whether another folder takes the place of one between dir and path.
 func (r rules) replaced(path, dir string) bool {
 	for ; r[path].source == ""; path = filepath.Dir(path) {
@@ -216,6 +232,8 @@ type grant struct {
 	path string
 	rule
 	kind fs.FileMode
+	// listable is for a hidden folder whose names, and all those below it, are no secret.
+	listable bool
 }
 
 // grants says the same as the rules by allowing only, which is all that Landlock can
@@ -240,10 +258,10 @@ func (r rules) grants() []grant {
 		}
 		// The root is never given whole, as a view is built on a root of its own.
 		if path != "/" && (!info.IsDir() || !r.restrictBelow(path, inherited.access)) {
-			grants = append(grants, grant{path, inherited, info.Mode().Type()})
+			grants = append(grants, grant{path: path, rule: inherited, kind: info.Mode().Type()})
 			return
 		}
-		grants = append(grants, grant{path: path, kind: fs.ModeDir})
+		grants = append(grants, grant{path: path, kind: fs.ModeDir, listable: r.hidesOnlyFiles(path)})
 		entries, _ := os.ReadDir(path)
 		for _, entry := range entries {
 			inner := filepath.Join(path, entry.Name())

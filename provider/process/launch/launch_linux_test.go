@@ -7,24 +7,26 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"runtime"
 	"slices"
 	"strings"
 	"syscall"
 	"testing"
 
 	"github.com/creack/pty"
+	"golang.org/x/sys/unix"
 
 	"github.com/vkubelet/vkubelet/provider/process/confine"
 )
 
 func TestConfinedProcessKeepsToItsFiles(t *testing.T) {
 	eachMethod(t, func(h *host) {
-		secret := []string{h.path("kubeconfig"), h.path("state/pki/key"), h.path("state/theirs/secret"), h.path(".ssh/id"), h.path("private")}
+		secret := []string{h.path("kubeconfig"), h.path("state/pki/key"), h.path("state/theirs/secret"), h.path(".ssh/id"), h.path("private"), h.path("bin/agent")}
 		readOnly := []string{h.path("notes"), h.path(".tools/tool"), h.path("state/settings/file")}
 		must(h.T, os.Symlink(h.path("kubeconfig"), h.path("state/own/lure")))
 		h.expect(
 			slices.Concat(
-				each("read", readOnly...), each("read", "/etc/passwd", "/proc/self/status"), each("write", "/dev/null"),
+				each("read", readOnly...), each("read", "/etc/passwd", "/proc/self/status", h.path("bin")), each("write", "/dev/null"),
 				each("write read truncate chmod fchmod chown touch", "new", h.path("state/own/file")), each("remove", "new"),
 			),
 			slices.Concat(
@@ -43,6 +45,25 @@ func TestReplacedSecretStaysHidden(t *testing.T) {
 		must(h.T, os.Rename(h.path("renewed"), h.path("kubeconfig")))
 		must(h.T, os.WriteFile(h.path("state/own/go"), nil, 0o644))
 		must(h.T, cmd.Wait())
+	})
+}
+
+func TestSecretsStayHiddenUnderABindMount(t *testing.T) {
+	if os.Geteuid() != 0 {
+		t.Skip("a bind mount needs root")
+	}
+	eachMethod(t, func(h *host) {
+		// The namespace is this thread's alone, and ends with it.
+		runtime.LockOSThread()
+		must(h.T, unix.Unshare(unix.CLONE_NEWNS))
+		must(h.T, unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, ""))
+		for alias, source := range map[string]string{"export": ".", "keys": "state/pki"} {
+			must(h.T, os.Mkdir(h.path(alias), 0o755))
+			must(h.T, unix.Mount(h.path(source), h.path(alias), "", unix.MS_BIND, ""))
+			defer func() { must(h.T, unix.Unmount(h.path(alias), unix.MNT_DETACH)) }()
+		}
+		h.expect(each("read", h.path("export/notes")), each("read",
+			h.path("export/kubeconfig"), h.path("export/state/theirs/secret"), h.path("export/.ssh/id"), h.path("keys/key")))
 	})
 }
 
@@ -71,18 +92,40 @@ func TestConfinedProcessReachesOnlyItsPodsSockets(t *testing.T) {
 		ours := []string{h.path("state/own/app.sock"), "@" + name + "-own", "/tmp/" + name + "-own"}
 		h.Cleanup(func() { _, _ = os.Remove(theirs[3]), os.Remove(ours[2]) })
 		given := h.path("state/settings/given.sock")
-		h.start(h.asUser(slices.Concat([]string{h.path("helper"), "serve", given}, theirs)...))
-		sidecar, _ := h.launcher("pod", slices.Concat([]string{h.path("helper"), "serve"}, ours)...)
+		outsider := h.start(h.asUser(slices.Concat([]string{h.path("helper"), "serve", given, h.path("state/own/given.sock")}, theirs)...))
+		sidecar, _ := h.launcher("pod", slices.Concat([]string{h.path("helper"), "serve", "relative.sock"}, ours)...)
 		h.start(sidecar)
 		must(h.T, os.Symlink(theirs[1], h.path("state/own/lure")))
+		must(h.T, os.Symlink(theirs[3], h.path("state/own/tmp-lure")))
 		server, err := net.Listen("tcp", "127.0.0.1:0")
 		must(h.T, err)
 		defer server.Close()
 		h.expect(
-			slices.Concat(each("connect", ours...), each("connect", "app.sock", given), each("dial", server.Addr().String())),
-			slices.Concat(each("connect", theirs...), each("connect", "lure")))
-		if output, _ := h.run("pod", h.path("helper"), "attempt", "link "+theirs[3]); strings.Contains(output, succeeded) {
-			h.Error("another's socket was linked into a volume")
+			slices.Concat(
+				each("connect", ours...), each("connect", "app.sock", "relative.sock", "/proc/self/cwd/app.sock", given, "given.sock"),
+				each("connect-within", ours[0], ours[2]), each("dial", server.Addr().String())),
+			slices.Concat(
+				each("connect", theirs...), each("connect-within", theirs[3], "tmp-lure"),
+				each("connect", "lure", "/proc/self/cwd/tmp-lure", "/proc/self/../"+outsider+"/root"+theirs[3])))
+		if output, _ := h.run("pod", h.path("helper"), "attempt", "link "+theirs[3], "connect linked"); strings.HasSuffix(output, succeeded+"\n") {
+			h.Error("another's socket was reached through a link in a volume")
+		}
+	})
+}
+
+func TestBrokeredCallsEndAsTheKernelsDo(t *testing.T) {
+	eachMethod(t, func(h *host) {
+		got, err := h.run("pod", h.path("helper"), "attempt", "signal-reaped", "connect-slowly full.sock")
+		if want := "ESRCH\n" + succeeded + "\n"; got != want {
+			h.Errorf("got %q, %v, want %q", got, err, want)
+		}
+	})
+}
+
+func TestProcessThatOutlivesItsBrokerCannotReplaceIt(t *testing.T) {
+	eachMethod(t, func(h *host) {
+		if got := h.shell(h.path("helper") + " attempt replace-broker &"); got != "EBUSY\n" {
+			h.Errorf("got %q, want EBUSY", got)
 		}
 	})
 }
@@ -93,6 +136,8 @@ func TestOrdinaryToolsWorkWhenConfined(t *testing.T) {
 			mkdir -p a/b c; echo one >a/b/f; ln -s b/f a/l; chmod 751 a/b/f; touch -h -d @5 a/b/f a/l
 			tar cf t.tar a; tar xf t.tar -C c; cp -a c/a d; mv d/b/f moved; stat -c '%a %Y' moved d/l
 			scratch=$(mktemp -p /tmp); chmod 600 "$scratch"; rm "$scratch"
+			scratch=$(mktemp -dp /tmp); mkdir "$scratch/a"; touch "$scratch/f"; ln "$scratch/f" "$scratch/a"; rm -r "$scratch"
+			for group in $(id -G); do chgrp "$group" moved; done
 			scratch=$(mktemp -p /dev/shm); rm "$scratch"
 			sleep 600 & kill $!; wait $! 2>/dev/null || echo $?
 			timeout 0.01 sleep 600 || echo $?`)

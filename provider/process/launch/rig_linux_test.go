@@ -10,12 +10,16 @@ import (
 	"net"
 	"os"
 	"os/exec"
+	"os/signal"
 	"path/filepath"
+	"runtime"
 	"strconv"
 	"strings"
 	"sync/atomic"
 	"syscall"
 	"testing"
+	"time"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 
@@ -87,6 +91,22 @@ func attempt(verb, object string) error {
 	case "connect":
 		_, err := net.Dial("unix", object)
 		return err
+	case "connect-within":
+		fd, err := unix.Open(filepath.Dir(object), unix.O_PATH, 0)
+		if err != nil {
+			return err
+		}
+		return attempt("connect", fmt.Sprintf("/proc/self/fd/%d/%s", fd, filepath.Base(object)))
+	case "connect-slowly":
+		return connectSlowly(object)
+	case "replace-broker":
+		return replaceBroker()
+	case "signal-reaped":
+		fd := -1
+		if err := (&exec.Cmd{Path: "/bin/true", SysProcAttr: &syscall.SysProcAttr{PidFD: &fd}}).Run(); err != nil {
+			return err
+		}
+		return unix.PidfdSendSignal(fd, 0, nil, 0)
 	case "dial":
 		_, err := net.Dial("tcp", object)
 		return err
@@ -111,6 +131,54 @@ func attempt(verb, object string) error {
 		return unix.PtraceSeize(pid)
 	}
 	return errors.New("no such verb")
+}
+
+// connectSlowly fills a server's backlog. The next connect has to heed its timeout, and the
+// one after that has to let its thread handle a signal, and then go on.
+func connectSlowly(path string) error {
+	address := &unix.SockaddrUnix{Name: path}
+	var sockets [4]int
+	for i := range sockets {
+		sockets[i], _ = unix.Socket(unix.AF_UNIX, unix.SOCK_STREAM, 0)
+	}
+	server, first, second, third := sockets[0], sockets[1], sockets[2], sockets[3]
+	if err := errors.Join(
+		unix.Bind(server, address), unix.Listen(server, 0), unix.Connect(first, address),
+		unix.SetsockoptTimeval(second, unix.SOL_SOCKET, unix.SO_SNDTIMEO, &unix.Timeval{Usec: 1000}),
+	); err != nil {
+		return err
+	}
+	for err := error(unix.EINTR); !errors.Is(err, unix.EAGAIN); err = unix.Connect(second, address) {
+		if !errors.Is(err, unix.EINTR) {
+			return fmt.Errorf("a connect with a timeout gave %w", err)
+		}
+	}
+	runtime.LockOSThread()
+	thread, handled := unix.Gettid(), make(chan os.Signal, 1)
+	signal.Notify(handled, unix.SIGUSR1)
+	time.AfterFunc(30*time.Second, func() { panic("the connect has not ended") })
+	go func() {
+		// The thread's status starts with the number of the call in which it waits.
+		for status := []byte(nil); !strings.HasPrefix(string(status), fmt.Sprint(unix.SYS_CONNECT, " ")); runtime.Gosched() {
+			status, _ = os.ReadFile(fmt.Sprintf("/proc/self/task/%d/syscall", thread))
+		}
+		_ = unix.Tgkill(os.Getpid(), thread, unix.SIGUSR1)
+		<-handled
+		_, _, _ = unix.Accept(server)
+	}()
+	return unix.Connect(third, address)
+}
+
+// replaceBroker waits for the broker's end, and loads a filter with a listener.
+func replaceBroker() error {
+	for !errors.Is(unix.Kill(os.Getpid(), 0), unix.ENOSYS) {
+		time.Sleep(time.Millisecond)
+	}
+	filter := unix.SockFprog{Len: 1, Filter: &unix.SockFilter{Code: unix.BPF_RET, K: unix.SECCOMP_RET_ALLOW}}
+	if _, _, errno := unix.Syscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, unix.SECCOMP_FILTER_FLAG_NEW_LISTENER, uintptr(unsafe.Pointer(&filter))); errno != 0 {
+		return errno
+	}
+	return nil
 }
 
 var users atomic.Uint32
@@ -145,7 +213,7 @@ func newHost(t *testing.T, method confine.Method) *host {
 	t.Cleanup(func() { must(t, os.RemoveAll(home)) })
 	h := &host{T: t, home: home}
 	for _, name := range []string{
-		"kubeconfig", "notes", ".ssh/id", ".tools/tool", "state/pki/key", "state/theirs/secret",
+		"kubeconfig", "notes", "bin/agent", ".ssh/id", ".tools/tool", "state/pki/key", "state/theirs/secret",
 		"state/own/file", "state/settings/file", "state/tmp/file", "state/shm/file",
 	} {
 		must(t, os.MkdirAll(filepath.Dir(h.path(name)), 0o755))
@@ -155,13 +223,13 @@ func newHost(t *testing.T, method confine.Method) *host {
 	must(t, exec.Command("cp", fmt.Sprintf("/proc/%d/exe", os.Getpid()), h.path("helper")).Run())
 	if os.Geteuid() == 0 {
 		id := 1_700_000_000 + uint32(os.Getpid()%10_000)*1000 + users.Add(1)
-		h.user = &syscall.Credential{Uid: id, Gid: id}
+		h.user = &syscall.Credential{Uid: id, Gid: id, Groups: []uint32{1_699_999_999}}
 		must(t, filepath.WalkDir(home, func(path string, _ fs.DirEntry, err error) error {
 			return errors.Join(err, os.Chown(path, int(id), int(id)))
 		}))
 	}
 	h.policy = confine.Policy{
-		Method: method, Secrets: []string{h.path("kubeconfig"), h.path("state")}, Homes: []string{home},
+		Method: method, Secrets: []string{h.path("kubeconfig"), h.path("bin/agent"), h.path("state")}, Homes: []string{home},
 		Readable: []string{h.path(".tools"), h.path("state/pki")},
 		Volumes:  []confine.Volume{{Path: h.path("state/own")}, {Path: h.path("state/settings"), ReadOnly: true}},
 		Temp:     h.path("state/tmp"), SharedMemory: h.path("state/shm"),
