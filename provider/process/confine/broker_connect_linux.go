@@ -3,8 +3,6 @@ package confine
 import (
 	"encoding/binary"
 	"errors"
-	"os"
-	"strconv"
 	"strings"
 	"time"
 	"unsafe"
@@ -15,7 +13,7 @@ import (
 const (
 	// maxAddress is the size of the kernel's struct sockaddr_storage.
 	maxAddress = 128
-	// signalInterval is how long a caller's signal may wait while the broker connects for it.
+	// signalInterval is how long a caller's signal may wait while the broker waits on its behalf.
 	signalInterval = 100 * time.Millisecond
 	// errRestart is the kernel's ERESTARTSYS. With a signal pending, the kernel turns it
 	// into EINTR or makes the call again, as the signal's handler has asked.
@@ -102,15 +100,6 @@ func (c *call) connectAndWait(socket int, address []byte) error {
 // signalled reports whether a signal waits for the calling thread. Of a process's threads,
 // the one that the kernel has chosen for it shows the state D until the broker answers.
 func (c *call) signalled() bool {
-	status, _ := os.ReadFile(c.procPath("status"))
-	field := func(name string) string {
-		_, rest, _ := strings.Cut(string(status), "\n"+name+":\t")
-		value, _, _ := strings.Cut(rest, "\n")
-		return value
-	}
-	set := func(name string) uint64 {
-		signals, _ := strconv.ParseUint(field(name), 16, 64)
-		return signals
-	}
-	return strings.HasPrefix(field("State"), "D") && (set("SigPnd")|set("ShdPnd"))&^set("SigBlk") != 0
+	s := statusOf(int(c.thread))
+	return strings.HasPrefix(s.field("State"), "D") && s.signals("SigPnd", "ShdPnd")&^s.signals("SigBlk") != 0
 }

@@ -7,11 +7,11 @@ import (
 	"maps"
 	"os"
 	"slices"
+	"strconv"
 	"strings"
 	"sync/atomic"
 	"unsafe"
 
-	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
 )
 
@@ -207,15 +207,11 @@ func (c *call) descriptor(fd int) (int, error) {
 		return c.keep(own, err)
 	}
 	// Only a process's first thread has a pidfd.
-	thread, err := procfs.NewProc(int(c.thread))
+	process, err := strconv.Atoi(statusOf(int(c.thread)).field("Tgid"))
 	if err != nil {
 		return -1, err
 	}
-	status, err := thread.NewStatus()
-	if err != nil {
-		return -1, err
-	}
-	return c.keep(copyDescriptor(status.TGID, fd))
+	return c.keep(copyDescriptor(process, fd))
 }
 
 func (c *call) procPath(name string) string { return fmt.Sprintf("/proc/%d/%s", c.thread, name) }

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
+	"slices"
 	"strings"
 
 	"github.com/prometheus/procfs"
@@ -25,12 +26,7 @@ func callsOnAProcess() []int {
 // processHandlers keep signals, limits and priorities among the pod's own processes.
 func processHandlers() map[int]handler {
 	all := map[int]handler{
-		unix.SYS_KILL: func(b *Broker, c *call) error {
-			if c.intArg(0) == -1 {
-				return unix.EPERM
-			}
-			return b.checkProcessOrGroup(c.intArg(0))
-		},
+		unix.SYS_KILL:              (*Broker).kill,
 		unix.SYS_PIDFD_SEND_SIGNAL: (*Broker).signalByDescriptor,
 		unix.SYS_SETPRIORITY:       func(b *Broker, c *call) error { return b.checkPriority(c, unix.PRIO_PROCESS) },
 		unix.SYS_IOPRIO_SET:        func(b *Broker, c *call) error { return b.checkPriority(c, ioprioWhoProcess) },
@@ -42,6 +38,34 @@ func processHandlers() map[int]handler {
 		all[number] = func(b *Broker, c *call) error { return b.checkProcessOrGroup(c.intArg(2)) }
 	}
 	return all
+}
+
+// kill lets the kernel send a signal, unless that will end a child of the caller. The broker sends
+// such a one itself, and answers once the child has ended. Otherwise the SIGCHLD would often
+// interrupt the caller's next call, and dash's `kill $a $b` would leave the second one running.
+func (b *Broker) kill(c *call) error {
+	pid, sig := c.intArg(0), unix.Signal(c.intArg(1))
+	if pid == -1 {
+		return unix.EPERM
+	}
+	ends := slices.Contains([]unix.Signal{unix.SIGHUP, unix.SIGINT, unix.SIGKILL, unix.SIGTERM}, sig)
+	if verdict := b.checkProcessOrGroup(pid); !ends || pid <= 0 || !errors.Is(verdict, errProceed) {
+		return verdict
+	}
+	child, err := c.keep(unix.PidfdOpen(pid, 0))
+	// A process that takes the signal might look at who sent it.
+	if s := statusOf(pid); err != nil || s.field("PPid") != fmt.Sprint(c.thread) || s.signals("SigBlk", "SigIgn", "SigCgt")&(1<<(sig-1)) != 0 {
+		return errProceed
+	}
+	if err := unix.PidfdSendSignal(child, sig, nil, 0); err != nil {
+		return err
+	}
+	ended := []unix.PollFd{{Fd: int32(child), Events: unix.POLLIN}}
+	for {
+		if _, err := unix.Poll(ended, int(signalInterval.Milliseconds())); !errors.Is(err, unix.EINTR) {
+			return nil
+		}
+	}
 }
 
 func (b *Broker) checkPriority(c *call, process int) error {

@@ -122,6 +122,15 @@ func TestBrokeredCallsEndAsTheKernelsDo(t *testing.T) {
 	})
 }
 
+func TestShellKillsAllOfItsJobs(t *testing.T) {
+	eachMethod(t, func(h *host) {
+		h.shell(`
+			for job in $(seq 100); do sleep 60 >/dev/null 2>&1 & jobs="$jobs $!"; done
+			for job in $jobs; do until read -r name <"/proc/$job/comm"; [ "$name" = sleep ]; do :; done; done
+			kill $jobs`)
+	})
+}
+
 func TestProcessThatOutlivesItsBrokerCannotReplaceIt(t *testing.T) {
 	eachMethod(t, func(h *host) {
 		if got := h.shell(h.path("helper") + " attempt replace-broker &"); got != "EBUSY\n" {
