@@ -5,11 +5,13 @@ import (
 	"crypto/tls"
 	"errors"
 	"os"
+	"path/filepath"
 	"slices"
 
 	"go.opentelemetry.io/otel"
 	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/metric"
+	"golang.org/x/sys/unix"
 
 	"github.com/vkubelet/vkubelet/agent/systemd"
 	"github.com/vkubelet/vkubelet/kube"
@@ -63,14 +65,31 @@ func (a *agent) warnOfPublicSecrets() {
 	}
 }
 
-// CredentialFiles returns every file from which the agent may take a key or a token, but
-// for those in its state directory.
+// CredentialFiles returns every file from which the agent may take a key or a token, but for
+// those in its state directory. Certificates count if the agent's user could replace them.
 func (c *Config) CredentialFiles() []string {
-	files := slices.Concat([]string{systemd.EnvFile, string(c.KeyFile), string(c.BootstrapKubeconfig)}, c.Kubeconfig)
-	if c.credentials != nil {
-		files = append(files, c.credentials.SecretFiles...)
+	files := slices.Concat([]string{string(c.KeyFile), string(c.BootstrapKubeconfig)}, c.Kubeconfig)
+	// Hiding a file costs pods what is later put in the folders above it, which here is /etc.
+	if _, err := os.Stat(systemd.EnvFile); err == nil {
+		files = append(files, systemd.EnvFile)
 	}
-	return slices.DeleteFunc(files, func(path string) bool { return path == "" })
+	all := []*kube.Credentials{c.credentials}
+	if c.BootstrapKubeconfig != "" {
+		// A node that has joined does without it.
+		bootstrap, _ := kube.LoadCredentials([]string{string(c.BootstrapKubeconfig)}, string(c.Server))
+		all = append(all, bootstrap)
+	}
+	certificates := []string{string(c.CertFile), string(c.ClientCAFile)}
+	for _, creds := range all {
+		if creds != nil {
+			files = append(files, creds.SecretFiles...)
+			certificates = append(certificates, creds.CAFile, creds.CertFile)
+		}
+	}
+	certificates = slices.DeleteFunc(certificates, func(path string) bool {
+		return unix.Access(path, unix.W_OK) != nil && unix.Access(filepath.Dir(path), unix.W_OK) != nil
+	})
+	return slices.DeleteFunc(append(files, certificates...), func(path string) bool { return path == "" })
 }
 
 // publicSecrets returns the files with keys or tokens that everyone can read.
