@@ -26,6 +26,7 @@ func TestPlugin(t *testing.T) {
 	for name, test := range map[string]func(*testing.T, *pluginRig){
 		"RunsJobs":                   pluginRunsJobs,
 		"CancelsAndRefuses":          pluginCancelsAndRefuses,
+		"KeepsDollarsOrRefuses":      pluginKeepsDollarsOrRefuses,
 		"RefusesAtApply":             pluginRefusesAtApply,
 		"OutageFailsNoPod":           pluginOutageFailsNoPod,
 		"SubmitsOnceAfterATimeOut":   pluginSubmitsOnceAfterTimeOut,
@@ -79,7 +80,28 @@ func pluginRunsJobs(t *testing.T, n *pluginRig) {
 	expect.Lacks(t, "the agent's log", n.AgentLog(), "sesame")
 }
 
+func pluginKeepsDollarsOrRefuses(t *testing.T, n *pluginRig) {
+	run := func(name string) *v1.Pod {
+		pod := n.Pod(name, `echo "$PASSWORD"`)
+		harness.MainOf(pod).Env = append(harness.MainOf(pod).Env, secretVar("PASSWORD", "login", "password"))
+		return n.Await(n.Create(pod), "finish", harness.Finished)
+	}
+	n.Start()
+	n.SetSecret("login", map[string]string{"password": "pa$$word"})
+	refused := run("refused")
+	expect.Equal(t, "the reason", refused.Status.Reason, "UnsupportedField")
+	expect.Contains(t, "the message", refused.Status.Message, "VKUBELET_PLUGIN_DIALECT")
+	expect.Lacks(t, "the message", refused.Status.Message, "word")
+	n.wantCreates(refused, 0)
+
+	n.Kill()
+	n.withEnv("VKUBELET_PLUGIN_DIALECT=plain")
+	n.Start()
+	expect.Equal(t, "the log", n.Logs(run("whole")), "pa$$word\n")
+}
+
 func pluginCancelsAndRefuses(t *testing.T, n *pluginRig) {
+	n.withEnv("VKUBELET_PLUGIN_DIALECT=plain")
 	n.Start()
 	pod := n.Run(n.Pod("pod", "note pid $$; "+harness.Idle))
 	pid := n.PID("pid")

@@ -66,16 +66,16 @@ func (j *job) prepare(request createRequest) error {
 		for folder, maps := range map[string][]configMap{"configmaps": files.ConfigMaps, "projected": files.ProjectedVolumeMaps} {
 			for _, m := range maps {
 				for key, text := range m.Data {
-					write([]byte(text), folder, m.Metadata.Name, key)
+					write([]byte(text), folder, m.Metadata.ownName(), key)
 				}
 				for key, content := range m.BinaryData {
-					write(content, folder, m.Metadata.Name, key)
+					write(content, folder, m.Metadata.ownName(), key)
 				}
 			}
 		}
 		for _, s := range files.Secrets {
 			for key, content := range s.Data {
-				write(content, "secrets", s.Metadata.Name, key)
+				write(content, "secrets", s.Metadata.ownName(), key)
 			}
 		}
 	}

@@ -2,7 +2,10 @@
 
 package main
 
-import "time"
+import (
+	"cmp"
+	"time"
+)
 
 // These are the parts of the protocol that this plugin uses. Go matches the names of
 // a request in any letter case; on the wire, a pod is a whole Kubernetes Pod.
@@ -29,14 +32,24 @@ type createRequest struct {
 	}
 }
 
+type objectMeta struct {
+	Name        string
+	Annotations map[string]string
+}
+
+// ownName is the name that the pod's author knows, as the agent may send copies under others.
+func (m objectMeta) ownName() string {
+	return cmp.Or(m.Annotations["virtual-kubelet.io/copy-of"], m.Name)
+}
+
 type configMap struct {
-	Metadata   struct{ Name string }
+	Metadata   objectMeta
 	Data       map[string]string
 	BinaryData map[string][]byte
 }
 
 type secret struct {
-	Metadata struct{ Name string }
+	Metadata objectMeta
 	Data     map[string][]byte
 }
 

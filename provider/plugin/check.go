@@ -36,6 +36,7 @@ func (o Options) check(pod *v1.Pod) error {
 				m.Path.Child("env").Index(i).Child("valueFrom", "fieldRef"), "a plugin does not tell the pod's address")
 		}
 	}
+	o.Dialect.checkFolders(pod, &refused)
 	if o.Dialect != Portable {
 		for _, path := range o.Dialect.ignored(pod) {
 			refused.IfHere(true, path, "the "+string(o.Dialect)+" plugin would ignore it")

@@ -61,7 +61,7 @@ func (d Dialect) protectValues(c podcheck.Container, refused *podcheck.Refusals)
 	for i := range c.Env {
 		name := c.Env[i].Name
 		refused.IfHere(protect(&c.Env[i].Value), c.Path.Child("env"), name+why)
-		refused.IfHere(d == Slurm && lostInApptainer(name), c.Path.Child("env"), "the Slurm plugin cannot set "+name)
+		refused.IfHere(d.cannotSet(name), c.Path.Child("env"), d.explain("interLink's Slurm plugin cannot set "+name))
 		defined[name] = true
 	}
 	for i := range c.Command {
@@ -72,10 +72,11 @@ func (d Dialect) protectValues(c podcheck.Container, refused *podcheck.Refusals)
 	}
 }
 
-// lostInApptainer reports whether a variable does not survive the Slurm plugin's
-// env file, which Apptainer reads as a shell script.
-func lostInApptainer(name string) bool {
-	return !shellName.MatchString(name) || slices.Contains([]string{"HOME", "PWD", "UID", "EUID", "GID", "IFS", "OPTIND"}, name)
+// cannotSet is about the Slurm plugin's env file, which Apptainer reads as a shell script.
+// It drops the shell's own variables, and fails on a name that a shell does not allow.
+func (d Dialect) cannotSet(name string) bool {
+	dropped := slices.Contains([]string{"HOME", "PWD", "UID", "EUID", "GID", "IFS", "OPTIND"}, name)
+	return d.mayBe(Slurm) && dropped || d == Slurm && !shellName.MatchString(name)
 }
 
 // inheritUser repeats the pod's user in each container, where alone the Kubernetes plugin reads it.
@@ -93,12 +94,9 @@ func inheritUser(pod *v1.Pod) {
 	}
 }
 
-// fitRemoteCluster prepares a pod for the admission of the Kubernetes plugin's cluster.
-func fitRemoteCluster(pod *v1.Pod) {
-	// The priority classes are this cluster's.
-	pod.Spec.PriorityClassName, pod.Spec.Priority, pod.Spec.PreemptionPolicy = "", nil, nil
-
-	// The plugin drops automountServiceAccountToken, so only a mount in its place keeps that cluster's token out.
+// coverTokenDir keeps the token of the Kubernetes plugin's cluster out of a pod that has none.
+// The plugin drops automountServiceAccountToken, so only a mount in the token's place does that.
+func coverTokenDir(pod *v1.Pod) {
 	name, needed := derivedName("no-token"), false
 	for _, c := range submitted(pod) {
 		if !slices.ContainsFunc(c.VolumeMounts, func(m v1.VolumeMount) bool { return m.MountPath == tokenDir }) {

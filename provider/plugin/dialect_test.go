@@ -88,15 +88,15 @@ func TestDialectsRefuseWhatWouldGoWrong(t *testing.T) {
 		{withEnv(v1.EnvVar{Name: "P", Value: "hunter$$2"}), "containers[0].env: P has a $", []Dialect{Portable}},
 		{withArg("$(A)"), "containers[0].args[0]", []Dialect{Portable}},
 		{withArg("$A $(date) $"), "", nil},
-		{withEnv(v1.EnvVar{Name: "HOME"}), "containers[0].env", []Dialect{Slurm}},
+		{withEnv(v1.EnvVar{Name: "HOME"}), "containers[0].env", []Dialect{Portable, Slurm}},
 		{withEnv(v1.EnvVar{Name: "log.level"}), "containers[0].env", []Dialect{Slurm}},
 		{withMounts(emptyDir("").VolumeSource, "", "a"), "volumeMounts[1].subPath", []Dialect{Portable, Slurm}},
 		{withMounts(emptyDir("").VolumeSource, "a/b", "a"), "volumeMounts[0].subPath", []Dialect{Portable, Slurm}},
 		{spaced, "volumeMounts[0]", []Dialect{Portable, Slurm}},
-		{withMounts(v1.VolumeSource{HostPath: &v1.HostPathVolumeSource{Path: "/data"}}, ""), "volumes[0].hostPath", []Dialect{Kubernetes}},
+		{withMounts(v1.VolumeSource{HostPath: &v1.HostPathVolumeSource{Path: "/data"}}, ""), "volumes[0].hostPath", []Dialect{Portable, Kubernetes}},
 		{withModes(private, private), "", nil},
 		{withModes(private, nil), "volumes[0].secret", []Dialect{Plain}},
-		{edited(func(_ *v1.PodSpec, c *v1.Container) { c.WorkingDir = "/work" }), "workingDir", []Dialect{Slurm, Kubernetes}},
+		{edited(func(_ *v1.PodSpec, c *v1.Container) { c.WorkingDir = "/work" }), "workingDir", []Dialect{Portable, Slurm, Kubernetes}},
 		{withProbe(v1.ProbeHandler{Exec: &v1.ExecAction{}}), "readinessProbe", []Dialect{Kubernetes}},
 		{withProbe(v1.ProbeHandler{TCPSocket: &v1.TCPSocketAction{}}), "readinessProbe", []Dialect{Slurm, Kubernetes}},
 		{longName, "metadata.name", []Dialect{Kubernetes}},
@@ -117,8 +117,8 @@ func TestDialectsRefuseWhatWouldGoWrong(t *testing.T) {
 
 func TestPortableWarnsOfWhatMayBeIgnored(t *testing.T) {
 	_, agent := setUp(t)
-	agent.Start(edited(func(_ *v1.PodSpec, c *v1.Container) { c.WorkingDir = "/work" })).AwaitReady()
-	if events := eventsOf(agent, reasonUnsupported); len(events) != 1 || !strings.Contains(events[0].Message, "spec.containers[0].workingDir") {
+	agent.Start(edited(func(_ *v1.PodSpec, c *v1.Container) { c.TTY = true })).AwaitReady()
+	if events := eventsOf(agent, reasonUnsupported); len(events) != 1 || !strings.Contains(events[0].Message, "spec.containers[0].tty") {
 		t.Errorf("got %+v", events)
 	}
 }

@@ -1,8 +1,6 @@
 package plugin
 
 import (
-	"slices"
-
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/util/intstr"
 	"k8s.io/apimachinery/pkg/util/validation/field"
@@ -20,7 +18,18 @@ func (l *fieldList) add(set bool, parent *field.Path, name string) {
 	}
 }
 
-// ignored lists the fields of a pod that the plugin would drop without a word.
+// checkFolders refuses the fields without which a program would read and write the wrong files.
+func (d Dialect) checkFolders(pod *v1.Pod, refused *podcheck.Refusals) {
+	for i := range pod.Spec.Volumes {
+		refused.IfHere(pod.Spec.Volumes[i].HostPath != nil && d.mayBe(Kubernetes), field.NewPath("spec", "volumes").Index(i).Child("hostPath"),
+			d.explain("interLink's Kubernetes plugin would drop it"))
+	}
+	for _, c := range submitted(pod) {
+		refused.IfHere(c.WorkingDir != "" && d != Plain, c.Path.Child("workingDir"), d.explain("interLink's Slurm and Kubernetes plugins would ignore it"))
+	}
+}
+
+// ignored lists the other fields that the plugin would drop without a word.
 // For Portable, those are the ones that either known plugin would.
 func (d Dialect) ignored(pod *v1.Pod) (list fieldList) {
 	if d == Plain {
@@ -35,9 +44,6 @@ func (d Dialect) ignored(pod *v1.Pod) (list fieldList) {
 	list.add(len(spec.HostAliases) > 0, path, "hostAliases")
 	list.add(spec.DNSConfig != nil, path, "dnsConfig")
 	list.add(spec.RuntimeClassName != nil, path, "runtimeClassName")
-	for i := range spec.Volumes {
-		list.add(spec.Volumes[i].HostPath != nil && d.mayBe(Kubernetes), path.Child("volumes").Index(i), "hostPath")
-	}
 
 	shared, path := ptr.Deref(spec.SecurityContext, v1.PodSecurityContext{}), path.Child("securityContext")
 	list.add(shared.RunAsGroup != nil && d.mayBe(Slurm), path, "runAsGroup")
@@ -54,10 +60,8 @@ func (d Dialect) ignored(pod *v1.Pod) (list fieldList) {
 
 func (l *fieldList) addContainer(d Dialect, c podcheck.Container, shared v1.PodSecurityContext) {
 	slurm, kubernetes := d.mayBe(Slurm), d.mayBe(Kubernetes)
-	l.add(c.WorkingDir != "", c.Path, "workingDir")
 	l.add(c.Stdin, c.Path, "stdin")
 	l.add(c.TTY, c.Path, "tty")
-	l.add(slurm && slices.ContainsFunc(c.Env, func(v v1.EnvVar) bool { return lostInApptainer(v.Name) }), c.Path, "env")
 
 	dropsProbe := func(p *v1.Probe) bool { return p != nil && (kubernetes || p.Exec == nil && !toNumberedPort(p.HTTPGet)) }
 	l.add(dropsProbe(c.StartupProbe), c.Path, "startupProbe")

@@ -129,30 +129,23 @@ func (l *layout) mountEmptyDir(source *v1.Volume, mount v1.VolumeMount, at *fiel
 // knows only Directory, which it takes for anything that exists, and DirectoryOrCreate.
 func (l *layout) mountHostPath(source *v1.Volume, mount v1.VolumeMount, at *field.Path, refused *podcheck.Refusals) v1.VolumeMount {
 	was := ptr.Deref(source.HostPath.Type, v1.HostPathUnset)
-	hostPath, kind := source.HostPath.Path, was
-	switch {
-	case path.Clean(mount.SubPath) != ".":
-		hostPath, kind = path.Join(hostPath, mount.SubPath), v1.HostPathDirectoryOrCreate
-	case l.dialect != Slurm, was == v1.HostPathDirectoryOrCreate:
-	case was == v1.HostPathUnset:
+	refused.IfHere(was == v1.HostPathFileOrCreate, at, "interLink's Slurm plugin cannot create a hostPath's file")
+	hostPath, kind := path.Join(source.HostPath.Path, mount.SubPath), v1.HostPathDirectory
+	if mount.SubPath != "" || was == v1.HostPathUnset || was == v1.HostPathDirectoryOrCreate {
 		kind = v1.HostPathDirectoryOrCreate
-	default:
-		refused.IfHere(was == v1.HostPathFileOrCreate, at, "the Slurm plugin cannot create a hostPath's file")
-		kind = v1.HostPathDirectory
 	}
 	l.refusePath(!shellSafe.MatchString(hostPath), at, refused)
-	if mount.SubPath = ""; hostPath != source.HostPath.Path || kind != was {
-		mount.Name = l.add(v1.Volume{Name: derivedName(source.Name, hostPath), VolumeSource: v1.VolumeSource{
-			HostPath: &v1.HostPathVolumeSource{Path: hostPath, Type: &kind},
-		}})
-	}
+	mount.SubPath = ""
+	mount.Name = l.add(v1.Volume{Name: derivedName(source.Name, hostPath), VolumeSource: v1.VolumeSource{
+		HostPath: &v1.HostPathVolumeSource{Path: hostPath, Type: &kind},
+	}})
 	return mount
 }
 
 func (l *layout) mountFiles(out *containerFiles, source *v1.Volume, mount v1.VolumeMount, files []provider.File) (made []v1.VolumeMount) {
 	if l.dialect == Portable && source.ConfigMap == nil && source.Secret == nil {
 		// Some plugins, as the example, read these without a look at the mounts.
-		out.add(l.pod.Namespace, source, files)
+		out.add(l.pod.Namespace, source, source, files)
 	}
 	subPath := path.Clean(mount.SubPath)
 	files = slices.DeleteFunc(slices.Clone(files), func(f provider.File) bool {
@@ -170,7 +163,7 @@ func (l *layout) mountFiles(out *containerFiles, source *v1.Volume, mount v1.Vol
 	}
 	for n, p := range parts {
 		volume := l.addFileVolume(source, out.Name, mount, n, p)
-		out.add(l.pod.Namespace, &volume, p.files)
+		out.add(l.pod.Namespace, source, &volume, p.files)
 		made = append(made, v1.VolumeMount{Name: volume.Name, MountPath: path.Join(mount.MountPath, p.at), SubPath: p.subPath, ReadOnly: true})
 	}
 	return made
@@ -185,8 +178,7 @@ func (l *layout) addFileVolume(source *v1.Volume, container string, mount v1.Vol
 		volume.Name = derived
 	}
 	asSecret := source.ConfigMap == nil || l.dialect != Kubernetes && slices.ContainsFunc(p.files, garbledInConfigMap)
-	whole := mount.SubPath == "" && mount.SubPathExpr == "" &&
-		(source.ConfigMap != nil && len(source.ConfigMap.Items) == 0 || source.Secret != nil && len(source.Secret.Items) == 0)
+	whole := mount.SubPath == "" && mount.SubPathExpr == "" && showsKeys(source)
 	if key := strconv.FormatBool(asSecret) + object; whole && len(object) <= maxOwnName && !l.objects.Has(key) {
 		l.objects.Insert(key)
 	} else {

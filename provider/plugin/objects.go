@@ -23,6 +23,9 @@ const (
 	maxStem       = 15
 )
 
+// copyOf is the annotation of an object that holds keys of the pod's ConfigMap or Secret under another name.
+const copyOf = "virtual-kubelet.io/copy-of"
+
 // derivedName is a DNS label that begins like stem, differs for each key, and leaves room for a UID.
 func derivedName(stem string, key ...string) string {
 	sum := sha256.Sum256(fmt.Appendf(nil, "%q%q", stem, key))
@@ -38,6 +41,11 @@ func objectName(volume *v1.Volume) string {
 		return volume.Secret.SecretName
 	}
 	return volume.Name
+}
+
+// showsKeys reports whether a volume's files are the keys of one object.
+func showsKeys(v *v1.Volume) bool {
+	return v.ConfigMap != nil && len(v.ConfigMap.Items) == 0 || v.Secret != nil && len(v.Secret.Items) == 0
 }
 
 // keepWhole rewrites a volume for Plain, which gets all its files in one object, keyed by path.
@@ -112,9 +120,13 @@ func fileModes(volume *v1.Volume) []int32 {
 }
 
 // add files the content of a volume, as it is sent, under the name that plugins look for.
-func (c *containerFiles) add(namespace string, volume *v1.Volume, files []provider.File) {
+// source is the volume that it was made from.
+func (c *containerFiles) add(namespace string, source, volume *v1.Volume, files []provider.File) {
 	// The Kubernetes plugin fails on an object that has no UID.
 	meta := metav1.ObjectMeta{Namespace: namespace, Name: objectName(volume), UID: uuid.NewUUID()}
+	if original := objectName(source); showsKeys(source) && original != meta.Name {
+		meta.Annotations = map[string]string{copyOf: original}
+	}
 	switch {
 	case volume.Secret != nil:
 		if !slices.ContainsFunc(c.Secrets, func(s secret) bool { return s.Metadata.Name == meta.Name }) {

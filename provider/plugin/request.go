@@ -72,7 +72,7 @@ func (d Dialect) resolve(ctx context.Context, source *v1.Pod, in provider.Inputs
 		files := containerFiles{Name: c.Name, ConfigMaps: []configMap{}, Projected: []configMap{}, Secrets: []secret{}, EmptyDirs: []string{}}
 		for _, mount := range c.VolumeMounts {
 			if volume := volumeOf(pod, mount); d == Plain && provider.HasFiles(volume) {
-				files.add(pod.Namespace, volume, content[volume.Name])
+				files.add(pod.Namespace, volume, volume, content[volume.Name])
 			}
 		}
 		request.Containers = append(request.Containers, files)
@@ -86,9 +86,11 @@ func (d Dialect) resolve(ctx context.Context, source *v1.Pod, in provider.Inputs
 	}
 	if d.mayBe(Kubernetes) {
 		inheritUser(pod)
+		coverTokenDir(pod)
 	}
 	if d == Kubernetes {
-		fitRemoteCluster(pod)
+		// The remote cluster has priority classes of its own.
+		pod.Spec.PriorityClassName, pod.Spec.Priority, pod.Spec.PreemptionPolicy = "", nil, nil
 	}
 	return request, refused.Err()
 }

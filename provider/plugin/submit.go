@@ -1,7 +1,6 @@
 package plugin
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -224,9 +223,11 @@ func (p *plugin) accept(j *job, id string) {
 	if len(j.Pod.Spec.ImagePullSecrets) > 0 {
 		p.event(j, true, reasonUnsupported, "spec.imagePullSecrets: not sent, so the plugin pulls with its own credentials")
 	}
-	// The outline has no variables, but an orphan has nothing else.
-	if ignored := p.opts.Dialect.ignored(cmp.Or(j.source, j.Pod)); p.opts.Dialect == Portable && len(ignored) > 0 {
+	if ignored := p.opts.Dialect.ignored(j.Pod); p.opts.Dialect == Portable && len(ignored) > 0 {
 		p.event(j, true, reasonUnsupported, fmt.Sprintf("%s: passed on, though interLink's Slurm or Kubernetes plugin would ignore them: %s", ignored, setDialect))
+	}
+	if p.opts.Dialect == Kubernetes && len(j.Pod.Spec.InitContainers) > 0 {
+		p.event(j, true, reasonUnsupported, "spec.initContainers: the kubernetes plugin does not report them, so the pod stays Pending if one fails")
 	}
 	p.host.Observer.PodChanged(j.uid)
 }
