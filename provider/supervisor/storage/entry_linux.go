@@ -1,6 +1,10 @@
 package storage
 
-import "golang.org/x/sys/unix"
+import (
+	"strconv"
+
+	"golang.org/x/sys/unix"
+)
 
 // lookUp triggers no mount, and asks no file server.
 func lookUp(parent int, name string) (entry, error) {
@@ -12,5 +16,26 @@ func lookUp(parent int, name string) (entry, error) {
 		isDir:      stat.Mode&unix.S_IFMT == unix.S_IFDIR,
 		hardLinked: stat.Nlink > 1,
 		mountRoot:  stat.Attributes&unix.STATX_ATTR_MOUNT_ROOT != 0,
+		mode:       uint32(stat.Mode),
+		owner:      stat.Uid,
 	}, err
+}
+
+// unlock makes a folder of this user's listable, as a pod that has the same user could hide
+// its files from the walk. restore puts the mode back, unless the pod has set another since.
+func unlock(parent int, name string) (restore func()) {
+	fd, err := unix.Openat(parent, name, unix.O_PATH|unix.O_DIRECTORY|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return func() {}
+	}
+	// Such a descriptor does not do for fchmod.
+	path := "/proc/self/fd/" + strconv.Itoa(fd)
+	var before, after unix.Stat_t
+	changed := unix.Fstat(fd, &before) == nil && unix.Chmod(path, before.Mode|listable) == nil
+	return func() {
+		if changed && unix.Fstat(fd, &after) == nil && after.Mode == before.Mode|listable {
+			_ = unix.Chmod(path, before.Mode)
+		}
+		_ = unix.Close(fd)
+	}
 }

@@ -11,13 +11,17 @@ import (
 // maxDepth bounds the folders that a walk holds open. No path is long enough to name a deeper one.
 const maxDepth = unix.PathMax / 2
 
+// listable is what a folder's owner needs to look at its entries.
+const listable = unix.S_IRUSR | unix.S_IXUSR
+
 // Footprint is what files take of their file system.
 type Footprint struct {
 	Bytes, Inodes int64
 }
 
 // Measure adds up folders that running pods are changing. It follows no link,
-// enters no mount, counts a hard-linked file once, and skips what it cannot read.
+// enters no mount, and counts a hard-linked file once. It skips the folders of other
+// users that it cannot read.
 func Measure(ctx context.Context, dirs ...string) Footprint {
 	w := walker{linked: map[fileID]bool{}}
 	for _, dir := range dirs {
@@ -35,6 +39,7 @@ type entry struct {
 	id                           fileID
 	blocks                       int64
 	isDir, hardLinked, mountRoot bool
+	mode, owner                  uint32
 }
 
 type walker struct {
@@ -62,9 +67,13 @@ func (w *walker) visit(ctx context.Context, parent int, name string, depth int) 
 	}
 	w.total.Bytes += file.blocks * 512
 	w.total.Inodes++
-	if file.isDir && depth < maxDepth {
-		w.enter(ctx, parent, name, depth)
+	if !file.isDir || depth >= maxDepth {
+		return
 	}
+	if file.mode&listable != listable && file.owner != 0 && int(file.owner) == os.Geteuid() {
+		defer unlock(parent, name)()
+	}
+	w.enter(ctx, parent, name, depth)
 }
 
 func (w *walker) enter(ctx context.Context, parent int, name string, depth int) {

@@ -3,6 +3,7 @@ package storage
 import (
 	"os"
 	"path/filepath"
+	"syscall"
 	"testing"
 
 	"golang.org/x/sys/unix"
@@ -52,5 +53,25 @@ func TestAWalkCountsOnlyTheFoldersOwnFiles(t *testing.T) {
 
 	if got, want := Measure(t.Context(), pod, dir+"/missing"), (Footprint{Bytes: mi, Inodes: 7}); got != want {
 		t.Errorf("got %+v, want %+v", got, want)
+	}
+}
+
+func TestAModeHidesNothingFromAWalkByTheOwner(t *testing.T) {
+	isolate.Need(t)
+	const user = 64001
+	dir := t.TempDir()
+	mount(t, "tmpfs", dir, "tmpfs", 0, "huge=never")
+	t.Chdir(dir)
+	must(t, syscall.Seteuid(user))
+	defer func() { must(t, syscall.Seteuid(0)) }()
+	fill(t, "pod/inner/file", mi)
+	must(t, os.Chmod("pod/inner", 0o400))
+	must(t, os.Chmod("pod", 0))
+
+	if got, want := Measure(t.Context(), "pod"), (Footprint{Bytes: mi, Inodes: 3}); got != want {
+		t.Errorf("got %+v, want %+v", got, want)
+	}
+	if info, err := os.Stat("pod"); err != nil || info.Mode().Perm() != 0 {
+		t.Errorf("the folder is left as %v, %v", info, err)
 	}
 }
