@@ -50,4 +50,8 @@ esac
 for unit in deploy/systemd/*.service; do
   install_service "$unit" "$DESTDIR$units"
 done
+drop_ins=$DESTDIR${PREFIX%/}/share/vkubelet/deploy/systemd
+mkdir -p "$drop_ins"
+install -m 644 deploy/systemd/*.conf "$drop_ins"
+echo "Installed $drop_ins"
 if [ -z "$DESTDIR" ] && [ -d /run/systemd/system ]; then systemctl daemon-reload; fi
