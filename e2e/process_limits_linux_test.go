@@ -41,6 +41,10 @@ func podWithMemory(n *harness.Node, name, limit, script string) *v1.Pod {
 	return pod
 }
 
+func fillingSharedMemory(n *harness.Node) *v1.Pod {
+	return podWithMemory(n, "files", "32Mi", perl(`open F, ">/dev/shm/$$"; print F "x" x 4096 for 1 .. 16384;`))
+}
+
 func expectOOMKilled(n *harness.Node, pod *v1.Pod) {
 	n.T.Helper()
 	ending := harness.Ending(harness.StatusOf(n.Await(pod, "end", harness.Finished), "main").State)
@@ -62,13 +66,9 @@ func startThrough(n *harness.Node, script string) {
 func rootInAContainer(t *testing.T, env ...string) *harness.Node {
 	t.Helper()
 	needRoot(t)
-	if err := exec.Command("unshare", "--mount", "true").Run(); err != nil {
-		t.Skip("root cannot make a mount namespace here")
-	}
 	n := harness.NewNode(t, env...)
-	startThrough(n, `exec unshare --mount sh -ec '
-		for dir in $(findmnt -rno TARGET -t cgroup,cgroup2); do mount -o remount,bind,ro "$dir"; done
-		exec setpriv --bounding-set -sys_ptrace,-sys_admin "$@"' - "$@"`)
+	withOwnMounts(n, `for dir in $(findmnt -rno TARGET -t cgroup,cgroup2); do mount -o remount,bind,ro "$dir"; done
+		set -- setpriv --bounding-set -sys_ptrace,-sys_admin "$@"`)
 	return n
 }
 
@@ -166,6 +166,10 @@ func checkMemoryLimits(n *harness.Node) {
 	} {
 		expectOOMKilled(n, pod)
 	}
+	// Nothing tells whose a file in /dev/shm is if pods share a user and are not confined.
+	if n.User == nil {
+		expectOOMKilled(n, n.Create(fillingSharedMemory(n)))
+	}
 	n.Await(shared, "lose its larger container", func(pod *v1.Pod) bool {
 		return harness.Ending(harness.StatusOf(pod, "main").State) == "OOMKilled 137"
 	})
@@ -250,7 +254,18 @@ func checkWatchedLimits(n *harness.Node) {
 	pod := podWithMemory(n, "unseen", "32Mi", "note unseen $$; await unseen-grows; "+perl(holding(64)))
 	limitTo(harness.MainOf(pod), v1.ResourceCPU, "50m")
 	pod = n.Run(pod)
-	expect.Contains(n.T, "the event", n.AwaitEvent(pod, "LimitNotEnforced").Message, "CPU limit of container main", "cannot write to the cgroup")
+	for _, limit := range []string{"CPU limit of container main", "40 processes of VKUBELET_POD_MAX_PIDS"} {
+		expect.Eventually(n.T, "an event about the "+limit, func(context.Context) error {
+			for _, seen := range n.Events.Latest() {
+				event := seen.Object
+				if event.InvolvedObject.UID == pod.UID && event.Reason == "LimitNotEnforced" &&
+					strings.Contains(event.Message, limit) && strings.Contains(event.Message, "cannot write to the cgroup") {
+					return nil
+				}
+			}
+			return errors.New("there is none")
+		})
+	}
 
 	// With no cgroup, only the record tells an agent that follows a crash how much CPU a pod has used.
 	busy := n.Run(n.Pod("busy", "until [ -e $SCRATCH/rest ]; do :; done; "+harness.Idle))
@@ -299,7 +314,11 @@ func TestProcessStorageLimitsEvict(t *testing.T) {
 	limitTo(harness.MainOf(within), v1.ResourceEphemeralStorage, "4Mi")
 	within = n.Run(within)
 	want[n.Create(volume)] = `Usage of EmptyDir volume "data" exceeds the limit "2Mi". `
-	for name, path := range map[string]string{"emptydir": "data/file", "home": "file", "log": "&1"} {
+	paths := map[string]string{"emptydir": "data/file", "home": "file", "log": "&1"}
+	if os.Geteuid() == 0 {
+		paths["tmp"] = "$(mktemp)"
+	}
+	for name, path := range paths {
 		pod := filling(name, path)
 		limitTo(harness.MainOf(pod), v1.ResourceEphemeralStorage, "2Mi")
 		want[n.Create(pod)] = "Pod ephemeral local storage usage exceeds the total limit of containers 2Mi. "

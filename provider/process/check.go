@@ -63,7 +63,7 @@ func (c *checker) checkVolume(volume *v1.Volume, path *field.Path) {
 			path.Child(podcheck.VolumeKind(volume)),
 			"a mode makes a file executable, but this node keeps Secrets and tokens in "+tmpfs+", which is mounted noexec")
 	case volume.HostPath != nil:
-		if _, err := c.findHostPath(volume.HostPath); err != nil {
+		if _, err := c.findHostPath(volume.HostPath); ignore(errUnresolved, err) != nil {
 			c.IfHere(true, path.Child("hostPath", "path"), err.Error())
 		}
 	case volume.EmptyDir != nil:

@@ -37,19 +37,21 @@ func within(path, dir string) bool {
 	return path == dir || strings.HasPrefix(path, strings.TrimSuffix(dir, "/")+"/")
 }
 
-// findHostPath looks at nothing below the allowed folders. Its error is a reason to refuse the pod.
+// findHostPath does not touch the path. Any error but errUnresolved is a reason to refuse the pod.
 func (r *hostRuntime) findHostPath(spec *v1.HostPathVolumeSource) (hostPath, error) {
 	if slices.Contains(strings.Split(spec.Path, "/"), "..") {
 		return hostPath{}, errors.New("must not contain '..'")
 	}
 	asked := filepath.Join("/", spec.Path)
-	// Of two folders, the outer one counts, as a pod may have replaced the inner one by a link.
+	folders, err := r.allowed.list()
+	if err != nil {
+		return hostPath{}, err
+	}
 	var found hostPath
-	for _, allowed := range r.options.AllowedHostPaths {
-		resolved := realPath(allowed)
-		for _, spelling := range []string{filepath.Clean(allowed), resolved} {
-			if below, _ := filepath.Rel(spelling, asked); within(asked, spelling) && !r.leadsThroughAllowed(allowed) {
-				found = hostPath{allowed: resolved, below: below, kind: ptr.Deref(spec.Type, v1.HostPathUnset)}
+	for _, folder := range folders {
+		for _, spelling := range []string{folder.configured, folder.resolved} {
+			if below, _ := filepath.Rel(spelling, asked); within(asked, spelling) {
+				found = hostPath{allowed: folder.resolved, below: below, kind: ptr.Deref(spec.Type, v1.HostPathUnset)}
 			}
 		}
 	}
@@ -63,36 +65,6 @@ func (r *hostRuntime) findHostPath(spec *v1.HostPathVolumeSource) (hostPath, err
 		found.group = r.users.cacheGroup()
 	}
 	return found, nil
-}
-
-// leadsThroughAllowed reports whether the way to a folder passes through an allowed one.
-func (r *hostRuntime) leadsThroughAllowed(dir string) bool {
-	for dir = filepath.Clean(dir); dir != "/"; {
-		text, _ := os.Readlink(dir)
-		_, err := os.Stat(dir)
-		dir = filepath.Dir(dir)
-		above := realPath(dir)
-		if text != "" && !filepath.IsAbs(text) {
-			text = filepath.Join(above, text)
-		}
-		// A loop of links fails the Stat.
-		if text != "" && err == nil && r.leadsThroughAllowed(text) {
-			return true
-		}
-		if slices.ContainsFunc(r.options.AllowedHostPaths, func(allowed string) bool { return realPath(allowed) == above }) {
-			return true
-		}
-	}
-	return false
-}
-
-// realPath resolves the links in as much of an absolute path as exists.
-func realPath(path string) string {
-	path = filepath.Clean(path)
-	if resolved, err := filepath.EvalSymlinks(path); err == nil {
-		return resolved
-	}
-	return filepath.Join(realPath(filepath.Dir(path)), filepath.Base(path))
 }
 
 func (r *hostRuntime) prepareHostPath(pod *v1.Pod, spec *v1.Volume) error {

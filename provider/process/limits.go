@@ -14,7 +14,6 @@ import (
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 	"github.com/vkubelet/vkubelet/provider/supervisor/cgroup"
-	"github.com/vkubelet/vkubelet/provider/supervisor/storage"
 )
 
 // reasonNotEnforced is that of the event about a limit that this node cannot hold a container to.
@@ -24,13 +23,14 @@ const reasonNotEnforced = "LimitNotEnforced"
 // cgroup. The memory of any other run is watched, and so is every pod's disk space.
 type limits struct {
 	observer provider.Observer
+	podPIDs  int64
 	cgroups  cgroups
 	memory   *memoryWatcher
 	storage  *storageWatcher
 }
 
-func openLimits(_ context.Context, r *hostRuntime) (*limits, error) {
-	l := &limits{observer: r.host.Observer, cgroups: openCgroups(r), storage: &storageWatcher{r, newPoller()}}
+func openLimits(r *hostRuntime) (*limits, error) {
+	l := &limits{observer: r.host.Observer, podPIDs: r.options.PodPIDs, cgroups: openCgroups(r), storage: &storageWatcher{r, newPoller()}}
 	var err error
 	if l.memory, err = openMemoryWatcher(r); err != nil {
 		return nil, err
@@ -94,9 +94,7 @@ func (l *limits) notice(pod *v1.Pod) {
 	if slices.ContainsFunc(supervisor.Members(pod), func(m supervisor.Member) bool { return memoryLimit(pod, m.Resources) > 0 }) {
 		l.memory.poller.wake()
 	}
-	if storage.HasLimit(pod) {
-		l.storage.poller.wake()
-	}
+	l.storage.poller.wake()
 }
 
 // prepare returns the folders of the cgroups that a new run and its execs are to join.
@@ -107,7 +105,22 @@ func (l *limits) prepare(c supervisor.Container) (cgroups []string, err error) {
 		return nil, err
 	}
 	l.reportUnenforced(c, lack.cause)
+	if lacking && l.podPIDs > 0 && c.Spec.Name == c.Pod.Spec.Containers[0].Name {
+		l.observer.Event(provider.Event{
+			Pod: c.Pod, Warning: true, Reason: reasonNotEnforced,
+			Message: fmt.Sprintf("The pod is not held to the %d processes of VKUBELET_POD_MAX_PIDS: %v", l.podPIDs, lack.cause),
+		})
+	}
 	return cgroups, nil
+}
+
+// execCgroups returns those of a run's cgroups that its execs can join. An agent that was
+// started outside their delegated cgroup runs them with none, and watches their memory.
+func (l *limits) execCgroups(ofRun []string) []string {
+	if l.cgroups.admitsExecs() != nil {
+		return nil
+	}
+	return ofRun
 }
 
 // reportUnenforced tells the pod of each limit that does not hold for the run. cause,
@@ -140,7 +153,7 @@ func (l *limits) removeContainer(_ context.Context, c supervisor.Container) erro
 	return errors.Join(l.cgroups.RemoveContainer(c), l.memory.kills.remove(c))
 }
 
-func (l *limits) removePod(_ context.Context, uid types.UID) error {
+func (l *limits) removePod(uid types.UID) error {
 	return errors.Join(l.cgroups.RemovePod(uid), l.memory.kills.removePod(uid))
 }
 

@@ -18,6 +18,8 @@ type cgroups interface {
 	Pods() []types.UID
 	RemovePod(uid types.UID) error
 	Reset() error
+	// admitsExecs says why the agent's own children could not join a cgroup.
+	admitsExecs() error
 	// whyCPUIsFree is nil if a CPU limit holds for the run.
 	whyCPUIsFree(c supervisor.Container) error
 }
@@ -39,6 +41,7 @@ func (n noCgroups) Usage(supervisor.Container) (supervisor.Usage, error) {
 }
 
 func (n noCgroups) Resize(supervisor.Container) error        { return n.cause }
+func (n noCgroups) admitsExecs() error                       { return n.cause }
 func (n noCgroups) whyCPUIsFree(supervisor.Container) error  { return n.cause }
 func (noCgroups) Holds(supervisor.Container) bool            { return false }
 func (noCgroups) OOMKilled(supervisor.Container) bool        { return false }

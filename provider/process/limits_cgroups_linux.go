@@ -46,7 +46,7 @@ func (h hostCgroups) checkLaunchers() error {
 	if !h.Delegated() {
 		return nil
 	}
-	if err := h.Admits(os.Getpid()); err != nil {
+	if err := h.admitsExecs(); err != nil {
 		return noCgroupError{fmt.Errorf("the agent cannot put it in a cgroup: %w", err)}
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), keeperTimeout)
@@ -64,12 +64,17 @@ func (h hostCgroups) checkLaunchers() error {
 	return nil
 }
 
+func (h hostCgroups) admitsExecs() error { return h.Admits(os.Getpid()) }
+
 func (h hostCgroups) whyCPUIsFree(c supervisor.Container) error {
 	switch {
 	case !h.Holds(c):
 		return errors.New("it was started outside a cgroup, and may get one when it restarts")
 	case !h.LimitsCPU():
 		return errors.New("the cgroup controller cpu is not delegated to the agent")
+	}
+	if err := h.admitsExecs(); err != nil {
+		return fmt.Errorf("the agent cannot put its execs and hooks in its cgroup: %w", err)
 	}
 	return nil
 }

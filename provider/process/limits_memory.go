@@ -10,6 +10,7 @@ import (
 
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 	"github.com/vkubelet/vkubelet/provider/supervisor/cgroup"
+	"github.com/vkubelet/vkubelet/provider/supervisor/storage"
 )
 
 const (
@@ -19,6 +20,8 @@ const (
 	confirmDelay = 100 * time.Millisecond
 	// killTimeout keeps a run that is slow to die from holding up the watch on others.
 	killTimeout = 2 * time.Second
+	// sharedFilesTimeout bounds the walk of one pod's files in /dev/shm.
+	sharedFilesTimeout = 100 * time.Millisecond
 )
 
 // memoryWatcher ends the runs that outgrow a memory limit, and have no cgroup to see to that.
@@ -33,13 +36,14 @@ func openMemoryWatcher(r *hostRuntime) (*memoryWatcher, error) {
 	return &memoryWatcher{runtime: r, poller: newPoller(), kills: kills}, err
 }
 
-// watches is false for a pod that the kernel holds to its limits, as all its runs have cgroups.
+// watches is false for a pod that the kernel holds to its limits, as all its runs and their execs have cgroups.
 func (w *memoryWatcher) watches(p supervisor.ActivePod) bool {
 	limited := func(c supervisor.Container) bool {
 		return memoryLimit(p.Pod, c.Spec.Resources) > 0 || memoryLimit(p.Pod, p.Resources[c.Spec.Name]) > 0
 	}
-	hasNoCgroup := func(c supervisor.Container) bool { return !w.runtime.limits.cgroups.Holds(c) }
-	return slices.ContainsFunc(p.Containers, limited) && slices.ContainsFunc(p.Containers, hasNoCgroup)
+	cgroups := w.runtime.limits.cgroups
+	hasNoCgroup := func(c supervisor.Container) bool { return !cgroups.Holds(c) }
+	return slices.ContainsFunc(p.Containers, limited) && (slices.ContainsFunc(p.Containers, hasNoCgroup) || cgroups.admitsExecs() != nil)
 }
 
 func memoryLimit(pod *v1.Pod, own v1.ResourceRequirements) uint64 {
@@ -94,6 +98,15 @@ func (w *memoryWatcher) run(ctx context.Context, pods *supervisor.Supervisor) er
 type podProcesses struct {
 	supervisor.ActivePod
 	trees [][]int
+	// sharedFiles is the size of the pod's files in /dev/shm.
+	sharedFiles uint64
+}
+
+// measureSharedFiles may count only some of a great many files, as other pods wait.
+func (w *memoryWatcher) measureSharedFiles(ctx context.Context, pod *v1.Pod) uint64 {
+	ctx, cancel := context.WithTimeout(ctx, sharedFilesTimeout)
+	defer cancel()
+	return uint64(storage.Measure(ctx, append(w.runtime.ownedIn(pod.UID, sharedMemoryDir), w.runtime.scratch(pod).shm)...).Bytes)
 }
 
 func (w *memoryWatcher) findVictims(ctx context.Context, pods []supervisor.ActivePod) []supervisor.Container {
@@ -108,7 +121,7 @@ func (w *memoryWatcher) findVictims(ctx context.Context, pods []supervisor.Activ
 	}
 	var suspects []podProcesses
 	for _, active := range pods {
-		p := podProcesses{active, trees[:len(active.Containers)]}
+		p := podProcesses{active, trees[:len(active.Containers)], w.measureSharedFiles(ctx, active.Pod)}
 		if trees = trees[len(active.Containers):]; len(p.overLimit(ctx)) > 0 {
 			suspects = append(suspects, p)
 		}
@@ -133,7 +146,7 @@ func (w *memoryWatcher) findVictims(ctx context.Context, pods []supervisor.Activ
 func (p podProcesses) overLimit(ctx context.Context) (victims []supervisor.Container) {
 	podLimit := podMemoryLimit(p.ActivePod)
 	limits, trees := make([]uint64, len(p.trees)), make([]processTree, len(p.trees))
-	var atMost uint64
+	atMost := p.sharedFiles
 	suspect := false
 	for i, c := range p.Containers {
 		limits[i], trees[i] = memoryLimit(p.Pod, p.Resources[c.Spec.Name]), measureTree(ctx, p.Pod.UID, p.trees[i])
@@ -145,14 +158,17 @@ func (p podProcesses) overLimit(ctx context.Context) (victims []supervisor.Conta
 		return nil
 	}
 	used := make([]uint64, len(trees))
-	var total uint64
+	var total, mapped uint64
 	for i, tree := range trees {
 		used[i] = tree.memory().atLeast
 		total += used[i]
+		mapped += tree.shared()
 		if exceeds(used[i], limits[i]) {
 			victims = append(victims, p.Containers[i])
 		}
 	}
+	// What is mapped of the files has been counted already.
+	total += p.sharedFiles - min(p.sharedFiles, mapped)
 	if len(victims) == 0 && exceeds(total, podLimit) {
 		victims = append(victims, p.Containers[slices.Index(used, slices.Max(used))])
 	}

@@ -2,46 +2,94 @@ package process
 
 import (
 	"context"
+	"fmt"
+	"maps"
 	"path/filepath"
+	"slices"
 	"time"
 
+	"golang.org/x/sys/unix"
 	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 	"github.com/vkubelet/vkubelet/provider/supervisor/storage"
 )
 
-// storagePeriod is the kubelet's.
-const storagePeriod = 10 * time.Second
+const (
+	// storagePeriod is the kubelet's.
+	storagePeriod = 10 * time.Second
+	// restFactor is how many times as long as its walk a pod is then left alone, so
+	// that a million files cost the agent only a part of a core.
+	restFactor = 10
+)
 
-// storageWatcher evicts the pods that outgrow an emptyDir's sizeLimit or their ephemeral storage.
+// storageWatcher evicts the pods that outgrow an emptyDir's sizeLimit or their ephemeral
+// storage, and one that fills the tmpfs.
 type storageWatcher struct {
 	runtime *hostRuntime
 	poller  poller
 }
 
 func (w *storageWatcher) run(ctx context.Context, pods *supervisor.Supervisor) error {
+	nextWalks := map[types.UID]time.Time{}
 	w.poller.poll(ctx, storagePeriod, func() (needed bool) {
-		for _, p := range pods.Active() {
-			// The kubelet never evicts a critical pod.
-			if provider.IsCritical(p.Pod) || !storage.HasLimit(p.Pod) {
+		// The kubelet never evicts a critical pod.
+		active := slices.DeleteFunc(pods.Active(), func(p supervisor.ActivePod) bool { return provider.IsCritical(p.Pod) })
+		if uid, message := w.findTmpfsHog(ctx, active); message != "" {
+			pods.Evict(uid, supervisor.Eviction{Message: message})
+		}
+		maps.DeleteFunc(nextWalks, func(_ types.UID, next time.Time) bool { return time.Now().After(next) })
+		for _, p := range active {
+			if _, resting := nextWalks[p.Pod.UID]; resting || !storage.HasLimit(p.Pod) {
 				continue
 			}
-			needed = true
+			began := time.Now()
 			if message := storage.OverLimit(ctx, p, w); message != "" {
 				pods.Evict(p.Pod.UID, supervisor.Eviction{Message: message, OwnLimit: true})
 			}
+			nextWalks[p.Pod.UID] = time.Now().Add(min(restFactor*time.Since(began), time.Minute))
 		}
-		return needed
+		return len(active) > 0
 	})
 	return nil
 }
 
+// findTmpfsHog looks after the tmpfs that holds all pods' Secrets: once it is full, no
+// container can start. If less than a tenth is free, the pod that holds most has to go,
+// unless that too is less than a tenth. The message is empty if there is no such pod.
+func (w *storageWatcher) findTmpfsHog(ctx context.Context, pods []supervisor.ActivePod) (hog types.UID, message string) {
+	const tenth = 0.1
+	layout := w.runtime.layout
+	tmpfs := filepath.Dir(layout.memory.path())
+	var stat unix.Statfs_t
+	if tmpfs == layout.stateDir || unix.Statfs(tmpfs, &stat) != nil {
+		return "", ""
+	}
+	// A total of zero means no limit.
+	lacksBytes, lacksInodes := float64(stat.Bavail) < tenth*float64(stat.Blocks), float64(stat.Ffree) < tenth*float64(stat.Files)
+	if !lacksBytes && !lacksInodes {
+		return "", ""
+	}
+	most := tenth
+	for _, p := range pods {
+		used := storage.Measure(ctx, append(w.runtime.ownedIn(p.Pod.UID, tmpfs), layout.inMemory(p.Pod.UID))...)
+		share := float64(used.Inodes) / float64(stat.Files)
+		if lacksBytes {
+			share = float64(used.Bytes) / float64(stat.Blocks) / float64(stat.Bsize)
+		}
+		if share > most {
+			hog, most = p.Pod.UID, share
+			message = fmt.Sprintf("The node was low on room in %s, where it keeps Secrets and shared memory. The pod held %.0f%% of it. ", tmpfs, 100*share)
+		}
+	}
+	return hog, message
+}
+
 // OfPod implements storage.Layout.
 func (w *storageWatcher) OfPod(p supervisor.ActivePod) []string {
-	scratch := w.runtime.scratch(p.Pod)
-	dirs := []string{w.runtime.LogDir(p.Pod), scratch.tmp, scratch.shm}
+	dirs := append(w.runtime.ownedIn(p.Pod.UID, tempDirs()...), w.runtime.scratch(p.Pod).tmp, w.runtime.LogDir(p.Pod))
 	for _, volume := range p.Pod.Spec.Volumes {
 		if volume.EmptyDir != nil {
 			dirs = append(dirs, w.runtime.volumeDir(p.Pod, volume.Name))

@@ -14,9 +14,9 @@ import (
 func tmpfsPlaces() []string {
 	// A root agent's pods own their files, and could fill /run, which the host needs. They
 	// can fill /dev/shm anyway. It also allows programs more often.
-	candidates := []string{"/dev/shm", "/run"}
+	candidates := []string{sharedMemoryDir, "/run"}
 	if os.Geteuid() != 0 {
-		candidates = []string{os.Getenv("XDG_RUNTIME_DIR"), lastingRuntimeDir(), "/dev/shm"}
+		candidates = []string{os.Getenv("XDG_RUNTIME_DIR"), lastingRuntimeDir(), sharedMemoryDir}
 	}
 	var places []string
 	for _, candidate := range candidates {

@@ -37,7 +37,7 @@ func TestEveryFolderOfANewSubPathHasTheVolumesMode(t *testing.T) {
 func TestMountPointSaysWhatItsLinksLeadTo(t *testing.T) {
 	state, cache := realPath(t.TempDir()), realPath(t.TempDir())
 	r := &hostRuntime{
-		options: Options{AllowedHostPaths: []string{cache}},
+		allowed: resolveAllowed([]string{cache}),
 		layout:  layout{state, openMemoryFolder(state, func() []string { return nil }, slog.New(slog.DiscardHandler))},
 	}
 	pod := &v1.Pod{ObjectMeta: metav1.ObjectMeta{UID: "pod"}, Spec: v1.PodSpec{Volumes: []v1.Volume{

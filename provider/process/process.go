@@ -47,7 +47,7 @@ func Opener(options Options) provider.Open {
 		if err := keeper.EndRecordedExecs(r.execRecords()); err != nil {
 			host.Log.Warn("Could not end all execs of the last agent", "err", err)
 		}
-		if r.limits, err = openLimits(ctx, r); err != nil {
+		if r.limits, err = openLimits(r); err != nil {
 			return nil, err
 		}
 		pods, err := supervisor.Open(ctx, host, r, options.Supervisor)
@@ -66,6 +66,7 @@ type hostRuntime struct {
 	options   Options
 	sandboxes string
 	layout    layout
+	allowed   *allowedFolders
 	agent     agentUser
 	// account is that of an agent that is not root.
 	account launch.Account
@@ -80,6 +81,7 @@ type hostRuntime struct {
 
 func newRuntime(ctx context.Context, host provider.Host, options Options) (*hostRuntime, error) {
 	r := &hostRuntime{host: host, options: options, sandboxes: filepath.Join(host.StateDir, "sandboxes")}
+	r.allowed = resolveAllowed(options.AllowedHostPaths)
 	var err error
 	if r.agent, err = currentUser(); err != nil {
 		return nil, err

@@ -92,17 +92,21 @@ func (r *hostRuntime) FilesLost(pod *v1.Pod) bool { return !r.HasSandbox(pod) }
 func (r *hostRuntime) Sandboxes() ([]types.UID, error) { return supervisor.ListSandboxes(r.sandboxes) }
 
 func (r *hostRuntime) StopSandbox(ctx context.Context, pod types.UID) error {
-	if err := r.limits.removePod(ctx, pod); err != nil {
+	if err := r.limits.removePod(pod); err != nil {
 		return err
 	}
 	if r.users != nil {
 		if err := r.users.killAll(pod); err != nil {
 			return err
 		}
-		r.handOverCaches(ctx, pod)
+		r.removeLeftovers(pod)
 	}
 	if err := errors.Join(r.layout.memory.remove(pod), removeTree(r.layout.onDisk(pod))); err != nil {
 		return err
+	}
+	// This comes after the Secrets have gone, as a cache may be large, or its server slow.
+	if r.users != nil {
+		r.handOverCaches(ctx, pod)
 	}
 	if err := removeTree(r.layout.sandbox(pod).path()); err != nil {
 		return err

@@ -51,6 +51,8 @@ type processUsage struct {
 	cpu time.Duration
 	// resident counts in full the pages that the process shares with others.
 	resident uint64
+	// shared is the part of that which is shared memory, such as a file of a tmpfs.
+	shared uint64
 }
 
 // processTree is the processes of a container, without its launchers.
@@ -69,6 +71,13 @@ func measureTree(ctx context.Context, pod types.UID, pids []int) (tree processTr
 func (t processTree) resident() (bytes uint64) {
 	for _, p := range t {
 		bytes += p.resident
+	}
+	return bytes
+}
+
+func (t processTree) shared() (bytes uint64) {
+	for _, p := range t {
+		bytes += p.shared
 	}
 	return bytes
 }

@@ -37,7 +37,10 @@ func measure(_ context.Context, pid int) (processUsage, error) {
 	}
 	status, err := proc.NewStatus()
 	ticks := int64(stat.UTime) + int64(stat.STime) + int64(stat.CUTime) + int64(stat.CSTime)
-	return processUsage{pid: pid, cpu: time.Duration(ticks) * clockTick, resident: status.RssAnon + status.RssShmem + status.VmSwap}, err
+	return processUsage{
+		pid: pid, cpu: time.Duration(ticks) * clockTick,
+		resident: status.RssAnon + status.RssShmem + status.VmSwap, shared: status.RssShmem,
+	}, err
 }
 
 // proportionalMemory is measure's figure, but with each page divided among the processes that share it.

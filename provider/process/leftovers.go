@@ -1,0 +1,90 @@
+package process
+
+import (
+	"errors"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+	"k8s.io/apimachinery/pkg/types"
+)
+
+// A root agent's pods write to the host's own /tmp and /dev/shm, where a file's owner tells whose it is.
+
+const sharedMemoryDir = "/dev/shm"
+
+func tempDirs() []string { return []string{"/tmp", "/var/tmp"} }
+
+// ownedIn lists the entries of these folders that belong to the pod's own UID, if it has one.
+// A folder that is an allowed hostPath is left out, as its files are meant to outlast a pod.
+func (r *hostRuntime) ownedIn(pod types.UID, dirs ...string) (paths []string) {
+	if r.users == nil {
+		return nil
+	}
+	owner, assigned := r.users.idOf(pod)
+	if !assigned {
+		return nil
+	}
+	for _, dir := range dirs {
+		if slices.ContainsFunc(r.options.AllowedHostPaths, func(allowed string) bool { return within(dir, filepath.Clean(allowed)) }) {
+			continue
+		}
+		entries, _ := os.ReadDir(dir) // Not every host has each.
+		for _, entry := range entries {
+			if info, err := entry.Info(); err == nil && info.Sys().(*syscall.Stat_t).Uid == owner {
+				paths = append(paths, filepath.Join(dir, entry.Name()))
+			}
+		}
+	}
+	return paths
+}
+
+// removeLeftovers removes what a container's own /tmp and IPC namespace would take with them.
+// Nobody else could, and a failure must not keep the pod from ending.
+func (r *hostRuntime) removeLeftovers(pod types.UID) {
+	owner, assigned := r.users.idOf(pod)
+	// The release that began an old pod let such files stay, which the pod may count on.
+	if !assigned || r.layout.isOld(pod) {
+		return
+	}
+	failure := removeIPC(owner)
+	for _, path := range r.ownedIn(pod, append(tempDirs(), sharedMemoryDir, "/dev/mqueue")...) {
+		dir, err := os.Open(filepath.Dir(path))
+		if err == nil {
+			err = removeOwned(dir, filepath.Base(path), owner)
+			dir.Close()
+		}
+		if err != nil {
+			failure = err
+		}
+	}
+	if failure != nil {
+		r.host.Log.Warn("Could not remove all that a pod left on the host", "podUID", pod, "err", failure)
+	}
+}
+
+// removeOwned spares other users' files, and the folders that hold them.
+func removeOwned(parent *os.File, name string, owner uint32) error {
+	var stat unix.Stat_t
+	if err := unix.Fstatat(int(parent.Fd()), name, &stat, unix.AT_SYMLINK_NOFOLLOW); err != nil || stat.Uid != owner {
+		return ignore(fs.ErrNotExist, err)
+	}
+	if stat.Mode&unix.S_IFMT != unix.S_IFDIR {
+		return unix.Unlinkat(int(parent.Fd()), name, 0)
+	}
+	dir, err := openAt(parent, name, unix.O_DIRECTORY)
+	if err != nil {
+		return err
+	}
+	defer dir.Close()
+	names, failure := dir.Readdirnames(-1)
+	for _, name := range names {
+		if err := removeOwned(dir, name, owner); err != nil {
+			failure = err
+		}
+	}
+	return errors.Join(failure, ignore(unix.ENOTEMPTY, unix.Unlinkat(int(parent.Fd()), name, unix.AT_REMOVEDIR)))
+}
