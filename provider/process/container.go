@@ -74,6 +74,7 @@ func (r *hostRuntime) Exec(ctx context.Context, c supervisor.Container, command 
 		return err
 	}
 	plan.Args, plan.Confidential = command, false
+	plan.Cgroups = r.limits.execCgroups(plan.Cgroups)
 	if streams.TTY {
 		plan.Env = provider.WithDefaults(plan.Env, provider.DefaultTerminal)
 	}
