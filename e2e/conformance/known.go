@@ -13,7 +13,7 @@ func knownFailures(provider string) []knownFailure {
 		return nil
 	}
 	return []knownFailure{{
-		"[sig-node] Pods should contain environment variables for services",
-		"The variables would give home ClusterIPs, which in the remote cluster lead nowhere, or to an unrelated Service.",
+		test: "[sig-node] Pods should contain environment variables for services",
+		why:  "The variables would give home ClusterIPs, which in the remote cluster lead nowhere, or to an unrelated Service.",
 	}}
 }
