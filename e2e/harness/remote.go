@@ -1,55 +1,48 @@
 package harness
 
 import (
-	"context"
 	"fmt"
-	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
 	"sync"
 	"testing"
 
-	authenticationv1 "k8s.io/api/authentication/v1"
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
 
 	"github.com/vkubelet/vkubelet/e2e/controlplane"
 	"github.com/vkubelet/vkubelet/e2e/expect"
 )
 
-// remoteAccount names the ServiceAccount of remote.yaml, and its namespace.
-const remoteAccount = "vkubelet"
-
 // remoteCluster is a second control plane, which the first test to need it starts.
 type remoteCluster struct {
 	mu      sync.Mutex
 	cluster *controlplane.ControlPlane
+	token   string
 	err     error
 }
 
-func (r *remoteCluster) get(t *testing.T) *controlplane.ControlPlane {
+func (r *remoteCluster) get(t *testing.T) (cluster *controlplane.ControlPlane, token string) {
 	t.Helper()
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if r.cluster == nil && r.err == nil {
 		r.cluster, r.err = controlplane.Start(t.Context(), controlplane.Options{Tools: Suite.Tools, Dir: filepath.Join(Suite.dir, "remote")})
 		expect.NoError(t, r.err)
-		installRemote(t, r.cluster)
+		r.token = installRemote(t, r.cluster)
 	}
 	expect.NoError(t, r.err)
-	return r.cluster
+	return r.cluster, r.token
 }
 
-// installRemote applies the manifest that operators are given.
-func installRemote(t *testing.T, cluster *controlplane.ControlPlane) {
+// installRemote applies the manifest that operators are given, and returns its account's token.
+func installRemote(t *testing.T, cluster *controlplane.ControlPlane) string {
 	t.Helper()
-	cmd := exec.CommandContext(t.Context(), Suite.Tools.Kubectl, "create", "--validate=false",
-		"--filename="+filepath.Join(Suite.module, "../deploy/kubernetes/remote.yaml"))
-	cmd.Env = []string{"KUBECONFIG=" + cluster.Kubeconfig, "HOME=" + filepath.Join(Suite.dir, "home")}
-	Succeed(t, cmd)
+	credentials, err := cluster.InstallRemote(t.Context(), filepath.Join(Suite.module, "../deploy/kubernetes/remote.yaml"))
+	expect.NoError(t, err)
+	return credentials.BearerToken
 }
 
 func (r *remoteCluster) stop() {
@@ -75,37 +68,29 @@ type Remote struct {
 // StartRemote returns once the worker is Ready. env holds settings for its agent.
 func StartRemote(t *testing.T, env ...string) *Remote {
 	t.Helper()
-	return startWorker(t, Suite.remote.get(t), env)
+	cluster, token := Suite.remote.get(t)
+	return startWorker(t, cluster, token, env)
 }
 
 // StartRemoteIn is StartRemote in a control plane of the test's own.
 func StartRemoteIn(t *testing.T, cluster *controlplane.ControlPlane, env ...string) *Remote {
 	t.Helper()
-	installRemote(t, cluster)
-	return startWorker(t, cluster, env)
+	return startWorker(t, cluster, installRemote(t, cluster), env)
 }
 
-func startWorker(t *testing.T, cluster *controlplane.ControlPlane, env []string) *Remote {
+func startWorker(t *testing.T, cluster *controlplane.ControlPlane, token string, env []string) *Remote {
 	t.Helper()
 	worker := NewNodeIn(t, cluster, append([]string{"VKUBELET_DISABLE_TAINT=true"}, env...)...)
 	worker.Start()
-	token, err := cluster.Client.CoreV1().ServiceAccounts(remoteAccount).CreateToken(t.Context(), remoteAccount, &authenticationv1.TokenRequest{}, metav1.CreateOptions{})
-	expect.NoError(t, err)
 	link := NewProxy(t, cluster.Address)
 	r := &Remote{
 		Worker: worker, Selector: map[string]string{v1.LabelHostname: worker.Name}, Link: link,
 		Config: &rest.Config{
-			Host: "https://" + link.Address, BearerToken: token.Status.Token,
+			Host: "https://" + link.Address, BearerToken: token,
 			TLSClientConfig: rest.TLSClientConfig{CAData: cluster.ServerCA.PEM},
 		},
 		Pods: Record(t, cluster.Client, &v1.Pod{}, "pods", metav1.NamespaceAll, "spec.nodeName="+worker.Name),
 	}
-	client, err := kubernetes.NewForConfig(r.Config)
-	expect.NoError(t, err)
-	expect.Eventually(t, "the remote role to apply", func(ctx context.Context) error {
-		_, err := client.CoreV1().Nodes().List(ctx, metav1.ListOptions{Limit: 1})
-		return err
-	})
 	worker.AwaitNode("lose its taints", func(node *v1.Node) bool { return len(node.Spec.Taints) == 0 })
 	return r
 }
