@@ -42,6 +42,9 @@ func (b *Broker) connect(c *call) error {
 	if err := c.stillWaiting(); err != nil {
 		return err
 	}
+	if !b.holdsSignals {
+		return connectAgain(socket, address)
+	}
 	flags, err := unix.FcntlInt(uintptr(socket), unix.F_GETFL, 0)
 	if err != nil {
 		return err
@@ -58,6 +61,21 @@ func connectOnce(socket int, address []byte) error {
 		return errno
 	}
 	return nil
+}
+
+// connectAgain allows for a call that the broker has carried out before: a signal
+// may have kept the answer from the caller, whose call the kernel then repeats.
+func connectAgain(socket int, address []byte) error {
+	for {
+		switch err := connectOnce(socket, address); {
+		case errors.Is(err, unix.EISCONN):
+			return nil
+		case errors.Is(err, unix.EALREADY):
+			return unix.EINPROGRESS
+		case !errors.Is(err, unix.EINTR):
+			return err
+		}
+	}
 }
 
 // connectAndWait waits in short steps. The caller handles no signal until it has its

@@ -30,6 +30,8 @@ type Broker struct {
 	// ownSockets are the cookies of some that the pod is known to hold.
 	ownSockets [64]atomic.Uint64
 	handlers   map[int]handler
+	// holdsSignals is set if a caller handles no signal until it has its answer.
+	holdsSignals bool
 	// isLauncher reports whether all descendants of a process belong to this pod.
 	isLauncher func(pid int) bool
 }
@@ -55,7 +57,7 @@ func NewBroker(policy *Policy, child, listener int, isLauncher func(pid int) boo
 	if err != nil {
 		return nil, err
 	}
-	b := &Broker{rules: policy.rules(mounts), handlers: handlers(policy.Method), isLauncher: isLauncher}
+	b := &Broker{rules: policy.rules(mounts), handlers: handlers(policy.Method), holdsSignals: canHoldSignals(), isLauncher: isLauncher}
 	for _, volume := range policy.Volumes {
 		b.volumes = append(b.volumes, volume.Path)
 	}

@@ -49,7 +49,7 @@ func (b *Broker) kill(c *call) error {
 		return unix.EPERM
 	}
 	ends := slices.Contains([]unix.Signal{unix.SIGHUP, unix.SIGINT, unix.SIGKILL, unix.SIGTERM}, sig)
-	if verdict := b.checkProcessOrGroup(pid); !ends || pid <= 0 || !errors.Is(verdict, errProceed) {
+	if verdict := b.checkProcessOrGroup(pid); !ends || !b.holdsSignals || pid <= 0 || !errors.Is(verdict, errProceed) {
 		return verdict
 	}
 	child, err := c.keep(unix.PidfdOpen(pid, 0))

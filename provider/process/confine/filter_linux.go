@@ -1,7 +1,6 @@
 package confine
 
 import (
-	"errors"
 	"fmt"
 	"math"
 	"os"
@@ -90,6 +89,10 @@ func filterRules(method Method) []filterRule {
 		// files seem to have. rsync would then try to give that group to its copies, and fail.
 		return append(list, always(getgroupsCall, fail(0)))
 	}
+	// The user's terminals are in reach, and one can be made to send any signal to its foreground.
+	for _, call := range fcntlCalls() {
+		list = append(list, ifEqual(call, 1, unix.F_SETSIG, fail(unix.EPERM)))
+	}
 	// An extended attribute may be an ACL. Programs cope with a file system that has none.
 	for _, call := range []int{
 		unix.SYS_SETXATTR, unix.SYS_LSETXATTR, unix.SYS_FSETXATTR, unix.SYS_REMOVEXATTR, unix.SYS_LREMOVEXATTR, unix.SYS_FREMOVEXATTR,
@@ -161,18 +164,22 @@ func loadFilter(method Method) (listener int, err error) {
 		return 0, err
 	}
 	filter := unix.SockFprog{Len: uint16(len(program)), Filter: (*unix.SockFilter)(unsafe.Pointer(&program[0]))}
-	load := func(flags uintptr) (int, error) {
-		// Without the second flag, older kernels slow the process down as if it were hostile code in a browser.
-		flags |= unix.SECCOMP_FILTER_FLAG_NEW_LISTENER | unix.SECCOMP_FILTER_FLAG_SPEC_ALLOW
-		fd, _, errno := unix.Syscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, flags, uintptr(unsafe.Pointer(&filter)))
-		if errno != 0 {
-			return 0, os.NewSyscallError("load the seccomp filter", errno)
-		}
-		return int(fd), nil
+	// Without the second flag, older kernels slow the process down as if it were hostile code in a browser.
+	flags := uintptr(unix.SECCOMP_FILTER_FLAG_NEW_LISTENER | unix.SECCOMP_FILTER_FLAG_SPEC_ALLOW)
+	if canHoldSignals() {
+		flags |= unix.SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV
 	}
-	// From Linux 5.19, a signal does not interrupt a call that the broker is carrying out.
-	if listener, err = load(unix.SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV); errors.Is(err, unix.EINVAL) {
-		return load(0)
+	fd, _, errno := unix.Syscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, flags, uintptr(unsafe.Pointer(&filter)))
+	if errno != 0 {
+		return 0, os.NewSyscallError("load the seccomp filter", errno)
 	}
-	return listener, err
+	return int(fd), nil
+}
+
+// canHoldSignals reports whether signals can be kept from a call that the broker has
+// received, as from Linux 5.19. The kernel checks the flags before it reads the filter.
+func canHoldSignals() bool {
+	const flags = unix.SECCOMP_FILTER_FLAG_NEW_LISTENER | unix.SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV
+	_, _, errno := unix.Syscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, flags, 0)
+	return errno == unix.EFAULT
 }

@@ -85,6 +85,17 @@ func TestConfinedProcessReachesOnlyItsPodsProcesses(t *testing.T) {
 	})
 }
 
+func TestUsersTerminalCannotBeMadeToKill(t *testing.T) {
+	eachMethod(t, func(h *host) {
+		master, terminal, err := pty.Open()
+		must(h.T, err)
+		defer master.Close()
+		defer terminal.Close()
+		must(h.T, terminal.Chmod(0o666))
+		h.expect(nil, each("setsig", terminal.Name()))
+	})
+}
+
 func TestConfinedProcessReachesOnlyItsPodsSockets(t *testing.T) {
 	eachMethod(t, func(h *host) {
 		name := filepath.Base(h.home)
@@ -123,6 +134,10 @@ func TestBrokeredCallsEndAsTheKernelsDo(t *testing.T) {
 }
 
 func TestShellKillsAllOfItsJobs(t *testing.T) {
+	const flags = unix.SECCOMP_FILTER_FLAG_NEW_LISTENER | unix.SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV
+	if _, _, errno := unix.Syscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, flags, 0); errno == unix.EINVAL {
+		t.Skip("before Linux 5.19, a signal can interrupt any brokered call")
+	}
 	eachMethod(t, func(h *host) {
 		h.shell(`
 			for job in $(seq 100); do sleep 60 >/dev/null 2>&1 & jobs="$jobs $!"; done

@@ -123,6 +123,11 @@ func attempt(verb, object string) error {
 	case "setown":
 		_, err := unix.FcntlInt(1, unix.F_SETOWN, pid)
 		return err
+	case "setsig":
+		return withFile(func(fd int) error {
+			_, err := unix.FcntlInt(uintptr(fd), unix.F_SETSIG, int(unix.SIGKILL))
+			return err
+		})
 	case "prlimit":
 		return unix.Prlimit(pid, unix.RLIMIT_CORE, &unix.Rlimit{}, nil)
 	case "renice":
@@ -164,7 +169,9 @@ func connectSlowly(path string) error {
 		}
 		_ = unix.Tgkill(os.Getpid(), thread, unix.SIGUSR1)
 		<-handled
-		_, _, _ = unix.Accept(server)
+		for {
+			_, _, _ = unix.Accept(server)
+		}
 	}()
 	return unix.Connect(third, address)
 }
