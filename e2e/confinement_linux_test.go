@@ -118,6 +118,20 @@ func checkStartError(n *harness.Node, running *v1.Pod) {
 	}
 }
 
+func TestConfinedPodWaitsWhileTheBinaryIsAway(t *testing.T) {
+	t.Parallel()
+	n := confiningNode(t)
+	binary := filepath.Join(n.Dir, "vkubelet")
+	expect.NoError(t, exec.Command("install", n.Binary, binary).Run())
+	n.Binary = binary
+	n.Start()
+	expect.NoError(t, os.Rename(binary, binary+".away"))
+	pod := n.Create(n.Pod("late", "echo ran"))
+	n.AwaitEvent(pod, "Failed")
+	expect.NoError(t, os.Rename(binary+".away", binary))
+	expect.Equal(t, "phase", n.Await(pod, "finish", harness.Finished).Status.Phase, v1.PodSucceeded)
+}
+
 func TestAgentThatCannotConfineNamesTheWaysOut(t *testing.T) {
 	t.Parallel()
 	n := confiningNode(t)

@@ -96,6 +96,10 @@ func (p *Plan) Task(binary, path string) (keeper.Spec, error) {
 	}
 	task := p.command()
 	if p.needsLauncher() {
+		// The container waits for an upgrade to put the file back, where a failed start could end its pod.
+		if _, err := os.Stat(binary); err != nil {
+			return keeper.Spec{}, fmt.Errorf("the agent's binary is needed to start a container: %w", err)
+		}
 		task = keeper.Spec{Args: []string{binary, Command, p.Pod, path}, Env: p.launcherEnv(), Marker: p.Marker}
 	}
 	return task, os.WriteFile(path, data, 0o600)
