@@ -133,7 +133,7 @@ func (b *Broker) inPod(pid int) (bool, error) {
 			}
 			at = pid
 		case err != nil:
-			return false, nil
+			return false, nil //nolint:nilerr // An ancestor that /proc hides is another user's.
 		case b.isLauncher(parent):
 			return true, nil
 		default:

@@ -44,11 +44,12 @@ func enterView(grants []grant) error {
 	for i, g := range grants {
 		var err error
 		trees[i] = -1
-		if g.kind == fs.ModeSymlink {
+		switch {
+		case g.kind == fs.ModeSymlink:
 			links[i], _ = os.Readlink(g.path)
-		} else if g.access != hidden {
+		case g.access != hidden:
 			trees[i], err = g.cloneTree()
-		} else if g.path != "/" {
+		case g.path != "/":
 			trees[i], err = emptyTree()
 		}
 		if err != nil {

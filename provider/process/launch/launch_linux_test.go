@@ -118,7 +118,7 @@ func TestConfinedProcessReachesOnlyItsPodsSockets(t *testing.T) {
 			slices.Concat(
 				each("connect", theirs...), each("connect-within", theirs[3], "tmp-lure"),
 				each("connect", "lure", "/proc/self/cwd/tmp-lure", "/proc/self/../"+outsider+"/root"+theirs[3])))
-		if output, _ := h.run("pod", h.path("helper"), "attempt", "link "+theirs[3], "connect linked"); strings.HasSuffix(output, succeeded+"\n") {
+		if output, _ := h.run(h.path("helper"), "attempt", "link "+theirs[3], "connect linked"); strings.HasSuffix(output, succeeded+"\n") {
 			h.Error("another's socket was reached through a link in a volume")
 		}
 	})
@@ -126,7 +126,7 @@ func TestConfinedProcessReachesOnlyItsPodsSockets(t *testing.T) {
 
 func TestBrokeredCallsEndAsTheKernelsDo(t *testing.T) {
 	eachMethod(t, func(h *host) {
-		got, err := h.run("pod", h.path("helper"), "attempt", "signal-reaped", "connect-slowly full.sock")
+		got, err := h.run(h.path("helper"), "attempt", "signal-reaped", "connect-slowly full.sock")
 		if want := "ESRCH\n" + succeeded + "\n"; got != want {
 			h.Errorf("got %q, %v, want %q", got, err, want)
 		}
@@ -203,7 +203,7 @@ func TestLauncherPassesOnSignalsTerminalAndExitCode(t *testing.T) {
 
 func TestLauncherSaysWhyACommandDidNotRun(t *testing.T) {
 	eachMethod(t, func(h *host) {
-		if _, err := h.run("pod", "absent"); fmt.Sprint(err) != `exec: "absent": executable file not found in $PATH` {
+		if _, err := h.run("absent"); fmt.Sprint(err) != `exec: "absent": executable file not found in $PATH` {
 			h.Error(err)
 		}
 	})
@@ -212,7 +212,7 @@ func TestLauncherSaysWhyACommandDidNotRun(t *testing.T) {
 func TestUserHasANameAndItsOwnTmpInNamespaces(t *testing.T) {
 	t.Parallel()
 	h := newHost(t, confine.Namespaces)
-	if _, err := h.run("pod", "/bin/true"); err != nil && os.Getenv("CI") == "" {
+	if _, err := h.run("/bin/true"); err != nil && os.Getenv("CI") == "" {
 		t.Skip(err)
 	}
 	got := h.shell(`getent passwd "$(whoami)" | cut -d: -f6; id -gn >/dev/null; ls /tmp /dev/shm`)

@@ -205,7 +205,7 @@ func eachMethod(t *testing.T, test func(*host)) {
 		t.Run(string(method), func(t *testing.T) {
 			t.Parallel()
 			h := newHost(t, method)
-			if _, err := h.run("pod", "/bin/true"); err != nil && os.Getenv("CI") == "" {
+			if _, err := h.run("/bin/true"); err != nil && os.Getenv("CI") == "" {
 				t.Skip(err)
 			}
 			test(h)
@@ -274,8 +274,8 @@ func (h *host) launcher(pod string, args ...string) (*exec.Cmd, string) {
 	return cmd, path
 }
 
-func (h *host) run(pod string, args ...string) (string, error) {
-	cmd, plan := h.launcher(pod, args...)
+func (h *host) run(args ...string) (string, error) {
+	cmd, plan := h.launcher("pod", args...)
 	output, err := cmd.CombinedOutput()
 	if reason := StartError(plan); reason != "" {
 		err = errors.New(reason)
@@ -285,7 +285,7 @@ func (h *host) run(pod string, args ...string) (string, error) {
 
 func (h *host) shell(script string) string {
 	h.Helper()
-	output, err := h.run("pod", "/bin/sh", "-ec", script)
+	output, err := h.run("/bin/sh", "-ec", script)
 	if err != nil {
 		h.Fatalf("%v: %s", err, output)
 	}
@@ -317,7 +317,7 @@ const succeeded = "<nil>"
 func (h *host) expect(allowed, denied []string) {
 	h.Helper()
 	attempts := append(append([]string{h.path("helper"), "attempt"}, denied...), allowed...)
-	output, err := h.run("pod", attempts...)
+	output, err := h.run(attempts...)
 	results := strings.Split(strings.TrimSpace(output), "\n")
 	if err != nil || len(results) != len(attempts)-2 {
 		h.Fatalf("%v: %s", err, output)
