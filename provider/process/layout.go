@@ -93,8 +93,7 @@ func (r *hostRuntime) ownFolders() []string {
 // mountPointOf is made anew for each run.
 func (r *hostRuntime) mountPointOf(c supervisor.Container) string {
 	if r.layout.isOld(c.Pod.UID) {
-		// As that release spelled it, since it is the marker of running processes.
-		return filepath.Join(r.sandboxes, string(c.Pod.UID), oldContainersDir, c.Spec.Name)
+		return r.layout.sandbox(c.Pod.UID).path(oldContainersDir, c.Spec.Name)
 	}
 	return filepath.Join(r.layout.onDisk(c.Pod.UID), shortHash(c.Spec.Name, 7))
 }

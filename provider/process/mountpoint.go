@@ -13,6 +13,7 @@ import (
 	"k8s.io/utils/ptr"
 
 	"github.com/vkubelet/vkubelet/provider/keeper"
+	"github.com/vkubelet/vkubelet/provider/process/launch"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 )
 
@@ -21,6 +22,12 @@ const mountPointVariable = "CONTAINER_SANDBOX_MOUNT_POINT"
 
 // marker is an entry of the environment by which the container's processes can be found.
 func (r *hostRuntime) marker(c supervisor.Container) string {
+	// Release 7a2cbe8 left the links in the state directory's path, which a confined run may not see.
+	if r.host.StateDir != r.layout.stateDir && r.layout.isOld(c.Pod.UID) {
+		if running, err := launch.Load(r.taskFile(c)); err == nil {
+			return running.Marker
+		}
+	}
 	return mountPointVariable + "=" + r.mountPointOf(c)
 }
 
