@@ -16,20 +16,29 @@ const (
 	bothUnits = agentUnit + " " + keeperUnit
 	// restartUnits also has systemd go over its cgroups.
 	restartUnits = "systemctl stop " + bothUnits + "; systemctl daemon-reload; systemctl start " + agentUnit + "; systemctl restart " + keeperUnit
-	asUser       = "runuser -u vkubelet -- env HOME=/home/vkubelet XDG_RUNTIME_DIR=/run/user/2000 "
+	greedy       = "dd if=/dev/zero of=/dev/null bs=200M count=1"
+	// showCgroup prints the caller's.
+	showCgroup = "cut -d: -f3 /proc/self/cgroup"
+	asUser     = "runuser -u vkubelet -- env HOME=/home/vkubelet XDG_RUNTIME_DIR=/run/user/2000 "
 )
+
+func processPod(node, name, script, memory string) *v1.Pod {
+	pod := limited(newPod("process", name, script), "500m", memory)
+	pod.Spec.NodeName, pod.Spec.RestartPolicy = node, v1.RestartPolicyNever
+	return pod
+}
 
 // checkProcessPods expects pods to be limited by cgroups in the group parent, and to
 // outlast the script restart. It leaves the pod named after the node running.
 func (s *story) checkProcessPods(t *testing.T, node, parent, restart string) {
 	t.Helper()
-	onNode := func(name, script, memory string) *v1.Pod {
-		pod := limited(newPod("process", name, script), "500m", memory)
-		pod.Spec.NodeName, pod.Spec.RestartPolicy = node, v1.RestartPolicyNever
-		s.create(t, pod)
-		return pod
+	s.kubectl(t, "create", "secret", "generic", node, "--from-literal=key=sesame")
+	pod := processPod(node, node, harness.Idle, "64Mi")
+	harness.Mount(pod, "secret", harness.SecretVolume(node))
+	harness.MainOf(pod).ReadinessProbe = &v1.Probe{
+		ProbeHandler: v1.ProbeHandler{Exec: &v1.ExecAction{Command: []string{"test", "-s", "secret/key"}}}, PeriodSeconds: 20, TimeoutSeconds: 60,
 	}
-	onNode(node, harness.Idle, "64Mi")
+	s.create(t, pod)
 	s.awaitPod(t, node, "be Ready", harness.Ready)
 	const find = `pid=$(pgrep -x sleep); group=$(cut -d: -f3 /proc/$pid/cgroup); cd /sys/fs/cgroup$group; `
 	s.vm.await(t, find+`echo ${group%%_*} $(cat cpu.max memory.max memory.swap.max memory.oom.group ../pids.max)`,
@@ -39,10 +48,15 @@ func (s *story) checkProcessPods(t *testing.T, node, parent, restart string) {
 
 	s.vm.run(t, restart)
 	expect.Equal(t, "the pod's process", s.vm.run(t, describe), before)
-	expect.Equal(t, "an exec's cgroup", s.exec(t, node, "cut -d: -f3 /proc/self/cgroup"), strings.Fields(before)[1]+"\n")
+	expect.Equal(t, "an exec's cgroup", s.exec(t, node, showCgroup), strings.Fields(before)[1]+"\n")
+	expect.Equal(t, "the Secret", s.exec(t, node, "cat secret/key; stat -fc ' on %T' secret/key"), "sesame on tmpfs\n")
+	expect.Equal(t, "the limit that the pod sees", s.exec(t, node, "cat /sys/fs/cgroup$("+showCgroup+")/memory.max"), "67108864\n")
+	keys := s.vm.run(t, "echo $(find /home/vkubelet /var/lib/vkubelet -path '*/pki/*' -type f)")
+	expect.Contains(t, "the node's keys", keys, "/pki/")
+	expect.Equal(t, "what the pod has of them", s.exec(t, node, "whoami >/dev/null && cat "+keys+" 2>/dev/null | wc -c"), "0\n")
 	s.awaitPod(t, node, "be Ready", harness.Ready)
 
-	onNode("greedy", "dd if=/dev/zero of=/dev/null bs=200M count=1; idle", "32Mi")
+	s.create(t, processPod(node, "greedy", greedy+"; idle", "32Mi"))
 	expect.Equal(t, "ending", harness.Ending(harness.StatusOf(s.awaitPod(t, "greedy", "end", harness.Finished), "main").State), "OOMKilled 137")
 	s.kubectl(t, "delete", "pod", "greedy")
 }
@@ -67,7 +81,16 @@ func (s *story) delegatedSlice(t *testing.T) {
 	s.vm.run(t, "systemctl start "+agentUnit)
 	s.checkProcessPods(t, "vm-slice", "/vkubelet.slice", restartUnits)
 
-	s.vm.run(t, "systemctl stop "+bothUnits)
+	// An agent outside the slice cannot put an exec in the pod's cgroup, and watches it instead.
+	s.vm.run(t, "systemctl stop "+agentUnit+"; systemd-run --unit=outside --uid=vkubelet --service-type=notify "+
+		"--property=TimeoutStartSec=infinity --property=EnvironmentFile="+envFile+" --setenv=VKUBELET_START_KEEPER=false vkubelet")
+	s.awaitPod(t, "vm-slice", "be Ready", harness.Ready)
+	expect.Equal(t, "an exec's cgroup", s.exec(t, "vm-slice", showCgroup), "/system.slice/outside.service\n")
+	s.exec(t, "vm-slice", `perl -e '$held = "x" x (64 << 20); sleep 600' >/dev/null 2>&1 &`)
+	ended := s.awaitPod(t, "vm-slice", "end", harness.Finished)
+	expect.Equal(t, "ending", harness.Ending(harness.StatusOf(ended, "main").State), "OOMKilled 137")
+
+	s.vm.run(t, "systemctl stop outside "+keeperUnit)
 	s.resetAsUser(t, "vm-slice")
 	s.vm.run(t, "systemctl stop vkubelet.slice; rm -r /etc/systemd/system/vkubelet{,-keeper}.service.d; systemctl daemon-reload")
 }
