@@ -21,12 +21,11 @@ func TestAdoptedProcessRestartsConfinedWithTheStateBehindALink(t *testing.T) {
 		t.Skip("an ordinary user's machine may be unable to confine")
 	}
 	n := newNode(t, hostProcesses)
-	uid, moved := n.FirstUID+agent.UIDsPerAgent-1, filepath.Join(n.Dir, "moved")
-	expect.NoError(t, errors.Join(os.Mkdir(moved, 0o700), os.Symlink(moved, n.StateDir())))
-	for _, path := range []string{n.Dir, n.Kubeconfig(), moved} {
-		expect.NoError(t, os.Chown(path, int(uid), int(uid)))
-	}
-	n.User, n.Env = &syscall.Credential{Uid: uid, Gid: uid}, append(n.Env, "VKUBELET_PROCESS_UNCONFINED=", "HOME="+n.Dir)
+	uid, hidden := n.FirstUID+agent.UIDsPerAgent-1, filepath.Join(n.Dir, ".hidden")
+	expect.NoError(t, errors.Join(os.Mkdir(hidden, 0o755), os.Symlink(n.Dir, filepath.Join(hidden, "link"))))
+	expect.NoError(t, errors.Join(os.Chown(n.Dir, int(uid), int(uid)), os.Chown(n.Kubeconfig(), int(uid), int(uid))))
+	n.User = &syscall.Credential{Uid: uid, Gid: uid}
+	n.Env = append(n.Env, "VKUBELET_PROCESS_UNCONFINED=", "HOME="+n.Dir, "VKUBELET_STATE_DIR="+filepath.Join(hidden, "link", "state"))
 	n.install(setup.binaries[releases()[0]])
 	n.Start()
 	pod := n.Pod("adopted", "echo run >>kept/runs; "+harness.Idle)

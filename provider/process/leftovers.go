@@ -6,10 +6,11 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"syscall"
 
 	"golang.org/x/sys/unix"
 	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/vkubelet/vkubelet/provider/supervisor/storage"
 )
 
 // A root agent's pods write to the host's own /tmp and /dev/shm, where a file's owner tells whose it is.
@@ -29,14 +30,8 @@ func (r *hostRuntime) ownedIn(pod types.UID, dirs ...string) (paths []string) {
 		return nil
 	}
 	for _, dir := range dirs {
-		if slices.ContainsFunc(r.options.AllowedHostPaths, func(allowed string) bool { return within(dir, filepath.Clean(allowed)) }) {
-			continue
-		}
-		entries, _ := os.ReadDir(dir) // Not every host has each.
-		for _, entry := range entries {
-			if info, err := entry.Info(); err == nil && info.Sys().(*syscall.Stat_t).Uid == owner {
-				paths = append(paths, filepath.Join(dir, entry.Name()))
-			}
+		if !slices.ContainsFunc(r.options.AllowedHostPaths, func(allowed string) bool { return within(dir, filepath.Clean(allowed)) }) {
+			paths = append(paths, storage.OwnedBy(owner, dir)...)
 		}
 	}
 	return paths

@@ -29,11 +29,13 @@ type memoryWatcher struct {
 	runtime *hostRuntime
 	poller  poller
 	kills   *oomKills
+	// measured belongs to run.
+	measured rests
 }
 
 func openMemoryWatcher(r *hostRuntime) (*memoryWatcher, error) {
 	kills, err := openOOMKills(r.host.StateDir)
-	return &memoryWatcher{runtime: r, poller: newPoller(), kills: kills}, err
+	return &memoryWatcher{runtime: r, poller: newPoller(), kills: kills, measured: rests{}}, err
 }
 
 // watches is false for a pod that the kernel holds to its limits, as all its runs and their execs have cgroups.
@@ -120,11 +122,15 @@ func (w *memoryWatcher) findVictims(ctx context.Context, pods []supervisor.Activ
 		return nil
 	}
 	var suspects []podProcesses
+	w.measured.forgetEnded()
 	for _, active := range pods {
-		p := podProcesses{active, trees[:len(active.Containers)], w.measureSharedFiles(ctx, active.Pod)}
-		if trees = trees[len(active.Containers):]; len(p.overLimit(ctx)) > 0 {
-			suspects = append(suspects, p)
-		}
+		own := trees[:len(active.Containers)]
+		trees = trees[len(own):]
+		w.measured.unlessResting(active.Pod.UID, func() {
+			if p := (podProcesses{active, own, w.measureSharedFiles(ctx, active.Pod)}); len(p.overLimit(ctx)) > 0 {
+				suspects = append(suspects, p)
+			}
+		})
 	}
 	if len(suspects) == 0 {
 		return nil

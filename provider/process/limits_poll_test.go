@@ -29,3 +29,18 @@ func TestPollerRestsWhileThereIsNoNeed(t *testing.T) {
 		after(time.Hour, 12)
 	})
 }
+
+func TestOnlyAPodThatIsCostlyToMeasureIsMeasuredLessOften(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r, costly, cheap := rests{}, 0, 0
+		for range 20 {
+			r.forgetEnded()
+			r.unlessResting("costly", func() { costly++; time.Sleep(time.Second) })
+			r.unlessResting("cheap", func() { cheap++; time.Sleep(time.Millisecond) })
+			time.Sleep(memoryPeriod)
+		}
+		if costly != 2 || cheap != 20 {
+			t.Errorf("the costly pod was measured %d times, and the cheap one %d", costly, cheap)
+		}
+	})
+}

@@ -3,7 +3,6 @@ package process
 import (
 	"context"
 	"fmt"
-	"maps"
 	"path/filepath"
 	"slices"
 	"time"
@@ -17,13 +16,8 @@ import (
 	"github.com/vkubelet/vkubelet/provider/supervisor/storage"
 )
 
-const (
-	// storagePeriod is the kubelet's.
-	storagePeriod = 10 * time.Second
-	// restFactor is how many times as long as its walk a pod is then left alone, so
-	// that a million files cost the agent only a part of a core.
-	restFactor = 10
-)
+// storagePeriod is the kubelet's.
+const storagePeriod = 10 * time.Second
 
 // storageWatcher evicts the pods that outgrow an emptyDir's sizeLimit or their ephemeral
 // storage, and one that fills the tmpfs.
@@ -33,23 +27,20 @@ type storageWatcher struct {
 }
 
 func (w *storageWatcher) run(ctx context.Context, pods *supervisor.Supervisor) error {
-	nextWalks := map[types.UID]time.Time{}
+	walked := rests{}
 	w.poller.poll(ctx, storagePeriod, func() (needed bool) {
 		// The kubelet never evicts a critical pod.
 		active := slices.DeleteFunc(pods.Active(), func(p supervisor.ActivePod) bool { return provider.IsCritical(p.Pod) })
 		if uid, message := w.findTmpfsHog(ctx, active); message != "" {
 			pods.Evict(uid, supervisor.Eviction{Message: message})
 		}
-		maps.DeleteFunc(nextWalks, func(_ types.UID, next time.Time) bool { return time.Now().After(next) })
+		walked.forgetEnded()
 		for _, p := range active {
-			if _, resting := nextWalks[p.Pod.UID]; resting || !storage.HasLimit(p.Pod) {
-				continue
-			}
-			began := time.Now()
-			if message := storage.OverLimit(ctx, p, w); message != "" {
-				pods.Evict(p.Pod.UID, supervisor.Eviction{Message: message, OwnLimit: true})
-			}
-			nextWalks[p.Pod.UID] = time.Now().Add(min(restFactor*time.Since(began), time.Minute))
+			walked.unlessResting(p.Pod.UID, func() {
+				if message := storage.OverLimit(ctx, p, w); message != "" {
+					pods.Evict(p.Pod.UID, supervisor.Eviction{Message: message, OwnLimit: true})
+				}
+			})
 		}
 		return len(active) > 0
 	})

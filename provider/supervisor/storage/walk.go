@@ -4,6 +4,7 @@ package storage
 import (
 	"context"
 	"os"
+	"path/filepath"
 
 	"golang.org/x/sys/unix"
 )
@@ -28,6 +29,19 @@ func Measure(ctx context.Context, dirs ...string) Footprint {
 		w.visit(ctx, unix.AT_FDCWD, dir, 0)
 	}
 	return w.total
+}
+
+// OwnedBy lists the paths of a user's entries in a folder, if that exists. It leaves out
+// mounts, and does not wait for their servers.
+func OwnedBy(owner uint32, dir string) (paths []string) {
+	entries, _ := os.ReadDir(dir)
+	for _, entry := range entries {
+		path := filepath.Join(dir, entry.Name())
+		if file, err := lookUp(unix.AT_FDCWD, path); err == nil && file.owner == owner && !file.mountRoot {
+			paths = append(paths, path)
+		}
+	}
+	return paths
 }
 
 type fileID struct {
