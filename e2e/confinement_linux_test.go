@@ -7,6 +7,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strings"
+	"syscall"
 	"testing"
 	"unsafe"
 
@@ -47,12 +48,26 @@ func deny(landlock bool) error {
 // confiningNode has an ordinary user, whose home holds its credentials and its state.
 func confiningNode(t *testing.T) *harness.Node {
 	t.Helper()
-	// An ordinary user's machine may be unable to confine, and is then right to refuse.
 	needRoot(t)
 	n := harness.NewNode(t, "VKUBELET_PROCESS_UNCONFINED=")
 	n.Env = append(n.Env, "HOME="+n.Dir)
 	dropRoot(n)
+	if err := checkBothMethods(n.User); err != nil && os.Getenv("E2E_REQUIRE_CONTAINERS") == "" {
+		t.Skip(err)
+	}
 	return n
+}
+
+func checkBothMethods(user *syscall.Credential) error {
+	if abi, _, errno := unix.Syscall(unix.SYS_LANDLOCK_CREATE_RULESET, 0, 0, unix.LANDLOCK_CREATE_RULESET_VERSION); errno != 0 || abi < 3 {
+		return errors.New("the kernel lacks Landlock's ABI 3")
+	}
+	cmd := exec.Command("unshare", "--map-root-user", "--mount", "true")
+	cmd.SysProcAttr = &syscall.SysProcAttr{Credential: user}
+	if err := cmd.Run(); err != nil {
+		return fmt.Errorf("an ordinary user gets no user namespace: %w", err)
+	}
+	return nil
 }
 
 func TestConfinedPods(t *testing.T) {

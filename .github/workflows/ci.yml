@@ -23,6 +23,8 @@ jobs:
           go-version-file: go.mod
           cache: false # Root's caches are the ones in use.
       - uses: mamba-org/setup-micromamba@v2
+      # Ubuntu denies ordinary users a user namespace, and the tests need both ways of confining a pod.
+      - run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: sudo env "PATH=$PATH" .ci/run
 
   vm:

@@ -22,7 +22,9 @@ const (
 	// ProviderLabel names the provider on every Node.
 	ProviderLabel = "virtual-kubelet.io/provider"
 	// TypeLabel is VirtualType on every Node but those of the container provider.
-	TypeLabel, VirtualType = "type", "virtual-kubelet"
+	TypeLabel = "type"
+	// VirtualType is what charts look for to tell a virtual node.
+	VirtualType = "virtual-kubelet"
 
 	// hostProvider makes a whole Linux node, and charts take VirtualType to mean that there is no host.
 	hostProvider = "container"

@@ -212,7 +212,7 @@ func TestLauncherSaysWhyACommandDidNotRun(t *testing.T) {
 func TestUserHasANameAndItsOwnTmpInNamespaces(t *testing.T) {
 	t.Parallel()
 	h := newHost(t, confine.Namespaces)
-	if _, err := h.run("/bin/true"); err != nil && os.Getenv("CI") == "" {
+	if _, err := h.run("/bin/true"); err != nil && os.Getenv("E2E_REQUIRE_CONTAINERS") == "" {
 		t.Skip(err)
 	}
 	got := h.shell(`getent passwd "$(whoami)" | cut -d: -f6; id -gn >/dev/null; ls /tmp /dev/shm`)

@@ -205,7 +205,7 @@ func eachMethod(t *testing.T, test func(*host)) {
 		t.Run(string(method), func(t *testing.T) {
 			t.Parallel()
 			h := newHost(t, method)
-			if _, err := h.run("/bin/true"); err != nil && os.Getenv("CI") == "" {
+			if _, err := h.run("/bin/true"); err != nil && os.Getenv("E2E_REQUIRE_CONTAINERS") == "" {
 				t.Skip(err)
 			}
 			test(h)
