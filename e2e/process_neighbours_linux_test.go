@@ -47,6 +47,19 @@ func TestConfinedPodHidesNoFilesFromItsLimits(t *testing.T) {
 	expect.Equal(t, "the end of the pod with a closed folder", n.Await(hiding, "end", harness.Finished).Status.Reason, "Evicted")
 }
 
+func TestConfinedPodAtItsProcessLimitIsRefusedForksAndLives(t *testing.T) {
+	t.Parallel()
+	n := delegatedUser(t, "VKUBELET_POD_MAX_PIDS=60", "VKUBELET_PROCESS_UNCONFINED=")
+	n.Start()
+	// Once no more fit, all the children connect, and each that waits takes a thread of the broker.
+	expect.Equal(t, "output", n.Output(n.Pod("forks", `exec perl -MSocket -e 'pipe GO, FULL; $address = sockaddr_un "socket";
+		socket S, AF_UNIX, SOCK_STREAM, 0; bind S, $address; listen S, 0;
+		for (; defined($child = fork); $children++) {
+			next if $child; close FULL; <GO>; socket C, AF_UNIX, SOCK_STREAM, 0; connect C, $address; sleep 3600
+		}
+		close FULL; select undef, undef, undef, 0.02 * !!accept C, S for 1 .. $children; print "alive"'`)), "alive")
+}
+
 func TestProcessHostPathThatHangsHoldsUpNoOtherPod(t *testing.T) {
 	t.Parallel()
 	if _, err := os.Stat("/dev/fuse"); err != nil {

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"strconv"
 	"time"
 
 	"github.com/vkubelet/vkubelet/provider/keeper"
@@ -77,19 +76,4 @@ func (h hostCgroups) whyCPUIsFree(c supervisor.Container) error {
 		return fmt.Errorf("the agent cannot put its execs and hooks in its cgroup: %w", err)
 	}
 	return nil
-}
-
-// Usage does not count launchers among the processes.
-func (h hostCgroups) Usage(c supervisor.Container) (supervisor.Usage, error) {
-	used, err := h.HostTree.Usage(c)
-	if err != nil || used.Processes < 2 {
-		return used, err
-	}
-	pids, _ := h.PIDs(c) // It may have just ended.
-	for _, name := range pids {
-		if pid, _ := strconv.Atoi(name); isLauncher(pid, c.Pod.UID) && used.Processes > 1 {
-			used.Processes--
-		}
-	}
-	return used, nil
 }

@@ -85,11 +85,9 @@ func (c child) admit(plan *Plan, control *os.File) error {
 		if err != nil {
 			return err
 		}
+		// The launcher stays outside the pod's cgroups. Refused a thread at their limit
+		// of processes, its Go runtime would crash, and take the command with it.
 		go broker.Serve()
-		// What the broker spends is the pod's doing.
-		if err := joinCgroups(plan.Cgroups); err != nil {
-			return err
-		}
 		_, _ = control.Write(first)
 		first = nil
 	}

@@ -157,11 +157,6 @@ func (h *HostTree) Usage(c supervisor.Container) (supervisor.Usage, error) {
 	return h.tree.Usage(c.Pod, c.ContainerID)
 }
 
-// PIDs is Tree.PIDs.
-func (h *HostTree) PIDs(c supervisor.Container) ([]string, error) {
-	return h.tree.PIDs(c.Pod, c.ContainerID)
-}
-
 // OOMKilled is Tree.OOMKilled.
 func (h *HostTree) OOMKilled(c supervisor.Container) bool {
 	return h.tree.OOMKilled(c.Pod, c.ContainerID)
