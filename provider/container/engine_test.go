@@ -14,12 +14,13 @@ import (
 	"time"
 
 	"github.com/vkubelet/vkubelet/provider/providertest/isolate"
+	"github.com/vkubelet/vkubelet/provider/volume"
 )
 
 func TestCrunKeepsOutOfTmp(t *testing.T) {
 	isolate.Need(t)
 	program, err := exec.LookPath("crun")
-	if err != nil || isWithin(program, "/tmp") {
+	if err != nil || volume.Within(program, "/tmp") {
 		t.Skip("crun is not on PATH, or is in the folder that this test covers")
 	}
 	// A file that comes and goes shows in its folder's time.

@@ -14,6 +14,7 @@ import (
 
 	"github.com/vkubelet/vkubelet/provider/crilog"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
+	"github.com/vkubelet/vkubelet/provider/volume"
 )
 
 const longestFileName = 255
@@ -91,7 +92,7 @@ func (r *ociRuntime) pruneLogLinks(pod *v1.Pod, dir string) error {
 			continue
 		}
 		link := filepath.Join(r.logLinks(), entry.Name())
-		if target, _ := os.Readlink(link); isWithin(target, dir) && !exists(target) {
+		if target, _ := os.Readlink(link); volume.Within(target, dir) && !exists(target) {
 			err = errors.Join(err, os.RemoveAll(link))
 		}
 	}

@@ -150,10 +150,6 @@ func unmount(path string) error {
 // descriptorPath names exactly the file that is open, whatever has happened to its path since.
 func descriptorPath(fd uintptr) string { return fmt.Sprintf("/proc/self/fd/%d", fd) }
 
-func isWithin(path, dir string) bool {
-	return path == dir || strings.HasPrefix(path, strings.TrimSuffix(dir, "/")+"/")
-}
-
 // mountTable holds the topmost mount at each mount point.
 type mountTable map[string]*mountinfo.Info
 

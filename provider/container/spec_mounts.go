@@ -64,8 +64,8 @@ func (b *builder) setMounts(ctx context.Context) error {
 	}
 	var mounts []mount
 	for _, m := range b.systemMounts() {
-		if !taken.Has(m.Destination) && (!hostDev || !isWithin(m.Destination, "/dev")) {
-			mounts = append(mounts, mount{Mount: m, isFile: isWithin(m.Source, b.box.etc(""))})
+		if !taken.Has(m.Destination) && (!hostDev || !volume.Within(m.Destination, "/dev")) {
+			mounts = append(mounts, mount{Mount: m, isFile: volume.Within(m.Source, b.box.etc(""))})
 		}
 	}
 	if !taken.Has(message.Destination) {

@@ -90,7 +90,7 @@ func (b *builder) pin(ctx context.Context, root, inside, name string, attach fun
 func followLinks(root, inside string) string {
 	resolved, err := filepath.EvalSymlinks(filepath.Join(root, inside))
 	switch dir := filepath.Dir(inside); {
-	case err == nil && isWithin(resolved, root):
+	case err == nil && volume.Within(resolved, root):
 		return filepath.Join(".", strings.TrimPrefix(resolved, root))
 	case errors.Is(err, fs.ErrNotExist) && dir != inside:
 		return filepath.Join(followLinks(root, dir), filepath.Base(inside))

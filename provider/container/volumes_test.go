@@ -96,7 +96,7 @@ func TestConfigMapOfAnOlderAgentStaysWhereItIs(t *testing.T) {
 	for uid, want := range map[types.UID]string{"old": old, "new": r.sandbox("new").disk} {
 		for range 2 {
 			target, err := r.PrepareVolume(t.Context(), podWithUID(uid), spec, nil)
-			if err != nil || !isWithin(target.Dir, want) {
+			if err != nil || !volume.Within(target.Dir, want) {
 				t.Errorf("%s: got %s, %v; want it in %s", uid, target.Dir, err, want)
 			}
 		}
@@ -362,7 +362,7 @@ func TestImageVolumeIsACopyThatGoesWithItsRun(t *testing.T) {
 		t.Errorf("the file has %d names, the time %v and the attribute %q (%v)", links, info.ModTime(), note, err)
 	}
 	must(t, r.removeRunFolders(t.Context(), supervisor.Container{Pod: b.Pod, ID: b.ID}))
-	if exists(copied) || !isWithin(copied, b.box.disk) {
+	if exists(copied) || !volume.Within(copied, b.box.disk) {
 		t.Errorf("%s is left, or does not count as the pod's storage", copied)
 	}
 }

@@ -12,6 +12,8 @@ import (
 	"golang.org/x/sys/unix"
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/utils/ptr"
+
+	"github.com/vkubelet/vkubelet/provider/volume"
 )
 
 // hostPath is a place in one of the allowed folders. Pods can write there, so no link below that
@@ -32,11 +34,6 @@ func (h hostPath) join(name string) hostPath {
 	return h
 }
 
-// within reports whether a clean path is dir or lies in it.
-func within(path, dir string) bool {
-	return path == dir || strings.HasPrefix(path, strings.TrimSuffix(dir, "/")+"/")
-}
-
 // findHostPath does not touch the path. Any error but errUnresolved is a reason to refuse the pod.
 func (r *hostRuntime) findHostPath(spec *v1.HostPathVolumeSource) (hostPath, error) {
 	if slices.Contains(strings.Split(spec.Path, "/"), "..") {
@@ -50,7 +47,7 @@ func (r *hostRuntime) findHostPath(spec *v1.HostPathVolumeSource) (hostPath, err
 	var found hostPath
 	for _, folder := range folders {
 		for _, spelling := range []string{folder.configured, folder.resolved} {
-			if below, _ := filepath.Rel(spelling, asked); within(asked, spelling) {
+			if below, _ := filepath.Rel(spelling, asked); volume.Within(asked, spelling) {
 				found = hostPath{allowed: folder.resolved, below: below, kind: ptr.Deref(spec.Type, v1.HostPathUnset)}
 			}
 		}
@@ -58,7 +55,7 @@ func (r *hostRuntime) findHostPath(spec *v1.HostPathVolumeSource) (hostPath, err
 	if found.allowed == "" {
 		return hostPath{}, fmt.Errorf("%s is in none of the folders of this node's VKUBELET_ALLOWED_HOST_PATHS", asked)
 	}
-	if slices.ContainsFunc(r.ownFolders(), func(own string) bool { return within(found.path(), own) || within(own, found.path()) }) {
+	if slices.ContainsFunc(r.ownFolders(), func(own string) bool { return volume.Within(found.path(), own) || volume.Within(own, found.path()) }) {
 		return hostPath{}, fmt.Errorf("%s overlaps with the agent's own folders, which VKUBELET_ALLOWED_HOST_PATHS cannot open", asked)
 	}
 	if r.users != nil {

@@ -11,6 +11,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/vkubelet/vkubelet/provider/supervisor/storage"
+	"github.com/vkubelet/vkubelet/provider/volume"
 )
 
 // A root agent's pods write to the host's own /tmp and /dev/shm, where a file's owner tells whose it is.
@@ -30,7 +31,7 @@ func (r *hostRuntime) ownedIn(pod types.UID, dirs ...string) (paths []string) {
 		return nil
 	}
 	for _, dir := range dirs {
-		if !slices.ContainsFunc(r.options.AllowedHostPaths, func(allowed string) bool { return within(dir, filepath.Clean(allowed)) }) {
+		if !slices.ContainsFunc(r.options.AllowedHostPaths, func(allowed string) bool { return volume.Within(dir, filepath.Clean(allowed)) }) {
 			paths = append(paths, storage.OwnedBy(owner, dir)...)
 		}
 	}

@@ -35,7 +35,7 @@ func (l link) target() string { return filepath.Join(l.source, l.subPath) }
 
 func mountPoint(mountPath string) string { return path.Join("/", mountPath) }
 
-func (l link) covers(at string) bool { return within(at, l.at) }
+func (l link) covers(at string) bool { return volume.Within(at, l.at) }
 
 func (r *hostRuntime) volumeLinks(pod *v1.Pod, mounts []v1.VolumeMount) []link {
 	links := make([]link, len(mounts))
@@ -82,7 +82,7 @@ func (l *link) resolve() error {
 		return nil // Its links are the agent's, and lead to each new version.
 	}
 	target, err := filepath.EvalSymlinks(l.target())
-	if err != nil || !within(target, l.source) {
+	if err != nil || !volume.Within(target, l.source) {
 		return cmp.Or(err, fmt.Errorf("subPath %q leaves the volume", l.subPath))
 	}
 	l.subPath, err = filepath.Rel(l.source, target)
@@ -94,7 +94,7 @@ func (l *link) resolve() error {
 func checkReadOnly(links []link) error {
 	for _, l := range links {
 		for _, other := range links {
-			if l.readOnly && !l.hasFiles && !other.readOnly && within(l.target(), other.target()) {
+			if l.readOnly && !l.hasFiles && !other.readOnly && volume.Within(l.target(), other.target()) {
 				return fmt.Errorf("%s cannot be read-only for a host process that may write the same files at %s", l.at, other.at)
 			}
 		}

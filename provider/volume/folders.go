@@ -6,10 +6,16 @@ import (
 	"io/fs"
 	"os"
 	"path"
+	"strings"
 	"syscall"
 
 	"k8s.io/apimachinery/pkg/api/resource"
 )
+
+// Within reports whether a clean path is dir or lies in it.
+func Within(path, dir string) bool {
+	return path == dir || strings.HasPrefix(path, strings.TrimSuffix(dir, "/")+"/")
+}
 
 // MakeFolders makes the missing folders of a path with the mode, whatever the umask.
 // They keep a setgid bit that they inherit.

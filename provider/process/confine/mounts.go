@@ -6,6 +6,8 @@ import (
 	"strings"
 
 	"github.com/moby/sys/mountinfo"
+
+	"github.com/vkubelet/vkubelet/provider/volume"
 )
 
 // mountTable is in the kernel's order, in which a mount follows those that it covers.
@@ -16,7 +18,7 @@ func readMounts() (mountTable, error) { return mountinfo.GetMounts(nil) }
 // holding takes a real path. It returns nil only in a chroot, whose own mount is not listed.
 func (t mountTable) holding(path string) (found *mountinfo.Info) {
 	for _, m := range t {
-		if within(path, m.Mountpoint) && (found == nil || len(m.Mountpoint) >= len(found.Mountpoint)) {
+		if volume.Within(path, m.Mountpoint) && (found == nil || len(m.Mountpoint) >= len(found.Mountpoint)) {
 			found = m
 		}
 	}
@@ -37,9 +39,9 @@ func (t mountTable) withAliases(paths []string) (all []string) {
 			switch {
 			case m == own || m.Major != own.Major || m.Minor != own.Minor:
 				continue
-			case within(inside, m.Root):
+			case volume.Within(inside, m.Root):
 				alias = filepath.Join(alias, strings.TrimPrefix(inside, m.Root))
-			case within(m.Root, inside):
+			case volume.Within(m.Root, inside):
 				original = filepath.Join(path, strings.TrimPrefix(m.Root, inside))
 			default:
 				continue

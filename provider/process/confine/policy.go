@@ -16,6 +16,8 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+
+	"github.com/vkubelet/vkubelet/provider/volume"
 )
 
 // Method is the way in which files are guarded.
@@ -74,13 +76,8 @@ type rule struct {
 
 type rules map[string]rule
 
-func within(path, dir string) bool {
-	rest, found := strings.CutPrefix(path, dir)
-	return found && (dir == "/" || rest == "" || rest[0] == '/')
-}
-
 func withinAny(path string, dirs []string) bool {
-	return slices.ContainsFunc(dirs, func(dir string) bool { return within(path, dir) })
+	return slices.ContainsFunc(dirs, func(dir string) bool { return volume.Within(path, dir) })
 }
 
 // resolve leaves out the paths that lead nowhere.
@@ -189,7 +186,7 @@ func (r rules) access(path string) access {
 // restrictBelow reports whether anything inside dir has less than this access.
 func (r rules) restrictBelow(dir string, level access) bool {
 	for path, rule := range r {
-		if rule.access < level && path != dir && within(path, dir) && !r.replaced(path, dir) {
+		if rule.access < level && path != dir && volume.Within(path, dir) && !r.replaced(path, dir) {
 			return true
 		}
 	}
@@ -198,7 +195,7 @@ func (r rules) restrictBelow(dir string, level access) bool {
 
 func (r rules) allowBelow(dir string) bool {
 	for path, rule := range r {
-		if rule.access != hidden && within(path, dir) {
+		if rule.access != hidden && volume.Within(path, dir) {
 			return true
 		}
 	}
@@ -208,7 +205,7 @@ func (r rules) allowBelow(dir string) bool {
 // hidesOnlyFiles reports whether dir and all folders below it can be listed without giving away a name that is hidden.
 func (r rules) hidesOnlyFiles(dir string) bool {
 	for path, rule := range r {
-		if rule.access == hidden && within(path, dir) {
+		if rule.access == hidden && volume.Within(path, dir) {
 			if info, err := os.Stat(path); err != nil || info.IsDir() {
 				return false
 			}
