@@ -18,12 +18,12 @@ const (
 )
 
 // check refuses what the protocol cannot carry, and what the plugin is known to ignore.
-func (o Options) check(pod *v1.Pod) error {
+func (o Options) check(d Dialect, pod *v1.Pod) error {
 	var refused podcheck.Refusals
 	spec := field.NewPath("spec")
 	refused.If(len(pod.Spec.ResourceClaims) > 0, spec.Child("resourceClaims"), "dynamic resource allocation is not supported")
 	for i := range pod.Spec.Volumes {
-		o.Dialect.checkVolume(&refused, &pod.Spec.Volumes[i], spec.Child("volumes").Index(i))
+		d.checkVolume(&refused, &pod.Spec.Volumes[i], spec.Child("volumes").Index(i))
 	}
 	for _, m := range submitted(pod) {
 		refused.If(ptr.Deref(m.RestartPolicy, v1.ContainerRestartPolicyNever) != v1.ContainerRestartPolicyNever,
@@ -36,14 +36,15 @@ func (o Options) check(pod *v1.Pod) error {
 				m.Path.Child("env").Index(i).Child("valueFrom", "fieldRef"), "a plugin does not tell the pod's address")
 		}
 	}
-	o.Dialect.checkFolders(pod, &refused)
-	if o.Dialect != Portable {
-		for _, path := range o.Dialect.ignored(pod) {
-			refused.IfHere(true, path, "the "+string(o.Dialect)+" plugin would ignore it")
+	if d != Portable {
+		for _, path := range d.ignored(pod) {
+			refused.IfHere(true, path, "the "+string(d)+" plugin would ignore it")
 		}
 	}
-	refused.IfHere(o.Dialect == Kubernetes && len(pod.Name) > maxRemoteName, field.NewPath("metadata", "name"),
-		"the kubernetes plugin cuts it to 63 characters, and would take one pod for another")
+	// A generated name differs from pod to pod without the UID.
+	tooLong := len(pod.Name) > maxRemoteName || len(pod.Name) > maxReusableName && pod.GenerateName == ""
+	refused.IfHere(d == Kubernetes && tooLong, field.NewPath("metadata", "name"),
+		"the kubernetes plugin cuts the name and the UID to 63 characters, and would take one pod for another")
 	if !o.carriesSecrets() {
 		secrets, tokens := confidential(pod)
 		for _, path := range secrets {

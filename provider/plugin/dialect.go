@@ -13,13 +13,12 @@ import (
 	"github.com/vkubelet/vkubelet/provider/podcheck"
 )
 
-// Dialect says which plugin the agent talks to. The protocol does not tell, and
-// plugins read the same pod differently.
+// Dialect says which plugin the agent talks to. Plugins read the same pod differently.
 type Dialect string
 
 const (
-	// Portable sends a form that interLink's Slurm and Kubernetes plugins both read
-	// rightly, and refuses a pod that has none.
+	// Portable is a plugin that is not recognised. It may be one of interLink's behind a
+	// proxy, so it gets files and values in a form that suits those too.
 	Portable Dialect = ""
 	// Slurm is interLink's Slurm plugin.
 	Slurm Dialect = "slurm"
@@ -61,7 +60,7 @@ func (d Dialect) protectValues(c podcheck.Container, refused *podcheck.Refusals)
 	for i := range c.Env {
 		name := c.Env[i].Name
 		refused.IfHere(protect(&c.Env[i].Value), c.Path.Child("env"), name+why)
-		refused.IfHere(d.cannotSet(name), c.Path.Child("env"), d.explain("interLink's Slurm plugin cannot set "+name))
+		refused.IfHere(d == Slurm && lostInEnvFile(name), c.Path.Child("env"), "interLink's Slurm plugin cannot set "+name)
 		defined[name] = true
 	}
 	for i := range c.Command {
@@ -72,11 +71,10 @@ func (d Dialect) protectValues(c podcheck.Container, refused *podcheck.Refusals)
 	}
 }
 
-// cannotSet is about the Slurm plugin's env file, which Apptainer reads as a shell script.
+// lostInEnvFile is about the Slurm plugin's env file, which Apptainer reads as a shell script.
 // It drops the shell's own variables, and fails on a name that a shell does not allow.
-func (d Dialect) cannotSet(name string) bool {
-	dropped := slices.Contains([]string{"HOME", "PWD", "UID", "EUID", "GID", "IFS", "OPTIND"}, name)
-	return d.mayBe(Slurm) && dropped || d == Slurm && !shellName.MatchString(name)
+func lostInEnvFile(name string) bool {
+	return slices.Contains([]string{"HOME", "PWD", "UID", "EUID", "GID", "IFS", "OPTIND"}, name) || !shellName.MatchString(name)
 }
 
 // inheritUser repeats the pod's user in each container, where alone the Kubernetes plugin reads it.

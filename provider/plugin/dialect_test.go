@@ -2,11 +2,14 @@ package plugin
 
 import (
 	"errors"
+	"net/http"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 
 	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/equality"
 	"k8s.io/apimachinery/pkg/api/resource"
 
 	"github.com/vkubelet/vkubelet/provider"
@@ -16,8 +19,7 @@ import (
 // send returns the pod as /create gets it, or its refusal.
 func send(t *testing.T, d Dialect, pod *v1.Pod) (*v1.Pod, error) {
 	opts := optionsFor(t, "unix:///s")
-	opts.Dialect = d
-	if err := opts.check(pod); err != nil {
+	if err := opts.check(d, pod); err != nil {
 		return nil, err
 	}
 	request, err := d.resolve(t.Context(), pod, &providertest.Inputs{})
@@ -77,7 +79,7 @@ func TestDialectsRefuseWhatWouldGoWrong(t *testing.T) {
 	spaced := withMounts(emptyDir("").VolumeSource, "")
 	spaced.Spec.Containers[0].VolumeMounts[0].MountPath = "/my data"
 	longName := newPod()
-	longName.Name = strings.Repeat("n", 64)
+	longName.Name = strings.Repeat("n", 62)
 	private := new(int32(0o600))
 
 	for i, c := range []struct {
@@ -88,17 +90,20 @@ func TestDialectsRefuseWhatWouldGoWrong(t *testing.T) {
 		{withEnv(v1.EnvVar{Name: "P", Value: "hunter$$2"}), "containers[0].env: P has a $", []Dialect{Portable}},
 		{withArg("$(A)"), "containers[0].args[0]", []Dialect{Portable}},
 		{withArg("$A $(date) $"), "", nil},
-		{withEnv(v1.EnvVar{Name: "HOME"}), "containers[0].env", []Dialect{Portable, Slurm}},
+		{withEnv(v1.EnvVar{Name: "HOME"}), "containers[0].env", []Dialect{Slurm}},
 		{withEnv(v1.EnvVar{Name: "log.level"}), "containers[0].env", []Dialect{Slurm}},
 		{withMounts(emptyDir("").VolumeSource, "", "a"), "volumeMounts[1].subPath", []Dialect{Portable, Slurm}},
 		{withMounts(emptyDir("").VolumeSource, "a/b", "a"), "volumeMounts[0].subPath", []Dialect{Portable, Slurm}},
-		{spaced, "volumeMounts[0]", []Dialect{Portable, Slurm}},
-		{withMounts(v1.VolumeSource{HostPath: &v1.HostPathVolumeSource{Path: "/data"}}, ""), "volumes[0].hostPath", []Dialect{Portable, Kubernetes}},
+		{spaced, "volumeMounts[0]", []Dialect{Slurm}},
+		{withMounts(v1.VolumeSource{HostPath: &v1.HostPathVolumeSource{Path: "/data"}}, ""), "volumes[0].hostPath", []Dialect{Kubernetes}},
 		{withModes(private, private), "", nil},
 		{withModes(private, nil), "volumes[0].secret", []Dialect{Plain}},
-		{edited(func(_ *v1.PodSpec, c *v1.Container) { c.WorkingDir = "/work" }), "workingDir", []Dialect{Portable, Slurm, Kubernetes}},
+		{edited(func(_ *v1.PodSpec, c *v1.Container) { c.WorkingDir = "/work" }), "workingDir", []Dialect{Slurm, Kubernetes}},
 		{withProbe(v1.ProbeHandler{Exec: &v1.ExecAction{}}), "readinessProbe", []Dialect{Kubernetes}},
 		{withProbe(v1.ProbeHandler{TCPSocket: &v1.TCPSocketAction{}}), "readinessProbe", []Dialect{Slurm, Kubernetes}},
+		{edited(func(spec *v1.PodSpec, _ *v1.Container) {
+			spec.SecurityContext = &v1.PodSecurityContext{FSGroup: new(int64(1)), SeccompProfile: &v1.SeccompProfile{Type: v1.SeccompProfileTypeRuntimeDefault}}
+		}), "fsGroup", []Dialect{Kubernetes}},
 		{longName, "metadata.name", []Dialect{Kubernetes}},
 	} {
 		for _, d := range []Dialect{Portable, Slurm, Kubernetes, Plain} {
@@ -139,31 +144,74 @@ func TestSlurmJobIsAsLargeAsThePod(t *testing.T) {
 	}
 	requests := v1.ResourceRequirements{Requests: amounts("4", "2Gi")}
 	for _, c := range []struct {
-		each            []v1.ResourceRequirements
-		pod             *v1.ResourceRequirements
-		flags           string
-		cpus, mebibytes int64
+		each        []v1.ResourceRequirements
+		pod         *v1.ResourceRequirements
+		flags, want string
 	}{
-		{each: []v1.ResourceRequirements{requests}, cpus: 4, mebibytes: 2048},
-		{each: []v1.ResourceRequirements{{Requests: amounts("1", "1Gi"), Limits: amounts("2", "3Gi")}}, cpus: 2, mebibytes: 3072},
-		{each: []v1.ResourceRequirements{requests, {}, {Limits: amounts("500m", "1Gi")}}, cpus: 5, mebibytes: 3072},
-		{each: []v1.ResourceRequirements{{Limits: amounts("1", "1.1Gi")}}, cpus: 1, mebibytes: 1127},
-		{each: []v1.ResourceRequirements{{}}, pod: &requests, cpus: 4, mebibytes: 2048},
-		{each: []v1.ResourceRequirements{requests}, flags: "-p big --mem=8G", cpus: 4},
+		{each: []v1.ResourceRequirements{{}}, want: "--cpus-per-task=1 --mem=1024"},
+		{each: []v1.ResourceRequirements{requests}, want: "--cpus-per-task=4 --mem=2048"},
+		{each: []v1.ResourceRequirements{{Requests: amounts("1", "1Gi"), Limits: amounts("2", "3Gi")}}, want: "--cpus-per-task=2 --mem=3072"},
+		{each: []v1.ResourceRequirements{requests, {}, {Limits: amounts("500m", "1Gi")}}, want: "--cpus-per-task=5 --mem=3072"},
+		{each: []v1.ResourceRequirements{{Limits: amounts("1", "1.1Gi")}}, flags: "--mem=8G", want: "--mem=8G --cpus-per-task=1 --mem=1127"},
+		{each: []v1.ResourceRequirements{{}}, pod: &requests, want: "--cpus-per-task=4 --mem=2048"},
+		{each: []v1.ResourceRequirements{requests}, flags: "-p big --mem=8G", want: "-p big --mem=8G --cpus-per-task=4"},
 	} {
 		pod := newPod()
 		pod.Annotations, pod.Spec.Resources, pod.Spec.Containers = map[string]string{slurmFlags: c.flags}, c.pod, nil
 		for _, resources := range c.each {
 			pod.Spec.Containers = append(pod.Spec.Containers, v1.Container{Resources: resources})
 		}
-		// This is how the plugin reads a pod.
-		var cpus, mebibytes int64
-		for _, sent := range mustResolve(t, Portable, pod).Spec.Containers {
-			bytes, _ := sent.Resources.Limits.Memory().AsInt64()
-			cpus, mebibytes = max(cpus, sent.Resources.Limits.Cpu().Value()), max(mebibytes, bytes>>20)
+		// A limit would override the flags.
+		if sent := mustResolve(t, Slurm, pod); sent.Annotations[slurmFlags] != c.want || hasLimit(sent, v1.ResourceCPU) || hasLimit(sent, v1.ResourceMemory) {
+			t.Errorf("got %+v, want %q", sent, c.want)
 		}
-		if cpus != c.cpus || mebibytes != c.mebibytes {
-			t.Errorf("%+v: got %d CPUs and %d MiB", c, cpus, mebibytes)
+		sent := mustResolve(t, Portable, pod)
+		for i, resources := range c.each {
+			if sent.Annotations[slurmFlags] != c.want || !equality.Semantic.DeepEqual(sent.Spec.Containers[i].Resources, resources) {
+				t.Errorf("an unknown plugin got %+v, want %q and the pod's own resources", sent, c.want)
+			}
 		}
+	}
+}
+
+func TestPluginIsRecognised(t *testing.T) {
+	t.Parallel()
+	var asked atomic.Bool
+	slurm := answer(http.StatusOK, `{"status":"ok","slurm_connected":true}`)
+	for name, c := range map[string]struct {
+		path   string
+		answer quirk
+		want   string
+	}{
+		"slurm":      {"/system-info", slurm, `"pa$$word"`},
+		"kubernetes": {"/openapi.json", answer(http.StatusOK, `{"info":{"title":"interlink-kubernetes-plugin"}}`), `"pa$$$$word"`},
+		"slurm, behind a proxy that fails once": {"/system-info", func(w http.ResponseWriter, r *http.Request, _ http.HandlerFunc) {
+			if asked.Swap(true) {
+				slurm(w, r, nil)
+			} else {
+				w.WriteHeader(http.StatusBadGateway)
+			}
+		}, `"pa$$word"`},
+		"another in Python": {"/openapi.json", answer(http.StatusOK, `{"info":{"title":"FastAPI"}}`), setDialect},
+		"one that hangs up": {"/system-info", hangUp, setDialect},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			b := newBatchSystem(t)
+			b.on(c.path, c.answer)
+			agent := providertest.NewAgent(t, Opener(optionsFor(t, b.URL)))
+			pod := agent.Add(withEnv(v1.EnvVar{Name: "P", Value: "pa$$word"}))
+			var got string
+			eventually(t, "a job or a refusal", func() bool {
+				if _, err := agent.Provider.Sync(t.Context(), pod.Spec, pod.Inputs); err != nil {
+					got = err.Error()
+				}
+				got += strings.Join(b.received("/create"), "")
+				return got != ""
+			})
+			if !strings.Contains(got, c.want) {
+				t.Errorf("got %s, want %s", got, c.want)
+			}
+		})
 	}
 }

@@ -24,8 +24,8 @@ type evidence struct {
 	// unverified is the latest report, if it has to be checked, and reportedAt its time.
 	unverified *podReport
 	reportedAt time.Time
-	// outputAt is when the log first showed that the job had started.
-	outputAt time.Time
+	// claimedAt is the time of the first such report, and startedAt that of the first check that showed a start.
+	claimedAt, startedAt time.Time
 	// logRead says that the log has been read since /delete, which removes it, was last tried.
 	logRead bool
 }
@@ -33,7 +33,7 @@ type evidence struct {
 // suspect returns a container whose reported exit has to be checked, or "". Of the known
 // plugins, only Slurm's gives neither a reason for an exit nor the job's ID.
 func (p *plugin) suspect(j *job, report podReport) string {
-	if !p.opts.Dialect.mayBe(Slurm) {
+	if !p.dialect.mayBe(Slurm) {
 		return ""
 	}
 	for _, c := range report.Containers {
@@ -61,46 +61,56 @@ func (p *plugin) verify(life lifetime, j *job) {
 	report, reportedAt := *j.unverified, j.reportedAt
 	request := logRequest{Namespace: j.Pod.Namespace, PodUID: j.uid, PodName: j.Pod.Name, ContainerName: p.suspect(j, report)}
 	p.mu.Unlock()
-	log, err := p.client.logHead(life.run, request)
+	log, err := p.client.scriptLog(life.run, request)
 
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	overtaken := j.unverified == nil || !j.watched()
 	j.unverified, j.logRead = nil, true
 	p.queue.Add(j.uid)
-	if overtaken || errors.Is(err, errNotSent) || life.run.Err() != nil {
-		return
+	// Another plugin may have no logs to give.
+	unread := errors.Is(err, errNotSent) || p.dialect == Slurm && err != nil && isPassing(err)
+	if !overtaken && !unread && life.run.Err() == nil {
+		p.take(j, p.weigh(j, report, reportedAt, log))
 	}
-	if hasOutput(log) && j.outputAt.IsZero() {
-		j.outputAt = time.Now()
+}
+
+// weigh returns what is believed of a report.
+func (p *plugin) weigh(j *job, report podReport, reportedAt time.Time, log string) podReport {
+	if j.startedAt.IsZero() && (hasOutput(log) || slices.ContainsFunc(j.Containers.Main, hasRun)) {
+		j.startedAt = time.Now()
 	}
-	// The report may come from a cache, and be older than the output.
-	current := !j.outputAt.IsZero() && reportedAt.Sub(j.outputAt) >= p.opts.settle/2
+	// The report may come from a cache, and be older than the start.
+	current := !j.startedAt.IsZero() && reportedAt.Sub(j.startedAt) >= p.opts.settle/2
+	steady := reportedAt.Sub(j.claimedAt) >= p.opts.settle
 
 	script, fromSlurm := parseScript(log)
+	fromSlurm = fromSlurm || p.dialect == Slurm
 	report.InitContainers = slices.Concat(report.InitContainers, script.InitContainers)
 	claims := report.Containers
 	report.Containers = script.Containers
 	for _, c := range claims {
 		status, exit := j.Containers.main(c.Name), c.State.Terminated
+		// The Slurm plugin gives no job ID, and a start of null.
+		likeSlurm := fromSlurm || report.JobID == "" && exit != nil && exit.StartedAt.given()
 		switch {
 		case status == nil || exit == nil:
 		case script.initFailed():
 			c.State = stateReport{Waiting: &waitReport{Reason: reasonInitializing}}
-		case !exit.isZero() || !fromSlurm && (current || !neverStarted(*status, exit)):
+		case !exit.isZero(), !fromSlurm && (current || !neverStarted(*status, exit)), !likeSlurm && steady:
 		case current:
-			c.State.Terminated = &exitReport{} // the script did not see the container end
+			c.State.Terminated = &exitReport{Message: "The job has ended, but its script did not see the container end"}
 		default:
-			if j.outputAt.IsZero() && !j.stopping() {
+			if likeSlurm && j.startedAt.IsZero() && !j.stopping() {
 				p.obstruct(j, newObstacle(reasonNotStarted, "The plugin reports the exit code 0 for a job that has no start time and no output, "+
-					"as Slurm's does while a node boots. If the job was cancelled in the backend, delete the pod."))
+					"as Slurm's does while a node boots. If the job was cancelled instead, the pod fails once Slurm stops listing it."))
 			}
 			continue
 		}
 		// Of two reports of one container the first counts, which is the script's.
 		report.Containers = append(report.Containers, c)
 	}
-	p.take(j, report)
+	return report
 }
 
 // hasOutput does not count the empty answers of plugins that wrap a log in JSON.
@@ -108,19 +118,15 @@ func hasOutput(log string) bool {
 	return !slices.Contains([]string{"", `""`, "null"}, strings.TrimSpace(log))
 }
 
-// logHead returns the beginning of a log, or nothing with an error.
-func (c *client) logHead(ctx context.Context, request logRequest) (string, error) {
+// scriptLog returns what matters of a log, or nothing with an error.
+func (c *client) scriptLog(ctx context.Context, request logRequest) (log string, err error) {
 	ctx, cancel := context.WithTimeout(ctx, c.opts.Timeout)
 	defer cancel()
-	var head []byte
-	err := c.readLog(ctx, request, func(log io.Reader) (err error) {
-		head, err = io.ReadAll(io.LimitReader(log, maxReply))
+	err = c.readLog(ctx, request, func(whole io.Reader) (err error) {
+		log, err = scriptLines(whole)
 		return err
 	})
-	if err != nil {
-		return "", err
-	}
-	return string(head), nil
+	return log, err
 }
 
 // inferInit reports the init containers as done once another container has started, as a kubelet starts none before.

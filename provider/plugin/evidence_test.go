@@ -3,6 +3,9 @@ package plugin
 import (
 	"fmt"
 	"net/http"
+	"slices"
+	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -45,22 +48,27 @@ func startIn(b *batchSystem, agent *providertest.Agent, state string) *providert
 func TestSuccessNeedsEvidence(t *testing.T) {
 	t.Parallel()
 	const unknown = "ContainerStatusUnknown:137"
+	much := strings.Repeat("x", maxReply) + "\n"
 	for name, c := range map[string]struct {
 		dialect          Dialect
 		seenRunning      bool
 		state, log, want string
 	}{
-		"a quick job":                 {Portable, false, unstarted(), mainEnds(0), "Succeeded Completed:0 Completed:0"},
-		"a quick job with any output": {Portable, false, unstarted(), "hello\n", "Succeeded Completed:0 Completed:0"},
-		"a plugin without times":      {Portable, false, exit0, "", "Succeeded Completed:0 Completed:0"},
-		"a plugin taken at its word":  {Plain, false, unstarted(), "", "Succeeded Completed:0 Completed:0"},
-		"a silent job that was seen":  {Portable, true, unstarted(), "", "Succeeded Completed:0 Completed:0"},
-		"a failed container":          {Slurm, true, exit3, mainEnds(3), "Failed Completed:0 Error:3"},
-		"a failed init container":     {Portable, true, exit0, initFails, "Failed Error:25 PodInitializing"},
-		"a failure without a log":     {Portable, true, exit3, "", "Failed " + unknown + " Error:3"},
-		"a job cancelled during init": {Slurm, true, exit3, initStarts, "Failed " + unknown + " Error:3"},
-		"a node that failed":          {Slurm, true, exit0, mainStarts, "Failed Completed:0 " + unknown},
-		"a kubelet's order":           {Kubernetes, true, exit3, "", "Failed Completed:0 Error:3"},
+		"a quick job":                          {Portable, false, unstarted(), mainEnds(0), "Succeeded Completed:0 Completed:0"},
+		"a quick job with any output":          {Portable, false, unstarted(), "hello\n", "Succeeded Completed:0 Completed:0"},
+		"a plugin without times":               {Portable, false, exit0, "", "Succeeded Completed:0 Completed:0"},
+		"a plugin taken at its word":           {Plain, false, unstarted(), "", "Succeeded Completed:0 Completed:0"},
+		"a silent job that was seen":           {Portable, true, unstarted(), "", "Succeeded Completed:0 Completed:0"},
+		"a failed container":                   {Slurm, true, exit3, mainEnds(3), "Failed Completed:0 Error:3"},
+		"a failed init container":              {Portable, true, exit0, initFails, "Failed Error:25 PodInitializing"},
+		"a failure without a log":              {Portable, true, exit3, "", "Failed " + unknown + " Error:3"},
+		"a job cancelled during init":          {Slurm, true, exit3, initStarts, "Failed " + unknown + " Error:3"},
+		"a node that failed":                   {Slurm, true, exit0, mainStarts, "Failed Completed:0 " + unknown},
+		"a job cancelled as its node boots":    {Slurm, true, exit0, "", "Failed " + unknown + " " + unknown},
+		"a node that failed under much output": {Slurm, true, exit0, mainStarts + much, "Failed Completed:0 " + unknown},
+		"a success after much output":          {Slurm, true, exit0, much + mainEnds(0), "Succeeded Completed:0 Completed:0"},
+		"a silent job with only its end":       {Portable, false, strings.Replace(unstarted(), `"startedAt":null,`, "", 1), "", "Succeeded Completed:0 Completed:0"},
+		"a kubelet's order":                    {Kubernetes, true, exit3, "", "Failed Completed:0 Error:3"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			b, agent := setUpAs(t, c.dialect)
@@ -111,8 +119,73 @@ func TestJobThatNeverStartedCanBeDeleted(t *testing.T) {
 }
 
 func TestContainersOutputIsNotTheScripts(t *testing.T) {
-	script, ok := parseScript(mainEnds(3) + initFails)
-	if !ok || script.initFailed() || len(script.Containers) != 1 {
+	log, err := scriptLines(strings.NewReader(mainEnds(3) + initFails))
+	if script, ok := parseScript(log); err != nil || !ok || script.initFailed() || len(script.Containers) != 1 {
 		t.Errorf("got %+v", script)
+	}
+}
+
+func TestSilentQuickJobWithAnIDSucceeds(t *testing.T) {
+	b, agent := setUp(t)
+	b.on("/status", func(w http.ResponseWriter, r *http.Request, _ http.HandlerFunc) {
+		b.mu.Lock()
+		defer b.mu.Unlock()
+		fmt.Fprint(w, strings.ReplaceAll(b.statusOf(bodyOf[[]v1.Pod](r)), `"JID":""`, `"JID":"42"`))
+	})
+	if status := startIn(b, agent, unstarted()).AwaitFinished(); status.Phase != v1.PodSucceeded {
+		t.Errorf("got %+v", status)
+	}
+}
+
+func TestUnreadLogConfirmsNothing(t *testing.T) {
+	b, agent := setUpAs(t, Slurm)
+	b.on("/getLogs", hangUp)
+	pod := startIn(b, agent, running)
+	pod.AwaitReady()
+	b.set(pod, exit0)
+	b.awaitPolls(t, 20)
+	b.on("/getLogs", answer(http.StatusOK, initFails))
+	status := pod.AwaitFinished()
+	if got := summary(containers{status.InitContainers, status.Containers}); got != "Failed Error:25 PodInitializing" {
+		t.Errorf("got %q", got)
+	}
+}
+
+func TestJobThatSlurmHasPurgedFails(t *testing.T) {
+	t.Parallel()
+	for log, want := range map[string]string{
+		"":        "Failed ContainerStatusUnknown:137 ContainerStatusUnknown:137",
+		initFails: "Failed Error:25 PodInitializing",
+	} {
+		t.Run(want, func(t *testing.T) {
+			b, agent := setUpAs(t, Slurm)
+			b.on("/getLogs", answer(http.StatusOK, log))
+			other := startReady(agent, 1)[0]
+			pod := startIn(b, agent, `{"waiting":{}}`)
+			b.on("/status", func(w http.ResponseWriter, r *http.Request, usual http.HandlerFunc) {
+				if slices.ContainsFunc(bodyOf[[]v1.Pod](r), func(p v1.Pod) bool { return p.UID == pod.Spec.UID }) {
+					http.Error(w, fmt.Sprintf("unable to retrieve container status: open /jobs/default-%s/run-main.status: no such file or directory", pod.Spec.UID),
+						http.StatusInternalServerError)
+					return
+				}
+				usual(w, r)
+			})
+			status := pod.AwaitFinished()
+			if got := summary(containers{status.InitContainers, status.Containers}); got != want || other.Sync().Phase != v1.PodRunning {
+				t.Errorf("got %q, and the other pod %+v", got, other.Sync())
+			}
+		})
+	}
+}
+
+func TestCancelledSlurmJobGetsItsKillWait(t *testing.T) {
+	b, agent := setUpAs(t, Slurm)
+	var cancelledAt atomic.Pointer[time.Time]
+	b.on("/delete", after(func(http.ResponseWriter, *http.Request, http.HandlerFunc) { cancelledAt.Store(new(time.Now())) }))
+	pod := startReady(agent, 1)[0]
+	pod.Stop(0)
+	pod.AwaitFinished()
+	if waited := time.Since(*cancelledAt.Load()); waited < optionsFor(t, b.URL).settle {
+		t.Errorf("the pod ended %s after the plugin forgot its job", waited)
 	}
 }

@@ -18,18 +18,7 @@ func (l *fieldList) add(set bool, parent *field.Path, name string) {
 	}
 }
 
-// checkFolders refuses the fields without which a program would read and write the wrong files.
-func (d Dialect) checkFolders(pod *v1.Pod, refused *podcheck.Refusals) {
-	for i := range pod.Spec.Volumes {
-		refused.IfHere(pod.Spec.Volumes[i].HostPath != nil && d.mayBe(Kubernetes), field.NewPath("spec", "volumes").Index(i).Child("hostPath"),
-			d.explain("interLink's Kubernetes plugin would drop it"))
-	}
-	for _, c := range submitted(pod) {
-		refused.IfHere(c.WorkingDir != "" && d != Plain, c.Path.Child("workingDir"), d.explain("interLink's Slurm and Kubernetes plugins would ignore it"))
-	}
-}
-
-// ignored lists the other fields that the plugin would drop without a word.
+// ignored lists the fields that the plugin would drop without a word.
 // For Portable, those are the ones that either known plugin would.
 func (d Dialect) ignored(pod *v1.Pod) (list fieldList) {
 	if d == Plain {
@@ -44,10 +33,14 @@ func (d Dialect) ignored(pod *v1.Pod) (list fieldList) {
 	list.add(len(spec.HostAliases) > 0, path, "hostAliases")
 	list.add(spec.DNSConfig != nil, path, "dnsConfig")
 	list.add(spec.RuntimeClassName != nil, path, "runtimeClassName")
+	for i := range spec.Volumes {
+		list.add(spec.Volumes[i].HostPath != nil && d.mayBe(Kubernetes), path.Child("volumes").Index(i), "hostPath")
+	}
 
 	shared, path := ptr.Deref(spec.SecurityContext, v1.PodSecurityContext{}), path.Child("securityContext")
 	list.add(shared.RunAsGroup != nil && d.mayBe(Slurm), path, "runAsGroup")
-	list.add(shared.FSGroup != nil, path, "fsGroup")
+	// Under Slurm, the job's user owns every file already.
+	list.add(shared.FSGroup != nil && d.mayBe(Kubernetes), path, "fsGroup")
 	list.add(len(shared.SupplementalGroups) > 0, path, "supplementalGroups")
 	list.add(len(shared.Sysctls) > 0, path, "sysctls")
 	list.addProfiles(path, shared.SeccompProfile, shared.AppArmorProfile, shared.SELinuxOptions)
@@ -60,6 +53,7 @@ func (d Dialect) ignored(pod *v1.Pod) (list fieldList) {
 
 func (l *fieldList) addContainer(d Dialect, c podcheck.Container, shared v1.PodSecurityContext) {
 	slurm, kubernetes := d.mayBe(Slurm), d.mayBe(Kubernetes)
+	l.add(c.WorkingDir != "", c.Path, "workingDir")
 	l.add(c.Stdin, c.Path, "stdin")
 	l.add(c.TTY, c.Path, "tty")
 
@@ -84,9 +78,10 @@ func (l *fieldList) addContainer(d Dialect, c podcheck.Container, shared v1.PodS
 	l.addProfiles(path, own.SeccompProfile, own.AppArmorProfile, own.SELinuxOptions)
 }
 
+// addProfiles lets RuntimeDefault pass: it leaves the choice to the backend, and restricted namespaces demand it.
 func (l *fieldList) addProfiles(path *field.Path, seccomp *v1.SeccompProfile, appArmor *v1.AppArmorProfile, seLinux *v1.SELinuxOptions) {
-	l.add(seccomp != nil && seccomp.Type != v1.SeccompProfileTypeUnconfined, path, "seccompProfile")
-	l.add(appArmor != nil && appArmor.Type != v1.AppArmorProfileTypeUnconfined, path, "appArmorProfile")
+	l.add(seccomp != nil && seccomp.Type == v1.SeccompProfileTypeLocalhost, path, "seccompProfile")
+	l.add(appArmor != nil && appArmor.Type == v1.AppArmorProfileTypeLocalhost, path, "appArmorProfile")
 	l.add(seLinux != nil, path, "seLinuxOptions")
 }
 

@@ -87,6 +87,8 @@ type sightings struct {
 	missingSince, deniedSince time.Time
 	// missing and denied are how long these runs have lasted.
 	missing, denied time.Duration
+	// purgedSince is when, in that run, Slurm was first found to have purged the job.
+	purgedSince time.Time
 }
 
 func (j *job) stopping() bool { return !j.stopBy.IsZero() }

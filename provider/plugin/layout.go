@@ -60,7 +60,7 @@ func (l *layout) apply(content map[string][]provider.File, out []containerFiles,
 			switch source := volumeOf(l.pod, mount); {
 			case provider.HasFiles(source):
 				made = l.mountFiles(&out[i], source, mount, content[source.Name])
-			case l.dialect == Kubernetes:
+			case l.dialect == Kubernetes, l.dialect == Portable && source.HostPath != nil && mount.SubPath == "":
 				made = append(made, mount)
 			case source.HostPath != nil:
 				made = append(made, l.mountHostPath(source, mount, at, refused))
@@ -82,8 +82,7 @@ func (l *layout) apply(content map[string][]provider.File, out []containerFiles,
 }
 
 func (l *layout) refusePath(unsafe bool, at *field.Path, refused *podcheck.Refusals) {
-	refused.IfHere(unsafe && l.dialect.mayBe(Slurm), at,
-		l.dialect.explain("a path has a space or a sign that the shell script of interLink's Slurm plugin would misread"))
+	refused.IfHere(unsafe && l.dialect == Slurm, at, "a path has a space or a sign that the shell script of interLink's Slurm plugin would misread")
 }
 
 func volumeOf(pod *v1.Pod, mount v1.VolumeMount) *v1.Volume {
@@ -129,7 +128,7 @@ func (l *layout) mountEmptyDir(source *v1.Volume, mount v1.VolumeMount, at *fiel
 // knows only Directory, which it takes for anything that exists, and DirectoryOrCreate.
 func (l *layout) mountHostPath(source *v1.Volume, mount v1.VolumeMount, at *field.Path, refused *podcheck.Refusals) v1.VolumeMount {
 	was := ptr.Deref(source.HostPath.Type, v1.HostPathUnset)
-	refused.IfHere(was == v1.HostPathFileOrCreate, at, "interLink's Slurm plugin cannot create a hostPath's file")
+	refused.IfHere(was == v1.HostPathFileOrCreate && l.dialect == Slurm, at, "interLink's Slurm plugin cannot create a hostPath's file")
 	hostPath, kind := path.Join(source.HostPath.Path, mount.SubPath), v1.HostPathDirectory
 	if mount.SubPath != "" || was == v1.HostPathUnset || was == v1.HostPathDirectoryOrCreate {
 		kind = v1.HostPathDirectoryOrCreate
@@ -166,11 +165,26 @@ func (l *layout) mountFiles(out *containerFiles, source *v1.Volume, mount v1.Vol
 		out.add(l.pod.Namespace, source, &volume, p.files)
 		made = append(made, v1.VolumeMount{Name: volume.Name, MountPath: path.Join(mount.MountPath, p.at), SubPath: p.subPath, ReadOnly: true})
 	}
+	if l.dialect == Portable && source.ConfigMap != nil && l.keepsName(source, mount, false) {
+		// Its files went into Secrets, where a plugin that reads no mounts would not look.
+		out.add(l.pod.Namespace, source, source, files)
+		l.add(v1.Volume{Name: derivedName(source.Name), VolumeSource: source.VolumeSource})
+	}
 	return made
 }
 
+// keepsName is true once for each object: of the first mount that shows it whole.
+func (l *layout) keepsName(source *v1.Volume, mount v1.VolumeMount, asSecret bool) bool {
+	key := strconv.FormatBool(asSecret) + objectName(source)
+	if mount.SubPath != "" || mount.SubPathExpr != "" || !showsKeys(source) || len(objectName(source)) > maxOwnName || l.objects.Has(key) {
+		return false
+	}
+	l.objects.Insert(key)
+	return true
+}
+
 // addFileVolume adds the volume of a mount's nth part. Its names follow from the spec, so that
-// a standby can name it in /delete. The first mount that shows a whole object keeps that one's name.
+// a standby can name it in /delete.
 func (l *layout) addFileVolume(source *v1.Volume, container string, mount v1.VolumeMount, n int, p part) v1.Volume {
 	derived := derivedName(source.Name, container, mount.MountPath, strconv.Itoa(n))
 	volume, object := v1.Volume{Name: source.Name}, objectName(source)
@@ -178,10 +192,7 @@ func (l *layout) addFileVolume(source *v1.Volume, container string, mount v1.Vol
 		volume.Name = derived
 	}
 	asSecret := source.ConfigMap == nil || l.dialect != Kubernetes && slices.ContainsFunc(p.files, garbledInConfigMap)
-	whole := mount.SubPath == "" && mount.SubPathExpr == "" && showsKeys(source)
-	if key := strconv.FormatBool(asSecret) + object; whole && len(object) <= maxOwnName && !l.objects.Has(key) {
-		l.objects.Insert(key)
-	} else {
+	if !l.keepsName(source, mount, asSecret) {
 		object = derived
 	}
 

@@ -185,6 +185,9 @@ func TestFilesArriveAsUnderTheKubelet(t *testing.T) {
 				}
 			}
 
+			if d == Portable && !slices.ContainsFunc(request.Containers[0].ConfigMaps, func(m configMap) bool { return m.Metadata.Name == "login" }) {
+				t.Error("a plugin that reads no mounts would miss the binary ConfigMap")
+			}
 			if d == Kubernetes {
 				failOver(t, agent)
 			}

@@ -55,7 +55,7 @@ func (p *plugin) logRequest(ref provider.ContainerRef, opts provider.LogOptions)
 		return request, false, provider.ErrNotFound
 	case !hasRun(all[i]):
 		return request, false, provider.ErrNotStarted
-	case p.opts.Dialect == Kubernetes && i < len(j.Containers.Init):
+	case p.dialect == Kubernetes && i < len(j.Containers.Init):
 		return request, false, errors.New("the kubernetes plugin cannot read an init container's log")
 	case opts.Stream != "":
 		return request, false, errors.New("a plugin does not keep stdout and stderr apart")

@@ -24,6 +24,11 @@ const (
 
 // backend is what the pings have shown.
 type backend struct {
+	// dialect does not change once it is settled. unanswered counts the attempts to recognise it.
+	dialect    Dialect
+	settled    bool
+	unanswered int
+
 	pinged bool
 	outage *provider.Problem
 	// offered is the most of each resource that a ping has given; nil until one has worked.
@@ -64,6 +69,9 @@ func (p *plugin) Node(ctx context.Context) (provider.NodeInfo, error) {
 // ping reports whether the plugin is well.
 func (p *plugin) ping(ctx context.Context) bool {
 	reply, err := p.client.ping(ctx)
+	if err == nil {
+		err = p.recognise(ctx)
+	}
 	if errors.Is(ctx.Err(), context.Canceled) {
 		return false
 	}

@@ -18,9 +18,10 @@ import (
 // The Kubernetes plugin adds the pod's UID to each name, and cuts the result to 63
 // characters. Enough of the UID must be left to tell two pods' objects apart.
 const (
-	maxRemoteName = 63
-	maxOwnName    = 50
-	maxStem       = 15
+	maxRemoteName   = 63
+	maxReusableName = 58
+	maxOwnName      = 50
+	maxStem         = 15
 )
 
 // copyOf is the annotation of an object that holds keys of the pod's ConfigMap or Secret under another name.

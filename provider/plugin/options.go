@@ -36,7 +36,7 @@ type Options struct {
 	TokenFile string
 	// AllowPlainSecrets lets Secrets and tokens go over plain HTTP beyond loopback.
 	AllowPlainSecrets bool
-	// Dialect says which plugin this is.
+	// Dialect says which plugin this is. Portable has the agent find out.
 	Dialect Dialect
 	// PollPeriod is the pause between two requests for the pods' status.
 	PollPeriod time.Duration

@@ -62,6 +62,7 @@ func Opener(opts Options) provider.Open {
 			turn:     make(chan struct{}, 1),
 			pollSoon: make(chan struct{}, 1),
 			jobs:     map[types.UID]*job{},
+			backend:  backend{dialect: opts.Dialect, settled: opts.Dialect != Portable},
 		}
 		records, err := p.store.load(host.Log)
 		if err != nil {
@@ -93,7 +94,12 @@ func (p *plugin) Run(ctx context.Context) error {
 	return nil
 }
 
-func (p *plugin) Check(pod *v1.Pod) error { return p.opts.check(pod) }
+func (p *plugin) Check(pod *v1.Pod) error {
+	p.mu.Lock()
+	dialect := p.dialect
+	p.mu.Unlock()
+	return p.opts.check(dialect, pod)
+}
 
 func (p *plugin) List(context.Context) ([]types.UID, error) {
 	p.mu.Lock()
@@ -203,7 +209,7 @@ func (p *plugin) meet(pod *v1.Pod) *job {
 	j := p.jobs[pod.UID]
 	if j == nil {
 		j = &job{uid: pod.UID, record: record{Stage: unsent}, patience: p.patienceAfter(p.opts.Timeout)}
-		j.setSpec(p.opts.Dialect, pod, nil)
+		j.setSpec(p.dialect, pod, nil)
 		p.jobs[pod.UID] = j
 	}
 	if j.met {

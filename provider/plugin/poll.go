@@ -51,6 +51,7 @@ const (
 	unasked finding = iota
 	absent          // the plugin works, but says nothing of the job
 	denied          // the plugin says that it has no such job
+	purged          // Slurm no longer lists the job, and its plugin has no exit code
 	found
 )
 
@@ -74,7 +75,7 @@ func (p *plugin) poll(ctx context.Context, pingDue bool) {
 			doubtful = append(doubtful, j)
 		}
 	}
-	down := p.outage != nil || !p.pinged
+	down, settled := p.outage != nil || !p.pinged, p.settled
 	p.mu.Unlock()
 	rand.Shuffle(len(doubtful), func(a, b int) { doubtful[a], doubtful[b] = doubtful[b], doubtful[a] })
 	r.jobs = append(r.jobs, doubtful...)
@@ -83,7 +84,12 @@ func (p *plugin) poll(ctx context.Context, pingDue bool) {
 		p.ping(ctx)
 		return
 	}
-	_, err := r.ask(ctx, r.jobs)
+	if !settled && !p.ping(ctx) {
+		// A report cannot be judged without the dialect.
+		r.conclude(false)
+		return
+	}
+	err := r.askAll(ctx)
 	well := err == nil && !pingDue && !down || p.ping(ctx)
 	if well && err != nil {
 		p.host.Log.Debug("The plugin failed a batch of statuses", "pods", len(r.jobs), "err", err)
@@ -180,12 +186,13 @@ func (p *plugin) apply(j *job, report podReport) {
 	}
 	if p.suspect(j, report) != "" {
 		j.unverified, j.reportedAt = &report, time.Now()
+		j.claimedAt = cmp.Or(j.claimedAt, j.reportedAt)
 		p.queue.Add(j.uid)
 		return
 	}
 	j.evidence = evidence{}
 	p.unobstruct(j, reasonNotStarted)
-	if p.opts.Dialect == Kubernetes {
+	if p.dialect == Kubernetes {
 		report = inferInit(j.Pod, report)
 	}
 	p.take(j, report)
@@ -224,6 +231,8 @@ func (r round) conclude(well bool) {
 			j.Stage == accepted && j.deleteFailed && j.denied >= r.opts.settle:
 			j.finish("The job was cancelled, and the plugin reported no exit code")
 			r.host.Observer.PodChanged(j.uid)
+		case f == purged && well && time.Since(j.purgedSince) >= r.opts.settle:
+			r.apply(j, purgedReport(j))
 		case j.Stage == cancelled && f == found && j.stopping() && time.Now().After(j.stopBy):
 			j.outlasts = true
 			r.queue.Add(j.uid)
@@ -244,6 +253,9 @@ func (r round) hasWoundDown(j *job, f finding) bool {
 	case f == found:
 		// Some plugins go on listing a job that was cancelled in the queue.
 		return overdue && !slices.ContainsFunc(j.Containers.all(), isRunning)
+	case r.dialect == Slurm:
+		// The plugin forgets a job as it cancels it, but Slurm lets it run on for KillWait, by default 30 s.
+		return j.missing >= r.opts.settle
 	case r.errors[j.uid] != nil:
 		// Some fail for a job that they have forgotten.
 		return overdue && j.missing >= r.opts.settle
@@ -259,12 +271,15 @@ func (s *sightings) see(f finding, well bool) {
 		s.heard = f == found
 	}
 	if f == found || !well {
-		s.missingSince, s.deniedSince, s.missing, s.denied = time.Time{}, time.Time{}, 0, 0
+		s.missingSince, s.deniedSince, s.purgedSince, s.missing, s.denied = time.Time{}, time.Time{}, time.Time{}, 0, 0
 		return
 	}
 	if f >= absent {
 		s.missingSince = cmp.Or(s.missingSince, time.Now())
 		s.missing = time.Since(s.missingSince)
+	}
+	if f == purged {
+		s.purgedSince = cmp.Or(s.purgedSince, time.Now())
 	}
 	if f == denied {
 		s.deniedSince = cmp.Or(s.deniedSince, time.Now())
@@ -278,7 +293,7 @@ func (p *plugin) showSilence(j *job, err error) {
 	switch {
 	case j.heard:
 		p.unobstruct(j, reasonNotReported)
-	case j.missing >= p.opts.settle && !j.obstructedBy(reasonNotReported):
+	case j.missing >= p.opts.settle && j.purgedSince.IsZero() && !j.obstructedBy(reasonNotReported):
 		message := "The plugin no longer reports the job, which may still run. If the backend has lost it, delete the pod."
 		if err != nil {
 			message += " Last error: " + describe(err, j.Private)

@@ -168,16 +168,19 @@ func (id *jobID) UnmarshalJSON(data []byte) error {
 	return nil
 }
 
-// timestamp is zero if it cannot be read: a bad time is no reason to miss an exit.
+// timestamp is zero if it is left out, and the epoch if it is null or cannot be read: a bad time is no reason to miss an exit.
 type timestamp time.Time
 
 func (t *timestamp) UnmarshalJSON(data []byte) error {
 	var parsed time.Time
-	if parsed.UnmarshalJSON(data) == nil {
-		*t = timestamp(parsed)
+	if parsed.UnmarshalJSON(data) != nil || string(data) == "null" {
+		parsed = time.Unix(0, 0)
 	}
+	*t = timestamp(parsed)
 	return nil
 }
+
+func (t timestamp) given() bool { return !time.Time(t).IsZero() }
 
 func (t timestamp) plausible() bool {
 	const slack = 24 * time.Hour

@@ -82,7 +82,7 @@ func (d Dialect) resolve(ctx context.Context, source *v1.Pod, in provider.Inputs
 		newLayout(d, pod).apply(content, request.Containers, &refused)
 	}
 	if d.mayBe(Slurm) {
-		sizeJob(pod)
+		d.sizeJob(pod)
 	}
 	if d.mayBe(Kubernetes) {
 		inheritUser(pod)

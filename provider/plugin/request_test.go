@@ -142,7 +142,7 @@ func TestCheck(t *testing.T) {
 	} {
 		opts := optionsFor(t, c.url)
 		opts.AllowPlainSecrets = c.allow
-		if err := opts.check(c.pod); (err == nil) != (c.want == "") || err != nil && !strings.Contains(err.Error(), c.want) {
+		if err := opts.check(Portable, c.pod); (err == nil) != (c.want == "") || err != nil && !strings.Contains(err.Error(), c.want) {
 			t.Errorf("%s: got %v, want %q", c.url, err, c.want)
 		} else if refusal, ok := errors.AsType[*provider.Rejection](err); ok && refusal.Local != strings.Contains(refusal.Message, notInPlain) {
 			t.Errorf("%v: only what the URL decides is Local", err)

@@ -1,11 +1,14 @@
 package plugin
 
 import (
+	"cmp"
+	"fmt"
 	"regexp"
 	"slices"
+	"strings"
 
 	v1 "k8s.io/api/core/v1"
-	"k8s.io/apimachinery/pkg/api/resource"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	resourcehelper "k8s.io/component-helpers/resource"
 
 	"github.com/vkubelet/vkubelet/provider/podcheck"
@@ -14,6 +17,9 @@ import (
 const (
 	slurmFlags = "slurm-job.vk.io/flags"
 	mebibyte   = 1 << 20
+	// defaultMemory is for a pod that names none. The plugin always passes --mem, so the
+	// site's default cannot apply, and 0 would take all of a node.
+	defaultMemory = 1024 * mebibyte
 )
 
 var (
@@ -21,46 +27,42 @@ var (
 	memoryFlag = regexp.MustCompile(`(^|\s)--mem[=\s]`)
 )
 
-// sizeJob makes the Slurm plugin allocate what the pod needs. That plugin reads no
-// request, and gives the whole job the highest limit of any one container, or else 1 CPU and 1 MB.
-func sizeJob(pod *v1.Pod) {
-	all := submitted(pod)
-	for name, flag := range map[v1.ResourceName]*regexp.Regexp{v1.ResourceCPU: cpuFlag, v1.ResourceMemory: memoryFlag} {
-		limitOf := func(c podcheck.Container) *resource.Quantity {
-			return c.Resources.Limits.Name(name, resource.DecimalSI)
-		}
-		largest := func() podcheck.Container {
-			return slices.MaxFunc(all, func(a, b podcheck.Container) int { return limitOf(a).Cmp(*limitOf(b)) })
-		}
-		if limitOf(largest()).IsZero() && flag.MatchString(pod.Annotations[slurmFlags]) {
-			continue // a limit would override the author's flag
-		}
-		for _, c := range all {
-			if request := c.Resources.Requests[name]; limitOf(c).IsZero() && !request.IsZero() {
-				setLimit(c.Container, name, request)
-			}
-		}
-
-		total := resourcehelper.PodLimits(pod, resourcehelper.PodResourcesOptions{})[name]
-		if requested := resourcehelper.PodRequests(pod, resourcehelper.PodResourcesOptions{})[name]; requested.Cmp(total) > 0 {
-			total = requested
-		}
-		// The plugin reads a fraction of a byte as no limit, and less than 1 MiB as all of a node.
-		bytes, whole := total.AsInt64()
-		unreadable := name == v1.ResourceMemory && !total.IsZero() && (!whole || bytes < mebibyte)
-		if c := largest(); unreadable || total.Cmp(*limitOf(c)) > 0 {
-			setLimit(c.Container, name, total)
+// sizeJob makes the Slurm plugin allocate what the pod needs. That plugin reads no request: it gives the
+// whole job the highest limit of any one container, or else what an annotation says, or else 1 CPU and 1 MB.
+// Other plugins ignore the annotation.
+func (d Dialect) sizeJob(pod *v1.Pod) {
+	flags := pod.Annotations[slurmFlags]
+	if hasLimit(pod, v1.ResourceCPU) || !cpuFlag.MatchString(flags) {
+		flags += fmt.Sprintf(" --cpus-per-task=%d", max(1, need(pod, v1.ResourceCPU)))
+	}
+	if hasLimit(pod, v1.ResourceMemory) || !memoryFlag.MatchString(flags) {
+		flags += fmt.Sprintf(" --mem=%d", (cmp.Or(need(pod, v1.ResourceMemory), defaultMemory)+mebibyte-1)/mebibyte)
+	}
+	metav1.SetMetaDataAnnotation(&pod.ObjectMeta, slurmFlags, strings.TrimSpace(flags))
+	if d == Slurm {
+		for _, c := range submitted(pod) {
+			delete(c.Resources.Limits, v1.ResourceCPU)
+			delete(c.Resources.Limits, v1.ResourceMemory)
 		}
 	}
 }
 
-// setLimit rounds memory up, as the plugin rounds it down.
-func setLimit(c *v1.Container, name v1.ResourceName, amount resource.Quantity) {
-	if name == v1.ResourceMemory {
-		amount = *resource.NewQuantity((amount.Value()+mebibyte-1)/mebibyte*mebibyte, resource.BinarySI)
+func hasLimit(pod *v1.Pod, name v1.ResourceName) bool {
+	return slices.ContainsFunc(submitted(pod), func(c podcheck.Container) bool {
+		limit := c.Resources.Limits[name]
+		return !limit.IsZero()
+	})
+}
+
+// need is the pod's total, rounded up. A container with no limit counts with its request.
+func need(pod *v1.Pod, name v1.ResourceName) int64 {
+	pod = pod.DeepCopy()
+	for _, c := range submitted(pod) {
+		if limit := c.Resources.Limits[name]; limit.IsZero() {
+			c.Resources.Limits = c.Resources.Requests
+		}
 	}
-	if c.Resources.Limits == nil {
-		c.Resources.Limits = v1.ResourceList{}
-	}
-	c.Resources.Limits[name] = amount
+	limit := resourcehelper.PodLimits(pod, resourcehelper.PodResourcesOptions{})[name]
+	request := resourcehelper.PodRequests(pod, resourcehelper.PodResourcesOptions{})[name]
+	return max(limit.Value(), request.Value())
 }

@@ -1,6 +1,10 @@
 package plugin
 
 import (
+	"bufio"
+	"bytes"
+	"errors"
+	"io"
 	"regexp"
 	"slices"
 	"strconv"
@@ -13,8 +17,28 @@ import (
 var scriptLine = regexp.MustCompile(`^(\S+) (Running init container|Running in background|InitContainer|Container) ([a-z0-9-]+)` +
 	`(?:\.\.\.| pid \d+\.\.\.|(?: failed| pid \d+ ended) with status (\d{1,3})\.?)$`)
 
-// parseScript returns the exits that the Slurm plugin's script has logged. It reports
-// whether the log is such a script's, and has all that the script has printed.
+const scriptEnd = " End of script, highest exit code "
+
+// scriptLines keeps a log's first line of text, and those that parseScript reads. Probes
+// and a pre-exec command can put any amount of output between them.
+func scriptLines(log io.Reader) (string, error) {
+	var kept strings.Builder
+	for lines := bufio.NewReader(log); ; {
+		line, err := lines.ReadSlice('\n')
+		line = bytes.TrimSpace(line)
+		if len(line) > 0 && kept.Len() == 0 || scriptLine.Match(line) {
+			kept.WriteString(string(line) + "\n")
+		}
+		switch {
+		case errors.Is(err, io.EOF), bytes.Contains(line, []byte(scriptEnd)), kept.Len() > maxReply:
+			return kept.String(), nil
+		case err != nil && !errors.Is(err, bufio.ErrBufferFull):
+			return "", err
+		}
+	}
+}
+
+// parseScript returns the exits that the Slurm plugin's script has logged, and whether the log is such a script's.
 func parseScript(log string) (script podReport, ok bool) {
 	started := map[string]timestamp{}
 	exit := func(name string, code int32, at timestamp) containerReport {
@@ -22,9 +46,6 @@ func parseScript(log string) (script podReport, ok bool) {
 	}
 	var init string
 	for line := range strings.Lines(log) {
-		if ok && strings.Contains(line, " End of script, highest exit code ") {
-			return script, true
-		}
 		match := scriptLine.FindStringSubmatch(strings.TrimSpace(line))
 		if match == nil {
 			continue
@@ -51,7 +72,7 @@ func parseScript(log string) (script podReport, ok bool) {
 			}
 		}
 	}
-	return script, ok && len(log) < maxReply
+	return script, ok
 }
 
 func (r podReport) initFailed() bool {

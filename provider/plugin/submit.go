@@ -83,19 +83,19 @@ func (p *plugin) submit(life lifetime, j *job) {
 // prepare returns nil if the pod has to wait.
 func (p *plugin) prepare(ctx context.Context, j *job) *createRequest {
 	p.mu.Lock()
-	pod, in := j.source, j.inputs
+	pod, in, dialect := j.source, j.inputs, p.dialect
 	ready := pod != nil && p.takesJobs(j)
 	p.mu.Unlock()
 	if !ready {
 		return nil
 	}
 	// An adopted pod was admitted under another agent's settings.
-	err := p.Check(pod)
+	err := p.opts.check(dialect, pod)
 	var request *createRequest
 	if err == nil {
 		ctx, cancel := context.WithTimeout(ctx, p.opts.Timeout)
 		defer cancel()
-		request, err = p.opts.Dialect.resolve(ctx, pod, in)
+		request, err = dialect.resolve(ctx, pod, in)
 	}
 	refusal, refused := errors.AsType[*provider.Rejection](err)
 	blocked, _ := errors.AsType[*obstacle](err)
@@ -112,7 +112,7 @@ func (p *plugin) prepare(ctx context.Context, j *job) *createRequest {
 		// No retryAt, so that the Sync which follows a change of the inputs counts at once.
 		p.queue.AddAfter(j.uid, p.backOff(j))
 	default:
-		j.setSpec(p.opts.Dialect, pod, request)
+		j.setSpec(dialect, pod, request)
 		return request
 	}
 	return nil
@@ -223,10 +223,10 @@ func (p *plugin) accept(j *job, id string) {
 	if len(j.Pod.Spec.ImagePullSecrets) > 0 {
 		p.event(j, true, reasonUnsupported, "spec.imagePullSecrets: not sent, so the plugin pulls with its own credentials")
 	}
-	if ignored := p.opts.Dialect.ignored(j.Pod); p.opts.Dialect == Portable && len(ignored) > 0 {
+	if ignored := p.dialect.ignored(j.Pod); p.dialect == Portable && len(ignored) > 0 {
 		p.event(j, true, reasonUnsupported, fmt.Sprintf("%s: passed on, though interLink's Slurm or Kubernetes plugin would ignore them: %s", ignored, setDialect))
 	}
-	if p.opts.Dialect == Kubernetes && len(j.Pod.Spec.InitContainers) > 0 {
+	if p.dialect == Kubernetes && len(j.Pod.Spec.InitContainers) > 0 {
 		p.event(j, true, reasonUnsupported, "spec.initContainers: the kubernetes plugin does not report them, so the pod stays Pending if one fails")
 	}
 	p.host.Observer.PodChanged(j.uid)

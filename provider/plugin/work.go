@@ -136,6 +136,7 @@ func (p *plugin) cancel(life lifetime, j *job) {
 		j.Cleared, j.unsaved = true, true
 		if j.Stage == accepted {
 			j.enter(cancelled)
+			j.missingSince, j.missing = time.Time{}, 0
 			p.event(j, false, "Killing", "Cancelled the job")
 			p.hurryPoll()
 		}
