@@ -60,7 +60,7 @@ func (d Dialect) protectValues(c podcheck.Container, refused *podcheck.Refusals)
 	for i := range c.Env {
 		name := c.Env[i].Name
 		refused.IfHere(protect(&c.Env[i].Value), c.Path.Child("env"), name+why)
-		refused.IfHere(d == Slurm && lostInEnvFile(name), c.Path.Child("env"), "interLink's Slurm plugin cannot set "+name)
+		refused.IfHere(d == Slurm && lostInEnvFile(c.Env[i]), c.Path.Child("env"), "interLink's Slurm plugin would lose or alter "+name)
 		defined[name] = true
 	}
 	for i := range c.Command {
@@ -72,9 +72,10 @@ func (d Dialect) protectValues(c podcheck.Container, refused *podcheck.Refusals)
 }
 
 // lostInEnvFile is about the Slurm plugin's env file, which Apptainer reads as a shell script.
-// It drops the shell's own variables, and fails on a name that a shell does not allow.
-func lostInEnvFile(name string) bool {
-	return slices.Contains([]string{"HOME", "PWD", "UID", "EUID", "GID", "IFS", "OPTIND"}, name) || !shellName.MatchString(name)
+// It drops the shell's own variables and the CR of each CR LF, and fails on a name that a shell does not allow.
+func lostInEnvFile(v v1.EnvVar) bool {
+	return slices.Contains([]string{"HOME", "PWD", "UID", "EUID", "GID", "IFS", "OPTIND"}, v.Name) ||
+		strings.Contains(v.Value, "\r\n") || !shellName.MatchString(v.Name)
 }
 
 // inheritUser repeats the pod's user in each container, where alone the Kubernetes plugin reads it.

@@ -91,6 +91,7 @@ func TestDialectsRefuseWhatWouldGoWrong(t *testing.T) {
 		{withArg("$(A)"), "containers[0].args[0]", []Dialect{Portable}},
 		{withArg("$A $(date) $"), "", nil},
 		{withEnv(v1.EnvVar{Name: "HOME"}), "containers[0].env", []Dialect{Slurm}},
+		{withEnv(v1.EnvVar{Name: "KEY", Value: "hunter\r\n2"}), "containers[0].env", []Dialect{Slurm}},
 		{withEnv(v1.EnvVar{Name: "log.level"}), "containers[0].env", []Dialect{Slurm}},
 		{withMounts(emptyDir("").VolumeSource, "", "a"), "volumeMounts[1].subPath", []Dialect{Portable, Slurm}},
 		{withMounts(emptyDir("").VolumeSource, "a/b", "a"), "volumeMounts[0].subPath", []Dialect{Portable, Slurm}},

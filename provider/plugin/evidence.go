@@ -85,7 +85,8 @@ func (p *plugin) weigh(j *job, report podReport, reportedAt time.Time, log strin
 	steady := reportedAt.Sub(j.claimedAt) >= p.opts.settle
 
 	script, fromSlurm := parseScript(log)
-	fromSlurm = fromSlurm || p.dialect == Slurm
+	// With --output among a job's flags, the log has only the container's part.
+	fromSlurm = fromSlurm || p.dialect == Slurm && !strings.Contains(log, timeLine)
 	report.InitContainers = slices.Concat(report.InitContainers, script.InitContainers)
 	claims := report.Containers
 	report.Containers = script.Containers

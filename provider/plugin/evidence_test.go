@@ -68,6 +68,7 @@ func TestSuccessNeedsEvidence(t *testing.T) {
 		"a node that failed under much output": {Slurm, true, exit0, mainStarts + much, "Failed Completed:0 " + unknown},
 		"a success after much output":          {Slurm, true, exit0, much + mainEnds(0), "Succeeded Completed:0 Completed:0"},
 		"a silent job with only its end":       {Portable, false, strings.Replace(unstarted(), `"startedAt":null,`, "", 1), "", "Succeeded Completed:0 Completed:0"},
+		"a script that logs elsewhere":         {Slurm, false, unstarted(), "\nreal\t0m0.1s\n", "Succeeded Completed:0 Completed:0"},
 		"a kubelet's order":                    {Kubernetes, true, exit3, "", "Failed Completed:0 Error:3"},
 	} {
 		t.Run(name, func(t *testing.T) {

@@ -17,16 +17,20 @@ import (
 var scriptLine = regexp.MustCompile(`^(\S+) (Running init container|Running in background|InitContainer|Container) ([a-z0-9-]+)` +
 	`(?:\.\.\.| pid \d+\.\.\.|(?: failed| pid \d+ ended) with status (\d{1,3})\.?)$`)
 
-const scriptEnd = " End of script, highest exit code "
+const (
+	scriptEnd = " End of script, highest exit code "
+	// timeLine begins what the script adds to a container's own log once that has ended.
+	timeLine = "real\t"
+)
 
-// scriptLines keeps a log's first line of text, and those that parseScript reads. Probes
+// scriptLines keeps a log's first line of text, and the script's. Probes
 // and a pre-exec command can put any amount of output between them.
 func scriptLines(log io.Reader) (string, error) {
 	var kept strings.Builder
 	for lines := bufio.NewReader(log); ; {
 		line, err := lines.ReadSlice('\n')
 		line = bytes.TrimSpace(line)
-		if len(line) > 0 && kept.Len() == 0 || scriptLine.Match(line) {
+		if len(line) > 0 && kept.Len() == 0 || scriptLine.Match(line) || bytes.HasPrefix(line, []byte(timeLine)) {
 			kept.WriteString(string(line) + "\n")
 		}
 		switch {
