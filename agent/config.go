@@ -122,7 +122,7 @@ type Config struct {
 	ClusterID             LabelValue `env:"VKUBELET_CLUSTER_ID" default:"the UID of the Service default/kubernetes" doc:"This cluster's identity in the ownership mark of remote objects. Objects with another are left alone, so change it only while the node has no pods."`
 
 	PluginURL          PluginURL     `section:"The plugin provider" env:"VKUBELET_PLUGIN_URL" default:"required" allowed:"unix:///path, http://host:port or https://host:port" doc:"Where the plugin listens."`
-	PluginDialect      string        `env:"VKUBELET_PLUGIN_DIALECT" default:"what suits both the Slurm and the Kubernetes plugin; a pod that one would garble is refused" oneof:"slurm,kubernetes,plain" doc:"Which plugin this is: one of interLink's two, or one that takes a pod as it is written."`
+	PluginDialect      string        `env:"VKUBELET_PLUGIN_DIALECT" default:"interLink's two are recognised; another gets pods in a cautious form" oneof:"slurm,kubernetes,plain" doc:"Which plugin this is: one of interLink's two, or one that takes a pod as it is written."`
 	PluginCAFile       Path          `env:"VKUBELET_PLUGIN_CA" default:"the host's" allowed:"the path of a file of PEM certificates" doc:"The authorities that vouch for the plugin."`
 	PluginCertFile     Path          `env:"VKUBELET_PLUGIN_CERT" allowed:"the path of a PEM certificate" doc:"The agent's client certificate. It and its key are read for each new connection."`
 	PluginKeyFile      Path          `env:"VKUBELET_PLUGIN_KEY" allowed:"the path of a PEM private key" doc:"That certificate's key."`
