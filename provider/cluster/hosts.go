@@ -14,16 +14,18 @@ import (
 // namespace. So a pod with a subdomain gets that file from its own Secret.
 //
 // The file holds the pod's address, which is known only once the sandbox exists, and no
-// container may start before. Until then a placeholder file stands where the folder of the
-// mount's subPath will be: the kubelet cannot prepare the mount, and tries again.
+// container may start before. Until then the volume has a barrier too: a file that stands in
+// the way of an earlier mount's subPath. The kubelet cannot prepare that mount, and tries again.
+//
+// The barrier is not in the way of the hosts file itself. The kubelet cannot turn a file into a
+// folder but by making the volume anew, and a container that starts meanwhile finds it empty.
 const (
 	hostsPath   = "/etc/hosts"
+	barrierPath = "/.virtual-kubelet"
 	hostsVolume = "virtual-kubelet-etc-hosts"
-	hostsFolder = "etc"
-	hostsFile   = hostsFolder + "/hosts"
 
-	// The Secret always has the first key, and one of the other two.
-	fullNameKey, placeholderKey, hostsKey = "hosts.name", "hosts.placeholder", "hosts"
+	// These are keys of the Secret, and files of the volume.
+	hostsKey, barrierKey = "hosts", "barrier"
 
 	// hostsAddressesKey annotates the remote pod with the addresses that its file was given.
 	hostsAddressesKey = ownPrefix + "hosts-addresses"
@@ -47,26 +49,26 @@ func mountHosts(spec *v1.PodSpec, secret string) {
 	spec.Volumes = append(spec.Volumes, v1.Volume{Name: hostsVolume, VolumeSource: v1.VolumeSource{Projected: &v1.ProjectedVolumeSource{
 		Sources: []v1.VolumeProjection{
 			// A required key keeps the kubelet from mounting the volume empty, before it has seen the Secret.
-			{Secret: &v1.SecretProjection{LocalObjectReference: from, Items: []v1.KeyToPath{{Key: fullNameKey, Path: "name"}}}},
-			{Secret: &v1.SecretProjection{LocalObjectReference: from, Optional: new(true), Items: []v1.KeyToPath{
-				{Key: placeholderKey, Path: hostsFolder}, {Key: hostsKey, Path: hostsFile},
-			}}},
+			{Secret: &v1.SecretProjection{LocalObjectReference: from, Items: []v1.KeyToPath{{Key: hostsKey, Path: hostsKey}}}},
+			{Secret: &v1.SecretProjection{LocalObjectReference: from, Items: []v1.KeyToPath{{Key: barrierKey, Path: barrierKey}}, Optional: new(true)}},
 		},
 	}}})
 	for _, container := range containersOf(spec) {
 		if !slices.ContainsFunc(container.VolumeMounts, func(mount v1.VolumeMount) bool { return mount.MountPath == hostsPath }) {
-			container.VolumeMounts = append(container.VolumeMounts, v1.VolumeMount{Name: hostsVolume, MountPath: hostsPath, SubPath: hostsFile})
+			container.VolumeMounts = append(container.VolumeMounts,
+				v1.VolumeMount{Name: hostsVolume, MountPath: barrierPath, SubPath: barrierKey + "/passed"},
+				v1.VolumeMount{Name: hostsVolume, MountPath: hostsPath, SubPath: hostsKey})
 		}
 	}
 }
 
 // hostsData is the file's part of the pod's own Secret.
 func hostsData(home *v1.Pod, clusterDomain string, addresses []string) map[string][]byte {
+	if len(addresses) == 0 {
+		return map[string][]byte{hostsKey: {}, barrierKey: {}}
+	}
 	short := homeHostname(home)
 	full := strings.TrimSuffix(fmt.Sprintf("%s.%s.%s.svc.%s", short, home.Spec.Subdomain, home.Namespace, clusterDomain), ".")
-	if len(addresses) == 0 {
-		return map[string][]byte{fullNameKey: []byte(full), placeholderKey: {}}
-	}
 	// The last is the hostname where the remote cluster cannot give it dots.
 	names := slices.Compact([]string{full, short, dnsLabel(short, validation.DNS1123LabelMaxLength)})
 	file := []byte("# Kubernetes-managed hosts file.\n127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n" +
@@ -80,7 +82,7 @@ func hostsData(home *v1.Pod, clusterDomain string, addresses []string) map[strin
 	for _, alias := range home.Spec.HostAliases {
 		file = fmt.Appendf(file, "%s\t%s\n", alias.IP, strings.Join(alias.Hostnames, "\t"))
 	}
-	return map[string][]byte{fullNameKey: []byte(full), hostsKey: file}
+	return map[string][]byte{hostsKey: file}
 }
 
 // hostsAddresses are those on record for the remote pod's file.
@@ -108,10 +110,10 @@ func (j *job) settleHosts(ctx context.Context) error {
 	return j.annotate(ctx, hostsAddressesKey, strings.Join(addressesOf(j.remote), " "))
 }
 
-// awaitsHosts reports whether a kubelet's message is about the placeholder, which is no fault.
+// awaitsHosts reports whether a kubelet's message is about the barrier, which is no fault.
 func awaitsHosts(message string) bool { return strings.Contains(message, hostsVolume) }
 
-// hideHosts takes the mount out of a container's status.
+// hideHosts takes the mounts out of a container's status.
 func hideHosts(status *v1.ContainerStatus) {
 	status.VolumeMounts = slices.DeleteFunc(status.VolumeMounts, func(mount v1.VolumeMountStatus) bool { return mount.Name == hostsVolume })
 	if waiting := status.State.Waiting; waiting != nil && awaitsHosts(waiting.Message) {

@@ -1,6 +1,7 @@
 package cluster
 
 import (
+	"slices"
 	"strings"
 	"testing"
 
@@ -17,7 +18,7 @@ func TestHostsGoesToTheContainersThatHaveAFullNameAndNoFile(t *testing.T) {
 		var mounts int
 		for _, container := range containersOf(&translated(t, homePod(t, "{"+spec+"}")).Spec) {
 			for _, mount := range container.VolumeMounts {
-				if mount.Name == hostsVolume {
+				if mount.Name == hostsVolume && mount.MountPath == hostsPath {
 					mounts++
 				}
 			}
@@ -30,6 +31,32 @@ func TestHostsHasEachAddressAndTheAliases(t *testing.T) {
 	home := homePod(t, "{hostname: db-0, subdomain: db, hostAliases: [{ip: 192.0.2.1, hostnames: [a, b]}]}")
 	_, own, _ := strings.Cut(string(hostsData(home, "home.test", []string{"10.0.0.1", "fd00::1"})[hostsKey]), "ip6-allrouters\n")
 	equal(t, "10.0.0.1\tdb-0.db.team.svc.home.test\tdb-0\nfd00::1\tdb-0.db.team.svc.home.test\tdb-0\n\n# Entries added by HostAliases.\n192.0.2.1\ta\tb\n", own)
+}
+
+// The kubelet's atomic writer fails if a new file's path leads through an old file.
+func TestHostsVolumeChangesInOneStep(t *testing.T) {
+	home := homePod(t, "{subdomain: db, containers: [{}]}")
+	remote := translated(t, home)
+	files := func(addresses ...string) (paths []string) {
+		data := hostsData(home, "home.test", addresses)
+		for _, source := range remote.Spec.Volumes[0].Projected.Sources {
+			for _, item := range source.Secret.Items {
+				if _, found := data[item.Key]; found {
+					paths = append(paths, item.Path)
+				}
+			}
+		}
+		return paths
+	}
+	before, after := files(), files("10.0.0.1")
+	leadsThrough := func(files []string, path string) bool {
+		return slices.ContainsFunc(files, func(file string) bool { return strings.HasPrefix(path, file+"/") })
+	}
+	for _, file := range after {
+		equal(t, false, leadsThrough(before, file))
+	}
+	first := remote.Spec.Containers[0].VolumeMounts[0].SubPath
+	equal(t, []bool{true, false}, []bool{leadsThrough(before, first), leadsThrough(after, first)})
 }
 
 func TestAPodEndedForItsNewAddressSaysSo(t *testing.T) {
