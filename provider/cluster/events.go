@@ -5,6 +5,7 @@ import (
 	"time"
 
 	v1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/vkubelet/vkubelet/provider"
 )
@@ -12,10 +13,26 @@ import (
 // eventFields leaves out the events that the home scheduler and the agent record themselves.
 const eventFields = "reason!=Scheduled,reason!=DeadlineExceeded,reason!=ResizeCompleted"
 
+// seenEvent is what a watch keeps of an event, for the hour that the server does.
+type seenEvent struct {
+	metav1.ObjectMeta
+	// content is nil once it has been handled. cluster.mu guards it.
+	content *v1.Event
+}
+
+func summarizeEvent(event *v1.Event) *seenEvent {
+	return &seenEvent{ObjectMeta: identityOf(event), content: withoutManagedFields(event)}
+}
+
 // sawEvent passes on a remote event, unless it is history. It needs the lock.
-func (c *cluster) sawEvent(event *v1.Event, what change) {
+func (c *cluster) sawEvent(seen *seenEvent, what change) {
+	event := seen.content
+	seen.content = nil
+	if event == nil || what == deleted {
+		return
+	}
 	switch r := c.byRemote[event.InvolvedObject.UID]; {
-	case what == deleted, what == listed && !lastOccurred(event).After(c.heardUntil), awaitsHosts(event.Message):
+	case what == listed && !lastOccurred(event).After(c.heardUntil), awaitsHosts(event.Message):
 	case event.InvolvedObject.Kind == "Service":
 		if event.Type == v1.EventTypeWarning {
 			c.sawServiceEvent(event)

@@ -22,7 +22,7 @@ func (c *cluster) regrant(ctx context.Context, s *session, namespace string, err
 
 // grant takes the role that pods need in a namespace of ours.
 func (c *cluster) grant(ctx context.Context, namespace string) error {
-	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	ctx, cancel := context.WithTimeout(ctx, jobTimeout)
 	defer cancel()
 	return c.takeRole(ctx, namespace, namespaceRole, func() error {
 		if _, err := c.client.CoreV1().Secrets(namespace).Get(ctx, namespaceRole, metav1.GetOptions{}); !isAbsent(err) {

@@ -60,7 +60,7 @@ type job struct {
 }
 
 func (c *cluster) perform(ctx context.Context, s *session, t task) error {
-	ctx, cancel := s.bind(ctx, requestTimeout)
+	ctx, cancel := s.bind(ctx, jobTimeout)
 	defer cancel()
 	if t.pod == "" {
 		return c.release(ctx, s, t.object)

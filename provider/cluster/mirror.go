@@ -160,15 +160,14 @@ func (j *job) put(ctx context.Context, key objectKey, wanted *mirror) (string, e
 	if space == nil {
 		return "", errNotYet
 	}
-	// If the watch is behind, its next event brings the pod back here. That is too late only for a new pod.
-	switch seen := space.seen(key); {
-	case j.remote == nil:
-	case seen == nil && wanted == nil:
-		return "", nil
-	case seen != nil && wanted != nil && seen.digest == wanted.digest():
-		return seen.ResourceVersion, nil
+	if version, shown := j.watchShows(space, key, wanted); shown && j.remote != nil {
+		return version, nil
 	}
 	defer j.lock(key)()
+	// Another pod that uses the object may have written it meanwhile.
+	if version, shown := j.watchShows(space, key, wanted); shown {
+		return version, nil
+	}
 	found, err := j.getMirror(ctx, key)
 	switch {
 	case err != nil:
@@ -184,6 +183,7 @@ func (j *job) put(ctx context.Context, key objectKey, wanted *mirror) (string, e
 		return found.ResourceVersion, nil
 	case found.secretType == wanted.secretType:
 		wanted.ObjectMeta = found.ObjectMeta
+		j.replaced.Set(mirrorVersion{key, found.ResourceVersion}, nil, tombstoneLife)
 	default: // a Secret's type cannot change
 		if err := j.deleteMirror(ctx, key, found); err != nil {
 			return "", err
@@ -194,6 +194,24 @@ func (j *job) put(ctx context.Context, key objectKey, wanted *mirror) (string, e
 		return "", errNotYet
 	}
 	return version, err
+}
+
+// mirrorVersion is one state of a remote object.
+type mirrorVersion struct {
+	key     objectKey
+	version string
+}
+
+// watchShows reports whether the watch has the object as wanted, and its resource version. If the watch
+// is behind, its next event brings the pod back here. That is too late only for a new pod, which
+// therefore trusts no version that we have replaced, and no absence.
+func (j *job) watchShows(space mirrorStores, key objectKey, wanted *mirror) (string, bool) {
+	seen := space.seen(key)
+	if seen == nil || wanted == nil {
+		return "", seen == nil && wanted == nil && j.remote != nil
+	}
+	_, replaced := j.replaced.Get(mirrorVersion{key, seen.ResourceVersion})
+	return seen.ResourceVersion, seen.digest == wanted.digest() && (j.remote != nil || !replaced)
 }
 
 // release deletes a remote object that no pod uses.

@@ -9,6 +9,7 @@ import (
 	"sync"
 	"time"
 
+	"golang.org/x/time/rate"
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 	utilcache "k8s.io/apimachinery/pkg/util/cache"
@@ -22,6 +23,8 @@ import (
 const (
 	workers        = 32
 	requestTimeout = 30 * time.Second
+	// jobTimeout covers several requests, each of which may wait for all other workers' at the throttle's lowest rate.
+	jobTimeout = 3 * time.Minute
 	// openPatience is how long Open waits to learn whether the remote cluster is there.
 	openPatience = 10 * time.Second
 	// removeTimeout keeps a silent remote cluster from holding one of the agent's workers.
@@ -42,7 +45,10 @@ type cluster struct {
 	objectLocks keymutex.KeyMutex
 	// deleted holds the UIDs of the remote objects that Remove deleted, which a watch may yet tell of.
 	deleted *utilcache.Expiring
-	meter   meter
+	// replaced holds each mirrorVersion that we have tried to write over or delete, which a watch may yet show.
+	replaced      *utilcache.Expiring
+	refreshBudget *rate.Limiter
+	meter         meter
 	// disconnect ends the watches, which run from Open on.
 	disconnect func()
 
@@ -70,15 +76,17 @@ func open(ctx context.Context, options Options, host provider.Host) (provider.Pr
 	}
 	c := &cluster{
 		options: options, host: host, client: remote,
-		heartbeat:   &heartbeat{client: remote},
-		owner:       owner{cluster: host.ClusterID, node: host.NodeName},
-		queue:       workqueue.NewTypedRateLimitingQueue(workqueue.NewTypedItemExponentialFailureRateLimiter[task](firstRetry, lastRetry)),
-		objectLocks: keymutex.NewHashed(keyLocks),
-		deleted:     utilcache.NewExpiring(),
-		pods:        map[types.UID]*record{},
-		byRemote:    map[types.UID]*record{},
-		outage:      "the remote cluster at " + remote.config.Host + " has yet to answer",
-		heardUntil:  time.Now(),
+		heartbeat:     &heartbeat{client: remote},
+		owner:         owner{cluster: host.ClusterID, node: host.NodeName},
+		queue:         workqueue.NewTypedRateLimitingQueue(workqueue.NewTypedItemExponentialFailureRateLimiter[task](firstRetry, lastRetry)),
+		objectLocks:   keymutex.NewHashed(keyLocks),
+		deleted:       utilcache.NewExpiring(),
+		replaced:      utilcache.NewExpiring(),
+		refreshBudget: rate.NewLimiter(refreshesPerSecond, refreshBurst),
+		pods:          map[types.UID]*record{},
+		byRemote:      map[types.UID]*record{},
+		outage:        "the remote cluster at " + remote.config.Host + " has yet to answer",
+		heardUntil:    time.Now(),
 	}
 	opening, settled := context.WithTimeout(ctx, openPatience)
 	defer settled()

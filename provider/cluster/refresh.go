@@ -16,6 +16,11 @@ const (
 	firstRefresh = "-new"
 	// refreshPause is also the least time between two refreshes, however often the mirrors change.
 	refreshPause = 2 * time.Second
+
+	// A mirror that many pods mount may change without end. So the node's pods share a budget of
+	// refreshes, and when that is spent, each has one per busyRefreshPause.
+	refreshesPerSecond, refreshBurst = 10, 500
+	busyRefreshPause                 = 30 * time.Second
 )
 
 // refreshVolumes has the remote kubelet write the pod's volumes anew, if their mirrors have changed.
@@ -24,8 +29,12 @@ func (j *job) refreshVolumes(ctx context.Context) error {
 	if shown == j.volumesVersion || j.volumesVersion == "" {
 		return nil
 	}
-	if wait := refreshPause - time.Since(j.refreshedAt); wait > 0 {
-		j.queue.AddAfter(task{pod: j.home.UID}, wait)
+	switch since := time.Since(j.refreshedAt); {
+	case since < refreshPause:
+		j.queue.AddAfter(task{pod: j.home.UID}, refreshPause-since)
+		return nil
+	case since < busyRefreshPause && !j.refreshBudget.Allow():
+		j.queue.AddAfter(task{pod: j.home.UID}, refreshPause)
 		return nil
 	}
 	next := j.volumesVersion + firstRefresh

@@ -91,6 +91,7 @@ func (c *cluster) deleteMirror(ctx context.Context, key objectKey, found *mirror
 	if key.kind == configMapKind {
 		remove = c.client.CoreV1().ConfigMaps(key.namespace).Delete
 	}
+	c.replaced.Set(mirrorVersion{key, found.ResourceVersion}, nil, tombstoneLife)
 	unchanged := &metav1.Preconditions{UID: &found.UID, ResourceVersion: &found.ResourceVersion}
 	if err := remove(ctx, key.name, metav1.DeleteOptions{Preconditions: unchanged}); !isAbsent(err) {
 		return err

@@ -166,9 +166,9 @@ func (c *cluster) watchSpace(ctx context.Context, s *space, ready func()) error 
 		resource: "secrets", namespace: s.name, labels: c.owner.mark().String(), example: &v1.Secret{}, broken: fail,
 		trim: func(m *v1.Secret) *seenMirror { return summarize(fromSecret(m)) }, handle: handler(secretKind),
 	}.start(ctx, c)
-	_, eventsSynced := watchOf[*v1.Event, *v1.Event]{
+	_, eventsSynced := watchOf[*v1.Event, *seenEvent]{
 		resource: "events", namespace: s.name, fields: eventFields, example: &v1.Event{}, broken: fail,
-		trim: withoutManagedFields[*v1.Event], handle: c.sawEvent,
+		trim: summarizeEvent, handle: c.sawEvent,
 	}.start(ctx, c)
 
 	if cache.WaitFor(ctx, "", configMapsSynced, secretsSynced, eventsSynced) {
