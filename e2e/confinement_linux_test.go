@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"os"
@@ -86,6 +87,7 @@ func TestConfinedPods(t *testing.T) {
 			facts := strings.Fields(n.AwaitLogs(owner, "ready"))
 
 			t.Run("a neighbour reaches nothing", func(t *testing.T) { checkNeighbour(n.In(t), facts[0], facts[1]) })
+			t.Run("System V objects end with their pod", func(t *testing.T) { checkIPC(n.In(t), owner) })
 			t.Run("a failed start is told", func(t *testing.T) { checkStartError(n.In(t), owner) })
 			t.Run("an exec has a terminal", func(t *testing.T) {
 				shown := harness.UseTerminal(t, n.Command("exec", "-it", owner.Name, "--", "sh", "-c", harness.TerminalScript))
@@ -120,6 +122,25 @@ func checkNeighbour(n *harness.Node, ownerPID, ownerSecret string) {
 		n.Kubeconfig(), n.Binary, ownerSecret, filepath.Join(n.StateDir(), "agent.json"),
 		filepath.Join(n.Dir, "new"), n.AgentPID(), strings.TrimSpace(string(keeperPID)), ownerPID)
 	expect.Equal(n.T, "output", n.Output(n.Pod("neighbour", script)), "done\n")
+}
+
+func checkIPC(n *harness.Node, running *v1.Pod) {
+	const makeOneOfEach = `ipcmk --shmem 4096; ipcmk --semaphore 1; ipcmk --queue`
+	awaitCount := func(want int) {
+		expect.Eventually(n.T, fmt.Sprint(want, " objects of the user"), func(context.Context) error {
+			table, err := exec.Command("ipcs").Output()
+			if count := strings.Count(string(table), fmt.Sprint(n.User.Uid)); err == nil && count != want {
+				return fmt.Errorf("the host has:\n%s", table)
+			}
+			return err
+		})
+	}
+	n.Kubectl("exec", running.Name, "--", "sh", "-ec", makeOneOfEach)
+	pod := n.Run(n.Pod("litter", makeOneOfEach+"; "+harness.Idle))
+	awaitCount(6)
+	n.Delete(pod)
+	n.AwaitGone(pod)
+	awaitCount(3)
 }
 
 func checkStartError(n *harness.Node, running *v1.Pod) {

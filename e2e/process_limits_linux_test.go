@@ -254,18 +254,7 @@ func checkWatchedLimits(n *harness.Node) {
 	pod := podWithMemory(n, "unseen", "32Mi", "note unseen $$; await unseen-grows; "+perl(holding(64)))
 	limitTo(harness.MainOf(pod), v1.ResourceCPU, "50m")
 	pod = n.Run(pod)
-	for _, limit := range []string{"CPU limit of container main", "40 processes of VKUBELET_POD_MAX_PIDS"} {
-		expect.Eventually(n.T, "an event about the "+limit, func(context.Context) error {
-			for _, seen := range n.Events.Latest() {
-				event := seen.Object
-				if event.InvolvedObject.UID == pod.UID && event.Reason == "LimitNotEnforced" &&
-					strings.Contains(event.Message, limit) && strings.Contains(event.Message, "cannot write to the cgroup") {
-					return nil
-				}
-			}
-			return errors.New("there is none")
-		})
-	}
+	expect.Contains(n.T, "the event", n.AwaitEvent(pod, "LimitNotEnforced").Message, "CPU limit of container main", "cannot write to the cgroup")
 
 	// With no cgroup, only the record tells an agent that follows a crash how much CPU a pod has used.
 	busy := n.Run(n.Pod("busy", "until [ -e $SCRATCH/rest ]; do :; done; "+harness.Idle))

@@ -66,6 +66,9 @@ func (l layout) onDisk(pod types.UID) string {
 
 func (l layout) inMemory(pod types.UID) string { return filepath.Join(l.memory.path(), string(pod)) }
 
+// ipcNotes is in memory, so that it ends with the boot whose IDs it holds.
+func (l layout) ipcNotes(pod types.UID) string { return filepath.Join(l.inMemory(pod), "ipc") }
+
 func (l layout) isOld(pod types.UID) bool {
 	_, err := os.Lstat(l.sandbox(pod).path(oldContainersDir))
 	return err == nil

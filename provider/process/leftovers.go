@@ -6,9 +6,11 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 
 	"golang.org/x/sys/unix"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/sets"
 
 	"github.com/vkubelet/vkubelet/provider/supervisor/storage"
 	"github.com/vkubelet/vkubelet/provider/volume"
@@ -38,16 +40,45 @@ func (r *hostRuntime) ownedIn(pod types.UID, dirs ...string) (paths []string) {
 	return paths
 }
 
-// removeLeftovers removes what a container's own /tmp and IPC namespace would take with them.
-// Nobody else could, and a failure must not keep the pod from ending.
+// removeLeftovers frees the memory that a pod's own IPC namespace would take with it. Files in
+// /tmp stay, since someone may come for them. A failure must not keep the pod from ending.
 func (r *hostRuntime) removeLeftovers(pod types.UID) {
+	if err := errors.Join(r.removeNotedIPC(pod), r.removeOwnedIPC(pod)); err != nil {
+		r.host.Log.Warn("Could not remove all that a pod left on the host", "podUID", pod, "err", err)
+	}
+}
+
+// removeNotedIPC is for a confined pod, whose launchers have noted its System V objects.
+func (r *hostRuntime) removeNotedIPC(pod types.UID) error {
+	dir := r.layout.ipcNotes(pod)
+	notes, err := os.ReadDir(dir)
+	if len(notes) == 0 {
+		return ignore(fs.ErrNotExist, err)
+	}
+	noted := sets.New[ipcObject]()
+	for _, note := range notes {
+		kind, _, _ := strings.Cut(note.Name(), "-")
+		id, _ := os.ReadFile(filepath.Join(dir, note.Name()))
+		noted.Insert(ipcObject{kind, string(id)})
+	}
+	return removeIPC(uint32(r.agent.uid), noted.Has)
+}
+
+// ipcObject names a System V object as /proc/sysvipc does.
+type ipcObject struct{ kind, id string }
+
+// removeOwnedIPC is for a pod with a user of its own.
+func (r *hostRuntime) removeOwnedIPC(pod types.UID) error {
+	if r.users == nil {
+		return nil
+	}
 	owner, assigned := r.users.idOf(pod)
 	// The release that began an old pod let such files stay, which the pod may count on.
 	if !assigned || r.layout.isOld(pod) {
-		return
+		return nil
 	}
-	failure := removeIPC(owner)
-	for _, path := range r.ownedIn(pod, append(tempDirs(), sharedMemoryDir, "/dev/mqueue")...) {
+	failure := removeIPC(owner, func(ipcObject) bool { return true })
+	for _, path := range r.ownedIn(pod, sharedMemoryDir, "/dev/mqueue") {
 		dir, err := os.Open(filepath.Dir(path))
 		if err == nil {
 			err = removeOwned(dir, filepath.Base(path), owner)
@@ -57,9 +88,7 @@ func (r *hostRuntime) removeLeftovers(pod types.UID) {
 			failure = err
 		}
 	}
-	if failure != nil {
-		r.host.Log.Warn("Could not remove all that a pod left on the host", "podUID", pod, "err", failure)
-	}
+	return failure
 }
 
 // removeOwned spares other users' files, and the folders that hold them.

@@ -11,18 +11,18 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// removeIPC removes the System V objects that a user made.
-func removeIPC(creator uint32) error {
+// removeIPC removes the chosen ones of the System V objects that a user made.
+func removeIPC(creator uint32, chosen func(ipcObject) bool) error {
 	return errors.Join(
-		removeIPCKind("shm", creator, func(id uintptr) unix.Errno { return errno(unix.Syscall(unix.SYS_SHMCTL, id, unix.IPC_RMID, 0)) }),
-		removeIPCKind("msg", creator, func(id uintptr) unix.Errno { return errno(unix.Syscall(unix.SYS_MSGCTL, id, unix.IPC_RMID, 0)) }),
-		removeIPCKind("sem", creator, func(id uintptr) unix.Errno { return errno(unix.Syscall(unix.SYS_SEMCTL, id, 0, unix.IPC_RMID)) }),
+		removeIPCKind("shm", creator, chosen, func(id uintptr) unix.Errno { return errno(unix.Syscall(unix.SYS_SHMCTL, id, unix.IPC_RMID, 0)) }),
+		removeIPCKind("msg", creator, chosen, func(id uintptr) unix.Errno { return errno(unix.Syscall(unix.SYS_MSGCTL, id, unix.IPC_RMID, 0)) }),
+		removeIPCKind("sem", creator, chosen, func(id uintptr) unix.Errno { return errno(unix.Syscall(unix.SYS_SEMCTL, id, 0, unix.IPC_RMID)) }),
 	)
 }
 
 func errno(_, _ uintptr, err unix.Errno) unix.Errno { return err }
 
-func removeIPCKind(kind string, creator uint32, remove func(id uintptr) unix.Errno) error {
+func removeIPCKind(kind string, creator uint32, chosen func(ipcObject) bool, remove func(id uintptr) unix.Errno) error {
 	text, err := os.ReadFile("/proc/sysvipc/" + kind)
 	header, rows, _ := strings.Cut(string(text), "\n")
 	column := slices.Index(strings.Fields(header), "cuid")
@@ -31,7 +31,7 @@ func removeIPCKind(kind string, creator uint32, remove func(id uintptr) unix.Err
 	}
 	for row := range strings.Lines(rows) {
 		fields := strings.Fields(row)
-		if len(fields) <= column || fields[column] != strconv.FormatUint(uint64(creator), 10) {
+		if len(fields) <= column || fields[column] != strconv.FormatUint(uint64(creator), 10) || !chosen(ipcObject{kind, fields[1]}) {
 			continue
 		}
 		if id, parseErr := strconv.ParseUint(fields[1], 10, 31); parseErr == nil {

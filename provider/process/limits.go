@@ -23,14 +23,13 @@ const reasonNotEnforced = "LimitNotEnforced"
 // cgroup. The memory of any other run is watched, and so is every pod's disk space.
 type limits struct {
 	observer provider.Observer
-	podPIDs  int64
 	cgroups  cgroups
 	memory   *memoryWatcher
 	storage  *storageWatcher
 }
 
 func openLimits(r *hostRuntime) (*limits, error) {
-	l := &limits{observer: r.host.Observer, podPIDs: r.options.PodPIDs, cgroups: openCgroups(r), storage: &storageWatcher{r, newPoller()}}
+	l := &limits{observer: r.host.Observer, cgroups: openCgroups(r), storage: &storageWatcher{r, newPoller()}}
 	var err error
 	if l.memory, err = openMemoryWatcher(r); err != nil {
 		return nil, err
@@ -105,12 +104,6 @@ func (l *limits) prepare(c supervisor.Container) (cgroups []string, err error) {
 		return nil, err
 	}
 	l.reportUnenforced(c, lack.cause)
-	if lacking && l.podPIDs > 0 && c.Spec.Name == c.Pod.Spec.Containers[0].Name {
-		l.observer.Event(provider.Event{
-			Pod: c.Pod, Warning: true, Reason: reasonNotEnforced,
-			Message: fmt.Sprintf("The pod is not held to the %d processes of VKUBELET_POD_MAX_PIDS: %v", l.podPIDs, lack.cause),
-		})
-	}
 	return cgroups, nil
 }
 

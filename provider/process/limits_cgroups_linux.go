@@ -55,7 +55,7 @@ func (h hostCgroups) checkLaunchers() error {
 	case err != nil && h.externalKeeper:
 		return fmt.Errorf("cannot reach the keeper: %w", err)
 	case err != nil:
-		return nil //nolint:nilerr // The agent will start one, in its own cgroup.
+		return nil // The agent will start one, in its own cgroup.
 	}
 	if err := h.Admits(pid); err != nil {
 		return noCgroupError{fmt.Errorf("the keeper cannot put it in a cgroup: %w", err)}

@@ -28,6 +28,7 @@ func (r *hostRuntime) ensureSandbox(pod *v1.Pod) (uint32, error) {
 	if err := errors.Join(
 		makeDir(filepath.Join(disk, volumesDir), 0o755), makeDir(filepath.Join(memory, volumesDir), 0o755),
 		makeDir(scratch.tmp, 0o777|fs.ModeSticky), makeDir(scratch.shm, 0o777|fs.ModeSticky),
+		makeDir(r.layout.ipcNotes(pod.UID), 0o700),
 	); err != nil || r.users == nil {
 		return 0, err
 	}
@@ -99,8 +100,8 @@ func (r *hostRuntime) StopSandbox(ctx context.Context, pod types.UID) error {
 		if err := r.users.killAll(pod); err != nil {
 			return err
 		}
-		r.removeLeftovers(pod)
 	}
+	r.removeLeftovers(pod)
 	if err := errors.Join(r.layout.memory.remove(pod), removeTree(r.layout.onDisk(pod))); err != nil {
 		return err
 	}

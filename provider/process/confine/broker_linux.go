@@ -29,6 +29,7 @@ type Broker struct {
 	sharedMounts        map[uint64]uint32
 	// ownSockets are the cookies of some that the pod is known to hold.
 	ownSockets [64]atomic.Uint64
+	ipcNotes   string
 	handlers   map[int]handler
 	// holdsSignals is set if a caller handles no signal until it has its answer.
 	holdsSignals bool
@@ -45,6 +46,7 @@ const errProceed = unix.Errno(1 << 16)
 func handlers(method Method) map[int]handler {
 	all := processHandlers()
 	all[unix.SYS_CONNECT] = (*Broker).connect
+	maps.Copy(all, ipcHandlers())
 	if method == Landlock {
 		maps.Copy(all, attributeHandlers())
 	}
@@ -57,7 +59,7 @@ func NewBroker(policy *Policy, child, listener int, isLauncher func(pid int) boo
 	if err != nil {
 		return nil, err
 	}
-	b := &Broker{rules: policy.rules(mounts), handlers: handlers(policy.Method), holdsSignals: canHoldSignals(), isLauncher: isLauncher}
+	b := &Broker{rules: policy.rules(mounts), ipcNotes: policy.IPCNotes, handlers: handlers(policy.Method), holdsSignals: canHoldSignals(), isLauncher: isLauncher}
 	for _, volume := range policy.Volumes {
 		b.volumes = append(b.volumes, volume.Path)
 	}
@@ -94,7 +96,7 @@ type notification struct {
 // response is the kernel's struct seccomp_notif_resp.
 type response struct {
 	id    uint64
-	_     int64
+	value int64
 	errno int32
 	flags uint32
 }
@@ -141,6 +143,7 @@ func (b *Broker) answer(c *call) {
 	} else if err != nil {
 		reply.errno = -int32(unix.EPERM)
 	}
+	reply.value = c.result
 	// Before the reply, so that the caller's close of a socket is the last one.
 	for _, fd := range c.descriptors {
 		_ = unix.Close(fd)
@@ -155,6 +158,8 @@ type call struct {
 	broker *Broker
 	// descriptors are the broker's own, to close when the call is over.
 	descriptors []int
+	// result is what the call returns, if the broker has carried it out.
+	result int64
 }
 
 // intArg is an argument of the C type int, of whose register the kernel reads only half.

@@ -46,6 +46,9 @@ type Policy struct {
 	// Temp stands in for /tmp and /var/tmp, and SharedMemory for /dev/shm, if the
 	// method is Namespaces.
 	Temp, SharedMemory string
+	// IPCNotes is a folder for files named shm-*, sem-* and msg-*, each with the ID of a
+	// System V object that the process has made.
+	IPCNotes string
 }
 
 // Volume is a folder or a file that belongs to the pod.
