@@ -32,7 +32,7 @@ func setHomeEnv(ctx context.Context, container *v1.Container, home *v1.Pod, in p
 	}
 	defaults := apiServerEnv(services)
 	if hasDottedHostname(home) {
-		defaults = append(defaults, v1.EnvVar{Name: "HOSTNAME", Value: homeHostname(home)})
+		defaults = append(defaults, v1.EnvVar{Name: "HOSTNAME", Value: provider.Hostname(home)})
 	}
 	// At home envFrom would replace a default, but here the default is in env, which wins.
 	imported, err := envFromNames(ctx, container, in)
