@@ -47,6 +47,9 @@ type FolderList []string
 
 // UnmarshalText implements encoding.TextUnmarshaler.
 func (l *FolderList) UnmarshalText(text []byte) error {
+	if strings.Contains(string(text), " /") || strings.Contains(string(text), ";") {
+		return errors.New("this looks like several paths with something else between them")
+	}
 	return (*PathList)(l).UnmarshalText(text)
 }
 
