@@ -53,8 +53,13 @@ func (r *hostRuntime) CreateContainer(ctx context.Context, request supervisor.Re
 		plan.Env = provider.WithDefaults(plan.Env, provider.DefaultTerminal)
 	}
 	r.isolate(plan, request, volumes)
-	task, err := plan.Task(r.binary, r.taskFile(request.Container))
-	return supervisor.Launch{Task: task}, err
+	var run supervisor.Launch
+	path := r.taskFile(request.Container)
+	if plan.NeedsLauncher() {
+		run.CommandRuns = func() bool { return launch.CommandRuns(path) }
+	}
+	run.Task, err = plan.Task(r.binary, path)
+	return run, err
 }
 
 func (r *hostRuntime) Postmortem(c supervisor.Container) supervisor.Postmortem {

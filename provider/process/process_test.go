@@ -168,7 +168,16 @@ func TestMissingProgramIsAStartError(t *testing.T) {
 	t.Parallel()
 	spec := shellPod("missing", "")
 	spec.Spec.Containers[0].Command, spec.Spec.Containers[0].Args = []string{"no-such-program"}, nil
-	exit := providertest.NewAgent(t, open(false)).Start(spec).AwaitFinished().Containers[0].State.Terminated
+	agent := providertest.NewAgent(t, open(false))
+	exit := agent.Start(spec).Await("finished", func(status provider.Status) bool {
+		if len(status.Containers) > 0 && status.Containers[0].State.Running != nil {
+			t.Error("it was reported as running")
+		}
+		return status.Finished()
+	}).Containers[0].State.Terminated
+	if slices.ContainsFunc(agent.Events(), func(event provider.Event) bool { return event.Reason == "Started" }) {
+		t.Error("an event says that it started")
+	}
 	if exit.Reason != "StartError" || exit.ExitCode != 128 || !strings.Contains(exit.Message, "no-such-program") {
 		t.Errorf("got %+v", exit)
 	}

@@ -85,8 +85,11 @@ func (p *pod) observe() error {
 		if state.Damage != "" {
 			p.warn(m.Name, ReasonDamagedRecord, "A damaged record of the container was set aside: "+state.Damage)
 		}
+		if state.ExitCode == keeper.StartErrorCode && state.StartError == "" {
+			state.StartError = p.runtime.Postmortem(p.container(m, watched)).StartError
+		}
 		if watched == h.Next {
-			if state.Phase == keeper.Absent {
+			if state.Phase == keeper.Absent || state.Phase == keeper.Running && watched.inLauncher {
 				continue
 			}
 			p.noteLaunch(m, h, state)
@@ -138,9 +141,6 @@ func (p *pod) noteExit(m Member, r *run, state keeper.State) {
 		exit = provider.UnknownExit()
 	case state.StartError != "":
 		exit.Reason, exit.Message = "StartError", state.StartError
-	case left.StartError != "":
-		exit.Reason, exit.Message = "StartError", left.StartError
-		p.warn(m.Name, "Failed", "Error: "+left.StartError)
 	default:
 		if exit.ExitCode == 0 {
 			exit.Reason = "Completed"

@@ -112,6 +112,8 @@ type run struct {
 
 	// launchedHere says that this agent asked the keeper for the run.
 	launchedHere bool
+	// inLauncher says that the run's task is a launcher that has yet to start the command.
+	inLauncher bool
 	// vouched says that this agent has counted the run as proof of its template.
 	vouched bool
 }

@@ -111,8 +111,10 @@ type Request struct {
 type Launch struct {
 	// Task lacks the ID, the log and the stdin and terminal settings, which the
 	// supervisor fills in.
-	Task    keeper.Spec
-	ImageID string
+	Task keeper.Spec
+	// CommandRuns is set if Task is a launcher, and reports whether that has started the command.
+	CommandRuns func() bool
+	ImageID     string
 	// StopSignal is the image's, or zero.
 	StopSignal syscall.Signal
 	User       *v1.ContainerUser

@@ -1,6 +1,7 @@
 package supervisor
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -25,6 +26,7 @@ type containerStart struct {
 	// task is set once the container is created, and savesBefore to the pod's saves until then.
 	task        keeper.Spec
 	savesBefore int
+	commandRuns func() bool
 }
 
 func (p *pod) startContainer(m Member) work {
@@ -76,7 +78,7 @@ func (s *containerStart) create(ctx context.Context) error {
 	if p.unproven(request.Pod, m, next.ImageID) {
 		next.Ready = false
 	}
-	s.task = launch.Task
+	s.task, s.commandRuns = launch.Task, launch.CommandRuns
 	s.task.ID, s.task.Stdin, s.task.StdinOnce, s.task.TTY = request.ID, m.Stdin, m.StdinOnce, m.TTY
 	s.task.LogPath, s.task.LogLimits = request.LogPath, p.options.Logs
 
@@ -104,10 +106,36 @@ func (s *containerStart) launch(ctx context.Context) error {
 	// A stop must learn whether the launch happened, so it does not interrupt one.
 	ctx, cancel := context.WithTimeout(p.life, launchTimeout)
 	defer cancel()
-	if err := p.keeper.Start(ctx, s.task); err != nil {
+	err = p.keeper.Start(ctx, s.task)
+	if s.commandRuns != nil {
+		err = cmp.Or(err, s.awaitCommand(ctx))
+	}
+	if err != nil {
 		return &WaitError{Reason: "RunContainerError", Err: err}
 	}
 	p.forgetRun(ctx, s.request.Pod, s.member.Name, s.next.Attempt-2)
+	return nil
+}
+
+// awaitCommand keeps a run from counting as started, and then as Ready, while its launcher may yet fail.
+func (s *containerStart) awaitCommand(ctx context.Context) error {
+	p := s.pod
+	defer func() {
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		s.next.inLauncher = false
+	}()
+	for pause := 2 * time.Millisecond; !s.commandRuns(); pause = min(pause*5/4, 100*time.Millisecond) {
+		if state, err := p.keeper.State(s.task.ID); err != nil || state.Phase != keeper.Running {
+			return err
+		}
+		sleep(ctx, pause)
+		if errors.Is(ctx.Err(), context.DeadlineExceeded) {
+			return errors.Join(fmt.Errorf("the command did not start within %s", launchTimeout), p.keeper.Kill(p.life, s.task.ID))
+		} else if ctx.Err() != nil {
+			return ctx.Err()
+		}
+	}
 	return nil
 }
 
@@ -131,7 +159,7 @@ func (s *containerStart) saveIntent(ctx context.Context) error {
 			return err
 		}
 	}
-	s.next.Since, s.next.launchedHere = p.now(), true
+	s.next.Since, s.next.launchedHere, s.next.inLauncher = p.now(), true, s.commandRuns != nil
 	p.inform(s.member.Name, "Created", "Created container: "+s.member.Name)
 	return nil
 }

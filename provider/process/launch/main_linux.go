@@ -34,7 +34,7 @@ func Main(args []string) int {
 		return run(plan, control, inherit(keeper.LauncherExitFD))
 	case len(args) == 2:
 		// It is opened now, as a later user could not.
-		failure, err := os.OpenFile(failureFile(args[1]), os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
+		failure, err := createLocked(failureFile(args[1]))
 		if err != nil {
 			return fail(os.Stderr, err)
 		}
@@ -46,6 +46,14 @@ func Main(args []string) int {
 	}
 	fmt.Fprintln(os.Stderr, "vkubelet launch is for the agent's own use")
 	return 2
+}
+
+func createLocked(path string) (*os.File, error) {
+	file, err := os.OpenFile(path+".new", os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
+	if err != nil {
+		return nil, err
+	}
+	return file, errors.Join(unix.Flock(int(file.Fd()), unix.LOCK_EX), os.Rename(file.Name(), path))
 }
 
 func inherit(fd int) *os.File {

@@ -13,6 +13,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"syscall"
 	"time"
 
 	"github.com/vkubelet/vkubelet/provider"
@@ -83,7 +84,8 @@ func (p *Plan) command() keeper.Spec {
 	}
 }
 
-func (p *Plan) needsLauncher() bool { return len(p.Cgroups) > 0 || p.Account != nil || p.Policy != nil }
+// NeedsLauncher is false for a plan that the keeper can carry out by itself.
+func (p *Plan) NeedsLauncher() bool { return len(p.Cgroups) > 0 || p.Account != nil || p.Policy != nil }
 
 // launcherEnv holds none of the pod's variables, which could steer the launcher's Go runtime.
 func (p *Plan) launcherEnv() []string { return []string{p.Marker, "GOMAXPROCS=2"} }
@@ -95,7 +97,7 @@ func (p *Plan) Task(binary, path string) (keeper.Spec, error) {
 		return keeper.Spec{}, err
 	}
 	task := p.command()
-	if p.needsLauncher() {
+	if p.NeedsLauncher() {
 		// The container waits for an upgrade to put the file back, where a failed start could end its pod.
 		if _, err := os.Stat(binary); err != nil {
 			return keeper.Spec{}, fmt.Errorf("the agent's binary is needed to start a container: %w", err)
@@ -105,7 +107,18 @@ func (p *Plan) Task(binary, path string) (keeper.Spec, error) {
 	return task, os.WriteFile(path, data, 0o600)
 }
 
+// failureFile is locked from when it appears until the launcher has started the command, or has ended.
 func failureFile(path string) string { return path + ".failure" }
+
+// CommandRuns reports whether the launcher of the plan at path has started its command.
+func CommandRuns(path string) bool {
+	file, err := os.Open(failureFile(path))
+	if err != nil {
+		return false
+	}
+	defer file.Close()
+	return syscall.Flock(int(file.Fd()), syscall.LOCK_SH|syscall.LOCK_NB) == nil && StartError(path) == ""
+}
 
 // StartError says why the command of the plan at path did not run. It is empty if it did.
 func StartError(path string) string {
@@ -116,7 +129,7 @@ func StartError(path string) string {
 // Exec returns what a keeper.Executor is to run.
 func (p *Plan) Exec() (keeper.Spec, error) {
 	spec := p.command()
-	if !p.needsLauncher() {
+	if !p.NeedsLauncher() {
 		return spec, nil
 	}
 	data, err := p.encode()
