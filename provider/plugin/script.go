@@ -19,6 +19,8 @@ var scriptLine = regexp.MustCompile(`^(\S+) (Running init container|Running in b
 
 const (
 	scriptEnd = " End of script, highest exit code "
+	// maxScriptLine spares the pattern a job's long lines, on which it is slow.
+	maxScriptLine = 256
 	// timeLine begins what the script adds to a container's own log once that has ended.
 	timeLine = "real\t"
 )
@@ -30,7 +32,7 @@ func scriptLines(log io.Reader) (string, error) {
 	for lines := bufio.NewReader(log); ; {
 		line, err := lines.ReadSlice('\n')
 		line = bytes.TrimSpace(line)
-		if len(line) > 0 && kept.Len() == 0 || scriptLine.Match(line) || bytes.HasPrefix(line, []byte(timeLine)) {
+		if len(line) > 0 && kept.Len() == 0 || len(line) <= maxScriptLine && scriptLine.Match(line) || bytes.HasPrefix(line, []byte(timeLine)) {
 			kept.WriteString(string(line) + "\n")
 		}
 		switch {
