@@ -156,14 +156,18 @@ func containerOptions(config *agent.Config) container.Options {
 }
 
 func processOptions(config *agent.Config) process.Options {
+	// These describe the agent's user, and are no settings of its own.
+	environ := env.ToMap(os.Environ())
 	return process.Options{
+		Home:             environ["HOME"],
+		RuntimeDir:       environ["XDG_RUNTIME_DIR"],
 		FirstUID:         config.ProcessUIDs.First,
 		LastUID:          config.ProcessUIDs.Last,
 		AllowRunAsUser:   config.ProcessAllowRunAsUser,
 		Path:             string(config.ProcessPath),
 		AllowedHostPaths: config.AllowedHostPaths,
 		Unconfined:       config.ProcessUnconfined,
-		Credentials:      append(config.CredentialFiles(), telemetry.KeyFiles(env.ToMap(os.Environ()))...),
+		Credentials:      append(config.CredentialFiles(), telemetry.KeyFiles(environ)...),
 		ReadablePaths:    config.ProcessReadablePaths,
 		PodPIDs:          int64(config.PodMaxPIDs),
 		Supervisor:       supervisorOptions(config),

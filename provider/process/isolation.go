@@ -70,8 +70,8 @@ func (r *hostRuntime) hostPolicy() *confine.Policy {
 	return &confine.Policy{
 		Method:   r.isolation.method,
 		Secrets:  slices.Concat(secrets, r.ownFolders(), []string{r.host.StateDir}),
-		Private:  absolute("/run/user", os.Getenv("XDG_RUNTIME_DIR")),
-		Homes:    absolute(os.Getenv("HOME"), r.account.Home),
+		Private:  absolute("/run/user", r.options.RuntimeDir),
+		Homes:    absolute(r.options.Home, r.account.Home),
 		Readable: slices.Concat(filepath.SplitList(r.options.Path), r.options.ReadablePaths),
 	}
 }

@@ -41,12 +41,13 @@ type layout struct {
 	memory   *memoryFolder
 }
 
-func openLayout(host provider.Host) (layout, error) {
+func openLayout(host provider.Host, runtimeDir string) (layout, error) {
 	stateDir, err := filepath.EvalSymlinks(host.StateDir)
 	if err != nil {
 		return layout{}, err
 	}
-	return layout{stateDir, openMemoryFolder(stateDir, tmpfsPlaces, host.Log)}, makeDir(filepath.Join(stateDir, shortDir), 0o711)
+	places := func() []string { return tmpfsPlaces(runtimeDir) }
+	return layout{stateDir, openMemoryFolder(stateDir, places, host.Log)}, makeDir(filepath.Join(stateDir, shortDir), 0o711)
 }
 
 // sandbox is the first of a pod's folders. It is made before the others, and removed after them.

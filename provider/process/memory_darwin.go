@@ -1,5 +1,5 @@
 package process
 
-func tmpfsPlaces() []string { return nil }
+func tmpfsPlaces(string) []string { return nil }
 
 func forbidsPrograms(string) bool { return false }

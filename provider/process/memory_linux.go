@@ -11,12 +11,12 @@ import (
 )
 
 // tmpfsPlaces lists the real paths of the tmpfs in which the agent can have a folder.
-func tmpfsPlaces() []string {
+func tmpfsPlaces(runtimeDir string) []string {
 	// A root agent's pods own their files, and could fill /run, which the host needs. They
 	// can fill /dev/shm anyway. It also allows programs more often.
 	candidates := []string{sharedMemoryDir, "/run"}
 	if os.Geteuid() != 0 {
-		candidates = []string{os.Getenv("XDG_RUNTIME_DIR"), lastingRuntimeDir(), sharedMemoryDir}
+		candidates = []string{runtimeDir, lastingRuntimeDir(), sharedMemoryDir}
 	}
 	var places []string
 	for _, candidate := range candidates {

@@ -26,6 +26,8 @@ type Options struct {
 	Path string
 	// AllowedHostPaths are the folders in which a hostPath volume may lie.
 	AllowedHostPaths []string
+	// Home and RuntimeDir are the agent's HOME and XDG_RUNTIME_DIR, and may be empty.
+	Home, RuntimeDir string
 	// Unconfined lets the pods of an agent that is not root do all that its user can.
 	Unconfined bool
 	// Credentials are the agent's files to hide from confined pods.
@@ -97,7 +99,7 @@ func newRuntime(ctx context.Context, host provider.Host, options Options) (*host
 			return nil, err
 		}
 	}
-	if r.layout, err = openLayout(host); err != nil {
+	if r.layout, err = openLayout(host, options.RuntimeDir); err != nil {
 		return nil, err
 	}
 	if !r.agent.isRoot() {

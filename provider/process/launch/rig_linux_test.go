@@ -270,7 +270,8 @@ func (h *host) launcher(pod string, args ...string) (*exec.Cmd, string) {
 	task, err := plan.Task(h.path("helper"), path)
 	must(h.T, errors.Join(err, os.Chmod(path, 0o644)))
 	cmd := h.asUser(task.Args...)
-	cmd.Env = task.Env
+	// The race detector would wait a second at each exit.
+	cmd.Env = append(task.Env, "GORACE=atexit_sleep_ms=0")
 	return cmd, path
 }
 
