@@ -271,7 +271,7 @@ func (h *host) launcher(pod string, args ...string) (*exec.Cmd, string) {
 	must(h.T, errors.Join(err, os.Chmod(path, 0o644)))
 	cmd := h.asUser(task.Args...)
 	// The race detector would wait a second at each exit.
-	cmd.Env = append(task.Env, "GORACE=atexit_sleep_ms=0")
+	cmd.Env = append([]string{"GORACE=atexit_sleep_ms=0"}, task.Env...)
 	return cmd, path
 }
 
