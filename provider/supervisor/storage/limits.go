@@ -3,7 +3,6 @@ package storage
 import (
 	"context"
 	"fmt"
-	"slices"
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/component-helpers/resource"
@@ -21,18 +20,9 @@ type Layout interface {
 	OfEmptyDir(pod *v1.Pod, volume *v1.Volume) []string
 }
 
-// HasLimit reports whether the pod has any limit that OverLimit looks at.
-func HasLimit(pod *v1.Pod) bool {
-	return slices.ContainsFunc(pod.Spec.Volumes, hasSizeLimit) || podLimits(pod).StorageEphemeral().Sign() > 0
-}
-
 func hasSizeLimit(volume v1.Volume) bool {
 	dir := volume.EmptyDir
 	return dir != nil && dir.SizeLimit != nil && dir.SizeLimit.Sign() > 0
-}
-
-func podLimits(pod *v1.Pod) *v1.ResourceList {
-	return new(resource.PodLimits(pod, resource.PodResourcesOptions{}))
 }
 
 // OverLimit says, in the kubelet's words, which of its storage limits a pod exceeds,
@@ -47,7 +37,8 @@ func OverLimit(ctx context.Context, p supervisor.ActivePod, layout Layout) strin
 			return fmt.Sprintf("Usage of EmptyDir volume %q exceeds the limit %q. ", volume.Name, &limit)
 		}
 	}
-	limit := podLimits(p.Pod).StorageEphemeral()
+	limits := resource.PodLimits(p.Pod, resource.PodResourcesOptions{})
+	limit := limits.StorageEphemeral()
 	if limit.Sign() <= 0 {
 		return ""
 	}
