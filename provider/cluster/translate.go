@@ -41,11 +41,12 @@ func (o owner) remotePod(ctx context.Context, home *v1.Pod, in provider.Inputs, 
 		}
 	}
 	referencesOf(spec).pointAtMirrors()
+	files, mode := filesName(home), tokenMode(spec)
 	for i := range spec.Volumes {
-		pointAtFiles(&spec.Volumes[i], filesName(home), tokenMode(spec))
+		pointAtFiles(&spec.Volumes[i], files, mode)
 	}
 	if needsHosts(home, nodeSelector) {
-		mountHosts(spec, filesName(home))
+		mountHosts(spec, files)
 	}
 	return remote, nil
 }
