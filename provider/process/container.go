@@ -68,8 +68,8 @@ func (r *hostRuntime) Postmortem(c supervisor.Container) supervisor.Postmortem {
 	return left
 }
 
-func (r *hostRuntime) RemoveContainer(ctx context.Context, c supervisor.Container) error {
-	return errors.Join(r.limits.removeContainer(ctx, c), r.removeContainerFiles(c))
+func (r *hostRuntime) RemoveContainer(_ context.Context, c supervisor.Container) error {
+	return errors.Join(r.limits.removeContainer(c), r.removeContainerFiles(c))
 }
 
 // Exec runs the command with the user, the variables, the folder and the confinement that the container started with.

@@ -112,7 +112,7 @@ func (r *hostRuntime) isolate(plan *launch.Plan, request supervisor.Request, vol
 	plan.Policy = r.hostPolicy()
 	plan.Policy.Temp, plan.Policy.SharedMemory = scratch.tmp, scratch.shm
 	plan.Policy.IPCNotes = r.layout.ipcNotes(request.Pod.UID)
-	plan.Policy.Volumes = []confine.Volume{{Path: realPath(home)}, {Path: r.messageFile(request.Container)}, {Path: scratch.tmp}}
+	plan.Policy.Volumes = []confine.Volume{{Path: home}, {Path: r.messageFile(request.Container)}, {Path: scratch.tmp}}
 	for _, volume := range volumes {
 		plan.Policy.Volumes = append(plan.Policy.Volumes, confine.Volume{Path: volume.path, ReadOnly: volume.readOnly})
 	}

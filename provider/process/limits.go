@@ -142,7 +142,7 @@ func (l *limits) postmortem(c supervisor.Container) supervisor.Postmortem {
 	return supervisor.Postmortem{OOMKilled: l.cgroups.OOMKilled(c) || l.memory.kills.has(c), CPUNanoseconds: used.CPUNanoseconds}
 }
 
-func (l *limits) removeContainer(_ context.Context, c supervisor.Container) error {
+func (l *limits) removeContainer(c supervisor.Container) error {
 	return errors.Join(l.cgroups.RemoveContainer(c), l.memory.kills.remove(c))
 }
 

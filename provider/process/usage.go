@@ -7,6 +7,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/vkubelet/vkubelet/provider/keeper"
+	"github.com/vkubelet/vkubelet/provider/process/launch"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 )
 
@@ -61,7 +62,7 @@ type processTree []processUsage
 func measureTree(ctx context.Context, pod types.UID, pids []int) (tree processTree) {
 	for _, pid := range pids {
 		// An error means that the process has ended since the scan.
-		if used, err := measure(ctx, pid); err == nil && !isLauncher(pid, pod) {
+		if used, err := measure(ctx, pid); err == nil && !launch.IsLauncher(pid, string(pod)) {
 			tree = append(tree, used)
 		}
 	}

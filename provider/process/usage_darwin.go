@@ -6,7 +6,6 @@ import (
 	"time"
 
 	"github.com/shirou/gopsutil/v4/process"
-	"k8s.io/apimachinery/pkg/types"
 )
 
 // knowsSharedMemory says whether proportionalMemory works.
@@ -26,5 +25,3 @@ func measure(ctx context.Context, pid int) (processUsage, error) {
 }
 
 func proportionalMemory(int) (uint64, error) { return 0, errors.ErrUnsupported }
-
-func isLauncher(int, types.UID) bool { return false }

@@ -10,10 +10,8 @@ import (
 	"time"
 
 	"github.com/prometheus/procfs"
-	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/vkubelet/vkubelet/provider/keeper"
-	"github.com/vkubelet/vkubelet/provider/process/launch"
 )
 
 const (
@@ -65,11 +63,4 @@ func proportionalMemory(pid int) (bytes uint64, err error) {
 		bytes += kibibytes << 10
 	}
 	return bytes, nil
-}
-
-// isLauncher goes by the pod's UID too, since other programs also have a command "launch".
-func isLauncher(pid int, pod types.UID) bool {
-	line, _ := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", pid))
-	_, args, _ := strings.Cut(string(line), "\x00")
-	return strings.HasPrefix(args, launch.Command+"\x00"+string(pod)+"\x00")
 }

@@ -81,7 +81,8 @@ func (c child) admit(plan *Plan, control *os.File) error {
 		return nil //nolint:nilerr // See above.
 	}
 	if first[0] == entered {
-		broker, err := confine.NewBroker(plan.Policy, c.Pid, listenerFD, launcherOf(plan.Pod))
+		isLauncher := func(pid int) bool { return pid == os.Getpid() || IsLauncher(pid, plan.Pod) }
+		broker, err := confine.NewBroker(plan.Policy, c.Pid, listenerFD, isLauncher)
 		if err != nil {
 			return err
 		}
@@ -98,17 +99,12 @@ func (c child) admit(plan *Plan, control *os.File) error {
 	return nil
 }
 
-// launcherOf knows launchers by their arguments. A process that copies those only
+// IsLauncher knows a pod's launchers by their arguments. A process that copies those only
 // opens its own children to that pod.
-func launcherOf(pod string) func(pid int) bool {
-	return func(pid int) bool {
-		if pid == os.Getpid() {
-			return true
-		}
-		line, _ := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", pid))
-		_, args, _ := strings.Cut(string(line), "\x00")
-		return strings.HasPrefix(args, Command+"\x00"+pod+"\x00")
-	}
+func IsLauncher(pid int, pod string) bool {
+	line, _ := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", pid))
+	_, args, _ := strings.Cut(string(line), "\x00")
+	return strings.HasPrefix(args, Command+"\x00"+pod+"\x00")
 }
 
 func (c child) forward(signals <-chan os.Signal) {
