@@ -51,9 +51,9 @@ func TestImportsFollowTheLayers(t *testing.T) {
 		may []string
 		why string
 	}{
-		"agent":     {[]string{"kube/...", "httpapi/...", "provider"}, "main picks the provider and sets up telemetry"},
-		"kube":      {[]string{"provider"}, "it talks to the API server, and knows providers by their types alone"},
-		"httpapi":   {[]string{"provider"}, "pod look-up and authentication are handed in"},
+		"agent":     {[]string{"kube/...", "httpapi/...", "provider", "provider/podspec"}, "main picks the provider and sets up telemetry"},
+		"kube":      {[]string{"provider", "provider/podspec"}, "it talks to the API server, and knows providers by their types alone"},
+		"httpapi":   {[]string{"provider", "provider/podspec"}, "pod look-up and authentication are handed in"},
 		"provider":  {nil, "a provider must not depend on the agent or reach its API client"},
 		"telemetry": {nil, "other packages use the slog and OpenTelemetry APIs, so it needs none of them"},
 	}

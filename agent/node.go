@@ -19,8 +19,8 @@ import (
 	"github.com/vkubelet/vkubelet/provider"
 )
 
-// A watch that has not synced within syncPatience is reported.
-const syncPatience, syncCheckPeriod = 5 * time.Second, 5 * time.Millisecond
+// A watch that has not synced within syncTimeout is reported.
+const syncTimeout, syncCheckPeriod = 5 * time.Second, 5 * time.Millisecond
 
 // servedNode joins the parts that serve the Node, or the mock provider's several, and is their provider.Observer.
 type servedNode struct {
@@ -146,7 +146,7 @@ func (n *servedNode) syncWatches(ctx context.Context) error {
 func (n *servedNode) awaitSync(ctx context.Context, of string, synced func() bool) error {
 	return kube.Await(ctx, n.Log, "the watch of "+of, func(ctx context.Context) error {
 		done := func(context.Context) (bool, error) { return synced(), nil }
-		if wait.PollUntilContextTimeout(ctx, syncCheckPeriod, syncPatience, true, done) != nil {
+		if wait.PollUntilContextTimeout(ctx, syncCheckPeriod, syncTimeout, true, done) != nil {
 			return errors.New("the API server has not sent its first list")
 		}
 		return nil

@@ -19,9 +19,9 @@ import (
 )
 
 const (
-	// resetPatience is how long a reset waits when no pod makes way.
-	resetPatience = time.Minute
-	resetRetry    = time.Second
+	// resetTimeout is how long a reset waits when no pod makes way.
+	resetTimeout = time.Minute
+	resetRetry   = time.Second
 )
 
 // ResetOptions is what Reset needs.
@@ -130,7 +130,7 @@ func removePods(ctx context.Context, p provider.Provider, changed <-chan struct{
 		return 0, fmt.Errorf("list the provider's pods: %w", err)
 	}
 	left, by := slices.Clone(listed), time.Now()
-	stalled := time.NewTimer(resetPatience)
+	stalled := time.NewTimer(resetTimeout)
 	defer stalled.Stop()
 	for {
 		var failures error
@@ -140,7 +140,7 @@ func removePods(ctx context.Context, p provider.Provider, changed <-chan struct{
 				failures = errors.Join(failures, fmt.Errorf("pod %s: %w", uid, err))
 			}
 			if removed {
-				stalled.Reset(resetPatience)
+				stalled.Reset(resetTimeout)
 			}
 			return removed
 		})
@@ -155,7 +155,7 @@ func removePods(ctx context.Context, p provider.Provider, changed <-chan struct{
 		case <-changed:
 		case <-retry:
 		case <-stalled.C:
-			return 0, errors.Join(fmt.Errorf("gave up after %s on the pods with the UIDs %v", resetPatience, left), failures)
+			return 0, errors.Join(fmt.Errorf("gave up after %s on the pods with the UIDs %v", resetTimeout, left), failures)
 		case <-ctx.Done():
 			return 0, fmt.Errorf("interrupted with %d of %d pods left", len(left), len(listed))
 		}

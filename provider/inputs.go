@@ -99,8 +99,3 @@ type File struct {
 	// Token marks a service-account token, which only the pod's user should read.
 	Token bool
 }
-
-// HasFiles reports whether the volume's content comes from Inputs.Files.
-func HasFiles(volume *v1.Volume) bool {
-	return volume.ConfigMap != nil || volume.Secret != nil || volume.DownwardAPI != nil || volume.Projected != nil
-}

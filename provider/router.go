@@ -21,8 +21,8 @@ type Topology struct {
 	Self Peer
 	// Peers are the other nodes that have pod CIDRs. Of two that claim one range, the first gets it.
 	Peers []Peer
-	// Elders counts the first Peers, which come before Self in that order.
-	Elders int
+	// SelfIndex counts the first Peers, which come before Self in that order.
+	SelfIndex int
 	// APIServer holds addresses that no route to pods may cover.
 	APIServer []netip.Addr
 }

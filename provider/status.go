@@ -51,11 +51,6 @@ func IsTerminal(phase v1.PodPhase) bool {
 	return phase == v1.PodSucceeded || phase == v1.PodFailed
 }
 
-// IsSidecar reports whether an init container runs beside the pod's containers.
-func IsSidecar(init *v1.Container) bool {
-	return init.RestartPolicy != nil && *init.RestartPolicy == v1.ContainerRestartPolicyAlways
-}
-
 // UnknownExit is how the kubelet words the end of a container that nobody saw.
 func UnknownExit() *v1.ContainerStateTerminated {
 	return &v1.ContainerStateTerminated{

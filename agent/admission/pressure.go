@@ -10,12 +10,13 @@ import (
 
 	"github.com/vkubelet/vkubelet/kube/node"
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/podspec"
 )
 
 // UnderPressure refuses a pod that would worsen a shortage on the node.
 func UnderPressure(pod *v1.Pod, on *v1.Node) error {
 	pressure := node.Pressure(on)
-	if len(pressure) == 0 || provider.IsCritical(pod) {
+	if len(pressure) == 0 || podspec.IsCritical(pod) {
 		return nil
 	}
 	if slices.Equal(pressure, []v1.NodeConditionType{v1.NodeMemoryPressure}) {

@@ -10,7 +10,7 @@ import (
 	"k8s.io/apimachinery/pkg/api/resource"
 	podresource "k8s.io/component-helpers/resource"
 
-	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/podspec"
 )
 
 const anyIP = "0.0.0.0"
@@ -51,7 +51,7 @@ func shareOf(pod *v1.Pod) share {
 		return cmp.Or(cmp.Compare(urgency(b.name), urgency(a.name)), cmp.Compare(a.name, b.name))
 	})
 	for i := range pod.Spec.InitContainers {
-		if init := &pod.Spec.InitContainers[i]; provider.IsSidecar(init) {
+		if init := &pod.Spec.InitContainers[i]; podspec.IsSidecar(init) {
 			s.bind(init.Ports)
 		}
 	}

@@ -10,6 +10,7 @@ import (
 
 	"github.com/vkubelet/vkubelet/kube/podsync"
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/podspec"
 )
 
 const reasonCompleted = "PodCompleted"
@@ -95,7 +96,7 @@ func initialized(pod *v1.Pod, status *v1.PodStatus) finding {
 	var incomplete []string
 	for i, init := range status.InitContainerStatuses {
 		done := init.State.Terminated != nil && init.State.Terminated.ExitCode == 0
-		if provider.IsSidecar(&pod.Spec.InitContainers[i]) {
+		if podspec.IsSidecar(&pod.Spec.InitContainers[i]) {
 			done = init.Started != nil && *init.Started
 		}
 		if !done {
@@ -117,7 +118,7 @@ func containersReady(pod *v1.Pod, status *v1.PodStatus) finding {
 	}
 	var unready []string
 	for i, init := range status.InitContainerStatuses {
-		if provider.IsSidecar(&pod.Spec.InitContainers[i]) && !init.Ready {
+		if podspec.IsSidecar(&pod.Spec.InitContainers[i]) && !init.Ready {
 			unready = append(unready, init.Name)
 		}
 	}

@@ -9,6 +9,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/sets"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/podspec"
 )
 
 const (
@@ -84,7 +85,7 @@ func endedBefore(pod *v1.Pod, report provider.Status, deadline time.Time) bool {
 	// Sidecars have no say in how a pod ends, and may outlast the rest.
 	sidecars := sets.New[string]()
 	for i := range pod.Spec.InitContainers {
-		if init := &pod.Spec.InitContainers[i]; provider.IsSidecar(init) {
+		if init := &pod.Spec.InitContainers[i]; podspec.IsSidecar(init) {
 			sidecars.Insert(init.Name)
 		}
 	}

@@ -8,6 +8,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/podspec"
 )
 
 // Env implements provider.Inputs.
@@ -136,7 +137,7 @@ func (r envReader) addTo(vars *variables) error {
 	}
 	for _, variable := range r.container.Env {
 		if variable.ValueFrom == nil {
-			vars.set(variable.Name, provider.Expand(variable.Value, vars.lookup), vars.refersToSecret(variable.Value))
+			vars.set(variable.Name, podspec.Expand(variable.Value, vars.lookup), vars.refersToSecret(variable.Value))
 			continue
 		}
 		value, present, err := r.valueFrom(variable)

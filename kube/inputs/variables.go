@@ -11,6 +11,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/sets"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/podspec"
 )
 
 // maxExpansion bounds what one container's references may expand to. No system
@@ -54,7 +55,7 @@ func (v *variables) set(name, value string, secret bool) {
 
 // refersToSecret reports whether the text would expand to any part of a Secret's value.
 func (v *variables) refersToSecret(text string) (refers bool) {
-	provider.Expand(text, func(name string) (string, bool) {
+	podspec.Expand(text, func(name string) (string, bool) {
 		refers = refers || v.secret.Has(name)
 		return "", true
 	})
@@ -104,7 +105,7 @@ func (v *variables) env(container *v1.Container) (provider.Env, error) {
 func (v *variables) expandAll(texts []string) []string {
 	var expanded []string
 	for _, text := range texts {
-		expanded = append(expanded, provider.Expand(text, v.lookup))
+		expanded = append(expanded, podspec.Expand(text, v.lookup))
 	}
 	return expanded
 }
@@ -116,7 +117,7 @@ func (v *variables) expandMounts(mounts []v1.VolumeMount) ([]v1.VolumeMount, err
 			continue
 		}
 		missing := map[string]bool{}
-		subPath := provider.Expand(mount.SubPathExpr, func(name string) (string, bool) {
+		subPath := podspec.Expand(mount.SubPathExpr, func(name string) (string, bool) {
 			value, _ := v.lookup(name)
 			if value == "" {
 				missing[name] = true

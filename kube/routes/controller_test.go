@@ -137,7 +137,7 @@ func TestOnlyChangesThatBearOnRoutesCauseAPass(t *testing.T) {
 			newNode("fresh", 1, "", "192.0.2.6", nil))
 		same(t, "own ranges", "[10.1.0.0/24]", fmt.Sprint(r.topology.Self.PodCIDRs))
 		same(t, "peers", "[{kubelet [10.2.0.0/24] [192.0.2.2]} {edge [10.3.0.0/24] []}]", fmt.Sprint(r.topology.Peers))
-		same(t, "peers that are older", 1, r.topology.Elders)
+		same(t, "peers that are older", 1, r.topology.SelfIndex)
 
 		update := func(object *v1.Node) {
 			_, err := r.nodes.Update(t.Context(), object, metav1.UpdateOptions{})

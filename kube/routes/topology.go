@@ -45,7 +45,7 @@ func (p Place) Topology(nodes []*v1.Node) provider.Topology {
 	for _, object := range byAge {
 		switch peer := peerOf(object); {
 		case peer.Name == p.NodeName:
-			topology.Self.PodCIDRs, topology.Elders = peer.PodCIDRs, len(topology.Peers)
+			topology.Self.PodCIDRs, topology.SelfIndex = peer.PodCIDRs, len(topology.Peers)
 		case len(peer.PodCIDRs) > 0:
 			topology.Peers = append(topology.Peers, peer)
 		}

@@ -40,7 +40,7 @@ func (c *checker) checkAffinity(spec *v1.PodSpec, nodeSelector map[string]string
 		}
 		// If all remote nodes in use agree on the label, the home scheduler was right to take them for one.
 		_, fixed := nodeSelector[term.TopologyKey]
-		c.IfHere(!fixed && term.TopologyKey != v1.LabelOSStable && term.TopologyKey != v1.LabelArchStable, path.Child("topologyKey"),
+		c.AddNodeLocal(!fixed && term.TopologyKey != v1.LabelOSStable && term.TopologyKey != v1.LabelArchStable, path.Child("topologyKey"),
 			"the pods to be near may run outside the remote cluster; use "+v1.LabelHostname+", or a label that the node's VKUBELET_REMOTE_NODE_SELECTOR fixes")
 	}
 	for i, term := range antiAffinity {
@@ -54,12 +54,12 @@ func (c *checker) checkAffinity(spec *v1.PodSpec, nodeSelector map[string]string
 }
 
 func (c *checker) checkTerm(term v1.PodAffinityTerm, path *field.Path) {
-	c.If(len(selectorKeys(term.NamespaceSelector)) > 0, path.Child("namespaceSelector"), "namespaces' labels do not cross to the remote cluster; list the namespaces by name")
+	c.Add(len(selectorKeys(term.NamespaceSelector)) > 0, path.Child("namespaceSelector"), "namespaces' labels do not cross to the remote cluster; list the namespaces by name")
 	c.checkLabels(term.LabelSelector, path)
 }
 
 func (c *checker) checkLabels(selector *metav1.LabelSelector, parent *field.Path) {
-	c.If(slices.ContainsFunc(selectorKeys(selector), func(key string) bool { return strings.HasPrefix(key, ownPrefix) }),
+	c.Add(slices.ContainsFunc(selectorKeys(selector), func(key string) bool { return strings.HasPrefix(key, ownPrefix) }),
 		parent.Child("labelSelector"), "labels under "+ownPrefix+" do not cross to the remote cluster")
 }
 

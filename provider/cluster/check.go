@@ -7,8 +7,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/validation/field"
 	"k8s.io/utils/ptr"
 
-	"github.com/vkubelet/vkubelet/provider"
-	"github.com/vkubelet/vkubelet/provider/podcheck"
+	"github.com/vkubelet/vkubelet/provider/podspec"
 )
 
 const noHostAccess = "access to the remote nodes is refused, unless the node has VKUBELET_REMOTE_ALLOW_HOST_ACCESS=true"
@@ -16,15 +15,15 @@ const noHostAccess = "access to the remote nodes is refused, unless the node has
 // checker finds the fields that cannot cross. What counts as host access follows
 // the baseline Pod Security Standard.
 type checker struct {
-	podcheck.Refusals
+	podspec.Refusals
 	allowHostAccess bool
 }
 
 // Check returns a *provider.Rejection for a pod that cannot cross. It needs no remote cluster.
 func (o Options) Check(pod *v1.Pod) error {
 	c, spec := checker{allowHostAccess: o.AllowHostAccess}, field.NewPath("spec")
-	c.If(len(pod.Spec.ResourceClaims) > 0, spec.Child("resourceClaims"), "a claim on this cluster's devices means nothing in the remote one")
-	c.If(ptr.Deref(pod.Spec.SetHostnameAsFQDN, false) && pod.Spec.Subdomain != "", spec.Child("setHostnameAsFQDN"),
+	c.Add(len(pod.Spec.ResourceClaims) > 0, spec.Child("resourceClaims"), "a claim on this cluster's devices means nothing in the remote one")
+	c.Add(ptr.Deref(pod.Spec.SetHostnameAsFQDN, false) && pod.Spec.Subdomain != "", spec.Child("setHostnameAsFQDN"),
 		"the name would be one of the remote cluster")
 	c.checkAffinity(&pod.Spec, o.NodeSelector)
 	c.hostAccess(pod.Spec.HostNetwork, spec.Child("hostNetwork"))
@@ -39,7 +38,7 @@ func (o Options) Check(pod *v1.Pod) error {
 	for i := range pod.Spec.Volumes {
 		c.checkVolume(&pod.Spec.Volumes[i], spec.Child("volumes").Index(i))
 	}
-	for _, m := range podcheck.Containers(pod) {
+	for _, m := range podspec.Containers(pod) {
 		c.checkContainer(m.Container, m.Path)
 	}
 	return c.Err()
@@ -57,18 +56,18 @@ func asContainer(ephemeral *v1.EphemeralContainer) *v1.Container {
 }
 
 func (c *checker) hostAccess(asked bool, path *field.Path) {
-	c.IfHere(asked && !c.allowHostAccess, path, noHostAccess)
+	c.AddNodeLocal(asked && !c.allowHostAccess, path, noHostAccess)
 }
 
 func (c *checker) checkVolume(volume *v1.Volume, path *field.Path) {
 	switch {
 	case volume.Name == hostsVolume:
-		c.If(true, path.Child("name"), "the provider keeps this name for a volume of its own")
-	case provider.HasFiles(volume), volume.EmptyDir != nil, volume.Image != nil:
+		c.Add(true, path.Child("name"), "the provider keeps this name for a volume of its own")
+	case podspec.HasFiles(volume), volume.EmptyDir != nil, volume.Image != nil:
 	case volume.HostPath != nil:
 		c.hostAccess(true, path.Child("hostPath"))
 	default:
-		c.If(true, path.Child(podcheck.VolumeKind(volume)),
+		c.Add(true, path.Child(podspec.VolumeKind(volume)),
 			"storage does not cross to the remote cluster; only emptyDir, configMap, secret, downwardAPI, projected and image volumes do")
 	}
 }

@@ -11,6 +11,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/sets"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/podspec"
 )
 
 // setHomeEnv makes the variables tell of the home pod and the home API server. The
@@ -32,7 +33,7 @@ func setHomeEnv(ctx context.Context, container *v1.Container, home *v1.Pod, in p
 	}
 	defaults := apiServerEnv(services)
 	if hasDottedHostname(home) {
-		defaults = append(defaults, v1.EnvVar{Name: "HOSTNAME", Value: provider.Hostname(home)})
+		defaults = append(defaults, v1.EnvVar{Name: "HOSTNAME", Value: podspec.Hostname(home)})
 	}
 	// At home envFrom would replace a default, but here the default is in env, which wins.
 	imported, err := envFromNames(ctx, container, in)

@@ -9,7 +9,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/util/validation"
 
-	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/podspec"
 )
 
 // A pod's full name comes from /etc/hosts, where the remote kubelet would put the remote
@@ -69,7 +69,7 @@ func hostsData(home *v1.Pod, clusterDomain string, addresses []string) map[strin
 	if len(addresses) == 0 {
 		return map[string][]byte{hostsKey: {}, barrierKey: {}}
 	}
-	short := provider.Hostname(home)
+	short := podspec.Hostname(home)
 	full := strings.TrimSuffix(fmt.Sprintf("%s.%s.%s.svc.%s", short, home.Spec.Subdomain, home.Namespace, clusterDomain), ".")
 	// The last is the hostname where the remote cluster cannot give it dots.
 	names := slices.Compact([]string{full, short, dnsLabel(short, validation.DNS1123LabelMaxLength)})

@@ -42,7 +42,7 @@ func (c *cluster) CheckBalancer(ctx context.Context) error {
 	if s == nil {
 		return nil
 	}
-	ctx, cancel := s.bind(ctx, openPatience)
+	ctx, cancel := s.bind(ctx, openTimeout)
 	defer cancel()
 	needed := balancerRights()
 	faults, err := c.client.lacking(ctx, needed)

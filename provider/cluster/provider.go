@@ -25,8 +25,8 @@ const (
 	requestTimeout = 30 * time.Second
 	// jobTimeout covers several requests, each of which may wait for all other workers' at the throttle's lowest rate.
 	jobTimeout = 3 * time.Minute
-	// openPatience is how long Open waits to learn whether the remote cluster is there.
-	openPatience = 10 * time.Second
+	// openTimeout is how long Open waits to learn whether the remote cluster is there.
+	openTimeout = 10 * time.Second
 	// removeTimeout keeps a silent remote cluster from holding one of the agent's workers.
 	removeTimeout           = 10 * time.Second
 	firstRetry, lastRetry   = 20 * time.Millisecond, 10 * time.Second
@@ -88,7 +88,7 @@ func open(ctx context.Context, options Options, host provider.Host) (provider.Pr
 		outage:        "the remote cluster at " + remote.config.Host + " has yet to answer",
 		heardUntil:    time.Now(),
 	}
-	opening, settled := context.WithTimeout(ctx, openPatience)
+	opening, settled := context.WithTimeout(ctx, openTimeout)
 	defer settled()
 	life, end := context.WithCancel(context.WithoutCancel(ctx))
 	var link sync.WaitGroup

@@ -10,8 +10,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/validation/field"
 	"k8s.io/utils/ptr"
 
-	"github.com/vkubelet/vkubelet/provider"
-	"github.com/vkubelet/vkubelet/provider/podcheck"
+	"github.com/vkubelet/vkubelet/provider/podspec"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 )
 
@@ -22,18 +21,18 @@ func (r *ociRuntime) Check(pod *v1.Pod) error {
 	if err := r.appArmor.check(pod); err != nil {
 		return err
 	}
-	var refused podcheck.Refusals
+	var refused podspec.Refusals
 	spec := field.NewPath("spec")
-	refused.If(!ptr.Deref(pod.Spec.HostUsers, true), spec.Child("hostUsers"), "user namespaces are not supported")
+	refused.Add(!ptr.Deref(pod.Spec.HostUsers, true), spec.Child("hostUsers"), "user namespaces are not supported")
 	for i := range pod.Spec.Volumes {
 		volume, path := &pod.Spec.Volumes[i], spec.Child("volumes").Index(i)
 		switch {
-		case provider.HasFiles(volume), volume.HostPath != nil, isClaim(volume):
+		case podspec.HasFiles(volume), volume.HostPath != nil, isClaim(volume):
 		case volume.EmptyDir != nil:
-			refused.If(strings.HasPrefix(string(volume.EmptyDir.Medium), string(v1.StorageMediumHugePages)),
+			refused.Add(strings.HasPrefix(string(volume.EmptyDir.Medium), string(v1.StorageMediumHugePages)),
 				path.Child("emptyDir", "medium"), "huge pages are not supported")
 		default:
-			refused.If(true, path.Child(podcheck.VolumeKind(volume)),
+			refused.Add(true, path.Child(podspec.VolumeKind(volume)),
 				"there are no CSI drivers or volume plugins: use emptyDir, hostPath, or a claim of a local volume")
 		}
 	}
@@ -45,20 +44,20 @@ func (r *ociRuntime) Check(pod *v1.Pod) error {
 		own, path := ptr.Deref(m.SecurityContext, v1.SecurityContext{}), m.Path.Child("securityContext")
 		r.checkSeccomp(&refused, own.SeccompProfile, path)
 		labelled := r.facts.seLinux && asksForSELinuxLabel(supervisor.Security(pod, m.Container))
-		refused.IfHere(labelled && own.SELinuxOptions != nil, path.Child("seLinuxOptions"), noLabels)
+		refused.AddNodeLocal(labelled && own.SELinuxOptions != nil, path.Child("seLinuxOptions"), noLabels)
 		inheritsLabel = inheritsLabel || labelled && own.SELinuxOptions == nil
 		for i, added := range ptr.Deref(own.Capabilities, v1.Capabilities{}).Add {
 			name := capabilityName(string(added))
-			refused.IfHere(name != allCapabilities && !slices.Contains(r.facts.capabilities, name),
+			refused.AddNodeLocal(name != allCapabilities && !slices.Contains(r.facts.capabilities, name),
 				path.Child("capabilities", "add").Index(i), "this node has no capability "+name)
 		}
 	}
-	refused.IfHere(inheritsLabel, spec.Child("securityContext", "seLinuxOptions"), noLabels)
+	refused.AddNodeLocal(inheritsLabel, spec.Child("securityContext", "seLinuxOptions"), noLabels)
 	return refused.Err()
 }
 
-func (r *ociRuntime) checkSeccomp(refused *podcheck.Refusals, profile *v1.SeccompProfile, path *field.Path) {
-	refused.IfHere(profile != nil && profile.Type != v1.SeccompProfileTypeUnconfined && !r.facts.seccomp,
+func (r *ociRuntime) checkSeccomp(refused *podspec.Refusals, profile *v1.SeccompProfile, path *field.Path) {
+	refused.AddNodeLocal(profile != nil && profile.Type != v1.SeccompProfileTypeUnconfined && !r.facts.seccomp,
 		path.Child("seccompProfile"), "this node's kernel has no seccomp")
 }
 

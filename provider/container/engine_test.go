@@ -14,7 +14,7 @@ import (
 	"time"
 
 	"github.com/vkubelet/vkubelet/provider/providertest/isolate"
-	"github.com/vkubelet/vkubelet/provider/volume"
+	"github.com/vkubelet/vkubelet/provider/supervisor/volume"
 )
 
 func TestCrunKeepsOutOfTmp(t *testing.T) {

@@ -16,7 +16,7 @@ import (
 
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 	"github.com/vkubelet/vkubelet/provider/supervisor/cgroup"
-	"github.com/vkubelet/vkubelet/provider/volume"
+	"github.com/vkubelet/vkubelet/provider/supervisor/volume"
 )
 
 // sandbox is a pod's two folders. Containers see only what is mounted from them.

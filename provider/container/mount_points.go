@@ -15,7 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/vkubelet/vkubelet/provider"
-	"github.com/vkubelet/vkubelet/provider/volume"
+	"github.com/vkubelet/vkubelet/provider/supervisor/volume"
 )
 
 // makeMountPoints makes the mount points that lie inside read-only volumes, which

@@ -8,7 +8,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 
 	"github.com/vkubelet/vkubelet/provider"
-	"github.com/vkubelet/vkubelet/provider/hostinfo"
+	"github.com/vkubelet/vkubelet/provider/supervisor/hostinfo"
 )
 
 func (r *ociRuntime) Node(ctx context.Context) (provider.NodeInfo, error) {

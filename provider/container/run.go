@@ -17,8 +17,9 @@ import (
 
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/container/image"
-	"github.com/vkubelet/vkubelet/provider/keeper"
+	"github.com/vkubelet/vkubelet/provider/podspec"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
+	"github.com/vkubelet/vkubelet/provider/supervisor/keeper"
 )
 
 const specFile = "config.json"
@@ -65,14 +66,14 @@ func (r *ociRuntime) mountImage(ctx context.Context, request supervisor.Request)
 	rootfs, err := r.images.Mount(ctx, request.ID, image.Request{
 		Name:     request.Spec.Image,
 		Policy:   request.Spec.ImagePullPolicy,
-		Critical: provider.IsCritical(request.Pod),
+		Critical: podspec.IsCritical(request.Pod),
 		Secrets:  request.Inputs.PullSecrets,
 		Event: func(warning bool, reason, message string) {
 			r.host.Observer.Event(provider.Event{Pod: request.Pod, Container: request.Spec.Name, Warning: warning, Reason: reason, Message: message})
 		},
 	})
 	if failure, ok := errors.AsType[*image.Error](err); ok {
-		return nil, &supervisor.WaitError{Reason: failure.Reason, Err: err, Told: true}
+		return nil, &supervisor.WaitError{Reason: failure.Reason, Err: err, EventRecorded: true}
 	}
 	return rootfs, err
 }
@@ -101,9 +102,9 @@ func writeSpec(bundle string, spec *specs.Spec) error {
 	return os.WriteFile(filepath.Join(bundle, specFile), data, 0o600)
 }
 
-func (r *ociRuntime) Postmortem(c supervisor.Container) supervisor.Postmortem {
+func (r *ociRuntime) ExitInfo(c supervisor.Container) supervisor.ExitInfo {
 	used, _ := r.cgroups.Usage(c.Pod, c.ContainerID) // the group may be gone
-	return supervisor.Postmortem{
+	return supervisor.ExitInfo{
 		CPUNanoseconds: used.CPUNanoseconds,
 		MessageFile:    r.sandbox(c.Pod.UID).message(c.ID),
 		OOMKilled:      r.cgroups.OOMKilled(c.Pod, c.ContainerID),

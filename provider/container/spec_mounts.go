@@ -22,7 +22,8 @@ import (
 	"k8s.io/utils/ptr"
 
 	"github.com/vkubelet/vkubelet/provider"
-	"github.com/vkubelet/vkubelet/provider/volume"
+	"github.com/vkubelet/vkubelet/provider/podspec"
+	"github.com/vkubelet/vkubelet/provider/supervisor/volume"
 )
 
 // mount is a mount of the container, with what is known of its source.
@@ -156,7 +157,7 @@ func (b *builder) volumeMount(ctx context.Context, spec *v1.Volume, asked v1.Vol
 	if spec == nil {
 		return mount{}, errors.New("the pod has no such volume")
 	}
-	m := mount{Mount: bind("", asked.MountPath, asked.ReadOnly || provider.HasFiles(spec) || isReadOnlyClaim(spec))}
+	m := mount{Mount: bind("", asked.MountPath, asked.ReadOnly || podspec.HasFiles(spec) || isReadOnlyClaim(spec))}
 	var err error
 	if m.Source, m.isFile, err = b.findVolume(ctx, spec); err != nil {
 		return mount{}, err
@@ -167,10 +168,10 @@ func (b *builder) volumeMount(ctx context.Context, spec *v1.Volume, asked v1.Vol
 	m.origin = filepath.Join(m.Source, asked.SubPath)
 	switch {
 	case m.origin == m.Source:
-		m.updated = provider.HasFiles(spec)
+		m.updated = podspec.HasFiles(spec)
 	case spec.ConfigMap != nil:
 		m.Source, m.isFile, err = snapshot(ctx, m.Source, asked.SubPath, filepath.Join(b.box.copies(b.ID), name))
-	case provider.HasFiles(spec):
+	case podspec.HasFiles(spec):
 		m.Source, m.isFile, err = snapshot(ctx, m.Source, asked.SubPath, filepath.Join(b.box.bundle(b.ID), name))
 		err = volume.ExplainFull(b.box.run, err)
 	default:

@@ -13,7 +13,7 @@ import (
 	pathrs "github.com/cyphar/filepath-securejoin/pathrs-lite"
 	"golang.org/x/sys/unix"
 
-	"github.com/vkubelet/vkubelet/provider/volume"
+	"github.com/vkubelet/vkubelet/provider/supervisor/volume"
 )
 
 // snapshot copies a subPath of a volume that the agent updates. An update deletes the

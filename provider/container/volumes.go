@@ -16,9 +16,10 @@ import (
 	"k8s.io/utils/ptr"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/podspec"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 	"github.com/vkubelet/vkubelet/provider/supervisor/cgroup"
-	"github.com/vkubelet/vkubelet/provider/volume"
+	"github.com/vkubelet/vkubelet/provider/supervisor/volume"
 )
 
 func (r *ociRuntime) PrepareVolume(ctx context.Context, pod *v1.Pod, spec *v1.Volume, in provider.Inputs) (supervisor.FileTarget, error) {
@@ -26,7 +27,7 @@ func (r *ociRuntime) PrepareVolume(ctx context.Context, pod *v1.Pod, spec *v1.Vo
 		return supervisor.FileTarget{}, err
 	}
 	box := r.sandbox(pod.UID)
-	if provider.HasFiles(spec) {
+	if podspec.HasFiles(spec) {
 		return box.fileTarget(pod, spec)
 	}
 	return supervisor.FileTarget{}, volume.ExplainFull(box.run, r.linkVolume(ctx, pod, spec, in))

@@ -9,7 +9,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 
-	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/podspec"
 )
 
 // The functions here replace a status's lists and never write into them, because
@@ -28,7 +28,7 @@ func (r *record) play(pod *v1.Pod, s script, now time.Time) (next time.Time) {
 	for i := range pod.Spec.InitContainers {
 		spec := &pod.Spec.InitContainers[i]
 		init := find(r.InitContainers, spec.Name)
-		if provider.IsSidecar(spec) {
+		if podspec.IsSidecar(spec) {
 			init = running(init, pod.UID, spec.Image, now)
 		} else if init.State.Terminated == nil {
 			init = exited(running(init, pod.UID, spec.Image, now), 0, now)

@@ -8,7 +8,7 @@ import (
 	"k8s.io/utils/ptr"
 
 	"github.com/vkubelet/vkubelet/provider"
-	"github.com/vkubelet/vkubelet/provider/podcheck"
+	"github.com/vkubelet/vkubelet/provider/podspec"
 )
 
 const (
@@ -19,39 +19,39 @@ const (
 
 // check refuses what the protocol cannot carry, and what the plugin is known to ignore.
 func (o Options) check(d Dialect, pod *v1.Pod) error {
-	var refused podcheck.Refusals
+	var refused podspec.Refusals
 	spec := field.NewPath("spec")
-	refused.If(len(pod.Spec.ResourceClaims) > 0, spec.Child("resourceClaims"), "dynamic resource allocation is not supported")
+	refused.Add(len(pod.Spec.ResourceClaims) > 0, spec.Child("resourceClaims"), "dynamic resource allocation is not supported")
 	for i := range pod.Spec.Volumes {
 		d.checkVolume(&refused, &pod.Spec.Volumes[i], spec.Child("volumes").Index(i))
 	}
 	for _, m := range submitted(pod) {
-		refused.If(ptr.Deref(m.RestartPolicy, v1.ContainerRestartPolicyNever) != v1.ContainerRestartPolicyNever,
+		refused.Add(ptr.Deref(m.RestartPolicy, v1.ContainerRestartPolicyNever) != v1.ContainerRestartPolicyNever,
 			m.Path.Child("restartPolicy"), notRestarted+", and has no sidecars")
-		refused.If(len(m.RestartPolicyRules) > 0, m.Path.Child("restartPolicyRules"), notRestarted)
-		refused.If(len(m.VolumeDevices) > 0, m.Path.Child("volumeDevices"), "block volumes are not supported")
+		refused.Add(len(m.RestartPolicyRules) > 0, m.Path.Child("restartPolicyRules"), notRestarted)
+		refused.Add(len(m.VolumeDevices) > 0, m.Path.Child("volumeDevices"), "block volumes are not supported")
 		for i, variable := range m.Env {
 			from := ptr.Deref(variable.ValueFrom, v1.EnvVarSource{})
-			refused.If(from.FieldRef != nil && strings.HasPrefix(from.FieldRef.FieldPath, "status.podIP"),
+			refused.Add(from.FieldRef != nil && strings.HasPrefix(from.FieldRef.FieldPath, "status.podIP"),
 				m.Path.Child("env").Index(i).Child("valueFrom", "fieldRef"), "a plugin does not tell the pod's address")
 		}
 	}
 	if d != Portable {
 		for _, path := range d.ignored(pod) {
-			refused.IfHere(true, path, "the "+string(d)+" plugin would ignore it")
+			refused.AddNodeLocal(true, path, "the "+string(d)+" plugin would ignore it")
 		}
 	}
 	// A generated name differs from pod to pod without the UID.
 	tooLong := len(pod.Name) > maxRemoteName || len(pod.Name) > maxReusableName && pod.GenerateName == ""
-	refused.IfHere(d == Kubernetes && tooLong, field.NewPath("metadata", "name"),
+	refused.AddNodeLocal(d == Kubernetes && tooLong, field.NewPath("metadata", "name"),
 		"the kubernetes plugin cuts the name and the UID to 63 characters, and would take one pod for another")
 	if !o.carriesSecrets() {
 		secrets, tokens := confidential(pod)
 		for _, path := range secrets {
-			refused.IfHere(true, path, "the Secret"+notInPlain)
+			refused.AddNodeLocal(true, path, "the Secret"+notInPlain)
 		}
 		for _, path := range tokens {
-			refused.IfHere(true, path, "the service-account token"+notInPlain+", or give the pod automountServiceAccountToken: false")
+			refused.AddNodeLocal(true, path, "the service-account token"+notInPlain+", or give the pod automountServiceAccountToken: false")
 		}
 	}
 	return refused.Err()
@@ -62,19 +62,19 @@ func (*plugin) CheckEphemeral(*v1.Pod, int) error {
 	return &provider.Rejection{Reason: reasonUnsupported, Message: notAdded}
 }
 
-func (d Dialect) checkVolume(refused *podcheck.Refusals, volume *v1.Volume, path *field.Path) {
-	path = path.Child(podcheck.VolumeKind(volume))
-	refused.If(!provider.HasFiles(volume) && volume.EmptyDir == nil && volume.HostPath == nil, path,
+func (d Dialect) checkVolume(refused *podspec.Refusals, volume *v1.Volume, path *field.Path) {
+	path = path.Child(podspec.VolumeKind(volume))
+	refused.Add(!podspec.HasFiles(volume) && volume.EmptyDir == nil && volume.HostPath == nil, path,
 		"a plugin is given only emptyDir, hostPath, configMap, secret, downwardAPI and projected volumes")
 	for i, source := range ptr.Deref(volume.Projected, v1.ProjectedVolumeSource{}).Sources {
-		refused.If(source.PodCertificate != nil, path.Child("sources").Index(i).Child("podCertificate"), "not supported")
+		refused.Add(source.PodCertificate != nil, path.Child("sources").Index(i).Child("podCertificate"), "not supported")
 	}
-	refused.IfHere(d == Plain && len(fileModes(volume)) > 1, path, "its files differ in mode, but a plugin gives them all the volume's defaultMode")
+	refused.AddNodeLocal(d == Plain && len(fileModes(volume)) > 1, path, "its files differ in mode, but a plugin gives them all the volume's defaultMode")
 }
 
 // submitted lists the containers that make up the job: all but the ephemeral ones.
-func submitted(pod *v1.Pod) []podcheck.Container {
-	return podcheck.Containers(pod)[:len(pod.Spec.InitContainers)+len(pod.Spec.Containers)]
+func submitted(pod *v1.Pod) []podspec.Container {
+	return podspec.Containers(pod)[:len(pod.Spec.InitContainers)+len(pod.Spec.Containers)]
 }
 
 // confidential returns the fields that put a Secret or a token into the request.

@@ -9,8 +9,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/utils/ptr"
 
-	"github.com/vkubelet/vkubelet/provider"
-	"github.com/vkubelet/vkubelet/provider/podcheck"
+	"github.com/vkubelet/vkubelet/provider/podspec"
 )
 
 // Dialect says which plugin the agent talks to. Plugins read the same pod differently.
@@ -47,27 +46,27 @@ func (d Dialect) explain(why string) string {
 
 // protectValues sees to it that a resolved container's variables and command arrive
 // unchanged. Its refusals quote no value, as any may be a Secret's.
-func (d Dialect) protectValues(c podcheck.Container, refused *podcheck.Refusals) {
+func (d Dialect) protectValues(c podspec.Container, refused *podspec.Refusals) {
 	// The Kubernetes plugin's kubelet expands the text again, with the variables before it.
 	defined := map[string]bool{}
 	protect := func(text *string) (garbled bool) {
 		if d == Kubernetes {
 			*text = strings.ReplaceAll(*text, "$", "$$")
 		}
-		return d == Portable && *text != provider.Expand(*text, func(name string) (string, bool) { return "", defined[name] })
+		return d == Portable && *text != podspec.Expand(*text, func(name string) (string, bool) { return "", defined[name] })
 	}
 	why := d.explain(" has a $ that interLink's Kubernetes plugin would expand again")
 	for i := range c.Env {
 		name := c.Env[i].Name
-		refused.IfHere(protect(&c.Env[i].Value), c.Path.Child("env"), name+why)
-		refused.IfHere(d == Slurm && lostInEnvFile(c.Env[i]), c.Path.Child("env"), "interLink's Slurm plugin would lose or alter "+name)
+		refused.AddNodeLocal(protect(&c.Env[i].Value), c.Path.Child("env"), name+why)
+		refused.AddNodeLocal(d == Slurm && lostInEnvFile(c.Env[i]), c.Path.Child("env"), "interLink's Slurm plugin would lose or alter "+name)
 		defined[name] = true
 	}
 	for i := range c.Command {
-		refused.IfHere(protect(&c.Command[i]), c.Path.Child("command").Index(i), "it"+why)
+		refused.AddNodeLocal(protect(&c.Command[i]), c.Path.Child("command").Index(i), "it"+why)
 	}
 	for i := range c.Args {
-		refused.IfHere(protect(&c.Args[i]), c.Path.Child("args").Index(i), "it"+why)
+		refused.AddNodeLocal(protect(&c.Args[i]), c.Path.Child("args").Index(i), "it"+why)
 	}
 }
 

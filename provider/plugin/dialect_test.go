@@ -13,6 +13,7 @@ import (
 	"k8s.io/apimachinery/pkg/api/resource"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/podspec"
 	"github.com/vkubelet/vkubelet/provider/providertest"
 )
 
@@ -53,7 +54,7 @@ func TestDollarsArriveWhole(t *testing.T) {
 		c := mustResolve(t, d, pod).Spec.Containers[0]
 		for _, got := range []string{c.Env[1].Value, c.Command[0], c.Args[0]} {
 			if d == Kubernetes {
-				got = provider.Expand(got, func(name string) (string, bool) { return "a", name == "A" })
+				got = podspec.Expand(got, func(name string) (string, bool) { return "a", name == "A" })
 			}
 			if got != value {
 				t.Errorf("%s: got %q", d, got)
@@ -134,7 +135,7 @@ func TestKubernetesPluginGetsTheUserAndNoRemoteToken(t *testing.T) {
 		spec.SecurityContext, spec.PriorityClassName = &v1.PodSecurityContext{RunAsUser: new(int64(7))}, "home"
 	}))
 	c := sent.Spec.Containers[0]
-	if *c.SecurityContext.RunAsUser != 7 || sent.Spec.PriorityClassName != "" || c.VolumeMounts[0].MountPath != tokenDir || volumeOf(sent, c.VolumeMounts[0]).EmptyDir == nil {
+	if *c.SecurityContext.RunAsUser != 7 || sent.Spec.PriorityClassName != "" || c.VolumeMounts[0].MountPath != tokenDir || podspec.Volume(sent, c.VolumeMounts[0].Name).EmptyDir == nil {
 		t.Errorf("got %+v", sent.Spec)
 	}
 }

@@ -6,7 +6,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/validation/field"
 	"k8s.io/utils/ptr"
 
-	"github.com/vkubelet/vkubelet/provider/podcheck"
+	"github.com/vkubelet/vkubelet/provider/podspec"
 )
 
 // fieldList gathers the paths of fields.
@@ -51,7 +51,7 @@ func (d Dialect) ignored(pod *v1.Pod) (list fieldList) {
 	return list
 }
 
-func (l *fieldList) addContainer(d Dialect, c podcheck.Container, shared v1.PodSecurityContext) {
+func (l *fieldList) addContainer(d Dialect, c podspec.Container, shared v1.PodSecurityContext) {
 	slurm, kubernetes := d.mayBe(Slurm), d.mayBe(Kubernetes)
 	l.add(c.WorkingDir != "", c.Path, "workingDir")
 	l.add(c.Stdin, c.Path, "stdin")

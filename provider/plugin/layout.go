@@ -15,7 +15,7 @@ import (
 	"k8s.io/utils/ptr"
 
 	"github.com/vkubelet/vkubelet/provider"
-	"github.com/vkubelet/vkubelet/provider/podcheck"
+	"github.com/vkubelet/vkubelet/provider/podspec"
 )
 
 // shellSafe matches the paths that the Slurm plugin can put into its script, which it does with no quotes.
@@ -37,7 +37,7 @@ type layout struct {
 }
 
 func newLayout(d Dialect, pod *v1.Pod) *layout {
-	kept := slices.DeleteFunc(slices.Clone(pod.Spec.Volumes), func(v v1.Volume) bool { return provider.HasFiles(&v) })
+	kept := slices.DeleteFunc(slices.Clone(pod.Spec.Volumes), func(v v1.Volume) bool { return podspec.HasFiles(&v) })
 	return &layout{dialect: d, pod: pod, volumes: kept, objects: sets.New[string]()}
 }
 
@@ -50,15 +50,15 @@ type part struct {
 }
 
 // apply rewrites the pod, and adds each container's objects to its entry in out.
-func (l *layout) apply(content map[string][]provider.File, out []containerFiles, refused *podcheck.Refusals) {
+func (l *layout) apply(content map[string][]provider.File, out []containerFiles, refused *podspec.Refusals) {
 	all := submitted(l.pod)
 	mounts := make([][]v1.VolumeMount, len(all))
 	for i, c := range all {
 		for n, mount := range c.VolumeMounts {
 			at := c.Path.Child("volumeMounts").Index(n)
 			var made []v1.VolumeMount
-			switch source := volumeOf(l.pod, mount); {
-			case provider.HasFiles(source):
+			switch source := podspec.Volume(l.pod, mount.Name); {
+			case podspec.HasFiles(source):
 				made = l.mountFiles(&out[i], source, mount, content[source.Name])
 			case l.dialect == Kubernetes, l.dialect == Portable && source.HostPath != nil && mount.SubPath == "":
 				made = append(made, mount)
@@ -81,15 +81,8 @@ func (l *layout) apply(content map[string][]provider.File, out []containerFiles,
 	l.pod.Spec.Volumes = l.volumes
 }
 
-func (l *layout) refusePath(unsafe bool, at *field.Path, refused *podcheck.Refusals) {
-	refused.IfHere(unsafe && l.dialect == Slurm, at, "a path has a space or a sign that the shell script of interLink's Slurm plugin would misread")
-}
-
-func volumeOf(pod *v1.Pod, mount v1.VolumeMount) *v1.Volume {
-	if i := slices.IndexFunc(pod.Spec.Volumes, func(v v1.Volume) bool { return v.Name == mount.Name }); i >= 0 {
-		return &pod.Spec.Volumes[i]
-	}
-	return &v1.Volume{Name: mount.Name}
+func (l *layout) refusePath(unsafe bool, at *field.Path, refused *podspec.Refusals) {
+	refused.AddNodeLocal(unsafe && l.dialect == Slurm, at, "a path has a space or a sign that the shell script of interLink's Slurm plugin would misread")
 }
 
 func (l *layout) has(name string) bool {
@@ -109,7 +102,7 @@ func emptyDir(name string) v1.Volume {
 }
 
 // mountEmptyDir gives each subPath an emptyDir of its own, which is the same unless mounts overlap.
-func (l *layout) mountEmptyDir(source *v1.Volume, mount v1.VolumeMount, at *field.Path, refused *podcheck.Refusals) v1.VolumeMount {
+func (l *layout) mountEmptyDir(source *v1.Volume, mount v1.VolumeMount, at *field.Path, refused *podspec.Refusals) v1.VolumeMount {
 	subPath := path.Clean(mount.SubPath)
 	if mount.SubPath = ""; subPath == "." {
 		return mount
@@ -118,17 +111,17 @@ func (l *layout) mountEmptyDir(source *v1.Volume, mount v1.VolumeMount, at *fiel
 		outer := path.Clean(other.SubPath)
 		return other.Name == source.Name && (outer == "." || strings.HasPrefix(subPath, outer+"/"))
 	}
-	overlaps := slices.ContainsFunc(submitted(l.pod), func(c podcheck.Container) bool { return slices.ContainsFunc(c.VolumeMounts, contains) })
-	refused.IfHere(overlaps, at.Child("subPath"), l.dialect.explain("interLink's Slurm plugin cannot mount both a folder of an emptyDir and a part of that folder"))
+	overlaps := slices.ContainsFunc(submitted(l.pod), func(c podspec.Container) bool { return slices.ContainsFunc(c.VolumeMounts, contains) })
+	refused.AddNodeLocal(overlaps, at.Child("subPath"), l.dialect.explain("interLink's Slurm plugin cannot mount both a folder of an emptyDir and a part of that folder"))
 	mount.Name = l.add(v1.Volume{Name: derivedName(source.Name, subPath), VolumeSource: source.VolumeSource})
 	return mount
 }
 
 // mountHostPath moves the subPath into the volume's path. Of the types, the Slurm plugin
 // knows only Directory, which it takes for anything that exists, and DirectoryOrCreate.
-func (l *layout) mountHostPath(source *v1.Volume, mount v1.VolumeMount, at *field.Path, refused *podcheck.Refusals) v1.VolumeMount {
+func (l *layout) mountHostPath(source *v1.Volume, mount v1.VolumeMount, at *field.Path, refused *podspec.Refusals) v1.VolumeMount {
 	was := ptr.Deref(source.HostPath.Type, v1.HostPathUnset)
-	refused.IfHere(was == v1.HostPathFileOrCreate && l.dialect == Slurm, at, "interLink's Slurm plugin cannot create a hostPath's file")
+	refused.AddNodeLocal(was == v1.HostPathFileOrCreate && l.dialect == Slurm, at, "interLink's Slurm plugin cannot create a hostPath's file")
 	hostPath, kind := path.Join(source.HostPath.Path, mount.SubPath), v1.HostPathDirectory
 	if mount.SubPath != "" || was == v1.HostPathUnset || was == v1.HostPathDirectoryOrCreate {
 		kind = v1.HostPathDirectoryOrCreate
@@ -251,7 +244,7 @@ func split(files []provider.File, subPath string) (parts []part) {
 func (l *layout) expected() []v1.Volume {
 	for _, c := range submitted(l.pod) {
 		for _, mount := range c.VolumeMounts {
-			if source := volumeOf(l.pod, mount); provider.HasFiles(source) {
+			if source := podspec.Volume(l.pod, mount.Name); podspec.HasFiles(source) {
 				l.addFileVolume(source, c.Name, mount, 0, part{})
 			}
 		}

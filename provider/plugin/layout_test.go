@@ -16,6 +16,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/validation"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/podspec"
 )
 
 // view is what a container sees: each file's mode and content, by its path.
@@ -32,7 +33,7 @@ func (v view) put(t *testing.T, at string, mode int32, data []byte) {
 func slurmView(t *testing.T, request createRequest, container int) view {
 	seen, objects := view{}, request.Containers[container]
 	for _, mount := range request.Pod.Spec.Containers[container].VolumeMounts {
-		volume, data := volumeOf(request.Pod, mount), map[string][]byte{}
+		volume, data := podspec.Volume(request.Pod, mount.Name), map[string][]byte{}
 		var mode int32
 		switch {
 		case volume.Secret != nil:
@@ -106,7 +107,7 @@ func remoteObjects(t *testing.T, request createRequest) map[remoteObject]map[str
 func kubernetesView(t *testing.T, request createRequest, container int) view {
 	seen, objects := view{}, remoteObjects(t, request)
 	for _, mount := range request.Pod.Spec.Containers[container].VolumeMounts {
-		volume := volumeOf(request.Pod, mount)
+		volume := podspec.Volume(request.Pod, mount.Name)
 		var items []v1.KeyToPath
 		var mode *int32
 		switch {
@@ -223,13 +224,13 @@ func withMounts(source v1.VolumeSource, subPaths ...string) *v1.Pod {
 
 func TestSubPathsOfFoldersAreKeptApart(t *testing.T) {
 	sent := mustResolve(t, Portable, withMounts(emptyDir("").VolumeSource, "a", "b", "a/"))
-	if m := sent.Spec.Containers[0].VolumeMounts; m[0].Name == m[1].Name || m[0].Name != m[2].Name || m[0].SubPath != "" || volumeOf(sent, m[1]).EmptyDir == nil {
+	if m := sent.Spec.Containers[0].VolumeMounts; m[0].Name == m[1].Name || m[0].Name != m[2].Name || m[0].SubPath != "" || podspec.Volume(sent, m[1].Name).EmptyDir == nil {
 		t.Errorf("got %+v", m)
 	}
 	sent = mustResolve(t, Slurm, withMounts(v1.VolumeSource{HostPath: &v1.HostPathVolumeSource{Path: "/data"}}, "a/b", ""))
 	for i, want := range []string{"/data/a/b", "/data"} {
 		mount := sent.Spec.Containers[0].VolumeMounts[i]
-		if got := volumeOf(sent, mount).HostPath; got.Path != want || *got.Type != v1.HostPathDirectoryOrCreate || mount.SubPath != "" {
+		if got := podspec.Volume(sent, mount.Name).HostPath; got.Path != want || *got.Type != v1.HostPathDirectoryOrCreate || mount.SubPath != "" {
 			t.Errorf("got %+v of %+v, want %s", mount, got, want)
 		}
 	}

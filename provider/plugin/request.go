@@ -10,7 +10,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/vkubelet/vkubelet/provider"
-	"github.com/vkubelet/vkubelet/provider/podcheck"
+	"github.com/vkubelet/vkubelet/provider/podspec"
 )
 
 // translate returns a copy of the pod in the form that plugins understand.
@@ -46,7 +46,7 @@ func (d Dialect) outline(pod *v1.Pod, request *createRequest) *v1.Pod {
 	}
 	for _, volume := range request.Pod.Spec.Volumes {
 		// The others may hold a subPath, and that a Secret's value.
-		if provider.HasFiles(&volume) {
+		if podspec.HasFiles(&volume) {
 			l.add(volume)
 		}
 	}
@@ -63,7 +63,7 @@ func (d Dialect) resolve(ctx context.Context, source *v1.Pod, in provider.Inputs
 	if err != nil {
 		return nil, err
 	}
-	var refused podcheck.Refusals
+	var refused podspec.Refusals
 	for _, c := range submitted(pod) {
 		if err := request.resolveEnv(ctx, c.Container, in); err != nil {
 			return nil, &obstacle{reason: "CreateContainerConfigError", event: "Failed", message: err.Error()}
@@ -71,7 +71,7 @@ func (d Dialect) resolve(ctx context.Context, source *v1.Pod, in provider.Inputs
 		d.protectValues(c, &refused)
 		files := containerFiles{Name: c.Name, ConfigMaps: []configMap{}, Projected: []configMap{}, Secrets: []secret{}, EmptyDirs: []string{}}
 		for _, mount := range c.VolumeMounts {
-			if volume := volumeOf(pod, mount); d == Plain && provider.HasFiles(volume) {
+			if volume := podspec.Volume(pod, mount.Name); d == Plain && podspec.HasFiles(volume) {
 				files.add(pod.Namespace, volume, volume, content[volume.Name])
 			}
 		}
@@ -115,7 +115,7 @@ func (r *createRequest) readFiles(ctx context.Context, pod *v1.Pod, in provider.
 func mountedFiles(pod *v1.Pod) (list []*v1.Volume) {
 	for _, c := range submitted(pod) {
 		for _, mount := range c.VolumeMounts {
-			if volume := volumeOf(pod, mount); provider.HasFiles(volume) && !slices.Contains(list, volume) {
+			if volume := podspec.Volume(pod, mount.Name); podspec.HasFiles(volume) && !slices.Contains(list, volume) {
 				list = append(list, volume)
 			}
 		}

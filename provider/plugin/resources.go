@@ -11,7 +11,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	resourcehelper "k8s.io/component-helpers/resource"
 
-	"github.com/vkubelet/vkubelet/provider/podcheck"
+	"github.com/vkubelet/vkubelet/provider/podspec"
 )
 
 const (
@@ -48,7 +48,7 @@ func (d Dialect) sizeJob(pod *v1.Pod) {
 }
 
 func hasLimit(pod *v1.Pod, name v1.ResourceName) bool {
-	return slices.ContainsFunc(submitted(pod), func(c podcheck.Container) bool {
+	return slices.ContainsFunc(submitted(pod), func(c podspec.Container) bool {
 		limit := c.Resources.Limits[name]
 		return !limit.IsZero()
 	})

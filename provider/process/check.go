@@ -11,8 +11,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/validation/field"
 	"k8s.io/utils/ptr"
 
-	"github.com/vkubelet/vkubelet/provider"
-	"github.com/vkubelet/vkubelet/provider/podcheck"
+	"github.com/vkubelet/vkubelet/provider/podspec"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 )
 
@@ -23,7 +22,7 @@ const (
 
 // checker finds the fields that a host process cannot honour.
 type checker struct {
-	podcheck.Refusals
+	podspec.Refusals
 	*hostRuntime
 	pod *v1.Pod
 	// nested holds the links inside volumes that the containers so far keep while later ones run.
@@ -38,11 +37,11 @@ type ownedLink struct {
 func (r *hostRuntime) Check(pod *v1.Pod) error {
 	c := checker{hostRuntime: r, pod: pod, nested: map[string]ownedLink{}}
 	spec := field.NewPath("spec")
-	c.If(len(pod.Spec.HostAliases) > 0, spec.Child("hostAliases"), hostsDNS)
-	c.If(pod.Spec.DNSConfig != nil, spec.Child("dnsConfig"), hostsDNS)
-	c.If(pod.Spec.DNSPolicy == v1.DNSClusterFirstWithHostNet, spec.Child("dnsPolicy"), hostsDNS)
-	c.If(ptr.Deref(pod.Spec.SetHostnameAsFQDN, false), spec.Child("setHostnameAsFQDN"), hostsDNS)
-	c.If(!ptr.Deref(pod.Spec.HostUsers, true), spec.Child("hostUsers"), notConfined)
+	c.Add(len(pod.Spec.HostAliases) > 0, spec.Child("hostAliases"), hostsDNS)
+	c.Add(pod.Spec.DNSConfig != nil, spec.Child("dnsConfig"), hostsDNS)
+	c.Add(pod.Spec.DNSPolicy == v1.DNSClusterFirstWithHostNet, spec.Child("dnsPolicy"), hostsDNS)
+	c.Add(ptr.Deref(pod.Spec.SetHostnameAsFQDN, false), spec.Child("setHostnameAsFQDN"), hostsDNS)
+	c.Add(!ptr.Deref(pod.Spec.HostUsers, true), spec.Child("hostUsers"), notConfined)
 	c.checkPodSecurity(spec.Child("securityContext"))
 	for i := range pod.Spec.Volumes {
 		c.checkVolume(&pod.Spec.Volumes[i], spec.Child("volumes").Index(i))
@@ -57,20 +56,20 @@ func (r *hostRuntime) Check(pod *v1.Pod) error {
 
 func (c *checker) checkVolume(volume *v1.Volume, path *field.Path) {
 	switch {
-	case provider.HasFiles(volume):
+	case podspec.HasFiles(volume):
 		tmpfs := filepath.Dir(c.layout.memory.path())
-		c.IfHere(holdsSecrets(volume) && hasPrograms(volume) && forbidsPrograms(tmpfs) && !c.layout.isOld(c.pod.UID),
-			path.Child(podcheck.VolumeKind(volume)),
+		c.AddNodeLocal(holdsSecrets(volume) && hasPrograms(volume) && forbidsPrograms(tmpfs) && !c.layout.isOld(c.pod.UID),
+			path.Child(podspec.VolumeKind(volume)),
 			"a mode makes a file executable, but this node keeps Secrets and tokens in "+tmpfs+", which is mounted noexec")
 	case volume.HostPath != nil:
 		if _, err := c.findHostPath(volume.HostPath); ignore(errUnresolved, err) != nil {
-			c.IfHere(true, path.Child("hostPath", "path"), err.Error())
+			c.AddNodeLocal(true, path.Child("hostPath", "path"), err.Error())
 		}
 	case volume.EmptyDir != nil:
-		c.If(volume.EmptyDir.Medium != v1.StorageMediumDefault, path.Child("emptyDir", "medium"),
+		c.Add(volume.EmptyDir.Medium != v1.StorageMediumDefault, path.Child("emptyDir", "medium"),
 			"the process provider keeps every emptyDir on disk")
 	default:
-		c.If(true, path.Child(podcheck.VolumeKind(volume)),
+		c.Add(true, path.Child(podspec.VolumeKind(volume)),
 			"the process provider has only emptyDir, hostPath, configMap, secret, downwardAPI and projected volumes")
 	}
 }
@@ -107,11 +106,11 @@ func (c *checker) checkLinks(m supervisor.Member) {
 	message := c.messageLink(supervisor.Container{Pod: c.pod, Spec: m.Container})
 	nested, err := nestedLinks(append(c.volumeLinks(c.pod, m.VolumeMounts), message))
 	if err := cmp.Or(err, checkReadOnly(c.volumeLinks(c.pod, known))); err != nil {
-		c.If(true, m.Path.Child("volumeMounts"), err.Error())
+		c.Add(true, m.Path.Child("volumeMounts"), err.Error())
 	}
 	for place, own := range nested {
 		if theirs, taken := c.nested[place]; taken {
-			c.If(theirs.source != own.source || theirs.subPath != own.subPath, m.Path.Child("volumeMounts"),
+			c.Add(theirs.source != own.source || theirs.subPath != own.subPath, m.Path.Child("volumeMounts"),
 				fmt.Sprintf("%s lies in a shared volume, where container %s has something else", own.at, theirs.container))
 		} else if !m.RunsToCompletionFirst() {
 			c.nested[place] = ownedLink{own, m.Name}
@@ -123,19 +122,19 @@ func (c *checker) checkContainer(m supervisor.Member) {
 	// The release that began an old pod took args for the command, so its containers may restart.
 	accepted := len(m.Args) > 0 && c.layout.isOld(c.pod.UID) &&
 		!slices.ContainsFunc(c.pod.Spec.EphemeralContainers, func(e v1.EphemeralContainer) bool { return e.Name == m.Name })
-	c.If(len(m.Command) == 0 && !accepted, m.Path.Child("command"),
+	c.Add(len(m.Command) == 0 && !accepted, m.Path.Child("command"),
 		"required, since the process provider runs a program of the host, and has no image's entrypoint to give args to")
 	for i, port := range m.Ports {
-		c.If(port.HostPort != 0 && port.HostPort != port.ContainerPort, m.Path.Child("ports").Index(i).Child("hostPort"),
+		c.Add(port.HostPort != 0 && port.HostPort != port.ContainerPort, m.Path.Child("ports").Index(i).Child("hostPort"),
 			"must equal containerPort, since host processes use the host's network")
 	}
 	for i, mount := range m.VolumeMounts {
 		path := m.Path.Child("volumeMounts").Index(i)
-		_, volume := findVolume(c.pod, mount.Name)
-		c.IfHere(mount.ReadOnly && (volume.EmptyDir != nil || volume.HostPath != nil) && !c.confined(), path.Child("readOnly"),
+		volume := podspec.Volume(c.pod, mount.Name)
+		c.AddNodeLocal(mount.ReadOnly && (volume.EmptyDir != nil || volume.HostPath != nil) && !c.confined(), path.Child("readOnly"),
 			"this node does not confine pods, so it cannot keep one from writing there")
-		c.If(mountPoint(mount.MountPath) == "/", path.Child("mountPath"), "must not be the root")
-		c.If(ptr.Deref(mount.MountPropagation, v1.MountPropagationNone) != v1.MountPropagationNone,
+		c.Add(mountPoint(mount.MountPath) == "/", path.Child("mountPath"), "must not be the root")
+		c.Add(ptr.Deref(mount.MountPropagation, v1.MountPropagationNone) != v1.MountPropagationNone,
 			path.Child("mountPropagation"), "host processes have no mounts of their own")
 	}
 }
@@ -144,7 +143,7 @@ func (c *checker) checkPodSecurity(path *field.Path) {
 	security := supervisor.PodSecurity(c.pod)
 	c.checkUser(security.RunAsUser, security.RunAsGroup, path)
 	c.checkProfiles(security.SeccompProfile, security.AppArmorProfile, security.SELinuxOptions, path)
-	c.If(len(security.Sysctls) > 0, path.Child("sysctls"), "they would be the host's own")
+	c.Add(len(security.Sysctls) > 0, path.Child("sysctls"), "they would be the host's own")
 	if security.FSGroup != nil {
 		c.checkID(c.agent.inGroup(*security.FSGroup), path.Child("fsGroup"))
 	}
@@ -157,21 +156,21 @@ func (c *checker) checkSecurity(m supervisor.Member) {
 	own, path := ptr.Deref(m.SecurityContext, v1.SecurityContext{}), m.Path.Child("securityContext")
 	c.checkUser(own.RunAsUser, own.RunAsGroup, path)
 	c.checkProfiles(own.SeccompProfile, own.AppArmorProfile, own.SELinuxOptions, path)
-	c.If(ptr.Deref(own.Privileged, false), path.Child("privileged"), "host processes get no privileges but their user's")
-	c.If(ptr.Deref(own.ReadOnlyRootFilesystem, false), path.Child("readOnlyRootFilesystem"), notConfined)
-	c.IfHere(!ptr.Deref(own.AllowPrivilegeEscalation, true) && runtime.GOOS != "linux",
+	c.Add(ptr.Deref(own.Privileged, false), path.Child("privileged"), "host processes get no privileges but their user's")
+	c.Add(ptr.Deref(own.ReadOnlyRootFilesystem, false), path.Child("readOnlyRootFilesystem"), notConfined)
+	c.AddNodeLocal(!ptr.Deref(own.AllowPrivilegeEscalation, true) && runtime.GOOS != "linux",
 		path.Child("allowPrivilegeEscalation"), "only Linux can forbid it")
 	if own.Capabilities != nil {
 		asRoot := ptr.Deref(supervisor.Security(c.pod, m.Container).RunAsUser, -1) == 0
-		c.If(len(own.Capabilities.Add) > 0, path.Child("capabilities", "add"), "host processes get no privileges but their user's")
-		c.If(len(own.Capabilities.Drop) > 0 && asRoot, path.Child("capabilities", "drop"), "a host process of root keeps them all")
+		c.Add(len(own.Capabilities.Add) > 0, path.Child("capabilities", "add"), "host processes get no privileges but their user's")
+		c.Add(len(own.Capabilities.Drop) > 0 && asRoot, path.Child("capabilities", "drop"), "a host process of root keeps them all")
 	}
 }
 
 func (c *checker) checkProfiles(seccomp *v1.SeccompProfile, appArmor *v1.AppArmorProfile, seLinux *v1.SELinuxOptions, path *field.Path) {
-	c.If(seccomp != nil && seccomp.Type != v1.SeccompProfileTypeUnconfined, path.Child("seccompProfile"), notConfined)
-	c.If(appArmor != nil && appArmor.Type != v1.AppArmorProfileTypeUnconfined, path.Child("appArmorProfile"), notConfined)
-	c.If(seLinux != nil && *seLinux != v1.SELinuxOptions{}, path.Child("seLinuxOptions"), notConfined)
+	c.Add(seccomp != nil && seccomp.Type != v1.SeccompProfileTypeUnconfined, path.Child("seccompProfile"), notConfined)
+	c.Add(appArmor != nil && appArmor.Type != v1.AppArmorProfileTypeUnconfined, path.Child("appArmorProfile"), notConfined)
+	c.Add(seLinux != nil && *seLinux != v1.SELinuxOptions{}, path.Child("seLinuxOptions"), notConfined)
 }
 
 func (c *checker) checkUser(uid, gid *int64, path *field.Path) {
@@ -187,9 +186,9 @@ func (c *checker) checkUser(uid, gid *int64, path *field.Path) {
 // unprivileged agent has anyway.
 func (c *checker) checkID(agentHasIt bool, path *field.Path) {
 	if c.agent.isRoot() {
-		c.IfHere(!c.options.AllowRunAsUser, path,
+		c.AddNodeLocal(!c.options.AllowRunAsUser, path,
 			"each pod gets a user of its own, unless the node has VKUBELET_PROCESS_ALLOW_RUN_AS_USER=true")
 	} else {
-		c.IfHere(!agentHasIt, path, "the agent is not root, so pods have its user and groups")
+		c.AddNodeLocal(!agentHasIt, path, "the agent is not root, so pods have its user and groups")
 	}
 }

@@ -9,6 +9,7 @@ import (
 	"k8s.io/utils/ptr"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/podspec"
 	"github.com/vkubelet/vkubelet/provider/process/launch"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 )
@@ -40,7 +41,7 @@ func (r *hostRuntime) CreateContainer(ctx context.Context, request supervisor.Re
 	}
 	plan := &launch.Plan{
 		Args:            slices.Concat(env.Command, env.Args),
-		Env:             provider.WithDefaults(env.Environ(), "PATH="+r.options.Path, "HOME="+top, "HOSTNAME="+provider.Hostname(request.Pod)),
+		Env:             provider.WithDefaults(env.Environ(), "PATH="+r.options.Path, "HOME="+top, "HOSTNAME="+podspec.Hostname(request.Pod)),
 		Dir:             workingDir(top, request.Spec.WorkingDir, links),
 		User:            user,
 		NoNewPrivileges: !ptr.Deref(supervisor.Security(request.Pod, request.Spec).AllowPrivilegeEscalation, true),
@@ -62,8 +63,8 @@ func (r *hostRuntime) CreateContainer(ctx context.Context, request supervisor.Re
 	return run, err
 }
 
-func (r *hostRuntime) Postmortem(c supervisor.Container) supervisor.Postmortem {
-	left := r.limits.postmortem(c)
+func (r *hostRuntime) ExitInfo(c supervisor.Container) supervisor.ExitInfo {
+	left := r.limits.exitInfo(c)
 	left.MessageFile, left.StartError = r.messageFile(c), launch.StartError(r.taskFile(c))
 	return left
 }

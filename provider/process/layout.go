@@ -12,6 +12,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/podspec"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 )
 
@@ -117,20 +118,12 @@ func (r *hostRuntime) volumeDir(pod *v1.Pod, name string) string {
 	if r.layout.isOld(pod.UID) {
 		return r.layout.sandbox(pod.UID).path(oldVolumesDir, name)
 	}
-	i, spec := findVolume(pod, name)
+	i := slices.IndexFunc(pod.Spec.Volumes, func(v v1.Volume) bool { return v.Name == name })
+	spec := podspec.Volume(pod, name)
 	if holdsSecrets(spec) {
 		return filepath.Join(r.layout.inMemory(pod.UID), volumesDir, strconv.Itoa(i))
 	}
 	return filepath.Join(r.layout.onDisk(pod.UID), volumesDir, strconv.Itoa(i))
-}
-
-// findVolume returns a volume of no kind if the pod has none of that name.
-func findVolume(pod *v1.Pod, name string) (int, *v1.Volume) {
-	i := slices.IndexFunc(pod.Spec.Volumes, func(volume v1.Volume) bool { return volume.Name == name })
-	if i < 0 {
-		return i, &v1.Volume{}
-	}
-	return i, &pod.Spec.Volumes[i]
 }
 
 func holdsSecrets(volume *v1.Volume) bool {

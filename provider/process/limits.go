@@ -137,9 +137,9 @@ func (l *limits) reportUnenforced(c supervisor.Container, cause error) {
 	}
 }
 
-func (l *limits) postmortem(c supervisor.Container) supervisor.Postmortem {
+func (l *limits) exitInfo(c supervisor.Container) supervisor.ExitInfo {
 	used, _ := l.cgroups.Usage(c) // It may have no cgroup.
-	return supervisor.Postmortem{OOMKilled: l.cgroups.OOMKilled(c) || l.memory.kills.has(c), CPUNanoseconds: used.CPUNanoseconds}
+	return supervisor.ExitInfo{OOMKilled: l.cgroups.OOMKilled(c) || l.memory.kills.has(c), CPUNanoseconds: used.CPUNanoseconds}
 }
 
 func (l *limits) removeContainer(c supervisor.Container) error {

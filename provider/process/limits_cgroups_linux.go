@@ -7,9 +7,9 @@ import (
 	"os"
 	"time"
 
-	"github.com/vkubelet/vkubelet/provider/keeper"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 	"github.com/vkubelet/vkubelet/provider/supervisor/cgroup"
+	"github.com/vkubelet/vkubelet/provider/supervisor/keeper"
 )
 
 // keeperTimeout bounds the wait for the keeper's socket to take a connection.

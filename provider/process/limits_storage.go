@@ -11,7 +11,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 
-	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/podspec"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 	"github.com/vkubelet/vkubelet/provider/supervisor/storage"
 )
@@ -30,7 +30,7 @@ func (w *storageWatcher) run(ctx context.Context, pods *supervisor.Supervisor) e
 	walked := rests{}
 	w.poller.poll(ctx, storagePeriod, func() (needed bool) {
 		// The kubelet never evicts a critical pod.
-		active := slices.DeleteFunc(pods.Active(), func(p supervisor.ActivePod) bool { return provider.IsCritical(p.Pod) })
+		active := slices.DeleteFunc(pods.Active(), func(p supervisor.ActivePod) bool { return podspec.IsCritical(p.Pod) })
 		if uid, message := w.findTmpfsHog(ctx, active); message != "" {
 			pods.Evict(uid, supervisor.Eviction{Message: message})
 		}

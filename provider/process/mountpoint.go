@@ -12,9 +12,9 @@ import (
 
 	"k8s.io/utils/ptr"
 
-	"github.com/vkubelet/vkubelet/provider/keeper"
 	"github.com/vkubelet/vkubelet/provider/process/launch"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
+	"github.com/vkubelet/vkubelet/provider/supervisor/keeper"
 )
 
 // mountPointVariable has the meaning that it has in Kubernetes' host-process containers.

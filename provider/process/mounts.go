@@ -13,9 +13,9 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 
-	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/podspec"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
-	"github.com/vkubelet/vkubelet/provider/volume"
+	"github.com/vkubelet/vkubelet/provider/supervisor/volume"
 )
 
 // link stands in for a mount, which a process without root cannot have.
@@ -40,10 +40,10 @@ func (l link) covers(at string) bool { return volume.Within(at, l.at) }
 func (r *hostRuntime) volumeLinks(pod *v1.Pod, mounts []v1.VolumeMount) []link {
 	links := make([]link, len(mounts))
 	for i, mount := range mounts {
-		_, spec := findVolume(pod, mount.Name)
+		spec := podspec.Volume(pod, mount.Name)
 		l := link{
 			at: mountPoint(mount.MountPath), source: r.volumeDir(pod, mount.Name), subPath: path.Clean(mount.SubPath),
-			readOnly: mount.ReadOnly, hasFiles: provider.HasFiles(spec),
+			readOnly: mount.ReadOnly, hasFiles: podspec.HasFiles(spec),
 		}
 		if spec.HostPath != nil {
 			l.host = new(hostPath)

@@ -18,8 +18,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/vkubelet/vkubelet/provider"
-	"github.com/vkubelet/vkubelet/provider/keeper"
 	"github.com/vkubelet/vkubelet/provider/providertest"
+	"github.com/vkubelet/vkubelet/provider/supervisor/keeper"
 )
 
 func recordOf(agent *providertest.Agent, pod *v1.Pod) string {

@@ -11,8 +11,9 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/podspec"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
-	"github.com/vkubelet/vkubelet/provider/volume"
+	"github.com/vkubelet/vkubelet/provider/supervisor/volume"
 )
 
 // ensureSandbox returns the pod's own UID; zero when the agent is not root and pods share its user.
@@ -68,7 +69,7 @@ func (r *hostRuntime) PrepareVolume(_ context.Context, pod *v1.Pod, spec *v1.Vol
 		// The pod's user stands where root does in a container, and owns its files.
 		target.Owner.UID = new(int64(containerUser(pod, &pod.Spec.Containers[0], own).UID))
 	}
-	if provider.HasFiles(spec) {
+	if podspec.HasFiles(spec) {
 		return target, nil
 	}
 	return target, supervisor.MakeEmptyDir(pod, target.Dir)

@@ -11,10 +11,10 @@ import (
 	"time"
 
 	"github.com/vkubelet/vkubelet/provider"
-	"github.com/vkubelet/vkubelet/provider/crilog"
 	"github.com/vkubelet/vkubelet/provider/process"
 	"github.com/vkubelet/vkubelet/provider/providertest"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
+	"github.com/vkubelet/vkubelet/provider/supervisor/crilog"
 )
 
 func TestPodKeepsItsUIDWhenTheLinkIsDamaged(t *testing.T) {

@@ -165,7 +165,7 @@ func (p *pod) failJob(j job, err error) {
 	state := jobState{image: tried.image, failures: tried.failures + 1, failedAt: p.now(), reason: "CreateContainerError", message: err.Error()}
 	told := false
 	if wait, ok := errors.AsType[*WaitError](err); ok {
-		state.reason, told = wait.Reason, wait.Told
+		state.reason, told = wait.Reason, wait.EventRecorded
 	}
 	delay := doubled(firstRetry, tried.failures, slowestRetry)
 	if state.reason == ReasonImagePull {

@@ -14,8 +14,8 @@ import (
 	"k8s.io/apimachinery/pkg/util/sets"
 
 	"github.com/vkubelet/vkubelet/provider"
-	"github.com/vkubelet/vkubelet/provider/crilog"
-	"github.com/vkubelet/vkubelet/provider/keeper"
+	"github.com/vkubelet/vkubelet/provider/supervisor/crilog"
+	"github.com/vkubelet/vkubelet/provider/supervisor/keeper"
 )
 
 // The kubelet's limits on termination messages.
@@ -86,7 +86,7 @@ func (p *pod) observe() error {
 			p.warn(m.Name, ReasonDamagedRecord, "A damaged record of the container was set aside: "+state.Damage)
 		}
 		if state.ExitCode == keeper.StartErrorCode && state.StartError == "" {
-			state.StartError = p.runtime.Postmortem(p.container(m, watched)).StartError
+			state.StartError = p.runtime.ExitInfo(p.container(m, watched)).StartError
 		}
 		if watched == h.Next {
 			if state.Phase == keeper.Absent || state.Phase == keeper.Running && watched.inLauncher {
@@ -133,7 +133,7 @@ func (p *pod) noteLaunch(m Member, h *history, state keeper.State) {
 
 func (p *pod) noteExit(m Member, r *run, state keeper.State) {
 	container := p.container(m, r)
-	left := p.runtime.Postmortem(container)
+	left := p.runtime.ExitInfo(container)
 	r.CPU = max(r.CPU, left.CPUNanoseconds)
 	exit := &v1.ContainerStateTerminated{ExitCode: int32(state.ExitCode), Reason: "Error"}
 	switch {

@@ -9,8 +9,8 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/vkubelet/vkubelet/provider"
-	"github.com/vkubelet/vkubelet/provider/keeper"
-	"github.com/vkubelet/vkubelet/provider/volume"
+	"github.com/vkubelet/vkubelet/provider/supervisor/keeper"
+	"github.com/vkubelet/vkubelet/provider/supervisor/volume"
 )
 
 // Runtime makes and unmakes what a pod's processes run in. It decides nothing
@@ -27,7 +27,7 @@ type Runtime interface {
 	// Check is provider.Provider's, for what depends on the runtime.
 	Check(pod *v1.Pod) error
 
-	// PrepareVolume makes one volume. For a volume that provider.HasFiles, it
+	// PrepareVolume makes one volume. For a volume that podspec.HasFiles, it
 	// returns the folder that the supervisor is to fill.
 	PrepareVolume(ctx context.Context, pod *v1.Pod, spec *v1.Volume, in provider.Inputs) (FileTarget, error)
 	// StartSandbox makes what the pod's containers share, and returns its addresses.
@@ -49,8 +49,8 @@ type Runtime interface {
 	CreateContainer(ctx context.Context, request Request) (Launch, error)
 	// Resize gives a running container the resources of its spec.
 	Resize(ctx context.Context, container Container) error
-	// Postmortem reads what a run left behind. It is prompt.
-	Postmortem(container Container) Postmortem
+	// ExitInfo reads what a run left behind. It is prompt.
+	ExitInfo(container Container) ExitInfo
 	// RemoveContainer frees what an ended run holds.
 	RemoveContainer(ctx context.Context, container Container) error
 
@@ -122,8 +122,8 @@ type Launch struct {
 	RecursiveReadOnly []string
 }
 
-// Postmortem is what an ended run left behind.
-type Postmortem struct {
+// ExitInfo is what an ended run left behind.
+type ExitInfo struct {
 	// MessageFile is the container's termination message file, at a path that the
 	// pod cannot redirect.
 	MessageFile string
@@ -156,8 +156,8 @@ const (
 type WaitError struct {
 	Reason string
 	Err    error
-	// Told says that the runtime has given the details in an event of its own.
-	Told bool
+	// EventRecorded says that the runtime has given the details in an event of its own.
+	EventRecorded bool
 }
 
 func (e *WaitError) Error() string { return e.Err.Error() }

@@ -13,8 +13,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/validation/field"
 	"k8s.io/utils/ptr"
 
-	"github.com/vkubelet/vkubelet/provider"
-	"github.com/vkubelet/vkubelet/provider/podcheck"
+	"github.com/vkubelet/vkubelet/provider/podspec"
 )
 
 // role is the part that a container plays in its pod.
@@ -39,7 +38,7 @@ type Member struct {
 
 // Members lists a pod's init, main and ephemeral containers, in that order.
 func Members(pod *v1.Pod) []Member {
-	containers := podcheck.Containers(pod)
+	containers := podspec.Containers(pod)
 	all := make([]Member, len(containers))
 	firstMain := len(pod.Spec.InitContainers)
 	firstEphemeral := firstMain + len(pod.Spec.Containers)
@@ -50,7 +49,7 @@ func Members(pod *v1.Pod) []Member {
 			m.role, m.target = roleEphemeral, pod.Spec.EphemeralContainers[i-firstEphemeral].TargetContainerName
 		case i >= firstMain:
 			m.role = roleMain
-		case provider.IsSidecar(c.Container):
+		case podspec.IsSidecar(c.Container):
 			m.role = roleSidecar
 		}
 	}

@@ -10,8 +10,8 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 
-	"github.com/vkubelet/vkubelet/provider/crilog"
-	"github.com/vkubelet/vkubelet/provider/keeper"
+	"github.com/vkubelet/vkubelet/provider/supervisor/crilog"
+	"github.com/vkubelet/vkubelet/provider/supervisor/keeper"
 )
 
 // launchTimeout bounds the wait for the keeper. Launching again is safe.

@@ -9,8 +9,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	stats "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
 
-	"github.com/vkubelet/vkubelet/provider/crilog"
-	"github.com/vkubelet/vkubelet/provider/hostinfo"
+	"github.com/vkubelet/vkubelet/provider/supervisor/crilog"
+	"github.com/vkubelet/vkubelet/provider/supervisor/hostinfo"
 )
 
 // liveRun is a running container, copied out from under its pod's lock.

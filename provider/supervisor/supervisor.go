@@ -19,8 +19,8 @@ import (
 	"k8s.io/utils/lru"
 
 	"github.com/vkubelet/vkubelet/provider"
-	"github.com/vkubelet/vkubelet/provider/crilog"
-	"github.com/vkubelet/vkubelet/provider/keeper"
+	"github.com/vkubelet/vkubelet/provider/supervisor/crilog"
+	"github.com/vkubelet/vkubelet/provider/supervisor/keeper"
 )
 
 // Options are the operator's settings.

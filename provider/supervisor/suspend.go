@@ -5,7 +5,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/podspec"
 )
 
 // Suspend implements provider.Suspender. Critical pods, such as the network's, stop
@@ -25,7 +25,7 @@ func (s *Supervisor) suspend(ctx context.Context, critical bool, by time.Time) e
 	var chosen []*pod
 	for _, p := range s.all() {
 		p.mu.Lock()
-		if critical || !provider.IsCritical(p.Pod) {
+		if critical || !podspec.IsCritical(p.Pod) {
 			p.suspend(by)
 			chosen = append(chosen, p)
 		}

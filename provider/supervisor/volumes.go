@@ -11,7 +11,8 @@ import (
 	v1 "k8s.io/api/core/v1"
 
 	"github.com/vkubelet/vkubelet/provider"
-	"github.com/vkubelet/vkubelet/provider/volume"
+	"github.com/vkubelet/vkubelet/provider/podspec"
+	"github.com/vkubelet/vkubelet/provider/supervisor/volume"
 )
 
 const (
@@ -106,7 +107,7 @@ func (s *Supervisor) mountVolume(ctx context.Context, pod *v1.Pod, spec *v1.Volu
 		return err
 	}
 	target, err := s.runtime.PrepareVolume(ctx, pod, spec, in)
-	if err != nil || !provider.HasFiles(spec) {
+	if err != nil || !podspec.HasFiles(spec) {
 		return err
 	}
 	files, err := in.Files(ctx, spec)

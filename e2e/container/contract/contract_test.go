@@ -18,10 +18,10 @@ import (
 	"github.com/vkubelet/vkubelet/provider/container"
 	"github.com/vkubelet/vkubelet/provider/container/dns"
 	"github.com/vkubelet/vkubelet/provider/container/network"
-	"github.com/vkubelet/vkubelet/provider/crilog"
-	"github.com/vkubelet/vkubelet/provider/keeper"
 	"github.com/vkubelet/vkubelet/provider/providertest"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
+	"github.com/vkubelet/vkubelet/provider/supervisor/crilog"
+	"github.com/vkubelet/vkubelet/provider/supervisor/keeper"
 )
 
 // images is set up once, by TestMain.

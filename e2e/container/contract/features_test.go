@@ -13,9 +13,9 @@ import (
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/container"
 	"github.com/vkubelet/vkubelet/provider/container/network"
-	"github.com/vkubelet/vkubelet/provider/crilog"
 	"github.com/vkubelet/vkubelet/provider/providertest"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
+	"github.com/vkubelet/vkubelet/provider/supervisor/crilog"
 )
 
 // The test control plane is too old to allow this resize.

@@ -9,7 +9,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/validation"
 	"k8s.io/utils/ptr"
 
-	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/podspec"
 )
 
 const (
@@ -54,7 +54,7 @@ func (o Options) names(pod *v1.Pod) (short, full string, err error) {
 	if faults := check(short); len(faults) > 0 {
 		return "", "", fmt.Errorf("%s %q is not a valid host name: %s", field, short, strings.Join(faults, "; "))
 	}
-	short = provider.Hostname(pod)
+	short = podspec.Hostname(pod)
 	if subdomain == "" {
 		return short, "", nil
 	}

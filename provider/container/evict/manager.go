@@ -12,7 +12,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/wait"
 
-	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/podspec"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 	"github.com/vkubelet/vkubelet/provider/supervisor/storage"
 )
@@ -125,7 +125,7 @@ func (m *Manager) evictable() []supervisor.ActivePod {
 	for _, p := range m.options.Pods.Active() {
 		if m.evicted[p.Pod.UID] {
 			lingering[p.Pod.UID] = true
-		} else if !provider.IsCritical(p.Pod) {
+		} else if !podspec.IsCritical(p.Pod) {
 			pods = append(pods, p)
 		}
 	}

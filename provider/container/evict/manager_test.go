@@ -14,7 +14,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
 
-	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/podspec"
 	"github.com/vkubelet/vkubelet/provider/providertest/isolate"
 )
 
@@ -53,7 +53,7 @@ func TestMemoryPressureEvictsNoMoreThanItMust(t *testing.T) {
 
 func TestRanking(t *testing.T) {
 	onNode(t, func(_ *testing.T, n *node) {
-		n.add("critical", provider.CriticalPriority, 9*mi)
+		n.add("critical", podspec.CriticalPriority, 9*mi)
 		n.add("within, high", 5, 8*mi, asks("8Mi"))
 		n.add("within, low", -5, 7*mi, asks("1Gi"))
 		n.add("far over, high", 5, 9*mi)
@@ -189,7 +189,7 @@ func TestStorageLimits(t *testing.T) {
 		n.add("pod", 0, 0, limited)
 		n.add("container", 0, 0, limited, limited)
 		n.add("free", 0, 0)
-		n.add("critical", provider.CriticalPriority, 0, limited)
+		n.add("critical", podspec.CriticalPriority, 0, limited)
 		const most = mi * 3 / 4
 		for path := range strings.FieldsSeq("pods/volume/data/1 layers/volume-a/1 layers/pod-a/1 layers/container-b/1") {
 			n.write(path, most)

@@ -88,7 +88,7 @@ func (p *planner) fault() string {
 		return err.Error()
 	}
 	for _, cidr := range p.Self.PodCIDRs {
-		for _, elder := range p.Peers[:p.Elders] {
+		for _, elder := range p.Peers[:p.SelfIndex] {
 			if slices.Contains(elder.PodCIDRs, cidr) {
 				return fmt.Sprintf("the older node %s has the pod CIDR %s too, so other nodes route it there: "+
 					"delete one of the two Nodes, and give it another range if it registers again", elder.Name, cidr)

@@ -277,7 +277,7 @@ func TestOfTwoNodesWithOneRangeTheYoungerIsAtFault(t *testing.T) {
 	// No node routes a range as wide as the first, so it takes nothing away.
 	topology := among(peer("greedy", "10.0.0.0/8", "192.0.2.8"), peer("twin", "10.1.0.0/24", "192.0.2.9"))
 	for elders, want := range []bool{false, false, true} {
-		topology.Elders = elders
+		topology.SelfIndex = elders
 		if fault := apply(t, n, topology).Fault; (fault != "") != want || want && !strings.Contains(fault, "node twin") {
 			t.Errorf("with %d older peers the fault is %q", elders, fault)
 		}

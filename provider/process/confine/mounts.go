@@ -7,7 +7,7 @@ import (
 
 	"github.com/moby/sys/mountinfo"
 
-	"github.com/vkubelet/vkubelet/provider/volume"
+	"github.com/vkubelet/vkubelet/provider/supervisor/volume"
 )
 
 // mountTable is in the kernel's order, in which a mount follows those that it covers.

@@ -17,7 +17,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/vkubelet/vkubelet/provider/volume"
+	"github.com/vkubelet/vkubelet/provider/supervisor/volume"
 )
 
 // Method is the way in which files are guarded.

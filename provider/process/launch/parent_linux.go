@@ -12,8 +12,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/vkubelet/vkubelet/provider/keeper"
 	"github.com/vkubelet/vkubelet/provider/process/confine"
+	"github.com/vkubelet/vkubelet/provider/supervisor/keeper"
 )
 
 // The launcher sends its child the plan. The child answers with the byte entered, and

@@ -17,8 +17,8 @@ import (
 	"time"
 
 	"github.com/vkubelet/vkubelet/provider"
-	"github.com/vkubelet/vkubelet/provider/keeper"
 	"github.com/vkubelet/vkubelet/provider/process/confine"
+	"github.com/vkubelet/vkubelet/provider/supervisor/keeper"
 )
 
 // Command is the hidden command that Main serves.

@@ -7,7 +7,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/component-helpers/resource"
 
-	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/podspec"
 )
 
 const (
@@ -206,6 +206,6 @@ func oomScore(pod *v1.Pod, c *v1.Container, capacity int64) int {
 
 func isSidecar(pod *v1.Pod, name string) bool {
 	return slices.ContainsFunc(pod.Spec.InitContainers, func(c v1.Container) bool {
-		return c.Name == name && provider.IsSidecar(&c)
+		return c.Name == name && podspec.IsSidecar(&c)
 	})
 }

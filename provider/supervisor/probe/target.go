@@ -25,6 +25,7 @@ import (
 	"k8s.io/utils/ptr"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/podspec"
 )
 
 const (
@@ -117,7 +118,7 @@ func (t Target) expandLiterals(command []string) []string {
 	}
 	expanded := make([]string, len(command))
 	for i, word := range command {
-		expanded[i] = provider.Expand(word, func(name string) (string, bool) {
+		expanded[i] = podspec.Expand(word, func(name string) (string, bool) {
 			value, ok := literals[name]
 			return value, ok
 		})

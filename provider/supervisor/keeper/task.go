@@ -90,7 +90,7 @@ func (s *server) launch(t *task, spec *taskSpec) (startError string, err error) 
 	if err := os.Mkdir(string(t.dir), 0o700); err != nil && !errors.Is(err, fs.ErrExist) {
 		return "", err
 	}
-	dirLock, err := t.dir.lock(killPatience)
+	dirLock, err := t.dir.lock(killTimeout)
 	if err != nil {
 		return "", fmt.Errorf("wait for an earlier start: %w", err)
 	}
@@ -122,7 +122,7 @@ func (s *server) launch(t *task, spec *taskSpec) (startError string, err error) 
 	if t.run.Container {
 		return main.release(), nil
 	}
-	return releaseWithin(main, cmp.Or(spec.RuntimePatience, runtimePatience)), nil
+	return releaseWithin(main, cmp.Or(spec.RuntimeTimeout, runtimeTimeout)), nil
 }
 
 func (s *server) launchProcess(t *task, spec *taskSpec, dirLock *os.File) (launch, error) {

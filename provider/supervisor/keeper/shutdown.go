@@ -17,7 +17,7 @@ func (c *Client) Shutdown(ctx context.Context) error {
 }
 
 func (c *Client) shutdown(ctx context.Context) error {
-	ctx, cancel := context.WithTimeoutCause(ctx, reachPatience, c.hungError())
+	ctx, cancel := context.WithTimeoutCause(ctx, reachTimeout, c.hungError())
 	defer cancel()
 	var keeper identity
 	for pause := time.Millisecond; ; pause = min(2*pause, 100*time.Millisecond) {

@@ -12,7 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/vkubelet/vkubelet/provider"
-	"github.com/vkubelet/vkubelet/provider/crilog"
+	"github.com/vkubelet/vkubelet/provider/supervisor/crilog"
 )
 
 // console is the keeper's side of a task's stdio. It passes output to the log

@@ -13,7 +13,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/vkubelet/vkubelet/provider/crilog"
+	"github.com/vkubelet/vkubelet/provider/supervisor/crilog"
 )
 
 // Spec describes one run of one command.

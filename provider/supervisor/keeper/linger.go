@@ -14,8 +14,8 @@ import (
 // and notes each end in the draft of the task's exit record, which it keeps
 // locked until then. The keeper that has adopted the task completes the record.
 
-// lingerPatience bounds the wait for a lingering keeper to note an end.
-const lingerPatience = 30 * time.Second
+// lingerTimeout bounds the wait for a lingering keeper to note an end.
+const lingerTimeout = 30 * time.Second
 
 // beginLingering returns only if it cannot. Exec keeps the children, and drops
 // the lock, the clients and the memory.
@@ -78,7 +78,7 @@ func (s store) ownChildren() (map[int]lingeringTask, error) {
 		if info, err := lookUpProcess(run.Process.PID); err != nil || info.identity != run.Process || info.parent != os.Getpid() {
 			continue
 		}
-		if draft, err := s.task(id).openDraft(exitFile); err == nil && flockWithin(draft, killPatience) == nil {
+		if draft, err := s.task(id).openDraft(exitFile); err == nil && flockWithin(draft, killTimeout) == nil {
 			tasks[run.Process.PID] = lingeringTask{dir: s.task(id), run: run, draft: draft}
 		}
 	}
@@ -87,7 +87,7 @@ func (s store) ownChildren() (map[int]lingeringTask, error) {
 
 // awaitNotedEnd returns what an earlier keeper saw of a process that has ended, or nil.
 func (d taskDir) awaitNotedEnd(process identity) *exitRecord {
-	poll(lingerPatience, func() bool {
+	poll(lingerTimeout, func() bool {
 		info, err := lookUpProcess(process.PID)
 		unreaped := err == nil && info.identity == process && info.parent != 1
 		locked, _ := isLocked(d.path(exitFile + draftSuffix))

@@ -37,10 +37,10 @@ type Client struct {
 	log      *slog.Logger
 	changed  func(id string)
 	// spawning is held while a keeper starts.
-	spawning        chan struct{}
-	runtimePatience time.Duration
-	external        bool
-	unreachable     atomic.Pointer[error]
+	spawning       chan struct{}
+	runtimeTimeout time.Duration
+	external       bool
+	unreachable    atomic.Pointer[error]
 
 	health                 *health
 	checkPeriod, checkTick time.Duration
@@ -60,7 +60,7 @@ func Open(config Config) (*Client, error) {
 	}
 	return &Client{
 		stateDir: config.StateDir, store: store, log: config.Log,
-		changed: config.Changed, spawning: make(chan struct{}, 1), runtimePatience: runtimePatience, external: config.External,
+		changed: config.Changed, spawning: make(chan struct{}, 1), runtimeTimeout: runtimeTimeout, external: config.External,
 		health: newHealth(), checkPeriod: checkPeriod, checkTick: checkTick,
 	}, nil
 }
@@ -73,7 +73,7 @@ func (c *Client) Start(ctx context.Context, spec Spec) error {
 		return err
 	}
 	req := request{Op: opStart, ID: spec.ID, Task: spec.wire()}
-	req.Task.RuntimePatience = c.runtimePatience
+	req.Task.RuntimeTimeout = c.runtimeTimeout
 	if spec.Bundle != "" {
 		req.Op = opStartContainer
 	}
@@ -126,8 +126,8 @@ func (c *Client) Kill(ctx context.Context, id string) error {
 	if err := c.Signal(ctx, id, syscall.SIGKILL); err != nil {
 		return err
 	}
-	ctx, cancel := context.WithTimeoutCause(ctx, c.runtimePatience,
-		fmt.Errorf("task %s has not ended %s after SIGKILL; a process may be frozen, or wait on a dead mount", id, c.runtimePatience))
+	ctx, cancel := context.WithTimeoutCause(ctx, c.runtimeTimeout,
+		fmt.Errorf("task %s has not ended %s after SIGKILL; a process may be frozen, or wait on a dead mount", id, c.runtimeTimeout))
 	defer cancel()
 	for pause := 5 * time.Millisecond; sleep(ctx, pause); pause = min(2*pause, time.Second) {
 		if state, err := c.State(id); err != nil || state.Phase != Running {

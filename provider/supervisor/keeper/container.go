@@ -33,7 +33,7 @@ func (s *server) launchContainer(t *task, spec *taskSpec, dirLock *os.File) (lau
 	s.host.sharesOrphans.Store(true)
 	c := &container{dirLock: dirLock, runtime: &ociRuntime{host: s.host, task: t, runtimeRecord: runtimeRecord{
 		recordHeader: currentHeader(),
-		Args:         spec.Command.Args, Env: spec.Command.Env, Bundle: spec.Bundle, Patience: spec.RuntimePatience,
+		Args:         spec.Command.Args, Env: spec.Command.Env, Bundle: spec.Bundle, Patience: spec.RuntimeTimeout,
 	}}}
 	if err := replaceRecord(t.dir, runtimeFile, c.runtime.runtimeRecord); err != nil {
 		return nil, err
@@ -143,6 +143,6 @@ func (c *container) abandon() {
 	_ = c.signal(syscall.SIGKILL)
 	select {
 	case <-c.endings:
-	case <-time.After(killPatience):
+	case <-time.After(killTimeout):
 	}
 }

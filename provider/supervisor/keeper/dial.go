@@ -13,8 +13,8 @@ import (
 	"time"
 )
 
-// reachPatience bounds the attempts to reach a keeper. It allows for one that is stopping.
-const reachPatience = stopPatience + 5*time.Second
+// reachTimeout bounds the attempts to reach a keeper. It allows for one that is stopping.
+const reachTimeout = stopTimeout + 5*time.Second
 
 func (c *Client) call(ctx context.Context, req request) error {
 	ctx, cancel := context.WithCancel(ctx)
@@ -29,12 +29,12 @@ func (c *Client) call(ctx context.Context, req request) error {
 func (c *Client) patienceFor(op operation) time.Duration {
 	switch op {
 	case opSubscribe:
-		return 2 * reachPatience
+		return 2 * reachTimeout
 	case opStart, opStartContainer:
 		// The keeper's own reason is better, and a container's start is two calls.
-		return 2 * (c.runtimePatience + reachPatience)
+		return 2 * (c.runtimeTimeout + reachTimeout)
 	default:
-		return runtimePatience
+		return runtimeTimeout
 	}
 }
 
@@ -59,7 +59,7 @@ func (c *Client) request(ctx context.Context, req request) (*link, error) {
 // deliver turns to the next keeper if one dies before it answers.
 func (c *Client) deliver(ctx context.Context, req request) (*link, error) {
 	req.Version = protocolVersion
-	deadline := time.Now().Add(reachPatience)
+	deadline := time.Now().Add(reachTimeout)
 	for pause := time.Millisecond; ; pause = min(2*pause, 500*time.Millisecond) {
 		conn, err := c.dial(ctx)
 		if err == nil {
@@ -169,10 +169,10 @@ func (c *Client) spawn(ctx context.Context) error {
 	go func() { _ = keeper.Wait() }()
 	c.log.Debug("Started a keeper", "pid", keeper.Process.Pid)
 
-	_ = ready.SetReadDeadline(time.Now().Add(reachPatience))
+	_ = ready.SetReadDeadline(time.Now().Add(reachTimeout))
 	if reason, err := io.ReadAll(ready); err != nil {
 		_ = keeper.Process.Kill()
-		return fmt.Errorf("it was not ready in %s (see %s)", reachPatience, c.store.path(logFile))
+		return fmt.Errorf("it was not ready in %s (see %s)", reachTimeout, c.store.path(logFile))
 	} else if len(reason) > 0 {
 		return errors.New(string(reason))
 	}

@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/vkubelet/vkubelet/provider"
-	"github.com/vkubelet/vkubelet/provider/crilog"
+	"github.com/vkubelet/vkubelet/provider/supervisor/crilog"
 )
 
 // The clock here is synctest's, so the shares are exact.

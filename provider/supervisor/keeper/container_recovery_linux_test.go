@@ -107,7 +107,7 @@ func TestHungRuntimeIsBounded(t *testing.T) {
 	for _, verb := range []string{"create", "start"} {
 		t.Run(verb, func(t *testing.T) {
 			withEachRuntime(t, func(t *testing.T, e *engine) {
-				e.runtimePatience = 2 * time.Second
+				e.runtimeTimeout = 2 * time.Second
 				spec := e.intercept(e.container("echo ran"), verb, "echo $$ >stalled; sleep 1000")
 				hung := e.abandonStart(spec)
 				if state := e.exited(spec.ID); !strings.Contains(state.StartError, verb+" failed: sh did not finish in 2s") {
@@ -122,7 +122,7 @@ func TestHungRuntimeIsBounded(t *testing.T) {
 
 func TestHungStartOfDeadKeeperIsBounded(t *testing.T) {
 	withEachRuntime(t, func(t *testing.T, e *engine) {
-		e.runtimePatience = 2 * time.Second
+		e.runtimeTimeout = 2 * time.Second
 		spec := e.intercept(e.container("true"), "start", "echo $$ >stalled; sleep 1000")
 		hung := e.abandonStart(spec)
 		e.stopKeeper(syscall.SIGKILL)

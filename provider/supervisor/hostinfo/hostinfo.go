@@ -21,7 +21,7 @@ import (
 	stats "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
 
 	"github.com/vkubelet/vkubelet/provider"
-	"github.com/vkubelet/vkubelet/provider/keeper"
+	"github.com/vkubelet/vkubelet/provider/supervisor/keeper"
 )
 
 // defaultPods is the kubelet's default.

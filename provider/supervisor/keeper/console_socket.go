@@ -10,8 +10,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// terminalPatience bounds the wait for a terminal that should be on its way.
-const terminalPatience = 10 * time.Second
+// terminalTimeout bounds the wait for a terminal that should be on its way.
+const terminalTimeout = 10 * time.Second
 
 // consoleSocket is where an OCI runtime sends the master of a container's terminal.
 type consoleSocket struct {
@@ -34,7 +34,7 @@ func (s *consoleSocket) close() {
 
 // receive is for after the runtime has ended, when the terminal is already in the socket's queue.
 func (s *consoleSocket) receive() (master, slave *os.File, err error) {
-	conn, err := s.acceptQueued(terminalPatience)
+	conn, err := s.acceptQueued(terminalTimeout)
 	if err != nil {
 		return nil, nil, err
 	}
@@ -49,7 +49,7 @@ func (s *consoleSocket) acceptQueued(patience time.Duration) (*net.UnixConn, err
 // readTerminal closes conn.
 func readTerminal(conn *net.UnixConn) (master, slave *os.File, err error) {
 	defer func() { _ = conn.Close() }()
-	_ = conn.SetDeadline(time.Now().Add(terminalPatience))
+	_ = conn.SetDeadline(time.Now().Add(terminalTimeout))
 	// There is room for one descriptor.
 	control := make([]byte, unix.CmsgLen(4))
 	_, size, _, _, err := conn.ReadMsgUnix(make([]byte, unix.PathMax), control)

@@ -163,8 +163,8 @@ func realUID(pid int) (uint32, error) {
 	return uint32(status.UIDs[0]), err
 }
 
-// reapPatience bounds the wait for an orphan's new parent to reap it.
-const reapPatience = 5 * time.Second
+// reapTimeout bounds the wait for an orphan's new parent to reap it.
+const reapTimeout = 5 * time.Second
 
 // exitWatch waits for a process that is not a child.
 type exitWatch struct {
@@ -197,7 +197,7 @@ func (w *exitWatch) wait() ending {
 		}
 	})
 	// From Linux 6.15 the status can be had, but only once the process is reaped.
-	_ = w.pidfd.SetReadDeadline(time.Now().Add(reapPatience))
+	_ = w.pidfd.SetReadDeadline(time.Now().Add(reapTimeout))
 	_ = raw.Read(func(fd uintptr) bool {
 		info := unix.PidfdInfo{Mask: unix.PIDFD_INFO_EXIT}
 		if unix.IoctlPidfdInfo(int(fd), &info) != nil {

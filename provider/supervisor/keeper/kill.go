@@ -10,8 +10,8 @@ import (
 	"time"
 )
 
-// killPatience bounds the wait for killed processes to go.
-const killPatience = 5 * time.Second
+// killTimeout bounds the wait for killed processes to go.
+const killTimeout = 5 * time.Second
 
 // killer ends sets of processes that may be forking. Its zero value is ready.
 type killer struct {
@@ -67,7 +67,7 @@ func (k *killer) find(pick func(*processTable) []processInfo) ([]processInfo, er
 // killAll kills what pick chooses from the process table, until it chooses none.
 func (k *killer) killAll(pick func(*processTable) []processInfo) error {
 	var refused error
-	deadline := time.Now().Add(killPatience)
+	deadline := time.Now().Add(killTimeout)
 	for pause := time.Millisecond; ; pause = min(2*pause, 50*time.Millisecond) {
 		victims, err := k.find(pick)
 		if err != nil {
@@ -86,7 +86,7 @@ func (k *killer) killAll(pick func(*processTable) []processInfo) error {
 			}
 		}
 		if late {
-			return fmt.Errorf("%d processes are left after %s of SIGKILL, among them %d", len(victims), killPatience, victims[0].PID)
+			return fmt.Errorf("%d processes are left after %s of SIGKILL, among them %d", len(victims), killTimeout, victims[0].PID)
 		}
 		time.Sleep(pause)
 	}

@@ -15,7 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/vkubelet/vkubelet/provider"
-	"github.com/vkubelet/vkubelet/provider/crilog"
+	"github.com/vkubelet/vkubelet/provider/supervisor/crilog"
 )
 
 // The arguments with which this binary runs itself.

@@ -168,11 +168,11 @@ func TestAbandonedRuntimeExecIsEnded(t *testing.T) {
 			return err == nil
 		})
 		check(t, abandoned.Process.Signal(syscall.SIGSTOP))
-		e.runtimePatience = 300 * time.Millisecond
+		e.runtimeTimeout = 300 * time.Millisecond
 		wantError(t, e.Kill(t.Context(), spec.ID), "has not ended")
 
 		check(t, EndRuntimeExecs(spec.Bundle))
-		e.runtimePatience = runtimePatience
+		e.runtimeTimeout = runtimeTimeout
 		check(t, e.Kill(t.Context(), spec.ID))
 		e.wantExit(spec.ID, 137)
 		wantError(t, abandoned.Wait(), "killed")

@@ -71,8 +71,8 @@ type taskSpec struct {
 
 	Confidential bool   `json:"confidential,omitempty"`
 	Bundle       string `json:"bundle,omitempty"`
-	// RuntimePatience bounds each call of the runtime, or the trampoline's work.
-	RuntimePatience time.Duration `json:"runtimePatience,omitempty"`
+	// RuntimeTimeout bounds each call of the runtime, or the trampoline's work.
+	RuntimeTimeout time.Duration `json:"runtimeTimeout,omitempty"`
 }
 
 func (s *Spec) wire() *taskSpec {

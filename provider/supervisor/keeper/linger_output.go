@@ -32,7 +32,7 @@ func (h heldOutput) keepAcrossExec() {
 // awaitLoggedOutput returns once the keeper that serves, or else the caller, has
 // logged the last output of a task that has ended.
 func (s store) awaitLoggedOutput(dir taskDir, run *runRecord) {
-	poll(lingerPatience, func() bool {
+	poll(lingerTimeout, func() bool {
 		if dir.has(exitFile) || !dir.has(stdoutFile) {
 			return true
 		}

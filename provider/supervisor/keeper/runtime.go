@@ -12,8 +12,8 @@ import (
 	"time"
 )
 
-// runtimePatience bounds one call of an OCI runtime. It is the kubelet's runtimeRequestTimeout.
-const runtimePatience = 2 * time.Minute
+// runtimeTimeout bounds one call of an OCI runtime. It is the kubelet's runtimeRequestTimeout.
+const runtimeTimeout = 2 * time.Minute
 
 // The keeper's files in a bundle.
 const (

@@ -12,8 +12,8 @@ import (
 const (
 	// idleDelay is how long a keeper that the agent started waits for work.
 	idleDelay = 2 * time.Second
-	// stopPatience bounds the wait for starts and ends in flight.
-	stopPatience = 10 * time.Second
+	// stopTimeout bounds the wait for starts and ends in flight.
+	stopTimeout = 10 * time.Second
 	// diskWorkers bounds the threads that a burst of starts or ends blocks in syncs.
 	diskWorkers = 8
 	// diskTurn is how long one task can keep others from the disk.
@@ -164,7 +164,7 @@ func (s *server) stop() (hasChildren bool) {
 }
 
 func (s *server) awaitRelease(tasks []*task) {
-	patience := time.After(stopPatience)
+	patience := time.After(stopTimeout)
 	for _, t := range tasks {
 		select {
 		case <-t.released:

@@ -67,7 +67,7 @@ func (s *server) settle(t *task) error {
 		t.dir.setAside(runtimeFile)
 		defer kill()
 	}
-	return t.dir.awaitLaunch(runtimePatience, kill)
+	return t.dir.awaitLaunch(runtimeTimeout, kill)
 }
 
 func (s *server) adopt(t *task, run *runRecord, confirmed bool) {
