@@ -17,6 +17,7 @@ linters:
     - nilerr
     - nolintlint
     - revive
+    - sloglint
     - unconvert
     - unparam
     - usestdlibvars
@@ -24,6 +25,14 @@ linters:
     nolintlint:
       require-explanation: true
       require-specific: true
+    sloglint:
+      no-global: all
+      kv-only: true
+      static-msg: true
+      msg-style: lowercased
+      key-naming-case: camel
+      # One key for one thing: error, pod (namespace/name), uid, container, node, path and address.
+      forbidden-keys: [time, level, msg, source, err, cause, podUID, podName, nodeName, file, dir, folder, addr]
   exclusions:
     presets:
       - comments
