@@ -42,7 +42,7 @@ func TestTelemetryShowsAPodsWholeStart(t *testing.T) {
 			pod.Spec.InitContainers = []v1.Container{n.Container("init", "true")}
 			harness.Mount(pod, "settings", harness.ConfigMapVolume("settings"))
 			pod = n.Run(pod)
-			n.AwaitLog("Pod is ready")
+			n.AwaitLog("pod is ready")
 			n.Stop()
 			first := c.received()
 
@@ -111,7 +111,7 @@ func checkTracedLogs(t *testing.T, n *harness.Node, got received, root *tracepb.
 			exported = append(exported, record.GetBody().GetStringValue())
 		}
 	}
-	for _, message := range []string{"Admitted pod", "container started", "Pod is ready"} {
+	for _, message := range []string{"admitted pod", "container started", "pod is ready"} {
 		if !slices.Contains(exported, message) {
 			t.Errorf("%q is not among the trace's log records: %q", message, exported)
 		}
@@ -126,10 +126,10 @@ func TestTelemetryObeysTheSamplerAndEachSignalsSwitch(t *testing.T) {
 	c := newCollector(t, "http/protobuf")
 	n := harness.StartNode(t, append(c.env, "OTEL_TRACES_SAMPLER= TraceIDRatio\r", "OTEL_TRACES_SAMPLER_ARG=0 ", "OTEL_METRICS_EXPORTER=None")...)
 	n.Run(n.Pod("unsampled", harness.Idle))
-	n.AwaitLog("Pod is ready")
+	n.AwaitLog("pod is ready")
 	n.Stop()
 	got := c.received()
-	if len(got.spans) > 0 || len(got.metrics) > 0 || !strings.Contains(got.text(), "Pod is ready") || strings.Contains(n.AgentLog(), "trace_id") {
+	if len(got.spans) > 0 || len(got.metrics) > 0 || !strings.Contains(got.text(), "pod is ready") || strings.Contains(n.AgentLog(), "trace_id") {
 		t.Errorf("want logs alone, with no trace ID; got %s", got.text())
 	}
 	n.Start()

@@ -16,51 +16,53 @@ import (
 // rereadTimeout keeps a silent API server from holding a worker.
 const rereadTimeout = 15 * time.Second
 
-// admit makes the pod active, refuses it, or leaves it parked.
-func (w work) admit(ctx context.Context) error {
-	if refusal := skippedAfterSync(w.pod); refusal != nil && w.status == nil {
-		w.refusal, w.held, w.generation = refusal, true, w.pod.Generation
+// admit admits the pod, refuses it, or leaves it waiting.
+func (s podSync) admit(ctx context.Context) error {
+	if refusal := skippedAfterSync(s.pod); refusal != nil && s.state.status == nil {
+		s.state.refusal = refusal
+		s.state.inProvider = true
+		s.state.generation = s.pod.Generation
 	}
-	// Sync refused this very spec. Another try would only take a share, for a
-	// moment, from a pod that can use it.
-	if w.refusal != nil && w.held && w.generation == w.pod.Generation {
-		w.refuse(ctx, w.refusal)
+	// Sync has refused this spec. Another try would only take resources, for a
+	// moment, from a pod that can use them.
+	if s.state.refusal != nil && s.state.inProvider && s.state.generation == s.pod.Generation {
+		s.refuse(ctx, s.state.refusal)
 		return nil
 	}
-	node := w.c.opts.Node(w.pod.Spec.NodeName)
-	if w.status == nil && (w.held || hasStarted(w.pod)) && !awaitsFailure(w.pod) {
-		w.held = true
-		w.allocation = recoverAllocation(w.pod)
-		w.room.ledger.Hold(w.allocation.applyTo(w.pod))
-		w.activate(node)
+	node := s.c.opts.Node(s.pod.Spec.NodeName)
+	if s.state.status == nil && (s.state.inProvider || hasStarted(s.pod)) && !isRefused(s.pod) {
+		s.state.inProvider = true
+		s.state.allocation = recoverAllocation(s.pod)
+		s.node.ledger.Hold(s.state.allocation.applyTo(s.pod))
+		s.activate(node)
 		return nil
 	}
 
-	w.beginStart(ctx)
-	span := podsync.StepSpan(ctx, w.c.startSpan(w.pod.UID), "admission")
+	s.beginStartup(ctx)
+	span := podsync.StepSpan(ctx, s.c.startSpan(s.pod.UID), "admission")
 	defer span.End()
 
-	// Parked first, so that a share released meanwhile is not missed.
-	w.park(true)
+	// The pod is marked first, so that it does not miss resources freed meanwhile.
+	s.setWaiting(true)
 	// The scheduler may have seen a label that our watch has yet to bring.
-	if !admission.MatchesLabels(w.pod, node) && w.previous().Reason != admission.ReasonNodeAffinity {
+	if !admission.MatchesLabels(s.pod, node) && s.previous().Reason != admission.ReasonNodeAffinity {
 		ctx, cancel := context.WithTimeout(ctx, rereadTimeout)
 		defer cancel()
 		var err error
-		if node, err = w.c.opts.RereadNode(ctx, w.pod.Spec.NodeName); err != nil {
+		if node, err = s.c.opts.RereadNode(ctx, s.pod.Spec.NodeName); err != nil {
 			span.SetStatus(codes.Error, err.Error())
-			w.log().Warn("The pod waits, as the Node's labels cannot be read", "err", err)
+			s.log().Warn("the pod waits, as the Node's labels cannot be read", "error", err)
 			return nil
 		}
 	}
-	err := w.c.claimShare(w.pod, node)
+	err := s.c.reserveResources(s.pod, node)
 	if rejection, ok := errors.AsType[*provider.Rejection](err); ok {
 		span.SetStatus(codes.Error, rejection.Reason+": "+rejection.Message)
-		if w.c.opts.AwaitRoom && admission.IsShortage(rejection) {
-			w.awaitRoom(ctx, rejection)
+		if s.c.opts.AwaitRoom && admission.IsShortage(rejection) {
+			s.waitForResources(ctx, rejection)
 			return nil
 		}
-		w.refuse(ctx, rejection)
+		s.refuse(ctx, rejection)
 		return nil
 	}
 	switch {
@@ -69,13 +71,13 @@ func (w work) admit(ctx context.Context) error {
 	case err != nil:
 		return err
 	}
-	w.park(false)
-	w.allocation = allocationOf(w.pod)
-	w.activate(node)
+	s.setWaiting(false)
+	s.state.allocation = allocationOf(s.pod)
+	s.activate(node)
 	return nil
 }
 
-func (c *Controller) claimShare(pod *v1.Pod, node *v1.Node) error {
+func (c *Controller) reserveResources(pod *v1.Pod, node *v1.Node) error {
 	if err := admission.Check(pod, admission.OS(node), c.provider); err != nil {
 		return err
 	}
@@ -85,34 +87,36 @@ func (c *Controller) claimShare(pod *v1.Pod, node *v1.Node) error {
 	if err := admission.UnderPressure(pod, node); err != nil {
 		return err
 	}
-	return c.roomOf(pod).ledger.Admit(pod, node.Status.Allocatable)
+	return c.nodeOf(pod).ledger.Admit(pod, node.Status.Allocatable)
 }
 
-func (w work) activate(node *v1.Node) {
-	w.log().Debug("Admitted pod")
-	w.stage, w.generation = active, w.pod.Generation
-	w.status = started(unskipped(w.pod, w.previous(), time.Now()), node, w.c.wallClock())
+func (s podSync) activate(node *v1.Node) {
+	s.log().Debug("admitted pod")
+	s.state.stage, s.state.generation = syncing, s.pod.Generation
+	s.state.status = withAdmission(unskipped(s.pod, s.previous(), time.Now()), node, s.c.wallClock())
 }
 
-func (w work) park(parked bool) {
-	w.c.mu.Lock()
-	defer w.c.mu.Unlock()
-	if parked {
-		w.room.parked.Insert(w.pod.UID)
+func (s podSync) setWaiting(waiting bool) {
+	s.c.mu.Lock()
+	defer s.c.mu.Unlock()
+	if waiting {
+		s.node.waiting.Insert(s.pod.UID)
 	} else {
-		w.room.parked.Delete(w.pod.UID)
+		s.node.waiting.Delete(s.pod.UID)
 	}
 }
 
-// awaitRoom says why a parked pod waits.
-func (w work) awaitRoom(ctx context.Context, shortage *provider.Rejection) {
-	if w.trySkip(ctx, shortage) {
+// waitForResources shows in the pod's status why it waits.
+func (s podSync) waitForResources(ctx context.Context, shortage *provider.Rejection) {
+	if s.trySkip(ctx, shortage) {
 		return
 	}
-	status := *unskipped(w.pod, w.previous(), time.Now())
+	status := *unskipped(s.pod, s.previous(), time.Now())
 	if status.Reason != shortage.Reason {
-		w.event(true, shortage.Reason, shortage.Message)
-		status.Reason, status.Message, status.ObservedGeneration = shortage.Reason, "Pod is waiting for room: "+shortage.Message, w.pod.Generation
-		w.publish(&status, false)
+		s.event(true, shortage.Reason, shortage.Message)
+		status.Reason = shortage.Reason
+		status.Message = "Pod is waiting for room: " + shortage.Message
+		status.ObservedGeneration = s.pod.Generation
+		s.publish(&status, false)
 	}
 }

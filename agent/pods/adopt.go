@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"slices"
 	"time"
 
@@ -20,7 +21,7 @@ import (
 const resyncJitter = 0.2
 
 // Adopt takes over what the provider already runs, so that those pods have their
-// share of the node before any other is admitted. Run removes the orphans among
+// resources before any other is admitted. Run removes the orphans among
 // them. Adopt can be called again after an error.
 func (c *Controller) Adopt(ctx context.Context, p provider.Provider) error {
 	if !c.HasSynced() {
@@ -28,8 +29,8 @@ func (c *Controller) Adopt(ctx context.Context, p provider.Provider) error {
 	}
 	listed, err := p.List(ctx)
 	// To wait for a backend would leave the Node silent, and get its pods evicted.
-	blind := errors.Is(err, provider.ErrUnreachable)
-	if err != nil && !blind {
+	unreachable := errors.Is(err, provider.ErrUnreachable)
+	if err != nil && !unreachable {
 		c.providerFailed(ctx, opList)
 		return fmt.Errorf("list the provider's pods: %w", err)
 	}
@@ -39,23 +40,23 @@ func (c *Controller) Adopt(ctx context.Context, p provider.Provider) error {
 	defer c.mu.Unlock()
 	for _, uid := range listed {
 		if t := c.pods[uid]; t != nil {
-			t.held = true
+			t.inProvider = true
 		}
 	}
 	for uid, t := range c.pods {
-		pod := t.seen.pod
-		// The pod's status tells of work that another agent, with another disk, handed over.
-		if provider.SubmissionOf(pod).Stage != "" || blind && hasStarted(pod) {
-			t.held = true
+		pod := t.observed.pod
+		// A standby shares no disk with the agent that submitted the pod, so the status must tell.
+		if provider.SubmissionOf(pod).Stage != "" || unreachable && hasStarted(pod) {
+			t.inProvider = true
 		}
 		if provider.IsTerminal(pod.Status.Phase) {
 			continue
 		}
-		if (t.held || hasStarted(pod)) && !awaitsFailure(pod) && skippedAfterSync(pod) == nil {
-			c.roomOf(pod).ledger.Hold(recoverAllocation(pod).applyTo(pod))
+		if (t.inProvider || hasStarted(pod)) && !isRefused(pod) && skippedAfterSync(pod) == nil {
+			c.nodeOf(pod).ledger.Hold(recoverAllocation(pod).applyTo(pod))
 		}
-		if t.seen.gone {
-			c.roomOf(pod).ledger.MarkLeaving(uid)
+		if t.observed.gone {
+			c.nodeOf(pod).ledger.MarkLeaving(uid)
 		}
 	}
 	return nil
@@ -66,7 +67,7 @@ func hasStarted(pod *v1.Pod) bool {
 	return pod.Status.StartTime != nil || pod.Status.Phase == v1.PodRunning
 }
 
-// admitInOrder gives the pods that came while no agent ran their turns, oldest
+// admitInOrder admits the pods that were bound while no agent ran, oldest
 // first. It runs before the workers do.
 func (c *Controller) admitInOrder(ctx context.Context) {
 	pods := c.api.Pods()
@@ -74,31 +75,32 @@ func (c *Controller) admitInOrder(ctx context.Context) {
 		return cmp.Or(a.CreationTimestamp.Compare(b.CreationTimestamp.Time), cmp.Compare(a.Name, b.Name))
 	})
 	// Sync may refuse these again, and until then they would take the room of the others.
-	refused := slices.DeleteFunc(slices.Clone(pods), func(pod *v1.Pod) bool { return !awaitsFailure(pod) })
-	for _, pod := range append(slices.DeleteFunc(pods, awaitsFailure), refused...) {
-		c.pulse.begin(pod.UID)
-		if w, found := c.workOn(pod.UID); found && !w.mustEnd() {
-			if err := w.admit(ctx); err != nil {
-				w.reportError(err)
+	refused := slices.DeleteFunc(slices.Clone(pods), func(pod *v1.Pod) bool { return !isRefused(pod) })
+	for _, pod := range append(slices.DeleteFunc(pods, isRefused), refused...) {
+		c.progress.begin(pod.UID)
+		if s, found := c.newPodSync(pod.UID); found && !s.mustTerminate() {
+			if err := s.admit(ctx); err != nil {
+				s.reportError(err)
 			}
 		}
-		c.pulse.end(pod.UID)
+		c.progress.end(pod.UID)
 	}
 }
 
-// resync looks for orphans, and again at parked pods, until ctx ends.
+// resync looks for orphans, and again at waiting pods, until ctx ends.
 func (c *Controller) resync(ctx context.Context) {
-	retry := time.Second
+	firstBackoff := wait.Backoff{Duration: time.Second, Factor: 2, Steps: math.MaxInt, Cap: lastRetry}
+	backoff := firstBackoff
 	for {
 		pause := wait.Jitter(c.opts.Resync, resyncJitter)
 		if err := c.queueOrphans(ctx); err == nil {
-			retry = time.Second
+			backoff = firstBackoff
 		} else if ctx.Err() == nil {
-			if !errors.Is(err, provider.ErrUnreachable) { // which the Node's condition tells of
-				c.opts.Log.Warn("Cannot look for work that has no pod any more; leaving it for now", "err", err)
+			if !errors.Is(err, provider.ErrUnreachable) { // the Node's condition reports that
+				c.opts.Log.Warn("cannot look for work that has no pod any more; leaving it for now", "error", err)
 			}
 			if !apierrors.IsForbidden(err) {
-				pause, retry = min(pause, retry), min(2*retry, lastRetry)
+				pause = min(pause, backoff.Step())
 			}
 		}
 		select {
@@ -123,9 +125,9 @@ func (c *Controller) queueOrphans(ctx context.Context) error {
 		return fmt.Errorf("list the provider's pods: %w", err)
 	}
 	c.mu.Lock()
-	strangers := slices.DeleteFunc(slices.Clone(listed), func(uid types.UID) bool { return c.pods[uid] != nil })
+	unknown := slices.DeleteFunc(slices.Clone(listed), func(uid types.UID) bool { return c.pods[uid] != nil })
 	c.mu.Unlock()
-	if len(strangers) == 0 {
+	if len(unknown) == 0 {
 		return nil
 	}
 	bound, err := c.api.Bound(ctx)
@@ -135,10 +137,10 @@ func (c *Controller) queueOrphans(ctx context.Context) error {
 
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	for _, uid := range strangers {
+	for _, uid := range unknown {
 		if !bound.Has(uid) && c.pods[uid] == nil {
-			c.opts.Log.Info("Removing work that has no pod any more", "uid", uid)
-			c.pods[uid] = &tracked{held: true, seen: sighting{pod: &v1.Pod{ObjectMeta: metav1.ObjectMeta{UID: uid}}, gone: true}}
+			c.opts.Log.Info("removing work that has no pod any more", "uid", uid)
+			c.pods[uid] = &podState{inProvider: true, observed: observedPod{pod: &v1.Pod{ObjectMeta: metav1.ObjectMeta{UID: uid}}, gone: true}}
 			c.queue.Add(uid)
 		}
 	}

@@ -15,14 +15,14 @@ import (
 
 const reasonCompleted = "PodCompleted"
 
-// finding is the substance of a condition.
-type finding struct {
-	holds           bool
+// conditionState is a condition without its type and times.
+type conditionState struct {
+	met             bool
 	reason, message string
 }
 
 // condition keeps the previous one's transition time unless its status changes.
-func (f finding) condition(kind v1.PodConditionType, pod *v1.Pod, previous *v1.PodStatus, now time.Time) v1.PodCondition {
+func (f conditionState) condition(kind v1.PodConditionType, pod *v1.Pod, previous *v1.PodStatus, now time.Time) v1.PodCondition {
 	c := v1.PodCondition{
 		Type:               kind,
 		Status:             v1.ConditionFalse,
@@ -31,7 +31,7 @@ func (f finding) condition(kind v1.PodConditionType, pod *v1.Pod, previous *v1.P
 		ObservedGeneration: pod.Generation,
 		LastTransitionTime: *wholeSeconds(now),
 	}
-	if f.holds {
+	if f.met {
 		c.Status = v1.ConditionTrue
 	}
 	if before := podsync.Condition(previous, kind); before != nil && before.Status == c.Status && !before.LastTransitionTime.IsZero() {
@@ -43,26 +43,26 @@ func (f finding) condition(kind v1.PodConditionType, pod *v1.Pod, previous *v1.P
 // conditions returns the agent's conditions for a status whose phase and
 // containers are up to date, and whose conditions are still the previous ones.
 func conditions(pod *v1.Pod, status *v1.PodStatus, sandboxReady bool, now time.Time) []v1.PodCondition {
-	condition := func(kind v1.PodConditionType, found finding) v1.PodCondition {
+	condition := func(kind v1.PodConditionType, found conditionState) v1.PodCondition {
 		return found.condition(kind, pod, status, now)
 	}
 	containers := containersReady(pod, status)
 	ready := containers
-	if ready.holds {
-		ready = gatesOpen(pod)
+	if ready.met {
+		ready = readinessGatesMet(pod)
 	}
 	return []v1.PodCondition{
-		condition(v1.PodReadyToStartContainers, finding{holds: sandboxReady}),
+		condition(v1.PodReadyToStartContainers, conditionState{met: sandboxReady}),
 		condition(v1.PodInitialized, initialized(pod, status)),
 		condition(v1.PodReady, ready),
 		condition(v1.ContainersReady, containers),
-		condition(v1.PodScheduled, finding{holds: true}),
+		condition(v1.PodScheduled, conditionState{met: true}),
 	}
 }
 
-// occasional returns the conditions that most pods never have. Those of a resize
+// optionalConditions returns the conditions that most pods never have. Those of a resize
 // stay as they were, until the pod ends or describeResize renews them.
-func occasional(pod *v1.Pod, previous *v1.PodStatus, report provider.Status, now time.Time) []v1.PodCondition {
+func optionalConditions(pod *v1.Pod, previous *v1.PodStatus, report provider.Status, now time.Time) []v1.PodCondition {
 	var found []v1.PodCondition
 	if disruption := podsync.Condition(previous, v1.DisruptionTarget); disruption != nil && podsync.OwnsCondition(*disruption) {
 		found = append(found, *disruption)
@@ -84,14 +84,14 @@ func occasional(pod *v1.Pod, previous *v1.PodStatus, report provider.Status, now
 	return found
 }
 
-func initialized(pod *v1.Pod, status *v1.PodStatus) finding {
+func initialized(pod *v1.Pod, status *v1.PodStatus) conditionState {
 	if status.Phase == v1.PodSucceeded {
-		return finding{holds: true, reason: reasonCompleted}
+		return conditionState{met: true, reason: reasonCompleted}
 	}
 	// A sidecar that restarts later does not take the pod back to initialising.
 	hasRun := func(s v1.ContainerStatus) bool { return s.State.Running != nil || s.ContainerID != "" }
 	if conditionStatus(status, v1.PodInitialized) == v1.ConditionTrue || slices.ContainsFunc(status.ContainerStatuses, hasRun) {
-		return finding{holds: true}
+		return conditionState{met: true}
 	}
 	var incomplete []string
 	for i, init := range status.InitContainerStatuses {
@@ -104,17 +104,17 @@ func initialized(pod *v1.Pod, status *v1.PodStatus) finding {
 		}
 	}
 	if len(incomplete) > 0 {
-		return finding{reason: "ContainersNotInitialized", message: fmt.Sprintf("containers with incomplete status: %s", incomplete)}
+		return conditionState{reason: "ContainersNotInitialized", message: fmt.Sprintf("containers with incomplete status: %s", incomplete)}
 	}
-	return finding{holds: true}
+	return conditionState{met: true}
 }
 
-func containersReady(pod *v1.Pod, status *v1.PodStatus) finding {
+func containersReady(pod *v1.Pod, status *v1.PodStatus) conditionState {
 	if status.Phase == v1.PodSucceeded {
-		return finding{reason: reasonCompleted}
+		return conditionState{reason: reasonCompleted}
 	}
 	if status.Phase == v1.PodFailed {
-		return finding{reason: "PodFailed"}
+		return conditionState{reason: "PodFailed"}
 	}
 	var unready []string
 	for i, init := range status.InitContainerStatuses {
@@ -128,13 +128,13 @@ func containersReady(pod *v1.Pod, status *v1.PodStatus) finding {
 		}
 	}
 	if len(unready) > 0 {
-		return finding{reason: "ContainersNotReady", message: fmt.Sprintf("containers with unready status: %s", unready)}
+		return conditionState{reason: "ContainersNotReady", message: fmt.Sprintf("containers with unready status: %s", unready)}
 	}
-	return finding{holds: true}
+	return conditionState{met: true}
 }
 
-// gatesOpen reads the server's conditions, since others write the gates.
-func gatesOpen(pod *v1.Pod) finding {
+// readinessGatesMet reads the server's conditions, since others write the gates.
+func readinessGatesMet(pod *v1.Pod) conditionState {
 	var closed []string
 	for _, gate := range pod.Spec.ReadinessGates {
 		switch c := podsync.Condition(&pod.Status, gate.ConditionType); {
@@ -145,9 +145,9 @@ func gatesOpen(pod *v1.Pod) finding {
 		}
 	}
 	if len(closed) > 0 {
-		return finding{reason: "ReadinessGatesNotReady", message: strings.Join(closed, ", ")}
+		return conditionState{reason: "ReadinessGatesNotReady", message: strings.Join(closed, ", ")}
 	}
-	return finding{holds: true}
+	return conditionState{met: true}
 }
 
 // conditionStatus is empty for a condition that is absent.
@@ -156,4 +156,24 @@ func conditionStatus(status *v1.PodStatus, kind v1.PodConditionType) v1.Conditio
 		return c.Status
 	}
 	return ""
+}
+
+// remoteAddress returns the condition that shows a pod's unrouted addresses, if it has
+// any. As with published ones, the last stay until the provider reports others.
+func remoteAddress(pod *v1.Pod, previous *v1.PodStatus, report provider.Status, now time.Time) []v1.PodCondition {
+	before, addresses := podsync.Condition(previous, provider.RemoteAddressCondition), strings.Join(report.UnroutedIPs, ",")
+	switch {
+	case len(report.PodIPs) > 0, before == nil && addresses == "":
+		return nil
+	case before != nil && (addresses == "" || addresses == before.Message):
+		return []v1.PodCondition{*before}
+	}
+	return []v1.PodCondition{{
+		Type:               provider.RemoteAddressCondition,
+		Status:             v1.ConditionTrue,
+		Reason:             "PodsNotRouted",
+		Message:            addresses,
+		ObservedGeneration: pod.Generation,
+		LastTransitionTime: *wholeSeconds(now),
+	}}
 }

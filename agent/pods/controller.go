@@ -26,7 +26,7 @@ import (
 
 const firstRetry, lastRetry = 50 * time.Millisecond, 30 * time.Second
 
-// Inputs lends each pod what it takes from the cluster.
+// Inputs resolves what each pod takes from the cluster, such as Secrets and tokens.
 type Inputs interface {
 	// For is called before each Sync, with the pod as it is then.
 	For(pod *v1.Pod) provider.Inputs
@@ -69,43 +69,43 @@ type Options struct {
 type Controller struct {
 	opts     Options
 	api      *podsync.Syncer
-	rooms    map[string]*room
+	nodes    map[string]*nodeState
 	queue    workqueue.TypedRateLimitingInterface[types.UID]
 	provider provider.Provider
-	pulse    pulse
+	progress progress
 	tracer   trace.Tracer
 	metrics  instruments
 	// wallClock is for times in a pod's status. It can step.
 	wallClock func() time.Time
 
 	mu   sync.Mutex
-	pods map[types.UID]*tracked
+	pods map[types.UID]*podState
 }
 
-// room is what the pods of one node share.
-type room struct {
+// nodeState is what the pods of one node share.
+type nodeState struct {
 	ledger *admission.Ledger
-	// parked holds the pods that wait for admission, or for room to resize. Controller.mu guards it.
-	parked sets.Set[types.UID]
+	// waiting holds the pods that wait for admission, or for resources to resize. Controller.mu guards it.
+	waiting sets.Set[types.UID]
 }
 
-// roomOf gives an orphan, whose node is unknown, a room that nothing else is in.
-func (c *Controller) roomOf(pod *v1.Pod) *room { return c.rooms[pod.Spec.NodeName] }
+// nodeOf returns an empty node for an orphan, whose own is unknown.
+func (c *Controller) nodeOf(pod *v1.Pod) *nodeState { return c.nodes[pod.Spec.NodeName] }
 
 // New returns a Controller that has yet to start.
 func New(opts Options) *Controller {
 	c := &Controller{
-		opts:   opts,
-		rooms:  map[string]*room{},
-		queue:  workqueue.NewTypedRateLimitingQueue(workqueue.NewTypedItemExponentialFailureRateLimiter[types.UID](firstRetry, lastRetry)),
-		tracer: otel.Tracer("vkubelet"),
-		pods:   map[types.UID]*tracked{},
-		pulse:  pulse{busy: map[types.UID]time.Time{}},
+		opts:     opts,
+		nodes:    map[string]*nodeState{},
+		queue:    workqueue.NewTypedRateLimitingQueue(workqueue.NewTypedItemExponentialFailureRateLimiter[types.UID](firstRetry, lastRetry)),
+		tracer:   otel.Tracer("vkubelet"),
+		pods:     map[types.UID]*podState{},
+		progress: progress{busy: map[types.UID]time.Time{}},
 
 		wallClock: time.Now,
 	}
 	for _, name := range append([]string{""}, opts.NodeNames...) {
-		c.rooms[name] = &room{ledger: admission.NewLedger(), parked: sets.New[types.UID]()}
+		c.nodes[name] = &nodeState{ledger: admission.NewLedger(), waiting: sets.New[types.UID]()}
 	}
 	var err error
 	if c.metrics, err = newInstruments(otel.Meter("vkubelet")); err != nil {
@@ -128,15 +128,15 @@ func (c *Controller) Watch(ctx context.Context) error { return c.api.Watch(ctx) 
 // HasSynced reports whether Watch has delivered every pod that existed at its start.
 func (c *Controller) HasSynced() bool { return c.api.HasSynced() }
 
-// PodChanged asks for another look at a pod. It never blocks.
+// PodChanged queues a pod. It never blocks.
 func (c *Controller) PodChanged(uid types.UID) { c.queue.Add(uid) }
 
-// NodeChanged asks for another look at the pods that wait for room on a node,
-// before the next resync. It never blocks.
+// NodeChanged queues the pods that wait for resources on a node, without waiting
+// for the next resync. It never blocks.
 func (c *Controller) NodeChanged(name string) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	for uid := range c.rooms[name].parked {
+	for uid := range c.nodes[name].waiting {
 		c.queue.Add(uid)
 	}
 }
@@ -158,7 +158,7 @@ func (c *Controller) Run(ctx context.Context) error {
 	}
 	defer c.endTraces()
 	c.admitInOrder(ctx)
-	c.pulse.setRunning(true)
+	c.progress.setRunning(true)
 
 	var running sync.WaitGroup
 	running.Go(func() { c.api.Run(ctx) })
@@ -170,7 +170,7 @@ func (c *Controller) Run(ctx context.Context) error {
 		})
 	}
 	<-ctx.Done()
-	c.pulse.setRunning(false)
+	c.progress.setRunning(false)
 	c.queue.ShutDown()
 	running.Wait()
 	return observing.Unregister()
@@ -185,17 +185,17 @@ func (c *Controller) next(ctx context.Context) bool {
 	if ctx.Err() != nil {
 		return false
 	}
-	c.pulse.begin(uid)
-	defer c.pulse.end(uid)
-	if w, found := c.workOn(uid); found {
-		if err := w.advance(ctx); err != nil {
+	c.progress.begin(uid)
+	defer c.progress.end(uid)
+	if s, found := c.newPodSync(uid); found {
+		if err := s.advance(ctx); err != nil {
 			if ctx.Err() == nil {
-				w.reportError(err)
+				s.reportError(err)
 				c.queue.AddRateLimited(uid)
 			}
 			return true
 		}
-		w.failing = false
+		s.state.errorReported = false
 	}
 	c.queue.Forget(uid)
 	return true
@@ -205,15 +205,15 @@ func (c *Controller) updated(old, pod *v1.Pod) {
 	c.mu.Lock()
 	t := c.pods[pod.UID]
 	if t == nil {
-		t = &tracked{start: start{seenAt: time.Now()}}
+		t = &podState{startup: startup{seenAt: time.Now()}}
 		c.pods[pod.UID] = t
 	}
-	t.seen.pod = pod
+	t.observed.pod = pod
 	c.mu.Unlock()
 	if provider.IsTerminal(pod.Status.Phase) {
-		c.roomOf(pod).ledger.MarkLeaving(pod.UID)
+		c.nodeOf(pod).ledger.MarkLeaving(pod.UID)
 	}
-	if old == nil || matters(old, pod) {
+	if old == nil || needsSync(old, pod) {
 		c.queue.Add(pod.UID)
 	}
 }
@@ -221,16 +221,16 @@ func (c *Controller) updated(old, pod *v1.Pod) {
 func (c *Controller) gone(pod *v1.Pod) {
 	c.mu.Lock()
 	if t := c.pods[pod.UID]; t != nil {
-		t.seen.pod, t.seen.gone = pod, true
+		t.observed.pod, t.observed.gone = pod, true
 	}
 	c.mu.Unlock()
-	c.roomOf(pod).ledger.MarkLeaving(pod.UID)
+	c.nodeOf(pod).ledger.MarkLeaving(pod.UID)
 	c.queue.Add(pod.UID)
 }
 
-// matters reports whether an update is more than the echo of a status write.
+// needsSync reports whether an update is more than the echo of a status write.
 // Acting on echoes would call the provider for nothing, and defeat the back-off.
-func matters(old, pod *v1.Pod) bool {
+func needsSync(old, pod *v1.Pod) bool {
 	for _, gate := range pod.Spec.ReadinessGates {
 		if conditionStatus(&old.Status, gate.ConditionType) != conditionStatus(&pod.Status, gate.ConditionType) {
 			return true

@@ -3,6 +3,7 @@ package pods
 import (
 	"math"
 	"slices"
+	"sync"
 	"time"
 
 	v1 "k8s.io/api/core/v1"
@@ -35,54 +36,54 @@ func seconds(n int64) time.Duration { return time.Duration(min(n, math.MaxInt32)
 
 // activeUntil comes from the spec and the status alone, so every agent agrees on it.
 // As under the kubelet, it is a time of day, which a step of the clock brings nearer or puts off.
-func (w work) activeUntil() (time.Time, bool) {
-	limit, start := w.pod.Spec.ActiveDeadlineSeconds, w.previous().StartTime
+func (s podSync) activeUntil() (time.Time, bool) {
+	limit, start := s.pod.Spec.ActiveDeadlineSeconds, s.previous().StartTime
 	if limit == nil || start == nil {
 		return time.Time{}, false
 	}
 	return start.Add(seconds(*limit)), true
 }
 
-func (w work) pastDeadline() bool {
-	until, limited := w.activeUntil()
-	return limited && !w.c.wallClock().Before(until)
+func (s podSync) pastDeadline() bool {
+	until, limited := s.activeUntil()
+	return limited && !s.c.wallClock().Before(until)
 }
 
-func (w work) armDeadline() {
-	w.disarmDeadline()
-	if until, limited := w.activeUntil(); limited {
-		c, uid := w.c, w.pod.UID
-		w.deadline = newWallTimer(w.c.wallClock, until, func() { c.PodChanged(uid) })
+func (s podSync) armDeadline() {
+	s.disarmDeadline()
+	if until, limited := s.activeUntil(); limited {
+		c, uid := s.c, s.pod.UID
+		s.state.deadline = newWallTimer(s.c.wallClock, until, func() { c.PodChanged(uid) })
 	}
 }
 
-func (w work) disarmDeadline() {
-	if w.deadline != nil {
-		w.deadline.stop()
-		w.deadline = nil
+func (s podSync) disarmDeadline() {
+	if s.state.deadline != nil {
+		s.state.deadline.stop()
+		s.state.deadline = nil
 	}
 }
 
-// judgeDeadline decides whether the pod that is being stopped has run out of time.
-func (w work) judgeDeadline(report provider.Status) {
-	if w.verdict != nil || provider.IsTerminal(w.pod.Status.Phase) || !w.pastDeadline() {
+// failIfPastDeadline decides whether the pod that is being stopped has run out of time.
+func (s podSync) failIfPastDeadline(report provider.Status) {
+	if s.state.failure != nil || provider.IsTerminal(s.pod.Status.Phase) || !s.pastDeadline() {
 		return
 	}
-	if until, _ := w.activeUntil(); endedBefore(w.pod, report, until) {
+	if until, _ := s.activeUntil(); endedBefore(s.pod, report, until) {
 		return
 	}
-	w.verdict = &provider.Rejection{Reason: reasonDeadline, Message: messageDeadline}
-	w.event(false, reasonDeadline, messageDeadline)
+	s.state.failure = &provider.Rejection{Reason: reasonDeadline, Message: messageDeadline}
+	s.event(false, reasonDeadline, messageDeadline)
 }
 
-// endedBefore reports whether the pod came to its own end in time, which an agent
+// endedBefore reports whether the pod ended by itself in time, which an agent
 // that was down may learn only after the deadline.
 func endedBefore(pod *v1.Pod, report provider.Status, deadline time.Time) bool {
 	policy := pod.Spec.RestartPolicy
 	if policy == v1.RestartPolicyAlways {
 		return false
 	}
-	// Sidecars have no say in how a pod ends, and may outlast the rest.
+	// Sidecars do not affect a pod's outcome, and may outlast the rest.
 	sidecars := sets.New[string]()
 	for i := range pod.Spec.InitContainers {
 		if init := &pod.Spec.InitContainers[i]; podspec.IsSidecar(init) {
@@ -106,4 +107,39 @@ func endedBefore(pod *v1.Pod, report provider.Status, deadline time.Time) bool {
 		}
 	}
 	return ended == len(pod.Spec.Containers)
+}
+
+// clockCheckPeriod is the longest that a step of the clock goes unnoticed.
+const clockCheckPeriod = 10 * time.Second
+
+// wallTimer fires at a time of day. A time.Timer counts elapsed time, whatever the clock does.
+type wallTimer struct {
+	mu sync.Mutex
+	// timer is nil once stopped.
+	timer *time.Timer
+}
+
+func newWallTimer(now func() time.Time, at time.Time, fire func()) *wallTimer {
+	t := &wallTimer{}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.timer = time.AfterFunc(min(at.Sub(now()), clockCheckPeriod), func() {
+		t.mu.Lock()
+		defer t.mu.Unlock()
+		switch left := at.Sub(now()); {
+		case t.timer == nil:
+		case left > 0:
+			t.timer.Reset(min(left, clockCheckPeriod))
+		default:
+			fire()
+		}
+	})
+	return t
+}
+
+func (t *wallTimer) stop() {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.timer.Stop()
+	t.timer = nil
 }

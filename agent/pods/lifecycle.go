@@ -15,254 +15,259 @@ import (
 	"github.com/vkubelet/vkubelet/provider"
 )
 
-// stage is how far a pod has come. It only grows, but for a pod that the
-// provider refuses before it starts, and that stays Pending.
+// stage is how far a pod has come. It only grows, except that a pod which the
+// provider refuses before it starts goes back to pendingAdmission.
 type stage uint8
 
 const (
-	unadmitted stage = iota
-	active           // Sync is called
-	stopping         // Stop is called
-	finished         // nothing runs; the logs stay until the pod is deleted
-	removed          // the provider holds nothing
+	pendingAdmission stage = iota
+	syncing                // Sync is called
+	terminating            // Stop is called
+	finished               // nothing runs; the logs stay until the pod is deleted
+	removed                // the provider holds nothing
 )
 
-// sighting is the latest news of a pod from the API server.
-type sighting struct {
-	pod  *v1.Pod
+// observedPod is the API server's latest copy of a pod.
+type observedPod struct {
+	pod *v1.Pod
+	// gone says that the pod has since been deleted from the API server.
 	gone bool
 }
 
-// tracked is what the controller remembers of one pod UID. Controller.mu guards
-// seen and start; the rest belongs to the worker that has the UID from the queue.
-type tracked struct {
-	seen  sighting
-	start start
+// podState is what the controller remembers of one pod UID. Controller.mu guards
+// observed and startup. The rest belongs to the worker that has the UID from the queue.
+type podState struct {
+	observed observedPod
+	startup  startup
 
 	stage stage
-	// held says that the provider may have something of the pod.
-	held bool
-	// failing says that the current run of provider errors has had its event.
-	failing bool
+	// inProvider says that the provider may hold something of the pod.
+	inProvider bool
+	// errorReported limits a series of provider errors to one event.
+	errorReported bool
 	// generation is that of the spec which was last admitted or synced.
 	generation int64
 	// allocation is what the ledger counts, and what the provider is given.
 	allocation allocation
-	// status is ours; it is replaced, never modified, because the writer shares it.
+	// status is replaced, never modified, because the status writer shares it.
 	status *v1.PodStatus
-	// verdict fails the pod once it has stopped, however its containers end.
-	verdict *provider.Rejection
+	// failure fails the pod once it has stopped, however its containers end.
+	failure *provider.Rejection
 	stopBy  time.Time
 	// refusal is why the pod stays Pending. If failAt is set, it fails then.
 	refusal *provider.Rejection
 	failAt  time.Time
-	// intent is read at most once, for a refused pod that might be skipped.
-	intent intent
+	// daemonTarget is read at most once, for a refused pod that might be skipped.
+	daemonTarget daemonSetTarget
 	// deadline fires at the end of activeDeadlineSeconds.
 	deadline *wallTimer
 }
 
-// work is one look at one pod.
-type work struct {
-	*tracked
-	sighting
-	c    *Controller
-	room *room
+// podSync is one pass of a worker over one pod.
+type podSync struct {
+	c     *Controller
+	state *podState
+	node  *nodeState
+	// pod and gone are as observed when the pass began.
+	pod  *v1.Pod
+	gone bool
 }
 
-func (c *Controller) workOn(uid types.UID) (work, bool) {
+func (c *Controller) newPodSync(uid types.UID) (podSync, bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	t := c.pods[uid]
-	if t == nil {
-		return work{}, false
+	state := c.pods[uid]
+	if state == nil {
+		return podSync{}, false
 	}
-	return work{tracked: t, sighting: t.seen, c: c, room: c.roomOf(t.seen.pod)}, true
+	pod := state.observed.pod
+	return podSync{c: c, state: state, node: c.nodeOf(pod), pod: pod, gone: state.observed.gone}, true
 }
 
 // advance takes the pod as far as it can go now. An error is the provider's.
-func (w work) advance(ctx context.Context) error {
-	if w.mustEnd() {
-		w.c.abandonStart(w.pod)
-	} else if w.stage == unadmitted {
-		if err := w.admit(ctx); err != nil {
+func (s podSync) advance(ctx context.Context) error {
+	if s.mustTerminate() {
+		s.c.abandonStartup(s.pod)
+	} else if s.state.stage == pendingAdmission {
+		if err := s.admit(ctx); err != nil {
 			return err
 		}
 	}
-	if w.stage < stopping && (w.mustEnd() || w.pastDeadline()) {
-		w.beginStop()
+	if s.state.stage < terminating && (s.mustTerminate() || s.pastDeadline()) {
+		s.beginTermination()
 	}
-	if w.stage == active {
-		if err := w.sync(ctx); err != nil {
+	if s.state.stage == syncing {
+		if err := s.sync(ctx); err != nil {
 			return err
 		}
 	}
-	if w.stage == stopping {
-		if err := w.stop(ctx); err != nil {
+	if s.state.stage == terminating {
+		if err := s.stop(ctx); err != nil {
 			return err
 		}
 	}
-	if w.stage == finished && (w.gone || w.pod.DeletionTimestamp != nil) {
-		if err := w.remove(ctx); err != nil {
+	if s.state.stage == finished && (s.gone || s.pod.DeletionTimestamp != nil) {
+		if err := s.remove(ctx); err != nil {
 			return err
 		}
 	}
-	if w.stage == removed && w.gone {
-		w.c.mu.Lock()
-		delete(w.c.pods, w.pod.UID)
-		w.c.mu.Unlock()
+	if s.state.stage == removed && s.gone {
+		s.c.mu.Lock()
+		delete(s.c.pods, s.pod.UID)
+		s.c.mu.Unlock()
 	}
 	return nil
 }
 
-// mustEnd reports whether the API server rules out running the pod any further.
-func (w work) mustEnd() bool {
-	return w.gone || w.pod.DeletionTimestamp != nil || provider.IsTerminal(w.pod.Status.Phase)
+// mustTerminate reports whether the API server rules out running the pod any further.
+func (s podSync) mustTerminate() bool {
+	return s.gone || s.pod.DeletionTimestamp != nil || provider.IsTerminal(s.pod.Status.Phase)
 }
 
-func (w work) sync(ctx context.Context) error {
-	w.generation = w.pod.Generation
-	w.resize()
-	w.armDeadline()
-	w.held = true
-	pod := podsync.WithStatus(w.allocation.applyTo(w.pod), w.status)
-	if root := w.c.startSpan(pod.UID); root.IsSampled() {
+func (s podSync) sync(ctx context.Context) error {
+	s.state.generation = s.pod.Generation
+	s.resize()
+	s.armDeadline()
+	s.state.inProvider = true
+	pod := podsync.WithStatus(s.state.allocation.applyTo(s.pod), s.state.status)
+	if root := s.c.startSpan(pod.UID); root.IsSampled() {
 		ctx = trace.ContextWithSpanContext(ctx, root)
 	}
-	report, err := w.c.provider.Sync(ctx, pod, w.c.opts.Inputs.For(pod))
+	report, err := s.c.provider.Sync(ctx, pod, s.c.opts.Inputs.For(pod))
 	if rejection, ok := errors.AsType[*provider.Rejection](err); ok {
-		w.refuse(ctx, rejection)
+		s.refuse(ctx, rejection)
 		return nil
 	}
 	if err != nil {
-		w.c.providerFailed(ctx, opSync)
+		s.c.providerFailed(ctx, opSync)
 		return err
 	}
-	w.refusal, w.failAt = nil, time.Time{}
-	w.accept(report)
+	s.state.refusal, s.state.failAt = nil, time.Time{}
+	s.publishReport(report)
 	return nil
 }
 
-func (w work) beginStop() {
-	w.log().Debug("Stopping pod")
-	if w.stage == unadmitted && hasStarted(w.pod) && !provider.IsTerminal(w.pod.Status.Phase) {
-		w.held, w.allocation = true, recoverAllocation(w.pod)
+func (s podSync) beginTermination() {
+	s.log().Debug("stopping pod")
+	if s.state.stage == pendingAdmission && hasStarted(s.pod) && !provider.IsTerminal(s.pod.Status.Phase) {
+		s.state.inProvider = true
+		s.state.allocation = recoverAllocation(s.pod)
 	}
-	w.stage = stopping
-	w.park(false)
+	s.state.stage = terminating
+	s.setWaiting(false)
 }
 
-func (w work) stop(ctx context.Context) error {
-	if !w.held {
-		if provider.IsTerminal(w.pod.Status.Phase) {
-			w.finish()
+func (s podSync) stop(ctx context.Context) error {
+	if !s.state.inProvider {
+		if provider.IsTerminal(s.pod.Status.Phase) {
+			s.finish()
 		} else {
-			w.accept(provider.Status{Phase: v1.PodFailed})
+			s.publishReport(provider.Status{Phase: v1.PodFailed})
 		}
 		return nil
 	}
-	// Measured on this clock from now, as the server's may disagree with it.
-	if by := time.Now().Add(gracePeriod(w.pod)); w.stopBy.IsZero() || by.Before(w.stopBy) {
-		w.stopBy = by
+	// The grace period counts from now, as the API server's clock may disagree with ours.
+	if by := time.Now().Add(gracePeriod(s.pod)); s.state.stopBy.IsZero() || by.Before(s.state.stopBy) {
+		s.state.stopBy = by
 	}
-	report, err := w.c.provider.Stop(ctx, podsync.WithStatus(w.allocation.applyTo(w.pod), w.previous()), w.stopBy)
+	report, err := s.c.provider.Stop(ctx, podsync.WithStatus(s.state.allocation.applyTo(s.pod), s.previous()), s.state.stopBy)
 	if err != nil {
-		w.c.providerFailed(ctx, opStop)
+		s.c.providerFailed(ctx, opStop)
 		return fmt.Errorf("stop pod: %w", err)
 	}
-	w.judgeDeadline(report)
-	if report.Finished() && w.verdict != nil {
-		report.Phase, report.Reason, report.Message = v1.PodFailed, w.verdict.Reason, w.verdict.Message
+	s.failIfPastDeadline(report)
+	if report.Finished() && s.state.failure != nil {
+		report.Phase, report.Reason, report.Message = v1.PodFailed, s.state.failure.Reason, s.state.failure.Message
 	}
-	w.accept(report)
+	s.publishReport(report)
 	return nil
 }
 
-// accept publishes a provider's report. A finished pod gives up its share first,
+// publishReport publishes a provider's status. A finished pod frees its resources first,
 // because its status invites the scheduler to send another.
-func (w work) accept(report provider.Status) {
+func (s podSync) publishReport(report provider.Status) {
 	if report.Finished() {
-		w.finish()
+		s.finish()
 	}
-	if w.gone {
+	if s.gone {
 		return
 	}
-	status := compose(w.pod, w.previous(), report, time.Now())
-	if w.stage == active {
-		w.describeResize(status, report.ResizeError)
+	status := compose(s.pod, s.previous(), report, time.Now())
+	if s.state.stage == syncing {
+		s.describeResize(status, report.ResizeError)
 	}
-	w.publish(status, report.Settling && !report.Finished())
+	s.publish(status, report.Settling && !report.Finished())
 }
 
-func (w work) finish() {
-	w.stage = finished
-	w.park(false)
-	w.release()
+func (s podSync) finish() {
+	s.state.stage = finished
+	s.setWaiting(false)
+	s.release()
 }
 
-// release takes back all that the agent lent the pod.
-func (w work) release() {
-	w.disarmDeadline()
-	w.c.opts.Inputs.Release(w.pod.UID)
-	if w.room.ledger.Release(w.pod.UID) {
-		w.c.NodeChanged(w.pod.Spec.NodeName)
+// release frees the pod's resources, its deadline's timer and the watches of its inputs.
+func (s podSync) release() {
+	s.disarmDeadline()
+	s.c.opts.Inputs.Release(s.pod.UID)
+	if s.node.ledger.Release(s.pod.UID) {
+		s.c.NodeChanged(s.pod.Spec.NodeName)
 	}
 }
 
 // remove waits for the final status to be written, as until then the provider
 // has the only lasting record of the exit codes.
-func (w work) remove(ctx context.Context) error {
-	if !w.c.api.Flushed(w.pod.UID) {
+func (s podSync) remove(ctx context.Context) error {
+	if !s.c.api.Flushed(s.pod.UID) {
 		return nil
 	}
-	if w.held {
-		if err := w.c.provider.Remove(ctx, w.pod.UID); err != nil {
-			w.c.providerFailed(ctx, opRemove)
+	if s.state.inProvider {
+		if err := s.c.provider.Remove(ctx, s.pod.UID); err != nil {
+			s.c.providerFailed(ctx, opRemove)
 			return fmt.Errorf("remove pod: %w", err)
 		}
 	}
-	w.log().Debug("Removed pod")
-	w.stage = removed
-	w.c.api.Delete(w.pod.UID)
+	s.log().Debug("removed pod")
+	s.state.stage = removed
+	s.c.api.Delete(s.pod.UID)
 	return nil
 }
 
 // previous is the status that the next one builds on.
-func (w work) previous() *v1.PodStatus {
-	if w.status != nil {
-		return w.status
+func (s podSync) previous() *v1.PodStatus {
+	if s.state.status != nil {
+		return s.state.status
 	}
-	return &w.pod.Status
+	return &s.pod.Status
 }
 
-func (w work) publish(status *v1.PodStatus, settling bool) {
-	if status.Phase != w.previous().Phase {
-		w.log().Debug("Pod changed phase", "phase", status.Phase)
+func (s podSync) publish(status *v1.PodStatus, settling bool) {
+	if status.Phase != s.previous().Phase {
+		s.log().Debug("pod changed phase", "phase", status.Phase)
 	}
-	w.status = status
-	w.c.api.SetStatus(w.pod.UID, status, settling)
+	s.state.status = status
+	s.c.api.SetStatus(s.pod.UID, status, settling)
 }
 
-// reportError tells of a provider's error, which is retried and never fails the pod.
-func (w work) reportError(err error) {
-	if w.failing {
-		w.log().Debug("The provider failed again", "err", err)
+// reportError logs and shows a provider's error, which is retried and never fails the pod.
+func (s podSync) reportError(err error) {
+	if s.state.errorReported {
+		s.log().Debug("the provider failed again", "error", err)
 	} else {
-		w.log().Warn("The provider failed; retrying", "err", err)
-		w.event(true, reasonProviderError, err.Error())
+		s.log().Warn("the provider failed; retrying", "error", err)
+		s.event(true, reasonProviderError, err.Error())
 	}
-	w.failing = true
-	if w.stage == active {
-		w.publish(composeWaiting(w.pod, w.status, reasonProviderError, err.Error(), time.Now()), false)
-	}
-}
-
-func (w work) event(warning bool, reason, message string) {
-	if !w.gone {
-		w.c.opts.Event(provider.Event{Pod: w.pod, Warning: warning, Reason: reason, Message: message})
+	s.state.errorReported = true
+	if s.state.stage == syncing {
+		s.publish(composeWaiting(s.pod, s.state.status, reasonProviderError, err.Error(), time.Now()), false)
 	}
 }
 
-func (w work) log() *slog.Logger {
-	return podsync.LogFor(w.c.opts.Log, w.pod, w.c.startSpan(w.pod.UID))
+func (s podSync) event(warning bool, reason, message string) {
+	if !s.gone {
+		s.c.opts.Event(provider.Event{Pod: s.pod, Warning: warning, Reason: reason, Message: message})
+	}
+}
+
+func (s podSync) log() *slog.Logger {
+	return podsync.LogFor(s.c.opts.Log, s.pod, s.c.startSpan(s.pod.UID))
 }

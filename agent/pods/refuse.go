@@ -19,77 +19,77 @@ const (
 )
 
 // refuse acts on a rejection by admission or by the provider's Sync.
-func (w work) refuse(ctx context.Context, rejection *provider.Rejection) {
-	if w.trySkip(ctx, rejection) {
+func (s podSync) refuse(ctx context.Context, rejection *provider.Rejection) {
+	if s.trySkip(ctx, rejection) {
 		return
 	}
-	verdict := &provider.Rejection{Reason: rejection.Reason, Message: rejectedPrefix + rejection.Message}
-	// The figures in a message drift, so only a new reason is news.
-	if w.previous().Reason != rejection.Reason {
-		w.log().Info("Refused pod", "reason", rejection.Reason, "message", rejection.Message)
-		w.event(true, rejection.Reason, rejection.Message)
+	failure := &provider.Rejection{Reason: rejection.Reason, Message: rejectedPrefix + rejection.Message}
+	// The figures in a message drift, so only a new reason is reported.
+	if s.previous().Reason != rejection.Reason {
+		s.log().Info("refused pod", "reason", rejection.Reason, "message", rejection.Message)
+		s.event(true, rejection.Reason, rejection.Message)
 	}
 
-	status := *unskipped(w.pod, w.previous(), time.Now())
-	status.Reason, status.Message, status.ObservedGeneration = verdict.Reason, verdict.Message, w.pod.Generation
+	status := *unskipped(s.pod, s.previous(), time.Now())
+	status.Reason, status.Message, status.ObservedGeneration = failure.Reason, failure.Message, s.pod.Generation
 	running := status.Phase == v1.PodRunning
 	switch {
-	case admission.StaysPending(w.pod), admission.FailsLater(w.pod, rejection) && !running && w.delayFailure(&status):
-		if w.stage == active && !running {
-			w.stage = unadmitted
-			w.release()
-			status.StartTime = w.pod.Status.StartTime
+	case admission.StaysPending(s.pod), admission.FailsLater(s.pod, rejection) && !running && s.delayFailure(&status):
+		if s.state.stage == syncing && !running {
+			s.state.stage = pendingAdmission
+			s.release()
+			status.StartTime = s.pod.Status.StartTime
 		}
-		w.refusal = rejection
-		w.publish(&status, false)
-	case w.stage == active || w.held:
-		w.verdict = verdict
-		w.beginStop()
+		s.state.refusal = rejection
+		s.publish(&status, false)
+	case s.state.stage == syncing || s.state.inProvider:
+		s.state.failure = failure
+		s.beginTermination()
 	default:
-		w.finish()
+		s.finish()
 		status.Phase, status.StartTime = v1.PodFailed, wholeSeconds(time.Now())
-		w.publish(&status, false)
+		s.publish(&status, false)
 	}
 }
 
-// delayFailure reports whether the pod has time left, and if so asks for a look at its end.
+// delayFailure reports whether the pod has time left, and if so queues it for when that is up.
 //
 // The time runs on the monotonic clock. For the next agent, its start is noted in the
 // status by this host's clock: the API server's, as in the pod's creation time, may disagree.
-func (w work) delayFailure(status *v1.PodStatus) bool {
-	if w.failAt.IsZero() || refusalIn(status) == nil {
-		now := w.c.wallClock()
+func (s podSync) delayFailure(status *v1.PodStatus) bool {
+	if s.state.failAt.IsZero() || refusalCondition(status) == nil {
+		now := s.c.wallClock()
 		since := wholeSeconds(now)
-		if w.failAt.IsZero() {
+		if s.state.failAt.IsZero() {
 			var spent time.Duration
-			if noted := refusalIn(status); noted != nil && noted.LastTransitionTime.Before(since) {
+			if noted := refusalCondition(status); noted != nil && noted.LastTransitionTime.Before(since) {
 				since = &noted.LastTransitionTime
 				spent = now.Sub(since.Time)
 			}
-			w.failAt = time.Now().Add(failureDelay - spent)
+			s.state.failAt = time.Now().Add(failureDelay - spent)
 		}
 		others := slices.DeleteFunc(slices.Clone(status.Conditions), func(c v1.PodCondition) bool { return c.Type == v1.PodReadyToStartContainers })
 		status.Conditions = slices.Concat(others, []v1.PodCondition{{
 			Type: v1.PodReadyToStartContainers, Status: v1.ConditionFalse, Reason: provider.ReasonUnsupportedField,
-			ObservedGeneration: w.pod.Generation, LastTransitionTime: *since,
+			ObservedGeneration: s.pod.Generation, LastTransitionTime: *since,
 		}})
 	}
-	left := time.Until(w.failAt)
+	left := time.Until(s.state.failAt)
 	if left > 0 {
-		w.c.queue.AddAfter(w.pod.UID, left)
+		s.c.queue.AddAfter(s.pod.UID, left)
 	}
 	return left > 0
 }
 
-// refusalIn returns the condition that delayFailure wrote, or nil.
-func refusalIn(status *v1.PodStatus) *v1.PodCondition {
+// refusalCondition returns the condition that delayFailure wrote, or nil.
+func refusalCondition(status *v1.PodStatus) *v1.PodCondition {
 	if c := podsync.Condition(status, v1.PodReadyToStartContainers); c != nil && c.Reason == provider.ReasonUnsupportedField {
 		return c
 	}
 	return nil
 }
 
-// awaitsFailure reports whether an earlier agent refused the pod, which has had no share of the node since.
-func awaitsFailure(pod *v1.Pod) bool {
-	return pod.Status.Phase == v1.PodPending && !isSkipped(&pod.Status) && refusalIn(&pod.Status) != nil
+// isRefused reports whether an earlier agent refused the pod and delayed its failure. Such a pod holds no resources.
+func isRefused(pod *v1.Pod) bool {
+	return pod.Status.Phase == v1.PodPending && !isSkipped(&pod.Status) && refusalCondition(&pod.Status) != nil
 }

@@ -11,35 +11,36 @@ import (
 )
 
 // resize grants the resources that the pod's spec asks for, if the node has room.
-func (w work) resize() {
-	if w.allocation.matches(w.pod) {
-		if w.allocation.pending != nil {
-			w.allocation.pending = nil
-			w.park(false)
+func (s podSync) resize() {
+	if s.state.allocation.matches(s.pod) {
+		if s.state.allocation.pending != nil {
+			s.state.allocation.pending = nil
+			s.setWaiting(false)
 		}
 		return
 	}
-	// Parked first, so that a share released meanwhile is not missed.
-	w.park(true)
-	if w.allocation.pending = w.room.ledger.Resize(w.pod, w.c.opts.Node(w.pod.Spec.NodeName).Status.Allocatable); w.allocation.pending != nil {
+	// The pod is marked first, so that it does not miss resources freed meanwhile.
+	s.setWaiting(true)
+	s.state.allocation.pending = s.node.ledger.Resize(s.pod, s.c.opts.Node(s.pod.Spec.NodeName).Status.Allocatable)
+	if s.state.allocation.pending != nil {
 		return
 	}
-	w.park(false)
-	w.allocation = allocationOf(w.pod)
-	w.allocation.unconfirmed = true
-	w.c.NodeChanged(w.pod.Spec.NodeName) // the pod may have shrunk
+	s.setWaiting(false)
+	s.state.allocation = allocationOf(s.pod)
+	s.state.allocation.unconfirmed = true
+	s.c.NodeChanged(s.pod.Spec.NodeName) // the pod may have shrunk
 }
 
 // describeResize renews the resize conditions of a status that is yet to be
 // published, and records the events of their changes.
-func (w work) describeResize(status *v1.PodStatus, failure string) {
+func (s podSync) describeResize(status *v1.PodStatus, failure string) {
 	status.Conditions = slices.DeleteFunc(status.Conditions, podsync.IsResize)
-	raise := func(kind v1.PodConditionType, reason, message string, generation int64) (news bool) {
+	raise := func(kind v1.PodConditionType, reason, message string, generation int64) (changed bool) {
 		c := v1.PodCondition{
 			Type: kind, Status: v1.ConditionTrue, Reason: reason, Message: message,
 			ObservedGeneration: generation, LastTransitionTime: *wholeSeconds(time.Now()),
 		}
-		before := podsync.Condition(w.previous(), kind)
+		before := podsync.Condition(s.previous(), kind)
 		if before != nil {
 			c.LastTransitionTime = before.LastTransitionTime
 		}
@@ -47,9 +48,9 @@ func (w work) describeResize(status *v1.PodStatus, failure string) {
 		return before == nil || before.Reason != reason || before.ObservedGeneration != generation
 	}
 
-	a := &w.allocation
-	if a.pending != nil && raise(v1.PodResizePending, a.pending.Reason, a.pending.Message, w.pod.Generation) {
-		w.event(true, "Resize"+a.pending.Reason, a.pending.Message)
+	a := &s.state.allocation
+	if a.pending != nil && raise(v1.PodResizePending, a.pending.Reason, a.pending.Message, s.pod.Generation) {
+		s.event(true, "Resize"+a.pending.Reason, a.pending.Message)
 	}
 	switch {
 	case failure != "":
@@ -60,7 +61,7 @@ func (w work) describeResize(status *v1.PodStatus, failure string) {
 		raise(v1.PodResizeInProgress, "", "", a.generation)
 	case a.unconfirmed:
 		a.unconfirmed = false
-		w.event(false, "ResizeCompleted", "Pod resize completed: "+summarize(a.applyTo(w.pod)))
+		s.event(false, "ResizeCompleted", "Pod resize completed: "+summarize(a.applyTo(s.pod)))
 	}
 }
 

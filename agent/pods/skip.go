@@ -25,63 +25,63 @@ const (
 	daemonSetRetry = 5 * time.Second
 )
 
-// intent is what a DaemonSet's template says about this node.
-type intent uint8
+// daemonSetTarget is whether a DaemonSet's template names this node.
+type daemonSetTarget uint8
 
 const (
-	intentUnread intent = iota
-	intentForbidden
-	intentAnyNode
-	intentThisNode
+	targetUnread daemonSetTarget = iota
+	targetForbidden
+	targetAnyNode
+	targetThisNode
 )
 
-// trySkip reports whether it has dealt with the refused pod: skipped it, or left it for another look.
-func (w work) trySkip(ctx context.Context, rejection *provider.Rejection) bool {
-	node := admission.VirtualNode{Node: w.c.opts.Node(w.pod.Spec.NodeName), Taint: w.c.opts.Taint}
-	if !w.c.opts.SkipDaemonPods || w.previous().Phase == v1.PodRunning || !node.CameByBlanketToleration(w.pod) {
+// trySkip reports whether it has dealt with the refused pod: skipped it, or queued it again.
+func (s podSync) trySkip(ctx context.Context, rejection *provider.Rejection) bool {
+	node := admission.VirtualNode{Node: s.c.opts.Node(s.pod.Spec.NodeName), Taint: s.c.opts.Taint}
+	if !s.c.opts.SkipDaemonPods || s.previous().Phase == v1.PodRunning || !node.CameByBlanketToleration(s.pod) {
 		return false
 	}
 	var err error
-	if w.intent == intentUnread && !isSkipped(w.previous()) {
-		w.intent, err = w.readIntent(ctx, node)
+	if s.state.daemonTarget == targetUnread && !isSkipped(s.previous()) {
+		s.state.daemonTarget, err = s.readDaemonSetTarget(ctx, node)
 	}
-	if w.intent == intentThisNode {
+	if s.state.daemonTarget == targetThisNode {
 		return false
 	}
-	if w.stage == active {
-		w.stage = unadmitted
-		w.release()
+	if s.state.stage == syncing {
+		s.state.stage = pendingAdmission
+		s.release()
 	}
-	w.refusal = rejection
+	s.state.refusal = rejection
 	if err != nil {
-		w.log().Warn("The refused pod waits, as its DaemonSet cannot be read", "err", err)
-		w.c.queue.AddAfter(w.pod.UID, daemonSetRetry)
+		s.log().Warn("the refused pod waits, as its DaemonSet cannot be read", "error", err)
+		s.c.queue.AddAfter(s.pod.UID, daemonSetRetry)
 		return true
 	}
 
-	status := composeSkipped(w.pod, w.previous(), rejection, time.Now())
-	if !isSkipped(w.previous()) {
+	status := composeSkipped(s.pod, s.previous(), rejection, time.Now())
+	if !isSkipped(s.previous()) {
 		message := status.Message
-		if w.intent == intentForbidden {
+		if s.state.daemonTarget == targetForbidden {
 			message += unreadSuffix
 		}
-		w.log().Info("Skipped pod", "reason", rejection.Reason, "message", rejection.Message)
-		w.event(true, reasonSkipped, message)
+		s.log().Info("skipped pod", "reason", rejection.Reason, "message", rejection.Message)
+		s.event(true, reasonSkipped, message)
 	}
-	w.publish(status, false)
+	s.publish(status, false)
 	return true
 }
 
-func (w work) readIntent(ctx context.Context, node admission.VirtualNode) (intent, error) {
-	switch set, err := w.c.api.DaemonSetOf(ctx, w.pod); {
+func (s podSync) readDaemonSetTarget(ctx context.Context, node admission.VirtualNode) (daemonSetTarget, error) {
+	switch set, err := s.c.api.DaemonSetOf(ctx, s.pod); {
 	case apierrors.IsForbidden(err):
-		return intentForbidden, nil
+		return targetForbidden, nil
 	case err != nil:
-		return intentUnread, err
+		return targetUnread, err
 	case set != nil && node.NamedByTemplate(&set.Spec.Template.Spec):
-		return intentThisNode, nil
+		return targetThisNode, nil
 	}
-	return intentAnyNode, nil
+	return targetAnyNode, nil
 }
 
 // composeSkipped gives the pod no address, which keeps it out of EndpointSlices although it is Ready.
@@ -101,16 +101,16 @@ func composeSkipped(pod *v1.Pod, previous *v1.PodStatus, rejection *provider.Rej
 	}
 	status.InitContainerStatuses, status.ContainerStatuses = waiting(pod.Spec.InitContainers), waiting(pod.Spec.Containers)
 
-	condition := func(kind v1.PodConditionType, found finding) v1.PodCondition {
+	condition := func(kind v1.PodConditionType, found conditionState) v1.PodCondition {
 		return found.condition(kind, pod, previous, now)
 	}
 	status.Conditions = []v1.PodCondition{
-		condition(v1.PodReadyToStartContainers, finding{reason: rejection.Reason, message: rejection.Message}),
+		condition(v1.PodReadyToStartContainers, conditionState{reason: rejection.Reason, message: rejection.Message}),
 		// Unless this holds, kubectl shows a pod with init containers as initialising.
-		condition(v1.PodInitialized, finding{holds: true, reason: reasonSkipped}),
-		condition(v1.PodReady, finding{holds: true, reason: reasonSkipped, message: status.Message}),
-		condition(v1.ContainersReady, finding{reason: reasonSkipped}),
-		condition(v1.PodScheduled, finding{holds: true}),
+		condition(v1.PodInitialized, conditionState{met: true, reason: reasonSkipped}),
+		condition(v1.PodReady, conditionState{met: true, reason: reasonSkipped, message: status.Message}),
+		condition(v1.ContainersReady, conditionState{reason: reasonSkipped}),
+		condition(v1.PodScheduled, conditionState{met: true}),
 	}
 	return status
 }

@@ -14,8 +14,8 @@ import (
 
 const reasonProviderError = "ProviderError"
 
-// started adds what a pod has from its admission on.
-func started(previous *v1.PodStatus, node *v1.Node, now time.Time) *v1.PodStatus {
+// withAdmission adds the start time and the host's addresses, which a pod has from its admission on.
+func withAdmission(previous *v1.PodStatus, node *v1.Node, now time.Time) *v1.PodStatus {
 	status := *previous
 	if status.StartTime == nil {
 		status.StartTime = wholeSeconds(now)
@@ -61,7 +61,7 @@ func compose(pod *v1.Pod, previous *v1.PodStatus, report provider.Status, now ti
 		status.PodIP = status.PodIPs[0].IP
 	}
 
-	fill := filler{waiting: "ContainerCreating", finished: report.Finished(), final: provider.IsTerminal(previous.Phase)}
+	fill := containerStatuses{waiting: "ContainerCreating", finished: report.Finished(), final: provider.IsTerminal(previous.Phase)}
 	fill.reported = byName(report.InitContainers, report.Containers, report.EphemeralContainers)
 	fill.previous = byName(previous.InitContainerStatuses, previous.ContainerStatuses, previous.EphemeralContainerStatuses)
 	if len(pod.Spec.InitContainers) > 0 {
@@ -81,7 +81,7 @@ func compose(pod *v1.Pod, previous *v1.PodStatus, report provider.Status, now ti
 		status.EphemeralContainerStatuses = append(status.EphemeralContainerStatuses, fill.container(spec.Name, spec.Image))
 	}
 
-	status.Conditions = append(conditions(pod, &status, report.SandboxReady && !report.Finished(), now), occasional(pod, previous, report, now)...)
+	status.Conditions = append(conditions(pod, &status, report.SandboxReady && !report.Finished(), now), optionalConditions(pod, previous, report, now)...)
 	status.Conditions = append(status.Conditions, remoteAddress(pod, previous, report, now)...)
 	return &status
 }
@@ -101,8 +101,8 @@ func composeWaiting(pod *v1.Pod, previous *v1.PodStatus, reason, message string,
 	return status
 }
 
-// filler gives every container of the spec a status.
-type filler struct {
+// containerStatuses gives every container of the spec a status.
+type containerStatuses struct {
 	// waiting is the reason shown by a container that nobody has reported yet.
 	waiting string
 	// finished says that nothing runs any more, and final that the previous status said so too.
@@ -110,7 +110,7 @@ type filler struct {
 	reported, previous map[string]*v1.ContainerStatus
 }
 
-func (f filler) container(name, image string) v1.ContainerStatus {
+func (f containerStatuses) container(name, image string) v1.ContainerStatus {
 	before, now := f.previous[name], f.reported[name]
 	if before != nil && f.final && before.State.Terminated != nil {
 		return *before

@@ -117,7 +117,7 @@ func TestCompose(t *testing.T) {
 }
 
 func TestHostIPs(t *testing.T) {
-	got := started(&v1.PodStatus{}, &v1.Node{Status: v1.NodeStatus{Addresses: []v1.NodeAddress{
+	got := withAdmission(&v1.PodStatus{}, &v1.Node{Status: v1.NodeStatus{Addresses: []v1.NodeAddress{
 		{Type: v1.NodeHostName, Address: "node"},
 		{Type: v1.NodeExternalIP, Address: "2001:db8::1"},
 		{Type: v1.NodeInternalIP, Address: "10.0.0.1"},

@@ -12,8 +12,8 @@ import (
 // the API server is waited for a few seconds at most.
 const stuckAfter = 3 * time.Minute
 
-// pulse follows the workers' progress.
-type pulse struct {
+// progress records what the workers are doing, for the liveness check.
+type progress struct {
 	mu sync.Mutex
 	// busy says since when each pod has had a worker.
 	busy map[types.UID]time.Time
@@ -23,19 +23,19 @@ type pulse struct {
 	waitingSince time.Time
 }
 
-func (p *pulse) setRunning(running bool) {
+func (p *progress) setRunning(running bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.running, p.waitingSince = running, time.Time{}
 }
 
-func (p *pulse) begin(uid types.UID) {
+func (p *progress) begin(uid types.UID) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.busy[uid], p.waitingSince = time.Now(), time.Time{}
 }
 
-func (p *pulse) end(uid types.UID) {
+func (p *progress) end(uid types.UID) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	delete(p.busy, uid)
@@ -46,7 +46,7 @@ func (p *pulse) end(uid types.UID) {
 // lock that a worker holds for long, and an absent API server does not fail it.
 func (c *Controller) CheckLive() error {
 	queued := c.queue.Len()
-	p := &c.pulse
+	p := &c.progress
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for _, since := range p.busy {

@@ -32,9 +32,9 @@ const (
 	outcomeAgentExit outcome = "agent stopped"
 )
 
-// start follows a pod from first sight until the API server has it Ready.
+// startup times and traces a pod from its first watch event until the API server has it Ready.
 // Controller.mu guards it.
-type start struct {
+type startup struct {
 	seenAt time.Time
 	// begun is never set for a pod that an earlier agent started.
 	begun, over bool
@@ -43,33 +43,33 @@ type start struct {
 	timeout *time.Timer
 }
 
-// beginStart waits for admission, as only then is a new pod told from an adopted one.
-func (w work) beginStart(ctx context.Context) {
-	w.c.mu.Lock()
-	defer w.c.mu.Unlock()
-	s := &w.start
-	if s.begun {
+// beginStartup is called at admission, because only then can a new pod be told from an adopted one.
+func (s podSync) beginStartup(ctx context.Context) {
+	s.c.mu.Lock()
+	defer s.c.mu.Unlock()
+	t := &s.state.startup
+	if t.begun {
 		return
 	}
-	s.begun = true
-	_, root := w.c.tracer.Start(ctx, "pod start", trace.WithNewRoot(), trace.WithTimestamp(s.seenAt))
+	t.begun = true
+	_, root := s.c.tracer.Start(ctx, "pod start", trace.WithNewRoot(), trace.WithTimestamp(t.seenAt))
 	if !root.IsRecording() {
 		return
 	}
 	root.SetAttributes(
-		attribute.String("k8s.namespace.name", w.pod.Namespace),
-		attribute.String("k8s.pod.name", w.pod.Name),
-		attribute.String("k8s.pod.uid", string(w.pod.UID)),
+		attribute.String("k8s.namespace.name", s.pod.Namespace),
+		attribute.String("k8s.pod.name", s.pod.Name),
+		attribute.String("k8s.pod.uid", string(s.pod.UID)),
 	)
-	s.root = root
-	s.timeout = time.AfterFunc(longestTrace, func() {
-		w.c.mu.Lock()
-		defer w.c.mu.Unlock()
-		s.endTrace(outcomeTimeout, "not Ready after "+longestTrace.String())
+	t.root = root
+	t.timeout = time.AfterFunc(longestTrace, func() {
+		s.c.mu.Lock()
+		defer s.c.mu.Unlock()
+		t.endTrace(outcomeTimeout, "not Ready after "+longestTrace.String())
 	})
 }
 
-func (s *start) endTrace(how outcome, failure string) {
+func (s *startup) endTrace(how outcome, failure string) {
 	if s.root == nil {
 		return
 	}
@@ -86,56 +86,56 @@ func (s *start) endTrace(how outcome, failure string) {
 func (c *Controller) startSpan(uid types.UID) trace.SpanContext {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if t := c.pods[uid]; t != nil && t.start.root != nil {
-		return t.start.root.SpanContext()
+	if t := c.pods[uid]; t != nil && t.startup.root != nil {
+		return t.startup.root.SpanContext()
 	}
 	return trace.SpanContext{}
 }
 
-// written ends the start once the API server has a status that settles it.
+// written ends the start once the API server has the pod Ready, skipped or finished.
 func (c *Controller) written(ctx context.Context, pod *v1.Pod) {
 	switch {
 	case provider.IsTerminal(pod.Status.Phase):
-		c.abandonStart(pod)
+		c.abandonStartup(pod)
 	case isSkipped(&pod.Status):
-		c.endStart(pod.UID, outcomeSkipped, "")
+		c.endStartup(pod.UID, outcomeSkipped, "")
 	case conditionStatus(&pod.Status, v1.PodReady) == v1.ConditionTrue:
 		root := c.startSpan(pod.UID)
-		if took, ended := c.endStart(pod.UID, outcomeReady, ""); ended {
+		if took, ended := c.endStartup(pod.UID, outcomeReady, ""); ended {
 			c.metrics.startDuration.Record(ctx, took.Seconds())
-			podsync.LogFor(c.opts.Log, pod, root).Info("Pod is ready", "took", took.Round(time.Millisecond).String())
+			podsync.LogFor(c.opts.Log, pod, root).Info("pod is ready", "took", took.Round(time.Millisecond).String())
 		}
 	}
 }
 
-// abandonStart is for a pod that has ended, or is being deleted.
-func (c *Controller) abandonStart(pod *v1.Pod) {
+// abandonStartup is for a pod that has ended, or is being deleted.
+func (c *Controller) abandonStartup(pod *v1.Pod) {
 	switch pod.Status.Phase {
 	case v1.PodSucceeded:
-		c.endStart(pod.UID, outcomeSucceeded, "")
+		c.endStartup(pod.UID, outcomeSucceeded, "")
 	case v1.PodFailed:
-		c.endStart(pod.UID, outcomeFailed, cmp.Or(pod.Status.Reason, "a container failed"))
+		c.endStartup(pod.UID, outcomeFailed, cmp.Or(pod.Status.Reason, "a container failed"))
 	default:
-		c.endStart(pod.UID, outcomeDeleted, "")
+		c.endStartup(pod.UID, outcomeDeleted, "")
 	}
 }
 
-func (c *Controller) endStart(uid types.UID, how outcome, failure string) (took time.Duration, ended bool) {
+func (c *Controller) endStartup(uid types.UID, how outcome, failure string) (took time.Duration, ended bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	t := c.pods[uid]
-	if t == nil || !t.start.begun || t.start.over {
+	if t == nil || !t.startup.begun || t.startup.over {
 		return 0, false
 	}
-	t.start.over = true
-	t.start.endTrace(how, failure)
-	return time.Since(t.start.seenAt), true
+	t.startup.over = true
+	t.startup.endTrace(how, failure)
+	return time.Since(t.startup.seenAt), true
 }
 
 func (c *Controller) endTraces() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for _, t := range c.pods {
-		t.start.endTrace(outcomeAgentExit, "")
+		t.startup.endTrace(outcomeAgentExit, "")
 	}
 }

@@ -57,7 +57,7 @@ func TestWorkThatNoWorkerTakesFailsLiveness(t *testing.T) {
 		r.controller.PodChanged("a")
 		r.wantLiveAfter(0, true)
 		r.wantLiveAfter(time.Hour, true) // Run may wait for the API server that long.
-		r.controller.pulse.setRunning(true)
+		r.controller.progress.setRunning(true)
 		r.wantLiveAfter(0, true)
 		r.wantLiveAfter(stuckAfter, false)
 	})
