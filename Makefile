@@ -3,6 +3,7 @@ VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo dev)
 GOLANGCI_LINT ?= "$$('$(CURDIR)/.ci/tool' golangci-lint)"
 GORELEASER ?= "$$(.ci/tool goreleaser)"
 ACTIONLINT ?= "$$(.ci/tool actionlint)"
+GOVULNCHECK ?= "$$('$(CURDIR)/.ci/tool' govulncheck)"
 PREFIX ?= /usr/local
 # On Linux the race detector needs cgo, and so a C compiler.
 RACE ?= $(if $(filter linux-0,$(shell go env GOOS)-$(shell go env CGO_ENABLED)),,-race)
@@ -36,11 +37,15 @@ FUZZ ?=
 # `make lint` vets; doing it again for each kind of test build would take minutes.
 E2E_TEST = CGO_ENABLED=0 go test -vet=off -count=1 -timeout 15m -parallel $(E2E_PARALLEL)
 
-.PHONY: build install dist demo test test-unit test-e2e test-container test-hosts test-upgrade test-soak soak test-kubelet test-monitoring test-vm fuzz conformance bench bench-chart lint lint-release clean
+.PHONY: build build-race install dist demo test test-unit test-e2e test-container test-hosts test-upgrade test-soak soak test-kubelet test-monitoring test-vm fuzz conformance bench bench-chart lint lint-release vulncheck clean
 
 # The tag leaves out a Markdown renderer, which would cost each process memory.
 build:
 	CGO_ENABLED=0 go build -tags urfave_cli_no_docs -ldflags '-X main.version=$(VERSION)' -o vkubelet .
+
+# The same with the race detector, where there is a C compiler.
+build-race:
+	$(if $(RACE),,CGO_ENABLED=0) go build $(RACE) -tags urfave_cli_no_docs -ldflags '-X main.version=$(VERSION)' -o bin/vkubelet-race .
 
 # Under sudo, Go is often not on PATH: what `make build` made is then installed.
 install: $(if $(shell command -v go),build)
@@ -56,12 +61,12 @@ demo: build
 	@exec bin/demo -provider '$(PROVIDER)' -vkubelet ./vkubelet -web bin/web -tools e2e/tools $(if $(filter-out 0,$(ONCE)),-once)
 
 test:
+	@$(MAKE) --no-print-directory test-unit
 	@$(MAKE) --no-print-directory test-e2e
 	@$(MAKE) --no-print-directory test-container
 	@$(MAKE) --no-print-directory test-hosts
 	@$(MAKE) --no-print-directory test-upgrade
 	@$(MAKE) --no-print-directory test-soak
-	@$(MAKE) --no-print-directory test-unit
 
 test-unit:
 	$(if $(RACE),,@echo 'WARNING: cgo is off or there is no C compiler: the unit tests run WITHOUT the race detector.' >&2)
@@ -69,8 +74,8 @@ test-unit:
 	bin/withruntimes go test -vet=off $(RACE) ./...
 
 # With no package named, go test prints as it goes: the first run shows its installs.
-test-e2e: build
-	cd e2e && $(E2E_TEST) $(E2E_FLAGS)
+test-e2e: build-race
+	cd e2e && E2E_VKUBELET="$${E2E_VKUBELET:-$(CURDIR)/bin/vkubelet-race}" $(E2E_TEST) $(E2E_FLAGS)
 
 # Without root on Linux these warn and pass, unless E2E_REQUIRE_CONTAINERS is set.
 test-container: build
@@ -146,6 +151,12 @@ lint:
 lint-release:
 	$(GORELEASER) check
 	$(ACTIONLINT)
+
+# It needs Go's vulnerability database, and so the internet.
+vulncheck: export CGO_ENABLED=0
+vulncheck:
+	$(GOVULNCHECK) ./...
+	cd provider/upstream && $(GOVULNCHECK) ./...
 
 clean:
 	rm -rf vkubelet bin dist

@@ -5,6 +5,8 @@ on:
     branches: [main]
   pull_request:
   workflow_call:
+  schedule:
+    - cron: "17 5 * * 1" # A vulnerability can be published between commits.
 
 permissions:
   contents: read
@@ -20,12 +22,26 @@ jobs:
           persist-credentials: false
       - uses: actions/setup-go@v5
         with:
-          go-version-file: go.mod
+          go-version: 1.26.x
+          check-latest: true
           cache: false # Root's caches are the ones in use.
       - uses: mamba-org/setup-micromamba@v2
       # Ubuntu denies ordinary users a user namespace, and the tests need both ways of confining a pod.
       - run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: sudo env "PATH=$PATH" .ci/run
+
+  vulnerabilities:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 20
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - uses: actions/setup-go@v5
+        with:
+          go-version: 1.26.x
+          check-latest: true
+      - run: make vulncheck
 
   vm:
     runs-on: ubuntu-24.04
@@ -36,7 +52,8 @@ jobs:
           persist-credentials: false
       - uses: actions/setup-go@v5
         with:
-          go-version-file: go.mod
+          go-version: 1.26.x
+          check-latest: true
           cache: false
       - uses: mamba-org/setup-micromamba@v2
       - run: |

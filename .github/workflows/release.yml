@@ -28,7 +28,8 @@ jobs:
           persist-credentials: false
       - uses: actions/setup-go@v5
         with:
-          go-version-file: go.mod
+          go-version: 1.26.x
+          check-latest: true
           cache: false
       - uses: mamba-org/setup-micromamba@v2
       - uses: docker/setup-buildx-action@v3

@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"time"
@@ -18,7 +20,7 @@ import (
 )
 
 // cleanUp ends every test, and holds it to what is true of all: statuses only move
-// forwards, pods can be deleted, and no process is left.
+// forwards, pods can be deleted, no process is left, and no race was detected.
 func (n *Node) cleanUp() {
 	n.checkPodsOnlyMovedForwards()
 	failed := n.T.Failed()
@@ -39,6 +41,7 @@ func (n *Node) cleanUp() {
 	if err := n.Sweep(patienceLeft); err != nil {
 		n.T.Error(err)
 	}
+	n.checkNoRaces()
 	if n.T.Failed() && !failed {
 		n.Report()
 	}
@@ -85,6 +88,17 @@ func (n *Node) checkPodsOnlyMovedForwards() {
 			if now := StatusOf(pod, old.Name).RestartCount; now < old.RestartCount {
 				n.T.Errorf("the restart count of %s/%s fell from %d to %d", pod.Name, old.Name, old.RestartCount, now)
 			}
+		}
+	}
+}
+
+// checkNoRaces looks for the reports of a binary that was built with -race.
+func (n *Node) checkNoRaces() {
+	for _, path := range []string{n.Log(), filepath.Join(n.StateDir(), "keeper", "keeper.log")} {
+		log, _ := os.ReadFile(path) // Not every test runs an agent or a keeper.
+		if _, report, found := strings.Cut(string(log), "WARNING: DATA RACE"); found {
+			report, _, _ = strings.Cut(report, "==================")
+			n.T.Errorf("%s reports a data race:%s", path, report)
 		}
 	}
 }
