@@ -1,0 +1,175 @@
+package setting
+
+import (
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"os"
+	"reflect"
+	"slices"
+	"strings"
+
+	certutil "k8s.io/client-go/util/cert"
+)
+
+// Loader fills structs from an environment, and collects every mistake under the
+// variable at fault, so that the operator learns of them all at once.
+type Loader struct {
+	// Variables are in the order of their declaration.
+	Variables []*Variable
+	// SecretFiles are the files with keys or tokens that the settings name. The agent
+	// warns of one that everyone can read.
+	SecretFiles []string
+
+	environ map[string]string
+}
+
+// NewLoader returns a loader with no variables. Call Declare for each struct, and then Parse.
+func NewLoader(environ map[string]string) *Loader { return &Loader{environ: environ} }
+
+// Parse fills one struct from environ, defaults included, as a test may want to.
+func Parse(environ map[string]string, settings any) error {
+	l := NewLoader(environ)
+	if _, err := l.Declare("", settings); err != nil {
+		return err
+	}
+	l.Parse()
+	var problems []error
+	for _, mistake := range l.Mistakes() {
+		problems = append(problems, errors.New(mistake))
+	}
+	return errors.Join(problems...)
+}
+
+// Declare adds the variables of the struct that settings points to, and returns them.
+// section is the heading of those that name none. An error is the programmer's mistake.
+func (l *Loader) Declare(section string, settings any) ([]*Variable, error) {
+	pointer := reflect.ValueOf(settings)
+	if pointer.Kind() != reflect.Pointer || pointer.Elem().Kind() != reflect.Struct {
+		return nil, fmt.Errorf("%T is not a pointer to a struct", settings)
+	}
+	variables, err := variablesOf(section, pointer.Elem())
+	if err != nil {
+		return nil, err
+	}
+	for i, v := range variables {
+		switch earlier := l.findEither(v.Name, v.Alias); {
+		case earlier == nil:
+			l.Variables = append(l.Variables, v)
+		case earlier.group == v.group && earlier.field.Name == v.field.Name:
+			earlier.targets = append(earlier.targets, v.targets...)
+			variables[i] = earlier
+		default:
+			return nil, fmt.Errorf("%s is declared twice, by %s.%s and by %s.%s", v.Name, earlier.group, earlier.field.Name, v.group, v.field.Name)
+		}
+	}
+	return variables, nil
+}
+
+func (l *Loader) findEither(name, alias string) *Variable {
+	for _, v := range l.Variables {
+		if names := []string{v.Name, v.Alias}; slices.Contains(names, name) || alias != "" && slices.Contains(names, alias) {
+			return v
+		}
+	}
+	return nil
+}
+
+// Variable returns the one with this name. It panics if no struct declares it.
+func (l *Loader) Variable(name string) *Variable {
+	v := l.findEither(name, "")
+	if v == nil {
+		panic("setting: no struct declares the variable " + name)
+	}
+	return v
+}
+
+// Getenv returns a variable that is not a setting, such as HOME.
+func (l *Loader) Getenv(name string) string { return l.environ[name] }
+
+// Given reports whether the operator set the variable.
+func (l *Loader) Given(name string) bool { return l.Variable(name).Given != "" }
+
+// Failed reports whether the variable has been refused.
+func (l *Loader) Failed(name string) bool { return l.Variable(name).Problem != nil }
+
+// Refuse says what is wrong with a variable, unless it has been refused already.
+// The message will get the variable's name, its value and what is allowed.
+func (l *Loader) Refuse(name, format string, args ...any) {
+	l.Variable(name).refuse(fmt.Errorf(format, args...))
+}
+
+// Mistakes returns a line for each variable that has been refused.
+func (l *Loader) Mistakes() []string {
+	var mistakes []string
+	for _, v := range l.Variables {
+		if v.Problem == nil {
+			continue
+		}
+		given := v.GivenAs + "=" + v.Quoted()
+		if v.Given == "" {
+			given = v.Name + " is not set"
+		}
+		mistakes = append(mistakes, fmt.Sprintf("%s: %v; allowed: %s", given, v.Problem, v.Allowed))
+	}
+	return mistakes
+}
+
+// ReadFile returns the content of the file that a variable names, and refuses the
+// variable if it cannot. An empty path gives nil.
+func (l *Loader) ReadFile(name string, path Path) []byte {
+	if path == "" {
+		return nil
+	}
+	content, err := os.ReadFile(string(path))
+	l.Variable(name).refuse(err)
+	return content
+}
+
+// ReadSecretFile is ReadFile for a key or a token. It adds the file to SecretFiles.
+func (l *Loader) ReadSecretFile(name string, path Path) []byte {
+	if path != "" {
+		l.SecretFiles = append(l.SecretFiles, string(path))
+	}
+	return l.ReadFile(name, path)
+}
+
+// ReadAuthorities is ReadFile for PEM certificates. It returns nil if there is a mistake.
+func (l *Loader) ReadAuthorities(name string, path Path) []byte {
+	if path == "" {
+		return nil
+	}
+	bundle := l.ReadFile(name, path)
+	if _, err := certutil.ParseCertsPEM(bundle); err != nil {
+		l.Variable(name).refuse(err)
+		return nil
+	}
+	return bundle
+}
+
+// ReadKeyPair loads a certificate and its key, which two variables name. It returns
+// nil if neither is set, or if there is a mistake.
+func (l *Loader) ReadKeyPair(certName, keyName string, certFile, keyFile Path) *tls.Certificate {
+	cert := l.ReadFile(certName, certFile)
+	key := l.ReadSecretFile(keyName, keyFile)
+	switch {
+	case l.Failed(certName) || l.Failed(keyName) || certFile == "" && keyFile == "":
+	case certFile == "":
+		l.Refuse(certName, "%s needs it", keyName)
+	case keyFile == "":
+		l.Refuse(keyName, "%s needs it", certName)
+	default:
+		pair, err := tls.X509KeyPair(cert, key)
+		if err == nil {
+			return &pair
+		}
+		l.Refuse(certName, "it makes no pair with %s=%q: %w", keyName, keyFile, err)
+	}
+	return nil
+}
+
+// IsServiceLink reports whether a value is one that Kubernetes gives a pod's
+// variable for a Service, whose name may happen to be that of a setting.
+func IsServiceLink(value string) bool {
+	return strings.HasPrefix(value, "tcp://") || strings.HasPrefix(value, "udp://") || strings.HasPrefix(value, "sctp://")
+}

@@ -1,0 +1,193 @@
+// Package setting reads environment variables into structs, and has the types of
+// their values. A setting is one exported field, with these tags:
+//
+//	env          the variable's name, with ",required" after it if it must be set
+//	doc          the meaning, in whole sentences
+//	envDefault   the default, or
+//	default      a description of it, where it depends on something
+//	oneof        the keywords allowed, joined by commas and read in any letter case, or
+//	min, max     the range allowed, or
+//	allowed      a description of what is allowed; some types bring their own
+//	alias        another name for the variable
+//	secret       "true" if the value is never shown
+//	section      the heading of this field and of those after it
+//
+// Only env is needed. A field may have any type that github.com/caarlos0/env reads,
+// which includes an encoding.TextUnmarshaler. Its value is shown as package fmt prints
+// it, with commas between the items of a slice or a map.
+//
+// An exported field that is a struct and has no env tag is a group of more settings.
+// Providers share a variable by each holding the group that declares it.
+package setting
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"net/netip"
+	"reflect"
+	"slices"
+	"strings"
+	"time"
+)
+
+// Variable is one environment variable: what its field declares, and what the operator gave.
+type Variable struct {
+	Section, Name, Alias string
+	Meaning, Allowed     string
+	// Default is the value that applies if none is given. DefaultNote describes what
+	// applies where there is no such value.
+	Default, DefaultNote string
+	// Keywords are the only values allowed, if there are any.
+	Keywords         []string
+	Secret, Required bool
+
+	// Given is the operator's text, and GivenAs the name or alias that it came under.
+	Given, GivenAs string
+	// Problem is the first thing found wrong; any other would follow from it.
+	Problem error
+
+	group reflect.Type
+	field reflect.StructField
+	// targets has several fields if several structs hold the variable's group.
+	targets []reflect.Value
+}
+
+// variablesOf lists the variables of a struct and of its groups.
+func variablesOf(section string, group reflect.Value) ([]*Variable, error) {
+	var all []*Variable
+	for field, target := range group.Fields() {
+		tag := field.Tag.Get
+		section = cmp.Or(tag("section"), section)
+		name, option, _ := strings.Cut(tag("env"), ",")
+		switch {
+		case name == "" && field.Type.Kind() == reflect.Struct && (field.IsExported() || field.Anonymous):
+			if tag("envPrefix") != "" {
+				return nil, fmt.Errorf("%s.%s has an envPrefix, but variables must be named in full", group.Type(), field.Name)
+			}
+			nested, err := variablesOf(section, target)
+			if err != nil {
+				return nil, err
+			}
+			all = append(all, nested...)
+			continue
+		case name == "":
+			continue
+		case !field.IsExported():
+			return nil, fmt.Errorf("%s.%s, the field of %s, is not exported", group.Type(), field.Name, name)
+		case option != "" && option != "required":
+			return nil, fmt.Errorf("%s has the option %q, but the only one is \"required\"", name, option)
+		}
+		v := &Variable{
+			Section: section, Name: name, Alias: tag("alias"), Meaning: tag("doc"), Allowed: allowed(field),
+			Default: tag("envDefault"), DefaultNote: cmp.Or(tag("default"), option),
+			Secret: tag("secret") != "", Required: option != "",
+			group: group.Type(), field: field, targets: []reflect.Value{target},
+		}
+		if tag("oneof") != "" {
+			v.Keywords = strings.Split(tag("oneof"), ",")
+		}
+		all = append(all, v)
+	}
+	return all, nil
+}
+
+func allowed(field reflect.StructField) string {
+	tag := field.Tag.Get
+	var bounds string
+	switch {
+	case tag("min") != "" && tag("max") != "":
+		bounds = fmt.Sprintf(", from %s to %s", tag("min"), tag("max"))
+	case tag("min") != "":
+		bounds = ", at least " + tag("min")
+	case tag("max") != "":
+		bounds = ", at most " + tag("max")
+	}
+	described := tag("allowed") + strings.ReplaceAll(tag("oneof"), ",", ", ")
+	switch zero := reflect.Zero(field.Type); {
+	case described != "":
+		return described
+	case field.Type == reflect.TypeFor[bool]():
+		return "true or false (also yes, no, on, off, 1, 0)"
+	case field.Type == reflect.TypeFor[time.Duration]():
+		return "a duration such as 30s or 2m" + bounds
+	case field.Type == reflect.TypeFor[Bytes]():
+		return "a size such as 512Mi, 8Gi or 8G" + bounds
+	case field.Type == reflect.TypeFor[MilliCPU]():
+		return "cores such as 4 or 0.5, or thousandths such as 500m" + bounds
+	case field.Type == reflect.TypeFor[netip.Addr]():
+		return "one IPv4 or IPv6 address"
+	case field.Type == reflect.TypeFor[LabelValue]():
+		return "up to 63 letters, digits, hyphens, underscores and dots, with a letter or digit at each end"
+	case field.Type == reflect.TypeFor[Path]():
+		return "a path"
+	case field.Type == reflect.TypeFor[ServerURL]():
+		return "https://host:port, http://host:port or host:port"
+	case zero.CanInt() || zero.CanUint():
+		return "a whole number" + bounds
+	case zero.CanFloat():
+		return "a number" + bounds
+	}
+	return "any text"
+}
+
+// refuse keeps the first problem, without any secret that a parser's error may quote.
+func (v *Variable) refuse(err error) {
+	if v.Problem != nil || err == nil {
+		return
+	}
+	v.Problem = err
+	if v.Secret && len(v.Given) > 3 && strings.Contains(err.Error(), v.Given) {
+		v.Problem = errors.New("not a valid value")
+	} else if text := HideTokens(err.Error()); text != err.Error() {
+		v.Problem = errors.New(text)
+	}
+}
+
+// Quoted returns the operator's text for a message, without what may be a secret.
+func (v *Variable) Quoted() string {
+	if v.Secret {
+		return Hidden
+	}
+	return Quote(v.Given)
+}
+
+// Value returns the value in effect, written so that the variable would accept it,
+// or Hidden. It is empty if there is none.
+func (v *Variable) Value() string {
+	set := slices.IndexFunc(v.targets, func(target reflect.Value) bool { return !target.IsZero() })
+	switch {
+	case set < 0 && v.Default == "":
+		return ""
+	case v.Secret:
+		return Hidden
+	}
+	return HideTokens(format(v.targets[max(set, 0)]))
+}
+
+func format(value reflect.Value) string {
+	if value.CanAddr() {
+		if stringer, ok := reflect.TypeAssert[fmt.Stringer](value.Addr()); ok {
+			return stringer.String()
+		}
+	}
+	var items []string
+	switch value.Kind() {
+	case reflect.Pointer:
+		if !value.IsNil() {
+			return format(value.Elem())
+		}
+	case reflect.Slice:
+		for _, item := range value.Seq2() {
+			items = append(items, format(item))
+		}
+	case reflect.Map:
+		for key, item := range value.Seq2() {
+			items = append(items, format(key)+"="+format(item))
+		}
+		slices.Sort(items)
+	default:
+		return fmt.Sprint(value.Interface())
+	}
+	return strings.Join(items, ",")
+}
