@@ -108,6 +108,7 @@ func (k *kubelet) routes() http.Handler {
 	route(control, upgrade(k.portForward), "/portForward/{namespace}/{pod}", "/portForward/{namespace}/{pod}/{uid}")
 	route(anyOf("proxy"), get(k.counted(k.containerLogs)), "/containerLogs/{namespace}/{pod}/{container}")
 	route(anyOf("pods", "proxy"), get(k.pods), "/pods", "/pods/{$}")
+	route(anyOf("pods", "proxy"), get(k.runningPods), "/runningpods", "/runningpods/{$}")
 	route(anyOf("healthz", "proxy"), get(k.healthz), "/healthz")
 	route(anyOf("stats"), get(k.statsSummary), "/stats/summary")
 	route(anyOf("metrics"), get(k.resourceMetrics), "/metrics/resource")

@@ -24,6 +24,8 @@ func TestEveryRouteNeedsItsPermission(t *testing.T) {
 		status                int
 	}{
 		{"GET", "/pods", "get:pods get:proxy", 200},
+		{"GET", "/runningpods", "get:pods get:proxy", 200},
+		{"GET", "/runningpods/", "get:pods get:proxy", 200},
 		{"GET", "/healthz", "get:healthz get:proxy", 200},
 		{"GET", "/configz", "get:configz get:proxy", 200},
 		{"POST", "/pods", "create:proxy", 405},

@@ -6,7 +6,6 @@ import (
 	"io"
 	"math"
 	"net/http"
-	"slices"
 	"time"
 
 	v1 "k8s.io/api/core/v1"
@@ -96,7 +95,7 @@ func whyNoLog(pod *v1.Pod, name string, previous bool, err error) string {
 		return "previous terminated " + subject + " not found"
 	}
 	var state v1.ContainerState
-	for _, status := range slices.Concat(pod.Status.InitContainerStatuses, pod.Status.ContainerStatuses, pod.Status.EphemeralContainerStatuses) {
+	for _, status := range containerStatuses(pod) {
 		if status.Name == name {
 			state = status.State
 		}

@@ -11,11 +11,40 @@ import (
 )
 
 func (k *kubelet) pods(w http.ResponseWriter, _ *http.Request) error {
-	list := v1.PodList{TypeMeta: metav1.TypeMeta{Kind: "PodList", APIVersion: "v1"}, Items: []v1.Pod{}}
+	list := newPodList()
 	for _, pod := range k.Pods.Pods() {
 		list.Items = append(list.Items, *pod)
 	}
-	return writeJSON(w, &list)
+	return writeJSON(w, list)
+}
+
+// runningPods lists the pods that have a sandbox or a running container. Like the kubelet,
+// it gives only what a runtime knows: each pod's identity, and the containers that run.
+func (k *kubelet) runningPods(w http.ResponseWriter, _ *http.Request) error {
+	list := newPodList()
+	for _, pod := range k.Pods.Pods() {
+		running := v1.Pod{ObjectMeta: metav1.ObjectMeta{Namespace: pod.Namespace, Name: pod.Name, UID: pod.UID}}
+		for _, status := range containerStatuses(pod) {
+			if status.State.Running != nil {
+				running.Spec.Containers = append(running.Spec.Containers, v1.Container{Name: status.Name, Image: status.Image})
+			}
+		}
+		hasSandbox := slices.ContainsFunc(pod.Status.Conditions, func(c v1.PodCondition) bool {
+			return c.Type == v1.PodReadyToStartContainers && c.Status == v1.ConditionTrue
+		})
+		if !provider.IsTerminal(pod.Status.Phase) && (hasSandbox || len(running.Spec.Containers) > 0) {
+			list.Items = append(list.Items, running)
+		}
+	}
+	return writeJSON(w, list)
+}
+
+func newPodList() *v1.PodList {
+	return &v1.PodList{TypeMeta: metav1.TypeMeta{Kind: "PodList", APIVersion: "v1"}, Items: []v1.Pod{}}
+}
+
+func containerStatuses(pod *v1.Pod) []v1.ContainerStatus {
+	return slices.Concat(pod.Status.InitContainerStatuses, pod.Status.ContainerStatuses, pod.Status.EphemeralContainerStatuses)
 }
 
 // findPod returns the pod that the request's path names.
