@@ -164,6 +164,8 @@ func (n *servedNode) adoptPods(ctx context.Context) error {
 		Journal:   podsync.Journal{Client: n.client},
 		NodeIP:    n.ip.String(),
 		PodCIDRs:  n.nodes.First().PodCIDRs,
+		Pods:      n.pods.Pods,
+		Services:  n.inputs.Services,
 		StateDir:  n.state.Path(),
 		Log:       n.Log,
 		Observer:  n,

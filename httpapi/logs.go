@@ -74,6 +74,7 @@ func logOptions(q *query) (provider.LogOptions, error) {
 		if q.Has("sinceTime") {
 			q.reject("sinceSeconds", "cannot be given with sinceTime")
 		}
+		opts.SinceSeconds = *seconds
 		opts.Since = time.Now().Add(-time.Duration(min(*seconds, int64(math.MaxInt64/time.Second))) * time.Second)
 	}
 	switch q.Get("stream") {

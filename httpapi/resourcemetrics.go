@@ -12,6 +12,16 @@ import (
 )
 
 func (k *kubelet) resourceMetrics(w http.ResponseWriter, r *http.Request) error {
+	if own, ok := k.Provider.(provider.ResourceMetricsReader); ok {
+		text, err := own.ResourceMetrics(r.Context())
+		if err != nil {
+			k.logFailure(r, err)
+		} else if len(text) > 0 {
+			w.Header().Set("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
+			_, _ = w.Write(text) // It fails only if the client is gone.
+			return nil
+		}
+	}
 	reader, ok := k.Provider.(provider.StatsReader)
 	if !ok {
 		return unsupported("stats")

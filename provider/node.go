@@ -13,6 +13,12 @@ type NodeInfo struct {
 	// Reserved is the part of Capacity that pods cannot have.
 	Reserved v1.ResourceList
 
+	// Labels and Annotations yield to the agent's own. A label that a node may not
+	// give itself is left out.
+	Labels, Annotations map[string]string
+	// Taints join the operator's on a new Node. A node may not change them later.
+	Taints []v1.Taint
+
 	// System fills the Node's nodeInfo, but for the OS, the architecture and the
 	// kubelet's version.
 	System v1.NodeSystemInfo

@@ -63,6 +63,12 @@ type StatsReader interface {
 	Stats(ctx context.Context) (*stats.Summary, error)
 }
 
+// ResourceMetricsReader serves /metrics/resource, in place of what Stats would give.
+type ResourceMetricsReader interface {
+	// ResourceMetrics returns Prometheus' text format. With nothing, Stats is used after all.
+	ResourceMetrics(ctx context.Context) ([]byte, error)
+}
+
 // Suspender is for a provider whose pods go down with this host.
 type Suspender interface {
 	// Suspend stops every container, gracefully until by, and starts no more. It
@@ -104,6 +110,8 @@ type LogOptions struct {
 	Timestamps bool
 	// Since drops older lines; the zero time keeps all.
 	Since time.Time
+	// SinceSeconds, unless zero, is the age that the client gave for Since.
+	SinceSeconds int64
 	// TailLines keeps the last lines only; nil keeps all, and zero none.
 	TailLines *int64
 	// LimitBytes ends the output early; zero means no limit.

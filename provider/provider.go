@@ -69,6 +69,11 @@ type Host struct {
 	// PodCIDRs returns the ranges that the cluster has given the Node so far, and
 	// never blocks. A call of Node follows each change.
 	PodCIDRs func() []string
+	// Pods returns the pods that are bound to the Node. Services returns the cluster's
+	// Services, with only their names, cluster IPs and ports. Neither blocks, and what
+	// they point to must not be modified.
+	Pods     func() []*v1.Pod
+	Services func() []*v1.Service
 	// StateDir is absolute, locked by this agent and of the current format.
 	StateDir string
 	Log      *slog.Logger

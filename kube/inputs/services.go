@@ -101,6 +101,12 @@ func (p *podInputs) ServiceEnv() ([]provider.EnvVar, error) {
 	return sorted, err
 }
 
+// Services returns the cluster's Services as trimService leaves them. They must not be modified.
+func (r *Resolver) Services() []*v1.Service {
+	services, _ := corelisters.NewServiceLister(r.services.GetIndexer()).List(labels.Everything()) // A cache gives no error.
+	return services
+}
+
 // ClusterID is the UID of the Service default/kubernetes: of the objects that last
 // as long as a cluster, the only one that a node may read.
 func (r *Resolver) ClusterID() (string, error) {

@@ -75,6 +75,7 @@ type description struct {
 // there can be told from what others did, and taken away again.
 type ownedFields struct {
 	Labels             []string          `json:"labels,omitempty"`
+	Annotations        []string          `json:"annotations,omitempty"`
 	Resources          []v1.ResourceName `json:"resources,omitempty"`
 	NetworkUnavailable bool              `json:"networkUnavailable,omitempty"`
 	PodNetwork         bool              `json:"podNetwork,omitempty"`
@@ -91,6 +92,11 @@ func (d description) compose(server *v1.Node, now time.Time) *v1.Node {
 		if !d.Untainted {
 			node.Spec.Taints = []v1.Taint{d.Taint}
 		}
+		for _, taint := range d.info.Taints {
+			if taint.Key != d.Taint.Key {
+				node.Spec.Taints = append(node.Spec.Taints, taint)
+			}
+		}
 	}
 	var before ownedFields
 	if json.Unmarshal([]byte(node.Annotations[ownedAnnotation]), &before) != nil {
@@ -105,6 +111,12 @@ func (d description) compose(server *v1.Node, now time.Time) *v1.Node {
 	node.Status.NodeInfo = system
 	setFeatures(node, d.info.Features)
 	node.Status.Images = largestImages(d.info.Images)
+	for _, key := range before.Annotations {
+		delete(node.Annotations, key)
+	}
+	for key, value := range d.info.Annotations {
+		metav1.SetMetaDataAnnotation(&node.ObjectMeta, key, value)
+	}
 	d.sign(node)
 	node.Status.Addresses = d.addresses()
 	node.Status.DaemonEndpoints.KubeletEndpoint.Port = d.port
@@ -117,6 +129,7 @@ func (d description) compose(server *v1.Node, now time.Time) *v1.Node {
 
 	owned, _ := json.Marshal(ownedFields{ // strings and booleans always encode
 		Labels:             d.setLabels(node, before),
+		Annotations:        slices.Sorted(maps.Keys(d.info.Annotations)),
 		Resources:          d.setResources(&node.Status, before.Resources),
 		NetworkUnavailable: d.info.Unreachable != nil,
 		PodNetwork:         d.network != nil,
@@ -159,13 +172,19 @@ func (d description) os() string {
 	return d.info.OS
 }
 
-// setLabels returns the keys that came from the operator.
+// setLabels returns the keys that came from the provider or the operator.
 func (d description) setLabels(node *v1.Node, before ownedFields) (owned []string) {
 	if node.Labels == nil {
 		node.Labels = map[string]string{}
 	}
 	for _, key := range before.Labels {
 		delete(node.Labels, key)
+	}
+	for key, value := range d.info.Labels {
+		if _, overridden := d.Labels[key]; !overridden && !isRestricted(key) {
+			node.Labels[key] = value
+			owned = append(owned, key)
+		}
 	}
 	if d.Provider != hostProvider {
 		node.Labels[TypeLabel] = VirtualType

@@ -57,6 +57,8 @@ func NewAgent(t testing.TB, open provider.Open) *Agent {
 		Journal:   a.Journal,
 		NodeIP:    "127.0.0.1",
 		PodCIDRs:  func() []string { return slices.Clone(*a.podCIDRs.Load()) },
+		Pods:      func() []*v1.Pod { return nil },
+		Services:  func() []*v1.Service { return nil },
 		StateDir:  stateDir(t),
 		Log:       slog.New(slog.NewTextHandler(t.Output(), &slog.HandlerOptions{Level: slog.LevelDebug})),
 		Observer:  a.observer,

@@ -24,6 +24,9 @@ type Options struct {
 	// Cancels says that Stop only cancels the work: the backend chooses the signals
 	// and their times, and may keep no exit code.
 	Cancels bool
+	// KeyedByName says that the backend holds one pod of a name, so that a pod starts
+	// only once the earlier one of its name has ended.
+	KeyedByName bool
 }
 
 // Run checks each rule of the contract in a subtest, on a provider of its own.

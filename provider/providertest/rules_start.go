@@ -100,9 +100,17 @@ func exitCodeIsReported(s suite) {
 }
 
 func sameNameSharesNothing(s suite) {
-	old, successor := s.ready(s.server()), s.ready(s.server())
-	before := successor.Status
-	if old.Status.Containers[0].ContainerID == before.Containers[0].ContainerID {
+	old := s.ready(s.server())
+	oldID := old.Status.Containers[0].ContainerID
+	successor := s.agent.Start(s.server())
+	if s.KeyedByName {
+		if successor.Status.Phase != v1.PodPending {
+			s.Errorf("a pod must wait for the earlier one of its name, got %s", describe(successor.Status))
+		}
+		old.Stop(time.Second)
+	}
+	before := successor.AwaitReady()
+	if oldID == before.Containers[0].ContainerID {
 		s.Error("pods of one name and different UIDs must not share a container")
 	}
 	old.Stop(time.Second)
