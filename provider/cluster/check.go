@@ -12,8 +12,8 @@ import (
 
 const noHostAccess = "access to the remote nodes is refused, unless the node has VKUBELET_REMOTE_ALLOW_HOST_ACCESS=true"
 
-// checker finds the fields that cannot cross. What counts as host access follows
-// the baseline Pod Security Standard.
+// checker adds to the table's refusals those that depend on a value or a setting.
+// What counts as host access follows the baseline Pod Security Standard.
 type checker struct {
 	podspec.Refusals
 	allowHostAccess bool
@@ -21,8 +21,7 @@ type checker struct {
 
 // Check returns a *provider.Rejection for a pod that cannot cross. It needs no remote cluster.
 func (o Options) Check(pod *v1.Pod) error {
-	c, spec := checker{allowHostAccess: o.AllowHostAccess}, field.NewPath("spec")
-	c.Add(len(pod.Spec.ResourceClaims) > 0, spec.Child("resourceClaims"), "a claim on this cluster's devices means nothing in the remote one")
+	c, spec := checker{podspec.ClusterProvider().Refusals(pod), o.AllowHostAccess}, field.NewPath("spec")
 	c.Add(ptr.Deref(pod.Spec.SetHostnameAsFQDN, false) && pod.Spec.Subdomain != "", spec.Child("setHostnameAsFQDN"),
 		"the name would be one of the remote cluster")
 	c.checkAffinity(&pod.Spec, o.NodeSelector)
@@ -35,8 +34,10 @@ func (o Options) Check(pod *v1.Pod) error {
 			SELinuxOptions: security.SELinuxOptions, WindowsOptions: security.WindowsOptions,
 		}, spec.Child("securityContext"))
 	}
-	for i := range pod.Spec.Volumes {
-		c.checkVolume(&pod.Spec.Volumes[i], spec.Child("volumes").Index(i))
+	for i, volume := range pod.Spec.Volumes {
+		path := spec.Child("volumes").Index(i)
+		c.Add(volume.Name == hostsVolume, path.Child("name"), "the provider keeps this name for a volume of its own")
+		c.hostAccess(volume.HostPath != nil, path.Child("hostPath"))
 	}
 	for _, m := range podspec.Containers(pod) {
 		c.checkContainer(m.Container, m.Path)
@@ -46,7 +47,7 @@ func (o Options) Check(pod *v1.Pod) error {
 
 // checkEphemeral is for a container that is added after the pod's admission.
 func (o Options) checkEphemeral(pod *v1.Pod, index int) error {
-	c := checker{allowHostAccess: o.AllowHostAccess}
+	c := checker{podspec.ClusterProvider().EphemeralRefusals(pod, index), o.AllowHostAccess}
 	c.checkContainer(asContainer(&pod.Spec.EphemeralContainers[index]), field.NewPath("spec", "ephemeralContainers").Index(index))
 	return c.Err()
 }
@@ -57,19 +58,6 @@ func asContainer(ephemeral *v1.EphemeralContainer) *v1.Container {
 
 func (c *checker) hostAccess(asked bool, path *field.Path) {
 	c.AddNodeLocal(asked && !c.allowHostAccess, path, noHostAccess)
-}
-
-func (c *checker) checkVolume(volume *v1.Volume, path *field.Path) {
-	switch {
-	case volume.Name == hostsVolume:
-		c.Add(true, path.Child("name"), "the provider keeps this name for a volume of its own")
-	case podspec.HasFiles(volume), volume.EmptyDir != nil, volume.Image != nil:
-	case volume.HostPath != nil:
-		c.hostAccess(true, path.Child("hostPath"))
-	default:
-		c.Add(true, path.Child(podspec.VolumeKind(volume)),
-			"storage does not cross to the remote cluster; only emptyDir, configMap, secret, downwardAPI, projected and image volumes do")
-	}
 }
 
 func (c *checker) checkContainer(container *v1.Container, path *field.Path) {
@@ -94,7 +82,7 @@ func (c *checker) checkProbe(probe *v1.Probe, path *field.Path) {
 	}
 }
 
-// checkHook minds the host, which the remote kubelet would call from the node's own network.
+// checkHook counts a named host as host access, as the remote kubelet would call it from the node's own network.
 func (c *checker) checkHook(hook *v1.LifecycleHandler, path *field.Path) {
 	if hook != nil {
 		c.hostAccess(hook.HTTPGet != nil && hook.HTTPGet.Host != "", path.Child("httpGet", "host"))

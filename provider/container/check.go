@@ -14,6 +14,7 @@ import (
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 )
 
+// Check adds to the table's refusals those that depend on a value, a setting or the host.
 func (r *ociRuntime) Check(pod *v1.Pod) error {
 	if err := checkSysctls(pod, r.options.UnsafeSysctls); err != nil {
 		return err
@@ -21,20 +22,10 @@ func (r *ociRuntime) Check(pod *v1.Pod) error {
 	if err := r.appArmor.check(pod); err != nil {
 		return err
 	}
-	var refused podspec.Refusals
-	spec := field.NewPath("spec")
-	refused.Add(!ptr.Deref(pod.Spec.HostUsers, true), spec.Child("hostUsers"), "user namespaces are not supported")
-	for i := range pod.Spec.Volumes {
-		volume, path := &pod.Spec.Volumes[i], spec.Child("volumes").Index(i)
-		switch {
-		case podspec.HasFiles(volume), volume.HostPath != nil, isClaim(volume):
-		case volume.EmptyDir != nil:
-			refused.Add(strings.HasPrefix(string(volume.EmptyDir.Medium), string(v1.StorageMediumHugePages)),
-				path.Child("emptyDir", "medium"), "huge pages are not supported")
-		default:
-			refused.Add(true, path.Child(podspec.VolumeKind(volume)),
-				"there are no CSI drivers or volume plugins: use emptyDir, hostPath, or a claim of a local volume")
-		}
+	refused, spec := podspec.ContainerProvider().Refusals(pod), field.NewPath("spec")
+	for i, volume := range pod.Spec.Volumes {
+		refused.Add(volume.EmptyDir != nil && strings.HasPrefix(string(volume.EmptyDir.Medium), string(v1.StorageMediumHugePages)),
+			spec.Child("volumes").Index(i).Child("emptyDir", "medium"), "huge pages are not supported")
 	}
 	r.checkSeccomp(&refused, supervisor.PodSecurity(pod).SeccompProfile, spec.Child("securityContext"))
 	// On a host without SELinux, labels mean nothing to the kubelet either.

@@ -12,24 +12,22 @@ import (
 )
 
 const (
-	notRestarted = "a plugin runs each container once"
-	notInPlain   = " would cross the network in plain HTTP: make VKUBELET_PLUGIN_URL https://, or set " + allowPlain
-	notAdded     = "spec.ephemeralContainers: a plugin cannot add a container to a job"
+	notInPlain = " would cross the network in plain HTTP: make VKUBELET_PLUGIN_URL https://, or set " + allowPlain
+	notAdded   = "spec.ephemeralContainers: a plugin cannot add a container to a job"
 )
 
-// check refuses what the protocol cannot carry, and what the plugin is known to ignore.
+// check adds to the table's refusals those that depend on a value, the dialect or a setting.
 func (o Options) check(d Dialect, pod *v1.Pod) error {
-	var refused podspec.Refusals
-	spec := field.NewPath("spec")
-	refused.Add(len(pod.Spec.ResourceClaims) > 0, spec.Child("resourceClaims"), "dynamic resource allocation is not supported")
+	refused := podspec.PluginProvider().Refusals(pod)
 	for i := range pod.Spec.Volumes {
-		d.checkVolume(&refused, &pod.Spec.Volumes[i], spec.Child("volumes").Index(i))
+		if volume := &pod.Spec.Volumes[i]; d == Plain && len(fileModes(volume)) > 1 {
+			refused.AddNodeLocal(true, field.NewPath("spec", "volumes").Index(i).Child(podspec.VolumeKind(volume)),
+				"its files differ in mode, but a plugin gives them all the volume's defaultMode")
+		}
 	}
 	for _, m := range submitted(pod) {
 		refused.Add(ptr.Deref(m.RestartPolicy, v1.ContainerRestartPolicyNever) != v1.ContainerRestartPolicyNever,
-			m.Path.Child("restartPolicy"), notRestarted+", and has no sidecars")
-		refused.Add(len(m.RestartPolicyRules) > 0, m.Path.Child("restartPolicyRules"), notRestarted)
-		refused.Add(len(m.VolumeDevices) > 0, m.Path.Child("volumeDevices"), "block volumes are not supported")
+			m.Path.Child("restartPolicy"), "a plugin runs each container once, and has no sidecars")
 		for i, variable := range m.Env {
 			from := ptr.Deref(variable.ValueFrom, v1.EnvVarSource{})
 			refused.Add(from.FieldRef != nil && strings.HasPrefix(from.FieldRef.FieldPath, "status.podIP"),
@@ -60,16 +58,6 @@ func (o Options) check(d Dialect, pod *v1.Pod) error {
 // CheckEphemeral implements provider.EphemeralChecker.
 func (*plugin) CheckEphemeral(*v1.Pod, int) error {
 	return &provider.Rejection{Reason: reasonUnsupported, Message: notAdded}
-}
-
-func (d Dialect) checkVolume(refused *podspec.Refusals, volume *v1.Volume, path *field.Path) {
-	path = path.Child(podspec.VolumeKind(volume))
-	refused.Add(!podspec.HasFiles(volume) && volume.EmptyDir == nil && volume.HostPath == nil, path,
-		"a plugin is given only emptyDir, hostPath, configMap, secret, downwardAPI and projected volumes")
-	for i, source := range ptr.Deref(volume.Projected, v1.ProjectedVolumeSource{}).Sources {
-		refused.Add(source.PodCertificate != nil, path.Child("sources").Index(i).Child("podCertificate"), "not supported")
-	}
-	refused.AddNodeLocal(d == Plain && len(fileModes(volume)) > 1, path, "its files differ in mode, but a plugin gives them all the volume's defaultMode")
 }
 
 // submitted lists the containers that make up the job: all but the ephemeral ones.

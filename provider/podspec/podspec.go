@@ -1,5 +1,9 @@
-// Package podspec answers questions about a pod's spec, and helps a provider to
-// refuse the fields that it cannot honour.
+// Package podspec answers questions about a pod's spec, and refuses the fields that a provider does not honour.
+//
+// A pod behaves as under the kubelet, or it is refused with a message that names the field.
+// One table in this package has a row for every field of the spec. A provider lists what it
+// honours with [Supports], and [Support.Check] refuses the rest. What depends on a field's
+// value, on a setting or on the host, the provider adds to the pod's [Refusals] itself.
 package podspec
 
 import (
@@ -7,14 +11,13 @@ import (
 	"reflect"
 	"strings"
 
-	"k8s.io/apimachinery/pkg/util/validation"
-	"k8s.io/utils/ptr"
-
 	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/util/validation"
 	"k8s.io/apimachinery/pkg/util/validation/field"
+	"k8s.io/utils/ptr"
 )
 
-// Container is one of a pod's, with the path of its field.
+// Container is a container of a pod, with the path of its field.
 type Container struct {
 	*v1.Container
 	Path *field.Path
@@ -42,8 +45,7 @@ func VolumeKind(volume *v1.Volume) string {
 	source := reflect.ValueOf(volume.VolumeSource)
 	for declared, value := range source.Fields() {
 		if !value.IsNil() {
-			name, _, _ := strings.Cut(declared.Tag.Get("json"), ",")
-			return name
+			return jsonName(declared)
 		}
 	}
 	return "source"
@@ -68,8 +70,8 @@ func Hostname(pod *v1.Pod) string {
 // CriticalPriority is that of system-cluster-critical, the lower of the two system classes.
 const CriticalPriority = 2_000_000_000
 
-// IsCritical reports whether the node needs the pod more than it needs relief:
-// such a pod is admitted under pressure, never evicted, and stopped last.
+// IsCritical reports whether the pod has the priority of a system class.
+// Such a pod is admitted under pressure, never evicted, and stopped last.
 func IsCritical(pod *v1.Pod) bool {
 	return pod.Spec.Priority != nil && *pod.Spec.Priority >= CriticalPriority
 }

@@ -11,7 +11,7 @@ import (
 )
 
 // Refusals gathers the fields of a pod that cannot be honoured, so that its
-// author hears of all of them at once.
+// author hears of all of them at once. The zero value has none.
 type Refusals struct {
 	messages []string
 	// everywhere is set once a refusal holds on every node of the provider.

@@ -15,16 +15,11 @@ import (
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 )
 
-const (
-	notConfined = "the process provider cannot confine a host process in that way"
-	hostsDNS    = "host processes use the host's own names and resolver"
-)
-
-// checker finds the fields that a host process cannot honour.
+// checker adds to the table's refusals those that depend on a value, a setting or the host.
 type checker struct {
 	podspec.Refusals
-	*hostRuntime
-	pod *v1.Pod
+	runtime *hostRuntime
+	pod     *v1.Pod
 	// nested holds the links inside volumes that the containers so far keep while later ones run.
 	nested map[string]ownedLink
 }
@@ -35,13 +30,9 @@ type ownedLink struct {
 }
 
 func (r *hostRuntime) Check(pod *v1.Pod) error {
-	c := checker{hostRuntime: r, pod: pod, nested: map[string]ownedLink{}}
+	c := checker{Refusals: podspec.ProcessProvider().Refusals(pod), runtime: r, pod: pod, nested: map[string]ownedLink{}}
 	spec := field.NewPath("spec")
-	c.Add(len(pod.Spec.HostAliases) > 0, spec.Child("hostAliases"), hostsDNS)
-	c.Add(pod.Spec.DNSConfig != nil, spec.Child("dnsConfig"), hostsDNS)
-	c.Add(pod.Spec.DNSPolicy == v1.DNSClusterFirstWithHostNet, spec.Child("dnsPolicy"), hostsDNS)
-	c.Add(ptr.Deref(pod.Spec.SetHostnameAsFQDN, false), spec.Child("setHostnameAsFQDN"), hostsDNS)
-	c.Add(!ptr.Deref(pod.Spec.HostUsers, true), spec.Child("hostUsers"), notConfined)
+	c.Add(pod.Spec.DNSPolicy == v1.DNSClusterFirstWithHostNet, spec.Child("dnsPolicy"), "host processes use the host's own names and resolver")
 	c.checkPodSecurity(spec.Child("securityContext"))
 	for i := range pod.Spec.Volumes {
 		c.checkVolume(&pod.Spec.Volumes[i], spec.Child("volumes").Index(i))
@@ -57,20 +48,14 @@ func (r *hostRuntime) Check(pod *v1.Pod) error {
 func (c *checker) checkVolume(volume *v1.Volume, path *field.Path) {
 	switch {
 	case podspec.HasFiles(volume):
-		tmpfs := filepath.Dir(c.layout.memory.path())
-		c.AddNodeLocal(holdsSecrets(volume) && hasPrograms(volume) && forbidsPrograms(tmpfs) && !c.layout.isOld(c.pod.UID),
+		tmpfs := filepath.Dir(c.runtime.layout.memory.path())
+		c.AddNodeLocal(holdsSecrets(volume) && hasPrograms(volume) && forbidsPrograms(tmpfs) && !c.runtime.layout.isOld(c.pod.UID),
 			path.Child(podspec.VolumeKind(volume)),
 			"a mode makes a file executable, but this node keeps Secrets and tokens in "+tmpfs+", which is mounted noexec")
 	case volume.HostPath != nil:
-		if _, err := c.findHostPath(volume.HostPath); ignore(errUnresolved, err) != nil {
+		if _, err := c.runtime.findHostPath(volume.HostPath); ignore(errUnresolved, err) != nil {
 			c.AddNodeLocal(true, path.Child("hostPath", "path"), err.Error())
 		}
-	case volume.EmptyDir != nil:
-		c.Add(volume.EmptyDir.Medium != v1.StorageMediumDefault, path.Child("emptyDir", "medium"),
-			"the process provider keeps every emptyDir on disk")
-	default:
-		c.Add(true, path.Child(podspec.VolumeKind(volume)),
-			"the process provider has only emptyDir, hostPath, configMap, secret, downwardAPI and projected volumes")
 	}
 }
 
@@ -103,9 +88,9 @@ func hasPrograms(volume *v1.Volume) bool {
 func (c *checker) checkLinks(m supervisor.Member) {
 	// Where a subPathExpr leads is known only when the container starts.
 	known := slices.DeleteFunc(slices.Clone(m.VolumeMounts), func(mount v1.VolumeMount) bool { return mount.SubPathExpr != "" })
-	message := c.messageLink(supervisor.Container{Pod: c.pod, Spec: m.Container})
-	nested, err := nestedLinks(append(c.volumeLinks(c.pod, m.VolumeMounts), message))
-	if err := cmp.Or(err, checkReadOnly(c.volumeLinks(c.pod, known))); err != nil {
+	message := c.runtime.messageLink(supervisor.Container{Pod: c.pod, Spec: m.Container})
+	nested, err := nestedLinks(append(c.runtime.volumeLinks(c.pod, m.VolumeMounts), message))
+	if err := cmp.Or(err, checkReadOnly(c.runtime.volumeLinks(c.pod, known))); err != nil {
 		c.Add(true, m.Path.Child("volumeMounts"), err.Error())
 	}
 	for place, own := range nested {
@@ -119,8 +104,8 @@ func (c *checker) checkLinks(m supervisor.Member) {
 }
 
 func (c *checker) checkContainer(m supervisor.Member) {
-	// The release that began an old pod took args for the command, so its containers may restart.
-	accepted := len(m.Args) > 0 && c.layout.isOld(c.pod.UID) &&
+	// The previous release ran args as the command, and the containers of its pods must be able to restart.
+	accepted := len(m.Args) > 0 && c.runtime.layout.isOld(c.pod.UID) &&
 		!slices.ContainsFunc(c.pod.Spec.EphemeralContainers, func(e v1.EphemeralContainer) bool { return e.Name == m.Name })
 	c.Add(len(m.Command) == 0 && !accepted, m.Path.Child("command"),
 		"required, since the process provider runs a program of the host, and has no image's entrypoint to give args to")
@@ -131,11 +116,9 @@ func (c *checker) checkContainer(m supervisor.Member) {
 	for i, mount := range m.VolumeMounts {
 		path := m.Path.Child("volumeMounts").Index(i)
 		volume := podspec.Volume(c.pod, mount.Name)
-		c.AddNodeLocal(mount.ReadOnly && (volume.EmptyDir != nil || volume.HostPath != nil) && !c.confined(), path.Child("readOnly"),
+		c.AddNodeLocal(mount.ReadOnly && (volume.EmptyDir != nil || volume.HostPath != nil) && !c.runtime.confined(), path.Child("readOnly"),
 			"this node does not confine pods, so it cannot keep one from writing there")
 		c.Add(mountPoint(mount.MountPath) == "/", path.Child("mountPath"), "must not be the root")
-		c.Add(ptr.Deref(mount.MountPropagation, v1.MountPropagationNone) != v1.MountPropagationNone,
-			path.Child("mountPropagation"), "host processes have no mounts of their own")
 	}
 }
 
@@ -143,12 +126,11 @@ func (c *checker) checkPodSecurity(path *field.Path) {
 	security := supervisor.PodSecurity(c.pod)
 	c.checkUser(security.RunAsUser, security.RunAsGroup, path)
 	c.checkProfiles(security.SeccompProfile, security.AppArmorProfile, security.SELinuxOptions, path)
-	c.Add(len(security.Sysctls) > 0, path.Child("sysctls"), "they would be the host's own")
 	if security.FSGroup != nil {
-		c.checkID(c.agent.inGroup(*security.FSGroup), path.Child("fsGroup"))
+		c.checkID(c.runtime.agent.inGroup(*security.FSGroup), path.Child("fsGroup"))
 	}
 	for i, group := range security.SupplementalGroups {
-		c.checkID(c.agent.inGroup(group), path.Child("supplementalGroups").Index(i))
+		c.checkID(c.runtime.agent.inGroup(group), path.Child("supplementalGroups").Index(i))
 	}
 }
 
@@ -156,18 +138,16 @@ func (c *checker) checkSecurity(m supervisor.Member) {
 	own, path := ptr.Deref(m.SecurityContext, v1.SecurityContext{}), m.Path.Child("securityContext")
 	c.checkUser(own.RunAsUser, own.RunAsGroup, path)
 	c.checkProfiles(own.SeccompProfile, own.AppArmorProfile, own.SELinuxOptions, path)
-	c.Add(ptr.Deref(own.Privileged, false), path.Child("privileged"), "host processes get no privileges but their user's")
-	c.Add(ptr.Deref(own.ReadOnlyRootFilesystem, false), path.Child("readOnlyRootFilesystem"), notConfined)
 	c.AddNodeLocal(!ptr.Deref(own.AllowPrivilegeEscalation, true) && runtime.GOOS != "linux",
 		path.Child("allowPrivilegeEscalation"), "only Linux can forbid it")
 	if own.Capabilities != nil {
 		asRoot := ptr.Deref(supervisor.Security(c.pod, m.Container).RunAsUser, -1) == 0
-		c.Add(len(own.Capabilities.Add) > 0, path.Child("capabilities", "add"), "host processes get no privileges but their user's")
 		c.Add(len(own.Capabilities.Drop) > 0 && asRoot, path.Child("capabilities", "drop"), "a host process of root keeps them all")
 	}
 }
 
 func (c *checker) checkProfiles(seccomp *v1.SeccompProfile, appArmor *v1.AppArmorProfile, seLinux *v1.SELinuxOptions, path *field.Path) {
+	const notConfined = "the process provider cannot confine a host process in that way"
 	c.Add(seccomp != nil && seccomp.Type != v1.SeccompProfileTypeUnconfined, path.Child("seccompProfile"), notConfined)
 	c.Add(appArmor != nil && appArmor.Type != v1.AppArmorProfileTypeUnconfined, path.Child("appArmorProfile"), notConfined)
 	c.Add(seLinux != nil && *seLinux != v1.SELinuxOptions{}, path.Child("seLinuxOptions"), notConfined)
@@ -175,18 +155,18 @@ func (c *checker) checkProfiles(seccomp *v1.SeccompProfile, appArmor *v1.AppArmo
 
 func (c *checker) checkUser(uid, gid *int64, path *field.Path) {
 	if uid != nil {
-		c.checkID(*uid == int64(c.agent.uid), path.Child("runAsUser"))
+		c.checkID(*uid == int64(c.runtime.agent.uid), path.Child("runAsUser"))
 	}
 	if gid != nil {
-		c.checkID(*gid == int64(c.agent.gid), path.Child("runAsGroup"))
+		c.checkID(*gid == int64(c.runtime.agent.gid), path.Child("runAsGroup"))
 	}
 }
 
 // checkID allows a user or group that the operator lets pods choose, or that an
 // unprivileged agent has anyway.
 func (c *checker) checkID(agentHasIt bool, path *field.Path) {
-	if c.agent.isRoot() {
-		c.AddNodeLocal(!c.options.AllowRunAsUser, path,
+	if c.runtime.agent.isRoot() {
+		c.AddNodeLocal(!c.runtime.options.AllowRunAsUser, path,
 			"each pod gets a user of its own, unless the node has VKUBELET_PROCESS_ALLOW_RUN_AS_USER=true")
 	} else {
 		c.AddNodeLocal(!agentHasIt, path, "the agent is not root, so pods have its user and groups")
