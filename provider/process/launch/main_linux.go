@@ -11,7 +11,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/vkubelet/vkubelet/provider/supervisor/keeper"
+	"github.com/vkubelet/vkubelet/provider/supervisor/podexec"
+	"github.com/vkubelet/vkubelet/provider/supervisor/proc"
 )
 
 // enterMode is the argument of a launcher's child, which confines itself.
@@ -23,15 +24,15 @@ func Main(args []string) int {
 	runtime.LockOSThread()
 	switch {
 	case len(args) == 1 && args[0] == enterMode:
-		control := inherit(keeper.LauncherControlFD)
+		control := inherit(podexec.ControlFD)
 		return fail(control, enter(control))
 	case len(args) == 1:
-		control := inherit(keeper.LauncherControlFD)
+		control := inherit(podexec.ControlFD)
 		plan, err := decode(control)
 		if err != nil {
 			return fail(control, err)
 		}
-		return run(plan, control, inherit(keeper.LauncherExitFD))
+		return run(plan, control, inherit(podexec.ExitFD))
 	case len(args) == 2:
 		// It is opened now, as a later user could not.
 		failure, err := createLocked(failureFile(args[1]))
@@ -63,7 +64,7 @@ func inherit(fd int) *os.File {
 
 func fail(failure io.Writer, err error) int {
 	_, _ = io.WriteString(failure, err.Error())
-	return keeper.StartErrorCode
+	return proc.StartErrorCode
 }
 
 // run closes failure once the command runs. exit is set for an exec.
@@ -96,7 +97,17 @@ func become(plan *Plan) error {
 			return err
 		}
 	}
-	return keeper.Become(plan.command())
+	return plan.execute()
+}
+
+// execute replaces the process with the command, or returns why it cannot.
+func (p *Plan) execute() error {
+	command := p.command()
+	err := command.Become()
+	if p.Confidential {
+		return errors.New(proc.Withhold(err.Error()))
+	}
+	return err
 }
 
 // joinCgroups comes after the Go runtime's start, whose memory is then not the container's.
@@ -138,5 +149,5 @@ func enter(control *os.File) error {
 	if _, err := control.Read(make([]byte, 1)); err != nil {
 		return errors.New("the launcher has gone")
 	}
-	return keeper.Become(plan.command())
+	return plan.execute()
 }

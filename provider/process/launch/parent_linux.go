@@ -13,7 +13,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/vkubelet/vkubelet/provider/process/confine"
-	"github.com/vkubelet/vkubelet/provider/supervisor/keeper"
+	"github.com/vkubelet/vkubelet/provider/supervisor/podexec"
+	"github.com/vkubelet/vkubelet/provider/supervisor/proc"
 )
 
 // The launcher sends its child the plan. The child answers with the byte entered, and
@@ -21,7 +22,7 @@ import (
 // listenerFD. All else that it writes is the reason why the command did not run.
 const (
 	entered    = 0
-	listenerFD = keeper.LauncherControlFD + 1
+	listenerFD = podexec.ControlFD + 1
 )
 
 // child is a confined command, as its launcher sees it.
@@ -45,7 +46,7 @@ func startConfined(plan *Plan) (child, error) {
 	signal.Notify(signals)
 	process, err := os.StartProcess("/proc/self/exe", []string{os.Args[0], Command, enterMode}, &os.ProcAttr{
 		// The last one only keeps listenerFD free.
-		Files: []*os.File{os.Stdin, os.Stdout, os.Stderr, keeper.LauncherControlFD: theirs, listenerFD: theirs}, Sys: attr,
+		Files: []*os.File{os.Stdin, os.Stdout, os.Stderr, podexec.ControlFD: theirs, listenerFD: theirs}, Sys: attr,
 	})
 	_ = theirs.Close()
 	if err != nil {
@@ -121,7 +122,7 @@ func (c child) forward(signals <-chan os.Signal) {
 func (c child) wait(exit *os.File) int {
 	releaseStdio()
 	debug.FreeOSMemory()
-	code := keeper.StartErrorCode
+	code := proc.StartErrorCode
 	for {
 		var status syscall.WaitStatus
 		pid, err := syscall.Wait4(-1, &status, 0, nil)
@@ -131,7 +132,7 @@ func (c child) wait(exit *os.File) int {
 		if pid != c.Pid {
 			continue
 		}
-		if code = keeper.ExitCode(status); exit == nil {
+		if code = proc.ExitCode(status); exit == nil {
 			return code
 		}
 		_, _ = exit.Write([]byte{byte(code)})

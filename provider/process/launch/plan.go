@@ -19,6 +19,8 @@ import (
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/process/confine"
 	"github.com/vkubelet/vkubelet/provider/supervisor/keeper"
+	"github.com/vkubelet/vkubelet/provider/supervisor/podexec"
+	"github.com/vkubelet/vkubelet/provider/supervisor/proc"
 )
 
 // Command is the hidden command that Main serves.
@@ -30,7 +32,7 @@ const Command = "launch"
 type Plan struct {
 	Args, Env       []string
 	Dir             string
-	User            *keeper.User
+	User            *proc.User
 	NoNewPrivileges bool
 	Marker          string
 	Confidential    bool
@@ -76,12 +78,8 @@ func Load(path string) (*Plan, error) {
 	return plan, nil
 }
 
-// command is the plan as far as the keeper can carry it out.
-func (p *Plan) command() keeper.Spec {
-	return keeper.Spec{
-		Args: p.Args, Env: p.Env, Dir: p.Dir, User: p.User,
-		NoNewPrivileges: p.NoNewPrivileges, Marker: p.Marker, Confidential: p.Confidential,
-	}
+func (p *Plan) command() proc.Command {
+	return proc.Command{Args: p.Args, Env: p.Env, Dir: p.Dir, User: p.User, NoNewPrivileges: p.NoNewPrivileges}
 }
 
 // NeedsLauncher is false for a plan that the keeper can carry out by itself.
@@ -96,7 +94,10 @@ func (p *Plan) Task(binary, path string) (keeper.Spec, error) {
 	if err != nil {
 		return keeper.Spec{}, err
 	}
-	task := p.command()
+	task := keeper.Spec{
+		Args: p.Args, Env: p.Env, Dir: p.Dir, User: p.User,
+		NoNewPrivileges: p.NoNewPrivileges, Marker: p.Marker, Confidential: p.Confidential,
+	}
 	if p.NeedsLauncher() {
 		// The container waits for an upgrade to put the file back, where a failed start could end its pod.
 		if _, err := os.Stat(binary); err != nil {
@@ -126,14 +127,14 @@ func StartError(path string) string {
 	return string(reason)
 }
 
-// Exec returns what a keeper.Executor is to run.
-func (p *Plan) Exec() (keeper.Spec, error) {
-	spec := p.command()
+// Exec returns what a podexec.Executor is to run.
+func (p *Plan) Exec() (podexec.Spec, error) {
+	spec := podexec.Spec{Command: p.command()}
 	if !p.NeedsLauncher() {
 		return spec, nil
 	}
 	data, err := p.encode()
-	spec.Launcher = &keeper.Launcher{Args: []string{Command, p.Pod}, Env: p.launcherEnv(), Input: data}
+	spec.Launcher = &podexec.Launcher{Args: []string{Command, p.Pod}, Env: p.launcherEnv(), Input: data}
 	return spec, err
 }
 
@@ -146,5 +147,5 @@ func (p Plan) Try(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	return new(keeper.Executor).Exec(ctx, spec, provider.Streams{})
+	return new(podexec.Executor).Exec(ctx, spec, provider.Streams{})
 }

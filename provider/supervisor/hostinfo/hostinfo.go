@@ -21,7 +21,7 @@ import (
 	stats "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
 
 	"github.com/vkubelet/vkubelet/provider"
-	"github.com/vkubelet/vkubelet/provider/supervisor/keeper"
+	"github.com/vkubelet/vkubelet/provider/supervisor/proc"
 )
 
 // defaultPods is the kubelet's default.
@@ -39,7 +39,7 @@ func Node(ctx context.Context, dir string) (provider.NodeInfo, error) {
 		systemUUID, _ = host.HostIDWithContext(ctx)
 		machineID = systemUUID
 	}
-	bootID, _ := keeper.BootID()
+	bootID, _ := proc.BootID()
 	kernel, _ := host.KernelVersionWithContext(ctx)
 	platform, _, release, _ := host.PlatformInformationWithContext(ctx)
 	return provider.NodeInfo{

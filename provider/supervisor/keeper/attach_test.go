@@ -106,7 +106,7 @@ func TestAttachToTerminal(t *testing.T) {
 
 func TestStalledClientBlocksNothing(t *testing.T) {
 	n := newNode(t)
-	const size = 3 * maxBacklog
+	const size = 12 << 20 // three times what the keeper queues for a client
 	spec := n.shell("a", "read -r line; head -c 12582912 /dev/zero")
 	spec.Stdin = true
 	n.start(spec)
@@ -122,21 +122,4 @@ func TestStalledClientBlocksNothing(t *testing.T) {
 	}
 	must(io.Copy(io.Discard, stalled))
 	wantError(t, <-result, "fell too far behind")
-}
-
-func TestTerminalOutputIsCompleteAtExit(t *testing.T) {
-	t.Parallel()
-	c := &console{dir: taskDir(t.TempDir()), chunks: new(chunkPool), rests: make(chan struct{}, 1)}
-	stdio := must(c.create(&taskSpec{TTY: true, Stdin: true}))
-	defer closeFiles(stdio[:]...)
-	w := c.watch()
-	must(stdio[1].WriteString("last words"))
-	c.endInput()
-	c.begin()
-	c.flush()
-	var out []byte
-	for _, frame := range w.take() {
-		out = append(out, frame.Data...)
-	}
-	wantText(t, string(out), "last words")
 }

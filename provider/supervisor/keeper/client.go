@@ -15,17 +15,19 @@ import (
 	"time"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/supervisor/proc"
+	"github.com/vkubelet/vkubelet/provider/supervisor/procio"
 )
 
 // Config sets up a Client.
 type Config struct {
-	// StateDir is absolute. The keeper owns the folder "keeper" in it.
+	// StateDir is absolute. The keeper owns the directory "keeper" in it.
 	StateDir string
 	Log      *slog.Logger
-	// Changed says that State(id) may differ; with an empty id, that any may.
-	// Run calls it, with no lock held.
+	// Changed is called when State(id) may have changed; an empty id means any task's. Run calls it,
+	// with no lock held.
 	Changed func(id string)
-	// External keeps the Client from starting a keeper, which something else does.
+	// External says that a service manager starts the keeper, so the Client must not.
 	External bool
 }
 
@@ -33,7 +35,7 @@ type Config struct {
 // It is safe for concurrent use.
 type Client struct {
 	stateDir string
-	store    store
+	store    TaskStore
 	log      *slog.Logger
 	changed  func(id string)
 	// spawning is held while a keeper starts.
@@ -46,11 +48,11 @@ type Client struct {
 	checkPeriod, checkTick time.Duration
 }
 
-// Open prepares the keeper's folder. It does not start a keeper.
+// Open prepares the keeper's directory. It does not start a keeper.
 func Open(config Config) (*Client, error) {
-	store, err := openStore(config.StateDir)
+	store, err := OpenTaskStore(config.StateDir)
 	if err == nil {
-		err = errors.Join(store.create(), sealDescriptors())
+		err = errors.Join(store.Create(), procio.CloseOnExecAll())
 	}
 	if err != nil {
 		return nil, fmt.Errorf("keeper: %w", err)
@@ -60,7 +62,7 @@ func Open(config Config) (*Client, error) {
 	}
 	return &Client{
 		stateDir: config.StateDir, store: store, log: config.Log,
-		changed: config.Changed, spawning: make(chan struct{}, 1), runtimeTimeout: runtimeTimeout, external: config.External,
+		changed: config.Changed, spawning: make(chan struct{}, 1), runtimeTimeout: RuntimeTimeout, external: config.External,
 		health: newHealth(), checkPeriod: checkPeriod, checkTick: checkTick,
 	}, nil
 }
@@ -72,26 +74,26 @@ func (c *Client) Start(ctx context.Context, spec Spec) error {
 	if err := spec.validate(); err != nil {
 		return err
 	}
-	req := request{Op: opStart, ID: spec.ID, Task: spec.wire()}
+	req := Request{Op: OpStart, ID: spec.ID, Task: spec.taskRequest()}
 	req.Task.RuntimeTimeout = c.runtimeTimeout
 	if spec.Bundle != "" {
-		req.Op = opStartContainer
+		req.Op = OpStartContainer
 	}
 	if spec.Confidential {
-		if err := c.store.task(spec.ID).markConfidential(); err != nil {
+		if err := c.store.Task(spec.ID).markConfidential(); err != nil {
 			return fmt.Errorf("start task %s: %w", spec.ID, err)
 		}
 	}
 	return c.call(ctx, req)
 }
 
-// Settle is State, but waits out a start that an earlier agent or keeper left in
-// flight. Only after its Absent is it safe to delete a container or its bundle.
+// Settle is State, but first waits for a start that an earlier agent or keeper left in flight. It
+// is safe to delete a container or its bundle only after Settle has returned Absent.
 func (c *Client) Settle(ctx context.Context, id string) (State, error) {
 	if state, err := c.State(id); err != nil || state.Phase != Absent {
 		return state, err
 	}
-	if _, err := os.Stat(string(c.store.task(id))); errors.Is(err, fs.ErrNotExist) {
+	if _, err := os.Stat(string(c.store.Task(id))); errors.Is(err, fs.ErrNotExist) {
 		// A hung keeper may have a start that it has yet to read.
 		return State{}, c.health.err()
 	}
@@ -103,14 +105,14 @@ func (c *Client) Settle(ctx context.Context, id string) (State, error) {
 
 // State reads the task's records. It needs no keeper.
 func (c *Client) State(id string) (State, error) {
-	if err := validateID(id); err != nil {
+	if err := ValidateID(id); err != nil {
 		return State{}, err
 	}
-	return c.store.state(id)
+	return c.store.State(id)
 }
 
-// List returns the tasks that Remove has something to delete of. It needs no keeper.
-func (c *Client) List() ([]string, error) { return c.store.list() }
+// List returns the IDs of the tasks that have files, in any phase. It needs no keeper.
+func (c *Client) List() ([]string, error) { return c.store.List() }
 
 // Signal signals the task's main process; SIGKILL ends a host process's whole tree.
 // It does nothing to an Exited task, and returns provider.ErrNotFound for an Absent one.
@@ -118,7 +120,7 @@ func (c *Client) Signal(ctx context.Context, id string, sig syscall.Signal) erro
 	if state, err := c.State(id); err != nil || state.Phase == Exited {
 		return err
 	}
-	return c.call(ctx, request{Op: opSignal, ID: id, Signal: int(sig)})
+	return c.call(ctx, Request{Op: OpSignal, ID: id, Signal: int(sig)})
 }
 
 // Kill sends SIGKILL, and returns once the task's end is on record.
@@ -129,57 +131,60 @@ func (c *Client) Kill(ctx context.Context, id string) error {
 	ctx, cancel := context.WithTimeoutCause(ctx, c.runtimeTimeout,
 		fmt.Errorf("task %s has not ended %s after SIGKILL; a process may be frozen, or wait on a dead mount", id, c.runtimeTimeout))
 	defer cancel()
-	for pause := 5 * time.Millisecond; sleep(ctx, pause); pause = min(2*pause, time.Second) {
-		if state, err := c.State(id); err != nil || state.Phase != Running {
-			return err
-		}
+	var state State
+	var err error
+	if !procio.Poll(ctx, time.Second, func() bool {
+		state, err = c.State(id)
+		return err != nil || state.Phase != Running
+	}) {
+		return context.Cause(ctx)
 	}
-	return context.Cause(ctx)
+	return err
 }
 
 // Remove forgets a task that does not run, after which its ID is new again. The
 // log is the caller's to delete.
 func (c *Client) Remove(ctx context.Context, id string) error {
-	if err := validateID(id); err != nil {
+	if err := ValidateID(id); err != nil {
 		return err
 	}
-	if _, err := os.Stat(string(c.store.task(id))); errors.Is(err, fs.ErrNotExist) {
+	if _, err := os.Stat(string(c.store.Task(id))); errors.Is(err, fs.ErrNotExist) {
 		return nil
 	}
 	if state, _ := c.State(id); state.Lost && state.Damage != "" {
 		// An older keeper may hold a process that the records no longer name.
-		_ = c.call(ctx, request{Op: opSignal, ID: id, Signal: int(syscall.SIGKILL)})
+		_ = c.call(ctx, Request{Op: OpSignal, ID: id, Signal: int(syscall.SIGKILL)})
 	}
-	return c.call(ctx, request{Op: opRemove, ID: id})
+	return c.call(ctx, Request{Op: OpRemove, ID: id})
 }
 
 // Attach joins streams to a task until that ends, ctx ends or a write fails. It
 // returns provider.ErrNotRunning unless the task runs. A client that falls some
 // megabytes behind is cut off with an error, because the task never waits for it.
 func (c *Client) Attach(ctx context.Context, id string, streams provider.Streams) error {
-	if err := validateID(id); err != nil {
+	if err := ValidateID(id); err != nil {
 		return err
 	}
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	keeper, err := c.request(ctx, request{Op: opAttach, ID: id, Stdin: streams.Stdin != nil})
+	conn, err := c.request(ctx, Request{Op: OpAttach, ID: id, Stdin: streams.Stdin != nil})
 	if err != nil {
 		return fmt.Errorf("attach to task %s: %w", id, err)
 	}
-	input := &inputWriter{keeper: keeper}
+	input := &inputWriter{conn: conn}
 	if streams.Stdin != nil {
 		go func() {
 			_, _ = io.Copy(input, streams.Stdin)
-			_ = input.send(inputFrame{EOF: true})
+			_ = input.send(InputFrame{EOF: true})
 		}()
 	}
-	go followResizes(ctx, streams.Resize, func(size provider.TerminalSize) {
-		_ = input.send(inputFrame{Width: size.Width, Height: size.Height})
+	go procio.FollowResizes(ctx, streams.Resize, func(size provider.TerminalSize) {
+		_ = input.send(InputFrame{Width: size.Width, Height: size.Height})
 	})
 	outputs := map[provider.LogStream]io.Writer{provider.Stdout: streams.Stdout, provider.Stderr: streams.Stderr}
 	for {
-		var frame outputFrame
-		if err := keeper.Decode(&frame); err != nil {
+		var frame OutputFrame
+		if err := conn.Decode(&frame); err != nil {
 			return cmp.Or(ctx.Err(), fmt.Errorf("lost the keeper while attached to task %s: %w", id, err))
 		}
 		if frame.End != nil {
@@ -195,33 +200,50 @@ func (c *Client) Attach(ctx context.Context, id string, streams provider.Streams
 
 // inputWriter sends an attached client's frames.
 type inputWriter struct {
-	mu     sync.Mutex
-	keeper *link
+	mu   sync.Mutex
+	conn *Conn
 }
 
-func (w *inputWriter) send(frame inputFrame) error {
+func (w *inputWriter) send(frame InputFrame) error {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	return w.keeper.Encode(frame)
+	return w.conn.Encode(frame)
 }
 
 func (w *inputWriter) Write(data []byte) (int, error) {
-	if err := w.send(inputFrame{Data: data}); err != nil {
+	if err := w.send(InputFrame{Data: data}); err != nil {
 		return 0, err
 	}
 	return len(data), nil
 }
 
-func followResizes(ctx context.Context, sizes <-chan provider.TerminalSize, apply func(provider.TerminalSize)) {
-	for {
-		select {
-		case size, ok := <-sizes:
-			if !ok {
-				return
+// Shutdown ends the keeper, if one runs, and waits until it is gone. A keeper
+// with a running task refuses. Stop Run first, or it starts the next keeper.
+func (c *Client) Shutdown(ctx context.Context) (err error) {
+	ctx, cancel := context.WithTimeoutCause(ctx, reachTimeout, c.hungError())
+	defer cancel()
+	var process proc.Identity
+	if !procio.Poll(ctx, 100*time.Millisecond, func() bool {
+		// A keeper that holds the lock and does not answer is starting or stopping.
+		if conn, dialErr := c.store.connect(ctx); dialErr == nil {
+			greeting, answer, exchangeErr := exchange(ctx, NewConn(conn), Request{Op: OpShutdown})
+			if err = answer.err(); errors.Is(exchangeErr, errProtocol) {
+				err = exchangeErr
 			}
-			apply(size)
-		case <-ctx.Done():
-			return
+			if info, err := proc.Lookup(greeting.PID); err == nil {
+				process = info.Identity
+			}
 		}
+		var locked bool
+		if err == nil {
+			locked, err = procio.IsLocked(c.store.Path(LockFile))
+		}
+		return err != nil || !locked && (process == proc.Identity{} || !process.Running())
+	}) {
+		err = context.Cause(ctx)
 	}
+	if err != nil {
+		return fmt.Errorf("shut down the keeper: %w", err)
+	}
+	return nil
 }

@@ -22,7 +22,7 @@ func (n *node) wantWithheld(id, cause string) {
 	if strings.Contains(told, canary) || !strings.Contains(told, cause+" (the details are withheld") {
 		n.t.Errorf("got %.300q, want only the cause %q", told, cause)
 	}
-	check(n.t, filepath.WalkDir(n.store.dir, func(path string, entry fs.DirEntry, err error) error {
+	check(n.t, filepath.WalkDir(n.store.Dir, func(path string, entry fs.DirEntry, err error) error {
 		if err == nil && entry.Type().IsRegular() && strings.Contains(string(must(os.ReadFile(path))), canary) {
 			n.t.Errorf("%s holds the secret", path)
 		}
@@ -49,13 +49,13 @@ func TestConfidentialProgramIsNeverQuoted(t *testing.T) {
 		spec := n.spec("a", program)
 		spec.Confidential = true
 		// Without the client's mark, the keeper is on its own.
-		check(t, n.call(t.Context(), request{Op: opStart, ID: spec.ID, Task: spec.wire()}))
+		check(t, n.call(t.Context(), Request{Op: OpStart, ID: spec.ID, Task: spec.taskRequest()}))
 		n.wantWithheld("a", cause)
 		check(t, n.Remove(t.Context(), "a"))
 
 		// An older keeper ignores the field.
 		spec.Confidential = false
-		check(t, n.store.task("a").markConfidential())
+		check(t, n.store.Task("a").markConfidential())
 		n.start(spec)
 		n.wantWithheld("a", cause)
 		check(t, n.Remove(t.Context(), "a"))

@@ -13,27 +13,29 @@ import (
 	"time"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/supervisor/podexec"
+	"github.com/vkubelet/vkubelet/provider/supervisor/proc"
 )
 
 // execIn starts a container, and returns a function that runs scripts in it.
 func (e *engine) execIn(spec Spec) execFunc {
 	e.start(spec)
 	return func(ctx context.Context, script string, streams provider.Streams) error {
-		command := Spec{Env: spec.Env, Bundle: spec.Bundle, Dir: must(os.MkdirTemp(spec.Bundle, "exec"))}
-		args := slices.Concat(e.runtime, []string{"exec", "--cwd", "/work", "--pid-file", filepath.Join(command.Dir, ExecPIDFile)})
+		exec := asExec(Spec{Env: spec.Env, Bundle: spec.Bundle, Dir: must(os.MkdirTemp(spec.Bundle, "exec"))})
+		args := slices.Concat(e.runtime, []string{"exec", "--cwd", "/work", "--pid-file", filepath.Join(exec.Command.Dir, podexec.PIDFile)})
 		if streams.TTY {
 			args = append(args, "--tty")
 		}
 		// Only a detached runc takes a console socket.
 		if streams.TTY && strings.HasSuffix(e.runtime[0], "crun") {
-			command.ConsoleSocket = "exec.sock"
-			args = append(args, "--console-socket", command.ConsoleSocket)
+			exec.ConsoleSocket = "exec.sock"
+			args = append(args, "--console-socket", exec.ConsoleSocket)
 		}
-		if command.Detached = e.detaches; e.detaches {
+		if exec.Detached = e.detaches; e.detaches {
 			args = append(args, "--detach")
 		}
-		command.Args = slices.Concat(args, []string{spec.ID, "sh", "-c", script})
-		return new(Executor).Exec(ctx, command, streams)
+		exec.Command.Args = slices.Concat(args, []string{spec.ID, "sh", "-c", script})
+		return new(podexec.Executor).Exec(ctx, exec, streams)
 	}
 }
 
@@ -112,7 +114,7 @@ func TestDetachedExecLeavesItsDaemon(t *testing.T) {
 		streams := provider.Streams{Stdin: strings.NewReader("heard"), Stdout: &out}
 		wantCode(t, run(t.Context(), "sleep 1000 >/dev/null 2>&1 & echo $! >daemon; cat; exit 3", streams), 3)
 		wantText(t, out.String(), "heard")
-		if !e.process("daemon").running() {
+		if !e.process("daemon").Running() {
 			t.Error("the daemon was killed")
 		}
 		testBackgroundChild(t, e.node, run)
@@ -120,25 +122,25 @@ func TestDetachedExecLeavesItsDaemon(t *testing.T) {
 }
 
 // execSleeper starts a command in a container that may have PIDs of its own.
-func (e *engine) execSleeper(spec Spec) (runtime, command identity, result <-chan error) {
+func (e *engine) execSleeper(spec Spec) (runtime, command proc.Identity, result <-chan error) {
 	run, ended := e.execIn(spec), make(chan error, 1)
 	go func() { ended <- run(e.t.Context(), "exec sleep 1000", provider.Streams{Stdout: io.Discard}) }()
 	var pid int
 	eventually(e.t, "the command's PID file", func() bool {
-		for _, file := range must(filepath.Glob(filepath.Join(spec.Bundle, "exec*", ExecPIDFile))) {
-			pid, _ = readPID(file)
+		for _, file := range must(filepath.Glob(filepath.Join(spec.Bundle, "exec*", podexec.PIDFile))) {
+			pid, _ = proc.ReadPIDFile(file)
 		}
 		return pid != 0
 	})
-	info := must(lookUpProcess(pid))
-	return must(lookUpProcess(info.parent)).identity, info.identity, ended
+	info := must(proc.Lookup(pid))
+	return must(proc.Lookup(info.Parent)).Identity, info.Identity, ended
 }
 
 func TestStoppedRuntimeDoesNotKeepAContainerFromEnding(t *testing.T) {
 	withEachRuntime(t, func(t *testing.T, e *engine) {
 		spec := e.container("exec sleep 1000")
 		runtime, _, result := e.execSleeper(spec)
-		check(t, runtime.signal(syscall.SIGSTOP))
+		check(t, runtime.Signal(syscall.SIGSTOP))
 		check(t, e.Signal(t.Context(), spec.ID, syscall.SIGKILL))
 		e.wantExit(spec.ID, 137)
 		wantCode(t, <-result, 137)
@@ -148,7 +150,7 @@ func TestStoppedRuntimeDoesNotKeepAContainerFromEnding(t *testing.T) {
 func TestKilledRuntimeLeavesNoCommand(t *testing.T) {
 	withEachRuntime(t, func(t *testing.T, e *engine) {
 		runtime, command, result := e.execSleeper(e.container("exec sleep 1000"))
-		check(t, runtime.signal(syscall.SIGKILL))
+		check(t, runtime.Signal(syscall.SIGKILL))
 		wantError(t, <-result, "the OCI runtime was ended by a signal")
 		wantEnded(t, command)
 	})
@@ -159,24 +161,24 @@ func TestAbandonedRuntimeExecIsEnded(t *testing.T) {
 		spec := e.container("exec sleep 1000")
 		_, bystander, _ := e.execSleeper(e.container("exec sleep 1000"))
 		e.start(spec)
-		pidFile := filepath.Join(spec.Bundle, ExecPIDFile)
+		pidFile := filepath.Join(spec.Bundle, podexec.PIDFile)
 		abandoned := e.call("exec", "--pid-file", pidFile, spec.ID, "sleep", "1000")
 		abandoned.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
 		check(t, abandoned.Start())
 		eventually(t, "the command's PID file", func() bool {
-			_, err := readPID(pidFile)
+			_, err := proc.ReadPIDFile(pidFile)
 			return err == nil
 		})
 		check(t, abandoned.Process.Signal(syscall.SIGSTOP))
 		e.runtimeTimeout = 300 * time.Millisecond
 		wantError(t, e.Kill(t.Context(), spec.ID), "has not ended")
 
-		check(t, EndRuntimeExecs(spec.Bundle))
-		e.runtimeTimeout = runtimeTimeout
+		check(t, podexec.KillRuntimeExecs(spec.Bundle))
+		e.runtimeTimeout = RuntimeTimeout
 		check(t, e.Kill(t.Context(), spec.ID))
 		e.wantExit(spec.ID, 137)
 		wantError(t, abandoned.Wait(), "killed")
-		if !bystander.running() {
+		if !bystander.Running() {
 			t.Error("an exec of another folder was killed")
 		}
 	})
@@ -189,8 +191,8 @@ func TestFullFolderIsTheRuntimesFailure(t *testing.T) {
 		check(t, syscall.Mount("tmpfs", dir, "tmpfs", 0, "size=1"))
 		t.Cleanup(func() { check(t, syscall.Unmount(dir, syscall.MNT_DETACH)) })
 		check(t, os.WriteFile(filepath.Join(dir, "filler"), []byte("x"), 0o600))
-		args := []string{"--log", filepath.Join(dir, "log"), "exec", "--pid-file", filepath.Join(dir, ExecPIDFile), spec.ID, "true"}
-		err := new(Executor).Exec(t.Context(), Spec{Args: slices.Concat(e.runtime, args), Env: spec.Env, Bundle: spec.Bundle, Dir: dir}, provider.Streams{})
+		args := []string{"--log", filepath.Join(dir, "log"), "exec", "--pid-file", filepath.Join(dir, podexec.PIDFile), spec.ID, "true"}
+		err := runExec(t.Context(), Spec{Args: slices.Concat(e.runtime, args), Env: spec.Env, Bundle: spec.Bundle, Dir: dir}, provider.Streams{})
 		wantError(t, err, "reported no command")
 	})
 }

@@ -11,6 +11,8 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/supervisor/proc"
+	"github.com/vkubelet/vkubelet/provider/supervisor/procio"
 )
 
 func TestContainerRunsOnceWithTrueExitCode(t *testing.T) {
@@ -40,7 +42,7 @@ func TestContainerThatCannotStart(t *testing.T) {
 			"does not exist": e.intercept(e.container("echo ran"), "start", `"$1" "$2" "$3" "$4" "$5" "$6" "$7" start stranger`),
 		} {
 			state := e.start(spec)
-			if state.Phase != Exited || state.ExitCode != StartErrorCode || !strings.Contains(state.StartError, want) {
+			if state.Phase != Exited || state.ExitCode != proc.StartErrorCode || !strings.Contains(state.StartError, want) {
 				t.Errorf("got %+v, want a start error with %q", state, want)
 			}
 			wantText(t, string(must(os.ReadFile(spec.LogPath))), "")
@@ -89,7 +91,7 @@ func TestContainerSignalsAndInheritance(t *testing.T) {
 		spec := e.container("trap 'echo got' USR1; ls /proc/1/fd; echo ready; " + awaitFile("never"))
 		e.start(spec)
 		e.printed(spec.ID, "ready")
-		closeFiles(must(e.store.task(spec.ID).lock(0)))
+		procio.Close(must(e.store.Task(spec.ID).Lock(0)))
 		check(t, e.Signal(t.Context(), spec.ID, syscall.SIGUSR1))
 		e.printed(spec.ID, "got")
 		check(t, e.Signal(t.Context(), spec.ID, syscall.SIGKILL))
@@ -107,11 +109,11 @@ func TestLeftoverOfContainerIsTheRuntimesToEnd(t *testing.T) {
 			leftover := e.process(name)
 			e.start(e.spec(name, "true"))
 			e.wantExit(name, 0)
-			if !leftover.running() {
+			if !leftover.Running() {
 				t.Error("the keeper killed an orphan")
 			}
 			check(t, e.call("delete", "--force", spec.ID).Run())
-			eventually(t, "the leftover's end", leftover.gone)
+			eventually(t, "the leftover's end", leftover.Gone)
 		}
 	})
 }

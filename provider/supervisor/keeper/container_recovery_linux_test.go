@@ -10,13 +10,14 @@ import (
 
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/providertest/isolate"
+	"github.com/vkubelet/vkubelet/provider/supervisor/proc"
 )
 
 // stall is shell for intercept that reports its PID and waits for the test.
 func stall() string { return "echo $$ >stalled; " + awaitFile("proceed") }
 
 // abandonStart starts a task for an agent that dies once the runtime has stalled.
-func (e *engine) abandonStart(spec Spec) (stalled identity) {
+func (e *engine) abandonStart(spec Spec) (stalled proc.Identity) {
 	ctx, cancel := context.WithCancel(e.t.Context())
 	done := make(chan error)
 	go func() { done <- e.Start(ctx, spec) }()
@@ -53,9 +54,9 @@ func (e *engine) surviveKeeper(verb, script string, want Phase) {
 	t := e.t
 	spec := e.intercept(e.container("echo ran >>runs; echo ran; "+awaitFile("never")), verb, script)
 	e.abandonStart(spec)
-	var created []identity
-	if pid, err := readPID(spec.Bundle + "/" + pidFile); err == nil {
-		created = append(created, must(lookUpProcess(pid)).identity)
+	var created []proc.Identity
+	if pid, err := proc.ReadPIDFile(spec.Bundle + "/init.pid"); err == nil {
+		created = append(created, must(proc.Lookup(pid)).Identity)
 	}
 	e.stopKeeper(syscall.SIGKILL)
 	e.run()
@@ -135,7 +136,8 @@ func TestHungStartOfDeadKeeperIsBounded(t *testing.T) {
 func TestHungRuntimeDelaysNoOtherTask(t *testing.T) {
 	withEachRuntime(t, func(t *testing.T, e *engine) {
 		var stalled []Spec
-		for range diskWorkers + 1 {
+		// This is one more than the keeper lets use the disk at a time.
+		for range 9 {
 			_ = os.Remove(e.work + "/stalled")
 			_ = os.Remove(e.work + "/intercepted")
 			stalled = append(stalled, e.intercept(e.container("true"), "create", "echo $$ >stalled; exec sleep 1000"))

@@ -8,12 +8,13 @@ import (
 	"testing"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/supervisor/proc"
 )
 
 // spoil overwrites those of a task's files that match.
 func (n *node) spoil(id, pattern, content string) {
 	n.t.Helper()
-	paths := must(filepath.Glob(n.store.task(id).path(pattern)))
+	paths := must(filepath.Glob(n.store.Task(id).Path(pattern)))
 	if len(paths) == 0 {
 		n.t.Fatalf("%s has no %s", id, pattern)
 	}
@@ -41,11 +42,11 @@ func TestDamagedRecordsOfAnEndedTask(t *testing.T) {
 		spec := n.shell(id, "echo ran")
 		n.start(spec)
 		n.wantExit(id, 0)
-		n.spoil(id, runningFile, content)
+		n.spoil(id, RunningFile, content)
 		n.wantExit(id, 0)
-		n.spoil(id, exitFile, content)
+		n.spoil(id, ExitFile, content)
 		n.start(spec)
-		if state := n.wantDamage(id, Exited, content); !state.Lost || state.ExitCode != lostCode {
+		if state := n.wantDamage(id, Exited, content); !state.Lost || state.ExitCode != LostCode {
 			t.Errorf("%s: got %+v, want a lost exit", id, state)
 		}
 		wantText(t, n.output(id, provider.Stdout), "ran\n")
@@ -57,15 +58,15 @@ func TestDamagedRecordsOfAnEndedTask(t *testing.T) {
 func TestDamagedRecordAfterPowerCut(t *testing.T) {
 	n := newNode(t)
 	stranger := bystander(t)
-	for _, file := range []string{intentFile, runningFile} {
+	for _, file := range []string{IntentFile, RunningFile} {
 		n.record(file, file, "another boot", stranger)
-		store{dir: n.store.dir, bootID: "another boot"}.markProcess(file, stranger)
+		TaskStore{Dir: n.store.Dir, BootID: "another boot"}.MarkProcess(file, stranger)
 		n.spoil(file, file, "")
 		n.start(n.spec(file, "touch", "ran"))
 		n.wantDamage(file, Exited, "")
 		check(t, n.Remove(t.Context(), file))
 	}
-	if _, err := os.Stat(filepath.Join(n.work, "ran")); err == nil || !stranger.running() {
+	if _, err := os.Stat(filepath.Join(n.work, "ran")); err == nil || !stranger.Running() {
 		t.Error("a task ran again, or the stranger was killed")
 	}
 }
@@ -91,7 +92,7 @@ func (n *node) surviveDamage(task func(id, script string) Spec) {
 	// A keeper that lives, or stops in order, knows all.
 	for _, id := range []string{"kept", "restarted"} {
 		spec, before := start(id)
-		check(t, os.WriteFile(n.store.task(spec.ID).path(exitFile), []byte("junk"), 0o600))
+		check(t, os.WriteFile(n.store.Task(spec.ID).Path(ExitFile), []byte("junk"), 0o600))
 		wantRunning(spec, before)
 		if id == "restarted" {
 			n.stopKeeper(syscall.SIGTERM)
@@ -103,10 +104,10 @@ func (n *node) surviveDamage(task func(id, script string) Spec) {
 
 	for _, id := range []string{"crashed", "unmarked"} {
 		spec, before := start(id)
-		process := must(lookUpProcess(before.PID)).identity
+		process := must(proc.Lookup(before.PID)).Identity
 		n.stopKeeper(syscall.SIGKILL)
 		if id == "unmarked" {
-			check(t, os.Remove(must(filepath.Glob(n.store.task(spec.ID).path(n.store.processPrefix() + "*")))[0]))
+			check(t, os.Remove(must(filepath.Glob(n.store.Task(spec.ID).Path(n.store.processPrefix() + "*")))[0]))
 		}
 		wantRunning(spec, before)
 		check(t, n.Signal(t.Context(), spec.ID, syscall.SIGKILL))
@@ -131,9 +132,9 @@ func TestDamagedRuntimeRecordDuringStart(t *testing.T) {
 	withEachRuntime(t, func(t *testing.T, e *engine) {
 		spec := e.intercept(e.container("echo ran"), "start", stall()+":")
 		e.abandonStart(spec)
-		created := must(lookUpProcess(must(readPID(spec.Bundle + "/" + pidFile)))).identity
+		created := must(proc.Lookup(must(proc.ReadPIDFile(spec.Bundle + "/init.pid")))).Identity
 		e.stopKeeper(syscall.SIGKILL)
-		e.spoil(spec.ID, runtimeFile, "")
+		e.spoil(spec.ID, RuntimeFile, "")
 		e.touch("proceed")
 		e.start(spec)
 		e.exited(spec.ID)

@@ -13,6 +13,9 @@ import (
 
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/providertest/isolate"
+	"github.com/vkubelet/vkubelet/provider/supervisor/podexec"
+	"github.com/vkubelet/vkubelet/provider/supervisor/proc"
+	"github.com/vkubelet/vkubelet/provider/supervisor/procio"
 )
 
 // programOnDeadMount names a file of a FUSE server that never answers, until release.
@@ -28,14 +31,14 @@ func programOnDeadMount(t *testing.T) (path string, release func()) {
 	release = func() { _ = syscall.Unmount(dir, syscall.MNT_FORCE|syscall.MNT_DETACH) }
 	t.Cleanup(func() {
 		release()
-		closeFiles(server)
+		procio.Close(server)
 	})
 	return filepath.Join(dir, "program"), release
 }
 
 func TestExecOnDeadMountHoldsUpNothingElse(t *testing.T) {
 	path, release := programOnDeadMount(t)
-	executor, spec := new(Executor), Spec{Args: []string{path}}
+	executor, spec := new(podexec.Executor), podexec.Spec{Command: proc.Command{Args: []string{path}}}
 	const probes = 100
 	threads := func() int { return len(must(os.ReadDir("/proc/self/task"))) }
 	before := threads()
@@ -50,7 +53,7 @@ func TestExecOnDeadMountHoldsUpNothingElse(t *testing.T) {
 	if added := threads() - before; added > probes/2 {
 		t.Errorf("%d probes left %d threads", probes, added)
 	}
-	check(t, executor.Exec(t.Context(), Spec{Args: []string{"true"}}, provider.Streams{}))
+	check(t, executor.Exec(t.Context(), podexec.Spec{Command: proc.Command{Args: []string{"true"}}}, provider.Streams{}))
 	release()
 	wantError(t, executor.Exec(t.Context(), spec, provider.Streams{}), "no such file")
 }

@@ -11,12 +11,15 @@ import (
 	"os/exec"
 	"syscall"
 	"time"
+
+	"github.com/vkubelet/vkubelet/provider/supervisor/proc"
+	"github.com/vkubelet/vkubelet/provider/supervisor/procio"
 )
 
 // reachTimeout bounds the attempts to reach a keeper. It allows for one that is stopping.
-const reachTimeout = stopTimeout + 5*time.Second
+const reachTimeout = StopTimeout + 5*time.Second
 
-func (c *Client) call(ctx context.Context, req request) error {
+func (c *Client) call(ctx context.Context, req Request) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	if _, err := c.request(ctx, req); err != nil {
@@ -25,98 +28,85 @@ func (c *Client) call(ctx context.Context, req request) error {
 	return nil
 }
 
-// patienceFor is how long a keeper that is not hung may take to answer.
-func (c *Client) patienceFor(op operation) time.Duration {
+// replyTimeout is how long a keeper that is not hung may take to answer.
+func (c *Client) replyTimeout(op Operation) time.Duration {
 	switch op {
-	case opSubscribe:
+	case OpSubscribe:
 		return 2 * reachTimeout
-	case opStart, opStartContainer:
+	case OpStart, OpStartContainer:
 		// The keeper's own reason is better, and a container's start is two calls.
 		return 2 * (c.runtimeTimeout + reachTimeout)
 	default:
-		return runtimeTimeout
+		return RuntimeTimeout
 	}
 }
 
-// request gets req accepted, unless that takes too long or the keeper is found
-// hung. The link stays open until ctx ends, which the caller must see to.
-func (c *Client) request(ctx context.Context, req request) (*link, error) {
+// request sends req and returns once the keeper has accepted it, unless that takes too long or the
+// keeper is found hung. The connection stays open until ctx ends, so the caller must cancel ctx.
+func (c *Client) request(ctx context.Context, req Request) (*Conn, error) {
 	answering := c.health.current()
 	if err := context.Cause(answering); err != nil {
 		return nil, err
 	}
 	ctx, abort := context.WithCancelCause(ctx)
 	defer context.AfterFunc(answering, func() { abort(context.Cause(answering)) })()
-	patience := c.patienceFor(req.Op)
-	defer time.AfterFunc(patience, func() { abort(fmt.Errorf("the keeper gave no answer in %s", patience)) }).Stop()
-	keeper, err := c.deliver(ctx, req)
+	timeout := c.replyTimeout(req.Op)
+	defer time.AfterFunc(timeout, func() { abort(fmt.Errorf("the keeper gave no answer in %s", timeout)) }).Stop()
+	conn, err := c.deliver(ctx, req)
 	if err != nil {
 		return nil, cmp.Or(context.Cause(ctx), err)
 	}
-	return keeper, nil
+	return conn, nil
 }
 
-// deliver turns to the next keeper if one dies before it answers.
-func (c *Client) deliver(ctx context.Context, req request) (*link, error) {
-	req.Version = protocolVersion
+// deliver sends req, and turns to the next keeper if one dies before it answers.
+func (c *Client) deliver(ctx context.Context, req Request) (conn *Conn, err error) {
+	var answer Reply
 	deadline := time.Now().Add(reachTimeout)
-	for pause := time.Millisecond; ; pause = min(2*pause, 500*time.Millisecond) {
-		conn, err := c.dial(ctx)
-		if err == nil {
-			keeper := newLink(conn)
-			stop := context.AfterFunc(ctx, func() { _ = conn.Close() })
-			var answer reply
-			if _, answer, err = exchange(keeper, req); err == nil {
-				return keeper, answer.err()
-			}
-			stop()
+	procio.Poll(ctx, 500*time.Millisecond, func() bool {
+		var socket net.Conn
+		if socket, err = c.dial(ctx); err == nil {
+			conn = NewConn(socket)
+			_, answer, err = exchange(ctx, conn, req)
+		}
+		if _, spawnFailed := errors.AsType[spawnError](err); err == nil || spawnFailed || errors.Is(err, errProtocol) {
+			return true
+		}
+		err = fmt.Errorf("cannot reach the keeper (see %s): %w", c.store.Path(LogFile), err)
+		return time.Now().After(deadline)
+	})
+	if err != nil {
+		return nil, err
+	}
+	return conn, answer.err()
+}
+
+// exchange reads the keeper's hello, sends req and reads the reply. The connection is closed if
+// that fails, and otherwise when ctx ends.
+func exchange(ctx context.Context, conn *Conn, req Request) (greeting Hello, answer Reply, err error) {
+	stop := context.AfterFunc(ctx, func() { _ = conn.Close() })
+	defer func() {
+		if err != nil && stop() {
 			_ = conn.Close()
 		}
-		if _, final := errors.AsType[spawnError](err); final || errors.Is(err, errProtocol) {
-			return nil, err
-		}
-		if ctx.Err() == nil && time.Now().After(deadline) {
-			return nil, fmt.Errorf("cannot reach the keeper (see %s): %w", c.store.path(logFile), err)
-		}
-		if !sleep(ctx, pause) {
-			return nil, ctx.Err()
-		}
-	}
-}
-
-func exchange(keeper *link, req request) (greeting hello, answer reply, err error) {
-	if err := keeper.Decode(&greeting); err != nil {
+	}()
+	if err := conn.Decode(&greeting); err != nil {
 		return greeting, answer, err
 	}
-	if greeting.Version != protocolVersion {
-		return greeting, answer, protocolMismatch(greeting.Version, protocolVersion)
+	if greeting.Version != ProtocolVersion {
+		return greeting, answer, ProtocolMismatch(greeting.Version, ProtocolVersion)
 	}
-	if err := keeper.Encode(req); err != nil {
+	req.Version = ProtocolVersion
+	if err := conn.Encode(req); err != nil {
 		return greeting, answer, err
 	}
-	err = keeper.Decode(&answer)
+	err = conn.Decode(&answer)
 	return greeting, answer, err
-}
-
-// sleep reports whether ctx outlasted the pause.
-func sleep(ctx context.Context, pause time.Duration) bool {
-	select {
-	case <-time.After(pause):
-		return ctx.Err() == nil
-	case <-ctx.Done():
-		return false
-	}
-}
-
-func (c *Client) connect(ctx context.Context) (net.Conn, error) {
-	return withSocketPath(c.store.dir, socketFile, func(path string) (net.Conn, error) {
-		return new(net.Dialer).DialContext(ctx, "unix", path)
-	})
 }
 
 // dial connects to the keeper, and starts one if none listens.
 func (c *Client) dial(ctx context.Context) (net.Conn, error) {
-	if conn, err := c.connect(ctx); err == nil {
+	if conn, err := c.store.connect(ctx); err == nil {
 		return conn, nil
 	} else if c.external {
 		return nil, fmt.Errorf("it is not running; start it with `systemctl start vkubelet-keeper`: %w", err)
@@ -127,16 +117,16 @@ func (c *Client) dial(ctx context.Context) (net.Conn, error) {
 	case <-ctx.Done():
 		return nil, ctx.Err()
 	}
-	if conn, err := c.connect(ctx); !errors.Is(err, syscall.ENOENT) && !errors.Is(err, syscall.ECONNREFUSED) {
+	if conn, err := c.store.connect(ctx); !errors.Is(err, syscall.ENOENT) && !errors.Is(err, syscall.ECONNREFUSED) {
 		return conn, err
 	}
 	if err := c.spawn(ctx); err != nil {
 		return nil, spawnError{err}
 	}
-	return c.connect(ctx)
+	return c.store.connect(ctx)
 }
 
-// spawnError is a keeper's failure to start, which trying again at once will not mend.
+// spawnError is a keeper's failure to start, which is not worth an immediate retry.
 type spawnError struct {
 	cause error
 }
@@ -147,7 +137,7 @@ func (e spawnError) Unwrap() error { return e.cause }
 // spawn starts a keeper, and waits until it serves or has found that another does.
 // It waits even if ctx ends, so that no keeper is still making files when its caller has returned.
 func (c *Client) spawn(ctx context.Context) error {
-	self, err := executable()
+	self, err := proc.Executable()
 	if err != nil {
 		return err
 	}
@@ -155,24 +145,24 @@ func (c *Client) spawn(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	defer closeFiles(ready)
+	defer procio.Close(ready)
 	keeper := &exec.Cmd{
-		Path: self, Args: []string{os.Args[0], commandName, onDemandMode, c.stateDir},
+		Path: self, Args: []string{os.Args[0], CommandName, OnDemandMode, c.stateDir},
 		Env: []string{}, Dir: "/", ExtraFiles: []*os.File{readyOut},
 		SysProcAttr: &syscall.SysProcAttr{Setsid: true},
 	}
 	err = keeper.Start()
-	closeFiles(readyOut)
+	procio.Close(readyOut)
 	if err != nil {
 		return err
 	}
 	go func() { _ = keeper.Wait() }()
-	c.log.Debug("Started a keeper", "pid", keeper.Process.Pid)
+	c.log.Debug("started a keeper", "pid", keeper.Process.Pid)
 
 	_ = ready.SetReadDeadline(time.Now().Add(reachTimeout))
 	if reason, err := io.ReadAll(ready); err != nil {
 		_ = keeper.Process.Kill()
-		return fmt.Errorf("it was not ready in %s (see %s)", reachTimeout, c.store.path(logFile))
+		return fmt.Errorf("it was not ready in %s (see %s)", reachTimeout, c.store.Path(LogFile))
 	} else if len(reason) > 0 {
 		return errors.New(string(reason))
 	}

@@ -9,9 +9,10 @@ import (
 	"strconv"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/supervisor/podexec"
+	"github.com/vkubelet/vkubelet/provider/supervisor/proc"
 )
 
 func TestExecStreamsAndExitCode(t *testing.T) {
@@ -19,7 +20,7 @@ func TestExecStreamsAndExitCode(t *testing.T) {
 	var out, errs screen
 	for script, code := range map[string]int{"cat; echo oops >&2; exit 3": 3, "kill -TERM $$": 143} {
 		streams := provider.Streams{Stdin: strings.NewReader(sequence(50000)), Stdout: &out, Stderr: &errs}
-		err := new(Executor).Exec(t.Context(), n.shell("", script), streams)
+		err := runExec(t.Context(), n.shell("", script), streams)
 		if exit, ok := errors.AsType[*provider.ExitError](err); !ok || exit.Code != code {
 			t.Errorf("%s: got %v, want code %d", script, err, code)
 		}
@@ -31,26 +32,26 @@ func TestExecStreamsAndExitCode(t *testing.T) {
 func TestExecInheritsNoEnvironment(t *testing.T) {
 	t.Parallel()
 	var out screen
-	check(t, new(Executor).Exec(t.Context(), Spec{Args: []string{"env"}}, provider.Streams{Stdout: &out}))
+	check(t, runExec(t.Context(), Spec{Args: []string{"env"}}, provider.Streams{Stdout: &out}))
 	wantText(t, out.String(), "")
 }
 
 func TestExecInTerminal(t *testing.T) {
 	n := newNode(t)
 	openSession(t, true, func(streams provider.Streams) error {
-		return new(Executor).Exec(t.Context(), n.shell("", terminalScript), streams)
+		return runExec(t.Context(), n.shell("", terminalScript), streams)
 	}).driveTerminal(t)
-	check(t, new(Executor).Exec(t.Context(), n.shell("", "exec <&- >&- 2>&-; sleep 0.1"), provider.Streams{TTY: true}))
+	check(t, runExec(t.Context(), n.shell("", "exec <&- >&- 2>&-; sleep 0.1"), provider.Streams{TTY: true}))
 }
 
 func TestExecOutwaitsNeitherStdinNorSilentChild(t *testing.T) {
 	n := newNode(t)
 	s := openSession(t, false, func(streams provider.Streams) error {
-		return new(Executor).Exec(t.Context(), n.shell("", "sleep 1000 >/dev/null 2>&1 & echo $! >child; echo done"), streams)
+		return runExec(t.Context(), n.shell("", "sleep 1000 >/dev/null 2>&1 & echo $! >child; echo done"), streams)
 	})
 	check(t, <-s.result)
 	wantText(t, s.out.String(), "done\n")
-	if !n.process("child").running() {
+	if !n.process("child").Running() {
 		t.Error("the background child was killed")
 	}
 }
@@ -59,7 +60,7 @@ func TestExecOutwaitsNeitherStdinNorSilentChild(t *testing.T) {
 type execFunc func(ctx context.Context, script string, streams provider.Streams) error
 
 func (n *node) exec(ctx context.Context, script string, streams provider.Streams) error {
-	return new(Executor).Exec(ctx, n.shell("", script), streams)
+	return runExec(ctx, n.shell("", script), streams)
 }
 
 // expiring is a context whose deadline passes when the test says so.
@@ -74,10 +75,12 @@ func (e expiring) expire()               { close(e.done) }
 func (e expiring) Done() <-chan struct{} { return e.done }
 
 func (e expiring) Err() error {
-	if isClosed(e.done) {
+	select {
+	case <-e.done:
 		return context.DeadlineExceeded
+	default:
+		return nil
 	}
-	return nil
 }
 
 func wantCode(t *testing.T, err error, code int) {
@@ -94,13 +97,13 @@ func testBackgroundChild(t *testing.T, n *node, run execFunc) {
 	wantCode(t, run(t.Context(), "(sleep 0.6; echo late) & echo early; exit 3", provider.Streams{Stdout: &out}), 3)
 	wantText(t, out.String(), "early\nlate\n")
 
-	leaveChild := func(ctx context.Context, name string) (identity, <-chan error) {
+	leaveChild := func(ctx context.Context, name string) (proc.Identity, <-chan error) {
 		result := make(chan error, 1)
 		script := "sleep 1000 & echo $! >child-" + name + "; echo $$ >" + name + "; " + awaitFile("go-"+name) + "exit 4"
 		go func() { result <- run(ctx, script, provider.Streams{Stdout: io.Discard}) }()
 		child, main := n.process("child-"+name), n.process(name)
 		n.touch("go-" + name)
-		eventually(t, "the command's exit", main.gone)
+		eventually(t, "the command's exit", main.Gone)
 		return child, result
 	}
 	probe := newExpiring()
@@ -112,8 +115,8 @@ func testBackgroundChild(t *testing.T, n *node, run execFunc) {
 	client, leave := context.WithCancel(t.Context())
 	child, result = leaveChild(client, "client")
 	leave()
-	if err := <-result; !errors.Is(err, context.Canceled) || !child.running() {
-		t.Errorf("got %v, and the child runs: %t", err, child.running())
+	if err := <-result; !errors.Is(err, context.Canceled) || !child.Running() {
+		t.Errorf("got %v, and the child runs: %t", err, child.Running())
 	}
 }
 
@@ -131,7 +134,7 @@ func TestRuntimesFailureIsNoExitOfTheCommand(t *testing.T) {
 	} {
 		spec := n.shell("", script)
 		spec.Dir, spec.Bundle = t.TempDir(), n.work
-		err := new(Executor).Exec(t.Context(), spec, provider.Streams{Stdout: io.Discard})
+		err := runExec(t.Context(), spec, provider.Streams{Stdout: io.Discard})
 		wantError(t, err, want)
 		if _, exited := errors.AsType[*provider.ExitError](err); exited {
 			t.Errorf("%s: got %#v", script, err)
@@ -144,7 +147,7 @@ func TestHungRuntimeHasNotBegun(t *testing.T) {
 	spec := n.shell("", "echo $$ >runtime; sleep 1000")
 	spec.Bundle = n.work
 	ctx, result := newExpiring(), make(chan error)
-	go func() { result <- new(Executor).Exec(ctx, spec, provider.Streams{}) }()
+	go func() { result <- runExec(ctx, spec, provider.Streams{}) }()
 	runtime := n.process("runtime")
 	ctx.expire()
 	if err := <-result; !errors.Is(err, provider.ErrExecNotBegun) || !errors.Is(err, context.DeadlineExceeded) {
@@ -153,26 +156,14 @@ func TestHungRuntimeHasNotBegun(t *testing.T) {
 	wantEnded(t, runtime)
 }
 
-func TestOnlyTheBeginningOfAnExecHasALimit(t *testing.T) {
-	n := newNode(t)
-	spec := n.shell("", "sleep 1000")
-	spec.Bundle = n.work
-	hasty := &Executor{patience: time.Millisecond}
-	if err := hasty.Exec(t.Context(), spec, provider.Streams{}); !errors.Is(err, provider.ErrExecNotBegun) {
-		t.Errorf("got %v", err)
-	}
-	patient := &Executor{patience: 3 * time.Second}
-	check(t, patient.Exec(t.Context(), n.shell("", "sleep 3.5"), provider.Streams{}))
-}
-
 func TestRecordedExecsAreEnded(t *testing.T) {
 	n := newNode(t)
 	records := filepath.Join(n.work, "execs")
-	check(t, EndRecordedExecs(records))
+	check(t, podexec.KillRecorded(records))
 	run := func(script string) error {
-		spec := n.shell("", script)
-		spec.ExecRecords = records
-		return new(Executor).Exec(t.Context(), spec, provider.Streams{})
+		spec := asExec(n.shell("", script))
+		spec.RecordDir = records
+		return new(podexec.Executor).Exec(t.Context(), spec, provider.Streams{})
 	}
 	check(t, run("sleep 1000 & echo $! >daemon"))
 	daemon, result := n.process("daemon"), make(chan error)
@@ -182,10 +173,10 @@ func TestRecordedExecsAreEnded(t *testing.T) {
 	bystander := n.start(n.spec("a", "sleep", "1000")).PID
 	check(t, os.Symlink("an earlier process", filepath.Join(records, strconv.Itoa(bystander))))
 
-	check(t, EndRecordedExecs(records))
+	check(t, podexec.KillRecorded(records))
 	wantCode(t, <-result, 137)
 	wantEnded(t, child)
-	if info, err := lookUpProcess(bystander); err != nil || info.zombie || !daemon.running() {
+	if info, err := proc.Lookup(bystander); err != nil || info.Zombie || !daemon.Running() {
 		t.Error("a process of no running exec was killed")
 	}
 }
@@ -194,7 +185,7 @@ func TestCancelledExecEndsItsSession(t *testing.T) {
 	n := newNode(t)
 	ctx, cancel := context.WithCancel(t.Context())
 	s := openSession(t, false, func(streams provider.Streams) error {
-		return new(Executor).Exec(ctx, n.shell("", "(sleep 1000 & echo $! >child); echo $$ >main; sleep 1000"), streams)
+		return runExec(ctx, n.shell("", "(sleep 1000 & echo $! >child); echo $$ >main; sleep 1000"), streams)
 	})
 	child, main := n.process("child"), n.process("main")
 	cancel()
@@ -208,7 +199,7 @@ func TestExecEndsWhenClientGoes(t *testing.T) {
 	t.Parallel()
 	client, out := io.Pipe()
 	check(t, client.Close())
-	if err := new(Executor).Exec(t.Context(), Spec{Args: []string{"yes"}}, provider.Streams{Stdout: out}); !errors.Is(err, io.ErrClosedPipe) {
+	if err := runExec(t.Context(), Spec{Args: []string{"yes"}}, provider.Streams{Stdout: out}); !errors.Is(err, io.ErrClosedPipe) {
 		t.Errorf("got %v", err)
 	}
 }
@@ -216,8 +207,8 @@ func TestExecEndsWhenClientGoes(t *testing.T) {
 func TestExecThatSendsNoTerminal(t *testing.T) {
 	n := newNode(t)
 	for script, want := range map[string]string{"exit 4": (&provider.ExitError{Code: 4}).Error(), "exit 0": "receive the command's terminal"} {
-		spec := n.shell("", script)
+		spec := asExec(n.shell("", script))
 		spec.ConsoleSocket = "console"
-		wantError(t, new(Executor).Exec(t.Context(), spec, provider.Streams{TTY: true}), want)
+		wantError(t, new(podexec.Executor).Exec(t.Context(), spec, provider.Streams{TTY: true}), want)
 	}
 }

@@ -16,13 +16,13 @@ func FuzzRequest(f *testing.F) {
 	f.Add([]byte(`{"op":"remove","id":"../x","later":true}`), "")
 	f.Fuzz(func(t *testing.T, line []byte, value string) {
 		spec := Spec{Args: []string{value}, Env: []string{value, ""}}
-		var sent request
-		check(t, json.Unmarshal(must(json.Marshal(request{Task: spec.wire()})), &sent))
+		var sent Request
+		check(t, json.Unmarshal(must(json.Marshal(Request{Task: spec.taskRequest()})), &sent))
 		if got := sent.Task.Command; !slices.Equal(got.Args, spec.Args) || !slices.Equal(got.Env, spec.Env) {
 			t.Errorf("%q arrived as %+v", value, got)
 		}
 
-		var first, second request
+		var first, second Request
 		if json.Unmarshal(line, &first) != nil {
 			return
 		}
@@ -31,8 +31,8 @@ func FuzzRequest(f *testing.F) {
 		if again := must(json.Marshal(second)); !bytes.Equal(encoded, again) {
 			t.Errorf("%s became %s", encoded, again)
 		}
-		dir := string(store{dir: "/k"}.task(first.ID))
-		if validateID(first.ID) == nil && (filepath.Dir(dir) != "/k/tasks" || filepath.Base(dir) != first.ID) {
+		dir := string(TaskStore{Dir: "/k"}.Task(first.ID))
+		if ValidateID(first.ID) == nil && (filepath.Dir(dir) != "/k/tasks" || filepath.Base(dir) != first.ID) {
 			t.Errorf("the ID %q leads to %s", first.ID, dir)
 		}
 	})
@@ -44,20 +44,20 @@ func FuzzExitRecord(f *testing.F) {
 	for _, seed := range []string{whole, whole[:40], `{"format":2,"exitCode":0}`, `{"format":"1"}`, "null", "", "\x00\x00"} {
 		f.Add([]byte(seed))
 	}
-	s := store{dir: f.TempDir()}
+	s := TaskStore{Dir: f.TempDir()}
 	f.Fuzz(func(t *testing.T, content []byte) {
-		check(t, os.RemoveAll(string(s.task("a"))))
-		check(t, os.MkdirAll(string(s.task("a")), 0o700))
-		check(t, os.WriteFile(s.task("a").path(exitFile), content, 0o600))
-		state, err := s.state("a")
+		check(t, os.RemoveAll(string(s.Task("a"))))
+		check(t, os.MkdirAll(string(s.Task("a")), 0o700))
+		check(t, os.WriteFile(s.Task("a").Path(ExitFile), content, 0o600))
+		state, err := s.State("a")
 		if err != nil {
-			if !strings.Contains(err.Error(), exitFile) {
+			if !strings.Contains(err.Error(), ExitFile) {
 				t.Errorf("the error names no file: %v", err)
 			}
 			return
 		}
 		if state.Damage != "" {
-			if state.Phase != Exited || !state.Lost || state.ExitCode != lostCode {
+			if state.Phase != Exited || !state.Lost || state.ExitCode != LostCode {
 				t.Errorf("%q was read as %+v", content, state)
 			}
 			return

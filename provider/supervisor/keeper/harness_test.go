@@ -17,15 +17,10 @@ import (
 	"time"
 
 	"github.com/vkubelet/vkubelet/provider"
-	"github.com/vkubelet/vkubelet/provider/providertest/isolate"
+	"github.com/vkubelet/vkubelet/provider/supervisor/podexec"
+	"github.com/vkubelet/vkubelet/provider/supervisor/proc"
+	"github.com/vkubelet/vkubelet/provider/supervisor/procio"
 )
-
-func TestMain(m *testing.M) {
-	if len(os.Args) > 1 && os.Args[1] == commandName {
-		os.Exit(Main(os.Args[2:], func() (string, error) { return os.Getenv("STATE_DIRECTORY"), nil }))
-	}
-	os.Exit(isolate.Main(m))
-}
 
 const testPath = "PATH=/usr/bin:/bin:/usr/sbin:/sbin"
 
@@ -145,16 +140,16 @@ func awaitFile(name string) string { return "until [ -e " + name + " ]; do sleep
 func (n *node) touch(name string) { check(n.t, os.WriteFile(filepath.Join(n.work, name), nil, 0o600)) }
 
 // process waits for a script to write a PID to a file.
-func (n *node) process(file string) identity {
+func (n *node) process(file string) proc.Identity {
 	n.t.Helper()
 	var data []byte
 	eventually(n.t, "the PID in "+file, func() bool {
 		data, _ = os.ReadFile(filepath.Join(n.work, file))
 		return bytes.HasSuffix(data, []byte("\n"))
 	})
-	id := must(lookUpProcess(must(strconv.Atoi(string(bytes.TrimSpace(data)))))).identity
+	id := must(proc.Lookup(must(strconv.Atoi(string(bytes.TrimSpace(data)))))).Identity
 	n.t.Cleanup(func() {
-		if id.running() {
+		if id.Running() {
 			_ = syscall.Kill(id.PID, syscall.SIGKILL)
 		}
 	})
@@ -162,33 +157,33 @@ func (n *node) process(file string) identity {
 }
 
 func (n *node) keeperPID() int {
-	data, _ := os.ReadFile(n.store.path(lockFile))
+	data, _ := os.ReadFile(n.store.Path(LockFile))
 	pid, _ := strconv.Atoi(string(bytes.TrimSpace(data)))
 	return pid
 }
 
 func (n *node) keeperRuns() bool {
-	lock, err := os.Open(n.store.path(lockFile))
+	lock, err := os.Open(n.store.Path(LockFile))
 	if errors.Is(err, fs.ErrNotExist) {
 		return false
 	}
-	defer closeFiles(lock)
-	defer func() { _ = flock(lock, syscall.LOCK_UN) }()
-	return flock(lock, syscall.LOCK_EX|syscall.LOCK_NB) != nil
+	defer procio.Close(lock)
+	defer func() { _ = procio.Flock(lock, syscall.LOCK_UN) }()
+	return procio.Flock(lock, syscall.LOCK_EX|syscall.LOCK_NB) != nil
 }
 
 func (n *node) stopKeeper(sig syscall.Signal) {
 	n.t.Helper()
-	keeper := must(lookUpProcess(n.keeperPID())).identity
+	keeper := must(proc.Lookup(n.keeperPID())).Identity
 	check(n.t, syscall.Kill(keeper.PID, sig))
 	eventually(n.t, "the keeper's end", func() bool {
 		// One that stops in order may linger.
-		return !keeper.running() || sig != syscall.SIGKILL && (!n.keeperRuns() || n.keeperPID() != keeper.PID)
+		return !keeper.Running() || sig != syscall.SIGKILL && (!n.keeperRuns() || n.keeperPID() != keeper.PID)
 	})
 }
 
 // reboot makes the tasks' records those of an earlier boot, for the client.
-func (n *node) reboot() { n.store.bootID = rand.Text() }
+func (n *node) reboot() { n.store.BootID = rand.Text() }
 
 func eventually(t *testing.T, what string, holds func() bool) {
 	t.Helper()
@@ -227,10 +222,10 @@ func wantText(t *testing.T, got, want string) {
 	}
 }
 
-func wantEnded(t *testing.T, processes ...identity) {
+func wantEnded(t *testing.T, processes ...proc.Identity) {
 	t.Helper()
 	for i, p := range processes {
-		if p.running() {
+		if p.Running() {
 			t.Errorf("process %d of %d still runs", i+1, len(processes))
 		}
 	}
@@ -273,4 +268,13 @@ func (s *screen) String() string {
 func (s *screen) shows(t *testing.T, text string) {
 	t.Helper()
 	eventually(t, "the output "+strconv.Quote(text), func() bool { return strings.Contains(s.String(), text) })
+}
+
+// asExec is the command of a task, or the runtime's call if the task has a bundle.
+func asExec(spec Spec) podexec.Spec {
+	return podexec.Spec{Command: spec.taskRequest().Command, OCIRuntime: spec.Bundle != ""}
+}
+
+func runExec(ctx context.Context, spec Spec, streams provider.Streams) error {
+	return new(podexec.Executor).Exec(ctx, asExec(spec), streams)
 }

@@ -14,6 +14,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/supervisor/proc"
+	"github.com/vkubelet/vkubelet/provider/supervisor/procio"
 )
 
 // oldKernelKeeper is foregroundKeeper where a pidfd tells no exit code, as before Linux 6.15.
@@ -42,8 +44,8 @@ func (n *node) oldKernelKeeper() (keeper *exec.Cmd) {
 	check(n.t, <-started)
 	n.external = true
 	eventually(n.t, "the keeper", func() bool {
-		info, _ := lookUpProcess(n.keeperPID())
-		return info.parent == keeper.Process.Pid
+		info, _ := proc.Lookup(n.keeperPID())
+		return info.Parent == keeper.Process.Pid
 	})
 	// An answer shows that it has adopted the tasks.
 	wantError(n.t, n.Signal(n.t.Context(), "none", 0), "not found")
@@ -57,11 +59,11 @@ func stopService(t *testing.T, keeper *exec.Cmd) {
 	check(t, keeper.Wait())
 }
 
-func (n *node) lingerers() (found []identity) {
-	for _, p := range must(listProcesses()) {
+func (n *node) lingerers() (found []proc.Identity) {
+	for _, p := range must(proc.List()) {
 		args, _ := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", p.PID))
-		if strings.HasSuffix(string(args), lingerMode+"\x00"+n.stateDir+"\x00") {
-			found = append(found, p.identity)
+		if strings.HasSuffix(string(args), "linger\x00"+n.stateDir+"\x00") {
+			found = append(found, p.Identity)
 		}
 	}
 	return found
@@ -72,32 +74,32 @@ func (n *node) restartsKeepExitCodes(task func(id, script string) Spec) {
 	t := n.t
 	keeper := n.oldKernelKeeper()
 	between, after, killed := task("between", awaitFile("between")+"echo unread; exit 3"), task("after", awaitFile("after")+"echo bye"), task("killed", awaitFile("never"))
-	early := must(lookUpProcess(n.start(between).PID)).identity
+	early := must(proc.Lookup(n.start(between).PID)).Identity
 	n.start(after)
 	n.start(killed)
-	first := must(lookUpProcess(n.keeperPID())).identity
+	first := must(proc.Lookup(n.keeperPID())).Identity
 
 	stopService(t, keeper)
 	n.touch("between")
-	eventually(t, "the end of the first task", early.gone)
+	eventually(t, "the end of the first task", early.Gone)
 	for range 3 {
 		stopService(t, n.oldKernelKeeper())
 	}
 	n.oldKernelKeeper()
-	check(t, first.signal(syscall.SIGTERM))
-	if got := n.lingerers(); !slices.Equal(got, []identity{first}) {
+	check(t, first.Signal(syscall.SIGTERM))
+	if got := n.lingerers(); !slices.Equal(got, []proc.Identity{first}) {
 		t.Errorf("%v linger, want only %v", got, first)
 	}
 
 	n.wantExit(between.ID, 3)
 	wantText(t, n.output(between.ID, provider.Stdout), "unread\n")
-	check(t, first.signal(syscall.SIGSTOP))
+	check(t, first.Signal(syscall.SIGSTOP))
 	n.touch("after")
 	n.wantExit(after.ID, 0)
 	n.printed(after.ID, "bye")
 	check(t, n.Signal(t.Context(), killed.ID, syscall.SIGKILL))
 	n.wantExit(killed.ID, 137)
-	eventually(t, "the first keeper's end", func() bool { return !first.running() })
+	eventually(t, "the first keeper's end", func() bool { return !first.Running() })
 	if ended, later := n.exited(between.ID), n.exited(after.ID); !ended.FinishedAt.After(ended.StartedAt) || !ended.FinishedAt.Before(later.FinishedAt) {
 		t.Errorf("the times of %+v and %+v", ended, later)
 	}
@@ -119,10 +121,10 @@ func TestKilledServiceTakesItsKeeperAlong(t *testing.T) {
 	n := newNode(t)
 	service := n.oldKernelKeeper()
 	n.start(n.shell("a", awaitFile("go")))
-	keeper := must(lookUpProcess(n.keeperPID())).identity
-	check(t, keeper.signal(syscall.SIGSTOP))
+	keeper := must(proc.Lookup(n.keeperPID())).Identity
+	check(t, keeper.Signal(syscall.SIGSTOP))
 	check(t, service.Process.Kill())
-	eventually(t, "the keeper's end", func() bool { return !keeper.running() })
+	eventually(t, "the keeper's end", func() bool { return !keeper.Running() })
 
 	service = n.oldKernelKeeper()
 	n.touch("go")
@@ -137,10 +139,10 @@ func TestOnDemandKeeperNotesEndsAfterItsStop(t *testing.T) {
 	n := newNode(t)
 	spec := n.shell("a", awaitFile("go")+"printf unread >&2; exit 4")
 	n.start(spec)
-	keeper := must(lookUpProcess(n.keeperPID())).identity
+	keeper := must(proc.Lookup(n.keeperPID())).Identity
 	n.stopKeeper(syscall.SIGTERM)
 	n.touch("go")
-	eventually(t, "the keeper's end", keeper.gone)
+	eventually(t, "the keeper's end", keeper.Gone)
 	wantText(t, n.output("a", provider.Stderr), "unread")
 
 	rebooted := nodeAt(t, n.stateDir)
@@ -169,14 +171,14 @@ func TestEndsDuringRestartsAreKept(t *testing.T) {
 func TestUnprivilegedKeeperIsNotDumpable(t *testing.T) {
 	n := newNode(t)
 	n.external = true
-	keeper := exec.Command("/proc/self/exe", commandName, onDemandMode, n.stateDir)
+	keeper := exec.Command("/proc/self/exe", CommandName, OnDemandMode, n.stateDir)
 	if os.Geteuid() == 0 {
 		const user = 54329
 		keeper.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: user, Gid: user}}
 		check(t, exec.Command("chown", "-R", fmt.Sprint(user), n.work+"/..").Run())
 	}
 	keeper.ExtraFiles = []*os.File{must(os.Open(os.DevNull))}
-	defer closeFiles(keeper.ExtraFiles...)
+	defer procio.Close(keeper.ExtraFiles...)
 	check(t, keeper.Start())
 	go func() { _ = keeper.Wait() }()
 	n.start(n.shell("a", awaitFile("go")+"cat /proc/self/oom_score_adj"))
@@ -185,7 +187,7 @@ func TestUnprivilegedKeeperIsNotDumpable(t *testing.T) {
 	}
 	n.stopKeeper(syscall.SIGTERM)
 	n.touch("go")
-	eventually(t, "the noted end", func() bool { return n.store.task("a").notedEnd() != nil })
+	eventually(t, "the noted end", func() bool { return n.store.Task("a").ReadExitDraft() != nil })
 	n.external = false
 	n.run()
 	n.wantExit("a", 0)

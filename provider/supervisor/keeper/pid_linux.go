@@ -10,11 +10,11 @@ import (
 
 // PID is that of the keeper that serves the state directory now. It starts none.
 func PID(ctx context.Context, stateDir string) (int, error) {
-	store, err := openStore(stateDir)
+	store, err := OpenTaskStore(stateDir)
 	if err != nil {
 		return 0, err
 	}
-	conn, err := (&Client{store: store}).connect(ctx)
+	conn, err := store.connect(ctx)
 	if err != nil {
 		return 0, err
 	}

@@ -1,73 +1,90 @@
 package keeper
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"net"
-	"os"
-	"path/filepath"
 	"time"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/supervisor/proc"
 )
 
-// A connection carries lines of JSON: the keeper's hello, one request and its
-// reply, and then the frames of a subscription or an attach.
-//
-// Keepers outlive upgrades. Both sides ignore fields that they do not know, so
-// protocolVersion changes only when an existing field changes its meaning.
-// Whatever an older keeper must not ignore needs a new operation, which it refuses.
-const protocolVersion = 1
+// CommandName and OnDemandMode are the arguments with which a Client starts a keeper. The state
+// directory follows them.
+const (
+	CommandName  = "keeper"
+	OnDemandMode = "on-demand"
+)
 
-const socketFile = "keeper.sock"
+// ProtocolVersion is that of the protocol on the keeper's socket. A connection carries lines of
+// JSON: the keeper's Hello, one Request and its Reply, and then the frames of a subscription or an
+// attach.
+//
+// Keepers outlive upgrades. Both sides ignore fields that they do not know, so the version changes
+// only when an existing field changes its meaning. Whatever an older keeper must not ignore needs a
+// new Operation, which it refuses.
+const ProtocolVersion = 1
+
+// RuntimeTimeout bounds one call of an OCI runtime. It is the kubelet's runtimeRequestTimeout.
+const RuntimeTimeout = 2 * time.Minute
+
+// StopTimeout is how long a keeper that stops waits for the starts and exits in flight.
+const StopTimeout = 10 * time.Second
 
 var errProtocol = errors.New("incompatible keeper protocol")
 
-func protocolMismatch(keeper, agent int) error {
+// ProtocolMismatch is the error for a keeper and an agent that speak different versions.
+func ProtocolMismatch(keeper, agent int) error {
 	return fmt.Errorf("%w: the keeper speaks version %d and the agent version %d; drain the node and restart the keeper",
 		errProtocol, keeper, agent)
 }
 
-type hello struct {
+// Hello is the keeper's first line on every connection.
+type Hello struct {
 	Version int `json:"version"`
 	PID     int `json:"pid"`
 }
 
-type operation string
+// Operation is what a Request asks for.
+type Operation string
 
+// The operations. All but OpSubscribe and OpShutdown are on the task that the Request names.
 const (
-	opSubscribe operation = "subscribe"
-	opStart     operation = "start"
-	opSignal    operation = "signal"
-	opAttach    operation = "attach"
-	opRemove    operation = "remove"
-	// opStartContainer is opStart for a task with a bundle.
-	opStartContainer operation = "start-container"
-	opShutdown       operation = "shutdown"
+	OpSubscribe Operation = "subscribe"
+	OpStart     Operation = "start"
+	OpSignal    Operation = "signal"
+	OpAttach    Operation = "attach"
+	OpRemove    Operation = "remove"
+	// OpStartContainer is OpStart for a task with a bundle.
+	OpStartContainer Operation = "start-container"
+	OpShutdown       Operation = "shutdown"
 )
 
-type request struct {
+// Request is the client's first line on every connection.
+type Request struct {
 	Version int       `json:"version"`
-	Op      operation `json:"op"`
+	Op      Operation `json:"op"`
 	ID      string    `json:"id,omitempty"`
 
-	Task   *taskSpec `json:"task,omitempty"`
-	Signal int       `json:"signal,omitempty"`
+	Task   *TaskRequest `json:"task,omitempty"`
+	Signal int          `json:"signal,omitempty"`
 	// Stdin says that an attach has input.
 	Stdin bool `json:"stdin,omitempty"`
 }
 
-// taskSpec is a Spec on the wire.
-type taskSpec struct {
-	Command     command `json:"command"`
-	Marker      string  `json:"marker,omitempty"`
-	Stdin       bool    `json:"stdin,omitempty"`
-	StdinOnce   bool    `json:"stdinOnce,omitempty"`
-	TTY         bool    `json:"tty,omitempty"`
-	LogPath     string  `json:"logPath"`
-	LogMaxSize  int64   `json:"logMaxSize"`
-	LogMaxFiles int     `json:"logMaxFiles"`
+// TaskRequest is a Spec as the protocol carries it.
+type TaskRequest struct {
+	Command     proc.Command `json:"command"`
+	Marker      string       `json:"marker,omitempty"`
+	Stdin       bool         `json:"stdin,omitempty"`
+	StdinOnce   bool         `json:"stdinOnce,omitempty"`
+	TTY         bool         `json:"tty,omitempty"`
+	LogPath     string       `json:"logPath"`
+	LogMaxSize  int64        `json:"logMaxSize"`
+	LogMaxFiles int          `json:"logMaxFiles"`
 
 	Confidential bool   `json:"confidential,omitempty"`
 	Bundle       string `json:"bundle,omitempty"`
@@ -75,32 +92,35 @@ type taskSpec struct {
 	RuntimeTimeout time.Duration `json:"runtimeTimeout,omitempty"`
 }
 
-func (s *Spec) wire() *taskSpec {
-	return &taskSpec{
-		Command: s.command(), Marker: s.Marker, Stdin: s.Stdin, StdinOnce: s.StdinOnce, TTY: s.TTY,
+func (s *Spec) taskRequest() *TaskRequest {
+	return &TaskRequest{
+		Command: proc.Command{Args: s.Args, Env: s.Env, Dir: cmp.Or(s.Dir, "/"), User: s.User, NoNewPrivileges: s.NoNewPrivileges},
+		Marker:  s.Marker, Stdin: s.Stdin, StdinOnce: s.StdinOnce, TTY: s.TTY,
 		LogPath: s.LogPath, LogMaxSize: s.LogLimits.MaxSize, LogMaxFiles: s.LogLimits.MaxFiles, Bundle: s.Bundle,
 		Confidential: s.Confidential,
 	}
 }
 
-type reply struct {
+// Reply answers a Request. Its zero value means success.
+type Reply struct {
 	Error      string `json:"error,omitempty"`
 	NotFound   bool   `json:"notFound,omitempty"`
 	NotRunning bool   `json:"notRunning,omitempty"`
 }
 
-func replyTo(err error) reply {
+// ReplyTo returns the Reply that carries err, which may be nil.
+func ReplyTo(err error) Reply {
 	if err == nil {
-		return reply{}
+		return Reply{}
 	}
-	return reply{
+	return Reply{
 		Error:      err.Error(),
 		NotFound:   errors.Is(err, provider.ErrNotFound),
 		NotRunning: errors.Is(err, provider.ErrNotRunning),
 	}
 }
 
-func (r reply) err() error {
+func (r Reply) err() error {
 	switch {
 	case r.NotFound:
 		return provider.ErrNotFound
@@ -113,64 +133,34 @@ func (r reply) err() error {
 	}
 }
 
-// changeFrame tells a subscriber to read a task's records again.
-type changeFrame struct {
+// ChangeFrame tells a subscriber to read a task's records again.
+type ChangeFrame struct {
 	ID string `json:"id"`
 }
 
-// inputFrame goes from an attached client to the keeper.
-type inputFrame struct {
+// InputFrame goes from an attached client to the keeper.
+type InputFrame struct {
 	Data   []byte `json:"data,omitempty"`
 	EOF    bool   `json:"eof,omitempty"`
 	Width  uint16 `json:"width,omitempty"`
 	Height uint16 `json:"height,omitempty"`
 }
 
-// outputFrame goes from the keeper to an attached client. The last has End.
-type outputFrame struct {
+// OutputFrame goes from the keeper to an attached client. The last has End.
+type OutputFrame struct {
 	Stream provider.LogStream `json:"stream,omitempty"`
 	Data   []byte             `json:"data,omitempty"`
-	End    *reply             `json:"end,omitempty"`
+	End    *Reply             `json:"end,omitempty"`
 }
 
-// link is either end of a connection.
-type link struct {
+// Conn is either end of a connection to the keeper's socket.
+type Conn struct {
 	net.Conn
 	*json.Encoder
 	*json.Decoder
 }
 
-func newLink(conn net.Conn) *link {
-	return &link{Conn: conn, Encoder: json.NewEncoder(conn), Decoder: json.NewDecoder(conn)}
-}
-
-// maxSocketPath is the longest address that both Linux and macOS take.
-const maxSocketPath = 103
-
-// withSocketPath calls use with a name for a socket in dir that is short enough.
-func withSocketPath[T any](dir, name string, use func(path string) (T, error)) (T, error) {
-	if path := filepath.Join(dir, name); len(path) <= maxSocketPath {
-		return use(path)
-	}
-	alias, release, err := shortAlias(dir)
-	if err != nil {
-		var none T
-		return none, err
-	}
-	defer release()
-	return use(filepath.Join(alias, name))
-}
-
-// listenIn replaces the socket called name in dir.
-func listenIn(dir, name string) (*net.UnixListener, error) {
-	_ = os.Remove(filepath.Join(dir, name))
-	listener, err := withSocketPath(dir, name, func(path string) (*net.UnixListener, error) {
-		return net.ListenUnix("unix", &net.UnixAddr{Net: "unix", Name: path})
-	})
-	if err != nil {
-		return nil, err
-	}
-	// By the time it closes, the name may be another's.
-	listener.SetUnlinkOnClose(false)
-	return listener, nil
+// NewConn wraps conn, to send and receive lines of JSON.
+func NewConn(conn net.Conn) *Conn {
+	return &Conn{Conn: conn, Encoder: json.NewEncoder(conn), Decoder: json.NewDecoder(conn)}
 }

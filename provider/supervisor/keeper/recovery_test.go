@@ -12,6 +12,8 @@ import (
 	"time"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/supervisor/proc"
+	"github.com/vkubelet/vkubelet/provider/supervisor/procio"
 )
 
 // foregroundKeeper starts a keeper as systemd would, after some shell.
@@ -27,26 +29,26 @@ func (n *node) foregroundKeeper(setUp string) *exec.Cmd {
 }
 
 // bystander is a process of the test's own that no keeper knows.
-func bystander(t *testing.T) identity {
+func bystander(t *testing.T) proc.Identity {
 	process := exec.CommandContext(t.Context(), "sleep", "1000")
 	process.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
 	check(t, process.Start())
 	t.Cleanup(func() { _ = process.Wait() })
-	return must(lookUpProcess(process.Process.Pid)).identity
+	return must(proc.Lookup(process.Process.Pid)).Identity
 }
 
 // seesOrphanExits reports whether the system tells others than the parent how a process ended.
 func seesOrphanExits(t *testing.T) bool {
 	process := exec.Command("sleep", "1000")
 	check(t, process.Start())
-	watch, err := watchExit(process.Process.Pid)
+	watch, err := proc.WatchExit(process.Process.Pid)
 	check(t, process.Process.Kill())
 	_ = process.Wait()
 	if err != nil {
 		return false
 	}
-	defer watch.close()
-	return !watch.wait().lost
+	defer watch.Close()
+	return !watch.Wait().Lost
 }
 
 func TestNextKeeperAdopts(t *testing.T) {
@@ -102,11 +104,11 @@ func TestStdinSurvivesKeeper(t *testing.T) {
 func TestUnseenExitIsLost(t *testing.T) {
 	n := newNode(t)
 	spec := n.shell("a", "sleep 1000 & echo $! >child; "+awaitFile("go")+"echo last words")
-	main := must(lookUpProcess(n.start(spec).PID)).identity
+	main := must(proc.Lookup(n.start(spec).PID)).Identity
 	child := n.process("child")
 	n.stopKeeper(syscall.SIGKILL)
 	n.touch("go")
-	eventually(t, "the task's end", main.gone)
+	eventually(t, "the task's end", main.Gone)
 	n.start(spec)
 	if state := n.exited("a"); !state.Lost || state.ExitCode == 0 || !state.FinishedAt.IsZero() {
 		t.Errorf("got %+v, want a lost exit", state)
@@ -115,19 +117,19 @@ func TestUnseenExitIsLost(t *testing.T) {
 	wantEnded(t, child)
 }
 
-func (n *node) record(id, file, boot string, process identity) {
-	dir := n.store.task(id)
+func (n *node) record(id, file, boot string, process proc.Identity) {
+	dir := n.store.Task(id)
 	check(n.t, os.Mkdir(string(dir), 0o700))
-	check(n.t, dir.writeIntent(runRecord{recordHeader: currentHeader(), BootID: boot, Process: process, StartedAt: time.Now(), LogPath: n.logPath(id)}))
-	check(n.t, os.Rename(dir.path(intentFile), dir.path(file)))
+	check(n.t, dir.WriteIntent(RunRecord{BootID: boot, Process: process, StartedAt: time.Now(), LogPath: n.logPath(id)}))
+	check(n.t, os.Rename(dir.Path(IntentFile), dir.Path(file)))
 }
 
 func TestStrangersAreNeverAdopted(t *testing.T) {
 	n := newNode(t)
 	stranger := bystander(t)
-	n.record("rebooted", runningFile, "another boot", stranger)
-	n.record("rebooted-early", intentFile, "another boot", stranger)
-	n.record("reused", runningFile, n.store.bootID, identity{PID: stranger.PID, Start: stranger.Start - 1})
+	n.record("rebooted", RunningFile, "another boot", stranger)
+	n.record("rebooted-early", IntentFile, "another boot", stranger)
+	n.record("reused", RunningFile, n.store.BootID, proc.Identity{PID: stranger.PID, Start: stranger.Start - 1})
 	if state := must(n.State("rebooted")); state.Phase != Exited {
 		t.Errorf("with no keeper, a task of another boot is %+v", state)
 	}
@@ -139,24 +141,24 @@ func TestStrangersAreNeverAdopted(t *testing.T) {
 		}
 		check(t, n.Remove(t.Context(), id))
 	}
-	if _, err := os.Stat(filepath.Join(n.work, "ran")); err == nil || !stranger.running() {
+	if _, err := os.Stat(filepath.Join(n.work, "ran")); err == nil || !stranger.Running() {
 		t.Error("a task ran again, or the stranger was killed")
 	}
 }
 
 func TestKeeperDiesBeforeOpeningGate(t *testing.T) {
 	n := newNode(t)
-	n.record("a", intentFile, n.store.bootID, identity{PID: os.Getpid()})
+	n.record("a", IntentFile, n.store.BootID, proc.Identity{PID: os.Getpid()})
 	gateIn, gate, err := os.Pipe()
 	check(t, err)
-	dirLock := must(n.store.task("a").lock(0))
-	launcher := exec.Command(must(os.Executable()), commandName, launchMode)
+	dirLock := must(n.store.Task("a").Lock(0))
+	launcher := exec.Command(must(os.Executable()), CommandName, "launch")
 	launcher.ExtraFiles = []*os.File{gateIn, nil, dirLock}
 	check(t, launcher.Start())
-	closeFiles(gateIn, dirLock)
+	procio.Close(gateIn, dirLock)
 
 	n.run()
-	closeFiles(gate)
+	procio.Close(gate)
 	n.start(n.shell("a", "echo ran"))
 	n.wantExit("a", 0)
 	wantText(t, n.output("a", provider.Stdout), "ran\n")
@@ -168,7 +170,7 @@ func TestKeeperDiesAfterOpeningGate(t *testing.T) {
 	spec := n.spec("a", "sleep", "1000")
 	before := n.start(spec)
 	n.stopKeeper(syscall.SIGKILL)
-	check(t, os.Rename(n.store.task("a").path(runningFile), n.store.task("a").path(intentFile)))
+	check(t, os.Rename(n.store.Task("a").Path(RunningFile), n.store.Task("a").Path(IntentFile)))
 	if after := n.start(spec); after != before {
 		t.Errorf("state went from %+v to %+v", before, after)
 	}
@@ -177,13 +179,13 @@ func TestKeeperDiesAfterOpeningGate(t *testing.T) {
 func TestNewerRecordsAreLeftAlone(t *testing.T) {
 	n := newNode(t)
 	const record = `{"format":2,"exitCode":{}}`
-	dir := n.store.task("a")
-	check(t, errors.Join(os.Mkdir(string(dir), 0o700), os.WriteFile(dir.path(exitFile), []byte(record), 0o600)))
+	dir := n.store.Task("a")
+	check(t, errors.Join(os.Mkdir(string(dir), 0o700), os.WriteFile(dir.Path(ExitFile), []byte(record), 0o600)))
 	wantError(t, n.Start(t.Context(), n.spec("a", "true")), "format 2")
 	wantError(t, n.Remove(t.Context(), "a"), "format 2")
-	wantText(t, string(must(os.ReadFile(dir.path(exitFile))))+dir.damage(), record)
+	wantText(t, string(must(os.ReadFile(dir.Path(ExitFile))))+dir.damage(), record)
 
-	check(t, os.WriteFile(dir.path(exitFile), []byte(`{"format":1,"exitCode":4,"novelty":true}`), 0o600))
+	check(t, os.WriteFile(dir.Path(ExitFile), []byte(`{"format":1,"exitCode":4,"novelty":true}`), 0o600))
 	n.wantExit("a", 4)
 }
 
@@ -203,7 +205,7 @@ func TestKeeperExitsOnlyWhenIdle(t *testing.T) {
 	first := watched.keeperPID()
 
 	n.start(n.spec("a", "true"))
-	eventually(t, "the idle keeper to be reaped", must(lookUpProcess(n.keeperPID())).gone)
+	eventually(t, "the idle keeper to be reaped", must(proc.Lookup(n.keeperPID())).Gone)
 	if !busy.keeperRuns() || watched.keeperPID() != first {
 		t.Error("a keeper with a task or an agent has exited")
 	}
@@ -218,7 +220,7 @@ func TestForegroundKeeperTakesOver(t *testing.T) {
 	n.stopKeeper(syscall.SIGTERM)
 	n.touch("go")
 	n.printed("a", "later")
-	if parent := must(lookUpProcess(n.keeperPID())).parent; parent != next.Process.Pid {
+	if parent := must(proc.Lookup(n.keeperPID())).Parent; parent != next.Process.Pid {
 		t.Errorf("the keeper is a child of %d, want %d", parent, next.Process.Pid)
 	}
 	check(t, next.Process.Signal(syscall.SIGTERM))
@@ -227,36 +229,36 @@ func TestForegroundKeeperTakesOver(t *testing.T) {
 
 func TestKeeperEndsWithItsStateDirectory(t *testing.T) {
 	n := newNode(t)
-	task := must(lookUpProcess(n.start(n.spec("a", "sleep", "1000")).PID)).identity
-	keeper := must(lookUpProcess(n.keeperPID())).identity
+	task := must(proc.Lookup(n.start(n.spec("a", "sleep", "1000")).PID)).Identity
+	keeper := must(proc.Lookup(n.keeperPID())).Identity
 	check(t, os.RemoveAll(n.stateDir))
-	eventually(t, "the keeper's end", keeper.gone)
+	eventually(t, "the keeper's end", keeper.Gone)
 	wantEnded(t, task)
 }
 
 func TestDeletedSocketCostsNoTask(t *testing.T) {
 	n := newNode(t)
-	task := must(lookUpProcess(n.start(n.spec("a", "sleep", "1000")).PID)).identity
-	check(t, os.Remove(n.store.path(socketFile)))
+	task := must(proc.Lookup(n.start(n.spec("a", "sleep", "1000")).PID)).Identity
+	check(t, os.Remove(n.store.Path(SocketFile)))
 	n.start(n.spec("b", "true"))
-	if !task.running() {
+	if !task.Running() {
 		t.Error("the task has ended")
 	}
 }
 
 func TestKeeperStartFailureIsReported(t *testing.T) {
 	n := newNode(t)
-	check(t, os.Mkdir(n.store.path(lockFile), 0o700))
+	check(t, os.Mkdir(n.store.Path(LockFile), 0o700))
 	wantError(t, n.Start(t.Context(), n.spec("a", "true")), "lock: is a directory")
 }
 
 func TestKeeperOfAnotherVersion(t *testing.T) {
 	n := newNode(t)
-	listener := must(listen(n.store))
+	listener := must(procio.Listen(n.store.Dir, SocketFile))
 	defer func() { _ = listener.Close() }()
 	go func() {
 		for conn, err := listener.Accept(); err == nil; conn, err = listener.Accept() {
-			_ = json.NewEncoder(conn).Encode(hello{Version: protocolVersion + 1})
+			_ = json.NewEncoder(conn).Encode(Hello{Version: ProtocolVersion + 1})
 			_ = conn.Close()
 		}
 	}()
@@ -275,10 +277,10 @@ func TestRequestsOfAnotherVersion(t *testing.T) {
 		`nonsense`:                                            "read the request",
 		`{"version":1,"op":"signal","id":"a","novelty":true}`: "not found",
 	} {
-		keeper := newLink(must(n.dial(t.Context())))
-		must(keeper.Write([]byte(line + "\n")))
-		var answer reply
-		check(t, errors.Join(keeper.Decode(&hello{}), keeper.Decode(&answer), keeper.Close()))
+		conn := NewConn(must(n.dial(t.Context())))
+		must(conn.Write([]byte(line + "\n")))
+		var answer Reply
+		check(t, errors.Join(conn.Decode(&Hello{}), conn.Decode(&answer), conn.Close()))
 		wantError(t, answer.err(), want)
 	}
 }

@@ -5,6 +5,8 @@ import (
 	"os"
 	"syscall"
 	"testing"
+
+	"github.com/vkubelet/vkubelet/provider/supervisor/proc"
 )
 
 func TestShutdown(t *testing.T) {
@@ -15,7 +17,7 @@ func TestShutdown(t *testing.T) {
 	}
 	n.foregroundKeeper("")
 	eventually(t, "the keeper", func() bool { return n.keeperPID() != 0 })
-	keeper := must(lookUpProcess(n.keeperPID())).identity
+	keeper := must(proc.Lookup(n.keeperPID())).Identity
 	n.start(n.spec("a", "sleep", "1000"))
 	wantError(t, n.Shutdown(t.Context()), "task a is running")
 
@@ -34,8 +36,8 @@ func TestCancelledSpawnLeavesNoKeeperHalfStarted(t *testing.T) {
 	ctx, cancel := context.WithCancel(t.Context())
 	cancel()
 	wantError(t, n.spawn(ctx), "canceled")
-	for _, name := range []string{lockFile, logFile, crashFile, socketFile} {
-		if _, err := os.Stat(n.store.path(name)); err != nil {
+	for _, name := range []string{LockFile, LogFile, "crash.log", SocketFile} {
+		if _, err := os.Stat(n.store.Path(name)); err != nil {
 			t.Error(err)
 		}
 	}

@@ -1,70 +1,89 @@
 package keeper
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io/fs"
+	"net"
 	"os"
 	"path/filepath"
+
+	"github.com/vkubelet/vkubelet/provider/supervisor/proc"
+	"github.com/vkubelet/vkubelet/provider/supervisor/procio"
 )
 
-// store is the keeper's folder, as both the keeper and its clients see it.
-type store struct {
-	dir    string
-	bootID string
+// The files in a TaskStore's directory.
+const (
+	SocketFile = "keeper.sock"
+	// LockFile holds the PID of the keeper that has it locked.
+	LockFile = "lock"
+	LogFile  = "keeper.log"
+)
+
+// TaskStore is the keeper's directory, which both the keeper and its clients read.
+type TaskStore struct {
+	Dir    string
+	BootID string
 }
 
-func openStore(stateDir string) (store, error) {
+// OpenTaskStore locates the keeper's directory in stateDir. It does not create it.
+func OpenTaskStore(stateDir string) (TaskStore, error) {
 	if !filepath.IsAbs(stateDir) {
-		return store{}, fmt.Errorf("state directory %q is not absolute", stateDir)
+		return TaskStore{}, fmt.Errorf("state directory %q is not absolute", stateDir)
 	}
-	boot, err := BootID()
+	boot, err := proc.BootID()
 	if err != nil {
-		return store{}, fmt.Errorf("read the boot ID: %w", err)
+		return TaskStore{}, fmt.Errorf("read the boot ID: %w", err)
 	}
-	return store{dir: filepath.Join(stateDir, "keeper"), bootID: boot}, nil
+	return TaskStore{Dir: filepath.Join(stateDir, "keeper"), BootID: boot}, nil
 }
 
-func (s store) create() error {
-	if err := os.MkdirAll(s.path("tasks"), 0o700); err != nil {
+// Create creates the directory, for its owner alone.
+func (s TaskStore) Create() error {
+	if err := os.MkdirAll(s.Path("tasks"), 0o700); err != nil {
 		return err
 	}
-	return os.Chmod(s.dir, 0o700)
+	return os.Chmod(s.Dir, 0o700)
 }
 
-func (s store) path(name string) string { return filepath.Join(s.dir, name) }
+// Path returns the path of one of the keeper's own files.
+func (s TaskStore) Path(name string) string { return filepath.Join(s.Dir, name) }
 
-func (s store) task(id string) taskDir { return taskDir(filepath.Join(s.dir, "tasks", id)) }
+// Task returns a task's directory, which need not exist.
+func (s TaskStore) Task(id string) TaskDir { return TaskDir(filepath.Join(s.Dir, "tasks", id)) }
 
-func (s store) list() ([]string, error) {
-	entries, err := os.ReadDir(s.path("tasks"))
+// List returns the IDs of the tasks that have a directory.
+func (s TaskStore) List() ([]string, error) {
+	entries, err := os.ReadDir(s.Path("tasks"))
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, err
 	}
 	var ids []string
 	for _, entry := range entries {
-		if entry.IsDir() && validateID(entry.Name()) == nil {
+		if entry.IsDir() && ValidateID(entry.Name()) == nil {
 			ids = append(ids, entry.Name())
 		}
 	}
 	return ids, nil
 }
 
-// readRun returns nil if there is no record; confirmed is false for an intent.
-func (s store) readRun(id string) (run *runRecord, confirmed bool, err error) {
-	for _, name := range []string{runningFile, intentFile} {
-		if run, err = readRecord[runRecord](s.task(id), name); errors.Is(err, errDamaged) {
+// ReadRun returns a task's RunRecord, or nil if it has none. confirmed is false while the record is
+// only an intent.
+func (s TaskStore) ReadRun(id string) (run *RunRecord, confirmed bool, err error) {
+	for _, name := range []string{RunningFile, IntentFile} {
+		if run, err = ReadRecord[RunRecord](s.Task(id), name); errors.Is(err, ErrDamaged) {
 			run, err = s.salvageRun(id, name), nil
 		}
-		if confirmed = name == runningFile; run != nil || err != nil {
+		if confirmed = name == RunningFile; run != nil || err != nil {
 			break
 		}
 	}
-	if run == nil || !run.Container || run.BootID != s.bootID {
+	if run == nil || !run.Container || run.BootID != s.BootID {
 		return run, confirmed, err
 	}
-	created, err := readRecord[initRecord](s.task(id), initFile)
-	if errors.Is(err, errDamaged) {
+	created, err := ReadRecord[InitRecord](s.Task(id), InitFile)
+	if errors.Is(err, ErrDamaged) {
 		created, err = s.salvageInit(id), nil
 	}
 	if created != nil {
@@ -74,44 +93,45 @@ func (s store) readRun(id string) (run *runRecord, confirmed bool, err error) {
 }
 
 // readExit returns nil if there is no record.
-func (s store) readExit(id string) (*exitRecord, error) {
-	dir := s.task(id)
-	exit, err := readRecord[exitRecord](dir, exitFile)
-	if errors.Is(err, errDamaged) {
+func (s TaskStore) readExit(id string) (*ExitRecord, error) {
+	dir := s.Task(id)
+	exit, err := ReadRecord[ExitRecord](dir, ExitFile)
+	if errors.Is(err, ErrDamaged) {
 		return s.salvageExit(id)
 	}
-	if exit != nil && exit.StartError != "" && dir.has(confidentialFile) {
-		if withheld := withhold(exit.StartError); withheld != exit.StartError {
+	if exit != nil && exit.StartError != "" && dir.Has(confidentialFile) {
+		if withheld := proc.Withhold(exit.StartError); withheld != exit.StartError {
 			exit.StartError = withheld
-			_ = replaceRecord(dir, exitFile, *exit)
+			_ = ReplaceRecord(dir, ExitFile, *exit)
 		}
 	}
 	return exit, err
 }
 
-func (s store) state(id string) (State, error) {
+// State derives a task's state from its records.
+func (s TaskStore) State(id string) (State, error) {
 	state, err := s.recordedState(id)
 	if state.Phase != Absent {
-		state.Damage = s.task(id).damage()
+		state.Damage = s.Task(id).damage()
 	}
 	return state, err
 }
 
-func (s store) recordedState(id string) (State, error) {
+func (s TaskStore) recordedState(id string) (State, error) {
 	if exit, err := s.readExit(id); err != nil {
 		return State{}, err
 	} else if exit != nil {
 		return exit.state(), nil
 	}
-	run, confirmed, err := s.readRun(id)
+	run, confirmed, err := s.ReadRun(id)
 	switch {
 	case err != nil || run == nil:
 		return State{}, err
-	case run.BootID != s.bootID:
-		if exit := s.task(id).notedEnd(); exit != nil {
+	case run.BootID != s.BootID:
+		if exit := s.Task(id).ReadExitDraft(); exit != nil {
 			return exit.state(), nil
 		}
-		return State{Phase: Exited, StartedAt: run.StartedAt, ExitCode: lostCode, Lost: true}, nil
+		return State{Phase: Exited, StartedAt: run.StartedAt, ExitCode: LostCode, Lost: true}, nil
 	case confirmed:
 		return State{Phase: Running, PID: run.Process.PID, StartedAt: run.StartedAt}, nil
 	default:
@@ -120,9 +140,13 @@ func (s store) recordedState(id string) (State, error) {
 	}
 }
 
-func (e exitRecord) state() State {
+func (e ExitRecord) state() State {
 	return State{
 		Phase: Exited, StartedAt: e.StartedAt, FinishedAt: e.FinishedAt,
 		ExitCode: e.ExitCode, Lost: e.Lost, StartError: e.StartError,
 	}
+}
+
+func (s TaskStore) connect(ctx context.Context) (net.Conn, error) {
+	return procio.Dial(ctx, s.Dir, SocketFile)
 }

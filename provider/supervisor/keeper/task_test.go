@@ -15,6 +15,8 @@ import (
 	"github.com/google/go-cmp/cmp"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/supervisor/crilog"
+	"github.com/vkubelet/vkubelet/provider/supervisor/proc"
 )
 
 func TestExitCodesAndSignals(t *testing.T) {
@@ -73,7 +75,7 @@ func TestStartErrors(t *testing.T) {
 			t.Errorf("%s: got %+v, want %s", id, state, c.want)
 		}
 		wantText(t, n.output(id, provider.Stderr), "")
-		wantError(t, new(Executor).Exec(t.Context(), spec, provider.Streams{}), c.want)
+		wantError(t, runExec(t.Context(), spec, provider.Streams{}), c.want)
 	}
 }
 
@@ -101,14 +103,14 @@ func TestPathSearchSkipsWhatCannotRun(t *testing.T) {
 		check(t, os.WriteFile(filepath.Join(n.work, dir, "source"), []byte("#!/bin/sh\necho "+dir), mode))
 	}
 	// A copy made by another process is not open for writing in any child of this one.
-	check(t, new(Executor).Exec(t.Context(), n.shell("", "cp -p first/source first/tool; cp -p second/source second/tool"), provider.Streams{}))
+	check(t, runExec(t.Context(), n.shell("", "cp -p first/source first/tool; cp -p second/source second/tool"), provider.Streams{}))
 	spec := n.spec("a", "tool")
 	spec.Env[0] = "PATH=first:second"
 	n.start(spec)
 	n.wantExit("a", 0)
 	wantText(t, n.output("a", provider.Stdout), "second\n")
 	var out screen
-	check(t, new(Executor).Exec(t.Context(), spec, provider.Streams{Stdout: &out}))
+	check(t, runExec(t.Context(), spec, provider.Streams{Stdout: &out}))
 	wantText(t, out.String(), "second\n")
 }
 
@@ -157,7 +159,7 @@ func TestEnvironmentIsExactAndNeverStored(t *testing.T) {
 	n.start(spec)
 	n.wantExit("a", 0)
 	wantText(t, n.output("a", provider.Stdout), strings.Join(spec.Env, "\n")+"\n")
-	check(t, filepath.WalkDir(n.store.dir, func(path string, entry fs.DirEntry, err error) error {
+	check(t, filepath.WalkDir(n.store.Dir, func(path string, entry fs.DirEntry, err error) error {
 		if err == nil && entry.Type().IsRegular() {
 			onWire := base64.StdEncoding.AppendEncode(nil, []byte("SECRET"))
 			if data := must(os.ReadFile(path)); bytes.Contains(data, []byte("hunter2")) || bytes.Contains(data, onWire) {
@@ -166,7 +168,7 @@ func TestEnvironmentIsExactAndNeverStored(t *testing.T) {
 		}
 		return err
 	}))
-	if mode := must(os.Stat(n.store.dir)).Mode().Perm(); mode != 0o700 {
+	if mode := must(os.Stat(n.store.Dir)).Mode().Perm(); mode != 0o700 {
 		t.Errorf("the keeper's folder has mode %o", mode)
 	}
 }
@@ -176,13 +178,13 @@ func TestAnotherUserReopensItsStdio(t *testing.T) {
 	n := newNode(t)
 	const want = "54321 54322 54322 54323\n"
 	spec := n.shell("fifo", "echo $(id -u) $(id -g) $(id -G) >/dev/stdout && : >/dev/stderr")
-	spec.Dir, spec.User = "/", &User{UID: 54321, GID: 54322, Groups: []uint32{54323}}
+	spec.Dir, spec.User = "/", &proc.User{UID: 54321, GID: 54322, Groups: []uint32{54323}}
 	n.start(spec)
 	n.wantExit("fifo", 0)
 	wantText(t, n.output("fifo", provider.Stdout), want)
 
 	var out screen
-	check(t, new(Executor).Exec(t.Context(), spec, provider.Streams{Stdout: &out}))
+	check(t, runExec(t.Context(), spec, provider.Streams{Stdout: &out}))
 	wantText(t, out.String(), want)
 
 	spec.ID, spec.LogPath, spec.TTY = "tty", n.logPath("tty"), true
@@ -194,12 +196,36 @@ func TestAnotherUserReopensItsStdio(t *testing.T) {
 func TestExitRecordIsRetried(t *testing.T) {
 	n := newNode(t)
 	n.start(n.shell("a", awaitFile("go")+"exit 9"))
-	draft := n.store.task("a").path(exitFile + draftSuffix)
+	draft := n.store.Task("a").Path(ExitFile + DraftSuffix)
 	check(t, errors.Join(os.Remove(draft), os.Mkdir(draft, 0o700)))
 	n.touch("go")
 	eventually(t, "a failed write", func() bool {
-		return bytes.Contains(must(os.ReadFile(n.store.path(logFile))), []byte("will keep trying"))
+		return bytes.Contains(must(os.ReadFile(n.store.Path(LogFile))), []byte("will keep trying"))
 	})
 	check(t, os.Remove(draft))
 	n.wantExit("a", 9)
+}
+
+func TestFloodIsBoundedOnDiskWhileAnotherTaskCompletes(t *testing.T) {
+	n := newNode(t)
+	flood := n.spec("flood", "yes")
+	flood.LogLimits = crilog.Limits{MaxSize: 256 << 10, MaxFiles: 3}
+	n.start(flood)
+	// A rotation makes its new file before it removes the oldest.
+	most := flood.LogLimits.MaxSize * int64(flood.LogLimits.MaxFiles)
+	size := func() int64 {
+		size := must(crilog.Size(flood.LogPath))
+		if size > most+flood.LogLimits.MaxSize {
+			t.Fatalf("the flood's log has %d bytes", size)
+		}
+		return size
+	}
+	eventually(t, "the flood to fill its files", func() bool { return size() > most/2 })
+
+	n.start(n.shell("other", "seq 20000"))
+	eventually(t, "the other task's end", func() bool { size(); return must(n.State("other")).Phase == Exited })
+	n.wantExit("other", 0)
+	if lines := strings.Count(n.output("other", provider.Stdout), "\n"); lines != 20000 {
+		t.Errorf("the other task's log has %d lines", lines)
+	}
 }

@@ -14,6 +14,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/supervisor/proc"
+	"github.com/vkubelet/vkubelet/provider/supervisor/procio"
 )
 
 // daemon is shell that leaves an orphan with neither the task's session nor its environment.
@@ -28,10 +30,10 @@ func TestWholeTreeEndsWithTask(t *testing.T) {
 	n.start(n.shell("b", daemon("other")+"exec sleep 1000"))
 	fromExec := spec
 	fromExec.Args = []string{"sh", "-c", "sleep 1000 >/dev/null 2>&1 & echo $! >exec"}
-	check(t, new(Executor).Exec(t.Context(), fromExec, provider.Streams{}))
-	tree, other := []identity{n.process("child"), n.process("daemon"), n.process("exec")}, n.process("other")
+	check(t, runExec(t.Context(), fromExec, provider.Streams{}))
+	tree, other := []proc.Identity{n.process("child"), n.process("daemon"), n.process("exec")}, n.process("other")
 
-	members := must(Members([]Member{{PID: main, Marker: spec.Marker}, {}}))
+	members := must(proc.TreePIDs([]proc.Tree{{PID: main, Marker: spec.Marker}, {}}))
 	for _, pid := range []int{main, tree[0].PID, tree[1].PID, tree[2].PID} {
 		if !slices.Contains(members[0], pid) || slices.Contains(members[0], other.PID) || len(members[1]) > 0 {
 			t.Errorf("members %v must hold %d and not %d", members, pid, other.PID)
@@ -41,7 +43,7 @@ func TestWholeTreeEndsWithTask(t *testing.T) {
 	n.touch("go")
 	n.wantExit("a", 0)
 	wantEnded(t, tree...)
-	if !other.running() {
+	if !other.Running() {
 		t.Error("another task's daemon was killed")
 	}
 	check(t, n.Signal(t.Context(), "b", syscall.SIGKILL))
@@ -62,8 +64,8 @@ func TestKillEndsAdoptedTree(t *testing.T) {
 func TestEscapedWriterDoesNotHoldUpExit(t *testing.T) {
 	n := newNode(t)
 	n.start(n.shell("a", awaitFile("go")))
-	fifo := must(openFIFO(n.store.task("a").path(stdoutFile), unix.O_RDWR, true))
-	defer closeFiles(fifo)
+	fifo := must(procio.OpenFIFO(n.store.Task("a").Path(StdoutFile), unix.O_RDWR, true))
+	defer procio.Close(fifo)
 	flood := exec.CommandContext(t.Context(), "yes", strings.Repeat("y", 200))
 	flood.Stdout = fifo
 	check(t, flood.Start())
@@ -99,7 +101,7 @@ func TestTaskInheritsNothing(t *testing.T) {
 	}
 	// The loader has files of its own open for a moment.
 	eventually(t, "only stdio to be open", func() bool { return len(must(os.ReadDir(fmt.Sprintf("/proc/%d/fd", pid)))) == 3 })
-	if diff := cmp.Diff(spec.Env, environment(pid)); diff != "" {
+	if diff := cmp.Diff(strings.Join(spec.Env, "\x00")+"\x00", string(must(os.ReadFile(fmt.Sprintf("/proc/%d/environ", pid))))); diff != "" {
 		t.Error(diff)
 	}
 }
@@ -111,32 +113,10 @@ func TestExecConfinesOnlyItsCommand(t *testing.T) {
 	for _, confined := range []bool{true, false, true, false} {
 		var out screen
 		spec := Spec{Args: []string{"grep", "NoNewPrivs", "/proc/self/status"}, NoNewPrivileges: confined}
-		check(t, new(Executor).Exec(t.Context(), spec, provider.Streams{Stdout: &out}))
+		check(t, runExec(t.Context(), spec, provider.Streams{Stdout: &out}))
 		if got := strings.HasSuffix(out.String(), "1\n"); got != (confined || own == 1) {
 			t.Errorf("NoNewPrivileges %t gave %q", confined, out.String())
 		}
-	}
-}
-
-func TestKillUser(t *testing.T) {
-	wantError(t, KillUser(0), "refusing")
-	wantError(t, KillUser(uint32(os.Getuid())), "refusing")
-	needRoot(t)
-	n := newNode(t)
-	uid := uint32(2_000_000_000 + os.Getpid())
-	for _, p := range must(listProcesses()) {
-		if owner, _ := realUID(p.PID); owner == uid {
-			t.Skipf("user %d is in use", uid)
-		}
-	}
-	spec := n.spec("a", "sleep", "1000")
-	spec.Dir, spec.User = "/", &User{UID: uid, GID: uid}
-	victim := must(lookUpProcess(n.start(spec).PID)).identity
-	bystander := must(lookUpProcess(n.start(n.spec("b", "sleep", "1000")).PID)).identity
-	check(t, KillUser(uid))
-	wantEnded(t, victim)
-	if !bystander.running() {
-		t.Error("another user's process was killed")
 	}
 }
 
@@ -147,49 +127,18 @@ func TestProcessInExecveStaysAMember(t *testing.T) {
 	spec.Env = slices.Insert(spec.Env, 0, "PADDING="+strings.Repeat("x", 8000), `AGAIN=exec sh -c "$AGAIN"`)
 	main := n.start(spec).PID
 	spec.Args = []string{"sh", "-c", `sh -c "$AGAIN" & echo $! >restless`}
-	check(t, new(Executor).Exec(t.Context(), spec, provider.Streams{}))
+	check(t, runExec(t.Context(), spec, provider.Streams{}))
 	restless := n.process("restless")
 
 	for i := range 2000 {
-		if !must(lookUpProcess(restless.PID)).carries(spec.Marker) {
+		if !must(proc.Lookup(restless.PID)).HasEnv(spec.Marker) {
 			t.Fatalf("look %d missed the marker", i)
 		}
 	}
-	if members := must(Members([]Member{{PID: main, Marker: spec.Marker}})); !slices.Contains(members[0], restless.PID) {
+	if members := must(proc.TreePIDs([]proc.Tree{{PID: main, Marker: spec.Marker}})); !slices.Contains(members[0], restless.PID) {
 		t.Errorf("members %v lack %d", members, restless.PID)
 	}
 	check(t, n.Signal(t.Context(), "a", syscall.SIGKILL))
 	n.exited("a")
 	wantEnded(t, restless)
-}
-
-func TestProcessForkedDuringAScanIsKilled(t *testing.T) {
-	t.Parallel()
-	child := exec.CommandContext(t.Context(), "sleep", "1000")
-	check(t, new(killer).killAll(func(table *processTable) []processInfo {
-		if child.Process == nil {
-			check(t, child.Start())
-		}
-		return table.subtrees(func(p processInfo) bool { return p.PID == child.Process.Pid }, nil)
-	}))
-	if info := must(lookUpProcess(child.Process.Pid)); !info.zombie {
-		t.Fatal("the child still runs")
-	}
-	wantError(t, child.Wait(), "killed")
-}
-
-func TestScanSinceAMarkSkipsOlderProcesses(t *testing.T) {
-	t.Parallel()
-	// A scan falls back to all processes when the PIDs go round.
-	eventually(t, "a scan of the new processes alone", func() bool {
-		mark, child := markForks(), exec.Command("true")
-		check(t, child.Start())
-		table := must(scanProcesses(mark))
-		check(t, child.Wait())
-		if _, found := table.byPID[child.Process.Pid]; !found {
-			t.Fatal("the scan missed a new process")
-		}
-		_, older := table.byPID[os.Getpid()]
-		return !older
-	})
 }

@@ -1,0 +1,280 @@
+package daemon
+
+import (
+	"bytes"
+	"errors"
+	"io/fs"
+	"log/slog"
+	"os"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/supervisor/crilog"
+	"github.com/vkubelet/vkubelet/provider/supervisor/keeper"
+	"github.com/vkubelet/vkubelet/provider/supervisor/proc"
+	"github.com/vkubelet/vkubelet/provider/supervisor/procio"
+)
+
+// taskIO is the keeper's side of a task's stdio. It passes output to the log and to attached
+// clients.
+type taskIO struct {
+	dir      keeper.TaskDir
+	buffers  *procio.BufferPool
+	throttle chan struct{}
+	log      *slog.Logger
+
+	output     *crilog.Writer
+	outputLost atomic.Bool
+	// confidential says that an OCI runtime may quote a Secret's value in the output.
+	confidential bool
+	// sources become pumps when the command runs.
+	sources map[provider.LogStream]*os.File
+	pumps   []*procio.Pump
+	// input is nil if the task takes none.
+	input     *os.File
+	inputOnce bool
+	// Both ends of a terminal stay open: the master fails while no slave is.
+	master, slave *os.File
+
+	mu            sync.Mutex
+	attached      map[*attachQueue]struct{}
+	attachesEnded bool
+}
+
+func (c *taskIO) openLog(run *keeper.RunRecord) (err error) {
+	c.confidential = run.Confidential && run.Container
+	c.inputOnce = run.StdinOnce && !run.TTY
+	c.output, err = crilog.OpenWriter(run.LogPath, crilog.Limits{MaxSize: run.LogMaxSize, MaxFiles: run.LogMaxFiles})
+	return err
+}
+
+// create returns the task's ends, which the caller closes even after an error.
+func (c *taskIO) create(spec *keeper.TaskRequest) (stdio [3]*os.File, err error) {
+	if spec.TTY {
+		return c.createTerminal(spec)
+	}
+	return c.createFIFOs(spec)
+}
+
+func (c *taskIO) createFIFOs(spec *keeper.TaskRequest) (stdio [3]*os.File, err error) {
+	// Any user may reopen these as /dev/stdout; the directory keeps others away.
+	for _, name := range []string{keeper.StdoutFile, keeper.StderrFile} {
+		if err := makeFIFO(c.dir.Path(name), 0o666); err != nil {
+			return stdio, err
+		}
+	}
+	// A task that is a reader of its own output gets no SIGPIPE when the keeper dies.
+	if stdio[1], err = procio.OpenFIFO(c.dir.Path(keeper.StdoutFile), unix.O_RDWR, true); err != nil {
+		return stdio, err
+	}
+	if stdio[2], err = procio.OpenFIFO(c.dir.Path(keeper.StderrFile), unix.O_RDWR, true); err != nil {
+		return stdio, err
+	}
+	if !spec.Stdin {
+		stdio[0], err = os.Open(os.DevNull)
+	} else if err = makeFIFO(c.dir.Path(keeper.StdinFile), 0o644); err == nil {
+		stdio[0], err = procio.OpenFIFO(c.dir.Path(keeper.StdinFile), unix.O_RDONLY, true)
+	}
+	if err != nil {
+		return stdio, err
+	}
+	return stdio, c.connect()
+}
+
+func (c *taskIO) createTerminal(spec *keeper.TaskRequest) (stdio [3]*os.File, err error) {
+	master, slave, err := procio.OpenTerminal()
+	if err != nil {
+		return stdio, err
+	}
+	spec.Command.User.Chown(slave)
+	c.useTerminal(master, slave, spec.Stdin)
+	end, err := os.OpenFile(slave.Name(), os.O_RDWR|unix.O_NOCTTY, 0)
+	return [3]*os.File{end, end, end}, err
+}
+
+func (c *taskIO) useTerminal(master, slave *os.File, takesInput bool) {
+	c.master, c.slave = master, slave
+	c.sources = map[provider.LogStream]*os.File{provider.Stdout: master}
+	if takesInput {
+		c.input = master
+	}
+}
+
+// connect opens the keeper's ends of the task's FIFOs, as many as it can.
+func (c *taskIO) connect() error {
+	var errs []error
+	c.sources = map[provider.LogStream]*os.File{}
+	for name, stream := range map[string]provider.LogStream{keeper.StdoutFile: provider.Stdout, keeper.StderrFile: provider.Stderr} {
+		if fifo, err := procio.OpenFIFO(c.dir.Path(name), unix.O_RDWR, false); err != nil {
+			errs = append(errs, err)
+		} else {
+			c.sources[stream] = fifo
+		}
+	}
+	var err error
+	c.input, err = procio.OpenFIFO(c.dir.Path(keeper.StdinFile), unix.O_WRONLY, false)
+	// The task may have no input, or have closed it.
+	if !errors.Is(err, fs.ErrNotExist) && !errors.Is(err, unix.ENXIO) {
+		errs = append(errs, err)
+	}
+	return errors.Join(errs...)
+}
+
+// dropOutput discards what has been written so far.
+func (c *taskIO) dropOutput() {
+	for _, source := range c.sources {
+		procio.DiscardPending(source, c.buffers)
+	}
+}
+
+// startPumps passes on the output, which until now has waited in the kernel.
+func (c *taskIO) startPumps() {
+	for stream, source := range c.sources {
+		c.pump(source, stream)
+	}
+	c.sources = nil
+}
+
+func (c *taskIO) pump(source *os.File, stream provider.LogStream) {
+	sink := throttled(c.throttle, func(data []byte) {
+		// A log that cannot be written must not stop the task.
+		if c.output != nil {
+			if err := c.output.Write(stream, data); err != nil && !c.outputLost.Swap(true) {
+				c.log.Error("could not write a task's log; output is being dropped", "error", err)
+			}
+		}
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		for queue := range c.attached {
+			queue.push(stream, data)
+		}
+	})
+	if c.confidential && (stream == provider.Stderr || source == c.master) {
+		sink = withholdExecFailure(sink)
+	}
+	c.pumps = append(c.pumps, procio.StartPump(source, c.buffers, sink))
+}
+
+// endInput gives the task EOF. Deleting the FIFO tells clients to close their ends too.
+func (c *taskIO) endInput() {
+	_ = os.Remove(c.dir.Path(keeper.StdinFile))
+	// A terminal's master may still hold output.
+	if c.input != c.master {
+		procio.Close(c.input)
+	}
+}
+
+// flush drains the output and makes the log durable.
+func (c *taskIO) flush() {
+	for _, p := range c.pumps {
+		p.StopAt(time.Now())
+	}
+	for _, p := range c.pumps {
+		p.Wait()
+	}
+	for _, unread := range c.sources {
+		procio.Close(unread)
+	}
+	procio.Close(c.input, c.slave)
+	if c.output != nil {
+		if err := c.output.Close(); err != nil {
+			c.log.Error("could not finish a task's log", "error", err)
+		}
+	}
+}
+
+// endAttaches ends every attach, once its client has had all the output.
+func (c *taskIO) endAttaches(reason error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.attachesEnded = true
+	for queue := range c.attached {
+		queue.end(reason)
+	}
+}
+
+// attach returns nil after endAttaches.
+func (c *taskIO) attach() *attachQueue {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.attachesEnded {
+		return nil
+	}
+	if c.attached == nil {
+		c.attached = map[*attachQueue]struct{}{}
+	}
+	queue := &attachQueue{wake: make(chan struct{}, 1)}
+	c.attached[queue] = struct{}{}
+	return queue
+}
+
+func (c *taskIO) detach(queue *attachQueue) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	delete(c.attached, queue)
+}
+
+func makeFIFO(path string, mode fs.FileMode) error {
+	_ = os.Remove(path)
+	if err := unix.Mkfifo(path, 0o600); err != nil {
+		return &fs.PathError{Op: "mkfifo", Path: path, Err: err}
+	}
+	return os.Chmod(path, mode)
+}
+
+// The keeper's work on a log is not charged to the pod's cgroup, so a flood must be
+// held back here. The pod then waits on its full pipe, and nothing is lost.
+const (
+	// workSlice is the work after which a stream may have to pause.
+	workSlice = 2 * time.Millisecond
+	// A stream floods if it keeps the keeper busy for more than one part in floodShare.
+	floodShare = 10
+	// pauseFactor is the pause per unit of work. One stream pauses at a time, so all floods together
+	// get about a third of a core.
+	pauseFactor = 3
+	// maxPause keeps a stall of the disk, which counts as work, from causing a long pause as well.
+	maxPause = 20 * time.Millisecond
+)
+
+// throttled wraps one stream's sink. All streams share throttle, which has a capacity of one.
+func throttled(throttle chan struct{}, sink func([]byte)) func([]byte) {
+	var since time.Time
+	var worked time.Duration
+	return func(data []byte) {
+		began := time.Now()
+		if began.Sub(since) > floodShare*workSlice {
+			since, worked = began, 0
+		}
+		sink(data)
+		if worked += time.Since(began); worked < workSlice {
+			return
+		}
+		throttle <- struct{}{}
+		time.Sleep(min(pauseFactor*worked, maxPause))
+		<-throttle
+		since = time.Time{}
+	}
+}
+
+// withholdExecFailure wraps the sink of a container's stderr or terminal. When exec
+// fails after `start`, the runtime's complaint is the first thing written there.
+func withholdExecFailure(sink func([]byte)) func([]byte) {
+	first := true
+	return func(data []byte) {
+		if first && isExecFailure(data) {
+			data = []byte("exec: " + proc.Withhold(string(data)) + "\n")
+		}
+		first = false
+		sink(data)
+	}
+}
+
+func isExecFailure(output []byte) bool {
+	const crun, runc = "exec container process", "exec "
+	line, _, _ := bytes.Cut(output, []byte("\n"))
+	return bytes.Contains(line, []byte(crun)) || bytes.HasPrefix(line, []byte(runc)) && bytes.Contains(output, []byte(": "))
+}

@@ -1,0 +1,202 @@
+package podexec
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"syscall"
+
+	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/supervisor/proc"
+)
+
+// execProcess is the child that Exec starts: the command, or an OCI runtime that runs it.
+type execProcess struct {
+	pid int
+	// pidFile is where a runtime names the command, once that has begun. It is empty without a runtime.
+	pidFile string
+	// before precedes every process of the exec.
+	before proc.ForkMark
+
+	exited chan struct{}
+	// status is set when exited is closed.
+	status error
+}
+
+func startExecProcess(spec *Spec, stdio [3]*os.File, tty bool) (*execProcess, error) {
+	cmd := spec.Command
+	if err := cmd.Check(); err != nil {
+		return nil, err
+	}
+	p := &execProcess{before: proc.MarkForks(), exited: make(chan struct{})}
+	if spec.OCIRuntime {
+		p.pidFile = filepath.Join(spec.Command.Dir, PIDFile)
+	}
+	var err error
+	if spec.Detached {
+		if cmd, err = wrapInAwait(cmd); err != nil {
+			return nil, err
+		}
+	}
+	forget := func() {}
+	started := func(pid int) {
+		forget = recordExec(spec.RecordDir, pid)
+		proc.SetOOMScoreAdj(pid, spec.OOMScoreAdj)
+	}
+	var exit *os.File
+	if spec.Launcher != nil {
+		p.pid, exit, err = spec.Launcher.start(stdio, tty, started)
+	} else if p.pid, err = cmd.Start(stdio, tty); err == nil {
+		started(p.pid)
+	}
+	if err != nil {
+		forget()
+		return nil, err
+	}
+	go func() {
+		defer close(p.exited)
+		defer forget()
+		code, reported := reportedExit(exit)
+		if !reported {
+			p.status = p.wait()
+			return
+		}
+		go reap(p.pid)
+		if code != 0 {
+			p.status = &provider.ExitError{Code: code}
+		}
+	}()
+	return p, nil
+}
+
+func (p *execProcess) isRuntime() bool { return p.pidFile != "" }
+
+func (p *execProcess) wait() error {
+	for {
+		var status syscall.WaitStatus
+		_, err := syscall.Wait4(p.pid, &status, syscall.WUNTRACED, nil)
+		switch {
+		case errors.Is(err, syscall.EINTR):
+		case err != nil:
+			return os.NewSyscallError("wait", err)
+		case status.Exited() || status.Signaled():
+			return p.exitError(status)
+		case p.isRuntime():
+			// A stopped runtime does not reap the command, and until it does the container cannot end.
+			_ = syscall.Kill(p.pid, syscall.SIGCONT)
+		}
+	}
+}
+
+// exitError tells the command's failure from the runtime's. A runtime reports a signal that ended
+// the command as an exit code, so a signal in status is the runtime's own.
+func (p *execProcess) exitError(status syscall.WaitStatus) error {
+	switch code := proc.ExitCode(status); {
+	case code == 0:
+		return nil
+	case p.isRuntime() && status.Signaled():
+		return fmt.Errorf("the OCI runtime was ended by a signal: %s", status.Signal())
+	case p.commandPID() == 0:
+		return fmt.Errorf("the OCI runtime ended with code %d and reported no command", code)
+	default:
+		return &provider.ExitError{Code: code}
+	}
+}
+
+// runtimeFailed reports, after the exit, whether the command may still run with nothing waiting for
+// it.
+func (p *execProcess) runtimeFailed() bool {
+	_, commandFailed := errors.AsType[*provider.ExitError](p.status)
+	return p.status != nil && !commandFailed
+}
+
+// commandPID is zero until the command has begun.
+func (p *execProcess) commandPID() int {
+	if !p.isRuntime() {
+		return p.pid
+	}
+	pid, _ := proc.ReadPIDFile(p.pidFile)
+	return pid
+}
+
+// kill ends every process of the exec.
+func (p *execProcess) kill() {
+	p.killSessions(0)
+	// The process table may have been out of reach.
+	p.killLeader()
+}
+
+// killCommand ends every process of the exec but a runtime.
+func (p *execProcess) killCommand() {
+	if p.isRuntime() {
+		p.killSessions(p.pid)
+	} else {
+		p.kill()
+	}
+}
+
+func (p *execProcess) killLeader() {
+	if !p.hasExited() {
+		_ = syscall.Kill(p.pid, syscall.SIGKILL)
+	}
+}
+
+// killSessions looks only at the processes that are younger than the exec.
+func (p *execProcess) killSessions(spared int) {
+	sessions := sessionSet{p.pid: true}
+	_ = (&proc.Killer{Since: p.before}).KillAll(func(table *proc.Table) []proc.Info {
+		sessions.add(p.commandPID())
+		return slices.DeleteFunc(sessions.members(table), func(member proc.Info) bool { return member.PID == spared })
+	})
+}
+
+// sessionSet holds the IDs of sessions.
+type sessionSet map[int]bool
+
+// add ignores zero, which stands for a session that is out of sight.
+func (s sessionSet) add(session int) { s[session] = session > 0 }
+
+// members returns the sessions' processes and their descendants. It adds the
+// sessions that those began, as the command of an OCI runtime's exec does.
+func (s sessionSet) members(table *proc.Table) []proc.Info {
+	found := table.Subtrees(func(p proc.Info) bool { return s[p.Session] }, nil)
+	for _, p := range found {
+		s.add(p.Session)
+	}
+	return found
+}
+
+func (p *execProcess) hasExited() bool {
+	select {
+	case <-p.exited:
+		return true
+	default:
+		return false
+	}
+}
+
+// interrupt ends an exec whose context has ended, and returns the result of Exec.
+func (p *execProcess) interrupt(ctx context.Context) error {
+	pid := p.commandPID()
+	if pid == 0 {
+		p.kill()
+		return notBegun(ctx)
+	}
+	info, err := proc.Lookup(pid)
+	commandExited := p.hasExited() || info.Zombie || errors.Is(err, syscall.ESRCH)
+	if commandExited && !errors.Is(ctx.Err(), context.DeadlineExceeded) {
+		p.killLeader()
+		return context.Cause(ctx)
+	}
+	// A runtime is left to reap the command. It tells the exit code only once the children are gone.
+	p.killCommand()
+	if !awaitBriefly(p.exited) {
+		p.kill()
+	} else if commandExited {
+		return p.status
+	}
+	return context.Cause(ctx)
+}

@@ -1,0 +1,160 @@
+package proc
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/prometheus/procfs"
+	"golang.org/x/sys/unix"
+
+	"github.com/vkubelet/vkubelet/provider/supervisor/procio"
+)
+
+// BootID returns an ID that differs for each boot of the machine.
+func BootID() (string, error) {
+	id, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	return strings.TrimSpace(string(id)), err
+}
+
+// MarkForks returns a mark that precedes every process created from now on.
+func MarkForks() (mark ForkMark) {
+	load, _ := os.ReadFile("/proc/loadavg")
+	counters, _ := os.ReadFile("/proc/stat")
+	_, forks, _ := bytes.Cut(counters, []byte("\nprocesses "))
+	var other string
+	_, loadErr := fmt.Sscan(string(load), &other, &other, &other, &other, &mark.lastPID)
+	if _, err := fmt.Fscan(bytes.NewReader(forks), &mark.forks); err != nil || loadErr != nil {
+		return ForkMark{}
+	}
+	return mark
+}
+
+// maxPIDSpan is a quarter of the kernel's default range of PIDs. After more forks
+// than that, the PIDs may have gone round.
+const maxPIDSpan = 8192
+
+// listBetween returns at least the processes that were created between two marks. Linux tries just
+// the PIDs between them where it can; macOS has no cheaper way than to list all.
+func listBetween(from, to ForkMark) ([]Info, error) {
+	span := to.lastPID - from.lastPID
+	if from.lastPID == 0 || span <= 0 || span > maxPIDSpan || to.forks-from.forks > maxPIDSpan {
+		return List()
+	}
+	var found []Info
+	for pid := from.lastPID + 1; pid <= to.lastPID; pid++ {
+		// This also leaves out threads, which /proc would show as processes.
+		if errors.Is(unix.Tgkill(pid, pid, 0), unix.ESRCH) {
+			continue
+		}
+		if info, err := Lookup(pid); err == nil {
+			found = append(found, info)
+		}
+	}
+	return found, nil
+}
+
+// List returns every process.
+func List() ([]Info, error) {
+	procs, err := procfs.AllProcs()
+	if err != nil {
+		return nil, err
+	}
+	all := make([]Info, 0, len(procs))
+	for _, proc := range procs {
+		if info, err := describe(proc); err == nil {
+			all = append(all, info)
+		}
+	}
+	return all, nil
+}
+
+// Lookup returns one process, or ESRCH if there is none with that PID.
+func Lookup(pid int) (info Info, err error) {
+	proc, err := procfs.NewProc(pid)
+	if err == nil {
+		info, err = describe(proc)
+	}
+	if errors.Is(err, fs.ErrNotExist) {
+		err = syscall.ESRCH
+	}
+	return info, err
+}
+
+func describe(proc procfs.Proc) (Info, error) {
+	const forkNoExec = 0x40
+	stat, err := proc.Stat()
+	return Info{
+		Identity:   Identity{PID: proc.PID, Start: stat.Starttime},
+		Parent:     stat.PPID,
+		Session:    stat.Session,
+		forkedOnly: stat.Flags&forkNoExec != 0,
+		// A process whose first thread has ended shows as a zombie while the others run.
+		Zombie: (stat.State == "Z" || stat.State == "X") && stat.NumThreads <= 1,
+	}, err
+}
+
+func realUID(pid int) (uint32, error) {
+	proc, err := procfs.NewProc(pid)
+	if err != nil {
+		return 0, err
+	}
+	status, err := proc.NewStatus()
+	return uint32(status.UIDs[0]), err
+}
+
+// reapTimeout bounds the wait for an orphan's new parent to reap it.
+const reapTimeout = 5 * time.Second
+
+// ExitWatch waits for a process that is not a child.
+type ExitWatch struct {
+	pidfd *os.File
+}
+
+// WatchExit starts to watch a process. The caller closes the watch.
+func WatchExit(pid int) (*ExitWatch, error) {
+	fd, err := unix.PidfdOpen(pid, 0)
+	if err != nil {
+		return nil, os.NewSyscallError("pidfd_open", err)
+	}
+	pidfd, err := procio.Pollable(fd, "pidfd")
+	return &ExitWatch{pidfd: pidfd}, err
+}
+
+// Close releases the watch.
+func (w *ExitWatch) Close() { procio.Close(w.pidfd) }
+
+// Wait returns once the process has ended.
+func (w *ExitWatch) Wait() Exit {
+	end := Exit{Lost: true}
+	raw, err := w.pidfd.SyscallConn()
+	if err != nil {
+		return end
+	}
+	_ = raw.Read(func(fd uintptr) bool {
+		for {
+			ready, err := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0)
+			if !errors.Is(err, unix.EINTR) {
+				return ready > 0
+			}
+		}
+	})
+	// From Linux 6.15 the status can be had, but only once the process is reaped.
+	_ = w.pidfd.SetReadDeadline(time.Now().Add(reapTimeout))
+	_ = raw.Read(func(fd uintptr) bool {
+		info := unix.PidfdInfo{Mask: unix.PIDFD_INFO_EXIT}
+		if unix.IoctlPidfdInfo(int(fd), &info) != nil {
+			return true
+		}
+		if info.Mask&unix.PIDFD_INFO_EXIT != 0 {
+			end = Exit{Code: ExitCode(syscall.WaitStatus(info.Exit_code))}
+		}
+		return !end.Lost
+	})
+	return end
+}
