@@ -38,6 +38,8 @@ import (
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 	"github.com/vkubelet/vkubelet/provider/supervisor/crilog"
 	"github.com/vkubelet/vkubelet/provider/supervisor/keeper"
+	"github.com/vkubelet/vkubelet/provider/supervisor/keeper/daemon"
+	"github.com/vkubelet/vkubelet/provider/supervisor/proc"
 	"github.com/vkubelet/vkubelet/telemetry"
 )
 
@@ -206,7 +208,7 @@ func supervisorOptions(config *agent.Config) supervisor.Options {
 func main() {
 	// A container's start passes through here, so it skips the command-line parser.
 	if len(os.Args) > 1 && os.Args[1] == "keeper" {
-		os.Exit(keeper.Main(os.Args[2:], func() (string, error) { return agent.StateDir(env.ToMap(os.Environ())) }))
+		os.Exit(daemon.Main(os.Args[2:], func() (string, error) { return agent.StateDir(env.ToMap(os.Environ())) }))
 	}
 	if len(os.Args) > 1 && os.Args[1] == launch.Command {
 		os.Exit(launch.Main(os.Args[2:]))
@@ -290,7 +292,7 @@ func runAgent(environ map[string]string, stderr io.Writer) int {
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM, syscall.SIGINT)
 	defer stop()
 
-	if err := keeper.ForbidDumps(); err != nil {
+	if err := proc.ForbidDumps(); err != nil {
 		return exitCode(err, stderr)
 	}
 	// What is private says so in its mode; the rest, such as a hostPath, is for pods to read.

@@ -16,6 +16,8 @@ import (
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 	"github.com/vkubelet/vkubelet/provider/supervisor/keeper"
+	"github.com/vkubelet/vkubelet/provider/supervisor/podexec"
+	"github.com/vkubelet/vkubelet/provider/supervisor/proc"
 )
 
 // execPrefix begins the name of an exec's folder in its container's bundle.
@@ -29,29 +31,30 @@ func (r *ociRuntime) Exec(ctx context.Context, c supervisor.Container, command [
 		return err
 	}
 	defer os.RemoveAll(dir)
-	processFile, pidFile, logFile := filepath.Join(dir, "process.json"), filepath.Join(dir, keeper.ExecPIDFile), filepath.Join(dir, "log")
+	processFile, pidFile, logFile := filepath.Join(dir, "process.json"), filepath.Join(dir, podexec.PIDFile), filepath.Join(dir, "log")
 	if err := writeExecProcess(processFile, bundle, command, streams.TTY); err != nil {
 		return err
 	}
-	task := keeper.Spec{
-		Args:   r.engine.argv("--log", logFile, "--log-format", "json", "exec", "--process", processFile, "--pid-file", pidFile),
-		Env:    r.engine.environ(bundle),
-		Dir:    dir,
-		Bundle: bundle,
-
+	task := podexec.Spec{
+		Command: proc.Command{
+			Args: r.engine.argv("--log", logFile, "--log-format", "json", "exec", "--process", processFile, "--pid-file", pidFile),
+			Env:  r.engine.environ(bundle),
+			Dir:  dir,
+		},
+		OCIRuntime:  true,
 		OOMScoreAdj: r.cgroups.OOMScoreAdj(c.Pod, c.Spec),
 	}
 	// crun's own relay can drop a terminal's last output; runc takes no socket here.
 	if streams.TTY && isCrun(r.engine.program) {
 		task.ConsoleSocket = "console.sock"
-		task.Args = append(task.Args, "--console-socket", task.ConsoleSocket)
+		task.Command.Args = append(task.Command.Args, "--console-socket", task.ConsoleSocket)
 	}
 	// Or else crun would wait for the daemons that the command starts.
 	if c.Pod.Spec.HostPID && isCrun(r.engine.program) {
-		task.Args, task.Detached = append(task.Args, "--detach"), true
+		task.Command.Args, task.Detached = append(task.Command.Args, "--detach"), true
 	}
-	task.Args = append(task.Args, c.ID)
-	err = new(keeper.Executor).Exec(ctx, task, streams)
+	task.Command.Args = append(task.Command.Args, c.ID)
+	err = new(podexec.Executor).Exec(ctx, task, streams)
 	if err != nil && ctx.Err() == nil {
 		// Even after it wrote the PID file, the runtime may fail to execute the command.
 		if complaint := keeper.RuntimeError(logFile); complaint != "" {
@@ -63,7 +66,7 @@ func (r *ociRuntime) Exec(ctx context.Context, c supervisor.Container, command [
 
 // endAbandonedExecs ends the execs of an agent that was killed, and removes their folders.
 func (r *ociRuntime) endAbandonedExecs() {
-	err := keeper.EndRuntimeExecs(r.runDir)
+	err := podexec.KillRuntimeExecs(r.runDir)
 	pods, listErr := r.Sandboxes()
 	for _, uid := range pods {
 		bundles := r.sandbox(uid).bundles()

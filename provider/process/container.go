@@ -88,6 +88,6 @@ func (r *hostRuntime) Exec(ctx context.Context, c supervisor.Container, command 
 	if err != nil {
 		return err
 	}
-	spec.ExecRecords = r.execRecords()
+	spec.RecordDir = r.execRecords()
 	return r.executor.Exec(ctx, spec, streams)
 }

@@ -14,7 +14,7 @@ import (
 
 	"github.com/vkubelet/vkubelet/provider/process/launch"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
-	"github.com/vkubelet/vkubelet/provider/supervisor/keeper"
+	"github.com/vkubelet/vkubelet/provider/supervisor/proc"
 )
 
 // mountPointVariable has the meaning that it has in Kubernetes' host-process containers.
@@ -32,7 +32,7 @@ func (r *hostRuntime) marker(c supervisor.Container) string {
 }
 
 // userFor is nil when the container runs as the agent's own user.
-func (r *hostRuntime) userFor(c supervisor.Container) (*keeper.User, error) {
+func (r *hostRuntime) userFor(c supervisor.Container) (*proc.User, error) {
 	own, err := r.ensureSandbox(c.Pod)
 	if err != nil || r.users == nil {
 		return nil, err
@@ -57,7 +57,7 @@ type mounted struct {
 
 // makeMountPoint builds the container's folder while it is still the agent's, and then hands it over.
 // It returns what each of the links leads to.
-func (r *hostRuntime) makeMountPoint(c supervisor.Container, links []link, user *keeper.User) ([]mounted, error) {
+func (r *hostRuntime) makeMountPoint(c supervisor.Container, links []link, user *proc.User) ([]mounted, error) {
 	if err := r.removeContainerFiles(c); err != nil {
 		return nil, err
 	}

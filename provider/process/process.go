@@ -13,7 +13,7 @@ import (
 	"github.com/vkubelet/vkubelet/provider/process/launch"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 	"github.com/vkubelet/vkubelet/provider/supervisor/hostinfo"
-	"github.com/vkubelet/vkubelet/provider/supervisor/keeper"
+	"github.com/vkubelet/vkubelet/provider/supervisor/podexec"
 )
 
 // Options are the operator's settings.
@@ -46,7 +46,7 @@ func Opener(options Options) provider.Open {
 		if err != nil {
 			return nil, err
 		}
-		if err := keeper.EndRecordedExecs(r.execRecords()); err != nil {
+		if err := podexec.KillRecorded(r.execRecords()); err != nil {
 			host.Log.Warn("Could not end all execs of the last agent", "err", err)
 		}
 		if r.limits, err = openLimits(r); err != nil {
@@ -75,7 +75,7 @@ type hostRuntime struct {
 	// binary is the path at which the keeper finds this program.
 	binary    string
 	isolation isolation
-	executor  keeper.Executor
+	executor  podexec.Executor
 	limits    *limits
 	// users is nil unless the agent is root.
 	users *userPool

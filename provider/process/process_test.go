@@ -20,12 +20,12 @@ import (
 	"github.com/vkubelet/vkubelet/provider/providertest"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 	"github.com/vkubelet/vkubelet/provider/supervisor/crilog"
-	"github.com/vkubelet/vkubelet/provider/supervisor/keeper"
+	"github.com/vkubelet/vkubelet/provider/supervisor/keeper/daemon"
 )
 
 func TestMain(m *testing.M) {
 	if len(os.Args) > 1 && os.Args[1] == "keeper" {
-		os.Exit(keeper.Main(os.Args[2:], nil))
+		os.Exit(daemon.Main(os.Args[2:], nil))
 	}
 	if len(os.Args) > 1 && os.Args[1] == launch.Command {
 		os.Exit(launch.Main(os.Args[2:]))

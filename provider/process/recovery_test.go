@@ -20,6 +20,7 @@ import (
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/providertest"
 	"github.com/vkubelet/vkubelet/provider/supervisor/keeper"
+	"github.com/vkubelet/vkubelet/provider/supervisor/proc"
 )
 
 func recordOf(agent *providertest.Agent, pod *v1.Pod) string {
@@ -151,7 +152,7 @@ func TestPowerCutIsNoCrash(t *testing.T) {
 	spec.Spec.RestartPolicy = v1.RestartPolicyAlways
 	pod := agent.Start(spec)
 	pod.AwaitReady()
-	boot, err := keeper.BootID()
+	boot, err := proc.BootID()
 	check(t, err)
 	for cuts := range int32(3) {
 		agent.Close()

@@ -8,7 +8,7 @@ import (
 
 	"github.com/vkubelet/vkubelet/provider/process/launch"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
-	"github.com/vkubelet/vkubelet/provider/supervisor/keeper"
+	"github.com/vkubelet/vkubelet/provider/supervisor/proc"
 )
 
 // Usage reads each container's cgroup or, if it has none, sums over its processes.
@@ -39,11 +39,11 @@ func (r *hostRuntime) processesOf(containers []supervisor.Container) ([][]int, e
 	if len(containers) == 0 {
 		return nil, nil
 	}
-	members := make([]keeper.Member, len(containers))
+	members := make([]proc.Tree, len(containers))
 	for i, c := range containers {
-		members[i] = keeper.Member{PID: c.PID, Marker: r.marker(c)}
+		members[i] = proc.Tree{PID: c.PID, Marker: r.marker(c)}
 	}
-	return keeper.Members(members)
+	return proc.TreePIDs(members)
 }
 
 // processUsage is what one process consumes.

@@ -11,7 +11,7 @@ import (
 
 	"github.com/prometheus/procfs"
 
-	"github.com/vkubelet/vkubelet/provider/supervisor/keeper"
+	"github.com/vkubelet/vkubelet/provider/supervisor/proc"
 )
 
 const (
@@ -44,7 +44,7 @@ func measure(_ context.Context, pid int) (processUsage, error) {
 // proportionalMemory is measure's figure, but with each page divided among the processes that share it.
 func proportionalMemory(pid int) (bytes uint64, err error) {
 	path := fmt.Sprintf("/proc/%d/smaps_rollup", pid)
-	fd, err := keeper.OpenProcFile(path)
+	fd, err := proc.OpenFile(path)
 	if err != nil {
 		return 0, err
 	}

@@ -17,7 +17,7 @@ import (
 
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
-	"github.com/vkubelet/vkubelet/provider/supervisor/keeper"
+	"github.com/vkubelet/vkubelet/provider/supervisor/proc"
 )
 
 // agentUser is who the agent runs as.
@@ -169,7 +169,7 @@ func (p *userPool) killAll(pod types.UID) error {
 	if !assigned {
 		return nil
 	}
-	return keeper.KillUser(id)
+	return proc.KillUser(id)
 }
 
 func (p *userPool) release(pod types.UID) {
@@ -181,8 +181,8 @@ func (p *userPool) release(pod types.UID) {
 
 // containerUser is who a container of a root agent runs as. It always has the
 // pod's own group, which is the key to the sandbox.
-func containerUser(pod *v1.Pod, container *v1.Container, own uint32) *keeper.User {
-	user := &keeper.User{UID: own, GID: own, Groups: []uint32{own}}
+func containerUser(pod *v1.Pod, container *v1.Container, own uint32) *proc.User {
+	user := &proc.User{UID: own, GID: own, Groups: []uint32{own}}
 	security := supervisor.Security(pod, container)
 	if security.RunAsUser != nil {
 		user.UID = uint32(*security.RunAsUser)

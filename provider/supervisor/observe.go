@@ -16,6 +16,7 @@ import (
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/supervisor/crilog"
 	"github.com/vkubelet/vkubelet/provider/supervisor/keeper"
+	"github.com/vkubelet/vkubelet/provider/supervisor/proc"
 )
 
 // The kubelet's limits on termination messages.
@@ -85,7 +86,7 @@ func (p *pod) observe() error {
 		if state.Damage != "" {
 			p.warn(m.Name, ReasonDamagedRecord, "A damaged record of the container was set aside: "+state.Damage)
 		}
-		if state.ExitCode == keeper.StartErrorCode && state.StartError == "" {
+		if state.ExitCode == proc.StartErrorCode && state.StartError == "" {
 			state.StartError = p.runtime.ExitInfo(p.container(m, watched)).StartError
 		}
 		if watched == h.Next {

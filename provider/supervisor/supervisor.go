@@ -21,6 +21,7 @@ import (
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/supervisor/crilog"
 	"github.com/vkubelet/vkubelet/provider/supervisor/keeper"
+	"github.com/vkubelet/vkubelet/provider/supervisor/proc"
 )
 
 // Options are the operator's settings.
@@ -90,7 +91,7 @@ func Open(ctx context.Context, host provider.Host, runtime Runtime, options Opti
 	if err != nil {
 		return nil, err
 	}
-	if s.bootID, err = keeper.BootID(); err != nil {
+	if s.bootID, err = proc.BootID(); err != nil {
 		return nil, err
 	}
 	if s.keeper, err = keeper.Open(keeper.Config{

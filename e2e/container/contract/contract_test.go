@@ -21,7 +21,7 @@ import (
 	"github.com/vkubelet/vkubelet/provider/providertest"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 	"github.com/vkubelet/vkubelet/provider/supervisor/crilog"
-	"github.com/vkubelet/vkubelet/provider/supervisor/keeper"
+	"github.com/vkubelet/vkubelet/provider/supervisor/keeper/daemon"
 )
 
 // images is set up once, by TestMain.
@@ -29,7 +29,7 @@ var images *registry.Registry
 
 func TestMain(m *testing.M) {
 	if len(os.Args) > 1 && os.Args[1] == "keeper" {
-		os.Exit(keeper.Main(os.Args[2:], nil))
+		os.Exit(daemon.Main(os.Args[2:], nil))
 	}
 	if err := tools.UseRuntimes(context.Background(), os.Stderr); err != nil {
 		fmt.Fprintln(os.Stderr, "e2e:", err)
