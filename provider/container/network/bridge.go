@@ -47,7 +47,7 @@ func (b *bridge) cidrs() []netip.Prefix {
 
 // configFor prepares the host if need be, and returns the configuration for one pod.
 func (b *bridge) configFor(ctx context.Context, args arguments) (config, error) {
-	cidrs, err := parsePodCIDRs(b.host.PodCIDRs())
+	cidrs, err := ParsePodCIDRs(b.host.PodCIDRs())
 	if err != nil {
 		return config{}, err
 	}
@@ -82,7 +82,7 @@ func (b *bridge) prepare(ctx context.Context, cidrs []netip.Prefix) (mtu int, er
 		return 0, err
 	}
 	if mtu, err = ensureLink(b.dataDir, cidrs); err != nil {
-		return 0, fmt.Errorf("set up the bridge %s: %w", bridgeName, err)
+		return 0, fmt.Errorf("set up the bridge %s: %w", BridgeName, err)
 	}
 	if err := ensureRules(ctx, cidrs, b.peers); err != nil {
 		return 0, err
@@ -99,33 +99,9 @@ func (b *bridge) prepare(ctx context.Context, cidrs []netip.Prefix) (mtu int, er
 	return mtu, nil
 }
 
-// keepReachable restores the way from the uplink to the pods, which the plugins do only when a pod starts.
-func (b *bridge) keepReachable(ctx context.Context, cidrs []netip.Prefix, addresses []hostAddress) error {
-	if err := b.changing.Acquire(ctx, 1); err != nil {
-		return err
-	}
-	defer b.changing.Release(1)
-	for _, cidr := range cidrs {
-		if !slices.ContainsFunc(addresses, func(a hostAddress) bool { return a.Prefix == gatewayOf(cidr) && a.link == bridgeName && a.up }) {
-			if _, err := ensureLink(b.dataDir, cidrs); err != nil {
-				return fmt.Errorf("set up the bridge %s: %w", bridgeName, err)
-			}
-		}
-		path := familyOf(cidr).forwarding
-		// Even a write that changes nothing has effects in IPv6.
-		if value, _ := os.ReadFile(path); string(value) == "1\n" {
-			continue
-		}
-		if err := os.WriteFile(path, []byte("1"), 0o600); err != nil {
-			return fmt.Errorf("turn on %s forwarding: %w", familyName(cidr.Addr()), err)
-		}
-	}
-	return nil
-}
-
 // repair follows the Node's ranges, and restores the rules. While the Node has none, its pods keep the last.
 func (b *bridge) repair(ctx context.Context) error {
-	if cidrs, none := parsePodCIDRs(b.host.PodCIDRs()); none == nil {
+	if cidrs, none := ParsePodCIDRs(b.host.PodCIDRs()); none == nil {
 		if _, err := b.prepare(ctx, cidrs); err != nil {
 			return err
 		}
@@ -152,7 +128,7 @@ func (b *bridge) remove(ctx context.Context) error {
 	}
 	if otherOwner(link, b.dataDir) == "" {
 		if err := errors.Join(removeRules(ctx), removeLink(link)); err != nil {
-			return fmt.Errorf("remove the bridge %s: %w", bridgeName, err)
+			return fmt.Errorf("remove the bridge %s: %w", BridgeName, err)
 		}
 	}
 	return os.RemoveAll(b.dataDir)

@@ -11,7 +11,8 @@ import (
 )
 
 const (
-	bridgeName    = "vkubelet0"
+	// BridgeName is the name of the bridge's link.
+	BridgeName    = "vkubelet0"
 	bridgeNetwork = "vkubelet-bridge"
 	// bridgeCNIVersion is known to every release of the plugins that distributions ship.
 	bridgeCNIVersion = "0.4.0"
@@ -49,7 +50,7 @@ func bridgeConfig(cidrs []netip.Prefix, mtu int, dataDir string, args arguments)
 		ipam.Ranges = append(ipam.Ranges, []addressRange{{cidr}})
 		ipam.Routes = append(ipam.Routes, route{familyOf(cidr).everywhere})
 	}
-	first, err := json.Marshal(bridgePlugin{Type: "bridge", Bridge: bridgeName, IsGateway: true, HairpinMode: true, MTU: mtu, IPAM: ipam})
+	first, err := json.Marshal(bridgePlugin{Type: "bridge", Bridge: BridgeName, IsGateway: true, HairpinMode: true, MTU: mtu, IPAM: ipam})
 	conf := config{CNIVersion: bridgeCNIVersion, Name: bridgeNetwork, Plugins: []json.RawMessage{first}}
 	if len(args.Ports) > 0 {
 		conf.Plugins = append(conf.Plugins, json.RawMessage(`{"type":"portmap","capabilities":{"portMappings":true}}`))
@@ -73,7 +74,8 @@ func podAddresses(cidrs []netip.Prefix) int {
 	return room
 }
 
-func parsePodCIDRs(texts []string) ([]netip.Prefix, error) {
+// ParsePodCIDRs returns the Node's ranges, or says why a bridge cannot use them.
+func ParsePodCIDRs(texts []string) ([]netip.Prefix, error) {
 	if len(texts) == 0 {
 		return nil, errors.New("the Node has no pod CIDR, which VKUBELET_POD_NETWORK=bridge needs: " +
 			"run kube-controller-manager with --allocate-node-cidrs and --cluster-cidr (kubeadm: --pod-network-cidr), " +

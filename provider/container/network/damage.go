@@ -61,7 +61,7 @@ func (n *Network) reconstruct(uid types.UID) (rec *record, err error) {
 		rec.Config, err = n.options.clusterConfig()
 		return rec, err
 	}
-	cidrs, err := parsePodCIDRs(n.host.PodCIDRs())
+	cidrs, err := ParsePodCIDRs(n.host.PodCIDRs())
 	if err != nil {
 		return nil, err
 	}

@@ -18,9 +18,10 @@ import (
 )
 
 const (
-	chainPrefix     = "VKUBELET-"
-	masqueradeChain = chainPrefix + "POSTROUTING"
-	forwardChain    = chainPrefix + "FORWARD"
+	// ChainPrefix begins the name of each firewall chain of the agent's own.
+	ChainPrefix     = "VKUBELET-"
+	masqueradeChain = ChainPrefix + "POSTROUTING"
+	forwardChain    = ChainPrefix + "FORWARD"
 
 	lockWait = "--wait=10"
 	// firewallTimeout is for one call of iptables, with its wait for the lock.
@@ -29,17 +30,17 @@ const (
 
 // family is IPv4 or IPv6.
 type family struct {
-	number                               int
-	iptables, nft, everywhere, multicast string
+	number                                     int
+	name, iptables, nft, everywhere, multicast string
 	// forwarding is the file that turns it on.
 	forwarding string
 }
 
 func ipv4() family {
-	return family{unix.AF_INET, "iptables", "ip", "0.0.0.0/0", "224.0.0.0/4", "/proc/sys/net/ipv4/ip_forward"}
+	return family{unix.AF_INET, "IPv4", "iptables", "ip", "0.0.0.0/0", "224.0.0.0/4", "/proc/sys/net/ipv4/ip_forward"}
 }
 func ipv6() family {
-	return family{unix.AF_INET6, "ip6tables", "ip6", "::/0", "ff00::/8", "/proc/sys/net/ipv6/conf/all/forwarding"}
+	return family{unix.AF_INET6, "IPv6", "ip6tables", "ip6", "::/0", "ff00::/8", "/proc/sys/net/ipv6/conf/all/forwarding"}
 }
 
 func familyOf(cidr netip.Prefix) family { return familyOfAddress(cidr.Addr()) }
@@ -72,7 +73,7 @@ func ensureRules(ctx context.Context, cidrs, peers []netip.Prefix) error {
 		if err != nil {
 			return err
 		}
-		err = f.ensureChain(ctx, "filter", "FORWARD", forwardChain, "-i "+bridgeName+" -j ACCEPT", "-o "+bridgeName+" -j ACCEPT")
+		err = f.ensureChain(ctx, "filter", "FORWARD", forwardChain, "-i "+BridgeName+" -j ACCEPT", "-o "+BridgeName+" -j ACCEPT")
 		if err != nil {
 			return err
 		}

@@ -26,10 +26,10 @@ const (
 // These empty chains tell a reset what it may remove. Unlike files, they are seen by
 // every agent of the host, and go in the same flush or reboot as what they describe.
 const (
-	madeHint  = chainPrefix + "MADE-HINT"
-	madeGuard = chainPrefix + "MADE-GUARD"
+	madeHint  = ChainPrefix + "MADE-HINT"
+	madeGuard = ChainPrefix + "MADE-GUARD"
 	// agentPrefix starts the name of one chain for each state folder.
-	agentPrefix = chainPrefix + "AGENT-"
+	agentPrefix = ChainPrefix + "AGENT-"
 )
 
 func (n *Network) agentChain() string {

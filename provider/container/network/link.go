@@ -22,9 +22,19 @@ const (
 	minIPv6MTU  = 1280
 )
 
+// RetryDump repeats a netlink listing that a change has interrupted, up to 20 times.
+func RetryDump[T any](list func() ([]T, error)) (all []T, err error) {
+	for range 20 {
+		if all, err = list(); !errors.Is(err, netlink.ErrDumpInterrupted) {
+			break
+		}
+	}
+	return all, err
+}
+
 // findLink returns nil when there is no bridge.
 func findLink() (netlink.Link, error) {
-	link, err := netlink.LinkByName(bridgeName)
+	link, err := netlink.LinkByName(BridgeName)
 	if errors.As(err, new(netlink.LinkNotFoundError)) {
 		return nil, nil
 	}
@@ -63,7 +73,7 @@ func ensureLink(dataDir string, cidrs []netip.Prefix) (int, error) {
 	}
 	if slices.ContainsFunc(cidrs, func(cidr netip.Prefix) bool { return cidr.Addr().Is6() }) {
 		// Looking for duplicates of the link-local address would cut the first pod off for a second or two.
-		if err := os.WriteFile("/proc/sys/net/ipv6/conf/"+bridgeName+"/accept_dad", []byte("0"), 0o600); err != nil {
+		if err := os.WriteFile("/proc/sys/net/ipv6/conf/"+BridgeName+"/accept_dad", []byte("0"), 0o600); err != nil {
 			return 0, fmt.Errorf("the Node has an IPv6 pod CIDR: %w", err)
 		}
 	}
@@ -75,7 +85,7 @@ func ensureLink(dataDir string, cidrs []netip.Prefix) (int, error) {
 
 func addLink(cidrs []netip.Prefix) (netlink.Link, error) {
 	attrs := netlink.NewLinkAttrs()
-	attrs.Name = bridgeName
+	attrs.Name = BridgeName
 	// Without an address of its own a bridge borrows a port's, and changes it
 	// under the other pods' ARP caches when that port goes.
 	sum := sha256.Sum256([]byte(cidrs[0].String()))
@@ -83,7 +93,7 @@ func addLink(cidrs []netip.Prefix) (netlink.Link, error) {
 	if err := netlink.LinkAdd(&netlink.Bridge{LinkAttrs: attrs}); err != nil {
 		return nil, err
 	}
-	link, err := netlink.LinkByName(bridgeName)
+	link, err := netlink.LinkByName(BridgeName)
 	if err != nil {
 		return nil, err
 	}
@@ -102,7 +112,7 @@ func uplinkMTU(cidrs []netip.Prefix) int {
 			floor = minIPv6MTU
 		}
 		// A route that cannot be read is as good as none.
-		routes, _ := dump(func() ([]netlink.Route, error) { return netlink.RouteList(nil, family.number) })
+		routes, _ := RetryDump(func() ([]netlink.Route, error) { return netlink.RouteList(nil, family.number) })
 		for _, route := range routes {
 			if route.Dst != nil && route.Dst.String() != family.everywhere {
 				continue
@@ -122,12 +132,24 @@ func gatewayOf(cidr netip.Prefix) netip.Prefix {
 	return netip.PrefixFrom(cidr.Addr().Next(), cidr.Bits())
 }
 
+// isGatewayOf reports whether the bridge is up, and has the gateway's address in each range.
+func isGatewayOf(cidrs []netip.Prefix) bool {
+	link, err := findLink()
+	if err != nil || link == nil || link.Attrs().Flags&net.FlagUp == 0 {
+		return false
+	}
+	present, _ := RetryDump(func() ([]netlink.Addr, error) { return netlink.AddrList(link, netlink.FAMILY_ALL) })
+	return !slices.ContainsFunc(cidrs, func(cidr netip.Prefix) bool {
+		return !slices.ContainsFunc(present, func(a netlink.Addr) bool { return a.IPNet.String() == gatewayOf(cidr).String() })
+	})
+}
+
 func setGateways(link netlink.Link, cidrs []netip.Prefix) error {
 	var missing []string
 	for _, cidr := range cidrs {
 		missing = append(missing, gatewayOf(cidr).String())
 	}
-	present, err := dump(func() ([]netlink.Addr, error) { return netlink.AddrList(link, netlink.FAMILY_ALL) })
+	present, err := RetryDump(func() ([]netlink.Addr, error) { return netlink.AddrList(link, netlink.FAMILY_ALL) })
 	if err != nil {
 		return err
 	}

@@ -47,7 +47,7 @@ func Open(options Options, host Host) (*Network, error) {
 		return nil, err
 	}
 	if options.Routes {
-		n.bridge.recallPeers()
+		n.bridge.loadPeers()
 	}
 	n.look()
 	return n, nil
@@ -57,9 +57,6 @@ func Open(options Options, host Host) (*Network, error) {
 func (n *Network) Run(ctx context.Context) error {
 	var tasks sync.WaitGroup
 	defer tasks.Wait()
-	if !n.options.Routes {
-		tasks.Go(func() { n.retireRoutes(ctx) })
-	}
 	tasks.Go(func() { n.maintain(ctx) })
 	n.followFolders(ctx)
 	return nil
@@ -83,7 +80,7 @@ func (n *Network) look() bool {
 func (n *Network) Problem() *provider.Problem {
 	lack := *n.lack.Load()
 	if lack == "" && n.options.Bridge {
-		if _, err := parsePodCIDRs(n.host.PodCIDRs()); err != nil {
+		if _, err := ParsePodCIDRs(n.host.PodCIDRs()); err != nil {
 			lack = err.Error()
 		}
 	}
@@ -99,14 +96,14 @@ func (n *Network) Lost(ips []string) bool {
 	if !n.options.Bridge {
 		return false
 	}
-	cidrs, unknown := parsePodCIDRs(n.host.PodCIDRs())
+	cidrs, unknown := ParsePodCIDRs(n.host.PodCIDRs())
 	return unknown == nil && slices.ContainsFunc(ips, func(text string) bool {
 		ip, err := netip.ParseAddr(text)
 		return err == nil && !slices.ContainsFunc(cidrs, func(cidr netip.Prefix) bool { return cidr.Contains(ip) })
 	})
 }
 
-// Reset detaches every pod, and removes the bridge, the routes and the rules if this state folder ever had them.
+// Reset detaches every pod, and removes the bridge and the rules if this state folder ever had them.
 func (n *Network) Reset(ctx context.Context) error {
 	uids, err := n.recorded()
 	failures := []error{err}
@@ -115,5 +112,5 @@ func (n *Network) Reset(ctx context.Context) error {
 			failures = append(failures, err)
 		}
 	}
-	return errors.Join(append(failures, n.bridge.withdrawRoutes(ctx), n.bridge.remove(ctx), n.releaseKubeletChains(ctx))...)
+	return errors.Join(append(failures, n.bridge.remove(ctx), n.releaseKubeletChains(ctx))...)
 }

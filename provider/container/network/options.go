@@ -1,5 +1,5 @@
 // Package network connects pods to the pod network through CNI plugins. For a cluster
-// with no add-on it keeps a bridge, and the routes to the bridges of other nodes.
+// with no add-on it keeps a bridge, which package routes can connect to those of other nodes.
 package network
 
 import "log/slog"
@@ -8,7 +8,7 @@ import "log/slog"
 type Options struct {
 	// Bridge generates a network on the Node's pod CIDRs instead of reading ConfDir.
 	Bridge bool
-	// Routes says that the agent will call Route. Without it, the routes of an earlier agent are removed.
+	// Routes says that the agent keeps routes to other nodes' pods. Without it, those of an earlier agent are withdrawn.
 	Routes bool
 	// MaxPods, if set, gets a warning where the bridge has fewer addresses.
 	MaxPods int

@@ -13,6 +13,7 @@ import (
 	"path/filepath"
 	"runtime"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -258,4 +259,27 @@ func writeFile(t testing.TB, path, content string) string {
 
 func podWith(name string, spec v1.PodSpec) *v1.Pod {
 	return &v1.Pod{ObjectMeta: metav1.ObjectMeta{Namespace: "shop", Name: name, UID: types.UID("uid-" + name)}, Spec: spec}
+}
+
+// useIPTables puts one of the two back-ends first on PATH.
+func useIPTables(t *testing.T, backEnd string) {
+	program, err := exec.LookPath("xtables-" + backEnd + "-multi")
+	if err != nil {
+		isolate.Skip(t, err.Error())
+	}
+	dir := t.TempDir()
+	for _, name := range []string{"iptables", "iptables-restore", "ip6tables", "ip6tables-restore"} {
+		must(t, os.Symlink(program, dir+"/"+name))
+	}
+	t.Setenv("PATH", dir+":"+os.Getenv("PATH"))
+	if _, err := ipv6().list(t.Context(), "nat"); err != nil {
+		isolate.Skip(t, err.Error())
+	}
+}
+
+// background runs a task until the test's clean-up.
+func background(t *testing.T, task func(context.Context)) {
+	var running sync.WaitGroup
+	t.Cleanup(running.Wait)
+	running.Go(func() { task(t.Context()) })
 }

@@ -1,6 +1,6 @@
 //go:build linux
 
-package network
+package routes
 
 import (
 	"fmt"
@@ -11,6 +11,7 @@ import (
 	"github.com/vishvananda/netlink"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/container/network"
 )
 
 // No node's range is wider than these; such a route would stand in for the default one.
@@ -22,27 +23,26 @@ type routePlan struct {
 	// exempt are the ranges of other nodes' pods. They do not depend on having a
 	// route, so that no connection is masqueraded while a link comes back.
 	exempt []netip.Prefix
-	// add and drop bring the table into line.
-	add  []hop
+	// add and drop are the changes that the table needs.
+	add  []peerRoute
 	drop []netlink.Route
 	// owners names the node of each range that is given to one.
 	owners map[netip.Prefix]string
-	// addresses are the host's.
-	addresses []hostAddress
 }
 
-// planner judges the peers against the host as it is.
+// planner decides which peers can have a route, given the host as it is.
 type planner struct {
 	provider.Topology
-	table routeTable
-	// vital are the addresses that the host must go on reaching as it does.
-	vital []vitalAddress
-	// given are the ranges that peers have got so far.
-	given []netip.Prefix
-	plan  routePlan
+	table     routeTable
+	addresses []hostAddress
+	// protected are the addresses that no route to pods may cover.
+	protected []protectedAddress
+	// assigned are the ranges that have been given to a peer so far.
+	assigned []netip.Prefix
+	plan     routePlan
 }
 
-type vitalAddress struct {
+type protectedAddress struct {
 	netip.Addr
 	what string
 }
@@ -57,17 +57,17 @@ func planRoutes(topology provider.Topology) (routePlan, error) {
 	if err != nil {
 		return routePlan{}, err
 	}
-	p := planner{Topology: topology, table: table, plan: routePlan{addresses: addresses, owners: map[netip.Prefix]string{}}}
-	p.findVital()
+	p := planner{Topology: topology, table: table, addresses: addresses, plan: routePlan{owners: map[netip.Prefix]string{}}}
+	p.findProtected()
 	p.plan.Fault = p.fault()
 
-	var wanted []hop
+	var wanted []peerRoute
 	for _, peer := range p.Peers {
 		for _, cidr := range peer.PodCIDRs {
-			if !p.speaks(cidr.Addr()) {
+			if !p.usesFamily(cidr.Addr()) {
 				continue
 			}
-			switch h, cause := p.place(peer, cidr); {
+			switch h, cause := p.routeTo(peer, cidr); {
 			case cause != "":
 				p.plan.Unrouted = append(p.plan.Unrouted, provider.Unrouted{Node: peer.Name, CIDR: cidr, Cause: cause})
 			case len(table.foreign[cidr]) > 0:
@@ -84,14 +84,14 @@ func planRoutes(topology provider.Topology) (routePlan, error) {
 
 // fault says why other nodes cannot route to this one.
 func (p *planner) fault() string {
-	if _, err := parsePodCIDRs(texts(p.Self.PodCIDRs)); err != nil {
+	if _, err := network.ParsePodCIDRs(toStrings(p.Self.PodCIDRs)); err != nil {
 		return err.Error()
 	}
 	for _, cidr := range p.Self.PodCIDRs {
-		for _, elder := range p.Peers[:p.SelfIndex] {
-			if slices.Contains(elder.PodCIDRs, cidr) {
+		for _, older := range p.Peers[:p.SelfIndex] {
+			if slices.Contains(older.PodCIDRs, cidr) {
 				return fmt.Sprintf("the older node %s has the pod CIDR %s too, so other nodes route it there: "+
-					"delete one of the two Nodes, and give it another range if it registers again", elder.Name, cidr)
+					"delete one of the two Nodes, and give it another range if it registers again", older.Name, cidr)
 			}
 		}
 		address := ofFamily(p.Self.Addresses, cidr.Addr())
@@ -107,65 +107,66 @@ func (p *planner) fault() string {
 			if len(p.Peers) > 0 {
 				return fmt.Sprintf("other nodes cannot route through the Node's address %s: set %s to one on their subnet", address, variable)
 			}
-		case !slices.ContainsFunc(p.plan.addresses, func(a hostAddress) bool { return a.Addr() == address && a.running }):
+		case !slices.ContainsFunc(p.addresses, func(a hostAddress) bool { return a.Addr() == address && a.running }):
 			return fmt.Sprintf("the Node's address %s is on no link of this host that is up: bring it back, or correct %s and restart the agent", address, variable)
 		}
 	}
 	return ""
 }
 
-// speaks reports whether this node has any use for routes of the address's family.
-func (p *planner) speaks(like netip.Addr) bool {
+// usesFamily reports whether this node has an address or a pod CIDR of the same family as like.
+func (p *planner) usesFamily(like netip.Addr) bool {
 	return ofFamily(p.Self.Addresses, like).IsValid() ||
 		slices.ContainsFunc(p.Self.PodCIDRs, func(own netip.Prefix) bool { return own.Addr().Is4() == like.Is4() })
 }
 
-// place returns the route to a peer's range, or the cause of there being none.
-func (p *planner) place(peer provider.Peer, cidr netip.Prefix) (hop, string) {
-	if harm := p.harm(cidr); harm != "" {
-		return hop{}, harm
+// routeTo returns the route to a peer's range, or the cause of there being none.
+func (p *planner) routeTo(peer provider.Peer, cidr netip.Prefix) (peerRoute, string) {
+	if conflict := p.conflict(cidr); conflict != "" {
+		return peerRoute{}, conflict
 	}
 	p.plan.exempt = append(p.plan.exempt, cidr)
 
 	via := ofFamily(peer.Addresses, cidr.Addr())
 	switch {
 	case !via.IsValid():
-		return hop{}, "that node has no " + familyName(cidr.Addr()) + " InternalIP"
-	case slices.Contains(p.Self.Addresses, via) || slices.ContainsFunc(p.plan.addresses, func(a hostAddress) bool { return a.Addr() == via }):
-		return hop{}, fmt.Sprintf("its address %s is this host's own", via)
+		return peerRoute{}, "that node has no " + familyName(cidr.Addr()) + " InternalIP"
+	case slices.Contains(p.Self.Addresses, via) || slices.ContainsFunc(p.addresses, func(a hostAddress) bool { return a.Addr() == via }):
+		return peerRoute{}, fmt.Sprintf("its address %s is this host's own", via)
 	case !via.IsGlobalUnicast() || slices.ContainsFunc(p.Self.PodCIDRs, func(own netip.Prefix) bool { return own.Contains(via) }):
-		return hop{}, fmt.Sprintf("its address %s is not that of another machine", via)
+		return peerRoute{}, fmt.Sprintf("its address %s is not that of another machine", via)
 	}
-	if i := slices.IndexFunc(p.given, cidr.Overlaps); i >= 0 {
-		return hop{}, fmt.Sprintf("it overlaps %s of the older node %s", p.given[i], p.plan.owners[p.given[i]])
+	if i := slices.IndexFunc(p.assigned, cidr.Overlaps); i >= 0 {
+		return peerRoute{}, fmt.Sprintf("it overlaps %s of the older node %s", p.assigned[i], p.plan.owners[p.assigned[i]])
 	}
-	p.given, p.plan.owners[cidr] = append(p.given, cidr), peer.Name
+	p.assigned = append(p.assigned, cidr)
+	p.plan.owners[cidr] = peer.Name
 
-	h := hop{cidr, via, p.table.linkTo(via)}
+	h := peerRoute{cidr, via, p.table.linkTo(via)}
 	foreign := p.table.foreign[cidr]
 	if i := slices.IndexFunc(foreign, func(route netlink.Route) bool { return addressOf(route.Gw) != via }); i >= 0 {
-		return hop{}, "the host has another route to it" + describeGateways(foreign[i]) + ", which is left alone"
+		return peerRoute{}, "the host has another route to it" + describeGateways(foreign[i]) + ", which is left alone"
 	}
 	if h.link == 0 && len(foreign) == 0 {
-		return hop{}, fmt.Sprintf("its address %s is on no subnet of this host", via)
+		return peerRoute{}, fmt.Sprintf("its address %s is on no subnet of this host", via)
 	}
 	return h, ""
 }
 
-// harm says what a route to the range would cut this host off from.
-func (p *planner) harm(cidr netip.Prefix) string {
+// conflict says what a route to the range would cut this host off from, or is empty.
+func (p *planner) conflict(cidr netip.Prefix) string {
 	if cidr.Bits() < widestIPv4 || cidr.Addr().Is6() && cidr.Bits() < widestIPv6 || !cidr.Addr().IsGlobalUnicast() || cidr.Addr().Is4In6() {
 		return "it is too wide, or too special, to be one node's range"
 	}
 	if i := slices.IndexFunc(p.Self.PodCIDRs, cidr.Overlaps); i >= 0 {
 		return fmt.Sprintf("it overlaps this node's pod CIDR %s", p.Self.PodCIDRs[i])
 	}
-	for _, vital := range p.vital {
-		if cidr.Contains(vital.Addr) {
-			return fmt.Sprintf("it covers %s, %s", vital.Addr, vital.what)
+	for _, protected := range p.protected {
+		if cidr.Contains(protected.Addr) {
+			return fmt.Sprintf("it covers %s, %s", protected.Addr, protected.what)
 		}
 	}
-	for _, address := range p.plan.addresses {
+	for _, address := range p.addresses {
 		// Where this node's own range is cut out of a wide subnet, so may the others' be.
 		subnet := address.Masked()
 		if cidr.Overlaps(subnet) && (cidr.Contains(address.Addr()) || !slices.ContainsFunc(p.Self.PodCIDRs, subnet.Overlaps)) {
@@ -175,12 +176,12 @@ func (p *planner) harm(cidr netip.Prefix) string {
 	return ""
 }
 
-func (p *planner) findVital() {
+func (p *planner) findProtected() {
 	for _, address := range p.Self.Addresses {
-		p.vital = append(p.vital, vitalAddress{address, "this node's address"})
+		p.protected = append(p.protected, protectedAddress{address, "this node's address"})
 	}
 	for _, address := range p.APIServer {
-		p.vital = append(p.vital, vitalAddress{address, "the API server"})
+		p.protected = append(p.protected, protectedAddress{address, "the API server"})
 	}
 	var gateways []netip.Addr
 	for _, routes := range p.table.foreign {
@@ -193,13 +194,13 @@ func (p *planner) findVital() {
 	// In a fixed order, so that the same host gives the same message.
 	slices.SortFunc(gateways, netip.Addr.Compare)
 	for _, gateway := range slices.Compact(gateways) {
-		p.vital = append(p.vital, vitalAddress{gateway, "a gateway of this host"})
+		p.protected = append(p.protected, protectedAddress{gateway, "a gateway of this host"})
 	}
 	for _, peer := range p.Peers {
 		for _, address := range peer.Addresses {
 			// Only a neighbour's counts, or one wrong address would take another node's route away.
 			if p.table.linkTo(address) != 0 {
-				p.vital = append(p.vital, vitalAddress{address, "the address of node " + peer.Name})
+				p.protected = append(p.protected, protectedAddress{address, "the address of node " + peer.Name})
 			}
 		}
 	}
@@ -207,7 +208,7 @@ func (p *planner) findVital() {
 
 func describeGateways(route netlink.Route) string {
 	if gateways := gatewaysOf(route); len(gateways) > 0 {
-		return " through " + strings.Join(texts(gateways), " and ")
+		return " through " + strings.Join(toStrings(gateways), " and ")
 	}
 	return ""
 }
@@ -229,7 +230,7 @@ func familyName(address netip.Addr) string {
 	return "IPv6"
 }
 
-func texts[T fmt.Stringer](values []T) []string {
+func toStrings[T fmt.Stringer](values []T) []string {
 	all := make([]string, len(values))
 	for i, value := range values {
 		all[i] = value.String()

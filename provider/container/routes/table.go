@@ -1,6 +1,6 @@
 //go:build linux
 
-package network
+package routes
 
 import (
 	"errors"
@@ -11,6 +11,8 @@ import (
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+
+	"github.com/vkubelet/vkubelet/provider/container/network"
 )
 
 const (
@@ -18,12 +20,10 @@ const (
 	routeProtocol = 118
 	// ipv6Metric is what the kernel gives an IPv6 route that names none.
 	ipv6Metric = 1024
-	// dumpTries bounds the readings of a table that keeps changing meanwhile.
-	dumpTries = 20
 )
 
-// hop is a route as we make it.
-type hop struct {
+// peerRoute is a route to another node's pods.
+type peerRoute struct {
 	to   netip.Prefix
 	via  netip.Addr
 	link int
@@ -31,25 +31,15 @@ type hop struct {
 
 // routeTable is the kernel's main table, at one moment.
 type routeTable struct {
-	// ours may have been tampered with.
+	// ours have our protocol number, but someone may have changed them.
 	ours    []netlink.Route
 	foreign map[netip.Prefix][]netlink.Route
 	// direct are the foreign routes that need no gateway.
 	direct []netlink.Route
 }
 
-// dump repeats a listing that a change has interrupted.
-func dump[T any](list func() ([]T, error)) (all []T, err error) {
-	for range dumpTries {
-		if all, err = list(); !errors.Is(err, netlink.ErrDumpInterrupted) {
-			break
-		}
-	}
-	return all, err
-}
-
 func readRouteTable() (routeTable, error) {
-	routes, err := dump(func() ([]netlink.Route, error) { return netlink.RouteList(nil, netlink.FAMILY_ALL) })
+	routes, err := network.RetryDump(func() ([]netlink.Route, error) { return netlink.RouteList(nil, netlink.FAMILY_ALL) })
 	if err != nil {
 		return routeTable{}, fmt.Errorf("list the host's routes: %w", err)
 	}
@@ -88,24 +78,24 @@ func (t routeTable) linkTo(address netip.Addr) int {
 	return best.LinkIndex
 }
 
-// compare returns the hops that the table lacks, and those of our routes that are not wanted.
-func (t routeTable) compare(wanted []hop) (missing []hop, stale []netlink.Route) {
-	lacking := make(map[hop]bool, len(wanted))
+// compare returns the routes that the table lacks, and those of our routes that are not wanted.
+func (t routeTable) compare(wanted []peerRoute) (missing []peerRoute, stale []netlink.Route) {
+	absent := make(map[peerRoute]bool, len(wanted))
 	for _, h := range wanted {
-		lacking[h] = true
+		absent[h] = true
 	}
 	for _, route := range t.ours {
-		h := hop{prefixOf(route.Dst), addressOf(route.Gw), route.LinkIndex}
-		if lacking[h] && route.Tos == 0 && route.Priority == h.route().Priority {
-			delete(lacking, h)
+		h := peerRoute{prefixOf(route.Dst), addressOf(route.Gw), route.LinkIndex}
+		if absent[h] && route.Tos == 0 && route.Priority == h.route().Priority {
+			delete(absent, h)
 		} else {
 			stale = append(stale, route)
 		}
 	}
-	return slices.DeleteFunc(slices.Clone(wanted), func(h hop) bool { return !lacking[h] }), stale
+	return slices.DeleteFunc(slices.Clone(wanted), func(h peerRoute) bool { return !absent[h] }), stale
 }
 
-func (h hop) route() *netlink.Route {
+func (h peerRoute) route() *netlink.Route {
 	route := &netlink.Route{
 		Dst: &net.IPNet{IP: h.to.Addr().AsSlice(), Mask: net.CIDRMask(h.to.Bits(), h.to.Addr().BitLen())},
 		Gw:  h.via.AsSlice(), LinkIndex: h.link, Protocol: routeProtocol,
@@ -151,12 +141,12 @@ func gatewaysOf(route netlink.Route) []net.IP {
 type hostAddress struct {
 	netip.Prefix
 	link string
-	// up says that the link is turned on, and running that it has a carrier too.
-	up, running bool
+	// running says that the link is up and has a carrier.
+	running bool
 }
 
 func readHostAddresses() ([]hostAddress, error) {
-	listed, err := dump(func() ([]netlink.Addr, error) { return netlink.AddrList(nil, netlink.FAMILY_ALL) })
+	listed, err := network.RetryDump(func() ([]netlink.Addr, error) { return netlink.AddrList(nil, netlink.FAMILY_ALL) })
 	if err != nil {
 		return nil, fmt.Errorf("list the host's addresses: %w", err)
 	}
@@ -175,8 +165,7 @@ func readHostAddresses() ([]hostAddress, error) {
 			}
 			links[address.LinkIndex] = link
 		}
-		flags := link.Attrs().RawFlags
-		addresses = append(addresses, hostAddress{prefixOf(address.IPNet), link.Attrs().Name, flags&unix.IFF_UP != 0, flags&unix.IFF_LOWER_UP != 0})
+		addresses = append(addresses, hostAddress{prefixOf(address.IPNet), link.Attrs().Name, link.Attrs().RawFlags&unix.IFF_LOWER_UP != 0})
 	}
 	return addresses, nil
 }
@@ -186,7 +175,7 @@ func addressOf(ip net.IP) netip.Addr {
 	return address.Unmap()
 }
 
-func prefixOf(network *net.IPNet) netip.Prefix {
-	bits, _ := network.Mask.Size()
-	return netip.PrefixFrom(addressOf(network.IP), bits)
+func prefixOf(subnet *net.IPNet) netip.Prefix {
+	bits, _ := subnet.Mask.Size()
+	return netip.PrefixFrom(addressOf(subnet.IP), bits)
 }

@@ -1,14 +1,11 @@
 //go:build linux
 
-package network
+package routes
 
 import (
-	"context"
 	"fmt"
-	"math/rand/v2"
 	"net/netip"
 	"os"
-	"os/exec"
 	"runtime"
 	"slices"
 	"strings"
@@ -19,24 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/vkubelet/vkubelet/provider"
-	"github.com/vkubelet/vkubelet/provider/providertest/isolate"
 )
-
-// useIPTables puts one of the two back-ends first on PATH.
-func useIPTables(t *testing.T, backEnd string) {
-	program, err := exec.LookPath("xtables-" + backEnd + "-multi")
-	if err != nil {
-		isolate.Skip(t, err.Error())
-	}
-	dir := t.TempDir()
-	for _, name := range []string{"iptables", "iptables-restore", "ip6tables", "ip6tables-restore"} {
-		must(t, os.Symlink(program, dir+"/"+name))
-	}
-	t.Setenv("PATH", dir+":"+os.Getenv("PATH"))
-	if _, err := ipv6().list(t.Context(), "nat"); err != nil {
-		isolate.Skip(t, err.Error())
-	}
-}
 
 func TestPodsOfPeersSeeEachOthersAddresses(t *testing.T) {
 	for _, backEnd := range []string{"nft", "legacy"} {
@@ -51,7 +31,7 @@ func TestPodsOfPeersSeeEachOthersAddresses(t *testing.T) {
 			before := firewall(t)
 			n := r.openRouter(t)
 			apply(t, n, among(neighbour(2)))
-			pod, ips := attach(t, n, withPorts("web"))
+			pod, ips := attach(t, n, "web")
 			serve(t, pod)
 			serve(t, other)
 			for i, at := range []struct{ node, otherNode, otherPod, ours string }{
@@ -63,7 +43,7 @@ func TestPodsOfPeersSeeEachOthersAddresses(t *testing.T) {
 					must(t, err)
 					ip := netip.MustParseAddr(at.otherPod)
 					must(t, netlink.AddrAdd(link, &netlink.Addr{IPNet: netlink.NewIPNet(ip.AsSlice()), Flags: unix.IFA_F_NODAD}))
-					back := hop{to: netip.MustParsePrefix(at.ours), via: netip.MustParseAddr(at.node)}.route()
+					back := peerRoute{to: netip.MustParsePrefix(at.ours), via: netip.MustParseAddr(at.node)}.route()
 					back.Src = ip.AsSlice()
 					return netlink.RouteAdd(back)
 				})
@@ -72,11 +52,11 @@ func TestPodsOfPeersSeeEachOthersAddresses(t *testing.T) {
 				wantSeenAs(t, pod, at.otherNode, "80", at.node)
 			}
 
-			must(t, n.bridge.withdrawRoutes(t.Context()))
+			must(t, n.Withdraw(t.Context()))
 			wantExempt(t)
 			wantSeenAs(t, pod, "10.2.0.7", "80", "192.0.2.1")
 			apply(t, n, among(neighbour(2)))
-			must(t, n.Reset(t.Context()))
+			reset(t, n)
 			wantRoutes(t)
 			if diff := cmp.Diff(before, firewall(t)); diff != "" {
 				t.Error(diff)
@@ -90,7 +70,7 @@ func TestRoutesFollowNodesAndOutliveTheAgent(t *testing.T) {
 	uplink(t, 1500)
 	n := r.openRouter(t)
 	topology := among(neighbour(2), neighbour(3))
-	if seen, err := InspectRoutes(topology); err != nil || len(seen.Missing) != 4 || len(ourRoutes(t)) > 0 {
+	if seen, err := Inspect(topology); err != nil || len(seen.Missing) != 4 || len(ourRoutes(t)) > 0 {
 		t.Errorf("a look before the first pass gave %+v, %v", seen, err)
 	}
 	if diff := cmp.Diff(provider.Routing{Routed: 4}, apply(t, n, topology)); diff != "" {
@@ -103,8 +83,7 @@ func TestRoutesFollowNodesAndOutliveTheAgent(t *testing.T) {
 
 	// The next agent starts a pod before it knows the peers.
 	n = r.openRouter(t)
-	_, err := n.bridge.configFor(t.Context(), arguments{})
-	must(t, err)
+	attach(t, n, "early")
 	wantExempt(t, "10.2.0.0/24", "10.3.0.0/24", "fd00:2::/64", "fd00:3::/64")
 	// Its own Node has been deleted, and has yet to get ranges again.
 	apply(t, n, provider.Topology{})
@@ -127,18 +106,17 @@ func TestTurningTheGateOffRemovesOnlyItsOwnRoutes(t *testing.T) {
 			apply(t, r.openRouter(t), among(neighbour(2)))
 
 			// Another agent of this host, even one that once had routes, leaves them.
-			writeFile(t, second.dir+"/state/peers.json", "[]")
-			other := second.openBridge(t, "10.5.0.0/24")
-			other.retireRoutes(t.Context())
+			must(t, os.WriteFile(second.dir+"/peers.json", []byte("[]"), 0o600))
+			other := second.open(t, "10.5.0.0/24")
+			other.WithdrawUntilDone(t.Context())
 			_, err := other.Route(t.Context(), among())
 			wantError(t, err, r.dir)
-			must(t, other.Reset(t.Context()))
+			reset(t, other)
 			wantRoutes(t, "10.2.0.0/24>192.0.2.2", "fd00:2::/64>2001:db8::2")
 			wantExempt(t, "10.2.0.0/24", "fd00:2::/64")
 
 			r.options.Routes, r.options.Bridge = false, bridge
-			n := r.open(t)
-			background(t, func(ctx context.Context) { _ = n.Run(ctx) })
+			background(t, r.openRouter(t).WithdrawUntilDone)
 			awaitRoutes(t, "the gate went off")
 			eventually(t, func() bool { return len(exemptions(t)) == 0 }, func() string { return firewall(t) })
 			if left := shownRoutes(t, "proto boot"); !slices.Contains(left, "10.9.0.0/24>192.0.2.9") {
@@ -172,7 +150,7 @@ func TestForeignRoutesAreLeftAlone(t *testing.T) {
 	}
 	wantRoutes(t)
 	apply(t, n, among())
-	must(t, n.Reset(t.Context()))
+	reset(t, n)
 	if diff := cmp.Diff(want, shownRoutes(t, "proto boot")); diff != "" {
 		t.Error(diff)
 	}
@@ -220,10 +198,11 @@ func TestOddPeersGetNoRouteAndHarmNoOther(t *testing.T) {
 				t.Errorf("got %+v, want the cause %q", routing, c.cause)
 			}
 			wantRoutes(t, "10.2.0.0/24>192.0.2.2", "fd00:2::/64>2001:db8::2")
-			if exempt := slices.ContainsFunc(n.bridge.peers, func(p netip.Prefix) bool {
+			if exempt := slices.ContainsFunc(exemptions(t), func(cidr string) bool {
+				p := netip.MustParsePrefix(cidr)
 				return p.Bits() <= odd.PodCIDRs[0].Bits() && p.Overlaps(odd.PodCIDRs[0])
 			}); exempt != c.exempt {
-				t.Errorf("exempt: %v", n.bridge.peers)
+				t.Errorf("exempt: %v", exemptions(t))
 			}
 		})
 	}
@@ -276,10 +255,10 @@ func TestOfTwoNodesWithOneRangeTheYoungerIsAtFault(t *testing.T) {
 	n := r.openRouter(t)
 	// No node routes a range as wide as the first, so it takes nothing away.
 	topology := among(peer("greedy", "10.0.0.0/8", "192.0.2.8"), peer("twin", "10.1.0.0/24", "192.0.2.9"))
-	for elders, want := range []bool{false, false, true} {
-		topology.SelfIndex = elders
+	for older, want := range []bool{false, false, true} {
+		topology.SelfIndex = older
 		if fault := apply(t, n, topology).Fault; (fault != "") != want || want && !strings.Contains(fault, "node twin") {
-			t.Errorf("with %d older peers the fault is %q", elders, fault)
+			t.Errorf("with %d older peers the fault is %q", older, fault)
 		}
 	}
 }
@@ -295,22 +274,4 @@ func TestHundredsOfPeersTakeFewRules(t *testing.T) {
 		t.Errorf("got %+v and %d routes", routing, len(ourRoutes(t)))
 	}
 	wantExempt(t, "10.2.0.0/15")
-}
-
-func TestMergeKeepsExactlyTheSameAddresses(t *testing.T) {
-	address := func(last int) netip.Addr { return netip.AddrFrom4([4]byte{10, 0, 0, byte(last)}) }
-	random := rand.New(rand.NewPCG(1, 2))
-	for range 1000 {
-		var ranges []netip.Prefix
-		for range random.IntN(20) {
-			ranges = append(ranges, netip.PrefixFrom(address(random.IntN(64)), 28+random.IntN(5)).Masked())
-		}
-		merged := merge(ranges)
-		for last := range 128 {
-			holds := func(p netip.Prefix) bool { return p.Contains(address(last)) }
-			if slices.ContainsFunc(ranges, holds) != slices.ContainsFunc(merged, holds) {
-				t.Fatalf("%v became %v, which differs at %s", ranges, merged, address(last))
-			}
-		}
-	}
 }

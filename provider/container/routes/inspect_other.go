@@ -1,6 +1,6 @@
 //go:build !linux
 
-package network
+package routes
 
 import (
 	"errors"
@@ -8,7 +8,7 @@ import (
 	"github.com/vkubelet/vkubelet/provider"
 )
 
-// InspectRoutes says how the host's routes stand, and changes nothing.
-func InspectRoutes(provider.Topology) (provider.Routing, error) {
+// Inspect says how the host's routes stand, and changes nothing.
+func Inspect(provider.Topology) (provider.Routing, error) {
 	return provider.Routing{}, errors.New("routes to pods need Linux")
 }

@@ -1,26 +1,41 @@
 //go:build linux
 
-package network
+package routes
 
 import (
 	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
+	"math"
 	"slices"
 	"time"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+	"k8s.io/apimachinery/pkg/util/wait"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/container/network"
 )
 
-// firstRetry and lastRetry bound the pause before the kernel is asked again.
-const firstRetry, lastRetry = 50 * time.Millisecond, 30 * time.Second
+// Router implements provider.Router.
+type Router struct {
+	// Network has the bridge that the routes of other nodes lead to.
+	Network *network.Network
+	Log     *slog.Logger
+}
 
-// InspectRoutes says how the host's routes stand, and changes nothing.
-func InspectRoutes(topology provider.Topology) (provider.Routing, error) {
+// maxRetryDelay is the longest wait before the kernel is asked again.
+const maxRetryDelay = 30 * time.Second
+
+func newBackoff() wait.Backoff {
+	return wait.Backoff{Duration: 50 * time.Millisecond, Factor: 2, Cap: maxRetryDelay, Steps: math.MaxInt}
+}
+
+// Inspect says how the host's routes stand, and changes nothing.
+func Inspect(topology provider.Topology) (provider.Routing, error) {
 	plan, err := planRoutes(topology)
 	for _, h := range plan.add {
 		plan.Missing = append(plan.Missing, h.to)
@@ -29,25 +44,22 @@ func InspectRoutes(topology provider.Topology) (provider.Routing, error) {
 }
 
 // Route implements provider.Router.
-func (n *Network) Route(ctx context.Context, topology provider.Topology) (provider.Routing, error) {
-	cidrs, unusable := parsePodCIDRs(texts(topology.Self.PodCIDRs))
+func (r Router) Route(ctx context.Context, topology provider.Topology) (provider.Routing, error) {
+	cidrs, unusable := network.ParsePodCIDRs(toStrings(topology.Self.PodCIDRs))
 	if unusable != nil {
 		// The pods of a Node that is registering again still use the routes that it has.
 		return provider.Routing{Fault: unusable.Error()}, nil //nolint:nilerr // No retry helps; a change of the Node does.
 	}
 	// Owning the bridge is what makes the marked routes this agent's.
-	if _, err := n.bridge.prepare(ctx, cidrs); err != nil {
+	if err := r.Network.KeepReachable(ctx, cidrs); err != nil {
 		return provider.Routing{}, err
 	}
 	plan, err := planRoutes(topology)
-	if err == nil {
-		err = n.bridge.keepReachable(ctx, cidrs, plan.addresses)
-	}
 	if err != nil {
 		return provider.Routing{}, err
 	}
 	// A connection stays masqueraded for life, so the exemption comes before the route.
-	if err := n.bridge.exempt(ctx, plan.exempt); err != nil {
+	if err := r.Network.ExemptPeers(ctx, plan.exempt); err != nil {
 		return plan.Routing, err
 	}
 	for _, route := range plan.drop {
@@ -58,7 +70,7 @@ func (n *Network) Route(ctx context.Context, topology provider.Topology) (provid
 		switch refusal := netlink.RouteAdd(h.route()); {
 		case refusal == nil:
 			plan.Routed++
-			n.host.Log.Info("route added", "to", h.to, "via", h.via, "peer", plan.owners[h.to])
+			r.Log.Info("route added", "to", h.to, "via", h.via, "peer", plan.owners[h.to])
 		case concernsOneRoute(refusal):
 			cause := fmt.Sprintf("the kernel refuses a route through %s: %v", h.via, refusal)
 			plan.Unrouted = append(plan.Unrouted, provider.Unrouted{Node: plan.owners[h.to], CIDR: h.to, Cause: cause})
@@ -74,4 +86,28 @@ func (n *Network) Route(ctx context.Context, topology provider.Topology) (provid
 func concernsOneRoute(err error) bool {
 	errno, _ := errors.AsType[unix.Errno](err)
 	return slices.Contains([]unix.Errno{unix.EINVAL, unix.EEXIST, unix.ENETUNREACH, unix.EHOSTUNREACH, unix.ENETDOWN, unix.ENODEV}, errno)
+}
+
+// Withdraw removes the routes and their exemptions from masquerading, if this agent's state folder ever had any.
+func (r Router) Withdraw(ctx context.Context) error {
+	return r.Network.ForgetPeers(ctx, func() error {
+		table, err := readRouteTable()
+		for _, route := range table.ours {
+			err = cmp.Or(err, deleteRoute(route))
+		}
+		return err
+	})
+}
+
+// WithdrawUntilDone repeats Withdraw until it succeeds or ctx ends. It is for an agent whose Routes gate is off.
+func (r Router) WithdrawUntilDone(ctx context.Context) {
+	warned := false
+	_ = newBackoff().DelayFunc().Until(ctx, true, true, func(ctx context.Context) (bool, error) {
+		err := r.Withdraw(ctx)
+		if err != nil && ctx.Err() == nil && !warned {
+			r.Log.Warn("the Routes gate is off, but its routes remain; trying again", "error", err)
+			warned = true
+		}
+		return err == nil, nil
+	})
 }

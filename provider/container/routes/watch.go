@@ -1,6 +1,6 @@
 //go:build linux
 
-package network
+package routes
 
 import (
 	"bytes"
@@ -15,74 +15,77 @@ import (
 
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
+
+	"github.com/vkubelet/vkubelet/provider/container/network"
 )
 
-// reloadTime lets a firewall's script end first, so that the jumps to our chains come after its rules.
-const reloadTime = time.Second
+// reloadDelay lets a firewall's script end first, so that the jumps to our chains come after its rules.
+const reloadDelay = time.Second
 
-// feed is a kind of change that the kernel announces.
-type feed struct {
-	of       string
+// subscription is a kind of change that the kernel announces.
+type subscription struct {
+	name     string
 	protocol int
 	groups   []uint
 	matters  func(syscall.NetlinkMessage) bool
 }
 
-// routeFeed has links and addresses too: the IPv4 routes that go with one go unannounced.
-func routeFeed() feed {
-	return feed{"routes", unix.NETLINK_ROUTE, []uint{
+// routeChanges includes links and addresses, as the kernel does not announce the IPv4 routes that it removes with one.
+func routeChanges() subscription {
+	return subscription{"routes", unix.NETLINK_ROUTE, []uint{
 		unix.RTNLGRP_IPV4_ROUTE, unix.RTNLGRP_IPV6_ROUTE, unix.RTNLGRP_IPV4_IFADDR, unix.RTNLGRP_IPV6_IFADDR,
 		unix.RTNLGRP_LINK, unix.RTNLGRP_IPV4_NETCONF, unix.RTNLGRP_IPV6_NETCONF,
-	}, bearsOnRoutes}
+	}, affectsRoutes}
 }
 
-// firewallFeed is silent under legacy iptables. A message names its rule's chain, and the one that it jumps to.
-func firewallFeed() feed {
-	return feed{"firewall", unix.NETLINK_NETFILTER, []uint{unix.NFNLGRP_NFTABLES}, func(message syscall.NetlinkMessage) bool {
-		return bytes.Contains(message.Data, []byte(chainPrefix))
+// firewallChanges gets no messages under legacy iptables. A message names its rule's chain, and the one that it jumps to.
+func firewallChanges() subscription {
+	return subscription{"firewall", unix.NETLINK_NETFILTER, []uint{unix.NFNLGRP_NFTABLES}, func(message syscall.NetlinkMessage) bool {
+		return bytes.Contains(message.Data, []byte(network.ChainPrefix))
 	}}
 }
 
 // WatchRoutes implements provider.Router.
-func (n *Network) WatchRoutes(ctx context.Context, drifted func()) {
-	reloaded := time.AfterFunc(reloadTime, func() {
-		n.bridge.doubtRules()
+func (r Router) WatchRoutes(ctx context.Context, drifted func()) {
+	reloaded := time.AfterFunc(reloadDelay, func() {
+		r.Network.RecheckRules()
 		drifted()
 	})
 	defer reloaded.Stop()
 	var watches sync.WaitGroup
-	watches.Go(func() { firewallFeed().follow(ctx, n.host.Log, func() { reloaded.Reset(reloadTime) }) })
-	watches.Go(func() { routeFeed().follow(ctx, n.host.Log, drifted) })
+	watches.Go(func() { firewallChanges().follow(ctx, r.Log, func() { reloaded.Reset(reloadDelay) }) })
+	watches.Go(func() { routeChanges().follow(ctx, r.Log, drifted) })
 	watches.Wait()
 }
 
 // follow calls changed for each message that matters, and whenever some may have been missed.
-func (f feed) follow(ctx context.Context, log *slog.Logger, changed func()) {
-	pause := firstRetry
+func (s subscription) follow(ctx context.Context, log *slog.Logger, changed func()) {
+	backoff, warned := newBackoff(), false
 	for {
 		began := time.Now()
-		err := f.listen(ctx, changed)
-		if errors.Is(err, unix.EPROTONOSUPPORT) {
-			return // The kernel was built without it.
+		err := s.listen(ctx, changed)
+		if ctx.Err() != nil || errors.Is(err, unix.EPROTONOSUPPORT) {
+			return // The latter is from a kernel that was built without the protocol.
 		}
 		// An overflow only says that much has changed at once.
-		if errors.Is(err, unix.ENOBUFS) || time.Since(began) > lastRetry {
-			pause = firstRetry
+		overflowed := errors.Is(err, unix.ENOBUFS)
+		if overflowed || time.Since(began) > maxRetryDelay {
+			backoff, warned = newBackoff(), false
 		}
-		if ctx.Err() == nil && !errors.Is(err, unix.ENOBUFS) && pause == firstRetry {
-			log.Warn("cannot follow the host's "+f.of+"; trying again", "error", err)
+		if !overflowed && !warned {
+			log.Warn("cannot follow the host's network changes; trying again", "changes", s.name, "error", err)
+			warned = true
 		}
 		select {
 		case <-ctx.Done():
 			return
-		case <-time.After(pause):
-			pause = min(2*pause, lastRetry)
+		case <-time.After(backoff.Step()):
 		}
 	}
 }
 
-func (f feed) listen(ctx context.Context, changed func()) error {
-	socket, err := nl.Subscribe(f.protocol, f.groups...)
+func (s subscription) listen(ctx context.Context, changed func()) error {
+	socket, err := nl.Subscribe(s.protocol, s.groups...)
 	if err != nil {
 		return err
 	}
@@ -94,18 +97,18 @@ func (f feed) listen(ctx context.Context, changed func()) error {
 		if err != nil {
 			return err
 		}
-		if slices.ContainsFunc(messages, f.matters) {
+		if slices.ContainsFunc(messages, s.matters) {
 			changed()
 		}
 	}
 }
 
-// bearsOnRoutes leaves out what comes and goes with each pod: its link, and that link's link-local address and route.
-func bearsOnRoutes(message syscall.NetlinkMessage) bool {
+// affectsRoutes leaves out what comes and goes with each pod: its link, and that link's link-local address and route.
+func affectsRoutes(message syscall.NetlinkMessage) bool {
 	switch message.Header.Type {
 	case unix.RTM_NEWLINK:
 		name := unix.ByteSliceToString(attributeOf(message, unix.IFLA_IFNAME))
-		if name == bridgeName {
+		if name == network.BridgeName {
 			// Its carrier comes and goes with the pods.
 			return nl.DeserializeIfInfomsg(message.Data).Flags&unix.IFF_UP == 0
 		}

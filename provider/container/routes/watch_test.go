@@ -1,6 +1,6 @@
 //go:build linux
 
-package network
+package routes
 
 import (
 	"bytes"
@@ -18,14 +18,8 @@ import (
 	"github.com/vishvananda/netlink/nl"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/container/network"
 )
-
-// background runs a task until the test's clean-up.
-func background(t *testing.T, task func(context.Context)) {
-	var running sync.WaitGroup
-	t.Cleanup(running.Wait)
-	running.Go(func() { task(t.Context()) })
-}
 
 // mender makes a pass at each drift, as the agent does.
 type mender struct {
@@ -35,7 +29,7 @@ type mender struct {
 	last atomic.Pointer[provider.Routing]
 }
 
-func mendRoutes(t *testing.T, n *Network) *mender {
+func mendRoutes(t *testing.T, n Router) *mender {
 	k, wake := &mender{t: t}, make(chan struct{}, 1)
 	k.last.Store(&provider.Routing{Fault: "no pass yet"})
 	background(t, func(ctx context.Context) {
@@ -104,12 +98,12 @@ func TestDriftIsRepaired(t *testing.T) {
 		awaitRoutes(t, lines, want...)
 	}
 
-	for _, f := range []family{ipv4(), ipv6()} {
-		must(t, os.WriteFile(f.forwarding, []byte("0"), 0o600))
-		eventually(t, func() bool { return command(t, "cat "+f.forwarding) == "1\n" }, func() string { return f.forwarding + " stays off" })
+	for _, forwarding := range []string{"/proc/sys/net/ipv4/ip_forward", "/proc/sys/net/ipv6/conf/all/forwarding"} {
+		must(t, os.WriteFile(forwarding, []byte("0"), 0o600))
+		eventually(t, func() bool { return command(t, "cat "+forwarding) == "1\n" }, func() string { return forwarding + " stays off" })
 	}
-	change("link set " + bridgeName + " down")
-	eventually(t, func() bool { return slices.Contains(shownRoutes(t, "dev "+bridgeName), "10.1.0.0/24") },
+	change("link set " + network.BridgeName + " down")
+	eventually(t, func() bool { return slices.Contains(shownRoutes(t, "dev "+network.BridgeName), "10.1.0.0/24") },
 		func() string { return "the bridge stays down" })
 
 	// The second time there is no IPv6 address, whose loss would be announced.
@@ -158,43 +152,24 @@ func TestAFirewallsReloadIsRepaired(t *testing.T) {
 func TestOnlyChangesToOurRulesAreHeard(t *testing.T) {
 	r := newRig(t)
 	useIPTables(t, "nft")
-	attach(t, r.openBridge(t, "10.1.0.0/24"), withPorts("web"))
-	feed := firewallFeed()
+	attach(t, r.open(t, "10.1.0.0/24"), "web")
+	changes := firewallChanges()
 	for line, want := range map[string]bool{
 		"-N OTHER": false,
 		"-t nat -D POSTROUTING -j " + masqueradeChain: true,
 		"-F " + forwardChain:                          true,
 	} {
-		socket, err := nl.Subscribe(feed.protocol, feed.groups...)
+		socket, err := nl.Subscribe(changes.protocol, changes.groups...)
 		must(t, err)
 		defer socket.Close()
 		command(t, "iptables "+line)
 		messages, _, err := socket.Receive()
 		must(t, err)
-		if got := slices.ContainsFunc(messages, feed.matters); got != want {
+		if got := slices.ContainsFunc(messages, changes.matters); got != want {
 			t.Errorf("iptables %s: heard is %t", line, got)
 		}
 	}
 	command(t, "iptables -X OTHER")
-}
-
-// A write would be heard as drift, and so cause the next.
-func TestRulesThatAreRightAreNotWrittenAgain(t *testing.T) {
-	for _, backEnd := range []string{"nft", "legacy"} {
-		t.Run(backEnd, func(t *testing.T) {
-			r := newRig(t)
-			useIPTables(t, backEnd)
-			uplink(t, 1500)
-			n := r.openRouter(t)
-			apply(t, n, among(neighbour(2), peer("odd", "10.3.0.1/32", "fd00:0:0:3::/112", "2001:db8:0:0:1::/80")))
-			for _, name := range []string{"iptables-restore", "ip6tables-restore"} {
-				r.plugin(t, name, "echo a write >&2; exit 1")
-			}
-			t.Setenv("PATH", r.options.BinDirs[0]+":"+os.Getenv("PATH"))
-			must(t, ensureRules(t.Context(), n.bridge.cidrs(), n.bridge.peers))
-			wantError(t, ensureRules(t.Context(), n.bridge.cidrs(), nil), "a write")
-		})
-	}
 }
 
 func TestWatchSurvivesAnOverflow(t *testing.T) {
@@ -204,7 +179,7 @@ func TestWatchSurvivesAnOverflow(t *testing.T) {
 	heard, resume := make(chan struct{}), make(chan struct{})
 	var calls atomic.Int64
 	background(t, func(ctx context.Context) {
-		routeFeed().follow(ctx, n.host.Log, func() {
+		routeChanges().follow(ctx, n.Log, func() {
 			if calls.Add(1) == 1 {
 				close(heard)
 				<-resume
@@ -214,7 +189,7 @@ func TestWatchSurvivesAnOverflow(t *testing.T) {
 	<-heard
 	for i := range flood {
 		to := netip.PrefixFrom(netip.AddrFrom4([4]byte{10, 50, byte(i / 256), byte(i)}), 32)
-		if err := netlink.RouteAdd(hop{to: to, via: netip.MustParseAddr("192.0.2.2")}.route()); err != nil {
+		if err := netlink.RouteAdd(peerRoute{to: to, via: netip.MustParseAddr("192.0.2.2")}.route()); err != nil {
 			t.Error(err)
 			break
 		}
@@ -231,19 +206,19 @@ func TestWatchSurvivesAnOverflow(t *testing.T) {
 }
 
 func TestAPodsStartAndEndAskForNoPass(t *testing.T) {
-	n := newRig(t).openBridge(t, "10.1.0.0/24", "fd00:1::/64")
-	attach(t, n, withPorts("first"))
-	socket, err := nl.Subscribe(routeFeed().protocol, routeFeed().groups...)
+	n := newRig(t).open(t, "10.1.0.0/24", "fd00:1::/64")
+	attach(t, n, "first")
+	socket, err := nl.Subscribe(routeChanges().protocol, routeChanges().groups...)
 	must(t, err)
 	defer socket.Close()
-	netns, _ := attach(t, n, withPorts("second"))
-	must(t, n.Detach(t.Context(), "uid-second", netns))
-	command(t, "ip route add 10.99.0.0/24 dev "+bridgeName)
+	netns, _ := attach(t, n, "second")
+	must(t, n.Network.Detach(t.Context(), "uid-second", netns))
+	command(t, "ip route add 10.99.0.0/24 dev "+network.BridgeName)
 	for ignored := 0; ; {
 		messages, _, err := socket.Receive()
 		must(t, err)
 		for _, message := range messages {
-			if !bearsOnRoutes(message) {
+			if !affectsRoutes(message) {
 				ignored++
 				continue
 			}
