@@ -31,6 +31,7 @@ import (
 	"github.com/vkubelet/vkubelet/provider/container/evict"
 	"github.com/vkubelet/vkubelet/provider/container/image"
 	"github.com/vkubelet/vkubelet/provider/container/network"
+	"github.com/vkubelet/vkubelet/provider/container/routes"
 	"github.com/vkubelet/vkubelet/provider/mock"
 	"github.com/vkubelet/vkubelet/provider/plugin"
 	"github.com/vkubelet/vkubelet/provider/process"
@@ -369,7 +370,7 @@ func doctor(environ map[string]string, stdout io.Writer) int {
 	// The libraries' own complaints would only repeat its findings.
 	telemetry.RouteLibraries(slog.New(slog.DiscardHandler))
 	check := func(ctx context.Context, config *agent.Config) error { return kindOf(config).diagnose(ctx, config) }
-	options := agent.DoctorOptions{Environ: environ, CheckProvider: check, InspectRoutes: network.InspectRoutes, CheckTelemetry: telemetry.Check, Version: buildVersion(), Out: stdout}
+	options := agent.DoctorOptions{Environ: environ, CheckProvider: check, InspectRoutes: routes.Inspect, CheckTelemetry: telemetry.Check, Version: buildVersion(), Out: stdout}
 	if agent.Doctor(context.Background(), options) {
 		return 0
 	}

@@ -18,6 +18,7 @@ import (
 	"github.com/vkubelet/vkubelet/provider/container/evict"
 	"github.com/vkubelet/vkubelet/provider/container/image"
 	"github.com/vkubelet/vkubelet/provider/container/network"
+	"github.com/vkubelet/vkubelet/provider/container/routes"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 	"github.com/vkubelet/vkubelet/provider/supervisor/cgroup"
 )
@@ -35,13 +36,14 @@ func Opener(options Options) provider.Open {
 		}
 		r.reportDamagedImages()
 		r.evictor = evict.New(r.evictOptions())
-		return &node{Supervisor: r.pods, runtime: r}, nil
+		return &node{Supervisor: r.pods, Router: routes.Router{Network: r.network, Log: host.Log}, runtime: r}, nil
 	}
 }
 
 // node adds to the supervisor what concerns the host as a whole.
 type node struct {
 	*supervisor.Supervisor
+	routes.Router
 	runtime *ociRuntime
 }
 
@@ -49,6 +51,12 @@ func (n *node) Run(ctx context.Context) error {
 	tasks, ctx := errgroup.WithContext(ctx)
 	for _, run := range []func(context.Context) error{n.Supervisor.Run, n.runtime.network.Run, n.runtime.evictor.Run} {
 		tasks.Go(func() error { return run(ctx) })
+	}
+	if !n.runtime.options.Network.Routes {
+		tasks.Go(func() error {
+			n.WithdrawUntilDone(ctx)
+			return nil
+		})
 	}
 	return tasks.Wait()
 }
@@ -68,17 +76,7 @@ func (n *node) Suspend(ctx context.Context, by time.Time) error {
 // Reset implements provider.Resetter.
 func (n *node) Reset(ctx context.Context) error {
 	r := n.runtime
-	return errors.Join(r.network.Reset(ctx), r.cgroups.Reset(), r.images.Reset(), removeMounted(r.runDir))
-}
-
-// Route implements provider.Router.
-func (n *node) Route(ctx context.Context, topology provider.Topology) (provider.Routing, error) {
-	return n.runtime.network.Route(ctx, topology)
-}
-
-// WatchRoutes implements provider.Router.
-func (n *node) WatchRoutes(ctx context.Context, drifted func()) {
-	n.runtime.network.WatchRoutes(ctx, drifted)
+	return errors.Join(n.Withdraw(ctx), r.network.Reset(ctx), r.cgroups.Reset(), r.images.Reset(), removeMounted(r.runDir))
 }
 
 // ociRuntime is the supervisor.Runtime of OCI containers.
