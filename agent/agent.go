@@ -1,3 +1,5 @@
+// Package agent holds the order in which the parts of the node agent start and stop.
+// A program does not call it itself, but through package cli.
 package agent
 
 import (
@@ -10,14 +12,14 @@ import (
 	"time"
 
 	"golang.org/x/sync/errgroup"
-	v1 "k8s.io/api/core/v1"
 
+	"github.com/vkubelet/vkubelet/agent/config"
+	"github.com/vkubelet/vkubelet/agent/gates"
 	"github.com/vkubelet/vkubelet/agent/statedir"
 	"github.com/vkubelet/vkubelet/agent/systemd"
 	"github.com/vkubelet/vkubelet/httpapi"
 	"github.com/vkubelet/vkubelet/kube"
 	"github.com/vkubelet/vkubelet/kube/leader"
-	"github.com/vkubelet/vkubelet/provider"
 )
 
 // shutdownLimit is how long the agent waits for its parts to stop. Leaving one
@@ -26,11 +28,8 @@ const shutdownLimit = 3 * time.Second
 
 // Options is what Run needs.
 type Options struct {
-	// Config comes from LoadConfig.
-	Config *Config
-	Open   provider.Open
-	// Trim, if set, drops from each pod what the provider will not read.
-	Trim    func(*v1.Pod)
+	// Config comes from config.Load.
+	Config  *config.Config
 	Version string
 	Log     *slog.Logger
 	// Metrics serves /metrics.
@@ -63,10 +62,10 @@ func Run(ctx context.Context, opts Options) error {
 	a.Log.Info("starting", "version", a.Version, "provider", a.Config.Provider, "stateDir", a.Config.StateDir)
 
 	var err error
-	tenant := statedir.Tenant{Node: a.Config.NodeName, Provider: string(a.Config.Provider)}
+	tenant := statedir.Tenant{Node: a.Config.NodeName, Provider: a.Config.Provider}
 	if a.state, err = statedir.Open(string(a.Config.StateDir), tenant); err != nil {
 		if _, misnamed := errors.AsType[*statedir.TenantError](err); misnamed {
-			return &ConfigError{[]string{err.Error()}}
+			return &config.Error{Mistakes: []string{err.Error()}}
 		}
 		return err
 	}
@@ -76,7 +75,6 @@ func Run(ctx context.Context, opts Options) error {
 	defer stop()
 	a.tasks, a.running = errgroup.WithContext(life)
 	a.launch("systemd", func(ctx context.Context) error { return a.service.Run(ctx, a.status, a.health.CheckLive) })
-	a.launch("memory", returnMemory)
 	a.tasks.Go(a.start)
 	stopped := make(chan error, 1)
 	go func() {
@@ -114,7 +112,7 @@ func (a *agent) start() error {
 	if err != nil {
 		return err
 	}
-	if err := a.requireRights(ctx, client); err != nil {
+	if err := gates.RequireRights(ctx, a.Config, client, a.Log); err != nil {
 		return err
 	}
 	if a.Config.LeaderElect {
@@ -133,7 +131,7 @@ func (a *agent) start() error {
 	context.AfterFunc(a.running, events.Close)
 	n := a.newNode(client, server, events)
 	// The Node comes last, so that no pod is sent to an agent that cannot serve it.
-	for _, step := range []func(context.Context) error{n.syncWatches, n.nodes.Claim, n.adoptPods, n.serveKubeletAPI, n.prepareDuties, n.register} {
+	for _, step := range []func(context.Context) error{n.syncWatches, n.nodes.Claim, n.adoptPods, n.serveKubeletAPI, n.prepareGates, n.register} {
 		if err := step(ctx); err != nil {
 			return err
 		}

@@ -12,6 +12,7 @@ import (
 	"k8s.io/apiserver/pkg/authentication/authenticator"
 	"k8s.io/apiserver/pkg/authorization/authorizer"
 
+	"github.com/vkubelet/vkubelet/agent/reload"
 	"github.com/vkubelet/vkubelet/httpapi"
 	"github.com/vkubelet/vkubelet/kube"
 	"github.com/vkubelet/vkubelet/kube/auth"
@@ -33,7 +34,7 @@ func (n *servedNode) serveKubeletAPI(context.Context) error {
 	if err != nil {
 		return err
 	}
-	listener, err := net.Listen("tcp", config.listenOn(config.KubeletPort))
+	listener, err := net.Listen("tcp", config.ListenOn(config.KubeletPort))
 	if err != nil {
 		return fmt.Errorf("cannot serve the kubelet API: %w; check KUBELET_PORT and VKUBELET_LISTEN_ADDRESS", err)
 	}
@@ -61,17 +62,17 @@ func (n *servedNode) serveKubeletAPI(context.Context) error {
 func (a *agent) servingCertificate(client *kube.Client, ip netip.Addr) (func(*tls.ClientHelloInfo) (*tls.Certificate, error), error) {
 	config := a.Config
 	var ips []net.IP
-	for _, address := range config.nodeIPs(ip) {
+	for _, address := range config.NodeIPs(ip) {
 		ips = append(ips, address.AsSlice())
 	}
-	signed := join.Serving{Client: client, Dir: config.pkiDir(), NodeName: config.NodeName, IPs: ips, Log: a.Log}
-	first := config.servingCert
+	signed := join.Serving{Client: client, Dir: config.PKIDir(), NodeName: config.NodeName, IPs: ips, Log: a.Log}
+	first := config.ServingCert
 	if config.ServingCertCSR {
 		first = signed.Stored()
 	}
 	if first == nil {
 		var err error
-		if first, err = httpapi.SelfSigned(config.pkiDir(), config.NodeName, ips); err != nil {
+		if first, err = httpapi.SelfSigned(config.PKIDir(), config.NodeName, ips); err != nil {
 			return nil, err
 		}
 	}
@@ -82,14 +83,14 @@ func (a *agent) servingCertificate(client *kube.Client, ip netip.Addr) (func(*tl
 	case config.ServingCertCSR:
 		a.launch("serving certificate", func(ctx context.Context) error { signed.Run(ctx, current.Store); return nil })
 	case config.CertFile != "":
-		a.reloadPair("serving certificate", string(config.CertFile), string(config.KeyFile), current.Load, current.Store)
+		a.reloadPair("serving", string(config.CertFile), string(config.KeyFile), current.Load, current.Store)
 	}
 	return func(*tls.ClientHelloInfo) (*tls.Certificate, error) { return current.Load(), nil }, a.publishExpiry("serving", current.Load)
 }
 
 // kubeletAuth returns the guards of the kubelet API.
 func (a *agent) kubeletAuth(client *kube.Client) (authenticator.Request, authorizer.Authorizer, error) {
-	bundle, file := a.Config.clientCA, string(a.Config.ClientCAFile)
+	bundle, file := a.Config.ClientCA, string(a.Config.ClientCAFile)
 	if file == "" {
 		bundle, file = client.Credentials.CA, client.Credentials.CAFile
 	}
@@ -103,7 +104,10 @@ func (a *agent) kubeletAuth(client *kube.Client) (authenticator.Request, authori
 		return nil, nil, err
 	}
 	if file != "" {
-		a.reloadClientCA(file, clientCA)
+		a.launch("client CA reload", func(ctx context.Context) error {
+			reload.Authorities(ctx, a.Log.With("certificate", "client CA"), file, bundle, clientCA.Set)
+			return nil
+		})
 	}
 	return auth.New(client, clientCA)
 }

@@ -11,6 +11,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/wait"
 
+	"github.com/vkubelet/vkubelet/agent/gates"
 	"github.com/vkubelet/vkubelet/agent/pods"
 	"github.com/vkubelet/vkubelet/kube"
 	"github.com/vkubelet/vkubelet/kube/inputs"
@@ -34,8 +35,8 @@ type servedNode struct {
 
 	provider provider.Provider
 	port     int32
-	// duties each launch one that is prepared.
-	duties []func()
+	// startGates launches the controllers that prepareGates made.
+	startGates func()
 }
 
 func (n *servedNode) PodChanged(uid types.UID) { n.pods.PodChanged(uid) }
@@ -46,17 +47,17 @@ func (n *servedNode) Event(event provider.Event) {
 
 func (a *agent) newNode(client *kube.Client, server kube.Server, events *kube.Events) *servedNode {
 	config := a.Config
-	settings := config.nodeSettings()
+	settings := config.NodeSettings()
 	if !settings.IP.IsValid() {
 		settings.IP = server.LocalIP
 		if settings.IP.IsLoopback() {
 			a.Log.Warn("the Node's address is a loopback one; unless the API server runs on this host, set VKUBELET_NODE_IP", "ip", settings.IP)
 		}
 	}
-	settings.AgentID, settings.ServerVersion = config.agentID(a.state.AgentID(), settings.IP), server.Version
+	settings.AgentID, settings.ServerVersion = config.AgentID(a.state.AgentID(), settings.IP), server.Version
 
 	n := &servedNode{agent: a, client: client, ip: settings.IP, events: events}
-	names := config.nodeNames()
+	names := config.NodeNames()
 	options := make([]node.Options, len(names))
 	for i, name := range names {
 		options[i] = n.nodeOptions(settings, name)
@@ -76,18 +77,18 @@ func (a *agent) newNode(client *kube.Client, server kube.Server, events *kube.Ev
 		Log:               a.Log,
 	})
 	var podInputs pods.Inputs = n.inputs
-	if !config.Provider.takesInputs() {
+	if config.Kind.Capabilities.Simulated {
 		podInputs = noInputs{}
 	}
 	n.pods = pods.New(pods.Options{
 		Client:         client,
 		NodeNames:      names,
-		Trim:           a.Trim,
+		Trim:           config.Kind.TrimPod,
 		Namespace:      config.Namespace,
 		Workers:        config.PodSyncWorkers,
 		Resync:         config.ResyncPeriod,
-		AwaitRoom:      config.Provider.remote(),
-		SkipDaemonPods: config.Provider != Container,
+		AwaitRoom:      !config.Kind.Capabilities.NoQueue,
+		SkipDaemonPods: !config.Kind.Capabilities.DaemonSetPods,
 		Taint:          settings.Taint,
 		Node:           n.nodes.Node,
 		RereadNode:     n.nodes.Reread,
@@ -173,7 +174,7 @@ func (n *servedNode) adoptPods(ctx context.Context) error {
 	if second := n.Config.NodeSecondIP; second.IsValid() {
 		host.NodeSecondIP = second.String()
 	}
-	if host.ClusterID == "" && n.Config.Provider == Cluster {
+	if host.ClusterID == "" && n.Config.Kind.Capabilities.NeedsClusterID {
 		err = kube.Await(ctx, n.Log, "the Service that identifies this cluster", func(context.Context) (err error) {
 			host.ClusterID, err = n.inputs.ClusterID()
 			return err
@@ -182,14 +183,22 @@ func (n *servedNode) adoptPods(ctx context.Context) error {
 			return err
 		}
 	}
-	if n.provider, err = n.Open(ctx, host); err != nil {
+	if n.provider, err = n.Config.ProviderSettings.Open(ctx, host); err != nil {
 		return fmt.Errorf("cannot open the %s provider: %w", n.Config.Provider, err)
 	}
-	n.launch(string(n.Config.Provider)+" provider", n.provider.Run)
+	n.launch(n.Config.Provider+" provider", n.provider.Run)
 	if err := n.nodes.Describe(ctx, n.provider); err != nil {
 		return err
 	}
 	return kube.Await(ctx, n.Log, "the provider's pods", func(ctx context.Context) error { return n.pods.Adopt(ctx, n.provider) })
+}
+
+func (n *servedNode) prepareGates(ctx context.Context) (err error) {
+	n.startGates, err = gates.Prepare(ctx, gates.Node{
+		Config: n.Config, Client: n.client, IP: n.ip, Nodes: n.nodes, Events: n.events, Provider: n.provider, Log: n.Log,
+		Launch: n.launch, AwaitSync: n.awaitSync,
+	})
+	return err
 }
 
 // register starts the work on pods only once the Node is this agent's: of two
@@ -200,8 +209,6 @@ func (n *servedNode) register(ctx context.Context) error {
 		return err
 	}
 	n.launch("pod controller", n.pods.Run)
-	for _, launchDuty := range n.duties {
-		launchDuty()
-	}
+	n.startGates()
 	return n.nodes.PublishMetrics(n.running)
 }

@@ -1,0 +1,144 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"log/slog"
+	"os"
+	"os/signal"
+	"runtime"
+	"runtime/debug"
+	"syscall"
+
+	"github.com/vkubelet/vkubelet/agent"
+	"github.com/vkubelet/vkubelet/agent/config"
+	"github.com/vkubelet/vkubelet/agent/doctor"
+	"github.com/vkubelet/vkubelet/agent/reset"
+	"github.com/vkubelet/vkubelet/agent/systemd"
+	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/telemetry"
+)
+
+func (in *invocation) runAgent() int {
+	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM, syscall.SIGINT)
+	defer stop()
+
+	if err := forbidCoreDumps(); err != nil {
+		return in.report(err)
+	}
+	// Private files are made with a private mode; the rest, such as a hostPath, is for pods to read.
+	syscall.Umask(0o022)
+	if in.environ["GOGC"] == "" {
+		debug.SetGCPercent(gcPercent)
+	}
+
+	c, err := config.Load(in.program.Kinds, in.environ)
+	if c == nil {
+		return in.report(err)
+	}
+	if checker, ok := c.ProviderSettings.(provider.HostChecker); ok && err == nil {
+		err = checker.CheckHost()
+	}
+	var tel *telemetry.Telemetry
+	if err == nil {
+		tel, err = telemetry.Setup(ctx, telemetry.Options{
+			Log:    telemetry.LogOptions{Level: slog.Level(c.LogLevel), JSON: c.LogFormat == config.LogJSON},
+			Stderr: in.stderr, Environ: in.environ,
+			Node: c.NodeName, Provider: c.Provider, OS: cmp.Or(c.OS, runtime.GOOS), Version: in.program.Version,
+		})
+	}
+	if err != nil {
+		warnOfUnknown(c, telemetry.NewLogger(in.stderr, telemetry.LogOptions{}))
+		in.report(err)
+		return exitUsage
+	}
+	defer tel.Shutdown()
+	warnOfUnknown(c, tel.Log)
+
+	go returnMemory(ctx)
+	if err := agent.Run(ctx, agent.Options{Config: c, Version: in.program.Version, Log: tel.Log, Metrics: tel.Metrics}); err != nil {
+		tel.Log.Error("vkubelet stopped: "+err.Error(), "node", c.NodeName) //nolint:sloglint // the last line is read by people, and a value would have its quotes escaped
+		return failureCode(err)
+	}
+	return 0
+}
+
+func warnOfUnknown(c *config.Config, log *slog.Logger) {
+	for _, unknown := range c.UnknownVariables() {
+		log.Warn("ignoring an unknown variable", "variable", unknown.Name, "didYouMean", unknown.Nearest)
+	}
+}
+
+func (in *invocation) doctor() int {
+	// The libraries' own complaints would only repeat its findings.
+	telemetry.RouteLibraries(slog.New(slog.DiscardHandler))
+	options := doctor.Options{Kinds: in.program.Kinds, Environ: in.withServiceSettings(systemd.EnvFile), Version: in.program.Version, Out: in.stdout}
+	if !doctor.Run(context.Background(), options) {
+		return exitFailure
+	}
+	return 0
+}
+
+// printConfig prints a wrong configuration too, and then its mistakes.
+func (in *invocation) printConfig() int {
+	c, err := config.Load(in.program.Kinds, in.withServiceSettings(systemd.EnvFile))
+	if c != nil {
+		err = cmp.Or(c.Print(in.stdout), err)
+	}
+	return in.report(err)
+}
+
+func (in *invocation) reset() int {
+	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM, syscall.SIGINT)
+	defer stop()
+	log := telemetry.NewLogger(in.stderr, telemetry.LogOptions{Level: slog.LevelWarn})
+	telemetry.RouteLibraries(log)
+
+	options := reset.Options{Kinds: in.program.Kinds, Environ: in.withServiceSettings(systemd.EnvFile), Out: in.stdout, Log: log}
+	if err := reset.Run(ctx, options); err != nil {
+		return in.report(fmt.Errorf("cannot reset: %w", err))
+	}
+	return 0
+}
+
+func (in *invocation) listProviders() int {
+	for _, kind := range in.program.Kinds {
+		fmt.Fprintf(in.stdout, "%-10s %s\n", kind.Name, kind.Summary)
+	}
+	return 0
+}
+
+func (in *invocation) printVersion() int {
+	fmt.Fprintf(in.stdout, "%s %s (%s, %s/%s)\n", in.program.Name, in.program.Version, runtime.Version(), runtime.GOOS, runtime.GOARCH)
+	return 0
+}
+
+// withServiceSettings lets a command that is run by hand see what the service
+// sees. The environment wins; one that names a provider stands alone.
+func (in *invocation) withServiceSettings(path string) map[string]string {
+	if in.environ[config.ProviderVariable] != "" {
+		return in.environ
+	}
+	text, err := os.ReadFile(path)
+	if err != nil {
+		if !errors.Is(err, fs.ErrNotExist) {
+			fmt.Fprintf(in.stderr, "%s: going on without the service's settings, which root can read: %v\n", in.program.Name, err)
+		}
+		return in.environ
+	}
+	settings, complaints := systemd.ParseEnvFile(string(text))
+	fmt.Fprintln(in.stderr, "Using the settings in", path)
+	for _, complaint := range complaints {
+		fmt.Fprintf(in.stderr, "%s: %s: %s\n", in.program.Name, path, complaint)
+	}
+	for name, value := range in.environ {
+		// A shell's KUBECONFIG is its user's, not the node's.
+		if name != "KUBECONFIG" {
+			settings[name] = value
+		}
+	}
+	return settings
+}

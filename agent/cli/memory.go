@@ -1,0 +1,42 @@
+package cli
+
+import (
+	"context"
+	"runtime"
+	"runtime/debug"
+	"runtime/metrics"
+	"time"
+)
+
+// gcPercent is half Go's default, as most of the agent's heap is a cache that seldom changes.
+const gcPercent = 50
+
+const (
+	calmPeriod = 5 * time.Second
+	// A burst allocates at least burstBytes, and is over when a period allocates less than calmBytes.
+	burstBytes, calmBytes = 4 << 20, 512 << 10
+)
+
+// returnMemory gives back to the host what a burst of work left free. On an idle
+// node the runtime would hold it for minutes.
+func returnMemory(ctx context.Context) {
+	allocated := []metrics.Sample{{Name: "/gc/heap/allocs:bytes"}}
+	ticks := time.NewTicker(calmPeriod)
+	defer ticks.Stop()
+	var atRelease, atTick uint64
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-ticks.C:
+		}
+		metrics.Read(allocated)
+		now := allocated[0].Value.Uint64()
+		if now-atRelease > burstBytes && now-atTick < calmBytes {
+			runtime.GC() // pooled buffers outlast one collection
+			debug.FreeOSMemory()
+			atRelease = now
+		}
+		atTick = now
+	}
+}

@@ -1,0 +1,107 @@
+package config
+
+import (
+	"cmp"
+	"fmt"
+	"io"
+	"maps"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/agnivade/levenshtein"
+
+	"github.com/vkubelet/vkubelet/provider/setting"
+)
+
+// Setting is a variable and the value in effect, which is empty if there is
+// none, or if it is left to the provider or the cluster.
+type Setting struct {
+	Name  string `json:"name"`
+	Value string `json:"value"`
+}
+
+// Settings lists every variable, with secrets hidden.
+func (c *Config) Settings() []Setting {
+	var all []Setting
+	for _, v := range c.Loader.Variables {
+		all = append(all, Setting{v.Name, v.Value()})
+	}
+	return all
+}
+
+// Print writes every variable with its value, default and meaning, secrets hidden.
+func (c *Config) Print(w io.Writer) error {
+	var page strings.Builder
+	var section string
+	for _, v := range c.Loader.Variables {
+		if v.Section != section {
+			section = v.Section
+			fmt.Fprintf(&page, "# %s\n\n", section)
+		}
+		value := v.Value()
+		switch {
+		case v.Problem != nil && v.Given != "":
+			value = v.Quoted() + "  (not valid)"
+		case v.Given == "":
+			value += "  (not set)"
+		case v.GivenAs != v.Name:
+			value += "  (set as " + v.GivenAs + ")"
+		}
+		fmt.Fprintf(&page, "%s=%s\n", v.Name, value)
+		if v.Meaning != "" {
+			fmt.Fprintf(&page, "    %s\n", v.Meaning)
+		}
+		fmt.Fprintf(&page, "    Default: %s\n\n", cmp.Or(v.Default, v.DefaultNote, "none"))
+	}
+
+	page.WriteString("# Telemetry\n\nThe OTEL_* variables have their standard meaning. With none set, nothing is exported.\n")
+	for _, name := range slices.Sorted(maps.Keys(c.environ)) {
+		switch {
+		case !strings.HasPrefix(name, "OTEL_") || c.environ[name] == "":
+		case strings.HasSuffix(name, "_HEADERS"):
+			fmt.Fprintf(&page, "%s=%s\n", name, setting.Hidden)
+		default:
+			fmt.Fprintf(&page, "%s=%s\n", name, setting.Redact(c.environ[name]))
+		}
+	}
+	_, err := io.WriteString(w, page.String())
+	return err
+}
+
+// UnknownVariable is a variable that looks like a setting and is none.
+type UnknownVariable struct {
+	Name, Nearest string
+}
+
+// UnknownVariables finds the VKUBELET_ variables that neither the agent nor a listed provider has.
+func (c *Config) UnknownVariables() []UnknownVariable {
+	var known []string
+	for _, v := range c.Loader.Variables {
+		known = append(known, v.Name)
+		if v.Alias != "" {
+			known = append(known, v.Alias)
+		}
+	}
+	// What Kubernetes adds to a pod for each Service whose name starts with vkubelet.
+	serviceLink := regexp.MustCompile(`_SERVICE_(HOST|PORT(_\w+)?)$|_PORT_\d+_(TCP|UDP|SCTP)(_[A-Z]+)?$`)
+
+	var unknown []UnknownVariable
+	for _, name := range slices.Sorted(maps.Keys(c.environ)) {
+		upper := strings.ToUpper(strings.TrimSpace(name))
+		if !strings.HasPrefix(upper, prefix) || slices.Contains(known, name) ||
+			serviceLink.MatchString(name) || setting.IsServiceLink(c.environ[name]) {
+			continue
+		}
+		nearest := slices.MinFunc(known, func(a, b string) int { return distance(upper, a) - distance(upper, b) })
+		unknown = append(unknown, UnknownVariable{name, nearest})
+	}
+	return unknown
+}
+
+const prefix = "VKUBELET_"
+
+// distance also tries the typed name without its prefix, which some real names lack.
+func distance(typed, known string) int {
+	return min(levenshtein.ComputeDistance(typed, known), levenshtein.ComputeDistance(strings.TrimPrefix(typed, prefix), known))
+}

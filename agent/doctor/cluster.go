@@ -1,0 +1,131 @@
+package doctor
+
+import (
+	"context"
+
+	certificatesv1 "k8s.io/api/certificates/v1"
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/vkubelet/vkubelet/kube"
+	"github.com/vkubelet/vkubelet/kube/diagnose"
+)
+
+func (d *doctor) clientOptions() kube.ClientOptions {
+	return kube.ClientOptions{Version: d.Version, QPS: -1}
+}
+
+func (d *doctor) connect(ctx context.Context, creds *kube.Credentials) *diagnose.Cluster {
+	return examine(ctx, d, diagnose.CheckServer, func(ctx context.Context) (*diagnose.Cluster, findings) {
+		return diagnose.Connect(ctx, creds, d.clientOptions())
+	})
+}
+
+// checkCluster goes as far as each step allows, and names the steps that are left.
+func (d *doctor) checkCluster(ctx context.Context) {
+	left := []diagnose.Check{diagnose.CheckServer, diagnose.CheckCredentials, diagnose.CheckPermission, diagnose.CheckNode, diagnose.CheckReach}
+	config := d.config
+	d.checkKeyFiles(ctx)
+	if d.lacks([]string{"KUBECONFIG", "VKUBELET_SERVER"}, left...) {
+		return
+	}
+	if config.Credentials == nil {
+		d.checkFirstJoin(ctx)
+		d.skip("the node has to join first", left[2:]...)
+		return
+	}
+
+	cluster := d.connect(ctx, config.Credentials)
+	if cluster == nil {
+		d.report(diagnose.Expiry(config.Credentials, nil, d.renewal()))
+		d.skip("the API server has to be reached first", left[1:]...)
+		return
+	}
+	if d.lacks([]string{"VKUBELET_NODE_NAME"}, left[1:]...) {
+		return
+	}
+	who := d.identify(ctx, cluster)
+	if who == nil {
+		d.skip("the credentials have to work first", left[2:]...)
+		return
+	}
+	if !d.lacks([]string{"VKUBELET_NAMESPACE"}, diagnose.CheckPermission) {
+		d.run(ctx, diagnose.CheckPermission, func(ctx context.Context) findings {
+			return cluster.Permissions(ctx, *who, d.needs())
+		})
+	}
+	if config.Joining != nil {
+		d.checkRequest(ctx, cluster, *who, certificatesv1.KubeAPIServerClientKubeletSignerName)
+	}
+	if config.ServingCertCSR {
+		d.checkRequest(ctx, cluster, *who, certificatesv1.KubeletServingSignerName)
+	}
+	if !d.lacks([]string{"VKUBELET_PROVIDER", "VKUBELET_STATE_DIR", "VKUBELET_NODE_IP", "VKUBELET_LISTEN_ADDRESS"}, left[3:]...) {
+		d.checkNode(ctx, cluster)
+		d.checkGates(ctx, cluster)
+	}
+}
+
+func (d *doctor) needs() diagnose.Needs {
+	c := d.config
+	needs := diagnose.Needs{
+		NodeName: c.NodeName, Namespace: c.Namespace, Lease: c.NodeLease,
+		Inputs: !c.Kind.Capabilities.Simulated, Claims: c.Kind.Capabilities.VolumeClaims,
+		Certificates: c.Joining != nil || c.ServingCertCSR,
+	}
+	if c.NodeCount > 1 {
+		needs.NodeName = ""
+	}
+	if c.LeaderElect {
+		needs.Election = types.NamespacedName{Namespace: c.LeaderNamespace, Name: c.LeaderLease()}
+	}
+	return needs
+}
+
+func (d *doctor) checkRequest(ctx context.Context, cluster *diagnose.Cluster, who diagnose.Identity, signer string) {
+	d.run(ctx, "CSR", func(ctx context.Context) findings {
+		return cluster.WaitingRequest(ctx, who, d.config.NodeName, signer)
+	})
+}
+
+func (d *doctor) checkKeyFiles(ctx context.Context) {
+	const check diagnose.Check = "key files"
+	config := d.config
+	d.run(ctx, check, func(context.Context) (found findings) {
+		for _, path := range config.PublicSecrets() {
+			found = append(found, check.Warn("%s is readable by everyone", path).Fix("chmod 600 %s", path))
+		}
+		if pair := config.ServingCert; pair != nil && pair.Leaf != nil {
+			found = append(found, diagnose.Lifetime(diagnose.CheckServing, string(config.CertFile), pair.Leaf.NotBefore, pair.Leaf.NotAfter,
+				"replace it and its key; the agent reads them again by itself"))
+		}
+		return found
+	})
+}
+
+func (d *doctor) checkNode(ctx context.Context, cluster *diagnose.Cluster) {
+	if d.state == nil {
+		d.skip(stateFirst, diagnose.CheckNode, diagnose.CheckReach)
+		return
+	}
+	config := d.config
+	settings := config.NodeSettings()
+	settings.Name = config.NodeNames()[0]
+	if !settings.IP.IsValid() {
+		settings.IP = cluster.LocalIP
+	}
+	settings.AgentID = config.AgentID(d.state.AgentID, settings.IP)
+
+	served := examine(ctx, d, diagnose.CheckNode, func(ctx context.Context) (*v1.Node, findings) {
+		return cluster.Node(ctx, settings, d.agentRuns())
+	})
+	if served == nil {
+		d.skip("this agent has to be serving the Node first", diagnose.CheckReach)
+		return
+	}
+	endpoint := diagnose.Endpoint{Node: served, Namespace: config.Namespace, ClusterCA: config.Credentials.CA, ClientCA: config.ClientCA}
+	if config.ClientCAFile == "" {
+		endpoint.ClientCA = config.Credentials.CA
+	}
+	d.run(ctx, diagnose.CheckReach, func(ctx context.Context) findings { return cluster.Reach(ctx, endpoint) })
+}

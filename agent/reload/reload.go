@@ -1,0 +1,92 @@
+// Package reload follows certificates in files, so that they can be replaced while the agent runs.
+package reload
+
+import (
+	"bytes"
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/vkubelet/vkubelet/kube"
+)
+
+// settleTime lets a writer finish with both files of a pair.
+const settleTime = 200 * time.Millisecond
+
+// KeyPair calls use with the certificate and key in two files whenever they differ from
+// the current ones, until ctx ends.
+func KeyPair(ctx context.Context, log *slog.Logger, certFile, keyFile string, current func() *tls.Certificate, use func(*tls.Certificate)) {
+	followFiles(ctx, log, []string{certFile, keyFile}, func() error {
+		changed, err := loadPair(certFile, keyFile, current(), use)
+		if changed {
+			log.Info("reloaded the certificate and its key")
+		}
+		return err
+	})
+}
+
+func loadPair(certFile, keyFile string, current *tls.Certificate, use func(*tls.Certificate)) (changed bool, err error) {
+	cert, certErr := readPEM(certFile)
+	key, keyErr := readPEM(keyFile)
+	if err := errors.Join(certErr, keyErr); err != nil {
+		return false, err
+	}
+	pair, err := tls.X509KeyPair(cert, key)
+	if err != nil || slices.EqualFunc(pair.Certificate, current.Certificate, bytes.Equal) {
+		return false, err
+	}
+	use(&pair)
+	return true, nil
+}
+
+// Authorities calls use with the PEM certificates in a file whenever they differ from the
+// last that it accepted, which at first are current, until ctx ends.
+func Authorities(ctx context.Context, log *slog.Logger, file string, current []byte, use func([]byte) error) {
+	followFiles(ctx, log, []string{file}, func() error {
+		bundle, err := readPEM(file)
+		if err != nil || bytes.Equal(bundle, current) {
+			return err
+		}
+		if err := use(bundle); err != nil {
+			return err
+		}
+		current = bundle
+		log.Info("reloaded the certificate authorities")
+		return nil
+	})
+}
+
+// readPEM refuses a file that ends within a block, which a parser would skip in silence.
+func readPEM(path string) ([]byte, error) {
+	content, err := os.ReadFile(path)
+	if err == nil && bytes.Count(content, []byte("-----BEGIN")) != bytes.Count(content, []byte("-----END")) {
+		return nil, fmt.Errorf("%s is incomplete", path)
+	}
+	return content, err
+}
+
+// followFiles calls load at once, and whenever the files may have changed, until ctx ends.
+func followFiles(ctx context.Context, log *slog.Logger, files []string, load func() error) {
+	log = log.With("files", strings.Join(files, ","))
+	for ctx.Err() == nil {
+		// Made anew each time, as a change may have led the links elsewhere.
+		watch, watchErr := watchFiles(files)
+		if err := load(); err != nil {
+			log.Warn("keeping the old certificate, as the new one is unusable", "error", err)
+		}
+		pause := settleTime
+		if watchErr != nil {
+			log.Warn("cannot watch a certificate for changes; trying again in a minute", "error", watchErr)
+			pause = time.Minute
+		} else {
+			watch.awaitChange(ctx)
+		}
+		kube.Sleep(ctx, pause)
+	}
+}
