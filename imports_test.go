@@ -51,7 +51,7 @@ func TestImportsFollowTheLayers(t *testing.T) {
 		may []string
 		why string
 	}{
-		"agent":     {[]string{"kube/...", "httpapi/...", "provider", "provider/podspec"}, "main picks the provider and sets up telemetry"},
+		"agent":     {[]string{"kube/...", "httpapi/...", "provider", "provider/podspec", "provider/setting", "telemetry"}, "a program links only the providers that it lists"},
 		"kube":      {[]string{"provider", "provider/podspec"}, "it talks to the API server, and knows providers by their types alone"},
 		"httpapi":   {[]string{"provider", "provider/podspec"}, "pod look-up and authentication are handed in"},
 		"provider":  {nil, "a provider must not depend on the agent or reach its API client"},
@@ -106,10 +106,10 @@ func TestNothingRegistersItself(t *testing.T) {
 	}
 }
 
-func TestOnlyMainReadsTheEnvironment(t *testing.T) {
+func TestOnlyCLIReadsTheEnvironment(t *testing.T) {
 	readers := []string{"Getenv", "LookupEnv", "Environ", "ExpandEnv"}
 	for _, file := range productFiles(t) {
-		if file.path == "main.go" {
+		if file.path == "agent/cli/cli.go" {
 			continue
 		}
 		for node := range ast.Preorder(file.File) {
@@ -118,7 +118,7 @@ func TestOnlyMainReadsTheEnvironment(t *testing.T) {
 				continue
 			}
 			if pkg, ok := selector.X.(*ast.Ident); ok && slices.Contains([]string{"os", "syscall", "unix"}, pkg.Name) {
-				t.Errorf("%s uses %s.%s: every setting goes through agent.Config, where it is checked and documented", file.path, pkg.Name, selector.Sel.Name)
+				t.Errorf("%s uses %s.%s: every setting is a field of config.Config or of a provider's Settings, where it is checked and documented", file.path, pkg.Name, selector.Sel.Name)
 			}
 		}
 	}

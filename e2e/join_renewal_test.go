@@ -155,7 +155,7 @@ func TestSuppliedCertificatesAreReloaded(t *testing.T) {
 	t.Log("the serving pair")
 	second := issue(cluster.CA, controlplane.User{Name: "second"})
 	write("tls.crt", second.Cert)
-	n.AwaitLog("keeping the old serving certificate")
+	n.AwaitLog("keeping the old certificate")
 	awaitServed(n, "the old certificate", named("first"))
 	write("tls.key", second.Key)
 	awaitServed(n, "the new certificate", named("second"))
@@ -175,6 +175,6 @@ func TestSuppliedCertificatesAreReloaded(t *testing.T) {
 	}
 	expect.Equal(t, "statuses for the old and new authority", statuses(), "200 401")
 	write("client-ca.crt", other.PEM)
-	n.AwaitLog("reloaded the client CA")
+	n.AwaitLog("reloaded the certificate authorities")
 	expect.Equal(t, "statuses for the old and new authority", statuses(), "401 200")
 }
