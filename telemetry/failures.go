@@ -16,13 +16,13 @@ import (
 
 const (
 	failureInterval = 5 * time.Minute
-	// longestFailure cuts off a collector's answer, which an error quotes.
-	longestFailure = 500
-	// shortestSecret keeps a header such as "tenant=1" from blanking every digit.
-	shortestSecret = 4
+	// maxFailureLength cuts off a collector's answer, which an error quotes.
+	maxFailureLength = 500
+	// minSecretLength keeps a header such as "tenant=1" from blanking every digit.
+	minSecretLength = 4
 )
 
-// failureLog tells of failed exports, now and then.
+// failureLog is the SDK's error handler. It logs a failed export at most once in failureInterval.
 type failureLog struct {
 	log       *slog.Logger
 	sometimes rate.Sometimes
@@ -33,14 +33,16 @@ type failureLog struct {
 func newFailureLog(log *slog.Logger, s settings) *failureLog {
 	var secrets []string
 	for _, to := range s.destinations() {
-		for _, value := range to.headers {
-			secrets = append(append(secrets, value), strings.Fields(value)...)
+		for _, value := range to.headerValues {
+			secrets = append(secrets, value)
+			// A collector may quote a token without its scheme.
+			secrets = append(secrets, strings.Fields(value)...)
 		}
 	}
 	slices.SortFunc(secrets, func(a, b string) int { return cmp.Compare(len(b), len(a)) })
 	var pairs []string
 	for _, secret := range secrets {
-		if len(secret) >= shortestSecret {
+		if len(secret) >= minSecretLength {
 			pairs = append(pairs, secret, "[hidden]")
 		}
 	}
@@ -48,13 +50,13 @@ func newFailureLog(log *slog.Logger, s settings) *failureLog {
 }
 
 func (f *failureLog) Handle(err error) {
-	// Shutdown cancels the export in flight, and speaks for itself.
+	// Shutdown cancels the export in flight, and logs its own warning.
 	if errors.Is(err, context.Canceled) || status.Code(err) == codes.Canceled {
 		return
 	}
 	f.sometimes.Do(func() {
 		text := f.hide.Replace(err.Error())
 		f.log.Warn("cannot export telemetry; dropping it until the collector takes it again",
-			"err", text[:min(len(text), longestFailure)], "quietFor", failureInterval.String())
+			"error", text[:min(len(text), maxFailureLength)], "quietFor", failureInterval.String())
 	})
 }

@@ -2,17 +2,20 @@ package telemetry
 
 import (
 	"net/url"
+	"slices"
+	"strconv"
 	"strings"
 	"testing"
 )
 
-func FuzzPairs(f *testing.F) {
+// FuzzHeaderValues checks that the value of a header that is accepted is known, and so can be hidden.
+func FuzzHeaderValues(f *testing.F) {
 	f.Add("a=b, c = d%20e", "x,y=z %")
 	f.Add("Bearer abc,=,k=%zz", "")
 	f.Fuzz(func(t *testing.T, before, value string) {
-		v := &variables{environ: map[string]string{"V": before + ",last=" + url.PathEscape(value)}}
-		if got, found := v.pairs("V")["last"]; !found || got != value {
-			t.Errorf("%q came back as %q", value, got)
+		s, err := readSettings(environOf("_ENDPOINT=http://c", "_HEADERS="+before+",last="+url.PathEscape(value)))
+		if err == nil && !slices.Contains(s.logs.headerValues, strings.TrimSpace(value)) {
+			t.Errorf("%q is not among %q", value, s.logs.headerValues)
 		}
 	})
 }
@@ -34,13 +37,15 @@ func FuzzSettings(f *testing.F) {
 			}
 			return
 		}
-		if s.spanBatch.size < 1 || s.spanBatch.size > s.spanBatch.queue {
-			t.Errorf("%q gives the batching %+v", number, s.spanBatch)
+		if size, set := s.forSDK["OTEL_BSP_MAX_QUEUE_SIZE"]; set {
+			if n, err := strconv.Atoi(size); err != nil || n < 1 {
+				t.Errorf("the SDK is given a queue of %q", size)
+			}
 		}
 		for _, to := range s.destinations() {
 			again, err := url.Parse(to.url.String())
 			if err != nil || again.Host != to.url.Host || again.Hostname() == "" || again.User != nil ||
-				to.timeout <= 0 || (to.tls != nil) != (again.Scheme == "https") ||
+				(to.tls != nil) != (again.Scheme == "https") ||
 				to.protocol == overHTTP && !strings.HasSuffix(again.Path, "/v1/"+to.signal.path()) {
 				t.Errorf("%q gives %+v, %v", endpoint, to, err)
 			}

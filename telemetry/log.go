@@ -5,6 +5,8 @@ import (
 	"errors"
 	"io"
 	"log/slog"
+	"maps"
+	"slices"
 	"strconv"
 
 	"github.com/sirupsen/logrus"
@@ -44,11 +46,11 @@ func RouteLibraries(log *slog.Logger) {
 }
 
 func libraryLogger(log *slog.Logger) *slog.Logger {
-	floor := slog.LevelInfo
+	minLevel := slog.LevelInfo
 	if log.Enabled(context.Background(), clientTraceLevel) {
-		floor = clientTraceLevel
+		minLevel = clientTraceLevel
 	}
-	return slog.New(floorHandler{calmHandler{log.Handler()}, floor})
+	return slog.New(libraryHandler{log.Handler(), minLevel})
 }
 
 // nameLevel spells the levels that lie between slog's own, as klog's do.
@@ -62,29 +64,27 @@ func nameLevel(groups []string, attr slog.Attr) slog.Attr {
 	return attr
 }
 
-// floorHandler drops the records below a level.
-type floorHandler struct {
+// libraryHandler drops klog's records below a level.
+type libraryHandler struct {
 	slog.Handler
-	floor slog.Level
+	minLevel slog.Level
 }
 
-func (h floorHandler) Enabled(ctx context.Context, level slog.Level) bool {
-	return level >= h.floor && h.Handler.Enabled(ctx, level)
+func (h libraryHandler) Enabled(ctx context.Context, level slog.Level) bool {
+	return level >= h.minLevel && h.Handler.Enabled(ctx, level)
 }
 
-func (h floorHandler) WithAttrs(attrs []slog.Attr) slog.Handler {
-	return floorHandler{h.Handler.WithAttrs(attrs), h.floor}
+func (h libraryHandler) WithAttrs(attrs []slog.Attr) slog.Handler {
+	return libraryHandler{h.Handler.WithAttrs(attrs), h.minLevel}
 }
 
-func (h floorHandler) WithGroup(name string) slog.Handler {
-	return floorHandler{h.Handler.WithGroup(name), h.floor}
+func (h libraryHandler) WithGroup(name string) slog.Handler {
+	return libraryHandler{h.Handler.WithGroup(name), h.minLevel}
 }
 
-// calmHandler lowers client-go's error about a request that the agent cancelled
-// itself, as it does with each watch that it no longer needs.
-type calmHandler struct{ slog.Handler }
-
-func (h calmHandler) Handle(ctx context.Context, record slog.Record) error {
+// Handle lowers to debug client-go's error about a request that the agent
+// cancelled itself, as it does with each watch that it no longer needs.
+func (h libraryHandler) Handle(ctx context.Context, record slog.Record) error {
 	if record.Message == "Unexpected error when reading response body" {
 		for attr := range record.Attrs {
 			if err, ok := attr.Value.Any().(error); ok && errors.Is(err, context.Canceled) {
@@ -92,16 +92,39 @@ func (h calmHandler) Handle(ctx context.Context, record slog.Record) error {
 			}
 		}
 	}
-	if !h.Enabled(ctx, record.Level) {
+	if !h.Handler.Enabled(ctx, record.Level) {
 		return nil
 	}
 	return h.Handler.Handle(ctx, record)
 }
 
-func (h calmHandler) WithAttrs(attrs []slog.Attr) slog.Handler {
-	return calmHandler{h.Handler.WithAttrs(attrs)}
+// routeLogrus is for the container libraries, which log through it.
+func routeLogrus(from *logrus.Logger, to *slog.Logger) {
+	from.SetOutput(io.Discard)
+	from.AddHook(logrusHook{to})
+	if to.Enabled(context.Background(), clientTraceLevel) {
+		from.SetLevel(logrus.DebugLevel)
+	}
 }
 
-func (h calmHandler) WithGroup(name string) slog.Handler {
-	return calmHandler{h.Handler.WithGroup(name)}
+type logrusHook struct{ log *slog.Logger }
+
+func (logrusHook) Levels() []logrus.Level { return logrus.AllLevels }
+
+func (h logrusHook) Fire(entry *logrus.Entry) error {
+	level := clientTraceLevel
+	switch {
+	case entry.Level <= logrus.ErrorLevel:
+		level = slog.LevelError
+	case entry.Level == logrus.WarnLevel:
+		level = slog.LevelWarn
+	case entry.Level == logrus.InfoLevel:
+		level = slog.LevelInfo
+	}
+	var attrs []slog.Attr
+	for _, key := range slices.Sorted(maps.Keys(entry.Data)) {
+		attrs = append(attrs, slog.Any(key, entry.Data[key]))
+	}
+	h.log.LogAttrs(context.Background(), level, entry.Message, attrs...) //nolint:sloglint // The message is the library's.
+	return nil
 }

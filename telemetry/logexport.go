@@ -9,12 +9,15 @@ import (
 	"go.opentelemetry.io/otel/trace"
 )
 
-// exportHandler readies records for the OTLP bridge. A logger that has the
+// exportHandler prepares records for the OTLP bridge. A logger that has the
 // attributes trace_id and span_id gets its records tied to that span.
 type exportHandler struct {
 	slog.Handler
-	span trace.SpanContextConfig
+	minLevel slog.Level
+	span     trace.SpanContextConfig
 }
+
+func (h exportHandler) Enabled(_ context.Context, level slog.Level) bool { return level >= h.minLevel }
 
 func (h exportHandler) Handle(ctx context.Context, record slog.Record) error {
 	if h.span.TraceID.IsValid() {
@@ -41,11 +44,11 @@ func (h exportHandler) WithAttrs(attrs []slog.Attr) slog.Handler {
 			plain = append(plain, plainAttr(attr))
 		}
 	}
-	return exportHandler{h.Handler.WithAttrs(plain), h.span}
+	return exportHandler{h.Handler.WithAttrs(plain), h.minLevel, h.span}
 }
 
 func (h exportHandler) WithGroup(name string) slog.Handler {
-	return exportHandler{h.Handler.WithGroup(name), h.span}
+	return exportHandler{h.Handler.WithGroup(name), h.minLevel, h.span}
 }
 
 // plainAttr spells a value as stderr does. The bridge knows few types.
@@ -65,5 +68,5 @@ func plainAttr(attr slog.Attr) slog.Attr {
 	}
 }
 
-// validText keeps one stray byte from costing a whole batch: protobuf takes only UTF-8.
+// validText replaces invalid UTF-8, for which protobuf would refuse the whole batch.
 func validText(text string) string { return strings.ToValidUTF8(text, "\uFFFD") }

@@ -49,7 +49,7 @@ func measureProcess(ctx context.Context, meter metric.Meter, opts Options) error
 	}
 	unhandled.Add(ctx, 0)
 
-	clientmetrics.Register(clientmetrics.RegisterOpts{RequestResult: apiResults{failed}})
+	clientmetrics.Register(clientmetrics.RegisterOpts{RequestResult: apiErrorCounter{failed}})
 	utilruntime.ErrorHandlers = append(utilruntime.ErrorHandlers, func(ctx context.Context, err error, _ string, _ ...any) {
 		if !errors.Is(err, context.Canceled) {
 			unhandled.Add(ctx, 1)
@@ -58,10 +58,10 @@ func measureProcess(ctx context.Context, meter metric.Meter, opts Options) error
 	return nil
 }
 
-// apiResults hears of each request that client-go makes.
-type apiResults struct{ failed metric.Int64Counter }
+// apiErrorCounter is called for each request that client-go makes, and counts those that failed.
+type apiErrorCounter struct{ failed metric.Int64Counter }
 
-func (r apiResults) Increment(ctx context.Context, code, _, _ string) {
+func (r apiErrorCounter) Increment(ctx context.Context, code, _, _ string) {
 	status, err := strconv.Atoi(code)
 	switch {
 	case err != nil && errors.Is(ctx.Err(), context.Canceled), err == nil && status < http.StatusBadRequest:

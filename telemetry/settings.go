@@ -2,94 +2,123 @@ package telemetry
 
 import (
 	"errors"
+	"fmt"
+	"maps"
+	"path/filepath"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
-	"time"
-
-	sdktrace "go.opentelemetry.io/otel/sdk/trace"
 )
 
-// settings is what the OTEL_* variables ask for.
+const (
+	otlpPrefix = "OTEL_EXPORTER_OTLP_"
+	maxCount   = 1_000_000
+	maxMillis  = 24 * 60 * 60 * 1000
+
+	wantList   = "a list of key=value, with commas between the entries and percent-encoded values"
+	wantMillis = "a whole number of milliseconds"
+)
+
+var (
+	// countVariable and millisVariable match the numbers of the batch processors and the metric
+	// reader. The SDK takes any: with a queue of 0 it drops spans, and with one of -1 it panics.
+	countVariable  = regexp.MustCompile(`^OTEL_(BSP|BLRP)_MAX_(QUEUE|EXPORT_BATCH)_SIZE$`)
+	millisVariable = regexp.MustCompile(`^OTEL_((BSP|BLRP)_(SCHEDULE_DELAY|EXPORT_TIMEOUT)|METRIC_EXPORT_(INTERVAL|TIMEOUT))$`)
+)
+
+// settings is what the agent itself reads from the OTEL_* variables.
 type settings struct {
 	// A signal that is not exported has no destination.
 	traces, metrics, logs *destination
-
-	attributes                    map[string]string
-	sampler                       sdktrace.Sampler
-	spanBatch, logBatch           batching
-	metricInterval, metricTimeout time.Duration
-}
-
-// batching bounds what waits for a collector; the rest is dropped.
-type batching struct {
-	delay, timeout time.Duration
-	queue, size    int
+	// forSDK has the variables that the SDK and the exporters read.
+	forSDK variables
 }
 
 func readSettings(environ map[string]string) (settings, error) {
-	v := &variables{environ: environ}
-	if v.flag("OTEL_SDK_DISABLED") {
+	r := &settingsReader{vars: otelVariables(environ)}
+	if r.isTrue("OTEL_SDK_DISABLED") {
 		return settings{}, nil
 	}
-	s := settings{
-		traces:         v.destination(traces),
-		metrics:        v.destination(metrics),
-		logs:           v.destination(logs),
-		attributes:     v.pairs("OTEL_RESOURCE_ATTRIBUTES"),
-		sampler:        v.sampler(),
-		spanBatch:      v.batching("OTEL_BSP_", 5*time.Second),
-		logBatch:       v.batching("OTEL_BLRP_", time.Second),
-		metricInterval: v.millis("OTEL_METRIC_EXPORT_INTERVAL", time.Minute),
-		metricTimeout:  v.millis("OTEL_METRIC_EXPORT_TIMEOUT", 30*time.Second),
+	s := settings{traces: r.destination(traces), metrics: r.destination(metrics), logs: r.destination(logs), forSDK: r.vars.forSDK()}
+
+	r.checkWithSDK("OTEL_RESOURCE_ATTRIBUTES", wantList)
+	r.checkWithSDK(otlpPrefix+"METRICS_TEMPORALITY_PREFERENCE", "cumulative, delta or lowmemory")
+	const sampler, ratio = "OTEL_TRACES_SAMPLER", "OTEL_TRACES_SAMPLER_ARG"
+	if !sdkAccepts(variables{sampler: r.vars[sampler]}) {
+		r.refuse(sampler, "%q is not always_on, always_off, traceidratio, or one of them after parentbased_", r.vars[sampler])
+	} else if !sdkAccepts(variables{sampler: r.vars[sampler], ratio: r.vars[ratio]}) || strings.EqualFold(r.vars[ratio], "NaN") {
+		r.refuse(ratio, "%q is not a number from 0 to 1", r.vars[ratio])
 	}
-	// The exporter reads this one itself.
-	v.choice("OTEL_EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE", "cumulative", "delta", "lowmemory")
-	if name := v.text("OTEL_SERVICE_NAME"); name != "" {
-		s.attributes[serviceName] = name
+	for _, name := range slices.Sorted(maps.Keys(r.vars)) {
+		if countVariable.MatchString(name) {
+			r.checkNumber(name, maxCount, "a whole number")
+		} else if millisVariable.MatchString(name) {
+			r.checkNumber(name, maxMillis, wantMillis)
+		}
 	}
-	return s, errors.Join(v.mistakes...)
+	return s, errors.Join(r.errs...)
 }
 
 func (s settings) destinations() []*destination {
 	return slices.DeleteFunc([]*destination{s.traces, s.metrics, s.logs}, func(to *destination) bool { return to == nil })
 }
 
-func (v *variables) batching(prefix string, delay time.Duration) batching {
-	queue := v.count(prefix+"MAX_QUEUE_SIZE", 2048)
-	return batching{
-		delay:   v.millis(prefix+"SCHEDULE_DELAY", delay),
-		timeout: v.millis(prefix+"EXPORT_TIMEOUT", 30*time.Second),
-		queue:   queue,
-		size:    min(queue, v.count(prefix+"MAX_EXPORT_BATCH_SIZE", 512)),
+// Check returns the mistakes in the OTEL_* variables. It replaces OpenTelemetry's
+// global logger and error handler, so do not call it after Setup.
+func Check(environ map[string]string) error {
+	_, err := readSettings(environ)
+	return err
+}
+
+// KeyFiles returns the absolute paths of the exporters' private keys.
+func KeyFiles(environ map[string]string) []string {
+	vars := otelVariables(environ)
+	var files []string
+	for _, s := range []signal{traces, metrics, logs} {
+		if name := vars[vars.nameFor(s, "CLIENT_KEY")]; name != "" {
+			path, _ := filepath.Abs(name)
+			files = append(files, path)
+		}
+	}
+	return files
+}
+
+// settingsReader gathers the mistakes in the variables.
+type settingsReader struct {
+	vars variables
+	errs []error
+}
+
+func (r *settingsReader) refuse(name, format string, args ...any) {
+	err := fmt.Errorf("%s: %s", name, fmt.Sprintf(format, args...))
+	// A general variable is read once for each signal.
+	if !slices.ContainsFunc(r.errs, func(known error) bool { return known.Error() == err.Error() }) {
+		r.errs = append(r.errs, err)
 	}
 }
 
-func (v *variables) sampler() sdktrace.Sampler {
-	name := v.choice("OTEL_TRACES_SAMPLER", "always_on", "always_off", "traceidratio",
-		"parentbased_always_on", "parentbased_always_off", "parentbased_traceidratio")
-	kind, parentBased := strings.CutPrefix(name, "parentbased_")
-	sampler := sdktrace.AlwaysSample()
-	switch kind {
-	case "always_off":
-		sampler = sdktrace.NeverSample()
-	case "traceidratio":
-		sampler = sdktrace.TraceIDRatioBased(v.ratio("OTEL_TRACES_SAMPLER_ARG"))
+// choice returns one of allowed, or "" if the variable is unset or wrong.
+func (r *settingsReader) choice(name string, allowed ...string) string {
+	value := strings.ToLower(r.vars[name])
+	if value != "" && !slices.Contains(allowed, value) {
+		r.refuse(name, "%q is not supported; use one of %s", r.vars[name], strings.Join(allowed, ", "))
+		return ""
 	}
-	if parentBased || name == "" {
-		return sdktrace.ParentBased(sampler)
-	}
-	return sampler
+	return value
 }
 
-func (v *variables) ratio(name string) float64 {
-	if v.text(name) == "" {
-		return 1
+func (r *settingsReader) isTrue(name string) bool { return r.choice(name, "true", "false") == "true" }
+
+func (r *settingsReader) checkNumber(name string, most int, want string) {
+	if n, err := strconv.Atoi(r.vars[name]); r.vars[name] != "" && (err != nil || n < 1 || n > most) {
+		r.refuse(name, "%q is not %s from 1 to %d", r.vars[name], want, most)
 	}
-	ratio, err := strconv.ParseFloat(v.text(name), 64)
-	if err == nil && ratio >= 0 && ratio <= 1 {
-		return ratio
+}
+
+// checkWithSDK does not quote the value, which may hold a credential.
+func (r *settingsReader) checkWithSDK(name, want string) {
+	if !sdkAccepts(variables{name: r.vars[name]}) {
+		r.refuse(name, "must be %s", want)
 	}
-	v.refuse(name, "%q is not a number from 0 to 1", v.text(name))
-	return 1
 }

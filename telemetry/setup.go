@@ -1,5 +1,13 @@
 // Package telemetry sets up where the agent's logs, metrics and traces go. Other
 // packages use the slog and OpenTelemetry APIs only.
+//
+// The OpenTelemetry SDK and its exporters read the OTEL_* variables, but for these:
+//   - The exporter and the protocol, which the SDK leaves to its caller.
+//   - The endpoint and TLS. The exporters take no gRPC endpoint without a scheme, let
+//     INSECURE turn off TLS for an https:// URL, and never reload a client certificate.
+//
+// The SDK carries on after a bad value, while the agent must exit. So each variable is
+// first tried on the SDK, and checked here only where the SDK would accept anything.
 package telemetry
 
 import (
@@ -9,12 +17,13 @@ import (
 	"io"
 	"log/slog"
 	"net/http"
+	"slices"
 	"sync"
 	"time"
 
-	"github.com/go-logr/logr"
 	"go.opentelemetry.io/contrib/bridges/otelslog"
 	"go.opentelemetry.io/otel"
+	"go.opentelemetry.io/otel/attribute"
 	sdklog "go.opentelemetry.io/otel/sdk/log"
 	sdkmetric "go.opentelemetry.io/otel/sdk/metric"
 	"go.opentelemetry.io/otel/sdk/resource"
@@ -23,8 +32,8 @@ import (
 
 const (
 	scope = "vkubelet"
-	// flushTime is the longest that a collector can hold up the agent's exit.
-	flushTime = time.Second
+	// flushTimeout is the longest that a collector can hold up the agent's exit.
+	flushTimeout = time.Second
 )
 
 // Options configures Setup.
@@ -39,20 +48,14 @@ type Options struct {
 
 // Telemetry is the agent's log and metrics, and their exporters.
 type Telemetry struct {
-	// Log does not name the node; the libraries' lines do.
+	// Log has no node attribute, which its users add. The libraries' lines have it.
 	Log *slog.Logger
-	// Metrics answers Prometheus.
+	// Metrics serves the metrics in Prometheus' format.
 	Metrics http.Handler
 
-	// local writes to stderr alone, so that news of a failed export causes no other.
+	// local writes to stderr alone, so that a warning about a failed export is not exported in turn.
 	local   *slog.Logger
 	flushes []func(context.Context) error
-}
-
-// Check returns the mistakes in the OTEL_* variables, and changes nothing.
-func Check(environ map[string]string) error {
-	_, err := readSettings(environ)
-	return err
 }
 
 // Setup installs the global OpenTelemetry providers and routes the libraries'
@@ -63,29 +66,26 @@ func Setup(ctx context.Context, opts Options) (*Telemetry, error) {
 	if err != nil {
 		return nil, err
 	}
-	// The SDK reads the variables again, less leniently, and its complaints quote
-	// them, headers included. What it is given below has the last word.
-	otel.SetLogger(logr.Discard())
-	otel.SetErrorHandler(otel.ErrorHandlerFunc(func(error) {}))
+	defer s.forSDK.showToSDK()()
 
 	stderr := NewLogger(opts.Stderr, opts.Log)
 	t := &Telemetry{Log: stderr, local: stderr.With("node", opts.Node)}
-	described, overruled := describe(opts, s.attributes)
-	if err := t.startLogs(ctx, s, described, opts.Log.Level); err != nil {
+	res, overridden := newResource(opts)
+	if err := t.startLogs(ctx, s, res, opts.Log.Level); err != nil {
 		return nil, fmt.Errorf("OTEL_LOGS_EXPORTER: %w", err)
 	}
-	if err := t.startTraces(ctx, s, described); err != nil {
+	if err := t.startTraces(ctx, s, res); err != nil {
 		return nil, fmt.Errorf("OTEL_TRACES_EXPORTER: %w", err)
 	}
-	if err := t.startMetrics(ctx, s, described, opts); err != nil {
+	if err := t.startMetrics(ctx, s, res, opts); err != nil {
 		return nil, fmt.Errorf("OTEL_METRICS_EXPORTER: %w", err)
 	}
 	otel.SetErrorHandler(newFailureLog(t.local, s))
 
 	log := t.Log.With("node", opts.Node)
 	RouteLibraries(log)
-	for _, kept := range overruled {
-		log.Warn("ignoring an attribute in OTEL_RESOURCE_ATTRIBUTES, as the agent sets it", "attribute", string(kept.Key), "value", kept.Value.AsString())
+	for _, attr := range overridden {
+		log.Warn("ignoring an attribute in OTEL_RESOURCE_ATTRIBUTES, as the agent sets it", "attribute", string(attr.Key), "value", attr.Value.AsString())
 	}
 	for _, to := range s.destinations() {
 		log.Info("exporting over OTLP", "signal", to.signal.path(), "protocol", string(to.protocol), "endpoint", to.url.String())
@@ -93,7 +93,29 @@ func Setup(ctx context.Context, opts Options) (*Telemetry, error) {
 	return t, nil
 }
 
-func (t *Telemetry) startLogs(ctx context.Context, s settings, described *resource.Resource, level slog.Level) error {
+// newResource describes the agent. It also returns the agent's attributes that the user tried to change.
+func newResource(opts Options) (res *resource.Resource, overridden []attribute.KeyValue) {
+	defaults := []attribute.KeyValue{
+		attribute.String("service.name", scope),
+		attribute.String("service.version", opts.Version),
+		attribute.String("service.instance.id", opts.Node),
+	}
+	fixed := []attribute.KeyValue{
+		attribute.String("k8s.node.name", opts.Node),
+		attribute.String("vkubelet.provider", opts.Provider),
+		attribute.String("os.type", opts.OS),
+	}
+	users := resource.Environment()
+	for _, attr := range fixed {
+		if value, set := users.Set().Value(attr.Key); set && value != attr.Value {
+			overridden = append(overridden, attr)
+		}
+	}
+	// Of two attributes with one key, the later counts.
+	return resource.NewSchemaless(slices.Concat(defaults, users.Attributes(), fixed)...), overridden
+}
+
+func (t *Telemetry) startLogs(ctx context.Context, s settings, res *resource.Resource, level slog.Level) error {
 	if s.logs == nil {
 		return nil
 	}
@@ -101,16 +123,14 @@ func (t *Telemetry) startLogs(ctx context.Context, s settings, described *resour
 	if err != nil {
 		return err
 	}
-	logs := sdklog.NewLoggerProvider(sdklog.WithResource(described), sdklog.WithProcessor(sdklog.NewBatchProcessor(exporter,
-		sdklog.WithExportInterval(s.logBatch.delay), sdklog.WithExportTimeout(s.logBatch.timeout),
-		sdklog.WithMaxQueueSize(s.logBatch.queue), sdklog.WithExportMaxBatchSize(s.logBatch.size))))
+	logs := sdklog.NewLoggerProvider(sdklog.WithResource(res), sdklog.WithProcessor(sdklog.NewBatchProcessor(exporter)))
 	t.flushes = append(t.flushes, logs.Shutdown)
-	exported := exportHandler{Handler: otelslog.NewHandler(scope, otelslog.WithLoggerProvider(logs))}
-	t.Log = slog.New(slog.NewMultiHandler(t.Log.Handler(), floorHandler{exported, level}))
+	exported := exportHandler{Handler: otelslog.NewHandler(scope, otelslog.WithLoggerProvider(logs)), minLevel: level}
+	t.Log = slog.New(slog.NewMultiHandler(t.Log.Handler(), exported))
 	return nil
 }
 
-func (t *Telemetry) startTraces(ctx context.Context, s settings, described *resource.Resource) error {
+func (t *Telemetry) startTraces(ctx context.Context, s settings, res *resource.Resource) error {
 	if s.traces == nil {
 		return nil
 	}
@@ -118,26 +138,24 @@ func (t *Telemetry) startTraces(ctx context.Context, s settings, described *reso
 	if err != nil {
 		return err
 	}
-	traces := sdktrace.NewTracerProvider(sdktrace.WithResource(described), sdktrace.WithSampler(s.sampler), sdktrace.WithBatcher(exporter,
-		sdktrace.WithBatchTimeout(s.spanBatch.delay), sdktrace.WithExportTimeout(s.spanBatch.timeout),
-		sdktrace.WithMaxQueueSize(s.spanBatch.queue), sdktrace.WithMaxExportBatchSize(s.spanBatch.size)))
+	traces := sdktrace.NewTracerProvider(sdktrace.WithResource(res), sdktrace.WithBatcher(exporter))
 	t.flushes = append(t.flushes, traces.Shutdown)
 	otel.SetTracerProvider(traces)
 	return nil
 }
 
-func (t *Telemetry) startMetrics(ctx context.Context, s settings, described *resource.Resource, opts Options) error {
+func (t *Telemetry) startMetrics(ctx context.Context, s settings, res *resource.Resource, opts Options) error {
 	scraped, handler, err := newPrometheus()
 	if err != nil {
 		return err
 	}
-	options := []sdkmetric.Option{sdkmetric.WithResource(described), sdkmetric.WithReader(scraped)}
+	options := []sdkmetric.Option{sdkmetric.WithResource(res), sdkmetric.WithReader(scraped)}
 	if s.metrics != nil {
 		exporter, err := s.metrics.metricExporter(ctx)
 		if err != nil {
 			return err
 		}
-		pushed := sdkmetric.NewPeriodicReader(exporter, sdkmetric.WithInterval(s.metricInterval), sdkmetric.WithTimeout(s.metricTimeout))
+		pushed := sdkmetric.NewPeriodicReader(exporter)
 		t.flushes = append(t.flushes, pushed.Shutdown)
 		options = append(options, sdkmetric.WithReader(pushed))
 	}
@@ -150,7 +168,7 @@ func (t *Telemetry) startMetrics(ctx context.Context, s settings, described *res
 // Shutdown sends what is waiting, for a second at most. The log still works
 // afterwards, on stderr.
 func (t *Telemetry) Shutdown() {
-	ctx, cancel := context.WithTimeout(context.Background(), flushTime)
+	ctx, cancel := context.WithTimeout(context.Background(), flushTimeout)
 	defer cancel()
 	var flushing sync.WaitGroup
 	for _, flush := range t.flushes {

@@ -6,13 +6,10 @@ import (
 	"encoding/pem"
 	"errors"
 	"io"
-	"log/slog"
-	"maps"
 	"net/http"
 	"net/http/httptest"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -44,12 +41,14 @@ func TestNothingRunsWithoutAnEndpoint(t *testing.T) {
 
 func TestExportWithMutualTLS(t *testing.T) {
 	var mu sync.Mutex
-	bodies := map[string]string{}
+	bodies, headers := map[string]string{}, map[string]string{}
 	collector := httptest.NewUnstartedServer(http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) {
 		body, _ := io.ReadAll(r.Body)
 		mu.Lock()
 		defer mu.Unlock()
 		bodies[r.URL.Path] += string(body)
+		encoding := r.Header.Get("Content-Encoding") + r.Header.Get("Grpc-Encoding")
+		headers[r.URL.Path] = r.Header.Get("Key") + " " + encoding
 	}))
 	collector.EnableHTTP2, collector.TLS = true, &tls.Config{ClientAuth: tls.RequireAnyClientCert, NextProtos: []string{"h2", "http/1.1"}}
 	collector.StartTLS()
@@ -62,20 +61,21 @@ func TestExportWithMutualTLS(t *testing.T) {
 	}
 
 	tel, err := Setup(t.Context(), Options{Stderr: io.Discard, Environ: environOf(
-		"_ENDPOINT="+collector.URL, "_TRACES_PROTOCOL=grpc", "_CERTIFICATE="+pair+"\r", "_CLIENT_CERTIFICATE="+pair, "_CLIENT_KEY="+pair)})
+		"_ENDPOINT="+collector.URL, "_TRACES_PROTOCOL=grpc", "_CERTIFICATE="+pair+"\r", "_CLIENT_CERTIFICATE="+pair, "_CLIENT_KEY="+pair,
+		"_INSECURE=true", "_HEADERS=key = a%2Cb,\r", "_METRICS_HEADERS=key=own", "_COMPRESSION= GZIP", "_LOGS_COMPRESSION=none")})
 	if err != nil {
 		t.Fatal(err)
 	}
 	_, span := otel.Tracer(scope).Start(t.Context(), "step")
 	span.End()
 	tel.Log.Debug("too fine")
-	tel.Log.Info("stray \xff byte", slog.Any("signal", traces), "text", "\xfe")
+	tel.Log.Info("stray \xff byte", "signal", traces, "text", "\xfe")
 	tel.Shutdown()
 
 	mu.Lock()
 	defer mu.Unlock()
-	want := []string{"/opentelemetry.proto.collector.trace.v1.TraceService/Export", "/v1/logs", "/v1/metrics"}
-	if diff := cmp.Diff(want, slices.Sorted(maps.Keys(bodies))); diff != "" {
+	want := map[string]string{"/opentelemetry.proto.collector.trace.v1.TraceService/Export": "a,b gzip", "/v1/logs": "a,b ", "/v1/metrics": "own gzip"}
+	if diff := cmp.Diff(want, headers); diff != "" {
 		t.Error(diff)
 	}
 	if got := bodies["/v1/logs"]; !strings.Contains(got, "stray \uFFFD byte") || strings.Contains(got, "too fine") || strings.Contains(got, "unhandled") {

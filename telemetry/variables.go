@@ -1,83 +1,97 @@
 package telemetry
 
 import (
-	"fmt"
-	"net/url"
+	"context"
+	"maps"
+	"os"
+	"regexp"
 	"slices"
-	"strconv"
 	"strings"
-	"time"
+
+	"github.com/go-logr/logr"
+	"github.com/go-logr/logr/funcr"
+	"go.opentelemetry.io/otel"
+	"go.opentelemetry.io/otel/exporters/otlp/otlpmetric/otlpmetrichttp"
+	"go.opentelemetry.io/otel/sdk/resource"
+	sdktrace "go.opentelemetry.io/otel/sdk/trace"
 )
 
-// variables reads an environment, and gathers the mistakes in it.
-type variables struct {
-	environ  map[string]string
-	mistakes []error
-}
+// connectionVariable matches the variables of a destination's URL and TLS.
+var connectionVariable = regexp.MustCompile(`^` + otlpPrefix + `\w*(ENDPOINT|INSECURE|CERTIFICATE|CLIENT_KEY)$`)
 
-// text returns a value without the white space that env files leave round it.
-// An empty variable counts as unset.
-func (v *variables) text(name string) string { return strings.TrimSpace(v.environ[name]) }
+// variables has the OTEL_* variables that are set, by name. None is empty.
+type variables map[string]string
 
-func (v *variables) refuse(name, format string, args ...any) {
-	err := fmt.Errorf("%s: %s", name, fmt.Sprintf(format, args...))
-	// A general variable is read once for each signal.
-	if !slices.ContainsFunc(v.mistakes, func(known error) bool { return known.Error() == err.Error() }) {
-		v.mistakes = append(v.mistakes, err)
-	}
-}
-
-// choice returns one of allowed, or "" if the variable is unset or wrong.
-func (v *variables) choice(name string, allowed ...string) string {
-	value := strings.ToLower(v.text(name))
-	if value != "" && !slices.Contains(allowed, value) {
-		v.refuse(name, "%q is not supported; use one of %s", v.text(name), strings.Join(allowed, ", "))
-		return ""
-	}
-	return value
-}
-
-func (v *variables) flag(name string) bool { return v.choice(name, "true", "false") == "true" }
-
-func (v *variables) count(name string, unset int) int {
-	return v.number(name, unset, 1_000_000, "a whole number")
-}
-
-func (v *variables) millis(name string, unset time.Duration) time.Duration {
-	const day = 24 * 60 * 60 * 1000
-	return time.Duration(v.number(name, int(unset.Milliseconds()), day, "a whole number of milliseconds")) * time.Millisecond
-}
-
-func (v *variables) number(name string, unset, most int, what string) int {
-	if v.text(name) == "" {
-		return unset
-	}
-	n, err := strconv.Atoi(v.text(name))
-	if err != nil || n < 1 || n > most {
-		v.refuse(name, "%q is not %s from 1 to %d", v.text(name), what, most)
-		return unset
-	}
-	return n
-}
-
-// pairs reads "key=value,key=value" with percent-encoded values. Its mistakes
-// quote nothing, as the text may be a credential.
-func (v *variables) pairs(name string) map[string]string {
-	pairs := map[string]string{}
-	for i, pair := range strings.Split(v.text(name), ",") {
-		if strings.TrimSpace(pair) == "" {
-			continue
+// otelVariables picks the OTEL_* variables and tidies them. The exporters differ in whether they
+// allow upper case, a list that ends in a comma, or the white space that env files leave.
+func otelVariables(environ map[string]string) variables {
+	vars := variables{}
+	for name, value := range environ {
+		switch value = strings.TrimSpace(value); {
+		case strings.HasSuffix(name, "_COMPRESSION"):
+			value = strings.ToLower(value)
+		case strings.HasSuffix(name, "_HEADERS"), strings.HasSuffix(name, "_ATTRIBUTES"):
+			entries := slices.DeleteFunc(strings.Split(value, ","), func(entry string) bool { return strings.TrimSpace(entry) == "" })
+			value = strings.Join(entries, ",")
 		}
-		key, encoded, found := strings.Cut(pair, "=")
-		value, err := url.PathUnescape(strings.TrimSpace(encoded))
-		switch key = strings.TrimSpace(key); {
-		case !found || key == "":
-			v.refuse(name, "entry %d is not key=value; write a comma in a value as %%2C", i+1)
-		case err != nil:
-			v.refuse(name, "entry %d is not percent-encoded; write a percent sign as %%25", i+1)
-		default:
-			pairs[key] = value
+		if strings.HasPrefix(name, "OTEL_") && value != "" {
+			vars[name] = value
 		}
 	}
-	return pairs
+	return vars
+}
+
+// nameFor returns the signal's own variable if that is set, and else the general one.
+func (v variables) nameFor(s signal, option string) string {
+	if own := otlpPrefix + string(s) + "_" + option; v[own] != "" {
+		return own
+	}
+	return otlpPrefix + option
+}
+
+// forSDK leaves out the variables that a destination passes to its exporter as options.
+func (v variables) forSDK() variables {
+	rest := maps.Clone(v)
+	maps.DeleteFunc(rest, func(name, _ string) bool { return connectionVariable.MatchString(name) })
+	return rest
+}
+
+// showToSDK makes these the process's only OTEL_* variables, until restore is called. The SDK reads
+// nothing but the process's environment, while doctor also checks a service's env file.
+// It silences the SDK too, whose complaints quote the values, headers included.
+func (v variables) showToSDK() (restore func()) {
+	otel.SetLogger(logr.Discard())
+	otel.SetErrorHandler(otel.ErrorHandlerFunc(func(error) {}))
+	before := v.replaceEnvironment()
+	return func() { before.replaceEnvironment() }
+}
+
+// replaceEnvironment ignores errors, which only a NUL byte can cause.
+func (v variables) replaceEnvironment() (before variables) {
+	before = variables{}
+	for _, entry := range os.Environ() {
+		if name, value, _ := strings.Cut(entry, "="); strings.HasPrefix(name, "OTEL_") {
+			before[name] = value
+			_ = os.Unsetenv(name)
+		}
+	}
+	for name, value := range v {
+		_ = os.Setenv(name, value)
+	}
+	return before
+}
+
+// sdkAccepts reports whether the SDK reads the variables without a complaint. A complaint
+// seldom names its variable, so callers ask about one at a time.
+func sdkAccepts(v variables) bool {
+	defer otelVariables(v).showToSDK()()
+	accepted := true
+	const warnings = 1 // the verbosity of the SDK's warnings
+	otel.SetLogger(funcr.New(func(_, _ string) { accepted = false }, funcr.Options{Verbosity: warnings}))
+	otel.SetErrorHandler(otel.ErrorHandlerFunc(func(error) { accepted = false }))
+
+	// Neither of these connects or starts a goroutine, so they need no shutdown.
+	sdktrace.NewTracerProvider(sdktrace.WithResource(resource.Empty()))
+	_, err := otlpmetrichttp.New(context.Background())
+	return accepted && err == nil
 }
