@@ -15,6 +15,7 @@ import (
 	"net/netip"
 	"net/url"
 	"os"
+	"slices"
 	"strings"
 	"sync/atomic"
 	"syscall"
@@ -38,8 +39,6 @@ type answerError struct {
 	code int
 	// text may echo Secrets, so only describe shows it.
 	text string
-	// masked says that the pod's Secrets have been taken out of text.
-	masked bool
 }
 
 func (e *answerError) Error() string {
@@ -165,14 +164,14 @@ func (c *client) open(ctx context.Context, method, path string, message any) (io
 		return response.Body, nil
 	}
 	defer response.Body.Close()
-	text, _ := io.ReadAll(io.LimitReader(response.Body, maxErrorText)) // the code is the answer
+	text, _ := io.ReadAll(io.LimitReader(response.Body, maxErrorText)) // the status code is enough
 	if token != "" {
-		text = bytes.ReplaceAll(text, []byte(token), []byte(redacted))
+		text = bytes.ReplaceAll(text, []byte(token), []byte("[redacted]"))
 	}
 	return nil, &answerError{path: path, code: response.StatusCode, text: string(text)}
 }
 
-// withoutAddresses drops the local port, which would make each failure look like news.
+// withoutAddresses drops the local port, which would make each failure look like a new one.
 func withoutAddresses(err error) error {
 	if op, ok := errors.AsType[*net.OpError](err); ok && op.Source != nil {
 		return op.Err
@@ -198,16 +197,16 @@ func (c *client) call(ctx context.Context, method, path string, message any, lim
 
 // bounded fails, rather than ends, at the limit.
 func bounded(body io.Reader, limit int64) io.Reader {
-	return io.MultiReader(io.LimitReader(body, limit), excess{body, limit})
+	return io.MultiReader(io.LimitReader(body, limit), overflowReader{body, limit})
 }
 
-// excess fails unless its reader has ended.
-type excess struct {
+// overflowReader fails unless its reader has ended.
+type overflowReader struct {
 	rest  io.Reader
 	limit int64
 }
 
-func (e excess) Read([]byte) (int, error) {
+func (e overflowReader) Read([]byte) (int, error) {
 	if _, err := io.ReadFull(e.rest, make([]byte, 1)); err != nil {
 		return 0, err
 	}
@@ -225,9 +224,6 @@ func (c *client) ping(ctx context.Context) (pingReply, error) {
 
 func (c *client) create(ctx context.Context, request *createRequest) (id string, err error) {
 	body, err := c.call(ctx, http.MethodPost, "/create", request, maxReply)
-	if answer, ok := errors.AsType[*answerError](err); ok {
-		answer.text, answer.masked = mask(answer.text, request.secrets)
-	}
 	if err != nil {
 		return "", err
 	}
@@ -257,4 +253,31 @@ func (c *client) delete(ctx context.Context, pod *v1.Pod) error {
 		_, err = c.ping(ctx)
 	}
 	return err
+}
+
+// dialect reads the routes, beside the protocol's, on which interLink's plugins describe themselves.
+func (c *client) dialect(ctx context.Context) (Dialect, error) {
+	for _, known := range []struct {
+		dialect Dialect
+		path    string
+		marks   []string
+	}{
+		{Slurm, "/system-info", []string{`"slurm_connected"`}},
+		// The title is a setting, and the summary is not.
+		{Kubernetes, "/openapi.json", []string{`"interlink-kubernetes-plugin"`, `"Get status (POST compatibility)"`}},
+	} {
+		reply, err := c.call(ctx, http.MethodGet, known.path, struct{}{}, maxReply)
+		if err != nil && isTransient(err) {
+			return Portable, err
+		}
+		if slices.ContainsFunc(known.marks, func(mark string) bool { return bytes.Contains(reply, []byte(mark)) }) {
+			return known.dialect, nil
+		}
+	}
+	return Portable, nil
+}
+
+// isTransient reports whether there was no answer, or one that a proxy gives for a plugin that is down.
+func isTransient(err error) bool {
+	return slices.Contains([]int{0, http.StatusTooManyRequests, http.StatusBadGateway, http.StatusServiceUnavailable, http.StatusGatewayTimeout}, statusCode(err))
 }

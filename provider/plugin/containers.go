@@ -17,20 +17,21 @@ const (
 	reasonInitializing = "PodInitializing"
 	reasonCompleted    = "Completed"
 
-	// assumed marks an init container's end that no report has confirmed.
+	// assumed marks an init container's end that no report has confirmed. A standby has
+	// only the pod's status, which has no other field for the mark, so never reword it.
 	assumed = "Not reported by the plugin; assumed, as the job has started"
 )
 
-// containers is what is known of a job's containers, in the order of the spec.
+// containerStatuses is what is known of a job's containers, in the order of the spec.
 // An entry is replaced, never written through, so that copies can be handed out.
 //
 // None has Resources, which makes the API server refuse to resize a running pod.
-type containers struct {
+type containerStatuses struct {
 	Init []v1.ContainerStatus `json:"init,omitempty"`
 	Main []v1.ContainerStatus `json:"main"`
 }
 
-func newContainers(pod *v1.Pod) containers {
+func newContainerStatuses(pod *v1.Pod) containerStatuses {
 	waiting := func(specs []v1.Container, reason string) (list []v1.ContainerStatus) {
 		for i := range specs {
 			list = append(list, v1.ContainerStatus{
@@ -44,14 +45,16 @@ func newContainers(pod *v1.Pod) containers {
 	if len(pod.Spec.InitContainers) > 0 {
 		reason = reasonInitializing
 	}
-	return containers{Init: waiting(pod.Spec.InitContainers, reason), Main: waiting(pod.Spec.Containers, reason)}
+	return containerStatuses{Init: waiting(pod.Spec.InitContainers, reason), Main: waiting(pod.Spec.Containers, reason)}
 }
 
-func (c containers) clone() containers { return containers{slices.Clone(c.Init), slices.Clone(c.Main)} }
+func (c containerStatuses) clone() containerStatuses {
+	return containerStatuses{slices.Clone(c.Init), slices.Clone(c.Main)}
+}
 
-func (c containers) all() []v1.ContainerStatus { return slices.Concat(c.Init, c.Main) }
+func (c containerStatuses) all() []v1.ContainerStatus { return slices.Concat(c.Init, c.Main) }
 
-func (c containers) each(visit func(*v1.ContainerStatus)) {
+func (c containerStatuses) each(visit func(*v1.ContainerStatus)) {
 	for _, list := range [][]v1.ContainerStatus{c.Init, c.Main} {
 		for i := range list {
 			visit(&list[i])
@@ -60,15 +63,15 @@ func (c containers) each(visit func(*v1.ContainerStatus)) {
 }
 
 // main returns nil for a name that is no main container's.
-func (c containers) main(name string) *v1.ContainerStatus {
+func (c containerStatuses) main(name string) *v1.ContainerStatus {
 	if i := slices.IndexFunc(c.Main, func(s v1.ContainerStatus) bool { return s.Name == name }); i >= 0 {
 		return &c.Main[i]
 	}
 	return nil
 }
 
-// resume takes up what an earlier agent published.
-func (c containers) resume(status *v1.PodStatus) {
+// resume copies the statuses that an earlier agent published.
+func (c containerStatuses) resume(status *v1.PodStatus) {
 	published := slices.Concat(status.InitContainerStatuses, status.ContainerStatuses)
 	c.each(func(own *v1.ContainerStatus) {
 		for _, theirs := range published {
@@ -79,15 +82,15 @@ func (c containers) resume(status *v1.PodStatus) {
 	})
 }
 
-// update takes a plugin's report. Containers that the pod lacks are ignored.
-func (c containers) update(uid types.UID, report podReport, private bool, now metav1.Time) {
+// update applies a plugin's report. Containers that the pod lacks are ignored.
+func (c containerStatuses) update(uid types.UID, report podReport, withhold bool, now metav1.Time) {
 	reports := slices.Concat(report.InitContainers, report.Containers)
 	reportOf := func(name string) int {
 		return slices.IndexFunc(reports, func(r containerReport) bool { return r.Name == name && r.hasState() })
 	}
 	c.each(func(status *v1.ContainerStatus) {
 		if i := reportOf(status.Name); i >= 0 && (!hasEnded(*status) || isAssumed(*status) && reports[i].State.Terminated != nil) {
-			*status = advanced(*status, uid, reports[i], private, now)
+			*status = withReport(*status, uid, reports[i], withhold, now)
 		}
 	})
 
@@ -98,14 +101,14 @@ func (c containers) update(uid types.UID, report podReport, private bool, now me
 		// show a running pod as initialising for ever.
 		if started && !hasEnded(*init) && reportOf(init.Name) < 0 {
 			init.ContainerID = containerID(uid, init.Name)
-			*init = ended(*init, v1.ContainerStateTerminated{Reason: reasonCompleted, Message: assumed}, now)
+			*init = withExit(*init, v1.ContainerStateTerminated{Reason: reasonCompleted, Message: assumed}, now)
 		}
 		init.Ready = succeeded(*init)
 	}
 }
 
 // retractAssumed is for a pod that has ended. If it failed, an init container may be why.
-func (c containers) retractAssumed(now metav1.Time) {
+func (c containerStatuses) retractAssumed(now metav1.Time) {
 	if every(c.all(), succeeded) {
 		return
 	}
@@ -113,44 +116,46 @@ func (c containers) retractAssumed(now metav1.Time) {
 	exit.Message = "The plugin does not say how this container ended, and the job has failed"
 	for i, init := range c.Init {
 		if isAssumed(init) {
-			c.Init[i] = ended(init, exit, now)
+			c.Init[i] = withExit(init, exit, now)
 		}
 	}
 }
 
 func containerID(uid types.UID, name string) string { return "plugin://" + string(uid) + "/" + name }
 
-// advanced applies a report. Of several states the latest counts.
-func advanced(status v1.ContainerStatus, uid types.UID, report containerReport, private bool, now metav1.Time) v1.ContainerStatus {
+// withReport applies a report. If that has several states, the most advanced counts.
+func withReport(status v1.ContainerStatus, uid types.UID, report containerReport, withhold bool, now metav1.Time) v1.ContainerStatus {
 	switch state := report.State; {
 	case state.Terminated != nil:
 		exit := v1.ContainerStateTerminated{ExitCode: ptr.Deref(state.Terminated.ExitCode, provider.UnknownExit().ExitCode)}
-		usual := "Error"
+		defaultReason := "Error"
 		if state.Terminated.ExitCode == nil {
-			usual = provider.UnknownExit().Reason
+			defaultReason = provider.UnknownExit().Reason
 		} else if exit.ExitCode == 0 {
-			usual = reasonCompleted
+			defaultReason = reasonCompleted
 		}
-		exit.Reason, exit.Message = explain(state.Terminated.Reason, state.Terminated.Message, usual, private)
+		exit.Reason, exit.Message = reasonAndMessage(state.Terminated.Reason, state.Terminated.Message, defaultReason, withhold)
 		exit.FinishedAt = state.Terminated.FinishedAt.or(now)
 		exit.StartedAt = state.Terminated.StartedAt.or(exit.FinishedAt)
 		status.ContainerID = containerID(uid, status.Name)
-		return ended(status, exit, now)
+		return withExit(status, exit, now)
 	case state.Running != nil:
 		if status.State.Running == nil {
 			status.State = v1.ContainerState{Running: &v1.ContainerStateRunning{StartedAt: state.Running.StartedAt.or(now)}}
 		}
-		status.ContainerID, status.Ready, status.Started = containerID(uid, status.Name), ptr.Deref(report.Ready, true), new(true)
+		status.ContainerID = containerID(uid, status.Name)
+		status.Ready, status.Started = ptr.Deref(report.Ready, true), new(true)
 	default:
-		reason, message := explain(state.Waiting.Reason, state.Waiting.Message, reasonCreating, private)
+		reason, message := reasonAndMessage(state.Waiting.Reason, state.Waiting.Message, reasonCreating, withhold)
 		status.State = v1.ContainerState{Waiting: &v1.ContainerStateWaiting{Reason: reason, Message: message}}
 		status.Ready, status.Started = false, new(false)
 	}
 	return status
 }
 
-func ended(status v1.ContainerStatus, exit v1.ContainerStateTerminated, now metav1.Time) v1.ContainerStatus {
-	if exit.ContainerID = status.ContainerID; hasRun(status) && exit.FinishedAt.IsZero() {
+func withExit(status v1.ContainerStatus, exit v1.ContainerStateTerminated, now metav1.Time) v1.ContainerStatus {
+	exit.ContainerID = status.ContainerID
+	if hasRun(status) && exit.FinishedAt.IsZero() {
 		exit.StartedAt, exit.FinishedAt = now, now
 	}
 	if running := status.State.Running; running != nil {
@@ -159,28 +164,29 @@ func ended(status v1.ContainerStatus, exit v1.ContainerStateTerminated, now meta
 	if exit.FinishedAt.Before(&exit.StartedAt) {
 		exit.FinishedAt = exit.StartedAt
 	}
-	status.State, status.Ready, status.Started = v1.ContainerState{Terminated: &exit}, false, new(false)
+	status.State = v1.ContainerState{Terminated: &exit}
+	status.Ready, status.Started = false, new(false)
 	return status
 }
 
 // abandon ends the containers whose exit will never be reported.
-func (c containers) abandon(message string, now metav1.Time) {
+func (c containerStatuses) abandon(message string, now metav1.Time) {
 	exit := *provider.UnknownExit()
 	exit.Message = cmp.Or(message, exit.Message)
 	c.each(func(status *v1.ContainerStatus) {
 		if !hasEnded(*status) {
-			*status = ended(*status, exit, now)
+			*status = withExit(*status, exit, now)
 		}
 	})
 }
 
-// over reports whether nothing runs, or ever will.
-func (c containers) over() bool {
+// done reports whether nothing runs, or ever will.
+func (c containerStatuses) done() bool {
 	failed := func(s v1.ContainerStatus) bool { return hasEnded(s) && !succeeded(s) }
 	return !slices.ContainsFunc(c.all(), isRunning) && (slices.ContainsFunc(c.Init, failed) || every(c.Main, hasEnded))
 }
 
-func (c containers) phase(finished bool) v1.PodPhase {
+func (c containerStatuses) phase(finished bool) v1.PodPhase {
 	switch {
 	case finished && every(c.all(), succeeded):
 		return v1.PodSucceeded

@@ -11,15 +11,15 @@ import (
 	"k8s.io/apimachinery/pkg/api/equality"
 )
 
-func initAndMain() containers {
-	return newContainers(&v1.Pod{Spec: v1.PodSpec{InitContainers: []v1.Container{{Name: "init"}}, Containers: []v1.Container{{Name: "main"}}}})
+func initAndMain() containerStatuses {
+	return newContainerStatuses(&v1.Pod{Spec: v1.PodSpec{InitContainers: []v1.Container{{Name: "init"}}, Containers: []v1.Container{{Name: "main"}}}})
 }
 
-func summary(c containers) string {
-	if c.over() {
+func summary(c containerStatuses) string {
+	if c.done() {
 		c.retractAssumed(now())
 	}
-	words := []string{string(c.phase(c.over()))}
+	words := []string{string(c.phase(c.done()))}
 	for _, status := range c.all() {
 		switch state := status.State; {
 		case state.Terminated != nil:

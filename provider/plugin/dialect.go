@@ -34,17 +34,18 @@ const (
 
 var shellName = regexp.MustCompile(`^[A-Za-z_]\w*$`)
 
+// mayBe reports whether the plugin is, or may be, of the other dialect.
 func (d Dialect) mayBe(other Dialect) bool { return d == other || d == Portable }
 
-// explain adds the way out to a refusal that may be needless.
-func (d Dialect) explain(why string) string {
+// withAdvice says how to avoid a refusal that is only a precaution.
+func (d Dialect) withAdvice(why string) string {
 	if d == Portable {
 		return why + ": " + setDialect
 	}
 	return why
 }
 
-// protectValues sees to it that a resolved container's variables and command arrive
+// protectValues ensures that a resolved container's variables and command arrive
 // unchanged. Its refusals quote no value, as any may be a Secret's.
 func (d Dialect) protectValues(c podspec.Container, refused *podspec.Refusals) {
 	// The Kubernetes plugin's kubelet expands the text again, with the variables before it.
@@ -55,7 +56,7 @@ func (d Dialect) protectValues(c podspec.Container, refused *podspec.Refusals) {
 		}
 		return d == Portable && *text != podspec.Expand(*text, func(name string) (string, bool) { return "", defined[name] })
 	}
-	why := d.explain(" has a $ that interLink's Kubernetes plugin would expand again")
+	why := d.withAdvice(" has a $ that interLink's Kubernetes plugin would expand again")
 	for i := range c.Env {
 		name := c.Env[i].Name
 		refused.AddNodeLocal(protect(&c.Env[i].Value), c.Path.Child("env"), name+why)
@@ -98,7 +99,8 @@ func coverTokenDir(pod *v1.Pod) {
 	name, needed := derivedName("no-token"), false
 	for _, c := range submitted(pod) {
 		if !slices.ContainsFunc(c.VolumeMounts, func(m v1.VolumeMount) bool { return m.MountPath == tokenDir }) {
-			c.VolumeMounts, needed = append(c.VolumeMounts, v1.VolumeMount{Name: name, MountPath: tokenDir, ReadOnly: true}), true
+			c.VolumeMounts = append(c.VolumeMounts, v1.VolumeMount{Name: name, MountPath: tokenDir, ReadOnly: true})
+			needed = true
 		}
 	}
 	if needed {

@@ -18,86 +18,90 @@ func (p *plugin) isForeign(entry provider.Submission) bool {
 	return mayExist(entry) && (entry.Stage != provider.Submitting || !strings.HasPrefix(entry.Detail, p.identity))
 }
 
-// follow brings a job that this agent has not sent in line with the journal.
-func (p *plugin) follow(j *job, entry provider.Submission) {
-	j.Journal = entry
-	next := unsent
+// applyJournal moves a pod that this agent has not submitted to the state that the journal's entry implies.
+func (p *plugin) applyJournal(j *podJob, entry provider.Submission) {
+	j.journalSeen = entry
+	on := onAttemptWithdrawn
 	if entry.Stage == provider.Submitted {
-		next = accepted
+		on = onJobFound
 	} else if p.isForeign(entry) {
-		next = unsure
+		on = onOutcomeUnknown
 	}
-	if next == j.Stage {
-		return
+	moved := p.transition(j, on)
+	// A pod that was restored as unconfirmed does not move, but its search too begins here.
+	searchBegins := j.state == stateUnconfirmed && j.waiting == nil
+	if searchBegins {
+		j.waiting = &waitingReason{reason: reasonUnconfirmed, message: "An earlier agent was submitting the job; looking for it"}
 	}
-	j.enter(next)
-	j.sightings = sightings{}
-	if next == unsure {
-		j.obstacle = newObstacle(reasonUnconfirmed, "An earlier agent was submitting the job; looking for it")
+	if moved || searchBegins {
+		j.polls = pollHistory{}
+		p.pollSoon()
 	}
-	p.hurryPoll()
-	p.host.Observer.PodChanged(j.uid)
 }
 
-func (p *plugin) swap(ctx context.Context, j *job, old, next provider.Submission) (provider.Submission, error) {
+func (p *plugin) swapJournal(ctx context.Context, j *podJob, old, next provider.Submission) (entry provider.Submission, err error) {
 	ctx, cancel := context.WithTimeout(ctx, p.opts.Timeout)
 	defer cancel()
-	p.mu.Lock()
-	pod := j.Pod
-	p.mu.Unlock()
-	return p.host.Journal.Swap(ctx, pod, old, next)
+	pod := j.outline
+	p.unlocked(func() { entry, err = p.host.Journal.Swap(ctx, pod, old, next) })
+	return entry, err
 }
 
 // claim reports whether this agent, and no other, may send the request. An earlier
 // attempt of its own that is still in the journal is known to have made nothing.
-func (p *plugin) claim(ctx context.Context, j *job) (bool, error) {
+func (p *plugin) claim(ctx context.Context, j *podJob) (bool, error) {
 	attempt := provider.Submission{Stage: provider.Submitting, Detail: p.identity + "/" + rand.Text()[:8]}
-	p.mu.Lock()
-	entry := j.Journal
-	p.mu.Unlock()
+	entry := j.journalSeen
 	for entry != attempt && !p.isForeign(entry) {
 		var err error
-		if entry, err = p.swap(ctx, j, entry, attempt); err != nil {
+		if entry, err = p.swapJournal(ctx, j, entry, attempt); err != nil {
 			return false, err
 		}
 	}
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	p.follow(j, entry)
+	p.applyJournal(j, entry)
 	return entry == attempt, nil
 }
 
 // withdraw records that the claimed attempt made nothing, so that any agent may make another.
-func (p *plugin) withdraw(ctx context.Context, j *job, cause string) {
-	p.mu.Lock()
-	attempt := j.Journal
-	p.mu.Unlock()
-	entry, err := p.swap(ctx, j, attempt, provider.Submission{Stage: provider.NotSubmitted, Detail: cause})
+func (p *plugin) withdraw(ctx context.Context, j *podJob, cause string) {
+	entry, err := p.swapJournal(ctx, j, j.journalSeen, provider.Submission{Stage: provider.NotSubmitted, Detail: cause})
 	if err != nil {
-		// This agent still knows. Another would report the outcome as unknown.
-		p.host.Log.Debug("Cannot record that a job was not submitted", "uid", j.uid, "err", err)
+		// This agent still knows that it made nothing, but another would report the outcome as unknown.
+		p.host.Log.Debug("cannot record that a job was not submitted", "uid", j.uid, "error", err)
 		return
 	}
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	p.follow(j, entry)
+	p.applyJournal(j, entry)
 }
 
-// recordDue writes Submitted to the journal.
-func (p *plugin) recordDue(life lifetime, j *job) {
-	p.mu.Lock()
-	old, due := j.Journal, j.Due
-	p.mu.Unlock()
-	entry, err := p.swap(life.drain, j, old, due)
-
-	p.mu.Lock()
-	defer p.mu.Unlock()
+// writeJournalDue writes Submitted to the journal.
+func (p *plugin) writeJournalDue(ctx workerContext, j *podJob) {
+	entry, err := p.swapJournal(ctx.drain, j, j.journalSeen, j.journalDue)
 	if err == nil {
-		j.Journal = entry
+		j.journalSeen = entry
 	}
-	if j.Journal.Stage == provider.Submitted || errors.Is(err, provider.ErrPodGone) {
-		j.Due, j.unsaved = provider.Submission{}, true
+	if j.journalSeen.Stage == provider.Submitted || errors.Is(err, provider.ErrPodGone) {
+		j.journalDue = provider.Submission{}
+		j.dirty = true
 		return
 	}
-	p.queue.AddAfter(j.uid, p.backOff(j))
+	p.queue.AddAfter(j.uid, j.backoff.Step())
+}
+
+// resolveUnconfirmed looks in the journal for the outcome of another agent's attempt,
+// and fails the pod once the polls have looked for its job for long enough.
+func (p *plugin) resolveUnconfirmed(ctx workerContext, j *podJob) {
+	if j.createError == "" {
+		entry, err := p.swapJournal(ctx.run, j, j.journalSeen, j.journalSeen) // this only reads
+		switch {
+		case j.state != stateUnconfirmed || errors.Is(err, provider.ErrPodGone):
+		case err != nil:
+			p.retryLater(j)
+			return
+		default:
+			p.applyJournal(j, entry)
+		}
+	}
+	if j.searchTimedOut() {
+		p.failUnconfirmed(ctx, j)
+	}
 }

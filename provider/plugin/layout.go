@@ -21,13 +21,13 @@ import (
 // shellSafe matches the paths that the Slurm plugin can put into its script, which it does with no quotes.
 var shellSafe = regexp.MustCompile(`^[\pL\pN_./@%+=~-]*$`)
 
-// layout rewrites a pod's volumes and mounts for interLink's plugins.
+// volumeLayout rewrites a pod's volumes and mounts for interLink's plugins.
 //
 // The Slurm plugin binds each key of an object below the mount's path, or with a subPath
 // on that path itself, and reads neither items nor the subPath. The Kubernetes plugin drops
 // projected volumes, and fails on an object that two containers list. So each mount
 // gets objects of its own, which hold only what it shows.
-type layout struct {
+type volumeLayout struct {
 	dialect Dialect
 	pod     *v1.Pod
 	// volumes are the ones that are sent.
@@ -36,13 +36,13 @@ type layout struct {
 	objects sets.Set[string]
 }
 
-func newLayout(d Dialect, pod *v1.Pod) *layout {
+func newVolumeLayout(d Dialect, pod *v1.Pod) *volumeLayout {
 	kept := slices.DeleteFunc(slices.Clone(pod.Spec.Volumes), func(v v1.Volume) bool { return podspec.HasFiles(&v) })
-	return &layout{dialect: d, pod: pod, volumes: kept, objects: sets.New[string]()}
+	return &volumeLayout{dialect: d, pod: pod, volumes: kept, objects: sets.New[string]()}
 }
 
-// part is the files of one object, with its keys as their paths.
-type part struct {
+// mountPart is the files of one object, with its keys as their paths.
+type mountPart struct {
 	// at is the part's place below the mount's path, and subPath what is mounted there.
 	at, subPath string
 	files       []provider.File
@@ -50,7 +50,7 @@ type part struct {
 }
 
 // apply rewrites the pod, and adds each container's objects to its entry in out.
-func (l *layout) apply(content map[string][]provider.File, out []containerFiles, refused *podspec.Refusals) {
+func (l *volumeLayout) apply(content map[string][]provider.File, out []containerFiles, refused *podspec.Refusals) {
 	all := submitted(l.pod)
 	mounts := make([][]v1.VolumeMount, len(all))
 	for i, c := range all {
@@ -81,16 +81,16 @@ func (l *layout) apply(content map[string][]provider.File, out []containerFiles,
 	l.pod.Spec.Volumes = l.volumes
 }
 
-func (l *layout) refusePath(unsafe bool, at *field.Path, refused *podspec.Refusals) {
+func (l *volumeLayout) refusePath(unsafe bool, at *field.Path, refused *podspec.Refusals) {
 	refused.AddNodeLocal(unsafe && l.dialect == Slurm, at, "a path has a space or a sign that the shell script of interLink's Slurm plugin would misread")
 }
 
-func (l *layout) has(name string) bool {
+func (l *volumeLayout) has(name string) bool {
 	return slices.ContainsFunc(l.volumes, func(v v1.Volume) bool { return v.Name == name })
 }
 
 // add returns the volume's name.
-func (l *layout) add(volume v1.Volume) string {
+func (l *volumeLayout) add(volume v1.Volume) string {
 	if !l.has(volume.Name) {
 		l.volumes = append(l.volumes, volume)
 	}
@@ -102,9 +102,10 @@ func emptyDir(name string) v1.Volume {
 }
 
 // mountEmptyDir gives each subPath an emptyDir of its own, which is the same unless mounts overlap.
-func (l *layout) mountEmptyDir(source *v1.Volume, mount v1.VolumeMount, at *field.Path, refused *podspec.Refusals) v1.VolumeMount {
+func (l *volumeLayout) mountEmptyDir(source *v1.Volume, mount v1.VolumeMount, at *field.Path, refused *podspec.Refusals) v1.VolumeMount {
 	subPath := path.Clean(mount.SubPath)
-	if mount.SubPath = ""; subPath == "." {
+	mount.SubPath = ""
+	if subPath == "." {
 		return mount
 	}
 	contains := func(other v1.VolumeMount) bool {
@@ -112,14 +113,14 @@ func (l *layout) mountEmptyDir(source *v1.Volume, mount v1.VolumeMount, at *fiel
 		return other.Name == source.Name && (outer == "." || strings.HasPrefix(subPath, outer+"/"))
 	}
 	overlaps := slices.ContainsFunc(submitted(l.pod), func(c podspec.Container) bool { return slices.ContainsFunc(c.VolumeMounts, contains) })
-	refused.AddNodeLocal(overlaps, at.Child("subPath"), l.dialect.explain("interLink's Slurm plugin cannot mount both a folder of an emptyDir and a part of that folder"))
+	refused.AddNodeLocal(overlaps, at.Child("subPath"), l.dialect.withAdvice("interLink's Slurm plugin cannot mount both a folder of an emptyDir and a part of that folder"))
 	mount.Name = l.add(v1.Volume{Name: derivedName(source.Name, subPath), VolumeSource: source.VolumeSource})
 	return mount
 }
 
 // mountHostPath moves the subPath into the volume's path. Of the types, the Slurm plugin
 // knows only Directory, which it takes for anything that exists, and DirectoryOrCreate.
-func (l *layout) mountHostPath(source *v1.Volume, mount v1.VolumeMount, at *field.Path, refused *podspec.Refusals) v1.VolumeMount {
+func (l *volumeLayout) mountHostPath(source *v1.Volume, mount v1.VolumeMount, at *field.Path, refused *podspec.Refusals) v1.VolumeMount {
 	was := ptr.Deref(source.HostPath.Type, v1.HostPathUnset)
 	refused.AddNodeLocal(was == v1.HostPathFileOrCreate && l.dialect == Slurm, at, "interLink's Slurm plugin cannot create a hostPath's file")
 	hostPath, kind := path.Join(source.HostPath.Path, mount.SubPath), v1.HostPathDirectory
@@ -134,7 +135,7 @@ func (l *layout) mountHostPath(source *v1.Volume, mount v1.VolumeMount, at *fiel
 	return mount
 }
 
-func (l *layout) mountFiles(out *containerFiles, source *v1.Volume, mount v1.VolumeMount, files []provider.File) (made []v1.VolumeMount) {
+func (l *volumeLayout) mountFiles(out *containerFiles, source *v1.Volume, mount v1.VolumeMount, files []provider.File) (made []v1.VolumeMount) {
 	if l.dialect == Portable && source.ConfigMap == nil && source.Secret == nil {
 		// Some plugins, as the example, read these without a look at the mounts.
 		out.add(l.pod.Namespace, source, source, files)
@@ -143,10 +144,10 @@ func (l *layout) mountFiles(out *containerFiles, source *v1.Volume, mount v1.Vol
 	files = slices.DeleteFunc(slices.Clone(files), func(f provider.File) bool {
 		return subPath != "." && f.Path != subPath && !strings.HasPrefix(f.Path, subPath+"/")
 	})
-	var parts []part
+	var parts []mountPart
 	switch {
 	case l.dialect == Kubernetes:
-		parts = []part{itemize(files, mount.SubPath)}
+		parts = []mountPart{itemize(files, mount.SubPath)}
 	case len(files) == 0:
 		// With no key to bind, the Slurm plugin would make no folder.
 		return []v1.VolumeMount{{Name: l.add(emptyDir(derivedName("no-files"))), MountPath: mount.MountPath, ReadOnly: true}}
@@ -167,7 +168,7 @@ func (l *layout) mountFiles(out *containerFiles, source *v1.Volume, mount v1.Vol
 }
 
 // keepsName is true once for each object: of the first mount that shows it whole.
-func (l *layout) keepsName(source *v1.Volume, mount v1.VolumeMount, asSecret bool) bool {
+func (l *volumeLayout) keepsName(source *v1.Volume, mount v1.VolumeMount, asSecret bool) bool {
 	key := strconv.FormatBool(asSecret) + objectName(source)
 	if mount.SubPath != "" || mount.SubPathExpr != "" || !showsKeys(source) || len(objectName(source)) > maxOwnName || l.objects.Has(key) {
 		return false
@@ -178,7 +179,7 @@ func (l *layout) keepsName(source *v1.Volume, mount v1.VolumeMount, asSecret boo
 
 // addFileVolume adds the volume of a mount's nth part. Its names follow from the spec, so that
 // a standby can name it in /delete.
-func (l *layout) addFileVolume(source *v1.Volume, container string, mount v1.VolumeMount, n int, p part) v1.Volume {
+func (l *volumeLayout) addFileVolume(source *v1.Volume, container string, mount v1.VolumeMount, n int, p mountPart) v1.Volume {
 	derived := derivedName(source.Name, container, mount.MountPath, strconv.Itoa(n))
 	volume, object := v1.Volume{Name: source.Name}, objectName(source)
 	if l.has(volume.Name) {
@@ -203,8 +204,8 @@ func (l *layout) addFileVolume(source *v1.Volume, container string, mount v1.Vol
 }
 
 // itemize makes one part, for a plugin that reads items.
-func itemize(files []provider.File, subPath string) part {
-	p := part{subPath: subPath}
+func itemize(files []provider.File, subPath string) mountPart {
+	p := mountPart{subPath: subPath}
 	for i, file := range files {
 		key := "file-" + strconv.Itoa(i)
 		p.items = append(p.items, v1.KeyToPath{Key: key, Path: file.Path, Mode: new(int32(file.Mode))})
@@ -216,7 +217,7 @@ func itemize(files []provider.File, subPath string) part {
 
 // split makes parts that need no items: one for each folder, or one for each file if
 // the modes differ, a name cannot be a key, or the subPath names a file.
-func split(files []provider.File, subPath string) (parts []part) {
+func split(files []provider.File, subPath string) (parts []mountPart) {
 	isKey := func(name string) bool { return len(validation.IsConfigMapKey(name)) == 0 }
 	singly := slices.ContainsFunc(files, func(f provider.File) bool {
 		return f.Path == subPath || f.Mode != files[0].Mode || !isKey(path.Base(f.Path))
@@ -230,22 +231,22 @@ func split(files []provider.File, subPath string) (parts []part) {
 			file.Path = "file"
 		}
 		if singly {
-			parts = append(parts, part{at: at, subPath: file.Path, files: []provider.File{file}})
-		} else if i := slices.IndexFunc(parts, func(p part) bool { return p.at == path.Dir(at) }); i >= 0 {
+			parts = append(parts, mountPart{at: at, subPath: file.Path, files: []provider.File{file}})
+		} else if i := slices.IndexFunc(parts, func(p mountPart) bool { return p.at == path.Dir(at) }); i >= 0 {
 			parts[i].files = append(parts[i].files, file)
 		} else {
-			parts = append(parts, part{at: path.Dir(at), files: []provider.File{file}})
+			parts = append(parts, mountPart{at: path.Dir(at), files: []provider.File{file}})
 		}
 	}
 	return parts
 }
 
 // expected returns the volumes of a pod whose files are not known: those of each mount's first part.
-func (l *layout) expected() []v1.Volume {
+func (l *volumeLayout) expected() []v1.Volume {
 	for _, c := range submitted(l.pod) {
 		for _, mount := range c.VolumeMounts {
 			if source := podspec.Volume(l.pod, mount.Name); podspec.HasFiles(source) {
-				l.addFileVolume(source, c.Name, mount, 0, part{})
+				l.addFileVolume(source, c.Name, mount, 0, mountPart{})
 			}
 		}
 	}

@@ -40,7 +40,7 @@ func FuzzPing(f *testing.F) {
 	f.Add([]byte(`{"resources":{"cpu":"1.5","memory":"1Gi","pods":"3","accelerators":[{"resourceType":"a.b/c","available":"2"}]}}`))
 	f.Add([]byte(`{"resources":{"cpu":"-1","memory":"1e999999999","pods":"0.5"}}`))
 	f.Fuzz(func(t *testing.T, body []byte) {
-		var b backend
+		var b backendInfo
 		if b.offer(parsePing(body)); b.offer(parsePing(body)) || len(b.offered) > maxResources {
 			t.Errorf("%q grew twice, or too far: %v", body, b.offered)
 		}

@@ -17,86 +17,85 @@ import (
 
 const (
 	reasonUnreachable = "PluginUnreachable"
-	// firstPingTime keeps a silent plugin from holding up the Node's registration.
-	firstPingTime = 5 * time.Second
-	maxResources  = 64
+	// firstPingTimeout keeps a silent plugin from holding up the Node's registration.
+	firstPingTimeout = 5 * time.Second
+	maxResources     = 64
+	// maxRecogniseAttempts bounds the wait for a plugin that answers the ping, but hangs up on a route that it lacks.
+	maxRecogniseAttempts = 3
 )
 
-// backend is what the pings have shown.
-type backend struct {
-	// dialect does not change once it is settled. unanswered counts the attempts to recognise it.
-	dialect    Dialect
-	settled    bool
-	unanswered int
+// backendInfo is what the pings have shown.
+type backendInfo struct {
+	dialect Dialect
+	// dialectFinal says that the dialect was set or recognised, or that the attempts to recognise it are over.
+	dialectFinal      bool
+	recogniseAttempts int
 
 	pinged bool
 	outage *provider.Problem
 	// offered is the most of each resource that a ping has given; nil until one has worked.
 	offered        v1.ResourceList
 	warnedOfTaints bool
-	// tookJob is when the plugin last took a job, and zero if another has been sent since.
-	tookJob time.Time
+	// lastCreate is when a /create last succeeded, and zero if another has been sent since.
+	lastCreate time.Time
 }
 
 func (p *plugin) Node(ctx context.Context) (provider.NodeInfo, error) {
 	p.mu.Lock()
-	pinged := p.pinged
-	p.mu.Unlock()
-	if !pinged {
-		ctx, cancel := context.WithTimeout(ctx, firstPingTime)
+	defer p.mu.Unlock()
+	if !p.backend.pinged {
+		ctx, cancel := context.WithTimeout(ctx, firstPingTimeout)
 		defer cancel()
 		p.ping(ctx)
 	}
 
-	p.mu.Lock()
-	defer p.mu.Unlock()
 	info := provider.NodeInfo{
-		OS: "linux", Architecture: runtime.GOARCH, Unreachable: p.outage,
+		OS: "linux", Architecture: runtime.GOARCH, Unreachable: p.backend.outage,
 		System: v1.NodeSystemInfo{OSImage: "vkubelet plugin", ContainerRuntimeVersion: "plugin://1"},
 	}
-	if p.offered != nil {
+	if p.backend.offered != nil {
 		info.Capacity = v1.ResourceList{
 			v1.ResourceCPU:              resource.MustParse("1000"),
 			v1.ResourceMemory:           resource.MustParse("4Ti"),
 			v1.ResourceEphemeralStorage: resource.MustParse("16Ti"),
 			v1.ResourcePods:             resource.MustParse("1000"),
 		}
-		maps.Copy(info.Capacity, p.offered.DeepCopy())
+		maps.Copy(info.Capacity, p.backend.offered.DeepCopy())
 	}
 	return info, nil
 }
 
-// ping reports whether the plugin is well.
+// ping reports whether the plugin is healthy.
 func (p *plugin) ping(ctx context.Context) bool {
-	reply, err := p.client.ping(ctx)
-	if err == nil {
+	var reply pingReply
+	var err error
+	p.unlocked(func() { reply, err = p.client.ping(ctx) })
+	if err == nil && !p.backend.dialectFinal {
 		err = p.recognise(ctx)
 	}
 	if errors.Is(ctx.Err(), context.Canceled) {
 		return false
 	}
-	p.mu.Lock()
-	defer p.mu.Unlock()
 	if err != nil {
 		p.beginOutage(err)
 		return false
 	}
-	if grew := p.offer(reply); grew || p.outage != nil || !p.pinged {
+	if grew := p.backend.offer(reply); grew || p.backend.outage != nil || !p.backend.pinged {
 		p.host.Observer.NodeChanged()
 	}
-	if p.outage != nil {
-		p.host.Log.Info("The plugin is back")
+	if p.backend.outage != nil {
+		p.host.Log.Info("the plugin is back")
 	}
-	if p.outage != nil || !p.pinged {
-		p.pinged, p.outage = true, nil
+	if p.backend.outage != nil || !p.backend.pinged {
+		p.backend.pinged, p.backend.outage = true, nil
 		for uid, j := range p.jobs {
-			j.failures, j.retryAt = 0, time.Time{}
+			p.resetBackoff(j)
 			p.queue.Add(uid)
 		}
 	}
-	if len(reply.Taints) > 0 && !p.warnedOfTaints {
-		p.warnedOfTaints = true
-		p.host.Log.Warn("The plugin asks for taints, which a node cannot give itself: add them with `kubectl taint`",
+	if len(reply.Taints) > 0 && !p.backend.warnedOfTaints {
+		p.backend.warnedOfTaints = true
+		p.host.Log.Warn("the plugin asks for taints, which a node cannot give itself: add them with `kubectl taint`",
 			"count", len(reply.Taints), "first", quote(reply.Taints[0].Key+":"+reply.Taints[0].Effect, false))
 	}
 	return true
@@ -104,23 +103,44 @@ func (p *plugin) ping(ctx context.Context) bool {
 
 func (p *plugin) beginOutage(err error) {
 	problem := provider.Problem{Reason: reasonUnreachable, Message: describe(err, false)}
-	if p.pinged = true; p.outage != nil {
+	p.backend.pinged = true
+	if p.backend.outage != nil {
 		// The first cause stands, since a plugin's text may differ each time.
 		return
 	}
-	p.outage = &problem
-	p.host.Log.Warn("The plugin is unreachable; pods stay as they are", "err", problem.Message)
+	p.backend.outage = &problem
+	p.host.Log.Warn("the plugin is unreachable; pods stay as they are", "error", problem.Message)
 	p.host.Observer.NodeChanged()
 	for _, j := range p.jobs {
-		if j.Stage == unsent && j.source != nil {
-			p.obstruct(j, newObstacle(problem.Reason, problem.Message))
+		if j.state.unsent() && j.pod != nil {
+			p.setWaitingReason(j, problem.Reason, problem.Message)
 		}
 	}
 }
 
+// recognise finds out the dialect. Until this succeeds, the plugin counts as unreachable.
+func (p *plugin) recognise(ctx context.Context) (err error) {
+	var dialect Dialect
+	p.unlocked(func() { dialect, err = p.client.dialect(ctx) })
+	if p.backend.dialectFinal {
+		return nil
+	}
+	p.backend.recogniseAttempts++
+	if err != nil && p.backend.recogniseAttempts < maxRecogniseAttempts {
+		return err
+	}
+	p.backend.dialect, p.backend.dialectFinal = dialect, true
+	if dialect == Portable {
+		p.host.Log.Info("the plugin is not recognised, so pods are sent in a cautious form", "hint", setDialect)
+	} else {
+		p.host.Log.Info("recognised the plugin", "dialect", dialect)
+	}
+	return nil
+}
+
 // offer keeps the highest figures, since the Slurm plugin gives what is free just now.
 // A node that shrank with them would count its own pods twice, and fail pods that could queue.
-func (b *backend) offer(reply pingReply) (grew bool) {
+func (b *backendInfo) offer(reply pingReply) (grew bool) {
 	if b.offered == nil {
 		b.offered, grew = v1.ResourceList{}, true
 	}

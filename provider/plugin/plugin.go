@@ -3,9 +3,14 @@
 //
 // The protocol has no watch, no list and no duplicate check. So statuses are polled,
 // and each submission is claimed in the journal before it is sent.
+//
+// state.go has the states of a pod. Sync, Stop and Remove only note what is wanted, and queue
+// the pod. Workers (worker.go) then send the requests that its state calls for, and one
+// poller (poll.go) asks for the status of all pods.
 package plugin
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -19,32 +24,35 @@ import (
 	"k8s.io/client-go/util/workqueue"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/records"
 )
 
 const (
 	workers = 16
-	// drainTime is what a request in flight and its record get when the agent stops.
-	drainTime = 1500 * time.Millisecond
+	// drainTimeout is how long a request in flight may go on when the agent stops.
+	drainTimeout = 1500 * time.Millisecond
 
 	reasonUnsupported = "UnsupportedField"
+	stoppedUnsent     = "The pod was stopped before its job was submitted"
 )
 
 type plugin struct {
-	opts   Options
-	host   provider.Host
-	client *client
-	store  store
+	opts        Options
+	host        provider.Host
+	client      *client
+	checkpoints records.Folder[jobCheckpoint]
 	// identity begins the ID of each of this agent's attempts.
 	identity string
 	queue    workqueue.TypedDelayingInterface[types.UID]
-	// turn is held by the request that is changing something.
-	turn chan struct{}
-	// pollSoon cuts the pause between two polls short.
-	pollSoon chan struct{}
+	// writeLock is held for a /create or a /delete.
+	writeLock chan struct{}
+	// pollWanted cuts the pause between two polls short.
+	pollWanted chan struct{}
 
-	mu   sync.Mutex
-	jobs map[types.UID]*job
-	backend
+	// mu guards the rest. The workers and the poller hold it throughout, except inside unlocked.
+	mu      sync.Mutex
+	jobs    map[types.UID]*podJob
+	backend backendInfo
 }
 
 // Opener returns the plugin provider's Open, which does not need the plugin to be up.
@@ -57,22 +65,20 @@ func Opener(opts Options) provider.Open {
 		}
 		p := &plugin{
 			opts: opts, host: host, client: client,
-			store:    newStore(host.StateDir),
-			identity: string(uuid.NewUUID()),
-			turn:     make(chan struct{}, 1),
-			pollSoon: make(chan struct{}, 1),
-			jobs:     map[types.UID]*job{},
-			backend:  backend{dialect: opts.Dialect, settled: opts.Dialect != Portable},
+			checkpoints: checkpointFolder(host.StateDir),
+			identity:    string(uuid.NewUUID()),
+			writeLock:   make(chan struct{}, 1),
+			pollWanted:  make(chan struct{}, 1),
+			jobs:        map[types.UID]*podJob{},
+			backend:     backendInfo{dialect: opts.Dialect, dialectFinal: opts.Dialect != Portable},
 		}
-		records, err := p.store.load(host.Log)
-		if err != nil {
+		if err := p.restore(); err != nil {
 			return nil, fmt.Errorf("read the pods' records: %w", err)
 		}
 		p.queue = workqueue.NewTypedDelayingQueue[types.UID]()
-		for _, r := range records {
-			p.jobs[r.Pod.UID] = &job{uid: r.Pod.UID, record: r, patience: p.patienceAfter(opts.Timeout)}
-			if r.Removed {
-				p.queue.Add(r.Pod.UID)
+		for uid, j := range p.jobs {
+			if j.state == stateRemoving {
+				p.queue.Add(uid)
 			}
 		}
 		return p, nil
@@ -83,20 +89,20 @@ func (p *plugin) Run(ctx context.Context) error {
 	drain, abort := context.WithCancel(context.WithoutCancel(ctx))
 	defer abort()
 	var running sync.WaitGroup
-	running.Go(func() { p.watch(ctx) })
+	running.Go(func() { p.runPoller(ctx) })
 	for range workers {
-		running.Go(func() { p.work(lifetime{ctx, drain}) })
+		running.Go(func() { p.runWorker(workerContext{ctx, drain}) })
 	}
 	<-ctx.Done()
 	p.queue.ShutDown()
-	defer time.AfterFunc(drainTime, abort).Stop()
+	defer time.AfterFunc(drainTimeout, abort).Stop()
 	running.Wait()
 	return nil
 }
 
 func (p *plugin) Check(pod *v1.Pod) error {
 	p.mu.Lock()
-	dialect := p.dialect
+	dialect := p.backend.dialect
 	p.mu.Unlock()
 	return p.opts.check(dialect, pod)
 }
@@ -106,7 +112,7 @@ func (p *plugin) List(context.Context) ([]types.UID, error) {
 	defer p.mu.Unlock()
 	var uids []types.UID
 	for uid, j := range p.jobs {
-		if !j.Removed {
+		if !j.state.removed() {
 			uids = append(uids, uid)
 		}
 	}
@@ -115,30 +121,30 @@ func (p *plugin) List(context.Context) ([]types.UID, error) {
 
 func (p *plugin) Sync(_ context.Context, pod *v1.Pod, in provider.Inputs) (provider.Status, error) {
 	p.mu.Lock()
-	j := p.meet(pod)
+	j := p.getOrAdoptJob(pod)
 	defer p.trySave(j)
 	defer p.mu.Unlock()
 
-	if j.source != nil && j.source.Generation != pod.Generation {
-		j.refusal = nil
+	if j.pod != nil && j.pod.Generation != pod.Generation {
+		p.transition(j, onSpecChanged)
 	}
-	j.source, j.inputs = pod, in
-	if j.refusal != nil {
+	j.pod, j.inputs = pod, in
+	if j.state == stateRefused {
 		return provider.Status{}, j.refusal
 	}
 	p.queue.Add(j.uid)
 
 	status := j.status()
 	status.EphemeralContainers = refusedEphemerals(pod)
-	if j.Stage == finished {
+	if j.state.finished() {
 		p.holdBack(j, pod, &status)
-	} else if j.Stage != unsent {
+	} else if !j.state.unsent() {
 		image, resources := j.changes(pod)
 		if resources {
 			status.ResizeError = "a plugin cannot resize a job that has been submitted"
 		}
 		if image && !j.warnedOfImage {
-			p.event(j, true, reasonUnsupported, "The new image is not used: a plugin cannot change a job that has been submitted")
+			p.warn(j, reasonUnsupported, "The new image is not used: a plugin cannot change a job that has been submitted")
 		}
 		j.warnedOfImage = image
 	}
@@ -147,7 +153,7 @@ func (p *plugin) Sync(_ context.Context, pod *v1.Pod, in provider.Inputs) (provi
 
 // holdBack stands in for the back-off of a crash loop. A ReplicaSet replaces a
 // finished pod at once, so a job that fails at once would flood the backend.
-func (p *plugin) holdBack(j *job, pod *v1.Pod, status *provider.Status) {
+func (p *plugin) holdBack(j *podJob, pod *v1.Pod, status *provider.Status) {
 	if pod.Spec.RestartPolicy != v1.RestartPolicyAlways || metav1.GetControllerOf(pod) == nil ||
 		pod.Status.StartTime == nil || provider.IsTerminal(pod.Status.Phase) {
 		return
@@ -156,11 +162,11 @@ func (p *plugin) holdBack(j *job, pod *v1.Pod, status *provider.Status) {
 	if left <= 0 {
 		return
 	}
-	status.Phase = j.Containers.phase(false)
-	if j.release != nil {
-		j.release.Stop()
+	status.Phase = j.containers.phase(false)
+	if j.holdTimer != nil {
+		j.holdTimer.Stop()
 	}
-	j.release = time.AfterFunc(left, func() { p.host.Observer.PodChanged(j.uid) })
+	j.holdTimer = time.AfterFunc(left, func() { p.host.Observer.PodChanged(j.uid) })
 }
 
 func (p *plugin) Stop(_ context.Context, pod *v1.Pod, by time.Time) (provider.Status, error) {
@@ -169,91 +175,117 @@ func (p *plugin) Stop(_ context.Context, pod *v1.Pod, by time.Time) (provider.St
 		p.mu.Unlock()
 		return provider.Status{Phase: v1.PodFailed}, nil
 	}
-	j := p.meet(pod)
+	j := p.getOrAdoptJob(pod)
 	defer p.trySave(j)
 	defer p.mu.Unlock()
 
 	if !j.stopping() {
-		j.stopBy, j.failures, j.retryAt = by, 0, time.Time{}
+		j.stopBy = by
+		p.resetBackoff(j)
 	} else if by.Before(j.stopBy) {
 		j.stopBy = by
 	}
-	if j.Stage == unsent && !j.sending {
+	if j.state.is(stateUnsubmitted, stateRefused) {
 		if entry := provider.SubmissionOf(pod); p.isForeign(entry) {
-			p.follow(j, entry)
+			p.applyJournal(j, entry)
 		} else {
-			j.finishUnsent()
+			p.finish(j, stoppedUnsent)
 		}
 	}
 	p.queue.Add(j.uid)
 	return j.status(), nil
 }
 
-// Remove leaves /delete to the background, so that an outage keeps no finished pod.
+// Remove leaves /delete to the background, so that an outage does not hold up the deletion of a finished pod.
 func (p *plugin) Remove(_ context.Context, uid types.UID) error {
 	p.mu.Lock()
 	j := p.jobs[uid]
 	if j == nil {
 		p.mu.Unlock()
-		return p.store.Remove(uid)
+		return p.checkpoints.Remove(uid)
 	}
-	j.Removed, j.unsaved, j.failures, j.retryAt = true, true, 0, time.Time{}
-	j.source, j.inputs = nil, nil
+	p.transition(j, onRemove)
+	p.resetBackoff(j)
+	j.pod, j.inputs = nil, nil
 	p.mu.Unlock()
 	p.queue.Add(uid)
 	return p.save(j)
 }
 
-// meet returns the pod's job, and at first sight takes up what its status says.
-func (p *plugin) meet(pod *v1.Pod) *job {
+// unlocked releases p.mu for a call that may block, so any pod's state may have changed when it returns.
+func (p *plugin) unlocked(call func()) {
+	p.mu.Unlock()
+	defer p.mu.Lock()
+	call()
+}
+
+func (p *plugin) track(j *podJob) {
+	j.searchTimeout = p.searchTimeout(p.opts.Timeout)
+	p.resetBackoff(j)
+	p.jobs[j.uid] = j
+}
+
+// getOrAdoptJob returns the pod's job. The first call for a pod reads from its status what earlier agents have done.
+func (p *plugin) getOrAdoptJob(pod *v1.Pod) *podJob {
 	j := p.jobs[pod.UID]
 	if j == nil {
-		j = &job{uid: pod.UID, record: record{Stage: unsent}, patience: p.patienceAfter(p.opts.Timeout)}
-		j.setSpec(p.dialect, pod, nil)
-		p.jobs[pod.UID] = j
+		j = &podJob{uid: pod.UID, state: stateUnsubmitted, outline: p.backend.dialect.outline(pod, nil), containers: newContainerStatuses(pod)}
+		p.track(j)
 	}
-	if j.met {
+	if j.adopted {
 		return j
 	}
-	j.met = true
-	j.Containers.resume(&pod.Status)
-	if j.Stage == unsent || j.Stage == unsure {
-		// Of an orphan there is only the record. Else the journal has the last word.
+	j.adopted = true
+	j.hasSecrets = j.hasSecrets || hasSecrets(pod)
+	j.containers.resume(&pod.Status)
+	if j.state.is(stateUnsubmitted, stateUnconfirmed) {
+		// The journal overrides the checkpoint. A pod that has left the API server has no name, and no journal.
 		if pod.Name != "" {
-			j.Stage = unsent
-			p.follow(j, provider.SubmissionOf(pod))
+			p.applyJournal(j, provider.SubmissionOf(pod))
 		}
-		if slices.ContainsFunc(j.Containers.all(), hasRun) {
-			j.enter(accepted)
+		if slices.ContainsFunc(j.containers.all(), hasRun) {
+			p.transition(j, onJobFound)
 		}
 	}
-	if j.Stage != finished && j.Containers.over() {
-		j.Cleared = j.Cleared || j.Stage == unsent
-		j.enter(finished)
+	if j.containers.done() {
+		p.transition(j, onEnded)
 	}
-	if j.watched() {
-		p.hurryPoll()
+	if j.state.polled() {
+		p.pollSoon()
 	}
 	return j
 }
 
-// obstruct shows why a pod is not getting on, if that is news.
-func (p *plugin) obstruct(j *job, o *obstacle) {
-	if j.obstacle == nil || *j.obstacle != *o {
-		j.obstacle = o
-		p.event(j, true, o.event, o.message)
+// finish ends the pod, with a message for the containers whose exit is not known.
+func (p *plugin) finish(j *podJob, message string) {
+	j.containers.abandon(message, now())
+	p.transition(j, onEnded)
+}
+
+func (p *plugin) setWaitingReason(j *podJob, reason, message string) {
+	p.setWaiting(j, waitingReason{reason: reason, message: message})
+}
+
+// setWaiting shows why a pod makes no progress, with a warning event if that has changed.
+func (p *plugin) setWaiting(j *podJob, why waitingReason) {
+	if j.waiting == nil || *j.waiting != why {
+		j.waiting = &why
+		p.warn(j, cmp.Or(why.eventReason, why.reason), why.message)
 		p.host.Observer.PodChanged(j.uid)
 	}
 }
 
-// unobstruct takes back an obstacle that has this reason.
-func (p *plugin) unobstruct(j *job, reason string) {
-	if j.obstructedBy(reason) {
-		j.obstacle = nil
+func (p *plugin) clearWaitingReason(j *podJob, reason string) {
+	if j.waitsFor(reason) {
+		j.waiting = nil
 		p.host.Observer.PodChanged(j.uid)
 	}
 }
 
-func (p *plugin) event(j *job, warning bool, reason, message string) {
-	p.host.Observer.Event(provider.Event{Pod: j.Pod, Warning: warning, Reason: reason, Message: message})
+func (p *plugin) event(j *podJob, reason, message string) {
+	p.host.Observer.Event(provider.Event{Pod: j.outline, Reason: reason, Message: message})
+}
+
+func (p *plugin) warn(j *podJob, reason, message string) {
+	p.host.Observer.Event(provider.Event{Pod: j.outline, Warning: true, Reason: reason, Message: message})
 }

@@ -3,80 +3,125 @@ package plugin
 import (
 	"cmp"
 	"context"
+	"errors"
 	"math/rand/v2"
 	"net/http"
 	"slices"
+	"strings"
 	"time"
 
 	v1 "k8s.io/api/core/v1"
-	"k8s.io/apimachinery/pkg/api/equality"
 	"k8s.io/apimachinery/pkg/types"
 )
 
 const (
-	// gatherTime lets a burst of submissions share a poll.
-	gatherTime = 200 * time.Millisecond
+	// pollDebounce lets a burst of submissions share a poll.
+	pollDebounce = 200 * time.Millisecond
 	// pollsPerPing spares the backend while the polls show that it is up.
 	pollsPerPing = 6
 
 	reasonNotReported = "JobNotReported"
 )
 
-func (p *plugin) hurryPoll() {
+func (p *plugin) pollSoon() {
 	select {
-	case p.pollSoon <- struct{}{}:
+	case p.pollWanted <- struct{}{}:
 	default:
 	}
 }
 
-func (p *plugin) watch(ctx context.Context) {
+func (p *plugin) runPoller(ctx context.Context) {
 	for count := 0; ctx.Err() == nil; count++ {
+		p.mu.Lock()
 		p.poll(ctx, count%pollsPerPing == 0)
+		p.mu.Unlock()
 		select {
 		case <-ctx.Done():
 		case <-time.After(p.opts.PollPeriod):
-		case <-p.pollSoon:
+		case <-p.pollWanted:
 			select {
 			case <-ctx.Done():
-			case <-time.After(min(gatherTime, p.opts.PollPeriod)):
+			case <-time.After(min(pollDebounce, p.opts.PollPeriod)):
 			}
 		}
 	}
 }
 
-// finding is what one poll shows of a job. A higher one overrides a lower.
-type finding uint8
+// pollResult is what one poll shows of a job. A higher one overrides a lower.
+type pollResult uint8
 
 const (
-	unasked finding = iota
-	absent          // the plugin works, but says nothing of the job
-	denied          // the plugin says that it has no such job
-	purged          // Slurm no longer lists the job, and its plugin has no exit code
+	unasked pollResult = iota
+	absent             // the plugin works, but says nothing of the job
+	denied             // the plugin says that it has no such job
+	purged             // Slurm no longer lists the job, and its plugin has no exit code
 	found
 )
 
-// round is one poll of every unfinished job.
-type round struct {
-	*plugin
-	jobs     []*job
-	findings map[types.UID]finding
+// pollHistory is what the polls have shown of a job.
+type pollHistory struct {
+	// tried says that there has been a poll, and found that the last one found the job.
+	tried, found bool
+	// pastGrace says that a poll found the cancelled job after its grace period, so /delete is due again.
+	pastGrace  bool
+	askedAlone time.Time
+	// missing covers every poll that did not find the job, and the others only those with that result.
+	missing, denied, purged streak
+}
+
+// streak is how long the polls have given one result, with no outage and no report of the job between.
+type streak struct {
+	since  time.Time
+	length time.Duration
+}
+
+func (s *streak) extend() {
+	s.since = cmp.Or(s.since, time.Now())
+	s.length = time.Since(s.since)
+}
+
+func (h *pollHistory) add(result pollResult, healthy bool) {
+	if healthy || result == found {
+		h.found = result == found
+	}
+	if result == found || !healthy {
+		h.missing, h.denied, h.purged = streak{}, streak{}, streak{}
+		return
+	}
+	if result >= absent {
+		h.missing.extend()
+	}
+	switch result {
+	case denied:
+		h.denied.extend()
+	case purged:
+		h.purged.extend()
+	}
+}
+
+// pollRound is one poll of every unfinished job.
+type pollRound struct {
+	jobs    []*podJob
+	results map[types.UID]pollResult
 	// errors holds the failures of requests about one pod.
 	errors map[types.UID]error
 }
 
+func (r pollRound) note(j *podJob, result pollResult) {
+	r.results[j.uid] = max(r.results[j.uid], result)
+}
+
 func (p *plugin) poll(ctx context.Context, pingDue bool) {
-	r := round{plugin: p, findings: map[types.UID]finding{}, errors: map[types.UID]error{}}
-	var doubtful []*job
-	p.mu.Lock()
+	r := pollRound{results: map[types.UID]pollResult{}, errors: map[types.UID]error{}}
+	var doubtful []*podJob
 	for _, j := range p.jobs {
-		if j.watched() && j.heard {
+		if j.state.polled() && j.polls.found {
 			r.jobs = append(r.jobs, j)
-		} else if j.watched() {
+		} else if j.state.polled() {
 			doubtful = append(doubtful, j)
 		}
 	}
-	down, settled := p.outage != nil || !p.pinged, p.settled
-	p.mu.Unlock()
+	pingDue = pingDue || p.backend.outage != nil || !p.backend.pinged
 	rand.Shuffle(len(doubtful), func(a, b int) { doubtful[a], doubtful[b] = doubtful[b], doubtful[a] })
 	r.jobs = append(r.jobs, doubtful...)
 
@@ -84,48 +129,47 @@ func (p *plugin) poll(ctx context.Context, pingDue bool) {
 		p.ping(ctx)
 		return
 	}
-	if !settled && !p.ping(ctx) {
+	if !p.backend.dialectFinal && !p.ping(ctx) {
 		// A report cannot be judged without the dialect.
-		r.conclude(false)
+		p.conclude(r, false)
 		return
 	}
-	err := r.askAll(ctx)
-	well := err == nil && !pingDue && !down || p.ping(ctx)
-	if well && err != nil {
-		p.host.Log.Debug("The plugin failed a batch of statuses", "pods", len(r.jobs), "err", err)
-		r.narrow(ctx)
+	err := p.askAll(ctx, r)
+	healthy := err == nil && !pingDue || p.ping(ctx)
+	if healthy && err != nil {
+		p.host.Log.Debug("the plugin failed a batch of statuses", "pods", len(r.jobs), "error", err)
+		p.askFewer(ctx, r)
 	}
-	if well && len(r.jobs) > 1 {
-		r.askAlone(ctx)
+	if healthy && len(r.jobs) > 1 {
+		p.askAlone(ctx, r)
 	}
 	if ctx.Err() == nil {
-		r.conclude(well)
+		p.conclude(r, healthy)
 	}
 }
 
-// ask applies every entry of the answer. It reports whether that told of pods that
-// were not asked about, as one from a cache does.
-func (r round) ask(ctx context.Context, jobs []*job) (cached bool, err error) {
+// ask applies every entry of the answer. It reports whether the answer had pods that
+// were not asked about, which shows that it came from a cache.
+func (p *plugin) ask(ctx context.Context, r pollRound, jobs []*podJob) (cached bool, err error) {
 	pods, asked := make([]*v1.Pod, len(jobs)), map[types.UID]bool{}
-	r.mu.Lock()
 	for i, j := range jobs {
-		pods[i], asked[j.uid] = j.Pod, true
+		pods[i], asked[j.uid] = j.outline, true
 	}
-	r.mu.Unlock()
 
-	err = r.client.status(ctx, pods, func(report podReport) {
+	handle := func(report podReport) {
+		p.mu.Lock()
+		defer p.mu.Unlock()
 		cached = cached || !asked[report.UID]
-		r.mu.Lock()
-		defer r.mu.Unlock()
-		switch j := r.plugin.jobs[report.UID]; {
-		case j == nil || !j.watched():
+		switch j := p.jobs[report.UID]; {
+		case j == nil || !j.state.polled():
 		case report.hasJob():
 			r.note(j, found)
-			r.apply(j, report)
+			p.handleReport(j, report)
 		default:
 			r.note(j, denied)
 		}
-	})
+	}
+	p.unlocked(func() { err = p.client.status(ctx, pods, handle) })
 	switch {
 	case err == nil:
 		for _, j := range jobs {
@@ -140,14 +184,47 @@ func (r round) ask(ctx context.Context, jobs []*job) (cached bool, err error) {
 	return cached, err
 }
 
-func (r round) note(j *job, f finding) { r.findings[j.uid] = max(r.findings[j.uid], f) }
+// askAll asks about every job, but for those that Slurm turns out to have purged.
+//
+// Slurm lists a job for some minutes after its end. From then on its plugin reads the files that the job's
+// script has left. If there are none, as after a cancellation in the queue, it fails the whole request.
+func (p *plugin) askAll(ctx context.Context, r pollRound) error {
+	for jobs := slices.Clone(r.jobs); len(jobs) > 0; {
+		_, err := p.ask(ctx, r, jobs)
+		i := slices.IndexFunc(jobs, func(j *podJob) bool { return reportsPurge(err, j.uid) })
+		if i < 0 {
+			return err
+		}
+		r.note(jobs[i], purged)
+		jobs = p.likelyPurgedFirst(slices.Delete(jobs, i, i+1))
+	}
+	return nil
+}
 
-// narrow is for plugins that fail a whole batch because of one pod. It drops ever more
+func reportsPurge(err error, uid types.UID) bool {
+	answer, ok := errors.AsType[*answerError](err)
+	return ok && strings.Contains(answer.text, string(uid)+"/run-") && strings.Contains(answer.text, ".status: no such file")
+}
+
+// likelyPurgedFirst spares Slurm, which the plugin asks about one job after another until it fails.
+func (p *plugin) likelyPurgedFirst(jobs []*podJob) []*podJob {
+	var likely, others []*podJob
+	for _, j := range jobs {
+		if j.waitsFor(reasonNotStarted) || !j.polls.purged.since.IsZero() {
+			likely = append(likely, j)
+		} else {
+			others = append(others, j)
+		}
+	}
+	return append(likely, others...)
+}
+
+// askFewer is for plugins that fail a whole batch because of one pod. It drops ever more
 // of the list's end, where the doubtful jobs are. The first request that works must be
 // a large one, as the Slurm plugin repeats its answer for the next ten seconds.
-func (r round) narrow(ctx context.Context) {
+func (p *plugin) askFewer(ctx context.Context, r pollRound) {
 	for drop := 1; drop < len(r.jobs); drop *= 2 {
-		if _, err := r.ask(ctx, r.jobs[:len(r.jobs)-drop]); err == nil {
+		if _, err := p.ask(ctx, r, r.jobs[:len(r.jobs)-drop]); err == nil {
 			return
 		}
 	}
@@ -155,149 +232,89 @@ func (r round) narrow(ctx context.Context) {
 
 // askAlone follows up the jobs that the batch left out, those that have waited longest
 // first, for about one period. The HTCondor plugin answers only for the first pod of a list.
-func (r round) askAlone(ctx context.Context) {
-	left := slices.DeleteFunc(slices.Clone(r.jobs), func(j *job) bool { return r.findings[j.uid] > absent })
-	r.mu.Lock()
-	slices.SortStableFunc(left, func(a, b *job) int { return a.askedAlone.Compare(b.askedAlone) })
-	r.mu.Unlock()
-	end := time.Now().Add(max(r.opts.PollPeriod, time.Second))
+func (p *plugin) askAlone(ctx context.Context, r pollRound) {
+	left := slices.DeleteFunc(slices.Clone(r.jobs), func(j *podJob) bool { return r.results[j.uid] > absent })
+	slices.SortStableFunc(left, func(a, b *podJob) int { return a.polls.askedAlone.Compare(b.polls.askedAlone) })
+	end := time.Now().Add(max(p.opts.PollPeriod, time.Second))
 	for i, j := range left {
-		cached, _ := r.ask(ctx, []*job{j}) // ask has noted a failure
-		r.mu.Lock()
-		j.askedAlone = time.Now()
-		r.mu.Unlock()
+		cached, _ := p.ask(ctx, r, []*podJob{j}) // ask has noted a failure
+		j.polls.askedAlone = time.Now()
 		if cached {
 			return
 		}
 		if time.Now().After(end) {
 			for _, skipped := range left[i+1:] {
-				r.findings[skipped.uid] = unasked
+				r.results[skipped.uid] = unasked
 			}
 			return
 		}
 	}
 }
 
-// apply takes a report of a job that the plugin has.
-func (p *plugin) apply(j *job, report podReport) {
-	if j.Stage == unsure {
-		p.accept(j, string(report.JobID))
-		p.queue.Add(j.uid)
-	}
-	if p.suspect(j, report) != "" {
-		j.unverified, j.reportedAt = &report, time.Now()
-		j.claimedAt = cmp.Or(j.claimedAt, j.reportedAt)
-		p.queue.Add(j.uid)
-		return
-	}
-	j.evidence = evidence{}
-	p.unobstruct(j, reasonNotStarted)
-	if p.dialect == Kubernetes {
-		report = inferInit(j.Pod, report)
-	}
-	p.take(j, report)
-}
-
-// take updates the job's containers from a report that is believed.
-func (p *plugin) take(j *job, report podReport) {
-	before := j.Containers.clone()
-	j.Containers.update(j.uid, report, j.Private, now())
-	if j.Containers.over() {
-		j.enter(finished)
-	}
-	if j.Stage == finished || !equality.Semantic.DeepEqual(before, j.Containers) {
-		p.host.Observer.PodChanged(j.uid)
-	}
-}
-
-// conclude acts on what the round did not find. Silence counts only while the plugin is well.
-func (r round) conclude(well bool) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
+// conclude acts on what the round did not find. A missing job counts only while the plugin is healthy.
+func (p *plugin) conclude(r pollRound, healthy bool) {
 	for _, j := range r.jobs {
-		f := r.findings[j.uid]
-		if !j.watched() {
+		if !j.state.polled() {
 			continue
 		}
-		if !j.polled {
-			j.polled = true
-			r.queue.Add(j.uid)
-			r.host.Observer.PodChanged(j.uid)
+		if !j.polls.tried {
+			j.polls.tried = true
+			p.queue.Add(j.uid)
+			p.host.Observer.PodChanged(j.uid)
 		}
-		j.see(f, well)
+		result, err := r.results[j.uid], r.errors[j.uid]
+		j.polls.add(result, healthy)
 		switch {
-		case j.Stage == cancelled && well && r.hasWoundDown(j, f),
+		case j.state == stateCancelled && healthy && p.cancelledJobEnded(j, result, err),
 			// The Slurm plugin fails /delete for a job that it has deleted already.
-			j.Stage == accepted && j.deleteFailed && j.denied >= r.opts.settle:
-			j.finish("The job was cancelled, and the plugin reported no exit code")
-			r.host.Observer.PodChanged(j.uid)
-		case f == purged && well && time.Since(j.purgedSince) >= r.opts.settle:
-			r.apply(j, purgedReport(j))
-		case j.Stage == cancelled && f == found && j.stopping() && time.Now().After(j.stopBy):
-			j.outlasts = true
-			r.queue.Add(j.uid)
-		case j.Stage == unsure && j.missing >= j.patience:
-			r.queue.Add(j.uid)
-		case j.Stage == accepted && !j.stopping():
-			r.showSilence(j, r.errors[j.uid])
-			r.warnOfToken(j)
+			j.state == stateCancelling && j.polls.denied.length >= p.opts.settle:
+			p.finish(j, "The job was cancelled, and the plugin reported no exit code")
+		case result == purged && j.polls.purged.length >= p.opts.settle:
+			p.handleReport(j, purgedReport(j))
+		case j.state == stateCancelled && result == found && j.stopping() && time.Now().After(j.stopBy):
+			j.polls.pastGrace = true
+			p.queue.Add(j.uid)
+		case j.searchTimedOut():
+			p.queue.Add(j.uid)
+		case j.state == stateSubmitted && !j.stopping():
+			p.showNotReported(j, err)
+			p.warnOfToken(j)
 		}
 	}
 }
 
-// hasWoundDown reports whether a cancelled job is over, though the plugin gave no exit code.
-// Time alone ends none that is reported as running.
-func (r round) hasWoundDown(j *job, f finding) bool {
-	overdue := j.stopping() && time.Since(j.stopBy) >= r.opts.settle
+// cancelledJobEnded reports whether a cancelled job is over, though the plugin gave no exit code.
+// A job that is reported as running is never over, however long it takes.
+func (p *plugin) cancelledJobEnded(j *podJob, result pollResult, err error) bool {
+	overdue := j.stopping() && time.Since(j.stopBy) >= p.opts.settle
 	switch {
-	case f == found:
+	case result == found:
 		// Some plugins go on listing a job that was cancelled in the queue.
-		return overdue && !slices.ContainsFunc(j.Containers.all(), isRunning)
-	case r.dialect == Slurm:
+		return overdue && !slices.ContainsFunc(j.containers.all(), isRunning)
+	case p.backend.dialect == Slurm:
 		// The plugin forgets a job as it cancels it, but Slurm lets it run on for KillWait, by default 30 s.
-		return j.missing >= r.opts.settle
-	case r.errors[j.uid] != nil:
+		return j.polls.missing.length >= p.opts.settle
+	case err != nil:
 		// Some fail for a job that they have forgotten.
-		return overdue && j.missing >= r.opts.settle
-	case f == absent:
+		return overdue && j.polls.missing.length >= p.opts.settle
+	case result == absent:
 		// The Kubernetes plugin also leaves out a pod that it has failed to read.
-		return j.missing >= r.opts.PollPeriod
+		return j.polls.missing.length >= p.opts.PollPeriod
 	}
-	return f == denied
+	return result == denied
 }
 
-func (s *sightings) see(f finding, well bool) {
-	if well || f == found {
-		s.heard = f == found
-	}
-	if f == found || !well {
-		s.missingSince, s.deniedSince, s.purgedSince, s.missing, s.denied = time.Time{}, time.Time{}, time.Time{}, 0, 0
-		return
-	}
-	if f >= absent {
-		s.missingSince = cmp.Or(s.missingSince, time.Now())
-		s.missing = time.Since(s.missingSince)
-	}
-	if f == purged {
-		s.purgedSince = cmp.Or(s.purgedSince, time.Now())
-	}
-	if f == denied {
-		s.deniedSince = cmp.Or(s.deniedSince, time.Now())
-		s.denied = time.Since(s.deniedSince)
-	}
-}
-
-// showSilence tells of a job that the plugin no longer reports. It may still run, so
+// showNotReported warns of a job that the plugin no longer reports. It may still run, so
 // the pod stays as it was.
-func (p *plugin) showSilence(j *job, err error) {
+func (p *plugin) showNotReported(j *podJob, err error) {
 	switch {
-	case j.heard:
-		p.unobstruct(j, reasonNotReported)
-	case j.missing >= p.opts.settle && j.purgedSince.IsZero() && !j.obstructedBy(reasonNotReported):
+	case j.polls.found:
+		p.clearWaitingReason(j, reasonNotReported)
+	case j.polls.missing.length >= p.opts.settle && j.polls.purged.since.IsZero() && !j.waitsFor(reasonNotReported):
 		message := "The plugin no longer reports the job, which may still run. If the backend has lost it, delete the pod."
 		if err != nil {
-			message += " Last error: " + describe(err, j.Private)
+			message += " Last error: " + describe(err, j.hasSecrets)
 		}
-		p.obstruct(j, newObstacle(reasonNotReported, message))
+		p.setWaitingReason(j, reasonNotReported, message)
 	}
 }

@@ -248,7 +248,7 @@ func TestDamagedRecordLosesNoPod(t *testing.T) {
 	b, agent := setUp(t)
 	pod := startReady(agent, 1)[0]
 	agent.Close()
-	if err := os.WriteFile(newStore(agent.Host.StateDir).Path(pod.Spec.UID), []byte("{"), 0o600); err != nil {
+	if err := os.WriteFile(checkpointFolder(agent.Host.StateDir).Path(pod.Spec.UID), []byte("{"), 0o600); err != nil {
 		t.Fatal(err)
 	}
 	agent.Reopen()

@@ -20,9 +20,8 @@ import (
 type createRequest struct {
 	Pod        *v1.Pod          `json:"pod"`
 	Containers []containerFiles `json:"container"`
-	// secrets are the values in the request that may come from Secrets.
-	secrets [][]byte
-	token   tokenLife
+	// token is not sent, but kept for the warning before it expires.
+	token tokenLife
 }
 
 // containerFiles is the content of the volumes that one container mounts.

@@ -39,7 +39,7 @@ func (d Dialect) outline(pod *v1.Pod, request *createRequest) *v1.Pod {
 	if d == Plain {
 		return pod
 	}
-	l := newLayout(d, pod)
+	l := newVolumeLayout(d, pod)
 	if request == nil {
 		pod.Spec.Volumes = l.expected()
 		return pod
@@ -54,7 +54,7 @@ func (d Dialect) outline(pod *v1.Pod, request *createRequest) *v1.Pod {
 	return pod
 }
 
-// resolve builds the request for /create. Its error is an *obstacle, which the pod
+// resolve builds the request for /create. Its error is a *waitingReason, which the pod
 // waits for, or a *provider.Rejection.
 func (d Dialect) resolve(ctx context.Context, source *v1.Pod, in provider.Inputs) (*createRequest, error) {
 	pod := d.translate(source)
@@ -65,8 +65,8 @@ func (d Dialect) resolve(ctx context.Context, source *v1.Pod, in provider.Inputs
 	}
 	var refused podspec.Refusals
 	for _, c := range submitted(pod) {
-		if err := request.resolveEnv(ctx, c.Container, in); err != nil {
-			return nil, &obstacle{reason: "CreateContainerConfigError", event: "Failed", message: err.Error()}
+		if err := resolveEnv(ctx, c.Container, in); err != nil {
+			return nil, &waitingReason{reason: "CreateContainerConfigError", eventReason: "Failed", message: err.Error()}
 		}
 		d.protectValues(c, &refused)
 		files := containerFiles{Name: c.Name, ConfigMaps: []configMap{}, Projected: []configMap{}, Secrets: []secret{}, EmptyDirs: []string{}}
@@ -79,7 +79,7 @@ func (d Dialect) resolve(ctx context.Context, source *v1.Pod, in provider.Inputs
 	}
 
 	if d != Plain {
-		newLayout(d, pod).apply(content, request.Containers, &refused)
+		newVolumeLayout(d, pod).apply(content, request.Containers, &refused)
 	}
 	if d.mayBe(Slurm) {
 		d.sizeJob(pod)
@@ -101,11 +101,10 @@ func (r *createRequest) readFiles(ctx context.Context, pod *v1.Pod, in provider.
 	for _, volume := range mountedFiles(pod) {
 		files, err := in.Files(ctx, volume)
 		if err != nil {
-			return nil, &obstacle{reason: reasonCreating, event: "FailedMount",
+			return nil, &waitingReason{reason: reasonCreating, eventReason: "FailedMount",
 				message: fmt.Sprintf("MountVolume.SetUp failed for volume %q : %v", volume.Name, err)}
 		}
 		content[volume.Name] = files
-		r.secrets = append(r.secrets, secretFiles(volume, files)...)
 		r.token = r.token.orShorter(volume, files)
 	}
 	return content, nil
@@ -124,13 +123,13 @@ func mountedFiles(pod *v1.Pod) (list []*v1.Volume) {
 }
 
 // resolveEnv replaces the container's references with their values.
-func (r *createRequest) resolveEnv(ctx context.Context, c *v1.Container, in provider.Inputs) error {
+func resolveEnv(ctx context.Context, c *v1.Container, in provider.Inputs) error {
 	env, err := in.Env(ctx, c, provider.EnvFacts{})
 	if err != nil {
 		return err
 	}
-	r.secrets = append(r.secrets, secretVariables(c, env.Vars)...)
-	c.Command, c.Args, c.VolumeMounts, c.Env, c.EnvFrom = env.Command, env.Args, env.VolumeMounts, nil, nil
+	c.Command, c.Args, c.VolumeMounts = env.Command, env.Args, env.VolumeMounts
+	c.Env, c.EnvFrom = nil, nil
 	for _, variable := range env.Vars {
 		if !utf8.ValidString(variable.Value) {
 			return fmt.Errorf("variable %q is not UTF-8, which the plugin protocol cannot carry", variable.Name)

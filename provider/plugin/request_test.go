@@ -87,7 +87,7 @@ func TestSecretsGoToCreateAlone(t *testing.T) {
 	pod.AwaitReady()
 	b.set(pod, `{"terminated":{"exitCode":1,"reason":"P=`+value+`","message":"P=`+value+`"}}`)
 	status, _ := json.Marshal(pod.AwaitFinished())
-	record, err := os.ReadFile(newStore(agent.Host.StateDir).Path(pod.Spec.UID))
+	record, err := os.ReadFile(checkpointFolder(agent.Host.StateDir).Path(pod.Spec.UID))
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -104,12 +104,6 @@ func TestSecretsGoToCreateAlone(t *testing.T) {
 		if text := fmt.Sprint(content); strings.Contains(text, value) {
 			t.Errorf("the value is in %s: %s", place, text)
 		}
-	}
-}
-
-func TestEchoedTokenIsRedacted(t *testing.T) {
-	if got := quote("bad\ntoken: "+strings.Repeat("eyJhbGci", 8)+" given", false); got != "bad token: [redacted] given" {
-		t.Errorf("got %q", got)
 	}
 }
 

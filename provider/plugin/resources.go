@@ -33,10 +33,10 @@ var (
 func (d Dialect) sizeJob(pod *v1.Pod) {
 	flags := pod.Annotations[slurmFlags]
 	if hasLimit(pod, v1.ResourceCPU) || !cpuFlag.MatchString(flags) {
-		flags += fmt.Sprintf(" --cpus-per-task=%d", max(1, need(pod, v1.ResourceCPU)))
+		flags += fmt.Sprintf(" --cpus-per-task=%d", max(1, totalOf(pod, v1.ResourceCPU)))
 	}
 	if hasLimit(pod, v1.ResourceMemory) || !memoryFlag.MatchString(flags) {
-		flags += fmt.Sprintf(" --mem=%d", (cmp.Or(need(pod, v1.ResourceMemory), defaultMemory)+mebibyte-1)/mebibyte)
+		flags += fmt.Sprintf(" --mem=%d", (cmp.Or(totalOf(pod, v1.ResourceMemory), defaultMemory)+mebibyte-1)/mebibyte)
 	}
 	metav1.SetMetaDataAnnotation(&pod.ObjectMeta, slurmFlags, strings.TrimSpace(flags))
 	if d == Slurm {
@@ -54,8 +54,8 @@ func hasLimit(pod *v1.Pod, name v1.ResourceName) bool {
 	})
 }
 
-// need is the pod's total, rounded up. A container with no limit counts with its request.
-func need(pod *v1.Pod, name v1.ResourceName) int64 {
+// totalOf is the pod's total, rounded up. A container with no limit counts with its request.
+func totalOf(pod *v1.Pod, name v1.ResourceName) int64 {
 	pod = pod.DeepCopy()
 	for _, c := range submitted(pod) {
 		if limit := c.Resources.Limits[name]; limit.IsZero() {

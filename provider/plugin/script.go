@@ -73,7 +73,9 @@ func parseScript(log string) (script podReport, ok bool) {
 			if init != "" {
 				script.InitContainers = append(script.InitContainers, exit(init, 0, at))
 			}
-			if started[name], init, ok = at, "", true; act == "Running init container" {
+			started[name] = at
+			init, ok = "", true
+			if act == "Running init container" {
 				init = name
 			}
 		}

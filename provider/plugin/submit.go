@@ -15,219 +15,200 @@ const (
 	reasonUnconfirmed  = "SubmissionUnconfirmed"
 	reasonRefused      = "PluginRefused"
 
-	// trustTime is how long a job that was taken stands in for a ping.
-	trustTime = time.Second
+	// createLockTimeout keeps a slow /create from holding up the other pods.
+	createLockTimeout = 2 * time.Second
+	// pingValidity is how long a /create that worked stands in for a ping.
+	pingValidity = time.Second
 )
 
-// submit makes one attempt: the record, the claim in the journal, and only then the request.
-func (p *plugin) submit(life lifetime, j *job) {
-	request := p.prepare(life.run, j)
+// submit makes one attempt: the checkpoint, the claim in the journal, and only then the request.
+func (p *plugin) submit(ctx workerContext, j *podJob) {
+	request := p.prepare(ctx.run, j)
 	if request == nil {
 		return
 	}
-	release := p.takeTurn(life)
-	if release == nil {
+	unlock := p.lockWrites(ctx.run)
+	if unlock == nil {
 		return
 	}
-	defer release()
-	if !p.answersNow(life.run, j) || !p.beginSending(j) {
+	defer unlock()
+	if !p.pingBeforeCreate(ctx.run, j) || j.stopping() || !p.transition(j, onAttemptStarted) {
 		return
 	}
-	defer p.endSending(j)
+	defer p.endAttempt(j)
 
-	if err := p.save(j); err != nil {
+	var err error
+	p.unlocked(func() { err = p.save(j) })
+	if err != nil {
 		p.postpone(j, "Cannot save the pod's record: "+err.Error())
 		return
 	}
-	claimed, err := p.claim(life.drain, j)
+	claimed, err := p.claim(ctx.drain, j)
 	if err != nil {
 		p.postpone(j, "Cannot record the submission in the pod's status: "+err.Error())
 	}
 	if !claimed {
 		return
 	}
-	p.mu.Lock()
-	calledOff := j.stopping() || life.run.Err() != nil
-	p.tookJob = time.Time{}
-	p.mu.Unlock()
-	if calledOff {
-		p.withdraw(life.drain, j, "the attempt was called off")
+	p.backend.lastCreate = time.Time{}
+	if j.stopping() || ctx.run.Err() != nil {
+		p.withdraw(ctx.drain, j, "the attempt was called off")
 		return
 	}
 
 	began := time.Now()
-	overdue := time.AfterFunc(createTurn, release)
-	id, err := p.client.create(life.drain, request)
-	if overdue.Stop() && err == nil {
-		p.mu.Lock()
-		p.tookJob = time.Now()
-		p.mu.Unlock()
+	lockTimer := time.AfterFunc(createLockTimeout, unlock)
+	var id string
+	p.unlocked(func() { id, err = p.client.create(ctx.drain, request) })
+	if lockTimer.Stop() && err == nil {
+		p.backend.lastCreate = time.Now()
 	}
-	release()
+	unlock()
 	switch {
 	case err == nil:
-		p.mu.Lock()
-		j.sent = true
-		p.accept(j, id)
-		p.hurryPoll()
-		p.mu.Unlock()
-		p.recordDue(life, j)
+		p.markSubmitted(j, id)
+		p.pollSoon()
+		p.writeJournalDue(ctx, j)
 	case madeNothing(err):
-		p.withdraw(life.drain, j, quote(err.Error(), false))
-		p.refused(j, err)
+		p.withdraw(ctx.drain, j, quote(err.Error(), false))
+		p.markNotSubmitted(j, err)
 	default:
-		p.lose(j, err, time.Since(began))
+		p.markOutcomeUnknown(j, err, time.Since(began))
 	}
 }
 
-// prepare returns nil if the pod has to wait.
-func (p *plugin) prepare(ctx context.Context, j *job) *createRequest {
-	p.mu.Lock()
-	pod, in, dialect := j.source, j.inputs, p.dialect
-	ready := pod != nil && p.takesJobs(j)
-	p.mu.Unlock()
-	if !ready {
+// prepare builds the request. It returns nil if the pod is refused, or has to wait.
+func (p *plugin) prepare(ctx context.Context, j *podJob) (request *createRequest) {
+	if !p.acceptsJobs(j) {
 		return nil
 	}
+	pod, in, dialect := j.pod, j.inputs, p.backend.dialect
 	// An adopted pod was admitted under another agent's settings.
 	err := p.opts.check(dialect, pod)
-	var request *createRequest
 	if err == nil {
 		ctx, cancel := context.WithTimeout(ctx, p.opts.Timeout)
 		defer cancel()
-		request, err = dialect.resolve(ctx, pod, in)
+		p.unlocked(func() { request, err = dialect.resolve(ctx, pod, in) })
 	}
 	refusal, refused := errors.AsType[*provider.Rejection](err)
-	blocked, _ := errors.AsType[*obstacle](err)
-
-	p.mu.Lock()
-	defer p.mu.Unlock()
+	waiting, _ := errors.AsType[*waitingReason](err)
 	switch {
-	case j.Stage != unsent || ctx.Err() != nil:
+	case j.state != stateUnsubmitted || ctx.Err() != nil:
 	case refused:
-		j.refusal = refusal
-		p.host.Observer.PodChanged(j.uid)
-	case blocked != nil:
-		p.obstruct(j, blocked)
-		// No retryAt, so that the Sync which follows a change of the inputs counts at once.
-		p.queue.AddAfter(j.uid, p.backOff(j))
+		p.refuse(j, refusal)
+	case waiting != nil:
+		p.setWaiting(j, *waiting)
+		// retryAt is not set, so that the Sync which follows a change of the inputs counts at once.
+		p.queue.AddAfter(j.uid, j.backoff.Step())
 	default:
-		j.setSpec(dialect, pod, request)
+		j.outline = dialect.outline(pod, request)
+		j.containers = newContainerStatuses(pod)
+		j.token, j.tokenChecked = request.token, true
 		return request
 	}
 	return nil
 }
 
-// takesJobs is false until a ping has worked. One that does queues every job again.
-func (p *plugin) takesJobs(j *job) bool {
-	if p.outage != nil {
-		p.obstruct(j, newObstacle(p.outage.Reason, p.outage.Message))
+// acceptsJobs is false until a ping has worked, which then queues every pod again. It shows an outage on the pod.
+func (p *plugin) acceptsJobs(j *podJob) bool {
+	if p.backend.outage != nil {
+		p.setWaitingReason(j, p.backend.outage.Reason, p.backend.outage.Message)
 	}
-	return p.pinged && p.outage == nil
+	return p.backend.pinged && p.backend.outage == nil
 }
 
-// answersNow pings, since a request into an outage that the polls have yet to notice
+// pingBeforeCreate pings, since a request into an outage that the polls have yet to notice
 // may have no known outcome, and so fail its pod.
-func (p *plugin) answersNow(ctx context.Context, j *job) bool {
-	p.mu.Lock()
-	wanted, trusted := !j.stopping() && p.takesJobs(j), time.Since(p.tookJob) < trustTime
-	p.mu.Unlock()
-	return wanted && (trusted || p.ping(ctx))
+func (p *plugin) pingBeforeCreate(ctx context.Context, j *podJob) bool {
+	return !j.stopping() && p.acceptsJobs(j) && (time.Since(p.backend.lastCreate) < pingValidity || p.ping(ctx))
 }
 
-func (p *plugin) beginSending(j *job) bool {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if j.Stage == unsent && !j.stopping() && p.takesJobs(j) {
-		j.sending, j.unsaved = true, true
-	}
-	return j.sending
-}
-
-func (p *plugin) endSending(j *job) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	j.sending, j.unsaved = false, j.unsaved || j.Stage == unsent
+func (p *plugin) endAttempt(j *podJob) {
+	p.transition(j, onAttemptEnded)
 	if j.stopping() {
 		j.retryAt = time.Time{}
 		p.queue.Add(j.uid)
 	}
 }
 
-func (p *plugin) postpone(j *job, why string) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	p.obstruct(j, newObstacle(reasonNotSubmitted, why))
+func (p *plugin) postpone(j *podJob, why string) {
+	p.setWaitingReason(j, reasonNotSubmitted, why)
 	p.retryLater(j)
 }
 
-// madeNothing is true only with proof. No 5xx is any: the Slurm plugin answers 504 if
-// sbatch so much as warns, and the HTCondor plugin 500 for failures after the submission.
+// madeNothing reports whether the error proves that no job was made. A 5xx does not: the Slurm plugin
+// answers 504 if sbatch so much as warns, and the HTCondor plugin 500 for failures after the submission.
 func madeNothing(err error) bool {
 	switch statusCode(err) {
 	case http.StatusUnauthorized, http.StatusForbidden, http.StatusNotFound, http.StatusMethodNotAllowed,
 		http.StatusProxyAuthRequired, http.StatusTooManyRequests:
 		return true
 	}
-	return errors.Is(err, errNotSent) || faultsPod(err)
+	return errors.Is(err, errNotSent) || blamesPod(err)
 }
 
-// faultsPod reports whether the plugin would refuse the same pod again.
-func faultsPod(err error) bool {
+// blamesPod reports whether the plugin would refuse the same pod again.
+func blamesPod(err error) bool {
 	code := statusCode(err)
 	return code == http.StatusBadRequest || code == http.StatusRequestEntityTooLarge || code == http.StatusUnprocessableEntity
 }
 
-func (p *plugin) refused(j *job, err error) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
+func (p *plugin) refuse(j *podJob, refusal *provider.Rejection) {
+	j.refusal = refusal
+	p.transition(j, onRefused)
+	p.host.Observer.PodChanged(j.uid)
+}
+
+// markNotSubmitted handles a /create that made no job.
+func (p *plugin) markNotSubmitted(j *podJob, err error) {
 	switch {
-	case faultsPod(err):
-		j.refusal = &provider.Rejection{Reason: reasonRefused, Message: describe(err, j.Private)}
-		p.host.Observer.PodChanged(j.uid)
+	case blamesPod(err):
+		p.refuse(j, &provider.Rejection{Reason: reasonRefused, Message: describe(err, j.hasSecrets)})
 		return
 	case errors.Is(err, errNotSent):
 		p.beginOutage(err)
 	default:
-		p.obstruct(j, newObstacle(reasonNotSubmitted, describe(err, j.Private)))
+		p.setWaitingReason(j, reasonNotSubmitted, describe(err, j.hasSecrets))
 	}
 	p.retryLater(j)
 }
 
-// lose starts the search for the job of a request that may have made one.
-func (p *plugin) lose(j *job, err error, took time.Duration) {
+// markOutcomeUnknown starts the search for the job of a request that may have made one.
+func (p *plugin) markOutcomeUnknown(j *podJob, err error, took time.Duration) {
 	if statusCode(err) == 0 && !errors.Is(err, errNoJob) {
 		took = p.opts.Timeout
 	}
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	j.enter(unsure)
-	j.sent, j.lost, j.patience = true, describe(err, j.Private), p.patienceAfter(took)
-	p.obstruct(j, newObstacle(reasonUnconfirmed, "Looking for the job, as "+j.lost))
-	p.hurryPoll()
+	p.transition(j, onOutcomeUnknown)
+	j.createError = describe(err, j.hasSecrets)
+	j.searchTimeout = p.searchTimeout(took)
+	p.setWaitingReason(j, reasonUnconfirmed, "Looking for the job, as "+j.createError)
+	p.pollSoon()
 }
 
-// patienceAfter is how long to look for a job. The longer its request was open, the
+// searchTimeout is how long to look for a job. The longer its request was open, the
 // longer the plugin may go on working on it.
-func (p *plugin) patienceAfter(took time.Duration) time.Duration { return p.opts.settle + 2*took }
+func (p *plugin) searchTimeout(took time.Duration) time.Duration { return p.opts.settle + 2*took }
 
-// accept notes that the plugin has the job. Not every status has its ID.
-func (p *plugin) accept(j *job, id string) {
-	j.enter(accepted)
-	j.Due = provider.Submission{Stage: provider.Submitted, Detail: id}
+func (j *podJob) searchTimedOut() bool {
+	return j.state == stateUnconfirmed && j.polls.missing.length >= j.searchTimeout
+}
+
+// markSubmitted notes that the plugin has the job. Not every status has its ID.
+func (p *plugin) markSubmitted(j *podJob, id string) {
+	p.transition(j, onJobFound)
+	j.journalDue = provider.Submission{Stage: provider.Submitted, Detail: id}
 	if id == "" {
-		p.event(j, false, "Submitted", "Found the submitted job")
+		p.event(j, "Submitted", "Found the submitted job")
 	} else {
-		p.event(j, false, "Submitted", "Submitted as job "+id)
+		p.event(j, "Submitted", "Submitted as job "+id)
 	}
-	if len(j.Pod.Spec.ImagePullSecrets) > 0 {
-		p.event(j, true, reasonUnsupported, "spec.imagePullSecrets: not sent, so the plugin pulls with its own credentials")
+	if len(j.outline.Spec.ImagePullSecrets) > 0 {
+		p.warn(j, reasonUnsupported, "spec.imagePullSecrets: not sent, so the plugin pulls with its own credentials")
 	}
-	if ignored := p.dialect.ignored(j.Pod); p.dialect == Portable && len(ignored) > 0 {
-		p.event(j, true, reasonUnsupported, fmt.Sprintf("%s: passed on, though interLink's Slurm or Kubernetes plugin would ignore them: %s", ignored, setDialect))
+	if ignored := p.backend.dialect.ignored(j.outline); p.backend.dialect == Portable && len(ignored) > 0 {
+		p.warn(j, reasonUnsupported, fmt.Sprintf("%s: passed on, though interLink's Slurm or Kubernetes plugin would ignore them: %s", ignored, setDialect))
 	}
-	if p.dialect == Kubernetes && len(j.Pod.Spec.InitContainers) > 0 {
-		p.event(j, true, reasonUnsupported, "spec.initContainers: the kubernetes plugin does not report them, so the pod stays Pending if one fails")
+	if p.backend.dialect == Kubernetes && len(j.outline.Spec.InitContainers) > 0 {
+		p.warn(j, reasonUnsupported, "spec.initContainers: the kubernetes plugin does not report them, so the pod stays Pending if one fails")
 	}
-	p.host.Observer.PodChanged(j.uid)
 }

@@ -63,28 +63,24 @@ func lifeOf(token string, asked *v1.ServiceAccountTokenProjection) tokenLife {
 	return tokenLife{issued, issued.Add(time.Duration(ptr.Deref(asked.ExpirationSeconds, defaultTokenSeconds)) * time.Second)}
 }
 
-// estimateToken is for a job whose record does not tell of its tokens. They last as long
+// estimateToken is for a job whose checkpoint lacks its tokens. They last as long
 // as fresh ones would, and are no older than the pod's start.
-func (p *plugin) estimateToken(life lifetime, j *job) {
-	p.mu.Lock()
-	pod, in := j.source, j.inputs
-	p.mu.Unlock()
-	if pod == nil {
-		return
-	}
-	ctx, cancel := context.WithTimeout(life.run, p.opts.Timeout)
+func (p *plugin) estimateToken(ctx workerContext, j *podJob) {
+	pod, in := j.pod, j.inputs
+	inputsCtx, cancel := context.WithTimeout(ctx.run, p.opts.Timeout)
 	defer cancel()
-	fresh, err := freshToken(ctx, pod, in)
-
-	p.mu.Lock()
-	defer p.mu.Unlock()
+	var fresh tokenLife
+	var err error
+	p.unlocked(func() { fresh, err = freshToken(inputsCtx, pod, in) })
 	if err != nil {
-		p.queue.AddAfter(j.uid, p.backOff(j))
+		p.queue.AddAfter(j.uid, j.backoff.Step())
 		return
 	}
-	if j.tokenSought = true; fresh.known() {
+	j.tokenChecked = true
+	if fresh.known() {
 		issued := ptr.Deref(pod.Status.StartTime, pod.CreationTimestamp).Time
-		j.Token, j.unsaved = tokenLife{issued, issued.Add(fresh.Expires.Sub(fresh.Issued))}, true
+		j.token = tokenLife{issued, issued.Add(fresh.Expires.Sub(fresh.Issued))}
+		j.dirty = true
 	}
 }
 
@@ -105,12 +101,12 @@ func freshToken(ctx context.Context, pod *v1.Pod, in provider.Inputs) (fresh tok
 }
 
 // warnOfToken warns at the last poll before the kubelet would have renewed the token.
-func (p *plugin) warnOfToken(j *job) {
-	due := j.Token.Expires.Add(-j.Token.Expires.Sub(j.Token.Issued) / 5)
-	if j.Token.known() && !j.warnedOfToken && time.Until(due) <= p.opts.PollPeriod {
+func (p *plugin) warnOfToken(j *podJob) {
+	due := j.token.Expires.Add(-j.token.Expires.Sub(j.token.Issued) / 5)
+	if j.token.known() && !j.warnedOfToken && time.Until(due) <= p.opts.PollPeriod {
 		j.warnedOfToken = true
-		p.event(j, true, reasonTokenExpiring, fmt.Sprintf(
+		p.warn(j, reasonTokenExpiring, fmt.Sprintf(
 			"A service-account token is valid only until %s, and a plugin cannot renew it. A longer job needs a higher expirationSeconds.",
-			j.Token.Expires.UTC().Format(time.RFC3339)))
+			j.token.Expires.UTC().Format(time.RFC3339)))
 	}
 }

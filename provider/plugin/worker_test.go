@@ -17,7 +17,7 @@ func TestNothingIsSentIntoAnUnnoticedOutage(t *testing.T) {
 	opts := optionsFor(t, b.URL)
 	opts.PollPeriod = time.Hour
 	agent := providertest.NewAgent(t, Opener(opts))
-	eventually(t, "the first ping", func() bool { return holds(agent, func(p *plugin) bool { return p.pinged }) })
+	eventually(t, "the first ping", func() bool { return holds(agent, func(p *plugin) bool { return p.backend.pinged }) })
 	// This is how a proxy answers for a plugin that is down.
 	b.on("/status", answer(http.StatusBadGateway, ""))
 	b.on("/create", answer(http.StatusBadGateway, ""))
@@ -38,18 +38,25 @@ func TestOutageInABurstLeavesOnePodInDoubt(t *testing.T) {
 		b.on("/status", answer(http.StatusBadGateway, ""))
 		w.WriteHeader(http.StatusBadGateway)
 	})
-	release := agent.Provider.(*plugin).takeTurn(lifetime{run: t.Context()})
+	release := holdWrites(t, agent)
 	for range 8 {
 		agent.Start(newPod())
 	}
 	release()
-	eventually(t, "the outage", func() bool { return holds(agent, func(p *plugin) bool { return p.outage != nil }) })
+	eventually(t, "the outage", func() bool { return holds(agent, func(p *plugin) bool { return p.backend.outage != nil }) })
 	b.awaitPolls(t, 3)
 	if sent := len(b.received("/create")); sent != 2 {
 		t.Errorf("%d pods were sent, want one that was taken and one in doubt", sent)
 	}
 	b.on("/create", nil)
 	b.on("/status", nil)
+}
+
+func holdWrites(t *testing.T, agent *providertest.Agent) (release func()) {
+	p := agent.Provider.(*plugin)
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.lockWrites(t.Context())
 }
 
 func holds(agent *providertest.Agent, condition func(*plugin) bool) bool {
@@ -64,7 +71,7 @@ func TestSlowClaimKeepsItsTurn(t *testing.T) {
 	b := newBatchSystem(t)
 	opts := optionsFor(t, b.URL)
 	opts.Timeout = time.Minute
-	slow := sync.OnceFunc(func() { time.Sleep(createTurn + 100*time.Millisecond) })
+	slow := sync.OnceFunc(func() { time.Sleep(createLockTimeout + 100*time.Millisecond) })
 	agent := providertest.NewAgent(t, withJournal(opts, func(j provider.Journal) provider.Journal { return hookedJournal{j, slow} }))
 	var open atomic.Int32
 	b.on("/create", func(w http.ResponseWriter, r *http.Request, usual http.HandlerFunc) {
@@ -85,9 +92,9 @@ func TestJobThatTurnsUpBeforeItsDeletionIsKept(t *testing.T) {
 		t.Fatal(err)
 	}
 	awaitWaiting(pod, reasonUnconfirmed)
-	release := agent.Provider.(*plugin).takeTurn(lifetime{run: t.Context()})
+	release := holdWrites(t, agent)
 	eventually(t, "the search to end", func() bool {
-		return holds(agent, func(p *plugin) bool { return p.jobs[pod.Spec.UID].missing >= p.jobs[pod.Spec.UID].patience })
+		return holds(agent, func(p *plugin) bool { return p.jobs[pod.Spec.UID].searchTimedOut() })
 	})
 	b.awaitPolls(t, 2)
 	b.set(pod, running)
@@ -105,10 +112,10 @@ func TestRestartDoesNotEndACancelledJobEarly(t *testing.T) {
 	b.on("/delete", answer(http.StatusOK, ""))
 	pod.Stop(time.Hour)
 	eventually(t, "the cancellation", func() bool {
-		return holds(agent, func(p *plugin) bool { return p.jobs[pod.Spec.UID].Stage == cancelled })
+		return holds(agent, func(p *plugin) bool { return p.jobs[pod.Spec.UID].state == stateCancelled })
 	})
 	agent.Reopen()
-	eventually(t, "a poll", func() bool { return holds(agent, func(p *plugin) bool { return p.jobs[pod.Spec.UID].polled }) })
+	eventually(t, "a poll", func() bool { return holds(agent, func(p *plugin) bool { return p.jobs[pod.Spec.UID].polls.tried }) })
 	if pod.Stop(time.Hour).Finished() {
 		t.Error("the pod finished while its job ran")
 	}

@@ -80,7 +80,7 @@ func TestSuccessNeedsEvidence(t *testing.T) {
 				b.set(pod, c.state)
 			}
 			status := pod.AwaitFinished()
-			if got := summary(containers{status.InitContainers, status.Containers}); got != c.want {
+			if got := summary(containerStatuses{status.InitContainers, status.Containers}); got != c.want {
 				t.Errorf("got %q, want %q", got, c.want)
 			}
 		})
@@ -147,7 +147,7 @@ func TestUnreadLogConfirmsNothing(t *testing.T) {
 	b.awaitPolls(t, 20)
 	b.on("/getLogs", answer(http.StatusOK, initFails))
 	status := pod.AwaitFinished()
-	if got := summary(containers{status.InitContainers, status.Containers}); got != "Failed Error:25 PodInitializing" {
+	if got := summary(containerStatuses{status.InitContainers, status.Containers}); got != "Failed Error:25 PodInitializing" {
 		t.Errorf("got %q", got)
 	}
 }
@@ -172,7 +172,7 @@ func TestJobThatSlurmHasPurgedFails(t *testing.T) {
 				usual(w, r)
 			})
 			status := pod.AwaitFinished()
-			if got := summary(containers{status.InitContainers, status.Containers}); got != want || other.Sync().Phase != v1.PodRunning {
+			if got := summary(containerStatuses{status.InitContainers, status.Containers}); got != want || other.Sync().Phase != v1.PodRunning {
 				t.Errorf("got %q, and the other pod %+v", got, other.Sync())
 			}
 		})

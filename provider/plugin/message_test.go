@@ -1,0 +1,61 @@
+package plugin
+
+import (
+	"fmt"
+	"net/http"
+	"strings"
+	"testing"
+
+	v1 "k8s.io/api/core/v1"
+
+	"github.com/vkubelet/vkubelet/provider"
+)
+
+func TestPluginsTextIsShownOnlyIfNothingSecretWasSent(t *testing.T) {
+	t.Parallel()
+	imports := newPod()
+	imports.Spec.Containers[0].EnvFrom = []v1.EnvFromSource{{SecretRef: &v1.SecretEnvSource{}}}
+	for name, spec := range map[string]*v1.Pod{
+		"nothing":   withVolume(newPod(), "v", v1.VolumeSource{ConfigMap: &v1.ConfigMapVolumeSource{}}),
+		"env":       withEnv(v1.EnvVar{Name: "P", ValueFrom: &v1.EnvVarSource{SecretKeyRef: &v1.SecretKeySelector{Key: "p"}}}),
+		"envFrom":   imports,
+		"volume":    withVolume(newPod(), "v", v1.VolumeSource{Secret: &v1.SecretVolumeSource{SecretName: "login"}}),
+		"projected": withVolume(newPod(), "v", v1.VolumeSource{Projected: &v1.ProjectedVolumeSource{Sources: []v1.VolumeProjection{{Secret: &v1.SecretProjection{}}}}}),
+		"token":     withVolume(newPod(), "token", tokenVolume()),
+	} {
+		t.Run(name, func(t *testing.T) {
+			const text = "cannot use hunter2"
+			want := withheld
+			if name == "nothing" {
+				want = text
+			}
+			b, agent := setUp(t)
+			b.on("/create", answer(http.StatusTooManyRequests, text))
+			b.on("/getLogs", answer(http.StatusInternalServerError, text))
+			b.on("/delete", answer(http.StatusInternalServerError, text))
+			pod := agent.Start(spec)
+			if got := awaitWaiting(pod, reasonNotSubmitted).Message; got != "the plugin answered /create with 429 Too Many Requests ("+want+")" {
+				t.Errorf("/create: got %q", got)
+			}
+			b.on("/create", nil)
+			pod.AwaitReady()
+
+			// A standby has not sent the pod, and must withhold the same.
+			failOver(t, agent)
+			pod.AwaitReady()
+			_, err := pod.Logs("main", provider.LogOptions{})
+			wantError(t, err, want)
+			pod.Stop(0)
+			if got := pod.Await("not killed", func(s provider.Status) bool { return s.Reason == reasonNotKilled }).Message; !strings.Contains(got, want) {
+				t.Errorf("/delete: got %q", got)
+			}
+			b.set(pod, `{"terminated":{"exitCode":1,"reason":"Error","message":"`+text+`"}}`)
+			if got := pod.AwaitFinished().Containers[0].State.Terminated.Message; got != want {
+				t.Errorf("/status: got %q", got)
+			}
+			if events := fmt.Sprint(agent.Events()); strings.Contains(events, text) != (want == text) {
+				t.Errorf("got the events %s", events)
+			}
+		})
+	}
+}
