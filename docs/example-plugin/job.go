@@ -15,27 +15,28 @@ import (
 	"time"
 )
 
-// job is one pod. Its containers work in dir, where they find their files as
+// localJob runs one pod. Its containers work in dir, where they find their files as
 // configmaps/NAME/KEY, secrets/NAME/KEY and projected/VOLUME/PATH. It reads no mounts, so
 // the agent should send objects whole: VKUBELET_PLUGIN_DIALECT=plain.
-type job struct {
+type localJob struct {
 	pod     pod
 	id, dir string
 	done    chan struct{}
 
+	// stop sends the containers SIGTERM, and kill SIGKILL.
 	stopping, killing context.Context
 	stop, kill        context.CancelFunc
 
-	mu   sync.Mutex
-	runs map[string]*state // by container name; the keys never change
+	mu     sync.Mutex
+	states map[string]containerState // by container name
 }
 
-func startJob(request createRequest) (*job, error) {
+func startJob(request createRequest) (*localJob, error) {
 	dir, err := os.MkdirTemp("", "job-")
 	if err != nil {
 		return nil, err
 	}
-	j := &job{pod: request.Pod, id: filepath.Base(dir), dir: dir, done: make(chan struct{}), runs: map[string]*state{}}
+	j := &localJob{pod: request.Pod, id: filepath.Base(dir), dir: dir, done: make(chan struct{}), states: map[string]containerState{}}
 	if err := j.prepare(request); err != nil {
 		return nil, errors.Join(err, os.RemoveAll(dir))
 	}
@@ -45,8 +46,8 @@ func startJob(request createRequest) (*job, error) {
 	return j, nil
 }
 
-func (j *job) prepare(request createRequest) error {
-	root, err := os.OpenRoot(j.dir) // no name can lead out of a root
+func (j *localJob) prepare(request createRequest) error {
+	root, err := os.OpenRoot(j.dir) // so that no file name can lead out of the folder
 	if err != nil {
 		return err
 	}
@@ -59,7 +60,7 @@ func (j *job) prepare(request createRequest) error {
 		if len(c.Command) == 0 {
 			return fmt.Errorf("container %s needs a command, because this plugin reads no images", c.Name)
 		}
-		j.runs[c.Name] = &state{Waiting: &struct{}{}}
+		j.states[c.Name] = containerState{Waiting: &struct{}{}}
 		write(nil, c.Name+".log")
 	}
 	for _, files := range request.Container {
@@ -82,7 +83,7 @@ func (j *job) prepare(request createRequest) error {
 	return err
 }
 
-func (j *job) run() {
+func (j *localJob) run() {
 	defer close(j.done)
 	for _, c := range j.pod.Spec.InitContainers {
 		if j.runContainer(c) != 0 || j.stopping.Err() != nil {
@@ -96,19 +97,19 @@ func (j *job) run() {
 	all.Wait()
 }
 
-func (j *job) runContainer(c container) int {
+func (j *localJob) runContainer(c container) int {
 	end := &terminated{StartedAt: time.Now()}
-	j.setState(c.Name, state{Running: &running{end.StartedAt}})
+	j.setState(c.Name, containerState{Running: &running{end.StartedAt}})
 	var err error
 	if end.ExitCode, err = j.execute(c); err != nil {
 		end.ExitCode, end.Message = 128, err.Error()
 	}
 	end.FinishedAt = time.Now()
-	j.setState(c.Name, state{Terminated: end})
+	j.setState(c.Name, containerState{Terminated: end})
 	return end.ExitCode
 }
 
-func (j *job) execute(c container) (int, error) {
+func (j *localJob) execute(c container) (int, error) {
 	output, err := os.OpenFile(filepath.Join(j.dir, c.Name+".log"), os.O_WRONLY|os.O_APPEND, 0)
 	if err != nil {
 		return 0, err
@@ -136,36 +137,35 @@ func (j *job) execute(c container) (int, error) {
 }
 
 // cancel sends SIGTERM, and SIGKILL after grace. It returns once nothing of the job is left.
-func (j *job) cancel(grace time.Duration) error {
+func (j *localJob) cancel(grace time.Duration) error {
 	j.stop()
 	defer time.AfterFunc(grace, j.kill).Stop()
 	<-j.done
 	return os.RemoveAll(j.dir)
 }
 
-func (j *job) setState(name string, s state) {
+func (j *localJob) setState(name string, s containerState) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	*j.runs[name] = s
+	j.states[name] = s
 }
 
-func (j *job) state(name string) state {
+func (j *localJob) state(name string) containerState {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	return *j.runs[name]
+	return j.states[name]
 }
 
-func (j *job) status() podStatus {
+func (j *localJob) status() podStatus {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	describe := func(containers []container) []containerStatus {
+	statuses := func(containers []container) []containerStatus {
 		list := []containerStatus{}
 		for _, c := range containers {
-			s := *j.runs[c.Name]
-			list = append(list, containerStatus{Name: c.Name, Ready: s.Running != nil, State: s})
+			list = append(list, containerStatus{Name: c.Name, Ready: j.states[c.Name].Running != nil, State: j.states[c.Name]})
 		}
 		return list
 	}
 	meta, spec := j.pod.Metadata, j.pod.Spec
-	return podStatus{meta.Name, meta.Namespace, meta.UID, j.id, describe(spec.InitContainers), describe(spec.Containers)}
+	return podStatus{meta.Name, meta.Namespace, meta.UID, j.id, statuses(spec.InitContainers), statuses(spec.Containers)}
 }

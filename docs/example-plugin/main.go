@@ -47,7 +47,7 @@ func serve(address string) error {
 	}
 	fmt.Println(scheme + listener.Addr().String())
 
-	p := &plugin{jobs: map[string]*job{}}
+	p := &plugin{jobs: map[string]*localJob{}}
 	mux := http.NewServeMux()
 	mux.HandleFunc("POST /create", handle(p.create))
 	mux.HandleFunc("POST /delete", handle(p.delete))
@@ -59,7 +59,7 @@ func serve(address string) error {
 		err = nil
 	}
 
-	p.mu.Lock() // for good: no job may start from here on
+	p.mu.Lock() // never unlocked, so that no job starts from here on
 	for _, j := range p.jobs {
 		err = errors.Join(err, j.cancel(0))
 	}
@@ -80,10 +80,10 @@ func handle[T any](call func(http.ResponseWriter, *http.Request, T) error) http.
 
 type plugin struct {
 	mu   sync.Mutex
-	jobs map[string]*job // by pod UID, because names are reused
+	jobs map[string]*localJob // by pod UID, because names are reused
 }
 
-func (p *plugin) find(uid string) *job {
+func (p *plugin) find(uid string) *localJob {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	return p.jobs[uid]
@@ -133,7 +133,7 @@ func (p *plugin) status(w http.ResponseWriter, _ *http.Request, pods []pod) erro
 
 func (p *plugin) logs(w http.ResponseWriter, r *http.Request, request logRequest) error {
 	j := p.find(request.PodUID)
-	if j == nil || j.runs[request.ContainerName] == nil || request.Opts.Previous {
+	if j == nil || j.state(request.ContainerName) == (containerState{}) || request.Opts.Previous {
 		http.Error(w, "no such log", http.StatusNotFound)
 		return nil
 	}
@@ -163,7 +163,7 @@ func (p *plugin) logs(w http.ResponseWriter, r *http.Request, request logRequest
 	}
 }
 
-// lastLines takes zero to mean all, as the protocol does.
+// lastLines returns all lines if n is zero, as the protocol asks.
 func lastLines(text []byte, n int) []byte {
 	lines := bytes.SplitAfter(text, []byte("\n"))
 	if len(lines[len(lines)-1]) == 0 {

@@ -73,13 +73,13 @@ type podStatus struct {
 }
 
 type containerStatus struct {
-	Name  string `json:"name"`
-	Ready bool   `json:"ready"`
-	State state  `json:"state"`
+	Name  string         `json:"name"`
+	Ready bool           `json:"ready"`
+	State containerState `json:"state"`
 }
 
-// state has exactly one member.
-type state struct {
+// containerState has exactly one member.
+type containerState struct {
 	Waiting    *struct{}   `json:"waiting,omitempty"`
 	Running    *running    `json:"running,omitempty"`
 	Terminated *terminated `json:"terminated,omitempty"`

@@ -22,8 +22,8 @@ type Folder[R any] string
 // Path is where the pod's record is kept.
 func (f Folder[R]) Path(uid types.UID) string { return filepath.Join(string(f), string(uid)+Suffix) }
 
-// Open makes the folder if need be, removes what an interrupted Save left, and returns
-// the paths of all else in it. It must not overlap with a Save.
+// Open creates the folder, removes the temporary files of interrupted Saves, and returns
+// the paths of the other entries. It must not run at the same time as a Save.
 func (f Folder[R]) Open() ([]string, error) {
 	if err := os.MkdirAll(string(f), 0o700); err != nil {
 		return nil, err
@@ -44,7 +44,7 @@ func (f Folder[R]) Open() ([]string, error) {
 	return paths, nil
 }
 
-// Read decodes a file. Whether that makes sense as a record is for the caller to say.
+// Read decodes a file. The caller checks that the record is valid.
 func (Folder[R]) Read(path string) (record R, err error) {
 	data, err := os.ReadFile(path)
 	if err == nil {
