@@ -10,44 +10,44 @@ import (
 
 // Landlock does not guard a file's mode, owner or times, so the broker does.
 
-// none stands for an argument that a call lacks.
-const none = -1
+// noArg stands for an argument that a call lacks.
+const noArg = -1
 
-// target says in which arguments a call names its file.
-type target struct {
-	// descriptor is the file's own if there is no path, and otherwise the folder's.
+// fileArgs says in which arguments a call names its file.
+type fileArgs struct {
+	// descriptor is the file's own if there is no path, and otherwise the directory's.
 	descriptor, path, flags int
 	noFollow                bool
 }
 
-func byDescriptor() target      { return target{descriptor: 0, path: none, flags: none} }
-func byPath() target            { return target{descriptor: none, path: 0, flags: none} }
-func byLink() target            { return target{descriptor: none, path: 0, flags: none, noFollow: true} }
-func byPathAt(flags int) target { return target{descriptor: 0, path: 1, flags: flags} }
+func byDescriptor() fileArgs      { return fileArgs{descriptor: 0, path: noArg, flags: noArg} }
+func byPath() fileArgs            { return fileArgs{descriptor: noArg, path: 0, flags: noArg} }
+func byLink() fileArgs            { return fileArgs{descriptor: noArg, path: 0, flags: noArg, noFollow: true} }
+func byPathAt(flags int) fileArgs { return fileArgs{descriptor: 0, path: 1, flags: flags} }
 
-func attributeHandlers() map[int]handler {
+func attributeHandlers() map[int]callHandler {
 	all := ownAttributeHandlers()
 	all[unix.SYS_FCHMOD] = chmod(byDescriptor(), 1)
-	all[unix.SYS_FCHMODAT] = chmod(byPathAt(none), 2)
+	all[unix.SYS_FCHMODAT] = chmod(byPathAt(noArg), 2)
 	all[unix.SYS_FCHOWNAT] = chown(byPathAt(4), 2)
 	all[unix.SYS_UTIMENSAT] = setTimes(int(unsafe.Sizeof(unix.Timespec{})))
 	return all
 }
 
-func chmod(t target, mode int) handler {
-	return t.change(func(c *call, file int) error { return unix.Chmod(descriptorPath(file), uint32(c.args[mode])) })
+func chmod(t fileArgs, mode int) callHandler {
+	return t.change(func(c *seccompCall, file int) error { return unix.Chmod(descriptorPath(file), uint32(c.args[mode])) })
 }
 
-// chown takes the place of the user, which the group follows.
-func chown(t target, user int) handler {
-	return t.change(func(c *call, file int) error {
+// chown serves a call whose argument number user is the UID, followed by the GID.
+func chown(t fileArgs, user int) callHandler {
+	return t.change(func(c *seccompCall, file int) error {
 		return unix.Fchownat(file, "", c.intArg(user), c.intArg(user+1), unix.AT_EMPTY_PATH)
 	})
 }
 
 // setTimes serves utimensat, whose two times have this size each.
-func setTimes(size int) handler {
-	apply := func(c *call, file int) error {
+func setTimes(size int) callHandler {
+	apply := func(c *seccompCall, file int) error {
 		var times *byte
 		if c.args[2] != 0 {
 			data, err := c.readExactly(c.args[2], 2*size)
@@ -62,7 +62,7 @@ func setTimes(size int) handler {
 		}
 		return nil
 	}
-	return func(b *Broker, c *call) error {
+	return func(b *Broker, c *seccompCall) error {
 		if c.args[1] == 0 {
 			return byDescriptor().change(apply)(b, c)
 		}
@@ -71,8 +71,8 @@ func setTimes(size int) handler {
 }
 
 // change applies a change to the file, if the pod may write there.
-func (t target) change(apply func(c *call, file int) error) handler {
-	return func(b *Broker, c *call) error {
+func (t fileArgs) change(apply func(c *seccompCall, file int) error) callHandler {
+	return func(b *Broker, c *seccompCall) error {
 		file, err := t.open(c)
 		if err != nil {
 			return err
@@ -96,8 +96,8 @@ func (t target) change(apply func(c *call, file int) error) handler {
 }
 
 // open can use the broker's root, since under Landlock that is the caller's too.
-func (t target) open(c *call) (int, error) {
-	if t.path == none {
+func (t fileArgs) open(c *seccompCall) (int, error) {
+	if t.path == noArg {
 		return c.descriptor(c.intArg(t.descriptor))
 	}
 	path, err := c.readPath(c.args[t.path])
@@ -108,14 +108,14 @@ func (t target) open(c *call) (int, error) {
 		path = c.procPath(name)
 	}
 	asked, flags := 0, unix.O_PATH|unix.O_CLOEXEC
-	if t.flags != none {
+	if t.flags != noArg {
 		asked = c.intArg(t.flags)
 	}
 	dir := unix.AT_FDCWD
 	switch {
 	case filepath.IsAbs(path):
-	case t.descriptor == none || c.intArg(t.descriptor) == unix.AT_FDCWD:
-		dir, err = c.keep(unix.Open(c.procPath("cwd"), flags, 0))
+	case t.descriptor == noArg || c.intArg(t.descriptor) == unix.AT_FDCWD:
+		dir, err = c.closeLater(unix.Open(c.procPath("cwd"), flags, 0))
 	default:
 		dir, err = c.descriptor(c.intArg(t.descriptor))
 	}
@@ -125,5 +125,5 @@ func (t target) open(c *call) (int, error) {
 	if t.noFollow || asked&unix.AT_SYMLINK_NOFOLLOW != 0 {
 		flags |= unix.O_NOFOLLOW
 	}
-	return c.keep(unix.Openat(dir, path, flags, 0))
+	return c.closeLater(unix.Openat(dir, path, flags, 0))
 }

@@ -22,7 +22,7 @@ const (
 
 // connect lets the caller reach any network address, but of Unix sockets only the
 // pod's own, those in its volumes and the system's.
-func (b *Broker) connect(c *call) error {
+func (b *Broker) connect(c *seccompCall) error {
 	socket, err := c.descriptor(c.intArg(0))
 	if err != nil {
 		return err
@@ -43,7 +43,7 @@ func (b *Broker) connect(c *call) error {
 		return err
 	}
 	if !b.holdsSignals {
-		return connectAgain(socket, address)
+		return connectIdempotently(socket, address)
 	}
 	flags, err := unix.FcntlInt(uintptr(socket), unix.F_GETFL, 0)
 	if err != nil {
@@ -63,9 +63,9 @@ func connectOnce(socket int, address []byte) error {
 	return nil
 }
 
-// connectAgain allows for a call that the broker has carried out before: a signal
+// connectIdempotently allows for a call that the broker has carried out before: a signal
 // may have kept the answer from the caller, whose call the kernel then repeats.
-func connectAgain(socket int, address []byte) error {
+func connectIdempotently(socket int, address []byte) error {
 	for {
 		switch err := connectOnce(socket, address); {
 		case errors.Is(err, unix.EISCONN):
@@ -80,7 +80,7 @@ func connectAgain(socket int, address []byte) error {
 
 // connectAndWait waits in short steps. The caller handles no signal until it has its
 // answer, and programs such as wget end a slow connect with an alarm.
-func (c *call) connectAndWait(socket int, address []byte) error {
+func (c *seccompCall) connectAndWait(socket int, address []byte) error {
 	timeout, err := unix.GetsockoptTimeval(socket, unix.SOL_SOCKET, unix.SO_SNDTIMEO)
 	if err != nil {
 		return err
@@ -117,7 +117,7 @@ func (c *call) connectAndWait(socket int, address []byte) error {
 
 // signalled reports whether a signal waits for the calling thread. Of a process's threads,
 // the one that the kernel has chosen for it shows the state D until the broker answers.
-func (c *call) signalled() bool {
-	s := statusOf(int(c.thread))
+func (c *seccompCall) signalled() bool {
+	s := readThreadStatus(int(c.thread))
 	return strings.HasPrefix(s.field("State"), "D") && s.signals("SigPnd", "ShdPnd")&^s.signals("SigBlk") != 0
 }

@@ -15,35 +15,35 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Broker decides the system calls that the filter hands it. It must be an ancestor of
-// the confined processes, as Yama lets no other process read their memory.
+// Broker decides the system calls that the filter hands it. It must be an ancestor of the confined
+// processes, as Yama lets no other process read their memory.
 //
-// A call whose arguments are numbers is checked and let through. Of one that names
-// something in memory or by a descriptor, another thread could change the meaning
-// after the check. So the broker takes a copy, and carries the call out itself.
+// A call whose arguments are plain numbers is checked, and then left to the kernel. If an argument
+// is a pointer or a descriptor, another thread could change what it refers to after the check. The
+// broker then takes a copy, and makes the call itself.
 type Broker struct {
 	listener int
-	rules    rules
-	// volumes are the paths of the pod's. podFolders add those in which other pods have theirs.
-	volumes, podFolders []string
-	sharedMounts        map[uint64]uint32
-	// ownSockets are the cookies of some that the pod is known to hold.
+	rules    pathRules
+	// volumes are the paths of this pod's volumes. podDirs adds the directories that hold other pods'.
+	volumes, podDirs []string
+	sharedMounts     map[uint64]uint32
+	// ownSockets caches the cookies of sockets that the pod is known to hold.
 	ownSockets [64]atomic.Uint64
 	ipcNotes   string
-	handlers   map[int]handler
+	handlers   map[int]callHandler
 	// holdsSignals is set if a caller handles no signal until it has its answer.
 	holdsSignals bool
 	// isLauncher reports whether all descendants of a process belong to this pod.
 	isLauncher func(pid int) bool
 }
 
-// handler returns the result of the call, or errProceed.
-type handler func(*Broker, *call) error
+// callHandler returns the result of the call, or errProceed.
+type callHandler func(*Broker, *seccompCall) error
 
 // errProceed has the kernel carry the call out. No system call fails with it.
 const errProceed = unix.Errno(1 << 16)
 
-func handlers(method Method) map[int]handler {
+func handlers(method Method) map[int]callHandler {
 	all := processHandlers()
 	all[unix.SYS_CONNECT] = (*Broker).connect
 	maps.Copy(all, ipcHandlers())
@@ -53,7 +53,8 @@ func handlers(method Method) map[int]handler {
 	return all
 }
 
-// NewBroker takes the listener that Enter returned in the child with this PID.
+// NewBroker takes the listener that Enter returned in the child with this PID. It works out the
+// rules again, because the child's are in another process and may be of another mount namespace.
 func NewBroker(policy *Policy, child, listener int, isLauncher func(pid int) bool) (*Broker, error) {
 	mounts, err := readMounts()
 	if err != nil {
@@ -63,7 +64,7 @@ func NewBroker(policy *Policy, child, listener int, isLauncher func(pid int) boo
 	for _, volume := range policy.Volumes {
 		b.volumes = append(b.volumes, volume.Path)
 	}
-	b.podFolders, b.sharedMounts = slices.Concat(b.volumes, policy.Secrets), sharedMounts(b.rules, mounts)
+	b.podDirs, b.sharedMounts = slices.Concat(b.volumes, policy.Secrets), sharedMounts(b.rules, mounts)
 	if b.listener, err = copyDescriptor(child, listener); err != nil {
 		return nil, fmt.Errorf("take a descriptor from a child, which needs Linux 5.6 and kernel.yama.ptrace_scope below 2: %w", err)
 	}
@@ -93,8 +94,8 @@ type notification struct {
 	args   [6]uint64
 }
 
-// response is the kernel's struct seccomp_notif_resp.
-type response struct {
+// notificationReply is the kernel's struct seccomp_notif_resp.
+type notificationReply struct {
 	id    uint64
 	value int64
 	errno int32
@@ -118,24 +119,24 @@ func (b *Broker) Serve() {
 	// With nobody listening, the calls fail instead of hanging.
 	defer unix.Close(b.listener)
 	for {
-		c := &call{broker: b}
+		c := &seccompCall{broker: b}
 		err := b.ioctl(unix.SECCOMP_IOCTL_NOTIF_RECV, unsafe.Pointer(&c.notification))
 		if err == nil {
 			go b.answer(c)
-		} else if !errors.Is(err, unix.ENOENT) || b.deserted() {
+		} else if !errors.Is(err, unix.ENOENT) || b.hasNoCallers() {
 			return
 		}
 	}
 }
 
-func (b *Broker) deserted() bool {
+func (b *Broker) hasNoCallers() bool {
 	state := []unix.PollFd{{Fd: int32(b.listener)}}
 	_, err := unix.Poll(state, 0)
 	return err == nil && state[0].Revents&unix.POLLHUP != 0
 }
 
-func (b *Broker) answer(c *call) {
-	reply := response{id: c.id}
+func (b *Broker) answer(c *seccompCall) {
+	reply := notificationReply{id: c.id}
 	if err := b.handlers[int(c.number)](b, c); errors.Is(err, errProceed) {
 		reply.flags = unix.SECCOMP_USER_NOTIF_FLAG_CONTINUE
 	} else if errno, ok := errors.AsType[unix.Errno](err); ok {
@@ -152,8 +153,8 @@ func (b *Broker) answer(c *call) {
 	_ = b.ioctl(unix.SECCOMP_IOCTL_NOTIF_SEND, unsafe.Pointer(&reply))
 }
 
-// call is a system call whose thread waits for the broker.
-type call struct {
+// seccompCall is a system call whose thread waits for the broker.
+type seccompCall struct {
 	notification
 	broker *Broker
 	// descriptors are the broker's own, to close when the call is over.
@@ -163,23 +164,23 @@ type call struct {
 }
 
 // intArg is an argument of the C type int, of whose register the kernel reads only half.
-func (c *call) intArg(i int) int { return int(int32(c.args[i])) }
+func (c *seccompCall) intArg(i int) int { return int(int32(c.args[i])) }
 
-// keep takes over the result of an open.
-func (c *call) keep(fd int, err error) (int, error) {
+// closeLater takes the results of an open, and closes the descriptor when the call is over.
+func (c *seccompCall) closeLater(fd int, err error) (int, error) {
 	if err == nil {
 		c.descriptors = append(c.descriptors, fd)
 	}
 	return fd, err
 }
 
-// stillWaiting fails if the thread has gone. What was read under its ID may then be another's.
-func (c *call) stillWaiting() error {
+// stillWaiting fails if the thread has gone. What was read under its ID may then belong to another.
+func (c *seccompCall) stillWaiting() error {
 	return c.broker.ioctl(unix.SECCOMP_IOCTL_NOTIF_ID_VALID, unsafe.Pointer(&c.id))
 }
 
 // read returns fewer bytes where the caller's memory ends.
-func (c *call) read(address uint64, size int) []byte {
+func (c *seccompCall) read(address uint64, size int) []byte {
 	data := make([]byte, size+1)
 	local := unix.Iovec{Base: &data[0]}
 	local.SetLen(size)
@@ -190,14 +191,14 @@ func (c *call) read(address uint64, size int) []byte {
 	return data[:max(n, 0)]
 }
 
-func (c *call) readExactly(address uint64, size int) ([]byte, error) {
+func (c *seccompCall) readExactly(address uint64, size int) ([]byte, error) {
 	if data := c.read(address, size); len(data) == size {
 		return data, nil
 	}
 	return nil, unix.EFAULT
 }
 
-func (c *call) readPath(address uint64) (string, error) {
+func (c *seccompCall) readPath(address uint64) (string, error) {
 	data := c.read(address, unix.PathMax)
 	if path, _, ended := bytes.Cut(data, []byte{0}); ended {
 		return string(path), nil
@@ -207,23 +208,23 @@ func (c *call) readPath(address uint64) (string, error) {
 	return "", unix.EFAULT
 }
 
-// descriptor returns a copy of one of the caller's.
-func (c *call) descriptor(fd int) (int, error) {
+// descriptor returns a copy of one of the caller's descriptors.
+func (c *seccompCall) descriptor(fd int) (int, error) {
 	own, err := copyDescriptor(int(c.thread), fd)
 	if err == nil || errors.Is(err, unix.EBADF) {
-		return c.keep(own, err)
+		return c.closeLater(own, err)
 	}
 	// Only a process's first thread has a pidfd.
-	process, err := strconv.Atoi(statusOf(int(c.thread)).field("Tgid"))
+	process, err := strconv.Atoi(readThreadStatus(int(c.thread)).field("Tgid"))
 	if err != nil {
 		return -1, err
 	}
-	return c.keep(copyDescriptor(process, fd))
+	return c.closeLater(copyDescriptor(process, fd))
 }
 
-func (c *call) procPath(name string) string { return fmt.Sprintf("/proc/%d/%s", c.thread, name) }
+func (c *seccompCall) procPath(name string) string { return fmt.Sprintf("/proc/%d/%s", c.thread, name) }
 
-// ownProcName returns the part of a path that lies in the caller's own folder in /proc.
+// ownProcName returns the part of a path that lies in the caller's own directory in /proc.
 // Taken as it is, such a path would mean the broker's.
 func ownProcName(path string) (string, bool) {
 	for prefix, name := range map[string]string{"/proc/self/": "", "/proc/thread-self/": "", "/dev/fd/": "fd/"} {

@@ -3,13 +3,16 @@ package confine
 import (
 	"errors"
 	"fmt"
-	"io/fs"
 	"os"
+	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
+
+	"github.com/vkubelet/vkubelet/provider/supervisor/proc"
 )
 
 // ioprioWhoProcess is to ioprio_set what PRIO_PROCESS is to setpriority. The next value means a group.
@@ -24,18 +27,18 @@ func callsOnAProcess() []int {
 }
 
 // processHandlers keep signals, limits and priorities among the pod's own processes.
-func processHandlers() map[int]handler {
-	all := map[int]handler{
+func processHandlers() map[int]callHandler {
+	all := map[int]callHandler{
 		unix.SYS_KILL:              (*Broker).kill,
 		unix.SYS_PIDFD_SEND_SIGNAL: (*Broker).signalByDescriptor,
-		unix.SYS_SETPRIORITY:       func(b *Broker, c *call) error { return b.checkPriority(c, unix.PRIO_PROCESS) },
-		unix.SYS_IOPRIO_SET:        func(b *Broker, c *call) error { return b.checkPriority(c, ioprioWhoProcess) },
+		unix.SYS_SETPRIORITY:       func(b *Broker, c *seccompCall) error { return b.checkPriority(c, unix.PRIO_PROCESS) },
+		unix.SYS_IOPRIO_SET:        func(b *Broker, c *seccompCall) error { return b.checkPriority(c, ioprioWhoProcess) },
 	}
 	for _, number := range callsOnAProcess() {
-		all[number] = func(b *Broker, c *call) error { return b.checkProcess(c.intArg(0)) }
+		all[number] = func(b *Broker, c *seccompCall) error { return b.checkProcess(c.intArg(0)) }
 	}
 	for _, number := range fcntlCalls() {
-		all[number] = func(b *Broker, c *call) error { return b.checkProcessOrGroup(c.intArg(2)) }
+		all[number] = func(b *Broker, c *seccompCall) error { return b.checkProcessOrGroup(c.intArg(2)) }
 	}
 	return all
 }
@@ -43,7 +46,7 @@ func processHandlers() map[int]handler {
 // kill lets the kernel send a signal, unless that will end a child of the caller. The broker sends
 // such a one itself, and answers once the child has ended. Otherwise the SIGCHLD would often
 // interrupt the caller's next call, and dash's `kill $a $b` would leave the second one running.
-func (b *Broker) kill(c *call) error {
+func (b *Broker) kill(c *seccompCall) error {
 	pid, sig := c.intArg(0), unix.Signal(c.intArg(1))
 	if pid == -1 {
 		return unix.EPERM
@@ -52,9 +55,9 @@ func (b *Broker) kill(c *call) error {
 	if verdict := b.checkProcessOrGroup(pid); !ends || !b.holdsSignals || pid <= 0 || !errors.Is(verdict, errProceed) {
 		return verdict
 	}
-	child, err := c.keep(unix.PidfdOpen(pid, 0))
+	child, err := c.closeLater(unix.PidfdOpen(pid, 0))
 	// A process that takes the signal might look at who sent it.
-	if s := statusOf(pid); err != nil || s.field("PPid") != fmt.Sprint(c.thread) || s.signals("SigBlk", "SigIgn", "SigCgt")&(1<<(sig-1)) != 0 {
+	if s := readThreadStatus(pid); err != nil || s.field("PPid") != fmt.Sprint(c.thread) || s.signals("SigBlk", "SigIgn", "SigCgt")&(1<<(sig-1)) != 0 {
 		return errProceed
 	}
 	if err := unix.PidfdSendSignal(child, sig, nil, 0); err != nil {
@@ -68,7 +71,7 @@ func (b *Broker) kill(c *call) error {
 	}
 }
 
-func (b *Broker) checkPriority(c *call, process int) error {
+func (b *Broker) checkPriority(c *seccompCall, process int) error {
 	switch who := c.intArg(1); {
 	case who < 0:
 		return unix.ESRCH
@@ -94,8 +97,8 @@ func (b *Broker) checkProcess(pid int) error {
 	return errProceed
 }
 
-// checkProcessOrGroup takes a negative number for a group. One member speaks for all:
-// a group lies within a session, and no session reaches out of a pod.
+// checkProcessOrGroup takes a negative number for a group. Checking one member is enough: a group
+// lies within a session, and no session extends beyond a pod.
 func (b *Broker) checkProcessOrGroup(id int) error {
 	if id >= 0 {
 		return b.checkProcess(id)
@@ -122,37 +125,28 @@ func (b *Broker) checkProcessOrGroup(id int) error {
 // pod's processes descends from one.
 func (b *Broker) inPod(pid int) (bool, error) {
 	for at := pid; at > 0; {
-		parent, err := parentOf(at)
+		info, err := proc.Lookup(at)
 		switch {
 		case err != nil && at == pid:
 			return false, err
-		case errors.Is(err, fs.ErrNotExist) || errors.Is(err, unix.ESRCH):
+		case errors.Is(err, unix.ESRCH):
 			// An ancestor has just ended, and its child has another parent now.
-			if first, _ := parentOf(pid); unix.Kill(at, 0) == nil || first == at {
+			if first, _ := proc.Lookup(pid); unix.Kill(at, 0) == nil || first.Parent == at {
 				return false, nil
 			}
 			at = pid
 		case err != nil:
 			return false, nil //nolint:nilerr // An ancestor that /proc hides is another user's.
-		case b.isLauncher(parent):
+		case b.isLauncher(info.Parent):
 			return true, nil
 		default:
-			at = parent
+			at = info.Parent
 		}
 	}
 	return false, nil
 }
 
-func parentOf(pid int) (int, error) {
-	p, err := procfs.NewProc(pid)
-	if err != nil {
-		return 0, err
-	}
-	stat, err := p.Stat()
-	return stat.PPID, err
-}
-
-func (b *Broker) signalByDescriptor(c *call) error {
+func (b *Broker) signalByDescriptor(c *seccompCall) error {
 	target, err := c.descriptor(c.intArg(0))
 	if err != nil {
 		return err
@@ -172,4 +166,58 @@ func (b *Broker) signalByDescriptor(c *call) error {
 		return err
 	}
 	return unix.PidfdSendSignal(target, unix.Signal(c.intArg(1)), nil, c.intArg(3))
+}
+
+// threadStatus is the text of a thread's status file. It is empty if the thread has gone.
+type threadStatus string
+
+func readThreadStatus(thread int) threadStatus {
+	text, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", thread))
+	return threadStatus(text)
+}
+
+func (s threadStatus) field(name string) string {
+	_, rest, _ := strings.Cut(string(s), "\n"+name+":\t")
+	value, _, _ := strings.Cut(rest, "\n")
+	return value
+}
+
+// signals joins the named sets. Signal 1 is the lowest bit.
+func (s threadStatus) signals(names ...string) (all uint64) {
+	for _, name := range names {
+		set, _ := strconv.ParseUint(s.field(name), 16, 64)
+		all |= set
+	}
+	return all
+}
+
+// System V objects outlast their processes, and nothing in them says which pod made them.
+// So the broker makes them, and notes each for the agent to remove.
+
+func ipcHandlers() map[int]callHandler {
+	return map[int]callHandler{unix.SYS_SHMGET: getIPC("shm", 2), unix.SYS_SEMGET: getIPC("sem", 2), unix.SYS_MSGGET: getIPC("msg", 1)}
+}
+
+// getIPC serves a call that takes a key first, and its flags last.
+func getIPC(kind string, flags int) callHandler {
+	return func(b *Broker, c *seccompCall) error {
+		args := [3]uintptr{uintptr(c.args[0]), uintptr(c.args[1]), uintptr(c.args[2])}
+		asked := args[flags]
+		if b.ipcNotes == "" || c.intArg(0) != unix.IPC_PRIVATE && asked&unix.IPC_CREAT == 0 {
+			return errProceed
+		}
+		args[flags] |= unix.IPC_EXCL
+		id, _, errno := unix.Syscall(uintptr(c.number), args[0], args[1], args[2])
+		switch {
+		case errors.Is(errno, unix.EEXIST) && asked&unix.IPC_EXCL == 0:
+			return errProceed
+		case errno != 0:
+			return errno
+		}
+		c.result = int64(id)
+		// A note for each of the kernel's slots bounds their number, however many objects come and go.
+		const slots = 1 << 15
+		_ = os.WriteFile(filepath.Join(b.ipcNotes, fmt.Sprint(kind, "-", id%slots)), fmt.Append(nil, id), 0o600)
+		return nil
+	}
 }

@@ -15,7 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// systemSockets answer look-ups of hosts and users, or take log lines. They act for nobody.
+// systemSockets resolve hosts and users, or take log lines. None acts with the caller's authority.
 func systemSockets() []string {
 	return []string{
 		"/run/systemd/resolve/io.systemd.Resolve", "/run/systemd/userdb", "/run/avahi-daemon/socket",
@@ -25,7 +25,7 @@ func systemSockets() []string {
 }
 
 // checkUnixAddress returns an address that cannot come to mean another socket.
-func (b *Broker) checkUnixAddress(c *call, address []byte) ([]byte, error) {
+func (b *Broker) checkUnixAddress(c *seccompCall, address []byte) ([]byte, error) {
 	family, name := address[:2], address[2:]
 	if abstract := name[0] == 0; abstract {
 		return address, b.checkServers(func(s boundSocket) bool { return s.name == string(name) }, nil)
@@ -55,17 +55,17 @@ func (b *Broker) checkSocketFile(file int) error {
 		level == readOnly && withinAny(path, b.volumes), level == writable && !besideShared:
 		return nil
 	case level == writable:
-		// The pod may have moved it here from a shared folder, so what counts is where it was made.
-		return b.checkServers(sameFile, b.podFolders)
+		// The pod may have moved it here from a shared directory, so what counts is where it was made.
+		return b.checkServers(sameFile, b.podDirs)
 	case besideShared:
 		return b.checkServers(sameFile, nil)
 	}
 	return unix.EACCES
 }
 
-// sharedMounts maps the ID of each shared folder's mount to its device, as the kernel packs
+// sharedMounts maps the ID of each shared directory's mount to its device, as the kernel packs
 // the number. On btrfs that is not the device that stat gives.
-func sharedMounts(r rules, mounts mountTable) map[uint64]uint32 {
+func sharedMounts(r pathRules, mounts mountTable) map[uint64]uint32 {
 	devices := map[uint64]uint32{}
 	for path, rule := range r {
 		if rule.access != shared {
@@ -84,13 +84,13 @@ func sharedMounts(r rules, mounts mountTable) map[uint64]uint32 {
 }
 
 // openInView finds a file as the caller would, whose root may not be the broker's.
-func (c *call) openInView(path string) (int, error) {
+func (c *seccompCall) openInView(path string) (int, error) {
 	const flags = unix.O_PATH | unix.O_CLOEXEC
 	path, err := c.absolute(path)
 	if err != nil {
 		return -1, err
 	}
-	root, err := c.keep(unix.Open(c.procPath("root"), flags, 0))
+	root, err := c.closeLater(unix.Open(c.procPath("root"), flags, 0))
 	if err != nil {
 		return -1, err
 	}
@@ -99,13 +99,13 @@ func (c *call) openInView(path string) (int, error) {
 	for {
 		// The kernel asks for another try if anything on the host was renamed meanwhile.
 		if fd, err := unix.Openat2(root, path, &how); !errors.Is(err, unix.EAGAIN) {
-			return c.keep(fd, err)
+			return c.closeLater(fd, err)
 		}
 	}
 }
 
 // absolute spells out a path that starts at the caller's working directory or at one of its descriptors.
-func (c *call) absolute(path string) (string, error) {
+func (c *seccompCall) absolute(path string) (string, error) {
 	start, rest := "cwd", "/"+path
 	if name, isOwn := ownProcName(path); isOwn {
 		number, isDescriptor := strings.CutPrefix(name, "fd/")
@@ -121,8 +121,8 @@ func (c *call) absolute(path string) (string, error) {
 }
 
 // checkServers fails unless every socket that matches is held by the pod's own processes,
-// or was made in one of the folders.
-func (b *Broker) checkServers(matches func(boundSocket) bool, folders []string) error {
+// or was made in one of the directories.
+func (b *Broker) checkServers(matches func(boundSocket) bool, dirs []string) error {
 	all, err := listBoundSockets()
 	if err != nil {
 		return unix.EACCES
@@ -132,7 +132,7 @@ func (b *Broker) checkServers(matches func(boundSocket) bool, folders []string) 
 		if !matches(s) {
 			continue
 		}
-		if found = true; !withinAny(filepath.Clean(s.name), folders) && !b.holds(s) {
+		if found = true; !withinAny(filepath.Clean(s.name), dirs) && !b.podHolds(s) {
 			return unix.EACCES
 		}
 	}
@@ -142,8 +142,8 @@ func (b *Broker) checkServers(matches func(boundSocket) bool, folders []string) 
 	return nil
 }
 
-// holds remembers what it has found, since the search goes through all of the host's processes.
-func (b *Broker) holds(s boundSocket) bool {
+// podHolds remembers what it has found, since the search goes through all of the host's processes.
+func (b *Broker) podHolds(s boundSocket) bool {
 	known := &b.ownSockets[s.cookie%uint64(len(b.ownSockets))]
 	if s.cookie != 0 && known.Load() == s.cookie {
 		return true

@@ -12,8 +12,8 @@ func fcntlCalls() []int { return []int{unix.SYS_FCNTL} }
 // obsoleteCalls change a file's attributes, and today's C libraries use others.
 func obsoleteCalls() []int { return []int{unix.SYS_UTIME, unix.SYS_UTIMES, unix.SYS_FUTIMESAT} }
 
-func ownAttributeHandlers() map[int]handler {
-	return map[int]handler{
+func ownAttributeHandlers() map[int]callHandler {
+	return map[int]callHandler{
 		unix.SYS_CHMOD:  chmod(byPath(), 1),
 		unix.SYS_CHOWN:  chown(byPath(), 1),
 		unix.SYS_LCHOWN: chown(byLink(), 1),

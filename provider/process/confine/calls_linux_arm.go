@@ -14,8 +14,8 @@ func obsoleteCalls() []int {
 	return []int{unix.SYS_UTIMES, unix.SYS_FUTIMESAT, unix.SYS_CHOWN, unix.SYS_LCHOWN, unix.SYS_FCHOWN}
 }
 
-func ownAttributeHandlers() map[int]handler {
-	return map[int]handler{
+func ownAttributeHandlers() map[int]callHandler {
+	return map[int]callHandler{
 		unix.SYS_CHMOD:            chmod(byPath(), 1),
 		unix.SYS_CHOWN32:          chown(byPath(), 1),
 		unix.SYS_LCHOWN32:         chown(byLink(), 1),

@@ -11,6 +11,6 @@ func fcntlCalls() []int { return []int{unix.SYS_FCNTL} }
 
 func obsoleteCalls() []int { return nil }
 
-func ownAttributeHandlers() map[int]handler {
-	return map[int]handler{unix.SYS_FCHOWN: chown(byDescriptor(), 1)}
+func ownAttributeHandlers() map[int]callHandler {
+	return map[int]callHandler{unix.SYS_FCHOWN: chown(byDescriptor(), 1)}
 }

@@ -11,4 +11,4 @@ func fcntlCalls() []int { return nil }
 
 func obsoleteCalls() []int { return nil }
 
-func ownAttributeHandlers() map[int]handler { return map[int]handler{} }
+func ownAttributeHandlers() map[int]callHandler { return map[int]callHandler{} }

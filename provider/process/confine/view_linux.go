@@ -11,7 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// staging is a folder that every host has. A tmpfs covers it for a moment, in the
+// staging is a directory that every host has. A tmpfs covers it for a moment, in the
 // caller's own mount namespace.
 const staging = "/dev"
 
@@ -35,10 +35,10 @@ func Overlay(path string, content []byte) error {
 // enterView gives the process a root that holds the grants and nothing else. The
 // descriptors that it opens are closed by the exec that follows.
 func enterView(grants []grant) error {
-	if err := errors.Join(ownTerminals(), ownSSHSettings()); err != nil {
+	if err := errors.Join(isolateTerminals(), copySSHSettings()); err != nil {
 		return err
 	}
-	// The staging folder hides what is under it, so all is picked up first.
+	// The staging directory hides what is under it, so all is picked up first.
 	trees := make([]int, len(grants))
 	links := make([]string, len(grants))
 	for i, g := range grants {
@@ -69,7 +69,7 @@ func enterView(grants []grant) error {
 			return fmt.Errorf("show %s to the container: %w", g.path, err)
 		}
 	}
-	// The empty folders have been filled by now.
+	// The empty directories have been filled by now.
 	seal := &unix.MountAttr{Attr_set: unix.MOUNT_ATTR_RDONLY}
 	err = unix.MountSetattr(unix.AT_FDCWD, staging, 0, seal)
 	for i, g := range grants {
@@ -124,7 +124,7 @@ func emptyTree() (int, error) {
 	return tree, os.NewSyscallError("fsmount", err)
 }
 
-// place works through root, since a mount point may lie in a folder that the pod writes to.
+// place works through root, since a mount point may lie in a directory that the pod writes to.
 func (g grant) place(root *os.Root, tree int, link string) error {
 	name := filepath.Join(".", g.path)
 	if tree < 0 && link == "" {
@@ -159,8 +159,8 @@ func (g grant) makeEntry(root *os.Root, name, link string) error {
 	return root.WriteFile(name, nil, 0o644)
 }
 
-// ownTerminals hides the user's terminals. The process's own becomes /dev/console, so that it keeps a name.
-func ownTerminals() error {
+// isolateTerminals hides the user's terminals. The process's own becomes /dev/console, so that it keeps a name.
+func isolateTerminals() error {
 	if own, _ := os.Readlink(descriptorPath(0)); strings.HasPrefix(own, "/dev/pts/") {
 		_ = unix.Mount(own, "/dev/console", "", unix.MS_BIND, "")
 	}
@@ -171,9 +171,9 @@ func ownTerminals() error {
 	return os.NewSyscallError("mount /dev/pts", err)
 }
 
-// ownSSHSettings makes the user the owner of the files that ssh includes. In a user
+// copySSHSettings makes the user the owner of the files that ssh includes. In a user
 // namespace root's files seem to be nobody's, and ssh refuses to start with such a file.
-func ownSSHSettings() error {
+func copySSHSettings() error {
 	included, _ := filepath.Glob("/etc/ssh/ssh_config.d/*.conf")
 	// Red Hat's included file includes this one.
 	for _, path := range append(included, "/etc/crypto-policies/back-ends/openssh.config") {

@@ -1,16 +1,22 @@
 package launch
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
+	"io/fs"
 	"os"
 	"path/filepath"
 	"runtime"
+	"slices"
+	"strconv"
+	"strings"
 	"syscall"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/vkubelet/vkubelet/provider/process/confine"
 	"github.com/vkubelet/vkubelet/provider/supervisor/podexec"
 	"github.com/vkubelet/vkubelet/provider/supervisor/proc"
 )
@@ -25,23 +31,23 @@ func Main(args []string) int {
 	switch {
 	case len(args) == 1 && args[0] == enterMode:
 		control := inherit(podexec.ControlFD)
-		return fail(control, enter(control))
+		return reportFailure(control, enter(control))
 	case len(args) == 1:
 		control := inherit(podexec.ControlFD)
 		plan, err := decode(control)
 		if err != nil {
-			return fail(control, err)
+			return reportFailure(control, err)
 		}
 		return run(plan, control, inherit(podexec.ExitFD))
 	case len(args) == 2:
 		// It is opened now, as a later user could not.
 		failure, err := createLocked(failureFile(args[1]))
 		if err != nil {
-			return fail(os.Stderr, err)
+			return reportFailure(os.Stderr, err)
 		}
 		plan, err := Load(args[1])
 		if err != nil {
-			return fail(failure, err)
+			return reportFailure(failure, err)
 		}
 		return run(plan, failure, nil)
 	}
@@ -62,7 +68,7 @@ func inherit(fd int) *os.File {
 	return os.NewFile(uintptr(fd), "the parent's descriptor")
 }
 
-func fail(failure io.Writer, err error) int {
+func reportFailure(failure io.Writer, err error) int {
 	_, _ = io.WriteString(failure, err.Error())
 	return proc.StartErrorCode
 }
@@ -70,18 +76,18 @@ func fail(failure io.Writer, err error) int {
 // run closes failure once the command runs. exit is set for an exec.
 func run(plan *Plan, failure, exit *os.File) int {
 	if plan.Policy == nil {
-		return fail(failure, become(plan))
+		return reportFailure(failure, setUpAndExecute(plan))
 	}
 	child, err := startConfined(plan)
 	if err != nil {
-		return fail(failure, err)
+		return reportFailure(failure, err)
 	}
 	_ = failure.Close()
 	return child.wait(exit)
 }
 
-// become returns only if the command did not run.
-func become(plan *Plan) error {
+// setUpAndExecute returns only if the command did not run.
+func setUpAndExecute(plan *Plan) error {
 	if err := joinCgroups(plan.Cgroups); err != nil {
 		return err
 	}
@@ -93,7 +99,7 @@ func become(plan *Plan) error {
 		if err := unix.Mount("", "/", "", unix.MS_REC|unix.MS_SLAVE, ""); err != nil {
 			return os.NewSyscallError("detach the mount namespace", err)
 		}
-		if err := nameUser(plan); err != nil {
+		if err := addAccount(plan); err != nil {
 			return err
 		}
 	}
@@ -132,7 +138,7 @@ func enter(control *os.File) error {
 		return err
 	}
 	if plan.Account != nil {
-		if err := nameUser(plan); err != nil {
+		if err := addAccount(plan); err != nil {
 			return err
 		}
 	}
@@ -150,4 +156,50 @@ func enter(control *os.File) error {
 		return errors.New("the launcher has gone")
 	}
 	return plan.execute()
+}
+
+// addAccount gives the command's user and group their entries, in the caller's own mount
+// namespace. ssh refuses to run without one, and looks for ~/.ssh in the home that it names.
+func addAccount(plan *Plan) error {
+	uid, gid := strconv.Itoa(os.Geteuid()), strconv.Itoa(os.Getegid())
+	if plan.User != nil {
+		uid, gid = fmt.Sprint(plan.User.UID), fmt.Sprint(plan.User.GID)
+	}
+	err := errors.Join(
+		editDatabase("/etc/passwd", uid, func(name string) []string {
+			return []string{cmp.Or(plan.Account.Name, name), "x", uid, gid, "", plan.Account.Home, "/bin/sh"}
+		}),
+		editDatabase("/etc/group", gid, func(name string) []string { return []string{name, "x", gid, ""} }),
+	)
+	if err != nil || plan.Policy != nil {
+		return err
+	}
+	// The name service's cache would answer from the host's files. A confined process cannot reach it.
+	if err := confine.Overlay("/var/run/nscd/socket", nil); !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	return nil
+}
+
+func editDatabase(path, id string, entry func(name string) []string) error {
+	text, err := os.ReadFile(path)
+	if err != nil {
+		return err
+	}
+	return confine.Overlay(path, []byte(withEntry(string(text), id, entry)))
+}
+
+// withEntry replaces the line whose third field is id, keeping its name, or adds one.
+func withEntry(database, id string, entry func(name string) []string) string {
+	lines := strings.FieldsFunc(database, func(r rune) bool { return r == '\n' })
+	i := slices.IndexFunc(lines, func(line string) bool {
+		fields := strings.Split(line, ":")
+		return len(fields) > 2 && fields[2] == id
+	})
+	if i < 0 {
+		i, lines = len(lines), append(lines, "pod"+id)
+	}
+	name, _, _ := strings.Cut(lines[i], ":")
+	lines[i] = strings.Join(entry(name), ":")
+	return strings.Join(lines, "\n") + "\n"
 }

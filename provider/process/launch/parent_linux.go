@@ -15,6 +15,7 @@ import (
 	"github.com/vkubelet/vkubelet/provider/process/confine"
 	"github.com/vkubelet/vkubelet/provider/supervisor/podexec"
 	"github.com/vkubelet/vkubelet/provider/supervisor/proc"
+	"github.com/vkubelet/vkubelet/provider/supervisor/procio"
 )
 
 // The launcher sends its child the plan. The child answers with the byte entered, and
@@ -25,18 +26,17 @@ const (
 	listenerFD = podexec.ControlFD + 1
 )
 
-// child is a confined command, as its launcher sees it.
-type child struct{ *os.Process }
+// confinedChild is a confined command, as its launcher sees it.
+type confinedChild struct{ *os.Process }
 
-func startConfined(plan *Plan) (child, error) {
-	if err := unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0); err != nil {
-		return child{}, os.NewSyscallError("become a subreaper", err)
+func startConfined(plan *Plan) (confinedChild, error) {
+	if err := proc.BecomeSubreaper(); err != nil {
+		return confinedChild{}, err
 	}
-	ends, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+	control, theirs, err := procio.SocketPair()
 	if err != nil {
-		return child{}, os.NewSyscallError("socketpair", err)
+		return confinedChild{}, err
 	}
-	control, theirs := os.NewFile(uintptr(ends[0]), "control"), os.NewFile(uintptr(ends[1]), "control")
 	defer control.Close()
 
 	// The command leads a session, as it would with no launcher.
@@ -50,14 +50,14 @@ func startConfined(plan *Plan) (child, error) {
 	})
 	_ = theirs.Close()
 	if err != nil {
-		return child{}, fmt.Errorf("start a process with %s: %w", plan.Policy.Method, errors.Unwrap(err))
+		return confinedChild{}, fmt.Errorf("start a process with %s: %w", plan.Policy.Method, errors.Unwrap(err))
 	}
-	c := child{process}
+	c := confinedChild{process}
 	go c.forward(signals)
-	if err := c.admit(plan, control); err != nil {
+	if err := c.handshake(plan, control); err != nil {
 		_ = c.Kill()
 		_, _ = c.Wait()
-		return child{}, err
+		return confinedChild{}, err
 	}
 	return c, nil
 }
@@ -68,8 +68,8 @@ func giveUpTerminal() bool {
 	return unix.IoctlSetInt(0, unix.TIOCNOTTY, 0) == nil
 }
 
-// admit returns once the command runs, with its broker.
-func (c child) admit(plan *Plan, control *os.File) error {
+// handshake sends the plan, starts the broker, and returns once the command runs.
+func (c confinedChild) handshake(plan *Plan, control *os.File) error {
 	data, err := plan.encode()
 	if err != nil {
 		return err
@@ -100,15 +100,15 @@ func (c child) admit(plan *Plan, control *os.File) error {
 	return nil
 }
 
-// IsLauncher knows a pod's launchers by their arguments. A process that copies those only
-// opens its own children to that pod.
+// IsLauncher recognises a pod's launchers by their arguments. A process that imitates those only
+// exposes its own children to that pod.
 func IsLauncher(pid int, pod string) bool {
 	line, _ := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", pid))
 	_, args, _ := strings.Cut(string(line), "\x00")
 	return strings.HasPrefix(args, Command+"\x00"+pod+"\x00")
 }
 
-func (c child) forward(signals <-chan os.Signal) {
+func (c confinedChild) forward(signals <-chan os.Signal) {
 	for sig := range signals {
 		// These concern the launcher itself.
 		if sig != syscall.SIGCHLD && sig != syscall.SIGURG && sig != syscall.SIGPIPE {
@@ -119,14 +119,13 @@ func (c child) forward(signals <-chan os.Signal) {
 
 // wait returns the command's exit code. That of an exec goes to exit at once, and the
 // launcher stays as the broker of the daemons that the exec has started.
-func (c child) wait(exit *os.File) int {
+func (c confinedChild) wait(exit *os.File) int {
 	releaseStdio()
 	debug.FreeOSMemory()
 	code := proc.StartErrorCode
 	for {
-		var status syscall.WaitStatus
-		pid, err := syscall.Wait4(-1, &status, 0, nil)
-		if err != nil && !errors.Is(err, syscall.EINTR) {
+		pid, status, err := proc.Wait(-1, 0)
+		if err != nil {
 			return code
 		}
 		if pid != c.Pid {

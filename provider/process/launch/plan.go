@@ -26,9 +26,8 @@ import (
 // Command is the hidden command that Main serves.
 const Command = "launch"
 
-// Plan says how a command is started. It is stored in gob, since JSON would mangle
-// a value that is not UTF-8. Its first fields are those of keeper.Spec, so a stored
-// Spec is a Plan too.
+// Plan says how a command is started. It is stored as gob, because JSON would mangle a value that
+// is not UTF-8. Keep its field names: gob matches by name, and running containers have stored plans.
 type Plan struct {
 	Args, Env       []string
 	Dir             string
@@ -39,7 +38,7 @@ type Plan struct {
 
 	// Pod is the same for all commands that may signal each other.
 	Pod string
-	// Cgroups are the folders of those to join.
+	// Cgroups are the directories of those to join.
 	Cgroups []string
 	// Account, if set, becomes the user's, in a mount namespace of the command's own.
 	Account *Account

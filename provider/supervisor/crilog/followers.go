@@ -14,21 +14,21 @@ type Followers struct {
 	watching sync.Mutex
 	watcher  *fsnotify.Watcher
 
-	mu       sync.Mutex
-	byFolder map[string]map[chan struct{}]bool
+	mu    sync.Mutex
+	byDir map[string]map[chan struct{}]bool
 }
 
-// join returns a channel that is ready whenever the folder may have changed.
-func (f *Followers) join(folder string) (changed <-chan struct{}, leave func(), err error) {
+// join returns a channel that is ready whenever the directory may have changed.
+func (f *Followers) join(dir string) (changed <-chan struct{}, leave func(), err error) {
 	wake := make(chan struct{}, 1)
-	if err := f.add(folder, wake); err != nil {
-		f.remove(folder, wake)
+	if err := f.add(dir, wake); err != nil {
+		f.remove(dir, wake)
 		return nil, nil, err
 	}
-	return wake, func() { f.remove(folder, wake) }, nil
+	return wake, func() { f.remove(dir, wake) }, nil
 }
 
-func (f *Followers) add(folder string, wake chan struct{}) (err error) {
+func (f *Followers) add(dir string, wake chan struct{}) (err error) {
 	f.watching.Lock()
 	defer f.watching.Unlock()
 	if f.watcher == nil {
@@ -38,36 +38,36 @@ func (f *Followers) add(folder string, wake chan struct{}) (err error) {
 		go f.dispatch(f.watcher)
 	}
 	f.mu.Lock()
-	if f.byFolder == nil {
-		f.byFolder = map[string]map[chan struct{}]bool{}
+	if f.byDir == nil {
+		f.byDir = map[string]map[chan struct{}]bool{}
 	}
-	if f.byFolder[folder] == nil {
-		f.byFolder[folder] = map[chan struct{}]bool{}
+	if f.byDir[dir] == nil {
+		f.byDir[dir] = map[chan struct{}]bool{}
 	}
-	f.byFolder[folder][wake] = true
+	f.byDir[dir][wake] = true
 	f.mu.Unlock()
-	// Without its folder, the log was removed and has only its end left to report.
-	return ignoreMissing(f.watcher.Add(folder))
+	// Without its directory, the log was removed and has only its end left to report.
+	return ignoreMissing(f.watcher.Add(dir))
 }
 
-func (f *Followers) remove(folder string, wake chan struct{}) {
+func (f *Followers) remove(dir string, wake chan struct{}) {
 	f.watching.Lock()
 	defer f.watching.Unlock()
 	f.mu.Lock()
-	delete(f.byFolder[folder], wake)
-	lastInFolder := len(f.byFolder[folder]) == 0
-	if lastInFolder {
-		delete(f.byFolder, folder)
+	delete(f.byDir[dir], wake)
+	lastInDir := len(f.byDir[dir]) == 0
+	if lastInDir {
+		delete(f.byDir, dir)
 	}
-	lastOfAll := len(f.byFolder) == 0
+	lastOfAll := len(f.byDir) == 0
 	f.mu.Unlock()
 	switch {
 	case f.watcher == nil:
 	case lastOfAll:
 		_ = f.watcher.Close()
 		f.watcher = nil
-	case lastInFolder:
-		_ = f.watcher.Remove(folder) // the watch may have gone with its folder
+	case lastInDir:
+		_ = f.watcher.Remove(dir) // the watch may have gone with its directory
 	}
 }
 
@@ -80,11 +80,11 @@ func (f *Followers) dispatch(watcher *fsnotify.Watcher) {
 				return
 			}
 			f.mu.Lock()
-			wakeAll(f.byFolder[filepath.Dir(event.Name)])
+			wakeAll(f.byDir[filepath.Dir(event.Name)])
 			f.mu.Unlock()
 		case <-watcher.Errors: // events were lost
 			f.mu.Lock()
-			for _, followers := range f.byFolder {
+			for _, followers := range f.byDir {
 				wakeAll(followers)
 			}
 			f.mu.Unlock()

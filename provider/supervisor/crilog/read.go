@@ -2,6 +2,7 @@ package crilog
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -12,18 +13,17 @@ import (
 	"github.com/vkubelet/vkubelet/provider"
 )
 
-// Read writes the lines that opts selects to w, from all of the log's files.
-// Previous is the caller's business: it picks the path. A log that does not exist
-// is provider.ErrNotFound. Damaged records are skipped.
+// Read writes the lines that opts selects to w, from all of the log's files. It ignores
+// opts.Previous, because the caller picks the path. A log that does not exist is
+// provider.ErrNotFound. Damaged entries are skipped.
 //
-// With Follow, Read goes on until ended is closed, which must be after the Writer
-// has closed, and all is read. A follower that falls behind by more than the files
-// that are kept carries on with the oldest of them.
+// With Follow, Read continues until ended is closed and everything is read. Close ended only after
+// the Writer. A follower that falls behind the oldest file kept continues with that file.
 func Read(ctx context.Context, path string, opts provider.LogOptions, ended <-chan struct{}, w io.Writer) error {
 	return new(Followers).Read(ctx, path, opts, ended, w)
 }
 
-// Read is the function Read, with one watch for all that follow a log.
+// Read is like the function Read, but shares one watcher among all the callers that follow a log.
 func (f *Followers) Read(ctx context.Context, path string, opts provider.LogOptions, ended <-chan struct{}, w io.Writer) error {
 	segments, err := openSegments(ctx, path)
 	if err != nil {
@@ -32,7 +32,8 @@ func (f *Followers) Read(ctx context.Context, path string, opts provider.LogOpti
 	if len(segments) == 0 {
 		return fmt.Errorf("log %s: %w", path, provider.ErrNotFound)
 	}
-	r := reader{path: path, segments: segments, block: make([]byte, blockSize), out: newPrinter(w, opts)}
+	out := &printer{w: w, opts: opts, bytesLeft: cmp.Or(max(opts.LimitBytes, 0), math.MaxInt64)}
+	r := logReader{path: path, segments: segments, block: make([]byte, blockSize), out: out}
 	defer func() { closeSegments(r.segments) }()
 
 	if opts.TailLines != nil {
@@ -57,20 +58,20 @@ func (f *Followers) Read(ctx context.Context, path string, opts provider.LogOpti
 	return err
 }
 
-// reader moves forward through a log, a whole record at a time.
-type reader struct {
+// logReader moves forward through a log, a whole entry at a time.
+type logReader struct {
 	path string
 	// segments starts with the file being read, and is never empty.
 	segments []*segment
 	// base is the position in the log of that file, and offset the place in it.
 	base, offset int64
-	// start is the position of the first record wanted, per stream.
+	// start is the position of the first entry wanted, per stream.
 	start [2]int64
 	block []byte
 	out   *printer
 }
 
-func (r *reader) seek(position int64) {
+func (r *logReader) seek(position int64) {
 	for len(r.segments) > 1 && position >= r.base+r.segments[0].end {
 		r.offset = r.segments[0].end
 		r.nextSegment()
@@ -78,13 +79,13 @@ func (r *reader) seek(position int64) {
 	r.offset = position - r.base
 }
 
-func (r *reader) nextSegment() {
+func (r *logReader) nextSegment() {
 	closeSegments(r.segments[:1])
 	r.segments, r.base, r.offset = r.segments[1:], r.base+r.offset, 0
 }
 
-// drain prints the open segments: as they were when opened, or with what they grew by.
-func (r *reader) drain(ctx context.Context, growth bool) error {
+// drain prints the open segments as they were when opened or, with growth, as they are now.
+func (r *logReader) drain(ctx context.Context, growth bool) error {
 	for {
 		end := r.segments[0].end
 		if growth {
@@ -97,9 +98,9 @@ func (r *reader) drain(ctx context.Context, growth bool) error {
 	}
 }
 
-// printUpTo starts every read at a record's start, and so never joins the half of
-// a record that the writer later dropped to what it wrote in its place.
-func (r *reader) printUpTo(ctx context.Context, end int64) error {
+// printUpTo starts every read at an entry's start, and so never joins the half of
+// an entry that the writer later dropped to what it wrote in its place.
+func (r *logReader) printUpTo(ctx context.Context, end int64) error {
 	for r.offset < end {
 		if err := ctx.Err(); err != nil {
 			return err
@@ -113,11 +114,11 @@ func (r *reader) printUpTo(ctx context.Context, end int64) error {
 			if n < blockSize {
 				return nil
 			}
-			r.offset += blockSize // too long to be a record
+			r.offset += blockSize // too long to be an entry
 		}
 		for line := range bytes.Lines(whole) {
-			if rec, ok := parseRecord(line[:len(line)-1]); ok && r.base+r.offset >= r.start[rec.stream] {
-				r.out.add(rec)
+			if entry, ok := parseEntry(line[:len(line)-1]); ok && r.base+r.offset >= r.start[entry.stream] {
+				r.out.add(entry)
 			}
 			r.offset += int64(len(line))
 		}
@@ -128,7 +129,7 @@ func (r *reader) printUpTo(ctx context.Context, end int64) error {
 	return nil
 }
 
-func (r *reader) follow(ctx context.Context, followers *Followers, ended <-chan struct{}) error {
+func (r *logReader) follow(ctx context.Context, followers *Followers, ended <-chan struct{}) error {
 	select {
 	case <-ended:
 		return r.catchUp(ctx)
@@ -155,11 +156,57 @@ func (r *reader) follow(ctx context.Context, followers *Followers, ended <-chan 
 
 // catchUp looks for newer files first, so that it leaves a file only after reading
 // it in its final state.
-func (r *reader) catchUp(ctx context.Context) error {
+func (r *logReader) catchUp(ctx context.Context) error {
 	newer, err := r.segments[0].openNewer(ctx, r.path)
 	if err != nil {
 		return err
 	}
 	r.segments = append(r.segments, newer...)
 	return r.drain(ctx, true)
+}
+
+var errLimitReached = errors.New("the byte limit is reached")
+
+// printer turns entries back into a container's output.
+type printer struct {
+	w         io.Writer
+	opts      provider.LogOptions
+	bytesLeft int64
+	pending   []byte
+	// midLine and tooOld describe each stream's current line.
+	midLine, tooOld [2]bool
+}
+
+func (p *printer) add(r logEntry) {
+	if p.opts.Stream != "" && p.opts.Stream != streams()[r.stream] {
+		return
+	}
+	startsLine := !p.midLine[r.stream]
+	p.midLine[r.stream] = r.partial
+	if startsLine {
+		p.tooOld[r.stream] = r.time.Before(p.opts.Since)
+	}
+	if p.tooOld[r.stream] {
+		return
+	}
+	if startsLine && p.opts.Timestamps {
+		p.pending = append(r.time.AppendFormat(p.pending, timeLayout), ' ')
+	}
+	p.pending = append(p.pending, r.text...)
+	if !r.partial {
+		p.pending = append(p.pending, '\n')
+	}
+}
+
+func (p *printer) flush() error {
+	if len(p.pending) == 0 {
+		return nil
+	}
+	n, err := p.w.Write(p.pending[:min(int64(len(p.pending)), p.bytesLeft)])
+	p.pending = p.pending[:0]
+	p.bytesLeft -= int64(n)
+	if err == nil && p.bytesLeft == 0 {
+		return errLimitReached
+	}
+	return err
 }

@@ -167,8 +167,8 @@ func FuzzRead(f *testing.F) {
 	f.Add([]byte("junk\n\n2026-01-02T15:04:05Z stderr F \n2026-01-02T15:04:05Z stdout F torn"), uint8(9))
 	path := filepath.Join(f.TempDir(), "0.log")
 	f.Fuzz(func(t *testing.T, content []byte, tail uint8) {
-		if r, ok := parseRecord(content); ok {
-			line := appendRecord(nil, r.time.AppendFormat(nil, timeLayout), streams()[r.stream], r.partial, r.text)
+		if r, ok := parseEntry(content); ok {
+			line := appendEntry(nil, r.time.AppendFormat(nil, timeLayout), streams()[r.stream], r.partial, r.text)
 			if !strings.HasSuffix(string(content), string(line[strings.IndexByte(string(line), ' '):len(line)-1])) {
 				t.Errorf("%q was parsed as %q", content, line)
 			}

@@ -21,16 +21,16 @@ import (
 // writeLongLog writes a line a second, the first at the epoch.
 func writeLongLog(t testing.TB, lines, width int) string {
 	path := filepath.Join(t.TempDir(), "0.log")
-	log := make([]byte, 0, lines*(width+recordOverhead*(1+width/maxText)))
+	log := make([]byte, 0, lines*(width+entryOverhead*(1+width/maxText)))
 	text := bytes.Repeat([]byte(" "), width)
 	for i := range lines {
 		stamp := time.Unix(int64(i), 0).UTC().AppendFormat(nil, timeLayout)
 		copy(text, fmt.Sprint(i))
 		line := text
 		for ; len(line) > maxText; line = line[maxText:] {
-			log = appendRecord(log, stamp, provider.Stdout, true, line[:maxText])
+			log = appendEntry(log, stamp, provider.Stdout, true, line[:maxText])
 		}
-		log = appendRecord(log, stamp, provider.Stdout, false, line)
+		log = appendEntry(log, stamp, provider.Stdout, false, line)
 	}
 	if err := os.WriteFile(path, log, 0o600); err != nil {
 		t.Fatal(err)
@@ -133,7 +133,7 @@ func TestMoreFollowersThanTheKernelHasWatchers(t *testing.T) {
 	}
 	cancel()
 	must(t, group.Wait())
-	if followers.watcher != nil || len(followers.byFolder) > 0 {
+	if followers.watcher != nil || len(followers.byDir) > 0 {
 		t.Error("the watch outlived its followers")
 	}
 }

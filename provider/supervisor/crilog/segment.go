@@ -15,7 +15,7 @@ import (
 type segment struct {
 	file *os.File
 	info fs.FileInfo
-	// end is where the last whole record ended when the file was opened.
+	// end is where the last whole entry ended when the file was opened.
 	end int64
 }
 
@@ -26,7 +26,7 @@ func openSegment(name string) (*segment, error) {
 	}
 	s := &segment{file: file}
 	if s.info, err = file.Stat(); err == nil {
-		s.end, err = lastRecordEnd(file, s.info.Size())
+		s.end, err = lastEntryEnd(file, s.info.Size())
 	}
 	if err != nil {
 		return nil, errors.Join(err, file.Close())
@@ -94,8 +94,8 @@ func (s *segment) openNewer(ctx context.Context, path string) ([]*segment, error
 	return all[seen:], err
 }
 
-// lastRecordEnd finds the offset after the last newline in the first size bytes.
-func lastRecordEnd(file *os.File, size int64) (int64, error) {
+// lastEntryEnd finds the offset after the last newline in the first size bytes.
+func lastEntryEnd(file *os.File, size int64) (int64, error) {
 	block := make([]byte, min(size, 4<<10))
 	for size > 0 {
 		start := max(0, size-int64(len(block)))

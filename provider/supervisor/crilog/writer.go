@@ -35,8 +35,8 @@ type Writer struct {
 	closed     bool
 }
 
-// OpenWriter opens the log for appending, and makes it and its folders if need
-// be. A record that an earlier writer left half written is dropped.
+// OpenWriter opens the log for appending, and makes it and its directories if need
+// be. An entry that an earlier writer left half written is dropped.
 func OpenWriter(path string, limits Limits) (*Writer, error) {
 	if err := os.MkdirAll(filepath.Dir(path), 0o750); err != nil {
 		return nil, err
@@ -71,9 +71,9 @@ func (w *Writer) Write(stream provider.LogStream, p []byte) error {
 		}
 	}
 	var err error
-	rest := encode(stream, p, func(records []byte) {
+	rest := encode(stream, p, func(entries []byte) {
 		if err == nil {
-			err = w.append(records)
+			err = w.append(entries)
 		}
 	})
 	w.unfinished[index] = append([]byte(nil), rest...)
@@ -89,50 +89,50 @@ func (w *Writer) Close() error {
 	}
 	w.closed = true
 
-	var records []byte
+	var entries []byte
 	for i, stream := range streams() {
 		if len(w.unfinished[i]) > 0 {
-			records = appendRecord(records, stampNow(), stream, true, w.unfinished[i])
+			entries = appendEntry(entries, stampNow(), stream, true, w.unfinished[i])
 		}
 		w.unfinished[i] = nil
 	}
-	err := w.append(records)
+	err := w.append(entries)
 	if w.file == nil {
 		return err
 	}
 	return errors.Join(err, w.file.Sync(), w.file.Close())
 }
 
-// encode turns output into records, but for an unfinished rest that fits in one. It
-// hands them on a block at a time: short lines grow up to forty times.
-func encode(stream provider.LogStream, p []byte, emit func(records []byte)) (rest []byte) {
+// encode turns output into entries, and returns an unfinished line that fits in one. It emits them
+// a block at a time, because short lines grow up to forty times.
+func encode(stream provider.LogStream, p []byte, emit func(entries []byte)) (rest []byte) {
 	count := bytes.Count(p, []byte{'\n'}) + len(p)/maxText
 	if count == 0 {
 		return p
 	}
-	records := make([]byte, 0, min(len(p)+count*recordOverhead, blockSize))
+	entries := make([]byte, 0, min(len(p)+count*entryOverhead, blockSize))
 	stamp := stampNow()
 	for {
 		end := bytes.IndexByte(p[:min(len(p), maxText+1)], '\n')
 		partial, next := end < 0, end+1
 		if partial && len(p) <= maxText {
-			emit(records)
+			emit(entries)
 			return p
 		} else if partial {
 			end, next = maxText, maxText
 		}
-		if len(records)+end+recordOverhead > blockSize {
-			emit(records)
-			records = records[:0]
+		if len(entries)+end+entryOverhead > blockSize {
+			emit(entries)
+			entries = entries[:0]
 		}
-		records, p = appendRecord(records, stamp, stream, partial, p[:end]), p[next:]
+		entries, p = appendEntry(entries, stamp, stream, partial, p[:end]), p[next:]
 	}
 }
 
 func stampNow() []byte { return time.Now().UTC().AppendFormat(nil, timeLayout) }
 
-func (w *Writer) append(records []byte) error {
-	if len(records) == 0 {
+func (w *Writer) append(entries []byte) error {
+	if len(entries) == 0 {
 		return nil
 	}
 	if w.file == nil {
@@ -140,18 +140,18 @@ func (w *Writer) append(records []byte) error {
 			return err
 		}
 	}
-	if w.limits.MaxSize > 0 && w.size > 0 && w.size+int64(len(records)) > w.limits.MaxSize {
+	if w.limits.MaxSize > 0 && w.size > 0 && w.size+int64(len(entries)) > w.limits.MaxSize {
 		if err := w.rotate(); err != nil {
 			return err
 		}
 	}
-	n, err := w.file.Write(records)
+	n, err := w.file.Write(entries)
 	if err == nil {
 		w.size += int64(n)
 		return nil
 	}
-	// Whole records stay, for a follower may have read them.
-	if dropErr := w.dropTornRecord(); dropErr != nil {
+	// Whole entries stay, for a follower may have read them.
+	if dropErr := w.dropTornEntry(); dropErr != nil {
 		return errors.Join(err, dropErr, w.closeFile())
 	}
 	return err
@@ -161,7 +161,7 @@ func (w *Writer) open() (err error) {
 	if w.file, err = os.OpenFile(w.path, os.O_RDWR|os.O_CREATE|os.O_APPEND, 0o640); err != nil {
 		return err
 	}
-	if err := w.dropTornRecord(); err != nil {
+	if err := w.dropTornEntry(); err != nil {
 		return errors.Join(err, w.closeFile())
 	}
 	return nil
@@ -173,12 +173,12 @@ func (w *Writer) closeFile() error {
 	return file.Close()
 }
 
-func (w *Writer) dropTornRecord() error {
+func (w *Writer) dropTornEntry() error {
 	info, err := w.file.Stat()
 	if err != nil {
 		return err
 	}
-	if w.size, err = lastRecordEnd(w.file, info.Size()); err != nil || w.size == info.Size() {
+	if w.size, err = lastEntryEnd(w.file, info.Size()); err != nil || w.size == info.Size() {
 		return err
 	}
 	return w.file.Truncate(w.size)

@@ -74,7 +74,7 @@ func TestFileFormat(t *testing.T) {
 // The bubble's clock stands still, so every rotation falls in the same instant.
 func TestRotationKeepsTheNewestFiles(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		fileSize := int64(2 * (recordOverhead + 2))
+		fileSize := int64(2 * (entryOverhead + 2))
 		w, path := newLog(t, Limits{MaxSize: fileSize, MaxFiles: 3})
 		neighbour := path + ".bak"
 		must(t, os.WriteFile(neighbour, []byte("not ours"), 0o600))
@@ -133,5 +133,5 @@ func TestShortWriteLeavesNoTornRecord(t *testing.T) {
 		t.Fatalf("got %v, want EFBIG", err)
 	}
 	say(t, w, "room again\n")
-	expect(t, path, provider.LogOptions{}, strings.Repeat(line, limit/(recordOverhead+999))+"room again\n")
+	expect(t, path, provider.LogOptions{}, strings.Repeat(line, limit/(entryOverhead+999))+"room again\n")
 }

@@ -34,7 +34,7 @@ func (c *Client) replyTimeout(op Operation) time.Duration {
 	case OpSubscribe:
 		return 2 * reachTimeout
 	case OpStart, OpStartContainer:
-		// The keeper's own reason is better, and a container's start is two calls.
+		// A container's start is two calls of the runtime, and the keeper's own timeout has the better message.
 		return 2 * (c.runtimeTimeout + reachTimeout)
 	default:
 		return RuntimeTimeout
@@ -69,7 +69,7 @@ func (c *Client) deliver(ctx context.Context, req Request) (conn *Conn, err erro
 			conn = NewConn(socket)
 			_, answer, err = exchange(ctx, conn, req)
 		}
-		if _, spawnFailed := errors.AsType[spawnError](err); err == nil || spawnFailed || errors.Is(err, errProtocol) {
+		if err == nil || errors.Is(err, errSpawn) || errors.Is(err, errProtocol) {
 			return true
 		}
 		err = fmt.Errorf("cannot reach the keeper (see %s): %w", c.store.Path(LogFile), err)
@@ -121,18 +121,13 @@ func (c *Client) dial(ctx context.Context) (net.Conn, error) {
 		return conn, err
 	}
 	if err := c.spawn(ctx); err != nil {
-		return nil, spawnError{err}
+		return nil, fmt.Errorf("%w: %w", errSpawn, err)
 	}
 	return c.store.connect(ctx)
 }
 
-// spawnError is a keeper's failure to start, which is not worth an immediate retry.
-type spawnError struct {
-	cause error
-}
-
-func (e spawnError) Error() string { return "start the keeper: " + e.cause.Error() }
-func (e spawnError) Unwrap() error { return e.cause }
+// errSpawn is a keeper's failure to start, which is not worth an immediate retry.
+var errSpawn = errors.New("start the keeper")
 
 // spawn starts a keeper, and waits until it serves or has found that another does.
 // It waits even if ctx ends, so that no keeper is still making files when its caller has returned.

@@ -20,8 +20,7 @@ const (
 )
 
 // ProtocolVersion is that of the protocol on the keeper's socket. A connection carries lines of
-// JSON: the keeper's Hello, one Request and its Reply, and then the frames of a subscription or an
-// attach.
+// JSON: the keeper's Hello, one Request and its Reply, and then the frames of a subscription or an attach.
 //
 // Keepers outlive upgrades. Both sides ignore fields that they do not know, so the version changes
 // only when an existing field changes its meaning. Whatever an older keeper must not ignore needs a

@@ -132,8 +132,7 @@ func (d TaskDir) ConfirmRun() error { return os.Rename(d.Path(IntentFile), d.Pat
 // WriteExit durably records the task's exit.
 func (d TaskDir) WriteExit(exit ExitRecord) error { return writeRecord(d, ExitFile, exit) }
 
-// WriteExitDraft saves an exit for the next keeper to find, in case this one does not get to call
-// WriteExit.
+// WriteExitDraft saves an exit for the next keeper to find, in case this one does not get to call WriteExit.
 func (d TaskDir) WriteExitDraft(exit ExitRecord) {
 	if draft, err := d.OpenDraft(ExitFile); err == nil {
 		_ = WriteDraft(draft, exit)
@@ -225,8 +224,7 @@ func (d TaskDir) AwaitLaunch(timeout time.Duration, kill func()) error {
 	return err
 }
 
-// Remove deletes the directory, and the exit record last, so that no crash makes the task look
-// alive.
+// Remove deletes the directory, and the exit record last, so that no crash makes the task look alive.
 func (d TaskDir) Remove() error {
 	for _, name := range []string{IntentFile, RunningFile} {
 		if err := os.Remove(d.Path(name)); err != nil && !errors.Is(err, fs.ErrNotExist) {

@@ -29,8 +29,8 @@ func (c *Client) Run(ctx context.Context) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	checks.Go(func() { c.checkHealth(ctx) })
-	var err error
 	for ctx.Err() == nil {
+		var err error
 		// The back-off starts afresh after a subscription that lasted.
 		procio.Poll(ctx, maxReconnectPause, func() bool {
 			began := time.Now()
@@ -92,27 +92,27 @@ type stdinWriters struct {
 	files map[string]*os.File
 }
 
-func (h stdinWriters) update(id string) {
-	file, err := procio.OpenFIFO(h.store.Task(id).Path(StdinFile), unix.O_WRONLY, false)
-	procio.Close(h.files[id])
-	delete(h.files, id)
+func (w stdinWriters) update(id string) {
+	file, err := procio.OpenFIFO(w.store.Task(id).Path(StdinFile), unix.O_WRONLY, false)
+	procio.Close(w.files[id])
+	delete(w.files, id)
 	if err == nil {
-		h.files[id] = file
+		w.files[id] = file
 	}
 }
 
-func (h stdinWriters) updateAll() {
-	ids, _ := h.store.List()
-	for id := range h.files {
+func (w stdinWriters) updateAll() {
+	ids, _ := w.store.List()
+	for id := range w.files {
 		ids = append(ids, id)
 	}
 	for _, id := range ids {
-		h.update(id)
+		w.update(id)
 	}
 }
 
-func (h stdinWriters) close() {
-	for _, file := range h.files {
+func (w stdinWriters) close() {
+	for _, file := range w.files {
 		procio.Close(file)
 	}
 }
@@ -148,8 +148,7 @@ func (h *health) current() context.Context {
 
 func (h *health) err() error { return context.Cause(h.current()) }
 
-// set records that the keeper is hung or, given nil, that it is not. It reports whether that is a
-// change.
+// set records that the keeper is hung or, given nil, that it is not. It reports whether that is a change.
 func (h *health) set(hung error) bool {
 	h.mu.Lock()
 	defer h.mu.Unlock()

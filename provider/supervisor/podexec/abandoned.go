@@ -44,7 +44,7 @@ func KillRecorded(dir string) error {
 	sessions := sessionSet{}
 	for _, record := range records {
 		pid, _ := strconv.Atoi(record.Name())
-		if birth, err := os.Readlink(filepath.Join(dir, record.Name())); err == nil && birth == incarnation(pid) {
+		if recorded, err := os.Readlink(filepath.Join(dir, record.Name())); err == nil && recorded == incarnation(pid) {
 			sessions.add(pid)
 		}
 	}

@@ -28,23 +28,16 @@ const (
 	ExitFD
 )
 
-// start returns once the command runs. exit is the other end of LauncherExitFD.
+// start returns once the command runs. exit is the other end of ExitFD.
 func (l *Launcher) start(stdio [3]*os.File, tty bool, started func(pid int)) (pid int, exit *os.File, err error) {
 	self, err := proc.Executable()
 	if err != nil {
 		return 0, nil, err
 	}
-	syscall.ForkLock.RLock()
-	ends, err := syscall.Socketpair(syscall.AF_UNIX, syscall.SOCK_STREAM, 0)
-	if err == nil {
-		syscall.CloseOnExec(ends[0])
-		syscall.CloseOnExec(ends[1])
-	}
-	syscall.ForkLock.RUnlock()
+	control, theirControl, err := procio.SocketPair()
 	if err != nil {
-		return 0, nil, os.NewSyscallError("socketpair", err)
+		return 0, nil, err
 	}
-	control, theirControl := os.NewFile(uintptr(ends[0]), "control"), os.NewFile(uintptr(ends[1]), "control")
 	defer procio.Close(control)
 	exit, theirExit, err := os.Pipe()
 	if err == nil {
@@ -64,18 +57,10 @@ func (l *Launcher) start(stdio [3]*os.File, tty bool, started func(pid int)) (pi
 	_, _ = control.Write(l.Input)
 	if reason, _ := io.ReadAll(control); len(reason) > 0 {
 		procio.Close(exit)
-		reap(pid)
+		_, _, _ = proc.Wait(pid, 0)
 		return 0, nil, errors.New(string(reason))
 	}
 	return pid, exit, nil
-}
-
-func reap(pid int) {
-	for {
-		if _, err := syscall.Wait4(pid, nil, 0, nil); !errors.Is(err, syscall.EINTR) {
-			return
-		}
-	}
 }
 
 // reportedExit waits for a launcher to report its command's exit code, or to end without doing so.
@@ -119,12 +104,8 @@ func Await(args []string) (int, error) {
 		return max(runtime.ProcessState.ExitCode(), 1), nil //nolint:nilerr // The runtime has said why.
 	}
 	for {
-		var status syscall.WaitStatus
-		switch pid, err := syscall.Wait4(-1, &status, 0, nil); {
-		case pid == command:
-			return proc.ExitCode(status), nil
-		case err != nil && !errors.Is(err, syscall.EINTR):
-			return 0, os.NewSyscallError("wait", err)
+		if pid, status, err := proc.Wait(-1, 0); err != nil || pid == command {
+			return proc.ExitCode(status), err
 		}
 	}
 }

@@ -64,7 +64,7 @@ func startExecProcess(spec *Spec, stdio [3]*os.File, tty bool) (*execProcess, er
 			p.status = p.wait()
 			return
 		}
-		go reap(p.pid)
+		go func() { _, _, _ = proc.Wait(p.pid, 0) }()
 		if code != 0 {
 			p.status = &provider.ExitError{Code: code}
 		}
@@ -76,12 +76,9 @@ func (p *execProcess) isRuntime() bool { return p.pidFile != "" }
 
 func (p *execProcess) wait() error {
 	for {
-		var status syscall.WaitStatus
-		_, err := syscall.Wait4(p.pid, &status, syscall.WUNTRACED, nil)
-		switch {
-		case errors.Is(err, syscall.EINTR):
+		switch _, status, err := proc.Wait(p.pid, syscall.WUNTRACED); {
 		case err != nil:
-			return os.NewSyscallError("wait", err)
+			return err
 		case status.Exited() || status.Signaled():
 			return p.exitError(status)
 		case p.isRuntime():
@@ -106,8 +103,7 @@ func (p *execProcess) exitError(status syscall.WaitStatus) error {
 	}
 }
 
-// runtimeFailed reports, after the exit, whether the command may still run with nothing waiting for
-// it.
+// runtimeFailed reports, after the exit, whether the command may still run with nothing waiting for it.
 func (p *execProcess) runtimeFailed() bool {
 	_, commandFailed := errors.AsType[*provider.ExitError](p.status)
 	return p.status != nil && !commandFailed

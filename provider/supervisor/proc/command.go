@@ -48,8 +48,7 @@ type Command struct {
 	NoNewPrivileges bool       `json:"noNewPrivileges,omitempty"`
 }
 
-// RawStrings are encoded as bytes, because JSON would replace whatever in a Secret's value is not
-// UTF-8.
+// RawStrings are encoded as bytes, because JSON would replace whatever in a Secret's value is not UTF-8.
 type RawStrings []string
 
 // MarshalJSON encodes each string in base64.
@@ -110,6 +109,13 @@ func (c *Command) Check() error {
 
 func (c *Command) dir() string { return cmp.Or(c.Dir, "/") }
 
+func (c *Command) absolute(path string) string {
+	if filepath.IsAbs(path) {
+		return path
+	}
+	return filepath.Join(c.dir(), path)
+}
+
 func (c *Command) dirError(err error) error {
 	return fmt.Errorf("working directory %q: %w", c.Dir, err)
 }
@@ -128,19 +134,12 @@ func (c *Command) Search(execute func(path string) error) error {
 		return fmt.Errorf("exec: %q: %w", name, err)
 	}
 	if strings.Contains(name, "/") {
-		if filepath.IsAbs(name) {
-			awaitFileSystem(name)
-		} else {
-			awaitFileSystem(filepath.Join(c.dir(), name))
-		}
+		awaitFileSystem(c.absolute(name))
 		return failure(execute(name))
 	}
 	result := errors.New("executable file not found in $PATH")
 	for _, dir := range filepath.SplitList(c.searchPath()) {
-		if !filepath.IsAbs(dir) {
-			dir = filepath.Join(c.dir(), dir)
-		}
-		path := filepath.Join(dir, name)
+		path := c.absolute(filepath.Join(dir, name))
 		if info, err := os.Stat(path); err != nil || info.IsDir() {
 			continue
 		}
@@ -233,27 +232,21 @@ func switchUser(user *syscall.Credential) error {
 
 // Withhold replaces the reason why a program did not start with one that cannot quote a Secret. It
 // returns its own results unchanged.
-func Withhold(reason string) string {
-	if cause := errnoIn(reason); cause != 0 {
-		return provider.Withhold(cause).Error()
-	}
-	return provider.Withhold(errors.New(reason)).Error()
-}
+func Withhold(reason string) string { return provider.Withhold(causeOf(reason)).Error() }
 
-// errnoIn finds one of exec's errors in a message, which is all that crun and runc report. It
-// returns zero if there is none.
-func errnoIn(reason string) syscall.Errno {
-	reason = strings.ToLower(reason)
+// causeOf looks for one of exec's errors in a message, which is all that crun and runc report.
+func causeOf(reason string) error {
+	lower := strings.ToLower(reason)
 	for _, cause := range []syscall.Errno{
 		syscall.ENOENT, syscall.EACCES, syscall.EPERM, syscall.ENOEXEC, syscall.ENOTDIR, syscall.EISDIR,
 		syscall.ENAMETOOLONG, syscall.E2BIG, syscall.ELOOP, syscall.ETXTBSY, syscall.ENOMEM, syscall.EAGAIN,
 	} {
-		if strings.Contains(reason, cause.Error()) {
+		if strings.Contains(lower, cause.Error()) {
 			return cause
 		}
 	}
-	if strings.Contains(reason, "not found") {
+	if strings.Contains(lower, "not found") {
 		return syscall.ENOENT
 	}
-	return 0
+	return errors.New(reason)
 }

@@ -24,7 +24,7 @@ const (
 )
 
 // environment returns a process's variables, or none if it has ended or may not be read. Linux
-// shows none during execve, so that is waited out. On macOS the result includes the arguments.
+// shows none during execve, so that is waited out.
 func environment(pid int) []string {
 	process := fmt.Sprint("/proc/", pid)
 	dir := process

@@ -72,8 +72,7 @@ type Exit struct {
 // StartErrorCode is the exit code that container runtimes give a failed start.
 const StartErrorCode = 128
 
-// ExitCode returns the exit code as a shell does: 128 plus the signal's number for a killed
-// process.
+// ExitCode returns the exit code as a shell does: 128 plus the signal's number for a killed process.
 func ExitCode(status syscall.WaitStatus) int {
 	if status.Signaled() {
 		return 128 + int(status.Signal())
@@ -94,4 +93,13 @@ func ReadPIDFile(path string) (int, error) {
 // from the OOM killer. It does nothing on a system that has no such score.
 func SetOOMScoreAdj(pid, adjustment int) {
 	_ = os.WriteFile(fmt.Sprintf("/proc/%d/oom_score_adj", pid), fmt.Append(nil, adjustment), 0)
+}
+
+// Wait calls wait4(2) for a child, or for any if pid is -1, and retries if a signal interrupts it.
+func Wait(pid, options int) (child int, status syscall.WaitStatus, err error) {
+	for {
+		if child, err = syscall.Wait4(pid, &status, options, nil); !errors.Is(err, syscall.EINTR) {
+			return child, status, os.NewSyscallError("wait", err)
+		}
+	}
 }

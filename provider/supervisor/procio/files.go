@@ -82,8 +82,7 @@ func FlockWithin(file *os.File, timeout time.Duration) (err error) {
 	return err
 }
 
-// IsLocked reports whether a process holds an exclusive lock on the file. A missing file is not
-// locked.
+// IsLocked reports whether a process holds an exclusive lock on the file. A missing file is not locked.
 func IsLocked(path string) (bool, error) {
 	lock, err := os.Open(path)
 	if errors.Is(err, fs.ErrNotExist) {

@@ -10,7 +10,7 @@ import (
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 )
 
-// Layout says where a runtime's pods write. The folders need not exist, and none of one list lies in another.
+// Layout says where a runtime's pods write. The directories need not exist, and none of one list lies in another.
 type Layout interface {
 	// OfPod lists all that counts as the pod's ephemeral storage.
 	OfPod(pod supervisor.ActivePod) []string

@@ -1,4 +1,6 @@
-// Package storage measures what pods keep on disk, and holds that against their limits.
+// Package storage measures what pods keep on disk, and checks that against their limits.
+//
+// It walks by descriptor, because a pod could redirect filepath.WalkDir by swapping in a link.
 package storage
 
 import (
@@ -9,10 +11,10 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// maxDepth bounds the folders that a walk holds open. No path is long enough to name a deeper one.
+// maxDepth bounds the directories that a walk holds open. No path is long enough to name a deeper one.
 const maxDepth = unix.PathMax / 2
 
-// listable is what a folder's owner needs to look at its entries.
+// listable is what a directory's owner needs to look at its entries.
 const listable = unix.S_IRUSR | unix.S_IXUSR
 
 // Footprint is what files take of their file system.
@@ -20,8 +22,8 @@ type Footprint struct {
 	Bytes, Inodes int64
 }
 
-// Measure adds up folders that running pods are changing. It follows no link,
-// enters no mount, and counts a hard-linked file once. It skips the folders of other
+// Measure adds up directories that running pods are changing. It follows no link,
+// enters no mount, and counts a hard-linked file once. It skips the directories of other
 // users that it cannot read.
 func Measure(ctx context.Context, dirs ...string) Footprint {
 	w := walker{linked: map[fileID]bool{}}
@@ -31,13 +33,13 @@ func Measure(ctx context.Context, dirs ...string) Footprint {
 	return w.total
 }
 
-// OwnedBy lists the paths of a user's entries in a folder, if that exists. It leaves out
+// OwnedBy lists the paths of a user's entries in a directory, if that exists. It leaves out
 // mounts, and does not wait for their servers.
 func OwnedBy(owner uint32, dir string) (paths []string) {
 	entries, _ := os.ReadDir(dir)
 	for _, entry := range entries {
 		path := filepath.Join(dir, entry.Name())
-		if file, err := lookUp(unix.AT_FDCWD, path); err == nil && file.owner == owner && !file.mountRoot {
+		if file, err := statAt(unix.AT_FDCWD, path); err == nil && file.owner == owner && !file.mountRoot {
 			paths = append(paths, path)
 		}
 	}
@@ -48,8 +50,8 @@ type fileID struct {
 	device, inode uint64
 }
 
-// entry is what a walk needs to know of a file.
-type entry struct {
+// fileStat is what a walk needs to know of a file.
+type fileStat struct {
 	id                           fileID
 	blocks                       int64
 	isDir, hardLinked, mountRoot bool
@@ -58,13 +60,13 @@ type entry struct {
 
 type walker struct {
 	total Footprint
-	// device is that of the folder where the walk began.
+	// device is that of the directory where the walk began.
 	device uint64
 	linked map[fileID]bool
 }
 
 func (w *walker) visit(ctx context.Context, parent int, name string, depth int) {
-	file, err := lookUp(parent, name)
+	file, err := statAt(parent, name)
 	if err != nil {
 		return
 	}
@@ -85,13 +87,13 @@ func (w *walker) visit(ctx context.Context, parent int, name string, depth int) 
 		return
 	}
 	if file.mode&listable != listable && file.owner != 0 && int(file.owner) == os.Geteuid() {
-		defer unlock(parent, name)()
+		defer makeListable(parent, name)()
 	}
 	w.enter(ctx, parent, name, depth)
 }
 
 func (w *walker) enter(ctx context.Context, parent int, name string, depth int) {
-	// The pod may have swapped the folder for a link since it was looked at.
+	// The pod may have swapped the directory for a link since it was looked at.
 	fd, err := unix.Openat(parent, name, unix.O_RDONLY|unix.O_DIRECTORY|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return

@@ -10,7 +10,7 @@ import (
 )
 
 // A mount inside a version would go with it at the next update. So the way to a mount
-// point is made of real folders, with a link for each of their other entries:
+// point is made of real directories, with a link for each of their other entries:
 //
 //	conf/key -> ../..data/conf/key
 //	conf/mount-point/
@@ -18,7 +18,7 @@ import (
 // A file that is mounted over is real too, and is rewritten in place for the
 // containers that have no such mount.
 
-// linkText is the text of the link that shows name in the current version.
+// linkText is the target of the link that points name at the current version.
 func linkText(name string) string {
 	return strings.Repeat("../", strings.Count(name, "/")) + path.Join(DataLink, name)
 }
@@ -28,21 +28,21 @@ func isFileLink(root *os.Root, name string) bool {
 	return err == nil && target == linkText(name)
 }
 
-// addLinks shows what the current version has in a folder.
-func addLinks(root *os.Root, folder string) error {
-	entries, err := fs.ReadDir(root.FS(), path.Join(DataLink, folder))
+// addLinks links each entry that the current version has in a directory.
+func addLinks(root *os.Root, dir string) error {
+	entries, err := fs.ReadDir(root.FS(), path.Join(DataLink, dir))
 	if err != nil {
 		return err
 	}
 	for _, entry := range entries {
-		name := path.Join(folder, entry.Name())
+		name := path.Join(dir, entry.Name())
 		switch shown, missing := root.Lstat(name); {
 		case missing != nil:
 			err = root.Symlink(linkText(name), name)
 		case shown.IsDir() && entry.IsDir():
 			err = addLinks(root, name)
 		case shown.Mode().IsRegular() && entry.Type().IsRegular():
-			err = mirror(root, name)
+			err = syncRealFile(root, name)
 		}
 		if err != nil && !errors.Is(err, fs.ErrExist) {
 			return err
@@ -51,26 +51,26 @@ func addLinks(root *os.Root, folder string) error {
 	return nil
 }
 
-// mirror gives a real file the content and the access that it has in the current version.
-func mirror(root *os.Root, name string) error {
+// syncRealFile gives a real file the content and the access that it has in the current version.
+func syncRealFile(root *os.Root, name string) error {
 	info, err := root.Lstat(path.Join(DataLink, name))
 	if err != nil {
 		return err
 	}
 	data, err := root.ReadFile(path.Join(DataLink, name))
-	want := file{data: data, access: accessOf(info)}
-	if err != nil || want.isAt(root, name) {
+	want := fileContent{data: data, permissions: permissionsOf(info)}
+	if err != nil || want.matches(root, name) {
 		return err
 	}
-	if err := want.access.apply(root, name); err != nil {
+	if err := want.permissions.apply(root, name); err != nil {
 		return err
 	}
 	return root.WriteFile(name, data, privateFileMode)
 }
 
-// dropLinks stops showing, in a folder, what the previous version had and want has not.
-func dropLinks(root *os.Root, folder, previous string, want *fileSet) error {
-	entries, err := fs.ReadDir(root.FS(), folder)
+// dropLinks removes, from a directory, the links to what the previous version had and want lacks.
+func dropLinks(root *os.Root, dir, previous string, want *fileSet) error {
+	entries, err := fs.ReadDir(root.FS(), dir)
 	if err != nil {
 		return err
 	}
@@ -79,13 +79,13 @@ func dropLinks(root *os.Root, folder, previous string, want *fileSet) error {
 		return previous != "" && err == nil
 	}
 	for _, entry := range entries {
-		name := path.Join(folder, entry.Name())
+		name := path.Join(dir, entry.Name())
 		_, isFile := want.files[name]
 		switch {
 		case strings.HasPrefix(name, ".."):
-		case entry.IsDir() && (want.folders[name] || had(name)):
+		case entry.IsDir() && (want.dirs[name] || had(name)):
 			err = dropLinks(root, name, previous, want)
-		case isFile, want.folders[name]:
+		case isFile, want.dirs[name]:
 		case isFileLink(root, name):
 			err = root.Remove(name)
 		case entry.Type().IsRegular() && had(name):
@@ -98,7 +98,7 @@ func dropLinks(root *os.Root, folder, previous string, want *fileSet) error {
 	return nil
 }
 
-// MakeMountPoint makes a folder or a file in a volume that no update will remove or
+// MakeMountPoint makes a directory or a file in a volume that no update will remove or
 // replace. It may overlap with Write.
 func MakeMountPoint(ctx context.Context, dir, name string, isFile bool) error {
 	root, err := os.OpenRoot(dir)
@@ -118,7 +118,7 @@ func MakeMountPoint(ctx context.Context, dir, name string, isFile bool) error {
 	}))
 }
 
-// makeReal puts an empty folder or file where there is a link or nothing.
+// makeReal puts an empty directory or file where there is a link or nothing.
 func makeReal(root *os.Root, name string, isFile bool) error {
 	// Write may put the link back in between.
 	for {
@@ -134,7 +134,7 @@ func makeReal(root *os.Root, name string, isFile bool) error {
 				err = made.Close()
 			}
 		} else {
-			err = MakeFolders(root, name, folderMode)
+			err = MakeFolders(root, name, dirMode)
 		}
 		if err != nil && !errors.Is(err, fs.ErrExist) {
 			return err

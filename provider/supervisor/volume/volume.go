@@ -7,6 +7,8 @@
 //	..2006_01_02_15_04_05.123456789/key    one version of the whole set
 //	..data -> ..2006_01_02_15_04_05.123456789
 //	key -> ..data/key
+//
+// The kubelet's own AtomicWriter is in k8s.io/kubernetes, which this binary does not link.
 package volume
 
 import (
@@ -16,9 +18,13 @@ import (
 	"io/fs"
 	"math/rand/v2"
 	"os"
+	"path"
 	"path/filepath"
 	"strings"
+	"syscall"
 	"time"
+
+	"k8s.io/apimachinery/pkg/api/resource"
 
 	"github.com/vkubelet/vkubelet/provider"
 )
@@ -41,7 +47,7 @@ func Write(dir string, files []provider.File, owner Owner) error {
 	if err != nil {
 		return err
 	}
-	if err := os.MkdirAll(dir, folderMode); err != nil {
+	if err := os.MkdirAll(dir, dirMode); err != nil {
 		return ExplainFull(filepath.Dir(dir), err)
 	}
 	root, err := os.OpenRoot(dir)
@@ -75,7 +81,7 @@ func WithVersion(ctx context.Context, dir string, use func(version string) error
 }
 
 func update(root *os.Root, want *fileSet) error {
-	if err := want.folderAccess.apply(root, "."); err != nil {
+	if err := want.dirPermissions.apply(root, "."); err != nil {
 		return err
 	}
 	// A link that is missing or damaged is replaced.
@@ -84,7 +90,7 @@ func update(root *os.Root, want *fileSet) error {
 		previous = ""
 	}
 	version := previous
-	if version == "" || !want.isIn(root, version) {
+	if version == "" || !want.matches(root, version) {
 		version = fmt.Sprintf("%s.%d", time.Now().UTC().Format(versionLayout), rand.Uint32())
 		if err := publish(root, version, want); err != nil {
 			return err
@@ -94,12 +100,12 @@ func update(root *os.Root, want *fileSet) error {
 		return err
 	}
 	// Watchers take the old version's removal for the end of the update.
-	return errors.Join(addLinks(root, "."), sweep(root, version))
+	return errors.Join(addLinks(root, "."), removeOldVersions(root, version))
 }
 
 // publish writes a new version and points ..data at it, or leaves no trace of it.
 func publish(root *os.Root, version string, want *fileSet) (err error) {
-	if err := root.Mkdir(version, privateFolderMode); err != nil {
+	if err := root.Mkdir(version, privateDirMode); err != nil {
 		return err
 	}
 	defer func() {
@@ -119,8 +125,8 @@ func publish(root *os.Root, version string, want *fileSet) (err error) {
 	return root.Rename(nextDataLink, DataLink)
 }
 
-// sweep removes the other versions.
-func sweep(root *os.Root, version string) error {
+// removeOldVersions removes every version but the given one, and a leftover temporary link.
+func removeOldVersions(root *os.Root, version string) error {
 	entries, err := fs.ReadDir(root.FS(), ".")
 	if err != nil {
 		return err
@@ -139,4 +145,48 @@ func isVersion(name string) bool {
 	// Parse takes the random suffix for a fraction of a second.
 	_, err := time.Parse(versionLayout, name)
 	return err == nil && strings.Count(name, ".") == 3
+}
+
+// Within reports whether a clean path is dir or lies in it.
+func Within(path, dir string) bool {
+	return path == dir || strings.HasPrefix(path, strings.TrimSuffix(dir, "/")+"/")
+}
+
+// MakeFolders makes the missing directories of a path with the mode, whatever the umask.
+// They keep a setgid bit that they inherit.
+func MakeFolders(root *os.Root, name string, mode fs.FileMode) error {
+	if name == "." {
+		return nil
+	}
+	if err := MakeFolders(root, path.Dir(name), mode); err != nil {
+		return err
+	}
+	if err := root.Mkdir(name, mode.Perm()); errors.Is(err, fs.ErrExist) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	// Through the descriptor, so that a name swapped meanwhile leads nowhere else.
+	dir, err := root.OpenFile(name, os.O_RDONLY|syscall.O_DIRECTORY, 0)
+	if err != nil {
+		return err
+	}
+	defer dir.Close()
+	info, err := dir.Stat()
+	if err != nil {
+		return err
+	}
+	return dir.Chmod(info.Mode()&fs.ModeSetgid | mode)
+}
+
+// ExplainFull adds the limits of the tmpfs at dir to an ENOSPC error, because a user would
+// otherwise look for a full disk. It returns other errors unchanged.
+func ExplainFull(dir string, err error) error {
+	const tmpfsMagic = 0x01021994
+	var system syscall.Statfs_t
+	if !errors.Is(err, syscall.ENOSPC) || syscall.Statfs(dir, &system) != nil || system.Type != tmpfsMagic {
+		return err
+	}
+	size := resource.NewQuantity(int64(system.Blocks*uint64(system.Bsize)), resource.BinarySI)
+	return fmt.Errorf("the pod's Secrets, projected files and variables do not fit in its tmpfs of %s and %d files: %w", size, system.Files, err)
 }

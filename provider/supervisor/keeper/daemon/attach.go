@@ -29,35 +29,35 @@ type attachQueue struct {
 	ended   bool
 }
 
-func (queue *attachQueue) push(stream provider.LogStream, data []byte) {
-	if !queue.enqueue(keeper.OutputFrame{Stream: stream, Data: bytes.Clone(data)}) {
-		queue.end(errFellBehind)
+func (q *attachQueue) push(stream provider.LogStream, data []byte) {
+	if !q.enqueue(keeper.OutputFrame{Stream: stream, Data: bytes.Clone(data)}) {
+		q.end(errFellBehind)
 	}
 }
 
-func (queue *attachQueue) end(reason error) {
-	queue.enqueue(keeper.OutputFrame{End: new(keeper.ReplyTo(reason))})
+func (q *attachQueue) end(reason error) {
+	q.enqueue(keeper.OutputFrame{End: new(keeper.ReplyTo(reason))})
 }
 
 // enqueue reports whether there was room. There is always room for the last frame.
-func (queue *attachQueue) enqueue(frame keeper.OutputFrame) bool {
-	queue.mu.Lock()
-	defer queue.mu.Unlock()
-	if queue.ended || frame.End == nil && queue.backlog > maxBacklog {
+func (q *attachQueue) enqueue(frame keeper.OutputFrame) bool {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if q.ended || frame.End == nil && q.backlog > maxBacklog {
 		return false
 	}
-	queue.frames = append(queue.frames, frame)
-	queue.backlog += frameCost + len(frame.Data)
-	queue.ended = frame.End != nil
-	notify(queue.wake)
+	q.frames = append(q.frames, frame)
+	q.backlog += frameCost + len(frame.Data)
+	q.ended = frame.End != nil
+	notify(q.wake)
 	return true
 }
 
-func (queue *attachQueue) take() []keeper.OutputFrame {
-	queue.mu.Lock()
-	defer queue.mu.Unlock()
-	frames := queue.frames
-	queue.frames, queue.backlog = nil, 0
+func (q *attachQueue) take() []keeper.OutputFrame {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	frames := q.frames
+	q.frames, q.backlog = nil, 0
 	return frames
 }
 

@@ -112,7 +112,8 @@ func (c *containerInit) signal(sig syscall.Signal) error {
 }
 
 func (c *containerInit) start() string {
-	r, err := c.runtime, c.failure
+	r := c.runtime
+	err := c.failure
 	if err == nil {
 		// Whatever has been written so far is the runtime's.
 		r.task.io.dropOutput()

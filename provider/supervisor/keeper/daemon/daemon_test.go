@@ -18,7 +18,7 @@ import (
 func TestTerminalOutputIsCompleteAtExit(t *testing.T) {
 	t.Parallel()
 	c := &taskIO{dir: keeper.TaskDir(t.TempDir()), buffers: new(procio.BufferPool), throttle: make(chan struct{}, 1)}
-	stdio := must(c.create(&keeper.TaskRequest{TTY: true, Stdin: true}))
+	stdio := must(c.createTerminal(&keeper.TaskRequest{TTY: true, Stdin: true}))
 	defer procio.Close(stdio[:]...)
 	w := c.attach()
 	must(stdio[1].WriteString("last words"))

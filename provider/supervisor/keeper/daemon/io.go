@@ -19,8 +19,7 @@ import (
 	"github.com/vkubelet/vkubelet/provider/supervisor/procio"
 )
 
-// taskIO is the keeper's side of a task's stdio. It passes output to the log and to attached
-// clients.
+// taskIO is the keeper's side of a task's stdio. It passes output to the log and to attached clients.
 type taskIO struct {
 	dir      keeper.TaskDir
 	buffers  *procio.BufferPool
@@ -45,78 +44,71 @@ type taskIO struct {
 	attachesEnded bool
 }
 
-func (c *taskIO) openLog(run *keeper.RunRecord) (err error) {
-	c.confidential = run.Confidential && run.Container
-	c.inputOnce = run.StdinOnce && !run.TTY
-	c.output, err = crilog.OpenWriter(run.LogPath, crilog.Limits{MaxSize: run.LogMaxSize, MaxFiles: run.LogMaxFiles})
+func (s *taskIO) openLog(run *keeper.RunRecord) (err error) {
+	s.confidential = run.Confidential && run.Container
+	s.inputOnce = run.StdinOnce && !run.TTY
+	s.output, err = crilog.OpenWriter(run.LogPath, crilog.Limits{MaxSize: run.LogMaxSize, MaxFiles: run.LogMaxFiles})
 	return err
 }
 
-// create returns the task's ends, which the caller closes even after an error.
-func (c *taskIO) create(spec *keeper.TaskRequest) (stdio [3]*os.File, err error) {
-	if spec.TTY {
-		return c.createTerminal(spec)
-	}
-	return c.createFIFOs(spec)
-}
-
-func (c *taskIO) createFIFOs(spec *keeper.TaskRequest) (stdio [3]*os.File, err error) {
+// createFIFOs returns the task's ends, as createTerminal does. The caller closes them even after an error.
+func (s *taskIO) createFIFOs(spec *keeper.TaskRequest) (stdio [3]*os.File, err error) {
 	// Any user may reopen these as /dev/stdout; the directory keeps others away.
 	for _, name := range []string{keeper.StdoutFile, keeper.StderrFile} {
-		if err := makeFIFO(c.dir.Path(name), 0o666); err != nil {
+		if err := makeFIFO(s.dir.Path(name), 0o666); err != nil {
 			return stdio, err
 		}
 	}
 	// A task that is a reader of its own output gets no SIGPIPE when the keeper dies.
-	if stdio[1], err = procio.OpenFIFO(c.dir.Path(keeper.StdoutFile), unix.O_RDWR, true); err != nil {
+	if stdio[1], err = procio.OpenFIFO(s.dir.Path(keeper.StdoutFile), unix.O_RDWR, true); err != nil {
 		return stdio, err
 	}
-	if stdio[2], err = procio.OpenFIFO(c.dir.Path(keeper.StderrFile), unix.O_RDWR, true); err != nil {
+	if stdio[2], err = procio.OpenFIFO(s.dir.Path(keeper.StderrFile), unix.O_RDWR, true); err != nil {
 		return stdio, err
 	}
 	if !spec.Stdin {
 		stdio[0], err = os.Open(os.DevNull)
-	} else if err = makeFIFO(c.dir.Path(keeper.StdinFile), 0o644); err == nil {
-		stdio[0], err = procio.OpenFIFO(c.dir.Path(keeper.StdinFile), unix.O_RDONLY, true)
+	} else if err = makeFIFO(s.dir.Path(keeper.StdinFile), 0o644); err == nil {
+		stdio[0], err = procio.OpenFIFO(s.dir.Path(keeper.StdinFile), unix.O_RDONLY, true)
 	}
 	if err != nil {
 		return stdio, err
 	}
-	return stdio, c.connect()
+	return stdio, s.connect()
 }
 
-func (c *taskIO) createTerminal(spec *keeper.TaskRequest) (stdio [3]*os.File, err error) {
+func (s *taskIO) createTerminal(spec *keeper.TaskRequest) (stdio [3]*os.File, err error) {
 	master, slave, err := procio.OpenTerminal()
 	if err != nil {
 		return stdio, err
 	}
 	spec.Command.User.Chown(slave)
-	c.useTerminal(master, slave, spec.Stdin)
+	s.useTerminal(master, slave, spec.Stdin)
 	end, err := os.OpenFile(slave.Name(), os.O_RDWR|unix.O_NOCTTY, 0)
 	return [3]*os.File{end, end, end}, err
 }
 
-func (c *taskIO) useTerminal(master, slave *os.File, takesInput bool) {
-	c.master, c.slave = master, slave
-	c.sources = map[provider.LogStream]*os.File{provider.Stdout: master}
+func (s *taskIO) useTerminal(master, slave *os.File, takesInput bool) {
+	s.master, s.slave = master, slave
+	s.sources = map[provider.LogStream]*os.File{provider.Stdout: master}
 	if takesInput {
-		c.input = master
+		s.input = master
 	}
 }
 
 // connect opens the keeper's ends of the task's FIFOs, as many as it can.
-func (c *taskIO) connect() error {
+func (s *taskIO) connect() error {
 	var errs []error
-	c.sources = map[provider.LogStream]*os.File{}
+	s.sources = map[provider.LogStream]*os.File{}
 	for name, stream := range map[string]provider.LogStream{keeper.StdoutFile: provider.Stdout, keeper.StderrFile: provider.Stderr} {
-		if fifo, err := procio.OpenFIFO(c.dir.Path(name), unix.O_RDWR, false); err != nil {
+		if fifo, err := procio.OpenFIFO(s.dir.Path(name), unix.O_RDWR, false); err != nil {
 			errs = append(errs, err)
 		} else {
-			c.sources[stream] = fifo
+			s.sources[stream] = fifo
 		}
 	}
 	var err error
-	c.input, err = procio.OpenFIFO(c.dir.Path(keeper.StdinFile), unix.O_WRONLY, false)
+	s.input, err = procio.OpenFIFO(s.dir.Path(keeper.StdinFile), unix.O_WRONLY, false)
 	// The task may have no input, or have closed it.
 	if !errors.Is(err, fs.ErrNotExist) && !errors.Is(err, unix.ENXIO) {
 		errs = append(errs, err)
@@ -125,97 +117,97 @@ func (c *taskIO) connect() error {
 }
 
 // dropOutput discards what has been written so far.
-func (c *taskIO) dropOutput() {
-	for _, source := range c.sources {
-		procio.DiscardPending(source, c.buffers)
+func (s *taskIO) dropOutput() {
+	for _, source := range s.sources {
+		procio.DiscardPending(source, s.buffers)
 	}
 }
 
 // startPumps passes on the output, which until now has waited in the kernel.
-func (c *taskIO) startPumps() {
-	for stream, source := range c.sources {
-		c.pump(source, stream)
+func (s *taskIO) startPumps() {
+	for stream, source := range s.sources {
+		s.pump(source, stream)
 	}
-	c.sources = nil
+	s.sources = nil
 }
 
-func (c *taskIO) pump(source *os.File, stream provider.LogStream) {
-	sink := throttled(c.throttle, func(data []byte) {
+func (s *taskIO) pump(source *os.File, stream provider.LogStream) {
+	sink := throttled(s.throttle, func(data []byte) {
 		// A log that cannot be written must not stop the task.
-		if c.output != nil {
-			if err := c.output.Write(stream, data); err != nil && !c.outputLost.Swap(true) {
-				c.log.Error("could not write a task's log; output is being dropped", "error", err)
+		if s.output != nil {
+			if err := s.output.Write(stream, data); err != nil && !s.outputLost.Swap(true) {
+				s.log.Error("could not write a task's log; output is being dropped", "error", err)
 			}
 		}
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		for queue := range c.attached {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		for queue := range s.attached {
 			queue.push(stream, data)
 		}
 	})
-	if c.confidential && (stream == provider.Stderr || source == c.master) {
+	if s.confidential && (stream == provider.Stderr || source == s.master) {
 		sink = withholdExecFailure(sink)
 	}
-	c.pumps = append(c.pumps, procio.StartPump(source, c.buffers, sink))
+	s.pumps = append(s.pumps, procio.StartPump(source, s.buffers, sink))
 }
 
 // endInput gives the task EOF. Deleting the FIFO tells clients to close their ends too.
-func (c *taskIO) endInput() {
-	_ = os.Remove(c.dir.Path(keeper.StdinFile))
+func (s *taskIO) endInput() {
+	_ = os.Remove(s.dir.Path(keeper.StdinFile))
 	// A terminal's master may still hold output.
-	if c.input != c.master {
-		procio.Close(c.input)
+	if s.input != s.master {
+		procio.Close(s.input)
 	}
 }
 
 // flush drains the output and makes the log durable.
-func (c *taskIO) flush() {
-	for _, p := range c.pumps {
+func (s *taskIO) flush() {
+	for _, p := range s.pumps {
 		p.StopAt(time.Now())
 	}
-	for _, p := range c.pumps {
+	for _, p := range s.pumps {
 		p.Wait()
 	}
-	for _, unread := range c.sources {
+	for _, unread := range s.sources {
 		procio.Close(unread)
 	}
-	procio.Close(c.input, c.slave)
-	if c.output != nil {
-		if err := c.output.Close(); err != nil {
-			c.log.Error("could not finish a task's log", "error", err)
+	procio.Close(s.input, s.slave)
+	if s.output != nil {
+		if err := s.output.Close(); err != nil {
+			s.log.Error("could not finish a task's log", "error", err)
 		}
 	}
 }
 
 // endAttaches ends every attach, once its client has had all the output.
-func (c *taskIO) endAttaches(reason error) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.attachesEnded = true
-	for queue := range c.attached {
+func (s *taskIO) endAttaches(reason error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.attachesEnded = true
+	for queue := range s.attached {
 		queue.end(reason)
 	}
 }
 
 // attach returns nil after endAttaches.
-func (c *taskIO) attach() *attachQueue {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.attachesEnded {
+func (s *taskIO) attach() *attachQueue {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.attachesEnded {
 		return nil
 	}
-	if c.attached == nil {
-		c.attached = map[*attachQueue]struct{}{}
+	if s.attached == nil {
+		s.attached = map[*attachQueue]struct{}{}
 	}
 	queue := &attachQueue{wake: make(chan struct{}, 1)}
-	c.attached[queue] = struct{}{}
+	s.attached[queue] = struct{}{}
 	return queue
 }
 
-func (c *taskIO) detach(queue *attachQueue) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	delete(c.attached, queue)
+func (s *taskIO) detach(queue *attachQueue) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	delete(s.attached, queue)
 }
 
 func makeFIFO(path string, mode fs.FileMode) error {

@@ -17,11 +17,11 @@ import (
 )
 
 // Before Linux 6.15 only a parent learns how a process ended. So a keeper that
-// stops lingers until the last task that it started has ended. It serves nobody,
-// and notes each end in the draft of the task's exit record, which it keeps
+// stops lingers until the last task that it started has ended. It takes no requests,
+// and writes each exit to the draft of the task's exit record, which it keeps
 // locked until then. The keeper that has adopted the task completes the record.
 
-// lingerTimeout bounds the wait for a lingering keeper to note an end.
+// lingerTimeout bounds the wait for a lingering keeper to write an exit.
 const lingerTimeout = 30 * time.Second
 
 // beginLingering returns only if it cannot. Exec keeps the children, and drops
@@ -42,7 +42,7 @@ type lingeringTask struct {
 }
 
 func linger(stateDir string) error {
-	// This delays no shutdown of the host, which waits for the children anyway.
+	// Ignoring these does not delay the host's shutdown, which waits for the children anyway.
 	signal.Ignore(syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP)
 	proc.SetName()
 	store, err := keeper.OpenTaskStore(stateDir)
@@ -58,10 +58,9 @@ func linger(stateDir string) error {
 	defer logging.Wait()
 	var failures error
 	for len(tasks) > 0 {
-		var status syscall.WaitStatus
-		pid, err := syscall.Wait4(-1, &status, 0, nil)
-		if err != nil && !errors.Is(err, syscall.EINTR) {
-			return os.NewSyscallError("wait", err)
+		pid, status, err := proc.Wait(-1, 0)
+		if err != nil {
+			return err
 		}
 		if t, ok := tasks[pid]; ok {
 			delete(tasks, pid)
@@ -108,7 +107,7 @@ func awaitExitDraft(dir keeper.TaskDir, process proc.Identity) *keeper.ExitRecor
 }
 
 // A FIFO loses what it holds when nobody has it open. So a keeper that lingers keeps
-// its tasks' FIFOs open, and logs the last output of one that ends while none serves.
+// its tasks' FIFOs open, and logs the last output of one that ends while no keeper serves.
 
 // heldOutput holds descriptors of a task's FIFOs, which are never read or closed.
 type heldOutput []int

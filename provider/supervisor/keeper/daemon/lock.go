@@ -47,10 +47,10 @@ func takeLock(store keeper.TaskStore, block bool) (*os.File, error) {
 func watchDeletion(store keeper.TaskStore, log *slog.Logger) <-chan struct{} {
 	lock, lockErr := os.Stat(store.Path(keeper.LockFile))
 	socket, socketErr := os.Stat(store.Path(keeper.SocketFile))
-	displaced := make(chan struct{})
+	deleted := make(chan struct{})
 	if lockErr != nil || socketErr != nil {
-		close(displaced)
-		return displaced
+		close(deleted)
+		return deleted
 	}
 	watcher, err := fsnotify.NewWatcher()
 	if err == nil {
@@ -61,7 +61,7 @@ func watchDeletion(store keeper.TaskStore, log *slog.Logger) <-chan struct{} {
 		return nil
 	}
 	go func() {
-		defer close(displaced)
+		defer close(deleted)
 		for isAt(lock, store.Path(keeper.LockFile)) && isAt(socket, store.Path(keeper.SocketFile)) {
 			select {
 			case <-watcher.Events:
@@ -69,7 +69,7 @@ func watchDeletion(store keeper.TaskStore, log *slog.Logger) <-chan struct{} {
 			}
 		}
 	}()
-	return displaced
+	return deleted
 }
 
 func isAt(file os.FileInfo, path string) bool {

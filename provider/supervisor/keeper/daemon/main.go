@@ -96,29 +96,40 @@ func Main(args []string, stateDir func() (string, error)) int {
 	return 0
 }
 
+// runAsService runs the keeper as the stand-in's child. It dies with the stand-in, so that a service
+// manager can kill a keeper that hangs, unless it stops in order and has to linger.
 func runAsService(stateDir, standInPID string) error {
-	parent, err := joinStandIn(standInPID)
-	if err != nil {
+	// The parent-death signal is a setting of this thread.
+	runtime.LockOSThread()
+	if err := proc.SetParentDeathSignal(syscall.SIGKILL); err != nil {
 		return err
 	}
+	standIn := os.Getppid()
+	if strconv.Itoa(standIn) != standInPID {
+		return errors.New("the process that started the keeper has ended")
+	}
 	return runKeeper(stateDir, nil, func() error {
-		if err := parent.terminate(); err != nil {
+		if err := proc.SetParentDeathSignal(0); err != nil {
 			return err
+		}
+		if err := syscall.Kill(standIn, syscall.SIGUSR1); err != nil {
+			return os.NewSyscallError("kill", err)
 		}
 		return beginLingering(stateDir)
 	})
 }
 
 // runKeeper serves stateDir. ready is set for an on-demand keeper, which yields to any other and
-// exits when idle. If the keeper stops while it has children, it calls stay with the lock still
-// held.
+// exits when idle. If the keeper stops while it has children, it calls stay with the lock still held.
 func runKeeper(stateDir string, ready *os.File, stay func() error) error {
 	onDemand := ready != nil
 	proc.SetName()
 	if err := proc.ForbidDumps(); err != nil {
 		return err
 	}
-	limitMemory()
+	// Most of the keeper's heap never changes, so the default would let garbage double it.
+	debug.SetGCPercent(50)
+	runtime.MemProfileRate = 0
 	syscall.Umask(proc.Umask)
 	store, err := keeper.OpenTaskStore(stateDir)
 	if err != nil {
@@ -145,7 +156,7 @@ func runKeeper(stateDir string, ready *os.File, stay func() error) error {
 	err = s.run(listener, ready, signals)
 	_ = listener.Close()
 	if s.stop() {
-		// Staying does not return, so nobody else would report it.
+		// stay does not return, so the error must be logged here.
 		if err != nil {
 			log.Error("the keeper cannot go on serving", "error", err)
 		}
@@ -155,24 +166,12 @@ func runKeeper(stateDir string, ready *os.File, stay func() error) error {
 	return err
 }
 
-func limitMemory() {
-	debug.SetGCPercent(gcPercent)
-	runtime.MemProfileRate = 0
-}
-
 // trimMemory returns to the system at once what Go's runtime would over many minutes. It collects
 // twice, because pooled buffers outlast one collection.
 func trimMemory() {
 	runtime.GC()
 	debug.FreeOSMemory()
 }
-
-const (
-	// gcPercent is low because most of the keeper's heap never changes.
-	gcPercent = 50
-	// trimDelay is how long after the last start or end the keeper gives memory back.
-	trimDelay = 2 * time.Second
-)
 
 func listen(store keeper.TaskStore) (net.Listener, error) {
 	listener, err := procio.Listen(store.Dir, keeper.SocketFile)
@@ -210,8 +209,8 @@ func (l logFileWriter) Write(line []byte) (int, error) {
 	return len(line), nil
 }
 
-// A service manager takes a stop for complete when the process that it started
-// has ended, and a keeper that has stopped may have to stay as its tasks' parent.
+// A service manager considers a stop complete when the process that it started
+// has ended, but a keeper that has stopped may have to stay as its tasks' parent.
 // So that process is a stand-in, and the keeper its child. A shell costs far
 // less memory than a second copy of this program.
 //
@@ -235,30 +234,4 @@ func becomeStandIn(stateDir string) error {
 	// Without it a panic exits with 2, after which systemd starts no other keeper.
 	environ := []string{"GOTRACEBACK=crash"}
 	return os.NewSyscallError("execute /bin/sh", syscall.Exec("/bin/sh", args, environ))
-}
-
-// standIn is the PID of a keeper's stand-in.
-type standIn int
-
-// joinStandIn ties the keeper's life to its parent's, so that a service manager
-// can kill a keeper that hangs. The tie belongs to the calling goroutine's thread.
-func joinStandIn(pid string) (standIn, error) {
-	runtime.LockOSThread()
-	if err := proc.SetParentDeathSignal(syscall.SIGKILL); err != nil {
-		return 0, err
-	}
-	parent := os.Getppid()
-	if strconv.Itoa(parent) != pid {
-		return 0, errors.New("the process that started the keeper has ended")
-	}
-	return standIn(parent), nil
-}
-
-// terminate ends the stand-in but not the keeper. It must be called by the goroutine that called
-// joinStandIn.
-func (s standIn) terminate() error {
-	if err := proc.SetParentDeathSignal(0); err != nil {
-		return err
-	}
-	return os.NewSyscallError("kill", syscall.Kill(int(s), syscall.SIGUSR1))
 }

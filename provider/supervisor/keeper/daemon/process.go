@@ -6,8 +6,12 @@ import (
 	"io"
 	"log/slog"
 	"os"
+	"os/signal"
+	"runtime"
 	"sync/atomic"
 	"syscall"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/vkubelet/vkubelet/provider/supervisor/keeper"
 	"github.com/vkubelet/vkubelet/provider/supervisor/proc"
@@ -95,34 +99,34 @@ type hostProcess struct {
 	gate, failure *os.File
 }
 
-func (c *hostProcess) exited() <-chan proc.Exit { return c.exits }
-func (c *hostProcess) killLeftovers()           { c.processes.killLeftovers(c.id, c.marker, true) }
+func (p *hostProcess) exited() <-chan proc.Exit { return p.exits }
+func (p *hostProcess) killLeftovers()           { p.processes.killLeftovers(p.id, p.marker, true) }
 
-func (c *hostProcess) start() string {
-	defer procio.Close(c.failure)
-	err := json.NewEncoder(c.gate).Encode(c.command)
-	procio.Close(c.gate)
-	c.command = nil
+func (p *hostProcess) start() string {
+	defer procio.Close(p.failure)
+	err := json.NewEncoder(p.gate).Encode(p.command)
+	procio.Close(p.gate)
+	p.command = nil
 	if err != nil {
-		<-c.exits
+		<-p.exits
 		return "the process ended before it could run the command"
 	}
-	reason, _ := io.ReadAll(c.failure)
+	reason, _ := io.ReadAll(p.failure)
 	if len(reason) > 0 {
-		<-c.exits
+		<-p.exits
 	}
 	return string(reason)
 }
 
-func (c *hostProcess) abort() {
-	procio.Close(c.gate, c.failure)
-	<-c.exits
+func (p *hostProcess) abort() {
+	procio.Close(p.gate, p.failure)
+	<-p.exits
 }
 
-func (c *hostProcess) signal(sig syscall.Signal) error {
-	send := func(sig syscall.Signal) error { return c.processes.reaper.signal(c.id.PID, sig) }
+func (p *hostProcess) signal(sig syscall.Signal) error {
+	send := func(sig syscall.Signal) error { return p.processes.reaper.signal(p.id.PID, sig) }
 	if sig == syscall.SIGKILL && !proc.HasSubreaper {
-		return c.processes.killTree(c.id, send)
+		return p.processes.killTree(p.id, send)
 	}
 	return send(sig)
 }
@@ -152,16 +156,15 @@ func (m *processManager) killLeftovers(main proc.Identity, marker string, bySess
 			p.Start >= main.Start && (bySession && p.Session == main.PID || p.HasEnv(marker))
 	}
 	for range maxLeftoverScans {
-		orphans := m.reaper.orphansReaped()
+		orphans := m.reaper.collect()
 		if err := m.killer.KillAll(func(table *proc.Table) []proc.Info {
 			return table.Subtrees(isLeftover, isOtherTask)
 		}); err != nil {
 			m.log.Warn("could not end all processes of a task", "pid", main.PID, "error", err)
 			return
 		}
-		// A stray that ended during a scan may have left a child that the scan missed.
-		m.reaper.collect()
-		if m.reaper.orphansReaped() == orphans {
+		// An orphan that ended during a scan may have left a child that the scan missed.
+		if m.reaper.collect() == orphans {
 			return
 		}
 	}
@@ -169,3 +172,31 @@ func (m *processManager) killLeftovers(main proc.Identity, marker string, bySess
 
 // maxLeftoverScans bounds killLeftovers while other tasks keep leaving orphans.
 const maxLeftoverScans = 20
+
+// The descriptors that a trampoline gets beside the task's stdio.
+const (
+	// gateFD supplies the command, once the keeper has recorded this process.
+	gateFD = 3 + iota
+	// failureFD takes the reason why the command did not run; exec closes it.
+	failureFD
+	// taskDirFD is the task's directory, locked.
+	taskDirFD
+)
+
+// trampoline turns this process into a task's main process. It returns only if
+// the command did not run.
+func trampoline() int {
+	// Several of the settings belong to the thread that calls exec.
+	runtime.LockOSThread()
+	// Exec resets the signals that have a handler, and keeps ignored ones ignored.
+	signal.Notify(make(chan os.Signal, 1))
+
+	var cmd proc.Command
+	if err := json.NewDecoder(os.NewFile(gateFD, "gate")).Decode(&cmd); err != nil {
+		// The keeper died or gave up. Without its intent the task can start again.
+		_ = unix.Unlinkat(taskDirFD, keeper.IntentFile, 0)
+		return proc.StartErrorCode
+	}
+	_, _ = os.NewFile(failureFD, "failure").WriteString(cmd.Become().Error())
+	return proc.StartErrorCode
+}

@@ -14,8 +14,7 @@ import (
 // reaper waits for all of the keeper's children, so that none needs a thread.
 // Nothing else in the keeper's process may fork or wait.
 type reaper struct {
-	// mu makes a fork and a wait each one step with the change to children, so a
-	// PID in children is never another process's.
+	// mu is held across each fork and each wait, so that a PID in children is never a reused one.
 	mu       sync.Mutex
 	children map[int]chan<- proc.Exit
 	orphans  uint64
@@ -67,17 +66,14 @@ func (r *reaper) claim(pid int) (proc.Identity, <-chan proc.Exit, error) {
 	return info.Identity, ended, nil
 }
 
-// collect reaps every child that has ended.
-func (r *reaper) collect() {
+// collect reaps every child that has ended, and returns how many orphans have been reaped so far.
+func (r *reaper) collect() (orphans uint64) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	for {
-		var status syscall.WaitStatus
-		pid, err := syscall.Wait4(-1, &status, syscall.WNOHANG, nil)
-		if errors.Is(err, syscall.EINTR) {
-			continue
-		} else if pid <= 0 {
-			return
+		pid, status, _ := proc.Wait(-1, syscall.WNOHANG)
+		if pid <= 0 {
+			return r.orphans
 		}
 		if ended, ok := r.children[pid]; ok {
 			delete(r.children, pid)
@@ -95,18 +91,11 @@ func (r *reaper) stop() bool {
 	return len(r.children) > 0
 }
 
-// tracks reports whether pid is a child that the keeper spawned or claimed, not an inherited
-// orphan.
+// tracks reports whether pid is a child that the keeper spawned or claimed, not an inherited orphan.
 func (r *reaper) tracks(pid int) bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	return r.children[pid] != nil
-}
-
-func (r *reaper) orphansReaped() uint64 {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	return r.orphans
 }
 
 func (r *reaper) signal(pid int, sig syscall.Signal) error {

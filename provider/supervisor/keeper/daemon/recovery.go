@@ -55,8 +55,7 @@ func (s *server) recoverTask(t *task, phase keeper.Phase) error {
 	return nil
 }
 
-// resolveLaunch waits until a launch whose keeper died has either run the command or deleted its
-// intent.
+// resolveLaunch waits until a launch whose keeper died has either run the command or deleted its intent.
 func (s *server) resolveLaunch(t *task) error {
 	record, err := keeper.ReadRecord[keeper.RuntimeRecord](t.dir, keeper.RuntimeFile)
 	if record != nil {
@@ -78,7 +77,9 @@ func (s *server) resolveLaunch(t *task) error {
 func (s *server) adopt(t *task, run *keeper.RunRecord, confirmed bool) {
 	t.log.Info("adopting a task", "pid", run.Process.PID)
 	s.store.MarkProcess(t.id, run.Process)
-	t.run, t.adopted, t.foundGone = *run, true, run.Process.Gone()
+	t.run = *run
+	t.adopted = true
+	t.foundGone = run.Process.Gone()
 	t.main = s.processes.adopt(run)
 	var err error
 	// A salvaged record names no log. The output must still be read, or the task would block.
@@ -145,22 +146,17 @@ type adoptedProcess struct {
 	id        proc.Identity
 	marker    string
 	exits     chan proc.Exit
+	// container says that the runtime's delete command kills the descendants, so the keeper need not.
+	container bool
 	// watched is false for a process that was found gone. Its PID, and so its
-	// session's ID, may have served another since.
+	// session's ID, may have been reused since.
 	watched bool
 }
 
 // adopt watches the process of a record from this boot.
-func (m *processManager) adopt(run *keeper.RunRecord) mainProcess {
-	if run.Container {
-		return adoptedContainer{m.watch(run)}
-	}
-	return m.watch(run)
-}
-
-func (m *processManager) watch(run *keeper.RunRecord) *adoptedProcess {
-	p := &adoptedProcess{processes: m, id: run.Process, marker: run.Marker, exits: make(chan proc.Exit, 1)}
-	// The watch comes first: only then does the check prove whose PID it holds.
+func (m *processManager) adopt(run *keeper.RunRecord) *adoptedProcess {
+	p := &adoptedProcess{processes: m, id: run.Process, marker: run.Marker, container: run.Container, exits: make(chan proc.Exit, 1)}
+	// The watch comes first: only then does the check below prove that it watches the right process.
 	watch, err := proc.WatchExit(p.id.PID)
 	if p.id.Gone() {
 		if err == nil {
@@ -186,19 +182,16 @@ func (m *processManager) watch(run *keeper.RunRecord) *adoptedProcess {
 }
 
 func (p *adoptedProcess) exited() <-chan proc.Exit { return p.exits }
-func (p *adoptedProcess) killLeftovers()           { p.processes.killLeftovers(p.id, p.marker, p.watched) }
+
+func (p *adoptedProcess) killLeftovers() {
+	if !p.container {
+		p.processes.killLeftovers(p.id, p.marker, p.watched)
+	}
+}
 
 func (p *adoptedProcess) signal(sig syscall.Signal) error {
-	if sig == syscall.SIGKILL {
+	if sig == syscall.SIGKILL && !p.container {
 		return p.processes.killTree(p.id, p.id.Signal)
 	}
 	return p.id.Signal(sig)
 }
-
-// adoptedContainer is a container's init that an earlier keeper launched.
-type adoptedContainer struct {
-	*adoptedProcess
-}
-
-func (c adoptedContainer) signal(sig syscall.Signal) error { return c.id.Signal(sig) }
-func (c adoptedContainer) killLeftovers()                  {}

@@ -3,12 +3,15 @@ package daemon
 import (
 	"errors"
 	"fmt"
+	"io"
 	"net"
 	"os"
 	"slices"
 	"sync"
 	"syscall"
 	"time"
+
+	"k8s.io/client-go/util/workqueue"
 
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/supervisor/keeper"
@@ -40,7 +43,7 @@ func (s *server) serve(client *keeper.Conn) {
 		s.clients--
 		s.resetIdleTimer()
 	}()
-	// The hello is the sign of health, so it waits for the reaper's lock as well.
+	// Clients take the Hello as a sign of health, so it must not be sent while the reaper is stuck.
 	s.processes.reaper.collect()
 	if refused || client.Encode(keeper.Hello{Version: keeper.ProtocolVersion, PID: os.Getpid()}) != nil {
 		return
@@ -130,62 +133,44 @@ func (s *server) remove(id string) error {
 	}
 }
 
-// subscribers tells agents which tasks have changed. A slow agent blocks nothing: its changes are
-// merged into one per task.
+// subscribers tells agents which tasks have changed. A slow agent blocks nothing, because its
+// queue holds each task's ID at most once.
 type subscribers struct {
-	mu  sync.Mutex
-	all map[*subscriber]struct{}
-}
-
-type subscriber struct {
-	wake    chan struct{}
-	changed map[string]struct{}
+	mu     sync.Mutex
+	queues map[*workqueue.Typed[string]]struct{}
 }
 
 func (s *subscribers) publish(id string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for sub := range s.all {
-		sub.changed[id] = struct{}{}
-		notify(sub.wake)
+	for changed := range s.queues {
+		changed.Add(id)
 	}
 }
 
-// serve streams changes until the client goes.
+// serve streams changes until the client disconnects.
 func (s *subscribers) serve(client *keeper.Conn) {
-	sub := &subscriber{wake: make(chan struct{}, 1), changed: map[string]struct{}{}}
+	changed := workqueue.NewTyped[string]()
 	s.mu.Lock()
-	s.all[sub] = struct{}{}
+	s.queues[changed] = struct{}{}
 	s.mu.Unlock()
 	defer func() {
 		s.mu.Lock()
 		defer s.mu.Unlock()
-		delete(s.all, sub)
+		delete(s.queues, changed)
 	}()
 	if client.Encode(keeper.Reply{}) != nil {
 		return
 	}
-	gone := make(chan struct{})
 	go func() {
-		defer close(gone)
-		for client.Decode(&struct{}{}) == nil {
-			continue
-		}
+		defer changed.ShutDown()
+		_, _ = io.Copy(io.Discard, client.Conn)
 	}()
 	for {
-		select {
-		case <-gone:
+		id, disconnected := changed.Get()
+		if disconnected || client.Encode(keeper.ChangeFrame{ID: id}) != nil {
 			return
-		case <-sub.wake:
 		}
-		s.mu.Lock()
-		changed := sub.changed
-		sub.changed = map[string]struct{}{}
-		s.mu.Unlock()
-		for id := range changed {
-			if client.Encode(keeper.ChangeFrame{ID: id}) != nil {
-				return
-			}
-		}
+		changed.Done(id)
 	}
 }

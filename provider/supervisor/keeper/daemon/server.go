@@ -11,6 +11,8 @@ import (
 	"syscall"
 	"time"
 
+	"k8s.io/client-go/util/workqueue"
+
 	"github.com/vkubelet/vkubelet/provider/supervisor/keeper"
 	"github.com/vkubelet/vkubelet/provider/supervisor/proc"
 	"github.com/vkubelet/vkubelet/provider/supervisor/procio"
@@ -19,6 +21,8 @@ import (
 const (
 	// idleDelay is how long a keeper that the agent started waits for work.
 	idleDelay = 2 * time.Second
+	// trimDelay is how long after the last start or exit the keeper gives memory back.
+	trimDelay = 2 * time.Second
 	// diskWorkers bounds the threads that a burst of starts or ends blocks in syncs.
 	diskWorkers = 8
 	// diskHoldTimeout is how long one task can keep others from the disk.
@@ -44,9 +48,10 @@ type server struct {
 	// trimTimer fires trimDelay after the last task has come or gone.
 	trimTimer *time.Timer
 
-	mu       sync.Mutex
-	tasks    map[string]*task
-	clients  int
+	mu      sync.Mutex
+	tasks   map[string]*task
+	clients int
+	// refusing says that the keeper is about to exit, and takes no new client or task.
 	refusing bool
 }
 
@@ -55,7 +60,7 @@ func newServer(store keeper.TaskStore, log *slog.Logger) *server {
 		store:             store,
 		log:               log,
 		processes:         &processManager{reaper: startReaper(), killer: new(proc.Killer), log: log},
-		subscribers:       subscribers{all: map[*subscriber]struct{}{}},
+		subscribers:       subscribers{queues: map[*workqueue.Typed[string]]struct{}{}},
 		diskLimiter:       make(chan struct{}, diskWorkers),
 		stopping:          make(chan struct{}),
 		throttle:          make(chan struct{}, 1),
@@ -66,8 +71,39 @@ func newServer(store keeper.TaskStore, log *slog.Logger) *server {
 	}
 }
 
-// acquireDisk waits for a slot in diskLimiter. The slot is freed after diskHoldTimeout if the
-// caller hangs.
+// run recovers the tasks, and serves until the keeper should stop.
+func (s *server) run(listener net.Listener, ready *os.File, signals <-chan os.Signal) error {
+	onDemand := ready != nil
+	deleted := watchDeletion(s.store, s.log)
+	if err := s.recoverTasks(); err != nil {
+		return err
+	}
+	go s.accept(listener)
+	s.log.Info("keeper started", "pid", os.Getpid(), "onDemand", onDemand)
+	procio.Close(ready)
+
+	for {
+		select {
+		case sig := <-signals:
+			s.log.Info("keeper stopping; tasks run on", "signal", sig)
+			return nil
+		case <-s.shutdownRequested:
+			return nil
+		case <-s.idleTimer.C:
+			if onDemand && s.refuseIfIdle() {
+				return nil
+			}
+		case <-s.trimTimer.C:
+			trimMemory()
+		case <-deleted:
+			time.Sleep(deletionDelay)
+			s.killUnrecorded()
+			return fmt.Errorf("the lock or the socket in %s was deleted", s.store.Dir)
+		}
+	}
+}
+
+// acquireDisk waits for a slot in diskLimiter. The slot is freed after diskHoldTimeout if the caller hangs.
 func (s *server) acquireDisk() (done func()) {
 	s.diskLimiter <- struct{}{}
 	overdue := time.AfterFunc(diskHoldTimeout, func() { <-s.diskLimiter })
@@ -78,8 +114,7 @@ func (s *server) acquireDisk() (done func()) {
 	}
 }
 
-// claim returns the task that holds id. mine says that this call created it, so the caller must
-// release it.
+// claim returns the task that holds id. mine says that this call created it, so the caller must release it.
 func (s *server) claim(id string) (t *task, mine bool, err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -193,38 +228,6 @@ func (s *server) killUnrecorded() {
 		}
 	}
 	s.awaitRelease(killed)
-}
-
-// run recovers the tasks, and serves until the keeper should stop.
-func (s *server) run(listener net.Listener, ready *os.File, signals <-chan os.Signal) error {
-	onDemand := ready != nil
-	displaced := watchDeletion(s.store, s.log)
-	if err := s.recoverTasks(); err != nil {
-		return err
-	}
-	go s.accept(listener)
-	s.log.Info("keeper started", "pid", os.Getpid(), "onDemand", onDemand)
-	procio.Close(ready)
-
-	for {
-		select {
-		case sig := <-signals:
-			s.log.Info("keeper stopping; tasks run on", "signal", sig)
-			return nil
-		case <-s.shutdownRequested:
-			return nil
-		case <-s.idleTimer.C:
-			if onDemand && s.refuseIfIdle() {
-				return nil
-			}
-		case <-s.trimTimer.C:
-			trimMemory()
-		case <-displaced:
-			time.Sleep(deletionDelay)
-			s.killUnrecorded()
-			return fmt.Errorf("the lock or the socket in %s was deleted", s.store.Dir)
-		}
-	}
 }
 
 // shutdown refuses all further work, once the starts and ends in flight are over.

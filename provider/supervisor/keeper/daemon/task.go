@@ -19,8 +19,7 @@ import (
 
 var errStopping = errors.New("the keeper is stopping")
 
-// task is an exclusive claim on an ID, held while the keeper starts, adopts, supervises or removes
-// it.
+// task is an exclusive claim on an ID, held while the keeper starts, adopts, supervises or removes it.
 type task struct {
 	id  string
 	dir keeper.TaskDir
@@ -134,7 +133,11 @@ func (s *server) launch(t *task, spec *keeper.TaskRequest) (startError string, e
 
 func (s *server) launchProcess(t *task, spec *keeper.TaskRequest, dirLock *os.File) (createdProcess, error) {
 	defer s.acquireDisk()()
-	stdio, err := t.io.create(spec)
+	createStdio := t.io.createFIFOs
+	if spec.TTY {
+		createStdio = t.io.createTerminal
+	}
+	stdio, err := createStdio(spec)
 	defer procio.Close(stdio[:]...)
 	if err != nil {
 		return nil, err
@@ -156,10 +159,10 @@ func (s *server) launchProcess(t *task, spec *keeper.TaskRequest, dirLock *os.Fi
 // startWithin gives up on a trampoline that hangs, as on a dead mount. Once
 // killed it runs nothing, even if it cannot end.
 func startWithin(main createdProcess, timeout time.Duration) (startError string) {
-	released := make(chan string, 1)
-	go func() { released <- main.start() }()
+	result := make(chan string, 1)
+	go func() { result <- main.start() }()
 	select {
-	case startError = <-released:
+	case startError = <-result:
 		return startError
 	case <-time.After(timeout):
 		_ = main.signal(syscall.SIGKILL)
@@ -206,8 +209,8 @@ func (s *server) supervise(t *task) {
 func (t *task) prepareExit(end proc.Exit) keeper.ExitRecord {
 	exit := keeper.ExitRecord{StartedAt: t.run.StartedAt, FinishedAt: time.Now(), ExitCode: end.Code, Lost: end.Lost}
 	if t.adopted {
-		if noted := awaitExitDraft(t.dir, t.run.Process); noted != nil {
-			return *noted
+		if drafted := awaitExitDraft(t.dir, t.run.Process); drafted != nil {
+			return *drafted
 		}
 	}
 	if t.foundGone {

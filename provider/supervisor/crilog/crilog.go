@@ -1,11 +1,14 @@
 // Package crilog writes, rotates and reads container logs in the CRI format: one
-// record a line, as in
+// entry a line, as in
 //
 //	2026-01-02T15:04:05.000000000Z stdout F hello
 //
 // The tag F ends a line of the container's, and P says that more of it follows.
 // The writer and its readers share nothing but the files, so they may live in
 // different processes.
+//
+// The reader in k8s.io/cri-client does not fit: it needs a CRI runtime to follow a log, and it
+// does not read the files that were rotated before it began.
 package crilog
 
 import (
@@ -17,11 +20,11 @@ import (
 
 const (
 	timeLayout = "2006-01-02T15:04:05.000000000Z07:00"
-	// maxText is the most of a container's line that one record holds.
+	// maxText is the most of a container's line that one entry holds.
 	maxText = 16 << 10
-	// recordOverhead is what a written record adds to its text.
-	recordOverhead = len("2026-01-02T15:04:05.000000000Z stdout F \n")
-	// blockSize is how much is read at once; it holds any record that Writer makes.
+	// entryOverhead is what a written entry adds to its text.
+	entryOverhead = len("2026-01-02T15:04:05.000000000Z stdout F \n")
+	// blockSize is how much is read at once; it holds any entry that Writer makes.
 	blockSize = 64 << 10
 )
 
@@ -30,14 +33,15 @@ func streams() [2]provider.LogStream {
 	return [2]provider.LogStream{provider.Stdout, provider.Stderr}
 }
 
-type record struct {
+// logEntry is one line of a log file.
+type logEntry struct {
 	time    time.Time
 	stream  int // index into streams
 	partial bool
 	text    []byte
 }
 
-func appendRecord(dst, stamp []byte, stream provider.LogStream, partial bool, text []byte) []byte {
+func appendEntry(dst, stamp []byte, stream provider.LogStream, partial bool, text []byte) []byte {
 	tag := " F "
 	if partial {
 		tag = " P "
@@ -50,17 +54,17 @@ func appendRecord(dst, stamp []byte, stream provider.LogStream, partial bool, te
 	return append(dst, '\n')
 }
 
-// parseRecord takes a record without its newline. The text points into line.
-func parseRecord(line []byte) (r record, ok bool) {
+// parseEntry parses an entry without its newline. The result's text points into line.
+func parseEntry(line []byte) (r logEntry, ok bool) {
 	space := []byte{' '}
 	stamp, rest, _ := bytes.Cut(line, space)
 	stream, rest, _ := bytes.Cut(rest, space)
 	tag, text, found := bytes.Cut(rest, space)
 	if !found || r.time.UnmarshalText(stamp) != nil {
-		return record{}, false
+		return logEntry{}, false
 	}
 	if string(tag) != "F" && string(tag) != "P" {
-		return record{}, false
+		return logEntry{}, false
 	}
 	r.partial, r.text = string(tag) == "P", text
 	for i, name := range streams() {
@@ -69,5 +73,5 @@ func parseRecord(line []byte) (r record, ok bool) {
 			return r, true
 		}
 	}
-	return record{}, false
+	return logEntry{}, false
 }

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
+	"path/filepath"
 	"strings"
 	"syscall"
 	"time"
@@ -15,6 +16,56 @@ import (
 
 	"github.com/vkubelet/vkubelet/provider/supervisor/procio"
 )
+
+// HasSubreaper says whether BecomeSubreaper has any effect on this system.
+const HasSubreaper = true
+
+// Executable names the running binary, even if its file was replaced or deleted.
+func Executable() (string, error) { return "/proc/self/exe", nil }
+
+// SetName names the process after its first argument. Tools such as top would otherwise show "exe".
+func SetName() { _ = os.WriteFile("/proc/self/comm", []byte(filepath.Base(os.Args[0])), 0) }
+
+// BecomeSubreaper makes orphaned descendants this process's children. It outlasts exec.
+func BecomeSubreaper() error {
+	return os.NewSyscallError("become a subreaper", unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0))
+}
+
+// DieWithParent has a child killed when the thread that forks it ends.
+func DieWithParent(attr *syscall.SysProcAttr) { attr.Pdeathsig = syscall.SIGKILL }
+
+// ForbidDumps keeps Secrets out of a core dump, which a core handler takes
+// whatever the limit. It lasts until exec. A process may still use its own
+// /proc/self/exe and /proc/self/fd, but unless it is root, write no file there.
+func ForbidDumps() error {
+	return os.NewSyscallError("forbid core dumps", unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0))
+}
+
+// SetParentDeathSignal sets the signal that the process gets when its parent ends. It is
+// a setting of the calling thread, and zero clears it.
+func SetParentDeathSignal(sig syscall.Signal) error {
+	return os.NewSyscallError("set the parent-death signal", unix.Prctl(unix.PR_SET_PDEATHSIG, uintptr(sig), 0, 0, 0))
+}
+
+// prepareThread sets, for good, what a command inherits from the calling thread.
+func prepareThread(noNewPrivileges bool) error {
+	// Kernels that refuse this have no ambient capabilities.
+	_ = unix.Prctl(unix.PR_CAP_AMBIENT, unix.PR_CAP_AMBIENT_CLEAR_ALL, 0, 0, 0)
+	if noNewPrivileges {
+		if err := unix.Prctl(unix.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0); err != nil {
+			return os.NewSyscallError("set no_new_privs", err)
+		}
+	}
+	return os.NewSyscallError("clear the signal mask", unix.PthreadSigmask(unix.SIG_SETMASK, &unix.Sigset_t{}, nil))
+}
+
+// setThreadUmask leaves the other threads' mask alone, or does nothing where
+// seccomp forbids that.
+func setThreadUmask(mask int) {
+	if unix.Unshare(unix.CLONE_FS) == nil {
+		unix.Umask(mask)
+	}
+}
 
 // BootID returns an ID that differs for each boot of the machine.
 func BootID() (string, error) {
@@ -39,8 +90,8 @@ func MarkForks() (mark ForkMark) {
 // than that, the PIDs may have gone round.
 const maxPIDSpan = 8192
 
-// listBetween returns at least the processes that were created between two marks. Linux tries just
-// the PIDs between them where it can; macOS has no cheaper way than to list all.
+// listBetween tries only the PIDs that were assigned between two marks, so that older processes
+// cost nothing. It lists all processes if the PIDs may have wrapped around.
 func listBetween(from, to ForkMark) ([]Info, error) {
 	span := to.lastPID - from.lastPID
 	if from.lastPID == 0 || span <= 0 || span > maxPIDSpan || to.forks-from.forks > maxPIDSpan {

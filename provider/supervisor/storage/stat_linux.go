@@ -6,11 +6,11 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// lookUp triggers no mount, and asks no file server.
-func lookUp(parent int, name string) (entry, error) {
+// statAt triggers no mount, and asks no file server.
+func statAt(parent int, name string) (fileStat, error) {
 	var stat unix.Statx_t
 	err := unix.Statx(parent, name, unix.AT_SYMLINK_NOFOLLOW|unix.AT_NO_AUTOMOUNT|unix.AT_STATX_DONT_SYNC, unix.STATX_BASIC_STATS, &stat)
-	return entry{
+	return fileStat{
 		id:         fileID{unix.Mkdev(stat.Dev_major, stat.Dev_minor), stat.Ino},
 		blocks:     int64(stat.Blocks),
 		isDir:      stat.Mode&unix.S_IFMT == unix.S_IFDIR,
@@ -21,9 +21,9 @@ func lookUp(parent int, name string) (entry, error) {
 	}, err
 }
 
-// unlock makes a folder of this user's listable, as a pod that has the same user could hide
+// makeListable makes a directory of this user's listable, as a pod that has the same user could hide
 // its files from the walk. restore puts the mode back, unless the pod has set another since.
-func unlock(parent int, name string) (restore func()) {
+func makeListable(parent int, name string) (restore func()) {
 	fd, err := unix.Openat(parent, name, unix.O_PATH|unix.O_DIRECTORY|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return func() {}

@@ -5,9 +5,43 @@ import (
 	"os"
 	"strings"
 	"syscall"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 )
+
+// HasSubreaper says whether BecomeSubreaper has any effect on this system.
+const HasSubreaper = false
+
+// Executable names the binary's file, which after an upgrade is the new version.
+func Executable() (string, error) { return os.Executable() }
+
+// SetName does nothing on macOS.
+func SetName() {}
+
+// BecomeSubreaper does nothing on macOS.
+func BecomeSubreaper() error { return nil }
+
+// DieWithParent does nothing on macOS.
+func DieWithParent(*syscall.SysProcAttr) {}
+
+// ForbidDumps has nothing to do: macOS has no core handlers.
+func ForbidDumps() error { return nil }
+
+// SetParentDeathSignal does nothing on macOS.
+func SetParentDeathSignal(syscall.Signal) error { return nil }
+
+// prepareThread clears the calling thread's signal mask. macOS cannot deny new privileges.
+func prepareThread(bool) error {
+	const setMask = 3
+	var none uint32
+	if _, _, errno := syscall.RawSyscall(syscall.SYS___PTHREAD_SIGMASK, setMask, uintptr(unsafe.Pointer(&none)), 0); errno != 0 {
+		return os.NewSyscallError("clear the signal mask", errno)
+	}
+	return nil
+}
+
+func setThreadUmask(int) {}
 
 // BootID returns an ID that differs for each boot of the machine.
 func BootID() (string, error) { return unix.Sysctl("kern.bootsessionuuid") }
@@ -15,8 +49,7 @@ func BootID() (string, error) { return unix.Sysctl("kern.bootsessionuuid") }
 // MarkForks returns a mark that precedes every process created from now on.
 func MarkForks() ForkMark { return ForkMark{} }
 
-// listBetween returns at least the processes that were created between two marks. Linux tries just
-// the PIDs between them where it can; macOS has no cheaper way than to list all.
+// listBetween lists all processes, because macOS has no cheaper way to find the new ones.
 func listBetween(_, _ ForkMark) ([]Info, error) { return List() }
 
 // List returns every process.
@@ -60,8 +93,7 @@ func describe(proc *unix.KinfoProc) Info {
 	}
 }
 
-// environment returns a process's variables, or none if it has ended or may not be read. Linux
-// shows none during execve, so that is waited out. On macOS the result includes the arguments.
+// environment also returns the arguments. It is empty if the process has ended or may not be read.
 func environment(pid int) []string {
 	const argumentCountSize = 4
 	raw, err := unix.SysctlRaw("kern.procargs2", pid)
