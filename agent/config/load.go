@@ -128,7 +128,7 @@ func parse(kinds []provider.Kind, environ map[string]string) (*Config, error) {
 
 func (c *Config) requireProviderSettings() {
 	for _, name := range c.ProviderVariables {
-		if v := c.Loader.Variable(name); v.Required && v.Given == "" && v.Default == "" {
+		if c.Loader.Variable(name).Missing() {
 			c.Loader.Refuse(name, "the %s provider needs it", c.Provider)
 		}
 	}

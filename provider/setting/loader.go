@@ -34,6 +34,11 @@ func Parse(environ map[string]string, settings any) error {
 		return err
 	}
 	l.Parse()
+	for _, v := range l.Variables {
+		if v.Missing() {
+			v.refuse(errors.New("it is required"))
+		}
+	}
 	var problems []error
 	for _, mistake := range l.Mistakes() {
 		problems = append(problems, errors.New(mistake))

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"reflect"
+	"strconv"
 	"strings"
 	"time"
 
@@ -27,7 +28,7 @@ func (l *Loader) Parse() {
 		}
 		value, err := parseAs(v.field, text)
 		if err != nil {
-			v.refuse(err)
+			v.refuse(withoutValue(err, v))
 			continue
 		}
 		for _, target := range v.targets {
@@ -35,6 +36,17 @@ func (l *Loader) Parse() {
 		}
 		v.refuse(checkRange(v.field, value))
 	}
+}
+
+// withoutValue replaces a parser's error if it quotes what may be a secret.
+func withoutValue(err error, v *Variable) error {
+	// This one may quote a single item of a list.
+	_, quotesNumber := errors.AsType[*strconv.NumError](err)
+	quotesValue := strings.Contains(err.Error(), v.Given) && (v.Secret || hidePasswords(v.Given) != v.Given)
+	if v.Given != "" && quotesValue || v.Secret && quotesNumber {
+		return errors.New("not a valid value")
+	}
+	return err
 }
 
 // take finds the operator's text, under either of the variable's names.

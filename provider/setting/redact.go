@@ -44,3 +44,8 @@ func looksLikeContent(value string) bool {
 func HideTokens(text string) string {
 	return regexp.MustCompile(`(?i)\b`+tokenPattern+`\b`).ReplaceAllString(text, "$1.***")
 }
+
+// hidePasswords masks the user and password of each URL in the text.
+func hidePasswords(text string) string {
+	return regexp.MustCompile(`://[^/@]*@`).ReplaceAllString(text, "://***@")
+}

@@ -78,6 +78,14 @@ func variablesOf(section string, group reflect.Value) ([]*Variable, error) {
 		case option != "" && option != "required":
 			return nil, fmt.Errorf("%s has the option %q, but the only one is \"required\"", name, option)
 		}
+		for _, bound := range []string{"min", "max"} {
+			if tag(bound) == "" {
+				continue
+			}
+			if _, err := parseAs(field, tag(bound)); err != nil {
+				return nil, fmt.Errorf("the %s of %s, %q: %w", bound, name, tag(bound), err)
+			}
+		}
 		v := &Variable{
 			Section: section, Name: name, Alias: tag("alias"), Meaning: tag("doc"), Allowed: allowed(field),
 			Default: tag("envDefault"), DefaultNote: cmp.Or(tag("default"), option),
@@ -131,18 +139,19 @@ func allowed(field reflect.StructField) string {
 	return "any text"
 }
 
-// refuse keeps the first problem, without any secret that a parser's error may quote.
+// refuse keeps the first problem, without any token that a parser's error may quote.
 func (v *Variable) refuse(err error) {
 	if v.Problem != nil || err == nil {
 		return
 	}
 	v.Problem = err
-	if v.Secret && len(v.Given) > 3 && strings.Contains(err.Error(), v.Given) {
-		v.Problem = errors.New("not a valid value")
-	} else if text := HideTokens(err.Error()); text != err.Error() {
+	if text := HideTokens(err.Error()); text != err.Error() {
 		v.Problem = errors.New(text)
 	}
 }
+
+// Missing reports whether the variable is required and has no value.
+func (v *Variable) Missing() bool { return v.Required && v.Given == "" && v.Default == "" }
 
 // Quoted returns the operator's text for a message, without what may be a secret.
 func (v *Variable) Quoted() string {
@@ -162,7 +171,7 @@ func (v *Variable) Value() string {
 	case v.Secret:
 		return Hidden
 	}
-	return HideTokens(format(v.targets[max(set, 0)]))
+	return HideTokens(hidePasswords(format(v.targets[max(set, 0)])))
 }
 
 func format(value reflect.Value) string {
