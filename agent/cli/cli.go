@@ -15,6 +15,7 @@ import (
 	"os"
 	"path/filepath"
 	"runtime/debug"
+	"strings"
 
 	"github.com/caarlos0/env/v10"
 	"github.com/urfave/cli/v2"
@@ -66,6 +67,10 @@ func (p Program) Run(args []string, environ map[string]string, stdout, stderr io
 	app := in.newApp()
 	if err := checkKinds(p.Kinds, app); err != nil {
 		return in.report(fmt.Errorf("this program is built wrongly: %w", err))
+	}
+	if advice := adviseOnUpstreamFlags(args[1:]); advice != nil {
+		fmt.Fprintf(stderr, "%s: settings are environment variables, not flags. In place of virtual-kubelet's:\n  %s\n", p.Name, strings.Join(advice, "\n  "))
+		return exitUsage
 	}
 	if err := app.Run(args); err != nil {
 		fmt.Fprintf(stderr, "%s: %v\nRun '%s help' for the commands.\n", p.Name, err, p.Name)
