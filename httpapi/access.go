@@ -4,13 +4,17 @@ import (
 	"cmp"
 	"context"
 	"net/http"
-	"time"
 
-	"k8s.io/apiserver/pkg/authentication/user"
-	"k8s.io/apiserver/pkg/authorization/authorizer"
+	authenticationv1 "k8s.io/api/authentication/v1"
+	authorizationv1 "k8s.io/api/authorization/v1"
 )
 
-const authorizeTimeout = 10 * time.Second
+// Auth decides who a client of the kubelet API is, and what it may do. Its calls have a time limit.
+type Auth interface {
+	// Authenticate returns nil for an unknown client, and removes any token from the request.
+	Authenticate(*http.Request) (*authenticationv1.UserInfo, error)
+	Authorize(context.Context, *authenticationv1.UserInfo, authorizationv1.ResourceAttributes) (allowed bool, err error)
+}
 
 // access is the permission on this Node that a route needs.
 type access struct {
@@ -26,44 +30,34 @@ type userKey struct{}
 
 func (k *kubelet) authenticated(next http.Handler) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		response, ok, err := k.Authenticator.AuthenticateRequest(r)
+		user, err := k.Auth.Authenticate(r)
 		if err != nil {
-			k.Log.WarnContext(r.Context(), "kubelet API client not authenticated", "client", r.RemoteAddr, "error", err)
+			k.Log.WarnContext(r.Context(), "kubelet API client not authenticated", "address", r.RemoteAddr, "error", err)
 		}
-		if err != nil || !ok {
+		if err != nil || user == nil {
 			k.refuse(w, r, refusef(http.StatusUnauthorized, "Unauthorized"))
 			return
 		}
-		r.Header.Del("Authorization") // the streaming library quotes headers in its errors
-		next.ServeHTTP(w, r.WithContext(context.WithValue(r.Context(), userKey{}, response.User)))
+		next.ServeHTTP(w, r.WithContext(context.WithValue(r.Context(), userKey{}, user)))
 	})
 }
 
 func (k *kubelet) authorize(r *http.Request, need access) error {
-	ctx, cancel := context.WithTimeout(r.Context(), authorizeTimeout)
-	defer cancel()
-	who := ctx.Value(userKey{}).(user.Info)
+	user := r.Context().Value(userKey{}).(*authenticationv1.UserInfo)
 	verb := cmp.Or(need.verb, verbOf(r.Method))
 	for _, subresource := range need.subresources {
-		decision, _, err := k.Authorizer.Authorize(ctx, authorizer.AttributesRecord{
-			User:            who,
-			Verb:            verb,
-			APIVersion:      "v1",
-			Resource:        "nodes",
-			Subresource:     subresource,
-			Name:            k.NodeName,
-			ResourceRequest: true,
-			Path:            r.URL.Path,
+		allowed, err := k.Auth.Authorize(r.Context(), user, authorizationv1.ResourceAttributes{
+			Verb: verb, Version: "v1", Resource: "nodes", Subresource: subresource, Name: k.NodeName,
 		})
 		if err != nil {
 			k.logFailure(r, err)
-			return refusef(http.StatusInternalServerError, "Authorization error (user=%s, verb=%s, resource=nodes, subresource=%s)", who.GetName(), verb, subresource)
+			return refusef(http.StatusInternalServerError, "Authorization error (user=%s, verb=%s, resource=nodes, subresource=%s)", user.Username, verb, subresource)
 		}
-		if decision == authorizer.DecisionAllow {
+		if allowed {
 			return nil
 		}
 	}
-	return refusef(http.StatusForbidden, "Forbidden (user=%s, verb=%s, resource=nodes, subresource(s)=%v)", who.GetName(), verb, need.subresources)
+	return refusef(http.StatusForbidden, "Forbidden (user=%s, verb=%s, resource=nodes, subresource(s)=%v)", user.Username, verb, need.subresources)
 }
 
 func verbOf(method string) string {

@@ -15,12 +15,11 @@ import (
 	"time"
 
 	"go.uber.org/goleak"
+	authenticationv1 "k8s.io/api/authentication/v1"
+	authorizationv1 "k8s.io/api/authorization/v1"
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
-	"k8s.io/apiserver/pkg/authentication/authenticator"
-	"k8s.io/apiserver/pkg/authentication/user"
-	"k8s.io/apiserver/pkg/authorization/authorizer"
 	"k8s.io/client-go/rest"
 	stats "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
 
@@ -88,24 +87,26 @@ func (p onePod) Pod(namespace, name string) (*v1.Pod, bool) {
 	return pod, namespace == pod.Namespace && name == pod.Name
 }
 
-// A token is its user's name, which is "admin" or the one "verb:subresource" allowed.
-func authenticate(r *http.Request) (*authenticator.Response, bool, error) {
+// namesAreTokens takes a token for its user's name, which is "admin" or the one "verb:subresource" allowed.
+type namesAreTokens struct{}
+
+func (namesAreTokens) Authenticate(r *http.Request) (*authenticationv1.UserInfo, error) {
 	name, ok := strings.CutPrefix(r.Header.Get("Authorization"), "Bearer ")
+	r.Header.Del("Authorization")
 	if len(r.TLS.PeerCertificates) > 0 {
 		name, ok = r.TLS.PeerCertificates[0].Subject.CommonName, true
 	}
-	return &authenticator.Response{User: &user.DefaultInfo{Name: name}}, ok, nil
+	if !ok {
+		return nil, nil
+	}
+	return &authenticationv1.UserInfo{Username: name}, nil
 }
 
-func authorize(_ context.Context, a authorizer.Attributes) (authorizer.Decision, string, error) {
-	name := a.GetUser().GetName()
-	if name == "unlucky" {
-		return authorizer.DecisionAllow, "", io.ErrUnexpectedEOF
+func (namesAreTokens) Authorize(_ context.Context, user *authenticationv1.UserInfo, a authorizationv1.ResourceAttributes) (bool, error) {
+	if user.Username == "unlucky" {
+		return true, io.ErrUnexpectedEOF
 	}
-	if a.GetResource() == "nodes" && a.GetName() == "node-1" && (name == "admin" || name == a.GetVerb()+":"+a.GetSubresource()) {
-		return authorizer.DecisionAllow, "", nil
-	}
-	return authorizer.DecisionNoOpinion, "", nil
+	return a.Resource == "nodes" && a.Name == "node-1" && (user.Username == "admin" || user.Username == a.Verb+":"+a.Subresource), nil
 }
 
 type node struct {
@@ -126,12 +127,11 @@ func startNode(t *testing.T, p provider.Provider) *node {
 	go func() {
 		served <- httpapi.ServeKubelet(ctx, listener, httpapi.KubeletOptions{
 			NodeName: "node-1", Provider: p, Pods: onePod{},
-			Authenticator: authenticator.RequestFunc(authenticate),
-			Authorizer:    authorizer.AuthorizerFunc(authorize),
-			Certificate:   func(*tls.ClientHelloInfo) (*tls.Certificate, error) { return cert, nil },
-			Health:        &httpapi.Health{},
-			Config:        []byte("{}"),
-			Log:           slog.New(slog.DiscardHandler),
+			Auth:        namesAreTokens{},
+			Certificate: func(*tls.ClientHelloInfo) (*tls.Certificate, error) { return cert, nil },
+			Health:      &httpapi.Health{},
+			Config:      []byte("{}"),
+			Log:         slog.New(slog.DiscardHandler),
 		})
 	}()
 	n := &node{T: t, config: &rest.Config{Host: "https://" + listener.Addr().String(), BearerToken: "admin"}}

@@ -13,8 +13,6 @@ import (
 
 	"golang.org/x/sync/semaphore"
 	v1 "k8s.io/api/core/v1"
-	"k8s.io/apiserver/pkg/authentication/authenticator"
-	"k8s.io/apiserver/pkg/authorization/authorizer"
 
 	"github.com/vkubelet/vkubelet/provider"
 )
@@ -34,11 +32,10 @@ type Pods interface {
 
 // KubeletOptions is what the kubelet API stands on. Every field is required.
 type KubeletOptions struct {
-	NodeName      string
-	Provider      provider.Provider
-	Pods          Pods
-	Authenticator authenticator.Request
-	Authorizer    authorizer.Authorizer
+	NodeName string
+	Provider provider.Provider
+	Pods     Pods
+	Auth     Auth
 	// Certificate is asked at each handshake, so that the certificate can change.
 	Certificate func(*tls.ClientHelloInfo) (*tls.Certificate, error)
 	Health      *Health
@@ -69,7 +66,7 @@ func ServeKubelet(ctx context.Context, listener net.Listener, opts KubeletOption
 	server := newServer(ctx, k.authenticated(k.routes()), opts.Log)
 	server.TLSConfig = &tls.Config{
 		MinVersion:     tls.VersionTLS12,
-		ClientAuth:     tls.RequestClientCert, // the authenticator verifies it
+		ClientAuth:     tls.RequestClientCert, // Auth verifies it
 		GetCertificate: opts.Certificate,
 	}
 	return serveUntil(ctx, server,

@@ -19,7 +19,6 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	utilversion "k8s.io/apimachinery/pkg/util/version"
 	"k8s.io/apimachinery/pkg/version"
-	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
 )
 
@@ -38,12 +37,12 @@ type ClientOptions struct {
 // that has been silent for 30 seconds and drops it 15 seconds later, so no watch
 // waits for ever on a dead one.
 type Client struct {
-	kubernetes.Interface
+	*Groups
 	// Heartbeat is for the Node and its Lease. No rate limit makes its requests
 	// wait behind those of pods, and each has a time limit, so it cannot watch.
-	Heartbeat kubernetes.Interface
+	Heartbeat *Groups
 	// ManyHeartbeats is Heartbeat for many Nodes, whose requests take turns.
-	ManyHeartbeats kubernetes.Interface
+	ManyHeartbeats *Groups
 	URL            *url.URL
 	Credentials    *Credentials
 }
@@ -68,17 +67,17 @@ func NewClient(creds *Credentials, opts ClientOptions) (*Client, error) {
 	if client.URL, _, err = rest.DefaultServerUrlFor(config); err != nil {
 		return nil, err
 	}
-	if client.Interface, err = kubernetes.NewForConfigAndClient(config, &http.Client{Transport: transport}); err != nil {
+	if client.Groups, err = newGroups(*config, &http.Client{Transport: transport}); err != nil {
 		return nil, err
 	}
-	if client.Heartbeat, err = kubernetes.NewForConfigAndClient(heartbeat, &http.Client{Transport: transport, Timeout: heartbeatTimeout}); err != nil {
+	if client.Heartbeat, err = newGroups(*heartbeat, &http.Client{Transport: transport, Timeout: heartbeatTimeout}); err != nil {
 		return nil, err
 	}
 	if !opts.ManyNodes {
 		return &client, nil
 	}
 	heartbeat.Timeout = 0
-	if client.ManyHeartbeats, err = kubernetes.NewForConfigAndClient(heartbeat, &http.Client{Transport: newTurns(transport)}); err != nil {
+	if client.ManyHeartbeats, err = newGroups(*heartbeat, &http.Client{Transport: newTurns(transport)}); err != nil {
 		return nil, err
 	}
 	return &client, nil
@@ -125,7 +124,7 @@ func (c *Client) greet(ctx context.Context) (Server, error) {
 			local.Store(addr)
 		}
 	}})
-	body, err := c.Heartbeat.Discovery().RESTClient().Get().AbsPath("/version").
+	body, err := c.Heartbeat.CoreV1().RESTClient().Get().AbsPath("/version").
 		SetHeader("Accept", runtime.ContentTypeJSON).MaxRetries(0).Do(ctx).Raw()
 	if err != nil {
 		return Server{}, err

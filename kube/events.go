@@ -5,7 +5,6 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
-	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/kubernetes/scheme"
 	typedv1 "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/client-go/tools/record"
@@ -20,9 +19,9 @@ type Events struct {
 }
 
 // NewEvents starts the writer.
-func NewEvents(client kubernetes.Interface) *Events {
+func NewEvents(client typedv1.EventsGetter) *Events {
 	broadcaster := record.NewBroadcaster()
-	broadcaster.StartRecordingToSink(&typedv1.EventSinkImpl{Interface: client.CoreV1().Events("")})
+	broadcaster.StartRecordingToSink(&typedv1.EventSinkImpl{Interface: client.Events("")})
 	return &Events{broadcaster}
 }
 

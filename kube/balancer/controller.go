@@ -15,7 +15,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/apimachinery/pkg/util/strategicpatch"
-	"k8s.io/client-go/kubernetes"
+	discoveryv1client "k8s.io/client-go/kubernetes/typed/discovery/v1"
 	"k8s.io/client-go/tools/cache"
 	"k8s.io/client-go/util/workqueue"
 
@@ -29,9 +29,15 @@ const (
 	firstRetry, lastRetry = 50 * time.Millisecond, 15 * time.Second
 )
 
+// Client has the API groups that the gate uses.
+type Client interface {
+	kube.CoreClient
+	DiscoveryV1() discoveryv1client.DiscoveryV1Interface
+}
+
 // Options is what Run needs.
 type Options struct {
-	Client kubernetes.Interface
+	Client Client
 	// Node has the NodeLabels, for Namespace.
 	Node, Namespace string
 	// Backend is nil on a host.

@@ -10,7 +10,6 @@ import (
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
-	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/cache"
 )
@@ -24,21 +23,21 @@ type source[T runtime.Object, K metav1.Object] struct {
 	trim                func(T) K
 }
 
-func nodeSource(client kubernetes.Interface) source[*v1.Node, *member] {
+func nodeSource(client Client) source[*v1.Node, *member] {
 	return source[*v1.Node, *member]{client: client.CoreV1().RESTClient(), resource: "nodes", labels: roleLabel, example: &v1.Node{}, trim: trimNode}
 }
 
-func serviceSource(client kubernetes.Interface) source[*v1.Service, *v1.Service] {
+func serviceSource(client Client) source[*v1.Service, *v1.Service] {
 	return source[*v1.Service, *v1.Service]{client: client.CoreV1().RESTClient(), resource: "services", example: &v1.Service{}, trim: trimService}
 }
 
-func sliceSource(client kubernetes.Interface) source[*discoveryv1.EndpointSlice, *endpointSlice] {
+func sliceSource(client Client) source[*discoveryv1.EndpointSlice, *endpointSlice] {
 	return source[*discoveryv1.EndpointSlice, *endpointSlice]{
 		client: client.DiscoveryV1().RESTClient(), resource: "endpointslices", labels: "!" + v1.IsHeadlessService, example: &discoveryv1.EndpointSlice{}, trim: trimSlice,
 	}
 }
 
-func podSource(client kubernetes.Interface, node, namespace string) source[*v1.Pod, *localPod] {
+func podSource(client Client, node, namespace string) source[*v1.Pod, *localPod] {
 	return source[*v1.Pod, *localPod]{
 		client: client.CoreV1().RESTClient(), resource: "pods", namespace: namespace, fields: "spec.nodeName=" + node, example: &v1.Pod{}, trim: trimPod,
 	}

@@ -9,7 +9,8 @@ import (
 	"time"
 
 	"golang.org/x/sync/singleflight"
-	"k8s.io/client-go/kubernetes"
+
+	"github.com/vkubelet/vkubelet/kube"
 )
 
 // patience is how long a reader waits for the API server when older content would do.
@@ -19,7 +20,7 @@ const patience = 2 * time.Second
 // and watches those that a pod follows.
 type sourceCache struct {
 	ctx     context.Context
-	client  kubernetes.Interface
+	client  kube.CoreClient
 	log     *slog.Logger
 	watches sync.WaitGroup
 
@@ -47,7 +48,7 @@ type follower struct {
 	volume, container string
 }
 
-func newSourceCache(ctx context.Context, client kubernetes.Interface, log *slog.Logger) *sourceCache {
+func newSourceCache(ctx context.Context, client kube.CoreClient, log *slog.Logger) *sourceCache {
 	return &sourceCache{ctx: ctx, client: client, log: log, entries: map[source]*entry{}}
 }
 

@@ -14,15 +14,15 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
-	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/tools/cache"
 
+	"github.com/vkubelet/vkubelet/kube"
 	"github.com/vkubelet/vkubelet/provider"
 )
 
 // Options is what a Resolver needs. Every field is required, and no function may block.
 type Options struct {
-	Client kubernetes.Interface
+	Client kube.CoreClient
 	// Node returns a pod's node, never nil. Its allocatable resources stand in for
 	// limits that are not set, and its addresses give status.hostIP.
 	Node func(name string) *v1.Node

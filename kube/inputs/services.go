@@ -14,12 +14,11 @@ import (
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/labels"
-	coreinformers "k8s.io/client-go/informers/core/v1"
-	"k8s.io/client-go/kubernetes"
 	corelisters "k8s.io/client-go/listers/core/v1"
 	"k8s.io/client-go/tools/cache"
 	"k8s.io/utils/ptr"
 
+	"github.com/vkubelet/vkubelet/kube"
 	"github.com/vkubelet/vkubelet/provider"
 )
 
@@ -30,8 +29,9 @@ const apiServiceName = "kubernetes"
 // Where it has another name, as on RKE2, this is the value of its dnsLabel.
 const dnsServiceName, dnsLabel = "kube-dns", "k8s-app"
 
-func newServiceInformer(client kubernetes.Interface) cache.SharedIndexInformer {
-	return coreinformers.NewServiceInformer(client, metav1.NamespaceAll, 0, cache.Indexers{cache.NamespaceIndex: cache.MetaNamespaceIndexFunc})
+func newServiceInformer(client kube.CoreClient) cache.SharedIndexInformer {
+	services := kube.ListWatch(client, client.CoreV1().Services(metav1.NamespaceAll), "")
+	return cache.NewSharedIndexInformer(services, &v1.Service{}, 0, cache.Indexers{cache.NamespaceIndex: cache.MetaNamespaceIndexFunc})
 }
 
 // trimService keeps only what this file reads.

@@ -11,7 +11,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/watch"
-	"k8s.io/client-go/kubernetes"
+
+	"github.com/vkubelet/vkubelet/kube"
 )
 
 type sourceKind string
@@ -33,7 +34,7 @@ func (s source) notFound() error {
 	return fmt.Errorf("%s %q not found", strings.ToLower(string(s.kind)), s.name)
 }
 
-func (s source) get(ctx context.Context, client kubernetes.Interface) (*content, error) {
+func (s source) get(ctx context.Context, client kube.CoreClient) (*content, error) {
 	var object runtime.Object
 	var err error
 	if s.kind == secretKind {
@@ -50,14 +51,14 @@ func (s source) get(ctx context.Context, client kubernetes.Interface) (*content,
 	return contentOf(object), nil
 }
 
-func (s source) list(ctx context.Context, client kubernetes.Interface, opts metav1.ListOptions) (runtime.Object, error) {
+func (s source) list(ctx context.Context, client kube.CoreClient, opts metav1.ListOptions) (runtime.Object, error) {
 	if s.kind == secretKind {
 		return client.CoreV1().Secrets(s.namespace).List(ctx, opts)
 	}
 	return client.CoreV1().ConfigMaps(s.namespace).List(ctx, opts)
 }
 
-func (s source) watch(ctx context.Context, client kubernetes.Interface, opts metav1.ListOptions) (watch.Interface, error) {
+func (s source) watch(ctx context.Context, client kube.CoreClient, opts metav1.ListOptions) (watch.Interface, error) {
 	if s.kind == secretKind {
 		return client.CoreV1().Secrets(s.namespace).Watch(ctx, opts)
 	}

@@ -12,7 +12,6 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/apimachinery/pkg/watch"
-	"k8s.io/client-go/kubernetes"
 
 	"github.com/vkubelet/vkubelet/kube"
 )
@@ -28,7 +27,7 @@ const (
 // its first list may be older than what a pod has read, and it has no quick retry.
 type sourceWatch struct {
 	source source
-	client kubernetes.Interface
+	client kube.CoreClient
 	log    *slog.Logger
 	report func(*content)
 }

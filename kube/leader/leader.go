@@ -13,7 +13,7 @@ import (
 	"github.com/go-logr/logr"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/uuid"
-	"k8s.io/client-go/kubernetes"
+	coordinationv1client "k8s.io/client-go/kubernetes/typed/coordination/v1"
 	"k8s.io/client-go/tools/leaderelection"
 	"k8s.io/client-go/tools/leaderelection/resourcelock"
 	"k8s.io/klog/v2"
@@ -38,7 +38,7 @@ type Timings struct {
 // Options configure an Election.
 type Options struct {
 	// Client's requests must have a time limit.
-	Client          kubernetes.Interface
+	Client          coordinationv1client.LeasesGetter
 	Namespace, Name string
 	Timings
 	Log *slog.Logger
@@ -123,7 +123,7 @@ func (e *Election) Check() error { return *e.trouble.Load() }
 func (e *Election) lock() resourcelock.Interface {
 	return &resourcelock.LeaseLock{
 		LeaseMeta:  metav1.ObjectMeta{Namespace: e.opts.Namespace, Name: e.opts.Name},
-		Client:     e.opts.Client.CoordinationV1(),
+		Client:     e.opts.Client,
 		LockConfig: resourcelock.ResourceLockConfig{Identity: e.identity},
 	}
 }

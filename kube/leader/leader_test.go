@@ -29,7 +29,7 @@ func TestReleaseFreesOnlyThisAgentsLease(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
 				client := fake.NewSimpleClientset()
 				election := New(Options{
-					Client: client, Namespace: "ns", Name: "lead", Log: slog.New(slog.DiscardHandler),
+					Client: client.CoordinationV1(), Namespace: "ns", Name: "lead", Log: slog.New(slog.DiscardHandler),
 					Timings: Timings{LeaseDuration: 15 * time.Second, RenewDeadline: 10 * time.Second, RetryPeriod: 2 * time.Second},
 				})
 				ctx, stop := context.WithCancel(t.Context())

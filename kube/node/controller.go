@@ -15,7 +15,7 @@ import (
 	"k8s.io/apimachinery/pkg/api/equality"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/wait"
-	"k8s.io/client-go/kubernetes"
+	coordinationv1client "k8s.io/client-go/kubernetes/typed/coordination/v1"
 
 	"github.com/vkubelet/vkubelet/kube"
 	"github.com/vkubelet/vkubelet/provider"
@@ -33,11 +33,17 @@ const (
 	writeGap = 100 * time.Millisecond
 )
 
+// Client has the API groups of the Node and its Lease.
+type Client interface {
+	kube.CoreClient
+	CoordinationV1() coordinationv1client.CoordinationV1Interface
+}
+
 // Options configure a Controller.
 type Options struct {
 	Settings
 	// Client's requests must have a time limit.
-	Client kubernetes.Interface
+	Client Client
 	// Lease is false to heartbeat through the Node's status alone.
 	Lease bool
 	// Event records an event about the Node, and never blocks.

@@ -11,8 +11,9 @@ import (
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
-	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/tools/cache"
+
+	"github.com/vkubelet/vkubelet/kube"
 )
 
 // parallelSteps is how many Nodes are claimed or registered at once.
@@ -27,7 +28,7 @@ type Group struct {
 }
 
 // NewGroup makes a Controller for each of the options, of which there must be one at least.
-func NewGroup(watcher kubernetes.Interface, options []Options) *Group {
+func NewGroup(watcher kube.CoreClient, options []Options) *Group {
 	g := &Group{byName: make(map[string]*Controller, len(options))}
 	for _, opts := range options {
 		member := New(opts)
@@ -38,7 +39,7 @@ func NewGroup(watcher kubernetes.Interface, options []Options) *Group {
 		selector = fields.OneTermEqualSelector(metav1.ObjectNameField, options[0].Name)
 	}
 	_, g.informer = cache.NewInformerWithOptions(cache.InformerOptions{
-		ListerWatcher: cache.NewListWatchFromClient(watcher.CoreV1().RESTClient(), "nodes", metav1.NamespaceAll, selector),
+		ListerWatcher: kube.ListWatch(watcher, watcher.CoreV1().Nodes(), selector.String()),
 		ObjectType:    &v1.Node{},
 		Transform:     g.trim,
 		Handler: cache.ResourceEventHandlerFuncs{

@@ -38,7 +38,8 @@ func (r *leaseRunner) follow(ctx context.Context, opts Options, owner types.UID,
 		l.OwnerReferences = []metav1.OwnerReference{{APIVersion: "v1", Kind: "Node", Name: opts.Name, UID: owner}}
 		return nil
 	}
-	controller := lease.NewController(clock.RealClock{}, timedClient{opts.Client, r.progress}, opts.Name, int32(leaseDuration/time.Second),
+	client := leaseClientset{group: timedGroup{opts.Client.CoordinationV1(), r.progress}}
+	controller := lease.NewController(clock.RealClock{}, client, opts.Name, int32(leaseDuration/time.Second),
 		failed, heartbeatPeriod, opts.Name, v1.NamespaceNodeLease, setOwner)
 	stamp(&r.progress.leaseTried)
 	r.running.Go(func() { controller.Run(ctx) })
@@ -51,17 +52,16 @@ func (r *leaseRunner) stop() {
 	r.running.Wait()
 }
 
-// The types below show the outcome of the lease controller's requests, which it keeps to itself.
-
-type timedClient struct {
+// leaseClientset is for the lease controller, which asks for a whole clientset and uses only
+// this group. The embedded interface is nil.
+type leaseClientset struct {
 	kubernetes.Interface
-	progress *progress
+	group timedGroup
 }
 
-func (c timedClient) CoordinationV1() leases.CoordinationV1Interface {
-	return timedGroup{c.Interface.CoordinationV1(), c.progress}
-}
+func (c leaseClientset) CoordinationV1() leases.CoordinationV1Interface { return c.group }
 
+// timedGroup and timedLeases record when requests return, which the lease controller does not report.
 type timedGroup struct {
 	leases.CoordinationV1Interface
 	progress *progress

@@ -9,7 +9,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
-	"k8s.io/client-go/kubernetes"
+	corev1client "k8s.io/client-go/kubernetes/typed/core/v1"
 
 	"github.com/vkubelet/vkubelet/kube"
 	"github.com/vkubelet/vkubelet/provider"
@@ -17,7 +17,7 @@ import (
 
 // Journal is the provider.Journal. It uses no cache, as another agent may have written last.
 type Journal struct {
-	Client kubernetes.Interface
+	Client corev1client.PodsGetter
 }
 
 // Swap implements provider.Journal.
@@ -38,7 +38,7 @@ func (j Journal) Swap(ctx context.Context, pod *v1.Pod, old, next provider.Submi
 }
 
 func (j Journal) trySwap(ctx context.Context, pod *v1.Pod, old, next provider.Submission) (provider.Submission, error) {
-	pods := j.Client.CoreV1().Pods(pod.Namespace)
+	pods := j.Client.Pods(pod.Namespace)
 	server, err := pods.Get(ctx, pod.Name, metav1.GetOptions{})
 	if err != nil {
 		return provider.Submission{}, err

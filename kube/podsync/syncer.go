@@ -16,13 +16,13 @@ import (
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
-	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
-	"k8s.io/apimachinery/pkg/watch"
-	"k8s.io/client-go/kubernetes"
+	appsv1client "k8s.io/client-go/kubernetes/typed/apps/v1"
 	"k8s.io/client-go/tools/cache"
 	"k8s.io/client-go/util/workqueue"
+
+	"github.com/vkubelet/vkubelet/kube"
 )
 
 // Handler hears about pods, mirror pods aside. Its functions must not block.
@@ -41,9 +41,15 @@ type Handler struct {
 	StartSpan func(uid types.UID) trace.SpanContext
 }
 
+// Client has the API groups that a Syncer uses.
+type Client interface {
+	kube.CoreClient
+	AppsV1() appsv1client.AppsV1Interface
+}
+
 // Options configures a Syncer.
 type Options struct {
-	Client kubernetes.Interface
+	Client Client
 	Nodes  sets.Set[string]
 	// Namespace narrows the watch; empty means all.
 	Namespace string
@@ -76,27 +82,16 @@ func New(opts Options) *Syncer {
 		queue:    workqueue.NewTypedRateLimitingQueue(workqueue.NewTypedItemExponentialFailureRateLimiter[types.UID](firstRetry, lastRetry)),
 		refusals: workqueue.NewTypedItemExponentialFailureRateLimiter[types.UID](firstRefusedRetry, lastRefusedRetry),
 	}
-	pods := opts.Client.CoreV1().Pods(opts.Namespace)
-	source := &cache.ListWatch{
-		ListWithContextFunc: func(ctx context.Context, list metav1.ListOptions) (runtime.Object, error) {
-			return pods.List(ctx, s.onNode(list))
-		},
-		WatchFuncWithContext: func(ctx context.Context, list metav1.ListOptions) (watch.Interface, error) {
-			return pods.Watch(ctx, s.onNode(list))
-		},
-	}
-	s.informer = cache.NewSharedIndexInformer(cache.ToListWatcherWithWatchListSemantics(source, opts.Client), &v1.Pod{}, 0, nil)
+	s.informer = cache.NewSharedIndexInformer(kube.ListWatch(opts.Client, opts.Client.CoreV1().Pods(opts.Namespace), s.nodeSelector()), &v1.Pod{}, 0, nil)
 	return s
 }
 
-func (s *Syncer) onNode(list metav1.ListOptions) metav1.ListOptions {
-	// A selector cannot name several nodes, so then the others' pods are dropped here.
-	selector := fields.OneTermNotEqualSelector("spec.nodeName", "")
+func (s *Syncer) nodeSelector() string {
 	if len(s.opts.Nodes) == 1 {
-		selector = fields.OneTermEqualSelector("spec.nodeName", s.opts.Nodes.UnsortedList()[0])
+		return fields.OneTermEqualSelector("spec.nodeName", s.opts.Nodes.UnsortedList()[0]).String()
 	}
-	list.FieldSelector = selector.String()
-	return list
+	// A selector cannot name several nodes, so trim drops the pods of others.
+	return fields.OneTermNotEqualSelector("spec.nodeName", "").String()
 }
 
 func (s *Syncer) trim(object any) (any, error) {
@@ -221,7 +216,7 @@ func (s *Syncer) freshest(pod *v1.Pod) *v1.Pod {
 func (s *Syncer) Bound(ctx context.Context) (sets.Set[types.UID], error) {
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
-	list, err := s.opts.Client.CoreV1().Pods(metav1.NamespaceAll).List(ctx, s.onNode(metav1.ListOptions{}))
+	list, err := s.opts.Client.CoreV1().Pods(metav1.NamespaceAll).List(ctx, metav1.ListOptions{FieldSelector: s.nodeSelector()})
 	if err != nil {
 		return nil, fmt.Errorf("list the node's pods in all namespaces: %w", err)
 	}

@@ -12,10 +12,9 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	coreinformers "k8s.io/client-go/informers/core/v1"
-	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/tools/cache"
 
+	"github.com/vkubelet/vkubelet/kube"
 	"github.com/vkubelet/vkubelet/kube/node"
 	"github.com/vkubelet/vkubelet/provider"
 )
@@ -29,7 +28,7 @@ const (
 // Options configure a Controller.
 type Options struct {
 	Place
-	Client kubernetes.Interface
+	Client kube.CoreClient
 	Router provider.Router
 	// Report takes what the Node is to say, and never blocks.
 	Report func(node.PodNetwork)
@@ -53,7 +52,8 @@ type Controller struct {
 
 // New makes a Controller.
 func New(opts Options) (*Controller, error) {
-	c := &Controller{opts: opts, informer: coreinformers.NewNodeInformer(opts.Client, 0, nil), wake: make(chan struct{}, 1)}
+	nodes := kube.ListWatch(opts.Client, opts.Client.CoreV1().Nodes(), "")
+	c := &Controller{opts: opts, informer: cache.NewSharedIndexInformer(nodes, &v1.Node{}, 0, nil), wake: make(chan struct{}, 1)}
 	c.routing.Store(&provider.Routing{})
 	_, err := c.informer.AddEventHandler(cache.ResourceEventHandlerFuncs{
 		AddFunc: func(object any) {
