@@ -5,6 +5,8 @@ import (
 	"encoding/json"
 	"errors"
 	"log/slog"
+	"maps"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -27,6 +29,9 @@ const (
 	workers               = 4
 	requestTimeout        = 30 * time.Second
 	firstRetry, lastRetry = 50 * time.Millisecond, 15 * time.Second
+	// Each plan is followed by a pause of pauseFactor times its duration, so that a large
+	// and busy cluster costs each agent only part of one core.
+	pauseFactor, longestPause = 9, 3 * time.Second
 )
 
 // Client has the API groups that the gate uses.
@@ -49,15 +54,15 @@ type Options struct {
 type controller struct {
 	Options
 	queue    workqueue.TypedRateLimitingInterface[types.NamespacedName]
-	members  watched[*member]
+	nodes    watched[*gatedNode]
 	services watched[*v1.Service]
 	slices   watched[*endpointSlice]
 	pods     watched[*localPod]
-	// due holds this agent's steps, and is nil until the first survey.
+	// due holds this agent's steps, and is nil until the first plan.
 	due atomic.Pointer[plan]
 	// failing holds the keys whose failure has been logged.
 	failing sync.Map
-	// warned holds the last survey's warnings.
+	// warned holds the last plan's warnings.
 	warned sets.Set[string]
 }
 
@@ -72,7 +77,7 @@ func Run(ctx context.Context, opts Options) {
 	defer running.Wait()
 	defer c.queue.ShutDown()
 
-	c.members = nodeSource(c.Client).watch(ctx, c, &running, func(*member) bool { return true }, (*member).same)
+	c.nodes = nodeSource(c.Client).watch(ctx, c, &running, func(*gatedNode) bool { return true }, (*gatedNode).same)
 	c.services = serviceSource(c.Client).watch(ctx, c, &running,
 		func(s *v1.Service) bool { return concerns(s) || len(s.Spec.Ports) > 0 },
 		func(before, after *v1.Service) bool { return before.ResourceVersion == after.ResourceVersion })
@@ -83,55 +88,55 @@ func Run(ctx context.Context, opts Options) {
 	if c.Backend == nil {
 		c.pods = podSource(c.Client, c.Node, c.Namespace).watch(ctx, c, &running, func(p *localPod) bool { return len(p.sockets) > 0 }, (*localPod).same)
 	}
-	if !cache.WaitFor(ctx, "", c.members.synced, c.services.synced, c.slices.synced) {
+	if !cache.WaitFor(ctx, "", c.nodes.synced, c.services.synced, c.slices.synced) {
 		return
 	}
-	c.queue.Add(surveyKey())
+	c.queue.Add(replanKey())
 	if c.Backend != nil {
 		c.Backend.WatchMirrors(c)
 	}
 	for range workers {
-		running.Go(func() { c.work(ctx) })
+		running.Go(func() { c.runWorker(ctx) })
 	}
 	<-ctx.Done()
 }
 
-func (c *controller) work(ctx context.Context) {
+func (c *controller) runWorker(ctx context.Context) {
 	for {
 		key, quit := c.queue.Get()
 		if quit || ctx.Err() != nil {
 			return
 		}
-		if err := c.perform(ctx, key); err == nil {
+		if err := c.sync(ctx, key); err == nil {
 			c.queue.Forget(key)
 			c.failing.Delete(key)
 		} else if ctx.Err() == nil {
 			c.queue.AddRateLimited(key)
-			c.complain(key, err)
+			c.logFailure(key, err)
 		}
 		c.queue.Done(key)
 	}
 }
 
-func (c *controller) complain(key types.NamespacedName, err error) {
+func (c *controller) logFailure(key types.NamespacedName, err error) {
 	if errors.Is(err, provider.ErrAgain) || errors.Is(err, provider.ErrUnreachable) {
 		return
 	}
-	if _, told := c.failing.Swap(key, nil); told {
+	if _, logged := c.failing.Swap(key, nil); logged {
 		return
 	}
-	if key == surveyKey() {
-		c.Log.Warn("the LoadBalancer gate cannot list nodes; retrying", "err", err)
+	if key == replanKey() {
+		c.Log.Warn("the LoadBalancer gate cannot list nodes; retrying", "error", err)
 	} else {
-		c.Log.Warn("cannot serve a LoadBalancer Service; retrying", "service", key.String(), "err", err)
+		c.Log.Warn("cannot serve a LoadBalancer Service; retrying", "service", key.String(), "error", err)
 	}
 }
 
-func (c *controller) perform(ctx context.Context, key types.NamespacedName) error {
+func (c *controller) sync(ctx context.Context, key types.NamespacedName) error {
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
-	if key == surveyKey() {
-		return c.survey(ctx)
+	if key == replanKey() {
+		return c.replan(ctx)
 	}
 	due := c.due.Load()
 	if due == nil {
@@ -140,14 +145,14 @@ func (c *controller) perform(ctx context.Context, key types.NamespacedName) erro
 	s, found := (*due)[key]
 	switch {
 	case !found:
-		return c.dropStray(ctx, key)
+		return c.removeUnclaimedMirror(ctx, key)
 	case s.action == claim:
 		return c.write(ctx, s.service, s.result())
 	case !s.needsBackend():
 		if err := c.write(ctx, s.service, s.result()); err != nil {
 			return err
 		}
-		return c.dropStray(ctx, key)
+		return c.removeUnclaimedMirror(ctx, key)
 	case c.Backend == nil:
 		return nil // the node had another provider when it made the claim
 	case s.action == mirror:
@@ -156,8 +161,8 @@ func (c *controller) perform(ctx context.Context, key types.NamespacedName) erro
 	return c.release(ctx, s.service)
 }
 
-// write changes a Service unless another has, which the watch is then about to tell. Only
-// the write that changes the condition sends an event, so none comes twice.
+// write ignores a conflict, since the watch then brings the newer Service. Only the write
+// that changes the condition records an event, so no event is recorded twice.
 func (c *controller) write(ctx context.Context, before, after *v1.Service) error {
 	if equality.Semantic.DeepEqual(before, after) {
 		return nil
@@ -188,4 +193,69 @@ func conditionalPatch(before, after *v1.Service) ([]byte, error) {
 		return nil, err
 	}
 	return strategicpatch.CreateTwoWayMergePatch(from, to, &v1.Service{})
+}
+
+// replanKey is the queue's key for making a new plan. One Service's addresses can depend on any other.
+func replanKey() types.NamespacedName { return types.NamespacedName{} }
+
+// replan queues the steps that are new, and records events for the warnings that are new.
+func (c *controller) replan(ctx context.Context) error {
+	began := time.Now()
+	v := newView(c.nodes.all(), c.services.all(), c.slices.all())
+	v.ipvs = c.Backend == nil && hostUsesIPVS()
+	due := v.plan().dueFrom(c.Node, c.Namespace)
+	warnings := v.warningsFrom(c.Node, c.Namespace, c.pods.all())
+	pause := min(pauseFactor*time.Since(began), longestPause)
+	defer kube.Sleep(ctx, pause)
+
+	var before plan
+	if last := c.due.Load(); last != nil {
+		before = *last
+	}
+	newWarnings := maps.Clone(warnings)
+	maps.DeleteFunc(newWarnings, func(id string, _ warning) bool { return c.warned.Has(id) })
+	dependsOnNodes := len(newWarnings) > 0
+	for key, s := range due {
+		dependsOnNodes = dependsOnNodes || !s.needsBackend() && !s.same(before[key])
+	}
+	if dependsOnNodes {
+		if err := c.confirmNodes(ctx, v.nodes); err != nil {
+			return err
+		}
+	}
+	c.due.Store(&due)
+	c.enqueue(before, due)
+	c.warned = sets.KeySet(warnings)
+	for _, w := range newWarnings {
+		c.Event(w.service, v1.EventTypeWarning, string(w.reason), "the Service "+w.problem+"; "+w.remedy)
+	}
+	return nil
+}
+
+// confirmNodes asks the server, because an agent whose watch of Nodes lags could take
+// itself for the writer, and undo the real one's work.
+func (c *controller) confirmNodes(ctx context.Context, watched []*gatedNode) error {
+	nodes, err := nodeSource(c.Client).list(ctx)
+	if err == nil && !slices.EqualFunc(watched, sortNodes(nodes), (*gatedNode).same) {
+		return provider.ErrAgain
+	}
+	return err
+}
+
+func (c *controller) enqueue(before, due plan) {
+	for key, s := range due {
+		switch last := before[key]; {
+		case s.same(last):
+		case s.needsBackend() && s.sameDesiredState(last):
+			// This is usually the result of our own write, which must not cut a failure's back-off short.
+			c.queue.AddRateLimited(key)
+		default:
+			c.queue.Add(key)
+		}
+	}
+	for key, s := range before {
+		if _, kept := due[key]; !kept && s.action != publish {
+			c.queue.Add(key) // it may have left a mirror
+		}
+	}
 }

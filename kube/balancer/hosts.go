@@ -1,7 +1,9 @@
 package balancer
 
 import (
+	"cmp"
 	"fmt"
+	"net"
 	"net/netip"
 	"slices"
 
@@ -10,119 +12,120 @@ import (
 	"k8s.io/apimachinery/pkg/util/sets"
 )
 
-// seat is a node's address at which a Service could be published.
-type seat struct {
-	node    *member
-	address netip.Addr
+// nodeAddress is an address at which a Service could be published.
+type nodeAddress struct {
+	node *gatedNode
+	ip   netip.Addr
 }
 
-// host decides the status of the Services that no node mirrors, which come oldest first.
-func (v view) host(services []*v1.Service) map[types.NamespacedName]outcome {
-	outcomes := map[types.NamespacedName]outcome{}
-	taken := v.takenPorts(services)
-	var bids []*bid
+// hostStatuses decides the status of the Services that no node mirrors, which come oldest first.
+func (v view) hostStatuses(services []*v1.Service) map[types.NamespacedName]serviceStatus {
+	statuses := map[types.NamespacedName]serviceStatus{}
+	reserved := v.reservedPorts(services)
+	var requests []*portRequest
 	for _, service := range services {
-		seats, refusal := v.seats(service)
+		candidates, refusal := v.nodeAddresses(service)
 		if refusal != nil {
-			outcomes[keyOf(service)] = *refusal
+			statuses[keyOf(service)] = *refusal
 			continue
 		}
-		b := &bid{service: service, addresses: sets.New[string]()}
-		for _, s := range seats {
-			switch obstacle := taken.obstacle(service, s.address); {
-			case obstacle == "":
-				b.seats = append(b.seats, s)
-				b.addresses.Insert(s.address.String())
-			case b.obstacle == "":
-				b.obstacle = obstacle
+		r := &portRequest{service: service, ips: sets.New[string]()}
+		for _, address := range candidates {
+			if why := reserved.conflict(service, address.ip); why != "" {
+				r.leftOut = cmp.Or(r.leftOut, why)
+				continue
 			}
+			r.nodeAddresses = append(r.nodeAddresses, address)
+			r.ips.Insert(address.ip.String())
 		}
-		if len(b.seats) == 0 {
-			outcomes[keyOf(service)] = outcome{reason: portInUse, message: b.obstacle}
+		if len(r.nodeAddresses) == 0 {
+			statuses[keyOf(service)] = serviceStatus{reason: portInUse, message: r.leftOut}
 			continue
 		}
-		bids = append(bids, b)
+		requests = append(requests, r)
 	}
-	lost := settle(bids)
-	for _, b := range bids {
-		if why, beaten := lost[b]; beaten {
-			outcomes[keyOf(b.service)] = outcome{reason: portInUse, message: why}
-		} else {
-			o := v.award(b)
-			o.message += b.title()
-			outcomes[keyOf(b.service)] = o
+	refused := resolveConflicts(requests)
+	for _, r := range requests {
+		status := serviceStatus{reason: portInUse, message: refused[r]}
+		if refused[r] == "" {
+			status = v.grantedStatus(r)
+			status.message += "; it holds " + describePorts(r.service)
+			status.held = requestedPorts(r.service)
 		}
+		statuses[keyOf(r.service)] = status
 	}
-	return outcomes
+	return statuses
 }
 
-// seats takes in nodes that are not Ready, so that who has a port does not change with their health.
-func (v view) seats(service *v1.Service) ([]seat, *outcome) {
+// nodeAddresses includes nodes that are not Ready, so that a port does not change hands with their health.
+func (v view) nodeAddresses(service *v1.Service) ([]nodeAddress, *serviceStatus) {
 	hosts, remotes := v.serving(service.Namespace)
-	if len(hosts) == 0 && slices.ContainsFunc(remotes, func(m *member) bool { return m.ready }) {
-		return nil, &outcome{reason: noEndpoints, message: "waiting for the Service to have a pod on a Ready node with the LoadBalancer gate"}
+	if len(hosts) == 0 && slices.ContainsFunc(remotes, func(m *gatedNode) bool { return m.ready }) {
+		return nil, &serviceStatus{reason: noEndpoints, message: "waiting for the Service to have a pod on a Ready node with the LoadBalancer gate"}
 	}
-	// A link may be left over, so it takes no Service's ports away. One that is missing may be
-	// yet to come, as after a boot, so a refusal lasts.
-	if reason(conditionOf(service).Reason) == ipvsMode || v.ipvs && !hasTitle(service) {
-		return nil, &outcome{reason: ipvsMode, message: "kube-proxy is in IPVS mode, in which publishing a node's address cuts the other nodes off from it; " +
+	// The link may be left over from an earlier mode, so it takes no Service's ports away.
+	// It may also appear late, as after a boot, so a refusal is permanent.
+	last := reason(conditionOf(service).Reason)
+	holdsPorts := grantedPorts(service) != 0 || slices.Contains([]reason{published, addressLeftOut}, last)
+	if last == ipvsMode || v.ipvs && !holdsPorts {
+		return nil, &serviceStatus{reason: ipvsMode, message: "kube-proxy is in IPVS mode, in which publishing a node's address cuts the other nodes off from it; " +
 			"change the mode, delete the link " + ipvsLink + " on each node, and create the Service again"}
 	}
-	var seats []seat
+	var addresses []nodeAddress
 	for _, host := range hosts {
 		for _, address := range host.addresses {
 			if !host.excluded && slices.Contains(service.Spec.IPFamilies, familyOf(address)) {
-				seats = append(seats, seat{host, address})
+				addresses = append(addresses, nodeAddress{host, address})
 			}
 		}
 	}
-	if len(seats) == 0 {
-		return nil, &outcome{reason: noNodes, message: fmt.Sprintf(
+	if len(addresses) == 0 {
+		return nil, &serviceStatus{reason: noNodes, message: fmt.Sprintf(
 			"no node that serves this namespace with the LoadBalancer gate has an address to give in the families %v", service.Spec.IPFamilies)}
 	}
 	if asked := service.Spec.LoadBalancerIP; asked != "" {
 		wanted, _ := netip.ParseAddr(asked) // what is no address matches none
-		if seats = slices.DeleteFunc(seats, func(s seat) bool { return s.address != wanted }); len(seats) == 0 {
-			return nil, &outcome{reason: unknownAddress, message: fmt.Sprintf("spec.loadBalancerIP %.60q is not the address of a node that can serve this Service", asked)}
+		if addresses = slices.DeleteFunc(addresses, func(a nodeAddress) bool { return a.ip != wanted }); len(addresses) == 0 {
+			return nil, &serviceStatus{reason: unknownAddress, message: fmt.Sprintf("spec.loadBalancerIP %.60q is not the address of a node that can serve this Service", asked)}
 		}
 	}
-	return seats, nil
+	return addresses, nil
 }
 
-// award publishes a Service whose ports are its own.
-func (v view) award(b *bid) outcome {
-	seats := slices.DeleteFunc(slices.Clone(b.seats), func(s seat) bool { return !s.node.ready })
-	if len(seats) == 0 {
-		return outcome{reason: noNodes, message: "no node that can serve this Service is Ready"}
+// grantedStatus publishes a Service whose ports are granted.
+func (v view) grantedStatus(r *portRequest) serviceStatus {
+	addresses := slices.DeleteFunc(slices.Clone(r.nodeAddresses), func(a nodeAddress) bool { return !a.node.ready })
+	if len(addresses) == 0 {
+		return serviceStatus{reason: noNodes, message: "no node that can serve this Service is Ready"}
 	}
-	if b.service.Spec.ExternalTrafficPolicy == v1.ServiceExternalTrafficPolicyLocal {
-		if seats = v.withEndpoints(b.service, seats); len(seats) == 0 {
-			return outcome{reason: noEndpoints, message: "externalTrafficPolicy is Local, and no node that can serve this Service has a ready pod of it"}
+	if r.service.Spec.ExternalTrafficPolicy == v1.ServiceExternalTrafficPolicyLocal {
+		if addresses = v.withEndpoints(r.service, addresses); len(addresses) == 0 {
+			return serviceStatus{reason: noEndpoints, message: "externalTrafficPolicy is Local, and no node that can serve this Service has a ready pod of it"}
 		}
 	}
 
 	var ports []v1.PortStatus
-	for _, p := range b.service.Spec.Ports {
+	for _, p := range r.service.Spec.Ports {
 		ports = append(ports, v1.PortStatus{Port: p.Port, Protocol: p.Protocol})
 	}
-	o := outcome{reason: published, message: "published at the addresses of the nodes that serve it"}
-	if b.obstacle != "" {
-		o.reason, o.message = addressLeftOut, b.obstacle
+	o := serviceStatus{reason: published, message: "published at the addresses of the nodes that serve it"}
+	if r.leftOut != "" {
+		o = serviceStatus{reason: addressLeftOut, message: r.leftOut}
 	}
 	shown := sets.New[netip.Addr]()
-	for _, s := range seats {
-		if !shown.Has(s.address) {
-			shown.Insert(s.address)
-			// kube-proxy takes no traffic for an address in the other mode.
-			o.ingress = append(o.ingress, v1.LoadBalancerIngress{IP: s.address.String(), IPMode: new(v1.LoadBalancerIPModeVIP), Ports: ports})
+	for _, a := range addresses {
+		if !shown.Has(a.ip) {
+			shown.Insert(a.ip)
+			// kube-proxy takes no traffic for an address with ipMode Proxy.
+			o.ingress = append(o.ingress, v1.LoadBalancerIngress{IP: a.ip.String(), IPMode: new(v1.LoadBalancerIPModeVIP), Ports: ports})
 		}
 	}
 	return o
 }
 
-// withEndpoints keeps the seats with a ready endpoint. If there are none it keeps those
+// withEndpoints keeps the addresses with a ready endpoint. If there are none it keeps those
 // whose endpoints drain, as kube-proxy goes on using these.
-func (v view) withEndpoints(service *v1.Service, seats []seat) []seat {
+func (v view) withEndpoints(service *v1.Service, addresses []nodeAddress) []nodeAddress {
 	type place struct {
 		node   string
 		family v1.IPFamily
@@ -137,11 +140,20 @@ func (v view) withEndpoints(service *v1.Service, seats []seat) []seat {
 			}
 		}
 	}
-	among := func(places sets.Set[place]) []seat {
-		return slices.DeleteFunc(slices.Clone(seats), func(s seat) bool { return !places.Has(place{s.node.Name, familyOf(s.address)}) })
+	among := func(places sets.Set[place]) []nodeAddress {
+		return slices.DeleteFunc(slices.Clone(addresses), func(a nodeAddress) bool { return !places.Has(place{a.node.Name, familyOf(a.ip)}) })
 	}
 	if kept := among(ready); len(kept) > 0 {
 		return kept
 	}
 	return among(draining)
+}
+
+// ipvsLink is where kube-proxy, in IPVS mode, puts every published address that is not the host's
+// own. With ipMode Proxy it would not, but then it would carry no traffic either.
+const ipvsLink = "kube-ipvs0"
+
+func hostUsesIPVS() bool {
+	_, err := net.InterfaceByName(ipvsLink)
+	return err == nil
 }

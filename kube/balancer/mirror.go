@@ -31,21 +31,21 @@ func (c *controller) MirrorWarning(key types.NamespacedName, reason, message str
 
 func (c *controller) mirror(ctx context.Context, service *v1.Service) error {
 	remote, err := c.Backend.Mirror(ctx, service)
-	if o, news := mirrorOutcome(service, remote, err); news {
-		if err := c.write(ctx, service, withOutcome(service, o)); err != nil {
+	if o, known := mirrorStatus(service, remote, err); known {
+		if err := c.write(ctx, service, withStatus(service, o)); err != nil {
 			return err
 		}
 	}
 	return err
 }
 
-// mirrorOutcome keeps the last known addresses when the backend gives none: its load balancer needs no API server.
-func mirrorOutcome(service *v1.Service, remote *v1.LoadBalancerStatus, err error) (o outcome, news bool) {
+// mirrorStatus keeps the last known addresses when the backend gives none: its load balancer needs no API server.
+func mirrorStatus(service *v1.Service, remote *v1.LoadBalancerStatus, err error) (o serviceStatus, known bool) {
 	node, ingress := claimOf(service), service.Status.LoadBalancer.Ingress
 	if remote != nil {
 		ingress = remote.DeepCopy().Ingress
 		for i := range ingress {
-			// In the other mode this cluster's kube-proxy would take the address's traffic, for pods that it may not reach.
+			// With ipMode VIP this cluster's kube-proxy would take the address's traffic, for pods that it may not reach.
 			if ingress[i].IP != "" {
 				ingress[i].IPMode = new(v1.LoadBalancerIPModeProxy)
 			}
@@ -53,43 +53,43 @@ func mirrorOutcome(service *v1.Service, remote *v1.LoadBalancerStatus, err error
 	}
 	switch {
 	case errors.Is(err, provider.ErrAgain), errors.Is(err, provider.ErrUnreachable) && len(ingress) > 0:
-		return outcome{}, false
+		return serviceStatus{}, false
 	case err != nil:
-		return backendFault(node, ingress, err), true
+		return backendErrorStatus(node, ingress, err), true
 	case len(ingress) == 0:
 		return awaitingAddress(node), true
 	}
-	return outcome{ingress, mirrored, "published at the load balancer in the remote cluster of node " + node}, true
+	return serviceStatus{ingress: ingress, reason: mirrored, message: "published at the load balancer in the remote cluster of node " + node}, true
 }
 
-func backendFault(node string, ingress []v1.LoadBalancerIngress, err error) outcome {
+func backendErrorStatus(node string, ingress []v1.LoadBalancerIngress, err error) serviceStatus {
 	if errors.Is(err, provider.ErrUnreachable) {
 		// The error's own text varies from try to try, and each change would be a write.
-		return outcome{ingress, remoteUnreachable, "node " + node + " cannot reach its remote cluster"}
+		return serviceStatus{ingress: ingress, reason: remoteUnreachable, message: "node " + node + " cannot reach its remote cluster"}
 	}
-	return outcome{ingress, remoteError, err.Error()}
+	return serviceStatus{ingress: ingress, reason: remoteError, message: err.Error()}
 }
 
 func (c *controller) release(ctx context.Context, service *v1.Service) error {
 	gone, err := c.Backend.Unmirror(ctx, keyOf(service))
 	if gone {
-		return c.write(ctx, service, withoutMarks(service))
+		return c.write(ctx, service, cleanedUp(service))
 	}
 	if !isOurs(service) || errors.Is(err, provider.ErrAgain) {
 		return err
 	}
-	o := outcome{reason: unmirroring, message: "waiting for the remote cluster of node " + c.Node + " to remove its load balancer"}
+	o := serviceStatus{reason: unmirroring, message: "waiting for the remote cluster of node " + c.Node + " to remove its load balancer"}
 	if err != nil {
-		o = backendFault(c.Node, service.Status.LoadBalancer.Ingress, err)
+		o = backendErrorStatus(c.Node, service.Status.LoadBalancer.Ingress, err)
 	}
-	if err := c.write(ctx, service, withOutcome(service, o)); err != nil {
+	if err := c.write(ctx, service, withStatus(service, o)); err != nil {
 		return err
 	}
 	return err
 }
 
-// dropStray removes the mirror, if there is one, of a Service that this node has no claim on.
-func (c *controller) dropStray(ctx context.Context, key types.NamespacedName) error {
+// removeUnclaimedMirror removes the mirror, if there is one, of a Service that this node has no claim on.
+func (c *controller) removeUnclaimedMirror(ctx context.Context, key types.NamespacedName) error {
 	if c.Backend == nil {
 		return nil
 	}

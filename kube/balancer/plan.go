@@ -15,8 +15,8 @@ type action uint8
 const (
 	// publish writes the hosts' addresses, or why there are none.
 	publish action = iota
-	// unmark frees a Service that no node has a claim on.
-	unmark
+	// cleanUp removes our condition and finalizer from a Service that no node has a claim on.
+	cleanUp
 	claim
 	mirror
 	// release removes the mirror, and then the claim.
@@ -29,8 +29,8 @@ type step struct {
 	action  action
 	// writer is empty if no node that serves the namespace is Ready. Any agent that
 	// does may then write: all would write the same, and only one write can succeed.
-	writer  string
-	outcome outcome
+	writer string
+	status serviceStatus
 }
 
 type plan map[types.NamespacedName]step
@@ -49,23 +49,27 @@ func (v view) plan() plan {
 			hosted = append(hosted, service)
 		}
 	}
-	for key, o := range v.host(hosted) {
+	for key, o := range v.hostStatuses(hosted) {
 		s := p[key]
-		s.outcome = o
+		// With no single writer, an agent that stores no digest and this one would undo each other's writes for ever.
+		if s.writer == "" && o.held != 0 && grantedPorts(s.service) == 0 && o.message == conditionOf(s.service).Message {
+			o.held = 0
+		}
+		s.status = o
 		p[key] = s
 	}
 	return p
 }
 
 func (v view) assign(service *v1.Service) step {
-	ending := !isOurs(service) || service.DeletionTimestamp != nil
+	leaving := !isOurs(service) || service.DeletionTimestamp != nil
 	switch claimed := claimOf(service); {
-	case claimed != "" && ending:
+	case claimed != "" && leaving:
 		return step{service: service, action: release, writer: claimed}
 	case claimed != "":
 		return step{service: service, action: mirror, writer: claimed}
-	case ending:
-		return step{service: service, action: unmark, writer: v.writer(service.Namespace)}
+	case leaving:
+		return step{service: service, action: cleanUp, writer: v.writer(service.Namespace)}
 	}
 	if claimant := v.claimant(service); claimant != "" {
 		return step{service: service, action: claim, writer: claimant}
@@ -76,15 +80,15 @@ func (v view) assign(service *v1.Service) step {
 // writer is the node that looks after a namespace's unclaimed Services. Hosts come first, as only they see kube-proxy's mode.
 func (v view) writer(namespace string) string {
 	nodes := slices.Concat(v.serving(namespace))
-	if i := slices.IndexFunc(nodes, func(m *member) bool { return m.ready }); i >= 0 {
+	if i := slices.IndexFunc(nodes, func(m *gatedNode) bool { return m.ready }); i >= 0 {
 		return nodes[i].Name
 	}
 	return ""
 }
 
 // serving returns the nodes of each kind that serve the namespace, Ready or not.
-func (v view) serving(namespace string) (hosts, remotes []*member) {
-	for _, m := range v.members {
+func (v view) serving(namespace string) (hosts, remotes []*gatedNode) {
+	for _, m := range v.nodes {
 		switch {
 		case !m.serves(namespace):
 		case m.remote:
@@ -96,8 +100,8 @@ func (v view) serving(namespace string) (hosts, remotes []*member) {
 	return hosts, remotes
 }
 
-// claimant is the node that should mirror an unclaimed Service, or nothing. As a
-// claim lasts, none is made on a guess while the pods could yet go elsewhere.
+// claimant is the node that should mirror an unclaimed Service, or nothing. A claim
+// is permanent, so none is made while the pods could still be scheduled elsewhere.
 func (v view) claimant(service *v1.Service) string {
 	hosts, remotes := v.serving(service.Namespace)
 	used := sets.New[string]()
@@ -106,8 +110,8 @@ func (v view) claimant(service *v1.Service) string {
 			used.Insert(e.node)
 		}
 	}
-	hasPods := func(m *member) bool { return used.Has(m.Name) }
-	named := func(m *member) bool { return m.Name == service.Annotations[ClaimAnnotation] }
+	hasPods := func(m *gatedNode) bool { return used.Has(m.Name) }
+	named := func(m *gatedNode) bool { return m.Name == service.Annotations[ClaimAnnotation] }
 
 	fits := hasPods
 	switch {
@@ -116,9 +120,9 @@ func (v view) claimant(service *v1.Service) string {
 	case slices.ContainsFunc(hosts, hasPods):
 		return ""
 	case len(hosts) == 0 && len(remotes) == 1 && len(used) == 0:
-		fits = func(*member) bool { return true }
+		fits = func(*gatedNode) bool { return true }
 	}
-	if i := slices.IndexFunc(remotes, func(m *member) bool { return m.ready && fits(m) }); i >= 0 {
+	if i := slices.IndexFunc(remotes, func(m *gatedNode) bool { return m.ready && fits(m) }); i >= 0 {
 		return remotes[i].Name
 	}
 	return ""
@@ -132,10 +136,10 @@ func (s step) result() *v1.Service {
 	switch s.action {
 	case claim:
 		return withClaim(s.service, s.writer)
-	case unmark:
-		return withoutMarks(s.service)
+	case cleanUp:
+		return cleanedUp(s.service)
 	}
-	return dropFinalizer(withOutcome(s.service, s.outcome))
+	return dropFinalizer(withStatus(s.service, s.status))
 }
 
 func (s step) done() bool {
@@ -144,11 +148,11 @@ func (s step) done() bool {
 
 func (s step) same(other step) bool {
 	return other.service != nil && s.service.ResourceVersion == other.service.ResourceVersion && s.action == other.action &&
-		s.outcome.message == other.outcome.message && equality.Semantic.DeepEqual(s.outcome.ingress, other.outcome.ingress)
+		s.status.message == other.status.message && equality.Semantic.DeepEqual(s.status.ingress, other.status.ingress)
 }
 
-// sameWish reports whether the steps ask the same of a backend.
-func (s step) sameWish(other step) bool {
+// sameDesiredState reports whether the steps ask the same of a backend.
+func (s step) sameDesiredState(other step) bool {
 	return other.service != nil && s.action == other.action && s.service.UID == other.service.UID &&
 		maps.Equal(s.service.Annotations, other.service.Annotations) && equality.Semantic.DeepEqual(&s.service.Spec, &other.service.Spec)
 }

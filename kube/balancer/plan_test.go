@@ -187,8 +187,8 @@ func TestOnlyTheBackendsWordChangesAMirrorsAddress(t *testing.T) {
 		{&v1.LoadBalancerStatus{}, nil, "web Mirroring r"},
 	} {
 		var got string
-		if o, news := mirrorOutcome(service, tc.remote, tc.err); news {
-			got = summary(withOutcome(service, o))
+		if o, known := mirrorStatus(service, tc.remote, tc.err); known {
+			got = summary(withStatus(service, o))
 		}
 		equal(t, fmt.Sprint(tc.remote, tc.err), tc.want, got)
 	}

@@ -14,8 +14,8 @@ import (
 
 // view is the cluster as the decisions see it.
 type view struct {
-	// members are in order of name, and services oldest first.
-	members  []*member
+	// nodes are in order of name, and services oldest first.
+	nodes    []*gatedNode
 	services []*v1.Service
 	slices   map[types.NamespacedName][]*endpointSlice
 	// ipvs says that this host's kube-proxy is in that mode. No other agent knows it.
@@ -23,8 +23,8 @@ type view struct {
 }
 
 // newView sorts its arguments in place.
-func newView(members []*member, services []*v1.Service, endpointSlices []*endpointSlice) view {
-	v := view{members: sortMembers(members), services: services, slices: map[types.NamespacedName][]*endpointSlice{}}
+func newView(nodes []*gatedNode, services []*v1.Service, endpointSlices []*endpointSlice) view {
+	v := view{nodes: sortNodes(nodes), services: services, slices: map[types.NamespacedName][]*endpointSlice{}}
 	slices.SortFunc(services, byAge)
 	for _, slice := range endpointSlices {
 		v.slices[slice.service] = append(v.slices[slice.service], slice)
@@ -32,9 +32,9 @@ func newView(members []*member, services []*v1.Service, endpointSlices []*endpoi
 	return v
 }
 
-func sortMembers(members []*member) []*member {
-	slices.SortFunc(members, func(a, b *member) int { return cmp.Compare(a.Name, b.Name) })
-	return members
+func sortNodes(nodes []*gatedNode) []*gatedNode {
+	slices.SortFunc(nodes, func(a, b *gatedNode) int { return cmp.Compare(a.Name, b.Name) })
+	return nodes
 }
 
 func byAge(a, b *v1.Service) int {
@@ -45,21 +45,21 @@ func identityOf(object metav1.Object) metav1.ObjectMeta {
 	return metav1.ObjectMeta{Namespace: object.GetNamespace(), Name: object.GetName(), ResourceVersion: object.GetResourceVersion()}
 }
 
-// member is a Node whose agent has the gate on.
-type member struct {
+// gatedNode is a Node whose agent has the gate on.
+type gatedNode struct {
 	metav1.ObjectMeta
 	remote, ready, excluded bool
-	// only is the one namespace that it serves, if it is confined to one.
-	only        string
-	addresses   []netip.Addr
-	kubeletPort int32
+	// onlyNamespace is the one that it serves, or empty for all.
+	onlyNamespace string
+	addresses     []netip.Addr
+	kubeletPort   int32
 }
 
-func trimNode(node *v1.Node) *member {
+func trimNode(node *v1.Node) *gatedNode {
 	_, excluded := node.Labels[v1.LabelNodeExcludeBalancers]
-	m := &member{
+	m := &gatedNode{
 		ObjectMeta: identityOf(node), remote: node.Labels[roleLabel] == remoteRole, excluded: excluded,
-		only: node.Labels[namespaceLabel], kubeletPort: node.Status.DaemonEndpoints.KubeletEndpoint.Port,
+		onlyNamespace: node.Labels[namespaceLabel], kubeletPort: node.Status.DaemonEndpoints.KubeletEndpoint.Port,
 		ready: slices.ContainsFunc(node.Status.Conditions, func(c v1.NodeCondition) bool {
 			return c.Type == v1.NodeReady && c.Status == v1.ConditionTrue
 		}),
@@ -72,12 +72,14 @@ func trimNode(node *v1.Node) *member {
 	return m
 }
 
-func (m *member) same(other *member) bool {
+func (m *gatedNode) same(other *gatedNode) bool {
 	return m.Name == other.Name && m.remote == other.remote && m.ready == other.ready && m.excluded == other.excluded &&
-		m.only == other.only && m.kubeletPort == other.kubeletPort && slices.Equal(m.addresses, other.addresses)
+		m.onlyNamespace == other.onlyNamespace && m.kubeletPort == other.kubeletPort && slices.Equal(m.addresses, other.addresses)
 }
 
-func (m *member) serves(namespace string) bool { return m.only == "" || m.only == namespace }
+func (m *gatedNode) serves(namespace string) bool {
+	return m.onlyNamespace == "" || m.onlyNamespace == namespace
+}
 
 type endpointSlice struct {
 	metav1.ObjectMeta
@@ -126,10 +128,10 @@ func (s *endpointSlice) same(other *endpointSlice) bool {
 	return s.service == other.service && slices.Equal(s.endpoints, other.endpoints) && slices.Equal(s.listeners, other.listeners)
 }
 
-// trimService keeps, of a Service that is another's, only the ports that it may have on a node.
+// trimService keeps only the ports that a Service of another class may have on a node.
 func trimService(service *v1.Service) *v1.Service {
 	if concerns(service) {
-		service.ManagedFields = nil // a patch could take away all else that is trimmed
+		service.ManagedFields = nil // nothing else is trimmed, because patches are made from this copy
 		return service
 	}
 	trimmed := &v1.Service{ObjectMeta: identityOf(service)}

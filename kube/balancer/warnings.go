@@ -12,14 +12,14 @@ import (
 	"github.com/vkubelet/vkubelet/provider"
 )
 
-// warning is a Service's trouble that its writer cannot put in the status, for it does not know or is gone.
+// warning is a problem that is not in the Service's status, because its writer cannot see it or is gone.
 type warning struct {
 	service         *v1.Service
 	reason          reason
 	problem, remedy string
 }
 
-// localPod is a pod of the agent's own node, which are the only ones that it may read.
+// localPod is a pod of the agent's own node. It may read no others.
 type localPod struct {
 	metav1.ObjectMeta
 	// sockets are those that it has on the node.
@@ -58,14 +58,14 @@ func (p *localPod) serves(service *v1.Service) bool {
 	return p.Namespace == service.Namespace && len(selector) > 0 && labels.SelectorFromValidatedSet(selector).Matches(labels.Set(p.Labels))
 }
 
-// divertedPods tells of the node's pods that lose a port to a Service which does not lead to them.
+// divertedPods reports the node's pods that lose a port to a Service which does not lead to them.
 func (v view) divertedPods(node string, pods []*localPod) (found []warning) {
-	i := slices.IndexFunc(v.members, func(m *member) bool { return m.Name == node && !m.remote })
+	i := slices.IndexFunc(v.nodes, func(m *gatedNode) bool { return m.Name == node && !m.remote })
 	if i < 0 {
 		return nil
 	}
 	takers := map[socket]*v1.Service{}
-	for _, address := range v.members[i].addresses {
+	for _, address := range v.nodes[i].addresses {
 		text := address.String()
 		for _, service := range v.services {
 			if isOurs(service) && slices.ContainsFunc(service.Status.LoadBalancer.Ingress, func(at v1.LoadBalancerIngress) bool { return at.IP == text }) {
@@ -89,10 +89,10 @@ func (v view) divertedPods(node string, pods []*localPod) (found []warning) {
 	return found
 }
 
-// strandedClaims tells of the Services whose claimant does no work.
+// strandedClaims reports the Services whose claiming node is gone, not Ready or has the gate off.
 func (v view) strandedClaims() (found []warning) {
 	for _, service := range v.services {
-		if node := claimOf(service); node != "" && !slices.ContainsFunc(v.members, func(m *member) bool { return m.Name == node && m.remote && m.ready }) {
+		if node := claimOf(service); node != "" && !slices.ContainsFunc(v.nodes, func(m *gatedNode) bool { return m.Name == node && m.remote && m.ready }) {
 			held := "change or go"
 			if service.DeletionTimestamp != nil {
 				held = "finish its deletion"
@@ -107,7 +107,7 @@ func (v view) strandedClaims() (found []warning) {
 	return found
 }
 
-// warningsFrom returns those that a node's agent is to give, by an identity that lasts as long as the trouble.
+// warningsFrom returns the warnings that a node's agent should record, under keys that last as long as the problem.
 func (v view) warningsFrom(node, only string, pods []*localPod) map[string]warning {
 	due := map[string]warning{}
 	for _, w := range slices.Concat(v.divertedPods(node, pods), v.strandedClaims()) {

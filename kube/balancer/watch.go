@@ -14,8 +14,8 @@ import (
 	"k8s.io/client-go/tools/cache"
 )
 
-// source is a resource whose objects arrive as T and are kept as K.
-type source[T runtime.Object, K metav1.Object] struct {
+// watchedResource is a resource whose objects arrive as T and are kept as K.
+type watchedResource[T runtime.Object, K metav1.Object] struct {
 	client              rest.Interface
 	resource, namespace string
 	labels, fields      string
@@ -23,37 +23,37 @@ type source[T runtime.Object, K metav1.Object] struct {
 	trim                func(T) K
 }
 
-func nodeSource(client Client) source[*v1.Node, *member] {
-	return source[*v1.Node, *member]{client: client.CoreV1().RESTClient(), resource: "nodes", labels: roleLabel, example: &v1.Node{}, trim: trimNode}
+func nodeSource(client Client) watchedResource[*v1.Node, *gatedNode] {
+	return watchedResource[*v1.Node, *gatedNode]{client: client.CoreV1().RESTClient(), resource: "nodes", labels: roleLabel, example: &v1.Node{}, trim: trimNode}
 }
 
-func serviceSource(client Client) source[*v1.Service, *v1.Service] {
-	return source[*v1.Service, *v1.Service]{client: client.CoreV1().RESTClient(), resource: "services", example: &v1.Service{}, trim: trimService}
+func serviceSource(client Client) watchedResource[*v1.Service, *v1.Service] {
+	return watchedResource[*v1.Service, *v1.Service]{client: client.CoreV1().RESTClient(), resource: "services", example: &v1.Service{}, trim: trimService}
 }
 
-func sliceSource(client Client) source[*discoveryv1.EndpointSlice, *endpointSlice] {
-	return source[*discoveryv1.EndpointSlice, *endpointSlice]{
+func sliceSource(client Client) watchedResource[*discoveryv1.EndpointSlice, *endpointSlice] {
+	return watchedResource[*discoveryv1.EndpointSlice, *endpointSlice]{
 		client: client.DiscoveryV1().RESTClient(), resource: "endpointslices", labels: "!" + v1.IsHeadlessService, example: &discoveryv1.EndpointSlice{}, trim: trimSlice,
 	}
 }
 
-func podSource(client Client, node, namespace string) source[*v1.Pod, *localPod] {
-	return source[*v1.Pod, *localPod]{
+func podSource(client Client, node, namespace string) watchedResource[*v1.Pod, *localPod] {
+	return watchedResource[*v1.Pod, *localPod]{
 		client: client.CoreV1().RESTClient(), resource: "pods", namespace: namespace, fields: "spec.nodeName=" + node, example: &v1.Pod{}, trim: trimPod,
 	}
 }
 
-func (s source[T, K]) listWatch() *cache.ListWatch {
+func (s watchedResource[T, K]) listWatch() *cache.ListWatch {
 	return cache.NewFilteredListWatchFromClient(s.client, s.resource, s.namespace, func(options *metav1.ListOptions) {
 		options.LabelSelector, options.FieldSelector = s.labels, s.fields
 		if options.ResourceVersion == "0" {
-			options.ResourceVersion = "" // an outdated list could hide a claim, and so cost a mirror its life
+			options.ResourceVersion = "" // an outdated list could hide a claim, and its mirror would be deleted
 		}
 	})
 }
 
 // list asks the server, not a cache.
-func (s source[T, K]) list(ctx context.Context) (kept []K, err error) {
+func (s watchedResource[T, K]) list(ctx context.Context) (kept []K, err error) {
 	list, err := s.listWatch().ListWithContext(ctx, metav1.ListOptions{})
 	if err != nil {
 		return nil, err
@@ -65,18 +65,18 @@ func (s source[T, K]) list(ctx context.Context) (kept []K, err error) {
 	return kept, err
 }
 
-// watched is what a watch knows.
+// watched is an informer's cache.
 type watched[K any] struct {
 	store  cache.Store
 	synced cache.DoneChecker
 }
 
-// watch has the controller look again whenever an object that matters comes, goes, or is not the same.
-func (s source[T, K]) watch(ctx context.Context, c *controller, running *sync.WaitGroup, matters func(K) bool, same func(before, after K) bool) watched[K] {
+// watch queues a new plan whenever an object that matters is added, deleted or changed.
+func (s watchedResource[T, K]) watch(ctx context.Context, c *controller, running *sync.WaitGroup, matters func(K) bool, same func(before, after K) bool) watched[K] {
 	informer := cache.NewSharedInformer(s.listWatch(), s.example, 0)
-	tell := func(object any) {
+	notify := func(object any) {
 		if kept, known := object.(K); !known || matters(kept) {
-			c.queue.Add(surveyKey())
+			c.queue.Add(replanKey())
 		}
 	}
 	var refusedAt *string
@@ -91,15 +91,15 @@ func (s source[T, K]) watch(ctx context.Context, c *controller, running *sync.Wa
 		// An outage is for the Node's controller to report. The version moves only while the watch works.
 		if at := informer.LastSyncResourceVersion(); apierrors.IsForbidden(err) && (refusedAt == nil || *refusedAt != at) {
 			refusedAt = &at
-			c.Log.Warn("the LoadBalancer gate cannot watch "+s.resource+"; retrying", "err", err)
+			c.Log.Warn("the LoadBalancer gate cannot watch a resource; retrying", "resource", s.resource, "error", err)
 		}
 	})
 	registration, _ := informer.AddEventHandler(cache.ResourceEventHandlerFuncs{
-		AddFunc: tell, DeleteFunc: tell,
+		AddFunc: notify, DeleteFunc: notify,
 		UpdateFunc: func(before, after any) {
 			if !same(before.(K), after.(K)) {
-				tell(before)
-				tell(after)
+				notify(before)
+				notify(after)
 			}
 		},
 	})

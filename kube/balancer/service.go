@@ -1,7 +1,7 @@
 // Package balancer serves the Services of type LoadBalancer that have vkubelet's class.
 //
 // Every agent watches the same Nodes, Services and EndpointSlices, and derives from
-// them alone who writes each Service and what. Nothing else is kept or agreed on.
+// them alone who writes each Service and what. There is no election and no other state.
 package balancer
 
 import (
@@ -28,7 +28,7 @@ const (
 	namespaceLabel       = "virtual-kubelet.io/load-balancer-namespace"
 )
 
-// reason is that of a Service's condition, and of the event that tells of its change.
+// reason is the reason of a Service's condition, and of the event that reports a change of it.
 type reason string
 
 const (
@@ -79,7 +79,7 @@ func isOurs(service *v1.Service) bool {
 	return service.Spec.Type == v1.ServiceTypeLoadBalancer && ptr.Deref(service.Spec.LoadBalancerClass, "") == Class
 }
 
-// concerns is true too of a Service that has stopped being ours, until its marks are off.
+// concerns is also true of a Service that is no longer ours, until our condition and finalizer are removed.
 func concerns(service *v1.Service) bool {
 	return isOurs(service) || slices.Contains(service.Finalizers, finalizer) || conditionOf(service).Type != ""
 }
@@ -96,17 +96,18 @@ func conditionOf(service *v1.Service) metav1.Condition {
 	return ptr.Deref(meta.FindStatusCondition(service.Status.Conditions, conditionType), metav1.Condition{})
 }
 
-// outcome is what a Service's status is to say.
-type outcome struct {
+// serviceStatus is what a Service's status is to say.
+type serviceStatus struct {
 	ingress []v1.LoadBalancerIngress
 	reason  reason
 	message string
+	held    heldPorts
 }
 
-func withOutcome(service *v1.Service, o outcome) *v1.Service {
+func withStatus(service *v1.Service, o serviceStatus) *v1.Service {
 	service = service.DeepCopy()
 	service.Status.LoadBalancer.Ingress = o.ingress
-	condition := metav1.Condition{Type: conditionType, Status: metav1.ConditionFalse, Reason: string(o.reason), Message: o.message}
+	condition := metav1.Condition{Type: conditionType, Status: metav1.ConditionFalse, Reason: string(o.reason), Message: o.message, ObservedGeneration: int64(o.held)}
 	if len(o.ingress) > 0 {
 		condition.Status = metav1.ConditionTrue
 	}
@@ -115,7 +116,7 @@ func withOutcome(service *v1.Service, o outcome) *v1.Service {
 }
 
 func withClaim(service *v1.Service, node string) *v1.Service {
-	service = withOutcome(service, awaitingAddress(node))
+	service = withStatus(service, awaitingAddress(node))
 	metav1.SetMetaDataAnnotation(&service.ObjectMeta, ClaimAnnotation, node)
 	if !slices.Contains(service.Finalizers, finalizer) {
 		service.Finalizers = append(service.Finalizers, finalizer)
@@ -123,8 +124,8 @@ func withClaim(service *v1.Service, node string) *v1.Service {
 	return service
 }
 
-func awaitingAddress(node string) outcome {
-	return outcome{reason: mirroring, message: "waiting for an address from the remote cluster of node " + node}
+func awaitingAddress(node string) serviceStatus {
+	return serviceStatus{reason: mirroring, message: "waiting for an address from the remote cluster of node " + node}
 }
 
 // dropFinalizer changes its argument, which must be a copy.
@@ -133,7 +134,7 @@ func dropFinalizer(service *v1.Service) *v1.Service {
 	return service
 }
 
-func withoutMarks(service *v1.Service) *v1.Service {
+func cleanedUp(service *v1.Service) *v1.Service {
 	service = dropFinalizer(service.DeepCopy())
 	delete(service.Annotations, ClaimAnnotation)
 	meta.RemoveStatusCondition(&service.Status.Conditions, conditionType)

@@ -24,19 +24,19 @@ type socket struct {
 	port    port
 }
 
-// user is who has a socket. service, if set, may have it a second time.
-type user struct {
+// portUser is what listens on a socket. If that is a Service, it may ask for the socket itself.
+type portUser struct {
 	name    string
 	service *v1.Service
 }
 
-// takenPorts are those that no Service is given, because every kube-proxy in the
+// reservedPorts are those that no Service is given, because every kube-proxy in the
 // cluster would divert their traffic to it.
-type takenPorts map[socket]user
+type reservedPorts map[socket]portUser
 
-// takenPorts leaves out the addresses of the hosted Services, which settle shares out.
-func (v view) takenPorts(hosted []*v1.Service) takenPorts {
-	taken := takenPorts{
+// reservedPorts leaves out the addresses of the hosted Services, for which resolveConflicts decides.
+func (v view) reservedPorts(hosted []*v1.Service) reservedPorts {
+	reserved := reservedPorts{
 		{port: tcp(22)}:                    {name: "SSH"},
 		{port: tcp(10250)}:                 {name: "the kubelet API"},
 		{port: tcp(10256)}:                 {name: "kube-proxy's health check"},
@@ -46,24 +46,24 @@ func (v view) takenPorts(hosted []*v1.Service) takenPorts {
 	}
 	ours := sets.New(hosted...)
 	for _, service := range v.services {
-		taken.addService(service, ours.Has(service))
+		reserved.addService(service, ours.Has(service))
 	}
-	for _, m := range v.members {
+	for _, m := range v.nodes {
 		for _, address := range m.addresses {
-			taken[socket{address, tcp(m.kubeletPort)}] = user{name: "the kubelet API"}
+			reserved[socket{address, tcp(m.kubeletPort)}] = portUser{name: "the kubelet API"}
 		}
 	}
 	for _, slice := range v.slices[apiService()] {
 		for _, at := range slice.listeners {
-			taken[socket{at.Addr(), tcp(int32(at.Port()))}] = user{name: "the API server"}
-			taken[socket{at.Addr(), tcp(2379)}] = user{name: "etcd"}
-			taken[socket{at.Addr(), tcp(2380)}] = user{name: "etcd"}
+			reserved[socket{at.Addr(), tcp(int32(at.Port()))}] = portUser{name: "the API server"}
+			reserved[socket{at.Addr(), tcp(2379)}] = portUser{name: "etcd"}
+			reserved[socket{at.Addr(), tcp(2380)}] = portUser{name: "etcd"}
 		}
 	}
-	return taken
+	return reserved
 }
 
-func (t takenPorts) addService(service *v1.Service, hosted bool) {
+func (t reservedPorts) addService(service *v1.Service, hosted bool) {
 	if len(service.Spec.Ports) == 0 {
 		return
 	}
@@ -76,19 +76,19 @@ func (t takenPorts) addService(service *v1.Service, hosted bool) {
 	addresses, name := parseAddresses(texts), "Service "+keyOf(service).String()
 	for _, p := range service.Spec.Ports {
 		for _, address := range addresses {
-			t[socket{address, portOf(p)}] = user{name, service}
+			t[socket{address, portOf(p)}] = portUser{name, service}
 		}
 		if p.NodePort != 0 {
-			t[socket{port: port{p.NodePort, p.Protocol}}] = user{name + ", as a node port", service}
+			t[socket{port: port{p.NodePort, p.Protocol}}] = portUser{name + ", as a node port", service}
 		}
 	}
 	if number := service.Spec.HealthCheckNodePort; number != 0 {
-		t[socket{port: tcp(number)}] = user{name: "the health check of " + name}
+		t[socket{port: tcp(number)}] = portUser{name: "the health check of " + name}
 	}
 }
 
-// obstacle says why the Service cannot have the address, or nothing.
-func (t takenPorts) obstacle(service *v1.Service, address netip.Addr) string {
+// conflict says why the Service cannot have the address, or nothing.
+func (t reservedPorts) conflict(service *v1.Service, address netip.Addr) string {
 	for _, p := range service.Spec.Ports {
 		if u, found := t[socket{port: portOf(p)}]; found && u.service != service {
 			return fmt.Sprintf("port %s is kept for %s", portOf(p), u.name)

@@ -14,7 +14,7 @@ func TestItsOwnWriteDoesNotHurryAMirrorsRetry(t *testing.T) {
 		c := &controller{queue: newQueue()}
 		defer c.queue.ShutDown()
 		claimed := withClaim((&cluster{}).service("web", 80), "r")
-		refused := withOutcome(claimed, outcome{reason: remoteError, message: "request 17 is refused"})
+		refused := withStatus(claimed, serviceStatus{reason: remoteError, message: "request 17 is refused"})
 		refused.ResourceVersion = "2"
 		mended := setPorts(refused.DeepCopy(), 81)
 		mended.ResourceVersion = "3"

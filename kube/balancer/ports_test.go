@@ -84,3 +84,53 @@ func TestOlderKeepsAPortThatTwoStatusesShow(t *testing.T) {
 	c.settle(t)
 	equal(t, "the Services", []string{"older Published 10.0.0.1", "restored PortInUse (port 80/TCP is in use by Service ns/older)"}, mapped(c.services, summary))
 }
+
+// scaledToZero returns a cluster in which "holder" has port 80 and no address, and "older" has port 81 and none.
+func scaledToZero(t *testing.T) (c *cluster, older, holder *v1.Service) {
+	c = &cluster{}
+	c.host("a", "10.0.0.1")
+	older, holder = local(c.service("older", 81)), local(c.service("holder", 80))
+	c.settle(t)
+	return c, older, holder
+}
+
+func TestAHolderIsKnownWithoutItsMessage(t *testing.T) {
+	c, older, holder := scaledToZero(t)
+	holder.Status.Conditions[0].Message = "reworded"
+	older.Status.Conditions[0].Message = "; it holds 80/TCP"
+	setPorts(older, 80)
+	c.settle(t)
+	equal(t, "the Services", []string{"older PortInUse (port 80/TCP is in use by Service ns/holder)", "holder NoEndpoints"}, mapped(c.services, summary))
+}
+
+func TestAHolderKeepsItsPortAcrossAnUpgradeFromAgentsThatStoredNoDigest(t *testing.T) {
+	for _, hasAddress := range []bool{false, true} {
+		c, older, holder := scaledToZero(t)
+		setPorts(older, 80)
+		if hasAddress {
+			c.pod(holder, "a", "ready")
+		}
+		c.settle(t)
+		before := holder.DeepCopy()
+		holder.Status.Conditions[0].ObservedGeneration = 0
+		c.settle(t)
+		equal(t, "the holder", before, holder)
+		equal(t, "the older Service", portInUse, reason(conditionOf(older).Reason))
+	}
+}
+
+func TestAgentsOfTwoVersionsAgreeWhileNoNodeIsReady(t *testing.T) {
+	c, older, _ := scaledToZero(t)
+	setReady(c.nodes[0], false)
+	c.settle(t)
+	equal(t, "the digest", requestedPorts(older), grantedPorts(older))
+	older.Status.Conditions[0].ObservedGeneration = 0
+	equal(t, "a write of the digest alone", false, c.step())
+}
+
+// Statuses in clusters hold these numbers, so a change of the digest would demote every holder.
+func TestTheDigestOfPortsIsStable(t *testing.T) {
+	service := (&cluster{}).service("web", 80, 443)
+	service.Spec.LoadBalancerIP = "10.0.0.1"
+	equal(t, "the digest", 927145917179589, requestedPorts(service))
+}
