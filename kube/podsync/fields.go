@@ -22,8 +22,8 @@ func IsResize(c v1.PodCondition) bool {
 	return c.Type == v1.PodResizePending || c.Type == v1.PodResizeInProgress
 }
 
-// isWithdrawn reports whether the server's condition is one of the few that are
-// removed when they cease to hold, where others turn False, and ours lacks it.
+// isWithdrawn reports whether the server's condition must be removed. Most conditions turn
+// False when they no longer hold, but a few are removed once our status lacks them.
 func isWithdrawn(c v1.PodCondition, ours *v1.PodStatus) bool {
 	return (IsResize(c) || c.Type == provider.RemoteAddressCondition) && Condition(ours, c.Type) == nil
 }
@@ -54,8 +54,8 @@ func WithStatus(pod *v1.Pod, ours *v1.PodStatus) *v1.Pod {
 	return &fresh
 }
 
-// merge lays the agent's fields over the server's status. Whoever wrote that, it
-// takes back no phase, start time or restart.
+// merge lays the agent's fields over the server's status. It never moves the phase back,
+// changes the start time or lowers a restart count, whoever wrote them.
 func merge(server, ours *v1.PodStatus) *v1.PodStatus {
 	merged := *server
 	if provider.IsTerminal(server.Phase) && !provider.IsTerminal(ours.Phase) {

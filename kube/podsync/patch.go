@@ -81,8 +81,8 @@ func ownFieldsOf(status *v1.PodStatus) *ownFields {
 	return own
 }
 
-// guardedPatch applies only to the very copy that it was worked out from: a stale
-// cache gets a conflict, rather than the chance to undo what it has not seen.
+// guardedPatch applies only to the version of the pod that it was made from, so that a
+// stale cache causes a conflict and cannot undo a newer write.
 type guardedPatch[Status any] struct {
 	Metadata preconditions `json:"metadata"`
 	Status   Status        `json:"status"`

@@ -1,4 +1,4 @@
-// Package podsync does all the talking with the API server about pods: it
+// Package podsync makes all the API calls about pods: it
 // watches them, keeps their status as the agent wants it, and deletes them.
 //
 // No method but Watch, Run, Bound and DaemonSetOf waits for the API server.
@@ -10,10 +10,11 @@ import (
 	"fmt"
 	"log/slog"
 	"sync"
-	"time"
 
 	"go.opentelemetry.io/otel/trace"
+	appsv1 "k8s.io/api/apps/v1"
 	v1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/apimachinery/pkg/types"
@@ -68,17 +69,16 @@ type Syncer struct {
 	refusals workqueue.TypedRateLimiter[types.UID]
 
 	mu       sync.Mutex
-	records  map[types.UID]*record
+	states   map[types.UID]*writeState
 	handlers cache.ResourceEventHandlerRegistration
-	// lastFirst is when the first status of the latest new pod is due.
-	lastFirst time.Time
+	debounce debouncer
 }
 
 // New returns a Syncer that does nothing until Watch and Run are called.
 func New(opts Options) *Syncer {
 	s := &Syncer{
 		opts:     opts,
-		records:  map[types.UID]*record{},
+		states:   map[types.UID]*writeState{},
 		queue:    workqueue.NewTypedRateLimitingQueue(workqueue.NewTypedItemExponentialFailureRateLimiter[types.UID](firstRetry, lastRetry)),
 		refusals: workqueue.NewTypedItemExponentialFailureRateLimiter[types.UID](firstRefusedRetry, lastRefusedRetry),
 	}
@@ -154,12 +154,12 @@ func (s *Syncer) updated(old, pod *v1.Pod) {
 		return
 	}
 	s.mu.Lock()
-	r := s.records[pod.UID]
-	if r == nil {
-		r = &record{}
-		s.records[pod.UID] = r
+	state := s.states[pod.UID]
+	if state == nil {
+		state = &writeState{}
+		s.states[pod.UID] = state
 	}
-	if r.watched(pod) {
+	if state.observeWatch(pod) {
 		s.queue.Add(pod.UID)
 	}
 	s.mu.Unlock()
@@ -171,7 +171,7 @@ func (s *Syncer) gone(pod *v1.Pod) {
 		return
 	}
 	s.mu.Lock()
-	delete(s.records, pod.UID)
+	delete(s.states, pod.UID)
 	s.mu.Unlock()
 	s.opts.Handler.Gone(pod)
 }
@@ -187,7 +187,7 @@ func (s *Syncer) Pods() []*v1.Pod {
 	var pods []*v1.Pod
 	for _, object := range s.informer.GetStore().List() {
 		if pod := object.(*v1.Pod); s.serves(pod) {
-			pods = append(pods, s.freshest(pod))
+			pods = append(pods, s.withDesiredStatus(pod))
 		}
 	}
 	return pods
@@ -199,14 +199,14 @@ func (s *Syncer) Pod(namespace, name string) (*v1.Pod, bool) {
 	if err != nil || !found || !s.serves(object.(*v1.Pod)) {
 		return nil, false
 	}
-	return s.freshest(object.(*v1.Pod)), true
+	return s.withDesiredStatus(object.(*v1.Pod)), true
 }
 
-func (s *Syncer) freshest(pod *v1.Pod) *v1.Pod {
+func (s *Syncer) withDesiredStatus(pod *v1.Pod) *v1.Pod {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if r := s.records[pod.UID]; r != nil && r.want != nil {
-		return WithStatus(pod, r.want)
+	if state := s.states[pod.UID]; state != nil && state.desired != nil {
+		return WithStatus(pod, state.desired)
 	}
 	return pod
 }
@@ -232,11 +232,30 @@ func (s *Syncer) Phases() map[v1.PodPhase]int {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	counts := map[v1.PodPhase]int{}
-	for _, r := range s.records {
-		counts[cmp.Or(r.want, &r.server.Status).Phase]++
+	for _, state := range s.states {
+		counts[cmp.Or(state.desired, &state.server.Status).Phase]++
 	}
 	return counts
 }
 
 // Queued is the number of pods whose write is due and waits for a writer.
 func (s *Syncer) Queued() int { return s.queue.Len() }
+
+// DaemonSetOf asks the API server for the DaemonSet that controls the pod. It returns nil
+// if there is none. A node's own credentials get a Forbidden error.
+func (s *Syncer) DaemonSetOf(ctx context.Context, pod *v1.Pod) (*appsv1.DaemonSet, error) {
+	owner := metav1.GetControllerOfNoCopy(pod)
+	if owner == nil || owner.Kind != "DaemonSet" || owner.APIVersion != appsv1.SchemeGroupVersion.String() {
+		return nil, nil
+	}
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
+	set, err := s.opts.Client.AppsV1().DaemonSets(pod.Namespace).Get(ctx, owner.Name, metav1.GetOptions{})
+	switch {
+	case apierrors.IsNotFound(err), err == nil && set.UID != owner.UID:
+		return nil, nil
+	case err != nil:
+		return nil, fmt.Errorf("get the pod's DaemonSet: %w", err)
+	}
+	return set, nil
+}

@@ -17,7 +17,7 @@ func LogFor(log *slog.Logger, pod *v1.Pod, start trace.SpanContext) *slog.Logger
 	}
 	log = log.With("pod", pod.Namespace+"/"+pod.Name, "uid", pod.UID)
 	if start.IsSampled() {
-		log = log.With("trace_id", start.TraceID().String(), "span_id", start.SpanID().String())
+		log = log.With("trace_id", start.TraceID().String(), "span_id", start.SpanID().String()) //nolint:sloglint // OpenTelemetry names these keys.
 	}
 	return log
 }

@@ -26,9 +26,40 @@ const (
 	firstRefusedRetry, lastRefusedRetry = time.Second, 5 * time.Minute
 )
 
-// errStale says that a write was based on an outdated copy, and that the record
-// now has a newer one.
+// errStale says that a write was based on an outdated copy of the pod.
 var errStale = errors.New("the pod changed meanwhile")
+
+// SetStatus has the agent's fields of the pod's status written, and kept that way. The status
+// must not change afterwards. An intermediate one is debounced.
+func (s *Syncer) SetStatus(uid types.UID, status *v1.PodStatus, intermediate bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if state := s.states[uid]; state != nil && state.setDesired(status, intermediate, &s.debounce, time.Now()) {
+		s.queue.AddAfter(uid, time.Until(state.due))
+	}
+}
+
+// Flushed reports whether the server has taken or refused the last status set, or has lost the pod.
+func (s *Syncer) Flushed(uid types.UID) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	state := s.states[uid]
+	if state == nil {
+		return true
+	}
+	state.awaited = state.flushed != state.desired
+	return !state.awaited
+}
+
+// Delete has the pod deleted with no grace period. It never deletes another pod of the same name.
+func (s *Syncer) Delete(uid types.UID) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if state := s.states[uid]; state != nil {
+		state.deleteRequested = true
+		s.queue.Add(uid)
+	}
+}
 
 // Run writes statuses and deletes pods until ctx ends.
 func (s *Syncer) Run(ctx context.Context) {
@@ -55,59 +86,58 @@ func (s *Syncer) next(ctx context.Context) bool {
 	}
 
 	s.mu.Lock()
-	r := s.records[uid]
-	if r == nil {
+	state := s.states[uid]
+	if state == nil {
 		s.mu.Unlock()
 		s.queue.Forget(uid)
 		s.refusals.Forget(uid)
 		return true
 	}
-	if wait := time.Until(r.due); wait > 0 {
+	plan, server, desired := state.plan(time.Now()), state.server, state.desired
+	if plan.wait > 0 {
 		s.mu.Unlock()
-		s.queue.AddAfter(uid, wait)
+		s.queue.AddAfter(uid, plan.wait)
 		return true
 	}
-	r.due = time.Time{}
-	known := *r
+	state.due = time.Time{}
 	s.mu.Unlock()
 
 	var err error
-	if known.wantDeleted {
-		err = s.delete(ctx, r, known.server)
+	if plan.deletion != nil {
+		err = s.delete(ctx, state, server, *plan.deletion)
 	}
 	// A pod that the server will not delete yet still needs its status.
-	if (!known.wantDeleted || err != nil) && known.want != nil && !known.agreed() {
-		err = cmp.Or(s.flush(ctx, r, known.server, known.want), err)
+	if plan.status != nil && (plan.deletion == nil || err != nil) {
+		err = cmp.Or(s.flush(ctx, state, server, desired, plan.status), err)
 	}
 	if err == nil {
 		s.queue.Forget(uid)
 		return true
 	}
-	// Not each time, or an outage would log a line for each pod every few seconds.
+	// A warning for every failure would flood the log during an outage.
 	const warnEvery = 16
-	if log := s.logFor(known.server); ctx.Err() == nil && !errors.Is(err, errStale) && s.queue.NumRequeues(uid)%warnEvery == 0 {
-		log.Warn("Cannot write the pod to the API server; retrying", "err", err)
+	if log := s.logFor(server); ctx.Err() == nil && !errors.Is(err, errStale) && s.queue.NumRequeues(uid)%warnEvery == 0 {
+		log.Warn("cannot write the pod to the API server; retrying", "error", err)
 	} else {
-		log.Debug("Retrying a write of the pod", "err", err)
+		log.Debug("retrying a write of the pod", "error", err)
 	}
 	s.queue.AddRateLimited(uid)
 	return true
 }
 
-// flush brings the server's status in line with want.
-func (s *Syncer) flush(ctx context.Context, r *record, server *v1.Pod, want *v1.PodStatus) error {
-	var agreedAt string
-	merged := merge(&server.Status, want)
-	written, err := s.write(ctx, r, server, merged)
+// flush writes merged, which is desired laid over the server's status.
+func (s *Syncer) flush(ctx context.Context, state *writeState, server *v1.Pod, desired, merged *v1.PodStatus) error {
+	var version string
+	written, err := s.write(ctx, state, server, merged)
 	switch {
 	case err == nil:
-		agreedAt = written.ResourceVersion
+		version = written.ResourceVersion
 		s.refusals.Forget(server.UID)
 	case isRefusal(err):
-		s.logFor(server).Error("The API server refused the pod's status", "err", err)
+		s.logFor(server).Error("the API server refused the pod's status", "error", err)
 		s.queue.AddAfter(server.UID, s.refusals.When(server.UID))
 		// Controllers wait for the phase and the conditions, which are rarely at fault.
-		written, err = s.write(ctx, r, server, essentials(&server.Status, merged))
+		written, err = s.write(ctx, state, server, essentials(&server.Status, merged))
 	case apierrors.IsNotFound(err):
 		s.retryUnlessGone(server.UID)
 	}
@@ -119,9 +149,9 @@ func (s *Syncer) flush(ctx context.Context, r *record, server *v1.Pod, want *v1.
 	}
 
 	s.mu.Lock()
-	r.flushed, r.agreedAt = want, agreedAt
-	awaited := r.awaited
-	r.awaited = false
+	state.flushed, state.flushedVersion = desired, version
+	awaited := state.awaited
+	state.awaited = false
 	s.mu.Unlock()
 	if awaited {
 		s.opts.Handler.Flushed(server.UID)
@@ -130,7 +160,7 @@ func (s *Syncer) flush(ctx context.Context, r *record, server *v1.Pod, want *v1.
 }
 
 // write returns the server's copy once that has the status.
-func (s *Syncer) write(ctx context.Context, r *record, server *v1.Pod, status *v1.PodStatus) (*v1.Pod, error) {
+func (s *Syncer) write(ctx context.Context, state *writeState, server *v1.Pod, status *v1.PodStatus) (*v1.Pod, error) {
 	if sameOwnFields(&server.Status, status) {
 		return server, nil
 	}
@@ -146,7 +176,7 @@ func (s *Syncer) write(ctx context.Context, r *record, server *v1.Pod, status *v
 	written, err := s.opts.Client.CoreV1().Pods(server.Namespace).
 		Patch(ctx, server.Name, types.StrategicMergePatchType, patch, kube.LenientPatch(), "status")
 	if apierrors.IsConflict(err) {
-		return nil, s.refresh(ctx, r, server)
+		return nil, s.refresh(ctx, state, server)
 	}
 	if err != nil {
 		span.SetStatus(codes.Error, err.Error())
@@ -154,12 +184,12 @@ func (s *Syncer) write(ctx context.Context, r *record, server *v1.Pod, status *v
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	r.answered(server, written)
+	state.observeResponse(server, written)
 	return written, nil
 }
 
 // refresh replaces a stale copy, so that writes go on even while the watch is stuck.
-func (s *Syncer) refresh(ctx context.Context, r *record, stale *v1.Pod) error {
+func (s *Syncer) refresh(ctx context.Context, state *writeState, stale *v1.Pod) error {
 	pod, err := s.opts.Client.CoreV1().Pods(stale.Namespace).Get(ctx, stale.Name, metav1.GetOptions{})
 	switch {
 	case isRefusal(err):
@@ -172,28 +202,25 @@ func (s *Syncer) refresh(ctx context.Context, r *record, stale *v1.Pod) error {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	r.answered(stale, pod)
+	state.observeResponse(stale, pod)
 	return errStale
 }
 
-// retryUnlessGone leaves the last word to the watch. An API server that has just
-// started tells a node that its pod is not found, as admission looks in a cache.
+// retryUnlessGone retries until the watch confirms that the pod is gone. An API server that has
+// just started may tell a node that its pod is not found, because admission looks in a cache.
 func (s *Syncer) retryUnlessGone(uid types.UID) { s.queue.AddAfter(uid, s.refusals.When(uid)) }
 
-// isRefusal reports whether the server heard the request and would answer a repeat alike.
+// isRefusal reports whether the server would refuse the same request again.
 func isRefusal(err error) bool {
 	return apierrors.IsInvalid(err) || apierrors.IsBadRequest(err) || apierrors.IsForbidden(err) ||
 		apierrors.IsRequestEntityTooLargeError(err)
 }
 
-func (s *Syncer) delete(ctx context.Context, r *record, pod *v1.Pod) error {
+func (s *Syncer) delete(ctx context.Context, state *writeState, pod *v1.Pod, opts metav1.DeleteOptions) error {
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
-	err := s.opts.Client.CoreV1().Pods(pod.Namespace).Delete(ctx, pod.Name, metav1.DeleteOptions{
-		GracePeriodSeconds: new(int64(0)),
-		Preconditions:      metav1.NewUIDPreconditions(string(pod.UID)),
-	})
-	// A conflict is the precondition at work: the name is another pod's by now.
+	err := s.opts.Client.CoreV1().Pods(pod.Namespace).Delete(ctx, pod.Name, opts)
+	// A conflict means that the UID precondition failed, because another pod has the name now.
 	if apierrors.IsNotFound(err) || apierrors.IsConflict(err) {
 		s.retryUnlessGone(pod.UID)
 		return nil
@@ -203,6 +230,6 @@ func (s *Syncer) delete(ctx context.Context, r *record, pod *v1.Pod) error {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	r.wantDeleted = false
+	state.deleteRequested = false
 	return nil
 }
