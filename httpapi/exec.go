@@ -116,7 +116,7 @@ func (s *commandSession) AttachContainer(ctx context.Context, _, _, _ string, st
 	case s.stopping.Err() != nil:
 		return errShuttingDown
 	case ctx.Err() != nil:
-		// The library would log an error, and a client that left is none. Hanging up
+		// The library would log an error, although the client merely left. Hanging up
 		// keeps it from reporting success instead.
 		s.hangUp()
 		err = nil

@@ -8,6 +8,7 @@ import (
 	"log/slog"
 	"net"
 	"net/http"
+	"net/http/pprof"
 	"slices"
 	"strings"
 
@@ -30,7 +31,7 @@ type Pods interface {
 	Pod(namespace, name string) (*v1.Pod, bool)
 }
 
-// KubeletOptions is what the kubelet API stands on. Every field is required.
+// KubeletOptions configures the kubelet API. Every field is required.
 type KubeletOptions struct {
 	NodeName string
 	Provider provider.Provider
@@ -146,4 +147,22 @@ func (k *kubelet) healthz(w http.ResponseWriter, r *http.Request) error {
 
 func notServed(_ http.ResponseWriter, r *http.Request) error {
 	return refusef(http.StatusNotFound, "this node does not serve %q", r.URL.Path)
+}
+
+func (k *kubelet) configz(w http.ResponseWriter, _ *http.Request) error {
+	return writeJSON(w, &k.Config)
+}
+
+func profile(w http.ResponseWriter, r *http.Request) error {
+	switch r.PathValue("name") {
+	case "profile":
+		pprof.Profile(w, r)
+	case "trace":
+		pprof.Trace(w, r)
+	case "symbol":
+		pprof.Symbol(w, r)
+	default:
+		pprof.Index(w, r)
+	}
+	return nil
 }

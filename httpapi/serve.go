@@ -1,4 +1,4 @@
-// Package httpapi serves the kubelet's HTTPS API, and the agent's plain health checks.
+// Package httpapi serves the kubelet's HTTPS API, the admission webhook and the agent's plain health checks.
 package httpapi
 
 import (

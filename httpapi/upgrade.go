@@ -44,7 +44,7 @@ func (k *kubelet) upgraded(w http.ResponseWriter, r *http.Request, serve func(*h
 }
 
 // hijacker hands the streaming library an upgradedConn. It has no Unwrap method,
-// for the library would use that to get past it.
+// because the library would use that to get past it.
 type hijacker struct {
 	http.ResponseWriter
 	cancel  context.CancelFunc

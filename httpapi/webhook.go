@@ -27,7 +27,7 @@ const (
 	heldReviewBytes, leastReviewBytes = 16 << 20, 64 << 10
 )
 
-// WebhookOptions is what the admission webhook stands on.
+// WebhookOptions configures the admission webhook.
 type WebhookOptions struct {
 	Certificate tls.Certificate
 	// Review is called for one request at a time. Its error is the caller's fault.
@@ -35,7 +35,7 @@ type WebhookOptions struct {
 	Log    *slog.Logger
 }
 
-// webhook knows nothing of its callers, so it bounds what they cost, and logs nothing that they send.
+// webhook does not authenticate its callers, so it bounds what they cost, and logs nothing that they send.
 type webhook struct {
 	WebhookOptions
 	held *semaphore.Weighted

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"math"
 	"time"
 
 	"k8s.io/apimachinery/pkg/util/wait"
@@ -25,8 +26,8 @@ func Final(err error) error { return finalError{err} }
 
 type waitListenerKey struct{}
 
-// WithWaitListener has each Await under the context tell what it waits for and
-// why, and with a nil reason that it waits no longer.
+// WithWaitListener has each Await under the context report what it waits for
+// and why. A nil reason means that the wait is over.
 func WithWaitListener(ctx context.Context, listen func(what string, reason error)) context.Context {
 	return context.WithValue(ctx, waitListenerKey{}, listen)
 }
@@ -36,17 +37,17 @@ func WithWaitListener(ctx context.Context, listen func(what string, reason error
 func Await(ctx context.Context, log *slog.Logger, what string, try func(context.Context) error) error {
 	var reason error
 	var logged time.Time
-	tell := func(reason error) {
+	notify := func(reason error) {
 		if listen, ok := ctx.Value(waitListenerKey{}).(func(string, error)); ok && !logged.IsZero() {
 			listen(what, reason)
 		}
 	}
-	defer tell(nil)
-	for delay := firstRetry; ; delay = min(2*delay, lastRetry) {
+	defer notify(nil)
+	for backoff := Backoff(firstRetry, lastRetry); ; {
 		err := try(ctx)
 		if err == nil {
 			if !logged.IsZero() {
-				log.Info("no longer waiting for " + what)
+				log.Info("no longer waiting", "for", what)
 			}
 			return nil
 		}
@@ -56,12 +57,12 @@ func Await(ctx context.Context, log *slog.Logger, what string, try func(context.
 		if ctx.Err() == nil {
 			reason = err
 			if time.Since(logged) >= remindEvery {
-				log.Warn("waiting for "+what, "reason", err)
+				log.Warn("waiting", "for", what, "error", err)
 				logged = time.Now()
 			}
-			tell(err)
+			notify(err)
 		}
-		if !Sleep(ctx, wait.Jitter(delay, 0.2)) {
+		if !Sleep(ctx, backoff.Step()) {
 			if reason == nil {
 				reason = errors.New("no answer")
 			}
@@ -77,5 +78,24 @@ func Sleep(ctx context.Context, d time.Duration) bool {
 		return true
 	case <-ctx.Done():
 		return false
+	}
+}
+
+// Backoff doubles from first to longest, with jitter, and then stays there.
+func Backoff(first, longest time.Duration) wait.Backoff {
+	return wait.Backoff{Duration: first, Factor: 2, Jitter: 0.2, Cap: longest, Steps: math.MaxInt}
+}
+
+// Signal wakes a loop. Notifications that arrive before it wakes count as one.
+type Signal chan struct{}
+
+// NewSignal returns a Signal that has not been notified.
+func NewSignal() Signal { return make(Signal, 1) }
+
+// Notify never blocks.
+func (s Signal) Notify() {
+	select {
+	case s <- struct{}{}:
+	default:
 	}
 }

@@ -41,7 +41,7 @@ type Client struct {
 	// Heartbeat is for the Node and its Lease. No rate limit makes its requests
 	// wait behind those of pods, and each has a time limit, so it cannot watch.
 	Heartbeat *Groups
-	// ManyHeartbeats is Heartbeat for many Nodes, whose requests take turns.
+	// ManyHeartbeats is Heartbeat for many Nodes, with a limit on the requests in flight.
 	ManyHeartbeats *Groups
 	URL            *url.URL
 	Credentials    *Credentials
@@ -77,7 +77,7 @@ func NewClient(creds *Credentials, opts ClientOptions) (*Client, error) {
 		return &client, nil
 	}
 	heartbeat.Timeout = 0
-	if client.ManyHeartbeats, err = newGroups(*heartbeat, &http.Client{Transport: newTurns(transport)}); err != nil {
+	if client.ManyHeartbeats, err = newGroups(*heartbeat, &http.Client{Transport: newInFlightLimiter(transport)}); err != nil {
 		return nil, err
 	}
 	return &client, nil
@@ -88,7 +88,7 @@ func LenientPatch() metav1.PatchOptions {
 	return metav1.PatchOptions{FieldValidation: metav1.FieldValidationIgnore}
 }
 
-// Server is what the first contact tells of the API server.
+// Server describes the API server, as first reached.
 type Server struct {
 	Version *utilversion.Version
 	// LocalIP is this host's end of the connection.
@@ -100,7 +100,7 @@ type Server struct {
 func (c *Client) WaitForServer(ctx context.Context, nodeName string, log *slog.Logger) (Server, error) {
 	var server Server
 	err := Await(ctx, log, "the API server at "+c.URL.String(), func(ctx context.Context) (err error) {
-		if server, err = c.greet(ctx); err == nil {
+		if server, err = c.readVersion(ctx); err == nil {
 			_, err = c.Heartbeat.CoreV1().Nodes().Get(ctx, nodeName, metav1.GetOptions{})
 			if apierrors.IsNotFound(err) {
 				return nil
@@ -117,7 +117,7 @@ func (c *Client) WaitForServer(ctx context.Context, nodeName string, log *slog.L
 	return server, err
 }
 
-func (c *Client) greet(ctx context.Context) (Server, error) {
+func (c *Client) readVersion(ctx context.Context) (Server, error) {
 	var local atomic.Pointer[net.TCPAddr]
 	ctx = httptrace.WithClientTrace(ctx, &httptrace.ClientTrace{GotConn: func(info httptrace.GotConnInfo) {
 		if addr, ok := info.Conn.LocalAddr().(*net.TCPAddr); ok {

@@ -45,7 +45,7 @@ func TestLateServerIsWaitedFor(t *testing.T) {
 	if err != nil || server.Version.String() != "1.30.2+k3s1" || !server.LocalIP.IsLoopback() {
 		t.Fatalf("got %+v, %v", server, err)
 	}
-	if strings.Count(log.String(), "reason=") != 1 || !strings.Contains(log.String(), "waiting for the API server at "+client.URL.String()) {
+	if strings.Count(log.String(), "error=") != 1 || !strings.Contains(log.String(), "msg=waiting for=\"the API server at "+client.URL.String()) {
 		t.Errorf("want one line that says what is waited for and why:\n%s", &log)
 	}
 }

@@ -17,7 +17,7 @@ import (
 type rotation struct {
 	current atomic.Pointer[tls.Certificate]
 	dialer  *connrotation.Dialer
-	refused chan struct{}
+	refused Signal
 	// Clients share connections only if they share these holders.
 	getCert *transport.GetCertHolder
 	dial    *transport.DialHolder
@@ -39,7 +39,7 @@ func newRotation(config *rest.Config) (*rotation, error) {
 	}
 	r := &rotation{
 		dialer:  connrotation.NewDialer((&net.Dialer{Timeout: 30 * time.Second, KeepAlive: 30 * time.Second}).DialContext),
-		refused: make(chan struct{}, 1),
+		refused: NewSignal(),
 	}
 	r.current.Store(&pair)
 	r.getCert = &transport.GetCertHolder{GetCert: func() (*tls.Certificate, error) { return r.current.Load(), nil }}
@@ -63,7 +63,7 @@ func (c *Credentials) Certificate() *tls.Certificate {
 }
 
 // Rotate replaces the Certificate, which must not be nil, for all clients made
-// from c. It closes their connections, as each keeps the one that it began with.
+// from c. It closes their connections, because a connection keeps the certificate of its handshake.
 func (c *Credentials) Rotate(cert *tls.Certificate) {
 	c.rotation.current.Store(cert)
 	c.rotation.dialer.CloseAll()
@@ -82,25 +82,22 @@ func (c *Credentials) transportFor(config *rest.Config) (http.RoundTripper, erro
 	if r := c.rotation; r != nil {
 		settings.TLS.CertFile, settings.TLS.KeyFile, settings.TLS.CertData, settings.TLS.KeyData = "", "", nil, nil
 		settings.TLS.GetCertHolder, settings.DialHolder = r.getCert, r.dial
-		settings.Wrap(func(next http.RoundTripper) http.RoundTripper { return refusalWatch{next, r.refused} })
+		settings.Wrap(func(next http.RoundTripper) http.RoundTripper { return unauthorizedWatcher{next, r.refused} })
 	}
 	return transport.New(settings)
 }
 
-type refusalWatch struct {
+type unauthorizedWatcher struct {
 	next    http.RoundTripper
-	refused chan<- struct{}
+	refused Signal
 }
 
-func (w refusalWatch) WrappedRoundTripper() http.RoundTripper { return w.next }
+func (w unauthorizedWatcher) WrappedRoundTripper() http.RoundTripper { return w.next }
 
-func (w refusalWatch) RoundTrip(request *http.Request) (*http.Response, error) {
+func (w unauthorizedWatcher) RoundTrip(request *http.Request) (*http.Response, error) {
 	response, err := w.next.RoundTrip(request)
 	if err == nil && response.StatusCode == http.StatusUnauthorized {
-		select {
-		case w.refused <- struct{}{}:
-		default:
-		}
+		w.refused.Notify()
 	}
 	return response, err
 }

@@ -11,7 +11,7 @@ import (
 	"github.com/vkubelet/vkubelet/kube/node"
 )
 
-// VirtualNode tells the DaemonSets that were meant to run on it from those that come to every node.
+// VirtualNode distinguishes the DaemonSets that were meant for it from those that run on every node.
 type VirtualNode struct {
 	Node *v1.Node
 	// Taint is the configured one, whether or not the Node has it.
@@ -20,7 +20,7 @@ type VirtualNode struct {
 
 // CameByBlanketToleration reports whether a DaemonSet's pod tolerates taints of any key, and
 // names this kind of node nowhere. The DaemonSet's controller replaces the required node
-// affinity of each pod with the node's name, so for that NamedByTemplate has the last word.
+// affinity of each pod with the node's name, so NamedByTemplate must be asked too.
 func (n VirtualNode) CameByBlanketToleration(pod *v1.Pod) bool {
 	blanket := func(t v1.Toleration) bool { return t.Key == "" && t.Operator == v1.TolerationOpExists }
 	return StaysPending(pod) && slices.ContainsFunc(pod.Spec.Tolerations, blanket) && !n.namedBy(&pod.Spec)

@@ -27,25 +27,25 @@ func IsShortage(rejection *provider.Rejection) bool {
 // pod costs the same however many there are. It is safe for concurrent use.
 type Ledger struct {
 	mu     sync.Mutex
-	shares map[types.UID]share
+	usages map[types.UID]usage
 	used   map[v1.ResourceName]int64
 	// bound holds the addresses on which each host port is taken.
-	bound   map[port][]string
+	bound   map[hostPort][]string
 	leaving int
 }
 
 // NewLedger returns the ledger of an empty node.
 func NewLedger() *Ledger {
-	return &Ledger{shares: map[types.UID]share{}, used: map[v1.ResourceName]int64{}, bound: map[port][]string{}}
+	return &Ledger{usages: map[types.UID]usage{}, used: map[v1.ResourceName]int64{}, bound: map[hostPort][]string{}}
 }
 
-// Admit gives the pod its share of allocatable and its host ports, or returns a
-// rejection or ErrNotYet. A pod that holds a share keeps it.
+// Admit reserves the pod's requests and host ports, or returns a
+// rejection or ErrNotYet. A pod that is admitted stays so.
 func (l *Ledger) Admit(pod *v1.Pod, allocatable v1.ResourceList) error {
-	wanted := shareOf(pod)
+	wanted := usageOf(pod)
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if _, held := l.shares[pod.UID]; held {
+	if _, held := l.usages[pod.UID]; held {
 		return nil
 	}
 	if rejection := l.fit(wanted, allocatable); rejection != nil {
@@ -58,25 +58,25 @@ func (l *Ledger) Admit(pod *v1.Pod, allocatable v1.ResourceList) error {
 	return nil
 }
 
-// Hold gives the pod its share whether that fits or not, in place of any that it has.
+// Hold counts the pod's usage whether it fits or not, in place of any earlier one.
 func (l *Ledger) Hold(pod *v1.Pod) {
-	held := shareOf(pod)
+	held := usageOf(pod)
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	held.leaving = l.shares[pod.UID].leaving
+	held.leaving = l.usages[pod.UID].leaving
 	l.remove(pod.UID)
 	l.add(pod.UID, held)
 }
 
-// Resize gives the pod the share that it now asks for. If that does not fit, the
-// pod keeps the one it has, and the rejection's reason is Infeasible or Deferred.
+// Resize reserves what the pod now requests. If that does not fit, the
+// pod keeps what it has, and the rejection's reason is Infeasible or Deferred.
 // Only what grows must fit, so that a pod can shrink on an overfull node.
 func (l *Ledger) Resize(pod *v1.Pod, allocatable v1.ResourceList) *provider.Rejection {
-	wanted := shareOf(pod)
+	wanted := usageOf(pod)
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	held := l.shares[pod.UID]
-	var growth share
+	held := l.usages[pod.UID]
+	var growth usage
 	for _, request := range wanted.requests {
 		if request.amount <= held.amount(request.name) {
 			continue
@@ -105,21 +105,21 @@ func (l *Ledger) Resize(pod *v1.Pod, allocatable v1.ResourceList) *provider.Reje
 func (l *Ledger) MarkLeaving(uid types.UID) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if held, found := l.shares[uid]; found && !held.leaving {
+	if held, found := l.usages[uid]; found && !held.leaving {
 		held.leaving = true
-		l.shares[uid] = held
+		l.usages[uid] = held
 		l.leaving++
 	}
 }
 
-// Release takes back the pod's share, and reports whether it had one.
+// Release frees what the pod reserved, and reports whether there was anything.
 func (l *Ledger) Release(uid types.UID) bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	return l.remove(uid)
 }
 
-func (l *Ledger) fit(wanted share, allocatable v1.ResourceList) *provider.Rejection {
+func (l *Ledger) fit(wanted usage, allocatable v1.ResourceList) *provider.Rejection {
 	for _, request := range wanted.requests {
 		quantity, advertised := allocatable[request.name]
 		if !advertised && isExtended(request.name) {
@@ -143,8 +143,8 @@ func (l *Ledger) fit(wanted share, allocatable v1.ResourceList) *provider.Reject
 	return nil
 }
 
-func (l *Ledger) add(uid types.UID, held share) {
-	l.shares[uid] = held
+func (l *Ledger) add(uid types.UID, held usage) {
+	l.usages[uid] = held
 	for _, request := range held.requests {
 		l.used[request.name] += request.amount
 	}
@@ -157,8 +157,8 @@ func (l *Ledger) add(uid types.UID, held share) {
 }
 
 func (l *Ledger) remove(uid types.UID) bool {
-	held, found := l.shares[uid]
-	delete(l.shares, uid)
+	held, found := l.usages[uid]
+	delete(l.usages, uid)
 	for _, request := range held.requests {
 		l.used[request.name] -= request.amount
 	}

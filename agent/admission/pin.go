@@ -11,28 +11,28 @@ import (
 	"github.com/vkubelet/vkubelet/kube/node"
 )
 
-// pin is how closely a pod is confined; a greater one is closer.
-type pin int
+// pinning is how narrowly a pod selects its nodes. A greater one is narrower.
+type pinning int
 
 const (
-	unpinned pin = iota
-	// toPeers is to the provider, with other labels that this agent's Nodes lack.
-	toPeers
+	unpinned pinning = iota
+	// toOtherNodesOfProvider selects the provider, and also labels that this agent's Nodes lack.
+	toOtherNodesOfProvider
 	toProvider
 	toNode
 )
 
-// pinOf returns, for a pinned pod, a Node of this agent that can speak for it.
-func (r *Reviewer) pinOf(pod *v1.Pod) (pin, *v1.Node) {
+// pinningOf returns, for a pinned pod, a Node of this agent to check it against.
+func (r *Reviewer) pinningOf(pod *v1.Pod) (pinning, *v1.Node) {
 	if name := pod.Spec.NodeName; name != "" {
 		if !r.NodeNames.Has(name) {
 			return unpinned, nil
 		}
 		return toNode, r.Node(name)
 	}
-	closest := r.pinOfTerms(requiredTerms(&pod.Spec))
+	closest := r.pinningOfTerms(requiredTerms(&pod.Spec))
 	for key, value := range pod.Spec.NodeSelector {
-		closest = max(closest, r.pinOfLabel(key, []string{value}))
+		closest = max(closest, r.pinningOfLabel(key, []string{value}))
 	}
 	if closest == unpinned {
 		return unpinned, nil
@@ -46,7 +46,7 @@ func (r *Reviewer) pinOf(pod *v1.Pod) (pin, *v1.Node) {
 		}
 	}
 	if !namesNodes(pod) {
-		return toPeers, candidate
+		return toOtherNodesOfProvider, candidate
 	}
 	return unpinned, nil
 }
@@ -65,8 +65,8 @@ func namesNodes(pod *v1.Pod) bool {
 	})
 }
 
-// pinOfTerms is that of the loosest term, since any one of them will do for the scheduler.
-func (r *Reviewer) pinOfTerms(terms []v1.NodeSelectorTerm) pin {
+// pinningOfTerms is that of the loosest term, since any one of them will do for the scheduler.
+func (r *Reviewer) pinningOfTerms(terms []v1.NodeSelectorTerm) pinning {
 	if len(terms) == 0 {
 		return unpinned
 	}
@@ -75,7 +75,7 @@ func (r *Reviewer) pinOfTerms(terms []v1.NodeSelectorTerm) pin {
 		closest := unpinned
 		for _, label := range term.MatchExpressions {
 			if label.Operator == v1.NodeSelectorOpIn {
-				closest = max(closest, r.pinOfLabel(label.Key, label.Values))
+				closest = max(closest, r.pinningOfLabel(label.Key, label.Values))
 			}
 		}
 		for _, field := range term.MatchFields {
@@ -88,7 +88,7 @@ func (r *Reviewer) pinOfTerms(terms []v1.NodeSelectorTerm) pin {
 	return loosest
 }
 
-func (r *Reviewer) pinOfLabel(key string, values []string) pin {
+func (r *Reviewer) pinningOfLabel(key string, values []string) pinning {
 	switch {
 	case key == v1.LabelHostname && r.NodeNames.HasAll(values...):
 		return toNode

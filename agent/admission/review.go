@@ -71,13 +71,13 @@ func (r *Reviewer) review(request *admissionv1.AdmissionRequest) (verdict, error
 	case probes && ptr.Deref(request.DryRun, false):
 		return verdict{message: webhook.ProbeAnswer, denies: true}, nil
 	case updates && request.Kind.Kind == "Pod":
-		return r.judge(now, func(pod *v1.Pod, _ string) error { return r.checkAdded(pod, before.pod) }), nil
-	case !now.isUsers(), updates && reflect.DeepEqual(now.pod, before.pod):
+		return r.decide(now, func(pod *v1.Pod, _ string) error { return r.checkAdded(pod, before.pod) }), nil
+	case !now.isWrittenByUser(), updates && reflect.DeepEqual(now.pod, before.pod):
 		return verdict{}, nil
 	}
-	v := r.judge(now, r.check)
+	v := r.decide(now, r.check)
 	// A workload that could not run loses nothing by a change, which may be one step of its repair.
-	v.denies = v.denies && (!updates || !r.judge(before, r.check).denies)
+	v.denies = v.denies && (!updates || !r.decide(before, r.check).denies)
 	return v, nil
 }
 
@@ -105,8 +105,8 @@ func (r *Reviewer) checkAdded(pod, before *v1.Pod) error {
 	return nil
 }
 
-func (r *Reviewer) judge(w *workload, check func(pod *v1.Pod, os string) error) verdict {
-	pinned, node := r.pinOf(w.pod)
+func (r *Reviewer) decide(w *workload, check func(pod *v1.Pod, os string) error) verdict {
+	pinned, node := r.pinningOf(w.pod)
 	if pinned == unpinned {
 		return verdict{}
 	}
@@ -114,7 +114,7 @@ func (r *Reviewer) judge(w *workload, check func(pod *v1.Pod, os string) error) 
 		return verdict{message: fmt.Sprintf("node %s checks a pod with over %d containers, volumes and mounts only when it arrives", node.Name, maxParts)}
 	}
 	rejection, refused := errors.AsType[*provider.Rejection](check(w.pod, OS(node)))
-	if !refused || pinned == toPeers && rejection.Local {
+	if !refused || pinned == toOtherNodesOfProvider && rejection.Local {
 		return verdict{}
 	}
 	v := verdict{message: fmt.Sprintf("node %s (%s provider) cannot run this", node.Name, r.Provider), denies: true}
@@ -126,8 +126,8 @@ func (r *Reviewer) judge(w *workload, check func(pod *v1.Pod, os string) error) 
 		v.message = fmt.Sprintf("no node of the %s provider can run this, says %s", r.Provider, node.Name)
 	}
 	v.message += fmt.Sprintf(": %.4000s", rejection.Message)
-	if w.legend != "" {
-		v.message += fmt.Sprintf(" (%.1000s)", w.legend)
+	if w.pathHint != "" {
+		v.message += fmt.Sprintf(" (%.1000s)", w.pathHint)
 	}
 	return v
 }

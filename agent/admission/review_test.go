@@ -89,7 +89,7 @@ func TestOnlyWhatCanRunNowhereElseIsPinned(t *testing.T) {
 		return strings.Replace(label("metadata.name", operator, name), "matchExpressions", "matchFields", 1)
 	}
 	here, ours := label(v1.LabelHostname, "In", "here"), label(node.ProviderLabel, "In", "cluster")
-	for placement, want := range map[string]pin{
+	for placement, want := range map[string]pinning{
 		byName:                                 toNode,
 		byName + ", nodeSelector: {zone: far}": toNode,
 		"nodeSelector: {kubernetes.io/hostname: here}": toNode,
@@ -103,8 +103,8 @@ func TestOnlyWhatCanRunNowhereElseIsPinned(t *testing.T) {
 		terms(here, ours): toProvider,
 		terms(label("zone", "In", "next-zone")) + ", " + byProvider: toProvider,
 
-		"nodeSelector: {virtual-kubelet.io/provider: cluster, kubernetes.io/os: darwin}": toPeers,
-		terms(label("zone", "In", "far")) + ", " + byProvider:                            toPeers,
+		"nodeSelector: {virtual-kubelet.io/provider: cluster, kubernetes.io/os: darwin}": toOtherNodesOfProvider,
+		terms(label("zone", "In", "far")) + ", " + byProvider:                            toOtherNodesOfProvider,
 
 		terms(label(v1.LabelHostname, "In", "there")) + ", " + byProvider: unpinned,
 		"hostname: here":                                       unpinned,

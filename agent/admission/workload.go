@@ -18,35 +18,35 @@ type workload struct {
 	// pod lacks what is added to a template's pods when they are created, such as
 	// their names and the token's volume. No check refuses a pod for lack of those.
 	pod *v1.Pod
-	// legend leads from a refusal's paths to the object's own.
-	legend string
+	// pathHint explains how the paths in a refusal map to the object's own.
+	pathHint string
 }
 
 func decode[T any](raw []byte, view func(*T) *workload) (*workload, error) {
 	var object T
-	if err := json.Unmarshal(escapeVastNumbers(raw), &object); err != nil {
+	if err := json.Unmarshal(escapeHugeNumbers(raw), &object); err != nil {
 		return nil, err
 	}
 	return view(&object), nil
 }
 
-// escapeVastNumbers escapes a digit of each number that, as a resource.Quantity, would be
+// escapeHugeNumbers escapes a digit of each number that, as a resource.Quantity, would be
 // worked out for minutes. A Quantity knows no escapes, and so fails at once, while
 // text that only looks like one, such as a commit hash, decodes as it would have.
-func escapeVastNumbers(raw []byte) []byte {
+func escapeHugeNumbers(raw []byte) []byte {
 	const mostDigits, mostInExponent = 999, 3
-	escaped, room := make([]byte, 0, len(raw)), mostDigits
+	escaped, digitsLeft := make([]byte, 0, len(raw)), mostDigits
 	for _, b := range raw {
 		switch {
 		case b == 'e', b == 'E':
-			room = mostInExponent
+			digitsLeft = mostInExponent
 		case b == '+', b == '-':
 		case b < '0', b > '9':
-			room = mostDigits
-		case room > 0:
-			room--
+			digitsLeft = mostDigits
+		case digitsLeft > 0:
+			digitsLeft--
 		default:
-			escaped, room = append(escaped, `\u003`...), mostDigits
+			escaped, digitsLeft = append(escaped, `\u003`...), mostDigits
 		}
 		escaped = append(escaped, b)
 	}
@@ -83,7 +83,7 @@ func decodeWorkload(kind metav1.GroupVersionKind, raw []byte) (*workload, error)
 }
 
 func templated(meta metav1.ObjectMeta, template v1.PodTemplateSpec, path string) *workload {
-	return &workload{ObjectMeta: meta, pod: &v1.Pod{ObjectMeta: template.ObjectMeta, Spec: template.Spec}, legend: "paths are within " + path}
+	return &workload{ObjectMeta: meta, pod: &v1.Pod{ObjectMeta: template.ObjectMeta, Spec: template.Spec}, pathHint: "paths are within " + path}
 }
 
 // asMemberOf adds what a StatefulSet gives each pod. Unlike its controller, it keeps
@@ -97,14 +97,14 @@ func (w *workload) asMemberOf(set *appsv1.StatefulSetSpec) *workload {
 			at, spec.Volumes = len(spec.Volumes), append(spec.Volumes, v1.Volume{Name: claim.Name})
 		}
 		spec.Volumes[at].VolumeSource = v1.VolumeSource{PersistentVolumeClaim: &v1.PersistentVolumeClaimVolumeSource{ClaimName: claim.Name}}
-		w.legend += fmt.Sprintf(", and spec.volumes[%d] stands for volumeClaimTemplates[%d]", at, i)
+		w.pathHint += fmt.Sprintf(", and spec.volumes[%d] stands for volumeClaimTemplates[%d]", at, i)
 	}
 	return w
 }
 
-// isUsers reports whether someone is there to read a refusal. A controller would
+// isWrittenByUser reports whether someone is there to read a refusal. A controller would
 // only try again, and meanwhile neglect its other pods.
-func (w *workload) isUsers() bool {
+func (w *workload) isWrittenByUser() bool {
 	_, mirror := w.Annotations[v1.MirrorPodAnnotationKey]
 	return !mirror && w.DeletionTimestamp == nil && metav1.GetControllerOfNoCopy(w) == nil
 }

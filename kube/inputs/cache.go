@@ -13,8 +13,8 @@ import (
 	"github.com/vkubelet/vkubelet/kube"
 )
 
-// patience is how long a reader waits for the API server when older content would do.
-const patience = 2 * time.Second
+// staleReadTimeout is how long a reader waits for the API server when older content would do.
+const staleReadTimeout = 2 * time.Second
 
 // sourceCache holds the ConfigMaps and Secrets that this node's pods have read,
 // and watches those that a pod follows.
@@ -25,23 +25,23 @@ type sourceCache struct {
 	watches sync.WaitGroup
 
 	mu      sync.Mutex
-	entries map[source]*entry
+	entries map[sourceKey]*cachedSource
 }
 
-// entry is guarded by the cache's lock, but for source and flight.
-type entry struct {
-	source source
+// cachedSource is guarded by the cache's lock, but for source and flight.
+type cachedSource struct {
+	source sourceKey
 	flight singleflight.Group
 	// content is nil until a read succeeds. While a watch runs, only it writes
 	// here, so that a slow read cannot undo a newer event.
 	content *content
-	// holders keep the content, for when the API server is away.
-	holders   map[*podInputs]bool
+	// readers are the pods that have read the source. It stays cached for them, in case the API server goes away.
+	readers   map[*podInputs]bool
 	followers map[follower]bool
 	stopWatch context.CancelFunc
 }
 
-// follower is a part of a pod that must hear of a source's changes: a volume, a
+// follower is a part of a pod that must be told when a source changes: a volume, a
 // container that cannot start with the source as it is, or, with neither named, the provider.
 type follower struct {
 	pod               *podInputs
@@ -49,18 +49,18 @@ type follower struct {
 }
 
 func newSourceCache(ctx context.Context, client kube.CoreClient, log *slog.Logger) *sourceCache {
-	return &sourceCache{ctx: ctx, client: client, log: log, entries: map[source]*entry{}}
+	return &sourceCache{ctx: ctx, client: client, log: log, entries: map[sourceKey]*cachedSource{}}
 }
 
 // readFresh asks the API server, and falls back on the last known content.
-func (c *sourceCache) readFresh(ctx context.Context, pod *podInputs, s source) (*content, error) {
-	e, known, err := c.hold(pod, s)
+func (c *sourceCache) readFresh(ctx context.Context, pod *podInputs, s sourceKey) (*content, error) {
+	e, known, err := c.acquire(pod, s)
 	if err != nil {
 		return nil, err
 	}
 	if known != nil {
 		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, patience)
+		ctx, cancel = context.WithTimeout(ctx, staleReadTimeout)
 		defer cancel()
 	}
 	select {
@@ -79,8 +79,8 @@ func (c *sourceCache) readFresh(ctx context.Context, pod *podInputs, s source) (
 }
 
 // readAndFollow answers from memory where it can, and tells f of every later change.
-func (c *sourceCache) readAndFollow(ctx context.Context, f follower, s source) (*content, error) {
-	e, _, err := c.hold(f.pod, s)
+func (c *sourceCache) readAndFollow(ctx context.Context, f follower, s sourceKey) (*content, error) {
+	e, _, err := c.acquire(f.pod, s)
 	if err != nil {
 		return nil, err
 	}
@@ -96,7 +96,7 @@ func (c *sourceCache) readAndFollow(ctx context.Context, f follower, s source) (
 	return seen, err
 }
 
-func (c *sourceCache) hold(pod *podInputs, s source) (*entry, *content, error) {
+func (c *sourceCache) acquire(pod *podInputs, s sourceKey) (*cachedSource, *content, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if pod.released() {
@@ -104,15 +104,15 @@ func (c *sourceCache) hold(pod *podInputs, s source) (*entry, *content, error) {
 	}
 	e := c.entries[s]
 	if e == nil {
-		e = &entry{source: s, holders: map[*podInputs]bool{}, followers: map[follower]bool{}}
+		e = &cachedSource{source: s, readers: map[*podInputs]bool{}, followers: map[follower]bool{}}
 		c.entries[s] = e
 	}
-	e.holders[pod] = true
+	e.readers[pod] = true
 	return e, e.content, nil
 }
 
 // fetch is a get, which unlike a list never waits for the API server's own cache to catch up.
-func (c *sourceCache) fetch(e *entry) (*content, error) {
+func (c *sourceCache) fetch(e *cachedSource) (*content, error) {
 	fresh, err := request(c.ctx, func(ctx context.Context) (*content, error) { return e.source.get(ctx, c.client) })
 	if err != nil {
 		return nil, err
@@ -122,7 +122,7 @@ func (c *sourceCache) fetch(e *entry) (*content, error) {
 }
 
 // store keeps fresh if allowed, which runs under the lock, and tells the followers of a change.
-func (c *sourceCache) store(e *entry, fresh *content, allowed func() bool) {
+func (c *sourceCache) store(e *cachedSource, fresh *content, allowed func() bool) {
 	pods := map[*podInputs]bool{}
 	c.mu.Lock()
 	if allowed() {
@@ -141,7 +141,7 @@ func (c *sourceCache) store(e *entry, fresh *content, allowed func() bool) {
 }
 
 // follow tells f when the source differs from seen, which may be at once. The pod must have read it.
-func (c *sourceCache) follow(f follower, s source, seen *content) {
+func (c *sourceCache) follow(f follower, s sourceKey, seen *content) {
 	missed := false
 	c.mu.Lock()
 	if e := c.entries[s]; e != nil && !f.pod.released() && !e.followers[f] {
@@ -155,7 +155,7 @@ func (c *sourceCache) follow(f follower, s source, seen *content) {
 	}
 }
 
-func (c *sourceCache) unfollow(f follower, s source) {
+func (c *sourceCache) unfollow(f follower, s sourceKey) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if e := c.entries[s]; e != nil {
@@ -168,27 +168,27 @@ func (c *sourceCache) release(pod *podInputs) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for s, e := range c.entries {
-		if !e.holders[pod] {
+		if !e.readers[pod] {
 			continue
 		}
-		delete(e.holders, pod)
+		delete(e.readers, pod)
 		maps.DeleteFunc(e.followers, func(f follower, _ bool) bool { return f.pod == pod })
 		c.adjustWatch(e)
-		if len(e.holders) == 0 {
+		if len(e.readers) == 0 {
 			delete(c.entries, s)
 		}
 	}
 }
 
-// adjustWatch starts or stops the entry's watch. The caller holds the lock.
-func (c *sourceCache) adjustWatch(e *entry) {
+// adjustWatch starts or stops the source's watch. The caller holds the lock.
+func (c *sourceCache) adjustWatch(e *cachedSource) {
 	wanted := len(e.followers) > 0 && (e.content == nil || !e.content.immutable) && c.ctx.Err() == nil
 	switch {
 	case wanted && e.stopWatch == nil:
 		var ctx context.Context
 		ctx, e.stopWatch = context.WithCancel(c.ctx)
 		w := &sourceWatch{source: e.source, client: c.client, log: c.log, report: func(fresh *content) {
-			// Whoever hears of this change must not join a read that began before it.
+			// A pod that is told of this change must not join a read that began before it.
 			e.flight.Forget("")
 			c.store(e, fresh, func() bool { return ctx.Err() == nil })
 		}}

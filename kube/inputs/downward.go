@@ -14,7 +14,7 @@ import (
 	"github.com/vkubelet/vkubelet/kube"
 )
 
-// downwardAPI answers a pod's questions about itself.
+// downwardAPI resolves a pod's references to its own fields and resources.
 type downwardAPI struct {
 	pod    *v1.Pod
 	node   func() *v1.Node

@@ -54,8 +54,8 @@ type sourceRead struct {
 	blocking bool
 }
 
-func (p *podInputs) readAll(ctx context.Context, sources []source) map[source]*sourceRead {
-	reads := map[source]*sourceRead{}
+func (p *podInputs) readAll(ctx context.Context, sources []sourceKey) map[sourceKey]*sourceRead {
+	reads := map[sourceKey]*sourceRead{}
 	var running sync.WaitGroup
 	for _, s := range sources {
 		if reads[s] == nil {
@@ -70,17 +70,17 @@ func (p *podInputs) readAll(ctx context.Context, sources []source) map[source]*s
 
 // sourceRef is a container's reference to a source, or to one key of it.
 type sourceRef struct {
-	source   source
+	source   sourceKey
 	key      string
 	optional bool
 }
 
 func wholeRef(namespace string, from v1.EnvFromSource) (sourceRef, bool) {
 	if ref := from.ConfigMapRef; ref != nil {
-		return sourceRef{source: source{configMapKind, namespace, ref.Name}, optional: isTrue(ref.Optional)}, true
+		return sourceRef{source: sourceKey{configMapKind, namespace, ref.Name}, optional: isTrue(ref.Optional)}, true
 	}
 	if ref := from.SecretRef; ref != nil {
-		return sourceRef{source: source{secretKind, namespace, ref.Name}, optional: isTrue(ref.Optional)}, true
+		return sourceRef{source: sourceKey{secretKind, namespace, ref.Name}, optional: isTrue(ref.Optional)}, true
 	}
 	return sourceRef{}, false
 }
@@ -90,16 +90,16 @@ func keyRef(namespace string, from *v1.EnvVarSource) (sourceRef, bool) {
 		return sourceRef{}, false
 	}
 	if ref := from.ConfigMapKeyRef; ref != nil {
-		return sourceRef{source{configMapKind, namespace, ref.Name}, ref.Key, isTrue(ref.Optional)}, true
+		return sourceRef{sourceKey{configMapKind, namespace, ref.Name}, ref.Key, isTrue(ref.Optional)}, true
 	}
 	if ref := from.SecretKeyRef; ref != nil {
-		return sourceRef{source{secretKind, namespace, ref.Name}, ref.Key, isTrue(ref.Optional)}, true
+		return sourceRef{sourceKey{secretKind, namespace, ref.Name}, ref.Key, isTrue(ref.Optional)}, true
 	}
 	return sourceRef{}, false
 }
 
-func envSources(namespace string, container *v1.Container) []source {
-	var sources []source
+func envSources(namespace string, container *v1.Container) []sourceKey {
+	var sources []sourceKey
 	for _, from := range container.EnvFrom {
 		if ref, ok := wholeRef(namespace, from); ok {
 			sources = append(sources, ref.source)
@@ -118,7 +118,7 @@ type envReader struct {
 	container *v1.Container
 	namespace string
 	downward  downwardAPI
-	reads     map[source]*sourceRead
+	reads     map[sourceKey]*sourceRead
 }
 
 func (r envReader) addTo(vars *variables) error {

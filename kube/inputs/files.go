@@ -86,10 +86,10 @@ type volumeReader struct {
 func (r volumeReader) read(ctx context.Context, part *v1.VolumeProjection) ([]provider.File, error) {
 	switch {
 	case part.ConfigMap != nil:
-		s := source{configMapKind, r.pod.Namespace, part.ConfigMap.Name}
+		s := sourceKey{configMapKind, r.pod.Namespace, part.ConfigMap.Name}
 		return r.readSource(ctx, s, part.ConfigMap.Items, isTrue(part.ConfigMap.Optional))
 	case part.Secret != nil:
-		s := source{secretKind, r.pod.Namespace, part.Secret.Name}
+		s := sourceKey{secretKind, r.pod.Namespace, part.Secret.Name}
 		return r.readSource(ctx, s, part.Secret.Items, isTrue(part.Secret.Optional))
 	case part.DownwardAPI != nil:
 		return r.readDownward(part.DownwardAPI.Items)
@@ -105,7 +105,7 @@ func (r volumeReader) read(ctx context.Context, part *v1.VolumeProjection) ([]pr
 	return nil, errors.New("unsupported kind of projection")
 }
 
-func (r volumeReader) readSource(ctx context.Context, s source, items []v1.KeyToPath, optional bool) ([]provider.File, error) {
+func (r volumeReader) readSource(ctx context.Context, s sourceKey, items []v1.KeyToPath, optional bool) ([]provider.File, error) {
 	sources, me := r.inputs.resolver.sources, follower{pod: r.inputs, volume: r.name}
 	c, err := sources.readAndFollow(ctx, me, s)
 	if err != nil {
@@ -113,13 +113,13 @@ func (r volumeReader) readSource(ctx context.Context, s source, items []v1.KeyTo
 	}
 	files, err := r.project(s, c, items, optional)
 	if err != nil && c.immutable {
-		// Only a replacement can cure this and no watch would see it, so the next try must ask again.
+		// Only a replacement can fix this and no watch would see it, so the next try must ask again.
 		sources.unfollow(me, s)
 	}
 	return files, err
 }
 
-func (r volumeReader) project(s source, c *content, items []v1.KeyToPath, optional bool) ([]provider.File, error) {
+func (r volumeReader) project(s sourceKey, c *content, items []v1.KeyToPath, optional bool) ([]provider.File, error) {
 	if !c.exists && !optional {
 		return nil, s.notFound()
 	}

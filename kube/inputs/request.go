@@ -35,8 +35,8 @@ func request[T any](ctx context.Context, call func(context.Context) (T, error)) 
 }
 
 func mayBeBindingLag(err error) bool {
-	var status *apierrors.StatusError
-	if !errors.As(err, &status) {
+	status, ok := errors.AsType[*apierrors.StatusError](err)
+	if !ok {
 		return false
 	}
 	details := status.ErrStatus.Details
@@ -44,7 +44,7 @@ func mayBeBindingLag(err error) bool {
 	return podUnknown || apierrors.IsForbidden(err)
 }
 
-// outageBackoff paces background retries.
+// outageBackoff paces background retries. Its jitter is wide because many watches and tokens fail together.
 func outageBackoff() wait.Backoff {
 	return wait.Backoff{Duration: 250 * time.Millisecond, Factor: 2, Jitter: 0.5, Cap: 15 * time.Second, Steps: math.MaxInt}
 }

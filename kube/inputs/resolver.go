@@ -29,7 +29,7 @@ type Options struct {
 	// APIServer is where the KUBERNETES_* variables point while ReachesClusterIPs is false.
 	APIServer         *url.URL
 	ReachesClusterIPs func() bool
-	// Changed hears that a pod's inputs changed. No lock is held during the call.
+	// Changed is called when a pod's inputs change. No lock is held during the call.
 	Changed func(types.UID)
 	Event   func(provider.Event)
 	Log     *slog.Logger

@@ -22,19 +22,19 @@ const (
 	secretKind    sourceKind = "Secret"
 )
 
-// source names a ConfigMap or a Secret.
-type source struct {
+// sourceKey names a ConfigMap or a Secret.
+type sourceKey struct {
 	kind            sourceKind
 	namespace, name string
 }
 
-func (s source) String() string { return fmt.Sprintf("%s %s/%s", s.kind, s.namespace, s.name) }
+func (s sourceKey) String() string { return fmt.Sprintf("%s %s/%s", s.kind, s.namespace, s.name) }
 
-func (s source) notFound() error {
+func (s sourceKey) notFound() error {
 	return fmt.Errorf("%s %q not found", strings.ToLower(string(s.kind)), s.name)
 }
 
-func (s source) get(ctx context.Context, client kube.CoreClient) (*content, error) {
+func (s sourceKey) get(ctx context.Context, client kube.CoreClient) (*content, error) {
 	var object runtime.Object
 	var err error
 	if s.kind == secretKind {
@@ -51,14 +51,14 @@ func (s source) get(ctx context.Context, client kube.CoreClient) (*content, erro
 	return contentOf(object), nil
 }
 
-func (s source) list(ctx context.Context, client kube.CoreClient, opts metav1.ListOptions) (runtime.Object, error) {
+func (s sourceKey) list(ctx context.Context, client kube.CoreClient, opts metav1.ListOptions) (runtime.Object, error) {
 	if s.kind == secretKind {
 		return client.CoreV1().Secrets(s.namespace).List(ctx, opts)
 	}
 	return client.CoreV1().ConfigMaps(s.namespace).List(ctx, opts)
 }
 
-func (s source) watch(ctx context.Context, client kube.CoreClient, opts metav1.ListOptions) (watch.Interface, error) {
+func (s sourceKey) watch(ctx context.Context, client kube.CoreClient, opts metav1.ListOptions) (watch.Interface, error) {
 	if s.kind == secretKind {
 		return client.CoreV1().Secrets(s.namespace).Watch(ctx, opts)
 	}

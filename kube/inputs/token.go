@@ -106,9 +106,10 @@ func (t *token) renew() (string, error) {
 		t.pod.resolver.opts.Log.Warn("cannot get a service-account token; retrying", "pod", pod.Namespace+"/"+pod.Name, "error", err)
 		return "", err
 	}
-	// The server may grant less than was asked. Its expiry time is no guide, for our clock may be wrong.
+	// The server may grant less than was asked. Its expiry time is not used, because our clock may be wrong.
 	lifetime := time.Duration(ptr.Deref(granted.Spec.ExpirationSeconds, t.spec.seconds)) * time.Second
-	t.value, t.expires, t.backoff = granted.Status.Token, asked.Add(lifetime), outageBackoff()
+	t.value, t.expires = granted.Status.Token, asked.Add(lifetime)
+	t.backoff = outageBackoff()
 	t.schedule(renewalAge(lifetime))
 	t.mu.Unlock()
 

@@ -73,7 +73,7 @@ func (v *variables) lookup(name string) (string, bool) {
 }
 
 // env lists the variables, the provider's first and the rest by name, and expands
-// the container's references to them. Its errors quote no value, for any may be a Secret's.
+// the container's references to them. Its errors quote no value, because any may be a Secret's.
 func (v *variables) env(container *v1.Container) (provider.Env, error) {
 	env := provider.Env{Command: v.expandAll(container.Command), Args: v.expandAll(container.Args)}
 	var err error

@@ -26,7 +26,7 @@ const (
 // sourceWatch reports each state of one source. A client-go reflector would do, but
 // its first list may be older than what a pod has read, and it has no quick retry.
 type sourceWatch struct {
-	source source
+	source sourceKey
 	client kube.CoreClient
 	log    *slog.Logger
 	report func(*content)
@@ -48,7 +48,7 @@ func (w *sourceWatch) run(ctx context.Context) {
 			return
 		}
 		if err != nil && !warned && !apierrors.IsResourceExpired(err) {
-			w.log.Warn("cannot watch a pod's source; retrying", "source", w.source.String(), "error", err)
+			w.log.Warn("cannot watch a pod's source; retrying", "object", w.source.String(), "error", err)
 			warned = true
 		}
 		if !kube.Sleep(ctx, backoff.Step()) {

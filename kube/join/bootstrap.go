@@ -12,7 +12,7 @@ import (
 )
 
 // Check tries the token or the bootstrap kubeconfig as far as is possible without
-// making a CSR. Its error says how to mend what it finds.
+// making a CSR. Its error says how to fix what it finds.
 func (s *Settings) Check(ctx context.Context, opts kube.ClientOptions) error {
 	client, err := s.bootstrapClient(ctx, opts)
 	if err != nil {
@@ -25,12 +25,12 @@ func (s *Settings) Check(ctx context.Context, opts kube.ClientOptions) error {
 	if len(denied.Verbs) > 0 {
 		return fmt.Errorf("the bootstrap credentials may not %s CSRs; %s", denied.Verbs[0], grantRequests)
 	}
-	return request{purpose: joining, dir: s.Dir, nodeName: s.NodeName}.obstacle(ctx, client)
+	return certificateRequest{purpose: joining, dir: s.Dir, nodeName: s.NodeName}.checkPending(ctx, client)
 }
 
 const grantRequests = "allow it with `kubectl create clusterrolebinding vkubelet-bootstrap --clusterrole=system:node-bootstrapper --group=system:bootstrappers`"
 
-// explain adds the cure to an error that a bootstrap client met.
+// explain adds the remedy to an error of a bootstrap client.
 func (s *Settings) explain(err error) error {
 	switch {
 	case apierrors.IsUnauthorized(err) && s.Token != "":

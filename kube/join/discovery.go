@@ -24,7 +24,7 @@ const useFile = "join through " + fileVar + " instead, with a file that holds th
 // so the token is not sent.
 func (s *Settings) discover(ctx context.Context, opts kube.ClientOptions) ([]byte, error) {
 	if len(s.CAHashes) == 0 {
-		return nil, wrong(hashVar, "%s needs it", tokenVar)
+		return nil, settingErrorf(hashVar, "%s needs it", tokenVar)
 	}
 	ca, err := s.signedCA(ctx, kube.Cluster{Server: s.Server, Unverified: true}, opts)
 	if err != nil {
@@ -32,8 +32,8 @@ func (s *Settings) discover(ctx context.Context, opts kube.ClientOptions) ([]byt
 	}
 	pinned := s.pinned(ca)
 	if len(pinned) == 0 {
-		// The server's own hash is left out, lest it be pasted in unchecked.
-		return nil, wrong(hashVar, "it does not match the authority of %s, so the hash is wrong or the server is not the one meant; "+
+		// The server's own hash is left out, so that nobody pastes it in unchecked.
+		return nil, settingErrorf(hashVar, "it does not match the authority of %s, so the hash is wrong or the server is not the one meant; "+
 			"the token was not sent; `kubeadm token create --print-join-command` prints the right values", s.Server)
 	}
 	// Others in the bundle, as during a rotation, count once a pinned one vouches for them.

@@ -28,7 +28,7 @@ type Member struct {
 	settings *Settings
 	options  kube.ClientOptions
 	log      *slog.Logger
-	pace     pace
+	throttle csrThrottle
 	received time.Time
 }
 
@@ -37,15 +37,15 @@ type Member struct {
 // a *SettingError. The caller must hold the lock of the settings' folder.
 func Join(ctx context.Context, settings *Settings, options kube.ClientOptions, log *slog.Logger) (*Member, error) {
 	m := &Member{settings: settings, options: options, log: log}
-	creds, unfit := settings.joined()
-	if unfit != nil {
-		log.Warn("joining afresh, as the earlier join does not fit the settings", "variable", unfit.Variable)
+	creds, mismatch := settings.joined()
+	if mismatch != nil {
+		log.Warn("joining afresh, as the earlier join does not fit the settings", "variable", mismatch.Variable)
 	} else if creds != nil {
 		if err := m.use(creds); err != nil {
 			return nil, err
 		}
 	}
-	if err := m.beAccepted(ctx, m.reload); err != nil {
+	if err := m.ensureAccepted(ctx, m.reload); err != nil {
 		return nil, err
 	}
 	return m, m.rememberServer()
@@ -94,9 +94,9 @@ func (m *Member) store(cluster kube.Cluster, cert, key []byte) error {
 	return writePrivate(m.settings.kubeconfig(), content)
 }
 
-// beAccepted joins unless the certificate in hand works, and gives the new one to
-// adopt. The API server is the judge of expiry, since this host's clock may be wrong.
-func (m *Member) beAccepted(ctx context.Context, adopt func(kube.Cluster, *tls.Certificate) error) error {
+// ensureAccepted joins unless the certificate in hand works, and gives the new one to
+// adopt. The API server decides whether a certificate has expired, since this host's clock may be wrong.
+func (m *Member) ensureAccepted(ctx context.Context, adopt func(kube.Cluster, *tls.Certificate) error) error {
 	return kube.Await(ctx, m.log, "the cluster to accept this node", func(ctx context.Context) error {
 		for fresh := false; ; fresh = true {
 			var why string
@@ -112,7 +112,7 @@ func (m *Member) beAccepted(ctx context.Context, adopt func(kube.Cluster, *tls.C
 			}
 			cluster, cert, err := m.join(ctx)
 			if err != nil {
-				return finalIfIncurable(fmt.Errorf("%s%w", why, err))
+				return finalIfPermanent(fmt.Errorf("%s%w", why, err))
 			}
 			if err := adopt(cluster, cert); err != nil {
 				return kube.Final(err)
@@ -127,7 +127,7 @@ func (m *Member) probe(ctx context.Context) error {
 	if apierrors.IsNotFound(err) || apierrors.IsForbidden(err) {
 		return nil
 	}
-	if _, stranger := errors.AsType[x509.UnknownAuthorityError](err); stranger {
+	if _, otherCluster := errors.AsType[x509.UnknownAuthorityError](err); otherCluster {
 		return fmt.Errorf("%w; this is not the cluster that the node joined: correct %s or, to join it, %s", err, serverVar, makeToken)
 	}
 	return err
@@ -140,9 +140,9 @@ func (m *Member) refusal() string {
 	return "the API server refuses the node's certificate"
 }
 
-func finalIfIncurable(err error) error {
+func finalIfPermanent(err error) error {
 	_, denied := errors.AsType[*deniedError](err)
-	if _, wrong := errors.AsType[*SettingError](err); wrong || denied {
+	if _, misconfigured := errors.AsType[*SettingError](err); misconfigured || denied {
 		return kube.Final(err)
 	}
 	return err
@@ -164,7 +164,7 @@ func (m *Member) join(ctx context.Context) (kube.Cluster, *tls.Certificate, erro
 
 func (m *Member) obtain(ctx context.Context, why purpose, client *kube.Client) (*tls.Certificate, error) {
 	cluster := client.Credentials.Cluster
-	r := request{purpose: why, dir: m.settings.Dir, nodeName: m.settings.NodeName, log: m.log}
+	r := certificateRequest{purpose: why, dir: m.settings.Dir, nodeName: m.settings.NodeName, log: m.log}
 	r.keep = func(cert, key []byte) error {
 		if m.Client == nil || !shareAuthority(m.Client.Credentials.CA, cluster.CA) {
 			// A serving certificate from before is another cluster's or another node's.
@@ -177,11 +177,11 @@ func (m *Member) obtain(ctx context.Context, why purpose, client *kube.Client) (
 	if m.Client != nil {
 		r.replaces = m.Client.Credentials.Certificate()
 	}
-	m.pace.wait(ctx)
+	m.throttle.wait(ctx)
 	cert, err := r.obtain(ctx, client)
 	if err == nil {
 		m.received = time.Now()
-		m.pace.note()
+		m.throttle.answered()
 	}
 	return cert, err
 }
@@ -195,7 +195,7 @@ func (m *Member) Run(ctx context.Context) error {
 	for ctx.Err() == nil {
 		err := m.renewWhenDue(ctx)
 		if errors.Is(err, errRefused) {
-			err = m.beAccepted(ctx, func(cluster kube.Cluster, cert *tls.Certificate) error {
+			err = m.ensureAccepted(ctx, func(cluster kube.Cluster, cert *tls.Certificate) error {
 				if cluster.Server != creds.Server || !shareAuthority(cluster.CA, creds.CA) {
 					return errMoved
 				}
@@ -208,7 +208,7 @@ func (m *Member) Run(ctx context.Context) error {
 		}
 		if err != nil && ctx.Err() == nil {
 			m.log.Error("cannot renew the node's certificate", "error", err, "expires", creds.Certificate().Leaf.NotAfter)
-			m.pace.note()
+			m.throttle.answered()
 		}
 	}
 	return nil
@@ -237,7 +237,7 @@ func (m *Member) renewWhenDue(ctx context.Context) error {
 	return kube.Await(ctx, m.log, "the renewal of the node's certificate", func(ctx context.Context) error {
 		cert, err := m.obtain(ctx, renewing, m.Client)
 		if err != nil {
-			return finalIfIncurable(err)
+			return finalIfPermanent(err)
 		}
 		creds.Rotate(cert)
 		m.log.Info("renewed the node's certificate", "expires", cert.Leaf.NotAfter)

@@ -32,8 +32,8 @@ const (
 	userPrefix = "system:node:"
 	nodesGroup = "system:nodes"
 
-	// A CSR that is not approved within autoApproval is reported, and again after each reminder.
-	autoApproval, reminder = time.Second, 2 * time.Minute
+	// A CSR that is not approved within autoApprovalTimeout is reported, and again after each reminderInterval.
+	autoApprovalTimeout, reminderInterval = time.Second, 2 * time.Minute
 )
 
 // purpose is part of the name of a CSR. A join and a renewal differ in who asks,
@@ -46,9 +46,9 @@ const (
 	serving  purpose = "serving"
 )
 
-// request is a wish for a certificate. Its key is kept until the certificate is,
+// certificateRequest obtains one certificate. Its key is kept until the certificate is stored,
 // and its CSR is named after the key, so that a restart finds the same one.
-type request struct {
+type certificateRequest struct {
 	purpose  purpose
 	dir      string
 	nodeName string
@@ -77,7 +77,7 @@ func (e *deniedError) Error() string {
 }
 
 // obtain waits for as long as the CSR is pending and the API server answers.
-func (r request) obtain(ctx context.Context, client *kube.Client) (*tls.Certificate, error) {
+func (r certificateRequest) obtain(ctx context.Context, client *kube.Client) (*tls.Certificate, error) {
 	keyPEM, key, err := r.key()
 	if err != nil {
 		return nil, fmt.Errorf("keeping a new key: %w", err)
@@ -107,7 +107,7 @@ func (r request) obtain(ctx context.Context, client *kube.Client) (*tls.Certific
 	return &pair, nil
 }
 
-func (r request) keyFile() string {
+func (r certificateRequest) keyFile() string {
 	if r.purpose == serving {
 		return filepath.Join(r.dir, "serving-next.key")
 	}
@@ -115,14 +115,14 @@ func (r request) keyFile() string {
 }
 
 // keptKey returns nil for a key that is missing or damaged.
-func (r request) keptKey() ([]byte, *ecdsa.PrivateKey) {
+func (r certificateRequest) keptKey() ([]byte, *ecdsa.PrivateKey) {
 	keyPEM, _ := os.ReadFile(r.keyFile())
 	parsed, _ := keyutil.ParsePrivateKeyPEM(keyPEM)
 	key, _ := parsed.(*ecdsa.PrivateKey)
 	return keyPEM, key
 }
 
-func (r request) key() ([]byte, *ecdsa.PrivateKey, error) {
+func (r certificateRequest) key() ([]byte, *ecdsa.PrivateKey, error) {
 	if keyPEM, key := r.keptKey(); key != nil && (r.replaces == nil || !key.Equal(r.replaces.PrivateKey)) {
 		return keyPEM, key, nil
 	}
@@ -137,7 +137,7 @@ func (r request) key() ([]byte, *ecdsa.PrivateKey, error) {
 	return keyPEM, parsed.(*ecdsa.PrivateKey), writePrivate(r.keyFile(), keyPEM)
 }
 
-func (r request) compose(key *ecdsa.PrivateKey) (*certificatesv1.CertificateSigningRequest, error) {
+func (r certificateRequest) compose(key *ecdsa.PrivateKey) (*certificatesv1.CertificateSigningRequest, error) {
 	template := &x509.CertificateRequest{Subject: pkix.Name{CommonName: userPrefix + r.nodeName, Organization: []string{nodesGroup}}}
 	signer, usage := certificatesv1.KubeAPIServerClientKubeletSignerName, certificatesv1.UsageClientAuth
 	if r.purpose == serving {
@@ -161,15 +161,15 @@ func (r request) compose(key *ecdsa.PrivateKey) (*certificatesv1.CertificateSign
 	}, nil
 }
 
-func (r request) await(ctx context.Context, client *kube.Client, name string) (cert []byte, err error) {
-	patience := autoApproval
+func (r certificateRequest) await(ctx context.Context, client *kube.Client, name string) (cert []byte, err error) {
+	timeout := autoApprovalTimeout
 	what := fmt.Sprintf("approval of the node's CSR (kubectl certificate approve %s)", name)
 	err = kube.Await(ctx, r.log, what, func(ctx context.Context) error {
-		csr, err := follow(ctx, client, name, patience)
+		csr, err := watchCSR(ctx, client, name, timeout)
 		if err != nil {
 			return kube.Final(err)
 		}
-		patience = reminder
+		timeout = reminderInterval
 		for _, condition := range csr.Status.Conditions {
 			if isRefusal(condition) {
 				return kube.Final(&deniedError{name, condition})
@@ -189,8 +189,8 @@ func (r request) await(ctx context.Context, client *kube.Client, name string) (c
 // ErrPending is Check's finding about a CSR that nobody has approved or denied.
 var ErrPending = errors.New("waits for approval")
 
-// obstacle says what holds up a CSR that was made earlier, and changes nothing.
-func (r request) obstacle(ctx context.Context, client *kube.Client) error {
+// checkPending says what holds up a CSR that was made earlier, and changes nothing.
+func (r certificateRequest) checkPending(ctx context.Context, client *kube.Client) error {
 	_, key := r.keptKey()
 	if key == nil {
 		return nil
@@ -219,13 +219,13 @@ func isRefusal(condition certificatesv1.CertificateSigningRequestCondition) bool
 	return condition.Type == certificatesv1.CertificateDenied || condition.Type == certificatesv1.CertificateFailed
 }
 
-// follow returns the CSR once it is signed or refused, or as it is when patience or the watch ends.
-func follow(ctx context.Context, client *kube.Client, name string, patience time.Duration) (*certificatesv1.CertificateSigningRequest, error) {
+// watchCSR returns the CSR once it is signed or refused, or as it is when timeout or the watch ends.
+func watchCSR(ctx context.Context, client *kube.Client, name string, timeout time.Duration) (*certificatesv1.CertificateSigningRequest, error) {
 	csr, err := client.Heartbeat.CertificatesV1().CertificateSigningRequests().Get(ctx, name, metav1.GetOptions{})
 	if err != nil || settled(csr) {
 		return csr, err
 	}
-	ctx, cancel := context.WithTimeout(ctx, patience)
+	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	// With no resource version, the watch starts with the CSR as it is now.
 	changes, err := client.CertificatesV1().CertificateSigningRequests().Watch(ctx, metav1.ListOptions{

@@ -3,8 +3,11 @@ package join
 import (
 	"context"
 	"crypto/x509"
+	"math"
 	"math/rand/v2"
 	"time"
+
+	"k8s.io/apimachinery/pkg/util/wait"
 
 	"github.com/vkubelet/vkubelet/kube"
 )
@@ -33,20 +36,21 @@ func sleepUntil(ctx context.Context, when time.Time) bool {
 	return ctx.Err() == nil
 }
 
-// pace spaces requests that follow each other closely, as when a signer's
-// certificates are refused or the clock is wrong.
-type pace struct {
-	last  time.Time
-	pause time.Duration
+// csrThrottle backs off when CSRs follow each other closely, as when a signer's
+// certificates are refused or the clock is wrong. The zero value allows one at once.
+type csrThrottle struct {
+	backoff wait.Backoff
+	// next is when the next CSR may be made. One that is answered after resetAt restarts the back-off.
+	next, resetAt time.Time
 }
 
-// wait returns when the next request may be made, or ctx has ended.
-func (p *pace) wait(ctx context.Context) { sleepUntil(ctx, p.last.Add(p.pause)) }
+func (t *csrThrottle) wait(ctx context.Context) { sleepUntil(ctx, t.next) }
 
-// note records a request that was answered.
-func (p *pace) note() {
-	if time.Since(p.last) > 2*p.pause+firstPause {
-		p.pause = 0
+func (t *csrThrottle) answered() {
+	if time.Now().After(t.resetAt) {
+		t.backoff = wait.Backoff{Duration: firstPause, Factor: 2, Cap: longestPause, Steps: math.MaxInt}
 	}
-	p.last, p.pause = time.Now(), min(max(2*p.pause, firstPause), longestPause)
+	pause := t.backoff.Step()
+	t.next = time.Now().Add(pause)
+	t.resetAt = t.next.Add(pause + firstPause)
 }

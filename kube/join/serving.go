@@ -41,7 +41,7 @@ func (s Serving) Stored() *tls.Certificate {
 
 // Run gets a certificate and renews it until ctx ends, and gives each to use.
 func (s Serving) Run(ctx context.Context, use func(*tls.Certificate)) {
-	r := request{purpose: serving, dir: s.Dir, nodeName: s.NodeName, ips: s.IPs, replaces: s.Stored(), log: s.Log}
+	r := certificateRequest{purpose: serving, dir: s.Dir, nodeName: s.NodeName, ips: s.IPs, replaces: s.Stored(), log: s.Log}
 	r.keep = func(cert, key []byte) error {
 		return writePrivate(servingFile(s.Dir), slices.Concat(cert, []byte("\n"), key))
 	}
@@ -49,11 +49,11 @@ func (s Serving) Run(ctx context.Context, use func(*tls.Certificate)) {
 	if r.replaces != nil {
 		due = renewalTime(r.replaces.Leaf, time.Time{})
 	}
-	for pace := (pace{}); sleepUntil(ctx, due); pace.wait(ctx) {
+	for throttle := (csrThrottle{}); sleepUntil(ctx, due); throttle.wait(ctx) {
 		err := kube.Await(ctx, s.Log, "the serving certificate", func(ctx context.Context) error {
 			cert, err := r.obtain(ctx, s.Client)
 			if err != nil {
-				return finalIfIncurable(err)
+				return finalIfPermanent(err)
 			}
 			use(cert)
 			r.replaces, due = cert, renewalTime(cert.Leaf, time.Now())
@@ -63,6 +63,6 @@ func (s Serving) Run(ctx context.Context, use func(*tls.Certificate)) {
 		if err != nil && ctx.Err() == nil {
 			s.Log.Error("cannot get a serving certificate", "error", err)
 		}
-		pace.note()
+		throttle.answered()
 	}
 }

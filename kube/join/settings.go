@@ -36,7 +36,7 @@ type Settings struct {
 	Token, BootstrapKubeconfig string
 }
 
-// SettingError is a failure that only another value of a variable can cure.
+// SettingError is a failure that only another value of a variable can fix.
 type SettingError struct {
 	Variable string
 	Err      error
@@ -44,7 +44,7 @@ type SettingError struct {
 
 func (e *SettingError) Error() string { return e.Variable + ": " + e.Err.Error() }
 
-func wrong(variable, format string, args ...any) *SettingError {
+func settingErrorf(variable, format string, args ...any) *SettingError {
 	return &SettingError{variable, fmt.Errorf(format, args...)}
 }
 
@@ -64,8 +64,8 @@ func (s *Settings) CanJoin() bool { return s.Token != "" || s.BootstrapKubeconfi
 // Load returns the credentials of an earlier join, if they are for this node and
 // cluster; they may have expired. Otherwise it returns what stands in the way of joining.
 func (s *Settings) Load() (*kube.Credentials, []*SettingError) {
-	creds, unfit := s.joined()
-	if unfit == nil && creds != nil {
+	creds, mismatch := s.joined()
+	if mismatch == nil && creds != nil {
 		return creds, nil
 	}
 	var problems []*SettingError
@@ -74,21 +74,21 @@ func (s *Settings) Load() (*kube.Credentials, []*SettingError) {
 		if _, err := s.fromFile(); err != nil {
 			problems = append(problems, err)
 		}
-	case s.Token == "" && unfit != nil:
-		problems = append(problems, wrong(unfit.Variable, "%w; or, to join afresh, %s", unfit.Err, makeToken))
+	case s.Token == "" && mismatch != nil:
+		problems = append(problems, settingErrorf(mismatch.Variable, "%w; or, to join afresh, %s", mismatch.Err, makeToken))
 	case s.Token == "":
-		problems = append(problems, wrong(tokenVar, "this node has not joined yet; %s", makeToken))
+		problems = append(problems, settingErrorf(tokenVar, "this node has not joined yet; %s", makeToken))
 	case s.knownCluster() == nil:
 		if s.Server == "" {
-			problems = append(problems, wrong(serverVar, "%s needs it", tokenVar))
+			problems = append(problems, settingErrorf(serverVar, "%s needs it", tokenVar))
 		}
 		if len(s.CAHashes) == 0 {
-			problems = append(problems, wrong(hashVar, "%s needs it, to tell the cluster from an impostor; "+
+			problems = append(problems, settingErrorf(hashVar, "%s needs it, to tell the cluster from an impostor; "+
 				"`kubeadm token create --print-join-command` prints it", tokenVar))
 		}
 	}
 	if strings.HasPrefix(s.Server, "http://") {
-		problems = append(problems, wrong(serverVar, "joining needs https"))
+		problems = append(problems, settingErrorf(serverVar, "joining needs https"))
 	}
 	return nil, problems
 }
@@ -101,19 +101,19 @@ func (s *Settings) joined() (*kube.Credentials, *SettingError) {
 	creds, err := kube.LoadCredentials([]string{s.kubeconfig()}, s.Server)
 	switch {
 	case err != nil:
-		return nil, wrong("VKUBELET_STATE_DIR", "cannot use %s: %w; restore that file", s.kubeconfig(), err)
+		return nil, settingErrorf("VKUBELET_STATE_DIR", "cannot use %s: %w; restore that file", s.kubeconfig(), err)
 	case creds.Unverified:
-		return nil, wrong(serverVar, "a node that has joined needs https")
+		return nil, settingErrorf(serverVar, "a node that has joined needs https")
 	case creds.Certificate() == nil:
-		return nil, wrong("VKUBELET_STATE_DIR", "%s holds no certificate; restore that file", s.kubeconfig())
+		return nil, settingErrorf("VKUBELET_STATE_DIR", "%s holds no certificate; restore that file", s.kubeconfig())
 	case !s.pins(creds.CA):
-		return nil, wrong(hashVar, "this node joined a cluster whose authority has the hash %s; correct or unset the variable", hashesOf(creds.CA))
+		return nil, settingErrorf(hashVar, "this node joined a cluster whose authority has the hash %s; correct or unset the variable", hashesOf(creds.CA))
 	}
 	if bootstrap, err := s.fromFile(); err == nil && !shareAuthority(bootstrap.CA, creds.CA) {
-		return nil, wrong(fileVar, "it is for another cluster than the one that this node joined")
+		return nil, settingErrorf(fileVar, "it is for another cluster than the one that this node joined")
 	}
 	if name := creds.Certificate().Leaf.Subject.CommonName; name != userPrefix+s.NodeName {
-		return creds, wrong("VKUBELET_NODE_NAME", "this node joined as %s, not %s; set that name", strings.TrimPrefix(name, userPrefix), s.NodeName)
+		return creds, settingErrorf("VKUBELET_NODE_NAME", "this node joined as %s, not %s; set that name", strings.TrimPrefix(name, userPrefix), s.NodeName)
 	}
 	return creds, nil
 }
@@ -128,16 +128,16 @@ func (s *Settings) knownCluster() *kube.Cluster {
 
 func (s *Settings) fromFile() (*kube.Credentials, *SettingError) {
 	if s.BootstrapKubeconfig == "" {
-		return nil, wrong(fileVar, "it is not set")
+		return nil, settingErrorf(fileVar, "it is not set")
 	}
 	creds, err := kube.LoadCredentials([]string{s.BootstrapKubeconfig}, s.Server)
 	switch {
 	case err != nil:
 		return nil, &SettingError{fileVar, err}
 	case creds.Unverified:
-		return nil, wrong(fileVar, "joining needs a verified server: give the file an https address and a certificate-authority, without insecure-skip-tls-verify")
+		return nil, settingErrorf(fileVar, "joining needs a verified server: give the file an https address and a certificate-authority, without insecure-skip-tls-verify")
 	case !s.pins(creds.CA):
-		return nil, wrong(hashVar, "it matches no authority in %s; correct or unset it", s.BootstrapKubeconfig)
+		return nil, settingErrorf(hashVar, "it matches no authority in %s; correct or unset it", s.BootstrapKubeconfig)
 	}
 	return creds, nil
 }

@@ -166,18 +166,18 @@ func TestBackdatedCertificateIsNotRenewedAtOnce(t *testing.T) {
 
 func TestRequestsInARowSlowDown(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		var p pace
+		var p csrThrottle
 		requests := 0
 		for start := time.Now(); time.Since(start) < time.Hour; requests++ {
 			p.wait(t.Context())
-			p.note()
+			p.answered()
 		}
 		if requests > 25 {
 			t.Errorf("%d requests in an hour", requests)
 		}
 		time.Sleep(time.Hour)
-		if p.note(); p.pause != firstPause {
-			t.Errorf("after a quiet hour the pause is %s", p.pause)
+		if p.answered(); time.Until(p.next) != firstPause {
+			t.Errorf("after a quiet hour the pause is %s", time.Until(p.next))
 		}
 	})
 }

@@ -31,7 +31,7 @@ type Timings struct {
 	LeaseDuration time.Duration
 	// RenewDeadline is how long a leader goes on without a renewal.
 	RenewDeadline time.Duration
-	// RetryPeriod is the pause between a leader's renewals, and between the others' looks.
+	// RetryPeriod is the pause between a leader's renewals, and between the others' reads.
 	RetryPeriod time.Duration
 }
 
@@ -44,22 +44,22 @@ type Options struct {
 	Log *slog.Logger
 }
 
-// Election is one agent's part in the contest for one Lease.
+// Election is one agent's part in the election for one Lease.
 type Election struct {
 	opts     Options
 	identity string
 	leading  atomic.Bool
-	// trouble is the outcome of the last try, or errUnseen before the first.
-	trouble atomic.Pointer[error]
+	// lastError is the outcome of the last try, or errNotRead before the first.
+	lastError atomic.Pointer[error]
 }
 
-var errUnseen = errors.New("the Lease has not been read yet")
+var errNotRead = errors.New("the Lease has not been read yet")
 
 // New gives the agent an identity that no other run has, even on this host.
 func New(opts Options) *Election {
 	host, _ := os.Hostname() // only for people to read
 	e := &Election{opts: opts, identity: host + "_" + string(uuid.NewUUID())}
-	e.trouble.Store(&errUnseen)
+	e.lastError.Store(&errNotRead)
 	return e
 }
 
@@ -86,7 +86,7 @@ func (e *Election) Run(ctx context.Context, won func()) error {
 	case term.Err() != nil:
 		return context.Cause(term)
 	}
-	return lock.overdue()
+	return lock.expire()
 }
 
 // Release lets another agent take over at once. Call it after Run, once this agent has stopped acting.
@@ -118,7 +118,7 @@ func (e *Election) Release() {
 func (e *Election) Leading() bool { return e.leading.Load() }
 
 // Check returns nil if the last request about the Lease went through.
-func (e *Election) Check() error { return *e.trouble.Load() }
+func (e *Election) Check() error { return *e.lastError.Load() }
 
 func (e *Election) lock() resourcelock.Interface {
 	return &resourcelock.LeaseLock{
@@ -128,11 +128,11 @@ func (e *Election) lock() resourcelock.Interface {
 	}
 }
 
-func (e *Election) note(err error) {
+func (e *Election) recordResult(err error) {
 	if err != nil {
 		err = fmt.Errorf("cannot use the Lease %s/%s: %w", e.opts.Namespace, e.opts.Name, err)
 	}
-	if before := *e.trouble.Swap(&err); err != nil && (before == nil || errors.Is(before, errUnseen)) {
-		e.opts.Log.Warn("the election is held up", "reason", err)
+	if before := *e.lastError.Swap(&err); err != nil && (before == nil || errors.Is(before, errNotRead)) {
+		e.opts.Log.Warn("the election is held up", "error", err)
 	}
 }

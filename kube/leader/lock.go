@@ -9,8 +9,8 @@ import (
 	"k8s.io/client-go/tools/leaderelection/resourcelock"
 )
 
-// watchedLock ends a term sooner than the elector would: that one goes on for a
-// whole RenewDeadline after it has seen a successor, or has woken from a pause.
+// watchedLock ends the leadership sooner than client-go's elector would. That goes on for a
+// whole RenewDeadline after it has seen a successor, or after the process was paused.
 // Only the elector's goroutine calls it.
 type watchedLock struct {
 	resourcelock.Interface
@@ -27,7 +27,7 @@ func (l *watchedLock) Get(ctx context.Context) (*resourcelock.LeaderElectionReco
 	record, raw, err := l.Interface.Get(ctx)
 	if err != nil {
 		if !apierrors.IsNotFound(err) && ctx.Err() == nil {
-			l.election.note(err)
+			l.election.recordResult(err)
 		}
 		return record, raw, err
 	}
@@ -37,7 +37,7 @@ func (l *watchedLock) Get(ctx context.Context) (*resourcelock.LeaderElectionReco
 	case l.deadline != nil:
 		err = l.lose(fmt.Errorf("%w: the Lease %s is now held by %q", ErrLost, l.Describe(), holder))
 	case holder != "":
-		l.election.note(nil)
+		l.election.recordResult(nil)
 		if holder != l.holder {
 			l.election.opts.Log.Info("standing by", "lease", l.Describe(), "leader", holder)
 		}
@@ -61,21 +61,21 @@ func (l *watchedLock) write(ctx context.Context, record resourcelock.LeaderElect
 	if ctx.Err() != nil || apierrors.IsConflict(err) || apierrors.IsAlreadyExists(err) {
 		return err
 	}
-	l.election.note(err)
+	l.election.recordResult(err)
 	switch {
 	case err != nil:
 	case l.deadline != nil:
 		l.deadline.Reset(time.Until(until))
 	default:
 		l.election.leading.Store(true)
-		l.deadline = time.AfterFunc(time.Until(until), func() { _ = l.overdue() })
+		l.deadline = time.AfterFunc(time.Until(until), func() { _ = l.expire() })
 		l.election.opts.Log.Info("leading", "lease", l.Describe(), "identity", l.Identity())
 		l.won()
 	}
 	return err
 }
 
-func (l *watchedLock) overdue() error {
+func (l *watchedLock) expire() error {
 	opts := l.election.opts
 	return l.lose(fmt.Errorf("%w: the Lease %s/%s was not renewed for %s", ErrLost, opts.Namespace, opts.Name, opts.RenewDeadline))
 }

@@ -26,7 +26,7 @@ const (
 	RealKubelet  Holder = "a kubelet"
 )
 
-// HolderOf tells from its signature who last served the Node, which may be nil.
+// HolderOf tells from its annotation and version who last served the Node, which may be nil.
 func (s Settings) HolderOf(node *v1.Node) Holder {
 	if node == nil {
 		return Nobody
@@ -51,13 +51,13 @@ func (s Settings) HolderOf(node *v1.Node) Holder {
 // Claim returns once this agent may serve the Node and touch its pods. It fails
 // if the Node is a kubelet's or if someone heartbeats for it. Since two hosts'
 // clocks may differ, it never reads the age of a heartbeat: it waits for one to
-// stand still for as long as a Lease lasts, or for the node controller's verdict.
+// stay unchanged for a Lease's duration, or for the node controller's verdict.
 func (c *Controller) Claim(ctx context.Context) error {
-	var watch pulseWatch
+	var watch heartbeatWatch
 	return kube.Await(ctx, c.opts.Log, fmt.Sprintf("Node %q to be free", c.opts.Name), func(ctx context.Context) error {
 		node, err := c.get(ctx)
 		if err != nil {
-			watch = pulseWatch{} // the holder may have been cut off too
+			watch = heartbeatWatch{} // the holder may have been cut off too
 			return err
 		}
 		who := c.opts.HolderOf(node)
@@ -70,12 +70,12 @@ func (c *Controller) Claim(ctx context.Context) error {
 				node.Name, node.Status.NodeInfo.KubeletVersion))
 		}
 
-		beat, err := c.readPulse(ctx, node)
+		beat, err := c.readHeartbeat(ctx, node)
 		if err != nil {
-			watch = pulseWatch{}
+			watch = heartbeatWatch{}
 			return err
 		}
-		left, err := watch.silenceLeft(beat, time.Now())
+		left, err := watch.timeLeft(beat, time.Now())
 		if err != nil {
 			return kube.Final(fmt.Errorf("the Node %q is served by %s: %w; stop that one, or choose another VKUBELET_NODE_NAME", node.Name, who, err))
 		}
@@ -83,7 +83,7 @@ func (c *Controller) Claim(ctx context.Context) error {
 			return fmt.Errorf("%s served it last; this one takes over if no heartbeat comes in the next %s", who, left.Round(time.Second))
 		}
 
-		// Signed before any pod is touched, so that a holder that comes back stops.
+		// The Node is signed before any pod is touched, so that a holder that comes back stops.
 		signed := node.DeepCopy()
 		c.opts.sign(signed)
 		if _, err = c.patch(ctx, node, signed, "status"); err == nil && who != Nobody {
@@ -93,55 +93,55 @@ func (c *Controller) Claim(ctx context.Context) error {
 	})
 }
 
-// pulse is the sign of life of a Node's holder.
-type pulse struct {
+// heartbeat is when a Node's holder last renewed its Lease and its status.
+type heartbeat struct {
 	lease, status time.Time
-	// lasts is how long it vouches for the holder; zero if it does not.
-	lasts time.Duration
+	// validFor is how long it shows the holder to be alive, which may be zero.
+	validFor time.Duration
 }
 
-func (c *Controller) readPulse(ctx context.Context, node *v1.Node) (pulse, error) {
-	var beat pulse
+func (c *Controller) readHeartbeat(ctx context.Context, node *v1.Node) (heartbeat, error) {
+	var beat heartbeat
 	if ready := findCondition(node, v1.NodeReady); ready != nil {
 		if ready.Status == v1.ConditionUnknown {
-			return pulse{}, nil // the node controller has seen the heartbeat stop
+			return heartbeat{}, nil // the node controller has seen the heartbeat stop
 		}
-		beat = pulse{status: ready.LastHeartbeatTime.Time, lasts: leaseDuration}
+		beat = heartbeat{status: ready.LastHeartbeatTime.Time, validFor: leaseDuration}
 	}
 	lease, err := c.opts.Client.CoordinationV1().Leases(v1.NamespaceNodeLease).Get(ctx, node.Name, metav1.GetOptions{})
 	if apierrors.IsNotFound(err) {
 		return beat, nil
 	}
 	if err != nil {
-		return pulse{}, err
+		return heartbeat{}, err
 	}
 	if lease.Spec.RenewTime != nil {
-		beat.lease, beat.lasts = lease.Spec.RenewTime.Time, leaseDuration
+		beat.lease, beat.validFor = lease.Spec.RenewTime.Time, leaseDuration
 		if seconds := lease.Spec.LeaseDurationSeconds; seconds != nil {
-			beat.lasts = max(beat.lasts, time.Duration(*seconds)*time.Second)
+			beat.validFor = max(beat.validFor, time.Duration(*seconds)*time.Second)
 		}
 	}
 	return beat, nil
 }
 
-// pulseWatch times, by the local clock, how long a pulse has stood still.
-type pulseWatch struct {
-	first pulse
+// heartbeatWatch times, by the local clock, how long a heartbeat has not changed.
+type heartbeatWatch struct {
+	first heartbeat
 	since time.Time
 }
 
 var errAlive = errors.New("its heartbeat is alive")
 
-func (w *pulseWatch) silenceLeft(beat pulse, now time.Time) (time.Duration, error) {
-	if beat.lasts == 0 {
+func (w *heartbeatWatch) timeLeft(beat heartbeat, now time.Time) (time.Duration, error) {
+	if beat.validFor == 0 {
 		return 0, nil
 	}
 	if w.since.IsZero() {
-		*w = pulseWatch{beat, now}
+		*w = heartbeatWatch{beat, now}
 	}
 	renewed := !beat.lease.IsZero() && !beat.lease.Equal(w.first.lease)
 	if renewed || !beat.status.Equal(w.first.status) {
 		return 0, errAlive
 	}
-	return beat.lasts - now.Sub(w.since), nil
+	return beat.validFor - now.Sub(w.since), nil
 }

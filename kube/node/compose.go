@@ -62,7 +62,7 @@ type Settings struct {
 	Untainted bool
 }
 
-// description is all that the agent has to say about its Node.
+// description is everything that the agent sets on its Node.
 type description struct {
 	Settings
 	info provider.NodeInfo
@@ -83,8 +83,8 @@ type ownedFields struct {
 	Untyped bool `json:"untyped,omitempty"`
 }
 
-// compose returns the server's Node with the agent's own fields put right; given
-// nil, the Node to register. If nothing is amiss, the result equals the argument.
+// compose returns the server's Node with the agent's own fields corrected, which equals the
+// argument if they were right. Given nil, it returns the Node to register.
 func (d description) compose(server *v1.Node, now time.Time) *v1.Node {
 	node := server.DeepCopy()
 	if node == nil {
@@ -165,12 +165,7 @@ func (s Settings) sign(node *v1.Node) {
 	node.Status.NodeInfo.KubeletVersion = "v" + s.ServerVersion.WithBuildMetadata(versionMark).String()
 }
 
-func (d description) os() string {
-	if d.OS != "" {
-		return d.OS
-	}
-	return d.info.OS
-}
+func (d description) os() string { return cmp.Or(d.OS, d.info.OS) }
 
 // setLabels returns the keys that came from the provider or the operator.
 func (d description) setLabels(node *v1.Node, before ownedFields) (owned []string) {

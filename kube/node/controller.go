@@ -1,4 +1,4 @@
-// Package node registers the agent's Nodes and keeps them, and their Leases, true.
+// Package node registers the agent's Nodes and keeps them and their Leases up to date.
 package node
 
 import (
@@ -29,8 +29,8 @@ const (
 
 	// describeTimeout keeps a stuck provider from stopping the heartbeat.
 	describeTimeout = 5 * time.Second
-	// writeGap bounds the rate of writes when something keeps undoing them.
-	writeGap = 100 * time.Millisecond
+	// minWriteInterval bounds the rate of writes when something keeps undoing them.
+	minWriteInterval = 100 * time.Millisecond
 )
 
 // Client has the API groups of the Node and its Lease.
@@ -48,7 +48,7 @@ type Options struct {
 	Lease bool
 	// Event records an event about the Node, and never blocks.
 	Event func(eventType, reason, message string)
-	// Changed hears, with no lock held, that Node has other labels, taints,
+	// Changed is called, with no lock held, when Node has other labels, taints,
 	// allocatable resources or pressure. It never blocks.
 	Changed func()
 	Log     *slog.Logger
@@ -61,19 +61,19 @@ type Describer interface {
 
 // Controller serves one Node. Feed Observe from a watch, then call Claim,
 // Describe, Register and Run, in this order. The other methods may be called at
-// any time, and but for Reread never block.
+// any time, and only Reread blocks.
 type Controller struct {
 	opts Options
-	wake chan struct{}
+	wake kube.Signal
 	// infoStale asks for another call of the provider.
 	infoStale atomic.Bool
-	// cutOff is set from a failed heartbeat until the Node has been read again. The
+	// disconnected is set from a failed heartbeat until the Node has been read again. The
 	// node controller may have marked it meanwhile, and the watch is slow to return.
-	cutOff atomic.Bool
-	view   atomic.Pointer[v1.Node]
-	// settled is the server's Node as the last reconcile left it.
-	settled  atomic.Pointer[v1.Node]
-	progress progress
+	disconnected atomic.Bool
+	view         atomic.Pointer[v1.Node]
+	// reconciled is the server's Node as the last reconcile left it.
+	reconciled atomic.Pointer[v1.Node]
+	progress   progress
 
 	mu          sync.Mutex
 	description description
@@ -85,13 +85,13 @@ type Controller struct {
 	provider     Describer
 	uid          types.UID
 	heartbeatDue time.Time
-	taintAdvice  string
+	taintWarning string
 	features     lastFeatures
 }
 
 // New makes a Controller.
 func New(opts Options) *Controller {
-	return &Controller{opts: opts, wake: make(chan struct{}, 1), description: description{Settings: opts.Settings}}
+	return &Controller{opts: opts, wake: kube.NewSignal(), description: description{Settings: opts.Settings}}
 }
 
 // Observe takes the API server's copy of the Node, or nil once it is deleted.
@@ -102,13 +102,13 @@ func (c *Controller) Observe(node *v1.Node) {
 		}
 		c.watched = node
 	})
-	c.poke()
+	c.wake.Notify()
 }
 
 // ProviderChanged asks for the provider's description to be read again.
 func (c *Controller) ProviderChanged() {
 	c.infoStale.Store(true)
-	c.poke()
+	c.wake.Notify()
 }
 
 // Node returns the server's Node with the agent's fields as they should be, or
@@ -146,7 +146,7 @@ func (c *Controller) ReachesClusterIPs() bool {
 
 // CheckReady returns nil if the API server was last seen to hold the Node as Ready.
 func (c *Controller) CheckReady() error {
-	switch ready := findCondition(c.settled.Load(), v1.NodeReady); {
+	switch ready := findCondition(c.reconciled.Load(), v1.NodeReady); {
 	case ready == nil:
 		return errors.New("the Node is not registered")
 	case ready.Status != v1.ConditionTrue:
@@ -178,7 +178,7 @@ func (c *Controller) Run(ctx context.Context) error {
 		if c.opts.Lease {
 			lease.follow(ctx, c.opts, c.uid, c.heartbeatFailed)
 		}
-		if !kube.Sleep(ctx, writeGap) {
+		if !kube.Sleep(ctx, minWriteInterval) {
 			return nil
 		}
 		next := time.Until(c.heartbeatDue)
@@ -195,7 +195,7 @@ func (c *Controller) Run(ctx context.Context) error {
 
 		if c.infoStale.Swap(false) {
 			if err := c.readProvider(ctx); err != nil && ctx.Err() == nil {
-				c.opts.Log.Warn("the Node keeps its last description", "reason", err)
+				c.opts.Log.Warn("the Node keeps its last description", "error", err)
 				c.infoStale.Store(true)
 			}
 		}
@@ -206,8 +206,8 @@ func (c *Controller) Run(ctx context.Context) error {
 }
 
 func (c *Controller) heartbeatFailed() {
-	c.cutOff.Store(true)
-	c.poke()
+	c.disconnected.Store(true)
+	c.wake.Notify()
 }
 
 func (c *Controller) readProvider(ctx context.Context) error {
@@ -253,11 +253,4 @@ func (c *Controller) snapshot() (description, *v1.Node) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	return c.description, c.watched
-}
-
-func (c *Controller) poke() {
-	select {
-	case c.wake <- struct{}{}:
-	default:
-	}
 }

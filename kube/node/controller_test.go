@@ -45,7 +45,7 @@ func TestProviderHearsOfPodCIDRsAtOnce(t *testing.T) {
 		same(t, "error", nil, err)
 		node.Spec.PodCIDRs = []string{"10.1.0.0/24"}
 		c.Observe(node)
-		time.Sleep(2 * writeGap)
+		time.Sleep(2 * minWriteInterval)
 		same(t, "the provider's answer", "10.1.0.0/24", findCondition(c.Node(), v1.NodeDiskPressure).Message)
 		same(t, "notices of the new pressure", 1, len(changes))
 	})
@@ -121,7 +121,7 @@ func TestOnlyAStuckHeartbeatIsUnhealthy(t *testing.T) {
 				if stuckIn == "provider" {
 					c.ProviderChanged()
 				}
-				time.Sleep(2 * stuckAfter)
+				time.Sleep(2 * stuckTimeout)
 				same(t, "stuck", stuckIn != "", c.CheckLive() != nil)
 				same(t, "cut off", stuckIn != "provider", c.CheckReach() != nil)
 			})

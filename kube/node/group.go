@@ -27,12 +27,13 @@ type Group struct {
 	informer cache.Controller
 }
 
-// NewGroup makes a Controller for each of the options, of which there must be one at least.
+// NewGroup makes a Controller for each of the options, which must not be empty.
 func NewGroup(watcher kube.CoreClient, options []Options) *Group {
 	g := &Group{byName: make(map[string]*Controller, len(options))}
 	for _, opts := range options {
 		member := New(opts)
-		g.members, g.byName[opts.Name] = append(g.members, member), member
+		g.members = append(g.members, member)
+		g.byName[opts.Name] = member
 	}
 	selector := fields.Everything()
 	if len(options) == 1 { // which is all that a node's credentials allow
@@ -136,7 +137,7 @@ func (g *Group) each(ctx context.Context, atOnce int, step func(*Controller, con
 	return steps.Wait()
 }
 
-// Check returns the first complaint of a check, such as (*Controller).CheckReady.
+// Check returns the first error of a check, such as (*Controller).CheckReady.
 func (g *Group) Check(check func(*Controller) error) error {
 	for _, member := range g.members {
 		if err := check(member); err != nil && len(g.members) > 1 {
@@ -165,7 +166,7 @@ func (g *Group) PublishMetrics(ctx context.Context) error {
 		}
 		var oldest float64
 		for _, member := range g.members {
-			oldest = max(oldest, age(&member.progress.heard).Seconds())
+			oldest = max(oldest, age(&member.progress.lastHeartbeat).Seconds())
 		}
 		observer.ObserveInt64(ready, isReady)
 		observer.ObserveFloat64(heartbeat, oldest)

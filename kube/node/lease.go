@@ -92,7 +92,7 @@ func (l timedLeases) Update(ctx context.Context, lease *coordinationv1.Lease, op
 func (l timedLeases) renewed(lease *coordinationv1.Lease, err error) (*coordinationv1.Lease, error) {
 	stamp(&l.progress.leaseTried)
 	if err == nil {
-		stamp(&l.progress.heard)
+		stamp(&l.progress.lastHeartbeat)
 	}
 	return lease, err
 }

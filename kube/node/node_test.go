@@ -150,16 +150,16 @@ func TestHolder(t *testing.T) {
 
 func TestHeartbeatIsJudgedByTheLocalClock(t *testing.T) {
 	for _, skew := range []int64{-3600, 3600} {
-		var watch pulseWatch
-		beat := pulse{lease: at(skew), status: at(skew), lasts: leaseDuration}
+		var watch heartbeatWatch
+		beat := heartbeat{lease: at(skew), status: at(skew), validFor: leaseDuration}
 		for _, elapsed := range []int64{0, 39, 40} {
-			left, err := watch.silenceLeft(beat, at(elapsed))
+			left, err := watch.timeLeft(beat, at(elapsed))
 			if want := time.Duration(40-elapsed) * time.Second; left != want || err != nil {
 				t.Errorf("skew %d, after %d s: %v, %v; want %v", skew, elapsed, left, err, want)
 			}
 		}
 		beat.lease = at(skew + 10)
-		if _, err := watch.silenceLeft(beat, at(41)); !errors.Is(err, errAlive) {
+		if _, err := watch.timeLeft(beat, at(41)); !errors.Is(err, errAlive) {
 			t.Errorf("skew %d: a renewed Lease gave %v", skew, err)
 		}
 	}

@@ -7,18 +7,18 @@ import (
 	"time"
 )
 
-// stuckAfter is far above the time limit of any request, and the longest pause between two.
-const stuckAfter = 90 * time.Second
+// stuckTimeout is far above the time limit of any request, and the longest pause between two.
+const stuckTimeout = 90 * time.Second
 
-// progress tells a heartbeat that cannot reach the API server, which keeps
-// trying, from one that has stopped. A nil time means that nothing is expected.
+// progress distinguishes a heartbeat loop that is stuck from one that merely cannot
+// reach the API server. A nil time means that nothing is expected.
 type progress struct {
 	// stepBegan is set while the loop is inside a call.
 	stepBegan atomic.Pointer[time.Time]
 	// leaseTried is when the last request for the Lease came back, however it went.
 	leaseTried atomic.Pointer[time.Time]
-	// heard is when the API server last took a heartbeat.
-	heard atomic.Pointer[time.Time]
+	// lastHeartbeat is when the API server last took a heartbeat.
+	lastHeartbeat atomic.Pointer[time.Time]
 }
 
 func stamp(at *atomic.Pointer[time.Time]) { at.Store(new(time.Now())) }
@@ -30,7 +30,7 @@ func age(at *atomic.Pointer[time.Time]) time.Duration {
 	return 0
 }
 
-// step marks a call of the loop, until what it returns is called.
+// step records that the loop is inside a call, until the returned function is called.
 func (p *progress) step() func() {
 	stamp(&p.stepBegan)
 	return func() { p.stepBegan.Store(nil) }
@@ -38,10 +38,10 @@ func (p *progress) step() func() {
 
 // CheckLive returns an error if the heartbeat is stuck, and none if the API server is merely away.
 func (c *Controller) CheckLive() error {
-	if waited := age(&c.progress.stepBegan); waited > stuckAfter {
+	if waited := age(&c.progress.stepBegan); waited > stuckTimeout {
 		return fmt.Errorf("an update of the Node has taken %s", waited.Round(time.Second))
 	}
-	if waited := age(&c.progress.leaseTried); waited > stuckAfter {
+	if waited := age(&c.progress.leaseTried); waited > stuckTimeout {
 		return fmt.Errorf("no renewal of the Lease was tried for %s", waited.Round(time.Second))
 	}
 	return nil
@@ -49,7 +49,7 @@ func (c *Controller) CheckLive() error {
 
 // CheckReach returns nil if heartbeats reach the API server.
 func (c *Controller) CheckReach() error {
-	if c.cutOff.Load() || age(&c.progress.heard) > leaseDuration {
+	if c.disconnected.Load() || age(&c.progress.lastHeartbeat) > leaseDuration {
 		return errors.New("heartbeats do not reach the API server")
 	}
 	return nil

@@ -15,6 +15,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/vkubelet/vkubelet/kube"
+	"github.com/vkubelet/vkubelet/provider"
 )
 
 // staleTries is how often a write is tried on a fresh copy before backing off.
@@ -28,11 +29,11 @@ func (c *Controller) reconcile(ctx context.Context) error {
 	defer c.progress.step()()
 	d, node := c.snapshot()
 	var err error
-	if c.cutOff.Load() {
+	if c.disconnected.Load() {
 		if node, err = c.get(ctx); err != nil {
 			return err
 		}
-		c.cutOff.Store(false)
+		c.disconnected.Store(false)
 	}
 	err = c.write(ctx, d, node)
 	for try := 0; try < staleTries && (isStale(err) || try == 0 && errors.Is(err, errTakenOver)); try++ {
@@ -44,7 +45,7 @@ func (c *Controller) reconcile(ctx context.Context) error {
 		return kube.Final(err)
 	}
 	if err != nil {
-		c.cutOff.Store(true)
+		c.disconnected.Store(true)
 	}
 	return err
 }
@@ -59,13 +60,13 @@ func (c *Controller) write(ctx context.Context, d description, server *v1.Node) 
 	}
 	if server != nil && server.UID != c.uid {
 		var err error
-		if server, err = c.retaint(ctx, server); err != nil {
+		if server, err = c.ensureTaint(ctx, server); err != nil {
 			return err
 		}
 	}
 	now := time.Now()
 	node := d.compose(server, now)
-	if now.Before(c.heartbeatDue) && equality.Semantic.DeepEqual(c.features.asKept(node), server) {
+	if now.Before(c.heartbeatDue) && equality.Semantic.DeepEqual(c.features.asStored(node), server) {
 		node = server
 	} else {
 		d.stampHeartbeat(node, now)
@@ -80,20 +81,20 @@ func (c *Controller) write(ctx context.Context, d description, server *v1.Node) 
 		}
 		node.ManagedFields = nil
 		c.features = lastFeatures{sent: d.info.Features, kept: featuresOf(node)}
-		stamp(&c.progress.heard)
+		stamp(&c.progress.lastHeartbeat)
 		c.scheduleHeartbeat()
 		c.recordTransitions(server, node)
 	}
 
 	if node.UID != c.uid {
-		if err := c.complete(ctx, node); err != nil {
+		if err := c.setRestrictedFields(ctx, node); err != nil {
 			return err
 		}
 		c.uid = node.UID
 		c.opts.Log.Info("node registered", "existed", server != nil, "ip", d.IP.String(), "port", d.port)
 	}
-	c.recordCordon(c.settled.Swap(node), node)
-	c.adviseOnTaint(node)
+	c.recordCordon(c.reconciled.Swap(node), node)
+	c.warnOfTaint(node)
 	return nil
 }
 
@@ -124,4 +125,28 @@ func (c *Controller) patch(ctx context.Context, from, to *v1.Node, subresource .
 		return nil, err
 	}
 	return c.opts.Client.CoreV1().Nodes().Patch(ctx, to.Name, types.MergePatchType, patch, kube.LenientPatch(), subresource...)
+}
+
+func featuresOf(node *v1.Node) provider.Features {
+	return provider.Features{Runtime: node.Status.Features, Handlers: node.Status.RuntimeHandlers, Declared: node.Status.DeclaredFeatures}
+}
+
+func setFeatures(node *v1.Node, features provider.Features) {
+	node.Status.Features, node.Status.RuntimeHandlers, node.Status.DeclaredFeatures = features.Runtime, features.Handlers, features.Declared
+}
+
+// lastFeatures is what the last write sent, and what the server kept of that. A server drops
+// the features that it is too old for or has turned off. Each heartbeat offers them again.
+type lastFeatures struct {
+	sent, kept provider.Features
+}
+
+// asStored returns the Node as the server would store it.
+func (l lastFeatures) asStored(node *v1.Node) *v1.Node {
+	if !equality.Semantic.DeepEqual(featuresOf(node), l.sent) {
+		return node
+	}
+	kept := *node
+	setFeatures(&kept, l.kept)
+	return &kept
 }

@@ -20,8 +20,8 @@ import (
 )
 
 const (
-	// settleDelay makes one pass of a burst of changes, and paces a fight with another program.
-	settleDelay           = 100 * time.Millisecond
+	// debounce makes one pass of a burst of changes, and limits the rate if another program keeps undoing the routes.
+	debounce              = 100 * time.Millisecond
 	firstRetry, lastRetry = 500 * time.Millisecond, 30 * time.Second
 )
 
@@ -41,7 +41,7 @@ type Options struct {
 type Controller struct {
 	opts     Options
 	informer cache.SharedIndexInformer
-	wake     chan struct{}
+	wake     kube.Signal
 	// routing is the outcome of the last pass.
 	routing atomic.Pointer[provider.Routing]
 	// announced belongs to the caller of Apply.
@@ -53,20 +53,20 @@ type Controller struct {
 // New makes a Controller.
 func New(opts Options) (*Controller, error) {
 	nodes := kube.ListWatch(opts.Client, opts.Client.CoreV1().Nodes(), "")
-	c := &Controller{opts: opts, informer: cache.NewSharedIndexInformer(nodes, &v1.Node{}, 0, nil), wake: make(chan struct{}, 1)}
+	c := &Controller{opts: opts, informer: cache.NewSharedIndexInformer(nodes, &v1.Node{}, 0, nil), wake: kube.NewSignal()}
 	c.routing.Store(&provider.Routing{})
 	_, err := c.informer.AddEventHandler(cache.ResourceEventHandlerFuncs{
 		AddFunc: func(object any) {
 			if len(object.(*v1.Node).Spec.PodCIDRs) > 0 {
-				c.poke()
+				c.wake.Notify()
 			}
 		},
 		UpdateFunc: func(before, after any) {
 			if !sameRoutes(before.(*v1.Node), after.(*v1.Node)) {
-				c.poke()
+				c.wake.Notify()
 			}
 		},
-		DeleteFunc: func(any) { c.poke() },
+		DeleteFunc: func(any) { c.wake.Notify() },
 	})
 	return c, errors.Join(err, c.informer.SetTransform(trim), c.informer.SetWatchErrorHandler(c.watchFailed))
 }
@@ -77,14 +77,14 @@ func (c *Controller) Watch(ctx context.Context) error {
 	return nil
 }
 
-// watchFailed speaks once an outage. The informer tries again by itself.
+// watchFailed warns once for each outage. The informer tries again by itself.
 func (c *Controller) watchFailed(reflector *cache.Reflector, err error) {
 	if errors.Is(err, io.EOF) || errors.Is(err, context.Canceled) || apierrors.IsResourceExpired(err) || apierrors.IsGone(err) {
 		return
 	}
 	at := reflector.LastSyncResourceVersion()
 	if last := c.failedAt.Swap(&at); last == nil || *last != at {
-		c.opts.Log.Warn("cannot follow the Nodes, so the routes to their pods stay as they are", "reason", err)
+		c.opts.Log.Warn("cannot follow the Nodes, so the routes to their pods stay as they are", "error", err)
 		if apierrors.IsForbidden(err) {
 			c.opts.Event(v1.EventTypeWarning, reasonFailed, "The routes no longer follow the Nodes: "+err.Error())
 		}
@@ -119,33 +119,30 @@ func (c *Controller) Run(ctx context.Context) error {
 	defer unpublish()
 	var watching sync.WaitGroup
 	defer watching.Wait()
-	watching.Go(func() { c.opts.Router.WatchRoutes(ctx, c.poke) })
+	watching.Go(func() { c.opts.Router.WatchRoutes(ctx, c.wake.Notify) })
 
-	c.poke() // Apply may have failed
-	var settled, retry <-chan time.Time
-	for pause := firstRetry; ; {
+	c.wake.Notify() // Apply may have failed
+	backoff := kube.Backoff(firstRetry, lastRetry)
+	var retry <-chan time.Time
+	for {
 		select {
 		case <-ctx.Done():
 			return nil
-		case <-c.wake:
-			if settled == nil {
-				settled = time.After(settleDelay)
-			}
-			continue
-		case <-settled:
 		case <-retry:
+		case <-c.wake:
+			if !kube.Sleep(ctx, debounce) {
+				return nil
+			}
+			select { // this pass also covers what changed during the pause
+			case <-c.wake:
+			default:
+			}
 		}
-		if settled, retry = nil, nil; c.Apply(ctx) {
-			pause = firstRetry
+		retry = nil
+		if c.Apply(ctx) {
+			backoff = kube.Backoff(firstRetry, lastRetry)
 		} else {
-			retry, pause = time.After(pause), min(2*pause, lastRetry)
+			retry = time.After(backoff.Step())
 		}
-	}
-}
-
-func (c *Controller) poke() {
-	select {
-	case c.wake <- struct{}{}:
-	default:
 	}
 }

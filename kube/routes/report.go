@@ -47,7 +47,7 @@ func (c *Controller) report(now provider.Routing) {
 	}
 }
 
-// announce speaks once of each range that has no route.
+// announce warns once about each range that has no route.
 func (c *Controller) announce(unrouted []provider.Unrouted) {
 	fresh := slices.DeleteFunc(slices.Clone(unrouted), func(u provider.Unrouted) bool { return slices.Contains(c.announced, u) })
 	c.announced = unrouted

@@ -14,7 +14,6 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
-	"k8s.io/apimachinery/pkg/util/wait"
 	typedv1 "k8s.io/client-go/kubernetes/typed/admissionregistration/v1"
 	"k8s.io/client-go/tools/cache"
 	"k8s.io/client-go/util/flowcontrol"
@@ -26,8 +25,8 @@ const (
 	firstRetry, lastRetry = 100 * time.Millisecond, 15 * time.Second
 	// The rate of writes is bounded, in case something keeps undoing them.
 	writeBurst, writesPerSecond = 10, 0.2
-	// withdrawTimeout fits into the time that a stopping agent gives its parts.
-	withdrawTimeout = time.Second
+	// unregisterTimeout fits into the time that a stopping agent gives its parts.
+	unregisterTimeout = time.Second
 )
 
 // Registration points the API server at one run of an agent.
@@ -35,9 +34,9 @@ type Registration struct {
 	Scope
 	Client  *kube.Client
 	Address netip.AddrPort
-	// CABundle is this run's alone, and so tells its configuration from a successor's.
+	// CABundle is unique to this run, so it distinguishes this configuration from a successor's.
 	CABundle []byte
-	// Owner returns the Node with which the configuration is collected.
+	// Owner returns the Node with which the configuration is garbage collected.
 	Owner func() *v1.Node
 	Log   *slog.Logger
 }
@@ -49,32 +48,27 @@ func (r *Registration) configurations() typedv1.ValidatingWebhookConfigurationIn
 // Run keeps the configuration right until ctx ends. It then deletes it, since the
 // next run may have the gate off, and with it no right to.
 func (r *Registration) Run(ctx context.Context) error {
-	changed := make(chan struct{}, 1)
-	poke := func() {
-		select {
-		case changed <- struct{}{}:
-		default:
-		}
-	}
-	if err := r.watch(ctx, poke); err != nil {
+	changed := kube.NewSignal()
+	if err := r.watch(ctx, changed.Notify); err != nil {
 		return err
 	}
-	defer r.withdraw(ctx)
+	defer r.unregister(ctx)
 
 	writes := flowcontrol.NewTokenBucketRateLimiter(writesPerSecond, writeBurst)
-	for delay, reported := firstRetry, false; ; {
+	backoff, reported := kube.Backoff(firstRetry, lastRetry), false
+	for {
 		var retry <-chan time.Time
 		switch err := r.reconcile(ctx, writes); {
 		case ctx.Err() != nil:
 			return nil
 		case err == nil:
-			delay, reported = firstRetry, false
+			backoff, reported = kube.Backoff(firstRetry, lastRetry), false
 		default:
 			if !reported && !apierrors.IsConflict(err) && !apierrors.IsAlreadyExists(err) {
-				r.Log.Warn("cannot keep the admission webhook registered; trying again", "name", r.Name(), "reason", err)
+				r.Log.Warn("cannot keep the admission webhook registered; trying again", "name", r.Name(), "error", err)
 				reported = true
 			}
-			retry, delay = time.After(wait.Jitter(delay, 0.2)), min(2*delay, lastRetry)
+			retry = time.After(backoff.Step())
 		}
 		select {
 		case <-ctx.Done():
@@ -85,22 +79,22 @@ func (r *Registration) Run(ctx context.Context) error {
 	}
 }
 
-// watch pokes at each change, and at each failure, whose cause reconcile then meets and reports.
-func (r *Registration) watch(ctx context.Context, poke func()) error {
+// watch calls notify at each change. It does so at each failure too, so that reconcile reports the cause.
+func (r *Registration) watch(ctx context.Context, notify func()) error {
 	source := cache.NewListWatchFromClient(r.Client.AdmissionregistrationV1().RESTClient(), resource, metav1.NamespaceAll,
 		fields.OneTermEqualSelector(metav1.ObjectNameField, r.Name()))
 	informer := cache.NewSharedInformer(source, &registrationv1.ValidatingWebhookConfiguration{}, 0)
 	_, err := informer.AddEventHandler(cache.ResourceEventHandlerFuncs{
-		AddFunc: func(any) { poke() }, UpdateFunc: func(_, _ any) { poke() }, DeleteFunc: func(any) { poke() },
+		AddFunc: func(any) { notify() }, UpdateFunc: func(_, _ any) { notify() }, DeleteFunc: func(any) { notify() },
 	})
-	err = errors.Join(err, informer.SetWatchErrorHandler(func(*cache.Reflector, error) { poke() }))
+	err = errors.Join(err, informer.SetWatchErrorHandler(func(*cache.Reflector, error) { notify() }))
 	if err != nil {
 		return err
 	}
 	go informer.RunWithContext(ctx)
 	go func() { // a deletion before the first list is no event
 		if cache.WaitFor(ctx, "", informer.HasSyncedChecker()) {
-			poke()
+			notify()
 		}
 	}()
 	return nil
@@ -138,8 +132,8 @@ func (r *Registration) reconcile(ctx context.Context, writes flowcontrol.RateLim
 	return err
 }
 
-func (r *Registration) withdraw(ctx context.Context) {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), withdrawTimeout)
+func (r *Registration) unregister(ctx context.Context) {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), unregisterTimeout)
 	defer cancel()
 	stored, err := r.configurations().Get(ctx, r.Name(), metav1.GetOptions{})
 	if err == nil && len(stored.Webhooks) > 0 && bytes.Equal(stored.Webhooks[0].ClientConfig.CABundle, r.CABundle) {
@@ -147,6 +141,6 @@ func (r *Registration) withdraw(ctx context.Context) {
 		err = r.configurations().Delete(ctx, r.Name(), metav1.DeleteOptions{Preconditions: unchanged})
 	}
 	if err != nil && !apierrors.IsNotFound(err) && !apierrors.IsConflict(err) {
-		r.Log.Warn("the admission webhook may stay registered, which blocks nothing", "name", r.Name(), "reason", err)
+		r.Log.Warn("the admission webhook may stay registered, which blocks nothing", "name", r.Name(), "error", err)
 	}
 }

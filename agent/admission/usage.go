@@ -15,40 +15,42 @@ import (
 
 const anyIP = "0.0.0.0"
 
-// share is what one pod takes of its node.
-type share struct {
+// usage is the resources and host ports that one pod reserves on its node.
+type usage struct {
 	// requests come in the order in which the kubelet looks for a shortage.
-	requests []request
-	bindings []binding
+	requests []resourceRequest
+	bindings []hostPortBinding
 	leaving  bool
 }
 
-type request struct {
+type resourceRequest struct {
 	name   v1.ResourceName
 	amount int64
 }
 
-type port struct {
+type hostPort struct {
 	protocol v1.Protocol
 	number   int32
 }
 
-type binding struct {
-	port port
+type hostPortBinding struct {
+	port hostPort
 	ip   string
 }
 
-func (b binding) clashesWith(ip string) bool { return b.ip == ip || b.ip == anyIP || ip == anyIP }
+func (b hostPortBinding) clashesWith(ip string) bool {
+	return b.ip == ip || b.ip == anyIP || ip == anyIP
+}
 
-func shareOf(pod *v1.Pod) share {
-	s := share{requests: []request{{v1.ResourcePods, 1}}}
+func usageOf(pod *v1.Pod) usage {
+	s := usage{requests: []resourceRequest{{v1.ResourcePods, 1}}}
 	for name, quantity := range podresource.PodRequests(pod, podresource.PodResourcesOptions{}) {
 		if amount := count(name, quantity); amount > 0 {
-			s.requests = append(s.requests, request{name, amount})
+			s.requests = append(s.requests, resourceRequest{name, amount})
 		}
 	}
-	slices.SortFunc(s.requests, func(a, b request) int {
-		return cmp.Or(cmp.Compare(urgency(b.name), urgency(a.name)), cmp.Compare(a.name, b.name))
+	slices.SortFunc(s.requests, func(a, b resourceRequest) int {
+		return cmp.Or(cmp.Compare(checkOrder(b.name), checkOrder(a.name)), cmp.Compare(a.name, b.name))
 	})
 	for i := range pod.Spec.InitContainers {
 		if init := &pod.Spec.InitContainers[i]; podspec.IsSidecar(init) {
@@ -61,22 +63,22 @@ func shareOf(pod *v1.Pod) share {
 	return s
 }
 
-func (s *share) amount(name v1.ResourceName) int64 {
-	if i := slices.IndexFunc(s.requests, func(r request) bool { return r.name == name }); i >= 0 {
+func (s *usage) amount(name v1.ResourceName) int64 {
+	if i := slices.IndexFunc(s.requests, func(r resourceRequest) bool { return r.name == name }); i >= 0 {
 		return s.requests[i].amount
 	}
 	return 0
 }
 
-func (s *share) bind(ports []v1.ContainerPort) {
+func (s *usage) bind(ports []v1.ContainerPort) {
 	for _, p := range ports {
 		if p.HostPort > 0 {
-			s.bindings = append(s.bindings, binding{port{cmp.Or(p.Protocol, v1.ProtocolTCP), p.HostPort}, cmp.Or(p.HostIP, anyIP)})
+			s.bindings = append(s.bindings, hostPortBinding{hostPort{cmp.Or(p.Protocol, v1.ProtocolTCP), p.HostPort}, cmp.Or(p.HostIP, anyIP)})
 		}
 	}
 }
 
-func urgency(name v1.ResourceName) int {
+func checkOrder(name v1.ResourceName) int {
 	return slices.Index([]v1.ResourceName{v1.ResourceEphemeralStorage, v1.ResourceMemory, v1.ResourceCPU, v1.ResourcePods}, name)
 }
 

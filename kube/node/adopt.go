@@ -11,14 +11,14 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 )
 
-// complete sets, once for each Node object, what the server may refuse: the ID
+// setRestrictedFields sets, once for each Node object, what the server may refuse: the ID
 // that can be set only once, and the labels that only an administrator may set.
-func (c *Controller) complete(ctx context.Context, node *v1.Node) error {
+func (c *Controller) setRestrictedFields(ctx context.Context, node *v1.Node) error {
 	switch want, have := c.opts.ProviderID, node.Spec.ProviderID; {
 	case want == "" || want == have:
 	case have != "":
 		c.opts.Log.Warn("the Node keeps its provider ID, which cannot change; delete the Node to register it afresh",
-			"providerID", have, "VKUBELET_PROVIDER_ID", want)
+			"providerID", have, "configuredProviderID", want)
 	default:
 		identified := node.DeepCopy()
 		identified.Spec.ProviderID = want
@@ -49,9 +49,9 @@ func (c *Controller) complete(ctx context.Context, node *v1.Node) error {
 	return err
 }
 
-// retaint gives an existing Node the configured taint before it is made Ready,
+// ensureTaint gives an existing Node the configured taint before it is made Ready,
 // if the agent's credentials allow that. A node's own do not.
-func (c *Controller) retaint(ctx context.Context, node *v1.Node) (*v1.Node, error) {
+func (c *Controller) ensureTaint(ctx context.Context, node *v1.Node) (*v1.Node, error) {
 	if c.opts.Untainted || c.opts.TaintCommand(node) == "" {
 		return node, nil
 	}
@@ -65,14 +65,14 @@ func (c *Controller) retaint(ctx context.Context, node *v1.Node) (*v1.Node, erro
 	return patched, err
 }
 
-// adviseOnTaint warns once of each mismatch: a node may set its taints only as
+// warnOfTaint warns once of each mismatch: a node may set its taints only as
 // it registers.
-func (c *Controller) adviseOnTaint(node *v1.Node) {
+func (c *Controller) warnOfTaint(node *v1.Node) {
 	advice := c.opts.TaintCommand(node)
-	if advice != "" && advice != c.taintAdvice {
+	if advice != "" && advice != c.taintWarning {
 		c.opts.Log.Warn("the Node's taint differs from the configuration, and a node may not change it; an administrator can", "command", advice)
 	}
-	c.taintAdvice = advice
+	c.taintWarning = advice
 }
 
 // TaintCommand returns the command that makes the Node's taint the configured

@@ -26,7 +26,7 @@ func TestHeartbeatsQueueWithoutTimingOut(t *testing.T) {
 	const nodes = 1000
 	for delay, want := range map[time.Duration]int32{time.Second: nodes, time.Hour: 0} {
 		synctest.Test(t, func(t *testing.T) {
-			transport, began := newTurns(slowServer(delay)), time.Now()
+			transport, began := newInFlightLimiter(slowServer(delay)), time.Now()
 			var answered atomic.Int32
 			var requests sync.WaitGroup
 			for range nodes {
@@ -38,7 +38,7 @@ func TestHeartbeatsQueueWithoutTimingOut(t *testing.T) {
 				})
 			}
 			requests.Wait()
-			if took := time.Since(began); answered.Load() != want || took < nodes/turnsAtOnce*time.Second || took > longestQueue+heartbeatTimeout {
+			if took := time.Since(began); answered.Load() != want || took < nodes/maxInFlight*time.Second || took > queueTimeout+heartbeatTimeout {
 				t.Errorf("with answers after %s: %d answered in %s, want %d, a few at a time, and none left waiting", delay, answered.Load(), took, want)
 			}
 		})
