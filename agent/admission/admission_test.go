@@ -80,7 +80,7 @@ func TestFit(t *testing.T) {
 	} {
 		t.Run(c.name, func(t *testing.T) {
 			ledger := NewLedger()
-			ledger.Hold(podOf(resident))
+			ledger.Reserve(podOf(resident))
 			if got := reasonOf(ledger.Admit(podOf(c.spec), allocatable)); got != c.want {
 				t.Errorf("got %q, want %q", got, c.want)
 			}
@@ -92,8 +92,8 @@ func TestSharesComeBack(t *testing.T) {
 	ledger, allocatable := NewLedger(), resources("pods=1")
 	spec := asking("", v1.ContainerPort{HostPort: 80})
 	first, second := podOf(spec), podOf(spec)
-	ledger.Hold(first)
-	ledger.Hold(first)
+	ledger.Reserve(first)
+	ledger.Reserve(first)
 	const full = "Node didn't have enough resource: pods, requested: 1, used: 1, capacity: 1"
 	if err := ledger.Admit(second, allocatable); reasonOf(err) != "OutOfpods" || err.Error() != full {
 		t.Errorf("on a full node: got %v", err)
@@ -158,7 +158,7 @@ func TestPlace(t *testing.T) {
 		{"selector", v1.PodSpec{Tolerations: tolerant, NodeSelector: map[string]string{"zone": "b"}}, "NodeAffinity"},
 		{"affinity", v1.PodSpec{Tolerations: tolerant, Affinity: elsewhere}, "NodeAffinity"},
 	} {
-		if got := reasonOf(Place(podOf(c.spec), node)); got != c.want {
+		if got := reasonOf(CheckPlacement(podOf(c.spec), node)); got != c.want {
 			t.Errorf("%s: got %q, want %q", c.name, got, c.want)
 		}
 	}

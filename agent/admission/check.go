@@ -62,8 +62,8 @@ func MatchesLabels(pod *v1.Pod, node *v1.Node) bool {
 	return match
 }
 
-// Place refuses a pod that the node's labels or NoExecute taints rule out.
-func Place(pod *v1.Pod, node *v1.Node) error {
+// CheckPlacement refuses a pod that the node's labels or NoExecute taints rule out.
+func CheckPlacement(pod *v1.Pod, node *v1.Node) error {
 	if !MatchesLabels(pod, node) {
 		return predicateFailed(ReasonNodeAffinity, "node(s) didn't match Pod's node affinity/selector")
 	}
@@ -92,8 +92,8 @@ func FailsLater(pod *v1.Pod, rejection *provider.Rejection) bool {
 	return rejection.Reason == provider.ReasonUnsupportedField && owner != nil && owner.Kind != "Job" && !StaysPending(pod)
 }
 
-// UnderPressure refuses a pod that would worsen a shortage on the node.
-func UnderPressure(pod *v1.Pod, on *v1.Node) error {
+// CheckPressure refuses a pod that would worsen a shortage on the node.
+func CheckPressure(pod *v1.Pod, on *v1.Node) error {
 	pressure := node.Pressure(on)
 	if len(pressure) == 0 || podspec.IsCritical(pod) {
 		return nil

@@ -58,8 +58,8 @@ func (l *Ledger) Admit(pod *v1.Pod, allocatable v1.ResourceList) error {
 	return nil
 }
 
-// Hold counts the pod's usage whether it fits or not, in place of any earlier one.
-func (l *Ledger) Hold(pod *v1.Pod) {
+// Reserve counts the pod's usage whether it fits or not, in place of any earlier one.
+func (l *Ledger) Reserve(pod *v1.Pod) {
 	held := usageOf(pod)
 	l.mu.Lock()
 	defer l.mu.Unlock()

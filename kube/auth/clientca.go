@@ -17,12 +17,7 @@ const credentialIDKey = "authentication.kubernetes.io/credential-id"
 
 // ClientCA holds the authorities whose client certificates are accepted. They can be replaced while in use.
 type ClientCA struct {
-	current atomic.Pointer[authorities]
-}
-
-type authorities struct {
-	bundle []byte
-	roots  *x509.CertPool
+	roots atomic.Pointer[x509.CertPool]
 }
 
 // NewClientCA takes PEM certificates.
@@ -37,12 +32,9 @@ func (c *ClientCA) Set(bundle []byte) error {
 	if err != nil {
 		return fmt.Errorf("reading the client CA: %w", err)
 	}
-	c.current.Store(&authorities{bundle, roots})
+	c.roots.Store(roots)
 	return nil
 }
-
-// Bundle returns the PEM certificates in use.
-func (c *ClientCA) Bundle() []byte { return c.current.Load().bundle }
 
 // userOf returns nil if c is nil, or the client sent no certificate that names a user. It
 // runs for each request, so an open connection outlives neither its certificate nor its CA.
@@ -51,7 +43,7 @@ func (c *ClientCA) userOf(connection *tls.ConnectionState) (*authenticationv1.Us
 		return nil, nil
 	}
 	leaf := connection.PeerCertificates[0]
-	opts := x509.VerifyOptions{Roots: c.current.Load().roots, Intermediates: x509.NewCertPool(), KeyUsages: []x509.ExtKeyUsage{x509.ExtKeyUsageClientAuth}}
+	opts := x509.VerifyOptions{Roots: c.roots.Load(), Intermediates: x509.NewCertPool(), KeyUsages: []x509.ExtKeyUsage{x509.ExtKeyUsageClientAuth}}
 	for _, intermediate := range connection.PeerCertificates[1:] {
 		opts.Intermediates.AddCert(intermediate)
 	}

@@ -113,7 +113,6 @@ func TestClientCAIsReplacedUnlessDamaged(t *testing.T) {
 			t.Errorf("the bundle %q gave %v", damaged, err)
 		}
 	}
-	equal(t, "the bundle", after.pem(), clientCA.Bundle())
 	equal(t, "a client of the old CA", "", present(t, clientCA, "", issue(t, before)).Username)
 	equal(t, "a client of the new CA", "bob", present(t, clientCA, "", issue(t, after)).Username)
 }

@@ -27,7 +27,7 @@ const (
 
 // Options configure a Controller.
 type Options struct {
-	Place
+	LocalNode
 	Client kube.CoreClient
 	Router provider.Router
 	// Report takes what the Node is to say, and never blocks.

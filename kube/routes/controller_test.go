@@ -85,7 +85,7 @@ func start(t *testing.T, nodes ...runtime.Object) *rig {
 		return true, opened, err
 	})
 	c, err := New(Options{
-		Place: Place{NodeName: "self"}, Client: client, Router: r, Log: slog.New(slog.DiscardHandler),
+		LocalNode: LocalNode{NodeName: "self"}, Client: client, Router: r, Log: slog.New(slog.DiscardHandler),
 		Report: func(network node.PodNetwork) { r.locked(func() { r.network = network }) },
 		Event: func(kind, reason, message string) {
 			r.locked(func() { r.events = append(r.events, kind+" "+reason+" "+message) })

@@ -17,8 +17,8 @@ import (
 
 const lookupTimeout = 2 * time.Second
 
-// Place is what the agent knows without a look at the Nodes.
-type Place struct {
+// LocalNode is what the agent knows of its own node without asking the API server.
+type LocalNode struct {
 	NodeName string
 	// Addresses are those that its Node has, or will have once it is registered.
 	Addresses []netip.Addr
@@ -37,7 +37,7 @@ func ServerAddresses(ctx context.Context, host string) []netip.Addr {
 }
 
 // Topology puts older nodes first, so that a newcomer takes no range from another.
-func (p Place) Topology(nodes []*v1.Node) provider.Topology {
+func (p LocalNode) Topology(nodes []*v1.Node) provider.Topology {
 	topology := provider.Topology{Self: provider.Peer{Name: p.NodeName, Addresses: p.Addresses}, APIServer: p.APIServer}
 	byAge := slices.SortedFunc(slices.Values(nodes), func(a, b *v1.Node) int {
 		return cmp.Or(a.CreationTimestamp.Compare(b.CreationTimestamp.Time), cmp.Compare(a.Name, b.Name))
