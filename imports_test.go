@@ -77,6 +77,11 @@ func TestImportsFollowTheLayers(t *testing.T) {
 			if isOurs && !under(ours, layer) && !allowed {
 				t.Errorf("%s imports %s: %s", file.path, ours, rule.why)
 			}
+			// The lease controller of component-helpers takes nothing less than a clientset.
+			clientset := path == "k8s.io/client-go/kubernetes" && file.path != "kube/node/lease.go" || under(path, "k8s.io/client-go/informers")
+			if clientset && layer != "provider" {
+				t.Errorf("%s imports %s: use the typed client of one API group, so that the linker can drop the others", file.path, path)
+			}
 			if layer == "provider" && !under(file.path, "provider/cluster") && under(path, "k8s.io/client-go/kubernetes") {
 				t.Errorf("%s imports %s: the agent makes every call to its own API server", file.path, path)
 			}
@@ -92,6 +97,14 @@ func TestBinaryLinksNoOtherKubelet(t *testing.T) {
 	for path := range strings.FieldsSeq(string(out)) {
 		if under(path, "k8s.io/kubernetes") || strings.Contains(path, "virtual-kubelet") {
 			t.Errorf("the binary links %s: it is meant to be small, and its behaviour its own", path)
+		}
+		for _, heavy := range []string{
+			"k8s.io/apiserver", "k8s.io/component-base", "github.com/google/cel-go", "github.com/antlr4-go",
+			"go.etcd.io", "sigs.k8s.io/apiserver-network-proxy", "k8s.io/kube-openapi/pkg/validation/strfmt",
+		} {
+			if under(path, heavy) {
+				t.Errorf("the binary links %s: it costs memory in every agent and keeper", path)
+			}
 		}
 	}
 }

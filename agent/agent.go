@@ -127,7 +127,7 @@ func (a *agent) start() error {
 		return err
 	}
 
-	events := kube.NewEvents(client)
+	events := kube.NewEvents(client.CoreV1())
 	context.AfterFunc(a.running, events.Close)
 	n := a.newNode(client, server, events)
 	// The Node comes last, so that no pod is sent to an agent that cannot serve it.

@@ -17,7 +17,7 @@ import (
 func (a *agent) awaitLead(client *kube.Client) error {
 	config := a.Config
 	election := leader.New(leader.Options{
-		Client: client.Heartbeat, Namespace: config.LeaderNamespace, Name: config.LeaderLease(), Timings: config.LeaderTimings(), Log: a.Log,
+		Client: client.Heartbeat.CoordinationV1(), Namespace: config.LeaderNamespace, Name: config.LeaderLease(), Timings: config.LeaderTimings(), Log: a.Log,
 	})
 	_, err := otel.Meter("vkubelet").Int64ObservableGauge("vkubelet.leader",
 		metric.WithDescription("1 on the agent that serves the Node, and 0 on a standby."),

@@ -9,9 +9,6 @@ import (
 	"net/netip"
 	"sync/atomic"
 
-	"k8s.io/apiserver/pkg/authentication/authenticator"
-	"k8s.io/apiserver/pkg/authorization/authorizer"
-
 	"github.com/vkubelet/vkubelet/agent/reload"
 	"github.com/vkubelet/vkubelet/httpapi"
 	"github.com/vkubelet/vkubelet/kube"
@@ -21,7 +18,7 @@ import (
 
 func (n *servedNode) serveKubeletAPI(context.Context) error {
 	config := n.Config
-	authenticator, authorizer, err := n.kubeletAuth(n.client)
+	delegate, err := n.kubeletAuth(n.client)
 	if err != nil {
 		return err
 	}
@@ -43,15 +40,14 @@ func (n *servedNode) serveKubeletAPI(context.Context) error {
 
 	n.launch("kubelet API", func(ctx context.Context) error {
 		return httpapi.ServeKubelet(ctx, listener, httpapi.KubeletOptions{
-			NodeName:      config.NodeName,
-			Provider:      n.provider,
-			Pods:          n.pods,
-			Authenticator: authenticator,
-			Authorizer:    authorizer,
-			Certificate:   certificate,
-			Health:        &n.health,
-			Config:        settings,
-			Log:           n.Log,
+			NodeName:    config.NodeName,
+			Provider:    n.provider,
+			Pods:        n.pods,
+			Auth:        delegate,
+			Certificate: certificate,
+			Health:      &n.health,
+			Config:      settings,
+			Log:         n.Log,
 		})
 	})
 	return nil
@@ -89,7 +85,7 @@ func (a *agent) servingCertificate(client *kube.Client, ip netip.Addr) (func(*tl
 }
 
 // kubeletAuth returns the guards of the kubelet API.
-func (a *agent) kubeletAuth(client *kube.Client) (authenticator.Request, authorizer.Authorizer, error) {
+func (a *agent) kubeletAuth(client *kube.Client) (*auth.Delegate, error) {
 	bundle, file := a.Config.ClientCA, string(a.Config.ClientCAFile)
 	if file == "" {
 		bundle, file = client.Credentials.CA, client.Credentials.CAFile
@@ -97,11 +93,11 @@ func (a *agent) kubeletAuth(client *kube.Client) (authenticator.Request, authori
 	if len(bundle) == 0 {
 		a.Log.Warn("the kubeconfig names no certificate authority, so the kubelet API accepts only tokens; " +
 			"set APISERVER_CA_CERT_LOCATION for kubectl logs and exec to work")
-		return auth.New(client, nil)
+		return auth.New(client.AuthenticationV1(), client.AuthorizationV1(), nil), nil
 	}
 	clientCA, err := auth.NewClientCA(bundle)
 	if err != nil {
-		return nil, nil, err
+		return nil, err
 	}
 	if file != "" {
 		a.launch("client CA reload", func(ctx context.Context) error {
@@ -109,5 +105,5 @@ func (a *agent) kubeletAuth(client *kube.Client) (authenticator.Request, authori
 			return nil
 		})
 	}
-	return auth.New(client, clientCA)
+	return auth.New(client.AuthenticationV1(), client.AuthorizationV1(), clientCA), nil
 }

@@ -162,7 +162,7 @@ func (n *servedNode) adoptPods(ctx context.Context) error {
 	host := provider.Host{
 		NodeName:  n.Config.NodeName,
 		ClusterID: string(n.Config.ClusterID),
-		Journal:   podsync.Journal{Client: n.client},
+		Journal:   podsync.Journal{Client: n.client.CoreV1()},
 		NodeIP:    n.ip.String(),
 		PodCIDRs:  n.nodes.First().PodCIDRs,
 		Pods:      n.pods.Pods,

@@ -21,7 +21,7 @@ func TestJoinWithAToken(t *testing.T) {
 	j.useToken()
 	j.Proxy.Cut()
 	j.Launch()
-	j.AwaitLog("waiting for the cluster to accept this node")
+	j.AwaitLog(`for="the cluster to accept this node"`)
 	j.Proxy.Restore()
 	j.AwaitServing()
 	j.runsAPod("joined")

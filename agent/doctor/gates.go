@@ -60,7 +60,7 @@ func (d *doctor) checkRoutes(ctx context.Context, cluster *diagnose.Cluster) (fo
 	if !ip.IsValid() {
 		ip = cluster.LocalIP
 	}
-	routing, err := inspector.InspectRoutes(gates.RoutesPlace(ctx, d.config, cluster.Client(), ip).Topology(nodes))
+	routing, err := inspector.InspectRoutes(gates.RoutesLocalNode(ctx, d.config, cluster.Client(), ip).Topology(nodes))
 	if err != nil {
 		return findings{check.Fail("%v", err).Run("ip route")}
 	}

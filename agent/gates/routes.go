@@ -20,9 +20,9 @@ func routesGate() Gate {
 	}
 }
 
-// RoutesPlace says where the node with this address is, for the Routes gate.
-func RoutesPlace(ctx context.Context, c *config.Config, client *kube.Client, ip netip.Addr) routes.Place {
-	return routes.Place{NodeName: c.NodeName, Addresses: c.NodeIPs(ip), APIServer: routes.ServerAddresses(ctx, client.URL.Hostname())}
+// RoutesLocalNode says where the node with this address is, for the Routes gate.
+func RoutesLocalNode(ctx context.Context, c *config.Config, client *kube.Client, ip netip.Addr) routes.LocalNode {
+	return routes.LocalNode{NodeName: c.NodeName, Addresses: c.NodeIPs(ip), APIServer: routes.ServerAddresses(ctx, client.URL.Hostname())}
 }
 
 // prepareRoutes makes the first pass, so that the Node's first write has the true condition.
@@ -32,12 +32,12 @@ func prepareRoutes(ctx context.Context, n Node) (func(context.Context) error, er
 		return nil, fmt.Errorf("the %s provider keeps no routes", n.Config.Provider)
 	}
 	controller, err := routes.New(routes.Options{
-		Place:  RoutesPlace(ctx, n.Config, n.Client, n.IP),
-		Client: n.Client,
-		Router: router,
-		Report: n.Nodes.First().SetPodNetwork,
-		Event:  n.Events.Recorder(n.Config.NodeName).Node,
-		Log:    n.Log,
+		LocalNode: RoutesLocalNode(ctx, n.Config, n.Client, n.IP),
+		Client:    n.Client,
+		Router:    router,
+		Report:    n.Nodes.First().SetPodNetwork,
+		Event:     n.Events.Recorder(n.Config.NodeName).Node,
+		Log:       n.Log,
 	})
 	if err != nil {
 		return nil, err

@@ -33,7 +33,7 @@ func (s podSync) admit(ctx context.Context) error {
 	if s.state.status == nil && (s.state.inProvider || hasStarted(s.pod)) && !isRefused(s.pod) {
 		s.state.inProvider = true
 		s.state.allocation = recoverAllocation(s.pod)
-		s.node.ledger.Hold(s.state.allocation.applyTo(s.pod))
+		s.node.ledger.Reserve(s.state.allocation.applyTo(s.pod))
 		s.activate(node)
 		return nil
 	}
@@ -81,10 +81,10 @@ func (c *Controller) reserveResources(pod *v1.Pod, node *v1.Node) error {
 	if err := admission.Check(pod, admission.OS(node), c.provider); err != nil {
 		return err
 	}
-	if err := admission.Place(pod, node); err != nil {
+	if err := admission.CheckPlacement(pod, node); err != nil {
 		return err
 	}
-	if err := admission.UnderPressure(pod, node); err != nil {
+	if err := admission.CheckPressure(pod, node); err != nil {
 		return err
 	}
 	return c.nodeOf(pod).ledger.Admit(pod, node.Status.Allocatable)

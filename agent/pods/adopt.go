@@ -53,7 +53,7 @@ func (c *Controller) Adopt(ctx context.Context, p provider.Provider) error {
 			continue
 		}
 		if (t.inProvider || hasStarted(pod)) && !isRefused(pod) && skippedAfterSync(pod) == nil {
-			c.nodeOf(pod).ledger.Hold(recoverAllocation(pod).applyTo(pod))
+			c.nodeOf(pod).ledger.Reserve(recoverAllocation(pod).applyTo(pod))
 		}
 		if t.observed.gone {
 			c.nodeOf(pod).ledger.MarkLeaving(uid)

@@ -16,7 +16,6 @@ import (
 	"k8s.io/apimachinery/pkg/api/equality"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
-	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/util/workqueue"
 
 	"github.com/vkubelet/vkubelet/agent/admission"
@@ -36,7 +35,7 @@ type Inputs interface {
 
 // Options configures a Controller. All but Namespace, Trim, AwaitRoom, SkipDaemonPods and Taint are required.
 type Options struct {
-	Client    kubernetes.Interface
+	Client    podsync.Client
 	NodeNames []string
 	// Namespace narrows the pods served; empty means all.
 	Namespace string

@@ -13,7 +13,6 @@ import (
 	authenticationv1 "k8s.io/api/authentication/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apiserver/pkg/authentication/user"
 	"k8s.io/utils/ptr"
 
 	"github.com/vkubelet/vkubelet/kube"
@@ -23,13 +22,16 @@ const (
 	checkExpiry Check = "expiry"
 
 	nodeUserPrefix = "system:node:"
+	nodesGroup     = "system:nodes"
+	mastersGroup   = "system:masters"
+	anonymousUser  = "system:anonymous"
 )
 
 // Identity is who the API server takes the agent for.
 type Identity authenticationv1.UserInfo
 
 func (i Identity) isNode() bool {
-	return strings.HasPrefix(i.Username, nodeUserPrefix) && slices.Contains(i.Groups, user.NodesGroup)
+	return strings.HasPrefix(i.Username, nodeUserPrefix) && slices.Contains(i.Groups, nodesGroup)
 }
 
 // Identify asks who the credentials belong to. The Identity is nil if they are
@@ -39,8 +41,8 @@ func (c *Cluster) Identify(ctx context.Context, nodeName, renew string) (*Identi
 	switch {
 	case apierrors.IsUnauthorized(err):
 		return nil, CheckCredentials.Fail("the API server does not accept them (401): they have expired, or are another cluster's").Fix("%s", renew)
-	case apierrors.IsForbidden(err) && strings.Contains(err.Error(), user.Anonymous):
-		return nil, CheckCredentials.Fail("there are none: the API server sees %s", user.Anonymous).Fix("%s", renew)
+	case apierrors.IsForbidden(err) && strings.Contains(err.Error(), anonymousUser):
+		return nil, CheckCredentials.Fail("there are none: the API server sees %s", anonymousUser).Fix("%s", renew)
 	case apierrors.IsNotFound(err) || apierrors.IsForbidden(err):
 		// Before Kubernetes 1.28 the certificate is all that there is to go by.
 		var who Identity
@@ -57,8 +59,8 @@ func (c *Cluster) Identify(ctx context.Context, nodeName, renew string) (*Identi
 	case who.isNode() && other != nodeName:
 		return nil, CheckCredentials.Fail("they are those of node %s, and this is node %s", other, nodeName).
 			Fix("set VKUBELET_NODE_NAME=%s, or give the agent the credentials of %s", other, nodeUserPrefix+nodeName)
-	case slices.Contains(who.Groups, user.SystemPrivilegedGroup):
-		return &who, CheckCredentials.Warn("%s is in %s, so this host can do anything in the cluster", who.Username, user.SystemPrivilegedGroup).
+	case slices.Contains(who.Groups, mastersGroup):
+		return &who, CheckCredentials.Warn("%s is in %s, so this host can do anything in the cluster", who.Username, mastersGroup).
 			Fix("outside a trial, join with VKUBELET_TOKEN, which gives the agent a node's rights only")
 	}
 	return &who, CheckCredentials.OK("%s, in %s", who.Username, strings.Join(who.Groups, ", "))

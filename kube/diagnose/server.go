@@ -98,7 +98,7 @@ func (c *Cluster) getVersion(ctx context.Context, server *url.URL) (*http.Respon
 		return nil, err
 	}
 	// The typed client would keep the TLS state and the date to itself.
-	response, err := c.client.Discovery().RESTClient().(*rest.RESTClient).Client.Do(request)
+	response, err := c.client.CoreV1().RESTClient().(*rest.RESTClient).Client.Do(request)
 	c.LocalIP = local.Load().AddrPort().Addr().Unmap().WithZone("")
 	return response, err
 }
