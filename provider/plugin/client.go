@@ -158,6 +158,9 @@ func (c *client) open(ctx context.Context, method, path string, message any) (io
 	switch {
 	case err != nil && !connected.Load():
 		return nil, fmt.Errorf("%w: %w", errNotSent, withoutAddresses(err))
+	case err != nil && ctx.Err() == nil && !isConnectionError(err):
+		// net/http quotes a malformed answer, which may echo Secrets.
+		return nil, fmt.Errorf("the plugin's answer to %s is not valid HTTP", path)
 	case err != nil:
 		return nil, fmt.Errorf("the plugin did not answer %s: %w", path, withoutAddresses(err))
 	case response.StatusCode/100 == 2:
@@ -169,6 +172,11 @@ func (c *client) open(ctx context.Context, method, path string, message any) (io
 		text = bytes.ReplaceAll(text, []byte(token), []byte("[redacted]"))
 	}
 	return nil, &answerError{path: path, code: response.StatusCode, text: string(text)}
+}
+
+func isConnectionError(err error) bool {
+	_, ok := errors.AsType[net.Error](err)
+	return ok || errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF)
 }
 
 // withoutAddresses drops the local port, which would make each failure look like a new one.

@@ -59,3 +59,22 @@ func TestPluginsTextIsShownOnlyIfNothingSecretWasSent(t *testing.T) {
 		})
 	}
 }
+
+func TestMalformedAnswerIsNotQuoted(t *testing.T) {
+	t.Parallel()
+	b := newBatchSystem(t)
+	c, err := newClient(optionsFor(t, b.URL))
+	if err != nil {
+		t.Fatal(err)
+	}
+	b.on("/delete", func(w http.ResponseWriter, _ *http.Request, _ http.HandlerFunc) {
+		conn, _, _ := http.NewResponseController(w).Hijack()
+		defer conn.Close()
+		fmt.Fprintln(conn, "P=hunter2")
+	})
+	if got := describe(c.delete(t.Context(), newPod()), true); got != "the plugin's answer to /delete is not valid HTTP" {
+		t.Errorf("got %q", got)
+	}
+	b.on("/delete", hangUp)
+	wantError(t, c.delete(t.Context(), newPod()), "did not answer /delete: EOF")
+}
