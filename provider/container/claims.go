@@ -103,7 +103,7 @@ func (r *ociRuntime) linkLocal(ctx context.Context, pod *v1.Pod, spec *v1.Volume
 			onMismatch := ptr.Deref(security.FSGroupChangePolicy, v1.FSGroupChangeAlways) == v1.FSGroupChangeOnRootMismatch
 			change := groupChange{gid: int(*security.FSGroup), progress: progress}
 			if err = change.apply(ctx, dir, onMismatch); change.refusal != nil {
-				r.host.Log.Warn("Some files of a volume do not take the pod's fsGroup", "volume", bound.Name, "err", change.refusal)
+				r.host.Log.Warn("some files of a volume do not take the pod's fsGroup", "volume", bound.Name, "error", change.refusal)
 			}
 		}
 		if err := errors.Join(err, ctx.Err()); err != nil {

@@ -21,6 +21,7 @@ import (
 	"github.com/vkubelet/vkubelet/provider/container/routes"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 	"github.com/vkubelet/vkubelet/provider/supervisor/cgroup"
+	"github.com/vkubelet/vkubelet/provider/supervisor/keeperruntime"
 )
 
 // Opener returns the container provider.
@@ -31,7 +32,7 @@ func Opener(options Options) provider.Open {
 			return nil, err
 		}
 		r.endAbandonedExecs()
-		if r.pods, err = supervisor.Open(ctx, host, r, options.Supervisor); err != nil {
+		if r.pods, err = supervisor.Open(ctx, host, supervisor.Config{Name: "vkubelet", Runtime: r, Options: options.Supervisor}); err != nil {
 			return nil, err
 		}
 		r.reportDamagedImages()
@@ -81,6 +82,7 @@ func (n *node) Reset(ctx context.Context) error {
 
 // ociRuntime is the supervisor.Runtime of OCI containers.
 type ociRuntime struct {
+	*keeperruntime.Runner
 	host    provider.Host
 	options Options
 	facts   hostFacts
@@ -133,8 +135,26 @@ func newRuntime(ctx context.Context, host provider.Host, options Options) (*ociR
 	if r.images, err = image.Open(filepath.Join(state, "images"), r.imageOptions(), host.Log); err != nil {
 		return nil, err
 	}
+	if r.Runner, err = keeperruntime.Open(host, options.Supervisor); err != nil {
+		return nil, err
+	}
 	r.network, err = r.openNetwork(filepath.Join(state, "network"))
 	return r, err
 }
 
-func (r *ociRuntime) Name() string { return "vkubelet" }
+// The supervisor finds these by type assertion, which a changed signature would silently fail.
+var _ interface {
+	supervisor.Checker
+	supervisor.NodeDescriber
+	supervisor.Sandboxer
+	supervisor.SandboxChecker
+	supervisor.VolumePreparer
+	supervisor.LogKeeper
+	supervisor.ExitReader
+	supervisor.Cleaner
+	supervisor.EnvKeeper
+	supervisor.Resizer
+	supervisor.Executor
+	supervisor.Dialer
+	supervisor.UsageReader
+} = (*ociRuntime)(nil)

@@ -11,8 +11,6 @@ import (
 	"os"
 	"path/filepath"
 
-	"github.com/opencontainers/runtime-spec/specs-go"
-
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 	"github.com/vkubelet/vkubelet/provider/supervisor/keeper"
@@ -76,24 +74,21 @@ func (r *ociRuntime) endAbandonedExecs() {
 		}
 	}
 	if err := errors.Join(err, listErr); err != nil {
-		r.host.Log.Warn("Could not end all execs of the last agent", "err", err)
+		r.host.Log.Warn("could not end all execs of the last agent", "error", err)
 	}
 }
 
 func writeExecProcess(path, bundle string, command []string, tty bool) error {
-	data, err := os.ReadFile(filepath.Join(bundle, specFile))
+	process, err := readProcess(filepath.Join(bundle, specFile))
 	if err != nil {
 		return err
 	}
-	var spec struct{ Process specs.Process }
-	if err := json.Unmarshal(data, &spec); err != nil {
-		return err
-	}
-	spec.Process.Args, spec.Process.Terminal = command, tty
+	process.Args, process.Terminal = command, tty
 	if tty {
-		spec.Process.Env = provider.WithDefaults(spec.Process.Env, provider.DefaultTerminal)
+		process.Env = provider.WithDefaults(process.Env, provider.DefaultTerminal)
 	}
-	if data, err = json.Marshal(spec.Process); err != nil {
+	data, err := json.Marshal(process)
+	if err != nil {
 		return err
 	}
 	return os.WriteFile(path, data, 0o600)

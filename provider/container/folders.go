@@ -37,6 +37,11 @@ func (s sandbox) bundles() string         { return filepath.Join(s.run, "contain
 func (s sandbox) bundle(id string) string { return filepath.Join(s.bundles(), id) }
 func (s sandbox) started() string         { return filepath.Join(s.run, "started") }
 
+// lastSpec is the configuration of the container's last run that has ended. It holds the values of Secrets.
+func (s sandbox) lastSpec(container string) string {
+	return filepath.Join(s.run, container+".last.json")
+}
+
 // volume is the volume's folder, or a link to where it really is.
 func (s sandbox) volume(name string) string { return filepath.Join(s.run, "volumes", name) }
 

@@ -7,6 +7,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
@@ -14,6 +15,7 @@ import (
 
 	"github.com/moby/sys/signal"
 	"github.com/opencontainers/runtime-spec/specs-go"
+	v1 "k8s.io/api/core/v1"
 
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/container/image"
@@ -26,7 +28,7 @@ const specFile = "config.json"
 
 func (r *ociRuntime) CreateContainer(ctx context.Context, request supervisor.Request) (supervisor.Launch, error) {
 	// An earlier try may have got half way.
-	if err := r.RemoveContainer(ctx, request.Container); err != nil {
+	if err := r.removeRun(ctx, request.Container); err != nil {
 		return supervisor.Launch{}, err
 	}
 	b := &builder{ociRuntime: r, Request: request, box: r.sandbox(request.Pod.UID), security: supervisor.Security(request.Pod, request.Spec)}
@@ -38,8 +40,8 @@ func (r *ociRuntime) CreateContainer(ctx context.Context, request supervisor.Req
 	if b.rootfs, err = r.mountImage(ctx, request); err != nil {
 		return supervisor.Launch{}, err
 	}
-	if b.env, err = request.Inputs.Env(ctx, request.Spec, provider.EnvFacts{PodIPs: request.PodIPs}); err != nil {
-		return supervisor.Launch{}, supervisor.ConfigError(err)
+	if b.env, err = request.Env(ctx); err != nil {
+		return supervisor.Launch{}, err
 	}
 	if err := b.build(ctx); err != nil {
 		return supervisor.Launch{}, err
@@ -53,25 +55,32 @@ func (r *ociRuntime) CreateContainer(ctx context.Context, request supervisor.Req
 	}
 	// Behind the image's entrypoint, the pod's first word is only an argument.
 	confidential := b.env.SecretCommand && b.spec.Process.Args[0] == slices.Concat(b.env.Command, b.env.Args)[0]
-	return supervisor.Launch{
-		Task:              keeper.Spec{Args: r.engine.argv(), Env: r.engine.environ(bundle), Bundle: bundle, Confidential: confidential},
-		ImageID:           b.rootfs.ImageID,
-		StopSignal:        b.stopSignal(),
-		User:              statusUser(b.spec.Process.User),
-		RecursiveReadOnly: b.recursiveReadOnly,
-	}, nil
+	launch := r.Launch(request, keeper.Spec{Args: r.engine.argv(), Env: r.engine.environ(bundle), Bundle: bundle, Confidential: confidential})
+	launch.ImageID = b.rootfs.ImageID
+	launch.StopSignal = b.stopSignal()
+	launch.User = statusUser(b.spec.Process.User)
+	launch.RecursiveReadOnly = b.recursiveReadOnly
+	return launch, nil
 }
 
 func (r *ociRuntime) mountImage(ctx context.Context, request supervisor.Request) (*image.Rootfs, error) {
-	rootfs, err := r.images.Mount(ctx, request.ID, image.Request{
+	wanted := image.Request{
 		Name:     request.Spec.Image,
 		Policy:   request.Spec.ImagePullPolicy,
 		Critical: podspec.IsCritical(request.Pod),
-		Secrets:  request.Inputs.PullSecrets,
 		Event: func(warning bool, reason, message string) {
 			r.host.Observer.Event(provider.Event{Pod: request.Pod, Container: request.Spec.Name, Warning: warning, Reason: reason, Message: message})
 		},
-	})
+	}
+	if request.Repeat != nil {
+		// The tag may have moved, and the last run's environment suits only its own image.
+		wanted.Name = request.Repeat.ImageID
+		wanted.Policy = v1.PullNever
+		wanted.Authorized = true
+	} else {
+		wanted.Secrets = request.Inputs.PullSecrets
+	}
+	rootfs, err := r.images.Mount(ctx, request.ID, wanted)
 	if failure, ok := errors.AsType[*image.Error](err); ok {
 		return nil, &supervisor.WaitError{Reason: failure.Reason, Err: err, EventRecorded: true}
 	}
@@ -102,6 +111,16 @@ func writeSpec(bundle string, spec *specs.Spec) error {
 	return os.WriteFile(filepath.Join(bundle, specFile), data, 0o600)
 }
 
+// readProcess reads the main process's settings from a configuration that writeSpec made.
+func readProcess(path string) (specs.Process, error) {
+	var spec struct{ Process specs.Process }
+	data, err := os.ReadFile(path)
+	if err == nil {
+		err = json.Unmarshal(data, &spec)
+	}
+	return spec.Process, err
+}
+
 func (r *ociRuntime) ExitInfo(c supervisor.Container) supervisor.ExitInfo {
 	used, _ := r.cgroups.Usage(c.Pod, c.ContainerID) // the group may be gone
 	return supervisor.ExitInfo{
@@ -111,7 +130,28 @@ func (r *ociRuntime) ExitInfo(c supervisor.Container) supervisor.ExitInfo {
 	}
 }
 
+// RemoveContainer keeps the run's configuration on the pod's tmpfs, for LastEnv.
 func (r *ociRuntime) RemoveContainer(ctx context.Context, c supervisor.Container) error {
+	// The OCI runtime reads the configuration when it deletes the container.
+	if err := r.engine.remove(ctx, c.ID); err != nil {
+		return err
+	}
+	box := r.sandbox(c.Pod.UID)
+	last := box.lastSpec(c.Spec.Name)
+	if err := os.Rename(filepath.Join(box.bundle(c.ID), specFile), last); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		// The pod must go on, and an older run's environment must not pass for this one's.
+		_ = os.Remove(last)
+	}
+	return r.removeRun(ctx, c)
+}
+
+// LastEnv implements supervisor.EnvKeeper.
+func (r *ociRuntime) LastEnv(c supervisor.Container) (args, environ []string, err error) {
+	process, err := readProcess(r.sandbox(c.Pod.UID).lastSpec(c.Spec.Name))
+	return process.Args, process.Env, err
+}
+
+func (r *ociRuntime) removeRun(ctx context.Context, c supervisor.Container) error {
 	if err := r.engine.remove(ctx, c.ID); err != nil {
 		return err
 	}

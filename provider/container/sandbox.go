@@ -144,7 +144,6 @@ func (r *ociRuntime) leaveNetwork(ctx context.Context, uid types.UID) error {
 	return spaces.Remove()
 }
 
-// Addresses implements supervisor.Readdresser.
 func (r *ociRuntime) Addresses(pod *v1.Pod) []string {
 	if pod.Spec.HostNetwork {
 		return r.host.NodeIPs()
@@ -152,12 +151,15 @@ func (r *ociRuntime) Addresses(pod *v1.Pod) []string {
 	return r.nodeFamilyFirst(r.network.Addresses(pod.UID))
 }
 
-// AddressesLost implements supervisor.Readdresser.
-func (r *ociRuntime) AddressesLost(pod *v1.Pod, ips []string) bool {
-	return !pod.Spec.HostNetwork && r.network.Lost(ips)
+// SandboxProblem implements supervisor.SandboxChecker.
+func (r *ociRuntime) SandboxProblem(pod *v1.Pod, ips []string) string {
+	if !pod.Spec.HostNetwork && r.network.Lost(ips) {
+		return "The pod's address is no longer in the node's range"
+	}
+	return ""
 }
 
-// ResetSandbox implements supervisor.Readdresser.
+// ResetSandbox implements supervisor.SandboxChecker.
 func (r *ociRuntime) ResetSandbox(ctx context.Context, pod *v1.Pod) error {
 	box := r.sandbox(pod.UID)
 	// The first process of a shared PID namespace is in the old network namespace.
@@ -173,8 +175,5 @@ func (r *ociRuntime) ResetSandbox(ctx context.Context, pod *v1.Pod) error {
 }
 
 func (r *ociRuntime) Dial(ctx context.Context, pod *v1.Pod, port int32) (io.ReadWriteCloser, error) {
-	if pod.Spec.HostNetwork {
-		return supervisor.DialHost(ctx, port)
-	}
 	return r.sandbox(pod.UID).namespaces().Dial(ctx, port)
 }

@@ -61,7 +61,7 @@ func (r *hostRuntime) handOverCaches(ctx context.Context, pod types.UID) {
 			err = handOver{owner, r.users.cacheGroup()}.cache(ctx, path)
 		}
 		if err != nil {
-			r.host.Log.Warn("Other pods may be unable to use what a pod left in a hostPath", "podUID", pod, "path", path, "err", err)
+			r.host.Log.Warn("other pods may be unable to use what a pod left in a hostPath", "uid", pod, "path", path, "error", err)
 		}
 	}
 }

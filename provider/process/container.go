@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
+	"os"
 	"slices"
 
 	"k8s.io/utils/ptr"
@@ -16,12 +18,9 @@ import (
 
 func (r *hostRuntime) CreateContainer(ctx context.Context, request supervisor.Request) (supervisor.Launch, error) {
 	top := r.mountPointOf(request.Container)
-	env, err := request.Inputs.Env(ctx, request.Spec, provider.EnvFacts{
-		PodIPs: request.PodIPs,
-		Vars:   []provider.EnvVar{{Name: mountPointVariable, Value: top}},
-	})
+	env, err := request.Env(ctx, provider.EnvVar{Name: mountPointVariable, Value: top})
 	if err != nil {
-		return supervisor.Launch{}, supervisor.ConfigError(err)
+		return supervisor.Launch{}, err
 	}
 	user, err := r.userFor(request.Container)
 	if err != nil {
@@ -54,13 +53,15 @@ func (r *hostRuntime) CreateContainer(ctx context.Context, request supervisor.Re
 		plan.Env = provider.WithDefaults(plan.Env, provider.DefaultTerminal)
 	}
 	r.isolate(plan, request, volumes)
-	var run supervisor.Launch
 	path := r.taskFile(request.Container)
-	if plan.NeedsLauncher() {
-		run.CommandRuns = func() bool { return launch.CommandRuns(path) }
+	task, err := plan.Task(r.binary, path)
+	if err != nil {
+		return supervisor.Launch{}, err
 	}
-	run.Task, err = plan.Task(r.binary, path)
-	return run, err
+	if plan.NeedsLauncher() {
+		return r.LaunchIndirectly(request, task, func() bool { return launch.CommandRuns(path) }), nil
+	}
+	return r.Launch(request, task), nil
 }
 
 func (r *hostRuntime) ExitInfo(c supervisor.Container) supervisor.ExitInfo {
@@ -69,7 +70,21 @@ func (r *hostRuntime) ExitInfo(c supervisor.Container) supervisor.ExitInfo {
 	return left
 }
 
+// LastEnv implements supervisor.EnvKeeper.
+func (r *hostRuntime) LastEnv(c supervisor.Container) (args, environ []string, err error) {
+	plan, err := launch.Load(r.lastTaskFile(c))
+	if err != nil {
+		return nil, nil, err
+	}
+	return plan.Args, plan.Env, nil
+}
+
+// RemoveContainer keeps the run's task file, for LastEnv.
 func (r *hostRuntime) RemoveContainer(_ context.Context, c supervisor.Container) error {
+	if err := os.Rename(r.taskFile(c), r.lastTaskFile(c)); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		// The pod must go on, and an older run's environment must not pass for this one's.
+		_ = os.Remove(r.lastTaskFile(c))
+	}
 	return errors.Join(r.limits.removeContainer(c), r.removeContainerFiles(c))
 }
 

@@ -141,7 +141,7 @@ func (r *hostRuntime) reportIsolation(pods []supervisor.ActivePod) {
 	}
 	log.Info("pods are confined", "method", r.isolation.method)
 	for _, dir := range r.hostPolicy().Closed() {
-		log.Warn("pods cannot use a folder, since it holds the agent's files or its home", "folder", dir,
+		log.Warn("pods cannot use a folder, since it holds the agent's files or its home", "path", dir,
 			"remedy", "keep those elsewhere; for /dev/shm, give the user a runtime folder with loginctl enable-linger")
 	}
 	for _, pod := range pods {

@@ -109,6 +109,11 @@ func (r *hostRuntime) taskFile(c supervisor.Container) string {
 	return filepath.Join(r.layout.tasks(c.Pod.UID), c.Spec.Name+".gob")
 }
 
+// lastTaskFile is the task file of the container's last run that has ended.
+func (r *hostRuntime) lastTaskFile(c supervisor.Container) string {
+	return filepath.Join(r.layout.tasks(c.Pod.UID), c.Spec.Name+".last")
+}
+
 func (r *hostRuntime) messageFile(c supervisor.Container) string {
 	return r.layout.sandbox(c.Pod.UID).path(messagesDir, c.Spec.Name)
 }

@@ -44,7 +44,7 @@ func (r *hostRuntime) ownedIn(pod types.UID, dirs ...string) (paths []string) {
 // /tmp stay, since someone may come for them. A failure must not keep the pod from ending.
 func (r *hostRuntime) removeLeftovers(pod types.UID) {
 	if err := errors.Join(r.removeNotedIPC(pod), r.removeOwnedIPC(pod)); err != nil {
-		r.host.Log.Warn("Could not remove all that a pod left on the host", "podUID", pod, "err", err)
+		r.host.Log.Warn("could not remove all that a pod left on the host", "uid", pod, "error", err)
 	}
 }
 

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"time"
 
 	"golang.org/x/sync/errgroup"
 	v1 "k8s.io/api/core/v1"
@@ -44,7 +43,7 @@ func openLimits(r *hostRuntime) (*limits, error) {
 			continue
 		}
 		if err := l.cgroups.RemovePod(uid); err != nil {
-			r.host.Log.Warn("Could not remove the cgroup of a pod that is gone", "uid", uid, "err", err)
+			r.host.Log.Warn("could not remove the cgroup of a pod that is gone", "uid", uid, "error", err)
 		}
 	}
 	return l, nil
@@ -74,15 +73,10 @@ func (n *node) Run(ctx context.Context) error {
 	return tasks.Wait()
 }
 
-// Sync and Stop are where the supervisor learns that a run has begun.
+// Sync may bring a pod-level limit, which changes no status.
 func (n *node) Sync(ctx context.Context, pod *v1.Pod, in provider.Inputs) (provider.Status, error) {
 	defer n.limits.notice(pod)
 	return n.Supervisor.Sync(ctx, pod, in)
-}
-
-func (n *node) Stop(ctx context.Context, pod *v1.Pod, by time.Time) (provider.Status, error) {
-	defer n.limits.notice(pod)
-	return n.Supervisor.Stop(ctx, pod, by)
 }
 
 // Reset implements provider.Resetter.

@@ -25,10 +25,10 @@ type hostCgroups struct {
 func openCgroups(r *hostRuntime) cgroups {
 	tree, err := cgroup.OpenHost(r.host.NodeName, r.host.StateDir, r.options.PodPIDs)
 	if err != nil {
-		r.host.Log.Info("Pods get no cgroups: their memory is watched, and their CPU and their number of processes are not limited", "why", err)
+		r.host.Log.Info("pods get no cgroups: their memory is watched, and their CPU and their number of processes are not limited", "error", err)
 		return noCgroups{err}
 	}
-	r.host.Log.Info("Pods get cgroups", "dir", tree.Dir(), "limitsCPU", tree.LimitsCPU())
+	r.host.Log.Info("pods get cgroups", "path", tree.Dir(), "limitsCPU", tree.LimitsCPU())
 	return hostCgroups{HostTree: tree, stateDir: r.host.StateDir, externalKeeper: r.options.Supervisor.ExternalKeeper}
 }
 

@@ -118,7 +118,7 @@ func (w *memoryWatcher) findVictims(ctx context.Context, pods []supervisor.Activ
 	}
 	trees, err := w.runtime.processesOf(containers)
 	if err != nil {
-		w.runtime.host.Log.Warn("Cannot watch the pods' memory", "err", err)
+		w.runtime.host.Log.Warn("cannot watch the pods' memory", "error", err)
 		return nil
 	}
 	var suspects []podProcesses
@@ -186,12 +186,12 @@ func exceeds(used, limit uint64) bool { return limit > 0 && used > limit }
 func (w *memoryWatcher) kill(ctx context.Context, pods *supervisor.Supervisor, c supervisor.Container) {
 	log := w.runtime.host.Log.With("pod", c.Pod.Namespace+"/"+c.Pod.Name, "container", c.Spec.Name)
 	if err := w.kills.add(c); err != nil {
-		log.Warn("Only this agent will know why the container was killed", "err", err)
+		log.Warn("only this agent will know why the container was killed", "error", err)
 	}
-	log.Warn("Killing a container that exceeds a memory limit")
+	log.Warn("killing a container that exceeds a memory limit")
 	ctx, cancel := context.WithTimeout(ctx, killTimeout)
 	defer cancel()
 	if err := pods.Kill(ctx, c); err != nil {
-		log.Warn("The container has not ended; retrying", "err", err)
+		log.Warn("the container has not ended; retrying", "error", err)
 	}
 }

@@ -39,7 +39,7 @@ type memoryFolder struct {
 
 func openMemoryFolder(stateDir string, places func() []string, log *slog.Logger) *memoryFolder {
 	m := &memoryFolder{stateDir: stateDir, places: places, warnOfDisk: sync.OnceFunc(func() {
-		log.Warn("This host has no tmpfs that the agent can write to, so pods' Secrets and tokens are kept on disk", "dir", stateDir)
+		log.Warn("this host has no tmpfs that the agent can write to, so pods' Secrets and tokens are kept on disk", "path", stateDir)
 	})}
 	if m.dir, _ = os.Readlink(filepath.Join(stateDir, memoryLink)); isOwnFolder(m.dir) {
 		// A copy of a state directory must not take the original's.
@@ -53,7 +53,7 @@ func openMemoryFolder(stateDir string, places func() []string, log *slog.Logger)
 	}
 	for _, place := range places() {
 		if err := sweepMemory(place); err != nil {
-			log.Warn("Could not remove the Secrets of a state directory that is gone", "err", err)
+			log.Warn("could not remove the Secrets of a state directory that is gone", "error", err)
 		}
 	}
 	return m

@@ -3,7 +3,6 @@ package process
 
 import (
 	"context"
-	"io"
 	"os"
 	"path/filepath"
 
@@ -12,7 +11,7 @@ import (
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/process/launch"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
-	"github.com/vkubelet/vkubelet/provider/supervisor/hostinfo"
+	"github.com/vkubelet/vkubelet/provider/supervisor/keeperruntime"
 	"github.com/vkubelet/vkubelet/provider/supervisor/podexec"
 )
 
@@ -47,12 +46,15 @@ func Opener(options Options) provider.Open {
 			return nil, err
 		}
 		if err := podexec.KillRecorded(r.execRecords()); err != nil {
-			host.Log.Warn("Could not end all execs of the last agent", "err", err)
+			host.Log.Warn("could not end all execs of the last agent", "error", err)
 		}
 		if r.limits, err = openLimits(r); err != nil {
 			return nil, err
 		}
-		pods, err := supervisor.Open(ctx, host, r, options.Supervisor)
+		pods, err := supervisor.Open(ctx, host, supervisor.Config{
+			Name: "process", Runtime: r, Options: options.Supervisor,
+			OnStatus: func(pod *v1.Pod, _ provider.Status) { r.limits.notice(pod) },
+		})
 		if err != nil {
 			return nil, err
 		}
@@ -64,6 +66,7 @@ func Opener(options Options) provider.Open {
 
 // hostRuntime is the supervisor.Runtime of host processes.
 type hostRuntime struct {
+	*keeperruntime.Runner
 	host      provider.Host
 	options   Options
 	sandboxes string
@@ -102,6 +105,9 @@ func newRuntime(ctx context.Context, host provider.Host, options Options) (*host
 	if r.layout, err = openLayout(host, options.RuntimeDir); err != nil {
 		return nil, err
 	}
+	if r.Runner, err = keeperruntime.Open(host, options.Supervisor); err != nil {
+		return nil, err
+	}
 	if !r.agent.isRoot() {
 		r.account = ownAccount(ctx)
 		return r, nil
@@ -124,13 +130,20 @@ func openWayTo(stateDir, sandboxes string) error {
 	return os.Chmod(sandboxes, 0o711)
 }
 
-func (r *hostRuntime) Name() string { return "process" }
-
-func (r *hostRuntime) Node(ctx context.Context) (provider.NodeInfo, error) {
-	info, err := hostinfo.Node(ctx, r.host.StateDir)
-	info.System.ContainerRuntimeVersion = "process://1"
-	return info, err
-}
+// The supervisor finds these by type assertion, which a changed signature would silently fail.
+var _ interface {
+	supervisor.Checker
+	supervisor.Sandboxer
+	supervisor.SandboxChecker
+	supervisor.VolumePreparer
+	supervisor.LogKeeper
+	supervisor.ExitReader
+	supervisor.Cleaner
+	supervisor.EnvKeeper
+	supervisor.Resizer
+	supervisor.Executor
+	supervisor.UsageReader
+} = (*hostRuntime)(nil)
 
 func (r *hostRuntime) execRecords() string { return filepath.Join(r.host.StateDir, "execs") }
 
@@ -139,8 +152,3 @@ func (r *hostRuntime) logs() string { return filepath.Join(r.host.StateDir, "log
 func (r *hostRuntime) LogDir(pod *v1.Pod) string { return filepath.Join(r.logs(), string(pod.UID)) }
 
 func (r *hostRuntime) RemoveLogs(pod *v1.Pod) error { return os.RemoveAll(r.LogDir(pod)) }
-
-// Dial reaches the host's loopback, as it does for a host-network pod of the kubelet.
-func (r *hostRuntime) Dial(ctx context.Context, _ *v1.Pod, port int32) (io.ReadWriteCloser, error) {
-	return supervisor.DialHost(ctx, port)
-}

@@ -88,8 +88,18 @@ func (r *hostRuntime) HasSandbox(pod *v1.Pod) bool {
 	return !errors.Is(err, fs.ErrNotExist)
 }
 
-// FilesLost implements supervisor.Volatile: logind removes a user's files in memory at a logout.
-func (r *hostRuntime) FilesLost(pod *v1.Pod) bool { return !r.HasSandbox(pod) }
+func (r *hostRuntime) Addresses(*v1.Pod) []string { return r.host.NodeIPs() }
+
+// SandboxProblem implements supervisor.SandboxChecker.
+func (r *hostRuntime) SandboxProblem(pod *v1.Pod, _ []string) string {
+	if r.HasSandbox(pod) {
+		return ""
+	}
+	return "The host removed the pod's files in memory, as logind does when the agent's user logs out"
+}
+
+// ResetSandbox has nothing to undo, as the host has removed it all.
+func (r *hostRuntime) ResetSandbox(context.Context, *v1.Pod) error { return nil }
 
 func (r *hostRuntime) Sandboxes() ([]types.UID, error) { return supervisor.ListSandboxes(r.sandboxes) }
 

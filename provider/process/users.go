@@ -111,7 +111,7 @@ func (r *hostRuntime) reportDamagedUsers(pods []supervisor.ActivePod) {
 		return
 	}
 	for _, uid := range r.users.damaged {
-		r.host.Log.Warn("Replaced the damaged record of a pod's UID", "podUID", uid)
+		r.host.Log.Warn("replaced the damaged record of a pod's UID", "uid", uid)
 		if i := slices.IndexFunc(pods, func(active supervisor.ActivePod) bool { return active.Pod.UID == uid }); i >= 0 {
 			r.host.Observer.Event(provider.Event{
 				Pod: pods[i].Pod, Warning: true, Reason: supervisor.ReasonDamagedRecord,

@@ -5,85 +5,101 @@ import (
 	"time"
 )
 
-// action is one step of a decision. It is applied with the pod locked, and never waits.
+// action is one step of a decision. It is applied with the worker locked, and never waits.
 type action interface {
-	apply(p *pod)
+	apply(w *podWorker)
 }
 
-// runJob starts slow work in the background.
-type runJob struct {
-	job
+// startOp starts an operation in the background.
+type startOp struct {
+	opKey
 	// after names the container whose start in flight this start has to follow, if any.
 	after string
 }
 
-func (a runJob) apply(p *pod) { p.startJob(a) }
+func (a startOp) apply(w *podWorker) { w.startOperation(a) }
 
-// cancelJob asks work in flight to give up.
-type cancelJob struct{ job }
+// cancelOp asks an operation in flight to give up.
+type cancelOp struct{ opKey }
 
-func (a cancelJob) apply(p *pod) {
-	state := p.jobs[a.job]
+func (a cancelOp) apply(w *podWorker) {
+	state := w.operations[a.opKey]
 	state.cancelled = true
 	state.cancel()
-	p.jobs[a.job] = state
+	w.operations[a.opKey] = state
 }
 
-// forgetJob drops the failures of work that is no longer wanted.
-type forgetJob struct{ job }
+// forgetOp drops the failures of an operation that is no longer wanted.
+type forgetOp struct{ opKey }
 
-func (a forgetJob) apply(p *pod) { delete(p.jobs, a.job) }
+func (a forgetOp) apply(w *podWorker) { delete(w.operations, a.opKey) }
 
-// beginEnd starts the pod's end, or brings its deadline forward.
-type beginEnd struct{ by time.Time }
+// beginTermination starts the pod's termination, or brings its deadline forward.
+type beginTermination struct{ by time.Time }
 
-func (a beginEnd) apply(p *pod) {
-	if !p.Finished && (!p.ending() || a.by.Before(p.EndBy)) {
-		p.EndBy, p.unsaved = a.by, true
+func (a beginTermination) apply(w *podWorker) {
+	if !w.checkpoint.Finished && (!w.checkpoint.terminating() || a.by.Before(w.checkpoint.TerminateBy)) {
+		w.checkpoint.TerminateBy = a.by
+		w.mustSave = true
 	}
 }
 
 // beginStop decides that a live container is to stop.
 type beginStop struct {
 	container string
-	stopping  stopping
+	progress  stopProgress
 	message   string
 }
 
-func (a beginStop) apply(p *pod) {
-	p.current(a.container).Stopping, p.unsaved = &a.stopping, true
-	p.inform(a.container, "Killing", a.message)
+func (a beginStop) apply(w *podWorker) {
+	w.checkpoint.current(a.container).Stopping = &a.progress
+	w.mustSave = true
+	w.event(a.container, "Killing", a.message)
 }
 
+// passStartup marks a container that has no startup probe as started.
 type passStartup struct{ container string }
 
-func (a passStartup) apply(p *pod) { p.current(a.container).StartupPassed, p.unsaved = true, true }
+func (a passStartup) apply(w *podWorker) {
+	w.checkpoint.current(a.container).StartupPassed = true
+	w.mustSave = true
+}
 
 // passReadiness makes a container that has no readiness probe ready.
 type passReadiness struct{ container string }
 
-func (a passReadiness) apply(p *pod) { p.current(a.container).Ready, p.unsaved = true, true }
-
-type announceBackOff struct{ container string }
-
-func (a announceBackOff) apply(p *pod) {
-	p.current(a.container).BackOffAnnounced = true
-	p.warn(a.container, "BackOff",
-		fmt.Sprintf("Back-off restarting failed container %s in pod %s", a.container, describe(p.Pod)))
+func (a passReadiness) apply(w *podWorker) {
+	w.checkpoint.current(a.container).Ready = true
+	w.mustSave = true
 }
 
-type announcePullBackOff struct{ job }
+// reportBackOff records the event of a CrashLoopBackOff, once for each run.
+type reportBackOff struct{ container string }
 
-func (a announcePullBackOff) apply(p *pod) {
-	state := p.jobs[a.job]
+func (a reportBackOff) apply(w *podWorker) {
+	w.checkpoint.current(a.container).BackOffReported = true
+	w.warning(a.container, "BackOff",
+		fmt.Sprintf("Back-off restarting failed container %s in pod %s", a.container, formatPod(w.checkpoint.Pod)))
+}
+
+// reportPullBackOff turns ErrImagePull into ImagePullBackOff.
+type reportPullBackOff struct{ opKey }
+
+func (a reportPullBackOff) apply(w *podWorker) {
+	state := w.operations[a.opKey]
 	notice := fmt.Sprintf("Back-off pulling image %q", state.image)
-	state.reason, state.message = "ImagePullBackOff", fmt.Sprintf("%s: %s: %s", notice, state.reason, state.message)
-	p.jobs[a.job] = state
-	p.inform(a.container, "BackOff", notice)
-	p.warn(a.container, "Failed", "Error: "+state.reason)
+	state.message = fmt.Sprintf("%s: %s: %s", notice, state.reason, state.message)
+	state.reason = "ImagePullBackOff"
+	w.operations[a.opKey] = state
+	w.event(a.container, "BackOff", notice)
+	w.warning(a.container, "Failed", "Error: "+state.reason)
 }
 
 // finish records that nothing of the pod runs, or ever will.
 type finish struct{}
 
-func (finish) apply(p *pod) { p.Finished, p.unsaved, p.inputs = true, true, nil }
+func (finish) apply(w *podWorker) {
+	w.checkpoint.Finished = true
+	w.mustSave = true
+	w.inputs = nil
+}

@@ -4,18 +4,17 @@ import (
 	"context"
 	"fmt"
 	"path/filepath"
+	"syscall"
 	"time"
 
 	v1 "k8s.io/api/core/v1"
-
-	"github.com/vkubelet/vkubelet/provider/supervisor/keeper"
 )
 
 // container names a run to the runtime.
-func (p *pod) container(m Member, r *run) Container {
+func (w *podWorker) container(m Member, r *containerRun) Container {
 	return Container{
-		Pod: p.Pod, Spec: m.Container, PID: r.PID,
-		ID: runID(p.Pod.UID, m.Name, r.Attempt), ContainerID: p.containerID(m.Name, r),
+		Pod: w.checkpoint.Pod, Spec: m.Container, PID: r.PID,
+		ID: runID(w.checkpoint.Pod.UID, m.Name, r.Attempt), ContainerID: w.checkpoint.containerID(m.Name, r),
 	}
 }
 
@@ -23,74 +22,73 @@ func (s *Supervisor) logPath(pod *v1.Pod, container string, attempt int32) strin
 	return filepath.Join(s.runtime.LogDir(pod), container, fmt.Sprintf("%d.log", attempt))
 }
 
-func (r *record) nextRun(m Member, maxBackOff time.Duration) *run {
-	next := &run{
-		Generation:    r.Sandbox.Generation,
+func (c *podCheckpoint) nextRun(m Member, maxBackOff time.Duration) *containerRun {
+	next := &containerRun{
+		Generation:    c.Sandbox.Generation,
 		Image:         m.Image,
 		Resources:     m.Resources,
 		PostStartDone: m.postStart() == nil,
 		Ready:         m.ReadinessProbe == nil,
 	}
-	if last := r.current(m.Name); last != nil {
+	if last := c.current(m.Name); last != nil {
 		next.Attempt = last.Attempt + 1
-		if !last.Forgiven {
-			next.BackOff = min(max(2*backOff(m, last), firstBackOff), maxBackOff)
+		if !last.ResetBackOff {
+			next.BackOff = min(max(2*backOff(m, last), initialBackOff), maxBackOff)
 		}
 	}
-	next.ContainerID = newContainerID(runID(r.Pod.UID, m.Name, next.Attempt))
+	next.ContainerID = newContainerID(runID(c.Pod.UID, m.Name, next.Attempt))
 	return next
 }
 
-// intendedRuns names the runs that are on record, but not known to the keeper.
-func (p *pod) intendedRuns(members ...Member) []string {
+// intendedRuns names the runs that are in the checkpoint, but have not been seen to start.
+func (w *podWorker) intendedRuns(members ...Member) []string {
 	var ids []string
 	for _, m := range members {
-		if h := p.Containers[m.Name]; h != nil && h.Next != nil {
-			ids = append(ids, p.container(m, h.Next).ID)
+		if h := w.checkpoint.Containers[m.Name]; h != nil && h.Next != nil {
+			ids = append(ids, w.container(m, h.Next).ID)
 		}
 	}
 	return ids
 }
 
-// anyLaunched waits out the launches that an earlier agent or keeper left in
-// flight. If one went through, nothing of it may be undone: it must be observed.
-func (s *Supervisor) anyLaunched(ctx context.Context, ids []string) (bool, error) {
+// anyLaunched waits for the launches that were left in flight. If one went through,
+// nothing of it may be undone: it must be observed.
+func (w *podWorker) anyLaunched(ctx context.Context, ids []string) (bool, error) {
 	for _, id := range ids {
-		if state, err := s.keeper.Settle(ctx, id); err != nil || state.Phase != keeper.Absent {
-			return err == nil, err
+		if started, err := w.runtime.AwaitStart(ctx, id); started || err != nil {
+			return started, err
 		}
 	}
 	return false, nil
 }
 
-func (p *pod) signal(m Member) work {
-	current := p.current(m.Name)
-	id, signal := p.container(m, current).ID, m.stopSignal(current.StopSignal)
+func (w *podWorker) signal(m Member) opFunc {
+	current := w.checkpoint.current(m.Name)
+	id, signal := w.container(m, current).ID, m.stopSignal(current.StopSignal)
 	return func(ctx context.Context) (func(), error) {
-		if err := p.keeper.Signal(ctx, id, signal); err != nil {
+		if err := w.runtime.Signal(ctx, id, signal); err != nil {
 			return nil, err
 		}
-		return func() { current.Stopping.SignalledAt = p.now() }, nil
+		return func() { current.Stopping.SignalledAt = w.checkpoint.now() }, nil
 	}
 }
 
-// kill lasts until the container has ended, so that one which cannot gets an event.
-func (p *pod) kill(m Member) work {
-	current := p.current(m.Name)
-	id := p.container(m, current).ID
+func (w *podWorker) kill(m Member) opFunc {
+	current := w.checkpoint.current(m.Name)
+	id := w.container(m, current).ID
 	return func(ctx context.Context) (func(), error) {
-		if err := p.keeper.Kill(ctx, id); err != nil {
+		if err := w.runtime.Signal(ctx, id, syscall.SIGKILL); err != nil {
 			return nil, err
 		}
 		return func() { current.Stopping.Killed = true }, nil
 	}
 }
 
-func (p *pod) removeContainer(m Member) work {
-	ended := p.current(m.Name)
-	container := p.container(m, ended)
+func (w *podWorker) removeContainer(m Member) opFunc {
+	ended := w.checkpoint.current(m.Name)
+	container := w.container(m, ended)
 	return func(ctx context.Context) (func(), error) {
-		if err := p.runtime.RemoveContainer(ctx, container); err != nil {
+		if err := w.runtime.RemoveContainer(ctx, container); err != nil {
 			return nil, err
 		}
 		return func() { ended.Removed = true }, nil

@@ -2,6 +2,7 @@ package supervisor
 
 import (
 	"context"
+	"syscall"
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
@@ -16,22 +17,25 @@ type ActivePod struct {
 	Containers []Container
 	// Resources holds what each of them has now, by name. That is not its spec's until a resize is done.
 	Resources map[string]v1.ResourceRequirements
-	Ending    bool
+	// Ending says that the pod's termination has begun.
+	Ending bool
 }
 
 // Active lists the pods that may hold resources.
 func (s *Supervisor) Active() []ActivePod {
 	var active []ActivePod
-	for _, p := range s.all() {
-		p.mu.Lock()
-		pod, finished := ActivePod{Pod: p.Pod, Ending: p.ending()}, p.Finished
-		p.mu.Unlock()
+	for _, w := range s.allWorkers() {
+		w.mu.Lock()
+		pod := ActivePod{Pod: w.checkpoint.Pod, Ending: w.checkpoint.terminating()}
+		finished := w.checkpoint.Finished
+		w.mu.Unlock()
 		if finished {
 			continue
 		}
 		pod.Resources = map[string]v1.ResourceRequirements{}
-		for _, r := range p.liveRuns() {
-			pod.Containers, pod.Resources[r.Spec.Name] = append(pod.Containers, r.Container), r.resources
+		for _, r := range w.liveRuns() {
+			pod.Containers = append(pod.Containers, r.Container)
+			pod.Resources[r.Spec.Name] = r.resources
 		}
 		active = append(active, pod)
 	}
@@ -51,16 +55,19 @@ type DeadLog struct {
 // DeadLogs lists the logs that nothing writes to any more.
 func (s *Supervisor) DeadLogs() []DeadLog {
 	var logs []DeadLog
-	for _, p := range s.all() {
-		p.mu.Lock()
-		for name, h := range p.Containers {
-			for _, r := range []*run{h.Previous, h.Current} {
+	for _, w := range s.allWorkers() {
+		w.mu.Lock()
+		for name, h := range w.checkpoint.Containers {
+			for _, r := range []*containerRun{h.Previous, h.Current} {
 				if r.ended() {
-					logs = append(logs, DeadLog{p.Pod, name, r.Attempt, s.logPath(p.Pod, name, r.Attempt), p.Finished})
+					logs = append(logs, DeadLog{
+						Pod: w.checkpoint.Pod, Container: name, Attempt: r.Attempt,
+						Path: s.logPath(w.checkpoint.Pod, name, r.Attempt), PodFinished: w.checkpoint.Finished,
+					})
 				}
 			}
 		}
-		p.mu.Unlock()
+		w.mu.Unlock()
 	}
 	return logs
 }
@@ -72,7 +79,9 @@ func LogID(pod types.UID, container string, attempt int32) string {
 
 // Kill ends a run as the kernel would for want of memory: with no hook and no grace
 // period. The restart policy says what follows.
-func (s *Supervisor) Kill(ctx context.Context, c Container) error { return s.keeper.Kill(ctx, c.ID) }
+func (s *Supervisor) Kill(ctx context.Context, c Container) error {
+	return s.runtime.Signal(ctx, c.ID, syscall.SIGKILL)
+}
 
 // Eviction says why a pod has to go.
 type Eviction struct {
@@ -81,20 +90,20 @@ type Eviction struct {
 	OwnLimit bool
 }
 
-// Evict ends a pod with no grace period, and fails it. One that is ending anyway
+// Evict ends a pod with no grace period, and fails it. One that is terminating anyway
 // only loses the rest of its grace period.
 func (s *Supervisor) Evict(uid types.UID, why Eviction) {
-	p := s.find(uid)
-	if p == nil {
+	w := s.worker(uid)
+	if w == nil {
 		return
 	}
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if !p.ending() {
-		p.Verdict = &verdict{Reason: provider.ReasonEvicted, Message: why.Message, OwnLimit: why.OwnLimit}
-		p.log.Warn("evicting the pod", "message", why.Message)
-		p.warn("", provider.ReasonEvicted, why.Message)
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if !w.checkpoint.terminating() {
+		w.checkpoint.Failure = &podFailure{Reason: provider.ReasonEvicted, Message: why.Message, OwnLimit: why.OwnLimit}
+		w.log.Warn("evicting the pod", "message", why.Message)
+		w.warning("", provider.ReasonEvicted, why.Message)
 	}
-	beginEnd{p.now()}.apply(p)
-	p.observer.PodChanged(uid)
+	beginTermination{w.checkpoint.now()}.apply(w)
+	w.stepNow()
 }

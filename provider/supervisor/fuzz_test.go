@@ -35,7 +35,7 @@ func FuzzRecord(f *testing.F) {
 	} {
 		f.Add([]byte(pod + rest))
 	}
-	folder := store{records.Folder[record](f.TempDir())}
+	folder := checkpointStore{records.Folder[podCheckpoint](f.TempDir())}
 	path := folder.Path("uid")
 	f.Fuzz(func(t *testing.T, content []byte) {
 		if err := os.WriteFile(path, content, 0o600); err != nil {
@@ -46,7 +46,7 @@ func FuzzRecord(f *testing.F) {
 			return
 		}
 		w := newWorld(v1.PodSpec{})
-		w.record = r
+		w.podCheckpoint = r
 		w.stop(time.Second)
 		w.pass(time.Minute)
 		if !w.status.Finished() {

@@ -1,11 +1,9 @@
 package supervisor
 
 import (
-	"bytes"
+	"cmp"
+	"context"
 	"fmt"
-	"io"
-	"os"
-	"strings"
 	"sync"
 	"time"
 
@@ -14,25 +12,18 @@ import (
 	"k8s.io/apimachinery/pkg/util/sets"
 
 	"github.com/vkubelet/vkubelet/provider"
-	"github.com/vkubelet/vkubelet/provider/supervisor/crilog"
-	"github.com/vkubelet/vkubelet/provider/supervisor/keeper"
 	"github.com/vkubelet/vkubelet/provider/supervisor/proc"
-)
-
-// The kubelet's limits on termination messages.
-const (
-	messageBytes    = 4 << 10
-	podMessageBytes = 12 << 10
-	messageLogLines = 80
-	messageLogBytes = 2 << 10
 )
 
 // A container counts as started only once it has lasted this long. Otherwise one
 // that crashes at once would be Ready for an instant, and move a rollout on.
 const steadyAfterStart, steadyAfterRestart = 15 * time.Millisecond, time.Second
 
-// runChanges holds the containers of which the keeper has had news, so that a step
-// need not read the records of the others. The keeper's client never waits for a pod's lock.
+// inspectTimeout bounds one call of Runtime.Inspect.
+const inspectTimeout = 30 * time.Second
+
+// runChanges holds the containers of which there has been news, so that a step need not
+// inspect the others. Its lock is its own, so that a runtime's Watch never waits for a step.
 type runChanges struct {
 	mu         sync.Mutex
 	containers sets.Set[string]
@@ -58,162 +49,176 @@ func (c *runChanges) addAll() {
 func (c *runChanges) take() (containers sets.Set[string], all bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	containers, all = c.containers, !c.complete
-	c.containers, c.complete = nil, true
+	containers = c.containers
+	all = !c.complete
+	c.containers = nil
+	c.complete = true
 	return containers, all
 }
 
-// observe brings the record up to date with what the keeper has seen.
-func (p *pod) observe() error {
-	changed, all := p.changes.take()
-	for _, m := range Members(p.Pod) {
-		h := p.Containers[m.Name]
-		if h == nil {
-			continue
+// inspection is what the runtime says of one run.
+type inspection struct {
+	member    Member
+	run       *containerRun
+	container Container
+	state     State
+	// exitInfo is set for a run that is over.
+	exitInfo ExitInfo
+}
+
+// observe brings the checkpoint up to date with what the runtime has seen. It is called
+// with the worker locked, but unlocks it while it asks the runtime, which may hang. It
+// therefore goes on until no news has come in the meantime.
+func (w *podWorker) observe() error {
+	for first := true; ; first = false {
+		inspections := w.runsToInspect(first)
+		if len(inspections) == 0 {
+			return nil
 		}
-		watched := h.Next
-		if watched == nil {
-			watched = h.Current
-		}
-		if !watched.alive() || h.Next == nil && !all && !changed.Has(m.Name) {
-			continue
-		}
-		state, err := p.keeper.State(p.container(m, watched).ID)
+		w.mu.Unlock()
+		err := w.inspect(inspections)
+		w.mu.Lock()
 		if err != nil {
-			p.changes.addAll()
-			return fmt.Errorf("container %s: %w", m.Name, err)
+			w.changes.addAll()
+			return err
 		}
-		if state.Damage != "" {
-			p.warn(m.Name, ReasonDamagedRecord, "A damaged record of the container was set aside: "+state.Damage)
+		for _, found := range inspections {
+			w.recordInspection(found)
 		}
-		if state.ExitCode == proc.StartErrorCode && state.StartError == "" {
-			state.StartError = p.runtime.ExitInfo(p.container(m, watched)).StartError
+	}
+}
+
+// runsToInspect returns the live runs of which there is news and, with starting, all that are being started.
+func (w *podWorker) runsToInspect(starting bool) []inspection {
+	changed, all := w.changes.take()
+	if !starting && !all && len(changed) == 0 {
+		return nil
+	}
+	var inspections []inspection
+	for _, m := range Members(w.checkpoint.Pod) {
+		history := w.checkpoint.Containers[m.Name]
+		if history == nil {
+			continue
 		}
-		if watched == h.Next {
-			if state.Phase == keeper.Absent || state.Phase == keeper.Running && watched.inLauncher {
-				continue
-			}
-			p.noteLaunch(m, h, state)
+		run := cmp.Or(history.Next, history.Current)
+		if run.alive() && (all || changed.Has(m.Name) || starting && run == history.Next) {
+			inspections = append(inspections, inspection{member: m, run: run, container: w.container(m, run)})
 		}
-		if state.Phase != keeper.Running {
-			p.noteExit(m, watched, state)
-			// Runs that ended with their keeper still count as alive when the agent starts.
-			p.noticeLostSandbox()
+	}
+	return inspections
+}
+
+func (w *podWorker) inspect(inspections []inspection) error {
+	for i := range inspections {
+		found := &inspections[i]
+		ctx, cancel := context.WithTimeout(w.supervisor.lifetime, inspectTimeout)
+		state, err := w.runtime.Inspect(ctx, found.container.ID)
+		cancel()
+		if err != nil {
+			return fmt.Errorf("container %s: %w", found.member.Name, err)
 		}
+		if state.Phase == Exited {
+			found.exitInfo = w.runtime.ExitInfo(found.container)
+		}
+		if state.ExitCode == proc.StartErrorCode {
+			state.StartError = cmp.Or(state.StartError, found.exitInfo.StartError)
+		}
+		if state.StartError != "" {
+			state.ExitCode = cmp.Or(state.ExitCode, proc.StartErrorCode)
+		}
+		found.state = state
 	}
 	return nil
 }
 
-func (p *pod) noteLaunch(m Member, h *history, state keeper.State) {
-	launched := h.Next
-	launched.PID, launched.StartedAt = state.PID, state.StartedAt
-	launched.Since = p.steadyPast(state.StartedAt, launched.Since)
-	// The keeper's time is from before the runtime's work, which takes seconds on a busy node.
-	if launched.launchedHere && state.Phase == keeper.Running {
-		launched.Since = p.now()
+func (w *podWorker) recordInspection(found inspection) {
+	m, state := found.member, found.state
+	if state.DamagedRecord != "" {
+		w.warning(m.Name, ReasonDamagedRecord, "A damaged record of the container was set aside: "+state.DamagedRecord)
 	}
-	launched.SteadyAt = p.now().Add(steadyAfterStart)
-	if h.Current != nil {
+	history := w.checkpoint.Containers[m.Name]
+	switch found.run {
+	case history.Next:
+		if state.Phase == Absent {
+			return
+		}
+		w.recordLaunch(m, history, state)
+	case history.Current:
+	default:
+		// Another try at the start has replaced the run, and will be inspected in its turn.
+		return
+	}
+	if state.Phase != Running {
+		w.recordExit(found)
+		// Runs that ended with their keeper still count as alive when the agent starts.
+		w.renewSandboxIfLost()
+	}
+}
+
+func (w *podWorker) recordLaunch(m Member, history *containerHistory, state State) {
+	c, launched := w.checkpoint, history.Next
+	launched.PID = state.PID
+	launched.StartedAt = cmp.Or(state.StartedAt, time.Now())
+	launched.Since = c.steadyPast(launched.StartedAt, launched.Since)
+	// StartedAt may be from before the runtime's work, which takes seconds on a busy node.
+	if launched.launchedHere && state.Phase == Running {
+		launched.Since = c.now()
+	}
+	launched.SteadyAt = c.now().Add(steadyAfterStart)
+	if history.Current != nil {
 		launched.SteadyAt = launched.Since.Add(steadyAfterRestart)
 	}
 	// A first run with no hook or probe to wait for is saved in a moment, as started.
-	soonSaved := h.Current == nil && launched.PostStartDone && m.StartupProbe == nil
-	*h = history{Current: launched, Previous: h.Current}
-	p.lagging = true
-	p.unsaved = p.unsaved || !soonSaved
-	if start := (job{jobStart, m.Name}); !p.jobs[start].running {
-		delete(p.jobs, start) // it was taken for failed, but the keeper had heard
+	savedSoon := history.Current == nil && launched.PostStartDone && m.StartupProbe == nil
+	*history = containerHistory{Current: launched, Previous: history.Current}
+	w.dirty = true
+	w.mustSave = w.mustSave || !savedSoon
+	// A start that returned an error may have gone through all the same.
+	if start := (opKey{opStart, m.Name}); !w.operations[start].running {
+		delete(w.operations, start)
 	}
 	if state.StartError != "" {
-		p.warn(m.Name, "Failed", "Error: "+state.StartError)
+		w.warning(m.Name, "Failed", "Error: "+state.StartError)
 		return
 	}
-	p.log.Info("container started", "container", m.Name, "restarts", h.Current.Attempt)
-	p.inform(m.Name, "Started", "Started container "+m.Name)
+	w.log.Info("container started", "container", m.Name, "restarts", launched.Attempt)
+	w.event(m.Name, "Started", "Started container "+m.Name)
 }
 
-func (p *pod) noteExit(m Member, r *run, state keeper.State) {
-	container := p.container(m, r)
-	left := p.runtime.ExitInfo(container)
-	r.CPU = max(r.CPU, left.CPUNanoseconds)
+func (w *podWorker) recordExit(found inspection) {
+	m, run, state := found.member, found.run, found.state
 	exit := &v1.ContainerStateTerminated{ExitCode: int32(state.ExitCode), Reason: "Error"}
 	switch {
-	case state.Phase == keeper.Absent || state.Lost:
+	case state.Phase == Absent || state.Lost:
 		exit = provider.UnknownExit()
 	case state.StartError != "":
-		exit.Reason, exit.Message = "StartError", state.StartError
+		exit.Reason = "StartError"
+		exit.Message = state.StartError
 	default:
 		if exit.ExitCode == 0 {
 			exit.Reason = "Completed"
-		} else if left.OOMKilled {
+		} else if found.exitInfo.OOMKilled {
 			exit.Reason = "OOMKilled"
 		}
-		exit.Message = p.terminationMessage(m, r, left.MessageFile, exit.ExitCode)
+		exit.Message = w.terminationMessage(m, run, found.exitInfo.MessageFile, exit.ExitCode)
 	}
-	finishedAt := state.FinishedAt
-	if finishedAt.IsZero() {
-		finishedAt = time.Now()
-	}
-	r.EndedAt = p.steadyPast(finishedAt, r.Since)
-	p.EndedCPU += r.CPU
-	exit.ContainerID = p.runtime.Name() + "://" + container.ContainerID
-	if finishedAt.Before(r.StartedAt) {
+	finishedAt := cmp.Or(state.FinishedAt, time.Now())
+	run.EndedAt = w.checkpoint.steadyPast(finishedAt, run.Since)
+	if finishedAt.Before(run.StartedAt) {
 		// The wall clock has stepped back.
-		finishedAt = r.StartedAt.Add(max(r.EndedAt.Sub(r.Since), time.Second))
+		finishedAt = run.StartedAt.Add(max(run.EndedAt.Sub(run.Since), time.Second))
 	}
-	exit.StartedAt, exit.FinishedAt = metav1.NewTime(r.StartedAt), metav1.NewTime(finishedAt)
-	r.Exit, p.unsaved = exit, true
-	p.log.Info("container ended", "container", m.Name, "exitCode", exit.ExitCode, "reason", exit.Reason)
+	exit.ContainerID = w.supervisor.config.Name + "://" + found.container.ContainerID
+	exit.StartedAt = metav1.NewTime(run.StartedAt)
+	exit.FinishedAt = metav1.NewTime(finishedAt)
+	run.Exit = exit
+	run.CPU = max(run.CPU, found.exitInfo.CPUNanoseconds)
+	w.checkpoint.EndedCPU += run.CPU
+	w.mustSave = true
+	w.log.Info("container ended", "container", m.Name, "exitCode", exit.ExitCode, "reason", exit.Reason)
 
-	if ended := p.runEnded[container.ID]; ended != nil {
+	if ended := w.runEnded[found.container.ID]; ended != nil {
 		close(ended)
-		delete(p.runEnded, container.ID)
+		delete(w.runEnded, found.container.ID)
 	}
-}
-
-func (p *pod) terminationMessage(m Member, r *run, file string, exitCode int32) string {
-	message, err := readTail(file, messageBytes)
-	if err != nil {
-		p.log.Warn("cannot read the termination message", "container", m.Name, "error", err)
-	}
-	if len(message) == 0 && exitCode != 0 && m.TerminationMessagePolicy == v1.TerminationMessageFallbackToLogsOnError {
-		tail := lastBytes{limit: messageLogBytes}
-		options := provider.LogOptions{TailLines: new(int64(messageLogLines))}
-		if err := crilog.Read(p.life, p.logPath(p.Pod, m.Name, r.Attempt), options, nil, &tail); err != nil {
-			p.log.Warn("cannot read the log for the termination message", "container", m.Name, "error", err)
-		}
-		message = tail.data
-	}
-	message = message[:min(len(message), podMessageBytes/memberCount(p.Pod))]
-	return strings.ToValidUTF8(string(message), "\uFFFD")
-}
-
-func readTail(path string, limit int64) ([]byte, error) {
-	if path == "" {
-		return nil, nil
-	}
-	file, err := os.Open(path)
-	if err != nil {
-		return nil, err
-	}
-	defer file.Close()
-	info, err := file.Stat()
-	if err != nil {
-		return nil, err
-	}
-	return io.ReadAll(io.NewSectionReader(file, max(0, info.Size()-limit), limit))
-}
-
-// lastBytes is a writer that keeps only the end of what it is given.
-type lastBytes struct {
-	data  []byte
-	limit int
-}
-
-func (l *lastBytes) Write(p []byte) (int, error) {
-	l.data = append(l.data, p...)
-	if extra := len(l.data) - l.limit; extra > 0 {
-		l.data = bytes.Clone(l.data[extra:])
-	}
-	return len(p), nil
 }

@@ -7,15 +7,17 @@ import (
 	"github.com/vkubelet/vkubelet/provider/supervisor/probe"
 )
 
-// observed is everything that plan decides from, the pod's spec included.
-type observed struct {
-	*record
-	jobs map[job]jobState
+// planInput is everything that plan decides from, the pod's spec included.
+type planInput struct {
+	checkpoint *podCheckpoint
+	operations map[opKey]opState
+	// offline is nil once the pod has its inputs.
+	offline *offlineState
 	// filesStale says that a volume's source changed since the volumes were written.
 	filesStale bool
 	// refreshAt is the earliest that stale files may be written again.
 	refreshAt time.Time
-	// membersMounted is how many containers the pod had when they were.
+	// membersMounted is how many containers the pod had when its volumes were last written.
 	membersMounted int
 	// suspendBy, unless zero, is when the containers must have stopped for the host's shutdown.
 	suspendBy time.Time
@@ -23,7 +25,7 @@ type observed struct {
 	scheme string
 }
 
-// decision is what plan wants done. Each action changes what is observed, so
+// decision is what plan wants done. Each action changes the next planInput, so
 // applying them and planning again comes to rest.
 type decision struct {
 	actions []action
@@ -35,88 +37,97 @@ type decision struct {
 	wakeAt time.Time
 }
 
+// wakeBy brings wakeAt forward.
+func (d *decision) wakeBy(at time.Time) {
+	if d.wakeAt.IsZero() || at.Before(d.wakeAt) {
+		d.wakeAt = at
+	}
+}
+
 type probeKey struct {
 	container string
 	attempt   int32
 	kind      probe.Kind
 }
 
-// plan decides a pod's next steps. It is pure, so that recovery after a restart
-// of the agent is a sync like any other.
-func plan(o observed, now time.Time) decision {
-	p := &planner{observed: o, now: now, members: Members(o.Pod)}
-	switch {
-	case o.Finished:
-	case o.ending():
-		p.planEnd()
+// plan decides what to do next for a pod. It is pure, so that recovery after a restart
+// of the agent is a step like any other.
+func plan(in planInput, now time.Time) decision {
+	p := &planner{planInput: in, now: now, members: Members(in.checkpoint.Pod)}
+	switch c := in.checkpoint; {
+	case c.Finished:
+	case c.terminating():
+		p.planTermination()
 	case p.outcomeKnown():
-		p.do(beginEnd{by: now.Add(gracePeriod(o.Pod))})
-	case !o.suspendBy.IsZero():
-		p.stopAll(o.suspendBy, true)
-	case o.Sandbox.Outdated:
+		p.do(beginTermination{by: now.Add(gracePeriod(c.Pod))})
+	case !in.suspendBy.IsZero():
+		p.stopAll(in.suspendBy, true)
+	case c.Sandbox.Outdated:
 		p.planNewSandbox()
 	default:
-		p.planLife()
+		p.planSync()
 	}
-	if len(p.actions) == 0 {
-		p.status = p.podStatus()
+	if len(p.decision.actions) == 0 {
+		p.decision.status = p.podStatus()
 	}
 	return p.decision
 }
 
+// planner is one call of plan.
 type planner struct {
-	observed
-	decision
-	now     time.Time
-	members []Member
+	planInput
+	now      time.Time
+	members  []Member
+	decision decision
 }
 
-func (p *planner) do(a action) { p.actions = append(p.actions, a) }
+func (p *planner) do(a action) { p.decision.actions = append(p.decision.actions, a) }
 
 // due reports whether the time has come, and otherwise asks to be woken for it.
 func (p *planner) due(at time.Time) bool {
 	if !at.After(p.now) {
 		return true
 	}
-	if p.wakeAt.IsZero() || at.Before(p.wakeAt) {
-		p.wakeAt = at
-	}
+	p.decision.wakeBy(at)
 	return false
 }
 
-func (p *planner) want(kind jobKind, container string) { p.wantJob(runJob{job: job{kind, container}}) }
+func (p *planner) want(kind opKind, container string) {
+	p.wantOp(startOp{opKey: opKey{kind, container}})
+}
 
-// wantJob starts a job unless it is in flight or backing off, and reports whether
+// wantOp starts an operation unless it is in flight or backing off, and reports whether
 // it is under way.
-func (p *planner) wantJob(run runJob) bool {
-	state := p.jobs[run.job]
+func (p *planner) wantOp(op startOp) bool {
+	state := p.operations[op.opKey]
 	if state.running {
 		return true
 	}
 	if !p.due(state.retryAt) {
 		return false
 	}
-	p.do(run)
+	p.do(op)
 	return true
 }
 
-func (p *planner) cancel(kind jobKind, container string) {
-	if state := p.jobs[job{kind, container}]; state.running && !state.cancelled {
-		p.do(cancelJob{job{kind, container}})
+func (p *planner) cancel(kind opKind, container string) {
+	if state := p.operations[opKey{kind, container}]; state.running && !state.cancelled {
+		p.do(cancelOp{opKey{kind, container}})
 	}
 }
 
-func (p *planner) running(kind jobKind, container string) bool {
-	return p.jobs[job{kind, container}].running
+func (p *planner) running(kind opKind, container string) bool {
+	return p.operations[opKey{kind, container}].running
 }
 
 func (p *planner) sandboxReady() bool {
-	return p.Sandbox.Mounted && p.Sandbox.Started && !p.Sandbox.Stopped && !p.Sandbox.Outdated
+	sandbox := p.checkpoint.Sandbox
+	return sandbox.Mounted && sandbox.Started && !sandbox.Stopped && !sandbox.Outdated
 }
 
-func (p *planner) probe(m Member, current *run, kind probe.Kind) {
+func (p *planner) probe(m Member, current *containerRun, kind probe.Kind) {
 	// A probe keeps the address that it starts with, and an adopted container may have none yet.
-	if kind.Of(m.Container) != nil && p.Sandbox.Started {
-		p.probes = append(p.probes, probeKey{m.Name, current.Attempt, kind})
+	if kind.Of(m.Container) != nil && p.checkpoint.Sandbox.Started {
+		p.decision.probes = append(p.decision.probes, probeKey{m.Name, current.Attempt, kind})
 	}
 }

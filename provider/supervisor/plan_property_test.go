@@ -45,15 +45,15 @@ func drawSpec(t *rapid.T) v1.PodSpec {
 
 // restartAgent keeps only what is on disk.
 func (w *world) restartAgent(t *rapid.T) {
-	data, err := json.Marshal(w.record)
+	data, err := json.Marshal(w.podCheckpoint)
 	if err != nil {
 		t.Fatal(err)
 	}
-	w.record = &record{}
-	if err := json.Unmarshal(data, w.record); err != nil {
+	w.podCheckpoint = &podCheckpoint{}
+	if err := json.Unmarshal(data, w.podCheckpoint); err != nil {
 		t.Fatal(err)
 	}
-	clear(w.jobs)
+	clear(w.operations)
 	w.suspendBy = time.Time{}
 }
 
@@ -93,30 +93,30 @@ func (w *world) checkProgress(t *rapid.T) {
 	if !w.wakeAt.IsZero() {
 		quietUntil = w.wakeAt.Add(-time.Nanosecond)
 	}
-	if actions := plan(w.observed, quietUntil).actions; len(actions) > 0 {
+	if actions := plan(w.input(), quietUntil).actions; len(actions) > 0 {
 		t.Fatalf("it wakes at %v, but has %+v to do before", w.wakeAt, actions)
 	}
-	if w.wakeAt.IsZero() && w.suspendBy.IsZero() && (w.ending() || !w.anyAlive()) {
+	if w.wakeAt.IsZero() && w.suspendBy.IsZero() && (w.terminating() || !w.anyAlive()) {
 		t.Fatal("the pod is not finished, and nothing will move it on")
 	}
 }
 
-// fail ends a job as pod.failJob does, but on the world's clock.
-func (w *world) fail(j job, reason string) {
-	tried := w.jobs[j]
-	if tried.cancelled || j.kind == jobPreStop {
+// fail ends a job as pod.failOperation does, but on the world's clock.
+func (w *world) fail(j opKey, reason string) {
+	tried := w.operations[j]
+	if tried.cancelled || j.kind == opPreStop {
 		w.complete(j)
 		return
 	}
-	if j.kind == jobPostStart {
-		delete(w.jobs, j)
+	if j.kind == opPostStart {
+		delete(w.operations, j)
 		w.current(j.container).Fault = faultPostStart
 		return
 	}
-	if j.kind != jobStart {
+	if j.kind != opStart {
 		reason = ""
 	}
-	w.jobs[j] = jobState{image: tried.image, failures: 1, reason: reason, failedAt: w.now, retryAt: w.now.Add(slowestRetry)}
+	w.operations[j] = opState{image: tried.image, failures: 1, reason: reason, failedAt: w.now, retryAt: w.now.Add(maxRetryDelay)}
 }
 
 // reboot ends every container with its sandbox, as the next agent finds them.
@@ -125,8 +125,8 @@ func (w *world) reboot(t *rapid.T) {
 	for name := range w.Containers {
 		w.end(name, 137)
 	}
-	if !w.ending() {
-		w.Sandbox = sandbox{Generation: w.Sandbox.Generation + 1}
+	if !w.terminating() {
+		w.Sandbox = sandboxCheckpoint{Generation: w.Sandbox.Generation + 1}
 	}
 }
 
@@ -171,10 +171,10 @@ func anyOrderOfEvents(t *rapid.T) {
 	seconds := func(t *rapid.T, most int) time.Duration {
 		return time.Duration(rapid.IntRange(0, most).Draw(t, "s")) * time.Second
 	}
-	aJob := func(do func(job)) func(*rapid.T) {
+	aJob := func(do func(opKey)) func(*rapid.T) {
 		return func(t *rapid.T) {
-			if jobs := w.inFlight(); len(jobs) > 0 {
-				do(rapid.SampledFrom(jobs).Draw(t, "job"))
+			if operations := w.inFlight(); len(operations) > 0 {
+				do(rapid.SampledFrom(operations).Draw(t, "job"))
 			}
 		}
 	}
@@ -189,8 +189,8 @@ func anyOrderOfEvents(t *rapid.T) {
 	seen := witness{attempts: map[string]int32{}}
 	t.Repeat(map[string]func(*rapid.T){
 		"a job completes":       aJob(w.complete),
-		"a job fails":           aJob(func(j job) { w.fail(j, "CreateContainerError") }),
-		"a pull fails":          aJob(func(j job) { w.fail(j, ReasonImagePull) }),
+		"a job fails":           aJob(func(j opKey) { w.fail(j, "CreateContainerError") }),
+		"a pull fails":          aJob(func(j opKey) { w.fail(j, ReasonImagePull) }),
 		"all jobs complete":     func(*rapid.T) { w.settle() },
 		"a container exits":     func(t *rapid.T) { w.end(someone(t).Name, rapid.Int32Range(0, 1).Draw(t, "code")) },
 		"a container goes deaf": func(t *rapid.T) { w.deaf[someone(t).Name] = true },
@@ -224,8 +224,10 @@ func anyOrderOfEvents(t *rapid.T) {
 		"the agent restarts":     w.restartAgent,
 		"the host reboots":       rarely(w.reboot),
 		"the host shuts down":    rarely(func(t *rapid.T) { w.suspendBy = cmp.Or(w.suspendBy, w.now.Add(seconds(t, 30))) }),
-		"the addresses are lost": rarely(func(*rapid.T) { w.Sandbox.Outdated = w.Sandbox.Started && !w.ending() }),
-		"the pod is deleted":     rarely(func(t *rapid.T) { beginEnd{w.now.Add(seconds(t, 30))}.apply(&pod{record: w.record}) }),
+		"the addresses are lost": rarely(func(*rapid.T) { w.Sandbox.Outdated = w.Sandbox.Started && !w.terminating() }),
+		"the pod is deleted": rarely(func(t *rapid.T) {
+			beginTermination{w.now.Add(seconds(t, 30))}.apply(&podWorker{checkpoint: w.podCheckpoint})
+		}),
 		"": func(t *rapid.T) {
 			w.decide()
 			w.checkInvariants(t)
@@ -236,10 +238,10 @@ func anyOrderOfEvents(t *rapid.T) {
 
 	// From any state, a stop finishes by timers alone: within its grace, the two
 	// extra seconds, and the back-off of a job that has failed.
-	deadline := w.now.Add(30*time.Second + shortestGrace)
-	for _, state := range w.jobs {
+	deadline := w.now.Add(30*time.Second + minGracePeriod)
+	for _, state := range w.operations {
 		if state.failures > 0 {
-			deadline = w.now.Add(30*time.Second + shortestGrace + slowestRetry)
+			deadline = w.now.Add(30*time.Second + minGracePeriod + maxRetryDelay)
 		}
 	}
 	w.stop(30 * time.Second)

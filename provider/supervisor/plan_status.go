@@ -14,13 +14,15 @@ func (p *planner) podStatus() provider.Status {
 	status := provider.Status{
 		Phase:        p.phase(),
 		SandboxReady: p.sandboxReady(),
-		PodIPs:       slices.Clone(p.Sandbox.IPs),
+		PodIPs:       slices.Clone(p.checkpoint.Sandbox.IPs),
 		Settling:     p.settling(),
 		ResizeError:  p.resizeError(),
 	}
-	if p.Finished && p.Verdict != nil {
-		status.Phase, status.Reason, status.Message = v1.PodFailed, p.Verdict.Reason, p.Verdict.Message
-		status.Disrupted = p.Verdict.disrupted()
+	if p.checkpoint.Finished && p.checkpoint.Failure != nil {
+		status.Phase = v1.PodFailed
+		status.Reason = p.checkpoint.Failure.Reason
+		status.Message = p.checkpoint.Failure.Message
+		status.Disrupted = p.checkpoint.Failure.disrupted()
 	}
 	for _, m := range p.members {
 		list := &status.InitContainers
@@ -37,15 +39,15 @@ func (p *planner) podStatus() provider.Status {
 
 func (p *planner) phase() v1.PodPhase {
 	allRan, allSucceeded := true, true
-	for _, c := range p.Pod.Spec.Containers {
-		current := p.current(c.Name)
+	for _, c := range p.checkpoint.Pod.Spec.Containers {
+		current := p.checkpoint.current(c.Name)
 		allRan = allRan && current != nil && (current.PostStartDone || current.ended() || current.Attempt > 0)
 		allSucceeded = allSucceeded && current.succeeded()
 	}
 	switch {
-	case p.Finished && allSucceeded:
+	case p.checkpoint.Finished && allSucceeded:
 		return v1.PodSucceeded
-	case p.Finished:
+	case p.checkpoint.Finished:
 		return v1.PodFailed
 	case allRan:
 		return v1.PodRunning
@@ -54,47 +56,51 @@ func (p *planner) phase() v1.PodPhase {
 	}
 }
 
+// settling reports whether something in flight is about to outdate the status.
 func (p *planner) settling() bool {
-	if p.ending() {
-		return !p.Finished && p.jobs[job{kind: jobStopSandbox}].failures == 0
+	if p.checkpoint.terminating() {
+		return !p.checkpoint.Finished && p.operations[opKey{kind: opStopSandbox}].failures == 0
 	}
-	for j, state := range p.jobs {
+	for key, state := range p.operations {
 		firstTry := state.running && state.failures == 0
-		if firstTry && (j.kind != jobMount || !p.Sandbox.Mounted) {
+		if firstTry && (key.kind != opMount || !p.checkpoint.Sandbox.Mounted) {
 			return true
 		}
 	}
 	return slices.ContainsFunc(p.members, func(m Member) bool {
-		current := p.current(m.Name)
+		current := p.checkpoint.current(m.Name)
 		return current.alive() && (current.SteadyAt.After(p.now) || awaitsProof(m, current) && current.Since.Add(provingTime).After(p.now))
 	})
 }
 
 func (p *planner) containerStatus(m Member) v1.ContainerStatus {
-	current := p.current(m.Name)
+	current := p.checkpoint.current(m.Name)
 	status := v1.ContainerStatus{
 		Name: m.Name, Image: m.Image, Started: new(false), VolumeMounts: mountStatuses(m, current),
 		AllocatedResources: m.Resources.Requests.DeepCopy(),
 	}
 	if current == nil {
-		if p.Finished && m.role == roleMain && p.initTurn() == len(p.Pod.Spec.InitContainers) {
+		if p.checkpoint.Finished && m.role == roleMain && p.nextInitContainer() == len(p.checkpoint.Pod.Spec.InitContainers) {
 			status.State.Terminated = provider.UnknownExit()
 		} else {
 			status.State.Waiting = p.waiting(m, nil)
 		}
 		return status
 	}
-	status.ContainerID = p.scheme + "://" + p.containerID(m.Name, current)
-	status.Image, status.ImageID, status.RestartCount = current.Image, current.ImageID, current.Attempt
-	status.User, status.Resources = current.User.DeepCopy(), m.Resources.DeepCopy()
+	status.ContainerID = p.scheme + "://" + p.checkpoint.containerID(m.Name, current)
+	status.Image = current.Image
+	status.ImageID = current.ImageID
+	status.RestartCount = current.Attempt
+	status.User = current.User.DeepCopy()
+	status.Resources = m.Resources.DeepCopy()
 	if current.alive() {
 		status.Resources = current.Resources.DeepCopy()
 	}
-	if previous := p.Containers[m.Name].Previous; previous != nil {
+	if previous := p.checkpoint.Containers[m.Name].Previous; previous != nil {
 		status.LastTerminationState.Terminated = previous.Exit.DeepCopy()
 	}
 	switch {
-	case p.awaitsRestart(m):
+	case p.checkpoint.awaitsRestart(m):
 		status.State.Waiting = p.waiting(m, current)
 		status.LastTerminationState.Terminated = current.Exit.DeepCopy()
 	case current.ended():
@@ -105,35 +111,38 @@ func (p *planner) containerStatus(m Member) v1.ContainerStatus {
 	default:
 		status.State.Running = &v1.ContainerStateRunning{StartedAt: metav1.NewTime(current.StartedAt)}
 		status.Started = new(current.started())
-		status.Ready = current.started() && current.Ready && !p.Sandbox.Outdated && (m.role == roleMain || m.role == roleSidecar)
+		status.Ready = current.started() && current.Ready && !p.checkpoint.Sandbox.Outdated && (m.role == roleMain || m.role == roleSidecar)
 	}
 	return status
 }
 
 // waiting says why a container is not running; last is its ended run, if any.
-func (p *planner) waiting(m Member, last *run) *v1.ContainerStateWaiting {
-	if failed := p.jobs[job{jobStart, m.Name}]; failed.failures > 0 {
+func (p *planner) waiting(m Member, last *containerRun) *v1.ContainerStateWaiting {
+	if failed := p.operations[opKey{opStart, m.Name}]; failed.failures > 0 {
 		return &v1.ContainerStateWaiting{Reason: failed.reason, Message: failed.message}
+	}
+	if why := p.whyInputsNeeded(m); why != "" && !p.checkpoint.terminating() && !p.checkpoint.current(m.Name).alive() {
+		return &v1.ContainerStateWaiting{Reason: reasonConfigError, Message: waitingForInputs + ": " + why}
 	}
 	if delay := backOff(m, last); delay > 0 {
 		return &v1.ContainerStateWaiting{
 			Reason:  "CrashLoopBackOff",
-			Message: fmt.Sprintf("back-off %s restarting failed container=%s pod=%s", delay, m.Name, describe(p.Pod)),
+			Message: fmt.Sprintf("back-off %s restarting failed container=%s pod=%s", delay, m.Name, formatPod(p.checkpoint.Pod)),
 		}
 	}
 	waiting := &v1.ContainerStateWaiting{Reason: "ContainerCreating"}
-	if len(p.Pod.Spec.InitContainers) > 0 {
+	if len(p.checkpoint.Pod.Spec.InitContainers) > 0 {
 		waiting.Reason = "PodInitializing"
 	}
-	if !p.Sandbox.Mounted {
-		waiting.Message = p.jobs[job{kind: jobMount}].message
+	if !p.checkpoint.Sandbox.Mounted {
+		waiting.Message = p.operations[opKey{kind: opMount}].message
 	} else {
-		waiting.Message = p.jobs[job{kind: jobStartSandbox}].message
+		waiting.Message = p.operations[opKey{kind: opStartSandbox}].message
 	}
 	return waiting
 }
 
-func mountStatuses(m Member, current *run) []v1.VolumeMountStatus {
+func mountStatuses(m Member, current *containerRun) []v1.VolumeMountStatus {
 	var statuses []v1.VolumeMountStatus
 	for _, mount := range m.VolumeMounts {
 		status := v1.VolumeMountStatus{Name: mount.Name, MountPath: mount.MountPath, ReadOnly: mount.ReadOnly}

@@ -15,16 +15,17 @@ import (
 	"github.com/vkubelet/vkubelet/provider"
 )
 
-// world plays the runtime, the keeper and the clock around plan.
+// world plays the runtime and the clock around plan.
 type world struct {
-	observed
+	planInput
+	*podCheckpoint
 	now    time.Time
 	status provider.Status
 	wakeAt time.Time
 	// story is what happened to containers, in order.
 	story []string
 	// held jobs stay in flight until they are let go or cancelled.
-	held map[job]bool
+	held map[opKey]bool
 	// deaf containers ignore the stop signal.
 	deaf map[string]bool
 }
@@ -32,24 +33,31 @@ type world struct {
 func newWorld(spec v1.PodSpec) *world {
 	pod := &v1.Pod{ObjectMeta: metav1.ObjectMeta{Namespace: "ns", Name: "pod", UID: "uid"}, Spec: spec}
 	return &world{
-		observed: observed{record: newRecord(pod), jobs: map[job]jobState{}, scheme: "test"},
-		now:      time.Unix(1e9, 0), held: map[job]bool{}, deaf: map[string]bool{},
+		podCheckpoint: newCheckpoint(pod),
+		planInput:     planInput{operations: map[opKey]opState{}, scheme: "test"},
+		now:           time.Unix(1e9, 0), held: map[opKey]bool{}, deaf: map[string]bool{},
 	}
+}
+
+func (w *world) input() planInput {
+	in := w.planInput
+	in.checkpoint = w.podCheckpoint
+	return in
 }
 
 // decide applies decisions until plan is at rest, and completes no job.
 func (w *world) decide() {
-	p := &pod{Supervisor: &Supervisor{observer: deafObserver{}}, record: w.record, jobs: w.jobs}
+	p := &podWorker{supervisor: &Supervisor{observer: noObserver{}}, checkpoint: w.podCheckpoint, operations: w.operations}
 	for range 20 {
-		d := plan(w.observed, w.now)
+		d := plan(w.input(), w.now)
 		w.status, w.wakeAt = d.status, d.wakeAt
 		if len(d.actions) == 0 {
 			return
 		}
 		for _, a := range d.actions {
-			if start, ok := a.(runJob); ok {
+			if start, ok := a.(startOp); ok {
 				m, _ := findMember(w.Pod, start.container)
-				w.jobs[start.job] = jobState{running: true, cancel: func() {}, image: ptr.Deref(m.Container, v1.Container{}).Image}
+				w.operations[start.opKey] = opState{running: true, cancel: func() {}, image: ptr.Deref(m.Container, v1.Container{}).Image}
 			} else {
 				a.apply(p)
 			}
@@ -58,17 +66,17 @@ func (w *world) decide() {
 	panic("plan does not come to rest")
 }
 
-func (w *world) inFlight() []job {
-	var jobs []job
-	for j, state := range w.jobs {
+func (w *world) inFlight() []opKey {
+	var operations []opKey
+	for j, state := range w.operations {
 		if state.running && (state.cancelled || !w.held[j]) {
-			jobs = append(jobs, j)
+			operations = append(operations, j)
 		}
 	}
-	slices.SortFunc(jobs, func(a, b job) int {
+	slices.SortFunc(operations, func(a, b opKey) int {
 		return slices.Compare([]string{a.container, string(a.kind)}, []string{b.container, string(b.kind)})
 	})
-	return jobs
+	return operations
 }
 
 func (w *world) settle() {
@@ -77,49 +85,49 @@ func (w *world) settle() {
 	}
 }
 
-func (w *world) complete(j job) {
-	cancelled := w.jobs[j].cancelled
-	delete(w.jobs, j)
+func (w *world) complete(j opKey) {
+	cancelled := w.operations[j].cancelled
+	delete(w.operations, j)
 	if cancelled {
 		return
 	}
 	current := w.current(j.container)
 	switch j.kind {
-	case jobMount:
+	case opMount:
 		w.Sandbox.Mounted = true
-	case jobStartSandbox:
+	case opStartSandbox:
 		w.Sandbox.Started = true
-	case jobStopSandbox:
+	case opStopSandbox:
 		w.Sandbox.Stopped = true
-	case jobResetSandbox:
-		(&pod{Supervisor: &Supervisor{}, record: w.record}).renewSandbox(true)
+	case opResetSandbox:
+		(&podWorker{supervisor: &Supervisor{}, checkpoint: w.podCheckpoint}).renewSandbox(true)
 		w.tell("reset", "sandbox")
-	case jobStart:
+	case opStart:
 		m, _ := findMember(w.Pod, j.container)
 		next := w.nextRun(m, 5*time.Minute)
 		next.StartedAt, next.Since = w.now, w.now
-		w.Containers[j.container] = &history{Current: next, Previous: current}
+		w.Containers[j.container] = &containerHistory{Current: next, Previous: current}
 		w.tell("start", j.container)
-	case jobPostStart:
+	case opPostStart:
 		current.PostStartDone = true
-	case jobResize:
+	case opResize:
 		m, _ := findMember(w.Pod, j.container)
 		current.Resources = m.Resources
 		w.tell("resize", j.container)
-	case jobPreStop:
+	case opPreStop:
 		current.Stopping.PreStopDone = true
 		w.tell("preStop", j.container)
-	case jobSignal:
+	case opSignal:
 		current.Stopping.SignalledAt = w.now
 		w.tell("term", j.container)
 		if !w.deaf[j.container] {
 			w.end(j.container, 0)
 		}
-	case jobKill:
+	case opKill:
 		current.Stopping.Killed = true
 		w.tell("kill", j.container)
 		w.end(j.container, 137)
-	case jobRemove:
+	case opRemove:
 		current.Removed = true
 	}
 }
@@ -143,7 +151,7 @@ func (w *world) pass(d time.Duration) {
 }
 
 func (w *world) stop(grace time.Duration) {
-	beginEnd{w.now.Add(grace)}.apply(&pod{record: w.record})
+	beginTermination{w.now.Add(grace)}.apply(&podWorker{checkpoint: w.podCheckpoint})
 	w.settle()
 }
 
@@ -158,10 +166,6 @@ func (w *world) expect(t *testing.T, phase v1.PodPhase, story ...string) {
 	}
 	w.story = nil
 }
-
-type deafObserver struct{ provider.Observer }
-
-func (deafObserver) Event(provider.Event) {}
 
 func named(names ...string) []v1.Container {
 	var containers []v1.Container
@@ -299,7 +303,7 @@ func TestPostStartHookHoldsUpLaterContainers(t *testing.T) {
 	containers := named("proxy", "app")
 	containers[0].Lifecycle = &v1.Lifecycle{PostStart: sleepHook()}
 	w := newWorld(v1.PodSpec{RestartPolicy: v1.RestartPolicyAlways, Containers: containers})
-	w.held[job{jobPostStart, "proxy"}] = true
+	w.held[opKey{opPostStart, "proxy"}] = true
 	w.settle()
 	w.expect(t, v1.PodPending, "start proxy")
 	clear(w.held)
@@ -311,7 +315,7 @@ func TestStuckPreStopHookStillLeavesTwoSeconds(t *testing.T) {
 	containers := named("main")
 	containers[0].Lifecycle = &v1.Lifecycle{PreStop: sleepHook()}
 	w := newWorld(v1.PodSpec{RestartPolicy: v1.RestartPolicyAlways, Containers: containers})
-	w.held[job{jobPreStop, "main"}], w.deaf["main"] = true, true
+	w.held[opKey{opPreStop, "main"}], w.deaf["main"] = true, true
 	w.settle()
 	w.stop(time.Minute)
 	w.stop(10 * time.Second)
@@ -320,7 +324,7 @@ func TestStuckPreStopHookStillLeavesTwoSeconds(t *testing.T) {
 	w.expect(t, v1.PodRunning, "start main")
 	w.pass(time.Second)
 	w.expect(t, v1.PodRunning, "term main")
-	w.pass(shortestGrace)
+	w.pass(minGracePeriod)
 	w.expect(t, v1.PodFailed, "kill main")
 }
 
@@ -356,7 +360,7 @@ func TestRebootRunsInitContainersAgain(t *testing.T) {
 	w.exit("init", 0)
 	w.story = nil
 	w.end("main", 137)
-	w.Sandbox = sandbox{Generation: 1}
+	w.Sandbox = sandboxCheckpoint{Generation: 1}
 	w.settle()
 	w.expect(t, v1.PodRunning, "start init")
 	w.exit("init", 0)
@@ -392,7 +396,7 @@ func TestEphemeralContainerWaitsForItsVolumes(t *testing.T) {
 
 func TestFailedPullBacksOffUntilTheImageChanges(t *testing.T) {
 	w := newWorld(v1.PodSpec{RestartPolicy: v1.RestartPolicyAlways, Containers: named("main")})
-	w.jobs[job{jobStart, "main"}] = jobState{
+	w.operations[opKey{opStart, "main"}] = opState{
 		image: "one", failures: 1, reason: ReasonImagePull, message: "not found", failedAt: w.now, retryAt: w.now.Add(time.Minute),
 	}
 	w.settle()
@@ -434,7 +438,7 @@ func TestSuspendedPodStopsInOrderAndComesBack(t *testing.T) {
 	w.settle()
 	w.pass(time.Hour)
 	w.expect(t, v1.PodRunning, "start side", "start main", "term main", "term side")
-	w.suspendBy, w.Sandbox = time.Time{}, sandbox{Generation: 1}
+	w.suspendBy, w.Sandbox = time.Time{}, sandboxCheckpoint{Generation: 1}
 	w.settle()
 	w.expect(t, v1.PodRunning, "start side", "start main")
 }
@@ -444,7 +448,7 @@ func TestLostStateNeverRunsANeverContainerAgain(t *testing.T) {
 	w.Pod.Status.ContainerStatuses = []v1.ContainerStatus{{
 		Name: "main", ContainerID: "test://old", State: v1.ContainerState{Running: &v1.ContainerStateRunning{}},
 	}}
-	w.record = newRecord(w.Pod)
+	w.podCheckpoint = newCheckpoint(w.Pod)
 	w.settle()
 	w.expect(t, v1.PodFailed)
 	if reason := w.status.Containers[0].State.Terminated.Reason; reason != "ContainerStatusUnknown" {
@@ -486,5 +490,45 @@ func TestRecursiveReadOnlyIsReportedWhereTheRuntimeGaveIt(t *testing.T) {
 	mounts := w.status.Containers[0].VolumeMounts
 	if got := fmt.Sprint(*mounts[0].RecursiveReadOnly, " ", *mounts[1].RecursiveReadOnly); got != "Enabled Disabled" {
 		t.Errorf("got %s", got)
+	}
+}
+
+func TestWithNoInputsOnlyALastRunIsRepeated(t *testing.T) {
+	for name, c := range map[string]struct {
+		change  func(*world)
+		waitsAs string
+	}{
+		"nothing has changed": {func(*world) {}, ""},
+		"past the deadline":   {func(w *world) { w.offline.pastDeadline = true }, "the pod may be past its activeDeadlineSeconds"},
+		"after a reboot":      {func(w *world) { w.Sandbox = sandboxCheckpoint{Generation: 1} }, "the pod needs a new sandbox"},
+		"it never ran":        {func(w *world) { delete(w.Containers, "main") }, "the container has not run in this sandbox"},
+		"a new image":         {func(w *world) { w.Pod.Spec.Containers[0].Image = "two" }, "the container has changed since its last run"},
+		"a resize": {func(w *world) {
+			w.Pod.Spec.Containers[0].Resources.Limits = v1.ResourceList{v1.ResourceCPU: resource.MustParse("2")}
+		}, "the container has changed since its last run"},
+		"no EnvKeeper": {func(w *world) { w.offline.keepsEnv = false }, "the runtime keeps no container's environment"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			w := newWorld(v1.PodSpec{RestartPolicy: v1.RestartPolicyAlways, Containers: named("main")})
+			w.settle()
+			w.story = nil
+			w.offline = &offlineState{restartFrom: w.now.Add(firstSyncTimeout), keepsEnv: true}
+			w.end("main", 1)
+			c.change(w)
+			w.settle()
+			w.expect(t, w.status.Phase)
+			w.pass(firstSyncTimeout)
+			if c.waitsAs == "" {
+				w.expect(t, v1.PodRunning, "start main")
+				return
+			}
+			w.expect(t, w.status.Phase)
+			if got := w.status.Containers[0].State.Waiting.Message; got != "waiting for the API server: "+c.waitsAs {
+				t.Errorf("it waits with the message %q", got)
+			}
+			w.offline = nil
+			w.settle()
+			w.expect(t, v1.PodRunning, "start main")
+		})
 	}
 }

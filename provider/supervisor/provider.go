@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"time"
 
@@ -13,89 +14,88 @@ import (
 	"github.com/vkubelet/vkubelet/provider"
 )
 
-// Node is the runtime's, but not ready while no container could be started.
+// Node describes the host. It is not ready while no container could be started.
 func (s *Supervisor) Node(ctx context.Context) (provider.NodeInfo, error) {
 	info, err := s.runtime.Node(ctx)
-	// Pods may have lost their addresses with the old ranges.
-	ranges := s.podCIDRs()
-	if old := s.lastPodCIDRs.Swap(&ranges); old == nil || !slices.Equal(*old, ranges) {
-		s.wakeAll()
-	}
-	s.wakeFailedSandboxes()
+	s.stepBrokenSandboxes()
 	if s.suspended.Load() {
 		info.NotReady = &provider.Problem{Reason: "KubeletNotReady", Message: "node is shutting down"}
-	} else if err := s.keeper.Unreachable(); err != nil {
+	} else if err := s.runtime.Unreachable(); err != nil {
 		info.NotReady = &provider.Problem{Reason: "KubeletNotReady", Message: err.Error()}
 	}
 	return info, err
 }
 
-// List implements provider.Provider.
-func (s *Supervisor) List(context.Context) ([]types.UID, error) { return s.uids(), nil }
+// List returns every pod that the Supervisor holds anything for.
+func (s *Supervisor) List(context.Context) ([]types.UID, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.AppendSeq(s.orphans.UnsortedList(), maps.Keys(s.workers)), nil
+}
 
-// Sync implements provider.Provider.
-func (s *Supervisor) Sync(ctx context.Context, spec *v1.Pod, in provider.Inputs) (provider.Status, error) {
-	p, err := s.findOrAdd(spec)
+// Sync sets the desired pod and its inputs, and returns the pod's latest status. One call
+// is enough to run a pod to its end: call it again when the pod or its inputs change.
+//
+// The pod needs a UID and the API server's defaults, must have passed Check, and must not
+// be modified afterwards.
+func (s *Supervisor) Sync(ctx context.Context, pod *v1.Pod, inputs provider.Inputs) (provider.Status, error) {
+	w, err := s.getOrCreateWorker(pod)
 	if err != nil {
 		return provider.Status{}, err
 	}
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	p.Pod, p.inputs = spec, in
-	p.start.follow(ctx)
-	p.retryMountIfChanged()
-	return p.step()
+	return w.update(ctx, func() {
+		w.trace.follow(ctx)
+		w.setDesired(pod, inputs)
+	})
 }
 
-// findOrAdd saves a new pod's record before anything is made for it, so that a
-// crash leaves nothing that List does not know.
-func (s *Supervisor) findOrAdd(spec *v1.Pod) (*pod, error) {
-	if p := s.find(spec.UID); p != nil {
-		return p, nil
-	}
-	if s.isRemoving(spec.UID) {
-		return nil, errors.New("the keeper has yet to forget an earlier pod of this UID")
-	}
-	r := newRecord(spec)
-	r.Sandbox.BootID = s.bootID
-	if s.isStray(spec.UID) {
-		if err := s.adoptRuns(r); err != nil {
-			return nil, err
-		}
-	}
-	r.setClock()
-	if err := s.store.saveSlim(r); err != nil {
-		return nil, err
-	}
-	p := s.newPod(r)
-	if aside, damaged := s.store.setAside(spec.UID); damaged && spec.Name != "" {
-		p.warn("", ReasonDamagedRecord, fmt.Sprintf("The pod's record was damaged, and has been rebuilt from its containers and its status. "+
-			"The damaged one is kept as %s until the pod is deleted.", aside))
-	}
-	s.podsMu.Lock()
-	defer s.podsMu.Unlock()
-	if s.suspended.Load() {
-		p.suspendBy = p.now()
-	}
-	s.pods[spec.UID] = p
-	s.strays.Delete(spec.UID)
-	return p, nil
-}
-
-// Stop implements provider.Provider.
-func (s *Supervisor) Stop(_ context.Context, spec *v1.Pod, by time.Time) (provider.Status, error) {
-	if s.find(spec.UID) == nil && !s.isStray(spec.UID) {
+// Stop terminates the pod, gracefully until by and by force after it, and returns its
+// latest status. A later call can only bring the deadline forward.
+func (s *Supervisor) Stop(ctx context.Context, pod *v1.Pod, by time.Time) (provider.Status, error) {
+	if s.worker(pod.UID) == nil && !s.isOrphan(pod.UID) {
 		return provider.Status{Phase: v1.PodFailed}, nil
 	}
-	p, err := s.findOrAdd(spec)
+	w, err := s.getOrCreateWorker(pod)
 	if err != nil {
 		return provider.Status{}, err
 	}
-	p.mu.Lock()
-	defer p.mu.Unlock()
 	if by.IsZero() {
 		by = time.Now()
 	}
-	beginEnd{p.steadyDeadline(by)}.apply(p)
-	return p.step()
+	return w.update(ctx, func() { beginTermination{w.checkpoint.steadyDeadline(by)}.apply(w) })
+}
+
+// getOrCreateWorker saves a new pod's checkpoint before anything is made for the pod,
+// so that a crash leaves nothing that List does not know.
+func (s *Supervisor) getOrCreateWorker(pod *v1.Pod) (*podWorker, error) {
+	if w := s.worker(pod.UID); w != nil {
+		return w, nil
+	}
+	if s.isRemoving(pod.UID) {
+		return nil, errors.New("the runtime has yet to forget an earlier pod of this UID")
+	}
+	checkpoint := newCheckpoint(pod)
+	checkpoint.Sandbox.BootID = s.bootID
+	if s.isOrphan(pod.UID) {
+		if err := s.adoptRuns(checkpoint); err != nil {
+			return nil, err
+		}
+	}
+	checkpoint.setClock()
+	if err := s.store.save(checkpoint); err != nil {
+		return nil, err
+	}
+	w := s.newWorker(checkpoint)
+	if path, damaged := s.store.damagedPath(pod.UID); damaged && pod.Name != "" {
+		w.warning("", ReasonDamagedRecord, fmt.Sprintf("The pod's record was damaged, and has been rebuilt from its containers and its status. "+
+			"The damaged one is kept as %s until the pod is deleted.", path))
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.suspended.Load() {
+		w.suspendBy = checkpoint.now()
+	}
+	s.workers[pod.UID] = w
+	s.orphans.Delete(pod.UID)
+	return w, nil
 }

@@ -18,22 +18,22 @@ import (
 // So a container with no probe waits as long, until its template has proved itself.
 const (
 	provingTime = time.Second
-	// provenTemplates is how many the node remembers, so that a workload which has
+	// maxProvenTemplates is how many the node remembers, so that a workload which has
 	// scaled to zero starts fast again.
-	provenTemplates = 1024
+	maxProvenTemplates = 1024
 )
 
-// template identifies what one controller's containers of one revision have in common.
-type template [sha256.Size]byte
+// templateHash identifies what one controller's containers of one revision have in common.
+type templateHash [sha256.Size]byte
 
 // templateOf is false for a container whose readiness moves no rollout, or rests on a probe.
-func templateOf(pod *v1.Pod, m Member, imageID string) (template, bool) {
+func templateOf(pod *v1.Pod, m Member, imageID string) (templateHash, bool) {
 	owner := metav1.GetControllerOfNoCopy(pod)
 	switch {
 	case owner == nil, owner.Kind == "Job" && strings.HasPrefix(owner.APIVersion, "batch/"):
-		return template{}, false
+		return templateHash{}, false
 	case m.role != roleMain && m.role != roleSidecar, m.ReadinessProbe != nil, m.StartupProbe != nil:
-		return template{}, false
+		return templateHash{}, false
 	}
 	// Not every controller labels its revisions, so the container itself counts too. Each
 	// pod has its own name for the token's volume.
@@ -52,27 +52,27 @@ func templateOf(pod *v1.Pod, m Member, imageID string) (template, bool) {
 
 // unproven reports whether a new run must last provingTime before it is ready.
 func (s *Supervisor) unproven(pod *v1.Pod, m Member, imageID string) bool {
-	t, rollsOut := templateOf(pod, m, imageID)
+	hash, rollsOut := templateOf(pod, m, imageID)
 	if !rollsOut {
 		return false
 	}
-	_, proven := s.proven.Get(t)
+	_, proven := s.provenTemplates.Get(hash)
 	return !proven
 }
 
 // awaitsProof is true of a run that only time keeps from being ready.
-func awaitsProof(m Member, r *run) bool { return m.ReadinessProbe == nil && !r.Ready }
+func awaitsProof(m Member, r *containerRun) bool { return m.ReadinessProbe == nil && !r.Ready }
 
-// vouch counts each run that has lasted as proof of its template, adopted runs included.
-func (p *pod) vouch() {
-	for _, m := range Members(p.Pod) {
-		current := p.current(m.Name)
-		if !current.alive() || current.vouched || current.Image != m.Image || p.age(current) < provingTime {
+// recordProvenTemplates counts each run that has lasted as proof of its template, adopted runs included.
+func (w *podWorker) recordProvenTemplates() {
+	for _, m := range Members(w.checkpoint.Pod) {
+		current := w.checkpoint.current(m.Name)
+		if !current.alive() || current.templateProven || current.Image != m.Image || w.checkpoint.age(current) < provingTime {
 			continue
 		}
-		current.vouched = true
-		if t, rollsOut := templateOf(p.Pod, m, current.ImageID); rollsOut {
-			p.proven.Add(t, struct{}{})
+		current.templateProven = true
+		if hash, rollsOut := templateOf(w.checkpoint.Pod, m, current.ImageID); rollsOut {
+			w.supervisor.provenTemplates.Add(hash, struct{}{})
 		}
 	}
 }

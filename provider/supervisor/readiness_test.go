@@ -8,8 +8,6 @@ import (
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/utils/lru"
-
-	"github.com/vkubelet/vkubelet/provider/supervisor/keeper"
 )
 
 func replica() *v1.Pod {
@@ -21,19 +19,19 @@ func replica() *v1.Pod {
 }
 
 func TestOnlyARunThatLastedProvesItsTemplate(t *testing.T) {
-	s := &Supervisor{proven: lru.New(provenTemplates)}
-	first := &pod{Supervisor: s, record: newRecord(replica())}
-	first.setClock()
+	s := &Supervisor{provenTemplates: lru.New(maxProvenTemplates)}
+	first := &podWorker{supervisor: s, checkpoint: newCheckpoint(replica())}
+	first.checkpoint.setClock()
 	waits := func(pod *v1.Pod, imageID string) bool { return s.unproven(pod, Members(pod)[0], imageID) }
 
-	current := &run{Image: "one", ImageID: "id", Since: first.now().Add(time.Hour)}
-	first.history("main").Current = current
-	first.vouch()
+	current := &containerRun{Image: "one", ImageID: "id", Since: first.checkpoint.now().Add(time.Hour)}
+	first.checkpoint.history("main").Current = current
+	first.recordProvenTemplates()
 	if !waits(replica(), "id") {
 		t.Fatal("a run that has just begun proved its template")
 	}
-	current.Since = first.now().Add(-provingTime)
-	first.vouch()
+	current.Since = first.checkpoint.now().Add(-provingTime)
+	first.recordProvenTemplates()
 
 	for name, c := range map[string]struct {
 		change func(*v1.Pod)
@@ -64,7 +62,7 @@ func TestOnlyARunThatLastedProvesItsTemplate(t *testing.T) {
 
 func TestUnprovenSidecarIsReadyLateButHoldsUpNobody(t *testing.T) {
 	w := newWorld(v1.PodSpec{RestartPolicy: v1.RestartPolicyAlways, InitContainers: []v1.Container{sidecar("side")}, Containers: named("main")})
-	w.held[job{jobStart, "main"}] = true
+	w.held[opKey{opStart, "main"}] = true
 	w.settle()
 	w.current("side").Ready = false
 	clear(w.held)
@@ -81,12 +79,12 @@ func TestUnprovenSidecarIsReadyLateButHoldsUpNobody(t *testing.T) {
 
 func TestTheRuntimesOwnTimeProvesNothing(t *testing.T) {
 	for _, launchedHere := range []bool{true, false} {
-		p := (&Supervisor{log: slog.New(slog.DiscardHandler), observer: deafObserver{}}).newPod(newRecord(replica()))
-		p.setClock()
-		h := p.history("main")
-		h.Next = &run{Since: p.now().Add(-time.Hour), launchedHere: launchedHere}
-		p.noteLaunch(Members(p.Pod)[0], h, keeper.State{Phase: keeper.Running, StartedAt: time.Now().Add(-time.Hour)})
-		if age := p.age(h.Current); age < time.Minute != launchedHere {
+		p := (&Supervisor{log: slog.New(slog.DiscardHandler), observer: noObserver{}}).newWorker(newCheckpoint(replica()))
+		p.checkpoint.setClock()
+		h := p.checkpoint.history("main")
+		h.Next = &containerRun{Since: p.checkpoint.now().Add(-time.Hour), launchedHere: launchedHere}
+		p.recordLaunch(Members(p.checkpoint.Pod)[0], h, State{Phase: Running, StartedAt: time.Now().Add(-time.Hour)})
+		if age := p.checkpoint.age(h.Current); age < time.Minute != launchedHere {
 			t.Errorf("launched by this agent %t: the run is %s old", launchedHere, age)
 		}
 	}

@@ -9,78 +9,83 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 )
 
-// forgetTimeout is how long a supervisor that is closing still waits for the keeper to forget runs.
+// forgetTimeout is how long a Supervisor that is closing still waits for the runtime to forget runs.
 const forgetTimeout = 5 * time.Second
 
-// Remove implements provider.Provider. It does not wait for the keeper, which may hang.
-// Runs that the keeper still has when the agent exits are strays to the next one.
+// Remove deletes all that is left of a finished pod, its logs included. It does not wait
+// for the runtime to forget the pod's runs: those that are left when Run returns are
+// orphans to the next Supervisor.
 func (s *Supervisor) Remove(_ context.Context, uid types.UID) error {
-	p := s.find(uid)
-	if p == nil {
+	w := s.worker(uid)
+	if w == nil {
 		return nil
 	}
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if !p.Finished {
-		return fmt.Errorf("pod %s has not finished", describe(p.Pod))
+	w.mu.Lock()
+	pod, finished := w.checkpoint.Pod, w.checkpoint.Finished
+	w.mu.Unlock()
+	if !finished {
+		return fmt.Errorf("pod %s has not finished", formatPod(pod))
 	}
-	if err := s.runtime.RemoveLogs(p.Pod); err != nil {
+	if err := s.runtime.RemoveLogs(pod); err != nil {
 		return err
 	}
+
+	w.mu.Lock()
+	defer w.mu.Unlock()
 	if err := s.store.remove(uid); err != nil {
 		return err
 	}
-	p.unsaved, p.lagging = false, false
-	p.wakeAt(time.Time{})
+	w.removed = true
+	w.stopTimer()
 
-	s.podsMu.Lock()
-	delete(s.pods, uid)
+	s.mu.Lock()
+	delete(s.workers, uid)
 	s.removing.Insert(uid)
-	s.podsMu.Unlock()
-	runs := p.allRunIDs()
+	s.mu.Unlock()
+	runs := w.checkpoint.allRunIDs()
 	s.background(func() { s.forgetRuns(uid, runs) })
 	return nil
 }
 
-// allRunIDs includes every earlier run: a crash or an error may have left any with the keeper.
-func (r *record) allRunIDs() []string {
+// allRunIDs includes every earlier run: a crash or an error may have left any with the runtime.
+func (c *podCheckpoint) allRunIDs() []string {
 	var ids []string
-	for name, h := range r.Containers {
-		if latest := cmp.Or(h.Next, h.Current); latest != nil {
+	for name, history := range c.Containers {
+		if latest := cmp.Or(history.Next, history.Current); latest != nil {
 			for attempt := range latest.Attempt + 1 {
-				ids = append(ids, runID(r.Pod.UID, name, attempt))
+				ids = append(ids, runID(c.Pod.UID, name, attempt))
 			}
 		}
 	}
 	return ids
 }
 
-// forgetRuns has the keeper drop a removed pod's runs, and tries until it has.
+// forgetRuns has the runtime drop a removed pod's runs, and tries until it has.
 func (s *Supervisor) forgetRuns(uid types.UID, ids []string) {
-	ctx, cancel := context.WithCancel(context.WithoutCancel(s.life))
+	ctx, cancel := context.WithCancel(context.WithoutCancel(s.lifetime))
 	defer cancel()
-	defer context.AfterFunc(s.life, func() { time.AfterFunc(forgetTimeout, cancel) })()
+	defer context.AfterFunc(s.lifetime, func() { time.AfterFunc(forgetTimeout, cancel) })()
 	for failures := 0; len(ids) > 0; {
-		err := s.keeper.Remove(ctx, ids[0])
+		err := s.runtime.Forget(ctx, ids[0])
 		if err == nil {
 			ids = ids[1:]
 			continue
 		}
 		if failures == 0 {
-			s.log.Warn("the keeper still has records of a removed pod; retrying", "uid", uid, "error", err)
+			s.log.Warn("the runtime still has records of a removed pod; retrying", "uid", uid, "error", err)
 		}
-		if !sleep(s.life, doubled(firstRetry, failures, slowestRetry)) {
+		if !sleep(s.lifetime, retryDelay(initialRetryDelay, maxRetryDelay, failures)) {
 			return
 		}
 		failures++
 	}
-	s.podsMu.Lock()
-	defer s.podsMu.Unlock()
+	s.mu.Lock()
+	defer s.mu.Unlock()
 	s.removing.Delete(uid)
 }
 
 func (s *Supervisor) isRemoving(uid types.UID) bool {
-	s.podsMu.Lock()
-	defer s.podsMu.Unlock()
+	s.mu.Lock()
+	defer s.mu.Unlock()
 	return s.removing.Has(uid)
 }

@@ -2,80 +2,40 @@ package supervisor
 
 import (
 	"context"
-	"io"
 	"syscall"
+	"time"
 
 	v1 "k8s.io/api/core/v1"
-	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/vkubelet/vkubelet/provider"
-	"github.com/vkubelet/vkubelet/provider/supervisor/keeper"
-	"github.com/vkubelet/vkubelet/provider/supervisor/volume"
+	"github.com/vkubelet/vkubelet/provider/supervisor/crilog"
 )
 
-// Runtime makes and unmakes what a pod's processes run in. It decides nothing
-// about when they run.
+// Runtime starts and stops containers. It decides nothing about when they run.
 //
-// Every method is idempotent and must cope with the leftovers of a call that
-// was cancelled or whose process was killed. The supervisor retries each error
-// with back-off. It overlaps calls for one pod only where they concern different
-// containers, or refresh volumes.
+// Each start or restart of a container is a run, with an ID of its own. Every method
+// must be idempotent, and cope with what is left of a call that was cancelled or whose
+// program was killed. The supervisor retries each error with back-off. Calls for
+// different runs overlap, and one that hangs holds up no other pod.
+//
+// A Runtime may also be a [Checker], a [NodeDescriber], a [HealthChecker], a [Sandboxer],
+// a [SandboxChecker], a [VolumePreparer], a [LogKeeper], an [ExitReader], a [Cleaner], an
+// [EnvKeeper], a [Recoverer], a [Resizer], an [Executor], an [Attacher], a [Dialer] or a
+// [UsageReader].
 type Runtime interface {
-	// Name is the scheme of container IDs.
-	Name() string
-	Node(ctx context.Context) (provider.NodeInfo, error)
-	// Check is provider.Provider's, for what depends on the runtime.
-	Check(pod *v1.Pod) error
-
-	// PrepareVolume makes one volume. For a volume that podspec.HasFiles, it
-	// returns the folder that the supervisor is to fill.
-	PrepareVolume(ctx context.Context, pod *v1.Pod, spec *v1.Volume, in provider.Inputs) (FileTarget, error)
-	// StartSandbox makes what the pod's containers share, and returns its addresses.
-	StartSandbox(ctx context.Context, pod *v1.Pod, in provider.Inputs) ([]string, error)
-	// HasSandbox reports whether the sandbox of an earlier agent is still whole.
-	HasSandbox(pod *v1.Pod) bool
-	// StopSandbox ends whatever of the pod still runs, and gives up its network,
-	// its Secrets and its other volumes.
-	StopSandbox(ctx context.Context, pod types.UID) error
-	// Sandboxes lists the pods that StopSandbox would find anything of.
-	Sandboxes() ([]types.UID, error)
-	// LogDir is the folder for the pod's logs, which the keeper makes.
-	LogDir(pod *v1.Pod) string
-	// RemoveLogs may be given a pod of which only the UID is known.
-	RemoveLogs(pod *v1.Pod) error
-
-	// CreateContainer prepares one run of a container for the keeper to launch.
-	// An error that is a *WaitError chooses the reason that the pod shows.
+	// CreateContainer prepares a run, and returns how to start it. An error that is a
+	// *WaitError chooses the reason that the container shows.
 	CreateContainer(ctx context.Context, request Request) (Launch, error)
-	// Resize gives a running container the resources of its spec.
-	Resize(ctx context.Context, container Container) error
-	// ExitInfo reads what a run left behind. It is prompt.
-	ExitInfo(container Container) ExitInfo
-	// RemoveContainer frees what an ended run holds.
-	RemoveContainer(ctx context.Context, container Container) error
-
-	Exec(ctx context.Context, container Container, command []string, streams provider.Streams) error
-	Dial(ctx context.Context, pod *v1.Pod, port int32) (io.ReadWriteCloser, error)
-	// Usage measures running containers, by ID, and leaves out those that just ended.
-	Usage(ctx context.Context, containers []Container) (map[string]Usage, error)
-}
-
-// Readdresser is a Runtime whose pods have addresses that the node can lose.
-type Readdresser interface {
-	// Addresses returns what StartSandbox did, or nothing if that is no longer known.
-	Addresses(pod *v1.Pod) []string
-	// AddressesLost reports whether the addresses that StartSandbox gave the pod are
-	// known to lie outside the node's ranges. It never blocks.
-	AddressesLost(pod *v1.Pod, ips []string) bool
-	// ResetSandbox undoes StartSandbox and keeps the volumes. None of the pod's
-	// containers runs, and StartSandbox or StopSandbox follows.
-	ResetSandbox(ctx context.Context, pod *v1.Pod) error
-}
-
-// FileTarget says where a volume's files go and who owns them.
-type FileTarget struct {
-	Dir   string
-	Owner volume.Owner
+	// Signal sends a signal to the run's main process. SIGKILL must end all its processes.
+	// A run that has exited is no error.
+	Signal(ctx context.Context, id string, signal syscall.Signal) error
+	// Inspect says where the run stands. For an ID that it does not know, it returns the zero State.
+	Inspect(ctx context.Context, id string) (State, error)
+	// Watch calls changed with the ID of each run that exits, until ctx ends. An empty ID
+	// says that any run may have changed. An error ends [Supervisor.Run].
+	Watch(ctx context.Context, changed func(id string)) error
+	// Forget drops the State of a run that has exited.
+	Forget(ctx context.Context, id string) error
 }
 
 // Container is one run of one of a pod's containers.
@@ -87,34 +47,39 @@ type Container struct {
 	// ContainerID is the run's name in the status. Add-ons look for it in the names
 	// of cgroups and logs.
 	ContainerID string
-	// PID is the main process; zero before the launch.
+	// PID is that of the main process, and zero before the start.
 	PID int
 }
 
-// Request asks for a new run.
+// Request asks for a new run. [Request.Env] gives its command and its variables.
 type Request struct {
 	Container
 	PodIPs []string
+	// Inputs are the pod's. They are nil if Repeat is set.
 	Inputs provider.Inputs
+	// Repeat is set for a restart before the pod's first Sync. Only an [EnvKeeper] gets one.
+	Repeat *Repeat
 	// SpecChanged is false if the pod is as it was when a container of it was last created.
 	SpecChanged bool
 	// Restarts is how many runs came before this one.
 	Restarts int32
-	// LogPath is where the keeper will write the run's output.
-	LogPath string
+	// LogPath is where the run's output belongs, in the CRI format. [Request.OpenLog] writes it.
+	LogPath   string
+	LogLimits crilog.Limits
 	// Target returns the main process of the container that an ephemeral one is to debug,
-	// and zero if it has none. Ask after the pull, during which the target may restart.
+	// and zero if it has none. Call it after the pull, during which the target may restart.
 	Target func() (pid int, err error)
 }
 
-// Launch is a run that is ready to start.
+// Launch is a run that is ready to start. Only Start is required.
 type Launch struct {
-	// Task lacks the ID, the log and the stdin and terminal settings, which the
-	// supervisor fills in.
-	Task keeper.Spec
-	// CommandRuns is set if Task is a launcher, and reports whether that has started the command.
-	CommandRuns func() bool
-	ImageID     string
+	// Start returns once Inspect shows the run as Running or Exited. It is called at
+	// most once, after the run has been saved in the pod's checkpoint. ctx bounds the
+	// call, not the run. An error is retried, from CreateContainer on and with the same
+	// ID. For a command that cannot be executed, set State.StartError instead.
+	Start func(ctx context.Context) error
+
+	ImageID string
 	// StopSignal is the image's, or zero.
 	StopSignal syscall.Signal
 	User       *v1.ContainerUser
@@ -122,28 +87,33 @@ type Launch struct {
 	RecursiveReadOnly []string
 }
 
-// ExitInfo is what an ended run left behind.
-type ExitInfo struct {
-	// MessageFile is the container's termination message file, at a path that the
-	// pod cannot redirect.
-	MessageFile string
-	// StartError says why the command did not run, where the keeper cannot know.
-	StartError string
-	// OOMKilled says that the kernel killed a process of the run for want of memory.
-	OOMKilled bool
-	// CPUNanoseconds is all that the run used, or zero if that is not known.
-	CPUNanoseconds uint64
-}
+// Phase is where a run stands. It only moves forward, until Forget.
+type Phase int
 
-// Usage is what a running container consumes.
-type Usage struct {
-	// CPUNanoseconds counts from the container's start.
-	CPUNanoseconds uint64
-	// CPUVolatile says that the runtime forgets that time when the processes end.
-	CPUVolatile bool
-	// MemoryBytes includes the page cache; WorkingSetBytes only what cannot be dropped.
-	MemoryBytes, WorkingSetBytes, RSSBytes uint64
-	Processes                              uint64
+const (
+	// Absent says that the run has not started, or that the runtime has lost it.
+	Absent Phase = iota
+	// Running says that the run has started and not exited.
+	Running
+	// Exited says that no process of the run is left, and that its log is complete.
+	Exited
+)
+
+// State is what a runtime knows of a run.
+type State struct {
+	Phase Phase
+	// PID is that of the main process, if it has one on this host.
+	PID int
+	// StartedAt and FinishedAt default to when the supervisor learns of each.
+	StartedAt, FinishedAt time.Time
+	// ExitCode is 128 plus the signal's number for a run that a signal ended.
+	ExitCode int
+	// Lost says that the run has exited, and that nobody saw how.
+	Lost bool
+	// StartError says why the command could not be executed.
+	StartError string
+	// DamagedRecord is the path to which the runtime has moved a damaged record of the run.
+	DamagedRecord string
 }
 
 // The reasons of a WaitError that the supervisor treats specially.
@@ -151,6 +121,8 @@ const (
 	ReasonImagePull       = "ErrImagePull"
 	ReasonNetworkNotReady = "NetworkNotReady"
 )
+
+const reasonConfigError = "CreateContainerConfigError"
 
 // WaitError is a failure to create a container or a sandbox, with the reason to show for it.
 type WaitError struct {
@@ -165,5 +137,5 @@ func (e *WaitError) Unwrap() error { return e.Err }
 
 // ConfigError marks a fault in a container's spec or in what it refers to.
 func ConfigError(err error) error {
-	return &WaitError{Reason: "CreateContainerConfigError", Err: err}
+	return &WaitError{Reason: reasonConfigError, Err: err}
 }

@@ -1,6 +1,7 @@
 package supervisor
 
 import (
+	"cmp"
 	"context"
 	"slices"
 
@@ -9,161 +10,153 @@ import (
 	"github.com/vkubelet/vkubelet/provider"
 )
 
-const (
-	reasonSandboxChanged = "SandboxChanged"
-	addressLost          = "The pod's address is no longer in the node's range"
-	filesLost            = "The host removed the pod's files in memory, as logind does when the agent's user logs out"
-)
+const reasonSandboxChanged = "SandboxChanged"
 
-// Volatile is a Runtime whose host may remove files from under a running pod. It is no Readdresser.
-type Volatile interface {
-	// FilesLost reports whether that has happened since StartSandbox. It is prompt.
-	FilesLost(pod *v1.Pod) bool
-}
-
-func (p *pod) startSandbox() work {
-	pod, in := p.Pod, p.inputs
+func (w *podWorker) startSandbox() opFunc {
+	pod, inputs := w.checkpoint.Pod, w.inputs
 	return func(ctx context.Context) (func(), error) {
-		ips, err := p.runtime.StartSandbox(ctx, pod, in)
+		ips, err := w.runtime.StartSandbox(ctx, pod, inputs)
 		if err != nil {
 			return nil, err
 		}
-		return func() { p.Sandbox.noteStart(ips, p.nodeIPs) }, nil
+		return func() { w.checkpoint.Sandbox.recordStart(ips, w.supervisor.nodeIPs) }, nil
 	}
 }
 
-func (s *sandbox) noteStart(ips, nodeIPs []string) {
-	s.Started, s.IPs, s.OnHost = true, ips, slices.Contains(ips, nodeIPs[0])
+func (s *sandboxCheckpoint) recordStart(ips, nodeIPs []string) {
+	s.Started = true
+	s.IPs = ips
+	s.OnHost = slices.Contains(ips, nodeIPs[0])
 }
 
-func (p *pod) stopSandbox() work {
-	uid := p.Pod.UID
-	return p.unlessLaunched(func(ctx context.Context) (func(), error) {
-		if err := p.runtime.StopSandbox(ctx, uid); err != nil {
+func (w *podWorker) stopSandbox() opFunc {
+	return w.unlessLaunched(func(ctx context.Context) (func(), error) {
+		if err := w.runtime.StopSandbox(ctx, w.uid); err != nil {
 			return nil, err
 		}
-		return func() { p.Sandbox.Stopped = true }, nil
+		return func() { w.checkpoint.Sandbox.Stopped = true }, nil
 	})
 }
 
-func (p *pod) resetSandbox() work {
-	pod := p.Pod
-	return p.unlessLaunched(func(ctx context.Context) (func(), error) {
-		if runtime, ok := p.runtime.(Readdresser); ok {
-			if err := runtime.ResetSandbox(ctx, pod); err != nil {
-				return nil, err
-			}
+func (w *podWorker) resetSandbox() opFunc {
+	pod := w.checkpoint.Pod
+	return w.unlessLaunched(func(ctx context.Context) (func(), error) {
+		if err := w.runtime.ResetSandbox(ctx, pod); err != nil {
+			return nil, err
 		}
-		return func() { p.renewSandbox(true) }, nil
+		return func() { w.renewSandbox(true) }, nil
 	})
 }
 
-// unlessLaunched skips work that needs an empty sandbox if a launch turns out to have gone through.
-func (p *pod) unlessLaunched(do work) work {
-	intended := p.intendedRuns(Members(p.Pod)...)
+// unlessLaunched skips an operation that needs an empty sandbox if a launch turns out to have gone through.
+func (w *podWorker) unlessLaunched(do opFunc) opFunc {
+	intended := w.intendedRuns(Members(w.checkpoint.Pod)...)
 	return func(ctx context.Context) (func(), error) {
-		if launched, err := p.anyLaunched(ctx, intended); launched || err != nil {
+		if launched, err := w.anyLaunched(ctx, intended); launched || err != nil {
 			return nil, err
 		}
 		return do(ctx)
 	}
 }
 
-// noticeLostSandbox starts the pod's set-up afresh if a reboot, or anything else
+// renewSandboxIfLost starts the pod's set-up afresh if a reboot, or anything else
 // that left no container alive, took its sandbox.
-func (p *pod) noticeLostSandbox() {
-	rebooted := p.Sandbox.BootID != p.bootID
-	if p.ending() || p.anyAlive() || !rebooted && (!p.Sandbox.Started || p.runtime.HasSandbox(p.Pod)) {
+func (w *podWorker) renewSandboxIfLost() {
+	c := w.checkpoint
+	if c.terminating() || c.anyAlive() {
 		return
 	}
-	if p.Sandbox.Started {
-		p.inform("", reasonSandboxChanged, "Pod sandbox changed, it will be killed and re-created.")
-	}
-	p.renewSandbox(rebooted || p.anyLost())
-}
-
-// noticeOutdatedSandbox has the sandbox replaced if nothing can reach it any more, or its files are gone.
-func (p *pod) noticeOutdatedSandbox() {
-	if !p.sandboxFailed() {
+	rebooted := c.Sandbox.BootID != w.supervisor.bootID
+	if !rebooted && (!c.Sandbox.Started || w.runtime.HasSandbox(c.Pod)) {
 		return
 	}
-	p.log.Warn("the pod's sandbox must be replaced", "reason", p.whyOutdated(), "addresses", p.Sandbox.IPs)
-	p.warn("", reasonSandboxChanged, p.whyOutdated()+", so its sandbox will be killed and re-created.")
-	p.Sandbox.Outdated, p.unsaved = true, true
+	if c.Sandbox.Started {
+		w.event("", reasonSandboxChanged, "Pod sandbox changed, it will be killed and re-created.")
+	}
+	w.renewSandbox(rebooted || c.anyLost())
 }
 
-func (p *pod) sandboxFailed() bool {
-	if p.ending() || !p.Sandbox.Started || p.Sandbox.Outdated {
-		return false
+// renewSandbox forgets the sandbox. With resetBackOff, its end was none of the
+// containers' doing, and they start again at once.
+func (w *podWorker) renewSandbox(resetBackOff bool) {
+	w.checkpoint.Sandbox = sandboxCheckpoint{Generation: w.checkpoint.Sandbox.Generation + 1, BootID: w.supervisor.bootID}
+	w.mustSave = true
+	for _, history := range w.checkpoint.Containers {
+		if resetBackOff && history.Current != nil {
+			history.Current.ResetBackOff = true
+		}
 	}
-	switch runtime := p.runtime.(type) {
-	case Volatile:
-		return runtime.FilesLost(p.Pod)
-	case Readdresser:
-		return runtime.AddressesLost(p.Pod, p.Sandbox.IPs)
-	}
-	return false
 }
 
-func (s *Supervisor) whyOutdated() string {
-	if _, ok := s.runtime.(Volatile); ok {
-		return filesLost
-	}
-	return addressLost
-}
-
-// wakeFailedSandboxes asks for a sync of the pods that have lost their files, of which nothing else tells.
-func (s *Supervisor) wakeFailedSandboxes() {
-	if _, ok := s.runtime.(Volatile); !ok {
+// checkSandbox has a broken sandbox replaced.
+func (w *podWorker) checkSandbox() {
+	problem := w.sandboxProblem()
+	if problem == "" {
 		return
 	}
-	for _, p := range s.all() {
-		// A pod that is busy is looked at next time.
-		if !p.mu.TryLock() {
+	sandbox := &w.checkpoint.Sandbox
+	w.log.Warn("the pod's sandbox must be replaced", "reason", problem, "addresses", sandbox.IPs)
+	w.warning("", reasonSandboxChanged, problem+", so its sandbox will be killed and re-created.")
+	sandbox.Outdated = true
+	sandbox.Problem = problem
+	w.mustSave = true
+}
+
+// sandboxProblem is empty for a pod with no inputs: its containers are better left
+// running, as no new sandbox could be made.
+func (w *podWorker) sandboxProblem() string {
+	c := w.checkpoint
+	if w.inputs == nil || c.terminating() || !c.Sandbox.Started || c.Sandbox.Outdated {
+		return ""
+	}
+	return w.runtime.SandboxProblem(c.Pod, c.Sandbox.IPs)
+}
+
+// stepBrokenSandboxes finds the sandboxes that have broken with no notice, as when the
+// node's pod CIDRs change.
+func (s *Supervisor) stepBrokenSandboxes() {
+	for _, w := range s.allWorkers() {
+		// Node must not wait for a busy pod, whose next step makes the same check.
+		if !w.mu.TryLock() {
+			w.requestStep()
 			continue
 		}
-		failed := p.sandboxFailed()
-		p.mu.Unlock()
-		if failed {
-			s.observer.PodChanged(p.uid)
+		if w.sandboxProblem() != "" {
+			w.requestStep()
 		}
+		w.mu.Unlock()
 	}
 }
 
 // failIfInterrupted fails a pod when the node has to stop a container of it that may not run
 // again. A clean exit on the signal would not mean that its work is done. Each step checks,
 // since a launch in flight can still go through.
-func (p *pod) failIfInterrupted() {
-	suspended := !p.suspendBy.IsZero()
-	if p.ending() || !suspended && !p.Sandbox.Outdated || !slices.ContainsFunc(Members(p.Pod), func(m Member) bool {
-		return m.role != roleEphemeral && p.current(m.Name).alive() && m.restartPolicy(p.Pod) == v1.RestartPolicyNever
-	}) {
+func (w *podWorker) failIfInterrupted() {
+	c := w.checkpoint
+	suspended := !w.suspendBy.IsZero()
+	if c.terminating() || !suspended && !c.Sandbox.Outdated {
+		return
+	}
+	runsOnlyOnce := func(m Member) bool {
+		return m.role != roleEphemeral && c.current(m.Name).alive() && m.restartPolicy(c.Pod) == v1.RestartPolicyNever
+	}
+	if !slices.ContainsFunc(Members(c.Pod), runsOnlyOnce) {
 		return
 	}
 	if suspended {
-		p.Verdict = &verdict{Reason: provider.ReasonShutdown, Message: "Pod was terminated in response to imminent node shutdown."}
-		beginEnd{p.suspendBy}.apply(p)
-	} else {
-		p.Verdict = &verdict{Reason: reasonSandboxChanged, Message: p.whyOutdated() + ", and its containers may not run again."}
-		beginEnd{p.now().Add(gracePeriod(p.Pod))}.apply(p)
+		c.Failure = &podFailure{Reason: provider.ReasonShutdown, Message: "Pod was terminated in response to imminent node shutdown."}
+		beginTermination{w.suspendBy}.apply(w)
+		return
 	}
-}
-
-// renewSandbox forgets the sandbox. With forgive, its end was none of the containers' doing,
-// and they start again with no back-off.
-func (p *pod) renewSandbox(forgive bool) {
-	p.Sandbox, p.unsaved = sandbox{Generation: p.Sandbox.Generation + 1, BootID: p.bootID}, true
-	for _, h := range p.Containers {
-		if forgive && h.Current != nil {
-			h.Current.Forgiven = true
-		}
-	}
+	problem := cmp.Or(c.Sandbox.Problem, "The pod's sandbox must be replaced")
+	c.Failure = &podFailure{Reason: reasonSandboxChanged, Message: problem + ", and its containers may not run again."}
+	beginTermination{c.now().Add(gracePeriod(c.Pod))}.apply(w)
 }
 
 // anyLost reports whether a container's latest run ended with nobody there to see how.
-func (r *record) anyLost() bool {
-	for _, h := range r.Containers {
-		if h.Current.ended() && h.Current.Exit.Reason == provider.UnknownExit().Reason {
+func (c *podCheckpoint) anyLost() bool {
+	for _, history := range c.Containers {
+		if history.Current.ended() && history.Current.Exit.Reason == provider.UnknownExit().Reason {
 			return true
 		}
 	}

@@ -21,21 +21,21 @@ func TestInterruptedWorkIsNoSuccess(t *testing.T) {
 		"only a sidecar is left":          {spec: never, mainDone: true},
 		"the container comes back":        {spec: v1.PodSpec{RestartPolicy: v1.RestartPolicyOnFailure, Containers: named("main")}},
 	} {
-		for reason, interrupt := range map[string]func(*pod){
-			reasonSandboxChanged:    func(p *pod) { p.Sandbox.Outdated = true },
-			provider.ReasonShutdown: func(p *pod) { p.suspendBy = p.now() },
+		for reason, interrupt := range map[string]func(*podWorker){
+			reasonSandboxChanged:    func(p *podWorker) { p.checkpoint.Sandbox.Outdated = true },
+			provider.ReasonShutdown: func(p *podWorker) { p.suspendBy = p.checkpoint.now() },
 		} {
 			w := newWorld(c.spec)
 			w.settle()
 			if c.mainDone {
 				w.end("main", 0)
 			}
-			p := &pod{Supervisor: &Supervisor{}, record: w.record}
-			p.setClock()
+			p := &podWorker{supervisor: &Supervisor{}, checkpoint: w.podCheckpoint}
+			p.checkpoint.setClock()
 			interrupt(p)
 			p.failIfInterrupted()
-			if failed := p.Verdict != nil && p.Verdict.Reason == reason; failed != c.fails || p.ending() != c.fails {
-				t.Errorf("%s, %s: the verdict is %+v, and ending is %t", reason, name, p.Verdict, p.ending())
+			if failed := p.checkpoint.Failure != nil && p.checkpoint.Failure.Reason == reason; failed != c.fails || p.checkpoint.terminating() != c.fails {
+				t.Errorf("%s, %s: the verdict is %+v, and ending is %t", reason, name, p.checkpoint.Failure, p.checkpoint.terminating())
 			}
 		}
 	}
@@ -46,11 +46,11 @@ func TestNoProbeRunsWithoutAnAddress(t *testing.T) {
 	containers[0].LivenessProbe = &v1.Probe{}
 	w := newWorld(v1.PodSpec{Containers: containers})
 	w.settle()
-	w.held[job{kind: jobStartSandbox}] = true
+	w.held[opKey{kind: opStartSandbox}] = true
 	for _, started := range []bool{true, false} {
 		w.Sandbox.Started = started
 		w.settle()
-		if probes := plan(w.observed, w.now).probes; len(probes) > 0 != started {
+		if probes := plan(w.input(), w.now).probes; len(probes) > 0 != started {
 			t.Errorf("with the sandbox started %t, the probes are %v", started, probes)
 		}
 	}

@@ -46,7 +46,8 @@ func Members(pod *v1.Pod) []Member {
 		all[i] = Member{Container: c.Container, Path: c.Path, role: roleInit}
 		switch m := &all[i]; {
 		case i >= firstEphemeral:
-			m.role, m.target = roleEphemeral, pod.Spec.EphemeralContainers[i-firstEphemeral].TargetContainerName
+			m.role = roleEphemeral
+			m.target = pod.Spec.EphemeralContainers[i-firstEphemeral].TargetContainerName
 		case i >= firstMain:
 			m.role = roleMain
 		case podspec.IsSidecar(c.Container):
@@ -141,7 +142,7 @@ func seconds(n int64) time.Duration {
 	return time.Duration(min(n, century)) * time.Second
 }
 
-// describe names a pod as the kubelet's messages do.
-func describe(pod *v1.Pod) string {
+// formatPod names a pod as the kubelet's messages do.
+func formatPod(pod *v1.Pod) string {
 	return fmt.Sprintf("%s_%s(%s)", pod.Name, pod.Namespace, pod.UID)
 }

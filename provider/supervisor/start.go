@@ -1,7 +1,6 @@
 package supervisor
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -11,167 +10,156 @@ import (
 	v1 "k8s.io/api/core/v1"
 
 	"github.com/vkubelet/vkubelet/provider/supervisor/crilog"
-	"github.com/vkubelet/vkubelet/provider/supervisor/keeper"
 )
 
-// launchTimeout bounds the wait for the keeper. Launching again is safe.
+// launchTimeout bounds Launch.Start. Launching again is safe.
 const launchTimeout = 2 * time.Minute
 
 // containerStart is one try at a container's next run.
 type containerStart struct {
-	pod     *pod
+	worker  *podWorker
 	member  Member
-	next    *run
+	next    *containerRun
 	request Request
-	// task is set once the container is created, and savesBefore to the pod's saves until then.
-	task        keeper.Spec
+	// start is the runtime's, once the container is created.
+	start func(context.Context) error
+	// savesBefore is the worker's count of saves when the run was put in the checkpoint.
 	savesBefore int
-	commandRuns func() bool
 }
 
-func (p *pod) startContainer(m Member) work {
-	next := p.nextRun(m, p.options.MaxBackOff)
-	start := &containerStart{pod: p, member: m, next: next, request: Request{
-		Container: p.container(m, next), PodIPs: p.Sandbox.IPs, Inputs: p.inputs,
-		Restarts: next.Attempt, LogPath: p.logPath(p.Pod, m.Name, next.Attempt),
-		Target: func() (int, error) { return p.targetPID(m) },
+func (w *podWorker) startContainer(m Member) opFunc {
+	options := w.supervisor.config.Options
+	next := w.checkpoint.nextRun(m, options.MaxBackOff)
+	start := &containerStart{worker: w, member: m, next: next, request: Request{
+		Container: w.container(m, next),
+		PodIPs:    w.checkpoint.Sandbox.IPs,
+		Inputs:    w.inputs,
+		Restarts:  next.Attempt,
+		LogPath:   w.supervisor.logPath(w.checkpoint.Pod, m.Name, next.Attempt),
+		LogLimits: options.Logs,
+		Target:    func() (int, error) { return w.targetPID(m) },
 	}}
-	order := p.jobs[job{jobStart, m.Name}]
-	intended := p.intendedRuns(m)
+	if w.inputs == nil {
+		start.request.Repeat = &Repeat{ImageID: w.checkpoint.current(m.Name).ImageID}
+	}
+	order := w.operations[opKey{opStart, m.Name}]
+	intended := w.intendedRuns(m)
 	return func(ctx context.Context) (func(), error) {
 		defer order.launched.pass()
 		defer order.created.pass()
-		if launched, err := p.anyLaunched(ctx, intended); launched || err != nil {
+		if launched, err := w.anyLaunched(ctx, intended); launched || err != nil {
 			return nil, err
 		}
-		if err := order.created.awaitTurn(ctx); err != nil {
+		if err := order.created.wait(ctx); err != nil {
 			return nil, err
 		}
 		if err := start.create(ctx); err != nil {
 			return nil, err
 		}
 		order.created.pass()
-		if err := order.launched.awaitTurn(ctx); err != nil {
+		if err := order.launched.wait(ctx); err != nil {
 			return nil, err
 		}
 		return nil, start.launch(ctx)
 	}
 }
 
-// create has the runtime prepare the run, and puts it in the record.
+// create has the runtime prepare the run, and puts it in the checkpoint.
 func (s *containerStart) create(ctx context.Context) error {
-	p, m, next, request := s.pod, s.member, s.next, s.request
-	request.SpecChanged = p.createdFor.Load() != request.Pod
+	w, m, next, request := s.worker, s.member, s.next, s.request
+	request.SpecChanged = w.createdFor.Load() != request.Pod
 	// Admission never saw an ephemeral container, and may have had other settings.
 	if request.SpecChanged || m.role == roleEphemeral {
-		if err := p.Check(withOnlyEphemeral(request.Pod, m)); err != nil {
+		if err := w.supervisor.Check(withOnlyEphemeral(request.Pod, m)); err != nil {
 			return ConfigError(err)
 		}
 	}
-	launch, err := p.runtime.CreateContainer(ctx, request)
+	if request.Repeat != nil {
+		if err := request.Repeat.recoverEnv(w.runtime.envKeeper, request.Container); err != nil {
+			return err
+		}
+	}
+	launch, err := w.runtime.CreateContainer(ctx, request)
 	if err != nil {
 		return err
 	}
-	p.createdFor.Store(request.Pod)
-	next.ImageID, next.User, next.StopSignal = launch.ImageID, launch.User, launch.StopSignal
+	w.createdFor.Store(request.Pod)
+	s.start = launch.Start
+	next.ImageID = launch.ImageID
+	next.User = launch.User
+	next.StopSignal = launch.StopSignal
 	next.RecursiveReadOnly = launch.RecursiveReadOnly
-	if p.unproven(request.Pod, m, next.ImageID) {
+	if w.supervisor.unproven(request.Pod, m, next.ImageID) {
 		next.Ready = false
 	}
-	s.task, s.commandRuns = launch.Task, launch.CommandRuns
-	s.task.ID, s.task.Stdin, s.task.StdinOnce, s.task.TTY = request.ID, m.Stdin, m.StdinOnce, m.TTY
-	s.task.LogPath, s.task.LogLimits = request.LogPath, p.options.Logs
 
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	next.Since = p.now()
-	p.history(m.Name).Next = next
-	p.lagging, s.savesBefore = true, p.saves
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	next.Since = w.checkpoint.now()
+	w.checkpoint.history(m.Name).Next = next
+	w.dirty = true
+	s.savesBefore = w.saves
 	return nil
 }
 
 func (s *containerStart) launch(ctx context.Context) error {
-	p := s.pod
-	if delay := p.batcher.delay(); delay > 0 && !s.saved() {
+	w := s.worker
+	// The delay lets the pod's other containers share one save.
+	if delay := w.queue.batchDelay(); delay > 0 && !s.saved() {
 		sleep(ctx, delay)
 	}
-	leave, err := p.gates.launch.enter(ctx)
+	release, err := w.supervisor.limiters.launch.acquire(ctx)
 	if err != nil {
 		return err
 	}
-	defer leave()
+	defer release()
 	if err := s.saveIntent(ctx); err != nil {
 		return err
 	}
-	// A stop must learn whether the launch happened, so it does not interrupt one.
-	ctx, cancel := context.WithTimeout(p.life, launchTimeout)
+	// A termination must learn whether the launch happened, so it does not interrupt one.
+	ctx, cancel := context.WithTimeoutCause(w.supervisor.lifetime, launchTimeout, fmt.Errorf("the command did not start within %s", launchTimeout))
 	defer cancel()
-	err = p.keeper.Start(ctx, s.task)
-	if s.commandRuns != nil {
-		err = cmp.Or(err, s.awaitCommand(ctx))
-	}
-	if err != nil {
+	if err := s.start(ctx); err != nil {
 		return &WaitError{Reason: "RunContainerError", Err: err}
 	}
-	p.forgetRun(ctx, s.request.Pod, s.member.Name, s.next.Attempt-2)
-	return nil
-}
-
-// awaitCommand keeps a run from counting as started, and then as Ready, while its launcher may yet fail.
-func (s *containerStart) awaitCommand(ctx context.Context) error {
-	p := s.pod
-	defer func() {
-		p.mu.Lock()
-		defer p.mu.Unlock()
-		s.next.inLauncher = false
-	}()
-	for pause := 2 * time.Millisecond; !s.commandRuns(); pause = min(pause*5/4, 100*time.Millisecond) {
-		if state, err := p.keeper.State(s.task.ID); err != nil || state.Phase != keeper.Running {
-			return err
-		}
-		sleep(ctx, pause)
-		if errors.Is(ctx.Err(), context.DeadlineExceeded) {
-			return errors.Join(fmt.Errorf("the command did not start within %s", launchTimeout), p.keeper.Kill(p.life, s.task.ID))
-		} else if ctx.Err() != nil {
-			return ctx.Err()
-		}
-	}
+	w.forgetRun(ctx, s.request.Pod, s.member.Name, s.next.Attempt-2)
 	return nil
 }
 
 func (s *containerStart) saved() bool {
-	s.pod.mu.Lock()
-	defer s.pod.mu.Unlock()
-	return s.pod.saves > s.savesBefore
+	s.worker.mu.Lock()
+	defer s.worker.mu.Unlock()
+	return s.worker.saves > s.savesBefore
 }
 
-// saveIntent puts the run on disk before it can exist, unless the pod has begun to end.
+// saveIntent puts the run on disk before it can exist, unless the start has been cancelled.
 func (s *containerStart) saveIntent(ctx context.Context) error {
-	p := s.pod
-	p.mu.Lock()
-	defer p.mu.Unlock()
+	w := s.worker
+	w.mu.Lock()
+	defer w.mu.Unlock()
 	if err := ctx.Err(); err != nil {
 		return err
 	}
-	if p.saves == s.savesBefore {
-		p.unsaved = true
-		if err := p.save(); err != nil {
+	if w.saves == s.savesBefore {
+		w.mustSave = true
+		if err := w.save(); err != nil {
 			return err
 		}
 	}
-	s.next.Since, s.next.launchedHere, s.next.inLauncher = p.now(), true, s.commandRuns != nil
-	p.inform(s.member.Name, "Created", "Created container: "+s.member.Name)
+	s.next.Since = w.checkpoint.now()
+	s.next.launchedHere = true
+	w.event(s.member.Name, "Created", "Created container: "+s.member.Name)
 	return nil
 }
 
 // targetPID is Request.Target.
-func (p *pod) targetPID(m Member) (int, error) {
+func (w *podWorker) targetPID(m Member) (int, error) {
 	if m.target == "" {
 		return 0, nil
 	}
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if target := p.current(m.target); target.alive() {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if target := w.checkpoint.current(m.target); target.alive() {
 		return target.PID, nil
 	}
 	return 0, ConfigError(fmt.Errorf("target container %s is not running", m.target))
@@ -187,15 +175,15 @@ func withOnlyEphemeral(pod *v1.Pod, m Member) *v1.Pod {
 }
 
 // forgetRun drops a run that is neither the current nor the previous one.
-func (p *pod) forgetRun(ctx context.Context, pod *v1.Pod, container string, attempt int32) {
+func (w *podWorker) forgetRun(ctx context.Context, pod *v1.Pod, container string, attempt int32) {
 	if attempt < 0 {
 		return
 	}
 	err := errors.Join(
-		crilog.Remove(p.logPath(pod, container, attempt)),
-		p.keeper.Remove(ctx, runID(pod.UID, container, attempt)),
+		crilog.Remove(w.supervisor.logPath(pod, container, attempt)),
+		w.runtime.Forget(ctx, runID(pod.UID, container, attempt)),
 	)
 	if err != nil {
-		p.log.Warn("an old run's files stay until the pod is deleted", "container", container, "error", err)
+		w.log.Warn("an old run's files stay until the pod is deleted", "container", container, "error", err)
 	}
 }

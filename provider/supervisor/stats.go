@@ -13,7 +13,7 @@ import (
 	"github.com/vkubelet/vkubelet/provider/supervisor/hostinfo"
 )
 
-// liveRun is a running container, copied out from under its pod's lock.
+// liveRun is a running container, copied out from under its worker's lock.
 type liveRun struct {
 	Container
 	startedAt time.Time
@@ -22,15 +22,15 @@ type liveRun struct {
 	resources v1.ResourceRequirements
 }
 
-func (p *pod) liveRuns() []liveRun {
-	p.mu.Lock()
-	defer p.mu.Unlock()
+func (w *podWorker) liveRuns() []liveRun {
+	w.mu.Lock()
+	defer w.mu.Unlock()
 	var runs []liveRun
-	for _, m := range Members(p.Pod) {
-		if current := p.current(m.Name); current.alive() {
+	for _, m := range Members(w.checkpoint.Pod) {
+		if current := w.checkpoint.current(m.Name); current.alive() {
 			runs = append(runs, liveRun{
-				Container: p.container(m, current), startedAt: current.StartedAt, age: p.age(current),
-				logPath: p.logPath(p.Pod, m.Name, current.Attempt), resources: current.Resources,
+				Container: w.container(m, current), startedAt: current.StartedAt, age: w.checkpoint.age(current),
+				logPath: w.supervisor.logPath(w.checkpoint.Pod, m.Name, current.Attempt), resources: current.Resources,
 			})
 		}
 	}
@@ -40,20 +40,22 @@ func (p *pod) liveRuns() []liveRun {
 // countCPU takes in the readings of the pod's runs, and returns all that the pod has used.
 // No counter falls: a reading below an earlier one is raised to it, as when a process
 // has ended unreaped, and the pod keeps the time of its ended runs.
-func (p *pod) countCPU(usage map[string]Usage) uint64 {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	total := p.EndedCPU
-	for name, h := range p.Containers {
+func (w *podWorker) countCPU(usage map[string]Usage) uint64 {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	total := w.checkpoint.EndedCPU
+	for name, h := range w.checkpoint.Containers {
 		if !h.Current.alive() {
 			continue
 		}
-		id := runID(p.Pod.UID, name, h.Current.Attempt)
+		id := runID(w.checkpoint.Pod.UID, name, h.Current.Attempt)
 		if used, measured := usage[id]; measured {
 			if used.CPUNanoseconds > h.Current.CPU {
-				h.Current.CPU, p.lagging = used.CPUNanoseconds, true
+				h.Current.CPU = used.CPUNanoseconds
+				w.dirty = true
 				if used.CPUVolatile {
-					p.requestStep() // which saves it, for an agent that follows a crash
+					// The step saves the reading, which an agent that follows a crash could not take again.
+					w.requestStep()
 				}
 			}
 			used.CPUNanoseconds = h.Current.CPU
@@ -66,17 +68,17 @@ func (p *pod) countCPU(usage map[string]Usage) uint64 {
 
 // Stats implements provider.StatsReader.
 func (s *Supervisor) Stats(ctx context.Context) (*stats.Summary, error) {
-	pods := map[*pod][]liveRun{}
+	pods := map[*podWorker][]liveRun{}
 	var containers []Container
-	for _, p := range s.all() {
-		pods[p] = p.liveRuns()
-		for _, r := range pods[p] {
+	for _, w := range s.allWorkers() {
+		pods[w] = w.liveRuns()
+		for _, r := range pods[w] {
 			containers = append(containers, r.Container)
 		}
 	}
 
-	s.meter.Lock()
-	defer s.meter.Unlock()
+	s.cpuMeter.Lock()
+	defer s.cpuMeter.Unlock()
 	usage, err := s.runtime.Usage(ctx, containers)
 	if err != nil {
 		return nil, err
@@ -85,11 +87,11 @@ func (s *Supervisor) Stats(ctx context.Context) (*stats.Summary, error) {
 	if err != nil {
 		return nil, err
 	}
-	s.meter.begin(time.Now())
-	node.CPU = s.meter.cpu("", uptime(), *node.CPU.UsageCoreNanoSeconds)
+	s.cpuMeter.begin(time.Now())
+	node.CPU = s.cpuMeter.cpu("", uptime(), *node.CPU.UsageCoreNanoSeconds)
 	summary := &stats.Summary{Node: node}
-	for p, runs := range pods {
-		cpu := p.countCPU(usage)
+	for w, runs := range pods {
+		cpu := w.countCPU(usage)
 		if pod, running := s.podStats(runs, usage); running {
 			pod.CPU.UsageCoreNanoSeconds = &cpu
 			summary.Pods = append(summary.Pods, pod)
@@ -102,7 +104,7 @@ func (s *Supervisor) podStats(runs []liveRun, usage map[string]Usage) (stats.Pod
 	var pod stats.PodStats
 	var total Usage
 	var nanoCores uint64
-	now := metav1.NewTime(s.meter.now)
+	now := metav1.NewTime(s.cpuMeter.now)
 	for _, r := range runs {
 		used, running := usage[r.ID]
 		if !running {
@@ -111,7 +113,7 @@ func (s *Supervisor) podStats(runs []liveRun, usage map[string]Usage) (stats.Pod
 		container := stats.ContainerStats{
 			Name:      r.Spec.Name,
 			StartTime: metav1.NewTime(r.startedAt),
-			CPU:       s.meter.cpu(r.ID, r.age, used.CPUNanoseconds),
+			CPU:       s.cpuMeter.cpu(r.ID, r.age, used.CPUNanoseconds),
 			Memory:    memoryStats(now, used),
 		}
 		if limit := uint64(r.resources.Limits.Memory().Value()); limit > 0 {
@@ -145,39 +147,44 @@ func memoryStats(now metav1.Time, used Usage) *stats.MemoryStats {
 	}
 }
 
-// shortestWindow keeps two readers in quick succession from turning the clock
+// minRateWindow keeps two readers in quick succession from turning the clock
 // ticks in which CPU time is counted into a wild rate.
-const shortestWindow = time.Second
+const minRateWindow = time.Second
 
-// meter turns CPU counters into rates since the reading before. It measures only
+// cpuMeter turns CPU counters into rates since the reading before. It measures only
 // when asked, so an idle node pays nothing for it.
-type meter struct {
+type cpuMeter struct {
 	sync.Mutex
 	now         time.Time
-	last, taken map[string]reading
+	last, taken map[string]cpuReading
 }
 
-type reading struct {
+type cpuReading struct {
 	// since and base are the start of the window that the next rate covers.
-	since              time.Time
-	base, total, cores uint64
+	since time.Time
+	base  uint64
+	// total is the highest counter so far, and nanoCores the last rate.
+	total, nanoCores uint64
 }
 
 // begin starts a round of readings, and forgets what the last round did not read.
-func (m *meter) begin(now time.Time) {
-	m.now, m.last, m.taken = now, m.taken, map[string]reading{}
+func (m *cpuMeter) begin(now time.Time) {
+	m.now = now
+	m.last = m.taken
+	m.taken = map[string]cpuReading{}
 }
 
-func (m *meter) cpu(id string, age time.Duration, nanoseconds uint64) *stats.CPUStats {
+func (m *cpuMeter) cpu(id string, age time.Duration, nanoseconds uint64) *stats.CPUStats {
 	r, known := m.last[id]
 	if !known {
 		r.since = m.now.Add(-age)
 	}
 	r.total = max(r.total, nanoseconds)
-	if window := m.now.Sub(r.since); !known || window >= shortestWindow {
-		r.cores = uint64(float64(r.total-r.base) / max(window, shortestWindow).Seconds())
-		r.since, r.base = m.now, r.total
+	if window := m.now.Sub(r.since); !known || window >= minRateWindow {
+		r.nanoCores = uint64(float64(r.total-r.base) / max(window, minRateWindow).Seconds())
+		r.since = m.now
+		r.base = r.total
 	}
 	m.taken[id] = r
-	return &stats.CPUStats{Time: metav1.NewTime(m.now), UsageNanoCores: &r.cores, UsageCoreNanoSeconds: &r.total}
+	return &stats.CPUStats{Time: metav1.NewTime(m.now), UsageNanoCores: &r.nanoCores, UsageCoreNanoSeconds: &r.total}
 }

@@ -1,12 +1,9 @@
-// Package supervisor gives pods the kubelet's behaviour on top of a Runtime: init
-// containers and sidecars, restarts, probes, hooks and graceful ends.
-//
-// Its core is plan, a pure function of a record kept on disk. Slow work runs as
-// jobs whose results change the record. The keeper holds the processes.
 package supervisor
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"log/slog"
 	"maps"
 	"slices"
@@ -14,13 +11,13 @@ import (
 	"sync/atomic"
 	"time"
 
+	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/utils/lru"
 
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/supervisor/crilog"
-	"github.com/vkubelet/vkubelet/provider/supervisor/keeper"
 	"github.com/vkubelet/vkubelet/provider/supervisor/proc"
 )
 
@@ -33,167 +30,188 @@ type Options struct {
 	ExternalKeeper bool
 }
 
-// Supervisor is a provider.Provider that also serves logs, streams and stats, and can suspend.
+// Config sets up a Supervisor. Only Name and Runtime are required.
+type Config struct {
+	// Name is the scheme of container IDs, as in name://1f0c.
+	Name    string
+	Runtime Runtime
+	// Options default to the kubelet's: five log files of 10 MiB, and a back-off of up to five minutes.
+	Options Options
+
+	// OnStatus receives each new status of a pod. The calls for one pod come in order
+	// and never overlap. The pod takes no step during a call, so OnStatus must not
+	// call Sync or Stop. It must not modify its arguments.
+	OnStatus func(pod *v1.Pod, status provider.Status)
+	// OnEvent receives the pods' events, as the host's Observer does. It must not block.
+	OnEvent func(provider.Event)
+}
+
+// Supervisor runs pods on a Runtime. It is a provider.Provider that also serves logs,
+// streams and stats, and can suspend its pods.
 type Supervisor struct {
-	runtime  Runtime
-	options  Options
+	config   Config
+	runtime  *fullRuntime
 	observer provider.Observer
 	log      *slog.Logger
-	keeper   *keeper.Client
-	store    store
+	store    checkpointStore
 	stateDir string
 	nodeIPs  []string
 	bootID   string
-	meter    meter
-	// proven holds the templates of which a container has lasted here.
-	proven *lru.Cache
 
-	podCIDRs     func() []string
-	lastPodCIDRs atomic.Pointer[[]string]
-
+	cpuMeter  cpuMeter
 	followers crilog.Followers
-	gates     gates
+	limiters  limiters
+	// provenTemplates holds the templates of which a container has lasted on this node.
+	provenTemplates *lru.Cache
 
 	suspended atomic.Bool
-	// stepped tells Suspend that some pod has moved on.
+	// stepped tells Suspend that some pod has taken a step.
 	stepped chan struct{}
 
-	// life ends when Run does, and with it every job and probe.
-	life context.Context
-	end  context.CancelFunc
+	// started is closed when Run is called. No operation or probe begins before that.
+	started chan struct{}
+	// lifetime ends when Run does, and with it every step, operation and probe.
+	lifetime context.Context
+	cancel   context.CancelFunc
 
-	// podsMu is taken after a pod's lock, never before.
-	podsMu sync.Mutex
-	pods   map[types.UID]*pod
-	// strays have no record; removing have nothing left but runs that the keeper is to forget.
-	strays, removing sets.Set[types.UID]
-	inFlight         sync.WaitGroup
+	// mu guards the fields below. It is taken after a worker's lock, never before.
+	mu      sync.Mutex
+	workers map[types.UID]*podWorker
+	// orphans are pods that have containers or a sandbox, but no checkpoint.
+	orphans sets.Set[types.UID]
+	// removing are pods of which only runs are left that the runtime is to forget.
+	removing   sets.Set[types.UID]
+	goroutines sync.WaitGroup
 }
 
-// Open reads the records of the pods that an earlier agent ran.
-func Open(ctx context.Context, host provider.Host, runtime Runtime, options Options) (*Supervisor, error) {
-	s := &Supervisor{
-		runtime:  runtime,
-		options:  options,
-		observer: host.Observer,
-		log:      host.Log,
-		store:    newStore(host.StateDir),
-		stateDir: host.StateDir,
-		gates:    newGates(),
-		stepped:  make(chan struct{}, 1),
-		nodeIPs:  host.NodeIPs(),
-		pods:     map[types.UID]*pod{},
-		removing: sets.New[types.UID](),
-		proven:   lru.New(provenTemplates),
-		podCIDRs: host.PodCIDRs,
+// Open finds the pods that an earlier Supervisor ran. It starts nothing: Run does.
+//
+// Of the host, it requires only StateDir, where it keeps its checkpoints. NodeIP is the
+// address of pods on the host's network, and defaults to 127.0.0.1. Log and Observer may be nil.
+func Open(ctx context.Context, host provider.Host, config Config) (*Supervisor, error) {
+	if config.Name == "" || config.Runtime == nil || host.StateDir == "" {
+		return nil, errors.New("a supervisor needs a name, a runtime and a state directory")
 	}
-	records, damaged, err := s.store.load(s.log)
+	host.NodeIP = cmp.Or(host.NodeIP, "127.0.0.1")
+	config.Options.Logs = cmp.Or(config.Options.Logs, crilog.Limits{MaxSize: 10 << 20, MaxFiles: 5})
+	config.Options.MaxBackOff = cmp.Or(config.Options.MaxBackOff, 5*time.Minute)
+	bootID, err := proc.BootID()
 	if err != nil {
 		return nil, err
 	}
-	if s.bootID, err = proc.BootID(); err != nil {
+	s := &Supervisor{
+		config:          config,
+		runtime:         withDefaults(config, host),
+		observer:        cmp.Or[provider.Observer](host.Observer, noObserver{}),
+		log:             cmp.Or(host.Log, slog.New(slog.DiscardHandler)),
+		store:           newCheckpointStore(host.StateDir),
+		stateDir:        host.StateDir,
+		nodeIPs:         host.NodeIPs(),
+		bootID:          bootID,
+		limiters:        newLimiters(),
+		provenTemplates: lru.New(maxProvenTemplates),
+		stepped:         make(chan struct{}, 1),
+		started:         make(chan struct{}),
+		workers:         map[types.UID]*podWorker{},
+		removing:        sets.New[types.UID](),
+	}
+	s.lifetime, s.cancel = context.WithCancel(context.WithoutCancel(ctx))
+
+	checkpoints, damaged, err := s.store.load(s.log)
+	if err != nil {
 		return nil, err
 	}
-	if s.keeper, err = keeper.Open(keeper.Config{
-		StateDir: host.StateDir, Log: host.Log, Changed: s.runChanged, External: options.ExternalKeeper,
-	}); err != nil {
+	var restoring sync.WaitGroup
+	for _, checkpoint := range checkpoints {
+		w := s.newWorker(checkpoint)
+		s.workers[w.uid] = w
+		restoring.Go(w.restore)
+	}
+	restoring.Wait()
+	if s.orphans, err = s.findOrphans(); err != nil {
 		return nil, err
 	}
-	s.life, s.end = context.WithCancel(context.WithoutCancel(ctx))
-	for _, r := range records {
-		p := s.newPod(r)
-		if r.Epoch.IsZero() || r.Sandbox.BootID != s.bootID {
-			r.setClock()
-			p.lagging = true
-		}
-		// Each of the pod's syncs tries again, and reports the error.
-		if err := p.observe(); err != nil {
-			p.log.Error("cannot read the state of the pod's containers", "error", err)
-		}
-		p.noticeLostSandbox()
-		if p.Sandbox.OnHost {
-			p.Sandbox.IPs = s.nodeIPs // they may have changed while no agent ran
-		}
-		s.pods[r.Pod.UID] = p
-	}
-	if s.strays, err = s.findStrays(); err != nil {
-		return nil, err
-	}
-	s.strays.Insert(damaged...)
+	s.orphans.Insert(damaged...)
 	return s, nil
 }
 
-func (s *Supervisor) runChanged(id string) {
-	if id == "" {
-		s.observer.NodeChanged()
-		for _, p := range s.all() {
-			p.changes.addAll()
-		}
-		s.wakeAll()
-		return
-	}
-	uid, container, _ := parseRunID(id)
-	if p := s.find(uid); p != nil {
-		p.changes.add(container)
-		p.requestStep()
-	} else {
-		s.observer.PodChanged(uid)
-	}
-}
-
-func (s *Supervisor) wakeAll() {
-	for _, uid := range s.uids() {
-		s.observer.PodChanged(uid)
-	}
-}
-
-// Run keeps a keeper alive until ctx ends.
+// Run supervises the pods until ctx ends or the runtime's Watch fails. Its return stops
+// no container. Call it once.
 func (s *Supervisor) Run(ctx context.Context) error {
-	err := s.keeper.Run(ctx)
-	s.podsMu.Lock()
-	s.end()
-	s.podsMu.Unlock()
-	s.inFlight.Wait()
-	for _, p := range s.all() {
-		p.mu.Lock()
-		p.wakeAt(time.Time{})
-		if err := p.save(); err != nil {
-			p.log.Error("the pod's record is out of date on disk", "error", err)
-		}
-		p.mu.Unlock()
+	close(s.started)
+	for _, w := range s.allWorkers() {
+		w.stepNow()
+	}
+	err := s.runtime.Watch(ctx, s.containerChanged)
+
+	s.mu.Lock()
+	s.cancel()
+	s.mu.Unlock()
+	s.goroutines.Wait()
+	for _, w := range s.allWorkers() {
+		w.close()
 	}
 	return err
 }
 
-// background runs f in a goroutine that Run waits for, unless Run has ended.
-func (s *Supervisor) background(f func()) {
-	s.podsMu.Lock()
-	defer s.podsMu.Unlock()
-	if s.life.Err() == nil {
-		s.inFlight.Go(f)
+func (s *Supervisor) isStarted() bool {
+	select {
+	case <-s.started:
+		return true
+	default:
+		return false
 	}
 }
 
-func (s *Supervisor) find(uid types.UID) *pod {
-	s.podsMu.Lock()
-	defer s.podsMu.Unlock()
-	return s.pods[uid]
+// containerChanged is the callback of Runtime.Watch.
+func (s *Supervisor) containerChanged(id string) {
+	if id == "" {
+		s.observer.NodeChanged()
+		for _, w := range s.allWorkers() {
+			w.changes.addAll()
+			w.requestStep()
+		}
+		return
+	}
+	uid, container, _ := parseRunID(id)
+	if w := s.worker(uid); w != nil {
+		w.changes.add(container)
+		w.requestStep()
+	}
 }
 
-func (s *Supervisor) all() []*pod {
-	s.podsMu.Lock()
-	defer s.podsMu.Unlock()
-	return slices.Collect(maps.Values(s.pods))
+// background calls f in a goroutine that Run waits for, unless Run has ended.
+func (s *Supervisor) background(f func()) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.lifetime.Err() == nil {
+		s.goroutines.Go(f)
+	}
 }
 
-func (s *Supervisor) uids() []types.UID {
-	s.podsMu.Lock()
-	defer s.podsMu.Unlock()
-	return slices.AppendSeq(s.strays.UnsortedList(), maps.Keys(s.pods))
+// worker is nil for a pod that has no checkpoint.
+func (s *Supervisor) worker(uid types.UID) *podWorker {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.workers[uid]
 }
 
-func (s *Supervisor) isStray(uid types.UID) bool {
-	s.podsMu.Lock()
-	defer s.podsMu.Unlock()
-	return s.strays.Has(uid)
+func (s *Supervisor) allWorkers() []*podWorker {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.Collect(maps.Values(s.workers))
 }
+
+func (s *Supervisor) recordEvent(event provider.Event) {
+	s.observer.Event(event)
+	if s.config.OnEvent != nil {
+		s.config.OnEvent(event)
+	}
+}
+
+// noObserver stands in for the agent where there is none.
+type noObserver struct{}
+
+func (noObserver) PodChanged(types.UID) {}
+func (noObserver) NodeChanged()         {}
+func (noObserver) Event(provider.Event) {}

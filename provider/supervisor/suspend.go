@@ -15,23 +15,23 @@ func (s *Supervisor) Suspend(ctx context.Context, by time.Time) error {
 	s.observer.NodeChanged()
 	ordinaryBy := by.Add(-time.Until(by) / 6)
 	// One pod that even SIGKILL cannot end must not take the critical ones' turn.
-	ordinary, cancel := context.WithDeadline(ctx, ordinaryBy.Add(2*shortestGrace))
+	ordinary, cancel := context.WithDeadline(ctx, ordinaryBy.Add(2*minGracePeriod))
 	defer cancel()
 	_ = s.suspend(ordinary, false, ordinaryBy) // the second round waits for these too
 	return s.suspend(ctx, true, by)
 }
 
-func (s *Supervisor) suspend(ctx context.Context, critical bool, by time.Time) error {
-	var chosen []*pod
-	for _, p := range s.all() {
-		p.mu.Lock()
-		if critical || !podspec.IsCritical(p.Pod) {
-			p.suspend(by)
-			chosen = append(chosen, p)
+func (s *Supervisor) suspend(ctx context.Context, includeCritical bool, by time.Time) error {
+	var chosen []*podWorker
+	for _, w := range s.allWorkers() {
+		w.mu.Lock()
+		if includeCritical || !podspec.IsCritical(w.checkpoint.Pod) {
+			w.suspend(by)
+			chosen = append(chosen, w)
 		}
-		p.mu.Unlock()
+		w.mu.Unlock()
 	}
-	for slices.ContainsFunc(chosen, (*pod).busy) {
+	for slices.ContainsFunc(chosen, (*podWorker).busy) {
 		select {
 		case <-s.stepped:
 		case <-ctx.Done():
@@ -41,24 +41,25 @@ func (s *Supervisor) suspend(ctx context.Context, critical bool, by time.Time) e
 	return nil
 }
 
-func (p *pod) suspend(by time.Time) {
-	by = earlier(p.steadyDeadline(by), p.now().Add(gracePeriod(p.Pod)))
+func (w *podWorker) suspend(by time.Time) {
+	by = earlier(w.checkpoint.steadyDeadline(by), w.checkpoint.now().Add(gracePeriod(w.checkpoint.Pod)))
 	switch {
-	case p.ending():
-		beginEnd{by}.apply(p)
-	case p.suspendBy.IsZero():
-		p.suspendBy = by
+	case w.checkpoint.terminating():
+		beginTermination{by}.apply(w)
+	case w.suspendBy.IsZero():
+		w.suspendBy = by
 	}
-	p.observer.PodChanged(p.Pod.UID)
+	w.stepNow()
 }
 
-func (p *pod) busy() bool {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	for j, state := range p.jobs {
-		if state.running && (j.kind == jobStart || j.kind == jobRemove) {
+// busy reports whether anything of the pod still runs, or is being started or removed.
+func (w *podWorker) busy() bool {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	for key, state := range w.operations {
+		if state.running && (key.kind == opStart || key.kind == opRemove) {
 			return true
 		}
 	}
-	return p.anyAlive() || p.ending() && !p.Finished
+	return w.checkpoint.anyAlive() || w.checkpoint.terminating() && !w.checkpoint.Finished
 }

@@ -12,13 +12,13 @@ import (
 	"go.opentelemetry.io/otel/trace"
 )
 
-// startTrace holds the span of a pod's start, and nil outside a traced one. Jobs
-// read it with the pod unlocked.
+// startTrace holds the span of a pod's start, and nil outside a traced one. Operations
+// read it with the worker unlocked.
 type startTrace struct {
 	atomic.Pointer[trace.SpanContext]
 }
 
-// follow keeps the span of a Sync's context, but not the context: jobs outlive the call.
+// follow keeps the span of a Sync's context, but not the context: operations outlive the call.
 func (t *startTrace) follow(ctx context.Context) {
 	if span := trace.SpanContextFromContext(ctx); span.IsSampled() {
 		t.Store(new(span))
@@ -27,36 +27,36 @@ func (t *startTrace) follow(ctx context.Context) {
 	}
 }
 
-// around gives a span to each try of a job that is part of the start.
-func (t *startTrace) around(j job, do work) work {
-	root, name := t.Load(), j.kind.spanName()
+// withSpan gives a span to each try of an operation that is part of the start.
+func (t *startTrace) withSpan(key opKey, do opFunc) opFunc {
+	root, name := t.Load(), key.kind.spanName()
 	if root == nil || name == "" {
 		return do
 	}
 	return func(ctx context.Context) (func(), error) {
 		ctx, span := otel.Tracer("vkubelet").Start(trace.ContextWithSpanContext(ctx, *root), name)
 		defer span.End()
-		if j.container != "" {
-			span.SetAttributes(attribute.String("k8s.container.name", j.container))
+		if key.container != "" {
+			span.SetAttributes(attribute.String("k8s.container.name", key.container))
 		}
-		record, err := do(ctx)
+		commit, err := do(ctx)
 		if err != nil {
 			// Other bytes would cost the whole batch of spans.
 			span.SetStatus(codes.Error, strings.ToValidUTF8(err.Error(), "?"))
 		}
-		return record, err
+		return commit, err
 	}
 }
 
-func (k jobKind) spanName() string {
+func (k opKind) spanName() string {
 	switch k {
-	case jobMount:
+	case opMount:
 		return "volumes"
-	case jobStartSandbox:
+	case opStartSandbox:
 		return "sandbox"
-	case jobStart:
+	case opStart:
 		return "start"
-	case jobPostStart:
+	case opPostStart:
 		return "postStart"
 	default:
 		return ""
@@ -69,13 +69,13 @@ type tracedHandler struct {
 	start *startTrace
 }
 
-func (h tracedHandler) Handle(ctx context.Context, record slog.Record) error {
+func (h tracedHandler) Handle(ctx context.Context, line slog.Record) error {
 	root := h.start.Load()
 	if root == nil {
-		return h.Handler.Handle(ctx, record)
+		return h.Handler.Handle(ctx, line)
 	}
-	ids := []slog.Attr{slog.String("trace_id", root.TraceID().String()), slog.String("span_id", root.SpanID().String())}
-	return h.Handler.WithAttrs(ids).Handle(ctx, record)
+	ids := []slog.Attr{slog.String("trace_id", root.TraceID().String()), slog.String("span_id", root.SpanID().String())} //nolint:sloglint // OpenTelemetry names these keys.
+	return h.Handler.WithAttrs(ids).Handle(ctx, line)
 }
 
 func (h tracedHandler) WithAttrs(attrs []slog.Attr) slog.Handler {

@@ -23,8 +23,8 @@ const (
 
 	// volumeWorkers bounds the content that one pod makes the agent hold at a time.
 	volumeWorkers = 8
-	// mostVolumeErrors keeps a pod's status and events short.
-	mostVolumeErrors = 5
+	// maxVolumeErrors keeps a pod's status and events short.
+	maxVolumeErrors = 5
 )
 
 // volumeState is what this agent has done to a pod's volumes.
@@ -32,8 +32,8 @@ type volumeState struct {
 	// written is nil until it has written them.
 	written *filesVersion
 	tried   filesVersion
-	// paidAt is when the refreshes so far will have been made up for.
-	paidAt time.Time
+	// burstFullAt is when the pod may again have a whole burst of refreshes.
+	burstFullAt time.Time
 }
 
 // filesVersion tells apart the contents that a pod's volumes can have.
@@ -43,42 +43,42 @@ type filesVersion struct {
 	members int
 }
 
-func (p *pod) wantedFiles() filesVersion {
-	return filesVersion{p.inputs.FilesVersion(), memberCount(p.Pod)}
+func (w *podWorker) wantedFiles() filesVersion {
+	return filesVersion{w.inputs.FilesVersion(), memberCount(w.checkpoint.Pod)}
 }
 
 // refreshAt is the earliest that a changed source may have the volumes written again.
-func (p *pod) refreshAt() time.Time {
-	if p.volumes.tried.members != memberCount(p.Pod) {
+func (w *podWorker) refreshAt() time.Time {
+	if w.volumes.tried.members != memberCount(w.checkpoint.Pod) {
 		return time.Time{}
 	}
-	return p.volumes.paidAt.Add(-(refreshBurst - 1) * refreshInterval)
+	return w.volumes.burstFullAt.Add(-(refreshBurst - 1) * refreshInterval)
 }
 
 // retryMountIfChanged cuts a failed mount's back-off short: what it lacked may have come.
-func (p *pod) retryMountIfChanged() {
-	mount := job{kind: jobMount}
-	if state, failed := p.jobs[mount]; failed && p.volumes.tried != p.wantedFiles() {
-		state.retryAt = earlier(state.retryAt, p.refreshAt())
-		p.jobs[mount] = state
+func (w *podWorker) retryMountIfChanged() {
+	mount := opKey{kind: opMount}
+	if state, failed := w.operations[mount]; failed && w.volumes.tried != w.wantedFiles() {
+		state.retryAt = earlier(state.retryAt, w.refreshAt())
+		w.operations[mount] = state
 	}
 }
 
-// chargeRefresh counts a write that a changed source has caused.
-func (v *volumeState) chargeRefresh(now time.Time) {
-	// The retries of a failing mount are not paced, so the debt needs a limit.
-	owed := max(v.paidAt.Sub(now), 0) + refreshInterval
-	v.paidAt = now.Add(min(owed, refreshBurst*refreshInterval))
+// countRefresh counts a write that a changed source has caused.
+func (v *volumeState) countRefresh(now time.Time) {
+	// The retries of a failing mount are not paced, so the wait needs a limit.
+	wait := max(v.burstFullAt.Sub(now), 0) + refreshInterval
+	v.burstFullAt = now.Add(min(wait, refreshBurst*refreshInterval))
 }
 
 // mountVolumes makes or refreshes every volume, side by side so that one whose
 // source is missing does not keep the others stale.
-func (p *pod) mountVolumes() work {
-	pod, in, version := p.Pod, p.inputs, p.wantedFiles()
-	if tried := p.volumes.tried; tried.members == version.members && tried.inputs != version.inputs {
-		p.volumes.chargeRefresh(p.now())
+func (w *podWorker) mountVolumes() opFunc {
+	pod, in, version := w.checkpoint.Pod, w.inputs, w.wantedFiles()
+	if tried := w.volumes.tried; tried.members == version.members && tried.inputs != version.inputs {
+		w.volumes.countRefresh(w.checkpoint.now())
 	}
-	p.volumes.tried = version
+	w.volumes.tried = version
 	return func(ctx context.Context) (func(), error) {
 		var group errgroup.Group
 		group.SetLimit(volumeWorkers)
@@ -87,7 +87,7 @@ func (p *pod) mountVolumes() work {
 		for i := range pod.Spec.Volumes {
 			if spec := &pod.Spec.Volumes[i]; mounted.Has(spec.Name) {
 				group.Go(func() error {
-					if err := p.mountVolume(ctx, pod, spec, in); err != nil {
+					if err := w.supervisor.mountVolume(ctx, pod, spec, in); err != nil {
 						errs[i] = fmt.Errorf("MountVolume.SetUp failed for volume %q : %w", spec.Name, err)
 					}
 					return errs[i]
@@ -96,9 +96,12 @@ func (p *pod) mountVolumes() work {
 		}
 		if group.Wait() != nil {
 			errs = slices.DeleteFunc(errs, func(err error) bool { return err == nil })
-			return nil, errors.Join(errs[:min(len(errs), mostVolumeErrors)]...)
+			return nil, errors.Join(errs[:min(len(errs), maxVolumeErrors)]...)
 		}
-		return func() { p.Sandbox.Mounted, p.volumes.written = true, &version }, nil
+		return func() {
+			w.checkpoint.Sandbox.Mounted = true
+			w.volumes.written = &version
+		}, nil
 	}
 }
 

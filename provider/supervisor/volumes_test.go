@@ -18,24 +18,20 @@ type changingInputs struct {
 
 func (in *changingInputs) FilesVersion() uint64 { return in.version }
 
-type namedRuntime struct{ Runtime }
-
-func (namedRuntime) Name() string { return "test" }
-
 func TestVolumesFollowABurstAtOnceAndAStormSlowly(t *testing.T) {
 	in := &changingInputs{}
-	p := &pod{Supervisor: &Supervisor{runtime: namedRuntime{}}, record: newRecord(&v1.Pod{Spec: v1.PodSpec{Containers: named("main")}}), inputs: in}
-	p.setClock()
+	p := &podWorker{supervisor: &Supervisor{}, checkpoint: newCheckpoint(&v1.Pod{Spec: v1.PodSpec{Containers: named("main")}}), inputs: in}
+	p.checkpoint.setClock()
 	// refreshes reports whether the volumes are written now, a second later than last time.
 	refreshes := func() bool {
-		p.Epoch = p.Epoch.Add(time.Second)
-		for _, a := range plan(p.observed(), p.now()).actions {
-			if a == (runJob{job: job{kind: jobMount}}) {
-				record, err := p.mountVolumes()(t.Context())
+		p.checkpoint.Epoch = p.checkpoint.Epoch.Add(time.Second)
+		for _, a := range plan(p.planInput(), p.checkpoint.now()).actions {
+			if a == (startOp{opKey: opKey{kind: opMount}}) {
+				commit, err := p.mountVolumes()(t.Context())
 				if err != nil {
 					t.Fatal(err)
 				}
-				record()
+				commit()
 				return true
 			}
 		}
@@ -56,12 +52,12 @@ func TestVolumesFollowABurstAtOnceAndAStormSlowly(t *testing.T) {
 		t.Errorf("refreshes (-want +got):\n%s", diff)
 	}
 
-	p.Pod.Spec.EphemeralContainers = []v1.EphemeralContainer{{}}
+	p.checkpoint.Pod.Spec.EphemeralContainers = []v1.EphemeralContainer{{}}
 	if !refreshes() {
 		t.Error("a debug container has to wait for its volumes")
 	}
 	storm(1)
-	p.Epoch = p.Epoch.Add(refreshInterval)
+	p.checkpoint.Epoch = p.checkpoint.Epoch.Add(refreshInterval)
 	if !refreshes() || refreshes() {
 		t.Error("the storm's last change must be written, once")
 	}

@@ -62,14 +62,14 @@ func (t Target) probe(ctx context.Context, spec *v1.Probe) error {
 		err = t.probeWithin(ctx, spec, timeout)
 	}
 	alarm.Stop()
-	if isOurShortage(err) {
+	if isResourceExhausted(err) {
 		return &unknownError{err}
 	}
 	return err
 }
 
-// isOurShortage is true when the agent or the host lacks what it takes to open a connection.
-func isOurShortage(err error) bool {
+// isResourceExhausted is true when the agent or the host lacks what it takes to open a connection.
+func isResourceExhausted(err error) bool {
 	cause, _ := errors.AsType[syscall.Errno](err)
 	return slices.Contains([]syscall.Errno{syscall.EMFILE, syscall.ENFILE, syscall.ENOMEM, syscall.ENOBUFS}, cause)
 }
@@ -142,11 +142,11 @@ func (t Target) probeTCP(ctx context.Context, action *v1.TCPSocketAction) error 
 func (t Target) probeGRPC(ctx context.Context, action *v1.GRPCAction, timeout time.Duration) error {
 	address := net.JoinHostPort(t.IP, strconv.Itoa(int(action.Port)))
 	// gRPC keeps only the text of a failure to connect.
-	var shortage atomic.Pointer[error]
+	var exhausted atomic.Pointer[error]
 	dialer := func(ctx context.Context, address string) (net.Conn, error) {
 		conn, err := dial(ctx, "tcp", address)
-		if isOurShortage(err) {
-			shortage.Store(&err)
+		if isResourceExhausted(err) {
+			exhausted.Store(&err)
 		}
 		return conn, err
 	}
@@ -159,8 +159,8 @@ func (t Target) probeGRPC(ctx context.Context, action *v1.GRPCAction, timeout ti
 	request := &grpc_health_v1.HealthCheckRequest{Service: ptr.Deref(action.Service, "")}
 	reply, err := grpc_health_v1.NewHealthClient(conn).Check(ctx, request)
 	switch {
-	case err != nil && shortage.Load() != nil:
-		return *shortage.Load()
+	case err != nil && exhausted.Load() != nil:
+		return *exhausted.Load()
 	case status.Code(err) == codes.DeadlineExceeded:
 		return fmt.Errorf("timeout: health rpc did not complete within %s", timeout)
 	case err != nil:

@@ -41,9 +41,9 @@ type Watch struct {
 	Target Target
 	// StartedAt has a monotonic reading, so that a step of the wall clock moves no try.
 	StartedAt time.Time
-	// Passing is the verdict so far.
+	// Passing is the result so far.
 	Passing bool
-	// Report is called for each failure, each warning and each new verdict, never concurrently.
+	// Report is called for each failure, each warning and each new result, never concurrently.
 	Report func(Report)
 }
 
@@ -57,7 +57,7 @@ type Report struct {
 	Decided, Passing bool
 }
 
-// Start probes until ctx ends or the verdict is final. Between tries it holds a
+// Start probes until ctx ends or the result is final. Between tries it holds a
 // timer and no goroutine.
 //
 // Failures count from the initial delay on, or from the first period if there is
@@ -144,10 +144,12 @@ func (p *prober) count(err error) Report {
 		return Report{Problem: "errored and resulted in unknown state: " + unknown.Error()}
 	}
 	if err == nil {
-		p.successes, p.failures = p.successes+1, 0
+		p.successes++
+		p.failures = 0
 		report.Decided = !p.Passing && p.successes >= p.spec.SuccessThreshold
 	} else {
-		p.successes, p.failures = 0, p.failures+1
+		p.successes = 0
+		p.failures++
 		report.Problem = "failed: " + err.Error()
 		report.Decided = (p.Passing || p.Kind == Startup) && p.failures >= p.spec.FailureThreshold
 	}

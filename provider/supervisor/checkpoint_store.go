@@ -18,22 +18,22 @@ import (
 )
 
 const (
-	// damagedSuffix is added to the name of a record that is set aside.
+	// damagedSuffix is added to the name of a checkpoint that is set aside.
 	damagedSuffix = ".damaged"
 	// ReasonDamagedRecord is that of the event for any damaged record of a pod, a runtime's own included.
 	ReasonDamagedRecord = "DamagedRecord"
 )
 
-// store is the folder that holds one file for each pod's record.
-type store struct{ records.Folder[record] }
+// checkpointStore is the folder that holds one file for each pod's checkpoint.
+type checkpointStore struct{ records.Folder[podCheckpoint] }
 
-func newStore(stateDir string) store {
-	return store{records.Folder[record](filepath.Join(stateDir, "pods"))}
+func newCheckpointStore(stateDir string) checkpointStore {
+	return checkpointStore{records.Folder[podCheckpoint](filepath.Join(stateDir, "pods"))}
 }
 
-// load reads every record, and sets aside those that are damaged. It also returns the
-// pods that have a damaged record and no other.
-func (s store) load(log *slog.Logger) (loaded []*record, damaged []types.UID, err error) {
+// load reads every checkpoint, and sets aside those that are damaged. It also returns the
+// pods that have a damaged checkpoint and no other.
+func (s checkpointStore) load(log *slog.Logger) (loaded []*podCheckpoint, damaged []types.UID, err error) {
 	paths, err := s.Open()
 	if err != nil {
 		return nil, nil, err
@@ -46,9 +46,9 @@ func (s store) load(log *slog.Logger) (loaded []*record, damaged []types.UID, er
 			continue
 		}
 		if !wasSetAside {
-			r, err := s.readValid(path)
+			c, err := s.readValid(path)
 			if err == nil {
-				loaded = append(loaded, r)
+				loaded = append(loaded, c)
 				continue
 			}
 			log.Error("a pod's record is damaged; it will be rebuilt from the pod and its containers", "path", path, "error", err)
@@ -58,47 +58,53 @@ func (s store) load(log *slog.Logger) (loaded []*record, damaged []types.UID, er
 		}
 		unrecorded.Insert(types.UID(uid))
 	}
-	for _, r := range loaded {
-		unrecorded.Delete(r.Pod.UID)
+	for _, c := range loaded {
+		unrecorded.Delete(c.Pod.UID)
 	}
 	return loaded, unrecorded.UnsortedList(), nil
 }
 
-// setAside returns where the pod's damaged record is, if it has one.
-func (s store) setAside(uid types.UID) (path string, found bool) {
+// damagedPath returns where the pod's damaged checkpoint is, if it has one.
+func (s checkpointStore) damagedPath(uid types.UID) (path string, found bool) {
 	path = s.Path(uid) + damagedSuffix
 	_, err := os.Lstat(path)
 	return path, err == nil
 }
 
-func (s store) remove(uid types.UID) error {
+func (s checkpointStore) remove(uid types.UID) error {
 	return errors.Join(os.RemoveAll(s.Path(uid)+damagedSuffix), s.Remove(uid))
 }
 
-func (s store) readValid(path string) (*record, error) {
-	r, err := s.Read(path)
+func (s checkpointStore) readValid(path string) (*podCheckpoint, error) {
+	c, err := s.Read(path)
 	if err != nil {
 		return nil, err
 	}
-	if r.Pod == nil || filepath.Base(path) != string(r.Pod.UID)+records.Suffix || r.Containers == nil {
+	if c.Pod == nil || filepath.Base(path) != string(c.Pod.UID)+records.Suffix || c.Containers == nil {
 		return nil, errors.New("it does not describe the pod of its name")
 	}
-	for name, h := range r.Containers {
+	for name, h := range c.Containers {
 		if h == nil {
 			return nil, fmt.Errorf("container %q has no history", name)
 		}
 	}
-	return &r, nil
+	return &c, nil
 }
 
-// saveSlim leaves out the pod's status and most of its metadata.
-func (s store) saveSlim(r *record) error {
-	slim := *r
+// save leaves out the parts of the pod's status and metadata that no restart depends on.
+func (s checkpointStore) save(c *podCheckpoint) error {
+	slim := *c
 	slim.Pod = &v1.Pod{
-		ObjectMeta: metav1.ObjectMeta{Namespace: r.Pod.Namespace, Name: r.Pod.Name, UID: r.Pod.UID},
-		Spec:       r.Pod.Spec,
+		ObjectMeta: metav1.ObjectMeta{Namespace: c.Pod.Namespace, Name: c.Pod.Name, UID: c.Pod.UID},
+		Spec:       c.Pod.Spec,
+		Status:     v1.PodStatus{StartTime: c.Pod.Status.StartTime},
 	}
-	if err := s.Save(r.Pod.UID, slim); err != nil {
+	for key, value := range c.Pod.Annotations {
+		if strings.HasPrefix(key, v1.DeprecatedAppArmorBetaContainerAnnotationKeyPrefix) {
+			metav1.SetMetaDataAnnotation(&slim.Pod.ObjectMeta, key, value)
+		}
+	}
+	if err := s.Save(c.Pod.UID, slim); err != nil {
 		return fmt.Errorf("saving the pod's record: %w", err)
 	}
 	return nil

@@ -1,19 +1,13 @@
 package supervisor
 
 import (
-	"context"
 	"errors"
-	"io"
 	"io/fs"
-	"net"
 	"os"
-	"strconv"
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 )
-
-// What runtimes have in common. The supervisor itself calls none of it.
 
 // MakeEmptyDir makes a folder that any user of the pod can write to, and applies fsGroup.
 func MakeEmptyDir(pod *v1.Pod, dir string) error {
@@ -27,7 +21,7 @@ func MakeEmptyDir(pod *v1.Pod, dir string) error {
 	return errors.Join(os.Chown(dir, -1, int(*group)), os.Chmod(dir, 0o777|fs.ModeSetgid))
 }
 
-// ListSandboxes is Runtime.Sandboxes for a folder that has one entry for each pod, named by its UID.
+// ListSandboxes is Sandboxer.Sandboxes for a folder that has one entry for each pod, named by its UID.
 func ListSandboxes(dir string) ([]types.UID, error) {
 	entries, err := os.ReadDir(dir)
 	uids := make([]types.UID, len(entries))
@@ -35,9 +29,4 @@ func ListSandboxes(dir string) ([]types.UID, error) {
 		uids[i] = types.UID(entry.Name())
 	}
 	return uids, err
-}
-
-// DialHost is Runtime.Dial for a pod on the host's network.
-func DialHost(ctx context.Context, port int32) (io.ReadWriteCloser, error) {
-	return new(net.Dialer).DialContext(ctx, "tcp", net.JoinHostPort("localhost", strconv.Itoa(int(port))))
 }

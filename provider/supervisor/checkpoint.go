@@ -15,25 +15,26 @@ import (
 	"github.com/vkubelet/vkubelet/provider"
 )
 
-// record is all that is known of a pod across restarts of the agent. Its JSON
+// podCheckpoint is all that is known of a pod across restarts of the agent. Its JSON
 // form is part of the state directory's format.
-type record struct {
-	// Pod lets the pod be stopped properly after it has left the API server.
-	Pod        *v1.Pod             `json:"pod"`
-	Sandbox    sandbox             `json:"sandbox"`
-	Containers map[string]*history `json:"containers"`
+type podCheckpoint struct {
+	// Pod lets the pod be supervised with no Sync, and stopped after it has left the API server.
+	Pod        *v1.Pod                      `json:"pod"`
+	Sandbox    sandboxCheckpoint            `json:"sandbox"`
+	Containers map[string]*containerHistory `json:"containers"`
 	// Epoch is the zero of the pod's steady clock in the boot that Sandbox names.
 	Epoch time.Time `json:"epoch,omitzero"`
 	// EndedCPU is the CPU time of all the runs that have ended, in nanoseconds.
 	EndedCPU uint64 `json:"endedCPU,omitempty"`
-	// EndBy is when the grace period runs out; zero until the pod begins to end.
-	EndBy time.Time `json:"endBy,omitzero"`
-	// Verdict fails a pod that the node had to end, however its containers exit.
-	Verdict  *verdict `json:"verdict,omitempty"`
-	Finished bool     `json:"finished,omitempty"`
+	// TerminateBy is when the grace period runs out; zero until termination begins.
+	TerminateBy time.Time `json:"endBy,omitzero"`
+	// Failure fails a pod that the node had to end, however its containers exit.
+	Failure  *podFailure `json:"verdict,omitempty"`
+	Finished bool        `json:"finished,omitempty"`
 }
 
-type verdict struct {
+// podFailure is the reason and the message of a failed pod.
+type podFailure struct {
 	Reason  string `json:"reason"`
 	Message string `json:"message"`
 	// OwnLimit says that the pod went past a limit of its own, and the node is not at fault.
@@ -41,11 +42,12 @@ type verdict struct {
 }
 
 // disrupted reports whether the pod was ended for the sake of the node.
-func (v *verdict) disrupted() bool {
-	return v.Reason == provider.ReasonShutdown || v.Reason == provider.ReasonEvicted && !v.OwnLimit
+func (f *podFailure) disrupted() bool {
+	return f.Reason == provider.ReasonShutdown || f.Reason == provider.ReasonEvicted && !f.OwnLimit
 }
 
-type sandbox struct {
+// sandboxCheckpoint says how far the set-up of a pod's volumes and network has come.
+type sandboxCheckpoint struct {
 	// Generation counts the sandboxes that were lost, as to a reboot. Init
 	// containers run again in each.
 	Generation int      `json:"generation,omitempty"`
@@ -56,21 +58,22 @@ type sandbox struct {
 	IPs        []string `json:"ips,omitempty"`
 	// OnHost says that the pod's address is the node's.
 	OnHost bool `json:"onHost,omitempty"`
-	// Outdated says that the node has lost the pod's addresses, so the sandbox is to be replaced.
-	Outdated bool `json:"outdated,omitempty"`
+	// Outdated says that the sandbox is to be replaced, and Problem why. An older agent saved no Problem.
+	Outdated bool   `json:"outdated,omitempty"`
+	Problem  string `json:"problem,omitempty"`
 }
 
-// history is one container's latest runs.
-type history struct {
-	// Next is written before the keeper is asked to launch it, and becomes Current
-	// once the keeper knows of it.
-	Next     *run `json:"next,omitempty"`
-	Current  *run `json:"current,omitempty"`
-	Previous *run `json:"previous,omitempty"`
+// containerHistory is one container's latest runs.
+type containerHistory struct {
+	// Next is saved before the runtime is asked to start it, and becomes Current
+	// once the runtime knows of it.
+	Next     *containerRun `json:"next,omitempty"`
+	Current  *containerRun `json:"current,omitempty"`
+	Previous *containerRun `json:"previous,omitempty"`
 }
 
-// run is one life of a container.
-type run struct {
+// containerRun is one start of a container, up to its exit.
+type containerRun struct {
 	Attempt int32 `json:"attempt"`
 	// ContainerID is empty in a run that goes by its run ID.
 	ContainerID string            `json:"containerID,omitempty"`
@@ -99,35 +102,34 @@ type run struct {
 	StartupPassed bool `json:"startupPassed,omitempty"`
 	Ready         bool `json:"ready,omitempty"`
 	// Fault is set when the container has to be stopped through its own failing.
-	Fault fault `json:"fault,omitempty"`
+	Fault containerFault `json:"fault,omitempty"`
 
-	Stopping *stopping                    `json:"stopping,omitempty"`
+	Stopping *stopProgress                `json:"stopping,omitempty"`
 	Exit     *v1.ContainerStateTerminated `json:"exit,omitempty"`
 	// EndedAt is Exit.FinishedAt on the steady clock.
-	EndedAt          time.Time `json:"endedAt,omitzero"`
-	Removed          bool      `json:"removed,omitempty"`
-	BackOffAnnounced bool      `json:"backOffAnnounced,omitempty"`
-	// Forgiven says that the back-off starts afresh after this run, as after a power cut.
-	Forgiven bool `json:"forgiven,omitempty"`
+	EndedAt         time.Time `json:"endedAt,omitzero"`
+	Removed         bool      `json:"removed,omitempty"`
+	BackOffReported bool      `json:"backOffAnnounced,omitempty"`
+	// ResetBackOff says that the back-off starts afresh after this run, as after a power cut.
+	ResetBackOff bool `json:"forgiven,omitempty"`
 
-	// launchedHere says that this agent asked the keeper for the run.
+	// launchedHere says that this agent asked the runtime to start the run.
 	launchedHere bool
-	// inLauncher says that the run's task is a launcher that has yet to start the command.
-	inLauncher bool
-	// vouched says that this agent has counted the run as proof of its template.
-	vouched bool
+	// templateProven says that this agent has counted the run as proof of its template.
+	templateProven bool
 }
 
-type fault string
+// containerFault names the hook or the probe that failed.
+type containerFault string
 
 const (
-	faultPostStart fault = "postStart"
-	faultStartup   fault = "startup"
-	faultLiveness  fault = "liveness"
+	faultPostStart containerFault = "postStart"
+	faultStartup   containerFault = "startup"
+	faultLiveness  containerFault = "liveness"
 )
 
-// stopping is a run's way from the decision to stop it to its end.
-type stopping struct {
+// stopProgress says how far the stop of a run has come.
+type stopProgress struct {
 	By time.Time `json:"by"`
 	// Restart asks for another run whatever the exit code.
 	Restart     bool      `json:"restart,omitempty"`
@@ -136,25 +138,25 @@ type stopping struct {
 	Killed      bool      `json:"killed,omitempty"`
 }
 
-func (r *record) history(container string) *history {
-	if r.Containers[container] == nil {
-		r.Containers[container] = &history{}
+func (c *podCheckpoint) history(container string) *containerHistory {
+	if c.Containers[container] == nil {
+		c.Containers[container] = &containerHistory{}
 	}
-	return r.Containers[container]
+	return c.Containers[container]
 }
 
 // current is nil for a container that has never run.
-func (r *record) current(container string) *run {
-	if h := r.Containers[container]; h != nil {
+func (c *podCheckpoint) current(container string) *containerRun {
+	if h := c.Containers[container]; h != nil {
 		return h.Current
 	}
 	return nil
 }
 
-func (r *record) ending() bool { return !r.EndBy.IsZero() }
+func (c *podCheckpoint) terminating() bool { return !c.TerminateBy.IsZero() }
 
-func (r *record) anyAlive() bool {
-	for _, h := range r.Containers {
+func (c *podCheckpoint) anyAlive() bool {
+	for _, h := range c.Containers {
 		if h.Current.alive() {
 			return true
 		}
@@ -162,17 +164,17 @@ func (r *record) anyAlive() bool {
 	return false
 }
 
-func (r *run) alive() bool     { return r != nil && r.Exit == nil }
-func (r *run) ended() bool     { return r != nil && r.Exit != nil }
-func (r *run) succeeded() bool { return r.ended() && r.Exit.ExitCode == 0 }
+func (r *containerRun) alive() bool     { return r != nil && r.Exit == nil }
+func (r *containerRun) ended() bool     { return r != nil && r.Exit != nil }
+func (r *containerRun) succeeded() bool { return r.ended() && r.Exit.ExitCode == 0 }
 
 // started is the status field of that name: the run is past its hook and its startup probe.
-func (r *run) started() bool { return r.alive() && r.PostStartDone && r.StartupPassed }
+func (r *containerRun) started() bool { return r.alive() && r.PostStartDone && r.StartupPassed }
 
 // RunPrefix starts the ID of each of a pod's runs. No UID or container name holds an underscore.
 func RunPrefix(pod types.UID) string { return string(pod) + "_" }
 
-// runID names a run to the keeper and the runtime.
+// runID names a run to the runtime.
 func runID(pod types.UID, container string, attempt int32) string {
 	return fmt.Sprintf("%s%s_%d", RunPrefix(pod), container, attempt)
 }
@@ -180,8 +182,8 @@ func runID(pod types.UID, container string, attempt int32) string {
 // newContainerID has the 64 hex digits that other runtimes' IDs have.
 func newContainerID(runID string) string { return fmt.Sprintf("%x", sha256.Sum256([]byte(runID))) }
 
-func (r *record) containerID(container string, of *run) string {
-	return cmp.Or(of.ContainerID, runID(r.Pod.UID, container, of.Attempt))
+func (c *podCheckpoint) containerID(container string, of *containerRun) string {
+	return cmp.Or(of.ContainerID, runID(c.Pod.UID, container, of.Attempt))
 }
 
 func parseRunID(id string) (pod types.UID, container string, attempt int32) {

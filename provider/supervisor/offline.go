@@ -1,0 +1,123 @@
+package supervisor
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+
+	"github.com/vkubelet/vkubelet/provider"
+)
+
+// firstSyncTimeout is how long after Open a restart waits for its pod's first Sync. While
+// the API server is up, that is time enough to learn that the pod was deleted, or to get
+// fresh inputs.
+const firstSyncTimeout = 5 * time.Second
+
+// offlineState is what plan must know of a pod that has had no Sync, and so has no inputs.
+type offlineState struct {
+	// restartFrom is when restarts no longer wait for the first Sync.
+	restartFrom time.Time
+	// keepsEnv says that the runtime is an EnvKeeper.
+	keepsEnv bool
+	// pastDeadline says that activeDeadlineSeconds has run out, or may have.
+	pastDeadline bool
+}
+
+func (w *podWorker) offlineState() *offlineState {
+	pod := w.checkpoint.Pod
+	return &offlineState{
+		restartFrom:  w.inputsDueAt,
+		keepsEnv:     w.runtime.envKeeper != nil,
+		pastDeadline: pod.Spec.ActiveDeadlineSeconds != nil && !time.Now().Before(activeDeadline(pod)),
+	}
+}
+
+// activeDeadline is zero if the pod has none, or if its start time is unknown.
+func activeDeadline(pod *v1.Pod) time.Time {
+	if pod.Spec.ActiveDeadlineSeconds == nil || pod.Status.StartTime == nil {
+		return time.Time{}
+	}
+	return pod.Status.StartTime.Add(seconds(*pod.Spec.ActiveDeadlineSeconds))
+}
+
+// whyInputsNeeded says why the container's next run cannot be a repeat of its last. It is
+// empty if it can, or if the pod has its inputs.
+func (p *planner) whyInputsNeeded(m Member) string {
+	last := p.checkpoint.current(m.Name)
+	switch {
+	case p.offline == nil:
+		return ""
+	case p.offline.pastDeadline:
+		return "the pod may be past its activeDeadlineSeconds"
+	case !p.sandboxReady():
+		return "the pod needs a new sandbox"
+	case last == nil || last.Generation != p.checkpoint.Sandbox.Generation:
+		return "the container has not run in this sandbox"
+	case last.Image != m.Image || resized(m, last, v1.ResourceCPU) || resized(m, last, v1.ResourceMemory):
+		return "the container has changed since its last run"
+	case !p.offline.keepsEnv:
+		return "the runtime keeps no container's environment"
+	}
+	return ""
+}
+
+// mayStart reports whether the container has what it takes from the cluster, or can do without.
+func (p *planner) mayStart(m Member) bool {
+	return p.offline == nil || p.whyInputsNeeded(m) == "" && p.due(p.offline.restartFrom)
+}
+
+// forgetFailedStarts clears the back-off of the starts that failed for want of inputs.
+func (w *podWorker) forgetFailedStarts() {
+	maps.DeleteFunc(w.operations, func(key opKey, state opState) bool { return key.kind == opStart && !state.running })
+}
+
+// Repeat describes a container's last run, for a restart that must do without the pod's inputs.
+type Repeat struct {
+	// ImageID is that of the last run. The new one must use the same image, whatever the pull policy.
+	ImageID string
+	env     provider.Env
+}
+
+// recoverEnv fills in the environment of the container's last run.
+func (r *Repeat) recoverEnv(runtime EnvKeeper, c Container) error {
+	args, environ, err := runtime.LastEnv(c)
+	if err != nil {
+		return ConfigError(fmt.Errorf("%s: the environment of the last run is lost: %w", waitingForInputs, err))
+	}
+	r.env.Command = args
+	for _, entry := range environ {
+		name, value, _ := strings.Cut(entry, "=")
+		r.env.Vars = append(r.env.Vars, provider.EnvVar{Name: name, Value: value})
+	}
+	r.env.VolumeMounts = expandSubPaths(c.Spec.VolumeMounts, r.env.Vars)
+	// It is no longer known which variables came from Secrets, so any of them may have.
+	words := slices.Concat(c.Spec.Command, c.Spec.Args)
+	r.env.SecretCommand = len(words) > 0 && strings.Contains(words[0], "$(")
+	r.env.SecretSubPath = slices.ContainsFunc(c.Spec.VolumeMounts, func(mount v1.VolumeMount) bool { return mount.SubPathExpr != "" })
+	return nil
+}
+
+// waitingForInputs begins the message of a container that cannot start before the first Sync.
+const waitingForInputs = "waiting for the API server"
+
+// Env returns the container's variables and its expanded command. The runtime's own
+// variables come first: the pod can refer to them, and cannot change them.
+func (r Request) Env(ctx context.Context, own ...provider.EnvVar) (provider.Env, error) {
+	if r.Repeat != nil {
+		env := r.Repeat.env
+		env.Vars = slices.Concat(own, slices.DeleteFunc(slices.Clone(env.Vars), func(old provider.EnvVar) bool {
+			return indexOfVar(own, old.Name) >= 0
+		}))
+		return env, nil
+	}
+	env, err := r.Inputs.Env(ctx, r.Spec, provider.EnvFacts{PodIPs: r.PodIPs, Vars: own})
+	if err != nil {
+		return provider.Env{}, ConfigError(err)
+	}
+	return env, nil
+}

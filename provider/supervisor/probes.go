@@ -1,0 +1,128 @@
+package supervisor
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"strings"
+	"time"
+
+	"k8s.io/apimachinery/pkg/util/sets"
+
+	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/supervisor/probe"
+)
+
+// probeTarget is what a container's probes and hooks act on.
+func (w *podWorker) probeTarget(m Member, r *containerRun) probe.Target {
+	container := w.container(m, r)
+	target := probe.Target{
+		Container: m.Container,
+		Exec: func(ctx context.Context, command []string, output io.Writer) error {
+			return w.runtime.Exec(ctx, container, command, provider.Streams{Stdout: output, Stderr: output})
+		},
+	}
+	if len(w.checkpoint.Sandbox.IPs) > 0 {
+		target.IP = w.checkpoint.Sandbox.IPs[0]
+	}
+	return target
+}
+
+// A hook's output may hold secrets, so events say no more than that it failed.
+
+func (w *podWorker) postStart(m Member) opFunc {
+	current := w.checkpoint.current(m.Name)
+	target := w.probeTarget(m, current)
+	return func(ctx context.Context) (func(), error) {
+		err := target.RunHook(ctx, m.postStart())
+		if ctx.Err() != nil {
+			return nil, ctx.Err()
+		}
+		return func() {
+			if err == nil {
+				current.PostStartDone = true
+				return
+			}
+			current.Fault = faultPostStart
+			w.log.Warn("postStart hook failed", "container", m.Name, "error", err)
+			w.warning(m.Name, "FailedPostStartHook", "PostStartHook failed")
+		}, nil
+	}
+}
+
+func (w *podWorker) preStop(m Member) opFunc {
+	current := w.checkpoint.current(m.Name)
+	target := w.probeTarget(m, current)
+	return func(ctx context.Context) (func(), error) {
+		err := target.RunHook(ctx, m.preStop())
+		if ctx.Err() != nil {
+			return nil, ctx.Err()
+		}
+		return func() {
+			current.Stopping.PreStopDone = true
+			if err != nil {
+				w.log.Warn("preStop hook failed", "container", m.Name, "error", err)
+				w.warning(m.Name, "FailedPreStopHook", "PreStopHook failed")
+			}
+		}, nil
+	}
+}
+
+// runProbes makes the wanted probes the only ones that run.
+func (w *podWorker) runProbes(wanted []probeKey) {
+	keep := sets.New(wanted...)
+	for key, stop := range w.probes {
+		if !keep.Has(key) {
+			stop()
+			delete(w.probes, key)
+		}
+	}
+	for _, key := range wanted {
+		if w.probes[key] == nil {
+			w.probes[key] = w.startProbe(key)
+		}
+	}
+}
+
+func (w *podWorker) startProbe(key probeKey) context.CancelFunc {
+	m, _ := findMember(w.checkpoint.Pod, key.container)
+	current := w.checkpoint.current(key.container)
+	ctx, stop := context.WithCancel(w.supervisor.lifetime)
+	probe.Watch{
+		Kind:      key.kind,
+		Target:    w.probeTarget(m, current),
+		StartedAt: time.Now().Add(-w.checkpoint.age(current)),
+		Passing:   key.kind == probe.Liveness || key.kind == probe.Readiness && current.Ready,
+		Report: func(report probe.Report) {
+			w.mu.Lock()
+			defer w.mu.Unlock()
+			if ctx.Err() == nil {
+				w.recordProbe(key, current, report)
+			}
+		},
+	}.Start(ctx)
+	return stop
+}
+
+func (w *podWorker) recordProbe(key probeKey, r *containerRun, report probe.Report) {
+	if report.Problem != "" {
+		w.warning(key.container, "Unhealthy", fmt.Sprintf("%s probe %s", key.kind, strings.TrimSpace(report.Problem)))
+	}
+	if report.Warning != "" {
+		w.warning(key.container, "ProbeWarning", fmt.Sprintf("%s probe warning: %s", key.kind, strings.TrimSpace(report.Warning)))
+	}
+	switch {
+	case !report.Decided:
+		return
+	case key.kind == probe.Readiness:
+		r.Ready = report.Passing
+	case report.Passing:
+		r.StartupPassed = true
+	case key.kind == probe.Startup:
+		r.Fault = faultStartup
+	default:
+		r.Fault = faultLiveness
+	}
+	w.mustSave = true
+	w.requestStep()
+}
