@@ -56,6 +56,9 @@ func execIsServed(s suite) {
 	var stdout, stderr strings.Builder
 	err := executor.Exec(ctx, pod.Ref("main"), []string{"sh", "-c", `read line; echo "$line"; echo "$WORD" >&2; exit 5`},
 		provider.Streams{Stdin: strings.NewReader("input\n"), Stdout: &stdout, Stderr: &stderr})
+	if errors.Is(err, errors.ErrUnsupported) {
+		s.Skip("the provider's runtime has no exec")
+	}
 	if exit, ok := errors.AsType[*provider.ExitError](err); !ok || exit.Code != 5 {
 		s.Errorf("Exec must return the exit code 5 as an *ExitError, got %v", err)
 	}

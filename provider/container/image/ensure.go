@@ -44,9 +44,9 @@ func (s *Store) findOrPull(ctx context.Context, request Request) (*storedImage, 
 	})
 
 	if request.Policy != v1.PullAlways {
-		img, to := s.pinPresent(name, nil)
+		img, to := s.pinPresent(name, nil, request.Authorized)
 		if img == nil && to.Image != "" {
-			img, to = s.pinPresent(name, proofsOf(sources()))
+			img, to = s.pinPresent(name, proofsOf(sources()), false)
 		}
 		if img != nil {
 			trace.SpanFromContext(ctx).SetAttributes(attribute.Bool("vkubelet.image.present", true))
@@ -74,14 +74,14 @@ func (s *Store) findOrPull(ctx context.Context, request Request) (*storedImage, 
 	return img, name.at(to.Digest), nil
 }
 
-// pinPresent pins the named image if it is here and the proofs give the right
-// to it. The target is set whenever it is here.
-func (s *Store) pinPresent(name imageName, proofs []string) (*storedImage, target) {
+// pinPresent pins the named image if it is here, and the caller is authorized or the
+// proofs give the right to it. The target is set whenever it is here.
+func (s *Store) pinPresent(name imageName, proofs []string, authorized bool) (*storedImage, target) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	to := s.catalog.Names[name.String()]
 	img := s.images[to.Image]
-	if img == nil || !s.catalog.allows(to.Image, name.repository(), proofs) {
+	if img == nil || !authorized && !s.catalog.allows(to.Image, name.repository(), proofs) {
 		return nil, to
 	}
 	img.pins++

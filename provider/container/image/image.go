@@ -50,6 +50,8 @@ type Request struct {
 	Policy v1.PullPolicy
 	// Critical lets the pull take the disk below the eviction threshold, as the node needs the pod.
 	Critical bool
+	// Authorized says that the pod has run this very image, and need not prove its right to it again.
+	Authorized bool
 	// Secrets gives the pod's pull secrets. It is called only when they are needed.
 	Secrets func(context.Context) []*v1.Secret
 	Event   func(warning bool, reason, message string)
