@@ -8,6 +8,8 @@ import (
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/validation/field"
+
+	"github.com/vkubelet/vkubelet/provider/cluster/remoteapi"
 )
 
 // The home scheduler takes all remote nodes for one. So what a pod requires of its place
@@ -59,8 +61,8 @@ func (c *checker) checkTerm(term v1.PodAffinityTerm, path *field.Path) {
 }
 
 func (c *checker) checkLabels(selector *metav1.LabelSelector, parent *field.Path) {
-	c.Add(slices.ContainsFunc(selectorKeys(selector), func(key string) bool { return strings.HasPrefix(key, ownPrefix) }),
-		parent.Child("labelSelector"), "labels under "+ownPrefix+" do not cross to the remote cluster")
+	c.Add(slices.ContainsFunc(selectorKeys(selector), func(key string) bool { return strings.HasPrefix(key, remoteapi.KeyPrefix) }),
+		parent.Child("labelSelector"), "labels under "+remoteapi.KeyPrefix+" do not cross to the remote cluster")
 }
 
 func selectorKeys(selector *metav1.LabelSelector) []string {
@@ -75,16 +77,16 @@ func selectorKeys(selector *metav1.LabelSelector) []string {
 }
 
 // remoteAffinity is nil for a pod that requires nothing of the remote scheduler.
-func (o owner) remoteAffinity(home *v1.Pod) *v1.Affinity {
+func remoteAffinity(owner remoteapi.Owner, home *v1.Pod) *v1.Affinity {
 	var near, apart []v1.PodAffinityTerm
 	affinity, antiAffinity := requiredTerms(&home.Spec)
 	for _, term := range affinity {
 		if term.TopologyKey == v1.LabelHostname {
-			near = append(near, o.termForOwnPods(term, home))
+			near = append(near, termForOwnPods(owner, term, home))
 		}
 	}
 	for _, term := range antiAffinity {
-		apart = append(apart, o.termForHomePods(term, home))
+		apart = append(apart, termForHomePods(owner, term, home))
 	}
 	if near == nil && apart == nil {
 		return nil
@@ -97,26 +99,15 @@ func (o owner) remoteAffinity(home *v1.Pod) *v1.Affinity {
 
 // avoidUnlabelledPods extends the new pod's anti-affinity to this node's pods that an earlier
 // release made. They lack the label for their home namespace.
-func (j *job) avoidUnlabelledPods(wanted *v1.Pod) {
-	_, antiAffinity := requiredTerms(&j.home.Spec)
-	if len(antiAffinity) == 0 || !j.hasUnlabelledPods() {
+func (c *cluster) avoidUnlabelledPods(wanted, home *v1.Pod) {
+	_, antiAffinity := requiredTerms(&home.Spec)
+	if len(antiAffinity) == 0 || !slices.ContainsFunc(c.activeRemotePods(), func(pod *v1.Pod) bool { return pod.Labels[remoteapi.NamespaceKey] == "" }) {
 		return
 	}
 	terms := &wanted.Spec.Affinity.PodAntiAffinity.RequiredDuringSchedulingIgnoredDuringExecution
 	for _, term := range antiAffinity {
-		*terms = append(*terms, j.owner.termForOwnPods(term, j.home))
+		*terms = append(*terms, termForOwnPods(c.owner, term, home))
 	}
-}
-
-func (c *cluster) hasUnlabelledPods() bool {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	for _, r := range c.pods {
-		if r.remote != nil && !r.ended() && r.remote.Labels[namespaceKey] == "" {
-			return true
-		}
-	}
-	return false
 }
 
 // namespacesOf returns the home namespaces that a term is about, or nil for all.
@@ -132,25 +123,25 @@ func namespacesOf(term v1.PodAffinityTerm, home *v1.Pod) []string {
 
 // termForOwnPods is the term for the pods of this node. It needs no matchLabelKeys, which
 // the home API server has merged into the selector.
-func (o owner) termForOwnPods(term v1.PodAffinityTerm, home *v1.Pod) v1.PodAffinityTerm {
+func termForOwnPods(owner remoteapi.Owner, term v1.PodAffinityTerm, home *v1.Pod) v1.PodAffinityTerm {
 	remote := v1.PodAffinityTerm{TopologyKey: term.TopologyKey, LabelSelector: term.LabelSelector.DeepCopy()}
 	for _, namespace := range namespacesOf(term, home) {
-		remote.Namespaces = append(remote.Namespaces, o.namespace(namespace))
+		remote.Namespaces = append(remote.Namespaces, owner.Namespace(namespace))
 	}
 	if remote.Namespaces == nil {
 		remote.NamespaceSelector = &metav1.LabelSelector{}
-		require(remote.LabelSelector, clusterKey, o.cluster)
-		require(remote.LabelSelector, nodeKey, labelValue(o.node))
+		require(remote.LabelSelector, remoteapi.ClusterKey, owner.Cluster)
+		require(remote.LabelSelector, remoteapi.NodeKey, owner.Labels()[remoteapi.NodeKey])
 	}
 	return remote
 }
 
 // termForHomePods is the term for the pods of all home nodes that share the remote cluster.
-func (o owner) termForHomePods(term v1.PodAffinityTerm, home *v1.Pod) v1.PodAffinityTerm {
+func termForHomePods(owner remoteapi.Owner, term v1.PodAffinityTerm, home *v1.Pod) v1.PodAffinityTerm {
 	selector := term.LabelSelector.DeepCopy()
-	require(selector, clusterKey, o.cluster)
+	require(selector, remoteapi.ClusterKey, owner.Cluster)
 	if namespaces := namespacesOf(term, home); namespaces != nil {
-		require(selector, namespaceKey, namespaces...)
+		require(selector, remoteapi.NamespaceKey, namespaces...)
 	}
 	return v1.PodAffinityTerm{TopologyKey: term.TopologyKey, LabelSelector: selector, NamespaceSelector: &metav1.LabelSelector{}}
 }

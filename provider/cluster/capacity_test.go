@@ -18,29 +18,29 @@ status:
 }
 
 func TestCapacityIsWhatIsFreePlusOurOwn(t *testing.T) {
-	on := func(node string, ours bool, requests string) *tenant {
+	on := func(node string, ours bool, requests string) *scheduledPod {
 		pod := homePod(t, "{nodeName: "+node+", containers: [{resources: {requests: {"+requests+"}}}]}")
 		if ours {
-			pod.Labels = testOwner().mark()
+			pod.Labels = testOwner().Labels()
 		}
-		return testOwner().trimTenant(pod)
+		return trimScheduledPod(testOwner(), pod)
 	}
 	good, cordoned := testNode(t, "a", "amd64", "True", ""), testNode(t, "b", "amd64", "True", "unschedulable: true")
 	for name, c := range map[string]struct {
-		nodes   []*remoteNode
-		tenants []*tenant
-		want    string
+		nodes []*remoteNode
+		pods  []*scheduledPod
+		want  string
 	}{
 		"others take, and we do not": {
-			[]*remoteNode{good}, []*tenant{on("a", false, "cpu: 500m, example.com/gpu: 1"), on("a", true, "cpu: 1, memory: 1Gi, example.com/gpu: 1")},
+			[]*remoteNode{good}, []*scheduledPod{on("a", false, "cpu: 500m, example.com/gpu: 1"), on("a", true, "cpu: 1, memory: 1Gi, example.com/gpu: 1")},
 			"{cpu: 3500m, memory: 8Gi, pods: 9, example.com/gpu: 1}",
 		},
 		"an overfull node takes nothing from another": {
-			[]*remoteNode{good, testNode(t, "gpu", "amd64", "True", "taints: [{key: example.com/gpu, effect: NoSchedule}]")}, []*tenant{on("a", false, "cpu: 9")},
+			[]*remoteNode{good, testNode(t, "gpu", "amd64", "True", "taints: [{key: example.com/gpu, effect: NoSchedule}]")}, []*scheduledPod{on("a", false, "cpu: 9")},
 			"{cpu: 4, memory: 16Gi, pods: 19, example.com/gpu: 4}",
 		},
 		"our pod on a cordoned node still counts": {
-			[]*remoteNode{cordoned}, []*tenant{on("b", true, "cpu: 1"), on("b", false, "cpu: 1")}, "{cpu: 1, memory: 0, pods: 1}",
+			[]*remoteNode{cordoned}, []*scheduledPod{on("b", true, "cpu: 1"), on("b", false, "cpu: 1")}, "{cpu: 1, memory: 0, pods: 1}",
 		},
 		"no node is usable": {
 			[]*remoteNode{
@@ -50,7 +50,7 @@ func TestCapacityIsWhatIsFreePlusOurOwn(t *testing.T) {
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
-			equal(t, parse[v1.ResourceList](t, c.want), capacityOf(platform{"linux", "amd64"}, c.nodes, c.tenants))
+			equal(t, parse[v1.ResourceList](t, c.want), capacityOf(platform{"linux", "amd64"}, c.nodes, c.pods))
 		})
 	}
 }

@@ -14,7 +14,7 @@ import (
 	"github.com/vkubelet/vkubelet/provider/podspec"
 )
 
-// setHomeEnv makes the variables tell of the home pod and the home API server. The
+// setHomeEnv makes the variables describe the home pod and the home API server. The
 // container must still name its ConfigMaps and Secrets as at home.
 func setHomeEnv(ctx context.Context, container *v1.Container, home *v1.Pod, in provider.Inputs) error {
 	for i, variable := range container.Env {

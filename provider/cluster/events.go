@@ -8,37 +8,36 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/cluster/remoteapi"
 )
 
 // eventFields leaves out the events that the home scheduler and the agent record themselves.
 const eventFields = "reason!=Scheduled,reason!=DeadlineExceeded,reason!=ResizeCompleted"
 
-// seenEvent is what a watch keeps of an event, for the hour that the server does.
-type seenEvent struct {
+// cachedEvent is what a watch keeps of an event, for the hour that the server does.
+type cachedEvent struct {
 	metav1.ObjectMeta
-	// content is nil once it has been handled. cluster.mu guards it.
+	// content is dropped once it has been handled, to save memory. cluster.mu guards it.
 	content *v1.Event
 }
 
-func summarizeEvent(event *v1.Event) *seenEvent {
-	return &seenEvent{ObjectMeta: identityOf(event), content: withoutManagedFields(event)}
+func trimEvent(event *v1.Event) *cachedEvent {
+	return &cachedEvent{ObjectMeta: remoteapi.Identity(event), content: remoteapi.WithoutManagedFields(event)}
 }
 
-// sawEvent passes on a remote event, unless it is history. It needs the lock.
-func (c *cluster) sawEvent(seen *seenEvent, what change) {
-	event := seen.content
-	seen.content = nil
-	if event == nil || what == deleted {
+// observeEventLocked passes on a remote event, unless an earlier watch has done so.
+func (c *cluster) observeEventLocked(cached *cachedEvent, change remoteapi.Change) {
+	event := cached.content
+	cached.content = nil
+	if event == nil || change == remoteapi.Deleted {
 		return
 	}
-	switch r := c.byRemote[event.InvolvedObject.UID]; {
-	case what == listed && !lastOccurred(event).After(c.heardUntil), awaitsHosts(event.Message):
-	case event.InvolvedObject.Kind == "Service":
-		if event.Type == v1.EventTypeWarning {
-			c.sawServiceEvent(event)
-		}
-	case r != nil && r.home.Name != "":
-		c.host.Observer.Event(homeEvent(event, r.home))
+	switch p := c.podsByRemoteUID[event.InvolvedObject.UID]; {
+	case change == remoteapi.Listed && !lastOccurred(event).After(c.eventsSeenUntil), awaitsHosts(event.Message):
+	case event.InvolvedObject.Kind == "Service" && c.conn != nil:
+		c.OnEvent(event)
+	case p != nil && p.home.Name != "":
+		c.host.Observer.Event(homeEvent(event, p.home))
 	}
 }
 
@@ -52,9 +51,9 @@ func lastOccurred(event *v1.Event) time.Time {
 	return event.LastTimestamp.Time
 }
 
-// homeEvent words a remote event in the names that the pod's author knows.
+// homeEvent replaces the remote names in an event with the home ones.
 func homeEvent(event *v1.Event, home *v1.Pod) provider.Event {
-	names := []string{podName(home.Name, home.UID), home.Name}
+	names := []string{remotePodName(home.Name, home.UID), home.Name}
 	if remote := event.InvolvedObject.Namespace; remote != "" {
 		names = append(names, remote, home.Namespace)
 	}

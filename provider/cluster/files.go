@@ -12,17 +12,22 @@ import (
 	"k8s.io/utils/ptr"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/cluster/remoteapi"
 )
 
-// Tokens and the pod's own fields are the home cluster's to tell, so their files
+// Tokens and the pod's own fields must have the home cluster's values, so their files
 // travel in a Secret of the pod's own. The rest of a projected volume comes from
 // the mirrors, where keys can come and go, and resources from the remote kubelet.
 
-func fileKey(volume, file string) string {
-	return hashedName(volume+"-"+file, volume, path.Clean(file))
+func filesName(pod *v1.Pod) string {
+	return remoteapi.HashedName(pod.Name+"-files", "files", string(pod.UID))
 }
 
-// projectionOf spells a downward API volume as a projected one. It is nil for other kinds.
+func fileKey(volume, file string) string {
+	return remoteapi.HashedName(volume+"-"+file, volume, path.Clean(file))
+}
+
+// projectionOf returns a downward API volume as a projected one. It is nil for other kinds.
 func projectionOf(volume *v1.Volume) *v1.ProjectedVolumeSource {
 	if downward := volume.DownwardAPI; downward != nil {
 		return &v1.ProjectedVolumeSource{
@@ -33,8 +38,8 @@ func projectionOf(volume *v1.Volume) *v1.ProjectedVolumeSource {
 	return volume.Projected
 }
 
-// split parts a source into the files that home tells, and what is left of it, if anything.
-func split(volume string, source v1.VolumeProjection, tokenMode *int32) (told []v1.KeyToPath, rest *v1.VolumeProjection) {
+// splitSource returns the files of a source that come from home, and the rest of it, if there is any.
+func splitSource(volume string, source v1.VolumeProjection, tokenMode *int32) (fromHome []v1.KeyToPath, rest *v1.VolumeProjection) {
 	switch {
 	case source.ServiceAccountToken != nil:
 		file := source.ServiceAccountToken.Path
@@ -47,17 +52,17 @@ func split(volume string, source v1.VolumeProjection, tokenMode *int32) (told []
 		if item.FieldRef == nil {
 			resources = append(resources, item)
 		} else {
-			told = append(told, v1.KeyToPath{Key: fileKey(volume, item.Path), Path: item.Path, Mode: item.Mode})
+			fromHome = append(fromHome, v1.KeyToPath{Key: fileKey(volume, item.Path), Path: item.Path, Mode: item.Mode})
 		}
 	}
 	if len(resources) > 0 {
 		rest = &v1.VolumeProjection{DownwardAPI: &v1.DownwardAPIProjection{Items: resources}}
 	}
-	return told, rest
+	return fromHome, rest
 }
 
-// tokenMode stands in for the kubelet's rule, by which a token is the pod's to read whatever
-// its volume's mode. It is nil where that mode applies.
+// tokenMode imitates the kubelet, which lets a pod read its token whatever the volume's
+// mode. It is nil where that mode applies.
 func tokenMode(spec *v1.PodSpec) *int32 {
 	security := ptr.Deref(spec.SecurityContext, v1.PodSecurityContext{})
 	users := sets.New[int64]()
@@ -75,7 +80,7 @@ func tokenMode(spec *v1.PodSpec) *int32 {
 	return nil
 }
 
-// pointAtFiles has the volume take what home tells from the named Secret.
+// pointAtFiles makes the named Secret the source of the volume's tokens and pod fields.
 func pointAtFiles(volume *v1.Volume, secret string, tokenMode *int32) {
 	projection := projectionOf(volume)
 	if projection == nil {
@@ -83,10 +88,10 @@ func pointAtFiles(volume *v1.Volume, secret string, tokenMode *int32) {
 	}
 	remote := &v1.ProjectedVolumeSource{DefaultMode: projection.DefaultMode}
 	for _, source := range projection.Sources {
-		told, rest := split(volume.Name, source, tokenMode)
-		if len(told) > 0 {
+		fromHome, rest := splitSource(volume.Name, source, tokenMode)
+		if len(fromHome) > 0 {
 			remote.Sources = append(remote.Sources, v1.VolumeProjection{
-				Secret: &v1.SecretProjection{LocalObjectReference: v1.LocalObjectReference{Name: secret}, Items: told},
+				Secret: &v1.SecretProjection{LocalObjectReference: v1.LocalObjectReference{Name: secret}, Items: fromHome},
 			})
 		}
 		if rest != nil {
@@ -105,8 +110,8 @@ func homeFiles(ctx context.Context, pod *v1.Pod, in provider.Inputs) (map[string
 			continue
 		}
 		sources := slices.DeleteFunc(slices.Clone(projection.Sources), func(source v1.VolumeProjection) bool {
-			told, _ := split(name, source, nil)
-			return len(told) == 0
+			fromHome, _ := splitSource(name, source, nil)
+			return len(fromHome) == 0
 		})
 		if len(sources) == 0 {
 			continue

@@ -16,23 +16,24 @@ import (
 	"k8s.io/streaming/pkg/httpstream"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/cluster/remoteapi"
 )
 
-// Dial implements provider.Dialer. That the port refuses shows only in the first Read.
-func (c *cluster) Dial(ctx context.Context, pod types.UID, port int32) (io.ReadWriteCloser, error) {
-	seen, s, err := c.reach(pod)
+// Dial implements provider.Dialer. A refused connection shows only in the first Read.
+func (c *cluster) Dial(ctx context.Context, uid types.UID, port int32) (io.ReadWriteCloser, error) {
+	pod, conn, err := c.streamTarget(uid)
 	if err != nil {
 		return nil, err
 	}
-	if seen.remote == nil || seen.ended() {
+	if pod.remote == nil || pod.ended() {
 		return nil, provider.ErrNotRunning
 	}
-	url := c.podRequest(seen.remote, "portforward").URL()
-	overWebSocket, err := portforward.NewSPDYOverWebsocketDialerForStreaming(url, c.client.config)
+	url := c.podRequest(pod.remote, "portforward").URL()
+	overWebSocket, err := portforward.NewSPDYOverWebsocketDialerForStreaming(url, c.client.Config)
 	if err != nil {
 		return nil, err
 	}
-	transport, upgrader, err := spdy.RoundTripperFor(c.client.config)
+	transport, upgrader, err := spdy.RoundTripperFor(c.client.Config)
 	if err != nil {
 		return nil, err
 	}
@@ -40,14 +41,14 @@ func (c *cluster) Dial(ctx context.Context, pod types.UID, port int32) (io.ReadW
 	dialer := portforward.NewFallbackDialerForStreaming(overWebSocket, overSPDY, needsSPDY)
 
 	// The dialers take no context.
-	ctx, cancel := s.bind(ctx, 0)
-	f := &forward{hangUp: cancel}
+	ctx, cancel := remoteapi.Bind(ctx, conn.ctx, 0)
+	f := &forwardedPort{cancel: cancel}
 	dialled := make(chan error, 1)
 	go func() {
-		conn, _, err := dialer.Dial(portforward.PortForwardProtocolV1Name)
+		upgraded, _, err := dialer.Dial(portforward.PortForwardProtocolV1Name)
 		if err == nil {
-			context.AfterFunc(ctx, func() { _ = conn.Close() })
-			err = f.open(conn, port)
+			context.AfterFunc(ctx, func() { _ = upgraded.Close() })
+			err = f.open(upgraded, port)
 		}
 		dialled <- err
 	}()
@@ -63,15 +64,15 @@ func (c *cluster) Dial(ctx context.Context, pod types.UID, port int32) (io.ReadW
 	return f, nil
 }
 
-// forward is one connection to a port of a remote pod.
-type forward struct {
+// forwardedPort is one connection to a port of a remote pod.
+type forwardedPort struct {
 	data httpstream.Stream
-	// outcome waits for the remote kubelet's verdict on the connection.
-	outcome func() error
-	hangUp  func()
+	// result waits for the error stream to end, and returns io.EOF if it was empty.
+	result func() error
+	cancel func()
 }
 
-func (f *forward) open(conn httpstream.Connection, port int32) error {
+func (f *forwardedPort) open(conn httpstream.Connection, port int32) error {
 	create := func(streamType string) (httpstream.Stream, error) {
 		headers := http.Header{}
 		headers.Set(v1.StreamType, streamType)
@@ -79,39 +80,39 @@ func (f *forward) open(conn httpstream.Connection, port int32) error {
 		headers.Set(v1.PortForwardRequestIDHeader, "0")
 		return conn.CreateStream(headers)
 	}
-	verdict, err := create(v1.StreamTypeError)
+	errorStream, err := create(v1.StreamTypeError)
 	if err != nil {
 		return err
 	}
-	_ = verdict.Close() // only the other side writes to it
+	_ = errorStream.Close() // only the other side writes to it
 	if f.data, err = create(v1.StreamTypeData); err != nil {
 		return err
 	}
-	f.outcome = sync.OnceValue(func() error {
-		if message, _ := io.ReadAll(verdict); len(message) > 0 {
+	f.result = sync.OnceValue(func() error {
+		if message, _ := io.ReadAll(errorStream); len(message) > 0 {
 			return errors.New(string(message))
 		}
 		return io.EOF
 	})
 	// An unread message would hold up the data.
-	go func() { _ = f.outcome() }()
+	go func() { _ = f.result() }()
 	return nil
 }
 
-func (f *forward) Read(p []byte) (int, error) {
+func (f *forwardedPort) Read(p []byte) (int, error) {
 	n, err := f.data.Read(p)
 	if errors.Is(err, io.EOF) {
-		err = f.outcome()
+		err = f.result()
 	}
 	return n, err
 }
 
-func (f *forward) Write(p []byte) (int, error) { return f.data.Write(p) }
+func (f *forwardedPort) Write(p []byte) (int, error) { return f.data.Write(p) }
 
 // CloseWrite tells the pod that no more is coming.
-func (f *forward) CloseWrite() error { return f.data.Close() }
+func (f *forwardedPort) CloseWrite() error { return f.data.Close() }
 
-func (f *forward) Close() error {
-	f.hangUp()
+func (f *forwardedPort) Close() error {
+	f.cancel()
 	return nil
 }

@@ -9,6 +9,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/util/validation"
 
+	"github.com/vkubelet/vkubelet/provider/cluster/remoteapi"
 	"github.com/vkubelet/vkubelet/provider/podspec"
 )
 
@@ -30,7 +31,7 @@ const (
 	hostsKey, barrierKey = "hosts", "barrier"
 
 	// hostsAddressesKey annotates the remote pod with the addresses that its file was given.
-	hostsAddressesKey = ownPrefix + "hosts-addresses"
+	hostsAddressesKey = remoteapi.KeyPrefix + "hosts-addresses"
 
 	reasonAddressChanged = "RemoteAddressChanged"
 )
@@ -72,7 +73,7 @@ func hostsData(home *v1.Pod, clusterDomain string, addresses []string) map[strin
 	short := podspec.Hostname(home)
 	full := strings.TrimSuffix(fmt.Sprintf("%s.%s.%s.svc.%s", short, home.Spec.Subdomain, home.Namespace, clusterDomain), ".")
 	// The last is the hostname where the remote cluster cannot give it dots.
-	names := slices.Compact([]string{full, short, dnsLabel(short, validation.DNS1123LabelMaxLength)})
+	names := slices.Compact([]string{full, short, remoteapi.DNSLabel(short, validation.DNS1123LabelMaxLength)})
 	file := []byte("# Kubernetes-managed hosts file.\n127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n" +
 		"fe00::0\tip6-localnet\nfe00::0\tip6-mcastprefix\nfe00::1\tip6-allnodes\nfe00::2\tip6-allrouters\n")
 	for _, address := range addresses {
@@ -103,13 +104,17 @@ func hostsDue(remote *v1.Pod) bool {
 	return hasHosts(remote) && len(remote.Status.PodIPs) > 0 && !slices.Equal(hostsAddresses(remote), addressesOf(remote))
 }
 
-// settleHosts puts the pod's first address on record, whereupon the file is written. A container
+// syncHosts records the pod's first address, which causes the file to be written. A container
 // keeps the file that it started with, so a pod whose address has changed since is ended.
-func (j *job) settleHosts(ctx context.Context) error {
-	if hostsOutdated(j.remote) {
-		return j.deletePod(ctx, j.remote, nil)
+func (s *podSync) syncHosts(ctx context.Context) error {
+	switch remote := s.pod.remote; {
+	case !hostsDue(remote):
+		return nil
+	case hostsOutdated(remote):
+		return s.cluster.deletePod(ctx, remote, nil)
+	default:
+		return s.annotate(ctx, hostsAddressesKey, strings.Join(addressesOf(remote), " "))
 	}
-	return j.annotate(ctx, hostsAddressesKey, strings.Join(addressesOf(j.remote), " "))
 }
 
 // awaitsHosts reports whether a kubelet's message is about the barrier, which is no fault.

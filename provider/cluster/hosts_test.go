@@ -6,6 +6,8 @@ import (
 	"testing"
 
 	v1 "k8s.io/api/core/v1"
+
+	"github.com/vkubelet/vkubelet/provider"
 )
 
 func TestHostsGoesToTheContainersThatHaveAFullNameAndNoFile(t *testing.T) {
@@ -66,7 +68,7 @@ func TestAPodEndedForItsNewAddressSaysSo(t *testing.T) {
 	equal(t, false, hostsDue(remote))
 	remote.Status.PodIPs[0].IP = "10.0.0.2"
 	equal(t, true, hostsDue(remote))
-	status := (&sighting{remote: remote, gone: true}).status(home, false, nil)
+	status := (&podLifecycle{state: podGone, home: home, remote: remote}).status(provider.Problem{})
 	equal(t, "Failed/RemoteAddressChanged", describe(status))
 	equal(t, true, status.Disrupted)
 }

@@ -6,45 +6,87 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"net/http"
 	"slices"
 	"sync"
 
 	v1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/rest"
+
+	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/cluster/remoteapi"
 )
 
-// objectKey names a ConfigMap or a Secret of the remote cluster.
-type objectKey struct {
-	kind            kind
+type mirrorKind string
+
+const (
+	configMapKind mirrorKind = "configmap"
+	secretKind    mirrorKind = "secret"
+)
+
+func (k mirrorKind) resource() string { return string(k) + "s" }
+
+// mirrorName is never the home name, which the remote control plane may use too.
+func mirrorName(name string) string { return remoteapi.HashedName(name, "mirror", name) }
+
+// mirrorKey names a ConfigMap or a Secret of the remote cluster.
+type mirrorKey struct {
+	kind            mirrorKind
 	namespace, name string
 }
 
-func (k objectKey) path() string { return k.namespace + "/" + k.name }
+func (k mirrorKey) path() string { return k.namespace + "/" + k.name }
 
-// mirror is a ConfigMap or a Secret, whichever its key says.
-type mirror struct {
+type mirrorVersion struct {
+	key             mirrorKey
+	resourceVersion string
+}
+
+// mirrorObject is a ConfigMap or a Secret, whichever its key says.
+type mirrorObject struct {
 	metav1.ObjectMeta
 	text       map[string]string
 	binary     map[string][]byte
 	secretType v1.SecretType
 }
 
-func fromConfigMap(c *v1.ConfigMap) *mirror {
-	return &mirror{ObjectMeta: c.ObjectMeta, text: c.Data, binary: c.BinaryData}
+// mirrorSummary is what a watch keeps of a mirrorObject.
+type mirrorSummary struct {
+	metav1.ObjectMeta
+	digest string
 }
 
-func fromSecret(s *v1.Secret) *mirror {
-	return &mirror{ObjectMeta: s.ObjectMeta, binary: s.Data, secretType: s.Type}
+func asMirror(object runtime.Object) *mirrorObject {
+	if configMap, ok := object.(*v1.ConfigMap); ok {
+		return &mirrorObject{ObjectMeta: configMap.ObjectMeta, text: configMap.Data, binary: configMap.BinaryData}
+	}
+	secret := object.(*v1.Secret)
+	return &mirrorObject{ObjectMeta: secret.ObjectMeta, binary: secret.Data, secretType: secret.Type}
 }
 
-func (m *mirror) digest() string {
+func (m *mirrorObject) as(kind mirrorKind) runtime.Object {
+	if kind == configMapKind {
+		return &v1.ConfigMap{ObjectMeta: m.ObjectMeta, Data: m.text, BinaryData: m.binary}
+	}
+	return &v1.Secret{ObjectMeta: m.ObjectMeta, Data: m.binary, Type: m.secretType}
+}
+
+func (m *mirrorObject) digest() string {
 	data, _ := json.Marshal(struct { // strings and bytes always encode
 		Text   map[string]string `json:",omitempty"`
 		Binary map[string][]byte `json:",omitempty"`
 	}{m.text, m.binary})
-	return hash(string(m.secretType), string(data))
+	return remoteapi.Hash(string(m.secretType), string(data))
+}
+
+func (m *mirrorObject) summary() *mirrorSummary {
+	summary := &mirrorSummary{ObjectMeta: remoteapi.Identity(m), digest: m.digest()}
+	summary.Labels = m.Labels
+	return summary
 }
 
 // mirroredType keeps only the types that a kubelet tells apart. Others would have
@@ -56,217 +98,229 @@ func mirroredType(home v1.SecretType) v1.SecretType {
 	return v1.SecretTypeOpaque
 }
 
-// mirrorAll makes the pod's remote ConfigMaps and Secrets what they are at home. A
-// fault with one holds up no other.
-func (j *job) mirrorAll(ctx context.Context) error {
-	type source struct {
-		kind kind
-		name string
-	}
-	var sources []source
-	required := map[source]bool{}
-	for _, ref := range referencesOf(&j.home.Spec) {
-		s := source{ref.kind, *ref.name}
-		if _, listed := required[s]; !listed {
-			sources = append(sources, s)
+// readHomeObject returns nil if the home cluster has no such object.
+func readHomeObject(ctx context.Context, in provider.Inputs, kind mirrorKind, name string) (*mirrorObject, error) {
+	if kind == configMapKind {
+		configMap, err := in.ConfigMap(ctx, name)
+		if err != nil || configMap == nil {
+			return nil, err
 		}
-		required[s] = required[s] || !ref.optional
+		return asMirror(configMap), nil
 	}
-	versions, errs := make([]string, len(sources)+1), make([]error, len(sources)+1)
-	var running sync.WaitGroup
-	for i, s := range sources {
-		running.Go(func() { versions[i], errs[i] = j.mirrorSource(ctx, s.kind, s.name, required[s]) })
+	secret, err := in.Secret(ctx, name)
+	if err != nil || secret == nil {
+		return nil, err
 	}
-	versions[len(sources)], errs[len(sources)] = j.mirrorFiles(ctx)
-	running.Wait()
+	return &mirrorObject{binary: secret.Data, secretType: mirroredType(secret.Type)}, nil
+}
 
-	// Resource versions, as a digest of the data would let whoever reads the pod guess at a Secret.
-	mounted := []string{versions[len(sources)]}
-	for _, ref := range volumeReferencesOf(&j.home.Spec) {
-		mounted = append(mounted, versions[slices.Index(sources, source{ref.kind, *ref.name})])
+// syncMirrors makes the pod's remote ConfigMaps and Secrets what they are at home. One that fails holds up no other.
+func (s *podSync) syncMirrors(ctx context.Context) error {
+	refs := referencesOf(&s.pod.home.Spec).distinct()
+	versions, errs := make([]string, len(refs)), make([]error, len(refs))
+	var running sync.WaitGroup
+	for i, ref := range refs {
+		running.Go(func() { versions[i], errs[i] = s.syncReference(ctx, ref) })
 	}
-	err := errors.Join(errs...)
-	j.stale, j.volumesVersion = err != nil, ""
-	if len(mounted) > 1 || mounted[0] != "" {
-		j.volumesVersion = hash(mounted...)
+	filesVersion, err := s.syncFiles(ctx)
+	running.Wait()
+	err = errors.Join(append(errs, err)...)
+	s.mirrorsStale = err != nil
+
+	// These are resource versions, because a digest of the data would let whoever reads the pod guess at a Secret.
+	mounted := []string{filesVersion}
+	for _, ref := range volumeReferencesOf(&s.pod.home.Spec) {
+		mounted = append(mounted, versions[slices.IndexFunc(refs, ref.sameObject)])
+	}
+	s.tracked.volumesVersion = ""
+	if len(mounted) > 1 || filesVersion != "" {
+		s.tracked.volumesVersion = remoteapi.Hash(mounted...)
 	}
 	return err
 }
 
-// mirrorSource returns the mirror's resource version, as put does.
-func (j *job) mirrorSource(ctx context.Context, k kind, name string, required bool) (string, error) {
-	wanted, err := j.readSource(ctx, k, name)
+// syncReference mirrors one home object, and returns the mirror's resource version.
+func (s *podSync) syncReference(ctx context.Context, ref reference) (string, error) {
+	name := *ref.name
+	wanted, err := readHomeObject(ctx, s.inputs, ref.kind, name)
 	if err != nil {
-		return "", inputError{err}
+		return "", homeError{err}
 	}
-	meta := j.owner.meta(j.home.Namespace, name, mirrorName(name))
+	meta := s.cluster.owner.ObjectMeta(s.pod.home.Namespace, name, mirrorName(name))
 	if wanted != nil {
 		wanted.ObjectMeta = meta
 	}
-	version, err := j.put(ctx, objectKey{k, meta.Namespace, meta.Name}, wanted)
+	version, err := s.applyMirror(ctx, mirrorKey{ref.kind, meta.Namespace, meta.Name}, wanted)
 	if err != nil {
-		return "", fmt.Errorf("cannot mirror %s %q: %w", k, name, err)
+		return "", fmt.Errorf("cannot mirror %s %q: %w", ref.kind, name, err)
 	}
-	// Once the pod exists, the remote kubelet does what any would about a missing source.
-	if wanted == nil && required && j.remote == nil {
-		return "", inputError{fmt.Errorf("%s %q not found", k, name)}
+	// Once the pod exists, the remote kubelet deals with a missing object as any kubelet would.
+	if wanted == nil && !ref.optional && s.pod.remote == nil {
+		return "", homeError{fmt.Errorf("%s %q not found", ref.kind, name)}
 	}
 	return version, nil
 }
 
-func (j *job) readSource(ctx context.Context, k kind, name string) (*mirror, error) {
-	if k == configMapKind {
-		configMap, err := j.inputs.ConfigMap(ctx, name)
-		if err != nil || configMap == nil {
-			return nil, err
-		}
-		return fromConfigMap(configMap), nil
-	}
-	secret, err := j.inputs.Secret(ctx, name)
-	if err != nil || secret == nil {
-		return nil, err
-	}
-	return &mirror{binary: secret.Data, secretType: mirroredType(secret.Type)}, nil
-}
-
-func (j *job) mirrorFiles(ctx context.Context) (string, error) {
-	data, err := homeFiles(ctx, j.home, j.inputs)
+// syncFiles writes the pod's own Secret, if it needs one, and returns its resource version.
+func (s *podSync) syncFiles(ctx context.Context) (string, error) {
+	c, home, remote := s.cluster, s.pod.home, s.pod.remote
+	data, err := homeFiles(ctx, home, s.inputs)
 	switch {
 	case err != nil:
-		return "", inputError{err}
-	case j.remote == nil && needsHosts(j.home, j.nodeSelector()):
-		maps.Copy(data, hostsData(j.home, j.options.ClusterDomain, nil))
-	case j.remote != nil && hasHosts(j.remote):
-		maps.Copy(data, hostsData(j.home, j.options.ClusterDomain, hostsAddresses(j.remote)))
+		return "", homeError{err}
+	case remote == nil && needsHosts(home, c.nodeSelector()):
+		maps.Copy(data, hostsData(home, c.options.ClusterDomain, nil))
+	case remote != nil && hasHosts(remote):
+		maps.Copy(data, hostsData(home, c.options.ClusterDomain, hostsAddresses(remote)))
 	case len(data) == 0:
 		return "", nil
 	}
-	wanted := &mirror{ObjectMeta: j.owner.meta(j.home.Namespace, j.home.Name, filesName(j.home)), binary: data, secretType: v1.SecretTypeOpaque}
-	wanted.Labels[uidKey] = string(j.home.UID)
-	key := objectKey{secretKind, wanted.Namespace, wanted.Name}
-	j.mu.Lock()
-	j.live.uses.Insert(key)
-	j.mu.Unlock()
-	version, err := j.put(ctx, key, wanted)
+	wanted := &mirrorObject{ObjectMeta: c.owner.ObjectMeta(home.Namespace, home.Name, filesName(home)), binary: data, secretType: v1.SecretTypeOpaque}
+	wanted.Labels[uidKey] = string(home.UID)
+	key := mirrorKey{secretKind, wanted.Namespace, wanted.Name}
+	c.mu.Lock()
+	s.tracked.mirrors.Insert(key)
+	c.mu.Unlock()
+	version, err := s.applyMirror(ctx, key, wanted)
 	if err != nil {
 		return "", fmt.Errorf("cannot mirror the pod's tokens and downward API files: %w", err)
 	}
 	return version, nil
 }
 
-// put makes the remote object as wanted and returns its resource version, or with nil deletes it.
-func (j *job) put(ctx context.Context, key objectKey, wanted *mirror) (string, error) {
-	space := j.spaceOf(j.s, key.namespace)
-	if space == nil {
-		return "", errNotYet
+// applyMirror makes the remote object as wanted and returns its resource version, or with nil deletes it.
+func (s *podSync) applyMirror(ctx context.Context, key mirrorKey, wanted *mirrorObject) (string, error) {
+	c := s.cluster
+	caches := c.cachedMirrors(s.conn, key.namespace)
+	if caches == nil {
+		return "", provider.ErrAgain
 	}
-	if version, shown := j.watchShows(space, key, wanted); shown && j.remote != nil {
+	if version, current := s.cacheIsCurrent(caches, key, wanted); current && s.pod.remote != nil {
 		return version, nil
 	}
-	defer j.lock(key)()
+	defer c.lockMirror(key)()
 	// Another pod that uses the object may have written it meanwhile.
-	if version, shown := j.watchShows(space, key, wanted); shown {
+	if version, current := s.cacheIsCurrent(caches, key, wanted); current {
 		return version, nil
 	}
-	found, err := j.getMirror(ctx, key)
+	found, err := c.getMirror(ctx, key)
 	switch {
-	case err != nil:
+	case err != nil, found == nil && wanted == nil:
 		return "", err
-	case found == nil && wanted == nil:
-		return "", nil
 	case found == nil:
-	case !j.owner.owns(found):
-		return "", notOurs(key.kind, key.path())
+	case !c.owner.Owns(found):
+		return "", remoteapi.NotOwned(string(key.kind), key.path())
 	case wanted == nil:
-		return "", j.deleteMirror(ctx, key, found)
+		return "", c.deleteMirror(ctx, key, found)
 	case found.digest() == wanted.digest():
 		return found.ResourceVersion, nil
 	case found.secretType == wanted.secretType:
 		wanted.ObjectMeta = found.ObjectMeta
-		j.replaced.Set(mirrorVersion{key, found.ResourceVersion}, nil, tombstoneLife)
+		c.replacedVersions.Set(mirrorVersion{key, found.ResourceVersion}, nil, tombstoneTTL)
 	default: // a Secret's type cannot change
-		if err := j.deleteMirror(ctx, key, found); err != nil {
+		if err := c.deleteMirror(ctx, key, found); err != nil {
 			return "", err
 		}
 	}
-	version, err := j.writeMirror(ctx, key.kind, wanted)
-	if apierrors.IsConflict(err) {
-		return "", errNotYet
+	return c.writeMirror(ctx, key, wanted)
+}
+
+// cacheIsCurrent reports whether the watch has the object as wanted, and its resource version. If the watch
+// is behind, its next event queues the pod again. That is too late only for a pod that is about to be
+// created, which therefore trusts no version that we have replaced, and no absence.
+func (s *podSync) cacheIsCurrent(caches mirrorCaches, key mirrorKey, wanted *mirrorObject) (string, bool) {
+	cached, created := caches[key.kind].Get(key.namespace, key.name), s.pod.remote != nil
+	if cached == nil || wanted == nil {
+		return "", cached == nil && wanted == nil && created
 	}
-	return version, err
+	_, replaced := s.cluster.replacedVersions.Get(mirrorVersion{key, cached.ResourceVersion})
+	return cached.ResourceVersion, cached.digest == wanted.digest() && (created || !replaced)
 }
 
-// mirrorVersion is one state of a remote object.
-type mirrorVersion struct {
-	key     objectKey
-	version string
-}
-
-// watchShows reports whether the watch has the object as wanted, and its resource version. If the watch
-// is behind, its next event brings the pod back here. That is too late only for a new pod, which
-// therefore trusts no version that we have replaced, and no absence.
-func (j *job) watchShows(space mirrorStores, key objectKey, wanted *mirror) (string, bool) {
-	seen := space.seen(key)
-	if seen == nil || wanted == nil {
-		return "", seen == nil && wanted == nil && j.remote != nil
-	}
-	_, replaced := j.replaced.Get(mirrorVersion{key, seen.ResourceVersion})
-	return seen.ResourceVersion, seen.digest == wanted.digest() && (j.remote != nil || !replaced)
-}
-
-// release deletes a remote object that no pod uses.
-func (c *cluster) release(ctx context.Context, s *session, key objectKey) error {
-	// A pod names its objects before it takes this lock, so it is either counted here or writes them anew.
-	defer c.lock(key)()
+func (c *cluster) deleteMirrorIfUnused(ctx context.Context, conn *connection, key mirrorKey) error {
+	// A pod lists its mirrors before it takes this lock, so it is either counted here or writes them again.
+	defer c.lockMirror(key)()
 	c.mu.Lock()
-	keep := s.spaces[key.namespace] == nil || len(c.usersOf(key)) > 0 // a namespace that is going takes all with it
+	keep := conn.namespaces[key.namespace] == nil || len(c.podsUsingLocked(key)) > 0 // a terminating namespace deletes its own objects
 	c.mu.Unlock()
 	if keep {
 		return nil
 	}
 	found, err := c.getMirror(ctx, key)
-	if err != nil || found == nil || !c.owner.owns(found) {
+	if err != nil || found == nil || !c.owner.Owns(found) {
 		return err
 	}
 	if err = c.deleteMirror(ctx, key, found); err == nil {
-		c.deleted.Set(found.UID, nil, tombstoneLife)
+		c.deletedUIDs.Set(found.UID, nil, tombstoneTTL)
 	}
 	return err
 }
 
-// usersOf needs the lock.
-func (c *cluster) usersOf(key objectKey) (users []*record) {
-	for _, r := range c.pods {
-		if !r.leaving && r.uses.Has(key) {
-			users = append(users, r)
+func (c *cluster) podsUsingLocked(key mirrorKey) (users []*trackedPod) {
+	for _, p := range c.pods {
+		if p.state != podRemoving && p.mirrors.Has(key) {
+			users = append(users, p)
 		}
 	}
 	return users
 }
 
-// sawMirror has a changed object's users look at it, and needs the lock.
-func (c *cluster) sawMirror(key objectKey, seen *seenMirror, deleted bool) {
-	// The deletion itself is news to a pod that came to use the object while it was being released.
-	if _, removed := c.deleted.Get(seen.UID); removed && !deleted {
+// observeMirrorLocked queues the pods that use a changed object, or the object itself if there are none.
+func (c *cluster) observeMirrorLocked(kind mirrorKind, summary *mirrorSummary, change remoteapi.Change) {
+	key, deleted := mirrorKey{kind, summary.Namespace, summary.Name}, change == remoteapi.Deleted
+	// Our own deletion still matters to a pod that began to use the object meanwhile.
+	if _, removed := c.deletedUIDs.Get(summary.UID); removed && !deleted {
 		return
 	}
-	var users []*record
-	if uid := types.UID(seen.Labels[uidKey]); uid == "" {
-		users = c.usersOf(key)
+	var users []*trackedPod
+	if uid := types.UID(summary.Labels[uidKey]); uid == "" {
+		users = c.podsUsingLocked(key)
 	} else if !deleted || c.pods[uid] != nil {
-		users = []*record{c.recordOf(uid)}
-		users[0].uses.Insert(key)
+		users = []*trackedPod{c.trackLocked(uid)}
+		users[0].mirrors.Insert(key)
 	}
-	for _, r := range users {
-		r.stale = true
-		c.queue.Add(task{pod: r.home.UID})
+	for _, p := range users {
+		c.resyncLocked(p)
 	}
 	if len(users) == 0 && !deleted {
-		c.queue.Add(task{object: key})
+		c.queue.Add(queueKey{mirror: key})
 	}
 }
 
-func (c *cluster) lock(key objectKey) (unlock func()) {
-	c.objectLocks.LockKey(key.path())
-	return func() { _ = c.objectLocks.UnlockKey(key.path()) }
+func (c *cluster) lockMirror(key mirrorKey) (unlock func()) {
+	c.mirrorLocks.LockKey(key.path())
+	return func() { _ = c.mirrorLocks.UnlockKey(key.path()) }
+}
+
+func (c *cluster) mirrorRequest(method string, key mirrorKey) *rest.Request {
+	return c.client.Core.RESTClient().Verb(method).Namespace(key.namespace).Resource(key.kind.resource())
+}
+
+// getMirror returns nil if the server has no such object.
+func (c *cluster) getMirror(ctx context.Context, key mirrorKey) (*mirrorObject, error) {
+	found := (&mirrorObject{}).as(key.kind)
+	if err := c.mirrorRequest(http.MethodGet, key).Name(key.name).Do(ctx).Into(found); err != nil {
+		return nil, remoteapi.IgnoreAbsent(err)
+	}
+	return asMirror(found), nil
+}
+
+// writeMirror updates an object that has a resource version, and creates any other. It returns the new version.
+func (c *cluster) writeMirror(ctx context.Context, key mirrorKey, wanted *mirrorObject) (string, error) {
+	request := c.mirrorRequest(http.MethodPost, key)
+	if wanted.ResourceVersion != "" {
+		request = c.mirrorRequest(http.MethodPut, key).Name(key.name)
+	}
+	written := (&mirrorObject{}).as(key.kind)
+	err := request.Body(wanted.as(key.kind)).Do(ctx).Into(written)
+	if apierrors.IsConflict(err) {
+		return "", provider.ErrAgain
+	}
+	return asMirror(written).ResourceVersion, err
+}
+
+func (c *cluster) deleteMirror(ctx context.Context, key mirrorKey, found *mirrorObject) error {
+	c.replacedVersions.Set(mirrorVersion{key, found.ResourceVersion}, nil, tombstoneTTL)
+	ifUnchanged := &metav1.DeleteOptions{Preconditions: &metav1.Preconditions{UID: &found.UID, ResourceVersion: &found.ResourceVersion}}
+	return remoteapi.IgnoreAbsent(c.mirrorRequest(http.MethodDelete, key).Name(key.name).Body(ifUnchanged).Do(ctx).Error())
 }

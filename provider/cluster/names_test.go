@@ -8,6 +8,8 @@ import (
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/validation"
+
+	"github.com/vkubelet/vkubelet/provider/cluster/remoteapi"
 )
 
 // randomName is a DNS subdomain from a small alphabet, so that many share their beginning.
@@ -35,16 +37,16 @@ func TestNamesAreValidAndDistinct(t *testing.T) {
 		meanings[name] = meaning
 	}
 	for range 3000 {
-		o, name, uid := owner{cluster: []string{"one", "two"}[random.IntN(2)], node: randomName(random)}, randomName(random), randomName(random)
+		o, name, uid := remoteapi.Owner{Cluster: []string{"one", "two"}[random.IntN(2)], Node: randomName(random)}, randomName(random), randomName(random)
 		pod := &v1.Pod{}
 		pod.Name, pod.UID = name, types.UID(uid)
-		check(o.namespace(name), "namespace", o.cluster, o.node, name)
-		check(podName(name, pod.UID), "pod", uid)
+		check(o.Namespace(name), "namespace", o.Cluster, o.Node, name)
+		check(remotePodName(name, pod.UID), "pod", uid)
 		check(filesName(pod), "files", uid)
 		check(mirrorName(name), "mirror", name)
 		check(fileKey(name, "..x/"+uid), "file", name, uid)
-		if faults := validation.IsValidLabelValue(o.mark()[nodeKey]); len(faults) > 0 {
-			t.Fatalf("the mark of node %s: %v", o.node, faults)
+		if faults := validation.IsValidLabelValue(o.Labels()[remoteapi.NodeKey]); len(faults) > 0 {
+			t.Fatalf("the mark of node %s: %v", o.Node, faults)
 		}
 		if setHostname(&pod.Spec, pod); len(validation.IsDNS1123Label(pod.Spec.Hostname)) > 0 {
 			t.Fatalf("pod %s has the hostname %q", name, pod.Spec.Hostname)
@@ -55,7 +57,7 @@ func TestNamesAreValidAndDistinct(t *testing.T) {
 // A new release must find what the last one made.
 func TestNamesNeverChange(t *testing.T) {
 	equal(t, []string{"vk-burst-team-k5foqkurpvempak2", "web-vkyeupgj4m2ibrh4", "kube-root-ca-crt-mgeysmwpq4jrl53m", "web-files-a3c2fo5xwjprw5xc"},
-		[]string{testOwner().namespace("team"), podName("web", "uid-1"), mirrorName("kube-root-ca.crt"), filesName(homePod(t, "{}"))})
+		[]string{testOwner().Namespace("team"), remotePodName("web", "uid-1"), mirrorName("kube-root-ca.crt"), filesName(homePod(t, "{}"))})
 }
 
 func TestOnlyOurOwnPodsAreRecognised(t *testing.T) {
@@ -64,15 +66,15 @@ func TestOnlyOurOwnPodsAreRecognised(t *testing.T) {
 		ours   bool
 	}{
 		"as made":           {func(*v1.Pod) {}, true},
-		"another cluster's": {func(p *v1.Pod) { p.Labels[clusterKey] = "other" }, false},
-		"another node's":    {func(p *v1.Pod) { p.Labels[nodeKey] = "other" }, false},
+		"another cluster's": {func(p *v1.Pod) { p.Labels[remoteapi.ClusterKey] = "other" }, false},
+		"another node's":    {func(p *v1.Pod) { p.Labels[remoteapi.NodeKey] = "other" }, false},
 		"unmarked":          {func(p *v1.Pod) { p.Labels = nil }, false},
 		"a copy":            {func(p *v1.Pod) { p.Name += "-debug" }, false},
 		"a copy elsewhere":  {func(p *v1.Pod) { p.Namespace = "default" }, false},
 	} {
 		remote := translated(t, homePod(t, "{}"))
 		c.change(remote)
-		if uid, ours := testOwner().homeUID(remote); ours != c.ours || ours && uid != "uid-1" {
+		if uid, ours := homeUID(testOwner(), remote); ours != c.ours || ours && uid != "uid-1" {
 			t.Errorf("%s: got %q, %t", name, uid, ours)
 		}
 	}

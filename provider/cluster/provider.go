@@ -1,7 +1,6 @@
 package cluster
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"maps"
@@ -11,89 +10,100 @@ import (
 
 	"golang.org/x/time/rate"
 	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/equality"
 	"k8s.io/apimachinery/pkg/types"
 	utilcache "k8s.io/apimachinery/pkg/util/cache"
 	"k8s.io/client-go/util/workqueue"
 	"k8s.io/utils/keymutex"
-	"k8s.io/utils/ptr"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/cluster/balancer"
+	"github.com/vkubelet/vkubelet/provider/cluster/remoteapi"
 )
 
 const (
-	workers        = 32
-	requestTimeout = 30 * time.Second
-	// jobTimeout covers several requests, each of which may wait for all other workers' at the throttle's lowest rate.
-	jobTimeout = 3 * time.Minute
+	workers         = 32
+	mirrorLockCount = 256
+	requestTimeout  = 30 * time.Second
+	// syncTimeout covers several requests, each of which may wait for all other workers' at the client's lowest rate.
+	syncTimeout = 3 * time.Minute
 	// openTimeout is how long Open waits to learn whether the remote cluster is there.
 	openTimeout = 10 * time.Second
 	// removeTimeout keeps a silent remote cluster from holding one of the agent's workers.
-	removeTimeout           = 10 * time.Second
-	firstRetry, lastRetry   = 20 * time.Millisecond, 10 * time.Second
-	tombstoneLife, keyLocks = 10 * time.Minute, 256
+	removeTimeout = 10 * time.Second
+	// tombstoneTTL is how far a watch may lag behind our own writes.
+	tombstoneTTL                 = 10 * time.Minute
+	minRetryDelay, maxRetryDelay = 20 * time.Millisecond, 10 * time.Second
 )
 
-// cluster is the provider.
+var _ provider.Balancer = (*cluster)(nil)
+
+// cluster is the provider. The methods whose names end in Locked need mu.
 type cluster struct {
-	options   Options
-	host      provider.Host
-	owner     owner
-	client    *client
-	heartbeat *heartbeat
-	queue     workqueue.TypedRateLimitingInterface[task]
-	// objectLocks orders the writes to each mirror.
-	objectLocks keymutex.KeyMutex
-	// deleted holds the UIDs of the remote objects that Remove deleted, which a watch may yet tell of.
-	deleted *utilcache.Expiring
-	// replaced holds each mirrorVersion that we have tried to write over or delete, which a watch may yet show.
-	replaced      *utilcache.Expiring
-	refreshBudget *rate.Limiter
-	meter         meter
+	*balancer.Balancer
+	options Options
+	host    provider.Host
+	owner   remoteapi.Owner
+	client  *remoteapi.Client
+	queue   workqueue.TypedRateLimitingInterface[queueKey]
+	// mirrorLocks orders the writes to each mirror.
+	mirrorLocks keymutex.KeyMutex
+	// A watch may still show the objects in deletedUIDs, and each mirrorVersion in replacedVersions.
+	deletedUIDs, replacedVersions *utilcache.Expiring
+	refreshBudget                 *rate.Limiter
+	usageMeter                    usageMeter
 	// disconnect ends the watches, which run from Open on.
 	disconnect func()
 
-	mu   sync.Mutex
-	pods map[types.UID]*record
-	// byRemote finds a record by its remote pod's UID.
-	byRemote map[types.UID]*record
-	// session is nil while the remote cluster is away or overloaded, and outage then says why.
-	session *session
-	outage  string
-	// outageTold is false until an attempt to connect has failed.
-	outageTold bool
-	// heardUntil is when remote events last stopped being passed on.
-	heardUntil time.Time
-	platform   platform
-	capacity   v1.ResourceList
-	// balancer is nil unless Services are mirrored.
-	balancer provider.MirrorObserver
+	mu                    sync.Mutex
+	pods, podsByRemoteUID map[types.UID]*trackedPod
+	// conn is nil while the remote cluster is unreachable or overloaded, and outage then says why.
+	conn   *connection
+	outage string
+	// outageLogged is false until an attempt to connect has failed.
+	outageLogged bool
+	// eventsSeenUntil is when remote events last stopped being passed on.
+	eventsSeenUntil time.Time
+	platform        platform
+	capacity        v1.ResourceList
 }
 
-func open(ctx context.Context, options Options, host provider.Host) (provider.Provider, error) {
-	remote, err := options.client()
+func newCluster(options Options, host provider.Host) (*cluster, error) {
+	client, err := remoteapi.NewClient(options.Remote)
 	if err != nil {
 		return nil, err
 	}
 	c := &cluster{
-		options: options, host: host, client: remote,
-		heartbeat:     &heartbeat{client: remote},
-		owner:         owner{cluster: host.ClusterID, node: host.NodeName},
-		queue:         workqueue.NewTypedRateLimitingQueue(workqueue.NewTypedItemExponentialFailureRateLimiter[task](firstRetry, lastRetry)),
-		objectLocks:   keymutex.NewHashed(keyLocks),
-		deleted:       utilcache.NewExpiring(),
-		replaced:      utilcache.NewExpiring(),
-		refreshBudget: rate.NewLimiter(refreshesPerSecond, refreshBurst),
-		pods:          map[types.UID]*record{},
-		byRemote:      map[types.UID]*record{},
-		outage:        "the remote cluster at " + remote.config.Host + " has yet to answer",
-		heardUntil:    time.Now(),
+		options: options, host: host, client: client,
+		owner:            remoteapi.Owner{Cluster: host.ClusterID, Node: host.NodeName},
+		queue:            workqueue.NewTypedRateLimitingQueue(workqueue.NewTypedItemExponentialFailureRateLimiter[queueKey](minRetryDelay, maxRetryDelay)),
+		mirrorLocks:      keymutex.NewHashed(mirrorLockCount),
+		deletedUIDs:      utilcache.NewExpiring(),
+		replacedVersions: utilcache.NewExpiring(),
+		refreshBudget:    rate.NewLimiter(refreshesPerSecond, refreshBurst),
+		pods:             map[types.UID]*trackedPod{},
+		podsByRemoteUID:  map[types.UID]*trackedPod{},
+		outage:           "the remote cluster at " + client.Config.Host + " has yet to answer",
+		eventsSeenUntil:  time.Now(),
+	}
+	c.Balancer = &balancer.Balancer{
+		Client: client, Owner: c.owner, Class: options.LoadBalancerClass, Log: host.Log,
+		Connection: c.connectionContext, EnsureNamespace: c.ensureNamespace,
+	}
+	return c, nil
+}
+
+func open(ctx context.Context, options Options, host provider.Host) (provider.Provider, error) {
+	c, err := newCluster(options, host)
+	if err != nil {
+		return nil, err
 	}
 	opening, settled := context.WithTimeout(ctx, openTimeout)
 	defer settled()
-	life, end := context.WithCancel(context.WithoutCancel(ctx))
-	var link sync.WaitGroup
-	link.Go(func() { c.stayConnected(life, settled) })
-	c.disconnect = func() { end(); link.Wait() }
+	ctx, cancel := context.WithCancel(context.WithoutCancel(ctx))
+	var running sync.WaitGroup
+	running.Go(func() { c.stayConnected(ctx, settled) })
+	c.disconnect = func() { cancel(); running.Wait() }
 	<-opening.Done()
 	return c, nil
 }
@@ -102,7 +112,7 @@ func open(ctx context.Context, options Options, host provider.Host) (provider.Pr
 func (c *cluster) Run(ctx context.Context) error {
 	var running sync.WaitGroup
 	for range workers {
-		running.Go(func() { c.work(ctx) })
+		running.Go(func() { c.runWorker(ctx) })
 	}
 	<-ctx.Done()
 	c.disconnect()
@@ -124,43 +134,26 @@ func (c *cluster) Node(context.Context) (provider.NodeInfo, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	shown := c.platform.orSelected(c.options.NodeSelector)
-	return provider.NodeInfo{OS: shown.os, Architecture: shown.arch, Capacity: c.capacity.DeepCopy(), Unreachable: c.problem()}, nil
+	info := provider.NodeInfo{OS: shown.os, Architecture: shown.arch, Capacity: c.capacity.DeepCopy()}
+	if c.conn == nil {
+		info.Unreachable = &provider.Problem{Reason: reasonUnreachable, Message: c.outage}
+	}
+	return info, nil
 }
 
 // List implements provider.Provider.
 func (c *cluster) List(context.Context) ([]types.UID, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.session == nil {
-		return nil, c.unreachable()
+	if c.conn == nil {
+		return nil, c.unreachableLocked()
 	}
-	for _, s := range c.session.spaces {
-		if s.inherited && s.err != nil {
-			return nil, fmt.Errorf("%w: %w", provider.ErrUnreachable, s.err)
+	for _, namespace := range c.conn.namespaces {
+		if namespace.preexisting && namespace.err != nil {
+			return nil, fmt.Errorf("%w: %w", provider.ErrUnreachable, namespace.err)
 		}
 	}
 	return slices.Collect(maps.Keys(c.pods)), nil
-}
-
-// unreachable needs the lock.
-func (c *cluster) unreachable() error { return fmt.Errorf("%w: %s", provider.ErrUnreachable, c.outage) }
-
-// problem tells of the outage, if there is one, and needs the lock.
-func (c *cluster) problem() *provider.Problem {
-	if c.session != nil {
-		return nil
-	}
-	return &provider.Problem{Reason: reasonUnreachable, Message: c.outage}
-}
-
-// connected returns the session, or why there is none.
-func (c *cluster) connected() (*session, error) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.session == nil {
-		return nil, c.unreachable()
-	}
-	return c.session, nil
 }
 
 // Sync implements provider.Provider.
@@ -168,58 +161,103 @@ func (c *cluster) Sync(_ context.Context, pod *v1.Pod, in provider.Inputs) (prov
 	version := in.FilesVersion()
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	r := c.recordOf(pod.UID)
-	if r.inputs != in || r.filesVersion != version || !sameWishes(r.home, pod) {
-		r.inputs, r.filesVersion, r.stale, r.rejection = in, version, true, nil
-		r.useHome(c.owner, pod)
-		c.queue.Add(task{pod: pod.UID})
+	p := c.trackLocked(pod.UID)
+	if p.inputs != in || p.filesVersion != version || !sameDesiredState(p.home, pod) {
+		p.inputs, p.filesVersion = in, version
+		p.lastSync.rejection = nil
+		namespace := c.owner.Namespace(pod.Namespace)
+		for _, ref := range referencesOf(&pod.Spec) {
+			p.mirrors.Insert(mirrorKey{ref.kind, namespace, mirrorName(*ref.name)})
+		}
+		c.resyncLocked(p)
 	}
-	r.home = pod
-	if r.rejection != nil {
-		return provider.Status{}, r.rejection
+	p.advance(podEvent{kind: eventSync, pod: pod})
+	if p.lastSync.rejection != nil {
+		return provider.Status{}, p.lastSync.rejection
 	}
-	return c.report(r), nil
+	return c.reportLocked(p), nil
+}
+
+// sameDesiredState reports whether two copies of a home pod differ in nothing that the remote pod follows.
+func sameDesiredState(a, b *v1.Pod) bool {
+	same := equality.Semantic.DeepEqual
+	return same(a.Labels, b.Labels) && same(a.Annotations, b.Annotations) && same(&a.Spec, &b.Spec)
 }
 
 // Stop implements provider.Provider.
 func (c *cluster) Stop(_ context.Context, pod *v1.Pod, by time.Time) (provider.Status, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	r := c.recordOf(pod.UID)
-	sooner := !r.stopping || by.Before(r.stopBy)
-	if sooner {
-		r.stopping, r.stopBy = true, by
+	p := c.trackLocked(pod.UID)
+	before := p.podLifecycle
+	p.advance(podEvent{kind: eventStop, pod: pod, stopBy: by, connected: c.conn != nil})
+	if p.stopBy != before.stopBy || (pod.DeletionTimestamp == nil) != (before.home.DeletionTimestamp == nil) {
+		c.queue.Add(queueKey{pod: pod.UID})
 	}
-	if sooner || (r.home.DeletionTimestamp == nil) != (pod.DeletionTimestamp == nil) {
-		c.queue.Add(task{pod: pod.UID})
-	}
-	r.home = pod
-	// Whatever may be on its way to the remote cluster is still gated.
-	if r.neverPlaced() && (pod.Name != "" || c.session != nil) {
-		r.gone = true
-	}
-	return c.report(r), nil
+	return c.reportLocked(p), nil
 }
 
-// report needs the lock.
-func (c *cluster) report(r *record) provider.Status {
-	if r.ended() && r.endedByStop == nil {
-		r.endedByStop, r.gone = new(r.stopping), true // no later news changes the verdict
+// Remove implements provider.Provider. It waits for the remote cluster, as List must not have the pod afterwards.
+func (c *cluster) Remove(ctx context.Context, uid types.UID) error {
+	p, conn, err := c.beginRemoval(uid)
+	if p == nil {
+		return err
 	}
-	status := r.status(r.home, ptr.Deref(r.endedByStop, r.stopping), cmp.Or(c.problem(), r.held))
-	c.withholdAddresses(r, &status)
-	if status.Finished() {
-		return status
+	ctx, cancel := remoteapi.Bind(ctx, conn.ctx, removeTimeout)
+	defer cancel()
+	if err := p.writeLock.Acquire(ctx, 1); err != nil {
+		return fmt.Errorf("wait for the pod's last request to the remote cluster: %w", err)
 	}
-	if r.resizeError != "" {
-		status.ResizeError = r.resizeError
+	defer p.writeLock.Release(1)
+	if err := c.deleteRemoteObjects(ctx, conn, p); err != nil {
+		return fmt.Errorf("clean up in the remote cluster: %w", err)
 	}
-	for i := range r.home.Spec.EphemeralContainers {
-		container := asContainer(&r.home.Spec.EphemeralContainers[i])
-		if err := c.options.checkEphemeral(r.home, i); err != nil && statusNamed(status.EphemeralContainers, container.Name) == nil {
-			status.EphemeralContainers = append(status.EphemeralContainers,
-				waitingStatus(container, v1.ContainerStateWaiting{Reason: reasonConfigError, Message: err.Error()}))
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if p.remote != nil {
+		c.deletedUIDs.Set(p.remote.UID, nil, tombstoneTTL)
+		delete(c.podsByRemoteUID, p.remote.UID)
+	}
+	delete(c.pods, uid)
+	return nil
+}
+
+// beginRemoval returns the pod if its remote objects can be deleted now.
+func (c *cluster) beginRemoval(uid types.UID) (*trackedPod, *connection, error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	switch p := c.pods[uid]; {
+	case p == nil:
+	case c.conn != nil:
+		p.advance(podEvent{kind: eventRemove})
+		return p, c.conn, nil
+	case p.neverSubmitted():
+		delete(c.pods, uid) // anything that it left is found when the remote cluster is back
+	default:
+		return nil, nil, c.unreachableLocked()
+	}
+	return nil, nil, nil
+}
+
+func (c *cluster) deleteRemoteObjects(ctx context.Context, conn *connection, p *trackedPod) error {
+	c.mu.Lock()
+	name, mirrors := p.remoteName(c.owner), p.mirrors.UnsortedList()
+	c.mu.Unlock()
+	if name.Name != "" {
+		remote, err := c.getPod(ctx, name)
+		if remote != nil {
+			if err = c.deletePod(ctx, remote, nil); err == nil {
+				c.deletedUIDs.Set(remote.UID, nil, tombstoneTTL)
+			}
+		}
+		if err != nil {
+			return c.rebindIfForbidden(ctx, conn, name.Namespace, err)
 		}
 	}
-	return status
+	for _, key := range mirrors {
+		if err := c.deleteMirrorIfUnused(ctx, conn, key); err != nil {
+			return c.rebindIfForbidden(ctx, conn, key.namespace, err)
+		}
+	}
+	return nil
 }

@@ -1,14 +1,17 @@
 package cluster
 
 import (
+	"log/slog"
 	"testing"
 
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
-	utilcache "k8s.io/apimachinery/pkg/util/cache"
+	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/cache"
-	"k8s.io/client-go/util/workqueue"
+
+	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/cluster/remoteapi"
 )
 
 func TestNodeGuessesNoPlatformWhileTheRemoteClusterIsAway(t *testing.T) {
@@ -23,33 +26,50 @@ func TestNodeGuessesNoPlatformWhileTheRemoteClusterIsAway(t *testing.T) {
 	}
 }
 
-func TestSecretOfAPodThatWasForgottenDuringAnOutageIsFoundWithoutAList(t *testing.T) {
-	c := &cluster{
-		pods: map[types.UID]*record{}, deleted: utilcache.NewExpiring(), session: &session{},
-		queue: workqueue.NewTypedRateLimitingQueue(workqueue.DefaultTypedControllerRateLimiter[task]()),
+// testCluster returns a provider that has not connected, and whose workers do not run.
+func testCluster(t *testing.T, server string) *cluster {
+	t.Helper()
+	host := provider.Host{ClusterID: testOwner().Cluster, NodeName: testOwner().Node, Log: slog.New(slog.DiscardHandler), Observer: deafObserver{}}
+	c, err := newCluster(Options{Remote: &rest.Config{Host: server}}, host)
+	if err != nil {
+		t.Fatal(err)
 	}
-	defer c.queue.ShutDown()
-	secrets := cache.NewStore(cache.MetaNamespaceKeyFunc)
-	equal(t, nil, secrets.Add(&seenMirror{ObjectMeta: metav1.ObjectMeta{Name: "files", Labels: map[string]string{uidKey: "forgotten"}}}))
+	t.Cleanup(c.queue.ShutDown)
+	return c
+}
 
-	c.reviewMirrors(&space{name: "remote", mirrors: mirrorStores{secretKind: secrets}})
+type deafObserver struct{}
+
+func (deafObserver) PodChanged(types.UID) {}
+func (deafObserver) NodeChanged()         {}
+func (deafObserver) Event(provider.Event) {}
+
+// connectionWith returns a synced connection whose watches have shown one mirror.
+func connectionWith(t *testing.T, kind mirrorKind, mirror *mirrorObject) *connection {
+	t.Helper()
+	store := cache.NewStore(cache.MetaNamespaceKeyFunc)
+	equal(t, nil, store.Add(mirror.summary()))
+	return &connection{ctx: t.Context(), synced: true, namespaces: map[string]*remoteNamespace{mirror.Namespace: {mirrors: mirrorCaches{kind: {Store: store}}}}}
+}
+
+func TestSecretOfAPodThatWasForgottenDuringAnOutageIsFoundWithoutAList(t *testing.T) {
+	c := testCluster(t, "")
+	files := &mirrorObject{ObjectMeta: metav1.ObjectMeta{Namespace: "remote", Name: "files", Labels: map[string]string{uidKey: "forgotten"}}}
+
+	c.useIfReadyLocked(connectionWith(t, secretKind, files))
 	listed, err := c.List(t.Context())
 	equal(t, nil, err)
 	equal(t, []types.UID{"forgotten"}, listed)
 }
 
-func TestPodThatNamesAMirrorDuringItsReleaseHasItMadeAgain(t *testing.T) {
-	c := &cluster{
-		pods: map[types.UID]*record{}, deleted: utilcache.NewExpiring(),
-		queue: workqueue.NewTypedRateLimitingQueue(workqueue.DefaultTypedControllerRateLimiter[task]()),
-	}
-	defer c.queue.ShutDown()
-	key, released := objectKey{secretKind, "remote", "shared"}, &seenMirror{ObjectMeta: metav1.ObjectMeta{UID: "released"}}
-	c.deleted.Set(released.UID, nil, tombstoneLife)
-	user := c.recordOf("user")
-	user.uses.Insert(key)
+func TestPodThatNamesAMirrorDuringItsDeletionHasItMadeAgain(t *testing.T) {
+	c := testCluster(t, "")
+	deleted := &mirrorSummary{ObjectMeta: metav1.ObjectMeta{Namespace: "remote", Name: "shared", UID: "deleted"}}
+	c.deletedUIDs.Set(deleted.UID, nil, tombstoneTTL)
+	user := c.trackLocked("user")
+	user.mirrors.Insert(mirrorKey{secretKind, "remote", "shared"})
 
-	c.sawMirror(key, released, true)
-	equal(t, true, user.stale)
+	c.observeMirrorLocked(secretKind, deleted, remoteapi.Deleted)
+	equal(t, true, user.mirrorsStale)
 	equal(t, 1, c.queue.Len())
 }

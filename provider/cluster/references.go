@@ -1,31 +1,41 @@
 package cluster
 
 import (
+	"slices"
+
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/utils/ptr"
 )
 
-// kind is that of an object which pods take data from.
-type kind string
-
-const (
-	configMapKind kind = "configmap"
-	secretKind    kind = "secret"
-)
-
 // reference is a place in a pod that names a ConfigMap or a Secret.
 type reference struct {
-	kind kind
+	kind mirrorKind
 	// name points into the pod.
 	name     *string
 	optional bool
 }
 
+func (r reference) sameObject(other reference) bool {
+	return r.kind == other.kind && *r.name == *other.name
+}
+
 type references []reference
 
-func (r *references) add(k kind, name *string, optional *bool) {
+// distinct returns one reference for each object, which is optional only if all references to the object are.
+func (r references) distinct() (objects references) {
+	for _, ref := range r {
+		if i := slices.IndexFunc(objects, ref.sameObject); i < 0 {
+			objects = append(objects, ref)
+		} else if !ref.optional {
+			objects[i].optional = false
+		}
+	}
+	return objects
+}
+
+func (r *references) add(kind mirrorKind, name *string, optional *bool) {
 	if *name != "" { // the API server lets an empty pull secret through
-		*r = append(*r, reference{k, name, ptr.Deref(optional, false)})
+		*r = append(*r, reference{kind, name, ptr.Deref(optional, false)})
 	}
 }
 

@@ -1,60 +1,69 @@
 package cluster
 
 import (
+	"context"
+	"errors"
+	"fmt"
 	"strings"
 
 	rbacv1 "k8s.io/api/rbac/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+
+	"github.com/vkubelet/vkubelet/provider/cluster/balancer"
+	"github.com/vkubelet/vkubelet/provider/cluster/remoteapi"
 )
 
-// The agent takes these ClusterRoles in its namespaces: one in each, and one where it mirrors Services.
-const (
-	namespaceRole = "vkubelet-remote-namespace"
-	serviceRole   = "vkubelet-remote-load-balancer-namespace"
-)
+const namespaceRole = "vkubelet-remote-namespace"
 
-// rights are what one manifest grants: the namespaced ones through a role that the agent binds to itself.
-type rights struct {
-	cluster, namespaced []rbacv1.PolicyRule
-	role, remedy        string
-}
-
-func podRights() rights {
-	return rights{
-		cluster: []rbacv1.PolicyRule{
-			rule("", "nodes", "list watch"),
-			rule("", "pods", "get list watch"),
-			rule(metricsGroup, "pods", "list"),
-			rule("", "namespaces", "get list watch create"),
+func podRights() remoteapi.Rights {
+	return remoteapi.Rights{
+		Cluster: []rbacv1.PolicyRule{
+			remoteapi.Rule("", "nodes", "list watch"),
+			remoteapi.Rule("", "pods", "get list watch"),
+			remoteapi.Rule(metricsGroup, "pods", "list"),
+			remoteapi.Rule("", "namespaces", "get list watch create"),
 		},
-		namespaced: []rbacv1.PolicyRule{
-			rule("", "pods", "create patch delete"),
-			rule("", "pods/ephemeralcontainers pods/resize", "patch"),
-			rule("", "pods/log", "get"),
-			rule("", "pods/exec pods/attach pods/portforward", "get create"),
-			rule("", "configmaps secrets", "get list watch create update delete"),
-			rule("", "events", "list watch"),
+		Namespaced: []rbacv1.PolicyRule{
+			remoteapi.Rule("", "pods", "create patch delete"),
+			remoteapi.Rule("", "pods/ephemeralcontainers pods/resize", "patch"),
+			remoteapi.Rule("", "pods/log", "get"),
+			remoteapi.Rule("", "pods/exec pods/attach pods/portforward", "get create"),
+			remoteapi.Rule("", "configmaps secrets", "get list watch create update delete"),
+			remoteapi.Rule("", "events", "list watch"),
 		},
-		role:   namespaceRole,
-		remedy: "apply deploy/kubernetes/remote.yaml to the remote cluster, and use its ServiceAccount",
+		Role:   namespaceRole,
+		Remedy: "apply deploy/kubernetes/remote.yaml to the remote cluster, and use its ServiceAccount",
 	}
 }
 
-func balancerRights() rights {
-	return rights{
-		cluster:    []rbacv1.PolicyRule{rule("", "services", "get list watch")},
-		namespaced: []rbacv1.PolicyRule{rule("", "services", "create update delete")},
-		role:       serviceRole,
-		remedy:     "apply deploy/kubernetes/remote-load-balancer.yaml to the remote cluster",
+// Probe checks that the remote cluster answers, and grants all that the provider needs. It changes nothing.
+func (o Options) Probe(ctx context.Context) error {
+	client, err := remoteapi.NewClient(o.Remote)
+	if err != nil {
+		return err
 	}
-}
+	defer client.CloseConnections()
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
 
-func bindingRules(role string) []rbacv1.PolicyRule {
-	return []rbacv1.PolicyRule{
-		rule(rbacv1.GroupName, "rolebindings", "create"),
-		rule(rbacv1.GroupName, "clusterroles", "get bind", role),
+	needs := []remoteapi.Rights{podRights()}
+	if o.LoadBalancers {
+		needs = append(needs, balancer.Rights())
 	}
-}
-
-func rule(group, resources, verbs string, names ...string) rbacv1.PolicyRule {
-	return rbacv1.PolicyRule{APIGroups: []string{group}, Resources: strings.Fields(resources), Verbs: strings.Fields(verbs), ResourceNames: names}
+	var faults []string
+	for _, needed := range needs {
+		missing, err := client.MissingRights(ctx, needed)
+		if apierrors.IsUnauthorized(err) {
+			return fmt.Errorf("the remote cluster at %s refuses the credentials: renew those in VKUBELET_REMOTE_KUBECONFIG", client.Config.Host)
+		} else if err != nil {
+			return fmt.Errorf("cannot reach the remote cluster at %s: %w: check VKUBELET_REMOTE_KUBECONFIG and the network", client.Config.Host, err)
+		}
+		for _, right := range missing {
+			faults = append(faults, right+": "+needed.Remedy)
+		}
+	}
+	if len(faults) == 0 {
+		return nil
+	}
+	return errors.New("the remote cluster does not grant all that is needed:\n  - " + strings.Join(faults, "\n  - "))
 }

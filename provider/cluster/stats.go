@@ -12,6 +12,8 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/types"
 	stats "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
+
+	"github.com/vkubelet/vkubelet/provider/cluster/remoteapi"
 )
 
 // The metrics API is the source, as the way to a kubelet's own figures,
@@ -30,39 +32,35 @@ type podMetrics struct {
 
 // Stats implements provider.StatsReader.
 func (c *cluster) Stats(ctx context.Context) (*stats.Summary, error) {
-	s, err := c.connected()
+	conn, err := c.connection()
 	if err != nil {
 		return nil, err
 	}
-	c.mu.Lock()
 	running := map[types.NamespacedName]*v1.Pod{}
-	for _, r := range c.pods {
-		if r.remote != nil && !r.ended() {
-			running[types.NamespacedName{Namespace: r.remote.Namespace, Name: r.remote.Name}] = r.remote
-		}
+	for _, remote := range c.activeRemotePods() {
+		running[types.NamespacedName{Namespace: remote.Namespace, Name: remote.Name}] = remote
 	}
-	c.mu.Unlock()
-	ctx, cancel := s.bind(ctx, requestTimeout)
+	ctx, cancel := remoteapi.Bind(ctx, conn.ctx, requestTimeout)
 	defer cancel()
 	var list struct {
 		Items []podMetrics `json:"items"`
 	}
-	body, err := c.client.CoreV1().RESTClient().Get().AbsPath("apis", metricsGroup, "v1beta1", "pods").
-		Param("labelSelector", c.owner.mark().String()).SetHeader("Accept", runtime.ContentTypeJSON).DoRaw(ctx)
+	body, err := c.client.Core.RESTClient().Get().AbsPath("apis", metricsGroup, "v1beta1", "pods").
+		Param("labelSelector", c.owner.Labels().String()).SetHeader("Accept", runtime.ContentTypeJSON).DoRaw(ctx)
 	if err == nil {
 		err = json.Unmarshal(body, &list)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("cannot read %s in the remote cluster, which needs metrics-server for stats: %w", metricsGroup, err)
 	}
-	return c.meter.summarize(list.Items, running, time.Now()), nil
+	return c.usageMeter.summarize(list.Items, running, time.Now()), nil
 }
 
-// meter turns the metrics API's CPU rates back into the counters that a kubelet serves.
-type meter struct {
+// usageMeter turns the metrics API's CPU rates back into the counters that a kubelet serves.
+type usageMeter struct {
 	mu       sync.Mutex
 	since    time.Time
-	counters map[counterKey]counter
+	counters map[counterKey]cpuCounter
 }
 
 // counterKey is a run of a container; without one, a remote pod; and if empty, the node.
@@ -72,30 +70,30 @@ type counterKey struct {
 	run       int32
 }
 
-type counter struct {
+type cpuCounter struct {
 	at    time.Time
 	total uint64
 }
 
-// usage is a CPU rate and a working set.
-type usage struct {
+// usageSample is a CPU rate and a working set.
+type usageSample struct {
 	nanoCores, bytes uint64
 }
 
-func (m *meter) summarize(items []podMetrics, running map[types.NamespacedName]*v1.Pod, now time.Time) *stats.Summary {
+func (m *usageMeter) summarize(items []podMetrics, running map[types.NamespacedName]*v1.Pod, now time.Time) *stats.Summary {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if m.since.IsZero() {
 		m.since = now
 	}
-	counters := map[counterKey]counter{}
-	measure := func(key counterKey, used usage, start, at time.Time) (*stats.CPUStats, *stats.MemoryStats) {
+	counters := map[counterKey]cpuCounter{}
+	measure := func(key counterKey, used usageSample, start, at time.Time) (*stats.CPUStats, *stats.MemoryStats) {
 		count, known := m.counters[key]
 		if !known {
 			count.at = start
 		}
 		if at.After(count.at) {
-			count = counter{at, count.total + uint64(float64(used.nanoCores)*at.Sub(count.at).Seconds())}
+			count = cpuCounter{at, count.total + uint64(float64(used.nanoCores)*at.Sub(count.at).Seconds())}
 		}
 		counters[key] = count
 		return &stats.CPUStats{Time: metav1.NewTime(at), UsageNanoCores: &used.nanoCores, UsageCoreNanoSeconds: &count.total},
@@ -103,32 +101,32 @@ func (m *meter) summarize(items []podMetrics, running map[types.NamespacedName]*
 	}
 
 	summary := &stats.Summary{Node: stats.NodeStats{StartTime: metav1.NewTime(m.since)}, Pods: []stats.PodStats{}}
-	var ofNode usage
+	var ofNode usageSample
 	for _, item := range items {
 		remote := running[types.NamespacedName{Namespace: item.Metadata.Namespace, Name: item.Metadata.Name}]
 		if remote == nil || remote.Status.StartTime == nil {
 			continue
 		}
 		pod := stats.PodStats{
-			PodRef:    stats.PodReference{Namespace: remote.Annotations[namespaceKey], Name: remote.Annotations[nameKey], UID: remote.Labels[uidKey]},
+			PodRef:    stats.PodReference{Namespace: remote.Annotations[remoteapi.NamespaceKey], Name: remote.Annotations[remoteapi.NameKey], UID: remote.Labels[uidKey]},
 			StartTime: *remote.Status.StartTime,
 		}
-		var ofPod usage
+		var ofPod usageSample
 		statuses := allStatuses(remote)
 		for _, measured := range item.Containers {
 			status := statusNamed(statuses, measured.Name)
 			if status == nil || status.State.Running == nil {
 				continue
 			}
-			used := usage{uint64(max(0, measured.Usage.Cpu().ScaledValue(-9))), uint64(max(0, measured.Usage.Memory().Value()))}
+			used := usageSample{uint64(max(0, measured.Usage.Cpu().ScaledValue(-9))), uint64(max(0, measured.Usage.Memory().Value()))}
 			container := stats.ContainerStats{Name: measured.Name, StartTime: status.State.Running.StartedAt}
 			container.CPU, container.Memory = measure(counterKey{remote.UID, measured.Name, status.RestartCount}, used, container.StartTime.Time, item.Timestamp.Time)
 			pod.Containers = append(pod.Containers, container)
-			ofPod = usage{ofPod.nanoCores + used.nanoCores, ofPod.bytes + used.bytes}
+			ofPod = usageSample{ofPod.nanoCores + used.nanoCores, ofPod.bytes + used.bytes}
 		}
 		pod.CPU, pod.Memory = measure(counterKey{pod: remote.UID}, ofPod, pod.StartTime.Time, item.Timestamp.Time)
 		summary.Pods = append(summary.Pods, pod)
-		ofNode = usage{ofNode.nanoCores + ofPod.nanoCores, ofNode.bytes + ofPod.bytes}
+		ofNode = usageSample{ofNode.nanoCores + ofPod.nanoCores, ofNode.bytes + ofPod.bytes}
 	}
 	summary.Node.CPU, summary.Node.Memory = measure(counterKey{}, ofNode, m.since, now)
 

@@ -1,11 +1,12 @@
 package cluster
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
+	"strings"
 
 	v1 "k8s.io/api/core/v1"
-	"k8s.io/apimachinery/pkg/api/equality"
 
 	"github.com/vkubelet/vkubelet/provider"
 )
@@ -15,94 +16,111 @@ const (
 	reasonUnreachable = "RemoteUnreachable"
 	reasonRejected    = "RemoteRejected"
 	reasonRemoteError = "RemoteError"
+	reasonNotRouted   = "PodsNotRouted"
 	reasonConfigError = "CreateContainerConfigError"
 )
 
-// sighting is what is known of a pod's remote one.
-type sighting struct {
-	// remote is its last state, and nil if it was never seen.
-	remote *v1.Pod
-	// gone says that it does not exist, and never will again.
-	gone bool
-	// interrupted says that its deletion began before it had ended.
-	interrupted bool
-}
-
-// see takes in a newer state of the pod, or a pod that has taken its name.
-func (s *sighting) see(remote *v1.Pod) {
-	switch {
-	case s.gone:
-	case s.remote != nil && s.remote.UID != remote.UID:
-		s.gone = true
-	case s.remote == nil || !provider.IsTerminal(s.remote.Status.Phase) || provider.IsTerminal(remote.Status.Phase):
-		s.remote = remote
-		// A pod that has ended is deleted with no grace period.
-		grace := remote.DeletionGracePeriodSeconds
-		s.interrupted = s.interrupted || grace != nil && (*grace > 0 || !provider.IsTerminal(remote.Status.Phase))
+// reportLocked returns the status for the agent. Once that is a terminal one, it is final.
+func (c *cluster) reportLocked(p *trackedPod) provider.Status {
+	p.advance(podEvent{kind: eventReported})
+	waiting := p.lastSync.waiting
+	if c.conn == nil {
+		waiting = provider.Problem{Reason: reasonUnreachable, Message: c.outage}
 	}
-}
-
-func (s *sighting) ended() bool {
-	return s.gone || s.remote != nil && provider.IsTerminal(s.remote.Status.Phase)
-}
-
-// status reports the pod. held is what keeps the provider from getting on with it, if anything.
-func (s *sighting) status(home *v1.Pod, stopping bool, held *provider.Problem) provider.Status {
-	var status provider.Status
-	switch {
-	case s.remote != nil:
-		status = mirrorStatus(home, s.remote)
-	case s.gone:
-	case wasSubmitted(home) || stopping:
-		return provider.Status{
-			Phase: home.Status.Phase, Reason: home.Status.Reason, Message: home.Status.Message,
-			SandboxReady: conditionOf(home, v1.PodReadyToStartContainers).Status == v1.ConditionTrue,
+	status := p.status(waiting)
+	status.OffHost = true
+	c.withholdAddressesLocked(p, &status)
+	if status.Finished() {
+		return status
+	}
+	status.ResizeError = cmp.Or(p.lastSync.resizeError, status.ResizeError)
+	for i := range p.home.Spec.EphemeralContainers {
+		container := asContainer(&p.home.Spec.EphemeralContainers[i])
+		if err := c.CheckEphemeral(p.home, i); err != nil && statusNamed(status.EphemeralContainers, container.Name) == nil {
+			status.EphemeralContainers = append(status.EphemeralContainers,
+				waitingStatus(container, v1.ContainerStateWaiting{Reason: reasonConfigError, Message: err.Error()}))
 		}
-	default:
-		status.Phase = v1.PodPending
-	}
-	if s.ended() {
-		s.finish(&status, stopping)
-	} else if len(status.Containers) == 0 {
-		s.wait(&status, home, held)
 	}
 	return status
 }
 
-// wait describes a pod that no remote kubelet has reported yet.
-func (s *sighting) wait(status *provider.Status, home *v1.Pod, held *provider.Problem) {
-	if s.remote != nil && !isGated(s.remote) {
-		if scheduled := conditionOf(s.remote, v1.PodScheduled); scheduled.Reason == v1.PodReasonUnschedulable {
-			held = &provider.Problem{Reason: scheduled.Reason, Message: "in the remote cluster: " + scheduled.Message}
+// withholdAddressesLocked keeps remote addresses out of home's EndpointSlices, where they may be
+// another pod's. Those that an earlier agent published stay, as the pod may be serving at them.
+func (c *cluster) withholdAddressesLocked(p *trackedPod, status *provider.Status) {
+	if c.options.PodsRouted || len(status.PodIPs) == 0 || slices.Equal(status.PodIPs, addressesOf(p.home)) {
+		return
+	}
+	status.UnroutedIPs = status.PodIPs
+	status.PodIPs = nil
+	if !p.notRoutedRecorded && p.home.Name != "" && conditionOf(p.home, provider.RemoteAddressCondition).Status == "" {
+		c.host.Observer.Event(provider.Event{Pod: p.home, Reason: reasonNotRouted, Message: fmt.Sprintf(
+			"The pod's address in the remote cluster, %s, is not published, so this cluster's Services leave the pod out. "+
+				"If the two pod networks are routed, give the node VKUBELET_PODS_ROUTED=true.", strings.Join(status.UnroutedIPs, " and "))})
+	}
+	p.notRoutedRecorded = true
+}
+
+// status describes the pod. waiting is what keeps the provider from starting it, unless it is empty.
+func (l *podLifecycle) status(waiting provider.Problem) provider.Status {
+	var status provider.Status
+	switch {
+	case l.remote != nil:
+		status = translateStatus(l.home, l.remote)
+	case l.state == podUnobserved, l.state == podTerminating:
+		// Nothing is known of the remote pod yet, so the home pod's status stands.
+		return provider.Status{
+			Phase: l.home.Status.Phase, Reason: l.home.Status.Reason, Message: l.home.Status.Message,
+			SandboxReady: conditionOf(l.home, v1.PodReadyToStartContainers).Status == v1.ConditionTrue,
+		}
+	default:
+		status.Phase = v1.PodPending
+	}
+	if l.ended() {
+		l.setFinalStatus(&status)
+	} else if len(status.Containers) == 0 {
+		l.setWaitingStatus(&status, waiting)
+	}
+	return status
+}
+
+// setWaitingStatus describes a pod that no remote kubelet has reported yet.
+func (l *podLifecycle) setWaitingStatus(status *provider.Status, waiting provider.Problem) {
+	if l.remote != nil && !isGated(l.remote) {
+		if scheduled := conditionOf(l.remote, v1.PodScheduled); scheduled.Reason == v1.PodReasonUnschedulable {
+			waiting = provider.Problem{Reason: scheduled.Reason, Message: "in the remote cluster: " + scheduled.Message}
 		}
 	}
-	state := v1.ContainerStateWaiting{Reason: "ContainerCreating"}
-	if held != nil {
-		state.Reason, state.Message = held.Reason, held.Message
-		status.Reason, status.Message = held.Reason, held.Message
-	} else if status.Settling = true; len(home.Spec.InitContainers) > 0 {
+	state := v1.ContainerStateWaiting{Reason: waiting.Reason, Message: waiting.Message}
+	status.Settling = waiting.Reason == ""
+	switch {
+	case waiting.Reason != "":
+		status.Reason, status.Message = waiting.Reason, waiting.Message
+	case len(l.home.Spec.InitContainers) > 0:
 		state.Reason = "PodInitializing"
+	default:
+		state.Reason = "ContainerCreating"
 	}
-	waiting := func(containers []v1.Container) (statuses []v1.ContainerStatus) {
+	allWaiting := func(containers []v1.Container) (statuses []v1.ContainerStatus) {
 		for i := range containers {
 			statuses = append(statuses, waitingStatus(&containers[i], state))
 		}
 		return statuses
 	}
-	status.InitContainers, status.Containers = waiting(home.Spec.InitContainers), waiting(home.Spec.Containers)
+	status.InitContainers, status.Containers = allWaiting(l.home.Spec.InitContainers), allWaiting(l.home.Spec.Containers)
 }
 
 func waitingStatus(container *v1.Container, state v1.ContainerStateWaiting) v1.ContainerStatus {
 	return v1.ContainerStatus{Name: container.Name, Image: container.Image, Started: new(false), State: v1.ContainerState{Waiting: &state}}
 }
 
-// finish fails a pod that the remote cluster cut short, however its containers ended.
-func (s *sighting) finish(status *provider.Status, stopping bool) {
+// setFinalStatus fails a pod that the remote cluster cut short, however its containers ended.
+func (l *podLifecycle) setFinalStatus(status *provider.Status) {
 	endedUnseen := !provider.IsTerminal(status.Phase)
 	for _, list := range [][]v1.ContainerStatus{status.InitContainers, status.Containers, status.EphemeralContainers} {
 		for i := range list {
 			if c := &list[i]; c.State.Running != nil || endedUnseen && c.State.Terminated == nil {
-				c.State, c.Ready, c.Started = v1.ContainerState{Terminated: provider.UnknownExit()}, false, new(false)
+				c.State = v1.ContainerState{Terminated: provider.UnknownExit()}
+				c.Ready, c.Started = false, new(false)
 			}
 		}
 	}
@@ -111,19 +129,19 @@ func (s *sighting) finish(status *provider.Status, stopping bool) {
 		status.Phase = v1.PodFailed
 	}
 	var disruption v1.PodCondition
-	if s.remote != nil {
-		disruption = conditionOf(s.remote, v1.DisruptionTarget)
+	if l.remote != nil {
+		disruption = conditionOf(l.remote, v1.DisruptionTarget)
 	}
-	if stopping || status.Reason != "" {
+	if l.stopBy != nil || status.Reason != "" {
 		status.Disrupted = status.Reason != "" && disruption.Status == v1.ConditionTrue
 		return
 	}
-	cutShort := endedUnseen || s.interrupted
+	cutShort := endedUnseen || l.deletedEarly
 	switch {
 	case disruption.Status == v1.ConditionTrue && (cutShort || status.Phase == v1.PodFailed):
 		status.Phase, status.Reason, status.Disrupted = v1.PodFailed, provider.ReasonEvicted, true
 		status.Message = fmt.Sprintf("The remote cluster evicted the pod (%s): %s", disruption.Reason, disruption.Message)
-	case cutShort && s.remote != nil && hostsOutdated(s.remote):
+	case cutShort && l.remote != nil && hostsOutdated(l.remote):
 		status.Phase, status.Reason, status.Disrupted = v1.PodFailed, reasonAddressChanged, true
 		status.Message = "The pod was ended, as it got a new address in the remote cluster, and its " + hostsPath + " has the old one."
 	case cutShort:
@@ -131,11 +149,11 @@ func (s *sighting) finish(status *provider.Status, stopping bool) {
 	}
 }
 
-func mirrorStatus(home, remote *v1.Pod) provider.Status {
+func translateStatus(home, remote *v1.Pod) provider.Status {
 	status := provider.Status{
 		Phase: remote.Status.Phase, Reason: remote.Status.Reason, Message: remote.Status.Message,
-		InitContainers:      mirrorContainers(remote.Spec.InitContainers, remote.Status.InitContainerStatuses, remote),
-		Containers:          mirrorContainers(remote.Spec.Containers, remote.Status.ContainerStatuses, remote),
+		InitContainers:      translateContainerStatuses(remote.Spec.InitContainers, remote.Status.InitContainerStatuses, remote),
+		Containers:          translateContainerStatuses(remote.Spec.Containers, remote.Status.ContainerStatuses, remote),
 		EphemeralContainers: remote.Status.DeepCopy().EphemeralContainerStatuses,
 	}
 	if status.Phase == v1.PodUnknown {
@@ -159,8 +177,8 @@ func mirrorStatus(home, remote *v1.Pod) provider.Status {
 	return status
 }
 
-// mirrorContainers follows the spec's order, and leaves out what the remote cluster injected.
-func mirrorContainers(specs []v1.Container, reported []v1.ContainerStatus, remote *v1.Pod) []v1.ContainerStatus {
+// translateContainerStatuses follows the spec's order, and leaves out what the remote cluster injected.
+func translateContainerStatuses(specs []v1.Container, reported []v1.ContainerStatus, remote *v1.Pod) []v1.ContainerStatus {
 	asked := lastApplied(remote).Resources
 	var statuses []v1.ContainerStatus
 	for i := range specs {
@@ -208,14 +226,9 @@ func conditionOf(pod *v1.Pod, kind v1.PodConditionType) v1.PodCondition {
 	return v1.PodCondition{}
 }
 
-// wasSubmitted reports whether the home pod tells of a remote one that may have run.
-func wasSubmitted(home *v1.Pod) bool {
-	return provider.SubmissionOf(home).Stage == provider.Submitted || home.Status.Phase == v1.PodRunning ||
-		slices.ContainsFunc(allStatuses(home), func(c v1.ContainerStatus) bool { return c.ContainerID != "" })
-}
-
-// sameWishes reports whether two copies of a home pod differ in nothing that crosses.
-func sameWishes(a, b *v1.Pod) bool {
-	same := equality.Semantic.DeepEqual
-	return same(a.Labels, b.Labels) && same(a.Annotations, b.Annotations) && same(&a.Spec, &b.Spec)
+func addressesOf(pod *v1.Pod) (addresses []string) {
+	for _, ip := range pod.Status.PodIPs {
+		addresses = append(addresses, ip.IP)
+	}
+	return addresses
 }

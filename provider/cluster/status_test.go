@@ -67,17 +67,24 @@ func TestStatusTellsWhatBecameOfTheRemotePod(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			home := homePod(t, "containers: [{name: main}]")
-			var s sighting
+			if c.submitted {
+				home.Status.Conditions = []v1.PodCondition{{Type: provider.SubmittedCondition, Reason: string(provider.Submitted)}}
+			}
+			var l podLifecycle
+			l.advance(podEvent{kind: eventSync, pod: home})
 			for _, text := range c.seen {
 				state, remote := parse[v1.Pod](t, "{"+text+"}"), translated(t, home)
 				remote.UID, remote.DeletionGracePeriodSeconds, remote.Status = state.UID, state.DeletionGracePeriodSeconds, state.Status
 				remote.Spec.SchedulingGates, remote.Spec.Containers = nil, append(remote.Spec.Containers, v1.Container{Name: "injected"})
-				s.see(remote)
+				l.advance(podEvent{kind: eventObserved, pod: remote})
 			}
-			if s.gone = s.gone || c.gone; c.submitted {
-				home.Status.Conditions = []v1.PodCondition{{Type: provider.SubmittedCondition, Reason: string(provider.Submitted)}}
+			if c.gone {
+				l.advance(podEvent{kind: eventAbsent})
 			}
-			equal(t, c.want, describe(s.status(home, c.stopping, nil)))
+			if c.stopping {
+				l.advance(podEvent{kind: eventStop, pod: home})
+			}
+			equal(t, c.want, describe(l.status(provider.Problem{})))
 		})
 	}
 }
@@ -87,10 +94,10 @@ func TestRemoteDefaultsAreNoResize(t *testing.T) {
 	remote, defaulted := translated(t, home), parse[v1.ResourceRequirements](t, "requests: {cpu: 1, memory: 1Gi}")
 	remote.Spec.Containers[0].Resources = defaulted
 	remote.Status.ContainerStatuses = []v1.ContainerStatus{{Name: "main", Resources: &defaulted}}
-	equal(t, &home.Spec.Containers[0].Resources, mirrorStatus(home, remote).Containers[0].Resources)
+	equal(t, &home.Spec.Containers[0].Resources, translateStatus(home, remote).Containers[0].Resources)
 
 	remote.Spec.Containers[0].Resources = parse[v1.ResourceRequirements](t, "requests: {cpu: 2, memory: 1Gi}")
-	equal(t, &defaulted, mirrorStatus(home, remote).Containers[0].Resources)
+	equal(t, &defaulted, translateStatus(home, remote).Containers[0].Resources)
 }
 
 func TestCountersGiveBackTheRemoteRates(t *testing.T) {
@@ -100,7 +107,7 @@ func TestCountersGiveBackTheRemoteRates(t *testing.T) {
 	remote.Status.ContainerStatuses = []v1.ContainerStatus{{Name: "main", State: v1.ContainerState{Running: &v1.ContainerStateRunning{StartedAt: start}}}}
 	running := map[types.NamespacedName]*v1.Pod{{Namespace: remote.Namespace, Name: remote.Name}: remote}
 
-	var m meter
+	var m usageMeter
 	for _, sample := range []struct {
 		second      int
 		cpu         string

@@ -19,46 +19,45 @@ import (
 	"k8s.io/client-go/tools/remotecommand"
 	"k8s.io/client-go/util/exec"
 	"k8s.io/streaming/pkg/httpstream"
+	"k8s.io/utils/ptr"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/cluster/remoteapi"
 )
 
-// reach returns the state of a home pod's remote one, and the session to reach it in.
-func (c *cluster) reach(uid types.UID) (sighting, *session, error) {
+// streamTarget returns a copy of the pod's lifecycle, and the connection to reach it over.
+func (c *cluster) streamTarget(uid types.UID) (podLifecycle, *connection, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	r := c.pods[uid]
 	switch {
-	case c.session == nil:
-		return sighting{}, nil, c.unreachable()
-	case r == nil:
-		return sighting{}, nil, provider.ErrNotFound
+	case c.conn == nil:
+		return podLifecycle{}, nil, c.unreachableLocked()
+	case c.pods[uid] == nil:
+		return podLifecycle{}, nil, provider.ErrNotFound
 	}
-	return r.sighting, c.session, nil
+	return c.pods[uid].podLifecycle, c.conn, nil
 }
 
-func (s *sighting) container(name string) v1.ContainerStatus {
-	if s.remote != nil {
-		if found := statusNamed(allStatuses(s.remote), name); found != nil {
-			return *found
-		}
+func (l *podLifecycle) containerStatus(name string) v1.ContainerStatus {
+	if l.remote == nil {
+		return v1.ContainerStatus{}
 	}
-	return v1.ContainerStatus{}
+	return ptr.Deref(statusNamed(allStatuses(l.remote), name), v1.ContainerStatus{})
 }
 
 func (c *cluster) podRequest(remote *v1.Pod, subresource string) *rest.Request {
-	return c.client.CoreV1().RESTClient().Get().Namespace(remote.Namespace).Resource("pods").Name(remote.Name).SubResource(subresource)
+	return c.client.Core.RESTClient().Get().Namespace(remote.Namespace).Resource("pods").Name(remote.Name).SubResource(subresource)
 }
 
 // Logs implements provider.LogReader.
 func (c *cluster) Logs(ctx context.Context, container provider.ContainerRef, opts provider.LogOptions, w io.Writer) error {
-	seen, s, err := c.reach(container.Pod)
+	pod, conn, err := c.streamTarget(container.Pod)
 	if err != nil {
 		return err
 	}
-	status := seen.container(container.Name)
+	status := pod.containerStatus(container.Name)
 	switch hasPrevious := status.LastTerminationState.Terminated != nil; {
-	case opts.Previous && !hasPrevious, seen.gone && seen.remote == nil:
+	case opts.Previous && !hasPrevious, pod.ended() && pod.remote == nil:
 		return provider.ErrNotFound
 	case status.State.Running == nil && status.State.Terminated == nil && !hasPrevious:
 		return provider.ErrNotStarted
@@ -77,9 +76,9 @@ func (c *cluster) Logs(ctx context.Context, container provider.ContainerRef, opt
 		options.Stream = new(v1.LogStreamStderr)
 	}
 
-	ctx, cancel := s.bind(ctx, 0)
+	ctx, cancel := remoteapi.Bind(ctx, conn.ctx, 0)
 	defer cancel()
-	log, err := c.podRequest(seen.remote, "log").VersionedParams(options, scheme.ParameterCodec).Stream(ctx)
+	log, err := c.podRequest(pod.remote, "log").VersionedParams(options, scheme.ParameterCodec).Stream(ctx)
 	if apierrors.IsNotFound(err) {
 		return fmt.Errorf("%w: %w", provider.ErrNotFound, err)
 	} else if err != nil {
@@ -138,19 +137,19 @@ func needsSPDY(err error) bool {
 }
 
 func (c *cluster) stream(ctx context.Context, container provider.ContainerRef, subresource string, to remotecommand.StreamOptions, params runtime.Object) error {
-	seen, s, err := c.reach(container.Pod)
+	pod, conn, err := c.streamTarget(container.Pod)
 	if err != nil {
 		return err
 	}
-	if seen.ended() || seen.container(container.Name).State.Running == nil {
+	if pod.ended() || pod.containerStatus(container.Name).State.Running == nil {
 		return provider.ErrNotRunning
 	}
-	url := c.podRequest(seen.remote, subresource).VersionedParams(params, scheme.ParameterCodec).URL()
-	overWebSocket, err := remotecommand.NewWebSocketExecutor(c.client.config, http.MethodGet, url.String())
+	url := c.podRequest(pod.remote, subresource).VersionedParams(params, scheme.ParameterCodec).URL()
+	overWebSocket, err := remotecommand.NewWebSocketExecutor(c.client.Config, http.MethodGet, url.String())
 	if err != nil {
 		return err
 	}
-	overSPDY, err := remotecommand.NewSPDYExecutor(c.client.config, http.MethodPost, url)
+	overSPDY, err := remotecommand.NewSPDYExecutor(c.client.Config, http.MethodPost, url)
 	if err != nil {
 		return err
 	}
@@ -159,7 +158,7 @@ func (c *cluster) stream(ctx context.Context, container provider.ContainerRef, s
 		return err
 	}
 
-	ctx, cancel := s.bind(ctx, 0)
+	ctx, cancel := remoteapi.Bind(ctx, conn.ctx, 0)
 	defer cancel()
 	if queue, resizable := to.TerminalSizeQueue.(sizeQueue); resizable {
 		to.TerminalSizeQueue = sizeQueue{queue.sizes, ctx.Done()}

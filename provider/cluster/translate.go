@@ -1,32 +1,37 @@
 package cluster
 
 import (
+	"cmp"
 	"context"
 	"maps"
 	"slices"
 	"strings"
 
 	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/util/validation"
+	"k8s.io/utils/ptr"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/cluster/remoteapi"
+	"github.com/vkubelet/vkubelet/provider/podspec"
 )
 
 // handOverGate keeps a new remote pod from running until the home pod has a record
 // of it. Whenever an agent dies, the next one can thus tell whether the pod may have run.
-const handOverGate = ownPrefix + "hand-over"
+const handOverGate = remoteapi.KeyPrefix + "hand-over"
 
 func isGated(remote *v1.Pod) bool {
 	return slices.Contains(remote.Spec.SchedulingGates, v1.PodSchedulingGate{Name: handOverGate})
 }
 
 // remotePod returns the pod to create, for the remote nodes that have the given labels.
-func (o owner) remotePod(ctx context.Context, home *v1.Pod, in provider.Inputs, nodeSelector map[string]string) (*v1.Pod, error) {
-	remote := &v1.Pod{ObjectMeta: o.meta(home.Namespace, home.Name, podName(home.Name, home.UID)), Spec: *home.Spec.DeepCopy()}
-	state := appliedOf(home)
-	maps.Copy(remote.Labels, state.Labels)
-	maps.Copy(remote.Annotations, state.Annotations)
-	remote.Labels[uidKey], remote.Labels[namespaceKey] = string(home.UID), home.Namespace
-	remote.Annotations[appliedKey] = state.String()
+func remotePod(ctx context.Context, owner remoteapi.Owner, home *v1.Pod, in provider.Inputs, nodeSelector map[string]string) (*v1.Pod, error) {
+	remote := &v1.Pod{ObjectMeta: owner.ObjectMeta(home.Namespace, home.Name, remotePodName(home.Name, home.UID)), Spec: *home.Spec.DeepCopy()}
+	applied := appliedStateOf(home)
+	maps.Copy(remote.Labels, applied.Labels)
+	maps.Copy(remote.Annotations, applied.Annotations)
+	remote.Labels[uidKey], remote.Labels[remoteapi.NamespaceKey] = string(home.UID), home.Namespace
+	remote.Annotations[remoteapi.AppliedKey] = applied.String()
 
 	spec := &remote.Spec
 	spec.EphemeralContainers = nil // they can only be added
@@ -34,7 +39,7 @@ func (o owner) remotePod(ctx context.Context, home *v1.Pod, in provider.Inputs, 
 	spec.AutomountServiceAccountToken, spec.EnableServiceLinks = new(false), new(false)
 	setHostname(spec, home)
 	setScheduling(spec, nodeSelector)
-	spec.Affinity, spec.TopologySpreadConstraints = o.remoteAffinity(home), remoteSpread(home)
+	spec.Affinity, spec.TopologySpreadConstraints = remoteAffinity(owner, home), remoteSpread(home)
 	for _, container := range containersOf(spec) {
 		if err := setHomeEnv(ctx, container, home, in); err != nil {
 			return nil, err
@@ -60,7 +65,7 @@ func remoteEphemeral(ctx context.Context, home *v1.Pod, index int, in provider.I
 	return *remote, err
 }
 
-// setScheduling drops what has done its work at home, or names things that exist only there.
+// setScheduling drops the fields that the home cluster has acted on, or that name objects which exist only there.
 func setScheduling(spec *v1.PodSpec, nodeSelector map[string]string) {
 	spec.NodeName, spec.SchedulerName, spec.NodeSelector = "", "", nodeSelector
 	spec.PriorityClassName, spec.Priority, spec.PreemptionPolicy, spec.Overhead = "", nil, nil, nil
@@ -68,12 +73,62 @@ func setScheduling(spec *v1.PodSpec, nodeSelector map[string]string) {
 	spec.SchedulingGates = []v1.PodSchedulingGate{{Name: handOverGate}}
 	spec.Tolerations = slices.DeleteFunc(spec.Tolerations, func(t v1.Toleration) bool {
 		nodeIsAway := t.Key == v1.TaintNodeNotReady || t.Key == v1.TaintNodeUnreachable
-		return t.Key == "" || keepsUsOff(t.Key) && (!nodeIsAway || t.Effect != v1.TaintEffectNoExecute)
+		return t.Key == "" || isReservedTaint(t.Key) && (!nodeIsAway || t.Effect != v1.TaintEffectNoExecute)
 	})
 }
 
-// keepsUsOff reports whether no pod of ours is placed on a node with the taint, whatever it tolerates at home.
-func keepsUsOff(taint string) bool {
-	return taint == "CriticalAddonsOnly" || slices.ContainsFunc([]string{ownPrefix, "node.kubernetes.io/", "node-role.kubernetes.io/"},
+// isReservedTaint reports whether the taint keeps all our pods off a remote node, whatever they tolerate at home.
+func isReservedTaint(taint string) bool {
+	return taint == "CriticalAddonsOnly" || slices.ContainsFunc([]string{remoteapi.KeyPrefix, "node.kubernetes.io/", "node-role.kubernetes.io/"},
 		func(prefix string) bool { return strings.HasPrefix(taint, prefix) })
+}
+
+// hasDottedHostname reports whether the pod takes its hostname from a name that spec.hostname cannot hold.
+func hasDottedHostname(home *v1.Pod) bool {
+	return home.Spec.HostnameOverride == nil && !home.Spec.HostNetwork && strings.Contains(podspec.Hostname(home), ".")
+}
+
+func setHostname(spec *v1.PodSpec, home *v1.Pod) {
+	spec.Hostname = cmp.Or(spec.Hostname, remoteapi.DNSLabel(podspec.Hostname(home), validation.DNS1123LabelMaxLength))
+	// A cluster that lacks the override drops it. setHostnameAsFQDN would forbid it, and means nothing without a subdomain.
+	if hasDottedHostname(home) {
+		spec.HostnameOverride, spec.SetHostnameAsFQDN = new(podspec.Hostname(home)), nil
+	}
+}
+
+// checkNothingDropped refuses a pod that asks for a feature which the remote cluster is too old
+// for, or has turned off. Its API server drops such a field silently.
+func checkNothingDropped(home, remote *v1.Pod) error {
+	kept := recentFeatures(remote)
+	dropped := slices.DeleteFunc(recentFeatures(home), func(feature string) bool { return slices.Contains(kept, feature) })
+	if len(dropped) == 0 {
+		return nil
+	}
+	return &provider.Rejection{Reason: provider.ReasonUnsupportedField, Local: true, Message: "the remote cluster does not support " + strings.Join(dropped, ", ")}
+}
+
+// recentFeatures names the pod's fields that not every supported remote cluster has. Containers
+// go by name, as the remote cluster may inject others.
+func recentFeatures(pod *v1.Pod) (fields []string) {
+	note := func(used bool, field string) {
+		if used {
+			fields = append(fields, field)
+		}
+	}
+	spec := &pod.Spec
+	note(spec.HostnameOverride != nil, "spec.hostnameOverride")
+	note(!ptr.Deref(spec.HostUsers, true), "spec.hostUsers")
+	note(spec.Resources != nil && len(spec.Resources.Requests)+len(spec.Resources.Limits) > 0, "spec.resources")
+	note(spec.SecurityContext != nil && ptr.Deref(spec.SecurityContext.SupplementalGroupsPolicy, "") == v1.SupplementalGroupsPolicyStrict,
+		"spec.securityContext.supplementalGroupsPolicy")
+	for _, c := range containersOf(spec) {
+		of := " of container " + c.Name
+		note(c.RestartPolicy != nil, "restartPolicy"+of)
+		note(len(c.RestartPolicyRules) > 0, "restartPolicyRules"+of)
+		note(c.Lifecycle != nil && c.Lifecycle.StopSignal != nil, "lifecycle.stopSignal"+of)
+		note(slices.ContainsFunc(c.VolumeMounts, func(mount v1.VolumeMount) bool {
+			return ptr.Deref(mount.RecursiveReadOnly, "") == v1.RecursiveReadOnlyEnabled
+		}), "volumeMounts.recursiveReadOnly"+of)
+	}
+	return fields
 }

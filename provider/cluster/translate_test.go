@@ -13,6 +13,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/yaml"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/cluster/remoteapi"
 )
 
 func equal[T any](t *testing.T, want, got T) {
@@ -30,7 +31,7 @@ func parse[T any](t *testing.T, text string) (value T) {
 	return value
 }
 
-func testOwner() owner { return owner{cluster: "home", node: "burst"} }
+func testOwner() remoteapi.Owner { return remoteapi.Owner{Cluster: "home", Node: "burst"} }
 
 func homePod(t *testing.T, spec string) *v1.Pod {
 	t.Helper()
@@ -77,7 +78,7 @@ func (echoInputs) Files(_ context.Context, volume *v1.Volume) (files []provider.
 func translated(t *testing.T, home *v1.Pod) *v1.Pod {
 	t.Helper()
 	before := home.DeepCopy()
-	remote, err := testOwner().remotePod(t.Context(), home, echoInputs{}, map[string]string{"pool": "gpu"})
+	remote, err := remotePod(t.Context(), testOwner(), home, echoInputs{}, map[string]string{"pool": "gpu"})
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -126,12 +127,12 @@ tolerations:
 
 func TestAPodCannotForgeTheMark(t *testing.T) {
 	home := homePod(t, "{}")
-	home.Labels = map[string]string{"app": "web", clusterKey: "other", nodeKey: "other", uidKey: "other", namespaceKey: "other"}
-	home.Annotations = map[string]string{"prometheus.io/port": "80", "iam.amazonaws.com/role": "admin", nameKey: "other"}
+	home.Labels = map[string]string{"app": "web", remoteapi.ClusterKey: "other", remoteapi.NodeKey: "other", uidKey: "other", remoteapi.NamespaceKey: "other"}
+	home.Annotations = map[string]string{"prometheus.io/port": "80", "iam.amazonaws.com/role": "admin", remoteapi.NameKey: "other"}
 	remote := translated(t, home)
-	equal(t, map[string]string{"app": "web", clusterKey: "home", nodeKey: "burst", uidKey: "uid-1", namespaceKey: "team"}, remote.Labels)
-	delete(remote.Annotations, appliedKey)
-	equal(t, map[string]string{"prometheus.io/port": "80", nodeKey: "burst", namespaceKey: "team", nameKey: "web"}, remote.Annotations)
+	equal(t, map[string]string{"app": "web", remoteapi.ClusterKey: "home", remoteapi.NodeKey: "burst", uidKey: "uid-1", remoteapi.NamespaceKey: "team"}, remote.Labels)
+	delete(remote.Annotations, remoteapi.AppliedKey)
+	equal(t, map[string]string{"prometheus.io/port": "80", remoteapi.NodeKey: "burst", remoteapi.NamespaceKey: "team", remoteapi.NameKey: "web"}, remote.Annotations)
 }
 
 func TestEveryContainerHasTheHomeEnvironment(t *testing.T) {
@@ -262,7 +263,7 @@ func TestOnlyPullSecretsKeepTheirType(t *testing.T) {
 
 func TestEventsSpeakOfHomeNames(t *testing.T) {
 	home := homePod(t, "{imagePullSecrets: [{name: registry}]}")
-	event := &v1.Event{Type: v1.EventTypeWarning, Reason: "Failed", Message: podName("web", home.UID) + " in vk-team lacks " + mirrorName("registry")}
+	event := &v1.Event{Type: v1.EventTypeWarning, Reason: "Failed", Message: remotePodName("web", home.UID) + " in vk-team lacks " + mirrorName("registry")}
 	event.InvolvedObject = v1.ObjectReference{Namespace: "vk-team", FieldPath: "spec.initContainers{setup}"}
 	equal(t, provider.Event{Pod: home, Container: "setup", Warning: true, Reason: "Failed", Message: "web in team lacks registry"}, homeEvent(event, home))
 }

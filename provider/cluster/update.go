@@ -8,19 +8,20 @@ import (
 	"maps"
 	"slices"
 	"strings"
+	"time"
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/equality"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/strategicpatch"
+
+	"github.com/vkubelet/vkubelet/provider/cluster/remoteapi"
 )
 
-const appliedKey = ownPrefix + "applied"
-
-// applied is the changeable part of a home pod. The remote pod keeps the last one
+// appliedState is the changeable part of a home pod. The remote pod keeps the last one
 // that it was given, so that what its own cluster added or rewrote is left alone.
-type applied struct {
+type appliedState struct {
 	Labels      map[string]string `json:"labels,omitempty"`
 	Annotations map[string]string `json:"annotations,omitempty"`
 	Images      map[string]string `json:"images,omitempty"`
@@ -28,12 +29,12 @@ type applied struct {
 	Resources map[string]v1.ResourceRequirements `json:"resources,omitempty"`
 }
 
-func appliedOf(home *v1.Pod) applied {
-	a := applied{
+func appliedStateOf(home *v1.Pod) appliedState {
+	a := appliedState{
 		Labels: maps.Clone(home.Labels), Annotations: maps.Clone(home.Annotations),
 		Images: map[string]string{}, Resources: map[string]v1.ResourceRequirements{},
 	}
-	maps.DeleteFunc(a.Labels, func(key, _ string) bool { return strings.HasPrefix(key, ownPrefix) })
+	maps.DeleteFunc(a.Labels, func(key, _ string) bool { return strings.HasPrefix(key, remoteapi.KeyPrefix) })
 	maps.DeleteFunc(a.Annotations, func(key, _ string) bool { return !annotationCrosses(key) })
 	for _, container := range containersOf(&home.Spec) {
 		a.Images[container.Name], a.Resources[container.Name] = container.Image, container.Resources
@@ -44,7 +45,7 @@ func appliedOf(home *v1.Pod) applied {
 	return a
 }
 
-// annotationCrosses is a short list, because others ask a cluster for identities,
+// annotationCrosses allows only a short list, because other annotations ask a cluster for identities,
 // networks and sidecars that are not the home pod's to have.
 func annotationCrosses(key string) bool {
 	return strings.HasPrefix(key, "prometheus.io/") || slices.Contains([]string{
@@ -54,24 +55,24 @@ func annotationCrosses(key string) bool {
 }
 
 // lastApplied is empty if the annotation was damaged, and then all is applied anew.
-func lastApplied(remote *v1.Pod) applied {
-	var a applied
-	if json.Unmarshal([]byte(remote.Annotations[appliedKey]), &a) != nil {
-		return applied{}
+func lastApplied(remote *v1.Pod) appliedState {
+	var a appliedState
+	if json.Unmarshal([]byte(remote.Annotations[remoteapi.AppliedKey]), &a) != nil {
+		return appliedState{}
 	}
 	return a
 }
 
-func (a applied) String() string {
+func (a appliedState) String() string {
 	text, _ := json.Marshal(a) // strings and quantities always encode
 	return string(text)
 }
 
 // outline is a pod with just the labels, annotations and images, and spec's containers.
-func (a applied) outline(spec *v1.PodSpec) *v1.Pod {
+func (a appliedState) outline(spec *v1.PodSpec) *v1.Pod {
 	pod := &v1.Pod{ObjectMeta: metav1.ObjectMeta{
 		// With a key in both outlines, a patch never replaces a whole map.
-		Labels: map[string]string{uidKey: ""}, Annotations: map[string]string{appliedKey: a.String()},
+		Labels: map[string]string{uidKey: ""}, Annotations: map[string]string{remoteapi.AppliedKey: a.String()},
 	}}
 	maps.Copy(pod.Labels, a.Labels)
 	maps.Copy(pod.Annotations, a.Annotations)
@@ -90,8 +91,8 @@ func outlineSpec(spec *v1.PodSpec, fill func(*v1.Container)) v1.PodSpec {
 	return v1.PodSpec{InitContainers: outline(spec.InitContainers), Containers: outline(spec.Containers)}
 }
 
-// sizes is a pod with just the resources, and spec's containers.
-func (a applied) sizes(spec *v1.PodSpec) *v1.Pod {
+// resourcesOutline is a pod with just the resources, and spec's containers.
+func (a appliedState) resourcesOutline(spec *v1.PodSpec) *v1.Pod {
 	pod := &v1.Pod{Spec: outlineSpec(spec, func(c *v1.Container) { c.Resources = a.Resources[c.Name] })}
 	if whole, set := a.Resources[""]; set {
 		pod.Spec.Resources = &whole
@@ -100,35 +101,36 @@ func (a applied) sizes(spec *v1.PodSpec) *v1.Pod {
 }
 
 // update passes on what has changed at home. A failed resize holds nothing else up.
-func (j *job) update(ctx context.Context) error {
-	last, next := lastApplied(j.remote), appliedOf(j.home)
+func (s *podSync) update(ctx context.Context) error {
+	last, next := lastApplied(s.pod.remote), appliedStateOf(s.pod.home)
 	var resizeErr error
 	if !equality.Semantic.DeepEqual(last.Resources, next.Resources) {
-		if resizeErr = j.patch(ctx, last.sizes(&j.home.Spec), next.sizes(&j.home.Spec), "resize"); resizeErr != nil {
-			j.resizeError, next.Resources = "the remote cluster refused the resize: "+resizeErr.Error(), last.Resources
+		if resizeErr = s.patch(ctx, last.resourcesOutline(&s.pod.home.Spec), next.resourcesOutline(&s.pod.home.Spec), "resize"); resizeErr != nil {
+			s.resizeError = "the remote cluster refused the resize: " + resizeErr.Error()
+			next.Resources = last.Resources
 		}
 	}
 	var err error
 	if next.String() != last.String() {
-		err = j.patch(ctx, last.outline(&j.home.Spec), next.outline(&j.home.Spec))
+		err = s.patch(ctx, last.outline(&s.pod.home.Spec), next.outline(&s.pod.home.Spec))
 	}
-	if err = errors.Join(resizeErr, err, j.addEphemeral(ctx)); err != nil {
+	if err = errors.Join(resizeErr, err, s.addEphemeral(ctx)); err != nil {
 		return fmt.Errorf("cannot update the remote pod: %w", err)
 	}
 	return nil
 }
 
-func (j *job) addEphemeral(ctx context.Context) error {
+func (s *podSync) addEphemeral(ctx context.Context) error {
 	var errs []error
-	for i := range j.home.Spec.EphemeralContainers {
-		container := &j.home.Spec.EphemeralContainers[i]
-		isIt := func(c v1.EphemeralContainer) bool { return c.Name == container.Name }
-		if slices.ContainsFunc(j.remote.Spec.EphemeralContainers, isIt) || j.options.checkEphemeral(j.home, i) != nil {
+	for i := range s.pod.home.Spec.EphemeralContainers {
+		container := &s.pod.home.Spec.EphemeralContainers[i]
+		sameName := func(c v1.EphemeralContainer) bool { return c.Name == container.Name }
+		if slices.ContainsFunc(s.pod.remote.Spec.EphemeralContainers, sameName) || s.cluster.CheckEphemeral(s.pod.home, i) != nil {
 			continue
 		}
-		added, err := remoteEphemeral(ctx, j.home, i, j.inputs)
+		added, err := remoteEphemeral(ctx, s.pod.home, i, s.inputs)
 		if err == nil {
-			err = j.patch(ctx, &v1.Pod{}, &v1.Pod{Spec: v1.PodSpec{EphemeralContainers: []v1.EphemeralContainer{added}}}, "ephemeralcontainers")
+			err = s.patch(ctx, &v1.Pod{}, &v1.Pod{Spec: v1.PodSpec{EphemeralContainers: []v1.EphemeralContainer{added}}}, "ephemeralcontainers")
 		}
 		errs = append(errs, err)
 	}
@@ -136,18 +138,63 @@ func (j *job) addEphemeral(ctx context.Context) error {
 }
 
 // annotate sets one of the provider's annotations on the remote pod.
-func (j *job) annotate(ctx context.Context, key, value string) error {
-	return j.patch(ctx, &v1.Pod{}, &v1.Pod{ObjectMeta: metav1.ObjectMeta{Annotations: map[string]string{key: value}}})
+func (s *podSync) annotate(ctx context.Context, key, value string) error {
+	return s.patch(ctx, &v1.Pod{}, &v1.Pod{ObjectMeta: metav1.ObjectMeta{Annotations: map[string]string{key: value}}})
 }
 
-// patch changes what differs between two outlines, in that very remote pod or not at all.
-func (j *job) patch(ctx context.Context, from, to *v1.Pod, subresource ...string) error {
-	to.UID = j.remote.UID
+// patch changes what differs between two outlines, with the remote pod's UID as a precondition.
+func (s *podSync) patch(ctx context.Context, from, to *v1.Pod, subresource ...string) error {
+	to.UID = s.pod.remote.UID
 	before, _ := json.Marshal(from) // a pod always encodes
 	after, _ := json.Marshal(to)
 	patch, err := strategicpatch.CreateTwoWayMergePatch(before, after, v1.Pod{})
 	if err == nil {
-		_, err = j.client.CoreV1().Pods(j.remote.Namespace).Patch(ctx, j.remote.Name, types.StrategicMergePatchType, patch, metav1.PatchOptions{}, subresource...)
+		_, err = s.cluster.client.Core.Pods(s.pod.remote.Namespace).Patch(ctx, s.pod.remote.Name, types.StrategicMergePatchType, patch, metav1.PatchOptions{}, subresource...)
 	}
 	return err
+}
+
+// A kubelet rewrites a pod's volumes only when it syncs the pod: about once a minute, and
+// at once when the pod changes. So a change of a mounted mirror is followed by one of an
+// annotation. The kubelet reads the mirror from a watch of its own, which may be behind its
+// watch of pods, so the annotation changes a second time after a pause.
+const (
+	volumesVersionKey = remoteapi.KeyPrefix + "volumes-version"
+	// firstRefreshSuffix ends the annotation until its second change.
+	firstRefreshSuffix = "-new"
+	// refreshDelay is also the least time between two refreshes, however often the mirrors change.
+	refreshDelay = 2 * time.Second
+
+	// A mirror that many pods mount may change without end. So the node's pods share a budget of
+	// refreshes, and when that is spent, each has one per busyRefreshDelay.
+	refreshesPerSecond, refreshBurst = 10, 500
+	busyRefreshDelay                 = 30 * time.Second
+)
+
+// refreshVolumes has the remote kubelet write the pod's volumes anew, if their mirrors have changed.
+func (s *podSync) refreshVolumes(ctx context.Context) error {
+	shown, version := s.pod.remote.Annotations[volumesVersionKey], s.tracked.volumesVersion
+	if shown == version || version == "" {
+		return nil
+	}
+	switch since := time.Since(s.tracked.volumesRefreshedAt); {
+	case since < refreshDelay:
+		s.syncAfter(refreshDelay - since)
+		return nil
+	case since < busyRefreshDelay && !s.cluster.refreshBudget.Allow():
+		s.syncAfter(refreshDelay)
+		return nil
+	}
+	next := version + firstRefreshSuffix
+	if shown == next {
+		next = version
+	}
+	if err := s.annotate(ctx, volumesVersionKey, next); err != nil {
+		return fmt.Errorf("cannot refresh the remote pod's volumes: %w", err)
+	}
+	if next != version {
+		s.tracked.volumesRefreshedAt = time.Now()
+		s.syncAfter(refreshDelay)
+	}
+	return nil
 }

@@ -1,4 +1,4 @@
-package cluster
+package remoteapi
 
 import (
 	"context"
@@ -10,7 +10,7 @@ import (
 )
 
 const (
-	leastQPS, mostQPS rate.Limit = 2, 500
+	minQPS, maxQPS rate.Limit = 2, 500
 	// slowAnswer is the time from which an answer is taken as a sign of overload.
 	slowAnswer = 5 * time.Second
 )
@@ -22,7 +22,7 @@ type throttle struct {
 	limiter *rate.Limiter
 }
 
-func newThrottle() *throttle { return &throttle{limiter: rate.NewLimiter(mostQPS, 2*int(mostQPS))} }
+func newThrottle() *throttle { return &throttle{limiter: rate.NewLimiter(maxQPS, 2*int(maxQPS))} }
 
 func (t *throttle) Wait(ctx context.Context) error { return t.limiter.Wait(ctx) }
 func (t *throttle) Accept()                        { time.Sleep(t.limiter.Reserve().Delay()) }
@@ -33,15 +33,15 @@ func (t *throttle) Stop()                          {}
 func (t *throttle) adjust(overloaded bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	limit := min(t.limiter.Limit()+1, mostQPS)
+	limit := min(t.limiter.Limit()+1, maxQPS)
 	if overloaded {
-		limit = max(t.limiter.Limit()/2, leastQPS)
+		limit = max(t.limiter.Limit()/2, minQPS)
 	}
 	t.limiter.SetLimit(limit)
 	t.limiter.SetBurst(2 * int(limit))
 }
 
-// observe wraps a transport, so that the throttle hears of every answer.
+// observe wraps a transport, so that every answer adjusts the rate.
 func (t *throttle) observe(next http.RoundTripper) http.RoundTripper {
 	return observedTransport{next, t}
 }

@@ -1,0 +1,98 @@
+// Package remoteapi holds what the cluster provider's pods and load balancers share: the
+// client of the remote API server, its watches and rights, and the ownership labels.
+//
+// The client has a rate limiter of its own, because client-go's cannot change their rate.
+package remoteapi
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/runtime"
+	authenticationclient "k8s.io/client-go/kubernetes/typed/authentication/v1"
+	authorizationclient "k8s.io/client-go/kubernetes/typed/authorization/v1"
+	coreclient "k8s.io/client-go/kubernetes/typed/core/v1"
+	rbacclient "k8s.io/client-go/kubernetes/typed/rbac/v1"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/util/connrotation"
+)
+
+// Client talks to the remote cluster. Requests take their timeouts from their
+// contexts, because a timeout for the whole client would cut watches and logs short.
+type Client struct {
+	Core   coreclient.CoreV1Interface
+	Config *rest.Config
+
+	rbac           rbacclient.RbacV1Interface
+	authentication authenticationclient.AuthenticationV1Interface
+	authorization  authorizationclient.AuthorizationV1Interface
+	dialer         *connrotation.Dialer
+	heartbeat      heartbeat
+}
+
+// NewClient returns a client without contacting the server.
+func NewClient(config *rest.Config) (*Client, error) {
+	if config == nil {
+		return nil, errors.New("no remote cluster is given: set VKUBELET_REMOTE_KUBECONFIG")
+	}
+	config = rest.CopyConfig(config)
+	config.UserAgent = cmp.Or(config.UserAgent, rest.DefaultKubernetesUserAgent())
+	config.ContentType = runtime.ContentTypeProtobuf
+	config.AcceptContentTypes = runtime.ContentTypeProtobuf + "," + runtime.ContentTypeJSON
+	config.WarningHandlerWithContext = rest.NoWarnings{}
+	config.Timeout = 0
+	throttle := newThrottle()
+	config.RateLimiter = throttle
+	config.Wrap(throttle.observe)
+	if config.Dial == nil {
+		config.Dial = (&net.Dialer{Timeout: 10 * time.Second}).DialContext
+	}
+	c := &Client{Config: config, dialer: connrotation.NewDialer(config.Dial)}
+	config.Dial = c.dialer.DialContext
+
+	httpClient, err := rest.HTTPClientFor(config)
+	if err == nil {
+		var errs [4]error
+		c.Core, errs[0] = coreclient.NewForConfigAndClient(config, httpClient)
+		c.rbac, errs[1] = rbacclient.NewForConfigAndClient(config, httpClient)
+		c.authentication, errs[2] = authenticationclient.NewForConfigAndClient(config, httpClient)
+		c.authorization, errs[3] = authorizationclient.NewForConfigAndClient(config, httpClient)
+		err = cmp.Or(errs[:]...)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("cannot use VKUBELET_REMOTE_KUBECONFIG: %w", err)
+	}
+	return c, nil
+}
+
+// CloseConnections makes the next request dial again.
+func (c *Client) CloseConnections() { c.dialer.CloseAll() }
+
+// IsAbsent reports whether the API server itself answered 404. A proxy gives that code for a lost backend too.
+func IsAbsent(err error) bool {
+	return apierrors.IsNotFound(err) && !apierrors.IsUnexpectedServerError(err)
+}
+
+// IgnoreAbsent returns nil for an error that IsAbsent accepts.
+func IgnoreAbsent(err error) error {
+	if IsAbsent(err) {
+		return nil
+	}
+	return err
+}
+
+// Bind returns a context that also ends with the connection's, and after the timeout unless that is zero.
+func Bind(ctx, connection context.Context, timeout time.Duration) (context.Context, context.CancelFunc) {
+	ctx, cancel := context.WithCancelCause(ctx)
+	detach := context.AfterFunc(connection, func() { cancel(context.Cause(connection)) })
+	stopTimer := func() {}
+	if timeout > 0 {
+		ctx, stopTimer = context.WithTimeout(ctx, timeout)
+	}
+	return ctx, func() { detach(); stopTimer(); cancel(nil) }
+}
