@@ -9,6 +9,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/resourceversion"
 	"k8s.io/apimachinery/pkg/util/sets"
 
 	"github.com/vkubelet/vkubelet/provider"
@@ -112,6 +113,9 @@ func (c *cluster) observePodLocked(remote *v1.Pod, change remoteapi.Change) {
 	}
 	p := c.trackLocked(uid)
 	before := p.remote
+	if before != nil && change != remoteapi.Listed && isPredecessor(remote, before) {
+		return
+	}
 	p.advance(podEvent{kind: eventObserved, pod: remote})
 	if change == remoteapi.Deleted {
 		p.advance(podEvent{kind: eventAbsent})
@@ -130,6 +134,13 @@ func (c *cluster) observePodLocked(remote *v1.Pod, change remoteapi.Change) {
 		c.resyncLocked(p)
 	}
 	c.host.Observer.PodChanged(uid)
+}
+
+// isPredecessor reports whether a had the name before b. A watch that lags shows such a pod
+// if someone deleted it while it was gated and unknown to us, and we then created another.
+func isPredecessor(a, b *v1.Pod) bool {
+	order, err := resourceversion.CompareResourceVersion(a.ResourceVersion, b.ResourceVersion)
+	return a.UID != b.UID && err == nil && order < 0
 }
 
 // getPod returns nil unless the server has a pod of ours under the name.
