@@ -88,7 +88,8 @@ type TaskRequest struct {
 	Confidential bool   `json:"confidential,omitempty"`
 	Bundle       string `json:"bundle,omitempty"`
 	// RuntimeTimeout bounds each call of the runtime, or the trampoline's work.
-	RuntimeTimeout time.Duration `json:"runtimeTimeout,omitempty"`
+	// Released keepers know it by this name, and without it give a runtime no time at all.
+	RuntimeTimeout time.Duration `json:"runtimePatience,omitempty"`
 }
 
 func (s *Spec) taskRequest() *TaskRequest {
