@@ -42,8 +42,9 @@ func (l *Loader) Parse() {
 func withoutValue(err error, v *Variable) error {
 	// This one may quote a single item of a list.
 	_, quotesNumber := errors.AsType[*strconv.NumError](err)
-	quotesValue := strings.Contains(err.Error(), v.Given) && (v.Secret || hidePasswords(v.Given) != v.Given)
-	if v.Given != "" && quotesValue || v.Secret && quotesNumber {
+	// A very short value is in any message by chance.
+	quotesValue := len(v.Given) > 3 && strings.Contains(err.Error(), v.Given) && (v.Secret || hidePasswords(v.Given) != v.Given)
+	if quotesValue || v.Secret && quotesNumber {
 		return errors.New("not a valid value")
 	}
 	return err
@@ -82,7 +83,7 @@ func (l *Loader) canonical(v *Variable) (string, error) {
 		return "", errors.New("this looks like a file's content, not its path")
 	case strings.Contains(v.Given, " #") || strings.Contains(v.Given, "\t#"):
 		return "", errors.New("a comment needs a line of its own")
-	case IsServiceLink(v.Given) && (strings.HasPrefix(v.Name, "VKUBELET_") || strings.HasSuffix(v.Name, "_PORT")):
+	case IsServiceLink(v.Given) && (isPath || strings.HasPrefix(v.Name, "VKUBELET_") || strings.HasSuffix(v.Name, "_PORT")):
 		return "", errors.New("this looks like Kubernetes' link to a Service of that name; set the variable yourself, or enableServiceLinks: false in the agent's pod")
 	case v.field.Type == reflect.TypeFor[FolderList]():
 		folders := splitPaths(strings.ReplaceAll(v.Given, ",", ":"))
