@@ -5,25 +5,23 @@ import (
 
 	certificatesv1 "k8s.io/api/certificates/v1"
 	v1 "k8s.io/api/core/v1"
-	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/vkubelet/vkubelet/kube"
-	"github.com/vkubelet/vkubelet/kube/diagnose"
 )
 
 func (d *doctor) clientOptions() kube.ClientOptions {
 	return kube.ClientOptions{Version: d.Version, QPS: -1}
 }
 
-func (d *doctor) connect(ctx context.Context, creds *kube.Credentials) *diagnose.Cluster {
-	return examine(ctx, d, diagnose.CheckServer, func(ctx context.Context) (*diagnose.Cluster, findings) {
-		return diagnose.Connect(ctx, creds, d.clientOptions())
+func (d *doctor) connect(ctx context.Context, creds *kube.Credentials) *apiServer {
+	return examine(ctx, d, checkServer, func(ctx context.Context) (*apiServer, findings) {
+		return connect(ctx, creds, d.clientOptions())
 	})
 }
 
 // checkCluster goes as far as each step allows, and names the steps that are left.
 func (d *doctor) checkCluster(ctx context.Context) {
-	left := []diagnose.Check{diagnose.CheckServer, diagnose.CheckCredentials, diagnose.CheckPermission, diagnose.CheckNode, diagnose.CheckReach}
+	left := []checkName{checkServer, checkCredentials, checkPermission, checkNode, checkReach}
 	config := d.config
 	d.checkKeyFiles(ctx)
 	if d.lacks([]string{"KUBECONFIG", "VKUBELET_SERVER"}, left...) {
@@ -37,7 +35,7 @@ func (d *doctor) checkCluster(ctx context.Context) {
 
 	cluster := d.connect(ctx, config.Credentials)
 	if cluster == nil {
-		d.report(diagnose.Expiry(config.Credentials, nil, d.renewal()))
+		d.report(judgeExpiry(config.Credentials, nil, d.renewal()))
 		d.skip("the API server has to be reached first", left[1:]...)
 		return
 	}
@@ -49,9 +47,9 @@ func (d *doctor) checkCluster(ctx context.Context) {
 		d.skip("the credentials have to work first", left[2:]...)
 		return
 	}
-	if !d.lacks([]string{"VKUBELET_NAMESPACE"}, diagnose.CheckPermission) {
-		d.run(ctx, diagnose.CheckPermission, func(ctx context.Context) findings {
-			return cluster.Permissions(ctx, *who, d.needs())
+	if !d.lacks([]string{"VKUBELET_NAMESPACE"}, checkPermission) {
+		d.run(ctx, checkPermission, func(ctx context.Context) findings {
+			return cluster.judgePermissions(ctx, *who, config)
 		})
 	}
 	if config.Joining != nil {
@@ -66,66 +64,50 @@ func (d *doctor) checkCluster(ctx context.Context) {
 	}
 }
 
-func (d *doctor) needs() diagnose.Needs {
-	c := d.config
-	needs := diagnose.Needs{
-		NodeName: c.NodeName, Namespace: c.Namespace, Lease: c.NodeLease,
-		Inputs: !c.Kind.Capabilities.Simulated, Claims: c.Kind.Capabilities.VolumeClaims,
-		Certificates: c.Joining != nil || c.ServingCertCSR,
-	}
-	if c.NodeCount > 1 {
-		needs.NodeName = ""
-	}
-	if c.LeaderElect {
-		needs.Election = types.NamespacedName{Namespace: c.LeaderNamespace, Name: c.LeaderLease()}
-	}
-	return needs
-}
-
-func (d *doctor) checkRequest(ctx context.Context, cluster *diagnose.Cluster, who diagnose.Identity, signer string) {
-	d.run(ctx, "CSR", func(ctx context.Context) findings {
-		return cluster.WaitingRequest(ctx, who, d.config.NodeName, signer)
+func (d *doctor) checkRequest(ctx context.Context, cluster *apiServer, who identity, signer string) {
+	d.run(ctx, checkCSR, func(ctx context.Context) findings {
+		return cluster.judgeCSR(ctx, who, d.config.NodeName, signer)
 	})
 }
 
 func (d *doctor) checkKeyFiles(ctx context.Context) {
-	const check diagnose.Check = "key files"
+	const check checkName = "key files"
 	config := d.config
 	d.run(ctx, check, func(context.Context) (found findings) {
 		for _, path := range config.PublicSecrets() {
 			found = append(found, check.Warn("%s is readable by everyone", path).Fix("chmod 600 %s", path))
 		}
 		if pair := config.ServingCert; pair != nil && pair.Leaf != nil {
-			found = append(found, diagnose.Lifetime(diagnose.CheckServing, string(config.CertFile), pair.Leaf.NotBefore, pair.Leaf.NotAfter,
+			found = append(found, judgeLifetime(checkServing, string(config.CertFile), pair.Leaf.NotBefore, pair.Leaf.NotAfter,
 				"replace it and its key; the agent reads them again by itself"))
 		}
 		return found
 	})
 }
 
-func (d *doctor) checkNode(ctx context.Context, cluster *diagnose.Cluster) {
+func (d *doctor) checkNode(ctx context.Context, cluster *apiServer) {
 	if d.state == nil {
-		d.skip(stateFirst, diagnose.CheckNode, diagnose.CheckReach)
+		d.skip(stateFirst, checkNode, checkReach)
 		return
 	}
 	config := d.config
 	settings := config.NodeSettings()
 	settings.Name = config.NodeNames()[0]
 	if !settings.IP.IsValid() {
-		settings.IP = cluster.LocalIP
+		settings.IP = cluster.localIP
 	}
 	settings.AgentID = config.AgentID(d.state.AgentID, settings.IP)
 
-	served := examine(ctx, d, diagnose.CheckNode, func(ctx context.Context) (*v1.Node, findings) {
-		return cluster.Node(ctx, settings, d.agentRuns())
+	served := examine(ctx, d, checkNode, func(ctx context.Context) (*v1.Node, findings) {
+		return cluster.judgeNode(ctx, settings, d.agentRuns())
 	})
 	if served == nil {
-		d.skip("this agent has to be serving the Node first", diagnose.CheckReach)
+		d.skip("this agent has to be serving the Node first", checkReach)
 		return
 	}
-	endpoint := diagnose.Endpoint{Node: served, Namespace: config.Namespace, ClusterCA: config.Credentials.CA, ClientCA: config.ClientCA}
+	endpoint := kubeletEndpoint{Node: served, Namespace: config.Namespace, ClusterCA: config.Credentials.CA, ClientCA: config.ClientCA}
 	if config.ClientCAFile == "" {
 		endpoint.ClientCA = config.Credentials.CA
 	}
-	d.run(ctx, diagnose.CheckReach, func(ctx context.Context) findings { return cluster.Reach(ctx, endpoint) })
+	d.run(ctx, checkReach, func(ctx context.Context) findings { return cluster.judgeReach(ctx, endpoint) })
 }

@@ -14,7 +14,6 @@ import (
 
 	"github.com/vkubelet/vkubelet/agent/config"
 	"github.com/vkubelet/vkubelet/agent/statedir"
-	"github.com/vkubelet/vkubelet/kube/diagnose"
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/setting"
 	"github.com/vkubelet/vkubelet/telemetry"
@@ -35,7 +34,7 @@ type Options struct {
 // doctor holds what the checks have learnt so far.
 type doctor struct {
 	Options
-	counts map[diagnose.Level]int
+	counts map[level]int
 
 	// config has every setting that is right, even if others are wrong.
 	config *config.Config
@@ -46,7 +45,7 @@ type doctor struct {
 // Run checks what the agent needs, and prints each finding with its fix. It
 // changes nothing, and may run beside the agent.
 func Run(ctx context.Context, opts Options) (healthy bool) {
-	d := &doctor{Options: opts, counts: map[diagnose.Level]int{}}
+	d := &doctor{Options: opts, counts: map[level]int{}}
 	fmt.Fprintf(d.Out, "vkubelet %s\n", d.Version)
 	if d.checkConfig(ctx) {
 		d.checkStateDir(ctx)
@@ -55,14 +54,12 @@ func Run(ctx context.Context, opts Options) (healthy bool) {
 		d.checkCluster(ctx)
 	}
 	fmt.Fprintf(d.Out, "\nFailed: %d. Warnings: %d. Skipped: %d. Passed: %d.\n",
-		d.counts[diagnose.Fail], d.counts[diagnose.Warn], d.counts[diagnose.Skip], d.counts[diagnose.OK])
-	return d.counts[diagnose.Fail] == 0
+		d.counts[levelFail], d.counts[levelWarn], d.counts[levelSkip], d.counts[levelOK])
+	return d.counts[levelFail] == 0
 }
 
-type findings = []diagnose.Finding
-
 // examine prints what a check finds, and returns its result: the zero value if it hangs.
-func examine[T any](ctx context.Context, d *doctor, name diagnose.Check, check func(context.Context) (T, findings)) (result T) {
+func examine[T any](ctx context.Context, d *doctor, name checkName, check func(context.Context) (T, findings)) (result T) {
 	type outcome struct {
 		result T
 		found  findings
@@ -90,11 +87,11 @@ func examine[T any](ctx context.Context, d *doctor, name diagnose.Check, check f
 }
 
 // run is examine for a check that later ones do not build on.
-func (d *doctor) run(ctx context.Context, name diagnose.Check, check func(context.Context) findings) {
+func (d *doctor) run(ctx context.Context, name checkName, check func(context.Context) findings) {
 	examine(ctx, d, name, func(ctx context.Context) (struct{}, findings) { return struct{}{}, check(ctx) })
 }
 
-func (d *doctor) report(found ...diagnose.Finding) {
+func (d *doctor) report(found ...finding) {
 	const columns = "%-4s  %-19s  %s\n"
 	for _, f := range found {
 		d.counts[f.Level]++
@@ -112,14 +109,14 @@ func oneLine(text string) string {
 
 func (d *doctor) agentRuns() bool { return d.state != nil && d.state.Holder.Running }
 
-func (d *doctor) skip(why string, checks ...diagnose.Check) {
+func (d *doctor) skip(why string, checks ...checkName) {
 	for _, check := range checks {
 		d.report(check.Skip("%s", why))
 	}
 }
 
 // lacks reports, and skips the checks, if one of the variables is wrong.
-func (d *doctor) lacks(variables []string, checks ...diagnose.Check) bool {
+func (d *doctor) lacks(variables []string, checks ...checkName) bool {
 	i := slices.IndexFunc(variables, d.config.Loader.Failed)
 	if i >= 0 {
 		d.skip(variables[i]+" has to be put right first", checks...)
@@ -128,7 +125,7 @@ func (d *doctor) lacks(variables []string, checks ...diagnose.Check) bool {
 }
 
 func (d *doctor) checkConfig(ctx context.Context) (read bool) {
-	const check diagnose.Check = "configuration"
+	const check checkName = "configuration"
 	d.config = examine(ctx, d, check, func(context.Context) (*config.Config, findings) {
 		c, err := config.Load(d.Kinds, d.Environ)
 		if c == nil {

@@ -10,18 +10,17 @@ import (
 	"github.com/vkubelet/vkubelet/agent/config"
 	"github.com/vkubelet/vkubelet/agent/gates"
 	"github.com/vkubelet/vkubelet/kube/balancer"
-	"github.com/vkubelet/vkubelet/kube/diagnose"
 	"github.com/vkubelet/vkubelet/provider"
 )
 
-func (d *doctor) checkGates(ctx context.Context, cluster *diagnose.Cluster) {
+func (d *doctor) checkGates(ctx context.Context, cluster *apiServer) {
 	if d.lacks([]string{config.GatesVariable}, "feature gates") {
 		return
 	}
 	for _, gate := range gates.Enabled(d.config) {
-		check := diagnose.Check(gate.Name + " gate")
+		check := checkName(gate.Name + " gate")
 		d.run(ctx, check, func(ctx context.Context) findings {
-			missing, err := gate.MissingRights(ctx, cluster.Client())
+			missing, err := gate.MissingRights(ctx, cluster.client)
 			switch {
 			case err != nil:
 				return findings{check.Warn("cannot ask about its rights: %v", err).Run("kubectl auth can-i --list, with the agent's kubeconfig")}
@@ -42,13 +41,13 @@ func (d *doctor) checkGates(ctx context.Context, cluster *diagnose.Cluster) {
 	}
 }
 
-func (d *doctor) checkRoutes(ctx context.Context, cluster *diagnose.Cluster) (found findings) {
-	const check diagnose.Check = "Routes gate"
+func (d *doctor) checkRoutes(ctx context.Context, cluster *apiServer) (found findings) {
+	const check checkName = "Routes gate"
 	inspector, ok := d.config.ProviderSettings.(provider.RouteInspector)
 	if !ok {
 		return findings{check.Skip("the %s provider cannot inspect its routes", d.config.Provider)}
 	}
-	list, err := cluster.Client().CoreV1().Nodes().List(ctx, metav1.ListOptions{})
+	list, err := cluster.client.CoreV1().Nodes().List(ctx, metav1.ListOptions{})
 	if err != nil {
 		return findings{check.Warn("cannot list the Nodes: %v", err).Run("kubectl get nodes, with the agent's kubeconfig")}
 	}
@@ -58,14 +57,14 @@ func (d *doctor) checkRoutes(ctx context.Context, cluster *diagnose.Cluster) (fo
 	}
 	ip := d.config.NodeIP
 	if !ip.IsValid() {
-		ip = cluster.LocalIP
+		ip = cluster.localIP
 	}
-	routing, err := inspector.InspectRoutes(gates.RoutesLocalNode(ctx, d.config, cluster.Client(), ip).Topology(nodes))
+	routing, err := inspector.InspectRoutes(gates.RoutesLocalNode(ctx, d.config, cluster.client, ip).Topology(nodes))
 	if err != nil {
 		return findings{check.Fail("%v", err).Run("ip route")}
 	}
 
-	// A Node gets its pod CIDRs only once it is registered.
+	// A Node gets its pod CIDRs only doOnce it is registered.
 	if routing.Fault != "" && slices.ContainsFunc(nodes, func(n *v1.Node) bool { return n.Name == d.config.NodeName }) {
 		found = append(found, check.Fail("%s", routing.Fault).Fix("do as that says"))
 	}
@@ -77,25 +76,43 @@ func (d *doctor) checkRoutes(ctx context.Context, cluster *diagnose.Cluster) (fo
 	case len(routing.Missing) == 0:
 		return append(found, check.OK("routes to other nodes' pod CIDRs in place: %d", routing.Routed))
 	case d.agentRuns():
-		return append(found, check.Fail("the agent is running, but the routes to %v are missing", routing.Missing).Fix(diagnose.ReadTheLog))
+		return append(found, check.Fail("the agent is running, but the routes to %v are missing", routing.Missing).Fix(readTheLog))
 	}
 	return append(found, check.OK("routes to other nodes' pod CIDRs in place: %d; for the agent to add: %d", routing.Routed, len(routing.Missing)))
 }
 
-func (d *doctor) checkBalancer(ctx context.Context, cluster *diagnose.Cluster) findings {
-	const check diagnose.Check = "LoadBalancer gate"
-	found := balancer.Inspect(ctx, cluster.Client(), check, d.config.NodeName, d.config.Namespace)
-	if d.config.Kind.Capabilities.HostLocal {
-		found = append(found, balancer.InspectHost(check)...)
+// maxServiceProblems bounds the problems of Services that get a finding each.
+const maxServiceProblems = 10
+
+func (d *doctor) checkBalancer(ctx context.Context, cluster *apiServer) findings {
+	const check checkName = "LoadBalancer gate"
+	found := judgeServices(ctx, check, cluster.client, d.config)
+	if d.config.Kind.Capabilities.HostLocal && balancer.HostUsesIPVS() {
+		found = append(found, check.Fail("this host has the link %s, so kube-proxy is in IPVS mode, in which publishing a node's address cuts the other nodes off from it", balancer.IPVSLink).
+			Fix("turn the gate off, or change kube-proxy's mode to nftables or iptables and then run: ip link delete %s", balancer.IPVSLink))
 	}
 	return found
 }
 
-func (d *doctor) checkAdmission(ctx context.Context, cluster *diagnose.Cluster) findings {
-	const port diagnose.Check = "admission port"
-	if d.config.Loader.Failed(config.AdmissionPortVariable) {
-		return findings{port.Skip("%s has to be put right first", config.AdmissionPortVariable)}
+func judgeServices(ctx context.Context, check checkName, client balancer.Client, c *config.Config) findings {
+	services, err := balancer.Inspect(ctx, client, c.NodeName, c.Namespace)
+	if err != nil {
+		return findings{check.Warn("cannot read the Nodes, Services and pods: %v", err).Run("kubectl get nodes,services --all-namespaces, with the agent's kubeconfig")}
 	}
-	found := findings{d.judgePort(ctx, port, d.config.ListenOn(d.config.AdmissionPort), config.AdmissionPortVariable, "VKUBELET_LISTEN_ADDRESS")}
-	return append(found, gates.WebhookScope(d.config).Diagnose(ctx, cluster.Client(), d.agentRuns())...)
+	writer := "no Ready node with the gate serves them all yet"
+	if services.Writer != "" {
+		writer = services.Writer + " writes those that no node mirrors"
+	}
+	found := findings{check.OK("%d of %d Services have an address; %s", services.Addressed, services.Services, writer)}
+	for i, problem := range services.Problems {
+		switch warning := check.Warn("%s", problem.Message); {
+		case i == maxServiceProblems:
+			return append(found, check.Warn("%d more troubles are left out", len(services.Problems)-i).Run("kubectl get services --all-namespaces"))
+		case problem.Remedy != "":
+			found = append(found, warning.Fix("%s", problem.Remedy))
+		default:
+			found = append(found, warning.Run("kubectl describe service --namespace %s %s", problem.Service.Namespace, problem.Service.Name))
+		}
+	}
+	return found
 }

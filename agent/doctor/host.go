@@ -8,14 +8,13 @@ import (
 	"github.com/shirou/gopsutil/v4/disk"
 
 	"github.com/vkubelet/vkubelet/agent/statedir"
-	"github.com/vkubelet/vkubelet/kube/diagnose"
 	"github.com/vkubelet/vkubelet/provider"
 )
 
 const (
-	checkState diagnose.Check = "state directory"
-	checkAgent diagnose.Check = "agent"
-	checkSpace diagnose.Check = "free space"
+	checkState checkName = "state directory"
+	checkAgent checkName = "agent"
+	checkSpace checkName = "free space"
 
 	stateFirst = "the state directory has to be put right first"
 
@@ -25,7 +24,7 @@ const (
 
 // failure splits an error that is worded as "what is wrong; what to do", at
 // the first separator outside parentheses.
-func failure(check diagnose.Check, message, separator, otherwise string) diagnose.Finding {
+func failure(check checkName, message, separator, otherwise string) finding {
 	for i := range message {
 		if fix, ok := strings.CutPrefix(message[i:], separator); ok && strings.Count(message[:i], "(") == strings.Count(message[:i], ")") {
 			return check.Fail("%s", message[:i]).Fix("%s", fix)
@@ -45,7 +44,7 @@ func (d *doctor) checkStateDir(ctx context.Context) {
 	}
 	d.state = examine(ctx, d, checkState, func(ctx context.Context) (*statedir.Inspection, findings) {
 		state, err := statedir.Inspect(path, tenant)
-		var dir diagnose.Finding
+		var dir finding
 		switch {
 		case err != nil:
 			message := strings.Replace(err.Error(), "nothing was changed: ", "", 1)
@@ -73,7 +72,7 @@ func (d *doctor) checkStateDir(ctx context.Context) {
 	})
 }
 
-func (d *doctor) judgeSpace(ctx context.Context, dir string) diagnose.Finding {
+func (d *doctor) judgeSpace(ctx context.Context, dir string) finding {
 	usage, err := disk.UsageWithContext(ctx, dir)
 	if err != nil {
 		return checkSpace.Skip("%s: %v", dir, err)
@@ -99,7 +98,7 @@ func (d *doctor) judgeSpace(ctx context.Context, dir string) diagnose.Finding {
 }
 
 func (d *doctor) checkProvider(ctx context.Context) {
-	const check diagnose.Check = "provider"
+	const check checkName = "provider"
 	needed := []string{"VKUBELET_PROVIDER", "VKUBELET_STATE_DIR"}
 	host, checksHost := d.config.ProviderSettings.(provider.HostChecker)
 	backend, checksBackend := d.config.ProviderSettings.(provider.BackendChecker)

@@ -12,12 +12,10 @@ import (
 
 	psnet "github.com/shirou/gopsutil/v4/net"
 	"github.com/shirou/gopsutil/v4/process"
-
-	"github.com/vkubelet/vkubelet/kube/diagnose"
 )
 
 func (d *doctor) checkPorts(ctx context.Context) {
-	const kubelet, metrics diagnose.Check = "kubelet port", "metrics port"
+	const kubelet, metrics checkName = "kubelet port", "metrics port"
 	if !d.lacks([]string{"KUBELET_PORT", "VKUBELET_LISTEN_ADDRESS"}, kubelet) {
 		d.run(ctx, kubelet, func(ctx context.Context) findings {
 			return findings{d.judgePort(ctx, kubelet, d.config.ListenOn(d.config.KubeletPort), "KUBELET_PORT", "VKUBELET_LISTEN_ADDRESS")}
@@ -34,7 +32,7 @@ func (d *doctor) checkPorts(ctx context.Context) {
 	}
 }
 
-func (d *doctor) judgePort(ctx context.Context, check diagnose.Check, address, portVariable, hostVariable string) diagnose.Finding {
+func (d *doctor) judgePort(ctx context.Context, check checkName, address, portVariable, hostVariable string) finding {
 	_, port, _ := net.SplitHostPort(address)
 	switch err := tryBind(ctx, address); {
 	case err == nil && port == "0":

@@ -202,7 +202,7 @@ func replanKey() types.NamespacedName { return types.NamespacedName{} }
 func (c *controller) replan(ctx context.Context) error {
 	began := time.Now()
 	v := newView(c.nodes.all(), c.services.all(), c.slices.all())
-	v.ipvs = c.Backend == nil && hostUsesIPVS()
+	v.ipvs = c.Backend == nil && HostUsesIPVS()
 	due := v.plan().dueFrom(c.Node, c.Namespace)
 	warnings := v.warningsFrom(c.Node, c.Namespace, c.pods.all())
 	pause := min(pauseFactor*time.Since(began), longestPause)

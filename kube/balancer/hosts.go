@@ -69,7 +69,7 @@ func (v view) nodeAddresses(service *v1.Service) ([]nodeAddress, *serviceStatus)
 	holdsPorts := grantedPorts(service) != 0 || slices.Contains([]reason{published, addressLeftOut}, last)
 	if last == ipvsMode || v.ipvs && !holdsPorts {
 		return nil, &serviceStatus{reason: ipvsMode, message: "kube-proxy is in IPVS mode, in which publishing a node's address cuts the other nodes off from it; " +
-			"change the mode, delete the link " + ipvsLink + " on each node, and create the Service again"}
+			"change the mode, delete the link " + IPVSLink + " on each node, and create the Service again"}
 	}
 	var addresses []nodeAddress
 	for _, host := range hosts {
@@ -149,11 +149,12 @@ func (v view) withEndpoints(service *v1.Service, addresses []nodeAddress) []node
 	return among(draining)
 }
 
-// ipvsLink is where kube-proxy, in IPVS mode, puts every published address that is not the host's
+// IPVSLink is where kube-proxy, in IPVS mode, puts every published address that is not the host's
 // own. With ipMode Proxy it would not, but then it would carry no traffic either.
-const ipvsLink = "kube-ipvs0"
+const IPVSLink = "kube-ipvs0"
 
-func hostUsesIPVS() bool {
-	_, err := net.InterfaceByName(ipvsLink)
+// HostUsesIPVS reports whether this host has that link.
+func HostUsesIPVS() bool {
+	_, err := net.InterfaceByName(IPVSLink)
 	return err == nil
 }

@@ -1,5 +1,5 @@
 // Package webhook keeps the ValidatingWebhookConfiguration by which the API server
-// calls an agent, and finds out for the doctor whether it does.
+// calls an agent.
 package webhook
 
 import (
@@ -57,9 +57,10 @@ type Scope struct {
 }
 
 // Name is that of the agent's configuration. Two agents may have one NodeName, but never one Node.
-func (s Scope) Name() string { return "vkubelet-" + s.firstNode() }
+func (s Scope) Name() string { return "vkubelet-" + s.FirstNode() }
 
-func (s Scope) firstNode() string {
+// FirstNode is the name of the Node that owns the configuration.
+func (s Scope) FirstNode() string {
 	if s.Numbered {
 		return s.NodeName + "-0"
 	}
@@ -82,10 +83,11 @@ func (s Scope) pinned() string {
 	return strings.NewReplacer("NODES", "^"+nodes+"$", "PROVIDER", s.Provider).Replace(pinnedCondition)
 }
 
-func urlOf(address netip.AddrPort) string { return "https://" + address.String() + "/reviews" }
+// URL is where the webhook at this address takes reviews.
+func URL(address netip.AddrPort) string { return "https://" + address.String() + "/reviews" }
 
-// webhooks has every default filled in, so that it equals what the API server stores.
-func (s Scope) webhooks(address netip.AddrPort, caBundle []byte) []registrationv1.ValidatingWebhook {
+// Webhooks has every default filled in, so that it equals what the API server stores.
+func (s Scope) Webhooks(address netip.AddrPort, caBundle []byte) []registrationv1.ValidatingWebhook {
 	const create, update = registrationv1.Create, registrationv1.Update
 	rule := func(group string, resources []string, operations ...registrationv1.OperationType) registrationv1.RuleWithOperations {
 		return registrationv1.RuleWithOperations{Operations: operations, Rule: registrationv1.Rule{
@@ -98,7 +100,7 @@ func (s Scope) webhooks(address netip.AddrPort, caBundle []byte) []registrationv
 	}
 	return []registrationv1.ValidatingWebhook{{
 		Name:         "admission.virtual-kubelet.io",
-		ClientConfig: registrationv1.WebhookClientConfig{URL: new(urlOf(address)), CABundle: caBundle},
+		ClientConfig: registrationv1.WebhookClientConfig{URL: new(URL(address)), CABundle: caBundle},
 		Rules: []registrationv1.RuleWithOperations{
 			rule("", []string{"pods"}, create),
 			rule("", []string{"pods/ephemeralcontainers"}, update),

@@ -113,7 +113,7 @@ func (r *Registration) reconcile(ctx context.Context, writes flowcontrol.RateLim
 		return errors.New("its owner, the Node, is not registered")
 	}
 	wanted := stored.DeepCopy()
-	wanted.OwnerReferences, wanted.Webhooks = ownedBy(owner), r.webhooks(r.Address, r.CABundle)
+	wanted.OwnerReferences, wanted.Webhooks = ownedBy(owner), r.Webhooks(r.Address, r.CABundle)
 	if equality.Semantic.DeepEqual(stored, wanted) {
 		return nil
 	}
@@ -127,7 +127,7 @@ func (r *Registration) reconcile(ctx context.Context, writes flowcontrol.RateLim
 		_, err = r.configurations().Update(ctx, wanted, metav1.UpdateOptions{})
 	}
 	if err == nil {
-		r.Log.Info("registered the admission webhook", "name", r.Name(), "url", urlOf(r.Address))
+		r.Log.Info("registered the admission webhook", "name", r.Name(), "url", URL(r.Address))
 	}
 	return err
 }

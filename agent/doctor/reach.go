@@ -1,4 +1,4 @@
-package diagnose
+package doctor
 
 import (
 	"cmp"
@@ -21,9 +21,9 @@ import (
 )
 
 const (
-	checkKubeletAPI Check = "kubelet API"
-	checkClientCA   Check = "client CA"
-	checkHostname   Check = "host name"
+	checkKubeletAPI checkName = "kubelet API"
+	checkClientCA   checkName = "client CA"
+	checkHostname   checkName = "host name"
 
 	fixServing = "an API server with --kubelet-certificate-authority needs a certificate from that CA: " +
 		"set VKUBELET_SERVING_CERT_CSR=true and approve the CSR, or set APISERVER_CERT_LOCATION and APISERVER_KEY_LOCATION"
@@ -34,15 +34,15 @@ const (
 	fixRoute    = "open the port to the control plane, or set VKUBELET_NODE_IP to an address that it reaches"
 )
 
-// Endpoint is a served Node, and what its kubelet API is set up with.
-type Endpoint struct {
+// kubeletEndpoint is a served Node, and what its kubelet API is set up with.
+type kubeletEndpoint struct {
 	Node      *v1.Node
 	Namespace string
 	// ClusterCA vouches for the API server, and ClientCA for clients of the kubelet API.
 	ClusterCA, ClientCA []byte
 }
 
-func (e Endpoint) address(kind v1.NodeAddressType) string {
+func (e kubeletEndpoint) address(kind v1.NodeAddressType) string {
 	for _, address := range e.Node.Status.Addresses {
 		if address.Type == kind {
 			return address.Address
@@ -51,36 +51,36 @@ func (e Endpoint) address(kind v1.NodeAddressType) string {
 	return ""
 }
 
-func (e Endpoint) hostPort() string {
+func (e kubeletEndpoint) hostPort() string {
 	return net.JoinHostPort(e.address(v1.NodeInternalIP), strconv.Itoa(int(e.Node.Status.DaemonEndpoints.KubeletEndpoint.Port)))
 }
 
-func (e Endpoint) isLoopback() bool {
+func (e kubeletEndpoint) isLoopback() bool {
 	ip, _ := netip.ParseAddr(e.address(v1.NodeInternalIP))
 	return ip.IsLoopback()
 }
 
-// Reach has the API server call the node. Where the credentials do not allow
+// judgeReach has the API server call the node. Where the credentials do not allow
 // that, as a node's own do not, it says so and looks for the usual obstacles.
-func (c *Cluster) Reach(ctx context.Context, e Endpoint) []Finding {
+func (c *apiServer) judgeReach(ctx context.Context, e kubeletEndpoint) findings {
 	// Side by side, as a firewall can hold up either until ctx ends.
-	dialled := make(chan []Finding, 1)
+	dialled := make(chan findings, 1)
 	go func() { dialled <- dialKubeletAPI(ctx, e) }()
 	reach := c.callNode(ctx, e)
 	found := <-dialled
 	switch reach.Level {
-	case OK:
+	case levelOK:
 		// What might have been in the way is not.
-		found = slices.DeleteFunc(found, func(f Finding) bool { return f.Level != OK })
-	case Skip:
+		found = slices.DeleteFunc(found, func(f finding) bool { return f.Level != levelOK })
+	case levelSkip:
 		found = append(found, c.obstacles(ctx, e)...)
 	}
 	return append(found, reach)
 }
 
-func (c *Cluster) callNode(ctx context.Context, e Endpoint) Finding {
+func (c *apiServer) callNode(ctx context.Context, e kubeletEndpoint) finding {
 	core := c.client.CoreV1()
-	body, err := once(ctx, core.RESTClient().Get().Resource("nodes").Name(e.Node.Name).SubResource("proxy").Suffix("healthz"))
+	body, err := doOnce(ctx, core.RESTClient().Get().Resource("nodes").Name(e.Node.Name).SubResource("proxy").Suffix("healthz"))
 	if !isRefusedByServer(err, body) {
 		return explainCall(e, body, err)
 	}
@@ -99,7 +99,7 @@ func (c *Cluster) callNode(ctx context.Context, e Endpoint) Finding {
 			continue
 		}
 		container := pod.Status.ContainerStatuses[i].Name
-		body, err = once(ctx, core.Pods(pod.Namespace).GetLogs(pod.Name, &v1.PodLogOptions{Container: container, TailLines: new(int64(0))}))
+		body, err = doOnce(ctx, core.Pods(pod.Namespace).GetLogs(pod.Name, &v1.PodLogOptions{Container: container, TailLines: new(int64(0))}))
 		if !isRefusedByServer(err, body) {
 			return explainCall(e, body, err)
 		}
@@ -108,11 +108,11 @@ func (c *Cluster) callNode(ctx context.Context, e Endpoint) Finding {
 		}
 		break
 	}
-	return CheckReach.Skip("not established whether the API server reaches %s: %s; an administrator can tell", e.hostPort(), why).Run("%s", command)
+	return checkReach.Skip("not established whether the API server reaches %s: %s; an administrator can tell", e.hostPort(), why).Run("%s", command)
 }
 
-// once does not retry, and asks for errors that can be read as text.
-func once(ctx context.Context, request *rest.Request) ([]byte, error) {
+// doOnce does not retry, and asks for errors that can be read as text.
+func doOnce(ctx context.Context, request *rest.Request) ([]byte, error) {
 	return request.SetHeader("Accept", "application/json, */*").MaxRetries(0).DoRaw(ctx)
 }
 
@@ -126,19 +126,19 @@ func isRefusedByServer(err error, body []byte) bool {
 }
 
 // explainCall goes by the words, as the API server passes on its own client's errors as text.
-func explainCall(e Endpoint, body []byte, err error) Finding {
+func explainCall(e kubeletEndpoint, body []byte, err error) finding {
 	if err == nil {
-		return CheckReach.OK("the API server reaches the node at %s", e.hostPort())
+		return checkReach.OK("the API server reaches the node at %s", e.hostPort())
 	}
 	message := messageOf(body, err)
-	failure := CheckReach.Fail("the API server's call to %s fails: %s", e.hostPort(), message)
+	failure := checkReach.Fail("the API server's call to %s fails: %s", e.hostPort(), message)
 	switch has := func(part string) bool { return strings.Contains(message, part) }; {
 	case has("healthz check failed"):
-		return CheckReach.Fail("the API server reaches the node, which is not healthy: %s", message).Fix(ReadTheLog)
+		return checkReach.Fail("the API server reaches the node, which is not healthy: %s", message).Fix(readTheLog)
 	case has("x509:"), has("tls: internal error"):
 		return failure.Fix(fixServing)
 	case apierrors.IsUnauthorized(err):
-		return CheckReach.Fail("the API server reaches the node, which does not know its client certificate (401)").Fix(fixClientCA)
+		return checkReach.Fail("the API server reaches the node, which does not know its client certificate (401)").Fix(fixClientCA)
 	case has(nodeRefusal):
 		return failure.Fix("kubectl create clusterrolebinding apiserver-kubelet --clusterrole=system:kubelet-api-admin --user=THAT_USER")
 	case has("no such host"), has("lookup "):
@@ -159,36 +159,36 @@ func messageOf(body []byte, err error) string {
 }
 
 // dialKubeletAPI connects from this host to the published address.
-func dialKubeletAPI(ctx context.Context, e Endpoint) []Finding {
+func dialKubeletAPI(ctx context.Context, e kubeletEndpoint) findings {
 	conn, err := new(net.Dialer).DialContext(ctx, "tcp", e.hostPort())
 	if err != nil {
 		// Only a warning: behind NAT a host often cannot reach its own public address.
-		return []Finding{checkKubeletAPI.Warn("this host cannot connect to the published address: %v", err).
+		return findings{checkKubeletAPI.Warn("this host cannot connect to the published address: %v", err).
 			Fix("make VKUBELET_NODE_IP an address of this host that VKUBELET_LISTEN_ADDRESS covers, or forward the port")}
 	}
 	defer conn.Close()
 	// Nothing is sent, and the certificate is judged below.
 	client := tls.Client(conn, &tls.Config{InsecureSkipVerify: true})
 	if err := client.HandshakeContext(ctx); err != nil {
-		return []Finding{checkKubeletAPI.Fail("no TLS handshake at %s: %v", e.hostPort(), err).Fix(ReadTheLog)}
+		return findings{checkKubeletAPI.Fail("no TLS handshake at %s: %v", e.hostPort(), err).Fix(readTheLog)}
 	}
-	return []Finding{checkKubeletAPI.OK("this host reaches it at %s", e.hostPort()), judgeServed(client.ConnectionState().PeerCertificates, e)}
+	return findings{checkKubeletAPI.OK("this host reaches it at %s", e.hostPort()), judgeServed(client.ConnectionState().PeerCertificates, e)}
 }
 
-func judgeServed(chain []*x509.Certificate, e Endpoint) Finding {
+func judgeServed(chain []*x509.Certificate, e kubeletEndpoint) finding {
 	err := verify(chain, e.ClusterCA, e.address(v1.NodeInternalIP))
 	if err == nil {
-		return CheckServing.OK("the cluster's CA vouches for the one served, until %s", date(chain[0].NotAfter))
+		return checkServing.OK("the cluster's CA vouches for the one served, until %s", formatDate(chain[0].NotAfter))
 	}
 	if _, ok := errors.AsType[x509.UnknownAuthorityError](err); ok {
-		return CheckServing.Warn("the one served is not from the cluster's CA, which matters if logs or metrics-server fail with x509").Fix(fixServing)
+		return checkServing.Warn("the one served is not from the cluster's CA, which matters if logs or metrics-server fail with x509").Fix(fixServing)
 	}
-	return CheckServing.Warn("a client that checks the one served refuses it: %v", err).Fix(fixServing)
+	return checkServing.Warn("a client that checks the one served refuses it: %v", err).Fix(fixServing)
 }
 
 // obstacles are the signs, seen from this host, that the API server's call would fail.
-func (c *Cluster) obstacles(ctx context.Context, e Endpoint) []Finding {
-	var found []Finding
+func (c *apiServer) obstacles(ctx context.Context, e kubeletEndpoint) findings {
+	var found findings
 	switch own := clientChain(c.client.Credentials); {
 	case len(e.ClientCA) == 0:
 		found = append(found, checkClientCA.Fail("there is none, so the API server's certificate gets 401").Fix(fixClientCA))
@@ -196,12 +196,12 @@ func (c *Cluster) obstacles(ctx context.Context, e Endpoint) []Finding {
 		found = append(found, checkClientCA.Warn("it did not sign the agent's own certificate, so the API server's will probably get 401").Fix(fixClientCA))
 	}
 	if strings.Contains(c.version, "+k3s") || strings.Contains(c.version, "+rke2") {
-		found = append(found, CheckReach.Warn("with this distribution's defaults they fail with 502").Fix(fixEgress))
+		found = append(found, checkReach.Warn("with this distribution's defaults they fail with 502").Fix(fixEgress))
 	}
 	name := e.address(v1.NodeHostName)
 	if e.isLoopback() {
-		if !c.LocalIP.IsLoopback() {
-			found = append(found, checkKubeletAPI.Warn("its address is a loopback one, and the API server's is not").Fix("set VKUBELET_NODE_IP=%s", c.LocalIP))
+		if !c.localIP.IsLoopback() {
+			found = append(found, checkKubeletAPI.Warn("its address is a loopback one, and the API server's is not").Fix("set VKUBELET_NODE_IP=%s", c.localIP))
 		}
 	} else if _, err := c.resolver.LookupHost(ctx, name); err != nil {
 		found = append(found, checkHostname.Warn(`%s does not resolve here, which matters if logs fail with "no such host"`, name).Fix(fixHostname))

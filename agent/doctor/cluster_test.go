@@ -1,4 +1,4 @@
-package diagnose
+package doctor
 
 import (
 	"context"
@@ -23,7 +23,7 @@ import (
 )
 
 // want fails unless one finding, written out with its advice, starts with start and holds part.
-func want(t *testing.T, start, part string, found ...Finding) {
+func want(t *testing.T, start, part string, found ...finding) {
 	t.Helper()
 	for _, f := range found {
 		if text := fmt.Sprintf("%s %s: %s %s", f.Level, f.Check, f.Detail, f.Advice); strings.HasPrefix(text, start) && strings.Contains(text, part) {
@@ -44,13 +44,13 @@ func serve(t *testing.T, handler http.HandlerFunc) kube.Cluster {
 	return kube.Cluster{Server: server.URL, CA: ca}
 }
 
-func connect(t *testing.T, cluster kube.Cluster, token string) (*Cluster, []Finding) {
+func connectWithToken(t *testing.T, cluster kube.Cluster, token string) (*apiServer, findings) {
 	t.Helper()
 	creds, err := cluster.WithToken(token)
 	if err != nil {
 		t.Fatal(err)
 	}
-	return Connect(t.Context(), creds, kube.ClientOptions{})
+	return connect(t.Context(), creds, kube.ClientOptions{})
 }
 
 func TestConnect(t *testing.T) {
@@ -58,14 +58,14 @@ func TestConnect(t *testing.T) {
 		w.Header().Set("Date", time.Now().Add(time.Hour).UTC().Format(http.TimeFormat))
 		fmt.Fprint(w, `{"gitVersion":"v1.34.3"}`)
 	})
-	_, found := connect(t, config, "")
+	_, found := connectWithToken(t, config, "")
 	want(t, "FAIL clock", "behind", found...)
 
 	config.ServerName = "another.invalid"
-	_, found = connect(t, config, "")
+	_, found = connectWithToken(t, config, "")
 	want(t, "FAIL TLS", "certSANs", found...)
 
-	_, found = connect(t, serve(t, http.NotFound), "")
+	_, found = connectWithToken(t, serve(t, http.NotFound), "")
 	want(t, "FAIL API server", "not that of Kubernetes", found...)
 
 	unknown := &net.OpError{Op: "dial", Err: &net.DNSError{Name: "api.invalid", Err: "no such host"}}
@@ -74,19 +74,19 @@ func TestConnect(t *testing.T) {
 
 func TestExpiryOfAToken(t *testing.T) {
 	server := serve(t, func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusUnauthorized) })
-	expiry := func(token string) Finding {
-		cluster, _ := connect(t, server, token)
-		return Expiry(cluster.client.Credentials, cluster, "renew")
+	expiry := func(token string) finding {
+		cluster, _ := connectWithToken(t, server, token)
+		return judgeExpiry(cluster.client.Credentials, cluster, "renew")
 	}
-	for left, level := range map[time.Duration]Level{-time.Minute: Fail, time.Minute: Warn, time.Hour: OK} {
+	for left, outcome := range map[time.Duration]level{-time.Minute: levelFail, time.Minute: levelWarn, time.Hour: levelOK} {
 		claims := fmt.Appendf(nil, `{"iat":%d,"exp":%d}`, time.Now().Add(-time.Hour).Unix(), time.Now().Add(left).Unix())
-		want(t, string(level), "the token", expiry("a."+base64.RawURLEncoding.EncodeToString(claims)+".c"))
+		want(t, string(outcome), "the token", expiry("a."+base64.RawURLEncoding.EncodeToString(claims)+".c"))
 	}
 	want(t, "skip", "do not say", expiry("opaque"))
 }
 
-func endpointAt(ip string) Endpoint {
-	return Endpoint{Node: &v1.Node{ObjectMeta: metav1.ObjectMeta{Name: "edge"}, Status: v1.NodeStatus{
+func endpointAt(ip string) kubeletEndpoint {
+	return kubeletEndpoint{Node: &v1.Node{ObjectMeta: metav1.ObjectMeta{Name: "edge"}, Status: v1.NodeStatus{
 		Addresses: []v1.NodeAddress{{Type: v1.NodeInternalIP, Address: ip}, {Type: v1.NodeHostName, Address: "edge.invalid"}},
 	}}}
 }
@@ -106,7 +106,7 @@ func TestEachFailedCallGetsItsFix(t *testing.T) {
 		{403, "Forbidden (user=apiserver, verb=get, resource=nodes)", "FAIL", "system:kubelet-api-admin"},
 		{403, `{"message":"nodes \"edge\" is forbidden"}`, "skip", "kubectl get --raw /api/v1/nodes/edge/proxy/healthz"},
 	} {
-		cluster, _ := connect(t, serve(t, func(w http.ResponseWriter, r *http.Request) {
+		cluster, _ := connectWithToken(t, serve(t, func(w http.ResponseWriter, r *http.Request) {
 			if r.URL.Path == "/version" {
 				fmt.Fprint(w, `{"gitVersion":"v1.34.3"}`)
 				return
@@ -133,7 +133,7 @@ func TestObstacles(t *testing.T) {
 		t.Fatal(err)
 	}
 	noDNS := func(context.Context, string, string) (net.Conn, error) { return nil, errors.New("no DNS") }
-	cluster := &Cluster{
+	cluster := &apiServer{
 		client:   &kube.Client{Credentials: creds},
 		version:  "v1.34.3+k3s1",
 		resolver: &net.Resolver{PreferGo: true, Dial: noDNS},

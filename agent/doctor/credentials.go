@@ -1,4 +1,4 @@
-package diagnose
+package doctor
 
 import (
 	"bytes"
@@ -19,7 +19,7 @@ import (
 )
 
 const (
-	checkExpiry Check = "expiry"
+	checkExpiry checkName = "expiry"
 
 	nodeUserPrefix = "system:node:"
 	nodesGroup     = "system:nodes"
@@ -27,49 +27,49 @@ const (
 	anonymousUser  = "system:anonymous"
 )
 
-// Identity is who the API server takes the agent for.
-type Identity authenticationv1.UserInfo
+// identity is who the API server takes the agent for.
+type identity authenticationv1.UserInfo
 
-func (i Identity) isNode() bool {
+func (i identity) isNode() bool {
 	return strings.HasPrefix(i.Username, nodeUserPrefix) && slices.Contains(i.Groups, nodesGroup)
 }
 
-// Identify asks who the credentials belong to. The Identity is nil if they are
+// identify asks who the credentials belong to. The identity is nil if they are
 // of no use; renew says how to come by others.
-func (c *Cluster) Identify(ctx context.Context, nodeName, renew string) (*Identity, Finding) {
+func (c *apiServer) identify(ctx context.Context, nodeName, renew string) (*identity, finding) {
 	review, err := c.client.AuthenticationV1().SelfSubjectReviews().Create(ctx, &authenticationv1.SelfSubjectReview{}, metav1.CreateOptions{})
 	switch {
 	case apierrors.IsUnauthorized(err):
-		return nil, CheckCredentials.Fail("the API server does not accept them (401): they have expired, or are another cluster's").Fix("%s", renew)
+		return nil, checkCredentials.Fail("the API server does not accept them (401): they have expired, or are another cluster's").Fix("%s", renew)
 	case apierrors.IsForbidden(err) && strings.Contains(err.Error(), anonymousUser):
-		return nil, CheckCredentials.Fail("there are none: the API server sees %s", anonymousUser).Fix("%s", renew)
+		return nil, checkCredentials.Fail("there are none: the API server sees %s", anonymousUser).Fix("%s", renew)
 	case apierrors.IsNotFound(err) || apierrors.IsForbidden(err):
 		// Before Kubernetes 1.28 the certificate is all that there is to go by.
-		var who Identity
+		var who identity
 		if chain := clientChain(c.client.Credentials); len(chain) > 0 {
-			who = Identity{Username: chain[0].Subject.CommonName, Groups: chain[0].Subject.Organization}
+			who = identity{Username: chain[0].Subject.CommonName, Groups: chain[0].Subject.Organization}
 		}
-		return &who, CheckCredentials.Skip("the API server does not say whose they are: %v", err)
+		return &who, checkCredentials.Skip("the API server does not say whose they are: %v", err)
 	case err != nil:
-		return nil, CheckCredentials.Fail("cannot ask whose they are: %v", err).Fix(fixServer)
+		return nil, checkCredentials.Fail("cannot ask whose they are: %v", err).Fix(fixServer)
 	}
 
-	who := Identity(review.Status.UserInfo)
+	who := identity(review.Status.UserInfo)
 	switch other := strings.TrimPrefix(who.Username, nodeUserPrefix); {
 	case who.isNode() && other != nodeName:
-		return nil, CheckCredentials.Fail("they are those of node %s, and this is node %s", other, nodeName).
+		return nil, checkCredentials.Fail("they are those of node %s, and this is node %s", other, nodeName).
 			Fix("set VKUBELET_NODE_NAME=%s, or give the agent the credentials of %s", other, nodeUserPrefix+nodeName)
 	case slices.Contains(who.Groups, mastersGroup):
-		return &who, CheckCredentials.Warn("%s is in %s, so this host can do anything in the cluster", who.Username, mastersGroup).
+		return &who, checkCredentials.Warn("%s is in %s, so this host can do anything in the cluster", who.Username, mastersGroup).
 			Fix("outside a trial, join with VKUBELET_TOKEN, which gives the agent a node's rights only")
 	}
-	return &who, CheckCredentials.OK("%s, in %s", who.Username, strings.Join(who.Groups, ", "))
+	return &who, checkCredentials.OK("%s, in %s", who.Username, strings.Join(who.Groups, ", "))
 }
 
-// Expiry says how long the credentials last. The cluster may be nil.
-func Expiry(creds *kube.Credentials, cluster *Cluster, renew string) Finding {
+// judgeExpiry says how long the credentials last. The cluster may be nil.
+func judgeExpiry(creds *kube.Credentials, cluster *apiServer, renew string) finding {
 	if chain := clientChain(creds); len(chain) > 0 {
-		return Lifetime(checkExpiry, "the client certificate", chain[0].NotBefore, chain[0].NotAfter, renew)
+		return judgeLifetime(checkExpiry, "the client certificate", chain[0].NotBefore, chain[0].NotAfter, renew)
 	}
 	if cluster == nil {
 		return checkExpiry.Skip("there is no certificate, and no token has been tried")
@@ -81,24 +81,24 @@ func Expiry(creds *kube.Credentials, cluster *Cluster, renew string) Finding {
 	if parts := strings.Split(ptr.Deref(cluster.authorization.Load(), ""), "."); len(parts) == 3 {
 		payload, err := base64.RawURLEncoding.DecodeString(parts[1])
 		if err == nil && json.Unmarshal(payload, &claims) == nil && claims.Expires > 0 {
-			return Lifetime(checkExpiry, "the token", time.Unix(claims.Issued, 0), time.Unix(claims.Expires, 0), renew)
+			return judgeLifetime(checkExpiry, "the token", time.Unix(claims.Issued, 0), time.Unix(claims.Expires, 0), renew)
 		}
 	}
 	return checkExpiry.Skip("these credentials do not say when they expire")
 }
 
-// Lifetime warns in the last tenth of a lifetime, by when a renewal is overdue,
+// judgeLifetime warns in the last tenth of a lifetime, by when a renewal is overdue,
 // but no sooner than a month before its end.
-func Lifetime(check Check, what string, from, until time.Time, renew string) Finding {
+func judgeLifetime(check checkName, what string, from, until time.Time, renew string) finding {
 	switch left := time.Until(until); {
 	case left <= 0:
-		return check.Fail("%s expired on %s", what, date(until)).Fix("%s", renew)
+		return check.Fail("%s expired on %s", what, formatDate(until)).Fix("%s", renew)
 	case time.Until(from) > notableSkew:
-		return check.Fail("%s is not valid before %s", what, date(from)).Fix(fixClock)
+		return check.Fail("%s is not valid before %s", what, formatDate(from)).Fix(fixClock)
 	case left < min(until.Sub(from)/10, 30*24*time.Hour):
-		return check.Warn("%s expires soon, on %s", what, date(until)).Fix("%s", renew)
+		return check.Warn("%s expires soon, on %s", what, formatDate(until)).Fix("%s", renew)
 	}
-	return check.OK("%s is valid until %s", what, date(until))
+	return check.OK("%s is valid until %s", what, formatDate(until))
 }
 
 // clientChain is empty if the credentials hold no certificate.

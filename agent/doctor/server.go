@@ -1,4 +1,4 @@
-package diagnose
+package doctor
 
 import (
 	"context"
@@ -23,8 +23,8 @@ import (
 )
 
 const (
-	checkVersion Check = "version"
-	checkClock   Check = "clock"
+	checkVersion checkName = "version"
+	checkClock   checkName = "clock"
 
 	// Signers date a certificate five minutes back, so a clock that is further
 	// behind finds a new one not yet valid.
@@ -35,10 +35,10 @@ const (
 	fixServer = "mend the API server: kubectl get --raw '/readyz?verbose'"
 )
 
-// Cluster is an API server that has answered.
-type Cluster struct {
-	// LocalIP is this host's end of the connection.
-	LocalIP netip.Addr
+// apiServer is an API server that has answered.
+type apiServer struct {
+	// localIP is this host's end of the connection.
+	localIP netip.Addr
 
 	client   *kube.Client
 	version  string
@@ -47,33 +47,30 @@ type Cluster struct {
 	authorization atomic.Pointer[string]
 }
 
-// Client is for checks that other packages make, which must only read.
-func (c *Cluster) Client() *kube.Client { return c.client }
-
-// Connect checks the way to the API server, its certificate, version and clock.
-// The Cluster is nil if there is no point in asking it more.
-func Connect(ctx context.Context, creds *kube.Credentials, opts kube.ClientOptions) (*Cluster, []Finding) {
+// connect checks the way to the API server, its certificate, version and clock.
+// The result is nil if there is no point in asking it more.
+func connect(ctx context.Context, creds *kube.Credentials, opts kube.ClientOptions) (*apiServer, findings) {
 	client, err := kube.NewClient(creds, opts)
 	if err != nil {
-		return nil, []Finding{CheckServer.Fail("%v", err).Fix("correct the file that KUBECONFIG names")}
+		return nil, findings{checkServer.Fail("%v", err).Fix("correct the file that KUBECONFIG names")}
 	}
-	c, server := &Cluster{client: client, resolver: net.DefaultResolver}, client.URL
+	c, server := &apiServer{client: client, resolver: net.DefaultResolver}, client.URL
 	response, err := c.getVersion(ctx, server)
 	if err != nil {
 		return nil, explainUnreachable(server, err)
 	}
 	defer response.Body.Close()
 
-	found := []Finding{CheckServer.OK("%s answers", server), c.judgeTLS(server, response.TLS)}
+	found := findings{checkServer.OK("%s answers", server), c.judgeTLS(server, response.TLS)}
 	var info version.Info
 	switch code := response.StatusCode; {
 	case code == http.StatusUnauthorized || code == http.StatusForbidden:
 		found = append(found, checkVersion.Skip("the API server does not tell these credentials (%s)", response.Status))
 	case code >= http.StatusInternalServerError:
-		return nil, []Finding{CheckServer.Fail("%s answers %s", server, response.Status).
+		return nil, findings{checkServer.Fail("%s answers %s", server, response.Status).
 			Fix("start the API server, or mend the load balancer in front of it")}
 	case json.NewDecoder(io.LimitReader(response.Body, maxVersionSize)).Decode(&info) != nil || info.GitVersion == "":
-		return nil, []Finding{CheckServer.Fail("%s answers, but its /version is not that of Kubernetes (%s)", server, response.Status).
+		return nil, findings{checkServer.Fail("%s answers, but its /version is not that of Kubernetes (%s)", server, response.Status).
 			Fix("set VKUBELET_SERVER to the address that `kubectl cluster-info` shows")}
 	default:
 		c.version = info.GitVersion
@@ -82,7 +79,7 @@ func Connect(ctx context.Context, creds *kube.Credentials, opts kube.ClientOptio
 	return c, append(found, judgeClock(response.Header.Get("Date"), time.Now()))
 }
 
-func (c *Cluster) getVersion(ctx context.Context, server *url.URL) (*http.Response, error) {
+func (c *apiServer) getVersion(ctx context.Context, server *url.URL) (*http.Response, error) {
 	var local atomic.Pointer[net.TCPAddr]
 	ctx = httptrace.WithClientTrace(ctx, &httptrace.ClientTrace{GotConn: func(info httptrace.GotConnInfo) {
 		if addr, ok := info.Conn.LocalAddr().(*net.TCPAddr); ok {
@@ -99,33 +96,33 @@ func (c *Cluster) getVersion(ctx context.Context, server *url.URL) (*http.Respon
 	}
 	// The typed client would keep the TLS state and the date to itself.
 	response, err := c.client.CoreV1().RESTClient().(*rest.RESTClient).Client.Do(request)
-	c.LocalIP = local.Load().AddrPort().Addr().Unmap().WithZone("")
+	c.localIP = local.Load().AddrPort().Addr().Unmap().WithZone("")
 	return response, err
 }
 
-func explainUnreachable(server *url.URL, err error) []Finding {
+func explainUnreachable(server *url.URL, err error) findings {
 	if wrapped, ok := errors.AsType[*url.Error](err); ok {
 		err = wrapped.Err
 	}
 	if dns, ok := errors.AsType[*net.DNSError](err); ok {
-		return []Finding{CheckServer.Fail("the name %s does not resolve: %s", dns.Name, dns.Err).
+		return findings{checkServer.Fail("the name %s does not resolve: %s", dns.Name, dns.Err).
 			Fix("add it to DNS or /etc/hosts, or set VKUBELET_SERVER to an address that the API server's certificate names")}
 	}
 	if refused, ok := errors.AsType[*tls.CertificateVerificationError](err); ok {
-		return []Finding{CheckServer.OK("%s takes connections", server), explainDistrust(refused)}
+		return findings{checkServer.OK("%s takes connections", server), explainDistrust(refused)}
 	}
 	if strings.HasPrefix(err.Error(), "getting credentials") { // client-go gives this error no type
-		return []Finding{CheckCredentials.Fail("%v", err).Fix("mend the exec command of the kubeconfig's user")}
+		return findings{checkCredentials.Fail("%v", err).Fix("mend the exec command of the kubeconfig's user")}
 	}
 	if errors.Is(err, context.DeadlineExceeded) {
 		err = errors.New("no answer in time")
 	}
-	return []Finding{CheckServer.Fail("cannot reach %s: %v", server, err).
+	return findings{checkServer.Fail("cannot reach %s: %v", server, err).
 		Fix("start the API server and open its port to this host, or set VKUBELET_SERVER to its address")}
 }
 
-func explainDistrust(err *tls.CertificateVerificationError) Finding {
-	failure := CheckTLS.Fail("the API server's certificate is refused: %v", err.Err)
+func explainDistrust(err *tls.CertificateVerificationError) finding {
+	failure := checkTLS.Fail("the API server's certificate is refused: %v", err.Err)
 	if _, ok := errors.AsType[x509.HostnameError](err); ok {
 		return failure.Fix("set VKUBELET_SERVER to a name that it has, or add this one to it (kubeadm: certSANs; k3s: --tls-san)")
 	}
@@ -135,18 +132,18 @@ func explainDistrust(err *tls.CertificateVerificationError) Finding {
 	return failure.Fix("put this cluster's CA in the kubeconfig's certificate-authority; if the cluster was made anew, run `vkubelet reset`, which ends the pods, and join again")
 }
 
-func (c *Cluster) judgeTLS(server *url.URL, state *tls.ConnectionState) Finding {
+func (c *apiServer) judgeTLS(server *url.URL, state *tls.ConnectionState) finding {
 	switch {
 	case state == nil:
-		return CheckTLS.Warn("the connection is not encrypted").Fix("give the server as an https URL")
+		return checkTLS.Warn("the connection is not encrypted").Fix("give the server as an https URL")
 	case c.client.Credentials.Unverified:
-		return CheckTLS.Warn("the API server's certificate is not checked").
+		return checkTLS.Warn("the API server's certificate is not checked").
 			Fix("replace insecure-skip-tls-verify in the kubeconfig with certificate-authority")
 	}
-	return CheckTLS.OK("trusted for %s until %s", server.Hostname(), date(state.PeerCertificates[0].NotAfter))
+	return checkTLS.OK("trusted for %s until %s", server.Hostname(), formatDate(state.PeerCertificates[0].NotAfter))
 }
 
-func judgeClock(header string, now time.Time) Finding {
+func judgeClock(header string, now time.Time) finding {
 	theirs, err := http.ParseTime(header)
 	if err != nil {
 		return checkClock.Skip("the API server's answer has no date")
@@ -164,4 +161,4 @@ func judgeClock(header string, now time.Time) Finding {
 	return checkClock.OK("within %s of the API server's", skew+time.Second) // the header has whole seconds
 }
 
-func date(t time.Time) string { return t.UTC().Format("2006-01-02 15:04 MST") }
+func formatDate(t time.Time) string { return t.UTC().Format("2006-01-02 15:04 MST") }
