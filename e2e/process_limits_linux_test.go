@@ -101,7 +101,7 @@ func delegatedUser(t *testing.T, env ...string) *harness.Node {
 	return n
 }
 
-func hasCgroups(n *harness.Node) bool { return strings.Contains(n.AgentLog(), "Pods get cgroups") }
+func hasCgroups(n *harness.Node) bool { return strings.Contains(n.AgentLog(), "pods get cgroups") }
 
 func TestProcessLimitsHold(t *testing.T) {
 	t.Parallel()
@@ -276,7 +276,7 @@ func checkWatchedLimits(n *harness.Node) {
 	defer func() { _ = keeper.Resume() }()
 	n.Release("unseen-grows")
 	expect.Eventually(n.T, "the decision", func(context.Context) error {
-		if !regexp.MustCompile(`Killing a container.*/unseen`).MatchString(n.AgentLog()) {
+		if !regexp.MustCompile(`killing a container.*/unseen`).MatchString(n.AgentLog()) {
 			return errors.New("it is not in the log")
 		}
 		return nil
