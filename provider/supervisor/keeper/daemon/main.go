@@ -10,6 +10,7 @@
 package daemon
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -52,6 +53,19 @@ const (
 	// deletionDelay gives a deletion of the state directory time to finish.
 	deletionDelay = 500 * time.Millisecond
 )
+
+// Command is the hidden command that a provider lists if the keeper holds its containers.
+func Command() provider.Command {
+	return provider.Command{Name: keeper.CommandName, Run: Main, Stop: stopForReset}
+}
+
+func stopForReset(ctx context.Context, stateDir string, log *slog.Logger) error {
+	client, err := keeper.Open(keeper.Config{StateDir: stateDir, Log: log})
+	if err != nil {
+		return err
+	}
+	return client.Shutdown(ctx)
+}
 
 // Main is the hidden `vkubelet keeper` command, and returns its exit code. args
 // follow the word "keeper". Without any, it serves stateDir until a signal stops
