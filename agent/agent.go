@@ -20,6 +20,7 @@ import (
 	"github.com/vkubelet/vkubelet/httpapi"
 	"github.com/vkubelet/vkubelet/kube"
 	"github.com/vkubelet/vkubelet/kube/leader"
+	"github.com/vkubelet/vkubelet/provider"
 )
 
 // shutdownLimit is how long the agent waits for its parts to stop. Leaving one
@@ -41,7 +42,7 @@ type agent struct {
 	Options
 	state *statedir.Dir
 
-	// tasks run until running ends, which the first error of one brings about.
+	// tasks run until running ends. The first error of a task ends it.
 	tasks   *errgroup.Group
 	running context.Context
 
@@ -49,6 +50,9 @@ type agent struct {
 	service *systemd.Service
 	// election is set once the agent contends for the lead.
 	election atomic.Pointer[leader.Election]
+	// provider is set once it is open, and link is its way to the Node.
+	provider atomic.Pointer[provider.Provider]
+	link     providerLink
 	// served is set once the start-up is over.
 	served atomic.Pointer[servedNode]
 }
@@ -108,6 +112,11 @@ func (a *agent) start() error {
 	if err := a.serveHealth(); err != nil {
 		return err
 	}
+	if a.opensOffline() {
+		if err := a.openProvider(ctx, string(a.Config.ClusterID)); err != nil {
+			return err
+		}
+	}
 	client, server, err := a.connect(ctx)
 	if err != nil {
 		return err
@@ -122,9 +131,6 @@ func (a *agent) start() error {
 		// Standing by takes any time, and does not count.
 		ctx, cancel = a.startupContext()
 		defer cancel()
-	}
-	if err := a.state.Migrate(); err != nil {
-		return err
 	}
 
 	events := kube.NewEvents(client.CoreV1())

@@ -11,8 +11,8 @@ import (
 	"github.com/vkubelet/vkubelet/kube/node"
 )
 
-// newHealth keeps apart what a restart could cure, which is liveness, from what
-// it could not. An agent that is still waiting to start is alive, and a standby is
+// newHealth counts as liveness only what a restart could cure.
+// An agent that is still waiting to start is alive, and a standby is
 // ready while it could take over.
 func (a *agent) newHealth() httpapi.Health {
 	check := func(name string, whileStarting error, run func(*servedNode) error) httpapi.Check {

@@ -17,12 +17,12 @@ import (
 )
 
 func (n *servedNode) serveKubeletAPI(context.Context) error {
-	config := n.Config
-	delegate, err := n.kubeletAuth(n.client)
+	config := n.agent.Config
+	delegate, err := n.agent.kubeletAuth(n.client)
 	if err != nil {
 		return err
 	}
-	certificate, err := n.servingCertificate(n.client, n.ip)
+	certificate, err := n.agent.servingCertificate(n.client, n.ip)
 	if err != nil {
 		return err
 	}
@@ -36,18 +36,18 @@ func (n *servedNode) serveKubeletAPI(context.Context) error {
 		return fmt.Errorf("cannot serve the kubelet API: %w; check KUBELET_PORT and VKUBELET_LISTEN_ADDRESS", err)
 	}
 	n.port = int32(listener.Addr().(*net.TCPAddr).Port)
-	n.Log.Info("serving the kubelet API", "address", listener.Addr().String())
+	n.agent.Log.Info("serving the kubelet API", "address", listener.Addr().String())
 
-	n.launch("kubelet API", func(ctx context.Context) error {
+	n.agent.launch("kubelet API", func(ctx context.Context) error {
 		return httpapi.ServeKubelet(ctx, listener, httpapi.KubeletOptions{
 			NodeName:    config.NodeName,
-			Provider:    n.provider,
+			Provider:    n.agent.openedProvider(),
 			Pods:        n.pods,
 			Auth:        delegate,
 			Certificate: certificate,
-			Health:      &n.health,
+			Health:      &n.agent.health,
 			Config:      settings,
-			Log:         n.Log,
+			Log:         n.agent.Log,
 		})
 	})
 	return nil

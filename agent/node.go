@@ -3,7 +3,6 @@ package agent
 import (
 	"context"
 	"errors"
-	"fmt"
 	"net/netip"
 	"time"
 
@@ -23,25 +22,24 @@ import (
 // A watch that has not synced within syncTimeout is reported.
 const syncTimeout, syncCheckPeriod = 5 * time.Second, 5 * time.Millisecond
 
-// servedNode joins the parts that serve the Node, or the mock provider's several, and is their provider.Observer.
+// servedNode holds the parts that serve the Node, or the several of a provider with ManyNodes.
 type servedNode struct {
-	*agent
-	client *kube.Client
-	ip     netip.Addr
-	events *kube.Events
-	nodes  *node.Group
-	inputs *inputs.Resolver
-	pods   *pods.Controller
+	agent   *agent
+	client  *kube.Client
+	ip      netip.Addr
+	events  *kube.Events
+	journal provider.Journal
+	nodes   *node.Group
+	inputs  *inputs.Resolver
+	pods    *pods.Controller
 
-	provider provider.Provider
-	port     int32
+	// port is the kubelet API's.
+	port int32
 	// startGates launches the controllers that prepareGates made.
 	startGates func()
 }
 
-func (n *servedNode) PodChanged(uid types.UID) { n.pods.PodChanged(uid) }
-func (n *servedNode) NodeChanged()             { n.nodes.ProviderChanged() }
-func (n *servedNode) Event(event provider.Event) {
+func (n *servedNode) recordEvent(event provider.Event) {
 	n.events.Recorder(event.Pod.Spec.NodeName).Pod(event)
 }
 
@@ -51,12 +49,12 @@ func (a *agent) newNode(client *kube.Client, server kube.Server, events *kube.Ev
 	if !settings.IP.IsValid() {
 		settings.IP = server.LocalIP
 		if settings.IP.IsLoopback() {
-			a.Log.Warn("the Node's address is a loopback one; unless the API server runs on this host, set VKUBELET_NODE_IP", "ip", settings.IP)
+			a.Log.Warn("the Node's address is a loopback one; unless the API server runs on this host, set VKUBELET_NODE_IP", "address", settings.IP)
 		}
 	}
 	settings.AgentID, settings.ServerVersion = config.AgentID(a.state.AgentID(), settings.IP), server.Version
 
-	n := &servedNode{agent: a, client: client, ip: settings.IP, events: events}
+	n := &servedNode{agent: a, client: client, ip: settings.IP, events: events, journal: podsync.Journal{Client: client.CoreV1()}}
 	names := config.NodeNames()
 	options := make([]node.Options, len(names))
 	for i, name := range names {
@@ -72,8 +70,8 @@ func (a *agent) newNode(client *kube.Client, server kube.Server, events *kube.Ev
 		Node:              n.nodes.Node,
 		APIServer:         podAPIServer,
 		ReachesClusterIPs: n.nodes.First().ReachesClusterIPs,
-		Changed:           n.PodChanged,
-		Event:             n.Event,
+		Changed:           a.link.PodChanged,
+		Event:             n.recordEvent,
 		Log:               a.Log,
 	})
 	var podInputs pods.Inputs = n.inputs
@@ -93,7 +91,7 @@ func (a *agent) newNode(client *kube.Client, server kube.Server, events *kube.Ev
 		Node:           n.nodes.Node,
 		RereadNode:     n.nodes.Reread,
 		Inputs:         podInputs,
-		Event:          n.Event,
+		Event:          n.recordEvent,
 		Log:            a.Log,
 	})
 	return n
@@ -111,13 +109,13 @@ func (n *servedNode) nodeOptions(settings node.Settings, name string) node.Optio
 	options := node.Options{
 		Settings: settings,
 		Client:   n.client.Heartbeat,
-		Lease:    n.Config.NodeLease,
+		Lease:    n.agent.Config.NodeLease,
 		Event:    recorder.Node,
 		Changed:  func() { n.pods.NodeChanged(name) },
-		Log:      n.Log,
+		Log:      n.agent.Log,
 	}
-	if n.Config.NodeCount > 1 {
-		options.Client, options.Log = n.client.ManyHeartbeats, n.Log.With("member", name)
+	if n.agent.Config.NodeCount > 1 {
+		options.Client, options.Log = n.client.ManyHeartbeats, n.agent.Log.With("member", name)
 		// The five routine events of each start would be most of the agent's writes.
 		options.Event = func(kind, reason, message string) {
 			if kind == v1.EventTypeWarning {
@@ -129,9 +127,9 @@ func (n *servedNode) nodeOptions(settings node.Settings, name string) node.Optio
 }
 
 func (n *servedNode) syncWatches(ctx context.Context) error {
-	n.launch("Node watch", n.nodes.Watch)
-	n.launch("Service watch", n.inputs.Run)
-	n.launch("pod watch", n.pods.Watch)
+	n.agent.launch("Node watch", n.nodes.Watch)
+	n.agent.launch("Service watch", n.inputs.Run)
+	n.agent.launch("pod watch", n.pods.Watch)
 
 	for _, w := range []struct {
 		of     string
@@ -145,7 +143,7 @@ func (n *servedNode) syncWatches(ctx context.Context) error {
 }
 
 func (n *servedNode) awaitSync(ctx context.Context, of string, synced func() bool) error {
-	return kube.Await(ctx, n.Log, "the watch of "+of, func(ctx context.Context) error {
+	return kube.Await(ctx, n.agent.Log, "the watch of "+of, func(ctx context.Context) error {
 		done := func(context.Context) (bool, error) { return synced(), nil }
 		if wait.PollUntilContextTimeout(ctx, syncCheckPeriod, syncTimeout, true, done) != nil {
 			return errors.New("the API server has not sent its first list")
@@ -154,49 +152,42 @@ func (n *servedNode) awaitSync(ctx context.Context, of string, synced func() boo
 	})
 }
 
+// adoptPods opens the provider, unless it opened offline, and takes over what it runs.
 func (n *servedNode) adoptPods(ctx context.Context) error {
-	err := n.state.Bind()
-	if err != nil {
-		return err
-	}
-	host := provider.Host{
-		NodeName:  n.Config.NodeName,
-		ClusterID: string(n.Config.ClusterID),
-		Journal:   podsync.Journal{Client: n.client.CoreV1()},
-		NodeIP:    n.ip.String(),
-		PodCIDRs:  n.nodes.First().PodCIDRs,
-		Pods:      n.pods.Pods,
-		Services:  n.inputs.Services,
-		StateDir:  n.state.Path(),
-		Log:       n.Log,
-		Observer:  n,
-	}
-	if second := n.Config.NodeSecondIP; second.IsValid() {
-		host.NodeSecondIP = second.String()
-	}
-	if host.ClusterID == "" && n.Config.Kind.Capabilities.NeedsClusterID {
-		err = kube.Await(ctx, n.Log, "the Service that identifies this cluster", func(context.Context) (err error) {
-			host.ClusterID, err = n.inputs.ClusterID()
-			return err
-		})
+	a := n.agent
+	a.link.connect(n)
+	if a.openedProvider() == nil {
+		clusterID, err := n.clusterID(ctx)
 		if err != nil {
 			return err
 		}
+		if err := a.openProvider(ctx, clusterID); err != nil {
+			return err
+		}
 	}
-	if n.provider, err = n.Config.ProviderSettings.Open(ctx, host); err != nil {
-		return fmt.Errorf("cannot open the %s provider: %w", n.Config.Provider, err)
-	}
-	n.launch(n.Config.Provider+" provider", n.provider.Run)
-	if err := n.nodes.Describe(ctx, n.provider); err != nil {
+	if err := n.nodes.Describe(ctx, a.openedProvider()); err != nil {
 		return err
 	}
-	return kube.Await(ctx, n.Log, "the provider's pods", func(ctx context.Context) error { return n.pods.Adopt(ctx, n.provider) })
+	return kube.Await(ctx, a.Log, "the provider's pods", func(ctx context.Context) error { return n.pods.Adopt(ctx, a.openedProvider()) })
+}
+
+func (n *servedNode) clusterID(ctx context.Context) (string, error) {
+	config := n.agent.Config
+	id := string(config.ClusterID)
+	if id != "" || !config.Kind.Capabilities.NeedsClusterID {
+		return id, nil
+	}
+	err := kube.Await(ctx, n.agent.Log, "the Service that identifies this cluster", func(context.Context) (err error) {
+		id, err = n.inputs.ClusterID()
+		return err
+	})
+	return id, err
 }
 
 func (n *servedNode) prepareGates(ctx context.Context) (err error) {
 	n.startGates, err = gates.Prepare(ctx, gates.Node{
-		Config: n.Config, Client: n.client, IP: n.ip, Nodes: n.nodes, Events: n.events, Provider: n.provider, Log: n.Log,
-		Launch: n.launch, AwaitSync: n.awaitSync,
+		Config: n.agent.Config, Client: n.client, IP: n.ip, Nodes: n.nodes, Events: n.events, Provider: n.agent.openedProvider(), Log: n.agent.Log,
+		Launch: n.agent.launch, AwaitSync: n.awaitSync,
 	})
 	return err
 }
@@ -204,11 +195,11 @@ func (n *servedNode) prepareGates(ctx context.Context) (err error) {
 // register starts the work on pods only once the Node is this agent's: of two
 // agents that found no Node, one loses here.
 func (n *servedNode) register(ctx context.Context) error {
-	launch := func(run func(context.Context) error) { n.tasks.Go(func() error { return run(n.running) }) }
+	launch := func(run func(context.Context) error) { n.agent.tasks.Go(func() error { return run(n.agent.running) }) }
 	if err := n.nodes.Register(ctx, n.port, launch); err != nil {
 		return err
 	}
-	n.launch("pod controller", n.pods.Run)
+	n.agent.launch("pod controller", n.pods.Run)
 	n.startGates()
-	return n.nodes.PublishMetrics(n.running)
+	return n.nodes.PublishMetrics(n.agent.running)
 }

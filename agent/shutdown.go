@@ -17,10 +17,7 @@ const (
 
 // prepareToStop leaves the pods alone, unless they are about to go down with the host.
 func (a *agent) prepareToStop() {
-	var pods provider.Suspender
-	if n := a.served.Load(); n != nil {
-		pods, _ = n.provider.(provider.Suspender)
-	}
+	pods, _ := a.openedProvider().(provider.Suspender)
 	grace := a.Config.ShutdownGrace
 	if pods == nil || grace == 0 || !a.service.HostIsStopping(a.running) {
 		a.service.Stopping(shutdownLimit)

@@ -58,14 +58,23 @@ type Provider interface {
 // ctx bounds the opening only.
 type Open func(ctx context.Context, host Host) (Provider, error)
 
-// Host is what the agent lends a provider.
+// Host is what the agent gives a provider.
+//
+// A provider that is [Capabilities.HostLocal] is opened before the API server has
+// answered, unless its state directory is new. Until the agent has claimed the Node, which
+// is before the first call of any method but Run and [Suspender.Suspend], the functions
+// here return nil, Journal fails, and events are held back.
 type Host struct {
 	NodeName string
 	// ClusterID tells the agent's cluster from others, and is a valid label value.
+	// It may be empty unless the provider declares [Capabilities.NeedsClusterID].
 	ClusterID string
-	// NodeIP is the address that the Node publishes. NodeSecondIP, unless empty,
-	// is its address of the other family.
-	NodeIP, NodeSecondIP string
+	// StateDir is absolute, locked by this agent and of the current format.
+	StateDir string
+
+	// NodeIPs returns the Node's addresses, which are those of a pod on the host's
+	// network: one, or one of each IP family. It never blocks.
+	NodeIPs func() []string
 	// PodCIDRs returns the ranges that the cluster has given the Node so far, and
 	// never blocks. A call of Node follows each change.
 	PodCIDRs func() []string
@@ -74,19 +83,10 @@ type Host struct {
 	// they point to must not be modified.
 	Pods     func() []*v1.Pod
 	Services func() []*v1.Service
-	// StateDir is absolute, locked by this agent and of the current format.
-	StateDir string
+
 	Log      *slog.Logger
 	Observer Observer
 	Journal  Journal
-}
-
-// NodeIPs are the addresses of a pod on the host's network.
-func (h Host) NodeIPs() []string {
-	if h.NodeSecondIP == "" {
-		return []string{h.NodeIP}
-	}
-	return []string{h.NodeIP, h.NodeSecondIP}
 }
 
 // ErrUnreachable is wrapped by the errors of a provider whose backend is away.

@@ -112,7 +112,9 @@ func resetProvider(ctx context.Context, c *config.Config, opts Options) error {
 	observer := resetObserver{changed: make(chan struct{}, 1), log: opts.Log}
 	p, err := c.ProviderSettings.Open(ctx, provider.Host{
 		NodeName: c.NodeName,
-		NodeIP:   "127.0.0.1", // no pod starts, so none is told
+		NodeIPs:  func() []string { return nil },
+		Pods:     func() []*v1.Pod { return nil },
+		Services: func() []*v1.Service { return nil },
 		PodCIDRs: func() []string { return nil },
 		StateDir: string(c.StateDir),
 		Log:      opts.Log,

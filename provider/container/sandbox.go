@@ -74,7 +74,7 @@ func (r *ociRuntime) StartSandbox(ctx context.Context, pod *v1.Pod, in provider.
 
 // nodeFamilyFirst orders the network's addresses, which come with IPv4 first.
 func (r *ociRuntime) nodeFamilyFirst(ips []string) []string {
-	if strings.Contains(r.host.NodeIP, ":") {
+	if node := r.host.NodeIPs(); len(node) > 0 && strings.Contains(node[0], ":") {
 		slices.Reverse(ips)
 	}
 	return ips

@@ -30,7 +30,7 @@ func TestAddresses(t *testing.T) {
 	if len(ips) != 1 || slices.Equal(a.Status.PodIPs, ips) {
 		t.Fatalf("got addresses %v and %v, want one each", a.Status.PodIPs, ips)
 	}
-	if got := agent.Start(host).Status.PodIPs; !slices.Equal(got, []string{agent.Host.NodeIP}) {
+	if got := agent.Start(host).Status.PodIPs; !slices.Equal(got, agent.Host.NodeIPs()) {
 		t.Errorf("a host-network pod has %v, want the node's address", got)
 	}
 	agent.Reopen()

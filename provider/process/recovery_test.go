@@ -10,6 +10,7 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -284,8 +285,12 @@ func TestPodFollowsTheNodesNewAddress(t *testing.T) {
 	agent := providertest.NewAgent(t, open(false))
 	pod := agent.Start(shellPod("moved", "exec sleep 600"))
 	pod.AwaitReady()
-	agent.Host.NodeIP, agent.Host.NodeSecondIP = "127.0.0.9", "::1"
+	// An agent that starts offline learns its addresses only later.
+	var nodeIPs atomic.Value
+	nodeIPs.Store([]string(nil))
+	agent.Host.NodeIPs = func() []string { return nodeIPs.Load().([]string) }
 	agent.Reopen()
+	nodeIPs.Store([]string{"127.0.0.9", "::1"})
 	if ips := pod.Sync().PodIPs; !slices.Equal(ips, []string{"127.0.0.9", "::1"}) {
 		t.Errorf("got %v", ips)
 	}

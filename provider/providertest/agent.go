@@ -55,7 +55,7 @@ func NewAgent(t testing.TB, open provider.Open) *Agent {
 		NodeName:  "test-node",
 		ClusterID: string(uuid.NewUUID()),
 		Journal:   a.Journal,
-		NodeIP:    "127.0.0.1",
+		NodeIPs:   func() []string { return []string{"127.0.0.1"} },
 		PodCIDRs:  func() []string { return slices.Clone(*a.podCIDRs.Load()) },
 		Pods:      func() []*v1.Pod { return nil },
 		Services:  func() []*v1.Service { return nil },

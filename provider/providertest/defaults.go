@@ -49,7 +49,8 @@ func withDefaults(pod *v1.Pod, host provider.Host) *v1.Pod {
 	status := &pod.Status
 	status.Phase = cmp.Or(status.Phase, v1.PodPending)
 	status.StartTime = cmp.Or(status.StartTime, &now)
-	status.HostIP, status.HostIPs = host.NodeIP, []v1.HostIP{{IP: host.NodeIP}}
+	status.HostIP = host.NodeIPs()[0]
+	status.HostIPs = []v1.HostIP{{IP: status.HostIP}}
 	return pod
 }
 

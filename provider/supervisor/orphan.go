@@ -122,7 +122,7 @@ func (s *Supervisor) adoptSandbox(c *podCheckpoint) {
 	// Only a container shows that the sandbox's start had finished.
 	if len(ips) > 0 && len(c.Containers) > 0 {
 		c.Sandbox.Mounted = true
-		c.Sandbox.recordStart(ips, s.nodeIPs)
+		c.Sandbox.recordStart(ips, s.nodeIPs())
 	}
 }
 

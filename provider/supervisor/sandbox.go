@@ -19,14 +19,14 @@ func (w *podWorker) startSandbox() opFunc {
 		if err != nil {
 			return nil, err
 		}
-		return func() { w.checkpoint.Sandbox.recordStart(ips, w.supervisor.nodeIPs) }, nil
+		return func() { w.checkpoint.Sandbox.recordStart(ips, w.supervisor.nodeIPs()) }, nil
 	}
 }
 
 func (s *sandboxCheckpoint) recordStart(ips, nodeIPs []string) {
 	s.Started = true
 	s.IPs = ips
-	s.OnHost = slices.Contains(ips, nodeIPs[0])
+	s.OnHost = len(nodeIPs) > 0 && slices.Contains(ips, nodeIPs[0])
 }
 
 func (w *podWorker) stopSandbox() opFunc {

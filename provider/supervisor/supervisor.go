@@ -55,7 +55,7 @@ type Supervisor struct {
 	log      *slog.Logger
 	store    checkpointStore
 	stateDir string
-	nodeIPs  []string
+	nodeIPs  func() []string
 	bootID   string
 
 	cpuMeter  cpuMeter
@@ -86,13 +86,15 @@ type Supervisor struct {
 
 // Open finds the pods that an earlier Supervisor ran. It starts nothing: Run does.
 //
-// Of the host, it requires only StateDir, where it keeps its checkpoints. NodeIP is the
-// address of pods on the host's network, and defaults to 127.0.0.1. Log and Observer may be nil.
+// Of the host, it requires only StateDir, where it keeps its checkpoints. NodeIPs gives the
+// addresses of pods on the host's network, and defaults to 127.0.0.1. Log and Observer may be nil.
 func Open(ctx context.Context, host provider.Host, config Config) (*Supervisor, error) {
 	if config.Name == "" || config.Runtime == nil || host.StateDir == "" {
 		return nil, errors.New("a supervisor needs a name, a runtime and a state directory")
 	}
-	host.NodeIP = cmp.Or(host.NodeIP, "127.0.0.1")
+	if host.NodeIPs == nil {
+		host.NodeIPs = func() []string { return []string{"127.0.0.1"} }
+	}
 	config.Options.Logs = cmp.Or(config.Options.Logs, crilog.Limits{MaxSize: 10 << 20, MaxFiles: 5})
 	config.Options.MaxBackOff = cmp.Or(config.Options.MaxBackOff, 5*time.Minute)
 	bootID, err := proc.BootID()
@@ -106,7 +108,7 @@ func Open(ctx context.Context, host provider.Host, config Config) (*Supervisor, 
 		log:             cmp.Or(host.Log, slog.New(slog.DiscardHandler)),
 		store:           newCheckpointStore(host.StateDir),
 		stateDir:        host.StateDir,
-		nodeIPs:         host.NodeIPs(),
+		nodeIPs:         host.NodeIPs,
 		bootID:          bootID,
 		limiters:        newLimiters(),
 		provenTemplates: lru.New(maxProvenTemplates),

@@ -87,9 +87,14 @@ func (w *podWorker) restore() {
 		w.log.Error("cannot read the state of the pod's containers", "error", err)
 	}
 	w.renewSandboxIfLost()
-	if w.checkpoint.Sandbox.OnHost {
-		// The node's addresses may have changed since the checkpoint was saved.
-		w.checkpoint.Sandbox.IPs = w.supervisor.nodeIPs
+	w.followNodeIPs()
+}
+
+// followNodeIPs is for a pod on the host's network. The node's addresses may have changed
+// since the checkpoint was saved, and an agent that starts offline learns them only later.
+func (w *podWorker) followNodeIPs() {
+	if ips := w.supervisor.nodeIPs(); w.checkpoint.Sandbox.OnHost && len(ips) > 0 {
+		w.checkpoint.Sandbox.IPs = ips
 	}
 }
 
@@ -101,6 +106,7 @@ func (w *podWorker) setDesired(pod *v1.Pod, inputs provider.Inputs) {
 	}
 	if w.inputs == nil {
 		w.forgetFailedStarts()
+		w.followNodeIPs()
 	}
 	w.checkpoint.Pod = pod
 	w.inputs = inputs

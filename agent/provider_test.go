@@ -1,0 +1,30 @@
+package agent
+
+import (
+	"fmt"
+	"testing"
+
+	v1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/vkubelet/vkubelet/provider"
+)
+
+func TestHeldEventsAreBoundedAndARepeatDisplacesNoOther(t *testing.T) {
+	var link providerLink
+	pod := &v1.Pod{ObjectMeta: metav1.ObjectMeta{UID: "a"}}
+	link.Event(provider.Event{Pod: pod, Reason: "Killing"})
+	for i := range 2 * maxHeldEvents {
+		link.Event(provider.Event{Pod: pod, Reason: "Unhealthy", Message: fmt.Sprint(i)})
+	}
+	if len(link.held) != 2 || link.held[0].Reason != "Killing" || link.held[1].Message != fmt.Sprint(2*maxHeldEvents-1) {
+		t.Errorf("want the first event and the last repeat, got %v", link.held)
+	}
+
+	for i := range maxHeldEvents {
+		link.Event(provider.Event{Pod: pod, Container: fmt.Sprint(i), Reason: "Started"})
+	}
+	if len(link.held) != maxHeldEvents || link.held[0].Container != "0" {
+		t.Errorf("want the last %d events, got %d from %v on", maxHeldEvents, len(link.held), link.held[0])
+	}
+}
