@@ -46,7 +46,9 @@ const errProceed = unix.Errno(1 << 16)
 func handlers(method Method) map[int]callHandler {
 	all := processHandlers()
 	all[unix.SYS_CONNECT] = (*Broker).connect
-	maps.Copy(all, ipcHandlers())
+	all[unix.SYS_SHMGET] = getIPC("shm", 2)
+	all[unix.SYS_SEMGET] = getIPC("sem", 2)
+	all[unix.SYS_MSGGET] = getIPC("msg", 1)
 	if method == Landlock {
 		maps.Copy(all, attributeHandlers())
 	}
@@ -234,5 +236,3 @@ func ownProcName(path string) (string, bool) {
 	}
 	return "", false
 }
-
-func isFcntl(number int) bool { return slices.Contains(fcntlCalls(), number) }

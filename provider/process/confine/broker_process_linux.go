@@ -194,10 +194,6 @@ func (s threadStatus) signals(names ...string) (all uint64) {
 // System V objects outlast their processes, and nothing in them says which pod made them.
 // So the broker makes them, and notes each for the agent to remove.
 
-func ipcHandlers() map[int]callHandler {
-	return map[int]callHandler{unix.SYS_SHMGET: getIPC("shm", 2), unix.SYS_SEMGET: getIPC("sem", 2), unix.SYS_MSGGET: getIPC("msg", 1)}
-}
-
 // getIPC serves a call that takes a key first, and its flags last.
 func getIPC(kind string, flags int) callHandler {
 	return func(b *Broker, c *seccompCall) error {

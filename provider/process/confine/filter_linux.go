@@ -5,6 +5,7 @@ import (
 	"math"
 	"os"
 	"runtime"
+	"slices"
 	"unsafe"
 
 	"golang.org/x/net/bpf"
@@ -80,7 +81,7 @@ func filterRules(method Method) []filterRule {
 		list = append(list, ifEqual(call, 1, unix.F_SETOWN_EX, fail(unix.EPERM)), ifEqual(call, 1, unix.F_SETOWN, broker))
 	}
 	for call := range handlers(method) {
-		if !isFcntl(call) {
+		if !slices.Contains(fcntlCalls(), call) {
 			list = append(list, always(call, broker))
 		}
 	}

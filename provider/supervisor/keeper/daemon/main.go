@@ -15,7 +15,6 @@ import (
 	"fmt"
 	"io"
 	"log/slog"
-	"net"
 	"os"
 	"os/signal"
 	"runtime"
@@ -162,7 +161,10 @@ func runKeeper(stateDir string, ready *os.File, stay func() error) error {
 	if err := proc.BecomeSubreaper(); err != nil {
 		return err
 	}
-	listener, err := listen(store)
+	listener, err := procio.Listen(store.Dir, keeper.SocketFile)
+	if err == nil {
+		err = os.Chmod(store.Path(keeper.SocketFile), 0o600)
+	}
 	if err != nil {
 		return err
 	}
@@ -185,14 +187,6 @@ func runKeeper(stateDir string, ready *os.File, stay func() error) error {
 func trimMemory() {
 	runtime.GC()
 	debug.FreeOSMemory()
-}
-
-func listen(store keeper.TaskStore) (net.Listener, error) {
-	listener, err := procio.Listen(store.Dir, keeper.SocketFile)
-	if err != nil {
-		return nil, err
-	}
-	return listener, os.Chmod(store.Path(keeper.SocketFile), 0o600)
 }
 
 // openLog logs to stderr, and to a bounded file if the disk allows.
