@@ -23,7 +23,7 @@ import (
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 )
 
-// placeFile, in the state directory, leads to the pods' groups an agent that was started in another cgroup.
+// placeFile, in the state directory, lets an agent that starts in another cgroup find the pods' groups.
 const placeFile = "cgroup.json"
 
 // HostTree is the cgroups of pods that run as processes of the host. It exists only
@@ -42,10 +42,10 @@ func OpenHost(node, stateDir string, podPIDs int64) (*HostTree, error) {
 		return nil, err
 	}
 	fs := cgroupfs{root: mountPoint, unified: isUnified(mountPoint)}
-	return openHost(placer{fs: fs, agent: agent, writable: isWritable}, node, stateDir, podPIDs)
+	return openHost(placeChooser{fs: fs, agent: agent, writable: isWritable}, node, stateDir, podPIDs)
 }
 
-func openHost(p placer, node, stateDir string, podPIDs int64) (*HostTree, error) {
+func openHost(p placeChooser, node, stateDir string, podPIDs int64) (*HostTree, error) {
 	// Nodes of two clusters may have one name, but no node has an underscore in it.
 	sum := sha256.Sum256([]byte(stateDir))
 	t := &Tree{
@@ -55,15 +55,15 @@ func openHost(p placer, node, stateDir string, podPIDs int64) (*HostTree, error)
 		podPIDs: podPIDs,
 		shares:  map[types.UID]int64{},
 	}
-	record := filepath.Join(stateDir, placeFile)
-	saved, _ := os.ReadFile(record) // Without it the place is chosen anew, and is usually the same.
+	file := filepath.Join(stateDir, placeFile)
+	saved, _ := os.ReadFile(file) // Without it the place is chosen anew, and is usually the same.
 	if json.Unmarshal(saved, &t.fs.place) != nil || !exists(t.fs.dir("memory", t.top)) {
 		var err error
 		if t.fs.place, err = p.choose(); err != nil {
 			return nil, err
 		}
 		if data, _ := json.Marshal(t.fs.place); !slices.Equal(data, saved) {
-			if err := renameio.WriteFile(record, data, 0o600, renameio.WithTempDir(stateDir)); err != nil {
+			if err := renameio.WriteFile(file, data, 0o600, renameio.WithTempDir(stateDir)); err != nil {
 				return nil, err
 			}
 		}
@@ -87,8 +87,8 @@ func (h *HostTree) Delegated() bool {
 	return h.tree.fs.unified && h.tree.fs.dir("", "/") != h.tree.fs.root
 }
 
-// Admits says why the children of a process could not join the tree. On v2, a move
-// takes the right to write to a group above both its ends.
+// Admits returns an error if the children of a process could not join the tree. On v2, moving
+// a process needs write access to a common ancestor of its old and new groups.
 func (h *HostTree) Admits(pid int) error {
 	if !h.Delegated() {
 		return nil
@@ -190,7 +190,7 @@ func (h *HostTree) Pods() []types.UID {
 	return slices.Compact(uids)
 }
 
-// prune removes the tree if it has no pod. One that stays is empty, and Reset would report why.
+// prune removes the tree if it has no pod. It ignores failures, which leave only empty groups.
 func (h *HostTree) prune() {
 	h.pruning.Lock()
 	defer h.pruning.Unlock()

@@ -78,7 +78,7 @@ func TestHostTreeIsFoundFromAnotherCgroup(t *testing.T) {
 	must(t, fs.createLeaf("/first/agent"))
 	t.Cleanup(func() { must(t, fs.remove("/first")) })
 	inFirst := func(dir string) bool { return strings.Contains(dir, "/first") }
-	tree, err := openHost(placer{fs, "1:cpu,cpuacct,memory,pids:/first/agent\n0::/first/agent", inFirst}, "n", state, 0)
+	tree, err := openHost(placeChooser{fs, "1:cpu,cpuacct,memory,pids:/first/agent\n0::/first/agent", inFirst}, "n", state, 0)
 	must(t, err)
 	run := runOf(newPod("p", needs("", "")), 0)
 	sleepIn(t, tree, run)
@@ -109,20 +109,20 @@ func TestPlace(t *testing.T) {
 		// The agent is in the group own, and may write to delegated and all below it.
 		own, delegated, controllers string
 		want                        place
-		refusal                     string
+		tooLow                      string
 	}{
 		"root":                 {own: service, delegated: "/", want: place{Bases: []base{{"", "/"}}}},
-		"a login session":      {own: "/user.slice/user-7.slice/session-1.scope", delegated: manager, refusal: "cannot write to the cgroup"},
+		"a login session":      {own: "/user.slice/user-7.slice/session-1.scope", delegated: manager, tooLow: "cannot write to the cgroup"},
 		"a user's unit":        {own: manager + "/app.slice/a.service", delegated: manager, want: place{Bases: []base{{"", manager}}}},
 		"the same, no cpu":     {own: manager + "/a.service", delegated: manager, controllers: "memory pids", want: place{[]base{{"", manager}}, true}},
 		"a delegated slice":    {own: "/a.slice/a.service", delegated: "/a.slice", want: place{Bases: []base{{"", "/a.slice"}}}},
 		"a service's subgroup": {own: service + "/agent", delegated: service, want: place{Bases: []base{{"", service}}}},
-		"a service's own":      {own: service, delegated: service, refusal: "could not restart vkubelet.service"},
-		"a scope, no memory":   {own: "/a.scope", delegated: "/a.scope", controllers: "cpu pids", refusal: "a.scope lacks the cgroup controllers memory"},
+		"a service's own":      {own: service, delegated: service, tooLow: "could not restart vkubelet.service"},
+		"a scope, no memory":   {own: "/a.scope", delegated: "/a.scope", controllers: "cpu pids", tooLow: "a.scope lacks the cgroup controllers memory"},
 		"v1, root in a unit":   {v1: true, own: service, delegated: "/", want: place{Bases: onV1("/", base{"systemd", "/"}, base{"unified", "/"})}},
 		"v1, root in a job":    {v1: true, own: "/jobs/7", delegated: "/", want: place{Bases: onV1("/jobs/7")}},
 		"v1, delegated":        {v1: true, own: service, delegated: service, want: place{Bases: onV1(service)}},
-		"v1, not delegated":    {v1: true, own: service, delegated: manager, refusal: "cannot write to the cgroup"},
+		"v1, not delegated":    {v1: true, own: service, delegated: manager, tooLow: "cannot write to the cgroup"},
 	} {
 		fs := cgroupfs{root: t.TempDir(), unified: !c.v1}
 		hierarchies := []string{"cpu", "cpuacct", "memory", "pids", "systemd", "unified"}
@@ -133,15 +133,15 @@ func TestPlace(t *testing.T) {
 			files{"cgroup.type": "domain"}.put(t, fs.dir(hierarchy, c.own))
 			files{"cgroup.controllers": c.controllers}.put(t, fs.dir(hierarchy, c.delegated))
 		}
-		got, err := placer{
+		got, err := placeChooser{
 			fs:    fs,
 			agent: membership(strings.ReplaceAll("4:pids:*\n3:memory:*\n2:cpu,cpuacct:*\n1:name=systemd:*\n0::*", "*", c.own)),
 			writable: func(dir string) bool {
 				return slices.ContainsFunc(hierarchies, func(h string) bool { return strings.HasPrefix(dir, fs.dir(h, c.delegated)) })
 			},
 		}.choose()
-		if diff := cmp.Diff(c.want, got); diff != "" || (err == nil) != (c.refusal == "") || err != nil && !strings.Contains(err.Error(), c.refusal) {
-			t.Errorf("%s: %v, want %q\n%s", name, err, c.refusal, diff)
+		if diff := cmp.Diff(c.want, got); diff != "" || (err == nil) != (c.tooLow == "") || err != nil && !strings.Contains(err.Error(), c.tooLow) {
+			t.Errorf("%s: %v, want %q\n%s", name, err, c.tooLow, diff)
 		}
 	}
 }
@@ -174,7 +174,7 @@ func TestVacatedGroupStillAdmitsItsProcesses(t *testing.T) {
 	t.Cleanup(func() { _, _ = inside.Process.Kill(), inside.Wait() })
 	must(t, writeText(fs.file("/scope", "cgroup.procs"), strconv.Itoa(inside.Process.Pid)))
 
-	must(t, vacate(fs.dir("", "/scope")))
+	must(t, moveProcessesToLeaf(fs.dir("", "/scope")))
 	files{"cgroup.procs": ""}.expect(t, fs.dir("", "/scope"))
 	tree := HostTree{tree: &Tree{fs: fs}}
 	tree.tree.fs.place.Bases = []base{{Group: "/scope"}}

@@ -4,29 +4,32 @@ package cgroup
 
 import (
 	"errors"
+	"slices"
 	"strconv"
 	"time"
 
 	"golang.org/x/sys/unix"
+	"k8s.io/apimachinery/pkg/util/wait"
+	"k8s.io/client-go/util/retry"
 )
 
 func (c cgroupfs) quotaFile(group string) string {
-	return c.file(group, c.pick("cpu.cfs_quota_us", "cpu.max"))
+	return c.file(group, c.byVersion("cpu.cfs_quota_us", "cpu.max"))
 }
 
 func (c cgroupfs) memoryFile(group string) string {
-	return c.file(group, c.pick("memory.limit_in_bytes", "memory.max"))
+	return c.file(group, c.byVersion("memory.limit_in_bytes", "memory.max"))
 }
 
 func (c cgroupfs) swapFile(group string) string {
-	return c.file(group, c.pick("memory.memsw.limit_in_bytes", "memory.swap.max"))
+	return c.file(group, c.byVersion("memory.memsw.limit_in_bytes", "memory.swap.max"))
 }
 
 func (c cgroupfs) limits(group string) (limits, error) {
 	l := limits{quota: unlimited}
 	var errs [4]error
 	if !c.place.NoCPU {
-		l.shares, errs[0] = readNumber(c.file(group, c.pick("cpu.shares", "cpu.weight")))
+		l.shares, errs[0] = readNumber(c.file(group, c.byVersion("cpu.shares", "cpu.weight")))
 		l.quota, errs[1] = readNumber(c.quotaFile(group))
 	}
 	l.memory, errs[2] = readNumber(c.memoryFile(group))
@@ -50,12 +53,12 @@ func (c cgroupfs) change(group string, from, to limits) error {
 		errs = append(errs, c.setMemory(group, from.memory, to.memory))
 	}
 	if from.pids != to.pids {
-		errs = append(errs, writeText(c.file(group, "pids.max"), spell(to.pids, "max")))
+		errs = append(errs, writeText(c.file(group, "pids.max"), formatLimit(to.pids, "max")))
 	}
 	return errors.Join(errs...)
 }
 
-func spell(limit int64, none string) string {
+func formatLimit(limit int64, none string) string {
 	if limit == unlimited {
 		return none
 	}
@@ -74,26 +77,24 @@ func (c cgroupfs) setShares(group string, shares int64) error {
 
 // setQuota relies on the kernel's default period being ours.
 func (c cgroupfs) setQuota(group string, quota int64) error {
-	write := func() error { return writeText(c.quotaFile(group), spell(quota, c.pick("-1", "max"))) }
-	err := write()
 	// v1 refuses a quota below a child's, and counts a deleted child for a moment longer.
-	for wait := time.Millisecond; errors.Is(err, unix.EINVAL) && wait < time.Second; wait *= 2 {
-		time.Sleep(wait)
-		err = write()
-	}
-	return err
+	isRefused := func(err error) bool { return errors.Is(err, unix.EINVAL) }
+	return retry.OnError(wait.Backoff{Duration: time.Millisecond, Factor: 2, Steps: 11}, isRefused, func() error {
+		return writeText(c.quotaFile(group), formatLimit(quota, c.byVersion("-1", "max")))
+	})
 }
 
 func (c cgroupfs) setMemory(group string, from, to int64) error {
 	files := []string{c.memoryFile(group)}
 	// v1 limits memory and swap together, and never to less than memory alone.
 	if !c.unified && c.swap {
-		if files = append(files, c.swapFile(group)); to > from {
-			files[0], files[1] = files[1], files[0]
+		files = append(files, c.swapFile(group))
+		if to > from {
+			slices.Reverse(files)
 		}
 	}
 	for _, file := range files {
-		if err := writeText(file, spell(to, c.pick("-1", "max"))); err != nil {
+		if err := writeText(file, formatLimit(to, c.byVersion("-1", "max"))); err != nil {
 			return err
 		}
 	}

@@ -7,6 +7,12 @@
 //
 // In a Tree, the OCI runtime makes and deletes the last level. A HostTree does that
 // itself, and may lie in a group that is delegated to an ordinary user.
+//
+// It does not use github.com/opencontainers/cgroups. That library's managers each own one
+// group, and enable every controller from the root down, while this package sizes a tree and
+// may have only part of a delegated one. The library also turns shares into weights by another
+// formula, which would change those of running pods; reads a missing statistic as zero; and
+// removes a group without killing what is in it. The few helpers that would fit link D-Bus.
 package cgroup
 
 import v1 "k8s.io/api/core/v1"

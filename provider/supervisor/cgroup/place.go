@@ -14,7 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// place is where a HostTree lies.
+// place says which groups a HostTree is below.
 type place struct {
 	Bases []base `json:"bases"`
 	// NoCPU is set where the cpu controller is not delegated, as systemd before 252 keeps it from users.
@@ -56,15 +56,15 @@ func isWritable(dir string) bool {
 	return unix.Access(dir, unix.W_OK) == nil && unix.Access(filepath.Join(dir, "cgroup.procs"), unix.W_OK) == nil
 }
 
-// placer chooses the place for an agent's tree.
-type placer struct {
+// placeChooser chooses the place for an agent's tree.
+type placeChooser struct {
 	fs       cgroupfs
 	agent    membership
 	writable func(dir string) bool
 }
 
-// lineage lists the agent's group and those above it, from the root down.
-func (p placer) lineage(hierarchy string) []string {
+// ancestry lists the agent's group and those above it, from the root down.
+func (p placeChooser) ancestry(hierarchy string) []string {
 	groups := []string{"/"}
 	own := p.agent.groupIn(hierarchy)
 	// In a container, the mount may start at the agent's group.
@@ -77,13 +77,13 @@ func (p placer) lineage(hierarchy string) []string {
 	return groups
 }
 
-func (p placer) choose() (place, error) {
+func (p placeChooser) choose() (place, error) {
 	if p.fs.unified {
 		return p.chooseUnified()
 	}
 	var chosen place
 	for _, controller := range p.fs.controllers() {
-		groups := p.lineage(controller)
+		groups := p.ancestry(controller)
 		own := groups[len(groups)-1]
 		switch outside := outsideUnits(groups); {
 		case p.writable(p.fs.dir(controller, outside)):
@@ -96,7 +96,7 @@ func (p placer) choose() (place, error) {
 	}
 	// systemd would move back a process that it still counts as the unit's.
 	for _, tracker := range []string{"systemd", "unified"} {
-		groups := p.lineage(tracker)
+		groups := p.ancestry(tracker)
 		if outside := outsideUnits(groups); outside != groups[len(groups)-1] && p.writable(p.fs.dir(tracker, outside)) {
 			chosen.Bases = append(chosen.Bases, base{tracker, outside})
 		}
@@ -106,20 +106,20 @@ func (p placer) choose() (place, error) {
 
 // outsideUnits is the lowest group that systemd does not manage. On v1 a tree can lie
 // there, and so stay within whatever else bounds the agent.
-func outsideUnits(lineage []string) string {
+func outsideUnits(ancestry []string) string {
 	isUnit := func(group string) bool {
 		return slices.Contains([]string{".slice", ".service", ".scope"}, path.Ext(group))
 	}
-	if first := slices.IndexFunc(lineage, isUnit); first > 0 {
-		return lineage[first-1]
+	if first := slices.IndexFunc(ancestry, isUnit); first > 0 {
+		return ancestry[first-1]
 	}
-	return lineage[len(lineage)-1]
+	return ancestry[len(ancestry)-1]
 }
 
 // chooseUnified takes the highest group that the agent may write to. For a user's
 // unit that is the user's manager, so the tree outlasts the agent's and the keeper's units.
-func (p placer) chooseUnified() (place, error) {
-	groups := p.lineage("")
+func (p placeChooser) chooseUnified() (place, error) {
+	groups := p.ancestry("")
 	own := groups[len(groups)-1]
 	highest := slices.IndexFunc(groups, func(group string) bool { return p.writable(p.fs.dir("", group)) })
 	if highest < 0 {
@@ -127,8 +127,8 @@ func (p placer) chooseUnified() (place, error) {
 	}
 	fs := p.fs
 	fs.place.Bases = []base{{Group: groups[highest]}}
-	fs.place.NoCPU = !fs.offers("cpu")
-	// A group that hands down controllers can hold no process. Only the host's root, which has no type, is exempt.
+	fs.place.NoCPU = !fs.hasController("cpu")
+	// A group that enables controllers for its children can hold no process. Only the host's root, which has no type, is exempt.
 	if groups[highest] != own || !exists(fs.file("/", "cgroup.type")) {
 		return fs.place, nil
 	}
@@ -139,15 +139,15 @@ func (p placer) chooseUnified() (place, error) {
 	if err := fs.check(); err != nil {
 		return place{}, err
 	}
-	return fs.place, vacate(fs.dir("", "/"))
+	return fs.place, moveProcessesToLeaf(fs.dir("", "/"))
 }
 
 func notWritable(dir string) error {
 	return fmt.Errorf("the agent cannot write to the cgroup %s: run it as root on the host, or in a cgroup that is delegated to it", dir)
 }
 
-// vacate moves a group's processes to a group below it. Those that they fork meanwhile take another round.
-func vacate(dir string) error {
+// moveProcessesToLeaf moves a group's processes to a group below it. Those that they fork meanwhile take another round.
+func moveProcessesToLeaf(dir string) error {
 	const rounds = 10
 	leaf := filepath.Join(dir, "init")
 	if err := os.Mkdir(leaf, 0o755); err != nil && !errors.Is(err, os.ErrExist) {
@@ -164,5 +164,5 @@ func vacate(dir string) error {
 			}
 		}
 	}
-	return nil // Handing down the controllers will say that it is still busy.
+	return nil // Enabling the controllers will report that it is still busy.
 }

@@ -5,6 +5,7 @@ package cgroup
 import (
 	"errors"
 	"fmt"
+	"math"
 	"os"
 	"path"
 	"path/filepath"
@@ -13,6 +14,7 @@ import (
 
 	"golang.org/x/sys/unix"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/wait"
 )
 
 // removeTimeout bounds the wait for killed processes to leave a group.
@@ -33,7 +35,7 @@ func (t *Tree) RemovePod(uid types.UID) error {
 		return nil
 	}
 	delete(t.shares, uid)
-	if err := t.weighBurstable(); !errors.Is(err, os.ErrNotExist) {
+	if err := t.updateBurstableShares(); !errors.Is(err, os.ErrNotExist) {
 		return err
 	}
 	return nil
@@ -47,15 +49,16 @@ func (t *Tree) Reset() error {
 	return t.fs.remove(t.top)
 }
 
-// remove goes round all hierarchies at each try, because a process that is frozen
-// in one of them does not leave the others. v1 has no event for a group falling empty.
+// remove visits all hierarchies at each try, because a process that is frozen
+// in one of them does not leave the others. v1 has no event for a group becoming empty.
 func (c cgroupfs) remove(groups ...string) error {
 	hierarchies, err := c.hierarchies()
 	if err != nil {
 		return err
 	}
 	deadline := time.Now().Add(removeTimeout)
-	for wait := time.Millisecond; ; wait = min(2*wait, 100*time.Millisecond) {
+	backoff := wait.Backoff{Duration: time.Millisecond, Factor: 2, Cap: 100 * time.Millisecond, Steps: math.MaxInt}
+	for {
 		var failure error
 		for _, hierarchy := range hierarchies {
 			for _, group := range groups {
@@ -67,7 +70,7 @@ func (c cgroupfs) remove(groups ...string) error {
 		if !errors.Is(failure, unix.EBUSY) || time.Now().After(deadline) {
 			return failure
 		}
-		time.Sleep(wait)
+		time.Sleep(backoff.Step())
 	}
 }
 

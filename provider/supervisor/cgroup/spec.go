@@ -6,6 +6,7 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/component-helpers/resource"
+	"k8s.io/utils/ptr"
 
 	"github.com/vkubelet/vkubelet/provider/podspec"
 )
@@ -22,7 +23,7 @@ const (
 	// unlimited is greater than every limit, so that limits compare as numbers.
 	unlimited = math.MaxInt64
 
-	// What the first process of a shared PID namespace takes.
+	// The first process of a shared PID namespace gets these on top of the pod's limits.
 	pauseMemory = 16 << 20
 	pausePIDs   = 8
 )
@@ -59,11 +60,11 @@ func orUnlimited(limit int64) int64 {
 	return limit
 }
 
-// plus adds two amounts, either of which may be unlimited.
-func plus(a, b int64) int64 { return a + min(b, unlimited-a) }
+// saturatingAdd adds two amounts, either of which may be unlimited.
+func saturatingAdd(a, b int64) int64 { return a + min(b, unlimited-a) }
 
-// amount is in millicores for CPU, and else in bytes.
-func amount(list v1.ResourceList, name v1.ResourceName) int64 {
+// amountOf is in millicores for CPU, and else in bytes.
+func amountOf(list v1.ResourceList, name v1.ResourceName) int64 {
 	quantity := list[name]
 	if name == v1.ResourceCPU {
 		return quantity.MilliValue()
@@ -73,40 +74,33 @@ func amount(list v1.ResourceList, name v1.ResourceName) int64 {
 
 // podLevel returns the resources that are set on the pod as a whole.
 func podLevel(pod *v1.Pod) v1.ResourceRequirements {
-	if pod.Spec.Resources == nil {
-		return v1.ResourceRequirements{}
-	}
-	return *pod.Spec.Resources
-}
-
-func allContainers(pod *v1.Pod) []v1.Container {
-	return slices.Concat(pod.Spec.InitContainers, pod.Spec.Containers)
+	return ptr.Deref(pod.Spec.Resources, v1.ResourceRequirements{})
 }
 
 // qosClass goes by the spec, since a pod's status may be empty. It copies nothing, as
 // each of the pod's containers asks.
 func qosClass(pod *v1.Pod) v1.PodQOSClass {
-	asks, exact := false, true
-	weigh := func(part v1.ResourceRequirements) {
+	hasResources, guaranteed := false, true
+	include := func(part v1.ResourceRequirements) {
 		for _, name := range []v1.ResourceName{v1.ResourceCPU, v1.ResourceMemory} {
-			request, limit := amount(part.Requests, name), amount(part.Limits, name)
-			asks = asks || request > 0 || limit > 0
-			exact = exact && limit > 0 && request == limit
+			request, limit := amountOf(part.Requests, name), amountOf(part.Limits, name)
+			hasResources = hasResources || request > 0 || limit > 0
+			guaranteed = guaranteed && limit > 0 && request == limit
 		}
 	}
 	if resource.IsPodLevelResourcesSet(pod) {
-		weigh(podLevel(pod))
+		include(podLevel(pod))
 	} else {
 		for _, list := range [][]v1.Container{pod.Spec.InitContainers, pod.Spec.Containers} {
 			for i := range list {
-				weigh(list[i].Resources)
+				include(list[i].Resources)
 			}
 		}
 	}
 	switch {
-	case !asks:
+	case !hasResources:
 		return v1.PodQOSBestEffort
-	case exact:
+	case guaranteed:
 		return v1.PodQOSGuaranteed
 	default:
 		return v1.PodQOSBurstable
@@ -115,19 +109,17 @@ func qosClass(pod *v1.Pod) v1.PodQOSClass {
 
 // podLimit is zero unless the pod itself, or each of its containers, has the limit.
 func podLimit(pod *v1.Pod, name v1.ResourceName) int64 {
-	open := func(c v1.Container) bool { return amount(c.Resources.Limits, name) == 0 }
-	if amount(podLevel(pod).Limits, name) == 0 && slices.ContainsFunc(allContainers(pod), open) {
+	open := func(c v1.Container) bool { return amountOf(c.Resources.Limits, name) == 0 }
+	if amountOf(podLevel(pod).Limits, name) == 0 && slices.ContainsFunc(slices.Concat(pod.Spec.InitContainers, pod.Spec.Containers), open) {
 		return 0
 	}
-	return amount(resource.PodLimits(pod, resource.PodResourcesOptions{}), name)
+	return amountOf(resource.PodLimits(pod, resource.PodResourcesOptions{}), name)
 }
 
 // PodMemoryLimit is in bytes, and zero unless the pod as a whole is limited.
 func PodMemoryLimit(pod *v1.Pod) int64 { return podLimit(pod, v1.ResourceMemory) }
 
-func hasPause(pod *v1.Pod) bool {
-	return pod.Spec.ShareProcessNamespace != nil && *pod.Spec.ShareProcessNamespace
-}
+func hasPause(pod *v1.Pod) bool { return ptr.Deref(pod.Spec.ShareProcessNamespace, false) }
 
 func podLimits(pod *v1.Pod, pids int64) limits {
 	l := limits{
@@ -137,10 +129,11 @@ func podLimits(pod *v1.Pod, pids int64) limits {
 		pids:   orUnlimited(pids),
 	}
 	if qosClass(pod) != v1.PodQOSBestEffort {
-		l.shares = sharesOf(amount(resource.PodRequests(pod, resource.PodResourcesOptions{}), v1.ResourceCPU))
+		l.shares = sharesOf(amountOf(resource.PodRequests(pod, resource.PodResourcesOptions{}), v1.ResourceCPU))
 	}
 	if hasPause(pod) {
-		l.memory, l.pids = plus(l.memory, pauseMemory), plus(l.pids, pausePIDs)
+		l.memory = saturatingAdd(l.memory, pauseMemory)
+		l.pids = saturatingAdd(l.pids, pausePIDs)
 	}
 	if l.pids > maxPIDs {
 		l.pids = unlimited
@@ -151,10 +144,10 @@ func podLimits(pod *v1.Pod, pids int64) limits {
 // ContainerLimit is a container's own, or else the one in its pod's spec.resources.
 // It is in millicores for CPU, and else in bytes. Zero means none.
 func ContainerLimit(pod *v1.Pod, own v1.ResourceRequirements, name v1.ResourceName) int64 {
-	if limit := amount(own.Limits, name); limit > 0 {
+	if limit := amountOf(own.Limits, name); limit > 0 {
 		return limit
 	}
-	return amount(podLevel(pod).Limits, name)
+	return amountOf(podLevel(pod).Limits, name)
 }
 
 func containerLimits(pod *v1.Pod, c *v1.Container) limits {
@@ -185,7 +178,7 @@ func oomScore(pod *v1.Pod, c *v1.Container, capacity int64) int {
 	if class == v1.PodQOSBestEffort {
 		return bestEffortOOMScore
 	}
-	requestOf := func(c *v1.Container) int64 { return amount(c.Resources.Requests, v1.ResourceMemory) }
+	requestOf := func(c *v1.Container) int64 { return amountOf(c.Resources.Requests, v1.ResourceMemory) }
 	request := requestOf(c)
 	// A sidecar must not be killed before the containers that it serves.
 	if isSidecar(pod, c.Name) {
@@ -196,8 +189,8 @@ func oomScore(pod *v1.Pod, c *v1.Container, capacity int64) int {
 		request = max(request, least)
 	}
 	// What the pod requests beyond its containers is shared equally among them.
-	claimed := amount(resource.AggregateContainerRequests(pod, resource.PodResourcesOptions{}), v1.ResourceMemory)
-	if spare := amount(podLevel(pod).Requests, v1.ResourceMemory) - claimed; spare > 0 {
+	claimed := amountOf(resource.AggregateContainerRequests(pod, resource.PodResourcesOptions{}), v1.ResourceMemory)
+	if spare := amountOf(podLevel(pod).Requests, v1.ResourceMemory) - claimed; spare > 0 {
 		request += spare / int64(len(pod.Spec.InitContainers)+len(pod.Spec.Containers))
 	}
 	score := int(1000 - 1000*min(request, capacity)/capacity)

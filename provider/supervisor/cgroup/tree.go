@@ -47,7 +47,7 @@ func open(fs cgroupfs, options Options) (*Tree, error) {
 		return nil, fmt.Errorf("the node name %q cannot name a cgroup", options.Name)
 	}
 	left := func(name v1.ResourceName) int64 {
-		return amount(options.Capacity, name) - amount(options.Reserved, name)
+		return amountOf(options.Capacity, name) - amountOf(options.Reserved, name)
 	}
 	for _, name := range []v1.ResourceName{v1.ResourceCPU, v1.ResourceMemory} {
 		if left(name) <= 0 {
@@ -60,7 +60,7 @@ func open(fs cgroupfs, options Options) (*Tree, error) {
 		top:            topPrefix + options.Name,
 		all:            limits{shares: sharesOf(left(v1.ResourceCPU)), quota: unlimited, memory: left(v1.ResourceMemory), pids: unlimited},
 		podPIDs:        options.PodPIDs,
-		memoryCapacity: amount(options.Capacity, v1.ResourceMemory),
+		memoryCapacity: amountOf(options.Capacity, v1.ResourceMemory),
 		shares:         map[types.UID]int64{},
 	}
 	var err error
@@ -89,7 +89,7 @@ func (t *Tree) setUp() error {
 }
 
 func (t *Tree) createTop() error {
-	if err := t.fs.delegate("/"); err != nil {
+	if err := t.fs.enableControllers("/"); err != nil {
 		return err
 	}
 	for _, class := range []string{"", burstable, bestEffort} {
@@ -128,11 +128,11 @@ func (t *Tree) adoptShares() error {
 			t.shares[types.UID(strings.TrimPrefix(name, podPrefix))] = l.shares
 		}
 	}
-	return t.weighBurstable()
+	return t.updateBurstableShares()
 }
 
-// weighBurstable lets burstable pods compete with guaranteed ones by their requests.
-func (t *Tree) weighBurstable() error {
+// updateBurstableShares lets burstable pods compete with guaranteed ones by their requests.
+func (t *Tree) updateBurstableShares() error {
 	var sum int64
 	for _, shares := range t.shares {
 		// The fewest shares stand for no request at all.

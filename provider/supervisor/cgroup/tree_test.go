@@ -107,9 +107,9 @@ func TestResize(t *testing.T) {
 			used, _ := h.Usage(small, "a")
 			return used.WorkingSetBytes >= 24*mi
 		})
-		const refusal = `attempting to set container "a" memory limit (16777216) below current usage (`
-		if err := resize(sized("cpu=1 memory=16Mi"), 0); err == nil || !strings.HasPrefix(err.Error(), refusal) {
-			t.Errorf("got %v, want %s", err, refusal)
+		const tooLow = `attempting to set container "a" memory limit (16777216) below current usage (`
+		if err := resize(sized("cpu=1 memory=16Mi"), 0); err == nil || !strings.HasPrefix(err.Error(), tooLow) {
+			t.Errorf("got %v, want %s", err, tooLow)
 		}
 		h.expect(group+"/a", limits{256, 25_000, 64 * mi, unlimited})
 	})

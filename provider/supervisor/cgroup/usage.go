@@ -41,17 +41,17 @@ func (t *Tree) MemoryAvailable() (int64, error) {
 // OOMKilled reports whether the kernel killed a process of the container for lack of
 // memory. Ask before the runtime deletes the container's group.
 func (t *Tree) OOMKilled(pod *v1.Pod, id string) bool {
-	kills, err := readKeys(t.fs.file(t.ContainerPath(pod, id), t.fs.pick("memory.oom_control", "memory.events")), "oom_kill")
+	kills, err := readKeys(t.fs.file(t.ContainerPath(pod, id), t.fs.byVersion("memory.oom_control", "memory.events")), "oom_kill")
 	return err == nil && kills[0] > 0
 }
 
 // memory fills in the figures for memory alone.
 func (c cgroupfs) memory(group string) (supervisor.Usage, error) {
-	total, err := readNumber(c.file(group, c.pick("memory.usage_in_bytes", "memory.current")))
+	total, err := readNumber(c.file(group, c.byVersion("memory.usage_in_bytes", "memory.current")))
 	if err != nil {
 		return supervisor.Usage{}, err
 	}
-	stat, err := readKeys(c.file(group, "memory.stat"), c.pick("total_inactive_file", "inactive_file"), c.pick("total_rss", "anon"))
+	stat, err := readKeys(c.file(group, "memory.stat"), c.byVersion("total_inactive_file", "inactive_file"), c.byVersion("total_rss", "anon"))
 	if err != nil {
 		return supervisor.Usage{}, err
 	}
@@ -75,4 +75,9 @@ func (c cgroupfs) cpuTime(group string) (nanoseconds uint64, err error) {
 func processes(dir string) ([]string, error) {
 	text, err := readText(filepath.Join(dir, "cgroup.procs"))
 	return strings.Fields(text), err
+}
+
+// PIDs lists a container's processes, by their names in /proc.
+func (t *Tree) PIDs(pod *v1.Pod, id string) ([]string, error) {
+	return processes(t.fs.dir("pids", t.ContainerPath(pod, id)))
 }

@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -77,19 +78,19 @@ func (c cgroupfs) file(group, name string) string {
 	return filepath.Join(c.dir(controller, group), name)
 }
 
-// pick chooses between the names that the two versions have for one thing.
-func (c cgroupfs) pick(v1, v2 string) string {
+// byVersion chooses between the names that the two versions have for one thing.
+func (c cgroupfs) byVersion(v1, v2 string) string {
 	if c.unified {
 		return v2
 	}
 	return v1
 }
 
-// check names the controllers that the host lacks, and the cure.
+// check names the controllers that the host lacks, and says how to get them.
 func (c cgroupfs) check() error {
 	missing := slices.DeleteFunc(c.controllers(), func(name string) bool {
 		if c.unified {
-			return c.offers(name)
+			return c.hasController(name)
 		}
 		return exists(filepath.Join(c.root, name, "cgroup.procs"))
 	})
@@ -105,8 +106,8 @@ func (c cgroupfs) check() error {
 	}
 }
 
-// offers reports whether cgroup v2 has the controller where paths start.
-func (c cgroupfs) offers(controller string) bool {
+// hasController reports whether cgroup v2 has the controller where paths start.
+func (c cgroupfs) hasController(controller string) bool {
 	offered, _ := readText(c.file("/", "cgroup.controllers"))
 	return slices.Contains(strings.Fields(offered), controller)
 }
@@ -124,7 +125,7 @@ func (c cgroupfs) create(group string) error {
 	if err := c.createLeaf(group); err != nil {
 		return err
 	}
-	return c.delegate(group)
+	return c.enableControllers(group)
 }
 
 // createLeaf makes a group that can hold processes.
@@ -137,9 +138,9 @@ func (c cgroupfs) createLeaf(group string) error {
 	return nil
 }
 
-// delegate gives the group's children the controllers. While a child in turn has
+// enableControllers gives the group's children the controllers. While a child in turn has
 // them enabled, systemd cannot take them away from the root.
-func (c cgroupfs) delegate(group string) error {
+func (c cgroupfs) enableControllers(group string) error {
 	if !c.unified {
 		return nil
 	}
@@ -157,4 +158,84 @@ func (c cgroupfs) delegate(group string) error {
 		return fmt.Errorf("%w: move the processes of %s to a group below it", err, filepath.Dir(file))
 	}
 	return err
+}
+
+func exists(path string) bool {
+	_, err := os.Stat(path)
+	return err == nil
+}
+
+// subfolders returns paths, and leaves out links.
+func subfolders(dir string) ([]string, error) {
+	entries, err := os.ReadDir(dir)
+	var paths []string
+	for _, entry := range entries {
+		if entry.IsDir() {
+			paths = append(paths, filepath.Join(dir, entry.Name()))
+		}
+	}
+	return paths, err
+}
+
+func readText(path string) (string, error) {
+	data, err := os.ReadFile(path)
+	return strings.TrimSpace(string(data)), err
+}
+
+func writeText(path, text string) error {
+	file, err := os.OpenFile(path, os.O_WRONLY|os.O_TRUNC, 0)
+	if err != nil {
+		return err
+	}
+	_, err = file.WriteString(text)
+	if err := errors.Join(err, file.Close()); err != nil {
+		return fmt.Errorf("setting %q: %w", text, err)
+	}
+	return nil
+}
+
+// readNumber reads a file's first word. It knows the three ways to spell unlimited.
+func readNumber(path string) (int64, error) {
+	text, err := readText(path)
+	if err != nil {
+		return 0, err
+	}
+	word, _, _ := strings.Cut(text, " ")
+	if word == "max" || word == "-1" {
+		return unlimited, nil
+	}
+	number, err := strconv.ParseInt(word, 10, 64)
+	if err != nil {
+		return 0, fmt.Errorf("reading %s: %w", path, err)
+	}
+	if number >= wholePages(unlimited-1) {
+		return unlimited, nil
+	}
+	return number, nil
+}
+
+// readKeys reads the named values from a file of "key value" lines.
+func readKeys(path string, keys ...string) ([]uint64, error) {
+	text, err := readText(path)
+	if err != nil {
+		return nil, err
+	}
+	text = "\n" + text
+	values := make([]uint64, len(keys))
+	for i, key := range keys {
+		_, rest, _ := strings.Cut(text, "\n"+key+" ")
+		word, _, _ := strings.Cut(rest, "\n")
+		if values[i], err = strconv.ParseUint(word, 10, 64); err != nil {
+			return nil, fmt.Errorf("reading %s in %s: %w", key, path, err)
+		}
+	}
+	return values, nil
+}
+
+// wholePages rounds a memory limit as the kernel does.
+func wholePages(bytes int64) int64 {
+	if bytes == unlimited {
+		return bytes
+	}
+	return bytes - bytes%int64(os.Getpagesize())
 }
