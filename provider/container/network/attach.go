@@ -25,67 +25,67 @@ const (
 	podInterface = "eth0"
 
 	pluginTimeout = 2 * time.Minute
-	// rollbackTimeout is short because the agent may be stopping. Detach finishes the job.
+	// rollbackTimeout is short because the agent may be stopping. A later Detach does the rest.
 	rollbackTimeout = 10 * time.Second
 )
 
 // Attach connects the pod's network namespace and returns its addresses, at
 // most one of each family, IPv4 first. It undoes any earlier attachment of the pod.
 func (n *Network) Attach(ctx context.Context, pod *v1.Pod, netns string) ([]string, error) {
-	path, err := n.recordPath(pod.UID)
+	path, err := n.statePath(pod.UID)
 	if err != nil {
 		return nil, err
 	}
 	if err := n.Detach(ctx, pod.UID, netns); err != nil {
 		return nil, err
 	}
-	rec := &record{UID: pod.UID, Netns: netns}
-	if rec.Arguments, err = argumentsOf(pod); err != nil {
+	state := &attachmentState{UID: pod.UID, Netns: netns}
+	if state.Arguments, err = pluginArgsOf(pod); err != nil {
 		return nil, err
 	}
 	if n.options.Bridge {
-		rec.Config, err = n.bridge.configFor(ctx, rec.Arguments)
+		state.Config, err = n.bridge.configFor(ctx, state.Arguments)
 	} else {
-		rec.Config, err = n.options.clusterConfig()
+		state.Config, err = n.options.clusterConfig()
 	}
 	if err != nil {
 		return nil, err
 	}
-	ips, err := n.add(ctx, rec, path)
+	ips, err := n.add(ctx, state, path)
 	if err != nil {
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), rollbackTimeout)
 		defer cancel()
 		if err := n.Detach(ctx, pod.UID, netns); err != nil {
 			n.host.Log.Warn("cannot undo a failed network set-up yet", "uid", pod.UID, "error", err)
 		}
-		return nil, fmt.Errorf("failed to set up network %q: %w", rec.Config.Name, err)
+		return nil, fmt.Errorf("failed to set up network %q: %w", state.Config.Name, err)
 	}
-	if len(rec.Arguments.Ports) > 0 {
+	if len(state.Arguments.Ports) > 0 {
 		n.uncheckedPorts.Store(true)
 	}
 	return ips, nil
 }
 
-func (n *Network) add(ctx context.Context, rec *record, path string) ([]string, error) {
-	list, err := rec.Config.list()
+func (n *Network) add(ctx context.Context, state *attachmentState, path string) ([]string, error) {
+	list, err := state.Config.list()
 	if err != nil {
 		return nil, err
 	}
-	// A record that names a missing plugin could not be undone.
+	// A saved state that names a missing plugin could not be undone.
 	if err := n.options.findPluginsOf(list); err != nil {
 		return nil, err
 	}
-	if err := rec.write(path); err != nil {
+	if err := state.write(path); err != nil {
 		return nil, err
 	}
-	lock, err := n.lockRecord(ctx, path)
+	lock, err := n.lockState(ctx, path)
 	if err != nil {
 		return nil, err
 	}
 	defer unlock(lock)
 	ctx, cancel := context.WithTimeout(ctx, pluginTimeout)
 	defer cancel()
-	result, err := n.cni(lock).AddNetworkList(ctx, list, rec.runtimeConf(rec.Netns))
+	result, err := n.cni(lock).AddNetworkList(ctx, list, state.runtimeConf(state.Netns))
 	if err != nil {
 		return nil, err
 	}
@@ -94,30 +94,38 @@ func (n *Network) add(ctx context.Context, rec *record, path string) ([]string, 
 
 // Addresses returns what Attach did, or nothing if the pod is not attached or its result is damaged.
 func (n *Network) Addresses(uid types.UID) []string {
-	rec, err := n.reconstruct(uid)
-	if err != nil {
-		return nil
+	if all := cachedAddresses(n.host.StateDir, uid); len(all) > 0 {
+		return all[0]
 	}
-	list, err := rec.Config.list()
-	if err != nil {
-		return nil
+	return nil
+}
+
+// cachedAddresses returns those of each ADD of the pod whose result libcni has kept. An empty uid stands for all pods.
+func cachedAddresses(stateDir string, uid types.UID) (all [][]string) {
+	cni := libcni.NewCNIConfigWithCacheDir(nil, stateDir, nil)
+	attachments, _ := cni.GetCachedAttachments(string(uid))
+	for _, attachment := range attachments {
+		list, err := libcni.NetworkConfFromBytes(attachment.Config)
+		if err != nil {
+			continue
+		}
+		result, _ := cni.GetNetworkListCachedResult(list, &libcni.RuntimeConf{ContainerID: attachment.ContainerID, IfName: podInterface})
+		if result != nil {
+			ips, _ := podIPs(result) // A damaged result has none.
+			all = append(all, ips)
+		}
 	}
-	result, _ := n.cni(nil).GetNetworkListCachedResult(list, rec.runtimeConf(rec.Netns))
-	if result == nil {
-		return nil
-	}
-	ips, _ := podIPs(result)
-	return ips
+	return all
 }
 
 // Detach undoes Attach, however far it came, with the configuration that it used.
 // An empty netns stands for the one given to Attach.
 func (n *Network) Detach(ctx context.Context, uid types.UID, netns string) error {
-	path, err := n.recordPath(uid)
+	path, err := n.statePath(uid)
 	if err != nil {
 		return err
 	}
-	lock, err := n.lockRecord(ctx, path)
+	lock, err := n.lockState(ctx, path)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil
 	}
@@ -125,49 +133,49 @@ func (n *Network) Detach(ctx context.Context, uid types.UID, netns string) error
 		return err
 	}
 	defer unlock(lock)
-	rec, damage := readRecord(lock, uid)
+	state, damage := readState(lock, uid)
 	if damage != nil {
-		return n.setAside(ctx, lock, uid, netns, damage)
+		return n.detachDamaged(ctx, lock, uid, netns, damage)
 	}
-	if err := n.del(ctx, lock, rec, netns); err != nil {
+	if err := n.del(ctx, lock, state, netns); err != nil {
 		return fmt.Errorf("failed to tear down the pod's network, as recorded in %s: %w", path, err)
 	}
 	return os.Remove(path)
 }
 
-func (n *Network) del(ctx context.Context, file *os.File, rec *record, netns string) error {
-	list, err := rec.Config.list()
+func (n *Network) del(ctx context.Context, file *os.File, state *attachmentState, netns string) error {
+	list, err := state.Config.list()
 	if err != nil {
 		return err
 	}
 	// Plugins take an empty path for a namespace that is gone, but fail on a bare file.
-	if netns = cmp.Or(netns, rec.Netns); !namespace.Pinned(netns) {
+	if netns = cmp.Or(netns, state.Netns); !namespace.Pinned(netns) {
 		netns = ""
 	}
 	ctx, cancel := context.WithTimeout(ctx, pluginTimeout)
 	defer cancel()
-	cni, call := n.cni(file), rec.runtimeConf(netns)
+	cni, call := n.cni(file), state.runtimeConf(netns)
 	result, _ := cni.GetNetworkListCachedResult(list, call)
-	if result != nil && netns != "" && rec.Config.Name == bridgeNetwork && unplug(result) {
+	if result != nil && netns != "" && state.Config.Name == bridgeNetwork && deleteVeth(result) {
 		call.NetNS = ""
 	}
 	err = cni.DelNetworkList(ctx, list, call)
 	if result != nil {
 		return err
 	}
-	// ADD never finished. If a faulty configuration stopped it, that stops DEL
-	// too, and must not hold the pod once it has been corrected.
-	if err != nil && ctx.Err() == nil && n.delAsConfiguredNow(ctx, cni, rec.Config, call) {
-		n.host.Log.Warn("undid a failed network set-up with the configuration that replaced its own", "uid", rec.UID, "error", err)
+	// ADD never finished. If a faulty configuration stopped it, DEL fails for the same
+	// reason, which must not block the pod once the configuration has been corrected.
+	if err != nil && ctx.Err() == nil && n.delWithCurrentConfig(ctx, cni, state.Config, call) {
+		n.host.Log.Warn("undid a failed network set-up with the configuration that replaced its own", "uid", state.UID, "error", err)
 		err = nil
 	}
 	n.bridge.freeOwnerlessAddresses(ctx)
 	return err
 }
 
-func (n *Network) delAsConfiguredNow(ctx context.Context, cni libcni.CNI, recorded config, call *libcni.RuntimeConf) bool {
+func (n *Network) delWithCurrentConfig(ctx context.Context, cni libcni.CNI, saved cniConfig, call *libcni.RuntimeConf) bool {
 	if n.options.Bridge {
-		return recorded.Name != bridgeNetwork
+		return saved.Name != bridgeNetwork
 	}
 	conf, err := n.options.clusterConfig()
 	if err != nil {

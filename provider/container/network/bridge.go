@@ -11,12 +11,16 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"sync/atomic"
+	"time"
 
+	"github.com/gofrs/flock"
+	"github.com/vishvananda/netlink"
 	"golang.org/x/sync/semaphore"
 )
 
-// bridge is what the pods of a generated network share: a link, firewall rules and an address pool.
+// bridge is what the pods of a bridge network share: a link, firewall rules and an address pool.
 type bridge struct {
 	host    Host
 	maxPods int
@@ -46,14 +50,14 @@ func (b *bridge) cidrs() []netip.Prefix {
 }
 
 // configFor prepares the host if need be, and returns the configuration for one pod.
-func (b *bridge) configFor(ctx context.Context, args arguments) (config, error) {
+func (b *bridge) configFor(ctx context.Context, args pluginArgs) (cniConfig, error) {
 	cidrs, err := ParsePodCIDRs(b.host.PodCIDRs())
 	if err != nil {
-		return config{}, err
+		return cniConfig{}, err
 	}
 	mtu, err := b.prepare(ctx, cidrs)
 	if err != nil {
-		return config{}, err
+		return cniConfig{}, err
 	}
 	return bridgeConfig(cidrs, mtu, b.dataDir, args)
 }
@@ -91,9 +95,9 @@ func (b *bridge) prepare(ctx context.Context, cidrs []netip.Prefix) (mtu int, er
 	if _, err := os.Stat("/proc/sys/net/bridge"); err != nil {
 		b.host.Log.Warn("pods cannot reach Services or host ports served by pods of this node until the br_netfilter module is loaded")
 	}
-	if room := podAddresses(cidrs); room < b.maxPods {
+	if addresses := podAddresses(cidrs); addresses < b.maxPods {
 		b.host.Log.Warn("VKUBELET_PODS is more than the Node's pod CIDR has addresses for; further pods will wait for one",
-			"pods", b.maxPods, "addresses", room)
+			"pods", b.maxPods, "addresses", addresses)
 	}
 	b.prepared.Store(&cidrs)
 	return mtu, nil
@@ -127,9 +131,54 @@ func (b *bridge) remove(ctx context.Context) error {
 		return err
 	}
 	if otherOwner(link, b.dataDir) == "" {
-		if err := errors.Join(removeRules(ctx), removeLink(link)); err != nil {
+		err := removeRules(ctx)
+		if link != nil {
+			err = errors.Join(err, netlink.LinkDel(link))
+		}
+		if err != nil {
 			return fmt.Errorf("remove the bridge %s: %w", BridgeName, err)
 		}
 	}
 	return os.RemoveAll(b.dataDir)
+}
+
+// poolLockTimeout bounds the wait for host-local's lock, which a stopped plugin may hold.
+const poolLockTimeout = 5 * time.Second
+
+// freeOwnerlessAddresses removes the reservations that no DEL would. host-local leaves an empty
+// one when it is killed, or the power fails, between reserving an address and naming its owner.
+// A failure costs only those addresses, so it holds up no pod.
+func (b *bridge) freeOwnerlessAddresses(ctx context.Context) {
+	pool := filepath.Join(b.dataDir, bridgeNetwork)
+	ctx, cancel := context.WithTimeout(ctx, poolLockTimeout)
+	defer cancel()
+	lock := flock.New(filepath.Join(pool, "lock"))
+	defer lock.Close()
+	_, err := lock.TryLockContext(ctx, 10*time.Millisecond)
+	if errors.Is(err, fs.ErrNotExist) {
+		return
+	}
+	var entries []fs.DirEntry
+	if err == nil {
+		entries, err = os.ReadDir(pool)
+	}
+	given := slices.Concat(cachedAddresses(b.host.StateDir, "")...)
+	for _, entry := range entries {
+		path := filepath.Join(pool, entry.Name())
+		// A reservation that is damaged names no owner, but a pod may still have its address.
+		if _, notAddress := netip.ParseAddr(entry.Name()); notAddress == nil && !slices.Contains(given, entry.Name()) && !b.hasOwner(path) {
+			err = errors.Join(err, os.RemoveAll(path))
+		}
+	}
+	if err != nil {
+		b.host.Log.Warn("cannot free the addresses that no pod has", "error", err)
+	}
+}
+
+// hasOwner reports whether a reservation names a pod that has an attachment's state.
+func (b *bridge) hasOwner(reservation string) bool {
+	content, _ := os.ReadFile(reservation)
+	owner, _, _ := strings.Cut(string(content), "\n")
+	_, err := os.Stat(filepath.Join(attachmentsDir(b.host.StateDir), strings.TrimSpace(owner)+stateSuffix))
+	return err == nil
 }

@@ -31,27 +31,27 @@ type hostLocal struct {
 	Type    string           `json:"type"`
 	DataDir string           `json:"dataDir"`
 	Ranges  [][]addressRange `json:"ranges"`
-	Routes  []route          `json:"routes"`
+	Routes  []ipamRoute      `json:"routes"`
 }
 
 type addressRange struct {
 	Subnet netip.Prefix `json:"subnet"`
 }
 
-type route struct {
+type ipamRoute struct {
 	Dst string `json:"dst"`
 }
 
 // bridgeConfig has only the plugins that the pod needs, since each costs a process.
 // It leaves masquerading to one rule for the node: the plugin's takes several iptables runs a pod.
-func bridgeConfig(cidrs []netip.Prefix, mtu int, dataDir string, args arguments) (config, error) {
+func bridgeConfig(cidrs []netip.Prefix, mtu int, dataDir string, args pluginArgs) (cniConfig, error) {
 	ipam := hostLocal{Type: "host-local", DataDir: dataDir}
 	for _, cidr := range cidrs {
 		ipam.Ranges = append(ipam.Ranges, []addressRange{{cidr}})
-		ipam.Routes = append(ipam.Routes, route{familyOf(cidr).everywhere})
+		ipam.Routes = append(ipam.Routes, ipamRoute{familyOf(cidr).everywhere})
 	}
 	first, err := json.Marshal(bridgePlugin{Type: "bridge", Bridge: BridgeName, IsGateway: true, HairpinMode: true, MTU: mtu, IPAM: ipam})
-	conf := config{CNIVersion: bridgeCNIVersion, Name: bridgeNetwork, Plugins: []json.RawMessage{first}}
+	conf := cniConfig{CNIVersion: bridgeCNIVersion, Name: bridgeNetwork, Plugins: []json.RawMessage{first}}
 	if len(args.Ports) > 0 {
 		conf.Plugins = append(conf.Plugins, json.RawMessage(`{"type":"portmap","capabilities":{"portMappings":true}}`))
 	}
@@ -63,15 +63,15 @@ func bridgeConfig(cidrs []netip.Prefix, mtu int, dataDir string, args arguments)
 
 // podAddresses is how many pods fit. Each takes an address of every range.
 func podAddresses(cidrs []netip.Prefix) int {
-	room := math.MaxInt32
+	fewest := math.MaxInt32
 	for _, cidr := range cidrs {
 		taken := 2 // by the network and the gateway
 		if cidr.Addr().Is4() {
 			taken++ // by broadcast
 		}
-		room = min(room, 1<<min(cidr.Addr().BitLen()-cidr.Bits(), 30)-taken)
+		fewest = min(fewest, 1<<min(cidr.Addr().BitLen()-cidr.Bits(), 30)-taken)
 	}
-	return room
+	return fewest
 }
 
 // ParsePodCIDRs returns the Node's ranges, or says why a bridge cannot use them.

@@ -28,24 +28,25 @@ const (
 	firewallTimeout = 20 * time.Second
 )
 
-// family is IPv4 or IPv6.
-type family struct {
+// ipFamily is IPv4 or IPv6.
+type ipFamily struct {
 	number                                     int
 	name, iptables, nft, everywhere, multicast string
 	// forwarding is the file that turns it on.
 	forwarding string
 }
 
-func ipv4() family {
-	return family{unix.AF_INET, "IPv4", "iptables", "ip", "0.0.0.0/0", "224.0.0.0/4", "/proc/sys/net/ipv4/ip_forward"}
-}
-func ipv6() family {
-	return family{unix.AF_INET6, "IPv6", "ip6tables", "ip6", "::/0", "ff00::/8", "/proc/sys/net/ipv6/conf/all/forwarding"}
+func ipv4() ipFamily {
+	return ipFamily{unix.AF_INET, "IPv4", "iptables", "ip", "0.0.0.0/0", "224.0.0.0/4", "/proc/sys/net/ipv4/ip_forward"}
 }
 
-func familyOf(cidr netip.Prefix) family { return familyOfAddress(cidr.Addr()) }
+func ipv6() ipFamily {
+	return ipFamily{unix.AF_INET6, "IPv6", "ip6tables", "ip6", "::/0", "ff00::/8", "/proc/sys/net/ipv6/conf/all/forwarding"}
+}
 
-func familyOfAddress(ip netip.Addr) family {
+func familyOf(cidr netip.Prefix) ipFamily { return familyOfAddress(cidr.Addr()) }
+
+func familyOfAddress(ip netip.Addr) ipFamily {
 	if ip.Is4() {
 		return ipv4()
 	}
@@ -53,7 +54,7 @@ func familyOfAddress(ip netip.Addr) family {
 }
 
 // installed is false on a host whose network add-on does without iptables.
-func (f family) installed() bool {
+func (f ipFamily) installed() bool {
 	_, err := exec.LookPath(f.iptables)
 	return err == nil
 }
@@ -81,10 +82,10 @@ func ensureRules(ctx context.Context, cidrs, peers []netip.Prefix) error {
 	return nil
 }
 
-// ensureChain replaces the chain's rules at one stroke. The jump to it comes last
+// ensureChain replaces the chain's rules atomically. The jump to it comes last
 // in its parent, so that the rules of the host, kube-proxy and network policies win.
-// Rules must be worded as iptables lists them: a needless write would be heard as drift.
-func (f family) ensureChain(ctx context.Context, table, parent, chain string, rules ...string) error {
+// Rules must be worded as iptables lists them: a needless write would be announced as a change, and cause the next.
+func (f ipFamily) ensureChain(ctx context.Context, table, parent, chain string, rules ...string) error {
 	present, err := f.list(ctx, table, parent)
 	if err != nil {
 		return err
@@ -110,7 +111,7 @@ func removeRules(ctx context.Context) error {
 	return err
 }
 
-func (f family) removeRules(ctx context.Context) error {
+func (f ipFamily) removeRules(ctx context.Context) error {
 	for _, table := range []string{"nat", "filter"} {
 		present, err := f.list(ctx, table)
 		if err != nil {
@@ -129,7 +130,7 @@ func (f family) removeRules(ctx context.Context) error {
 }
 
 // removeChains removes those of the chains that the table's listing has, and the jumps to them.
-func (f family) removeChains(ctx context.Context, table string, present []string, chains ...string) error {
+func (f ipFamily) removeChains(ctx context.Context, table string, present []string, chains ...string) error {
 	var jumps, deletions []string
 	for _, chain := range chains {
 		for _, line := range present {
@@ -148,20 +149,20 @@ func jumpsTo(rules []string, chain string) bool {
 }
 
 // list returns the table's chains and rules, or one chain's, as the commands that would make them.
-func (f family) list(ctx context.Context, table string, chain ...string) ([]string, error) {
-	out, err := run(ctx, "", f.iptables, append([]string{lockWait, "-t", table, "-S"}, chain...)...)
+func (f ipFamily) list(ctx context.Context, table string, chain ...string) ([]string, error) {
+	out, err := runProgram(ctx, "", f.iptables, append([]string{lockWait, "-t", table, "-S"}, chain...)...)
 	return strings.Split(strings.TrimSpace(out), "\n"), err
 }
 
-func (f family) apply(ctx context.Context, table string, script []string) error {
+func (f ipFamily) apply(ctx context.Context, table string, script []string) error {
 	if len(script) == 0 {
 		return nil
 	}
-	_, err := run(ctx, "*"+table+"\n"+strings.Join(script, "\n")+"\nCOMMIT\n", f.iptables+"-restore", lockWait, "--noflush")
+	_, err := runProgram(ctx, "*"+table+"\n"+strings.Join(script, "\n")+"\nCOMMIT\n", f.iptables+"-restore", lockWait, "--noflush")
 	return err
 }
 
-func run(ctx context.Context, stdin, program string, args ...string) (string, error) {
+func runProgram(ctx context.Context, stdin, program string, args ...string) (string, error) {
 	ctx, cancel := context.WithTimeout(ctx, firewallTimeout)
 	defer cancel()
 	var stderr bytes.Buffer

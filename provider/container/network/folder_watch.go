@@ -13,16 +13,17 @@ import (
 	"time"
 
 	"github.com/fsnotify/fsnotify"
+	"k8s.io/apimachinery/pkg/util/wait"
 )
 
 const (
-	// settleDelay turns the many writes of an installation into few looks.
+	// settleDelay turns the many writes of an installation into few checks.
 	settleDelay = 50 * time.Millisecond
-	// rewatchDelay paces the looks while the host has no inotify watch to spare.
+	// rewatchDelay paces the checks while the host has no inotify watch to spare.
 	rewatchDelay = 10 * time.Second
 )
 
-// followFolders looks again whenever the plugins or their configuration change, until ctx ends.
+// followFolders checks the host again whenever the plugins or their configuration change, until ctx ends.
 func (n *Network) followFolders(ctx context.Context) {
 	dirs := slices.Clone(n.options.BinDirs)
 	if !n.options.Bridge {
@@ -31,22 +32,16 @@ func (n *Network) followFolders(ctx context.Context) {
 	for i, dir := range dirs {
 		dirs[i] = filepath.Clean(dir)
 	}
-	for ctx.Err() == nil {
-		err := n.watch(ctx, dirs)
-		if err == nil {
-			break
+	wait.UntilWithContext(ctx, func(ctx context.Context) {
+		if err := n.watch(ctx, dirs); err != nil {
+			n.host.Log.Warn("cannot watch the CNI folders; check the fs.inotify limits", "error", err)
+			n.checkHostAndNotify()
 		}
-		n.host.Log.Warn("cannot watch the CNI folders; check the fs.inotify limits", "error", err)
-		n.lookAndTell()
-		select {
-		case <-ctx.Done():
-		case <-time.After(rewatchDelay):
-		}
-	}
+	}, rewatchDelay)
 }
 
-func (n *Network) lookAndTell() {
-	if n.look() {
+func (n *Network) checkHostAndNotify() {
+	if n.checkHost() {
 		n.host.Changed()
 	}
 }
@@ -75,7 +70,7 @@ func (n *Network) watch(ctx context.Context, dirs []string) error {
 					return err
 				}
 			}
-			n.lookAndTell()
+			n.checkHostAndNotify()
 		}
 	}
 }

@@ -31,7 +31,7 @@ const (
 
 // repairHostPorts runs portmap again for each attached pod whose rules are gone.
 func (n *Network) repairHostPorts(ctx context.Context) error {
-	uids, err := n.recorded()
+	uids, err := n.attachedPods()
 	seen := natChains{}
 	for _, uid := range uids {
 		if failure := n.repairHostPortsOf(ctx, uid, seen); failure != nil {
@@ -41,20 +41,20 @@ func (n *Network) repairHostPorts(ctx context.Context) error {
 	return err
 }
 
-// repairHostPortsOf passes over a pod that is being attached or detached, and one whose record is damaged.
+// repairHostPortsOf skips a pod that is being attached or detached, and one whose state is damaged.
 func (n *Network) repairHostPortsOf(ctx context.Context, uid types.UID, seen natChains) error {
-	rec, file := n.openRecordWithPorts(uid)
-	if rec == nil {
+	state, file := n.openStateWithPorts(uid)
+	if state == nil {
 		return nil
 	}
 	defer unlock(file)
-	list, _ := rec.Config.list() // readRecord has tried it
-	call := rec.runtimeConf(rec.Netns)
+	list, _ := state.Config.list() // readState has tried it
+	call := state.runtimeConf(state.Netns)
 	result, _ := n.cni(file).GetNetworkListCachedResult(list, call)
 	i := slices.IndexFunc(list.Plugins, func(plugin *libcni.PluginConfig) bool {
 		return plugin.Network.Type == "portmap" && plugin.Network.Capabilities["portMappings"]
 	})
-	if i < 0 || result == nil || !namespace.Pinned(rec.Netns) {
+	if i < 0 || result == nil || !namespace.Pinned(state.Netns) {
 		return nil
 	}
 	ips, _ := podIPs(result) // A damaged result has none.
@@ -64,12 +64,12 @@ func (n *Network) repairHostPortsOf(ctx context.Context, uid types.UID, seen nat
 	}
 	if !slices.ContainsFunc(ips, func(ip string) bool {
 		f := familyOfAddress(netip.MustParseAddr(ip))
-		return rec.Arguments.publishesIn(f) && !forwards(ctx, f, uid)
+		return state.Arguments.publishesIn(f) && !forwards(ctx, f, uid)
 	}) {
 		return nil
 	}
 	if !tryLock(file) {
-		// The next look comes back to it.
+		// The next repair tries again.
 		n.uncheckedPorts.Store(true)
 		return nil
 	}
@@ -77,8 +77,8 @@ func (n *Network) repairHostPortsOf(ctx context.Context, uid types.UID, seen nat
 	return n.addAgain(ctx, list, list.Plugins[i], call, result, file)
 }
 
-func (n *Network) openRecordWithPorts(uid types.UID) (*record, *os.File) {
-	path, err := n.recordPath(uid)
+func (n *Network) openStateWithPorts(uid types.UID) (*attachmentState, *os.File) {
+	path, err := n.statePath(uid)
 	if err != nil {
 		return nil, nil
 	}
@@ -86,14 +86,14 @@ func (n *Network) openRecordWithPorts(uid types.UID) (*record, *os.File) {
 	if err != nil {
 		return nil, nil
 	}
-	if rec, err := readRecord(file, uid); err == nil && len(rec.Arguments.Ports) > 0 {
-		return rec, file
+	if state, err := readState(file, uid); err == nil && len(state.Arguments.Ports) > 0 {
+		return state, file
 	}
 	file.Close()
 	return nil, nil
 }
 
-// tryLock fails while a plugin works on the record, and once the record has been removed or replaced.
+// tryLock fails while a plugin works on the pod, and once the file has been removed or replaced.
 func tryLock(file *os.File) bool {
 	var stat unix.Stat_t
 	return unix.Flock(int(file.Fd()), unix.LOCK_EX|unix.LOCK_NB) == nil && unix.Fstat(int(file.Fd()), &stat) == nil && stat.Nlink > 0
@@ -122,7 +122,7 @@ func (n *Network) addAgain(ctx context.Context, list *libcni.NetworkConfigList, 
 }
 
 // publishesIn reports whether any host port is open to the family.
-func (a arguments) publishesIn(f family) bool {
+func (a pluginArgs) publishesIn(f ipFamily) bool {
 	return slices.ContainsFunc(a.Ports, func(port portMapping) bool {
 		ip, unset := netip.ParseAddr(port.HostIP)
 		return unset != nil || familyOfAddress(ip) == f
@@ -137,8 +137,8 @@ func usesNftables(portmap *libcni.PluginConfig) bool {
 	return json.Unmarshal(portmap.Bytes, &conf) == nil && conf.Backend == "nftables" || !ipv4().installed()
 }
 
-func nftablesForward(ctx context.Context, f family, uid types.UID) bool {
-	rules, _ := run(ctx, "", "nft", "list", "table", f.nft, "cni_hostport")
+func nftablesForward(ctx context.Context, f ipFamily, uid types.UID) bool {
+	rules, _ := runProgram(ctx, "", "nft", "list", "table", f.nft, "cni_hostport")
 	return strings.Contains(rules, `"`+string(uid)+`"`)
 }
 
@@ -146,12 +146,12 @@ func nftablesForward(ctx context.Context, f family, uid types.UID) bool {
 type natChains map[natChain][]string
 
 type natChain struct {
-	family
+	ipFamily
 	name string
 }
 
 // rules are none for a chain that is missing.
-func (c natChains) rules(ctx context.Context, f family, name string) []string {
+func (c natChains) rules(ctx context.Context, f ipFamily, name string) []string {
 	rules, listed := c[natChain{f, name}]
 	if !listed {
 		all, _ := f.list(ctx, "nat", name)
@@ -162,7 +162,7 @@ func (c natChains) rules(ctx context.Context, f family, name string) []string {
 }
 
 // forward reports whether every chain on the way to the pod's host ports has its rules.
-func (c natChains) forward(ctx context.Context, f family, uid types.UID) bool {
+func (c natChains) forward(ctx context.Context, f ipFamily, uid types.UID) bool {
 	rules := func(chain string) []string { return c.rules(ctx, f, chain) }
 	entries := rules(portmapChain)
 	i := slices.IndexFunc(entries, func(rule string) bool { return strings.Contains(rule, `\"`+string(uid)+`\"`) })

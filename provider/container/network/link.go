@@ -13,6 +13,8 @@ import (
 	"path/filepath"
 	"slices"
 
+	cnitypes "github.com/containernetworking/cni/pkg/types"
+	current "github.com/containernetworking/cni/pkg/types/100"
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 )
@@ -86,7 +88,7 @@ func ensureLink(dataDir string, cidrs []netip.Prefix) (int, error) {
 func addLink(cidrs []netip.Prefix) (netlink.Link, error) {
 	attrs := netlink.NewLinkAttrs()
 	attrs.Name = BridgeName
-	// Without an address of its own a bridge borrows a port's, and changes it
+	// Without an address of its own a bridge takes a port's, and changes it
 	// under the other pods' ARP caches when that port goes.
 	sum := sha256.Sum256([]byte(cidrs[0].String()))
 	attrs.HardwareAddr = append(net.HardwareAddr{0x02}, sum[:5]...)
@@ -107,14 +109,14 @@ func uplinkMTU(cidrs []netip.Prefix) int {
 	var mtus []int
 	floor := 0
 	for _, cidr := range cidrs {
-		family := familyOf(cidr)
+		f := familyOf(cidr)
 		if cidr.Addr().Is6() {
 			floor = minIPv6MTU
 		}
 		// A route that cannot be read is as good as none.
-		routes, _ := RetryDump(func() ([]netlink.Route, error) { return netlink.RouteList(nil, family.number) })
+		routes, _ := RetryDump(func() ([]netlink.Route, error) { return netlink.RouteList(nil, f.number) })
 		for _, route := range routes {
-			if route.Dst != nil && route.Dst.String() != family.everywhere {
+			if route.Dst != nil && route.Dst.String() != f.everywhere {
 				continue
 			}
 			if link, err := netlink.LinkByIndex(route.LinkIndex); err == nil && link.Attrs().Flags&net.FlagLoopback == 0 {
@@ -176,9 +178,45 @@ func setGateways(link netlink.Link, cidrs []netip.Prefix) error {
 	return nil
 }
 
-func removeLink(link netlink.Link) error {
+// deleteVeth deletes a pod's veth pair from the bridge, and reports whether it did.
+// The kernel drops the links at once, but then blocks the caller for tens of
+// milliseconds while it frees them. The plugin would wait for that, and deleteVeth does not.
+func deleteVeth(added cnitypes.Result) bool {
+	link := hostVeth(added)
 	if link == nil {
+		return false
+	}
+	updates, stop := make(chan netlink.LinkUpdate), make(chan struct{})
+	defer close(stop)
+	if netlink.LinkSubscribe(updates, stop) != nil {
+		return false
+	}
+	gone := make(chan bool, 2)
+	go func() { gone <- netlink.LinkDel(link) == nil }()
+	go func() {
+		// The subscription ends only if it is read to its end.
+		for update := range updates {
+			// The same message in the bridge's family only says that a port has left.
+			if update.Header.Type == unix.RTM_DELLINK && update.Family == unix.AF_UNSPEC && int(update.Index) == link.Attrs().Index {
+				gone <- true
+			}
+		}
+	}()
+	return <-gone
+}
+
+func hostVeth(added cnitypes.Result) netlink.Link {
+	result, err := current.NewResultFromResult(added)
+	if err != nil {
 		return nil
 	}
-	return netlink.LinkDel(link)
+	for _, made := range result.Interfaces {
+		if made.Sandbox != "" {
+			continue
+		}
+		if link, err := netlink.LinkByName(made.Name); err == nil && link.Type() == "veth" {
+			return link
+		}
+	}
+	return nil
 }

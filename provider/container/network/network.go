@@ -22,8 +22,8 @@ type Network struct {
 	options Options
 	host    Host
 	bridge  *bridge
-	// lack is what was missing from the host at the last look, or empty.
-	lack atomic.Pointer[string]
+	// notReady says what was missing from the host at the last check, or is empty.
+	notReady atomic.Pointer[string]
 	// uncheckedPorts says that a pod with host ports has come since the last repair. Under legacy
 	// iptables, a reload that drops just that pod's rules would otherwise look like no change.
 	uncheckedPorts atomic.Bool
@@ -33,14 +33,15 @@ type Network struct {
 // Open changes nothing on the host outside the state folder.
 func Open(options Options, host Host) (*Network, error) {
 	n := &Network{options: options.withDefaults(), host: host, bridge: newBridge(host, options.MaxPods), repairPeriod: repairPeriod}
-	if err := os.MkdirAll(n.records(), 0o700); err != nil {
+	dir := attachmentsDir(host.StateDir)
+	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return nil, err
 	}
-	entries, err := os.ReadDir(n.records())
+	entries, err := os.ReadDir(dir)
 	for _, entry := range entries {
-		// A record that was being written when an agent died.
+		// This is a state file that was being written when an agent died.
 		if strings.HasPrefix(entry.Name(), ".") {
-			err = errors.Join(err, os.RemoveAll(filepath.Join(n.records(), entry.Name())))
+			err = errors.Join(err, os.RemoveAll(filepath.Join(dir, entry.Name())))
 		}
 	}
 	if err != nil {
@@ -49,7 +50,7 @@ func Open(options Options, host Host) (*Network, error) {
 	if options.Routes {
 		n.bridge.loadPeers()
 	}
-	n.look()
+	n.checkHost()
 	return n, nil
 }
 
@@ -62,32 +63,32 @@ func (n *Network) Run(ctx context.Context) error {
 	return nil
 }
 
-// look reports whether what the host lacks has changed.
-func (n *Network) look() bool {
+// checkHost checks the plugins and their configuration, and reports whether the answer of Problem has changed.
+func (n *Network) checkHost() bool {
 	err := n.options.Check()
 	if !n.options.Bridge {
 		_, err = n.options.clusterConfig()
 	}
-	var lack string
+	var message string
 	if err != nil {
-		lack = err.Error()
+		message = err.Error()
 	}
-	old := n.lack.Swap(&lack)
-	return old == nil || *old != lack
+	old := n.notReady.Swap(&message)
+	return old == nil || *old != message
 }
 
 // Problem is nil when pods can be attached.
 func (n *Network) Problem() *provider.Problem {
-	lack := *n.lack.Load()
-	if lack == "" && n.options.Bridge {
+	message := *n.notReady.Load()
+	if message == "" && n.options.Bridge {
 		if _, err := ParsePodCIDRs(n.host.PodCIDRs()); err != nil {
-			lack = err.Error()
+			message = err.Error()
 		}
 	}
-	if lack == "" {
+	if message == "" {
 		return nil
 	}
-	return &provider.Problem{Reason: "KubeletNotReady", Message: lack}
+	return &provider.Problem{Reason: "KubeletNotReady", Message: message}
 }
 
 // Lost reports whether any of a pod's addresses is known to lie outside the Node's
@@ -105,7 +106,7 @@ func (n *Network) Lost(ips []string) bool {
 
 // Reset detaches every pod, and removes the bridge and the rules if this state folder ever had them.
 func (n *Network) Reset(ctx context.Context) error {
-	uids, err := n.recorded()
+	uids, err := n.attachedPods()
 	failures := []error{err}
 	for _, uid := range uids {
 		if err := n.Detach(ctx, uid, ""); !errors.Is(err, errDamaged) {

@@ -94,7 +94,7 @@ func (n *Network) ExemptPeers(ctx context.Context, ranges []netip.Prefix) (err e
 	}()
 	b.peers = ranges
 	if err := b.savePeers(); err != nil {
-		// On a full disk, routes matter more than their record.
+		// On a full disk, routes matter more than this file.
 		if _, none := os.Stat(b.peersFile()); none != nil {
 			return err
 		}
@@ -133,7 +133,7 @@ func (n *Network) ForgetPeers(ctx context.Context, removeRoutes func() error) er
 
 // removeExemptions needs no pod CIDR, as the host may have left the bridge network.
 func removeExemptions(ctx context.Context) error {
-	for _, f := range []family{ipv4(), ipv6()} {
+	for _, f := range []ipFamily{ipv4(), ipv6()} {
 		// A host that cannot list the chain does not have it.
 		present, _ := f.list(ctx, "nat", masqueradeChain)
 		var deletions []string

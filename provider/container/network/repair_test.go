@@ -31,8 +31,8 @@ func allRules(t *testing.T) []string {
 }
 
 func flush(t *testing.T) {
-	for _, f := range []family{ipv4(), ipv6()} {
-		_, err := run(context.Background(), "*nat\nCOMMIT\n*filter\nCOMMIT\n*mangle\nCOMMIT\n", f.iptables+"-restore", lockWait)
+	for _, f := range []ipFamily{ipv4(), ipv6()} {
+		_, err := runProgram(context.Background(), "*nat\nCOMMIT\n*filter\nCOMMIT\n*mangle\nCOMMIT\n", f.iptables+"-restore", lockWait)
 		must(t, err)
 	}
 }

@@ -9,14 +9,14 @@ import (
 )
 
 func TestADamagedRecordIsSetAsideAndThePodStillGoes(t *testing.T) {
-	const record, result = "attachments/uid-web.json", "results/" + bridgeNetwork + "-uid-web-eth0"
+	const state, result = "attachments/uid-web.json", "results/" + bridgeNetwork + "-uid-web-eth0"
 	r := newRig(t)
 	n := r.openBridge(t, "10.1.0.0/24")
 	for _, damage := range []map[string]string{
-		{record: ""},
-		{record: "{}"},
+		{state: ""},
+		{state: "{}"},
 		{result: "null"},
-		{record: `{"uid":"uid-web"}`, result: "\x00"},
+		{state: `{"uid":"uid-web"}`, result: "\x00"},
 	} {
 		netns, _ := attach(t, n, published())
 		for file, content := range damage {
@@ -24,7 +24,7 @@ func TestADamagedRecordIsSetAsideAndThePodStillGoes(t *testing.T) {
 		}
 		n = r.open(t)
 		must(t, n.repair(t.Context()))
-		if content, damaged := damage[record]; damaged {
+		if content, damaged := damage[state]; damaged {
 			aside := r.dir + "/state/damaged/uid-web.json"
 			wantError(t, n.Detach(t.Context(), "uid-web", netns), "was damaged", aside, "torn down")
 			if kept, err := os.ReadFile(aside); err != nil || string(kept) != content {

@@ -48,7 +48,7 @@ func (n *Network) ensureKubeletChains(ctx context.Context) error {
 	return err
 }
 
-func (f family) ensureHint(ctx context.Context, agentChain string) error {
+func (f ipFamily) ensureHint(ctx context.Context, agentChain string) error {
 	present, err := f.list(ctx, "mangle")
 	if err != nil {
 		return err
@@ -89,7 +89,7 @@ func (n *Network) releaseKubeletChains(ctx context.Context) error {
 		return nil
 	}
 	var failures error
-	for _, f := range []family{ipv4(), ipv6()} {
+	for _, f := range []ipFamily{ipv4(), ipv6()} {
 		// A host that cannot list the table has nothing in it.
 		if mangle, unusable := f.list(ctx, "mangle"); unusable == nil {
 			failures = errors.Join(failures, f.releaseKubeletChains(ctx, mangle, n.agentChain()))
@@ -98,7 +98,7 @@ func (n *Network) releaseKubeletChains(ctx context.Context) error {
 	return errors.Join(failures, ctx.Err())
 }
 
-func (f family) releaseKubeletChains(ctx context.Context, mangle []string, agentChain string) error {
+func (f ipFamily) releaseKubeletChains(ctx context.Context, mangle []string, agentChain string) error {
 	if slices.ContainsFunc(mangle, func(line string) bool { return strings.HasPrefix(line, "-N "+agentPrefix) && line != "-N "+agentChain }) {
 		return f.removeChains(ctx, "mangle", mangle, agentChain)
 	}
