@@ -7,9 +7,9 @@ import (
 
 // Router is a provider that can keep this host's routes to the pods of other nodes.
 type Router interface {
-	// Route makes the host's routes those that the topology calls for, and leaves
-	// them there when the agent stops. Calls never overlap. After an error, which
-	// is retried, the Routing tells what is known.
+	// Route brings the host's routes into line with the topology. They stay
+	// when the agent stops. Calls never overlap. After an error, which
+	// is retried, the Routing holds what is known.
 	Route(ctx context.Context, topology Topology) (Routing, error)
 	// WatchRoutes calls drifted whenever the host may need another Route, until ctx
 	// ends. The first call covers what happened before the watch began.
@@ -21,13 +21,13 @@ type Topology struct {
 	Self Peer
 	// Peers are the other nodes that have pod CIDRs. Of two that claim one range, the first gets it.
 	Peers []Peer
-	// SelfIndex counts the first Peers, which come before Self in that order.
+	// SelfIndex is where Self would stand among Peers.
 	SelfIndex int
 	// APIServer holds addresses that no route to pods may cover.
 	APIServer []netip.Addr
 }
 
-// Peer is a node, as far as routes go.
+// Peer is what routing needs to know of a node.
 type Peer struct {
 	Name     string
 	PodCIDRs []netip.Prefix
@@ -41,9 +41,9 @@ type Routing struct {
 	Fault string
 	// Routed counts the peers' pod CIDRs that have their route.
 	Routed int
-	// Unrouted are those that cannot have it.
+	// Unrouted are the pod CIDRs that cannot have a route.
 	Unrouted []Unrouted
-	// Missing are those that could, and do not.
+	// Missing are the pod CIDRs that could have a route, but lack it.
 	Missing []netip.Prefix
 }
 

@@ -1,6 +1,7 @@
 package podspec
 
 import (
+	"encoding/json"
 	"reflect"
 	"slices"
 	"strconv"
@@ -80,16 +81,16 @@ func (b schemaBuilder) fieldsOf(t reflect.Type, path string, rules map[string]ru
 		t = t.Elem()
 	}
 	// A type that has its own encoding, such as a quantity, is one value.
-	if _, isValue := reflect.PointerTo(t).MethodByName("UnmarshalJSON"); t.Kind() != reflect.Struct || isValue {
+	if t.Kind() != reflect.Struct || reflect.PointerTo(t).Implements(reflect.TypeFor[json.Unmarshaler]()) {
 		return nil
 	}
 	if own, begins := b[t]; begins {
 		rules, key = own, ""
 	}
-	unions := []reflect.Type{reflect.TypeFor[v1.VolumeSource](), reflect.TypeFor[v1.ProbeHandler](), reflect.TypeFor[v1.LifecycleHandler]()}
+	unions := []reflect.Type{reflect.TypeFor[v1.VolumeSource](), reflect.TypeFor[v1.ProbeHandler](), reflect.TypeFor[*v1.LifecycleHandler]()}
 	for declared := range t.Fields() {
 		f := &specField{name: jsonName(declared), index: declared.Index[0]}
-		f.isUnion = slices.ContainsFunc(unions, func(u reflect.Type) bool { return declared.Type == u || declared.Type == reflect.PointerTo(u) })
+		f.isUnion = slices.Contains(unions, declared.Type)
 		f.path = dotted(path, f.name)
 		if f.name != "" {
 			f.rule = rules[dotted(key, f.name)]

@@ -1,6 +1,18 @@
 // Package dns gives pods their host name, hosts file and resolver configuration.
 package dns
 
+import (
+	"fmt"
+	"os"
+	"strings"
+
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/util/validation"
+	"k8s.io/utils/ptr"
+
+	"github.com/vkubelet/vkubelet/provider/podspec"
+)
+
 // Options say how pods are named and how they resolve names.
 type Options struct {
 	ClusterDomain string
@@ -13,3 +25,88 @@ type Options struct {
 
 // Warning is an event for the pod.
 type Warning struct{ Reason, Message string }
+
+const (
+	maxKernelHostname = 64
+
+	hostNetworkHeader = "# Kubernetes-managed hosts file (host network).\n"
+	podNetworkHeader  = "# Kubernetes-managed hosts file.\n" +
+		"127.0.0.1\tlocalhost\n" +
+		"::1\tlocalhost ip6-localhost ip6-loopback\n" +
+		"fe00::0\tip6-localnet\n" +
+		"fe00::0\tip6-mcastprefix\n" +
+		"fe00::1\tip6-allnodes\n" +
+		"fe00::2\tip6-allrouters\n"
+)
+
+// Hostname is the name that the kernel reports inside the pod.
+func (o Options) Hostname(pod *v1.Pod) (string, error) {
+	if pod.Spec.HostNetwork {
+		return os.Hostname()
+	}
+	short, full, err := o.names(pod)
+	if full == "" || !ptr.Deref(pod.Spec.SetHostnameAsFQDN, false) {
+		return short, err
+	}
+	if len(full) > maxKernelHostname {
+		return "", fmt.Errorf("failed to construct FQDN from pod hostname and cluster domain, "+
+			"FQDN %s is too long (%d characters is the max, %d characters requested)", full, maxKernelHostname, len(full))
+	}
+	return full, nil
+}
+
+// names returns the pod's short name and, if it has a subdomain, its full one.
+func (o Options) names(pod *v1.Pod) (short, full string, err error) {
+	short, subdomain := pod.Name, pod.Spec.Subdomain
+	field, check := "metadata.name", validation.IsDNS1123Subdomain
+	switch {
+	case pod.Spec.HostnameOverride != nil:
+		short, field = *pod.Spec.HostnameOverride, "spec.hostnameOverride"
+		subdomain = ""
+	case pod.Spec.Hostname != "":
+		short, field = pod.Spec.Hostname, "spec.hostname"
+		check = validation.IsDNS1123Label
+	}
+	if problems := check(short); len(problems) > 0 {
+		return "", "", fmt.Errorf("%s %q is not a valid host name: %s", field, short, strings.Join(problems, "; "))
+	}
+	short = podspec.Hostname(pod)
+	if subdomain == "" {
+		return short, "", nil
+	}
+	if problems := validation.IsDNS1123Label(subdomain); len(problems) > 0 {
+		return "", "", fmt.Errorf("spec.subdomain %q is not a valid DNS label: %s", subdomain, strings.Join(problems, "; "))
+	}
+	return short, strings.TrimSuffix(fmt.Sprintf("%s.%s.%s.svc.%s", short, subdomain, pod.Namespace, o.ClusterDomain), "."), nil
+}
+
+// Hosts is the pod's /etc/hosts.
+func (o Options) Hosts(pod *v1.Pod, ips []string) ([]byte, error) {
+	file, err := o.hostsBeforeAliases(pod, ips)
+	if err != nil {
+		return nil, err
+	}
+	if len(pod.Spec.HostAliases) > 0 {
+		file = append(file, "\n# Entries added by HostAliases.\n"...)
+	}
+	for _, alias := range pod.Spec.HostAliases {
+		file = fmt.Appendf(file, "%s\t%s\n", alias.IP, strings.Join(alias.Hostnames, "\t"))
+	}
+	return file, nil
+}
+
+func (o Options) hostsBeforeAliases(pod *v1.Pod, ips []string) ([]byte, error) {
+	if pod.Spec.HostNetwork {
+		ofHost, err := os.ReadFile("/etc/hosts")
+		return append([]byte(hostNetworkHeader), ofHost...), err
+	}
+	names, full, err := o.names(pod)
+	if full != "" {
+		names = full + "\t" + names
+	}
+	file := []byte(podNetworkHeader)
+	for _, ip := range ips {
+		file = fmt.Appendf(file, "%s\t%s\n", ip, names)
+	}
+	return file, err
+}

@@ -151,7 +151,7 @@ func TestTheResolverStubIsLookedBehind(t *testing.T) {
 	dir := t.TempDir()
 	upstream := writeFile(t, filepath.Join(dir, "upstream"), "nameserver 192.0.2.1\n")
 	for system, want := range map[string]string{"127.0.0.53": "192.0.2.1", "192.0.2.2": "192.0.2.2"} {
-		conf, err := Options{}.hostResolver(writeFile(t, filepath.Join(dir, "system"), "nameserver "+system), upstream)
+		conf, err := Options{}.hostResolvConf(writeFile(t, filepath.Join(dir, "system"), "nameserver "+system), upstream)
 		if err != nil || !cmp.Equal(conf.servers, []string{want}) {
 			t.Errorf("with %s: got %v, %v; want %s", system, conf.servers, err, want)
 		}

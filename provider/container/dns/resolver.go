@@ -18,13 +18,13 @@ const (
 	maxSearches    = 32
 	maxSearchLine  = 2048
 
-	systemResolver = "/etc/resolv.conf"
-	// upstreamResolver lists the servers behind systemd-resolved's stub, which a pod cannot reach.
-	upstreamResolver = "/run/systemd/resolve/resolv.conf"
+	systemResolvConf = "/etc/resolv.conf"
+	// upstreamResolvConf lists the servers behind systemd-resolved's stub, which a pod cannot reach.
+	upstreamResolvConf = "/run/systemd/resolve/resolv.conf"
 )
 
-// resolver is the content of a resolv.conf.
-type resolver struct{ servers, searches, options []string }
+// resolvConf is the content of a resolv.conf.
+type resolvConf struct{ servers, searches, options []string }
 
 // ResolvConf is the pod's /etc/resolv.conf, given the addresses of the cluster's DNS Service.
 func (o Options) ResolvConf(pod *v1.Pod, discovered []string) ([]byte, []Warning, error) {
@@ -43,14 +43,14 @@ func (o Options) ResolvConf(pod *v1.Pod, discovered []string) ([]byte, []Warning
 	return conf.format(), warnings, nil
 }
 
-func (o Options) byPolicy(pod *v1.Pod, clusterServers []string) (resolver, []Warning, error) {
+func (o Options) byPolicy(pod *v1.Pod, clusterServers []string) (resolvConf, []Warning, error) {
 	policy := pod.Spec.DNSPolicy
 	if policy == v1.DNSNone {
-		return resolver{}, nil, nil
+		return resolvConf{}, nil, nil
 	}
-	host, err := o.hostResolver(systemResolver, upstreamResolver)
+	host, err := o.hostResolvConf(systemResolvConf, upstreamResolvConf)
 	if err != nil {
-		return resolver{}, nil, fmt.Errorf("read the host's DNS configuration: %w", err)
+		return resolvConf{}, nil, fmt.Errorf("read the host's DNS configuration: %w", err)
 	}
 	if policy == v1.DNSDefault || pod.Spec.HostNetwork && policy != v1.DNSClusterFirstWithHostNet {
 		return host, nil, nil
@@ -67,28 +67,28 @@ func (o Options) byPolicy(pod *v1.Pod, clusterServers []string) (resolver, []War
 	if domain := o.ClusterDomain; domain != "" {
 		searches = []string{pod.Namespace + ".svc." + domain, "svc." + domain, domain}
 	}
-	return resolver{servers: clusterServers, searches: append(searches, host.searches...), options: []string{"ndots:5"}}, nil, nil
+	return resolvConf{servers: clusterServers, searches: append(searches, host.searches...), options: []string{"ndots:5"}}, nil, nil
 }
 
-func (o Options) hostResolver(system, upstream string) (resolver, error) {
+func (o Options) hostResolvConf(system, upstream string) (resolvConf, error) {
 	if o.ResolvConfPath != "" {
-		return readResolver(o.ResolvConfPath)
+		return readResolvConf(o.ResolvConfPath)
 	}
-	conf, err := readResolver(system)
+	conf, err := readResolvConf(system)
 	if slices.Equal(conf.servers, []string{"127.0.0.53"}) {
-		if behindStub, err := readResolver(upstream); !errors.Is(err, fs.ErrNotExist) {
+		if behindStub, err := readResolvConf(upstream); !errors.Is(err, fs.ErrNotExist) {
 			return behindStub, err
 		}
 	}
 	if errors.Is(err, fs.ErrNotExist) {
 		// A host without DNS can still run pods.
-		return resolver{}, nil
+		return resolvConf{}, nil
 	}
 	return conf, err
 }
 
-func readResolver(path string) (resolver, error) {
-	var conf resolver
+func readResolvConf(path string) (resolvConf, error) {
+	var conf resolvConf
 	data, err := os.ReadFile(path)
 	for line := range strings.Lines(string(data)) {
 		if comment := strings.IndexAny(line, "#;"); comment >= 0 {
@@ -118,14 +118,14 @@ func readResolver(path string) (resolver, error) {
 }
 
 // setOption takes "name" or "name:value", which replaces an earlier one of that name.
-func (r *resolver) setOption(option string) {
+func (r *resolvConf) setOption(option string) {
 	name, _, _ := strings.Cut(option, ":")
 	r.options = slices.DeleteFunc(r.options, func(old string) bool { return old == name || strings.HasPrefix(old, name+":") })
 	r.options = append(r.options, option)
 }
 
 // fitLimits drops repeats, and then what the C libraries would not read.
-func (r *resolver) fitLimits() []Warning {
+func (r *resolvConf) fitLimits() []Warning {
 	var warnings []Warning
 	if r.servers = unique(r.servers); len(r.servers) > maxNameservers {
 		r.servers = r.servers[:maxNameservers]
@@ -147,7 +147,7 @@ func (r *resolver) fitLimits() []Warning {
 	return warnings
 }
 
-func (r *resolver) format() []byte {
+func (r *resolvConf) format() []byte {
 	var file []byte
 	if len(r.searches) > 0 {
 		file = fmt.Appendf(file, "search %s\n", strings.Join(r.searches, " "))

@@ -12,12 +12,12 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Supply is how much the node has of one thing. With no Capacity, it is unknown.
+// Supply is how much the node has of one resource. It is unknown if Capacity is zero.
 type Supply struct {
 	Available, Capacity int64
 }
 
-// Supplies are what the node can run short of.
+// Supplies are the resources that have eviction thresholds.
 type Supplies struct {
 	Memory, Disk, Inodes Supply
 }
@@ -56,7 +56,7 @@ func measureDisk(dir string) (space, inodes Supply, err error) {
 	return supply(stat.Bavail*block, stat.Blocks*block), supply(stat.Ffree, stat.Files), nil
 }
 
-// sameDisk reports whether two paths draw on the same free space.
+// sameDisk reports whether two paths share the same free space.
 func sameDisk(a, b string) bool {
 	var statA, statB unix.Stat_t
 	if unix.Stat(a, &statA) != nil || unix.Stat(b, &statB) != nil {
@@ -71,7 +71,7 @@ func sameDisk(a, b string) bool {
 		uint32(fsA.Type) == unix.BTRFS_SUPER_MAGIC && fsA.Type == fsB.Type && fsA.Blocks == fsB.Blocks
 }
 
-// tmpfsUse is what the file system mounted at dir holds. For a mere folder it is zero.
+// tmpfsUse is what the file system mounted at dir holds. It is zero if dir is no mount point.
 func tmpfsUse(dir string) int64 {
 	var stat unix.Statfs_t
 	if sameDisk(dir, filepath.Dir(dir)) || unix.Statfs(dir, &stat) != nil {

@@ -4,6 +4,7 @@ package evict
 
 import (
 	"context"
+	"log/slog"
 	"slices"
 	"sync"
 	"time"
@@ -20,12 +21,44 @@ import (
 const (
 	// checkPeriod is a timer because the kernel has no event for a disk filling up.
 	checkPeriod = 10 * time.Second
-	// An evicted pod has goneTimeout to give back what it holds, before the next may go.
-	goneTimeout = 30 * time.Second
-	gonePeriod  = time.Second
+	// An evicted pod has podEndTimeout to end and free its resources, before the next is evicted.
+	podEndTimeout    = 30 * time.Second
+	podEndPollPeriod = time.Second
 )
 
-// Manager watches the node's supplies and the pods' storage.
+// Options connect a Manager to the node. All but Thresholds are required.
+type Options struct {
+	Thresholds Thresholds
+	// Measure returns what it could measure even with an error. See MeasureHost.
+	Measure func() (Supplies, error)
+	Pods    Pods
+	Meter   Meter
+	Folders Folders
+	// Collect removes unused images until it has freed the bytes or none is left.
+	Collect func(ctx context.Context, bytes int64) (freed int64, err error)
+	// Pulling returns what the pulls in flight have taken of the disk.
+	Pulling   func() (bytes, inodes int64)
+	RemoveLog func(supervisor.DeadLog) error
+	// Changed is called when Pressure has a new answer.
+	Changed func()
+	Log     *slog.Logger
+}
+
+// Pods is the supervisor.
+type Pods interface {
+	Active() []supervisor.ActivePod
+	DeadLogs() []supervisor.DeadLog
+	Evict(uid types.UID, why supervisor.Eviction)
+}
+
+// Meter reads the pods' cgroups. What it cannot measure counts as using nothing.
+type Meter interface {
+	Usage(pod *v1.Pod, id string) (supervisor.Usage, error)
+	PodWorkingSet(pod *v1.Pod) (int64, error)
+	PIDs(pod *v1.Pod, id string) ([]string, error)
+}
+
+// Manager watches the node's memory and disk, and the pods' storage.
 type Manager struct {
 	options Options
 
@@ -35,20 +68,20 @@ type Manager struct {
 	lastFailure string
 
 	mu sync.Mutex
-	// lastShort holds, for each raised condition, when its threshold was last seen crossed.
-	lastShort map[v1.NodeConditionType]time.Time
+	// lastCrossed holds, for each raised condition, when its threshold was last seen crossed.
+	lastCrossed map[v1.NodeConditionType]time.Time
 }
 
 // New returns a Manager that does nothing until it is run.
 func New(options Options) *Manager {
-	return &Manager{options: options, lastShort: map[v1.NodeConditionType]time.Time{}}
+	return &Manager{options: options, lastCrossed: map[v1.NodeConditionType]time.Time{}}
 }
 
 // Run checks the node until ctx ends. It logs failures and carries on.
 func (m *Manager) Run(ctx context.Context) error {
 	for ctx.Err() == nil {
 		if victims := m.check(ctx); len(victims) > 0 {
-			m.awaitGone(ctx, victims)
+			m.waitForPodsToEnd(ctx, victims)
 			continue
 		}
 		select {
@@ -63,9 +96,9 @@ func (m *Manager) Run(ctx context.Context) error {
 func (m *Manager) check(ctx context.Context) []types.UID {
 	supplies, shortages := m.measure()
 	pods := m.evictable()
-	// Memory cannot wait for folders to be walked.
+	// A shortage of memory is urgent, so it comes before the slow walks of folders.
 	if len(pods) > 0 && len(shortages) > 0 && shortages[0].resource == v1.ResourceMemory {
-		return m.relieve(ctx, shortages[0], pods)
+		return m.evictFor(ctx, shortages[0], pods)
 	}
 	if victims := m.enforceLimits(ctx, pods); len(victims) > 0 {
 		return victims
@@ -78,7 +111,7 @@ func (m *Manager) check(ctx context.Context) []types.UID {
 		m.removeDeadLogs(ctx)
 	}
 	for _, s := range m.diskShortages() {
-		if victims := m.relieve(ctx, s, m.evictable()); len(victims) > 0 {
+		if victims := m.evictFor(ctx, s, m.evictable()); len(victims) > 0 {
 			return victims
 		}
 	}
@@ -117,28 +150,28 @@ func (m *Manager) measure() (Supplies, []shortage) {
 	return supplies, shortages
 }
 
-// evictable leaves out system-critical pods, and evicted ones that are slow to go.
+// evictable leaves out system-critical pods, and evicted ones that have yet to end.
 // A pod in its grace period still holds resources, so it stays in.
 func (m *Manager) evictable() []supervisor.ActivePod {
 	var pods []supervisor.ActivePod
-	lingering := map[types.UID]bool{}
+	stillActive := map[types.UID]bool{}
 	for _, p := range m.options.Pods.Active() {
 		if m.evicted[p.Pod.UID] {
-			lingering[p.Pod.UID] = true
+			stillActive[p.Pod.UID] = true
 		} else if !podspec.IsCritical(p.Pod) {
 			pods = append(pods, p)
 		}
 	}
-	m.evicted = lingering
+	m.evicted = stillActive
 	return pods
 }
 
-func (m *Manager) relieve(ctx context.Context, s shortage, pods []supervisor.ActivePod) []types.UID {
-	victim, found := m.options.choose(ctx, pods, s.resource)
+func (m *Manager) evictFor(ctx context.Context, s shortage, pods []supervisor.ActivePod) []types.UID {
+	victim, found := m.options.chooseVictim(ctx, pods, s.resource)
 	if !found {
 		return nil
 	}
-	message := m.options.explain(ctx, s, victim)
+	message := m.options.evictionMessage(ctx, s, victim)
 	// A walk that was cut short ranks the pods wrongly.
 	if ctx.Err() != nil {
 		return nil
@@ -165,12 +198,12 @@ func (m *Manager) evict(pod *v1.Pod, why supervisor.Eviction) types.UID {
 	return pod.UID
 }
 
-func (m *Manager) awaitGone(ctx context.Context, victims []types.UID) {
+func (m *Manager) waitForPodsToEnd(ctx context.Context, victims []types.UID) {
 	isVictim := func(p supervisor.ActivePod) bool { return slices.Contains(victims, p.Pod.UID) }
 	gone := func(context.Context) (bool, error) {
 		return !slices.ContainsFunc(m.options.Pods.Active(), isVictim), nil
 	}
-	if wait.PollUntilContextTimeout(ctx, gonePeriod, goneTimeout, false, gone) != nil && ctx.Err() == nil {
+	if wait.PollUntilContextTimeout(ctx, podEndPollPeriod, podEndTimeout, false, gone) != nil && ctx.Err() == nil {
 		m.options.Log.Warn("evicted pods are slow to end", "uids", victims)
 	}
 }

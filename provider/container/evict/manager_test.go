@@ -84,7 +84,7 @@ func TestAStuckPodHoldsUpTheNextOnlyForAWhile(t *testing.T) {
 		n.add("stuck", 0, 300*mi)
 		n.add("next", 0, 200*mi)
 		n.do(func() { n.stuck, n.supplies.Memory.Available = "stuck", 0 })
-		n.after(goneTimeout, "stuck")
+		n.after(podEndTimeout, "stuck")
 		n.after(time.Hour, "stuck", "next")
 	})
 }

@@ -10,6 +10,12 @@ import (
 	"github.com/vkubelet/vkubelet/provider"
 )
 
+// shortage is a resource that is below its threshold.
+type shortage struct {
+	resource             v1.ResourceName
+	threshold, available int64
+}
+
 // shortages lists the thresholds that are crossed, the most urgent first.
 func (t Thresholds) shortages(s Supplies) []shortage {
 	var found []shortage
@@ -36,7 +42,7 @@ func (m *Manager) Pressure() (memory, disk *provider.Problem) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	problem := func(condition v1.NodeConditionType, reason, message string) *provider.Problem {
-		if _, raised := m.lastShort[condition]; !raised {
+		if _, raised := m.lastCrossed[condition]; !raised {
 			return nil
 		}
 		return &provider.Problem{Reason: reason, Message: message}
@@ -51,16 +57,16 @@ func (m *Manager) updateConditions(shortages []shortage) (changed bool) {
 	defer m.mu.Unlock()
 	now := time.Now()
 	for _, s := range shortages {
-		if _, raised := m.lastShort[s.condition()]; !raised {
+		if _, raised := m.lastCrossed[s.condition()]; !raised {
 			m.options.Log.Warn("the node is under pressure", "resource", s.resource, "available", s.available, "threshold", s.threshold)
 			changed = true
 		}
-		m.lastShort[s.condition()] = now
+		m.lastCrossed[s.condition()] = now
 	}
-	for condition, last := range m.lastShort {
+	for condition, last := range m.lastCrossed {
 		if now.Sub(last) > m.options.Thresholds.Transition {
 			m.options.Log.Info("the pressure on the node has gone", "condition", condition)
-			delete(m.lastShort, condition)
+			delete(m.lastCrossed, condition)
 			changed = true
 		}
 	}

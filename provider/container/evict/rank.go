@@ -18,25 +18,20 @@ import (
 	"github.com/vkubelet/vkubelet/provider/supervisor/storage"
 )
 
-// resourceInodes is one that pods cannot request.
+// resourceInodes is a resource that pods cannot request.
 const resourceInodes v1.ResourceName = "inodes"
 
 func priority(pod *v1.Pod) int32 { return ptr.Deref(pod.Spec.Priority, 0) }
 
-// shortage is a supply that is below its threshold.
-type shortage struct {
-	resource             v1.ResourceName
-	threshold, available int64
-}
-
+// candidate is a pod that could be evicted, with its use of the resource that is short.
 type candidate struct {
 	supervisor.ActivePod
 	used, requested int64
 }
 
-// evictFirst orders pods that use more than they requested before all others, then
+// evictionOrder orders pods that use more than they requested before all others, then
 // by rising priority, then by how much more they use.
-func evictFirst(a, b candidate) int {
+func evictionOrder(a, b candidate) int {
 	within := func(c candidate) int {
 		if c.used > c.requested {
 			return 0
@@ -51,8 +46,8 @@ func evictFirst(a, b candidate) int {
 	)
 }
 
-// choose picks one of the pods whose going would free some of the resource.
-func (o Options) choose(ctx context.Context, pods []supervisor.ActivePod, name v1.ResourceName) (victim candidate, found bool) {
+// chooseVictim picks the pod to evict, among those whose eviction would free some of the resource.
+func (o Options) chooseVictim(ctx context.Context, pods []supervisor.ActivePod, name v1.ResourceName) (victim candidate, found bool) {
 	var candidates []candidate
 	for _, p := range pods {
 		if used, frees := o.podUse(ctx, p, name); frees {
@@ -63,7 +58,7 @@ func (o Options) choose(ctx context.Context, pods []supervisor.ActivePod, name v
 	if len(candidates) == 0 {
 		return candidate{}, false
 	}
-	return slices.MinFunc(candidates, evictFirst), true
+	return slices.MinFunc(candidates, evictionOrder), true
 }
 
 func (o Options) podUse(ctx context.Context, p supervisor.ActivePod, name v1.ResourceName) (used int64, frees bool) {
@@ -91,8 +86,8 @@ func idleFootprint(pod *v1.Pod) storage.Footprint {
 	return idle
 }
 
-// explain words the eviction as the kubelet does.
-func (o Options) explain(ctx context.Context, s shortage, victim candidate) string {
+// evictionMessage returns the eviction's message, in the kubelet's words.
+func (o Options) evictionMessage(ctx context.Context, s shortage, victim candidate) string {
 	quantity := func(n int64) *resource.Quantity {
 		if s.resource == resourceInodes {
 			return resource.NewQuantity(n, resource.DecimalSI)
@@ -102,21 +97,21 @@ func (o Options) explain(ctx context.Context, s shortage, victim candidate) stri
 	var message strings.Builder
 	fmt.Fprintf(&message, "The node was low on resource: %s. Threshold quantity: %s, available: %s. ",
 		s.resource, quantity(s.threshold), quantity(s.available))
-	blame := func(kind, name string, used int64, requests v1.ResourceList) {
+	describeExcess := func(kind, name string, used int64, requests v1.ResourceList) {
 		if request := requests[s.resource]; used > request.Value() {
 			fmt.Fprintf(&message, "%s %s was using %s, request is %s, has larger consumption of %s. ", kind, name, quantity(used), &request, s.resource)
 		}
 	}
-	if whole := victim.Pod.Spec.Resources; whole != nil && s.resource == v1.ResourceMemory && !whole.Requests.Memory().IsZero() {
-		blame("Pod", victim.Pod.Name, victim.used, whole.Requests)
+	if podLevel := victim.Pod.Spec.Resources; podLevel != nil && s.resource == v1.ResourceMemory && !podLevel.Requests.Memory().IsZero() {
+		describeExcess("Pod", victim.Pod.Name, victim.used, podLevel.Requests)
 	}
 	for _, c := range victim.Containers {
 		switch s.resource {
 		case v1.ResourceMemory:
 			used, _ := o.Meter.Usage(c.Pod, c.ContainerID)
-			blame("Container", c.Spec.Name, int64(used.WorkingSetBytes), c.Spec.Resources.Requests)
+			describeExcess("Container", c.Spec.Name, int64(used.WorkingSetBytes), c.Spec.Resources.Requests)
 		case v1.ResourceEphemeralStorage:
-			blame("Container", c.Spec.Name, o.Folders.measureOnDisk(ctx, o.Folders.OfContainer(c)).Bytes, c.Spec.Resources.Requests)
+			describeExcess("Container", c.Spec.Name, o.Folders.measureOnDisk(ctx, o.Folders.OfContainer(c)).Bytes, c.Spec.Resources.Requests)
 		}
 	}
 	return message.String()

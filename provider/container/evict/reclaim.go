@@ -19,7 +19,7 @@ import (
 const (
 	// collectPeriod spaces out the collection of images while there is no pressure yet.
 	collectPeriod = 5 * time.Minute
-	// smallLog is the size below which a pod that goes on keeps the log of an ended
+	// smallLog is the size below which a pod that still runs keeps the log of an ended
 	// run. It frees next to nothing, and may be all that says why a container crashes.
 	smallLog = 64 << 10
 )

@@ -4,14 +4,33 @@ package evict
 
 import (
 	"context"
+	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 
+	"golang.org/x/sys/unix"
 	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 	"github.com/vkubelet/vkubelet/provider/supervisor/storage"
 )
+
+// Folders say where pods write. Only Disk needs to exist.
+type Folders struct {
+	// Disk is on the file system that Measure reports.
+	Disk string
+	// Sandbox holds the pod's emptyDirs, and any other files that its containers share.
+	Sandbox  func(uid types.UID) string
+	EmptyDir func(uid types.UID, volume string) string
+	// Tmpfs holds the pod's Secrets. The agent writes them, so the pod's cgroup does not count them.
+	Tmpfs func(uid types.UID) string
+	// Logs holds a folder for each container, by name.
+	Logs func(pod *v1.Pod) string
+	// Writable is the top layer of a container's root.
+	Writable func(id string) string
+}
 
 // OfPod implements storage.Layout.
 func (f Folders) OfPod(p supervisor.ActivePod) []string {
@@ -39,4 +58,64 @@ func (f Folders) OfEmptyDir(pod *v1.Pod, volume *v1.Volume) []string {
 // measureOnDisk leaves out the folders on other file systems, whose removal would not help this one.
 func (f Folders) measureOnDisk(ctx context.Context, dirs []string) storage.Footprint {
 	return storage.Measure(ctx, slices.DeleteFunc(dirs, func(dir string) bool { return !sameDisk(dir, f.Disk) })...)
+}
+
+// measureUnlinked adds up the deleted files on the disk that a pod holds open. No
+// walk finds them, but evicting the pod frees them.
+func (o Options) measureUnlinked(ctx context.Context, p supervisor.ActivePod) (total storage.Footprint) {
+	disk, ok := statx(o.Folders.Disk)
+	if !ok {
+		return total
+	}
+	seen := map[fileID]bool{}
+	for _, c := range p.Containers {
+		pids, _ := o.Meter.PIDs(c.Pod, c.ContainerID) // the container may have just ended
+		rootOnDisk := sameDisk(o.Folders.Writable(c.ID), o.Folders.Disk)
+		for _, pid := range pids {
+			// The files of the container's overlay have a device number of their own.
+			root, _ := statx(filepath.Join("/proc", pid, "root"))
+			for _, file := range unlinkedFiles(ctx, pid) {
+				id := idOf(&file)
+				inRoot := rootOnDisk && file.Mnt_id != 0 && file.Mnt_id == root.Mnt_id
+				if !seen[id] && (inRoot || id.device == idOf(&disk).device) {
+					seen[id] = true
+					total.Bytes += int64(file.Blocks) * 512
+					total.Inodes++
+				}
+			}
+		}
+	}
+	return total
+}
+
+func unlinkedFiles(ctx context.Context, pid string) (files []unix.Statx_t) {
+	dir := filepath.Join("/proc", pid, "fd")
+	descriptors, _ := os.ReadDir(dir) // the process may have just ended
+	for _, fd := range descriptors {
+		if ctx.Err() != nil {
+			break
+		}
+		link := filepath.Join(dir, fd.Name())
+		if target, _ := os.Readlink(link); !strings.HasSuffix(target, " (deleted)") {
+			continue
+		}
+		if file, ok := statx(link); ok && file.Nlink == 0 {
+			files = append(files, file)
+		}
+	}
+	return files
+}
+
+// statx follows links, and asks no file server.
+func statx(path string) (stat unix.Statx_t, ok bool) {
+	err := unix.Statx(unix.AT_FDCWD, path, unix.AT_STATX_DONT_SYNC, unix.STATX_BASIC_STATS|unix.STATX_MNT_ID, &stat)
+	return stat, err == nil
+}
+
+type fileID struct {
+	device, inode uint64
+}
+
+func idOf(stat *unix.Statx_t) fileID {
+	return fileID{unix.Mkdev(stat.Dev_major, stat.Dev_minor), stat.Ino}
 }

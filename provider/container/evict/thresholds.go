@@ -47,6 +47,6 @@ func (t Thresholds) Disk(capacity int64) int64 {
 func (t Thresholds) Inodes(capacity int64) int64 { return percent(capacity, t.DiskPercent) / 2 }
 
 // percent does not overflow on the vast capacities that some file systems claim.
-func percent(whole int64, parts int) int64 {
-	return whole/100*int64(parts) + whole%100*int64(parts)/100
+func percent(total int64, parts int) int64 {
+	return total/100*int64(parts) + total%100*int64(parts)/100
 }

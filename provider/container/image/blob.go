@@ -16,8 +16,8 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/remote/transport"
 )
 
-// maxFruitlessTries is how many requests in a row may bring nothing new before a download fails.
-const maxFruitlessTries = 6
+// maxEmptyTries is how many requests in a row may bring no new byte before a download fails.
+const maxEmptyTries = 6
 
 // blobReader downloads a blob, and resumes where a connection was cut. Its last
 // read fails unless the digest is right. Cancelling its context closes it.
@@ -30,8 +30,8 @@ type blobReader struct {
 	sum    hash.Hash
 	offset int64
 	err    error
-	// fruitless counts the requests since the last new byte.
-	fruitless    int
+	// emptyTries counts the requests since the last new byte.
+	emptyTries   int
 	refusesRange bool
 }
 
@@ -48,8 +48,9 @@ func (b *blobReader) Read(p []byte) (n int, err error) {
 	for n == 0 && len(p) > 0 && b.err == nil {
 		n, err = b.body.Read(p)
 		b.sum.Write(p[:n])
-		if b.offset += int64(n); n > 0 {
-			b.fruitless = 0
+		b.offset += int64(n)
+		if n > 0 {
+			b.emptyTries = 0
 		}
 		if b.offset > b.want.Size {
 			n, b.err = 0, errors.New("the blob is larger than the manifest says")
@@ -70,16 +71,17 @@ func (b *blobReader) finishOrResume(cut error) error {
 	case b.offset == b.want.Size:
 		return fmt.Errorf("its checksum is %s:%s", b.want.Digest.Algorithm, got)
 	}
+	// The first try after a new byte needs no pause. Later ones wait longer and longer.
 	for {
-		// A second silence would be as long as the first.
-		if b.fruitless == maxFruitlessTries || b.fruitless > 0 && errors.Is(cut, errStalled) {
+		// A stalled registry gets only one more try, since each takes the whole timeout.
+		if b.emptyTries == maxEmptyTries || b.emptyTries > 0 && errors.Is(cut, errStalled) {
 			// The cause is not wrapped, since readers take an io.EOF in it for a proper end.
 			return fmt.Errorf("the download ended after reading %d bytes of %d: %s", b.offset, b.want.Size, cut.Error())
 		}
 		select {
 		case <-b.ctx.Done():
 			return b.ctx.Err()
-		case <-time.After(b.from.resumePause * (1<<b.fruitless - 1)):
+		case <-time.After(b.from.resumePause * (1<<b.emptyTries - 1)):
 		}
 		if cut = b.request(); cut == nil {
 			return nil
@@ -89,7 +91,7 @@ func (b *blobReader) finishOrResume(cut error) error {
 
 // request opens a body that starts at the offset.
 func (b *blobReader) request() error {
-	b.fruitless++
+	b.emptyTries++
 	name := b.from.name
 	url := fmt.Sprintf("%s://%s/v2/%s/blobs/%s", name.Scheme(), name.RegistryStr(), name.RepositoryStr(), b.want.Digest)
 	request, err := http.NewRequestWithContext(b.ctx, http.MethodGet, url, nil)

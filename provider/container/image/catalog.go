@@ -22,7 +22,7 @@ const (
 	maxGrants = 200
 )
 
-// catalog says what names mean, and who has proved the right to use them.
+// catalog maps names to images, and holds which credentials have been shown to give access to each.
 type catalog struct {
 	// Names is keyed by repository:tag and by repository@digest.
 	Names map[string]target
@@ -83,8 +83,8 @@ func (c catalog) inferLayers(images map[string]*storedImage) {
 	}
 }
 
-// record notes a successful pull, and reports whether that was news.
-func (c catalog) record(name imageName, to target, proofs []string) (changed bool) {
+// addPull notes a successful pull, and reports whether the catalog has changed.
+func (c catalog) addPull(name imageName, to target, proofs []string) (changed bool) {
 	for _, key := range []string{name.String(), name.at(to.Digest)} {
 		changed = changed || c.Names[key] != to
 		c.Names[key] = to
@@ -108,7 +108,7 @@ func (c catalog) keepOnly(images map[string]*storedImage) {
 	maps.DeleteFunc(c.Grants, func(id string, _ map[string][]string) bool { return images[id] == nil })
 }
 
-// loadCatalog starts empty after damage. Nobody then has a right to any image or layer.
+// loadCatalog starts empty after damage. Every image and layer then needs its registry again.
 func (s *Store) loadCatalog() error {
 	var saved catalog
 	data, err := os.ReadFile(s.path(namesFile))
@@ -141,7 +141,7 @@ func (s *Store) saveCatalog() {
 		err = renameio.WriteFile(s.path(namesFile), data, 0o600, renameio.WithTempDir(s.path(tmpDir)))
 	}
 	if err != nil {
-		s.log.Warn("Cannot save the images' names", "err", err)
+		s.log.Warn("cannot save the images' names", "error", err)
 	}
 }
 

@@ -3,6 +3,7 @@
 package image
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"maps"
@@ -16,17 +17,19 @@ import (
 // that many bytes or none is left.
 func (s *Store) Collect(ctx context.Context, bytes int64) (freed int64, err error) {
 	changed, needed := false, s.neededNames()
-	for more := true; more && freed < bytes && err == nil; {
-		if err = ctx.Err(); err == nil {
-			var size int64
-			size, more, err = s.collectNext(needed)
-			freed, changed = freed+size, changed || more
+	for freed < bytes && err == nil && ctx.Err() == nil {
+		var size int64
+		var removed bool
+		if size, removed, err = s.collectNext(needed); !removed {
+			break
 		}
+		freed += size
+		changed = true
 	}
 	if changed {
 		s.catalogChanged()
 	}
-	return freed, err
+	return freed, cmp.Or(err, ctx.Err())
 }
 
 // neededNames spells the names of the pods' images as the catalog does.
@@ -93,7 +96,7 @@ func (s *Store) discardNext(needed sets.Set[string]) (trash []string, size int64
 	s.catalog.keepOnly(s.images)
 	s.hold(oldest.Layers, -1)
 	trash, size, err = s.discardLooseLayers()
-	s.log.Info("Removing an unused image", "id", "sha256:"+oldest.id, "bytes", size)
+	s.log.Info("removing an unused image", "id", "sha256:"+oldest.id, "bytes", size)
 	return append(trash, dir), size, err
 }
 
@@ -109,7 +112,8 @@ func (s *Store) discardLooseLayers() (trash []string, size int64, err error) {
 		}
 		delete(s.layers, id)
 		delete(s.catalog.Layers, id)
-		trash, size = append(trash, dir), size+l.Bytes
+		trash = append(trash, dir)
+		size += l.Bytes
 	}
 	return trash, size, nil
 }

@@ -30,7 +30,7 @@ const (
 	registryAlias = "registry.invalid"
 )
 
-// repository is one source, opened with one credential.
+// repository is one endpoint, opened with one credential.
 type repository struct {
 	name ggcrname.Repository
 	// puller gets manifests. It cannot resume a download, so client gets blobs.
@@ -39,7 +39,7 @@ type repository struct {
 	resumePause time.Duration
 }
 
-func (r *registries) connect(ctx context.Context, from source, c credential) (*repository, error) {
+func (r *registries) connect(ctx context.Context, from endpoint, c credential) (*repository, error) {
 	var naming []ggcrname.Option
 	if r.allowsPlainHTTP(from.host) {
 		naming = append(naming, ggcrname.Insecure)
@@ -53,9 +53,9 @@ func (r *registries) connect(ctx context.Context, from source, c credential) (*r
 		auth = authn.FromConfig(c.auth)
 	}
 	name := registry.Repo(from.path)
-	retrying := transport.NewRetry(route{r, from},
+	retrying := transport.NewRetry(pullTransport{r, from},
 		transport.WithRetryBackoff(transport.Backoff{Duration: time.Second, Factor: 3, Jitter: 0.1, Steps: 3}),
-		transport.WithRetryPredicate(isPassing),
+		transport.WithRetryPredicate(isTransient),
 		transport.WithRetryStatusCodes(http.StatusRequestTimeout, http.StatusTooManyRequests, http.StatusInternalServerError,
 			http.StatusBadGateway, http.StatusServiceUnavailable, http.StatusGatewayTimeout))
 	authorized, err := transport.NewWithContext(ctx, registry, auth, transport.NewUserAgent(retrying, "vkubelet"), []string{name.Scope(transport.PullScope)})
@@ -67,8 +67,8 @@ func (r *registries) connect(ctx context.Context, from source, c credential) (*r
 	return &repository{name: name, puller: puller, client: client, resumePause: r.resumePause}, err
 }
 
-// isPassing reports whether the same request may well work in a moment.
-func isPassing(err error) bool {
+// isTransient reports whether the same request is worth a retry.
+func isTransient(err error) bool {
 	if _, isStatus := errors.AsType[*transport.Error](err); isStatus {
 		return true // only the statuses to retry come as errors
 	}
@@ -100,13 +100,13 @@ func mayBePrivateAddress(host string) bool {
 	return err == nil
 }
 
-// route carries every request of a pull, redirects and token requests included.
-type route struct {
+// pullTransport carries every request of a pull, redirects and token requests included.
+type pullTransport struct {
 	*registries
-	from source
+	from endpoint
 }
 
-func (r route) RoundTrip(request *http.Request) (*http.Response, error) {
+func (r pullTransport) RoundTrip(request *http.Request) (*http.Response, error) {
 	ctx, cancel := context.WithCancelCause(request.Context())
 	request = request.Clone(ctx)
 	u, listedAs := request.URL, request.URL.Host
@@ -140,10 +140,10 @@ func (r route) RoundTrip(request *http.Request) (*http.Response, error) {
 	return response, nil
 }
 
-func (r route) hostname() string { return (&url.URL{Host: r.from.host}).Hostname() }
+func (r pullTransport) hostname() string { return (&url.URL{Host: r.from.host}).Hostname() }
 
 // aliasRealms rewrites the challenges whose token service is on another port of the registry's host.
-func (r route) aliasRealms(challenges []string) {
+func (r pullTransport) aliasRealms(challenges []string) {
 	for i, challenge := range challenges {
 		match := regexp.MustCompile(`(?i)\brealm="([^"]+)"`).FindStringSubmatch(challenge)
 		if match == nil {

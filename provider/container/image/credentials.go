@@ -46,7 +46,7 @@ func (c credential) fingerprint() string {
 	return fmt.Sprintf("%x", sha256.Sum256(text))
 }
 
-// proofs are what the right to an image is remembered by: the credential, and
+// proofs are the keys under which access to an image is remembered: the credential, and
 // its Secret, so that rotating a password does not need the registry.
 func (c credential) proofs() []string {
 	if c.secret == "" {
@@ -55,7 +55,7 @@ func (c credential) proofs() []string {
 	return []string{c.fingerprint(), "secret:" + string(c.secret)}
 }
 
-func proofsOf(sources []source) (proofs []string) {
+func proofsOf(sources []endpoint) (proofs []string) {
 	for _, from := range sources {
 		for _, c := range from.credentials {
 			proofs = append(proofs, c.proofs()...)
@@ -89,8 +89,8 @@ type dockerConfig struct {
 
 type keyring struct {
 	credentials []credential
-	// faults say what was unreadable. They never quote it, as a parser's error might.
-	faults []string
+	// problems say what was unreadable. They never quote it, as a parser's error might.
+	problems []string
 }
 
 func keyringOf(secrets []*v1.Secret) (ring keyring) {
@@ -103,10 +103,10 @@ func keyringOf(secrets []*v1.Secret) (ring keyring) {
 		case v1.SecretTypeDockercfg:
 			err = json.Unmarshal(secret.Data[v1.DockerConfigKey], &config.Auths)
 		default:
-			ring.faults = append(ring.faults, fmt.Sprintf("pull secret %q is not of type %s", secret.Name, v1.SecretTypeDockerConfigJson))
+			ring.problems = append(ring.problems, fmt.Sprintf("pull secret %q is not of type %s", secret.Name, v1.SecretTypeDockerConfigJson))
 		}
 		if err != nil || !ring.add(config, secret.UID) {
-			ring.faults = append(ring.faults, fmt.Sprintf("pull secret %q is not a valid Docker config", secret.Name))
+			ring.problems = append(ring.problems, fmt.Sprintf("pull secret %q is not a valid Docker config", secret.Name))
 		}
 	}
 	return ring

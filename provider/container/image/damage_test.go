@@ -23,7 +23,7 @@ func TestDamageCostsNoRunningContainerItsFiles(t *testing.T) {
 	write := func(text string) func(string) error {
 		return func(path string) error { return errors.Join(os.Remove(path), os.WriteFile(path, []byte(text), 0o600)) }
 	}
-	for _, pattern := range []string{namesFile, "layers/*/" + recordFile, "images/*/" + recordFile, "runs/*/" + pinLink, tmpDir} {
+	for _, pattern := range []string{namesFile, "layers/*/" + metadataFile, "images/*/" + metadataFile, "runs/*/" + pinLink, tmpDir} {
 		for how, damage := range map[string]func(string) error{
 			"missing": os.Remove, "cut": write(`{"Na`), "null": write("null"), "mistyped": write(`{"Names":1,"Bytes":"","Size":""}`),
 			"folder": func(path string) error { return errors.Join(os.Remove(path), os.MkdirAll(path+"/x", 0o700)) },

@@ -35,7 +35,7 @@ func (s *Store) findOrPull(ctx context.Context, request Request) (*storedImage, 
 	if err != nil {
 		return nil, "", request.refuse("InspectFailed", ReasonInvalidName, fmt.Sprintf("Failed to apply default image tag %q: %v", request.Name, err))
 	}
-	sources := sync.OnceValue(func() []source {
+	sources := sync.OnceValue(func() []endpoint {
 		var secrets []*v1.Secret
 		if request.Secrets != nil {
 			secrets = request.Secrets(ctx)
@@ -88,8 +88,8 @@ func (s *Store) pinPresent(name imageName, proofs []string, authorized bool) (*s
 	return img, to
 }
 
-func (s *Store) pullAndPin(ctx context.Context, name imageName, sources []source, critical bool) (*storedImage, target, error) {
-	// Only pods with the same credentials and claim to the disk share a pull's verdict.
+func (s *Store) pullAndPin(ctx context.Context, name imageName, sources []endpoint, critical bool) (*storedImage, target, error) {
+	// Pods share a pull only if they have the same credentials, and are both critical or both not.
 	key := []string{name.String(), strconv.FormatBool(critical)}
 	for _, from := range sources {
 		for _, c := range from.credentials {
@@ -97,7 +97,7 @@ func (s *Store) pullAndPin(ctx context.Context, name imageName, sources []source
 		}
 	}
 	for {
-		result, _, err := s.pulls.do(ctx, strings.Join(key, " "), func(ctx context.Context) (pulled, error) { return s.pull(ctx, name, sources, critical) })
+		result, _, err := s.pulls.do(ctx, strings.Join(key, " "), func(ctx context.Context) (pullResult, error) { return s.pull(ctx, name, sources, critical) })
 		if err != nil {
 			return nil, target{}, err
 		}
@@ -108,7 +108,7 @@ func (s *Store) pullAndPin(ctx context.Context, name imageName, sources []source
 			continue
 		}
 		img.pins++
-		changed := s.catalog.record(name, result.target, result.proofs(sources))
+		changed := s.catalog.addPull(name, result.target, result.proofs(sources))
 		s.mu.Unlock()
 		if changed {
 			s.catalogChanged()

@@ -10,8 +10,8 @@ import (
 // flights makes concurrent calls with one key share one piece of work, which
 // goes on for as long as any of them waits.
 type flights[T any] struct {
-	// drains makes the last caller that leaves wait until the work has cleaned up.
-	drains bool
+	// waitsForCleanUp makes the last caller that leaves wait until the work has cleaned up.
+	waitsForCleanUp bool
 
 	mu     sync.Mutex
 	active map[string]*flight[T]
@@ -58,7 +58,7 @@ func (g *flights[T]) do(ctx context.Context, key string, work func(context.Conte
 			g.end(key, f)
 		}
 		g.mu.Unlock()
-		if last && g.drains {
+		if last && g.waitsForCleanUp {
 			<-f.done
 		}
 		return result, joined, ctx.Err()

@@ -38,9 +38,9 @@ func FuzzDockerConfig(f *testing.F) {
 	f.Add([]byte(`{"auths":{"r.example.other":{"auth":"dTpw"},"r.example/app":{"auth":"!"},"":{"auth":"dTpw"}}}`))
 	f.Fuzz(func(t *testing.T, content []byte) {
 		ring := keyringOf([]*v1.Secret{{Type: v1.SecretTypeDockerConfigJson, Data: map[string][]byte{v1.DockerConfigJsonKey: content}}})
-		for _, fault := range ring.faults {
-			if fault != `pull secret "" is not a valid Docker config` {
-				t.Errorf("the fault is %q", fault)
+		for _, problem := range ring.problems {
+			if problem != `pull secret "" is not a valid Docker config` {
+				t.Errorf("the fault is %q", problem)
 			}
 		}
 		for _, c := range ring.lookUp("r.example/app") {
@@ -64,15 +64,15 @@ func FuzzEntryFilter(f *testing.F) {
 		if w.WriteHeader(&header) != nil || w.Close() != nil {
 			return
 		}
-		room := &allowance{limit: 1 << 30}
-		filtered, _ := io.ReadAll(&entryFilter{in: tar.NewReader(&layer), tree: tree, spend: room.spend, reserve: func(Room) error { return nil }, implied: map[string]bool{}})
+		space := &sizeBudget{limit: 1 << 30}
+		filtered, _ := io.ReadAll(&entryFilter{in: tar.NewReader(&layer), tree: tree, spend: space.spend, reserve: func(Room) error { return nil }, implied: map[string]bool{}})
 		out, err := tar.NewReader(bytes.NewReader(filtered)).Next()
 		if err != nil {
 			return
 		}
 		if !filepath.IsLocal(out.Name) || out.Typeflag == tar.TypeLink && !filepath.IsLocal(out.Linkname) ||
-			room.spent != int64(strings.Count(out.Name, "/")+1)*entryCost {
-			t.Errorf("%+v passed for %d bytes", out, room.spent)
+			space.spent != int64(strings.Count(out.Name, "/")+1)*entryCost {
+			t.Errorf("%+v passed for %d bytes", out, space.spent)
 		}
 		for key := range out.PAXRecords {
 			if strings.HasPrefix(key, paxXattr+"trusted.overlay.") || strings.HasPrefix(key, paxXattr+"user.overlay.") {

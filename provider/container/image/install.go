@@ -22,16 +22,16 @@ type installation struct {
 	// private says that the pull takes a pod's Secret.
 	private, critical bool
 
-	allowance *allowance
-	cancel    context.CancelCauseFunc
+	sizeBudget *sizeBudget
+	cancel     context.CancelCauseFunc
 	// done is closed once the try has ended and cleaned up.
 	done chan struct{}
 
-	// The store's mu guards these. expected was known before the first download.
+	// The store's mu guards the rest. expected is the estimate from before the first download.
 	expected, taken Room
 	// measured is the least that each downloaded layer needs, whole or not.
 	measured map[blobName]Room
-	// givingUp says that the try has run out of room, and is about to free what it took.
+	// givingUp says that the try has run out of space, and is about to free what it took.
 	givingUp bool
 }
 
@@ -51,7 +51,9 @@ func (s *Store) install(ctx context.Context, in *installation, img *storedImage,
 	}
 	ctx, in.cancel = context.WithCancelCause(ctx)
 	defer in.cancel(nil)
-	in.allowance, in.done, in.measured = &allowance{limit: s.maxSize}, make(chan struct{}), map[blobName]Room{}
+	in.sizeBudget = &sizeBudget{limit: s.maxSize}
+	in.measured = map[blobName]Room{}
+	in.done = make(chan struct{})
 	defer close(in.done)
 
 	s.mu.Lock()
@@ -60,7 +62,7 @@ func (s *Store) install(ctx context.Context, in *installation, img *storedImage,
 	for _, b := range blobs {
 		// Hardly any layer is smaller unpacked than it is in the registry.
 		if s.layers[b.diffID] == nil && !s.downloads.has(s.downloadKey(in, b)) {
-			in.expected = in.expected.plus(s.misfits[in.nameOf(b)].atLeast(Room{Bytes: b.Size}))
+			in.expected = in.expected.plus(s.layerNeeds[in.nameOf(b)].atLeast(Room{Bytes: b.Size}))
 		}
 	}
 	s.mu.Unlock()
@@ -76,7 +78,7 @@ func (s *Store) install(ctx context.Context, in *installation, img *storedImage,
 	s.mu.Lock()
 	s.hold(img.Layers, -1)
 	s.mu.Unlock()
-	if errors.Is(err, errNoRoom) || errors.Is(err, errTooLarge) {
+	if errors.Is(err, errNoSpace) || errors.Is(err, errTooLarge) {
 		s.giveUp(in, config, err)
 	}
 	s.mu.Lock()
@@ -87,7 +89,7 @@ func (s *Store) install(ctx context.Context, in *installation, img *storedImage,
 
 func (s *Store) ensureLayers(ctx context.Context, in *installation, blobs []blob) error {
 	if in.expected != (Room{}) {
-		if err := s.makeRoom(ctx, in, in.expected); err != nil {
+		if err := s.makeSpace(ctx, in, in.expected); err != nil {
 			return err
 		}
 	}
@@ -103,17 +105,17 @@ func (s *Store) ensureLayers(ctx context.Context, in *installation, blobs []blob
 // sizes so that the next try need not download them to find that out.
 func (s *Store) giveUp(in *installation, config blobName, why error) {
 	s.mu.Lock()
-	if len(s.misfits)+len(s.oversized) > maxMisfits {
-		clear(s.misfits)
+	if len(s.layerNeeds)+len(s.oversized) > maxRememberedSizes {
+		clear(s.layerNeeds)
 		clear(s.oversized)
 	}
 	if errors.Is(why, errTooLarge) {
 		s.oversized[config] = why
 	}
-	maps.Copy(s.misfits, in.measured)
+	maps.Copy(s.layerNeeds, in.measured)
 	s.mu.Unlock()
 	if _, _, err := s.removeDiscarded(s.discardLooseLayers); err != nil {
-		s.log.Warn("Cannot remove the layers of an image that does not fit", "err", err)
+		s.log.Warn("cannot remove the layers of an image that does not fit", "error", err)
 	}
 }
 
@@ -133,7 +135,7 @@ func (s *Store) publish(img *storedImage) error {
 	if err := restoreParents(filepath.Join(dir, treeDir), s.trees(img)); err != nil {
 		return err
 	}
-	if err := seal(dir, img); err != nil {
+	if err := commitStaged(dir, img); err != nil {
 		return err
 	}
 	s.mu.Lock()

@@ -19,7 +19,7 @@ import (
 	"github.com/moby/go-archive/compression"
 )
 
-// A layer takes about these beside its tree.
+// A layer's folder and metadata take about this much beside its files.
 const overheadBytes, overheadInodes = 64 << 10, 8
 
 func (s *Store) hasLayer(diffID string) bool {
@@ -48,7 +48,7 @@ func (s *Store) ensureLayer(ctx context.Context, in *installation, b blob) error
 	var counted atomic.Bool
 	spend := func(bytes int64) error {
 		counted.Store(true)
-		return in.allowance.spend(bytes)
+		return in.sizeBudget.spend(bytes)
 	}
 	for !s.mayUse(b.diffID, in.repository) {
 		if err := ctx.Err(); err != nil {
@@ -68,13 +68,13 @@ func (s *Store) ensureLayer(ctx context.Context, in *installation, b blob) error
 	// Layers that are here already count too, or each try would get further.
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return in.allowance.spend(s.layers[b.diffID].Bytes)
+	return in.sizeBudget.spend(s.layers[b.diffID].Bytes)
 }
 
 func (s *Store) download(ctx context.Context, in *installation, b blob, spend func(int64) error) (err error) {
 	select {
-	case s.slots <- struct{}{}:
-		defer func() { <-s.slots }()
+	case s.downloadSlots <- struct{}{}:
+		defer func() { <-s.downloadSlots }()
 	case <-ctx.Done():
 		return ctx.Err()
 	}
@@ -88,7 +88,7 @@ func (s *Store) download(ctx context.Context, in *installation, b blob, spend fu
 		err = s.addLayer(ctx, in, b, spend)
 	}
 	if errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT) {
-		return fmt.Errorf("%w: %w", errNoRoom, err)
+		return fmt.Errorf("%w: %w", errNoSpace, err)
 	} else if err != nil {
 		return err
 	}
@@ -112,12 +112,13 @@ func (s *Store) addLayer(ctx context.Context, in *installation, b blob, spend fu
 	var l layer
 	var unwritten Room
 	reserve := func(need Room) error {
-		if unwritten = need; need.Inodes > 0 { // a new entry, not the rest of one
+		unwritten = need
+		if need.Inodes > 0 { // This is a new entry, not the rest of one.
 			s.mu.Lock()
 			in.taken = in.taken.plus(need)
 			s.mu.Unlock()
 		}
-		return s.makeRoom(ctx, in, need)
+		return s.makeSpace(ctx, in, need)
 	}
 	tree := filepath.Join(dir, treeDir)
 	err = s.receive(ctx, in.remote, b, func(archive io.Reader) (err error) {
@@ -128,13 +129,13 @@ func (s *Store) addLayer(ctx context.Context, in *installation, b blob, spend fu
 	})
 	used, walkErr := diskUsage(tree)
 	s.mu.Lock()
-	in.measured[in.nameOf(b)] = used.plus(unwritten).plus(Room{overheadBytes, overheadInodes}).atLeast(s.misfits[in.nameOf(b)])
+	in.measured[in.nameOf(b)] = used.plus(unwritten).plus(Room{overheadBytes, overheadInodes}).atLeast(s.layerNeeds[in.nameOf(b)])
 	s.mu.Unlock()
 	if err := cmp.Or(err, walkErr); err != nil {
 		return err
 	}
 	l.Bytes = used.Bytes
-	if err := seal(dir, &l); err != nil {
+	if err := commitStaged(dir, &l); err != nil {
 		return err
 	}
 	s.mu.Lock()
@@ -167,8 +168,8 @@ func (s *Store) receive(ctx context.Context, remote *repository, b blob, use fun
 	}()
 
 	sum := sha256.New()
-	// What is no entry takes no disk, but must not inflate without end either.
-	archive := io.TeeReader(contextReader{ctx, plain}, io.MultiWriter(sum, &allowance{limit: s.maxSize}))
+	// Padding between entries takes no disk, but it too must not decompress without end.
+	archive := io.TeeReader(contextReader{ctx, plain}, io.MultiWriter(sum, &sizeBudget{limit: s.maxSize}))
 	if err := use(archive); err != nil {
 		return err
 	}

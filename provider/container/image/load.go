@@ -12,8 +12,6 @@ import (
 	"slices"
 	"strings"
 	"time"
-
-	"golang.org/x/sys/unix"
 )
 
 // damagedPrefix starts the names in tmp of what was set aside. A running container may be using it.
@@ -23,7 +21,7 @@ func (s *Store) makeFolders() error {
 	for _, folder := range []string{layersDir, imagesDir, runsDir, tmpDir} {
 		path := s.path(folder)
 		if !isDir(path) && os.Remove(path) == nil {
-			s.log.Warn("Replacing a damaged part of the image store", "path", path)
+			s.log.Warn("replacing a damaged part of the image store", "path", path)
 		}
 		if err := os.MkdirAll(path, 0o700); err != nil {
 			return err
@@ -39,15 +37,15 @@ func isDir(path string) bool {
 }
 
 func (s *Store) loadLayers() error {
-	return loadRecords(s, layersDir, func(id string, l *layer, _ time.Time) bool {
+	return loadFolder(s, layersDir, func(id string, l *layer, _ time.Time) bool {
 		s.layers[id] = l
 		return true
 	})
 }
 
 func (s *Store) loadImages() error {
-	return loadRecords(s, imagesDir, func(id string, img *storedImage, used time.Time) bool {
-		// Every image has a size, so a record without one has lost its content.
+	return loadFolder(s, imagesDir, func(id string, img *storedImage, used time.Time) bool {
+		// Every image has a size, so metadata without one has lost its content.
 		if img.Size == 0 || slices.ContainsFunc(img.Layers, func(diffID string) bool { return s.layers[diffID] == nil }) {
 			return false
 		}
@@ -58,24 +56,24 @@ func (s *Store) loadImages() error {
 	})
 }
 
-// loadRecords offers each entry of a folder to keep, and sets aside the damaged and the refused.
-func loadRecords[T any](s *Store, folder string, keep func(id string, record *T, modified time.Time) bool) error {
+// loadFolder calls keep for each entry of a folder, and sets aside those that are damaged or not kept.
+func loadFolder[T any](s *Store, folder string, keep func(id string, metadata *T, modified time.Time) bool) error {
 	entries, err := os.ReadDir(s.path(folder))
 	for _, entry := range entries {
-		dir, record := s.path(folder, entry.Name()), new(T)
+		dir, metadata := s.path(folder, entry.Name()), new(T)
 		info, statErr := entry.Info()
-		data, readErr := os.ReadFile(filepath.Join(dir, recordFile))
-		fault := errors.Join(statErr, readErr, json.Unmarshal(data, record))
-		if fault != nil || !isDir(filepath.Join(dir, treeDir)) || !keep(entry.Name(), record, info.ModTime()) {
-			s.setAside(dir, fault)
+		data, readErr := os.ReadFile(filepath.Join(dir, metadataFile))
+		problem := errors.Join(statErr, readErr, json.Unmarshal(data, metadata))
+		if problem != nil || !isDir(filepath.Join(dir, treeDir)) || !keep(entry.Name(), metadata, info.ModTime()) {
+			s.setAside(dir, problem)
 		}
 	}
 	return err
 }
 
-func (s *Store) setAside(path string, fault error) {
-	fault = errors.Join(fault, os.Rename(path, s.path(tmpDir, damagedPrefix+rand.Text())))
-	s.log.Warn("Setting aside a damaged part of the image store; its registry will be asked again", "path", path, "err", fault)
+func (s *Store) setAside(path string, problem error) {
+	problem = errors.Join(problem, os.Rename(path, s.path(tmpDir, damagedPrefix+rand.Text())))
+	s.log.Warn("setting aside a damaged part of the image store; its registry will be asked again", "path", path, "error", problem)
 }
 
 func (s *Store) loadRuns() error {
@@ -86,14 +84,15 @@ func (s *Store) loadRuns() error {
 			s.warnOfLeftover(removeOverlay(dir))
 			continue
 		}
-		id, _ := os.Readlink(filepath.Join(dir, pinLink)) // a run without one has no known image
-		r := newRun(s.images[id])
+		id, _ := os.Readlink(filepath.Join(dir, pinLink)) // A run without one has no known image.
+		r := newRunMount(s.images[id])
 		s.runs[entry.Name()] = r
 		if r.image != nil {
 			r.image.pins++
 		} else if isOverlay(filepath.Join(dir, rootfsDir)) {
-			s.log.Warn("A container's image is damaged; the layers now on the node stay until it ends", "path", dir)
-			r.orphan, r.held = true, slices.Collect(maps.Keys(s.layers))
+			s.log.Warn("a container's image is damaged; the layers now on the node stay until it ends", "path", dir)
+			r.orphan = true
+			r.held = slices.Collect(maps.Keys(s.layers))
 			s.hold(r.held, 1)
 			s.orphans++
 			// The next agent must not take a fresh copy of the image for the one that is mounted.
@@ -101,11 +100,6 @@ func (s *Store) loadRuns() error {
 		}
 	}
 	return err
-}
-
-func isOverlay(path string) bool {
-	var mounted unix.Statfs_t
-	return unix.Statfs(path, &mounted) == nil && mounted.Type == unix.OVERLAYFS_SUPER_MAGIC
 }
 
 func (s *Store) removeLeftovers() error {
@@ -125,6 +119,6 @@ func (s *Store) removeLeftovers() error {
 
 func (s *Store) warnOfLeftover(err error) {
 	if err != nil {
-		s.log.Warn("Cannot remove a leftover from the image store", "err", err)
+		s.log.Warn("cannot remove a leftover from the image store", "error", err)
 	}
 }

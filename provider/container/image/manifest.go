@@ -5,8 +5,10 @@ package image
 import (
 	"bytes"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"slices"
 	"strings"
 
@@ -61,7 +63,8 @@ func (r *repository) describe(ctx context.Context, top *remote.Descriptor, platf
 		if slices.Contains(img.Layers, diffID.Hex) {
 			continue
 		}
-		if img.Layers = append(img.Layers, diffID.Hex); len(img.Layers) > maxLayers {
+		img.Layers = append(img.Layers, diffID.Hex)
+		if len(img.Layers) > maxLayers {
 			return nil, nil, fmt.Errorf("the image has more than %d layers", maxLayers)
 		}
 		img.Size += manifest.Layers[i].Size
@@ -105,4 +108,60 @@ func (r *repository) manifest(ctx context.Context, d *remote.Descriptor, platfor
 		return nil, fmt.Errorf("not a container image: its config has the media type %q", kind)
 	}
 	return manifest, nil
+}
+
+const maxConfigBytes = 8 << 20
+
+// configFile has only the fields that we use, so that the others may hold anything.
+type configFile struct {
+	OS     string
+	RootFS struct {
+		DiffIDs []ggcrv1.Hash `json:"diff_ids"`
+	}
+	Config struct {
+		User, WorkingDir, StopSignal string
+		Env                          []string
+		Entrypoint, Cmd              stringOrList
+		Volumes                      map[string]json.RawMessage
+	}
+}
+
+// stringOrList is a list, or a single one as old Docker versions wrote it.
+type stringOrList []string
+
+func (a *stringOrList) UnmarshalJSON(data []byte) error {
+	if bytes.HasPrefix(data, []byte(`"`)) {
+		data = fmt.Appendf(nil, "[%s]", data)
+	}
+	return json.Unmarshal(data, (*[]string)(a))
+}
+
+func (f *configFile) runConfig() ggcrv1.Config {
+	c := f.Config
+	volumes := map[string]struct{}{}
+	for path := range c.Volumes {
+		volumes[path] = struct{}{}
+	}
+	return ggcrv1.Config{
+		User: c.User, WorkingDir: c.WorkingDir, StopSignal: c.StopSignal,
+		Env: c.Env, Entrypoint: c.Entrypoint, Cmd: c.Cmd, Volumes: volumes,
+	}
+}
+
+func (r *repository) config(ctx context.Context, d ggcrv1.Descriptor) (*configFile, error) {
+	if d.Size > maxConfigBytes {
+		return nil, fmt.Errorf("it is larger than %d bytes", maxConfigBytes)
+	}
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	body, err := r.open(ctx, d)
+	if err != nil {
+		return nil, err
+	}
+	data, err := io.ReadAll(body)
+	if err != nil {
+		return nil, err
+	}
+	var config configFile
+	return &config, json.NewDecoder(bytes.NewReader(data)).Decode(&config)
 }

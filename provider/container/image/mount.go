@@ -6,16 +6,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io/fs"
 	"maps"
 	"os"
 	"path/filepath"
 	"slices"
-	"strconv"
 	"strings"
 	"time"
-
-	"golang.org/x/sys/unix"
 )
 
 // A run's folder holds these.
@@ -29,26 +25,29 @@ const (
 // mountTimeout leaves time to delete all that a container has written.
 const mountTimeout = 2 * time.Minute
 
-type run struct {
+// runMount is the root file system of one run of a container.
+type runMount struct {
 	busy  chan struct{} // full while its folder changes; taken before the store's mu
 	image *storedImage  // nil if a crash came before the pin, or in an orphan
 	gone  bool
-	// An orphan is mounted, but damage has hidden which layers it uses, so it holds all that it might.
+	// An orphan is mounted from an image whose metadata is damaged. Its layers are unknown, so it holds them all.
 	orphan bool
 	held   []string
 }
 
-func newRun(img *storedImage) *run { return &run{busy: make(chan struct{}, 1), image: img} }
+func newRunMount(img *storedImage) *runMount {
+	return &runMount{busy: make(chan struct{}, 1), image: img}
+}
 
-// change gives up waiting for work on a run's folder after a while. The work then
-// goes on and keeps the run busy, so retries add no blocked threads.
-func (s *Store) change(r *run, work func() error) error {
+// change runs work on a run's folder, one at a time, and stops waiting after mountTimeout.
+// The work then goes on and keeps the run busy, so retries add no blocked threads.
+func (s *Store) change(r *runMount, work func() error) error {
 	deadline := time.NewTimer(s.mountTimeout)
 	defer deadline.Stop()
 	done := make(chan error, 1)
-	for turn := r.busy; ; turn = nil {
+	for acquire := r.busy; ; acquire = nil {
 		select {
-		case turn <- struct{}{}:
+		case acquire <- struct{}{}:
 			go func() {
 				defer func() { <-r.busy }()
 				done <- work()
@@ -71,15 +70,15 @@ func (s *Store) Mount(ctx context.Context, id string, request Request) (*Rootfs,
 	if err != nil {
 		return nil, err
 	}
-	r := newRun(img)
+	r := newRunMount(img)
 	if err := s.change(r, func() error { return s.add(ctx, id, r) }); err != nil {
 		return nil, fmt.Errorf("mounting image %q: %w", request.Name, err)
 	}
 	return &Rootfs{Path: s.path(runsDir, id, rootfsDir), ImageID: imageID, Config: img.Config}, nil
 }
 
-// add needs r busy. After a failure, the run's image is no longer pinned.
-func (s *Store) add(ctx context.Context, id string, r *run) error {
+// add is called through change. After a failure, the run's image is no longer pinned.
+func (s *Store) add(ctx context.Context, id string, r *runMount) error {
 	for !s.claim(id, r) {
 		if err := s.Unmount(id); err != nil {
 			s.unpin(r.image)
@@ -97,7 +96,7 @@ func (s *Store) add(ctx context.Context, id string, r *run) error {
 	return nil
 }
 
-// IsOrphan reports whether a run is mounted from an image whose record was damaged.
+// IsOrphan reports whether a run is mounted from an image whose metadata was damaged.
 func (s *Store) IsOrphan(id string) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -131,7 +130,7 @@ func (s *Store) UnmountAll(idPrefix string) (err error) {
 	return err
 }
 
-func (s *Store) claim(id string, r *run) bool {
+func (s *Store) claim(id string, r *runMount) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.runs[id] != nil {
@@ -141,8 +140,8 @@ func (s *Store) claim(id string, r *run) bool {
 	return true
 }
 
-// remove needs r busy.
-func (s *Store) remove(id string, r *run) error {
+// remove is called through change.
+func (s *Store) remove(id string, r *runMount) error {
 	if r.gone {
 		return nil
 	}
@@ -174,7 +173,7 @@ func (s *Store) unpin(img *storedImage) {
 func (s *Store) touch(img *storedImage) {
 	now := time.Now()
 	if err := os.Chtimes(s.path(imagesDir, img.id), now, now); err != nil {
-		s.log.Warn("Cannot note an image's use", "err", err)
+		s.log.Warn("cannot note an image's use", "error", err)
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -198,56 +197,4 @@ func (s *Store) mountImage(id string, img *storedImage) error {
 		lowers = append(lowers, tree.path)
 	}
 	return mountOverlay(dir, lowers, volatile)
-}
-
-// mountOverlay mounts lowers, topmost first, at dir's rootfs. A volatile
-// overlay never syncs the disk, which suits one that no reboot reuses.
-func mountOverlay(dir string, lowers []string, volatile bool) error {
-	upper, work, rootfs := filepath.Join(dir, upperDir), filepath.Join(dir, workDir), filepath.Join(dir, rootfsDir)
-	for _, folder := range []string{upper, work, rootfs} {
-		if err := os.Mkdir(folder, 0o700); err != nil {
-			return err
-		}
-	}
-	// The container's root folder takes the upper one's mode.
-	if err := os.Chmod(upper, 0o755); err != nil {
-		return err
-	}
-	// The options must fit in a page, and descriptors are short and need no escaping.
-	var names []string
-	for _, folder := range append([]string{upper, work}, lowers...) {
-		fd, err := unix.Open(folder, unix.O_PATH|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
-		if err != nil {
-			return &fs.PathError{Op: "open", Path: folder, Err: err}
-		}
-		defer unix.Close(fd)
-		names = append(names, "/proc/self/fd/"+strconv.Itoa(fd))
-	}
-	options := fmt.Sprintf("index=off,upperdir=%s,workdir=%s,lowerdir=%s", names[0], names[1], strings.Join(names[2:], ":"))
-	if volatile {
-		options += ",volatile"
-	}
-	if err := unix.Mount("overlay", rootfs, "overlay", 0, options); err != nil {
-		return os.NewSyscallError("mount overlay", err)
-	}
-	// A kernel that cannot use the work folder, as on a full disk, mounts read-only.
-	var mounted unix.Statfs_t
-	if err := unix.Statfs(rootfs, &mounted); err != nil || mounted.Flags&unix.ST_RDONLY == 0 {
-		return os.NewSyscallError("statfs", err)
-	}
-	return errors.New("the overlay could only be mounted read-only")
-}
-
-func removeOverlay(dir string) error {
-	rootfs := filepath.Join(dir, rootfsDir)
-	for {
-		switch err := unix.Unmount(rootfs, unix.MNT_DETACH|unix.UMOUNT_NOFOLLOW); {
-		case err == nil: // another mount may lie under it
-		case errors.Is(err, unix.EINVAL), errors.Is(err, unix.ENOENT), errors.Is(err, unix.ENOTDIR):
-			return os.RemoveAll(dir)
-		case errors.Is(err, unix.EPERM) && unix.Rmdir(rootfs) == nil: // so nothing was mounted
-		default:
-			return &fs.PathError{Op: "unmount", Path: rootfs, Err: err}
-		}
-	}
 }

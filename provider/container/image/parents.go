@@ -50,22 +50,23 @@ func restoreParents(top string, trees []layerTree) error {
 		}
 	}
 	merged := map[string][]layerTree{".": trees}
-	models := map[string]string{}
+	originals := map[string]string{}
 	for _, dir := range slices.Sorted(maps.Keys(wanted)) { // parents come first
-		layers, model, err := mergeFolder(dir, merged[filepath.Dir(dir)])
+		layers, original, err := mergeFolder(dir, merged[filepath.Dir(dir)])
 		if err != nil {
 			return err
 		}
-		if merged[dir] = layers; len(layers) == 0 {
+		merged[dir] = layers
+		if len(layers) == 0 {
 			continue
 		}
-		models[dir] = model
+		originals[dir] = original
 		if err := os.Mkdir(filepath.Join(top, dir), 0o700); err != nil {
 			return err
 		}
 	}
-	for dir, model := range models {
-		if err := copyAttributes(filepath.Join(top, dir), model); err != nil {
+	for dir, original := range originals {
+		if err := copyAttributes(filepath.Join(top, dir), original); err != nil {
 			return err
 		}
 	}
@@ -73,7 +74,7 @@ func restoreParents(top string, trees []layerTree) error {
 }
 
 // mergeFolder returns which of its parent's layers make up dir, and the copy of it whose attributes count.
-func mergeFolder(dir string, parents []layerTree) (layers []layerTree, model string, err error) {
+func mergeFolder(dir string, parents []layerTree) (layers []layerTree, original string, err error) {
 	var hidden, described bool
 	for _, tree := range parents {
 		path := filepath.Join(tree.path, dir)
@@ -87,18 +88,19 @@ func mergeFolder(dir string, parents []layerTree) (layers []layerTree, model str
 			break
 		}
 		if !hidden {
-			layers, hidden = append(layers, tree), isOpaque(path)
+			layers = append(layers, tree)
+			hidden = isOpaque(path)
 		}
 		if !described {
 			_, implied := slices.BinarySearch(tree.implied, dir)
-			model, described = path, !implied
+			original, described = path, !implied
 		}
 	}
-	return layers, model, nil
+	return layers, original, nil
 }
 
-func copyAttributes(dir, model string) error {
-	info, err := os.Lstat(model)
+func copyAttributes(dir, original string) error {
+	info, err := os.Lstat(original)
 	if err != nil {
 		return err
 	}
@@ -106,24 +108,24 @@ func copyAttributes(dir, model string) error {
 	if err := errors.Join(os.Chown(dir, int(stat.Uid), int(stat.Gid)), os.Chmod(dir, info.Mode()), os.Chtimes(dir, info.ModTime(), info.ModTime())); err != nil {
 		return err
 	}
-	size, err := unix.Llistxattr(model, nil)
+	size, err := unix.Llistxattr(original, nil)
 	if err != nil || size == 0 {
 		return os.NewSyscallError("listxattr", err)
 	}
 	names := make([]byte, size)
-	if _, err := unix.Llistxattr(model, names); err != nil {
+	if _, err := unix.Llistxattr(original, names); err != nil {
 		return os.NewSyscallError("listxattr", err)
 	}
 	for name := range strings.SplitSeq(string(names), "\x00") {
 		if !imageMaySet(name) {
 			continue
 		}
-		value, err := getXattr(model, name)
+		value, err := getXattr(original, name)
 		if err == nil {
 			err = unix.Lsetxattr(dir, name, value, 0)
 		}
 		if err != nil {
-			return &fs.PathError{Op: "copy xattr " + name, Path: model, Err: err}
+			return &fs.PathError{Op: "copy xattr " + name, Path: original, Err: err}
 		}
 	}
 	return nil

@@ -10,14 +10,15 @@ import (
 	"strings"
 )
 
-type pulled struct {
+// pullResult is the result of a successful pull.
+type pullResult struct {
 	target
 	// fingerprint is that of the pod's credential that worked, if it took one.
 	fingerprint string
 }
 
-// proofs returns what a pod with these sources has shown by this pull.
-func (p pulled) proofs(sources []source) []string {
+// proofs returns the grants that this pull earns a pod with these endpoints.
+func (p pullResult) proofs(sources []endpoint) []string {
 	if p.fingerprint == "" {
 		return []string{everyone}
 	}
@@ -32,12 +33,12 @@ func (p pulled) proofs(sources []source) []string {
 	return proofs
 }
 
-// pull tries each source with the pod's credentials, then with the node's, and
+// pull tries each endpoint with the pod's credentials, then with the node's, and
 // anonymously if there are none.
-func (s *Store) pull(ctx context.Context, name imageName, sources []source, critical bool) (pulled, error) {
+func (s *Store) pull(ctx context.Context, name imageName, sources []endpoint, critical bool) (pullResult, error) {
 	var failures []string
-	// No other source or credential makes an image smaller.
-	var noRoom error
+	// No other endpoint or credential makes an image smaller.
+	var noSpace error
 	for _, from := range sources {
 		fail := func(text string) {
 			if from.mirror != nil {
@@ -48,23 +49,23 @@ func (s *Store) pull(ctx context.Context, name imageName, sources []source, crit
 			}
 		}
 		try := func(c credential, private bool) (target, bool) {
-			if noRoom != nil {
+			if noSpace != nil {
 				return target{}, false
 			}
 			to, err := s.pullFrom(ctx, name, from, c, &installation{name: name.String(), repository: name.repository(), private: private, critical: critical})
 			switch {
-			case errors.Is(err, errNoRoom):
-				noRoom = err
+			case errors.Is(err, errNoSpace):
+				noSpace = err
 			case err != nil:
 				fail(c.redact(err.Error()))
 			case len(failures) > 0:
-				s.log.Info("Pulled an image after failed tries", "image", name.String(), "failures", failures)
+				s.log.Info("pulled an image after failed tries", "image", name.String(), "failures", failures)
 			}
 			return to, err == nil
 		}
 		for _, c := range from.credentials {
 			if to, ok := try(c, true); ok {
-				return pulled{to, c.fingerprint()}, nil
+				return pullResult{to, c.fingerprint()}, nil
 			}
 		}
 		shared, err := nodeCredentials(ctx, s.registries.dockerConfig, from.repository)
@@ -76,20 +77,20 @@ func (s *Store) pull(ctx context.Context, name imageName, sources []source, crit
 		}
 		for _, c := range shared {
 			if to, ok := try(c, false); ok {
-				return pulled{target: to}, nil
+				return pullResult{target: to}, nil
 			}
 		}
-		if noRoom != nil {
-			return pulled{}, noRoom
+		if noSpace != nil {
+			return pullResult{}, noSpace
 		}
-		for _, fault := range from.faults {
-			fail(fault)
+		for _, problem := range from.problems {
+			fail(problem)
 		}
 	}
-	return pulled{}, errors.New(strings.Join(failures, "; "))
+	return pullResult{}, errors.New(strings.Join(failures, "; "))
 }
 
-func (s *Store) pullFrom(ctx context.Context, name imageName, from source, c credential, in *installation) (target, error) {
+func (s *Store) pullFrom(ctx context.Context, name imageName, from endpoint, c credential, in *installation) (target, error) {
 	if err := ctx.Err(); err != nil {
 		return target{}, err
 	}

@@ -219,7 +219,7 @@ func TestTheLastWaiterStopsThePull(t *testing.T) {
 	})
 	cancel()
 	<-done
-	waitFor(t, "the downloads to end", func() bool { return len(s.slots) == 0 && s.count(tmpDir) == 0 })
+	waitFor(t, "the downloads to end", func() bool { return len(s.downloadSlots) == 0 && s.count(tmpDir) == 0 })
 	if s.count(layersDir) != 0 || len(s.events) != 1 {
 		t.Errorf("left %d layers and the events %q", s.count(layersDir), s.events)
 	}

@@ -16,6 +16,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/distribution/reference"
 	ggcrv1 "github.com/google/go-containerregistry/pkg/v1"
 )
 
@@ -87,8 +88,8 @@ func (r *registries) allowsPlainHTTP(host string) bool {
 	})
 }
 
-// source is one place to get an image from, with the pod's credentials for that place.
-type source struct {
+// endpoint is one place to get an image from, with the pod's credentials for that place.
+type endpoint struct {
 	host, path string
 	// repository is what credentials are matched against.
 	repository string
@@ -96,22 +97,68 @@ type source struct {
 	keyring
 }
 
-func (r *registries) sources(name imageName, ring keyring) []source {
-	var sources []source
+func (r *registries) sources(name imageName, ring keyring) []endpoint {
+	var sources []endpoint
 	for _, mirror := range r.mirrors {
 		if canonicalHost(mirror.Registry) != canonicalHost(name.registry) {
 			continue
 		}
 		full := strings.TrimPrefix(path.Join("/", mirror.URL.Path)+"/", "/v2/")
-		from := source{host: mirror.URL.Host, path: path.Join("/", full, name.path)[1:], mirror: &mirror}
+		from := endpoint{host: mirror.URL.Host, path: path.Join("/", full, name.path)[1:], mirror: &mirror}
 		from.repository = from.host + "/" + from.path
 		from.credentials = ring.lookUp(from.repository)
 		sources = append(sources, from)
 	}
-	origin := source{host: name.registry, path: name.path, repository: name.repository()}
-	origin.keyring = keyring{ring.lookUp(origin.repository), ring.faults}
+	origin := endpoint{host: name.registry, path: name.path, repository: name.repository()}
+	origin.keyring = keyring{ring.lookUp(origin.repository), ring.problems}
 	if origin.host == dockerHub {
 		origin.host = "registry-1.docker.io"
 	}
 	return append(sources, origin)
+}
+
+const dockerHub = "docker.io"
+
+// imageName is a reference in full. It has a digest or a tag, never both.
+type imageName struct {
+	registry, path string
+	tag, digest    string
+}
+
+func parseName(text string) (imageName, error) {
+	ref, err := reference.ParseDockerRef(text)
+	if err != nil {
+		return imageName{}, fmt.Errorf("couldn't parse image name %q: %w", text, err)
+	}
+	name := imageName{registry: reference.Domain(ref), path: reference.Path(ref)}
+	// The library takes a host such as a_b.example for part of the path.
+	if name.registry == "" {
+		return imageName{}, fmt.Errorf("couldn't parse image name %q: its registry is not a valid host name", text)
+	}
+	switch ref := ref.(type) {
+	case reference.Digested:
+		name.digest = ref.Digest().String()
+	case reference.Tagged:
+		name.tag = ref.Tag()
+	}
+	return name, nil
+}
+
+func (n imageName) repository() string      { return n.registry + "/" + n.path }
+func (n imageName) at(digest string) string { return n.repository() + "@" + digest }
+
+func (n imageName) String() string {
+	if n.digest != "" {
+		return n.at(n.digest)
+	}
+	return n.repository() + ":" + n.tag
+}
+
+// canonicalHost gives Docker Hub's several names one spelling.
+func canonicalHost(host string) string {
+	host = strings.ToLower(host)
+	if host == "index.docker.io" || host == "registry-1.docker.io" {
+		return dockerHub
+	}
+	return host
 }

@@ -30,8 +30,8 @@ const (
 	tmpDir    = "tmp"
 	namesFile = "names.json"
 
-	treeDir    = "fs"
-	recordFile = "record.json"
+	treeDir      = "fs"
+	metadataFile = "record.json"
 
 	// One image takes only some of the node's downloads, so that its stalled registry holds up no other.
 	parallelLayers    = 4
@@ -50,9 +50,9 @@ type Store struct {
 
 	mountTimeout time.Duration
 
-	pulls     flights[pulled]
-	downloads flights[struct{}]
-	slots     chan struct{}
+	pulls         flights[pullResult]
+	downloads     flights[struct{}]
+	downloadSlots chan struct{}
 
 	// volatile is nil until overlays have been tried.
 	volatile atomic.Pointer[bool]
@@ -65,19 +65,20 @@ type Store struct {
 	layers  map[string]*layer
 	holds   map[string]int // by diff ID: the images and pulls that need a layer
 	images  map[string]*storedImage
-	runs    map[string]*run
+	runs    map[string]*runMount
 	catalog catalog
 
 	installing map[*installation]bool
-	// misfits holds the least that layers need, for the images that did not fit.
-	misfits map[blobName]Room
-	// oversized holds, by their configs, the verdicts on images that unpack to more than maxSize.
+	// layerNeeds holds the least space that each layer needs, for the images that did not fit.
+	layerNeeds map[blobName]Room
+	// oversized holds, by their configs, the errors of images that unpack to more than maxSize.
 	oversized map[blobName]error
 	// orphans counts the mounted runs whose image is unknown. While there are any, what is damaged stays.
 	orphans int
 	damaged []string
 }
 
+// layer is the saved metadata of an unpacked layer.
 type layer struct {
 	// Bytes is the disk space that it takes.
 	Bytes int64
@@ -85,6 +86,7 @@ type layer struct {
 	Implied []string
 }
 
+// storedImage is an image on the disk. Its exported fields are its saved metadata.
 type storedImage struct {
 	// Layers are distinct diff IDs, topmost first.
 	Layers []string
@@ -108,8 +110,8 @@ func Open(dir string, options Options, log *slog.Logger) (*Store, error) {
 		dir: dir, log: log, registries: registries,
 		maxSize: cmp.Or(options.MaxSize, math.MaxInt64), threshold: options.Threshold,
 		needed: options.Needed, changed: options.Changed, mountTimeout: mountTimeout,
-		downloads: flights[struct{}]{drains: true}, slots: make(chan struct{}, parallelDownloads),
-		installing: map[*installation]bool{}, misfits: map[blobName]Room{}, oversized: map[blobName]error{},
+		downloads: flights[struct{}]{waitsForCleanUp: true}, downloadSlots: make(chan struct{}, parallelDownloads),
+		installing: map[*installation]bool{}, layerNeeds: map[blobName]Room{}, oversized: map[blobName]error{},
 	}
 	s.forgetAll()
 	for _, step := range []func() error{s.makeFolders, s.loadLayers, s.loadImages, s.loadRuns, s.loadCatalog, s.removeLeftovers, s.probeUnlessFull} {
@@ -137,7 +139,7 @@ func (s *Store) Reset() error {
 	return os.RemoveAll(s.dir)
 }
 
-// catalogChanged makes a change to the images or their names last, and tells of it.
+// catalogChanged saves a change to the images or their names, and reports it.
 func (s *Store) catalogChanged() {
 	s.saveCatalog()
 	if s.changed != nil {
@@ -147,7 +149,7 @@ func (s *Store) catalogChanged() {
 
 func (s *Store) forgetAll() {
 	s.layers, s.holds = map[string]*layer{}, map[string]int{}
-	s.images, s.runs = map[string]*storedImage{}, map[string]*run{}
+	s.images, s.runs = map[string]*storedImage{}, map[string]*runMount{}
 	s.catalog = newCatalog()
 }
 
@@ -179,13 +181,13 @@ func (s *Store) stage() (string, error) {
 	return dir, nil
 }
 
-// seal adds the record to a staged folder and makes all of it durable.
-func seal[T any](dir string, record *T) error {
-	data, err := json.Marshal(record)
+// commitStaged adds the metadata to a staged folder and makes all of it durable.
+func commitStaged[T any](dir string, metadata *T) error {
+	data, err := json.Marshal(metadata)
 	if err != nil {
 		return err
 	}
-	file, err := os.Create(filepath.Join(dir, recordFile))
+	file, err := os.Create(filepath.Join(dir, metadataFile))
 	if err != nil {
 		return err
 	}

@@ -119,7 +119,7 @@ func TestOpenRecoversFromACrash(t *testing.T) {
 	r.push("damaged", lost, layerOf(file("g", "")))
 	s.mount("run", r.host+"/damaged", "")
 	must(t, unix.Unmount(s.mount("run", r.host+"/whole", "").Path, 0)) // as a reboot does
-	must(t, os.Truncate(s.path(layersDir, digestOf(lost.plain).Hex, recordFile), 0))
+	must(t, os.Truncate(s.path(layersDir, digestOf(lost.plain).Hex, metadataFile), 0))
 	for _, dir := range []string{"tmp/half/fs", "runs/unpinned", "runs/.probe/rootfs"} {
 		must(t, os.MkdirAll(s.path(dir), 0o700))
 	}

@@ -69,7 +69,7 @@ func TestACutDownloadResumes(t *testing.T) {
 			}
 			serve(w, request, l.blob, try*10*piece)
 		}},
-		"no progress": {requests: 1 + maxFruitlessTries, refusal: "ended after reading 10000 bytes", answer: func(w http.ResponseWriter, request *http.Request, _ int) {
+		"no progress": {requests: 1 + maxEmptyTries, refusal: "ended after reading 10000 bytes", answer: func(w http.ResponseWriter, request *http.Request, _ int) {
 			request.Header.Del("Range")
 			serve(w, request, l.blob, piece)
 		}},

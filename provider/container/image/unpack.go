@@ -32,7 +32,7 @@ const (
 )
 
 // unpack writes a layer's archive to tree in overlayfs's format, and returns
-// the folders that it had to make up. It asks spend and reserve before each write.
+// the folders that the archive implies but lacks. It asks spend and reserve before each write.
 func unpack(layer io.Reader, tree string, spend func(bytes int64) error, reserve func(Room) error) (implied []string, err error) {
 	entries := &entryFilter{in: tar.NewReader(layer), tree: tree, spend: spend, reserve: reserve, implied: map[string]bool{}}
 	err = archive.Unpack(entries, tree, &archive.TarOptions{WhiteoutFormat: archive.OverlayWhiteoutFormat, BestEffortXattrs: true})
@@ -89,7 +89,8 @@ func (f *entryFilter) Read(p []byte) (int, error) {
 		return 0, err
 	}
 	n, err := f.in.Read(p)
-	if f.left -= int64(n); f.left == 0 && errors.Is(err, io.EOF) {
+	f.left -= int64(n)
+	if f.left == 0 && errors.Is(err, io.EOF) {
 		err = nil
 	}
 	return n, err
@@ -137,10 +138,10 @@ func (f *entryFilter) rewrite(in *tar.Header) (*tar.Header, error) {
 		if base == "" || base == "." || base == ".." {
 			return nil, errors.New("the whiteout names no file")
 		}
-		victim := filepath.Join(filepath.Dir(name), base)
-		f.deleted = append(f.deleted, victim)
+		deleted := filepath.Join(filepath.Dir(name), base)
+		f.deleted = append(f.deleted, deleted)
 		// A whiteout hides only what lower layers hold.
-		if _, err := os.Lstat(filepath.Join(f.tree, victim)); err == nil {
+		if _, err := os.Lstat(filepath.Join(f.tree, deleted)); err == nil {
 			return nil, nil
 		}
 	}
@@ -209,7 +210,7 @@ func (f *entryFilter) checkParents(name string) error {
 	return nil
 }
 
-// imageMaySet leaves out the xattrs that steer the host (overlayfs's, SELinux
+// imageMaySet leaves out the xattrs that affect the host (overlayfs's, SELinux
 // labels) and those of other systems.
 func imageMaySet(xattr string) bool {
 	switch space, rest, _ := strings.Cut(xattr, "."); space {

@@ -68,7 +68,7 @@ func TestCreateKeepsPinsAndFinishesHalfMadeOnes(t *testing.T) {
 		t.Error("the network namespace was replaced")
 	}
 	for _, pin := range []string{set.Network(), set.UTS(), set.IPC()} {
-		if !Pinned(pin) || inode(t, pin) == inode(t, ofThread(pin)) {
+		if !Pinned(pin) || inode(t, pin) == inode(t, threadNamespace(pin)) {
 			t.Errorf("%s is not a namespace of the pod's own", pin)
 		}
 	}
@@ -106,7 +106,7 @@ func TestNetworkPinOfAnEarlierReleaseIsKept(t *testing.T) {
 	set := emptySet(t)
 	old := filepath.Join(string(set), "net")
 	must(t, os.Mkdir(string(set), 0o700))
-	must(t, pin(old, unix.CLONE_NEWNET, raiseLoopback))
+	must(t, pin(old, unix.CLONE_NEWNET, setLoopbackUp))
 	must(t, set.Create(Spec{Network: true, Hostname: "pod"}))
 	if set.Network() != old || len(pinsInNetnsDir()) > 0 {
 		t.Errorf("the pod has %s and %q, want only %s", set.Network(), pinsInNetnsDir(), old)
@@ -122,9 +122,9 @@ func TestNoThreadStaysInAPod(t *testing.T) {
 	for range 20 {
 		sets = append(sets, emptySet(t))
 	}
-	home := map[string]uint64{}
+	original := map[string]uint64{}
 	for _, kind := range []string{"net", "uts", "ipc"} {
-		home[kind] = inode(t, "/proc/self/ns/"+kind)
+		original[kind] = inode(t, "/proc/self/ns/"+kind)
 	}
 	var group sync.WaitGroup
 	for _, set := range sets {
@@ -139,7 +139,7 @@ func TestNoThreadStaysInAPod(t *testing.T) {
 		})
 	}
 	group.Wait()
-	for kind, want := range home {
+	for kind, want := range original {
 		threads, _ := filepath.Glob("/proc/self/task/*/ns/" + kind)
 		for _, thread := range threads {
 			if inode(t, thread) != want {

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"math"
 	"os"
+	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -16,17 +17,17 @@ import (
 )
 
 const (
-	// A pull stops short of the eviction threshold by a tenth of it, or by these if they are less.
+	// A pull leaves a margin above the eviction threshold: a tenth of it, but at most these.
 	marginBytes, marginInodes = 64 << 20, 1000
 	// A critical pod's pull leaves only these free.
-	lastBytes, lastInodes = 1 << 20, 64
-	// maxMisfits bounds how many sizes of layers and images are remembered.
-	maxMisfits = 1024
-	// deletionPoll is how often a pull that is short of room looks whether a deletion has ended.
+	criticalReserveBytes, criticalReserveInodes = 1 << 20, 64
+	// maxRememberedSizes bounds how many sizes of layers and images are remembered.
+	maxRememberedSizes = 1024
+	// deletionPoll is how often a pull that is short of space checks whether a deletion has ended.
 	deletionPoll = 20 * time.Millisecond
 )
 
-var errNoRoom = errors.New("no space left for the image on the node's disk")
+var errNoSpace = errors.New("no space left for the image on the node's disk")
 
 func (r Room) plus(other Room) Room { return Room{r.Bytes + other.Bytes, r.Inodes + other.Inodes} }
 
@@ -44,42 +45,42 @@ func (s *Store) Pulling() (taken Room) {
 	return taken
 }
 
-// spareRoom returns what a pull may take of the disk now.
-func (s *Store) spareRoom(critical bool) (Room, error) {
+// spareSpace returns what a pull may take of the disk now.
+func (s *Store) spareSpace(critical bool) (Room, error) {
 	var disk unix.Statfs_t
 	if err := unix.Statfs(s.dir, &disk); err != nil {
 		return Room{}, os.NewSyscallError("statfs", err)
 	}
 	// Some file systems claim vast sizes, and some state none.
-	const vast = math.MaxInt64 / 4
-	room := func(blocks, files uint64) Room {
-		return Room{int64(min(blocks*uint64(disk.Frsize), vast)), int64(min(files, vast))}
+	const huge = math.MaxInt64 / 4
+	space := func(blocks, files uint64) Room {
+		return Room{int64(min(blocks*uint64(disk.Frsize), huge)), int64(min(files, huge))}
 	}
 	var keep Room
 	if s.threshold != nil {
-		keep = s.threshold(room(disk.Blocks, disk.Files))
+		keep = s.threshold(space(disk.Blocks, disk.Files))
 	}
 	if critical {
-		keep = Room{min(keep.Bytes, lastBytes), min(keep.Inodes, lastInodes)}
+		keep = Room{min(keep.Bytes, criticalReserveBytes), min(keep.Inodes, criticalReserveInodes)}
 	} else {
 		keep = keep.plus(Room{min(keep.Bytes/10, marginBytes), min(keep.Inodes/10, marginInodes)})
 	}
-	free := room(disk.Bavail, disk.Ffree)
+	free := space(disk.Bavail, disk.Ffree)
 	if disk.Blocks == 0 {
-		free.Bytes = vast
+		free.Bytes = huge
 	}
 	if disk.Files == 0 {
-		free.Inodes = vast
+		free.Inodes = huge
 	}
 	return Room{free.Bytes - keep.Bytes, free.Inodes - keep.Inodes}, nil
 }
 
-// makeRoom returns once a pull may write this much. It removes unused images
+// makeSpace returns once a pull may write this much. It removes unused images
 // for that, and then has the largest of the pulls in flight give up.
-func (s *Store) makeRoom(ctx context.Context, in *installation, need Room) error {
+func (s *Store) makeSpace(ctx context.Context, in *installation, need Room) error {
 	for ctx.Err() == nil {
 		deleting := s.deletions.Load() > 0
-		spare, err := s.spareRoom(in.critical)
+		spare, err := s.spareSpace(in.critical)
 		if err != nil || need.Bytes <= spare.Bytes && need.Inodes <= spare.Inodes {
 			return err
 		}
@@ -89,9 +90,9 @@ func (s *Store) makeRoom(ctx context.Context, in *installation, need Room) error
 		}
 		// The image that the pull is to replace may go.
 		needed := s.neededNames().Delete(in.name)
-		// An image that cannot fit either way must cost the node none of its others.
-		hopeless := need.Bytes-s.reclaimableBytes(in, needed) > spare.Bytes
-		if !hopeless {
+		// Other images are not removed for one that would not fit even then.
+		cannotFit := need.Bytes-s.reclaimableBytes(in, needed) > spare.Bytes
+		if !cannotFit {
 			if _, removed, err := s.collectNext(needed); err != nil {
 				return err
 			} else if removed {
@@ -104,10 +105,10 @@ func (s *Store) makeRoom(ctx context.Context, in *installation, need Room) error
 		}
 		ofInodes := need.Bytes <= spare.Bytes
 		largest := s.largestPull(in, ofInodes)
-		if hopeless || largest == in {
-			return s.noRoom(in, ofInodes)
+		if cannotFit || largest == in {
+			return s.noSpace(in, ofInodes)
 		}
-		largest.cancel(s.noRoom(largest, ofInodes))
+		largest.cancel(s.noSpace(largest, ofInodes))
 		select {
 		case <-largest.done:
 		case <-ctx.Done():
@@ -161,8 +162,8 @@ func (s *Store) largestPull(own *installation, byInodes bool) *installation {
 	return largest
 }
 
-// noRoom returns the error with which a pull is to give up.
-func (s *Store) noRoom(in *installation, ofInodes bool) error {
+// noSpace returns the error with which a pull is to give up.
+func (s *Store) noSpace(in *installation, ofInodes bool) error {
 	s.mu.Lock()
 	size := in.size()
 	in.givingUp = true
@@ -172,7 +173,54 @@ func (s *Store) noRoom(in *installation, ofInodes bool) error {
 		amount = fmt.Sprint(size.Inodes, " inodes")
 	}
 	if in.critical {
-		return fmt.Errorf("%w: it needs about %s or more", errNoRoom, amount)
+		return fmt.Errorf("%w: it needs about %s or more", errNoSpace, amount)
 	}
-	return fmt.Errorf("%w: it needs about %s or more, and what VKUBELET_EVICTION_DISK sets must stay free", errNoRoom, amount)
+	return fmt.Errorf("%w: it needs about %s or more, and what VKUBELET_EVICTION_DISK sets must stay free", errNoSpace, amount)
+}
+
+// entryCost is what a file or folder counts beside its content, so that empty ones are not free.
+const entryCost = 4 << 10
+
+var errTooLarge = errors.New("the most that VKUBELET_IMAGE_MAX_SIZE allows")
+
+func tooLarge(how string, limit int64) error {
+	return fmt.Errorf("the image is larger than %s %s, %w", resource.NewQuantity(limit, resource.BinarySI), how, errTooLarge)
+}
+
+// checkPulledSize goes by the manifest, which no blob may outgrow.
+func checkPulledSize(blobs []blob, limit int64) error {
+	left := limit
+	for _, b := range blobs {
+		if b.Size > left {
+			return tooLarge("to download", limit)
+		}
+		left -= max(b.Size, 0)
+	}
+	return nil
+}
+
+// sizeBudget counts what an image unpacks to. Its layers share it.
+type sizeBudget struct {
+	limit int64
+
+	mu    sync.Mutex
+	spent int64
+}
+
+func (a *sizeBudget) spend(bytes int64) error {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if bytes > a.limit-a.spent {
+		return tooLarge("unpacked", a.limit)
+	}
+	a.spent += bytes
+	return nil
+}
+
+// Write spends the length of p.
+func (a *sizeBudget) Write(p []byte) (int, error) {
+	if err := a.spend(int64(len(p))); err != nil {
+		return 0, err
+	}
+	return len(p), nil
 }

@@ -9,6 +9,8 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"strconv"
+	"strings"
 
 	"golang.org/x/sys/unix"
 )
@@ -71,4 +73,61 @@ func isNearlyFull(dir string) bool {
 	const enough = 32 // blocks and inodes, for the probe's folders
 	var disk unix.Statfs_t
 	return unix.Statfs(dir, &disk) == nil && (disk.Blocks > 0 && disk.Bfree < enough || disk.Files > 0 && disk.Ffree < enough)
+}
+
+// mountOverlay mounts lowers, topmost first, at dir's rootfs. A volatile
+// overlay never syncs the disk, which suits one that no reboot reuses.
+func mountOverlay(dir string, lowers []string, volatile bool) error {
+	upper, work, rootfs := filepath.Join(dir, upperDir), filepath.Join(dir, workDir), filepath.Join(dir, rootfsDir)
+	for _, folder := range []string{upper, work, rootfs} {
+		if err := os.Mkdir(folder, 0o700); err != nil {
+			return err
+		}
+	}
+	// The container's root folder takes the upper one's mode.
+	if err := os.Chmod(upper, 0o755); err != nil {
+		return err
+	}
+	// The options must fit in a page, and descriptors are short and need no escaping.
+	var names []string
+	for _, folder := range append([]string{upper, work}, lowers...) {
+		fd, err := unix.Open(folder, unix.O_PATH|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
+		if err != nil {
+			return &fs.PathError{Op: "open", Path: folder, Err: err}
+		}
+		defer unix.Close(fd)
+		names = append(names, "/proc/self/fd/"+strconv.Itoa(fd))
+	}
+	options := fmt.Sprintf("index=off,upperdir=%s,workdir=%s,lowerdir=%s", names[0], names[1], strings.Join(names[2:], ":"))
+	if volatile {
+		options += ",volatile"
+	}
+	if err := unix.Mount("overlay", rootfs, "overlay", 0, options); err != nil {
+		return os.NewSyscallError("mount overlay", err)
+	}
+	// A kernel that cannot use the work folder, as on a full disk, mounts read-only.
+	var mounted unix.Statfs_t
+	if err := unix.Statfs(rootfs, &mounted); err != nil || mounted.Flags&unix.ST_RDONLY == 0 {
+		return os.NewSyscallError("statfs", err)
+	}
+	return errors.New("the overlay could only be mounted read-only")
+}
+
+func removeOverlay(dir string) error {
+	rootfs := filepath.Join(dir, rootfsDir)
+	for {
+		switch err := unix.Unmount(rootfs, unix.MNT_DETACH|unix.UMOUNT_NOFOLLOW); {
+		case err == nil: // another mount may lie under it
+		case errors.Is(err, unix.EINVAL), errors.Is(err, unix.ENOENT), errors.Is(err, unix.ENOTDIR):
+			return os.RemoveAll(dir)
+		case errors.Is(err, unix.EPERM) && unix.Rmdir(rootfs) == nil: // so nothing was mounted
+		default:
+			return &fs.PathError{Op: "unmount", Path: rootfs, Err: err}
+		}
+	}
+}
+
+func isOverlay(path string) bool {
+	var mounted unix.Statfs_t
+	return unix.Statfs(path, &mounted) == nil && mounted.Type == unix.OVERLAYFS_SUPER_MAGIC
 }

@@ -15,8 +15,8 @@ import (
 )
 
 const (
-	mi     = 1 << 20
-	noRoom = "no space left for the image"
+	mi      = 1 << 20
+	noSpace = "no space left for the image"
 )
 
 // smallStore has 20 MiB and 1000 inodes, of which half must stay free.
@@ -69,7 +69,7 @@ func TestAnImageThatDoesNotFitFailsItsOwnPull(t *testing.T) {
 			watchThreshold(t, s)
 			for try := range 2 {
 				r.intercept(nil)
-				s.refuses(r.host+"/"+name, "", ReasonPull, noRoom)
+				s.refuses(r.host+"/"+name, "", ReasonPull, noSpace)
 				if left := s.count(layersDir) + s.count(imagesDir) + s.count(tmpDir); left > 0 || s.Pulling() != (Room{}) {
 					t.Errorf("%d folders are left, and %v counts as being pulled", left, s.Pulling())
 				}
@@ -90,9 +90,9 @@ func TestAPullRemovesUnusedImagesOnlyIfThatHelps(t *testing.T) {
 		r.push(name, filesOf(name, 1, size))
 	}
 	s.mount("run", r.host+"/unused", "")
-	s.refuses(r.host+"/fits", "", ReasonPull, noRoom)
+	s.refuses(r.host+"/fits", "", ReasonPull, noSpace)
 	must(t, s.Unmount("run"))
-	s.refuses(r.host+"/huge", "", ReasonPull, noRoom)
+	s.refuses(r.host+"/huge", "", ReasonPull, noSpace)
 	s.wantImages("unused:latest")
 	s.mount("run", r.host+"/fits", "")
 	s.wantImages("fits:latest")
@@ -108,7 +108,7 @@ func TestOfPullsThatDoNotFitTogetherTheLargestFails(t *testing.T) {
 	large := s.start(t.Context(), "large", r.host+"/large")
 	waitFor(t, "the large layer", func() bool { return s.count(layersDir) == 1 })
 	s.mount("small", r.host+"/small", "")
-	if err := <-large; !strings.Contains(fmt.Sprint(err), noRoom) {
+	if err := <-large; !strings.Contains(fmt.Sprint(err), noSpace) {
 		t.Errorf("the large pull got %v", err)
 	}
 }
@@ -138,7 +138,7 @@ func TestManyPullsAtOnceKeepTheThreshold(t *testing.T) {
 	for _, result := range results {
 		if err := <-result; err == nil {
 			pulled++
-		} else if !strings.Contains(err.Error(), noRoom) {
+		} else if !strings.Contains(err.Error(), noSpace) {
 			t.Error(err)
 		}
 	}
@@ -152,8 +152,8 @@ func TestACriticalPodMayPullUnderPressure(t *testing.T) {
 	r.push("fits", filesOf("a", 1, 5*mi))
 	r.push("huge", filesOf("b", 9, mi))
 	must(t, os.WriteFile(s.path("other-data"), make([]byte, 12*mi), 0o600))
-	s.refuses(r.host+"/fits", "", ReasonPull, noRoom)
-	if _, err := s.Mount(t.Context(), "run", Request{Name: r.host + "/huge", Critical: true}); !strings.Contains(fmt.Sprint(err), noRoom) {
+	s.refuses(r.host+"/fits", "", ReasonPull, noSpace)
+	if _, err := s.Mount(t.Context(), "run", Request{Name: r.host + "/huge", Critical: true}); !strings.Contains(fmt.Sprint(err), noSpace) {
 		t.Errorf("the huge image got %v", err)
 	}
 	_, err := s.Mount(t.Context(), "run", Request{Name: r.host + "/fits", Critical: true})
@@ -171,7 +171,7 @@ func TestAPodBetweenTwoRunsKeepsItsImage(t *testing.T) {
 	s.mount("run", r.host+"/crashing", "")
 	must(t, s.Unmount("run"))
 	s.collect(20 * mi)
-	s.refuses(r.host+"/other", "", ReasonPull, noRoom)
+	s.refuses(r.host+"/other", "", ReasonPull, noSpace)
 	s.wantImages("crashing:latest")
 
 	r.push("crashing", filesOf("mended", 1, 6*mi))
