@@ -120,29 +120,29 @@ func TestLayerCountsAndCompressions(t *testing.T) {
 
 func TestNoEntryReachesOutsideItsLayer(t *testing.T) {
 	r, s, outside := plainRegistry(t), newStore(t, Options{}), isolatedDir(t)
-	deleted := filepath.Join(outside, "victim")
-	must(t, os.WriteFile(deleted, []byte("safe"), 0o600))
+	victim := filepath.Join(outside, "victim")
+	must(t, os.WriteFile(victim, []byte("safe"), 0o600))
 	var before, after [2]unix.Stat_t
 	must(t, unix.Stat(outside, &before[0]))
-	must(t, unix.Stat(deleted, &before[1]))
+	must(t, unix.Stat(victim, &before[1]))
 
 	up := strings.Repeat("../", 12)
 	absolute, relative := special(tar.TypeSymlink, "l", outside), special(tar.TypeSymlink, "l", up+outside)
-	toVictim := special(tar.TypeSymlink, "l", deleted)
+	toVictim := special(tar.TypeSymlink, "l", victim)
 	for i, c := range []struct {
 		entries []entry
 		refusal string
 	}{
-		{[]entry{file(up+deleted, "x")}, "outside the layer"},
-		{[]entry{file(deleted, "x")}, ""},
+		{[]entry{file(up+victim, "x")}, "outside the layer"},
+		{[]entry{file(victim, "x")}, ""},
 		{[]entry{absolute, file("l/victim", "x")}, ""},
 		{[]entry{relative, file("l/victim", "x")}, ""},
 		{[]entry{absolute, file("l/.wh.victim", ""), file("l/.wh..wh..opq", "")}, ""},
 		{[]entry{absolute, folder("l", 0o777, 5)}, ""},
 		{[]entry{toVictim, file("l", "x")}, ""},
 		{[]entry{toVictim.with(capabilityXattr, "x"), special(tar.TypeLink, "h", "l")}, ""},
-		{[]entry{special(tar.TypeLink, "h", up+deleted)}, "outside the layer"},
-		{[]entry{special(tar.TypeLink, "h", deleted)}, "no such file"},
+		{[]entry{special(tar.TypeLink, "h", up+victim)}, "outside the layer"},
+		{[]entry{special(tar.TypeLink, "h", victim)}, "no such file"},
 		{[]entry{absolute, special(tar.TypeLink, "h", "l/victim")}, "no such file"},
 		{[]entry{file(".wh...", "")}, "names no file"},
 		{[]entry{special(tar.TypeFifo, "p", ""), file("p/.wh.x", "")}, "not a folder"},
@@ -156,7 +156,7 @@ func TestNoEntryReachesOutsideItsLayer(t *testing.T) {
 			s.refuses(r.host+"/"+name, "", ReasonPull, c.refusal)
 		}
 		must(t, unix.Stat(outside, &after[0]))
-		must(t, unix.Stat(deleted, &after[1]))
+		must(t, unix.Stat(victim, &after[1]))
 		if before != after {
 			t.Fatalf("%s changed files outside: %+v, were %+v", name, after, before)
 		}

@@ -3,6 +3,7 @@
 package cgroup
 
 import (
+	"slices"
 	"strings"
 	"testing"
 
@@ -111,23 +112,23 @@ func TestWeightsSurviveAdoption(t *testing.T) {
 }
 
 func TestOOMScore(t *testing.T) {
-	hasResources := func(memory string) v1.ResourceRequirements { return needs("memory="+memory, "") }
+	asks := func(memory string) v1.ResourceRequirements { return needs("memory="+memory, "") }
 	for name, test := range map[string]struct {
 		pod  *v1.Pod
 		want int
 	}{
 		"best effort":   {newPod("p", needs("", "")), 1000},
 		"guaranteed":    {newPod("p", exactly("cpu=1 memory=1Mi")), -997},
-		"a tenth":       {newPod("p", hasResources("100Mi")), 900},
-		"next to none":  {newPod("p", hasResources("1")), 999},
-		"more than all": {newPod("p", hasResources("1Ei")), 3},
+		"a tenth":       {newPod("p", asks("100Mi")), 900},
+		"next to none":  {newPod("p", asks("1")), 999},
+		"more than all": {newPod("p", asks("1Ei")), 3},
 		"node critical": {with(newPod("p", needs("", "")), func(s *v1.PodSpec) { s.PriorityClassName = "system-node-critical" }), -997},
 		"sidecar": {
-			with(newPod("p", hasResources("300Mi"), hasResources("200Mi")), func(s *v1.PodSpec) { s.InitContainers = []v1.Container{sidecar(hasResources("1Mi"))} }), 800,
+			with(newPod("p", asks("300Mi"), asks("200Mi")), func(s *v1.PodSpec) { s.InitContainers = []v1.Container{sidecar(asks("1Mi"))} }), 800,
 		},
-		"pod level": {with(newPod("p", hasResources("100Mi"), needs("", "")), func(s *v1.PodSpec) { s.Resources = new(hasResources("500Mi")) }), 700},
+		"pod level": {with(newPod("p", asks("100Mi"), needs("", "")), func(s *v1.PodSpec) { s.Resources = new(asks("500Mi")) }), 700},
 	} {
-		if got := oomScore(test.pod, &allContainers(test.pod)[0], 1000*mi); got != test.want {
+		if got := oomScore(test.pod, &slices.Concat(test.pod.Spec.InitContainers, test.pod.Spec.Containers)[0], 1000*mi); got != test.want {
 			t.Errorf("%s: got %d, want %d", name, got, test.want)
 		}
 	}
