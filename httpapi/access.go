@@ -61,17 +61,7 @@ func (k *kubelet) authorize(r *http.Request, need access) error {
 }
 
 func verbOf(method string) string {
-	switch method {
-	case http.MethodGet:
-		return "get"
-	case http.MethodPost:
-		return "create"
-	case http.MethodPut:
-		return "update"
-	case http.MethodPatch:
-		return "patch"
-	case http.MethodDelete:
-		return "delete"
-	}
-	return ""
+	return map[string]string{
+		http.MethodGet: "get", http.MethodPost: "create", http.MethodPut: "update", http.MethodPatch: "patch", http.MethodDelete: "delete",
+	}[method]
 }

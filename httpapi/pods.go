@@ -8,6 +8,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/podspec"
 )
 
 func (k *kubelet) pods(w http.ResponseWriter, _ *http.Request) error {
@@ -67,10 +68,7 @@ func (k *kubelet) findContainer(r *http.Request) (*v1.Pod, provider.ContainerRef
 		return nil, provider.ContainerRef{}, err
 	}
 	name := r.PathValue("container")
-	named := func(c v1.Container) bool { return c.Name == name }
-	if !slices.ContainsFunc(pod.Spec.Containers, named) &&
-		!slices.ContainsFunc(pod.Spec.InitContainers, named) &&
-		!slices.ContainsFunc(pod.Spec.EphemeralContainers, func(c v1.EphemeralContainer) bool { return c.Name == name }) {
+	if !slices.ContainsFunc(podspec.Containers(pod), func(c podspec.Container) bool { return c.Name == name }) {
 		return nil, provider.ContainerRef{}, refusef(http.StatusNotFound, "container %q not found in pod %q", name, pod.Name)
 	}
 	return pod, provider.ContainerRef{Pod: pod.UID, Name: name}, nil

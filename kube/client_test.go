@@ -91,3 +91,14 @@ func TestBadKubeconfigIsNotQuoted(t *testing.T) {
 		}
 	}
 }
+
+func TestAPIGroupsShareOneRateLimitThatSparesHeartbeats(t *testing.T) {
+	client := clientOf(t, http.NotFound)
+	limiter := client.CoreV1().RESTClient().GetRateLimiter()
+	if limiter == nil || limiter != client.AuthorizationV1().RESTClient().GetRateLimiter() {
+		t.Error("two groups do not share a rate limit")
+	}
+	if client.Heartbeat.CoordinationV1().RESTClient().GetRateLimiter() != nil {
+		t.Error("heartbeats have a rate limit")
+	}
+}

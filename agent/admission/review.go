@@ -110,7 +110,7 @@ func (r *Reviewer) decide(w *workload, check func(pod *v1.Pod, os string) error)
 	if pinned == unpinned {
 		return verdict{}
 	}
-	if countParts(&w.pod.Spec) > maxParts {
+	if countParts(w.pod) > maxParts {
 		return verdict{message: fmt.Sprintf("node %s checks a pod with over %d containers, volumes and mounts only when it arrives", node.Name, maxParts)}
 	}
 	rejection, refused := errors.AsType[*provider.Rejection](check(w.pod, OS(node)))

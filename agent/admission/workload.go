@@ -10,6 +10,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/json"
 	"k8s.io/utils/ptr"
+
+	"github.com/vkubelet/vkubelet/provider/podspec"
 )
 
 // workload is a pod, or an object that has a template for pods.
@@ -112,12 +114,9 @@ func (w *workload) isWrittenByUser() bool {
 // maxParts bounds the work of checks that compare a pod's parts with each other.
 const maxParts = 500
 
-func countParts(spec *v1.PodSpec) int {
-	count := len(spec.Volumes)
-	for _, container := range slices.Concat(spec.InitContainers, spec.Containers) {
-		count += 1 + len(container.VolumeMounts)
-	}
-	for _, container := range spec.EphemeralContainers {
+func countParts(pod *v1.Pod) int {
+	count := len(pod.Spec.Volumes)
+	for _, container := range podspec.Containers(pod) {
 		count += 1 + len(container.VolumeMounts)
 	}
 	return count

@@ -2,7 +2,6 @@ package balancer
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"log/slog"
 	"maps"
@@ -185,14 +184,9 @@ func (c *controller) write(ctx context.Context, before, after *v1.Service) error
 }
 
 func conditionalPatch(before, after *v1.Service) ([]byte, error) {
-	unversioned := *before
-	unversioned.ResourceVersion = ""
-	from, fromErr := json.Marshal(&unversioned)
-	to, toErr := json.Marshal(after)
-	if err := errors.Join(fromErr, toErr); err != nil {
-		return nil, err
-	}
-	return strategicpatch.CreateTwoWayMergePatch(from, to, &v1.Service{})
+	return kube.GuardedPatch(before, after, func(from, to []byte) ([]byte, error) {
+		return strategicpatch.CreateTwoWayMergePatch(from, to, &v1.Service{})
+	})
 }
 
 // replanKey is the queue's key for making a new plan. One Service's addresses can depend on any other.

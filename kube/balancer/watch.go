@@ -12,6 +12,8 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/cache"
+
+	"github.com/vkubelet/vkubelet/kube"
 )
 
 // watchedResource is a resource whose objects arrive as T and are kept as K.
@@ -81,12 +83,7 @@ func (s watchedResource[T, K]) watch(ctx context.Context, c *controller, running
 	}
 	var refusedAt *string
 	// These three fail only on an informer that has been started.
-	_ = informer.SetTransform(func(object any) (any, error) {
-		if whole, ok := object.(T); ok {
-			return s.trim(whole), nil
-		}
-		return object, nil
-	})
+	_ = informer.SetTransform(kube.Trim(s.trim))
 	_ = informer.SetWatchErrorHandlerWithContext(func(_ context.Context, _ *cache.Reflector, err error) {
 		// An outage is for the Node's controller to report. The version moves only while the watch works.
 		if at := informer.LastSyncResourceVersion(); apierrors.IsForbidden(err) && (refusedAt == nil || *refusedAt != at) {
@@ -112,12 +109,7 @@ func (w watched[K]) all() []K {
 	if w.store == nil {
 		return nil
 	}
-	objects := w.store.List()
-	typed := make([]K, len(objects))
-	for i, object := range objects {
-		typed[i] = object.(K)
-	}
-	return typed
+	return kube.Cached[K](w.store)
 }
 
 func (w watched[K]) get(key string) (K, bool) {

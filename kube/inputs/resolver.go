@@ -65,7 +65,7 @@ func New(opts Options) *Resolver {
 // Run follows the cluster's Services until ctx ends, then releases every pod.
 func (r *Resolver) Run(ctx context.Context) error {
 	defer r.close()
-	if err := r.services.SetTransform(trimService); err != nil {
+	if err := r.services.SetTransform(kube.Trim(trimService)); err != nil {
 		return err
 	}
 	r.services.RunWithContext(ctx)

@@ -35,11 +35,7 @@ func newServiceInformer(client kube.CoreClient) cache.SharedIndexInformer {
 }
 
 // trimService keeps only what this file reads.
-func trimService(object any) (any, error) {
-	service, ok := object.(*v1.Service)
-	if !ok {
-		return object, nil
-	}
+func trimService(service *v1.Service) *v1.Service {
 	trimmed := &v1.Service{
 		ObjectMeta: metav1.ObjectMeta{Namespace: service.Namespace, Name: service.Name, UID: service.UID, ResourceVersion: service.ResourceVersion},
 		Spec:       v1.ServiceSpec{ClusterIP: service.Spec.ClusterIP, ClusterIPs: service.Spec.ClusterIPs},
@@ -50,7 +46,7 @@ func trimService(object any) (any, error) {
 	for _, port := range service.Spec.Ports {
 		trimmed.Spec.Ports = append(trimmed.Spec.Ports, v1.ServicePort{Name: port.Name, Protocol: port.Protocol, Port: port.Port})
 	}
-	return trimmed, nil
+	return trimmed
 }
 
 // serviceVars returns the variables that tell the pod of Services.

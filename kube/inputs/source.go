@@ -9,8 +9,9 @@ import (
 	v1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/apimachinery/pkg/runtime"
-	"k8s.io/apimachinery/pkg/watch"
+	"k8s.io/client-go/tools/cache"
 
 	"github.com/vkubelet/vkubelet/kube"
 )
@@ -51,18 +52,12 @@ func (s sourceKey) get(ctx context.Context, client kube.CoreClient) (*content, e
 	return contentOf(object), nil
 }
 
-func (s sourceKey) list(ctx context.Context, client kube.CoreClient, opts metav1.ListOptions) (runtime.Object, error) {
+func (s sourceKey) listWatch(client kube.CoreClient) cache.ListerWatcherWithContext {
+	byName := fields.OneTermEqualSelector(metav1.ObjectNameField, s.name).String()
 	if s.kind == secretKind {
-		return client.CoreV1().Secrets(s.namespace).List(ctx, opts)
+		return cache.ToListerWatcherWithContext(kube.ListWatch(client, client.CoreV1().Secrets(s.namespace), byName))
 	}
-	return client.CoreV1().ConfigMaps(s.namespace).List(ctx, opts)
-}
-
-func (s sourceKey) watch(ctx context.Context, client kube.CoreClient, opts metav1.ListOptions) (watch.Interface, error) {
-	if s.kind == secretKind {
-		return client.CoreV1().Secrets(s.namespace).Watch(ctx, opts)
-	}
-	return client.CoreV1().ConfigMaps(s.namespace).Watch(ctx, opts)
+	return cache.ToListerWatcherWithContext(kube.ListWatch(client, client.CoreV1().ConfigMaps(s.namespace), byName))
 }
 
 // content is all that is kept of a source. It is never modified.

@@ -8,7 +8,6 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/apimachinery/pkg/watch"
@@ -57,14 +56,10 @@ func (w *sourceWatch) run(ctx context.Context) {
 	}
 }
 
-func (w *sourceWatch) byName() metav1.ListOptions {
-	return metav1.ListOptions{FieldSelector: fields.OneTermEqualSelector(metav1.ObjectNameField, w.source.name).String()}
-}
-
 // list reports the present state, and returns the version at which a watch takes over without a gap.
 func (w *sourceWatch) list(ctx context.Context) (string, error) {
 	list, err := request(ctx, func(ctx context.Context) (runtime.Object, error) {
-		return w.source.list(ctx, w.client, w.byName())
+		return w.source.listWatch(w.client).ListWithContext(ctx, metav1.ListOptions{})
 	})
 	if err != nil {
 		return "", err
@@ -85,9 +80,8 @@ func (w *sourceWatch) watchFrom(ctx context.Context, version string) error {
 	lifetime := wait.Jitter(watchLifetime, 1)
 	ctx, cancel := context.WithTimeout(ctx, lifetime+requestTimeout)
 	defer cancel()
-	opts := w.byName()
-	opts.ResourceVersion, opts.TimeoutSeconds = version, new(int64(lifetime.Seconds()))
-	stream, err := w.source.watch(ctx, w.client, opts)
+	opts := metav1.ListOptions{ResourceVersion: version, TimeoutSeconds: new(int64(lifetime.Seconds()))}
+	stream, err := w.source.listWatch(w.client).WatchWithContext(ctx, opts)
 	if err != nil {
 		return err
 	}

@@ -42,7 +42,7 @@ func NewGroup(watcher kube.CoreClient, options []Options) *Group {
 	_, g.informer = cache.NewInformerWithOptions(cache.InformerOptions{
 		ListerWatcher: kube.ListWatch(watcher, watcher.CoreV1().Nodes(), selector.String()),
 		ObjectType:    &v1.Node{},
-		Transform:     g.trim,
+		Transform:     kube.Trim(g.trim),
 		Handler: cache.ResourceEventHandlerFuncs{
 			AddFunc:    g.changed,
 			UpdateFunc: func(_, object any) { g.changed(object) },
@@ -56,14 +56,12 @@ func NewGroup(watcher kube.CoreClient, options []Options) *Group {
 	return g
 }
 
-func (g *Group) trim(object any) (any, error) {
-	if node, ok := object.(*v1.Node); ok {
-		node.ManagedFields = nil
-		if g.byName[node.Name] == nil {
-			*node = v1.Node{ObjectMeta: metav1.ObjectMeta{Name: node.Name, ResourceVersion: node.ResourceVersion}}
-		}
+func (g *Group) trim(node *v1.Node) *v1.Node {
+	if g.byName[node.Name] == nil {
+		return &v1.Node{ObjectMeta: metav1.ObjectMeta{Name: node.Name, ResourceVersion: node.ResourceVersion}}
 	}
-	return object, nil
+	node.ManagedFields = nil
+	return node
 }
 
 func (g *Group) changed(object any) {

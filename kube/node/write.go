@@ -2,7 +2,6 @@ package node
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"time"
@@ -110,17 +109,7 @@ func (c *Controller) get(ctx context.Context) (*v1.Node, error) {
 // patch sends the difference, on condition that the server still has from. Unlike
 // an update, it keeps the fields of a server that is newer than this client.
 func (c *Controller) patch(ctx context.Context, from, to *v1.Node, subresource ...string) (*v1.Node, error) {
-	unversioned := *from
-	unversioned.ResourceVersion = "" // so that the patch carries it
-	before, err := json.Marshal(&unversioned)
-	if err != nil {
-		return nil, err
-	}
-	after, err := json.Marshal(to)
-	if err != nil {
-		return nil, err
-	}
-	patch, err := jsonpatch.CreateMergePatch(before, after)
+	patch, err := kube.GuardedPatch(from, to, jsonpatch.CreateMergePatch)
 	if err != nil {
 		return nil, err
 	}

@@ -94,24 +94,20 @@ func (s *Syncer) nodeSelector() string {
 	return fields.OneTermNotEqualSelector("spec.nodeName", "").String()
 }
 
-func (s *Syncer) trim(object any) (any, error) {
-	pod, ok := object.(*v1.Pod)
-	switch {
-	case !ok:
-	case !s.serves(pod):
-		*pod = v1.Pod{ObjectMeta: metav1.ObjectMeta{Namespace: pod.Namespace, Name: pod.Name, UID: pod.UID, ResourceVersion: pod.ResourceVersion}}
-	default:
-		pod.ManagedFields = nil
-		if s.opts.Trim != nil {
-			s.opts.Trim(pod)
-		}
+func (s *Syncer) trim(pod *v1.Pod) *v1.Pod {
+	if !s.serves(pod) {
+		return &v1.Pod{ObjectMeta: metav1.ObjectMeta{Namespace: pod.Namespace, Name: pod.Name, UID: pod.UID, ResourceVersion: pod.ResourceVersion}}
 	}
-	return object, nil
+	pod.ManagedFields = nil
+	if s.opts.Trim != nil {
+		s.opts.Trim(pod)
+	}
+	return pod
 }
 
 // Watch follows the node's pods until ctx ends.
 func (s *Syncer) Watch(ctx context.Context) error {
-	if err := s.informer.SetTransform(s.trim); err != nil {
+	if err := s.informer.SetTransform(kube.Trim(s.trim)); err != nil {
 		return fmt.Errorf("watch pods: %w", err)
 	}
 	handlers, err := s.informer.AddEventHandler(cache.ResourceEventHandlerFuncs{

@@ -68,7 +68,7 @@ func New(opts Options) (*Controller, error) {
 		},
 		DeleteFunc: func(any) { c.wake.Notify() },
 	})
-	return c, errors.Join(err, c.informer.SetTransform(trim), c.informer.SetWatchErrorHandler(c.watchFailed))
+	return c, errors.Join(err, c.informer.SetTransform(kube.Trim(trimNode)), c.informer.SetWatchErrorHandler(c.watchFailed))
 }
 
 // Watch follows the Nodes until ctx ends.
@@ -96,10 +96,7 @@ func (c *Controller) HasSynced() bool { return c.informer.HasSynced() }
 
 // Apply makes one pass, and reports whether it needs no repeating.
 func (c *Controller) Apply(ctx context.Context) bool {
-	var nodes []*v1.Node
-	for _, object := range c.informer.GetStore().List() {
-		nodes = append(nodes, object.(*v1.Node))
-	}
+	nodes := kube.Cached[*v1.Node](c.informer.GetStore())
 	routing, err := c.opts.Router.Route(ctx, c.opts.Topology(nodes))
 	if err != nil && routing.Fault == "" {
 		routing.Fault = err.Error()

@@ -71,12 +71,8 @@ func peerOf(object *v1.Node) provider.Peer {
 	return peer
 }
 
-// trim keeps only what bears on routes, so that two copies of a Node differ only if that does.
-func trim(object any) (any, error) {
-	full, ok := object.(*v1.Node)
-	if !ok {
-		return object, nil
-	}
+// trimNode keeps only what bears on routes, so that two copies of a Node differ only if that does.
+func trimNode(full *v1.Node) *v1.Node {
 	trimmed := &v1.Node{ObjectMeta: metav1.ObjectMeta{Name: full.Name, ResourceVersion: full.ResourceVersion}}
 	if node.UsesPodCIDRs(full) && len(full.Spec.PodCIDRs) > 0 {
 		trimmed.CreationTimestamp, trimmed.Spec.PodCIDRs = full.CreationTimestamp, full.Spec.PodCIDRs
@@ -86,7 +82,7 @@ func trim(object any) (any, error) {
 			}
 		}
 	}
-	return trimmed, nil
+	return trimmed
 }
 
 func sameRoutes(a, b *v1.Node) bool {
