@@ -25,7 +25,7 @@ func OpenExisting(path string) (*Dir, error) {
 }
 
 // Tenant returns the one that Bind recorded; it is zero if none has been.
-func (d *Dir) Tenant() Tenant { return d.record.Tenant }
+func (d *Dir) Tenant() Tenant { return d.identity.Tenant }
 
 // Erase empties the directory, unless something is mounted in it. What marks the
 // directory as vkubelet's goes last, so that an interrupted Erase can be repeated.
@@ -54,7 +54,7 @@ func (d *Dir) erase() error {
 	if err != nil {
 		return err
 	}
-	marks := []string{recordFile, formatFile, lockFile}
+	marks := []string{identityFile, formatFile, lockFile}
 	for _, entry := range entries {
 		if name := entry.Name(); name != "lost+found" && !slices.Contains(marks, name) {
 			if err := os.RemoveAll(filepath.Join(path, name)); err != nil {

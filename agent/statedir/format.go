@@ -71,7 +71,7 @@ func firstContent(path string) (string, error) {
 	for _, entry := range entries {
 		switch name := entry.Name(); {
 		case name == "keeper", name == "lost+found", name == lockFile, name == formatFile:
-		case strings.HasPrefix(name, "."+formatFile), strings.HasPrefix(name, "."+recordFile): // interrupted writes
+		case strings.HasPrefix(name, "."+formatFile), strings.HasPrefix(name, "."+identityFile): // interrupted writes
 		default:
 			return name, nil
 		}

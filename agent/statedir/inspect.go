@@ -66,8 +66,8 @@ func Inspect(path string, tenant Tenant) (Inspection, error) {
 		return found, err
 	}
 	d := &Dir{path: path, tenant: tenant}
-	err = d.readRecord()
-	found.AgentID, found.Tenant = d.record.ID, d.record.Tenant
+	err = d.readIdentity()
+	found.AgentID, found.Tenant = d.identity.ID, d.identity.Tenant
 	if err != nil {
 		return found, err
 	}
@@ -81,7 +81,7 @@ func checkWritable(dir string) error {
 	return nil
 }
 
-// holderOf asks the kernel: to try the lock would turn away an agent that starts just then.
+// holderOf asks the kernel: trying the lock would make an agent that starts just then fail.
 func holderOf(lock string) (Holder, error) {
 	file, err := os.Open(lock)
 	if errors.Is(err, fs.ErrNotExist) {

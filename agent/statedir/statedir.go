@@ -15,9 +15,9 @@ import (
 )
 
 const (
-	lockFile   = "lock"
-	formatFile = "format"
-	recordFile = "agent.json"
+	lockFile     = "lock"
+	formatFile   = "format"
+	identityFile = "agent.json"
 
 	privateMode fs.FileMode = 0o700
 	// traverseBits let pods that run as other users reach folders of their own.
@@ -29,11 +29,11 @@ var ErrInUse = errors.New("it is in use by another vkubelet agent; stop that one
 
 // Dir is a state directory that this process has locked.
 type Dir struct {
-	path   string
-	lock   *flock.Flock
-	format int
-	record record
-	tenant Tenant
+	path     string
+	lock     *flock.Flock
+	format   int
+	identity identity
+	tenant   Tenant
 }
 
 // Open creates or checks the directory, and locks it until Close. A directory
@@ -51,7 +51,7 @@ func (d *Dir) open() error {
 	if err != nil {
 		return err
 	}
-	// Checked before locking, so that no lock file is left in a stranger's folder.
+	// Checked before locking, so that no lock file is left in a folder that is not ours.
 	if _, err := readFormat(d.path); err != nil {
 		return err
 	}
@@ -63,7 +63,7 @@ func (d *Dir) open() error {
 	if d.format, err = readFormat(d.path); err != nil {
 		return err
 	}
-	if err := d.readRecord(); err != nil {
+	if err := d.readIdentity(); err != nil {
 		return err
 	}
 

@@ -76,7 +76,7 @@ func TestRefusedDirectoryIsLeftAlone(t *testing.T) {
 		"newer than":           {formatFile: "2\n", "pods": "x"},
 		"no version number":    {formatFile: "", "pods": "x"},
 		"not vkubelet's":       {"thesis.tex": "x"},
-		"cannot be understood": {formatFile: "1\n", lockFile: "", recordFile: `{"id":`},
+		"cannot be understood": {formatFile: "1\n", lockFile: "", identityFile: `{"id":`},
 		"is missing":           {formatFile: "1\n", lockFile: "", "pods": "x"},
 	} {
 		path := t.TempDir()

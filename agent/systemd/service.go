@@ -1,4 +1,4 @@
-// Package systemd speaks for the agent to the service manager that started it.
+// Package systemd reports the agent's state to the service manager that started it.
 // Without one, everything here does nothing.
 package systemd
 
@@ -133,7 +133,7 @@ func (s *Service) HostIsStopping(ctx context.Context) bool {
 	return strings.TrimSpace(string(state)) == "stopping"
 }
 
-// Stopping says that the agent is on its way out, and may need this long.
+// Stopping says that the agent is exiting, and may need this long.
 func (s *Service) Stopping(within time.Duration) {
 	s.notify(daemon.SdNotifyStopping, fmt.Sprintf("EXTEND_TIMEOUT_USEC=%d", within.Microseconds()))
 }

@@ -26,57 +26,58 @@ func (e *TenantError) Error() string {
 		e.bound.Node, e.bound.Provider, e.wanted.Node, e.wanted.Provider)
 }
 
-type record struct {
+// identity is the content of agent.json.
+type identity struct {
 	ID string `json:"id"`
 	Tenant
 }
 
 // AgentID tells the agents of this directory from all others.
-func (d *Dir) AgentID() string { return d.record.ID }
+func (d *Dir) AgentID() string { return d.identity.ID }
 
 // Bind reserves the directory for the tenant given to Open. Call it before the
 // provider writes there, and no sooner, so that a mistyped name can be corrected.
 func (d *Dir) Bind() error {
-	if d.record.Tenant == d.tenant {
+	if d.identity.Tenant == d.tenant {
 		return nil
 	}
-	d.record.Tenant = d.tenant
-	return d.writeRecord()
+	d.identity.Tenant = d.tenant
+	return d.writeIdentity()
 }
 
-func (d *Dir) readRecord() error {
-	data, err := os.ReadFile(filepath.Join(d.path, recordFile))
+func (d *Dir) readIdentity() error {
+	data, err := os.ReadFile(filepath.Join(d.path, identityFile))
 	if errors.Is(err, fs.ErrNotExist) {
 		name, err := firstContent(d.path)
 		if name != "" {
-			return damaged(recordFile, "is missing")
+			return damaged(identityFile, "is missing")
 		}
 		return err
 	}
 	if err != nil {
 		return err
 	}
-	if json.Unmarshal(data, &d.record) != nil || d.record.ID == "" {
-		return damaged(recordFile, "cannot be understood")
+	if json.Unmarshal(data, &d.identity) != nil || d.identity.ID == "" {
+		return damaged(identityFile, "cannot be understood")
 	}
-	if was := d.record.Tenant; was != (Tenant{}) && d.tenant != (Tenant{}) && was != d.tenant {
+	if was := d.identity.Tenant; was != (Tenant{}) && d.tenant != (Tenant{}) && was != d.tenant {
 		return &TenantError{was, d.tenant}
 	}
 	return nil
 }
 
 func (d *Dir) ensureID() error {
-	if d.record.ID != "" {
+	if d.identity.ID != "" {
 		return nil
 	}
-	d.record.ID = rand.Text()
-	return d.writeRecord()
+	d.identity.ID = rand.Text()
+	return d.writeIdentity()
 }
 
-func (d *Dir) writeRecord() error {
-	data, err := json.Marshal(d.record)
+func (d *Dir) writeIdentity() error {
+	data, err := json.Marshal(d.identity)
 	if err != nil {
 		return err
 	}
-	return d.write(recordFile, append(data, '\n'))
+	return d.write(identityFile, append(data, '\n'))
 }
