@@ -28,7 +28,7 @@ func productFiles(t *testing.T) []sourceFile {
 		switch {
 		case err != nil:
 			return err
-		case entry.IsDir() && path != "." && (path == "e2e" || path == "docs" || entry.Name() == "testdata" || entry.Name()[0] == '.'):
+		case entry.IsDir() && path != "." && (path == "e2e" || path == "docs" || path == "provider/upstream" || entry.Name() == "testdata" || entry.Name()[0] == '.'):
 			return filepath.SkipDir
 		case !strings.HasSuffix(path, ".go") || strings.HasSuffix(path, "_test.go"):
 			return nil
@@ -89,12 +89,33 @@ func TestImportsFollowTheLayers(t *testing.T) {
 	}
 }
 
-func TestBinaryLinksNoOtherKubelet(t *testing.T) {
-	out, err := exec.Command("go", "list", "-deps", ".").Output()
-	if err != nil || !strings.Contains(string(out), "k8s.io/client-go/") {
-		t.Fatalf("go list gave no dependencies: %v", err)
+// dependencies lists all that a program which imports the package links.
+func dependencies(t *testing.T, pkg string) []string {
+	t.Helper()
+	out, err := exec.Command("go", "list", "-deps", pkg).Output()
+	if err != nil || !strings.Contains(string(out), "k8s.io/api/") {
+		t.Fatalf("go list gave no dependencies of %s: %v", pkg, err)
 	}
-	for path := range strings.FieldsSeq(string(out)) {
+	return strings.Fields(string(out))
+}
+
+func TestProgramsLinkOnlyWhatTheyUse(t *testing.T) {
+	providers := []string{"provider/container", "provider/process", "provider/cluster", "provider/plugin", "provider/mock"}
+	for pkg, unwanted := range map[string][]string{
+		"./agent/cli":             append([]string{"provider/supervisor"}, providers...),
+		"./docs/example-provider": providers,
+		"./provider/supervisor":   {"agent", "kube", "provider/supervisor/keeper", "provider/supervisor/keeperruntime"},
+	} {
+		for _, path := range dependencies(t, pkg) {
+			if slices.ContainsFunc(unwanted, func(root string) bool { return under(path, module+"/"+root) }) {
+				t.Errorf("%s links %s", pkg, path)
+			}
+		}
+	}
+}
+
+func TestBinaryLinksNoOtherKubeletAndNothingHeavy(t *testing.T) {
+	for _, path := range dependencies(t, ".") {
 		if under(path, "k8s.io/kubernetes") || strings.Contains(path, "virtual-kubelet") {
 			t.Errorf("the binary links %s: it is meant to be small, and its behaviour its own", path)
 		}
@@ -122,7 +143,8 @@ func TestNothingRegistersItself(t *testing.T) {
 func TestOnlyCLIReadsTheEnvironment(t *testing.T) {
 	readers := []string{"Getenv", "LookupEnv", "Environ", "ExpandEnv"}
 	for _, file := range productFiles(t) {
-		if file.path == "agent/cli/cli.go" {
+		// OpenTelemetry's SDK reads only the process's environment, so telemetry puts the values there.
+		if file.path == "agent/cli/cli.go" || file.path == "telemetry/variables.go" {
 			continue
 		}
 		for node := range ast.Preorder(file.File) {

@@ -14,24 +14,24 @@ import (
 type Balancer interface {
 	// CheckBalancer says what the backend does not grant. One that is away passes.
 	CheckBalancer(ctx context.Context) error
-	// WatchMirrors is called once, and returns at once. Until Run returns, the observer hears
+	// WatchMirrors is called once, and returns at once. Until Run returns, the observer is told
 	// of every mirror that there is, those of earlier agents included, and of each change.
 	WatchMirrors(observer MirrorObserver)
 	// Mirror brings the Service's mirror in line, and returns the addresses that lead to
 	// it. These may come with an error, and are nil if they are not known.
 	Mirror(ctx context.Context, service *v1.Service) (*v1.LoadBalancerStatus, error)
-	// Unmirror sets about removing the mirror. It is gone once the backend has said so.
+	// Unmirror begins to remove the mirror. It is gone once the backend has said so.
 	Unmirror(ctx context.Context, service types.NamespacedName) (gone bool, err error)
 }
 
-// MirrorObserver hears of mirrors, by the names of their Services. Its methods never block.
+// MirrorObserver is told of mirrors, by the names of their Services. Its methods never block.
 type MirrorObserver interface {
 	MirrorChanged(service types.NamespacedName)
 	// MirrorsChanged says that changes may have been missed.
 	MirrorsChanged()
-	// MirrorWarning passes on a complaint of the backend's.
+	// MirrorWarning passes on a warning from the backend.
 	MirrorWarning(service types.NamespacedName, reason, message string)
 }
 
-// ErrAgain asks for another call soon, and is no news for the Service's author.
+// ErrAgain asks for another call soon, and gets no event on the Service.
 var ErrAgain = errors.New("not settled yet")

@@ -91,7 +91,7 @@ var (
 	// ErrNotRunning says that the container has no process at the moment.
 	ErrNotRunning = errors.New("container is not running")
 	// ErrExecNotBegun says that an exec was given up before its command could begin,
-	// so that the container is not to blame for the time.
+	// so the delay was not the container's fault.
 	ErrExecNotBegun = errors.New("the command had not begun")
 )
 

@@ -1,8 +1,17 @@
 // Package provider is the contract between the agent and whatever runs its pods.
 //
 // The agent owns admission, deadlines, pod conditions, retries and every write
-// to the API server. A provider owns containers only. Package providertest holds
-// an implementation to this contract.
+// to the API server. A provider owns containers only.
+//
+// A provider is declared by a [Kind], which a program passes to cli.Main. The Kind's
+// [Settings] open a [Provider]. There are two ways to get one:
+//
+//   - Implement Provider, for a backend that takes whole pods.
+//   - Implement supervisor.Runtime, for one that only starts and stops containers. The
+//     supervisor adds restarts, probes, init containers and hooks.
+//
+// A Provider serves more of the kubelet API if it is also a [LogReader], an [Executor], an
+// [Attacher], a [Dialer] or a [StatsReader]. Package providertest checks the contract.
 package provider
 
 import (
@@ -92,7 +101,7 @@ type Host struct {
 // ErrUnreachable is wrapped by the errors of a provider whose backend is away.
 var ErrUnreachable = errors.New("the backend is unreachable")
 
-// Observer hears from a provider. Its methods never block, and may be called
+// Observer receives a provider's notifications. Its methods never block, and may be called
 // from any goroutine, with locks held.
 type Observer interface {
 	// PodChanged asks for another Sync or Stop of the pod.
@@ -121,3 +130,13 @@ type Rejection struct {
 }
 
 func (r *Rejection) Error() string { return r.Message }
+
+// Event is something that `kubectl describe pod` should show.
+type Event struct {
+	Pod *v1.Pod
+	// Container names the container concerned; empty for the pod as a whole.
+	Container string
+	Warning   bool
+	Reason    string
+	Message   string
+}

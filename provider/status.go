@@ -39,7 +39,7 @@ type Status struct {
 	ResizeError string
 
 	// Settling says that work in flight is about to outdate this status, so the
-	// agent may hold it back for a moment and save a write.
+	// agent may debounce it and save a write.
 	Settling bool
 }
 
@@ -51,7 +51,7 @@ func IsTerminal(phase v1.PodPhase) bool {
 	return phase == v1.PodSucceeded || phase == v1.PodFailed
 }
 
-// UnknownExit is how the kubelet words the end of a container that nobody saw.
+// UnknownExit is the kubelet's state for a container whose exit was not observed.
 func UnknownExit() *v1.ContainerStateTerminated {
 	return &v1.ContainerStateTerminated{
 		ExitCode: 137,

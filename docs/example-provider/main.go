@@ -18,15 +18,17 @@ import (
 	"github.com/vkubelet/vkubelet/provider/supervisor/keeperruntime"
 )
 
-func main() {
-	cli.Main(provider.Kind{
+func main() { cli.Main(kind()) }
+
+func kind() provider.Kind {
+	return provider.Kind{
 		Name:         "command",
 		Summary:      "runs each container's command on this host",
 		Capabilities: provider.Capabilities{HostLocal: true, HostFiles: true, NoQueue: true},
 		Settings:     func() provider.Settings { return &settings{} },
 		// The keeper is this same program, and holds the containers while the agent is away.
 		Commands: []provider.Command{daemon.Command()},
-	})
+	}
 }
 
 // settings are read from the environment, and shown by the config command.

@@ -1,21 +1,14 @@
 package main
 
 import (
-	"os"
 	"testing"
 
 	"github.com/vkubelet/vkubelet/provider/providertest"
-	"github.com/vkubelet/vkubelet/provider/supervisor/keeper/daemon"
 )
 
-func TestMain(m *testing.M) {
-	// The provider starts this test binary as its keeper.
-	if len(os.Args) > 1 && os.Args[1] == daemon.Command().Name {
-		main()
-	}
-	os.Exit(m.Run())
-}
+// The provider starts this test binary as its keeper.
+func TestMain(m *testing.M) { providertest.Main(m, kind()) }
 
 func TestContract(t *testing.T) {
-	providertest.Run(t, (&settings{Path: "/usr/bin:/bin"}).Open, providertest.Options{Runs: true, Durable: true})
+	providertest.Run(t, providertest.Opener(kind()), providertest.Options{Runs: true, Durable: true})
 }

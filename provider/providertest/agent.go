@@ -18,13 +18,13 @@ import (
 	"github.com/vkubelet/vkubelet/provider"
 )
 
-// patience bounds every wait. Only a failing test sees it run out.
-const patience = 30 * time.Second
+// waitTimeout bounds every wait. Only a failing test sees it run out.
+const waitTimeout = 30 * time.Second
 
 // DefaultPodCIDR is the Node's range until SetPodCIDRs is called.
 const DefaultPodCIDR = "10.244.7.0/24"
 
-// Agent plays the agent's part towards one provider. It calls Sync or Stop again
+// Agent stands in for the agent, towards one provider. It calls Sync or Stop again
 // only when the provider asks, so a missing notification fails the test.
 //
 // Its methods, and those of its pods, belong to the test's goroutine. When the
@@ -112,7 +112,7 @@ func (a *Agent) Close() {
 func (a *Agent) Reopen() {
 	a.t.Helper()
 	a.Close()
-	opening, opened := context.WithTimeout(context.Background(), patience)
+	opening, opened := context.WithTimeout(context.Background(), waitTimeout)
 	p, err := a.open(opening, a.Host)
 	opened()
 	if err != nil {
@@ -129,7 +129,7 @@ func (a *Agent) Reopen() {
 			if err != nil && !errors.Is(err, context.Canceled) {
 				a.t.Errorf("Run: %v", err)
 			}
-		case <-time.After(patience):
+		case <-time.After(waitTimeout):
 			a.t.Error("Run must return when its context ends")
 		}
 	}
@@ -143,7 +143,7 @@ func (a *Agent) Reopen() {
 func (a *Agent) SetPodCIDRs(cidrs ...string) provider.NodeInfo {
 	a.t.Helper()
 	a.podCIDRs.Store(&cidrs)
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	ctx, cancel := context.WithTimeout(context.Background(), waitTimeout)
 	defer cancel()
 	info, err := a.Provider.Node(ctx)
 	if err != nil {
@@ -179,7 +179,7 @@ func (a *Agent) Start(spec *v1.Pod) *Pod {
 // List returns what the provider lists.
 func (a *Agent) List() []types.UID {
 	a.t.Helper()
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	ctx, cancel := context.WithTimeout(context.Background(), waitTimeout)
 	defer cancel()
 	uids, err := a.Provider.List(ctx)
 	if err != nil {

@@ -53,7 +53,7 @@ func (p *Pod) Stop(grace time.Duration) provider.Status {
 // Remove calls the provider's Remove.
 func (p *Pod) Remove() {
 	p.agent.t.Helper()
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	ctx, cancel := context.WithTimeout(context.Background(), waitTimeout)
 	defer cancel()
 	if err := p.agent.Provider.Remove(ctx, p.Spec.UID); err != nil {
 		p.agent.t.Fatalf("Remove of pod %s: %v", p.Spec.Name, err)
@@ -65,7 +65,7 @@ func (p *Pod) Remove() {
 func (p *Pod) Await(what string, reached func(provider.Status) bool) provider.Status {
 	t := p.agent.t
 	t.Helper()
-	timeout := time.After(patience)
+	timeout := time.After(waitTimeout)
 	for {
 		var err error
 		var retry <-chan time.Time
@@ -89,7 +89,7 @@ func (p *Pod) Await(what string, reached func(provider.Status) bool) provider.St
 		case <-retry:
 		case <-timeout:
 			t.Fatalf("pod %s was not %s in %s (is a PodChanged missing?); last error: %v; last status: %s",
-				p.Spec.Name, what, patience, err, describe(p.Status))
+				p.Spec.Name, what, waitTimeout, err, describe(p.Status))
 		}
 	}
 }
@@ -116,7 +116,7 @@ func (p *Pod) Ref(container string) provider.ContainerRef {
 
 // Logs returns a container's log, from a provider that is a LogReader.
 func (p *Pod) Logs(container string, opts provider.LogOptions) (string, error) {
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	ctx, cancel := context.WithTimeout(context.Background(), waitTimeout)
 	defer cancel()
 	var log strings.Builder
 	err := p.agent.Provider.(provider.LogReader).Logs(ctx, p.Ref(container), opts, &log)
@@ -127,7 +127,7 @@ func (p *Pod) Logs(container string, opts provider.LogOptions) (string, error) {
 func (p *Pod) AwaitLog(container, text string) {
 	p.agent.t.Helper()
 	// A provider announces no output, so this has to ask.
-	for end := time.Now().Add(patience); ; time.Sleep(retryPause) {
+	for end := time.Now().Add(waitTimeout); ; time.Sleep(retryPause) {
 		log, err := p.Logs(container, provider.LogOptions{})
 		if strings.Contains(log, text) {
 			return
@@ -142,7 +142,7 @@ func (p *Pod) AwaitLog(container, text string) {
 func (p *Pod) call() error {
 	t := p.agent.t
 	t.Helper()
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	ctx, cancel := context.WithTimeout(context.Background(), waitTimeout)
 	defer cancel()
 	want := p.Spec.DeepCopy()
 	p.agent.Journal.show(want)

@@ -1,8 +1,10 @@
-// Package providertest holds a provider to the contract of package provider, and
-// lends its stand-in for the agent to a provider's own tests.
+// Package providertest tests a provider with no cluster. [Run] checks the rules of the
+// contract in package provider, and each failure names the rule that was broken. [Agent]
+// stands in for the agent in a provider's own tests.
 package providertest
 
 import (
+	"errors"
 	"slices"
 	"testing"
 
@@ -85,6 +87,14 @@ func (s suite) pod(policy v1.RestartPolicy, script string) *v1.Pod {
 }
 
 func (s suite) server() *v1.Pod { return s.pod(v1.RestartPolicyAlways, serveScript) }
+
+// skipIfRefused is for a rule about a field that a provider need not support.
+func (s suite) skipIfRefused(spec *v1.Pod) {
+	s.Helper()
+	if rejection, ok := errors.AsType[*provider.Rejection](s.agent.Provider.Check(withDefaults(spec, s.agent.Host))); ok {
+		s.Skipf("the provider refuses such a pod: %v", rejection)
+	}
+}
 
 // ready starts the pod and waits for it.
 func (s suite) ready(spec *v1.Pod) *Pod {

@@ -50,7 +50,7 @@ func execIsServed(s suite) {
 	spec := s.server()
 	spec.Spec.Containers[0].Env = []v1.EnvVar{{Name: "WORD", Value: "env"}}
 	pod := s.ready(spec)
-	ctx, cancel := context.WithTimeout(s.Context(), patience)
+	ctx, cancel := context.WithTimeout(s.Context(), waitTimeout)
 	defer cancel()
 
 	var stdout, stderr strings.Builder

@@ -73,6 +73,7 @@ func syncIsIdempotent(s suite) {
 func initContainersComeFirst(s suite) {
 	spec := s.server()
 	spec.Spec.InitContainers = []v1.Container{Shell("init", s.Image, "exit 0")}
+	s.skipIfRefused(spec)
 	status := s.ready(spec).Status
 	if len(status.InitContainers) != 1 {
 		s.Fatalf("an init container must be reported, got %s", describe(status))

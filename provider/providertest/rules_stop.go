@@ -37,7 +37,7 @@ func (s suite) trapping(action string) (*Pod, bool) {
 func stopEndsRunningPod(s suite) {
 	pod, trapped := s.trapping("exit 0")
 	// Await gives up long before this, so the pod must end as soon as it can.
-	pod.Stop(10 * patience)
+	pod.Stop(10 * waitTimeout)
 	status := pod.AwaitFinished()
 	if len(status.Containers) != 1 || status.Containers[0].State.Terminated == nil || status.Containers[0].Ready {
 		s.Errorf("a stopped container must be terminated and not ready, got %s", describe(status))
@@ -64,6 +64,7 @@ func stopEndsPendingPod(s suite) {
 func stopEndsInitialisingPod(s suite) {
 	spec := s.server()
 	spec.Spec.InitContainers = []v1.Container{Shell("init", s.Image, serveScript)}
+	s.skipIfRefused(spec)
 	pod := s.agent.Start(spec)
 	status := pod.Await("initialising", func(status provider.Status) bool {
 		return len(status.InitContainers) == 1 && status.InitContainers[0].State.Running != nil
@@ -113,11 +114,11 @@ func stopNeedsOnlyTheUID(s suite) {
 
 func earlierDeadlineWins(s suite) {
 	pod, trapped := s.trapping("")
-	if status := pod.Stop(10 * patience); trapped && status.Finished() {
+	if status := pod.Stop(10 * waitTimeout); trapped && status.Finished() {
 		s.Fatalf("Stop must wait for a container until the deadline, got %s", describe(status))
 	}
 	pod.Stop(time.Second)
-	pod.Stop(10 * patience)
+	pod.Stop(10 * waitTimeout)
 	status := pod.Await("killed at the earliest of three deadlines", provider.Status.Finished)
 	if trapped && !s.Cancels {
 		s.wantExit("a container that outstays the deadline must be killed", status, v1.PodFailed, 137)
