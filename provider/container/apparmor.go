@@ -52,7 +52,7 @@ func (*appArmor) has(profile string) bool {
 // check has the kubelet's reason and wording. A profile that is not loaded yet is
 // no reason to refuse a pod: its container waits for it.
 func (a *appArmor) check(pod *v1.Pod) error {
-	for _, m := range supervisor.Members(pod) {
+	for _, m := range supervisor.PodContainers(pod) {
 		asked := askedAppArmorProfile(pod, m.Container)
 		if asked != nil && asked.Type != v1.AppArmorProfileTypeUnconfined && !a.enabled() {
 			return &provider.Rejection{Reason: "AppArmor", Local: true, Message: fmt.Sprintf(

@@ -26,8 +26,8 @@ func (r *ociRuntime) imageOptions() image.Options {
 
 func (r *ociRuntime) neededImages() (names []string) {
 	for _, active := range r.pods.Active() {
-		for _, m := range supervisor.Members(active.Pod) {
-			names = append(names, m.Image)
+		for _, ctr := range supervisor.PodContainers(active.Pod) {
+			names = append(names, ctr.Image)
 		}
 	}
 	return names

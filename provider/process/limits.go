@@ -84,7 +84,7 @@ func (n *node) Reset(context.Context) error { return n.limits.cgroups.Reset() }
 
 // notice wakes the watchers that the pod may need.
 func (l *limits) notice(pod *v1.Pod) {
-	if slices.ContainsFunc(supervisor.Members(pod), func(m supervisor.Member) bool { return memoryLimit(pod, m.Resources) > 0 }) {
+	if slices.ContainsFunc(supervisor.PodContainers(pod), func(ctr supervisor.PodContainer) bool { return memoryLimit(pod, ctr.Resources) > 0 }) {
 		l.memory.poller.wake()
 	}
 	l.storage.poller.wake()

@@ -11,10 +11,10 @@ import (
 )
 
 // container names a run to the runtime.
-func (w *podWorker) container(m Member, r *containerRun) Container {
+func (w *podWorker) container(ctr PodContainer, r *containerRun) Container {
 	return Container{
-		Pod: w.checkpoint.Pod, Spec: m.Container, PID: r.PID,
-		ID: runID(w.checkpoint.Pod.UID, m.Name, r.Attempt), ContainerID: w.checkpoint.containerID(m.Name, r),
+		Pod: w.checkpoint.Pod, Spec: ctr.Container, PID: r.PID,
+		ID: runID(w.checkpoint.Pod.UID, ctr.Name, r.Attempt), ContainerID: w.checkpoint.containerID(ctr.Name, r),
 	}
 }
 
@@ -22,30 +22,30 @@ func (s *Supervisor) logPath(pod *v1.Pod, container string, attempt int32) strin
 	return filepath.Join(s.runtime.LogDir(pod), container, fmt.Sprintf("%d.log", attempt))
 }
 
-func (c *podCheckpoint) nextRun(m Member, maxBackOff time.Duration) *containerRun {
+func (c *podCheckpoint) nextRun(ctr PodContainer, maxBackOff time.Duration) *containerRun {
 	next := &containerRun{
 		Generation:    c.Sandbox.Generation,
-		Image:         m.Image,
-		Resources:     m.Resources,
-		PostStartDone: m.postStart() == nil,
-		Ready:         m.ReadinessProbe == nil,
+		Image:         ctr.Image,
+		Resources:     ctr.Resources,
+		PostStartDone: ctr.postStart() == nil,
+		Ready:         ctr.ReadinessProbe == nil,
 	}
-	if last := c.current(m.Name); last != nil {
+	if last := c.current(ctr.Name); last != nil {
 		next.Attempt = last.Attempt + 1
 		if !last.ResetBackOff {
-			next.BackOff = min(max(2*backOff(m, last), initialBackOff), maxBackOff)
+			next.BackOff = min(max(2*backOff(ctr, last), initialBackOff), maxBackOff)
 		}
 	}
-	next.ContainerID = newContainerID(runID(c.Pod.UID, m.Name, next.Attempt))
+	next.ContainerID = newContainerID(runID(c.Pod.UID, ctr.Name, next.Attempt))
 	return next
 }
 
 // intendedRuns names the runs that are in the checkpoint, but have not been seen to start.
-func (w *podWorker) intendedRuns(members ...Member) []string {
+func (w *podWorker) intendedRuns(containers ...PodContainer) []string {
 	var ids []string
-	for _, m := range members {
-		if h := w.checkpoint.Containers[m.Name]; h != nil && h.Next != nil {
-			ids = append(ids, w.container(m, h.Next).ID)
+	for _, ctr := range containers {
+		if h := w.checkpoint.Containers[ctr.Name]; h != nil && h.Next != nil {
+			ids = append(ids, w.container(ctr, h.Next).ID)
 		}
 	}
 	return ids
@@ -62,9 +62,9 @@ func (w *podWorker) anyLaunched(ctx context.Context, ids []string) (bool, error)
 	return false, nil
 }
 
-func (w *podWorker) signal(m Member) opFunc {
-	current := w.checkpoint.current(m.Name)
-	id, signal := w.container(m, current).ID, m.stopSignal(current.StopSignal)
+func (w *podWorker) signal(ctr PodContainer) opFunc {
+	current := w.checkpoint.current(ctr.Name)
+	id, signal := w.container(ctr, current).ID, ctr.stopSignal(current.StopSignal)
 	return func(ctx context.Context) (func(), error) {
 		if err := w.runtime.Signal(ctx, id, signal); err != nil {
 			return nil, err
@@ -73,9 +73,9 @@ func (w *podWorker) signal(m Member) opFunc {
 	}
 }
 
-func (w *podWorker) kill(m Member) opFunc {
-	current := w.checkpoint.current(m.Name)
-	id := w.container(m, current).ID
+func (w *podWorker) kill(ctr PodContainer) opFunc {
+	current := w.checkpoint.current(ctr.Name)
+	id := w.container(ctr, current).ID
 	return func(ctx context.Context) (func(), error) {
 		if err := w.runtime.Signal(ctx, id, syscall.SIGKILL); err != nil {
 			return nil, err
@@ -84,9 +84,9 @@ func (w *podWorker) kill(m Member) opFunc {
 	}
 }
 
-func (w *podWorker) removeContainer(m Member) opFunc {
-	ended := w.checkpoint.current(m.Name)
-	container := w.container(m, ended)
+func (w *podWorker) removeContainer(ctr PodContainer) opFunc {
+	ended := w.checkpoint.current(ctr.Name)
+	container := w.container(ctr, ended)
 	return func(ctx context.Context) (func(), error) {
 		if err := w.runtime.RemoveContainer(ctx, container); err != nil {
 			return nil, err

@@ -17,8 +17,8 @@ type ActivePod struct {
 	Containers []Container
 	// Resources holds what each of them has now, by name. That is not its spec's until a resize is done.
 	Resources map[string]v1.ResourceRequirements
-	// Ending says that the pod's termination has begun.
-	Ending bool
+	// Terminating says that the pod's termination has begun.
+	Terminating bool
 }
 
 // Active lists the pods that may hold resources.
@@ -26,7 +26,7 @@ func (s *Supervisor) Active() []ActivePod {
 	var active []ActivePod
 	for _, w := range s.allWorkers() {
 		w.mu.Lock()
-		pod := ActivePod{Pod: w.checkpoint.Pod, Ending: w.checkpoint.terminating()}
+		pod := ActivePod{Pod: w.checkpoint.Pod, Terminating: w.checkpoint.terminating()}
 		finished := w.checkpoint.Finished
 		w.mu.Unlock()
 		if finished {

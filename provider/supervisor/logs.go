@@ -15,15 +15,15 @@ func (s *Supervisor) Logs(ctx context.Context, ref provider.ContainerRef, opts p
 	var path string
 	var ended chan struct{}
 	var hadLog bool
-	err := s.withMember(ref, func(w *podWorker, m Member) error {
-		r, err := w.loggedRun(m, opts.Previous)
+	err := s.withContainer(ref, func(w *podWorker, ctr PodContainer) error {
+		r, err := w.loggedRun(ctr, opts.Previous)
 		if err != nil {
 			return err
 		}
-		path = s.logPath(w.checkpoint.Pod, m.Name, r.Attempt)
+		path = s.logPath(w.checkpoint.Pod, ctr.Name, r.Attempt)
 		hadLog = r.ended() && !r.StartedAt.IsZero() && r.Exit.Reason != "StartError"
 		if opts.Follow = opts.Follow && r.alive(); opts.Follow {
-			id := w.container(m, r).ID
+			id := w.container(ctr, r).ID
 			if w.runEnded[id] == nil {
 				w.runEnded[id] = make(chan struct{})
 			}
@@ -43,17 +43,17 @@ func (s *Supervisor) Logs(ctx context.Context, ref provider.ContainerRef, opts p
 
 // loggedRun picks the run as the status shows it: while a container waits to
 // restart, its last run is both the current and the previous one.
-func (w *podWorker) loggedRun(m Member, previous bool) (*containerRun, error) {
-	current := w.checkpoint.current(m.Name)
+func (w *podWorker) loggedRun(ctr PodContainer, previous bool) (*containerRun, error) {
+	current := w.checkpoint.current(ctr.Name)
 	switch {
 	case !previous && current == nil:
 		return nil, provider.ErrNotStarted
-	case !previous || w.checkpoint.awaitsRestart(m):
+	case !previous || w.checkpoint.awaitsRestart(ctr):
 		return current, nil
-	case current == nil || w.checkpoint.Containers[m.Name].Previous == nil:
-		return nil, fmt.Errorf("previous run of container %q: %w", m.Name, provider.ErrNotFound)
+	case current == nil || w.checkpoint.Containers[ctr.Name].Previous == nil:
+		return nil, fmt.Errorf("previous run of container %q: %w", ctr.Name, provider.ErrNotFound)
 	default:
-		return w.checkpoint.Containers[m.Name].Previous, nil
+		return w.checkpoint.Containers[ctr.Name].Previous, nil
 	}
 }
 

@@ -20,20 +20,20 @@ const (
 	messageLogBytes = 2 << 10
 )
 
-func (w *podWorker) terminationMessage(m Member, r *containerRun, file string, exitCode int32) string {
+func (w *podWorker) terminationMessage(ctr PodContainer, r *containerRun, file string, exitCode int32) string {
 	message, err := readTail(file, messageBytes)
 	if err != nil {
-		w.log.Warn("cannot read the termination message", "container", m.Name, "error", err)
+		w.log.Warn("cannot read the termination message", "container", ctr.Name, "error", err)
 	}
-	if len(message) == 0 && exitCode != 0 && m.TerminationMessagePolicy == v1.TerminationMessageFallbackToLogsOnError {
+	if len(message) == 0 && exitCode != 0 && ctr.TerminationMessagePolicy == v1.TerminationMessageFallbackToLogsOnError {
 		tail := lastBytes{limit: messageLogBytes}
 		options := provider.LogOptions{TailLines: new(int64(messageLogLines))}
-		if err := crilog.Read(w.supervisor.lifetime, w.supervisor.logPath(w.checkpoint.Pod, m.Name, r.Attempt), options, nil, &tail); err != nil {
-			w.log.Warn("cannot read the log for the termination message", "container", m.Name, "error", err)
+		if err := crilog.Read(w.supervisor.lifetime, w.supervisor.logPath(w.checkpoint.Pod, ctr.Name, r.Attempt), options, nil, &tail); err != nil {
+			w.log.Warn("cannot read the log for the termination message", "container", ctr.Name, "error", err)
 		}
 		message = tail.data
 	}
-	message = message[:min(len(message), podMessageBytes/memberCount(w.checkpoint.Pod))]
+	message = message[:min(len(message), podMessageBytes/containerCount(w.checkpoint.Pod))]
 	return strings.ToValidUTF8(string(message), "\uFFFD")
 }
 

@@ -58,7 +58,7 @@ func (c *runChanges) take() (containers sets.Set[string], all bool) {
 
 // inspection is what the runtime says of one run.
 type inspection struct {
-	member    Member
+	spec      PodContainer
 	run       *containerRun
 	container Container
 	state     State
@@ -95,14 +95,14 @@ func (w *podWorker) runsToInspect(starting bool) []inspection {
 		return nil
 	}
 	var inspections []inspection
-	for _, m := range Members(w.checkpoint.Pod) {
-		history := w.checkpoint.Containers[m.Name]
+	for _, ctr := range PodContainers(w.checkpoint.Pod) {
+		history := w.checkpoint.Containers[ctr.Name]
 		if history == nil {
 			continue
 		}
 		run := cmp.Or(history.Next, history.Current)
-		if run.alive() && (all || changed.Has(m.Name) || starting && run == history.Next) {
-			inspections = append(inspections, inspection{member: m, run: run, container: w.container(m, run)})
+		if run.alive() && (all || changed.Has(ctr.Name) || starting && run == history.Next) {
+			inspections = append(inspections, inspection{spec: ctr, run: run, container: w.container(ctr, run)})
 		}
 	}
 	return inspections
@@ -115,7 +115,7 @@ func (w *podWorker) inspect(inspections []inspection) error {
 		state, err := w.runtime.Inspect(ctx, found.container.ID)
 		cancel()
 		if err != nil {
-			return fmt.Errorf("container %s: %w", found.member.Name, err)
+			return fmt.Errorf("container %s: %w", found.spec.Name, err)
 		}
 		if state.Phase == Exited {
 			found.exitInfo = w.runtime.ExitInfo(found.container)
@@ -132,17 +132,17 @@ func (w *podWorker) inspect(inspections []inspection) error {
 }
 
 func (w *podWorker) recordInspection(found inspection) {
-	m, state := found.member, found.state
+	ctr, state := found.spec, found.state
 	if state.DamagedRecord != "" {
-		w.warning(m.Name, ReasonDamagedRecord, "A damaged record of the container was set aside: "+state.DamagedRecord)
+		w.warning(ctr.Name, ReasonDamagedRecord, "A damaged record of the container was set aside: "+state.DamagedRecord)
 	}
-	history := w.checkpoint.Containers[m.Name]
+	history := w.checkpoint.Containers[ctr.Name]
 	switch found.run {
 	case history.Next:
 		if state.Phase == Absent {
 			return
 		}
-		w.recordLaunch(m, history, state)
+		w.recordLaunch(ctr, history, state)
 	case history.Current:
 	default:
 		// Another try at the start has replaced the run, and will be inspected in its turn.
@@ -155,7 +155,7 @@ func (w *podWorker) recordInspection(found inspection) {
 	}
 }
 
-func (w *podWorker) recordLaunch(m Member, history *containerHistory, state State) {
+func (w *podWorker) recordLaunch(ctr PodContainer, history *containerHistory, state State) {
 	c, launched := w.checkpoint, history.Next
 	launched.PID = state.PID
 	launched.StartedAt = cmp.Or(state.StartedAt, time.Now())
@@ -169,24 +169,24 @@ func (w *podWorker) recordLaunch(m Member, history *containerHistory, state Stat
 		launched.SteadyAt = launched.Since.Add(steadyAfterRestart)
 	}
 	// A first run with no hook or probe to wait for is saved in a moment, as started.
-	savedSoon := history.Current == nil && launched.PostStartDone && m.StartupProbe == nil
+	savedSoon := history.Current == nil && launched.PostStartDone && ctr.StartupProbe == nil
 	*history = containerHistory{Current: launched, Previous: history.Current}
 	w.dirty = true
 	w.mustSave = w.mustSave || !savedSoon
 	// A start that returned an error may have gone through all the same.
-	if start := (opKey{opStart, m.Name}); !w.operations[start].running {
+	if start := (opKey{opStart, ctr.Name}); !w.operations[start].running {
 		delete(w.operations, start)
 	}
 	if state.StartError != "" {
-		w.warning(m.Name, "Failed", "Error: "+state.StartError)
+		w.warning(ctr.Name, "Failed", "Error: "+state.StartError)
 		return
 	}
-	w.log.Info("container started", "container", m.Name, "restarts", launched.Attempt)
-	w.event(m.Name, "Started", "Started container "+m.Name)
+	w.log.Info("container started", "container", ctr.Name, "restarts", launched.Attempt)
+	w.event(ctr.Name, "Started", "Started container "+ctr.Name)
 }
 
 func (w *podWorker) recordExit(found inspection) {
-	m, run, state := found.member, found.run, found.state
+	ctr, run, state := found.spec, found.run, found.state
 	exit := &v1.ContainerStateTerminated{ExitCode: int32(state.ExitCode), Reason: "Error"}
 	switch {
 	case state.Phase == Absent || state.Lost:
@@ -200,7 +200,7 @@ func (w *podWorker) recordExit(found inspection) {
 		} else if found.exitInfo.OOMKilled {
 			exit.Reason = "OOMKilled"
 		}
-		exit.Message = w.terminationMessage(m, run, found.exitInfo.MessageFile, exit.ExitCode)
+		exit.Message = w.terminationMessage(ctr, run, found.exitInfo.MessageFile, exit.ExitCode)
 	}
 	finishedAt := cmp.Or(state.FinishedAt, time.Now())
 	run.EndedAt = w.checkpoint.steadyPast(finishedAt, run.Since)
@@ -215,7 +215,7 @@ func (w *podWorker) recordExit(found inspection) {
 	run.CPU = max(run.CPU, found.exitInfo.CPUNanoseconds)
 	w.checkpoint.EndedCPU += run.CPU
 	w.mustSave = true
-	w.log.Info("container ended", "container", m.Name, "exitCode", exit.ExitCode, "reason", exit.Reason)
+	w.log.Info("container ended", "container", ctr.Name, "exitCode", exit.ExitCode, "reason", exit.Reason)
 
 	if ended := w.runEnded[found.container.ID]; ended != nil {
 		close(ended)

@@ -47,8 +47,8 @@ func activeDeadline(pod *v1.Pod) time.Time {
 
 // whyInputsNeeded says why the container's next run cannot be a repeat of its last. It is
 // empty if it can, or if the pod has its inputs.
-func (p *planner) whyInputsNeeded(m Member) string {
-	last := p.checkpoint.current(m.Name)
+func (p *planner) whyInputsNeeded(ctr PodContainer) string {
+	last := p.checkpoint.current(ctr.Name)
 	switch {
 	case p.offline == nil:
 		return ""
@@ -58,7 +58,7 @@ func (p *planner) whyInputsNeeded(m Member) string {
 		return "the pod needs a new sandbox"
 	case last == nil || last.Generation != p.checkpoint.Sandbox.Generation:
 		return "the container has not run in this sandbox"
-	case last.Image != m.Image || resized(m, last, v1.ResourceCPU) || resized(m, last, v1.ResourceMemory):
+	case last.Image != ctr.Image || resized(ctr, last, v1.ResourceCPU) || resized(ctr, last, v1.ResourceMemory):
 		return "the container has changed since its last run"
 	case !p.offline.keepsEnv:
 		return "the runtime keeps no container's environment"
@@ -67,8 +67,8 @@ func (p *planner) whyInputsNeeded(m Member) string {
 }
 
 // mayStart reports whether the container has what it takes from the cluster, or can do without.
-func (p *planner) mayStart(m Member) bool {
-	return p.offline == nil || p.whyInputsNeeded(m) == "" && p.due(p.offline.restartFrom)
+func (p *planner) mayStart(ctr PodContainer) bool {
+	return p.offline == nil || p.whyInputsNeeded(ctr) == "" && p.due(p.offline.restartFrom)
 }
 
 // forgetFailedStarts clears the back-off of the starts that failed for want of inputs.

@@ -72,7 +72,7 @@ const (
 type opFunc func(ctx context.Context) (commit func(), err error)
 
 // prepare captures what an operation needs while the worker is locked.
-func (w *podWorker) prepare(key opKey, m Member) opFunc {
+func (w *podWorker) prepare(key opKey, ctr PodContainer) opFunc {
 	switch key.kind {
 	case opMount:
 		return w.mountVolumes()
@@ -83,38 +83,38 @@ func (w *podWorker) prepare(key opKey, m Member) opFunc {
 	case opResetSandbox:
 		return w.supervisor.limiters.stopSandbox.limit(w.resetSandbox())
 	case opStart:
-		return w.startContainer(m)
+		return w.startContainer(ctr)
 	case opPostStart:
-		return w.postStart(m)
+		return w.postStart(ctr)
 	case opResize:
-		return w.resize(m)
+		return w.resize(ctr)
 	case opPreStop:
-		return w.preStop(m)
+		return w.preStop(ctr)
 	case opSignal:
-		return w.signal(m)
+		return w.signal(ctr)
 	case opKill:
-		return w.kill(m)
+		return w.kill(ctr)
 	default:
-		return w.supervisor.limiters.remove.limit(w.removeContainer(m))
+		return w.supervisor.limiters.remove.limit(w.removeContainer(ctr))
 	}
 }
 
 func (w *podWorker) startOperation(op startOp) {
 	ctx, cancel := context.WithCancel(w.supervisor.lifetime)
 	key := op.opKey
-	m, _ := findMember(w.checkpoint.Pod, key.container)
+	ctr, _ := findContainer(w.checkpoint.Pod, key.container)
 	state := w.operations[key]
 	state.running = true
 	state.cancel = cancel
 	if key.kind == opStart {
 		previous := w.operations[opKey{opStart, op.after}]
-		state.image = m.Image
+		state.image = ctr.Image
 		state.created = newStartBarrier(previous.created)
 		state.launched = newStartBarrier(previous.launched)
 	}
 	w.operations[key] = state
 
-	pod, do := w.checkpoint.Pod, w.trace.withSpan(key, w.prepare(key, m))
+	pod, do := w.checkpoint.Pod, w.trace.withSpan(key, w.prepare(key, ctr))
 	w.queue.operations.Add(1)
 	w.supervisor.background(func() {
 		defer cancel()

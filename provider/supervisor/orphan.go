@@ -88,17 +88,17 @@ func (s *Supervisor) adoptRuns(c *podCheckpoint) error {
 		if uid != c.Pod.UID {
 			continue
 		}
-		m, inSpec := findMember(c.Pod, name)
+		ctr, inSpec := findContainer(c.Pod, name)
 		if !inSpec {
 			// Of a pod that is gone, the agent knows only the UID.
 			pod := *c.Pod
 			pod.Spec.Containers = append(slices.Clip(pod.Spec.Containers), v1.Container{Name: name})
 			c.Pod = &pod
-			m, _ = findMember(c.Pod, name)
+			ctr, _ = findContainer(c.Pod, name)
 		}
 		if h := c.history(name); h.Next == nil || h.Next.Attempt < attempt {
 			*h = containerHistory{}
-			h.Next = c.nextRun(m, s.config.Options.MaxBackOff)
+			h.Next = c.nextRun(ctr, s.config.Options.MaxBackOff)
 			h.Next.Attempt = attempt
 			h.Next.ContainerID = newContainerID(id)
 		}

@@ -17,8 +17,8 @@ type planInput struct {
 	filesStale bool
 	// refreshAt is the earliest that stale files may be written again.
 	refreshAt time.Time
-	// membersMounted is how many containers the pod had when its volumes were last written.
-	membersMounted int
+	// containersMounted is how many containers the pod had when its volumes were last written.
+	containersMounted int
 	// suspendBy, unless zero, is when the containers must have stopped for the host's shutdown.
 	suspendBy time.Time
 	// scheme is the runtime's name.
@@ -53,7 +53,7 @@ type probeKey struct {
 // plan decides what to do next for a pod. It is pure, so that recovery after a restart
 // of the agent is a step like any other.
 func plan(in planInput, now time.Time) decision {
-	p := &planner{planInput: in, now: now, members: Members(in.checkpoint.Pod)}
+	p := &planner{planInput: in, now: now, containers: PodContainers(in.checkpoint.Pod)}
 	switch c := in.checkpoint; {
 	case c.Finished:
 	case c.terminating():
@@ -76,9 +76,9 @@ func plan(in planInput, now time.Time) decision {
 // planner is one call of plan.
 type planner struct {
 	planInput
-	now      time.Time
-	members  []Member
-	decision decision
+	now        time.Time
+	containers []PodContainer
+	decision   decision
 }
 
 func (p *planner) do(a action) { p.decision.actions = append(p.decision.actions, a) }
@@ -125,9 +125,9 @@ func (p *planner) sandboxReady() bool {
 	return sandbox.Mounted && sandbox.Started && !sandbox.Stopped && !sandbox.Outdated
 }
 
-func (p *planner) probe(m Member, current *containerRun, kind probe.Kind) {
+func (p *planner) probe(ctr PodContainer, current *containerRun, kind probe.Kind) {
 	// A probe keeps the address that it starts with, and an adopted container may have none yet.
-	if kind.Of(m.Container) != nil && p.checkpoint.Sandbox.Started {
-		p.decision.probes = append(p.decision.probes, probeKey{m.Name, current.Attempt, kind})
+	if kind.Of(ctr.Container) != nil && p.checkpoint.Sandbox.Started {
+		p.decision.probes = append(p.decision.probes, probeKey{ctr.Name, current.Attempt, kind})
 	}
 }

@@ -58,23 +58,23 @@ func (w *world) restartAgent(t *rapid.T) {
 }
 
 func (w *world) checkInvariants(t *rapid.T) {
-	for _, m := range Members(w.Pod) {
-		current := w.current(m.Name)
+	for _, ctr := range PodContainers(w.Pod) {
+		current := w.current(ctr.Name)
 		if current == nil {
 			continue
 		}
-		if m.restartPolicy(w.Pod) == v1.RestartPolicyNever && current.Attempt > 0 {
-			t.Fatalf("%s ran twice under restartPolicy Never", m.Name)
+		if ctr.restartPolicy(w.Pod) == v1.RestartPolicyNever && current.Attempt > 0 {
+			t.Fatalf("%s ran twice under restartPolicy Never", ctr.Name)
 		}
-		if previous := w.Containers[m.Name].Previous; previous.alive() {
-			t.Fatalf("%s has two live runs", m.Name)
+		if previous := w.Containers[ctr.Name].Previous; previous.alive() {
+			t.Fatalf("%s has two live runs", ctr.Name)
 		}
 		if w.status.Finished() && (current.alive() || !current.Removed) {
-			t.Fatalf("the pod is %s while %s is not gone", w.status.Phase, m.Name)
+			t.Fatalf("the pod is %s while %s is not gone", w.status.Phase, ctr.Name)
 		}
-		for _, init := range Members(w.Pod) {
-			if m.role == roleMain && init.role == roleInit && current.Generation == w.Sandbox.Generation && !w.current(init.Name).succeeded() {
-				t.Fatalf("%s ran before %s had succeeded", m.Name, init.Name)
+		for _, init := range PodContainers(w.Pod) {
+			if ctr.role == roleMain && init.role == roleInit && current.Generation == w.Sandbox.Generation && !w.current(init.Name).succeeded() {
+				t.Fatalf("%s ran before %s had succeeded", ctr.Name, init.Name)
 			}
 		}
 	}
@@ -142,24 +142,24 @@ func (seen *witness) check(t *rapid.T, w *world) {
 		t.Fatalf("phase went from %s to %s", seen.phase, now)
 	}
 	seen.phase = w.status.Phase
-	members := Members(w.Pod)
-	for i, m := range members {
-		current := w.current(m.Name)
+	containers := PodContainers(w.Pod)
+	for i, ctr := range containers {
+		current := w.current(ctr.Name)
 		if current == nil {
 			continue
 		}
-		last, ran := seen.attempts[m.Name]
-		seen.attempts[m.Name] = current.Attempt
+		last, ran := seen.attempts[ctr.Name]
+		seen.attempts[ctr.Name] = current.Attempt
 		if ran && current.Attempt == last {
 			continue
 		}
 		if current.Attempt < last {
-			t.Fatalf("%s went from attempt %d to %d", m.Name, last, current.Attempt)
+			t.Fatalf("%s went from attempt %d to %d", ctr.Name, last, current.Attempt)
 		}
-		for _, earlier := range members[:i] {
+		for _, earlier := range containers[:i] {
 			before := w.current(earlier.Name)
 			if earlier.role == roleSidecar && before == nil || earlier.role == roleInit && !before.succeeded() {
-				t.Fatalf("%s started before %s", m.Name, earlier.Name)
+				t.Fatalf("%s started before %s", ctr.Name, earlier.Name)
 			}
 		}
 	}
@@ -167,7 +167,7 @@ func (seen *witness) check(t *rapid.T, w *world) {
 
 func anyOrderOfEvents(t *rapid.T) {
 	w := newWorld(drawSpec(t))
-	someone := func(t *rapid.T) Member { return rapid.SampledFrom(Members(w.Pod)).Draw(t, "container") }
+	someone := func(t *rapid.T) PodContainer { return rapid.SampledFrom(PodContainers(w.Pod)).Draw(t, "container") }
 	seconds := func(t *rapid.T, most int) time.Duration {
 		return time.Duration(rapid.IntRange(0, most).Draw(t, "s")) * time.Second
 	}
@@ -195,9 +195,9 @@ func anyOrderOfEvents(t *rapid.T) {
 		"a container exits":     func(t *rapid.T) { w.end(someone(t).Name, rapid.Int32Range(0, 1).Draw(t, "code")) },
 		"a container goes deaf": func(t *rapid.T) { w.deaf[someone(t).Name] = true },
 		"an init container succeeds": func(*rapid.T) {
-			for _, m := range Members(w.Pod) {
-				if m.role == roleInit {
-					w.end(m.Name, 0)
+			for _, ctr := range PodContainers(w.Pod) {
+				if ctr.role == roleInit {
+					w.end(ctr.Name, 0)
 				}
 			}
 			w.settle()
@@ -216,8 +216,8 @@ func anyOrderOfEvents(t *rapid.T) {
 		},
 		"an image changes": func(t *rapid.T) {
 			// The kubelet restarts for a new image even under Never.
-			if m := someone(t); m.restartPolicy(w.Pod) != v1.RestartPolicyNever {
-				m.Image += "+"
+			if ctr := someone(t); ctr.restartPolicy(w.Pod) != v1.RestartPolicyNever {
+				ctr.Image += "+"
 			}
 		},
 		"time passes":            func(t *rapid.T) { w.now = w.now.Add(seconds(t, 40)) },

@@ -24,15 +24,15 @@ func (p *planner) podStatus() provider.Status {
 		status.Message = p.checkpoint.Failure.Message
 		status.Disrupted = p.checkpoint.Failure.disrupted()
 	}
-	for _, m := range p.members {
+	for _, ctr := range p.containers {
 		list := &status.InitContainers
-		switch m.role {
+		switch ctr.role {
 		case roleMain:
 			list = &status.Containers
 		case roleEphemeral:
 			list = &status.EphemeralContainers
 		}
-		*list = append(*list, p.containerStatus(m))
+		*list = append(*list, p.containerStatus(ctr))
 	}
 	return status
 }
@@ -67,67 +67,67 @@ func (p *planner) settling() bool {
 			return true
 		}
 	}
-	return slices.ContainsFunc(p.members, func(m Member) bool {
-		current := p.checkpoint.current(m.Name)
-		return current.alive() && (current.SteadyAt.After(p.now) || awaitsProof(m, current) && current.Since.Add(provingTime).After(p.now))
+	return slices.ContainsFunc(p.containers, func(ctr PodContainer) bool {
+		current := p.checkpoint.current(ctr.Name)
+		return current.alive() && (current.SteadyAt.After(p.now) || awaitsProof(ctr, current) && current.Since.Add(provingTime).After(p.now))
 	})
 }
 
-func (p *planner) containerStatus(m Member) v1.ContainerStatus {
-	current := p.checkpoint.current(m.Name)
+func (p *planner) containerStatus(ctr PodContainer) v1.ContainerStatus {
+	current := p.checkpoint.current(ctr.Name)
 	status := v1.ContainerStatus{
-		Name: m.Name, Image: m.Image, Started: new(false), VolumeMounts: mountStatuses(m, current),
-		AllocatedResources: m.Resources.Requests.DeepCopy(),
+		Name: ctr.Name, Image: ctr.Image, Started: new(false), VolumeMounts: mountStatuses(ctr, current),
+		AllocatedResources: ctr.Resources.Requests.DeepCopy(),
 	}
 	if current == nil {
-		if p.checkpoint.Finished && m.role == roleMain && p.nextInitContainer() == len(p.checkpoint.Pod.Spec.InitContainers) {
+		if p.checkpoint.Finished && ctr.role == roleMain && p.nextInitContainer() == len(p.checkpoint.Pod.Spec.InitContainers) {
 			status.State.Terminated = provider.UnknownExit()
 		} else {
-			status.State.Waiting = p.waiting(m, nil)
+			status.State.Waiting = p.waiting(ctr, nil)
 		}
 		return status
 	}
-	status.ContainerID = p.scheme + "://" + p.checkpoint.containerID(m.Name, current)
+	status.ContainerID = p.scheme + "://" + p.checkpoint.containerID(ctr.Name, current)
 	status.Image = current.Image
 	status.ImageID = current.ImageID
 	status.RestartCount = current.Attempt
 	status.User = current.User.DeepCopy()
-	status.Resources = m.Resources.DeepCopy()
+	status.Resources = ctr.Resources.DeepCopy()
 	if current.alive() {
 		status.Resources = current.Resources.DeepCopy()
 	}
-	if previous := p.checkpoint.Containers[m.Name].Previous; previous != nil {
+	if previous := p.checkpoint.Containers[ctr.Name].Previous; previous != nil {
 		status.LastTerminationState.Terminated = previous.Exit.DeepCopy()
 	}
 	switch {
-	case p.checkpoint.awaitsRestart(m):
-		status.State.Waiting = p.waiting(m, current)
+	case p.checkpoint.awaitsRestart(ctr):
+		status.State.Waiting = p.waiting(ctr, current)
 		status.LastTerminationState.Terminated = current.Exit.DeepCopy()
 	case current.ended():
 		status.State.Terminated = current.Exit.DeepCopy()
-		status.Ready = m.role == roleInit && current.succeeded()
+		status.Ready = ctr.role == roleInit && current.succeeded()
 	case !current.PostStartDone && current.Stopping == nil:
-		status.State.Waiting = p.waiting(m, nil)
+		status.State.Waiting = p.waiting(ctr, nil)
 	default:
 		status.State.Running = &v1.ContainerStateRunning{StartedAt: metav1.NewTime(current.StartedAt)}
 		status.Started = new(current.started())
-		status.Ready = current.started() && current.Ready && !p.checkpoint.Sandbox.Outdated && (m.role == roleMain || m.role == roleSidecar)
+		status.Ready = current.started() && current.Ready && !p.checkpoint.Sandbox.Outdated && (ctr.role == roleMain || ctr.role == roleSidecar)
 	}
 	return status
 }
 
 // waiting says why a container is not running; last is its ended run, if any.
-func (p *planner) waiting(m Member, last *containerRun) *v1.ContainerStateWaiting {
-	if failed := p.operations[opKey{opStart, m.Name}]; failed.failures > 0 {
+func (p *planner) waiting(ctr PodContainer, last *containerRun) *v1.ContainerStateWaiting {
+	if failed := p.operations[opKey{opStart, ctr.Name}]; failed.failures > 0 {
 		return &v1.ContainerStateWaiting{Reason: failed.reason, Message: failed.message}
 	}
-	if why := p.whyInputsNeeded(m); why != "" && !p.checkpoint.terminating() && !p.checkpoint.current(m.Name).alive() {
+	if why := p.whyInputsNeeded(ctr); why != "" && !p.checkpoint.terminating() && !p.checkpoint.current(ctr.Name).alive() {
 		return &v1.ContainerStateWaiting{Reason: reasonConfigError, Message: waitingForInputs + ": " + why}
 	}
-	if delay := backOff(m, last); delay > 0 {
+	if delay := backOff(ctr, last); delay > 0 {
 		return &v1.ContainerStateWaiting{
 			Reason:  "CrashLoopBackOff",
-			Message: fmt.Sprintf("back-off %s restarting failed container=%s pod=%s", delay, m.Name, formatPod(p.checkpoint.Pod)),
+			Message: fmt.Sprintf("back-off %s restarting failed container=%s pod=%s", delay, ctr.Name, formatPod(p.checkpoint.Pod)),
 		}
 	}
 	waiting := &v1.ContainerStateWaiting{Reason: "ContainerCreating"}
@@ -142,9 +142,9 @@ func (p *planner) waiting(m Member, last *containerRun) *v1.ContainerStateWaitin
 	return waiting
 }
 
-func mountStatuses(m Member, current *containerRun) []v1.VolumeMountStatus {
+func mountStatuses(ctr PodContainer, current *containerRun) []v1.VolumeMountStatus {
 	var statuses []v1.VolumeMountStatus
-	for _, mount := range m.VolumeMounts {
+	for _, mount := range ctr.VolumeMounts {
 		status := v1.VolumeMountStatus{Name: mount.Name, MountPath: mount.MountPath, ReadOnly: mount.ReadOnly}
 		if mount.ReadOnly {
 			status.RecursiveReadOnly = new(v1.RecursiveReadOnlyDisabled)

@@ -28,22 +28,22 @@ func (p *planner) planSync() {
 	initialised := nextInit == len(p.checkpoint.Pod.Spec.InitContainers)
 	var hookPending bool
 	var lastStarting string
-	for i, m := range p.members {
-		current := p.checkpoint.current(m.Name)
+	for i, ctr := range p.containers {
+		current := p.checkpoint.current(ctr.Name)
 		inTurn := initialised || i <= nextInit
 		switch {
 		case current.alive():
-			p.planRunning(m, current)
+			p.planRunning(ctr, current)
 			hookPending = hookPending || (!current.PostStartDone && current.Stopping == nil)
-		case current.ended() && !p.cleanUp(m, current):
-		case !p.sandboxReady() || !p.checkpoint.needsRun(m) || !p.mayStart(m):
-		case m.role == roleEphemeral:
-			if len(m.VolumeMounts) == 0 || i < p.membersMounted {
-				p.start(m, "")
+		case current.ended() && !p.cleanUp(ctr, current):
+		case !p.sandboxReady() || !p.checkpoint.needsRun(ctr) || !p.mayStart(ctr):
+		case ctr.role == roleEphemeral:
+			if len(ctr.VolumeMounts) == 0 || i < p.containersMounted {
+				p.start(ctr, "")
 			}
-		case inTurn && !hookPending && p.backOffOver(m, current) && p.start(m, lastStarting):
-			hookPending = m.postStart() != nil
-			lastStarting = m.Name
+		case inTurn && !hookPending && p.backOffOver(ctr, current) && p.start(ctr, lastStarting):
+			hookPending = ctr.postStart() != nil
+			lastStarting = ctr.Name
 		}
 	}
 }
@@ -60,13 +60,13 @@ func (p *planner) planSandbox() {
 }
 
 // start wants a new run of the container, and reports whether one is under way.
-func (p *planner) start(m Member, after string) bool {
-	key := opKey{opStart, m.Name}
+func (p *planner) start(ctr PodContainer, after string) bool {
+	key := opKey{opStart, ctr.Name}
 	state, tried := p.operations[key]
-	outdated := tried && state.image != m.Image
+	outdated := tried && state.image != ctr.Image
 	switch {
 	case outdated && state.running:
-		p.cancel(opStart, m.Name)
+		p.cancel(opStart, ctr.Name)
 		return true
 	case outdated:
 		p.do(forgetOp{key})
@@ -84,15 +84,15 @@ func (p *planner) start(m Member, after string) bool {
 func (p *planner) nextInitContainer() int {
 	inits := len(p.checkpoint.Pod.Spec.InitContainers)
 	next := 0
-	for i, m := range p.members {
-		if current := p.checkpoint.current(m.Name); m.role != roleEphemeral && current != nil && current.Generation == p.checkpoint.Sandbox.Generation {
+	for i, ctr := range p.containers {
+		if current := p.checkpoint.current(ctr.Name); ctr.role != roleEphemeral && current != nil && current.Generation == p.checkpoint.Sandbox.Generation {
 			next = min(i, inits)
 		}
 	}
 	for ; next < inits; next++ {
-		m := p.members[next]
-		current := p.checkpoint.current(m.Name)
-		if m.role == roleSidecar && !current.started() || m.role == roleInit && (!current.succeeded() || p.checkpoint.needsRun(m)) {
+		ctr := p.containers[next]
+		current := p.checkpoint.current(ctr.Name)
+		if ctr.role == roleSidecar && !current.started() || ctr.role == roleInit && (!current.succeeded() || p.checkpoint.needsRun(ctr)) {
 			break
 		}
 	}
@@ -100,8 +100,8 @@ func (p *planner) nextInitContainer() int {
 }
 
 // needsRun reports whether a container that is not alive is to run.
-func (c *podCheckpoint) needsRun(m Member) bool {
-	current := c.current(m.Name)
+func (c *podCheckpoint) needsRun(ctr PodContainer) bool {
+	current := c.current(ctr.Name)
 	switch {
 	case current == nil:
 		return true
@@ -109,94 +109,96 @@ func (c *podCheckpoint) needsRun(m Member) bool {
 		return false
 	case current.Stopping != nil && current.Stopping.Restart:
 		return true
-	case m.role == roleInit && current.Generation != c.Sandbox.Generation && m.restartPolicy(c.Pod) != v1.RestartPolicyNever:
+	case ctr.role == roleInit && current.Generation != c.Sandbox.Generation && ctr.restartPolicy(c.Pod) != v1.RestartPolicyNever:
 		return true
 	default:
-		return m.restartsAfter(c.Pod, current.Exit.ExitCode)
+		return ctr.restartsAfter(c.Pod, current.Exit.ExitCode)
 	}
 }
 
-func (c *podCheckpoint) awaitsRestart(m Member) bool {
-	return c.current(m.Name).ended() && !c.terminating() && c.needsRun(m)
+func (c *podCheckpoint) awaitsRestart(ctr PodContainer) bool {
+	return c.current(ctr.Name).ended() && !c.terminating() && c.needsRun(ctr)
 }
 
 // outcomeKnown reports whether an init container failed for good, or every main
 // container is done.
 func (p *planner) outcomeKnown() bool {
-	done := func(m Member) bool { return p.checkpoint.current(m.Name).ended() && !p.checkpoint.needsRun(m) }
-	return slices.ContainsFunc(p.members, func(m Member) bool {
-		return m.role == roleInit && done(m) && !p.checkpoint.current(m.Name).succeeded()
-	}) || !slices.ContainsFunc(p.members, func(m Member) bool {
-		return m.role == roleMain && !done(m)
+	done := func(ctr PodContainer) bool {
+		return p.checkpoint.current(ctr.Name).ended() && !p.checkpoint.needsRun(ctr)
+	}
+	return slices.ContainsFunc(p.containers, func(ctr PodContainer) bool {
+		return ctr.role == roleInit && done(ctr) && !p.checkpoint.current(ctr.Name).succeeded()
+	}) || !slices.ContainsFunc(p.containers, func(ctr PodContainer) bool {
+		return ctr.role == roleMain && !done(ctr)
 	})
 }
 
 // backOff is how long to wait after the end of a run.
-func backOff(m Member, last *containerRun) time.Duration {
-	if last == nil || last.ResetBackOff || last.Image != m.Image || last.EndedAt.Sub(last.Since) > backOffResetAfter {
+func backOff(ctr PodContainer, last *containerRun) time.Duration {
+	if last == nil || last.ResetBackOff || last.Image != ctr.Image || last.EndedAt.Sub(last.Since) > backOffResetAfter {
 		return 0
 	}
 	return last.BackOff
 }
 
-func (p *planner) backOffOver(m Member, last *containerRun) bool {
-	delay := backOff(m, last)
+func (p *planner) backOffOver(ctr PodContainer, last *containerRun) bool {
+	delay := backOff(ctr, last)
 	if delay == 0 || p.due(last.EndedAt.Add(delay)) {
 		return true
 	}
 	if !last.BackOffReported {
-		p.do(reportBackOff{m.Name})
+		p.do(reportBackOff{ctr.Name})
 	}
 	return false
 }
 
 // planRunning looks after a live container of a pod that is not terminating.
-func (p *planner) planRunning(m Member, current *containerRun) {
+func (p *planner) planRunning(ctr PodContainer, current *containerRun) {
 	switch {
 	case current.Stopping != nil:
-		p.stop(m, current, current.Stopping.By, true)
+		p.stop(ctr, current, current.Stopping.By, true)
 	case current.Fault != "":
-		p.do(p.stopForFault(m, current.Fault))
-	case current.Image != m.Image && m.role != roleInit:
+		p.do(p.stopForFault(ctr, current.Fault))
+	case current.Image != ctr.Image && ctr.role != roleInit:
 		p.do(beginStop{
-			container: m.Name,
+			container: ctr.Name,
 			progress:  stopProgress{By: p.now.Add(gracePeriod(p.checkpoint.Pod)), Restart: true},
-			message:   fmt.Sprintf("Container %s definition changed, will be restarted", m.Name),
+			message:   fmt.Sprintf("Container %s definition changed, will be restarted", ctr.Name),
 		})
-	case p.planResize(m, current):
+	case p.planResize(ctr, current):
 	case !current.PostStartDone:
-		p.want(opPostStart, m.Name)
-	case !current.StartupPassed && m.StartupProbe == nil:
+		p.want(opPostStart, ctr.Name)
+	case !current.StartupPassed && ctr.StartupProbe == nil:
 		if p.due(current.SteadyAt) {
-			p.do(passStartup{m.Name})
+			p.do(passStartup{ctr.Name})
 		}
 	case !current.StartupPassed:
-		p.probe(m, current, probe.Startup)
+		p.probe(ctr, current, probe.Startup)
 	default:
-		p.probe(m, current, probe.Liveness)
-		p.probe(m, current, probe.Readiness)
-		if awaitsProof(m, current) && p.due(current.Since.Add(provingTime)) {
-			p.do(passReadiness{m.Name})
+		p.probe(ctr, current, probe.Liveness)
+		p.probe(ctr, current, probe.Readiness)
+		if awaitsProof(ctr, current) && p.due(current.Since.Add(provingTime)) {
+			p.do(passReadiness{ctr.Name})
 		}
 	}
 }
 
-func (p *planner) stopForFault(m Member, f containerFault) beginStop {
+func (p *planner) stopForFault(ctr PodContainer, f containerFault) beginStop {
 	grace := gracePeriod(p.checkpoint.Pod)
 	if f == faultPostStart {
-		return beginStop{container: m.Name, progress: stopProgress{By: p.now.Add(grace)}, message: "FailedPostStartHook"}
+		return beginStop{container: ctr.Name, progress: stopProgress{By: p.now.Add(grace)}, message: "FailedPostStartHook"}
 	}
-	failed := m.LivenessProbe
+	failed := ctr.LivenessProbe
 	if f == faultStartup {
-		failed = m.StartupProbe
+		failed = ctr.StartupProbe
 	}
 	if failed != nil && failed.TerminationGracePeriodSeconds != nil {
 		grace = seconds(*failed.TerminationGracePeriodSeconds)
 	}
-	restart := m.restartPolicy(p.checkpoint.Pod) != v1.RestartPolicyNever
-	message := fmt.Sprintf("Container %s failed %s probe", m.Name, f)
+	restart := ctr.restartPolicy(p.checkpoint.Pod) != v1.RestartPolicyNever
+	message := fmt.Sprintf("Container %s failed %s probe", ctr.Name, f)
 	if restart {
 		message += ", will be restarted"
 	}
-	return beginStop{container: m.Name, progress: stopProgress{By: p.now.Add(grace), Restart: restart}, message: message}
+	return beginStop{container: ctr.Name, progress: stopProgress{By: p.now.Add(grace), Restart: restart}, message: message}
 }

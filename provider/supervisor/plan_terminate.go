@@ -45,21 +45,21 @@ func (p *planner) busyBesides(kind opKind) bool {
 func (p *planner) stopAll(by time.Time, restartLater bool) bool {
 	p.cancel(opMount, "")
 	p.cancel(opStartSandbox, "")
-	othersAlive := slices.ContainsFunc(p.members, func(m Member) bool {
-		return m.role != roleSidecar && (p.checkpoint.current(m.Name).alive() || p.running(opStart, m.Name))
+	othersAlive := slices.ContainsFunc(p.containers, func(ctr PodContainer) bool {
+		return ctr.role != roleSidecar && (p.checkpoint.current(ctr.Name).alive() || p.running(opStart, ctr.Name))
 	})
 	clean := true
-	for _, m := range slices.Backward(p.members) {
-		p.cancel(opStart, m.Name)
-		switch current := p.checkpoint.current(m.Name); {
+	for _, ctr := range slices.Backward(p.containers) {
+		p.cancel(opStart, ctr.Name)
+		switch current := p.checkpoint.current(ctr.Name); {
 		case current.ended():
-			clean = p.cleanUp(m, current) && clean
+			clean = p.cleanUp(ctr, current) && clean
 		case current.alive():
 			if current.Stopping == nil {
-				restart := restartLater && m.restartPolicy(p.checkpoint.Pod) != v1.RestartPolicyNever
-				p.do(beginStop{container: m.Name, progress: stopProgress{By: by, Restart: restart}, message: "Stopping container " + m.Name})
+				restart := restartLater && ctr.restartPolicy(p.checkpoint.Pod) != v1.RestartPolicyNever
+				p.do(beginStop{container: ctr.Name, progress: stopProgress{By: by, Restart: restart}, message: "Stopping container " + ctr.Name})
 			} else {
-				p.stop(m, current, by, m.role != roleSidecar || !othersAlive)
+				p.stop(ctr, current, by, ctr.role != roleSidecar || !othersAlive)
 			}
 			clean = false
 			othersAlive = true
@@ -70,30 +70,30 @@ func (p *planner) stopAll(by time.Time, restartLater bool) bool {
 
 // stop takes a live container through its preStop hook, its stop signal once it
 // is its turn, and SIGKILL.
-func (p *planner) stop(m Member, current *containerRun, by time.Time, inTurn bool) {
-	p.cancel(opPostStart, m.Name)
+func (p *planner) stop(ctr PodContainer, current *containerRun, by time.Time, inTurn bool) {
+	p.cancel(opPostStart, ctr.Name)
 	if current.started() {
-		p.probe(m, current, probe.Readiness)
+		p.probe(ctr, current, probe.Readiness)
 	}
 	s := current.Stopping
 	by = earlier(by, s.By)
-	hookPending := m.preStop() != nil && !s.PreStopDone
+	hookPending := ctr.preStop() != nil && !s.PreStopDone
 	switch {
 	case s.Killed:
 	case !s.SignalledAt.IsZero():
 		if p.due(by) && p.due(s.SignalledAt.Add(minGracePeriod)) {
-			p.want(opKill, m.Name)
+			p.want(opKill, ctr.Name)
 		}
 	case p.due(by) || inTurn && !hookPending:
-		p.cancel(opPreStop, m.Name)
-		p.want(opSignal, m.Name)
+		p.cancel(opPreStop, ctr.Name)
+		p.want(opSignal, ctr.Name)
 	case hookPending:
-		p.want(opPreStop, m.Name)
+		p.want(opPreStop, ctr.Name)
 	}
 }
 
 // cleanUp frees an ended run, and reports whether that is done.
-func (p *planner) cleanUp(m Member, ended *containerRun) bool {
+func (p *planner) cleanUp(ctr PodContainer, ended *containerRun) bool {
 	if ended.Removed {
 		return true
 	}
@@ -101,12 +101,12 @@ func (p *planner) cleanUp(m Member, ended *containerRun) bool {
 	busy := false
 	for _, kind := range []opKind{opStart, opPostStart, opResize, opPreStop, opSignal, opKill} {
 		if kind != opStart {
-			p.cancel(kind, m.Name)
+			p.cancel(kind, ctr.Name)
 		}
-		busy = busy || p.running(kind, m.Name)
+		busy = busy || p.running(kind, ctr.Name)
 	}
 	if !busy {
-		p.want(opRemove, m.Name)
+		p.want(opRemove, ctr.Name)
 	}
 	return false
 }

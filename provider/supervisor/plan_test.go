@@ -56,8 +56,8 @@ func (w *world) decide() {
 		}
 		for _, a := range d.actions {
 			if start, ok := a.(startOp); ok {
-				m, _ := findMember(w.Pod, start.container)
-				w.operations[start.opKey] = opState{running: true, cancel: func() {}, image: ptr.Deref(m.Container, v1.Container{}).Image}
+				ctr, _ := findContainer(w.Pod, start.container)
+				w.operations[start.opKey] = opState{running: true, cancel: func() {}, image: ptr.Deref(ctr.Container, v1.Container{}).Image}
 			} else {
 				a.apply(p)
 			}
@@ -103,16 +103,16 @@ func (w *world) complete(j opKey) {
 		(&podWorker{supervisor: &Supervisor{}, checkpoint: w.podCheckpoint}).renewSandbox(true)
 		w.tell("reset", "sandbox")
 	case opStart:
-		m, _ := findMember(w.Pod, j.container)
-		next := w.nextRun(m, 5*time.Minute)
+		ctr, _ := findContainer(w.Pod, j.container)
+		next := w.nextRun(ctr, 5*time.Minute)
 		next.StartedAt, next.Since = w.now, w.now
 		w.Containers[j.container] = &containerHistory{Current: next, Previous: current}
 		w.tell("start", j.container)
 	case opPostStart:
 		current.PostStartDone = true
 	case opResize:
-		m, _ := findMember(w.Pod, j.container)
-		current.Resources = m.Resources
+		ctr, _ := findContainer(w.Pod, j.container)
+		current.Resources = ctr.Resources
 		w.tell("resize", j.container)
 	case opPreStop:
 		current.Stopping.PreStopDone = true
@@ -383,13 +383,13 @@ func TestContainerIsReadyOnlyOnceItHasLasted(t *testing.T) {
 
 func TestEphemeralContainerWaitsForItsVolumes(t *testing.T) {
 	w := newWorld(v1.PodSpec{RestartPolicy: v1.RestartPolicyAlways, Containers: named("main")})
-	w.membersMounted = 1
+	w.containersMounted = 1
 	w.Pod.Spec.EphemeralContainers = []v1.EphemeralContainer{{
 		EphemeralContainerCommon: v1.EphemeralContainerCommon{Name: "debug", VolumeMounts: []v1.VolumeMount{{Name: "late"}}},
 	}}
 	w.settle()
 	w.expect(t, v1.PodRunning, "start main")
-	w.membersMounted = 2
+	w.containersMounted = 2
 	w.settle()
 	w.expect(t, v1.PodRunning, "start debug")
 }

@@ -14,10 +14,10 @@ import (
 )
 
 // probeTarget is what a container's probes and hooks act on.
-func (w *podWorker) probeTarget(m Member, r *containerRun) probe.Target {
-	container := w.container(m, r)
+func (w *podWorker) probeTarget(ctr PodContainer, r *containerRun) probe.Target {
+	container := w.container(ctr, r)
 	target := probe.Target{
-		Container: m.Container,
+		Container: ctr.Container,
 		Exec: func(ctx context.Context, command []string, output io.Writer) error {
 			return w.runtime.Exec(ctx, container, command, provider.Streams{Stdout: output, Stderr: output})
 		},
@@ -30,11 +30,11 @@ func (w *podWorker) probeTarget(m Member, r *containerRun) probe.Target {
 
 // A hook's output may hold secrets, so events say no more than that it failed.
 
-func (w *podWorker) postStart(m Member) opFunc {
-	current := w.checkpoint.current(m.Name)
-	target := w.probeTarget(m, current)
+func (w *podWorker) postStart(ctr PodContainer) opFunc {
+	current := w.checkpoint.current(ctr.Name)
+	target := w.probeTarget(ctr, current)
 	return func(ctx context.Context) (func(), error) {
-		err := target.RunHook(ctx, m.postStart())
+		err := target.RunHook(ctx, ctr.postStart())
 		if ctx.Err() != nil {
 			return nil, ctx.Err()
 		}
@@ -44,25 +44,25 @@ func (w *podWorker) postStart(m Member) opFunc {
 				return
 			}
 			current.Fault = faultPostStart
-			w.log.Warn("postStart hook failed", "container", m.Name, "error", err)
-			w.warning(m.Name, "FailedPostStartHook", "PostStartHook failed")
+			w.log.Warn("postStart hook failed", "container", ctr.Name, "error", err)
+			w.warning(ctr.Name, "FailedPostStartHook", "PostStartHook failed")
 		}, nil
 	}
 }
 
-func (w *podWorker) preStop(m Member) opFunc {
-	current := w.checkpoint.current(m.Name)
-	target := w.probeTarget(m, current)
+func (w *podWorker) preStop(ctr PodContainer) opFunc {
+	current := w.checkpoint.current(ctr.Name)
+	target := w.probeTarget(ctr, current)
 	return func(ctx context.Context) (func(), error) {
-		err := target.RunHook(ctx, m.preStop())
+		err := target.RunHook(ctx, ctr.preStop())
 		if ctx.Err() != nil {
 			return nil, ctx.Err()
 		}
 		return func() {
 			current.Stopping.PreStopDone = true
 			if err != nil {
-				w.log.Warn("preStop hook failed", "container", m.Name, "error", err)
-				w.warning(m.Name, "FailedPreStopHook", "PreStopHook failed")
+				w.log.Warn("preStop hook failed", "container", ctr.Name, "error", err)
+				w.warning(ctr.Name, "FailedPreStopHook", "PreStopHook failed")
 			}
 		}, nil
 	}
@@ -85,12 +85,12 @@ func (w *podWorker) runProbes(wanted []probeKey) {
 }
 
 func (w *podWorker) startProbe(key probeKey) context.CancelFunc {
-	m, _ := findMember(w.checkpoint.Pod, key.container)
+	ctr, _ := findContainer(w.checkpoint.Pod, key.container)
 	current := w.checkpoint.current(key.container)
 	ctx, stop := context.WithCancel(w.supervisor.lifetime)
 	probe.Watch{
 		Kind:      key.kind,
-		Target:    w.probeTarget(m, current),
+		Target:    w.probeTarget(ctr, current),
 		StartedAt: time.Now().Add(-w.checkpoint.age(current)),
 		Passing:   key.kind == probe.Liveness || key.kind == probe.Readiness && current.Ready,
 		Report: func(report probe.Report) {

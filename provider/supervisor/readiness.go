@@ -27,17 +27,17 @@ const (
 type templateHash [sha256.Size]byte
 
 // templateOf is false for a container whose readiness moves no rollout, or rests on a probe.
-func templateOf(pod *v1.Pod, m Member, imageID string) (templateHash, bool) {
+func templateOf(pod *v1.Pod, ctr PodContainer, imageID string) (templateHash, bool) {
 	owner := metav1.GetControllerOfNoCopy(pod)
 	switch {
 	case owner == nil, owner.Kind == "Job" && strings.HasPrefix(owner.APIVersion, "batch/"):
 		return templateHash{}, false
-	case m.role != roleMain && m.role != roleSidecar, m.ReadinessProbe != nil, m.StartupProbe != nil:
+	case ctr.role != roleMain && ctr.role != roleSidecar, ctr.ReadinessProbe != nil, ctr.StartupProbe != nil:
 		return templateHash{}, false
 	}
 	// Not every controller labels its revisions, so the container itself counts too. Each
 	// pod has its own name for the token's volume.
-	container := *m.Container
+	container := *ctr.Container
 	container.VolumeMounts = slices.Clone(container.VolumeMounts)
 	for i := range container.VolumeMounts {
 		container.VolumeMounts[i].Name = ""
@@ -51,8 +51,8 @@ func templateOf(pod *v1.Pod, m Member, imageID string) (templateHash, bool) {
 }
 
 // unproven reports whether a new run must last provingTime before it is ready.
-func (s *Supervisor) unproven(pod *v1.Pod, m Member, imageID string) bool {
-	hash, rollsOut := templateOf(pod, m, imageID)
+func (s *Supervisor) unproven(pod *v1.Pod, ctr PodContainer, imageID string) bool {
+	hash, rollsOut := templateOf(pod, ctr, imageID)
 	if !rollsOut {
 		return false
 	}
@@ -61,17 +61,19 @@ func (s *Supervisor) unproven(pod *v1.Pod, m Member, imageID string) bool {
 }
 
 // awaitsProof is true of a run that only time keeps from being ready.
-func awaitsProof(m Member, r *containerRun) bool { return m.ReadinessProbe == nil && !r.Ready }
+func awaitsProof(ctr PodContainer, r *containerRun) bool {
+	return ctr.ReadinessProbe == nil && !r.Ready
+}
 
 // recordProvenTemplates counts each run that has lasted as proof of its template, adopted runs included.
 func (w *podWorker) recordProvenTemplates() {
-	for _, m := range Members(w.checkpoint.Pod) {
-		current := w.checkpoint.current(m.Name)
-		if !current.alive() || current.templateProven || current.Image != m.Image || w.checkpoint.age(current) < provingTime {
+	for _, ctr := range PodContainers(w.checkpoint.Pod) {
+		current := w.checkpoint.current(ctr.Name)
+		if !current.alive() || current.templateProven || current.Image != ctr.Image || w.checkpoint.age(current) < provingTime {
 			continue
 		}
 		current.templateProven = true
-		if hash, rollsOut := templateOf(w.checkpoint.Pod, m, current.ImageID); rollsOut {
+		if hash, rollsOut := templateOf(w.checkpoint.Pod, ctr, current.ImageID); rollsOut {
 			w.supervisor.provenTemplates.Add(hash, struct{}{})
 		}
 	}

@@ -22,7 +22,7 @@ func TestOnlyARunThatLastedProvesItsTemplate(t *testing.T) {
 	s := &Supervisor{provenTemplates: lru.New(maxProvenTemplates)}
 	first := &podWorker{supervisor: s, checkpoint: newCheckpoint(replica())}
 	first.checkpoint.setClock()
-	waits := func(pod *v1.Pod, imageID string) bool { return s.unproven(pod, Members(pod)[0], imageID) }
+	waits := func(pod *v1.Pod, imageID string) bool { return s.unproven(pod, PodContainers(pod)[0], imageID) }
 
 	current := &containerRun{Image: "one", ImageID: "id", Since: first.checkpoint.now().Add(time.Hour)}
 	first.checkpoint.history("main").Current = current
@@ -83,7 +83,7 @@ func TestTheRuntimesOwnTimeProvesNothing(t *testing.T) {
 		p.checkpoint.setClock()
 		h := p.checkpoint.history("main")
 		h.Next = &containerRun{Since: p.checkpoint.now().Add(-time.Hour), launchedHere: launchedHere}
-		p.recordLaunch(Members(p.checkpoint.Pod)[0], h, State{Phase: Running, StartedAt: time.Now().Add(-time.Hour)})
+		p.recordLaunch(PodContainers(p.checkpoint.Pod)[0], h, State{Phase: Running, StartedAt: time.Now().Add(-time.Hour)})
 		if age := p.checkpoint.age(h.Current); age < time.Minute != launchedHere {
 			t.Errorf("launched by this agent %t: the run is %s old", launchedHere, age)
 		}

@@ -50,7 +50,7 @@ func (w *podWorker) resetSandbox() opFunc {
 
 // unlessLaunched skips an operation that needs an empty sandbox if a launch turns out to have gone through.
 func (w *podWorker) unlessLaunched(do opFunc) opFunc {
-	intended := w.intendedRuns(Members(w.checkpoint.Pod)...)
+	intended := w.intendedRuns(PodContainers(w.checkpoint.Pod)...)
 	return func(ctx context.Context) (func(), error) {
 		if launched, err := w.anyLaunched(ctx, intended); launched || err != nil {
 			return nil, err
@@ -137,10 +137,10 @@ func (w *podWorker) failIfInterrupted() {
 	if c.terminating() || !suspended && !c.Sandbox.Outdated {
 		return
 	}
-	runsOnlyOnce := func(m Member) bool {
-		return m.role != roleEphemeral && c.current(m.Name).alive() && m.restartPolicy(c.Pod) == v1.RestartPolicyNever
+	runsOnlyOnce := func(ctr PodContainer) bool {
+		return ctr.role != roleEphemeral && c.current(ctr.Name).alive() && ctr.restartPolicy(c.Pod) == v1.RestartPolicyNever
 	}
-	if !slices.ContainsFunc(Members(c.Pod), runsOnlyOnce) {
+	if !slices.ContainsFunc(PodContainers(c.Pod), runsOnlyOnce) {
 		return
 	}
 	if suspended {

@@ -26,8 +26,8 @@ const (
 	roleEphemeral
 )
 
-// Member is one container of a pod's spec.
-type Member struct {
+// PodContainer is one container of a pod's spec.
+type PodContainer struct {
 	*v1.Container
 	// Path is where the container stands in the pod, for messages.
 	Path *field.Path
@@ -36,61 +36,61 @@ type Member struct {
 	target string
 }
 
-// Members lists a pod's init, main and ephemeral containers, in that order.
-func Members(pod *v1.Pod) []Member {
+// PodContainers lists a pod's init, main and ephemeral containers, in that order.
+func PodContainers(pod *v1.Pod) []PodContainer {
 	containers := podspec.Containers(pod)
-	all := make([]Member, len(containers))
+	all := make([]PodContainer, len(containers))
 	firstMain := len(pod.Spec.InitContainers)
 	firstEphemeral := firstMain + len(pod.Spec.Containers)
 	for i, c := range containers {
-		all[i] = Member{Container: c.Container, Path: c.Path, role: roleInit}
-		switch m := &all[i]; {
+		all[i] = PodContainer{Container: c.Container, Path: c.Path, role: roleInit}
+		switch ctr := &all[i]; {
 		case i >= firstEphemeral:
-			m.role = roleEphemeral
-			m.target = pod.Spec.EphemeralContainers[i-firstEphemeral].TargetContainerName
+			ctr.role = roleEphemeral
+			ctr.target = pod.Spec.EphemeralContainers[i-firstEphemeral].TargetContainerName
 		case i >= firstMain:
-			m.role = roleMain
+			ctr.role = roleMain
 		case podspec.IsSidecar(c.Container):
-			m.role = roleSidecar
+			ctr.role = roleSidecar
 		}
 	}
 	return all
 }
 
 // RunsToCompletionFirst reports whether the container ends before any later one starts.
-func (m Member) RunsToCompletionFirst() bool { return m.role == roleInit }
+func (ctr PodContainer) RunsToCompletionFirst() bool { return ctr.role == roleInit }
 
-func findMember(pod *v1.Pod, name string) (Member, bool) {
-	for _, m := range Members(pod) {
-		if m.Name == name {
-			return m, true
+func findContainer(pod *v1.Pod, name string) (PodContainer, bool) {
+	for _, ctr := range PodContainers(pod) {
+		if ctr.Name == name {
+			return ctr, true
 		}
 	}
-	return Member{}, false
+	return PodContainer{}, false
 }
 
-func memberCount(pod *v1.Pod) int {
+func containerCount(pod *v1.Pod) int {
 	return len(pod.Spec.InitContainers) + len(pod.Spec.Containers) + len(pod.Spec.EphemeralContainers)
 }
 
 // mountedVolumes names the volumes that any container mounts. The kubelet sets up no other.
 func mountedVolumes(pod *v1.Pod) sets.Set[string] {
 	names := sets.New[string]()
-	for _, m := range Members(pod) {
-		for _, mount := range m.VolumeMounts {
+	for _, ctr := range PodContainers(pod) {
+		for _, mount := range ctr.VolumeMounts {
 			names.Insert(mount.Name)
 		}
 	}
 	return names
 }
 
-func (m Member) restartPolicy(pod *v1.Pod) v1.RestartPolicy {
+func (ctr PodContainer) restartPolicy(pod *v1.Pod) v1.RestartPolicy {
 	switch {
-	case m.role == roleEphemeral:
+	case ctr.role == roleEphemeral:
 		return v1.RestartPolicyNever
-	case m.RestartPolicy != nil:
-		return v1.RestartPolicy(*m.RestartPolicy)
-	case m.role == roleInit && pod.Spec.RestartPolicy != v1.RestartPolicyNever:
+	case ctr.RestartPolicy != nil:
+		return v1.RestartPolicy(*ctr.RestartPolicy)
+	case ctr.role == roleInit && pod.Spec.RestartPolicy != v1.RestartPolicyNever:
 		return v1.RestartPolicyOnFailure
 	default:
 		return pod.Spec.RestartPolicy
@@ -98,14 +98,14 @@ func (m Member) restartPolicy(pod *v1.Pod) v1.RestartPolicy {
 }
 
 // restartsAfter reports whether the container's rules and policy want another run.
-func (m Member) restartsAfter(pod *v1.Pod, exitCode int32) bool {
-	for _, rule := range m.RestartPolicyRules {
+func (ctr PodContainer) restartsAfter(pod *v1.Pod, exitCode int32) bool {
+	for _, rule := range ctr.RestartPolicyRules {
 		if codes := rule.ExitCodes; codes != nil &&
 			slices.Contains(codes.Values, exitCode) == (codes.Operator == v1.ContainerRestartRuleOnExitCodesOpIn) {
 			return true
 		}
 	}
-	switch m.restartPolicy(pod) {
+	switch ctr.restartPolicy(pod) {
 	case v1.RestartPolicyNever:
 		return false
 	case v1.RestartPolicyOnFailure:
@@ -115,18 +115,18 @@ func (m Member) restartsAfter(pod *v1.Pod, exitCode int32) bool {
 	}
 }
 
-func (m Member) postStart() *v1.LifecycleHandler {
-	return ptr.Deref(m.Lifecycle, v1.Lifecycle{}).PostStart
+func (ctr PodContainer) postStart() *v1.LifecycleHandler {
+	return ptr.Deref(ctr.Lifecycle, v1.Lifecycle{}).PostStart
 }
 
-func (m Member) preStop() *v1.LifecycleHandler {
-	return ptr.Deref(m.Lifecycle, v1.Lifecycle{}).PreStop
+func (ctr PodContainer) preStop() *v1.LifecycleHandler {
+	return ptr.Deref(ctr.Lifecycle, v1.Lifecycle{}).PreStop
 }
 
 // stopSignal is the spec's, else the image's, else SIGTERM. It is zero for a name
 // that this host does not know.
-func (m Member) stopSignal(ofImage syscall.Signal) syscall.Signal {
-	if name := ptr.Deref(m.Lifecycle, v1.Lifecycle{}).StopSignal; name != nil {
+func (ctr PodContainer) stopSignal(ofImage syscall.Signal) syscall.Signal {
+	if name := ptr.Deref(ctr.Lifecycle, v1.Lifecycle{}).StopSignal; name != nil {
 		return unix.SignalNum(string(*name))
 	}
 	return cmp.Or(ofImage, syscall.SIGTERM)

@@ -18,7 +18,7 @@ const launchTimeout = 2 * time.Minute
 // containerStart is one try at a container's next run.
 type containerStart struct {
 	worker  *podWorker
-	member  Member
+	spec    PodContainer
 	next    *containerRun
 	request Request
 	// start is the runtime's, once the container is created.
@@ -27,23 +27,23 @@ type containerStart struct {
 	savesBefore int
 }
 
-func (w *podWorker) startContainer(m Member) opFunc {
+func (w *podWorker) startContainer(ctr PodContainer) opFunc {
 	options := w.supervisor.config.Options
-	next := w.checkpoint.nextRun(m, options.MaxBackOff)
-	start := &containerStart{worker: w, member: m, next: next, request: Request{
-		Container: w.container(m, next),
+	next := w.checkpoint.nextRun(ctr, options.MaxBackOff)
+	start := &containerStart{worker: w, spec: ctr, next: next, request: Request{
+		Container: w.container(ctr, next),
 		PodIPs:    w.checkpoint.Sandbox.IPs,
 		Inputs:    w.inputs,
 		Restarts:  next.Attempt,
-		LogPath:   w.supervisor.logPath(w.checkpoint.Pod, m.Name, next.Attempt),
+		LogPath:   w.supervisor.logPath(w.checkpoint.Pod, ctr.Name, next.Attempt),
 		LogLimits: options.Logs,
-		Target:    func() (int, error) { return w.targetPID(m) },
+		Target:    func() (int, error) { return w.targetPID(ctr) },
 	}}
 	if w.inputs == nil {
-		start.request.Repeat = &Repeat{ImageID: w.checkpoint.current(m.Name).ImageID}
+		start.request.Repeat = &Repeat{ImageID: w.checkpoint.current(ctr.Name).ImageID}
 	}
-	order := w.operations[opKey{opStart, m.Name}]
-	intended := w.intendedRuns(m)
+	order := w.operations[opKey{opStart, ctr.Name}]
+	intended := w.intendedRuns(ctr)
 	return func(ctx context.Context) (func(), error) {
 		defer order.launched.pass()
 		defer order.created.pass()
@@ -66,11 +66,11 @@ func (w *podWorker) startContainer(m Member) opFunc {
 
 // create has the runtime prepare the run, and puts it in the checkpoint.
 func (s *containerStart) create(ctx context.Context) error {
-	w, m, next, request := s.worker, s.member, s.next, s.request
+	w, ctr, next, request := s.worker, s.spec, s.next, s.request
 	request.SpecChanged = w.createdFor.Load() != request.Pod
 	// Admission never saw an ephemeral container, and may have had other settings.
-	if request.SpecChanged || m.role == roleEphemeral {
-		if err := w.supervisor.Check(withOnlyEphemeral(request.Pod, m)); err != nil {
+	if request.SpecChanged || ctr.role == roleEphemeral {
+		if err := w.supervisor.Check(withOnlyEphemeral(request.Pod, ctr)); err != nil {
 			return ConfigError(err)
 		}
 	}
@@ -89,14 +89,14 @@ func (s *containerStart) create(ctx context.Context) error {
 	next.User = launch.User
 	next.StopSignal = launch.StopSignal
 	next.RecursiveReadOnly = launch.RecursiveReadOnly
-	if w.supervisor.unproven(request.Pod, m, next.ImageID) {
+	if w.supervisor.unproven(request.Pod, ctr, next.ImageID) {
 		next.Ready = false
 	}
 
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	next.Since = w.checkpoint.now()
-	w.checkpoint.history(m.Name).Next = next
+	w.checkpoint.history(ctr.Name).Next = next
 	w.dirty = true
 	s.savesBefore = w.saves
 	return nil
@@ -122,7 +122,7 @@ func (s *containerStart) launch(ctx context.Context) error {
 	if err := s.start(ctx); err != nil {
 		return &WaitError{Reason: "RunContainerError", Err: err}
 	}
-	w.forgetRun(ctx, s.request.Pod, s.member.Name, s.next.Attempt-2)
+	w.forgetRun(ctx, s.request.Pod, s.spec.Name, s.next.Attempt-2)
 	return nil
 }
 
@@ -148,29 +148,29 @@ func (s *containerStart) saveIntent(ctx context.Context) error {
 	}
 	s.next.Since = w.checkpoint.now()
 	s.next.launchedHere = true
-	w.event(s.member.Name, "Created", "Created container: "+s.member.Name)
+	w.event(s.spec.Name, "Created", "Created container: "+s.spec.Name)
 	return nil
 }
 
 // targetPID is Request.Target.
-func (w *podWorker) targetPID(m Member) (int, error) {
-	if m.target == "" {
+func (w *podWorker) targetPID(ctr PodContainer) (int, error) {
+	if ctr.target == "" {
 		return 0, nil
 	}
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if target := w.checkpoint.current(m.target); target.alive() {
+	if target := w.checkpoint.current(ctr.target); target.alive() {
 		return target.PID, nil
 	}
-	return 0, ConfigError(fmt.Errorf("target container %s is not running", m.target))
+	return 0, ConfigError(fmt.Errorf("target container %s is not running", ctr.target))
 }
 
-// withOnlyEphemeral leaves out the ephemeral containers other than m, so that a
+// withOnlyEphemeral leaves out the ephemeral containers other than ctr, so that a
 // refused one holds up nothing else.
-func withOnlyEphemeral(pod *v1.Pod, m Member) *v1.Pod {
+func withOnlyEphemeral(pod *v1.Pod, ctr PodContainer) *v1.Pod {
 	view := *pod
 	view.Spec.EphemeralContainers = slices.DeleteFunc(slices.Clone(pod.Spec.EphemeralContainers),
-		func(other v1.EphemeralContainer) bool { return other.Name != m.Name })
+		func(other v1.EphemeralContainer) bool { return other.Name != ctr.Name })
 	return &view
 }
 

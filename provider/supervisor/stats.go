@@ -26,11 +26,11 @@ func (w *podWorker) liveRuns() []liveRun {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	var runs []liveRun
-	for _, m := range Members(w.checkpoint.Pod) {
-		if current := w.checkpoint.current(m.Name); current.alive() {
+	for _, ctr := range PodContainers(w.checkpoint.Pod) {
+		if current := w.checkpoint.current(ctr.Name); current.alive() {
 			runs = append(runs, liveRun{
-				Container: w.container(m, current), startedAt: current.StartedAt, age: w.checkpoint.age(current),
-				logPath: w.supervisor.logPath(w.checkpoint.Pod, m.Name, current.Attempt), resources: current.Resources,
+				Container: w.container(ctr, current), startedAt: current.StartedAt, age: w.checkpoint.age(current),
+				logPath: w.supervisor.logPath(w.checkpoint.Pod, ctr.Name, current.Attempt), resources: current.Resources,
 			})
 		}
 	}

@@ -178,7 +178,7 @@ func (w *podWorker) reconcile() provider.Status {
 	if w.checkpoint.terminating() {
 		w.trace.Store(nil)
 	}
-	w.queue.containers.Store(int32(memberCount(w.checkpoint.Pod)))
+	w.queue.containers.Store(int32(containerCount(w.checkpoint.Pod)))
 	w.checkSandbox()
 	w.failIfInterrupted()
 	next := plan(w.planInput(), w.checkpoint.now())

@@ -12,28 +12,28 @@ import (
 	"github.com/vkubelet/vkubelet/provider"
 )
 
-// withMember calls f with the container's worker locked.
-func (s *Supervisor) withMember(ref provider.ContainerRef, f func(*podWorker, Member) error) error {
+// withContainer calls f with the container's worker locked.
+func (s *Supervisor) withContainer(ref provider.ContainerRef, f func(*podWorker, PodContainer) error) error {
 	w := s.worker(ref.Pod)
 	if w == nil {
 		return fmt.Errorf("pod %s: %w", ref.Pod, provider.ErrNotFound)
 	}
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	m, ok := findMember(w.checkpoint.Pod, ref.Name)
+	ctr, ok := findContainer(w.checkpoint.Pod, ref.Name)
 	if !ok {
 		return fmt.Errorf("container %q: %w", ref.Name, provider.ErrNotFound)
 	}
-	return f(w, m)
+	return f(w, ctr)
 }
 
 func (s *Supervisor) liveContainer(ref provider.ContainerRef) (container Container, err error) {
-	err = s.withMember(ref, func(w *podWorker, m Member) error {
-		current := w.checkpoint.current(m.Name)
+	err = s.withContainer(ref, func(w *podWorker, ctr PodContainer) error {
+		current := w.checkpoint.current(ctr.Name)
 		if !current.alive() {
-			return fmt.Errorf("%s: %w", m.Name, provider.ErrNotRunning)
+			return fmt.Errorf("%s: %w", ctr.Name, provider.ErrNotRunning)
 		}
-		container = w.container(m, current)
+		container = w.container(ctr, current)
 		return nil
 	})
 	return container, err

@@ -40,16 +40,16 @@ type volumeState struct {
 type filesVersion struct {
 	inputs uint64
 	// An ephemeral container may mount a volume that no other does.
-	members int
+	containers int
 }
 
 func (w *podWorker) wantedFiles() filesVersion {
-	return filesVersion{w.inputs.FilesVersion(), memberCount(w.checkpoint.Pod)}
+	return filesVersion{w.inputs.FilesVersion(), containerCount(w.checkpoint.Pod)}
 }
 
 // refreshAt is the earliest that a changed source may have the volumes written again.
 func (w *podWorker) refreshAt() time.Time {
-	if w.volumes.tried.members != memberCount(w.checkpoint.Pod) {
+	if w.volumes.tried.containers != containerCount(w.checkpoint.Pod) {
 		return time.Time{}
 	}
 	return w.volumes.burstFullAt.Add(-(refreshBurst - 1) * refreshInterval)
@@ -75,7 +75,7 @@ func (v *volumeState) countRefresh(now time.Time) {
 // source is missing does not keep the others stale.
 func (w *podWorker) mountVolumes() opFunc {
 	pod, in, version := w.checkpoint.Pod, w.inputs, w.wantedFiles()
-	if tried := w.volumes.tried; tried.members == version.members && tried.inputs != version.inputs {
+	if tried := w.volumes.tried; tried.containers == version.containers && tried.inputs != version.inputs {
 		w.volumes.countRefresh(w.checkpoint.now())
 	}
 	w.volumes.tried = version

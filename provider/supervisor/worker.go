@@ -126,7 +126,7 @@ func (w *podWorker) planInput() planInput {
 		in.refreshAt = w.refreshAt()
 	}
 	if written != nil {
-		in.membersMounted = written.members
+		in.containersMounted = written.containers
 	}
 	return in
 }
