@@ -31,7 +31,7 @@ func (r *ociRuntime) Check(pod *v1.Pod) error {
 	// On a host without SELinux, labels mean nothing to the kubelet either.
 	const noLabels = "SELinux labels are not supported, except the type spc_t"
 	var inheritsLabel bool
-	for _, m := range supervisor.Members(pod) {
+	for _, m := range supervisor.PodContainers(pod) {
 		own, path := ptr.Deref(m.SecurityContext, v1.SecurityContext{}), m.Path.Child("securityContext")
 		r.checkSeccomp(&refused, own.SeccompProfile, path)
 		labelled := r.facts.seLinux && asksForSELinuxLabel(supervisor.Security(pod, m.Container))

@@ -37,7 +37,7 @@ func (r *hostRuntime) Check(pod *v1.Pod) error {
 	for i := range pod.Spec.Volumes {
 		c.checkVolume(&pod.Spec.Volumes[i], spec.Child("volumes").Index(i))
 	}
-	for _, m := range supervisor.Members(pod) {
+	for _, m := range supervisor.PodContainers(pod) {
 		c.checkLinks(m)
 		c.checkContainer(m)
 		c.checkSecurity(m)
@@ -85,7 +85,7 @@ func hasPrograms(volume *v1.Volume) bool {
 
 // checkLinks refuses the mounts that links cannot stand in for, such as those of two
 // containers that would need different links at one place of a volume at the same time.
-func (c *checker) checkLinks(m supervisor.Member) {
+func (c *checker) checkLinks(m supervisor.PodContainer) {
 	// Where a subPathExpr leads is known only when the container starts.
 	known := slices.DeleteFunc(slices.Clone(m.VolumeMounts), func(mount v1.VolumeMount) bool { return mount.SubPathExpr != "" })
 	message := c.runtime.messageLink(supervisor.Container{Pod: c.pod, Spec: m.Container})
@@ -103,7 +103,7 @@ func (c *checker) checkLinks(m supervisor.Member) {
 	}
 }
 
-func (c *checker) checkContainer(m supervisor.Member) {
+func (c *checker) checkContainer(m supervisor.PodContainer) {
 	// The previous release ran args as the command, and the containers of its pods must be able to restart.
 	accepted := len(m.Args) > 0 && c.runtime.layout.isOld(c.pod.UID) &&
 		!slices.ContainsFunc(c.pod.Spec.EphemeralContainers, func(e v1.EphemeralContainer) bool { return e.Name == m.Name })
@@ -134,7 +134,7 @@ func (c *checker) checkPodSecurity(path *field.Path) {
 	}
 }
 
-func (c *checker) checkSecurity(m supervisor.Member) {
+func (c *checker) checkSecurity(m supervisor.PodContainer) {
 	own, path := ptr.Deref(m.SecurityContext, v1.SecurityContext{}), m.Path.Child("securityContext")
 	c.checkUser(own.RunAsUser, own.RunAsGroup, path)
 	c.checkProfiles(own.SeccompProfile, own.AppArmorProfile, own.SELinuxOptions, path)

@@ -9,8 +9,8 @@ import (
 // Check refuses what the runtime refuses, and stop signals that this host lacks.
 func (s *Supervisor) Check(pod *v1.Pod) error {
 	var refused podspec.Refusals
-	for _, m := range Members(pod) {
-		refused.AddNodeLocal(m.stopSignal(0) == 0, m.Path.Child("lifecycle", "stopSignal"), "this signal is not supported")
+	for _, ctr := range PodContainers(pod) {
+		refused.AddNodeLocal(ctr.stopSignal(0) == 0, ctr.Path.Child("lifecycle", "stopSignal"), "this signal is not supported")
 	}
 	err := s.runtime.Check(pod)
 	if refused.Err() == nil {
@@ -22,5 +22,5 @@ func (s *Supervisor) Check(pod *v1.Pod) error {
 
 // CheckEphemeral implements provider.EphemeralChecker.
 func (s *Supervisor) CheckEphemeral(pod *v1.Pod, index int) error {
-	return s.Check(withOnlyEphemeral(pod, Members(pod)[len(pod.Spec.InitContainers)+len(pod.Spec.Containers)+index]))
+	return s.Check(withOnlyEphemeral(pod, PodContainers(pod)[len(pod.Spec.InitContainers)+len(pod.Spec.Containers)+index]))
 }

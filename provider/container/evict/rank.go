@@ -79,7 +79,7 @@ func (o Options) podUse(ctx context.Context, p supervisor.ActivePod, name v1.Res
 // points, the files of /etc and a short log. Its replacement would take that again.
 func idleFootprint(pod *v1.Pod) storage.Footprint {
 	idle := storage.Footprint{Bytes: 1 << 20, Inodes: 64}
-	for _, m := range supervisor.Members(pod) {
+	for _, m := range supervisor.PodContainers(pod) {
 		idle.Bytes += 2 * smallLog
 		idle.Inodes += 32 + 8*int64(len(m.VolumeMounts))
 	}
