@@ -149,10 +149,10 @@ var _ interface {
 	supervisor.Sandboxer
 	supervisor.SandboxChecker
 	supervisor.VolumePreparer
-	supervisor.LogKeeper
+	supervisor.LogLocator
 	supervisor.ExitReader
 	supervisor.Cleaner
-	supervisor.EnvKeeper
+	supervisor.EnvRetainer
 	supervisor.Resizer
 	supervisor.Executor
 	supervisor.Dialer

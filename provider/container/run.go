@@ -145,7 +145,7 @@ func (r *ociRuntime) RemoveContainer(ctx context.Context, c supervisor.Container
 	return r.removeRun(ctx, c)
 }
 
-// LastEnv implements supervisor.EnvKeeper.
+// LastEnv implements supervisor.EnvRetainer.
 func (r *ociRuntime) LastEnv(c supervisor.Container) (args, environ []string, err error) {
 	process, err := readProcess(r.sandbox(c.Pod.UID).lastSpec(c.Spec.Name))
 	return process.Args, process.Env, err

@@ -70,7 +70,7 @@ func (r *hostRuntime) ExitInfo(c supervisor.Container) supervisor.ExitInfo {
 	return left
 }
 
-// LastEnv implements supervisor.EnvKeeper.
+// LastEnv implements supervisor.EnvRetainer.
 func (r *hostRuntime) LastEnv(c supervisor.Container) (args, environ []string, err error) {
 	plan, err := launch.Load(r.lastTaskFile(c))
 	if err != nil {

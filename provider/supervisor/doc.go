@@ -27,7 +27,7 @@
 //
 // From Run on, the pods that an earlier Supervisor left in the state directory are
 // supervised, whether or not Sync is called for them. They are probed, evicted and
-// suspended, and a termination that had begun goes on. If the runtime is an [EnvKeeper], a
+// suspended, and a termination that had begun goes on. If the runtime is an [EnvRetainer], a
 // container that exits is restarted with the image and the environment of its last run.
 // Everything else waits for the pod's [provider.Inputs]: volumes, a new sandbox, and a
 // container that has never run or whose spec has changed.

@@ -150,7 +150,7 @@ func (w *podWorker) recordInspection(found inspection) {
 	}
 	if state.Phase != Running {
 		w.recordExit(found)
-		// Runs that ended with their keeper still count as alive when the agent starts.
+		// After a reboot, runs count as alive until the runtime has found them gone, which may be after Open.
 		w.renewSandboxIfLost()
 	}
 }

@@ -22,8 +22,8 @@ const firstSyncTimeout = 5 * time.Second
 type offlineState struct {
 	// restartFrom is when restarts no longer wait for the first Sync.
 	restartFrom time.Time
-	// keepsEnv says that the runtime is an EnvKeeper.
-	keepsEnv bool
+	// retainsEnv says that the runtime is an EnvRetainer.
+	retainsEnv bool
 	// pastDeadline says that activeDeadlineSeconds has run out, or may have.
 	pastDeadline bool
 }
@@ -32,7 +32,7 @@ func (w *podWorker) offlineState() *offlineState {
 	pod := w.checkpoint.Pod
 	return &offlineState{
 		restartFrom:  w.inputsDueAt,
-		keepsEnv:     w.runtime.envKeeper != nil,
+		retainsEnv:   w.runtime.envRetainer != nil,
 		pastDeadline: pod.Spec.ActiveDeadlineSeconds != nil && !time.Now().Before(activeDeadline(pod)),
 	}
 }
@@ -60,7 +60,7 @@ func (p *planner) whyInputsNeeded(ctr PodContainer) string {
 		return "the container has not run in this sandbox"
 	case last.Image != ctr.Image || resized(ctr, last, v1.ResourceCPU) || resized(ctr, last, v1.ResourceMemory):
 		return "the container has changed since its last run"
-	case !p.offline.keepsEnv:
+	case !p.offline.retainsEnv:
 		return "the runtime keeps no container's environment"
 	}
 	return ""
@@ -84,7 +84,7 @@ type Repeat struct {
 }
 
 // recoverEnv fills in the environment of the container's last run.
-func (r *Repeat) recoverEnv(runtime EnvKeeper, c Container) error {
+func (r *Repeat) recoverEnv(runtime EnvRetainer, c Container) error {
 	args, environ, err := runtime.LastEnv(c)
 	if err != nil {
 		return ConfigError(fmt.Errorf("%s: the environment of the last run is lost: %w", waitingForInputs, err))

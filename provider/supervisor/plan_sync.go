@@ -23,7 +23,7 @@ func (p *planner) planSync() {
 		p.planSandbox()
 	}
 	// Containers start in order, each after the hook of the one before, as users
-	// of the kubelet rely on. One that cannot start holds nobody up.
+	// of the kubelet rely on. One that cannot start holds up no other.
 	nextInit := p.nextInitContainer()
 	initialised := nextInit == len(p.checkpoint.Pod.Spec.InitContainers)
 	var hookPending bool
@@ -36,7 +36,9 @@ func (p *planner) planSync() {
 			p.planRunning(ctr, current)
 			hookPending = hookPending || (!current.PostStartDone && current.Stopping == nil)
 		case current.ended() && !p.cleanUp(ctr, current):
+			// The next run waits until the last has been removed.
 		case !p.sandboxReady() || !p.checkpoint.needsRun(ctr) || !p.mayStart(ctr):
+			// There is nothing to start, or not yet.
 		case ctr.role == roleEphemeral:
 			if len(ctr.VolumeMounts) == 0 || i < p.containersMounted {
 				p.start(ctr, "")
@@ -126,11 +128,11 @@ func (p *planner) outcomeKnown() bool {
 	done := func(ctr PodContainer) bool {
 		return p.checkpoint.current(ctr.Name).ended() && !p.checkpoint.needsRun(ctr)
 	}
-	return slices.ContainsFunc(p.containers, func(ctr PodContainer) bool {
+	initFailed := slices.ContainsFunc(p.containers, func(ctr PodContainer) bool {
 		return ctr.role == roleInit && done(ctr) && !p.checkpoint.current(ctr.Name).succeeded()
-	}) || !slices.ContainsFunc(p.containers, func(ctr PodContainer) bool {
-		return ctr.role == roleMain && !done(ctr)
 	})
+	mainLeft := slices.ContainsFunc(p.containers, func(ctr PodContainer) bool { return ctr.role == roleMain && !done(ctr) })
+	return initFailed || !mainLeft
 }
 
 // backOff is how long to wait after the end of a run.
@@ -166,6 +168,7 @@ func (p *planner) planRunning(ctr PodContainer, current *containerRun) {
 			message:   fmt.Sprintf("Container %s definition changed, will be restarted", ctr.Name),
 		})
 	case p.planResize(ctr, current):
+		// The container is being restarted for its new size.
 	case !current.PostStartDone:
 		p.want(opPostStart, ctr.Name)
 	case !current.StartupPassed && ctr.StartupProbe == nil:

@@ -17,6 +17,7 @@ const minGracePeriod = 2 * time.Second
 func (p *planner) planTermination() {
 	switch {
 	case !p.stopAll(p.checkpoint.TerminateBy, false) || p.busyBesides(opStopSandbox):
+		// The sandbox must be empty first.
 	case p.checkpoint.Sandbox.Stopped:
 		p.do(finish{})
 	default:
@@ -24,7 +25,7 @@ func (p *planner) planTermination() {
 	}
 }
 
-// planNewSandbox stops the pod's containers, and then gives up its addresses.
+// planNewSandbox stops the pod's containers, and then resets its sandbox.
 func (p *planner) planNewSandbox() {
 	if p.stopAll(p.now.Add(gracePeriod(p.checkpoint.Pod)), true) && !p.busyBesides(opResetSandbox) {
 		p.want(opResetSandbox, "")

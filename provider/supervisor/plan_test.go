@@ -506,13 +506,13 @@ func TestWithNoInputsOnlyALastRunIsRepeated(t *testing.T) {
 		"a resize": {func(w *world) {
 			w.Pod.Spec.Containers[0].Resources.Limits = v1.ResourceList{v1.ResourceCPU: resource.MustParse("2")}
 		}, "the container has changed since its last run"},
-		"no EnvKeeper": {func(w *world) { w.offline.keepsEnv = false }, "the runtime keeps no container's environment"},
+		"no EnvRetainer": {func(w *world) { w.offline.retainsEnv = false }, "the runtime keeps no container's environment"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			w := newWorld(v1.PodSpec{RestartPolicy: v1.RestartPolicyAlways, Containers: named("main")})
 			w.settle()
 			w.story = nil
-			w.offline = &offlineState{restartFrom: w.now.Add(firstSyncTimeout), keepsEnv: true}
+			w.offline = &offlineState{restartFrom: w.now.Add(firstSyncTimeout), retainsEnv: true}
 			w.end("main", 1)
 			c.change(w)
 			w.settle()

@@ -19,8 +19,8 @@ import (
 // different runs overlap, and one that hangs holds up no other pod.
 //
 // A Runtime may also be a [Checker], a [NodeDescriber], a [HealthChecker], a [Sandboxer],
-// a [SandboxChecker], a [VolumePreparer], a [LogKeeper], an [ExitReader], a [Cleaner], an
-// [EnvKeeper], a [Recoverer], a [Resizer], an [Executor], an [Attacher], a [Dialer] or a
+// a [SandboxChecker], a [VolumePreparer], a [LogLocator], an [ExitReader], a [Cleaner], an
+// [EnvRetainer], a [Recoverer], a [Resizer], an [Executor], an [Attacher], a [Dialer] or a
 // [UsageReader].
 type Runtime interface {
 	// CreateContainer prepares a run, and returns how to start it. An error that is a
@@ -57,7 +57,7 @@ type Request struct {
 	PodIPs []string
 	// Inputs are the pod's. They are nil if Repeat is set.
 	Inputs provider.Inputs
-	// Repeat is set for a restart before the pod's first Sync. Only an [EnvKeeper] gets one.
+	// Repeat is set for a restart before the pod's first Sync. Only an [EnvRetainer] gets one.
 	Repeat *Repeat
 	// SpecChanged is false if the pod is as it was when a container of it was last created.
 	SpecChanged bool

@@ -25,7 +25,7 @@ type fullRuntime struct {
 	Sandboxer
 	SandboxChecker
 	VolumePreparer
-	LogKeeper
+	LogLocator
 	ExitReader
 	Cleaner
 	Recoverer
@@ -34,8 +34,8 @@ type fullRuntime struct {
 	Attacher
 	Dialer
 	UsageReader
-	// envKeeper has no default, and may be nil.
-	envKeeper EnvKeeper
+	// envRetainer has no default, and may be nil.
+	envRetainer EnvRetainer
 }
 
 func withDefaults(config Config, host provider.Host) *fullRuntime {
@@ -48,7 +48,7 @@ func withDefaults(config Config, host provider.Host) *fullRuntime {
 		Sandboxer:      optional[Sandboxer](runtime, defaults),
 		SandboxChecker: optional[SandboxChecker](runtime, defaults),
 		VolumePreparer: optional[VolumePreparer](runtime, defaults),
-		LogKeeper:      optional[LogKeeper](runtime, defaults),
+		LogLocator:     optional[LogLocator](runtime, defaults),
 		ExitReader:     optional[ExitReader](runtime, defaults),
 		Cleaner:        optional[Cleaner](runtime, defaults),
 		Recoverer:      optional[Recoverer](runtime, defaults),
@@ -57,7 +57,7 @@ func withDefaults(config Config, host provider.Host) *fullRuntime {
 		Attacher:       optional[Attacher](runtime, defaults),
 		Dialer:         optional[Dialer](runtime, defaults),
 		UsageReader:    optional[UsageReader](runtime, defaults),
-		envKeeper:      optional[EnvKeeper](runtime, nil),
+		envRetainer:    optional[EnvRetainer](runtime, nil),
 	}
 }
 

@@ -71,8 +71,8 @@ type FileTarget struct {
 	Owner volume.Owner
 }
 
-// LogKeeper is a Runtime that chooses where logs go. The default is logs/<uid> in the state directory.
-type LogKeeper interface {
+// LogLocator is a Runtime that chooses where logs go. The default is logs/<uid> in the state directory.
+type LogLocator interface {
 	// LogDir is the folder for the pod's logs, which need not exist.
 	LogDir(pod *v1.Pod) string
 	// RemoveLogs may be given a pod of which only the UID is known.
@@ -103,9 +103,9 @@ type Cleaner interface {
 	RemoveContainer(ctx context.Context, container Container) error
 }
 
-// EnvKeeper is a Runtime that can restart a container before the pod's first Sync, as when
+// EnvRetainer is a Runtime that can restart a container before the pod's first Sync, as when
 // the agent has restarted and the API server is away.
-type EnvKeeper interface {
+type EnvRetainer interface {
 	// LastEnv returns the whole command line and the variables, as NAME=value, of the
 	// container's last run, which has exited and been removed. They may hold the values
 	// of Secrets, so keep them in memory or on a tmpfs, never on disk.

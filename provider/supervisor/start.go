@@ -75,7 +75,7 @@ func (s *containerStart) create(ctx context.Context) error {
 		}
 	}
 	if request.Repeat != nil {
-		if err := request.Repeat.recoverEnv(w.runtime.envKeeper, request.Container); err != nil {
+		if err := request.Repeat.recoverEnv(w.runtime.envRetainer, request.Container); err != nil {
 			return err
 		}
 	}

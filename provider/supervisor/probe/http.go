@@ -14,7 +14,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 )
 
-const mostRedirects = 10
+const maxRedirects = 10
 
 // redirectWarning is a success: the probe was sent to another host, and did not go.
 type redirectWarning struct{ body []byte }
@@ -68,7 +68,7 @@ func followOnSameHost(next *http.Request, earlier []*http.Request) error {
 	if next.URL.Hostname() != earlier[0].URL.Hostname() {
 		return http.ErrUseLastResponse
 	}
-	if len(earlier) >= mostRedirects {
+	if len(earlier) >= maxRedirects {
 		return errors.New("stopped after 10 redirects")
 	}
 	return nil
@@ -84,7 +84,10 @@ func (t Target) request(ctx context.Context, action *v1.HTTPGetAction, agent str
 	if err != nil {
 		target = &url.URL{Path: action.Path}
 	}
-	target.Scheme, target.Host, target.Opaque, target.User = "http", address, "", nil
+	target.Scheme = "http"
+	target.Host = address
+	target.Opaque = ""
+	target.User = nil
 	if action.Scheme == v1.URISchemeHTTPS {
 		target.Scheme = "https"
 	}
