@@ -125,6 +125,28 @@ type BackendChecker interface {
 	CheckBackend(ctx context.Context) error
 }
 
+// Fix is the part of an error that says what the operator should do. Wrap it at the
+// end of the message, and the doctor command shows it on a line of its own:
+//
+//	fmt.Errorf("crun is not on PATH: %w", provider.Fix("install it"))
+type Fix string
+
+func (f Fix) Error() string { return string(f) }
+
+// Problems is the error of a check that has several findings.
+type Problems struct {
+	Summary string
+	List    []error
+}
+
+func (p *Problems) Error() string {
+	text := p.Summary + ":"
+	for _, problem := range p.List {
+		text += "\n  - " + problem.Error()
+	}
+	return text
+}
+
 // DiskEvictor is a Settings whose provider evicts pods when the state directory's disk fills.
 type DiskEvictor interface {
 	// EvictsBelow returns, for the doctor command, the free bytes below which it does so

@@ -19,6 +19,8 @@ import (
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/cluster"
 	"github.com/vkubelet/vkubelet/provider/container"
+	"github.com/vkubelet/vkubelet/provider/container/evict"
+	"github.com/vkubelet/vkubelet/provider/container/network"
 	"github.com/vkubelet/vkubelet/provider/mock"
 	"github.com/vkubelet/vkubelet/provider/plugin"
 	"github.com/vkubelet/vkubelet/provider/process"
@@ -79,16 +81,16 @@ func TestValuesAsPeopleTypeThem(t *testing.T) {
 		{"VKUBELET_PROVIDER= Mock\r", "Provider", "mock"},
 		{`VKUBELET_PROVIDER="mock"` + "\r", "Provider", "mock"},
 		{"VKUBELET_TAINT_EFFECT=noexecute", "TaintEffect", v1.TaintEffectNoExecute},
-		{"VKUBELET_POD_NETWORK=Bridge", "PodNetwork", "bridge"},
+		{"VKUBELET_POD_NETWORK=Bridge", "Bridge", network.BridgeChoice(true)},
 		{"VKUBELET_CLUSTER_DNS=10.96.0.10, FD00::A,", "ClusterDNS", setting.Addresses{"10.96.0.10", "fd00::a"}},
 		{"VKUBELET_CLUSTER_DOMAIN=Corp.Example.", "ClusterDomain", setting.Domain("corp.example")},
 		{"VKUBELET_ALLOWED_UNSAFE_SYSCTLS=net/core/somaxconn, kernel.msg*", "UnsafeSysctls", container.Sysctls{"net.core.somaxconn", "kernel.msg*"}},
-		{"VKUBELET_PLAIN_HTTP_REGISTRIES=Lab:5000,[fd00::1]:80", "PlainHTTPRegistries", setting.Registries{"lab:5000", "[fd00::1]:80"}},
+		{"VKUBELET_PLAIN_HTTP_REGISTRIES=Lab:5000,[fd00::1]:80", "PlainHTTP", setting.Registries{"lab:5000", "[fd00::1]:80"}},
 		{"VKUBELET_RESERVED_CPU=0", "ReservedCPU", setting.MilliCPU(0)},
-		{"VKUBELET_EVICTION_MEMORY=0", "EvictionMemory", setting.Bytes(0)},
-		{"VKUBELET_EVICTION_DISK=0", "EvictionDisk", container.DiskShare{}},
-		{"VKUBELET_EVICTION_DISK=5 %", "EvictionDisk", container.DiskShare{Percent: 5}},
-		{"VKUBELET_EVICTION_DISK=2Gi", "EvictionDisk", container.DiskShare{Size: 2 << 30}},
+		{"VKUBELET_EVICTION_MEMORY=0", "MemoryBytes", setting.Bytes(0)},
+		{"VKUBELET_EVICTION_DISK=0", "DiskFree", evict.DiskShare{}},
+		{"VKUBELET_EVICTION_DISK=5 %", "DiskFree", evict.DiskShare{Percent: 5}},
+		{"VKUBELET_EVICTION_DISK=2Gi", "DiskFree", evict.DiskShare{Size: 2 << 30}},
 		{"VKUBELET_TAINT_VALUE=", "TaintValue", setting.LabelValue("mock")},
 		{"VK_TAINT_KEY=example.com/k", "TaintKey", "example.com/k"},
 		{"VKUBELET_DISABLE_TAINT=YES", "DisableTaint", true},
@@ -105,7 +107,7 @@ func TestValuesAsPeopleTypeThem(t *testing.T) {
 		{"VKUBELET_CPU=1500m", "CPU", setting.MilliCPU(1500)},
 		{"VKUBELET_MEMORY=8 GiB", "Memory", setting.Bytes(8 << 30)},
 		{"VKUBELET_MEMORY=1.5G", "Memory", setting.Bytes(1_500_000_000)},
-		{"VKUBELET_POD_LOG_MAX_SIZE=", "PodLogMaxSize", setting.Bytes(10 << 20)},
+		{"VKUBELET_POD_LOG_MAX_SIZE=", "LogMaxSize", setting.Bytes(10 << 20)},
 		{"VKUBELET_RESYNC_PERIOD=1M 30S", "ResyncPeriod", 90 * time.Second},
 		{"VKUBELET_STARTUP_TIMEOUT=0", "StartupTimeout", time.Duration(0)},
 		{"KUBELET_PORT=0", "KubeletPort", 0},
@@ -135,7 +137,7 @@ func valueOf(t *testing.T, given, field string) any {
 	if err != nil {
 		t.Fatalf("%q: %v", given, err)
 	}
-	for _, holder := range []any{config, containers, &containers.Supervisor, processes} {
+	for _, holder := range []any{config, containers, &containers.Supervisor, &containers.Network, &containers.DNS, &containers.Images, &containers.Eviction, processes} {
 		if value := reflect.ValueOf(holder).Elem().FieldByName(field); value.IsValid() {
 			return value.Interface()
 		}

@@ -23,7 +23,7 @@ func TestDockerConfigIsFoundAsDockerFindsIt(t *testing.T) {
 		config, err := load(environ(t, asContainer, setting))
 		if err != nil {
 			t.Errorf("%s: %v", setting, err)
-		} else if got := config.ProviderSettings.(*container.Settings).DockerConfig; string(got) != want {
+		} else if got := config.ProviderSettings.(*container.Settings).Images.DockerConfig; string(got) != want {
 			t.Errorf("%s: got %s, want %s", setting, got, want)
 		}
 	}
@@ -107,7 +107,7 @@ func TestPluginURLAsPeopleTypeIt(t *testing.T) {
 			t.Errorf("%q: %v", typed, err)
 			continue
 		}
-		if u := config.ProviderSettings.(*plugin.Settings).Address.URL(); u.Scheme+" "+u.Host+" "+u.Path != want {
+		if u := config.ProviderSettings.(*plugin.Settings).URL; u.Scheme+" "+u.Host+" "+u.Path != want {
 			t.Errorf("%q: got %#v, want %q", typed, u, want)
 		}
 	}

@@ -1,6 +1,12 @@
 package doctor
 
-import "fmt"
+import (
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/vkubelet/vkubelet/provider"
+)
 
 // level is how a check came out.
 type level string
@@ -49,6 +55,17 @@ func (c checkName) Warn(format string, args ...any) finding {
 // Fail says that something does not work.
 func (c checkName) Fail(format string, args ...any) finding {
 	return c.found(levelFail, format, args...)
+}
+
+// FailWith is Fail for an error. Its fix is the provider.Fix that the error wraps, or else otherwise.
+func (c checkName) FailWith(err error, otherwise string) finding {
+	fix, ok := errors.AsType[provider.Fix](err)
+	if !ok {
+		return c.Fail("%v", err).Fix("%s", otherwise)
+	}
+	// The fix gets its own line, so it is not repeated.
+	detail, _ := strings.CutSuffix(err.Error(), string(fix))
+	return c.Fail("%s", strings.TrimRight(detail, ":; ")).Fix("%s", fix)
 }
 
 // Skip says why nothing was established.

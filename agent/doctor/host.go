@@ -2,8 +2,8 @@ package doctor
 
 import (
 	"context"
+	"errors"
 	"fmt"
-	"strings"
 
 	"github.com/shirou/gopsutil/v4/disk"
 
@@ -22,17 +22,6 @@ const (
 	leastSpace, littleSpace = 16 << 20, 512 << 20
 )
 
-// failure splits an error that is worded as "what is wrong; what to do", at
-// the first separator outside parentheses.
-func failure(check checkName, message, separator, otherwise string) finding {
-	for i := range message {
-		if fix, ok := strings.CutPrefix(message[i:], separator); ok && strings.Count(message[:i], "(") == strings.Count(message[:i], ")") {
-			return check.Fail("%s", message[:i]).Fix("%s", fix)
-		}
-	}
-	return check.Fail("%s", message).Fix("%s", otherwise)
-}
-
 func (d *doctor) checkStateDir(ctx context.Context) {
 	if d.lacks([]string{"VKUBELET_STATE_DIR"}, checkState, checkAgent, checkSpace) {
 		return
@@ -47,8 +36,7 @@ func (d *doctor) checkStateDir(ctx context.Context) {
 		var dir finding
 		switch {
 		case err != nil:
-			message := strings.Replace(err.Error(), "nothing was changed: ", "", 1)
-			dir = failure(checkState, path+": "+message, "; ", "choose another VKUBELET_STATE_DIR")
+			dir = checkState.FailWith(fmt.Errorf("%s: %w", path, err), "choose another VKUBELET_STATE_DIR")
 		case state.Nearest != path:
 			dir = checkState.OK("%s does not exist yet, and can be made", path)
 		case state.Format == 0:
@@ -125,10 +113,12 @@ func (d *doctor) checkProvider(ctx context.Context) {
 		default:
 			return findings{check.OK("this host has what %s needs", d.config.Provider)}
 		}
-		// Several needs come as a heading and a list, each "what is wrong: what to do".
-		lacks := strings.Split(err.Error(), "\n  - ")
-		for _, lack := range lacks[min(1, len(lacks)-1):] {
-			found = append(found, failure(check, lack, ": ", "see to that, or choose another VKUBELET_PROVIDER"))
+		list := []error{err}
+		if problems, ok := errors.AsType[*provider.Problems](err); ok {
+			list = problems.List
+		}
+		for _, problem := range list {
+			found = append(found, check.FailWith(problem, "see to that, or choose another VKUBELET_PROVIDER"))
 		}
 		return found
 	})

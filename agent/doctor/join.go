@@ -3,6 +3,7 @@ package doctor
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"strings"
 
@@ -82,12 +83,12 @@ func (d *doctor) firstContact() (*kube.Credentials, error) {
 
 func (d *doctor) judgeJoining(ctx context.Context) finding {
 	err := d.config.Joining.Check(ctx, d.clientOptions())
-	switch _, misset := errors.AsType[*join.SettingError](err); {
+	switch wrong, misset := errors.AsType[*join.SettingError](err); {
 	case misset:
-		return failure(checkJoining, err.Error(), "; ", "correct that variable")
+		return checkJoining.FailWith(fmt.Errorf("%s: %w", wrong.Variable, wrong.Err), "correct that variable")
 	case errors.Is(err, join.ErrPending) && !d.agentRuns(): // it holds nobody up
 	case err != nil:
-		return failure(checkJoining, err.Error(), "; ", d.renewal())
+		return checkJoining.FailWith(err, d.renewal())
 	case d.agentRuns():
 		return checkJoining.Fail("the bootstrap credentials work, but the running agent has no valid certificate").
 			Fix("restart the agent if its settings have changed; otherwise `systemctl status vkubelet` and its log say what it waits for")

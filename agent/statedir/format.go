@@ -8,6 +8,8 @@ import (
 	"path/filepath"
 	"strconv"
 	"strings"
+
+	"github.com/vkubelet/vkubelet/provider"
 )
 
 const (
@@ -40,8 +42,8 @@ func readFormat(path string) (int, error) {
 	if errors.Is(err, fs.ErrNotExist) {
 		name, err := firstContent(path)
 		if err == nil && name != "" {
-			err = fmt.Errorf("it holds %q but no %q file, so it is damaged or not vkubelet's; nothing was changed: set VKUBELET_STATE_DIR to an empty folder",
-				name, formatFile)
+			err = fmt.Errorf("it holds %q but no %q file, so it is damaged or not vkubelet's; nothing was changed: %w",
+				name, formatFile, provider.Fix("set VKUBELET_STATE_DIR to an empty folder"))
 		}
 		return unformatted, err
 	}
@@ -53,8 +55,8 @@ func readFormat(path string) (int, error) {
 		return 0, damaged(formatFile, "holds no version number")
 	}
 	if format > currentFormat {
-		return 0, fmt.Errorf("its format is %d, newer than the format %d that this vkubelet reads; nothing was changed: run the newer release again",
-			format, currentFormat)
+		return 0, fmt.Errorf("its format is %d, newer than the format %d that this vkubelet reads; nothing was changed: %w",
+			format, currentFormat, provider.Fix("run the newer release again"))
 	}
 	return format, nil
 }
@@ -80,5 +82,6 @@ func firstContent(path string) (string, error) {
 }
 
 func damaged(file, how string) error {
-	return fmt.Errorf("it is damaged: its %q file %s; nothing was changed: restore that file, or end its pods and move the folder away", file, how)
+	return fmt.Errorf("it is damaged: its %q file %s; nothing was changed: %w", file, how,
+		provider.Fix("restore that file, or end its pods and move the folder away"))
 }

@@ -8,6 +8,8 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+
+	"github.com/vkubelet/vkubelet/provider"
 )
 
 // Tenant says whose pods a directory holds. An agent for another node would
@@ -21,9 +23,14 @@ type Tenant struct {
 type TenantError struct{ bound, wanted Tenant }
 
 func (e *TenantError) Error() string {
-	return fmt.Sprintf("it holds the pods of node %q with provider %q, and this agent is node %q with provider %q; "+
-		"set VKUBELET_NODE_NAME=%[1]s and VKUBELET_PROVIDER=%[2]s, or end those pods and start afresh with `vkubelet reset`",
-		e.bound.Node, e.bound.Provider, e.wanted.Node, e.wanted.Provider)
+	return fmt.Sprintf("it holds the pods of node %q with provider %q, and this agent is node %q with provider %q; %v",
+		e.bound.Node, e.bound.Provider, e.wanted.Node, e.wanted.Provider, e.Unwrap())
+}
+
+// Unwrap returns the fix.
+func (e *TenantError) Unwrap() error {
+	return provider.Fix(fmt.Sprintf("set VKUBELET_NODE_NAME=%s and VKUBELET_PROVIDER=%s, or end those pods and start afresh with `vkubelet reset`",
+		e.bound.Node, e.bound.Provider))
 }
 
 // identity is the content of agent.json.

@@ -13,6 +13,8 @@ import (
 	"syscall"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/vkubelet/vkubelet/provider"
 )
 
 // Inspection is what can be told of a directory without changing or locking it.
@@ -48,15 +50,15 @@ func Inspect(path string, tenant Tenant) (Inspection, error) {
 		err = errors.New("it is not a directory")
 	}
 	if err != nil {
-		return found, fmt.Errorf("%w; choose another VKUBELET_STATE_DIR", err)
+		return found, fmt.Errorf("%w; %w", err, provider.Fix("choose another VKUBELET_STATE_DIR"))
 	}
 	if found.Nearest != path {
 		return found, checkWritable(found.Nearest)
 	}
 
 	if stat, ok := info.Sys().(*syscall.Stat_t); ok && int(stat.Uid) != os.Geteuid() {
-		return found, fmt.Errorf("it is owned by user %d and this is user %d; run the agent and this command as the owner, or choose another VKUBELET_STATE_DIR",
-			stat.Uid, os.Geteuid())
+		return found, fmt.Errorf("it is owned by user %d and this is user %d; %w", stat.Uid, os.Geteuid(),
+			provider.Fix("run the agent and this command as the owner, or choose another VKUBELET_STATE_DIR"))
 	}
 	found.Exposed = info.Mode().Perm()&^(privateMode|traverseBits) != 0
 	if found.Holder, err = holderOf(filepath.Join(path, lockFile)); err != nil {
@@ -76,7 +78,7 @@ func Inspect(path string, tenant Tenant) (Inspection, error) {
 
 func checkWritable(dir string) error {
 	if err := unix.Access(dir, unix.W_OK|unix.X_OK); err != nil {
-		return fmt.Errorf("cannot write in %s: %w; make that writable, or choose another VKUBELET_STATE_DIR", dir, err)
+		return fmt.Errorf("cannot write in %s: %w; %w", dir, err, provider.Fix("make that writable, or choose another VKUBELET_STATE_DIR"))
 	}
 	return nil
 }

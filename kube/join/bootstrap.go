@@ -2,13 +2,13 @@ package join
 
 import (
 	"context"
-	"errors"
 	"fmt"
 
 	certificatesv1 "k8s.io/api/certificates/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
 	"github.com/vkubelet/vkubelet/kube"
+	"github.com/vkubelet/vkubelet/provider"
 )
 
 // Check tries the token or the bootstrap kubeconfig as far as is possible without
@@ -23,23 +23,23 @@ func (s *Settings) Check(ctx context.Context, opts kube.ClientOptions) error {
 		return s.explain(err)
 	}
 	if len(denied.Verbs) > 0 {
-		return fmt.Errorf("the bootstrap credentials may not %s CSRs; %s", denied.Verbs[0], grantRequests)
+		return fmt.Errorf("the bootstrap credentials may not %s CSRs; %w", denied.Verbs[0], grantRequests)
 	}
 	return certificateRequest{purpose: joining, dir: s.Dir, nodeName: s.NodeName}.checkPending(ctx, client)
 }
 
-const grantRequests = "allow it with `kubectl create clusterrolebinding vkubelet-bootstrap --clusterrole=system:node-bootstrapper --group=system:bootstrappers`"
+const grantRequests provider.Fix = "allow it with `kubectl create clusterrolebinding vkubelet-bootstrap --clusterrole=system:node-bootstrapper --group=system:bootstrappers`"
 
 // explain adds the remedy to an error of a bootstrap client.
 func (s *Settings) explain(err error) error {
 	switch {
 	case apierrors.IsUnauthorized(err) && s.Token != "":
-		return errors.New("the API server does not accept the token, which is wrong or has expired; " + makeToken)
+		return fmt.Errorf("the API server does not accept the token, which is wrong or has expired; %w", makeToken)
 	case apierrors.IsUnauthorized(err):
-		return fmt.Errorf("the API server does not accept the credentials in %s; put a new token there, such as `kubeadm token create` or `k3s token create` makes",
-			s.BootstrapKubeconfig)
+		return fmt.Errorf("the API server does not accept the credentials in %s; %w", s.BootstrapKubeconfig,
+			provider.Fix("put a new token there, such as `kubeadm token create` or `k3s token create` makes"))
 	case apierrors.IsForbidden(err):
-		return fmt.Errorf("%w; %s", err, grantRequests)
+		return fmt.Errorf("%w; %w", err, grantRequests)
 	}
 	return err
 }
@@ -48,7 +48,7 @@ func (s *Settings) explain(err error) error {
 // replaced under an agent that waits.
 func (s *Settings) bootstrapClient(ctx context.Context, opts kube.ClientOptions) (*kube.Client, error) {
 	if !s.CanJoin() {
-		return nil, errors.New("there is no token to join with; " + makeToken)
+		return nil, fmt.Errorf("there is no token to join with; %w", makeToken)
 	}
 	if s.Token == "" {
 		creds, problem := s.fromFile()

@@ -3,7 +3,6 @@ package join
 import (
 	"context"
 	"crypto/sha256"
-	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -16,9 +15,10 @@ import (
 	"k8s.io/cluster-bootstrap/token/jws"
 
 	"github.com/vkubelet/vkubelet/kube"
+	"github.com/vkubelet/vkubelet/provider"
 )
 
-const useFile = "join through " + fileVar + " instead, with a file that holds the server, its authority and the token"
+const useFile provider.Fix = "join through " + fileVar + " instead, with a file that holds the server, its authority and the token"
 
 // discover returns the cluster's authorities. Nothing vouches for the server yet,
 // so the token is not sent.
@@ -34,7 +34,7 @@ func (s *Settings) discover(ctx context.Context, opts kube.ClientOptions) ([]byt
 	if len(pinned) == 0 {
 		// The server's own hash is left out, so that nobody pastes it in unchecked.
 		return nil, settingErrorf(hashVar, "it does not match the authority of %s, so the hash is wrong or the server is not the one meant; "+
-			"the token was not sent; `kubeadm token create --print-join-command` prints the right values", s.Server)
+			"the token was not sent; %w", s.Server, provider.Fix("`kubeadm token create --print-join-command` prints the right values"))
 	}
 	// Others in the bundle, as during a rotation, count once a pinned one vouches for them.
 	return s.signedCA(ctx, kube.Cluster{Server: s.Server, CA: pinned}, opts)
@@ -53,9 +53,9 @@ func (s *Settings) signedCA(ctx context.Context, cluster kube.Cluster, opts kube
 	info, err := client.Heartbeat.CoreV1().ConfigMaps(metav1.NamespacePublic).Get(ctx, bootstrapapi.ConfigMapClusterInfo, metav1.GetOptions{})
 	switch {
 	case apierrors.IsUnauthorized(err):
-		return nil, errors.New("the API server has anonymous access off, as k3s does, so its authority cannot be looked up; " + useFile)
+		return nil, fmt.Errorf("the API server has anonymous access off, as k3s does, so its authority cannot be looked up; %w", useFile)
 	case apierrors.IsForbidden(err), apierrors.IsNotFound(err):
-		return nil, errors.New("the cluster does not publish kube-public/cluster-info as kubeadm does; " + useFile)
+		return nil, fmt.Errorf("the cluster does not publish kube-public/cluster-info as kubeadm does; %w", useFile)
 	case err != nil:
 		return nil, err
 	}
@@ -64,11 +64,11 @@ func (s *Settings) signedCA(ctx context.Context, cluster kube.Cluster, opts kube
 	content := info.Data[bootstrapapi.KubeConfigKey]
 	signature, signed := info.Data[bootstrapapi.JWSSignatureKeyPrefix+id]
 	if !signed {
-		return nil, fmt.Errorf("kube-public/cluster-info is not signed for the token with ID %s, which is unknown or has expired; %s; "+
-			"if the cluster runs no bootstrapsigner controller, %s", id, makeToken, useFile)
+		return nil, fmt.Errorf("kube-public/cluster-info is not signed for the token with ID %s, which is unknown or has expired; %w", id,
+			makeToken+"; if the cluster runs no bootstrapsigner controller, "+useFile)
 	}
 	if !jws.DetachedTokenIsValid(signature, content, id, secret) {
-		return nil, errors.New("the signature of kube-public/cluster-info does not match the token, so the token is mistyped or the server is not the one meant; " + makeToken)
+		return nil, fmt.Errorf("the signature of kube-public/cluster-info does not match the token, so the token is mistyped or the server is not the one meant; %w", makeToken)
 	}
 	config, err := clientcmd.Load([]byte(content))
 	if err != nil {
@@ -79,7 +79,7 @@ func (s *Settings) signedCA(ctx context.Context, cluster kube.Cluster, opts kube
 			return published.CertificateAuthorityData, nil
 		}
 	}
-	return nil, errors.New("kube-public/cluster-info does not hold one cluster with its authority; " + useFile)
+	return nil, fmt.Errorf("kube-public/cluster-info does not hold one cluster with its authority; %w", useFile)
 }
 
 // hashes are those of the public keys of a bundle's certificates. A bundle that

@@ -128,7 +128,7 @@ func (m *Member) probe(ctx context.Context) error {
 		return nil
 	}
 	if _, otherCluster := errors.AsType[x509.UnknownAuthorityError](err); otherCluster {
-		return fmt.Errorf("%w; this is not the cluster that the node joined: correct %s or, to join it, %s", err, serverVar, makeToken)
+		return fmt.Errorf("%w; this is not the cluster that the node joined: correct %s or, to join it, %w", err, serverVar, makeToken)
 	}
 	return err
 }

@@ -26,6 +26,7 @@ import (
 	"k8s.io/client-go/util/keyutil"
 
 	"github.com/vkubelet/vkubelet/kube"
+	"github.com/vkubelet/vkubelet/provider"
 )
 
 const (
@@ -72,8 +73,12 @@ func (e *deniedError) Error() string {
 	if e.condition.Type == certificatesv1.CertificateFailed {
 		verdict = "could not be signed"
 	}
-	return fmt.Sprintf("the CSR %s %s (%s: %s); to let the agent ask again, run `kubectl delete csr %[1]s`",
-		e.name, verdict, e.condition.Reason, e.condition.Message)
+	return fmt.Sprintf("the CSR %s %s (%s: %s); %v", e.name, verdict, e.condition.Reason, e.condition.Message, e.Unwrap())
+}
+
+// Unwrap returns the fix.
+func (e *deniedError) Unwrap() error {
+	return provider.Fix("to let the agent ask again, run `kubectl delete csr " + e.name + "`")
 }
 
 // obtain waits for as long as the CSR is pending and the API server answers.
@@ -210,9 +215,9 @@ func (r certificateRequest) checkPending(ctx context.Context, client *kube.Clien
 	case len(csr.Status.Certificate) > 0:
 		return nil
 	case len(csr.Status.Conditions) > 0:
-		return fmt.Errorf("the CSR %s is approved, but nothing has signed it; give the controller manager a key for %s", csr.Name, csr.Spec.SignerName)
+		return fmt.Errorf("the CSR %s is approved, but nothing has signed it; %w", csr.Name, provider.Fix("give the controller manager a key for "+csr.Spec.SignerName))
 	}
-	return fmt.Errorf("the CSR %s %w; kubectl certificate approve %[1]s", csr.Name, ErrPending)
+	return fmt.Errorf("the CSR %s %w; %w", csr.Name, ErrPending, provider.Fix("kubectl certificate approve "+csr.Name))
 }
 
 func isRefusal(condition certificatesv1.CertificateSigningRequestCondition) bool {

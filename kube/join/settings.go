@@ -10,6 +10,7 @@ import (
 	"strings"
 
 	"github.com/vkubelet/vkubelet/kube"
+	"github.com/vkubelet/vkubelet/provider"
 )
 
 // The variables that errors name.
@@ -20,7 +21,7 @@ const (
 	fileVar   = "VKUBELET_BOOTSTRAP_KUBECONFIG"
 )
 
-const makeToken = "run `kubeadm token create --print-join-command` on the control plane, set " +
+const makeToken provider.Fix = "run `kubeadm token create --print-join-command` on the control plane, set " +
 	serverVar + ", " + tokenVar + " and " + hashVar + " from what it prints, and restart the agent"
 
 // Settings say how a node joins. Their methods change nothing, on disk or in the cluster.
@@ -75,9 +76,9 @@ func (s *Settings) Load() (*kube.Credentials, []*SettingError) {
 			problems = append(problems, err)
 		}
 	case s.Token == "" && mismatch != nil:
-		problems = append(problems, settingErrorf(mismatch.Variable, "%w; or, to join afresh, %s", mismatch.Err, makeToken))
+		problems = append(problems, settingErrorf(mismatch.Variable, "%w; or, to join afresh, %w", mismatch.Err, makeToken))
 	case s.Token == "":
-		problems = append(problems, settingErrorf(tokenVar, "this node has not joined yet; %s", makeToken))
+		problems = append(problems, settingErrorf(tokenVar, "this node has not joined yet; %w", makeToken))
 	case s.knownCluster() == nil:
 		if s.Server == "" {
 			problems = append(problems, settingErrorf(serverVar, "%s needs it", tokenVar))
@@ -137,7 +138,7 @@ func (s *Settings) fromFile() (*kube.Credentials, *SettingError) {
 	case creds.Unverified:
 		return nil, settingErrorf(fileVar, "joining needs a verified server: give the file an https address and a certificate-authority, without insecure-skip-tls-verify")
 	case !s.pins(creds.CA):
-		return nil, settingErrorf(hashVar, "it matches no authority in %s; correct or unset it", s.BootstrapKubeconfig)
+		return nil, settingErrorf(hashVar, "it matches no authority in %s; %w", s.BootstrapKubeconfig, provider.Fix("correct or unset it"))
 	}
 	return creds, nil
 }

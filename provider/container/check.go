@@ -16,7 +16,7 @@ import (
 
 // Check adds to the table's refusals those that depend on a value, a setting or the host.
 func (r *ociRuntime) Check(pod *v1.Pod) error {
-	if err := checkSysctls(pod, r.options.UnsafeSysctls); err != nil {
+	if err := checkSysctls(pod, r.settings.UnsafeSysctls); err != nil {
 		return err
 	}
 	if err := r.appArmor.check(pod); err != nil {

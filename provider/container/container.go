@@ -24,21 +24,19 @@ import (
 	"github.com/vkubelet/vkubelet/provider/supervisor/keeperruntime"
 )
 
-// Opener returns the container provider.
-func Opener(options Options) provider.Open {
-	return func(ctx context.Context, host provider.Host) (provider.Provider, error) {
-		r, err := newRuntime(ctx, host, options)
-		if err != nil {
-			return nil, err
-		}
-		r.endAbandonedExecs()
-		if r.pods, err = supervisor.Open(ctx, host, supervisor.Config{Name: "vkubelet", Runtime: r, Options: options.Supervisor}); err != nil {
-			return nil, err
-		}
-		r.reportDamagedImages()
-		r.evictor = evict.New(r.evictOptions())
-		return &node{Supervisor: r.pods, Router: routes.Router{Network: r.network, Log: host.Log}, runtime: r}, nil
+// Open implements provider.Settings.
+func (s *Settings) Open(ctx context.Context, host provider.Host) (provider.Provider, error) {
+	r, err := newRuntime(ctx, host, s)
+	if err != nil {
+		return nil, err
 	}
+	r.endAbandonedExecs()
+	if r.pods, err = supervisor.Open(ctx, host, supervisor.Config{Name: "vkubelet", Runtime: r, Options: s.Supervisor}); err != nil {
+		return nil, err
+	}
+	r.reportDamagedImages()
+	r.evictor = evict.New(r.evictOptions())
+	return &node{Supervisor: r.pods, Router: routes.Router{Network: r.network, Log: host.Log}, runtime: r}, nil
 }
 
 // node adds to the supervisor what concerns the host as a whole.
@@ -53,7 +51,7 @@ func (n *node) Run(ctx context.Context) error {
 	for _, run := range []func(context.Context) error{n.Supervisor.Run, n.runtime.network.Run, n.runtime.evictor.Run} {
 		tasks.Go(func() error { return run(ctx) })
 	}
-	if !n.runtime.options.Network.Routes {
+	if !n.runtime.settings.Network.Routes {
 		tasks.Go(func() error {
 			n.WithdrawUntilDone(ctx)
 			return nil
@@ -83,15 +81,15 @@ func (n *node) Reset(ctx context.Context) error {
 // ociRuntime is the supervisor.Runtime of OCI containers.
 type ociRuntime struct {
 	*keeperruntime.Runner
-	host    provider.Host
-	options Options
-	facts   hostFacts
-	engine  engine
-	images  *image.Store
-	network *network.Network
-	cgroups *cgroup.Tree
-	evictor *evict.Manager
-	pods    *supervisor.Supervisor
+	host     provider.Host
+	settings *Settings
+	facts    hostFacts
+	engine   engine
+	images   *image.Store
+	network  *network.Network
+	cgroups  *cgroup.Tree
+	evictor  *evict.Manager
+	pods     *supervisor.Supervisor
 
 	appArmor appArmor
 
@@ -106,8 +104,8 @@ type ociRuntime struct {
 	mountCalls mountCalls
 }
 
-func newRuntime(ctx context.Context, host provider.Host, options Options) (*ociRuntime, error) {
-	program, err := options.check()
+func newRuntime(ctx context.Context, host provider.Host, settings *Settings) (*ociRuntime, error) {
+	program, err := settings.checkHost()
 	if err != nil {
 		return nil, err
 	}
@@ -116,7 +114,7 @@ func newRuntime(ctx context.Context, host provider.Host, options Options) (*ociR
 	if err != nil {
 		return nil, err
 	}
-	r := &ociRuntime{host: host, options: options, runDir: filepath.Join(state, "run"), diskDir: filepath.Join(state, "sandboxes")}
+	r := &ociRuntime{host: host, settings: settings, runDir: filepath.Join(state, "run"), diskDir: filepath.Join(state, "sandboxes")}
 	r.engine = engine{program: program, root: filepath.Join(r.runDir, "runtime")}
 	if r.facts, err = readHostFacts(ctx, state, r.engine); err != nil {
 		return nil, err
@@ -128,14 +126,14 @@ func newRuntime(ctx context.Context, host provider.Host, options Options) (*ociR
 		return nil, fmt.Errorf("%w; the container provider needs root with every capability, and cannot run in an unprivileged container", err)
 	}
 	if r.cgroups, err = cgroup.Open(cgroup.Options{
-		Name: host.NodeName, PodPIDs: options.PodPIDs, Capacity: r.facts.node.Capacity, Reserved: options.Reserved,
+		Name: host.NodeName, PodPIDs: int64(settings.Cgroups.PodMaxPIDs), Capacity: r.facts.node.Capacity, Reserved: settings.reserved(),
 	}); err != nil {
 		return nil, err
 	}
 	if r.images, err = image.Open(filepath.Join(state, "images"), r.imageOptions(), host.Log); err != nil {
 		return nil, err
 	}
-	if r.Runner, err = keeperruntime.Open(host, options.Supervisor); err != nil {
+	if r.Runner, err = keeperruntime.Open(host, settings.Supervisor); err != nil {
 		return nil, err
 	}
 	r.network, err = r.openNetwork(filepath.Join(state, "network"))

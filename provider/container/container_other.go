@@ -4,17 +4,17 @@ package container
 
 import (
 	"context"
-	"errors"
+	"fmt"
 
 	"github.com/vkubelet/vkubelet/provider"
 )
 
-// Check says what the host lacks for this provider.
-func (Options) Check() error {
-	return errors.New("the container provider needs Linux; on this system, set VKUBELET_PROVIDER=process")
+// CheckHost implements provider.HostChecker.
+func (*Settings) CheckHost() error {
+	return fmt.Errorf("the container provider needs Linux; %w", provider.Fix("on this system, set VKUBELET_PROVIDER=process"))
 }
 
-// Opener returns the container provider.
-func Opener(options Options) provider.Open {
-	return func(context.Context, provider.Host) (provider.Provider, error) { return nil, options.Check() }
+// Open implements provider.Settings.
+func (s *Settings) Open(context.Context, provider.Host) (provider.Provider, error) {
+	return nil, s.CheckHost()
 }

@@ -14,12 +14,12 @@ import (
 )
 
 func (r *ociRuntime) imageOptions() image.Options {
-	options := r.options.Images
+	options := r.settings.Images
 	// The Node lists its images, for the scheduler.
 	options.Changed = r.host.Observer.NodeChanged
 	options.Needed = r.neededImages
 	options.Threshold = func(capacity image.Room) image.Room {
-		return image.Room{Bytes: r.options.Eviction.Disk(capacity.Bytes), Inodes: r.options.Eviction.Inodes(capacity.Inodes)}
+		return image.Room{Bytes: r.settings.Eviction.Disk(capacity.Bytes), Inodes: r.settings.Eviction.Inodes(capacity.Inodes)}
 	}
 	return options
 }
@@ -49,7 +49,7 @@ func (r *ociRuntime) reportDamagedImages() {
 
 func (r *ociRuntime) evictOptions() evict.Options {
 	return evict.Options{
-		Thresholds: r.options.Eviction,
+		Thresholds: r.settings.Eviction,
 		Measure:    func() (evict.Supplies, error) { return evict.MeasureHost(r.diskDir, r.cgroups.MemoryAvailable) },
 		Pods:       r.pods,
 		Meter:      r.cgroups,

@@ -1,9 +1,14 @@
+// Package container runs pods as OCI containers on this Linux host, through crun
+// or runc, with no other daemon.
 package container
 
 import (
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/supervisor/keeper/daemon"
 )
+
+// pauseCommand is the hidden command that runs Pause.
+const pauseCommand = "pause"
 
 // Kind declares the container provider.
 func Kind() provider.Kind {
@@ -16,7 +21,7 @@ func Kind() provider.Kind {
 		Settings: func() provider.Settings { return new(Settings) },
 		Commands: []provider.Command{
 			daemon.Command(),
-			{Name: PauseCommand, Run: func([]string, func() (string, error)) int { Pause(); return 0 }},
+			{Name: pauseCommand, Run: func([]string, func() (string, error)) int { Pause(); return 0 }},
 		},
 	}
 }

@@ -25,11 +25,11 @@ func fit(podName, rest string) string { return podName[:min(len(podName), longes
 // LogDir is in the kubelet's layout, from which log shippers learn whose log it is.
 func (r *ociRuntime) LogDir(pod *v1.Pod) string {
 	before, after := pod.Namespace+"_", "_"+string(pod.UID)
-	return filepath.Join(r.options.LogDir, before+fit(pod.Name, before+after)+after)
+	return filepath.Join(string(r.settings.LogDir), before+fit(pod.Name, before+after)+after)
 }
 
 func (r *ociRuntime) logLinks() string {
-	return filepath.Join(filepath.Dir(r.options.LogDir), "containers")
+	return filepath.Join(filepath.Dir(string(r.settings.LogDir)), "containers")
 }
 
 func (r *ociRuntime) logLink(pod *v1.Pod, container string, attempt int32) string {
@@ -69,11 +69,11 @@ func (r *ociRuntime) removeDeadLog(log supervisor.DeadLog) error {
 func (r *ociRuntime) RemoveLogs(pod *v1.Pod) error {
 	dir := r.LogDir(pod)
 	if pod.Name == "" {
-		found, err := fs.Glob(os.DirFS(r.options.LogDir), "*_"+string(pod.UID))
+		found, err := fs.Glob(os.DirFS(string(r.settings.LogDir)), "*_"+string(pod.UID))
 		if err != nil || len(found) == 0 {
 			return err
 		}
-		dir = filepath.Join(r.options.LogDir, found[0])
+		dir = filepath.Join(string(r.settings.LogDir), found[0])
 	}
 	if err := os.RemoveAll(dir); err != nil {
 		return err

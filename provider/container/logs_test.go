@@ -11,11 +11,12 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 
+	"github.com/vkubelet/vkubelet/provider/setting"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 )
 
 func TestOnlyTheLastTwoRunsHaveLogLinks(t *testing.T) {
-	r := &ociRuntime{options: Options{LogDir: filepath.Join(t.TempDir(), "pods")}}
+	r := &ociRuntime{settings: &Settings{LogDir: setting.Path(filepath.Join(t.TempDir(), "pods"))}}
 	request := supervisor.Request{Container: supervisor.Container{Pod: &v1.Pod{}, Spec: &v1.Container{Name: "main"}}}
 	for attempt := range 5 {
 		request.Restarts, request.LogPath = int32(attempt), strconv.Itoa(attempt)

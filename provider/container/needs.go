@@ -9,7 +9,6 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"strings"
 
 	"github.com/moby/sys/capability"
 	"golang.org/x/sys/unix"
@@ -19,26 +18,26 @@ import (
 	"github.com/vkubelet/vkubelet/provider/supervisor/hostinfo"
 )
 
-// Check says, in one message, all that the host lacks for this provider. It changes nothing.
-func (o Options) Check() error {
-	_, err := o.check()
+// CheckHost says, in one message, all that the host lacks for this provider. It changes nothing.
+func (s *Settings) CheckHost() error {
+	_, err := s.checkHost()
 	return err
 }
 
-// check also returns the path of the OCI runtime.
-func (o Options) check() (string, error) {
-	var lacks []string
+// checkHost also returns the path of the OCI runtime.
+func (s *Settings) checkHost() (string, error) {
+	var lacks []error
 	if os.Geteuid() != 0 {
-		lacks = append(lacks, "it needs root: run vkubelet as root, or set VKUBELET_PROVIDER=process, which needs none")
+		lacks = append(lacks, fmt.Errorf("it needs root: %w", provider.Fix("run vkubelet as root, or set VKUBELET_PROVIDER=process, which needs none")))
 	}
-	program, err := findEngine(o.Runtime, cgroup.IsHybrid())
-	for _, err := range []error{err, o.Network.Check()} {
+	program, err := findEngine(s.Runtime, cgroup.IsHybrid())
+	for _, err := range []error{err, s.Network.Check()} {
 		if err != nil {
-			lacks = append(lacks, err.Error())
+			lacks = append(lacks, err)
 		}
 	}
 	if len(lacks) > 0 {
-		return "", errors.New("the container provider cannot run here:\n  - " + strings.Join(lacks, "\n  - "))
+		return "", &provider.Problems{Summary: "the container provider cannot run here", List: lacks}
 	}
 	return program, nil
 }
@@ -51,9 +50,9 @@ func findEngine(asked string, hybrid bool) (string, error) {
 		program, err := exec.LookPath(asked)
 		switch {
 		case err != nil:
-			return "", fmt.Errorf("VKUBELET_OCI_RUNTIME=%s cannot be run (%w): install it, or unset the variable", asked, errors.Unwrap(err))
+			return "", fmt.Errorf("VKUBELET_OCI_RUNTIME=%s cannot be run (%w): %w", asked, errors.Unwrap(err), provider.Fix("install it, or unset the variable"))
 		case hybrid && isCrun(program):
-			return "", errors.New(notCrun + ": install runc and unset VKUBELET_OCI_RUNTIME, or boot with systemd.unified_cgroup_hierarchy=1")
+			return "", fmt.Errorf("%s: %w", notCrun, provider.Fix("install runc and unset VKUBELET_OCI_RUNTIME, or boot with systemd.unified_cgroup_hierarchy=1"))
 		}
 		return filepath.Abs(program)
 	}
@@ -65,9 +64,9 @@ func findEngine(asked string, hybrid bool) (string, error) {
 	case runcErr == nil:
 		return runc, nil
 	case hybrid:
-		return "", errors.New("runc is not on PATH, and " + notCrun + ": install runc (apt install runc, dnf install runc)")
+		return "", fmt.Errorf("runc is not on PATH, and %s: %w", notCrun, provider.Fix("install runc (apt install runc, dnf install runc)"))
 	default:
-		return "", errors.New("neither crun nor runc is on PATH: install one (apt install crun, dnf install crun), or set VKUBELET_OCI_RUNTIME")
+		return "", fmt.Errorf("neither crun nor runc is on PATH: %w", provider.Fix("install one (apt install crun, dnf install crun), or set VKUBELET_OCI_RUNTIME"))
 	}
 }
 

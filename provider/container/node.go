@@ -31,7 +31,7 @@ func (r *ociRuntime) Node(ctx context.Context) (provider.NodeInfo, error) {
 		info.NotReady = r.network.Problem()
 	}
 	info.Reserved = v1.ResourceList{}
-	for _, list := range []v1.ResourceList{r.options.Reserved, r.options.Eviction.Reserved(info.Capacity)} {
+	for _, list := range []v1.ResourceList{r.settings.reserved(), r.settings.Eviction.Reserved(info.Capacity)} {
 		for name, quantity := range list {
 			sum := info.Reserved[name]
 			sum.Add(quantity)

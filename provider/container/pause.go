@@ -105,7 +105,7 @@ func (r *ociRuntime) pauseSpec(pod *v1.Pod, id string) (*specs.Spec, error) {
 		Version: ociVersion,
 		Root:    &specs.Root{Path: filepath.Join(box.bundle(id), "rootfs"), Readonly: true},
 		Process: &specs.Process{
-			Args: []string{"/pause", PauseCommand}, Env: []string{"GOMAXPROCS=1"}, Cwd: "/",
+			Args: []string{"/pause", pauseCommand}, Env: []string{"GOMAXPROCS=1"}, Cwd: "/",
 			User: specs.User{UID: pauseUser, GID: pauseUser}, Capabilities: &specs.LinuxCapabilities{}, NoNewPrivileges: true,
 		},
 		Mounts: []specs.Mount{

@@ -24,7 +24,7 @@ import (
 )
 
 func (r *ociRuntime) openNetwork(dir string) (*network.Network, error) {
-	return network.Open(r.options.Network, network.Host{
+	return network.Open(r.settings.Network, network.Host{
 		StateDir: dir, PodCIDRs: r.host.PodCIDRs, Changed: r.host.Observer.NodeChanged, Log: r.host.Log,
 	})
 }
@@ -40,7 +40,7 @@ func (r *ociRuntime) StartSandbox(ctx context.Context, pod *v1.Pod, in provider.
 	if err := r.makeSandbox(pod); err != nil {
 		return nil, err
 	}
-	hostname, err := r.options.DNS.Hostname(pod)
+	hostname, err := r.settings.DNS.Hostname(pod)
 	if err != nil {
 		return nil, err
 	}
@@ -81,11 +81,11 @@ func (r *ociRuntime) nodeFamilyFirst(ips []string) []string {
 }
 
 func (r *ociRuntime) writeEtc(box sandbox, pod *v1.Pod, hostname string, ips []string, in provider.Inputs) error {
-	hosts, err := r.options.DNS.Hosts(pod, ips)
+	hosts, err := r.settings.DNS.Hosts(pod, ips)
 	if err != nil {
 		return err
 	}
-	resolver, warnings, err := r.options.DNS.ResolvConf(pod, in.ClusterDNS())
+	resolver, warnings, err := r.settings.DNS.ResolvConf(pod, in.ClusterDNS())
 	if err != nil {
 		return err
 	}

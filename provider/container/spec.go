@@ -95,7 +95,7 @@ func (b *builder) setProcess() error {
 	if len(args) == 0 {
 		return errors.New("no command specified, by the pod or by the image")
 	}
-	hostname, err := b.options.DNS.Hostname(b.Pod)
+	hostname, err := b.settings.DNS.Hostname(b.Pod)
 	if err != nil {
 		return err
 	}

@@ -103,7 +103,7 @@ func (b *builder) seccompProfile() (*specs.LinuxSeccomp, error) {
 	case profile.Type == v1.SeccompProfileTypeRuntimeDefault:
 		return seccomp.GetDefaultProfile(&b.spec)
 	default:
-		path := filepath.Join(b.options.SeccompDir, filepath.Join("/", ptr.Deref(profile.LocalhostProfile, "")))
+		path := filepath.Join(string(b.settings.SeccompDir), filepath.Join("/", ptr.Deref(profile.LocalhostProfile, "")))
 		body, err := os.ReadFile(path)
 		if err != nil {
 			return nil, fmt.Errorf("cannot load seccomp profile: %w", err)

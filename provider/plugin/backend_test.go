@@ -177,13 +177,13 @@ func flood(w http.ResponseWriter, _ *http.Request, _ http.HandlerFunc) {
 	}
 }
 
-func optionsFor(t *testing.T, address string) Options {
+func settingsFor(t *testing.T, address string) *Settings {
 	t.Helper()
 	parsed, err := url.Parse(address)
 	if err != nil {
 		t.Fatal(err)
 	}
-	return Options{URL: parsed, PollPeriod: 30 * time.Millisecond, Timeout: time.Second, settle: 300 * time.Millisecond}
+	return &Settings{URL: Address{*parsed}, PollPeriod: 30 * time.Millisecond, Timeout: time.Second, settle: 300 * time.Millisecond}
 }
 
 func setUp(t *testing.T) (*batchSystem, *providertest.Agent) { return setUpAs(t, Portable) }
@@ -191,9 +191,9 @@ func setUp(t *testing.T) (*batchSystem, *providertest.Agent) { return setUpAs(t,
 func setUpAs(t *testing.T, d Dialect) (*batchSystem, *providertest.Agent) {
 	t.Parallel()
 	b := newBatchSystem(t)
-	opts := optionsFor(t, b.URL)
+	opts := settingsFor(t, b.URL)
 	opts.Dialect = d
-	return b, providertest.NewAgent(t, Opener(opts))
+	return b, providertest.NewAgent(t, opts.Open)
 }
 
 func newPod() *v1.Pod {

@@ -17,7 +17,7 @@ const (
 )
 
 // check adds to the table's refusals those that depend on a value, the dialect or a setting.
-func (o Options) check(d Dialect, pod *v1.Pod) error {
+func (s *Settings) check(d Dialect, pod *v1.Pod) error {
 	refused := podspec.PluginProvider().Refusals(pod)
 	for i := range pod.Spec.Volumes {
 		if volume := &pod.Spec.Volumes[i]; d == Plain && len(fileModes(volume)) > 1 {
@@ -43,7 +43,7 @@ func (o Options) check(d Dialect, pod *v1.Pod) error {
 	tooLong := len(pod.Name) > maxRemoteName || len(pod.Name) > maxReusableName && pod.GenerateName == ""
 	refused.AddNodeLocal(d == Kubernetes && tooLong, field.NewPath("metadata", "name"),
 		"the kubernetes plugin cuts the name and the UID to 63 characters, and would take one pod for another")
-	if !o.carriesSecrets() {
+	if !s.carriesSecrets() {
 		secrets, tokens := confidential(pod)
 		for _, path := range secrets {
 			refused.AddNodeLocal(true, path, "the Secret"+notInPlain)

@@ -21,6 +21,8 @@ import (
 	"syscall"
 
 	v1 "k8s.io/api/core/v1"
+
+	"github.com/vkubelet/vkubelet/provider"
 )
 
 const (
@@ -55,37 +57,34 @@ func statusCode(err error) int {
 
 // client makes each request exactly once.
 type client struct {
-	opts      Options
+	settings  *Settings
 	base      *url.URL
 	transport *http.Transport
 }
 
-func newClient(opts Options) (*client, error) {
-	if err := opts.validate(); err != nil {
-		return nil, err
+func newClient(s *Settings) (*client, error) {
+	if s.TokenFile != "" && !s.carriesSecrets() {
+		return nil, fmt.Errorf("the token of VKUBELET_PLUGIN_TOKEN_FILE would cross the network in plain HTTP: %w", provider.Fix("use https://, or set "+allowPlain))
 	}
-	dialer := &net.Dialer{Timeout: opts.Timeout}
-	c := &client{opts: opts, base: opts.URL, transport: &http.Transport{
+	dialer := &net.Dialer{Timeout: s.Timeout}
+	c := &client{settings: s, base: &s.URL.URL, transport: &http.Transport{
 		DialContext:         dialer.DialContext,
-		TLSHandshakeTimeout: opts.Timeout,
+		TLSHandshakeTimeout: s.Timeout,
 		// net/http repeats requests that fail on a reused connection, and there one
 		// cannot tell whether the plugin has read them.
 		DisableKeepAlives:      true,
 		MaxResponseHeaderBytes: maxHeaders,
 	}}
 	switch {
-	case opts.URL.Scheme == "unix":
+	case s.URL.Scheme == "unix":
 		c.base = &url.URL{Scheme: "http", Host: "localhost"}
 		c.transport.DialContext = func(ctx context.Context, _, _ string) (net.Conn, error) {
-			return dialer.DialContext(ctx, "unix", opts.URL.Path)
+			return dialer.DialContext(ctx, "unix", s.URL.Path)
 		}
-	case opts.URL.Scheme == "https":
-		config, err := tlsConfig(opts)
-		if err != nil {
-			return nil, err
-		}
-		c.transport.TLSClientConfig, c.transport.Proxy = config, http.ProxyFromEnvironment
-	case opts.onlyLoopback():
+	case s.URL.Scheme == "https":
+		c.transport.TLSClientConfig = tlsConfig(s)
+		c.transport.Proxy = http.ProxyFromEnvironment
+	case s.onlyLoopback():
 		dialer.Control = requireLoopback
 	}
 	return c, nil
@@ -98,37 +97,35 @@ func requireLoopback(_, address string, _ syscall.RawConn) error {
 	return nil
 }
 
-func tlsConfig(opts Options) (*tls.Config, error) {
+func tlsConfig(s *Settings) *tls.Config {
 	config := &tls.Config{MinVersion: tls.VersionTLS12}
-	if opts.CA != nil {
+	if s.ca != nil {
 		config.RootCAs = x509.NewCertPool()
-		if !config.RootCAs.AppendCertsFromPEM(opts.CA) {
-			return nil, errors.New("VKUBELET_PLUGIN_CA holds no certificate: give one in PEM")
-		}
+		config.RootCAs.AppendCertsFromPEM(s.ca) // Complete has parsed them
 	}
-	if opts.CertFile != "" {
+	if s.CertFile != "" {
 		config.GetClientCertificate = func(*tls.CertificateRequestInfo) (*tls.Certificate, error) {
-			pair, err := tls.LoadX509KeyPair(opts.CertFile, opts.KeyFile)
+			pair, err := tls.LoadX509KeyPair(string(s.CertFile), string(s.KeyFile))
 			if err != nil {
 				return nil, fmt.Errorf("VKUBELET_PLUGIN_CERT and VKUBELET_PLUGIN_KEY: %w", err)
 			}
 			return &pair, nil
 		}
 	}
-	return config, nil
+	return config
 }
 
 func (c *client) token() (string, error) {
-	if c.opts.TokenFile == "" {
+	if c.settings.TokenFile == "" {
 		return "", nil
 	}
-	content, err := os.ReadFile(c.opts.TokenFile)
+	content, err := os.ReadFile(string(c.settings.TokenFile))
 	if err != nil {
 		return "", fmt.Errorf("VKUBELET_PLUGIN_TOKEN_FILE: %w", err)
 	}
 	token := strings.TrimSpace(string(content))
 	if token == "" {
-		return "", fmt.Errorf("VKUBELET_PLUGIN_TOKEN_FILE: %s is empty", c.opts.TokenFile)
+		return "", fmt.Errorf("VKUBELET_PLUGIN_TOKEN_FILE: %s is empty", c.settings.TokenFile)
 	}
 	return token, nil
 }
@@ -189,7 +186,7 @@ func withoutAddresses(err error) error {
 
 // call returns a whole answer, bounded in size and in time.
 func (c *client) call(ctx context.Context, method, path string, message any, limit int64) ([]byte, error) {
-	ctx, cancel := context.WithTimeoutCause(ctx, c.opts.Timeout, fmt.Errorf("timed out after %s", c.opts.Timeout))
+	ctx, cancel := context.WithTimeoutCause(ctx, c.settings.Timeout, fmt.Errorf("timed out after %s", c.settings.Timeout))
 	defer cancel()
 	body, err := c.open(ctx, method, path, message)
 	if err != nil {

@@ -13,10 +13,12 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	"k8s.io/client-go/util/cert"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/setting"
 )
 
 func write(t *testing.T, path string, content []byte) {
@@ -45,24 +47,24 @@ func TestTLSWithRenewedCertificateAndToken(t *testing.T) {
 	})
 	b.StartTLS()
 	dir := t.TempDir()
-	opts := optionsFor(t, b.URL+"/prefix/")
-	opts.Timeout = defaultTimeout
-	opts.CertFile, opts.KeyFile, opts.TokenFile = filepath.Join(dir, "crt"), filepath.Join(dir, "key"), filepath.Join(dir, "token")
+	opts := settingsFor(t, b.URL+"/prefix/")
+	opts.Timeout = time.Minute
+	opts.CertFile, opts.KeyFile, opts.TokenFile = setting.Path(dir+"/crt"), setting.Path(dir+"/key"), setting.Path(dir+"/token")
 	issue := func(name string) {
 		certificate, key, err := cert.GenerateSelfSignedCertKey(name, nil, nil)
 		if err != nil {
 			t.Fatal(err)
 		}
-		write(t, opts.CertFile, certificate)
-		write(t, opts.KeyFile, key)
-		write(t, opts.TokenFile, []byte(name+"\n"))
+		write(t, string(opts.CertFile), certificate)
+		write(t, string(opts.KeyFile), key)
+		write(t, string(opts.TokenFile), []byte(name+"\n"))
 	}
 	issue("stale")
-	err := opts.Probe(t.Context())
+	err := opts.CheckBackend(t.Context())
 	wantError(t, err, "set VKUBELET_PLUGIN_CA")
 
-	opts.CA = pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: b.Certificate().Raw})
-	wantError(t, opts.Probe(t.Context()), "401 Unauthorized (Bearer [redacted]): check VKUBELET_PLUGIN_TOKEN_FILE")
+	opts.ca = pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: b.Certificate().Raw})
+	wantError(t, opts.CheckBackend(t.Context()), "401 Unauthorized (Bearer [redacted]): check VKUBELET_PLUGIN_TOKEN_FILE")
 	c, err := newClient(opts)
 	if err != nil {
 		t.Fatal(err)
@@ -76,23 +78,31 @@ func TestTLSWithRenewedCertificateAndToken(t *testing.T) {
 	}
 }
 
-func TestBadOptionsAreNamed(t *testing.T) {
-	for _, c := range []struct {
-		url  string
-		opts Options
-		want string
-	}{
-		{"ftp://plugin.invalid", Options{}, "VKUBELET_PLUGIN_URL"},
-		{"unix://two/slashes", Options{}, "three slashes"},
-		{"http://me:pw@plugin.invalid", Options{}, "has a user"},
-		{"http://plugin.invalid", Options{TokenFile: "token"}, allowPlain},
-		{"http://plugin.invalid", Options{CA: []byte("x")}, "need TLS"},
-		{"https://plugin.invalid", Options{CA: []byte("x")}, "holds no certificate"},
-		{"https://plugin.invalid", Options{CertFile: "crt"}, "set both"},
+func TestBadSettingsAreNamed(t *testing.T) {
+	certificate, _, err := cert.GenerateSelfSignedCertKey("authority", nil, nil)
+	if err != nil {
+		t.Fatal(err)
+	}
+	authority, token := filepath.Join(t.TempDir(), "ca"), filepath.Join(t.TempDir(), "token")
+	write(t, authority, certificate)
+	write(t, token, []byte("x"))
+	for _, c := range []struct{ url, variable, value, want string }{
+		{url: "ftp://plugin.invalid", want: "VKUBELET_PLUGIN_URL"},
+		{url: "unix://two/slashes", want: "three slashes"},
+		{url: "http://me:pw@plugin.invalid", want: "may hold no user"},
+		{"http://plugin.invalid", "VKUBELET_PLUGIN_TOKEN_FILE", token, allowPlain},
+		{"http://plugin.invalid", "VKUBELET_PLUGIN_CA", authority, "not an https address"},
+		{"https://plugin.invalid", "VKUBELET_PLUGIN_CA", token, "does not contain any valid"},
+		{"https://plugin.invalid", "VKUBELET_PLUGIN_CERT", authority, "VKUBELET_PLUGIN_CERT needs it"},
 	} {
-		c.opts.URL = optionsFor(t, c.url).URL
-		_, err := newClient(c.opts)
-		wantError(t, err, c.want)
+		s, loader := new(Settings), setting.NewLoader(map[string]string{"VKUBELET_PLUGIN_URL": c.url, c.variable: c.value})
+		if _, err := loader.Declare("", s); err != nil {
+			t.Fatal(err)
+		}
+		loader.Parse()
+		s.Complete(provider.AgentSettings{}, loader)
+		_, err := newClient(s)
+		wantError(t, errors.Join(err, errors.New(strings.Join(loader.Mistakes(), "; "))), c.want)
 	}
 }
 

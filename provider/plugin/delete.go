@@ -63,7 +63,7 @@ func (p *plugin) cancelAgain(ctx workerContext, j *podJob) {
 	if j.state != stateCancelled {
 		return
 	}
-	if time.Since(j.stopBy) >= p.opts.settle {
+	if time.Since(j.stopBy) >= p.settings.settle {
 		p.setWaitingReason(j, reasonNotKilled, "The job was cancelled, but the plugin still reports it; retrying")
 	}
 	p.retryLater(j)

@@ -19,7 +19,7 @@ import (
 
 // send returns the pod as /create gets it, or its refusal.
 func send(t *testing.T, d Dialect, pod *v1.Pod) (*v1.Pod, error) {
-	opts := optionsFor(t, "unix:///s")
+	opts := settingsFor(t, "unix:///s")
 	if err := opts.check(d, pod); err != nil {
 		return nil, err
 	}
@@ -201,7 +201,7 @@ func TestPluginIsRecognised(t *testing.T) {
 			t.Parallel()
 			b := newBatchSystem(t)
 			b.on(c.path, c.answer)
-			agent := providertest.NewAgent(t, Opener(optionsFor(t, b.URL)))
+			agent := providertest.NewAgent(t, settingsFor(t, b.URL).Open)
 			pod := agent.Add(withEnv(v1.EnvVar{Name: "P", Value: "pa$$word"}))
 			var got string
 			eventually(t, "a job or a refusal", func() bool {

@@ -46,7 +46,7 @@ func TestContractWithTheExamplePlugin(t *testing.T) {
 		t.Fatal(err)
 	}
 
-	opts := optionsFor(t, strings.TrimSpace(address))
+	opts := settingsFor(t, strings.TrimSpace(address))
 	opts.Timeout = 2 * time.Second
-	providertest.Run(t, Opener(opts), providertest.Options{Runs: true, Durable: true, NeverRestarts: true, Cancels: true})
+	providertest.Run(t, opts.Open, providertest.Options{Runs: true, Durable: true, NeverRestarts: true, Cancels: true})
 }

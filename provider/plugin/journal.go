@@ -40,7 +40,7 @@ func (p *plugin) applyJournal(j *podJob, entry provider.Submission) {
 }
 
 func (p *plugin) swapJournal(ctx context.Context, j *podJob, old, next provider.Submission) (entry provider.Submission, err error) {
-	ctx, cancel := context.WithTimeout(ctx, p.opts.Timeout)
+	ctx, cancel := context.WithTimeout(ctx, p.settings.Timeout)
 	defer cancel()
 	pod := j.outline
 	p.unlocked(func() { entry, err = p.host.Journal.Swap(ctx, pod, old, next) })

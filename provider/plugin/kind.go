@@ -7,6 +7,6 @@ func Kind() provider.Kind {
 	return provider.Kind{
 		Name:     "plugin",
 		Summary:  "hands each pod to a plugin that speaks interLink's protocol, such as Slurm's",
-		Settings: func() provider.Settings { return new(Settings) },
+		Settings: func() provider.Settings { return &Settings{settle: defaultSettle} },
 	}
 }

@@ -6,6 +6,7 @@ import (
 	"net/http/httptest"
 	"strings"
 	"testing"
+	"time"
 
 	v1 "k8s.io/api/core/v1"
 )
@@ -18,8 +19,8 @@ func TestLargestReplies(t *testing.T) {
 			_, _ = io.WriteString(w, strings.Repeat(" ", size)+extra)
 		}))
 		t.Cleanup(server.Close)
-		opts := optionsFor(t, server.URL)
-		opts.Timeout = defaultTimeout
+		opts := settingsFor(t, server.URL)
+		opts.Timeout = time.Minute
 		c, err := newClient(opts)
 		if err != nil {
 			t.Fatal(err)

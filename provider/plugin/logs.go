@@ -117,7 +117,7 @@ func (c *client) logs(ctx context.Context, request logRequest, opts provider.Log
 func (c *client) readLog(ctx context.Context, request logRequest, read func(io.Reader) error) error {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
-	limit := time.AfterFunc(c.opts.Timeout, func() { cancel(errors.New("timed out")) })
+	limit := time.AfterFunc(c.settings.Timeout, func() { cancel(errors.New("timed out")) })
 	defer limit.Stop()
 	if request.Opts.Follow {
 		// A plugin may hold its headers back until the container says something.
@@ -129,7 +129,7 @@ func (c *client) readLog(ctx context.Context, request logRequest, read func(io.R
 	}
 	defer body.Close()
 	if !request.Opts.Follow {
-		limit.Reset(logTimeouts * c.opts.Timeout)
+		limit.Reset(logTimeouts * c.settings.Timeout)
 	}
 	return read(bounded(body, maxLog))
 }

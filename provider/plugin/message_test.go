@@ -63,7 +63,7 @@ func TestPluginsTextIsShownOnlyIfNothingSecretWasSent(t *testing.T) {
 func TestMalformedAnswerIsNotQuoted(t *testing.T) {
 	t.Parallel()
 	b := newBatchSystem(t)
-	c, err := newClient(optionsFor(t, b.URL))
+	c, err := newClient(settingsFor(t, b.URL))
 	if err != nil {
 		t.Fatal(err)
 	}

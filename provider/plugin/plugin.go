@@ -37,7 +37,7 @@ const (
 )
 
 type plugin struct {
-	opts        Options
+	settings    *Settings
 	host        provider.Host
 	client      *client
 	checkpoints records.Folder[jobCheckpoint]
@@ -55,34 +55,31 @@ type plugin struct {
 	backend backendInfo
 }
 
-// Opener returns the plugin provider's Open, which does not need the plugin to be up.
-func Opener(opts Options) provider.Open {
-	opts = opts.withDefaults()
-	return func(_ context.Context, host provider.Host) (provider.Provider, error) {
-		client, err := newClient(opts)
-		if err != nil {
-			return nil, err
-		}
-		p := &plugin{
-			opts: opts, host: host, client: client,
-			checkpoints: checkpointFolder(host.StateDir),
-			identity:    string(uuid.NewUUID()),
-			writeLock:   make(chan struct{}, 1),
-			pollWanted:  make(chan struct{}, 1),
-			jobs:        map[types.UID]*podJob{},
-			backend:     backendInfo{dialect: opts.Dialect, dialectFinal: opts.Dialect != Portable},
-		}
-		if err := p.restore(); err != nil {
-			return nil, fmt.Errorf("read the pods' records: %w", err)
-		}
-		p.queue = workqueue.NewTypedDelayingQueue[types.UID]()
-		for uid, j := range p.jobs {
-			if j.state == stateRemoving {
-				p.queue.Add(uid)
-			}
-		}
-		return p, nil
+// Open implements provider.Settings. The plugin need not be up.
+func (s *Settings) Open(_ context.Context, host provider.Host) (provider.Provider, error) {
+	client, err := newClient(s)
+	if err != nil {
+		return nil, err
 	}
+	p := &plugin{
+		settings: s, host: host, client: client,
+		checkpoints: checkpointFolder(host.StateDir),
+		identity:    string(uuid.NewUUID()),
+		writeLock:   make(chan struct{}, 1),
+		pollWanted:  make(chan struct{}, 1),
+		jobs:        map[types.UID]*podJob{},
+		backend:     backendInfo{dialect: s.Dialect, dialectFinal: s.Dialect != Portable},
+	}
+	if err := p.restore(); err != nil {
+		return nil, fmt.Errorf("read the pods' records: %w", err)
+	}
+	p.queue = workqueue.NewTypedDelayingQueue[types.UID]()
+	for uid, j := range p.jobs {
+		if j.state == stateRemoving {
+			p.queue.Add(uid)
+		}
+	}
+	return p, nil
 }
 
 func (p *plugin) Run(ctx context.Context) error {
@@ -104,7 +101,7 @@ func (p *plugin) Check(pod *v1.Pod) error {
 	p.mu.Lock()
 	dialect := p.backend.dialect
 	p.mu.Unlock()
-	return p.opts.check(dialect, pod)
+	return p.settings.check(dialect, pod)
 }
 
 func (p *plugin) List(context.Context) ([]types.UID, error) {
@@ -158,7 +155,7 @@ func (p *plugin) holdBack(j *podJob, pod *v1.Pod, status *provider.Status) {
 		pod.Status.StartTime == nil || provider.IsTerminal(pod.Status.Phase) {
 		return
 	}
-	left := time.Until(pod.Status.StartTime.Add(p.opts.settle))
+	left := time.Until(pod.Status.StartTime.Add(p.settings.settle))
 	if left <= 0 {
 		return
 	}
@@ -220,7 +217,7 @@ func (p *plugin) unlocked(call func()) {
 }
 
 func (p *plugin) track(j *podJob) {
-	j.searchTimeout = p.searchTimeout(p.opts.Timeout)
+	j.searchTimeout = p.searchTimeout(p.settings.Timeout)
 	p.resetBackoff(j)
 	p.jobs[j.uid] = j
 }

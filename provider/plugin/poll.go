@@ -37,11 +37,11 @@ func (p *plugin) runPoller(ctx context.Context) {
 		p.mu.Unlock()
 		select {
 		case <-ctx.Done():
-		case <-time.After(p.opts.PollPeriod):
+		case <-time.After(p.settings.PollPeriod):
 		case <-p.pollWanted:
 			select {
 			case <-ctx.Done():
-			case <-time.After(min(pollDebounce, p.opts.PollPeriod)):
+			case <-time.After(min(pollDebounce, p.settings.PollPeriod)):
 			}
 		}
 	}
@@ -235,7 +235,7 @@ func (p *plugin) askFewer(ctx context.Context, r pollRound) {
 func (p *plugin) askAlone(ctx context.Context, r pollRound) {
 	left := slices.DeleteFunc(slices.Clone(r.jobs), func(j *podJob) bool { return r.results[j.uid] > absent })
 	slices.SortStableFunc(left, func(a, b *podJob) int { return a.polls.askedAlone.Compare(b.polls.askedAlone) })
-	end := time.Now().Add(max(p.opts.PollPeriod, time.Second))
+	end := time.Now().Add(max(p.settings.PollPeriod, time.Second))
 	for i, j := range left {
 		cached, _ := p.ask(ctx, r, []*podJob{j}) // ask has noted a failure
 		j.polls.askedAlone = time.Now()
@@ -267,9 +267,9 @@ func (p *plugin) conclude(r pollRound, healthy bool) {
 		switch {
 		case j.state == stateCancelled && healthy && p.cancelledJobEnded(j, result, err),
 			// The Slurm plugin fails /delete for a job that it has deleted already.
-			j.state == stateCancelling && j.polls.denied.length >= p.opts.settle:
+			j.state == stateCancelling && j.polls.denied.length >= p.settings.settle:
 			p.finish(j, "The job was cancelled, and the plugin reported no exit code")
-		case result == purged && j.polls.purged.length >= p.opts.settle:
+		case result == purged && j.polls.purged.length >= p.settings.settle:
 			p.handleReport(j, purgedReport(j))
 		case j.state == stateCancelled && result == found && j.stopping() && time.Now().After(j.stopBy):
 			j.polls.pastGrace = true
@@ -286,20 +286,20 @@ func (p *plugin) conclude(r pollRound, healthy bool) {
 // cancelledJobEnded reports whether a cancelled job is over, though the plugin gave no exit code.
 // A job that is reported as running is never over, however long it takes.
 func (p *plugin) cancelledJobEnded(j *podJob, result pollResult, err error) bool {
-	overdue := j.stopping() && time.Since(j.stopBy) >= p.opts.settle
+	overdue := j.stopping() && time.Since(j.stopBy) >= p.settings.settle
 	switch {
 	case result == found:
 		// Some plugins go on listing a job that was cancelled in the queue.
 		return overdue && !slices.ContainsFunc(j.containers.all(), isRunning)
 	case p.backend.dialect == Slurm:
 		// The plugin forgets a job as it cancels it, but Slurm lets it run on for KillWait, by default 30 s.
-		return j.polls.missing.length >= p.opts.settle
+		return j.polls.missing.length >= p.settings.settle
 	case err != nil:
 		// Some fail for a job that they have forgotten.
-		return overdue && j.polls.missing.length >= p.opts.settle
+		return overdue && j.polls.missing.length >= p.settings.settle
 	case result == absent:
 		// The Kubernetes plugin also leaves out a pod that it has failed to read.
-		return j.polls.missing.length >= p.opts.PollPeriod
+		return j.polls.missing.length >= p.settings.PollPeriod
 	}
 	return result == denied
 }
@@ -310,7 +310,7 @@ func (p *plugin) showNotReported(j *podJob, err error) {
 	switch {
 	case j.polls.found:
 		p.clearWaitingReason(j, reasonNotReported)
-	case j.polls.missing.length >= p.opts.settle && j.polls.purged.since.IsZero() && !j.waitsFor(reasonNotReported):
+	case j.polls.missing.length >= p.settings.settle && j.polls.purged.since.IsZero() && !j.waitsFor(reasonNotReported):
 		message := "The plugin no longer reports the job, which may still run. If the backend has lost it, delete the pod."
 		if err != nil {
 			message += " Last error: " + describe(err, j.hasSecrets)

@@ -262,9 +262,9 @@ func TestDamagedRecordLosesNoPod(t *testing.T) {
 func TestControllersPodThatEndsAtOnceIsHeldBack(t *testing.T) {
 	t.Parallel()
 	b := newBatchSystem(t)
-	opts := optionsFor(t, b.URL)
+	opts := settingsFor(t, b.URL)
 	opts.settle = time.Hour
-	agent := providertest.NewAgent(t, Opener(opts))
+	agent := providertest.NewAgent(t, opts.Open)
 	spec := newPod()
 	spec.Spec.RestartPolicy = v1.RestartPolicyAlways
 	spec.OwnerReferences = []metav1.OwnerReference{{Kind: "ReplicaSet", Name: "web", Controller: new(true)}}

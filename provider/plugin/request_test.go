@@ -134,7 +134,7 @@ func TestCheck(t *testing.T) {
 		{remote, false, withVolume(newPod(), "v", v1.VolumeSource{PersistentVolumeClaim: &v1.PersistentVolumeClaimVolumeSource{}}), "spec.volumes[0].persistentVolumeClaim"},
 		{remote, false, withEnv(v1.EnvVar{ValueFrom: &v1.EnvVarSource{FieldRef: &v1.ObjectFieldSelector{FieldPath: "status.podIP"}}}), "env[0].valueFrom.fieldRef"},
 	} {
-		opts := optionsFor(t, c.url)
+		opts := settingsFor(t, c.url)
 		opts.AllowPlainSecrets = c.allow
 		if err := opts.check(Portable, c.pod); (err == nil) != (c.want == "") || err != nil && !strings.Contains(err.Error(), c.want) {
 			t.Errorf("%s: got %v, want %q", c.url, err, c.want)

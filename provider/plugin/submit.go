@@ -84,9 +84,9 @@ func (p *plugin) prepare(ctx context.Context, j *podJob) (request *createRequest
 	}
 	pod, in, dialect := j.pod, j.inputs, p.backend.dialect
 	// An adopted pod was admitted under another agent's settings.
-	err := p.opts.check(dialect, pod)
+	err := p.settings.check(dialect, pod)
 	if err == nil {
-		ctx, cancel := context.WithTimeout(ctx, p.opts.Timeout)
+		ctx, cancel := context.WithTimeout(ctx, p.settings.Timeout)
 		defer cancel()
 		p.unlocked(func() { request, err = dialect.resolve(ctx, pod, in) })
 	}
@@ -176,7 +176,7 @@ func (p *plugin) markNotSubmitted(j *podJob, err error) {
 // markOutcomeUnknown starts the search for the job of a request that may have made one.
 func (p *plugin) markOutcomeUnknown(j *podJob, err error, took time.Duration) {
 	if statusCode(err) == 0 && !errors.Is(err, errNoJob) {
-		took = p.opts.Timeout
+		took = p.settings.Timeout
 	}
 	p.transition(j, onOutcomeUnknown)
 	j.createError = describe(err, j.hasSecrets)
@@ -187,7 +187,7 @@ func (p *plugin) markOutcomeUnknown(j *podJob, err error, took time.Duration) {
 
 // searchTimeout is how long to look for a job. The longer its request was open, the
 // longer the plugin may go on working on it.
-func (p *plugin) searchTimeout(took time.Duration) time.Duration { return p.opts.settle + 2*took }
+func (p *plugin) searchTimeout(took time.Duration) time.Duration { return p.settings.settle + 2*took }
 
 func (j *podJob) searchTimedOut() bool {
 	return j.state == stateUnconfirmed && j.polls.missing.length >= j.searchTimeout

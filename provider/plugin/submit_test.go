@@ -154,18 +154,18 @@ func TestAnotherAgentsAttempt(t *testing.T) {
 }
 
 // withJournal opens the provider on another journal than the agent's.
-func withJournal(opts Options, wrap func(provider.Journal) provider.Journal) provider.Open {
+func withJournal(opts *Settings, wrap func(provider.Journal) provider.Journal) provider.Open {
 	return func(ctx context.Context, host provider.Host) (provider.Provider, error) {
 		host.Journal = wrap(host.Journal)
-		return Opener(opts)(ctx, host)
+		return opts.Open(ctx, host)
 	}
 }
 
 func TestRacingAgentsSubmitOnce(t *testing.T) {
 	t.Parallel()
 	b := newBatchSystem(t)
-	opts := optionsFor(t, b.URL)
-	first := providertest.NewAgent(t, Opener(opts))
+	opts := settingsFor(t, b.URL)
+	first := providertest.NewAgent(t, opts.Open)
 	second := providertest.NewAgent(t, withJournal(opts, func(provider.Journal) provider.Journal { return first.Journal }))
 	var pods []*providertest.Pod
 	for range 10 {
@@ -201,7 +201,7 @@ func (j *lossyJournal) Swap(ctx context.Context, pod *v1.Pod, old, next provider
 func TestNothingIsSentWithoutAClaim(t *testing.T) {
 	t.Parallel()
 	b := newBatchSystem(t)
-	agent := providertest.NewAgent(t, withJournal(optionsFor(t, b.URL), func(j provider.Journal) provider.Journal { return &lossyJournal{Journal: j} }))
+	agent := providertest.NewAgent(t, withJournal(settingsFor(t, b.URL), func(j provider.Journal) provider.Journal { return &lossyJournal{Journal: j} }))
 	pod := agent.Start(newPod())
 	pod.AwaitReady()
 	b.wantJobs(t, pod, 1)
@@ -273,7 +273,7 @@ func TestRequestThatNeverConnectedIsRetried(t *testing.T) {
 	}
 	b.Start()
 	vanish := sync.OnceFunc(func() { _ = os.Rename(socket, aside) })
-	agent := providertest.NewAgent(t, withJournal(optionsFor(t, "unix://"+socket),
+	agent := providertest.NewAgent(t, withJournal(settingsFor(t, "unix://"+socket),
 		func(j provider.Journal) provider.Journal { return hookedJournal{j, vanish} }))
 
 	pod := agent.Start(newPod())
@@ -324,15 +324,15 @@ func TestShutdownLetsASubmissionFinish(t *testing.T) {
 	t.Parallel()
 	b := newBatchSystem(t)
 	arrived, proceed := holdCreate(b, asUsual)
-	opts := optionsFor(t, b.URL)
-	agent := providertest.NewAgent(t, Opener(opts))
+	opts := settingsFor(t, b.URL)
+	agent := providertest.NewAgent(t, opts.Open)
 	pod := agent.Start(newPod())
 	<-arrived
 	queue := agent.Provider.(*plugin).queue
 	go func() {
 		defer close(proceed)
 		for !queue.ShuttingDown() {
-			_ = opts.Probe(context.Background()) // paces the loop
+			_ = opts.CheckBackend(context.Background()) // paces the loop
 		}
 	}()
 	agent.Close()

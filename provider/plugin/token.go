@@ -67,7 +67,7 @@ func lifeOf(token string, asked *v1.ServiceAccountTokenProjection) tokenLife {
 // as fresh ones would, and are no older than the pod's start.
 func (p *plugin) estimateToken(ctx workerContext, j *podJob) {
 	pod, in := j.pod, j.inputs
-	inputsCtx, cancel := context.WithTimeout(ctx.run, p.opts.Timeout)
+	inputsCtx, cancel := context.WithTimeout(ctx.run, p.settings.Timeout)
 	defer cancel()
 	var fresh tokenLife
 	var err error
@@ -103,7 +103,7 @@ func freshToken(ctx context.Context, pod *v1.Pod, in provider.Inputs) (fresh tok
 // warnOfToken warns at the last poll before the kubelet would have renewed the token.
 func (p *plugin) warnOfToken(j *podJob) {
 	due := j.token.Expires.Add(-j.token.Expires.Sub(j.token.Issued) / 5)
-	if j.token.known() && !j.warnedOfToken && time.Until(due) <= p.opts.PollPeriod {
+	if j.token.known() && !j.warnedOfToken && time.Until(due) <= p.settings.PollPeriod {
 		j.warnedOfToken = true
 		p.warn(j, reasonTokenExpiring, fmt.Sprintf(
 			"A service-account token is valid only until %s, and a plugin cannot renew it. A longer job needs a higher expirationSeconds.",

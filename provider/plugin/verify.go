@@ -110,8 +110,8 @@ func (p *plugin) verifiedReport(j *podJob, report podReport, reportedAt time.Tim
 		j.exitCheck.startedAt = time.Now()
 	}
 	// The report may come from a cache, and be older than the start.
-	current := !j.exitCheck.startedAt.IsZero() && reportedAt.Sub(j.exitCheck.startedAt) >= p.opts.settle/2
-	steady := reportedAt.Sub(j.exitCheck.firstReportedAt) >= p.opts.settle
+	current := !j.exitCheck.startedAt.IsZero() && reportedAt.Sub(j.exitCheck.startedAt) >= p.settings.settle/2
+	steady := reportedAt.Sub(j.exitCheck.firstReportedAt) >= p.settings.settle
 
 	script, fromSlurm := parseScript(log)
 	// With --output among a job's flags, the log has only the container's part.
@@ -150,7 +150,7 @@ func hasOutput(log string) bool {
 
 // scriptLog returns what matters of a log, or nothing with an error.
 func (c *client) scriptLog(ctx context.Context, request logRequest) (log string, err error) {
-	ctx, cancel := context.WithTimeout(ctx, c.opts.Timeout)
+	ctx, cancel := context.WithTimeout(ctx, c.settings.Timeout)
 	defer cancel()
 	err = c.readLog(ctx, request, func(whole io.Reader) (err error) {
 		log, err = scriptLines(whole)

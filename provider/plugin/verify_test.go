@@ -186,7 +186,7 @@ func TestCancelledSlurmJobGetsItsKillWait(t *testing.T) {
 	pod := startReady(agent, 1)[0]
 	pod.Stop(0)
 	pod.AwaitFinished()
-	if waited := time.Since(*cancelledAt.Load()); waited < optionsFor(t, b.URL).settle {
+	if waited := time.Since(*cancelledAt.Load()); waited < settingsFor(t, b.URL).settle {
 		t.Errorf("the pod ended %s after the plugin forgot its job", waited)
 	}
 }

@@ -64,7 +64,7 @@ func (p *plugin) runNextTask(ctx workerContext, j *podJob) {
 }
 
 func (p *plugin) resetBackoff(j *podJob) {
-	j.backoff = wait.Backoff{Duration: p.opts.PollPeriod / 4, Factor: 2, Steps: backoffSteps, Cap: 8 * p.opts.PollPeriod}
+	j.backoff = wait.Backoff{Duration: p.settings.PollPeriod / 4, Factor: 2, Steps: backoffSteps, Cap: 8 * p.settings.PollPeriod}
 	j.retryAt = time.Time{}
 }
 

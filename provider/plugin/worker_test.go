@@ -14,9 +14,9 @@ import (
 func TestNothingIsSentIntoAnUnnoticedOutage(t *testing.T) {
 	t.Parallel()
 	b := newBatchSystem(t)
-	opts := optionsFor(t, b.URL)
+	opts := settingsFor(t, b.URL)
 	opts.PollPeriod = time.Hour
-	agent := providertest.NewAgent(t, Opener(opts))
+	agent := providertest.NewAgent(t, opts.Open)
 	eventually(t, "the first ping", func() bool { return holds(agent, func(p *plugin) bool { return p.backend.pinged }) })
 	// This is how a proxy answers for a plugin that is down.
 	b.on("/status", answer(http.StatusBadGateway, ""))
@@ -69,7 +69,7 @@ func holds(agent *providertest.Agent, condition func(*plugin) bool) bool {
 func TestSlowClaimKeepsItsTurn(t *testing.T) {
 	t.Parallel()
 	b := newBatchSystem(t)
-	opts := optionsFor(t, b.URL)
+	opts := settingsFor(t, b.URL)
 	opts.Timeout = time.Minute
 	slow := sync.OnceFunc(func() { time.Sleep(createLockTimeout + 100*time.Millisecond) })
 	agent := providertest.NewAgent(t, withJournal(opts, func(j provider.Journal) provider.Journal { return hookedJournal{j, slow} }))

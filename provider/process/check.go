@@ -166,7 +166,7 @@ func (c *checker) checkUser(uid, gid *int64, path *field.Path) {
 // unprivileged agent has anyway.
 func (c *checker) checkID(agentHasIt bool, path *field.Path) {
 	if c.runtime.agent.isRoot() {
-		c.AddNodeLocal(!c.runtime.options.AllowRunAsUser, path,
+		c.AddNodeLocal(!c.runtime.settings.AllowRunAsUser, path,
 			"each pod gets a user of its own, unless the node has VKUBELET_PROCESS_ALLOW_RUN_AS_USER=true")
 	} else {
 		c.AddNodeLocal(!agentHasIt, path, "the agent is not root, so pods have its user and groups")

@@ -40,7 +40,7 @@ func (r *hostRuntime) CreateContainer(ctx context.Context, request supervisor.Re
 	}
 	plan := &launch.Plan{
 		Args:            slices.Concat(env.Command, env.Args),
-		Env:             provider.WithDefaults(env.Environ(), "PATH="+r.options.Path, "HOME="+top, "HOSTNAME="+podspec.Hostname(request.Pod)),
+		Env:             provider.WithDefaults(env.Environ(), "PATH="+string(r.settings.Path), "HOME="+top, "HOSTNAME="+podspec.Hostname(request.Pod)),
 		Dir:             workingDir(top, request.Spec.WorkingDir, links),
 		User:            user,
 		NoNewPrivileges: !ptr.Deref(supervisor.Security(request.Pod, request.Spec).AllowPrivilegeEscalation, true),

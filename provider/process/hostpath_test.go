@@ -18,7 +18,6 @@ import (
 	"github.com/vkubelet/vkubelet/provider/process"
 	"github.com/vkubelet/vkubelet/provider/providertest"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
-	"github.com/vkubelet/vkubelet/provider/supervisor/crilog"
 )
 
 // hostFolder is one that pods' users can pass through.
@@ -34,10 +33,10 @@ func hostFolder(t *testing.T) string {
 func agentAllowing(t *testing.T, folders ...string) *providertest.Agent {
 	t.Helper()
 	first := newRange()
-	return providertest.NewAgent(t, process.Opener(process.Options{
-		FirstUID: first, LastUID: first + 9, Path: "/usr/bin:/bin", AllowedHostPaths: folders, Unconfined: true,
-		Supervisor: supervisor.Options{Logs: crilog.Limits{MaxSize: 1 << 20, MaxFiles: 2}, MaxBackOff: time.Minute},
-	}))
+	return providertest.NewAgent(t, (&process.Settings{
+		UIDs: process.UIDRange{First: first, Last: first + 9}, Path: "/usr/bin:/bin", AllowedHostPaths: folders, Unconfined: true,
+		Supervisor: supervisor.Options{LogMaxSize: 1 << 20, LogMaxFiles: 2, MaxBackOff: time.Minute},
+	}).Open)
 }
 
 func hostPath(path string, kind v1.HostPathType) v1.VolumeSource {

@@ -33,13 +33,13 @@ type isolation struct {
 // findIsolation tries each way on a real process, since kernels, security modules
 // and container runtimes all have a say.
 func findIsolation(ctx context.Context, agent agentUser, unconfined bool) (isolation, error) {
-	const waysOut = "run the agent as root, which gives each pod a user of its own, or set VKUBELET_PROCESS_UNCONFINED=true"
+	const waysOut provider.Fix = "run the agent as root, which gives each pod a user of its own, or set VKUBELET_PROCESS_UNCONFINED=true"
 	const danger = "pods would have the agent's user, and with it the node's key and each other's Secrets"
 	switch {
 	case runtime.GOOS != "linux" && (agent.isRoot() || unconfined):
 		return isolation{cannotName: errors.New("only Linux has mount namespaces")}, nil
 	case runtime.GOOS != "linux":
-		return isolation{}, fmt.Errorf("%s, as only Linux can confine them: %s", danger, waysOut)
+		return isolation{}, fmt.Errorf("%s, as only Linux can confine them: %w", danger, waysOut)
 	case agent.isRoot():
 		return isolation{cannotName: launch.Plan{Account: &launch.Account{Home: "/"}}.Try(ctx)}, nil
 	case unconfined:
@@ -53,7 +53,7 @@ func findIsolation(ctx context.Context, agent agentUser, unconfined bool) (isola
 	if noLandlock == nil {
 		return isolation{method: confine.Landlock, cannotName: fmt.Errorf("the host allows no user namespace: %w", noNamespaces)}, nil
 	}
-	return isolation{}, fmt.Errorf("%s, as this host can confine them neither with a user namespace (%w) nor with Landlock (%w): %s",
+	return isolation{}, fmt.Errorf("%s, as this host can confine them neither with a user namespace (%w) nor with Landlock (%w): %w",
 		danger, noNamespaces, noLandlock, waysOut)
 }
 
@@ -64,15 +64,15 @@ func (r *hostRuntime) hostPolicy() *confine.Policy {
 	// A folder that holds a secret is shown entry by entry, so pods miss what is later put
 	// there. That is not worth it for a file that they cannot read anyway, or for the
 	// packaged binary, which is public and lies among all the host's programs.
-	secrets := slices.DeleteFunc(append(slices.Clone(r.options.Credentials), r.binary), func(path string) bool {
+	secrets := slices.DeleteFunc(append(slices.Clone(r.settings.credentials), r.binary), func(path string) bool {
 		return filepath.Dir(path) == "/usr/bin" || errors.Is(unix.Access(path, unix.R_OK), unix.EACCES)
 	})
 	return &confine.Policy{
 		Method:   r.isolation.method,
 		Secrets:  slices.Concat(secrets, r.ownFolders(), []string{r.host.StateDir}),
-		Private:  absolute("/run/user", r.options.RuntimeDir),
-		Homes:    absolute(r.options.Home, r.account.Home),
-		Readable: slices.Concat(filepath.SplitList(r.options.Path), r.options.ReadablePaths),
+		Private:  absolute("/run/user", r.settings.runtimeDir),
+		Homes:    absolute(r.settings.home, r.account.Home),
+		Readable: slices.Concat(filepath.SplitList(string(r.settings.Path)), []string(r.settings.ReadablePaths)),
 	}
 }
 

@@ -33,7 +33,7 @@ func (r *hostRuntime) ownedIn(pod types.UID, dirs ...string) (paths []string) {
 		return nil
 	}
 	for _, dir := range dirs {
-		if !slices.ContainsFunc(r.options.AllowedHostPaths, func(allowed string) bool { return volume.Within(dir, filepath.Clean(allowed)) }) {
+		if !slices.ContainsFunc(r.settings.AllowedHostPaths, func(allowed string) bool { return volume.Within(dir, filepath.Clean(allowed)) }) {
 			paths = append(paths, storage.OwnedBy(owner, dir)...)
 		}
 	}

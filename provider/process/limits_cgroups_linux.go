@@ -23,13 +23,13 @@ type hostCgroups struct {
 }
 
 func openCgroups(r *hostRuntime) cgroups {
-	tree, err := cgroup.OpenHost(r.host.NodeName, r.host.StateDir, r.options.PodPIDs)
+	tree, err := cgroup.OpenHost(r.host.NodeName, r.host.StateDir, int64(r.settings.Cgroups.PodMaxPIDs))
 	if err != nil {
 		r.host.Log.Info("pods get no cgroups: their memory is watched, and their CPU and their number of processes are not limited", "error", err)
 		return noCgroups{err}
 	}
 	r.host.Log.Info("pods get cgroups", "path", tree.Dir(), "limitsCPU", tree.LimitsCPU())
-	return hostCgroups{HostTree: tree, stateDir: r.host.StateDir, externalKeeper: r.options.Supervisor.ExternalKeeper}
+	return hostCgroups{HostTree: tree, stateDir: r.host.StateDir, externalKeeper: r.settings.Supervisor.ExternalKeeper()}
 }
 
 func (h hostCgroups) AddContainer(c supervisor.Container) ([]string, error) {

@@ -7,19 +7,21 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+
+	"github.com/vkubelet/vkubelet/provider"
 )
 
-// Check says what the host lacks for this provider. It changes nothing, and the
+// CheckHost says what the host lacks for this provider. It changes nothing, and the
 // state directory need not exist yet.
-func (o Options) Check(stateDir string) error {
+func (s *Settings) CheckHost() error {
 	agent, err := currentUser()
 	if err != nil {
 		return err
 	}
 	if agent.isRoot() {
-		return checkWayTo(stateDir)
+		return checkWayTo(s.stateDir)
 	}
-	_, err = findIsolation(context.Background(), agent, o.Unconfined)
+	_, err = findIsolation(context.Background(), agent, s.Unconfined)
 	return err
 }
 
@@ -43,8 +45,8 @@ func checkWayTo(stateDir string) error {
 			return err
 		}
 		if info.Mode()&0o001 == 0 {
-			return fmt.Errorf("pods run under users of their own, who cannot reach the state directory %s: "+
-				"set VKUBELET_STATE_DIR to a folder outside %s, or run `chmod o+x` on that", stateDir, dir)
+			return fmt.Errorf("pods run under users of their own, who cannot reach the state directory %s: %w", stateDir,
+				provider.Fix("set VKUBELET_STATE_DIR to a folder outside "+dir+", or run `chmod o+x` on that"))
 		}
 		if dir == filepath.Dir(dir) {
 			return nil

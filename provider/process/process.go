@@ -15,60 +15,35 @@ import (
 	"github.com/vkubelet/vkubelet/provider/supervisor/podexec"
 )
 
-// Options are the operator's settings.
-type Options struct {
-	// FirstUID and LastUID bound the UIDs that a root agent gives to pods.
-	FirstUID, LastUID uint32
-	// AllowRunAsUser lets the pods of a root agent choose their user and groups.
-	AllowRunAsUser bool
-	// Path is PATH for a container that sets none.
-	Path string
-	// AllowedHostPaths are the folders in which a hostPath volume may lie.
-	AllowedHostPaths []string
-	// Home and RuntimeDir are the agent's HOME and XDG_RUNTIME_DIR, and may be empty.
-	Home, RuntimeDir string
-	// Unconfined lets the pods of an agent that is not root do all that its user can.
-	Unconfined bool
-	// Credentials are the agent's files to hide from confined pods.
-	Credentials []string
-	// ReadablePaths are shown to confined pods although they would be hidden.
-	ReadablePaths []string
-	// PodPIDs is the most processes and threads in a pod that has a cgroup; zero means no limit.
-	PodPIDs    int64
-	Supervisor supervisor.Options
-}
-
-// Opener returns the process provider.
-func Opener(options Options) provider.Open {
-	return func(ctx context.Context, host provider.Host) (provider.Provider, error) {
-		r, err := newRuntime(ctx, host, options)
-		if err != nil {
-			return nil, err
-		}
-		if err := podexec.KillRecorded(r.execRecords()); err != nil {
-			host.Log.Warn("could not end all execs of the last agent", "error", err)
-		}
-		if r.limits, err = openLimits(r); err != nil {
-			return nil, err
-		}
-		pods, err := supervisor.Open(ctx, host, supervisor.Config{
-			Name: "process", Runtime: r, Options: options.Supervisor,
-			OnStatus: func(pod *v1.Pod, _ provider.Status) { r.limits.notice(pod) },
-		})
-		if err != nil {
-			return nil, err
-		}
-		r.reportDamagedUsers(pods.Active())
-		r.reportIsolation(pods.Active())
-		return r.limits.watch(pods), nil
+// Open implements provider.Settings.
+func (s *Settings) Open(ctx context.Context, host provider.Host) (provider.Provider, error) {
+	r, err := newRuntime(ctx, host, s)
+	if err != nil {
+		return nil, err
 	}
+	if err := podexec.KillRecorded(r.execRecords()); err != nil {
+		host.Log.Warn("could not end all execs of the last agent", "error", err)
+	}
+	if r.limits, err = openLimits(r); err != nil {
+		return nil, err
+	}
+	pods, err := supervisor.Open(ctx, host, supervisor.Config{
+		Name: "process", Runtime: r, Options: s.Supervisor,
+		OnStatus: func(pod *v1.Pod, _ provider.Status) { r.limits.notice(pod) },
+	})
+	if err != nil {
+		return nil, err
+	}
+	r.reportDamagedUsers(pods.Active())
+	r.reportIsolation(pods.Active())
+	return r.limits.watch(pods), nil
 }
 
 // hostRuntime is the supervisor.Runtime of host processes.
 type hostRuntime struct {
 	*keeperruntime.Runner
 	host      provider.Host
-	options   Options
+	settings  *Settings
 	sandboxes string
 	layout    layout
 	allowed   *allowedFolders
@@ -84,9 +59,9 @@ type hostRuntime struct {
 	users *userPool
 }
 
-func newRuntime(ctx context.Context, host provider.Host, options Options) (*hostRuntime, error) {
-	r := &hostRuntime{host: host, options: options, sandboxes: filepath.Join(host.StateDir, "sandboxes")}
-	r.allowed = resolveAllowed(options.AllowedHostPaths)
+func newRuntime(ctx context.Context, host provider.Host, settings *Settings) (*hostRuntime, error) {
+	r := &hostRuntime{host: host, settings: settings, sandboxes: filepath.Join(host.StateDir, "sandboxes")}
+	r.allowed = resolveAllowed(settings.AllowedHostPaths)
 	var err error
 	if r.agent, err = currentUser(); err != nil {
 		return nil, err
@@ -94,7 +69,7 @@ func newRuntime(ctx context.Context, host provider.Host, options Options) (*host
 	if r.binary, err = os.Executable(); err != nil {
 		return nil, err
 	}
-	if r.isolation, err = findIsolation(ctx, r.agent, options.Unconfined); err != nil {
+	if r.isolation, err = findIsolation(ctx, r.agent, settings.Unconfined); err != nil {
 		return nil, err
 	}
 	for _, dir := range []string{r.sandboxes, r.logs()} {
@@ -102,10 +77,10 @@ func newRuntime(ctx context.Context, host provider.Host, options Options) (*host
 			return nil, err
 		}
 	}
-	if r.layout, err = openLayout(host, options.RuntimeDir); err != nil {
+	if r.layout, err = openLayout(host, settings.runtimeDir); err != nil {
 		return nil, err
 	}
-	if r.Runner, err = keeperruntime.Open(host, options.Supervisor); err != nil {
+	if r.Runner, err = keeperruntime.Open(host, settings.Supervisor); err != nil {
 		return nil, err
 	}
 	if !r.agent.isRoot() {
@@ -115,7 +90,7 @@ func newRuntime(ctx context.Context, host provider.Host, options Options) (*host
 	if err := openWayTo(host.StateDir, r.sandboxes); err != nil {
 		return nil, err
 	}
-	r.users, err = loadUserPool(r.sandboxes, options.FirstUID, options.LastUID)
+	r.users, err = loadUserPool(r.sandboxes, settings.UIDs.First, settings.UIDs.Last)
 	return r, err
 }
 

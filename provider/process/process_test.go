@@ -19,7 +19,6 @@ import (
 	"github.com/vkubelet/vkubelet/provider/process/launch"
 	"github.com/vkubelet/vkubelet/provider/providertest"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
-	"github.com/vkubelet/vkubelet/provider/supervisor/crilog"
 	"github.com/vkubelet/vkubelet/provider/supervisor/keeper/daemon"
 )
 
@@ -42,10 +41,10 @@ func newRange() uint32 { return 1_800_000_000 + uint32(os.Getpid()%10_000)*5000 
 func open(allowRunAsUser bool) provider.Open {
 	return func(ctx context.Context, host provider.Host) (provider.Provider, error) {
 		first := newRange()
-		return process.Opener(process.Options{
-			FirstUID: first, LastUID: first + 9, AllowRunAsUser: allowRunAsUser, Path: "/usr/bin:/bin", Unconfined: true,
-			Supervisor: supervisor.Options{Logs: crilog.Limits{MaxSize: 1 << 20, MaxFiles: 2}, MaxBackOff: time.Minute},
-		})(ctx, host)
+		return (&process.Settings{
+			UIDs: process.UIDRange{First: first, Last: first + 9}, AllowRunAsUser: allowRunAsUser, Path: "/usr/bin:/bin", Unconfined: true,
+			Supervisor: supervisor.Options{LogMaxSize: 1 << 20, LogMaxFiles: 2, MaxBackOff: time.Minute},
+		}).Open(ctx, host)
 	}
 }
 

@@ -2,7 +2,6 @@ package process
 
 import (
 	"cmp"
-	"context"
 	"errors"
 	"fmt"
 	"runtime"
@@ -16,7 +15,8 @@ import (
 
 // Settings are the process provider's variables.
 type Settings struct {
-	Supervisor supervisor.Settings `section:"The container and process providers"`
+	Supervisor supervisor.Options `section:"The container and process providers"`
+	Cgroups    supervisor.CgroupOptions
 
 	UIDs             UIDRange           `section:"The process provider" env:"VKUBELET_PROCESS_UID_RANGE" envDefault:"1900000000-1900065535" allowed:"first-last, within 1-2147483647" doc:"Under a root agent, each pod runs as one of these users. Nothing else on the host may use them."`
 	AllowRunAsUser   bool               `env:"VKUBELET_PROCESS_ALLOW_RUN_AS_USER" envDefault:"false" doc:"Let pods choose their user, root included, through securityContext."`
@@ -49,25 +49,8 @@ func (s *Settings) Complete(agent provider.AgentSettings, loader *setting.Loader
 	s.credentials = agent.CredentialFiles
 	s.Path = cmp.Or(s.Path, defaultPath()) // a value such as ":" names no folder
 	if agent.Resetting {
-		s.Supervisor.StartKeeper = true // its unit may be stopped or gone
-		s.Unconfined = true             // no pod will start, so the host need not be able to confine one
-	}
-}
-
-// Open implements provider.Settings.
-func (s *Settings) Open(ctx context.Context, host provider.Host) (provider.Provider, error) {
-	return Opener(s.options())(ctx, host)
-}
-
-// CheckHost implements provider.HostChecker.
-func (s *Settings) CheckHost() error { return s.options().Check(s.stateDir) }
-
-func (s *Settings) options() Options {
-	return Options{
-		Home: s.home, RuntimeDir: s.runtimeDir, FirstUID: s.UIDs.First, LastUID: s.UIDs.Last,
-		AllowRunAsUser: s.AllowRunAsUser, Path: string(s.Path), AllowedHostPaths: s.AllowedHostPaths,
-		Unconfined: s.Unconfined, Credentials: s.credentials, ReadablePaths: s.ReadablePaths,
-		PodPIDs: int64(s.Supervisor.PodMaxPIDs), Supervisor: s.Supervisor.Options(),
+		s.Supervisor.StartKeeper = new(true) // its unit may be stopped or gone
+		s.Unconfined = true                  // no pod will start, so the host need not be able to confine one
 	}
 }
 

@@ -14,7 +14,6 @@ import (
 	"github.com/vkubelet/vkubelet/provider/process"
 	"github.com/vkubelet/vkubelet/provider/providertest"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
-	"github.com/vkubelet/vkubelet/provider/supervisor/crilog"
 )
 
 func TestPodKeepsItsUIDWhenTheLinkIsDamaged(t *testing.T) {
@@ -29,10 +28,10 @@ func TestPodKeepsItsUIDWhenTheLinkIsDamaged(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			only := newRange()
-			agent := providertest.NewAgent(t, process.Opener(process.Options{
-				FirstUID: only, LastUID: only, Path: "/usr/bin:/bin",
-				Supervisor: supervisor.Options{Logs: crilog.Limits{MaxSize: 1 << 20, MaxFiles: 2}, MaxBackOff: time.Minute},
-			}))
+			agent := providertest.NewAgent(t, (&process.Settings{
+				UIDs: process.UIDRange{First: only, Last: only}, Path: "/usr/bin:/bin",
+				Supervisor: supervisor.Options{LogMaxSize: 1 << 20, LogMaxFiles: 2, MaxBackOff: time.Minute},
+			}).Open)
 			pod := agent.Start(shellPod("kept", "exec sleep 600"))
 			pod.AwaitReady()
 			agent.Close()

@@ -109,8 +109,10 @@ func parseRegistry(name string) (string, error) {
 
 // Mirror serves a registry's images.
 type Mirror struct {
+	// Registry is as images spell it, such as docker.io.
 	Registry string
-	URL      *url.URL
+	// URL's path, if any, goes before each repository's name.
+	URL *url.URL
 }
 
 func (m Mirror) String() string { return m.Registry + "=" + Redact(m.URL.String()) }

@@ -34,7 +34,7 @@ func (l *Loader) Parse() {
 		for _, target := range v.targets {
 			target.Set(value)
 		}
-		v.refuse(checkRange(v.field, value))
+		v.refuse(checkRange(v.field, reflect.Indirect(value)))
 	}
 }
 
@@ -138,8 +138,8 @@ func checkRange(field reflect.StructField, value reflect.Value) error {
 		if text == "" {
 			return 0
 		}
-		switch bound, err := parseAs(field, text); {
-		case err != nil:
+		bound, _ := parseAs(field, text) // Declare has tried it
+		switch bound = reflect.Indirect(bound); {
 		case value.CanInt():
 			return cmp.Compare(value.Int(), bound.Int())
 		case value.CanUint():

@@ -112,6 +112,9 @@ func allowed(field reflect.StructField) string {
 		bounds = ", at most " + tag("max")
 	}
 	described := tag("allowed") + strings.ReplaceAll(tag("oneof"), ",", ", ")
+	if field.Type.Kind() == reflect.Pointer {
+		field.Type = field.Type.Elem()
+	}
 	switch zero := reflect.Zero(field.Type); {
 	case described != "":
 		return described

@@ -36,7 +36,7 @@ func (w *podWorker) startContainer(ctr PodContainer) opFunc {
 		Inputs:    w.inputs,
 		Restarts:  next.Attempt,
 		LogPath:   w.supervisor.logPath(w.checkpoint.Pod, ctr.Name, next.Attempt),
-		LogLimits: options.Logs,
+		LogLimits: crilog.Limits{MaxSize: int64(options.LogMaxSize), MaxFiles: options.LogMaxFiles},
 		Target:    func() (int, error) { return w.targetPID(ctr) },
 	}}
 	if w.inputs == nil {

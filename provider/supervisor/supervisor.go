@@ -9,7 +9,6 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
@@ -20,15 +19,6 @@ import (
 	"github.com/vkubelet/vkubelet/provider/supervisor/crilog"
 	"github.com/vkubelet/vkubelet/provider/supervisor/proc"
 )
-
-// Options are the operator's settings.
-type Options struct {
-	Logs crilog.Limits
-	// MaxBackOff caps CrashLoopBackOff.
-	MaxBackOff time.Duration
-	// ExternalKeeper says that something else, such as systemd, starts the keeper.
-	ExternalKeeper bool
-}
 
 // Config sets up a Supervisor. Only Name and Runtime are required.
 type Config struct {
@@ -95,8 +85,7 @@ func Open(ctx context.Context, host provider.Host, config Config) (*Supervisor, 
 	if host.NodeIPs == nil {
 		host.NodeIPs = func() []string { return []string{"127.0.0.1"} }
 	}
-	config.Options.Logs = cmp.Or(config.Options.Logs, crilog.Limits{MaxSize: 10 << 20, MaxFiles: 5})
-	config.Options.MaxBackOff = cmp.Or(config.Options.MaxBackOff, 5*time.Minute)
+	config.Options = config.Options.withDefaults()
 	bootID, err := proc.BootID()
 	if err != nil {
 		return nil, err

@@ -19,8 +19,8 @@ import (
 	"github.com/vkubelet/vkubelet/provider/container/dns"
 	"github.com/vkubelet/vkubelet/provider/container/network"
 	"github.com/vkubelet/vkubelet/provider/providertest"
+	"github.com/vkubelet/vkubelet/provider/setting"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
-	"github.com/vkubelet/vkubelet/provider/supervisor/crilog"
 	"github.com/vkubelet/vkubelet/provider/supervisor/keeper/daemon"
 )
 
@@ -56,12 +56,12 @@ func TestContract(t *testing.T) {
 
 	for _, runtime := range []string{"crun", "runc"} {
 		t.Run(runtime, func(t *testing.T) {
-			open := container.Opener(container.Options{
+			open := (&container.Settings{
 				Runtime: runtime, LogDir: "/var/log/pods",
-				Network:    network.Options{ConfDir: confDir, BinDirs: []string{os.Getenv("CNI_PATH")}},
+				Network:    network.Options{ConfDir: setting.Path(confDir), BinDirs: []string{os.Getenv("CNI_PATH")}},
 				DNS:        dns.Options{ClusterDomain: "cluster.local"},
-				Supervisor: supervisor.Options{Logs: crilog.Limits{MaxSize: 1 << 20, MaxFiles: 2}, MaxBackOff: time.Minute},
-			})
+				Supervisor: supervisor.Options{LogMaxSize: 1 << 20, LogMaxFiles: 2, MaxBackOff: time.Minute},
+			}).Open
 			providertest.Run(t, withLastingState(open), providertest.Options{Image: busybox, Runs: true, Durable: true})
 		})
 	}

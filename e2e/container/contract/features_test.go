@@ -14,18 +14,18 @@ import (
 	"github.com/vkubelet/vkubelet/provider/container"
 	"github.com/vkubelet/vkubelet/provider/container/network"
 	"github.com/vkubelet/vkubelet/provider/providertest"
+	"github.com/vkubelet/vkubelet/provider/setting"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
-	"github.com/vkubelet/vkubelet/provider/supervisor/crilog"
 )
 
 // The test control plane is too old to allow this resize.
 func TestInitContainersAreResizedAsDeclared(t *testing.T) {
 	busybox, err := images.PushBusybox(registry.Config{})
 	expect.NoError(t, err)
-	agent := providertest.NewAgent(t, withLastingState(container.Opener(container.Options{
-		LogDir: "/var/log/pods", Network: network.Options{ConfDir: t.TempDir(), BinDirs: []string{os.Getenv("CNI_PATH")}},
-		Supervisor: supervisor.Options{Logs: crilog.Limits{MaxSize: 1 << 20, MaxFiles: 2}},
-	})))
+	agent := providertest.NewAgent(t, withLastingState((&container.Settings{
+		LogDir: "/var/log/pods", Network: network.Options{ConfDir: setting.Path(t.TempDir()), BinDirs: []string{os.Getenv("CNI_PATH")}},
+		Supervisor: supervisor.Options{LogMaxSize: 1 << 20, LogMaxFiles: 2},
+	}).Open))
 	info, err := agent.Provider.Node(t.Context())
 	expect.NoError(t, err)
 	expect.Equal(t, "declared features", info.Features.Declared, []string{"InPlacePodVerticalScalingInitContainers"})

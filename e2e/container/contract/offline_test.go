@@ -24,9 +24,9 @@ import (
 func TestPodsAreSupervisedWithNoSync(t *testing.T) {
 	busybox, err := images.PushBusybox(registry.Config{})
 	expect.NoError(t, err)
-	agent := providertest.NewAgent(t, withLastingState(container.Opener(container.Options{
+	agent := providertest.NewAgent(t, withLastingState((&container.Settings{
 		LogDir: "/var/log/pods", Network: network.Options{Bridge: true, BinDirs: []string{os.Getenv("CNI_PATH")}},
-	})))
+	}).Open))
 	exec := func(pod *providertest.Pod, name, script string) error {
 		return agent.Provider.(provider.Executor).Exec(t.Context(), pod.Ref(name), []string{"sh", "-c", script}, provider.Streams{})
 	}

@@ -11,16 +11,15 @@ import (
 	"k8s.io/utils/ptr"
 
 	"github.com/vkubelet/vkubelet/provider/podspec"
+	"github.com/vkubelet/vkubelet/provider/setting"
 )
 
 // Options say how pods are named and how they resolve names.
 type Options struct {
+	ClusterDNS     setting.Addresses `env:"VKUBELET_CLUSTER_DNS" default:"the addresses of the Service kube-dns in kube-system, or else of the one there with the label k8s-app=kube-dns" allowed:"IPv4 or IPv6 addresses joined by commas" doc:"The name servers of pods with the ClusterFirst DNS policy."`
+	ResolvConfPath setting.Path      `env:"VKUBELET_RESOLV_CONF" default:"/etc/resolv.conf, or systemd-resolved's list of servers where that names only its stub" allowed:"the path of a file" doc:"The host's resolver settings, which pods inherit."`
+
 	ClusterDomain string
-	// ResolvConfPath is the host's resolver file. Empty means /etc/resolv.conf, or
-	// systemd-resolved's list of upstream servers when that only names the stub.
-	ResolvConfPath string
-	// ClusterDNS overrides the addresses discovered from the cluster.
-	ClusterDNS []string
 }
 
 // Warning is an event for the pod.

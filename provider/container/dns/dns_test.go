@@ -10,6 +10,8 @@ import (
 	"github.com/google/go-cmp/cmp"
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/vkubelet/vkubelet/provider/setting"
 )
 
 func must(t testing.TB, err error) {
@@ -128,7 +130,7 @@ func TestResolvConf(t *testing.T) {
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
-			options := Options{ClusterDomain: "cluster.local", ResolvConfPath: path, ClusterDNS: c.override}
+			options := Options{ClusterDomain: "cluster.local", ResolvConfPath: setting.Path(path), ClusterDNS: c.override}
 			got, warnings, err := options.ResolvConf(podWith("web", c.spec), c.found)
 			must(t, err)
 			if diff := cmp.Diff(c.want, string(got)); diff != "" {
@@ -143,7 +145,7 @@ func TestResolvConf(t *testing.T) {
 			}
 		})
 	}
-	_, _, err := Options{ResolvConfPath: path + ".gone"}.ResolvConf(podWith("web", v1.PodSpec{}), found)
+	_, _, err := Options{ResolvConfPath: setting.Path(path + ".gone")}.ResolvConf(podWith("web", v1.PodSpec{}), found)
 	wantError(t, err, path+".gone")
 }
 

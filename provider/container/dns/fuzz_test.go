@@ -9,6 +9,8 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/vkubelet/vkubelet/provider/setting"
 )
 
 // FuzzResolvConf checks that what a pod inherits is within the limits, and reads back as itself.
@@ -16,10 +18,10 @@ func FuzzResolvConf(f *testing.F) {
 	f.Add([]byte("nameserver 10.0.0.1 # a\nsearch a. . b\r\noptions ndots:1 edns0 ndots:2\n;x"))
 	f.Add([]byte("nameserver 1\nnameserver 2\nnameserver 3\nnameserver 4\nsearch " + strings.Repeat("a", 254)))
 	f.Add([]byte("search .. a.."))
-	options := Options{ResolvConfPath: filepath.Join(f.TempDir(), "resolv.conf")}
+	options := Options{ResolvConfPath: setting.Path(filepath.Join(f.TempDir(), "resolv.conf"))}
 	f.Fuzz(func(t *testing.T, content []byte) {
 		inherit := func(host []byte) ([]byte, []Warning) {
-			must(t, os.WriteFile(options.ResolvConfPath, host, 0o600))
+			must(t, os.WriteFile(string(options.ResolvConfPath), host, 0o600))
 			file, warnings, err := options.ResolvConf(&v1.Pod{Spec: v1.PodSpec{DNSPolicy: v1.DNSDefault}}, nil)
 			must(t, err)
 			return file, warnings

@@ -72,7 +72,7 @@ func (o Options) byPolicy(pod *v1.Pod, clusterServers []string) (resolvConf, []W
 
 func (o Options) hostResolvConf(system, upstream string) (resolvConf, error) {
 	if o.ResolvConfPath != "" {
-		return readResolvConf(o.ResolvConfPath)
+		return readResolvConf(string(o.ResolvConfPath))
 	}
 	conf, err := readResolvConf(system)
 	if slices.Equal(conf.servers, []string{"127.0.0.53"}) {

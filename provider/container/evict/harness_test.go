@@ -72,7 +72,7 @@ func onNode(t *testing.T, test func(*testing.T, *node)) {
 		big, many := Supply{500 * mi, 1000 * mi}, Supply{500, 1000}
 		n := &node{t: t, dir: t.TempDir(), supplies: Supplies{big, big, many}, memory: map[types.UID]int64{}}
 		n.manager = New(Options{
-			Thresholds: Thresholds{MemoryBytes: 100 * mi, DiskPercent: 10, Transition: 5 * time.Minute},
+			Thresholds: Thresholds{MemoryBytes: 100 * mi, DiskFree: DiskShare{Percent: 10}, Transition: 5 * time.Minute},
 			Measure: func() (s Supplies, _ error) {
 				n.do(func() { s = n.supplies })
 				return s, nil

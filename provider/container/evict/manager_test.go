@@ -213,9 +213,9 @@ func TestStorageLimits(t *testing.T) {
 
 func TestReserved(t *testing.T) {
 	for thresholds, want := range map[Thresholds][2]int64{
-		{}:                                {0, 0},
-		{MemoryBytes: 7, DiskPercent: 10}: {7, 105},
-		{DiskPercent: 10, DiskBytes: 9}:   {0, 9},
+		{}: {0, 0},
+		{MemoryBytes: 7, DiskFree: DiskShare{Percent: 10}}: {7, 105},
+		{DiskFree: DiskShare{Percent: 10, Size: 9}}:        {0, 9},
 	} {
 		got := thresholds.Reserved(one(v1.ResourceEphemeralStorage, "1050"))
 		if got.Memory().Value() != want[0] || got.StorageEphemeral().Value() != want[1] {

@@ -24,7 +24,7 @@ func (t Thresholds) shortages(s Supplies) []shortage {
 			found = append(found, shortage{resource: name, threshold: threshold, available: supply.Available})
 		}
 	}
-	check(v1.ResourceMemory, s.Memory, t.MemoryBytes)
+	check(v1.ResourceMemory, s.Memory, int64(t.MemoryBytes))
 	check(v1.ResourceEphemeralStorage, s.Disk, t.Disk(s.Disk.Capacity))
 	check(resourceInodes, s.Inodes, t.Inodes(s.Inodes.Capacity))
 	return found

@@ -19,6 +19,8 @@ import (
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/vkubelet/vkubelet/provider/setting"
 )
 
 func auths(scope, password string) string {
@@ -100,7 +102,7 @@ func TestAPrivateImageNeedsAWorkingSecret(t *testing.T) {
 func TestNodeWideCredentials(t *testing.T) {
 	dir := t.TempDir()
 	config := filepath.Join(dir, "config.json")
-	r, s := plainRegistry(t), newStore(t, Options{DockerConfig: config})
+	r, s := plainRegistry(t), newStore(t, Options{DockerConfig: setting.Path(config)})
 	name := r.host + "/app"
 	r.push("app")
 	r.intercept(needPassword)
@@ -151,10 +153,10 @@ func TestMirrors(t *testing.T) {
 	origin.push("rare", layerOf(file("f", "origin")))
 	mirror.push("cache/both", layerOf(file("f", "mirror")))
 	origin.intercept(needPassword)
-	s := newStore(t, Options{Mirrors: []Mirror{
-		{origin.host, &url.URL{Scheme: "http", Host: empty.host}},
-		{origin.host, &url.URL{Scheme: "http", Host: mirror.host, Path: "/cache"}},
-		{"docker.io", &url.URL{Scheme: "http", Host: mirror.host, Path: "/v2/hub/"}},
+	s := newStore(t, Options{Mirrors: []setting.Mirror{
+		{Registry: origin.host, URL: &url.URL{Scheme: "http", Host: empty.host}},
+		{Registry: origin.host, URL: &url.URL{Scheme: "http", Host: mirror.host, Path: "/cache"}},
+		{Registry: "docker.io", URL: &url.URL{Scheme: "http", Host: mirror.host, Path: "/v2/hub/"}},
 	}})
 	login := secret("a", auths(origin.host, "good"))
 	wantFile(t, s.mount("run", origin.host+"/both", "", login), "f", "mirror")

@@ -4,26 +4,25 @@ package image
 
 import (
 	"context"
-	"net/url"
 
 	ggcrv1 "github.com/google/go-containerregistry/pkg/v1"
 	v1 "k8s.io/api/core/v1"
+
+	"github.com/vkubelet/vkubelet/provider/setting"
 )
 
 // Options say how registries are reached, and who hears of changes. HTTPS_PROXY and NO_PROXY apply too.
 type Options struct {
-	// DockerConfig is the path of a config.json whose credentials serve every
-	// pod. It may be empty or missing, and is read again at each pull.
-	DockerConfig string
-	// CAs are PEM certificates to trust beside the system's.
+	// DockerConfig may be empty or missing, and is read again at each pull.
+	DockerConfig setting.Path `env:"VKUBELET_DOCKER_CONFIG" default:"config.json in DOCKER_CONFIG, else in ~/.docker" allowed:"the path of a Docker config file" doc:"Registry credentials for every pod, besides its own imagePullSecrets."`
+	CAFile       setting.Path `env:"VKUBELET_REGISTRY_CA" allowed:"the path of a file of PEM certificates" doc:"Authorities trusted for registries, besides the host's."`
+	// A mirror gets only credentials that name it.
+	Mirrors   setting.Mirrors    `env:"VKUBELET_REGISTRY_MIRRORS" allowed:"registry=URL pairs joined by commas, such as docker.io=https://mirror.example.com" doc:"Mirrors to try, in order, before a registry. Name a registry again to give it another."`
+	PlainHTTP setting.Registries `env:"VKUBELET_PLAIN_HTTP_REGISTRIES" allowed:"host or host:port, joined by commas" doc:"Registries that may be reached without TLS, as those on loopback always may."`
+	MaxSize   setting.Bytes      `env:"VKUBELET_IMAGE_MAX_SIZE" envDefault:"100Gi" min:"0" doc:"The largest image that is pulled, both as downloaded and unpacked; 0 sets no limit."`
+
+	// CAs is the content of CAFile.
 	CAs []byte
-	// Mirrors are tried in order, and then the registry itself.
-	Mirrors []Mirror
-	// PlainHTTP lists the registries, as host[:port], that may answer without
-	// TLS. Loopback always may.
-	PlainHTTP []string
-	// MaxSize bounds an image in bytes, both as pulled and unpacked. Zero sets no bound.
-	MaxSize int64
 	// Threshold, if set, gives the eviction threshold of a disk of this capacity. A pull stays above it.
 	Threshold func(capacity Room) Room
 	// Needed, if set, names the images of the node's pods. They stay even while no container
@@ -35,14 +34,6 @@ type Options struct {
 
 // Room is an amount of a disk.
 type Room struct{ Bytes, Inodes int64 }
-
-// Mirror serves a registry's images. It gets only credentials that name it.
-type Mirror struct {
-	// Registry is as images spell it, such as docker.io.
-	Registry string
-	// URL's path, if any, goes before each repository's name.
-	URL *url.URL
-}
 
 // Request asks for a container's image.
 type Request struct {

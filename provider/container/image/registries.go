@@ -18,6 +18,8 @@ import (
 
 	"github.com/distribution/reference"
 	ggcrv1 "github.com/google/go-containerregistry/pkg/v1"
+
+	"github.com/vkubelet/vkubelet/provider/setting"
 )
 
 const (
@@ -32,7 +34,7 @@ var errStalled = errors.New("the registry sent nothing")
 // registries knows where images come from and how to get there.
 type registries struct {
 	dockerConfig string
-	mirrors      []Mirror
+	mirrors      []setting.Mirror
 	plainHTTP    []string
 	platforms    []ggcrv1.Platform
 	stall        time.Duration
@@ -46,7 +48,7 @@ func newRegistries(options Options) (*registries, error) {
 		return nil, errors.New("the registry CAs hold no PEM certificate")
 	}
 	r := &registries{
-		dockerConfig: options.DockerConfig, mirrors: options.Mirrors, plainHTTP: slices.Clone(options.PlainHTTP),
+		dockerConfig: string(options.DockerConfig), mirrors: options.Mirrors, plainHTTP: slices.Clone(options.PlainHTTP),
 		platforms: hostPlatforms(), stall: stallTimeout, resumePause: resumePause,
 		transport: sync.OnceValue(func() *http.Transport { return newTransport(options.CAs) }),
 	}
@@ -93,7 +95,7 @@ type endpoint struct {
 	host, path string
 	// repository is what credentials are matched against.
 	repository string
-	mirror     *Mirror
+	mirror     *setting.Mirror
 	keyring
 }
 

@@ -7,6 +7,8 @@ import (
 	"slices"
 	"strings"
 	"testing"
+
+	"github.com/vkubelet/vkubelet/provider/setting"
 )
 
 func TestLargestDownload(t *testing.T) {
@@ -21,11 +23,11 @@ func TestLargestDownload(t *testing.T) {
 	size := int64(len(a.blob) + len(b.blob))
 
 	r.intercept(nil)
-	newStore(t, Options{MaxSize: size - 1}).refuses(r.host+"/app", "", ReasonPull, "to download, the most that VKUBELET_IMAGE_MAX_SIZE allows")
+	newStore(t, Options{MaxSize: setting.Bytes(size - 1)}).refuses(r.host+"/app", "", ReasonPull, "to download, the most that VKUBELET_IMAGE_MAX_SIZE allows")
 	if asked := append(r.seen(digestOf(a.blob).Hex), r.seen(digestOf(b.blob).Hex)...); len(asked) > 0 {
 		t.Errorf("layers were fetched: %q", asked)
 	}
-	wantFile(t, newStore(t, Options{MaxSize: size}).mount("run", r.host+"/app", ""), "b", "x")
+	wantFile(t, newStore(t, Options{MaxSize: setting.Bytes(size)}).mount("run", r.host+"/app", ""), "b", "x")
 }
 
 func TestLargestUnpackedImage(t *testing.T) {

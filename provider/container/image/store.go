@@ -108,7 +108,7 @@ func Open(dir string, options Options, log *slog.Logger) (*Store, error) {
 	}
 	s := &Store{
 		dir: dir, log: log, registries: registries,
-		maxSize: cmp.Or(options.MaxSize, math.MaxInt64), threshold: options.Threshold,
+		maxSize: cmp.Or(int64(options.MaxSize), math.MaxInt64), threshold: options.Threshold,
 		needed: options.Needed, changed: options.Changed, mountTimeout: mountTimeout,
 		downloads: flights[struct{}]{waitsForCleanUp: true}, downloadSlots: make(chan struct{}, parallelDownloads),
 		installing: map[*installation]bool{}, layerNeeds: map[blobName]Room{}, oversized: map[blobName]error{},

@@ -44,9 +44,9 @@ func TestAnAddOnIsNoticedWhenItComesAndGoes(t *testing.T) {
 		}
 	}
 	problem := n.Problem()
-	wantError(t, fmt.Errorf("%v", problem), "KubeletNotReady", r.options.ConfDir, "VKUBELET_POD_NETWORK=bridge")
+	wantError(t, fmt.Errorf("%v", problem), "KubeletNotReady", string(r.options.ConfDir), "VKUBELET_POD_NETWORK=bridge")
 	for range 2 {
-		writeFile(t, r.options.ConfDir+"/00-broken.conflist", "{")
+		writeFile(t, string(r.options.ConfDir)+"/00-broken.conflist", "{")
 		await("00-broken.conflist is not valid")
 		r.configure(t, "10-addon.conf", "10.3.0.0/24", "addon")
 		r.configure(t, "20-later.conflist", "10.4.0.0/24", "ptp")
@@ -58,7 +58,7 @@ func TestAnAddOnIsNoticedWhenItComesAndGoes(t *testing.T) {
 		wantSeenAs(t, onHost, ips[0], "80", "10.3.0.1")
 
 		must(t, os.RemoveAll(r.dir+"/etc"))
-		await("no CNI configuration in " + r.options.ConfDir + ":")
+		await("no CNI configuration in " + string(r.options.ConfDir) + ":")
 		must(t, n.Detach(ctx, "uid-web", netns))
 		r.wantNothingLeft(t)
 		must(t, os.RemoveAll(r.dir+"/opt"))

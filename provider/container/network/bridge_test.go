@@ -212,7 +212,7 @@ func TestAddressesAreLostOnlyOutsideKnownRangesOfTheBridge(t *testing.T) {
 		{false, "10.2.0.0/24", false},
 	} {
 		r := rigIn(t.TempDir())
-		r.options.Bridge, r.cidrs = c.bridge, strings.Fields(c.cidrs)
+		r.options.Bridge, r.cidrs = BridgeChoice(c.bridge), strings.Fields(c.cidrs)
 		n, err := r.tryOpen()
 		must(t, err)
 		if got := n.Lost([]string{"10.1.0.2", "fd00:1::2"}); got != c.want {

@@ -5,7 +5,6 @@ package network
 import (
 	"cmp"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"os/exec"
 	"path/filepath"
@@ -15,11 +14,13 @@ import (
 	"github.com/containernetworking/cni/libcni"
 	"github.com/containernetworking/cni/pkg/invoke"
 	"github.com/containernetworking/cni/pkg/utils"
+
+	"github.com/vkubelet/vkubelet/provider"
 )
 
 // clusterConfig is the first valid configuration in ConfDir.
 func (o Options) clusterConfig() (cniConfig, error) {
-	files, err := libcni.ConfFiles(o.ConfDir, []string{".conflist", ".conf", ".json"})
+	files, err := libcni.ConfFiles(string(o.ConfDir), []string{".conflist", ".conf", ".json"})
 	if err != nil {
 		return cniConfig{}, fmt.Errorf("read the CNI configuration: %w", err)
 	}
@@ -113,7 +114,7 @@ func (o Options) Check() error {
 		}
 	}
 	if len(missing) > 0 {
-		return errors.New("VKUBELET_POD_NETWORK=bridge cannot work: " + strings.Join(missing, "; "))
+		return fmt.Errorf("VKUBELET_POD_NETWORK=bridge cannot work: %w", provider.Fix(strings.Join(missing, "; ")))
 	}
 	return nil
 }

@@ -27,7 +27,7 @@ const (
 func (n *Network) followFolders(ctx context.Context) {
 	dirs := slices.Clone(n.options.BinDirs)
 	if !n.options.Bridge {
-		dirs = append(dirs, n.options.ConfDir)
+		dirs = append(dirs, string(n.options.ConfDir))
 	}
 	for i, dir := range dirs {
 		dirs[i] = filepath.Clean(dir)

@@ -7,6 +7,8 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+
+	"github.com/vkubelet/vkubelet/provider/setting"
 )
 
 // FuzzClusterConfig checks that a configuration that is accepted can be used once it is recorded. No plugin is run.
@@ -19,11 +21,11 @@ func FuzzClusterConfig(f *testing.F) {
 	bin := f.TempDir()
 	must(f, os.WriteFile(filepath.Join(bin, "a"), nil, 0o600))
 	f.Fuzz(func(t *testing.T, content []byte, isList bool) {
-		options, name := Options{BinDirs: []string{bin}, ConfDir: t.TempDir()}, "10.conf"
+		options, name := Options{BinDirs: []string{bin}, ConfDir: setting.Path(t.TempDir())}, "10.conf"
 		if isList {
 			name += "list"
 		}
-		must(t, os.WriteFile(filepath.Join(options.ConfDir, name), content, 0o600))
+		must(t, os.WriteFile(filepath.Join(string(options.ConfDir), name), content, 0o600))
 		conf, err := options.clusterConfig()
 		if err != nil {
 			if !strings.Contains(err.Error(), name) {

@@ -25,6 +25,7 @@ import (
 
 	"github.com/vkubelet/vkubelet/provider/container/namespace"
 	"github.com/vkubelet/vkubelet/provider/providertest/isolate"
+	"github.com/vkubelet/vkubelet/provider/setting"
 )
 
 const (
@@ -59,7 +60,7 @@ func realPlugins() []string {
 
 func rigIn(dir string) *rig {
 	return &rig{dir: dir, changed: make(chan struct{}, 100), options: Options{
-		BinDirs: append([]string{dir + "/opt/cni/bin"}, realPlugins()...), ConfDir: dir + "/etc/cni/net.d",
+		BinDirs: append([]string{dir + "/opt/cni/bin"}, realPlugins()...), ConfDir: setting.Path(dir + "/etc/cni/net.d"),
 	}}
 }
 
@@ -96,7 +97,7 @@ func (r *rig) configure(t *testing.T, file, subnet, plugin string, more ...strin
 	if filepath.Ext(file) == ".conflist" {
 		first = `"plugins":[` + strings.Join(append([]string{"{" + first + "}"}, more...), ",") + "]"
 	}
-	writeFile(t, filepath.Join(r.options.ConfDir, file), `{"cniVersion":"0.4.0","name":"addon",`+first+"}")
+	writeFile(t, filepath.Join(string(r.options.ConfDir), file), `{"cniVersion":"0.4.0","name":"addon",`+first+"}")
 }
 
 // plugin installs a shell script, in which ptp is the real plugin.

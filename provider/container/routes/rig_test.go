@@ -30,6 +30,7 @@ import (
 	"github.com/vkubelet/vkubelet/provider/container/namespace"
 	"github.com/vkubelet/vkubelet/provider/container/network"
 	"github.com/vkubelet/vkubelet/provider/providertest/isolate"
+	"github.com/vkubelet/vkubelet/provider/setting"
 )
 
 const (
@@ -50,7 +51,7 @@ type rig struct {
 
 func newRig(t *testing.T) *rig {
 	isolate.Need(t)
-	options := network.Options{Bridge: true, Routes: true, BinDirs: filepath.SplitList(os.Getenv("CNI_PATH")), ConfDir: t.TempDir()}
+	options := network.Options{Bridge: true, Routes: true, BinDirs: filepath.SplitList(os.Getenv("CNI_PATH")), ConfDir: setting.Path(t.TempDir())}
 	if err := options.Check(); err != nil {
 		isolate.Skip(t, err.Error())
 	}

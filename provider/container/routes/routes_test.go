@@ -16,6 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/container/network"
 )
 
 func TestPodsOfPeersSeeEachOthersAddresses(t *testing.T) {
@@ -115,7 +116,7 @@ func TestTurningTheGateOffRemovesOnlyItsOwnRoutes(t *testing.T) {
 			wantRoutes(t, "10.2.0.0/24>192.0.2.2", "fd00:2::/64>2001:db8::2")
 			wantExempt(t, "10.2.0.0/24", "fd00:2::/64")
 
-			r.options.Routes, r.options.Bridge = false, bridge
+			r.options.Routes, r.options.Bridge = false, network.BridgeChoice(bridge)
 			background(t, r.openRouter(t).WithdrawUntilDone)
 			awaitRoutes(t, "the gate went off")
 			eventually(t, func() bool { return len(exemptions(t)) == 0 }, func() string { return firewall(t) })

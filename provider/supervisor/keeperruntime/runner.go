@@ -52,7 +52,7 @@ func Open(host provider.Host, options supervisor.Options) (*Runner, error) {
 		StateDir: host.StateDir,
 		Log:      cmp.Or(host.Log, slog.New(slog.DiscardHandler)),
 		Changed:  func(id string) { r.changed(id) },
-		External: options.ExternalKeeper,
+		External: options.ExternalKeeper(),
 	})
 	if err != nil {
 		return nil, err
