@@ -25,7 +25,7 @@ const (
 // catalog maps names to images, and holds which credentials have been shown to give access to each.
 type catalog struct {
 	// Names is keyed by repository:tag and by repository@digest.
-	Names map[string]target
+	Names map[string]resolvedName
 	// Grants is keyed by image ID and then repository.
 	Grants map[string]map[string][]string
 	// Layers lists by diff ID the repositories that have sent a layer, or everyone.
@@ -33,14 +33,15 @@ type catalog struct {
 	Layers map[string][]string
 }
 
-type target struct {
+// resolvedName is what a name led to at its last pull.
+type resolvedName struct {
 	Image string
 	// Digest is that of the manifest or index which the name led to.
 	Digest string
 }
 
 func newCatalog() catalog {
-	return catalog{Names: map[string]target{}, Grants: map[string]map[string][]string{}, Layers: map[string][]string{}}
+	return catalog{Names: map[string]resolvedName{}, Grants: map[string]map[string][]string{}, Layers: map[string][]string{}}
 }
 
 func (c catalog) allows(image, repository string, proofs []string) bool {
@@ -84,7 +85,7 @@ func (c catalog) inferLayers(images map[string]*storedImage) {
 }
 
 // addPull notes a successful pull, and reports whether the catalog has changed.
-func (c catalog) addPull(name imageName, to target, proofs []string) (changed bool) {
+func (c catalog) addPull(name imageName, to resolvedName, proofs []string) (changed bool) {
 	for _, key := range []string{name.String(), name.at(to.Digest)} {
 		changed = changed || c.Names[key] != to
 		c.Names[key] = to
@@ -104,7 +105,7 @@ func (c catalog) addPull(name imageName, to target, proofs []string) (changed bo
 
 // keepOnly forgets the images that are gone.
 func (c catalog) keepOnly(images map[string]*storedImage) {
-	maps.DeleteFunc(c.Names, func(_ string, to target) bool { return images[to.Image] == nil })
+	maps.DeleteFunc(c.Names, func(_ string, to resolvedName) bool { return images[to.Image] == nil })
 	maps.DeleteFunc(c.Grants, func(id string, _ map[string][]string) bool { return images[id] == nil })
 }
 

@@ -75,8 +75,8 @@ func (s *Store) findOrPull(ctx context.Context, request Request) (*storedImage, 
 }
 
 // pinPresent pins the named image if it is here, and the caller is authorized or the
-// proofs give the right to it. The target is set whenever it is here.
-func (s *Store) pinPresent(name imageName, proofs []string, authorized bool) (*storedImage, target) {
+// proofs give the right to it. The resolved name is set whenever it is here.
+func (s *Store) pinPresent(name imageName, proofs []string, authorized bool) (*storedImage, resolvedName) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	to := s.catalog.Names[name.String()]
@@ -88,7 +88,7 @@ func (s *Store) pinPresent(name imageName, proofs []string, authorized bool) (*s
 	return img, to
 }
 
-func (s *Store) pullAndPin(ctx context.Context, name imageName, sources []endpoint, critical bool) (*storedImage, target, error) {
+func (s *Store) pullAndPin(ctx context.Context, name imageName, sources []endpoint, critical bool) (*storedImage, resolvedName, error) {
 	// Pods share a pull only if they have the same credentials, and are both critical or both not.
 	key := []string{name.String(), strconv.FormatBool(critical)}
 	for _, from := range sources {
@@ -99,7 +99,7 @@ func (s *Store) pullAndPin(ctx context.Context, name imageName, sources []endpoi
 	for {
 		result, _, err := s.pulls.do(ctx, strings.Join(key, " "), func(ctx context.Context) (pullResult, error) { return s.pull(ctx, name, sources, critical) })
 		if err != nil {
-			return nil, target{}, err
+			return nil, resolvedName{}, err
 		}
 		s.mu.Lock()
 		img := s.images[result.Image]
@@ -108,12 +108,12 @@ func (s *Store) pullAndPin(ctx context.Context, name imageName, sources []endpoi
 			continue
 		}
 		img.pins++
-		changed := s.catalog.addPull(name, result.target, result.proofs(sources))
+		changed := s.catalog.addPull(name, result.resolvedName, result.proofs(sources))
 		s.mu.Unlock()
 		if changed {
 			s.catalogChanged()
 		}
-		return img, result.target, nil
+		return img, result.resolvedName, nil
 	}
 }
 

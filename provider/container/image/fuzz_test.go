@@ -65,7 +65,7 @@ func FuzzEntryFilter(f *testing.F) {
 			return
 		}
 		space := &sizeBudget{limit: 1 << 30}
-		filtered, _ := io.ReadAll(&entryFilter{in: tar.NewReader(&layer), tree: tree, spend: space.spend, reserve: func(Room) error { return nil }, implied: map[string]bool{}})
+		filtered, _ := io.ReadAll(&entryFilter{in: tar.NewReader(&layer), tree: tree, spend: space.spend, reserve: func(Space) error { return nil }, implied: map[string]bool{}})
 		out, err := tar.NewReader(bytes.NewReader(filtered)).Next()
 		if err != nil {
 			return

@@ -24,7 +24,7 @@ type Options struct {
 	// CAs is the content of CAFile.
 	CAs []byte
 	// Threshold, if set, gives the eviction threshold of a disk of this capacity. A pull stays above it.
-	Threshold func(capacity Room) Room
+	Threshold func(capacity Space) Space
 	// Needed, if set, names the images of the node's pods. They stay even while no container
 	// runs from them, as in a back-off. It is called with no lock held.
 	Needed func() []string
@@ -32,8 +32,8 @@ type Options struct {
 	Changed func()
 }
 
-// Room is an amount of a disk.
-type Room struct{ Bytes, Inodes int64 }
+// Space is an amount of disk space and of inodes.
+type Space struct{ Bytes, Inodes int64 }
 
 // Request asks for a container's image.
 type Request struct {

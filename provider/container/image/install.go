@@ -28,9 +28,9 @@ type installation struct {
 	done chan struct{}
 
 	// The store's mu guards the rest. expected is the estimate from before the first download.
-	expected, taken Room
+	expected, taken Space
 	// measured is the least that each downloaded layer needs, whole or not.
-	measured map[blobName]Room
+	measured map[blobName]Space
 	// givingUp says that the try has run out of space, and is about to free what it took.
 	givingUp bool
 }
@@ -40,7 +40,7 @@ type blobName struct{ repository, digest string }
 
 func (in *installation) nameOf(b blob) blobName { return blobName{in.repository, b.Digest.String()} }
 
-func (in *installation) size() Room { return in.expected.atLeast(in.taken) }
+func (in *installation) size() Space { return in.expected.atLeast(in.taken) }
 
 // install fetches the layers that are missing and puts the image in place. After
 // a failure, the layers that did arrive stay for the next try, unless the image is too large.
@@ -52,7 +52,7 @@ func (s *Store) install(ctx context.Context, in *installation, img *storedImage,
 	ctx, in.cancel = context.WithCancelCause(ctx)
 	defer in.cancel(nil)
 	in.sizeBudget = &sizeBudget{limit: s.maxSize}
-	in.measured = map[blobName]Room{}
+	in.measured = map[blobName]Space{}
 	in.done = make(chan struct{})
 	defer close(in.done)
 
@@ -62,7 +62,7 @@ func (s *Store) install(ctx context.Context, in *installation, img *storedImage,
 	for _, b := range blobs {
 		// Hardly any layer is smaller unpacked than it is in the registry.
 		if s.layers[b.diffID] == nil && !s.downloads.has(s.downloadKey(in, b)) {
-			in.expected = in.expected.plus(s.layerNeeds[in.nameOf(b)].atLeast(Room{Bytes: b.Size}))
+			in.expected = in.expected.plus(s.layerNeeds[in.nameOf(b)].atLeast(Space{Bytes: b.Size}))
 		}
 	}
 	s.mu.Unlock()
@@ -88,7 +88,7 @@ func (s *Store) install(ctx context.Context, in *installation, img *storedImage,
 }
 
 func (s *Store) ensureLayers(ctx context.Context, in *installation, blobs []blob) error {
-	if in.expected != (Room{}) {
+	if in.expected != (Space{}) {
 		if err := s.makeSpace(ctx, in, in.expected); err != nil {
 			return err
 		}

@@ -110,8 +110,8 @@ func (s *Store) addLayer(ctx context.Context, in *installation, b blob, spend fu
 	defer os.RemoveAll(dir)
 
 	var l layer
-	var unwritten Room
-	reserve := func(need Room) error {
+	var unwritten Space
+	reserve := func(need Space) error {
 		unwritten = need
 		if need.Inodes > 0 { // This is a new entry, not the rest of one.
 			s.mu.Lock()
@@ -123,13 +123,13 @@ func (s *Store) addLayer(ctx context.Context, in *installation, b blob, spend fu
 	tree := filepath.Join(dir, treeDir)
 	err = s.receive(ctx, in.remote, b, func(archive io.Reader) (err error) {
 		if l.Implied, err = unpack(archive, tree, spend, reserve); err == nil {
-			unwritten = Room{}
+			unwritten = Space{}
 		}
 		return err
 	})
 	used, walkErr := diskUsage(tree)
 	s.mu.Lock()
-	in.measured[in.nameOf(b)] = used.plus(unwritten).plus(Room{overheadBytes, overheadInodes}).atLeast(s.layerNeeds[in.nameOf(b)])
+	in.measured[in.nameOf(b)] = used.plus(unwritten).plus(Space{overheadBytes, overheadInodes}).atLeast(s.layerNeeds[in.nameOf(b)])
 	s.mu.Unlock()
 	if err := cmp.Or(err, walkErr); err != nil {
 		return err
@@ -198,7 +198,7 @@ func (r contextReader) Read(p []byte) (int, error) {
 	return r.Reader.Read(p)
 }
 
-func diskUsage(tree string) (used Room, err error) {
+func diskUsage(tree string) (used Space, err error) {
 	linked := map[uint64]bool{}
 	err = filepath.Walk(tree, func(_ string, info fs.FileInfo, err error) error {
 		if err != nil {
@@ -206,7 +206,7 @@ func diskUsage(tree string) (used Room, err error) {
 		}
 		stat := info.Sys().(*syscall.Stat_t)
 		if !linked[stat.Ino] {
-			used = used.plus(Room{stat.Blocks * 512, 1})
+			used = used.plus(Space{stat.Blocks * 512, 1})
 		}
 		if stat.Nlink > 1 {
 			linked[stat.Ino] = true

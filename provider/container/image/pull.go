@@ -12,7 +12,7 @@ import (
 
 // pullResult is the result of a successful pull.
 type pullResult struct {
-	target
+	resolvedName
 	// fingerprint is that of the pod's credential that worked, if it took one.
 	fingerprint string
 }
@@ -48,9 +48,9 @@ func (s *Store) pull(ctx context.Context, name imageName, sources []endpoint, cr
 				failures = append(failures, text)
 			}
 		}
-		try := func(c credential, private bool) (target, bool) {
+		try := func(c credential, private bool) (resolvedName, bool) {
 			if noSpace != nil {
-				return target{}, false
+				return resolvedName{}, false
 			}
 			to, err := s.pullFrom(ctx, name, from, c, &installation{name: name.String(), repository: name.repository(), private: private, critical: critical})
 			switch {
@@ -77,7 +77,7 @@ func (s *Store) pull(ctx context.Context, name imageName, sources []endpoint, cr
 		}
 		for _, c := range shared {
 			if to, ok := try(c, false); ok {
-				return pullResult{target: to}, nil
+				return pullResult{resolvedName: to}, nil
 			}
 		}
 		if noSpace != nil {
@@ -90,19 +90,19 @@ func (s *Store) pull(ctx context.Context, name imageName, sources []endpoint, cr
 	return pullResult{}, errors.New(strings.Join(failures, "; "))
 }
 
-func (s *Store) pullFrom(ctx context.Context, name imageName, from endpoint, c credential, in *installation) (target, error) {
+func (s *Store) pullFrom(ctx context.Context, name imageName, from endpoint, c credential, in *installation) (resolvedName, error) {
 	if err := ctx.Err(); err != nil {
-		return target{}, err
+		return resolvedName{}, err
 	}
 	remote, err := s.registries.connect(ctx, from, c)
 	if err != nil {
-		return target{}, fmt.Errorf("failed to resolve reference %q: %w", name, err)
+		return resolvedName{}, fmt.Errorf("failed to resolve reference %q: %w", name, err)
 	}
 	// Registries do not count a HEAD against their rate limits. If it fails, the GET tells why.
 	if _, known := s.lookUp(name.String()); known {
 		head, err := remote.puller.Head(ctx, remote.reference(name))
 		if errors.Is(err, errStalled) {
-			return target{}, fmt.Errorf("failed to resolve reference %q: %w", name, err)
+			return resolvedName{}, fmt.Errorf("failed to resolve reference %q: %w", name, err)
 		} else if err == nil {
 			if to, known := s.lookUp(name.at(head.Digest.String())); known {
 				return to, nil
@@ -111,20 +111,20 @@ func (s *Store) pullFrom(ctx context.Context, name imageName, from endpoint, c c
 	}
 	top, err := remote.puller.Get(ctx, remote.reference(name))
 	if err != nil {
-		return target{}, fmt.Errorf("failed to resolve reference %q: %w", name, err)
+		return resolvedName{}, fmt.Errorf("failed to resolve reference %q: %w", name, err)
 	}
 	if to, known := s.lookUp(name.at(top.Digest.String())); known {
 		return to, nil
 	}
 	img, blobs, err := remote.describe(ctx, top, s.registries.platforms)
 	if err != nil {
-		return target{}, err
+		return resolvedName{}, err
 	}
 	in.remote = remote
-	return target{Image: img.id, Digest: top.Digest.String()}, s.install(ctx, in, img, blobs)
+	return resolvedName{Image: img.id, Digest: top.Digest.String()}, s.install(ctx, in, img, blobs)
 }
 
-func (s *Store) lookUp(name string) (target, bool) {
+func (s *Store) lookUp(name string) (resolvedName, bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	to, known := s.catalog.Names[name]

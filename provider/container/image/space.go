@@ -29,14 +29,14 @@ const (
 
 var errNoSpace = errors.New("no space left for the image on the node's disk")
 
-func (r Room) plus(other Room) Room { return Room{r.Bytes + other.Bytes, r.Inodes + other.Inodes} }
+func (r Space) plus(other Space) Space { return Space{r.Bytes + other.Bytes, r.Inodes + other.Inodes} }
 
-func (r Room) atLeast(other Room) Room {
-	return Room{max(r.Bytes, other.Bytes), max(r.Inodes, other.Inodes)}
+func (r Space) atLeast(other Space) Space {
+	return Space{max(r.Bytes, other.Bytes), max(r.Inodes, other.Inodes)}
 }
 
 // Pulling returns about what the pulls in flight have taken. A pull that does not fit gives it back.
-func (s *Store) Pulling() (taken Room) {
+func (s *Store) Pulling() (taken Space) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for in := range s.installing {
@@ -46,24 +46,24 @@ func (s *Store) Pulling() (taken Room) {
 }
 
 // spareSpace returns what a pull may take of the disk now.
-func (s *Store) spareSpace(critical bool) (Room, error) {
+func (s *Store) spareSpace(critical bool) (Space, error) {
 	var disk unix.Statfs_t
 	if err := unix.Statfs(s.dir, &disk); err != nil {
-		return Room{}, os.NewSyscallError("statfs", err)
+		return Space{}, os.NewSyscallError("statfs", err)
 	}
 	// Some file systems claim vast sizes, and some state none.
 	const huge = math.MaxInt64 / 4
-	space := func(blocks, files uint64) Room {
-		return Room{int64(min(blocks*uint64(disk.Frsize), huge)), int64(min(files, huge))}
+	space := func(blocks, files uint64) Space {
+		return Space{int64(min(blocks*uint64(disk.Frsize), huge)), int64(min(files, huge))}
 	}
-	var keep Room
+	var keep Space
 	if s.threshold != nil {
 		keep = s.threshold(space(disk.Blocks, disk.Files))
 	}
 	if critical {
-		keep = Room{min(keep.Bytes, criticalReserveBytes), min(keep.Inodes, criticalReserveInodes)}
+		keep = Space{min(keep.Bytes, criticalReserveBytes), min(keep.Inodes, criticalReserveInodes)}
 	} else {
-		keep = keep.plus(Room{min(keep.Bytes/10, marginBytes), min(keep.Inodes/10, marginInodes)})
+		keep = keep.plus(Space{min(keep.Bytes/10, marginBytes), min(keep.Inodes/10, marginInodes)})
 	}
 	free := space(disk.Bavail, disk.Ffree)
 	if disk.Blocks == 0 {
@@ -72,12 +72,12 @@ func (s *Store) spareSpace(critical bool) (Room, error) {
 	if disk.Files == 0 {
 		free.Inodes = huge
 	}
-	return Room{free.Bytes - keep.Bytes, free.Inodes - keep.Inodes}, nil
+	return Space{free.Bytes - keep.Bytes, free.Inodes - keep.Inodes}, nil
 }
 
 // makeSpace returns once a pull may write this much. It removes unused images
 // for that, and then has the largest of the pulls in flight give up.
-func (s *Store) makeSpace(ctx context.Context, in *installation, need Room) error {
+func (s *Store) makeSpace(ctx context.Context, in *installation, need Space) error {
 	for ctx.Err() == nil {
 		deleting := s.deletions.Load() > 0
 		spare, err := s.spareSpace(in.critical)
@@ -155,7 +155,7 @@ func (s *Store) largestPull(own *installation, byInodes bool) *installation {
 		if in.givingUp && in != own {
 			return in
 		}
-		if in.taken != (Room{}) && size(in) > size(largest) && (own.critical || !in.critical) {
+		if in.taken != (Space{}) && size(in) > size(largest) && (own.critical || !in.critical) {
 			largest = in
 		}
 	}

@@ -24,7 +24,7 @@ func smallStore(t *testing.T) *testStore {
 	dir := isolatedDir(t)
 	must(t, unix.Mount("tmpfs", dir, "tmpfs", 0, "size=20m,nr_inodes=1000,huge=never"))
 	t.Cleanup(func() { must(t, unix.Unmount(dir, unix.MNT_DETACH)) })
-	return openStore(t, dir, Options{Threshold: func(disk Room) Room { return Room{disk.Bytes / 2, disk.Inodes / 2} }})
+	return openStore(t, dir, Options{Threshold: func(disk Space) Space { return Space{disk.Bytes / 2, disk.Inodes / 2} }})
 }
 
 // watchThreshold fails the test if the disk is ever seen with less than half of it free.
@@ -70,7 +70,7 @@ func TestAnImageThatDoesNotFitFailsItsOwnPull(t *testing.T) {
 			for try := range 2 {
 				r.intercept(nil)
 				s.refuses(r.host+"/"+name, "", ReasonPull, noSpace)
-				if left := s.count(layersDir) + s.count(imagesDir) + s.count(tmpDir); left > 0 || s.Pulling() != (Room{}) {
+				if left := s.count(layersDir) + s.count(imagesDir) + s.count(tmpDir); left > 0 || s.Pulling() != (Space{}) {
 					t.Errorf("%d folders are left, and %v counts as being pulled", left, s.Pulling())
 				}
 				if blobs := r.seen("/blobs/"); len(blobs) > 1 && (c.known || try > 0) {

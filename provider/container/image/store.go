@@ -44,7 +44,7 @@ type Store struct {
 	log        *slog.Logger
 	registries *registries
 	maxSize    int64
-	threshold  func(capacity Room) Room
+	threshold  func(capacity Space) Space
 	needed     func() []string
 	changed    func()
 
@@ -70,7 +70,7 @@ type Store struct {
 
 	installing map[*installation]bool
 	// layerNeeds holds the least space that each layer needs, for the images that did not fit.
-	layerNeeds map[blobName]Room
+	layerNeeds map[blobName]Space
 	// oversized holds, by their configs, the errors of images that unpack to more than maxSize.
 	oversized map[blobName]error
 	// orphans counts the mounted runs whose image is unknown. While there are any, what is damaged stays.
@@ -111,7 +111,7 @@ func Open(dir string, options Options, log *slog.Logger) (*Store, error) {
 		maxSize: cmp.Or(int64(options.MaxSize), math.MaxInt64), threshold: options.Threshold,
 		needed: options.Needed, changed: options.Changed, mountTimeout: mountTimeout,
 		downloads: flights[struct{}]{waitsForCleanUp: true}, downloadSlots: make(chan struct{}, parallelDownloads),
-		installing: map[*installation]bool{}, layerNeeds: map[blobName]Room{}, oversized: map[blobName]error{},
+		installing: map[*installation]bool{}, layerNeeds: map[blobName]Space{}, oversized: map[blobName]error{},
 	}
 	s.forgetAll()
 	for _, step := range []func() error{s.makeFolders, s.loadLayers, s.loadImages, s.loadRuns, s.loadCatalog, s.removeLeftovers, s.probeUnlessFull} {

@@ -33,7 +33,7 @@ const (
 
 // unpack writes a layer's archive to tree in overlayfs's format, and returns
 // the folders that the archive implies but lacks. It asks spend and reserve before each write.
-func unpack(layer io.Reader, tree string, spend func(bytes int64) error, reserve func(Room) error) (implied []string, err error) {
+func unpack(layer io.Reader, tree string, spend func(bytes int64) error, reserve func(Space) error) (implied []string, err error) {
 	entries := &entryFilter{in: tar.NewReader(layer), tree: tree, spend: spend, reserve: reserve, implied: map[string]bool{}}
 	err = archive.Unpack(entries, tree, &archive.TarOptions{WhiteoutFormat: archive.OverlayWhiteoutFormat, BestEffortXattrs: true})
 	if err != nil {
@@ -64,7 +64,7 @@ type entryFilter struct {
 	tree  string
 	spend func(bytes int64) error
 	// reserve is asked again as an entry is written, since others write to the disk too.
-	reserve func(Room) error
+	reserve func(Space) error
 
 	header        bytes.Buffer
 	left, padding int64
@@ -85,7 +85,7 @@ func (f *entryFilter) Read(p []byte) (int, error) {
 	if f.header.Len() > 0 {
 		return f.header.Read(p)
 	}
-	if err := f.reserve(Room{Bytes: f.left}); err != nil {
+	if err := f.reserve(Space{Bytes: f.left}); err != nil {
 		return 0, err
 	}
 	n, err := f.in.Read(p)
@@ -109,7 +109,7 @@ func (f *entryFilter) next() error {
 	out, err := f.rewrite(in)
 	if err == nil && out != nil {
 		entries := 1 + int64(max(len(f.implied)-parents, 0))
-		if err := f.reserve(Room{min(out.Size, maxEntryBytes) + entries*entryCost, entries}); err != nil {
+		if err := f.reserve(Space{min(out.Size, maxEntryBytes) + entries*entryCost, entries}); err != nil {
 			return err
 		}
 		f.left, f.padding = out.Size, -out.Size&(tarBlock-1)
