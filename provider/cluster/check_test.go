@@ -2,6 +2,7 @@ package cluster
 
 import (
 	"errors"
+	"fmt"
 	"strings"
 	"testing"
 
@@ -81,4 +82,19 @@ func TestAffinityBeyondOneNodeNeedsALabelThatTheSelectorFixes(t *testing.T) {
 	}
 	equal(t, nil, Options{NodeSelector: map[string]string{"pool": "gpu"}}.Check(home))
 	equal(t, nil, translated(t, home).Spec.Affinity)
+}
+
+func TestFieldsOfTheNewestAPIAreRefusedIfDropped(t *testing.T) {
+	older := homePod(t, "{volumes: [{name: v, emptyDir: {}}], containers: [{name: main}]}")
+	for spec, field := range map[string]string{
+		"volumes: [{name: v, emptyDir: {mode: 0700}}]":                                   "emptyDir.mode of volume v",
+		"containers: [{name: main, volumeMounts: [{bindMountOptions: [noexec]}]}]":       "volumeMounts.bindMountOptions of container main",
+		"containers: [{name: main, livenessProbe: {grpc: {mode: TLS}}}]":                 "grpc.mode of container main",
+		"containers: [{name: main, startupProbe: {httpGet: {protocol: HTTP2}}}]":         "httpGet.protocol of container main",
+		"containers: [{name: main, lifecycle: {preStop: {httpGet: {protocol: HTTP2}}}}]": "httpGet.protocol of container main",
+	} {
+		home := homePod(t, spec)
+		equal(t, nil, checkNothingDropped(home, translated(t, home)))
+		equal(t, "the remote cluster does not support "+field, fmt.Sprint(checkNothingDropped(home, older)))
+	}
 }

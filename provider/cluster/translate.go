@@ -121,6 +121,9 @@ func recentFeatures(pod *v1.Pod) (fields []string) {
 	note(spec.Resources != nil && len(spec.Resources.Requests)+len(spec.Resources.Limits) > 0, "spec.resources")
 	note(spec.SecurityContext != nil && ptr.Deref(spec.SecurityContext.SupplementalGroupsPolicy, "") == v1.SupplementalGroupsPolicyStrict,
 		"spec.securityContext.supplementalGroupsPolicy")
+	for _, volume := range spec.Volumes {
+		note(volume.EmptyDir != nil && volume.EmptyDir.Mode != nil, "emptyDir.mode of volume "+volume.Name)
+	}
 	for _, c := range containersOf(spec) {
 		of := " of container " + c.Name
 		note(c.RestartPolicy != nil, "restartPolicy"+of)
@@ -129,6 +132,17 @@ func recentFeatures(pod *v1.Pod) (fields []string) {
 		note(slices.ContainsFunc(c.VolumeMounts, func(mount v1.VolumeMount) bool {
 			return ptr.Deref(mount.RecursiveReadOnly, "") == v1.RecursiveReadOnlyEnabled
 		}), "volumeMounts.recursiveReadOnly"+of)
+		note(slices.ContainsFunc(c.VolumeMounts, func(mount v1.VolumeMount) bool { return len(mount.BindMountOptions) > 0 }), "volumeMounts.bindMountOptions"+of)
+		var gets []*v1.HTTPGetAction
+		for _, probe := range []*v1.Probe{c.StartupProbe, c.ReadinessProbe, c.LivenessProbe} {
+			handler := ptr.Deref(probe, v1.Probe{})
+			note(handler.GRPC != nil && handler.GRPC.Mode != nil, "grpc.mode"+of)
+			gets = append(gets, handler.HTTPGet)
+		}
+		if hooks := c.Lifecycle; hooks != nil {
+			gets = append(gets, ptr.Deref(hooks.PostStart, v1.LifecycleHandler{}).HTTPGet, ptr.Deref(hooks.PreStop, v1.LifecycleHandler{}).HTTPGet)
+		}
+		note(slices.ContainsFunc(gets, func(get *v1.HTTPGetAction) bool { return get != nil && get.Protocol != nil }), "httpGet.protocol"+of)
 	}
 	return fields
 }

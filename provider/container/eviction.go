@@ -18,8 +18,8 @@ func (r *ociRuntime) imageOptions() image.Options {
 	// The Node lists its images, for the scheduler.
 	options.Changed = r.host.Observer.NodeChanged
 	options.Needed = r.neededImages
-	options.Threshold = func(capacity image.Room) image.Room {
-		return image.Room{Bytes: r.settings.Eviction.Disk(capacity.Bytes), Inodes: r.settings.Eviction.Inodes(capacity.Inodes)}
+	options.Threshold = func(capacity image.Space) image.Space {
+		return image.Space{Bytes: r.settings.Eviction.Disk(capacity.Bytes), Inodes: r.settings.Eviction.Inodes(capacity.Inodes)}
 	}
 	return options
 }
