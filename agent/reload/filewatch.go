@@ -13,7 +13,7 @@ import (
 
 const maxLinks = 40
 
-// fileWatch sees one change to some files, or to the links that lead to them.
+// fileWatch waits for one change to some files, or to the links that lead to them.
 type fileWatch struct {
 	watcher *fsnotify.Watcher
 	names   []string
@@ -25,15 +25,15 @@ func watchFiles(files []string) (*fileWatch, error) {
 		if err != nil {
 			return nil, err
 		}
-		names := waysTo(files)
+		names := resolvedNames(files)
 		for _, name := range names {
 			err = errors.Join(err, watcher.Add(filepath.Dir(name)))
-			// A file that is mounted on its own tells its folder nothing.
+			// A change to a bind-mounted file raises no event in its folder.
 			if info, statErr := os.Lstat(name); statErr == nil && info.Mode().IsRegular() {
 				_ = watcher.Add(name)
 			}
 		}
-		moved := !slices.Equal(names, waysTo(files))
+		moved := !slices.Equal(names, resolvedNames(files))
 		if err == nil && !moved {
 			return &fileWatch{watcher, names}, nil
 		}
@@ -61,9 +61,9 @@ func (w *fileWatch) awaitChange(ctx context.Context) {
 	}
 }
 
-// waysTo lists each link on the way to the files, and where each way ends: at the
+// resolvedNames lists each link on the paths to the files, and where each path ends: at the
 // file, or at the first name that is missing.
-func waysTo(files []string) (names []string) {
+func resolvedNames(files []string) (names []string) {
 	for _, file := range files {
 		file, _ = filepath.Abs(file)
 		at, rest := "/", strings.Split(file, "/")

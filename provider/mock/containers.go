@@ -18,49 +18,51 @@ import (
 // The kubelet's CrashLoopBackOff.
 const firstBackOff, longestBackOff, backOffResetAfter = 10 * time.Second, 5 * time.Minute, 10 * time.Minute
 
-// play brings the pod to where its script has it now, and returns when that next changes, if ever.
-func (r *record) play(pod *v1.Pod, s script, now time.Time) (next time.Time) {
-	if startAt := r.admittedAt.Add(s.startDelay); r.Phase != v1.PodRunning && now.Before(startAt) {
-		r.Phase = v1.PodPending
+// advance brings the pod to where its script has it now, and returns when that next changes, if ever.
+func (p *simulatedPod) advance(pod *v1.Pod, s script, now time.Time) (next time.Time) {
+	if startAt := p.admittedAt.Add(s.startDelay); p.Phase != v1.PodRunning && now.Before(startAt) {
+		p.Phase = v1.PodPending
 		return startAt
 	}
 	var inits, containers, ephemerals []v1.ContainerStatus
 	for i := range pod.Spec.InitContainers {
 		spec := &pod.Spec.InitContainers[i]
-		init := find(r.InitContainers, spec.Name)
+		init := statusNamed(p.InitContainers, spec.Name)
 		if podspec.IsSidecar(spec) {
-			init = running(init, pod.UID, spec.Image, now)
+			init = asRunning(init, pod.UID, spec.Image, now)
 		} else if init.State.Terminated == nil {
-			init = exited(running(init, pod.UID, spec.Image, now), 0, now)
+			init = asExited(asRunning(init, pod.UID, spec.Image, now), 0, now)
 			init.Ready = true
 		}
-		inits = append(inits, sized(init, spec))
+		inits = append(inits, withResources(init, spec))
 	}
-	over := true
+	allEnded := true
 	for i := range pod.Spec.Containers {
 		spec := &pod.Spec.Containers[i]
-		container, due := s.play(pod, spec, find(r.Containers, spec.Name), now)
-		containers = append(containers, sized(container, spec))
-		if over = over && container.State.Terminated != nil; !due.IsZero() && (next.IsZero() || due.Before(next)) {
+		container, due := s.advance(pod, spec, statusNamed(p.Containers, spec.Name), now)
+		containers = append(containers, withResources(container, spec))
+		allEnded = allEnded && container.State.Terminated != nil
+		if !due.IsZero() && (next.IsZero() || due.Before(next)) {
 			next = due
 		}
 	}
 	for i := range pod.Spec.EphemeralContainers {
 		spec := &pod.Spec.EphemeralContainers[i]
-		ephemeral := running(find(r.EphemeralContainers, spec.Name), pod.UID, spec.Image, now)
+		ephemeral := asRunning(statusNamed(p.EphemeralContainers, spec.Name), pod.UID, spec.Image, now)
 		ephemeral.Ready = false
 		ephemerals = append(ephemerals, ephemeral)
 	}
-	r.Phase, r.SandboxReady = v1.PodRunning, true
-	r.InitContainers, r.Containers, r.EphemeralContainers = inits, containers, ephemerals
-	if over {
-		r.finish(now)
+	p.Phase = v1.PodRunning
+	p.SandboxReady = true
+	p.InitContainers, p.Containers, p.EphemeralContainers = inits, containers, ephemerals
+	if allEnded {
+		p.finish(now)
 	}
 	return next
 }
 
-// play takes a main container through its runs and restarts.
-func (s script) play(pod *v1.Pod, spec *v1.Container, c v1.ContainerStatus, now time.Time) (_ v1.ContainerStatus, next time.Time) {
+// advance takes a main container through its runs and restarts.
+func (s script) advance(pod *v1.Pod, spec *v1.Container, c v1.ContainerStatus, now time.Time) (_ v1.ContainerStatus, next time.Time) {
 	for c.State.Terminated == nil {
 		if last := c.LastTerminationState.Terminated; c.State.Waiting != nil && last != nil {
 			if restartAt := last.FinishedAt.Add(backOff(c.RestartCount, last)); now.Before(restartAt) {
@@ -68,14 +70,15 @@ func (s script) play(pod *v1.Pod, spec *v1.Container, c v1.ContainerStatus, now 
 			}
 			c.RestartCount++
 		}
-		if c = running(c, pod.UID, spec.Image, now); !s.ends {
+		c = asRunning(c, pod.UID, spec.Image, now)
+		if !s.ends {
 			break
 		}
 		endAt := c.State.Running.StartedAt.Add(s.runTime)
 		if now.Before(endAt) {
 			return c, endAt
 		}
-		c = exited(c, s.exitCode, endAt)
+		c = asExited(c, s.exitCode, endAt)
 		if policy := pod.Spec.RestartPolicy; policy == v1.RestartPolicyAlways || policy == v1.RestartPolicyOnFailure && s.exitCode != 0 {
 			c.LastTerminationState = c.State
 			c.State = v1.ContainerState{Waiting: &v1.ContainerStateWaiting{
@@ -95,12 +98,12 @@ func backOff(restarts int32, last *v1.ContainerStateTerminated) time.Duration {
 }
 
 // finish ends whatever runs, with success. The pod succeeds if its main containers did.
-func (r *record) finish(now time.Time) {
-	r.Status = clone(&r.Status)
-	for _, list := range [][]v1.ContainerStatus{r.InitContainers, r.Containers, r.EphemeralContainers} {
+func (p *simulatedPod) finish(now time.Time) {
+	p.Status = clone(&p.Status)
+	for _, list := range [][]v1.ContainerStatus{p.InitContainers, p.Containers, p.EphemeralContainers} {
 		for i, c := range list {
 			if c.State.Running != nil {
-				list[i] = exited(c, 0, now)
+				list[i] = asExited(c, 0, now)
 			} else if c.State.Waiting != nil && c.LastTerminationState.Terminated != nil {
 				list[i].State, list[i].LastTerminationState = c.LastTerminationState, v1.ContainerState{}
 			}
@@ -108,17 +111,17 @@ func (r *record) finish(now time.Time) {
 	}
 	failed := func(c v1.ContainerStatus) bool { return c.State.Terminated == nil || c.State.Terminated.ExitCode != 0 }
 	switch {
-	case r.Phase != v1.PodRunning:
-		r.Phase, r.InitContainers, r.Containers = v1.PodFailed, nil, nil // nothing ever ran
-	case slices.ContainsFunc(r.Containers, failed):
-		r.Phase = v1.PodFailed
+	case p.Phase != v1.PodRunning:
+		p.Phase, p.InitContainers, p.Containers = v1.PodFailed, nil, nil // nothing ever ran
+	case slices.ContainsFunc(p.Containers, failed):
+		p.Phase = v1.PodFailed
 	default:
-		r.Phase = v1.PodSucceeded
+		p.Phase = v1.PodSucceeded
 	}
-	r.SandboxReady = false
+	p.SandboxReady = false
 }
 
-func find(statuses []v1.ContainerStatus, name string) v1.ContainerStatus {
+func statusNamed(statuses []v1.ContainerStatus, name string) v1.ContainerStatus {
 	for i := range statuses {
 		if statuses[i].Name == name {
 			return statuses[i]
@@ -127,10 +130,10 @@ func find(statuses []v1.ContainerStatus, name string) v1.ContainerStatus {
 	return v1.ContainerStatus{Name: name}
 }
 
-// running returns the container running the image, restarted if it ran another.
-func running(container v1.ContainerStatus, pod types.UID, image string, now time.Time) v1.ContainerStatus {
+// asRunning returns the container running the image, restarted if it ran another.
+func asRunning(container v1.ContainerStatus, pod types.UID, image string, now time.Time) v1.ContainerStatus {
 	if container.State.Running != nil && container.Image != image {
-		container.LastTerminationState = exited(container, 0, now).State
+		container.LastTerminationState = asExited(container, 0, now).State
 		container.State = v1.ContainerState{}
 		container.RestartCount++
 	}
@@ -143,13 +146,13 @@ func running(container v1.ContainerStatus, pod types.UID, image string, now time
 	return container
 }
 
-// sized returns the container with the resources of its spec in force.
-func sized(container v1.ContainerStatus, spec *v1.Container) v1.ContainerStatus {
+// withResources returns the container with the resources of its spec in force.
+func withResources(container v1.ContainerStatus, spec *v1.Container) v1.ContainerStatus {
 	container.Resources, container.AllocatedResources = spec.Resources.DeepCopy(), spec.Resources.Requests.DeepCopy()
 	return container
 }
 
-func exited(container v1.ContainerStatus, code int32, at time.Time) v1.ContainerStatus {
+func asExited(container v1.ContainerStatus, code int32, at time.Time) v1.ContainerStatus {
 	reason := "Completed"
 	if code != 0 {
 		reason = "Error"

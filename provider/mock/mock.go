@@ -24,12 +24,12 @@ type mock struct {
 	observer provider.Observer
 
 	mu        sync.Mutex
-	pods      map[types.UID]*record
+	pods      map[types.UID]*simulatedPod
 	addresses addressPool
 }
 
-// record is where one pod stands.
-type record struct {
+// simulatedPod is the state of one pod.
+type simulatedPod struct {
 	provider.Status
 	admittedAt time.Time
 	// wake is set while the pod's script has a next step.
@@ -38,7 +38,7 @@ type record struct {
 
 // Open returns the mock provider.
 func Open(_ context.Context, host provider.Host) (provider.Provider, error) {
-	return &mock{nodeIPs: host.NodeIPs(), observer: host.Observer, pods: map[types.UID]*record{}, addresses: addressPool{}}, nil
+	return &mock{nodeIPs: host.NodeIPs(), observer: host.Observer, pods: map[types.UID]*simulatedPod{}, addresses: addressPool{}}, nil
 }
 
 func (*mock) Run(ctx context.Context) error {
@@ -78,60 +78,60 @@ func (m *mock) List(context.Context) ([]types.UID, error) {
 func (m *mock) Sync(_ context.Context, pod *v1.Pod, _ provider.Inputs) (provider.Status, error) {
 	script, refusal := scriptOf(pod)
 	if refusal != nil {
-		return provider.Status{}, errors.New(refusal.Message) // a slip in a later edit should not fail the pod
+		return provider.Status{}, errors.New(refusal.Message) // a mistake in a later edit of the annotations should not fail the pod
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	r := m.pods[pod.UID]
-	if r == nil {
-		r = m.adopt(pod)
+	p := m.pods[pod.UID]
+	if p == nil {
+		p = m.adopt(pod)
 	}
-	if !r.Finished() {
-		m.wakeAt(r, pod.UID, r.play(pod, script, time.Now()))
+	if !p.Finished() {
+		m.wakeAt(p, pod.UID, p.advance(pod, script, time.Now()))
 	}
-	return clone(&r.Status), nil
+	return clone(&p.Status), nil
 }
 
-func (m *mock) wakeAt(r *record, uid types.UID, at time.Time) {
-	if r.wake != nil {
-		r.wake.Stop()
-		r.wake = nil
+func (m *mock) wakeAt(p *simulatedPod, uid types.UID, at time.Time) {
+	if p.wake != nil {
+		p.wake.Stop()
+		p.wake = nil
 	}
 	if !at.IsZero() {
-		r.wake = time.AfterFunc(time.Until(at), func() { m.observer.PodChanged(uid) })
+		p.wake = time.AfterFunc(time.Until(at), func() { m.observer.PodChanged(uid) })
 	}
 }
 
 func (m *mock) Stop(_ context.Context, pod *v1.Pod, _ time.Time) (provider.Status, error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	r := m.pods[pod.UID]
-	if r == nil {
+	p := m.pods[pod.UID]
+	if p == nil {
 		if pod.Status.Phase != v1.PodRunning {
 			return provider.Status{Phase: v1.PodFailed}, nil
 		}
-		r = m.adopt(pod)
+		p = m.adopt(pod)
 	}
-	if !r.Finished() {
-		m.wakeAt(r, pod.UID, time.Time{})
-		r.finish(time.Now())
+	if !p.Finished() {
+		m.wakeAt(p, pod.UID, time.Time{})
+		p.finish(time.Now())
 	}
-	return clone(&r.Status), nil
+	return clone(&p.Status), nil
 }
 
 func (m *mock) Remove(_ context.Context, uid types.UID) error {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if r := m.pods[uid]; r != nil {
-		m.addresses.release(uid, r.PodIPs)
+	if p := m.pods[uid]; p != nil {
+		m.addresses.release(uid, p.PodIPs)
 		delete(m.pods, uid)
 	}
 	return nil
 }
 
-// adopt starts a pod's record from its status, which is empty for a new pod.
-func (m *mock) adopt(pod *v1.Pod) *record {
-	r := &record{admittedAt: time.Now(), Status: provider.Status{
+// adopt starts a pod's simulation from its status, which is empty for a new pod.
+func (m *mock) adopt(pod *v1.Pod) *simulatedPod {
+	p := &simulatedPod{admittedAt: time.Now(), Status: provider.Status{
 		Phase:               pod.Status.Phase,
 		InitContainers:      pod.Status.InitContainerStatuses,
 		Containers:          pod.Status.ContainerStatuses,
@@ -139,14 +139,14 @@ func (m *mock) adopt(pod *v1.Pod) *record {
 		PodIPs:              m.nodeIPs,
 	}}
 	// A new pod's start time is this very moment, cut to the second.
-	if len(r.Containers) > 0 && pod.Status.StartTime != nil {
-		r.admittedAt = pod.Status.StartTime.Time
+	if len(p.Containers) > 0 && pod.Status.StartTime != nil {
+		p.admittedAt = pod.Status.StartTime.Time
 	}
 	if !pod.Spec.HostNetwork {
-		r.PodIPs = []string{m.addresses.claim(pod.UID, pod.Status.PodIP)}
+		p.PodIPs = []string{m.addresses.claim(pod.UID, pod.Status.PodIP)}
 	}
-	m.pods[pod.UID] = r
-	return r
+	m.pods[pod.UID] = p
+	return p
 }
 
 func clone(status *provider.Status) provider.Status {

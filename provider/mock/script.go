@@ -35,11 +35,11 @@ func scriptOf(pod *v1.Pod) (script, *provider.Rejection) {
 		if !strings.HasPrefix(key, annotationPrefix) {
 			continue
 		}
-		// The least message, so that it does not change with the map's order.
+		// The message that sorts first is kept, so that it does not depend on the map's order.
 		if wanted := s.set(key, strings.TrimSpace(value)); wanted != "" {
 			message := fmt.Sprintf("metadata.annotations[%s]: got %.64q, want %s", key, value, wanted)
 			if refusal == nil || message < refusal.Message {
-				refusal = &provider.Rejection{Reason: "UnsupportedField", Message: message}
+				refusal = &provider.Rejection{Reason: provider.ReasonUnsupportedField, Message: message}
 			}
 		}
 	}
