@@ -12,6 +12,7 @@ import (
 	"k8s.io/apimachinery/pkg/api/equality"
 	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/client-go/tools/cache"
 	resourcehelper "k8s.io/component-helpers/resource"
@@ -39,7 +40,7 @@ func (c *cluster) watchCapacity(conn *connection) *capacityTracker {
 	}
 	markChanged() // an empty cluster must be counted too
 	t.nodes = remoteapi.Watch[*v1.Node, *remoteNode]{
-		Resource: "nodes", Labels: c.options.NodeSelector, Example: &v1.Node{}, Trim: trimNode,
+		Resource: "nodes", Labels: labels.Set(c.settings.NodeSelector), Example: &v1.Node{}, Trim: trimNode,
 		Equal: func(a, b *remoteNode) bool {
 			return a.usable == b.usable && a.platform == b.platform && equality.Semantic.DeepEqual(a.allocatable, b.allocatable)
 		},
@@ -95,7 +96,7 @@ func (c *cluster) nodeSelector() map[string]string {
 	defer c.mu.Unlock()
 	selector := map[string]string{v1.LabelOSStable: c.platform.os, v1.LabelArchStable: c.platform.arch}
 	maps.DeleteFunc(selector, func(_, value string) bool { return value == "" })
-	maps.Copy(selector, c.options.NodeSelector)
+	maps.Copy(selector, c.settings.NodeSelector)
 	return selector
 }
 

@@ -19,12 +19,12 @@ type checker struct {
 	allowHostAccess bool
 }
 
-// Check returns a *provider.Rejection for a pod that cannot cross. It needs no remote cluster.
-func (o Options) Check(pod *v1.Pod) error {
-	c, spec := checker{podspec.ClusterProvider().Refusals(pod), o.AllowHostAccess}, field.NewPath("spec")
+// check returns a *provider.Rejection for a pod that cannot cross. It needs no remote cluster.
+func (s *Settings) check(pod *v1.Pod) error {
+	c, spec := checker{podspec.ClusterProvider().Refusals(pod), s.AllowHostAccess}, field.NewPath("spec")
 	c.Add(ptr.Deref(pod.Spec.SetHostnameAsFQDN, false) && pod.Spec.Subdomain != "", spec.Child("setHostnameAsFQDN"),
 		"the name would be one of the remote cluster")
-	c.checkAffinity(&pod.Spec, o.NodeSelector)
+	c.checkAffinity(&pod.Spec, s.NodeSelector)
 	c.hostAccess(pod.Spec.HostNetwork, spec.Child("hostNetwork"))
 	c.hostAccess(pod.Spec.HostPID, spec.Child("hostPID"))
 	c.hostAccess(pod.Spec.HostIPC, spec.Child("hostIPC"))
@@ -46,8 +46,8 @@ func (o Options) Check(pod *v1.Pod) error {
 }
 
 // checkEphemeral is for a container that is added after the pod's admission.
-func (o Options) checkEphemeral(pod *v1.Pod, index int) error {
-	c := checker{podspec.ClusterProvider().EphemeralRefusals(pod, index), o.AllowHostAccess}
+func (s *Settings) checkEphemeral(pod *v1.Pod, index int) error {
+	c := checker{podspec.ClusterProvider().EphemeralRefusals(pod, index), s.AllowHostAccess}
 	c.checkContainer(asContainer(&pod.Spec.EphemeralContainers[index]), field.NewPath("spec", "ephemeralContainers").Index(index))
 	return c.Err()
 }

@@ -1,3 +1,7 @@
+// Package cluster runs each pod as a pod of another Kubernetes cluster.
+//
+// The agent's cluster is called home, and the other one remote. Nothing is kept on
+// disk: the remote objects' labels and the home pod's status say all there is.
 package cluster
 
 import "github.com/vkubelet/vkubelet/provider"

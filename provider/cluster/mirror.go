@@ -169,9 +169,9 @@ func (s *podSync) syncFiles(ctx context.Context) (string, error) {
 	case err != nil:
 		return "", homeError{err}
 	case remote == nil && needsHosts(home, c.nodeSelector()):
-		maps.Copy(data, hostsData(home, c.options.ClusterDomain, nil))
+		maps.Copy(data, hostsData(home, c.settings.clusterDomain, nil))
 	case remote != nil && hasHosts(remote):
-		maps.Copy(data, hostsData(home, c.options.ClusterDomain, hostsAddresses(remote)))
+		maps.Copy(data, hostsData(home, c.settings.clusterDomain, hostsAddresses(remote)))
 	case len(data) == 0:
 		return "", nil
 	}

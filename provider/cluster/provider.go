@@ -41,11 +41,11 @@ var _ provider.Balancer = (*cluster)(nil)
 // cluster is the provider. The methods whose names end in Locked need mu.
 type cluster struct {
 	*balancer.Balancer
-	options Options
-	host    provider.Host
-	owner   remoteapi.Owner
-	client  *remoteapi.Client
-	queue   workqueue.TypedRateLimitingInterface[queueKey]
+	settings *Settings
+	host     provider.Host
+	owner    remoteapi.Owner
+	client   *remoteapi.Client
+	queue    workqueue.TypedRateLimitingInterface[queueKey]
 	// mirrorLocks orders the writes to each mirror.
 	mirrorLocks keymutex.KeyMutex
 	// A watch may still show the objects in deletedUIDs, and each mirrorVersion in replacedVersions.
@@ -68,13 +68,13 @@ type cluster struct {
 	capacity        v1.ResourceList
 }
 
-func newCluster(options Options, host provider.Host) (*cluster, error) {
-	client, err := remoteapi.NewClient(options.Remote)
+func newCluster(settings *Settings, host provider.Host) (*cluster, error) {
+	client, err := remoteapi.NewClient(settings.remote)
 	if err != nil {
 		return nil, err
 	}
 	c := &cluster{
-		options: options, host: host, client: client,
+		settings: settings, host: host, client: client,
 		owner:            remoteapi.Owner{Cluster: host.ClusterID, Node: host.NodeName},
 		queue:            workqueue.NewTypedRateLimitingQueue(workqueue.NewTypedItemExponentialFailureRateLimiter[queueKey](minRetryDelay, maxRetryDelay)),
 		mirrorLocks:      keymutex.NewHashed(mirrorLockCount),
@@ -87,14 +87,15 @@ func newCluster(options Options, host provider.Host) (*cluster, error) {
 		eventsSeenUntil:  time.Now(),
 	}
 	c.Balancer = &balancer.Balancer{
-		Client: client, Owner: c.owner, Class: options.LoadBalancerClass, Log: host.Log,
+		Client: client, Owner: c.owner, Class: settings.LoadBalancerClass, Log: host.Log,
 		Connection: c.connectionContext, EnsureNamespace: c.ensureNamespace,
 	}
 	return c, nil
 }
 
-func open(ctx context.Context, options Options, host provider.Host) (provider.Provider, error) {
-	c, err := newCluster(options, host)
+// Open implements provider.Settings. It succeeds while the remote cluster is away.
+func (s *Settings) Open(ctx context.Context, host provider.Host) (provider.Provider, error) {
+	c, err := newCluster(s, host)
 	if err != nil {
 		return nil, err
 	}
@@ -122,18 +123,18 @@ func (c *cluster) Run(ctx context.Context) error {
 }
 
 // Check implements provider.Provider.
-func (c *cluster) Check(pod *v1.Pod) error { return c.options.Check(pod) }
+func (c *cluster) Check(pod *v1.Pod) error { return c.settings.check(pod) }
 
 // CheckEphemeral implements provider.EphemeralChecker.
 func (c *cluster) CheckEphemeral(pod *v1.Pod, index int) error {
-	return c.options.checkEphemeral(pod, index)
+	return c.settings.checkEphemeral(pod, index)
 }
 
 // Node implements provider.Provider.
 func (c *cluster) Node(context.Context) (provider.NodeInfo, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	shown := c.platform.orSelected(c.options.NodeSelector)
+	shown := c.platform.orSelected(c.settings.NodeSelector)
 	info := provider.NodeInfo{OS: shown.os, Architecture: shown.arch, Capacity: c.capacity.DeepCopy()}
 	if c.conn == nil {
 		info.Unreachable = &provider.Problem{Reason: reasonUnreachable, Message: c.outage}

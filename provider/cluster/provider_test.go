@@ -18,7 +18,7 @@ func TestNodeGuessesNoPlatformWhileTheRemoteClusterIsAway(t *testing.T) {
 	for _, arch := range []string{"", "s390x"} {
 		c := &cluster{}
 		if arch != "" {
-			c.options.NodeSelector = map[string]string{v1.LabelArchStable: arch}
+			c.settings.NodeSelector = map[string]string{v1.LabelArchStable: arch}
 		}
 		info, err := c.Node(t.Context())
 		equal(t, nil, err)
@@ -30,7 +30,7 @@ func TestNodeGuessesNoPlatformWhileTheRemoteClusterIsAway(t *testing.T) {
 func testCluster(t *testing.T, server string) *cluster {
 	t.Helper()
 	host := provider.Host{ClusterID: testOwner().Cluster, NodeName: testOwner().Node, Log: slog.New(slog.DiscardHandler), Observer: deafObserver{}}
-	c, err := newCluster(Options{Remote: &rest.Config{Host: server}}, host)
+	c, err := newCluster(&Settings{remote: &rest.Config{Host: server}}, host)
 	if err != nil {
 		t.Fatal(err)
 	}

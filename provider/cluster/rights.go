@@ -2,13 +2,12 @@ package cluster
 
 import (
 	"context"
-	"errors"
 	"fmt"
-	"strings"
 
 	rbacv1 "k8s.io/api/rbac/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
+	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/cluster/balancer"
 	"github.com/vkubelet/vkubelet/provider/cluster/remoteapi"
 )
@@ -36,9 +35,9 @@ func podRights() remoteapi.Rights {
 	}
 }
 
-// Probe checks that the remote cluster answers, and grants all that the provider needs. It changes nothing.
-func (o Options) Probe(ctx context.Context) error {
-	client, err := remoteapi.NewClient(o.Remote)
+// CheckBackend checks that the remote cluster answers, and grants all that the provider needs. It changes nothing.
+func (s *Settings) CheckBackend(ctx context.Context) error {
+	client, err := remoteapi.NewClient(s.remote)
 	if err != nil {
 		return err
 	}
@@ -47,23 +46,25 @@ func (o Options) Probe(ctx context.Context) error {
 	defer cancel()
 
 	needs := []remoteapi.Rights{podRights()}
-	if o.LoadBalancers {
+	if s.loadBalancers {
 		needs = append(needs, balancer.Rights())
 	}
-	var faults []string
+	var faults []error
 	for _, needed := range needs {
 		missing, err := client.MissingRights(ctx, needed)
 		if apierrors.IsUnauthorized(err) {
-			return fmt.Errorf("the remote cluster at %s refuses the credentials: renew those in VKUBELET_REMOTE_KUBECONFIG", client.Config.Host)
+			return fmt.Errorf("the remote cluster at %s refuses the credentials: %w", client.Config.Host,
+				provider.Fix("renew those in VKUBELET_REMOTE_KUBECONFIG"))
 		} else if err != nil {
-			return fmt.Errorf("cannot reach the remote cluster at %s: %w: check VKUBELET_REMOTE_KUBECONFIG and the network", client.Config.Host, err)
+			return fmt.Errorf("cannot reach the remote cluster at %s: %w: %w", client.Config.Host, err,
+				provider.Fix("check VKUBELET_REMOTE_KUBECONFIG and the network"))
 		}
 		for _, right := range missing {
-			faults = append(faults, right+": "+needed.Remedy)
+			faults = append(faults, fmt.Errorf("%s: %w", right, provider.Fix(needed.Remedy)))
 		}
 	}
 	if len(faults) == 0 {
 		return nil
 	}
-	return errors.New("the remote cluster does not grant all that is needed:\n  - " + strings.Join(faults, "\n  - "))
+	return &provider.Problems{Summary: "the remote cluster does not grant all that is needed", List: faults}
 }

@@ -1,8 +1,6 @@
 package cluster
 
 import (
-	"context"
-
 	"k8s.io/apimachinery/pkg/util/validation"
 	"k8s.io/client-go/rest"
 
@@ -39,20 +37,5 @@ func (s *Settings) Complete(agent provider.AgentSettings, loader *setting.Loader
 	var err error
 	if s.remote, err = agent.LoadKubeconfig(string(s.Kubeconfig)); err != nil {
 		loader.Refuse("VKUBELET_REMOTE_KUBECONFIG", "%w", err)
-	}
-}
-
-// Open implements provider.Settings.
-func (s *Settings) Open(ctx context.Context, host provider.Host) (provider.Provider, error) {
-	return Opener(s.options())(ctx, host)
-}
-
-// CheckBackend implements provider.BackendChecker.
-func (s *Settings) CheckBackend(ctx context.Context) error { return s.options().Probe(ctx) }
-
-func (s *Settings) options() Options {
-	return Options{
-		Remote: s.remote, AllowHostAccess: s.AllowHostAccess, NodeSelector: s.NodeSelector, PodsRouted: s.PodsRouted,
-		LoadBalancers: s.loadBalancers, LoadBalancerClass: s.LoadBalancerClass, ClusterDomain: s.clusterDomain,
 	}
 }

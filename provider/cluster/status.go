@@ -47,7 +47,7 @@ func (c *cluster) reportLocked(p *trackedPod) provider.Status {
 // withholdAddressesLocked keeps remote addresses out of home's EndpointSlices, where they may be
 // another pod's. Those that an earlier agent published stay, as the pod may be serving at them.
 func (c *cluster) withholdAddressesLocked(p *trackedPod, status *provider.Status) {
-	if c.options.PodsRouted || len(status.PodIPs) == 0 || slices.Equal(status.PodIPs, addressesOf(p.home)) {
+	if c.settings.PodsRouted || len(status.PodIPs) == 0 || slices.Equal(status.PodIPs, addressesOf(p.home)) {
 		return
 	}
 	status.UnroutedIPs = status.PodIPs

@@ -56,7 +56,7 @@ func TestTransitions(t *testing.T) {
 				want = from
 			}
 			changes := &changeCounter{}
-			p := &plugin{host: provider.Host{Observer: changes}}
+			p := &plugin{settings: new(Settings), host: provider.Host{Observer: changes}}
 			j := &podJob{state: from, waiting: &waitingReason{}, retryAt: time.Now()}
 			if moved := p.transition(j, on); j.state != want || moved != moves || j.dirty != moves {
 				t.Errorf("%s on %s: got %s, moved %t, dirty %t; want %s", from, on, j.state, moved, j.dirty, want)
@@ -88,7 +88,7 @@ func TestCheckpointsKeepTheirFormat(t *testing.T) {
 		{"finished", `,"cleared":true`, stateCleared, []podState{stateCleared}},
 		{"finished", `,"removed":true`, stateRemoving, []podState{stateRemoving}},
 	} {
-		p := &plugin{checkpoints: records.Folder[jobCheckpoint](t.TempDir()), jobs: map[types.UID]*podJob{}}
+		p := &plugin{settings: new(Settings), checkpoints: records.Folder[jobCheckpoint](t.TempDir()), jobs: map[types.UID]*podJob{}}
 		path := p.checkpoints.Path(pod.UID)
 		file := fmt.Sprintf(`{"pod":%s,"private":true,"stage":%q,%s%s%s}`, outline, c.stage, entries, rest, c.flags)
 		write(t, path, []byte(file))
