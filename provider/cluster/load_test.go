@@ -61,7 +61,7 @@ func TestNewPodAsksForAMirrorOnlyIfTheWatchMayBeBehind(t *testing.T) {
 
 func TestWatchKeepsOnlyTheIdentityOfAHandledEvent(t *testing.T) {
 	seen := trimEvent(&v1.Event{ObjectMeta: metav1.ObjectMeta{Name: "pulled"}, Message: "a long one"})
-	c := &cluster{}
+	c := &cluster{settings: new(Settings)}
 	c.observeEventLocked(seen, remoteapi.Written)
 	equal(t, nil, seen.content)
 	c.observeEventLocked(seen, remoteapi.Deleted)

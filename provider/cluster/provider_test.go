@@ -16,7 +16,7 @@ import (
 
 func TestNodeGuessesNoPlatformWhileTheRemoteClusterIsAway(t *testing.T) {
 	for _, arch := range []string{"", "s390x"} {
-		c := &cluster{}
+		c := &cluster{settings: new(Settings)}
 		if arch != "" {
 			c.settings.NodeSelector = map[string]string{v1.LabelArchStable: arch}
 		}
