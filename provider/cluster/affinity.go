@@ -12,7 +12,7 @@ import (
 	"github.com/vkubelet/vkubelet/provider/cluster/remoteapi"
 )
 
-// The home scheduler takes all remote nodes for one. So what a pod requires of its place
+// The home scheduler sees all remote nodes as one. So what a pod requires of its place
 // among other pods goes to the remote scheduler too, in that cluster's namespaces.
 //
 // When a pod comes or goes, that scheduler retries a waiting one only if the pod matches all
@@ -40,7 +40,7 @@ func (c *checker) checkAffinity(spec *v1.PodSpec, nodeSelector map[string]string
 			c.checkTerm(term, path)
 			continue
 		}
-		// If all remote nodes in use agree on the label, the home scheduler was right to take them for one.
+		// If all remote nodes in use agree on the label, the home scheduler was right to treat them as one.
 		_, fixed := nodeSelector[term.TopologyKey]
 		c.AddNodeLocal(!fixed && term.TopologyKey != v1.LabelOSStable && term.TopologyKey != v1.LabelArchStable, path.Child("topologyKey"),
 			"the pods to be near may run outside the remote cluster; use "+v1.LabelHostname+", or a label that the node's VKUBELET_REMOTE_NODE_SELECTOR fixes")

@@ -90,7 +90,7 @@ func (c *cluster) choosePlatform(nodes []*remoteNode) platform {
 	return c.platform
 }
 
-// nodeSelector keeps a remote pod to the nodes that the home Node stands for.
+// nodeSelector selects the remote nodes that the home Node stands for. It leaves out a platform that is not known yet.
 func (c *cluster) nodeSelector() map[string]string {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -103,11 +103,6 @@ func (c *cluster) nodeSelector() map[string]string {
 // platform is an OS and an architecture. A Node has one, so only remote nodes of one are used.
 type platform struct {
 	os, arch string
-}
-
-// orSelected leaves empty what neither the remote nodes nor the selector tell.
-func (p platform) orSelected(selector map[string]string) platform {
-	return platform{cmp.Or(p.os, selector[v1.LabelOSStable]), cmp.Or(p.arch, selector[v1.LabelArchStable])}
 }
 
 // remoteNode is what is kept of a remote node.

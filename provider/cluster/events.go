@@ -57,7 +57,7 @@ func homeEvent(event *v1.Event, home *v1.Pod) provider.Event {
 	if remote := event.InvolvedObject.Namespace; remote != "" {
 		names = append(names, remote, home.Namespace)
 	}
-	for _, ref := range referencesOf(&home.Spec) {
+	for _, ref := range referencesOf(home) {
 		names = append(names, mirrorName(*ref.name), *ref.name)
 	}
 	_, container, _ := strings.Cut(strings.TrimSuffix(event.InvolvedObject.FieldPath, "}"), "{")

@@ -13,7 +13,7 @@ import (
 	"github.com/vkubelet/vkubelet/provider/podspec"
 )
 
-// A pod's full name comes from /etc/hosts, where the remote kubelet would put the remote
+// A pod's FQDN comes from /etc/hosts, where the remote kubelet would put the remote
 // namespace. So a pod with a subdomain gets that file from its own Secret.
 //
 // The file holds the pod's address, which is known only once the sandbox exists, and no
@@ -36,15 +36,13 @@ const (
 	reasonAddressChanged = "RemoteAddressChanged"
 )
 
-// needsHosts reports whether the pod has a full name, on a node with the given labels.
+// needsHosts reports whether the pod has an FQDN, on a node with the given labels.
 func needsHosts(home *v1.Pod, nodeSelector map[string]string) bool {
 	return home.Spec.Subdomain != "" && home.Spec.HostnameOverride == nil && !home.Spec.HostNetwork &&
 		nodeSelector[v1.LabelOSStable] != string(v1.Windows)
 }
 
-func hasHosts(pod *v1.Pod) bool {
-	return slices.ContainsFunc(pod.Spec.Volumes, func(volume v1.Volume) bool { return volume.Name == hostsVolume })
-}
+func hasHosts(remote *v1.Pod) bool { return podspec.Volume(remote, hostsVolume).Projected != nil }
 
 // mountHosts gives the file from the named Secret to each container that brings none.
 func mountHosts(spec *v1.PodSpec, secret string) {
@@ -88,7 +86,7 @@ func hostsData(home *v1.Pod, clusterDomain string, addresses []string) map[strin
 	return map[string][]byte{hostsKey: file}
 }
 
-// hostsAddresses are those on record for the remote pod's file.
+// hostsAddresses returns the addresses that the remote pod's file was written with.
 func hostsAddresses(remote *v1.Pod) []string {
 	return strings.Fields(remote.Annotations[hostsAddressesKey])
 }
@@ -99,7 +97,7 @@ func hostsOutdated(remote *v1.Pod) bool {
 	return len(written) > 0 && len(current) > 0 && !slices.Equal(written, current)
 }
 
-// hostsDue reports whether the remote pod has an address that is not the one on record for its file.
+// hostsDue reports whether the remote pod has an address that its file was not written with.
 func hostsDue(remote *v1.Pod) bool {
 	return hasHosts(remote) && len(remote.Status.PodIPs) > 0 && !slices.Equal(hostsAddresses(remote), addressesOf(remote))
 }
@@ -117,7 +115,7 @@ func (s *podSync) syncHosts(ctx context.Context) error {
 	}
 }
 
-// awaitsHosts reports whether a kubelet's message is about the barrier, which is no fault.
+// awaitsHosts reports whether a kubelet's message is about the barrier, and so reports no fault.
 func awaitsHosts(message string) bool { return strings.Contains(message, hostsVolume) }
 
 // hideHosts takes the mounts out of a container's status.

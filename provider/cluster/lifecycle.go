@@ -21,7 +21,7 @@ const (
 	podReleased                    // the remote pod may run
 	podTerminating                 // the agent has called Stop
 	podTerminated                  // the remote pod is in a terminal phase
-	podGone                        // the remote pod does not exist, or never will run
+	podGone                        // the remote pod no longer exists, or was stopped before it did
 	podFinished                    // the agent has the final status, which nothing changes any more
 	podRemoving                    // the agent has called Remove, so the pod no longer holds its mirrors
 )

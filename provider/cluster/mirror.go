@@ -116,7 +116,7 @@ func readHomeObject(ctx context.Context, in provider.Inputs, kind mirrorKind, na
 
 // syncMirrors makes the pod's remote ConfigMaps and Secrets what they are at home. One that fails holds up no other.
 func (s *podSync) syncMirrors(ctx context.Context) error {
-	refs := referencesOf(&s.pod.home.Spec).distinct()
+	refs := referencesOf(s.pod.home).distinct()
 	versions, errs := make([]string, len(refs)), make([]error, len(refs))
 	var running sync.WaitGroup
 	for i, ref := range refs {
@@ -129,7 +129,7 @@ func (s *podSync) syncMirrors(ctx context.Context) error {
 
 	// These are resource versions, because a digest of the data would let whoever reads the pod guess at a Secret.
 	mounted := []string{filesVersion}
-	for _, ref := range volumeReferencesOf(&s.pod.home.Spec) {
+	for _, ref := range volumeReferencesOf(s.pod.home) {
 		mounted = append(mounted, versions[slices.IndexFunc(refs, ref.sameObject)])
 	}
 	s.tracked.volumesVersion = ""

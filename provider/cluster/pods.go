@@ -124,7 +124,7 @@ func (c *cluster) observePodLocked(remote *v1.Pod, change remoteapi.Change) {
 		c.podsByRemoteUID[remote.UID] = p
 	}
 	if before == nil {
-		for _, ref := range referencesOf(&remote.Spec) {
+		for _, ref := range referencesOf(remote) {
 			p.mirrors.Insert(mirrorKey{ref.kind, remote.Namespace, *ref.name})
 		}
 	} else if before.Annotations[remoteapi.AppliedKey] != remote.Annotations[remoteapi.AppliedKey] {

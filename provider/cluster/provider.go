@@ -38,7 +38,8 @@ const (
 
 var _ provider.Balancer = (*cluster)(nil)
 
-// cluster is the provider. The methods whose names end in Locked need mu.
+// cluster is the provider. It embeds the balancer to be a provider.Balancer too.
+// The methods whose names end in Locked need mu.
 type cluster struct {
 	*balancer.Balancer
 	settings *Settings
@@ -132,10 +133,10 @@ func (c *cluster) CheckEphemeral(pod *v1.Pod, index int) error {
 
 // Node implements provider.Provider.
 func (c *cluster) Node(context.Context) (provider.NodeInfo, error) {
+	selector := c.nodeSelector()
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	shown := c.platform.orSelected(c.settings.NodeSelector)
-	info := provider.NodeInfo{OS: shown.os, Architecture: shown.arch, Capacity: c.capacity.DeepCopy()}
+	info := provider.NodeInfo{OS: selector[v1.LabelOSStable], Architecture: selector[v1.LabelArchStable], Capacity: c.capacity.DeepCopy()}
 	if c.conn == nil {
 		info.Unreachable = &provider.Problem{Reason: reasonUnreachable, Message: c.outage}
 	}
@@ -167,7 +168,7 @@ func (c *cluster) Sync(_ context.Context, pod *v1.Pod, in provider.Inputs) (prov
 		p.inputs, p.filesVersion = in, version
 		p.lastSync.rejection = nil
 		namespace := c.owner.Namespace(pod.Namespace)
-		for _, ref := range referencesOf(&pod.Spec) {
+		for _, ref := range referencesOf(pod) {
 			p.mirrors.Insert(mirrorKey{ref.kind, namespace, mirrorName(*ref.name)})
 		}
 		c.resyncLocked(p)

@@ -5,6 +5,8 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/utils/ptr"
+
+	"github.com/vkubelet/vkubelet/provider/podspec"
 )
 
 // reference is a place in a pod that names a ConfigMap or a Secret.
@@ -39,70 +41,60 @@ func (r *references) add(kind mirrorKind, name *string, optional *bool) {
 	}
 }
 
-func referencesOf(spec *v1.PodSpec) references {
-	var found references
-	for i := range spec.ImagePullSecrets {
-		found.add(secretKind, &spec.ImagePullSecrets[i].Name, new(true))
+func referencesOf(pod *v1.Pod) (found references) {
+	for i := range pod.Spec.ImagePullSecrets {
+		found.add(secretKind, &pod.Spec.ImagePullSecrets[i].Name, new(true))
 	}
-	found = append(found, volumeReferencesOf(spec)...)
-	for _, container := range containersOf(spec) {
-		found.addContainer(container)
-	}
-	for i := range spec.EphemeralContainers {
-		found.addContainer(asContainer(&spec.EphemeralContainers[i]))
+	found = append(found, volumeReferencesOf(pod)...)
+	for _, container := range podspec.Containers(pod) {
+		found = append(found, envReferencesOf(container.EnvFrom, container.Env)...)
 	}
 	return found
 }
 
-func volumeReferencesOf(spec *v1.PodSpec) references {
-	var found references
-	for i := range spec.Volumes {
-		found.addVolume(&spec.Volumes[i])
-	}
-	return found
-}
-
-func (r *references) addVolume(volume *v1.Volume) {
-	switch {
-	case volume.ConfigMap != nil:
-		r.add(configMapKind, &volume.ConfigMap.Name, volume.ConfigMap.Optional)
-	case volume.Secret != nil:
-		r.add(secretKind, &volume.Secret.SecretName, volume.Secret.Optional)
-	case volume.Projected != nil:
-		for _, source := range volume.Projected.Sources {
-			if from := source.ConfigMap; from != nil {
-				r.add(configMapKind, &from.Name, from.Optional)
-			}
-			if from := source.Secret; from != nil {
-				r.add(secretKind, &from.Name, from.Optional)
+func volumeReferencesOf(pod *v1.Pod) (found references) {
+	for _, volume := range pod.Spec.Volumes {
+		switch {
+		case volume.ConfigMap != nil:
+			found.add(configMapKind, &volume.ConfigMap.Name, volume.ConfigMap.Optional)
+		case volume.Secret != nil:
+			found.add(secretKind, &volume.Secret.SecretName, volume.Secret.Optional)
+		case volume.Projected != nil:
+			for _, source := range volume.Projected.Sources {
+				if from := source.ConfigMap; from != nil {
+					found.add(configMapKind, &from.Name, from.Optional)
+				}
+				if from := source.Secret; from != nil {
+					found.add(secretKind, &from.Name, from.Optional)
+				}
 			}
 		}
 	}
+	return found
 }
 
-func (r *references) addContainer(container *v1.Container) {
-	for _, source := range container.EnvFrom {
+func envReferencesOf(envFrom []v1.EnvFromSource, env []v1.EnvVar) (found references) {
+	for _, source := range envFrom {
 		if from := source.ConfigMapRef; from != nil {
-			r.add(configMapKind, &from.Name, from.Optional)
+			found.add(configMapKind, &from.Name, from.Optional)
 		}
 		if from := source.SecretRef; from != nil {
-			r.add(secretKind, &from.Name, from.Optional)
+			found.add(secretKind, &from.Name, from.Optional)
 		}
 	}
-	for _, variable := range container.Env {
-		if variable.ValueFrom == nil {
-			continue
+	for _, variable := range env {
+		source := ptr.Deref(variable.ValueFrom, v1.EnvVarSource{})
+		if from := source.ConfigMapKeyRef; from != nil {
+			found.add(configMapKind, &from.Name, from.Optional)
 		}
-		if from := variable.ValueFrom.ConfigMapKeyRef; from != nil {
-			r.add(configMapKind, &from.Name, from.Optional)
-		}
-		if from := variable.ValueFrom.SecretKeyRef; from != nil {
-			r.add(secretKind, &from.Name, from.Optional)
+		if from := source.SecretKeyRef; from != nil {
+			found.add(secretKind, &from.Name, from.Optional)
 		}
 	}
+	return found
 }
 
-// pointAtMirrors modifies the pod that the references were found in.
+// pointAtMirrors replaces each name with its mirror's, in the pod that the references were found in.
 func (r references) pointAtMirrors() {
 	for _, ref := range r {
 		*ref.name = mirrorName(*ref.name)
@@ -110,8 +102,7 @@ func (r references) pointAtMirrors() {
 }
 
 // containersOf returns the init and main containers.
-func containersOf(spec *v1.PodSpec) []*v1.Container {
-	var all []*v1.Container
+func containersOf(spec *v1.PodSpec) (all []*v1.Container) {
 	for _, list := range [][]v1.Container{spec.InitContainers, spec.Containers} {
 		for i := range list {
 			all = append(all, &list[i])

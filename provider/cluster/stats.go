@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"maps"
 	"sync"
 	"time"
 
@@ -36,10 +37,6 @@ func (c *cluster) Stats(ctx context.Context) (*stats.Summary, error) {
 	if err != nil {
 		return nil, err
 	}
-	running := map[types.NamespacedName]*v1.Pod{}
-	for _, remote := range c.activeRemotePods() {
-		running[types.NamespacedName{Namespace: remote.Namespace, Name: remote.Name}] = remote
-	}
 	ctx, cancel := remoteapi.Bind(ctx, conn.ctx, requestTimeout)
 	defer cancel()
 	var list struct {
@@ -53,7 +50,7 @@ func (c *cluster) Stats(ctx context.Context) (*stats.Summary, error) {
 	if err != nil {
 		return nil, fmt.Errorf("cannot read %s in the remote cluster, which needs metrics-server for stats: %w", metricsGroup, err)
 	}
-	return c.usageMeter.summarize(list.Items, running, time.Now()), nil
+	return c.usageMeter.summarize(list.Items, c.activeRemotePods(), time.Now()), nil
 }
 
 // usageMeter turns the metrics API's CPU rates back into the counters that a kubelet serves.
@@ -80,13 +77,19 @@ type usageSample struct {
 	nanoCores, bytes uint64
 }
 
-func (m *usageMeter) summarize(items []podMetrics, running map[types.NamespacedName]*v1.Pod, now time.Time) *stats.Summary {
+func (m *usageMeter) summarize(items []podMetrics, active []*v1.Pod, now time.Time) *stats.Summary {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if m.since.IsZero() {
-		m.since = now
+		m.since, m.counters = now, map[counterKey]cpuCounter{}
 	}
-	counters := map[counterKey]cpuCounter{}
+	running, uids := map[types.NamespacedName]*v1.Pod{}, map[types.UID]bool{}
+	for _, remote := range active {
+		running[types.NamespacedName{Namespace: remote.Namespace, Name: remote.Name}] = remote
+		uids[remote.UID] = true
+	}
+	// A counter is kept until its pod ends, so a pod that one answer leaves out goes on from its old count.
+	maps.DeleteFunc(m.counters, func(key counterKey, _ cpuCounter) bool { return key.pod != "" && !uids[key.pod] })
 	measure := func(key counterKey, used usageSample, start, at time.Time) (*stats.CPUStats, *stats.MemoryStats) {
 		count, known := m.counters[key]
 		if !known {
@@ -95,7 +98,7 @@ func (m *usageMeter) summarize(items []podMetrics, running map[types.NamespacedN
 		if at.After(count.at) {
 			count = cpuCounter{at, count.total + uint64(float64(used.nanoCores)*at.Sub(count.at).Seconds())}
 		}
-		counters[key] = count
+		m.counters[key] = count
 		return &stats.CPUStats{Time: metav1.NewTime(at), UsageNanoCores: &used.nanoCores, UsageCoreNanoSeconds: &count.total},
 			&stats.MemoryStats{Time: metav1.NewTime(at), WorkingSetBytes: &used.bytes}
 	}
@@ -112,10 +115,9 @@ func (m *usageMeter) summarize(items []podMetrics, running map[types.NamespacedN
 			StartTime: *remote.Status.StartTime,
 		}
 		var ofPod usageSample
-		statuses := allStatuses(remote)
 		for _, measured := range item.Containers {
-			status := statusNamed(statuses, measured.Name)
-			if status == nil || status.State.Running == nil {
+			status := containerStatus(remote, measured.Name)
+			if status.State.Running == nil {
 				continue
 			}
 			used := usageSample{uint64(max(0, measured.Usage.Cpu().ScaledValue(-9))), uint64(max(0, measured.Usage.Memory().Value()))}
@@ -129,17 +131,5 @@ func (m *usageMeter) summarize(items []podMetrics, running map[types.NamespacedN
 		ofNode = usageSample{ofNode.nanoCores + ofPod.nanoCores, ofNode.bytes + ofPod.bytes}
 	}
 	summary.Node.CPU, summary.Node.Memory = measure(counterKey{}, ofNode, m.since, now)
-
-	// A pod that one answer leaves out goes on from its old count.
-	alive := map[types.UID]bool{}
-	for _, remote := range running {
-		alive[remote.UID] = true
-	}
-	for key, count := range m.counters {
-		if _, renewed := counters[key]; !renewed && alive[key.pod] {
-			counters[key] = count
-		}
-	}
-	m.counters = counters
 	return summary
 }

@@ -36,7 +36,7 @@ func (c *cluster) reportLocked(p *trackedPod) provider.Status {
 	status.ResizeError = cmp.Or(p.lastSync.resizeError, status.ResizeError)
 	for i := range p.home.Spec.EphemeralContainers {
 		container := asContainer(&p.home.Spec.EphemeralContainers[i])
-		if err := c.CheckEphemeral(p.home, i); err != nil && statusNamed(status.EphemeralContainers, container.Name) == nil {
+		if err := c.CheckEphemeral(p.home, i); err != nil && containerStatus(p.remote, container.Name).Name == "" {
 			status.EphemeralContainers = append(status.EphemeralContainers,
 				waitingStatus(container, v1.ContainerStateWaiting{Reason: reasonConfigError, Message: err.Error()}))
 		}
@@ -137,29 +137,32 @@ func (l *podLifecycle) setFinalStatus(status *provider.Status) {
 		return
 	}
 	cutShort := endedUnseen || l.deletedEarly
+	if cutShort {
+		status.Phase = v1.PodFailed
+	}
 	switch {
-	case disruption.Status == v1.ConditionTrue && (cutShort || status.Phase == v1.PodFailed):
-		status.Phase, status.Reason, status.Disrupted = v1.PodFailed, provider.ReasonEvicted, true
+	case disruption.Status == v1.ConditionTrue && status.Phase == v1.PodFailed:
+		status.Reason, status.Disrupted = provider.ReasonEvicted, true
 		status.Message = fmt.Sprintf("The remote cluster evicted the pod (%s): %s", disruption.Reason, disruption.Message)
 	case cutShort && l.remote != nil && hostsOutdated(l.remote):
-		status.Phase, status.Reason, status.Disrupted = v1.PodFailed, reasonAddressChanged, true
+		status.Reason, status.Disrupted = reasonAddressChanged, true
 		status.Message = "The pod was ended, as it got a new address in the remote cluster, and its " + hostsPath + " has the old one."
 	case cutShort:
-		status.Phase, status.Reason, status.Message = v1.PodFailed, reasonDeleted, "The pod was deleted in the remote cluster."
+		status.Reason, status.Message = reasonDeleted, "The pod was deleted in the remote cluster."
 	}
 }
 
 func translateStatus(home, remote *v1.Pod) provider.Status {
 	status := provider.Status{
 		Phase: remote.Status.Phase, Reason: remote.Status.Reason, Message: remote.Status.Message,
-		InitContainers:      translateContainerStatuses(remote.Spec.InitContainers, remote.Status.InitContainerStatuses, remote),
-		Containers:          translateContainerStatuses(remote.Spec.Containers, remote.Status.ContainerStatuses, remote),
+		InitContainers:      translateContainerStatuses(remote, remote.Spec.InitContainers),
+		Containers:          translateContainerStatuses(remote, remote.Spec.Containers),
 		EphemeralContainers: remote.Status.DeepCopy().EphemeralContainerStatuses,
+		PodIPs:              addressesOf(remote),
 	}
 	if status.Phase == v1.PodUnknown {
 		status.Phase = home.Status.Phase
 	}
-	status.PodIPs = addressesOf(remote)
 	sandbox := conditionOf(remote, v1.PodReadyToStartContainers).Status
 	status.SandboxReady = sandbox == v1.ConditionTrue || sandbox == "" && len(status.PodIPs) > 0
 
@@ -178,13 +181,12 @@ func translateStatus(home, remote *v1.Pod) provider.Status {
 }
 
 // translateContainerStatuses follows the spec's order, and leaves out what the remote cluster injected.
-func translateContainerStatuses(specs []v1.Container, reported []v1.ContainerStatus, remote *v1.Pod) []v1.ContainerStatus {
+func translateContainerStatuses(remote *v1.Pod, specs []v1.Container) (statuses []v1.ContainerStatus) {
 	asked := lastApplied(remote).Resources
-	var statuses []v1.ContainerStatus
 	for i := range specs {
 		resources, ours := asked[specs[i].Name]
-		found := statusNamed(reported, specs[i].Name)
-		if found == nil || !ours && len(asked) > 0 {
+		found := containerStatus(remote, specs[i].Name)
+		if found.Name == "" || !ours && len(asked) > 0 {
 			continue
 		}
 		status := found.DeepCopy()
@@ -205,11 +207,16 @@ func sameSize(a, b *v1.ResourceRequirements) bool {
 	return size(a) == size(b)
 }
 
-func statusNamed(statuses []v1.ContainerStatus, name string) *v1.ContainerStatus {
-	if i := slices.IndexFunc(statuses, func(c v1.ContainerStatus) bool { return c.Name == name }); i >= 0 {
-		return &statuses[i]
+// containerStatus is the zero value if the pod is nil, or has no status for the container.
+func containerStatus(pod *v1.Pod, name string) v1.ContainerStatus {
+	if pod != nil {
+		for _, status := range allStatuses(pod) {
+			if status.Name == name {
+				return status
+			}
+		}
 	}
-	return nil
+	return v1.ContainerStatus{}
 }
 
 func allStatuses(pod *v1.Pod) []v1.ContainerStatus {

@@ -8,7 +8,6 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/vkubelet/vkubelet/provider"
 )
@@ -105,7 +104,7 @@ func TestCountersGiveBackTheRemoteRates(t *testing.T) {
 	remote := translated(t, homePod(t, "containers: [{name: main}]"))
 	remote.UID, remote.Status.StartTime = "remote", &start
 	remote.Status.ContainerStatuses = []v1.ContainerStatus{{Name: "main", State: v1.ContainerState{Running: &v1.ContainerStateRunning{StartedAt: start}}}}
-	running := map[types.NamespacedName]*v1.Pod{{Namespace: remote.Namespace, Name: remote.Name}: remote}
+	running := []*v1.Pod{remote}
 
 	var m usageMeter
 	for _, sample := range []struct {

@@ -7,7 +7,9 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"strconv"
 	"strings"
+	"sync"
 
 	v1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -16,10 +18,11 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/kubernetes/scheme"
 	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/portforward"
 	"k8s.io/client-go/tools/remotecommand"
+	"k8s.io/client-go/transport/spdy"
 	"k8s.io/client-go/util/exec"
 	"k8s.io/streaming/pkg/httpstream"
-	"k8s.io/utils/ptr"
 
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/cluster/remoteapi"
@@ -38,13 +41,6 @@ func (c *cluster) streamTarget(uid types.UID) (podLifecycle, *connection, error)
 	return c.pods[uid].podLifecycle, c.conn, nil
 }
 
-func (l *podLifecycle) containerStatus(name string) v1.ContainerStatus {
-	if l.remote == nil {
-		return v1.ContainerStatus{}
-	}
-	return ptr.Deref(statusNamed(allStatuses(l.remote), name), v1.ContainerStatus{})
-}
-
 func (c *cluster) podRequest(remote *v1.Pod, subresource string) *rest.Request {
 	return c.client.Core.RESTClient().Get().Namespace(remote.Namespace).Resource("pods").Name(remote.Name).SubResource(subresource)
 }
@@ -55,7 +51,7 @@ func (c *cluster) Logs(ctx context.Context, container provider.ContainerRef, opt
 	if err != nil {
 		return err
 	}
-	status := pod.containerStatus(container.Name)
+	status := containerStatus(pod.remote, container.Name)
 	switch hasPrevious := status.LastTerminationState.Terminated != nil; {
 	case opts.Previous && !hasPrevious, pod.ended() && pod.remote == nil:
 		return provider.ErrNotFound
@@ -89,33 +85,21 @@ func (c *cluster) Logs(ctx context.Context, container provider.ContainerRef, opt
 	return err
 }
 
-// Exec implements provider.Executor.
+// Exec implements provider.Executor. It always asks for stdout, because the API server wants at least one stream.
 func (c *cluster) Exec(ctx context.Context, container provider.ContainerRef, command []string, streams provider.Streams) error {
-	to := streamOptions(streams)
-	return c.stream(ctx, container, "exec", to, &v1.PodExecOptions{
-		Container: container.Name, Command: command, Stdin: to.Stdin != nil, Stdout: true, Stderr: to.Stderr != nil, TTY: to.Tty,
+	return c.stream(ctx, container, "exec", streams, &v1.PodExecOptions{
+		Container: container.Name, Command: command, Stdin: streams.Stdin != nil, Stdout: true, Stderr: streams.Stderr != nil && !streams.TTY, TTY: streams.TTY,
 	})
 }
 
 // Attach implements provider.Attacher.
 func (c *cluster) Attach(ctx context.Context, container provider.ContainerRef, streams provider.Streams) error {
-	to := streamOptions(streams)
-	return c.stream(ctx, container, "attach", to, &v1.PodAttachOptions{
-		Container: container.Name, Stdin: to.Stdin != nil, Stdout: true, Stderr: to.Stderr != nil, TTY: to.Tty,
+	return c.stream(ctx, container, "attach", streams, &v1.PodAttachOptions{
+		Container: container.Name, Stdin: streams.Stdin != nil, Stdout: true, Stderr: streams.Stderr != nil && !streams.TTY, TTY: streams.TTY,
 	})
 }
 
-func streamOptions(streams provider.Streams) remotecommand.StreamOptions {
-	// The API server wants at least one stream.
-	options := remotecommand.StreamOptions{Stdin: streams.Stdin, Stdout: cmp.Or(streams.Stdout, io.Discard), Tty: streams.TTY}
-	if !streams.TTY {
-		options.Stderr = streams.Stderr
-	} else if streams.Resize != nil {
-		options.TerminalSizeQueue = sizeQueue{sizes: streams.Resize}
-	}
-	return options
-}
-
+// sizeQueue passes on a terminal's sizes until the stream ends.
 type sizeQueue struct {
 	sizes <-chan provider.TerminalSize
 	done  <-chan struct{}
@@ -136,12 +120,12 @@ func needsSPDY(err error) bool {
 	return httpstream.IsUpgradeFailure(err) || httpstream.IsHTTPSProxyError(err)
 }
 
-func (c *cluster) stream(ctx context.Context, container provider.ContainerRef, subresource string, to remotecommand.StreamOptions, params runtime.Object) error {
+func (c *cluster) stream(ctx context.Context, container provider.ContainerRef, subresource string, streams provider.Streams, params runtime.Object) error {
 	pod, conn, err := c.streamTarget(container.Pod)
 	if err != nil {
 		return err
 	}
-	if pod.ended() || pod.containerStatus(container.Name).State.Running == nil {
+	if pod.ended() || containerStatus(pod.remote, container.Name).State.Running == nil {
 		return provider.ErrNotRunning
 	}
 	url := c.podRequest(pod.remote, subresource).VersionedParams(params, scheme.ParameterCodec).URL()
@@ -160,15 +144,116 @@ func (c *cluster) stream(ctx context.Context, container provider.ContainerRef, s
 
 	ctx, cancel := remoteapi.Bind(ctx, conn.ctx, 0)
 	defer cancel()
-	if queue, resizable := to.TerminalSizeQueue.(sizeQueue); resizable {
-		to.TerminalSizeQueue = sizeQueue{queue.sizes, ctx.Done()}
+	options := remotecommand.StreamOptions{Stdin: streams.Stdin, Stdout: cmp.Or(streams.Stdout, io.Discard), Tty: streams.TTY}
+	if !streams.TTY {
+		options.Stderr = streams.Stderr
+	} else if streams.Resize != nil {
+		options.TerminalSizeQueue = sizeQueue{streams.Resize, ctx.Done()}
 	}
-	err = executor.StreamWithContext(ctx, to)
+	err = executor.StreamWithContext(ctx, options)
 	if exit, exited := errors.AsType[exec.CodeExitError](err); exited {
 		return &provider.ExitError{Code: exit.Code}
 	} else if err != nil {
 		// The query holds the command's arguments.
 		return fmt.Errorf("%s in the remote pod: %s", subresource, strings.ReplaceAll(cmp.Or(context.Cause(ctx), err).Error(), "?"+url.RawQuery, ""))
 	}
+	return nil
+}
+
+// Dial implements provider.Dialer. A refused connection shows only in the first Read.
+func (c *cluster) Dial(ctx context.Context, uid types.UID, port int32) (io.ReadWriteCloser, error) {
+	pod, conn, err := c.streamTarget(uid)
+	if err != nil {
+		return nil, err
+	}
+	if pod.remote == nil || pod.ended() {
+		return nil, provider.ErrNotRunning
+	}
+	url := c.podRequest(pod.remote, "portforward").URL()
+	overWebSocket, err := portforward.NewSPDYOverWebsocketDialerForStreaming(url, c.client.Config)
+	if err != nil {
+		return nil, err
+	}
+	transport, upgrader, err := spdy.RoundTripperFor(c.client.Config)
+	if err != nil {
+		return nil, err
+	}
+	overSPDY := spdy.NewDialerForStreaming(upgrader, &http.Client{Transport: transport}, http.MethodPost, url)
+	dialer := portforward.NewFallbackDialerForStreaming(overWebSocket, overSPDY, needsSPDY)
+
+	// The dialers take no context.
+	ctx, cancel := remoteapi.Bind(ctx, conn.ctx, 0)
+	f := &forwardedPort{cancel: cancel}
+	dialled := make(chan error, 1)
+	go func() {
+		upgraded, _, err := dialer.Dial(portforward.PortForwardProtocolV1Name)
+		if err == nil {
+			context.AfterFunc(ctx, func() { _ = upgraded.Close() })
+			err = f.open(upgraded, port)
+		}
+		dialled <- err
+	}()
+	select {
+	case err = <-dialled:
+	case <-ctx.Done():
+		err = context.Cause(ctx)
+	}
+	if err != nil {
+		cancel()
+		return nil, fmt.Errorf("forward to port %d of the remote pod: %w", port, err)
+	}
+	return f, nil
+}
+
+// forwardedPort is one connection to a port of a remote pod.
+type forwardedPort struct {
+	data httpstream.Stream
+	// result waits for the error stream to end, and returns io.EOF if it was empty.
+	result func() error
+	cancel func()
+}
+
+func (f *forwardedPort) open(conn httpstream.Connection, port int32) error {
+	create := func(streamType string) (httpstream.Stream, error) {
+		headers := http.Header{}
+		headers.Set(v1.StreamType, streamType)
+		headers.Set(v1.PortHeader, strconv.Itoa(int(port)))
+		headers.Set(v1.PortForwardRequestIDHeader, "0")
+		return conn.CreateStream(headers)
+	}
+	errorStream, err := create(v1.StreamTypeError)
+	if err != nil {
+		return err
+	}
+	_ = errorStream.Close() // only the other side writes to it
+	if f.data, err = create(v1.StreamTypeData); err != nil {
+		return err
+	}
+	f.result = sync.OnceValue(func() error {
+		if message, _ := io.ReadAll(errorStream); len(message) > 0 {
+			return errors.New(string(message))
+		}
+		return io.EOF
+	})
+	// An unread message would hold up the data.
+	go func() { _ = f.result() }()
+	return nil
+}
+
+func (f *forwardedPort) Read(p []byte) (int, error) {
+	n, err := f.data.Read(p)
+	if errors.Is(err, io.EOF) {
+		err = f.result()
+	}
+	return n, err
+}
+
+func (f *forwardedPort) Write(p []byte) (int, error) { return f.data.Write(p) }
+
+// CloseWrite tells the pod that no more is coming.
+func (f *forwardedPort) CloseWrite() error { return f.data.Close() }
+
+func (f *forwardedPort) Close() error {
+	f.cancel()
 	return nil
 }

@@ -45,7 +45,7 @@ func remotePod(ctx context.Context, owner remoteapi.Owner, home *v1.Pod, in prov
 			return nil, err
 		}
 	}
-	referencesOf(spec).pointAtMirrors()
+	referencesOf(remote).pointAtMirrors()
 	files, mode := filesName(home), tokenMode(spec)
 	for i := range spec.Volumes {
 		pointAtFiles(&spec.Volumes[i], files, mode)
@@ -59,9 +59,7 @@ func remotePod(ctx context.Context, owner remoteapi.Owner, home *v1.Pod, in prov
 func remoteEphemeral(ctx context.Context, home *v1.Pod, index int, in provider.Inputs) (v1.EphemeralContainer, error) {
 	remote := home.Spec.EphemeralContainers[index].DeepCopy()
 	err := setHomeEnv(ctx, asContainer(remote), home, in)
-	var named references
-	named.addContainer(asContainer(remote))
-	named.pointAtMirrors()
+	envReferencesOf(remote.EnvFrom, remote.Env).pointAtMirrors()
 	return *remote, err
 }
 

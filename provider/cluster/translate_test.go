@@ -221,7 +221,7 @@ containers:
 		renamed = append(renamed, "@"+name, mirrorName(name))
 	}
 	pod := homePod(t, strings.ReplaceAll(spec, "@", ""))
-	referencesOf(&pod.Spec).pointAtMirrors()
+	referencesOf(pod).pointAtMirrors()
 	equal(t, homePod(t, strings.NewReplacer(renamed...).Replace(spec)), pod)
 }
 

@@ -209,7 +209,7 @@ func (b *Balancer) withMirror(ctx context.Context, home types.NamespacedName, do
 	switch {
 	case err == nil:
 		err = do(ctx, current)
-	case remoteapi.IsAbsent(err):
+	case remoteapi.IgnoreAbsent(err) == nil:
 		err = do(ctx, nil)
 	default:
 		err = fmt.Errorf("cannot read the remote Service: %w", err)

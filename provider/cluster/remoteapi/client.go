@@ -10,8 +10,11 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"net/http"
+	"sync"
 	"time"
 
+	"golang.org/x/time/rate"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/runtime"
 	authenticationclient "k8s.io/client-go/kubernetes/typed/authentication/v1"
@@ -48,7 +51,7 @@ func NewClient(config *rest.Config) (*Client, error) {
 	config.Timeout = 0
 	throttle := newThrottle()
 	config.RateLimiter = throttle
-	config.Wrap(throttle.observe)
+	config.Wrap(func(next http.RoundTripper) http.RoundTripper { return observedTransport{next, throttle} })
 	if config.Dial == nil {
 		config.Dial = (&net.Dialer{Timeout: 10 * time.Second}).DialContext
 	}
@@ -73,14 +76,9 @@ func NewClient(config *rest.Config) (*Client, error) {
 // CloseConnections makes the next request dial again.
 func (c *Client) CloseConnections() { c.dialer.CloseAll() }
 
-// IsAbsent reports whether the API server itself answered 404. A proxy gives that code for a lost backend too.
-func IsAbsent(err error) bool {
-	return apierrors.IsNotFound(err) && !apierrors.IsUnexpectedServerError(err)
-}
-
-// IgnoreAbsent returns nil for an error that IsAbsent accepts.
+// IgnoreAbsent returns nil if the API server itself answered 404. A proxy gives that code for a lost backend too.
 func IgnoreAbsent(err error) error {
-	if IsAbsent(err) {
+	if apierrors.IsNotFound(err) && !apierrors.IsUnexpectedServerError(err) {
 		return nil
 	}
 	return err
@@ -96,3 +94,53 @@ func Bind(ctx, connection context.Context, timeout time.Duration) (context.Conte
 	}
 	return ctx, func() { detach(); stopTimer(); cancel(nil) }
 }
+
+const (
+	minQPS, maxQPS rate.Limit = 2, 500
+	// slowAnswer is the time from which an answer is taken as a sign of overload.
+	slowAnswer = 5 * time.Second
+)
+
+// throttle is the client's flowcontrol.RateLimiter. Each sign of overload halves the rate
+// for all requests, and each other answer adds one request a second.
+type throttle struct {
+	mu      sync.Mutex
+	limiter *rate.Limiter
+}
+
+func newThrottle() *throttle { return &throttle{limiter: rate.NewLimiter(maxQPS, 2*int(maxQPS))} }
+
+func (t *throttle) Wait(ctx context.Context) error { return t.limiter.Wait(ctx) }
+func (t *throttle) Accept()                        { time.Sleep(t.limiter.Reserve().Delay()) }
+func (t *throttle) TryAccept() bool                { return t.limiter.Allow() }
+func (t *throttle) QPS() float32                   { return float32(t.limiter.Limit()) }
+func (t *throttle) Stop()                          {}
+
+func (t *throttle) adjust(overloaded bool) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	limit := min(t.limiter.Limit()+1, maxQPS)
+	if overloaded {
+		limit = max(t.limiter.Limit()/2, minQPS)
+	}
+	t.limiter.SetLimit(limit)
+	t.limiter.SetBurst(2 * int(limit))
+}
+
+// observedTransport has every answer adjust the rate.
+type observedTransport struct {
+	next     http.RoundTripper
+	throttle *throttle
+}
+
+func (o observedTransport) RoundTrip(request *http.Request) (*http.Response, error) {
+	began := time.Now()
+	response, err := o.next.RoundTrip(request)
+	if slow := time.Since(began) >= slowAnswer; slow || err == nil {
+		o.throttle.adjust(slow || response.StatusCode == http.StatusTooManyRequests)
+	}
+	return response, err
+}
+
+// WrappedRoundTripper lets client-go find the transport's TLS settings and dialer.
+func (o observedTransport) WrappedRoundTripper() http.RoundTripper { return o.next }

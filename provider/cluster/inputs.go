@@ -4,8 +4,11 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"maps"
+	"net"
 	"path"
 	"slices"
+	"strings"
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/util/sets"
@@ -13,7 +16,86 @@ import (
 
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/cluster/remoteapi"
+	"github.com/vkubelet/vkubelet/provider/podspec"
 )
+
+// setHomeEnv makes the variables describe the home pod and the home API server. The
+// container must still name its ConfigMaps and Secrets as at home.
+func setHomeEnv(ctx context.Context, container *v1.Container, home *v1.Pod, in provider.Inputs) error {
+	for i, variable := range container.Env {
+		if variable.ValueFrom == nil || variable.ValueFrom.FieldRef == nil || strings.HasPrefix(variable.ValueFrom.FieldRef.FieldPath, "status.") {
+			continue
+		}
+		value, err := in.Field(variable.ValueFrom.FieldRef.FieldPath)
+		if err != nil {
+			return err
+		}
+		container.Env[i] = v1.EnvVar{Name: variable.Name, Value: strings.ReplaceAll(value, "$", "$$")}
+	}
+	services, err := in.ServiceEnv()
+	if err != nil {
+		return err
+	}
+	defaults := apiServerEnv(services)
+	if hasDottedHostname(home) {
+		defaults = append(defaults, v1.EnvVar{Name: "HOSTNAME", Value: podspec.Hostname(home)})
+	}
+	// At home envFrom would replace a default, but here the default is in env, which wins.
+	imported, err := envFromNames(ctx, container, in)
+	if err != nil {
+		return err
+	}
+	defaults = slices.DeleteFunc(defaults, func(variable v1.EnvVar) bool { return imported.Has(variable.Name) })
+	// First, so that the container's own can refer to them and replace them.
+	container.Env = slices.Concat(defaults, container.Env)
+	return nil
+}
+
+// envFromNames returns the variables that the container's envFrom sets.
+func envFromNames(ctx context.Context, container *v1.Container, in provider.Inputs) (sets.Set[string], error) {
+	names := sets.New[string]()
+	for i, from := range container.EnvFrom {
+		for _, ref := range envReferencesOf(container.EnvFrom[i:i+1], nil) {
+			object, err := readHomeObject(ctx, in, ref.kind, *ref.name)
+			if err != nil {
+				return nil, err
+			} else if object == nil {
+				continue
+			}
+			keys := maps.Keys(object.binary)
+			if ref.kind == configMapKind {
+				keys = maps.Keys(object.text) // its binary data sets no variables
+			}
+			for key := range keys {
+				names.Insert(from.Prefix + key)
+			}
+		}
+	}
+	return names, nil
+}
+
+// apiServerEnv sets every variable that the remote kubelet would, whose own API
+// server is always on port 443 of a Service.
+func apiServerEnv(services []provider.EnvVar) []v1.EnvVar {
+	home := map[string]string{}
+	for _, variable := range services {
+		home[variable.Name] = variable.Value
+	}
+	host, port := home["KUBERNETES_SERVICE_HOST"], home["KUBERNETES_SERVICE_PORT"]
+	address := "tcp://" + net.JoinHostPort(host, port)
+	vars := []v1.EnvVar{
+		{Name: "KUBERNETES_SERVICE_HOST", Value: host},
+		{Name: "KUBERNETES_SERVICE_PORT", Value: port},
+		{Name: "KUBERNETES_SERVICE_PORT_HTTPS", Value: port},
+		{Name: "KUBERNETES_PORT", Value: address},
+	}
+	for _, number := range slices.Compact([]string{"443", cmp.Or(port, "443")}) {
+		link := "KUBERNETES_PORT_" + number + "_TCP"
+		vars = append(vars, v1.EnvVar{Name: link, Value: address}, v1.EnvVar{Name: link + "_PROTO", Value: "tcp"},
+			v1.EnvVar{Name: link + "_PORT", Value: port}, v1.EnvVar{Name: link + "_ADDR", Value: host})
+	}
+	return vars
+}
 
 // Tokens and the pod's own fields must have the home cluster's values, so their files
 // travel in a Secret of the pod's own. The rest of a projected volume comes from
