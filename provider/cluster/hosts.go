@@ -2,7 +2,6 @@ package cluster
 
 import (
 	"context"
-	"fmt"
 	"slices"
 	"strings"
 
@@ -69,21 +68,9 @@ func hostsData(home *v1.Pod, clusterDomain string, addresses []string) map[strin
 		return map[string][]byte{hostsKey: {}, barrierKey: {}}
 	}
 	short := podspec.Hostname(home)
-	full := strings.TrimSuffix(fmt.Sprintf("%s.%s.%s.svc.%s", short, home.Spec.Subdomain, home.Namespace, clusterDomain), ".")
 	// The last is the hostname where the remote cluster cannot give it dots.
-	names := slices.Compact([]string{full, short, remoteapi.DNSLabel(short, validation.DNS1123LabelMaxLength)})
-	file := []byte("# Kubernetes-managed hosts file.\n127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n" +
-		"fe00::0\tip6-localnet\nfe00::0\tip6-mcastprefix\nfe00::1\tip6-allnodes\nfe00::2\tip6-allrouters\n")
-	for _, address := range addresses {
-		file = fmt.Appendf(file, "%s\t%s\n", address, strings.Join(names, "\t"))
-	}
-	if len(home.Spec.HostAliases) > 0 {
-		file = append(file, "\n# Entries added by HostAliases.\n"...)
-	}
-	for _, alias := range home.Spec.HostAliases {
-		file = fmt.Appendf(file, "%s\t%s\n", alias.IP, strings.Join(alias.Hostnames, "\t"))
-	}
-	return map[string][]byte{hostsKey: file}
+	names := slices.Compact([]string{podspec.FQDN(home, clusterDomain), short, remoteapi.DNSLabel(short, validation.DNS1123LabelMaxLength)})
+	return map[string][]byte{hostsKey: podspec.HostsFile(home, addresses, names)}
 }
 
 // hostsAddresses returns the addresses that the remote pod's file was written with.

@@ -25,18 +25,7 @@ type Options struct {
 // Warning is an event for the pod.
 type Warning struct{ Reason, Message string }
 
-const (
-	maxKernelHostname = 64
-
-	hostNetworkHeader = "# Kubernetes-managed hosts file (host network).\n"
-	podNetworkHeader  = "# Kubernetes-managed hosts file.\n" +
-		"127.0.0.1\tlocalhost\n" +
-		"::1\tlocalhost ip6-localhost ip6-loopback\n" +
-		"fe00::0\tip6-localnet\n" +
-		"fe00::0\tip6-mcastprefix\n" +
-		"fe00::1\tip6-allnodes\n" +
-		"fe00::2\tip6-allrouters\n"
-)
+const maxKernelHostname = 64
 
 // Hostname is the name that the kernel reports inside the pod.
 func (o Options) Hostname(pod *v1.Pod) (string, error) {
@@ -76,36 +65,20 @@ func (o Options) names(pod *v1.Pod) (short, full string, err error) {
 	if problems := validation.IsDNS1123Label(subdomain); len(problems) > 0 {
 		return "", "", fmt.Errorf("spec.subdomain %q is not a valid DNS label: %s", subdomain, strings.Join(problems, "; "))
 	}
-	return short, strings.TrimSuffix(fmt.Sprintf("%s.%s.%s.svc.%s", short, subdomain, pod.Namespace, o.ClusterDomain), "."), nil
+	return short, podspec.FQDN(pod, o.ClusterDomain), nil
 }
 
 // Hosts is the pod's /etc/hosts.
 func (o Options) Hosts(pod *v1.Pod, ips []string) ([]byte, error) {
-	file, err := o.hostsBeforeAliases(pod, ips)
-	if err != nil {
-		return nil, err
-	}
-	if len(pod.Spec.HostAliases) > 0 {
-		file = append(file, "\n# Entries added by HostAliases.\n"...)
-	}
-	for _, alias := range pod.Spec.HostAliases {
-		file = fmt.Appendf(file, "%s\t%s\n", alias.IP, strings.Join(alias.Hostnames, "\t"))
-	}
-	return file, nil
-}
-
-func (o Options) hostsBeforeAliases(pod *v1.Pod, ips []string) ([]byte, error) {
 	if pod.Spec.HostNetwork {
 		ofHost, err := os.ReadFile("/etc/hosts")
-		return append([]byte(hostNetworkHeader), ofHost...), err
+		file := append([]byte("# Kubernetes-managed hosts file (host network).\n"), ofHost...)
+		return podspec.AppendHostAliases(file, pod), err
 	}
-	names, full, err := o.names(pod)
+	short, full, err := o.names(pod)
+	names := []string{short}
 	if full != "" {
-		names = full + "\t" + names
+		names = []string{full, short}
 	}
-	file := []byte(podNetworkHeader)
-	for _, ip := range ips {
-		file = fmt.Appendf(file, "%s\t%s\n", ip, names)
-	}
-	return file, err
+	return podspec.HostsFile(pod, ips, names), err
 }

@@ -10,6 +10,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/vkubelet/vkubelet/provider/podspec"
 	"github.com/vkubelet/vkubelet/provider/setting"
 )
 
@@ -51,7 +52,7 @@ func FuzzHosts(f *testing.F) {
 		if subdomain != "" {
 			want = "10.0.0.2\t" + short + "." + subdomain + ".ns.svc.local\t" + short + "\n"
 		}
-		if string(file) != podNetworkHeader+want || short == "" || len(short) > 63 || strings.ContainsAny(short+subdomain, " \t\r\n#") {
+		if string(file) != string(podspec.HostsFile(pod, nil, nil))+want || short == "" || len(short) > 63 || strings.ContainsAny(short+subdomain, " \t\r\n#") {
 			t.Errorf("the host name is %q, and the file %q", short, file)
 		}
 	})
