@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 	"strconv"
+	"strings"
 	"syscall"
 
 	"github.com/landlock-lsm/go-landlock/landlock"
@@ -119,4 +120,179 @@ func stdioRules() []landlock.Rule {
 		}
 	}
 	return allowed
+}
+
+// staging is a directory that every host has. A tmpfs covers it for a moment, in the
+// caller's own mount namespace.
+const staging = "/dev"
+
+func mountStaging() error {
+	return os.NewSyscallError("mount a tmpfs", unix.Mount("tmpfs", staging, "tmpfs", unix.MS_NOSUID|unix.MS_NODEV, "mode=755"))
+}
+
+// Overlay gives a file other content, in the caller's own mount namespace.
+func Overlay(path string, content []byte) error {
+	if err := mountStaging(); err != nil {
+		return err
+	}
+	file := filepath.Join(staging, "file")
+	err := errors.Join(os.WriteFile(file, content, 0o644), os.Chmod(file, 0o644))
+	if err == nil {
+		err = os.NewSyscallError("mount over "+path, unix.Mount(file, path, "", unix.MS_BIND, ""))
+	}
+	return errors.Join(err, unix.Unmount(staging, unix.MNT_DETACH))
+}
+
+// enterView gives the process a root that holds the grants and nothing else. The
+// descriptors that it opens are closed by the exec that follows.
+func enterView(grants []grant) error {
+	if err := errors.Join(isolateTerminals(), copySSHSettings()); err != nil {
+		return err
+	}
+	// The staging directory hides what is under it, so all is picked up first.
+	trees := make([]int, len(grants))
+	links := make([]string, len(grants))
+	for i, g := range grants {
+		var err error
+		trees[i] = -1
+		switch {
+		case g.kind == fs.ModeSymlink:
+			links[i], _ = os.Readlink(g.path)
+		case g.access != hidden:
+			trees[i], err = g.cloneTree()
+		case g.path != "/":
+			trees[i], err = emptyTree()
+		}
+		if err != nil {
+			return err
+		}
+	}
+	if err := mountStaging(); err != nil {
+		return err
+	}
+	root, err := os.OpenRoot(staging)
+	if err != nil {
+		return err
+	}
+	defer root.Close()
+	for i, g := range grants {
+		if err := g.place(root, trees[i], links[i]); err != nil {
+			return fmt.Errorf("show %s to the container: %w", g.path, err)
+		}
+	}
+	// The empty directories have been filled by now.
+	seal := &unix.MountAttr{Attr_set: unix.MOUNT_ATTR_RDONLY}
+	err = unix.MountSetattr(unix.AT_FDCWD, staging, 0, seal)
+	for i, g := range grants {
+		if err == nil && g.access == hidden && trees[i] >= 0 {
+			err = unix.MountSetattr(trees[i], "", unix.AT_EMPTY_PATH, seal)
+		}
+	}
+	if err != nil {
+		return os.NewSyscallError("mount_setattr", err)
+	}
+	if err := unix.Chdir(staging); err != nil {
+		return os.NewSyscallError("chdir", err)
+	}
+	// This stacks the old root on the new one, from where it is taken away.
+	if err := unix.PivotRoot(".", "."); err != nil {
+		return os.NewSyscallError("pivot_root", err)
+	}
+	return os.NewSyscallError("unmount the host's root", unix.Unmount(".", unix.MNT_DETACH))
+}
+
+// cloneTree returns a detached copy of the grant's mounts, or -1 if it has gone.
+func (g grant) cloneTree() (int, error) {
+	fd, err := g.open()
+	if fd < 0 {
+		return -1, err
+	}
+	defer unix.Close(fd)
+	const whole = unix.AT_EMPTY_PATH | unix.AT_RECURSIVE
+	tree, err := unix.OpenTree(fd, "", whole|unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
+	if err != nil {
+		return -1, fmt.Errorf("copy the mounts of %s: %w", g.path, err)
+	}
+	// What the host mounts later would not be read-only, so it is kept out.
+	attr := unix.MountAttr{Propagation: unix.MS_PRIVATE}
+	if g.access != writable {
+		attr.Attr_set = unix.MOUNT_ATTR_RDONLY
+	}
+	return tree, os.NewSyscallError("mount_setattr, of Linux 5.12", unix.MountSetattr(tree, "", whole, &attr))
+}
+
+// emptyTree returns a new, detached tmpfs.
+func emptyTree() (int, error) {
+	fd, err := unix.Fsopen("tmpfs", unix.FSOPEN_CLOEXEC)
+	if err != nil {
+		return -1, os.NewSyscallError("fsopen", err)
+	}
+	defer unix.Close(fd)
+	if err := errors.Join(unix.FsconfigSetString(fd, "mode", "755"), unix.FsconfigCreate(fd)); err != nil {
+		return -1, os.NewSyscallError("fsconfig", err)
+	}
+	tree, err := unix.Fsmount(fd, unix.FSMOUNT_CLOEXEC, 0)
+	return tree, os.NewSyscallError("fsmount", err)
+}
+
+// place works through root, since a mount point may lie in a directory that the pod writes to.
+func (g grant) place(root *os.Root, tree int, link string) error {
+	name := filepath.Join(".", g.path)
+	if tree < 0 && link == "" {
+		return nil
+	}
+	if _, err := root.Lstat(name); errors.Is(err, fs.ErrNotExist) {
+		if err := g.makeEntry(root, name, link); err != nil && !errors.Is(err, fs.ErrExist) {
+			return err
+		}
+	}
+	if tree < 0 {
+		return nil
+	}
+	point, err := root.OpenFile(name, unix.O_PATH, 0)
+	if err != nil {
+		return err
+	}
+	defer point.Close()
+	return unix.MoveMount(tree, "", int(point.Fd()), "", unix.MOVE_MOUNT_F_EMPTY_PATH|unix.MOVE_MOUNT_T_EMPTY_PATH)
+}
+
+func (g grant) makeEntry(root *os.Root, name, link string) error {
+	if err := root.MkdirAll(filepath.Dir(name), 0o755); err != nil {
+		return err
+	}
+	switch {
+	case link != "":
+		return root.Symlink(link, name)
+	case g.kind.IsDir():
+		return root.Mkdir(name, 0o755)
+	}
+	return root.WriteFile(name, nil, 0o644)
+}
+
+// isolateTerminals hides the user's terminals. The process's own becomes /dev/console, so that it keeps a name.
+func isolateTerminals() error {
+	if own, _ := os.Readlink(descriptorPath(0)); strings.HasPrefix(own, "/dev/pts/") {
+		_ = unix.Mount(own, "/dev/console", "", unix.MS_BIND, "")
+	}
+	err := unix.Mount("devpts", "/dev/pts", "devpts", unix.MS_NOSUID|unix.MS_NOEXEC, "newinstance,ptmxmode=666,mode=620")
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	return os.NewSyscallError("mount /dev/pts", err)
+}
+
+// copySSHSettings makes the user the owner of the files that ssh includes. In a user
+// namespace root's files seem to be nobody's, and ssh refuses to start with such a file.
+func copySSHSettings() error {
+	included, _ := filepath.Glob("/etc/ssh/ssh_config.d/*.conf")
+	// Red Hat's included file includes this one.
+	for _, path := range append(included, "/etc/crypto-policies/back-ends/openssh.config") {
+		if content, err := os.ReadFile(path); err == nil {
+			if err := Overlay(path, content); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
 }

@@ -13,6 +13,12 @@ package crilog
 
 import (
 	"bytes"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"sync"
 	"time"
 
 	"github.com/vkubelet/vkubelet/provider"
@@ -74,4 +80,196 @@ func parseEntry(line []byte) (r logEntry, ok bool) {
 		}
 	}
 	return logEntry{}, false
+}
+
+// Limits bounds a log on disk. A field that is zero sets no bound.
+type Limits struct {
+	// MaxSize is in bytes, per file. Only a file of one block can be larger.
+	MaxSize int64
+	// MaxFiles counts the live file too. At least two are kept: with one, a reader
+	// could not tell a rotation from a log that does not exist.
+	MaxFiles int
+}
+
+// Writer appends one container's output to its log. It is safe for concurrent
+// use, but a log must have one Writer at a time.
+type Writer struct {
+	path   string
+	limits Limits
+
+	mu         sync.Mutex
+	file       *os.File // nil after a failure, until the next write opens it again
+	size       int64
+	unfinished [2][]byte
+	closed     bool
+}
+
+// OpenWriter opens the log for appending, and makes it and its directories if need
+// be. An entry that an earlier writer left half written is dropped.
+func OpenWriter(path string, limits Limits) (*Writer, error) {
+	if err := os.MkdirAll(filepath.Dir(path), 0o750); err != nil {
+		return nil, err
+	}
+	w := &Writer{path: path, limits: limits}
+	if err := w.open(); err != nil {
+		return nil, err
+	}
+	return w, nil
+}
+
+// Write logs a chunk of raw output. The end of a line that the chunk leaves
+// unfinished is held back. After an error the part of the chunk that did not fit
+// is lost, and later writes may succeed.
+func (w *Writer) Write(stream provider.LogStream, p []byte) error {
+	known := streams()
+	index := slices.Index(known[:], stream)
+	if index < 0 {
+		return fmt.Errorf("log %s: unknown stream %q", w.path, stream)
+	}
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.closed {
+		return fmt.Errorf("log %s: %w", w.path, os.ErrClosed)
+	}
+
+	if held := w.unfinished[index]; held != nil {
+		p = append(held, p...)
+		if len(p) <= maxText && bytes.IndexByte(p[len(held):], '\n') < 0 {
+			w.unfinished[index] = p
+			return nil
+		}
+	}
+	var err error
+	rest := encode(stream, p, func(entries []byte) {
+		if err == nil {
+			err = w.append(entries)
+		}
+	})
+	w.unfinished[index] = append([]byte(nil), rest...)
+	return err
+}
+
+// Close logs what is held back, and syncs the file.
+func (w *Writer) Close() error {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.closed {
+		return nil
+	}
+	w.closed = true
+
+	var entries []byte
+	for i, stream := range streams() {
+		if len(w.unfinished[i]) > 0 {
+			entries = appendEntry(entries, stampNow(), stream, true, w.unfinished[i])
+		}
+		w.unfinished[i] = nil
+	}
+	err := w.append(entries)
+	if w.file == nil {
+		return err
+	}
+	return errors.Join(err, w.file.Sync(), w.file.Close())
+}
+
+// encode turns output into entries, and returns an unfinished line that fits in one. It emits them
+// a block at a time, because short lines grow up to forty times.
+func encode(stream provider.LogStream, p []byte, emit func(entries []byte)) (rest []byte) {
+	count := bytes.Count(p, []byte{'\n'}) + len(p)/maxText
+	if count == 0 {
+		return p
+	}
+	entries := make([]byte, 0, min(len(p)+count*entryOverhead, blockSize))
+	stamp := stampNow()
+	for {
+		end := bytes.IndexByte(p[:min(len(p), maxText+1)], '\n')
+		partial, next := end < 0, end+1
+		if partial && len(p) <= maxText {
+			emit(entries)
+			return p
+		} else if partial {
+			end, next = maxText, maxText
+		}
+		if len(entries)+end+entryOverhead > blockSize {
+			emit(entries)
+			entries = entries[:0]
+		}
+		entries, p = appendEntry(entries, stamp, stream, partial, p[:end]), p[next:]
+	}
+}
+
+func stampNow() []byte { return time.Now().UTC().AppendFormat(nil, timeLayout) }
+
+func (w *Writer) append(entries []byte) error {
+	if len(entries) == 0 {
+		return nil
+	}
+	if w.file == nil {
+		if err := w.open(); err != nil {
+			return err
+		}
+	}
+	if w.limits.MaxSize > 0 && w.size > 0 && w.size+int64(len(entries)) > w.limits.MaxSize {
+		if err := w.rotate(); err != nil {
+			return err
+		}
+	}
+	n, err := w.file.Write(entries)
+	if err == nil {
+		w.size += int64(n)
+		return nil
+	}
+	// Whole entries stay, for a follower may have read them.
+	if dropErr := w.dropTornEntry(); dropErr != nil {
+		return errors.Join(err, dropErr, w.closeFile())
+	}
+	return err
+}
+
+func (w *Writer) open() (err error) {
+	if w.file, err = os.OpenFile(w.path, os.O_RDWR|os.O_CREATE|os.O_APPEND, 0o640); err != nil {
+		return err
+	}
+	if err := w.dropTornEntry(); err != nil {
+		return errors.Join(err, w.closeFile())
+	}
+	return nil
+}
+
+func (w *Writer) closeFile() error {
+	file := w.file
+	w.file = nil
+	return file.Close()
+}
+
+func (w *Writer) dropTornEntry() error {
+	info, err := w.file.Stat()
+	if err != nil {
+		return err
+	}
+	if w.size, err = lastEntryEnd(w.file, info.Size()); err != nil || w.size == info.Size() {
+		return err
+	}
+	return w.file.Truncate(w.size)
+}
+
+// rotate never writes to a file again once it is renamed, and makes the new file
+// before it removes any, so that a reader always finds one.
+func (w *Writer) rotate() error {
+	older, err := rotations(w.path)
+	if err != nil {
+		return err
+	}
+	name := nextRotation(w.path, older)
+	if err := ignoreMissing(os.Rename(w.path, name)); err != nil {
+		return err
+	}
+	if err := errors.Join(w.closeFile(), w.open()); err != nil {
+		return err
+	}
+	older = append(older, name)
+	if excess := len(older) + 1 - max(w.limits.MaxFiles, 2); w.limits.MaxFiles > 0 && excess > 0 {
+		return removeInOrder(older[:excess])
+	}
+	return nil
 }

@@ -156,11 +156,13 @@ type OutputFrame struct {
 // Conn is either end of a connection to the keeper's socket.
 type Conn struct {
 	net.Conn
-	*json.Encoder
 	*json.Decoder
 }
 
 // NewConn wraps conn, to send and receive lines of JSON.
 func NewConn(conn net.Conn) *Conn {
-	return &Conn{Conn: conn, Encoder: json.NewEncoder(conn), Decoder: json.NewDecoder(conn)}
+	return &Conn{Conn: conn, Decoder: json.NewDecoder(conn)}
 }
+
+// Encode sends one message. It is safe for concurrent use, because each is a single write.
+func (c *Conn) Encode(message any) error { return json.NewEncoder(c.Conn).Encode(message) }

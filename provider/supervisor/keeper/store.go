@@ -8,6 +8,7 @@ import (
 	"net"
 	"os"
 	"path/filepath"
+	"strings"
 
 	"github.com/vkubelet/vkubelet/provider/supervisor/proc"
 	"github.com/vkubelet/vkubelet/provider/supervisor/procio"
@@ -149,4 +150,127 @@ func (e ExitRecord) state() State {
 
 func (s TaskStore) connect(ctx context.Context) (net.Conn, error) {
 	return procio.Dial(ctx, s.Dir, SocketFile)
+}
+
+// Whoever finds a record damaged, agent or keeper, sets it aside and puts what is
+// still known in its place. A keeper of any version can then go on with the task.
+
+// damagedDir is where in a task's directory its damaged records go.
+const damagedDir = "damaged"
+
+// ErrDamaged is the error for a record that no version of the keeper can have written.
+var ErrDamaged = errors.New("the record is damaged")
+
+// damage returns the path of a record that was set aside, if there is one.
+func (d TaskDir) damage() string {
+	entries, _ := os.ReadDir(d.Path(damagedDir))
+	if len(entries) == 0 {
+		return ""
+	}
+	return filepath.Join(d.Path(damagedDir), entries[0].Name())
+}
+
+// SetAside keeps a copy of a damaged record. The record stays in place too, because without one the
+// task could run again. After a failure, as on a full disk, the next reader tries again.
+func (d TaskDir) SetAside(name string) {
+	_ = os.Mkdir(d.Path(damagedDir), 0o700)
+	_ = os.Link(d.Path(name), filepath.Join(d.Path(damagedDir), name))
+}
+
+// processPrefix begins the name of the file that MarkProcess creates. A name survives any damage to
+// the content of files.
+func (s TaskStore) processPrefix() string { return "process." + s.BootID + "." }
+
+const processSuffix = "%d.%d"
+
+// MarkProcess records a task's main process in the name of an empty file.
+func (s TaskStore) MarkProcess(id string, process proc.Identity) {
+	name := s.processPrefix() + fmt.Sprintf(processSuffix, process.PID, process.Start)
+	_ = os.WriteFile(s.Task(id).Path(name), nil, 0o600)
+}
+
+// findProcess needs no record. It returns the zero identity if the task had no process in this boot.
+func (s TaskStore) findProcess(id string) proc.Identity {
+	var latest proc.Identity
+	entries, _ := os.ReadDir(string(s.Task(id)))
+	for _, entry := range entries {
+		if suffix, ok := strings.CutPrefix(entry.Name(), s.processPrefix()); ok {
+			var marked proc.Identity
+			// A launch that was withdrawn leaves its mark too.
+			if _, err := fmt.Sscanf(suffix, processSuffix, &marked.PID, &marked.Start); err == nil && marked.Start >= latest.Start {
+				latest = marked
+			}
+		}
+	}
+	if latest != (proc.Identity{}) {
+		return latest
+	}
+	// Older keepers make no marks.
+	return s.Task(id).findWriter()
+}
+
+// findWriter returns the oldest session leader whose output goes to the task's FIFOs. It needs /proc.
+func (d TaskDir) findWriter() (oldest proc.Identity) {
+	dir, err := filepath.EvalSymlinks(string(d))
+	if err != nil {
+		return oldest
+	}
+	all, _ := proc.List()
+	for _, p := range all {
+		if p.Session != p.PID || oldest.PID != 0 && oldest.Start <= p.Start {
+			continue
+		}
+		for _, fd := range []int{1, 2} {
+			if target, _ := os.Readlink(fmt.Sprintf("/proc/%d/fd/%d", p.PID, fd)); filepath.Dir(target) == dir {
+				oldest = p.Identity
+			}
+		}
+	}
+	return oldest
+}
+
+// salvageRun replaces a run record. With no process, it reads as one from an earlier boot.
+func (s TaskStore) salvageRun(id, name string) *RunRecord {
+	dir := s.Task(id)
+	run := &RunRecord{Process: s.findProcess(id)}
+	if run.Process != (proc.Identity{}) {
+		run.BootID = s.BootID
+	}
+	if info, err := os.Stat(dir.Path(name)); err == nil {
+		run.StartedAt = info.ModTime()
+	}
+	run.Container = dir.Has(RuntimeFile)
+	dir.SetAside(name)
+	_ = ReplaceRecord(dir, name, *run)
+	return run
+}
+
+func (s TaskStore) salvageInit(id string) *InitRecord {
+	created := &InitRecord{Process: s.findProcess(id)}
+	s.Task(id).SetAside(InitFile)
+	_ = ReplaceRecord(s.Task(id), InitFile, *created)
+	return created
+}
+
+// salvageExit returns nil if the task has not ended after all.
+func (s TaskStore) salvageExit(id string) (*ExitRecord, error) {
+	dir := s.Task(id)
+	dir.SetAside(ExitFile)
+	run, _, err := s.ReadRun(id)
+	if err != nil {
+		return nil, err
+	}
+	exit := ExitRecord{ExitCode: LostCode, Lost: true}
+	if run != nil {
+		if run.BootID == s.BootID && run.Process.Running() {
+			_ = os.Remove(dir.Path(ExitFile))
+			return nil, nil
+		}
+		exit.StartedAt = run.StartedAt
+	}
+	if noted := dir.ReadExitDraft(); noted != nil {
+		exit = *noted
+	}
+	_ = ReplaceRecord(dir, ExitFile, exit)
+	return &exit, nil
 }

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net"
 	"os"
 	"sync"
 	"syscall"
@@ -37,7 +36,7 @@ func (c *Client) Run(ctx context.Context) error {
 			if err = c.subscribe(ctx, inputs); errors.Is(err, errProtocol) {
 				return true
 			}
-			if ctx.Err() == nil && c.health.err() == nil {
+			if ctx.Err() == nil && c.hung() == nil {
 				c.log.Warn("lost the keeper; connecting again", "error", err)
 			}
 			return time.Since(began) > maxReconnectPause
@@ -52,7 +51,7 @@ func (c *Client) Run(ctx context.Context) error {
 // Unreachable returns an error while Run finds the keeper hung or cannot reach one. Changed is
 // called with an empty ID when that begins and ends.
 func (c *Client) Unreachable() error {
-	if err := c.health.err(); err != nil {
+	if err := c.hung(); err != nil {
 		return err
 	}
 	if err := c.unreachable.Load(); err != nil {
@@ -126,48 +125,37 @@ const (
 	hungTicks = 10
 )
 
-// health says whether the keeper is known to be hung.
+// health lasts from one recovery of the keeper to the next.
 type health struct {
-	mu sync.Mutex
 	// answering ends, with the reason, when the keeper is found hung.
 	answering context.Context
 	markHung  context.CancelCauseFunc
 }
 
-func newHealth() *health {
-	h := &health{}
-	h.answering, h.markHung = context.WithCancelCause(context.Background())
-	return h
+func (c *Client) resetHealth() {
+	answering, markHung := context.WithCancelCause(context.Background())
+	c.health.Store(&health{answering: answering, markHung: markHung})
 }
 
-func (h *health) current() context.Context {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	return h.answering
-}
-
-func (h *health) err() error { return context.Cause(h.current()) }
-
-// set records that the keeper is hung or, given nil, that it is not. It reports whether that is a change.
-func (h *health) set(hung error) bool {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	if (hung != nil) == (h.answering.Err() != nil) {
-		return false
-	}
-	if hung != nil {
-		h.markHung(hung)
-	} else {
-		h.answering, h.markHung = context.WithCancelCause(context.Background())
-	}
-	return true
-}
+// hung returns an error while the keeper is known to be hung.
+func (c *Client) hung() error { return context.Cause(c.health.Load().answering) }
 
 // checkHealth lasts until ctx ends.
 func (c *Client) checkHealth(ctx context.Context) {
 	_ = wait.PollUntilContextCancel(ctx, c.checkPeriod, false, func(ctx context.Context) (bool, error) {
-		c.awaitHello(ctx)
-		if c.health.set(nil) && ctx.Err() == nil {
+		ticks := 0
+		c.awaitHello(ctx, func() {
+			if ticks++; ticks == hungTicks {
+				c.health.Load().markHung(c.hungError())
+				c.log.Error("the keeper is hung", "error", c.hung())
+				c.changed("")
+			}
+		})
+		if c.hung() == nil {
+			return false, nil
+		}
+		c.resetHealth()
+		if ctx.Err() == nil {
 			c.log.Info("the keeper is no longer hung")
 			c.changed("")
 		}
@@ -176,39 +164,29 @@ func (c *Client) checkHealth(ctx context.Context) {
 }
 
 // awaitHello returns once the keeper sends its Hello on a new connection, as every version does, or
-// is gone. The subscription reports a keeper that is gone.
-func (c *Client) awaitHello(ctx context.Context) {
-	ticks := 0
-	silent := func() {
-		if ticks++; ticks == hungTicks && c.health.set(c.hungError()) {
-			c.log.Error("the keeper is hung", "error", c.health.err())
-			c.changed("")
-		}
-	}
-	var conn net.Conn
-	var err error
+// is gone, which the subscription reports. Until then it calls silent after each tick.
+func (c *Client) awaitHello(ctx context.Context, silent func()) {
+	conn, err := c.store.connect(ctx)
 	// EAGAIN says that the socket's backlog is full, which counts as silence.
-	_ = wait.PollUntilContextCancel(ctx, c.checkTick, true, func(ctx context.Context) (bool, error) {
-		if err != nil {
+	if errors.Is(err, syscall.EAGAIN) {
+		_ = wait.PollUntilContextCancel(ctx, c.checkTick, false, func(ctx context.Context) (bool, error) {
 			silent()
-		}
-		conn, err = c.store.connect(ctx)
-		return !errors.Is(err, syscall.EAGAIN), nil
-	})
+			conn, err = c.store.connect(ctx)
+			return !errors.Is(err, syscall.EAGAIN), nil
+		})
+	}
 	if err != nil {
 		return
 	}
 	defer func() { _ = conn.Close() }()
 	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
-	for staysSilent(conn, c.checkTick) {
+	for {
+		_ = conn.SetReadDeadline(time.Now().Add(c.checkTick))
+		if _, err := conn.Read(make([]byte, 64)); !errors.Is(err, os.ErrDeadlineExceeded) {
+			return
+		}
 		silent()
 	}
-}
-
-func staysSilent(conn net.Conn, timeout time.Duration) bool {
-	_ = conn.SetReadDeadline(time.Now().Add(timeout))
-	_, err := conn.Read(make([]byte, 64))
-	return errors.Is(err, os.ErrDeadlineExceeded)
 }
 
 func (c *Client) hungError() error {

@@ -92,7 +92,7 @@ func (e *Executor) Exec(ctx context.Context, spec Spec, streams provider.Streams
 	started.Store(process)
 	defer stdio.close()
 	if stdio.socket != nil {
-		if err := stdio.receiveTerminal(ctx, process.exited, streams); err != nil {
+		if err := stdio.receiveTerminal(ctx, process.running, streams); err != nil {
 			if process.hasExited() && process.status != nil {
 				return process.status
 			}
@@ -105,7 +105,7 @@ func (e *Executor) Exec(ctx context.Context, spec Spec, streams provider.Streams
 	drained := make(chan struct{})
 	go func() {
 		defer close(drained)
-		<-process.exited
+		<-process.running.Done()
 		if process.runtimeFailed() && ctx.Err() == nil {
 			process.kill()
 			stdio.stopAt(time.Now())

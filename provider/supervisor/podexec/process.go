@@ -7,6 +7,8 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strconv"
+	"strings"
 	"syscall"
 
 	"github.com/vkubelet/vkubelet/provider"
@@ -21,9 +23,9 @@ type execProcess struct {
 	// before precedes every process of the exec.
 	before proc.ForkMark
 
-	exited chan struct{}
-	// status is set when exited is closed.
-	status error
+	// running is cancelled when the process has exited, and status is set by then.
+	running context.Context
+	status  error
 }
 
 func startExecProcess(spec *Spec, stdio [3]*os.File, tty bool) (*execProcess, error) {
@@ -31,7 +33,7 @@ func startExecProcess(spec *Spec, stdio [3]*os.File, tty bool) (*execProcess, er
 	if err := cmd.Check(); err != nil {
 		return nil, err
 	}
-	p := &execProcess{before: proc.MarkForks(), exited: make(chan struct{})}
+	p := &execProcess{before: proc.MarkForks()}
 	if spec.OCIRuntime {
 		p.pidFile = filepath.Join(spec.Command.Dir, PIDFile)
 	}
@@ -56,8 +58,10 @@ func startExecProcess(spec *Spec, stdio [3]*os.File, tty bool) (*execProcess, er
 		forget()
 		return nil, err
 	}
+	running, exited := context.WithCancel(context.Background())
+	p.running = running
 	go func() {
-		defer close(p.exited)
+		defer exited()
 		defer forget()
 		code, reported := reportedExit(exit)
 		if !reported {
@@ -165,14 +169,7 @@ func (s sessionSet) members(table *proc.Table) []proc.Info {
 	return found
 }
 
-func (p *execProcess) hasExited() bool {
-	select {
-	case <-p.exited:
-		return true
-	default:
-		return false
-	}
-}
+func (p *execProcess) hasExited() bool { return p.running.Err() != nil }
 
 // interrupt ends an exec whose context has ended, and returns the result of Exec.
 func (p *execProcess) interrupt(ctx context.Context) error {
@@ -189,10 +186,74 @@ func (p *execProcess) interrupt(ctx context.Context) error {
 	}
 	// A runtime is left to reap the command. It tells the exit code only once the children are gone.
 	p.killCommand()
-	if !awaitBriefly(p.exited) {
+	if !awaitBriefly(p.running.Done()) {
 		p.kill()
 	} else if commandExited {
 		return p.status
 	}
 	return context.Cause(ctx)
+}
+
+// An agent that is killed leaves its execs running, with nobody to time them out.
+// The next agent ends them, before it starts any of its own.
+
+// recordExec makes a symbolic link in dir, named after the process. A disk that
+// has no room for it must not fail the command.
+func recordExec(dir string, pid int) (forget func()) {
+	link := filepath.Join(dir, strconv.Itoa(pid))
+	if dir == "" || os.Symlink(incarnation(pid), link) != nil {
+		return func() {}
+	}
+	return func() { _ = os.Remove(link) }
+}
+
+// incarnation tells a process from any other that has its PID, in any boot. It is empty if there is
+// no such process.
+func incarnation(pid int) string {
+	info, err := proc.Lookup(pid)
+	if err != nil {
+		return ""
+	}
+	boot, _ := proc.BootID()
+	return fmt.Sprint(boot, "-", info.Start)
+}
+
+// KillRecorded kills the commands that are recorded in dir, a Spec's RecordDir, with their
+// sessions. It leaves dir empty.
+func KillRecorded(dir string) error {
+	// What cannot be read is no record.
+	records, _ := os.ReadDir(dir)
+	sessions := sessionSet{}
+	for _, record := range records {
+		pid, _ := strconv.Atoi(record.Name())
+		if recorded, err := os.Readlink(filepath.Join(dir, record.Name())); err == nil && recorded == incarnation(pid) {
+			sessions.add(pid)
+		}
+	}
+	var err error
+	if len(sessions) > 0 {
+		err = new(proc.Killer).KillAll(sessions.members)
+	}
+	return errors.Join(err, os.RemoveAll(dir), os.Mkdir(dir, 0o700))
+}
+
+// KillRuntimeExecs kills each OCI runtime's exec whose PID file is below dir, with its command. A
+// stopped one would keep its container from ever ending.
+func KillRuntimeExecs(dir string) error {
+	isExec := func(pid int) bool {
+		line, _ := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", pid))
+		args := strings.Split(string(line), "\x00")
+		return slices.Contains(args, "exec") && slices.ContainsFunc(args, func(arg string) bool {
+			return strings.HasPrefix(arg, dir+"/") && filepath.Base(arg) == PIDFile
+		})
+	}
+	sessions := sessionSet{}
+	return new(proc.Killer).KillAll(func(table *proc.Table) []proc.Info {
+		for _, p := range table.ByPID {
+			if p.Session == p.PID && isExec(p.PID) {
+				sessions.add(p.PID)
+			}
+		}
+		return sessions.members(table)
+	})
 }

@@ -128,7 +128,7 @@ func (s *execStreams) close() {
 	}
 }
 
-// OpenTerminal gives the command a terminal of its own.
+// openTerminal gives the command a terminal of its own.
 func (s *execStreams) openTerminal(spec *Spec, streams provider.Streams) error {
 	master, slave, err := procio.OpenTerminal()
 	if err != nil {
@@ -144,16 +144,10 @@ func (s *execStreams) openTerminal(spec *Spec, streams provider.Streams) error {
 }
 
 // receiveTerminal waits for the runtime to send a terminal, or to end without.
-func (s *execStreams) receiveTerminal(ctx context.Context, exited <-chan struct{}, streams provider.Streams) error {
+func (s *execStreams) receiveTerminal(ctx, running context.Context, streams provider.Streams) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	go func() {
-		select {
-		case <-exited:
-			cancel()
-		case <-ctx.Done():
-		}
-	}()
+	defer context.AfterFunc(running, cancel)()
 	master, slave, err := s.socket.Receive(ctx)
 	if err != nil {
 		return err

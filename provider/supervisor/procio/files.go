@@ -8,8 +8,11 @@ import (
 	"fmt"
 	"io/fs"
 	"math"
+	"net"
 	"os"
+	"path/filepath"
 	"strconv"
+	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -112,4 +115,55 @@ func PollFor(timeout time.Duration, done func() bool) {
 	ctx, cancel := context.WithTimeout(context.Background(), timeout)
 	defer cancel()
 	Poll(ctx, 100*time.Millisecond, done)
+}
+
+// maxSocketPath is the longest address that both Linux and macOS take.
+const maxSocketPath = 103
+
+// withSocketPath calls use with a name for a socket in dir that is short enough.
+func withSocketPath[T any](dir, name string, use func(path string) (T, error)) (T, error) {
+	if path := filepath.Join(dir, name); len(path) <= maxSocketPath {
+		return use(path)
+	}
+	alias, release, err := shortAlias(dir)
+	if err != nil {
+		var none T
+		return none, err
+	}
+	defer release()
+	return use(filepath.Join(alias, name))
+}
+
+// Listen replaces the Unix socket called name in dir, whose path may be of any length.
+func Listen(dir, name string) (*net.UnixListener, error) {
+	_ = os.Remove(filepath.Join(dir, name))
+	listener, err := withSocketPath(dir, name, func(path string) (*net.UnixListener, error) {
+		return net.ListenUnix("unix", &net.UnixAddr{Net: "unix", Name: path})
+	})
+	if err != nil {
+		return nil, err
+	}
+	// By the time it closes, the name may be another's.
+	listener.SetUnlinkOnClose(false)
+	return listener, nil
+}
+
+// Dial connects to the Unix socket called name in dir, whose path may be of any length.
+func Dial(ctx context.Context, dir, name string) (net.Conn, error) {
+	return withSocketPath(dir, name, func(path string) (net.Conn, error) {
+		return new(net.Dialer).DialContext(ctx, "unix", path)
+	})
+}
+
+// SocketPair returns two connected sockets. It holds ForkLock because macOS has no SOCK_CLOEXEC.
+func SocketPair() (a, b *os.File, err error) {
+	syscall.ForkLock.RLock()
+	defer syscall.ForkLock.RUnlock()
+	ends, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM, 0)
+	if err != nil {
+		return nil, nil, os.NewSyscallError("socketpair", err)
+	}
+	unix.CloseOnExec(ends[0])
+	unix.CloseOnExec(ends[1])
+	return os.NewFile(uintptr(ends[0]), "socket"), os.NewFile(uintptr(ends[1]), "socket"), nil
 }

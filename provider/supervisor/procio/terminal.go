@@ -2,8 +2,12 @@ package procio
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"net"
 	"os"
+	"path/filepath"
+	"time"
 
 	"github.com/creack/pty"
 	"golang.org/x/sys/unix"
@@ -63,4 +67,64 @@ func MakeInputRaw(slave *os.File) error {
 		err = unix.IoctlSetTermios(int(slave.Fd()), setTermios, settings)
 	}
 	return os.NewSyscallError("set up the terminal", err)
+}
+
+// TerminalTimeout bounds the wait for a terminal that a runtime is known to be sending.
+const TerminalTimeout = 10 * time.Second
+
+// queuedTimeout is the time to accept the connection that a quick command left in the queue.
+const queuedTimeout = 250 * time.Millisecond
+
+// ConsoleSocket is where an OCI runtime sends the master of a container's terminal.
+type ConsoleSocket struct {
+	listener *net.UnixListener
+	path     string
+}
+
+// ListenForTerminal creates a ConsoleSocket called name in dir.
+func ListenForTerminal(dir, name string) (*ConsoleSocket, error) {
+	listener, err := Listen(dir, name)
+	if err != nil {
+		return nil, err
+	}
+	return &ConsoleSocket{listener: listener, path: filepath.Join(dir, name)}, nil
+}
+
+// Close closes and deletes the socket.
+func (s *ConsoleSocket) Close() {
+	_ = s.listener.Close()
+	_ = os.Remove(s.path)
+}
+
+// Receive waits for the terminal until ctx ends, and returns both of its ends.
+func (s *ConsoleSocket) Receive(ctx context.Context) (master, slave *os.File, err error) {
+	stop := context.AfterFunc(ctx, func() { _ = s.listener.SetDeadline(time.Now().Add(queuedTimeout)) })
+	defer stop()
+	conn, err := s.listener.AcceptUnix()
+	if err != nil {
+		return nil, nil, err
+	}
+	defer func() { _ = conn.Close() }()
+	_ = conn.SetDeadline(time.Now().Add(TerminalTimeout))
+	// There is room for one descriptor.
+	control := make([]byte, unix.CmsgLen(4))
+	_, size, _, _, err := conn.ReadMsgUnix(make([]byte, unix.PathMax), control)
+	if err != nil {
+		return nil, nil, err
+	}
+	var fds []int
+	if messages, _ := unix.ParseSocketControlMessage(control[:size]); len(messages) == 1 {
+		fds, _ = unix.ParseUnixRights(&messages[0])
+	}
+	if len(fds) == 0 {
+		return nil, nil, errors.New("the runtime sent no descriptor")
+	}
+	if slave, err = openSlave(fds[0]); err != nil {
+		return nil, nil, errors.Join(err, unix.Close(fds[0]))
+	}
+	if master, err = Pollable(fds[0], "terminal"); err != nil {
+		Close(slave)
+		return nil, nil, err
+	}
+	return master, slave, nil
 }

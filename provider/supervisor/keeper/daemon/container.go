@@ -1,10 +1,14 @@
 package daemon
 
 import (
+	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
+	"slices"
 	"syscall"
 	"time"
 
@@ -13,24 +17,123 @@ import (
 	"github.com/vkubelet/vkubelet/provider/supervisor/procio"
 )
 
-// containerInit is a main process that an OCI runtime created and left to this keeper.
-type containerInit struct {
-	runtime *runtimeClient
-	dirLock *os.File
-	// failure is why there is no init.
-	failure error
-	id      proc.Identity
-	exits   <-chan proc.Exit
+// The keeper's files in a bundle.
+const (
+	pidFile           = "init.pid"
+	runtimeLogFile    = "runtime.log"
+	consoleSocketFile = "console.sock"
+)
+
+// runtimeClient calls crun or runc for one task.
+type runtimeClient struct {
+	config    keeper.RuntimeRecord
+	processes *processManager
+	task      *task
 }
 
-// launchContainer creates and records the container. If the runtime fails, that is not an error
-// here: start reports it.
-func (s *server) launchContainer(t *task, spec *keeper.TaskRequest, dirLock *os.File) (createdProcess, error) {
+// runtimeCall is one run of the runtime.
+type runtimeCall struct {
+	args []string
+	// dir is the working directory; empty means "/".
+	dir string
+	// Nil stands for the null device.
+	stdio [3]*os.File
+	// dirLock is held until the call ends, even if the keeper dies. A call without it dies with the keeper.
+	dirLock *os.File
+}
+
+// marker is in the environment of the runtime's processes, but not of the container's command.
+func (r *runtimeClient) marker() string { return "VKUBELET_RUNTIME_OF=" + string(r.task.dir) }
+
+func (r *runtimeClient) inBundle(name string) string { return filepath.Join(r.config.Bundle, name) }
+
+// runLogged is run, but reports a failure with the message from the runtime's log.
+func (r *runtimeClient) runLogged(call runtimeCall) error {
+	log, verb := r.inBundle(runtimeLogFile), call.args[0]
+	_ = os.Remove(log)
+	call.args = append([]string{"--log", log, "--log-format", "json"}, call.args...)
+	if err := r.run(call); err != nil {
+		return fmt.Errorf("OCI runtime %s failed: %s", verb, cmp.Or(keeper.RuntimeError(log), err.Error()))
+	}
+	return nil
+}
+
+func (r *runtimeClient) run(call runtimeCall) error {
+	cmd := proc.Command{Args: slices.Concat([]string(r.config.Args), call.args), Env: append(slices.Clone(r.config.Env), r.marker()), Dir: cmp.Or(call.dir, "/")}
+	if err := cmd.Check(); err != nil {
+		return err
+	}
+	null, err := os.OpenFile(os.DevNull, os.O_RDWR, 0)
+	if err != nil {
+		return err
+	}
+	defer procio.Close(null)
+	attr := &syscall.ProcAttr{Dir: cmd.Dir, Env: cmd.Env, Sys: &syscall.SysProcAttr{Setsid: true}}
+	for _, file := range call.stdio {
+		attr.Files = append(attr.Files, cmp.Or(file, null).Fd())
+	}
+	if call.dirLock != nil {
+		attr.Files = append(attr.Files, call.dirLock.Fd())
+	} else {
+		proc.DieWithParent(attr.Sys)
+	}
+	var pid int
+	var exits <-chan proc.Exit
+	if err := cmd.Search(func(path string) (err error) {
+		pid, exits, err = r.processes.reaper.spawn(path, cmd.Args, attr)
+		return err
+	}); err != nil {
+		return err
+	}
+	select {
+	case end := <-exits:
+		if end.Code != 0 {
+			return fmt.Errorf("%s ended with code %d", cmd.Args[0], end.Code)
+		}
+		return nil
+	case <-time.After(r.config.Timeout):
+		r.killCalls()
+		return errors.Join(fmt.Errorf("%s did not finish in %s", cmd.Args[0], r.config.Timeout), r.processes.reaper.signal(pid, syscall.SIGKILL))
+	}
+}
+
+// killCalls ends what is left of calls that were cut short. The runtime cannot
+// delete an init that it had no time to record.
+func (r *runtimeClient) killCalls() {
+	marker := r.marker()
+	if err := r.processes.killer.KillAll(func(table *proc.Table) []proc.Info {
+		return table.Subtrees(func(p proc.Info) bool { return p.HasEnv(marker) }, nil)
+	}); err != nil {
+		r.task.log.Warn("could not end the runtime's processes", "error", err)
+	}
+}
+
+// status is "created", "running" or "stopped", as the OCI defines them.
+func (r *runtimeClient) status() (string, error) {
+	out, err := os.OpenFile(r.inBundle("state.out"), os.O_RDWR|os.O_CREATE|os.O_TRUNC, 0o600)
+	if err != nil {
+		return "", err
+	}
+	defer procio.Close(out)
+	if err := r.runLogged(runtimeCall{args: []string{"state", r.task.id}, stdio: [3]*os.File{1: out}}); err != nil {
+		return "", err
+	}
+	var state struct{ Status string }
+	data, err := os.ReadFile(out.Name())
+	if err == nil {
+		err = json.Unmarshal(data, &state)
+	}
+	return state.Status, err
+}
+
+// createContainer creates and records a container. A failure of the runtime is not an error here,
+// but the task's start error.
+func (s *server) createContainer(t *task, spec *keeper.TaskRequest, dirLock *os.File) (startFunc, error) {
 	s.processes.hasContainers.Store(true)
-	c := &containerInit{dirLock: dirLock, runtime: &runtimeClient{processes: s.processes, task: t, config: keeper.RuntimeRecord{
+	r := &runtimeClient{processes: s.processes, task: t, config: keeper.RuntimeRecord{
 		Args: spec.Command.Args, Env: spec.Command.Env, Bundle: spec.Bundle, Timeout: spec.RuntimeTimeout,
-	}}}
-	if err := keeper.ReplaceRecord(t.dir, keeper.RuntimeFile, c.runtime.config); err != nil {
+	}}
+	if err := keeper.ReplaceRecord(t.dir, keeper.RuntimeFile, r.config); err != nil {
 		return nil, err
 	}
 	var stdio [3]*os.File
@@ -48,21 +151,31 @@ func (s *server) launchContainer(t *task, spec *keeper.TaskRequest, dirLock *os.
 		defer s.acquireDisk()()
 		recorded <- t.dir.WriteIntent(t.run)
 	}()
-	c.failure = c.create(spec, stdio)
-	if err = <-recorded; err == nil && c.failure == nil {
-		s.store.MarkProcess(t.id, c.id)
-		err = keeper.ReplaceRecord(t.dir, keeper.InitFile, keeper.InitRecord{Process: c.id})
+	failure := r.create(spec, stdio)
+	if err = <-recorded; err == nil && failure == nil {
+		s.store.MarkProcess(t.id, t.main.id)
+		err = keeper.ReplaceRecord(t.dir, keeper.InitFile, keeper.InitRecord{Process: t.main.id})
 	}
 	if err != nil {
-		c.abort()
-		c.runtime.discard()
+		r.killInit()
+		r.discard()
 		return nil, err
 	}
-	return c, nil
+	return func() string {
+		if failure == nil {
+			// Whatever has been written so far is the runtime's.
+			t.io.dropOutput()
+			failure = r.runLogged(runtimeCall{args: []string{"start", t.id}, dirLock: dirLock})
+		}
+		if failure != nil {
+			r.killInit()
+			return failure.Error()
+		}
+		return ""
+	}, nil
 }
 
-func (c *containerInit) create(spec *keeper.TaskRequest, stdio [3]*os.File) error {
-	r := c.runtime
+func (r *runtimeClient) create(spec *keeper.TaskRequest, stdio [3]*os.File) error {
 	args := []string{"create", "--bundle", r.config.Bundle, "--pid-file", r.inBundle(pidFile)}
 	var socket *procio.ConsoleSocket
 	if spec.TTY {
@@ -77,7 +190,7 @@ func (c *containerInit) create(spec *keeper.TaskRequest, stdio [3]*os.File) erro
 	if err := r.runLogged(runtimeCall{args: append(args, r.task.id), dir: r.config.Bundle, stdio: stdio}); err != nil {
 		return err
 	}
-	if err := c.claimInit(); err != nil || !spec.TTY {
+	if err := r.claimInit(); err != nil || !spec.TTY {
 		return err
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), procio.TerminalTimeout)
@@ -90,49 +203,31 @@ func (c *containerInit) create(spec *keeper.TaskRequest, stdio [3]*os.File) erro
 	return nil
 }
 
-// claimInit is called before the start, so that the reaper cannot miss the command's exit.
-func (c *containerInit) claimInit() error {
-	pid, err := proc.ReadPIDFile(c.runtime.inBundle(pidFile))
+// claimInit sets the task's main process. It is called before the start, so that the reaper cannot
+// miss the command's exit.
+func (r *runtimeClient) claimInit() error {
+	pid, err := proc.ReadPIDFile(r.inBundle(pidFile))
 	if err != nil {
 		return fmt.Errorf("the runtime's PID file: %w", err)
 	}
-	if c.id, c.exits, err = c.runtime.processes.reaper.claim(pid); errors.Is(err, syscall.ESRCH) {
+	id, exits, err := r.processes.reaper.claim(pid)
+	if errors.Is(err, syscall.ESRCH) {
 		return errors.New("the container's process ended before it could run the command; is its memory limit too low?")
+	} else if err != nil {
+		return err
 	}
-	return err
+	r.task.main = &mainProcess{processes: r.processes, id: id, exits: exits, container: true}
+	return nil
 }
 
-func (c *containerInit) exited() <-chan proc.Exit { return c.exits }
-
-// killLeftovers leaves the rest of the cgroup to the runtime's delete command.
-func (c *containerInit) killLeftovers() {}
-
-func (c *containerInit) signal(sig syscall.Signal) error {
-	return c.runtime.processes.reaper.signal(c.id.PID, sig)
-}
-
-func (c *containerInit) start() string {
-	r := c.runtime
-	err := c.failure
-	if err == nil {
-		// Whatever has been written so far is the runtime's.
-		r.task.io.dropOutput()
-		err = r.runLogged(runtimeCall{args: []string{"start", r.task.id}, dirLock: c.dirLock})
-	}
-	if err != nil {
-		c.abort()
-		return err.Error()
-	}
-	return ""
-}
-
-func (c *containerInit) abort() {
-	if c.exits == nil {
+// killInit ends the container's init, if the runtime got as far as creating one.
+func (r *runtimeClient) killInit() {
+	if r.task.main == nil {
 		return
 	}
-	_ = c.signal(syscall.SIGKILL)
+	_ = r.task.main.signal(syscall.SIGKILL)
 	select {
-	case <-c.exits:
+	case <-r.task.main.exits:
 	case <-time.After(proc.KillTimeout):
 	}
 }

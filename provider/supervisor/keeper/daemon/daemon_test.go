@@ -45,8 +45,8 @@ func TestHungTrampolineIsBounded(t *testing.T) {
 	defer procio.Close(gateIn, failureOut)
 	exits := make(chan proc.Exit, 1)
 	h := &processManager{reaper: &reaper{children: map[int]chan<- proc.Exit{stuck.PID: exits}}, killer: new(proc.Killer)}
-	main := &hostProcess{processes: h, id: stuck, exits: exits, command: &proc.Command{}, gate: gate, failure: failure}
-	wantText(t, startWithin(main, time.Millisecond), "the command did not start in 1ms")
+	child := &trampoline{main: &mainProcess{processes: h, id: stuck, exits: exits}, gate: gate, failure: failure}
+	wantText(t, child.startWithin(&proc.Command{}, time.Millisecond), "the command did not start in 1ms")
 	eventually(t, "the trampoline's end", func() bool { return !stuck.Running() })
 }
 

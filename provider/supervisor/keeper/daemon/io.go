@@ -142,7 +142,7 @@ func (s *taskIO) pump(source *os.File, stream provider.LogStream) {
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		for queue := range s.attached {
-			queue.push(stream, data)
+			queue.push(keeper.OutputFrame{Stream: stream, Data: bytes.Clone(data)})
 		}
 	})
 	if s.confidential && (stream == provider.Stderr || source == s.master) {
@@ -185,7 +185,7 @@ func (s *taskIO) endAttaches(reason error) {
 	defer s.mu.Unlock()
 	s.attachesEnded = true
 	for queue := range s.attached {
-		queue.end(reason)
+		queue.push(endFrame(reason))
 	}
 }
 
@@ -269,4 +269,116 @@ func isExecFailure(output []byte) bool {
 	const crun, runc = "exec container process", "exec "
 	line, _, _ := bytes.Cut(output, []byte("\n"))
 	return bytes.Contains(line, []byte(crun)) || bytes.HasPrefix(line, []byte(runc)) && bytes.Contains(output, []byte(": "))
+}
+
+const (
+	// maxBacklog is how far an attached client may fall behind the task.
+	maxBacklog = 4 << 20
+	// frameCost counts a frame's own memory against the backlog.
+	frameCost = 64
+)
+
+var errFellBehind = errors.New("the client fell too far behind the container's output; the log has all of it")
+
+// attachQueue queues a task's output for one attached client, so that the task never waits for it.
+type attachQueue struct {
+	wake chan struct{}
+
+	mu      sync.Mutex
+	frames  []keeper.OutputFrame
+	backlog int
+	ended   bool
+}
+
+// push queues a frame, unless the last one has been. It ends the attach of a client that is too far behind.
+func (q *attachQueue) push(frame keeper.OutputFrame) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if q.ended {
+		return
+	}
+	if frame.End == nil && q.backlog > maxBacklog {
+		frame = endFrame(errFellBehind)
+	}
+	q.frames = append(q.frames, frame)
+	q.backlog += frameCost + len(frame.Data)
+	q.ended = frame.End != nil
+	notify(q.wake)
+}
+
+func endFrame(reason error) keeper.OutputFrame {
+	return keeper.OutputFrame{End: new(keeper.ReplyTo(reason))}
+}
+
+func (q *attachQueue) take() []keeper.OutputFrame {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	frames := q.frames
+	q.frames, q.backlog = nil, 0
+	return frames
+}
+
+// notify wakes the reader of a channel with a capacity of one, without blocking.
+func notify(wake chan<- struct{}) {
+	select {
+	case wake <- struct{}{}:
+	default:
+	}
+}
+
+// attach joins a client to a task until either ends.
+func (s *server) attach(client *keeper.Conn, req *keeper.Request) {
+	var queue *attachQueue
+	t := s.runningTask(req.ID)
+	if t != nil {
+		queue = t.io.attach()
+	}
+	if queue == nil {
+		_ = client.Encode(keeper.ReplyTo(provider.ErrNotRunning))
+		return
+	}
+	defer t.io.detach(queue)
+	if client.Encode(keeper.Reply{}) != nil {
+		return
+	}
+	go func() {
+		s.copyInput(t, client, req.Stdin)
+		queue.push(endFrame(nil))
+	}()
+	for range queue.wake {
+		for _, frame := range queue.take() {
+			if client.Encode(frame) != nil || frame.End != nil {
+				return
+			}
+		}
+	}
+}
+
+// copyInput passes a client's input to the task until the client goes.
+func (s *server) copyInput(t *task, client *keeper.Conn, hasStdin bool) {
+	stdio := t.io
+	endInput := sync.OnceFunc(func() {
+		// A keeper that stops leaves the input to the next.
+		if hasStdin && stdio.inputOnce && !isClosed(s.stopping) {
+			stdio.endInput()
+			s.subscribers.publish(t.id)
+		}
+	})
+	defer endInput()
+	for {
+		var frame keeper.InputFrame
+		if client.Decode(&frame) != nil {
+			return
+		}
+		if len(frame.Data) > 0 && stdio.input != nil {
+			// As under a container runtime, input that nobody reads any more is dropped.
+			_, _ = stdio.input.Write(frame.Data)
+		}
+		if frame.Width > 0 && frame.Height > 0 && stdio.master != nil {
+			procio.Resize(stdio.master, provider.TerminalSize{Width: frame.Width, Height: frame.Height})
+		}
+		if frame.EOF {
+			endInput()
+		}
+	}
 }

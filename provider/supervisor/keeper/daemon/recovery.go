@@ -3,7 +3,6 @@ package daemon
 import (
 	"errors"
 	"syscall"
-	"time"
 
 	"github.com/vkubelet/vkubelet/provider/supervisor/keeper"
 	"github.com/vkubelet/vkubelet/provider/supervisor/proc"
@@ -78,8 +77,6 @@ func (s *server) adopt(t *task, run *keeper.RunRecord, confirmed bool) {
 	t.log.Info("adopting a task", "pid", run.Process.PID)
 	s.store.MarkProcess(t.id, run.Process)
 	t.run = *run
-	t.adopted = true
-	t.foundGone = run.Process.Gone()
 	t.main = s.processes.adopt(run)
 	var err error
 	// A salvaged record names no log. The output must still be read, or the task would block.
@@ -138,60 +135,4 @@ func (r *runtimeClient) discard() {
 	if err := r.run(runtimeCall{args: []string{"delete", "--force", r.task.id}}); err != nil {
 		r.task.log.Warn("could not delete a container", "error", err)
 	}
-}
-
-// adoptedProcess is a main process that an earlier keeper launched.
-type adoptedProcess struct {
-	processes *processManager
-	id        proc.Identity
-	marker    string
-	exits     chan proc.Exit
-	// container says that the runtime's delete command kills the descendants, so the keeper need not.
-	container bool
-	// watched is false for a process that was found gone. Its PID, and so its
-	// session's ID, may have been reused since.
-	watched bool
-}
-
-// adopt watches the process of a record from this boot.
-func (m *processManager) adopt(run *keeper.RunRecord) *adoptedProcess {
-	p := &adoptedProcess{processes: m, id: run.Process, marker: run.Marker, container: run.Container, exits: make(chan proc.Exit, 1)}
-	// The watch comes first: only then does the check below prove that it watches the right process.
-	watch, err := proc.WatchExit(p.id.PID)
-	if p.id.Gone() {
-		if err == nil {
-			watch.Close()
-		}
-		p.exits <- proc.Exit{Lost: true}
-		return p
-	}
-	p.watched = true
-	go func() {
-		if err == nil {
-			defer watch.Close()
-			p.exits <- watch.Wait()
-			return
-		}
-		m.log.Warn("cannot watch an adopted process, so checking on it every second", "pid", p.id.PID, "error", err)
-		for p.id.Running() {
-			time.Sleep(time.Second)
-		}
-		p.exits <- proc.Exit{Lost: true}
-	}()
-	return p
-}
-
-func (p *adoptedProcess) exited() <-chan proc.Exit { return p.exits }
-
-func (p *adoptedProcess) killLeftovers() {
-	if !p.container {
-		p.processes.killLeftovers(p.id, p.marker, p.watched)
-	}
-}
-
-func (p *adoptedProcess) signal(sig syscall.Signal) error {
-	if sig == syscall.SIGKILL && !p.container {
-		return p.processes.killTree(p.id, p.id.Signal)
-	}
-	return p.id.Signal(sig)
 }

@@ -188,11 +188,11 @@ func (s *server) stop() (hasChildren bool) {
 	s.awaitRelease(tasks)
 	hasChildren = s.processes.reaper.stop()
 	for _, t := range tasks {
-		if !isClosed(t.running) || t.adopted {
+		if !isClosed(t.running) || t.main.adopted {
 			continue
 		}
 		select {
-		case end := <-t.main.exited():
+		case end := <-t.main.exits:
 			// The child was reaped after its task had been left.
 			t.prepareExit(end)
 			logUnreadOutput(t.dir, &t.run)

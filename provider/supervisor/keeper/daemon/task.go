@@ -1,13 +1,11 @@
 package daemon
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
 	"log/slog"
 	"os"
-	"syscall"
 	"time"
 
 	"k8s.io/apimachinery/pkg/util/wait"
@@ -28,11 +26,9 @@ type task struct {
 	// running is closed once the fields below are set and the records say
 	// Running. It never is if the claim ends first.
 	running chan struct{}
-	main    mainProcess
+	main    *mainProcess
 	io      *taskIO
 	run     keeper.RunRecord
-	// adopted says that an earlier keeper launched the task, and foundGone that it had ended by then.
-	adopted, foundGone bool
 
 	// heldOutput is set when a keeper that stops leaves a child running.
 	heldOutput heldOutput
@@ -91,6 +87,10 @@ func (s *server) start(id string, spec *keeper.TaskRequest) error {
 	return s.confirm(t)
 }
 
+// startFunc lets a process that is on record run its command. If the command cannot run, it returns
+// the reason, and the process has ended.
+type startFunc func() (startError string)
+
 // launch creates the task's process, records it, and only then starts its command. After an error
 // the command has not run.
 func (s *server) launch(t *task, spec *keeper.TaskRequest) (startError string, err error) {
@@ -111,63 +111,22 @@ func (s *server) launch(t *task, spec *keeper.TaskRequest) (startError string, e
 		LogPath: spec.LogPath, LogMaxSize: spec.LogMaxSize, LogMaxFiles: spec.LogMaxFiles,
 		Container: spec.Bundle != "", Confidential: spec.Confidential,
 	}
-	var main createdProcess
+	create := s.createProcess
+	if t.run.Container {
+		create = s.createContainer
+	}
+	var start startFunc
 	if err = t.io.openLog(&t.run); err != nil {
 		err = fmt.Errorf("open the log: %w", err)
-	} else if t.run.Container {
-		main, err = s.launchContainer(t, spec, dirLock)
 	} else {
-		main, err = s.launchProcess(t, spec, dirLock)
+		start, err = create(t, spec, dirLock)
 	}
 	if err != nil {
 		t.io.flush()
 		_ = t.dir.Remove()
 		return "", err
 	}
-	t.main = main
-	if t.run.Container {
-		return main.start(), nil
-	}
-	return startWithin(main, cmp.Or(spec.RuntimeTimeout, keeper.RuntimeTimeout)), nil
-}
-
-func (s *server) launchProcess(t *task, spec *keeper.TaskRequest, dirLock *os.File) (createdProcess, error) {
-	defer s.acquireDisk()()
-	createStdio := t.io.createFIFOs
-	if spec.TTY {
-		createStdio = t.io.createTerminal
-	}
-	stdio, err := createStdio(spec)
-	defer procio.Close(stdio[:]...)
-	if err != nil {
-		return nil, err
-	}
-	main, err := s.processes.create(spec, stdio, dirLock)
-	if err != nil {
-		return nil, err
-	}
-	t.run.Process = main.id
-	s.store.MarkProcess(t.id, main.id)
-	if err := t.dir.WriteIntent(t.run); err != nil {
-		_ = main.signal(syscall.SIGKILL)
-		go main.abort()
-		return nil, err
-	}
-	return main, nil
-}
-
-// startWithin gives up on a trampoline that hangs, as on a dead mount. Once
-// killed it runs nothing, even if it cannot end.
-func startWithin(main createdProcess, timeout time.Duration) (startError string) {
-	result := make(chan string, 1)
-	go func() { result <- main.start() }()
-	select {
-	case startError = <-result:
-		return startError
-	case <-time.After(timeout):
-		_ = main.signal(syscall.SIGKILL)
-		return fmt.Sprintf("the command did not start in %s", timeout)
-	}
+	return start(), nil
 }
 
 // confirm records that the command runs, and supervises it from then on.
@@ -185,13 +144,13 @@ func (s *server) supervise(t *task) {
 		defer s.release(t)
 		var end proc.Exit
 		select {
-		case end = <-t.main.exited():
+		case end = <-t.main.exits:
 		case <-s.stopping:
 			select {
-			case end = <-t.main.exited():
+			case end = <-t.main.exits:
 			default:
 				s.restoreRun(t)
-				if !t.adopted {
+				if !t.main.adopted {
 					t.heldOutput = holdOutput(t.dir)
 				}
 				t.io.flush()
@@ -208,12 +167,12 @@ func (s *server) supervise(t *task) {
 // prepareExit returns the task's exit record, and saves a draft of it.
 func (t *task) prepareExit(end proc.Exit) keeper.ExitRecord {
 	exit := keeper.ExitRecord{StartedAt: t.run.StartedAt, FinishedAt: time.Now(), ExitCode: end.Code, Lost: end.Lost}
-	if t.adopted {
+	if t.main.adopted {
 		if drafted := awaitExitDraft(t.dir, t.run.Process); drafted != nil {
 			return *drafted
 		}
 	}
-	if t.foundGone {
+	if t.main.foundGone {
 		exit.FinishedAt = time.Time{}
 	}
 	if end.Lost {
