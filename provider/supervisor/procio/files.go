@@ -110,11 +110,14 @@ func Poll(ctx context.Context, maxPause time.Duration, done func() bool) bool {
 	return backoff.DelayFunc().Until(ctx, true, true, func(context.Context) (bool, error) { return done(), nil }) == nil
 }
 
-// PollFor is Poll with a timeout in place of a context.
+// PollFor is Poll with a timeout in place of a context. It always calls done once more when the
+// time is up, so that a caller that was paused does not act on an old answer.
 func PollFor(timeout time.Duration, done func() bool) {
-	ctx, cancel := context.WithTimeout(context.Background(), timeout)
-	defer cancel()
-	Poll(ctx, 100*time.Millisecond, done)
+	deadline := time.Now().Add(timeout)
+	Poll(context.Background(), 100*time.Millisecond, func() bool {
+		late := time.Now().After(deadline)
+		return done() || late
+	})
 }
 
 // maxSocketPath is the longest address that both Linux and macOS take.
