@@ -66,7 +66,8 @@ func NewBroker(policy *Policy, child, listener int, isLauncher func(pid int) boo
 	for _, volume := range policy.Volumes {
 		b.volumes = append(b.volumes, volume.Path)
 	}
-	b.podDirs, b.sharedMounts = slices.Concat(b.volumes, policy.Secrets), sharedMounts(b.rules, mounts)
+	b.podDirs = slices.Concat(b.volumes, policy.Secrets)
+	b.sharedMounts = sharedMounts(b.rules, mounts)
 	if b.listener, err = copyDescriptor(child, listener); err != nil {
 		return nil, fmt.Errorf("take a descriptor from a child, which needs Linux 5.6 and kernel.yama.ptrace_scope below 2: %w", err)
 	}
@@ -147,7 +148,7 @@ func (b *Broker) answer(c *seccompCall) {
 		reply.errno = -int32(unix.EPERM)
 	}
 	reply.value = c.result
-	// Before the reply, so that the caller's close of a socket is the last one.
+	// These are closed before the reply, so that no copy keeps a socket open after the caller closes it.
 	for _, fd := range c.descriptors {
 		_ = unix.Close(fd)
 	}

@@ -15,7 +15,7 @@ import (
 	"github.com/vkubelet/vkubelet/provider/supervisor/proc"
 )
 
-// ioprioWhoProcess is to ioprio_set what PRIO_PROCESS is to setpriority. The next value means a group.
+// ioprioWhoProcess is IOPRIO_WHO_PROCESS. As with PRIO_PROCESS, the next value means a process group.
 const ioprioWhoProcess = 1
 
 // callsOnAProcess take its ID, or a thread's, as their first argument.
@@ -56,7 +56,7 @@ func (b *Broker) kill(c *seccompCall) error {
 		return verdict
 	}
 	child, err := c.closeLater(unix.PidfdOpen(pid, 0))
-	// A process that takes the signal might look at who sent it.
+	// A process that handles the signal might check its sender, so the kernel must send that one.
 	if s := readThreadStatus(pid); err != nil || s.field("PPid") != fmt.Sprint(c.thread) || s.signals("SigBlk", "SigIgn", "SigCgt")&(1<<(sig-1)) != 0 {
 		return errProceed
 	}
@@ -211,7 +211,7 @@ func getIPC(kind string, flags int) callHandler {
 			return errno
 		}
 		c.result = int64(id)
-		// A note for each of the kernel's slots bounds their number, however many objects come and go.
+		// Naming each note after the kernel's slot bounds the number of notes, however many objects come and go.
 		const slots = 1 << 15
 		_ = os.WriteFile(filepath.Join(b.ipcNotes, fmt.Sprint(kind, "-", id%slots)), fmt.Append(nil, id), 0o600)
 		return nil

@@ -2,7 +2,7 @@
 
 package confine
 
-// auditArch is zero where the system calls have not been gone through, so that nothing is confined there.
+// auditArch is zero on architectures whose system calls have not been reviewed. Enter fails there.
 const auditArch = 0
 
 const getgroupsCall = 0

@@ -60,7 +60,7 @@ func (g grant) open() (int, error) {
 	return fd, nil
 }
 
-// descriptorPath names the very file that a descriptor has open, wherever that is by now.
+// descriptorPath names the file that a descriptor has open, wherever that is by now.
 func descriptorPath(fd int) string { return "/proc/self/fd/" + strconv.Itoa(fd) }
 
 // restrictWithLandlock asks for ABI 3, the first that guards truncation, and for
@@ -149,7 +149,7 @@ func enterView(grants []grant) error {
 	if err := errors.Join(isolateTerminals(), copySSHSettings()); err != nil {
 		return err
 	}
-	// The staging directory hides what is under it, so all is picked up first.
+	// The staging tmpfs hides what is under it, so every source is opened first.
 	trees := make([]int, len(grants))
 	links := make([]string, len(grants))
 	for i, g := range grants {
@@ -194,7 +194,7 @@ func enterView(grants []grant) error {
 	if err := unix.Chdir(staging); err != nil {
 		return os.NewSyscallError("chdir", err)
 	}
-	// This stacks the old root on the new one, from where it is taken away.
+	// This stacks the old root on top of the new one, and the unmount then detaches it.
 	if err := unix.PivotRoot(".", "."); err != nil {
 		return os.NewSyscallError("pivot_root", err)
 	}

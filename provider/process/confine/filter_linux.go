@@ -60,11 +60,11 @@ func filterRules(method Method) []filterRule {
 		// The filter cannot see what these are asked to do. Callers fall back to older calls.
 		always(unix.SYS_CLONE3, fail(unix.ENOSYS)),
 		always(unix.SYS_IO_URING_SETUP, fail(unix.ENOSYS)),
-		// The user's keyrings.
+		// These would expose the user's keyrings.
 		always(unix.SYS_KEYCTL, fail(unix.ENOSYS)),
 		always(unix.SYS_ADD_KEY, fail(unix.ENOSYS)),
 		always(unix.SYS_REQUEST_KEY, fail(unix.ENOSYS)),
-		// Typing into a terminal, and having SIGIO sent to a process that is named in memory.
+		// These inject input into a terminal, or direct SIGIO at a PID that the filter cannot read.
 		ifEqual(unix.SYS_IOCTL, 1, unix.TIOCSTI, fail(unix.EPERM)),
 		ifEqual(unix.SYS_IOCTL, 1, fioSetOwn, fail(unix.EPERM)),
 		ifEqual(unix.SYS_IOCTL, 1, unix.SIOCSPGRP, fail(unix.EPERM)),
@@ -165,7 +165,7 @@ func loadFilter(method Method) (listener int, err error) {
 		return 0, err
 	}
 	filter := unix.SockFprog{Len: uint16(len(program)), Filter: (*unix.SockFilter)(unsafe.Pointer(&program[0]))}
-	// Without the second flag, older kernels slow the process down as if it were hostile code in a browser.
+	// Without SPEC_ALLOW, older kernels turn on Spectre mitigations that slow the process down.
 	flags := uintptr(unix.SECCOMP_FILTER_FLAG_NEW_LISTENER | unix.SECCOMP_FILTER_FLAG_SPEC_ALLOW)
 	if canHoldSignals() {
 		flags |= unix.SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV

@@ -106,7 +106,7 @@ func (p *Policy) rules(mounts mountTable) pathRules {
 	for _, path := range secrets {
 		r[path] = pathRule{access: hidden}
 	}
-	// The writable ones go first: a read-only mount takes nothing from them.
+	// Writable volumes go first, so that a path that is also mounted read-only stays writable.
 	for _, level := range []accessLevel{writable, readOnly} {
 		for _, volume := range p.Volumes {
 			if volume.ReadOnly == (level == readOnly) && !slices.Contains(secrets, volume.Path) {
@@ -305,7 +305,7 @@ func (r pathRules) grants() []grant {
 			return
 		}
 		if inherited.access == hidden {
-			// A link gives nothing away, and may be the way to something that is allowed.
+			// A symbolic link reveals no content, and may lead to something that is allowed.
 			if info.IsDir() && r.allowsBelow(path) || info.Mode().Type() == fs.ModeSymlink {
 				grants = append(grants, grant{path: path, kind: info.Mode().Type()})
 			}

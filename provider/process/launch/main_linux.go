@@ -43,7 +43,7 @@ func Main(args []string) int {
 		}
 		return run(plan, control, inherit(podexec.ExitFD))
 	case len(args) == 2:
-		// It is opened now, as a later user could not.
+		// It is opened now, because the command's user may not be allowed to.
 		failure, err := createLocked(failureFile(args[1]))
 		if err != nil {
 			return reportFailure(os.Stderr, err)
@@ -119,7 +119,7 @@ func (p *Plan) execute() error {
 	return err
 }
 
-// joinCgroups comes after the Go runtime's start, whose memory is then not the container's.
+// joinCgroups is called after the Go runtime has started, so that its memory is not charged to the container.
 func joinCgroups(dirs []string) error {
 	for _, dir := range dirs {
 		if err := os.WriteFile(filepath.Join(dir, "cgroup.procs"), []byte("0"), 0); err != nil {
@@ -131,7 +131,7 @@ func joinCgroups(dirs []string) error {
 
 // enter is the launcher's child. It returns only if the command did not run.
 func enter(control *os.File) error {
-	// This copy only holds the place, and must not keep the launcher waiting.
+	// This copy of the control socket only reserves the number. Left open, it would keep the launcher waiting.
 	syscall.CloseOnExec(listenerFD)
 	plan, err := decode(control)
 	if err != nil {
@@ -200,7 +200,8 @@ func withEntry(database, id string, entry func(name string) []string) string {
 		return len(fields) > 2 && fields[2] == id
 	})
 	if i < 0 {
-		i, lines = len(lines), append(lines, "pod"+id)
+		i = len(lines)
+		lines = append(lines, "pod"+id)
 	}
 	name, _, _ := strings.Cut(lines[i], ":")
 	lines[i] = strings.Join(entry(name), ":")
@@ -267,8 +268,7 @@ func (c confinedChild) handshake(plan *Plan, control *os.File) error {
 	_, _ = control.Write(data)
 	first := make([]byte, 1)
 	if _, err := control.Read(first); err != nil {
-		// A signal has ended it, and that is the command's end too.
-		return nil //nolint:nilerr // See above.
+		return nil //nolint:nilerr // A signal has killed the child, and wait reports that as the command's exit.
 	}
 	if first[0] == entered {
 		isLauncher := func(pid int) bool { return pid == os.Getpid() || IsLauncher(pid, plan.Pod) }

@@ -2,9 +2,8 @@
 
 package launch
 
-// Main is never called for a plan of this system, as none needs a launcher.
+// Main fails, because only Linux has launchers.
 func Main([]string) int { return 2 }
 
-// IsLauncher recognises a pod's launchers by their arguments. A process that imitates those only
-// exposes its own children to that pod.
+// IsLauncher is always false, because only Linux has launchers.
 func IsLauncher(int, string) bool { return false }

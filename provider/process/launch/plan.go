@@ -38,9 +38,9 @@ type Plan struct {
 
 	// Pod is the same for all commands that may signal each other.
 	Pod string
-	// Cgroups are the directories of those to join.
+	// Cgroups are the directories of the cgroups that the command joins.
 	Cgroups []string
-	// Account, if set, becomes the user's, in a mount namespace of the command's own.
+	// Account, if set, is the user's entry in /etc/passwd, in the command's own mount namespace.
 	Account *Account
 	// Policy is nil for a command that is not confined.
 	Policy *confine.Policy
@@ -98,7 +98,8 @@ func (p *Plan) Task(binary, path string) (keeper.Spec, error) {
 		NoNewPrivileges: p.NoNewPrivileges, Marker: p.Marker, Confidential: p.Confidential,
 	}
 	if p.NeedsLauncher() {
-		// The container waits for an upgrade to put the file back, where a failed start could end its pod.
+		// An upgrade may have removed the file for a moment. This error makes the container wait,
+		// whereas a failed start could fail its pod.
 		if _, err := os.Stat(binary); err != nil {
 			return keeper.Spec{}, fmt.Errorf("the agent's binary is needed to start a container: %w", err)
 		}
@@ -137,11 +138,12 @@ func (p *Plan) Exec() (podexec.Spec, error) {
 	return spec, err
 }
 
-// Try starts a shell that does nothing by this plan, to learn whether the host allows it.
+// Try runs a shell that exits at once under this plan, to learn whether the host allows the plan.
 func (p Plan) Try(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, time.Minute)
 	defer cancel()
-	p.Args, p.Pod, p.Marker = []string{"/bin/sh", "-c", ":"}, "trial", "TRIAL=1"
+	p.Args = []string{"/bin/sh", "-c", ":"}
+	p.Pod, p.Marker = "trial", "TRIAL=1"
 	spec, err := p.Exec()
 	if err != nil {
 		return err

@@ -194,7 +194,8 @@ func encode(stream provider.LogStream, p []byte, emit func(entries []byte)) (res
 			emit(entries)
 			entries = entries[:0]
 		}
-		entries, p = appendEntry(entries, stamp, stream, partial, p[:end]), p[next:]
+		entries = appendEntry(entries, stamp, stream, partial, p[:end])
+		p = p[next:]
 	}
 }
 
@@ -219,7 +220,7 @@ func (w *Writer) append(entries []byte) error {
 		w.size += int64(n)
 		return nil
 	}
-	// Whole entries stay, for a follower may have read them.
+	// Only the torn entry is dropped, because a follower may have read the whole ones.
 	if dropErr := w.dropTornEntry(); dropErr != nil {
 		return errors.Join(err, dropErr, w.closeFile())
 	}

@@ -83,7 +83,9 @@ func (r *logReader) seek(position int64) {
 
 func (r *logReader) nextSegment() {
 	closeSegments(r.segments[:1])
-	r.segments, r.base, r.offset = r.segments[1:], r.base+r.offset, 0
+	r.segments = r.segments[1:]
+	r.base += r.offset
+	r.offset = 0
 }
 
 // drain prints the open segments as they were when opened or, with growth, as they are now.

@@ -24,7 +24,8 @@ import (
 type Config struct {
 	// StateDir is absolute. The keeper owns the directory "keeper" in it.
 	StateDir string
-	Log      *slog.Logger
+	// Log may be nil.
+	Log *slog.Logger
 	// Changed is called when State(id) may have changed; an empty id means any task's. Run calls it,
 	// with no lock held.
 	Changed func(id string)
@@ -32,7 +33,7 @@ type Config struct {
 	External bool
 }
 
-// Client is the agent's handle on the keeper, which it starts when none runs.
+// Client sends requests to the keeper, and starts one if none runs.
 // It is safe for concurrent use.
 type Client struct {
 	stateDir string
@@ -58,6 +59,7 @@ func Open(config Config) (*Client, error) {
 	if err != nil {
 		return nil, fmt.Errorf("keeper: %w", err)
 	}
+	config.Log = cmp.Or(config.Log, slog.New(slog.DiscardHandler))
 	if config.Changed == nil {
 		config.Changed = func(string) {}
 	}
@@ -154,7 +156,7 @@ func (c *Client) Remove(ctx context.Context, id string) error {
 		return nil
 	}
 	if state, _ := c.State(id); state.Lost && state.Damage != "" {
-		// An older keeper may hold a process that the records no longer name.
+		// The records no longer name the process, but an older keeper may still be running it.
 		_ = c.call(ctx, Request{Op: OpSignal, ID: id, Signal: int(syscall.SIGKILL)})
 	}
 	return c.call(ctx, Request{Op: OpRemove, ID: id})
@@ -283,7 +285,7 @@ func (c *Client) request(ctx context.Context, req Request) (*Conn, error) {
 	return conn, nil
 }
 
-// deliver sends req, and turns to the next keeper if one dies before it answers.
+// deliver sends req, and sends it again to the next keeper if one dies before it answers.
 func (c *Client) deliver(ctx context.Context, req Request) (conn *Conn, err error) {
 	var answer Reply
 	deadline := time.Now().Add(reachTimeout)

@@ -1,13 +1,16 @@
 // Package keeper is the client of the keeper, a process that runs containers so that they outlive
-// the agent. Package daemon is the keeper itself.
+// the agent. It plays the part of a containerd shim.
 //
 // One keeper serves a state directory. It starts tasks, holds their stdio, writes their logs and
-// records their exits. A task is one run of one container.
+// records their exits. A task is one run of one container, and a [Spec] describes it.
 //
-// The agent needs only Client, with Spec and State. It sends requests over a Unix socket, and
-// learns each task's state from the records on disk alone. The protocol and the records are
-// exported for package daemon. A keeper outlives upgrades, so both must stay compatible with
-// every released version.
+// Most providers only fill in a Spec, and hand it to package keeperruntime. That uses a [Client],
+// which sends requests over a Unix socket and reads each task's [State] from the records on disk.
+// The Client starts the keeper by running the current program again, so the program must offer
+// the command in package daemon.
+//
+// All other names are the protocol and the records, which are exported only for package daemon. A
+// keeper outlives upgrades, so both must stay compatible with every released version.
 package keeper
 
 import (
@@ -24,9 +27,11 @@ import (
 	"github.com/vkubelet/vkubelet/provider/supervisor/proc"
 )
 
-// Spec describes one run of one command.
+// Spec describes a task: a host process or, with Bundle, an OCI container. A host process needs only
+// ID, Args and LogPath.
 type Spec struct {
-	// ID names the task: letters, digits, '.', '_' and '-'. It never runs twice.
+	// ID names the task: letters, digits, '.', '_' and '-'. The keeper starts an ID at most
+	// once, until it is removed.
 	ID string
 	// Args[0] is looked up in Env's PATH, relative to Dir, as the target user.
 	Args []string
@@ -36,7 +41,7 @@ type Spec struct {
 	Dir string
 	// User is who the command runs as; nil means the keeper's own user.
 	User *proc.User
-	// NoNewPrivileges makes setuid programs powerless. Only Linux can.
+	// NoNewPrivileges sets no_new_privs, as allowPrivilegeEscalation: false does. macOS ignores it.
 	NoNewPrivileges bool
 
 	// Stdin keeps an input open for Attach; StdinOnce closes it when the input
@@ -47,11 +52,13 @@ type Spec struct {
 	// record, log or error may quote it.
 	Confidential bool
 
+	// LogPath is the absolute path of the task's log, which is in the CRI format and is rotated
+	// within LogLimits.
 	LogPath   string
 	LogLimits crilog.Limits
 
 	// Marker is a NAME=value of Env that is unique to this task. Any process that
-	// carries it ends with the task.
+	// has it in its environment is killed when the task ends.
 	Marker string
 
 	// Bundle makes the task an OCI container named ID. It is a private directory that
@@ -81,11 +88,11 @@ type State struct {
 	Phase Phase
 	// PID is that of the main process, while it is Running.
 	PID int
-	// FinishedAt is zero if nobody saw the end.
+	// FinishedAt is zero if the task ended while no keeper was watching it.
 	StartedAt, FinishedAt time.Time
 	// ExitCode is 128 plus the signal's number for a task that was killed.
 	ExitCode int
-	// Lost says that the task has ended and nobody saw how: ExitCode is then 137.
+	// Lost says that the task has ended with an unknown exit code. ExitCode is then LostCode.
 	Lost bool
 	// StartError says why the command could not be executed.
 	StartError string
@@ -93,7 +100,7 @@ type State struct {
 	Damage string
 }
 
-// LostCode is the exit code that the kubelet reports for a container whose exit nobody saw.
+// LostCode is the exit code that the kubelet reports for a container whose real one is unknown.
 const LostCode = 137
 
 // maxIDLength is the longest file name of common file systems.
@@ -137,7 +144,7 @@ func RuntimeError(logFile string) string {
 			last = entry.Msg
 		}
 	}
-	// runc leads up to the cause through each of its layers.
+	// runc prefixes the cause with each step that failed.
 	for _, layer := range []string{
 		"runc create failed: ", "exec failed: ", "unable to start container process: ", "error during container init: ",
 	} {

@@ -151,7 +151,7 @@ func (d TaskDir) OpenDraft(name string) (*os.File, error) {
 	return os.OpenFile(d.Path(name+DraftSuffix), os.O_WRONLY|os.O_CREATE, 0o600)
 }
 
-// WriteDraft overwrites a draft in place, which takes no new block.
+// WriteDraft overwrites a draft in place, so that it works on a full disk.
 func WriteDraft[R anyRecord](draft *os.File, record R) error {
 	data, err := json.Marshal(record)
 	if err != nil {

@@ -152,8 +152,8 @@ func (s TaskStore) connect(ctx context.Context) (net.Conn, error) {
 	return procio.Dial(ctx, s.Dir, SocketFile)
 }
 
-// Whoever finds a record damaged, agent or keeper, sets it aside and puts what is
-// still known in its place. A keeper of any version can then go on with the task.
+// When the agent or the keeper finds a damaged record, it keeps a copy and rewrites the record
+// from what is still known. A keeper of any version can then go on with the task.
 
 // damagedDir is where in a task's directory its damaged records go.
 const damagedDir = "damaged"
@@ -189,14 +189,15 @@ func (s TaskStore) MarkProcess(id string, process proc.Identity) {
 	_ = os.WriteFile(s.Task(id).Path(name), nil, 0o600)
 }
 
-// findProcess needs no record. It returns the zero identity if the task had no process in this boot.
+// findProcess identifies a task's main process without its records. It returns the zero identity
+// if the task had no process in this boot.
 func (s TaskStore) findProcess(id string) proc.Identity {
 	var latest proc.Identity
 	entries, _ := os.ReadDir(string(s.Task(id)))
 	for _, entry := range entries {
 		if suffix, ok := strings.CutPrefix(entry.Name(), s.processPrefix()); ok {
 			var marked proc.Identity
-			// A launch that was withdrawn leaves its mark too.
+			// An aborted launch leaves such a file too, so the latest one counts.
 			if _, err := fmt.Sscanf(suffix, processSuffix, &marked.PID, &marked.Start); err == nil && marked.Start >= latest.Start {
 				latest = marked
 			}
@@ -205,7 +206,7 @@ func (s TaskStore) findProcess(id string) proc.Identity {
 	if latest != (proc.Identity{}) {
 		return latest
 	}
-	// Older keepers make no marks.
+	// Older keepers create no such files.
 	return s.Task(id).findWriter()
 }
 
@@ -229,7 +230,8 @@ func (d TaskDir) findWriter() (oldest proc.Identity) {
 	return oldest
 }
 
-// salvageRun replaces a run record. With no process, it reads as one from an earlier boot.
+// salvageRun replaces a damaged run record. If it finds no process, it leaves BootID empty, so the
+// task counts as lost in a reboot.
 func (s TaskStore) salvageRun(id, name string) *RunRecord {
 	dir := s.Task(id)
 	run := &RunRecord{Process: s.findProcess(id)}
@@ -268,8 +270,8 @@ func (s TaskStore) salvageExit(id string) (*ExitRecord, error) {
 		}
 		exit.StartedAt = run.StartedAt
 	}
-	if noted := dir.ReadExitDraft(); noted != nil {
-		exit = *noted
+	if draft := dir.ReadExitDraft(); draft != nil {
+		exit = *draft
 	}
 	_ = ReplaceRecord(dir, ExitFile, exit)
 	return &exit, nil

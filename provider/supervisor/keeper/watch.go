@@ -4,7 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"os"
+	"slices"
 	"sync"
 	"syscall"
 	"time"
@@ -60,7 +62,7 @@ func (c *Client) Unreachable() error {
 	return nil
 }
 
-// subscribe lasts as long as one subscription.
+// subscribe reports changes until the connection or ctx ends.
 func (c *Client) subscribe(ctx context.Context, inputs stdinWriters) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
@@ -102,10 +104,7 @@ func (w stdinWriters) update(id string) {
 
 func (w stdinWriters) updateAll() {
 	ids, _ := w.store.List()
-	for id := range w.files {
-		ids = append(ids, id)
-	}
-	for _, id := range ids {
+	for _, id := range slices.AppendSeq(ids, maps.Keys(w.files)) {
 		w.update(id)
 	}
 }
@@ -125,7 +124,7 @@ const (
 	hungTicks = 10
 )
 
-// health lasts from one recovery of the keeper to the next.
+// health lets requests fail at once while the keeper is hung. It is replaced when the keeper recovers.
 type health struct {
 	// answering ends, with the reason, when the keeper is found hung.
 	answering context.Context
@@ -140,7 +139,7 @@ func (c *Client) resetHealth() {
 // hung returns an error while the keeper is known to be hung.
 func (c *Client) hung() error { return context.Cause(c.health.Load().answering) }
 
-// checkHealth lasts until ctx ends.
+// checkHealth probes the keeper periodically, until ctx ends.
 func (c *Client) checkHealth(ctx context.Context) {
 	_ = wait.PollUntilContextCancel(ctx, c.checkPeriod, false, func(ctx context.Context) (bool, error) {
 		ticks := 0

@@ -55,7 +55,7 @@ type Executor struct {
 	hung sync.Map
 }
 
-// program is what a start may hang on.
+// program identifies the starts that would hang on the same file system.
 type program struct{ dir, name string }
 
 // Exec runs a command as a child of the calling process, in a session of its own. Without a

@@ -20,7 +20,7 @@ type execProcess struct {
 	pid int
 	// pidFile is where a runtime names the command, once that has begun. It is empty without a runtime.
 	pidFile string
-	// before precedes every process of the exec.
+	// before lets a kill skip the processes that are older than the exec.
 	before proc.ForkMark
 
 	// running is cancelled when the process has exited, and status is set by then.
@@ -125,7 +125,7 @@ func (p *execProcess) commandPID() int {
 // kill ends every process of the exec.
 func (p *execProcess) kill() {
 	p.killSessions(0)
-	// The process table may have been out of reach.
+	// This works even if the process table could not be read.
 	p.killLeader()
 }
 
@@ -156,7 +156,7 @@ func (p *execProcess) killSessions(spared int) {
 // sessionSet holds the IDs of sessions.
 type sessionSet map[int]bool
 
-// add ignores zero, which stands for a session that is out of sight.
+// add ignores zero, which stands for a session in another PID namespace, or none.
 func (s sessionSet) add(session int) { s[session] = session > 0 }
 
 // members returns the sessions' processes and their descendants. It adds the
@@ -184,7 +184,7 @@ func (p *execProcess) interrupt(ctx context.Context) error {
 		p.killLeader()
 		return context.Cause(ctx)
 	}
-	// A runtime is left to reap the command. It tells the exit code only once the children are gone.
+	// A runtime is left to reap the command. It reports the exit code only once the children are gone.
 	p.killCommand()
 	if !awaitBriefly(p.running.Done()) {
 		p.kill()
@@ -221,7 +221,7 @@ func incarnation(pid int) string {
 // KillRecorded kills the commands that are recorded in dir, a Spec's RecordDir, with their
 // sessions. It leaves dir empty.
 func KillRecorded(dir string) error {
-	// What cannot be read is no record.
+	// An unreadable directory counts as empty.
 	records, _ := os.ReadDir(dir)
 	sessions := sessionSet{}
 	for _, record := range records {

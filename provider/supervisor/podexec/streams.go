@@ -122,7 +122,7 @@ func (s *execStreams) close() {
 	if s.socket != nil {
 		s.socket.Close()
 	}
-	// A terminal's master is its pump's to close.
+	// A terminal's master is closed by its pump.
 	if !s.tty {
 		procio.Close(s.input)
 	}
@@ -135,7 +135,8 @@ func (s *execStreams) openTerminal(spec *Spec, streams provider.Streams) error {
 		return err
 	}
 	spec.Command.User.Chown(slave)
-	s.input, s.stdio[0], s.stdio[1], s.stdio[2] = master, slave, slave, slave
+	s.input = master
+	s.stdio = [3]*os.File{slave, slave, slave}
 	s.pump(master, streams.Stdout)
 	if spec.OCIRuntime {
 		return procio.MakeInputRaw(slave)

@@ -50,7 +50,7 @@ func SetParentDeathSignal(sig syscall.Signal) error {
 	return os.NewSyscallError("set the parent-death signal", unix.Prctl(unix.PR_SET_PDEATHSIG, uintptr(sig), 0, 0, 0))
 }
 
-// prepareThread sets, for good, what a command inherits from the calling thread.
+// prepareThread permanently sets what a command inherits from the calling thread.
 func prepareThread(noNewPrivileges bool) error {
 	// Kernels that refuse this have no ambient capabilities.
 	_ = unix.Prctl(unix.PR_CAP_AMBIENT, unix.PR_CAP_AMBIENT_CLEAR_ALL, 0, 0, 0)
@@ -90,7 +90,7 @@ func MarkForks() (mark ForkMark) {
 }
 
 // maxPIDSpan is a quarter of the kernel's default range of PIDs. After more forks
-// than that, the PIDs may have gone round.
+// than that, the PIDs may have wrapped around.
 const maxPIDSpan = 8192
 
 // listBetween tries only the PIDs that were assigned between two marks, so that older processes
@@ -198,7 +198,7 @@ func (w *ExitWatch) Wait() Exit {
 			}
 		}
 	})
-	// From Linux 6.15 the status can be had, but only once the process is reaped.
+	// From Linux 6.15 the exit status is available, but only once the process is reaped.
 	_ = w.pidfd.SetReadDeadline(time.Now().Add(reapTimeout))
 	_ = raw.Read(func(fd uintptr) bool {
 		info := unix.PidfdInfo{Mask: unix.PIDFD_INFO_EXIT}
@@ -308,10 +308,13 @@ func OpenFile(path string) (fd int, err error) {
 	var onParentDeath int32
 	_, _, _ = unix.Syscall(unix.SYS_PRCTL, unix.PR_GET_PDEATHSIG, uintptr(unsafe.Pointer(&onParentDeath)), 0)
 	// These calls report no failure. The second open would.
-	_, _ = unix.Setfsgid(int(owner.Gid)), unix.Setfsuid(int(owner.Uid))
+	_ = unix.Setfsgid(int(owner.Gid))
+	_ = unix.Setfsuid(int(owner.Uid))
 	fd, err = open()
-	_, _ = unix.Setfsuid(0), unix.Setfsgid(os.Getegid())
-	// A change of user resets both.
-	_, _ = ForbidDumps(), SetParentDeathSignal(unix.Signal(onParentDeath))
+	_ = unix.Setfsuid(0)
+	_ = unix.Setfsgid(os.Getegid())
+	// A change of user resets both of these settings.
+	_ = ForbidDumps()
+	_ = SetParentDeathSignal(unix.Signal(onParentDeath))
 	return fd, err
 }

@@ -44,7 +44,7 @@ func scan(since ForkMark) (*Table, error) {
 	return table, nil
 }
 
-// Has reports whether the table holds that very process.
+// Has reports whether the table holds that process, and not just its PID.
 func (t *Table) Has(id Identity) bool {
 	p, ok := t.ByPID[id.PID]
 	return ok && p.Identity == id
@@ -107,7 +107,8 @@ func TreePIDs(tasks []Tree) ([][]int, error) {
 	for i, task := range tasks {
 		if main, ok := table.ByPID[task.PID]; ok && task.PID > 0 {
 			claim(i, main)
-			bySession[task.PID], byMarker[task.Marker], earliest = i, i, min(earliest, main.Start)
+			bySession[task.PID], byMarker[task.Marker] = i, i
+			earliest = min(earliest, main.Start)
 		}
 	}
 	delete(byMarker, "")
@@ -168,8 +169,8 @@ func (k *Killer) scan() (*Table, error) {
 // maxCatchUps bounds a search on a host that never stops forking.
 const maxCatchUps = 20
 
-// find also offers pick the processes that were forked while it looked: one that
-// forks and exits during a scan would otherwise hide its child.
+// find returns what pick chooses. If that is nothing, it also tries the processes that were forked
+// during the scan, because one that forks and exits meanwhile would otherwise hide its child.
 func (k *Killer) find(pick func(*Table) []Info) ([]Info, error) {
 	table, err := k.scan()
 	for catchUps := 0; err == nil; catchUps++ {

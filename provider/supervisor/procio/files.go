@@ -146,7 +146,7 @@ func Listen(dir, name string) (*net.UnixListener, error) {
 	if err != nil {
 		return nil, err
 	}
-	// By the time it closes, the name may be another's.
+	// By the time it closes, another listener may have taken the name.
 	listener.SetUnlinkOnClose(false)
 	return listener, nil
 }

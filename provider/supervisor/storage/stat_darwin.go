@@ -2,7 +2,7 @@ package storage
 
 import "golang.org/x/sys/unix"
 
-// statAt leaves mountRoot unset: macOS has no bind mounts, so the device tells.
+// statAt leaves mountRoot unset: macOS has no bind mounts, so a change of device shows every mount.
 func statAt(parent int, name string) (fileStat, error) {
 	var stat unix.Stat_t
 	err := unix.Fstatat(parent, name, &stat, unix.AT_SYMLINK_NOFOLLOW)

@@ -6,7 +6,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// statAt triggers no mount, and asks no file server.
+// statAt neither triggers an automount nor waits for a file server.
 func statAt(parent int, name string) (fileStat, error) {
 	var stat unix.Statx_t
 	err := unix.Statx(parent, name, unix.AT_SYMLINK_NOFOLLOW|unix.AT_NO_AUTOMOUNT|unix.AT_STATX_DONT_SYNC, unix.STATX_BASIC_STATS, &stat)
@@ -28,7 +28,7 @@ func makeListable(parent int, name string) (restore func()) {
 	if err != nil {
 		return func() {}
 	}
-	// Such a descriptor does not do for fchmod.
+	// fchmod does not accept an O_PATH descriptor.
 	path := "/proc/self/fd/" + strconv.Itoa(fd)
 	var before, after unix.Stat_t
 	changed := unix.Fstat(fd, &before) == nil && unix.Chmod(path, before.Mode|listable) == nil

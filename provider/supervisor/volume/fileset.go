@@ -137,7 +137,7 @@ const (
 	groupReadable   fs.FileMode = 0o440
 )
 
-// Owner says whom a volume's files belong to. The zero value leaves them the writer's.
+// Owner sets the ownership of a volume's files. With the zero value they belong to the agent's user.
 type Owner struct {
 	// UID owns the files instead of the writer. Directories stay the writer's, so that the pod can
 	// neither add nor remove a file.

@@ -99,7 +99,7 @@ func update(root *os.Root, want *fileSet) error {
 	if err := dropLinks(root, ".", previous, want); err != nil {
 		return err
 	}
-	// Watchers take the old version's removal for the end of the update.
+	// The old version goes last, because watchers take its removal to mean that the update is complete.
 	return errors.Join(addLinks(root, "."), removeOldVersions(root, version))
 }
 
@@ -142,7 +142,7 @@ func removeOldVersions(root *os.Root, version string) error {
 }
 
 func isVersion(name string) bool {
-	// Parse takes the random suffix for a fraction of a second.
+	// Parse reads the random suffix as a fraction of a second.
 	_, err := time.Parse(versionLayout, name)
 	return err == nil && strings.Count(name, ".") == 3
 }
@@ -166,7 +166,7 @@ func MakeFolders(root *os.Root, name string, mode fs.FileMode) error {
 	} else if err != nil {
 		return err
 	}
-	// Through the descriptor, so that a name swapped meanwhile leads nowhere else.
+	// The mode is set through a descriptor, in case the name is swapped for a link meanwhile.
 	dir, err := root.OpenFile(name, os.O_RDONLY|syscall.O_DIRECTORY, 0)
 	if err != nil {
 		return err
@@ -233,7 +233,7 @@ func addLinks(root *os.Root, dir string) error {
 	return nil
 }
 
-// syncRealFile gives a real file the content and the access that it has in the current version.
+// syncRealFile gives a real file the content and the permissions that it has in the current version.
 func syncRealFile(root *os.Root, name string) error {
 	info, err := root.Lstat(path.Join(DataLink, name))
 	if err != nil {

@@ -36,7 +36,7 @@ type runtimeCall struct {
 	args []string
 	// dir is the working directory; empty means "/".
 	dir string
-	// Nil stands for the null device.
+	// A nil file stands for /dev/null.
 	stdio [3]*os.File
 	// dirLock is held until the call ends, even if the keeper dies. A call without it dies with the keeper.
 	dirLock *os.File
@@ -145,7 +145,7 @@ func (s *server) createContainer(t *task, spec *keeper.TaskRequest, dirLock *os.
 			return nil, err
 		}
 	}
-	// The disk and the runtime work at the same time.
+	// The intent is synced while the runtime creates the container, which saves time.
 	recorded := make(chan error, 1)
 	go func() {
 		defer s.acquireDisk()()
@@ -163,7 +163,7 @@ func (s *server) createContainer(t *task, spec *keeper.TaskRequest, dirLock *os.
 	}
 	return func() string {
 		if failure == nil {
-			// Whatever has been written so far is the runtime's.
+			// Any output so far is the runtime's, not the container's.
 			t.io.dropOutput()
 			failure = r.runLogged(runtimeCall{args: []string{"start", t.id}, dirLock: dirLock})
 		}

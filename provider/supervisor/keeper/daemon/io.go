@@ -36,7 +36,7 @@ type taskIO struct {
 	// input is nil if the task takes none.
 	input     *os.File
 	inputOnce bool
-	// Both ends of a terminal stay open: the master fails while no slave is.
+	// Both ends of a terminal stay open, because reading the master fails while no slave is open.
 	master, slave *os.File
 
 	mu            sync.Mutex
@@ -53,13 +53,13 @@ func (s *taskIO) openLog(run *keeper.RunRecord) (err error) {
 
 // createFIFOs returns the task's ends, as createTerminal does. The caller closes them even after an error.
 func (s *taskIO) createFIFOs(spec *keeper.TaskRequest) (stdio [3]*os.File, err error) {
-	// Any user may reopen these as /dev/stdout; the directory keeps others away.
+	// The task's user must be able to reopen these as /dev/stdout. The directory's mode keeps others out.
 	for _, name := range []string{keeper.StdoutFile, keeper.StderrFile} {
 		if err := makeFIFO(s.dir.Path(name), 0o666); err != nil {
 			return stdio, err
 		}
 	}
-	// A task that is a reader of its own output gets no SIGPIPE when the keeper dies.
+	// They are opened for reading too, so that the task gets no SIGPIPE when the keeper dies.
 	if stdio[1], err = procio.OpenFIFO(s.dir.Path(keeper.StdoutFile), unix.O_RDWR, true); err != nil {
 		return stdio, err
 	}
@@ -253,7 +253,7 @@ func throttled(throttle chan struct{}, sink func([]byte)) func([]byte) {
 }
 
 // withholdExecFailure wraps the sink of a container's stderr or terminal. When exec
-// fails after `start`, the runtime's complaint is the first thing written there.
+// fails after `start`, the runtime's error message is the first thing written there.
 func withholdExecFailure(sink func([]byte)) func([]byte) {
 	first := true
 	return func(data []byte) {
@@ -358,7 +358,7 @@ func (s *server) attach(client *keeper.Conn, req *keeper.Request) {
 func (s *server) copyInput(t *task, client *keeper.Conn, hasStdin bool) {
 	stdio := t.io
 	endInput := sync.OnceFunc(func() {
-		// A keeper that stops leaves the input to the next.
+		// A keeper that is stopping leaves stdin open for the next keeper.
 		if hasStdin && stdio.inputOnce && !isClosed(s.stopping) {
 			stdio.endInput()
 			s.subscribers.publish(t.id)

@@ -98,7 +98,7 @@ func awaitExitDraft(dir keeper.TaskDir, process proc.Identity) *keeper.ExitRecor
 		unreaped := err == nil && info.Identity == process && info.Parent != 1
 		locked, _ := procio.IsLocked(dir.Path(keeper.ExitFile + keeper.DraftSuffix))
 		if unreaped && locked && info.Parent > 0 {
-			// Its parent lingers, and may have been stopped.
+			// Its parent is a lingering keeper, which SIGSTOP may have paused.
 			_ = syscall.Kill(info.Parent, syscall.SIGCONT)
 		}
 		return !unreaped && !locked
@@ -148,7 +148,8 @@ func awaitLoggedOutput(store keeper.TaskStore, dir keeper.TaskDir, run *keeper.R
 	})
 }
 
-// logUnreadOutput needs the store's lock, as a log has one writer.
+// logUnreadOutput copies what is left in a task's FIFOs to its log. The caller must hold the store's
+// lock, because a log may have only one writer.
 func logUnreadOutput(dir keeper.TaskDir, run *keeper.RunRecord) {
 	c := &taskIO{dir: dir, buffers: new(procio.BufferPool), throttle: make(chan struct{}, 1), log: slog.Default()}
 	if run.LogPath != "" && c.connect() == nil && c.openLog(run) == nil {

@@ -1,6 +1,9 @@
 // Package daemon is the keeper: the process behind `vkubelet keeper` that is the parent of every
 // container. Package keeper holds its client, its protocol and its records.
 //
+// A provider whose containers run under the keeper lists [Command] in its Kind, and needs nothing
+// else from this package.
+//
 // A task starts in three steps, so that no crash makes a command run twice: its process is created
 // (a trampoline, or an OCI runtime's init), the intent to run it is written to disk, and only then
 // may it execute the command. A new keeper adopts the tasks that it finds in the records.
@@ -111,7 +114,7 @@ func Main(args []string, stateDir func() (string, error)) int {
 }
 
 // runAsService runs the keeper as the stand-in's child. It dies with the stand-in, so that a service
-// manager can kill a keeper that hangs, unless it stops in order and has to linger.
+// manager can kill a keeper that hangs, unless it stops gracefully and has to linger.
 func runAsService(stateDir, standInPID string) error {
 	// The parent-death signal is a setting of this thread.
 	runtime.LockOSThread()
@@ -199,7 +202,7 @@ func openLog(store keeper.TaskStore) *slog.Logger {
 		_ = debug.SetCrashOutput(crash, debug.CrashOptions{})
 		procio.Close(crash)
 	}
-	// A stderr whose reader has gone must not end the keeper.
+	// A broken pipe on stderr must not end the keeper.
 	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
 	var out io.Writer = os.Stderr
 	if file, err := crilog.OpenWriter(store.Path(keeper.LogFile), crilog.Limits{MaxSize: maxLog, MaxFiles: 2}); err == nil {
@@ -240,7 +243,7 @@ func becomeStandIn(stateDir string) error {
 		return err
 	}
 	args := []string{"sh", "-c", standInScript, "vkubelet-keeper", self, keeper.CommandName, serviceMode, stateDir}
-	// Without it a panic exits with 2, after which systemd starts no other keeper.
+	// Without this a panic exits with code 2, after which the systemd unit is not restarted.
 	environ := []string{"GOTRACEBACK=crash"}
 	return os.NewSyscallError("execute /bin/sh", syscall.Exec("/bin/sh", args, environ))
 }
@@ -265,7 +268,7 @@ func takeLock(store keeper.TaskStore, block bool) (*os.File, error) {
 			return nil, err
 		}
 		if held, err := lock.Stat(); err != nil || isAt(held, lock.Name()) {
-			// The PID is for people, and a full disk must not keep the keeper from starting.
+			// The PID is only for operators to read, and a full disk must not keep the keeper from starting.
 			_ = lock.Truncate(0)
 			_, _ = lock.WriteString(strconv.Itoa(os.Getpid()) + "\n")
 			return lock, err

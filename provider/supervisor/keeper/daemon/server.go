@@ -35,7 +35,7 @@ type server struct {
 	log       *slog.Logger
 	processes *processManager
 	buffers   procio.BufferPool
-	// throttle is where streams that flood their logs take turns to pause.
+	// throttle is shared by all tasks' output; see throttled.
 	throttle    chan struct{}
 	subscribers subscribers
 	diskLimiter chan struct{}
@@ -168,7 +168,7 @@ func (s *server) allTasks() []*task {
 }
 
 // refuseIfIdle refuses all further clients, if there is neither a client nor a task.
-// A client that is refused gets no hello, and starts the next keeper.
+// A client that is refused gets no Hello, and starts the next keeper.
 func (s *server) refuseIfIdle() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -193,7 +193,7 @@ func (s *server) stop() (hasChildren bool) {
 		}
 		select {
 		case end := <-t.main.exits:
-			// The child was reaped after its task had been left.
+			// The child was reaped after supervise had stopped waiting for it.
 			t.prepareExit(end)
 			logUnreadOutput(t.dir, &t.run)
 		default:

@@ -136,7 +136,8 @@ func (s *server) confirm(t *task) error {
 	return err
 }
 
-// supervise announces the task, and waits in the background for its end or the keeper's.
+// supervise notifies subscribers that the task runs. It then waits in the background until the task
+// exits or the keeper stops.
 func (s *server) supervise(t *task) {
 	close(t.running)
 	s.subscribers.publish(t.id)
