@@ -8,9 +8,11 @@ import (
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/rest"
 
 	"github.com/vkubelet/vkubelet/e2e/expect"
 	"github.com/vkubelet/vkubelet/e2e/harness"
+	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/cluster"
 	"github.com/vkubelet/vkubelet/provider/providertest"
 )
@@ -18,8 +20,9 @@ import (
 func TestRemoteProviderKeepsTheContract(t *testing.T) {
 	t.Parallel()
 	r := harness.StartRemote(t)
-	providertest.Run(t, cluster.Opener(cluster.Options{Remote: r.Config, NodeSelector: r.Selector}),
-		providertest.Options{Runs: true, Durable: true})
+	settings := &cluster.Settings{Kubeconfig: "remote", NodeSelector: r.Selector}
+	settings.Complete(provider.AgentSettings{LoadKubeconfig: func(string) (*rest.Config, error) { return r.Config, nil }}, nil)
+	providertest.Run(t, settings.Open, providertest.Options{Runs: true, Durable: true})
 }
 
 func TestRemoteRunsWorkloads(t *testing.T) {

@@ -21,7 +21,7 @@ import (
 
 func reviewingWebhook() http.Handler {
 	reviewer := admission.Reviewer{
-		NodeNames: sets.New("here"), Provider: "cluster", Backend: cluster.Options{},
+		NodeNames: sets.New("here"), Provider: "cluster", Backend: &cluster.Settings{},
 		Node: func(name string) *v1.Node {
 			return &v1.Node{ObjectMeta: metav1.ObjectMeta{Name: name, Labels: map[string]string{v1.LabelHostname: name}}}
 		},

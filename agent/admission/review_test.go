@@ -30,7 +30,7 @@ const (
 // newReviewer serves the nodes here and next, which is in another zone.
 func newReviewer() *Reviewer {
 	return &Reviewer{
-		NodeNames: sets.New("here", "next"), Provider: "cluster", Backend: cluster.Options{},
+		NodeNames: sets.New("here", "next"), Provider: "cluster", Backend: &cluster.Settings{},
 		Node: func(name string) *v1.Node {
 			return &v1.Node{ObjectMeta: metav1.ObjectMeta{Name: name, Labels: map[string]string{
 				v1.LabelHostname: name, v1.LabelOSStable: "linux", node.ProviderLabel: "cluster", "zone": name + "-zone",
@@ -137,7 +137,7 @@ func TestOnlyWhatCanRunNowhereElseIsPinned(t *testing.T) {
 func TestEachKindIsRefusedInTheNodesWords(t *testing.T) {
 	words := Check(&v1.Pod{Spec: v1.PodSpec{Volumes: []v1.Volume{{
 		VolumeSource: v1.VolumeSource{PersistentVolumeClaim: &v1.PersistentVolumeClaimVolumeSource{}},
-	}}}}, "linux", cluster.Options{}).Error()
+	}}}}, "linux", &cluster.Settings{}).Error()
 	const inTemplate = " (paths are within spec.template)"
 	for _, c := range []struct{ kind, shape, legend string }{
 		{"/Pod", "%s", ""},
@@ -213,7 +213,7 @@ func TestReviewSeesWhatTheNodeWould(t *testing.T) {
 }
 
 // picky refuses the ephemeral containers that the cluster provider would.
-type picky struct{ cluster.Options }
+type picky struct{ *cluster.Settings }
 
 func (p picky) CheckEphemeral(pod *v1.Pod, index int) error {
 	return p.Check(&v1.Pod{Spec: v1.PodSpec{EphemeralContainers: pod.Spec.EphemeralContainers[index : index+1]}})
@@ -225,7 +225,7 @@ func TestOnlyANewEphemeralContainerIsJudged(t *testing.T) {
 		return "metadata: {ownerReferences: [{controller: true}]}, " + spec(byName, "ephemeralContainers: ["+containers+"]")
 	}
 	r := newReviewer()
-	r.Backend = picky{}
+	r.Backend = picky{&cluster.Settings{}}
 	for _, c := range []struct{ before, after, want string }{
 		{"", privileged, denies},
 		{"{name: a}", "{name: a}, " + privileged, denies},

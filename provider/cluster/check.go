@@ -19,8 +19,8 @@ type checker struct {
 	allowHostAccess bool
 }
 
-// check returns a *provider.Rejection for a pod that cannot cross. It needs no remote cluster.
-func (s *Settings) check(pod *v1.Pod) error {
+// Check returns a *provider.Rejection for a pod that cannot cross. It needs no remote cluster.
+func (s *Settings) Check(pod *v1.Pod) error {
 	c, spec := checker{podspec.ClusterProvider().Refusals(pod), s.AllowHostAccess}, field.NewPath("spec")
 	c.Add(ptr.Deref(pod.Spec.SetHostnameAsFQDN, false) && pod.Spec.Subdomain != "", spec.Child("setHostnameAsFQDN"),
 		"the name would be one of the remote cluster")

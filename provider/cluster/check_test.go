@@ -50,7 +50,7 @@ func TestCheckNamesTheField(t *testing.T) {
 	}
 	for _, c := range cases {
 		pod := homePod(t, c.spec)
-		err := (&Settings{}).check(pod)
+		err := (&Settings{}).Check(pod)
 		rejection, ok := errors.AsType[*provider.Rejection](err)
 		if !ok || rejection.Reason != "UnsupportedField" || !strings.HasPrefix(rejection.Message, "spec."+c.field+": ") {
 			t.Errorf("%s: want spec.%s refused, got %v", c.spec, c.field, err)
@@ -58,14 +58,14 @@ func TestCheckNamesTheField(t *testing.T) {
 		if ok && rejection.Local != c.hostAccess {
 			t.Errorf("%s: Local is %t", c.spec, rejection.Local)
 		}
-		if err := (&Settings{AllowHostAccess: true}).check(pod); (err == nil) != c.hostAccess {
+		if err := (&Settings{AllowHostAccess: true}).Check(pod); (err == nil) != c.hostAccess {
 			t.Errorf("%s, with host access allowed: got %v", c.spec, err)
 		}
 	}
 }
 
 func TestCheckPassesAConfinedPod(t *testing.T) {
-	equal(t, nil, (&Settings{}).check(homePod(t, `
+	equal(t, nil, (&Settings{}).Check(homePod(t, `
 volumes: [{emptyDir: {medium: Memory}}, {secret: {}}, {configMap: {}}, {projected: {}}, {downwardAPI: {}}, {image: {}}]
 securityContext: {seccompProfile: {type: RuntimeDefault}, seLinuxOptions: {level: s0}}
 containers:
@@ -76,11 +76,11 @@ containers:
 
 func TestAffinityBeyondOneNodeNeedsALabelThatTheSelectorFixes(t *testing.T) {
 	home := homePod(t, "affinity: {podAffinity: {"+requiredField+": [{topologyKey: pool, labelSelector: {}}]}}")
-	rejection, _ := errors.AsType[*provider.Rejection]((&Settings{}).check(home))
+	rejection, _ := errors.AsType[*provider.Rejection]((&Settings{}).Check(home))
 	if rejection == nil || !rejection.Local || !strings.Contains(rejection.Message, "[0].topologyKey: ") {
 		t.Errorf("want topologyKey refused on this node, got %+v", rejection)
 	}
-	equal(t, nil, (&Settings{NodeSelector: map[string]string{"pool": "gpu"}}).check(home))
+	equal(t, nil, (&Settings{NodeSelector: map[string]string{"pool": "gpu"}}).Check(home))
 	equal(t, nil, translated(t, home).Spec.Affinity)
 }
 

@@ -124,7 +124,7 @@ func (c *cluster) Run(ctx context.Context) error {
 }
 
 // Check implements provider.Provider.
-func (c *cluster) Check(pod *v1.Pod) error { return c.settings.check(pod) }
+func (c *cluster) Check(pod *v1.Pod) error { return c.settings.Check(pod) }
 
 // CheckEphemeral implements provider.EphemeralChecker.
 func (c *cluster) CheckEphemeral(pod *v1.Pod, index int) error {
