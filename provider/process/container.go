@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
+	"path/filepath"
 	"slices"
 
 	"k8s.io/utils/ptr"
@@ -81,11 +82,27 @@ func (r *hostRuntime) LastEnv(c supervisor.Container) (args, environ []string, e
 
 // RemoveContainer keeps the run's task file, for LastEnv.
 func (r *hostRuntime) RemoveContainer(_ context.Context, c supervisor.Container) error {
-	if err := os.Rename(r.taskFile(c), r.lastTaskFile(c)); err != nil && !errors.Is(err, fs.ErrNotExist) {
+	if err := r.retainTaskFile(c); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		// The pod must go on, and an older run's environment must not pass for this one's.
 		_ = os.Remove(r.lastTaskFile(c))
 	}
 	return errors.Join(r.limits.removeContainer(c), r.removeContainerFiles(c))
+}
+
+// retainTaskFile makes a copy where the task file is on disk, as no rename leads to a tmpfs.
+func (r *hostRuntime) retainTaskFile(c supervisor.Container) error {
+	last := r.lastTaskFile(c)
+	if !r.layout.isOld(c.Pod.UID) {
+		return os.Rename(r.taskFile(c), last)
+	}
+	task, err := os.ReadFile(r.taskFile(c))
+	if err != nil {
+		return err
+	}
+	if err := r.layout.memory.add(c.Pod.UID); err != nil {
+		return err
+	}
+	return errors.Join(makeDir(filepath.Dir(last), 0o700), os.WriteFile(last, task, 0o600))
 }
 
 // Exec runs the command with the user, the variables, the folder and the confinement that the container started with.

@@ -109,9 +109,10 @@ func (r *hostRuntime) taskFile(c supervisor.Container) string {
 	return filepath.Join(r.layout.tasks(c.Pod.UID), c.Spec.Name+".gob")
 }
 
-// lastTaskFile is the task file of the container's last run that has ended.
+// lastTaskFile is the task file of the container's last run that has ended. It is in memory
+// in either layout.
 func (r *hostRuntime) lastTaskFile(c supervisor.Container) string {
-	return filepath.Join(r.layout.tasks(c.Pod.UID), c.Spec.Name+".last")
+	return filepath.Join(r.layout.inMemory(c.Pod.UID), tasksDir, c.Spec.Name+".last")
 }
 
 func (r *hostRuntime) messageFile(c supervisor.Container) string {

@@ -11,7 +11,7 @@ import (
 	"github.com/vkubelet/vkubelet/provider"
 )
 
-// CheckHost says what the host lacks for this provider. It changes nothing, and the
+// CheckHost says what the host lacks for this provider. It changes nothing on the host, and the
 // state directory need not exist yet.
 func (s *Settings) CheckHost() error {
 	agent, err := currentUser()
@@ -21,7 +21,10 @@ func (s *Settings) CheckHost() error {
 	if agent.isRoot() {
 		return checkWayTo(s.stateDir)
 	}
-	_, err = findIsolation(context.Background(), agent, s.Unconfined)
+	found, err := findIsolation(context.Background(), agent, s.Unconfined)
+	if err == nil {
+		s.isolation = &found
+	}
 	return err
 }
 

@@ -69,7 +69,9 @@ func newRuntime(ctx context.Context, host provider.Host, settings *Settings) (*h
 	if r.binary, err = os.Executable(); err != nil {
 		return nil, err
 	}
-	if r.isolation, err = findIsolation(ctx, r.agent, settings.Unconfined); err != nil {
+	if settings.isolation != nil {
+		r.isolation = *settings.isolation
+	} else if r.isolation, err = findIsolation(ctx, r.agent, settings.Unconfined); err != nil {
 		return nil, err
 	}
 	for _, dir := range []string{r.sandboxes, r.logs()} {

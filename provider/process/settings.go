@@ -31,6 +31,9 @@ type Settings struct {
 	home, runtimeDir string
 	// credentials are the agent's files to hide from confined pods.
 	credentials []string
+
+	// isolation is what CheckHost found, so that Open need not start trial processes again.
+	isolation *isolation
 }
 
 func defaultPath() setting.SearchPath {

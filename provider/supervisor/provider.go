@@ -1,6 +1,7 @@
 package supervisor
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -39,14 +40,14 @@ func (s *Supervisor) List(context.Context) ([]types.UID, error) {
 // The pod needs a UID and the API server's defaults, must have passed Check, and must not
 // be modified afterwards.
 func (s *Supervisor) Sync(ctx context.Context, pod *v1.Pod, inputs provider.Inputs) (provider.Status, error) {
-	w, err := s.getOrCreateWorker(pod)
+	w, err := s.lockWorker(pod)
 	if err != nil {
 		return provider.Status{}, err
 	}
-	return w.update(ctx, func() {
-		w.trace.follow(ctx)
-		w.setDesired(pod, inputs)
-	})
+	defer w.mu.Unlock()
+	w.trace.follow(ctx)
+	w.setDesired(pod, inputs)
+	return w.awaitStep(ctx)
 }
 
 // Stop terminates the pod, gracefully until by and by force after it, and returns its
@@ -55,20 +56,20 @@ func (s *Supervisor) Stop(ctx context.Context, pod *v1.Pod, by time.Time) (provi
 	if s.worker(pod.UID) == nil && !s.isOrphan(pod.UID) {
 		return provider.Status{Phase: v1.PodFailed}, nil
 	}
-	w, err := s.getOrCreateWorker(pod)
+	w, err := s.lockWorker(pod)
 	if err != nil {
 		return provider.Status{}, err
 	}
-	if by.IsZero() {
-		by = time.Now()
-	}
-	return w.update(ctx, func() { beginTermination{w.checkpoint.steadyDeadline(by)}.apply(w) })
+	defer w.mu.Unlock()
+	beginTermination{w.checkpoint.steadyDeadline(cmp.Or(by, time.Now()))}.apply(w)
+	return w.awaitStep(ctx)
 }
 
-// getOrCreateWorker saves a new pod's checkpoint before anything is made for the pod,
-// so that a crash leaves nothing that List does not know.
-func (s *Supervisor) getOrCreateWorker(pod *v1.Pod) (*podWorker, error) {
+// lockWorker returns the pod's worker, locked. A new pod's checkpoint is saved before anything
+// is made for the pod, so that a crash leaves nothing that List does not know.
+func (s *Supervisor) lockWorker(pod *v1.Pod) (*podWorker, error) {
 	if w := s.worker(pod.UID); w != nil {
+		w.mu.Lock()
 		return w, nil
 	}
 	if s.isRemoving(pod.UID) {
@@ -90,6 +91,8 @@ func (s *Supervisor) getOrCreateWorker(pod *v1.Pod) (*podWorker, error) {
 		w.warning("", ReasonDamagedRecord, fmt.Sprintf("The pod's record was damaged, and has been rebuilt from its containers and its status. "+
 			"The damaged one is kept as %s until the pod is deleted.", path))
 	}
+	// A step that came before the caller's change would treat the pod as offline.
+	w.mu.Lock()
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.suspended.Load() {

@@ -32,7 +32,8 @@ type Runtime interface {
 	// Inspect says where the run stands. For an ID that it does not know, it returns the zero State.
 	Inspect(ctx context.Context, id string) (State, error)
 	// Watch calls changed with the ID of each run that exits, until ctx ends. An empty ID
-	// says that any run may have changed. An error ends [Supervisor.Run].
+	// says that any run may have changed. Exits from before the call count too, so a runtime
+	// that does not queue them reports an empty ID once it is watching. An error ends [Supervisor.Run].
 	Watch(ctx context.Context, changed func(id string)) error
 	// Forget drops the State of a run that has exited.
 	Forget(ctx context.Context, id string) error

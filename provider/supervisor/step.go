@@ -67,6 +67,8 @@ func (q *stepQueue) batchDelay() time.Duration {
 type stepResult struct {
 	// status is that of the last step that succeeded, and nil before the first.
 	status *provider.Status
+	// quiescent says that this step left nothing running, which Suspend waits for.
+	quiescent bool
 	// err is that of the last step, and failures counts the steps that have failed in a row.
 	err      error
 	failures int
@@ -98,29 +100,27 @@ func (w *podWorker) stepNow() {
 	})
 }
 
-// update calls change with the worker locked, waits for the step that follows, and
-// returns the latest status.
-func (w *podWorker) update(ctx context.Context, change func()) (provider.Status, error) {
-	w.mu.Lock()
-	change()
-	if w.stepDone == nil {
-		w.stepDone = make(chan struct{})
-	}
-	done := w.stepDone
-	w.mu.Unlock()
-
+// awaitStep asks for a step, waits for it, and returns the latest status. It is called with
+// the worker locked, and unlocks it while it waits.
+func (w *podWorker) awaitStep(ctx context.Context) (provider.Status, error) {
 	w.stepNow()
-	select {
-	case <-done:
-	case <-ctx.Done():
-	case <-w.supervisor.lifetime.Done():
-	case <-time.After(stepTimeout):
-	}
-
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	if w.stepDone == done {
-		w.stepDone = nil
+	if !w.stalled {
+		if w.stepDone == nil {
+			w.stepDone = make(chan struct{})
+		}
+		done := w.stepDone
+		w.mu.Unlock()
+		select {
+		case <-done:
+		case <-ctx.Done():
+		case <-w.supervisor.lifetime.Done():
+		case <-time.After(stepTimeout):
+		}
+		w.mu.Lock()
+		if w.stepDone == done {
+			w.stepDone = nil
+			w.stalled = true
+		}
 	}
 	switch {
 	case w.lastStep.err != nil:
@@ -139,9 +139,11 @@ func (w *podWorker) step() {
 	if err := w.observe(); err != nil {
 		w.failStep(err)
 	} else if !w.removed {
-		w.lastStep = stepResult{status: new(w.reconcile())}
+		status := w.reconcile()
+		w.lastStep = stepResult{status: &status, quiescent: w.quiescent()}
 	}
 	pod, after := w.checkpoint.Pod, w.lastStep
+	w.stalled = false
 	awaited := w.stepDone != nil
 	if awaited {
 		close(w.stepDone)

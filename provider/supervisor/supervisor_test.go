@@ -3,6 +3,7 @@ package supervisor_test
 import (
 	"context"
 	"errors"
+	"fmt"
 	"os/exec"
 	"reflect"
 	"runtime"
@@ -55,7 +56,9 @@ type bench struct {
 
 	mu sync.Mutex
 	// inspect, if set, comes before each inspection.
-	inspect  func(ctx context.Context, id string) error
+	inspect func(ctx context.Context, id string) error
+	// start, if set, comes before each start.
+	start    func(id string) error
 	statuses map[types.UID][]provider.Status
 	notices  int
 }
@@ -87,6 +90,11 @@ func (*bench) Event(provider.Event)   {}
 
 func (b *bench) CreateContainer(_ context.Context, request supervisor.Request) (supervisor.Launch, error) {
 	return supervisor.Launch{Start: func(context.Context) error {
+		if b.start != nil {
+			if err := b.start(request.ID); err != nil {
+				return err
+			}
+		}
 		b.set(request.ID, supervisor.State{Phase: supervisor.Running})
 		return nil
 	}}, nil
@@ -216,6 +224,10 @@ func TestHungRuntimeHoldsUpNoOtherPod(t *testing.T) {
 		if status := b.sync("hung"); status.Phase != v1.PodRunning {
 			t.Errorf("Sync did not return the last status: %+v", status)
 		}
+		began := time.Now()
+		if b.sync("hung"); time.Since(began) > 0 {
+			t.Error("a second Sync waited for the same step")
+		}
 	})
 }
 
@@ -247,4 +259,101 @@ func TestFailedStepIsRetriedWithBackOff(t *testing.T) {
 			}
 		}
 	})
+}
+
+func TestSuspendWaitsForAContainerThatHasJustStarted(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		b := newBench(t)
+		launch, answer := make(chan struct{}), make(chan struct{})
+		b.start = func(string) error { <-launch; return nil }
+		b.run()
+		b.sync("a")
+		synctest.Wait()
+		suspended := make(chan error, 1)
+		go func() { suspended <- b.pods.Suspend(t.Context(), time.Now().Add(time.Minute)) }()
+		synctest.Wait()
+		// The launch ends, its inspection is slow, and another pod's step wakes Suspend.
+		b.locked(func() { b.inspect = func(context.Context, string) error { <-answer; return nil } })
+		close(launch)
+		synctest.Wait()
+		b.sync("other")
+		synctest.Wait()
+		if len(suspended) > 0 {
+			t.Error("Suspend returned while a container ran")
+		}
+		close(answer)
+		if err := <-suspended; err != nil || b.latest("a").Containers[0].State.Running != nil {
+			t.Errorf("Suspend returned %v, with the status %+v", err, b.latest("a"))
+		}
+	})
+}
+
+func TestSyncLeavesAFinishedPodsStatusAlone(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		b := newBench(t)
+		b.start = func(string) error { return errors.New("no such program") }
+		b.run()
+		pod := benchPod("a")
+		pod.Spec.InitContainers = []v1.Container{{Name: "init"}}
+		if _, err := b.pods.Sync(t.Context(), pod, supervisor.NoCluster{}); err != nil {
+			t.Fatal(err)
+		}
+		synctest.Wait()
+		b.pods.Evict("a", supervisor.Eviction{})
+		final := b.latest("a")
+		if status, err := b.pods.Sync(t.Context(), pod, supervisor.NoCluster{}); err != nil || !final.Finished() || !reflect.DeepEqual(status, final) {
+			t.Errorf("the status went from %+v to %+v, with the error %v", final, status, err)
+		}
+	})
+}
+
+// Every pod takes needless steps all the time, which race with its Sync, its start, its Stop and its Remove.
+func TestPodsRunOnceAndInOrderUnderConstantNotices(t *testing.T) {
+	b := newBench(t)
+	starts := map[string]int{}
+	b.start = func(id string) error { b.locked(func() { starts[id]++ }); return nil }
+	b.run()
+	noise, quiet := context.WithCancel(t.Context())
+	defer quiet()
+	go func() {
+		for {
+			select {
+			case b.exited <- "":
+			case <-noise.Done():
+				return
+			}
+		}
+	}()
+	var lives sync.WaitGroup
+	for i := range 40 {
+		lives.Go(func() {
+			pod := benchPod(types.UID(fmt.Sprint("pod", i)))
+			pod.Spec.RestartPolicy = v1.RestartPolicyNever
+			status, err := b.pods.Sync(t.Context(), pod, supervisor.NoCluster{})
+			for i%2 == 0 && err == nil && status.Phase == v1.PodPending {
+				status, err = b.pods.Sync(t.Context(), pod, supervisor.NoCluster{})
+			}
+			for err == nil && !status.Finished() {
+				status, err = b.pods.Stop(t.Context(), pod, time.Now().Add(time.Minute))
+			}
+			if err := errors.Join(err, b.pods.Remove(t.Context(), pod.UID)); err != nil {
+				t.Error(err)
+			}
+		})
+	}
+	lives.Wait()
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	order := []v1.PodPhase{v1.PodPending, v1.PodRunning, v1.PodSucceeded, v1.PodFailed}
+	for uid, statuses := range b.statuses {
+		if first, second := starts[string(uid)+"_main_0"], starts[string(uid)+"_main_1"]; first > 1 || second > 0 {
+			t.Errorf("%s was started %d times", uid, first+second)
+		}
+		if !slices.IsSortedFunc(statuses, func(a, b provider.Status) int { return slices.Index(order, a.Phase) - slices.Index(order, b.Phase) }) {
+			t.Errorf("the phase of %s went backwards: %+v", uid, statuses)
+		}
+		if waiting := statuses[0].Containers[0].State.Waiting; waiting != nil && waiting.Reason != "ContainerCreating" {
+			t.Errorf("%s began with %+v", uid, waiting)
+		}
+	}
 }

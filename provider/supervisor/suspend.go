@@ -2,6 +2,7 @@ package supervisor
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"time"
 
@@ -31,9 +32,11 @@ func (s *Supervisor) suspend(ctx context.Context, includeCritical bool, by time.
 		}
 		w.mu.Unlock()
 	}
-	for slices.ContainsFunc(chosen, (*podWorker).busy) {
+	for slices.ContainsFunc(chosen, (*podWorker).stillActive) {
 		select {
 		case <-s.stepped:
+		case <-s.lifetime.Done():
+			return errors.New("the supervisor has stopped")
 		case <-ctx.Done():
 			return ctx.Err()
 		}
@@ -49,17 +52,24 @@ func (w *podWorker) suspend(by time.Time) {
 	case w.suspendBy.IsZero():
 		w.suspendBy = by
 	}
+	w.lastStep.quiescent = false
 	w.stepNow()
 }
 
-// busy reports whether anything of the pod still runs, or is being started or removed.
-func (w *podWorker) busy() bool {
+// stillActive goes by the last step. Between steps, a start may have ended whose container
+// is not in the checkpoint yet.
+func (w *podWorker) stillActive() bool {
 	w.mu.Lock()
 	defer w.mu.Unlock()
+	return !w.lastStep.quiescent && !w.removed
+}
+
+// quiescent reports whether nothing of the pod runs, or is being started or removed.
+func (w *podWorker) quiescent() bool {
 	for key, state := range w.operations {
 		if state.running && (key.kind == opStart || key.kind == opRemove) {
-			return true
+			return false
 		}
 	}
-	return w.checkpoint.anyAlive() || w.checkpoint.terminating() && !w.checkpoint.Finished
+	return w.checkpoint.Finished || !w.checkpoint.anyAlive() && !w.checkpoint.terminating()
 }

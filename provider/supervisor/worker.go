@@ -56,6 +56,9 @@ type podWorker struct {
 	lastStep stepResult
 	// stepDone is closed by the next step. It is nil unless a Sync or a Stop waits for that.
 	stepDone chan struct{}
+	// stalled says that a Sync or a Stop has given up on the next step. Later calls do not
+	// wait for it, so that a hung runtime does not tie up the agent's workers.
+	stalled bool
 }
 
 func (s *Supervisor) newWorker(checkpoint *podCheckpoint) *podWorker {
@@ -104,7 +107,8 @@ func (w *podWorker) setDesired(pod *v1.Pod, inputs provider.Inputs) {
 		!activeDeadline(pod).Equal(activeDeadline(w.checkpoint.Pod)) {
 		w.dirty = true
 	}
-	if w.inputs == nil {
+	// A finished pod has dropped its inputs, and its status must not change any more.
+	if w.inputs == nil && !w.checkpoint.Finished {
 		w.forgetFailedStarts()
 		w.followNodeIPs()
 	}
