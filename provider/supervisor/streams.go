@@ -39,6 +39,18 @@ func (s *Supervisor) liveContainer(ref provider.ContainerRef) (container Contain
 	return container, err
 }
 
+// CanExec implements provider.StreamSupport.
+func (s *Supervisor) CanExec() bool {
+	_, ok := s.config.Runtime.(Executor)
+	return ok
+}
+
+// CanAttach implements provider.StreamSupport.
+func (s *Supervisor) CanAttach() bool {
+	_, ok := s.config.Runtime.(Attacher)
+	return ok
+}
+
 // Exec implements provider.Executor.
 func (s *Supervisor) Exec(ctx context.Context, ref provider.ContainerRef, command []string, streams provider.Streams) error {
 	container, err := s.liveContainer(ref)
