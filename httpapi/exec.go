@@ -15,7 +15,7 @@ import (
 
 func (k *kubelet) exec(w http.ResponseWriter, r *http.Request) error {
 	executor, ok := k.Provider.(provider.Executor)
-	if !ok {
+	if support, declared := k.Provider.(provider.StreamSupport); !ok || declared && !support.CanExec() {
 		return unsupported("exec")
 	}
 	q := parseQuery(r)
@@ -36,7 +36,7 @@ func (k *kubelet) exec(w http.ResponseWriter, r *http.Request) error {
 
 func (k *kubelet) attach(w http.ResponseWriter, r *http.Request) error {
 	attacher, ok := k.Provider.(provider.Attacher)
-	if !ok {
+	if support, declared := k.Provider.(provider.StreamSupport); !ok || declared && !support.CanAttach() {
 		return unsupported("attach")
 	}
 	return k.serveCommand(w, r, parseQuery(r), func(ctx context.Context, container provider.ContainerRef, streams provider.Streams) error {

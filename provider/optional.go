@@ -50,6 +50,13 @@ type Attacher interface {
 	Attach(ctx context.Context, container ContainerRef, streams Streams) error
 }
 
+// StreamSupport is an Executor and an Attacher whose backend may lack either feature. The
+// kubelet API then answers 501, as it does for a provider that lacks the method.
+type StreamSupport interface {
+	CanExec() bool
+	CanAttach() bool
+}
+
 // Dialer serves `kubectl port-forward`.
 type Dialer interface {
 	// Dial connects to a TCP port on the pod's loopback address. A connection that
