@@ -34,7 +34,7 @@ func checkpointFolder(stateDir string) records.Folder[jobCheckpoint] {
 
 func (j *podJob) checkpoint() jobCheckpoint {
 	c := jobCheckpoint{
-		Outline: j.outline, HasSecrets: j.hasSecrets, Stage: j.state.stage(), JournalSeen: j.journalSeen, JournalDue: j.journalDue,
+		Outline: j.outline, HasSecrets: j.textLimit == noText, Stage: j.state.stage(), JournalSeen: j.journalSeen, JournalDue: j.journalDue,
 		Containers: j.containers.clone(), Reason: j.reason, Message: j.message, Token: j.token,
 		Cleared: j.state.is(stateCancelled, stateCleared, stateRemoved), Removed: j.state.removed(),
 	}
@@ -71,12 +71,15 @@ func (p *plugin) restore() error {
 			p.host.Log.Warn("skipping a damaged record; if its pod is gone, cancel the job by hand", "path", path, "error", err)
 			continue
 		}
-		p.track(&podJob{
+		j := &podJob{
 			uid: c.Outline.UID, state: c.state(), outline: c.Outline, journalSeen: c.JournalSeen, journalDue: c.JournalDue,
 			containers: c.Containers, reason: c.Reason, message: c.Message, token: c.Token,
-			// In older checkpoints, HasSecrets does not count a token.
-			hasSecrets: c.HasSecrets || c.Token.known(),
-		})
+		}
+		if !c.HasSecrets {
+			// The checkpoint need not say whether there is a token.
+			j.textLimit = shortText
+		}
+		p.track(j)
 	}
 	return err
 }

@@ -166,7 +166,7 @@ func (c *client) open(ctx context.Context, method, path string, message any) (io
 	defer response.Body.Close()
 	text, _ := io.ReadAll(io.LimitReader(response.Body, maxErrorText)) // the status code is enough
 	if token != "" {
-		text = bytes.ReplaceAll(text, []byte(token), []byte("[redacted]"))
+		text = bytes.ReplaceAll(text, []byte(token), []byte(redacted))
 	}
 	return nil, &answerError{path: path, code: response.StatusCode, text: string(text)}
 }

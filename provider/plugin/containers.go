@@ -83,14 +83,14 @@ func (c containerStatuses) resume(status *v1.PodStatus) {
 }
 
 // update applies a plugin's report. Containers that the pod lacks are ignored.
-func (c containerStatuses) update(uid types.UID, report podReport, withhold bool, now metav1.Time) {
+func (c containerStatuses) update(uid types.UID, report podReport, limit textLimit, now metav1.Time) {
 	reports := slices.Concat(report.InitContainers, report.Containers)
 	reportOf := func(name string) int {
 		return slices.IndexFunc(reports, func(r containerReport) bool { return r.Name == name && r.hasState() })
 	}
 	c.each(func(status *v1.ContainerStatus) {
 		if i := reportOf(status.Name); i >= 0 && (!hasEnded(*status) || isAssumed(*status) && reports[i].State.Terminated != nil) {
-			*status = withReport(*status, uid, reports[i], withhold, now)
+			*status = withReport(*status, uid, reports[i], limit, now)
 		}
 	})
 
@@ -124,7 +124,7 @@ func (c containerStatuses) retractAssumed(now metav1.Time) {
 func containerID(uid types.UID, name string) string { return "plugin://" + string(uid) + "/" + name }
 
 // withReport applies a report. If that has several states, the most advanced counts.
-func withReport(status v1.ContainerStatus, uid types.UID, report containerReport, withhold bool, now metav1.Time) v1.ContainerStatus {
+func withReport(status v1.ContainerStatus, uid types.UID, report containerReport, limit textLimit, now metav1.Time) v1.ContainerStatus {
 	switch state := report.State; {
 	case state.Terminated != nil:
 		exit := v1.ContainerStateTerminated{ExitCode: ptr.Deref(state.Terminated.ExitCode, provider.UnknownExit().ExitCode)}
@@ -134,7 +134,7 @@ func withReport(status v1.ContainerStatus, uid types.UID, report containerReport
 		} else if exit.ExitCode == 0 {
 			defaultReason = reasonCompleted
 		}
-		exit.Reason, exit.Message = reasonAndMessage(state.Terminated.Reason, state.Terminated.Message, defaultReason, withhold)
+		exit.Reason, exit.Message = reasonAndMessage(state.Terminated.Reason, state.Terminated.Message, defaultReason, limit)
 		exit.FinishedAt = state.Terminated.FinishedAt.or(now)
 		exit.StartedAt = state.Terminated.StartedAt.or(exit.FinishedAt)
 		status.ContainerID = containerID(uid, status.Name)
@@ -146,7 +146,7 @@ func withReport(status v1.ContainerStatus, uid types.UID, report containerReport
 		status.ContainerID = containerID(uid, status.Name)
 		status.Ready, status.Started = ptr.Deref(report.Ready, true), new(true)
 	default:
-		reason, message := reasonAndMessage(state.Waiting.Reason, state.Waiting.Message, reasonCreating, withhold)
+		reason, message := reasonAndMessage(state.Waiting.Reason, state.Waiting.Message, reasonCreating, limit)
 		status.State = v1.ContainerState{Waiting: &v1.ContainerStateWaiting{Reason: reason, Message: message}}
 		status.Ready, status.Started = false, new(false)
 	}

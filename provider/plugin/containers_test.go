@@ -57,7 +57,7 @@ func TestReportsBecomeStatuses(t *testing.T) {
 	} {
 		list := initAndMain()
 		for _, reply := range c.replies {
-			if err := parseReports([]byte(reply), func(r podReport) { list.update(r.UID, r, false, now()) }); err != nil {
+			if err := parseReports([]byte(reply), func(r podReport) { list.update(r.UID, r, fullText, now()) }); err != nil {
 				t.Errorf("%s: %v", reply, err)
 			}
 		}
@@ -76,7 +76,7 @@ func FuzzStatusReply(f *testing.F) {
 		list := initAndMain()
 		_ = parseReports([]byte(reply), func(report podReport) {
 			before := list.all()
-			list.update("u", report, false, now())
+			list.update("u", report, fullText, now())
 			for i, status := range list.all() {
 				if hasEnded(before[i]) && !isAssumed(before[i]) && !equality.Semantic.DeepEqual(before[i], status) {
 					t.Errorf("%+v became %+v", before[i], status)

@@ -49,7 +49,7 @@ func (p *plugin) cancel(ctx workerContext, j *podJob) {
 		if !errors.Is(err, errNotSent) {
 			p.transition(j, onDeleteFailed)
 		}
-		p.setWaitingReason(j, reasonNotKilled, "Cannot cancel the job, which may still run; retrying: "+describe(err, j.hasSecrets))
+		p.setWaitingReason(j, reasonNotKilled, "Cannot cancel the job, which may still run; retrying: "+describe(err, j.textLimit))
 		p.retryLater(j)
 	}
 }
@@ -100,7 +100,7 @@ func (p *plugin) cleanUp(ctx workerContext, j *podJob) {
 			return
 		}
 		p.host.Log.Warn("the plugin may keep the files of a finished pod",
-			"pod", j.outline.Namespace+"/"+j.outline.Name, "uid", j.uid, "error", describe(err, j.hasSecrets))
+			"pod", j.outline.Namespace+"/"+j.outline.Name, "uid", j.uid, "error", describe(err, j.textLimit))
 	}
 	p.transition(j, onDeleted)
 }

@@ -29,9 +29,9 @@ type podJob struct {
 
 	// outline is the pod as /status and /delete get it.
 	outline *v1.Pod
-	// hasSecrets says that the plugin gets a Secret or a token with the pod, and so may quote it.
-	hasSecrets bool
-	token      tokenLife
+	// textLimit bounds how much of the plugin's text about the pod is shown.
+	textLimit textLimit
+	token     tokenLife
 	// journalSeen is the last entry that was read, and journalDue the one that is yet to be written.
 	journalSeen, journalDue provider.Submission
 

@@ -25,7 +25,7 @@ const (
 
 // Logs implements provider.LogReader.
 func (p *plugin) Logs(ctx context.Context, ref provider.ContainerRef, opts provider.LogOptions, w io.Writer) error {
-	request, withhold, err := p.logRequest(ref, opts)
+	request, limit, err := p.logRequest(ref, opts)
 	if err != nil {
 		return err
 	}
@@ -34,31 +34,31 @@ func (p *plugin) Logs(ctx context.Context, ref provider.ContainerRef, opts provi
 	case statusCode(err) == http.StatusNotFound:
 		return provider.ErrNotFound
 	case statusCode(err) != 0:
-		return errors.New(describe(err, withhold))
+		return errors.New(describe(err, limit))
 	case errors.Is(err, errNotSent):
 		return fmt.Errorf("%w: %w", provider.ErrUnreachable, err)
 	}
 	return err
 }
 
-func (p *plugin) logRequest(ref provider.ContainerRef, opts provider.LogOptions) (request logRequest, withhold bool, err error) {
+func (p *plugin) logRequest(ref provider.ContainerRef, opts provider.LogOptions) (request logRequest, limit textLimit, err error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	j := p.jobs[ref.Pod]
 	if j == nil || j.state.removed() || opts.Previous {
-		return request, false, provider.ErrNotFound
+		return request, noText, provider.ErrNotFound
 	}
 	all := j.containers.all()
 	i := slices.IndexFunc(all, func(c v1.ContainerStatus) bool { return c.Name == ref.Name })
 	switch {
 	case i < 0:
-		return request, false, provider.ErrNotFound
+		return request, noText, provider.ErrNotFound
 	case !hasRun(all[i]):
-		return request, false, provider.ErrNotStarted
+		return request, noText, provider.ErrNotStarted
 	case p.backend.dialect == Kubernetes && i < len(j.containers.Init):
-		return request, false, errors.New("the kubernetes plugin cannot read an init container's log")
+		return request, noText, errors.New("the kubernetes plugin cannot read an init container's log")
 	case opts.Stream != "":
-		return request, false, errors.New("a plugin does not keep stdout and stderr apart")
+		return request, noText, errors.New("a plugin does not keep stdout and stderr apart")
 	}
 
 	request = logRequest{Namespace: j.outline.Namespace, PodUID: j.uid, PodName: j.outline.Name, ContainerName: ref.Name}
@@ -75,7 +75,7 @@ func (p *plugin) logRequest(ref provider.ContainerRef, opts provider.LogOptions)
 	} else if !opts.Since.IsZero() {
 		request.Opts.SinceSeconds = max(1, int64(time.Since(opts.Since).Round(time.Second)/time.Second))
 	}
-	return request, j.hasSecrets, nil
+	return request, j.textLimit, nil
 }
 
 // logs enforces the limit and the tail itself, since a plugin may ignore them.

@@ -1,17 +1,20 @@
 package plugin
 
 import (
+	"encoding/base64"
 	"fmt"
 	"net/http"
+	"regexp"
 	"strings"
 	"testing"
 
 	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/util/uuid"
 
 	"github.com/vkubelet/vkubelet/provider"
 )
 
-func TestPluginsTextIsShownOnlyIfNothingSecretWasSent(t *testing.T) {
+func TestPluginsTextIsShownUnlessASecretWasSent(t *testing.T) {
 	t.Parallel()
 	imports := newPod()
 	imports.Spec.Containers[0].EnvFrom = []v1.EnvFromSource{{SecretRef: &v1.SecretEnvSource{}}}
@@ -26,7 +29,7 @@ func TestPluginsTextIsShownOnlyIfNothingSecretWasSent(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			const text = "cannot use hunter2"
 			want := withheld
-			if name == "nothing" {
+			if name == "nothing" || name == "token" {
 				want = text
 			}
 			b, agent := setUp(t)
@@ -60,6 +63,33 @@ func TestPluginsTextIsShownOnlyIfNothingSecretWasSent(t *testing.T) {
 	}
 }
 
+func TestTokensSignatureIsNeverShown(t *testing.T) {
+	// These are fewer claims than any API server gives a pod's token.
+	uid := string(uuid.NewUUID())
+	claims := `{"aud":["a"],"exp":1800000000,"iat":1800000000,"iss":"i","kubernetes.io":{"namespace":"n","pod":{"name":"p","uid":"` + uid +
+		`"},"serviceaccount":{"name":"s","uid":"` + uid + `"}},"nbf":1800000000,"sub":"system:serviceaccount:n:s"}`
+	encode := func(part string) string { return base64.RawURLEncoding.EncodeToString([]byte(part)) }
+	signed := encode(`{"alg":"ES256","kid":"`+strings.Repeat("k", 43)+`"}`) + "." + encode(claims) + "."
+	if len(signed) < int(shortText) {
+		t.Fatalf("a signature can begin at byte %d, within the limit", len(signed))
+	}
+	limit := textLimitOf(withVolume(newPod(), "token", tokenVolume()))
+	for name, form := range map[string]func(token string) string{
+		"as it is":   func(token string) string { return token },
+		"as bytes":   func(token string) string { return fmt.Sprint([]byte(token)) },
+		"wrapped":    func(token string) string { return regexp.MustCompile(`.{40}`).ReplaceAllString(token, "$0\n") },
+		"end of it":  func(token string) string { return "..." + token[len(signed):] },
+		"hex of end": func(token string) string { return fmt.Sprintf("%x", token[len(signed):]) },
+	} {
+		// What is shown must not depend on the signature.
+		one := quote("bad token "+form(signed+encode(strings.Repeat("1", 64))), limit)
+		other := quote("bad token "+form(signed+encode(strings.Repeat("2", 64))), limit)
+		if one != other || !strings.HasPrefix(one, "bad token ") {
+			t.Errorf("%s: got %q and %q", name, one, other)
+		}
+	}
+}
+
 func TestMalformedAnswerIsNotQuoted(t *testing.T) {
 	t.Parallel()
 	b := newBatchSystem(t)
@@ -72,7 +102,7 @@ func TestMalformedAnswerIsNotQuoted(t *testing.T) {
 		defer conn.Close()
 		fmt.Fprintln(conn, "P=hunter2")
 	})
-	if got := describe(c.delete(t.Context(), newPod()), true); got != "the plugin's answer to /delete is not valid HTTP" {
+	if got := describe(c.delete(t.Context(), newPod()), noText); got != "the plugin's answer to /delete is not valid HTTP" {
 		t.Errorf("got %q", got)
 	}
 	b.on("/delete", hangUp)

@@ -96,13 +96,13 @@ func (p *plugin) ping(ctx context.Context) bool {
 	if len(reply.Taints) > 0 && !p.backend.warnedOfTaints {
 		p.backend.warnedOfTaints = true
 		p.host.Log.Warn("the plugin asks for taints, which a node cannot give itself: add them with `kubectl taint`",
-			"count", len(reply.Taints), "first", quote(reply.Taints[0].Key+":"+reply.Taints[0].Effect, false))
+			"count", len(reply.Taints), "first", quote(reply.Taints[0].Key+":"+reply.Taints[0].Effect, fullText))
 	}
 	return true
 }
 
 func (p *plugin) beginOutage(err error) {
-	problem := provider.Problem{Reason: reasonUnreachable, Message: describe(err, false)}
+	problem := provider.Problem{Reason: reasonUnreachable, Message: describe(err, fullText)}
 	p.backend.pinged = true
 	if p.backend.outage != nil {
 		// The first cause stands, since a plugin's text may differ each time.

@@ -233,11 +233,15 @@ func (p *plugin) getOrAdoptJob(pod *v1.Pod) *podJob {
 		return j
 	}
 	j.adopted = true
-	j.hasSecrets = j.hasSecrets || hasSecrets(pod)
+	// Of a pod that has left the API server, the agent has only the UID.
+	orphan := pod.Name == ""
+	if !orphan {
+		j.textLimit = textLimitOf(pod)
+	}
 	j.containers.resume(&pod.Status)
 	if j.state.is(stateUnsubmitted, stateUnconfirmed) {
-		// The journal overrides the checkpoint. A pod that has left the API server has no name, and no journal.
-		if pod.Name != "" {
+		// The journal overrides the checkpoint.
+		if !orphan {
 			p.applyJournal(j, provider.SubmissionOf(pod))
 		}
 		if slices.ContainsFunc(j.containers.all(), hasRun) {

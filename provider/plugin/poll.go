@@ -313,7 +313,7 @@ func (p *plugin) showNotReported(j *podJob, err error) {
 	case j.polls.missing.length >= p.settings.settle && j.polls.purged.since.IsZero() && !j.waitsFor(reasonNotReported):
 		message := "The plugin no longer reports the job, which may still run. If the backend has lost it, delete the pod."
 		if err != nil {
-			message += " Last error: " + describe(err, j.hasSecrets)
+			message += " Last error: " + describe(err, j.textLimit)
 		}
 		p.setWaitingReason(j, reasonNotReported, message)
 	}

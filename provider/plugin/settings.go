@@ -79,7 +79,7 @@ func (s *Settings) CheckBackend(ctx context.Context) error {
 		return err
 	}
 	if _, err := c.ping(ctx); err != nil {
-		return fmt.Errorf("%s: %w", describe(err, false), advice(err))
+		return fmt.Errorf("%s: %w", describe(err, fullText), advice(err))
 	}
 	return nil
 }

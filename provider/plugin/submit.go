@@ -70,7 +70,7 @@ func (p *plugin) submit(ctx workerContext, j *podJob) {
 		p.pollSoon()
 		p.writeJournalDue(ctx, j)
 	case madeNothing(err):
-		p.withdraw(ctx.drain, j, quote(err.Error(), false))
+		p.withdraw(ctx.drain, j, quote(err.Error(), fullText))
 		p.markNotSubmitted(j, err)
 	default:
 		p.markOutcomeUnknown(j, err, time.Since(began))
@@ -83,13 +83,15 @@ func (p *plugin) prepare(ctx context.Context, j *podJob) (request *createRequest
 		return nil
 	}
 	pod, in, dialect := j.pod, j.inputs, p.backend.dialect
-	// An adopted pod was admitted under another agent's settings.
-	err := p.settings.check(dialect, pod)
-	if err == nil {
+	var err error
+	p.unlocked(func() {
 		ctx, cancel := context.WithTimeout(ctx, p.settings.Timeout)
 		defer cancel()
-		p.unlocked(func() { request, err = dialect.resolve(ctx, pod, in) })
-	}
+		// An adopted pod was admitted under another agent's settings.
+		if err = p.settings.check(dialect, pod); err == nil {
+			request, err = dialect.resolve(ctx, pod, in)
+		}
+	})
 	refusal, refused := errors.AsType[*provider.Rejection](err)
 	waiting, _ := errors.AsType[*waitingReason](err)
 	switch {
@@ -163,12 +165,12 @@ func (p *plugin) refuse(j *podJob, refusal *provider.Rejection) {
 func (p *plugin) markNotSubmitted(j *podJob, err error) {
 	switch {
 	case blamesPod(err):
-		p.refuse(j, &provider.Rejection{Reason: reasonRefused, Message: describe(err, j.hasSecrets)})
+		p.refuse(j, &provider.Rejection{Reason: reasonRefused, Message: describe(err, j.textLimit)})
 		return
 	case errors.Is(err, errNotSent):
 		p.beginOutage(err)
 	default:
-		p.setWaitingReason(j, reasonNotSubmitted, describe(err, j.hasSecrets))
+		p.setWaitingReason(j, reasonNotSubmitted, describe(err, j.textLimit))
 	}
 	p.retryLater(j)
 }
@@ -179,7 +181,7 @@ func (p *plugin) markOutcomeUnknown(j *podJob, err error, took time.Duration) {
 		took = p.settings.Timeout
 	}
 	p.transition(j, onOutcomeUnknown)
-	j.createError = describe(err, j.hasSecrets)
+	j.createError = describe(err, j.textLimit)
 	j.searchTimeout = p.searchTimeout(took)
 	p.setWaitingReason(j, reasonUnconfirmed, "Looking for the job, as "+j.createError)
 	p.pollSoon()

@@ -56,7 +56,7 @@ func (p *plugin) handleReport(j *podJob, report podReport) {
 // applyReport updates the job's containers from a report that is believed.
 func (p *plugin) applyReport(j *podJob, report podReport) {
 	before := j.containers.clone()
-	j.containers.update(j.uid, report, j.hasSecrets, now())
+	j.containers.update(j.uid, report, j.textLimit, now())
 	if j.containers.done() {
 		p.transition(j, onEnded)
 	} else if !equality.Semantic.DeepEqual(before, j.containers) {
