@@ -30,9 +30,6 @@ const (
 	overHTTP protocol = "http/protobuf"
 )
 
-// grpcHeader matches the name=value that gRPC can send.
-var grpcHeader = regexp.MustCompile(`^\s*[\w.-]+\s*=[ -~]*$`)
-
 // destination is where one signal goes, and how.
 type destination struct {
 	signal   signal
@@ -108,6 +105,8 @@ func (r *settingsReader) headerValues(s signal, over protocol) (values []string)
 		r.refuse(name, "must be %s", wantList)
 		return nil
 	}
+	// gRPC allows fewer characters than HTTP does.
+	grpcHeader := regexp.MustCompile(`^\s*[\w.-]+\s*=[ -~]*$`)
 	for entry := range strings.FieldsFuncSeq(r.vars[name], func(c rune) bool { return c == ',' }) {
 		key, encoded, _ := strings.Cut(entry, "=")
 		value, _ := url.PathUnescape(encoded) // the SDK has decoded it too

@@ -3,9 +3,7 @@ package telemetry
 import (
 	"errors"
 	"fmt"
-	"maps"
 	"path/filepath"
-	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -17,14 +15,8 @@ const (
 	maxMillis  = 24 * 60 * 60 * 1000
 
 	wantList   = "a list of key=value, with commas between the entries and percent-encoded values"
+	wantCount  = "a whole number"
 	wantMillis = "a whole number of milliseconds"
-)
-
-var (
-	// countVariable and millisVariable match the numbers of the batch processors and the metric
-	// reader. The SDK takes any: with a queue of 0 it drops spans, and with one of -1 it panics.
-	countVariable  = regexp.MustCompile(`^OTEL_(BSP|BLRP)_MAX_(QUEUE|EXPORT_BATCH)_SIZE$`)
-	millisVariable = regexp.MustCompile(`^OTEL_((BSP|BLRP)_(SCHEDULE_DELAY|EXPORT_TIMEOUT)|METRIC_EXPORT_(INTERVAL|TIMEOUT))$`)
 )
 
 // settings is what the agent itself reads from the OTEL_* variables.
@@ -50,13 +42,15 @@ func readSettings(environ map[string]string) (settings, error) {
 	} else if !sdkAccepts(variables{sampler: r.vars[sampler], ratio: r.vars[ratio]}) || strings.EqualFold(r.vars[ratio], "NaN") {
 		r.refuse(ratio, "%q is not a number from 0 to 1", r.vars[ratio])
 	}
-	for _, name := range slices.Sorted(maps.Keys(r.vars)) {
-		if countVariable.MatchString(name) {
-			r.checkNumber(name, maxCount, "a whole number")
-		} else if millisVariable.MatchString(name) {
-			r.checkNumber(name, maxMillis, wantMillis)
-		}
+	// The SDK takes any number for these: with a queue of 0 it drops spans, and with one of -1 it panics.
+	for _, batcher := range []string{"OTEL_BLRP_", "OTEL_BSP_"} {
+		r.checkNumber(batcher+"MAX_QUEUE_SIZE", maxCount, wantCount)
+		r.checkNumber(batcher+"MAX_EXPORT_BATCH_SIZE", maxCount, wantCount)
+		r.checkNumber(batcher+"SCHEDULE_DELAY", maxMillis, wantMillis)
+		r.checkNumber(batcher+"EXPORT_TIMEOUT", maxMillis, wantMillis)
 	}
+	r.checkNumber("OTEL_METRIC_EXPORT_INTERVAL", maxMillis, wantMillis)
+	r.checkNumber("OTEL_METRIC_EXPORT_TIMEOUT", maxMillis, wantMillis)
 	return s, errors.Join(r.errs...)
 }
 

@@ -16,9 +16,6 @@ import (
 	sdktrace "go.opentelemetry.io/otel/sdk/trace"
 )
 
-// connectionVariable matches the variables of a destination's URL and TLS.
-var connectionVariable = regexp.MustCompile(`^` + otlpPrefix + `\w*(ENDPOINT|INSECURE|CERTIFICATE|CLIENT_KEY)$`)
-
 // variables has the OTEL_* variables that are set, by name. None is empty.
 type variables map[string]string
 
@@ -51,6 +48,7 @@ func (v variables) nameFor(s signal, option string) string {
 
 // forSDK leaves out the variables that a destination passes to its exporter as options.
 func (v variables) forSDK() variables {
+	connectionVariable := regexp.MustCompile(`^` + otlpPrefix + `\w*(ENDPOINT|INSECURE|CERTIFICATE|CLIENT_KEY)$`)
 	rest := maps.Clone(v)
 	maps.DeleteFunc(rest, func(name, _ string) bool { return connectionVariable.MatchString(name) })
 	return rest

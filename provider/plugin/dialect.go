@@ -2,11 +2,11 @@ package plugin
 
 import (
 	"cmp"
-	"regexp"
 	"slices"
 	"strings"
 
 	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/validate/content"
 	"k8s.io/utils/ptr"
 
 	"github.com/vkubelet/vkubelet/provider/podspec"
@@ -31,8 +31,6 @@ const (
 	setDialect = "set VKUBELET_PLUGIN_DIALECT to say which plugin this is"
 	tokenDir   = "/var/run/secrets/kubernetes.io/serviceaccount"
 )
-
-var shellName = regexp.MustCompile(`^[A-Za-z_]\w*$`)
 
 // mayBe reports whether the plugin is, or may be, of the other dialect.
 func (d Dialect) mayBe(other Dialect) bool { return d == other || d == Portable }
@@ -75,7 +73,7 @@ func (d Dialect) protectValues(c podspec.Container, refused *podspec.Refusals) {
 // It drops the shell's own variables and the CR of each CR LF, and fails on a name that a shell does not allow.
 func lostInEnvFile(v v1.EnvVar) bool {
 	return slices.Contains([]string{"HOME", "PWD", "UID", "EUID", "GID", "IFS", "OPTIND"}, v.Name) ||
-		strings.Contains(v.Value, "\r\n") || !shellName.MatchString(v.Name)
+		strings.Contains(v.Value, "\r\n") || len(content.IsCIdentifier(v.Name)) > 0
 }
 
 // inheritUser repeats the pod's user in each container, where alone the Kubernetes plugin reads it.

@@ -3,10 +3,10 @@ package plugin
 import (
 	"cmp"
 	"path"
-	"regexp"
 	"slices"
 	"strconv"
 	"strings"
+	"unicode"
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/util/sets"
@@ -17,9 +17,6 @@ import (
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/podspec"
 )
-
-// shellSafe matches the paths that the Slurm plugin can put into its script, which it does with no quotes.
-var shellSafe = regexp.MustCompile(`^[\pL\pN_./@%+=~-]*$`)
 
 // volumeLayout rewrites a pod's volumes and mounts for interLink's plugins.
 //
@@ -67,7 +64,7 @@ func (l *volumeLayout) apply(content map[string][]provider.File, out []container
 			default:
 				made = append(made, l.mountEmptyDir(source, mount, at, refused))
 			}
-			unsafe := slices.ContainsFunc(made, func(m v1.VolumeMount) bool { return !shellSafe.MatchString(m.MountPath) })
+			unsafe := slices.ContainsFunc(made, func(m v1.VolumeMount) bool { return needsQuotes(m.MountPath) })
 			l.refusePath(unsafe, at, refused)
 			mounts[i] = append(mounts[i], made...)
 		}
@@ -79,6 +76,13 @@ func (l *volumeLayout) apply(content map[string][]provider.File, out []container
 		c.VolumeMounts = mounts[i]
 	}
 	l.pod.Spec.Volumes = l.volumes
+}
+
+// needsQuotes reports whether a shell would misread the path. The Slurm plugin's script quotes none.
+func needsQuotes(path string) bool {
+	return strings.ContainsFunc(path, func(r rune) bool {
+		return !unicode.IsLetter(r) && !unicode.IsNumber(r) && !strings.ContainsRune("_./@%+=~-", r)
+	})
 }
 
 func (l *volumeLayout) refusePath(unsafe bool, at *field.Path, refused *podspec.Refusals) {
@@ -127,7 +131,7 @@ func (l *volumeLayout) mountHostPath(source *v1.Volume, mount v1.VolumeMount, at
 	if mount.SubPath != "" || was == v1.HostPathUnset || was == v1.HostPathDirectoryOrCreate {
 		kind = v1.HostPathDirectoryOrCreate
 	}
-	l.refusePath(!shellSafe.MatchString(hostPath), at, refused)
+	l.refusePath(needsQuotes(hostPath), at, refused)
 	mount.SubPath = ""
 	mount.Name = l.add(v1.Volume{Name: derivedName(source.Name, hostPath), VolumeSource: v1.VolumeSource{
 		HostPath: &v1.HostPathVolumeSource{Path: hostPath, Type: &kind},

@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"encoding/json"
 	"errors"
-	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -150,10 +149,10 @@ func parseReports(body []byte, each func(podReport)) error {
 	return nil
 }
 
-// jobID is a string or a number, and empty unless it is fit to show.
+// jobID is a string or a number, and empty unless it is short and in printable ASCII.
 type jobID string
 
-var jobIDPattern = regexp.MustCompile(`^[[:print:]]{1,128}$`)
+const maxJobID = 128
 
 func (id *jobID) UnmarshalJSON(data []byte) error {
 	var text string
@@ -161,7 +160,8 @@ func (id *jobID) UnmarshalJSON(data []byte) error {
 	if json.Unmarshal(data, &text) != nil && json.Unmarshal(data, &number) == nil {
 		text = number.String()
 	}
-	if text = strings.TrimSpace(text); jobIDPattern.MatchString(text) {
+	text = strings.TrimSpace(text)
+	if len(text) <= maxJobID && !strings.ContainsFunc(text, func(r rune) bool { return r < ' ' || r > '~' }) {
 		*id = jobID(text)
 	}
 	return nil

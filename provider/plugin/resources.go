@@ -3,7 +3,6 @@ package plugin
 import (
 	"cmp"
 	"fmt"
-	"regexp"
 	"slices"
 	"strings"
 
@@ -22,20 +21,15 @@ const (
 	defaultMemory = 1024 * mebibyte
 )
 
-var (
-	cpuFlag    = regexp.MustCompile(`(^|\s)(--cpus-per-task|-c)[=\s]`)
-	memoryFlag = regexp.MustCompile(`(^|\s)--mem[=\s]`)
-)
-
 // sizeJob makes the Slurm plugin allocate what the pod needs. That plugin reads no request: it gives the
 // whole job the highest limit of any one container, or else what an annotation says, or else 1 CPU and 1 MB.
 // Other plugins ignore the annotation.
 func (d Dialect) sizeJob(pod *v1.Pod) {
 	flags := pod.Annotations[slurmFlags]
-	if hasLimit(pod, v1.ResourceCPU) || !cpuFlag.MatchString(flags) {
+	if hasLimit(pod, v1.ResourceCPU) || !hasFlag(flags, "--cpus-per-task", "-c") {
 		flags += fmt.Sprintf(" --cpus-per-task=%d", max(1, totalOf(pod, v1.ResourceCPU)))
 	}
-	if hasLimit(pod, v1.ResourceMemory) || !memoryFlag.MatchString(flags) {
+	if hasLimit(pod, v1.ResourceMemory) || !hasFlag(flags, "--mem") {
 		flags += fmt.Sprintf(" --mem=%d", (cmp.Or(totalOf(pod, v1.ResourceMemory), defaultMemory)+mebibyte-1)/mebibyte)
 	}
 	metav1.SetMetaDataAnnotation(&pod.ObjectMeta, slurmFlags, strings.TrimSpace(flags))
@@ -45,6 +39,13 @@ func (d Dialect) sizeJob(pod *v1.Pod) {
 			delete(c.Resources.Limits, v1.ResourceMemory)
 		}
 	}
+}
+
+func hasFlag(flags string, names ...string) bool {
+	return slices.ContainsFunc(strings.Fields(flags), func(flag string) bool {
+		name, _, _ := strings.Cut(flag, "=")
+		return slices.Contains(names, name)
+	})
 }
 
 func hasLimit(pod *v1.Pod, name v1.ResourceName) bool {

@@ -12,10 +12,10 @@ import (
 	"time"
 )
 
-// scriptLine matches what the Slurm plugin's job script prints, ahead of a container's log, as it
+// scriptPattern matches what the Slurm plugin's job script prints, ahead of a container's log, as it
 // starts a container or sees one end. The groups are the time, the act, the container and its exit code.
-var scriptLine = regexp.MustCompile(`^(\S+) (Running init container|Running in background|InitContainer|Container) ([a-z0-9-]+)` +
-	`(?:\.\.\.| pid \d+\.\.\.|(?: failed| pid \d+ ended) with status (\d{1,3})\.?)$`)
+const scriptPattern = `^(\S+) (Running init container|Running in background|InitContainer|Container) ([a-z0-9-]+)` +
+	`(?:\.\.\.| pid \d+\.\.\.|(?: failed| pid \d+ ended) with status (\d{1,3})\.?)$`
 
 const (
 	scriptEnd = " End of script, highest exit code "
@@ -28,6 +28,7 @@ const (
 // scriptLines keeps a log's first line of text, and the script's. Probes
 // and a pre-exec command can put any amount of output between them.
 func scriptLines(log io.Reader) (string, error) {
+	scriptLine := regexp.MustCompile(scriptPattern)
 	var kept strings.Builder
 	for lines := bufio.NewReader(log); ; {
 		line, err := lines.ReadSlice('\n')
@@ -46,6 +47,7 @@ func scriptLines(log io.Reader) (string, error) {
 
 // parseScript returns the exits that the Slurm plugin's script has logged, and whether the log is such a script's.
 func parseScript(log string) (script podReport, ok bool) {
+	scriptLine := regexp.MustCompile(scriptPattern)
 	started := map[string]timestamp{}
 	exit := func(name string, code int32, at timestamp) containerReport {
 		return containerReport{Name: name, State: stateReport{Terminated: &exitReport{ExitCode: &code, StartedAt: started[name], FinishedAt: at}}}
