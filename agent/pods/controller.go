@@ -43,7 +43,7 @@ type Options struct {
 	Trim func(*v1.Pod)
 	// Workers is the most provider calls made at once.
 	Workers int
-	// Resync is how often to look for orphans, and again at pods that wait for admission.
+	// Resync is how often to look for orphans, and to retry pods that wait for admission.
 	Resync time.Duration
 	// AwaitRoom has a pod that does not fit wait rather than fail, for a node whose
 	// allocatable resources shrink when others use its backend.

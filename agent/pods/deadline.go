@@ -1,9 +1,9 @@
 package pods
 
 import (
+	"context"
 	"math"
 	"slices"
-	"sync"
 	"time"
 
 	v1 "k8s.io/api/core/v1"
@@ -16,6 +16,9 @@ import (
 const (
 	reasonDeadline  = "DeadlineExceeded"
 	messageDeadline = "Pod was active on the node longer than the specified deadline"
+
+	// clockCheckPeriod is the longest that a step of the clock goes unnoticed.
+	clockCheckPeriod = 10 * time.Second
 )
 
 // gracePeriod is how long the pod may take to stop. It is at least a second,
@@ -31,7 +34,7 @@ func gracePeriod(pod *v1.Pod) time.Duration {
 	return seconds(max(grace, 1))
 }
 
-// seconds stops short of where a Duration would overflow.
+// seconds caps n, so that the Duration does not overflow.
 func seconds(n int64) time.Duration { return time.Duration(min(n, math.MaxInt32)) * time.Second }
 
 // activeUntil comes from the spec and the status alone, so every agent agrees on it.
@@ -49,18 +52,31 @@ func (s podSync) pastDeadline() bool {
 	return limited && !s.c.wallClock().Before(until)
 }
 
-func (s podSync) armDeadline() {
+// armDeadline queues the pod once its deadline has passed. A timer counts elapsed
+// time and would miss a step of the clock, so this reads the clock again now and then.
+func (s podSync) armDeadline(ctx context.Context) {
 	s.disarmDeadline()
-	if until, limited := s.activeUntil(); limited {
-		c, uid := s.c, s.pod.UID
-		s.state.deadline = newWallTimer(s.c.wallClock, until, func() { c.PodChanged(uid) })
+	until, limited := s.activeUntil()
+	if !limited {
+		return
 	}
+	ctx, s.state.cancelDeadline = context.WithCancel(ctx)
+	c, uid := s.c, s.pod.UID
+	go func() {
+		for c.wallClock().Before(until) {
+			select {
+			case <-ctx.Done():
+				return
+			case <-time.After(min(until.Sub(c.wallClock()), clockCheckPeriod)):
+			}
+		}
+		c.PodChanged(uid)
+	}()
 }
 
 func (s podSync) disarmDeadline() {
-	if s.state.deadline != nil {
-		s.state.deadline.stop()
-		s.state.deadline = nil
+	if s.state.cancelDeadline != nil {
+		s.state.cancelDeadline()
 	}
 }
 
@@ -107,39 +123,4 @@ func endedBefore(pod *v1.Pod, report provider.Status, deadline time.Time) bool {
 		}
 	}
 	return ended == len(pod.Spec.Containers)
-}
-
-// clockCheckPeriod is the longest that a step of the clock goes unnoticed.
-const clockCheckPeriod = 10 * time.Second
-
-// wallTimer fires at a time of day. A time.Timer counts elapsed time, whatever the clock does.
-type wallTimer struct {
-	mu sync.Mutex
-	// timer is nil once stopped.
-	timer *time.Timer
-}
-
-func newWallTimer(now func() time.Time, at time.Time, fire func()) *wallTimer {
-	t := &wallTimer{}
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	t.timer = time.AfterFunc(min(at.Sub(now()), clockCheckPeriod), func() {
-		t.mu.Lock()
-		defer t.mu.Unlock()
-		switch left := at.Sub(now()); {
-		case t.timer == nil:
-		case left > 0:
-			t.timer.Reset(min(left, clockCheckPeriod))
-		default:
-			fire()
-		}
-	})
-	return t
-}
-
-func (t *wallTimer) stop() {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	t.timer.Stop()
-	t.timer = nil
 }

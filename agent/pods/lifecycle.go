@@ -59,8 +59,8 @@ type podState struct {
 	failAt  time.Time
 	// daemonTarget is read at most once, for a refused pod that might be skipped.
 	daemonTarget daemonSetTarget
-	// deadline fires at the end of activeDeadlineSeconds.
-	deadline *wallTimer
+	// cancelDeadline ends the wait for activeDeadlineSeconds.
+	cancelDeadline context.CancelFunc
 }
 
 // podSync is one pass of a worker over one pod.
@@ -127,7 +127,7 @@ func (s podSync) mustTerminate() bool {
 func (s podSync) sync(ctx context.Context) error {
 	s.state.generation = s.pod.Generation
 	s.resize()
-	s.armDeadline()
+	s.armDeadline(ctx)
 	s.state.inProvider = true
 	pod := podsync.WithStatus(s.state.allocation.applyTo(s.pod), s.state.status)
 	if root := s.c.startSpan(pod.UID); root.IsSampled() {
@@ -184,7 +184,7 @@ func (s podSync) stop(ctx context.Context) error {
 }
 
 // publishReport publishes a provider's status. A finished pod frees its resources first,
-// because its status invites the scheduler to send another.
+// because the scheduler may bind another pod as soon as it sees that status.
 func (s podSync) publishReport(report provider.Status) {
 	if report.Finished() {
 		s.finish()

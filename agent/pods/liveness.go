@@ -19,7 +19,7 @@ type progress struct {
 	busy map[types.UID]time.Time
 	// running says that the workers should be taking work.
 	running bool
-	// waitingSince is when work was first seen waiting, since the last was taken.
+	// waitingSince is when CheckLive first found the queue non-empty since a worker last took a pod.
 	waitingSince time.Time
 }
 
