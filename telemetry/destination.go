@@ -2,13 +2,32 @@ package telemetry
 
 import (
 	"cmp"
+	"context"
 	"crypto/tls"
+	"errors"
+	"log/slog"
 	"net/url"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
+	"time"
 
+	"go.opentelemetry.io/otel/exporters/otlp/otlplog/otlploggrpc"
+	"go.opentelemetry.io/otel/exporters/otlp/otlplog/otlploghttp"
+	"go.opentelemetry.io/otel/exporters/otlp/otlpmetric/otlpmetricgrpc"
+	"go.opentelemetry.io/otel/exporters/otlp/otlpmetric/otlpmetrichttp"
+	"go.opentelemetry.io/otel/exporters/otlp/otlptrace/otlptracegrpc"
+	"go.opentelemetry.io/otel/exporters/otlp/otlptrace/otlptracehttp"
+	sdklog "go.opentelemetry.io/otel/sdk/log"
+	sdkmetric "go.opentelemetry.io/otel/sdk/metric"
+	sdktrace "go.opentelemetry.io/otel/sdk/trace"
 	"golang.org/x/net/http/httpguts"
+	"golang.org/x/time/rate"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/credentials"
+	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/status"
 	"k8s.io/client-go/util/cert"
 )
 
@@ -147,4 +166,82 @@ func (r *settingsReader) tlsConfig(s signal) *tls.Config {
 		config.GetClientCertificate = load
 	}
 	return config
+}
+
+// The exporters read their headers, time-out and compression from the environment.
+// None connects before it has something to send.
+
+func (d *destination) spanExporter(ctx context.Context) (sdktrace.SpanExporter, error) {
+	if d.protocol == overGRPC {
+		return otlptracegrpc.New(ctx, otlptracegrpc.WithEndpoint(d.url.Host), otlptracegrpc.WithTLSCredentials(d.credentials()))
+	}
+	return otlptracehttp.New(ctx, otlptracehttp.WithEndpointURL(d.url.String()), otlptracehttp.WithTLSClientConfig(d.tls))
+}
+
+func (d *destination) metricExporter(ctx context.Context) (sdkmetric.Exporter, error) {
+	if d.protocol == overGRPC {
+		return otlpmetricgrpc.New(ctx, otlpmetricgrpc.WithEndpoint(d.url.Host), otlpmetricgrpc.WithTLSCredentials(d.credentials()))
+	}
+	return otlpmetrichttp.New(ctx, otlpmetrichttp.WithEndpointURL(d.url.String()), otlpmetrichttp.WithTLSClientConfig(d.tls))
+}
+
+func (d *destination) logExporter(ctx context.Context) (sdklog.Exporter, error) {
+	if d.protocol == overGRPC {
+		return otlploggrpc.New(ctx, otlploggrpc.WithEndpoint(d.url.Host), otlploggrpc.WithTLSCredentials(d.credentials()))
+	}
+	return otlploghttp.New(ctx, otlploghttp.WithEndpointURL(d.url.String()), otlploghttp.WithTLSClientConfig(d.tls))
+}
+
+func (d *destination) credentials() credentials.TransportCredentials {
+	if d.tls == nil {
+		return insecure.NewCredentials()
+	}
+	return credentials.NewTLS(d.tls)
+}
+
+const (
+	failureInterval = 5 * time.Minute
+	// maxFailureLength cuts off a collector's answer, which an error quotes.
+	maxFailureLength = 500
+	// minSecretLength keeps a header such as "tenant=1" from blanking every digit.
+	minSecretLength = 4
+)
+
+// failureLog is the SDK's error handler. It logs a failed export at most once in failureInterval.
+type failureLog struct {
+	log       *slog.Logger
+	sometimes rate.Sometimes
+	// hide takes out the headers' values, which a collector may echo.
+	hide *strings.Replacer
+}
+
+func newFailureLog(log *slog.Logger, s settings) *failureLog {
+	var secrets []string
+	for _, to := range s.destinations() {
+		for _, value := range to.headerValues {
+			secrets = append(secrets, value)
+			// A collector may quote a token without its scheme.
+			secrets = append(secrets, strings.Fields(value)...)
+		}
+	}
+	slices.SortFunc(secrets, func(a, b string) int { return cmp.Compare(len(b), len(a)) })
+	var pairs []string
+	for _, secret := range secrets {
+		if len(secret) >= minSecretLength {
+			pairs = append(pairs, secret, "[hidden]")
+		}
+	}
+	return &failureLog{log: log, sometimes: rate.Sometimes{Interval: failureInterval}, hide: strings.NewReplacer(pairs...)}
+}
+
+func (f *failureLog) Handle(err error) {
+	// Shutdown cancels the export in flight, and logs its own warning.
+	if errors.Is(err, context.Canceled) || status.Code(err) == codes.Canceled {
+		return
+	}
+	f.sometimes.Do(func() {
+		text := f.hide.Replace(err.Error())
+		f.log.Warn("cannot export telemetry; dropping it until the collector takes it again",
+			"error", text[:min(len(text), maxFailureLength)], "quietFor", failureInterval.String())
+	})
 }

@@ -1,7 +1,7 @@
 // Package telemetry sets up where the agent's logs, metrics and traces go. Other
 // packages use the slog and OpenTelemetry APIs only.
 //
-// The OpenTelemetry SDK and its exporters read the OTEL_* variables, but for these:
+// The OpenTelemetry SDK and its exporters read the OTEL_* variables, except these:
 //   - The exporter and the protocol, which the SDK leaves to its caller.
 //   - The endpoint and TLS. The exporters take no gRPC endpoint without a scheme, let
 //     INSECURE turn off TLS for an https:// URL, and never reload a client certificate.

@@ -121,7 +121,7 @@ func (s *Service) describeWaits(status string) string {
 	return status
 }
 
-// HostIsStopping tells a shutdown or a reboot from a stop of this unit alone.
+// HostIsStopping reports whether the host is shutting down or rebooting, rather than only this unit stopping.
 func (s *Service) HostIsStopping(ctx context.Context) bool {
 	if !s.managed {
 		return false

@@ -24,7 +24,7 @@ const waitTimeout = 30 * time.Second
 // DefaultPodCIDR is the Node's range until SetPodCIDRs is called.
 const DefaultPodCIDR = "10.244.7.0/24"
 
-// Agent stands in for the agent, towards one provider. It calls Sync or Stop again
+// Agent calls one provider as the real agent would. It calls Sync or Stop again
 // only when the provider asks, so a missing notification fails the test.
 //
 // Its methods, and those of its pods, belong to the test's goroutine. When the
@@ -224,4 +224,49 @@ func (o *observer) Event(event provider.Event) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	o.events = append(o.events, event)
+}
+
+// Journal is a provider.Journal in memory. Like the API server, it outlasts a reopening.
+type Journal struct {
+	mu      sync.Mutex
+	entries map[types.UID]provider.Submission
+	err     error
+}
+
+// SetError makes Swap fail and record nothing, or with nil work again.
+func (j *Journal) SetError(err error) {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	j.err = err
+}
+
+// Of returns what is recorded of a pod.
+func (j *Journal) Of(uid types.UID) provider.Submission {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	return j.entries[uid]
+}
+
+// Swap implements provider.Journal.
+func (j *Journal) Swap(_ context.Context, pod *v1.Pod, old, next provider.Submission) (provider.Submission, error) {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	if j.err != nil {
+		return provider.Submission{}, j.err
+	}
+	if j.entries == nil {
+		j.entries = map[types.UID]provider.Submission{}
+	}
+	if j.entries[pod.UID] == old {
+		j.entries[pod.UID] = next
+	}
+	return j.entries[pod.UID], nil
+}
+
+// show puts the pod's entry in its status.
+func (j *Journal) show(pod *v1.Pod) {
+	if entry := j.Of(pod.UID); entry.Stage != "" {
+		pod.Status.Conditions = append(slices.Clip(pod.Status.Conditions),
+			v1.PodCondition{Type: provider.SubmittedCondition, Reason: string(entry.Stage), Message: entry.Detail})
+	}
 }

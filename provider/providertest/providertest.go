@@ -4,13 +4,21 @@
 package providertest
 
 import (
+	"cmp"
+	"context"
 	"errors"
+	"os"
 	"slices"
+	"strings"
 	"testing"
 
+	"github.com/caarlos0/env/v10"
 	v1 "k8s.io/api/core/v1"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/clientcmd"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/setting"
 )
 
 // Options says how a provider differs from others.
@@ -34,9 +42,7 @@ type Options struct {
 // Run checks each rule of the contract in a subtest, on a provider of its own.
 func Run(t *testing.T, open provider.Open, opts Options) {
 	t.Helper()
-	if opts.Image == "" {
-		opts.Image = "busybox"
-	}
+	opts.Image = cmp.Or(opts.Image, "busybox")
 	for _, rule := range []struct {
 		name      string
 		check     func(suite)
@@ -72,7 +78,7 @@ func Run(t *testing.T, open provider.Open, opts Options) {
 	}
 }
 
-// suite is what a rule is checked with.
+// suite has what the check of one rule needs.
 type suite struct {
 	*testing.T
 	Options
@@ -125,4 +131,49 @@ func (s suite) wantSameRun(rule string, before, after provider.Status) {
 	}
 	s.Errorf("%s: want the same IPs, container ID, start time, restart count and readiness\nbefore: %s\nafter:  %s",
 		rule, describe(before), describe(after))
+}
+
+// Main is the TestMain of a provider that has hidden commands, such as the keeper.
+// The provider runs them through the test binary, and Main then runs the command in place of the tests.
+func Main(m *testing.M, kind provider.Kind) {
+	for _, command := range kind.Commands {
+		if len(os.Args) > 1 && os.Args[1] == command.Name {
+			os.Exit(command.Run(os.Args[2:], func() (string, error) { return "", errors.New("a test has no default state directory") }))
+		}
+	}
+	os.Exit(m.Run())
+}
+
+// Opener opens the provider as the agent does: its settings are read from the NAME=value
+// entries and their defaults, completed and checked. The test's own environment is not read.
+func Opener(kind provider.Kind, environ ...string) provider.Open {
+	return func(ctx context.Context, host provider.Host) (provider.Provider, error) {
+		settings := kind.Settings()
+		loader := setting.NewLoader(env.ToMap(environ))
+		if _, err := loader.Declare("", settings); err != nil {
+			return nil, err
+		}
+		loader.Parse()
+		for _, variable := range loader.Variables {
+			if variable.Missing() {
+				loader.Refuse(variable.Name, "it is required")
+			}
+		}
+		if completer, ok := settings.(provider.Completer); ok {
+			completer.Complete(provider.AgentSettings{
+				StateDir:       host.StateDir,
+				ClusterDomain:  "cluster.local",
+				LoadKubeconfig: func(path string) (*rest.Config, error) { return clientcmd.BuildConfigFromFlags("", path) },
+			}, loader)
+		}
+		if mistakes := loader.Mistakes(); len(mistakes) > 0 {
+			return nil, errors.New(strings.Join(mistakes, "\n"))
+		}
+		if checker, ok := settings.(provider.HostChecker); ok {
+			if err := checker.CheckHost(); err != nil {
+				return nil, err
+			}
+		}
+		return settings.Open(ctx, host)
+	}
 }
