@@ -47,7 +47,7 @@ func (e *answerError) Error() string {
 	return strings.TrimSpace(fmt.Sprintf("the plugin answered %s with %d %s", e.path, e.code, http.StatusText(e.code)))
 }
 
-// statusCode is zero for an error that is no answer of the plugin's.
+// statusCode is zero for an error that is not an answer from the plugin.
 func statusCode(err error) int {
 	if answer, ok := errors.AsType[*answerError](err); ok {
 		return answer.code
@@ -218,7 +218,7 @@ func (e overflowReader) Read([]byte) (int, error) {
 	return 0, fmt.Errorf("the plugin sent more than %d MiB", e.limit>>20)
 }
 
-// ping takes any 2xx for health, as most plugins say nothing more.
+// ping treats any 2xx as healthy, since most plugins send no details.
 func (c *client) ping(ctx context.Context) (pingReply, error) {
 	body, err := c.call(ctx, http.MethodGet, "/status", []*v1.Pod{}, maxStatusReply)
 	if err != nil {
@@ -260,7 +260,7 @@ func (c *client) delete(ctx context.Context, pod *v1.Pod) error {
 	return err
 }
 
-// dialect reads the routes, beside the protocol's, on which interLink's plugins describe themselves.
+// dialect recognises interLink's plugins by the routes that they serve in addition to the protocol's.
 func (c *client) dialect(ctx context.Context) (Dialect, error) {
 	for _, known := range []struct {
 		dialect Dialect

@@ -23,7 +23,7 @@ const (
 )
 
 // containerStatuses is what is known of a job's containers, in the order of the spec.
-// An entry is replaced, never written through, so that copies can be handed out.
+// What an entry points to is never modified, so that shallow copies can be handed out.
 //
 // None has Resources, which makes the API server refuse to resize a running pod.
 type containerStatuses struct {

@@ -2,11 +2,16 @@ package plugin
 
 import (
 	"cmp"
+	"fmt"
 	"slices"
 	"strings"
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/validate/content"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/intstr"
+	"k8s.io/apimachinery/pkg/util/validation/field"
+	resourcehelper "k8s.io/component-helpers/resource"
 	"k8s.io/utils/ptr"
 
 	"github.com/vkubelet/vkubelet/provider/podspec"
@@ -69,14 +74,14 @@ func (d Dialect) protectValues(c podspec.Container, refused *podspec.Refusals) {
 	}
 }
 
-// lostInEnvFile is about the Slurm plugin's env file, which Apptainer reads as a shell script.
-// It drops the shell's own variables and the CR of each CR LF, and fails on a name that a shell does not allow.
+// lostInEnvFile reports whether a variable would not survive the Slurm plugin's env file. Apptainer reads that
+// as a shell script, so it drops the shell's own variables and the CR of each CR LF, and fails on a name that a shell does not allow.
 func lostInEnvFile(v v1.EnvVar) bool {
 	return slices.Contains([]string{"HOME", "PWD", "UID", "EUID", "GID", "IFS", "OPTIND"}, v.Name) ||
 		strings.Contains(v.Value, "\r\n") || len(content.IsCIdentifier(v.Name)) > 0
 }
 
-// inheritUser repeats the pod's user in each container, where alone the Kubernetes plugin reads it.
+// inheritUser repeats the pod's user in each container, as the Kubernetes plugin reads it only there.
 func inheritUser(pod *v1.Pod) {
 	shared := ptr.Deref(pod.Spec.SecurityContext, v1.PodSecurityContext{})
 	if shared.RunAsUser == nil && shared.RunAsGroup == nil && shared.RunAsNonRoot == nil {
@@ -105,3 +110,136 @@ func coverTokenDir(pod *v1.Pod) {
 		pod.Spec.Volumes = append(pod.Spec.Volumes, emptyDir(name))
 	}
 }
+
+const (
+	slurmFlags = "slurm-job.vk.io/flags"
+	mebibyte   = 1 << 20
+	// defaultMemory is for a pod that names none. The plugin always passes --mem, so the
+	// site's default cannot apply, and 0 would take all of a node.
+	defaultMemory = 1024 * mebibyte
+)
+
+// sizeJob makes the Slurm plugin allocate what the pod needs. That plugin reads no request: it gives the
+// whole job the highest limit of any one container, or else what an annotation says, or else 1 CPU and 1 MB.
+// Other plugins ignore the annotation.
+func (d Dialect) sizeJob(pod *v1.Pod) {
+	flags := pod.Annotations[slurmFlags]
+	if hasLimit(pod, v1.ResourceCPU) || !hasFlag(flags, "--cpus-per-task", "-c") {
+		flags += fmt.Sprintf(" --cpus-per-task=%d", max(1, totalOf(pod, v1.ResourceCPU)))
+	}
+	if hasLimit(pod, v1.ResourceMemory) || !hasFlag(flags, "--mem") {
+		flags += fmt.Sprintf(" --mem=%d", (cmp.Or(totalOf(pod, v1.ResourceMemory), defaultMemory)+mebibyte-1)/mebibyte)
+	}
+	metav1.SetMetaDataAnnotation(&pod.ObjectMeta, slurmFlags, strings.TrimSpace(flags))
+	if d == Slurm {
+		for _, c := range submitted(pod) {
+			delete(c.Resources.Limits, v1.ResourceCPU)
+			delete(c.Resources.Limits, v1.ResourceMemory)
+		}
+	}
+}
+
+func hasFlag(flags string, names ...string) bool {
+	return slices.ContainsFunc(strings.Fields(flags), func(flag string) bool {
+		name, _, _ := strings.Cut(flag, "=")
+		return slices.Contains(names, name)
+	})
+}
+
+func hasLimit(pod *v1.Pod, name v1.ResourceName) bool {
+	return slices.ContainsFunc(submitted(pod), func(c podspec.Container) bool {
+		limit := c.Resources.Limits[name]
+		return !limit.IsZero()
+	})
+}
+
+// totalOf is the pod's total, rounded up. A container with no limit counts with its request.
+func totalOf(pod *v1.Pod, name v1.ResourceName) int64 {
+	pod = pod.DeepCopy()
+	for _, c := range submitted(pod) {
+		if limit := c.Resources.Limits[name]; limit.IsZero() {
+			c.Resources.Limits = c.Resources.Requests
+		}
+	}
+	limit := resourcehelper.PodLimits(pod, resourcehelper.PodResourcesOptions{})[name]
+	request := resourcehelper.PodRequests(pod, resourcehelper.PodResourcesOptions{})[name]
+	return max(limit.Value(), request.Value())
+}
+
+// fieldList gathers the paths of fields.
+type fieldList []*field.Path
+
+func (l *fieldList) add(set bool, parent *field.Path, name string) {
+	if set {
+		*l = append(*l, parent.Child(name))
+	}
+}
+
+// ignored lists the fields that the plugin would silently ignore.
+// For Portable, those are the ones that either known plugin would.
+func (d Dialect) ignored(pod *v1.Pod) (list fieldList) {
+	if d == Plain {
+		return nil
+	}
+	spec, path := &pod.Spec, field.NewPath("spec")
+	list.add(spec.HostNetwork && d.mayBe(Kubernetes), path, "hostNetwork")
+	list.add(spec.HostPID, path, "hostPID")
+	list.add(spec.HostIPC, path, "hostIPC")
+	list.add(!ptr.Deref(spec.HostUsers, true), path, "hostUsers")
+	list.add(ptr.Deref(spec.ShareProcessNamespace, false), path, "shareProcessNamespace")
+	list.add(len(spec.HostAliases) > 0, path, "hostAliases")
+	list.add(spec.DNSConfig != nil, path, "dnsConfig")
+	list.add(spec.RuntimeClassName != nil, path, "runtimeClassName")
+	for i := range spec.Volumes {
+		list.add(spec.Volumes[i].HostPath != nil && d.mayBe(Kubernetes), path.Child("volumes").Index(i), "hostPath")
+	}
+
+	shared, path := ptr.Deref(spec.SecurityContext, v1.PodSecurityContext{}), path.Child("securityContext")
+	list.add(shared.RunAsGroup != nil && d.mayBe(Slurm), path, "runAsGroup")
+	// Under Slurm, the job's user owns every file already.
+	list.add(shared.FSGroup != nil && d.mayBe(Kubernetes), path, "fsGroup")
+	list.add(len(shared.SupplementalGroups) > 0, path, "supplementalGroups")
+	list.add(len(shared.Sysctls) > 0, path, "sysctls")
+	list.addProfiles(path, shared.SeccompProfile, shared.AppArmorProfile, shared.SELinuxOptions)
+
+	for _, c := range submitted(pod) {
+		list.addContainer(d, c, shared)
+	}
+	return list
+}
+
+func (l *fieldList) addContainer(d Dialect, c podspec.Container, shared v1.PodSecurityContext) {
+	slurm, kubernetes := d.mayBe(Slurm), d.mayBe(Kubernetes)
+	l.add(c.WorkingDir != "", c.Path, "workingDir")
+	l.add(c.Stdin, c.Path, "stdin")
+	l.add(c.TTY, c.Path, "tty")
+
+	dropsProbe := func(p *v1.Probe) bool { return p != nil && (kubernetes || p.Exec == nil && !toNumberedPort(p.HTTPGet)) }
+	l.add(dropsProbe(c.StartupProbe), c.Path, "startupProbe")
+	l.add(dropsProbe(c.ReadinessProbe), c.Path, "readinessProbe")
+	l.add(dropsProbe(c.LivenessProbe), c.Path, "livenessProbe")
+	dropsHook := func(h *v1.LifecycleHandler) bool {
+		return h != nil && (kubernetes || h.Exec == nil && !toNumberedPort(h.HTTPGet))
+	}
+	hooks := ptr.Deref(c.Lifecycle, v1.Lifecycle{})
+	l.add(dropsHook(hooks.PostStart) || dropsHook(hooks.PreStop) || hooks.StopSignal != nil, c.Path, "lifecycle")
+
+	// Apptainer has dropped every capability already, and its images are read-only.
+	own, path := ptr.Deref(c.SecurityContext, v1.SecurityContext{}), c.Path.Child("securityContext")
+	capabilities := ptr.Deref(own.Capabilities, v1.Capabilities{})
+	l.add(len(capabilities.Add) > 0 || kubernetes && len(capabilities.Drop) > 0, path, "capabilities")
+	l.add(kubernetes && ptr.Deref(own.ReadOnlyRootFilesystem, false), path, "readOnlyRootFilesystem")
+	l.add(slurm && ptr.Deref(own.Privileged, false), path, "privileged")
+	l.add(slurm && own.RunAsUser != nil && !ptr.Equal(own.RunAsUser, shared.RunAsUser), path, "runAsUser")
+	l.add(slurm && own.RunAsGroup != nil, path, "runAsGroup")
+	l.addProfiles(path, own.SeccompProfile, own.AppArmorProfile, own.SELinuxOptions)
+}
+
+// addProfiles lets RuntimeDefault pass: it leaves the choice to the backend, and restricted namespaces demand it.
+func (l *fieldList) addProfiles(path *field.Path, seccomp *v1.SeccompProfile, appArmor *v1.AppArmorProfile, seLinux *v1.SELinuxOptions) {
+	l.add(seccomp != nil && seccomp.Type == v1.SeccompProfileTypeLocalhost, path, "seccompProfile")
+	l.add(appArmor != nil && appArmor.Type == v1.AppArmorProfileTypeLocalhost, path, "appArmorProfile")
+	l.add(seLinux != nil, path, "seLinuxOptions")
+}
+
+func toNumberedPort(get *v1.HTTPGetAction) bool { return get != nil && get.Port.Type == intstr.Int }

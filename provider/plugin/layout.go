@@ -93,7 +93,7 @@ func (l *volumeLayout) has(name string) bool {
 	return slices.ContainsFunc(l.volumes, func(v v1.Volume) bool { return v.Name == name })
 }
 
-// add returns the volume's name.
+// add adds the volume, unless there is one of its name, and returns that name.
 func (l *volumeLayout) add(volume v1.Volume) string {
 	if !l.has(volume.Name) {
 		l.volumes = append(l.volumes, volume)
@@ -141,7 +141,7 @@ func (l *volumeLayout) mountHostPath(source *v1.Volume, mount v1.VolumeMount, at
 
 func (l *volumeLayout) mountFiles(out *containerFiles, source *v1.Volume, mount v1.VolumeMount, files []provider.File) (made []v1.VolumeMount) {
 	if l.dialect == Portable && source.ConfigMap == nil && source.Secret == nil {
-		// Some plugins, as the example, read these without a look at the mounts.
+		// Some plugins, such as the example, read these by the volume's name and ignore the mounts.
 		out.add(l.pod.Namespace, source, source, files)
 	}
 	subPath := path.Clean(mount.SubPath)
@@ -171,7 +171,7 @@ func (l *volumeLayout) mountFiles(out *containerFiles, source *v1.Volume, mount 
 	return made
 }
 
-// keepsName is true once for each object: of the first mount that shows it whole.
+// keepsName reports whether the object is sent under its own name. Only the first mount of all its keys gets that name.
 func (l *volumeLayout) keepsName(source *v1.Volume, mount v1.VolumeMount, asSecret bool) bool {
 	key := strconv.FormatBool(asSecret) + objectName(source)
 	if mount.SubPath != "" || mount.SubPathExpr != "" || !showsKeys(source) || len(objectName(source)) > maxOwnName || l.objects.Has(key) {

@@ -19,7 +19,7 @@ const (
 	maxLog = 1 << 30
 	// maxTail is what is held in memory to count lines from the end.
 	maxTail = 16 << 20
-	// logTimeouts is how many times the usual time-out a log may take, as its reader sets the pace.
+	// logTimeouts is how many times the usual time-out a log may take, as its client may read slowly.
 	logTimeouts = 10
 )
 
@@ -120,7 +120,7 @@ func (c *client) readLog(ctx context.Context, request logRequest, read func(io.R
 	limit := time.AfterFunc(c.settings.Timeout, func() { cancel(errors.New("timed out")) })
 	defer limit.Stop()
 	if request.Opts.Follow {
-		// A plugin may hold its headers back until the container says something.
+		// A plugin may hold its headers back until the container writes something.
 		limit.Stop()
 	}
 	body, err := c.open(ctx, http.MethodGet, "/getLogs", request)

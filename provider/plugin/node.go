@@ -33,8 +33,8 @@ type backendInfo struct {
 
 	pinged bool
 	outage *provider.Problem
-	// offered is the most of each resource that a ping has given; nil until one has worked.
-	offered        v1.ResourceList
+	// capacity is the most of each resource that a ping has reported. It is nil until one has worked.
+	capacity       v1.ResourceList
 	warnedOfTaints bool
 	// lastCreate is when a /create last succeeded, and zero if another has been sent since.
 	lastCreate time.Time
@@ -53,14 +53,14 @@ func (p *plugin) Node(ctx context.Context) (provider.NodeInfo, error) {
 		OS: "linux", Architecture: runtime.GOARCH, Unreachable: p.backend.outage,
 		System: v1.NodeSystemInfo{OSImage: "vkubelet plugin", ContainerRuntimeVersion: "plugin://1"},
 	}
-	if p.backend.offered != nil {
+	if p.backend.capacity != nil {
 		info.Capacity = v1.ResourceList{
 			v1.ResourceCPU:              resource.MustParse("1000"),
 			v1.ResourceMemory:           resource.MustParse("4Ti"),
 			v1.ResourceEphemeralStorage: resource.MustParse("16Ti"),
 			v1.ResourcePods:             resource.MustParse("1000"),
 		}
-		maps.Copy(info.Capacity, p.backend.offered.DeepCopy())
+		maps.Copy(info.Capacity, p.backend.capacity.DeepCopy())
 	}
 	return info, nil
 }
@@ -80,7 +80,7 @@ func (p *plugin) ping(ctx context.Context) bool {
 		p.beginOutage(err)
 		return false
 	}
-	if grew := p.backend.offer(reply); grew || p.backend.outage != nil || !p.backend.pinged {
+	if grew := p.backend.raiseCapacity(reply); grew || p.backend.outage != nil || !p.backend.pinged {
 		p.host.Observer.NodeChanged()
 	}
 	if p.backend.outage != nil {
@@ -105,7 +105,7 @@ func (p *plugin) beginOutage(err error) {
 	problem := provider.Problem{Reason: reasonUnreachable, Message: describe(err, fullText)}
 	p.backend.pinged = true
 	if p.backend.outage != nil {
-		// The first cause stands, since a plugin's text may differ each time.
+		// The first cause is kept, since a plugin's text may differ each time.
 		return
 	}
 	p.backend.outage = &problem
@@ -138,17 +138,17 @@ func (p *plugin) recognise(ctx context.Context) (err error) {
 	return nil
 }
 
-// offer keeps the highest figures, since the Slurm plugin gives what is free just now.
+// raiseCapacity keeps the highest figures, since the Slurm plugin reports what is free at the moment.
 // A node that shrank with them would count its own pods twice, and fail pods that could queue.
-func (b *backendInfo) offer(reply pingReply) (grew bool) {
-	if b.offered == nil {
-		b.offered, grew = v1.ResourceList{}, true
+func (b *backendInfo) raiseCapacity(reply pingReply) (grew bool) {
+	if b.capacity == nil {
+		b.capacity, grew = v1.ResourceList{}, true
 	}
 	take := func(name v1.ResourceName, figure string, whole bool) {
 		amount, ok := parseAmount(figure, whole)
-		most, known := b.offered[name]
-		if ok && (known && amount.Cmp(most) > 0 || !known && len(b.offered) < maxResources) {
-			b.offered[name], grew = amount, true
+		most, known := b.capacity[name]
+		if ok && (known && amount.Cmp(most) > 0 || !known && len(b.capacity) < maxResources) {
+			b.capacity[name], grew = amount, true
 		}
 	}
 	take(v1.ResourceCPU, reply.Resources.CPU, false)

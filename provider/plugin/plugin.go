@@ -32,7 +32,7 @@ const (
 	// drainTimeout is how long a request in flight may go on when the agent stops.
 	drainTimeout = 1500 * time.Millisecond
 
-	reasonUnsupported = "UnsupportedField"
+	reasonUnsupported = provider.ReasonUnsupportedField
 	stoppedUnsent     = "The pod was stopped before its job was submitted"
 )
 
@@ -134,7 +134,7 @@ func (p *plugin) Sync(_ context.Context, pod *v1.Pod, in provider.Inputs) (provi
 	status := j.status()
 	status.EphemeralContainers = refusedEphemerals(pod)
 	if j.state.finished() {
-		p.holdBack(j, pod, &status)
+		p.delayEnd(j, pod, &status)
 	} else if !j.state.unsent() {
 		image, resources := j.changes(pod)
 		if resources {
@@ -148,9 +148,9 @@ func (p *plugin) Sync(_ context.Context, pod *v1.Pod, in provider.Inputs) (provi
 	return status, nil
 }
 
-// holdBack stands in for the back-off of a crash loop. A ReplicaSet replaces a
-// finished pod at once, so a job that fails at once would flood the backend.
-func (p *plugin) holdBack(j *podJob, pod *v1.Pod, status *provider.Status) {
+// delayEnd keeps a pod that has just started from showing as finished, in place of CrashLoopBackOff. A ReplicaSet
+// replaces a finished pod at once, so a job that fails at once would flood the backend.
+func (p *plugin) delayEnd(j *podJob, pod *v1.Pod, status *provider.Status) {
 	if pod.Spec.RestartPolicy != v1.RestartPolicyAlways || metav1.GetControllerOf(pod) == nil ||
 		pod.Status.StartTime == nil || provider.IsTerminal(pod.Status.Phase) {
 		return
@@ -160,10 +160,10 @@ func (p *plugin) holdBack(j *podJob, pod *v1.Pod, status *provider.Status) {
 		return
 	}
 	status.Phase = j.containers.phase(false)
-	if j.holdTimer != nil {
-		j.holdTimer.Stop()
+	if j.endTimer != nil {
+		j.endTimer.Stop()
 	}
-	j.holdTimer = time.AfterFunc(left, func() { p.host.Observer.PodChanged(j.uid) })
+	j.endTimer = time.AfterFunc(left, func() { p.host.Observer.PodChanged(j.uid) })
 }
 
 func (p *plugin) Stop(_ context.Context, pod *v1.Pod, by time.Time) (provider.Status, error) {

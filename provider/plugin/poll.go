@@ -17,7 +17,7 @@ import (
 const (
 	// pollDebounce lets a burst of submissions share a poll.
 	pollDebounce = 200 * time.Millisecond
-	// pollsPerPing spares the backend while the polls show that it is up.
+	// pollsPerPing makes pings rare while the polls show that the plugin is up.
 	pollsPerPing = 6
 
 	reasonNotReported = "JobNotReported"
@@ -206,7 +206,7 @@ func reportsPurge(err error, uid types.UID) bool {
 	return ok && strings.Contains(answer.text, string(uid)+"/run-") && strings.Contains(answer.text, ".status: no such file")
 }
 
-// likelyPurgedFirst spares Slurm, which the plugin asks about one job after another until it fails.
+// likelyPurgedFirst reduces the load on Slurm, since the plugin queries one job after another until one fails.
 func (p *plugin) likelyPurgedFirst(jobs []*podJob) []*podJob {
 	var likely, others []*podJob
 	for _, j := range jobs {

@@ -29,7 +29,7 @@ type tokenLife struct {
 
 func (t tokenLife) known() bool { return !t.Expires.IsZero() }
 
-// orShorter takes the tokens among a volume's files into account.
+// orShorter returns whichever expires first: t, or a token among the volume's files.
 func (t tokenLife) orShorter(volume *v1.Volume, files []provider.File) tokenLife {
 	for _, source := range tokenSources(volume) {
 		asked := source.ServiceAccountToken

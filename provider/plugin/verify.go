@@ -1,11 +1,15 @@
 package plugin
 
 import (
+	"bufio"
+	"bytes"
 	"cmp"
 	"context"
 	"errors"
 	"io"
+	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
@@ -85,7 +89,7 @@ func neverStarted(status v1.ContainerStatus, exit *exitReport) bool {
 	return exit.isZero() && !hasRun(status) && !exit.StartedAt.plausible() && exit.FinishedAt.plausible()
 }
 
-// verifyExits applies the queued report as far as the job's log bears it out.
+// verifyExits applies the queued report as far as the job's log confirms it.
 func (p *plugin) verifyExits(ctx workerContext, j *podJob) {
 	report, reportedAt := *j.exitCheck.report, j.exitCheck.reportedAt
 	request := logRequest{Namespace: j.outline.Namespace, PodUID: j.uid, PodName: j.outline.Name, ContainerName: p.suspectExit(j, report)}
@@ -148,7 +152,7 @@ func hasOutput(log string) bool {
 	return !slices.Contains([]string{"", `""`, "null"}, strings.TrimSpace(log))
 }
 
-// scriptLog returns what matters of a log, or nothing with an error.
+// scriptLog returns the lines of a job's log that scriptLines keeps.
 func (c *client) scriptLog(ctx context.Context, request logRequest) (log string, err error) {
 	ctx, cancel := context.WithTimeout(ctx, c.settings.Timeout)
 	defer cancel()
@@ -179,4 +183,83 @@ func purgedReport(j *podJob) (report podReport) {
 		report.Containers = append(report.Containers, containerReport{Name: c.Name, State: stateReport{Terminated: exit}})
 	}
 	return report
+}
+
+// scriptPattern matches what the Slurm plugin's job script prints, ahead of a container's log, as it
+// starts a container or sees one end. The groups are the time, the action, the container and its exit code.
+const scriptPattern = `^(\S+) (Running init container|Running in background|InitContainer|Container) ([a-z0-9-]+)` +
+	`(?:\.\.\.| pid \d+\.\.\.|(?: failed| pid \d+ ended) with status (\d{1,3})\.?)$`
+
+const (
+	scriptEnd = " End of script, highest exit code "
+	// maxScriptLine keeps the pattern away from a job's long lines, on which it is slow.
+	maxScriptLine = 256
+	// timeLine begins what the script adds to a container's own log once that has ended.
+	timeLine = "real\t"
+)
+
+// scriptLines keeps a log's first line of text, and the script's. Probes
+// and a pre-exec command can put any amount of output between them.
+func scriptLines(log io.Reader) (string, error) {
+	scriptLine := regexp.MustCompile(scriptPattern)
+	var kept strings.Builder
+	for lines := bufio.NewReader(log); ; {
+		line, err := lines.ReadSlice('\n')
+		line = bytes.TrimSpace(line)
+		if len(line) > 0 && kept.Len() == 0 || len(line) <= maxScriptLine && scriptLine.Match(line) || bytes.HasPrefix(line, []byte(timeLine)) {
+			kept.WriteString(string(line) + "\n")
+		}
+		switch {
+		case errors.Is(err, io.EOF), bytes.Contains(line, []byte(scriptEnd)), kept.Len() > maxReply:
+			return kept.String(), nil
+		case err != nil && !errors.Is(err, bufio.ErrBufferFull):
+			return "", err
+		}
+	}
+}
+
+// parseScript returns the exits that the Slurm plugin's script has logged, and whether the log is such a script's.
+func parseScript(log string) (script podReport, ok bool) {
+	scriptLine := regexp.MustCompile(scriptPattern)
+	started := map[string]timestamp{}
+	exit := func(name string, code int32, at timestamp) containerReport {
+		return containerReport{Name: name, State: stateReport{Terminated: &exitReport{ExitCode: &code, StartedAt: started[name], FinishedAt: at}}}
+	}
+	var init string
+	for line := range strings.Lines(log) {
+		match := scriptLine.FindStringSubmatch(strings.TrimSpace(line))
+		if match == nil {
+			continue
+		}
+		parsed, err := time.Parse(time.RFC3339, match[1])
+		if err != nil {
+			continue
+		}
+		at, action, name := timestamp(parsed), match[2], match[3]
+		code, err := strconv.ParseInt(match[4], 10, 32)
+		switch ended := err == nil; {
+		case ended && action == "InitContainer":
+			script.InitContainers = append(script.InitContainers, exit(name, int32(code), at))
+			return script, true
+		case ended:
+			script.Containers = append(script.Containers, exit(name, int32(code), at))
+		default:
+			// The script goes on only after an init container has succeeded.
+			if init != "" {
+				script.InitContainers = append(script.InitContainers, exit(init, 0, at))
+			}
+			started[name] = at
+			init, ok = "", true
+			if action == "Running init container" {
+				init = name
+			}
+		}
+	}
+	return script, ok
+}
+
+func (r podReport) initFailed() bool {
+	return slices.ContainsFunc(r.InitContainers, func(c containerReport) bool {
+		return c.State.Terminated != nil && !c.State.Terminated.isZero()
+	})
 }
