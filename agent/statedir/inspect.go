@@ -13,8 +13,6 @@ import (
 	"syscall"
 
 	"golang.org/x/sys/unix"
-
-	"github.com/vkubelet/vkubelet/provider"
 )
 
 // Inspection is what can be told of a directory without changing or locking it.
@@ -37,8 +35,8 @@ type Holder struct {
 	PID int32
 }
 
-// Inspect returns the error that Open would, but for ErrInUse, along with all
-// that it learnt before.
+// Inspect returns the error that Open would, except ErrInUse, along with what
+// it had found out by then.
 func Inspect(path string, tenant Tenant) (Inspection, error) {
 	found := Inspection{Nearest: path}
 	info, err := os.Stat(path)
@@ -46,19 +44,15 @@ func Inspect(path string, tenant Tenant) (Inspection, error) {
 		found.Nearest = filepath.Dir(found.Nearest)
 		info, err = os.Stat(found.Nearest)
 	}
-	if err == nil && !info.IsDir() {
-		err = errors.New("it is not a directory")
-	}
 	if err != nil {
-		return found, fmt.Errorf("%w; %w", err, provider.Fix("choose another VKUBELET_STATE_DIR"))
+		return found, fmt.Errorf("%w; %w", err, chooseAnother)
 	}
 	if found.Nearest != path {
 		return found, checkWritable(found.Nearest)
 	}
 
-	if stat, ok := info.Sys().(*syscall.Stat_t); ok && int(stat.Uid) != os.Geteuid() {
-		return found, fmt.Errorf("it is owned by user %d and this is user %d; %w", stat.Uid, os.Geteuid(),
-			provider.Fix("run the agent and this command as the owner, or choose another VKUBELET_STATE_DIR"))
+	if err := checkOwned(info); err != nil {
+		return found, err
 	}
 	found.Exposed = info.Mode().Perm()&^(privateMode|traverseBits) != 0
 	if found.Holder, err = holderOf(filepath.Join(path, lockFile)); err != nil {
@@ -78,7 +72,7 @@ func Inspect(path string, tenant Tenant) (Inspection, error) {
 
 func checkWritable(dir string) error {
 	if err := unix.Access(dir, unix.W_OK|unix.X_OK); err != nil {
-		return fmt.Errorf("cannot write in %s: %w; %w", dir, err, provider.Fix("make that writable, or choose another VKUBELET_STATE_DIR"))
+		return fmt.Errorf("cannot write in %s: %w; %w", dir, err, "make that writable, or "+chooseAnother)
 	}
 	return nil
 }

@@ -62,7 +62,6 @@ func TestTenantIsFixedByBind(t *testing.T) {
 	path := t.TempDir()
 	must(t, open(t, path, Tenant{"mistyped", "mock"}).Close())
 	d := open(t, path, tenant())
-	must(t, d.Migrate())
 	must(t, d.Bind())
 	must(t, d.Close())
 
