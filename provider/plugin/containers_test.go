@@ -91,7 +91,7 @@ func FuzzStatusReply(f *testing.F) {
 				if exit := status.State.Terminated; exit != nil {
 					messages = append(messages, exit.Message)
 				}
-				if len(messages) != 1 || len(messages[0]) > maxMessage || !utf8.ValidString(messages[0]) || status.Name != before[i].Name {
+				if len(messages) != 1 || len(messages[0]) > int(fullText) || !utf8.ValidString(messages[0]) || status.Name != before[i].Name {
 					t.Errorf("unfit status %+v", status)
 				}
 				var decoded v1.ContainerStatus

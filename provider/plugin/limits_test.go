@@ -42,10 +42,10 @@ func FuzzPing(f *testing.F) {
 	f.Add([]byte(`{"resources":{"cpu":"-1","memory":"1e999999999","pods":"0.5"}}`))
 	f.Fuzz(func(t *testing.T, body []byte) {
 		var b backendInfo
-		if b.offer(parsePing(body)); b.offer(parsePing(body)) || len(b.offered) > maxResources {
-			t.Errorf("%q grew twice, or too far: %v", body, b.offered)
+		if b.raiseCapacity(parsePing(body)); b.raiseCapacity(parsePing(body)) || len(b.capacity) > maxResources {
+			t.Errorf("%q grew twice, or too far: %v", body, b.capacity)
 		}
-		for name, amount := range b.offered {
+		for name, amount := range b.capacity {
 			if amount.Sign() < 0 || name != v1.ResourceCPU && name != v1.ResourceMemory && !amount.RoundUp(0) {
 				t.Errorf("%q offers %s of %s", body, &amount, name)
 			}
