@@ -26,9 +26,6 @@ func (a *agent) opensOffline() bool {
 
 // openProvider opens the provider and runs it for the rest of the agent's life.
 func (a *agent) openProvider(ctx context.Context, clusterID string) error {
-	if err := a.state.Migrate(); err != nil {
-		return err
-	}
 	if err := a.state.Bind(); err != nil {
 		return err
 	}

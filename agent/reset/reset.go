@@ -70,9 +70,6 @@ func Run(ctx context.Context, opts Options) (err error) {
 		if err != nil {
 			return err
 		}
-		if err := state.Migrate(); err != nil {
-			return err
-		}
 		if err := resetProvider(ctx, c, opts); err != nil {
 			return err
 		}
