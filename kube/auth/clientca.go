@@ -15,7 +15,8 @@ import (
 // credentialIDKey is the user's extra by which an authoriser or an audit log tells certificates apart.
 const credentialIDKey = "authentication.kubernetes.io/credential-id"
 
-// ClientCA holds the authorities whose client certificates are accepted. They can be replaced while in use.
+// ClientCA holds the authorities whose client certificates are accepted. They can be replaced
+// while in use. The zero value accepts no certificate.
 type ClientCA struct {
 	roots atomic.Pointer[x509.CertPool]
 }
@@ -39,7 +40,8 @@ func (c *ClientCA) Set(bundle []byte) error {
 // userOf returns nil if c is nil, or the client sent no certificate that names a user. It
 // runs for each request, so an open connection outlives neither its certificate nor its CA.
 func (c *ClientCA) userOf(connection *tls.ConnectionState) (*authenticationv1.UserInfo, error) {
-	if c == nil || connection == nil || len(connection.PeerCertificates) == 0 {
+	// Given no roots, Verify would trust the host's public authorities.
+	if c == nil || c.roots.Load() == nil || connection == nil || len(connection.PeerCertificates) == 0 {
 		return nil, nil
 	}
 	leaf := connection.PeerCertificates[0]

@@ -116,3 +116,12 @@ func TestClientCAIsReplacedUnlessDamaged(t *testing.T) {
 	equal(t, "a client of the old CA", "", present(t, clientCA, "", issue(t, before)).Username)
 	equal(t, "a client of the new CA", "bob", present(t, clientCA, "", issue(t, after)).Username)
 }
+
+// With no roots, crypto/x509 would verify against the host's public authorities.
+func TestClientCAWithNoAuthoritiesVerifiesNothing(t *testing.T) {
+	connection := &tls.ConnectionState{PeerCertificates: []*x509.Certificate{issue(t, keyPair{}).cert}}
+	damaged, _ := NewClientCA([]byte("not PEM"))
+	if user, err := damaged.userOf(connection); user != nil || err != nil {
+		t.Errorf("got %v, %v; want the certificate to be ignored", user, err)
+	}
+}
