@@ -49,13 +49,16 @@ func (v view) plan() plan {
 			hosted = append(hosted, service)
 		}
 	}
-	for key, o := range v.hostStatuses(hosted) {
+	for key, status := range v.hostStatuses(hosted) {
 		s := p[key]
-		// With no single writer, an agent that stores no digest and this one would undo each other's writes for ever.
-		if s.writer == "" && o.held != 0 && grantedPorts(s.service) == 0 && o.message == conditionOf(s.service).Message {
-			o.held = 0
+		s.status = status
+		// With no single writer, a write of the digest alone is skipped. Otherwise this agent
+		// and an older one, which removes the digest, would undo each other's writes for ever.
+		withoutDigest := s
+		withoutDigest.status.held = 0
+		if s.writer == "" && withoutDigest.done() {
+			s = withoutDigest
 		}
-		s.status = o
 		p[key] = s
 	}
 	return p
