@@ -11,6 +11,7 @@ import (
 	"path/filepath"
 	"strings"
 	"sync/atomic"
+	"syscall"
 	"testing"
 
 	v1 "k8s.io/api/core/v1"
@@ -78,9 +79,12 @@ func TestEventFieldPath(t *testing.T) {
 
 func TestBadKubeconfigIsNotQuoted(t *testing.T) {
 	const contexts = "current-context: c\ncontexts: [{name: c, context: {cluster: c}}]\n"
-	for want, rest := range map[string]string{
-		`duplicate name "a"`: "users: [{name: a, user: {token: hunter2}}, {name: a, user: {token: hunter2}}]",
-		"proxy-url":          `clusters: [{name: c, cluster: {server: "https://127.0.0.1", proxy-url: "ftp://me:hunter2@127.0.0.1"}}]`,
+	const invalid = "kubeconfig is not a valid kubeconfig"
+	for rest, want := range map[string]string{
+		"users: [{name: a, user: {token: hunter2}}, {name: a, user: {token: hunter2}}]":                          invalid,
+		"users: [{name: a, user: {password: *hunter2}}]":                                                         invalid,
+		"users: [{name: a, user: {{token: hunter2}}}]":                                                           invalid,
+		`clusters: [{name: c, cluster: {server: "https://127.0.0.1", proxy-url: "ftp://me:hunter2@127.0.0.1"}}]`: "proxy-url",
 	} {
 		path := filepath.Join(t.TempDir(), "kubeconfig")
 		if err := os.WriteFile(path, []byte(contexts+rest), 0o600); err != nil {
@@ -89,6 +93,13 @@ func TestBadKubeconfigIsNotQuoted(t *testing.T) {
 		if _, err := fromKubeconfigs([]string{path}, ""); err == nil || !strings.Contains(err.Error(), want) || strings.Contains(err.Error(), "hunter2") {
 			t.Errorf("got %v, want %s and no secret", err, want)
 		}
+	}
+}
+
+func TestUnreadableKubeconfigSaysWhy(t *testing.T) {
+	dir := t.TempDir()
+	if _, err := fromKubeconfigs([]string{filepath.Join(dir, "missing"), dir}, ""); !errors.Is(err, syscall.EISDIR) {
+		t.Errorf("got %v, want the error of reading a directory", err)
 	}
 }
 

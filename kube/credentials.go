@@ -8,7 +8,6 @@ import (
 	"net/url"
 	"os"
 	"slices"
-	"strings"
 
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
@@ -78,9 +77,7 @@ func inCluster(server string) (*Credentials, error) {
 func fromKubeconfigs(paths []string, server string) (*Credentials, error) {
 	merged, err := (&clientcmd.ClientConfigLoadingRules{Precedence: paths}).Load()
 	if err != nil {
-		// For a name that is used twice, the loader goes on to print the entries, keys and all.
-		reason, _, _ := strings.Cut(err.Error(), " in list:")
-		return nil, errors.New(reason)
+		return nil, loadFailure(paths)
 	}
 	if merged.Contexts[merged.CurrentContext] == nil {
 		// The loader silently skips missing files.
@@ -91,6 +88,21 @@ func fromKubeconfigs(paths []string, server string) (*Credentials, error) {
 		}
 	}
 	return fromConfig(merged, server)
+}
+
+// loadFailure stands in for the loader's error, which may quote the file, keys and all.
+func loadFailure(paths []string) error {
+	for _, path := range paths {
+		_, err := clientcmd.LoadFromFile(path)
+		if err == nil || errors.Is(err, fs.ErrNotExist) {
+			continue
+		}
+		if _, unreadable := errors.AsType[*fs.PathError](err); unreadable {
+			return err
+		}
+		return fmt.Errorf("%s is not a valid kubeconfig; `kubectl config view --kubeconfig %[1]s` says why, and may print its secrets", path)
+	}
+	return errors.New("its files cannot be merged")
 }
 
 func fromConfig(merged *api.Config, server string) (*Credentials, error) {
