@@ -30,8 +30,8 @@ func (k *kubelet) containerLogs(w http.ResponseWriter, r *http.Request) error {
 	setPlainText(w)
 	out := &flushWriter{w: w}
 	if opts.Follow {
-		// The headers must go out before a quiet container says anything, and no
-		// error status can follow them: so first ask for no lines at all.
+		// The headers must be sent even if the container writes nothing, and no error
+		// status can follow them. So a request for zero lines first checks for errors.
 		nothing := provider.LogOptions{Previous: opts.Previous, TailLines: new(int64), LimitBytes: 1}
 		if err = reader.Logs(r.Context(), container, nothing, io.Discard); err == nil {
 			err = out.flush()

@@ -30,7 +30,7 @@ const (
 // WebhookOptions configures the admission webhook.
 type WebhookOptions struct {
 	Certificate tls.Certificate
-	// Review is called for one request at a time. Its error is the caller's fault.
+	// Review is called for one request at a time. Its error means a bad request.
 	Review func(*admissionv1.AdmissionRequest) (*admissionv1.AdmissionResponse, error)
 	Log    *slog.Logger
 }
@@ -39,13 +39,13 @@ type WebhookOptions struct {
 type webhook struct {
 	WebhookOptions
 	held *semaphore.Weighted
-	// decoded is held while a review is in memory as objects.
-	decoded  sync.Mutex
+	// decoding lets only one review at a time be in memory as objects.
+	decoding sync.Mutex
 	answered atomic.Uint64
 }
 
 // WebhookPair makes a certificate for the address, and returns it in PEM too. It is
-// kept in memory alone, so its ten years begin with each run.
+// kept in memory alone, so each run makes a new one.
 func WebhookPair(nodeName string, ip net.IP) (pair tls.Certificate, certPEM []byte, err error) {
 	certPEM, keyPEM, err := generatePair(nodeName, []net.IP{ip})
 	if err == nil {
@@ -107,8 +107,8 @@ func (h *webhook) review(w http.ResponseWriter, r *http.Request) error {
 }
 
 func (h *webhook) answer(ctx context.Context, body []byte) (*admissionv1.AdmissionReview, error) {
-	h.decoded.Lock()
-	defer h.decoded.Unlock()
+	h.decoding.Lock()
+	defer h.decoding.Unlock()
 	if err := ctx.Err(); err != nil { // the caller gave up while it waited
 		return nil, err
 	}

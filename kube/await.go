@@ -13,7 +13,7 @@ import (
 
 const (
 	firstRetry = 50 * time.Millisecond
-	// lastRetry is short, because a node should be back as soon as its server is.
+	// lastRetry is short, because a node should recover as soon as its API server does.
 	lastRetry = 2 * time.Second
 	// remindEvery spaces the log lines of one long wait.
 	remindEvery = 15 * time.Second
@@ -21,7 +21,7 @@ const (
 
 type finalError struct{ error }
 
-// Final marks an error that Await returns at once, because no retry can cure it.
+// Final marks an error that Await returns at once, because no retry can fix it.
 func Final(err error) error { return finalError{err} }
 
 type waitListenerKey struct{}

@@ -33,22 +33,57 @@ func ListWatch[List runtime.Object](client CoreClient, resource Watchable[List],
 	}, client)
 }
 
-// Trim makes an informer's transform. An object of another type, such as one that is trimmed already, passes unchanged.
-func Trim[Whole, Kept any](trim func(Whole) Kept) cache.TransformFunc {
-	return func(object any) (any, error) {
+// Informer caches the objects of one resource, each trimmed to a Kept.
+type Informer[Kept any] struct {
+	cache.SharedIndexInformer
+	handler cache.ResourceEventHandlerRegistration
+}
+
+// NewInformer calls changed for one change at a time. Its before is nil for an
+// object that was added, and its after for one that was deleted.
+func NewInformer[Whole runtime.Object, Kept any](source cache.ListerWatcher, example Whole, trim func(Whole) *Kept, changed func(before, after *Kept)) *Informer[Kept] {
+	informer := cache.NewSharedIndexInformer(source, example, 0, cache.Indexers{})
+	// These two calls fail only on an informer that has been started.
+	_ = informer.SetTransform(func(object any) (any, error) {
 		if whole, ok := object.(Whole); ok {
 			return trim(whole), nil
 		}
-		return object, nil
-	}
+		return object, nil // it is trimmed already
+	})
+	handler, _ := informer.AddEventHandler(cache.ResourceEventHandlerFuncs{
+		AddFunc:    func(object any) { changed(nil, object.(*Kept)) },
+		UpdateFunc: func(before, after any) { changed(before.(*Kept), after.(*Kept)) },
+		DeleteFunc: func(object any) {
+			if missed, ok := object.(cache.DeletedFinalStateUnknown); ok {
+				object = missed.Obj
+			}
+			if last, ok := object.(*Kept); ok {
+				changed(last, nil)
+			}
+		},
+	})
+	return &Informer[Kept]{informer, handler}
 }
 
-// Cached lists an informer's objects.
-func Cached[T any](store cache.Store) (objects []T) {
-	for _, object := range store.List() {
-		objects = append(objects, object.(T))
+// HasSynced reports whether changed has been called for every object of the first list.
+func (i *Informer[Kept]) HasSynced() bool { return i.handler.HasSynced() }
+
+// HasSyncedChecker is HasSynced for cache.WaitFor.
+func (i *Informer[Kept]) HasSyncedChecker() cache.DoneChecker { return i.handler.HasSyncedChecker() }
+
+// List returns the cached objects, which must not be modified.
+func (i *Informer[Kept]) List() (objects []*Kept) {
+	for _, object := range i.GetStore().List() {
+		objects = append(objects, object.(*Kept))
 	}
 	return objects
+}
+
+// Get returns one of List.
+func (i *Informer[Kept]) Get(namespace, name string) (*Kept, bool) {
+	object, _, _ := i.GetStore().GetByKey(cache.NewObjectName(namespace, name).String()) // a store gives no errors
+	kept, found := object.(*Kept)
+	return kept, found
 }
 
 // GuardedPatch encodes two copies of an object for diff. The patch that results names the

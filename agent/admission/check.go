@@ -86,7 +86,7 @@ func StaysPending(pod *v1.Pod) bool {
 }
 
 // FailsLater reports whether a refusal must leave the pod Pending for a while. The scheduler
-// knows nothing of it, and would send each replacement here. A Job has a back-off of its own.
+// does not know of the refusal, and would bind each replacement here. A Job has a back-off of its own.
 func FailsLater(pod *v1.Pod, rejection *provider.Rejection) bool {
 	owner := metav1.GetControllerOfNoCopy(pod)
 	return rejection.Reason == provider.ReasonUnsupportedField && owner != nil && owner.Kind != "Job" && !StaysPending(pod)

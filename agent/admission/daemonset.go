@@ -49,7 +49,7 @@ func (n VirtualNode) namedBy(spec *v1.PodSpec) bool {
 		slices.ContainsFunc(affinity.PreferredDuringSchedulingIgnoredDuringExecution, preferred)
 }
 
-// namedByToleration takes the default taint too, which names virtual nodes whatever taint this one has.
+// namedByToleration also accepts the default taint, which names virtual nodes whatever taint this one has.
 func (n VirtualNode) namedByToleration(t v1.Toleration) bool {
 	names := func(key, value string) bool {
 		return t.Key == key && (t.Operator == v1.TolerationOpExists || t.Value == value)
@@ -57,7 +57,7 @@ func (n VirtualNode) namedByToleration(t v1.Toleration) bool {
 	return names(n.Taint.Key, n.Taint.Value) || names(node.ProviderLabel, n.Node.Labels[node.ProviderLabel])
 }
 
-// namedByTerm overlooks NotIn and DoesNotExist, which a real node meets as well.
+// namedByTerm ignores NotIn and DoesNotExist, which a real node meets as well.
 func (n VirtualNode) namedByTerm(term v1.NodeSelectorTerm) bool {
 	return n.meets(term) && slices.ContainsFunc(term.MatchExpressions, func(label v1.NodeSelectorRequirement) bool {
 		return label.Operator == v1.NodeSelectorOpIn && n.isOwnLabel(label.Key, n.Node.Labels[label.Key]) ||

@@ -101,7 +101,7 @@ func (l *Ledger) Resize(pod *v1.Pod, allocatable v1.ResourceList) *provider.Reje
 }
 
 // MarkLeaving notes that the scheduler no longer counts the pod, which still runs.
-// Failing the pods that it sends in its place would be unfair, so they wait.
+// New pods that do not fit then wait for it to stop, instead of failing.
 func (l *Ledger) MarkLeaving(uid types.UID) {
 	l.mu.Lock()
 	defer l.mu.Unlock()

@@ -36,7 +36,7 @@ type verdict struct {
 	denies  bool
 }
 
-// Review returns an error if the request makes no sense.
+// Review returns an error if the request is malformed.
 func (r *Reviewer) Review(request *admissionv1.AdmissionRequest) (*admissionv1.AdmissionResponse, error) {
 	v, err := r.review(request)
 	if err != nil {

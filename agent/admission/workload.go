@@ -4,12 +4,10 @@ import (
 	"fmt"
 	"slices"
 
-	appsv1 "k8s.io/api/apps/v1"
 	batchv1 "k8s.io/api/batch/v1"
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/json"
-	"k8s.io/utils/ptr"
 
 	"github.com/vkubelet/vkubelet/provider/podspec"
 )
@@ -24,16 +22,19 @@ type workload struct {
 	pathHint string
 }
 
-func decode[T any](raw []byte, view func(*T) *workload) (*workload, error) {
-	var object T
-	if err := json.Unmarshal(escapeHugeNumbers(raw), &object); err != nil {
-		return nil, err
-	}
-	return view(&object), nil
+// templateOwner has the fields that matter here, of all the kinds with a pod template.
+type templateOwner struct {
+	Metadata metav1.ObjectMeta `json:"metadata"`
+	Spec     struct {
+		Template             v1.PodTemplateSpec         `json:"template"`
+		JobTemplate          batchv1.JobTemplateSpec    `json:"jobTemplate"`
+		ServiceName          string                     `json:"serviceName"`
+		VolumeClaimTemplates []v1.PersistentVolumeClaim `json:"volumeClaimTemplates"`
+	} `json:"spec"`
 }
 
-// escapeHugeNumbers escapes a digit of each number that, as a resource.Quantity, would be
-// worked out for minutes. A Quantity knows no escapes, and so fails at once, while
+// escapeHugeNumbers escapes a digit of each number that, as a resource.Quantity, would take
+// minutes to parse. A Quantity does not decode escapes, and so fails at once, while
 // text that only looks like one, such as a commit hash, decodes as it would have.
 func escapeHugeNumbers(raw []byte) []byte {
 	const mostDigits, mostInExponent = 999, 3
@@ -56,47 +57,37 @@ func escapeHugeNumbers(raw []byte) []byte {
 }
 
 func decodeWorkload(kind metav1.GroupVersionKind, raw []byte) (*workload, error) {
-	const path = "spec.template"
+	raw = escapeHugeNumbers(raw)
 	switch kind.Group + "/" + kind.Version + " " + kind.Kind {
 	case "/v1 Pod":
-		return decode(raw, func(o *v1.Pod) *workload { return &workload{ObjectMeta: o.ObjectMeta, pod: o} })
-	case "/v1 ReplicationController":
-		return decode(raw, func(o *v1.ReplicationController) *workload {
-			return templated(o.ObjectMeta, ptr.Deref(o.Spec.Template, v1.PodTemplateSpec{}), path)
-		})
-	case "apps/v1 Deployment":
-		return decode(raw, func(o *appsv1.Deployment) *workload { return templated(o.ObjectMeta, o.Spec.Template, path) })
-	case "apps/v1 ReplicaSet":
-		return decode(raw, func(o *appsv1.ReplicaSet) *workload { return templated(o.ObjectMeta, o.Spec.Template, path) })
-	case "apps/v1 DaemonSet":
-		return decode(raw, func(o *appsv1.DaemonSet) *workload { return templated(o.ObjectMeta, o.Spec.Template, path) })
-	case "apps/v1 StatefulSet":
-		return decode(raw, func(o *appsv1.StatefulSet) *workload {
-			return templated(o.ObjectMeta, o.Spec.Template, path).asMemberOf(&o.Spec)
-		})
-	case "batch/v1 Job":
-		return decode(raw, func(o *batchv1.Job) *workload { return templated(o.ObjectMeta, o.Spec.Template, path) })
-	case "batch/v1 CronJob":
-		return decode(raw, func(o *batchv1.CronJob) *workload {
-			return templated(o.ObjectMeta, o.Spec.JobTemplate.Spec.Template, "spec.jobTemplate."+path)
-		})
+		var pod v1.Pod
+		err := json.Unmarshal(raw, &pod)
+		return &workload{ObjectMeta: pod.ObjectMeta, pod: &pod}, err
+	case "/v1 ReplicationController", "apps/v1 Deployment", "apps/v1 ReplicaSet", "apps/v1 DaemonSet", "apps/v1 StatefulSet", "batch/v1 Job", "batch/v1 CronJob":
+		var owner templateOwner
+		err := json.Unmarshal(raw, &owner)
+		return owner.workload(kind.Kind), err
 	}
 	return nil, fmt.Errorf("the kind %.100q is neither a pod nor a workload", kind.String())
 }
 
-func templated(meta metav1.ObjectMeta, template v1.PodTemplateSpec, path string) *workload {
-	return &workload{ObjectMeta: meta, pod: &v1.Pod{ObjectMeta: template.ObjectMeta, Spec: template.Spec}, pathHint: "paths are within " + path}
-}
-
-// asMemberOf adds what a StatefulSet gives each pod. Unlike its controller, it keeps
-// the template's volumes at their indexes.
-func (w *workload) asMemberOf(set *appsv1.StatefulSetSpec) *workload {
-	spec := &w.pod.Spec
-	spec.Subdomain = set.ServiceName
-	for i, claim := range set.VolumeClaimTemplates[:min(len(set.VolumeClaimTemplates), maxParts+1)] {
+func (o *templateOwner) workload(kind string) *workload {
+	template, path := o.Spec.Template, "spec.template"
+	if kind == "CronJob" {
+		template, path = o.Spec.JobTemplate.Spec.Template, "spec.jobTemplate.spec.template"
+	}
+	w := &workload{ObjectMeta: o.Metadata, pod: &v1.Pod{ObjectMeta: template.ObjectMeta, Spec: template.Spec}, pathHint: "paths are within " + path}
+	if kind != "StatefulSet" {
+		return w
+	}
+	// A StatefulSet adds these to each pod. Unlike its controller, this keeps the template's volumes at their indexes.
+	spec, claims := &w.pod.Spec, o.Spec.VolumeClaimTemplates
+	spec.Subdomain = o.Spec.ServiceName
+	for i, claim := range claims[:min(len(claims), maxParts+1)] {
 		at := slices.IndexFunc(spec.Volumes, func(volume v1.Volume) bool { return volume.Name == claim.Name })
 		if at < 0 {
-			at, spec.Volumes = len(spec.Volumes), append(spec.Volumes, v1.Volume{Name: claim.Name})
+			at = len(spec.Volumes)
+			spec.Volumes = append(spec.Volumes, v1.Volume{Name: claim.Name})
 		}
 		spec.Volumes[at].VolumeSource = v1.VolumeSource{PersistentVolumeClaim: &v1.PersistentVolumeClaimVolumeSource{ClaimName: claim.Name}}
 		w.pathHint += fmt.Sprintf(", and spec.volumes[%d] stands for volumeClaimTemplates[%d]", at, i)

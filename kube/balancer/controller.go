@@ -42,7 +42,7 @@ type Client interface {
 // Options is what Run needs.
 type Options struct {
 	Client Client
-	// Node has the NodeLabels, for Namespace.
+	// Node is the agent's own, which has the NodeLabels. Namespace is the only one served, or empty for all.
 	Node, Namespace string
 	// Backend is nil on a host.
 	Backend provider.Balancer
@@ -52,11 +52,12 @@ type Options struct {
 
 type controller struct {
 	Options
+	running  sync.WaitGroup
 	queue    workqueue.TypedRateLimitingInterface[types.NamespacedName]
-	nodes    watched[*gatedNode]
-	services watched[*v1.Service]
-	slices   watched[*endpointSlice]
-	pods     watched[*localPod]
+	nodes    *kube.Informer[gatedNode]
+	services *kube.Informer[v1.Service]
+	slices   *kube.Informer[endpointSlice]
+	pods     *kube.Informer[localPod]
 	// due holds this agent's steps, and is nil until the first plan.
 	due atomic.Pointer[plan]
 	// failing holds the keys whose failure has been logged.
@@ -72,22 +73,21 @@ func newQueue() workqueue.TypedRateLimitingInterface[types.NamespacedName] {
 // Run serves Services until ctx ends, and retries all that fails.
 func Run(ctx context.Context, opts Options) {
 	c := &controller{Options: opts, queue: newQueue()}
-	var running sync.WaitGroup
-	defer running.Wait()
+	defer c.running.Wait()
 	defer c.queue.ShutDown()
 
-	c.nodes = nodeSource(c.Client).watch(ctx, c, &running, func(*gatedNode) bool { return true }, (*gatedNode).same)
-	c.services = serviceSource(c.Client).watch(ctx, c, &running,
+	c.nodes = nodeSource(c.Client).watch(ctx, c, func(*gatedNode) bool { return true }, (*gatedNode).same)
+	c.services = serviceSource(c.Client).watch(ctx, c,
 		func(s *v1.Service) bool { return concerns(s) || len(s.Spec.Ports) > 0 },
 		func(before, after *v1.Service) bool { return before.ResourceVersion == after.ResourceVersion })
-	c.slices = sliceSource(c.Client).watch(ctx, c, &running, func(s *endpointSlice) bool {
-		service, found := c.services.get(s.service.String())
+	c.slices = sliceSource(c.Client).watch(ctx, c, func(s *endpointSlice) bool {
+		service, found := c.services.Get(s.service.Namespace, s.service.Name)
 		return found && isOurs(service) || s.service == apiService()
 	}, (*endpointSlice).same)
 	if c.Backend == nil {
-		c.pods = podSource(c.Client, c.Node, c.Namespace).watch(ctx, c, &running, func(p *localPod) bool { return len(p.sockets) > 0 }, (*localPod).same)
+		c.pods = podSource(c.Client, c.Node, c.Namespace).watch(ctx, c, func(p *localPod) bool { return len(p.sockets) > 0 }, (*localPod).same)
 	}
-	if !cache.WaitFor(ctx, "", c.nodes.synced, c.services.synced, c.slices.synced) {
+	if !cache.WaitFor(ctx, "", c.nodes.HasSyncedChecker(), c.services.HasSyncedChecker(), c.slices.HasSyncedChecker()) {
 		return
 	}
 	c.queue.Add(replanKey())
@@ -95,7 +95,7 @@ func Run(ctx context.Context, opts Options) {
 		c.Backend.WatchMirrors(c)
 	}
 	for range workers {
-		running.Go(func() { c.runWorker(ctx) })
+		c.running.Go(func() { c.runWorker(ctx) })
 	}
 	<-ctx.Done()
 }
@@ -195,10 +195,14 @@ func replanKey() types.NamespacedName { return types.NamespacedName{} }
 // replan queues the steps that are new, and records events for the warnings that are new.
 func (c *controller) replan(ctx context.Context) error {
 	began := time.Now()
-	v := newView(c.nodes.all(), c.services.all(), c.slices.all())
+	v := newView(c.nodes.List(), c.services.List(), c.slices.List())
 	v.ipvs = c.Backend == nil && HostUsesIPVS()
 	due := v.plan().dueFrom(c.Node, c.Namespace)
-	warnings := v.warningsFrom(c.Node, c.Namespace, c.pods.all())
+	var pods []*localPod
+	if c.Backend == nil {
+		pods = c.pods.List()
+	}
+	warnings := v.warningsFrom(c.Node, c.Namespace, pods)
 	pause := min(pauseFactor*time.Since(began), longestPause)
 	defer kube.Sleep(ctx, pause)
 

@@ -60,7 +60,7 @@ func (v view) hostStatuses(services []*v1.Service) map[types.NamespacedName]serv
 // nodeAddresses includes nodes that are not Ready, so that a port does not change hands with their health.
 func (v view) nodeAddresses(service *v1.Service) ([]nodeAddress, *serviceStatus) {
 	hosts, remotes := v.serving(service.Namespace)
-	if len(hosts) == 0 && slices.ContainsFunc(remotes, func(m *gatedNode) bool { return m.ready }) {
+	if len(hosts) == 0 && slices.ContainsFunc(remotes, func(n *gatedNode) bool { return n.ready }) {
 		return nil, &serviceStatus{reason: noEndpoints, message: "waiting for the Service to have a pod on a Ready node with the LoadBalancer gate"}
 	}
 	// The link may be left over from an earlier mode, so it takes no Service's ports away.
@@ -84,7 +84,7 @@ func (v view) nodeAddresses(service *v1.Service) ([]nodeAddress, *serviceStatus)
 			"no node that serves this namespace with the LoadBalancer gate has an address to give in the families %v", service.Spec.IPFamilies)}
 	}
 	if asked := service.Spec.LoadBalancerIP; asked != "" {
-		wanted, _ := netip.ParseAddr(asked) // what is no address matches none
+		wanted, _ := netip.ParseAddr(asked) // an invalid address matches no node
 		if addresses = slices.DeleteFunc(addresses, func(a nodeAddress) bool { return a.ip != wanted }); len(addresses) == 0 {
 			return nil, &serviceStatus{reason: unknownAddress, message: fmt.Sprintf("spec.loadBalancerIP %.60q is not the address of a node that can serve this Service", asked)}
 		}
@@ -108,19 +108,19 @@ func (v view) grantedStatus(r *portRequest) serviceStatus {
 	for _, p := range r.service.Spec.Ports {
 		ports = append(ports, v1.PortStatus{Port: p.Port, Protocol: p.Protocol})
 	}
-	o := serviceStatus{reason: published, message: "published at the addresses of the nodes that serve it"}
+	status := serviceStatus{reason: published, message: "published at the addresses of the nodes that serve it"}
 	if r.leftOut != "" {
-		o = serviceStatus{reason: addressLeftOut, message: r.leftOut}
+		status = serviceStatus{reason: addressLeftOut, message: r.leftOut}
 	}
 	shown := sets.New[netip.Addr]()
 	for _, a := range addresses {
 		if !shown.Has(a.ip) {
 			shown.Insert(a.ip)
 			// kube-proxy takes no traffic for an address with ipMode Proxy.
-			o.ingress = append(o.ingress, v1.LoadBalancerIngress{IP: a.ip.String(), IPMode: new(v1.LoadBalancerIPModeVIP), Ports: ports})
+			status.ingress = append(status.ingress, v1.LoadBalancerIngress{IP: a.ip.String(), IPMode: new(v1.LoadBalancerIPModeVIP), Ports: ports})
 		}
 	}
-	return o
+	return status
 }
 
 // withEndpoints keeps the addresses with a ready endpoint. If there are none it keeps those

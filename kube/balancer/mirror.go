@@ -24,15 +24,15 @@ func (c *controller) MirrorsChanged() {
 
 // MirrorWarning implements provider.MirrorObserver.
 func (c *controller) MirrorWarning(key types.NamespacedName, reason, message string) {
-	if service, found := c.services.get(key.String()); found && claimOf(service) == c.Node {
+	if service, found := c.services.Get(key.Namespace, key.Name); found && claimOf(service) == c.Node {
 		c.Event(service, v1.EventTypeWarning, reason, message)
 	}
 }
 
 func (c *controller) mirror(ctx context.Context, service *v1.Service) error {
 	remote, err := c.Backend.Mirror(ctx, service)
-	if o, known := mirrorStatus(service, remote, err); known {
-		if err := c.write(ctx, service, withStatus(service, o)); err != nil {
+	if status, known := mirrorStatus(service, remote, err); known {
+		if err := c.write(ctx, service, withStatus(service, status)); err != nil {
 			return err
 		}
 	}
@@ -40,7 +40,7 @@ func (c *controller) mirror(ctx context.Context, service *v1.Service) error {
 }
 
 // mirrorStatus keeps the last known addresses when the backend gives none: its load balancer needs no API server.
-func mirrorStatus(service *v1.Service, remote *v1.LoadBalancerStatus, err error) (o serviceStatus, known bool) {
+func mirrorStatus(service *v1.Service, remote *v1.LoadBalancerStatus, err error) (status serviceStatus, known bool) {
 	node, ingress := claimOf(service), service.Status.LoadBalancer.Ingress
 	if remote != nil {
 		ingress = remote.DeepCopy().Ingress
@@ -78,11 +78,11 @@ func (c *controller) release(ctx context.Context, service *v1.Service) error {
 	if !isOurs(service) || errors.Is(err, provider.ErrAgain) {
 		return err
 	}
-	o := serviceStatus{reason: unmirroring, message: "waiting for the remote cluster of node " + c.Node + " to remove its load balancer"}
+	status := serviceStatus{reason: unmirroring, message: "waiting for the remote cluster of node " + c.Node + " to remove its load balancer"}
 	if err != nil {
-		o = backendErrorStatus(c.Node, service.Status.LoadBalancer.Ingress, err)
+		status = backendErrorStatus(c.Node, service.Status.LoadBalancer.Ingress, err)
 	}
-	if err := c.write(ctx, service, withStatus(service, o)); err != nil {
+	if err := c.write(ctx, service, withStatus(service, status)); err != nil {
 		return err
 	}
 	return err

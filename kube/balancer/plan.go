@@ -83,7 +83,7 @@ func (v view) assign(service *v1.Service) step {
 // writer is the node that looks after a namespace's unclaimed Services. Hosts come first, as only they see kube-proxy's mode.
 func (v view) writer(namespace string) string {
 	nodes := slices.Concat(v.serving(namespace))
-	if i := slices.IndexFunc(nodes, func(m *gatedNode) bool { return m.ready }); i >= 0 {
+	if i := slices.IndexFunc(nodes, func(n *gatedNode) bool { return n.ready }); i >= 0 {
 		return nodes[i].Name
 	}
 	return ""
@@ -91,13 +91,13 @@ func (v view) writer(namespace string) string {
 
 // serving returns the nodes of each kind that serve the namespace, Ready or not.
 func (v view) serving(namespace string) (hosts, remotes []*gatedNode) {
-	for _, m := range v.nodes {
+	for _, n := range v.nodes {
 		switch {
-		case !m.serves(namespace):
-		case m.remote:
-			remotes = append(remotes, m)
+		case !n.serves(namespace):
+		case n.remote:
+			remotes = append(remotes, n)
 		default:
-			hosts = append(hosts, m)
+			hosts = append(hosts, n)
 		}
 	}
 	return hosts, remotes
@@ -113,8 +113,8 @@ func (v view) claimant(service *v1.Service) string {
 			used.Insert(e.node)
 		}
 	}
-	hasPods := func(m *gatedNode) bool { return used.Has(m.Name) }
-	named := func(m *gatedNode) bool { return m.Name == service.Annotations[ClaimAnnotation] }
+	hasPods := func(n *gatedNode) bool { return used.Has(n.Name) }
+	named := func(n *gatedNode) bool { return n.Name == service.Annotations[ClaimAnnotation] }
 
 	fits := hasPods
 	switch {
@@ -125,7 +125,7 @@ func (v view) claimant(service *v1.Service) string {
 	case len(hosts) == 0 && len(remotes) == 1 && len(used) == 0:
 		fits = func(*gatedNode) bool { return true }
 	}
-	if i := slices.IndexFunc(remotes, func(m *gatedNode) bool { return m.ready && fits(m) }); i >= 0 {
+	if i := slices.IndexFunc(remotes, func(n *gatedNode) bool { return n.ready && fits(n) }); i >= 0 {
 		return remotes[i].Name
 	}
 	return ""

@@ -48,9 +48,9 @@ func (v view) reservedPorts(hosted []*v1.Service) reservedPorts {
 	for _, service := range v.services {
 		reserved.addService(service, ours.Has(service))
 	}
-	for _, m := range v.nodes {
-		for _, address := range m.addresses {
-			reserved[socket{address, tcp(m.kubeletPort)}] = portUser{name: "the kubelet API"}
+	for _, n := range v.nodes {
+		for _, address := range n.addresses {
+			reserved[socket{address, tcp(n.kubeletPort)}] = portUser{name: "the kubelet API"}
 		}
 	}
 	for _, slice := range v.slices[apiService()] {
@@ -63,7 +63,7 @@ func (v view) reservedPorts(hosted []*v1.Service) reservedPorts {
 	return reserved
 }
 
-func (t reservedPorts) addService(service *v1.Service, hosted bool) {
+func (r reservedPorts) addService(service *v1.Service, hosted bool) {
 	if len(service.Spec.Ports) == 0 {
 		return
 	}
@@ -76,24 +76,24 @@ func (t reservedPorts) addService(service *v1.Service, hosted bool) {
 	addresses, name := parseAddresses(texts), "Service "+keyOf(service).String()
 	for _, p := range service.Spec.Ports {
 		for _, address := range addresses {
-			t[socket{address, portOf(p)}] = portUser{name, service}
+			r[socket{address, portOf(p)}] = portUser{name, service}
 		}
 		if p.NodePort != 0 {
-			t[socket{port: port{p.NodePort, p.Protocol}}] = portUser{name + ", as a node port", service}
+			r[socket{port: port{p.NodePort, p.Protocol}}] = portUser{name + ", as a node port", service}
 		}
 	}
 	if number := service.Spec.HealthCheckNodePort; number != 0 {
-		t[socket{port: tcp(number)}] = portUser{name: "the health check of " + name}
+		r[socket{port: tcp(number)}] = portUser{name: "the health check of " + name}
 	}
 }
 
 // conflict says why the Service cannot have the address, or nothing.
-func (t reservedPorts) conflict(service *v1.Service, address netip.Addr) string {
+func (r reservedPorts) conflict(service *v1.Service, address netip.Addr) string {
 	for _, p := range service.Spec.Ports {
-		if u, found := t[socket{port: portOf(p)}]; found && u.service != service {
+		if u, found := r[socket{port: portOf(p)}]; found && u.service != service {
 			return fmt.Sprintf("port %s is kept for %s", portOf(p), u.name)
 		}
-		if u, found := t[socket{address, portOf(p)}]; found && u.service != service {
+		if u, found := r[socket{address, portOf(p)}]; found && u.service != service {
 			return fmt.Sprintf("port %s of %s is kept for %s", portOf(p), address, u.name)
 		}
 	}

@@ -104,11 +104,11 @@ type serviceStatus struct {
 	held    heldPorts
 }
 
-func withStatus(service *v1.Service, o serviceStatus) *v1.Service {
+func withStatus(service *v1.Service, status serviceStatus) *v1.Service {
 	service = service.DeepCopy()
-	service.Status.LoadBalancer.Ingress = o.ingress
-	condition := metav1.Condition{Type: conditionType, Status: metav1.ConditionFalse, Reason: string(o.reason), Message: o.message, ObservedGeneration: int64(o.held)}
-	if len(o.ingress) > 0 {
+	service.Status.LoadBalancer.Ingress = status.ingress
+	condition := metav1.Condition{Type: conditionType, Status: metav1.ConditionFalse, Reason: string(status.reason), Message: status.message, ObservedGeneration: int64(status.held)}
+	if len(status.ingress) > 0 {
 		condition.Status = metav1.ConditionTrue
 	}
 	meta.SetStatusCondition(&service.Status.Conditions, condition)

@@ -57,7 +57,7 @@ type gatedNode struct {
 
 func trimNode(node *v1.Node) *gatedNode {
 	_, excluded := node.Labels[v1.LabelNodeExcludeBalancers]
-	m := &gatedNode{
+	n := &gatedNode{
 		ObjectMeta: identityOf(node), remote: node.Labels[roleLabel] == remoteRole, excluded: excluded,
 		onlyNamespace: node.Labels[namespaceLabel], kubeletPort: node.Status.DaemonEndpoints.KubeletEndpoint.Port,
 		ready: slices.ContainsFunc(node.Status.Conditions, func(c v1.NodeCondition) bool {
@@ -66,19 +66,19 @@ func trimNode(node *v1.Node) *gatedNode {
 	}
 	for _, address := range node.Status.Addresses {
 		if ip, err := netip.ParseAddr(address.Address); err == nil && address.Type == v1.NodeInternalIP {
-			m.addresses = append(m.addresses, ip)
+			n.addresses = append(n.addresses, ip)
 		}
 	}
-	return m
+	return n
 }
 
-func (m *gatedNode) same(other *gatedNode) bool {
-	return m.Name == other.Name && m.remote == other.remote && m.ready == other.ready && m.excluded == other.excluded &&
-		m.onlyNamespace == other.onlyNamespace && m.kubeletPort == other.kubeletPort && slices.Equal(m.addresses, other.addresses)
+func (n *gatedNode) same(other *gatedNode) bool {
+	return n.Name == other.Name && n.remote == other.remote && n.ready == other.ready && n.excluded == other.excluded &&
+		n.onlyNamespace == other.onlyNamespace && n.kubeletPort == other.kubeletPort && slices.Equal(n.addresses, other.addresses)
 }
 
-func (m *gatedNode) serves(namespace string) bool {
-	return m.onlyNamespace == "" || m.onlyNamespace == namespace
+func (n *gatedNode) serves(namespace string) bool {
+	return n.onlyNamespace == "" || n.onlyNamespace == namespace
 }
 
 type endpointSlice struct {

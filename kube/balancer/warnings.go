@@ -60,24 +60,24 @@ func (p *localPod) serves(service *v1.Service) bool {
 
 // divertedPods reports the node's pods that lose a port to a Service which does not lead to them.
 func (v view) divertedPods(node string, pods []*localPod) (found []warning) {
-	i := slices.IndexFunc(v.nodes, func(m *gatedNode) bool { return m.Name == node && !m.remote })
+	i := slices.IndexFunc(v.nodes, func(n *gatedNode) bool { return n.Name == node && !n.remote })
 	if i < 0 {
 		return nil
 	}
-	takers := map[socket]*v1.Service{}
+	services := map[socket]*v1.Service{}
 	for _, address := range v.nodes[i].addresses {
 		text := address.String()
 		for _, service := range v.services {
 			if isOurs(service) && slices.ContainsFunc(service.Status.LoadBalancer.Ingress, func(at v1.LoadBalancerIngress) bool { return at.IP == text }) {
 				for _, p := range service.Spec.Ports {
-					takers[socket{address, portOf(p)}], takers[socket{port: portOf(p)}] = service, service
+					services[socket{address, portOf(p)}], services[socket{port: portOf(p)}] = service, service
 				}
 			}
 		}
 	}
 	for _, pod := range pods {
 		for _, s := range pod.sockets {
-			if service := takers[s]; service != nil && !pod.serves(service) {
+			if service := services[s]; service != nil && !pod.serves(service) {
 				found = append(found, warning{
 					service, podPortDiverted,
 					fmt.Sprintf("takes the traffic for port %s of node %s from pod %s/%s", s.port, node, pod.Namespace, pod.Name),
@@ -92,7 +92,7 @@ func (v view) divertedPods(node string, pods []*localPod) (found []warning) {
 // strandedClaims reports the Services whose claiming node is gone, not Ready or has the gate off.
 func (v view) strandedClaims() (found []warning) {
 	for _, service := range v.services {
-		if node := claimOf(service); node != "" && !slices.ContainsFunc(v.nodes, func(m *gatedNode) bool { return m.Name == node && m.remote && m.ready }) {
+		if node := claimOf(service); node != "" && !slices.ContainsFunc(v.nodes, func(n *gatedNode) bool { return n.Name == node && n.remote && n.ready }) {
 			held := "change or go"
 			if service.DeletionTimestamp != nil {
 				held = "finish its deletion"

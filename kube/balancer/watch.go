@@ -2,7 +2,6 @@ package balancer
 
 import (
 	"context"
-	"sync"
 
 	v1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
@@ -16,31 +15,31 @@ import (
 	"github.com/vkubelet/vkubelet/kube"
 )
 
-// watchedResource is a resource whose objects arrive as T and are kept as K.
-type watchedResource[T runtime.Object, K metav1.Object] struct {
+// watchedResource is a resource whose objects arrive as T and are kept as *K.
+type watchedResource[T runtime.Object, K any] struct {
 	client              rest.Interface
 	resource, namespace string
 	labels, fields      string
 	example             T
-	trim                func(T) K
+	trim                func(T) *K
 }
 
-func nodeSource(client Client) watchedResource[*v1.Node, *gatedNode] {
-	return watchedResource[*v1.Node, *gatedNode]{client: client.CoreV1().RESTClient(), resource: "nodes", labels: roleLabel, example: &v1.Node{}, trim: trimNode}
+func nodeSource(client Client) watchedResource[*v1.Node, gatedNode] {
+	return watchedResource[*v1.Node, gatedNode]{client: client.CoreV1().RESTClient(), resource: "nodes", labels: roleLabel, example: &v1.Node{}, trim: trimNode}
 }
 
-func serviceSource(client Client) watchedResource[*v1.Service, *v1.Service] {
-	return watchedResource[*v1.Service, *v1.Service]{client: client.CoreV1().RESTClient(), resource: "services", example: &v1.Service{}, trim: trimService}
+func serviceSource(client Client) watchedResource[*v1.Service, v1.Service] {
+	return watchedResource[*v1.Service, v1.Service]{client: client.CoreV1().RESTClient(), resource: "services", example: &v1.Service{}, trim: trimService}
 }
 
-func sliceSource(client Client) watchedResource[*discoveryv1.EndpointSlice, *endpointSlice] {
-	return watchedResource[*discoveryv1.EndpointSlice, *endpointSlice]{
+func sliceSource(client Client) watchedResource[*discoveryv1.EndpointSlice, endpointSlice] {
+	return watchedResource[*discoveryv1.EndpointSlice, endpointSlice]{
 		client: client.DiscoveryV1().RESTClient(), resource: "endpointslices", labels: "!" + v1.IsHeadlessService, example: &discoveryv1.EndpointSlice{}, trim: trimSlice,
 	}
 }
 
-func podSource(client Client, node, namespace string) watchedResource[*v1.Pod, *localPod] {
-	return watchedResource[*v1.Pod, *localPod]{
+func podSource(client Client, node, namespace string) watchedResource[*v1.Pod, localPod] {
+	return watchedResource[*v1.Pod, localPod]{
 		client: client.CoreV1().RESTClient(), resource: "pods", namespace: namespace, fields: "spec.nodeName=" + node, example: &v1.Pod{}, trim: trimPod,
 	}
 }
@@ -55,7 +54,7 @@ func (s watchedResource[T, K]) listWatch() *cache.ListWatch {
 }
 
 // list asks the server, not a cache.
-func (s watchedResource[T, K]) list(ctx context.Context) (kept []K, err error) {
+func (s watchedResource[T, K]) list(ctx context.Context) (kept []*K, err error) {
 	list, err := s.listWatch().ListWithContext(ctx, metav1.ListOptions{})
 	if err != nil {
 		return nil, err
@@ -67,53 +66,25 @@ func (s watchedResource[T, K]) list(ctx context.Context) (kept []K, err error) {
 	return kept, err
 }
 
-// watched is an informer's cache.
-type watched[K any] struct {
-	store  cache.Store
-	synced cache.DoneChecker
-}
-
 // watch queues a new plan whenever an object that matters is added, deleted or changed.
-func (s watchedResource[T, K]) watch(ctx context.Context, c *controller, running *sync.WaitGroup, matters func(K) bool, same func(before, after K) bool) watched[K] {
-	informer := cache.NewSharedInformer(s.listWatch(), s.example, 0)
-	notify := func(object any) {
-		if kept, known := object.(K); !known || matters(kept) {
+func (s watchedResource[T, K]) watch(ctx context.Context, c *controller, matters func(*K) bool, same func(before, after *K) bool) *kube.Informer[K] {
+	informer := kube.NewInformer(s.listWatch(), s.example, s.trim, func(before, after *K) {
+		if before != nil && after != nil && same(before, after) {
+			return
+		}
+		if before != nil && matters(before) || after != nil && matters(after) {
 			c.queue.Add(replanKey())
 		}
-	}
+	})
 	var refusedAt *string
-	// These three fail only on an informer that has been started.
-	_ = informer.SetTransform(kube.Trim(s.trim))
-	_ = informer.SetWatchErrorHandlerWithContext(func(_ context.Context, _ *cache.Reflector, err error) {
+	// This fails only on an informer that has been started.
+	_ = informer.SetWatchErrorHandler(func(_ *cache.Reflector, err error) {
 		// An outage is for the Node's controller to report. The version moves only while the watch works.
 		if at := informer.LastSyncResourceVersion(); apierrors.IsForbidden(err) && (refusedAt == nil || *refusedAt != at) {
 			refusedAt = &at
 			c.Log.Warn("the LoadBalancer gate cannot watch a resource; retrying", "resource", s.resource, "error", err)
 		}
 	})
-	registration, _ := informer.AddEventHandler(cache.ResourceEventHandlerFuncs{
-		AddFunc: notify, DeleteFunc: notify,
-		UpdateFunc: func(before, after any) {
-			if !same(before.(K), after.(K)) {
-				notify(before)
-				notify(after)
-			}
-		},
-	})
-	running.Go(func() { informer.RunWithContext(ctx) })
-	return watched[K]{informer.GetStore(), registration.HasSyncedChecker()}
-}
-
-// all is empty for a watch that was never started.
-func (w watched[K]) all() []K {
-	if w.store == nil {
-		return nil
-	}
-	return kube.Cached[K](w.store)
-}
-
-func (w watched[K]) get(key string) (K, bool) {
-	object, _, _ := w.store.GetByKey(key) // an informer's store gives no errors
-	kept, found := object.(K)
-	return kept, found
+	c.running.Go(func() { informer.RunWithContext(ctx) })
+	return informer
 }

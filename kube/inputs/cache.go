@@ -28,28 +28,24 @@ type sourceCache struct {
 	entries map[sourceKey]*cachedSource
 }
 
-// cachedSource is guarded by the cache's lock, but for source and flight.
+// cachedSource is guarded by the cache's lock, except for source and flight.
 type cachedSource struct {
 	source sourceKey
 	flight singleflight.Group
 	// content is nil until a read succeeds. While a watch runs, only it writes
 	// here, so that a slow read cannot undo a newer event.
 	content *content
-	// readers are the pods that have read the source. It stays cached for them, in case the API server goes away.
+	// readers are the pods that have read the source. It stays cached for them, in case the API server becomes unreachable.
 	readers   map[*podInputs]bool
 	followers map[follower]bool
 	stopWatch context.CancelFunc
 }
 
-// follower is a part of a pod that must be told when a source changes: a volume, a
+// follower is a part of a pod that must be notified when a source changes: a volume, a
 // container that cannot start with the source as it is, or, with neither named, the provider.
 type follower struct {
 	pod               *podInputs
 	volume, container string
-}
-
-func newSourceCache(ctx context.Context, client kube.CoreClient, log *slog.Logger) *sourceCache {
-	return &sourceCache{ctx: ctx, client: client, log: log, entries: map[sourceKey]*cachedSource{}}
 }
 
 // readFresh asks the API server, and falls back on the last known content.
@@ -78,7 +74,7 @@ func (c *sourceCache) readFresh(ctx context.Context, pod *podInputs, s sourceKey
 	return nil, fmt.Errorf("couldn't get %s: %w", s, err)
 }
 
-// readAndFollow answers from memory where it can, and tells f of every later change.
+// readAndFollow answers from memory where it can, and notifies f of every later change.
 func (c *sourceCache) readAndFollow(ctx context.Context, f follower, s sourceKey) (*content, error) {
 	e, _, err := c.acquire(f.pod, s)
 	if err != nil {
@@ -121,7 +117,7 @@ func (c *sourceCache) fetch(e *cachedSource) (*content, error) {
 	return fresh, nil
 }
 
-// store keeps fresh if allowed, which runs under the lock, and tells the followers of a change.
+// store keeps fresh if allowed, which runs under the lock, and notifies the followers of a change.
 func (c *sourceCache) store(e *cachedSource, fresh *content, allowed func() bool) {
 	pods := map[*podInputs]bool{}
 	c.mu.Lock()
@@ -140,7 +136,7 @@ func (c *sourceCache) store(e *cachedSource, fresh *content, allowed func() bool
 	}
 }
 
-// follow tells f when the source differs from seen, which may be at once. The pod must have read it.
+// follow notifies f when the source differs from seen, which may be at once. The pod must have read it.
 func (c *sourceCache) follow(f follower, s sourceKey, seen *content) {
 	missed := false
 	c.mu.Lock()
@@ -188,7 +184,7 @@ func (c *sourceCache) adjustWatch(e *cachedSource) {
 		var ctx context.Context
 		ctx, e.stopWatch = context.WithCancel(c.ctx)
 		w := &sourceWatch{source: e.source, client: c.client, log: c.log, report: func(fresh *content) {
-			// A pod that is told of this change must not join a read that began before it.
+			// A pod that is notified of this change must not join a read that began before it.
 			e.flight.Forget("")
 			c.store(e, fresh, func() bool { return ctx.Err() == nil })
 		}}

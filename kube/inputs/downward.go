@@ -108,9 +108,12 @@ func formatMap(m map[string]string) string {
 // container's, unless the selector names another.
 func (d downwardAPI) resource(selector *v1.ResourceFieldSelector, container *v1.Container) (string, error) {
 	if selector.ContainerName != "" || container == nil {
-		if container = containerNamed(d.pod, selector.ContainerName); container == nil {
+		containers := slices.Concat(d.pod.Spec.Containers, d.pod.Spec.InitContainers)
+		i := slices.IndexFunc(containers, func(c v1.Container) bool { return c.Name == selector.ContainerName })
+		if i < 0 {
 			return "", fmt.Errorf("container %s not found", selector.ContainerName)
 		}
+		container = &containers[i]
 	}
 	list, text, _ := strings.Cut(selector.Resource, ".")
 	name := v1.ResourceName(text)
@@ -155,15 +158,4 @@ func (d downwardAPI) effectiveLimit(container *v1.Container, name v1.ResourceNam
 		}
 	}
 	return d.node().Status.Allocatable[name]
-}
-
-func containerNamed(pod *v1.Pod, name string) *v1.Container {
-	for _, containers := range [][]v1.Container{pod.Spec.Containers, pod.Spec.InitContainers} {
-		for i := range containers {
-			if containers[i].Name == name {
-				return &containers[i]
-			}
-		}
-	}
-	return nil
 }

@@ -25,7 +25,7 @@ func (p *podInputs) Env(ctx context.Context, container *v1.Container, facts prov
 		container: container,
 		namespace: pod.Namespace,
 		downward:  p.downwardAPI(pod),
-		reads:     p.readAll(ctx, envSources(pod.Namespace, container)),
+		reads:     p.readSources(ctx, pod.Namespace, container),
 	}
 	reader.downward.podIPs = facts.PodIPs
 	vars := newVariables(facts.Vars, serviceVars)
@@ -54,15 +54,22 @@ type sourceRead struct {
 	blocking bool
 }
 
-func (p *podInputs) readAll(ctx context.Context, sources []sourceKey) map[sourceKey]*sourceRead {
+// readSources reads, in parallel, each source that the container's environment names.
+func (p *podInputs) readSources(ctx context.Context, namespace string, container *v1.Container) map[sourceKey]*sourceRead {
 	reads := map[sourceKey]*sourceRead{}
-	var running sync.WaitGroup
-	for _, s := range sources {
-		if reads[s] == nil {
-			read := &sourceRead{}
-			reads[s] = read
-			running.Go(func() { read.content, read.err = p.resolver.sources.readFresh(ctx, p, s) })
+	for _, from := range container.EnvFrom {
+		if ref, ok := wholeRef(namespace, from); ok {
+			reads[ref.source] = &sourceRead{}
 		}
+	}
+	for _, variable := range container.Env {
+		if ref, ok := keyRef(namespace, variable.ValueFrom); ok {
+			reads[ref.source] = &sourceRead{}
+		}
+	}
+	var running sync.WaitGroup
+	for s, read := range reads {
+		running.Go(func() { read.content, read.err = p.resolver.sources.readFresh(ctx, p, s) })
 	}
 	running.Wait()
 	return reads
@@ -96,21 +103,6 @@ func keyRef(namespace string, from *v1.EnvVarSource) (sourceRef, bool) {
 		return sourceRef{sourceKey{secretKind, namespace, ref.Name}, ref.Key, isTrue(ref.Optional)}, true
 	}
 	return sourceRef{}, false
-}
-
-func envSources(namespace string, container *v1.Container) []sourceKey {
-	var sources []sourceKey
-	for _, from := range container.EnvFrom {
-		if ref, ok := wholeRef(namespace, from); ok {
-			sources = append(sources, ref.source)
-		}
-	}
-	for _, variable := range container.Env {
-		if ref, ok := keyRef(namespace, variable.ValueFrom); ok {
-			sources = append(sources, ref.source)
-		}
-	}
-	return sources
 }
 
 // envReader resolves one container's envFrom and env from sources that have been read.

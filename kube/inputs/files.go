@@ -53,7 +53,7 @@ func (p *podInputs) Files(ctx context.Context, volume *v1.Volume) ([]provider.Fi
 	return slices.SortedFunc(maps.Values(byPath), func(a, b provider.File) int { return strings.Compare(a.Path, b.Path) }), nil
 }
 
-// asProjected spells any volume that has files as a projected one. It is nil for the others.
+// asProjected converts any volume that has files to a projected one. It returns nil for the others.
 func asProjected(volume *v1.Volume) *v1.ProjectedVolumeSource {
 	switch {
 	case volume.ConfigMap != nil:

@@ -20,7 +20,7 @@ const (
 )
 
 // request calls the API server. The server's authoriser and its admission plugins
-// hear of a new pod no sooner than we do, so their refusals are retried at once.
+// may learn of a new pod later than the agent does, so their refusals are retried briefly.
 func request[T any](ctx context.Context, call func(context.Context) (T, error)) (T, error) {
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()

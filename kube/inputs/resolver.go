@@ -14,7 +14,6 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
-	"k8s.io/client-go/tools/cache"
 
 	"github.com/vkubelet/vkubelet/kube"
 	"github.com/vkubelet/vkubelet/provider"
@@ -38,7 +37,7 @@ type Options struct {
 // Resolver gives each pod of one agent its provider.Inputs.
 type Resolver struct {
 	opts     Options
-	services cache.SharedIndexInformer
+	services *kube.Informer[v1.Service]
 	sources  *sourceCache
 
 	// ctx bounds the background work, which can begin before Run does.
@@ -55,7 +54,7 @@ func New(opts Options) *Resolver {
 	return &Resolver{
 		opts:     opts,
 		services: newServiceInformer(opts.Client),
-		sources:  newSourceCache(ctx, opts.Client, opts.Log),
+		sources:  &sourceCache{ctx: ctx, client: opts.Client, log: opts.Log, entries: map[sourceKey]*cachedSource{}},
 		ctx:      ctx,
 		stop:     stop,
 		pods:     map[types.UID]*podInputs{},
@@ -65,9 +64,6 @@ func New(opts Options) *Resolver {
 // Run follows the cluster's Services until ctx ends, then releases every pod.
 func (r *Resolver) Run(ctx context.Context) error {
 	defer r.close()
-	if err := r.services.SetTransform(kube.Trim(trimService)); err != nil {
-		return err
-	}
 	r.services.RunWithContext(ctx)
 	return nil
 }

@@ -22,16 +22,25 @@ import (
 	"github.com/vkubelet/vkubelet/provider"
 )
 
-// apiServiceName is the Service in the default namespace that every pod is told of.
+// apiServiceName is the Service in the default namespace that every pod gets variables for.
 const apiServiceName = "kubernetes"
 
 // dnsServiceName is the cluster's DNS Service in kube-system, whichever server is behind it.
 // Where it has another name, as on RKE2, this is the value of its dnsLabel.
 const dnsServiceName, dnsLabel = "kube-dns", "k8s-app"
 
-func newServiceInformer(client kube.CoreClient) cache.SharedIndexInformer {
+func newServiceInformer(client kube.CoreClient) *kube.Informer[v1.Service] {
 	services := kube.ListWatch(client, client.CoreV1().Services(metav1.NamespaceAll), "")
-	return cache.NewSharedIndexInformer(services, &v1.Service{}, 0, cache.Indexers{cache.NamespaceIndex: cache.MetaNamespaceIndexFunc})
+	informer := kube.NewInformer(services, &v1.Service{}, trimService, func(_, _ *v1.Service) {})
+	_ = informer.AddIndexers(cache.Indexers{cache.NamespaceIndex: cache.MetaNamespaceIndexFunc}) // it fails only for a name that is taken
+	return informer
+}
+
+// servicesIn returns a namespace's Services in order of name.
+func (r *Resolver) servicesIn(namespace string) []*v1.Service {
+	services, _ := corelisters.NewServiceLister(r.services.GetIndexer()).Services(namespace).List(labels.Everything()) // A cache gives no error.
+	slices.SortFunc(services, func(a, b *v1.Service) int { return strings.Compare(a.Name, b.Name) })
+	return services
 }
 
 // trimService keeps only what this file reads.
@@ -49,23 +58,17 @@ func trimService(service *v1.Service) *v1.Service {
 	return trimmed
 }
 
-// serviceVars returns the variables that tell the pod of Services.
+// serviceVars returns the pod's environment variables for Services.
 func (r *Resolver) serviceVars(pod *v1.Pod) (map[string]string, error) {
 	links := ptr.Deref(pod.Spec.EnableServiceLinks, v1.DefaultEnableServiceLinks)
 	routed := r.opts.ReachesClusterIPs()
 	if (links || routed) && !r.HasSynced() {
 		return nil, errors.New("services have not yet been read at least once, cannot construct envvars")
 	}
-	lister := corelisters.NewServiceLister(r.services.GetIndexer())
-
 	var services []*v1.Service
-	var err error
 	if links {
-		if services, err = lister.Services(pod.Namespace).List(labels.Everything()); err != nil {
-			return nil, err
-		}
-		// Two Services can make the same variable; the winner should not be left to chance.
-		slices.SortFunc(services, func(a, b *v1.Service) int { return strings.Compare(a.Name, b.Name) })
+		// Two Services can make the same variable, and the order decides which wins.
+		services = r.servicesIn(pod.Namespace)
 	}
 	isAPI := func(s *v1.Service) bool { return s.Name == apiServiceName && hasAddress(s) }
 	if !routed {
@@ -74,7 +77,7 @@ func (r *Resolver) serviceVars(pod *v1.Pod) (map[string]string, error) {
 			return nil, err
 		}
 		services = append(slices.DeleteFunc(services, isAPI), direct)
-	} else if api, err := lister.Services(metav1.NamespaceDefault).Get(apiServiceName); err == nil && !slices.ContainsFunc(services, isAPI) {
+	} else if api, found := r.services.Get(metav1.NamespaceDefault, apiServiceName); found && !slices.ContainsFunc(services, isAPI) {
 		services = append(services, api)
 	}
 
@@ -98,10 +101,7 @@ func (p *podInputs) ServiceEnv() ([]provider.EnvVar, error) {
 }
 
 // Services returns the cluster's Services as trimService leaves them. They must not be modified.
-func (r *Resolver) Services() []*v1.Service {
-	services, _ := corelisters.NewServiceLister(r.services.GetIndexer()).List(labels.Everything()) // A cache gives no error.
-	return services
-}
+func (r *Resolver) Services() []*v1.Service { return r.services.List() }
 
 // ClusterID is the UID of the Service default/kubernetes: of the objects that last
 // as long as a cluster, the only one that a node may read.
@@ -115,19 +115,17 @@ func (r *Resolver) ClusterID() (string, error) {
 
 // ClusterDNS implements provider.Inputs.
 func (p *podInputs) ClusterDNS() []string {
-	system := corelisters.NewServiceLister(p.resolver.services.GetIndexer()).Services(metav1.NamespaceSystem)
-	if service, err := system.Get(dnsServiceName); err == nil && hasAddress(service) {
+	if service, found := p.resolver.services.Get(metav1.NamespaceSystem, dnsServiceName); found && hasAddress(service) {
 		return slices.Clone(service.Spec.ClusterIPs)
 	}
-	labelled, _ := system.List(labels.SelectorFromSet(labels.Set{dnsLabel: dnsServiceName})) // A cache gives no error.
-	// A Service for the server's metrics may have the label too.
-	labelled = slices.DeleteFunc(labelled, func(service *v1.Service) bool {
-		return !hasAddress(service) || !slices.ContainsFunc(service.Spec.Ports, func(port v1.ServicePort) bool { return port.Port == 53 })
-	})
-	if len(labelled) == 0 {
-		return nil
+	for _, service := range p.resolver.servicesIn(metav1.NamespaceSystem) {
+		// A Service for the server's metrics may have the label too.
+		servesDNS := slices.ContainsFunc(service.Spec.Ports, func(port v1.ServicePort) bool { return port.Port == 53 })
+		if service.Labels[dnsLabel] == dnsServiceName && servesDNS && hasAddress(service) {
+			return slices.Clone(service.Spec.ClusterIPs)
+		}
 	}
-	return slices.Clone(slices.MinFunc(labelled, func(a, b *v1.Service) int { return strings.Compare(a.Name, b.Name) }).Spec.ClusterIPs)
+	return nil
 }
 
 func hasAddress(service *v1.Service) bool {

@@ -21,7 +21,7 @@ const (
 	renewalJitter       = 10 * time.Second
 )
 
-// tokenSpec tells one pod's tokens apart. An empty audience is the API server's.
+// tokenSpec identifies one of a pod's tokens. An empty audience is the API server's.
 type tokenSpec struct {
 	audience string
 	seconds  int64
@@ -72,7 +72,7 @@ func (t *token) get(ctx context.Context) (string, error) {
 		defer t.mu.Unlock()
 		return t.value, nil
 	}
-	// Joining under the lock leaves no room for a request to end unseen, and be repeated.
+	// The lock is still held, so a request cannot finish between the check above and this call, and be sent twice.
 	done := t.startRenewal()
 	t.mu.Unlock()
 	select {

@@ -29,7 +29,7 @@ type variables struct {
 	secret sets.Set[string]
 }
 
-// newVariables takes over defaults.
+// newVariables keeps and modifies the map of defaults.
 func newVariables(fixed []provider.EnvVar, defaults map[string]string) *variables {
 	v := &variables{values: defaults, secret: sets.New[string]()}
 	for _, variable := range fixed {
@@ -116,17 +116,17 @@ func (v *variables) expandMounts(mounts []v1.VolumeMount) ([]v1.VolumeMount, err
 		if mount.SubPathExpr == "" {
 			continue
 		}
-		missing := map[string]bool{}
+		missing := sets.New[string]()
 		subPath := podspec.Expand(mount.SubPathExpr, func(name string) (string, bool) {
 			value, _ := v.lookup(name)
 			if value == "" {
-				missing[name] = true
+				missing.Insert(name)
 			}
 			return value, true
 		})
 		switch {
 		case len(missing) > 0:
-			return nil, fmt.Errorf("missing value for %s", strings.Join(slices.Sorted(maps.Keys(missing)), ", "))
+			return nil, fmt.Errorf("missing value for %s", strings.Join(sets.List(missing), ", "))
 		case path.IsAbs(subPath):
 			return nil, fmt.Errorf("subPathExpr %q of volume %q must not expand to an absolute path", mount.SubPathExpr, mount.Name)
 		case slices.Contains(strings.Split(subPath, "/"), ".."):

@@ -92,8 +92,6 @@ func hashes(bundle []byte) (all []string) {
 	return all
 }
 
-func hashesOf(bundle []byte) string { return strings.Join(hashes(bundle), ",") }
-
 // pinned returns the part of a bundle that CAHashes name.
 func (s *Settings) pinned(bundle []byte) (part []byte) {
 	certs, _ := certutil.ParseCertsPEM(bundle)

@@ -1,7 +1,6 @@
 package join
 
 import (
-	"bytes"
 	"context"
 	"crypto/tls"
 	"crypto/x509"
@@ -14,8 +13,8 @@ import (
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	certutil "k8s.io/client-go/util/cert"
-	"k8s.io/client-go/util/keyutil"
+
+	"k8s.io/client-go/rest"
 
 	"github.com/vkubelet/vkubelet/kube"
 )
@@ -33,7 +32,7 @@ type Member struct {
 }
 
 // Join returns once the API server accepts the node's certificate, which is that
-// of an earlier join if possible. It waits through everything but a denied CSR and
+// of an earlier join if possible. It retries every failure except a denied CSR and
 // a *SettingError. The caller must hold the lock of the settings' folder.
 func Join(ctx context.Context, settings *Settings, options kube.ClientOptions, log *slog.Logger) (*Member, error) {
 	m := &Member{settings: settings, options: options, log: log}
@@ -64,26 +63,18 @@ func (m *Member) reload(kube.Cluster, *tls.Certificate) error {
 	return m.use(creds)
 }
 
-// rememberServer stores an address that has replaced the one joined.
+// rememberServer stores the server's address, if the settings give another than the stored one.
 func (m *Member) rememberServer() error {
 	creds := m.Client.Credentials
 	stored, err := kube.LoadCredentials([]string{m.settings.kubeconfig()}, "")
 	if err != nil || stored.Server == creds.Server {
 		return err
 	}
-	chain, err := x509.ParseCertificates(bytes.Join(creds.Certificate().Certificate, nil))
-	if err != nil {
+	config := creds.RESTConfig()
+	if err := rest.LoadTLSFiles(config); err != nil {
 		return err
 	}
-	cert, err := certutil.EncodeCertificates(chain...)
-	if err != nil {
-		return err
-	}
-	key, err := keyutil.MarshalPrivateKeyToPEM(creds.Certificate().PrivateKey)
-	if err != nil {
-		return err
-	}
-	return m.store(creds.Cluster, cert, key)
+	return m.store(creds.Cluster, config.CertData, config.KeyData)
 }
 
 func (m *Member) store(cluster kube.Cluster, cert, key []byte) error {
@@ -94,7 +85,7 @@ func (m *Member) store(cluster kube.Cluster, cert, key []byte) error {
 	return writePrivate(m.settings.kubeconfig(), content)
 }
 
-// ensureAccepted joins unless the certificate in hand works, and gives the new one to
+// ensureAccepted joins unless the current certificate works, and gives the new one to
 // adopt. The API server decides whether a certificate has expired, since this host's clock may be wrong.
 func (m *Member) ensureAccepted(ctx context.Context, adopt func(kube.Cluster, *tls.Certificate) error) error {
 	return kube.Await(ctx, m.log, "the cluster to accept this node", func(ctx context.Context) error {
@@ -186,7 +177,7 @@ func (m *Member) obtain(ctx context.Context, why purpose, client *kube.Client) (
 	return cert, err
 }
 
-// errMoved ends an agent whose clients cannot follow, so that it is started again.
+// errMoved ends the agent so that it is restarted, because its clients cannot change their server.
 var errMoved = errors.New("the node has joined afresh with another server or authority; start the agent again")
 
 // Run renews the certificate, and joins afresh if it is refused, until ctx ends.

@@ -37,8 +37,8 @@ const (
 	autoApprovalTimeout, reminderInterval = time.Second, 2 * time.Minute
 )
 
-// purpose is part of the name of a CSR. A join and a renewal differ in who asks,
-// on which approval depends, so neither takes over the other's.
+// purpose is part of the name of a CSR. Approval depends on the requesting user,
+// who differs between a join and a renewal, so the two must not share a CSR.
 type purpose string
 
 const (
@@ -108,7 +108,7 @@ func (r certificateRequest) obtain(ctx context.Context, client *kube.Client) (*t
 	if err := r.keep(certPEM, keyPEM); err != nil {
 		return nil, fmt.Errorf("keeping the certificate: %w", err)
 	}
-	_ = os.Remove(r.keyFile()) // one that stays is not used again
+	_ = os.Remove(r.keyFile()) // if this fails, key still makes a new one, since this one is in use
 	return &pair, nil
 }
 
@@ -175,12 +175,10 @@ func (r certificateRequest) await(ctx context.Context, client *kube.Client, name
 			return kube.Final(err)
 		}
 		timeout = reminderInterval
-		for _, condition := range csr.Status.Conditions {
-			if isRefusal(condition) {
-				return kube.Final(&deniedError{name, condition})
-			}
-		}
-		switch cert = csr.Status.Certificate; {
+		cert = csr.Status.Certificate
+		switch denial := denialOf(csr); {
+		case denial != nil:
+			return kube.Final(denial)
 		case len(cert) > 0:
 			return nil
 		case len(csr.Status.Conditions) > 0:
@@ -209,9 +207,9 @@ func (r certificateRequest) checkPending(ctx context.Context, client *kube.Clien
 	} else if err != nil {
 		return err
 	}
-	switch refusal := slices.IndexFunc(csr.Status.Conditions, isRefusal); {
-	case refusal >= 0:
-		return &deniedError{csr.Name, csr.Status.Conditions[refusal]}
+	switch denial := denialOf(csr); {
+	case denial != nil:
+		return denial
 	case len(csr.Status.Certificate) > 0:
 		return nil
 	case len(csr.Status.Conditions) > 0:
@@ -220,8 +218,14 @@ func (r certificateRequest) checkPending(ctx context.Context, client *kube.Clien
 	return fmt.Errorf("the CSR %s %w; %w", csr.Name, ErrPending, provider.Fix("kubectl certificate approve "+csr.Name))
 }
 
-func isRefusal(condition certificatesv1.CertificateSigningRequestCondition) bool {
-	return condition.Type == certificatesv1.CertificateDenied || condition.Type == certificatesv1.CertificateFailed
+// denialOf returns a *deniedError if the CSR will never be signed.
+func denialOf(csr *certificatesv1.CertificateSigningRequest) error {
+	for _, condition := range csr.Status.Conditions {
+		if condition.Type == certificatesv1.CertificateDenied || condition.Type == certificatesv1.CertificateFailed {
+			return &deniedError{csr.Name, condition}
+		}
+	}
+	return nil
 }
 
 // watchCSR returns the CSR once it is signed or refused, or as it is when timeout or the watch ends.
@@ -257,7 +261,7 @@ func watchCSR(ctx context.Context, client *kube.Client, name string, timeout tim
 }
 
 func settled(csr *certificatesv1.CertificateSigningRequest) bool {
-	return len(csr.Status.Certificate) > 0 || slices.ContainsFunc(csr.Status.Conditions, isRefusal)
+	return len(csr.Status.Certificate) > 0 || denialOf(csr) != nil
 }
 
 func writePrivate(path string, content []byte) error {

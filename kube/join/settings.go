@@ -63,7 +63,7 @@ func (s *Settings) HasJoined() bool {
 func (s *Settings) CanJoin() bool { return s.Token != "" || s.BootstrapKubeconfig != "" }
 
 // Load returns the credentials of an earlier join, if they are for this node and
-// cluster; they may have expired. Otherwise it returns what stands in the way of joining.
+// cluster; they may have expired. Otherwise it returns the settings that prevent a join.
 func (s *Settings) Load() (*kube.Credentials, []*SettingError) {
 	creds, mismatch := s.joined()
 	if mismatch == nil && creds != nil {
@@ -108,7 +108,7 @@ func (s *Settings) joined() (*kube.Credentials, *SettingError) {
 	case creds.Certificate() == nil:
 		return nil, settingErrorf("VKUBELET_STATE_DIR", "%s holds no certificate; restore that file", s.kubeconfig())
 	case !s.pins(creds.CA):
-		return nil, settingErrorf(hashVar, "this node joined a cluster whose authority has the hash %s; correct or unset the variable", hashesOf(creds.CA))
+		return nil, settingErrorf(hashVar, "this node joined a cluster whose authority has the hash %s; correct or unset the variable", strings.Join(hashes(creds.CA), ","))
 	}
 	if bootstrap, err := s.fromFile(); err == nil && !shareAuthority(bootstrap.CA, creds.CA) {
 		return nil, settingErrorf(fileVar, "it is for another cluster than the one that this node joined")
@@ -119,7 +119,7 @@ func (s *Settings) joined() (*kube.Credentials, *SettingError) {
 	return creds, nil
 }
 
-// knownCluster is the one joined before, which a token needs no discovery to trust.
+// knownCluster returns the cluster of an earlier join, or nil. Its authority is trusted already, so no discovery is needed.
 func (s *Settings) knownCluster() *kube.Cluster {
 	if creds, _ := s.joined(); creds != nil {
 		return &creds.Cluster

@@ -18,7 +18,7 @@ type watchedLock struct {
 	won      func()
 	lost     func(error)
 
-	// deadline runs from the sending of the last renewal that was taken. It is nil before the term.
+	// deadline counts from when the last successful renewal was sent. It is nil until this agent leads.
 	deadline *time.Timer
 	holder   string
 }

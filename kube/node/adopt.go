@@ -65,8 +65,7 @@ func (c *Controller) ensureTaint(ctx context.Context, node *v1.Node) (*v1.Node, 
 	return patched, err
 }
 
-// warnOfTaint warns once of each mismatch: a node may set its taints only as
-// it registers.
+// warnOfTaint logs each mismatch once. A node may set its taints only when it registers.
 func (c *Controller) warnOfTaint(node *v1.Node) {
 	advice := c.opts.TaintCommand(node)
 	if advice != "" && advice != c.taintWarning {

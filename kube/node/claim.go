@@ -26,7 +26,7 @@ const (
 	RealKubelet  Holder = "a kubelet"
 )
 
-// HolderOf tells from its annotation and version who last served the Node, which may be nil.
+// HolderOf works out from its annotation and version who last served the Node, which may be nil.
 func (s Settings) HolderOf(node *v1.Node) Holder {
 	if node == nil {
 		return Nobody
@@ -51,13 +51,13 @@ func (s Settings) HolderOf(node *v1.Node) Holder {
 // Claim returns once this agent may serve the Node and touch its pods. It fails
 // if the Node is a kubelet's or if someone heartbeats for it. Since two hosts'
 // clocks may differ, it never reads the age of a heartbeat: it waits for one to
-// stay unchanged for a Lease's duration, or for the node controller's verdict.
+// stay unchanged for a Lease's duration, or for the node controller to mark the Node Unknown.
 func (c *Controller) Claim(ctx context.Context) error {
 	var watch heartbeatWatch
 	return kube.Await(ctx, c.opts.Log, fmt.Sprintf("Node %q to be free", c.opts.Name), func(ctx context.Context) error {
 		node, err := c.get(ctx)
 		if err != nil {
-			watch = heartbeatWatch{} // the holder may have been cut off too
+			watch = heartbeatWatch{} // the outage may have stopped the holder's heartbeat too
 			return err
 		}
 		who := c.opts.HolderOf(node)
@@ -83,10 +83,10 @@ func (c *Controller) Claim(ctx context.Context) error {
 			return fmt.Errorf("%s served it last; this one takes over if no heartbeat comes in the next %s", who, left.Round(time.Second))
 		}
 
-		// The Node is signed before any pod is touched, so that a holder that comes back stops.
-		signed := node.DeepCopy()
-		c.opts.sign(signed)
-		if _, err = c.patch(ctx, node, signed, "status"); err == nil && who != Nobody {
+		// The Node gets this agent's ID before any pod is touched, so that a previous holder stops if it comes back.
+		claimed := node.DeepCopy()
+		c.opts.setHolder(claimed)
+		if _, err = c.patch(ctx, node, claimed, "status"); err == nil && who != Nobody {
 			c.opts.Log.Info("took over the Node, whose heartbeat had stopped", "from", string(who))
 		}
 		return err

@@ -23,10 +23,10 @@ const (
 	ProviderLabel = "virtual-kubelet.io/provider"
 	// TypeLabel is VirtualType on every Node but those of the container provider.
 	TypeLabel = "type"
-	// VirtualType is what charts look for to tell a virtual node.
+	// VirtualType is what charts look for to recognise a virtual node.
 	VirtualType = "virtual-kubelet"
 
-	// hostProvider makes a whole Linux node, and charts take VirtualType to mean that there is no host.
+	// hostProvider runs an ordinary Linux node. It has no TypeLabel, which charts take to mean that there is no host.
 	hostProvider = "container"
 
 	agentAnnotation = "virtual-kubelet.io/agent-id"
@@ -72,7 +72,7 @@ type description struct {
 }
 
 // ownedFields is kept on the Node, so that what an earlier configuration put
-// there can be told from what others did, and taken away again.
+// there can be distinguished from what others set, and removed.
 type ownedFields struct {
 	Labels             []string          `json:"labels,omitempty"`
 	Annotations        []string          `json:"annotations,omitempty"`
@@ -103,7 +103,7 @@ func (d description) compose(server *v1.Node, now time.Time) *v1.Node {
 		before = ownedFields{}
 	}
 
-	// A guess in place of what the Node has would fail the pods that were bound by it.
+	// If the provider does not know these yet, the Node keeps its values, because pods were scheduled by them.
 	d.info.OS = cmp.Or(d.info.OS, node.Status.NodeInfo.OperatingSystem, string(v1.Linux))
 	d.info.Architecture = cmp.Or(d.info.Architecture, node.Status.NodeInfo.Architecture, runtime.GOARCH)
 	system := d.info.System
@@ -117,7 +117,7 @@ func (d description) compose(server *v1.Node, now time.Time) *v1.Node {
 	for key, value := range d.info.Annotations {
 		metav1.SetMetaDataAnnotation(&node.ObjectMeta, key, value)
 	}
-	d.sign(node)
+	d.setHolder(node)
 	node.Status.Addresses = d.addresses()
 	node.Status.DaemonEndpoints.KubeletEndpoint.Port = d.port
 	if before.PodNetwork && d.network == nil {
@@ -159,8 +159,8 @@ func largestImages(images []v1.ContainerImage) []v1.ContainerImage {
 	return sorted
 }
 
-// sign marks the Node as this agent's.
-func (s Settings) sign(node *v1.Node) {
+// setHolder marks the Node as this agent's.
+func (s Settings) setHolder(node *v1.Node) {
 	metav1.SetMetaDataAnnotation(&node.ObjectMeta, agentAnnotation, s.AgentID)
 	node.Status.NodeInfo.KubeletVersion = "v" + s.ServerVersion.WithBuildMetadata(versionMark).String()
 }

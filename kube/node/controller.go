@@ -230,8 +230,8 @@ func (c *Controller) scheduleHeartbeat() {
 	c.heartbeatDue = time.Now().Add(wait.Jitter(period, 0.04))
 }
 
-// update renews the view at once, so that admission does not judge a pod by
-// old labels while a write is under way.
+// update recomputes what Node returns at once, so that admission does not check
+// a pod against old labels while a write is under way.
 func (c *Controller) update(change func()) {
 	c.mu.Lock()
 	change()

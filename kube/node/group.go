@@ -1,6 +1,7 @@
 package node
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -11,7 +12,6 @@ import (
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
-	"k8s.io/client-go/tools/cache"
 
 	"github.com/vkubelet/vkubelet/kube"
 )
@@ -24,7 +24,7 @@ const parallelSteps = 16
 type Group struct {
 	members  []*Controller
 	byName   map[string]*Controller
-	informer cache.Controller
+	informer *kube.Informer[v1.Node]
 }
 
 // NewGroup makes a Controller for each of the options, which must not be empty.
@@ -39,20 +39,8 @@ func NewGroup(watcher kube.CoreClient, options []Options) *Group {
 	if len(options) == 1 { // which is all that a node's credentials allow
 		selector = fields.OneTermEqualSelector(metav1.ObjectNameField, options[0].Name)
 	}
-	_, g.informer = cache.NewInformerWithOptions(cache.InformerOptions{
-		ListerWatcher: kube.ListWatch(watcher, watcher.CoreV1().Nodes(), selector.String()),
-		ObjectType:    &v1.Node{},
-		Transform:     kube.Trim(g.trim),
-		Handler: cache.ResourceEventHandlerFuncs{
-			AddFunc:    g.changed,
-			UpdateFunc: func(_, object any) { g.changed(object) },
-			DeleteFunc: func(object any) {
-				if name, err := cache.DeletionHandlingObjectToName(object); err == nil && g.byName[name.Name] != nil {
-					g.byName[name.Name].Observe(nil)
-				}
-			},
-		},
-	})
+	nodes := kube.ListWatch(watcher, watcher.CoreV1().Nodes(), selector.String())
+	g.informer = kube.NewInformer(nodes, &v1.Node{}, g.trim, g.changed)
 	return g
 }
 
@@ -64,9 +52,9 @@ func (g *Group) trim(node *v1.Node) *v1.Node {
 	return node
 }
 
-func (g *Group) changed(object any) {
-	if node := object.(*v1.Node); g.byName[node.Name] != nil {
-		g.byName[node.Name].Observe(node)
+func (g *Group) changed(before, after *v1.Node) {
+	if member := g.byName[cmp.Or(after, before).Name]; member != nil {
+		member.Observe(after)
 	}
 }
 
@@ -79,7 +67,7 @@ func (g *Group) Watch(ctx context.Context) error {
 // HasSynced reports whether the Nodes that exist have been observed.
 func (g *Group) HasSynced() bool { return g.informer.HasSynced() }
 
-// First returns the only Node of every agent but one with several mock nodes.
+// First returns the first Node's controller. Most agents have no other.
 func (g *Group) First() *Controller { return g.members[0] }
 
 // Node is Controller.Node of a member.
@@ -99,7 +87,7 @@ func (g *Group) ProviderChanged() {
 
 // Claim returns once this agent may serve every Node.
 func (g *Group) Claim(ctx context.Context) error {
-	// Each Node that another served last takes a Lease's time, so those wait side by side.
+	// Taking over a Node from another holder takes a whole Lease duration, so all such claims run in parallel.
 	atOnce := parallelSteps
 	for _, member := range g.members {
 		if _, watched := member.snapshot(); watched != nil && member.opts.HolderOf(watched) != ThisAgent {
@@ -147,7 +135,7 @@ func (g *Group) Check(check func(*Controller) error) error {
 	return nil
 }
 
-// PublishMetrics reports on the Node that is worst off, until ctx ends.
+// PublishMetrics reports on the least healthy Node, until ctx ends.
 func (g *Group) PublishMetrics(ctx context.Context) error {
 	meter := otel.Meter("vkubelet")
 	heartbeat, heartbeatErr := meter.Float64ObservableGauge("vkubelet.heartbeat.age",

@@ -30,7 +30,7 @@ func TestManyNodesAreTakenOverInOneWait(t *testing.T) {
 		}
 		group := NewGroup(client, options)
 		for _, node := range nodes {
-			group.changed(node)
+			group.changed(nil, node)
 		}
 		began := time.Now()
 		same(t, "error", nil, group.Claim(t.Context()))

@@ -15,7 +15,7 @@ const stuckTimeout = 90 * time.Second
 type progress struct {
 	// stepBegan is set while the loop is inside a call.
 	stepBegan atomic.Pointer[time.Time]
-	// leaseTried is when the last request for the Lease came back, however it went.
+	// leaseTried is when the last request for the Lease returned, with or without an error.
 	leaseTried atomic.Pointer[time.Time]
 	// lastHeartbeat is when the API server last took a heartbeat.
 	lastHeartbeat atomic.Pointer[time.Time]
@@ -36,7 +36,7 @@ func (p *progress) step() func() {
 	return func() { p.stepBegan.Store(nil) }
 }
 
-// CheckLive returns an error if the heartbeat is stuck, and none if the API server is merely away.
+// CheckLive returns an error if the heartbeat is stuck, and none if the API server is only unreachable.
 func (c *Controller) CheckLive() error {
 	if waited := age(&c.progress.stepBegan); waited > stuckTimeout {
 		return fmt.Errorf("an update of the Node has taken %s", waited.Round(time.Second))

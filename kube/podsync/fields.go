@@ -17,7 +17,7 @@ func OwnsCondition(c v1.PodCondition) bool {
 	return rank(c.Type) >= 0
 }
 
-// IsResize reports whether the condition tells of a resize.
+// IsResize reports whether the condition is about a resize.
 func IsResize(c v1.PodCondition) bool {
 	return c.Type == v1.PodResizePending || c.Type == v1.PodResizeInProgress
 }

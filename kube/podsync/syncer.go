@@ -1,5 +1,5 @@
-// Package podsync makes all the API calls about pods: it
-// watches them, keeps their status as the agent wants it, and deletes them.
+// Package podsync makes all the API calls about pods: it watches them, keeps
+// their status as the agent wants it, and deletes them.
 //
 // No method but Watch, Run, Bound and DaemonSetOf waits for the API server.
 package podsync
@@ -20,13 +20,12 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
 	appsv1client "k8s.io/client-go/kubernetes/typed/apps/v1"
-	"k8s.io/client-go/tools/cache"
 	"k8s.io/client-go/util/workqueue"
 
 	"github.com/vkubelet/vkubelet/kube"
 )
 
-// Handler hears about pods, mirror pods aside. Its functions must not block.
+// Handler is notified about all pods but mirror pods. Its functions must not block.
 type Handler struct {
 	// Updated gives the server's copy of a pod, and the previous copy of the same
 	// UID; that is nil for a new pod.
@@ -34,9 +33,9 @@ type Handler struct {
 	// Gone gives the last copy of a pod that has left the server. It comes before
 	// anything about a successor of the same name.
 	Gone func(pod *v1.Pod)
-	// Flushed says that Syncer.Flushed, which answered false, is worth asking again.
+	// Flushed is called after the next write of a pod for which Syncer.Flushed returned false.
 	Flushed func(uid types.UID)
-	// Written gives the server's copy of a pod once that has a status that was set.
+	// Written gives the server's copy of a pod once it has a status from SetStatus.
 	Written func(ctx context.Context, pod *v1.Pod)
 	// StartSpan returns the span of a pod's start while that is traced, and else the zero value.
 	StartSpan func(uid types.UID) trace.SpanContext
@@ -63,14 +62,13 @@ type Options struct {
 // Syncer mirrors the pods of some nodes from the API server, and their status to it.
 type Syncer struct {
 	opts     Options
-	informer cache.SharedIndexInformer
+	informer *kube.Informer[v1.Pod]
 	queue    workqueue.TypedRateLimitingInterface[types.UID]
 	// refusals spaces out the retries of statuses that the server would not take.
 	refusals workqueue.TypedRateLimiter[types.UID]
 
 	mu       sync.Mutex
 	states   map[types.UID]*writeState
-	handlers cache.ResourceEventHandlerRegistration
 	debounce debouncer
 }
 
@@ -82,7 +80,8 @@ func New(opts Options) *Syncer {
 		queue:    workqueue.NewTypedRateLimitingQueue(workqueue.NewTypedItemExponentialFailureRateLimiter[types.UID](firstRetry, lastRetry)),
 		refusals: workqueue.NewTypedItemExponentialFailureRateLimiter[types.UID](firstRefusedRetry, lastRefusedRetry),
 	}
-	s.informer = cache.NewSharedIndexInformer(kube.ListWatch(opts.Client, opts.Client.CoreV1().Pods(opts.Namespace), s.nodeSelector()), &v1.Pod{}, 0, nil)
+	pods := kube.ListWatch(opts.Client, opts.Client.CoreV1().Pods(opts.Namespace), s.nodeSelector())
+	s.informer = kube.NewInformer(pods, &v1.Pod{}, s.trim, s.changed)
 	return s
 }
 
@@ -107,46 +106,20 @@ func (s *Syncer) trim(pod *v1.Pod) *v1.Pod {
 
 // Watch follows the node's pods until ctx ends.
 func (s *Syncer) Watch(ctx context.Context) error {
-	if err := s.informer.SetTransform(kube.Trim(s.trim)); err != nil {
-		return fmt.Errorf("watch pods: %w", err)
-	}
-	handlers, err := s.informer.AddEventHandler(cache.ResourceEventHandlerFuncs{
-		AddFunc:    func(pod any) { s.updated(nil, pod.(*v1.Pod)) },
-		UpdateFunc: func(old, pod any) { s.updated(old.(*v1.Pod), pod.(*v1.Pod)) },
-		DeleteFunc: func(object any) {
-			if missed, ok := object.(cache.DeletedFinalStateUnknown); ok {
-				object = missed.Obj
-			}
-			if pod, ok := object.(*v1.Pod); ok {
-				s.gone(pod)
-			}
-		},
-	})
-	if err != nil {
-		return fmt.Errorf("watch pods: %w", err)
-	}
-	s.mu.Lock()
-	s.handlers = handlers
-	s.mu.Unlock()
 	s.informer.RunWithContext(ctx)
 	return nil
 }
 
-// HasSynced reports whether the Handler has heard of every pod of the first list.
-func (s *Syncer) HasSynced() bool {
-	s.mu.Lock()
-	handlers := s.handlers
-	s.mu.Unlock()
-	return handlers != nil && handlers.HasSynced()
-}
+// HasSynced reports whether the Handler has been given every pod of the first list.
+func (s *Syncer) HasSynced() bool { return s.informer.HasSynced() }
 
-func (s *Syncer) updated(old, pod *v1.Pod) {
+func (s *Syncer) changed(old, pod *v1.Pod) {
 	// After a gap in the watch, a deletion and a creation arrive as one update.
-	if old != nil && old.UID != pod.UID {
+	if old != nil && (pod == nil || old.UID != pod.UID) {
 		s.gone(old)
 		old = nil
 	}
-	if !s.serves(pod) {
+	if pod == nil || !s.serves(pod) {
 		return
 	}
 	s.mu.Lock()
@@ -181,8 +154,8 @@ func (s *Syncer) serves(pod *v1.Pod) bool {
 // They share memory with the cache and must not be modified.
 func (s *Syncer) Pods() []*v1.Pod {
 	var pods []*v1.Pod
-	for _, object := range s.informer.GetStore().List() {
-		if pod := object.(*v1.Pod); s.serves(pod) {
+	for _, pod := range s.informer.List() {
+		if s.serves(pod) {
 			pods = append(pods, s.withDesiredStatus(pod))
 		}
 	}
@@ -191,11 +164,11 @@ func (s *Syncer) Pods() []*v1.Pod {
 
 // Pod returns one of Pods.
 func (s *Syncer) Pod(namespace, name string) (*v1.Pod, bool) {
-	object, found, err := s.informer.GetStore().GetByKey(cache.NewObjectName(namespace, name).String())
-	if err != nil || !found || !s.serves(object.(*v1.Pod)) {
+	pod, found := s.informer.Get(namespace, name)
+	if !found || !s.serves(pod) {
 		return nil, false
 	}
-	return s.withDesiredStatus(object.(*v1.Pod)), true
+	return s.withDesiredStatus(pod), true
 }
 
 func (s *Syncer) withDesiredStatus(pod *v1.Pod) *v1.Pod {

@@ -21,6 +21,8 @@ import (
 const (
 	writers        = 16
 	requestTimeout = 15 * time.Second
+	// warnEvery counts a pod's failed writes. A warning for each would flood the log during an outage.
+	warnEvery = 16
 
 	firstRetry, lastRetry               = 10 * time.Millisecond, 5 * time.Second
 	firstRefusedRetry, lastRefusedRetry = time.Second, 5 * time.Minute
@@ -29,8 +31,8 @@ const (
 // errStale says that a write was based on an outdated copy of the pod.
 var errStale = errors.New("the pod changed meanwhile")
 
-// SetStatus has the agent's fields of the pod's status written, and kept that way. The status
-// must not change afterwards. An intermediate one is debounced.
+// SetStatus queues a write of the agent's fields of the pod's status, and restores them if others
+// change them. The caller must not modify the status afterwards. An intermediate one is debounced.
 func (s *Syncer) SetStatus(uid types.UID, status *v1.PodStatus, intermediate bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -51,7 +53,7 @@ func (s *Syncer) Flushed(uid types.UID) bool {
 	return !state.awaited
 }
 
-// Delete has the pod deleted with no grace period. It never deletes another pod of the same name.
+// Delete queues a deletion of the pod with no grace period. It never deletes another pod of the same name.
 func (s *Syncer) Delete(uid types.UID) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -114,8 +116,6 @@ func (s *Syncer) next(ctx context.Context) bool {
 		s.queue.Forget(uid)
 		return true
 	}
-	// A warning for every failure would flood the log during an outage.
-	const warnEvery = 16
 	if log := s.logFor(server); ctx.Err() == nil && !errors.Is(err, errStale) && s.queue.NumRequeues(uid)%warnEvery == 0 {
 		log.Warn("cannot write the pod to the API server; retrying", "error", err)
 	} else {

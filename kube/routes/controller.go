@@ -2,6 +2,7 @@
 package routes
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"io"
@@ -30,7 +31,7 @@ type Options struct {
 	LocalNode
 	Client kube.CoreClient
 	Router provider.Router
-	// Report takes what the Node is to say, and never blocks.
+	// Report sets the Node's NetworkUnavailable condition, and never blocks.
 	Report func(node.PodNetwork)
 	// Event records an event about the Node, and never blocks.
 	Event func(eventType, reason, message string)
@@ -40,12 +41,12 @@ type Options struct {
 // Controller follows the Nodes. Start Watch, wait for HasSynced, then call Apply and Run, in this order.
 type Controller struct {
 	opts     Options
-	informer cache.SharedIndexInformer
+	informer *kube.Informer[v1.Node]
 	wake     kube.Signal
 	// routing is the outcome of the last pass.
 	routing atomic.Pointer[provider.Routing]
-	// announced belongs to the caller of Apply.
-	announced []provider.Unrouted
+	// warned holds the ranges that were last logged as unrouted. Only the caller of Apply uses it.
+	warned []provider.Unrouted
 	// failedAt is the resource version at which the watch was last reported to fail.
 	failedAt atomic.Pointer[string]
 }
@@ -53,22 +54,14 @@ type Controller struct {
 // New makes a Controller.
 func New(opts Options) (*Controller, error) {
 	nodes := kube.ListWatch(opts.Client, opts.Client.CoreV1().Nodes(), "")
-	c := &Controller{opts: opts, informer: cache.NewSharedIndexInformer(nodes, &v1.Node{}, 0, nil), wake: kube.NewSignal()}
+	c := &Controller{opts: opts, wake: kube.NewSignal()}
 	c.routing.Store(&provider.Routing{})
-	_, err := c.informer.AddEventHandler(cache.ResourceEventHandlerFuncs{
-		AddFunc: func(object any) {
-			if len(object.(*v1.Node).Spec.PodCIDRs) > 0 {
-				c.wake.Notify()
-			}
-		},
-		UpdateFunc: func(before, after any) {
-			if !sameRoutes(before.(*v1.Node), after.(*v1.Node)) {
-				c.wake.Notify()
-			}
-		},
-		DeleteFunc: func(any) { c.wake.Notify() },
+	c.informer = kube.NewInformer(nodes, &v1.Node{}, trimNode, func(before, after *v1.Node) {
+		if !sameRoutes(cmp.Or(before, &v1.Node{}), cmp.Or(after, &v1.Node{})) {
+			c.wake.Notify()
+		}
 	})
-	return c, errors.Join(err, c.informer.SetTransform(kube.Trim(trimNode)), c.informer.SetWatchErrorHandler(c.watchFailed))
+	return c, c.informer.SetWatchErrorHandler(c.watchFailed)
 }
 
 // Watch follows the Nodes until ctx ends.
@@ -96,8 +89,7 @@ func (c *Controller) HasSynced() bool { return c.informer.HasSynced() }
 
 // Apply makes one pass, and reports whether it needs no repeating.
 func (c *Controller) Apply(ctx context.Context) bool {
-	nodes := kube.Cached[*v1.Node](c.informer.GetStore())
-	routing, err := c.opts.Router.Route(ctx, c.opts.Topology(nodes))
+	routing, err := c.opts.Router.Route(ctx, c.opts.Topology(c.informer.List()))
 	if err != nil && routing.Fault == "" {
 		routing.Fault = err.Error()
 	}

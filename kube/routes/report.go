@@ -41,16 +41,16 @@ func (c *Controller) report(now provider.Routing) {
 	} else if now.Fault != before.Fault {
 		c.opts.Log.Info("the pod network is available")
 	}
-	// While this host's link is down, say, every peer is out of reach through no fault of its own.
+	// A fault of this host, such as a link that is down, makes every peer unreachable, so none is named.
 	if now.Fault == "" {
-		c.announce(now.Unrouted)
+		c.warnOfUnrouted(now.Unrouted)
 	}
 }
 
-// announce warns once about each range that has no route.
-func (c *Controller) announce(unrouted []provider.Unrouted) {
-	fresh := slices.DeleteFunc(slices.Clone(unrouted), func(u provider.Unrouted) bool { return slices.Contains(c.announced, u) })
-	c.announced = unrouted
+// warnOfUnrouted warns once about each range that has no route.
+func (c *Controller) warnOfUnrouted(unrouted []provider.Unrouted) {
+	fresh := slices.DeleteFunc(slices.Clone(unrouted), func(u provider.Unrouted) bool { return slices.Contains(c.warned, u) })
+	c.warned = unrouted
 	for _, u := range fresh {
 		c.opts.Log.Warn("no route to a node's pods", "peer", u.Node, "to", u.CIDR, "reason", u.Cause)
 	}

@@ -118,7 +118,3 @@ func (s Scope) Webhooks(address netip.AddrPort, caBundle []byte) []registrationv
 		AdmissionReviewVersions: []string{"v1"},
 	}}
 }
-
-func ownedBy(node *v1.Node) []metav1.OwnerReference {
-	return []metav1.OwnerReference{{APIVersion: "v1", Kind: "Node", Name: node.Name, UID: node.UID}}
-}

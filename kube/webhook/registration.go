@@ -29,6 +29,8 @@ const (
 	unregisterTimeout = time.Second
 )
 
+type configuration = registrationv1.ValidatingWebhookConfiguration
+
 // Registration points the API server at one run of an agent.
 type Registration struct {
 	Scope
@@ -45,8 +47,8 @@ func (r *Registration) configurations() typedv1.ValidatingWebhookConfigurationIn
 	return r.Client.Heartbeat.AdmissionregistrationV1().ValidatingWebhookConfigurations()
 }
 
-// Run keeps the configuration right until ctx ends. It then deletes it, since the
-// next run may have the gate off, and with it no right to.
+// Run reconciles the configuration until ctx ends. It then deletes it, since the
+// next run may have the gate off, and so no permission to delete it.
 func (r *Registration) Run(ctx context.Context) error {
 	changed := kube.NewSignal()
 	if err := r.watch(ctx, changed.Notify); err != nil {
@@ -83,16 +85,13 @@ func (r *Registration) Run(ctx context.Context) error {
 func (r *Registration) watch(ctx context.Context, notify func()) error {
 	source := cache.NewListWatchFromClient(r.Client.AdmissionregistrationV1().RESTClient(), resource, metav1.NamespaceAll,
 		fields.OneTermEqualSelector(metav1.ObjectNameField, r.Name()))
-	informer := cache.NewSharedInformer(source, &registrationv1.ValidatingWebhookConfiguration{}, 0)
-	_, err := informer.AddEventHandler(cache.ResourceEventHandlerFuncs{
-		AddFunc: func(any) { notify() }, UpdateFunc: func(_, _ any) { notify() }, DeleteFunc: func(any) { notify() },
-	})
-	err = errors.Join(err, informer.SetWatchErrorHandler(func(*cache.Reflector, error) { notify() }))
-	if err != nil {
+	whole := func(c *configuration) *configuration { return c }
+	informer := kube.NewInformer(source, &configuration{}, whole, func(_, _ *configuration) { notify() })
+	if err := informer.SetWatchErrorHandler(func(*cache.Reflector, error) { notify() }); err != nil {
 		return err
 	}
 	go informer.RunWithContext(ctx)
-	go func() { // a deletion before the first list is no event
+	go func() { // the informer reports no deletion that came before its first list
 		if cache.WaitFor(ctx, "", informer.HasSyncedChecker()) {
 			notify()
 		}
@@ -104,7 +103,7 @@ func (r *Registration) reconcile(ctx context.Context, writes flowcontrol.RateLim
 	stored, err := r.configurations().Get(ctx, r.Name(), metav1.GetOptions{})
 	missing := apierrors.IsNotFound(err)
 	if missing {
-		stored = &registrationv1.ValidatingWebhookConfiguration{ObjectMeta: metav1.ObjectMeta{Name: r.Name()}}
+		stored = &configuration{ObjectMeta: metav1.ObjectMeta{Name: r.Name()}}
 	} else if err != nil {
 		return err
 	}
@@ -113,7 +112,8 @@ func (r *Registration) reconcile(ctx context.Context, writes flowcontrol.RateLim
 		return errors.New("its owner, the Node, is not registered")
 	}
 	wanted := stored.DeepCopy()
-	wanted.OwnerReferences, wanted.Webhooks = ownedBy(owner), r.Webhooks(r.Address, r.CABundle)
+	wanted.OwnerReferences = []metav1.OwnerReference{{APIVersion: "v1", Kind: "Node", Name: owner.Name, UID: owner.UID}}
+	wanted.Webhooks = r.Webhooks(r.Address, r.CABundle)
 	if equality.Semantic.DeepEqual(stored, wanted) {
 		return nil
 	}
