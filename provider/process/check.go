@@ -37,10 +37,10 @@ func (r *hostRuntime) Check(pod *v1.Pod) error {
 	for i := range pod.Spec.Volumes {
 		c.checkVolume(&pod.Spec.Volumes[i], spec.Child("volumes").Index(i))
 	}
-	for _, m := range supervisor.PodContainers(pod) {
-		c.checkLinks(m)
-		c.checkContainer(m)
-		c.checkSecurity(m)
+	for _, ctr := range supervisor.PodContainers(pod) {
+		c.checkLinks(ctr)
+		c.checkContainer(ctr)
+		c.checkSecurity(ctr)
 	}
 	return c.Err()
 }
@@ -49,7 +49,7 @@ func (c *checker) checkVolume(volume *v1.Volume, path *field.Path) {
 	switch {
 	case podspec.HasFiles(volume):
 		tmpfs := filepath.Dir(c.runtime.layout.memory.path())
-		c.AddNodeLocal(holdsSecrets(volume) && hasPrograms(volume) && forbidsPrograms(tmpfs) && !c.runtime.layout.isOld(c.pod.UID),
+		c.AddNodeLocal(holdsSecrets(volume) && hasPrograms(volume) && forbidsPrograms(tmpfs) && !c.runtime.layout.hasOldLayout(c.pod.UID),
 			path.Child(podspec.VolumeKind(volume)),
 			"a mode makes a file executable, but this node keeps Secrets and tokens in "+tmpfs+", which is mounted noexec")
 	case volume.HostPath != nil:
@@ -85,36 +85,36 @@ func hasPrograms(volume *v1.Volume) bool {
 
 // checkLinks refuses the mounts that links cannot stand in for, such as those of two
 // containers that would need different links at one place of a volume at the same time.
-func (c *checker) checkLinks(m supervisor.PodContainer) {
+func (c *checker) checkLinks(ctr supervisor.PodContainer) {
 	// Where a subPathExpr leads is known only when the container starts.
-	known := slices.DeleteFunc(slices.Clone(m.VolumeMounts), func(mount v1.VolumeMount) bool { return mount.SubPathExpr != "" })
-	message := c.runtime.messageLink(supervisor.Container{Pod: c.pod, Spec: m.Container})
-	nested, err := nestedLinks(append(c.runtime.volumeLinks(c.pod, m.VolumeMounts), message))
+	known := slices.DeleteFunc(slices.Clone(ctr.VolumeMounts), func(mount v1.VolumeMount) bool { return mount.SubPathExpr != "" })
+	message := c.runtime.messageLink(supervisor.Container{Pod: c.pod, Spec: ctr.Container})
+	nested, err := nestedLinks(append(c.runtime.volumeLinks(c.pod, ctr.VolumeMounts), message))
 	if err := cmp.Or(err, checkReadOnly(c.runtime.volumeLinks(c.pod, known))); err != nil {
-		c.Add(true, m.Path.Child("volumeMounts"), err.Error())
+		c.Add(true, ctr.Path.Child("volumeMounts"), err.Error())
 	}
 	for place, own := range nested {
 		if theirs, taken := c.nested[place]; taken {
-			c.Add(theirs.source != own.source || theirs.subPath != own.subPath, m.Path.Child("volumeMounts"),
+			c.Add(theirs.source != own.source || theirs.subPath != own.subPath, ctr.Path.Child("volumeMounts"),
 				fmt.Sprintf("%s lies in a shared volume, where container %s has something else", own.at, theirs.container))
-		} else if !m.RunsToCompletionFirst() {
-			c.nested[place] = ownedLink{own, m.Name}
+		} else if !ctr.RunsToCompletionFirst() {
+			c.nested[place] = ownedLink{own, ctr.Name}
 		}
 	}
 }
 
-func (c *checker) checkContainer(m supervisor.PodContainer) {
+func (c *checker) checkContainer(ctr supervisor.PodContainer) {
 	// The previous release ran args as the command, and the containers of its pods must be able to restart.
-	accepted := len(m.Args) > 0 && c.runtime.layout.isOld(c.pod.UID) &&
-		!slices.ContainsFunc(c.pod.Spec.EphemeralContainers, func(e v1.EphemeralContainer) bool { return e.Name == m.Name })
-	c.Add(len(m.Command) == 0 && !accepted, m.Path.Child("command"),
+	accepted := len(ctr.Args) > 0 && c.runtime.layout.hasOldLayout(c.pod.UID) &&
+		!slices.ContainsFunc(c.pod.Spec.EphemeralContainers, func(e v1.EphemeralContainer) bool { return e.Name == ctr.Name })
+	c.Add(len(ctr.Command) == 0 && !accepted, ctr.Path.Child("command"),
 		"required, since the process provider runs a program of the host, and has no image's entrypoint to give args to")
-	for i, port := range m.Ports {
-		c.Add(port.HostPort != 0 && port.HostPort != port.ContainerPort, m.Path.Child("ports").Index(i).Child("hostPort"),
+	for i, port := range ctr.Ports {
+		c.Add(port.HostPort != 0 && port.HostPort != port.ContainerPort, ctr.Path.Child("ports").Index(i).Child("hostPort"),
 			"must equal containerPort, since host processes use the host's network")
 	}
-	for i, mount := range m.VolumeMounts {
-		path := m.Path.Child("volumeMounts").Index(i)
+	for i, mount := range ctr.VolumeMounts {
+		path := ctr.Path.Child("volumeMounts").Index(i)
 		volume := podspec.Volume(c.pod, mount.Name)
 		c.AddNodeLocal(mount.ReadOnly && (volume.EmptyDir != nil || volume.HostPath != nil) && !c.runtime.confined(), path.Child("readOnly"),
 			"this node does not confine pods, so it cannot keep one from writing there")
@@ -134,14 +134,14 @@ func (c *checker) checkPodSecurity(path *field.Path) {
 	}
 }
 
-func (c *checker) checkSecurity(m supervisor.PodContainer) {
-	own, path := ptr.Deref(m.SecurityContext, v1.SecurityContext{}), m.Path.Child("securityContext")
+func (c *checker) checkSecurity(ctr supervisor.PodContainer) {
+	own, path := ptr.Deref(ctr.SecurityContext, v1.SecurityContext{}), ctr.Path.Child("securityContext")
 	c.checkUser(own.RunAsUser, own.RunAsGroup, path)
 	c.checkProfiles(own.SeccompProfile, own.AppArmorProfile, own.SELinuxOptions, path)
 	c.AddNodeLocal(!ptr.Deref(own.AllowPrivilegeEscalation, true) && runtime.GOOS != "linux",
 		path.Child("allowPrivilegeEscalation"), "only Linux can forbid it")
 	if own.Capabilities != nil {
-		asRoot := ptr.Deref(supervisor.Security(c.pod, m.Container).RunAsUser, -1) == 0
+		asRoot := ptr.Deref(supervisor.Security(c.pod, ctr.Container).RunAsUser, -1) == 0
 		c.Add(len(own.Capabilities.Drop) > 0 && asRoot, path.Child("capabilities", "drop"), "a host process of root keeps them all")
 	}
 }

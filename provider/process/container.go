@@ -2,12 +2,14 @@ package process
 
 import (
 	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 
 	"k8s.io/utils/ptr"
 
@@ -15,6 +17,7 @@ import (
 	"github.com/vkubelet/vkubelet/provider/podspec"
 	"github.com/vkubelet/vkubelet/provider/process/launch"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
+	"github.com/vkubelet/vkubelet/provider/supervisor/proc"
 )
 
 func (r *hostRuntime) CreateContainer(ctx context.Context, request supervisor.Request) (supervisor.Launch, error) {
@@ -66,9 +69,13 @@ func (r *hostRuntime) CreateContainer(ctx context.Context, request supervisor.Re
 }
 
 func (r *hostRuntime) ExitInfo(c supervisor.Container) supervisor.ExitInfo {
-	left := r.limits.exitInfo(c)
-	left.MessageFile, left.StartError = r.messageFile(c), launch.StartError(r.taskFile(c))
-	return left
+	used, _ := r.limits.cgroups.Usage(c) // It may have no cgroup.
+	return supervisor.ExitInfo{
+		MessageFile:    r.messageFile(c),
+		StartError:     launch.StartError(r.taskFile(c)),
+		OOMKilled:      r.limits.cgroups.OOMKilled(c) || r.limits.memory.kills.has(c),
+		CPUNanoseconds: used.CPUNanoseconds,
+	}
 }
 
 // LastEnv implements supervisor.EnvRetainer.
@@ -86,13 +93,13 @@ func (r *hostRuntime) RemoveContainer(_ context.Context, c supervisor.Container)
 		// The pod must go on, and an older run's environment must not pass for this one's.
 		_ = os.Remove(r.lastTaskFile(c))
 	}
-	return errors.Join(r.limits.removeContainer(c), r.removeContainerFiles(c))
+	return errors.Join(r.limits.cgroups.RemoveContainer(c), r.limits.memory.kills.remove(c), r.removeContainerFiles(c))
 }
 
 // retainTaskFile makes a copy where the task file is on disk, as no rename leads to a tmpfs.
 func (r *hostRuntime) retainTaskFile(c supervisor.Container) error {
 	last := r.lastTaskFile(c)
-	if !r.layout.isOld(c.Pod.UID) {
+	if !r.layout.hasOldLayout(c.Pod.UID) {
 		return os.Rename(r.taskFile(c), last)
 	}
 	task, err := os.ReadFile(r.taskFile(c))
@@ -111,8 +118,12 @@ func (r *hostRuntime) Exec(ctx context.Context, c supervisor.Container, command 
 	if err != nil {
 		return err
 	}
-	plan.Args, plan.Confidential = command, false
-	plan.Cgroups = r.limits.execCgroups(plan.Cgroups)
+	plan.Args = command
+	plan.Confidential = false
+	if r.limits.cgroups.admitsExecs() != nil {
+		// The agent was started outside the delegated cgroup, so the memory watcher covers its execs.
+		plan.Cgroups = nil
+	}
 	if streams.TTY {
 		plan.Env = provider.WithDefaults(plan.Env, provider.DefaultTerminal)
 	}
@@ -122,4 +133,99 @@ func (r *hostRuntime) Exec(ctx context.Context, c supervisor.Container, command 
 	}
 	spec.RecordDir = r.execRecords()
 	return r.executor.Exec(ctx, spec, streams)
+}
+
+// mountPointVariable has the meaning that it has in Kubernetes' host-process containers.
+const mountPointVariable = "CONTAINER_SANDBOX_MOUNT_POINT"
+
+// marker is an entry of the environment by which the container's processes can be found.
+func (r *hostRuntime) marker(c supervisor.Container) string {
+	// Release 7a2cbe8 left the links in the state directory's path, which a confined run may not see.
+	if r.host.StateDir != r.layout.stateDir && r.layout.hasOldLayout(c.Pod.UID) {
+		if running, err := launch.Load(r.taskFile(c)); err == nil {
+			return running.Marker
+		}
+	}
+	return mountPointVariable + "=" + r.mountPointOf(c)
+}
+
+// userFor is nil when the container runs as the agent's own user.
+func (r *hostRuntime) userFor(c supervisor.Container) (*proc.User, error) {
+	own, err := r.ensureSandbox(c.Pod)
+	if err != nil || r.users == nil {
+		return nil, err
+	}
+	user := containerUser(c.Pod, c.Spec, own)
+	if user.UID == 0 && ptr.Deref(supervisor.Security(c.Pod, c.Spec).RunAsNonRoot, false) {
+		return nil, supervisor.ConfigError(errors.New("container's runAsUser breaks non-root policy"))
+	}
+	if hasHostPath(c.Pod) {
+		user.Groups = append(user.Groups, r.users.cacheGroup())
+		err = r.users.checkCacheGroup(c.Pod.UID)
+	}
+	return user, err
+}
+
+// mounted is what one of a container's volume mounts gives it.
+type mounted struct {
+	// path is real. For a volume with files it is the whole volume, as updates replace what is in it.
+	path     string
+	readOnly bool
+}
+
+// makeMountPoint builds the container's folder while the agent owns it, and then changes its owner.
+// It returns what each of the links leads to.
+func (r *hostRuntime) makeMountPoint(c supervisor.Container, links []link, user *proc.User) ([]mounted, error) {
+	if err := r.removeContainerFiles(c); err != nil {
+		return nil, err
+	}
+	top, message := r.mountPointOf(c), r.messageFile(c)
+	if err := errors.Join(os.Mkdir(top, 0o700), os.WriteFile(message, nil, 0o600)); err != nil {
+		return nil, err
+	}
+	links, mounts := slices.Clone(links), make([]mounted, len(links))
+	for i := range links {
+		l := &links[i]
+		if err := l.resolve(); err != nil {
+			return nil, supervisor.ConfigError(fmt.Errorf("cannot mount at %s: %w", l.at, err))
+		}
+		mounts[i] = mounted{l.target(), l.readOnly}
+		if l.hasFiles {
+			mounts[i] = mounted{l.source, true}
+		}
+	}
+	if err := checkReadOnly(links); err != nil {
+		return nil, supervisor.ConfigError(err)
+	}
+	if err := placeLinks(top, append(slices.Clip(links), r.messageLink(c))); err != nil {
+		return nil, supervisor.ConfigError(err)
+	}
+	if err := makeWorkingDir(top, c.Spec.WorkingDir, links); err != nil {
+		return nil, supervisor.ConfigError(fmt.Errorf("workingDir: %w", err))
+	}
+	if user == nil {
+		return mounts, nil
+	}
+	return mounts, errors.Join(os.Chown(message, int(user.UID), int(user.GID)), os.Chown(top, int(user.UID), int(user.GID)))
+}
+
+func (r *hostRuntime) removeContainerFiles(c supervisor.Container) error {
+	// A process that escaped may still be writing there. Moved aside, the folder
+	// holds up no restart, and goes with the sandbox at the latest.
+	top := r.mountPointOf(c)
+	aside := filepath.Join(filepath.Dir(top), "."+rand.Text())
+	if err := os.Rename(top, aside); err == nil {
+		_ = removeTree(aside)
+	} else if !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	tasks, task := filepath.Split(r.taskFile(c))
+	entries, err := os.ReadDir(tasks)
+	errs := []error{ignore(fs.ErrNotExist, err), os.RemoveAll(r.messageFile(c))}
+	for _, entry := range entries {
+		if strings.HasPrefix(entry.Name()+".", task+".") {
+			errs = append(errs, os.RemoveAll(filepath.Join(tasks, entry.Name())))
+		}
+	}
+	return errors.Join(errs...)
 }

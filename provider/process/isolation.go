@@ -26,20 +26,20 @@ import (
 type isolation struct {
 	// method is empty under root, whose pods have users of their own, and if the operator wants none.
 	method confine.Method
-	// cannotName says why a user that the host does not know gets no name.
+	// cannotName says why a UID that the host does not know cannot be given a user name.
 	cannotName error
 }
 
-// findIsolation tries each way on a real process, since kernels, security modules
+// findIsolation tries each method on a real process, since kernels, security modules
 // and container runtimes all have a say.
 func findIsolation(ctx context.Context, agent agentUser, unconfined bool) (isolation, error) {
-	const waysOut provider.Fix = "run the agent as root, which gives each pod a user of its own, or set VKUBELET_PROCESS_UNCONFINED=true"
+	const fix provider.Fix = "run the agent as root, which gives each pod a user of its own, or set VKUBELET_PROCESS_UNCONFINED=true"
 	const danger = "pods would have the agent's user, and with it the node's key and each other's Secrets"
 	switch {
 	case runtime.GOOS != "linux" && (agent.isRoot() || unconfined):
 		return isolation{cannotName: errors.New("only Linux has mount namespaces")}, nil
 	case runtime.GOOS != "linux":
-		return isolation{}, fmt.Errorf("%s, as only Linux can confine them: %w", danger, waysOut)
+		return isolation{}, fmt.Errorf("%s, as only Linux can confine them: %w", danger, fix)
 	case agent.isRoot():
 		return isolation{cannotName: launch.Plan{Account: &launch.Account{Home: "/"}}.Try(ctx)}, nil
 	case unconfined:
@@ -54,7 +54,7 @@ func findIsolation(ctx context.Context, agent agentUser, unconfined bool) (isola
 		return isolation{method: confine.Landlock, cannotName: fmt.Errorf("the host allows no user namespace: %w", noNamespaces)}, nil
 	}
 	return isolation{}, fmt.Errorf("%s, as this host can confine them neither with a user namespace (%w) nor with Landlock (%w): %w",
-		danger, noNamespaces, noLandlock, waysOut)
+		danger, noNamespaces, noLandlock, fix)
 }
 
 func (r *hostRuntime) confined() bool { return r.isolation.method != "" }
@@ -110,7 +110,8 @@ func (r *hostRuntime) isolate(plan *launch.Plan, request supervisor.Request, vol
 	scratch := r.scratch(request.Pod)
 	plan.Env = provider.WithDefaults(plan.Env, "TMPDIR="+scratch.tmp)
 	plan.Policy = r.hostPolicy()
-	plan.Policy.Temp, plan.Policy.SharedMemory = scratch.tmp, scratch.shm
+	plan.Policy.Temp = scratch.tmp
+	plan.Policy.SharedMemory = scratch.shm
 	plan.Policy.IPCNotes = r.layout.ipcNotes(request.Pod.UID)
 	plan.Policy.Volumes = []confine.Volume{{Path: home}, {Path: r.messageFile(request.Container)}, {Path: scratch.tmp}}
 	for _, volume := range volumes {
@@ -130,7 +131,8 @@ func ownAccount(ctx context.Context) launch.Account {
 	return launch.Account{}
 }
 
-// reportIsolation says once how pods are kept apart, and what they lose by it.
+// reportIsolation logs how pods are confined and which folders they cannot use. It records an
+// event for each adopted container that is not confined.
 func (r *hostRuntime) reportIsolation(pods []supervisor.ActivePod) {
 	log := r.host.Log
 	if !r.confined() {

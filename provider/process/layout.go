@@ -23,7 +23,8 @@ import (
 //	<state>/p/<hash>/           mount points, volumes on disk, tmp
 //	<tmpfs>/vkubelet-*/<uid>/   volumes with Secrets, task files, shm
 //
-// A pod that release 7a2cbe8 began has its volumes, mount points and task files in the first.
+// A pod that release 7a2cbe8 started has the old layout, with its volumes, mount points and task files
+// in the first folder.
 const (
 	// shortDir and the names in it are short, as a Unix socket's path must fit in about 100 bytes.
 	shortDir    = "p"
@@ -71,13 +72,14 @@ func (l layout) inMemory(pod types.UID) string { return filepath.Join(l.memory.p
 // ipcNotes is in memory, so that it ends with the boot whose IDs it holds.
 func (l layout) ipcNotes(pod types.UID) string { return filepath.Join(l.inMemory(pod), "ipc") }
 
-func (l layout) isOld(pod types.UID) bool {
+// hasOldLayout reports whether the pod has the old layout.
+func (l layout) hasOldLayout(pod types.UID) bool {
 	_, err := os.Lstat(l.sandbox(pod).path(oldContainersDir))
 	return err == nil
 }
 
 func (l layout) tasks(pod types.UID) string {
-	if l.isOld(pod) {
+	if l.hasOldLayout(pod) {
 		return l.sandbox(pod).path(tasksDir)
 	}
 	return filepath.Join(l.inMemory(pod), tasksDir)
@@ -95,9 +97,9 @@ func (r *hostRuntime) ownFolders() []string {
 	return []string{r.layout.stateDir, r.layout.memory.path()}
 }
 
-// mountPointOf is made anew for each run.
+// mountPointOf is the folder that holds links to the container's volumes. It is made anew for each run.
 func (r *hostRuntime) mountPointOf(c supervisor.Container) string {
-	if r.layout.isOld(c.Pod.UID) {
+	if r.layout.hasOldLayout(c.Pod.UID) {
 		return r.layout.sandbox(c.Pod.UID).path(oldContainersDir, c.Spec.Name)
 	}
 	return filepath.Join(r.layout.onDisk(c.Pod.UID), shortHash(c.Spec.Name, 7))
@@ -121,7 +123,7 @@ func (r *hostRuntime) messageFile(c supervisor.Container) string {
 
 // volumeDir is the real folder of any volume but a hostPath.
 func (r *hostRuntime) volumeDir(pod *v1.Pod, name string) string {
-	if r.layout.isOld(pod.UID) {
+	if r.layout.hasOldLayout(pod.UID) {
 		return r.layout.sandbox(pod.UID).path(oldVolumesDir, name)
 	}
 	i := slices.IndexFunc(pod.Spec.Volumes, func(v v1.Volume) bool { return v.Name == name })

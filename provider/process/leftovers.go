@@ -16,19 +16,14 @@ import (
 	"github.com/vkubelet/vkubelet/provider/supervisor/volume"
 )
 
-// A root agent's pods write to the host's own /tmp and /dev/shm, where a file's owner tells whose it is.
+// A root agent's pods write to the host's own /tmp and /dev/shm, where a file's owner identifies its pod.
 
 const sharedMemoryDir = "/dev/shm"
-
-func tempDirs() []string { return []string{"/tmp", "/var/tmp"} }
 
 // ownedIn lists the entries of these folders that belong to the pod's own UID, if it has one.
 // A folder that is an allowed hostPath is left out, as its files are meant to outlast a pod.
 func (r *hostRuntime) ownedIn(pod types.UID, dirs ...string) (paths []string) {
-	if r.users == nil {
-		return nil
-	}
-	owner, assigned := r.users.idOf(pod)
+	owner, assigned := r.podUser(pod)
 	if !assigned {
 		return nil
 	}
@@ -41,15 +36,15 @@ func (r *hostRuntime) ownedIn(pod types.UID, dirs ...string) (paths []string) {
 }
 
 // removeLeftovers frees the memory that a pod's own IPC namespace would take with it. Files in
-// /tmp stay, since someone may come for them. A failure must not keep the pod from ending.
+// /tmp stay, since a user may still want them. A failure must not keep the pod from ending.
 func (r *hostRuntime) removeLeftovers(pod types.UID) {
-	if err := errors.Join(r.removeNotedIPC(pod), r.removeOwnedIPC(pod)); err != nil {
+	if err := errors.Join(r.removeRecordedIPC(pod), r.removeOwnedIPC(pod)); err != nil {
 		r.host.Log.Warn("could not remove all that a pod left on the host", "uid", pod, "error", err)
 	}
 }
 
-// removeNotedIPC is for a confined pod, whose launchers have noted its System V objects.
-func (r *hostRuntime) removeNotedIPC(pod types.UID) error {
+// removeRecordedIPC is for a confined pod, whose launchers have recorded its System V objects.
+func (r *hostRuntime) removeRecordedIPC(pod types.UID) error {
 	dir := r.layout.ipcNotes(pod)
 	notes, err := os.ReadDir(dir)
 	if len(notes) == 0 {
@@ -69,12 +64,9 @@ type ipcObject struct{ kind, id string }
 
 // removeOwnedIPC is for a pod with a user of its own.
 func (r *hostRuntime) removeOwnedIPC(pod types.UID) error {
-	if r.users == nil {
-		return nil
-	}
-	owner, assigned := r.users.idOf(pod)
-	// The release that began an old pod let such files stay, which the pod may count on.
-	if !assigned || r.layout.isOld(pod) {
+	owner, assigned := r.podUser(pod)
+	// Release 7a2cbe8 left such files in place, and a pod that it started may rely on that.
+	if !assigned || r.layout.hasOldLayout(pod) {
 		return nil
 	}
 	failure := removeIPC(owner, func(ipcObject) bool { return true })
@@ -91,7 +83,7 @@ func (r *hostRuntime) removeOwnedIPC(pod types.UID) error {
 	return failure
 }
 
-// removeOwned spares other users' files, and the folders that hold them.
+// removeOwned keeps other users' files, and the folders that hold them.
 func removeOwned(parent *os.File, name string, owner uint32) error {
 	var stat unix.Stat_t
 	if err := unix.Fstatat(int(parent.Fd()), name, &stat, unix.AT_SYMLINK_NOFOLLOW); err != nil || stat.Uid != owner {

@@ -4,7 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
+	"time"
 
 	"golang.org/x/sync/errgroup"
 	v1 "k8s.io/api/core/v1"
@@ -15,11 +17,11 @@ import (
 	"github.com/vkubelet/vkubelet/provider/supervisor/cgroup"
 )
 
-// reasonNotEnforced is that of the event about a limit that this node cannot hold a container to.
+// reasonNotEnforced is that of the event about a limit that this node cannot enforce.
 const reasonNotEnforced = "LimitNotEnforced"
 
-// limits holds pods to their resource limits. The kernel does so for a run that has a
-// cgroup. The memory of any other run is watched, and so is every pod's disk space.
+// limits enforces pods' resource limits. The kernel does so for a run that has a cgroup.
+// The agent polls the memory of any other run, and the disk usage of every pod.
 type limits struct {
 	observer provider.Observer
 	cgroups  cgroups
@@ -49,41 +51,31 @@ func openLimits(r *hostRuntime) (*limits, error) {
 	return l, nil
 }
 
-// watch returns the provider, which looks after the pods while it runs.
-func (l *limits) watch(pods *supervisor.Supervisor) provider.Provider {
-	for _, active := range pods.Active() {
-		for _, c := range active.Containers {
-			l.reportUnenforced(c, nil)
-		}
-	}
-	return &node{pods, l}
-}
-
-// node adds to the supervisor what concerns the host as a whole.
-type node struct {
+// processProvider is the supervisor, together with the watchers that enforce limits.
+type processProvider struct {
 	*supervisor.Supervisor
 	limits *limits
 }
 
-func (n *node) Run(ctx context.Context) error {
+func (p *processProvider) Run(ctx context.Context) error {
 	tasks, ctx := errgroup.WithContext(ctx)
-	tasks.Go(func() error { return n.Supervisor.Run(ctx) })
-	tasks.Go(func() error { return n.limits.memory.run(ctx, n.Supervisor) })
-	tasks.Go(func() error { return n.limits.storage.run(ctx, n.Supervisor) })
+	tasks.Go(func() error { return p.Supervisor.Run(ctx) })
+	tasks.Go(func() error { return p.limits.memory.run(ctx, p.Supervisor) })
+	tasks.Go(func() error { return p.limits.storage.run(ctx, p.Supervisor) })
 	return tasks.Wait()
 }
 
-// Sync may bring a pod-level limit, which changes no status.
-func (n *node) Sync(ctx context.Context, pod *v1.Pod, in provider.Inputs) (provider.Status, error) {
-	defer n.limits.notice(pod)
-	return n.Supervisor.Sync(ctx, pod, in)
+// Sync wakes the watchers itself, as a new pod-level limit changes no status.
+func (p *processProvider) Sync(ctx context.Context, pod *v1.Pod, in provider.Inputs) (provider.Status, error) {
+	defer p.limits.wakeWatchers(pod)
+	return p.Supervisor.Sync(ctx, pod, in)
 }
 
 // Reset implements provider.Resetter.
-func (n *node) Reset(context.Context) error { return n.limits.cgroups.Reset() }
+func (p *processProvider) Reset(context.Context) error { return p.limits.cgroups.Reset() }
 
-// notice wakes the watchers that the pod may need.
-func (l *limits) notice(pod *v1.Pod) {
+// wakeWatchers wakes the watchers that the pod may need.
+func (l *limits) wakeWatchers(pod *v1.Pod) {
 	if slices.ContainsFunc(supervisor.PodContainers(pod), func(ctr supervisor.PodContainer) bool { return memoryLimit(pod, ctr.Resources) > 0 }) {
 		l.memory.poller.wake()
 	}
@@ -93,24 +85,15 @@ func (l *limits) notice(pod *v1.Pod) {
 // prepare returns the folders of the cgroups that a new run and its execs are to join.
 func (l *limits) prepare(c supervisor.Container) (cgroups []string, err error) {
 	cgroups, err = l.cgroups.AddContainer(c)
-	lack, lacking := errors.AsType[noCgroupError](err)
-	if err != nil && !lacking {
+	noCgroup, unavailable := errors.AsType[noCgroupError](err)
+	if err != nil && !unavailable {
 		return nil, err
 	}
-	l.reportUnenforced(c, lack.cause)
+	l.reportUnenforced(c, noCgroup.cause)
 	return cgroups, nil
 }
 
-// execCgroups returns those of a run's cgroups that its execs can join. An agent that was
-// started outside their delegated cgroup runs them with none, and watches their memory.
-func (l *limits) execCgroups(ofRun []string) []string {
-	if l.cgroups.admitsExecs() != nil {
-		return nil
-	}
-	return ofRun
-}
-
-// reportUnenforced tells the pod of each limit that does not hold for the run. cause,
+// reportUnenforced records an event for each limit that is not enforced for the run. cause,
 // if known, says why the run has no cgroup.
 func (l *limits) reportUnenforced(c supervisor.Container, cause error) {
 	limited := func(name v1.ResourceName) bool { return cgroup.ContainerLimit(c.Pod, c.Spec.Resources, name) > 0 }
@@ -119,7 +102,7 @@ func (l *limits) reportUnenforced(c supervisor.Container, cause error) {
 	}
 	if limited(v1.ResourceCPU) {
 		if cause == nil {
-			cause = l.cgroups.whyCPUIsFree(c)
+			cause = l.cgroups.whyCPUUnlimited(c)
 		}
 		if cause != nil {
 			report(fmt.Sprintf("The CPU limit of container %s is not enforced: %v", c.Spec.Name, cause))
@@ -131,28 +114,111 @@ func (l *limits) reportUnenforced(c supervisor.Container, cause error) {
 	}
 }
 
-func (l *limits) exitInfo(c supervisor.Container) supervisor.ExitInfo {
-	used, _ := l.cgroups.Usage(c) // It may have no cgroup.
-	return supervisor.ExitInfo{OOMKilled: l.cgroups.OOMKilled(c) || l.memory.kills.has(c), CPUNanoseconds: used.CPUNanoseconds}
-}
-
-func (l *limits) removeContainer(c supervisor.Container) error {
-	return errors.Join(l.cgroups.RemoveContainer(c), l.memory.kills.remove(c))
-}
-
-func (l *limits) removePod(uid types.UID) error {
-	return errors.Join(l.cgroups.RemovePod(uid), l.memory.kills.removePod(uid))
-}
-
 // Resize refuses a memory limit that would have the container killed at once.
 func (r *hostRuntime) Resize(ctx context.Context, c supervisor.Container) error {
-	resize := func() error { return r.limits.memory.checkFits(ctx, c) }
+	var err error
 	if r.limits.cgroups.Holds(c) {
-		resize = func() error { return r.limits.cgroups.Resize(c) }
+		err = r.limits.cgroups.Resize(c)
+	} else {
+		err = r.limits.memory.checkFits(ctx, c)
 	}
-	if err := resize(); err != nil {
-		return err
+	if err == nil {
+		r.limits.reportUnenforced(c, nil)
 	}
-	r.limits.reportUnenforced(c, nil)
-	return nil
+	return err
+}
+
+// cgroups manages the pods' cgroups, if the host has any. The exported methods are cgroup.HostTree's.
+type cgroups interface {
+	// AddContainer returns a noCgroupError for a run that must do without.
+	AddContainer(c supervisor.Container) (dirs []string, err error)
+	Holds(c supervisor.Container) bool
+	Resize(c supervisor.Container) error
+	Usage(c supervisor.Container) (supervisor.Usage, error)
+	OOMKilled(c supervisor.Container) bool
+	RemoveContainer(c supervisor.Container) error
+	Pods() []types.UID
+	RemovePod(uid types.UID) error
+	Reset() error
+	// admitsExecs says why the agent's own children could not join a cgroup.
+	admitsExecs() error
+	// whyCPUUnlimited is nil if a CPU limit is enforced for the run.
+	whyCPUUnlimited(c supervisor.Container) error
+}
+
+// noCgroupError says why a run can have no cgroup.
+type noCgroupError struct{ cause error }
+
+func (e noCgroupError) Error() string { return e.cause.Error() }
+
+// noCgroups is the implementation for a host that offers none.
+type noCgroups struct{ cause error }
+
+func (n noCgroups) AddContainer(supervisor.Container) ([]string, error) {
+	return nil, noCgroupError(n)
+}
+
+func (n noCgroups) Usage(supervisor.Container) (supervisor.Usage, error) {
+	return supervisor.Usage{}, n.cause
+}
+
+func (n noCgroups) Resize(supervisor.Container) error          { return n.cause }
+func (n noCgroups) admitsExecs() error                         { return n.cause }
+func (n noCgroups) whyCPUUnlimited(supervisor.Container) error { return n.cause }
+func (noCgroups) Holds(supervisor.Container) bool              { return false }
+func (noCgroups) OOMKilled(supervisor.Container) bool          { return false }
+func (noCgroups) RemoveContainer(supervisor.Container) error   { return nil }
+func (noCgroups) Pods() []types.UID                            { return nil }
+func (noCgroups) RemovePod(types.UID) error                    { return nil }
+func (noCgroups) Reset() error                                 { return nil }
+
+// poller repeats a check of something that offers no watch, and pauses while no pod needs it.
+type poller struct{ woken chan struct{} }
+
+func newPoller() poller { return poller{make(chan struct{}, 1)} }
+
+// wake resumes a paused poller.
+func (p poller) wake() {
+	select {
+	case p.woken <- struct{}{}:
+	default:
+	}
+}
+
+// poll calls check until ctx ends. After a check that returns false, the next waits for wake.
+func (p poller) poll(ctx context.Context, period time.Duration, check func() (needed bool)) {
+	for {
+		if !check() {
+			select {
+			case <-p.woken:
+			case <-ctx.Done():
+				return
+			}
+		}
+		select {
+		case <-time.After(period):
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+// measureThrottle holds when each pod may next be measured. A pod with a million files or
+// thousands of processes is measured less often, so that it costs little and delays no other's check.
+type measureThrottle map[types.UID]time.Time
+
+// ifDue calls measure, and then skips the pod for several times as long as that took.
+func (t measureThrottle) ifDue(pod types.UID, measure func()) {
+	const factor, longest = 5, time.Minute
+	began := time.Now()
+	if began.Before(t[pod]) {
+		return
+	}
+	measure()
+	t[pod] = time.Now().Add(min(factor*time.Since(began), longest))
+}
+
+func (t measureThrottle) prune() {
+	now := time.Now()
+	maps.DeleteFunc(t, func(_ types.UID, end time.Time) bool { return now.After(end) })
 }

@@ -65,7 +65,7 @@ func (h hostCgroups) checkLaunchers() error {
 
 func (h hostCgroups) admitsExecs() error { return h.Admits(os.Getpid()) }
 
-func (h hostCgroups) whyCPUIsFree(c supervisor.Container) error {
+func (h hostCgroups) whyCPUUnlimited(c supervisor.Container) error {
 	switch {
 	case !h.Holds(c):
 		return errors.New("it was started outside a cgroup, and may get one when it restarts")

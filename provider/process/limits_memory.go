@@ -2,11 +2,17 @@ package process
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"maps"
+	"os"
+	"path/filepath"
 	"slices"
+	"sync"
 	"time"
 
 	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 	"github.com/vkubelet/vkubelet/provider/supervisor/cgroup"
@@ -15,30 +21,30 @@ import (
 
 const (
 	memoryPeriod = 500 * time.Millisecond
-	// confirmDelay comes before the second look that a kill takes. Until it calls
+	// confirmDelay separates the two measurements that a kill requires. Until it calls
 	// exec, a child of vfork shows all its parent's memory as its own.
 	confirmDelay = 100 * time.Millisecond
-	// killTimeout keeps a run that is slow to die from holding up the watch on others.
+	// killTimeout keeps a run that is slow to die from delaying the checks of others.
 	killTimeout = 2 * time.Second
 	// sharedFilesTimeout bounds the walk of one pod's files in /dev/shm.
 	sharedFilesTimeout = 100 * time.Millisecond
 )
 
-// memoryWatcher ends the runs that outgrow a memory limit, and have no cgroup to see to that.
+// memoryWatcher kills the runs that exceed a memory limit and have no cgroup.
 type memoryWatcher struct {
 	runtime *hostRuntime
 	poller  poller
 	kills   *oomKills
-	// measured belongs to run.
-	measured rests
+	// throttle is used only by run.
+	throttle measureThrottle
 }
 
 func openMemoryWatcher(r *hostRuntime) (*memoryWatcher, error) {
 	kills, err := openOOMKills(r.host.StateDir)
-	return &memoryWatcher{runtime: r, poller: newPoller(), kills: kills, measured: rests{}}, err
+	return &memoryWatcher{runtime: r, poller: newPoller(), kills: kills, throttle: measureThrottle{}}, err
 }
 
-// watches is false for a pod that the kernel holds to its limits, as all its runs and their execs have cgroups.
+// watches is false for a pod whose limits the kernel enforces, as all its runs and their execs have cgroups.
 func (w *memoryWatcher) watches(p supervisor.ActivePod) bool {
 	limited := func(c supervisor.Container) bool {
 		return memoryLimit(p.Pod, c.Spec.Resources) > 0 || memoryLimit(p.Pod, p.Resources[c.Spec.Name]) > 0
@@ -122,11 +128,11 @@ func (w *memoryWatcher) findVictims(ctx context.Context, pods []supervisor.Activ
 		return nil
 	}
 	var suspects []podProcesses
-	w.measured.forgetEnded()
+	w.throttle.prune()
 	for _, active := range pods {
 		own := trees[:len(active.Containers)]
 		trees = trees[len(own):]
-		w.measured.unlessResting(active.Pod.UID, func() {
+		w.throttle.ifDue(active.Pod.UID, func() {
 			if p := (podProcesses{active, own, w.measureSharedFiles(ctx, active.Pod)}); len(p.overLimit(ctx)) > 0 {
 				suspects = append(suspects, p)
 			}
@@ -155,7 +161,8 @@ func (p podProcesses) overLimit(ctx context.Context) (victims []supervisor.Conta
 	atMost := p.sharedFiles
 	suspect := false
 	for i, c := range p.Containers {
-		limits[i], trees[i] = memoryLimit(p.Pod, p.Resources[c.Spec.Name]), measureTree(ctx, p.Pod.UID, p.trees[i])
+		limits[i] = memoryLimit(p.Pod, p.Resources[c.Spec.Name])
+		trees[i] = measureTree(ctx, p.Pod.UID, p.trees[i])
 		atMost += trees[i].resident()
 		suspect = suspect || exceeds(trees[i].resident(), limits[i])
 	}
@@ -194,4 +201,51 @@ func (w *memoryWatcher) kill(ctx context.Context, pods *supervisor.Supervisor, c
 	if err := pods.Kill(ctx, c); err != nil {
 		log.Warn("the container has not ended; retrying", "error", err)
 	}
+}
+
+// oomKills holds the runs that were killed for their memory, as a cgroup would. The next
+// agent may be the one that sees such a run end, so each has an empty file.
+type oomKills struct {
+	dir string
+
+	mu sync.Mutex
+	// runs gives the pod of each run that this agent killed, for when the disk is full.
+	runs map[string]types.UID
+}
+
+func openOOMKills(stateDir string) (*oomKills, error) {
+	k := &oomKills{dir: filepath.Join(stateDir, "oomkills"), runs: map[string]types.UID{}}
+	return k, os.MkdirAll(k.dir, 0o700)
+}
+
+func (k *oomKills) file(c supervisor.Container) string {
+	return filepath.Join(k.dir, string(c.Pod.UID), c.ID)
+}
+
+func (k *oomKills) add(c supervisor.Container) error {
+	k.mu.Lock()
+	k.runs[c.ID] = c.Pod.UID
+	k.mu.Unlock()
+	return errors.Join(os.MkdirAll(filepath.Dir(k.file(c)), 0o700), os.WriteFile(k.file(c), nil, 0o600))
+}
+
+func (k *oomKills) has(c supervisor.Container) bool {
+	_, err := os.Stat(k.file(c))
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	return err == nil || k.runs[c.ID] != ""
+}
+
+func (k *oomKills) remove(c supervisor.Container) error {
+	k.mu.Lock()
+	delete(k.runs, c.ID)
+	k.mu.Unlock()
+	return os.RemoveAll(k.file(c))
+}
+
+func (k *oomKills) removePod(uid types.UID) error {
+	k.mu.Lock()
+	maps.DeleteFunc(k.runs, func(_ string, pod types.UID) bool { return pod == uid })
+	k.mu.Unlock()
+	return os.RemoveAll(filepath.Join(k.dir, string(uid)))
 }

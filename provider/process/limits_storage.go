@@ -27,16 +27,16 @@ type storageWatcher struct {
 }
 
 func (w *storageWatcher) run(ctx context.Context, pods *supervisor.Supervisor) error {
-	walked := rests{}
+	throttle := measureThrottle{}
 	w.poller.poll(ctx, storagePeriod, func() (needed bool) {
 		// The kubelet never evicts a critical pod.
 		active := slices.DeleteFunc(pods.Active(), func(p supervisor.ActivePod) bool { return podspec.IsCritical(p.Pod) })
 		if uid, message := w.findTmpfsHog(ctx, active); message != "" {
 			pods.Evict(uid, supervisor.Eviction{Message: message})
 		}
-		walked.forgetEnded()
+		throttle.prune()
 		for _, p := range active {
-			walked.unlessResting(p.Pod.UID, func() {
+			throttle.ifDue(p.Pod.UID, func() {
 				if message := storage.OverLimit(ctx, p, w); message != "" {
 					pods.Evict(p.Pod.UID, supervisor.Eviction{Message: message, OwnLimit: true})
 				}
@@ -47,9 +47,9 @@ func (w *storageWatcher) run(ctx context.Context, pods *supervisor.Supervisor) e
 	return nil
 }
 
-// findTmpfsHog looks after the tmpfs that holds all pods' Secrets: once it is full, no
-// container can start. If less than a tenth is free, the pod that holds most has to go,
-// unless that too is less than a tenth. The message is empty if there is no such pod.
+// findTmpfsHog protects the tmpfs that holds all pods' Secrets: once it is full, no
+// container can start. If less than a tenth is free, the pod that uses most is evicted,
+// unless it uses less than a tenth. The message is empty if there is no such pod.
 func (w *storageWatcher) findTmpfsHog(ctx context.Context, pods []supervisor.ActivePod) (hog types.UID, message string) {
 	const tenth = 0.1
 	layout := w.runtime.layout
@@ -71,7 +71,8 @@ func (w *storageWatcher) findTmpfsHog(ctx context.Context, pods []supervisor.Act
 			share = float64(used.Bytes) / float64(stat.Blocks) / float64(stat.Bsize)
 		}
 		if share > most {
-			hog, most = p.Pod.UID, share
+			hog = p.Pod.UID
+			most = share
 			message = fmt.Sprintf("The node was low on room in %s, where it keeps Secrets and shared memory. The pod held %.0f%% of it. ", tmpfs, 100*share)
 		}
 	}
@@ -80,7 +81,7 @@ func (w *storageWatcher) findTmpfsHog(ctx context.Context, pods []supervisor.Act
 
 // OfPod implements storage.Layout.
 func (w *storageWatcher) OfPod(p supervisor.ActivePod) []string {
-	dirs := append(w.runtime.ownedIn(p.Pod.UID, tempDirs()...), w.runtime.scratch(p.Pod).tmp, w.runtime.LogDir(p.Pod))
+	dirs := append(w.runtime.ownedIn(p.Pod.UID, "/tmp", "/var/tmp"), w.runtime.scratch(p.Pod).tmp, w.runtime.LogDir(p.Pod))
 	for _, volume := range p.Pod.Spec.Volumes {
 		if volume.EmptyDir != nil {
 			dirs = append(dirs, w.runtime.volumeDir(p.Pod, volume.Name))

@@ -27,7 +27,7 @@ const (
 // while there is one. Anybody may take a name in /dev/shm, so no name is used twice.
 type memoryFolder struct {
 	stateDir string
-	// places lists the tmpfs that will do, the best first.
+	// places lists the usable tmpfs mounts, the best first.
 	places     func() []string
 	warnOfDisk func()
 
@@ -66,10 +66,11 @@ func (m *memoryFolder) chooseName() {
 	} else {
 		m.warnOfDisk()
 	}
-	m.dir, m.made = filepath.Join(place, memoryPrefix+strings.ToLower(rand.Text()[:12])), false
+	m.dir = filepath.Join(place, memoryPrefix+strings.ToLower(rand.Text()[:12]))
+	m.made = false
 }
 
-// path is real. It changes when the folder has gone, with the last pod or at a logout.
+// path has no symbolic links. It changes once the folder is removed, with the last pod or at a logout.
 func (m *memoryFolder) path() string {
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -127,7 +128,7 @@ func (m *memoryFolder) remove(pod types.UID) error {
 }
 
 // sweepMemory removes this user's folders whose state directory was deleted with pods in it.
-// That of an agent in another mount namespace may only be out of sight.
+// It skips those of other mount namespaces, whose state directories may merely be invisible here.
 func sweepMemory(place string) error {
 	entries, err := os.ReadDir(place)
 	for _, entry := range entries {

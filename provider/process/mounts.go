@@ -24,7 +24,7 @@ type link struct {
 	at string
 	// source is a volume's folder, or a file; subPath leads on from it.
 	source, subPath string
-	// readOnly is the mount's wish.
+	// readOnly is what the mount asks for, and hasFiles says that the agent writes the volume's files.
 	readOnly, hasFiles bool
 	// host is set for a hostPath, and refusal too if the node does not allow it.
 	host    *hostPath
@@ -60,7 +60,7 @@ func (r *hostRuntime) messageLink(c supervisor.Container) link {
 	return link{at: mountPoint(cmp.Or(c.Spec.TerminationMessagePath, v1.TerminationMessagePathDefault)), source: r.messageFile(c)}
 }
 
-// resolve makes a missing subPath, and leaves no link of a pod's on the way to it.
+// resolve makes a missing subPath, and resolves any links that a pod has put on the way to it.
 func (l *link) resolve() error {
 	switch {
 	case l.refusal != nil:
@@ -90,7 +90,7 @@ func (l *link) resolve() error {
 }
 
 // checkReadOnly fails if a read-only link leads into what another lets the container write.
-// Rights go with the real path, which both have in common.
+// Confinement applies to the real path, which both have in common.
 func checkReadOnly(links []link) error {
 	for _, l := range links {
 		for _, other := range links {
@@ -171,7 +171,7 @@ func (l link) place(top, dir, name string) error {
 	if present, err := root.Readlink(name); err == nil && present == target {
 		return nil
 	}
-	// An earlier container's link or an empty folder gives way; a pod's data never does.
+	// An earlier container's link or an empty folder is replaced, but never a pod's data.
 	if info, err := root.Lstat(name); err == nil && (info.Mode().IsRegular() || root.Remove(name) != nil) {
 		return errors.New("the volume around it has files there, which cannot be hidden from a host process")
 	}

@@ -3,6 +3,9 @@ package process
 
 import (
 	"context"
+	"errors"
+	"fmt"
+	"io/fs"
 	"os"
 	"path/filepath"
 
@@ -11,6 +14,7 @@ import (
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/process/launch"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
+	"github.com/vkubelet/vkubelet/provider/supervisor/keeper/daemon"
 	"github.com/vkubelet/vkubelet/provider/supervisor/keeperruntime"
 	"github.com/vkubelet/vkubelet/provider/supervisor/podexec"
 )
@@ -29,14 +33,20 @@ func (s *Settings) Open(ctx context.Context, host provider.Host) (provider.Provi
 	}
 	pods, err := supervisor.Open(ctx, host, supervisor.Config{
 		Name: "process", Runtime: r, Options: s.Supervisor,
-		OnStatus: func(pod *v1.Pod, _ provider.Status) { r.limits.notice(pod) },
+		OnStatus: func(pod *v1.Pod, _ provider.Status) { r.limits.wakeWatchers(pod) },
 	})
 	if err != nil {
 		return nil, err
 	}
-	r.reportDamagedUsers(pods.Active())
-	r.reportIsolation(pods.Active())
-	return r.limits.watch(pods), nil
+	adopted := pods.Active()
+	r.reportDamagedUsers(adopted)
+	r.reportIsolation(adopted)
+	for _, pod := range adopted {
+		for _, c := range pod.Containers {
+			r.limits.reportUnenforced(c, nil)
+		}
+	}
+	return &processProvider{pods, r.limits}, nil
 }
 
 // hostRuntime is the supervisor.Runtime of host processes.
@@ -89,22 +99,15 @@ func newRuntime(ctx context.Context, host provider.Host, settings *Settings) (*h
 		r.account = ownAccount(ctx)
 		return r, nil
 	}
-	if err := openWayTo(host.StateDir, r.sandboxes); err != nil {
+	if err := checkTraversable(host.StateDir); err != nil {
+		return nil, err
+	}
+	// Pods' users may pass through these folders, but not list them.
+	if err := errors.Join(os.Chmod(host.StateDir, 0o711), os.Chmod(r.sandboxes, 0o711)); err != nil {
 		return nil, err
 	}
 	r.users, err = loadUserPool(r.sandboxes, settings.UIDs.First, settings.UIDs.Last)
 	return r, err
-}
-
-// openWayTo lets pods' users pass through the state directory, but not list it.
-func openWayTo(stateDir, sandboxes string) error {
-	if err := checkWayTo(stateDir); err != nil {
-		return err
-	}
-	if err := os.Chmod(stateDir, 0o711); err != nil {
-		return err
-	}
-	return os.Chmod(sandboxes, 0o711)
 }
 
 // The supervisor finds these by type assertion, which a changed signature would silently fail.
@@ -129,3 +132,63 @@ func (r *hostRuntime) logs() string { return filepath.Join(r.host.StateDir, "log
 func (r *hostRuntime) LogDir(pod *v1.Pod) string { return filepath.Join(r.logs(), string(pod.UID)) }
 
 func (r *hostRuntime) RemoveLogs(pod *v1.Pod) error { return os.RemoveAll(r.LogDir(pod)) }
+
+// Kind declares the process provider.
+func Kind() provider.Kind {
+	return provider.Kind{
+		Name:         "process",
+		Summary:      "runs each container's command as a process on this host; needs no root on Linux",
+		Capabilities: provider.Capabilities{HostLocal: true, HostFiles: true, NoQueue: true, LoadBalancers: true},
+		Settings:     func() provider.Settings { return &Settings{Path: defaultPath()} },
+		Commands: []provider.Command{
+			daemon.Command(),
+			{Name: launch.Command, Run: func(args []string, _ func() (string, error)) int { return launch.Main(args) }},
+		},
+	}
+}
+
+// CheckHost says what the host lacks for this provider. It changes nothing on the host, and the
+// state directory need not exist yet.
+func (s *Settings) CheckHost() error {
+	agent, err := currentUser()
+	if err != nil {
+		return err
+	}
+	if agent.isRoot() {
+		return checkTraversable(s.stateDir)
+	}
+	found, err := findIsolation(context.Background(), agent, s.Unconfined)
+	if err == nil {
+		s.isolation = &found
+	}
+	return err
+}
+
+// checkTraversable fails if pods' users cannot pass through a folder above the state directory.
+func checkTraversable(stateDir string) error {
+	dir, err := filepath.EvalSymlinks(stateDir)
+	if err == nil {
+		dir = filepath.Dir(dir)
+	}
+	// The agent will make the missing folders, open to all.
+	for above := stateDir; errors.Is(err, fs.ErrNotExist) && above != filepath.Dir(above); {
+		above = filepath.Dir(above)
+		dir, err = filepath.EvalSymlinks(above)
+	}
+	if err != nil {
+		return err
+	}
+	for ; ; dir = filepath.Dir(dir) {
+		info, err := os.Stat(dir)
+		if err != nil {
+			return err
+		}
+		if info.Mode()&0o001 == 0 {
+			return fmt.Errorf("pods run under users of their own, who cannot reach the state directory %s: %w", stateDir,
+				provider.Fix("set VKUBELET_STATE_DIR to a folder outside "+dir+", or run `chmod o+x` on that"))
+		}
+		if dir == filepath.Dir(dir) {
+			return nil
+		}
+	}
+}

@@ -13,6 +13,7 @@ import (
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/podspec"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
+	"github.com/vkubelet/vkubelet/provider/supervisor/proc"
 	"github.com/vkubelet/vkubelet/provider/supervisor/volume"
 )
 
@@ -66,7 +67,7 @@ func (r *hostRuntime) PrepareVolume(_ context.Context, pod *v1.Pod, spec *v1.Vol
 	}
 	target := supervisor.FileTarget{Dir: r.volumeDir(pod, spec.Name), Owner: volume.Owner{FSGroup: supervisor.PodSecurity(pod).FSGroup}}
 	if r.users != nil {
-		// The pod's user stands where root does in a container, and owns its files.
+		// The pod's user owns the files, as root does in a container.
 		target.Owner.UID = new(int64(containerUser(pod, &pod.Spec.Containers[0], own).UID))
 	}
 	if podspec.HasFiles(spec) {
@@ -75,7 +76,7 @@ func (r *hostRuntime) PrepareVolume(_ context.Context, pod *v1.Pod, spec *v1.Vol
 	return target, supervisor.MakeEmptyDir(pod, target.Dir)
 }
 
-// StartSandbox alone makes the folder of the tasks, whose absence therefore tells of a loss.
+// StartSandbox makes the folder of the task files. Nothing else does, so HasSandbox can look for it.
 func (r *hostRuntime) StartSandbox(_ context.Context, pod *v1.Pod, _ provider.Inputs) ([]string, error) {
 	if _, err := r.ensureSandbox(pod); err != nil {
 		return nil, err
@@ -104,11 +105,13 @@ func (r *hostRuntime) ResetSandbox(context.Context, *v1.Pod) error { return nil 
 func (r *hostRuntime) Sandboxes() ([]types.UID, error) { return supervisor.ListSandboxes(r.sandboxes) }
 
 func (r *hostRuntime) StopSandbox(ctx context.Context, pod types.UID) error {
-	if err := r.limits.removePod(pod); err != nil {
+	if err := errors.Join(r.limits.cgroups.RemovePod(pod), r.limits.memory.kills.removePod(pod)); err != nil {
 		return err
 	}
-	if r.users != nil {
-		if err := r.users.killAll(pod); err != nil {
+	owner, hasUser := r.podUser(pod)
+	if hasUser {
+		// This also ends the processes that have escaped from their containers.
+		if err := proc.KillUser(owner); err != nil {
 			return err
 		}
 	}
@@ -117,13 +120,13 @@ func (r *hostRuntime) StopSandbox(ctx context.Context, pod types.UID) error {
 		return err
 	}
 	// This comes after the Secrets have gone, as a cache may be large, or its server slow.
-	if r.users != nil {
-		r.handOverCaches(ctx, pod)
+	if hasUser {
+		r.shareCaches(ctx, pod, owner)
 	}
 	if err := removeTree(r.layout.sandbox(pod).path()); err != nil {
 		return err
 	}
-	if r.users != nil {
+	if hasUser {
 		r.users.release(pod)
 	}
 	return nil

@@ -14,21 +14,21 @@ import (
 // Usage reads each container's cgroup or, if it has none, sums over its processes.
 func (r *hostRuntime) Usage(ctx context.Context, containers []supervisor.Container) (map[string]supervisor.Usage, error) {
 	usage := make(map[string]supervisor.Usage, len(containers))
-	var loose []supervisor.Container
+	var withoutCgroup []supervisor.Container
 	for _, c := range containers {
 		if used, err := r.limits.cgroups.Usage(c); err == nil && used.Processes > 0 {
 			usage[c.ID] = used
 		} else {
-			loose = append(loose, c)
+			withoutCgroup = append(withoutCgroup, c)
 		}
 	}
-	trees, err := r.processesOf(loose)
+	trees, err := r.processesOf(withoutCgroup)
 	if err != nil {
 		return nil, err
 	}
 	for i, pids := range trees {
-		if tree := measureTree(ctx, loose[i].Pod.UID, pids); len(tree) > 0 {
-			usage[loose[i].ID] = tree.usage()
+		if tree := measureTree(ctx, withoutCgroup[i].Pod.UID, pids); len(tree) > 0 {
+			usage[withoutCgroup[i].ID] = tree.usage()
 		}
 	}
 	return usage, nil
@@ -83,7 +83,7 @@ func (t processTree) shared() (bytes uint64) {
 	return bytes
 }
 
-// memoryRange is one number wherever the system says what each process shares.
+// memoryRange bounds the memory in use. The bounds are equal if the system reports what each process shares.
 type memoryRange struct{ atLeast, atMost uint64 }
 
 // memory counts a page that the processes share once. It is slow, as the kernel walks their pages.
@@ -96,7 +96,8 @@ func (t processTree) memory() memoryRange {
 		if share, err := proportionalMemory(p.pid); err == nil {
 			known += share
 		} else {
-			unknown, largest = unknown+p.resident, max(largest, p.resident)
+			unknown += p.resident
+			largest = max(largest, p.resident)
 		}
 	}
 	return memoryRange{atLeast: max(known, largest), atMost: known + unknown}

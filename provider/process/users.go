@@ -69,7 +69,8 @@ func loadUserPool(sandboxes string, first, last uint32) (*userPool, error) {
 			pool.damaged = append(pool.damaged, pod)
 		}
 		if id != 0 {
-			pool.owners[id], pool.ids[pod] = pod, id
+			pool.owners[id] = pod
+			pool.ids[pod] = id
 		}
 	}
 	return pool, nil
@@ -105,7 +106,7 @@ func linkUser(box sandbox, id uint32) error {
 	return os.Symlink(strconv.FormatUint(uint64(id), 10), box.path(userLink))
 }
 
-// reportDamagedUsers tells of the links that the start of this agent found damaged.
+// reportDamagedUsers logs the user links that were found damaged at start-up, and records their events.
 func (r *hostRuntime) reportDamagedUsers(pods []supervisor.ActivePod) {
 	if r.users == nil {
 		return
@@ -139,21 +140,26 @@ func (p *userPool) assign(pod types.UID, box sandbox) (uint32, error) {
 	if err := linkUser(box, id); err != nil && !errors.Is(err, fs.ErrExist) {
 		return 0, err
 	}
-	p.owners[id], p.ids[pod] = pod, id
+	p.owners[id] = pod
+	p.ids[pod] = id
 	return id, nil
 }
 
-func (p *userPool) idOf(pod types.UID) (id uint32, assigned bool) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	id, assigned = p.ids[pod]
+// podUser returns the pod's own UID. It has none if the agent is not root.
+func (r *hostRuntime) podUser(pod types.UID) (id uint32, assigned bool) {
+	if r.users == nil {
+		return 0, false
+	}
+	r.users.mu.Lock()
+	defer r.users.mu.Unlock()
+	id, assigned = r.users.ids[pod]
 	return id, assigned
 }
 
 // cacheGroup is the group that pods with a hostPath have in common.
 func (p *userPool) cacheGroup() uint32 { return uint32(p.first + p.size - 1) }
 
-// checkCacheGroup fails while that group is the key to another pod's sandbox.
+// checkCacheGroup fails while another pod has that group as its own, since the group can read its sandbox.
 func (p *userPool) checkCacheGroup(pod types.UID) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -161,15 +167,6 @@ func (p *userPool) checkCacheGroup(pod types.UID) error {
 		return fmt.Errorf("pods with a hostPath need the group %d, which the pod with the UID %s has until it ends", p.cacheGroup(), owner)
 	}
 	return nil
-}
-
-// killAll ends every process of the pod's UID, however it got away from its container.
-func (p *userPool) killAll(pod types.UID) error {
-	id, assigned := p.idOf(pod)
-	if !assigned {
-		return nil
-	}
-	return proc.KillUser(id)
 }
 
 func (p *userPool) release(pod types.UID) {
@@ -180,7 +177,7 @@ func (p *userPool) release(pod types.UID) {
 }
 
 // containerUser is who a container of a root agent runs as. It always has the
-// pod's own group, which is the key to the sandbox.
+// pod's own group, which gives it access to the sandbox.
 func containerUser(pod *v1.Pod, container *v1.Container, own uint32) *proc.User {
 	user := &proc.User{UID: own, GID: own, Groups: []uint32{own}}
 	security := supervisor.Security(pod, container)

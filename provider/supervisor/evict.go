@@ -26,13 +26,12 @@ func (s *Supervisor) Active() []ActivePod {
 	var active []ActivePod
 	for _, w := range s.allWorkers() {
 		w.mu.Lock()
-		pod := ActivePod{Pod: w.checkpoint.Pod, Terminating: w.checkpoint.terminating()}
+		pod := ActivePod{Pod: w.checkpoint.Pod, Terminating: w.checkpoint.terminating(), Resources: map[string]v1.ResourceRequirements{}}
 		finished := w.checkpoint.Finished
 		w.mu.Unlock()
 		if finished {
 			continue
 		}
-		pod.Resources = map[string]v1.ResourceRequirements{}
 		for _, r := range w.liveRuns() {
 			pod.Containers = append(pod.Containers, r.Container)
 			pod.Resources[r.Spec.Name] = r.resources

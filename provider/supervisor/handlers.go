@@ -35,9 +35,6 @@ func (w *podWorker) postStart(ctr PodContainer) opFunc {
 	target := w.probeTarget(ctr, current)
 	return func(ctx context.Context) (func(), error) {
 		err := target.RunHook(ctx, ctr.postStart())
-		if ctx.Err() != nil {
-			return nil, ctx.Err()
-		}
 		return func() {
 			if err == nil {
 				current.PostStartDone = true
@@ -46,7 +43,7 @@ func (w *podWorker) postStart(ctr PodContainer) opFunc {
 			current.Fault = faultPostStart
 			w.log.Warn("postStart hook failed", "container", ctr.Name, "error", err)
 			w.warning(ctr.Name, "FailedPostStartHook", "PostStartHook failed")
-		}, nil
+		}, ctx.Err()
 	}
 }
 
@@ -55,16 +52,13 @@ func (w *podWorker) preStop(ctr PodContainer) opFunc {
 	target := w.probeTarget(ctr, current)
 	return func(ctx context.Context) (func(), error) {
 		err := target.RunHook(ctx, ctr.preStop())
-		if ctx.Err() != nil {
-			return nil, ctx.Err()
-		}
 		return func() {
 			current.Stopping.PreStopDone = true
 			if err != nil {
 				w.log.Warn("preStop hook failed", "container", ctr.Name, "error", err)
 				w.warning(ctr.Name, "FailedPreStopHook", "PreStopHook failed")
 			}
-		}, nil
+		}, ctx.Err()
 	}
 }
 

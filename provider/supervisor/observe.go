@@ -1,9 +1,13 @@
 package supervisor
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"fmt"
+	"io"
+	"os"
+	"strings"
 	"sync"
 	"time"
 
@@ -12,6 +16,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/sets"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/supervisor/crilog"
 	"github.com/vkubelet/vkubelet/provider/supervisor/proc"
 )
 
@@ -22,38 +27,28 @@ const steadyAfterStart, steadyAfterRestart = 15 * time.Millisecond, time.Second
 // inspectTimeout bounds one call of Runtime.Inspect.
 const inspectTimeout = 30 * time.Second
 
-// runChanges holds the containers of which there has been news, so that a step need not
-// inspect the others. Its lock is its own, so that a runtime's Watch never waits for a step.
+// allContainers stands in runChanges for every container of the pod.
+const allContainers = ""
+
+// runChanges holds the containers that may have changed, so that a step need not inspect
+// the others. Its lock is its own, so that a runtime's Watch never waits for a step.
 type runChanges struct {
 	mu         sync.Mutex
 	containers sets.Set[string]
-	// complete is false while news may have been missed.
-	complete bool
 }
 
 func (c *runChanges) add(container string) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.containers == nil {
-		c.containers = sets.New[string]()
-	}
 	c.containers.Insert(container)
 }
 
-func (c *runChanges) addAll() {
+func (c *runChanges) take() sets.Set[string] {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.complete = false
-}
-
-func (c *runChanges) take() (containers sets.Set[string], all bool) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	containers = c.containers
-	all = !c.complete
-	c.containers = nil
-	c.complete = true
-	return containers, all
+	taken := c.containers
+	c.containers = sets.New[string]()
+	return taken
 }
 
 // inspection is what the runtime says of one run.
@@ -68,7 +63,7 @@ type inspection struct {
 
 // observe brings the checkpoint up to date with what the runtime has seen. It is called
 // with the worker locked, but unlocks it while it asks the runtime, which may hang. It
-// therefore goes on until no news has come in the meantime.
+// therefore goes on until no container has changed in the meantime.
 func (w *podWorker) observe() error {
 	for first := true; ; first = false {
 		inspections := w.runsToInspect(first)
@@ -79,7 +74,7 @@ func (w *podWorker) observe() error {
 		err := w.inspect(inspections)
 		w.mu.Lock()
 		if err != nil {
-			w.changes.addAll()
+			w.changes.add(allContainers)
 			return err
 		}
 		for _, found := range inspections {
@@ -88,10 +83,10 @@ func (w *podWorker) observe() error {
 	}
 }
 
-// runsToInspect returns the live runs of which there is news and, with starting, all that are being started.
+// runsToInspect returns the live runs that may have changed and, with starting, all that are being started.
 func (w *podWorker) runsToInspect(starting bool) []inspection {
-	changed, all := w.changes.take()
-	if !starting && !all && len(changed) == 0 {
+	changed := w.changes.take()
+	if !starting && len(changed) == 0 {
 		return nil
 	}
 	var inspections []inspection
@@ -101,7 +96,7 @@ func (w *podWorker) runsToInspect(starting bool) []inspection {
 			continue
 		}
 		run := cmp.Or(history.Next, history.Current)
-		if run.alive() && (all || changed.Has(ctr.Name) || starting && run == history.Next) {
+		if run.alive() && (changed.HasAny(allContainers, ctr.Name) || starting && run == history.Next) {
 			inspections = append(inspections, inspection{spec: ctr, run: run, container: w.container(ctr, run)})
 		}
 	}
@@ -221,4 +216,59 @@ func (w *podWorker) recordExit(found inspection) {
 		close(ended)
 		delete(w.runEnded, found.container.ID)
 	}
+}
+
+// The kubelet's limits on termination messages.
+const (
+	messageBytes    = 4 << 10
+	podMessageBytes = 12 << 10
+	messageLogLines = 80
+	messageLogBytes = 2 << 10
+)
+
+func (w *podWorker) terminationMessage(ctr PodContainer, r *containerRun, file string, exitCode int32) string {
+	message, err := readTail(file, messageBytes)
+	if err != nil {
+		w.log.Warn("cannot read the termination message", "container", ctr.Name, "error", err)
+	}
+	if len(message) == 0 && exitCode != 0 && ctr.TerminationMessagePolicy == v1.TerminationMessageFallbackToLogsOnError {
+		tail := lastBytes{limit: messageLogBytes}
+		options := provider.LogOptions{TailLines: new(int64(messageLogLines))}
+		if err := crilog.Read(w.supervisor.lifetime, w.supervisor.logPath(w.checkpoint.Pod, ctr.Name, r.Attempt), options, nil, &tail); err != nil {
+			w.log.Warn("cannot read the log for the termination message", "container", ctr.Name, "error", err)
+		}
+		message = tail.data
+	}
+	message = message[:min(len(message), podMessageBytes/containerCount(w.checkpoint.Pod))]
+	return strings.ToValidUTF8(string(message), "\uFFFD")
+}
+
+func readTail(path string, limit int64) ([]byte, error) {
+	if path == "" {
+		return nil, nil
+	}
+	file, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	info, err := file.Stat()
+	if err != nil {
+		return nil, err
+	}
+	return io.ReadAll(io.NewSectionReader(file, max(0, info.Size()-limit), limit))
+}
+
+// lastBytes is a writer that keeps only the end of what it is given.
+type lastBytes struct {
+	data  []byte
+	limit int
+}
+
+func (l *lastBytes) Write(p []byte) (int, error) {
+	l.data = append(l.data, p...)
+	if extra := len(l.data) - l.limit; extra > 0 {
+		l.data = bytes.Clone(l.data[extra:])
+	}
+	return len(p), nil
 }

@@ -5,8 +5,12 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"runtime"
+	"sync"
+	"syscall"
 	"time"
 
+	"golang.org/x/sync/semaphore"
 	v1 "k8s.io/api/core/v1"
 
 	"github.com/vkubelet/vkubelet/provider"
@@ -67,8 +71,8 @@ const (
 	slowAfter = 15 * time.Second
 )
 
-// opFunc does an operation with the worker unlocked. commit, unless nil, is then called
-// with the worker locked, to put the result in the checkpoint.
+// opFunc does an operation with the worker unlocked. If it succeeds, commit, unless nil,
+// is then called with the worker locked, to put the result in the checkpoint.
 type opFunc func(ctx context.Context) (commit func(), err error)
 
 // prepare captures what an operation needs while the worker is locked.
@@ -131,7 +135,7 @@ func (w *podWorker) startOperation(op startOp) {
 		} else {
 			delete(w.operations, key)
 		}
-		if commit != nil {
+		if err == nil && commit != nil {
 			commit()
 			w.dirty = true
 			w.mustSave = w.mustSave || !key.kind.repeatable()
@@ -144,8 +148,8 @@ func (w *podWorker) startOperation(op startOp) {
 	})
 }
 
-// warnIfSlow tells a pod what it waits for, unless stop comes first. A hook takes as long
-// as the pod likes, and a start may be a pull, so for these the event is no warning.
+// warnIfSlow records an event about a slow operation, unless stop comes first. A hook takes
+// as long as the pod likes, and a start may be a pull, so for these the event is no warning.
 func (w *podWorker) warnIfSlow(pod *v1.Pod, key opKey, launch *startBarrier) (stop func()) {
 	event := provider.Event{
 		Pod: pod, Container: key.container, Reason: "Waiting",
@@ -218,4 +222,87 @@ func (w *podWorker) failOperation(key opKey, err error) {
 // retryDelay doubles with each earlier failure.
 func retryDelay(initial, limit time.Duration, failures int) time.Duration {
 	return min(initial<<min(failures, 16), limit)
+}
+
+func (w *podWorker) signal(ctr PodContainer) opFunc {
+	current := w.checkpoint.current(ctr.Name)
+	id, signal := w.container(ctr, current).ID, ctr.stopSignal(current.StopSignal)
+	return func(ctx context.Context) (func(), error) {
+		err := w.runtime.Signal(ctx, id, signal)
+		return func() { current.Stopping.SignalledAt = w.checkpoint.now() }, err
+	}
+}
+
+func (w *podWorker) kill(ctr PodContainer) opFunc {
+	current := w.checkpoint.current(ctr.Name)
+	id := w.container(ctr, current).ID
+	return func(ctx context.Context) (func(), error) {
+		err := w.runtime.Signal(ctx, id, syscall.SIGKILL)
+		return func() { current.Stopping.Killed = true }, err
+	}
+}
+
+func (w *podWorker) removeContainer(ctr PodContainer) opFunc {
+	ended := w.checkpoint.current(ctr.Name)
+	container := w.container(ctr, ended)
+	return func(ctx context.Context) (func(), error) {
+		err := w.runtime.RemoveContainer(ctx, container)
+		return func() { ended.Removed = true }, err
+	}
+}
+
+func (w *podWorker) resize(ctr PodContainer) opFunc {
+	current := w.checkpoint.current(ctr.Name)
+	container := w.container(ctr, current)
+	return func(ctx context.Context) (func(), error) {
+		err := w.runtime.Resize(ctx, container)
+		return func() { current.Resources = ctr.Resources }, err
+	}
+}
+
+// slotTimeout is how long an operation keeps its slot. One that takes longer is waiting
+// for something other than the processor, such as a CNI plugin's server.
+const slotTimeout = time.Second
+
+// burstLimiter lets a few pods at a time do one kind of operation, in order of arrival.
+// In a burst the first pods are then done early, instead of all of them at the end.
+type burstLimiter struct {
+	slots *semaphore.Weighted
+}
+
+// limiters holds one for each kind of operation. There is none for a pull or a hook, which may take any time.
+type limiters struct {
+	startSandbox, launch, remove, stopSandbox burstLimiter
+}
+
+func newLimiters() limiters {
+	// There is more than one slot a core, as operations also wait for the disk and the kernel.
+	slots := int64(3 * runtime.GOMAXPROCS(0))
+	return limiters{newBurstLimiter(slots), newBurstLimiter(slots), newBurstLimiter(slots), newBurstLimiter(slots)}
+}
+
+func newBurstLimiter(slots int64) burstLimiter { return burstLimiter{semaphore.NewWeighted(slots)} }
+
+func (l burstLimiter) acquire(ctx context.Context) (release func(), err error) {
+	if err := l.slots.Acquire(ctx, 1); err != nil {
+		return nil, err
+	}
+	releaseOnce := sync.OnceFunc(func() { l.slots.Release(1) })
+	timeout := time.AfterFunc(slotTimeout, releaseOnce)
+	return func() {
+		timeout.Stop()
+		releaseOnce()
+	}, nil
+}
+
+// limit makes the whole of an operation hold a slot.
+func (l burstLimiter) limit(do opFunc) opFunc {
+	return func(ctx context.Context) (func(), error) {
+		release, err := l.acquire(ctx)
+		if err != nil {
+			return nil, err
+		}
+		defer release()
+		return do(ctx)
+	}
 }

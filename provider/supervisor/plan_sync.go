@@ -154,7 +154,7 @@ func (p *planner) backOffOver(ctr PodContainer, last *containerRun) bool {
 	return false
 }
 
-// planRunning looks after a live container of a pod that is not terminating.
+// planRunning plans for a live container of a pod that is not terminating.
 func (p *planner) planRunning(ctr PodContainer, current *containerRun) {
 	switch {
 	case current.Stopping != nil:
@@ -162,11 +162,7 @@ func (p *planner) planRunning(ctr PodContainer, current *containerRun) {
 	case current.Fault != "":
 		p.do(p.stopForFault(ctr, current.Fault))
 	case current.Image != ctr.Image && ctr.role != roleInit:
-		p.do(beginStop{
-			container: ctr.Name,
-			progress:  stopProgress{By: p.now.Add(gracePeriod(p.checkpoint.Pod)), Restart: true},
-			message:   fmt.Sprintf("Container %s definition changed, will be restarted", ctr.Name),
-		})
+		p.restart(ctr, "definition changed, will be restarted")
 	case p.planResize(ctr, current):
 		// The container is being restarted for its new size.
 	case !current.PostStartDone:
@@ -184,6 +180,12 @@ func (p *planner) planRunning(ctr PodContainer, current *containerRun) {
 			p.do(passReadiness{ctr.Name})
 		}
 	}
+}
+
+// restart stops a live container, which then runs again whatever its restart policy.
+func (p *planner) restart(ctr PodContainer, why string) {
+	progress := stopProgress{By: p.now.Add(gracePeriod(p.checkpoint.Pod)), Restart: true}
+	p.do(beginStop{container: ctr.Name, progress: progress, message: "Container " + ctr.Name + " " + why})
 }
 
 func (p *planner) stopForFault(ctr PodContainer, f containerFault) beginStop {
@@ -204,4 +206,37 @@ func (p *planner) stopForFault(ctr PodContainer, f containerFault) beginStop {
 		message += ", will be restarted"
 	}
 	return beginStop{container: ctr.Name, progress: stopProgress{By: p.now.Add(grace), Restart: restart}, message: message}
+}
+
+// resized reports whether the spec asks for another amount of a resource than the run has.
+func resized(ctr PodContainer, r *containerRun, name v1.ResourceName) bool {
+	return !ctr.Resources.Requests[name].Equal(r.Resources.Requests[name]) || !ctr.Resources.Limits[name].Equal(r.Resources.Limits[name])
+}
+
+// planResize brings a live container to the resources of its spec, and reports
+// whether that takes a restart.
+func (p *planner) planResize(ctr PodContainer, current *containerRun) bool {
+	if !resized(ctr, current, v1.ResourceCPU) && !resized(ctr, current, v1.ResourceMemory) {
+		if state, tried := p.operations[opKey{opResize, ctr.Name}]; tried && !state.running {
+			p.do(forgetOp{opKey{opResize, ctr.Name}})
+		}
+		return false
+	}
+	if !slices.ContainsFunc(ctr.ResizePolicy, func(policy v1.ContainerResizePolicy) bool {
+		return policy.RestartPolicy == v1.RestartContainer && resized(ctr, current, policy.ResourceName)
+	}) {
+		p.want(opResize, ctr.Name)
+		return false
+	}
+	p.restart(ctr, "resize requires restart")
+	return true
+}
+
+func (p *planner) resizeError() string {
+	for _, ctr := range p.containers {
+		if state := p.operations[opKey{opResize, ctr.Name}]; state.failures > 0 && p.checkpoint.current(ctr.Name).alive() {
+			return state.message
+		}
+	}
+	return ""
 }

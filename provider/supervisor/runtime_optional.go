@@ -41,7 +41,7 @@ type Sandboxer interface {
 	// Addresses returns what StartSandbox did, or nothing if that is no longer known.
 	// It is called for a pod whose checkpoint is lost.
 	Addresses(pod *v1.Pod) []string
-	// StopSandbox ends whatever of the pod still runs, and gives up its network and its volumes.
+	// StopSandbox ends whatever of the pod still runs, and releases its network and its volumes.
 	StopSandbox(ctx context.Context, pod types.UID) error
 	// Sandboxes lists the pods that StopSandbox would find anything of.
 	Sandboxes() ([]types.UID, error)
@@ -148,7 +148,7 @@ type Dialer interface {
 	Dial(ctx context.Context, pod *v1.Pod, port int32) (io.ReadWriteCloser, error)
 }
 
-// UsageReader is a Runtime that measures its containers. Under any other, stats tell only of the node.
+// UsageReader is a Runtime that measures its containers. Under any other, stats cover only the node.
 type UsageReader interface {
 	// Usage measures running containers, by ID, and leaves out those that have just exited.
 	Usage(ctx context.Context, containers []Container) (map[string]Usage, error)

@@ -16,10 +16,7 @@ func (w *podWorker) startSandbox() opFunc {
 	pod, inputs := w.checkpoint.Pod, w.inputs
 	return func(ctx context.Context) (func(), error) {
 		ips, err := w.runtime.StartSandbox(ctx, pod, inputs)
-		if err != nil {
-			return nil, err
-		}
-		return func() { w.checkpoint.Sandbox.recordStart(ips, w.supervisor.nodeIPs()) }, nil
+		return func() { w.checkpoint.Sandbox.recordStart(ips, w.supervisor.nodeIPs()) }, err
 	}
 }
 
@@ -31,20 +28,16 @@ func (s *sandboxCheckpoint) recordStart(ips, nodeIPs []string) {
 
 func (w *podWorker) stopSandbox() opFunc {
 	return w.unlessLaunched(func(ctx context.Context) (func(), error) {
-		if err := w.runtime.StopSandbox(ctx, w.uid); err != nil {
-			return nil, err
-		}
-		return func() { w.checkpoint.Sandbox.Stopped = true }, nil
+		err := w.runtime.StopSandbox(ctx, w.uid)
+		return func() { w.checkpoint.Sandbox.Stopped = true }, err
 	})
 }
 
 func (w *podWorker) resetSandbox() opFunc {
 	pod := w.checkpoint.Pod
 	return w.unlessLaunched(func(ctx context.Context) (func(), error) {
-		if err := w.runtime.ResetSandbox(ctx, pod); err != nil {
-			return nil, err
-		}
-		return func() { w.renewSandbox(true) }, nil
+		err := w.runtime.ResetSandbox(ctx, pod)
+		return func() { w.renewSandbox(true) }, err
 	})
 }
 

@@ -187,3 +187,87 @@ func (w *podWorker) forgetRun(ctx context.Context, pod *v1.Pod, container string
 		w.log.Warn("an old run's files stay until the pod is deleted", "container", container, "error", err)
 	}
 }
+
+func (c *podCheckpoint) nextRun(ctr PodContainer, maxBackOff time.Duration) *containerRun {
+	next := &containerRun{
+		Generation:    c.Sandbox.Generation,
+		Image:         ctr.Image,
+		Resources:     ctr.Resources,
+		PostStartDone: ctr.postStart() == nil,
+		Ready:         ctr.ReadinessProbe == nil,
+	}
+	if last := c.current(ctr.Name); last != nil {
+		next.Attempt = last.Attempt + 1
+		if !last.ResetBackOff {
+			next.BackOff = min(max(2*backOff(ctr, last), initialBackOff), maxBackOff)
+		}
+	}
+	next.ContainerID = newContainerID(runID(c.Pod.UID, ctr.Name, next.Attempt))
+	return next
+}
+
+// intendedRuns names the runs that are in the checkpoint, but have not been seen to start.
+func (w *podWorker) intendedRuns(containers ...PodContainer) []string {
+	var ids []string
+	for _, ctr := range containers {
+		if h := w.checkpoint.Containers[ctr.Name]; h != nil && h.Next != nil {
+			ids = append(ids, w.container(ctr, h.Next).ID)
+		}
+	}
+	return ids
+}
+
+// anyLaunched waits for the launches that were left in flight. If one went through,
+// nothing of it may be undone: it must be observed.
+func (w *podWorker) anyLaunched(ctx context.Context, ids []string) (bool, error) {
+	for _, id := range ids {
+		if started, err := w.runtime.AwaitStart(ctx, id); started || err != nil {
+			return started, err
+		}
+	}
+	return false, nil
+}
+
+// startBarrier is a point that a container's start passes only after the start before it.
+// plan starts a pod's containers together, so that they share steps and saves, and
+// barriers keep them in the order of the spec.
+type startBarrier struct {
+	// previous ends when the earlier start has passed, and passed when this one has.
+	previous, passed context.Context
+	markPassed       context.CancelFunc
+}
+
+// newStartBarrier takes nil for a start that follows none.
+func newStartBarrier(after *startBarrier) *startBarrier {
+	b := &startBarrier{}
+	b.passed, b.markPassed = context.WithCancel(context.Background())
+	if after != nil {
+		b.previous = after.passed
+	}
+	return b
+}
+
+// blocked reports whether the earlier start has yet to pass.
+func (b *startBarrier) blocked() bool {
+	return b != nil && b.previous != nil && b.previous.Err() == nil
+}
+
+// wait returns once the earlier start has passed.
+func (b *startBarrier) wait(ctx context.Context) error {
+	if b.blocked() {
+		select {
+		case <-b.previous.Done():
+		case <-ctx.Done():
+		}
+	}
+	return ctx.Err()
+}
+
+// pass lets the next start go on. If this one failed early, the next still waits for the earlier ones.
+func (b *startBarrier) pass() {
+	if b.blocked() {
+		context.AfterFunc(b.previous, b.markPassed)
+	} else {
+		b.markPassed()
+	}
+}

@@ -74,7 +74,7 @@ type stepResult struct {
 	failures int
 }
 
-// requestStep asks for a step, which waits for more news while the pod has much in flight.
+// requestStep asks for a step, which is delayed while the pod has many operations in flight.
 // It never blocks, and may be called with the worker locked.
 func (w *podWorker) requestStep() {
 	delay := w.queue.batchDelay()
@@ -131,7 +131,7 @@ func (w *podWorker) awaitStep(ctx context.Context) (provider.Status, error) {
 	return cloneStatus(*w.lastStep.status), nil
 }
 
-// step observes the pod, acts on it, and tells of what has changed.
+// step observes the pod, acts on it, and reports a status that has changed.
 func (w *podWorker) step() {
 	s := w.supervisor
 	w.mu.Lock()

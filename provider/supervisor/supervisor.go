@@ -159,7 +159,7 @@ func (s *Supervisor) containerChanged(id string) {
 	if id == "" {
 		s.observer.NodeChanged()
 		for _, w := range s.allWorkers() {
-			w.changes.addAll()
+			w.changes.add(allContainers)
 			w.requestStep()
 		}
 		return

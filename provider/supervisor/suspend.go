@@ -15,7 +15,7 @@ func (s *Supervisor) Suspend(ctx context.Context, by time.Time) error {
 	s.suspended.Store(true)
 	s.observer.NodeChanged()
 	ordinaryBy := by.Add(-time.Until(by) / 6)
-	// One pod that even SIGKILL cannot end must not take the critical ones' turn.
+	// A pod that even SIGKILL cannot end must not use up the critical pods' time.
 	ordinary, cancel := context.WithDeadline(ctx, ordinaryBy.Add(2*minGracePeriod))
 	defer cancel()
 	_ = s.suspend(ordinary, false, ordinaryBy) // the second round waits for these too

@@ -2,13 +2,16 @@ package supervisor
 
 import (
 	"context"
+	"fmt"
 	"log/slog"
+	"path/filepath"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/utils/ptr"
 
 	"github.com/vkubelet/vkubelet/provider"
@@ -69,6 +72,7 @@ func (s *Supervisor) newWorker(checkpoint *podCheckpoint) *podWorker {
 		uid:        pod.UID,
 		log:        slog.New(tracedHandler{s.log.Handler(), trace}).With("pod", pod.Namespace+"/"+pod.Name, "uid", pod.UID),
 		trace:      trace,
+		changes:    runChanges{containers: sets.New(allContainers)},
 		checkpoint: checkpoint,
 		operations: map[opKey]opState{},
 		probes:     map[probeKey]context.CancelFunc{},
@@ -164,4 +168,16 @@ func (w *podWorker) event(container, reason, message string) {
 
 func (w *podWorker) warning(container, reason, message string) {
 	w.supervisor.recordEvent(provider.Event{Pod: w.checkpoint.Pod, Container: container, Warning: true, Reason: reason, Message: message})
+}
+
+// container names a run to the runtime.
+func (w *podWorker) container(ctr PodContainer, r *containerRun) Container {
+	return Container{
+		Pod: w.checkpoint.Pod, Spec: ctr.Container, PID: r.PID,
+		ID: runID(w.checkpoint.Pod.UID, ctr.Name, r.Attempt), ContainerID: w.checkpoint.containerID(ctr.Name, r),
+	}
+}
+
+func (s *Supervisor) logPath(pod *v1.Pod, container string, attempt int32) string {
+	return filepath.Join(s.runtime.LogDir(pod), container, fmt.Sprintf("%d.log", attempt))
 }

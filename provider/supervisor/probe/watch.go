@@ -47,7 +47,7 @@ type Watch struct {
 	Report func(Report)
 }
 
-// Report is news from a probe.
+// Report is the outcome of one try.
 type Report struct {
 	// Problem continues the sentence "Liveness probe ..."; empty after a success.
 	Problem string

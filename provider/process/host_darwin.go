@@ -3,6 +3,7 @@ package process
 import (
 	"context"
 	"errors"
+	"os"
 	"time"
 
 	"github.com/shirou/gopsutil/v4/process"
@@ -25,3 +26,16 @@ func measure(ctx context.Context, pid int) (processUsage, error) {
 }
 
 func proportionalMemory(int) (uint64, error) { return 0, errors.ErrUnsupported }
+
+const searchOnly = os.O_RDONLY
+
+func shareByDefault(*os.File) error { return nil }
+
+func tmpfsPlaces(string) []string { return nil }
+
+func forbidsPrograms(string) bool { return false }
+
+// removeIPC does nothing, as macOS lists System V objects only through a private interface.
+func removeIPC(uint32, func(ipcObject) bool) error { return nil }
+
+func openCgroups(*hostRuntime) cgroups { return noCgroups{errors.New("macOS has no cgroups")} }

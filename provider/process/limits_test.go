@@ -32,11 +32,11 @@ func TestPollerRestsWhileThereIsNoNeed(t *testing.T) {
 
 func TestOnlyAPodThatIsCostlyToMeasureIsMeasuredLessOften(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		r, costly, cheap := rests{}, 0, 0
+		r, costly, cheap := measureThrottle{}, 0, 0
 		for range 20 {
-			r.forgetEnded()
-			r.unlessResting("costly", func() { costly++; time.Sleep(time.Second) })
-			r.unlessResting("cheap", func() { cheap++; time.Sleep(time.Millisecond) })
+			r.prune()
+			r.ifDue("costly", func() { costly++; time.Sleep(time.Second) })
+			r.ifDue("cheap", func() { cheap++; time.Sleep(time.Millisecond) })
 			time.Sleep(memoryPeriod)
 		}
 		if costly != 2 || cheap != 20 {
