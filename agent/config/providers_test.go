@@ -1,10 +1,13 @@
 package config
 
 import (
+	"errors"
+	"os"
 	"slices"
 	"strings"
 	"testing"
 
+	"github.com/vkubelet/vkubelet/agent/statedir"
 	"github.com/vkubelet/vkubelet/provider/container"
 	"github.com/vkubelet/vkubelet/provider/plugin"
 	"github.com/vkubelet/vkubelet/provider/process"
@@ -109,6 +112,53 @@ func TestPluginURLAsPeopleTypeIt(t *testing.T) {
 		}
 		if u := config.ProviderSettings.(*plugin.Settings).URL; u.Scheme+" "+u.Host+" "+u.Path != want {
 			t.Errorf("%q: got %#v, want %q", typed, u, want)
+		}
+	}
+}
+
+func TestContainerSettingsTakeWhatTheAgentDecides(t *testing.T) {
+	config, err := load(environ(t, asContainer, "VKUBELET_POD_NETWORK=bridge", "VKUBELET_FEATURE_GATES=Routes=true", "VKUBELET_PODS=7", "VKUBELET_CLUSTER_DOMAIN=corp"))
+	if err != nil {
+		t.Fatal(err)
+	}
+	got := config.ProviderSettings.(*container.Settings)
+	if !got.Network.Routes || got.Network.MaxPods != 7 || got.DNS.ClusterDomain != "corp" || got.Cgroups.PodMaxPIDs != 4096 {
+		t.Errorf("got %+v", got)
+	}
+}
+
+func TestResetNeedsNoKeeperUnitAndNoFile(t *testing.T) {
+	given := environ(t, "VKUBELET_START_KEEPER=false", "VKUBELET_REGISTRY_CA=/no/such/file", "KUBECONFIG=/no/such/file")
+	for _, name := range []string{"container", "process"} {
+		config, err := LoadForReset(kinds(), given, statedir.Tenant{Node: "edge", Provider: name})
+		if err != nil {
+			t.Fatalf("%s: %v", name, err)
+		}
+		var needsMore bool
+		switch settings := config.ProviderSettings.(type) {
+		case *container.Settings:
+			needsMore = settings.Supervisor.ExternalKeeper()
+		case *process.Settings:
+			needsMore = settings.Supervisor.ExternalKeeper() || !settings.Unconfined
+		}
+		if needsMore || config.Provider != name || config.NodeName != "edge" {
+			t.Errorf("%s: got node %s with %+v", name, config.NodeName, config.ProviderSettings)
+		}
+	}
+}
+
+func TestAProvidersSecretFilesAreCheckedLikeTheAgents(t *testing.T) {
+	token, remote := writeFile(t, "hunter2"), writeFile(t, kubeconfig)
+	for file, settings := range map[string][]string{
+		token:  {"VKUBELET_PROVIDER=plugin", "VKUBELET_PLUGIN_URL=unix:///p", "VKUBELET_PLUGIN_TOKEN_FILE=" + token},
+		remote: {"VKUBELET_PROVIDER=cluster", "VKUBELET_REMOTE_KUBECONFIG=" + remote},
+	} {
+		config, err := load(environ(t, settings...))
+		if err := errors.Join(err, os.Chmod(file, 0o644)); err != nil {
+			t.Fatal(err)
+		}
+		if got := config.PublicSecrets(); !slices.Equal(got, []string{file}) {
+			t.Errorf("%s: got %q, want %s", settings[0], got, file)
 		}
 	}
 }

@@ -24,7 +24,7 @@ func (d *doctor) checkCluster(ctx context.Context) {
 	left := []checkName{checkServer, checkCredentials, checkPermission, checkNode, checkReach}
 	config := d.config
 	d.checkKeyFiles(ctx)
-	if d.lacks([]string{"KUBECONFIG", "VKUBELET_SERVER"}, left...) {
+	if d.skipIfWrong([]string{"KUBECONFIG", "VKUBELET_SERVER"}, left...) {
 		return
 	}
 	if config.Credentials == nil {
@@ -39,7 +39,7 @@ func (d *doctor) checkCluster(ctx context.Context) {
 		d.skip("the API server has to be reached first", left[1:]...)
 		return
 	}
-	if d.lacks([]string{"VKUBELET_NODE_NAME"}, left[1:]...) {
+	if d.skipIfWrong([]string{"VKUBELET_NODE_NAME"}, left[1:]...) {
 		return
 	}
 	who := d.identify(ctx, cluster)
@@ -47,7 +47,7 @@ func (d *doctor) checkCluster(ctx context.Context) {
 		d.skip("the credentials have to work first", left[2:]...)
 		return
 	}
-	if !d.lacks([]string{"VKUBELET_NAMESPACE"}, checkPermission) {
+	if !d.skipIfWrong([]string{"VKUBELET_NAMESPACE"}, checkPermission) {
 		d.run(ctx, checkPermission, func(ctx context.Context) findings {
 			return cluster.judgePermissions(ctx, *who, config)
 		})
@@ -58,7 +58,7 @@ func (d *doctor) checkCluster(ctx context.Context) {
 	if config.ServingCertCSR {
 		d.checkRequest(ctx, cluster, *who, certificatesv1.KubeletServingSignerName)
 	}
-	if !d.lacks([]string{"VKUBELET_PROVIDER", "VKUBELET_STATE_DIR", "VKUBELET_NODE_IP", "VKUBELET_LISTEN_ADDRESS"}, left[3:]...) {
+	if !d.skipIfWrong([]string{"VKUBELET_PROVIDER", "VKUBELET_STATE_DIR", "VKUBELET_NODE_IP", "VKUBELET_LISTEN_ADDRESS"}, left[3:]...) {
 		d.checkNode(ctx, cluster)
 		d.checkGates(ctx, cluster)
 	}

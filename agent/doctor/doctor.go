@@ -115,8 +115,8 @@ func (d *doctor) skip(why string, checks ...checkName) {
 	}
 }
 
-// lacks reports, and skips the checks, if one of the variables is wrong.
-func (d *doctor) lacks(variables []string, checks ...checkName) bool {
+// skipIfWrong skips the checks if one of the variables is wrong, and reports whether it did.
+func (d *doctor) skipIfWrong(variables []string, checks ...checkName) bool {
 	i := slices.IndexFunc(variables, d.config.Loader.Failed)
 	if i >= 0 {
 		d.skip(variables[i]+" has to be put right first", checks...)
@@ -136,11 +136,11 @@ func (d *doctor) checkConfig(ctx context.Context) (read bool) {
 			switch {
 			case v.Problem == nil:
 			case v.Given == "":
-				found = append(found, check.Fail("%s is not set: %v", v.Name, v.Problem).Fix("set %s to %s", v.Name, wanted(v)))
+				found = append(found, check.Fail("%s is not set: %v", v.Name, v.Problem).Fix("set %s to %s", v.Name, allowedValues(v)))
 			case errors.Is(v.Problem, config.ErrConflict):
 				found = append(found, check.Fail("%s=%s: %v", v.GivenAs, v.Quoted(), v.Problem).Fix("unset %s, unless it is the one meant", v.GivenAs))
 			default:
-				found = append(found, check.Fail("%s=%s: %v", v.GivenAs, v.Quoted(), v.Problem).Fix("set %s to %s", v.GivenAs, wanted(v)))
+				found = append(found, check.Fail("%s=%s: %v", v.GivenAs, v.Quoted(), v.Problem).Fix("set %s to %s", v.GivenAs, allowedValues(v)))
 			}
 		}
 		if err := telemetry.Check(d.Environ); err != nil {
@@ -160,7 +160,7 @@ func (d *doctor) checkConfig(ctx context.Context) (read bool) {
 	return d.config != nil
 }
 
-func wanted(v *setting.Variable) string {
+func allowedValues(v *setting.Variable) string {
 	if v.Keywords != nil {
 		return "one of " + v.Allowed
 	}

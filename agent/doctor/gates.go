@@ -14,7 +14,7 @@ import (
 )
 
 func (d *doctor) checkGates(ctx context.Context, cluster *apiServer) {
-	if d.lacks([]string{config.GatesVariable}, "feature gates") {
+	if d.skipIfWrong([]string{config.GatesVariable}, "feature gates") {
 		return
 	}
 	for _, gate := range gates.Enabled(d.config) {

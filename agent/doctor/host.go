@@ -23,7 +23,7 @@ const (
 )
 
 func (d *doctor) checkStateDir(ctx context.Context) {
-	if d.lacks([]string{"VKUBELET_STATE_DIR"}, checkState, checkAgent, checkSpace) {
+	if d.skipIfWrong([]string{"VKUBELET_STATE_DIR"}, checkState, checkAgent, checkSpace) {
 		return
 	}
 	path := string(d.config.StateDir)
@@ -93,7 +93,7 @@ func (d *doctor) checkProvider(ctx context.Context) {
 	if checksBackend {
 		needed = append(needed, d.config.ProviderVariables...)
 	}
-	if d.lacks(needed, check) {
+	if d.skipIfWrong(needed, check) {
 		return
 	}
 	d.run(ctx, check, func(ctx context.Context) (found findings) {

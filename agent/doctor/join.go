@@ -53,7 +53,7 @@ func (d *doctor) identify(ctx context.Context, cluster *apiServer) *identity {
 // checkFirstJoin is for a node that has no certificate.
 func (d *doctor) checkFirstJoin(ctx context.Context) {
 	left := []checkName{checkServer, checkJoining}
-	if d.lacks([]string{"VKUBELET_TOKEN", "VKUBELET_CA_CERT_HASH", "VKUBELET_BOOTSTRAP_KUBECONFIG", "VKUBELET_NODE_NAME", "VKUBELET_STATE_DIR"}, left...) {
+	if d.skipIfWrong([]string{"VKUBELET_TOKEN", "VKUBELET_CA_CERT_HASH", "VKUBELET_BOOTSTRAP_KUBECONFIG", "VKUBELET_NODE_NAME", "VKUBELET_STATE_DIR"}, left...) {
 		return
 	}
 	cluster := examine(ctx, d, checkServer, func(ctx context.Context) (*apiServer, findings) {

@@ -16,13 +16,13 @@ import (
 
 func (d *doctor) checkPorts(ctx context.Context) {
 	const kubelet, metrics checkName = "kubelet port", "metrics port"
-	if !d.lacks([]string{"KUBELET_PORT", "VKUBELET_LISTEN_ADDRESS"}, kubelet) {
+	if !d.skipIfWrong([]string{"KUBELET_PORT", "VKUBELET_LISTEN_ADDRESS"}, kubelet) {
 		d.run(ctx, kubelet, func(ctx context.Context) findings {
 			return findings{d.judgePort(ctx, kubelet, d.config.ListenOn(d.config.KubeletPort), "KUBELET_PORT", "VKUBELET_LISTEN_ADDRESS")}
 		})
 	}
 	switch {
-	case d.lacks([]string{"VKUBELET_METRICS_ADDR"}, metrics):
+	case d.skipIfWrong([]string{"VKUBELET_METRICS_ADDR"}, metrics):
 	case d.config.MetricsAddr == "":
 		d.report(metrics.OK("off"))
 	default:
