@@ -3,6 +3,7 @@
 package container
 
 import (
+	"cmp"
 	"slices"
 	"strings"
 
@@ -16,13 +17,11 @@ import (
 
 // Check adds to the table's refusals those that depend on a value, a setting or the host.
 func (r *ociRuntime) Check(pod *v1.Pod) error {
-	if err := checkSysctls(pod, r.settings.UnsafeSysctls); err != nil {
-		return err
-	}
-	if err := r.appArmor.check(pod); err != nil {
-		return err
-	}
 	refused, spec := podspec.ContainerProvider().Refusals(pod), field.NewPath("spec")
+	// These two have the kubelet's own reasons, unless the pod also has an unsupported field.
+	if err := cmp.Or(checkSysctls(pod, r.settings.UnsafeSysctls), r.appArmor.check(pod)); err != nil {
+		return refused.Join(err)
+	}
 	for i, volume := range pod.Spec.Volumes {
 		refused.Add(volume.EmptyDir != nil && strings.HasPrefix(string(volume.EmptyDir.Medium), string(v1.StorageMediumHugePages)),
 			spec.Child("volumes").Index(i).Child("emptyDir", "medium"), "huge pages are not supported")

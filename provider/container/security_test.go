@@ -19,7 +19,7 @@ func securedPod(shared v1.PodSecurityContext, own v1.SecurityContext) *v1.Pod {
 
 func TestSELinuxOptionsPassIfTheyAskForNoConfinement(t *testing.T) {
 	super, confined := &v1.SELinuxOptions{Type: "spc_t", Level: "s0"}, &v1.SELinuxOptions{Level: "s0:c1,c2"}
-	r := &ociRuntime{facts: hostFacts{seLinux: true}}
+	r := &ociRuntime{settings: &Settings{}, facts: hostFacts{seLinux: true}}
 	for name, c := range map[string]struct {
 		shared, own *v1.SELinuxOptions
 		privileged  bool
@@ -57,7 +57,7 @@ func TestAppArmorAnnotationRanksBetweenTheFields(t *testing.T) {
 }
 
 func TestHostWithoutAppArmorRefusesOnlyPodsThatAskForIt(t *testing.T) {
-	r := &ociRuntime{}
+	r := &ociRuntime{settings: &Settings{}}
 	if r.appArmor.enabled() {
 		t.Skip("this host has AppArmor")
 	}
@@ -69,6 +69,21 @@ func TestHostWithoutAppArmorRefusesOnlyPodsThatAskForIt(t *testing.T) {
 	if rejection, ok := errors.AsType[*provider.Rejection](err); !ok || rejection.Reason != "AppArmor" || !rejection.Local {
 		t.Errorf("got %#v", err)
 	}
+}
+
+func TestAnUnsupportedFieldGivesItsReasonToAForbiddenSysctl(t *testing.T) {
+	pod := securedPod(v1.PodSecurityContext{Sysctls: []v1.Sysctl{{Name: "kernel.msgmax"}}}, v1.SecurityContext{})
+	want := func(reason, message string) {
+		t.Helper()
+		err := (&ociRuntime{settings: &Settings{}}).Check(pod)
+		if got, ok := errors.AsType[*provider.Rejection](err); !ok || got.Reason != reason || got.Message != message {
+			t.Errorf("got %+v, want %s: %s", got, reason, message)
+		}
+	}
+	const forbidden = `forbidden sysctl: "kernel.msgmax" not allowlisted`
+	want("SysctlForbidden", forbidden)
+	pod.Spec.RuntimeClassName = new("other")
+	want("UnsupportedField", "spec.runtimeClassName: this node has no runtime classes; "+forbidden)
 }
 
 func TestThermalThrottleIsMaskedWhereACPUHasIt(t *testing.T) {

@@ -22,7 +22,7 @@ type specField struct {
 	path string
 	// index is the field's place in its Go struct.
 	index int
-	// isUnion is set if a valid value has exactly one of the fields inside.
+	// isUnion is set if a valid value has exactly one of the structs inside.
 	isUnion bool
 	rule
 	inside []*specField
@@ -87,7 +87,11 @@ func (b schemaBuilder) fieldsOf(t reflect.Type, path string, rules map[string]ru
 	if own, begins := b[t]; begins {
 		rules, key = own, ""
 	}
-	unions := []reflect.Type{reflect.TypeFor[v1.VolumeSource](), reflect.TypeFor[v1.ProbeHandler](), reflect.TypeFor[*v1.LifecycleHandler]()}
+	unions := []reflect.Type{
+		reflect.TypeFor[v1.VolumeSource](), reflect.TypeFor[[]v1.VolumeProjection](), reflect.TypeFor[[]v1.DownwardAPIVolumeFile](),
+		reflect.TypeFor[*v1.EnvVarSource](), reflect.TypeFor[[]v1.EnvFromSource](),
+		reflect.TypeFor[v1.ProbeHandler](), reflect.TypeFor[*v1.LifecycleHandler](),
+	}
 	for declared := range t.Fields() {
 		f := &specField{name: jsonName(declared), index: declared.Index[0]}
 		f.isUnion = slices.Contains(unions, declared.Type)

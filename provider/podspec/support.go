@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"maps"
 	"reflect"
+	"slices"
 	"strings"
 
 	v1 "k8s.io/api/core/v1"
@@ -59,6 +60,20 @@ func ClusterProvider() Support { return Support{column: func(r *row) cell { retu
 // PluginProvider returns the Support of vkubelet's plugin provider.
 func PluginProvider() Support { return Support{column: func(r *row) cell { return r.plugin }} }
 
+// CheckInputs refuses the sources of variables and files that the agent cannot resolve for any
+// provider. It skips ephemeral containers, so that adding one cannot fail a running pod.
+func CheckInputs(pod *v1.Pod) error {
+	return Support{column: func(r *row) cell {
+		switch {
+		case r.layer == byNothing:
+			return r.container
+		case r.fields == "ephemeralContainers":
+			return cell{outcome: notApplied}
+		}
+		return cell{outcome: passedOn}
+	}}.Check(pod)
+}
+
 // With returns a Support that also has the given fields, which are named as for [Supports].
 func (s Support) With(fields ...string) Support {
 	named := map[string]bool{}
@@ -97,8 +112,8 @@ func (f *specField) markAll(path string, named map[string]bool) {
 	}
 }
 
-// Check returns a *provider.Rejection that names each field which the pod sets and
-// the provider does not honour, or nil. It can serve as a provider's Check method.
+// Check returns nil, or wraps a *provider.Rejection that names each field which the pod
+// sets and the provider does not honour. It can serve as a provider's Check method.
 func (s Support) Check(pod *v1.Pod) error {
 	refusals := s.Refusals(pod)
 	return refusals.Err()
@@ -149,7 +164,7 @@ type step struct {
 
 func (w *specWalk) visitInside(parent *specField, value reflect.Value) {
 	// The decoder drops a member of a union that only a newer API server knows.
-	if parent.isUnion && value.IsZero() {
+	if parent.isUnion && !slices.ContainsFunc(parent.inside, func(f *specField) bool { return isMember(value.Field(f.index)) }) {
 		w.refuse("it is of a kind that this release of vkubelet does not know")
 	}
 	for _, f := range parent.inside {
@@ -162,6 +177,11 @@ func (w *specWalk) visitInside(parent *specField, value reflect.Value) {
 			w.steps = w.steps[:len(w.steps)-1]
 		}
 	}
+}
+
+// isMember reports whether a field is the member of a union that is set, and not a name or a mode beside it.
+func isMember(value reflect.Value) bool {
+	return value.Kind() == reflect.Pointer && value.Elem().Kind() == reflect.Struct
 }
 
 func (w *specWalk) visit(f *specField, value reflect.Value) {

@@ -90,6 +90,26 @@ func TestCheck(t *testing.T) {
 	}
 }
 
+func TestCheckInputs(t *testing.T) {
+	for spec, want := range map[string]string{
+		"initContainers: [{env: [{valueFrom: {secretKeyRef: {}}}, {valueFrom: {fileKeyRef: {}}}]}]": "initContainers[0].env[1].valueFrom.fileKeyRef",
+		"containers: [{envFrom: [{prefix: p}], env: [{valueFrom: {}}]}]":                            "containers[0].envFrom[0] containers[0].env[0].valueFrom",
+		"volumes: [{projected: {sources: [{clusterTrustBundle: {}}]}}]":                             "volumes[0].projected.sources[0].clusterTrustBundle",
+		"volumes: [{projected: {sources: [{podCertificate: {}}]}}]":                                 "volumes[0].projected.sources[0].podCertificate",
+		"volumes: [{projected: {sources: [{serviceAccountToken: {}}, {}]}}]":                        "volumes[0].projected.sources[1]",
+		"volumes: [{downwardAPI: {items: [{fieldRef: {}}, {path: p, mode: 1}]}}]":                   "volumes[0].downwardAPI.items[1]",
+		"volumes: [{secret: {items: [{user: 1}]}}]":                                                 "volumes[0].secret.items[0].user",
+		"volumes: [{configMap: {defaultUser: 1}}]":                                                  "volumes[0].configMap.defaultUser",
+		"{volumes: [{secret: {items: [{key: k}]}}], containers: [{env: [{name: A}]}]}":              "",
+		"{resourceClaims: [{name: gpu}], volumes: [{nfs: {}}]}":                                     "",
+		"ephemeralContainers: [{env: [{valueFrom: {fileKeyRef: {}}}]}]":                             "",
+	} {
+		if got := refusedPaths(t, CheckInputs(podOf(t, spec))); got != want {
+			t.Errorf("%s: refused %q, want %q", spec, got, want)
+		}
+	}
+}
+
 func TestEphemeralRefusalsAreThoseOfOneContainer(t *testing.T) {
 	refusals := Supervised().EphemeralRefusals(podOf(t, "{hostPID: true, ephemeralContainers: [{tty: true}, {stdin: true}, {tty: true}]}"), 1)
 	equal(t, "ephemeralContainers[1].stdin", refusedPaths(t, refusals.Err()))

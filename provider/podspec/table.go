@@ -43,6 +43,8 @@ const (
 	bySupervisor
 	// byRuntime fields are refused unless a provider names them.
 	byRuntime
+	// byNothing fields are inputs that the agent cannot resolve, so it refuses them for every provider.
+	byNothing
 )
 
 // row gives the outcomes of some fields, which it names as in JSON:
@@ -145,7 +147,7 @@ func table() []section {
 			"envFrom{prefix configMapRef{name optional} secretRef{name optional}}", bySupervisor,
 			yesBut("yes, with `valueFrom` and `$(VAR)`"), yesBut("the same"), yesBut("the same"),
 			depends("resolved, and sent [by dialect](plugin.md#dialects); `status.podIP` is refused; Secrets need [a safe link](plugin.md#security)")},
-		same("env.valueFrom.fileKeyRef{*}", byRuntime, unsupported),
+		same("env.valueFrom.fileKeyRef{*}", byNothing, unsupported),
 		{"restartPolicy", bySupervisor, yesBut("yes, sidecars too"), yesBut("the same"), ifKept, depends("only `Never`, so no sidecars")},
 		{"restartPolicyRules{exitCodes{operator values}}", bySupervisor, yes, yes, ifKept, runsOnce},
 		{"restartPolicyRules.action!=Restart", byRuntime, onlyRestart, onlyRestart, passed, runsOnce},
@@ -208,7 +210,7 @@ func table() []section {
 			"serviceAccountToken{audience expirationSeconds path}}}", byRuntime,
 			yesBut("[yes](container.md#volumes)"), depends("[yes](process.md#secrets)"), mirrored, sentOnce},
 		same("projected.sources.clusterTrustBundle{*} projected.sources.podCertificate{*} projected.sources.serviceAccountToken.user "+
-			"configMap.defaultUser secret.defaultUser downwardAPI.defaultUser projected.defaultUser", byRuntime, unsupported),
+			"configMap.defaultUser secret.defaultUser downwardAPI.defaultUser projected.defaultUser", byNothing, unsupported),
 		{"emptyDir{sizeLimit}", byRuntime, yes, yes, passed, passed},
 		{"emptyDir.medium", byRuntime, depends("yes, except huge pages"), no("the process provider keeps every emptyDir on disk"), passed, passed},
 		{"emptyDir.mode", byRuntime, unsupported, unsupported, ifKept, passed},
@@ -222,6 +224,6 @@ func table() []section {
 			"storageos{*} vsphereVolume{*}", byRuntime, noDrivers, notForProcess, notForCluster, notForPlugin},
 	}}, {"A volume's `items`", []reflect.Type{reflect.TypeFor[v1.KeyToPath](), reflect.TypeFor[v1.DownwardAPIVolumeFile]()}, []row{
 		{"key path mode " + fieldSelectors, byRuntime, yes, yes, yes, byDialect},
-		same("user", byRuntime, unsupported),
+		same("user", byNothing, unsupported),
 	}}}
 }
