@@ -13,7 +13,6 @@ import (
 	"k8s.io/component-helpers/scheduling/corev1/nodeaffinity"
 	"k8s.io/klog/v2"
 
-	"github.com/vkubelet/vkubelet/kube/inputs"
 	"github.com/vkubelet/vkubelet/kube/node"
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/podspec"
@@ -44,7 +43,7 @@ func Check(pod *v1.Pod, os string, backend Checker) error {
 	if err := backend.Check(pod); err != nil {
 		return err
 	}
-	return inputs.Check(pod)
+	return podspec.CheckInputs(pod)
 }
 
 // OS returns the operating system that the node's pods run on.

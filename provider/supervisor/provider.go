@@ -188,15 +188,15 @@ func (s *Supervisor) Check(pod *v1.Pod) error {
 	for _, ctr := range PodContainers(pod) {
 		refused.AddNodeLocal(ctr.stopSignal(0) == 0, ctr.Path.Child("lifecycle", "stopSignal"), "this signal is not supported")
 	}
-	err := s.runtime.Check(pod)
-	if refused.Err() == nil {
-		return err
-	}
-	refused.Merge(err)
-	return refused.Err()
+	return refused.Join(s.runtime.Check(pod))
 }
 
 // CheckEphemeral implements provider.EphemeralChecker.
 func (s *Supervisor) CheckEphemeral(pod *v1.Pod, index int) error {
-	return s.Check(withOnlyEphemeral(pod, PodContainers(pod)[len(pod.Spec.InitContainers)+len(pod.Spec.Containers)+index]))
+	return s.checkAdmitted(pod, PodContainers(pod)[len(pod.Spec.InitContainers)+len(pod.Spec.Containers)+index])
+}
+
+// checkAdmitted says why a container of an admitted pod must not start.
+func (s *Supervisor) checkAdmitted(pod *v1.Pod, ctr PodContainer) error {
+	return podspec.AfterAdmission(s.Check(withOnlyEphemeral(pod, ctr)))
 }

@@ -70,7 +70,7 @@ func (s *containerStart) create(ctx context.Context) error {
 	request.SpecChanged = w.createdFor.Load() != request.Pod
 	// Admission never saw an ephemeral container, and may have had other settings.
 	if request.SpecChanged || ctr.role == roleEphemeral {
-		if err := w.supervisor.Check(withOnlyEphemeral(request.Pod, ctr)); err != nil {
+		if err := w.supervisor.checkAdmitted(request.Pod, ctr); err != nil {
 			return ConfigError(err)
 		}
 	}
