@@ -105,6 +105,9 @@ func (w *podWorker) create(ctx context.Context, s podState) error {
 	w.change(func(s *podState) {
 		stopped = !s.stopBy.IsZero()
 		s.unconfirmed = nil
+		if _, used := w.adapter.usedNames.Get(w.pod.name); used {
+			s.staleUntil = time.Now().Add(appearTimeout)
+		}
 	})
 	if stopped {
 		return nil

@@ -20,8 +20,9 @@ func (w *podWorker) terminate(ctx context.Context, s podState) (time.Duration, e
 		return 0, nil
 	}
 	overdue := !time.Now().Before(s.stopBy)
+	repeat := !w.forgotten && (s.stopBy.Before(w.deletedBy) || overdue && w.forceIsDue(s))
 	var deleteErr error
-	if s.stage < stageDeleting || s.stopBy.Before(w.deletedBy) || overdue && w.forceIsDue(s) {
+	if s.stage < stageDeleting || repeat {
 		if deleteErr = w.requestDeletion(ctx, s); isNotFound(deleteErr) {
 			w.markDeleted()
 			return 0, nil
@@ -40,6 +41,7 @@ func (w *podWorker) terminate(ctx context.Context, s podState) (time.Duration, e
 	if err != nil {
 		return 0, errors.Join(deleteErr, err)
 	}
+	w.forgotten = existing == nil
 	s = w.snapshot()
 	// A provider that notifies may forget a pod before it tells of its end.
 	awaitsNotification := backend.notifies && s.status.Phase == v1.PodRunning && !overdue
@@ -47,6 +49,9 @@ func (w *podWorker) terminate(ctx context.Context, s podState) (time.Duration, e
 	if existing == nil && !awaitsNotification || isTombstone {
 		w.markDeleted()
 		return 0, nil
+	}
+	if w.forgotten {
+		return time.Until(s.stopBy), nil
 	}
 	pause := deletionPollPause(w.deletedAt)
 	if !overdue {

@@ -14,7 +14,7 @@ import (
 
 // follow keeps up with a pod that the provider has.
 func (w *podWorker) follow(ctx context.Context, s podState) (time.Duration, error) {
-	polled := !w.adapter.backend.notifies || s.vanishing
+	polled := !w.adapter.backend.notifies || s.mustPoll
 	var readErr, journalErr error
 	if polled || s.unconfirmed != nil || !w.statusRead && s.notifications == 0 {
 		readErr = w.readStatus(ctx, s)
@@ -29,7 +29,7 @@ func (w *podWorker) follow(ctx context.Context, s podState) (time.Duration, erro
 	return pause, errors.Join(readErr, journalErr)
 }
 
-// readStatus asks the provider by name, which cannot be answered with an earlier pod.
+// readStatus asks the provider by name, under which it has no earlier pod any more.
 func (w *podWorker) readStatus(ctx context.Context, before podState) error {
 	a := w.adapter
 	status, err := a.backend.getStatus(ctx, w.pod.name)

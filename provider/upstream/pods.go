@@ -73,8 +73,11 @@ type podState struct {
 	notifications int
 	// unconfirmed is a notification without a UID, which may be about an earlier pod.
 	unconfirmed *v1.PodStatus
-	// vanishing says that the provider has begun to delete the pod of its own accord.
-	vanishing bool
+	// mustPoll says that a provider which notifies may not do so again: it has begun to
+	// delete the pod of its own accord, or its last status was passed over.
+	mustPoll bool
+	// staleUntil is how long the provider's caches may answer with an earlier pod's status.
+	staleUntil time.Time
 	// waiting says why the pod has not been created.
 	waiting *v1.ContainerStateWaiting
 	// rejection is set while CreatePod has called the pod's spec invalid.
@@ -346,7 +349,7 @@ func (a *adapter) applyNotification(q *nameQueue, pod *v1.Pod) {
 		s.unconfirmed = &pod.Status
 	case pod.UID == p.uid:
 		s.notifications++
-		s.vanishing = pod.DeletionTimestamp != nil
+		s.mustPoll = pod.DeletionTimestamp != nil
 		a.setStatus(p, &pod.Status)
 	default:
 		return
@@ -358,6 +361,10 @@ func (a *adapter) applyNotification(q *nameQueue, pod *v1.Pod) {
 func (a *adapter) setStatus(p *trackedPod, status *v1.PodStatus) {
 	s := &p.state
 	if s.finished() {
+		return
+	}
+	if time.Now().Before(s.staleUntil) && predates(status, s.pod) {
+		s.mustPoll = true
 		return
 	}
 	status = normalize(status, s.status, !s.stopBy.IsZero())

@@ -236,6 +236,19 @@ func TestLateNotificationGivesTheExitCode(t *testing.T) {
 	}
 }
 
+func TestSilentDeletionEndsWithTheGracePeriod(t *testing.T) {
+	withStyle(t, style{notifies: true}, func(t *testing.T, f *fake) {
+		pod := ready(f.start(t), server("web"))
+		f.setLingers(true)
+		pod.Stop(time.Minute)
+		pass(time.Second)
+		f.forget("web")
+		pass(time.Minute)
+		want(t, "the phase", pod.Sync().Phase, v1.PodFailed)
+		want(t, "calls of DeletePod", f.count("DeletePod"), 1)
+	})
+}
+
 func TestFinishedPodIsKeptUntilRemove(t *testing.T) {
 	eachStyle(t, func(t *testing.T, f *fake) {
 		agent := f.start(t)
@@ -435,6 +448,43 @@ func TestPodRecreatedWhileNoAgentRan(t *testing.T) {
 		}
 		wantUnharmed(t, f, successor, earlier)
 	})
+}
+
+func TestCachedStatusOfTheOldPodIsPassedOver(t *testing.T) {
+	eachStyle(t, func(t *testing.T, f *fake) {
+		agent := f.start(t)
+		old := ready(agent, server("web"))
+		earlier := exited(f.stored("web"), 1)
+		earlier.Status.StartTime = new(metav1.Now())
+		pass(time.Minute)
+		old.Stop(0)
+		successor := ready(agent, server("web"))
+
+		current := f.stored("web")
+		stale := current.DeepCopy()
+		stale.Status = earlier.Status
+		f.store(stale)
+		pass(30 * time.Second)
+		f.store(current)
+		wantUnharmed(t, f, successor, earlier)
+	})
+}
+
+func TestNotificationsAloneGiveTheStatus(t *testing.T) {
+	for _, dropsUID := range []bool{false, true} {
+		withStyle(t, style{notifies: true, dropsUID: dropsUID}, func(t *testing.T, f *fake) {
+			f.failWith("GetPodStatus", errors.New("not implemented"))
+			pod := ready(f.start(t), server("web"))
+			stored := f.stored("web")
+			last := exited(stored, 3)
+			stored.Status = v1.PodStatus{}
+			f.mu.Lock()
+			f.pods["web"] = stored
+			f.mu.Unlock()
+			f.announce(last)
+			want(t, "the exit code", pod.AwaitFinished().Containers[0].State.Terminated.ExitCode, 3)
+		})
+	}
 }
 
 func TestStoppingTheSuccessorLeavesTheOldPod(t *testing.T) {

@@ -28,7 +28,7 @@ const (
 const (
 	// pollPeriod is upstream's, for a provider that does not notify.
 	pollPeriod = 5 * time.Second
-	// appearTimeout is how long a new pod may be missing from the provider's answers.
+	// appearTimeout is how long a new pod may take to show in the provider's answers.
 	appearTimeout = time.Minute
 	// deleteRepeatPeriod is the time between calls of DeletePod after the grace period.
 	deleteRepeatPeriod = 30 * time.Second
@@ -96,6 +96,8 @@ type podWorker struct {
 	retryUpdateAt time.Time
 	// deletedAt is the time of the last DeletePod that succeeded, and deletedBy its deadline.
 	deletedAt, deletedBy time.Time
+	// forgotten says that GetPod no longer found the pod when it was last asked.
+	forgotten bool
 }
 
 // run returns once the provider has nothing of the pod, or the agent stops.
