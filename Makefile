@@ -37,7 +37,7 @@ FUZZ ?=
 # `make lint` vets; doing it again for each kind of test build would take minutes.
 E2E_TEST = CGO_ENABLED=0 go test -vet=off -count=1 -timeout 15m -parallel $(E2E_PARALLEL)
 
-.PHONY: build build-race install dist demo test test-unit test-e2e test-container test-hosts test-upgrade test-soak soak test-kubelet test-monitoring test-vm fuzz conformance bench bench-chart lint lint-release vulncheck clean
+.PHONY: build build-race install dist demo test test-unit test-e2e test-container test-hosts test-upstream test-upgrade test-soak soak test-kubelet test-monitoring test-vm fuzz conformance bench bench-chart lint lint-release vulncheck clean
 
 # The tag leaves out a Markdown renderer, which would cost each process memory.
 build:
@@ -65,6 +65,7 @@ test:
 	@$(MAKE) --no-print-directory test-e2e
 	@$(MAKE) --no-print-directory test-container
 	@$(MAKE) --no-print-directory test-hosts
+	@$(MAKE) --no-print-directory test-upstream
 	@$(MAKE) --no-print-directory test-upgrade
 	@$(MAKE) --no-print-directory test-soak
 
@@ -85,6 +86,13 @@ test-container: build
 # Several container nodes with kube-proxy, for the Routes and LoadBalancer gates. It needs root likewise.
 test-hosts: build
 	cd e2e/hosts && $(E2E_TEST) $(E2E_FLAGS)
+
+# The adapter for virtual-kubelet providers, with that project's own suite. The last part needs root likewise.
+test-upstream: export CGO_ENABLED=0
+test-upstream:
+	go test -C provider/upstream -vet=off ./...
+	go build -C e2e/upstream -o ../../bin/ ./shellagent
+	cd e2e/upstream && E2E_VKUBELET='$(CURDIR)/bin/shellagent' $(E2E_TEST) -parallel $(CONTAINER_PARALLEL) $(E2E_FLAGS)
 
 # Today's binary adopts the pods of each release, which is built from the git history. Without root, on process only.
 test-upgrade: build
@@ -145,8 +153,12 @@ lint:
 	go vet ./...
 	GOOS=darwin go build -gcflags='all=-N -l -dwarf=false' ./provider/supervisor/keeper/... ./agent/statedir
 	go vet -C e2e ./...
+	go vet -C provider/upstream ./...
+	go vet -C e2e/upstream ./...
 	$(GOLANGCI_LINT) run ./...
 	cd e2e && $(GOLANGCI_LINT) run ./...
+	cd provider/upstream && $(GOLANGCI_LINT) run ./...
+	cd e2e/upstream && $(GOLANGCI_LINT) run ./...
 
 lint-release:
 	$(GORELEASER) check
