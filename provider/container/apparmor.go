@@ -33,7 +33,7 @@ const (
 //go:embed apparmor.profile
 var defaultAppArmorPolicy string
 
-// appArmor is the host's AppArmor. Its zero value is ready.
+// appArmor checks and loads the host's AppArmor profiles. The zero value is ready to use.
 type appArmor struct {
 	loading singleflight.Group
 }
@@ -49,21 +49,21 @@ func (*appArmor) has(profile string) bool {
 	return strings.Contains("\n"+string(loaded), "\n"+profile+" (")
 }
 
-// check has the kubelet's reason and wording. A profile that is not loaded yet is
-// no reason to refuse a pod: its container waits for it.
+// check refuses a pod that asks for a profile on a host without AppArmor, in the kubelet's
+// words. A profile that is not loaded yet only makes its container wait.
 func (a *appArmor) check(pod *v1.Pod) error {
-	for _, m := range supervisor.PodContainers(pod) {
-		asked := askedAppArmorProfile(pod, m.Container)
+	for _, ctr := range supervisor.PodContainers(pod) {
+		asked := askedAppArmorProfile(pod, ctr.Container)
 		if asked != nil && asked.Type != v1.AppArmorProfileTypeUnconfined && !a.enabled() {
 			return &provider.Rejection{Reason: "AppArmor", Local: true, Message: fmt.Sprintf(
-				"Cannot enforce AppArmor: AppArmor is not enabled on the host, and container %q has an appArmorProfile", m.Name)}
+				"Cannot enforce AppArmor: AppArmor is not enabled on the host, and container %q has an appArmorProfile", ctr.Name)}
 		}
 	}
 	return nil
 }
 
-// askedAppArmorProfile is nil if the pod names none. The deprecated annotation
-// ranks between the container's field and the pod's.
+// askedAppArmorProfile returns the container's profile, or else that of the deprecated
+// annotation, or else the pod's, or nil.
 func askedAppArmorProfile(pod *v1.Pod, c *v1.Container) *v1.AppArmorProfile {
 	var annotated *v1.AppArmorProfile
 	value := pod.Annotations[v1.DeprecatedAppArmorBetaContainerAnnotationKeyPrefix+c.Name]
@@ -100,7 +100,8 @@ func (a *appArmor) profile(asked *v1.AppArmorProfile, privileged bool) (string, 
 	}
 }
 
-// ensureDefault asks the kernel each time, since a reload of the host's policy may drop the profile.
+// ensureDefault loads the default profile if need be. It asks the kernel each time,
+// since a reload of the host's policy may drop the profile.
 func (a *appArmor) ensureDefault() error {
 	if a.has(defaultAppArmorProfile) {
 		return nil

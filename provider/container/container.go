@@ -13,6 +13,8 @@ import (
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sync/singleflight"
 	"golang.org/x/sys/unix"
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/container/evict"
@@ -21,6 +23,7 @@ import (
 	"github.com/vkubelet/vkubelet/provider/container/routes"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 	"github.com/vkubelet/vkubelet/provider/supervisor/cgroup"
+	"github.com/vkubelet/vkubelet/provider/supervisor/hostinfo"
 	"github.com/vkubelet/vkubelet/provider/supervisor/keeperruntime"
 )
 
@@ -60,7 +63,7 @@ func (n *node) Run(ctx context.Context) error {
 	return tasks.Wait()
 }
 
-// Suspend also ends the pods' first processes, so that nothing of the pods keeps
+// Suspend also ends the pods' pause containers, so that nothing of the pods keeps
 // the host from unmounting its disks.
 func (n *node) Suspend(ctx context.Context, by time.Time) error {
 	err := n.Supervisor.Suspend(ctx, by)
@@ -93,12 +96,12 @@ type ociRuntime struct {
 
 	appArmor appArmor
 
-	// runDir is a tmpfs, for all that a reboot makes void. Each pod has a bounded one inside it.
+	// runDir is a tmpfs for state that must not survive a reboot. Each pod has a size-limited tmpfs inside it.
 	runDir string
 	// diskDir holds what pods write.
 	diskDir string
 
-	// These keep two volumes or containers of a pod from each making what they share.
+	// These make a pod's folders and start its pause container once, though its volumes and containers ask concurrently.
 	sandboxMaker, pauseStarter singleflight.Group
 
 	mountCalls mountCalls
@@ -109,7 +112,7 @@ func newRuntime(ctx context.Context, host provider.Host, settings *Settings) (*o
 	if err != nil {
 		return nil, err
 	}
-	// Mounts are found again by their real paths.
+	// The mount table lists paths without symlinks.
 	state, err := filepath.EvalSymlinks(host.StateDir)
 	if err != nil {
 		return nil, err
@@ -136,7 +139,9 @@ func newRuntime(ctx context.Context, host provider.Host, settings *Settings) (*o
 	if r.Runner, err = keeperruntime.Open(host, settings.Supervisor); err != nil {
 		return nil, err
 	}
-	r.network, err = r.openNetwork(filepath.Join(state, "network"))
+	r.network, err = network.Open(settings.Network, network.Host{
+		StateDir: filepath.Join(state, "network"), PodCIDRs: host.PodCIDRs, Changed: host.Observer.NodeChanged, Log: host.Log,
+	})
 	return r, err
 }
 
@@ -156,3 +161,93 @@ var _ interface {
 	supervisor.Dialer
 	supervisor.UsageReader
 } = (*ociRuntime)(nil)
+
+func (r *ociRuntime) Node(ctx context.Context) (provider.NodeInfo, error) {
+	info, err := hostinfo.Node(ctx, r.host.StateDir)
+	if err != nil {
+		return info, err
+	}
+	info.System.ContainerRuntimeVersion = r.facts.engineVersion
+	info.Features = provider.Features{
+		Runtime: &v1.NodeFeatures{SupplementalGroupsPolicy: new(true)},
+		// The default handler has no name, and is the only one.
+		Handlers: []v1.NodeRuntimeHandler{{Features: &v1.NodeRuntimeHandlerFeatures{
+			RecursiveReadOnlyMounts: new(r.facts.recursiveReadOnly), UserNamespaces: new(false),
+		}}},
+		Declared: []string{"InPlacePodVerticalScalingInitContainers"},
+	}
+	info.ReachesClusterIPs = true
+	info.Images = r.images.List()
+	if info.NotReady = r.engine.problem(); info.NotReady == nil {
+		info.NotReady = r.network.Problem()
+	}
+	info.Reserved = v1.ResourceList{}
+	for _, list := range []v1.ResourceList{r.settings.reserved(), r.settings.Eviction.Reserved(info.Capacity)} {
+		for name, quantity := range list {
+			sum := info.Reserved[name]
+			sum.Add(quantity)
+			info.Reserved[name] = sum
+		}
+	}
+	info.MemoryPressure, info.DiskPressure = r.evictor.Pressure()
+	return info, nil
+}
+
+func (r *ociRuntime) imageOptions() image.Options {
+	options := r.settings.Images
+	// The Node lists its images, for the scheduler.
+	options.Changed = r.host.Observer.NodeChanged
+	options.Needed = r.neededImages
+	options.Threshold = func(capacity image.Space) image.Space {
+		return image.Space{Bytes: r.settings.Eviction.Disk(capacity.Bytes), Inodes: r.settings.Eviction.Inodes(capacity.Inodes)}
+	}
+	return options
+}
+
+func (r *ociRuntime) neededImages() (names []string) {
+	for _, active := range r.pods.Active() {
+		for _, ctr := range supervisor.PodContainers(active.Pod) {
+			names = append(names, ctr.Image)
+		}
+	}
+	return names
+}
+
+// reportDamagedImages records an event for each running container whose image was set aside as damaged.
+func (r *ociRuntime) reportDamagedImages() {
+	for _, active := range r.pods.Active() {
+		for _, c := range active.Containers {
+			if r.images.IsOrphan(c.ID) {
+				r.host.Observer.Event(provider.Event{
+					Pod: c.Pod, Container: c.Spec.Name, Warning: true, Reason: supervisor.ReasonDamagedRecord,
+					Message: "The record of the container's image was damaged, and was set aside. The container goes on; its next start may need the registry",
+				})
+			}
+		}
+	}
+}
+
+func (r *ociRuntime) evictOptions() evict.Options {
+	return evict.Options{
+		Thresholds: r.settings.Eviction,
+		Measure:    func() (evict.Supplies, error) { return evict.MeasureHost(r.diskDir, r.cgroups.MemoryAvailable) },
+		Pods:       r.pods,
+		Meter:      r.cgroups,
+		Folders: evict.Folders{
+			Disk:     r.diskDir,
+			Sandbox:  func(uid types.UID) string { return r.podDirs(uid).disk },
+			EmptyDir: func(uid types.UID, volume string) string { return filepath.Join(r.podDirs(uid).emptyDirs(), volume) },
+			Tmpfs:    func(uid types.UID) string { return r.podDirs(uid).run },
+			Logs:     r.LogDir,
+			Writable: r.images.WritableDir,
+		},
+		Collect: r.images.Collect,
+		Pulling: func() (bytes, inodes int64) {
+			taken := r.images.Pulling()
+			return taken.Bytes, taken.Inodes
+		},
+		RemoveLog: r.removeDeadLog,
+		Changed:   r.host.Observer.NodeChanged,
+		Log:       r.host.Log,
+	}
+}

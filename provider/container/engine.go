@@ -26,23 +26,23 @@ const (
 	killTimeout = 2 * time.Second
 )
 
-// engine is the OCI runtime's program.
+// engine runs crun or runc.
 type engine struct {
 	program string
-	// root is where it keeps its state, apart from every other user of it.
+	// root is its state directory, which is not shared with other container managers.
 	root string
 }
 
 func isCrun(program string) bool { return filepath.Base(program) == "crun" }
 
-// argv is the start of each of its command lines.
+// argv returns a full command line.
 func (e engine) argv(args ...string) []string {
 	return slices.Concat([]string{e.program, "--root", e.root}, args)
 }
 
-// environ keeps the agent's own variables, such as NOTIFY_SOCKET, from the runtime.
-// crun mounts itself in scratch for an instant, and leaves that behind if it is
-// killed: so scratch is a folder that is cleared of mounts, where the default is /tmp.
+// environ hides the agent's own variables, such as NOTIFY_SOCKET, from the runtime.
+// crun briefly bind-mounts its own binary, by default in /tmp, and leaks the mount if it
+// is killed. It is therefore pointed at scratch, a folder whose mounts we remove.
 func (e engine) environ(scratch string) []string {
 	if !isCrun(e.program) {
 		return []string{defaultPath}
@@ -62,7 +62,7 @@ func (e engine) run(ctx context.Context, args ...string) ([]byte, error) {
 	return stdout.Bytes(), nil
 }
 
-// call returns an *exec.ExitError only for a runtime that ended of its own accord. After
+// call returns an *exec.ExitError only if the runtime exited without being killed. After
 // any other error, the writers may still be in use.
 func (e engine) call(ctx context.Context, stdout, stderr io.Writer, args ...string) error {
 	ctx, cancel := context.WithTimeoutCause(ctx, engineTimeout, fmt.Errorf("the OCI runtime did not finish in %s", engineTimeout))
@@ -73,7 +73,7 @@ func (e engine) call(ctx context.Context, stdout, stderr io.Writer, args ...stri
 	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	ended := make(chan error, 1)
 	go func() {
-		// The signal comes when the forking thread ends, so no other goroutine may have that.
+		// Pdeathsig fires when the forking thread exits, so no other goroutine may use that thread.
 		runtime.LockOSThread()
 		defer runtime.UnlockOSThread()
 		ended <- cmd.Run()
@@ -88,7 +88,7 @@ func (e engine) call(ctx context.Context, stdout, stderr io.Writer, args ...stri
 		}
 		return err
 	case <-ctx.Done():
-		// A runtime that waits in the kernel outlasts SIGKILL.
+		// A runtime in uninterruptible sleep survives SIGKILL.
 		select {
 		case <-ended:
 		case <-time.After(killTimeout):

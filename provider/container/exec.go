@@ -23,7 +23,7 @@ const execPrefix = "exec-"
 
 // Exec runs the command with all the settings of the container's main process.
 func (r *ociRuntime) Exec(ctx context.Context, c supervisor.Container, command []string, streams provider.Streams) error {
-	bundle := r.sandbox(c.Pod.UID).bundle(c.ID)
+	bundle := r.podDirs(c.Pod.UID).bundle(c.ID)
 	dir, err := os.MkdirTemp(bundle, execPrefix)
 	if err != nil {
 		return err
@@ -47,9 +47,10 @@ func (r *ociRuntime) Exec(ctx context.Context, c supervisor.Container, command [
 		task.ConsoleSocket = "console.sock"
 		task.Command.Args = append(task.Command.Args, "--console-socket", task.ConsoleSocket)
 	}
-	// Or else crun would wait for the daemons that the command starts.
+	// Without --detach, crun would wait for the daemons that the command starts.
 	if c.Pod.Spec.HostPID && isCrun(r.engine.program) {
-		task.Command.Args, task.Detached = append(task.Command.Args, "--detach"), true
+		task.Command.Args = append(task.Command.Args, "--detach")
+		task.Detached = true
 	}
 	task.Command.Args = append(task.Command.Args, c.ID)
 	err = new(podexec.Executor).Exec(ctx, task, streams)
@@ -67,7 +68,7 @@ func (r *ociRuntime) endAbandonedExecs() {
 	err := podexec.KillRuntimeExecs(r.runDir)
 	pods, listErr := r.Sandboxes()
 	for _, uid := range pods {
-		bundles := r.sandbox(uid).bundles()
+		bundles := r.podDirs(uid).bundles()
 		dirs, _ := fs.Glob(os.DirFS(bundles), "*/"+execPrefix+"*")
 		for _, dir := range dirs {
 			err = errors.Join(err, os.RemoveAll(filepath.Join(bundles, dir)))

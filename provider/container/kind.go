@@ -3,11 +3,15 @@
 package container
 
 import (
+	"context"
+	"os/signal"
+	"syscall"
+
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/supervisor/keeper/daemon"
 )
 
-// pauseCommand is the hidden command that runs Pause.
+// pauseCommand is the hidden command that calls runPause.
 const pauseCommand = "pause"
 
 // Kind declares the container provider.
@@ -19,9 +23,16 @@ func Kind() provider.Kind {
 			HostLocal: true, NoQueue: true, DaemonSetPods: true, VolumeClaims: true, Routes: true, LoadBalancers: true,
 		},
 		Settings: func() provider.Settings { return new(Settings) },
-		Commands: []provider.Command{
-			daemon.Command(),
-			{Name: pauseCommand, Run: func([]string, func() (string, error)) int { Pause(); return 0 }},
-		},
+		Commands: []provider.Command{daemon.Command(), {Name: pauseCommand, Run: runPause}},
 	}
+}
+
+// runPause is PID 1 of a pod's shared PID namespace. It returns on SIGTERM or SIGINT.
+func runPause([]string, func() (string, error)) int {
+	// The kernel then reaps the orphans that this process inherits.
+	signal.Ignore(syscall.SIGCHLD)
+	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM, syscall.SIGINT)
+	defer stop()
+	<-ctx.Done()
+	return 0
 }

@@ -17,15 +17,17 @@ import (
 	"github.com/vkubelet/vkubelet/provider/supervisor/volume"
 )
 
-const longestFileName = 255
+const maxFileName = 255
 
-// fit shortens a pod's name where a file name could not hold it beside the rest.
-func fit(podName, rest string) string { return podName[:min(len(podName), longestFileName-len(rest))] }
+// truncatePodName shortens a pod's name so that it fits in one file name together with rest.
+func truncatePodName(podName, rest string) string {
+	return podName[:min(len(podName), maxFileName-len(rest))]
+}
 
-// LogDir is in the kubelet's layout, from which log shippers learn whose log it is.
+// LogDir follows the kubelet's layout, from which log shippers read the pod's namespace, name and UID.
 func (r *ociRuntime) LogDir(pod *v1.Pod) string {
 	before, after := pod.Namespace+"_", "_"+string(pod.UID)
-	return filepath.Join(string(r.settings.LogDir), before+fit(pod.Name, before+after)+after)
+	return filepath.Join(string(r.settings.LogDir), before+truncatePodName(pod.Name, before+after)+after)
 }
 
 func (r *ociRuntime) logLinks() string {
@@ -34,10 +36,10 @@ func (r *ociRuntime) logLinks() string {
 
 func (r *ociRuntime) logLink(pod *v1.Pod, container string, attempt int32) string {
 	rest := fmt.Sprintf("_%s_%s-%s.log", pod.Namespace, container, supervisor.LogID(pod.UID, container, attempt))
-	return filepath.Join(r.logLinks(), fit(pod.Name, rest)+rest)
+	return filepath.Join(r.logLinks(), truncatePodName(pod.Name, rest)+rest)
 }
 
-// linkLog adds the link that other shippers go by.
+// linkLog adds the link in /var/log/containers, which many log shippers read instead.
 func (r *ociRuntime) linkLog(request supervisor.Request) error {
 	if err := os.MkdirAll(r.logLinks(), 0o755); err != nil {
 		return err

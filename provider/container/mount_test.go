@@ -16,27 +16,27 @@ import (
 
 func TestRemovalSparesWhatIsMountedOrLinked(t *testing.T) {
 	isolate.Need(t)
-	host, box := t.TempDir(), filepath.Join(t.TempDir(), "box")
+	host, sandbox := t.TempDir(), filepath.Join(t.TempDir(), "sandbox")
 	kept, nested := filepath.Join(host, "kept"), filepath.Join(host, "nested")
 	must(t, os.WriteFile(kept, nil, 0o600))
 	must(t, ensureTmpfs(nested, 0, ""))
 	t.Cleanup(func() { must(t, removeMounted(nested)) })
 	must(t, os.WriteFile(filepath.Join(nested, "kept"), nil, 0o600))
 
-	stacked, file := filepath.Join(box, "a", "b", "stacked"), filepath.Join(box, "file")
+	stacked, file := filepath.Join(sandbox, "a", "b", "stacked"), filepath.Join(sandbox, "file")
 	must(t, os.MkdirAll(filepath.Join(stacked, "covered"), 0o700))
 	must(t, unix.Mount(host, stacked, "", unix.MS_BIND|unix.MS_REC, ""))
 	must(t, unix.Mount("", stacked, "", unix.MS_SLAVE, ""))
 	must(t, unix.Mount(host, stacked, "", unix.MS_BIND|unix.MS_REC, ""))
 	must(t, os.WriteFile(file, nil, 0o600))
 	must(t, unix.Mount(kept, file, "", unix.MS_BIND, ""))
-	must(t, os.Symlink(host, filepath.Join(box, "link")))
+	must(t, os.Symlink(host, filepath.Join(sandbox, "link")))
 	for i := range 1500 {
-		must(t, os.Link(kept, filepath.Join(box, "a", strconv.Itoa(i))))
+		must(t, os.Link(kept, filepath.Join(sandbox, "a", strconv.Itoa(i))))
 	}
 
-	must(t, removeMounted(box, box, filepath.Join(box, "absent")))
-	if exists(box) {
+	must(t, removeMounted(sandbox, sandbox, filepath.Join(sandbox, "absent")))
+	if exists(sandbox) {
 		t.Error("the folder is still there")
 	}
 	if !exists(kept) || !exists(filepath.Join(nested, "kept")) {
@@ -45,8 +45,8 @@ func TestRemovalSparesWhatIsMountedOrLinked(t *testing.T) {
 }
 
 func TestRemovalOfATreeDeeperThanAnyPath(t *testing.T) {
-	box, name := t.TempDir(), strings.Repeat("d", unix.NAME_MAX)
-	dir, err := os.OpenRoot(box)
+	sandbox, name := t.TempDir(), strings.Repeat("d", unix.NAME_MAX)
+	dir, err := os.OpenRoot(sandbox)
 	must(t, err)
 	for range 200 {
 		must(t, dir.Mkdir(name, 0o700))
@@ -56,15 +56,15 @@ func TestRemovalOfATreeDeeperThanAnyPath(t *testing.T) {
 		dir = inner
 	}
 	must(t, dir.Close())
-	must(t, removeMounted(box))
-	if exists(box) {
+	must(t, removeMounted(sandbox))
+	if exists(sandbox) {
 		t.Error("the folder is still there")
 	}
 }
 
 func TestAFailedRemovalNamesTheWholePath(t *testing.T) {
-	box := t.TempDir()
-	path := filepath.Join(box, strings.Repeat("d", unix.NAME_MAX+1))
+	sandbox := t.TempDir()
+	path := filepath.Join(sandbox, strings.Repeat("d", unix.NAME_MAX+1))
 	if err := removeMounted(path); err == nil || !strings.Contains(err.Error(), "remove "+path+":") {
 		t.Errorf("got %v, want an error that names %s", err, path)
 	}

@@ -9,6 +9,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 
 	"github.com/moby/sys/capability"
 	"golang.org/x/sys/unix"
@@ -26,18 +27,14 @@ func (s *Settings) CheckHost() error {
 
 // checkHost also returns the path of the OCI runtime.
 func (s *Settings) checkHost() (string, error) {
-	var lacks []error
+	var notRoot error
 	if os.Geteuid() != 0 {
-		lacks = append(lacks, fmt.Errorf("it needs root: %w", provider.Fix("run vkubelet as root, or set VKUBELET_PROVIDER=process, which needs none")))
+		notRoot = fmt.Errorf("it needs root: %w", provider.Fix("run vkubelet as root, or set VKUBELET_PROVIDER=process, which needs none"))
 	}
-	program, err := findEngine(s.Runtime, cgroup.IsHybrid())
-	for _, err := range []error{err, s.Network.Check()} {
-		if err != nil {
-			lacks = append(lacks, err)
-		}
-	}
-	if len(lacks) > 0 {
-		return "", &provider.Problems{Summary: "the container provider cannot run here", List: lacks}
+	program, noEngine := findEngine(s.Runtime, cgroup.IsHybrid())
+	problems := slices.DeleteFunc([]error{notRoot, noEngine, s.Network.Check()}, func(err error) bool { return err == nil })
+	if len(problems) > 0 {
+		return "", &provider.Problems{Summary: "the container provider cannot run here", List: problems}
 	}
 	return program, nil
 }

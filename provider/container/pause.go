@@ -23,9 +23,9 @@ const pauseUser = 65535
 
 func pauseID(pod *v1.Pod) string { return supervisor.RunPrefix(pod.UID) + "pause" }
 
-// ensurePause returns the first process of a pod that shares its PID namespace,
-// the one kind that cannot outlive its processes. That is this very binary, in an
-// empty container, so that a pod which may trace it gains nothing.
+// ensurePause returns the PID of the pause container of a pod with shareProcessNamespace.
+// Unlike the other namespaces, a PID namespace needs a process to keep it alive. The pause
+// container runs this binary in an empty root, so a pod that can ptrace it gains nothing.
 func (r *ociRuntime) ensurePause(ctx context.Context, pod *v1.Pod) (int, error) {
 	pid, err, _ := r.pauseStarter.Do(string(pod.UID), func() (any, error) { return r.findOrStartPause(ctx, pod) })
 	return pid.(int), err
@@ -33,10 +33,10 @@ func (r *ociRuntime) ensurePause(ctx context.Context, pod *v1.Pod) (int, error) 
 
 func (r *ociRuntime) findOrStartPause(ctx context.Context, pod *v1.Pod) (int, error) {
 	id := pauseID(pod)
-	bundle := r.sandbox(pod.UID).bundle(id)
+	bundle := r.podDirs(pod.UID).bundle(id)
 	pidFile := filepath.Join(bundle, "pid")
-	// Replacing a first process that does run would kill the whole pod. So the runtime's
-	// refusal to tell counts as "gone" only if it never made one, or the cgroup is empty.
+	// Replacing a live pause container would kill the whole pod. So a failed state command
+	// means that it is gone only if it was never started, or its cgroup is empty.
 	pid, err := r.runningPID(ctx, id)
 	if _, refused := errors.AsType[*exec.ExitError](err); refused {
 		if used, _ := r.cgroups.Usage(pod, id); used.Processes == 0 || !exists(pidFile) {
@@ -88,7 +88,7 @@ func (r *ociRuntime) pauseSpec(pod *v1.Pod, id string) (*specs.Spec, error) {
 	if err != nil {
 		return nil, err
 	}
-	box := r.sandbox(pod.UID)
+	dirs := r.podDirs(pod.UID)
 	linux := &specs.Linux{
 		CgroupsPath: r.cgroups.ContainerPath(pod, id),
 		Resources:   &specs.LinuxResources{Devices: []specs.LinuxDeviceCgroup{{Access: "rwm"}}},
@@ -98,12 +98,12 @@ func (r *ociRuntime) pauseSpec(pod *v1.Pod, id string) (*specs.Spec, error) {
 	}
 	if !pod.Spec.HostNetwork {
 		// Programs read their network's state from /proc/1/net.
-		linux.Namespaces = append(linux.Namespaces, specs.LinuxNamespace{Type: specs.NetworkNamespace, Path: box.namespaces().Network()})
+		linux.Namespaces = append(linux.Namespaces, specs.LinuxNamespace{Type: specs.NetworkNamespace, Path: dirs.namespaces().Network()})
 	}
 	maskKernelPaths(linux)
 	return &specs.Spec{
 		Version: ociVersion,
-		Root:    &specs.Root{Path: filepath.Join(box.bundle(id), "rootfs"), Readonly: true},
+		Root:    &specs.Root{Path: filepath.Join(dirs.bundle(id), "rootfs"), Readonly: true},
 		Process: &specs.Process{
 			Args: []string{"/pause", pauseCommand}, Env: []string{"GOMAXPROCS=1"}, Cwd: "/",
 			User: specs.User{UID: pauseUser, GID: pauseUser}, Capabilities: &specs.LinuxCapabilities{}, NoNewPrivileges: true,

@@ -31,8 +31,8 @@ func (r *ociRuntime) CreateContainer(ctx context.Context, request supervisor.Req
 	if err := r.removeRun(ctx, request.Container); err != nil {
 		return supervisor.Launch{}, err
 	}
-	b := &builder{ociRuntime: r, Request: request, box: r.sandbox(request.Pod.UID), security: supervisor.Security(request.Pod, request.Spec)}
-	bundle := b.box.bundle(request.ID)
+	b := &specBuilder{runtime: r, request: request, dirs: r.podDirs(request.Pod.UID), security: supervisor.Security(request.Pod, request.Spec)}
+	bundle := b.dirs.bundle(request.ID)
 	err := os.MkdirAll(bundle, 0o700)
 	if err != nil {
 		return supervisor.Launch{}, err
@@ -53,7 +53,7 @@ func (r *ociRuntime) CreateContainer(ctx context.Context, request supervisor.Req
 	if err := errors.Join(err, writeSpec(bundle, &b.spec), r.linkLog(request)); err != nil {
 		return supervisor.Launch{}, err
 	}
-	// Behind the image's entrypoint, the pod's first word is only an argument.
+	// The runtime's errors quote the program's name, which is a Secret's only if the image's entrypoint does not come first.
 	confidential := b.env.SecretCommand && b.spec.Process.Args[0] == slices.Concat(b.env.Command, b.env.Args)[0]
 	launch := r.Launch(request, keeper.Spec{Args: r.engine.argv(), Env: r.engine.environ(bundle), Bundle: bundle, Confidential: confidential})
 	launch.ImageID = b.rootfs.ImageID
@@ -87,16 +87,16 @@ func (r *ociRuntime) mountImage(ctx context.Context, request supervisor.Request)
 	return rootfs, err
 }
 
-// stopSignal is the image's, or zero. One that is unknown holds up no start under containerd either.
-func (b *builder) stopSignal() syscall.Signal {
+// stopSignal returns the image's stop signal, or zero. As under containerd, an unknown one does not block the start.
+func (b *specBuilder) stopSignal() syscall.Signal {
 	name := b.rootfs.Config.StopSignal
 	number, err := signal.ParseSignal(name)
 	if err == nil {
 		return number
 	}
 	if name != "" {
-		b.host.Observer.Event(provider.Event{
-			Pod: b.Pod, Container: b.Spec.Name, Warning: true, Reason: "InvalidStopSignal",
+		b.runtime.host.Observer.Event(provider.Event{
+			Pod: b.request.Pod, Container: b.request.Spec.Name, Warning: true, Reason: "InvalidStopSignal",
 			Message: fmt.Sprintf("The image's stop signal %q is unknown, and is ignored", name),
 		})
 	}
@@ -125,7 +125,7 @@ func (r *ociRuntime) ExitInfo(c supervisor.Container) supervisor.ExitInfo {
 	used, _ := r.cgroups.Usage(c.Pod, c.ContainerID) // the group may be gone
 	return supervisor.ExitInfo{
 		CPUNanoseconds: used.CPUNanoseconds,
-		MessageFile:    r.sandbox(c.Pod.UID).message(c.ID),
+		MessageFile:    r.podDirs(c.Pod.UID).message(c.ID),
 		OOMKilled:      r.cgroups.OOMKilled(c.Pod, c.ContainerID),
 	}
 }
@@ -136,9 +136,9 @@ func (r *ociRuntime) RemoveContainer(ctx context.Context, c supervisor.Container
 	if err := r.engine.remove(ctx, c.ID); err != nil {
 		return err
 	}
-	box := r.sandbox(c.Pod.UID)
-	last := box.lastSpec(c.Spec.Name)
-	if err := os.Rename(filepath.Join(box.bundle(c.ID), specFile), last); err != nil && !errors.Is(err, fs.ErrNotExist) {
+	dirs := r.podDirs(c.Pod.UID)
+	last := dirs.lastSpec(c.Spec.Name)
+	if err := os.Rename(filepath.Join(dirs.bundle(c.ID), specFile), last); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		// The pod must go on, and an older run's environment must not pass for this one's.
 		_ = os.Remove(last)
 	}
@@ -147,7 +147,7 @@ func (r *ociRuntime) RemoveContainer(ctx context.Context, c supervisor.Container
 
 // LastEnv implements supervisor.EnvRetainer.
 func (r *ociRuntime) LastEnv(c supervisor.Container) (args, environ []string, err error) {
-	process, err := readProcess(r.sandbox(c.Pod.UID).lastSpec(c.Spec.Name))
+	process, err := readProcess(r.podDirs(c.Pod.UID).lastSpec(c.Spec.Name))
 	return process.Args, process.Env, err
 }
 

@@ -19,24 +19,19 @@ import (
 
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/container/namespace"
-	"github.com/vkubelet/vkubelet/provider/container/network"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
+	"github.com/vkubelet/vkubelet/provider/supervisor/cgroup"
+	"github.com/vkubelet/vkubelet/provider/supervisor/volume"
 )
 
-func (r *ociRuntime) openNetwork(dir string) (*network.Network, error) {
-	return network.Open(r.settings.Network, network.Host{
-		StateDir: dir, PodCIDRs: r.host.PodCIDRs, Changed: r.host.Observer.NodeChanged, Log: r.host.Log,
-	})
-}
-
-func (s sandbox) namespaces() namespace.Set { return namespace.Set(filepath.Join(s.run, "ns")) }
+func (d podDirs) namespaces() namespace.Set { return namespace.Set(filepath.Join(d.run, "ns")) }
 
 // StartSandbox pins the pod's namespaces with mounts, so that no process has to hold them.
 func (r *ociRuntime) StartSandbox(ctx context.Context, pod *v1.Pod, in provider.Inputs) ([]string, error) {
 	if problem := r.network.Problem(); problem != nil && !pod.Spec.HostNetwork {
 		return nil, &supervisor.WaitError{Reason: supervisor.ReasonNetworkNotReady, Err: errors.New("network is not ready: " + problem.Message)}
 	}
-	box := r.sandbox(pod.UID)
+	dirs := r.podDirs(pod.UID)
 	if err := r.makeSandbox(pod); err != nil {
 		return nil, err
 	}
@@ -48,28 +43,28 @@ func (r *ociRuntime) StartSandbox(ctx context.Context, pod *v1.Pod, in provider.
 		return nil, err
 	}
 	if !pod.Spec.HostIPC {
-		if err := ensureTmpfs(box.shm(), unix.MS_NOSUID|unix.MS_NODEV|unix.MS_NOEXEC, "mode=1777,size=64m"); err != nil {
+		if err := ensureTmpfs(dirs.shm(), unix.MS_NOSUID|unix.MS_NODEV|unix.MS_NOEXEC, "mode=1777,size=64m"); err != nil {
 			return nil, err
 		}
 	}
-	spaces := box.namespaces()
-	if err := spaces.Create(namespace.Spec{Network: !pod.Spec.HostNetwork, IPC: !pod.Spec.HostIPC, Hostname: hostname}); err != nil {
+	namespaces := dirs.namespaces()
+	if err := namespaces.Create(namespace.Spec{Network: !pod.Spec.HostNetwork, IPC: !pod.Spec.HostIPC, Hostname: hostname}); err != nil {
 		return nil, err
 	}
 	ips := r.host.NodeIPs()
 	if !pod.Spec.HostNetwork {
-		if ips, err = r.network.Attach(ctx, pod, spaces.Network()); err != nil {
+		if ips, err = r.network.Attach(ctx, pod, namespaces.Network()); err != nil {
 			return nil, err
 		}
 		ips = r.nodeFamilyFirst(ips)
 	}
-	if err := spaces.SetSysctls(podSysctls(pod)); err != nil {
+	if err := namespaces.SetSysctls(podSysctls(pod)); err != nil {
 		return nil, err
 	}
-	if err := r.writeEtc(box, pod, hostname, ips, in); err != nil {
+	if err := r.writeEtc(dirs, pod, hostname, ips, in); err != nil {
 		return nil, err
 	}
-	return ips, os.WriteFile(box.started(), nil, 0o600)
+	return ips, os.WriteFile(dirs.started(), nil, 0o600)
 }
 
 // nodeFamilyFirst orders the network's addresses, which come with IPv4 first.
@@ -80,7 +75,7 @@ func (r *ociRuntime) nodeFamilyFirst(ips []string) []string {
 	return ips
 }
 
-func (r *ociRuntime) writeEtc(box sandbox, pod *v1.Pod, hostname string, ips []string, in provider.Inputs) error {
+func (r *ociRuntime) writeEtc(dirs podDirs, pod *v1.Pod, hostname string, ips []string, in provider.Inputs) error {
 	hosts, err := r.settings.DNS.Hosts(pod, ips)
 	if err != nil {
 		return err
@@ -93,9 +88,9 @@ func (r *ociRuntime) writeEtc(box sandbox, pod *v1.Pod, hostname string, ips []s
 		r.host.Observer.Event(provider.Event{Pod: pod, Warning: true, Reason: warning.Reason, Message: warning.Message})
 	}
 	return errors.Join(
-		writeFile(box.etc("hosts"), hosts, 0o644),
-		writeFile(box.etc("resolv.conf"), resolver, 0o644),
-		writeFile(box.etc("hostname"), fmt.Appendln(nil, hostname), 0o644),
+		writeFile(dirs.etc("hosts"), hosts, 0o644),
+		writeFile(dirs.etc("resolv.conf"), resolver, 0o644),
+		writeFile(dirs.etc("hostname"), fmt.Appendln(nil, hostname), 0o644),
 	)
 }
 
@@ -107,14 +102,14 @@ func writeFile(path string, data []byte, mode fs.FileMode) error {
 	return os.Chmod(path, mode)
 }
 
-func (r *ociRuntime) HasSandbox(pod *v1.Pod) bool { return exists(r.sandbox(pod.UID).started()) }
+func (r *ociRuntime) HasSandbox(pod *v1.Pod) bool { return exists(r.podDirs(pod.UID).started()) }
 
 func (r *ociRuntime) Sandboxes() ([]types.UID, error) { return supervisor.ListSandboxes(r.diskDir) }
 
-// StopSandbox goes by what is on the host, so that it also undoes a start that was cut short.
+// StopSandbox removes whatever it finds on the host, so that it also undoes a start that was cut short.
 func (r *ociRuntime) StopSandbox(ctx context.Context, uid types.UID) error {
-	box := r.sandbox(uid)
-	bundles, err := os.ReadDir(box.bundles())
+	dirs := r.podDirs(uid)
+	bundles, err := os.ReadDir(dirs.bundles())
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
@@ -126,7 +121,7 @@ func (r *ociRuntime) StopSandbox(ctx context.Context, uid types.UID) error {
 	if err := r.cgroups.RemovePod(uid); err != nil {
 		return err
 	}
-	if err := r.leaveNetwork(ctx, uid); err != nil {
+	if err := r.tearDownNetwork(ctx, uid); err != nil {
 		return err
 	}
 	if err := r.images.UnmountAll(supervisor.RunPrefix(uid)); err != nil {
@@ -135,13 +130,13 @@ func (r *ociRuntime) StopSandbox(ctx context.Context, uid types.UID) error {
 	return r.removeSandbox(ctx, uid)
 }
 
-// leaveNetwork gives up the pod's addresses, and then its namespaces.
-func (r *ociRuntime) leaveNetwork(ctx context.Context, uid types.UID) error {
-	spaces := r.sandbox(uid).namespaces()
-	if err := r.network.Detach(ctx, uid, spaces.Network()); err != nil {
+// tearDownNetwork releases the pod's addresses, and then removes its namespaces.
+func (r *ociRuntime) tearDownNetwork(ctx context.Context, uid types.UID) error {
+	namespaces := r.podDirs(uid).namespaces()
+	if err := r.network.Detach(ctx, uid, namespaces.Network()); err != nil {
 		return err
 	}
-	return spaces.Remove()
+	return namespaces.Remove()
 }
 
 func (r *ociRuntime) Addresses(pod *v1.Pod) []string {
@@ -161,19 +156,132 @@ func (r *ociRuntime) SandboxProblem(pod *v1.Pod, ips []string) string {
 
 // ResetSandbox implements supervisor.SandboxChecker.
 func (r *ociRuntime) ResetSandbox(ctx context.Context, pod *v1.Pod) error {
-	box := r.sandbox(pod.UID)
-	// The first process of a shared PID namespace is in the old network namespace.
-	if id := pauseID(pod); exists(box.bundle(id)) {
+	dirs := r.podDirs(pod.UID)
+	// The pause container is in the old network namespace.
+	if id := pauseID(pod); exists(dirs.bundle(id)) {
 		if err := r.engine.remove(ctx, id); err != nil {
 			return err
 		}
 	}
-	if err := r.leaveNetwork(ctx, pod.UID); err != nil {
+	if err := r.tearDownNetwork(ctx, pod.UID); err != nil {
 		return err
 	}
-	return removeMounted(box.started(), box.shm())
+	return removeMounted(dirs.started(), dirs.shm())
 }
 
 func (r *ociRuntime) Dial(ctx context.Context, pod *v1.Pod, port int32) (io.ReadWriteCloser, error) {
-	return r.sandbox(pod.UID).namespaces().Dial(ctx, port)
+	return r.podDirs(pod.UID).namespaces().Dial(ctx, port)
+}
+
+// podDirs are a pod's two folders. Containers see only what is mounted from them.
+type podDirs struct {
+	// run is a tmpfs of the pod's own. For a pod that an older agent started, it is
+	// a folder on the node's.
+	run string
+	// disk counts as the pod's ephemeral storage.
+	disk string
+}
+
+func (r *ociRuntime) podDirs(uid types.UID) podDirs {
+	return podDirs{run: filepath.Join(r.runDir, "pods", string(uid)), disk: filepath.Join(r.diskDir, string(uid))}
+}
+
+func (d podDirs) shm() string             { return filepath.Join(d.run, "shm") }
+func (d podDirs) bundles() string         { return filepath.Join(d.run, "containers") }
+func (d podDirs) bundle(id string) string { return filepath.Join(d.bundles(), id) }
+func (d podDirs) started() string         { return filepath.Join(d.run, "started") }
+
+// lastSpec is the configuration of the container's last run that has ended. It holds the values of Secrets.
+func (d podDirs) lastSpec(container string) string {
+	return filepath.Join(d.run, container+".last.json")
+}
+
+// volume is the volume's folder, or a link to where it really is.
+func (d podDirs) volume(name string) string { return filepath.Join(d.run, "volumes", name) }
+
+// groups has a file for each group that a volume adds to the pod, named by its ID.
+func (d podDirs) groups() string { return filepath.Join(d.run, "groups") }
+
+// copies holds a run's image volumes and its subPaths of ConfigMaps.
+func (d podDirs) copies(id string) string { return filepath.Join(d.disk, "copies", id) }
+
+func (d podDirs) configMap(name string) string { return filepath.Join(d.disk, "configmaps", name) }
+
+// Containers can write to these, so they are not on the tmpfs.
+func (d podDirs) emptyDirs() string        { return filepath.Join(d.disk, "volumes") }
+func (d podDirs) etc(name string) string   { return filepath.Join(d.disk, "etc", name) }
+func (d podDirs) message(id string) string { return filepath.Join(d.disk, "messages", id) }
+
+// makeSandbox makes the pod's folders and mounts its tmpfs. It is called concurrently for each volume.
+func (r *ociRuntime) makeSandbox(pod *v1.Pod) error {
+	dirs := r.podDirs(pod.UID)
+	_, err, _ := r.sandboxMaker.Do(string(pod.UID), func() (any, error) {
+		// A mount would hide what an older agent put there.
+		if exists(dirs.volume("")) {
+			return nil, nil
+		}
+		// The folder on disk comes first, as Sandboxes finds a pod by it.
+		if err := os.MkdirAll(dirs.disk, 0o700); err != nil {
+			return nil, err
+		}
+		// A key of a Secret takes a page, and two inodes with its link.
+		size := r.podTmpfsSize(pod)
+		options := fmt.Sprintf("mode=700,size=%d,nr_inodes=%d", size, 2*size/int64(os.Getpagesize()))
+		if err := ensureTmpfs(dirs.run, unix.MS_NOSUID|unix.MS_NODEV, options); err != nil {
+			return nil, err
+		}
+		for _, dir := range []string{dirs.etc(""), dirs.message(""), dirs.volume("")} {
+			if err := os.MkdirAll(dir, 0o700); err != nil {
+				return nil, err
+			}
+		}
+		return nil, nil
+	})
+	return err
+}
+
+// podTmpfsSize is the pod's memory limit or a sixteenth of the node's memory, whichever
+// is less. It is at least 16 MiB, and more where a page, and so the smallest file, is larger.
+func (r *ociRuntime) podTmpfsSize(pod *v1.Pod) int64 {
+	const leastPages = 4096
+	size := r.facts.node.Capacity.Memory().Value() / 16
+	if limit := cgroup.PodMemoryLimit(pod); limit > 0 {
+		size = min(size, limit)
+	}
+	return max(size, leastPages*int64(os.Getpagesize()))
+}
+
+// checkTmpfsSpace returns an error unless the pod's tmpfs can hold these bytes and the OCI runtime's
+// own files. The container then waits with a clear message, instead of failing inside the runtime.
+func (d podDirs) checkTmpfsSpace(bytes int) error {
+	const spareBytes, spareFiles = 1 << 20, 64
+	var stat unix.Statfs_t
+	if err := unix.Statfs(d.run, &stat); err != nil {
+		return err
+	}
+	if stat.Bavail*uint64(stat.Bsize) < uint64(bytes)+spareBytes || stat.Files > 0 && stat.Ffree < spareFiles {
+		return volume.ExplainFull(d.run, fmt.Errorf("the container's command and variables take %d bytes: %w", bytes, unix.ENOSPC))
+	}
+	return nil
+}
+
+// removeRunFolders deletes what was made for one run of a container.
+func (r *ociRuntime) removeRunFolders(ctx context.Context, c supervisor.Container) error {
+	dirs := r.podDirs(c.Pod.UID)
+	return r.mountCalls.run(ctx, dirs.bundle(c.ID), removalTimeout, func(context.Context, func()) error {
+		return removeMounted(dirs.bundle(c.ID), dirs.copies(c.ID), dirs.message(c.ID))
+	})
+}
+
+// removeSandbox undoes makeSandbox, with all that has been put there since.
+func (r *ociRuntime) removeSandbox(ctx context.Context, uid types.UID) error {
+	dirs := r.podDirs(uid)
+	return r.mountCalls.run(ctx, dirs.disk, removalTimeout, func(context.Context, func()) error {
+		// The mounts inside go first. If the state directory is a bind mount, their
+		// copies at its other path would otherwise stay, and keep the folder busy.
+		if err := emptyFolder(unix.AT_FDCWD, dirs.run); err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return err
+		}
+		return removeMounted(dirs.run, dirs.disk)
+	})
 }

@@ -3,15 +3,22 @@
 package container
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"io"
+	"io/fs"
+	"os"
 	"path"
 	"slices"
+	"strconv"
 	"strings"
 	"unicode/utf8"
 
+	pathrs "github.com/cyphar/filepath-securejoin/pathrs-lite"
+	"github.com/moby/sys/user"
 	"github.com/opencontainers/runtime-spec/specs-go"
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/utils/ptr"
@@ -27,11 +34,11 @@ const (
 	ociVersion = "1.0.2"
 )
 
-// builder makes the OCI runtime's configuration for one run of a container.
-type builder struct {
-	*ociRuntime
-	supervisor.Request
-	box      sandbox
+// specBuilder makes the OCI runtime's configuration for one run of a container.
+type specBuilder struct {
+	runtime  *ociRuntime
+	request  supervisor.Request
+	dirs     podDirs
 	rootfs   *image.Rootfs
 	env      provider.Env
 	security v1.SecurityContext
@@ -42,15 +49,15 @@ type builder struct {
 	hostMounts mountTable
 }
 
-func (b *builder) privileged() bool { return ptr.Deref(b.security.Privileged, false) }
+func (b *specBuilder) privileged() bool { return ptr.Deref(b.security.Privileged, false) }
 
-func (b *builder) build(ctx context.Context) error {
+func (b *specBuilder) build(ctx context.Context) error {
 	b.spec = specs.Spec{
 		Version: ociVersion,
 		Root:    &specs.Root{Path: b.rootfs.Path, Readonly: ptr.Deref(b.security.ReadOnlyRootFilesystem, false)},
 		Linux: &specs.Linux{
-			CgroupsPath: b.cgroups.ContainerPath(b.Pod, b.ContainerID),
-			Resources:   b.cgroups.Resources(b.Pod, b.Spec),
+			CgroupsPath: b.runtime.cgroups.ContainerPath(b.request.Pod, b.request.ContainerID),
+			Resources:   b.runtime.cgroups.Resources(b.request.Pod, b.request.Spec),
 		},
 	}
 	if err := b.setProcess(); err != nil {
@@ -62,13 +69,13 @@ func (b *builder) build(ctx context.Context) error {
 	if err := b.setMounts(ctx); err != nil {
 		return supervisor.ConfigError(err)
 	}
-	if err := b.box.checkRoom(textSize(b.spec.Process.Args) + textSize(b.spec.Process.Env)); err != nil {
+	if err := b.dirs.checkTmpfsSpace(textSize(b.spec.Process.Args) + textSize(b.spec.Process.Env)); err != nil {
 		return supervisor.ConfigError(err)
 	}
 	if err := b.setNamespaces(ctx); err != nil {
 		return err
 	}
-	return b.confine()
+	return b.setSecurity()
 }
 
 func textSize(texts []string) (size int) {
@@ -78,7 +85,7 @@ func textSize(texts []string) (size int) {
 	return size
 }
 
-func (b *builder) setProcess() error {
+func (b *specBuilder) setProcess() error {
 	config := b.rootfs.Config
 	// This is how a Dockerfile drops the entrypoint of its base image.
 	if slices.Equal(config.Entrypoint, []string{""}) {
@@ -95,7 +102,7 @@ func (b *builder) setProcess() error {
 	if len(args) == 0 {
 		return errors.New("no command specified, by the pod or by the image")
 	}
-	hostname, err := b.settings.DNS.Hostname(b.Pod)
+	hostname, err := b.runtime.settings.DNS.Hostname(b.request.Pod)
 	if err != nil {
 		return err
 	}
@@ -104,7 +111,7 @@ func (b *builder) setProcess() error {
 	// An image's later value of a name overrides its earlier one.
 	slices.Reverse(fromImage)
 	env := provider.WithDefaults(b.env.Environ(), slices.Concat([]string{"HOSTNAME=" + hostname}, fromImage, []string{defaultPath})...)
-	if b.Spec.TTY {
+	if b.request.Spec.TTY {
 		env = provider.WithDefaults(env, provider.DefaultTerminal)
 	}
 	// The runtime's JSON would mangle them.
@@ -115,37 +122,37 @@ func (b *builder) setProcess() error {
 	b.spec.Process = &specs.Process{
 		Args:        args,
 		Env:         env,
-		Cwd:         path.Join("/", cmp.Or(b.Spec.WorkingDir, config.WorkingDir)),
-		Terminal:    b.Spec.TTY,
-		OOMScoreAdj: new(b.cgroups.OOMScoreAdj(b.Pod, b.Spec)),
+		Cwd:         path.Join("/", cmp.Or(b.request.Spec.WorkingDir, config.WorkingDir)),
+		Terminal:    b.request.Spec.TTY,
+		OOMScoreAdj: new(b.runtime.cgroups.OOMScoreAdj(b.request.Pod, b.request.Spec)),
 	}
 	return nil
 }
 
-func (b *builder) setNamespaces(ctx context.Context) error {
-	spaces, pod := b.box.namespaces(), &b.Pod.Spec
+func (b *specBuilder) setNamespaces(ctx context.Context) error {
+	namespaces, pod := b.dirs.namespaces(), &b.request.Pod.Spec
 	join := func(kind specs.LinuxNamespaceType, path string) {
 		b.spec.Linux.Namespaces = append(b.spec.Linux.Namespaces, specs.LinuxNamespace{Type: kind, Path: path})
 	}
 	join(specs.MountNamespace, "")
 	if !pod.HostNetwork {
-		join(specs.NetworkNamespace, spaces.Network())
-		join(specs.UTSNamespace, spaces.UTS())
+		join(specs.NetworkNamespace, namespaces.Network())
+		join(specs.UTSNamespace, namespaces.UTS())
 	}
 	if !pod.HostIPC {
-		join(specs.IPCNamespace, spaces.IPC())
+		join(specs.IPCNamespace, namespaces.IPC())
 	}
-	if b.cgroups.Unified() && !b.privileged() {
+	if b.runtime.cgroups.Unified() && !b.privileged() {
 		join(specs.CgroupNamespace, "")
 	}
-	owner, err := b.Target()
+	owner, err := b.request.Target()
 	switch {
 	case err != nil:
 		return err
 	case pod.HostPID:
 		return nil
 	case ptr.Deref(pod.ShareProcessNamespace, false):
-		if owner, err = b.ensurePause(ctx, b.Pod); err != nil {
+		if owner, err = b.runtime.ensurePause(ctx, b.request.Pod); err != nil {
 			return fmt.Errorf("starting the pod's shared process namespace: %w", err)
 		}
 	case owner == 0:
@@ -154,4 +161,102 @@ func (b *builder) setNamespaces(ctx context.Context) error {
 	}
 	join(specs.PIDNamespace, fmt.Sprintf("/proc/%d/ns/pid", owner))
 	return nil
+}
+
+// accountFileLimit is far above any real /etc/passwd.
+const accountFileLimit = 10 << 20
+
+// setUser takes the user and group from the pod, else from the image, and the
+// rest from the image's account files.
+func (b *specBuilder) setUser() error {
+	name, group, _ := strings.Cut(b.rootfs.Config.User, ":")
+	if err := b.checkNonRoot(name); err != nil {
+		return err
+	}
+	if uid := b.security.RunAsUser; uid != nil {
+		name, group = strconv.FormatInt(*uid, 10), ""
+	}
+	if gid := b.security.RunAsGroup; gid != nil {
+		group = strconv.FormatInt(*gid, 10)
+	}
+	passwd, err := readInRoot(b.rootfs.Path, "/etc/passwd")
+	if err != nil {
+		return err
+	}
+	groups, err := readInRoot(b.rootfs.Path, "/etc/group")
+	if err != nil {
+		return err
+	}
+	lookUp := func(who string) (*user.ExecUser, error) {
+		return user.GetExecUser(who, &user.ExecUser{Home: "/"}, bytes.NewReader(passwd), bytes.NewReader(groups))
+	}
+	account, err := lookUp(name + ":" + group)
+	if err != nil {
+		return err
+	}
+	ofVolumes, err := b.dirs.volumeGroups()
+	if err != nil {
+		return err
+	}
+	gids := slices.Concat([]uint32{uint32(account.Gid)}, supervisor.ExtraGroups(b.request.Pod), ofVolumes)
+	policy := ptr.Deref(supervisor.PodSecurity(b.request.Pod).SupplementalGroupsPolicy, v1.SupplementalGroupsPolicyMerge)
+	// A look-up with a group skips the user's supplementary groups, so this one names only the user.
+	if member, err := lookUp(name); err == nil && policy == v1.SupplementalGroupsPolicyMerge {
+		for _, gid := range member.Sgids {
+			gids = append(gids, uint32(gid))
+		}
+	}
+	slices.Sort(gids)
+	b.spec.Process.User = specs.User{UID: uint32(account.Uid), GID: uint32(account.Gid), AdditionalGids: slices.Compact(gids)}
+	b.spec.Process.Env = provider.WithDefaults(b.spec.Process.Env, "HOME="+account.Home)
+	return nil
+}
+
+// checkNonRoot enforces runAsNonRoot, in the kubelet's words.
+func (b *specBuilder) checkNonRoot(imageUser string) error {
+	uid, notNumeric := strconv.ParseUint(imageUser, 10, 31)
+	var fault string
+	switch {
+	case !ptr.Deref(b.security.RunAsNonRoot, false):
+		return nil
+	case b.security.RunAsUser != nil && *b.security.RunAsUser != 0:
+		return nil
+	case b.security.RunAsUser != nil:
+		fault = "container's runAsUser breaks non-root policy"
+	case imageUser != "" && notNumeric != nil:
+		fault = fmt.Sprintf("container has runAsNonRoot and image has non-numeric user (%s), cannot verify user is non-root", imageUser)
+	case uid == 0:
+		fault = "container has runAsNonRoot and image will run as root"
+	default:
+		return nil
+	}
+	return fmt.Errorf(`%s (pod: "%s_%s(%s)", container: %s)`, fault, b.request.Pod.Name, b.request.Pod.Namespace, b.request.Pod.UID, b.request.Spec.Name)
+}
+
+// readInRoot reads an image's file, which may be a link, a device or endless. A missing one is empty.
+func readInRoot(root, name string) ([]byte, error) {
+	handle, err := pathrs.OpenInRoot(root, name)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	} else if err != nil {
+		return nil, err
+	}
+	defer handle.Close()
+	if info, err := handle.Stat(); err != nil || !info.Mode().IsRegular() || info.Size() > accountFileLimit {
+		return nil, fmt.Errorf("the image's %s is not a regular file of up to %d bytes", name, accountFileLimit)
+	}
+	file, err := os.Open(descriptorPath(handle.Fd()))
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	return io.ReadAll(file)
+}
+
+func statusUser(who specs.User) *v1.ContainerUser {
+	linux := &v1.LinuxContainerUser{UID: int64(who.UID), GID: int64(who.GID)}
+	for _, gid := range who.AdditionalGids {
+		linux.SupplementalGroups = append(linux.SupplementalGroups, int64(gid))
+	}
+	return &v1.ContainerUser{Linux: linux}
 }

@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"maps"
 	"os"
 	"path"
 	"path/filepath"
@@ -17,6 +18,7 @@ import (
 
 	securejoin "github.com/cyphar/filepath-securejoin"
 	"github.com/opencontainers/runtime-spec/specs-go"
+	"golang.org/x/sys/unix"
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/utils/ptr"
@@ -29,19 +31,19 @@ import (
 // mount is a mount of the container, with what is known of its source.
 type mount struct {
 	specs.Mount
-	// isFile says that the source is no folder.
+	// isFile is set if the source is not a folder.
 	isFile bool
 	// updated says that the source is a volume whose files volume.Write replaces.
 	updated bool
 	// recursiveReadOnly says that the mounts below the source must be read-only too.
 	recursiveReadOnly bool
-	// origin is the source's path before any pin, by which calls on it take turns.
+	// origin is the source's path before it was pinned or copied. It is the key for mountCalls.
 	origin string
 }
 
 // setMounts gives the container its volumes, and the usual file systems and files
 // wherever no volume takes their place.
-func (b *builder) setMounts(ctx context.Context) error {
+func (b *specBuilder) setMounts(ctx context.Context) error {
 	volumes, err := b.volumeMounts(ctx)
 	if err != nil {
 		return err
@@ -59,14 +61,14 @@ func (b *builder) setMounts(ctx context.Context) error {
 	for _, m := range fromImage {
 		taken.Insert(m.Destination)
 	}
-	message := bind(b.box.message(b.ID), cmp.Or(b.Spec.TerminationMessagePath, v1.TerminationMessagePathDefault), false)
+	message := bind(b.dirs.message(b.request.ID), cmp.Or(b.request.Spec.TerminationMessagePath, v1.TerminationMessagePathDefault), false)
 	if err := writeFile(message.Source, nil, 0o666); err != nil {
 		return err
 	}
 	var mounts []mount
 	for _, m := range b.systemMounts() {
 		if !taken.Has(m.Destination) && (!hostDev || !volume.Within(m.Destination, "/dev")) {
-			mounts = append(mounts, mount{Mount: m, isFile: volume.Within(m.Source, b.box.etc(""))})
+			mounts = append(mounts, mount{Mount: m, isFile: volume.Within(m.Source, b.dirs.etc(""))})
 		}
 	}
 	if !taken.Has(message.Destination) {
@@ -90,7 +92,7 @@ func (b *builder) setMounts(ctx context.Context) error {
 	return nil
 }
 
-func access(readOnly bool) string {
+func accessOption(readOnly bool) string {
 	if readOnly {
 		return "ro"
 	}
@@ -100,16 +102,16 @@ func access(readOnly bool) string {
 func bind(source, destination string, readOnly bool) specs.Mount {
 	return specs.Mount{
 		Type: "bind", Source: source, Destination: path.Join("/", destination),
-		Options: []string{"rprivate", "rbind", access(readOnly)},
+		Options: []string{"rprivate", "rbind", accessOption(readOnly)},
 	}
 }
 
-func (b *builder) systemMounts() []specs.Mount {
+func (b *specBuilder) systemMounts() []specs.Mount {
 	special := func(kind, destination string, options ...string) specs.Mount {
 		return specs.Mount{Type: kind, Source: kind, Destination: destination, Options: append([]string{"nosuid"}, options...)}
 	}
-	shm := b.box.shm()
-	if b.Pod.Spec.HostIPC {
+	shm := b.dirs.shm()
+	if b.request.Pod.Spec.HostIPC {
 		shm = "/dev/shm"
 	}
 	mounts := []specs.Mount{
@@ -117,19 +119,19 @@ func (b *builder) systemMounts() []specs.Mount {
 		special("tmpfs", "/dev", "strictatime", "mode=755", "size=65536k"),
 		special("devpts", "/dev/pts", "noexec", "newinstance", "ptmxmode=0666", "mode=0620", "gid=5"),
 		special("mqueue", "/dev/mqueue", "noexec", "nodev"),
-		special("sysfs", "/sys", "noexec", "nodev", access(!b.privileged())),
-		special("cgroup", "/sys/fs/cgroup", "noexec", "nodev", "relatime", access(!b.privileged())),
+		special("sysfs", "/sys", "noexec", "nodev", accessOption(!b.privileged())),
+		special("cgroup", "/sys/fs/cgroup", "noexec", "nodev", "relatime", accessOption(!b.privileged())),
 		bind(shm, "/dev/shm", false),
-		bind(b.box.etc("hosts"), "/etc/hosts", false),
+		bind(b.dirs.etc("hosts"), "/etc/hosts", false),
 	}
 	for _, name := range []string{"hostname", "resolv.conf"} {
-		mounts = append(mounts, bind(b.box.etc(name), "/etc/"+name, b.spec.Root.Readonly))
+		mounts = append(mounts, bind(b.dirs.etc(name), "/etc/"+name, b.spec.Root.Readonly))
 	}
 	return mounts
 }
 
-// inImage is where a path of the container leads, through the image's links.
-func (b *builder) inImage(name string) string {
+// inImage resolves a path in the container through the image's symlinks.
+func (b *specBuilder) inImage(name string) string {
 	resolved, err := securejoin.SecureJoin(b.rootfs.Path, name)
 	if err != nil {
 		return name
@@ -137,10 +139,10 @@ func (b *builder) inImage(name string) string {
 	return path.Join("/", strings.TrimPrefix(resolved, b.rootfs.Path))
 }
 
-func (b *builder) volumeMounts(ctx context.Context) ([]mount, error) {
-	volumes := make(map[string]*v1.Volume, len(b.Pod.Spec.Volumes))
-	for i := range b.Pod.Spec.Volumes {
-		volumes[b.Pod.Spec.Volumes[i].Name] = &b.Pod.Spec.Volumes[i]
+func (b *specBuilder) volumeMounts(ctx context.Context) ([]mount, error) {
+	volumes := make(map[string]*v1.Volume, len(b.request.Pod.Spec.Volumes))
+	for i := range b.request.Pod.Spec.Volumes {
+		volumes[b.request.Pod.Spec.Volumes[i].Name] = &b.request.Pod.Spec.Volumes[i]
 	}
 	mounts := make([]mount, len(b.env.VolumeMounts))
 	for i, asked := range b.env.VolumeMounts {
@@ -152,8 +154,8 @@ func (b *builder) volumeMounts(ctx context.Context) ([]mount, error) {
 	return mounts, nil
 }
 
-// volumeMount gives a subPath's pin or copy the name.
-func (b *builder) volumeMount(ctx context.Context, spec *v1.Volume, asked v1.VolumeMount, name string) (mount, error) {
+// volumeMount prepares one mount. A subPath is pinned or copied under the given name.
+func (b *specBuilder) volumeMount(ctx context.Context, spec *v1.Volume, asked v1.VolumeMount, name string) (mount, error) {
 	if spec == nil {
 		return mount{}, errors.New("the pod has no such volume")
 	}
@@ -170,10 +172,10 @@ func (b *builder) volumeMount(ctx context.Context, spec *v1.Volume, asked v1.Vol
 	case m.origin == m.Source:
 		m.updated = podspec.HasFiles(spec)
 	case spec.ConfigMap != nil:
-		m.Source, m.isFile, err = snapshot(ctx, m.Source, asked.SubPath, filepath.Join(b.box.copies(b.ID), name))
+		m.Source, m.isFile, err = copySubPath(ctx, m.Source, asked.SubPath, filepath.Join(b.dirs.copies(b.request.ID), name))
 	case podspec.HasFiles(spec):
-		m.Source, m.isFile, err = snapshot(ctx, m.Source, asked.SubPath, filepath.Join(b.box.bundle(b.ID), name))
-		err = volume.ExplainFull(b.box.run, err)
+		m.Source, m.isFile, err = copySubPath(ctx, m.Source, asked.SubPath, filepath.Join(b.dirs.bundle(b.request.ID), name))
+		err = volume.ExplainFull(b.dirs.run, err)
 	default:
 		m.Source, m.isFile, err = b.pin(ctx, m.Source, asked.SubPath, name, bindTree)
 	}
@@ -187,15 +189,15 @@ func (b *builder) volumeMount(ctx context.Context, spec *v1.Volume, asked v1.Vol
 	}
 }
 
-// findVolume returns the volume's real path. It also keeps a hung one from the runtime.
-func (b *builder) findVolume(ctx context.Context, spec *v1.Volume) (source string, isFile bool, err error) {
-	linked, err := os.Readlink(b.box.volume(spec.Name))
+// findVolume returns the volume's real path. It fails for a hung file system, which would block the OCI runtime.
+func (b *specBuilder) findVolume(ctx context.Context, spec *v1.Volume) (source string, isFile bool, err error) {
+	linked, err := os.Readlink(b.dirs.volume(spec.Name))
 	if err != nil {
-		linked = b.box.volume(spec.Name)
+		linked = b.dirs.volume(spec.Name)
 	}
 	var resolved string
 	var info fs.FileInfo
-	if err := b.mountCalls.run(ctx, linked, volumeTimeout, func(ctx context.Context, _ func()) (err error) {
+	if err := b.runtime.mountCalls.run(ctx, linked, volumeTimeout, func(ctx context.Context, _ func()) (err error) {
 		if spec.HostPath != nil {
 			// It may have been deleted since the pod's start.
 			if err := checkHostPath(ctx, spec.HostPath); err != nil {
@@ -212,13 +214,15 @@ func (b *builder) findVolume(ctx context.Context, spec *v1.Volume) (source strin
 	return resolved, !info.IsDir(), nil
 }
 
-func (b *builder) setPropagation(m *mount, asked v1.VolumeMount) (err error) {
+func (b *specBuilder) setPropagation(m *mount, asked v1.VolumeMount) (err error) {
 	mode := ptr.Deref(asked.MountPropagation, v1.MountPropagationNone)
 	switch mode {
 	case v1.MountPropagationBidirectional:
-		m.Options[0], b.spec.Linux.RootfsPropagation = "rshared", "rshared"
+		m.Options[0] = "rshared"
+		b.spec.Linux.RootfsPropagation = "rshared"
 	case v1.MountPropagationHostToContainer:
-		m.Options[0], b.spec.Linux.RootfsPropagation = "rslave", cmp.Or(b.spec.Linux.RootfsPropagation, "rslave")
+		m.Options[0] = "rslave"
+		b.spec.Linux.RootfsPropagation = cmp.Or(b.spec.Linux.RootfsPropagation, "rslave")
 	default:
 		return nil
 	}
@@ -230,14 +234,117 @@ func (b *builder) setPropagation(m *mount, asked v1.VolumeMount) (err error) {
 	return b.hostMounts.checkShared(m.Source, mode == v1.MountPropagationHostToContainer)
 }
 
-func (b *builder) setRecursiveReadOnly(m *mount, asked v1.VolumeMount) error {
+func (b *specBuilder) setRecursiveReadOnly(m *mount, asked v1.VolumeMount) error {
 	switch mode := ptr.Deref(asked.RecursiveReadOnly, v1.RecursiveReadOnlyDisabled); {
 	case mode == v1.RecursiveReadOnlyDisabled:
-	case b.facts.recursiveReadOnly:
+	case b.runtime.facts.recursiveReadOnly:
 		m.recursiveReadOnly = true
 		b.recursiveReadOnly = append(b.recursiveReadOnly, asked.MountPath)
 	case mode == v1.RecursiveReadOnlyEnabled:
 		return fmt.Errorf("volume %q requested recursive read-only mode, but it is not supported by the runtime: it needs Linux 5.12", asked.Name)
 	}
 	return nil
+}
+
+// imageVolumes gives each VOLUME of the image a folder on disk for this run, which
+// starts as a copy of what the image has there. As under containerd, only a
+// volumeMount at the very same path takes its place.
+func (b *specBuilder) imageVolumes(ctx context.Context, volumes []mount) ([]mount, error) {
+	if len(b.rootfs.Config.Volumes) == 0 {
+		return nil, nil
+	}
+	dir := b.dirs.copies(b.request.ID)
+	if err := os.MkdirAll(dir, 0o700); err != nil {
+		return nil, err
+	}
+	taken := sets.New("/")
+	for _, m := range volumes {
+		taken.Insert(b.inImage(m.Destination))
+	}
+	var mounts []mount
+	for i, name := range slices.Sorted(maps.Keys(b.rootfs.Config.Volumes)) {
+		resolved := b.inImage(path.Join("/", name))
+		if taken.Has(resolved) {
+			continue
+		}
+		taken.Insert(resolved)
+		source := filepath.Join(dir, "image-"+strconv.Itoa(i))
+		isFile, err := copyOut(ctx, b.rootfs.Path, resolved, source, 0o755)
+		if err != nil {
+			return nil, fmt.Errorf("the image's volume %s: %w", name, err)
+		}
+		mounts = append(mounts, mount{Mount: bind(source, name, false), isFile: isFile})
+	}
+	return mounts, nil
+}
+
+// makeMountPoints makes the mount points that lie inside read-only volumes, which
+// runc cannot do. The mounts are in the order in which the runtime makes them.
+func (b *specBuilder) makeMountPoints(ctx context.Context, mounts []mount) error {
+	// One folder may have two names, as /run and /var/run.
+	earlier := make(map[string]*mount, len(mounts))
+	for i := range mounts {
+		inner := &mounts[i]
+		if inner.Type != "bind" {
+			earlier[inner.Destination] = inner
+			continue
+		}
+		resolved := b.inImage(inner.Destination)
+		outer, inside := enclosing(earlier, inner.Destination)
+		if outer == nil {
+			outer, inside = enclosing(earlier, resolved)
+		}
+		earlier[inner.Destination], earlier[resolved] = inner, inner
+		if outer == nil || outer.origin == "" || outer.isFile || !slices.Contains(outer.Options, accessOption(true)) {
+			continue
+		}
+		err := b.runtime.mountCalls.run(ctx, outer.origin, volumeTimeout, func(ctx context.Context, _ func()) error {
+			if outer.updated {
+				return volume.MakeMountPoint(ctx, outer.Source, inside, inner.isFile)
+			}
+			return makeMountPoint(ctx, outer.Source, inside, inner.isFile)
+		})
+		if err != nil {
+			if b.env.SecretSubPath {
+				err = provider.Withhold(err)
+			}
+			return fmt.Errorf("making the mount point %s inside the read-only %s: %w", inner.Destination, outer.Destination, err)
+		}
+	}
+	return nil
+}
+
+// enclosing returns the nearest mount above a path, if any, and the path inside it.
+func enclosing(mounts map[string]*mount, name string) (*mount, string) {
+	for dir := path.Dir(name); dir != "/"; dir = path.Dir(dir) {
+		if outer := mounts[dir]; outer != nil {
+			return outer, strings.TrimPrefix(name, dir+"/")
+		}
+	}
+	return nil, ""
+}
+
+// makeMountPoint leaves a path that leads out of the volume to the runtime, which
+// knows where it ends in the container.
+func makeMountPoint(ctx context.Context, dir, name string, isFile bool) error {
+	root, err := os.OpenRoot(dir)
+	if err != nil {
+		return err
+	}
+	defer root.Close()
+	if _, err := root.Lstat(name); !errors.Is(err, fs.ErrNotExist) || ctx.Err() != nil {
+		return ctx.Err()
+	}
+	if err := volume.MakeFolders(root, path.Dir(name), 0o755); err != nil {
+		return err
+	}
+	if !isFile {
+		return volume.MakeFolders(root, name, 0o755)
+	}
+	parent, err := root.OpenFile(path.Dir(name), unix.O_PATH|unix.O_DIRECTORY, 0)
+	if err != nil {
+		return err
+	}
+	defer parent.Close()
+	return makeFile(int(parent.Fd()), path.Base(name))
 }

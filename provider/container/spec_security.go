@@ -26,15 +26,15 @@ func capabilityName(name string) string {
 	return "CAP_" + strings.TrimPrefix(strings.ToUpper(name), "CAP_")
 }
 
-// confine applies the security context, with the defaults of the kubelet and containerd.
-func (b *builder) confine() error {
+// setSecurity applies the security context, with the defaults of the kubelet and containerd.
+func (b *specBuilder) setSecurity() error {
 	granted := b.capabilities()
 	b.spec.Process.Capabilities = &specs.LinuxCapabilities{Bounding: granted, Effective: granted, Permitted: granted}
 	b.spec.Process.NoNewPrivileges = !ptr.Deref(b.security.AllowPrivilegeEscalation, true)
 	// The runtime adds the harmless devices, such as /dev/null, by itself.
 	b.spec.Linux.Resources.Devices = []specs.LinuxDeviceCgroup{{Allow: b.privileged(), Access: "rwm"}}
 	var err error
-	if b.spec.Process.ApparmorProfile, err = b.appArmor.profile(askedAppArmorProfile(b.Pod, b.Spec), b.privileged()); err != nil {
+	if b.spec.Process.ApparmorProfile, err = b.runtime.appArmor.profile(askedAppArmorProfile(b.request.Pod, b.request.Spec), b.privileged()); err != nil {
 		return err
 	}
 	if b.privileged() {
@@ -47,9 +47,9 @@ func (b *builder) confine() error {
 	return err
 }
 
-func (b *builder) capabilities() []string {
+func (b *specBuilder) capabilities() []string {
 	if b.privileged() {
-		return b.facts.capabilities
+		return b.runtime.facts.capabilities
 	}
 	asked := ptr.Deref(b.security.Capabilities, v1.Capabilities{})
 	lists := func(list []v1.Capability, name string) bool {
@@ -59,8 +59,8 @@ func (b *builder) capabilities() []string {
 		"AUDIT_WRITE", "CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "MKNOD",
 		"NET_BIND_SERVICE", "NET_RAW", "SETFCAP", "SETGID", "SETPCAP", "SETUID", "SYS_CHROOT",
 	}
-	// A name outweighs ALL, and a drop outweighs an add.
-	return slices.DeleteFunc(slices.Clone(b.facts.capabilities), func(name string) bool {
+	// A named capability overrides ALL, and drop overrides add.
+	return slices.DeleteFunc(slices.Clone(b.runtime.facts.capabilities), func(name string) bool {
 		switch {
 		case lists(asked.Drop, name):
 			return true
@@ -96,14 +96,14 @@ func thermalThrottlePaths(cpus string) []string {
 }
 
 // seccompProfile comes after the capabilities, which the default profile depends on.
-func (b *builder) seccompProfile() (*specs.LinuxSeccomp, error) {
+func (b *specBuilder) seccompProfile() (*specs.LinuxSeccomp, error) {
 	switch profile := b.security.SeccompProfile; {
 	case profile == nil || profile.Type == v1.SeccompProfileTypeUnconfined:
 		return nil, nil
 	case profile.Type == v1.SeccompProfileTypeRuntimeDefault:
 		return seccomp.GetDefaultProfile(&b.spec)
 	default:
-		path := filepath.Join(string(b.settings.SeccompDir), filepath.Join("/", ptr.Deref(profile.LocalhostProfile, "")))
+		path := filepath.Join(string(b.runtime.settings.SeccompDir), filepath.Join("/", ptr.Deref(profile.LocalhostProfile, "")))
 		body, err := os.ReadFile(path)
 		if err != nil {
 			return nil, fmt.Errorf("cannot load seccomp profile: %w", err)
@@ -116,9 +116,9 @@ func (b *builder) seccompProfile() (*specs.LinuxSeccomp, error) {
 	}
 }
 
-// addHostDevices gives a privileged container the host's device nodes, but for
-// those that each container has its own of.
-func (b *builder) addHostDevices() error {
+// addHostDevices gives a privileged container the host's device nodes, except
+// those that the runtime creates for each container.
+func (b *specBuilder) addHostDevices() error {
 	return filepath.WalkDir("/dev", func(path string, entry fs.DirEntry, err error) error {
 		switch {
 		case errors.Is(err, fs.ErrNotExist):

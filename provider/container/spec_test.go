@@ -33,18 +33,18 @@ func put(t *testing.T, path, content string) {
 	must(t, os.WriteFile(path, []byte(content), 0o644))
 }
 
-func newBuilder(t *testing.T, security v1.PodSecurityContext) *builder {
+func newBuilder(t *testing.T, security v1.PodSecurityContext) *specBuilder {
 	t.Helper()
 	pod := &v1.Pod{Spec: v1.PodSpec{SecurityContext: &security, Containers: []v1.Container{{Name: "main"}}}}
-	b := &builder{
-		ociRuntime: &ociRuntime{},
-		Request:    supervisor.Request{Container: supervisor.Container{Pod: pod, Spec: &pod.Spec.Containers[0], ID: "id"}},
-		box:        sandbox{run: t.TempDir(), disk: t.TempDir()},
-		rootfs:     &image.Rootfs{Path: t.TempDir()},
-		security:   supervisor.Security(pod, &pod.Spec.Containers[0]),
-		spec:       specs.Spec{Process: &specs.Process{}},
+	b := &specBuilder{
+		runtime:  &ociRuntime{},
+		request:  supervisor.Request{Container: supervisor.Container{Pod: pod, Spec: &pod.Spec.Containers[0], ID: "id"}},
+		dirs:     podDirs{run: t.TempDir(), disk: t.TempDir()},
+		rootfs:   &image.Rootfs{Path: t.TempDir()},
+		security: supervisor.Security(pod, &pod.Spec.Containers[0]),
+		spec:     specs.Spec{Process: &specs.Process{}},
 	}
-	must(t, os.MkdirAll(b.box.bundle(b.ID), 0o700))
+	must(t, os.MkdirAll(b.dirs.bundle(b.request.ID), 0o700))
 	return b
 }
 
@@ -110,7 +110,7 @@ func TestCapabilities(t *testing.T) {
 		{v1.Capabilities{Add: list{"all"}, Drop: list{"CHOWN"}}, "CAP_KILL CAP_NET_ADMIN"},
 	} {
 		b := newBuilder(t, v1.PodSecurityContext{})
-		b.facts.capabilities, b.security.Capabilities = []string{"CAP_CHOWN", "CAP_KILL", "CAP_NET_ADMIN"}, &c.asked
+		b.runtime.facts.capabilities, b.security.Capabilities = []string{"CAP_CHOWN", "CAP_KILL", "CAP_NET_ADMIN"}, &c.asked
 		if got := strings.Join(b.capabilities(), " "); got != c.want {
 			t.Errorf("%v: got %s, want %s", c.asked, got, c.want)
 		}
@@ -133,7 +133,7 @@ func TestSubPathStaysInsideItsVolume(t *testing.T) {
 		}
 		_, _, err = b.pin(t.Context(), volume, filepath.Dir(subPath)+"/made", "other", bindTree)
 		must(t, err)
-		must(t, removeMounted(b.box.run))
+		must(t, removeMounted(b.dirs.run))
 	}
 	if exists(outside+"/made") || !exists(volume+outside+"/file") {
 		t.Error("a folder was made outside the volume, or the clean-up reached into it")
@@ -163,7 +163,7 @@ func TestRemovingABindLeavesTheHostsMounts(t *testing.T) {
 	put(t, volume+"/sub/disk/file", "data")
 	_, _, err := b.pin(t.Context(), volume, "sub", "pin", bindTree)
 	must(t, err)
-	must(t, removeMounted(b.box.run))
+	must(t, removeMounted(b.dirs.run))
 	if !exists(volume + "/sub/disk/file") {
 		t.Error("the host's mount went with the bind")
 	}
@@ -179,7 +179,7 @@ func TestRemovingABindLeavesAMountThatTheHostMadeOnTopOfIt(t *testing.T) {
 	must(t, err)
 	must(t, ensureTmpfs(volume+"/disk", 0, ""))
 	put(t, volume+"/disk/file", "data")
-	must(t, removeMounted(b.box.run))
+	must(t, removeMounted(b.dirs.run))
 	if !exists(volume + "/disk/file") {
 		t.Error("the host's mount went with the bind")
 	}
@@ -237,7 +237,7 @@ func TestFSGroupReachesFilesOfAnyName(t *testing.T) {
 	volume := t.TempDir()
 	file := volume + "/caf\xe9/menu"
 	put(t, file, "")
-	change := groupChange{gid: os.Getgid(), progress: func() {}}
+	change := fsGroupChange{gid: os.Getgid(), progress: func() {}}
 	must(t, change.apply(t.Context(), volume, false))
 	info, err := os.Stat(file)
 	must(t, err)

@@ -3,6 +3,7 @@
 package container
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -10,9 +11,12 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strconv"
+	"syscall"
 
 	"golang.org/x/sys/unix"
 	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/utils/ptr"
 
 	"github.com/vkubelet/vkubelet/provider"
@@ -26,16 +30,16 @@ func (r *ociRuntime) PrepareVolume(ctx context.Context, pod *v1.Pod, spec *v1.Vo
 	if err := r.makeSandbox(pod); err != nil {
 		return supervisor.FileTarget{}, err
 	}
-	box := r.sandbox(pod.UID)
+	dirs := r.podDirs(pod.UID)
 	if podspec.HasFiles(spec) {
-		return box.fileTarget(pod, spec)
+		return dirs.fileTarget(pod, spec)
 	}
-	return supervisor.FileTarget{}, volume.ExplainFull(box.run, r.linkVolume(ctx, pod, spec, in))
+	return supervisor.FileTarget{}, volume.ExplainFull(dirs.run, r.linkVolume(ctx, pod, spec, in))
 }
 
 // fileTarget puts a ConfigMap on disk and the other kinds in memory, as the kubelet does.
-func (s sandbox) fileTarget(pod *v1.Pod, spec *v1.Volume) (supervisor.FileTarget, error) {
-	target := supervisor.FileTarget{Dir: s.volume(spec.Name), Owner: volume.Owner{FSGroup: supervisor.PodSecurity(pod).FSGroup}}
+func (d podDirs) fileTarget(pod *v1.Pod, spec *v1.Volume) (supervisor.FileTarget, error) {
+	target := supervisor.FileTarget{Dir: d.volume(spec.Name), Owner: volume.Owner{FSGroup: supervisor.PodSecurity(pod).FSGroup}}
 	if spec.Projected != nil && slices.ContainsFunc(spec.Projected.Sources, func(p v1.VolumeProjection) bool { return p.ServiceAccountToken != nil }) {
 		target.Owner.TokenUID = soleUser(pod)
 	}
@@ -45,12 +49,12 @@ func (s sandbox) fileTarget(pod *v1.Pod, spec *v1.Volume) (supervisor.FileTarget
 	info, err := os.Lstat(target.Dir)
 	switch {
 	case err != nil:
-		err = volume.ExplainFull(s.run, os.Symlink(s.configMap(spec.Name), target.Dir))
+		err = volume.ExplainFull(d.run, os.Symlink(d.configMap(spec.Name), target.Dir))
 	case info.IsDir():
 		// An older agent wrote it there, and containers may have it mounted.
 		return target, nil
 	}
-	target.Dir = s.configMap(spec.Name)
+	target.Dir = d.configMap(spec.Name)
 	return target, err
 }
 
@@ -67,10 +71,10 @@ func soleUser(pod *v1.Pod) *int64 {
 	return user
 }
 
-// linkVolume makes the link last, so that it tells of a volume that is ready.
+// linkVolume prepares a volume and then links to it, so a link exists only for a volume that is ready.
 func (r *ociRuntime) linkVolume(ctx context.Context, pod *v1.Pod, spec *v1.Volume, in provider.Inputs) error {
-	box := r.sandbox(pod.UID)
-	link := box.volume(spec.Name)
+	dirs := r.podDirs(pod.UID)
+	link := dirs.volume(spec.Name)
 	switch {
 	case exists(link):
 		return nil
@@ -79,7 +83,7 @@ func (r *ociRuntime) linkVolume(ctx context.Context, pod *v1.Pod, spec *v1.Volum
 	case isClaim(spec):
 		return r.linkClaim(ctx, pod, spec, in)
 	}
-	dir := filepath.Join(box.emptyDirs(), spec.Name)
+	dir := filepath.Join(dirs.emptyDirs(), spec.Name)
 	if err := r.makeEmptyDir(pod, spec.EmptyDir, dir); err != nil {
 		return err
 	}
@@ -157,11 +161,199 @@ func checkHostPath(ctx context.Context, spec *v1.HostPathVolumeSource) error {
 	return nil
 }
 
-// makeFile makes an empty file without opening it. Each program that the agent starts
-// closes its copy of an open file, and on a hung file system would wait for that.
+// makeFile creates an empty file without opening it. Every child process closes its
+// inherited descriptors at exec, and on a hung file system that close would block.
 func makeFile(dir int, name string) error {
 	if err := unix.Mknodat(dir, name, unix.S_IFREG|0o644, 0); err != nil && !errors.Is(err, fs.ErrExist) {
 		return &fs.PathError{Op: "create", Path: name, Err: err}
+	}
+	return nil
+}
+
+// groupAnnotation names a group that every pod which uses the PersistentVolume is given.
+const groupAnnotation = "pv.beta.kubernetes.io/gid"
+
+func isClaim(spec *v1.Volume) bool { return spec.PersistentVolumeClaim != nil || spec.Ephemeral != nil }
+
+func isReadOnlyClaim(spec *v1.Volume) bool {
+	return spec.PersistentVolumeClaim != nil && spec.PersistentVolumeClaim.ReadOnly
+}
+
+func (r *ociRuntime) linkClaim(ctx context.Context, pod *v1.Pod, spec *v1.Volume, in provider.Inputs) error {
+	bound, err := in.Claim(ctx, spec)
+	if err != nil {
+		return err
+	}
+	switch {
+	case ptr.Deref(bound.Spec.VolumeMode, v1.PersistentVolumeFilesystem) != v1.PersistentVolumeFilesystem:
+		return fmt.Errorf("PersistentVolume %q is a block volume, which this node does not support", bound.Name)
+	case len(bound.Spec.MountOptions) > 0:
+		return fmt.Errorf("PersistentVolume %q has mountOptions, which this node does not support", bound.Name)
+	case bound.Spec.HostPath == nil && bound.Spec.Local == nil:
+		return fmt.Errorf("PersistentVolume %q is neither local nor hostPath, and this node has no CSI drivers", bound.Name)
+	}
+	dirs := r.podDirs(pod.UID)
+	if err := dirs.addVolumeGroup(bound.Annotations[groupAnnotation]); err != nil {
+		return err
+	}
+	if bound.Spec.HostPath != nil {
+		return r.linkHostPath(ctx, bound.Spec.HostPath, dirs.volume(spec.Name))
+	}
+	return r.linkLocal(ctx, pod, spec, bound)
+}
+
+// addVolumeGroup records a supplemental group for the pod. Like the kubelet, it ignores an invalid ID.
+func (d podDirs) addVolumeGroup(text string) error {
+	if gid, err := strconv.ParseUint(text, 10, 31); err == nil {
+		return errors.Join(os.MkdirAll(d.groups(), 0o700), makeFile(unix.AT_FDCWD, filepath.Join(d.groups(), strconv.FormatUint(gid, 10))))
+	}
+	return nil
+}
+
+func (d podDirs) volumeGroups() ([]uint32, error) {
+	entries, err := os.ReadDir(d.groups())
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	}
+	var gids []uint32
+	for _, entry := range entries {
+		if gid, err := strconv.ParseUint(entry.Name(), 10, 31); err == nil {
+			gids = append(gids, uint32(gid))
+		}
+	}
+	return gids, err
+}
+
+// linkLocal applies fsGroup only for the volume's first pod, as the kubelet does: a
+// change of owners and modes would break the pod that is using the files.
+func (r *ociRuntime) linkLocal(ctx context.Context, pod *v1.Pod, spec *v1.Volume, bound *v1.PersistentVolume) error {
+	asked := filepath.Join("/", bound.Spec.Local.Path)
+	var dir string
+	if err := r.mountCalls.run(ctx, asked, volumeTimeout, func(context.Context, func()) (err error) {
+		if info, err := os.Stat(asked); err != nil || !info.IsDir() {
+			return fmt.Errorf("path %q of PersistentVolume %q is not a directory on this node", asked, bound.Name)
+		}
+		dir, err = filepath.EvalSymlinks(asked)
+		return err
+	}); err != nil {
+		return err
+	}
+	security := supervisor.PodSecurity(pod)
+	// One call decides and links, so that only one of two pods that start at once is the first.
+	return r.mountCalls.run(ctx, dir, volumeTimeout, func(ctx context.Context, progress func()) error {
+		var err error
+		switch {
+		case security.FSGroup == nil:
+		case r.isMountedByAPod(asked, dir):
+			r.warnOfOtherGroup(pod, bound.Name, dir, *security.FSGroup)
+		case !isReadOnlyClaim(spec):
+			onMismatch := ptr.Deref(security.FSGroupChangePolicy, v1.FSGroupChangeAlways) == v1.FSGroupChangeOnRootMismatch
+			change := fsGroupChange{gid: int(*security.FSGroup), progress: progress}
+			if err = change.apply(ctx, dir, onMismatch); change.firstError != nil {
+				r.host.Log.Warn("some files of a volume do not take the pod's fsGroup", "volume", bound.Name, "error", change.firstError)
+			}
+		}
+		if err := errors.Join(err, ctx.Err()); err != nil {
+			return err
+		}
+		return os.Symlink(dir, r.podDirs(pod.UID).volume(spec.Name))
+	})
+}
+
+// isMountedByAPod reports whether any pod has a volume at one of the paths. It reads the pods' links, which
+// survive an agent's restart but not a reboot. A folder that cannot be read is being removed.
+func (r *ociRuntime) isMountedByAPod(paths ...string) bool {
+	uids, _ := supervisor.ListSandboxes(r.diskDir)
+	return slices.ContainsFunc(uids, func(uid types.UID) bool {
+		dirs := r.podDirs(uid)
+		volumes, _ := os.ReadDir(dirs.volume(""))
+		return slices.ContainsFunc(volumes, func(entry fs.DirEntry) bool {
+			target, _ := os.Readlink(dirs.volume(entry.Name()))
+			return slices.Contains(paths, target)
+		})
+	})
+}
+
+// warnOfOtherGroup records the kubelet's event for a volume that is in use with another fsGroup.
+func (r *ociRuntime) warnOfOtherGroup(pod *v1.Pod, name, dir string, fsGroup int64) {
+	var stat unix.Stat_t
+	if unix.Stat(dir, &stat) == nil && int64(stat.Gid) != fsGroup {
+		r.host.Observer.Event(provider.Event{
+			Pod: pod, Warning: true, Reason: "AlreadyMountedVolume",
+			Message: fmt.Sprintf("The requested fsGroup is %d, but the volume %s has GID %d. The volume may not be shareable.", fsGroup, name, stat.Gid),
+		})
+	}
+}
+
+const groupDir = fs.ModeSetgid | 0o770
+
+// fsGroupChange applies fsGroup to a volume.
+type fsGroupChange struct {
+	gid      int
+	progress func()
+	// firstError is the error of the first file that could not be changed. As under the kubelet, it does
+	// not block the pod: a file system such as exFAT has no owners, and a snapshot may be read-only.
+	firstError error
+}
+
+// apply changes the volume's root last, so that OnRootMismatch never skips a half-done change.
+func (c *fsGroupChange) apply(ctx context.Context, dir string, onRootMismatch bool) error {
+	info, err := os.Stat(dir)
+	if err != nil {
+		return err
+	}
+	if onRootMismatch && info.Sys().(*syscall.Stat_t).Gid == uint32(c.gid) && info.Mode()&groupDir == groupDir {
+		return nil
+	}
+	root, err := os.OpenRoot(dir)
+	if err != nil {
+		return err
+	}
+	defer root.Close()
+	if err := c.tree(ctx, root, "."); err != nil {
+		return fmt.Errorf("applying fsGroup: %w", err)
+	}
+	return nil
+}
+
+// tree changes each file through a descriptor that follows no link, as something
+// else may be using the volume. It is not fs.WalkDir, which refuses names that are not UTF-8.
+func (c *fsGroupChange) tree(ctx context.Context, root *os.Root, name string) error {
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	c.progress()
+	file, err := root.OpenFile(name, unix.O_PATH, 0)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	info, err := file.Stat()
+	if err != nil {
+		return err
+	}
+	self, mode := descriptorPath(file.Fd()), info.Mode()|0o660
+	if info.IsDir() {
+		mode |= groupDir
+		entries, err := os.ReadDir(self)
+		if err != nil {
+			return err
+		}
+		for _, entry := range entries {
+			if err := c.tree(ctx, root, filepath.Join(name, entry.Name())); err != nil && !errors.Is(err, fs.ErrNotExist) {
+				return err
+			}
+		}
+	}
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	err = unix.Fchownat(int(file.Fd()), "", -1, c.gid, unix.AT_EMPTY_PATH)
+	if mode.Type() != fs.ModeSymlink {
+		err = cmp.Or(err, os.Chmod(self, mode))
+	}
+	if err != nil && c.firstError == nil {
+		c.firstError = fmt.Errorf("%s: %w", name, err)
 	}
 	return nil
 }

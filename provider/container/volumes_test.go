@@ -72,8 +72,8 @@ func TestAPodsTmpfsIsBoundedAndOutOfSwap(t *testing.T) {
 	}
 	wantError(t, fill(small, large), "do not fit in its tmpfs")
 	wantError(t, fill(small, many), "8192 files")
-	wantError(t, r.sandbox(small.UID).checkRoom(int(size)), "do not fit in its tmpfs")
-	must(t, r.sandbox(small.UID).checkRoom(1<<20))
+	wantError(t, r.podDirs(small.UID).checkTmpfsSpace(int(size)), "do not fit in its tmpfs")
+	must(t, r.podDirs(small.UID).checkTmpfsSpace(1<<20))
 	if unlimited := podWithUID("unlimited"); r.podTmpfsSize(unlimited) > size {
 		must(t, fill(unlimited, large))
 	}
@@ -83,7 +83,7 @@ func TestAPodsTmpfsIsBoundedAndOutOfSwap(t *testing.T) {
 	probe := t.TempDir()
 	if unix.Mount("tmpfs", probe, "tmpfs", 0, "noswap") == nil {
 		must(t, unix.Unmount(probe, 0))
-		if options := table.holder(r.sandbox(small.UID).run).VFSOptions; !strings.Contains(options, "noswap") {
+		if options := table.mountOf(r.podDirs(small.UID).run).VFSOptions; !strings.Contains(options, "noswap") {
 			t.Errorf("the tmpfs has %s", options)
 		}
 	}
@@ -91,9 +91,9 @@ func TestAPodsTmpfsIsBoundedAndOutOfSwap(t *testing.T) {
 
 func TestConfigMapOfAnOlderAgentStaysWhereItIs(t *testing.T) {
 	r, spec := newVolumeRuntime(t), &v1.Volume{Name: "v", VolumeSource: v1.VolumeSource{ConfigMap: &v1.ConfigMapVolumeSource{}}}
-	old := r.sandbox("old").volume("v")
+	old := r.podDirs("old").volume("v")
 	put(t, old+"/key", "")
-	for uid, want := range map[types.UID]string{"old": old, "new": r.sandbox("new").disk} {
+	for uid, want := range map[types.UID]string{"old": old, "new": r.podDirs("new").disk} {
 		for range 2 {
 			target, err := r.PrepareVolume(t.Context(), podWithUID(uid), spec, nil)
 			if err != nil || !volume.Within(target.Dir, want) {
@@ -113,7 +113,7 @@ func TestSandboxGoesFromAStateDirectoryThatIsABindMount(t *testing.T) {
 	must(t, unix.Mount(r.runDir, twin, "", unix.MS_BIND, ""))
 	t.Cleanup(func() { must(t, removeMounted(twin)) })
 	must(t, r.makeSandbox(podWithUID("pod")))
-	must(t, ensureTmpfs(r.sandbox("pod").shm(), 0, ""))
+	must(t, ensureTmpfs(r.podDirs("pod").shm(), 0, ""))
 	must(t, r.removeSandbox(t.Context(), "pod"))
 }
 
@@ -282,7 +282,7 @@ func TestHungMountBlocksOneThreadAndNoOtherPath(t *testing.T) {
 func TestRemovalDoesNotWaitForAHungMount(t *testing.T) {
 	r := newVolumeRuntime(t)
 	must(t, r.makeSandbox(podWithUID("pod")))
-	inside := filepath.Join(r.sandbox("pod").emptyDirs(), "v", "mounted")
+	inside := filepath.Join(r.podDirs("pod").emptyDirs(), "v", "mounted")
 	must(t, os.MkdirAll(inside, 0o700))
 	hang(t, inside)
 	must(t, r.removeSandbox(t.Context(), "pod"))
@@ -309,7 +309,7 @@ func TestSubPathIsWholeWhileItsVolumeChanges(t *testing.T) {
 	for last := false; !last; {
 		last = done.Load()
 		for _, subPath := range []string{"sub", "..data/sub"} {
-			_, _, err := snapshot(t.Context(), dir, subPath, target)
+			_, _, err := copySubPath(t.Context(), dir, subPath, target)
 			a, errA := os.ReadFile(target + "/a")
 			b, errB := os.ReadFile(target + "/b")
 			if err := errors.Join(err, errA, errB); err != nil || string(a) != string(b) {
@@ -321,8 +321,8 @@ func TestSubPathIsWholeWhileItsVolumeChanges(t *testing.T) {
 
 func TestImageVolumeIsACopyThatGoesWithItsRun(t *testing.T) {
 	r, b := newVolumeRuntime(t), newBuilder(t, v1.PodSecurityContext{})
-	b.Pod.UID = "pod"
-	b.box = r.sandbox(b.Pod.UID)
+	b.request.Pod.UID = "pod"
+	b.dirs = r.podDirs(b.request.Pod.UID)
 	image, past := b.rootfs.Path, time.Unix(1e9, 0)
 	put(t, image+"/real/file", "seed")
 	must(t, errors.Join(
@@ -361,8 +361,8 @@ func TestImageVolumeIsACopyThatGoesWithItsRun(t *testing.T) {
 	if links := info.Sys().(*syscall.Stat_t).Nlink; links != 2 || !info.ModTime().Equal(past) || string(note) != "kept" {
 		t.Errorf("the file has %d names, the time %v and the attribute %q (%v)", links, info.ModTime(), note, err)
 	}
-	must(t, r.removeRunFolders(t.Context(), supervisor.Container{Pod: b.Pod, ID: b.ID}))
-	if exists(copied) || !volume.Within(copied, b.box.disk) {
+	must(t, r.removeRunFolders(t.Context(), supervisor.Container{Pod: b.request.Pod, ID: b.request.ID}))
+	if exists(copied) || !volume.Within(copied, b.dirs.disk) {
 		t.Errorf("%s is left, or does not count as the pod's storage", copied)
 	}
 }
@@ -379,7 +379,7 @@ func TestRecursiveReadOnlyNeedsSupport(t *testing.T) {
 		{mode: v1.RecursiveReadOnlyEnabled, supported: true, given: true},
 	} {
 		b, m := newBuilder(t, v1.PodSecurityContext{}), &mount{}
-		b.facts.recursiveReadOnly = c.supported
+		b.runtime.facts.recursiveReadOnly = c.supported
 		err := b.setRecursiveReadOnly(m, v1.VolumeMount{MountPath: "/v", RecursiveReadOnly: &c.mode})
 		if (err != nil) != c.fail || m.recursiveReadOnly != c.given || slices.Contains(b.recursiveReadOnly, "/v") != c.given {
 			t.Errorf("%+v: got %v, %v, %v", c, m.recursiveReadOnly, b.recursiveReadOnly, err)

@@ -3,8 +3,11 @@
 package evict
 
 import (
+	"cmp"
 	"context"
 	"log/slog"
+	"math"
+	"os"
 	"slices"
 	"sync"
 	"time"
@@ -13,8 +16,10 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/wait"
 
+	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/podspec"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
+	"github.com/vkubelet/vkubelet/provider/supervisor/crilog"
 	"github.com/vkubelet/vkubelet/provider/supervisor/storage"
 )
 
@@ -205,5 +210,132 @@ func (m *Manager) waitForPodsToEnd(ctx context.Context, victims []types.UID) {
 	}
 	if wait.PollUntilContextTimeout(ctx, podEndPollPeriod, podEndTimeout, false, gone) != nil && ctx.Err() == nil {
 		m.options.Log.Warn("evicted pods are slow to end", "uids", victims)
+	}
+}
+
+// shortage is a resource that is below its threshold.
+type shortage struct {
+	resource             v1.ResourceName
+	threshold, available int64
+}
+
+// shortages lists the thresholds that are crossed, the most urgent first.
+func (t Thresholds) shortages(s Supplies) []shortage {
+	var found []shortage
+	check := func(name v1.ResourceName, supply Supply, threshold int64) {
+		if supply.Capacity > 0 && supply.Available < threshold {
+			found = append(found, shortage{resource: name, threshold: threshold, available: supply.Available})
+		}
+	}
+	check(v1.ResourceMemory, s.Memory, int64(t.MemoryBytes))
+	check(v1.ResourceEphemeralStorage, s.Disk, t.Disk(s.Disk.Capacity))
+	check(resourceInodes, s.Inodes, t.Inodes(s.Inodes.Capacity))
+	return found
+}
+
+func (s shortage) condition() v1.NodeConditionType {
+	if s.resource == v1.ResourceMemory {
+		return v1.NodeMemoryPressure
+	}
+	return v1.NodeDiskPressure
+}
+
+// Pressure returns the Node conditions that are raised, and nil for the others.
+func (m *Manager) Pressure() (memory, disk *provider.Problem) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	problem := func(condition v1.NodeConditionType, reason, message string) *provider.Problem {
+		if _, raised := m.lastCrossed[condition]; !raised {
+			return nil
+		}
+		return &provider.Problem{Reason: reason, Message: message}
+	}
+	return problem(v1.NodeMemoryPressure, "KubeletHasInsufficientMemory", "kubelet has insufficient memory available"),
+		problem(v1.NodeDiskPressure, "KubeletHasDiskPressure", "kubelet has disk pressure")
+}
+
+// updateConditions reports whether any was raised or lowered.
+func (m *Manager) updateConditions(shortages []shortage) (changed bool) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	now := time.Now()
+	for _, s := range shortages {
+		if _, raised := m.lastCrossed[s.condition()]; !raised {
+			m.options.Log.Warn("the node is under pressure", "resource", s.resource, "available", s.available, "threshold", s.threshold)
+			changed = true
+		}
+		m.lastCrossed[s.condition()] = now
+	}
+	for condition, last := range m.lastCrossed {
+		if now.Sub(last) > m.options.Thresholds.Transition {
+			m.options.Log.Info("the pressure on the node has gone", "condition", condition)
+			delete(m.lastCrossed, condition)
+			changed = true
+		}
+	}
+	return changed
+}
+
+const (
+	// collectPeriod spaces out the collection of images while there is no pressure yet.
+	collectPeriod = 5 * time.Minute
+	// smallLog is the size below which a pod that still runs keeps the log of an ended
+	// run. It frees next to nothing, and may be all that says why a container crashes.
+	smallLog = 64 << 10
+)
+
+// collectImages starts at one and a half times the threshold and aims for twice
+// it: at the default, from 85% full down to 80%.
+func (m *Manager) collectImages(ctx context.Context, disk Supply, shortages []shortage) {
+	short := func(name v1.ResourceName) bool {
+		return slices.ContainsFunc(shortages, func(s shortage) bool { return s.resource == name })
+	}
+	threshold := m.options.Thresholds.Disk(disk.Capacity)
+	near := disk.Capacity > 0 && disk.Available < threshold+threshold/2
+	wanted := 2*threshold - disk.Available
+	switch {
+	case short(resourceInodes):
+		// An image's size says nothing of how many files it has.
+		wanted = math.MaxInt64
+	case short(v1.ResourceEphemeralStorage), near && time.Since(m.collectedAt) >= collectPeriod:
+	default:
+		return
+	}
+	m.collectedAt = time.Now()
+	freed, err := m.options.Collect(ctx, wanted)
+	if err != nil && ctx.Err() == nil {
+		m.options.Log.Warn("cannot remove unused images", "error", err)
+	}
+	if freed > 0 {
+		m.options.Log.Info("removed unused images to make room", "bytes", freed)
+	}
+}
+
+// removeDeadLogs removes the largest first, and no more than it must: unlike an
+// image, a log cannot be fetched again.
+func (m *Manager) removeDeadLogs(ctx context.Context) {
+	type sizedLog struct {
+		supervisor.DeadLog
+		bytes int64
+	}
+	var logs []sizedLog
+	for _, log := range m.options.Pods.DeadLogs() {
+		if _, err := os.Lstat(log.Path); err != nil || !sameDisk(log.Path, m.options.Folders.Disk) {
+			continue
+		}
+		if bytes, _ := crilog.Size(log.Path); log.PodFinished || bytes >= smallLog {
+			logs = append(logs, sizedLog{log, bytes})
+		}
+	}
+	slices.SortFunc(logs, func(a, b sizedLog) int { return cmp.Compare(b.bytes, a.bytes) })
+	for _, log := range logs {
+		if ctx.Err() != nil || len(m.diskShortages()) == 0 {
+			return
+		}
+		if err := m.options.RemoveLog(log.DeadLog); err != nil {
+			m.options.Log.Warn("cannot remove the log of an ended container", "path", log.Path, "error", err)
+		} else {
+			m.options.Log.Info("removed the log of an ended container to make room", "path", log.Path, "bytes", log.bytes)
+		}
 	}
 }

@@ -14,6 +14,7 @@ import (
 
 	ggcrv1 "github.com/google/go-containerregistry/pkg/v1"
 	"github.com/google/go-containerregistry/pkg/v1/remote/transport"
+	"k8s.io/apimachinery/pkg/util/wait"
 )
 
 // maxEmptyTries is how many requests in a row may bring no new byte before a download fails.
@@ -32,6 +33,7 @@ type blobReader struct {
 	err    error
 	// emptyTries counts the requests since the last new byte.
 	emptyTries   int
+	backoff      wait.Backoff
 	refusesRange bool
 }
 
@@ -40,7 +42,7 @@ func (r *repository) open(ctx context.Context, d ggcrv1.Descriptor) (io.Reader, 
 	if err != nil {
 		return nil, err
 	}
-	b := &blobReader{ctx: ctx, from: r, want: d, sum: sum}
+	b := &blobReader{ctx: ctx, from: r, want: d, sum: sum, backoff: r.resumeBackoff}
 	return b, b.request()
 }
 
@@ -71,17 +73,23 @@ func (b *blobReader) finishOrResume(cut error) error {
 	case b.offset == b.want.Size:
 		return fmt.Errorf("its checksum is %s:%s", b.want.Digest.Algorithm, got)
 	}
-	// The first try after a new byte needs no pause. Later ones wait longer and longer.
 	for {
 		// A stalled registry gets only one more try, since each takes the whole timeout.
 		if b.emptyTries == maxEmptyTries || b.emptyTries > 0 && errors.Is(cut, errStalled) {
 			// The cause is not wrapped, since readers take an io.EOF in it for a proper end.
 			return fmt.Errorf("the download ended after reading %d bytes of %d: %s", b.offset, b.want.Size, cut.Error())
 		}
+		// The first try after a new byte needs no pause, and starts the back-off afresh.
+		var pause time.Duration
+		if b.emptyTries == 0 {
+			b.backoff = b.from.resumeBackoff
+		} else {
+			pause = b.backoff.Step()
+		}
 		select {
 		case <-b.ctx.Done():
 			return b.ctx.Err()
-		case <-time.After(b.from.resumePause * (1<<b.emptyTries - 1)):
+		case <-time.After(pause):
 		}
 		if cut = b.request(); cut == nil {
 			return nil

@@ -4,11 +4,13 @@ package image
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
+	"runtime"
 	"slices"
 	"strings"
 
@@ -16,6 +18,7 @@ import (
 	ggcrv1 "github.com/google/go-containerregistry/pkg/v1"
 	"github.com/google/go-containerregistry/pkg/v1/remote"
 	"github.com/google/go-containerregistry/pkg/v1/types"
+	"golang.org/x/sys/unix"
 )
 
 const (
@@ -164,4 +167,78 @@ func (r *repository) config(ctx context.Context, d ggcrv1.Descriptor) (*configFi
 	}
 	var config configFile
 	return &config, json.NewDecoder(bytes.NewReader(data)).Decode(&config)
+}
+
+func hostPlatforms() []ggcrv1.Platform {
+	var host unix.Utsname
+	_ = unix.Uname(&host) // fails only on a bad pointer
+	return platformsFor(runtime.GOARCH, unix.ByteSliceToString(host.Machine[:]))
+}
+
+// platformsFor lists what a machine runs, best first.
+func platformsFor(arch, machine string) []ggcrv1.Platform {
+	linux := func(arch, variant string) ggcrv1.Platform {
+		return ggcrv1.Platform{OS: "linux", Architecture: arch, Variant: variant}
+	}
+	arm := []ggcrv1.Platform{linux("arm", "v8"), linux("arm", "v7"), linux("arm", "v6"), linux("arm", "v5")}
+	switch arch {
+	case "amd64":
+		return []ggcrv1.Platform{linux(arch, ""), linux("386", "")}
+	case "arm64":
+		return append([]ggcrv1.Platform{linux(arch, "")}, arm...)
+	case "arm":
+		return arm[max(0, slices.IndexFunc(arm, func(p ggcrv1.Platform) bool { return strings.HasPrefix(machine, "arm"+p.Variant) })):]
+	default:
+		return []ggcrv1.Platform{linux(arch, "")}
+	}
+}
+
+func normalizeOS(name string) string { return cmp.Or(strings.ToLower(name), "linux") }
+
+// normalize spells a platform as platformsFor does. It knows the other names that containerd knows.
+func normalize(p ggcrv1.Platform) ggcrv1.Platform {
+	arch, variant := strings.ToLower(p.Architecture), strings.TrimPrefix(strings.ToLower(p.Variant), "v")
+	switch arch {
+	case "x86_64", "x86-64":
+		arch = "amd64"
+	case "aarch64":
+		arch = "arm64"
+	case "i386":
+		arch, variant = "386", ""
+	case "armhf":
+		arch, variant = "arm", "7"
+	case "armel":
+		arch, variant = "arm", "6"
+	}
+	switch arch + "/" + variant {
+	case "amd64/1", "arm64/8", "arm64/8.0":
+		variant = ""
+	case "arm/":
+		variant = "7"
+	}
+	if variant != "" {
+		variant = "v" + variant
+	}
+	return ggcrv1.Platform{OS: normalizeOS(p.OS), Architecture: arch, Variant: variant}
+}
+
+// choose picks from an index the entry for the best platform, or else one that names none.
+func choose(entries []ggcrv1.Descriptor, platforms []ggcrv1.Platform) (ggcrv1.Descriptor, error) {
+	for _, want := range platforms {
+		for _, entry := range entries {
+			if entry.Platform != nil && normalize(*entry.Platform).Equals(want) {
+				return entry, nil
+			}
+		}
+	}
+	var offered []string
+	for _, entry := range entries {
+		if p := entry.Platform; p == nil || p.Architecture == "" && normalizeOS(p.OS) == "linux" {
+			return entry, nil
+		}
+		if entry.Platform.OS != "unknown" { // an attestation
+			offered = append(offered, entry.Platform.String())
+		}
+	}
+	return ggcrv1.Descriptor{}, fmt.Errorf("no match for platform in manifest: the node is %s, and the image is for %v", platforms[0], offered)
 }

@@ -4,15 +4,12 @@ package image
 
 import (
 	"errors"
+	"fmt"
 	"io/fs"
 	"maps"
 	"os"
 	"path/filepath"
 	"slices"
-	"strings"
-	"syscall"
-
-	"golang.org/x/sys/unix"
 )
 
 // layerTree is an unpacked layer.
@@ -66,8 +63,8 @@ func restoreParents(top string, trees []layerTree) error {
 		}
 	}
 	for dir, original := range originals {
-		if err := copyAttributes(filepath.Join(top, dir), original); err != nil {
-			return err
+		if err := CopyAttributes(original, filepath.Join(top, dir)); err != nil {
+			return fmt.Errorf("copying the attributes of %s: %w", original, err)
 		}
 	}
 	return nil
@@ -97,36 +94,4 @@ func mergeFolder(dir string, parents []layerTree) (layers []layerTree, original 
 		}
 	}
 	return layers, original, nil
-}
-
-func copyAttributes(dir, original string) error {
-	info, err := os.Lstat(original)
-	if err != nil {
-		return err
-	}
-	stat := info.Sys().(*syscall.Stat_t)
-	if err := errors.Join(os.Chown(dir, int(stat.Uid), int(stat.Gid)), os.Chmod(dir, info.Mode()), os.Chtimes(dir, info.ModTime(), info.ModTime())); err != nil {
-		return err
-	}
-	size, err := unix.Llistxattr(original, nil)
-	if err != nil || size == 0 {
-		return os.NewSyscallError("listxattr", err)
-	}
-	names := make([]byte, size)
-	if _, err := unix.Llistxattr(original, names); err != nil {
-		return os.NewSyscallError("listxattr", err)
-	}
-	for name := range strings.SplitSeq(string(names), "\x00") {
-		if !imageMaySet(name) {
-			continue
-		}
-		value, err := getXattr(original, name)
-		if err == nil {
-			err = unix.Lsetxattr(dir, name, value, 0)
-		}
-		if err != nil {
-			return &fs.PathError{Op: "copy xattr " + name, Path: original, Err: err}
-		}
-	}
-	return nil
 }

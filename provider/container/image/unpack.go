@@ -209,31 +209,3 @@ func (f *entryFilter) checkParents(name string) error {
 	}
 	return nil
 }
-
-// imageMaySet leaves out the xattrs that affect the host (overlayfs's, SELinux
-// labels) and those of other systems.
-func imageMaySet(xattr string) bool {
-	switch space, rest, _ := strings.Cut(xattr, "."); space {
-	case "user", "trusted":
-		return !strings.HasPrefix(rest, "overlay.")
-	case "security":
-		return rest != "selinux"
-	default:
-		return strings.HasPrefix(xattr, "system.posix_acl_")
-	}
-}
-
-func getXattr(path, name string) ([]byte, error) {
-	size, err := unix.Lgetxattr(path, name, nil)
-	if err != nil {
-		return nil, err
-	}
-	value := make([]byte, size)
-	_, err = unix.Lgetxattr(path, name, value)
-	return value, err
-}
-
-func isOpaque(dir string) bool {
-	value, err := getXattr(dir, opaqueXattr)
-	return err == nil && string(value) == "y"
-}

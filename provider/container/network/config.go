@@ -3,7 +3,6 @@
 package network
 
 import (
-	"cmp"
 	"encoding/json"
 	"fmt"
 	"os/exec"
@@ -93,7 +92,6 @@ func (o Options) withDefaults() Options {
 	if len(o.BinDirs) == 0 {
 		o.BinDirs = []string{"/opt/cni/bin", "/usr/lib/cni", "/usr/libexec/cni"}
 	}
-	o.ConfDir = cmp.Or(o.ConfDir, "/etc/cni/net.d")
 	return o
 }
 

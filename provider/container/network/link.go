@@ -140,10 +140,29 @@ func isGatewayOf(cidrs []netip.Prefix) bool {
 	if err != nil || link == nil || link.Attrs().Flags&net.FlagUp == 0 {
 		return false
 	}
-	present, _ := RetryDump(func() ([]netlink.Addr, error) { return netlink.AddrList(link, netlink.FAMILY_ALL) })
+	present, _ := addressesOf(link)
 	return !slices.ContainsFunc(cidrs, func(cidr netip.Prefix) bool {
 		return !slices.ContainsFunc(present, func(a netlink.Addr) bool { return a.IPNet.String() == gatewayOf(cidr).String() })
 	})
+}
+
+// linkCIDRs returns the ranges of which the bridge is the gateway, if it was set up for this address pool.
+func linkCIDRs(dataDir string) (cidrs []netip.Prefix, err error) {
+	link, err := findLink()
+	if err != nil || link == nil || link.Attrs().Alias != dataDir {
+		return nil, err
+	}
+	present, err := addressesOf(link)
+	for _, address := range present {
+		if gateway, err := netip.ParsePrefix(address.IPNet.String()); err == nil && !address.IP.IsLinkLocalUnicast() {
+			cidrs = append(cidrs, gateway.Masked())
+		}
+	}
+	return cidrs, err
+}
+
+func addressesOf(link netlink.Link) ([]netlink.Addr, error) {
+	return RetryDump(func() ([]netlink.Addr, error) { return netlink.AddrList(link, netlink.FAMILY_ALL) })
 }
 
 func setGateways(link netlink.Link, cidrs []netip.Prefix) error {
@@ -151,7 +170,7 @@ func setGateways(link netlink.Link, cidrs []netip.Prefix) error {
 	for _, cidr := range cidrs {
 		missing = append(missing, gatewayOf(cidr).String())
 	}
-	present, err := RetryDump(func() ([]netlink.Addr, error) { return netlink.AddrList(link, netlink.FAMILY_ALL) })
+	present, err := addressesOf(link)
 	if err != nil {
 		return err
 	}

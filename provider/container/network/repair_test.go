@@ -78,6 +78,27 @@ func TestAFlushIsRepaired(t *testing.T) {
 	}
 }
 
+func TestAFlushIsRepairedBeforeTheNodeIsKnown(t *testing.T) {
+	withEachBackEnd(t, func(t *testing.T, r *rig) {
+		first := r.openBridge(t, "10.1.0.0/24", "fd00:1::/64")
+		must(t, first.repair(t.Context()))
+		attach(t, first, published())
+		want := allRules(t)
+
+		flush(t)
+		must(t, r.openBridge(t).repair(t.Context()))
+		if diff := cmp.Diff(want, allRules(t)); diff != "" {
+			t.Error(diff)
+		}
+
+		flush(t)
+		must(t, rigIn(t.TempDir()).openBridge(t).repair(t.Context()))
+		if rules := firewall(t); strings.Contains(rules, masqueradeChain) {
+			t.Errorf("an agent wrote the rules of another's bridge:\n%s", rules)
+		}
+	})
+}
+
 func TestAnUnchangedFirewallCostsNoProcess(t *testing.T) {
 	withEachBackEnd(t, func(t *testing.T, r *rig) {
 		n := r.openBridge(t, "10.1.0.0/24")

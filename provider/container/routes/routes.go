@@ -3,6 +3,7 @@
 package routes
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"errors"
@@ -10,9 +11,13 @@ import (
 	"log/slog"
 	"math"
 	"slices"
+	"strings"
+	"sync"
+	"syscall"
 	"time"
 
 	"github.com/vishvananda/netlink"
+	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 	"k8s.io/apimachinery/pkg/util/wait"
 
@@ -110,4 +115,125 @@ func (r Router) WithdrawUntilDone(ctx context.Context) {
 		}
 		return err == nil, nil
 	})
+}
+
+// reloadDelay lets a firewall's script end first, so that the jumps to our chains come after its rules.
+const reloadDelay = time.Second
+
+// subscription is a kind of change that the kernel announces.
+type subscription struct {
+	name     string
+	protocol int
+	groups   []uint
+	matters  func(syscall.NetlinkMessage) bool
+}
+
+// routeChanges includes links and addresses, as the kernel does not announce the IPv4 routes that it removes with one.
+func routeChanges() subscription {
+	return subscription{"routes", unix.NETLINK_ROUTE, []uint{
+		unix.RTNLGRP_IPV4_ROUTE, unix.RTNLGRP_IPV6_ROUTE, unix.RTNLGRP_IPV4_IFADDR, unix.RTNLGRP_IPV6_IFADDR,
+		unix.RTNLGRP_LINK, unix.RTNLGRP_IPV4_NETCONF, unix.RTNLGRP_IPV6_NETCONF,
+	}, affectsRoutes}
+}
+
+// firewallChanges gets no messages under legacy iptables. A message names its rule's chain, and the one that it jumps to.
+func firewallChanges() subscription {
+	return subscription{"firewall", unix.NETLINK_NETFILTER, []uint{unix.NFNLGRP_NFTABLES}, func(message syscall.NetlinkMessage) bool {
+		return bytes.Contains(message.Data, []byte(network.ChainPrefix))
+	}}
+}
+
+// WatchRoutes implements provider.Router.
+func (r Router) WatchRoutes(ctx context.Context, drifted func()) {
+	reloaded := time.AfterFunc(reloadDelay, func() {
+		r.Network.RecheckRules()
+		drifted()
+	})
+	defer reloaded.Stop()
+	var watches sync.WaitGroup
+	watches.Go(func() { firewallChanges().follow(ctx, r.Log, func() { reloaded.Reset(reloadDelay) }) })
+	watches.Go(func() { routeChanges().follow(ctx, r.Log, drifted) })
+	watches.Wait()
+}
+
+// follow calls changed for each message that matters, and whenever some may have been missed.
+func (s subscription) follow(ctx context.Context, log *slog.Logger, changed func()) {
+	backoff, warned := newBackoff(), false
+	for {
+		began := time.Now()
+		err := s.listen(ctx, changed)
+		if ctx.Err() != nil || errors.Is(err, unix.EPROTONOSUPPORT) {
+			return // The latter is from a kernel that was built without the protocol.
+		}
+		// An overflow only says that much has changed at once.
+		overflowed := errors.Is(err, unix.ENOBUFS)
+		if overflowed || time.Since(began) > maxRetryDelay {
+			backoff, warned = newBackoff(), false
+		}
+		if !overflowed && !warned {
+			log.Warn("cannot follow the host's network changes; trying again", "changes", s.name, "error", err)
+			warned = true
+		}
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(backoff.Step()):
+		}
+	}
+}
+
+func (s subscription) listen(ctx context.Context, changed func()) error {
+	socket, err := nl.Subscribe(s.protocol, s.groups...)
+	if err != nil {
+		return err
+	}
+	defer socket.Close()
+	defer context.AfterFunc(ctx, socket.Close)()
+	changed()
+	for {
+		messages, _, err := socket.Receive()
+		if err != nil {
+			return err
+		}
+		if slices.ContainsFunc(messages, s.matters) {
+			changed()
+		}
+	}
+}
+
+// affectsRoutes leaves out what comes and goes with each pod: its link, and that link's link-local address and route.
+func affectsRoutes(message syscall.NetlinkMessage) bool {
+	switch message.Header.Type {
+	case unix.RTM_NEWLINK:
+		name := unix.ByteSliceToString(attributeOf(message, unix.IFLA_IFNAME))
+		if name == network.BridgeName {
+			// Its carrier comes and goes with the pods.
+			return nl.DeserializeIfInfomsg(message.Data).Flags&unix.IFF_UP == 0
+		}
+		return !isPodLink(name)
+	case unix.RTM_NEWADDR, unix.RTM_DELADDR:
+		return nl.DeserializeIfAddrmsg(message.Data).Scope != unix.RT_SCOPE_LINK
+	case unix.RTM_NEWNETCONF:
+		// After the family comes the link, which is -1 for a setting of the whole host, such as forwarding.
+		attributes, _ := nl.ParseRouteAttr(message.Data[unix.NLMSG_ALIGNTO:])
+		return len(attributes) > 0 && int32(nl.NativeEndian().Uint32(attributes[0].Value)) == -1
+	case unix.RTM_NEWROUTE, unix.RTM_DELROUTE:
+		return nl.DeserializeRtMsg(message.Data).Table == unix.RT_TABLE_MAIN && !addressOf(attributeOf(message, unix.RTA_DST)).IsLinkLocalUnicast()
+	}
+	return false
+}
+
+// isPodLink knows the names that the bridge and bandwidth plugins give.
+func isPodLink(name string) bool {
+	return len(name) == len("veth01234567") && strings.HasPrefix(name, "veth") || strings.HasPrefix(name, "bwp")
+}
+
+func attributeOf(message syscall.NetlinkMessage, kind uint16) []byte {
+	attributes, _ := syscall.ParseNetlinkRouteAttr(&message)
+	for _, attribute := range attributes {
+		if attribute.Attr.Type == kind {
+			return attribute.Value
+		}
+	}
+	return nil
 }

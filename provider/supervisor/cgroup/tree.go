@@ -5,13 +5,21 @@ package cgroup
 import (
 	"errors"
 	"fmt"
+	"math"
+	"os"
 	"path"
+	"path/filepath"
+	"strconv"
 	"strings"
 	"sync"
+	"time"
 
 	"golang.org/x/sys/unix"
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/wait"
+
+	"github.com/vkubelet/vkubelet/provider/supervisor"
 )
 
 const (
@@ -162,4 +170,167 @@ func checkUID(uid types.UID) error {
 		return fmt.Errorf("the pod UID %q cannot name a cgroup", uid)
 	}
 	return nil
+}
+
+// Usage measures a container.
+func (t *Tree) Usage(pod *v1.Pod, id string) (supervisor.Usage, error) {
+	group := t.ContainerPath(pod, id)
+	used, err := t.fs.memory(group)
+	if err != nil {
+		return used, err
+	}
+	if used.CPUNanoseconds, err = t.fs.cpuTime(group); err != nil {
+		return used, err
+	}
+	pids, err := processes(t.fs.dir("pids", group))
+	used.Processes = uint64(len(pids))
+	return used, err
+}
+
+// PodWorkingSet is in bytes, and includes the pod's volumes in memory.
+func (t *Tree) PodWorkingSet(pod *v1.Pod) (int64, error) {
+	used, err := t.fs.memory(t.podGroup(pod))
+	return int64(used.WorkingSetBytes), err
+}
+
+// MemoryAvailable is how many bytes the pods together may still take.
+func (t *Tree) MemoryAvailable() (int64, error) {
+	used, err := t.fs.memory(t.top)
+	return max(t.all.memory-int64(used.WorkingSetBytes), 0), err
+}
+
+// OOMKilled reports whether the kernel killed a process of the container for lack of
+// memory. Ask before the runtime deletes the container's group.
+func (t *Tree) OOMKilled(pod *v1.Pod, id string) bool {
+	kills, err := readKeys(t.fs.file(t.ContainerPath(pod, id), t.fs.byVersion("memory.oom_control", "memory.events")), "oom_kill")
+	return err == nil && kills[0] > 0
+}
+
+// memory fills in the figures for memory alone.
+func (c cgroupfs) memory(group string) (supervisor.Usage, error) {
+	total, err := readNumber(c.file(group, c.byVersion("memory.usage_in_bytes", "memory.current")))
+	if err != nil {
+		return supervisor.Usage{}, err
+	}
+	stat, err := readKeys(c.file(group, "memory.stat"), c.byVersion("total_inactive_file", "inactive_file"), c.byVersion("total_rss", "anon"))
+	if err != nil {
+		return supervisor.Usage{}, err
+	}
+	bytes := uint64(total)
+	return supervisor.Usage{MemoryBytes: bytes, WorkingSetBytes: bytes - min(bytes, stat[0]), RSSBytes: stat[1]}, nil
+}
+
+func (c cgroupfs) cpuTime(group string) (nanoseconds uint64, err error) {
+	if !c.unified {
+		used, err := readNumber(c.file(group, "cpuacct.usage"))
+		return uint64(used), err
+	}
+	stat, err := readKeys(c.file(group, "cpu.stat"), "usage_usec")
+	if err != nil {
+		return 0, err
+	}
+	return stat[0] * 1000, nil
+}
+
+// processes lists the IDs of those that are directly in a group's folder.
+func processes(dir string) ([]string, error) {
+	text, err := readText(filepath.Join(dir, "cgroup.procs"))
+	return strings.Fields(text), err
+}
+
+// PIDs lists a container's processes, by their names in /proc.
+func (t *Tree) PIDs(pod *v1.Pod, id string) ([]string, error) {
+	return processes(t.fs.dir("pids", t.ContainerPath(pod, id)))
+}
+
+// removeTimeout bounds the wait for killed processes to leave a group.
+const removeTimeout = 5 * time.Second
+
+// RemovePod kills whatever is left of the pod, and removes its groups from every hierarchy.
+func (t *Tree) RemovePod(uid types.UID) error {
+	if err := checkUID(uid); err != nil {
+		return err
+	}
+	name := podPrefix + string(uid)
+	if err := t.fs.remove(path.Join(t.top, name), path.Join(t.top, burstable, name), path.Join(t.top, bestEffort, name)); err != nil {
+		return err
+	}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if _, counted := t.shares[uid]; !counted {
+		return nil
+	}
+	delete(t.shares, uid)
+	if err := t.updateBurstableShares(); !errors.Is(err, os.ErrNotExist) {
+		return err
+	}
+	return nil
+}
+
+// Reset kills every pod's processes and removes the whole tree.
+func (t *Tree) Reset() error {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	clear(t.shares)
+	return t.fs.remove(t.top)
+}
+
+// remove visits all hierarchies at each try, because a process that is frozen
+// in one of them does not leave the others. v1 has no event for a group becoming empty.
+func (c cgroupfs) remove(groups ...string) error {
+	hierarchies, err := c.hierarchies()
+	if err != nil {
+		return err
+	}
+	deadline := time.Now().Add(removeTimeout)
+	backoff := wait.Backoff{Duration: time.Millisecond, Factor: 2, Cap: 100 * time.Millisecond, Steps: math.MaxInt}
+	for {
+		var failure error
+		for _, hierarchy := range hierarchies {
+			for _, group := range groups {
+				if err := removeFolder(filepath.Join(hierarchy, group)); err != nil {
+					failure = err
+				}
+			}
+		}
+		if !errors.Is(failure, unix.EBUSY) || time.Now().After(deadline) {
+			return failure
+		}
+		time.Sleep(backoff.Step())
+	}
+}
+
+func removeFolder(dir string) error {
+	err := unix.Rmdir(dir)
+	if errors.Is(err, unix.EBUSY) {
+		kill(dir)
+		// What fails below shows as this folder being still busy.
+		children, _ := subfolders(dir)
+		for _, child := range children {
+			_ = removeFolder(child)
+		}
+		err = unix.Rmdir(dir)
+	}
+	// A hierarchy that is mounted read-only says so even of a group that it lacks.
+	if err != nil && exists(dir) {
+		return fmt.Errorf("removing the cgroup %s: %w", dir, err)
+	}
+	return nil
+}
+
+// kill reports nothing: its caller sees whether the group empties.
+func kill(dir string) {
+	// Only v2 has this, from Linux 5.14.
+	if writeText(filepath.Join(dir, "cgroup.kill"), "1") == nil {
+		return
+	}
+	pids, _ := processes(dir)
+	for _, word := range pids {
+		// A process of another PID namespace shows as 0, which kill takes for our own group.
+		if pid, _ := strconv.Atoi(word); pid > 0 {
+			_ = unix.Kill(pid, unix.SIGKILL)
+		}
+	}
+	// A runtime that was interrupted may have left a v1 group frozen.
+	_ = writeText(filepath.Join(dir, "freezer.state"), "THAWED")
 }
