@@ -2,6 +2,7 @@ package kube
 
 import (
 	"slices"
+	"sync"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -14,7 +15,10 @@ import (
 func TestInformerReportsTrimmedChangesAndMissedDeletions(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		source := framework.NewFakeControllerSource()
-		defer source.Shutdown()
+		// Shutdown keeps the source locked, so the informer must stop first. Cleanups run after the context ends.
+		var running sync.WaitGroup
+		t.Cleanup(source.Shutdown)
+		t.Cleanup(running.Wait)
 		pod := func(node string) *v1.Pod {
 			return &v1.Pod{ObjectMeta: metav1.ObjectMeta{Namespace: "ns", Name: "web"}, Spec: v1.PodSpec{NodeName: node}}
 		}
@@ -33,7 +37,7 @@ func TestInformerReportsTrimmedChangesAndMissedDeletions(t *testing.T) {
 		if informer.HasSynced() {
 			t.Error("it has synced before it runs")
 		}
-		go informer.RunWithContext(t.Context())
+		running.Go(func() { informer.RunWithContext(t.Context()) })
 		synctest.Wait()
 		source.Modify(pod("b"))
 		synctest.Wait()
