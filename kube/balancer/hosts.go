@@ -49,6 +49,7 @@ func (v view) hostStatuses(services []*v1.Service) map[types.NamespacedName]serv
 		status := serviceStatus{reason: portInUse, message: refused[r]}
 		if refused[r] == "" {
 			status = v.grantedStatus(r)
+			// Agents that store no digest read the held ports from this text, so it must not change.
 			status.message += "; it holds " + describePorts(r.service)
 			status.held = requestedPorts(r.service)
 		}

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"slices"
+	"strings"
 	"testing"
 
 	v1 "k8s.io/api/core/v1"
@@ -126,6 +127,14 @@ func TestAgentsOfTwoVersionsAgreeWhileNoNodeIsReady(t *testing.T) {
 	equal(t, "the digest", requestedPorts(older), grantedPorts(older))
 	older.Status.Conditions[0].ObservedGeneration = 0
 	equal(t, "a write of the digest alone", false, c.step())
+}
+
+func TestTheMessageNamesHeldPortsForAgentsThatStoreNoDigest(t *testing.T) {
+	c, _, holder := scaledToZero(t)
+	setPorts(holder, 80, 443).Spec.LoadBalancerIP = "10.0.0.1"
+	c.settle(t)
+	_, held, _ := strings.Cut(conditionOf(holder).Message, "; it holds ")
+	equal(t, "the end of the message", "80/TCP, 443/TCP at 10.0.0.1", held)
 }
 
 // Statuses in clusters hold these numbers, so a change of the digest would demote every holder.
