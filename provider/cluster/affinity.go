@@ -12,12 +12,12 @@ import (
 	"github.com/vkubelet/vkubelet/provider/cluster/remoteapi"
 )
 
-// The home scheduler sees all remote nodes as one. So what a pod requires of its place
-// among other pods goes to the remote scheduler too, in that cluster's namespaces.
+// The home scheduler sees all remote nodes as one. So a pod's required inter-pod affinity
+// and topology spread go to the remote scheduler too, translated to that cluster's namespaces.
 //
-// When a pod comes or goes, that scheduler retries a waiting one only if the pod matches all
-// its terms, and it matches them without namespaces' labels. Otherwise the retry takes five
-// minutes. So one term becomes one, and selects by the pods' own labels.
+// When a pod is added or deleted, that scheduler requeues an unschedulable pod only if the former
+// matches all its terms, and it ignores namespace labels in that match. Otherwise the retry takes
+// five minutes. So each home term becomes a single remote term, which selects by pod labels.
 
 const requiredField = "requiredDuringSchedulingIgnoredDuringExecution"
 
@@ -130,8 +130,8 @@ func termForOwnPods(owner remoteapi.Owner, term v1.PodAffinityTerm, home *v1.Pod
 	}
 	if remote.Namespaces == nil {
 		remote.NamespaceSelector = &metav1.LabelSelector{}
-		require(remote.LabelSelector, remoteapi.ClusterKey, owner.Cluster)
-		require(remote.LabelSelector, remoteapi.NodeKey, owner.Labels()[remoteapi.NodeKey])
+		addRequirement(remote.LabelSelector, remoteapi.ClusterKey, owner.Cluster)
+		addRequirement(remote.LabelSelector, remoteapi.NodeKey, owner.Labels()[remoteapi.NodeKey])
 	}
 	return remote
 }
@@ -139,22 +139,22 @@ func termForOwnPods(owner remoteapi.Owner, term v1.PodAffinityTerm, home *v1.Pod
 // termForHomePods is the term for the pods of all home nodes that share the remote cluster.
 func termForHomePods(owner remoteapi.Owner, term v1.PodAffinityTerm, home *v1.Pod) v1.PodAffinityTerm {
 	selector := term.LabelSelector.DeepCopy()
-	require(selector, remoteapi.ClusterKey, owner.Cluster)
+	addRequirement(selector, remoteapi.ClusterKey, owner.Cluster)
 	if namespaces := namespacesOf(term, home); namespaces != nil {
-		require(selector, remoteapi.NamespaceKey, namespaces...)
+		addRequirement(selector, remoteapi.NamespaceKey, namespaces...)
 	}
 	return v1.PodAffinityTerm{TopologyKey: term.TopologyKey, LabelSelector: selector, NamespaceSelector: &metav1.LabelSelector{}}
 }
 
-// require narrows a selector, unless it is nil and so matches nothing.
-func require(selector *metav1.LabelSelector, key string, values ...string) {
+// addRequirement narrows a selector, unless it is nil and so matches nothing.
+func addRequirement(selector *metav1.LabelSelector, key string, values ...string) {
 	if selector != nil {
 		selector.MatchExpressions = append(selector.MatchExpressions,
 			metav1.LabelSelectorRequirement{Key: key, Operator: metav1.LabelSelectorOpIn, Values: values})
 	}
 }
 
-// remoteSpread spreads this node's share of the pods further. minDomains was counted at home.
+// remoteSpread spreads this node's pods over the remote nodes. It omits minDomains, which the home scheduler has enforced.
 func remoteSpread(home *v1.Pod) (constraints []v1.TopologySpreadConstraint) {
 	for _, spread := range home.Spec.TopologySpreadConstraints {
 		if spread.WhenUnsatisfiable != v1.DoNotSchedule {
@@ -162,17 +162,17 @@ func remoteSpread(home *v1.Pod) (constraints []v1.TopologySpreadConstraint) {
 		}
 		remote := v1.TopologySpreadConstraint{
 			MaxSkew: spread.MaxSkew, TopologyKey: spread.TopologyKey, WhenUnsatisfiable: v1.DoNotSchedule, LabelSelector: spread.LabelSelector.DeepCopy(),
-			// Else a node that takes no pod of ours would count as an empty domain, and block the others.
+			// Otherwise a node that takes no pod of ours would count as an empty domain, and block the others.
 			NodeTaintsPolicy: new(v1.NodeInclusionPolicyHonor),
 		}
 		// Any other label is one that the operator gave the home Node, which makes it one domain. Remote nodes may lack it.
 		if spread.TopologyKey != v1.LabelHostname {
 			remote.WhenUnsatisfiable = v1.ScheduleAnyway
 		}
-		// Only some versions of the API server have merged these.
+		// Only some versions of the API server merge matchLabelKeys into the selector.
 		for _, key := range spread.MatchLabelKeys {
 			if value, found := home.Labels[key]; found && !slices.Contains(selectorKeys(spread.LabelSelector), key) {
-				require(remote.LabelSelector, key, value)
+				addRequirement(remote.LabelSelector, key, value)
 			}
 		}
 		constraints = append(constraints, remote)

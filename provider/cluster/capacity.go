@@ -105,7 +105,7 @@ type platform struct {
 	os, arch string
 }
 
-// remoteNode is what is kept of a remote node.
+// remoteNode is a remote node, trimmed for the watch's cache.
 type remoteNode struct {
 	metav1.ObjectMeta
 	platform    platform
@@ -131,7 +131,7 @@ func trimNode(node *v1.Node) *remoteNode {
 // milliAmounts holds quantities in thousandths.
 type milliAmounts map[v1.ResourceName]int64
 
-// scheduledPod is what is kept of any remote pod that has a node.
+// scheduledPod is any remote pod that is bound to a node, trimmed for the watch's cache.
 type scheduledPod struct {
 	metav1.ObjectMeta
 	node     string
@@ -147,7 +147,7 @@ func trimScheduledPod(owner remoteapi.Owner, pod *v1.Pod) *scheduledPod {
 	return p
 }
 
-// commonPlatform keeps the current one while any node has it, and else picks that of most usable nodes.
+// commonPlatform keeps the current platform while any node has it. Otherwise it picks the commonest among the usable nodes.
 func commonPlatform(current platform, nodes []*remoteNode) platform {
 	usable := map[platform]int{}
 	for _, node := range nodes {
@@ -166,8 +166,8 @@ func commonPlatform(current platform, nodes []*remoteNode) platform {
 	})
 }
 
-// capacityOf is what the usable nodes have free, plus what our pods hold on any node.
-// The home scheduler takes the latter off again.
+// capacityOf is what the usable nodes have free, plus what our pods request on any node.
+// The home scheduler subtracts those requests again.
 func capacityOf(chosen platform, nodes []*remoteNode, pods []*scheduledPod) v1.ResourceList {
 	capacity := v1.ResourceList{v1.ResourceCPU: {}, v1.ResourceMemory: {}, v1.ResourcePods: {}}
 	add := func(name v1.ResourceName, thousandths int64) {

@@ -2,24 +2,26 @@ package cluster
 
 import (
 	"slices"
+	"strings"
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/util/validation/field"
 	"k8s.io/utils/ptr"
 
+	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/podspec"
 )
 
 const noHostAccess = "access to the remote nodes is refused, unless the node has VKUBELET_REMOTE_ALLOW_HOST_ACCESS=true"
 
-// checker adds to the table's refusals those that depend on a value or a setting.
+// checker adds to podspec's refusals those that depend on a value or a setting.
 // What counts as host access follows the baseline Pod Security Standard.
 type checker struct {
 	podspec.Refusals
 	allowHostAccess bool
 }
 
-// Check returns a *provider.Rejection for a pod that cannot cross. It needs no remote cluster.
+// Check returns a *provider.Rejection for a pod that cannot run remotely as specified. It needs no remote cluster.
 func (s *Settings) Check(pod *v1.Pod) error {
 	c, spec := checker{podspec.ClusterProvider().Refusals(pod), s.AllowHostAccess}, field.NewPath("spec")
 	c.Add(ptr.Deref(pod.Spec.SetHostnameAsFQDN, false) && pod.Spec.Subdomain != "", spec.Child("setHostnameAsFQDN"),
@@ -45,11 +47,14 @@ func (s *Settings) Check(pod *v1.Pod) error {
 	return c.Err()
 }
 
-// checkEphemeral is for a container that is added after the pod's admission.
-func (s *Settings) checkEphemeral(pod *v1.Pod, index int) error {
-	c := checker{podspec.ClusterProvider().EphemeralRefusals(pod, index), s.AllowHostAccess}
-	c.checkContainer(asContainer(&pod.Spec.EphemeralContainers[index]), field.NewPath("spec", "ephemeralContainers").Index(index))
-	return c.Err()
+// Check implements provider.Provider.
+func (c *cluster) Check(pod *v1.Pod) error { return c.settings.Check(pod) }
+
+// CheckEphemeral implements provider.EphemeralChecker.
+func (c *cluster) CheckEphemeral(pod *v1.Pod, index int) error {
+	check := checker{podspec.ClusterProvider().EphemeralRefusals(pod, index), c.settings.AllowHostAccess}
+	check.checkContainer(asContainer(&pod.Spec.EphemeralContainers[index]), field.NewPath("spec", "ephemeralContainers").Index(index))
+	return check.Err()
 }
 
 func asContainer(ephemeral *v1.EphemeralContainer) *v1.Container {
@@ -109,4 +114,55 @@ func (c *checker) checkConfinement(security *v1.SecurityContext, path *field.Pat
 			c.hostAccess(!slices.Contains(harmless, capability), path.Child("capabilities", "add").Index(i))
 		}
 	}
+}
+
+// checkNothingDropped refuses a pod that asks for a feature which the remote cluster is too old
+// for, or has turned off. Its API server drops such a field silently.
+func checkNothingDropped(home, remote *v1.Pod) error {
+	kept := recentFeatures(remote)
+	dropped := slices.DeleteFunc(recentFeatures(home), func(feature string) bool { return slices.Contains(kept, feature) })
+	if len(dropped) == 0 {
+		return nil
+	}
+	return &provider.Rejection{Reason: provider.ReasonUnsupportedField, Local: true, Message: "the remote cluster does not support " + strings.Join(dropped, ", ")}
+}
+
+// recentFeatures names the pod's fields that not every supported remote cluster has. Containers
+// are identified by name, because the remote cluster may inject others.
+func recentFeatures(pod *v1.Pod) (fields []string) {
+	note := func(used bool, field string) {
+		if used {
+			fields = append(fields, field)
+		}
+	}
+	spec := &pod.Spec
+	note(spec.HostnameOverride != nil, "spec.hostnameOverride")
+	note(!ptr.Deref(spec.HostUsers, true), "spec.hostUsers")
+	note(spec.Resources != nil && len(spec.Resources.Requests)+len(spec.Resources.Limits) > 0, "spec.resources")
+	note(spec.SecurityContext != nil && ptr.Deref(spec.SecurityContext.SupplementalGroupsPolicy, "") == v1.SupplementalGroupsPolicyStrict,
+		"spec.securityContext.supplementalGroupsPolicy")
+	for _, volume := range spec.Volumes {
+		note(volume.EmptyDir != nil && volume.EmptyDir.Mode != nil, "emptyDir.mode of volume "+volume.Name)
+	}
+	for _, c := range slices.Concat(spec.InitContainers, spec.Containers) {
+		of := " of container " + c.Name
+		note(c.RestartPolicy != nil, "restartPolicy"+of)
+		note(len(c.RestartPolicyRules) > 0, "restartPolicyRules"+of)
+		note(c.Lifecycle != nil && c.Lifecycle.StopSignal != nil, "lifecycle.stopSignal"+of)
+		note(slices.ContainsFunc(c.VolumeMounts, func(mount v1.VolumeMount) bool {
+			return ptr.Deref(mount.RecursiveReadOnly, "") == v1.RecursiveReadOnlyEnabled
+		}), "volumeMounts.recursiveReadOnly"+of)
+		note(slices.ContainsFunc(c.VolumeMounts, func(mount v1.VolumeMount) bool { return len(mount.BindMountOptions) > 0 }), "volumeMounts.bindMountOptions"+of)
+		var gets []*v1.HTTPGetAction
+		for _, probe := range []*v1.Probe{c.StartupProbe, c.ReadinessProbe, c.LivenessProbe} {
+			handler := ptr.Deref(probe, v1.Probe{})
+			note(handler.GRPC != nil && handler.GRPC.Mode != nil, "grpc.mode"+of)
+			gets = append(gets, handler.HTTPGet)
+		}
+		if hooks := c.Lifecycle; hooks != nil {
+			gets = append(gets, ptr.Deref(hooks.PostStart, v1.LifecycleHandler{}).HTTPGet, ptr.Deref(hooks.PreStop, v1.LifecycleHandler{}).HTTPGet)
+		}
+		note(slices.ContainsFunc(gets, func(get *v1.HTTPGetAction) bool { return get != nil && get.Protocol != nil }), "httpGet.protocol"+of)
+	}
+	return fields
 }

@@ -19,8 +19,8 @@ import (
 // container may start before. Until then the volume has a barrier too: a file that stands in
 // the way of an earlier mount's subPath. The kubelet cannot prepare that mount, and tries again.
 //
-// The barrier is not in the way of the hosts file itself. The kubelet cannot turn a file into a
-// folder but by making the volume anew, and a container that starts meanwhile finds it empty.
+// The barrier is not in the way of the hosts file itself. The kubelet can turn a file into a
+// directory only by recreating the volume, and a container that starts meanwhile finds it empty.
 const (
 	hostsPath   = "/etc/hosts"
 	barrierPath = "/.virtual-kubelet"
@@ -43,17 +43,17 @@ func needsHosts(home *v1.Pod, nodeSelector map[string]string) bool {
 
 func hasHosts(remote *v1.Pod) bool { return podspec.Volume(remote, hostsVolume).Projected != nil }
 
-// mountHosts gives the file from the named Secret to each container that brings none.
-func mountHosts(spec *v1.PodSpec, secret string) {
+// mountHosts mounts the file from the named Secret in each container that does not mount its own.
+func mountHosts(remote *v1.Pod, secret string) {
 	from := v1.LocalObjectReference{Name: secret}
-	spec.Volumes = append(spec.Volumes, v1.Volume{Name: hostsVolume, VolumeSource: v1.VolumeSource{Projected: &v1.ProjectedVolumeSource{
+	remote.Spec.Volumes = append(remote.Spec.Volumes, v1.Volume{Name: hostsVolume, VolumeSource: v1.VolumeSource{Projected: &v1.ProjectedVolumeSource{
 		Sources: []v1.VolumeProjection{
 			// A required key keeps the kubelet from mounting the volume empty, before it has seen the Secret.
 			{Secret: &v1.SecretProjection{LocalObjectReference: from, Items: []v1.KeyToPath{{Key: hostsKey, Path: hostsKey}}}},
 			{Secret: &v1.SecretProjection{LocalObjectReference: from, Items: []v1.KeyToPath{{Key: barrierKey, Path: barrierKey}}, Optional: new(true)}},
 		},
 	}}})
-	for _, container := range containersOf(spec) {
+	for _, container := range podspec.Containers(remote) {
 		if !slices.ContainsFunc(container.VolumeMounts, func(mount v1.VolumeMount) bool { return mount.MountPath == hostsPath }) {
 			container.VolumeMounts = append(container.VolumeMounts,
 				v1.VolumeMount{Name: hostsVolume, MountPath: barrierPath, SubPath: barrierKey + "/passed"},
@@ -84,8 +84,8 @@ func hostsOutdated(remote *v1.Pod) bool {
 	return len(written) > 0 && len(current) > 0 && !slices.Equal(written, current)
 }
 
-// hostsDue reports whether the remote pod has an address that its file was not written with.
-func hostsDue(remote *v1.Pod) bool {
+// hostsNeedSync reports whether the remote pod has an address that its file was not written with.
+func hostsNeedSync(remote *v1.Pod) bool {
 	return hasHosts(remote) && len(remote.Status.PodIPs) > 0 && !slices.Equal(hostsAddresses(remote), addressesOf(remote))
 }
 
@@ -93,7 +93,7 @@ func hostsDue(remote *v1.Pod) bool {
 // keeps the file that it started with, so a pod whose address has changed since is ended.
 func (s *podSync) syncHosts(ctx context.Context) error {
 	switch remote := s.pod.remote; {
-	case !hostsDue(remote):
+	case !hostsNeedSync(remote):
 		return nil
 	case hostsOutdated(remote):
 		return s.cluster.deletePod(ctx, remote, nil)
@@ -102,13 +102,13 @@ func (s *podSync) syncHosts(ctx context.Context) error {
 	}
 }
 
-// awaitsHosts reports whether a kubelet's message is about the barrier, and so reports no fault.
-func awaitsHosts(message string) bool { return strings.Contains(message, hostsVolume) }
+// isBarrierMessage reports whether a kubelet's message is about the barrier, and so is expected.
+func isBarrierMessage(message string) bool { return strings.Contains(message, hostsVolume) }
 
-// hideHosts takes the mounts out of a container's status.
-func hideHosts(status *v1.ContainerStatus) {
+// hideHostsVolume removes the two mounts, and the barrier's error, from a container's status.
+func hideHostsVolume(status *v1.ContainerStatus) {
 	status.VolumeMounts = slices.DeleteFunc(status.VolumeMounts, func(mount v1.VolumeMountStatus) bool { return mount.Name == hostsVolume })
-	if waiting := status.State.Waiting; waiting != nil && awaitsHosts(waiting.Message) {
+	if waiting := status.State.Waiting; waiting != nil && isBarrierMessage(waiting.Message) {
 		waiting.Reason, waiting.Message = "ContainerCreating", "waiting for the remote node to mount "+hostsPath
 	}
 }

@@ -8,6 +8,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/podspec"
 )
 
 func TestHostsGoesToTheContainersThatHaveAFullNameAndNoFile(t *testing.T) {
@@ -18,7 +19,7 @@ func TestHostsGoesToTheContainersThatHaveAFullNameAndNoFile(t *testing.T) {
 		"subdomain: db, hostnameOverride: a, containers: [{}]": 0,
 	} {
 		var mounts int
-		for _, container := range containersOf(&translated(t, homePod(t, "{"+spec+"}")).Spec) {
+		for _, container := range podspec.Containers(translated(t, homePod(t, "{"+spec+"}"))) {
 			for _, mount := range container.VolumeMounts {
 				if mount.Name == hostsVolume && mount.MountPath == hostsPath {
 					mounts++
@@ -65,9 +66,9 @@ func TestAPodEndedForItsNewAddressSaysSo(t *testing.T) {
 	home := homePod(t, "{subdomain: db, containers: [{name: main}]}")
 	remote := translated(t, home)
 	remote.Annotations[hostsAddressesKey], remote.Status.PodIPs = "10.0.0.1", []v1.PodIP{{IP: "10.0.0.1"}}
-	equal(t, false, hostsDue(remote))
+	equal(t, false, hostsNeedSync(remote))
 	remote.Status.PodIPs[0].IP = "10.0.0.2"
-	equal(t, true, hostsDue(remote))
+	equal(t, true, hostsNeedSync(remote))
 	status := (&podLifecycle{state: podGone, home: home, remote: remote}).status(provider.Problem{})
 	equal(t, "Failed/RemoteAddressChanged", describe(status))
 	equal(t, true, status.Disrupted)

@@ -19,6 +19,98 @@ import (
 	"github.com/vkubelet/vkubelet/provider/podspec"
 )
 
+// reference is a place in a pod that names a ConfigMap or a Secret.
+type reference struct {
+	kind mirrorKind
+	// name points into the pod.
+	name     *string
+	optional bool
+}
+
+func (r reference) sameObject(other reference) bool {
+	return r.kind == other.kind && *r.name == *other.name
+}
+
+type references []reference
+
+// distinct returns one reference for each object, which is optional only if all references to the object are.
+func (r references) distinct() (objects references) {
+	for _, ref := range r {
+		if i := slices.IndexFunc(objects, ref.sameObject); i < 0 {
+			objects = append(objects, ref)
+		} else if !ref.optional {
+			objects[i].optional = false
+		}
+	}
+	return objects
+}
+
+func (r *references) add(kind mirrorKind, name *string, optional *bool) {
+	if *name != "" { // the API server lets an empty pull secret through
+		*r = append(*r, reference{kind, name, ptr.Deref(optional, false)})
+	}
+}
+
+func referencesOf(pod *v1.Pod) (found references) {
+	for i := range pod.Spec.ImagePullSecrets {
+		found.add(secretKind, &pod.Spec.ImagePullSecrets[i].Name, new(true))
+	}
+	found = append(found, volumeReferencesOf(pod)...)
+	for _, container := range podspec.Containers(pod) {
+		found = append(found, envReferencesOf(container.EnvFrom, container.Env)...)
+	}
+	return found
+}
+
+func volumeReferencesOf(pod *v1.Pod) (found references) {
+	for _, volume := range pod.Spec.Volumes {
+		switch {
+		case volume.ConfigMap != nil:
+			found.add(configMapKind, &volume.ConfigMap.Name, volume.ConfigMap.Optional)
+		case volume.Secret != nil:
+			found.add(secretKind, &volume.Secret.SecretName, volume.Secret.Optional)
+		case volume.Projected != nil:
+			for _, source := range volume.Projected.Sources {
+				if from := source.ConfigMap; from != nil {
+					found.add(configMapKind, &from.Name, from.Optional)
+				}
+				if from := source.Secret; from != nil {
+					found.add(secretKind, &from.Name, from.Optional)
+				}
+			}
+		}
+	}
+	return found
+}
+
+func envReferencesOf(envFrom []v1.EnvFromSource, env []v1.EnvVar) (found references) {
+	for _, source := range envFrom {
+		if from := source.ConfigMapRef; from != nil {
+			found.add(configMapKind, &from.Name, from.Optional)
+		}
+		if from := source.SecretRef; from != nil {
+			found.add(secretKind, &from.Name, from.Optional)
+		}
+	}
+	for _, variable := range env {
+		source := ptr.Deref(variable.ValueFrom, v1.EnvVarSource{})
+		if from := source.ConfigMapKeyRef; from != nil {
+			found.add(configMapKind, &from.Name, from.Optional)
+		}
+		if from := source.SecretKeyRef; from != nil {
+			found.add(secretKind, &from.Name, from.Optional)
+		}
+	}
+	return found
+}
+
+// pointAtMirrors replaces each name with its mirror's, in the pod that the references were found in.
+func (r references) pointAtMirrors() {
+	for _, ref := range r {
+		*ref.name = mirrorName(*ref.name)
+	}
+}
+
 // setHomeEnv makes the variables describe the home pod and the home API server. The
 // container must still name its ConfigMaps and Secrets as at home.
 func setHomeEnv(ctx context.Context, container *v1.Container, home *v1.Pod, in provider.Inputs) error {
@@ -46,7 +138,7 @@ func setHomeEnv(ctx context.Context, container *v1.Container, home *v1.Pod, in p
 		return err
 	}
 	defaults = slices.DeleteFunc(defaults, func(variable v1.EnvVar) bool { return imported.Has(variable.Name) })
-	// First, so that the container's own can refer to them and replace them.
+	// The defaults come first, so that the container's own variables can refer to them and override them.
 	container.Env = slices.Concat(defaults, container.Env)
 	return nil
 }
@@ -74,8 +166,8 @@ func envFromNames(ctx context.Context, container *v1.Container, in provider.Inpu
 	return names, nil
 }
 
-// apiServerEnv sets every variable that the remote kubelet would, whose own API
-// server is always on port 443 of a Service.
+// apiServerEnv overrides every KUBERNETES_* variable that the remote kubelet sets. That includes
+// the ones for port 443, which the remote cluster's kubernetes Service always has.
 func apiServerEnv(services []provider.EnvVar) []v1.EnvVar {
 	home := map[string]string{}
 	for _, variable := range services {
@@ -97,11 +189,11 @@ func apiServerEnv(services []provider.EnvVar) []v1.EnvVar {
 	return vars
 }
 
-// Tokens and the pod's own fields must have the home cluster's values, so their files
-// travel in a Secret of the pod's own. The rest of a projected volume comes from
-// the mirrors, where keys can come and go, and resources from the remote kubelet.
+// Tokens and downward API fields must have the home cluster's values, so their files are
+// copied into a Secret of the pod's own. A projected volume's ConfigMaps and Secrets come from
+// their mirrors, so that keys can be added and removed. The remote kubelet resolves resourceFieldRef.
 
-func filesName(pod *v1.Pod) string {
+func filesSecretName(pod *v1.Pod) string {
 	return remoteapi.HashedName(pod.Name+"-files", "files", string(pod.UID))
 }
 
@@ -149,21 +241,21 @@ func tokenMode(spec *v1.PodSpec) *int32 {
 	security := ptr.Deref(spec.SecurityContext, v1.PodSecurityContext{})
 	users := sets.New[int64]()
 	const unknown = -1
-	for _, container := range containersOf(spec) {
+	for _, container := range slices.Concat(spec.InitContainers, spec.Containers) {
 		own := ptr.Deref(container.SecurityContext, v1.SecurityContext{}).RunAsUser
 		users.Insert(ptr.Deref(cmp.Or(own, security.RunAsUser), unknown))
 	}
 	switch oneUser := users.Len() == 1 && !users.Has(unknown); {
 	case security.FSGroup != nil, oneUser && users.Has(0):
-		return new(int32(0o600)) // the kubelet adds the group's right
+		return new(int32(0o600)) // the kubelet adds read access for the fsGroup
 	case oneUser:
 		return new(int32(0o644)) // a Secret's file stays root's, and the pod has no other user to keep out
 	}
 	return nil
 }
 
-// pointAtFiles makes the named Secret the source of the volume's tokens and pod fields.
-func pointAtFiles(volume *v1.Volume, secret string, tokenMode *int32) {
+// pointAtFilesSecret makes the named Secret the source of the volume's tokens and pod fields.
+func pointAtFilesSecret(volume *v1.Volume, secret string, tokenMode *int32) {
 	projection := projectionOf(volume)
 	if projection == nil {
 		return

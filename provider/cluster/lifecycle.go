@@ -14,16 +14,16 @@ import (
 type podState uint8
 
 const (
-	podDiscovered  podState = iota // remote objects name the pod, and the agent has not called for it
+	podDiscovered  podState = iota // remote objects belong to the pod, but the agent has called neither Sync nor Stop
 	podUnsubmitted                 // it has no remote pod, and never had one that could run
-	podUnobserved                  // the home pod tells of a remote one, which has not been seen
+	podUnobserved                  // the home pod's status records a remote pod, which has not been observed yet
 	podGated                       // the remote pod exists, and handOverGate keeps it from running
 	podReleased                    // the remote pod may run
 	podTerminating                 // the agent has called Stop
 	podTerminated                  // the remote pod is in a terminal phase
 	podGone                        // the remote pod no longer exists, or was stopped before it did
 	podFinished                    // the agent has the final status, which nothing changes any more
-	podRemoving                    // the agent has called Remove, so the pod no longer holds its mirrors
+	podRemoving                    // the agent has called Remove, so the pod no longer counts as a user of its mirrors
 )
 
 type podEventKind uint8
@@ -31,13 +31,13 @@ type podEventKind uint8
 const (
 	eventSync     podEventKind = iota // the agent called Sync with the pod
 	eventStop                         // the agent called Stop with the pod
-	eventObserved                     // the remote cluster showed the pod
-	eventAbsent                       // the remote cluster said that it has no such pod
+	eventObserved                     // a watch or a request returned the remote pod
+	eventAbsent                       // the remote pod was deleted, or was not found
 	eventReported                     // the agent is being given a status
 	eventRemove                       // the agent called Remove
 )
 
-// podEvent is something that the agent asked for, or that the remote cluster said.
+// podEvent is a call from the agent, or an observation of the remote cluster.
 type podEvent struct {
 	kind podEventKind
 	pod  *v1.Pod
@@ -49,7 +49,7 @@ type podEvent struct {
 // podLifecycle is a pod's state, and the facts that decisions about it rest on. Only advance changes it.
 type podLifecycle struct {
 	state podState
-	// home has only a UID until the agent calls, and if the pod left the home cluster unseen.
+	// home has only a UID until the agent calls, or if the pod was deleted at home while no agent ran.
 	home *v1.Pod
 	// remote is the remote pod as last seen, and nil if it never was.
 	remote *v1.Pod
@@ -121,7 +121,7 @@ func (l *podLifecycle) submissionState() podState {
 
 func (l *podLifecycle) ended() bool { return l.state >= podTerminated }
 
-// neverSubmitted reports whether no remote pod was seen, and the home pod tells of none that may have run.
+// neverSubmitted reports whether no remote pod was seen, and the home pod's status shows no sign that one ran.
 func (l *podLifecycle) neverSubmitted() bool {
 	return l.remote == nil && provider.SubmissionOf(l.home).Stage != provider.Submitted && l.home.Status.Phase != v1.PodRunning &&
 		!slices.ContainsFunc(allStatuses(l.home), func(c v1.ContainerStatus) bool { return c.ContainerID != "" })
@@ -139,7 +139,7 @@ const (
 	actionStop              // end the remote pod
 )
 
-// nextAction decides what to do. exists says that the watch or a request has just shown the remote pod.
+// nextAction decides what to do. exists says that the watch or a request has just returned the remote pod.
 func (l *podLifecycle) nextAction(exists bool) podAction {
 	switch {
 	case l.ended():

@@ -30,7 +30,7 @@ const (
 
 func (k mirrorKind) resource() string { return string(k) + "s" }
 
-// mirrorName is never the home name, which the remote control plane may use too.
+// mirrorName differs from the home name, which the remote control plane may use too, as with kube-root-ca.crt.
 func mirrorName(name string) string { return remoteapi.HashedName(name, "mirror", name) }
 
 // mirrorKey names a ConfigMap or a Secret of the remote cluster.
@@ -54,7 +54,7 @@ type mirrorObject struct {
 	secretType v1.SecretType
 }
 
-// mirrorSummary is what a watch keeps of a mirrorObject.
+// mirrorSummary is a mirrorObject in the watch's cache, with a digest in place of the data.
 type mirrorSummary struct {
 	metav1.ObjectMeta
 	digest string
@@ -89,8 +89,8 @@ func (m *mirrorObject) summary() *mirrorSummary {
 	return summary
 }
 
-// mirroredType keeps only the types that a kubelet tells apart. Others would have
-// the remote control plane act on the Secret, as by filling in a token of its own.
+// mirroredType keeps only the types that a kubelet tells apart. The remote control
+// plane acts on other types, for example by filling in a service account token of its own.
 func mirroredType(home v1.SecretType) v1.SecretType {
 	if home == v1.SecretTypeDockerConfigJson || home == v1.SecretTypeDockercfg {
 		return home
@@ -114,7 +114,7 @@ func readHomeObject(ctx context.Context, in provider.Inputs, kind mirrorKind, na
 	return &mirrorObject{binary: secret.Data, secretType: mirroredType(secret.Type)}, nil
 }
 
-// syncMirrors makes the pod's remote ConfigMaps and Secrets what they are at home. One that fails holds up no other.
+// syncMirrors makes the pod's remote ConfigMaps and Secrets match those at home. A failure of one does not block the others.
 func (s *podSync) syncMirrors(ctx context.Context) error {
 	refs := referencesOf(s.pod.home).distinct()
 	versions, errs := make([]string, len(refs)), make([]error, len(refs))
@@ -175,7 +175,7 @@ func (s *podSync) syncFiles(ctx context.Context) (string, error) {
 	case len(data) == 0:
 		return "", nil
 	}
-	wanted := &mirrorObject{ObjectMeta: c.owner.ObjectMeta(home.Namespace, home.Name, filesName(home)), binary: data, secretType: v1.SecretTypeOpaque}
+	wanted := &mirrorObject{ObjectMeta: c.owner.ObjectMeta(home.Namespace, home.Name, filesSecretName(home)), binary: data, secretType: v1.SecretTypeOpaque}
 	wanted.Labels[uidKey] = string(home.UID)
 	key := mirrorKey{secretKind, wanted.Namespace, wanted.Name}
 	c.mu.Lock()
@@ -188,7 +188,7 @@ func (s *podSync) syncFiles(ctx context.Context) (string, error) {
 	return version, nil
 }
 
-// applyMirror makes the remote object as wanted and returns its resource version, or with nil deletes it.
+// applyMirror creates or updates the remote object, and returns its resource version. If wanted is nil, it deletes the object.
 func (s *podSync) applyMirror(ctx context.Context, key mirrorKey, wanted *mirrorObject) (string, error) {
 	c := s.cluster
 	caches := c.cachedMirrors(s.conn, key.namespace)
@@ -225,9 +225,9 @@ func (s *podSync) applyMirror(ctx context.Context, key mirrorKey, wanted *mirror
 	return c.writeMirror(ctx, key, wanted)
 }
 
-// cacheIsCurrent reports whether the watch has the object as wanted, and its resource version. If the watch
-// is behind, its next event queues the pod again. That is too late only for a pod that is about to be
-// created, which therefore trusts no version that we have replaced, and no absence.
+// cacheIsCurrent reports whether the cached object matches wanted, and returns its resource version. If the
+// cache is stale, the watch's next event requeues the pod. That is too late for a remote pod that is about
+// to be created, so before creation neither a cache miss nor a version that we have replaced is trusted.
 func (s *podSync) cacheIsCurrent(caches mirrorCaches, key mirrorKey, wanted *mirrorObject) (string, bool) {
 	cached, created := caches[key.kind].Get(key.namespace, key.name), s.pod.remote != nil
 	if cached == nil || wanted == nil {
@@ -238,7 +238,7 @@ func (s *podSync) cacheIsCurrent(caches mirrorCaches, key mirrorKey, wanted *mir
 }
 
 func (c *cluster) deleteMirrorIfUnused(ctx context.Context, conn *connection, key mirrorKey) error {
-	// A pod lists its mirrors before it takes this lock, so it is either counted here or writes them again.
+	// A pod registers its mirrors before it takes this lock, so it is either counted here or recreates them.
 	defer c.lockMirror(key)()
 	c.mu.Lock()
 	keep := conn.namespaces[key.namespace] == nil || len(c.podsUsingLocked(key)) > 0 // a terminating namespace deletes its own objects

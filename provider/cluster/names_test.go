@@ -42,7 +42,7 @@ func TestNamesAreValidAndDistinct(t *testing.T) {
 		pod.Name, pod.UID = name, types.UID(uid)
 		check(o.Namespace(name), "namespace", o.Cluster, o.Node, name)
 		check(remotePodName(name, pod.UID), "pod", uid)
-		check(filesName(pod), "files", uid)
+		check(filesSecretName(pod), "files", uid)
 		check(mirrorName(name), "mirror", name)
 		check(fileKey(name, "..x/"+uid), "file", name, uid)
 		if faults := validation.IsValidLabelValue(o.Labels()[remoteapi.NodeKey]); len(faults) > 0 {
@@ -57,7 +57,7 @@ func TestNamesAreValidAndDistinct(t *testing.T) {
 // A new release must find what the last one made.
 func TestNamesNeverChange(t *testing.T) {
 	equal(t, []string{"vk-burst-team-k5foqkurpvempak2", "web-vkyeupgj4m2ibrh4", "kube-root-ca-crt-mgeysmwpq4jrl53m", "web-files-a3c2fo5xwjprw5xc"},
-		[]string{testOwner().Namespace("team"), remotePodName("web", "uid-1"), mirrorName("kube-root-ca.crt"), filesName(homePod(t, "{}"))})
+		[]string{testOwner().Namespace("team"), remotePodName("web", "uid-1"), mirrorName("kube-root-ca.crt"), filesSecretName(homePod(t, "{}"))})
 }
 
 func TestOnlyOurOwnPodsAreRecognised(t *testing.T) {

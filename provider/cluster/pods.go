@@ -3,6 +3,7 @@ package cluster
 import (
 	"context"
 	"slices"
+	"strings"
 	"time"
 
 	"golang.org/x/sync/semaphore"
@@ -19,7 +20,7 @@ import (
 // uidKey labels the remote objects that belong to one home pod.
 const uidKey = remoteapi.KeyPrefix + "home-uid"
 
-// trackedPod is what the provider knows of one home pod.
+// trackedPod is the provider's state for one home pod.
 type trackedPod struct {
 	// cluster.mu guards these fields.
 	podLifecycle
@@ -41,7 +42,7 @@ type trackedPod struct {
 	stopSent time.Time
 }
 
-// syncResult is what the agent is told of a podSync.
+// syncResult is the outcome of a podSync, as reported to the agent.
 type syncResult struct {
 	waiting     provider.Problem
 	rejection   *provider.Rejection
@@ -100,7 +101,7 @@ func (c *cluster) activeRemotePods() (active []*v1.Pod) {
 	return active
 }
 
-// observePodLocked records a remote pod that the watch or a request has shown.
+// observePodLocked records a remote pod that the watch or a request has returned.
 func (c *cluster) observePodLocked(remote *v1.Pod, change remoteapi.Change) {
 	if _, removed := c.deletedUIDs.Get(remote.UID); removed {
 		return
@@ -128,15 +129,15 @@ func (c *cluster) observePodLocked(remote *v1.Pod, change remoteapi.Change) {
 			p.mirrors.Insert(mirrorKey{ref.kind, remote.Namespace, *ref.name})
 		}
 	} else if before.Annotations[remoteapi.AppliedKey] != remote.Annotations[remoteapi.AppliedKey] {
-		c.queue.Add(queueKey{pod: uid}) // the last sync may have compared with an outdated one
+		c.queue.Add(queueKey{pod: uid}) // the last sync may have compared with an outdated annotation
 	}
-	if hostsDue(remote) || before != nil && !slices.Equal(hostsAddresses(before), hostsAddresses(remote)) {
+	if hostsNeedSync(remote) || before != nil && !slices.Equal(hostsAddresses(before), hostsAddresses(remote)) {
 		c.resyncLocked(p)
 	}
 	c.host.Observer.PodChanged(uid)
 }
 
-// isPredecessor reports whether a had the name before b. A watch that lags shows such a pod
+// isPredecessor reports whether a is an earlier pod with b's name. A lagging watch delivers one
 // if someone deleted it while it was gated and unknown to us, and we then created another.
 func isPredecessor(a, b *v1.Pod) bool {
 	order, err := resourceversion.CompareResourceVersion(a.ResourceVersion, b.ResourceVersion)
@@ -159,4 +160,60 @@ func (c *cluster) deletePod(ctx context.Context, remote *v1.Pod, grace *int64) e
 	return remoteapi.IgnoreAbsent(c.client.Core.Pods(remote.Namespace).Delete(ctx, remote.Name, metav1.DeleteOptions{
 		GracePeriodSeconds: grace, Preconditions: &metav1.Preconditions{UID: &remote.UID},
 	}))
+}
+
+// eventFields leaves out the events that the home scheduler and the agent record themselves.
+const eventFields = "reason!=Scheduled,reason!=DeadlineExceeded,reason!=ResizeCompleted"
+
+// cachedEvent is an event in the watch's cache, where it stays until the server expires it after an hour.
+type cachedEvent struct {
+	metav1.ObjectMeta
+	// content is dropped once it has been handled, to save memory. cluster.mu guards it.
+	content *v1.Event
+}
+
+func trimEvent(event *v1.Event) *cachedEvent {
+	return &cachedEvent{ObjectMeta: remoteapi.Identity(event), content: event}
+}
+
+// observeEventLocked records a remote event on the home object, unless an earlier watch has done so.
+func (c *cluster) observeEventLocked(cached *cachedEvent, change remoteapi.Change) {
+	event := cached.content
+	cached.content = nil
+	if event == nil || change == remoteapi.Deleted {
+		return
+	}
+	switch p := c.podsByRemoteUID[event.InvolvedObject.UID]; {
+	case change == remoteapi.Listed && !lastOccurred(event).After(c.eventsSeenUntil), isBarrierMessage(event.Message):
+	case event.InvolvedObject.Kind == "Service" && c.conn != nil:
+		c.OnEvent(event)
+	case p != nil && p.home.Name != "":
+		c.host.Observer.Event(homeEvent(event, p.home))
+	}
+}
+
+func lastOccurred(event *v1.Event) time.Time {
+	switch {
+	case event.Series != nil:
+		return event.Series.LastObservedTime.Time
+	case event.LastTimestamp.IsZero():
+		return event.EventTime.Time
+	}
+	return event.LastTimestamp.Time
+}
+
+// homeEvent replaces the remote names in an event with the home ones.
+func homeEvent(event *v1.Event, home *v1.Pod) provider.Event {
+	names := []string{remotePodName(home.Name, home.UID), home.Name}
+	if remote := event.InvolvedObject.Namespace; remote != "" {
+		names = append(names, remote, home.Namespace)
+	}
+	for _, ref := range referencesOf(home) {
+		names = append(names, mirrorName(*ref.name), *ref.name)
+	}
+	_, container, _ := strings.Cut(strings.TrimSuffix(event.InvolvedObject.FieldPath, "}"), "{")
+	return provider.Event{
+		Pod: home, Container: container, Warning: event.Type == v1.EventTypeWarning,
+		Reason: event.Reason, Message: strings.NewReplacer(names...).Replace(event.Message),
+	}
 }

@@ -1,3 +1,7 @@
+// Package cluster runs each pod as a pod of another Kubernetes cluster.
+//
+// The agent's cluster is called home, and the other one remote. Nothing is kept on
+// disk: the remote objects' labels and the home pod's status hold all the state.
 package cluster
 
 import (
@@ -25,11 +29,11 @@ const (
 	workers         = 32
 	mirrorLockCount = 256
 	requestTimeout  = 30 * time.Second
-	// syncTimeout covers several requests, each of which may wait for all other workers' at the client's lowest rate.
+	// syncTimeout covers several requests, each of which may queue behind every other worker's at the client's lowest rate.
 	syncTimeout = 3 * time.Minute
-	// openTimeout is how long Open waits to learn whether the remote cluster is there.
+	// openTimeout is how long Open waits to learn whether the remote cluster is reachable.
 	openTimeout = 10 * time.Second
-	// removeTimeout keeps a silent remote cluster from holding one of the agent's workers.
+	// removeTimeout keeps an unresponsive remote cluster from blocking one of the agent's workers.
 	removeTimeout = 10 * time.Second
 	// tombstoneTTL is how far a watch may lag behind our own writes.
 	tombstoneTTL                 = 10 * time.Minute
@@ -39,7 +43,7 @@ const (
 var _ provider.Balancer = (*cluster)(nil)
 
 // cluster is the provider. It embeds the balancer to be a provider.Balancer too.
-// The methods whose names end in Locked need mu.
+// The caller of a method whose name ends in Locked must hold mu.
 type cluster struct {
 	*balancer.Balancer
 	settings *Settings
@@ -47,9 +51,10 @@ type cluster struct {
 	owner    remoteapi.Owner
 	client   *remoteapi.Client
 	queue    workqueue.TypedRateLimitingInterface[queueKey]
-	// mirrorLocks orders the writes to each mirror.
+	// mirrorLocks serializes the writes to each mirror, which is the remote copy of a ConfigMap or a Secret.
 	mirrorLocks keymutex.KeyMutex
-	// A watch may still show the objects in deletedUIDs, and each mirrorVersion in replacedVersions.
+	// These are tombstones for what we deleted or overwrote, and a lagging watch may still deliver:
+	// the UIDs of objects, and mirrorVersions.
 	deletedUIDs, replacedVersions *utilcache.Expiring
 	refreshBudget                 *rate.Limiter
 	usageMeter                    usageMeter
@@ -63,7 +68,7 @@ type cluster struct {
 	outage string
 	// outageLogged is false until an attempt to connect has failed.
 	outageLogged bool
-	// eventsSeenUntil is when remote events last stopped being passed on.
+	// eventsSeenUntil is when the forwarding of remote events last stopped. A new watch skips older ones.
 	eventsSeenUntil time.Time
 	platform        platform
 	capacity        v1.ResourceList
@@ -94,7 +99,7 @@ func newCluster(settings *Settings, host provider.Host) (*cluster, error) {
 	return c, nil
 }
 
-// Open implements provider.Settings. It succeeds while the remote cluster is away.
+// Open implements provider.Settings. It succeeds while the remote cluster is unreachable.
 func (s *Settings) Open(ctx context.Context, host provider.Host) (provider.Provider, error) {
 	c, err := newCluster(s, host)
 	if err != nil {
@@ -121,14 +126,6 @@ func (c *cluster) Run(ctx context.Context) error {
 	c.queue.ShutDown()
 	running.Wait()
 	return nil
-}
-
-// Check implements provider.Provider.
-func (c *cluster) Check(pod *v1.Pod) error { return c.settings.Check(pod) }
-
-// CheckEphemeral implements provider.EphemeralChecker.
-func (c *cluster) CheckEphemeral(pod *v1.Pod, index int) error {
-	return c.settings.checkEphemeral(pod, index)
 }
 
 // Node implements provider.Provider.
@@ -199,7 +196,7 @@ func (c *cluster) Stop(_ context.Context, pod *v1.Pod, by time.Time) (provider.S
 	return c.reportLocked(p), nil
 }
 
-// Remove implements provider.Provider. It waits for the remote cluster, as List must not have the pod afterwards.
+// Remove implements provider.Provider. It waits for the remote cluster, because List must not return the pod afterwards.
 func (c *cluster) Remove(ctx context.Context, uid types.UID) error {
 	p, conn, err := c.beginRemoval(uid)
 	if p == nil {
@@ -234,7 +231,7 @@ func (c *cluster) beginRemoval(uid types.UID) (*trackedPod, *connection, error) 
 		p.advance(podEvent{kind: eventRemove})
 		return p, c.conn, nil
 	case p.neverSubmitted():
-		delete(c.pods, uid) // anything that it left is found when the remote cluster is back
+		delete(c.pods, uid) // the watches find any leftovers after reconnecting
 	default:
 		return nil, nil, c.unreachableLocked()
 	}

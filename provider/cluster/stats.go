@@ -17,8 +17,8 @@ import (
 	"github.com/vkubelet/vkubelet/provider/cluster/remoteapi"
 )
 
-// The metrics API is the source, as the way to a kubelet's own figures,
-// nodes/proxy, also runs commands in every pod of the cluster.
+// Stats come from the metrics API. A kubelet's own stats would need the right to
+// nodes/proxy, which also allows running commands in every pod of the cluster.
 const metricsGroup = "metrics.k8s.io"
 
 // podMetrics is an item of the metrics API.
@@ -60,7 +60,7 @@ type usageMeter struct {
 	counters map[counterKey]cpuCounter
 }
 
-// counterKey is a run of a container; without one, a remote pod; and if empty, the node.
+// counterKey identifies one run of a container. A pod's key has only the pod, and the node's is empty.
 type counterKey struct {
 	pod       types.UID
 	container string

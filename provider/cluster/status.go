@@ -60,7 +60,7 @@ func (c *cluster) withholdAddressesLocked(p *trackedPod, status *provider.Status
 	p.notRoutedRecorded = true
 }
 
-// status describes the pod. waiting is what keeps the provider from starting it, unless it is empty.
+// status builds the pod's status. waiting, if set, says why the provider cannot start the pod.
 func (l *podLifecycle) status(waiting provider.Problem) provider.Status {
 	var status provider.Status
 	switch {
@@ -113,7 +113,8 @@ func waitingStatus(container *v1.Container, state v1.ContainerStateWaiting) v1.C
 	return v1.ContainerStatus{Name: container.Name, Image: container.Image, Started: new(false), State: v1.ContainerState{Waiting: &state}}
 }
 
-// setFinalStatus fails a pod that the remote cluster cut short, however its containers ended.
+// setFinalStatus completes the status of a pod that has ended. A pod that the remote
+// cluster deleted or evicted is Failed, whatever its containers' exit codes.
 func (l *podLifecycle) setFinalStatus(status *provider.Status) {
 	endedUnseen := !provider.IsTerminal(status.Phase)
 	for _, list := range [][]v1.ContainerStatus{status.InitContainers, status.Containers, status.EphemeralContainers} {
@@ -166,7 +167,7 @@ func translateStatus(home, remote *v1.Pod) provider.Status {
 	sandbox := conditionOf(remote, v1.PodReadyToStartContainers).Status
 	status.SandboxReady = sandbox == v1.ConditionTrue || sandbox == "" && len(status.PodIPs) > 0
 
-	// When a remote node goes silent, only this condition is changed.
+	// When a remote node stops reporting, the node controller changes only the pod's Ready condition.
 	if conditionOf(remote, v1.PodReady).Status != v1.ConditionTrue && conditionOf(remote, v1.ContainersReady).Status == v1.ConditionTrue {
 		for i := range status.Containers {
 			status.Containers[i].Ready = false
@@ -190,9 +191,9 @@ func translateContainerStatuses(remote *v1.Pod, specs []v1.Container) (statuses 
 			continue
 		}
 		status := found.DeepCopy()
-		hideHosts(status)
-		// The remote cluster's defaults would look like a resize that never completes.
-		if ours && status.Resources != nil && sameSize(status.Resources, &specs[i].Resources) {
+		hideHostsVolume(status)
+		// The remote cluster's defaults (as from a LimitRange) would look like a resize that never completes.
+		if ours && status.Resources != nil && sameCPUAndMemory(status.Resources, &specs[i].Resources) {
 			status.Resources, status.AllocatedResources = resources.DeepCopy(), resources.Requests.DeepCopy()
 		}
 		statuses = append(statuses, *status)
@@ -200,7 +201,7 @@ func translateContainerStatuses(remote *v1.Pod, specs []v1.Container) (statuses 
 	return statuses
 }
 
-func sameSize(a, b *v1.ResourceRequirements) bool {
+func sameCPUAndMemory(a, b *v1.ResourceRequirements) bool {
 	size := func(r *v1.ResourceRequirements) [4]int64 {
 		return [4]int64{r.Requests.Cpu().MilliValue(), r.Requests.Memory().Value(), r.Limits.Cpu().MilliValue(), r.Limits.Memory().Value()}
 	}

@@ -29,7 +29,7 @@ type queueKey struct {
 // homeError is an error whose cause lies in the home cluster.
 type homeError struct{ error }
 
-// runWorker retries each failure with back-off. It drops keys during an outage, as reconnecting queues all again.
+// runWorker retries each failure with back-off. It drops keys during an outage, because reconnecting requeues everything.
 func (c *cluster) runWorker(ctx context.Context) {
 	for {
 		key, quit := c.queue.Get()
@@ -48,7 +48,7 @@ func (c *cluster) runWorker(ctx context.Context) {
 	}
 }
 
-// podSync is one attempt to bring a pod's remote objects in line. It holds the pod's writeLock.
+// podSync is one attempt to reconcile a pod's remote objects. It holds the pod's writeLock.
 type podSync struct {
 	cluster *cluster
 	conn    *connection
@@ -138,7 +138,7 @@ func (s *podSync) observe(remote *v1.Pod) podAction {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	switch {
-	case remote == nil && !s.conn.hasPod(p.remoteName(c.owner)): // otherwise the watch is about to bring its last state
+	case remote == nil && !s.conn.hasPod(p.remoteName(c.owner)): // otherwise the watch will deliver its final state
 		p.advance(podEvent{kind: eventAbsent})
 		c.host.Observer.PodChanged(p.home.UID)
 	case remote != nil && (p.remote == nil || p.remote.UID != remote.UID):
@@ -151,7 +151,7 @@ func (s *podSync) observe(remote *v1.Pod) podAction {
 	return s.pod.nextAction(true)
 }
 
-// finish tells the agent of the result, and returns the error if it is worth another try.
+// finish records the result and notifies the agent. It returns the error if the sync should be retried.
 func (s *podSync) finish(err error) error {
 	c, p := s.cluster, s.tracked
 	c.mu.Lock()
@@ -263,7 +263,8 @@ func (s *podSync) stop(ctx context.Context) error {
 	if s.tracked.stopSent.Equal(stopBy) {
 		return nil
 	}
-	// A pod that stays at home keeps its logs, so it is ended without being deleted.
+	// The home pod has passed its deadline and is not being deleted. Ending the remote pod
+	// by a deadline too, and not by deletion, keeps its logs.
 	untilDeletion := time.Until(stopBy) + deadlineSlack
 	if home.DeletionTimestamp == nil && home.Spec.ActiveDeadlineSeconds != nil && remote.Status.StartTime != nil && untilDeletion > 0 {
 		s.syncAfter(untilDeletion)

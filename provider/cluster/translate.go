@@ -9,7 +9,6 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/util/validation"
-	"k8s.io/utils/ptr"
 
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/cluster/remoteapi"
@@ -40,18 +39,18 @@ func remotePod(ctx context.Context, owner remoteapi.Owner, home *v1.Pod, in prov
 	setHostname(spec, home)
 	setScheduling(spec, nodeSelector)
 	spec.Affinity, spec.TopologySpreadConstraints = remoteAffinity(owner, home), remoteSpread(home)
-	for _, container := range containersOf(spec) {
-		if err := setHomeEnv(ctx, container, home, in); err != nil {
+	for _, container := range podspec.Containers(remote) {
+		if err := setHomeEnv(ctx, container.Container, home, in); err != nil {
 			return nil, err
 		}
 	}
 	referencesOf(remote).pointAtMirrors()
-	files, mode := filesName(home), tokenMode(spec)
+	files, mode := filesSecretName(home), tokenMode(spec)
 	for i := range spec.Volumes {
-		pointAtFiles(&spec.Volumes[i], files, mode)
+		pointAtFilesSecret(&spec.Volumes[i], files, mode)
 	}
 	if needsHosts(home, nodeSelector) {
-		mountHosts(spec, files)
+		mountHosts(remote, files)
 	}
 	return remote, nil
 }
@@ -92,55 +91,4 @@ func setHostname(spec *v1.PodSpec, home *v1.Pod) {
 	if hasDottedHostname(home) {
 		spec.HostnameOverride, spec.SetHostnameAsFQDN = new(podspec.Hostname(home)), nil
 	}
-}
-
-// checkNothingDropped refuses a pod that asks for a feature which the remote cluster is too old
-// for, or has turned off. Its API server drops such a field silently.
-func checkNothingDropped(home, remote *v1.Pod) error {
-	kept := recentFeatures(remote)
-	dropped := slices.DeleteFunc(recentFeatures(home), func(feature string) bool { return slices.Contains(kept, feature) })
-	if len(dropped) == 0 {
-		return nil
-	}
-	return &provider.Rejection{Reason: provider.ReasonUnsupportedField, Local: true, Message: "the remote cluster does not support " + strings.Join(dropped, ", ")}
-}
-
-// recentFeatures names the pod's fields that not every supported remote cluster has. Containers
-// go by name, as the remote cluster may inject others.
-func recentFeatures(pod *v1.Pod) (fields []string) {
-	note := func(used bool, field string) {
-		if used {
-			fields = append(fields, field)
-		}
-	}
-	spec := &pod.Spec
-	note(spec.HostnameOverride != nil, "spec.hostnameOverride")
-	note(!ptr.Deref(spec.HostUsers, true), "spec.hostUsers")
-	note(spec.Resources != nil && len(spec.Resources.Requests)+len(spec.Resources.Limits) > 0, "spec.resources")
-	note(spec.SecurityContext != nil && ptr.Deref(spec.SecurityContext.SupplementalGroupsPolicy, "") == v1.SupplementalGroupsPolicyStrict,
-		"spec.securityContext.supplementalGroupsPolicy")
-	for _, volume := range spec.Volumes {
-		note(volume.EmptyDir != nil && volume.EmptyDir.Mode != nil, "emptyDir.mode of volume "+volume.Name)
-	}
-	for _, c := range containersOf(spec) {
-		of := " of container " + c.Name
-		note(c.RestartPolicy != nil, "restartPolicy"+of)
-		note(len(c.RestartPolicyRules) > 0, "restartPolicyRules"+of)
-		note(c.Lifecycle != nil && c.Lifecycle.StopSignal != nil, "lifecycle.stopSignal"+of)
-		note(slices.ContainsFunc(c.VolumeMounts, func(mount v1.VolumeMount) bool {
-			return ptr.Deref(mount.RecursiveReadOnly, "") == v1.RecursiveReadOnlyEnabled
-		}), "volumeMounts.recursiveReadOnly"+of)
-		note(slices.ContainsFunc(c.VolumeMounts, func(mount v1.VolumeMount) bool { return len(mount.BindMountOptions) > 0 }), "volumeMounts.bindMountOptions"+of)
-		var gets []*v1.HTTPGetAction
-		for _, probe := range []*v1.Probe{c.StartupProbe, c.ReadinessProbe, c.LivenessProbe} {
-			handler := ptr.Deref(probe, v1.Probe{})
-			note(handler.GRPC != nil && handler.GRPC.Mode != nil, "grpc.mode"+of)
-			gets = append(gets, handler.HTTPGet)
-		}
-		if hooks := c.Lifecycle; hooks != nil {
-			gets = append(gets, ptr.Deref(hooks.PostStart, v1.LifecycleHandler{}).HTTPGet, ptr.Deref(hooks.PreStop, v1.LifecycleHandler{}).HTTPGet)
-		}
-		note(slices.ContainsFunc(gets, func(get *v1.HTTPGetAction) bool { return get != nil && get.Protocol != nil }), "httpGet.protocol"+of)
-	}
-	return fields
 }

@@ -238,7 +238,7 @@ volumes:
     - {path: a/name, mode: 0400, fieldRef: {fieldPath: metadata.name}}
     - {path: cpu, resourceFieldRef: {resource: limits.cpu}}`)
 	token, name := fileKey("api", "token"), fileKey("self", "a/name")
-	equal(t, parse[[]v1.Volume](t, strings.NewReplacer("OWN", filesName(home), "TOKEN", token, "NAME", name, "ROOT", mirrorName("kube-root-ca.crt")).Replace(`
+	equal(t, parse[[]v1.Volume](t, strings.NewReplacer("OWN", filesSecretName(home), "TOKEN", token, "NAME", name, "ROOT", mirrorName("kube-root-ca.crt")).Replace(`
 - name: api
   projected:
     defaultMode: 0440

@@ -19,13 +19,13 @@ import (
 	"github.com/vkubelet/vkubelet/provider/cluster/remoteapi"
 )
 
-// appliedState is the changeable part of a home pod. The remote pod keeps the last one
-// that it was given, so that what its own cluster added or rewrote is left alone.
+// appliedState is the mutable part of a home pod. As with kubectl apply, the remote pod has the last
+// one in an annotation, so that what the remote cluster added or rewrote is left alone.
 type appliedState struct {
 	Labels      map[string]string `json:"labels,omitempty"`
 	Annotations map[string]string `json:"annotations,omitempty"`
 	Images      map[string]string `json:"images,omitempty"`
-	// Resources are by container, and under "" those of the whole pod.
+	// Resources are keyed by container name. The pod-level resources have the key "".
 	Resources map[string]v1.ResourceRequirements `json:"resources,omitempty"`
 }
 
@@ -36,7 +36,7 @@ func appliedStateOf(home *v1.Pod) appliedState {
 	}
 	maps.DeleteFunc(a.Labels, func(key, _ string) bool { return strings.HasPrefix(key, remoteapi.KeyPrefix) })
 	maps.DeleteFunc(a.Annotations, func(key, _ string) bool { return !annotationCrosses(key) })
-	for _, container := range containersOf(&home.Spec) {
+	for _, container := range slices.Concat(home.Spec.InitContainers, home.Spec.Containers) {
 		a.Images[container.Name], a.Resources[container.Name] = container.Image, container.Resources
 	}
 	if home.Spec.Resources != nil {
@@ -54,7 +54,7 @@ func annotationCrosses(key string) bool {
 	}, key)
 }
 
-// lastApplied is empty if the annotation was damaged, and then all is applied anew.
+// lastApplied is empty if the annotation was damaged, and then everything is applied again.
 func lastApplied(remote *v1.Pod) appliedState {
 	var a appliedState
 	if json.Unmarshal([]byte(remote.Annotations[remoteapi.AppliedKey]), &a) != nil {
@@ -68,7 +68,7 @@ func (a appliedState) String() string {
 	return string(text)
 }
 
-// outline is a pod with just the labels, annotations and images, and spec's containers.
+// outline is a partial pod to compute a patch from. It has only the labels, annotations and images.
 func (a appliedState) outline(spec *v1.PodSpec) *v1.Pod {
 	pod := &v1.Pod{ObjectMeta: metav1.ObjectMeta{
 		// With a key in both outlines, a patch never replaces a whole map.
@@ -91,7 +91,7 @@ func outlineSpec(spec *v1.PodSpec, fill func(*v1.Container)) v1.PodSpec {
 	return v1.PodSpec{InitContainers: outline(spec.InitContainers), Containers: outline(spec.Containers)}
 }
 
-// resourcesOutline is a pod with just the resources, and spec's containers.
+// resourcesOutline is a partial pod with only the resources, for the resize subresource.
 func (a appliedState) resourcesOutline(spec *v1.PodSpec) *v1.Pod {
 	pod := &v1.Pod{Spec: outlineSpec(spec, func(c *v1.Container) { c.Resources = a.Resources[c.Name] })}
 	if whole, set := a.Resources[""]; set {
@@ -100,7 +100,7 @@ func (a appliedState) resourcesOutline(spec *v1.PodSpec) *v1.Pod {
 	return pod
 }
 
-// update passes on what has changed at home. A failed resize holds nothing else up.
+// update applies the home pod's changes to the remote pod. A failed resize does not block the other changes.
 func (s *podSync) update(ctx context.Context) error {
 	last, next := lastApplied(s.pod.remote), appliedStateOf(s.pod.home)
 	var resizeErr error
@@ -155,23 +155,23 @@ func (s *podSync) patch(ctx context.Context, from, to *v1.Pod, subresource ...st
 }
 
 // A kubelet rewrites a pod's volumes only when it syncs the pod: about once a minute, and
-// at once when the pod changes. So a change of a mounted mirror is followed by one of an
+// at once when the pod changes. So after a mounted mirror changes, the provider changes an
 // annotation. The kubelet reads the mirror from a watch of its own, which may be behind its
 // watch of pods, so the annotation changes a second time after a pause.
 const (
 	volumesVersionKey = remoteapi.KeyPrefix + "volumes-version"
-	// firstRefreshSuffix ends the annotation until its second change.
+	// firstRefreshSuffix is appended to the annotation's value by the first change, and removed by the second.
 	firstRefreshSuffix = "-new"
 	// refreshDelay is also the least time between two refreshes, however often the mirrors change.
 	refreshDelay = 2 * time.Second
 
-	// A mirror that many pods mount may change without end. So the node's pods share a budget of
+	// A mirror that many pods mount may change continuously. So the node's pods share a budget of
 	// refreshes, and when that is spent, each has one per busyRefreshDelay.
 	refreshesPerSecond, refreshBurst = 10, 500
 	busyRefreshDelay                 = 30 * time.Second
 )
 
-// refreshVolumes has the remote kubelet write the pod's volumes anew, if their mirrors have changed.
+// refreshVolumes has the remote kubelet rewrite the pod's volumes, if their mirrors have changed.
 func (s *podSync) refreshVolumes(ctx context.Context) error {
 	shown, version := s.pod.remote.Annotations[volumesVersionKey], s.tracked.volumesVersion
 	if shown == version || version == "" {

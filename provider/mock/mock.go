@@ -1,12 +1,15 @@
 // Package mock is a provider that runs nothing: each pod goes through its lifecycle
 // at once, or as its annotations say. It keeps nothing on disk, and after a restart
-// takes up each pod from the status that the API server has.
+// adopts each pod from the status that the API server has.
 package mock
 
 import (
 	"context"
+	"encoding/binary"
 	"errors"
+	"hash/crc32"
 	"maps"
+	"net/netip"
 	"runtime"
 	"slices"
 	"sync"
@@ -18,6 +21,24 @@ import (
 
 	"github.com/vkubelet/vkubelet/provider"
 )
+
+// Kind declares the mock provider.
+func Kind() provider.Kind {
+	return provider.Kind{
+		Name:         "mock",
+		Summary:      "runs nothing and reports each pod's lifecycle, for tests of the control plane",
+		Capabilities: provider.Capabilities{Simulated: true, NoQueue: true, ManyNodes: true},
+		Settings:     func() provider.Settings { return new(settings) },
+		TrimPod:      Trim,
+	}
+}
+
+// settings is empty, because the mock is configured by each pod's annotations.
+type settings struct{}
+
+func (*settings) Open(ctx context.Context, host provider.Host) (provider.Provider, error) {
+	return Open(ctx, host)
+}
 
 type mock struct {
 	nodeIPs  []string
@@ -32,7 +53,7 @@ type mock struct {
 type simulatedPod struct {
 	provider.Status
 	admittedAt time.Time
-	// wake is set while the pod's script has a next step.
+	// wake is the timer for the script's next step, or nil if there is none.
 	wake *time.Timer
 }
 
@@ -138,7 +159,7 @@ func (m *mock) adopt(pod *v1.Pod) *simulatedPod {
 		EphemeralContainers: pod.Status.EphemeralContainerStatuses,
 		PodIPs:              m.nodeIPs,
 	}}
-	// A new pod's start time is this very moment, cut to the second.
+	// A new pod keeps the current time, which is more precise than status.startTime.
 	if len(p.Containers) > 0 && pod.Status.StartTime != nil {
 		p.admittedAt = pod.Status.StartTime.Time
 	}
@@ -156,4 +177,33 @@ func clone(status *provider.Status) provider.Status {
 	copied.Containers = slices.Clone(status.Containers)
 	copied.EphemeralContainers = slices.Clone(status.EphemeralContainers)
 	return copied
+}
+
+// Pod addresses come from 240.0.0.0/5, which is reserved: traffic that a Service
+// sends to a mock pod reaches no real host.
+const network, hostMask uint32 = 240 << 24, 1<<27 - 1
+
+// addressPool maps the addresses in use to their pods.
+type addressPool map[string]types.UID
+
+// claim keeps the address that a pod has, or picks one. The search starts at the UID's hash, which
+// makes a clash unlikely with other nodes' pods and with pods that have yet to be adopted.
+func (p addressPool) claim(uid types.UID, ip string) string {
+	for host := crc32.ChecksumIEEE([]byte(uid)); ip == ""; host++ {
+		var octets [4]byte
+		binary.BigEndian.PutUint32(octets[:], network|host&hostMask)
+		if candidate := netip.AddrFrom4(octets).String(); p[candidate] == "" {
+			ip = candidate
+		}
+	}
+	p[ip] = uid
+	return ip
+}
+
+func (p addressPool) release(uid types.UID, ips []string) {
+	for _, ip := range ips {
+		if p[ip] == uid {
+			delete(p, ip)
+		}
+	}
 }

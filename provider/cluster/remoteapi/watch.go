@@ -28,8 +28,9 @@ type Watch[T runtime.Object, K metav1.Object] struct {
 	Labels              labels.Set
 	Fields              string
 	Example             T
-	Trim                func(T) K
-	// Equal, if set, hides the updates that change nothing of interest.
+	// Trim gets objects without their managed fields. It may be nil if K is T.
+	Trim func(T) K
+	// Equal, if set, suppresses OnChange for updates that change nothing of interest.
 	Equal func(before, after K) bool
 	// OnChange is never called after the watch's context has ended.
 	OnChange func(K, Change)
@@ -65,7 +66,10 @@ func (w Watch[T, K]) Start(ctx context.Context, c *Client, lock sync.Locker) *Ca
 	}
 	// These three fail only on an informer that has been started.
 	_ = informer.SetTransform(func(object any) (any, error) {
-		if whole, ok := object.(T); ok {
+		if meta, ok := object.(metav1.Object); ok && meta.GetManagedFields() != nil {
+			meta.SetManagedFields(nil)
+		}
+		if whole, ok := object.(T); ok && w.Trim != nil {
 			return w.Trim(whole), nil
 		}
 		return object, nil
@@ -116,13 +120,7 @@ func (c *Cache[K]) List() (objects []K) {
 	return objects
 }
 
-// WithoutManagedFields is the Trim for objects that are cached whole.
-func WithoutManagedFields[T metav1.Object](object T) T {
-	object.SetManagedFields(nil)
-	return object
-}
-
-// Identity is the least that a Trim must keep of an object.
+// Identity returns the metadata that every Trim must keep.
 func Identity(object metav1.Object) metav1.ObjectMeta {
 	return metav1.ObjectMeta{Namespace: object.GetNamespace(), Name: object.GetName(), UID: object.GetUID(), ResourceVersion: object.GetResourceVersion()}
 }
