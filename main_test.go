@@ -1,20 +1,14 @@
 package main
 
 import (
-	"flag"
 	"io"
 	"os"
 	"path/filepath"
 	"strings"
 	"testing"
 
-	"github.com/google/go-cmp/cmp"
-
-	"github.com/vkubelet/vkubelet/agent/config"
 	"github.com/vkubelet/vkubelet/agent/statedir"
 )
-
-var update = flag.Bool("update", false, "rewrite the pages and files that are made from the settings")
 
 func TestCommandLine(t *testing.T) {
 	for _, tc := range []struct {
@@ -100,32 +94,5 @@ func TestDoctorChecksTheTelemetrySettingsToo(t *testing.T) {
 	}
 	if code := program().Run([]string{"vkubelet", "doctor"}, environ, &out, io.Discard); code != 1 || !strings.Contains(out.String(), "OTEL_TRACES_EXPORTER") {
 		t.Errorf("exit code %d after:\n%s", code, &out)
-	}
-}
-
-func TestReferencePage(t *testing.T) {
-	const origin = "<!-- Made from the settings' structs by: go test . -run TestReferencePage -update -->\n\n"
-	blank, err := config.Load(program().Kinds, nil)
-	if blank == nil {
-		t.Fatal(err)
-	}
-	for path, want := range map[string]string{"docs/configuration.md": origin + blank.ReferencePage(), "deploy/vkubelet.env": blank.EnvFile()} {
-		if *update {
-			if err := os.WriteFile(path, []byte(want), 0o644); err != nil {
-				t.Fatal(err)
-			}
-		}
-		have, err := os.ReadFile(path)
-		if err != nil {
-			t.Fatal(err)
-		}
-		if diff := cmp.Diff(string(have), want); diff != "" {
-			t.Errorf("%s is out of date; run go test . -run TestReferencePage -update\n%s", path, diff)
-		}
-	}
-	for _, v := range blank.Loader.Variables {
-		if v.Meaning == "" || v.Allowed == "any text" && v.Name != "VKUBELET_PROVIDER_ID" {
-			t.Errorf("%s lacks its meaning or what is allowed", v.Name)
-		}
 	}
 }

@@ -8,9 +8,13 @@ import (
 	"fmt"
 	"log/slog"
 	"net/http"
+	"sync"
 	"sync/atomic"
 	"time"
 
+	"go.opentelemetry.io/otel"
+	"go.opentelemetry.io/otel/attribute"
+	"go.opentelemetry.io/otel/metric"
 	"golang.org/x/sync/errgroup"
 
 	"github.com/vkubelet/vkubelet/agent/config"
@@ -30,9 +34,8 @@ const shutdownLimit = 3 * time.Second
 // Options is what Run needs.
 type Options struct {
 	// Config comes from config.Load.
-	Config  *config.Config
-	Version string
-	Log     *slog.Logger
+	Config *config.Config
+	Log    *slog.Logger
 	// Metrics serves /metrics.
 	Metrics http.Handler
 }
@@ -50,8 +53,9 @@ type agent struct {
 	service *systemd.Service
 	// election is set once the agent contends for the lead.
 	election atomic.Pointer[leader.Election]
-	// provider is set once it is open, and link is its way to the Node.
-	provider atomic.Pointer[provider.Provider]
+	// opening guards provider, and is held while the provider opens. link connects it to the Node.
+	opening  sync.Mutex
+	provider provider.Provider
 	link     providerLink
 	// served is set once the start-up is over.
 	served atomic.Pointer[servedNode]
@@ -63,7 +67,7 @@ func Run(ctx context.Context, opts Options) error {
 	opts.Log = opts.Log.With("node", opts.Config.NodeName)
 	a := &agent{Options: opts, service: systemd.Connect(opts.Log)}
 	a.health = a.newHealth()
-	a.Log.Info("starting", "version", a.Version, "provider", a.Config.Provider, "stateDir", a.Config.StateDir)
+	a.Log.Info("starting", "version", a.Config.Program.Version, "provider", a.Config.Provider, "stateDir", a.Config.StateDir)
 
 	var err error
 	tenant := statedir.Tenant{Node: a.Config.NodeName, Provider: a.Config.Provider}
@@ -79,7 +83,15 @@ func Run(ctx context.Context, opts Options) error {
 	defer stop()
 	a.tasks, a.running = errgroup.WithContext(life)
 	a.launch("systemd", func(ctx context.Context) error { return a.service.Run(ctx, a.status, a.health.CheckLive) })
-	a.tasks.Go(a.start)
+	a.tasks.Go(func() error {
+		err := a.start()
+		if err != nil && ctx.Err() != nil && a.running.Err() == nil {
+			// Returning the error would end the provider while it stops the pods.
+			a.Log.Warn("the start-up failed during the shutdown", "error", err)
+			return nil
+		}
+		return err
+	})
 	stopped := make(chan error, 1)
 	go func() {
 		_ = a.tasks.Wait() // its error is the cause of running's end
@@ -163,4 +175,82 @@ func (a *agent) launch(name string, task func(context.Context) error) {
 		}
 		return nil
 	})
+}
+
+const (
+	// killAllowance is for the SIGKILL that follows the grace period, and the clean-up after it.
+	killAllowance = 10 * time.Second
+	// lastWrites lets the pods' last statuses reach the API server, if it is there.
+	// What does not is written after the boot.
+	lastWrites = time.Second
+)
+
+// prepareToStop leaves the pods alone, unless they are about to go down with the host.
+func (a *agent) prepareToStop() {
+	var pods provider.Suspender
+	grace := a.Config.ShutdownGrace
+	if a.Config.Kind.Capabilities.HostLocal && grace > 0 && a.service.HostIsStopping(a.running) {
+		pods, _ = a.openedProvider().(provider.Suspender)
+	}
+	if pods == nil {
+		a.service.Stopping(shutdownLimit)
+		a.Log.Info("stopping; pods are left running")
+		return
+	}
+
+	a.service.Stopping(grace + killAllowance + lastWrites + 2*shutdownLimit)
+	a.Log.Info("the host is shutting down; stopping the pods", "within", grace)
+	ctx, cancel := context.WithTimeout(a.running, grace+killAllowance)
+	defer cancel()
+	if err := pods.Suspend(ctx, time.Now().Add(grace)); err != nil {
+		a.Log.Warn("some pods have not stopped", "error", err)
+		return
+	}
+	select {
+	case <-time.After(lastWrites):
+	case <-ctx.Done():
+	}
+	a.Log.Info("the pods have stopped")
+}
+
+// awaitLead returns once this agent is the one to serve the Node. Losing the lead
+// ends the agent, so that none of its parts can act on what it knew as leader.
+func (a *agent) awaitLead(client *kube.Client) error {
+	config := a.Config
+	election := leader.New(leader.Options{
+		Client: client.Heartbeat.CoordinationV1(), Namespace: config.LeaderNamespace, Name: config.LeaderLease(), Timings: config.LeaderTimings(), Log: a.Log,
+	})
+	_, err := otel.Meter("vkubelet").Int64ObservableGauge("vkubelet.leader",
+		metric.WithDescription("1 on the agent that serves the Node, and 0 on a standby."),
+		metric.WithInt64Callback(func(_ context.Context, observer metric.Int64Observer) error {
+			var leads int64
+			if election.Leading() {
+				leads = 1
+			}
+			observer.Observe(leads, metric.WithAttributes(attribute.String("node", config.NodeName)))
+			return nil
+		}))
+	if err != nil {
+		return err
+	}
+	a.election.Store(election)
+	// A standby may wait for ever, so systemd is told now that the unit has started.
+	a.service.Ready()
+
+	won := make(chan struct{})
+	a.tasks.Go(func() error { return election.Run(a.running, func() { close(won) }) })
+	select {
+	case <-won:
+		return nil
+	case <-a.running.Done():
+		return fmt.Errorf("standing by: %w", context.Cause(a.running))
+	}
+}
+
+// standby returns the election while this agent has yet to win it.
+func (a *agent) standby() *leader.Election {
+	if election := a.election.Load(); election != nil && !election.Leading() && a.served.Load() == nil {
+		return election
+	}
+	return nil
 }

@@ -32,7 +32,7 @@ func (a *agent) connect(ctx context.Context) (*kube.Client, kube.Server, error) 
 }
 
 func (a *agent) newClient(ctx context.Context) (*kube.Client, error) {
-	options := kube.ClientOptions{Version: a.Version, QPS: a.Config.KubeQPS, Burst: a.Config.KubeBurst, ManyNodes: a.Config.NodeCount > 1}
+	options := kube.ClientOptions{Version: a.Config.Program.Version, QPS: a.Config.KubeQPS, Burst: a.Config.KubeBurst, ManyNodes: a.Config.NodeCount > 1}
 	if a.Config.Joining == nil {
 		creds := a.Config.Credentials
 		if creds.CertFile != "" && creds.KeyFile != "" {
@@ -51,8 +51,8 @@ func (a *agent) newClient(ctx context.Context) (*kube.Client, error) {
 	return member.Client, nil
 }
 
-// warnOfPublicSecrets is for a root agent whose pods are host processes, which
-// run as other users so as to be kept from these files.
+// warnOfPublicSecrets warns if a root agent's pods, which are host processes of
+// other users, could read its credentials.
 func (a *agent) warnOfPublicSecrets() {
 	if !a.Config.Kind.Capabilities.HostFiles || os.Geteuid() != 0 {
 		return

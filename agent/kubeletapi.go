@@ -84,7 +84,7 @@ func (a *agent) servingCertificate(client *kube.Client, ip netip.Addr) (func(*tl
 	return func(*tls.ClientHelloInfo) (*tls.Certificate, error) { return current.Load(), nil }, a.publishExpiry("serving", current.Load)
 }
 
-// kubeletAuth returns the guards of the kubelet API.
+// kubeletAuth returns the authenticator and authorizer of the kubelet API.
 func (a *agent) kubeletAuth(client *kube.Client) (*auth.Delegate, error) {
 	bundle, file := a.Config.ClientCA, string(a.Config.ClientCAFile)
 	if file == "" {

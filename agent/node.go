@@ -116,7 +116,7 @@ func (n *servedNode) nodeOptions(settings node.Settings, name string) node.Optio
 	}
 	if n.agent.Config.NodeCount > 1 {
 		options.Client, options.Log = n.client.ManyHeartbeats, n.agent.Log.With("member", name)
-		// The five routine events of each start would be most of the agent's writes.
+		// With many Nodes, the five Normal events of each one's start would be most of the agent's writes.
 		options.Event = func(kind, reason, message string) {
 			if kind == v1.EventTypeWarning {
 				recorder.Node(kind, reason, message)

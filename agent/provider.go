@@ -21,11 +21,15 @@ const maxHeldEvents = 500
 // supervision whether or not the API server answers. An unbound state directory has
 // none, and stays unbound until the claim so that a mistyped name can be corrected.
 func (a *agent) opensOffline() bool {
-	return a.Config.Kind.Capabilities.HostLocal && a.state.Tenant() != statedir.Tenant{}
+	can := a.Config.Kind.Capabilities
+	awaitsClusterID := can.NeedsClusterID && a.Config.ClusterID == ""
+	return can.HostLocal && !awaitsClusterID && a.state.Tenant() != statedir.Tenant{}
 }
 
 // openProvider opens the provider and runs it for the rest of the agent's life.
 func (a *agent) openProvider(ctx context.Context, clusterID string) error {
+	a.opening.Lock()
+	defer a.opening.Unlock()
 	if err := a.state.Bind(); err != nil {
 		return err
 	}
@@ -44,20 +48,19 @@ func (a *agent) openProvider(ctx context.Context, clusterID string) error {
 	if err != nil {
 		return fmt.Errorf("cannot open the %s provider: %w", a.Config.Provider, err)
 	}
-	a.provider.Store(&opened)
+	a.provider = opened
 	a.launch(a.Config.Provider+" provider", opened.Run)
 	return nil
 }
 
-// openedProvider returns nil until openProvider has succeeded.
+// openedProvider waits for an openProvider that is under way. It returns nil if none has succeeded.
 func (a *agent) openedProvider() provider.Provider {
-	if opened := a.provider.Load(); opened != nil {
-		return *opened
-	}
-	return nil
+	a.opening.Lock()
+	defer a.opening.Unlock()
+	return a.provider
 }
 
-// providerLink is the provider's way to the Node. Until connect is called it knows
+// providerLink connects the provider to the Node. Until connect is called it knows
 // nothing of the cluster and holds events back. It drops other notifications, because
 // the Node is described and every pod is synced afterwards anyway.
 type providerLink struct {

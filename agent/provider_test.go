@@ -1,13 +1,17 @@
 package agent
 
 import (
+	"errors"
 	"fmt"
 	"testing"
 
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/vkubelet/vkubelet/agent/config"
+	"github.com/vkubelet/vkubelet/agent/statedir"
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/setting"
 )
 
 func TestHeldEventsAreBoundedAndARepeatDisplacesNoOther(t *testing.T) {
@@ -26,5 +30,22 @@ func TestHeldEventsAreBoundedAndARepeatDisplacesNoOther(t *testing.T) {
 	}
 	if len(link.held) != maxHeldEvents || link.held[0].Container != "0" {
 		t.Errorf("want the last %d events, got %d from %v on", maxHeldEvents, len(link.held), link.held[0])
+	}
+}
+
+func TestAProviderThatNeedsTheClusterIDIsNotOpenedWithoutIt(t *testing.T) {
+	state, err := statedir.Open(t.TempDir(), statedir.Tenant{Node: "edge", Provider: "farm"})
+	if err != nil {
+		t.Fatal(err)
+	}
+	if err := errors.Join(state.Bind(), state.Close()); err != nil {
+		t.Fatal(err)
+	}
+	kind := provider.Kind{Capabilities: provider.Capabilities{HostLocal: true, NeedsClusterID: true}}
+	for id, want := range map[setting.LabelValue]bool{"": false, "given": true} {
+		a := &agent{Options: Options{Config: &config.Config{Kind: kind, ClusterID: id}}, state: state}
+		if got := a.opensOffline(); got != want {
+			t.Errorf("with the cluster ID %q, opensOffline is %t", id, got)
+		}
 	}
 }

@@ -12,19 +12,19 @@ import (
 // mirror there of each Service that it is given. Calls are idempotent and serial
 // for each Service; an error that is ErrUnreachable says nothing of the mirror.
 type Balancer interface {
-	// CheckBalancer says what the backend does not grant. One that is away passes.
+	// CheckBalancer says which rights the backend denies. An unreachable backend is no error.
 	CheckBalancer(ctx context.Context) error
-	// WatchMirrors is called once, and returns at once. Until Run returns, the observer is told
-	// of every mirror that there is, those of earlier agents included, and of each change.
+	// WatchMirrors is called once, and returns at once. Until Run returns, the observer is
+	// notified of every existing mirror, those of earlier agents included, and of each change.
 	WatchMirrors(observer MirrorObserver)
-	// Mirror brings the Service's mirror in line, and returns the addresses that lead to
-	// it. These may come with an error, and are nil if they are not known.
+	// Mirror creates or updates the Service's mirror, and returns its ingress
+	// addresses. These may come with an error, and are nil if they are not known.
 	Mirror(ctx context.Context, service *v1.Service) (*v1.LoadBalancerStatus, error)
 	// Unmirror begins to remove the mirror. It is gone once the backend has said so.
 	Unmirror(ctx context.Context, service types.NamespacedName) (gone bool, err error)
 }
 
-// MirrorObserver is told of mirrors, by the names of their Services. Its methods never block.
+// MirrorObserver is notified of mirrors, by the names of their Services. Its methods never block.
 type MirrorObserver interface {
 	MirrorChanged(service types.NamespacedName)
 	// MirrorsChanged says that changes may have been missed.

@@ -5,6 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"slices"
+	"strings"
 	"syscall"
 
 	v1 "k8s.io/api/core/v1"
@@ -29,7 +31,7 @@ type Inputs interface {
 	ConfigMap(ctx context.Context, name string) (*v1.ConfigMap, error)
 	Secret(ctx context.Context, name string) (*v1.Secret, error)
 
-	// ServiceEnv returns the part of Env that tells of Services and of the API server,
+	// ServiceEnv returns the part of Env that describes Services and the API server,
 	// sorted by name. It never blocks.
 	ServiceEnv() ([]EnvVar, error)
 
@@ -98,4 +100,28 @@ type File struct {
 	Mode fs.FileMode
 	// Token marks a service-account token, which only the pod's user should read.
 	Token bool
+}
+
+// DefaultTerminal is what container runtimes add to the environment of a terminal.
+const DefaultTerminal = "TERM=xterm"
+
+// Environ returns the variables as NAME=value.
+func (e Env) Environ() []string {
+	environ := make([]string, len(e.Vars))
+	for i, variable := range e.Vars {
+		environ[i] = variable.Name + "=" + variable.Value
+	}
+	return environ
+}
+
+// WithDefaults adds each NAME=value of defaults whose name environ lacks.
+func WithDefaults(environ []string, defaults ...string) []string {
+	environ = slices.Clip(environ)
+	for _, entry := range defaults {
+		name, _, _ := strings.Cut(entry, "=")
+		if !slices.ContainsFunc(environ, func(set string) bool { return strings.HasPrefix(set, name+"=") }) {
+			environ = append(environ, entry)
+		}
+	}
+	return environ
 }

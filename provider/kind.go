@@ -56,7 +56,7 @@ type Capabilities struct {
 	// DaemonSetPods says that the provider runs the pods of DaemonSets that tolerate
 	// every taint. Otherwise they are shown as skipped.
 	DaemonSetPods bool
-	// VolumeClaims says that the provider calls Inputs.Claim, so that doctor checks the rights to.
+	// VolumeClaims says that the provider calls Inputs.Claim, so that doctor checks the rights for it.
 	VolumeClaims bool
 	// Routes allows the Routes feature gate. The provider must be a [Router].
 	Routes bool
@@ -118,7 +118,7 @@ type HostChecker interface {
 	CheckHost() error
 }
 
-// BackendChecker is a Settings whose provider has a backend that may be away at start-up.
+// BackendChecker is a Settings whose provider has a backend that may be unreachable at start-up.
 type BackendChecker interface {
 	// CheckBackend says why the backend does not answer or does not accept the agent.
 	// It changes nothing, and only the doctor command calls it.

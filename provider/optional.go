@@ -15,7 +15,7 @@ import (
 // Resetter is a provider that keeps things on the host beyond its pods and its
 // state directory.
 type Resetter interface {
-	// Reset removes them, for `vkubelet reset`. It is called once no pod is left and
+	// Reset removes them, for the reset command. It is called once no pod is left and
 	// Run has returned, and is idempotent.
 	Reset(ctx context.Context) error
 }
@@ -76,7 +76,7 @@ type ResourceMetricsReader interface {
 	ResourceMetrics(ctx context.Context) ([]byte, error)
 }
 
-// Suspender is for a provider whose pods go down with this host.
+// Suspender is for a [Capabilities.HostLocal] provider, whose pods go down with this host.
 type Suspender interface {
 	// Suspend stops every container, gracefully until by, and starts no more. It
 	// needs the agent's calls to go on, and returns once nothing runs. The next
@@ -91,13 +91,13 @@ const ReasonShutdown = "Terminated"
 var (
 	// ErrNotFound says that the provider holds no such pod, container or earlier run.
 	ErrNotFound = errors.New("not found")
-	// ErrLogRemoved says that the log of an ended run was given up for its disk space.
+	// ErrLogRemoved says that the log of an ended run was deleted to free disk space.
 	ErrLogRemoved = errors.New("the log was removed to free disk space on the node")
 	// ErrNotStarted says that the container has yet to run for the first time.
 	ErrNotStarted = errors.New("container has not started")
 	// ErrNotRunning says that the container has no process at the moment.
 	ErrNotRunning = errors.New("container is not running")
-	// ErrExecNotBegun says that an exec was given up before its command could begin,
+	// ErrExecNotBegun says that an exec was abandoned before its command could begin,
 	// so the delay was not the container's fault.
 	ErrExecNotBegun = errors.New("the command had not begun")
 )

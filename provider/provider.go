@@ -70,12 +70,12 @@ type Open func(ctx context.Context, host Host) (Provider, error)
 // Host is what the agent gives a provider.
 //
 // A provider that is [Capabilities.HostLocal] is opened before the API server has
-// answered, unless its state directory is new. Until the agent has claimed the Node, which
-// is before the first call of any method but Run and [Suspender.Suspend], the functions
-// here return nil, Journal fails, and events are held back.
+// answered, unless its state directory is new or it waits for a ClusterID. Until the agent
+// has claimed the Node, the functions here return nil, Journal fails, and events are held
+// back. Until then the agent calls no method but Run and [Suspender.Suspend].
 type Host struct {
 	NodeName string
-	// ClusterID tells the agent's cluster from others, and is a valid label value.
+	// ClusterID identifies the agent's cluster, and is a valid label value.
 	// It may be empty unless the provider declares [Capabilities.NeedsClusterID].
 	ClusterID string
 	// StateDir is absolute, locked by this agent and of the current format.
@@ -98,7 +98,7 @@ type Host struct {
 	Journal  Journal
 }
 
-// ErrUnreachable is wrapped by the errors of a provider whose backend is away.
+// ErrUnreachable is wrapped by the errors of a provider whose backend does not answer.
 var ErrUnreachable = errors.New("the backend is unreachable")
 
 // Observer receives a provider's notifications. Its methods never block, and may be called

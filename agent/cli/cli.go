@@ -21,7 +21,6 @@ import (
 	"github.com/urfave/cli/v2"
 
 	"github.com/vkubelet/vkubelet/agent/config"
-	"github.com/vkubelet/vkubelet/agent/systemd"
 	"github.com/vkubelet/vkubelet/provider"
 )
 
@@ -34,7 +33,10 @@ const (
 
 // Program is a node agent with a list of providers.
 type Program struct {
-	// Name is for help and messages. The default is the name that the program was run under.
+	// Name is for help and messages, and keeps the program apart from other agents on a host:
+	// root's default state directory is /var/lib/NAME, and the doctor, config and reset commands
+	// read /etc/NAME/NAME.env. By default, messages use the name that the program was run under,
+	// and these paths "vkubelet-" and the last kind's name, so that renaming the file loses no state.
 	Name string
 	// Version defaults to that of the main module, as the Go toolchain recorded it.
 	Version string
@@ -53,41 +55,49 @@ func (p Program) Main() {
 // Run runs a command line, which starts with the program's path, and returns the exit
 // code: 2 if the command line or the configuration is wrong, and 1 for other failures.
 func (p Program) Run(args []string, environ map[string]string, stdout, stderr io.Writer) int {
+	program := p.withDefaults(args[0])
 	// A container's start passes through here, so hidden commands skip all other work.
 	for _, kind := range p.Kinds {
 		for _, command := range kind.Commands {
 			if len(args) > 1 && args[1] == command.Name {
-				return command.Run(args[2:], func() (string, error) { return config.StateDir(environ) })
+				return command.Run(args[2:], func() (string, error) { return config.StateDir(program, environ) })
 			}
 		}
 	}
-	p.Name = cmp.Or(p.Name, filepath.Base(args[0]))
-	p.Version = cmp.Or(p.Version, moduleVersion())
-	in := &invocation{program: p, environ: environ, stdout: stdout, stderr: stderr}
+	program.Version = cmp.Or(p.Version, moduleVersion())
+	in := &invocation{program: program, environ: environ, stdout: stdout, stderr: stderr}
 	app := in.newApp()
-	if err := checkKinds(p.Kinds, app); err != nil {
+	if err := checkKinds(program, app); err != nil {
 		return in.report(fmt.Errorf("this program is built wrongly: %w", err))
 	}
 	if advice := adviseOnUpstreamFlags(args[1:]); advice != nil {
-		fmt.Fprintf(stderr, "%s: settings are environment variables, not flags. In place of virtual-kubelet's:\n  %s\n", p.Name, strings.Join(advice, "\n  "))
+		fmt.Fprintf(stderr, "%s: settings are environment variables, not flags. In place of virtual-kubelet's:\n  %s\n", program.Name, strings.Join(advice, "\n  "))
 		return exitUsage
 	}
 	if err := app.Run(args); err != nil {
-		fmt.Fprintf(stderr, "%s: %v\nRun '%s help' for the commands.\n", p.Name, err, p.Name)
+		fmt.Fprintf(stderr, "%s: %v\nRun '%s help' for the commands.\n", program.Name, err, program.Name)
 		return exitUsage
 	}
 	return in.exitCode
 }
 
-func checkKinds(kinds []provider.Kind, app *cli.App) error {
-	for _, kind := range kinds {
+func (p Program) withDefaults(path string) config.Program {
+	program := config.Program{Name: cmp.Or(p.Name, filepath.Base(path)), DirName: p.Name, Kinds: p.Kinds}
+	if p.Name == "" && len(p.Kinds) > 0 {
+		program.DirName = "vkubelet-" + p.Kinds[len(p.Kinds)-1].Name
+	}
+	return program
+}
+
+func checkKinds(program config.Program, app *cli.App) error {
+	for _, kind := range program.Kinds {
 		for _, command := range kind.Commands {
 			if command.Name == "help" || app.Command(command.Name) != nil {
 				return fmt.Errorf("the %s provider has a command named %s, as the agent does", kind.Name, command.Name)
 			}
 		}
 	}
-	return config.CheckKinds(kinds)
+	return config.CheckKinds(program)
 }
 
 func moduleVersion() string {
@@ -99,14 +109,14 @@ func moduleVersion() string {
 
 // invocation is one run of a program.
 type invocation struct {
-	program        Program
+	program        config.Program
 	environ        map[string]string
 	stdout, stderr io.Writer
 	exitCode       int
 }
 
 func (in *invocation) newApp() *cli.App {
-	const readsEnvFile = "Unless VKUBELET_PROVIDER is set, it takes the service's settings from " + systemd.EnvFile + "."
+	readsEnvFile := "Unless VKUBELET_PROVIDER is set, it takes the service's settings from " + in.program.EnvFile() + "."
 	description := "Settings are environment variables, listed in docs/configuration.md. Only VKUBELET_PROVIDER is required."
 	if len(in.program.Kinds) == 1 {
 		description = "Settings are environment variables, which the config command lists."

@@ -173,3 +173,30 @@ func TestNoProviderIsLinkedUnlessListed(t *testing.T) {
 		}
 	}
 }
+
+func TestAProgramKeepsToItsOwnDirectoriesAndName(t *testing.T) {
+	environ := offline(t, "VKUBELET_PROVIDER=farm", "HOME=/home/u")
+	delete(environ, "VKUBELET_STATE_DIR")
+	for name, dir := range map[string]string{"": "vkubelet-farm", "barn": "barn"} {
+		for command, want := range map[string]string{"config": "/" + dir + "  (not set)", "help reset": "/etc/" + dir + "/" + dir + ".env"} {
+			var out strings.Builder
+			// The file's name decides no path, even if it is that of the stock program.
+			Program{Name: name, Kinds: []provider.Kind{mock.Kind(), farm()}}.Run(strings.Fields("/bin/vkubelet "+command), environ, &out, &out)
+			if got := out.String(); !strings.Contains(got, want) || strings.Contains(got, "/var/lib/vkubelet ") {
+				t.Errorf("%s of the program %q: want %q and no stock path in:\n%s", command, name, want, got)
+			}
+		}
+	}
+	if _, out := run([]provider.Kind{farm()}, offline(t), "doctor"); !strings.HasPrefix(out, "agent 1.2.3\n") {
+		t.Errorf("doctor does not name the program:\n%s", out)
+	}
+}
+
+func TestAnotherProvidersVariableGetsNoSuggestion(t *testing.T) {
+	for _, command := range []string{"run", "doctor"} {
+		_, out := run([]provider.Kind{farm()}, offline(t, "VKUBELET_PLUGIN_URL=https://host"), command)
+		if !strings.Contains(out, "VKUBELET_PLUGIN_URL") || strings.Contains(out, "didYouMean") || strings.Contains(out, "rename it") {
+			t.Errorf("%s: want a warning with no suggestion in:\n%s", command, out)
+		}
+	}
+}

@@ -35,7 +35,7 @@ func (in *invocation) runAgent() int {
 		debug.SetGCPercent(gcPercent)
 	}
 
-	c, err := config.Load(in.program.Kinds, in.environ)
+	c, err := config.Load(in.program, in.environ)
 	if c == nil {
 		return in.report(err)
 	}
@@ -59,8 +59,8 @@ func (in *invocation) runAgent() int {
 	warnOfUnknown(c, tel.Log)
 
 	go returnMemory(ctx)
-	if err := agent.Run(ctx, agent.Options{Config: c, Version: in.program.Version, Log: tel.Log, Metrics: tel.Metrics}); err != nil {
-		tel.Log.Error("vkubelet stopped: "+err.Error(), "node", c.NodeName) //nolint:sloglint // the last line is read by people, and a value would have its quotes escaped
+	if err := agent.Run(ctx, agent.Options{Config: c, Log: tel.Log, Metrics: tel.Metrics}); err != nil {
+		tel.Log.Error(in.program.Name+" stopped: "+err.Error(), "node", c.NodeName) //nolint:sloglint // the last line is read by people, and a value would have its quotes escaped
 		return failureCode(err)
 	}
 	return 0
@@ -68,15 +68,18 @@ func (in *invocation) runAgent() int {
 
 func warnOfUnknown(c *config.Config, log *slog.Logger) {
 	for _, unknown := range c.UnknownVariables() {
-		log.Warn("ignoring an unknown variable", "variable", unknown.Name, "didYouMean", unknown.Nearest)
+		log := log.With("variable", unknown.Name)
+		if unknown.Nearest != "" {
+			log = log.With("didYouMean", unknown.Nearest)
+		}
+		log.Warn("ignoring an unknown variable")
 	}
 }
 
 func (in *invocation) doctor() int {
 	// The libraries' own complaints would only repeat its findings.
 	telemetry.RouteLibraries(slog.New(slog.DiscardHandler))
-	options := doctor.Options{Kinds: in.program.Kinds, Environ: in.withServiceSettings(systemd.EnvFile), Version: in.program.Version, Out: in.stdout}
-	if !doctor.Run(context.Background(), options) {
+	if !doctor.Run(in.program, in.withServiceSettings(in.program.EnvFile()), in.stdout) {
 		return exitFailure
 	}
 	return 0
@@ -84,7 +87,7 @@ func (in *invocation) doctor() int {
 
 // printConfig prints a wrong configuration too, and then its mistakes.
 func (in *invocation) printConfig() int {
-	c, err := config.Load(in.program.Kinds, in.withServiceSettings(systemd.EnvFile))
+	c, err := config.Load(in.program, in.withServiceSettings(in.program.EnvFile()))
 	if c != nil {
 		err = cmp.Or(c.Print(in.stdout), err)
 	}
@@ -97,7 +100,7 @@ func (in *invocation) reset() int {
 	log := telemetry.NewLogger(in.stderr, telemetry.LogOptions{Level: slog.LevelWarn})
 	telemetry.RouteLibraries(log)
 
-	options := reset.Options{Kinds: in.program.Kinds, Environ: in.withServiceSettings(systemd.EnvFile), Out: in.stdout, Log: log}
+	options := reset.Options{Program: in.program, Environ: in.withServiceSettings(in.program.EnvFile()), Out: in.stdout, Log: log}
 	if err := reset.Run(ctx, options); err != nil {
 		return in.report(fmt.Errorf("cannot reset: %w", err))
 	}
@@ -116,8 +119,8 @@ func (in *invocation) printVersion() int {
 	return 0
 }
 
-// withServiceSettings lets a command that is run by hand see what the service
-// sees. The environment wins; one that names a provider stands alone.
+// withServiceSettings adds the systemd unit's settings for a command that is run by hand.
+// The environment overrides the file, and if it names a provider the file is not read.
 func (in *invocation) withServiceSettings(path string) map[string]string {
 	if in.environ[config.ProviderVariable] != "" {
 		return in.environ

@@ -6,6 +6,8 @@ import (
 	"runtime/debug"
 	"runtime/metrics"
 	"time"
+
+	"k8s.io/apimachinery/pkg/util/wait"
 )
 
 // gcPercent is half Go's default, as most of the agent's heap is a cache that seldom changes.
@@ -17,19 +19,12 @@ const (
 	burstBytes, calmBytes = 4 << 20, 512 << 10
 )
 
-// returnMemory gives back to the host what a burst of work left free. On an idle
+// returnMemory releases to the OS the memory that a burst of work left free. On an idle
 // node the runtime would hold it for minutes.
 func returnMemory(ctx context.Context) {
 	allocated := []metrics.Sample{{Name: "/gc/heap/allocs:bytes"}}
-	ticks := time.NewTicker(calmPeriod)
-	defer ticks.Stop()
 	var atRelease, atTick uint64
-	for {
-		select {
-		case <-ctx.Done():
-			return
-		case <-ticks.C:
-		}
+	wait.UntilWithContext(ctx, func(context.Context) {
 		metrics.Read(allocated)
 		now := allocated[0].Value.Uint64()
 		if now-atRelease > burstBytes && now-atTick < calmBytes {
@@ -38,5 +33,5 @@ func returnMemory(ctx context.Context) {
 			atRelease = now
 		}
 		atTick = now
-	}
+	}, calmPeriod)
 }

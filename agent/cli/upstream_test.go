@@ -126,7 +126,7 @@ func TestUpstreamPage(t *testing.T) {
 }
 
 func TestAdviceNamesRealVariables(t *testing.T) {
-	blank, _ := config.Load([]provider.Kind{mock.Kind()}, nil) // it has no credentials
+	blank, _ := config.Load(config.Program{Kinds: []provider.Kind{mock.Kind()}}, nil) // it has no credentials
 	var declared []string
 	for _, v := range blank.Loader.Variables {
 		declared = append(declared, v.Name, v.Alias)

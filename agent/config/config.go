@@ -1,5 +1,5 @@
 // Package config reads the agent's settings, and those of the listed providers, from
-// environment variables. It also prints them, and makes their reference page.
+// environment variables. It also prints them.
 package config
 
 import (
@@ -18,12 +18,12 @@ import (
 )
 
 // Config holds the settings that all providers share, with the tags that package
-// setting describes, and what Load has made of them.
+// setting describes, and what Load derives from them.
 type Config struct {
 	Provider      string            `section:"Basics" env:"VKUBELET_PROVIDER" doc:"What runs the pods."`
 	Kubeconfig    setting.PathList  `env:"KUBECONFIG" default:"the certificate got by joining, else the service account inside a cluster, else ~/.kube/config" allowed:"the path of a kubeconfig, or several joined by colons" doc:"The API server and the agent's credentials, used as they are. It wins over an earlier join, and cannot be set together with VKUBELET_TOKEN or VKUBELET_BOOTSTRAP_KUBECONFIG."`
 	Server        setting.ServerURL `env:"VKUBELET_SERVER" default:"the kubeconfig's, or the one joined" allowed:"https://host:port or host:port" doc:"The API server's address: the one to join with a token, or one that overrides any other."`
-	StateDir      setting.Path      `env:"VKUBELET_STATE_DIR" default:"systemd's STATE_DIRECTORY, else /var/lib/vkubelet for root, else vkubelet in the user's state folder" allowed:"the path of a folder" doc:"Where pods' records, volumes and logs are kept. Each agent needs its own."`
+	StateDir      setting.Path      `env:"VKUBELET_STATE_DIR" default:"systemd's STATE_DIRECTORY, else /var/lib/%[1]s for root, else %[1]s in the user's state folder" allowed:"the path of a folder" doc:"Where pods' records, volumes and logs are kept. Each agent needs its own."`
 	Namespace     string            `env:"VKUBELET_NAMESPACE" default:"all" allowed:"the name of one namespace" doc:"Serve only this namespace's pods."`
 	ClusterDomain setting.Domain    `env:"VKUBELET_CLUSTER_DOMAIN" envDefault:"cluster.local" allowed:"a DNS name" doc:"The domain of the cluster's Services, which ends the full name of a container or cluster pod."`
 
@@ -82,6 +82,7 @@ type Config struct {
 	FeatureGates  FeatureGates `section:"Cluster duties" env:"VKUBELET_FEATURE_GATES" default:"all off" allowed:"any of Routes=true, LoadBalancer=true and Admission=true, joined by commas" doc:"What the agent does for the whole cluster. Each gate needs the rights of its file in deploy/kubernetes."`
 	AdmissionPort int          `env:"VKUBELET_ADMISSION_PORT" envDefault:"10260" min:"0" max:"65535" doc:"The port of the Admission gate's webhook, which the API server must reach; 0 takes any free one."`
 
+	Program Program
 	// Kind is the chosen provider, and ProviderSettings are its own settings. Both
 	// are zero if VKUBELET_PROVIDER is wrong.
 	Kind             provider.Kind
@@ -99,7 +100,6 @@ type Config struct {
 	ServingCert *tls.Certificate
 	ClientCA    []byte
 
-	kinds   []provider.Kind
 	environ map[string]string
 }
 

@@ -12,7 +12,6 @@ import (
 	"golang.org/x/sys/unix"
 	"k8s.io/client-go/rest"
 
-	"github.com/vkubelet/vkubelet/agent/systemd"
 	"github.com/vkubelet/vkubelet/kube"
 	"github.com/vkubelet/vkubelet/kube/join"
 	"github.com/vkubelet/vkubelet/provider/setting"
@@ -21,7 +20,7 @@ import (
 
 const orJoin = "name a kubeconfig, or join with VKUBELET_SERVER, VKUBELET_TOKEN and VKUBELET_CA_CERT_HASH"
 
-// ErrConflict is for two variables that are each right on their own.
+// ErrConflict marks two variables that are each valid, but exclude one another.
 var ErrConflict = errors.New("unset one of them")
 
 // PKIDir returns the folder of the node's keys and certificates.
@@ -47,7 +46,7 @@ func (c *Config) loadCredentials() {
 	}
 }
 
-// loadJoining reports whether the credentials are a matter of joining, now or earlier.
+// loadJoining reports whether the node gets its credentials by joining, or has done so.
 func (c *Config) loadJoining() bool {
 	const tokenVar, hashVar, fileVar = "VKUBELET_TOKEN", "VKUBELET_CA_CERT_HASH", "VKUBELET_BOOTSTRAP_KUBECONFIG"
 	given := c.Loader.Given
@@ -72,7 +71,7 @@ func (c *Config) loadJoining() bool {
 	c.Joining = settings
 	var problems []*join.SettingError
 	c.Credentials, problems = settings.Load()
-	// What follows from a value that is wrong in itself would only mislead.
+	// Problems that merely follow from an invalid value would mislead.
 	if !slices.ContainsFunc([]string{tokenVar, fileVar, "VKUBELET_NODE_NAME", "VKUBELET_STATE_DIR"}, c.Loader.Failed) {
 		for _, problem := range problems {
 			c.Loader.Refuse(problem.Variable, "%w", problem.Err)
@@ -104,13 +103,13 @@ func (c *Config) loadBackendKubeconfig(path string) (*rest.Config, error) {
 func (c *Config) credentialFiles() []string {
 	files := slices.Concat([]string{string(c.KeyFile), string(c.BootstrapKubeconfig)}, c.Kubeconfig)
 	files = append(files, telemetry.KeyFiles(c.environ)...)
-	// Hiding a file costs pods what is later put in the folders above it, which here is /etc.
-	if _, err := os.Stat(systemd.EnvFile); err == nil {
-		files = append(files, systemd.EnvFile)
+	// Hiding a file also hides what is later added to the folders above it, here /etc, so list it only if it exists.
+	if _, err := os.Stat(c.Program.EnvFile()); err == nil {
+		files = append(files, c.Program.EnvFile())
 	}
 	all := []*kube.Credentials{c.Credentials}
 	if c.BootstrapKubeconfig != "" {
-		// A node that has joined does without it.
+		// A node that has joined may have removed the file, so an error is no mistake.
 		bootstrap, _ := kube.LoadCredentials([]string{string(c.BootstrapKubeconfig)}, string(c.Server))
 		all = append(all, bootstrap)
 	}
@@ -169,7 +168,7 @@ func (h *CAHashes) UnmarshalText(text []byte) (err error) {
 	*h, err = setting.ParseList(text, func(item string) (string, error) {
 		digits := strings.TrimPrefix(strings.ToLower(item), "sha256:")
 		if sum, err := hex.DecodeString(digits); err != nil || len(sum) != 32 {
-			return "", errors.New("not a SHA-256 hash")
+			return "", errors.New("is not a SHA-256 hash")
 		}
 		return "sha256:" + digits, nil
 	})

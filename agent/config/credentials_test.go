@@ -8,8 +8,6 @@ import (
 	"testing"
 
 	certutil "k8s.io/client-go/util/cert"
-
-	"github.com/vkubelet/vkubelet/agent/systemd"
 )
 
 const (
@@ -92,8 +90,8 @@ func TestCredentialFilesIncludeThoseThatAKubeconfigNames(t *testing.T) {
 				t.Errorf("%s: %s is not among %q", variable, want, files)
 			}
 		}
-		if _, err := os.Stat(systemd.EnvFile); err != nil && slices.Contains(files, systemd.EnvFile) {
-			t.Errorf("%s does not exist, and is among %q", systemd.EnvFile, files)
+		if _, err := os.Stat(stock().EnvFile()); err != nil && slices.Contains(files, stock().EnvFile()) {
+			t.Errorf("%s does not exist, and is among %q", stock().EnvFile(), files)
 		}
 	}
 }

@@ -105,7 +105,7 @@ func FuzzSetting(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, index uint8, value string) {
 		name := variables[int(index)%len(variables)].Name
-		config, err := parse(kinds(), map[string]string{ProviderVariable: "mock", name: value})
+		config, err := parse(stock(), map[string]string{ProviderVariable: "mock", name: value})
 		if err != nil {
 			t.Fatal(err)
 		}

@@ -20,15 +20,33 @@ import (
 // ProviderVariable chooses among the kinds.
 const ProviderVariable = "VKUBELET_PROVIDER"
 
+// Program describes the binary that runs the agent.
+type Program struct {
+	// Name is what messages call the program and its systemd unit.
+	Name string
+	// DirName names its default state directory and its folder in /etc, which keeps
+	// it apart from other agents on the host.
+	DirName string
+	Version string
+	Kinds   []provider.Kind
+}
+
+// EnvFile returns the file from which the program's systemd unit takes its settings.
+func (p Program) EnvFile() string { return filepath.Join("/etc", p.DirName, p.DirName+".env") }
+
 // Load reads the settings from environ, fills in the defaults and loads the files
 // that they name. With an *Error it still returns a Config, which has every setting
 // that is right. Any other error is a mistake in the kinds, and comes with none.
-func Load(kinds []provider.Kind, environ map[string]string) (*Config, error) {
-	c, err := parse(kinds, environ)
+func Load(program Program, environ map[string]string) (*Config, error) {
+	c, err := parse(program, environ)
 	if err != nil {
 		return nil, err
 	}
-	c.requireProviderSettings()
+	for _, name := range c.ProviderVariables {
+		if c.Loader.Variable(name).Missing() {
+			c.Loader.Refuse(name, "the %s provider needs it", c.Provider)
+		}
+	}
 	c.resolveStateDir()
 	c.checkNode()
 	c.checkListeners()
@@ -43,10 +61,11 @@ func Load(kinds []provider.Kind, environ map[string]string) (*Config, error) {
 
 // LoadForReset is Load for the tenant of a state directory, whichever provider the
 // environment names. It needs no credentials, and no file that the settings name.
-func LoadForReset(kinds []provider.Kind, environ map[string]string, tenant statedir.Tenant) (*Config, error) {
-	environ = maps.Clone(environ)
-	environ[ProviderVariable] = tenant.Provider
-	c, err := parse(kinds, environ)
+func LoadForReset(program Program, environ map[string]string, tenant statedir.Tenant) (*Config, error) {
+	forTenant := map[string]string{}
+	maps.Copy(forTenant, environ)
+	forTenant[ProviderVariable] = tenant.Provider
+	c, err := parse(program, forTenant)
 	if err != nil {
 		return nil, err
 	}
@@ -60,8 +79,8 @@ func LoadForReset(kinds []provider.Kind, environ map[string]string, tenant state
 }
 
 // StateDir returns the state directory, whatever the other settings are.
-func StateDir(environ map[string]string) (string, error) {
-	c := &Config{Loader: setting.NewLoader(environ)}
+func StateDir(program Program, environ map[string]string) (string, error) {
+	c := &Config{Program: program, Loader: setting.NewLoader(environ)}
 	if _, err := c.Loader.Declare("", c); err != nil {
 		return "", err
 	}
@@ -72,20 +91,23 @@ func StateDir(environ map[string]string) (string, error) {
 }
 
 // CheckKinds says what is wrong with a program's list of providers.
-func CheckKinds(kinds []provider.Kind) error {
-	_, err := parse(kinds, nil)
+func CheckKinds(program Program) error {
+	_, err := parse(program, nil)
 	return err
 }
 
 // parse reads each variable on its own, those of the providers that are not chosen included.
-func parse(kinds []provider.Kind, environ map[string]string) (*Config, error) {
+func parse(program Program, environ map[string]string) (*Config, error) {
+	kinds := program.Kinds
 	if len(kinds) == 0 {
 		return nil, errors.New("the program lists no provider")
 	}
-	c := &Config{Loader: setting.NewLoader(environ), kinds: kinds, environ: environ}
+	c := &Config{Program: program, Loader: setting.NewLoader(environ), environ: environ}
 	if _, err := c.Loader.Declare("", c); err != nil {
 		return nil, err
 	}
+	stateDir := c.Loader.Variable("VKUBELET_STATE_DIR")
+	stateDir.DefaultNote = fmt.Sprintf(stateDir.DefaultNote, program.DirName)
 	choice := c.Loader.Variable(ProviderVariable)
 	settings := make([]provider.Settings, len(kinds))
 	variables := make([][]*setting.Variable, len(kinds))
@@ -126,14 +148,6 @@ func parse(kinds []provider.Kind, environ map[string]string) (*Config, error) {
 	return c, nil
 }
 
-func (c *Config) requireProviderSettings() {
-	for _, name := range c.ProviderVariables {
-		if c.Loader.Variable(name).Missing() {
-			c.Loader.Refuse(name, "the %s provider needs it", c.Provider)
-		}
-	}
-}
-
 func (c *Config) completeProvider(resetting bool) {
 	completer, ok := c.ProviderSettings.(provider.Completer)
 	if !ok {
@@ -154,18 +168,18 @@ func (c *Config) completeProvider(resetting bool) {
 // providersThat names the listed providers that have a capability, for a message.
 func (c *Config) providersThat(can func(provider.Capabilities) bool) string {
 	var names []string
-	for _, kind := range c.kinds {
+	for _, kind := range c.Program.Kinds {
 		if can(kind.Capabilities) {
 			names = append(names, kind.Name)
 		}
 	}
-	switch len(names) {
+	switch last := len(names) - 1; len(names) {
 	case 0:
 		return "a provider that this program lacks"
 	case 1:
 		return "the " + names[0] + " provider"
 	default:
-		return "the " + enumerate(names, "and") + " providers"
+		return "the " + strings.Join(names[:last], ", ") + " and " + names[last] + " providers"
 	}
 }
 
@@ -183,20 +197,22 @@ func (c *Config) resolveStateDir() {
 	systemd, _, _ := strings.Cut(c.Loader.Getenv("STATE_DIRECTORY"), ":")
 	home := c.Loader.Getenv("HOME")
 	xdg := c.Loader.Getenv("XDG_STATE_HOME")
-	var dir string
+	var parent string
 	switch {
 	case filepath.IsAbs(systemd):
-		dir = systemd
+		c.StateDir = setting.Path(systemd)
+		return
 	case os.Geteuid() == 0:
-		dir = "/var/lib/vkubelet"
+		parent = "/var/lib"
 	case filepath.IsAbs(xdg):
-		dir = filepath.Join(xdg, "vkubelet")
+		parent = xdg
 	case !filepath.IsAbs(home):
 		c.Loader.Refuse("VKUBELET_STATE_DIR", "there is no HOME to put it in")
+		return
 	case runtime.GOOS == "darwin":
-		dir = filepath.Join(home, "Library", "Application Support", "vkubelet")
+		parent = filepath.Join(home, "Library", "Application Support")
 	default:
-		dir = filepath.Join(home, ".local", "state", "vkubelet")
+		parent = filepath.Join(home, ".local", "state")
 	}
-	c.StateDir = setting.Path(dir)
+	c.StateDir = setting.Path(filepath.Join(parent, c.Program.DirName))
 }

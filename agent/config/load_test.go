@@ -36,11 +36,11 @@ clusters: [{name: k, cluster: {server: "https://127.0.0.1:1"}}]
 users: [{name: u, user: {token: hunter2}}]
 `
 
-func kinds() []provider.Kind {
-	return []provider.Kind{container.Kind(), process.Kind(), cluster.Kind(), plugin.Kind(), mock.Kind()}
+func stock() Program {
+	return Program{Name: "vkubelet", DirName: "vkubelet", Kinds: []provider.Kind{container.Kind(), process.Kind(), cluster.Kind(), plugin.Kind(), mock.Kind()}}
 }
 
-func load(environ map[string]string) (*Config, error) { return Load(kinds(), environ) }
+func load(environ map[string]string) (*Config, error) { return Load(stock(), environ) }
 
 func writeFile(t *testing.T, content string) string {
 	t.Helper()
@@ -130,10 +130,10 @@ func TestValuesAsPeopleTypeThem(t *testing.T) {
 func valueOf(t *testing.T, given, field string) any {
 	t.Helper()
 	containers, processes := new(container.Settings), new(process.Settings)
-	listed := kinds()
+	listed := stock().Kinds
 	listed[0].Settings = func() provider.Settings { return containers }
 	listed[1].Settings = func() provider.Settings { return processes }
-	config, err := Load(listed, environ(t, given))
+	config, err := Load(Program{Kinds: listed}, environ(t, given))
 	if err != nil {
 		t.Fatalf("%q: %v", given, err)
 	}
@@ -275,7 +275,7 @@ func TestUnknownVariables(t *testing.T) {
 }
 
 func TestStateDirNeedsNoOtherSetting(t *testing.T) {
-	if dir, err := StateDir(map[string]string{"VKUBELET_STATE_DIR": " /state\r", "VKUBELET_PODS": "x"}); dir != "/state" || err != nil {
+	if dir, err := StateDir(stock(), map[string]string{"VKUBELET_STATE_DIR": " /state\r", "VKUBELET_PODS": "x"}); dir != "/state" || err != nil {
 		t.Errorf("got %q, %v", dir, err)
 	}
 }

@@ -99,14 +99,10 @@ func (c *Config) checkNodeCount() {
 }
 
 func (c *Config) topologyLabels() map[string]string {
-	labels := map[string]string{}
-	for key, value := range map[string]setting.LabelValue{
-		v1.LabelTopologyZone: c.Zone, v1.LabelTopologyRegion: c.Region, v1.LabelInstanceTypeStable: c.InstanceType,
-	} {
-		if value != "" {
-			labels[key] = string(value)
-		}
+	labels := map[string]string{
+		v1.LabelTopologyZone: string(c.Zone), v1.LabelTopologyRegion: string(c.Region), v1.LabelInstanceTypeStable: string(c.InstanceType),
 	}
+	maps.DeleteFunc(labels, func(_, value string) bool { return value == "" })
 	return labels
 }
 
@@ -149,7 +145,7 @@ func (c *Config) NodeSettings() node.Settings {
 		labels[v1.LabelNodeExcludeBalancers] = "true"
 	}
 	maps.Copy(labels, c.NodeLabels)
-	// With the gate off there are none, which takes them from the Node again.
+	// With the gate off these labels are absent, which removes them from the Node.
 	if c.FeatureGates.LoadBalancer {
 		maps.Copy(labels, balancer.NodeLabels(!c.Kind.Capabilities.HostLocal, c.Namespace))
 	}

@@ -70,6 +70,7 @@ func (c *Config) Print(w io.Writer) error {
 }
 
 // UnknownVariable is a variable that looks like a setting and is none.
+// Nearest is the setting that was probably meant, or empty.
 type UnknownVariable struct {
 	Name, Nearest string
 }
@@ -94,6 +95,10 @@ func (c *Config) UnknownVariables() []UnknownVariable {
 			continue
 		}
 		nearest := slices.MinFunc(known, func(a, b string) int { return distance(upper, a) - distance(upper, b) })
+		// Beyond a third of its letters, the name is more likely another program's than a typing error.
+		if distance(upper, nearest) > max(2, (len(upper)-len(prefix))/3) {
+			nearest = ""
+		}
 		unknown = append(unknown, UnknownVariable{name, nearest})
 	}
 	return unknown

@@ -3,6 +3,7 @@ package config
 import (
 	"errors"
 	"net/netip"
+	"os"
 	"regexp"
 	"strings"
 	"testing"
@@ -50,7 +51,7 @@ func TestSettingsCanBeReadBack(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	if diff := cmp.Diff(config, again, cmpopts.IgnoreUnexported(Config{}), cmpopts.IgnoreFields(Config{}, "Kind", "Loader", "Credentials"),
+	if diff := cmp.Diff(config, again, cmpopts.IgnoreUnexported(Config{}), cmpopts.IgnoreFields(Config{}, "Program", "Kind", "Loader", "Credentials"),
 		cmpopts.EquateComparable(netip.Addr{})); diff != "" {
 		t.Error(diff)
 	}
@@ -60,9 +61,12 @@ func TestSettingsCanBeReadBack(t *testing.T) {
 }
 
 func TestSampleFileWorksWithEveryLineOn(t *testing.T) {
-	blank, _ := load(nil)
+	sample, err := os.ReadFile("../../deploy/vkubelet.env")
+	if err != nil {
+		t.Fatal(err)
+	}
 	var settings []string
-	for line := range strings.Lines(blank.EnvFile()) {
+	for line := range strings.Lines(string(sample)) {
 		// To systemd, a backslash at the end of a comment may continue it.
 		if line != "\n" && !strings.HasPrefix(line, "#") || strings.Contains(line, `\`) {
 			t.Errorf("%q is not a plain comment", line)

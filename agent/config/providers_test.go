@@ -130,7 +130,7 @@ func TestContainerSettingsTakeWhatTheAgentDecides(t *testing.T) {
 func TestResetNeedsNoKeeperUnitAndNoFile(t *testing.T) {
 	given := environ(t, "VKUBELET_START_KEEPER=false", "VKUBELET_REGISTRY_CA=/no/such/file", "KUBECONFIG=/no/such/file")
 	for _, name := range []string{"container", "process"} {
-		config, err := LoadForReset(kinds(), given, statedir.Tenant{Node: "edge", Provider: name})
+		config, err := LoadForReset(stock(), given, statedir.Tenant{Node: "edge", Provider: name})
 		if err != nil {
 			t.Fatalf("%s: %v", name, err)
 		}

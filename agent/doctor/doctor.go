@@ -23,81 +23,72 @@ import (
 // cancelled, as on a dead mount, is left behind after checkGrace more.
 const checkLimit, checkGrace = 5 * time.Second, time.Second
 
-// Options is what Run needs.
-type Options struct {
-	Kinds   []provider.Kind
-	Environ map[string]string
-	Version string
-	Out     io.Writer
-}
+// programName in advice is replaced by the name of the program that was run.
+const programName = "<program>"
 
 // doctor holds what the checks have learnt so far.
 type doctor struct {
-	Options
-	counts map[level]int
+	program config.Program
+	out     io.Writer
+	counts  map[level]int
 
 	// config has every setting that is right, even if others are wrong.
 	config *config.Config
-	// state is nil if not even its holder is known.
+	// state is nil if it is unknown whether an agent holds the state directory.
 	state *statedir.Inspection
 }
 
 // Run checks what the agent needs, and prints each finding with its fix. It
 // changes nothing, and may run beside the agent.
-func Run(ctx context.Context, opts Options) (healthy bool) {
-	d := &doctor{Options: opts, counts: map[level]int{}}
-	fmt.Fprintf(d.Out, "vkubelet %s\n", d.Version)
-	if d.checkConfig(ctx) {
-		d.checkStateDir(ctx)
-		d.checkProvider(ctx)
-		d.checkPorts(ctx)
-		d.checkCluster(ctx)
+func Run(program config.Program, environ map[string]string, out io.Writer) (healthy bool) {
+	d := &doctor{program: program, out: out, counts: map[level]int{}}
+	fmt.Fprintf(d.out, "%s %s\n", program.Name, program.Version)
+	if d.checkConfig(environ) {
+		d.checkStateDir()
+		d.checkProvider()
+		d.checkPorts()
+		d.checkCluster()
 	}
-	fmt.Fprintf(d.Out, "\nFailed: %d. Warnings: %d. Skipped: %d. Passed: %d.\n",
+	fmt.Fprintf(d.out, "\nFailed: %d. Warnings: %d. Skipped: %d. Passed: %d.\n",
 		d.counts[levelFail], d.counts[levelWarn], d.counts[levelSkip], d.counts[levelOK])
 	return d.counts[levelFail] == 0
 }
 
 // examine prints what a check finds, and returns its result: the zero value if it hangs.
-func examine[T any](ctx context.Context, d *doctor, name checkName, check func(context.Context) (T, findings)) (result T) {
+func examine[T any](d *doctor, name checkName, check func(context.Context) (T, findings)) (result T) {
 	type outcome struct {
 		result T
 		found  findings
 	}
-	limited, cancel := context.WithTimeout(ctx, checkLimit)
+	ctx, cancel := context.WithTimeout(context.Background(), checkLimit)
 	defer cancel()
 	done := make(chan outcome, 1)
 	go func() {
-		result, found := check(limited)
+		result, found := check(ctx)
 		done <- outcome{result, found}
 	}()
 	select {
 	case o := <-done:
-		if ctx.Err() == nil {
-			d.report(o.found...)
-			return o.result
-		}
+		d.report(o.found...)
+		return o.result
 	case <-time.After(checkLimit + checkGrace):
 		d.report(name.Fail("no answer in %s", checkLimit).Fix("look for a dead mount or a stuck program among those that the settings name"))
 		return result
-	case <-ctx.Done():
 	}
-	d.report(name.Fail("interrupted").Fix("run vkubelet doctor again"))
-	return result
 }
 
 // run is examine for a check that later ones do not build on.
-func (d *doctor) run(ctx context.Context, name checkName, check func(context.Context) findings) {
-	examine(ctx, d, name, func(ctx context.Context) (struct{}, findings) { return struct{}{}, check(ctx) })
+func (d *doctor) run(name checkName, check func(context.Context) findings) {
+	examine(d, name, func(ctx context.Context) (struct{}, findings) { return struct{}{}, check(ctx) })
 }
 
 func (d *doctor) report(found ...finding) {
 	const columns = "%-4s  %-19s  %s\n"
 	for _, f := range found {
 		d.counts[f.Level]++
-		fmt.Fprintf(d.Out, columns, f.Level, f.Check, oneLine(f.Detail))
+		fmt.Fprintf(d.out, columns, f.Level, f.Check, oneLine(f.Detail))
 		for _, advice := range f.Advice {
-			fmt.Fprintf(d.Out, columns, "", "", oneLine(advice))
+			fmt.Fprintf(d.out, columns, "", "", oneLine(strings.ReplaceAll(advice, programName, d.program.Name)))
 		}
 	}
 }
@@ -124,10 +115,10 @@ func (d *doctor) skipIfWrong(variables []string, checks ...checkName) bool {
 	return i >= 0
 }
 
-func (d *doctor) checkConfig(ctx context.Context) (read bool) {
+func (d *doctor) checkConfig(environ map[string]string) (read bool) {
 	const check checkName = "configuration"
-	d.config = examine(ctx, d, check, func(context.Context) (*config.Config, findings) {
-		c, err := config.Load(d.Kinds, d.Environ)
+	d.config = examine(d, check, func(context.Context) (*config.Config, findings) {
+		c, err := config.Load(d.program, environ)
 		if c == nil {
 			return nil, findings{check.Fail("%v", err).Fix("correct the program's list of providers")}
 		}
@@ -143,14 +134,18 @@ func (d *doctor) checkConfig(ctx context.Context) (read bool) {
 				found = append(found, check.Fail("%s=%s: %v", v.GivenAs, v.Quoted(), v.Problem).Fix("set %s to %s", v.GivenAs, allowedValues(v)))
 			}
 		}
-		if err := telemetry.Check(d.Environ); err != nil {
+		if err := telemetry.Check(environ); err != nil {
 			found = append(found, check.Fail("%v", err).Fix("correct or unset that variable"))
 		}
 		if found == nil {
 			found = findings{check.OK("node %s, with the %s provider", c.NodeName, c.Provider)}
 		}
 		for _, unknown := range c.UnknownVariables() {
-			found = append(found, check.Warn("%s is not a setting, and is ignored", unknown.Name).Fix("remove it, or rename it to %s", unknown.Nearest))
+			fix := "remove it"
+			if unknown.Nearest != "" {
+				fix += ", or rename it to " + unknown.Nearest
+			}
+			found = append(found, check.Warn("%s is not a setting, and is ignored", unknown.Name).Fix("%s", fix))
 		}
 		return c, found
 	})
@@ -165,4 +160,84 @@ func allowedValues(v *setting.Variable) string {
 		return "one of " + v.Allowed
 	}
 	return v.Allowed
+}
+
+// level is how a check came out.
+type level string
+
+// The levels. Only levelFail makes a node unhealthy.
+const (
+	levelOK   level = "ok"
+	levelWarn level = "warn"
+	levelFail level = "FAIL"
+	levelSkip level = "skip"
+)
+
+type findings = []finding
+
+// finding is the outcome of one check.
+type finding struct {
+	Level  level
+	Check  checkName
+	Detail string
+	// Advice holds commands and settings, one a line.
+	Advice []string
+}
+
+// checkName names something that is checked. Its methods make the findings.
+type checkName string
+
+// The checks of the cluster that several files report on.
+const (
+	checkServer      checkName = "API server"
+	checkTLS         checkName = "TLS"
+	checkCredentials checkName = "credentials"
+	checkPermission  checkName = "permission"
+	checkNode        checkName = "Node"
+	checkServing     checkName = "serving certificate"
+	checkReach       checkName = "logs and exec"
+)
+
+// OK says that the check passed.
+func (c checkName) OK(format string, args ...any) finding { return c.found(levelOK, format, args...) }
+
+// Warn says that the node works, but something may not.
+func (c checkName) Warn(format string, args ...any) finding {
+	return c.found(levelWarn, format, args...)
+}
+
+// Fail says that something does not work.
+func (c checkName) Fail(format string, args ...any) finding {
+	return c.found(levelFail, format, args...)
+}
+
+// FailWith is Fail for an error. Its fix is the provider.Fix that the error wraps, or else otherwise.
+func (c checkName) FailWith(err error, otherwise string) finding {
+	fix, ok := errors.AsType[provider.Fix](err)
+	if !ok {
+		return c.Fail("%v", err).Fix("%s", otherwise)
+	}
+	// The fix gets its own line, so it is not repeated.
+	detail, _ := strings.CutSuffix(err.Error(), string(fix))
+	return c.Fail("%s", strings.TrimRight(detail, ":; ")).Fix("%s", fix)
+}
+
+// Skip says why nothing was established.
+func (c checkName) Skip(format string, args ...any) finding {
+	return c.found(levelSkip, format, args...)
+}
+
+func (c checkName) found(outcome level, format string, args ...any) finding {
+	return finding{Level: outcome, Check: c, Detail: fmt.Sprintf(format, args...)}
+}
+
+// Fix adds what would put the finding right.
+func (f finding) Fix(format string, args ...any) finding { return f.advise("fix: "+format, args...) }
+
+// Run adds a command that would tell more.
+func (f finding) Run(format string, args ...any) finding { return f.advise("run: "+format, args...) }
+
+func (f finding) advise(format string, args ...any) finding {
+	f.Advice = append(slices.Clip(f.Advice), fmt.Sprintf(format, args...))
+	return f
 }

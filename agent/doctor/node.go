@@ -1,12 +1,23 @@
 package doctor
 
 import (
+	"cmp"
 	"context"
+	"crypto/tls"
+	"crypto/x509"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
 	"slices"
+	"strconv"
+	"strings"
 
 	v1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/rest"
 
 	"github.com/vkubelet/vkubelet/kube/node"
 )
@@ -15,7 +26,7 @@ const (
 	checkTaint checkName = "taint"
 
 	// readTheLog is the advice where only the agent knows more.
-	readTheLog = "read what the agent says: journalctl -u vkubelet -n 50"
+	readTheLog = "read what the agent says: journalctl -u " + programName + " -n 50"
 )
 
 // judgeNode checks whose the Node is, its conditions and its taint. It returns the
@@ -51,7 +62,7 @@ func (c *apiServer) judgeNode(ctx context.Context, settings node.Settings, runni
 	case !ours:
 		found = append(found, checkNode.OK("nothing serves %s; the agent will take it over", name))
 	case !running:
-		found = append(found, checkNode.Warn("%s is this agent's, which is not running", name).Fix("systemctl start vkubelet"))
+		found = append(found, checkNode.Warn("%s is this agent's, which is not running", name).Fix("systemctl start "+programName))
 	default:
 		found = judgeConditions(object, ready)
 	}
@@ -97,4 +108,193 @@ func judgeTaint(object *v1.Node, settings node.Settings) finding {
 		return checkTaint.OK("none, as configured")
 	}
 	return checkTaint.OK("%s, which pods must tolerate to run here", settings.Taint.ToString())
+}
+
+const (
+	checkKubeletAPI checkName = "kubelet API"
+	checkClientCA   checkName = "client CA"
+	checkHostname   checkName = "host name"
+
+	fixServing = "an API server with --kubelet-certificate-authority needs a certificate from that CA: " +
+		"set VKUBELET_SERVING_CERT_CSR=true and approve the CSR, or set APISERVER_CERT_LOCATION and APISERVER_KEY_LOCATION"
+	fixClientCA = "set APISERVER_CA_CERT_LOCATION to the CA of the API server's --kubelet-client-certificate " +
+		"(k3s: a copy of /var/lib/rancher/k3s/server/tls/client-ca.crt)"
+	fixEgress   = "k3s and RKE2 reach kubelets through a tunnel of their own agents: start the servers with --egress-selector-mode=disabled"
+	fixHostname = "start the API server with --kubelet-preferred-address-types=InternalIP,Hostname, or put the node's name in its DNS"
+	fixRoute    = "open the port to the control plane, or set VKUBELET_NODE_IP to an address that it reaches"
+)
+
+// kubeletEndpoint is a served Node, and what its kubelet API is set up with.
+type kubeletEndpoint struct {
+	Node      *v1.Node
+	Namespace string
+	// ClusterCA vouches for the API server, and ClientCA for clients of the kubelet API.
+	ClusterCA, ClientCA []byte
+}
+
+func (e kubeletEndpoint) address(kind v1.NodeAddressType) string {
+	for _, address := range e.Node.Status.Addresses {
+		if address.Type == kind {
+			return address.Address
+		}
+	}
+	return ""
+}
+
+func (e kubeletEndpoint) hostPort() string {
+	return net.JoinHostPort(e.address(v1.NodeInternalIP), strconv.Itoa(int(e.Node.Status.DaemonEndpoints.KubeletEndpoint.Port)))
+}
+
+func (e kubeletEndpoint) isLoopback() bool {
+	ip, _ := netip.ParseAddr(e.address(v1.NodeInternalIP))
+	return ip.IsLoopback()
+}
+
+// judgeReach has the API server call the node. Where the credentials do not allow
+// that, as a node's own do not, it says so and looks for the usual obstacles.
+func (c *apiServer) judgeReach(ctx context.Context, e kubeletEndpoint) findings {
+	// In parallel, as a firewall can hold up either until ctx ends.
+	dialled := make(chan findings, 1)
+	go func() { dialled <- dialKubeletAPI(ctx, e) }()
+	reach := c.callNode(ctx, e)
+	found := <-dialled
+	switch reach.Level {
+	case levelOK:
+		// The call works, so the warnings of possible obstacles do not apply.
+		found = slices.DeleteFunc(found, func(f finding) bool { return f.Level != levelOK })
+	case levelSkip:
+		found = append(found, c.obstacles(ctx, e)...)
+	}
+	return append(found, reach)
+}
+
+func (c *apiServer) callNode(ctx context.Context, e kubeletEndpoint) finding {
+	core := c.client.CoreV1()
+	body, err := doOnce(ctx, core.RESTClient().Get().Resource("nodes").Name(e.Node.Name).SubResource("proxy").Suffix("healthz"))
+	if !isRefusedByServer(err, body) {
+		return explainCall(e, body, err)
+	}
+	why, command := "these credentials may not have it call the node", fmt.Sprintf("kubectl get --raw /api/v1/nodes/%s/proxy/healthz", e.Node.Name)
+	if e.isLoopback() {
+		command = "kubectl logs POD, for any pod on this node"
+	}
+	if !apierrors.IsForbidden(err) {
+		why = "its node proxy refuses this address, and no pod's log could be asked for"
+	}
+
+	// A log request takes the same path, and unlike the node proxy it may go to a loopback address.
+	for _, pod := range c.boundPods(ctx, e.Node.Name, e.Namespace) {
+		i := slices.IndexFunc(pod.Status.ContainerStatuses, func(s v1.ContainerStatus) bool { return s.State.Running != nil })
+		if i < 0 {
+			continue
+		}
+		container := pod.Status.ContainerStatuses[i].Name
+		body, err = doOnce(ctx, core.Pods(pod.Namespace).GetLogs(pod.Name, &v1.PodLogOptions{Container: container, TailLines: new(int64(0))}))
+		if !isRefusedByServer(err, body) {
+			return explainCall(e, body, err)
+		}
+		if e.isLoopback() {
+			command = fmt.Sprintf("kubectl logs -n %s %s -c %s --tail=1", pod.Namespace, pod.Name, container)
+		}
+		break
+	}
+	return checkReach.Skip("not established whether the API server reaches %s: %s; an administrator can tell", e.hostPort(), why).Run("%s", command)
+}
+
+// doOnce does not retry, and asks for errors that can be read as text.
+func doOnce(ctx context.Context, request *rest.Request) ([]byte, error) {
+	return request.SetHeader("Accept", "application/json, */*").MaxRetries(0).DoRaw(ctx)
+}
+
+// nodeRefusal starts the kubelet API's own 403.
+const nodeRefusal = "Forbidden (user="
+
+// isRefusedByServer reports whether the API server never tried the node.
+func isRefusedByServer(err error, body []byte) bool {
+	return apierrors.IsForbidden(err) && !strings.Contains(string(body), nodeRefusal) ||
+		apierrors.IsBadRequest(err) && strings.Contains(string(body), "address not allowed")
+}
+
+// explainCall matches the message, as the API server passes on its own client's errors as text.
+func explainCall(e kubeletEndpoint, body []byte, err error) finding {
+	if err == nil {
+		return checkReach.OK("the API server reaches the node at %s", e.hostPort())
+	}
+	message := messageOf(body, err)
+	failure := checkReach.Fail("the API server's call to %s fails: %s", e.hostPort(), message)
+	switch has := func(part string) bool { return strings.Contains(message, part) }; {
+	case has("healthz check failed"):
+		return checkReach.Fail("the API server reaches the node, which is not healthy: %s", message).Fix(readTheLog)
+	case has("x509:"), has("tls: internal error"):
+		return failure.Fix(fixServing)
+	case apierrors.IsUnauthorized(err):
+		return checkReach.Fail("the API server reaches the node, which does not know its client certificate (401)").Fix(fixClientCA)
+	case has(nodeRefusal):
+		return failure.Fix("kubectl create clusterrolebinding apiserver-kubelet --clusterrole=system:kubelet-api-admin --user=THAT_USER")
+	case has("no such host"), has("lookup "):
+		return failure.Fix(fixHostname)
+	case has("Bad Gateway"), has("code 502"):
+		return failure.Fix(fixEgress)
+	}
+	return failure.Fix(fixRoute)
+}
+
+// messageOf takes the reason from a Status or from the node's own text.
+func messageOf(body []byte, err error) string {
+	var status metav1.Status
+	if json.Unmarshal(body, &status) != nil {
+		status.Message = strings.TrimSpace(string(body))
+	}
+	return cmp.Or(status.Message, err.Error())
+}
+
+// dialKubeletAPI connects from this host to the published address.
+func dialKubeletAPI(ctx context.Context, e kubeletEndpoint) findings {
+	conn, err := new(net.Dialer).DialContext(ctx, "tcp", e.hostPort())
+	if err != nil {
+		// Only a warning: behind NAT a host often cannot reach its own public address.
+		return findings{checkKubeletAPI.Warn("this host cannot connect to the published address: %v", err).
+			Fix("make VKUBELET_NODE_IP an address of this host that VKUBELET_LISTEN_ADDRESS covers, or forward the port")}
+	}
+	defer conn.Close()
+	// Nothing is sent, and the certificate is judged below.
+	client := tls.Client(conn, &tls.Config{InsecureSkipVerify: true})
+	if err := client.HandshakeContext(ctx); err != nil {
+		return findings{checkKubeletAPI.Fail("no TLS handshake at %s: %v", e.hostPort(), err).Fix(readTheLog)}
+	}
+	return findings{checkKubeletAPI.OK("this host reaches it at %s", e.hostPort()), judgeServed(client.ConnectionState().PeerCertificates, e)}
+}
+
+func judgeServed(chain []*x509.Certificate, e kubeletEndpoint) finding {
+	err := verify(chain, e.ClusterCA, e.address(v1.NodeInternalIP))
+	if err == nil {
+		return checkServing.OK("the cluster's CA vouches for the one served, until %s", formatDate(chain[0].NotAfter))
+	}
+	if _, ok := errors.AsType[x509.UnknownAuthorityError](err); ok {
+		return checkServing.Warn("the one served is not from the cluster's CA, which matters if logs or metrics-server fail with x509").Fix(fixServing)
+	}
+	return checkServing.Warn("a client that checks the one served refuses it: %v", err).Fix(fixServing)
+}
+
+// obstacles are the signs, seen from this host, that the API server's call would fail.
+func (c *apiServer) obstacles(ctx context.Context, e kubeletEndpoint) findings {
+	var found findings
+	switch own := clientChain(c.client.Credentials); {
+	case len(e.ClientCA) == 0:
+		found = append(found, checkClientCA.Fail("there is none, so the API server's certificate gets 401").Fix(fixClientCA))
+	case len(own) > 0 && verify(own, e.ClientCA, "") != nil:
+		found = append(found, checkClientCA.Warn("it did not sign the agent's own certificate, so the API server's will probably get 401").Fix(fixClientCA))
+	}
+	if strings.Contains(c.version, "+k3s") || strings.Contains(c.version, "+rke2") {
+		found = append(found, checkReach.Warn("with this distribution's defaults they fail with 502").Fix(fixEgress))
+	}
+	name := e.address(v1.NodeHostName)
+	if e.isLoopback() {
+		if !c.localIP.IsLoopback() {
+			found = append(found, checkKubeletAPI.Warn("its address is a loopback one, and the API server's is not").Fix("set VKUBELET_NODE_IP=%s", c.localIP))
+		}
+	} else if _, err := c.resolver.LookupHost(ctx, name); err != nil {
+		found = append(found, checkHostname.Warn(`%s does not resolve here, which matters if logs fail with "no such host"`, name).Fix(fixHostname))
+	}
+	return found
 }

@@ -15,6 +15,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
+	"k8s.io/apimachinery/pkg/util/wait"
 
 	"github.com/vkubelet/vkubelet/agent/config"
 	"github.com/vkubelet/vkubelet/agent/statedir"
@@ -24,23 +25,23 @@ import (
 const (
 	// stallTimeout is how long a reset waits for the next pod to be removed.
 	stallTimeout = time.Minute
-	retryPeriod  = time.Second
+	pollPeriod   = 100 * time.Millisecond
 )
 
 // Options is what Run needs.
 type Options struct {
-	Kinds   []provider.Kind
+	Program config.Program
 	Environ map[string]string
-	// Out is told of each step that is done.
+	// Out gets a line for each finished step.
 	Out io.Writer
 	Log *slog.Logger
 }
 
 // Run ends the pods of a state directory, and removes all that its agent made
 // on the host. It asks nothing of the API server. After an error it can be run
-// again, as the directory's records go last.
+// again, as the state directory is emptied last.
 func Run(ctx context.Context, opts Options) (err error) {
-	path, err := config.StateDir(opts.Environ)
+	path, err := config.StateDir(opts.Program, opts.Environ)
 	if err != nil {
 		return err
 	}
@@ -58,15 +59,15 @@ func Run(ctx context.Context, opts Options) (err error) {
 
 	// Without a tenant, no provider has ever been opened here.
 	tenant := state.Tenant()
-	i := slices.IndexFunc(opts.Kinds, func(kind provider.Kind) bool { return kind.Name == tenant.Provider })
+	i := slices.IndexFunc(opts.Program.Kinds, func(kind provider.Kind) bool { return kind.Name == tenant.Provider })
 	switch {
 	case tenant == statedir.Tenant{}:
 	case i < 0:
 		return fmt.Errorf("%s belongs to the %s provider, which this program lacks: reset it with one that has it", path, tenant.Provider)
-	case opts.Kinds[i].Capabilities.Remote():
+	case opts.Program.Kinds[i].Capabilities.Remote():
 		fmt.Fprintf(opts.Out, "The %s provider's pods run elsewhere, and are left as they are.\n", tenant.Provider)
 	default:
-		c, err := config.LoadForReset(opts.Kinds, opts.Environ, tenant)
+		c, err := config.LoadForReset(opts.Program, opts.Environ, tenant)
 		if err != nil {
 			return err
 		}
@@ -91,7 +92,7 @@ func Run(ctx context.Context, opts Options) (err error) {
 // unit may have started one for a directory that no provider has used yet.
 func stopHelpers(ctx context.Context, stateDir string, opts Options) error {
 	stopped := sets.New[string]()
-	for _, kind := range opts.Kinds {
+	for _, kind := range opts.Program.Kinds {
 		for _, command := range kind.Commands {
 			if command.Stop == nil || stopped.Has(command.Name) {
 				continue
@@ -106,7 +107,7 @@ func stopHelpers(ctx context.Context, stateDir string, opts Options) error {
 }
 
 func resetProvider(ctx context.Context, c *config.Config, opts Options) error {
-	observer := resetObserver{changed: make(chan struct{}, 1), log: opts.Log}
+	offline := noCluster{log: opts.Log}
 	p, err := c.ProviderSettings.Open(ctx, provider.Host{
 		NodeName: c.NodeName,
 		NodeIPs:  func() []string { return nil },
@@ -115,7 +116,8 @@ func resetProvider(ctx context.Context, c *config.Config, opts Options) error {
 		PodCIDRs: func() []string { return nil },
 		StateDir: string(c.StateDir),
 		Log:      opts.Log,
-		Observer: observer,
+		Observer: offline,
+		Journal:  offline,
 	})
 	if err != nil {
 		return fmt.Errorf("cannot open the %s provider: %w", c.Provider, err)
@@ -127,7 +129,7 @@ func resetProvider(ctx context.Context, c *config.Config, opts Options) error {
 		defer end()
 		returned <- p.Run(running)
 	}()
-	count, err := removePods(running, p, observer.changed)
+	count, err := removePods(running, p)
 	end()
 	if runErr := <-returned; runErr != nil && !errors.Is(runErr, context.Canceled) {
 		return fmt.Errorf("%s provider: %w", c.Provider, runErr)
@@ -147,16 +149,15 @@ func resetProvider(ctx context.Context, c *config.Config, opts Options) error {
 }
 
 // removePods stops every pod with no grace period, and returns how many there were.
-func removePods(ctx context.Context, p provider.Provider, changed <-chan struct{}) (int, error) {
+func removePods(ctx context.Context, p provider.Provider) (int, error) {
 	listed, err := p.List(ctx)
 	if err != nil {
 		return 0, fmt.Errorf("list the provider's pods: %w", err)
 	}
 	left := slices.Clone(listed)
 	by := time.Now()
-	stalled := time.NewTimer(stallTimeout)
-	defer stalled.Stop()
-	for {
+	lastRemoval := by
+	err = wait.PollUntilContextCancel(ctx, pollPeriod, true, func(ctx context.Context) (bool, error) {
 		var failures error
 		left = slices.DeleteFunc(left, func(uid types.UID) bool {
 			removed, err := removeIfFinished(ctx, p, uid, by)
@@ -164,26 +165,19 @@ func removePods(ctx context.Context, p provider.Provider, changed <-chan struct{
 				failures = errors.Join(failures, fmt.Errorf("pod %s: %w", uid, err))
 			}
 			if removed {
-				stalled.Reset(stallTimeout)
+				lastRemoval = time.Now()
 			}
 			return removed
 		})
-		if len(left) == 0 {
-			return len(listed), nil
+		if time.Since(lastRemoval) > stallTimeout {
+			return false, errors.Join(fmt.Errorf("gave up after %s on the pods with the UIDs %v", stallTimeout, left), failures)
 		}
-		var retry <-chan time.Time
-		if failures != nil {
-			retry = time.After(retryPeriod)
-		}
-		select {
-		case <-changed:
-		case <-retry:
-		case <-stalled.C:
-			return 0, errors.Join(fmt.Errorf("gave up after %s on the pods with the UIDs %v", stallTimeout, left), failures)
-		case <-ctx.Done():
-			return 0, fmt.Errorf("interrupted with %d of %d pods left", len(left), len(listed))
-		}
+		return len(left) == 0, nil
+	})
+	if err != nil && ctx.Err() != nil {
+		err = fmt.Errorf("interrupted with %d of %d pods left", len(left), len(listed))
 	}
+	return len(listed), err
 }
 
 func removeIfFinished(ctx context.Context, p provider.Provider, uid types.UID, by time.Time) (bool, error) {
@@ -195,23 +189,18 @@ func removeIfFinished(ctx context.Context, p provider.Provider, uid types.UID, b
 	return err == nil, err
 }
 
-// resetObserver logs warnings, as no API server is there to take events.
-type resetObserver struct {
-	changed chan struct{}
-	log     *slog.Logger
-}
+// noCluster is the provider's Observer and Journal while there is no API server. It logs Warning events.
+type noCluster struct{ log *slog.Logger }
 
-func (o resetObserver) PodChanged(types.UID) {
-	select {
-	case o.changed <- struct{}{}:
-	default:
-	}
-}
+func (noCluster) PodChanged(types.UID) {}
+func (noCluster) NodeChanged()         {}
 
-func (resetObserver) NodeChanged() {}
-
-func (o resetObserver) Event(event provider.Event) {
+func (n noCluster) Event(event provider.Event) {
 	if event.Warning {
-		o.log.Warn("the provider warns of a pod", "uid", event.Pod.UID, "reason", event.Reason, "message", event.Message)
+		n.log.Warn("the provider warns of a pod", "uid", event.Pod.UID, "reason", event.Reason, "message", event.Message)
 	}
+}
+
+func (noCluster) Swap(context.Context, *v1.Pod, provider.Submission, provider.Submission) (provider.Submission, error) {
+	return provider.Submission{}, errors.New("a reset does not contact the API server")
 }

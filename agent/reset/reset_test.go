@@ -18,6 +18,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 
+	"github.com/vkubelet/vkubelet/agent/config"
 	"github.com/vkubelet/vkubelet/agent/statedir"
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/mock"
@@ -66,9 +67,12 @@ func (h *slowHost) Reset(context.Context) error {
 }
 
 // Open makes slowHost its own settings.
-func (h *slowHost) Open(_ context.Context, host provider.Host) (provider.Provider, error) {
+func (h *slowHost) Open(ctx context.Context, host provider.Host) (provider.Provider, error) {
 	if host.NodeName != "edge" {
 		return nil, errors.New("opened for " + host.NodeName + ", not the directory's tenant")
+	}
+	if _, err := host.Journal.Swap(ctx, &v1.Pod{}, provider.Submission{}, provider.Submission{}); err == nil {
+		return nil, errors.New("the Journal works without an API server")
 	}
 	h.observer = host.Observer
 	h.returned.Store(false)
@@ -77,10 +81,10 @@ func (h *slowHost) Open(_ context.Context, host provider.Host) (provider.Provide
 
 func (h *slowHost) reset(t *testing.T, dir string, out io.Writer) error {
 	return Run(t.Context(), Options{
-		Kinds: []provider.Kind{
+		Program: config.Program{Kinds: []provider.Kind{
 			mock.Kind(),
 			{Name: "slow", Capabilities: provider.Capabilities{HostLocal: true}, Settings: func() provider.Settings { return h }},
-		},
+		}},
 		Environ: map[string]string{"VKUBELET_STATE_DIR": dir, "VKUBELET_PROVIDER": "mock", "KUBECONFIG": "/absent"},
 		Out:     out,
 		Log:     slog.New(slog.DiscardHandler),

@@ -18,6 +18,9 @@
 //
 // An exported field that is a struct and has no env tag is a group of more settings.
 // Providers share a variable by each holding the group that declares it.
+//
+// The env library converts every value. This package walks the structs itself, because the
+// library has no aliases or ranges, and does not say which variable an error belongs to.
 package setting
 
 import (
@@ -26,6 +29,7 @@ import (
 	"fmt"
 	"net/netip"
 	"reflect"
+	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -115,25 +119,21 @@ func allowed(field reflect.StructField) string {
 	if field.Type.Kind() == reflect.Pointer {
 		field.Type = field.Type.Elem()
 	}
+	byType := map[reflect.Type]string{
+		reflect.TypeFor[bool]():          "true or false (also yes, no, on, off, 1, 0)",
+		reflect.TypeFor[time.Duration](): "a duration such as 30s or 2m",
+		reflect.TypeFor[Bytes]():         "a size such as 512Mi, 8Gi or 8G",
+		reflect.TypeFor[MilliCPU]():      "cores such as 4 or 0.5, or thousandths such as 500m",
+		reflect.TypeFor[netip.Addr]():    "one IPv4 or IPv6 address",
+		reflect.TypeFor[LabelValue]():    "up to 63 letters, digits, hyphens, underscores and dots, with a letter or digit at each end",
+		reflect.TypeFor[Path]():          "a path",
+		reflect.TypeFor[ServerURL]():     "https://host:port, http://host:port or host:port",
+	}
 	switch zero := reflect.Zero(field.Type); {
 	case described != "":
 		return described
-	case field.Type == reflect.TypeFor[bool]():
-		return "true or false (also yes, no, on, off, 1, 0)"
-	case field.Type == reflect.TypeFor[time.Duration]():
-		return "a duration such as 30s or 2m" + bounds
-	case field.Type == reflect.TypeFor[Bytes]():
-		return "a size such as 512Mi, 8Gi or 8G" + bounds
-	case field.Type == reflect.TypeFor[MilliCPU]():
-		return "cores such as 4 or 0.5, or thousandths such as 500m" + bounds
-	case field.Type == reflect.TypeFor[netip.Addr]():
-		return "one IPv4 or IPv6 address"
-	case field.Type == reflect.TypeFor[LabelValue]():
-		return "up to 63 letters, digits, hyphens, underscores and dots, with a letter or digit at each end"
-	case field.Type == reflect.TypeFor[Path]():
-		return "a path"
-	case field.Type == reflect.TypeFor[ServerURL]():
-		return "https://host:port, http://host:port or host:port"
+	case byType[field.Type] != "":
+		return byType[field.Type] + bounds
 	case zero.CanInt() || zero.CanUint():
 		return "a whole number" + bounds
 	case zero.CanFloat():
@@ -202,4 +202,48 @@ func format(value reflect.Value) string {
 		return fmt.Sprint(value.Interface())
 	}
 	return strings.Join(items, ",")
+}
+
+// Hidden is shown in place of a secret.
+const Hidden = "(hidden)"
+
+// tokenPattern matches a bootstrap token, and captures its public part.
+const tokenPattern = `([a-z0-9]{6})\.[a-z0-9]{16}`
+
+// Quote quotes a value for a message, without what may be a secret.
+func Quote(value string) string {
+	if looksLikeContent(value) {
+		return fmt.Sprintf("(%d bytes, not shown)", len(value))
+	}
+	return fmt.Sprintf("%q", Redact(value))
+}
+
+// Redact cuts out passwords, queries and tokens.
+func Redact(value string) string {
+	if at := strings.LastIndex(value, "@"); at >= 0 && strings.Contains(value, ":") {
+		value = "***" + value[at:]
+	}
+	if address, _, ok := strings.Cut(value, "?"); ok && strings.Contains(address, ":") {
+		value = address + "?***"
+	}
+	if command, _, ok := strings.Cut(value, "--token"); ok { // pasted from `kubeadm join`
+		value = command + "***"
+	}
+	return HideTokens(value)
+}
+
+// looksLikeContent spots a kubeconfig or a key, plain or in base64, given in place of its path.
+func looksLikeContent(value string) bool {
+	return strings.Contains(value, "\n") || strings.HasPrefix(value, "{") || strings.HasPrefix(value, "-----") ||
+		len(value) > 255 && !strings.HasPrefix(value, "/")
+}
+
+// HideTokens masks bootstrap tokens, which may have been pasted into any variable.
+func HideTokens(text string) string {
+	return regexp.MustCompile(`(?i)\b`+tokenPattern+`\b`).ReplaceAllString(text, "$1.***")
+}
+
+// hidePasswords masks the user and password of each URL in the text.
+func hidePasswords(text string) string {
+	return regexp.MustCompile(`://[^/@]*@`).ReplaceAllString(text, "://***@")
 }

@@ -1,10 +1,46 @@
-package config
+package main
 
 import (
 	"cmp"
+	"flag"
 	"fmt"
+	"os"
 	"strings"
+	"testing"
+
+	gocmp "github.com/google/go-cmp/cmp"
+
+	"github.com/vkubelet/vkubelet/agent/config"
 )
+
+var update = flag.Bool("update", false, "rewrite the pages and files that are made from the settings")
+
+func TestReferencePage(t *testing.T) {
+	const origin = "<!-- Made from the settings' structs by: go test . -run TestReferencePage -update -->\n\n"
+	blank, err := config.Load(config.Program{DirName: program().Name, Kinds: program().Kinds}, nil)
+	if blank == nil {
+		t.Fatal(err)
+	}
+	for path, want := range map[string]string{"docs/configuration.md": origin + referencePage(blank), "deploy/vkubelet.env": envFile(blank)} {
+		if *update {
+			if err := os.WriteFile(path, []byte(want), 0o644); err != nil {
+				t.Fatal(err)
+			}
+		}
+		have, err := os.ReadFile(path)
+		if err != nil {
+			t.Fatal(err)
+		}
+		if diff := gocmp.Diff(string(have), want); diff != "" {
+			t.Errorf("%s is out of date; run go test . -run TestReferencePage -update\n%s", path, diff)
+		}
+	}
+	for _, v := range blank.Loader.Variables {
+		if v.Meaning == "" || v.Allowed == "any text" && v.Name != "VKUBELET_PROVIDER_ID" {
+			t.Errorf("%s lacks its meaning or what is allowed", v.Name)
+		}
+	}
+}
 
 const referenceIntro = `# Configuration
 
@@ -17,12 +53,12 @@ effect. Telemetry is set through the standard 'OTEL_*' variables: see [observabi
   and nor does letter case in keywords. Lists may have spaces and a trailing comma.
 - A value that could mean two things is refused: '8GB' (write '8Gi' or '8G'), '512m' for a size, '30' for a duration.
 - A path may start with '~/', or be relative to the working directory. Variables in it are not expanded.
-- An unknown 'VKUBELET_*' variable gets a warning with the nearest real name.
+- An unknown 'VKUBELET_*' variable gets a warning with the nearest real name, if one is close.
 - If a variable is set under both of its names, the values must agree.
 `
 
-// ReferencePage returns a page in Markdown with every variable.
-func (c *Config) ReferencePage() string {
+// referencePage returns a page in Markdown with every variable.
+func referencePage(c *config.Config) string {
 	var page strings.Builder
 	page.WriteString(strings.ReplaceAll(referenceIntro, "'", "`"))
 	var section string
@@ -67,11 +103,12 @@ const envFileEnd = `
 #OTEL_EXPORTER_OTLP_ENDPOINT=
 `
 
-// EnvFile returns a file for systemd's EnvironmentFile, with every variable commented out.
-func (c *Config) EnvFile() string {
+// envFile returns a file for systemd's EnvironmentFile, with every variable commented out.
+func envFile(c *config.Config) string {
 	var file strings.Builder
-	names := c.Loader.Variable(ProviderVariable).Keywords
-	fmt.Fprintf(&file, envFileIntro, enumerate(names, "or"), names[0])
+	names := c.Loader.Variable(config.ProviderVariable).Keywords
+	last := len(names) - 1
+	fmt.Fprintf(&file, envFileIntro, strings.Join(names[:last], ", ")+" or "+names[last], names[0])
 	var section string
 	for _, v := range c.Loader.Variables {
 		if strings.Contains(envFileIntro, "#"+v.Name+"=") {
@@ -96,13 +133,4 @@ func (c *Config) EnvFile() string {
 		fmt.Fprintf(&file, "\n%s\n#%s=%s\n", line, v.Name, v.Default)
 	}
 	return file.String() + envFileEnd
-}
-
-// enumerate joins words as a sentence does: "a, b or c".
-func enumerate(words []string, conjunction string) string {
-	last := len(words) - 1
-	if last == 0 {
-		return words[0]
-	}
-	return strings.Join(words[:last], ", ") + " " + conjunction + " " + words[last]
 }
