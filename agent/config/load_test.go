@@ -197,7 +197,7 @@ func TestMistakeNamesVariableValueAndCause(t *testing.T) {
 		"VKUBELET_PROCESS_PATH=/opt/bin:$PATH":               "absolute",
 		"KUBECONFIG=/no/such/file":                           "does not exist",
 		"APISERVER_CA_CERT_LOCATION=/no/such/file":           "no such file",
-		"KUBECONFIG=" + writeFile(t, "{"):                    "error loading",
+		"KUBECONFIG=" + writeFile(t, "{"):                    "is not a valid kubeconfig",
 		"KUBECONFIG=" + writeFile(t, ""):                     "current-context",
 		"APISERVER_CA_CERT_LOCATION=" + writeFile(t, ""):     "certificates",
 	} {
