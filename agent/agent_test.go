@@ -26,7 +26,7 @@ func TestAnotherTenantsStateDirIsAConfigurationError(t *testing.T) {
 		{StateDir: setting.Path(path), NodeName: "a", Provider: "process"},
 	} {
 		err := Run(t.Context(), Options{Config: c, Log: slog.New(slog.DiscardHandler)})
-		if _, ok := errors.AsType[*config.Error](err); !ok || !strings.Contains(err.Error(), "vkubelet reset") {
+		if _, ok := errors.AsType[*config.Error](err); !ok || !strings.Contains(err.Error(), "reset command") {
 			t.Errorf("node %s with %s: got %v, want a config.Error that offers a reset", c.NodeName, c.Provider, err)
 		}
 	}

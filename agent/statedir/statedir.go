@@ -115,7 +115,7 @@ func checkOwned(info fs.FileInfo) error {
 		return fmt.Errorf("it is not a directory; %w", chooseAnother)
 	}
 	if stat, ok := info.Sys().(*syscall.Stat_t); ok && int(stat.Uid) != os.Geteuid() {
-		return fmt.Errorf("it is owned by user %d and this is user %d; %w", stat.Uid, os.Geteuid(), "run vkubelet as the owner, or "+chooseAnother)
+		return fmt.Errorf("it is owned by user %d and this is user %d; %w", stat.Uid, os.Geteuid(), "run this program as the owner, or "+chooseAnother)
 	}
 	return nil
 }
@@ -191,7 +191,7 @@ func (e *TenantError) Error() string {
 
 // Unwrap returns the fix.
 func (e *TenantError) Unwrap() error {
-	return provider.Fix(fmt.Sprintf("set VKUBELET_NODE_NAME=%s and VKUBELET_PROVIDER=%s, or end those pods and start afresh with `vkubelet reset`",
+	return provider.Fix(fmt.Sprintf("set VKUBELET_NODE_NAME=%s and VKUBELET_PROVIDER=%s, or end those pods and start afresh with this program's reset command",
 		e.bound.Node, e.bound.Provider))
 }
 

@@ -6,9 +6,6 @@ import (
 	"strings"
 )
 
-// EnvFile is where the units that vkubelet ships take their settings from.
-const EnvFile = "/etc/vkubelet/vkubelet.env"
-
 // ParseEnvFile reads NAME=value lines as systemd's EnvironmentFile does, so that
 // commands run by hand see the service's settings. It leaves a value's quotes on.
 // Complaints name the lines that systemd would skip, and quote none of them.
