@@ -17,6 +17,7 @@ import (
 	stats "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
 
 	"github.com/vkubelet/vkubelet/e2e/agent"
+	"github.com/vkubelet/vkubelet/e2e/controlplane"
 	"github.com/vkubelet/vkubelet/e2e/expect"
 	"github.com/vkubelet/vkubelet/e2e/harness"
 )
@@ -35,7 +36,7 @@ func eachSort(t *testing.T, test func(*testing.T, *harness.Node)) {
 
 func TestNodeIsTheProviders(t *testing.T) {
 	n := startNode(t)
-	node := n.AwaitNode("have the notified label", func(node *v1.Node) bool { return node.Labels["example.com/started"] == "true" })
+	node := n.AwaitNode("have the notified label", func(node *v1.Node) bool { return node.Labels["example.com/idle"] == "true" })
 	expect.Equal(t, "the label", node.Labels["example.com/backend"], "shell")
 	expect.Equal(t, "the annotation", node.Annotations["example.com/note"], "from the provider")
 	expect.Equal(t, "cpu", node.Status.Allocatable.Cpu().String(), "7")
@@ -45,6 +46,8 @@ func TestNodeIsTheProviders(t *testing.T) {
 			t.Errorf("the taints are %v, without %s", node.Spec.Taints, key)
 		}
 	}
+	n.Run(newPod(n, "pod", harness.Idle))
+	n.AwaitNode("lose the withdrawn label", func(node *v1.Node) bool { return node.Labels["example.com/idle"] == "" })
 }
 
 func TestPodsLife(t *testing.T) {
@@ -211,4 +214,18 @@ func TestRestartWithoutState(t *testing.T) {
 		expect.Equal(t, "the adopted container", harness.StatusOf(n.Get(kept), "main"), before)
 		expect.Equal(t, "the number of starts", len(n.Notes("starts", 2)), 2)
 	})
+}
+
+func TestStandbyAdopts(t *testing.T) {
+	t.Parallel()
+	n := harness.NewNode(t, "VKUBELET_PROVIDER=shell", dropsUID, "SHELL_DIR="+t.TempDir(),
+		"VKUBELET_LEADER_ELECT=true", "VKUBELET_LEADER_LEASE_DURATION=8s", "VKUBELET_LEADER_RETRY_PERIOD=250ms")
+	n.ActAs(controlplane.Admin())
+	n.Start()
+	n.Standby().Launch()
+	job := n.Run(newPod(n, "job", "note starts job; await go; exit 4"))
+	n.Kill()
+	n.Release("go")
+	expect.Equal(t, "the exit code", harness.StatusOf(n.Await(job, "finish", harness.Finished), "main").State.Terminated.ExitCode, 4)
+	expect.Equal(t, "the number of starts", len(n.Notes("starts", 1)), 1)
 }

@@ -8,6 +8,7 @@ import (
 	"log/slog"
 	"runtime/debug"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/virtual-kubelet/virtual-kubelet/errdefs"
@@ -19,11 +20,14 @@ import (
 )
 
 const (
-	// readTimeout bounds a call that changes nothing, and changeTimeout one that may
-	// wait for an image or a machine.
-	readTimeout, changeTimeout = time.Minute, 10 * time.Minute
-	// defaultWorkers calls are made at once, not counting those that take over slowCall.
-	defaultWorkers, slowCall = 16, 2 * time.Second
+	// readTimeout bounds a call that reads one thing.
+	readTimeout = time.Minute
+	// longTimeout bounds one that may wait for an image or a machine, or read every pod.
+	longTimeout = 10 * time.Minute
+	// defaultWorkers is the most calls that are made at once, unless NumWorkers is set.
+	defaultWorkers = 16
+	// slowCall is the time after which a call stops counting towards defaultWorkers.
+	slowCall = 2 * time.Second
 )
 
 // backend makes the calls to the provider, with deadlines and safe from its panics.
@@ -37,6 +41,9 @@ type backend struct {
 	strictLimit bool
 	// listing is the call of GetPods that is shared by all who need one.
 	listing sharedCall[[]*v1.Pod]
+	// saysNotFound is set once GetPod has reported a missing pod as such. Its other errors
+	// are then failures.
+	saysNotFound atomic.Bool
 }
 
 func newBackend(p nodeutil.Provider, notifies bool, workers int, log *slog.Logger) *backend {
@@ -84,20 +91,24 @@ func (b *backend) getPod(ctx context.Context, name types.NamespacedName) (*v1.Po
 	})
 	switch {
 	case pod != nil:
-		pod.Namespace, pod.Name = name.Namespace, name.Name
+		// A name that the provider gives is kept, as its DeletePod may expect it.
+		pod.Namespace = cmp.Or(pod.Namespace, name.Namespace)
+		pod.Name = cmp.Or(pod.Name, name.Name)
 		return pod, nil
 	case err == nil || isNotFound(err):
+		b.saysNotFound.Store(true)
 		return nil, nil
 	}
 	return nil, fmt.Errorf("GetPod failed: %w", err)
 }
 
-// findPod is getPod, but asks GetPods what an error means. Upstream takes every error
-// of GetPod for "not found", so some providers do not say that with errdefs.
+// findPod is getPod for every provider. Upstream takes any error of GetPod for "not found",
+// so some providers report a missing pod with a plain error, and GetPods must decide. It is
+// not asked of the others, since some leave out of it the pods that they fail to read.
 func (b *backend) findPod(ctx context.Context, name types.NamespacedName) (*v1.Pod, error) {
 	pod, err := b.getPod(ctx, name)
-	if err == nil {
-		return pod, nil
+	if err == nil || b.saysNotFound.Load() {
+		return pod, err
 	}
 	// A list that was begun before the pod's last change would be out of date.
 	b.listing.group.Forget("")
@@ -115,8 +126,8 @@ func (b *backend) findPod(ctx context.Context, name types.NamespacedName) (*v1.P
 
 // getPods returns the provider's pods that have a name. They are shared.
 func (b *backend) getPods(ctx context.Context) ([]*v1.Pod, error) {
-	return b.listing.do(ctx, readTimeout, func() (pods []*v1.Pod, err error) {
-		err = b.call(context.WithoutCancel(ctx), readTimeout, func(ctx context.Context) error {
+	return b.listing.do(ctx, longTimeout, func() (pods []*v1.Pod, err error) {
+		err = b.call(context.WithoutCancel(ctx), longTimeout, func(ctx context.Context) error {
 			listed, err := b.provider.GetPods(ctx)
 			for _, pod := range listed {
 				if pod != nil && pod.Name != "" {

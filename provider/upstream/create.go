@@ -18,7 +18,7 @@ func (w *podWorker) start(ctx context.Context, s podState) (time.Duration, error
 		return 0, err
 	}
 	switch {
-	case existing != nil && (s.stage == stageClaimed || existing.UID == w.pod.uid):
+	case existing != nil && (s.stage == stageClaimed || isSamePod(existing, s.pod)):
 		w.createdAt = time.Now()
 		w.advance(stageCreated)
 		return 0, nil
@@ -50,7 +50,8 @@ func (w *podWorker) findBeforeStart(ctx context.Context, s podState) (*v1.Pod, e
 	return existing, nil
 }
 
-// deletePredecessor frees the name of a pod that left the API server while no agent ran.
+// deletePredecessor deletes an earlier pod of this name, which left the API server while no
+// agent ran.
 func (w *podWorker) deletePredecessor(ctx context.Context, s podState, predecessor *v1.Pod) (time.Duration, error) {
 	if !s.nameTaken {
 		// The agent's copy of the pod may be older than an earlier agent's claim.
@@ -115,7 +116,7 @@ func (w *podWorker) create(ctx context.Context, s podState) error {
 
 	w.deletedAt = time.Time{}
 	backend := w.adapter.backend
-	err = backend.call(ctx, changeTimeout, func(ctx context.Context) error { return backend.provider.CreatePod(ctx, pod) })
+	err = backend.call(ctx, longTimeout, func(ctx context.Context) error { return backend.provider.CreatePod(ctx, pod) })
 	switch {
 	case err == nil:
 		w.event(s.pod, false, reasonCreateSuccess, "The provider has created the pod")

@@ -70,22 +70,31 @@ func deletionPollPause(deletedAt time.Time) time.Duration {
 	return min(max(time.Since(deletedAt)/2, 2*notificationGap), pollPeriod)
 }
 
-// requestDeletion passes the pod as upstream would: the API server's while a container
-// runs, and otherwise the provider's own.
-func (w *podWorker) requestDeletion(ctx context.Context, s podState) error {
-	var pod *v1.Pod
+// podToDelete returns the pod that upstream would pass to DeletePod: the API server's while
+// a container runs, and the provider's own otherwise or if the first call was not enough.
+func (w *podWorker) podToDelete(ctx context.Context, s podState) (*v1.Pod, error) {
 	isRunning := func(c v1.ContainerStatus) bool { return c.State.Running != nil }
-	if s.pod != nil && slices.ContainsFunc(s.status.ContainerStatuses, isRunning) {
-		pod = s.podWithStatus()
-	} else {
-		var err error
-		if pod, err = w.adapter.backend.findPod(ctx, w.pod.name); err != nil {
-			return err
-		} else if pod == nil {
-			return errdefs.NotFound("the provider has no such pod")
-		}
+	outstayed := s.stage == stageDeleting && !time.Now().Before(w.deletedBy)
+	if s.pod != nil && !outstayed && slices.ContainsFunc(s.status.ContainerStatuses, isRunning) {
+		return s.podWithStatus(), nil
 	}
+	pod, err := w.adapter.backend.findPod(ctx, w.pod.name)
+	switch {
+	case pod != nil || err != nil:
+		return pod, err
+	case s.stage == stageCreated && !s.finished():
+		// A provider that reads from a cache may not show a new pod yet.
+		return s.podWithStatus(), nil
+	}
+	return nil, errdefs.NotFound("the provider has no such pod")
+}
 
+// requestDeletion calls DeletePod. A shorter grace period interrupts the call.
+func (w *podWorker) requestDeletion(ctx context.Context, s podState) error {
+	pod, err := w.podToDelete(ctx, s)
+	if err != nil {
+		return err
+	}
 	deleteCtx, interrupt := context.WithCancel(ctx)
 	defer interrupt()
 	var by time.Time
@@ -93,7 +102,7 @@ func (w *podWorker) requestDeletion(ctx context.Context, s podState) error {
 		s.interruptDelete = interrupt
 		by = s.stopBy
 	})
-	err := w.callDelete(deleteCtx, pod, by)
+	err = w.callDelete(deleteCtx, pod, by)
 	w.change(func(s *podState) { s.interruptDelete = nil })
 	if err != nil {
 		return cmp.Or(deleteCtx.Err(), err)
@@ -107,12 +116,12 @@ func (w *podWorker) requestDeletion(ctx context.Context, s podState) error {
 	return nil
 }
 
-// callDelete gives the provider what is left of the grace period. It takes over pod.
+// callDelete gives the provider what is left of the grace period. It modifies pod.
 func (w *podWorker) callDelete(ctx context.Context, pod *v1.Pod, by time.Time) error {
 	grace := max(time.Until(by), 0)
 	pod.DeletionTimestamp = &metav1.Time{Time: by}
 	pod.DeletionGracePeriodSeconds = new(int64(math.Ceil(grace.Seconds())))
 	backend := w.adapter.backend
-	timeout := min(grace, idle-changeTimeout) + changeTimeout
+	timeout := min(grace, idle-longTimeout) + longTimeout
 	return backend.call(ctx, timeout, func(ctx context.Context) error { return backend.provider.DeletePod(ctx, pod) })
 }

@@ -17,8 +17,8 @@ import (
 	"github.com/vkubelet/vkubelet/provider/podspec"
 )
 
-// Check implements provider.Provider. It refuses the variables that upstream fails on
-// for ever: they are resolved before the pod has a status.
+// Check implements provider.Provider. It refuses a variable that refers to the pod's
+// status, which does not exist yet when CreatePod is called.
 func (a *adapter) Check(pod *v1.Pod) error {
 	if a.options.SkipDownwardAPIResolution {
 		return nil
@@ -166,7 +166,7 @@ func (r envResolver) valueFrom(ctx context.Context, variable v1.EnvVar) (value s
 	return value, found, err
 }
 
-// read returns nil, and no error, for an optional source that is not to be had.
+// read returns nil, and no error, for an optional source that does not exist.
 func (r envResolver) read(ctx context.Context, source envSource) (map[string]string, error) {
 	data := map[string]string{}
 	var exists bool
@@ -207,7 +207,7 @@ func (r envResolver) fail(source envSource, reason, message string) error {
 	return errors.New(message)
 }
 
-// sortEnv puts resolved variables, whose order means nothing, in that of their names.
+// sortEnv sorts resolved variables by name, so that two pods can be compared.
 func sortEnv(pod *v1.Pod) {
 	for _, container := range podspec.Containers(pod) {
 		slices.SortFunc(container.Env, func(a, b v1.EnvVar) int { return cmp.Compare(a.Name, b.Name) })

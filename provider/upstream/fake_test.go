@@ -72,7 +72,10 @@ type fake struct {
 	hooks map[string]func(ctx context.Context, name string) error
 	// lingers makes DeletePod leave the pod running.
 	lingers bool
-	logs    func(api.ContainerLogOpts) io.ReadCloser
+	// edit changes each pod that the provider shows, and listsNothing empties GetPods' answer.
+	edit         func(*v1.Pod)
+	listsNothing bool
+	logs         func(api.ContainerLogOpts) io.ReadCloser
 }
 
 type notifyingFake struct{ *fake }
@@ -167,6 +170,9 @@ func (f *fake) shown(pod *v1.Pod) *v1.Pod {
 	pod = pod.DeepCopy()
 	if f.dropsUID {
 		pod.UID = ""
+	}
+	if f.edit != nil {
+		f.edit(pod)
 	}
 	return pod
 }
@@ -298,6 +304,9 @@ func (f *fake) GetPods(ctx context.Context) ([]*v1.Pod, error) {
 	}
 	f.mu.Lock()
 	defer f.mu.Unlock()
+	if f.listsNothing {
+		return nil, nil
+	}
 	var pods []*v1.Pod
 	for _, pod := range f.pods {
 		pods = append(pods, f.shown(pod))

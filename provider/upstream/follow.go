@@ -12,7 +12,7 @@ import (
 	"github.com/vkubelet/vkubelet/provider"
 )
 
-// follow keeps up with a pod that the provider has.
+// follow reads the status of a pod that the provider has, and passes on changes of its spec.
 func (w *podWorker) follow(ctx context.Context, s podState) (time.Duration, error) {
 	polled := !w.adapter.backend.notifies || s.mustPoll
 	var readErr, journalErr error
@@ -29,7 +29,7 @@ func (w *podWorker) follow(ctx context.Context, s podState) (time.Duration, erro
 	return pause, errors.Join(readErr, journalErr)
 }
 
-// readStatus asks the provider by name, under which it has no earlier pod any more.
+// readStatus asks the provider for the pod's status, and fails a pod that it has lost.
 func (w *podWorker) readStatus(ctx context.Context, before podState) error {
 	a := w.adapter
 	status, err := a.backend.getStatus(ctx, w.pod.name)
@@ -63,8 +63,8 @@ func (w *podWorker) readStatus(ctx context.Context, before podState) error {
 	return nil
 }
 
-// believes reports whether a notification without a UID counts in place of what was read
-// to confirm it. A provider may forget a pod as it ends, or keep no status at all.
+// believes reports whether to take a notification without a UID although the read did not
+// confirm it. That is needed as a provider may forget a pod when it ends, or store no status.
 func (w *podWorker) believes(notified, read *v1.PodStatus, s podState) bool {
 	_, nameWasUsed := w.adapter.usedNames.Get(w.pod.name)
 	switch {
@@ -129,7 +129,7 @@ func (w *podWorker) update(ctx context.Context, s podState) error {
 	}
 	// A provider may hand this status back, so it must be the latest.
 	pod.Status = w.snapshot().podWithStatus().Status
-	if err := backend.call(ctx, changeTimeout, func(ctx context.Context) error { return backend.provider.UpdatePod(ctx, pod) }); err != nil {
+	if err := backend.call(ctx, longTimeout, func(ctx context.Context) error { return backend.provider.UpdatePod(ctx, pod) }); err != nil {
 		return err
 	}
 	w.event(s.pod, false, reasonUpdateSuccess, "The provider has updated the pod")

@@ -30,7 +30,7 @@ func (l logger) Warnf(format string, args ...any)  { l.Warn(fmt.Sprintf(format, 
 func (l logger) Errorf(format string, args ...any) { l.Error(fmt.Sprintf(format, args...)) }
 func (l logger) Fatalf(format string, args ...any) { l.Fatal(fmt.Sprintf(format, args...)) }
 
-// Fatal must not return. It panics, so that within a call of ours only that call fails.
+// Fatal must not return. It panics, so that within a call from the adapter only that call fails.
 func (l logger) Fatal(args ...any) {
 	l.Error(args...)
 	panic(fmt.Sprint(args...))

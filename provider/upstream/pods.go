@@ -18,7 +18,7 @@ import (
 const (
 	// listTimeout is how long start-up waits for GetPods before it goes on without.
 	listTimeout = 10 * time.Second
-	// removeTimeout is how long Remove waits for the deletion, which then goes on unattended.
+	// removeTimeout is how long Remove waits for the deletion, which goes on in the background.
 	removeTimeout = 500 * time.Millisecond
 )
 
@@ -26,9 +26,10 @@ const (
 type stage uint8
 
 const (
-	// stageQueued says that whatever the provider has under the name is another pod.
+	// stageQueued says that the pod has not been submitted, so any pod of its name at the
+	// provider is an earlier one.
 	stageQueued stage = iota
-	// stageClaimed says that it is this pod, if there is anything.
+	// stageClaimed says that CreatePod may have been called, so any pod of its name is this one.
 	stageClaimed
 	// stageCreated says that CreatePod succeeded, or that GetPod found the pod.
 	stageCreated
@@ -69,14 +70,15 @@ type podState struct {
 	nameTaken bool
 	// status is the provider's last. Before the first, it is the API server's.
 	status *v1.PodStatus
-	// notifications counts those that were applied, so that a slower read does not undo one.
+	// notifications counts the notifications applied, so that a read which began before one
+	// does not undo it.
 	notifications int
 	// unconfirmed is a notification without a UID, which may be about an earlier pod.
 	unconfirmed *v1.PodStatus
 	// mustPoll says that a provider which notifies may not do so again: it has begun to
 	// delete the pod of its own accord, or its last status was passed over.
 	mustPoll bool
-	// staleUntil is how long the provider's caches may answer with an earlier pod's status.
+	// staleUntil is the time until which the provider's caches may give an earlier pod's status.
 	staleUntil time.Time
 	// waiting says why the pod has not been created.
 	waiting *v1.ContainerStateWaiting
@@ -91,7 +93,8 @@ func (s podState) finished() bool { return provider.IsTerminal(s.status.Phase) }
 // nameQueue holds the pods of one name, oldest first. The provider hears of the first only.
 type nameQueue struct {
 	pods []*trackedPod
-	// desired tells the worker of a call of the agent's, and notified of one of the provider's.
+	// desired wakes the worker when the agent wants something new, and notified when the
+	// provider has sent a status.
 	desired, notified chan struct{}
 }
 
@@ -120,21 +123,30 @@ func (a *adapter) List(ctx context.Context) ([]types.UID, error) {
 	return uids, nil
 }
 
-// inherit finds out, once, which pods the provider had before the agent started.
+// inherit waits a while for readInherited. If GetPods is slower, a later call gets its answer.
 func (a *adapter) inherit(ctx context.Context) error {
+	_, err := a.inheriting.do(ctx, listTimeout, func() (struct{}, error) { return struct{}{}, a.readInherited() })
+	if err != nil {
+		return fmt.Errorf("%w: GetPods failed: %w", provider.ErrUnreachable, err)
+	}
+	return nil
+}
+
+// readInherited finds out, once, which pods the provider had before the agent started.
+func (a *adapter) readInherited() error {
 	a.mu.Lock()
 	done := a.inherited != nil
 	a.mu.Unlock()
 	if done {
 		return nil
 	}
-	waitCtx, cancel := context.WithTimeout(a.ctx, listTimeout)
-	defer cancel()
-	defer context.AfterFunc(ctx, cancel)()
-	held, err := a.backend.getPods(waitCtx)
+	defer a.listed.Store(true)
+	held, err := a.backend.getPods(a.ctx)
 	if err != nil {
-		return fmt.Errorf("%w: GetPods failed: %w", provider.ErrUnreachable, err)
+		return err
 	}
+	// The answer shows how the provider reports a missing pod, before any pod depends on that.
+	_, _ = a.backend.getPod(a.ctx, types.NamespacedName{Namespace: v1.NamespaceDefault, Name: "vkubelet-no-such-pod"})
 	bound := map[types.NamespacedName]*v1.Pod{}
 	for _, pod := range a.host.Pods() {
 		bound[nameOf(pod)] = pod
@@ -142,17 +154,14 @@ func (a *adapter) inherit(ctx context.Context) error {
 
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	if a.inherited != nil {
-		return nil
-	}
 	a.inherited = map[types.UID]*v1.Pod{}
 	a.inheritedNames = sets.New[types.NamespacedName]()
 	for _, pod := range held {
 		a.inheritedNames.Insert(nameOf(pod))
 		uid := pod.UID
-		if owner := bound[nameOf(pod)]; owner != nil && wasHandedOver(owner) {
+		if owner := bound[nameOf(pod)]; owner != nil && (wasHandedOver(owner) || isSamePod(pod, owner)) {
 			uid = owner.UID
-		} else if uid == "" {
+		} else if uid == "" || owner != nil && uid == owner.UID {
 			uid = types.UID("unknown_" + pod.Namespace + "_" + pod.Name)
 		}
 		if a.pods[uid] == nil {
@@ -166,6 +175,12 @@ func (a *adapter) inherit(ctx context.Context) error {
 // pod. One that ran under virtual-kubelet's own agent has no submission.
 func wasHandedOver(pod *v1.Pod) bool {
 	return provider.SubmissionOf(pod).Stage != "" || hasRun(&pod.Status)
+}
+
+// isSamePod reports whether the provider's pod is the API server's. The UID is not enough, as
+// some providers copy it from the pod lister, whichever pod they have under the name.
+func isSamePod(held, pod *v1.Pod) bool {
+	return held.UID == pod.UID && !predates(&held.Status, pod)
 }
 
 // Sync implements provider.Provider.
@@ -357,7 +372,8 @@ func (a *adapter) applyNotification(q *nameQueue, pod *v1.Pod) {
 	signal(q.notified)
 }
 
-// setStatus takes the provider's word on the pod. The caller holds the lock.
+// setStatus stores a status from the provider, unless the pod has ended or the status is
+// an earlier pod's. The caller holds the lock.
 func (a *adapter) setStatus(p *trackedPod, status *v1.PodStatus) {
 	s := &p.state
 	if s.finished() {
@@ -374,18 +390,9 @@ func (a *adapter) setStatus(p *trackedPod, status *v1.PodStatus) {
 	}
 }
 
-// holder returns the pod that the provider has, or is about to get, under the name. It is
-// nil while an earlier pod is making way for a later one. The caller holds the lock.
-func (a *adapter) holder(name types.NamespacedName) *trackedPod {
-	q := a.queues[name]
-	if q == nil || len(q.pods) > 1 || q.pods[0].state.nameTaken {
-		return nil
-	}
-	return q.pods[0]
-}
-
-// isContested reports whether the provider may mean an earlier pod by the name. The
-// caller holds the lock.
+// isContested reports whether a pod waits for the provider to delete an earlier one of this
+// name. The caller holds the lock.
 func (a *adapter) isContested(name types.NamespacedName) bool {
-	return a.queues[name] != nil && a.holder(name) == nil
+	q := a.queues[name]
+	return q != nil && (len(q.pods) > 1 || q.pods[0].state.nameTaken)
 }

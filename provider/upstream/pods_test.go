@@ -62,7 +62,7 @@ func TestProviderSeesUpstreamsCalls(t *testing.T) {
 		want(t, "the phase", pod.AwaitFinished().Phase, v1.PodSucceeded)
 		pod.Remove()
 		want(t, "the grace period", *f.lastGiven("DeletePod").DeletionGracePeriodSeconds, 20)
-		want(t, "the calls", f.calls, []string{"GetPods", "GetPod", "CreatePod", "GetPod", "UpdatePod", "DeletePod", "GetPod"})
+		want(t, "the calls", f.calls, []string{"GetPods", "GetPod", "GetPod", "CreatePod", "GetPod", "UpdatePod", "DeletePod", "GetPod"})
 		want(t, "the events", reasons(agent), []string{"ProviderCreateSuccess", "ProviderUpdateSuccess", "ProviderDeleteSuccess"})
 	})
 }
@@ -319,6 +319,71 @@ func TestRestartAdopts(t *testing.T) {
 	})
 }
 
+// azure-aci's GetPods leaves out each pod that it fails to read.
+func TestPartialListDoesNotLoseAPod(t *testing.T) {
+	withStyle(t, style{notifies: true}, func(t *testing.T, f *fake) {
+		agent := f.start(t)
+		spec := server("once")
+		spec.Spec.RestartPolicy = v1.RestartPolicyNever
+		once, always := ready(agent, spec), ready(agent, server("always"))
+		restart(f, agent, once, always)
+		f.listsNothing = true
+		f.failWith("GetPod", errors.New("throttled"))
+		once.Sync()
+		always.Sync()
+		pass(time.Minute)
+		want(t, "the phase while the backend is throttled", once.Sync().Phase, v1.PodRunning)
+		want(t, "calls of CreatePod", f.count("CreatePod"), 2)
+		want(t, "calls of GetPods", f.count("GetPods"), 2)
+	})
+}
+
+// nomad's DeletePod works only with the name that its GetPod gives.
+func TestLastDeletionPassesTheProvidersPod(t *testing.T) {
+	withStyle(t, style{plainErrors: true}, func(t *testing.T, f *fake) {
+		f.edit = func(pod *v1.Pod) { pod.Name = "job-" + pod.Name }
+		pod := ready(f.start(t), server("web"))
+		f.setLingers(true)
+		f.hook("DeletePod", func(_ context.Context, name string) error {
+			if name == "job-web" {
+				f.forget("web")
+			}
+			return nil
+		})
+		pod.Stop(10 * time.Second)
+		pass(time.Minute)
+		want(t, "the provider still has the pod", f.stored("web") != nil, false)
+	})
+}
+
+// tensile-kube's GetPod reads a cache.
+func TestPodIsDeletedBeforeTheProviderShowsIt(t *testing.T) {
+	withStyle(t, style{}, func(t *testing.T, f *fake) {
+		f.failWith("GetPod", f.notFound())
+		f.failWith("GetPodStatus", f.notFound())
+		pod := f.start(t).Start(server("web"))
+		pass(time.Second)
+		pod.Stop(time.Minute)
+		pod.AwaitFinished()
+		want(t, "the provider still has the pod", f.stored("web") != nil, false)
+	})
+}
+
+// macOS-vz-kubelet's GetPod takes all but the status from the pod lister.
+func TestUIDFromTheListerAdoptsNoEarlierPod(t *testing.T) {
+	withStyle(t, style{}, func(t *testing.T, f *fake) {
+		agent := f.start(t)
+		ready(agent, server("web"))
+		earlier := f.stored("web")
+		pass(time.Minute)
+		agent.Close()
+		successor := agent.Add(server("web"))
+		f.edit = func(pod *v1.Pod) { pod.UID = successor.Spec.UID }
+		restart(f, agent, successor)
+		wantUnharmed(t, f, successor, earlier)
+	})
+}
+
 func TestPodOfUpstreamsAgentIsAdopted(t *testing.T) {
 	eachStyle(t, func(t *testing.T, f *fake) {
 		agent := f.start(t)
@@ -366,6 +431,33 @@ func TestDanglingPodIsDeleted(t *testing.T) {
 		orphan.Remove()
 		want(t, "the dangling pod", f.stored("dangling"), nil)
 		want(t, "the list", agent.List(), []types.UID{kept.Spec.UID})
+	})
+}
+
+// azure-aci's GetPods makes a request for each pod, and interLink's restores its pods.
+func TestSlowListIsWaitedFor(t *testing.T) {
+	withStyle(t, style{}, func(t *testing.T, f *fake) {
+		agent := f.start(t)
+		ready(agent, server("dangling"))
+		spec := server("once")
+		spec.Spec.RestartPolicy = v1.RestartPolicyNever
+		once := ready(agent, spec)
+		agent.Close()
+		f.failWith("GetPod", f.notFound())
+		f.hook("GetPods", func(ctx context.Context, _ string) error {
+			time.Sleep(2 * time.Minute)
+			f.failWith("GetPod", nil)
+			return ctx.Err()
+		})
+		agent.Reopen()
+		if _, err := agent.Provider.List(t.Context()); !errors.Is(err, provider.ErrUnreachable) {
+			t.Errorf("List gave %v, want ErrUnreachable", err)
+		}
+		once.Sync()
+		pass(5 * time.Minute)
+		want(t, "the phase", once.Sync().Phase, v1.PodRunning)
+		uids, err := agent.Provider.List(t.Context())
+		want(t, "the number of pods, and the error", fmt.Sprint(len(uids), err), "2 <nil>")
 	})
 }
 
@@ -496,6 +588,19 @@ func TestStoppingTheSuccessorLeavesTheOldPod(t *testing.T) {
 		successor.Remove()
 		pass(time.Minute)
 		want(t, "calls of DeletePod", f.count("DeletePod"), 0)
+	})
+}
+
+// azure-aci and upstream's mock give no status for an init container.
+func TestUnreportedInitContainerIsOver(t *testing.T) {
+	withStyle(t, style{}, func(t *testing.T, f *fake) {
+		f.edit = func(pod *v1.Pod) { pod.Status.InitContainerStatuses = nil }
+		spec := server("web")
+		spec.Spec.InitContainers = []v1.Container{{Name: "init"}}
+		inits := ready(f.start(t), spec).Sync().InitContainers
+		if len(inits) != 1 || inits[0].State.Terminated == nil || inits[0].State.Terminated.ExitCode != 0 {
+			t.Errorf("the init containers of a running pod are %v, want one that has ended well", inits)
+		}
 	})
 }
 

@@ -14,7 +14,7 @@ import (
 	stats "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
 )
 
-// measure makes a call that is about no one pod.
+// measure asks the provider for the stats or metrics of the whole node.
 func measure[T any](ctx context.Context, a *adapter, get func(context.Context) (T, error)) (result T, err error) {
 	ctx, cancel := context.WithTimeout(log.WithLogger(ctx, logger{a.host.Log}), readTimeout)
 	defer cancel()
@@ -43,8 +43,8 @@ func (a *adapter) Stats(ctx context.Context) (*stats.Summary, error) {
 		if a.isContested(name) {
 			continue
 		}
-		if p := a.holder(name); p != nil {
-			pod.PodRef.UID = cmp.Or(pod.PodRef.UID, string(p.uid))
+		if q := a.queues[name]; q != nil {
+			pod.PodRef.UID = cmp.Or(pod.PodRef.UID, string(q.pods[0].uid))
 		}
 		own.Pods = append(own.Pods, pod)
 	}

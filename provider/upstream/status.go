@@ -37,6 +37,11 @@ func hasRun(status *v1.PodStatus) bool {
 		})
 }
 
+// isPastInit reports whether the pod has gone on to its regular containers.
+func isPastInit(status *v1.PodStatus) bool {
+	return status.Phase == v1.PodRunning || status.Phase == v1.PodSucceeded || hasRun(&v1.PodStatus{ContainerStatuses: status.ContainerStatuses})
+}
+
 // predates reports whether the status must be that of an earlier pod of the name.
 func predates(status *v1.PodStatus, pod *v1.Pod) bool {
 	tooEarly := func(t metav1.Time) bool {
@@ -124,7 +129,7 @@ func endRunning(status *v1.PodStatus, exit *v1.ContainerStateTerminated) {
 	}
 }
 
-// report turns the provider's status into ours.
+// report turns the provider's status into the one that the agent takes.
 func (s podState) report() provider.Status {
 	status := s.status
 	report := provider.Status{
@@ -169,9 +174,10 @@ func (s podState) report() provider.Status {
 
 // appendContainer adds the container's status, unless there is nothing to say of it.
 //
-// The agent works out the pod's conditions from its containers, and upstream takes them
-// from the provider. So the Ready condition, if there is one, decides whether the
-// containers that serve are ready, and the phase stands in for a state that is missing.
+// Upstream takes a pod's conditions from the provider, but the agent works them out from its
+// containers. So the provider's Ready condition, if any, decides whether a container is ready,
+// and the phase stands in for a missing state. serves is false for an init container that
+// is not a sidecar.
 func (s podState) appendContainer(list []v1.ContainerStatus, spec *v1.Container, reported []v1.ContainerStatus, serves bool) []v1.ContainerStatus {
 	c := v1.ContainerStatus{Name: spec.Name}
 	if found := findContainer(reported, spec.Name); found != nil {
@@ -180,8 +186,10 @@ func (s podState) appendContainer(list []v1.ContainerStatus, spec *v1.Container,
 	c.Image = cmp.Or(c.Image, spec.Image)
 	if c.State == (v1.ContainerState{}) {
 		switch phase := s.status.Phase; {
-		case phase == v1.PodFailed, phase != v1.PodPending && !serves:
-			// A provider that says nothing of an init container may never have run it.
+		case !serves && isPastInit(s.status):
+			// Left waiting, it would show a running pod as initializing, and as killed at its end.
+			c.State.Terminated = &v1.ContainerStateTerminated{Reason: "NotReported", Message: "The provider says nothing of this container, and may not have run it"}
+		case phase == v1.PodFailed:
 			return list
 		case phase == v1.PodSucceeded:
 			c.State.Terminated = &v1.ContainerStateTerminated{Reason: "Completed"}

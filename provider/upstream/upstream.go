@@ -2,10 +2,10 @@
 // project (github.com/virtual-kubelet/virtual-kubelet, v1.14) under this agent.
 // [Kind] takes the function that the provider would pass to nodeutil.NewNode.
 //
-// The provider gets the calls that it would get there, and still does all that a
-// pod needs: this package adds no restarts, probes or volumes. It runs those calls
-// in the background, one at a time for each pod name, and creates a pod only once
-// the provider no longer has an earlier one of that name.
+// That project is called upstream here. The provider gets the calls that it would get
+// there, and still does all that a pod needs: this package adds no restarts, probes or
+// volumes. It runs those calls in the background, one at a time for each pod name, and
+// creates a pod only once the provider no longer has an earlier one of that name.
 //
 // Nothing is kept on disk. A condition in the pod's status says that the provider's
 // pod of that name is this one, so a standby or a new host adopts it too.
@@ -18,6 +18,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/virtual-kubelet/virtual-kubelet/log"
@@ -80,8 +81,12 @@ type adapter struct {
 	cancel  context.CancelFunc
 	workers sync.WaitGroup
 
-	// usedNames holds the names that an earlier pod has had of late.
+	// usedNames holds the names of the pods that were deleted within usedNameTimeout.
 	usedNames *cache.Expiring
+	// inheriting is the call of readInherited that is under way.
+	inheriting sharedCall[struct{}]
+	// listed is set once the first GetPods has answered or failed.
+	listed atomic.Bool
 
 	mu sync.Mutex
 	// pods holds each pod from its first Sync or Stop until Remove.

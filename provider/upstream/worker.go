@@ -35,7 +35,7 @@ const (
 	// tombstoneTimeout is how long after its grace period an ended pod is watched for, as
 	// some providers go on showing one.
 	tombstoneTimeout = time.Minute
-	// usedNameTimeout is how late a notification about a deleted pod is expected.
+	// usedNameTimeout is how long after a pod's deletion a notification about it may still come.
 	usedNameTimeout = time.Hour
 	// notificationGap bounds the rate of reads that notifications cause.
 	notificationGap = 50 * time.Millisecond
@@ -52,6 +52,11 @@ func newBackoff() wait.Backoff {
 
 // serve takes the pods of one name through their lives, one after the other.
 func (a *adapter) serve(name types.NamespacedName, q *nameQueue) {
+	// As upstream, no call comes before the first GetPods has returned. Some providers
+	// restore their pods in it, and would not find them earlier.
+	for a.ctx.Err() == nil && !a.listed.Load() {
+		_ = a.inherit(a.ctx) // List reports the error.
+	}
 	for a.ctx.Err() == nil {
 		a.mu.Lock()
 		p := q.pods[0]
@@ -76,7 +81,7 @@ func (a *adapter) serve(name types.NamespacedName, q *nameQueue) {
 	}
 }
 
-// podWorker makes every call about one pod but those of its streams.
+// podWorker makes the calls about one pod, except those for logs, exec, attach and forwarding.
 type podWorker struct {
 	adapter *adapter
 	queue   *nameQueue

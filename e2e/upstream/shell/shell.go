@@ -83,14 +83,23 @@ func (p *Provider) Ping(context.Context) error {
 	return err
 }
 
-// NotifyNodeStatus implements node.NodeProvider, and starts the provider's loop.
+// NotifyNodeStatus implements node.NodeProvider, and starts the provider's loop. The Node
+// has the label example.com/idle while there is no pod.
 func (p *Provider) NotifyNodeStatus(ctx context.Context, notify func(*v1.Node)) {
-	p.listers.Node.Labels["example.com/started"] = "true"
-	notify(p.listers.Node)
+	const idle = "example.com/idle"
+	n := p.listers.Node
 	go wait.UntilWithContext(ctx, func(ctx context.Context) {
 		p.mu.Lock()
 		defer p.mu.Unlock()
-		for _, pod := range p.loadAll() {
+		pods := p.loadAll()
+		if _, wasIdle := n.Labels[idle]; wasIdle && len(pods) > 0 {
+			delete(n.Labels, idle)
+			notify(n)
+		} else if !wasIdle && len(pods) == 0 {
+			n.Labels[idle] = "true"
+			notify(n)
+		}
+		for _, pod := range pods {
 			if err := p.advance(pod); err != nil && ctx.Err() == nil {
 				log.G(ctx).Error(err)
 			}

@@ -2,6 +2,7 @@
 package main
 
 import (
+	"cmp"
 	"os"
 
 	"github.com/vkubelet/vkubelet/agent/cli"
@@ -10,6 +11,6 @@ import (
 )
 
 func main() {
-	config := shell.Config{Dir: "pods", Polled: os.Getenv("SHELL_POLLED") != "", DropsUID: os.Getenv("SHELL_DROPS_UID") != ""}
+	config := shell.Config{Dir: cmp.Or(os.Getenv("SHELL_DIR"), "pods"), Polled: os.Getenv("SHELL_POLLED") != "", DropsUID: os.Getenv("SHELL_DROPS_UID") != ""}
 	cli.Main(upstream.Kind("shell", config.New))
 }
