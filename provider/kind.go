@@ -3,6 +3,7 @@ package provider
 import (
 	"context"
 	"log/slog"
+	"strings"
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/client-go/rest"
@@ -140,11 +141,11 @@ type Problems struct {
 }
 
 func (p *Problems) Error() string {
-	text := p.Summary + ":"
+	lines := []string{p.Summary + ":"}
 	for _, problem := range p.List {
-		text += "\n  - " + problem.Error()
+		lines = append(lines, problem.Error())
 	}
-	return text
+	return strings.Join(lines, "\n  - ")
 }
 
 // DiskEvictor is a Settings whose provider evicts pods when the state directory's disk fills.

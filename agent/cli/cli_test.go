@@ -74,7 +74,7 @@ func TestAProviderOfOnesOwnGetsEveryCommand(t *testing.T) {
 			"VKUBELET_PROVIDER=farm  (not set)", "# The farm provider\n\nVKUBELET_FARM_ADDRESS=barn\n    Where the farm is.\n    Default: required\n",
 			"FARM_KEY=(hidden)\n", "VKUBELET_FARM_RIGS=2  (not set)",
 		}},
-		{args: "run", settings: []string{"VKUBELET_FARM_RIGS=9", "VKUBELET_FARM_ADRESS=barn"}, code: exitUsage, want: []string{
+		{args: "run", settings: []string{"VKUBELET_FARM_RIGS=9", "VKUBELET_FARM_ADDRESSS=barn"}, code: exitUsage, want: []string{
 			"VKUBELET_FARM_ADDRESS is not set: the farm provider needs it", `VKUBELET_FARM_RIGS="9": too large; allowed: a whole number, at most 8`,
 			"didYouMean=VKUBELET_FARM_ADDRESS",
 		}},

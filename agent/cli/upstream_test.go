@@ -103,15 +103,15 @@ Those that are not marked as unchanged are ignored, with no warning.
 
 func TestUpstreamPage(t *testing.T) {
 	table := func(prefix string, settings []upstreamSetting) string {
-		text := "| virtual-kubelet | vkubelet | note |\n|---|---|---|\n"
+		text := []byte("| virtual-kubelet | vkubelet | note |\n|---|---|---|\n")
 		for _, s := range settings {
 			variable := "none"
 			if s.variable != "" {
 				variable = "`" + s.variable + "`"
 			}
-			text += fmt.Sprintf("| `%s%s` | %s | %s |\n", prefix, strings.Join(s.names, "`, `"+prefix), variable, s.note)
+			text = fmt.Appendf(text, "| `%s%s` | %s | %s |\n", prefix, strings.Join(s.names, "`, `"+prefix), variable, s.note)
 		}
-		return text
+		return string(text)
 	}
 	const path = "../../docs/upstream-flags.md"
 	want := fmt.Sprintf(strings.ReplaceAll(strings.ReplaceAll(upstreamPage, "'", "`"), "klog`s", "klog's"), table("--", upstreamFlags()), table("", upstreamVariables()))

@@ -150,7 +150,7 @@ func (c *Controller) setRestrictedFields(ctx context.Context, node *v1.Node) err
 	case want == "" || want == have:
 	case have != "":
 		c.opts.Log.Warn("the Node keeps its provider ID, which cannot change; delete the Node to register it afresh",
-			"providerID", have, "configuredProviderID", want)
+			"current", have, "configured", want)
 	default:
 		identified := node.DeepCopy()
 		identified.Spec.ProviderID = want

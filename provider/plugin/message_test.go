@@ -76,7 +76,7 @@ func TestTokensSignatureIsNeverShown(t *testing.T) {
 	limit := textLimitOf(withVolume(newPod(), "token", tokenVolume()))
 	for name, form := range map[string]func(token string) string{
 		"as it is":   func(token string) string { return token },
-		"as bytes":   func(token string) string { return fmt.Sprint([]byte(token)) },
+		"as bytes":   func(token string) string { return fmt.Sprintf("%d", []byte(token)) },
 		"wrapped":    func(token string) string { return regexp.MustCompile(`.{40}`).ReplaceAllString(token, "$0\n") },
 		"end of it":  func(token string) string { return "..." + token[len(signed):] },
 		"hex of end": func(token string) string { return fmt.Sprintf("%x", token[len(signed):]) },

@@ -28,7 +28,7 @@ func openCgroups(r *hostRuntime) cgroups {
 		r.host.Log.Info("pods get no cgroups: their memory is watched, and their CPU and their number of processes are not limited", "error", err)
 		return noCgroups{err}
 	}
-	r.host.Log.Info("pods get cgroups", "path", tree.Dir(), "limitsCPU", tree.LimitsCPU())
+	r.host.Log.Info("pods get cgroups", "path", tree.Dir(), "cpuLimits", tree.LimitsCPU())
 	return hostCgroups{HostTree: tree, stateDir: r.host.StateDir, externalKeeper: r.settings.Supervisor.ExternalKeeper()}
 }
 

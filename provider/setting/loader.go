@@ -285,7 +285,7 @@ func (l *Loader) expandHome(path string) string {
 // parseAs reads text as a value of the field's type. The library is given a struct of
 // that field alone, because its errors name fields, which two groups may name alike.
 func parseAs(field reflect.StructField, text string) (reflect.Value, error) {
-	tag := reflect.StructTag(`env:"VALUE" ` + field.Tag)
+	tag := `env:"VALUE" ` + field.Tag
 	holder := reflect.New(reflect.StructOf([]reflect.StructField{{Name: "Value", Type: field.Type, Tag: tag}}))
 	err := env.ParseWithOptions(holder.Interface(), env.Options{
 		Environment: map[string]string{"VALUE": text},

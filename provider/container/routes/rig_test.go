@@ -212,26 +212,26 @@ func serve(t *testing.T, netns string) {
 	}
 }
 
-func wantSeenAs(t *testing.T, from, ip, port, want string) {
+func wantSeenAs(t *testing.T, from, ip, want string) {
 	t.Helper()
 	var conn net.Conn
 	in(t, from, func() (err error) {
-		conn, err = net.DialTimeout("tcp", net.JoinHostPort(ip, port), 10*time.Second)
+		conn, err = net.DialTimeout("tcp", net.JoinHostPort(ip, "80"), 10*time.Second)
 		return err
 	})
 	defer conn.Close()
 	if got, _ := io.ReadAll(conn); string(got) != want {
-		t.Errorf("%s port %s saw the caller as %q, want %q", ip, port, got, want)
+		t.Errorf("%s saw the caller as %q, want %q", ip, got, want)
 	}
 }
 
 // uplink joins the host, at 192.0.2.1 and 2001:db8::1, to its router in a new namespace, at .2 and ::2.
-func uplink(t *testing.T, mtu int) string {
+func uplink(t *testing.T) string {
 	router := newNetns(t)
 	file, err := os.Open(router)
 	must(t, err)
 	defer file.Close()
-	link := &netlink.Veth{LinkAttrs: netlink.LinkAttrs{Name: "uplink", MTU: mtu}, PeerName: "uplink", PeerNamespace: netlink.NsFd(file.Fd())}
+	link := &netlink.Veth{LinkAttrs: netlink.LinkAttrs{Name: "uplink"}, PeerName: "uplink", PeerNamespace: netlink.NsFd(file.Fd())}
 	must(t, netlink.LinkAdd(link))
 	t.Cleanup(func() { must(t, netlink.LinkDel(link)) })
 	for i, netns := range []string{onHost, router} {

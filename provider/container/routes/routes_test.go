@@ -24,7 +24,7 @@ func TestPodsOfPeersSeeEachOthersAddresses(t *testing.T) {
 		t.Run(backEnd, func(t *testing.T) {
 			r := newRig(t)
 			useIPTables(t, backEnd)
-			other := uplink(t, 1500)
+			other := uplink(t)
 			for _, program := range []string{"iptables", "ip6tables"} {
 				command(t, program+" -P FORWARD DROP")
 				t.Cleanup(func() { command(t, program+" -P FORWARD ACCEPT") })
@@ -48,14 +48,14 @@ func TestPodsOfPeersSeeEachOthersAddresses(t *testing.T) {
 					back.Src = ip.AsSlice()
 					return netlink.RouteAdd(back)
 				})
-				wantSeenAs(t, pod, at.otherPod, "80", ips[i])
-				wantSeenAs(t, other, ips[i], "80", at.otherPod)
-				wantSeenAs(t, pod, at.otherNode, "80", at.node)
+				wantSeenAs(t, pod, at.otherPod, ips[i])
+				wantSeenAs(t, other, ips[i], at.otherPod)
+				wantSeenAs(t, pod, at.otherNode, at.node)
 			}
 
 			must(t, n.Withdraw(t.Context()))
 			wantExempt(t)
-			wantSeenAs(t, pod, "10.2.0.7", "80", "192.0.2.1")
+			wantSeenAs(t, pod, "10.2.0.7", "192.0.2.1")
 			apply(t, n, among(neighbour(2)))
 			reset(t, n)
 			wantRoutes(t)
@@ -68,7 +68,7 @@ func TestPodsOfPeersSeeEachOthersAddresses(t *testing.T) {
 
 func TestRoutesFollowNodesAndOutliveTheAgent(t *testing.T) {
 	r := newRig(t)
-	uplink(t, 1500)
+	uplink(t)
 	n := r.openRouter(t)
 	topology := among(neighbour(2), neighbour(3))
 	if seen, err := Inspect(topology); err != nil || len(seen.Missing) != 4 || len(ourRoutes(t)) > 0 {
@@ -102,7 +102,7 @@ func TestTurningTheGateOffRemovesOnlyItsOwnRoutes(t *testing.T) {
 	for _, bridge := range []bool{true, false} {
 		t.Run(fmt.Sprint("bridge=", bridge), func(t *testing.T) {
 			r, second := newRig(t), newRig(t)
-			uplink(t, 1500)
+			uplink(t)
 			command(t, "ip route add 10.9.0.0/24 via 192.0.2.9")
 			apply(t, r.openRouter(t), among(neighbour(2)))
 
@@ -129,7 +129,7 @@ func TestTurningTheGateOffRemovesOnlyItsOwnRoutes(t *testing.T) {
 
 func TestForeignRoutesAreLeftAlone(t *testing.T) {
 	r := newRig(t)
-	uplink(t, 1500)
+	uplink(t)
 	n := r.openRouter(t)
 	apply(t, n, among(neighbour(5), neighbour(6)))
 	for _, line := range []string{
@@ -159,7 +159,7 @@ func TestForeignRoutesAreLeftAlone(t *testing.T) {
 
 func TestOddPeersGetNoRouteAndHarmNoOther(t *testing.T) {
 	r := newRig(t)
-	uplink(t, 1500)
+	uplink(t)
 	command(t, "ip address add 172.20.0.1/16 dev uplink")
 	command(t, "ip route add 172.30.0.0/16 via 172.29.0.1 dev uplink onlink")
 	n := r.openRouter(t)
@@ -211,7 +211,7 @@ func TestOddPeersGetNoRouteAndHarmNoOther(t *testing.T) {
 
 func TestPodCIDRsMayBeCutOutOfTheHostsSubnet(t *testing.T) {
 	r := newRig(t)
-	uplink(t, 1500)
+	uplink(t)
 	command(t, "ip address add 10.0.0.1/8 dev uplink")
 	apply(t, r.openRouter(t), among(peer("near", "10.2.0.0/24", "10.0.0.2"), peer("greedy", "10.0.0.0/31", "10.0.0.3")))
 	wantRoutes(t, "10.2.0.0/24>10.0.0.2")
@@ -219,7 +219,7 @@ func TestPodCIDRsMayBeCutOutOfTheHostsSubnet(t *testing.T) {
 
 func TestFaultNamesTheCauseAndTheFix(t *testing.T) {
 	r := newRig(t)
-	uplink(t, 1500)
+	uplink(t)
 	n := r.openRouter(t)
 	for fields, want := range map[string]string{
 		"192.0.2.1":                                     "--allocate-node-cidrs",
@@ -252,7 +252,7 @@ func TestFaultNamesTheCauseAndTheFix(t *testing.T) {
 
 func TestOfTwoNodesWithOneRangeTheYoungerIsAtFault(t *testing.T) {
 	r := newRig(t)
-	uplink(t, 1500)
+	uplink(t)
 	n := r.openRouter(t)
 	// No node routes a range as wide as the first, so it takes nothing away.
 	topology := among(peer("greedy", "10.0.0.0/8", "192.0.2.8"), peer("twin", "10.1.0.0/24", "192.0.2.9"))
@@ -266,7 +266,7 @@ func TestOfTwoNodesWithOneRangeTheYoungerIsAtFault(t *testing.T) {
 
 func TestHundredsOfPeersTakeFewRules(t *testing.T) {
 	r := newRig(t)
-	uplink(t, 1500)
+	uplink(t)
 	topology := among()
 	for i := range 512 {
 		topology.Peers = append(topology.Peers, peer(fmt.Sprint(i), fmt.Sprintf("10.%d.%d.0/24", 2+i/256, i%256), fmt.Sprint("192.0.2.", 2+i%200)))

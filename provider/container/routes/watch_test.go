@@ -76,7 +76,7 @@ func (k *mender) awaitFault(part string) {
 
 func TestDriftIsRepaired(t *testing.T) {
 	r := newRig(t)
-	uplink(t, 1500)
+	uplink(t)
 	k := mendRoutes(t, r.openRouter(t))
 	change := func(lines string) { k.run("ip", lines) }
 	want := []string{"10.2.0.0/24>192.0.2.2", "fd00:2::/64>2001:db8::2"}
@@ -126,7 +126,7 @@ func TestDriftIsRepaired(t *testing.T) {
 
 func TestAPulledCableIsAFault(t *testing.T) {
 	r := newRig(t)
-	router := uplink(t, 1500)
+	router := uplink(t)
 	k := mendRoutes(t, r.openRouter(t))
 	for range 2 {
 		k.run("nsenter --net="+router, "ip link set uplink down")
@@ -139,7 +139,7 @@ func TestAPulledCableIsAFault(t *testing.T) {
 func TestAFirewallsReloadIsRepaired(t *testing.T) {
 	r := newRig(t)
 	useIPTables(t, "nft")
-	uplink(t, 1500)
+	uplink(t)
 	k := mendRoutes(t, r.openRouter(t))
 	want := firewall(t)
 	// The watch's first look may be what repairs the first.
@@ -174,7 +174,7 @@ func TestOnlyChangesToOurRulesAreHeard(t *testing.T) {
 
 func TestWatchSurvivesAnOverflow(t *testing.T) {
 	n := newRig(t).open(t)
-	uplink(t, 1500)
+	uplink(t)
 	const flood = 5000
 	heard, resume := make(chan struct{}), make(chan struct{})
 	var calls atomic.Int64
