@@ -57,6 +57,8 @@ type agent struct {
 	opening  sync.Mutex
 	provider provider.Provider
 	link     providerLink
+	// silentSince is when the API server last answered during the start-up, or was first asked.
+	silentSince atomic.Pointer[time.Time]
 	// served is set once the start-up is over.
 	served atomic.Pointer[servedNode]
 }
@@ -129,10 +131,12 @@ func (a *agent) start() error {
 			return err
 		}
 	}
+	a.silentSince.Store(new(time.Now()))
 	client, server, err := a.connect(ctx)
 	if err != nil {
 		return err
 	}
+	a.followContact(client)
 	if err := gates.RequireRights(ctx, a.Config, client, a.Log); err != nil {
 		return err
 	}

@@ -36,10 +36,11 @@ func (a *agent) openProvider(ctx context.Context, clusterID string) error {
 	opened, err := a.Config.ProviderSettings.Open(ctx, provider.Host{
 		NodeName:  a.Config.NodeName,
 		ClusterID: clusterID,
-		NodeIPs:   a.link.nodeIPs,
+		NodeIPs:   a.nodeIPs,
 		PodCIDRs:  a.link.podCIDRs,
 		Pods:      a.link.pods,
 		Services:  a.link.services,
+		Offline:   a.offline,
 		StateDir:  a.state.Path(),
 		Log:       a.Log,
 		Observer:  &a.link,
@@ -120,9 +121,13 @@ func (l *providerLink) Swap(ctx context.Context, pod *v1.Pod, old, next provider
 	return provider.Submission{}, fmt.Errorf("cannot record the submission of pod %s: the API server has not answered yet", pod.Name)
 }
 
-func (l *providerLink) nodeIPs() (ips []string) {
-	if n := l.node.Load(); n != nil {
-		for _, ip := range n.agent.Config.NodeIPs(n.ip) {
+func (a *agent) nodeIPs() (ips []string) {
+	first := a.Config.NodeIP
+	if n := a.link.node.Load(); n != nil {
+		first = n.ip
+	}
+	if first.IsValid() {
+		for _, ip := range a.Config.NodeIPs(first) {
 			ips = append(ips, ip.String())
 		}
 	}

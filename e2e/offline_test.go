@@ -1,11 +1,17 @@
 package e2e
 
 import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
 	"os"
+	"sync/atomic"
 	"testing"
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
+	"k8s.io/apimachinery/pkg/util/intstr"
 
 	"github.com/vkubelet/vkubelet/e2e/expect"
 	"github.com/vkubelet/vkubelet/e2e/harness"
@@ -98,4 +104,93 @@ func TestPodThatWasDeletedMeanwhileStopsOnceTheAgentIsOnline(t *testing.T) {
 	n.Proxy.Restore()
 	n.AwaitGone(pod)
 	expect.Equal(t, "its life", n.Notes("deleted", 2), []string{"start", "term"})
+}
+
+// runProbed runs a pod whose liveness probe connects to the node's address. After moveNode, only
+// the next agent's address answers. It returns the count of the probes that arrive there.
+func runProbed(n *harness.Node) (pod *v1.Pod, moveNode func() *atomic.Int32) {
+	n.T.Helper()
+	old := harness.Listen(n.T)
+	pod = n.Pod("probed", "note probed run; "+harness.Idle)
+	pod.Spec.RestartPolicy = v1.RestartPolicyAlways
+	harness.MainOf(pod).LivenessProbe = probe(v1.ProbeHandler{TCPSocket: &v1.TCPSocketAction{Port: intstr.FromInt32(harness.PortOf(old))}}, 1)
+	return n.Run(pod), func() *atomic.Int32 {
+		listener, err := net.Listen("tcp", fmt.Sprint("127.0.0.2:", harness.PortOf(old)))
+		expect.NoError(n.T, errors.Join(err, old.Close()))
+		n.T.Cleanup(func() { _ = listener.Close() })
+		n.Env = append(n.Env, "VKUBELET_NODE_IP=127.0.0.2")
+		var probes atomic.Int32
+		go func() {
+			for conn, err := listener.Accept(); err == nil; conn, err = listener.Accept() {
+				probes.Add(1)
+				_ = conn.Close()
+			}
+		}()
+		return &probes
+	}
+}
+
+func TestSlowStartupWithAnAPIServerRestartsNothing(t *testing.T) {
+	t.Parallel()
+	n := harness.StartNode(t)
+	_, moveNode := runProbed(n)
+	deleted := n.Pod("deleted", `note deleted run; await crash; rm "$SCRATCH/crash"; exit 3`)
+	deleted.Spec.RestartPolicy = v1.RestartPolicyAlways
+	deleted = n.Run(deleted)
+
+	n.Kill()
+	n.DeleteWithin(deleted, 0)
+	n.Release("crash")
+	env := n.Env
+	moveNode()
+	// At a new address, the agent waits for the Node for longer than this.
+	n.Env = append(n.Env, "VKUBELET_STARTUP_TIMEOUT=8s")
+	n.RefusesToStart(1, "takes over if no heartbeat comes")
+	expect.Equal(t, "the deleted pod's runs", len(n.Notes("deleted", 1)), 1)
+	expect.Equal(t, "the probed pod's runs", len(n.Notes("probed", 1)), 1)
+
+	n.Env = env
+	n.Start()
+}
+
+func TestAgentThatRestartsOfflineProbesItsNewAddress(t *testing.T) {
+	t.Parallel()
+	n := harness.StartNode(t)
+	pod, moveNode := runProbed(n)
+	n.Crash()
+	probes := moveNode()
+	restartOffline(n)
+	expect.Eventually(t, "probes at the new address", func(context.Context) error {
+		if count := probes.Load(); count < 2 {
+			return fmt.Errorf("%d have come", count)
+		}
+		return nil
+	})
+	n.Proxy.Restore()
+	pod = n.Await(pod, "move", func(pod *v1.Pod) bool { return pod.Status.PodIP == "127.0.0.2" })
+	expect.Equal(t, "restarts", harness.StatusOf(pod, "main").RestartCount, 0)
+}
+
+func TestContainerRestartsInAnOutageThoughAnEarlierAgentReadItsSecret(t *testing.T) {
+	t.Parallel()
+	n := harness.StartNode(t)
+	n.SetSecret("vault", map[string]string{"WORD": "sesame"})
+	pod := n.Pod("crashing", `note runs "$WORD"; await crash; rm "$SCRATCH/crash"; exit 3`)
+	pod.Spec.RestartPolicy = v1.RestartPolicyAlways
+	harness.MainOf(pod).EnvFrom = []v1.EnvFromSource{{SecretRef: &v1.SecretEnvSource{LocalObjectReference: harness.Ref("vault")}}}
+	pod = n.Run(pod)
+	n.Crash()
+	n.Start()
+	// The old pod is synced before a new one has run.
+	n.Run(n.Pod("later", harness.Idle))
+
+	n.Proxy.Cut()
+	n.Release("crash")
+	expect.Equal(t, "the runs' inputs", n.Notes("runs", 2), []string{"sesame", "sesame"})
+
+	n.Proxy.Restore()
+	n.Await(pod, "report its restart", harness.Restarted)
+	n.SetSecret("vault", map[string]string{"WORD": "barley"})
+	n.Release("crash")
+	expect.Equal(t, "the next run's inputs", n.Notes("runs", 3)[2], "barley")
 }

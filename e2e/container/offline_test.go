@@ -5,7 +5,9 @@ import (
 	"testing"
 
 	v1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/vkubelet/vkubelet/e2e/controlplane"
 	"github.com/vkubelet/vkubelet/e2e/expect"
 	"github.com/vkubelet/vkubelet/e2e/harness"
 )
@@ -53,4 +55,34 @@ func TestMemoryPressureEvictsUnderAnAgentThatStartedOffline(t *testing.T) {
 	expect.Equal(t, "its life", n.Notes("life", 2), []string{"start", "term"})
 	n.Proxy.Restore()
 	n.expectEviction(pod, "low on resource: memory")
+}
+
+func TestPrivateImageRestartsInAnOutageThoughAnEarlierAgentReadItsPullSecret(t *testing.T) {
+	t.Parallel()
+	authority, err := controlplane.NewAuthority("private")
+	expect.NoError(t, err)
+	host := front(t, authority, "pod")
+	pushAs(t, "outage:1", marked(t, "outage"))
+	n := newNode(t)
+	n.Env = append(n.Env, "VKUBELET_REGISTRY_CA="+n.write("registry-ca.crt", string(authority.PEM)))
+	n.Start()
+	_, err = n.Admin.CoreV1().Secrets(n.Name).Create(t.Context(), &v1.Secret{
+		ObjectMeta: harness.Named("pull"), Type: v1.SecretTypeDockerConfigJson,
+		StringData: map[string]string{v1.DockerConfigJsonKey: dockerConfig(host, "pod")},
+	}, metav1.CreateOptions{})
+	expect.NoError(t, err)
+	pod := n.podOf(host+"/outage:1", `note runs "$(cat /mark)"; await crash; rm "$SCRATCH/crash"; exit 3`)
+	pod.Spec.RestartPolicy = v1.RestartPolicyAlways
+	pod.Spec.ImagePullSecrets = []v1.LocalObjectReference{harness.Ref("pull")}
+	harness.MainOf(pod).ImagePullPolicy = v1.PullIfNotPresent
+	n.Run(pod)
+	n.Crash()
+	n.Start()
+	// The old pod is synced before a new one has run.
+	n.Run(n.pod(harness.Idle))
+
+	n.Proxy.Cut()
+	n.Release("crash")
+	expect.Equal(t, "the runs' images", n.Notes("runs", 2), []string{"outage", "outage"})
+	n.Proxy.Restore()
 }

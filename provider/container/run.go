@@ -72,16 +72,26 @@ func (r *ociRuntime) mountImage(ctx context.Context, request supervisor.Request)
 			r.host.Observer.Event(provider.Event{Pod: request.Pod, Container: request.Spec.Name, Warning: warning, Reason: reason, Message: message})
 		},
 	}
+	var lacksSecrets bool
 	if request.Repeat != nil {
 		// The tag may have moved, and the last run's environment suits only its own image.
 		wanted.Name = request.Repeat.ImageID
 		wanted.Policy = v1.PullNever
 		wanted.Authorized = true
 	} else {
-		wanted.Secrets = request.Inputs.PullSecrets
+		wanted.Secrets = func(ctx context.Context) []*v1.Secret {
+			secrets := request.Inputs.PullSecrets(ctx)
+			lacksSecrets = slices.ContainsFunc(request.Pod.Spec.ImagePullSecrets, func(ref v1.LocalObjectReference) bool {
+				return ref.Name != "" && !slices.ContainsFunc(secrets, func(secret *v1.Secret) bool { return secret.Name == ref.Name })
+			})
+			return secrets
+		}
 	}
 	rootfs, err := r.images.Mount(ctx, request.ID, wanted)
 	if failure, ok := errors.AsType[*image.Error](err); ok {
+		if lacksSecrets {
+			err = fmt.Errorf("%w; %w every image pull secret", err, provider.ErrUnread)
+		}
 		return nil, &supervisor.WaitError{Reason: failure.Reason, Err: err, EventRecorded: true}
 	}
 	return rootfs, err

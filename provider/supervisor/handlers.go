@@ -2,9 +2,12 @@ package supervisor
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
+	"net"
 	"strings"
+	"syscall"
 	"time"
 
 	"k8s.io/apimachinery/pkg/util/sets"
@@ -22,10 +25,29 @@ func (w *podWorker) probeTarget(ctr PodContainer, r *containerRun) probe.Target 
 			return w.runtime.Exec(ctx, container, command, provider.Streams{Stdout: output, Stderr: output})
 		},
 	}
-	if len(w.checkpoint.Sandbox.IPs) > 0 {
-		target.IP = w.checkpoint.Sandbox.IPs[0]
+	if sandbox := w.checkpoint.Sandbox; len(sandbox.IPs) > 0 {
+		target.IP = sandbox.IPs[0]
+		if sandbox.OnHost && len(w.supervisor.nodeIPs()) == 0 {
+			target.IP = localOrLoopback(target.IP)
+		}
 	}
 	return target
+}
+
+// localOrLoopback is for an address that the node had when it was last online, and may have lost since.
+func localOrLoopback(ip string) string {
+	socket, err := net.ListenPacket("udp", net.JoinHostPort(ip, "0"))
+	if err == nil {
+		_ = socket.Close() // nothing was sent
+	}
+	switch {
+	case !errors.Is(err, syscall.EADDRNOTAVAIL):
+		return ip
+	case strings.Contains(ip, ":"):
+		return "::1"
+	default:
+		return "127.0.0.1"
+	}
 }
 
 // A hook's output may hold secrets, so events say no more than that it failed.

@@ -13,15 +13,19 @@ import (
 	"github.com/vkubelet/vkubelet/provider"
 )
 
-// firstSyncTimeout is how long after Open a restart waits for its pod's first Sync. While
-// the API server is up, that is time enough to learn that the pod was deleted, or to get
-// fresh inputs.
-const firstSyncTimeout = 5 * time.Second
+const (
+	// firstSyncTimeout is how long after Open probes and restarts wait for their pod's first
+	// Sync, unless the host says whether one is to be expected.
+	firstSyncTimeout = 5 * time.Second
+	// offlineCheckPeriod is how often a pod that waits for its first Sync asks the host.
+	offlineCheckPeriod = 500 * time.Millisecond
+)
 
 // offlineState is what plan must know of a pod that has had no Sync, and so has no inputs.
 type offlineState struct {
-	// restartFrom is when restarts no longer wait for the first Sync.
-	restartFrom time.Time
+	// inputsDueAt is when probes and restarts no longer wait for the first Sync, which may
+	// show that the pod was deleted, or that its address has changed.
+	inputsDueAt time.Time
 	// retainsEnv says that the runtime is an EnvRetainer.
 	retainsEnv bool
 	// pastDeadline says that activeDeadlineSeconds has run out, or may have.
@@ -30,10 +34,45 @@ type offlineState struct {
 
 func (w *podWorker) offlineState() *offlineState {
 	pod := w.checkpoint.Pod
-	return &offlineState{
-		restartFrom:  w.inputsDueAt,
+	state := &offlineState{
+		inputsDueAt:  w.inputsDueAt,
 		retainsEnv:   w.runtime.envRetainer != nil,
 		pastDeadline: pod.Spec.ActiveDeadlineSeconds != nil && !time.Now().Before(activeDeadline(pod)),
+	}
+	if w.supervisor.isOffline() {
+		state.inputsDueAt = time.Time{}
+	} else if w.supervisor.hostOffline != nil {
+		state.inputsDueAt = w.checkpoint.now().Add(offlineCheckPeriod)
+	}
+	return state
+}
+
+func (s *Supervisor) isOffline() bool { return s.hostOffline != nil && s.hostOffline() }
+
+// mustRepeat reports whether the container's next run is to be a repeat of its last. A pod may
+// have inputs and yet be unable to use them in an outage, if an earlier agent read its Secrets.
+func (w *podWorker) mustRepeat(ctr PodContainer) bool {
+	if w.inputs == nil {
+		return true
+	}
+	if !w.operations[opKey{opStart, ctr.Name}].inputUnread || !w.supervisor.isOffline() {
+		return false
+	}
+	p := planner{planInput: planInput{checkpoint: w.checkpoint, offline: w.offlineState()}}
+	return p.whyInputsNeeded(ctr) == ""
+}
+
+// logWaitForInputs says once why a pod with no inputs is held up, since its status reaches no API server.
+func (w *podWorker) logWaitForInputs(status provider.Status) {
+	if w.inputs != nil || w.waitLogged {
+		return
+	}
+	for _, c := range slices.Concat(status.InitContainers, status.Containers) {
+		if waiting := c.State.Waiting; waiting != nil && waiting.Reason == reasonConfigError {
+			w.log.Info("container cannot start yet", "container", c.Name, "reason", waiting.Message)
+			w.waitLogged = true
+			return
+		}
 	}
 }
 
@@ -68,8 +107,10 @@ func (p *planner) whyInputsNeeded(ctr PodContainer) string {
 
 // mayStart reports whether the container has what it takes from the cluster, or can do without.
 func (p *planner) mayStart(ctr PodContainer) bool {
-	return p.offline == nil || p.whyInputsNeeded(ctr) == "" && p.due(p.offline.restartFrom)
+	return p.whyInputsNeeded(ctr) == "" && !p.awaitsFirstSync()
 }
+
+func (p *planner) awaitsFirstSync() bool { return p.offline != nil && !p.due(p.offline.inputsDueAt) }
 
 // forgetFailedStarts clears the back-off of the starts that failed for want of inputs.
 func (w *podWorker) forgetFailedStarts() {

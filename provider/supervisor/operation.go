@@ -55,6 +55,8 @@ type opState struct {
 	failures          int
 	reason, message   string
 	failedAt, retryAt time.Time
+	// inputUnread says that the last failure was a provider.ErrUnread.
+	inputUnread bool
 }
 
 const (
@@ -184,6 +186,7 @@ func sleep(ctx context.Context, pause time.Duration) bool {
 func (w *podWorker) failOperation(key opKey, err error) {
 	tried := w.operations[key]
 	state := opState{image: tried.image, failures: tried.failures + 1, failedAt: w.checkpoint.now(), reason: "CreateContainerError", message: err.Error()}
+	state.inputUnread = errors.Is(err, provider.ErrUnread)
 	eventRecorded := false
 	if wait, ok := errors.AsType[*WaitError](err); ok {
 		state.reason = wait.Reason

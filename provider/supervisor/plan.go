@@ -128,7 +128,7 @@ func (p *planner) sandboxReady() bool {
 
 func (p *planner) probe(ctr PodContainer, current *containerRun, kind probe.Kind) {
 	// A probe keeps the address that it starts with, and an adopted container may have none yet.
-	if kind.Of(ctr.Container) != nil && p.checkpoint.Sandbox.Started {
+	if kind.Of(ctr.Container) != nil && p.checkpoint.Sandbox.Started && !p.awaitsFirstSync() {
 		p.decision.probes = append(p.decision.probes, probeKey{ctr.Name, current.Attempt, kind})
 	}
 }

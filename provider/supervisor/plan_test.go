@@ -512,7 +512,7 @@ func TestWithNoInputsOnlyALastRunIsRepeated(t *testing.T) {
 			w := newWorld(v1.PodSpec{RestartPolicy: v1.RestartPolicyAlways, Containers: named("main")})
 			w.settle()
 			w.story = nil
-			w.offline = &offlineState{restartFrom: w.now.Add(firstSyncTimeout), retainsEnv: true}
+			w.offline = &offlineState{inputsDueAt: w.now.Add(firstSyncTimeout), retainsEnv: true}
 			w.end("main", 1)
 			c.change(w)
 			w.settle()

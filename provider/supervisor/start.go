@@ -39,7 +39,8 @@ func (w *podWorker) startContainer(ctr PodContainer) opFunc {
 		LogLimits: crilog.Limits{MaxSize: int64(options.LogMaxSize), MaxFiles: options.LogMaxFiles},
 		Target:    func() (int, error) { return w.targetPID(ctr) },
 	}}
-	if w.inputs == nil {
+	if w.mustRepeat(ctr) {
+		start.request.Inputs = nil
 		start.request.Repeat = &Repeat{ImageID: w.checkpoint.current(ctr.Name).ImageID}
 	}
 	order := w.operations[opKey{opStart, ctr.Name}]

@@ -195,6 +195,7 @@ func (w *podWorker) reconcile() provider.Status {
 		w.trace.Store(nil)
 	}
 	w.recordProvenTemplates()
+	w.logWaitForInputs(next.status)
 	if w.supervisor.isStarted() {
 		w.runProbes(next.probes)
 	}

@@ -47,6 +47,8 @@ type Supervisor struct {
 	stateDir string
 	nodeIPs  func() []string
 	bootID   string
+	// hostOffline is Host.Offline, which may be nil.
+	hostOffline func() bool
 
 	cpuMeter  cpuMeter
 	followers crilog.Followers
@@ -99,6 +101,7 @@ func Open(ctx context.Context, host provider.Host, config Config) (*Supervisor, 
 		stateDir:        host.StateDir,
 		nodeIPs:         host.NodeIPs,
 		bootID:          bootID,
+		hostOffline:     host.Offline,
 		limiters:        newLimiters(),
 		provenTemplates: lru.New(maxProvenTemplates),
 		stepped:         make(chan struct{}, 1),

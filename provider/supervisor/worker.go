@@ -44,8 +44,10 @@ type podWorker struct {
 
 	// inputs is nil until the first Sync, which may never come.
 	inputs provider.Inputs
-	// inputsDueAt is when restarts no longer wait for the first Sync.
+	// inputsDueAt is firstSyncTimeout after Open.
 	inputsDueAt time.Time
+	// waitLogged says that the log has said why the pod needs its inputs.
+	waitLogged bool
 	// suspendBy is not in the checkpoint, so that the next Supervisor starts the pod again.
 	suspendBy time.Time
 
@@ -102,6 +104,8 @@ func (w *podWorker) restore() {
 func (w *podWorker) followNodeIPs() {
 	if ips := w.supervisor.nodeIPs(); w.checkpoint.Sandbox.OnHost && len(ips) > 0 {
 		w.checkpoint.Sandbox.IPs = ips
+		// A probe keeps the address that it starts with. The next step starts them again.
+		w.runProbes(nil)
 	}
 }
 
