@@ -71,8 +71,8 @@ type Open func(ctx context.Context, host Host) (Provider, error)
 //
 // A provider that is [Capabilities.HostLocal] is opened before the API server has
 // answered, unless its state directory is new or it waits for a ClusterID. Until the agent
-// has claimed the Node, the functions here return nil, Journal fails, and events are held
-// back. Until then the agent calls no method but Run and [Suspender.Suspend].
+// has claimed the Node, the lists here are nil but for addresses that are configured, Journal
+// fails, and events are held back. Until then the agent calls no method but Run and [Suspender.Suspend].
 type Host struct {
 	NodeName string
 	// ClusterID identifies the agent's cluster, and is a valid label value.
@@ -92,6 +92,9 @@ type Host struct {
 	// they point to must not be modified.
 	Pods     func() []*v1.Pod
 	Services func() []*v1.Service
+	// Offline reports whether the agent has found that it cannot use the API server. Unless it
+	// has, a Sync or a Stop is to be expected for every pod. It never blocks, and may be nil.
+	Offline func() bool
 
 	Log      *slog.Logger
 	Observer Observer
@@ -100,6 +103,10 @@ type Host struct {
 
 // ErrUnreachable is wrapped by the errors of a provider whose backend does not answer.
 var ErrUnreachable = errors.New("the backend is unreachable")
+
+// ErrUnread is wrapped by the errors of [Inputs], and of a container's start, for a ConfigMap or
+// a Secret that could not be read. The object's name follows its text.
+var ErrUnread = errors.New("couldn't get")
 
 // Observer receives a provider's notifications. Its methods never block, and may be called
 // from any goroutine, with locks held.

@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sync/singleflight"
 
 	"github.com/vkubelet/vkubelet/kube"
+	"github.com/vkubelet/vkubelet/provider"
 )
 
 // staleReadTimeout is how long a reader waits for the API server when older content would do.
@@ -71,7 +72,7 @@ func (c *sourceCache) readFresh(ctx context.Context, pod *podInputs, s sourceKey
 	if known != nil {
 		return known, nil
 	}
-	return nil, fmt.Errorf("couldn't get %s: %w", s, err)
+	return nil, fmt.Errorf("%w %s: %w", provider.ErrUnread, s, err)
 }
 
 // readAndFollow answers from memory where it can, and notifies f of every later change.

@@ -58,7 +58,7 @@ type Request struct {
 	PodIPs []string
 	// Inputs are the pod's. They are nil if Repeat is set.
 	Inputs provider.Inputs
-	// Repeat is set for a restart before the pod's first Sync. Only an [EnvRetainer] gets one.
+	// Repeat is set for a restart that must do without them. Only an [EnvRetainer] gets one.
 	Repeat *Repeat
 	// SpecChanged is false if the pod is as it was when a container of it was last created.
 	SpecChanged bool

@@ -104,7 +104,7 @@ type Cleaner interface {
 }
 
 // EnvRetainer is a Runtime that can restart a container before the pod's first Sync, as when
-// the agent has restarted and the API server is away.
+// the agent has restarted and the API server is away. It also does if an outage leaves a Secret unread.
 type EnvRetainer interface {
 	// LastEnv returns the whole command line and the variables, as NAME=value, of the
 	// container's last run, which has exited and been removed. They may hold the values
