@@ -49,6 +49,7 @@ type Agent struct {
 // NewAgent opens a provider on a new state directory.
 func NewAgent(t testing.TB, open provider.Open) *Agent {
 	t.Helper()
+	exitIfRunAsCommand()
 	a := &Agent{Journal: &Journal{}, t: t, open: open, observer: &observer{changes: map[types.UID]chan struct{}{}}}
 	a.podCIDRs.Store(&[]string{DefaultPodCIDR})
 	a.Host = provider.Host{

@@ -40,7 +40,7 @@ type Pod struct {
 func (p *Pod) Sync() provider.Status {
 	p.agent.t.Helper()
 	if err := p.call(); err != nil {
-		p.agent.t.Fatalf("pod %s: %v", p.Spec.Name, err)
+		p.agent.t.Fatalf("Sync and Stop must succeed while the backend works, but pod %s got: %v", p.Spec.Name, err)
 	}
 	return p.Status
 }
@@ -56,9 +56,7 @@ func (p *Pod) Stop(grace time.Duration) provider.Status {
 // Remove calls the provider's Remove.
 func (p *Pod) Remove() {
 	p.agent.t.Helper()
-	ctx, cancel := context.WithTimeout(context.Background(), waitTimeout)
-	defer cancel()
-	if err := p.agent.Provider.Remove(ctx, p.Spec.UID); err != nil {
+	if err := p.promptly("Remove", func(ctx context.Context) error { return p.agent.Provider.Remove(ctx, p.Spec.UID) }); err != nil {
 		p.agent.t.Fatalf("Remove of pod %s: %v", p.Spec.Name, err)
 	}
 	p.removed = true
@@ -141,21 +139,43 @@ func (p *Pod) AwaitLog(container, text string) {
 	}
 }
 
+// promptly fails the test if the method does not return in time, even if it ignores its context.
+func (p *Pod) promptly(method string, call func(context.Context) error) error {
+	p.agent.t.Helper()
+	ctx, cancel := context.WithTimeout(context.Background(), waitTimeout)
+	defer cancel()
+	returned := make(chan error, 1)
+	go func() { returned <- call(ctx) }()
+	var err error
+	select {
+	case err = <-returned:
+	case <-ctx.Done():
+	}
+	if ctx.Err() != nil {
+		p.agent.t.Fatalf("%s must be prompt and leave slow work to the background, but took over %s for pod %s", method, waitTimeout, p.Spec.Name)
+	}
+	return err
+}
+
 // call makes one call, and checks the rules that apply to every call.
 func (p *Pod) call() error {
 	t := p.agent.t
 	t.Helper()
-	ctx, cancel := context.WithTimeout(context.Background(), waitTimeout)
-	defer cancel()
 	want := p.Spec.DeepCopy()
 	p.agent.Journal.show(want)
 	given := want.DeepCopy()
 	var status provider.Status
 	var err error
 	if p.stopBy.IsZero() {
-		status, err = p.agent.Provider.Sync(ctx, given, p.Inputs)
+		err = p.promptly("Sync", func(ctx context.Context) (err error) {
+			status, err = p.agent.Provider.Sync(ctx, given, p.Inputs)
+			return err
+		})
 	} else {
-		status, err = p.agent.Provider.Stop(ctx, given, p.stopBy)
+		err = p.promptly("Stop", func(ctx context.Context) (err error) {
+			status, err = p.agent.Provider.Stop(ctx, given, p.stopBy)
+			return err
+		})
 	}
 	if !reflect.DeepEqual(given, want) {
 		t.Errorf("a provider must not modify the pod that it is given, but pod %s changed", p.Spec.Name)

@@ -7,6 +7,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"os"
 	"slices"
 	"strings"
@@ -29,6 +30,9 @@ type Options struct {
 	Runs bool
 	// Durable says that List still has the pods after the provider is reopened.
 	Durable bool
+	// NeverAdopts says that containers end with the provider's program, as its own
+	// child processes may, so that a reopened provider has none to adopt.
+	NeverAdopts bool
 	// NeverRestarts says that a container runs once, whatever the restart policy.
 	NeverRestarts bool
 	// Cancels says that Stop only cancels the work: the backend chooses the signals
@@ -40,6 +44,9 @@ type Options struct {
 }
 
 // Run checks each rule of the contract in a subtest, on a provider of its own.
+//
+// Its pods set a command and variables. They have init containers, a second container
+// or a restart policy other than Never only if Check accepts that.
 func Run(t *testing.T, open provider.Open, opts Options) {
 	t.Helper()
 	opts.Image = cmp.Or(opts.Image, "busybox")
@@ -49,6 +56,7 @@ func Run(t *testing.T, open provider.Open, opts Options) {
 		needsRuns bool
 	}{
 		{"NodeIsDescribed", nodeIsDescribed, false},
+		{"CheckRefusesWithARejection", checkRefusesWithARejection, false},
 		{"PodStarts", podStarts, false},
 		{"SyncIsIdempotent", syncIsIdempotent, false},
 		{"InitContainersComeFirst", initContainersComeFirst, false},
@@ -88,8 +96,17 @@ type suite struct {
 // serveScript runs until it is asked to stop.
 const serveScript = `trap 'exit 0' TERM; sleep 600 & wait`
 
+// pod has the policy Never if the provider refuses the given one.
 func (s suite) pod(policy v1.RestartPolicy, script string) *v1.Pod {
-	return NewPod("pod", policy, Shell("main", s.Image, script))
+	spec := NewPod("pod", policy, Shell("main", s.Image, script))
+	if s.refusal(spec) != nil {
+		spec.Spec.RestartPolicy = v1.RestartPolicyNever
+	}
+	return spec
+}
+
+func (s suite) refusal(spec *v1.Pod) error {
+	return s.agent.Provider.Check(withDefaults(spec, s.agent.Host))
 }
 
 func (s suite) server() *v1.Pod { return s.pod(v1.RestartPolicyAlways, serveScript) }
@@ -97,8 +114,15 @@ func (s suite) server() *v1.Pod { return s.pod(v1.RestartPolicyAlways, serveScri
 // skipIfRefused is for a rule about a field that a provider need not support.
 func (s suite) skipIfRefused(spec *v1.Pod) {
 	s.Helper()
-	if rejection, ok := errors.AsType[*provider.Rejection](s.agent.Provider.Check(withDefaults(spec, s.agent.Host))); ok {
+	if rejection, ok := errors.AsType[*provider.Rejection](s.refusal(spec)); ok {
 		s.Skipf("the provider refuses such a pod: %v", rejection)
+	}
+}
+
+func (s suite) skipIfNeverAdopts() {
+	s.Helper()
+	if s.NeverAdopts {
+		s.Skip("the provider's containers end with its program")
 	}
 }
 
@@ -142,6 +166,15 @@ func Main(m *testing.M, kind provider.Kind) {
 		}
 	}
 	os.Exit(m.Run())
+}
+
+// exitIfRunAsCommand ends a test binary that a provider has started as a hidden command.
+// Its tests would each start the command again, and the processes would multiply without end.
+func exitIfRunAsCommand() {
+	if len(os.Args) > 1 && !strings.HasPrefix(os.Args[1], "-") {
+		fmt.Fprintf(os.Stderr, "the test binary lacks the command %q: list it in the Kind's Commands, and call providertest.Main from TestMain\n", os.Args[1])
+		os.Exit(2)
+	}
 }
 
 // Opener opens the provider as the agent does: its settings are read from the NAME=value

@@ -37,8 +37,26 @@ func nodeIsDescribed(s suite) {
 	}
 }
 
+func checkRefusesWithARejection(s suite) {
+	spec := s.server()
+	spec.Spec.Volumes = []v1.Volume{{Name: "rare", VolumeSource: v1.VolumeSource{FC: &v1.FCVolumeSource{WWIDs: []string{"1"}}}}}
+	spec.Spec.Containers[0].VolumeMounts = []v1.VolumeMount{{Name: "rare", MountPath: "/rare"}}
+	err := s.refusal(spec)
+	if err == nil {
+		s.Skip("the provider accepts even a Fibre Channel volume; unless it honours every field, refuse the rest with package podspec")
+	}
+	if rejection, ok := errors.AsType[*provider.Rejection](err); !ok || rejection.Reason == "" || rejection.Message == "" {
+		s.Errorf("Check must refuse with a *provider.Rejection that has a reason and a message, got %T: %v", err, err)
+	}
+}
+
 func podStarts(s suite) {
-	pod := s.ready(NewPod("pod", v1.RestartPolicyAlways, Shell("z", s.Image, serveScript), Shell("a", s.Image, serveScript)))
+	spec := s.server()
+	spec.Spec.Containers = append(spec.Spec.Containers, Shell("a", s.Image, serveScript))
+	if s.refusal(spec) != nil {
+		spec = s.server()
+	}
+	pod := s.ready(spec)
 	status := pod.Status
 	if !status.SandboxReady {
 		s.Error("a running pod must be SandboxReady")
@@ -57,7 +75,7 @@ func podStarts(s suite) {
 			s.Errorf("a ready container must be running and started, with a start time, an ID, an image and no restart, got %s", describe(status))
 		}
 	}
-	if status.Containers[0].ContainerID == status.Containers[1].ContainerID {
+	if len(status.Containers) > 1 && status.Containers[0].ContainerID == status.Containers[1].ContainerID {
 		s.Error("each container must have an ID of its own")
 	}
 	if !slices.Contains(s.agent.List(), pod.Spec.UID) {
@@ -128,6 +146,7 @@ func sameNameSharesNothing(s suite) {
 }
 
 func reopeningAdopts(s suite) {
+	s.skipIfNeverAdopts()
 	pod := s.ready(s.server())
 	before := pod.Status
 	// A start time that is made up anew shows only in another second.
@@ -142,6 +161,7 @@ func reopeningAdopts(s suite) {
 }
 
 func reopeningReportsMissedExit(s suite) {
+	s.skipIfNeverAdopts()
 	const runTime = time.Second
 	pod := s.agent.Start(s.pod(v1.RestartPolicyNever, "sleep 1; exit 3"))
 	before := pod.Await("started", func(status provider.Status) bool {
@@ -202,8 +222,9 @@ func stopEndsPendingPod(s suite) {
 
 	waiting := s.agent.Add(s.server())
 	waiting.Inputs.SetEnvError(errors.New(`configmap "absent" not found`))
-	if status := waiting.Sync(); status.Finished() {
-		s.Errorf("a pod whose inputs are unavailable must wait, got %s", describe(status))
+	err := waiting.call()
+	if _, rejected := errors.AsType[*provider.Rejection](err); rejected || waiting.Status.Finished() {
+		s.Errorf("a pod whose inputs are unavailable must wait, got %s and error %v", describe(waiting.Status), err)
 	}
 	s.wantGone(waiting)
 }
@@ -227,7 +248,7 @@ func stopEndsInitialisingPod(s suite) {
 
 func stopEndsCrashLoopingPod(s suite) {
 	pod := s.agent.Start(s.pod(v1.RestartPolicyAlways, "exit 1"))
-	if s.NeverRestarts {
+	if s.NeverRestarts || pod.Spec.Spec.RestartPolicy == v1.RestartPolicyNever {
 		s.wantExit("a crash that no restart follows must fail the pod", pod.AwaitFinished(), v1.PodFailed, 1)
 		s.wantGone(pod)
 		return
@@ -254,7 +275,9 @@ func stopFinishesUnknownPod(s suite) {
 
 func stopNeedsOnlyTheUID(s suite) {
 	pod := s.ready(s.server())
-	s.agent.Reopen()
+	if !s.NeverAdopts {
+		s.agent.Reopen()
+	}
 	pod.Spec = &v1.Pod{ObjectMeta: metav1.ObjectMeta{UID: pod.Spec.UID}}
 	s.wantGone(pod)
 }
