@@ -1,16 +1,7 @@
 // Package keeperruntime runs a supervisor's containers under the keeper, so that they
 // outlive the agent. The keeper also writes their logs and serves `kubectl attach`.
 //
-// A runtime embeds a [Runner], and adds only CreateContainer, which says what to launch:
-//
-//	type runtime struct{ *keeperruntime.Runner }
-//
-//	func (r runtime) CreateContainer(ctx context.Context, request supervisor.Request) (supervisor.Launch, error) {
-//		env, err := request.Env(ctx)
-//		task := keeper.Spec{Args: slices.Concat(env.Command, env.Args), Env: env.Environ()}
-//		return r.Launch(request, task), err
-//	}
-//
+// A runtime embeds a [Runner], and adds only CreateContainer, which says what to launch.
 // The keeper is this same program, so the provider's Kind must list the keeper's command.
 package keeperruntime
 
