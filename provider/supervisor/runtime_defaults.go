@@ -40,7 +40,7 @@ type fullRuntime struct {
 
 func withDefaults(config Config, host provider.Host) *fullRuntime {
 	runtime, defaults := config.Runtime, &runtimeDefaults{name: config.Name, runtime: config.Runtime, host: host}
-	return &fullRuntime{
+	full := &fullRuntime{
 		Runtime:        runtime,
 		Checker:        optional[Checker](runtime, defaultSupport(runtime)),
 		NodeDescriber:  optional[NodeDescriber](runtime, defaults),
@@ -59,6 +59,29 @@ func withDefaults(config Config, host provider.Host) *fullRuntime {
 		UsageReader:    optional[UsageReader](runtime, defaults),
 		envRetainer:    optional[EnvRetainer](runtime, nil),
 	}
+	// Only StopSandbox removes volumes, so without it their Secrets would stay on disk.
+	if _, ok := runtime.(Sandboxer); !ok {
+		full.VolumePreparer = defaults
+	}
+	return full
+}
+
+// CreateContainer turns a missing Start, which would crash the program, into an error.
+func (r *fullRuntime) CreateContainer(ctx context.Context, request Request) (Launch, error) {
+	launch, err := r.Runtime.CreateContainer(ctx, request)
+	if err == nil && launch.Start == nil {
+		err = errors.New("the runtime's CreateContainer returned a Launch with no Start")
+	}
+	return launch, err
+}
+
+// Watch turns an early return, which ends all supervision, into an error.
+func (r *fullRuntime) Watch(ctx context.Context, changed func(id string)) error {
+	err := r.Runtime.Watch(ctx, changed)
+	if err == nil && ctx.Err() == nil {
+		err = errors.New("the runtime's Watch returned before its context ended")
+	}
+	return err
 }
 
 // optional returns the runtime as an I if it is one, and otherwise the fallback.
@@ -128,7 +151,7 @@ func (*runtimeDefaults) Usage(context.Context, []Container) (map[string]Usage, e
 }
 
 func (d *runtimeDefaults) PrepareVolume(context.Context, *v1.Pod, *v1.Volume, provider.Inputs) (FileTarget, error) {
-	return FileTarget{}, d.unsupported("volumes")
+	return FileTarget{}, d.unsupported("volumes, which need both a VolumePreparer and a Sandboxer")
 }
 
 func (d *runtimeDefaults) Resize(context.Context, Container) error {

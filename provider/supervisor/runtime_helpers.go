@@ -3,8 +3,10 @@ package supervisor
 import (
 	"cmp"
 	"errors"
+	"fmt"
 	"io/fs"
 	"os"
+	"strings"
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
@@ -24,13 +26,31 @@ func MakeEmptyDir(pod *v1.Pod, dir string) error {
 }
 
 // ListSandboxes is Sandboxer.Sandboxes for a folder that has one entry for each pod, named by its UID.
+// The folder need not exist yet.
 func ListSandboxes(dir string) ([]types.UID, error) {
 	entries, err := os.ReadDir(dir)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	}
 	uids := make([]types.UID, len(entries))
 	for i, entry := range entries {
 		uids[i] = types.UID(entry.Name())
 	}
 	return uids, err
+}
+
+// checkNames refuses names that no API server gives, and that cannot be part of a run's ID or of a path.
+func checkNames(pod *v1.Pod) error {
+	names := []string{string(pod.UID)}
+	for _, ctr := range PodContainers(pod) {
+		names = append(names, ctr.Name)
+	}
+	for _, name := range names {
+		if name == "" || name[0] == '.' || strings.ContainsAny(name, "_/") {
+			return fmt.Errorf("%q cannot be a pod's UID or a container's name: use letters, digits and hyphens", name)
+		}
+	}
+	return nil
 }
 
 // PodSecurity is the pod's security context, empty if it has none.

@@ -58,7 +58,9 @@ type SandboxChecker interface {
 	ResetSandbox(ctx context.Context, pod *v1.Pod) error
 }
 
-// VolumePreparer is a Sandboxer that mounts volumes. It must also be a Checker, to accept them.
+// VolumePreparer is a Runtime that makes volumes. It must also be a [Checker], to accept them,
+// and a [Sandboxer], whose StopSandbox removes them. CreateContainer shows them to the
+// container, at the VolumeMounts of [Request.Env].
 type VolumePreparer interface {
 	// PrepareVolume makes one volume, and is called again at each refresh. For a volume
 	// that podspec.HasFiles, it returns the folder that the supervisor is to fill.
