@@ -22,12 +22,18 @@ type settings struct {
 }
 
 func (s *settings) Open(_ context.Context, host provider.Host) (provider.Provider, error) {
-	return &timers{slots: s.Slots, observer: host.Observer, pods: map[types.UID]*provider.Status{}}, nil
+	return &timers{
+		slots:    s.Slots,
+		support:  podspec.Supports("containers.command"),
+		observer: host.Observer,
+		pods:     map[types.UID]*provider.Status{},
+	}, nil
 }
 
 // timers is a backend in which a pod that may end succeeds after a second.
 type timers struct {
 	slots    int64
+	support  podspec.Support
 	observer provider.Observer
 
 	mu   sync.Mutex
@@ -47,7 +53,7 @@ func (t *timers) Node(context.Context) (provider.NodeInfo, error) {
 	}}, nil
 }
 
-func (t *timers) Check(pod *v1.Pod) error { return podspec.Supports("containers.command").Check(pod) }
+func (t *timers) Check(pod *v1.Pod) error { return t.support.Check(pod) }
 
 func (t *timers) List(context.Context) ([]types.UID, error) {
 	t.mu.Lock()

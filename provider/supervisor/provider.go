@@ -41,6 +41,9 @@ func (s *Supervisor) List(context.Context) ([]types.UID, error) {
 // The pod needs a UID and the API server's defaults, must have passed Check, and must not
 // be modified afterwards.
 func (s *Supervisor) Sync(ctx context.Context, pod *v1.Pod, inputs provider.Inputs) (provider.Status, error) {
+	if err := checkNames(pod); err != nil {
+		return provider.Status{}, err
+	}
 	w, err := s.lockWorker(pod)
 	if err != nil {
 		return provider.Status{}, err

@@ -349,7 +349,11 @@ func (c *Client) dial(ctx context.Context) (net.Conn, error) {
 	if err := c.spawn(ctx); err != nil {
 		return nil, fmt.Errorf("%w: %w", errSpawn, err)
 	}
-	return c.store.connect(ctx)
+	conn, err := c.store.connect(ctx)
+	if errors.Is(err, syscall.ENOENT) {
+		err = fmt.Errorf("%w; a program of your own must list daemon.Command() in its Kind's Commands, and its tests must call providertest.Main", err)
+	}
+	return conn, err
 }
 
 // errSpawn is a keeper's failure to start, which is not worth an immediate retry.
