@@ -2,6 +2,7 @@ package agent
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"sync"
@@ -46,6 +47,9 @@ func (a *agent) openProvider(ctx context.Context, clusterID string) error {
 		Observer:  &a.link,
 		Journal:   &a.link,
 	})
+	if err == nil && opened == nil {
+		err = errors.New("its Open returned neither a provider nor an error")
+	}
 	if err != nil {
 		return fmt.Errorf("cannot open the %s provider: %w", a.Config.Provider, err)
 	}

@@ -82,12 +82,12 @@ func variablesOf(section string, group reflect.Value) ([]*Variable, error) {
 		case option != "" && option != "required":
 			return nil, fmt.Errorf("%s has the option %q, but the only one is \"required\"", name, option)
 		}
-		for _, bound := range []string{"min", "max"} {
-			if tag(bound) == "" {
+		for _, key := range []string{"envDefault", "min", "max"} {
+			if tag(key) == "" {
 				continue
 			}
-			if _, err := parseAs(field, tag(bound)); err != nil {
-				return nil, fmt.Errorf("the %s of %s, %q: %w", bound, name, tag(bound), err)
+			if _, err := parseAs(field, tag(key)); err != nil {
+				return nil, fmt.Errorf("the %s of %s, %q: %w", key, name, tag(key), err)
 			}
 		}
 		v := &Variable{

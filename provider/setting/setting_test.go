@@ -107,6 +107,9 @@ func TestMistakesInADeclaration(t *testing.T) {
 		`the min of WAIT, "5"`: &struct {
 			Wait time.Duration `env:"WAIT" min:"5"`
 		}{},
+		`the envDefault of TRIES, "ten"`: &struct {
+			Tries int `env:"TRIES" envDefault:"ten"`
+		}{},
 		"KEY is not set": &struct {
 			Key string `env:"KEY,required"`
 		}{},

@@ -30,7 +30,8 @@
 // suspended, and a termination that had begun goes on. If the runtime is an [EnvRetainer], a
 // container that exits is restarted with the image and the environment of its last run.
 // Everything else waits for the pod's [provider.Inputs]: volumes, a new sandbox, and a
-// container that has never run or whose spec has changed.
+// container that has never run or whose spec has changed. Probes and restarts begin once
+// [provider.Host.Offline] says so or, if that is nil, five seconds after Open.
 //
 // Retry delays are not a wait.Backoff where plan needs them: they are computed from a
 // count of failures, so that plan stays a function of recorded facts.

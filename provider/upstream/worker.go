@@ -154,7 +154,7 @@ func (w *podWorker) step(ctx context.Context) (time.Duration, error) {
 	case !s.stopBy.IsZero():
 		return w.terminate(ctx, s)
 	case s.rejection != nil:
-		return idle, nil
+		return idle, nil //nolint:nilerr // Sync returns the rejection.
 	case s.stage < stageCreated:
 		return w.start(ctx, s)
 	}
