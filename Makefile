@@ -75,8 +75,8 @@ test-unit:
 	bin/withruntimes go test -vet=off $(RACE) ./...
 
 # With no package named, go test prints as it goes: the first run shows its installs.
-test-e2e: build-race
-	cd e2e && E2E_VKUBELET="$${E2E_VKUBELET:-$(CURDIR)/bin/vkubelet-race}" $(E2E_TEST) $(E2E_FLAGS)
+test-e2e: build
+	cd e2e && $(E2E_TEST) $(E2E_FLAGS)
 
 # Without root on Linux these warn and pass, unless E2E_REQUIRE_CONTAINERS is set.
 test-container: build
@@ -98,9 +98,9 @@ test-upstream:
 test-upgrade: build
 	cd e2e/upgrade && $(E2E_TEST) $(E2E_FLAGS)
 
-# Every kind of fault, on both providers; without root, what needs none.
-test-soak: build
-	cd e2e/soak && $(E2E_TEST) $(E2E_FLAGS)
+# Every kind of fault, on both providers, under the race detector; without root, what needs none.
+test-soak: build-race
+	cd e2e/soak && E2E_VKUBELET='$(CURDIR)/bin/vkubelet-race' $(E2E_TEST) $(E2E_FLAGS)
 
 soak: build
 	cd e2e/soak && $(E2E_TEST) -timeout 0 -run Soak -provider '$(PROVIDER)' -faults '$(FAULTS)' -seed '$(SEED)' $(E2E_FLAGS)
