@@ -6,7 +6,7 @@ require (
 	github.com/google/go-cmp v0.7.0
 	github.com/prometheus/client_model v0.6.3
 	github.com/prometheus/common v0.72.0
-	github.com/vkubelet/vkubelet v0.0.0-20261231104045-008b338e5b95
+	github.com/vkubelet/vkubelet v0.0.0-20261231114947-57016aad6bb1
 	github.com/virtual-kubelet/virtual-kubelet v1.14.1
 	golang.org/x/sync v0.23.0
 	k8s.io/api v0.37.2
