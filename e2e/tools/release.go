@@ -13,15 +13,29 @@ import (
 // ErrNoHistory says that the checkout is a shallow clone or a source archive.
 var ErrNoHistory = errors.New("this checkout lacks the project's git history (in a shallow clone, run `git fetch --unshallow`)")
 
-// InstallRelease is Install for vkubelet as it was at a commit, and returns its path.
-func InstallRelease(ctx context.Context, modules, commit string, progress io.Writer) (string, error) {
+// Releases are the commits that users may upgrade from. Each release adds a line.
+func Releases() []string {
+	return []string{
+		"7a2cbe885f99946668a941d767c737c56f2ce70e",
+	}
+}
+
+// InstallReleases is Install for each release of vkubelet. It returns their paths, by commit.
+func InstallReleases(ctx context.Context, modules string, progress io.Writer) (map[string]string, error) {
 	dir, err := cacheDir()
 	if err != nil {
-		return "", err
+		return nil, err
 	}
 	c := cache{dir: dir, modules: modules, progress: progress}
-	root, err := c.ensure(ctx, "vkubelet-"+commit, func(ctx context.Context, dir string) error { return c.buildRelease(ctx, dir, commit) })
-	return filepath.Join(root, "vkubelet"), err
+	binaries := map[string]string{}
+	for _, commit := range Releases() {
+		root, err := c.ensure(ctx, "vkubelet-"+commit, func(ctx context.Context, dir string) error { return c.buildRelease(ctx, dir, commit) })
+		if err != nil {
+			return nil, err
+		}
+		binaries[commit] = filepath.Join(root, "vkubelet")
+	}
+	return binaries, nil
 }
 
 func (c cache) buildRelease(ctx context.Context, dir, commit string) error {
@@ -32,7 +46,7 @@ func (c cache) buildRelease(ctx context.Context, dir, commit string) error {
 	if err != nil {
 		return fmt.Errorf("%w: git archive: %w: %s", ErrNoHistory, err, bytes.TrimSpace(complaint.Bytes()))
 	}
-	fmt.Fprintf(c.progress, "Building vkubelet as of %.7s into %s. This takes up to a minute, once.\n", commit, c.dir)
+	fmt.Fprintf(c.progress, "Building vkubelet as of %.7s into %s. This takes a few minutes, once.\n", commit, c.dir)
 	source := filepath.Join(filepath.Dir(dir), "source")
 	if err := os.Mkdir(source, 0o755); err != nil {
 		return err
@@ -42,7 +56,7 @@ func (c cache) buildRelease(ctx context.Context, dir, commit string) error {
 	if out, err := unpack.CombinedOutput(); err != nil {
 		return fmt.Errorf("tar: %w\n%s", err, out)
 	}
-	// With the Makefile's settings, the dependencies come from Go's build cache.
+	// With the Makefile's settings, unchanged dependencies come from Go's build cache.
 	build := command(ctx, "go", "build", "-C", source, "-buildvcs=false", "-tags", "urfave_cli_no_docs",
 		"-ldflags", "-X main.version="+commit, "-o", filepath.Join(dir, "vkubelet"), ".")
 	build.Env = append(os.Environ(), "CGO_ENABLED=0")

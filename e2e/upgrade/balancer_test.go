@@ -8,6 +8,7 @@ import (
 
 	"github.com/vkubelet/vkubelet/e2e/expect"
 	"github.com/vkubelet/vkubelet/e2e/harness"
+	"github.com/vkubelet/vkubelet/e2e/tools"
 )
 
 // The first release kept the ports of a Service with no address only in its condition's message.
@@ -15,7 +16,7 @@ func TestServiceWithNoAddressKeepsItsPort(t *testing.T) {
 	n := newNode(t, hostProcesses)
 	n.Kubectl("apply", "--namespace=", "--validate=false", "--filename=../../deploy/kubernetes/load-balancer.yaml")
 	n.Env = append(n.Env, "VKUBELET_FEATURE_GATES=LoadBalancer=true")
-	n.install(setup.binaries[releases()[0]])
+	n.install(setup.binaries[tools.Releases()[0]])
 	n.Start()
 
 	history := harness.Record(t, n.Admin, &v1.Service{}, "services", n.Name, "")

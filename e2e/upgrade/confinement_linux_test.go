@@ -13,6 +13,7 @@ import (
 	"github.com/vkubelet/vkubelet/e2e/agent"
 	"github.com/vkubelet/vkubelet/e2e/expect"
 	"github.com/vkubelet/vkubelet/e2e/harness"
+	"github.com/vkubelet/vkubelet/e2e/tools"
 )
 
 // The first release confined nothing, and gave pods paths through the link.
@@ -26,7 +27,7 @@ func TestAdoptedProcessRestartsConfinedWithTheStateBehindALink(t *testing.T) {
 	expect.NoError(t, errors.Join(os.Chown(n.Dir, int(uid), int(uid)), os.Chown(n.Kubeconfig(), int(uid), int(uid))))
 	n.User = &syscall.Credential{Uid: uid, Gid: uid}
 	n.Env = append(n.Env, "VKUBELET_PROCESS_UNCONFINED=", "HOME="+n.Dir, "VKUBELET_STATE_DIR="+filepath.Join(hidden, "link", "state"))
-	n.install(setup.binaries[releases()[0]])
+	n.install(setup.binaries[tools.Releases()[0]])
 	n.Start()
 	pod := n.Pod("adopted", "echo run >>kept/runs; "+harness.Idle)
 	pod.Spec.RestartPolicy = v1.RestartPolicyAlways

@@ -16,13 +16,6 @@ import (
 	"github.com/vkubelet/vkubelet/e2e/tools"
 )
 
-// releases are the commits that users may upgrade from. Each release adds a line.
-func releases() []string {
-	return []string{
-		"7a2cbe885f99946668a941d767c737c56f2ce70e",
-	}
-}
-
 // setup is filled in once, by TestMain.
 var setup struct {
 	// binaries has each release's path, by commit.
@@ -32,7 +25,8 @@ var setup struct {
 }
 
 func TestMain(m *testing.M) {
-	if err := installReleases(); errors.Is(err, tools.ErrNoHistory) {
+	var err error
+	if setup.binaries, err = tools.InstallReleases(context.Background(), "../tools", os.Stderr); errors.Is(err, tools.ErrNoHistory) {
 		os.Exit(tools.SkipTests("the upgrade tests", err))
 	} else if err != nil {
 		os.Exit(fail(err))
@@ -47,22 +41,11 @@ func TestMain(m *testing.M) {
 		os.Exit(harness.Main(m, harness.Options{Module: ".."}))
 	}
 	os.Exit(machine.Run(func(r *registry.Registry) int {
-		var err error
 		if setup.busybox, err = r.PushBusybox(registry.Config{}); err != nil {
 			return fail(err)
 		}
 		return harness.Main(m, harness.Options{Module: "..", IP: machine.IP})
 	}))
-}
-
-func installReleases() (err error) {
-	setup.binaries = map[string]string{}
-	for _, commit := range releases() {
-		if setup.binaries[commit], err = tools.InstallRelease(context.Background(), "../tools", commit, os.Stderr); err != nil {
-			return err
-		}
-	}
-	return nil
 }
 
 func ownMachine() bool { return setup.busybox != "" }

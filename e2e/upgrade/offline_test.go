@@ -9,6 +9,7 @@ import (
 
 	"github.com/vkubelet/vkubelet/e2e/expect"
 	"github.com/vkubelet/vkubelet/e2e/harness"
+	"github.com/vkubelet/vkubelet/e2e/tools"
 )
 
 func TestUpgradeWhileTheAPIServerIsAway(t *testing.T) {
@@ -16,7 +17,7 @@ func TestUpgradeWhileTheAPIServerIsAway(t *testing.T) {
 	if ownMachine() {
 		runtimes = append(runtimes, "crun")
 	}
-	for _, commit := range releases() {
+	for _, commit := range tools.Releases() {
 		for _, runtime := range runtimes {
 			t.Run(fmt.Sprintf("%.7s/%s", commit, runtime), func(t *testing.T) { restartOffline(newNode(t, runtime), commit) })
 		}

@@ -18,6 +18,7 @@ import (
 	"github.com/vkubelet/vkubelet/e2e/expect"
 	"github.com/vkubelet/vkubelet/e2e/harness"
 	"github.com/vkubelet/vkubelet/e2e/machine"
+	"github.com/vkubelet/vkubelet/e2e/tools"
 )
 
 const oldHostPort, newHostPort = 20001, 20002
@@ -28,7 +29,7 @@ func TestUpgrade(t *testing.T) {
 	if ownMachine() {
 		runtimes = append(runtimes, "crun", "runc")
 	}
-	for _, commit := range releases() {
+	for _, commit := range tools.Releases() {
 		for _, runtime := range runtimes {
 			t.Run(fmt.Sprintf("%.7s/%s", commit, runtime), func(t *testing.T) { upgrade(newNode(t, runtime), commit) })
 		}
