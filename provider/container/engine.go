@@ -5,9 +5,12 @@ package container
 import (
 	"bytes"
 	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"io"
+	"io/fs"
+	"os"
 	"os/exec"
 	"path/filepath"
 	"runtime"
@@ -24,6 +27,8 @@ const (
 	engineTimeout = 2 * time.Minute
 	// killTimeout is how long a call that was killed has to end.
 	killTimeout = 2 * time.Second
+	// scratchPrefix begins the name of each call's scratch folder, and of crun's own temporary files.
+	scratchPrefix = "crun."
 )
 
 // engine runs crun or runc.
@@ -50,6 +55,16 @@ func (e engine) environ(scratch string) []string {
 	return []string{defaultPath, "_LIBCONTAINER_STATEDIR=" + scratch}
 }
 
+// removeScratch removes what the calls of a killed agent left. No call may be under way.
+func (e engine) removeScratch() error {
+	dir := filepath.Dir(e.root)
+	names, err := fs.Glob(os.DirFS(dir), scratchPrefix+"*")
+	for _, name := range names {
+		err = errors.Join(err, removeMounted(filepath.Join(dir, name)))
+	}
+	return err
+}
+
 // run returns what the runtime prints.
 func (e engine) run(ctx context.Context, args ...string) ([]byte, error) {
 	var stdout, stderr bytes.Buffer
@@ -68,7 +83,14 @@ func (e engine) call(ctx context.Context, stdout, stderr io.Writer, args ...stri
 	ctx, cancel := context.WithTimeoutCause(ctx, engineTimeout, fmt.Errorf("the OCI runtime did not finish in %s", engineTimeout))
 	defer cancel()
 	cmd := exec.CommandContext(ctx, e.program, e.argv(args...)[1:]...)
-	cmd.Env, cmd.Stdout, cmd.Stderr, cmd.WaitDelay = e.environ(filepath.Dir(e.root)), stdout, stderr, killTimeout
+	scratch := filepath.Join(filepath.Dir(e.root), scratchPrefix+rand.Text())
+	if isCrun(e.program) && e.root != "" {
+		// Without the folder, crun copies itself into memory. The next agent removes one that stays.
+		_ = os.Mkdir(scratch, 0o700)
+		defer func() { _ = removeMounted(scratch) }()
+	}
+	cmd.Env = e.environ(scratch)
+	cmd.Stdout, cmd.Stderr, cmd.WaitDelay = stdout, stderr, killTimeout
 	// A call that hangs must not outlive the agent: nobody would end it, and it might act much later.
 	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	ended := make(chan error, 1)

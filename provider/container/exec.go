@@ -63,9 +63,10 @@ func (r *ociRuntime) Exec(ctx context.Context, c supervisor.Container, command [
 	return err
 }
 
-// endAbandonedExecs ends the execs of an agent that was killed, and removes their folders.
+// endAbandonedExecs ends the execs of an agent that was killed, and removes their folders
+// and those of its other calls to the runtime.
 func (r *ociRuntime) endAbandonedExecs() {
-	err := podexec.KillRuntimeExecs(r.runDir)
+	err := errors.Join(podexec.KillRuntimeExecs(r.runDir), r.engine.removeScratch())
 	pods, listErr := r.Sandboxes()
 	for _, uid := range pods {
 		bundles := r.podDirs(uid).bundles()
