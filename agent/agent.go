@@ -58,6 +58,7 @@ type agent struct {
 	provider provider.Provider
 	link     providerLink
 	// silentSince is when the API server last answered during the start-up, or was first asked.
+	// It is nil unless the provider opened offline.
 	silentSince atomic.Pointer[time.Time]
 	// served is set once the start-up is over.
 	served atomic.Pointer[servedNode]
@@ -126,17 +127,20 @@ func (a *agent) start() error {
 	if err := a.serveHealth(); err != nil {
 		return err
 	}
-	if a.opensOffline() {
+	opensOffline := a.opensOffline()
+	if opensOffline {
 		if err := a.openProvider(ctx, string(a.Config.ClusterID)); err != nil {
 			return err
 		}
+		a.silentSince.Store(new(time.Now()))
 	}
-	a.silentSince.Store(new(time.Now()))
 	client, server, err := a.connect(ctx)
 	if err != nil {
 		return err
 	}
-	a.followContact(client)
+	if opensOffline {
+		a.followContact(client)
+	}
 	if err := gates.RequireRights(ctx, a.Config, client, a.Log); err != nil {
 		return err
 	}
