@@ -54,6 +54,11 @@ type Inputs interface {
 	// ClusterDNS returns the addresses of the cluster's DNS Service in kube-system,
 	// if there is one. It never blocks.
 	ClusterDNS() []string
+
+	// LastKnown reports whether the answers come from what the agent kept on disk, because the
+	// API server is away. The pod should then do without the network: it keeps the images that it
+	// had, whatever the pull policy. A later Sync brings other Inputs. It never blocks.
+	LastKnown() bool
 }
 
 // EnvFacts is what only the provider knows of a container's environment.
@@ -98,7 +103,8 @@ type File struct {
 	Path string
 	Data []byte
 	Mode fs.FileMode
-	// Token marks a service-account token, which only the pod's user should read.
+	// Token marks a service-account token, which only the pod's user should read. From Inputs that
+	// are LastKnown it has no Data: the volume keeps the token that it has, or does without the file.
 	Token bool
 }
 

@@ -69,10 +69,10 @@ type Open func(ctx context.Context, host Host) (Provider, error)
 
 // Host is what the agent gives a provider.
 //
-// A provider that is [Capabilities.HostLocal] is opened before the API server has
-// answered, unless its state directory is new or it waits for a ClusterID. Until the agent
-// has claimed the Node, the lists here are nil but for addresses that are configured, Journal
-// fails, and events are held back. Until then the agent calls no method but Run and [Suspender.Suspend].
+// A provider that is [Capabilities.HostLocal] may be opened before the API server has
+// answered, unless it waits for a ClusterID. Until the agent has claimed the Node, the lists
+// here are the last known ones or nil, Journal fails, and events are held back. Until then Sync is
+// called only for static pods and, on an [OfflineRunner], for the pods that come back offline.
 type Host struct {
 	NodeName string
 	// ClusterID identifies the agent's cluster, and is a valid label value.

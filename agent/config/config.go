@@ -73,6 +73,10 @@ type Config struct {
 	PodAPIServer  setting.ServerURL  `env:"VKUBELET_POD_API_SERVER" default:"the address that the agent uses; required if that is the cluster's own Service and pods run elsewhere" allowed:"https://host:port or host:port" doc:"Where pods that cannot reach Service addresses find this cluster's API server: their KUBERNETES_SERVICE_HOST and KUBERNETES_SERVICE_PORT."`
 	ClusterID     setting.LabelValue `env:"VKUBELET_CLUSTER_ID" default:"the UID of the Service default/kubernetes" doc:"This cluster's identity in the ownership mark of remote objects. Objects with another are left alone, so change it only while the node has no pods."`
 
+	StaticPodPath  setting.Path `section:"Edge" env:"VKUBELET_STATIC_POD_PATH" default:"no static pods" allowed:"the path of a folder of pod manifests, or of one such file" doc:"Where static pods are read from. They run with no API server and no credentials. Only for a provider whose pods run on this host."`
+	OfflinePods    OfflinePods  `env:"VKUBELET_OFFLINE_PODS" envDefault:"tolerating" oneof:"tolerating,all,none" doc:"Which pods start again after a reboot with no API server: those that tolerate node.kubernetes.io/unreachable with no time limit, all although they may run elsewhere by then, or none."`
+	OfflineSecrets bool         `env:"VKUBELET_OFFLINE_SECRETS" envDefault:"false" doc:"Keep pods' Secrets on disk for that, encrypted under the systemd credential vkubelet.offline-key."`
+
 	LeaderElect         bool          `section:"Standbys" env:"VKUBELET_LEADER_ELECT" envDefault:"false" doc:"Of the agents with this node name, one serves the Node and the others stand by. Not for a provider whose pods run on this host."`
 	LeaderNamespace     string        `env:"VKUBELET_LEADER_NAMESPACE" envDefault:"kube-system" allowed:"the name of a namespace" doc:"Where the election's Lease is, named vkubelet- and the node's name."`
 	LeaderLeaseDuration time.Duration `env:"VKUBELET_LEADER_LEASE_DURATION" envDefault:"12s" min:"3s" max:"5m" doc:"How long standbys wait for a silent leader."`

@@ -53,6 +53,7 @@ func Load(program Program, environ map[string]string) (*Config, error) {
 	c.loadCredentials()
 	c.loadCertificates()
 	c.checkPodAccess()
+	c.checkEdge()
 	c.checkElection()
 	c.checkGates()
 	c.completeProvider(false)

@@ -141,6 +141,9 @@ func newPodInputs(r *Resolver, pod *v1.Pod) *podInputs {
 // FilesVersion implements provider.Inputs.
 func (p *podInputs) FilesVersion() uint64 { return p.version.Load() }
 
+// LastKnown implements provider.Inputs.
+func (p *podInputs) LastKnown() bool { return false }
+
 func (p *podInputs) update(pod *v1.Pod) {
 	downward := p.downwardAPI(pod).fileValues()
 

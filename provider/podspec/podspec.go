@@ -70,10 +70,29 @@ func Hostname(pod *v1.Pod) string {
 // CriticalPriority is that of system-cluster-critical, the lower of the two system classes.
 const CriticalPriority = 2_000_000_000
 
-// IsCritical reports whether the pod has the priority of a system class.
+// IsCritical reports whether the pod is static, or has the priority of a system class.
 // Such a pod is admitted under pressure, never evicted, and stopped last.
 func IsCritical(pod *v1.Pod) bool {
-	return pod.Spec.Priority != nil && *pod.Spec.Priority >= CriticalPriority
+	return IsStatic(pod) || pod.Spec.Priority != nil && *pod.Spec.Priority >= CriticalPriority
+}
+
+// The kubelet's annotations on a static pod and its mirror pod.
+const (
+	// SourceAnnotation has the value SourceFile.
+	SourceAnnotation, SourceFile = "kubernetes.io/config.source", "file"
+	// HashAnnotation holds the static pod's UID.
+	HashAnnotation = "kubernetes.io/config.hash"
+	// SeenAnnotation says when the file was first read.
+	SeenAnnotation = "kubernetes.io/config.seen"
+)
+
+// StaticUIDLength is that of a static pod's UID, which is a hash in hexadecimal. The API server's are longer.
+const StaticUIDLength = 32
+
+// IsStatic reports whether the pod comes from a file on the node. Whoever may edit a pod
+// on the API server can give it the annotation, but not such a UID.
+func IsStatic(pod *v1.Pod) bool {
+	return pod.Annotations[SourceAnnotation] == SourceFile && len(pod.UID) == StaticUIDLength
 }
 
 // Volume returns the pod's volume of this name. If there is none, the result has no source.

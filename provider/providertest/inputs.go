@@ -197,3 +197,6 @@ func (in *Inputs) ClusterDNS() []string {
 	defer in.mu.Unlock()
 	return slices.Clone(in.clusterDNS)
 }
+
+// LastKnown implements provider.Inputs.
+func (in *Inputs) LastKnown() bool { return false }

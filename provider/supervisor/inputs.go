@@ -77,6 +77,9 @@ func (NoCluster) PullSecrets(context.Context) []*v1.Secret { return nil }
 // ClusterDNS implements provider.Inputs.
 func (NoCluster) ClusterDNS() []string { return nil }
 
+// LastKnown implements provider.Inputs.
+func (NoCluster) LastKnown() bool { return false }
+
 func indexOfVar(vars []provider.EnvVar, name string) int {
 	return slices.IndexFunc(vars, func(v provider.EnvVar) bool { return v.Name == name })
 }
