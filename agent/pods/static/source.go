@@ -1,0 +1,140 @@
+// Package static reads static pods from files on the node, and follows the files as they change.
+//
+// No API server sees these pods before they run, so this package gives them their defaults and validates them.
+package static
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"slices"
+	"sync"
+	"time"
+
+	v1 "k8s.io/api/core/v1"
+
+	"github.com/vkubelet/vkubelet/kube"
+)
+
+const (
+	// settleTime is the least time between two scans, and so how long a writer may pause within a save.
+	settleTime = 500 * time.Millisecond
+	// rescanPeriod is for changes that raise no notification, as on a network file system. It is the kubelet's.
+	rescanPeriod = 20 * time.Second
+)
+
+// Options configure a Source.
+type Options struct {
+	// Path is a folder of manifests, or one manifest. It need not exist. If it is empty, there are no pods.
+	Path     string
+	NodeName string
+	// StateDir is the agent's. The last good version of each manifest is kept in it.
+	StateDir string
+	Log      *slog.Logger
+}
+
+// Source has the static pods that the files ask for.
+type Source struct {
+	log   *slog.Logger
+	files *fileSet
+	store *store
+	// logged has the problems of the last scan, so that each is logged once while it lasts.
+	logged map[problemKey]bool
+
+	mu        sync.Mutex
+	manifests []*manifest
+}
+
+// Open reads the files once. Whatever is wrong with them is logged, and is no reason for the agent to stop.
+func Open(options Options) *Source {
+	s := &Source{log: options.Log, files: newFileSet(options.Path, options.NodeName), store: newStore(options.StateDir, options.Log)}
+	s.files.restore(s.store.load(options.NodeName))
+	s.files.scan()
+	s.publish(nil)
+	return s
+}
+
+// Pods returns the pods in the order of their namespaces and names. A pod never changes: an edit gives it another UID.
+func (s *Source) Pods() []*v1.Pod {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return podsOf(s.manifests)
+}
+
+// Run follows the files until ctx ends, and calls changed whenever Pods has a new result.
+func (s *Source) Run(ctx context.Context, changed func()) error {
+	for ctx.Err() == nil {
+		s.rescan(changed)
+		kube.Sleep(ctx, settleTime)
+	}
+	return nil
+}
+
+func (s *Source) rescan(changed func(), problems ...problem) {
+	s.files.scan()
+	if s.publish(problems) {
+		changed()
+	}
+}
+
+// publish makes the last scan's pods current, and reports whether they differ from those before.
+func (s *Source) publish(otherProblems []problem) (changed bool) {
+	manifests, problems := s.files.resolve()
+	if err := s.store.save(manifests); err != nil {
+		problems = append(problems, problem{kind: unsaved, path: string(s.store.folder), err: err})
+	}
+	s.logNew(append(problems, otherProblems...))
+
+	s.mu.Lock()
+	before := s.manifests
+	s.manifests = manifests
+	s.mu.Unlock()
+
+	for _, m := range missingFrom(manifests, before) {
+		s.log.Info("a static pod's manifest was changed or removed", "pod", m.key(), "uid", m.pod.UID, "path", m.path)
+		changed = true
+	}
+	for _, m := range missingFrom(before, manifests) {
+		s.log.Info("read a static pod", "pod", m.key(), "uid", m.pod.UID, "path", m.path)
+		changed = true
+	}
+	return changed
+}
+
+func (s *Source) logNew(problems []problem) {
+	logged := make(map[problemKey]bool, len(problems))
+	for _, p := range problems {
+		if !s.logged[p.key()] {
+			p.log(s.log)
+		}
+		logged[p.key()] = true
+	}
+	s.logged = logged
+}
+
+// Check returns the pods that the files ask for now, and what an agent would log about them.
+// Each problem names its file. Check changes nothing, and knows no earlier version of a bad file.
+func Check(path, nodeName string) (pods []*v1.Pod, problems []error) {
+	files := newFileSet(path, nodeName)
+	files.scan()
+	manifests, found := files.resolve()
+	for _, p := range found {
+		problems = append(problems, fmt.Errorf("%s: %w", p.path, p.err))
+	}
+	return podsOf(manifests), problems
+}
+
+func podsOf(manifests []*manifest) []*v1.Pod {
+	var pods []*v1.Pod
+	for _, m := range manifests {
+		pods = append(pods, m.pod.DeepCopy())
+	}
+	return pods
+}
+
+// missingFrom returns the manifests whose pods are not in list.
+func missingFrom(list, manifests []*manifest) []*manifest {
+	return slices.DeleteFunc(slices.Clone(manifests), func(m *manifest) bool {
+		return slices.ContainsFunc(list, func(other *manifest) bool { return other.pod.UID == m.pod.UID })
+	})
+}
