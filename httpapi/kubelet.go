@@ -73,12 +73,14 @@ func ServeKubelet(ctx context.Context, listener net.Listener, opts KubeletOption
 		ClientAuth:     tls.RequestClientCert, // Auth verifies it
 		GetCertificate: opts.Certificate,
 	}
-	return serveUntil(ctx, server,
-		func() error { return server.ServeTLS(listener, "", "") },
-		// Shutdown does not wait for upgraded connections.
-		func(grace context.Context) error {
-			return errors.Join(server.Shutdown(grace), k.streams.Acquire(grace, maxStreams))
-		})
+	return serveUntil(ctx, server, func() error { return server.ServeTLS(listener, "", "") }, k.shutdown(server))
+}
+
+// shutdown also waits for upgraded connections, which the server's own Shutdown does not.
+func (k *kubelet) shutdown(server *http.Server) func(context.Context) error {
+	return func(grace context.Context) error {
+		return errors.Join(server.Shutdown(grace), k.streams.Acquire(grace, maxStreams))
+	}
 }
 
 // handler returns an error only if it has written nothing.

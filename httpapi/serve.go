@@ -1,4 +1,5 @@
-// Package httpapi serves the kubelet's HTTPS API, the admission webhook and the agent's plain health checks.
+// Package httpapi serves the kubelet's HTTPS API, the admission webhook, the agent's plain health checks,
+// and the socket of the local commands.
 package httpapi
 
 import (

@@ -58,7 +58,7 @@ func (h *hijacker) Hijack() (net.Conn, *bufio.ReadWriter, error) {
 		return nil, nil, fmt.Errorf("upgrading the connection: %w", err)
 	}
 	c := &upgradedConn{
-		Conn: conn.(*tls.Conn), cancel: h.cancel,
+		halfCloser: conn.(halfCloser), cancel: h.cancel,
 		incoming: make(chan []byte, readAhead), finished: make(chan struct{}), gone: make(chan struct{}),
 	}
 	h.conn = c
@@ -70,12 +70,18 @@ func (h *hijacker) Hijack() (net.Conn, *bufio.ReadWriter, error) {
 	return c, bufio.NewReadWriter(bufio.NewReader(c), bufio.NewWriter(c)), nil
 }
 
+// halfCloser is a TLS connection, or one to the local socket.
+type halfCloser interface {
+	net.Conn
+	CloseWrite() error
+}
+
 // upgradedConn is read until the client closes it, whatever the library does. That
 // is how a client's departure is seen. It also saves the end of the output: a socket
 // that is closed while input (a ping will do) still arrives is reset, and what it
 // had yet to deliver is lost.
 type upgradedConn struct {
-	*tls.Conn
+	halfCloser
 	cancel   context.CancelFunc
 	incoming chan []byte
 	unread   []byte
@@ -132,7 +138,11 @@ func (c *upgradedConn) Close() error {
 }
 
 func (c *upgradedConn) abort() {
-	_ = c.NetConn().Close()
+	var conn net.Conn = c.halfCloser
+	if secure, ok := conn.(*tls.Conn); ok {
+		conn = secure.NetConn() // closing TLS writes to the client, which may be stalled
+	}
+	_ = conn.Close()
 }
 
 func (c *upgradedConn) finish() {

@@ -1,0 +1,108 @@
+package httpapi
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"io"
+	"net/http"
+	"time"
+
+	"github.com/vkubelet/vkubelet/provider"
+)
+
+// ImportEvent is a line of JSON in the answer to an import. The last one has no Progress.
+type ImportEvent struct {
+	Progress *provider.ImportProgress `json:"progress,omitempty"`
+	Images   []provider.Image         `json:"images,omitempty"`
+	Error    string                   `json:"error,omitempty"`
+}
+
+func (l *local) imageStore(ctx context.Context) (provider.ImageStore, error) {
+	opened, err := l.OpenProvider(ctx)
+	if err != nil {
+		return nil, refusef(http.StatusServiceUnavailable, "%v", err)
+	}
+	if opened == nil {
+		return nil, notOpen()
+	}
+	store, ok := opened.(provider.ImageStore)
+	if !ok {
+		return nil, refusef(http.StatusNotImplemented, "this node's provider keeps no images")
+	}
+	return store, nil
+}
+
+func (l *local) listImages(w http.ResponseWriter, r *http.Request) error {
+	store, err := l.imageStore(r.Context())
+	if err != nil {
+		return err
+	}
+	images, err := store.Images(r.Context())
+	if err != nil {
+		return err
+	}
+	return writeJSON(w, &images)
+}
+
+func (l *local) removeImage(w http.ResponseWriter, r *http.Request) error {
+	store, err := l.imageStore(r.Context())
+	if err != nil {
+		return err
+	}
+	removed, err := store.RemoveImage(r.Context(), r.URL.Query().Get("name"))
+	switch {
+	case errors.Is(err, provider.ErrImageNotFound):
+		return refusef(http.StatusNotFound, "%v", err)
+	case errors.Is(err, provider.ErrImageInUse):
+		return refusef(http.StatusConflict, "%v", err)
+	case err != nil:
+		return err
+	}
+	return writeJSON(w, &removed)
+}
+
+// importImages answers with ImportEvents while it reads the request's body.
+func (l *local) importImages(w http.ResponseWriter, r *http.Request) error {
+	control := http.NewResponseController(w)
+	// An archive may come slowly, from a pipe.
+	if err := errors.Join(control.EnableFullDuplex(), control.SetReadDeadline(time.Time{})); err != nil {
+		return err
+	}
+	ctx, cancel := context.WithCancel(r.Context())
+	defer cancel()
+	defer context.AfterFunc(ctx, func() { _ = control.SetReadDeadline(time.Now()) })()
+
+	w.Header().Set("Content-Type", "application/jsonl")
+	w.Header().Set("Connection", "close")
+	events := json.NewEncoder(&flushWriter{w: w})
+	send := func(event ImportEvent) {
+		// A client that has stopped reading must not hold up the store.
+		_ = control.SetWriteDeadline(time.Now().Add(lingerTimeout))
+		if events.Encode(event) != nil {
+			cancel()
+		}
+	}
+
+	var result ImportEvent
+	store, err := l.imageStore(ctx)
+	if err == nil {
+		result.Images, err = store.ImportImages(ctx, r.Body, provider.ImportOptions{
+			Name:     r.URL.Query().Get("name"),
+			Progress: func(progress provider.ImportProgress) { send(ImportEvent{Progress: &progress}) },
+		})
+	}
+	switch {
+	case err != nil && l.kubelet.stopping.Err() != nil:
+		result.Error = errShuttingDown.Error()
+	case err != nil:
+		result.Error = err.Error()
+	}
+	send(result)
+
+	// A client whose write fails drops the answer, so the rest is read until it hangs up.
+	linger := time.AfterFunc(lingerTimeout, cancel)
+	defer linger.Stop()
+	_, _ = io.Copy(io.Discard, r.Body)
+	return nil
+}
