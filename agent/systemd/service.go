@@ -1,5 +1,5 @@
-// Package systemd reports the agent's state to the service manager that started it.
-// Without one, everything here does nothing.
+// Package systemd reports the agent's state to the service manager that started it, if one
+// did. For commands that are run by hand, it reads the service's settings and installs its key.
 package systemd
 
 import (
