@@ -7,6 +7,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
@@ -168,7 +169,7 @@ func TestNoProviderIsLinkedUnlessListed(t *testing.T) {
 		t.Fatalf("go list gave no dependencies: %v", err)
 	}
 	for path := range strings.FieldsSeq(string(out)) {
-		if _, name, ok := strings.Cut(path, "vkubelet/provider/"); ok && name != "podspec" && name != "setting" {
+		if _, name, ok := strings.Cut(path, "vkubelet/provider/"); ok && !slices.Contains([]string{"podspec", "setting", "unixsocket"}, name) {
 			t.Errorf("every program would link %s", path)
 		}
 	}
