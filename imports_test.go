@@ -53,7 +53,7 @@ func TestImportsFollowTheLayers(t *testing.T) {
 	}{
 		"agent":     {[]string{"kube/...", "httpapi/...", "provider", "provider/podspec", "provider/setting", "telemetry"}, "a program links only the providers that it lists"},
 		"kube":      {[]string{"provider", "provider/podspec"}, "it talks to the API server, and knows providers by their types alone"},
-		"httpapi":   {[]string{"provider", "provider/podspec"}, "pod look-up and authentication are handed in"},
+		"httpapi":   {[]string{"provider", "provider/podspec", "provider/unixsocket"}, "pod look-up and authentication are handed in"},
 		"provider":  {nil, "a provider must not depend on the agent or reach its API client"},
 		"telemetry": {nil, "other packages use the slog and OpenTelemetry APIs, so it needs none of them"},
 	}

@@ -14,6 +14,7 @@ import (
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/supervisor/proc"
 	"github.com/vkubelet/vkubelet/provider/supervisor/procio"
+	"github.com/vkubelet/vkubelet/provider/unixsocket"
 )
 
 // foregroundKeeper starts a keeper as systemd would, after some shell.
@@ -254,7 +255,7 @@ func TestKeeperStartFailureIsReported(t *testing.T) {
 
 func TestKeeperOfAnotherVersion(t *testing.T) {
 	n := newNode(t)
-	listener := must(procio.Listen(n.store.Dir, SocketFile))
+	listener := must(unixsocket.Listen(n.store.Dir, SocketFile))
 	defer func() { _ = listener.Close() }()
 	go func() {
 		for conn, err := listener.Accept(); err == nil; conn, err = listener.Accept() {

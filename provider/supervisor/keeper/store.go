@@ -11,7 +11,7 @@ import (
 	"strings"
 
 	"github.com/vkubelet/vkubelet/provider/supervisor/proc"
-	"github.com/vkubelet/vkubelet/provider/supervisor/procio"
+	"github.com/vkubelet/vkubelet/provider/unixsocket"
 )
 
 // The files in a TaskStore's directory.
@@ -149,7 +149,7 @@ func (e ExitRecord) state() State {
 }
 
 func (s TaskStore) connect(ctx context.Context) (net.Conn, error) {
-	return procio.Dial(ctx, s.Dir, SocketFile)
+	return unixsocket.Dial(ctx, s.Dir, SocketFile)
 }
 
 // When the agent or the keeper finds a damaged record, it keeps a copy and rewrites the record

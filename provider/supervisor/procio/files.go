@@ -8,9 +8,7 @@ import (
 	"fmt"
 	"io/fs"
 	"math"
-	"net"
 	"os"
-	"path/filepath"
 	"strconv"
 	"syscall"
 	"time"
@@ -117,44 +115,6 @@ func PollFor(timeout time.Duration, done func() bool) {
 	Poll(context.Background(), 100*time.Millisecond, func() bool {
 		late := time.Now().After(deadline)
 		return done() || late
-	})
-}
-
-// maxSocketPath is the longest address that both Linux and macOS take.
-const maxSocketPath = 103
-
-// withSocketPath calls use with a name for a socket in dir that is short enough.
-func withSocketPath[T any](dir, name string, use func(path string) (T, error)) (T, error) {
-	if path := filepath.Join(dir, name); len(path) <= maxSocketPath {
-		return use(path)
-	}
-	alias, release, err := shortAlias(dir)
-	if err != nil {
-		var none T
-		return none, err
-	}
-	defer release()
-	return use(filepath.Join(alias, name))
-}
-
-// Listen replaces the Unix socket called name in dir, whose path may be of any length.
-func Listen(dir, name string) (*net.UnixListener, error) {
-	_ = os.Remove(filepath.Join(dir, name))
-	listener, err := withSocketPath(dir, name, func(path string) (*net.UnixListener, error) {
-		return net.ListenUnix("unix", &net.UnixAddr{Net: "unix", Name: path})
-	})
-	if err != nil {
-		return nil, err
-	}
-	// By the time it closes, another listener may have taken the name.
-	listener.SetUnlinkOnClose(false)
-	return listener, nil
-}
-
-// Dial connects to the Unix socket called name in dir, whose path may be of any length.
-func Dial(ctx context.Context, dir, name string) (net.Conn, error) {
-	return withSocketPath(dir, name, func(path string) (net.Conn, error) {
-		return new(net.Dialer).DialContext(ctx, "unix", path)
 	})
 }
 

@@ -1,7 +1,6 @@
 package procio
 
 import (
-	"fmt"
 	"os"
 
 	"golang.org/x/sys/unix"
@@ -11,14 +10,6 @@ const (
 	getTermios, setTermios = unix.TCGETS, unix.TCSETS
 	descriptorDir          = "/proc/self/fd"
 )
-
-func shortAlias(dir string) (alias string, release func(), err error) {
-	file, err := os.Open(dir)
-	if err != nil {
-		return "", nil, err
-	}
-	return fmt.Sprintf("%s/%d", descriptorDir, file.Fd()), func() { Close(file) }, nil
-}
 
 // openSlave opens the other end of a terminal whose name is in another mount namespace.
 func openSlave(master int) (*os.File, error) {

@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/unixsocket"
 )
 
 // OpenTerminal returns a pty's pollable master and its other end.
@@ -83,7 +84,7 @@ type ConsoleSocket struct {
 
 // ListenForTerminal creates a ConsoleSocket called name in dir.
 func ListenForTerminal(dir, name string) (*ConsoleSocket, error) {
-	listener, err := Listen(dir, name)
+	listener, err := unixsocket.Listen(dir, name)
 	if err != nil {
 		return nil, err
 	}

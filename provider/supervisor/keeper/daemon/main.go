@@ -35,6 +35,7 @@ import (
 	"github.com/vkubelet/vkubelet/provider/supervisor/podexec"
 	"github.com/vkubelet/vkubelet/provider/supervisor/proc"
 	"github.com/vkubelet/vkubelet/provider/supervisor/procio"
+	"github.com/vkubelet/vkubelet/provider/unixsocket"
 )
 
 // The arguments after "keeper" with which the keeper executes this binary again. A keeper of an
@@ -165,7 +166,7 @@ func runKeeper(stateDir string, ready *os.File, stay func() error) error {
 	if err := proc.BecomeSubreaper(); err != nil {
 		return err
 	}
-	listener, err := procio.Listen(store.Dir, keeper.SocketFile)
+	listener, err := unixsocket.Listen(store.Dir, keeper.SocketFile)
 	if err == nil {
 		err = os.Chmod(store.Path(keeper.SocketFile), 0o600)
 	}
