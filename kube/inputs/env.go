@@ -40,9 +40,9 @@ func (p *podInputs) Env(ctx context.Context, container *v1.Container, facts prov
 	me := follower{pod: p, container: container.Name}
 	for s, read := range reader.reads {
 		if read.blocking {
-			p.resolver.sources.follow(me, s, read.content)
+			p.resolver.origin.follow(me, s, read.content)
 		} else {
-			p.resolver.sources.unfollow(me, s)
+			p.resolver.origin.unfollow(me, s)
 		}
 	}
 	if err != nil {
@@ -53,15 +53,15 @@ func (p *podInputs) Env(ctx context.Context, container *v1.Container, facts prov
 
 // sourceRead is the outcome of reading one source.
 type sourceRead struct {
-	content *content
+	content *Content
 	err     error
 	// blocking says that the container cannot start because of this source.
 	blocking bool
 }
 
 // readSources reads, in parallel, each source that the container's environment names.
-func (p *podInputs) readSources(ctx context.Context, namespace string, container *v1.Container) map[sourceKey]*sourceRead {
-	reads := map[sourceKey]*sourceRead{}
+func (p *podInputs) readSources(ctx context.Context, namespace string, container *v1.Container) map[Source]*sourceRead {
+	reads := map[Source]*sourceRead{}
 	for _, from := range container.EnvFrom {
 		if ref, ok := wholeRef(namespace, from); ok {
 			reads[ref.source] = &sourceRead{}
@@ -74,7 +74,7 @@ func (p *podInputs) readSources(ctx context.Context, namespace string, container
 	}
 	var running sync.WaitGroup
 	for s, read := range reads {
-		running.Go(func() { read.content, read.err = p.resolver.sources.readFresh(ctx, p, s) })
+		running.Go(func() { read.content, read.err = p.resolver.origin.readFresh(ctx, p, s) })
 	}
 	running.Wait()
 	return reads
@@ -82,17 +82,17 @@ func (p *podInputs) readSources(ctx context.Context, namespace string, container
 
 // sourceRef is a container's reference to a source, or to one key of it.
 type sourceRef struct {
-	source   sourceKey
+	source   Source
 	key      string
 	optional bool
 }
 
 func wholeRef(namespace string, from v1.EnvFromSource) (sourceRef, bool) {
 	if ref := from.ConfigMapRef; ref != nil {
-		return sourceRef{source: sourceKey{configMapKind, namespace, ref.Name}, optional: isTrue(ref.Optional)}, true
+		return sourceRef{source: Source{ConfigMapKind, namespace, ref.Name}, optional: isTrue(ref.Optional)}, true
 	}
 	if ref := from.SecretRef; ref != nil {
-		return sourceRef{source: sourceKey{secretKind, namespace, ref.Name}, optional: isTrue(ref.Optional)}, true
+		return sourceRef{source: Source{SecretKind, namespace, ref.Name}, optional: isTrue(ref.Optional)}, true
 	}
 	return sourceRef{}, false
 }
@@ -102,10 +102,10 @@ func keyRef(namespace string, from *v1.EnvVarSource) (sourceRef, bool) {
 		return sourceRef{}, false
 	}
 	if ref := from.ConfigMapKeyRef; ref != nil {
-		return sourceRef{sourceKey{configMapKind, namespace, ref.Name}, ref.Key, isTrue(ref.Optional)}, true
+		return sourceRef{Source{ConfigMapKind, namespace, ref.Name}, ref.Key, isTrue(ref.Optional)}, true
 	}
 	if ref := from.SecretKeyRef; ref != nil {
-		return sourceRef{sourceKey{secretKind, namespace, ref.Name}, ref.Key, isTrue(ref.Optional)}, true
+		return sourceRef{Source{SecretKind, namespace, ref.Name}, ref.Key, isTrue(ref.Optional)}, true
 	}
 	return sourceRef{}, false
 }
@@ -115,7 +115,7 @@ type envReader struct {
 	container *v1.Container
 	namespace string
 	downward  downwardAPI
-	reads     map[sourceKey]*sourceRead
+	reads     map[Source]*sourceRead
 }
 
 func (r envReader) addTo(vars *variables) error {

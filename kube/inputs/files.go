@@ -42,6 +42,10 @@ func (p *podInputs) Files(ctx context.Context, volume *v1.Volume) ([]provider.Fi
 	}
 	reads.Wait()
 	if err := utilerrors.NewAggregate(errs); err != nil {
+		if p.LastKnown() && !mountedVolumes(reader.pod).Has(volume.Name) {
+			// Only an ephemeral container mounts it, and that must not hold up the pod.
+			return nil, nil
+		}
 		return nil, err
 	}
 
@@ -86,27 +90,30 @@ type volumeReader struct {
 func (r volumeReader) read(ctx context.Context, part *v1.VolumeProjection) ([]provider.File, error) {
 	switch {
 	case part.ConfigMap != nil:
-		s := sourceKey{configMapKind, r.pod.Namespace, part.ConfigMap.Name}
+		s := Source{ConfigMapKind, r.pod.Namespace, part.ConfigMap.Name}
 		return r.readSource(ctx, s, part.ConfigMap.Items, isTrue(part.ConfigMap.Optional))
 	case part.Secret != nil:
-		s := sourceKey{secretKind, r.pod.Namespace, part.Secret.Name}
+		s := Source{SecretKind, r.pod.Namespace, part.Secret.Name}
 		return r.readSource(ctx, s, part.Secret.Items, isTrue(part.Secret.Optional))
 	case part.DownwardAPI != nil:
 		return r.readDownward(part.DownwardAPI.Items)
 	case part.ServiceAccountToken != nil:
-		value, err := r.inputs.token(ctx, part.ServiceAccountToken)
+		value, err := r.inputs.resolver.origin.token(ctx, r.inputs, part.ServiceAccountToken)
 		if err != nil {
 			return nil, err
 		}
 		file := r.file(part.ServiceAccountToken.Path, value, nil)
 		file.Token = true
+		if value == "" {
+			file.Data = nil
+		}
 		return []provider.File{file}, nil
 	}
 	return nil, errors.New("unsupported kind of projection")
 }
 
-func (r volumeReader) readSource(ctx context.Context, s sourceKey, items []v1.KeyToPath, optional bool) ([]provider.File, error) {
-	sources, me := r.inputs.resolver.sources, follower{pod: r.inputs, volume: r.name}
+func (r volumeReader) readSource(ctx context.Context, s Source, items []v1.KeyToPath, optional bool) ([]provider.File, error) {
+	sources, me := r.inputs.resolver.origin, follower{pod: r.inputs, volume: r.name}
 	c, err := sources.readAndFollow(ctx, me, s)
 	if err != nil {
 		return nil, err
@@ -119,7 +126,7 @@ func (r volumeReader) readSource(ctx context.Context, s sourceKey, items []v1.Ke
 	return files, err
 }
 
-func (r volumeReader) project(s sourceKey, c *content, items []v1.KeyToPath, optional bool) ([]provider.File, error) {
+func (r volumeReader) project(s Source, c *Content, items []v1.KeyToPath, optional bool) ([]provider.File, error) {
 	if !c.exists && !optional {
 		return nil, s.notFound()
 	}
@@ -140,7 +147,7 @@ func (r volumeReader) project(s sourceKey, c *content, items []v1.KeyToPath, opt
 		case found:
 			files = append(files, r.file(item.Path, value, item.Mode))
 		case optional:
-		case s.kind == secretKind:
+		case s.Kind == SecretKind:
 			return nil, fmt.Errorf("references non-existent secret key: %s", item.Key)
 		default:
 			return nil, fmt.Errorf("configmap references non-existent config key: %s", item.Key)

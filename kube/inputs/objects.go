@@ -18,29 +18,41 @@ import (
 
 // ConfigMap implements provider.Inputs.
 func (p *podInputs) ConfigMap(ctx context.Context, name string) (*v1.ConfigMap, error) {
-	namespace := p.pod.Load().Namespace
-	found, err := p.resolver.sources.readAndFollow(ctx, follower{pod: p}, sourceKey{configMapKind, namespace, name})
-	if err != nil || !found.exists {
+	s := Source{ConfigMapKind, p.pod.Load().Namespace, name}
+	found, err := p.resolver.origin.readAndFollow(ctx, follower{pod: p}, s)
+	if err != nil {
 		return nil, err
 	}
-	return &v1.ConfigMap{
-		ObjectMeta: metav1.ObjectMeta{Namespace: namespace, Name: name},
-		Data:       maps.Clone(found.data), BinaryData: asBytes(found.binary),
-	}, nil
+	return found.ConfigMap(s), nil
 }
 
 // Secret implements provider.Inputs.
 func (p *podInputs) Secret(ctx context.Context, name string) (*v1.Secret, error) {
-	namespace := p.pod.Load().Namespace
-	found, err := p.resolver.sources.readAndFollow(ctx, follower{pod: p}, sourceKey{secretKind, namespace, name})
-	if err != nil || !found.exists {
+	s := Source{SecretKind, p.pod.Load().Namespace, name}
+	found, err := p.resolver.origin.readAndFollow(ctx, follower{pod: p}, s)
+	if err != nil {
 		return nil, err
 	}
-	return found.secret(namespace, name), nil
+	return found.Secret(s), nil
 }
 
-func (c *content) secret(namespace, name string) *v1.Secret {
-	return &v1.Secret{ObjectMeta: metav1.ObjectMeta{Namespace: namespace, Name: name}, Type: c.secretType, Data: asBytes(c.data)}
+// ConfigMap returns the content as the ConfigMap s, or nil if that does not exist.
+func (c *Content) ConfigMap(s Source) *v1.ConfigMap {
+	if !c.exists {
+		return nil
+	}
+	return &v1.ConfigMap{
+		ObjectMeta: metav1.ObjectMeta{Namespace: s.Namespace, Name: s.Name},
+		Data:       maps.Clone(c.data), BinaryData: asBytes(c.binary),
+	}
+}
+
+// Secret returns the content as the Secret s, or nil if that does not exist.
+func (c *Content) Secret(s Source) *v1.Secret {
+	if !c.exists {
+		return nil
+	}
+	return &v1.Secret{ObjectMeta: metav1.ObjectMeta{Namespace: s.Namespace, Name: s.Name}, Type: c.secretType, Data: asBytes(c.data)}
 }
 
 func asBytes(data map[string]string) map[string][]byte {
@@ -60,14 +72,15 @@ func (p *podInputs) PullSecrets(ctx context.Context) []*v1.Secret {
 		if ref.Name == "" { // the API server lets these through
 			continue
 		}
-		found, err := p.resolver.sources.readFresh(ctx, p, sourceKey{secretKind, pod.Namespace, ref.Name})
+		s := Source{SecretKind, pod.Namespace, ref.Name}
+		found, err := p.resolver.origin.readFresh(ctx, p, s)
 		if err != nil || !found.exists {
 			missing = append(missing, ref.Name)
 			continue
 		}
-		secrets = append(secrets, found.secret(pod.Namespace, ref.Name))
+		secrets = append(secrets, found.Secret(s))
 	}
-	if len(missing) > 0 && ctx.Err() == nil && !p.released() {
+	if len(missing) > 0 && ctx.Err() == nil && !p.released() && !p.resolver.offline {
 		p.resolver.opts.Event(provider.Event{
 			Pod: pod, Warning: true, Reason: "FailedToRetrieveImagePullSecret",
 			Message: fmt.Sprintf("Unable to retrieve some image pull secrets (%s); attempting to pull the image may not succeed.", strings.Join(missing, ", ")),
@@ -85,58 +98,54 @@ func (p *podInputs) Claim(ctx context.Context, volume *v1.Volume) (*v1.Persisten
 		return nil, errReleased
 	}
 	pod := p.pod.Load()
-	var name string
-	switch {
-	case volume.PersistentVolumeClaim != nil:
-		name = volume.PersistentVolumeClaim.ClaimName
-	case volume.Ephemeral != nil:
-		name = ephemeral.VolumeClaimName(pod, volume)
-	default:
+	s, ok := claimOf(pod, volume)
+	if !ok {
 		return nil, fmt.Errorf("volume %q has no claim", volume.Name)
 	}
-
-	claim, err := p.resolver.boundClaim(ctx, pod.Namespace, name)
-	if err == nil && volume.Ephemeral != nil {
-		err = ephemeral.VolumeIsForPod(pod, claim)
-	}
-	var bound *v1.PersistentVolume
-	if err == nil {
-		bound, err = p.resolver.volumeOf(ctx, claim)
-	}
+	bound, err := p.boundVolume(ctx, s, volume.Ephemeral != nil)
 	if err != nil {
-		return nil, fmt.Errorf("error processing PVC %s/%s: %w", pod.Namespace, name, err)
+		return nil, fmt.Errorf("error processing PVC %s/%s: %w", s.Namespace, s.Name, err)
 	}
-	if err := checkAffinity(bound, p.resolver.opts.Node(p.pod.Load().Spec.NodeName)); err != nil {
+	if err := checkAffinity(bound, p.resolver.opts.Node(pod.Spec.NodeName)); err != nil {
 		return nil, fmt.Errorf("MountVolume.NodeAffinity check failed for volume %q : %w", bound.Name, err)
 	}
 	return bound, nil
 }
 
-func (r *Resolver) boundClaim(ctx context.Context, namespace, name string) (*v1.PersistentVolumeClaim, error) {
-	claim, err := request(ctx, func(ctx context.Context) (*v1.PersistentVolumeClaim, error) {
-		return r.opts.Client.CoreV1().PersistentVolumeClaims(namespace).Get(ctx, name, metav1.GetOptions{})
-	})
+func claimOf(pod *v1.Pod, volume *v1.Volume) (Source, bool) {
+	switch {
+	case volume.PersistentVolumeClaim != nil:
+		return Source{ClaimKind, pod.Namespace, volume.PersistentVolumeClaim.ClaimName}, true
+	case volume.Ephemeral != nil:
+		return Source{ClaimKind, pod.Namespace, ephemeral.VolumeClaimName(pod, volume)}, true
+	}
+	return Source{}, false
+}
+
+func (p *podInputs) boundVolume(ctx context.Context, s Source, mustOwn bool) (*v1.PersistentVolume, error) {
+	claim, err := p.resolver.origin.claim(ctx, s)
 	switch {
 	case err != nil:
-		return nil, fmt.Errorf("failed to fetch PVC from API server: %w", err)
+		return nil, err
 	case claim.DeletionTimestamp != nil && !slices.Contains(claim.Finalizers, protectionFinalizer):
 		return nil, errors.New("PVC is being deleted")
 	case claim.Status.Phase != v1.ClaimBound || claim.Spec.VolumeName == "":
 		return nil, errors.New("PVC is not bound")
 	}
-	return claim, nil
-}
-
-func (r *Resolver) volumeOf(ctx context.Context, claim *v1.PersistentVolumeClaim) (*v1.PersistentVolume, error) {
-	name := claim.Spec.VolumeName
-	volume, err := request(ctx, func(ctx context.Context) (*v1.PersistentVolume, error) {
-		return r.opts.Client.CoreV1().PersistentVolumes().Get(ctx, name, metav1.GetOptions{})
-	})
+	if mustOwn {
+		if err := ephemeral.VolumeIsForPod(p.pod.Load(), claim); err != nil {
+			return nil, err
+		}
+	}
+	volume, err := p.resolver.origin.volume(ctx, claim)
 	if err != nil {
-		return nil, fmt.Errorf("failed to fetch PV %s from API server: %w", name, err)
+		return nil, err
 	}
 	if ref := volume.Spec.ClaimRef; ref == nil || ref.UID != claim.UID {
-		return nil, fmt.Errorf("PV %s is not bound to this claim", name)
+		return nil, fmt.Errorf("PV %s is not bound to this claim", claim.Spec.VolumeName)
+	}
+	if recorder := p.resolver.recorder.Load(); recorder != nil {
+		recorder.ClaimRead(s, Binding{Claim: claim, Volume: volume})
 	}
 	return volume, nil
 }

@@ -3,7 +3,8 @@
 // secrets and their claims.
 //
 // It needs only the rights of a node: it reads and watches Secrets and ConfigMaps
-// by name, and asks for tokens that are bound to a pod.
+// by name, and asks for tokens that are bound to a pod. With no API server, the same
+// code resolves them from the objects that were last known.
 package inputs
 
 import (
@@ -20,6 +21,7 @@ import (
 
 	"github.com/vkubelet/vkubelet/kube"
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/podspec"
 )
 
 // Options is what a Resolver needs. Every field is required, and no function may block.
@@ -39,9 +41,13 @@ type Options struct {
 
 // Resolver gives each pod of one agent its provider.Inputs.
 type Resolver struct {
-	opts     Options
+	opts   Options
+	origin origin
+	// offline says that origin is not the API server. Then services and sources are nil.
+	offline  bool
 	services *kube.Informer[v1.Service]
 	sources  *sourceCache
+	recorder atomic.Pointer[Recorder]
 
 	// ctx bounds the background work, which can begin before Run does.
 	ctx  context.Context
@@ -53,15 +59,19 @@ type Resolver struct {
 
 // New returns a Resolver that has yet to make a request.
 func New(opts Options) *Resolver {
-	ctx, stop := context.WithCancel(context.Background())
-	return &Resolver{
-		opts:     opts,
-		services: newServiceInformer(opts.Client),
-		sources:  &sourceCache{ctx: ctx, client: opts.Client, log: opts.Log, entries: map[sourceKey]*cachedSource{}},
-		ctx:      ctx,
-		stop:     stop,
-		pods:     map[types.UID]*podInputs{},
+	r := newResolver(opts)
+	r.services = newServiceInformer(opts.Client, r.serviceChanged)
+	r.sources = &sourceCache{
+		ctx: r.ctx, client: opts.Client, log: opts.Log, entries: map[Source]*cachedSource{},
+		record: func(s Source, c *Content) { r.recorder.Load().SourceChanged(s, c) },
 	}
+	r.origin = apiServer{sourceCache: r.sources, resolver: r}
+	return r
+}
+
+func newResolver(opts Options) *Resolver {
+	ctx, stop := context.WithCancel(context.Background())
+	return &Resolver{opts: opts, ctx: ctx, stop: stop, pods: map[types.UID]*podInputs{}}
 }
 
 // Run follows the cluster's Services until ctx ends, then releases every pod.
@@ -135,6 +145,9 @@ func newPodInputs(r *Resolver, pod *v1.Pod) *podInputs {
 	p.pod.Store(pod)
 	// Zero is left for a provider to mean "never written".
 	p.version.Store(1)
+	if r.offline {
+		p.version.Store(firstOfflineVersion)
+	}
 	return p
 }
 
@@ -142,7 +155,7 @@ func newPodInputs(r *Resolver, pod *v1.Pod) *podInputs {
 func (p *podInputs) FilesVersion() uint64 { return p.version.Load() }
 
 // LastKnown implements provider.Inputs.
-func (p *podInputs) LastKnown() bool { return false }
+func (p *podInputs) LastKnown() bool { return p.resolver.offline && !podspec.IsStatic(p.pod.Load()) }
 
 func (p *podInputs) update(pod *v1.Pod) {
 	downward := p.downwardAPI(pod).fileValues()
@@ -181,7 +194,7 @@ func (p *podInputs) released() bool { return p.ctx.Err() != nil }
 
 func (p *podInputs) release() {
 	p.cancel()
-	p.resolver.sources.release(p)
+	p.resolver.origin.release(p)
 
 	p.mu.Lock()
 	defer p.mu.Unlock()

@@ -29,16 +29,17 @@ const apiServiceName = "kubernetes"
 // Where it has another name, as on RKE2, this is the value of its dnsLabel.
 const dnsServiceName, dnsLabel = "kube-dns", "k8s-app"
 
-func newServiceInformer(client kube.CoreClient) *kube.Informer[v1.Service] {
+func newServiceInformer(client kube.CoreClient, changed func(before, after *v1.Service)) *kube.Informer[v1.Service] {
 	services := kube.ListWatch(client, client.CoreV1().Services(metav1.NamespaceAll), "")
-	informer := kube.NewInformer(services, &v1.Service{}, trimService, func(_, _ *v1.Service) {})
+	informer := kube.NewInformer(services, &v1.Service{}, trimService, changed)
 	_ = informer.AddIndexers(cache.Indexers{cache.NamespaceIndex: cache.MetaNamespaceIndexFunc}) // it fails only for a name that is taken
 	return informer
 }
 
-// servicesIn returns a namespace's Services in order of name.
-func (r *Resolver) servicesIn(namespace string) []*v1.Service {
+// ServicesIn returns those of a namespace's Services that have an address, in order of name. They must not be modified.
+func (r *Resolver) ServicesIn(namespace string) []*v1.Service {
 	services, _ := corelisters.NewServiceLister(r.services.GetIndexer()).Services(namespace).List(labels.Everything()) // A cache gives no error.
+	services = slices.DeleteFunc(services, func(s *v1.Service) bool { return !hasAddress(s) })
 	slices.SortFunc(services, func(a, b *v1.Service) int { return strings.Compare(a.Name, b.Name) })
 	return services
 }
@@ -58,36 +59,61 @@ func trimService(service *v1.Service) *v1.Service {
 	return trimmed
 }
 
+// ClusterServices is what the pods of every namespace take from Services.
+type ClusterServices struct {
+	// API gives the KUBERNETES_* variables. It is nil if there is no such Service.
+	API *v1.Service
+	// Direct says that API has the API server's own address, as pods reach no cluster IP.
+	Direct bool
+	// DNS holds the addresses of the cluster's DNS Service.
+	DNS []string
+}
+
+// ClusterServices returns them as they are now. They must not be modified.
+func (r *Resolver) ClusterServices() (ClusterServices, error) {
+	shared := ClusterServices{Direct: !r.opts.ReachesClusterIPs(), DNS: r.clusterDNS()}
+	var err error
+	if shared.Direct {
+		shared.API, err = directAPIService(r.opts.APIServer)
+	} else if api, found := r.services.Get(metav1.NamespaceDefault, apiServiceName); found && hasAddress(api) {
+		shared.API = api
+	}
+	return shared, err
+}
+
 // serviceVars returns the pod's environment variables for Services.
 func (r *Resolver) serviceVars(pod *v1.Pod) (map[string]string, error) {
-	links := ptr.Deref(pod.Spec.EnableServiceLinks, v1.DefaultEnableServiceLinks)
-	routed := r.opts.ReachesClusterIPs()
-	if (links || routed) && !r.HasSynced() {
+	links := HasServiceLinks(pod)
+	if !r.offline && (links || r.opts.ReachesClusterIPs()) && !r.HasSynced() {
 		return nil, errors.New("services have not yet been read at least once, cannot construct envvars")
+	}
+	shared, err := r.origin.clusterServices()
+	if err != nil {
+		return nil, err
 	}
 	var services []*v1.Service
 	if links {
 		// Two Services can make the same variable, and the order decides which wins.
-		services = r.servicesIn(pod.Namespace)
+		services = r.origin.servicesIn(pod.Namespace)
 	}
-	isAPI := func(s *v1.Service) bool { return s.Name == apiServiceName && hasAddress(s) }
-	if !routed {
-		direct, err := directAPIService(r.opts.APIServer)
-		if err != nil {
-			return nil, err
-		}
-		services = append(slices.DeleteFunc(services, isAPI), direct)
-	} else if api, found := r.services.Get(metav1.NamespaceDefault, apiServiceName); found && !slices.ContainsFunc(services, isAPI) {
-		services = append(services, api)
+	isAPI := func(s *v1.Service) bool { return s.Name == apiServiceName }
+	if shared.Direct {
+		services = slices.DeleteFunc(services, isAPI)
+	}
+	if shared.API != nil && !slices.ContainsFunc(services, isAPI) {
+		services = append(services, shared.API)
 	}
 
 	vars := map[string]string{}
 	for _, service := range services {
-		if hasAddress(service) {
-			addServiceVars(vars, service)
-		}
+		addServiceVars(vars, service)
 	}
 	return vars, nil
+}
+
+// HasServiceLinks reports whether the pod gets variables for the Services of its namespace.
+func HasServiceLinks(pod *v1.Pod) bool {
+	return ptr.Deref(pod.Spec.EnableServiceLinks, v1.DefaultEnableServiceLinks)
 }
 
 // ServiceEnv implements provider.Inputs.
@@ -115,14 +141,19 @@ func (r *Resolver) ClusterID() (string, error) {
 
 // ClusterDNS implements provider.Inputs.
 func (p *podInputs) ClusterDNS() []string {
-	if service, found := p.resolver.services.Get(metav1.NamespaceSystem, dnsServiceName); found && hasAddress(service) {
-		return slices.Clone(service.Spec.ClusterIPs)
+	shared, _ := p.resolver.origin.clusterServices() // The error is about the API server's address, and Env reports it.
+	return slices.Clone(shared.DNS)
+}
+
+func (r *Resolver) clusterDNS() []string {
+	if service, found := r.services.Get(metav1.NamespaceSystem, dnsServiceName); found && hasAddress(service) {
+		return service.Spec.ClusterIPs
 	}
-	for _, service := range p.resolver.servicesIn(metav1.NamespaceSystem) {
+	for _, service := range r.ServicesIn(metav1.NamespaceSystem) {
 		// A Service for the server's metrics may have the label too.
 		servesDNS := slices.ContainsFunc(service.Spec.Ports, func(port v1.ServicePort) bool { return port.Port == 53 })
-		if service.Labels[dnsLabel] == dnsServiceName && servesDNS && hasAddress(service) {
-			return slices.Clone(service.Spec.ClusterIPs)
+		if service.Labels[dnsLabel] == dnsServiceName && servesDNS {
+			return service.Spec.ClusterIPs
 		}
 	}
 	return nil

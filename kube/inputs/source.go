@@ -23,35 +23,38 @@ import (
 	"github.com/vkubelet/vkubelet/kube"
 )
 
-type sourceKind string
+// Kind is the kind of a Source.
+type Kind string
 
+// The kinds of object that a pod names. A node may not watch claims.
 const (
-	configMapKind sourceKind = "ConfigMap"
-	secretKind    sourceKind = "Secret"
+	ConfigMapKind Kind = "ConfigMap"
+	SecretKind    Kind = "Secret"
+	ClaimKind     Kind = "PersistentVolumeClaim"
 )
 
-// sourceKey names a ConfigMap or a Secret.
-type sourceKey struct {
-	kind            sourceKind
-	namespace, name string
+// Source names an object that a pod reads.
+type Source struct {
+	Kind            Kind
+	Namespace, Name string
 }
 
-func (s sourceKey) String() string { return fmt.Sprintf("%s %s/%s", s.kind, s.namespace, s.name) }
+func (s Source) String() string { return fmt.Sprintf("%s %s/%s", s.Kind, s.Namespace, s.Name) }
 
-func (s sourceKey) notFound() error {
-	return fmt.Errorf("%s %q not found", strings.ToLower(string(s.kind)), s.name)
+func (s Source) notFound() error {
+	return fmt.Errorf("%s %q not found", strings.ToLower(string(s.Kind)), s.Name)
 }
 
-func (s sourceKey) get(ctx context.Context, client kube.CoreClient) (*content, error) {
+func (s Source) get(ctx context.Context, client kube.CoreClient) (*Content, error) {
 	var object runtime.Object
 	var err error
-	if s.kind == secretKind {
-		object, err = client.CoreV1().Secrets(s.namespace).Get(ctx, s.name, metav1.GetOptions{})
+	if s.Kind == SecretKind {
+		object, err = client.CoreV1().Secrets(s.Namespace).Get(ctx, s.Name, metav1.GetOptions{})
 	} else {
-		object, err = client.CoreV1().ConfigMaps(s.namespace).Get(ctx, s.name, metav1.GetOptions{})
+		object, err = client.CoreV1().ConfigMaps(s.Namespace).Get(ctx, s.Name, metav1.GetOptions{})
 	}
 	if apierrors.IsNotFound(err) {
-		return &content{}, nil
+		return &Content{}, nil
 	}
 	if err != nil {
 		return nil, err
@@ -59,16 +62,16 @@ func (s sourceKey) get(ctx context.Context, client kube.CoreClient) (*content, e
 	return contentOf(object), nil
 }
 
-func (s sourceKey) listWatch(client kube.CoreClient) cache.ListerWatcherWithContext {
-	byName := fields.OneTermEqualSelector(metav1.ObjectNameField, s.name).String()
-	if s.kind == secretKind {
-		return cache.ToListerWatcherWithContext(kube.ListWatch(client, client.CoreV1().Secrets(s.namespace), byName))
+func (s Source) listWatch(client kube.CoreClient) cache.ListerWatcherWithContext {
+	byName := fields.OneTermEqualSelector(metav1.ObjectNameField, s.Name).String()
+	if s.Kind == SecretKind {
+		return cache.ToListerWatcherWithContext(kube.ListWatch(client, client.CoreV1().Secrets(s.Namespace), byName))
 	}
-	return cache.ToListerWatcherWithContext(kube.ListWatch(client, client.CoreV1().ConfigMaps(s.namespace), byName))
+	return cache.ToListerWatcherWithContext(kube.ListWatch(client, client.CoreV1().ConfigMaps(s.Namespace), byName))
 }
 
-// content is all that is kept of a source. It is never modified.
-type content struct {
+// Content is all that is kept of a ConfigMap or a Secret. It is never modified.
+type Content struct {
 	exists, immutable bool
 	data              map[string]string
 	// binary is a ConfigMap's binaryData, which volumes see and variables do not.
@@ -76,18 +79,18 @@ type content struct {
 	secretType v1.SecretType
 }
 
-func contentOf(object runtime.Object) *content {
+func contentOf(object runtime.Object) *Content {
 	switch o := object.(type) {
 	case *v1.ConfigMap:
-		return &content{exists: true, immutable: isTrue(o.Immutable), data: o.Data, binary: asStrings(o.BinaryData)}
+		return &Content{exists: true, immutable: isTrue(o.Immutable), data: o.Data, binary: asStrings(o.BinaryData)}
 	case *v1.Secret:
-		return &content{exists: true, immutable: isTrue(o.Immutable), data: asStrings(o.Data), secretType: o.Type}
+		return &Content{exists: true, immutable: isTrue(o.Immutable), data: asStrings(o.Data), secretType: o.Type}
 	}
-	return &content{}
+	return &Content{}
 }
 
 // sameData is true of two nil contents, which stand for a source that could not be read.
-func (c *content) sameData(other *content) bool {
+func (c *Content) sameData(other *Content) bool {
 	if c == nil || other == nil {
 		return c == other
 	}
@@ -117,10 +120,10 @@ const (
 // sourceWatch reports each state of one source. A client-go reflector would do, but
 // its first list may be older than what a pod has read, and it has no quick retry.
 type sourceWatch struct {
-	source sourceKey
+	source Source
 	client kube.CoreClient
 	log    *slog.Logger
-	report func(*content)
+	report func(*Content)
 }
 
 func (w *sourceWatch) run(ctx context.Context) {
@@ -160,7 +163,7 @@ func (w *sourceWatch) list(ctx context.Context) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	present := &content{}
+	present := &Content{}
 	if len(items) > 0 {
 		present = contentOf(items[0])
 	}
@@ -189,7 +192,7 @@ func (w *sourceWatch) watchFrom(ctx context.Context, version string) error {
 			case event.Type == watch.Error:
 				return apierrors.FromObject(event.Object)
 			case event.Type == watch.Deleted:
-				w.report(&content{})
+				w.report(&Content{})
 			case event.Type == watch.Added || event.Type == watch.Modified:
 				w.report(contentOf(event.Object))
 			}
