@@ -69,6 +69,10 @@ func parse(content []byte, nodeName string) (*manifest, error) {
 	setDefaults(m.pod)
 	m.pod.UID = uidOf(doc, nodeName)
 	bind(m.pod, nodeName)
+	if invalid := validate(m.pod); len(invalid) > 0 {
+		// A misspelt field is often the cause.
+		return nil, errors.New(summarize(append(invalid, schema.unknown...)))
+	}
 	m.pod.Status = v1.PodStatus{Phase: v1.PodPending, QOSClass: v1.PodQOSBurstable}
 	return m, nil
 }
