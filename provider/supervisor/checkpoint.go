@@ -20,6 +20,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/validation"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/podspec"
 	"github.com/vkubelet/vkubelet/provider/records"
 )
 
@@ -36,6 +37,8 @@ type podCheckpoint struct {
 	EndedCPU uint64 `json:"endedCPU,omitempty"`
 	// TerminateBy is when the grace period runs out; zero until termination begins.
 	TerminateBy time.Time `json:"endBy,omitzero"`
+	// StopCalled tells a pod that was stopped from one that ended by itself.
+	StopCalled bool `json:"stopCalled,omitempty"`
 	// Failure fails a pod that the node had to end, however its containers exit.
 	Failure  *podFailure `json:"verdict,omitempty"`
 	Finished bool        `json:"finished,omitempty"`
@@ -120,6 +123,8 @@ type containerRun struct {
 	BackOffReported bool      `json:"backOffAnnounced,omitempty"`
 	// ResetBackOff says that the back-off starts afresh after this run, as after a power cut.
 	ResetBackOff bool `json:"forgiven,omitempty"`
+	// Offline says that the run started or ended in an outage, whose end resets the back-off.
+	Offline bool `json:"offline,omitempty"`
 
 	// launchedHere says that this agent asked the runtime to start the run.
 	launchedHere bool
@@ -284,7 +289,7 @@ func (s checkpointStore) save(c *podCheckpoint) error {
 		Status:     v1.PodStatus{StartTime: c.Pod.Status.StartTime},
 	}
 	for key, value := range c.Pod.Annotations {
-		if strings.HasPrefix(key, v1.DeprecatedAppArmorBetaContainerAnnotationKeyPrefix) {
+		if key == podspec.SourceAnnotation || strings.HasPrefix(key, v1.DeprecatedAppArmorBetaContainerAnnotationKeyPrefix) {
 			metav1.SetMetaDataAnnotation(&slim.Pod.ObjectMeta, key, value)
 		}
 	}

@@ -17,6 +17,8 @@ type ActivePod struct {
 	Containers []Container
 	// Resources holds what each of them has now, by name. That is not its spec's until a resize is done.
 	Resources map[string]v1.ResourceRequirements
+	// ImageIDs are those of its containers' latest runs.
+	ImageIDs []string
 	// Terminating says that the pod's termination has begun.
 	Terminating bool
 }
@@ -27,6 +29,11 @@ func (s *Supervisor) Active() []ActivePod {
 	for _, w := range s.allWorkers() {
 		w.mu.Lock()
 		pod := ActivePod{Pod: w.checkpoint.Pod, Terminating: w.checkpoint.terminating(), Resources: map[string]v1.ResourceRequirements{}}
+		for _, history := range w.checkpoint.Containers {
+			if run := history.Current; run != nil && run.ImageID != "" {
+				pod.ImageIDs = append(pod.ImageIDs, run.ImageID)
+			}
+		}
 		finished := w.checkpoint.Finished
 		w.mu.Unlock()
 		if finished {

@@ -207,6 +207,7 @@ func (w *podWorker) recordExit(found inspection) {
 	exit.StartedAt = metav1.NewTime(run.StartedAt)
 	exit.FinishedAt = metav1.NewTime(finishedAt)
 	run.Exit = exit
+	run.Offline = run.Offline || w.isOffline()
 	run.CPU = max(run.CPU, found.exitInfo.CPUNanoseconds)
 	w.checkpoint.EndedCPU += run.CPU
 	w.mustSave = true

@@ -107,7 +107,7 @@ func (p *planner) whyInputsNeeded(ctr PodContainer) string {
 
 // mayStart reports whether the container has what it takes from the cluster, or can do without.
 func (p *planner) mayStart(ctr PodContainer) bool {
-	return p.whyInputsNeeded(ctr) == "" && !p.awaitsFirstSync()
+	return p.whyInputsNeeded(ctr) == "" && !p.awaitsFirstSync() && !p.renewingVolumes
 }
 
 func (p *planner) awaitsFirstSync() bool { return p.offline != nil && !p.due(p.offline.inputsDueAt) }
@@ -160,5 +160,5 @@ func (r Request) Env(ctx context.Context, own ...provider.EnvVar) (provider.Env,
 	if err != nil {
 		return provider.Env{}, ConfigError(err)
 	}
-	return env, nil
+	return env, r.absentTokens.checkSubPaths(env.VolumeMounts)
 }

@@ -57,6 +57,10 @@ type opState struct {
 	failedAt, retryAt time.Time
 	// inputUnread says that the last failure was a provider.ErrUnread.
 	inputUnread bool
+	// offline says that the last try began or failed in an outage.
+	offline bool
+	// retryAtOnce says that what the try in flight may fail for has been put right since it began.
+	retryAtOnce bool
 }
 
 const (
@@ -112,6 +116,7 @@ func (w *podWorker) startOperation(op startOp) {
 	state := w.operations[key]
 	state.running = true
 	state.cancel = cancel
+	state.offline = w.isOffline()
 	if key.kind == opStart {
 		previous := w.operations[opKey{opStart, op.after}]
 		state.image = ctr.Image
@@ -132,7 +137,7 @@ func (w *podWorker) startOperation(op startOp) {
 
 		w.mu.Lock()
 		defer w.mu.Unlock()
-		if err != nil && ctx.Err() == nil {
+		if err != nil && ctx.Err() == nil && !w.operations[key].retryAtOnce {
 			w.failOperation(key, err)
 		} else {
 			delete(w.operations, key)
@@ -187,6 +192,7 @@ func (w *podWorker) failOperation(key opKey, err error) {
 	tried := w.operations[key]
 	state := opState{image: tried.image, failures: tried.failures + 1, failedAt: w.checkpoint.now(), reason: "CreateContainerError", message: err.Error()}
 	state.inputUnread = errors.Is(err, provider.ErrUnread)
+	state.offline = tried.offline || state.inputUnread || w.isOffline()
 	eventRecorded := false
 	if wait, ok := errors.AsType[*WaitError](err); ok {
 		state.reason = wait.Reason
@@ -206,6 +212,8 @@ func (w *podWorker) failOperation(key opKey, err error) {
 	w.log.Log(w.supervisor.lifetime, level, "pod step failed; it will be retried", "step", key.kind, "container", key.container, "error", err)
 	switch {
 	case key.kind == opMount:
+		// The containers do with the files that they have.
+		w.volumes.renewed = w.volumes.tried.renewal
 		w.warning("", "FailedMount", state.message)
 	case state.reason == ReasonNetworkNotReady:
 		w.warning("", state.reason, state.message)

@@ -18,6 +18,8 @@ type planInput struct {
 	filesStale bool
 	// refreshAt is the earliest that stale files may be written again.
 	refreshAt time.Time
+	// renewingVolumes says that no container is to start yet, as its token may be about to arrive.
+	renewingVolumes bool
 	// containersMounted is how many containers the pod had when its volumes were last written.
 	containersMounted int
 	// suspendBy, unless zero, is when the containers must have stopped for the host's shutdown.
@@ -54,7 +56,7 @@ type probeKey struct {
 // plan decides what to do next for a pod. It is pure, so that recovery after a restart
 // of the agent is a step like any other.
 func plan(in planInput, now time.Time) decision {
-	p := &planner{planInput: in, now: now, containers: PodContainers(in.checkpoint.Pod)}
+	p := newPlanner(in, now)
 	switch c := in.checkpoint; {
 	case c.Finished:
 	case c.terminating():
@@ -80,6 +82,10 @@ type planner struct {
 	now        time.Time
 	containers []PodContainer
 	decision   decision
+}
+
+func newPlanner(in planInput, now time.Time) *planner {
+	return &planner{planInput: in, now: now, containers: PodContainers(in.checkpoint.Pod)}
 }
 
 func (p *planner) do(a action) { p.decision.actions = append(p.decision.actions, a) }

@@ -39,7 +39,8 @@ func (s *Supervisor) List(context.Context) ([]types.UID, error) {
 // is enough to run a pod to its end: call it again when the pod or its inputs change.
 //
 // The pod needs a UID and the API server's defaults, must have passed Check, and must not
-// be modified afterwards.
+// be modified afterwards. Pass the same inputs at each call, unless their source has changed:
+// others have the volumes written again, and clear the back-off of what has failed to start.
 func (s *Supervisor) Sync(ctx context.Context, pod *v1.Pod, inputs provider.Inputs) (provider.Status, error) {
 	if err := checkNames(pod); err != nil {
 		return provider.Status{}, err
@@ -65,6 +66,10 @@ func (s *Supervisor) Stop(ctx context.Context, pod *v1.Pod, by time.Time) (provi
 		return provider.Status{}, err
 	}
 	defer w.mu.Unlock()
+	if !w.checkpoint.StopCalled {
+		w.checkpoint.StopCalled = true
+		w.dirty = true
+	}
 	beginTermination{w.checkpoint.steadyDeadline(cmp.Or(by, time.Now()))}.apply(w)
 	return w.awaitStep(ctx)
 }

@@ -19,9 +19,9 @@ import (
 // different runs overlap, and one that hangs holds up no other pod.
 //
 // A Runtime may also be a [Checker], a [NodeDescriber], a [HealthChecker], a [Sandboxer],
-// a [SandboxChecker], a [VolumePreparer], a [LogLocator], an [ExitReader], a [Cleaner], an
-// [EnvRetainer], a [Recoverer], a [Resizer], an [Executor], an [Attacher], a [Dialer] or a
-// [UsageReader].
+// a [SandboxChecker], a [SandboxRefresher], a [VolumePreparer], a [LogLocator], an [ExitReader],
+// a [Cleaner], an [EnvRetainer], a [Recoverer], a [Resizer], an [Executor], an [Attacher], a
+// [Dialer] or a [UsageReader].
 type Runtime interface {
 	// CreateContainer prepares a run, and returns how to start it. An error that is a
 	// *WaitError chooses the reason that the container shows.
@@ -60,6 +60,9 @@ type Request struct {
 	Inputs provider.Inputs
 	// Repeat is set for a restart that must do without them. Only an [EnvRetainer] gets one.
 	Repeat *Repeat
+	// LastImageID is the Launch.ImageID of the container's last run, or else of another container's
+	// in the pod, if that run had the image which the spec names now.
+	LastImageID string
 	// SpecChanged is false if the pod is as it was when a container of it was last created.
 	SpecChanged bool
 	// Restarts is how many runs came before this one.
@@ -70,6 +73,8 @@ type Request struct {
 	// Target returns the main process of the container that an ephemeral one is to debug,
 	// and zero if it has none. Call it after the pull, during which the target may restart.
 	Target func() (pid int, err error)
+
+	absentTokens absentTokens
 }
 
 // Launch is a run that is ready to start. Only Start is required.

@@ -24,6 +24,7 @@ type fullRuntime struct {
 	HealthChecker
 	Sandboxer
 	SandboxChecker
+	SandboxRefresher
 	VolumePreparer
 	LogLocator
 	ExitReader
@@ -41,23 +42,24 @@ type fullRuntime struct {
 func withDefaults(config Config, host provider.Host) *fullRuntime {
 	runtime, defaults := config.Runtime, &runtimeDefaults{name: config.Name, runtime: config.Runtime, host: host}
 	full := &fullRuntime{
-		Runtime:        runtime,
-		Checker:        optional[Checker](runtime, defaultSupport(runtime)),
-		NodeDescriber:  optional[NodeDescriber](runtime, defaults),
-		HealthChecker:  optional[HealthChecker](runtime, defaults),
-		Sandboxer:      optional[Sandboxer](runtime, defaults),
-		SandboxChecker: optional[SandboxChecker](runtime, defaults),
-		VolumePreparer: optional[VolumePreparer](runtime, defaults),
-		LogLocator:     optional[LogLocator](runtime, defaults),
-		ExitReader:     optional[ExitReader](runtime, defaults),
-		Cleaner:        optional[Cleaner](runtime, defaults),
-		Recoverer:      optional[Recoverer](runtime, defaults),
-		Resizer:        optional[Resizer](runtime, defaults),
-		Executor:       optional[Executor](runtime, defaults),
-		Attacher:       optional[Attacher](runtime, defaults),
-		Dialer:         optional[Dialer](runtime, defaults),
-		UsageReader:    optional[UsageReader](runtime, defaults),
-		envRetainer:    optional[EnvRetainer](runtime, nil),
+		Runtime:          runtime,
+		Checker:          optional[Checker](runtime, defaultSupport(runtime)),
+		NodeDescriber:    optional[NodeDescriber](runtime, defaults),
+		HealthChecker:    optional[HealthChecker](runtime, defaults),
+		Sandboxer:        optional[Sandboxer](runtime, defaults),
+		SandboxChecker:   optional[SandboxChecker](runtime, defaults),
+		SandboxRefresher: optional[SandboxRefresher](runtime, defaults),
+		VolumePreparer:   optional[VolumePreparer](runtime, defaults),
+		LogLocator:       optional[LogLocator](runtime, defaults),
+		ExitReader:       optional[ExitReader](runtime, defaults),
+		Cleaner:          optional[Cleaner](runtime, defaults),
+		Recoverer:        optional[Recoverer](runtime, defaults),
+		Resizer:          optional[Resizer](runtime, defaults),
+		Executor:         optional[Executor](runtime, defaults),
+		Attacher:         optional[Attacher](runtime, defaults),
+		Dialer:           optional[Dialer](runtime, defaults),
+		UsageReader:      optional[UsageReader](runtime, defaults),
+		envRetainer:      optional[EnvRetainer](runtime, nil),
 	}
 	// Only StopSandbox removes volumes, so without it their Secrets would stay on disk.
 	if _, ok := runtime.(Sandboxer); !ok {
@@ -136,6 +138,7 @@ func (*runtimeDefaults) StopSandbox(context.Context, types.UID) error     { retu
 func (*runtimeDefaults) Sandboxes() ([]types.UID, error)                  { return nil, nil }
 func (*runtimeDefaults) SandboxProblem(*v1.Pod, []string) string          { return "" }
 func (*runtimeDefaults) ResetSandbox(context.Context, *v1.Pod) error      { return nil }
+func (*runtimeDefaults) RefreshSandbox(*v1.Pod, provider.Inputs) error    { return nil }
 func (*runtimeDefaults) ExitInfo(Container) ExitInfo                      { return ExitInfo{} }
 func (*runtimeDefaults) RemoveContainer(context.Context, Container) error { return nil }
 func (*runtimeDefaults) Runs() ([]string, error)                          { return nil, nil }

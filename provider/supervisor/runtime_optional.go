@@ -58,6 +58,14 @@ type SandboxChecker interface {
 	ResetSandbox(ctx context.Context, pod *v1.Pod) error
 }
 
+// SandboxRefresher is a Sandboxer whose sandboxes lack something, such as name servers, if they
+// are made while the host's uplink is down.
+type SandboxRefresher interface {
+	// RefreshSandbox adds it under the running containers, if it can be had by now. It is called
+	// whenever the volumes of a started sandbox are written, and so at the end of an outage.
+	RefreshSandbox(pod *v1.Pod, in provider.Inputs) error
+}
+
 // VolumePreparer is a Runtime that makes volumes. It must also be a [Checker], to accept them,
 // and a [Sandboxer], whose StopSandbox removes them. CreateContainer shows them to the
 // container, at the VolumeMounts of [Request.Env].

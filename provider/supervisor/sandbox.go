@@ -15,15 +15,20 @@ const reasonSandboxChanged = "SandboxChanged"
 func (w *podWorker) startSandbox() opFunc {
 	pod, inputs := w.checkpoint.Pod, w.inputs
 	return func(ctx context.Context) (func(), error) {
+		// The node's addresses may change at any point of the start, as at the end of an outage.
+		before := w.supervisor.nodeIPs()
 		ips, err := w.runtime.StartSandbox(ctx, pod, inputs)
-		return func() { w.checkpoint.Sandbox.recordStart(ips, w.supervisor.nodeIPs()) }, err
+		return func() {
+			w.checkpoint.Sandbox.recordStart(ips, slices.Concat(before, w.supervisor.nodeIPs()))
+			w.followNodeIPs()
+		}, err
 	}
 }
 
 func (s *sandboxCheckpoint) recordStart(ips, nodeIPs []string) {
 	s.Started = true
 	s.IPs = ips
-	s.OnHost = len(nodeIPs) > 0 && slices.Contains(ips, nodeIPs[0])
+	s.OnHost = len(ips) > 0 && slices.Contains(nodeIPs, ips[0])
 }
 
 func (w *podWorker) stopSandbox() opFunc {

@@ -30,6 +30,7 @@ type containerStart struct {
 func (w *podWorker) startContainer(ctr PodContainer) opFunc {
 	options := w.supervisor.config.Options
 	next := w.checkpoint.nextRun(ctr, options.MaxBackOff)
+	next.Offline = w.isOffline()
 	start := &containerStart{worker: w, spec: ctr, next: next, request: Request{
 		Container: w.container(ctr, next),
 		PodIPs:    w.checkpoint.Sandbox.IPs,
@@ -38,6 +39,9 @@ func (w *podWorker) startContainer(ctr PodContainer) opFunc {
 		LogPath:   w.supervisor.logPath(w.checkpoint.Pod, ctr.Name, next.Attempt),
 		LogLimits: crilog.Limits{MaxSize: int64(options.LogMaxSize), MaxFiles: options.LogMaxFiles},
 		Target:    func() (int, error) { return w.targetPID(ctr) },
+
+		LastImageID:  w.checkpoint.lastImageID(ctr),
+		absentTokens: w.volumes.absentTokens,
 	}}
 	if w.mustRepeat(ctr) {
 		start.request.Inputs = nil
@@ -205,6 +209,17 @@ func (c *podCheckpoint) nextRun(ctr PodContainer, maxBackOff time.Duration) *con
 	}
 	next.ContainerID = newContainerID(runID(c.Pod.UID, ctr.Name, next.Attempt))
 	return next
+}
+
+// lastImageID is Request.LastImageID.
+func (c *podCheckpoint) lastImageID(ctr PodContainer) string {
+	for _, other := range slices.Insert(PodContainers(c.Pod), 0, ctr) {
+		// A run with no start time was read from the pod's status, which others can write.
+		if run := c.current(other.Name); run != nil && run.Image == ctr.Image && !run.StartedAt.IsZero() {
+			return run.ImageID
+		}
+	}
+	return ""
 }
 
 // intendedRuns names the runs that are in the checkpoint, but have not been seen to start.

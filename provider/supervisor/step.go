@@ -181,6 +181,7 @@ func (w *podWorker) reconcile() provider.Status {
 		w.trace.Store(nil)
 	}
 	w.queue.containers.Store(int32(containerCount(w.checkpoint.Pod)))
+	w.catchUp()
 	w.checkSandbox()
 	w.failIfInterrupted()
 	next := plan(w.planInput(), w.checkpoint.now())

@@ -4,7 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"path"
 	"slices"
+	"strings"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -34,6 +36,10 @@ type volumeState struct {
 	tried   filesVersion
 	// burstFullAt is when the pod may again have a whole burst of refreshes.
 	burstFullAt time.Time
+	// renewals counts the calls of renewVolumes, and renewed those after which a write has succeeded or failed.
+	renewals, renewed int
+	// absentTokens are those of the last write. The list is replaced, and never changed.
+	absentTokens absentTokens
 }
 
 // filesVersion tells apart the contents that a pod's volumes can have.
@@ -41,15 +47,23 @@ type filesVersion struct {
 	inputs uint64
 	// An ephemeral container may mount a volume that no other does.
 	containers int
+	// Inputs that replace others count their versions apart.
+	renewal int
 }
 
 func (w *podWorker) wantedFiles() filesVersion {
-	return filesVersion{w.inputs.FilesVersion(), containerCount(w.checkpoint.Pod)}
+	return filesVersion{w.inputs.FilesVersion(), containerCount(w.checkpoint.Pod), w.volumes.renewals}
+}
+
+// renewVolumes has the volumes written again at once, before any container starts.
+func (w *podWorker) renewVolumes() {
+	w.volumes.renewals++
+	w.retryNow(func(kind opKind, _ opState) bool { return kind == opMount })
 }
 
 // refreshAt is the earliest that a changed source may have the volumes written again.
 func (w *podWorker) refreshAt() time.Time {
-	if w.volumes.tried.containers != containerCount(w.checkpoint.Pod) {
+	if w.volumes.tried.containers != containerCount(w.checkpoint.Pod) || w.volumes.tried.renewal != w.volumes.renewals {
 		return time.Time{}
 	}
 	return w.volumes.burstFullAt.Add(-(refreshBurst - 1) * refreshInterval)
@@ -75,19 +89,28 @@ func (v *volumeState) countRefresh(now time.Time) {
 // source is missing does not keep the others stale.
 func (w *podWorker) mountVolumes() opFunc {
 	pod, in, version := w.checkpoint.Pod, w.inputs, w.wantedFiles()
-	if tried := w.volumes.tried; tried.containers == version.containers && tried.inputs != version.inputs {
+	if tried := w.volumes.tried; tried.containers == version.containers && tried.renewal == version.renewal && tried.inputs != version.inputs {
 		w.volumes.countRefresh(w.checkpoint.now())
 	}
 	w.volumes.tried = version
+	started := w.checkpoint.Sandbox.Started
 	return func(ctx context.Context) (func(), error) {
+		if started {
+			if err := w.runtime.RefreshSandbox(pod, in); err != nil {
+				w.log.Warn("cannot bring the pod's sandbox up to date", "error", err)
+			}
+		}
 		var group errgroup.Group
 		group.SetLimit(volumeWorkers)
 		mounted := mountedVolumes(pod)
 		errs := make([]error, len(pod.Spec.Volumes))
+		absent := make(absentTokens, len(pod.Spec.Volumes))
 		for i := range pod.Spec.Volumes {
 			if spec := &pod.Spec.Volumes[i]; mounted.Has(spec.Name) {
 				group.Go(func() error {
-					if err := w.supervisor.mountVolume(ctx, pod, spec, in); err != nil {
+					paths, err := w.supervisor.mountVolume(ctx, pod, spec, in)
+					absent[i] = volumePaths{spec.Name, paths}
+					if err != nil {
 						errs[i] = fmt.Errorf("MountVolume.SetUp failed for volume %q : %w", spec.Name, err)
 					}
 					return errs[i]
@@ -101,21 +124,49 @@ func (w *podWorker) mountVolumes() opFunc {
 		return func() {
 			w.checkpoint.Sandbox.Mounted = true
 			w.volumes.written = &version
+			w.volumes.renewed = version.renewal
+			w.volumes.absentTokens = slices.DeleteFunc(absent, func(v volumePaths) bool { return len(v.paths) == 0 })
 		}, nil
 	}
 }
 
-func (s *Supervisor) mountVolume(ctx context.Context, pod *v1.Pod, spec *v1.Volume, in provider.Inputs) error {
+// mountVolume returns the paths of the tokens that the volume has to do without.
+func (s *Supervisor) mountVolume(ctx context.Context, pod *v1.Pod, spec *v1.Volume, in provider.Inputs) (absent []string, err error) {
 	if err := ctx.Err(); err != nil {
-		return err
+		return nil, err
 	}
 	target, err := s.runtime.PrepareVolume(ctx, pod, spec, in)
 	if err != nil || !podspec.HasFiles(spec) {
-		return err
+		return nil, err
 	}
 	files, err := in.Files(ctx, spec)
 	if err != nil {
-		return err
+		return nil, err
 	}
-	return volume.Write(target.Dir, files, target.Owner)
+	files, absent, err = volume.KeepTokens(target.Dir, files)
+	if err != nil {
+		return nil, err
+	}
+	return absent, volume.Write(target.Dir, files, target.Owner)
+}
+
+// absentTokens are the token files that a pod's volumes lack until the API server answers.
+type absentTokens []volumePaths
+
+type volumePaths struct {
+	volume string
+	paths  []string
+}
+
+// checkSubPaths refuses a subPath that would hold an absent token. It would be mounted as an
+// empty folder, and the token would never reach the container.
+func (a absentTokens) checkSubPaths(mounts []v1.VolumeMount) error {
+	for _, mount := range mounts {
+		inside := path.Join("/", strings.TrimPrefix(path.Clean(mount.SubPath), volume.DataLink))
+		holds := func(token string) bool { return volume.Within(path.Join("/", token), inside) }
+		if mount.SubPath != "" && slices.ContainsFunc(a, func(v volumePaths) bool { return v.volume == mount.Name && slices.ContainsFunc(v.paths, holds) }) {
+			return ConfigError(fmt.Errorf("%s: the subPath mounted at %s needs a service-account token", waitingForInputs, mount.MountPath))
+		}
+	}
+	return nil
 }

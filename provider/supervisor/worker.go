@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"log/slog"
 	"path/filepath"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -28,6 +29,8 @@ type podWorker struct {
 	queue      stepQueue
 	// createdFor is the version of the pod for which a container was last created.
 	createdFor atomic.Pointer[v1.Pod]
+	// reconnected and imagesAdded hold a call of Reconnected and of RetryPulls until the next step.
+	reconnected, imagesAdded atomic.Bool
 
 	// mu guards all below, the checkpoint's runs included.
 	mu         sync.Mutex
@@ -102,7 +105,7 @@ func (w *podWorker) restore() {
 // followNodeIPs is for a pod on the host's network. The node's addresses may have changed
 // since the checkpoint was saved, and an agent that starts offline learns them only later.
 func (w *podWorker) followNodeIPs() {
-	if ips := w.supervisor.nodeIPs(); w.checkpoint.Sandbox.OnHost && len(ips) > 0 {
+	if ips := w.supervisor.nodeIPs(); w.checkpoint.Sandbox.OnHost && len(ips) > 0 && !slices.Equal(ips, w.checkpoint.Sandbox.IPs) {
 		w.checkpoint.Sandbox.IPs = ips
 		// A probe keeps the address that it starts with. The next step starts them again.
 		w.runProbes(nil)
@@ -115,10 +118,16 @@ func (w *podWorker) setDesired(pod *v1.Pod, inputs provider.Inputs) {
 		!activeDeadline(pod).Equal(activeDeadline(w.checkpoint.Pod)) {
 		w.dirty = true
 	}
-	// A finished pod has dropped its inputs, and its status must not change any more.
-	if w.inputs == nil && !w.checkpoint.Finished {
+	switch {
+	case w.checkpoint.Finished:
+		// Its status must not change any more.
+	case w.inputs == nil:
 		w.forgetFailedStarts()
 		w.followNodeIPs()
+	case !sameInputs(w.inputs, inputs):
+		w.retryNow(func(opKind, opState) bool { return true })
+		w.followNodeIPs()
+		w.renewVolumes()
 	}
 	w.checkpoint.Pod = pod
 	w.inputs = inputs
@@ -137,6 +146,7 @@ func (w *podWorker) planInput() planInput {
 	if w.volumes.tried != wanted {
 		in.refreshAt = w.refreshAt()
 	}
+	in.renewingVolumes = w.volumes.renewed != w.volumes.renewals
 	if written != nil {
 		in.containersMounted = written.containers
 	}

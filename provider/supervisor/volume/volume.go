@@ -15,6 +15,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
 	"math/rand/v2"
 	"os"
@@ -59,6 +60,45 @@ func Write(dir string, files []provider.File, owner Owner) error {
 		return ExplainFull(dir, fmt.Errorf("write volume %s: %w", dir, err))
 	}
 	return nil
+}
+
+// KeepTokens gives each token that has no data the content that it has in dir. It leaves
+// out those that dir lacks, and returns their paths.
+func KeepTokens(dir string, files []provider.File) (kept []provider.File, absent []string, err error) {
+	for _, file := range files {
+		if file.Token && len(file.Data) == 0 {
+			if file.Data, err = readCurrent(dir, file.Path); err != nil && !errors.Is(err, fs.ErrNotExist) {
+				return nil, nil, err
+			}
+			if len(file.Data) == 0 {
+				absent = append(absent, file.Path)
+				continue
+			}
+		}
+		kept = append(kept, file)
+	}
+	return kept, absent, nil
+}
+
+// maxTokenSize bounds what is read of a token, since a host process owns its files.
+const maxTokenSize = 64 << 10
+
+func readCurrent(dir, name string) ([]byte, error) {
+	root, err := os.OpenRoot(dir)
+	if err != nil {
+		return nil, err
+	}
+	defer root.Close()
+	// Opening a FIFO that has taken the file's place must not block.
+	file, err := root.OpenFile(path.Join(DataLink, name), os.O_RDONLY|syscall.O_NONBLOCK, 0)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	if info, err := file.Stat(); err != nil || !info.Mode().IsRegular() {
+		return nil, err
+	}
+	return io.ReadAll(io.LimitReader(file, maxTokenSize))
 }
 
 // WithVersion calls use with the name of the volume's current version, and again

@@ -1,0 +1,76 @@
+package supervisor
+
+import (
+	"reflect"
+
+	"github.com/vkubelet/vkubelet/provider"
+)
+
+// Reconnected implements provider.OfflineRunner.
+func (s *Supervisor) Reconnected() {
+	for _, w := range s.allWorkers() {
+		w.reconnected.Store(true)
+		w.requestStep()
+	}
+}
+
+// RetryPulls makes the containers that wait for an image try again at once, as when
+// one has been imported. It never blocks.
+func (s *Supervisor) RetryPulls() {
+	for _, w := range s.allWorkers() {
+		w.imagesAdded.Store(true)
+		w.requestStep()
+	}
+}
+
+// sameInputs takes two values of a type that cannot be compared for the same, unless only one is last known.
+func sameInputs(a, b provider.Inputs) bool {
+	if reflect.TypeOf(a) != reflect.TypeOf(b) || a.LastKnown() != b.LastKnown() {
+		return false
+	}
+	return !reflect.ValueOf(a).Comparable() || a == b
+}
+
+// isOffline reports whether the pod has to do without the cluster for now.
+func (w *podWorker) isOffline() bool {
+	return w.inputs != nil && w.inputs.LastKnown() || w.supervisor.isOffline()
+}
+
+// catchUp ends the waits that an outage or a missing image has caused, if that is over. Each step calls it.
+func (w *podWorker) catchUp() {
+	if w.imagesAdded.Swap(false) {
+		w.retryNow(func(kind opKind, _ opState) bool { return kind == opStart })
+	}
+	reconnected := w.reconnected.Swap(false)
+	if w.inputs == nil || w.inputs.LastKnown() || w.checkpoint.terminating() {
+		return
+	}
+	if reconnected {
+		w.retryNow(func(_ opKind, state opState) bool { return state.offline })
+		w.followNodeIPs()
+		w.renewVolumes()
+	}
+	for _, history := range w.checkpoint.Containers {
+		// The container has probably been failing for want of its token or of the API server.
+		if run := history.Current; run != nil && run.Offline && (reconnected || !w.supervisor.isOffline()) {
+			run.Offline = false
+			run.ResetBackOff = true
+			w.dirty = true
+			w.renewVolumes()
+		}
+	}
+}
+
+// retryNow clears the back-off of the chosen mounts and starts. One that is in flight is tried again at once if it fails.
+func (w *podWorker) retryNow(chosen func(opKind, opState) bool) {
+	for key, state := range w.operations {
+		switch {
+		case key.kind != opMount && key.kind != opStartSandbox && key.kind != opStart, !chosen(key.kind, state):
+		case state.running:
+			state.retryAtOnce = true
+			w.operations[key] = state
+		default:
+			delete(w.operations, key)
+		}
+	}
+}
