@@ -31,42 +31,50 @@ func (c *Config) Settings() []Setting {
 }
 
 // Print writes every variable with its value, default and meaning, secrets hidden.
+// Those that are set come first, and the others follow by section.
 func (c *Config) Print(w io.Writer) error {
-	var page strings.Builder
+	var set, rest strings.Builder
 	var section string
 	for _, v := range c.Loader.Variables {
+		if v.Given != "" {
+			printVariable(&set, v)
+			continue
+		}
 		if v.Section != section {
 			section = v.Section
-			fmt.Fprintf(&page, "# %s\n\n", section)
+			fmt.Fprintf(&rest, "# %s\n\n", section)
 		}
-		value := v.Value()
-		switch {
-		case v.Problem != nil && v.Given != "":
-			value = v.Quoted() + "  (not valid)"
-		case v.Given == "":
-			value += "  (not set)"
-		case v.GivenAs != v.Name:
-			value += "  (set as " + v.GivenAs + ")"
-		}
-		fmt.Fprintf(&page, "%s=%s\n", v.Name, value)
-		if v.Meaning != "" {
-			fmt.Fprintf(&page, "    %s\n", v.Meaning)
-		}
-		fmt.Fprintf(&page, "    Default: %s\n\n", cmp.Or(v.Default, v.DefaultNote, "none"))
+		printVariable(&rest, v)
 	}
-
-	page.WriteString("# Telemetry\n\nThe OTEL_* variables have their standard meaning. With none set, nothing is exported.\n")
 	for _, name := range slices.Sorted(maps.Keys(c.environ)) {
 		switch {
 		case !strings.HasPrefix(name, "OTEL_") || c.environ[name] == "":
 		case strings.HasSuffix(name, "_HEADERS"):
-			fmt.Fprintf(&page, "%s=%s\n", name, setting.Hidden)
+			fmt.Fprintf(&set, "%s=%s\n\n", name, setting.Hidden)
 		default:
-			fmt.Fprintf(&page, "%s=%s\n", name, setting.Redact(c.environ[name]))
+			fmt.Fprintf(&set, "%s=%s\n\n", name, setting.Redact(c.environ[name]))
 		}
 	}
-	_, err := io.WriteString(w, page.String())
+	rest.WriteString("# Telemetry\n\nThe OTEL_* variables have their standard meaning. With none set, nothing is exported.\n")
+	_, err := fmt.Fprintf(w, "# What is set\n\n%s%s", cmp.Or(set.String(), "Nothing.\n\n"), &rest)
 	return err
+}
+
+func printVariable(page *strings.Builder, v *setting.Variable) {
+	value := v.Value()
+	switch {
+	case v.Problem != nil && v.Given != "":
+		value = v.Quoted() + "  (not valid)"
+	case v.Given == "":
+		value += "  (not set)"
+	case v.GivenAs != v.Name:
+		value += "  (set as " + v.GivenAs + ")"
+	}
+	fmt.Fprintf(page, "%s=%s\n", v.Name, value)
+	if v.Meaning != "" {
+		fmt.Fprintf(page, "    %s\n", v.Meaning)
+	}
+	fmt.Fprintf(page, "    Default: %s\n\n", cmp.Or(v.Default, v.DefaultNote, "none"))
 }
 
 // UnknownVariable is a variable that looks like a setting and is none.

@@ -31,6 +31,16 @@ func TestPrintConfig(t *testing.T) {
 			t.Errorf("no %q", part)
 		}
 	}
+	set, rest, _ := strings.Cut(page.String(), "\n# ")
+	for _, v := range config.Loader.Variables {
+		line := "\n" + v.Name + "="
+		if isSet := v.Given != ""; strings.Contains(set, line) != isSet || strings.Contains(rest, line) == isSet {
+			t.Errorf("%s is not in its one place, which is the first section only if it is set", v.Name)
+		}
+	}
+	if !strings.Contains(set, "\nOTEL_SERVICE_NAME=") {
+		t.Errorf("the first section lacks the telemetry that is set:\n%s", set)
+	}
 	if strings.Contains(page.String(), "hunter2") || strings.Contains(page.String(), tokenSecret) {
 		t.Errorf("a secret is in:\n%s", &page)
 	}
