@@ -36,6 +36,12 @@ func (d *doctor) checkCluster() {
 	if d.skipIfWrong([]string{"KUBECONFIG", "VKUBELET_SERVER"}, left...) {
 		return
 	}
+	if config.Credentials == nil && config.Joining == nil {
+		d.report(checkCredentials.Warn("there are none, so the agent runs only its static pods, and joins no cluster").
+			Fix("to join one, set VKUBELET_SERVER, VKUBELET_TOKEN and VKUBELET_CA_CERT_HASH, or set KUBECONFIG, and restart the agent"))
+		d.skip("the node has no cluster", checkServer, checkPermission, checkNode, checkReach)
+		return
+	}
 	if config.Credentials == nil {
 		d.checkFirstJoin()
 		d.skip("the node has to join first", left[2:]...)
@@ -58,6 +64,7 @@ func (d *doctor) checkCluster() {
 		d.skip("the credentials have to work first", left[2:]...)
 		return
 	}
+	d.cluster = cluster
 	if !d.skipIfWrong([]string{"VKUBELET_NAMESPACE"}, checkPermission) {
 		d.run(checkPermission, func(ctx context.Context) findings {
 			return cluster.judgePermissions(ctx, *who, config)

@@ -36,6 +36,8 @@ type doctor struct {
 	config *config.Config
 	// state is nil if it is unknown whether an agent holds the state directory.
 	state *statedir.Inspection
+	// cluster is nil unless the API server has accepted the credentials.
+	cluster *apiServer
 }
 
 // Run checks what the agent needs, and prints each finding with its fix. It
@@ -46,8 +48,10 @@ func Run(program config.Program, environ map[string]string, out io.Writer) (heal
 	if d.checkConfig(environ) {
 		d.checkStateDir()
 		d.checkProvider()
+		d.checkNetwork()
 		d.checkPorts()
 		d.checkCluster()
+		d.checkEdge()
 	}
 	fmt.Fprintf(d.out, "\nFailed: %d. Warnings: %d. Skipped: %d. Passed: %d.\n",
 		d.counts[levelFail], d.counts[levelWarn], d.counts[levelSkip], d.counts[levelOK])
@@ -180,7 +184,7 @@ type finding struct {
 	Level  level
 	Check  checkName
 	Detail string
-	// Advice holds commands and settings, one a line.
+	// Advice holds the lines below the detail: commands, settings and the names of pods.
 	Advice []string
 }
 
@@ -213,13 +217,22 @@ func (c checkName) Fail(format string, args ...any) finding {
 
 // FailWith is Fail for an error. Its fix is the provider.Fix that the error wraps, or else otherwise.
 func (c checkName) FailWith(err error, otherwise string) finding {
+	return c.foundError(levelFail, err, otherwise)
+}
+
+// WarnWith is to Warn what FailWith is to Fail.
+func (c checkName) WarnWith(err error, otherwise string) finding {
+	return c.foundError(levelWarn, err, otherwise)
+}
+
+func (c checkName) foundError(outcome level, err error, otherwise string) finding {
 	fix, ok := errors.AsType[provider.Fix](err)
 	if !ok {
-		return c.Fail("%v", err).Fix("%s", otherwise)
+		return c.found(outcome, "%v", err).Fix("%s", otherwise)
 	}
 	// The fix gets its own line, so it is not repeated.
 	detail, _ := strings.CutSuffix(err.Error(), string(fix))
-	return c.Fail("%s", strings.TrimRight(detail, ":; ")).Fix("%s", fix)
+	return c.found(outcome, "%s", strings.TrimRight(detail, ":; ")).Fix("%s", fix)
 }
 
 // Skip says why nothing was established.

@@ -120,12 +120,42 @@ func (d *doctor) checkProvider() {
 		default:
 			return findings{check.OK("this host has what %s needs", d.config.Provider)}
 		}
-		list := []error{err}
-		if problems, ok := errors.AsType[*provider.Problems](err); ok {
-			list = problems.List
-		}
-		for _, problem := range list {
+		for _, problem := range problemsIn(err) {
 			found = append(found, check.FailWith(problem, "see to that, or choose another VKUBELET_PROVIDER"))
+		}
+		return found
+	})
+}
+
+func problemsIn(err error) []error {
+	if problems, ok := errors.AsType[*provider.Problems](err); ok {
+		return problems.List
+	}
+	return []error{err}
+}
+
+// networkAddOn returns nil unless the pods' network comes from the cluster's add-on.
+func (d *doctor) networkAddOn() provider.NetworkChecker {
+	if network, ok := d.config.ProviderSettings.(provider.NetworkChecker); ok && network.UsesNetworkAddOn() {
+		return network
+	}
+	return nil
+}
+
+// checkNetwork only warns, because most add-ons install themselves once the node has joined.
+func (d *doctor) checkNetwork() {
+	const check checkName = "pod network"
+	addOn := d.networkAddOn()
+	if addOn == nil || d.skipIfWrong(d.config.ProviderVariables, check) {
+		return
+	}
+	d.run(check, func(context.Context) (found findings) {
+		err := addOn.CheckNetworkAddOn()
+		if err == nil {
+			return findings{check.OK("a network add-on's configuration and its plugins are installed")}
+		}
+		for _, problem := range problemsIn(err) {
+			found = append(found, check.WarnWith(problem, "install the cluster's network add-on"))
 		}
 		return found
 	})
