@@ -32,7 +32,7 @@ type Kind struct {
 // output of the config command.
 //
 // It may also be a [Completer], a [HostChecker], a [BackendChecker], a
-// [DiskEvictor] or a [RouteInspector].
+// [DiskEvictor], a [RouteInspector], a [NetworkChecker] or a [PodChecker].
 type Settings interface {
 	// Open makes the provider, and finds again what it ran before the agent
 	// restarted. ctx bounds the opening only.
@@ -159,4 +159,20 @@ type DiskEvictor interface {
 type RouteInspector interface {
 	// InspectRoutes tells the doctor command how the host's routes stand. It changes nothing.
 	InspectRoutes(topology Topology) (Routing, error)
+}
+
+// NetworkChecker is a Settings whose provider can take its pods' network from the cluster's add-on.
+type NetworkChecker interface {
+	// UsesNetworkAddOn reports whether it is set to. With no API server, only pods on the
+	// host's network are then expected to run.
+	UsesNetworkAddOn() bool
+	// CheckNetworkAddOn says what the add-on has yet to install on this host, and changes
+	// nothing. The doctor command shows its error as a warning.
+	CheckNetworkAddOn() error
+}
+
+// PodChecker is a Settings that knows some of its provider's refusals before it is opened.
+type PodChecker interface {
+	// CheckPod returns nil for a pod that the provider may accept. The doctor command asks about static pods.
+	CheckPod(pod *v1.Pod) error
 }

@@ -72,7 +72,7 @@ func TestAProviderOfOnesOwnGetsEveryCommand(t *testing.T) {
 		{args: "version", want: []string{"agent 1.2.3 ("}},
 		{args: "providers", want: []string{"farm       renders\n"}},
 		{args: "config", settings: []string{address, "FARM_KEY=hunter2"}, want: []string{
-			"VKUBELET_PROVIDER=farm  (not set)", "# The farm provider\n\nVKUBELET_FARM_ADDRESS=barn\n    Where the farm is.\n    Default: required\n",
+			"VKUBELET_PROVIDER=farm  (not set)", "# The farm provider\n\nVKUBELET_FARM_RIGS=", "\nVKUBELET_FARM_ADDRESS=barn\n    Where the farm is.\n    Default: required\n",
 			"FARM_KEY=(hidden)\n", "VKUBELET_FARM_RIGS=2  (not set)",
 		}},
 		{args: "run", settings: []string{"VKUBELET_FARM_RIGS=9", "VKUBELET_FARM_ADDRESSS=barn"}, code: exitUsage, want: []string{

@@ -37,8 +37,7 @@ func (o Options) clusterConfig() (cniConfig, error) {
 		}
 		return configOf(list), nil
 	}
-	return cniConfig{}, fmt.Errorf("no CNI configuration in %s%s: install the cluster's network add-on, "+
-		"or set VKUBELET_POD_NETWORK=bridge, which needs none", o.ConfDir, skipped.String())
+	return cniConfig{}, fmt.Errorf("no CNI configuration in %s%s: %w", o.ConfDir, skipped.String(), installAddOn)
 }
 
 func readConfig(file string) (list *libcni.NetworkConfigList, err error) {
