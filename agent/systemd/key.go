@@ -10,6 +10,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"time"
 
@@ -69,7 +70,7 @@ func (k Key) Read(ctx context.Context) ([]byte, Protection, error) {
 	} else if err != nil {
 		return nil, "", err
 	}
-	key, err := run(ctx, encrypted, "systemd-creds", "decrypt", "--name="+k.Name, "-", "-")
+	key, err := k.decrypt(ctx, encrypted)
 	if err != nil {
 		return nil, "", fmt.Errorf("cannot decrypt %s: %w", k.encryptedFile(), err)
 	}
@@ -133,20 +134,35 @@ func (k Key) Install(ctx context.Context, useTPM bool) (Installed, error) {
 	return done, remove(superseded)
 }
 
-// encrypt names the kind of key itself. Left to choose, systemd-creds passes over a TPM
-// without a word if it lacks the libraries, or if the firmware is not UEFI.
+// encrypt names the kind of key itself. Left to choose, systemd-creds silently passes over
+// a TPM if it lacks the libraries, or if the firmware is not UEFI.
 func (k Key) encrypt(ctx context.Context, key []byte, useTPM bool) ([]byte, Protection, error) {
 	if _, err := os.Stat(tpmDevice); err != nil || !useTPM {
-		encrypted, err := run(ctx, key, "systemd-creds", "encrypt", "--name="+k.Name, "--with-key=host", "-", "-")
+		encrypted, err := k.encryptWith(ctx, key, "--with-key=host")
 		return encrypted, ByHostKey, err
 	}
-	// The key is bound to no PCR. The default, PCR 7, changes with updates of the firmware,
-	// the boot loader and Secure Boot's lists, after which the service would not start.
-	encrypted, err := run(ctx, key, "systemd-creds", "encrypt", "--name="+k.Name, "--with-key=host+tpm2", "--tpm2-pcrs=", "-", "-")
+	// The default, PCR 7, changes with updates of the firmware, the boot loader and Secure Boot's
+	// lists, after which the service would not start. With no PCR at all, systemd 252 writes what
+	// it cannot read. PCR 22 changes only in a dynamic launch, such as Intel TXT's.
+	encrypted, err := k.encryptWith(ctx, key, "--with-key=host+tpm2", "--tpm2-pcrs=22")
 	if err != nil {
 		return nil, "", fmt.Errorf("%w: %w", ErrUnusableTPM, err)
 	}
 	return encrypted, ByTPM, nil
+}
+
+// encryptWith also tries to decrypt, since a failure at the service's start would keep it down.
+func (k Key) encryptWith(ctx context.Context, key []byte, flags ...string) ([]byte, error) {
+	encrypted, err := run(ctx, key, "systemd-creds", slices.Concat([]string{"encrypt", "--name=" + k.Name}, flags, []string{"-", "-"})...)
+	if err != nil {
+		return nil, err
+	}
+	_, err = k.decrypt(ctx, encrypted)
+	return encrypted, err
+}
+
+func (k Key) decrypt(ctx context.Context, encrypted []byte) ([]byte, error) {
+	return run(ctx, encrypted, "systemd-creds", "decrypt", "--name="+k.Name, "-", "-")
 }
 
 // Remove undoes Install.
@@ -183,6 +199,8 @@ func run(ctx context.Context, stdin []byte, program string, args ...string) ([]b
 	defer cancel()
 	cmd := exec.CommandContext(ctx, program, args...)
 	cmd.Stdin = bytes.NewReader(stdin)
+	// Routine warnings would bury the cause of a failure.
+	cmd.Env = append(cmd.Environ(), "SYSTEMD_LOG_LEVEL=err")
 	out, err := cmd.Output()
 	if failed, ok := errors.AsType[*exec.ExitError](err); ok {
 		return nil, fmt.Errorf("%s %s: %w: %s", program, args[0], err, strings.Join(strings.Fields(string(failed.Stderr)), " "))
