@@ -8,7 +8,7 @@ esac
 
 if [ -d /run/systemd/system ]; then
   systemctl disable vkubelet.service
-  systemctl stop vkubelet.service vkubelet-keeper.service
+  systemctl stop vkubelet.service vkubelet-keeper.service vkubelet-shutdown.service
 fi
 cat <<'TEXT'
 Removing vkubelet leaves its pods running, and its state directory (by default
