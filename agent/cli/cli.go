@@ -144,6 +144,7 @@ func (in *invocation) newApp() *cli.App {
 				Description: "Secrets are hidden. " + readsEnvFile,
 				Action:      in.action(in.printConfig),
 			},
+			in.offlineKeyCommand(),
 			{Name: "providers", Usage: "list the values of VKUBELET_PROVIDER", Action: in.action(in.listProviders)},
 			{
 				Name:        "reset",

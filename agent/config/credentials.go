@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 	"k8s.io/client-go/rest"
 
+	"github.com/vkubelet/vkubelet/agent/systemd"
 	"github.com/vkubelet/vkubelet/kube"
 	"github.com/vkubelet/vkubelet/kube/join"
 	"github.com/vkubelet/vkubelet/provider/setting"
@@ -103,6 +104,8 @@ func (c *Config) loadBackendKubeconfig(path string) (*rest.Config, error) {
 func (c *Config) credentialFiles() []string {
 	files := slices.Concat([]string{string(c.KeyFile), string(c.BootstrapKubeconfig)}, c.Kubeconfig)
 	files = append(files, telemetry.KeyFiles(c.environ)...)
+	// All services' credentials are hidden, since a pod may be running when the agent first gets one.
+	files = append(files, systemd.CredentialsRoot, c.Loader.Getenv(credentialsVariable))
 	// Hiding a file also hides what is later added to the folders above it, here /etc, so list it only if it exists.
 	if _, err := os.Stat(c.Program.EnvFile()); err == nil {
 		files = append(files, c.Program.EnvFile())

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
@@ -70,5 +71,17 @@ func TestUnusableOfflineKeyNamesTheCommand(t *testing.T) {
 		if fix, _ := errors.AsType[provider.Fix](err); !strings.Contains(string(fix), command) || !strings.Contains(err.Error(), want) {
 			t.Errorf("the check gave %v, want %q and the command as its fix", err, want)
 		}
+	}
+}
+
+func TestSystemdCredentialsAreHiddenFromPods(t *testing.T) {
+	t.Parallel()
+	dir := t.TempDir()
+	if files := loadWithKey(t, "true", dir).credentialFiles(); !slices.Contains(files, dir) {
+		t.Errorf("%s is not among %q", dir, files)
+	}
+	// A pod outlives the restart at which the agent first gets a credential.
+	if files := loadWithKey(t, "false", "").credentialFiles(); !slices.Contains(files, "/run/credentials") {
+		t.Errorf("/run/credentials is not among %q", files)
 	}
 }
