@@ -3,8 +3,9 @@ package offline
 import (
 	"context"
 	"encoding/json"
+	"maps"
 	"reflect"
-	"slices"
+	"sync/atomic"
 	"time"
 
 	v1 "k8s.io/api/core/v1"
@@ -35,6 +36,8 @@ func (s *Store) Recording(resolver *inputs.Resolver) Inputs {
 type recording struct {
 	store    *Store
 	resolver *inputs.Resolver
+	// direct is the last ClusterServices.Direct that was saved.
+	direct atomic.Bool
 }
 
 func (r *recording) Services() []*v1.Service { return r.resolver.Services() }
@@ -43,9 +46,7 @@ func (r *recording) For(pod *v1.Pod) provider.Inputs {
 	in := r.resolver.For(pod)
 	if r.savePod(pod) {
 		for source := range r.store.sourcesOf(pod) {
-			if source.Kind != inputs.ClaimKind {
-				r.resolver.Record(pod.UID, source)
-			}
+			r.resolver.Record(pod.UID, source)
 		}
 	}
 	return recordedInputs{Inputs: in, recording: r, uid: pod.UID}
@@ -132,6 +133,7 @@ func (r *recording) saveServices(namespace string) {
 
 func (r *recording) cluster() (record, error) {
 	shared, err := r.resolver.ClusterServices()
+	r.direct.Store(shared.Direct)
 	if shared.API != nil {
 		shared.API = trimService(shared.API)
 	}
@@ -151,10 +153,13 @@ func (in recordedInputs) Env(ctx context.Context, container *v1.Container, facts
 	if err != nil {
 		return env, err
 	}
+	shared, _ := in.recording.resolver.ClusterServices() // Env has just had it with no error.
 	s := in.recording.store
 	s.mu.Lock()
 	// No event says that pods have begun, or ceased, to reach cluster IPs.
-	s.save(clusterFile, in.recording.cluster)
+	if shared.Direct != in.recording.direct.Load() {
+		s.save(clusterFile, in.recording.cluster)
+	}
 	state := s.pods[in.uid]
 	var names []fileName
 	if state != nil && !state.awaited && s.whyRuledOut(state.pod, s.node) == "" {
@@ -192,20 +197,24 @@ func neededFiles(pod *v1.Pod) []fileName {
 func (s *Store) await(ctx context.Context, names []fileName) bool {
 	ctx, cancel := context.WithTimeout(ctx, writeTimeout)
 	defer cancel()
+	// Later saves are not waited for, or a storm of them would hold up the pod.
+	waiting := map[*fileState]int{}
+	s.mu.Lock()
+	for _, name := range names {
+		if file := s.files[name]; file != nil {
+			waiting[file] = file.saves
+		}
+	}
+	s.mu.Unlock()
 	for {
 		s.mu.Lock()
-		// A file is waited for once, however soon it changes again.
-		names = slices.DeleteFunc(names, func(name fileName) bool {
-			file := s.files[name]
-			if file == nil || file.settled() {
-				return true
-			}
+		maps.DeleteFunc(waiting, (*fileState).settled)
+		for file := range waiting {
 			file.urgent = true
-			return false
-		})
+		}
 		progress := s.progress
 		s.mu.Unlock()
-		if len(names) == 0 {
+		if len(waiting) == 0 {
 			return true
 		}
 		s.wakeWriter()

@@ -10,7 +10,6 @@ import (
 	"crypto/cipher"
 	"errors"
 	"fmt"
-	"io/fs"
 	"log/slog"
 	"os"
 	"path/filepath"
@@ -68,6 +67,7 @@ type podState struct {
 }
 
 // Open reads the last known pods, and deletes every file that they do not need or that the settings rule out.
+// It fails only for a bad key: trouble with the disk must not keep the agent from its running pods.
 func Open(opts Options) (*Store, error) {
 	var aead cipher.AEAD
 	if opts.Key != nil {
@@ -79,7 +79,7 @@ func Open(opts Options) (*Store, error) {
 	s := newStore(opts.StateDir, opts.Pods, aead != nil, opts.Log)
 	s.disk.aead = aead
 	if err := s.open(); err != nil {
-		return nil, fmt.Errorf("the last known pods: %w", err)
+		s.log.Warn("cannot open the record of the last known pods", "path", s.disk.folder, "error", err)
 	}
 	return s, nil
 }
@@ -88,20 +88,14 @@ func (s *Store) open() error {
 	if s.policy == config.OfflineNone {
 		return os.RemoveAll(s.disk.folder)
 	}
-	if err := os.Mkdir(s.disk.folder, 0o700); err != nil && !errors.Is(err, fs.ErrExist) {
-		// The disk may be full, which must stop no pod. Each write tries again.
-		s.log.Warn("cannot make the folder of the last known pods", "path", s.disk.folder, "error", err)
-	}
 	unneeded, err := s.load()
-	if err != nil {
-		return err
-	}
 	for _, name := range unneeded {
-		if err := s.disk.remove(name); err != nil {
-			return err
+		if s.disk.remove(name) != nil {
+			// Run tries again, and logs the error.
+			s.files[name] = &fileState{}
 		}
 	}
-	return nil
+	return err
 }
 
 // Inspect is Open for a process that only asks, even while an agent runs. It changes nothing.

@@ -23,9 +23,9 @@ type fileState struct {
 	pending func() (record, error)
 	// current says that content has been given since the agent started, so that only a change needs a save.
 	current bool
-	// writing says that Run is at work on the file.
-	writing bool
 	onDisk  bool
+	// saves counts the calls of save, and savesDone those whose content has reached the disk.
+	saves, savesDone int
 	// urgent says that a container's start waits for the file, so that it is written first and is not paced.
 	urgent bool
 	// burstFullAt is when the file may again have a whole burst of writes.
@@ -47,9 +47,9 @@ func (f *fileState) dueAt() (at time.Time, due bool) {
 	return f.burstFullAt.Add(-(writeBurst - 1) * writeInterval), true
 }
 
-// settled reports whether waiting for the file would gain nothing.
-func (f *fileState) settled() bool {
-	return f.users == 0 || !f.retryAt.IsZero() || f.onDisk && f.pending == nil && !f.writing
+// settled reports whether the file is on disk as of the given number of saves, or will not be soon.
+func (f *fileState) settled(saves int) bool {
+	return f.onDisk && f.savesDone >= saves || f.users == 0 || !f.retryAt.IsZero()
 }
 
 // acquire keeps the files until release. The caller holds the lock, as for release and save.
@@ -80,6 +80,7 @@ func (s *Store) save(name fileName, content func() (record, error)) {
 	if file := s.files[name]; file != nil && file.users > 0 {
 		file.pending = content
 		file.current = true
+		file.saves++
 		s.wakeWriter()
 	}
 }
@@ -121,6 +122,7 @@ type change struct {
 	name    fileName
 	file    *fileState
 	content func() (record, error)
+	saves   int
 
 	written bool
 	err     error
@@ -135,7 +137,7 @@ func (s *Store) takeBatch(now time.Time, limit int) (batch []change, next time.T
 		switch at, due := file.dueAt(); {
 		case !due:
 		case !at.After(now):
-			batch = append(batch, change{name: name, file: file, content: file.pending})
+			batch = append(batch, change{name: name, file: file, content: file.pending, saves: file.saves})
 		case next.IsZero() || at.Before(next):
 			next = at
 		}
@@ -148,7 +150,6 @@ func (s *Store) takeBatch(now time.Time, limit int) (batch []change, next time.T
 	}
 	for _, c := range batch {
 		c.file.pending = nil
-		c.file.writing = true
 		if c.content == nil {
 			c.file.onDisk = false
 		}
@@ -189,7 +190,6 @@ func (s *Store) apply(c change) (written bool, err error) {
 // finish notes the outcome of a change. The caller holds the lock.
 func (s *Store) finish(c change) {
 	file, now := c.file, time.Now()
-	file.writing = false
 	file.urgent = false
 	if c.err != nil {
 		if file.retryAt.IsZero() {
@@ -209,6 +209,7 @@ func (s *Store) finish(c change) {
 		return
 	}
 	file.onDisk = true
+	file.savesDone = c.saves
 	if c.written {
 		// Urgent writes are not paced, so the wait needs a limit.
 		wait := max(file.burstFullAt.Sub(now), 0) + writeInterval

@@ -146,6 +146,7 @@ func (p *podInputs) boundVolume(ctx context.Context, s Source, mustOwn bool) (*v
 	}
 	if recorder := p.resolver.recorder.Load(); recorder != nil {
 		recorder.ClaimRead(s, Binding{Claim: claim, Volume: volume})
+		p.noteClaimRead(s)
 	}
 	return volume, nil
 }

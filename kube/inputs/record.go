@@ -3,10 +3,15 @@ package inputs
 import (
 	"cmp"
 	"maps"
+	"math"
 	"reflect"
+	"time"
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/wait"
+
+	"github.com/vkubelet/vkubelet/kube"
 )
 
 // Recorder hears of the objects that a LastKnown must hold. Every field is required.
@@ -29,16 +34,59 @@ type Binding struct {
 // SetRecorder must be called before Record. It may be called while the Resolver runs.
 func (r *Resolver) SetRecorder(recorder Recorder) { r.recorder.Store(&recorder) }
 
-// Record watches a ConfigMap or a Secret until the pod, which For has been given, is released.
-// The Recorder gets its content once that is known, unless it has got it for a pod
-// that is not released, and after each change. The pod gets no Sync for this.
+// Record has the Recorder hear of a source of a pod that For has been given, whether or not the pod reads it.
+// It makes no request itself, and may be repeated.
+//
+// A ConfigMap or a Secret is watched until the pod is released, which causes no Sync. The
+// Recorder gets its content once that is known, unless it has got it for a pod that is
+// not released, and after each change. A claim is read once.
 func (r *Resolver) Record(uid types.UID, s Source) {
 	r.mu.Lock()
 	p, known := r.pods[uid]
 	r.mu.Unlock()
-	if known {
+	switch {
+	case !known:
+	case s.Kind == ClaimKind:
+		p.recordClaim(s)
+	default:
 		r.sources.recordFor(p, s)
 	}
+}
+
+// recordClaim reads the claim unless the provider soon does so. A provider has no need
+// of it where an earlier agent has mounted the volume.
+func (p *podInputs) recordClaim(s Source) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if _, recorded := p.claimRead[s]; recorded {
+		return
+	}
+	if p.claimRead == nil {
+		p.claimRead = map[Source]bool{}
+	}
+	p.claimRead[s] = false
+	go func() {
+		backoff := wait.Backoff{Duration: time.Second, Factor: 2, Jitter: 0.5, Cap: time.Minute, Steps: math.MaxInt}
+		for kube.Sleep(p.ctx, backoff.Step()) && !p.hasReadClaim(s) {
+			if _, err := p.boundVolume(p.ctx, s, false); err == nil {
+				return
+			}
+		}
+	}()
+}
+
+func (p *podInputs) noteClaimRead(s Source) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if _, recorded := p.claimRead[s]; recorded {
+		p.claimRead[s] = true
+	}
+}
+
+func (p *podInputs) hasReadClaim(s Source) bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.claimRead[s]
 }
 
 func (r *Resolver) serviceChanged(before, after *v1.Service) {

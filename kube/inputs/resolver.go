@@ -137,6 +137,8 @@ type podInputs struct {
 	// downward is what the pod's downward API files held at the last update.
 	downward []string
 	tokens   map[tokenSpec]*token
+	// claimRead has an entry for each claim that is recorded, which is true once the pod has read it.
+	claimRead map[Source]bool
 }
 
 func newPodInputs(r *Resolver, pod *v1.Pod) *podInputs {
