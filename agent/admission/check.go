@@ -61,10 +61,13 @@ func MatchesLabels(pod *v1.Pod, node *v1.Node) bool {
 	return match
 }
 
-// CheckPlacement refuses a pod that the node's labels or NoExecute taints rule out.
+// CheckPlacement refuses a pod that the node's labels or NoExecute taints rule out. No taint rules out a static pod.
 func CheckPlacement(pod *v1.Pod, node *v1.Node) error {
 	if !MatchesLabels(pod, node) {
 		return predicateFailed(ReasonNodeAffinity, "node(s) didn't match Pod's node affinity/selector")
+	}
+	if podspec.IsStatic(pod) {
+		return nil
 	}
 	evicts := func(taint *v1.Taint) bool { return taint.Effect == v1.TaintEffectNoExecute }
 	if _, found := corev1.FindMatchingUntoleratedTaint(klog.Background(), node.Spec.Taints, pod.Spec.Tolerations, evicts, true); found {
@@ -78,10 +81,10 @@ func predicateFailed(name, why string) *provider.Rejection {
 }
 
 // StaysPending reports whether a refusal must leave the pod Pending: a DaemonSet
-// would replace a failed pod on the same node, without end.
+// would replace a failed pod on the same node, without end, and nothing would replace a static pod.
 func StaysPending(pod *v1.Pod) bool {
 	owner := metav1.GetControllerOfNoCopy(pod)
-	return owner != nil && owner.Kind == "DaemonSet"
+	return owner != nil && owner.Kind == "DaemonSet" || podspec.IsStatic(pod)
 }
 
 // FailsLater reports whether a refusal must leave the pod Pending for a while. The scheduler

@@ -189,6 +189,9 @@ type usage struct {
 	requests []resourceRequest
 	bindings []hostPortBinding
 	leaving  bool
+	// critical and qos say which pods are preempted.
+	critical bool
+	qos      v1.PodQOSClass
 }
 
 type resourceRequest struct {
@@ -211,7 +214,7 @@ func (b hostPortBinding) clashesWith(ip string) bool {
 }
 
 func usageOf(pod *v1.Pod) usage {
-	s := usage{requests: []resourceRequest{{v1.ResourcePods, 1}}}
+	s := usage{requests: []resourceRequest{{v1.ResourcePods, 1}}, critical: podspec.IsCritical(pod), qos: pod.Status.QOSClass}
 	for name, quantity := range podresource.PodRequests(pod, podresource.PodResourcesOptions{}) {
 		if amount := count(name, quantity); amount > 0 {
 			s.requests = append(s.requests, resourceRequest{name, amount})

@@ -1,5 +1,6 @@
 // Package pods takes each pod of an agent through its life: admission, the
-// provider's Sync and Stop, its status, and its deletion.
+// provider's Sync and Stop, its status, and its deletion. Pods come from the API
+// server, from static pods' files, or from what was last known of the API server's.
 package pods
 
 import (
@@ -33,8 +34,9 @@ type Inputs interface {
 	Release(uid types.UID)
 }
 
-// Options configures a Controller. All but Namespace, Trim, AwaitRoom, SkipDaemonPods and Taint are required.
+// Options configures a Controller. NodeNames, Workers, Resync, Node, Inputs, Event and Log are required.
 type Options struct {
+	// Client is nil for a standalone controller, which runs static and last known pods.
 	Client    podsync.Client
 	NodeNames []string
 	// Namespace narrows the pods served; empty means all.
@@ -55,19 +57,30 @@ type Options struct {
 	// Node returns the server's labels and taints with our allocatable,
 	// addresses and conditions; never nil.
 	Node func(name string) *v1.Node
-	// RereadNode is Node, straight from the API server.
+	// RereadNode is Node, straight from the API server. It is required with a Client.
 	RereadNode func(ctx context.Context, name string) (*v1.Node, error)
-	Inputs     Inputs
+	// StaticPods returns the pods of the files, and must not block. It is nil unless the provider
+	// is HostLocal. With a Client, they get mirror pods, and other mirror pods are deleted.
+	StaticPods func() []*v1.Pod
+	// AfterOutage reports whether the agent has run without the API server. Pods that left
+	// it meanwhile then get their own grace period. It may be nil.
+	AfterOutage func() bool
+	Inputs      Inputs
 	// Event must not block.
 	Event func(provider.Event)
 	Log   *slog.Logger
 }
 
 // Controller runs the pods of some nodes on one provider. Start Watch, wait for HasSynced, then
-// call Adopt and Run.
+// call Adopt and Run. Another Controller may use the provider until Run is called.
 type Controller struct {
-	opts     Options
-	api      *podsync.Syncer
+	opts Options
+	// api is nil in a standalone controller, and lastKnown is empty in any other.
+	api       *podsync.Syncer
+	lastKnown *lastKnownPods
+	static    *staticPods
+	// sources come in the order in which they are asked for a name.
+	sources  []source
 	nodes    map[string]*nodeState
 	queue    workqueue.TypedRateLimitingInterface[types.UID]
 	provider provider.Provider
@@ -79,6 +92,8 @@ type Controller struct {
 
 	mu   sync.Mutex
 	pods map[types.UID]*podState
+	// departed holds the provider's records of the pods that the watch lacks, until the API server confirms that they are gone.
+	departed map[types.UID]*v1.Pod
 }
 
 // nodeState is what the pods of one node share.
@@ -94,12 +109,14 @@ func (c *Controller) nodeOf(pod *v1.Pod) *nodeState { return c.nodes[pod.Spec.No
 // New returns a Controller that has yet to start.
 func New(opts Options) *Controller {
 	c := &Controller{
-		opts:     opts,
-		nodes:    map[string]*nodeState{},
-		queue:    workqueue.NewTypedRateLimitingQueue(workqueue.NewTypedItemExponentialFailureRateLimiter[types.UID](firstRetry, lastRetry)),
-		tracer:   otel.Tracer("vkubelet"),
-		pods:     map[types.UID]*podState{},
-		progress: progress{busy: map[types.UID]time.Time{}},
+		opts:      opts,
+		nodes:     map[string]*nodeState{},
+		queue:     workqueue.NewTypedRateLimitingQueue(workqueue.NewTypedItemExponentialFailureRateLimiter[types.UID](firstRetry, lastRetry)),
+		tracer:    otel.Tracer("vkubelet"),
+		pods:      map[types.UID]*podState{},
+		departed:  map[types.UID]*v1.Pod{},
+		lastKnown: &lastKnownPods{},
+		progress:  progress{busy: map[types.UID]time.Time{}},
 
 		wallClock: time.Now,
 	}
@@ -110,22 +127,39 @@ func New(opts Options) *Controller {
 	if c.metrics, err = newInstruments(otel.Meter("vkubelet")); err != nil {
 		otel.Handle(err)
 	}
-	c.api = podsync.New(podsync.Options{
+	c.static = &staticPods{c: c, changed: make(chan struct{}, 1)}
+	if opts.Client == nil {
+		c.sources = []source{c.lastKnown, c.static}
+		return c
+	}
+	apiOptions := podsync.Options{
 		Client:    opts.Client,
 		Nodes:     sets.New(opts.NodeNames...),
 		Trim:      opts.Trim,
 		Namespace: opts.Namespace,
 		Handler:   podsync.Handler{Updated: c.updated, Gone: c.gone, Flushed: c.PodChanged, Written: c.written, StartSpan: c.startSpan},
 		Log:       opts.Log,
-	})
+	}
+	if opts.StaticPods != nil {
+		apiOptions.MirrorOwner = opts.Node
+	}
+	c.api = podsync.New(apiOptions)
+	c.static.mirrors = c.api.Mirrors()
+	// The API server asks for the logs of its own pod, even if a static pod has the same name.
+	c.sources = []source{c.api, c.static}
 	return c
 }
 
-// Watch follows the node's pods on the API server until ctx ends.
-func (c *Controller) Watch(ctx context.Context) error { return c.api.Watch(ctx) }
+// Watch follows the node's pods on the API server until ctx ends. A standalone controller has none.
+func (c *Controller) Watch(ctx context.Context) error {
+	if c.api == nil {
+		return nil
+	}
+	return c.api.Watch(ctx)
+}
 
 // HasSynced reports whether Watch has delivered every pod that existed at its start.
-func (c *Controller) HasSynced() bool { return c.api.HasSynced() }
+func (c *Controller) HasSynced() bool { return c.api == nil || c.api.HasSynced() }
 
 // PodChanged queues a pod. It never blocks.
 func (c *Controller) PodChanged(uid types.UID) { c.queue.Add(uid) }
@@ -141,10 +175,23 @@ func (c *Controller) NodeChanged(name string) {
 }
 
 // Pods returns the node's pods with their freshest status. They must not be modified.
-func (c *Controller) Pods() []*v1.Pod { return c.api.Pods() }
+func (c *Controller) Pods() []*v1.Pod {
+	var pods []*v1.Pod
+	for _, from := range c.sources {
+		pods = append(pods, from.Pods()...)
+	}
+	return pods
+}
 
 // Pod returns one of Pods.
-func (c *Controller) Pod(namespace, name string) (*v1.Pod, bool) { return c.api.Pod(namespace, name) }
+func (c *Controller) Pod(namespace, name string) (*v1.Pod, bool) {
+	for _, from := range c.sources {
+		if pod, found := from.Pod(namespace, name); found {
+			return pod, true
+		}
+	}
+	return nil, false
+}
 
 // Run works on pods until ctx ends. Returning stops no pod.
 func (c *Controller) Run(ctx context.Context) error {
@@ -156,11 +203,15 @@ func (c *Controller) Run(ctx context.Context) error {
 		return fmt.Errorf("measure pods: %w", err)
 	}
 	defer c.endTraces()
+	c.adoptAgain(ctx)
 	c.admitInOrder(ctx)
 	c.progress.setRunning(true)
 
 	var running sync.WaitGroup
-	running.Go(func() { c.api.Run(ctx) })
+	if c.api != nil {
+		running.Go(func() { c.api.Run(ctx) })
+	}
+	running.Go(func() { c.static.run(ctx) })
 	running.Go(func() { c.resync(ctx) })
 	for range max(c.opts.Workers, 1) {
 		running.Go(func() {
@@ -200,12 +251,38 @@ func (c *Controller) next(ctx context.Context) bool {
 	return true
 }
 
+// add starts on a pod that comes from this host, unless its UID is in use. It calls
+// record before a worker can take the pod. One that is inProvider is counted at once.
+func (c *Controller) add(from source, pod *v1.Pod, inProvider bool, record func()) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.pods[pod.UID] != nil {
+		return false
+	}
+	c.pods[pod.UID] = &podState{source: from, observed: observedPod{pod: pod}, startup: startup{seenAt: time.Now()}, inProvider: inProvider}
+	if inProvider {
+		c.nodeOf(pod).ledger.Reserve(pod)
+	}
+	record()
+	c.queue.Add(pod.UID)
+	return true
+}
+
+// forget is for a pod of which nothing is left. A static pod may be waiting for its name or its UID.
+func (c *Controller) forget(uid types.UID) {
+	c.mu.Lock()
+	delete(c.pods, uid)
+	c.mu.Unlock()
+	c.StaticPodsChanged()
+}
+
 func (c *Controller) updated(old, pod *v1.Pod) {
 	c.mu.Lock()
 	t := c.pods[pod.UID]
 	if t == nil {
-		t = &podState{startup: startup{seenAt: time.Now()}}
+		t = &podState{source: c.api, startup: startup{seenAt: time.Now()}}
 		c.pods[pod.UID] = t
+		c.keepDeparted(pod.UID)
 	}
 	t.observed.pod = pod
 	c.mu.Unlock()

@@ -39,8 +39,8 @@ func seconds(n int64) time.Duration { return time.Duration(min(n, math.MaxInt32)
 
 // activeUntil comes from the spec and the status alone, so every agent agrees on it.
 // As under the kubelet, it is a time of day, which a step of the clock brings nearer or puts off.
-func (s podSync) activeUntil() (time.Time, bool) {
-	limit, start := s.pod.Spec.ActiveDeadlineSeconds, s.previous().StartTime
+func activeUntil(pod *v1.Pod, status *v1.PodStatus) (time.Time, bool) {
+	limit, start := pod.Spec.ActiveDeadlineSeconds, status.StartTime
 	if limit == nil || start == nil {
 		return time.Time{}, false
 	}
@@ -48,7 +48,7 @@ func (s podSync) activeUntil() (time.Time, bool) {
 }
 
 func (s podSync) pastDeadline() bool {
-	until, limited := s.activeUntil()
+	until, limited := activeUntil(s.pod, s.previous())
 	return limited && !s.c.wallClock().Before(until)
 }
 
@@ -56,7 +56,7 @@ func (s podSync) pastDeadline() bool {
 // time and would miss a step of the clock, so this reads the clock again now and then.
 func (s podSync) armDeadline(ctx context.Context) {
 	s.disarmDeadline()
-	until, limited := s.activeUntil()
+	until, limited := activeUntil(s.pod, s.previous())
 	if !limited {
 		return
 	}
@@ -85,7 +85,7 @@ func (s podSync) failIfPastDeadline(report provider.Status) {
 	if s.state.failure != nil || provider.IsTerminal(s.pod.Status.Phase) || !s.pastDeadline() {
 		return
 	}
-	if until, _ := s.activeUntil(); endedBefore(s.pod, report, until) {
+	if until, _ := activeUntil(s.pod, s.previous()); endedBefore(s.pod, report, until) {
 		return
 	}
 	s.state.failure = &provider.Rejection{Reason: reasonDeadline, Message: messageDeadline}

@@ -27,16 +27,20 @@ const (
 	removed                // the provider holds nothing
 )
 
-// observedPod is the API server's latest copy of a pod.
+// observedPod is the source's latest copy of a pod.
 type observedPod struct {
 	pod *v1.Pod
-	// gone says that the pod has since been deleted from the API server.
+	// gone says that the pod has since been deleted from its source.
 	gone bool
+	// preempted says that the pod must make room for a static pod.
+	preempted bool
 }
 
 // podState is what the controller remembers of one pod UID. Controller.mu guards
 // observed and startup. The rest belongs to the worker that has the UID from the queue.
 type podState struct {
+	// source never changes.
+	source   source
 	observed observedPod
 	startup  startup
 
@@ -68,9 +72,8 @@ type podSync struct {
 	c     *Controller
 	state *podState
 	node  *nodeState
-	// pod and gone are as observed when the pass began.
-	pod  *v1.Pod
-	gone bool
+	// observedPod is as it was when the pass began.
+	observedPod
 }
 
 func (c *Controller) newPodSync(uid types.UID) (podSync, bool) {
@@ -80,8 +83,7 @@ func (c *Controller) newPodSync(uid types.UID) (podSync, bool) {
 	if state == nil {
 		return podSync{}, false
 	}
-	pod := state.observed.pod
-	return podSync{c: c, state: state, node: c.nodeOf(pod), pod: pod, gone: state.observed.gone}, true
+	return podSync{c: c, state: state, node: c.nodeOf(state.observed.pod), observedPod: state.observed}, true
 }
 
 // advance takes the pod as far as it can go now. An error is the provider's.
@@ -112,16 +114,14 @@ func (s podSync) advance(ctx context.Context) error {
 		}
 	}
 	if s.state.stage == removed && s.gone {
-		s.c.mu.Lock()
-		delete(s.c.pods, s.pod.UID)
-		s.c.mu.Unlock()
+		s.c.forget(s.pod.UID)
 	}
 	return nil
 }
 
-// mustTerminate reports whether the API server rules out running the pod any further.
+// mustTerminate reports whether the pod's source, or its preemption, rules out running it any further.
 func (s podSync) mustTerminate() bool {
-	return s.gone || s.pod.DeletionTimestamp != nil || provider.IsTerminal(s.pod.Status.Phase)
+	return s.gone || s.preempted || s.pod.DeletionTimestamp != nil || provider.IsTerminal(s.pod.Status.Phase)
 }
 
 func (s podSync) sync(ctx context.Context) error {
@@ -153,6 +153,7 @@ func (s podSync) beginTermination() {
 		s.state.inProvider = true
 		s.state.allocation = recoverAllocation(s.pod)
 	}
+	s.failIfPreempted()
 	s.state.stage = terminating
 	s.setWaiting(false)
 }
@@ -178,6 +179,7 @@ func (s podSync) stop(ctx context.Context) error {
 	s.failIfPastDeadline(report)
 	if report.Finished() && s.state.failure != nil {
 		report.Phase, report.Reason, report.Message = v1.PodFailed, s.state.failure.Reason, s.state.failure.Message
+		report.Disrupted = report.Disrupted || report.Reason == reasonPreempting
 	}
 	s.publishReport(report)
 	return nil
@@ -217,7 +219,7 @@ func (s podSync) release() {
 // remove waits for the final status to be written, as until then the provider
 // has the only lasting record of the exit codes.
 func (s podSync) remove(ctx context.Context) error {
-	if !s.c.api.Flushed(s.pod.UID) {
+	if !s.state.source.Flushed(s.pod.UID) {
 		return nil
 	}
 	if s.state.inProvider {
@@ -228,7 +230,7 @@ func (s podSync) remove(ctx context.Context) error {
 	}
 	s.log().Debug("removed pod")
 	s.state.stage = removed
-	s.c.api.Delete(s.pod.UID)
+	s.state.source.Delete(s.pod.UID)
 	return nil
 }
 
@@ -245,7 +247,7 @@ func (s podSync) publish(status *v1.PodStatus, settling bool) {
 		s.log().Debug("pod changed phase", "phase", status.Phase)
 	}
 	s.state.status = status
-	s.c.api.SetStatus(s.pod.UID, status, settling)
+	s.state.source.SetStatus(s.pod.UID, status, settling)
 }
 
 // reportError logs and shows a provider's error, which is retried and never fails the pod.

@@ -11,6 +11,7 @@ import (
 	"github.com/vkubelet/vkubelet/agent/admission"
 	"github.com/vkubelet/vkubelet/kube/podsync"
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/podspec"
 )
 
 const (
@@ -118,7 +119,7 @@ const (
 // trySkip reports whether it has dealt with the refused pod: skipped it, or queued it again.
 func (s podSync) trySkip(ctx context.Context, rejection *provider.Rejection) bool {
 	node := admission.VirtualNode{Node: s.c.opts.Node(s.pod.Spec.NodeName), Taint: s.c.opts.Taint}
-	if !s.c.opts.SkipDaemonPods || s.previous().Phase == v1.PodRunning || !node.CameByBlanketToleration(s.pod) {
+	if !s.c.opts.SkipDaemonPods || podspec.IsStatic(s.pod) || s.previous().Phase == v1.PodRunning || !node.CameByBlanketToleration(s.pod) {
 		return false
 	}
 	var err error

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"slices"
 	"time"
 
 	"go.opentelemetry.io/otel/attribute"
@@ -64,12 +65,18 @@ func (c *Controller) providerFailed(ctx context.Context, op operation) {
 }
 
 func (c *Controller) observe(_ context.Context, o metric.Observer) error {
-	counts := c.api.Phases()
+	counts, unwritten := map[v1.PodPhase]int{}, 0
+	if c.api != nil {
+		counts, unwritten = c.api.Phases(), c.api.Queued()
+	}
+	for _, pod := range slices.Concat(c.static.Pods(), c.lastKnown.Pods()) {
+		counts[pod.Status.Phase]++
+	}
 	for _, phase := range []v1.PodPhase{v1.PodPending, v1.PodRunning, v1.PodSucceeded, v1.PodFailed, v1.PodUnknown} {
 		o.ObserveInt64(c.metrics.pods, int64(counts[phase]), label("phase", phase))
 	}
 	o.ObserveInt64(c.metrics.queueDepth, int64(c.queue.Len()), label("queue", "pods"))
-	o.ObserveInt64(c.metrics.queueDepth, int64(c.api.Queued()), label("queue", "status"))
+	o.ObserveInt64(c.metrics.queueDepth, int64(unwritten), label("queue", "status"))
 	return nil
 }
 

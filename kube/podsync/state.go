@@ -7,6 +7,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/equality"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/resourceversion"
 
 	"github.com/vkubelet/vkubelet/provider"
@@ -55,12 +56,20 @@ func (w *writeState) plan(now time.Time) writePlan {
 	}
 	var plan writePlan
 	if w.deleteRequested {
-		plan.deletion = &metav1.DeleteOptions{GracePeriodSeconds: new(int64(0)), Preconditions: metav1.NewUIDPreconditions(string(w.server.UID))}
+		plan.deletion = immediateDeletion(w.server.UID)
 	}
 	if w.needsFlush() {
 		plan.status = merge(&w.server.Status, w.desired)
+		if isMirror(w.server) {
+			keepTransitionTimes(&w.server.Status, plan.status)
+		}
 	}
 	return plan
+}
+
+// immediateDeletion never deletes another pod of the same name.
+func immediateDeletion(uid types.UID) *metav1.DeleteOptions {
+	return &metav1.DeleteOptions{GracePeriodSeconds: new(int64(0)), Preconditions: metav1.NewUIDPreconditions(string(uid))}
 }
 
 func (w *writeState) needsFlush() bool {

@@ -1,5 +1,5 @@
 // Package podsync makes all the API calls about pods: it watches them, keeps
-// their status as the agent wants it, and deletes them.
+// their status as the agent wants it, and deletes them. It also keeps the static pods' mirror pods.
 //
 // No method but Watch, Run, Bound and DaemonSetOf waits for the API server.
 package podsync
@@ -56,18 +56,21 @@ type Options struct {
 	// Namespace narrows the watch; empty means all.
 	Namespace string
 	// Trim, if set, drops from a pod what nothing will read.
-	Trim    func(*v1.Pod)
-	Handler Handler
-	Log     *slog.Logger
+	Trim func(*v1.Pod)
+	// MirrorOwner returns the Node of a name. If it is nil, mirror pods are left alone.
+	MirrorOwner func(name string) *v1.Node
+	Handler     Handler
+	Log         *slog.Logger
 }
 
-// Syncer mirrors the pods of some nodes from the API server, and their status to it.
+// Syncer reads the pods of some nodes from the API server, and writes their status to it.
 type Syncer struct {
 	opts     Options
 	informer *kube.Informer[v1.Pod]
 	queue    workqueue.TypedRateLimitingInterface[types.UID]
 	// refusals spaces out the retries of statuses that the server would not take.
 	refusals workqueue.TypedRateLimiter[types.UID]
+	mirrors  *Mirrors
 
 	mu       sync.Mutex
 	states   map[types.UID]*writeState
@@ -84,8 +87,14 @@ func New(opts Options) *Syncer {
 	}
 	pods := kube.ListWatch(opts.Client, opts.Client.CoreV1().Pods(opts.Namespace), s.nodeSelector())
 	s.informer = kube.NewInformer(pods, &v1.Pod{}, s.trim, s.changed)
+	if opts.MirrorOwner != nil {
+		s.mirrors = newMirrors(s)
+	}
 	return s
 }
+
+// Mirrors is nil unless Options.MirrorOwner is set. Add every static pod before Run, which deletes the other mirror pods.
+func (s *Syncer) Mirrors() *Mirrors { return s.mirrors }
 
 func (s *Syncer) nodeSelector() string {
 	if len(s.opts.Nodes) == 1 {
@@ -96,7 +105,7 @@ func (s *Syncer) nodeSelector() string {
 }
 
 func (s *Syncer) trim(pod *v1.Pod) *v1.Pod {
-	if !s.serves(pod) {
+	if !s.serves(pod) && !s.servesMirror(pod) {
 		return &v1.Pod{ObjectMeta: metav1.ObjectMeta{Namespace: pod.Namespace, Name: pod.Name, UID: pod.UID, ResourceVersion: pod.ResourceVersion}}
 	}
 	pod.ManagedFields = nil
@@ -121,7 +130,7 @@ func (s *Syncer) changed(old, pod *v1.Pod) {
 		s.gone(old)
 		old = nil
 	}
-	if pod == nil || !s.serves(pod) {
+	if pod == nil || !s.serves(pod) && !s.servesMirror(pod) {
 		return
 	}
 	s.mu.Lock()
@@ -134,22 +143,35 @@ func (s *Syncer) changed(old, pod *v1.Pod) {
 		s.queue.Add(pod.UID)
 	}
 	s.mu.Unlock()
-	s.opts.Handler.Updated(old, pod)
+	if isMirror(pod) {
+		s.mirrors.updated(pod)
+	} else {
+		s.opts.Handler.Updated(old, pod)
+	}
 }
 
 func (s *Syncer) gone(pod *v1.Pod) {
-	if !s.serves(pod) {
-		return
-	}
 	s.mu.Lock()
 	delete(s.states, pod.UID)
 	s.mu.Unlock()
-	s.opts.Handler.Gone(pod)
+	switch {
+	case s.serves(pod):
+		s.opts.Handler.Gone(pod)
+	case s.servesMirror(pod):
+		s.mirrors.gone(pod)
+	}
 }
 
 func (s *Syncer) serves(pod *v1.Pod) bool {
-	_, mirror := pod.Annotations[v1.MirrorPodAnnotationKey]
-	return !mirror && s.opts.Nodes.Has(pod.Spec.NodeName)
+	return !isMirror(pod) && s.opts.Nodes.Has(pod.Spec.NodeName) && s.watches(pod.Namespace)
+}
+
+func (s *Syncer) servesMirror(pod *v1.Pod) bool {
+	return s.mirrors != nil && isMirror(pod) && s.opts.Nodes.Has(pod.Spec.NodeName)
+}
+
+func (s *Syncer) watches(namespace string) bool {
+	return s.opts.Namespace == "" || s.opts.Namespace == namespace
 }
 
 // Pods returns the watched pods, each with the status last set, written or not.
@@ -204,7 +226,9 @@ func (s *Syncer) Phases() map[v1.PodPhase]int {
 	defer s.mu.Unlock()
 	counts := map[v1.PodPhase]int{}
 	for _, state := range s.states {
-		counts[cmp.Or(state.desired, &state.server.Status).Phase]++
+		if !isMirror(state.server) {
+			counts[cmp.Or(state.desired, &state.server.Status).Phase]++
+		}
 	}
 	return counts
 }

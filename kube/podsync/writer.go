@@ -63,9 +63,12 @@ func (s *Syncer) Delete(uid types.UID) {
 	}
 }
 
-// Run writes statuses and deletes pods until ctx ends.
+// Run writes statuses, deletes pods and keeps the mirror pods until ctx ends.
 func (s *Syncer) Run(ctx context.Context) {
 	var running sync.WaitGroup
+	if s.mirrors != nil {
+		running.Go(func() { s.mirrors.run(ctx) })
+	}
 	for range writers {
 		running.Go(func() {
 			for s.next(ctx) {
