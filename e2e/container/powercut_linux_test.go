@@ -4,8 +4,6 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/moby/sys/mountinfo"
-	"golang.org/x/sys/unix"
 	v1 "k8s.io/api/core/v1"
 
 	"github.com/vkubelet/vkubelet/e2e/expect"
@@ -23,16 +21,8 @@ func TestPodsComeBackWhenEveryProcessAndMountIsLost(t *testing.T) {
 	pod = n.Run(pod)
 	pid := n.PID("pid")
 
-	n.Kill()
-	n.killKeeper()
-	expect.NoError(t, unix.Kill(int(pid), unix.SIGKILL))
+	n.CutPower()
 	n.AwaitDeath(pid)
-	mounts, err := mountinfo.GetMounts(mountinfo.PrefixFilter(n.StateDir()))
-	expect.NoError(t, err)
-	for _, mount := range mounts {
-		_ = unix.Unmount(mount.Mountpoint, unix.MNT_DETACH) // It may have gone with the one above it.
-	}
-
 	n.Start()
 	back := n.Await(pod, "come back", func(pod *v1.Pod) bool { return harness.Restarted(pod) && harness.Ready(pod) })
 	awaitAnswer(t, back.Status.PodIP, back)
