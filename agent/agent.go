@@ -19,6 +19,8 @@ import (
 
 	"github.com/vkubelet/vkubelet/agent/config"
 	"github.com/vkubelet/vkubelet/agent/gates"
+	"github.com/vkubelet/vkubelet/agent/offline"
+	"github.com/vkubelet/vkubelet/agent/pods/static"
 	"github.com/vkubelet/vkubelet/agent/statedir"
 	"github.com/vkubelet/vkubelet/agent/systemd"
 	"github.com/vkubelet/vkubelet/httpapi"
@@ -44,6 +46,9 @@ type Options struct {
 type agent struct {
 	Options
 	state *statedir.Dir
+	// lastKnown is nil unless the pods live on this host, and staticPods unless it has a path for them.
+	lastKnown  *offline.Store
+	staticPods *static.Source
 
 	// tasks run until running ends. The first error of a task ends it.
 	tasks   *errgroup.Group
@@ -60,6 +65,8 @@ type agent struct {
 	// silentSince is when the API server last answered during the start-up, or was first asked.
 	// It is nil unless the provider opened offline.
 	silentSince atomic.Pointer[time.Time]
+	// hadOutage says that the API server was away during the start-up.
+	hadOutage atomic.Bool
 	// served is set once the start-up is over.
 	served atomic.Pointer[servedNode]
 }
@@ -70,6 +77,7 @@ func Run(ctx context.Context, opts Options) error {
 	opts.Log = opts.Log.With("node", opts.Config.NodeName)
 	a := &agent{Options: opts, service: systemd.Connect(opts.Log)}
 	a.health = a.newHealth()
+	a.link.agent = a
 	a.Log.Info("starting", "version", a.Config.Program.Version, "provider", a.Config.Provider, "stateDir", a.Config.StateDir)
 
 	var err error
@@ -127,12 +135,17 @@ func (a *agent) start() error {
 	if err := a.serveHealth(); err != nil {
 		return err
 	}
+	if err := a.openLocalSources(); err != nil {
+		return err
+	}
 	opensOffline := a.opensOffline()
 	if opensOffline {
-		if err := a.openProvider(ctx, string(a.Config.ClusterID)); err != nil {
+		if err := a.startStandalone(ctx); err != nil {
 			return err
 		}
-		a.silentSince.Store(new(time.Now()))
+	}
+	if err := a.serveLocalAPI(); err != nil {
+		return err
 	}
 	client, server, err := a.connect(ctx)
 	if err != nil {

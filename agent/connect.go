@@ -4,7 +4,9 @@ import (
 	"context"
 	"crypto/tls"
 	"errors"
+	"fmt"
 	"os"
+	"time"
 
 	"go.opentelemetry.io/otel"
 	"go.opentelemetry.io/otel/attribute"
@@ -34,21 +36,53 @@ func (a *agent) connect(ctx context.Context) (*kube.Client, kube.Server, error) 
 func (a *agent) newClient(ctx context.Context) (*kube.Client, error) {
 	options := kube.ClientOptions{Version: a.Config.Program.Version, QPS: a.Config.KubeQPS, Burst: a.Config.KubeBurst, ManyNodes: a.Config.NodeCount > 1}
 	if a.Config.Joining == nil {
-		creds := a.Config.Credentials
+		creds, err := a.awaitCredentials(ctx)
+		if err != nil {
+			return nil, err
+		}
 		if creds.CertFile != "" && creds.KeyFile != "" {
 			a.reloadPair("client", creds.CertFile, creds.KeyFile, creds.Certificate, creds.Rotate)
 		}
 		return kube.NewClient(creds, options)
 	}
 
-	member, err := join.Join(ctx, a.Config.Joining, options, a.Log)
-	if wrong, ok := errors.AsType[*join.SettingError](err); ok {
-		return nil, &config.Error{Mistakes: []string{wrong.Error()}}
-	} else if err != nil {
-		return nil, err
+	for {
+		member, err := join.Join(ctx, a.Config.Joining, options, a.Log)
+		if err == nil {
+			a.launch("certificate renewal", member.Run)
+			return member.Client, nil
+		}
+		if wrong, ok := errors.AsType[*join.SettingError](err); ok {
+			return nil, &config.Error{Mistakes: []string{wrong.Error()}}
+		}
+		// An agent that exited would leave the pods on this host with no supervision.
+		if a.link.standalone.Load() == nil || ctx.Err() != nil {
+			return nil, err
+		}
+		a.Log.Error("cannot join the cluster; the pods go on", "error", err, "retryIn", rejoinPeriod)
+		if !kube.Sleep(ctx, rejoinPeriod) {
+			return nil, err
+		}
 	}
-	a.launch("certificate renewal", member.Run)
-	return member.Client, nil
+}
+
+// rejoinPeriod spaces out the CSRs of a node whose last one was denied.
+const rejoinPeriod = 5 * time.Minute
+
+// awaitCredentials returns the kubeconfig's credentials. With static pods, that file may have yet to be written.
+func (a *agent) awaitCredentials(ctx context.Context) (*kube.Credentials, error) {
+	creds := a.Config.Credentials
+	if creds != nil {
+		return creds, nil
+	}
+	err := kube.Await(ctx, a.Log, "credentials", func(context.Context) (err error) {
+		creds, err = a.Config.LoadLateCredentials()
+		return err
+	})
+	if err == nil && a.Config.Kind.Capabilities.HostFiles && len(creds.SecretFiles) > 0 {
+		return nil, fmt.Errorf("the new kubeconfig names %s, which can be hidden from pods only at a start; start the agent again", creds.SecretFiles[0])
+	}
+	return creds, err
 }
 
 // warnOfPublicSecrets warns if a root agent's pods, which are host processes of

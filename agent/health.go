@@ -30,7 +30,15 @@ func (a *agent) newHealth() httpapi.Health {
 	return httpapi.Health{
 		Live: []httpapi.Check{
 			check("heartbeat", nil, func(n *servedNode) error { return n.nodes.Check((*node.Controller).CheckLive) }),
-			check("pods", nil, func(n *servedNode) error { return n.pods.CheckLive() }),
+			{Name: "pods", Run: func(context.Context) error {
+				if s := a.link.standalone.Load(); s != nil {
+					return s.pods.CheckLive()
+				}
+				if n := a.served.Load(); n != nil {
+					return n.pods.CheckLive()
+				}
+				return nil
+			}},
 		},
 		Ready: []httpapi.Check{
 			check("started", starting, func(*servedNode) error { return nil }),
@@ -60,6 +68,9 @@ func (a *agent) status() string {
 			return err.Error()
 		}
 		return "standing by for node " + a.Config.NodeName
+	}
+	if s := a.link.standalone.Load(); s != nil {
+		return s.status()
 	}
 	n := a.served.Load()
 	if n == nil {

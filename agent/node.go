@@ -61,40 +61,52 @@ func (a *agent) newNode(client *kube.Client, server kube.Server, events *kube.Ev
 		options[i] = n.nodeOptions(settings, name)
 	}
 	n.nodes = node.NewGroup(client, options)
-	podAPIServer := client.URL
-	if config.PodAPIServer != "" {
-		podAPIServer = config.PodAPIServer.URL()
-	}
 	n.inputs = inputs.New(inputs.Options{
 		Client:            client,
 		Node:              n.nodes.Node,
-		APIServer:         podAPIServer,
+		APIServer:         config.APIServerForPods(client.Credentials),
 		ReachesClusterIPs: n.nodes.First().ReachesClusterIPs,
 		Changed:           a.link.PodChanged,
 		Event:             n.recordEvent,
 		Log:               a.Log,
 	})
-	var podInputs pods.Inputs = n.inputs
-	if config.Kind.Capabilities.Simulated {
-		podInputs = noInputs{}
+	podOptions := a.podOptions()
+	podOptions.Client, podOptions.Event = client, n.recordEvent
+	podOptions.Node, podOptions.RereadNode = n.nodes.Node, n.nodes.Reread
+	switch {
+	case config.Kind.Capabilities.Simulated:
+		podOptions.Inputs = noInputs{}
+	case a.lastKnown != nil:
+		podOptions.Inputs = a.lastKnown.Recording(n.inputs)
+	default:
+		podOptions.Inputs = n.inputs
 	}
-	n.pods = pods.New(pods.Options{
-		Client:         client,
-		NodeNames:      names,
+	n.pods = pods.New(podOptions)
+	return n
+}
+
+// podOptions returns what the pod controller is given with or without an API server.
+func (a *agent) podOptions() pods.Options {
+	config := a.Config
+	options := pods.Options{
+		NodeNames:      config.NodeNames(),
 		Trim:           config.Kind.TrimPod,
 		Namespace:      config.Namespace,
 		Workers:        config.PodSyncWorkers,
 		Resync:         config.ResyncPeriod,
 		AwaitRoom:      !config.Kind.Capabilities.NoQueue,
 		SkipDaemonPods: !config.Kind.Capabilities.DaemonSetPods,
-		Taint:          settings.Taint,
-		Node:           n.nodes.Node,
-		RereadNode:     n.nodes.Reread,
-		Inputs:         podInputs,
-		Event:          n.recordEvent,
+		Taint:          config.NodeSettings().Taint,
 		Log:            a.Log,
-	})
-	return n
+	}
+	if config.Kind.Capabilities.HostLocal {
+		options.AfterOutage = a.hadOutage.Load
+		options.StaticPods = func() []*v1.Pod { return nil }
+	}
+	if a.staticPods != nil {
+		options.StaticPods = a.staticPods.Pods
+	}
+	return options
 }
 
 // noInputs is for a provider that reads none. It saves a second copy of each pod.
@@ -111,8 +123,12 @@ func (n *servedNode) nodeOptions(settings node.Settings, name string) node.Optio
 		Client:   n.client.Heartbeat,
 		Lease:    n.agent.Config.NodeLease,
 		Event:    recorder.Node,
-		Changed:  func() { n.pods.NodeChanged(name) },
-		Log:      n.agent.Log,
+		Changed: func() {
+			n.pods.NodeChanged(name)
+			n.rememberNode()
+		},
+		Reconnected: n.agent.reconnected,
+		Log:         n.agent.Log,
 	}
 	if n.agent.Config.NodeCount > 1 {
 		options.Client, options.Log = n.client.ManyHeartbeats, n.agent.Log.With("member", name)
@@ -124,6 +140,13 @@ func (n *servedNode) nodeOptions(settings node.Settings, name string) node.Optio
 		}
 	}
 	return options
+}
+
+// rememberNode keeps the Node for a boot with no API server.
+func (n *servedNode) rememberNode() {
+	if store := n.agent.lastKnown; store != nil {
+		store.SetNode(n.nodes.First().Node())
+	}
 }
 
 func (n *servedNode) syncWatches(ctx context.Context) error {
@@ -156,19 +179,18 @@ func (n *servedNode) awaitSync(ctx context.Context, of string, synced func() boo
 func (n *servedNode) adoptPods(ctx context.Context) error {
 	a := n.agent
 	a.link.connect(n)
-	if a.openedProvider() == nil {
-		clusterID, err := n.clusterID(ctx)
-		if err != nil {
-			return err
-		}
-		if err := a.openProvider(ctx, clusterID); err != nil {
-			return err
-		}
-	}
-	if err := n.nodes.Describe(ctx, a.openedProvider()); err != nil {
+	clusterID, err := n.clusterID(ctx)
+	if err != nil {
 		return err
 	}
-	return kube.Await(ctx, a.Log, "the provider's pods", func(ctx context.Context) error { return n.pods.Adopt(ctx, a.openedProvider()) })
+	opened, err := a.openProvider(ctx, clusterID)
+	if err != nil {
+		return err
+	}
+	if err := n.nodes.Describe(ctx, opened); err != nil {
+		return err
+	}
+	return kube.Await(ctx, a.Log, "the provider's pods", func(ctx context.Context) error { return n.pods.Adopt(ctx, opened) })
 }
 
 func (n *servedNode) clusterID(ctx context.Context) (string, error) {
@@ -198,6 +220,11 @@ func (n *servedNode) register(ctx context.Context) error {
 	launch := func(run func(context.Context) error) { n.agent.tasks.Go(func() error { return run(n.agent.running) }) }
 	if err := n.nodes.Register(ctx, n.port, launch); err != nil {
 		return err
+	}
+	n.rememberNode()
+	if standalone := n.agent.link.standalone.Load(); standalone != nil {
+		standalone.stop()
+		n.agent.link.standalone.Store(nil)
 	}
 	n.agent.launch("pod controller", n.pods.Run)
 	n.startGates()

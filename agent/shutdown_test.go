@@ -12,6 +12,7 @@ import (
 	"testing"
 	"time"
 
+	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/wait"
 
 	"github.com/vkubelet/vkubelet/agent/config"
@@ -46,6 +47,9 @@ func (h *lateHost) Run(ctx context.Context) error {
 	<-ctx.Done()
 	return nil
 }
+
+func (h *lateHost) Node(context.Context) (provider.NodeInfo, error) { return provider.NodeInfo{}, nil }
+func (h *lateHost) List(context.Context) ([]types.UID, error)       { return nil, nil }
 
 func (h *lateHost) Suspend(ctx context.Context, _ time.Time) error {
 	err := h.await(ctx, "log", "VKUBELET_STARTUP_TIMEOUT")

@@ -100,6 +100,8 @@ type Config struct {
 	Joining *join.Settings
 	// Credentials is nil for a node that has yet to join.
 	Credentials *kube.Credentials
+	// AwaitsCredentials says that the node has static pods, and that the file with its credentials does not exist yet.
+	AwaitsCredentials bool
 	// ServingCert and ClientCA are what CertFile, KeyFile and ClientCAFile hold.
 	ServingCert *tls.Certificate
 	ClientCA    []byte

@@ -3,6 +3,8 @@ package config
 import (
 	"encoding/hex"
 	"errors"
+	"io/fs"
+	"net/url"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -33,11 +35,21 @@ func (c *Config) loadCredentials() {
 	}
 	named := len(c.Kubeconfig) > 0
 	if inCluster := c.Loader.Getenv("KUBERNETES_SERVICE_HOST") != ""; !named && !inCluster {
-		if c.Loader.Getenv("HOME") == "" {
+		home := c.Loader.Getenv("HOME")
+		switch {
+		case home != "":
+			c.Kubeconfig = setting.PathList{filepath.Join(home, ".kube", "config")}
+		case c.StaticPodPath != "":
+			c.AwaitsCredentials = true
+			return
+		default:
 			c.Loader.Refuse("KUBECONFIG", "the agent is not in a cluster, and has no HOME to look in; "+orJoin)
 			return
 		}
-		c.Kubeconfig = setting.PathList{filepath.Join(c.Loader.Getenv("HOME"), ".kube", "config")}
+	}
+	if len(c.Kubeconfig) > 0 && c.mayAwait(c.Kubeconfig...) {
+		c.AwaitsCredentials = true
+		return
 	}
 	var err error
 	if c.Credentials, err = kube.LoadCredentials(c.Kubeconfig, string(c.Server)); err != nil && named {
@@ -45,6 +57,36 @@ func (c *Config) loadCredentials() {
 	} else if err != nil {
 		c.Loader.Refuse("KUBECONFIG", "%w; %s", err, orJoin)
 	}
+}
+
+// mayAwait reports whether none of the files exists, on a node that has static pods to run meanwhile.
+func (c *Config) mayAwait(files ...string) bool {
+	exists := func(path string) bool {
+		_, err := os.Stat(path)
+		return !errors.Is(err, fs.ErrNotExist)
+	}
+	return c.StaticPodPath != "" && !slices.ContainsFunc(files, exists)
+}
+
+// LoadLateCredentials reads the kubeconfig of a node that AwaitsCredentials.
+func (c *Config) LoadLateCredentials() (*kube.Credentials, error) {
+	if len(c.Kubeconfig) == 0 {
+		return nil, errors.New("none are set; " + orJoin)
+	}
+	return kube.LoadCredentials(c.Kubeconfig, string(c.Server))
+}
+
+// APIServerForPods returns where pods find the API server if they reach no Service address.
+// It is nil if that is not known. creds may be nil.
+func (c *Config) APIServerForPods(creds *kube.Credentials) *url.URL {
+	switch {
+	case c.PodAPIServer != "":
+		return c.PodAPIServer.URL()
+	case creds != nil:
+		address, _, _ := rest.DefaultServerUrlFor(creds.RESTConfig()) // loading the credentials has checked it
+		return address
+	}
+	return nil
 }
 
 // loadJoining reports whether the node gets its credentials by joining, or has done so.
@@ -72,6 +114,10 @@ func (c *Config) loadJoining() bool {
 	c.Joining = settings
 	var problems []*join.SettingError
 	c.Credentials, problems = settings.Load()
+	if c.Credentials == nil && given(fileVar) && c.mayAwait(settings.BootstrapKubeconfig) {
+		c.AwaitsCredentials = true
+		problems = slices.DeleteFunc(problems, func(problem *join.SettingError) bool { return problem.Variable == fileVar })
+	}
 	// Problems that merely follow from an invalid value would mislead.
 	if !slices.ContainsFunc([]string{tokenVar, fileVar, "VKUBELET_NODE_NAME", "VKUBELET_STATE_DIR"}, c.Loader.Failed) {
 		for _, problem := range problems {

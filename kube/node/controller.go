@@ -48,10 +48,12 @@ type Options struct {
 	Lease bool
 	// Event records an event about the Node, and never blocks.
 	Event func(eventType, reason, message string)
-	// Changed is called, with no lock held, when Node has other labels, taints,
-	// allocatable resources or pressure. It never blocks.
+	// Changed is called, with no lock held, when Node has other labels, taints, pod
+	// CIDRs, allocatable resources or pressure. It never blocks.
 	Changed func()
-	Log     *slog.Logger
+	// Reconnected is called when the API server takes a heartbeat again. It never blocks, and may be nil.
+	Reconnected func()
+	Log         *slog.Logger
 }
 
 // Describer is the part of a provider that a Controller needs.
@@ -87,6 +89,8 @@ type Controller struct {
 	heartbeatDue time.Time
 	taintWarning string
 	features     lastFeatures
+	// interrupted says that a heartbeat has failed since the last reconcile that succeeded.
+	interrupted bool
 }
 
 // New makes a Controller.
@@ -212,14 +216,22 @@ func (c *Controller) heartbeatFailed() {
 
 func (c *Controller) readProvider(ctx context.Context) error {
 	defer c.progress.step()()
-	ctx, cancel := context.WithTimeout(ctx, describeTimeout)
-	defer cancel()
-	info, err := c.provider.Node(ctx)
+	info, err := c.opts.askProvider(ctx, c.provider)
 	if err != nil {
-		return fmt.Errorf("provider %s: %w", c.opts.Provider, err)
+		return err
 	}
 	c.update(func() { c.description.info, c.described = info, true })
 	return nil
+}
+
+func (s Settings) askProvider(ctx context.Context, p Describer) (provider.NodeInfo, error) {
+	ctx, cancel := context.WithTimeout(ctx, describeTimeout)
+	defer cancel()
+	info, err := p.Node(ctx)
+	if err != nil {
+		return info, fmt.Errorf("provider %s: %w", s.Provider, err)
+	}
+	return info, nil
 }
 
 func (c *Controller) scheduleHeartbeat() {
@@ -243,7 +255,7 @@ func (c *Controller) update(change func()) {
 	c.mu.Unlock()
 
 	same := equality.Semantic.DeepEqual
-	if before != nil && (!same(before.Labels, after.Labels) || !same(before.Spec.Taints, after.Spec.Taints) ||
+	if before != nil && (!same(before.Labels, after.Labels) || !same(before.Spec, after.Spec) ||
 		!same(before.Status.Allocatable, after.Status.Allocatable) || !slices.Equal(Pressure(before), Pressure(after))) {
 		c.opts.Changed()
 	}

@@ -47,7 +47,7 @@ func TestProviderHearsOfPodCIDRsAtOnce(t *testing.T) {
 		c.Observe(node)
 		time.Sleep(2 * minWriteInterval)
 		same(t, "the provider's answer", "10.1.0.0/24", findCondition(c.Node(), v1.NodeDiskPressure).Message)
-		same(t, "notices of the new pressure", 1, len(changes))
+		same(t, "notices of the new range and of the new pressure", 2, len(changes))
 	})
 }
 

@@ -32,6 +32,7 @@ func (c *Controller) reconcile(ctx context.Context) error {
 	d, node := c.snapshot()
 	var err error
 	if c.disconnected.Load() {
+		c.interrupted = true
 		if node, err = c.get(ctx); err != nil {
 			return err
 		}
@@ -48,8 +49,13 @@ func (c *Controller) reconcile(ctx context.Context) error {
 	}
 	if err != nil {
 		c.disconnected.Store(true)
+		return err
 	}
-	return err
+	if c.interrupted && c.opts.Reconnected != nil {
+		c.opts.Reconnected()
+	}
+	c.interrupted = false
+	return nil
 }
 
 func isStale(err error) bool {

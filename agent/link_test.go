@@ -3,6 +3,7 @@ package agent
 import (
 	"errors"
 	"fmt"
+	"log/slog"
 	"testing"
 
 	v1 "k8s.io/api/core/v1"
@@ -15,7 +16,7 @@ import (
 )
 
 func TestHeldEventsAreBoundedAndARepeatDisplacesNoOther(t *testing.T) {
-	var link providerLink
+	link := providerLink{agent: &agent{Options: Options{Log: slog.New(slog.DiscardHandler)}}}
 	pod := &v1.Pod{ObjectMeta: metav1.ObjectMeta{UID: "a"}}
 	link.Event(provider.Event{Pod: pod, Reason: "Killing"})
 	for i := range 2 * maxHeldEvents {
