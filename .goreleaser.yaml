@@ -27,6 +27,7 @@ archives:
       - {src: README.md, info: *root}
       - {src: deploy/vkubelet.env, strip_parent: true, info: {owner: root, group: root, mode: 0600}}
       - {src: deploy/kubernetes/*.yaml, info: *root}
+      - {src: agent/local/completion/*, dst: completion, strip_parent: true, info: *root}
       - {src: 'deploy/{{ if eq .Os "darwin" }}launchd{{ else }}systemd{{ end }}/*', strip_parent: true, info: *root}
 
 nfpms:
@@ -44,6 +45,10 @@ nfpms:
       - {src: deploy/systemd/*.service, dst: /usr/lib/systemd/system/, file_info: {mode: 0644}}
       - {src: deploy/systemd/*.conf, dst: /usr/share/vkubelet/deploy/systemd/, file_info: {mode: 0644}}
       - {src: deploy/kubernetes/*.yaml, dst: /usr/share/vkubelet/deploy/kubernetes/, file_info: {mode: 0644}}
+      - {src: agent/local/completion/vkubelet.bash, dst: /usr/share/bash-completion/completions/vkubelet, file_info: {mode: 0644}}
+      - {src: agent/local/completion/vkubelet.fish, dst: /usr/share/fish/vendor_completions.d/vkubelet.fish, file_info: {mode: 0644}}
+      - {src: agent/local/completion/vkubelet.zsh, dst: /usr/share/zsh/vendor-completions/_vkubelet, packager: deb, file_info: {mode: 0644}}
+      - {src: agent/local/completion/vkubelet.zsh, dst: /usr/share/zsh/site-functions/_vkubelet, packager: rpm, file_info: {mode: 0644}}
       - {src: deploy/package/needrestart.conf, dst: /etc/needrestart/conf.d/vkubelet.conf, type: config, file_info: {mode: 0644}}
       - {dst: /etc/vkubelet, type: dir, file_info: {mode: 0755}}
       - {src: deploy/vkubelet.env, dst: /etc/vkubelet/vkubelet.env, type: config|noreplace, file_info: {mode: 0600}}

@@ -75,7 +75,9 @@ func (l *local) importImages(w http.ResponseWriter, r *http.Request) error {
 
 	w.Header().Set("Content-Type", "application/jsonl")
 	w.Header().Set("Connection", "close")
-	events := json.NewEncoder(&flushWriter{w: w})
+	out := &flushWriter{w: w}
+	_ = out.flush() // a client that has the headers notices our end, even while its archive stalls
+	events := json.NewEncoder(out)
 	send := func(event ImportEvent) {
 		// A client that has stopped reading must not hold up the store.
 		_ = control.SetWriteDeadline(time.Now().Add(lingerTimeout))

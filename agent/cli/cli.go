@@ -1,5 +1,6 @@
 // Package cli is the entry point of a node agent. One call gives a program the commands
-// run, doctor, config, providers, reset and version, for the providers that it lists:
+// run, doctor, config, providers, reset and version, and those of package local, for the
+// providers that it lists:
 //
 //	func main() { cli.Main(mock.Kind(), myprovider.Kind()) }
 //
@@ -15,6 +16,7 @@ import (
 	"os"
 	"path/filepath"
 	"runtime/debug"
+	"slices"
 	"strings"
 
 	"github.com/caarlos0/env/v10"
@@ -34,7 +36,7 @@ const (
 // Program is a node agent with a list of providers.
 type Program struct {
 	// Name is for help and messages, and keeps the program apart from other agents on a host:
-	// root's default state directory is /var/lib/NAME, and the doctor, config and reset commands
+	// root's default state directory is /var/lib/NAME, and the commands that are run by hand
 	// read /etc/NAME/NAME.env. By default, messages use the name that the program was run under,
 	// and these paths "vkubelet-" and the last kind's name, so that renaming the file loses no state.
 	Name string
@@ -70,7 +72,7 @@ func (p Program) Run(args []string, environ map[string]string, stdout, stderr io
 	if err := checkKinds(program, app); err != nil {
 		return in.report(fmt.Errorf("this program is built wrongly: %w", err))
 	}
-	if advice := adviseOnUpstreamFlags(args[1:]); advice != nil {
+	if advice := adviseOnUpstreamFlags(args[1:]); advice != nil && !isLocalCommand(app, args[1:]) {
 		fmt.Fprintf(stderr, "%s: settings are environment variables, not flags. In place of virtual-kubelet's:\n  %s\n", program.Name, strings.Join(advice, "\n  "))
 		return exitUsage
 	}
@@ -159,6 +161,7 @@ func (in *invocation) newApp() *cli.App {
 		OnUsageError:   badFlag,
 		ExitErrHandler: func(*cli.Context, error) {},
 	}
+	app.Commands = slices.Insert(app.Commands, 1, in.localCommands(app)...)
 	for _, command := range app.Commands {
 		command.OnUsageError = badFlag
 		command.HideHelpCommand = true

@@ -71,6 +71,11 @@ func TestAProviderOfOnesOwnGetsEveryCommand(t *testing.T) {
 	}{
 		{args: "version", want: []string{"agent 1.2.3 ("}},
 		{args: "providers", want: []string{"farm       renders\n"}},
+		{args: "pods --namespace shop", code: exitFailure, want: []string{"agent: no agent is running in the state directory"}},
+		{args: "exec web -- kubectl --kubeconfig x", code: exitFailure, want: []string{"agent: no agent is running"}},
+		{args: "help logs", want: []string{"agent logs POD [CONTAINER]", "-f, --follow"}},
+		{args: "images import -h", want: []string{"agent images import FILE...", "--name"}},
+		{args: "__complete do", want: []string{"doctor\tcheck the"}},
 		{args: "config", settings: []string{address, "FARM_KEY=hunter2"}, want: []string{
 			"VKUBELET_PROVIDER=farm  (not set)", "# The farm provider\n\nVKUBELET_FARM_RIGS=", "\nVKUBELET_FARM_ADDRESS=barn\n    Where the farm is.\n    Default: required\n",
 			"FARM_KEY=(hidden)\n", "VKUBELET_FARM_RIGS=2  (not set)",

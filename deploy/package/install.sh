@@ -20,6 +20,14 @@ install_service() {
   echo "Installed $2/${1##*/}"
 }
 
+# install_completion SHELL PATH, where PATH is below PREFIX/share
+install_completion() {
+  path=$DESTDIR${PREFIX%/}/share/$2
+  mkdir -p "${path%/*}"
+  install -m 644 "agent/local/completion/vkubelet.$1" "$path"
+  echo "Installed $path"
+}
+
 mkdir -p "$DESTDIR${program%/*}" "${settings%/*}"
 # The path never lacks a program: a running keeper starts pods through it.
 install -m 755 vkubelet "$DESTDIR$program.new"
@@ -37,6 +45,14 @@ manifests=$DESTDIR${PREFIX%/}/share/vkubelet/deploy/kubernetes
 mkdir -p "$manifests"
 install -m 644 deploy/kubernetes/*.yaml "$manifests"
 echo "Installed $manifests"
+
+install_completion bash bash-completion/completions/vkubelet
+install_completion fish fish/vendor_completions.d/vkubelet.fish
+if [ "${PREFIX%/}" = /usr ] && [ -e /etc/debian_version ]; then
+  install_completion zsh zsh/vendor-completions/_vkubelet # Debian's zsh has site-functions only in /usr/local.
+else
+  install_completion zsh zsh/site-functions/_vkubelet
+fi
 
 if [ "$(uname)" = Darwin ]; then
   # Not in /Library/LaunchDaemons, where it would start at the next boot.

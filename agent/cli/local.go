@@ -1,0 +1,60 @@
+package cli
+
+import (
+	"context"
+	"io"
+	"log/slog"
+	"os"
+
+	"github.com/urfave/cli/v2"
+
+	"github.com/vkubelet/vkubelet/agent/config"
+	"github.com/vkubelet/vkubelet/agent/local"
+	"github.com/vkubelet/vkubelet/telemetry"
+)
+
+// localCommands parse their own flags, which are kubectl's.
+func (in *invocation) localCommands(app *cli.App) (commands []*cli.Command) {
+	add := func(command cli.Command, run func(context.Context, *local.Session, []string) int) {
+		command.SkipFlagParsing = true
+		command.HideHelp = true
+		command.Action = func(c *cli.Context) error {
+			// The commands report every failure themselves.
+			telemetry.RouteLibraries(slog.New(slog.DiscardHandler))
+			session := &local.Session{Program: in.program.Name, Stdin: os.Stdin, Stdout: in.stdout, Stderr: in.stderr, StateDir: in.stateDir}
+			in.exitCode = run(c.Context, session, c.Args().Slice())
+			return nil
+		}
+		commands = append(commands, &command)
+	}
+	for _, command := range local.Commands() {
+		add(cli.Command{
+			Name: command.Name, Usage: command.Summary, Description: command.Help(in.program.Name), CustomHelpTemplate: "{{.Description}}",
+		}, command.Run)
+	}
+	add(cli.Command{Name: local.CompleteCommand, Hidden: true}, func(ctx context.Context, session *local.Session, words []string) int {
+		var names []local.Suggestion
+		for _, command := range app.VisibleCommands() {
+			names = append(names, local.Suggestion{Word: command.Name, Meaning: command.Usage})
+		}
+		local.Complete(ctx, session, names, words)
+		return 0
+	})
+	return commands
+}
+
+// isLocalCommand reports whether the arguments are for a command that has flags of its own.
+func isLocalCommand(app *cli.App, args []string) bool {
+	if len(args) == 0 {
+		return false
+	}
+	command := app.Command(args[0])
+	return command != nil && command.SkipFlagParsing
+}
+
+// stateDir finds the directory as doctor and reset do, but says nothing of how.
+func (in *invocation) stateDir() (string, error) {
+	quiet := *in
+	quiet.stderr = io.Discard
+	return config.StateDir(in.program, quiet.withServiceSettings(in.program.EnvFile()))
+}
