@@ -9,11 +9,11 @@ import (
 // ImageStore is a provider that keeps container images on the host, and lets the operator
 // manage them. Its methods need no API server, and may overlap with any other call.
 type ImageStore interface {
-	// Images returns the images, sorted by their first tag. It is prompt.
+	// Images returns the images, sorted by their first names. It is prompt.
 	Images(ctx context.Context) ([]Image, error)
 	// ImportImages reads a `docker save` or OCI archive, which may be compressed, and returns
 	// the images that it held. Any pod may use them, and only RemoveImage removes them.
-	// After an error none of them is imported. The caller unblocks a Read once ctx ends.
+	// After an error none of them is imported. It may then leave a Read pending, which the caller ends.
 	ImportImages(ctx context.Context, archive io.Reader, options ImportOptions) ([]Image, error)
 	// RemoveImage takes a name as a pod would give it, or an ID or the start of one. A tag is only
 	// taken off an image that has other tags. It returns the names and the ID that are gone.
@@ -55,7 +55,8 @@ type RemovedImage struct {
 // ImportOptions are those of [ImageStore.ImportImages].
 type ImportOptions struct {
 	// Name, if set, names the archive's only image, in place of the archive's names for it.
-	// If it has no tag, it takes the bare tags that the archive gives, or else latest.
+	// If it has no tag, it takes the archive's tags, or else latest. It can then also name
+	// several images, if the archive gives them nothing but tags.
 	Name string
 	// Progress may be nil. Its calls do not overlap, come a few times a second at most within
 	// a stage, and end before ImportImages returns. The import waits for each.

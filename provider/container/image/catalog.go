@@ -5,6 +5,7 @@ package image
 import (
 	"encoding/json"
 	"errors"
+	"fmt"
 	"io/fs"
 	"maps"
 	"os"
@@ -31,9 +32,11 @@ type catalog struct {
 	// Layers lists by diff ID the repositories that have sent a layer, or everyone.
 	// It is missing from the files of the first release.
 	Layers map[string][]string
+	// Imported holds the IDs of the images that came from an archive, and are never collected.
+	Imported map[string]bool `json:",omitempty"`
 }
 
-// resolvedName is what a name led to at its last pull.
+// resolvedName is what a name led to at its last pull or import.
 type resolvedName struct {
 	Image string
 	// Digest is that of the manifest or index which the name led to.
@@ -41,7 +44,30 @@ type resolvedName struct {
 }
 
 func newCatalog() catalog {
-	return catalog{Names: map[string]resolvedName{}, Grants: map[string]map[string][]string{}, Layers: map[string][]string{}}
+	return catalog{Names: map[string]resolvedName{}, Grants: map[string]map[string][]string{}, Layers: map[string][]string{}, Imported: map[string]bool{}}
+}
+
+// clone shares the lists, which are never changed in place.
+func (c catalog) clone() catalog {
+	grants := maps.Clone(c.Grants)
+	for id := range grants {
+		grants[id] = maps.Clone(grants[id])
+	}
+	return catalog{Names: maps.Clone(c.Names), Grants: grants, Layers: maps.Clone(c.Layers), Imported: maps.Clone(c.Imported)}
+}
+
+// names returns each image's tags and digests, sorted, by its ID.
+func (c catalog) names() (tags, digests map[string][]string) {
+	tags, digests = map[string][]string{}, map[string][]string{}
+	for _, name := range slices.Sorted(maps.Keys(c.Names)) {
+		id := c.Names[name].Image
+		if strings.Contains(name, "@") {
+			digests[id] = append(digests[id], name)
+		} else {
+			tags[id] = append(tags[id], name)
+		}
+	}
+	return tags, digests
 }
 
 func (c catalog) allows(image, repository string, proofs []string) bool {
@@ -107,6 +133,7 @@ func (c catalog) addPull(name imageName, to resolvedName, proofs []string) (chan
 func (c catalog) keepOnly(images map[string]*storedImage) {
 	maps.DeleteFunc(c.Names, func(_ string, to resolvedName) bool { return images[to.Image] == nil })
 	maps.DeleteFunc(c.Grants, func(id string, _ map[string][]string) bool { return images[id] == nil })
+	maps.DeleteFunc(c.Imported, func(id string, _ bool) bool { return images[id] == nil })
 }
 
 // loadCatalog starts empty after damage. Every image and layer then needs its registry again.
@@ -120,8 +147,12 @@ func (s *Store) loadCatalog() error {
 		maps.Copy(s.catalog.Names, saved.Names)
 		maps.Copy(s.catalog.Grants, saved.Grants)
 		maps.Copy(s.catalog.Layers, saved.Layers)
-	} else if !errors.Is(err, fs.ErrNotExist) {
+		maps.Copy(s.catalog.Imported, saved.Imported)
+	}
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		s.setAside(s.path(namesFile), err)
+	} else {
+		s.removeNameless(slices.Collect(maps.Keys(s.images)))
 	}
 	if saved.Layers == nil {
 		s.catalog.inferLayers(s.images)
@@ -139,26 +170,59 @@ func (s *Store) saveCatalog() {
 	data, err := json.Marshal(s.catalog)
 	s.mu.Unlock()
 	if err == nil {
-		err = renameio.WriteFile(s.path(namesFile), data, 0o600, renameio.WithTempDir(s.path(tmpDir)))
+		err = s.writeCatalog(data)
 	}
 	if err != nil {
 		s.log.Warn("cannot save the images' names", "error", err)
 	}
 }
 
+func (s *Store) writeCatalog(data []byte) error {
+	return renameio.WriteFile(s.path(namesFile), data, 0o600, renameio.WithTempDir(s.path(tmpDir)))
+}
+
+// commitCatalog makes a change that no registry could repeat. It takes effect only once
+// it is on the disk. change is called twice, with mu held.
+func (s *Store) commitCatalog(change func(catalog)) error {
+	s.saving.Lock()
+	defer s.saving.Unlock()
+	s.mu.Lock()
+	draft := s.catalog.clone()
+	change(draft)
+	s.mu.Unlock()
+	data, err := json.Marshal(draft)
+	if err == nil {
+		err = s.writeCatalog(data)
+	}
+	if err != nil {
+		return fmt.Errorf("saving the images' names: %w", markNoSpace(err))
+	}
+	// A power cut may follow at once, and must not undo the renames.
+	for _, folder := range []string{layersDir, imagesDir, "."} {
+		if err := syncFolder(s.path(folder)); err != nil {
+			s.log.Warn("cannot sync the image store", "error", err)
+		}
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	change(s.catalog)
+	return nil
+}
+
+func syncFolder(path string) error {
+	folder, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	defer folder.Close()
+	return folder.Sync()
+}
+
 // List returns the images in no order, each with its digests before its tags.
 func (s *Store) List() []v1.ContainerImage {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	digests, tags := map[string][]string{}, map[string][]string{}
-	for _, name := range slices.Sorted(maps.Keys(s.catalog.Names)) {
-		id := s.catalog.Names[name].Image
-		if strings.Contains(name, "@") {
-			digests[id] = append(digests[id], name)
-		} else {
-			tags[id] = append(tags[id], name)
-		}
-	}
+	tags, digests := s.catalog.names()
 	var list []v1.ContainerImage
 	for id, img := range s.images {
 		if names := slices.Concat(digests[id], tags[id]); len(names) > 0 {

@@ -1,4 +1,4 @@
-// Package image pulls container images, keeps each layer unpacked once, and
+// Package image pulls and imports container images, keeps each layer unpacked once, and
 // gives every container run a writable overlay of its image.
 package image
 
@@ -19,7 +19,7 @@ type Options struct {
 	// A mirror gets only credentials that name it.
 	Mirrors   setting.Mirrors    `env:"VKUBELET_REGISTRY_MIRRORS" allowed:"registry=URL pairs joined by commas, such as docker.io=https://mirror.example.com" doc:"Mirrors to try, in order, before a registry. Name a registry again to give it another."`
 	PlainHTTP setting.Registries `env:"VKUBELET_PLAIN_HTTP_REGISTRIES" allowed:"host or host:port, joined by commas" doc:"Registries that may be reached without TLS, as those on loopback always may."`
-	MaxSize   setting.Bytes      `env:"VKUBELET_IMAGE_MAX_SIZE" envDefault:"100Gi" min:"0" doc:"The largest image that is pulled, both as downloaded and unpacked; 0 sets no limit."`
+	MaxSize   setting.Bytes      `env:"VKUBELET_IMAGE_MAX_SIZE" envDefault:"100Gi" min:"0" doc:"The largest image that is pulled or imported, both as downloaded and unpacked; 0 sets no limit."`
 
 	// CAs is the content of CAFile.
 	CAs []byte

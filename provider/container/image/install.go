@@ -22,10 +22,10 @@ import (
 	"golang.org/x/sync/errgroup"
 )
 
-// installation is one try to bring an image's layers to the disk.
+// installation is one try to bring the layers of an image, or of an archive's images, to the disk.
 type installation struct {
-	remote *repository
-	// name and repository are the image's own, even where remote is a mirror.
+	source source
+	// name and repository are the image's own, even where the source is a mirror. An import has neither.
 	name, repository string
 	// private says that the pull takes a pod's Secret.
 	private, critical bool
@@ -48,31 +48,21 @@ type blobName struct{ repository, digest string }
 
 func (in *installation) nameOf(b blob) blobName { return blobName{in.repository, b.Digest.String()} }
 
+func (in *installation) isImport() bool { return in.repository == "" }
+
 func (in *installation) size() Space { return in.expected.atLeast(in.taken) }
 
 // install fetches the layers that are missing and puts the image in place. After
 // a failure, the layers that did arrive stay for the next try, unless the image is too large.
 func (s *Store) install(ctx context.Context, in *installation, img *storedImage, blobs []blob) error {
 	config := blobName{in.repository, img.id}
-	if err := cmp.Or(checkPulledSize(blobs, s.maxSize), s.knownTooLarge(config)); err != nil {
+	if err := cmp.Or(checkBlobSizes(blobs, s.maxSize, "to download"), s.knownTooLarge(config)); err != nil {
 		return err
 	}
-	ctx, in.cancel = context.WithCancelCause(ctx)
-	defer in.cancel(nil)
-	in.sizeBudget = &sizeBudget{limit: s.maxSize}
-	in.measured = map[blobName]Space{}
-	in.done = make(chan struct{})
-	defer close(in.done)
-
+	ctx, end := s.begin(ctx, in)
+	defer end()
 	s.mu.Lock()
 	s.hold(img.Layers, 1)
-	s.installing[in] = true
-	for _, b := range blobs {
-		// Hardly any layer is smaller unpacked than it is in the registry.
-		if s.layers[b.diffID] == nil && !s.downloads.has(s.downloadKey(in, b)) {
-			in.expected = in.expected.plus(s.layerNeeds[in.nameOf(b)].atLeast(Space{Bytes: b.Size}))
-		}
-	}
 	s.mu.Unlock()
 
 	err := s.ensureLayers(ctx, in, blobs)
@@ -89,13 +79,38 @@ func (s *Store) install(ctx context.Context, in *installation, img *storedImage,
 	if errors.Is(err, errNoSpace) || errors.Is(err, errTooLarge) {
 		s.giveUp(in, config, err)
 	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	delete(s.installing, in)
 	return err
 }
 
+// begin lists an installation among those that share the disk. Another that needs its space may end the context.
+func (s *Store) begin(ctx context.Context, in *installation) (_ context.Context, end func()) {
+	ctx, in.cancel = context.WithCancelCause(ctx)
+	in.measured = map[blobName]Space{}
+	in.done = make(chan struct{})
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.installing[in] = true
+	return ctx, func() {
+		s.mu.Lock()
+		delete(s.installing, in)
+		s.mu.Unlock()
+		close(in.done)
+		in.cancel(nil)
+	}
+}
+
+// ensureLayers brings one image's layers, which the caller holds.
 func (s *Store) ensureLayers(ctx context.Context, in *installation, blobs []blob) error {
+	in.sizeBudget = &sizeBudget{limit: s.maxSize}
+	s.mu.Lock()
+	in.expected = Space{}
+	for _, b := range blobs {
+		// Hardly any layer is smaller unpacked than it is in the registry.
+		if s.layers[b.diffID] == nil && !s.downloads.has(s.downloadKey(in, b)) {
+			in.expected = in.expected.plus(s.layerNeeds[in.nameOf(b)].atLeast(Space{Bytes: b.Size}))
+		}
+	}
+	s.mu.Unlock()
 	if in.expected != (Space{}) {
 		if err := s.makeSpace(ctx, in, in.expected); err != nil {
 			return err
@@ -177,9 +192,9 @@ func (s *Store) mayUse(diffID, repository string) bool {
 }
 
 // downloadKey lets anyone join a public download. A private one is of no use to
-// other repositories, so they must not wait for it.
+// other repositories, so they must not wait for it. An import waits for no registry.
 func (s *Store) downloadKey(in *installation, b blob) string {
-	if in.private && !s.downloads.has(b.diffID) {
+	if in.isImport() || in.private && !s.downloads.has(b.diffID) {
 		return b.diffID + " " + in.repository
 	}
 	return b.diffID
@@ -224,14 +239,12 @@ func (s *Store) download(ctx context.Context, in *installation, b blob, spend fu
 		return nil
 	case s.hasLayer(b.diffID):
 		// Anyone can name a digest. The repository proves that it has the layer by sending it.
-		err = s.receive(ctx, in.remote, b, func(io.Reader) error { return nil })
+		err = s.receive(ctx, in.source, b, func(io.Reader) error { return nil })
 	default:
 		err = s.addLayer(ctx, in, b, spend)
 	}
-	if errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT) {
-		return fmt.Errorf("%w: %w", errNoSpace, err)
-	} else if err != nil {
-		return err
+	if err != nil {
+		return markNoSpace(err)
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -262,7 +275,7 @@ func (s *Store) addLayer(ctx context.Context, in *installation, b blob, spend fu
 		return s.makeSpace(ctx, in, need)
 	}
 	tree := filepath.Join(dir, treeDir)
-	err = s.receive(ctx, in.remote, b, func(archive io.Reader) (err error) {
+	err = s.receive(ctx, in.source, b, func(archive io.Reader) (err error) {
 		if l.Implied, err = unpack(archive, tree, spend, reserve); err == nil {
 			unwritten = Space{}
 		}
@@ -292,10 +305,10 @@ func (s *Store) addLayer(ctx context.Context, in *installation, b blob, spend fu
 }
 
 // receive hands a blob's archive to use as it arrives. It succeeds only if both of its digests are right.
-func (s *Store) receive(ctx context.Context, remote *repository, b blob, use func(archive io.Reader) error) error {
+func (s *Store) receive(ctx context.Context, from source, b blob, use func(archive io.Reader) error) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	body, err := remote.open(ctx, b.Descriptor)
+	body, err := from.open(ctx, b.Descriptor)
 	if err != nil {
 		return err
 	}

@@ -27,7 +27,16 @@ const (
 	maxIndexDepth = 4
 )
 
-// blob is a layer as the registry has it.
+// source is where an image's parts come from: a registry's repository, or an archive.
+type source interface {
+	// has reports whether a manifest that an index lists is there to be had.
+	has(d ggcrv1.Descriptor) bool
+	manifest(ctx context.Context, d ggcrv1.Descriptor) (*remote.Descriptor, error)
+	// open returns a blob that does not end well unless its digest is right. Cancelling ctx closes it.
+	open(ctx context.Context, d ggcrv1.Descriptor) (io.Reader, error)
+}
+
+// blob is a layer as its source has it.
 type blob struct {
 	ggcrv1.Descriptor
 	diffID string
@@ -40,27 +49,42 @@ func (r *repository) reference(name imageName) ggcrname.Reference {
 	return r.name.Tag(name.tag)
 }
 
+func (*repository) has(ggcrv1.Descriptor) bool { return true }
+
+func (r *repository) manifest(ctx context.Context, d ggcrv1.Descriptor) (*remote.Descriptor, error) {
+	return r.puller.Get(ctx, r.name.Digest(d.Digest.String()))
+}
+
+// description is what an image's manifest and config say.
+type description struct {
+	image *storedImage
+	blobs []blob
+	// digests are those of the indexes that led to the manifest, and then its own.
+	digests  []string
+	platform ggcrv1.Platform
+}
+
 // describe follows a manifest or an index to the image for this node.
-func (r *repository) describe(ctx context.Context, top *remote.Descriptor, platforms []ggcrv1.Platform) (*storedImage, []blob, error) {
-	manifest, err := r.manifest(ctx, top, platforms)
+func describe(ctx context.Context, from source, top *remote.Descriptor, platforms []ggcrv1.Platform) (*description, error) {
+	manifest, digests, err := findManifest(ctx, from, top, platforms)
 	if err != nil {
-		return nil, nil, err
+		return nil, err
 	}
-	config, err := r.config(ctx, manifest.Config)
+	config, err := readConfig(ctx, from, manifest.Config)
 	if err != nil {
-		return nil, nil, fmt.Errorf("the image's config: %w", err)
+		return nil, fmt.Errorf("the image's config: %w", err)
 	}
 	if normalizeOS(config.OS) != "linux" {
-		return nil, nil, fmt.Errorf("the image is for %s, not linux", config.OS)
+		return nil, fmt.Errorf("the image is for %s, not linux", config.OS)
 	}
 	if len(config.RootFS.DiffIDs) != len(manifest.Layers) {
-		return nil, nil, fmt.Errorf("the manifest has %d layers, but the config has %d", len(manifest.Layers), len(config.RootFS.DiffIDs))
+		return nil, fmt.Errorf("the manifest has %d layers, but the config has %d", len(manifest.Layers), len(config.RootFS.DiffIDs))
 	}
 	img := &storedImage{id: manifest.Config.Digest.Hex, Config: config.runConfig(), Size: top.Size + manifest.Config.Size}
 	var blobs []blob
 	for i, diffID := range slices.Backward(config.RootFS.DiffIDs) {
 		if diffID.Algorithm != "sha256" {
-			return nil, nil, fmt.Errorf("the diff ID %q is not a SHA-256 digest", diffID)
+			return nil, fmt.Errorf("the diff ID %q is not a SHA-256 digest", diffID)
 		}
 		// overlayfs refuses a layer twice, and the upper copy covers all of the lower one.
 		if slices.Contains(img.Layers, diffID.Hex) {
@@ -68,12 +92,13 @@ func (r *repository) describe(ctx context.Context, top *remote.Descriptor, platf
 		}
 		img.Layers = append(img.Layers, diffID.Hex)
 		if len(img.Layers) > maxLayers {
-			return nil, nil, fmt.Errorf("the image has more than %d layers", maxLayers)
+			return nil, fmt.Errorf("the image has more than %d layers", maxLayers)
 		}
 		img.Size += manifest.Layers[i].Size
 		blobs = append(blobs, blob{manifest.Layers[i], diffID.Hex})
 	}
-	return img, blobs, nil
+	platform := ggcrv1.Platform{OS: config.OS, Architecture: config.Architecture, Variant: config.Variant}
+	return &description{image: img, blobs: blobs, digests: digests, platform: normalize(platform)}, nil
 }
 
 // mediaType drops the parameters, such as a charset, that some servers add.
@@ -82,42 +107,46 @@ func mediaType(d *remote.Descriptor) types.MediaType {
 	return types.MediaType(strings.TrimSpace(kind))
 }
 
-func (r *repository) manifest(ctx context.Context, d *remote.Descriptor, platforms []ggcrv1.Platform) (*ggcrv1.Manifest, error) {
+// findManifest also returns the digests on the way to it.
+func findManifest(ctx context.Context, from source, d *remote.Descriptor, platforms []ggcrv1.Platform) (*ggcrv1.Manifest, []string, error) {
+	digests := []string{d.Digest.String()}
 	for depth := 0; mediaType(d).IsIndex(); depth++ {
 		if depth == maxIndexDepth {
-			return nil, fmt.Errorf("indexes are nested more than %d deep", maxIndexDepth)
+			return nil, nil, fmt.Errorf("indexes are nested more than %d deep", maxIndexDepth)
 		}
 		index, err := ggcrv1.ParseIndexManifest(bytes.NewReader(d.Manifest))
 		if err != nil {
-			return nil, fmt.Errorf("the image's index: %w", err)
+			return nil, nil, fmt.Errorf("the image's index: %w", err)
 		}
-		chosen, err := choose(index.Manifests, platforms)
+		chosen, err := choose(slices.DeleteFunc(index.Manifests, func(entry ggcrv1.Descriptor) bool { return !from.has(entry) }), platforms)
 		if err != nil {
-			return nil, err
+			return nil, nil, err
 		}
-		if d, err = r.puller.Get(ctx, r.name.Digest(chosen.Digest.String())); err != nil {
-			return nil, err
+		if d, err = from.manifest(ctx, chosen); err != nil {
+			return nil, nil, err
 		}
+		digests = append(digests, chosen.Digest.String())
 	}
 	if mediaType(d).IsSchema1() {
-		return nil, errors.New("the image has Docker's obsolete schema 1: push it again with a current tool")
+		return nil, nil, errors.New("the image has Docker's obsolete schema 1: push it again with a current tool")
 	}
 	manifest, err := ggcrv1.ParseManifest(bytes.NewReader(d.Manifest))
 	if err != nil {
-		return nil, fmt.Errorf("the image's manifest: %w", err)
+		return nil, nil, fmt.Errorf("the image's manifest: %w", err)
 	}
 	// Some old registries call a config a plain stream of bytes.
 	if kind := manifest.Config.MediaType; !kind.IsConfig() && kind != "application/octet-stream" {
-		return nil, fmt.Errorf("not a container image: its config has the media type %q", kind)
+		return nil, nil, fmt.Errorf("not a container image: its config has the media type %q", kind)
 	}
-	return manifest, nil
+	return manifest, digests, nil
 }
 
 const maxConfigBytes = 8 << 20
 
 // configFile has only the fields that we use, so that the others may hold anything.
 type configFile struct {
-	OS     string
+	OS, Architecture, Variant string
+
 	RootFS struct {
 		DiffIDs []ggcrv1.Hash `json:"diff_ids"`
 	}
@@ -151,22 +180,27 @@ func (f *configFile) runConfig() ggcrv1.Config {
 	}
 }
 
-func (r *repository) config(ctx context.Context, d ggcrv1.Descriptor) (*configFile, error) {
-	if d.Size > maxConfigBytes {
-		return nil, fmt.Errorf("it is larger than %d bytes", maxConfigBytes)
-	}
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	body, err := r.open(ctx, d)
-	if err != nil {
-		return nil, err
-	}
-	data, err := io.ReadAll(body)
+func readConfig(ctx context.Context, from source, d ggcrv1.Descriptor) (*configFile, error) {
+	data, err := readSmall(ctx, from, d)
 	if err != nil {
 		return nil, err
 	}
 	var config configFile
 	return &config, json.NewDecoder(bytes.NewReader(data)).Decode(&config)
+}
+
+// readSmall reads a config or a manifest into memory.
+func readSmall(ctx context.Context, from source, d ggcrv1.Descriptor) ([]byte, error) {
+	if d.Size > maxConfigBytes {
+		return nil, fmt.Errorf("it is larger than %d bytes", maxConfigBytes)
+	}
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	body, err := from.open(ctx, d)
+	if err != nil {
+		return nil, err
+	}
+	return io.ReadAll(body)
 }
 
 func hostPlatforms() []ggcrv1.Platform {
@@ -220,6 +254,14 @@ func normalize(p ggcrv1.Platform) ggcrv1.Platform {
 		variant = "v" + variant
 	}
 	return ggcrv1.Platform{OS: normalizeOS(p.OS), Architecture: arch, Variant: variant}
+}
+
+// runsOn reports whether a machine runs an image whose config names this platform, or none.
+// Only 32-bit Arm's variants count, since platformsFor knows no others.
+func runsOn(p ggcrv1.Platform, platforms []ggcrv1.Platform) bool {
+	return p.Architecture == "" || slices.ContainsFunc(platforms, func(own ggcrv1.Platform) bool {
+		return own.Architecture == p.Architecture && (own.Variant == "" || own.Variant == p.Variant)
+	})
 }
 
 // choose picks from an index the entry for the best platform, or else one that names none.

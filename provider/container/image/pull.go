@@ -44,7 +44,11 @@ func (s *Store) findOrPull(ctx context.Context, request Request) (*storedImage, 
 		return s.registries.sources(name, keyringOf(secrets))
 	})
 
+	pullCtx := ctx
 	if request.Policy != v1.PullAlways {
+		var stop func()
+		pullCtx, stop = s.untilImported(ctx, name)
+		defer stop()
 		img, to := s.pinPresent(name, nil, request.Authorized)
 		if img == nil && to.Image != "" {
 			img, to = s.pinPresent(name, proofsOf(sources()), false)
@@ -61,10 +65,13 @@ func (s *Store) findOrPull(ctx context.Context, request Request) (*storedImage, 
 
 	request.event(false, "Pulling", fmt.Sprintf("Pulling image %q", request.Name))
 	began := time.Now()
-	img, to, err := s.pullAndPin(ctx, name, sources(), request.Critical)
+	img, to, err := s.pullAndPin(pullCtx, name, sources(), request.Critical)
 	if err != nil {
 		if ctx.Err() != nil {
 			return nil, "", ctx.Err()
+		}
+		if pullCtx.Err() != nil { // The image has been imported.
+			return s.findOrPull(ctx, request)
 		}
 		err = fmt.Errorf("failed to pull and unpack image %q: %w", name, err)
 		request.event(true, "Failed", fmt.Sprintf("Failed to pull image %q: %v", request.Name, err))
@@ -73,6 +80,28 @@ func (s *Store) findOrPull(ctx context.Context, request Request) (*storedImage, 
 	took := time.Since(began).Truncate(time.Millisecond)
 	request.event(false, "Pulled", fmt.Sprintf("Successfully pulled image %q in %v (%v including waiting). Image size: %d bytes.", request.Name, took, took, img.Size))
 	return img, name.at(to.Digest), nil
+}
+
+// importWaiter is a pull that an import of its image makes needless.
+type importWaiter struct {
+	name   string
+	cancel context.CancelFunc
+}
+
+// untilImported returns a context that ends when the name is imported, since a
+// registry that is out of reach may take minutes to fail a pull.
+func (s *Store) untilImported(ctx context.Context, name imageName) (_ context.Context, stop func()) {
+	ctx, cancel := context.WithCancel(ctx)
+	waiter := &importWaiter{name.String(), cancel}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.importWaiters[waiter] = true
+	return ctx, func() {
+		cancel()
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		delete(s.importWaiters, waiter)
+	}
 }
 
 // pinPresent pins the named image if it is here, and the caller is authorized or the
@@ -235,12 +264,12 @@ func (s *Store) pullFrom(ctx context.Context, name imageName, from endpoint, c c
 	if to, known := s.lookUp(name.at(top.Digest.String())); known {
 		return to, nil
 	}
-	img, blobs, err := remote.describe(ctx, top, s.registries.platforms)
+	found, err := describe(ctx, remote, top, s.registries.platforms)
 	if err != nil {
 		return resolvedName{}, err
 	}
-	in.remote = remote
-	return resolvedName{Image: img.id, Digest: top.Digest.String()}, s.install(ctx, in, img, blobs)
+	in.source = remote
+	return resolvedName{Image: found.image.id, Digest: top.Digest.String()}, s.install(ctx, in, found.image, found.blobs)
 }
 
 func (s *Store) lookUp(name string) (resolvedName, bool) {

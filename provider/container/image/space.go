@@ -32,6 +32,14 @@ const (
 
 var errNoSpace = errors.New("no space left for the image on the node's disk")
 
+// markNoSpace wraps errNoSpace around the error of a full disk.
+func markNoSpace(err error) error {
+	if errors.Is(err, unix.ENOSPC) || errors.Is(err, unix.EDQUOT) {
+		return fmt.Errorf("%w: %w", errNoSpace, err)
+	}
+	return err
+}
+
 func (r Space) plus(other Space) Space { return Space{r.Bytes + other.Bytes, r.Inodes + other.Inodes} }
 
 func (r Space) atLeast(other Space) Space {
@@ -190,12 +198,12 @@ func tooLarge(how string, limit int64) error {
 	return fmt.Errorf("the image is larger than %s %s, %w", resource.NewQuantity(limit, resource.BinarySI), how, errTooLarge)
 }
 
-// checkPulledSize goes by the manifest, which no blob may outgrow.
-func checkPulledSize(blobs []blob, limit int64) error {
+// checkBlobSizes goes by the manifest, which no blob may outgrow.
+func checkBlobSizes(blobs []blob, limit int64, how string) error {
 	left := limit
 	for _, b := range blobs {
 		if b.Size > left {
-			return tooLarge("to download", limit)
+			return tooLarge(how, limit)
 		}
 		left -= max(b.Size, 0)
 	}
@@ -261,13 +269,13 @@ func (s *Store) neededNames() sets.Set[string] {
 	return names
 }
 
-// unusedImages lists those that are neither pinned nor needed. The caller holds mu.
+// unusedImages lists those that are neither pinned, needed nor imported. The caller holds mu.
 func (s *Store) unusedImages(needed sets.Set[string]) []*storedImage {
 	unused := maps.Clone(s.images)
 	for name := range needed {
 		delete(unused, s.catalog.Names[name].Image)
 	}
-	return slices.DeleteFunc(slices.Collect(maps.Values(unused)), func(img *storedImage) bool { return img.pins > 0 })
+	return slices.DeleteFunc(slices.Collect(maps.Values(unused)), func(img *storedImage) bool { return img.pins > 0 || s.catalog.Imported[img.id] })
 }
 
 func (s *Store) collectNext(needed sets.Set[string]) (freed int64, removed bool, err error) {
@@ -303,15 +311,20 @@ func (s *Store) discardNext(needed sets.Set[string]) (trash []string, size int64
 		return nil, 0, nil
 	}
 	oldest := slices.MinFunc(unused, func(a, b *storedImage) int { return a.used.Compare(b.used) })
-	dir, err := s.discard(s.path(imagesDir, oldest.id))
+	return s.discardImage(oldest)
+}
+
+// discardImage discards an image that is not pinned, and the layers that only it needs. The caller holds mu.
+func (s *Store) discardImage(img *storedImage) (trash []string, size int64, err error) {
+	dir, err := s.discard(s.path(imagesDir, img.id))
 	if err != nil {
 		return nil, 0, err
 	}
-	delete(s.images, oldest.id)
+	delete(s.images, img.id)
 	s.catalog.keepOnly(s.images)
-	s.hold(oldest.Layers, -1)
+	s.hold(img.Layers, -1)
 	trash, size, err = s.discardLooseLayers()
-	s.log.Info("removing an unused image", "id", "sha256:"+oldest.id, "bytes", size)
+	s.log.Info("removing an unused image", "id", idPrefix+img.id, "bytes", size)
 	return append(trash, dir), size, err
 }
 

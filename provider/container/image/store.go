@@ -71,7 +71,8 @@ type Store struct {
 	runs    map[string]*runMount
 	catalog catalog
 
-	installing map[*installation]bool
+	installing    map[*installation]bool
+	importWaiters map[*importWaiter]bool
 	// layerNeeds holds the least space that each layer needs, for the images that did not fit.
 	layerNeeds map[blobName]Space
 	// oversized holds, by their configs, the errors of images that unpack to more than maxSize.
@@ -102,7 +103,7 @@ type storedImage struct {
 	used time.Time
 }
 
-// Open loads the store in dir, and removes what an interrupted pull or removal left.
+// Open loads the store in dir, and removes what an interrupted pull, import or removal left.
 // It sets aside what is damaged.
 func Open(dir string, options Options, log *slog.Logger) (*Store, error) {
 	registries, err := newRegistries(options)
@@ -115,6 +116,7 @@ func Open(dir string, options Options, log *slog.Logger) (*Store, error) {
 		needed: options.Needed, changed: options.Changed, mountTimeout: mountTimeout,
 		downloads: flights[struct{}]{waitsForCleanUp: true}, downloadSlots: make(chan struct{}, parallelDownloads),
 		installing: map[*installation]bool{}, layerNeeds: map[blobName]Space{}, oversized: map[blobName]error{},
+		importWaiters: map[*importWaiter]bool{},
 	}
 	s.forgetAll()
 	for _, step := range []func() error{s.makeFolders, s.loadLayers, s.loadImages, s.loadRuns, s.loadCatalog, s.removeLeftovers, s.probeUnlessFull} {
@@ -145,6 +147,10 @@ func (s *Store) Reset() error {
 // catalogChanged saves a change to the images or their names, and reports it.
 func (s *Store) catalogChanged() {
 	s.saveCatalog()
+	s.reportChange()
+}
+
+func (s *Store) reportChange() {
 	if s.changed != nil {
 		s.changed()
 	}
@@ -261,7 +267,7 @@ func loadFolder[T any](s *Store, folder string, keep func(id string, metadata *T
 
 func (s *Store) setAside(path string, problem error) {
 	problem = errors.Join(problem, os.Rename(path, s.path(tmpDir, damagedPrefix+rand.Text())))
-	s.log.Warn("setting aside a damaged part of the image store; its registry will be asked again", "path", path, "error", problem)
+	s.log.Warn("setting aside a damaged part of the image store; it must be pulled or imported again", "path", path, "error", problem)
 }
 
 func (s *Store) loadRuns() error {
