@@ -25,6 +25,7 @@ func (n *node) ImportImages(ctx context.Context, archive io.Reader, options prov
 	if err != nil {
 		return nil, err
 	}
+	n.RetryPulls()
 	images := n.runtime.images.Images(n.imageUsers())
 	return slices.DeleteFunc(images, func(img provider.Image) bool { return !slices.Contains(ids, img.ID) }), nil
 }
@@ -36,7 +37,7 @@ func (n *node) RemoveImage(_ context.Context, nameOrID string) (provider.Removed
 
 func (n *node) imageUsers() (users []image.User) {
 	for _, active := range n.Active() {
-		user := image.User{Pod: active.Pod.Namespace + "/" + active.Pod.Name, RunPrefix: supervisor.RunPrefix(active.Pod.UID)}
+		user := image.User{Pod: active.Pod.Namespace + "/" + active.Pod.Name, Images: active.ImageIDs}
 		for _, ctr := range supervisor.PodContainers(active.Pod) {
 			user.Images = append(user.Images, ctr.Image)
 		}

@@ -219,8 +219,8 @@ func TestImportedImagesStayUntilTheyAreRemoved(t *testing.T) {
 	// The same image is pulled, and another that is not imported.
 	r.pushConfig("app", `"os": "linux", "architecture": "`+runtime.GOARCH+`"`, base, first)
 	r.push("pulled", base)
-	s.mount("pod_1", r.host+"/pulled", "")
-	s.mount("pod_1", name, v1.PullAlways)
+	s.mount("run", r.host+"/pulled", "")
+	running := s.mount("run", name, v1.PullAlways)
 	for range 2 {
 		s.load(dockerArchive(t, runtime.GOARCH, []string{name, "a.example/b:1"}, base, second))
 	}
@@ -232,8 +232,8 @@ func TestImportedImagesStayUntilTheyAreRemoved(t *testing.T) {
 			t.Errorf("removing %s: %v", nameOrID, err)
 		}
 	}
-	wantInUse(oldID, User{Pod: "ns/runs", Images: []string{name}, RunPrefix: "pod_"})
-	wantInUse(name, User{Pod: "ns/waits", Images: []string{r.host + "/app"}, RunPrefix: "none_"})
+	wantInUse(oldID, User{Pod: "ns/runs", Images: []string{name, running.ImageID}})
+	wantInUse(name, User{Pod: "ns/waits", Images: []string{r.host + "/app"}})
 	must(t, s.UnmountAll(""))
 
 	s = openStore(t, s.dir, Options{})

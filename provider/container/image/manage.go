@@ -24,10 +24,8 @@ const (
 type User struct {
 	// Pod is its namespace/name.
 	Pod string
-	// Images are as its spec names them.
+	// Images has the names in its spec, and the Rootfs.ImageID of its runs, since a tag may have moved.
 	Images []string
-	// RunPrefix starts the ids of its runs, whose images may have lost those names.
-	RunPrefix string
 }
 
 // usage holds the pods that use each name, and each image ID.
@@ -58,11 +56,6 @@ func (s *Store) usage(users []User) usage {
 				id := s.catalog.Names[name.String()].Image
 				used[id] = append(used[id], user.Pod)
 				used[name.String()] = append(used[name.String()], user.Pod)
-			}
-		}
-		for id, run := range s.runs {
-			if run.image != nil && strings.HasPrefix(id, user.RunPrefix) {
-				used[run.image.id] = append(used[run.image.id], user.Pod)
 			}
 		}
 	}
