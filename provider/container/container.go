@@ -151,6 +151,7 @@ var _ interface {
 	supervisor.NodeDescriber
 	supervisor.Sandboxer
 	supervisor.SandboxChecker
+	supervisor.SandboxRefresher
 	supervisor.VolumePreparer
 	supervisor.LogLocator
 	supervisor.ExitReader
@@ -206,6 +207,8 @@ func (r *ociRuntime) imageOptions() image.Options {
 
 func (r *ociRuntime) neededImages() (names []string) {
 	for _, active := range r.pods.Active() {
+		// A pod that comes back offline runs these, though their tags may have moved.
+		names = append(names, active.ImageIDs...)
 		for _, ctr := range supervisor.PodContainers(active.Pod) {
 			names = append(names, ctr.Image)
 		}

@@ -15,11 +15,8 @@ import (
 
 	"github.com/moby/sys/signal"
 	"github.com/opencontainers/runtime-spec/specs-go"
-	v1 "k8s.io/api/core/v1"
 
 	"github.com/vkubelet/vkubelet/provider"
-	"github.com/vkubelet/vkubelet/provider/container/image"
-	"github.com/vkubelet/vkubelet/provider/podspec"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 	"github.com/vkubelet/vkubelet/provider/supervisor/keeper"
 )
@@ -61,40 +58,6 @@ func (r *ociRuntime) CreateContainer(ctx context.Context, request supervisor.Req
 	launch.User = statusUser(b.spec.Process.User)
 	launch.RecursiveReadOnly = b.recursiveReadOnly
 	return launch, nil
-}
-
-func (r *ociRuntime) mountImage(ctx context.Context, request supervisor.Request) (*image.Rootfs, error) {
-	wanted := image.Request{
-		Name:     request.Spec.Image,
-		Policy:   request.Spec.ImagePullPolicy,
-		Critical: podspec.IsCritical(request.Pod),
-		Event: func(warning bool, reason, message string) {
-			r.host.Observer.Event(provider.Event{Pod: request.Pod, Container: request.Spec.Name, Warning: warning, Reason: reason, Message: message})
-		},
-	}
-	var lacksSecrets bool
-	if request.Repeat != nil {
-		// The tag may have moved, and the last run's environment suits only its own image.
-		wanted.Name = request.Repeat.ImageID
-		wanted.Policy = v1.PullNever
-		wanted.Authorized = true
-	} else {
-		wanted.Secrets = func(ctx context.Context) []*v1.Secret {
-			secrets := request.Inputs.PullSecrets(ctx)
-			lacksSecrets = slices.ContainsFunc(request.Pod.Spec.ImagePullSecrets, func(ref v1.LocalObjectReference) bool {
-				return ref.Name != "" && !slices.ContainsFunc(secrets, func(secret *v1.Secret) bool { return secret.Name == ref.Name })
-			})
-			return secrets
-		}
-	}
-	rootfs, err := r.images.Mount(ctx, request.ID, wanted)
-	if failure, ok := errors.AsType[*image.Error](err); ok {
-		if lacksSecrets {
-			err = fmt.Errorf("%w; %w every image pull secret", err, provider.ErrUnread)
-		}
-		return nil, &supervisor.WaitError{Reason: failure.Reason, Err: err, EventRecorded: true}
-	}
-	return rootfs, err
 }
 
 // stopSignal returns the image's stop signal, or zero. As under containerd, an unknown one does not block the start.

@@ -80,16 +80,9 @@ func (r *ociRuntime) writeEtc(dirs podDirs, pod *v1.Pod, hostname string, ips []
 	if err != nil {
 		return err
 	}
-	resolver, warnings, err := r.settings.DNS.ResolvConf(pod, in.ClusterDNS())
-	if err != nil {
-		return err
-	}
-	for _, warning := range warnings {
-		r.host.Observer.Event(provider.Event{Pod: pod, Warning: true, Reason: warning.Reason, Message: warning.Message})
-	}
 	return errors.Join(
 		writeFile(dirs.etc("hosts"), hosts, 0o644),
-		writeFile(dirs.etc("resolv.conf"), resolver, 0o644),
+		r.startResolver(pod, in),
 		writeFile(dirs.etc("hostname"), fmt.Appendln(nil, hostname), 0o644),
 	)
 }

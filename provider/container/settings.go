@@ -2,6 +2,7 @@ package container
 
 import (
 	"errors"
+	"io/fs"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -53,7 +54,9 @@ func (s *Settings) Complete(agent provider.AgentSettings, loader *setting.Loader
 		loader.Refuse("VKUBELET_FEATURE_GATES", "Routes needs VKUBELET_POD_NETWORK=bridge, as a network add-on keeps routes of its own")
 	}
 	s.Images.CAs = loader.ReadAuthorities("VKUBELET_REGISTRY_CA", s.Images.CAFile)
-	loader.ReadFile("VKUBELET_RESOLV_CONF", s.DNS.ResolvConfPath)
+	if !awaitsUplink(string(s.DNS.ResolvConfPath)) {
+		loader.ReadFile("VKUBELET_RESOLV_CONF", s.DNS.ResolvConfPath)
+	}
 	if slices.ContainsFunc(s.Network.BinDirs, func(dir string) bool { return strings.Contains(dir, ",") }) {
 		loader.Refuse("VKUBELET_CNI_BIN_DIR", "it has a comma")
 	}
@@ -62,6 +65,16 @@ func (s *Settings) Complete(agent provider.AgentSettings, loader *setting.Loader
 	if s.Images.DockerConfig == "" {
 		s.Images.DockerConfig = defaultDockerConfig(loader.Getenv("DOCKER_CONFIG"), loader.Getenv("HOME"))
 	}
+}
+
+// awaitsUplink reports whether a resolv.conf is missing as a network manager's is until the
+// uplink has come up: it lies under /run, or is a dangling link. That must not stop the agent.
+func awaitsUplink(path string) bool {
+	if _, err := os.Stat(path); !errors.Is(err, fs.ErrNotExist) {
+		return false
+	}
+	_, err := os.Readlink(path)
+	return err == nil || strings.HasPrefix(path, "/run/") || strings.HasPrefix(path, "/var/run/")
 }
 
 func defaultDockerConfig(dir, home string) setting.Path {

@@ -23,6 +23,8 @@ type Options struct {
 	ResolvConfPath setting.Path      `env:"VKUBELET_RESOLV_CONF" default:"/etc/resolv.conf, or systemd-resolved's list of servers where that names only its stub" allowed:"the path of a file" doc:"The host's resolver settings, which pods inherit."`
 
 	ClusterDomain string
+	// HostFileOptional takes a missing ResolvConfPath for an empty file.
+	HostFileOptional bool
 }
 
 // Warning is an event for the pod.
@@ -143,9 +145,19 @@ func (o Options) byPolicy(pod *v1.Pod, clusterServers []string) (resolvConf, []W
 	return resolvConf{servers: clusterServers, searches: append(searches, host.searches...), options: []string{"ndots:5"}}, nil, nil
 }
 
+// HostHasServers reports whether the host's settings name any, which they may not while its uplink is down.
+func (o Options) HostHasServers() bool {
+	host, err := o.hostResolvConf(systemResolvConf, upstreamResolvConf)
+	return err == nil && len(host.servers) > 0
+}
+
 func (o Options) hostResolvConf(system, upstream string) (resolvConf, error) {
 	if o.ResolvConfPath != "" {
-		return readResolvConf(string(o.ResolvConfPath))
+		conf, err := readResolvConf(string(o.ResolvConfPath))
+		if o.HostFileOptional && errors.Is(err, fs.ErrNotExist) {
+			return resolvConf{}, nil
+		}
+		return conf, err
 	}
 	conf, err := readResolvConf(system)
 	if slices.Equal(conf.servers, []string{"127.0.0.53"}) {

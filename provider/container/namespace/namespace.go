@@ -122,6 +122,20 @@ func setLoopbackUp() error {
 	return os.NewSyscallError("bring lo up", netlink.LinkSetUp(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: 1}}))
 }
 
+// SetMTU sets that of a link in a pinned network namespace, if the link is there.
+func SetMTU(pin, name string, mtu int) error {
+	return inside(pin, func() error {
+		link, err := netlink.LinkByName(name)
+		if errors.As(err, new(netlink.LinkNotFoundError)) {
+			return nil
+		}
+		if err != nil {
+			return err
+		}
+		return netlink.LinkSetMTU(link, mtu)
+	})
+}
+
 // Pinned reports whether a namespace is mounted at path. A crash or an unmount leaves a bare file there.
 func Pinned(path string) bool {
 	var stat unix.Statfs_t

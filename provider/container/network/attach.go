@@ -36,11 +36,15 @@ const (
 )
 
 // Attach connects the pod's network namespace and returns its addresses, at
-// most one of each family, IPv4 first. It undoes any earlier attachment of the pod.
+// most one of each family, IPv4 first. It undoes any earlier attachment of the pod,
+// whose addresses the pod keeps on the bridge.
 func (n *Network) Attach(ctx context.Context, pod *v1.Pod, netns string) ([]string, error) {
 	path, err := n.statePath(pod.UID)
 	if err != nil {
 		return nil, err
+	}
+	if ips, err := n.reattach(ctx, pod, netns, path); ips != nil || err != nil {
+		return ips, err
 	}
 	if err := n.Detach(ctx, pod.UID, netns); err != nil {
 		return nil, err
@@ -57,7 +61,7 @@ func (n *Network) Attach(ctx context.Context, pod *v1.Pod, netns string) ([]stri
 	if err != nil {
 		return nil, err
 	}
-	ips, err := n.add(ctx, state, path)
+	ips, err := n.add(ctx, state, state.Config, path)
 	if err != nil {
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), rollbackTimeout)
 		defer cancel()
@@ -66,14 +70,15 @@ func (n *Network) Attach(ctx context.Context, pod *v1.Pod, netns string) ([]stri
 		}
 		return nil, fmt.Errorf("failed to set up network %q: %w", state.Config.Name, err)
 	}
-	if len(state.Arguments.Ports) > 0 {
-		n.uncheckedPorts.Store(true)
+	if n.options.Bridge {
+		n.bridge.syncReservations(ips)
 	}
 	return ips, nil
 }
 
-func (n *Network) add(ctx context.Context, state *attachmentState, path string) ([]string, error) {
-	list, err := state.Config.list()
+// add saves the state, and then runs the plugins of config.
+func (n *Network) add(ctx context.Context, state *attachmentState, config cniConfig, path string) ([]string, error) {
+	list, err := config.list()
 	if err != nil {
 		return nil, err
 	}
@@ -94,6 +99,9 @@ func (n *Network) add(ctx context.Context, state *attachmentState, path string) 
 	result, err := n.cni(lock).AddNetworkList(ctx, list, state.runtimeConf(state.Netns))
 	if err != nil {
 		return nil, err
+	}
+	if len(state.Arguments.Ports) > 0 {
+		n.uncheckedPorts.Store(true)
 	}
 	return podIPs(result)
 }
@@ -146,7 +154,7 @@ func (n *Network) Detach(ctx context.Context, uid types.UID, netns string) error
 	if err := n.del(ctx, lock, state, netns); err != nil {
 		return fmt.Errorf("failed to tear down the pod's network, as recorded in %s: %w", path, err)
 	}
-	return os.Remove(path)
+	return errors.Join(os.RemoveAll(n.bridge.privatePool(uid)), os.Remove(path))
 }
 
 func (n *Network) del(ctx context.Context, file *os.File, state *attachmentState, netns string) error {

@@ -20,6 +20,7 @@ import (
 	"github.com/gofrs/flock"
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sync/semaphore"
+	"k8s.io/apimachinery/pkg/types"
 )
 
 // bridge is what the pods of a bridge network share: a link, firewall rules and an address pool.
@@ -149,6 +150,9 @@ func (b *bridge) remove(ctx context.Context) error {
 	return os.RemoveAll(b.dataDir)
 }
 
+// pool is the folder in which host-local has a file for each address that is reserved.
+func (b *bridge) pool() string { return filepath.Join(b.dataDir, bridgeNetwork) }
+
 // poolLockTimeout bounds the wait for host-local's lock, which a stopped plugin may hold.
 const poolLockTimeout = 5 * time.Second
 
@@ -156,7 +160,7 @@ const poolLockTimeout = 5 * time.Second
 // one when it is killed, or the power fails, between reserving an address and naming its owner.
 // A failure costs only those addresses, so it holds up no pod.
 func (b *bridge) freeOwnerlessAddresses(ctx context.Context) {
-	pool := filepath.Join(b.dataDir, bridgeNetwork)
+	pool := b.pool()
 	ctx, cancel := context.WithTimeout(ctx, poolLockTimeout)
 	defer cancel()
 	lock := flock.New(filepath.Join(pool, "lock"))
@@ -184,10 +188,15 @@ func (b *bridge) freeOwnerlessAddresses(ctx context.Context) {
 
 // hasOwner reports whether a reservation names a pod that has an attachment's state.
 func (b *bridge) hasOwner(reservation string) bool {
+	_, err := os.Stat(filepath.Join(attachmentsDir(b.host.StateDir), string(ownerOf(reservation))+stateSuffix))
+	return err == nil
+}
+
+// ownerOf is empty for a reservation that cannot be read.
+func ownerOf(reservation string) types.UID {
 	content, _ := os.ReadFile(reservation)
 	owner, _, _ := strings.Cut(string(content), "\n")
-	_, err := os.Stat(filepath.Join(attachmentsDir(b.host.StateDir), strings.TrimSpace(owner)+stateSuffix))
-	return err == nil
+	return types.UID(strings.TrimSpace(owner))
 }
 
 const (
@@ -205,6 +214,14 @@ type bridgePlugin struct {
 	HairpinMode bool      `json:"hairpinMode"`
 	MTU         int       `json:"mtu"`
 	IPAM        hostLocal `json:"ipam"`
+	Args        ipamArgs  `json:"args,omitzero"`
+}
+
+// ipamArgs asks host-local for certain addresses.
+type ipamArgs struct {
+	CNI struct {
+		IPs []netip.Addr `json:"ips"`
+	} `json:"cni"`
 }
 
 type hostLocal struct {
@@ -224,13 +241,15 @@ type ipamRoute struct {
 
 // bridgeConfig has only the plugins that the pod needs, since each costs a process.
 // It leaves masquerading to one rule for the node: the plugin's takes several iptables runs a pod.
-func bridgeConfig(cidrs []netip.Prefix, mtu int, dataDir string, args pluginArgs) (cniConfig, error) {
+func bridgeConfig(cidrs []netip.Prefix, mtu int, dataDir string, args pluginArgs, wanted ...netip.Addr) (cniConfig, error) {
 	ipam := hostLocal{Type: "host-local", DataDir: dataDir}
 	for _, cidr := range cidrs {
 		ipam.Ranges = append(ipam.Ranges, []addressRange{{cidr}})
 		ipam.Routes = append(ipam.Routes, ipamRoute{familyOf(cidr).everywhere})
 	}
-	first, err := json.Marshal(bridgePlugin{Type: "bridge", Bridge: BridgeName, IsGateway: true, HairpinMode: true, MTU: mtu, IPAM: ipam})
+	plugin := bridgePlugin{Type: "bridge", Bridge: BridgeName, IsGateway: true, HairpinMode: true, MTU: mtu, IPAM: ipam}
+	plugin.Args.CNI.IPs = wanted
+	first, err := json.Marshal(plugin)
 	conf := cniConfig{CNIVersion: bridgeCNIVersion, Name: bridgeNetwork, Plugins: []json.RawMessage{first}}
 	if len(args.Ports) > 0 {
 		conf.Plugins = append(conf.Plugins, json.RawMessage(`{"type":"portmap","capabilities":{"portMappings":true}}`))

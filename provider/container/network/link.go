@@ -3,7 +3,6 @@
 package network
 
 import (
-	"cmp"
 	"crypto/sha256"
 	"errors"
 	"fmt"
@@ -17,11 +16,6 @@ import (
 	current "github.com/containernetworking/cni/pkg/types/100"
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
-)
-
-const (
-	ethernetMTU = 1500
-	minIPv6MTU  = 1280
 )
 
 // RetryDump repeats a netlink listing that a change has interrupted, up to 20 times.
@@ -63,7 +57,7 @@ func ensureLink(dataDir string, cidrs []netip.Prefix) (int, error) {
 		return 0, err
 	}
 	if link == nil {
-		if link, err = addLink(cidrs); err != nil {
+		if link, err = addLink(dataDir, cidrs); err != nil {
 			return 0, err
 		}
 	}
@@ -85,7 +79,11 @@ func ensureLink(dataDir string, cidrs []netip.Prefix) (int, error) {
 	return link.Attrs().MTU, netlink.LinkSetUp(link)
 }
 
-func addLink(cidrs []netip.Prefix) (netlink.Link, error) {
+func addLink(dataDir string, cidrs []netip.Prefix) (netlink.Link, error) {
+	mtu, err := initialMTU(dataDir, cidrs)
+	if err != nil {
+		return nil, err
+	}
 	attrs := netlink.NewLinkAttrs()
 	attrs.Name = BridgeName
 	// Without an address of its own a bridge takes a port's, and changes it
@@ -100,34 +98,8 @@ func addLink(cidrs []netip.Prefix) (netlink.Link, error) {
 		return nil, err
 	}
 	// Only an MTU set after creation stays when the last port goes.
-	link.Attrs().MTU = uplinkMTU(cidrs)
-	return link, netlink.LinkSetMTU(link, link.Attrs().MTU)
-}
-
-// uplinkMTU is the smallest MTU among the default routes.
-func uplinkMTU(cidrs []netip.Prefix) int {
-	var mtus []int
-	floor := 0
-	for _, cidr := range cidrs {
-		f := familyOf(cidr)
-		if cidr.Addr().Is6() {
-			floor = minIPv6MTU
-		}
-		// A route that cannot be read is as good as none.
-		routes, _ := RetryDump(func() ([]netlink.Route, error) { return netlink.RouteList(nil, f.number) })
-		for _, route := range routes {
-			if route.Dst != nil && route.Dst.String() != f.everywhere {
-				continue
-			}
-			if link, err := netlink.LinkByIndex(route.LinkIndex); err == nil && link.Attrs().Flags&net.FlagLoopback == 0 {
-				mtus = append(mtus, cmp.Or(route.MTU, link.Attrs().MTU))
-			}
-		}
-	}
-	if len(mtus) == 0 {
-		return ethernetMTU
-	}
-	return max(floor, slices.Min(mtus))
+	link.Attrs().MTU = mtu
+	return link, netlink.LinkSetMTU(link, mtu)
 }
 
 func gatewayOf(cidr netip.Prefix) netip.Prefix {

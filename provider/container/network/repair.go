@@ -33,7 +33,7 @@ const repairPeriod = 20 * time.Second
 func (n *Network) maintain(ctx context.Context) {
 	// intact is the last state of the host that needed no repair.
 	var intact, warned string
-	state := func() string { return fmt.Sprint(n.host.PodCIDRs(), firewallVersion()) }
+	state := func() string { return fmt.Sprint(n.host.PodCIDRs(), firewallVersion(), n.bridge.dueMTU()) }
 	wait.UntilWithContext(ctx, func(ctx context.Context) {
 		before := state()
 		if !n.uncheckedPorts.Swap(false) && before == intact {
@@ -48,7 +48,7 @@ func (n *Network) maintain(ctx context.Context) {
 		if err == nil {
 			warned = ""
 			// Only a pass that saw no change, its own included, shows that the state is intact.
-			if state() == before {
+			if state() == before && n.bridge.dueMTU() == 0 {
 				intact = before
 			}
 		} else if ctx.Err() == nil && err.Error() != warned {
@@ -61,7 +61,7 @@ func (n *Network) maintain(ctx context.Context) {
 func (n *Network) repair(ctx context.Context) error {
 	err := n.ensureKubeletChains(ctx)
 	if n.options.Bridge {
-		err = errors.Join(err, n.bridge.repair(ctx))
+		err = errors.Join(err, n.bridge.repair(ctx), n.correctMTU())
 	}
 	return errors.Join(err, n.repairHostPorts(ctx))
 }

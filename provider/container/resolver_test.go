@@ -1,0 +1,64 @@
+//go:build linux
+
+package container
+
+import (
+	"errors"
+	"os"
+	"path/filepath"
+	"testing"
+
+	v1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/vkubelet/vkubelet/provider/setting"
+	"github.com/vkubelet/vkubelet/provider/supervisor"
+)
+
+func TestNameServersOutlastAnOfflineBootAndThenFollowTheHost(t *testing.T) {
+	dir, offline := t.TempDir(), false
+	link, lease := filepath.Join(dir, "resolv.conf"), filepath.Join(dir, "lease")
+	r := &ociRuntime{settings: &Settings{}, diskDir: dir}
+	r.host.Offline = func() bool { return offline }
+	r.settings.DNS.ResolvConfPath = setting.Path(link)
+	check := func(errs ...error) {
+		t.Helper()
+		if err := errors.Join(errs...); err != nil {
+			t.Fatal(err)
+		}
+	}
+	path := func(uid types.UID) string { return r.podDirs(uid).etc("resolv.conf") }
+	pod := func(uid types.UID) *v1.Pod {
+		check(os.MkdirAll(filepath.Dir(path(uid)), 0o700))
+		return &v1.Pod{ObjectMeta: metav1.ObjectMeta{UID: uid}, Spec: v1.PodSpec{DNSPolicy: v1.DNSDefault}}
+	}
+	start := func(uid types.UID) error { return r.startResolver(pod(uid), supervisor.NoCluster{}) }
+	wantAfterRefresh := func(uid types.UID, want string) {
+		t.Helper()
+		check(r.RefreshSandbox(pod(uid), supervisor.NoCluster{}))
+		if got, err := os.ReadFile(path(uid)); err != nil || string(got) != want {
+			t.Errorf("pod %s has %q, %v; want %q", uid, got, err, want)
+		}
+	}
+	const old, own, current = "nameserver 192.0.2.1\n", "nameserver 192.0.2.2\n", "nameserver 192.0.2.3\n"
+	check(os.Symlink(lease, link), os.WriteFile(lease, []byte(old), 0o600), start("back"), start("editor"), start("online"))
+
+	check(os.Remove(lease))
+	if !awaitsUplink(link) || awaitsUplink(lease) {
+		t.Error("only the dangling link should pass the check of the settings")
+	}
+	if start("new") == nil {
+		t.Error("a missing file is no error for a node that is online")
+	}
+	offline = true
+	check(start("back"), start("editor"), start("new"), os.WriteFile(path("editor"), []byte(own), 0o600))
+	wantAfterRefresh("back", old)
+	wantAfterRefresh("new", "")
+
+	check(os.WriteFile(lease, []byte(current), 0o600))
+	wantAfterRefresh("back", current)
+	wantAfterRefresh("new", current)
+	wantAfterRefresh("editor", own)
+	wantAfterRefresh("online", old)
+}
