@@ -73,6 +73,15 @@ func (l *Ledger) Reserve(pod *v1.Pod) {
 	l.add(pod.UID, held)
 }
 
+// ReservePorts is Reserve for the pod's host ports alone.
+func (l *Ledger) ReservePorts(pod *v1.Pod) {
+	held := usage{bindings: usageOf(pod).bindings}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.remove(pod.UID)
+	l.add(pod.UID, held)
+}
+
 // Resize reserves what the pod now requests. If that does not fit, the
 // pod keeps what it has, and the rejection's reason is Infeasible or Deferred.
 // Only what grows must fit, so that a pod can shrink on an overfull node.

@@ -45,8 +45,10 @@ func (s podSync) admit(ctx context.Context) error {
 
 	// The pod is marked first, so that it does not miss resources freed meanwhile.
 	s.setWaiting(true)
-	// The scheduler may have seen a label that our watch has not yet delivered.
-	if s.c.api != nil && !admission.MatchesLabels(s.pod, node) && s.previous().Reason != admission.ReasonNodeAffinity {
+	if s.c.api == nil {
+		s.c.countHeldPorts()
+	} else if !admission.MatchesLabels(s.pod, node) && s.previous().Reason != admission.ReasonNodeAffinity {
+		// The scheduler may have seen a label that our watch has not yet delivered.
 		ctx, cancel := context.WithTimeout(ctx, rereadTimeout)
 		defer cancel()
 		var err error
@@ -97,7 +99,11 @@ func (c *Controller) reserveResources(pod *v1.Pod, node *v1.Node) error {
 func (s podSync) activate(node *v1.Node) {
 	s.log().Debug("admitted pod")
 	s.state.stage, s.state.generation = syncing, s.pod.Generation
-	s.state.status = withAdmission(unskipped(s.pod, s.previous(), time.Now()), node, s.c.wallClock())
+	started := s.c.wallClock()
+	if s.state.recordedStart != nil {
+		started = s.state.recordedStart.Time
+	}
+	s.state.status = withAdmission(unskipped(s.pod, s.previous(), time.Now()), node, started)
 }
 
 func (s podSync) setWaiting(waiting bool) {

@@ -77,7 +77,7 @@ func (c *Controller) adoptAgain(ctx context.Context) {
 		c.static.adopt(listed)
 	}
 	if c.api != nil {
-		c.noteDeparted()
+		c.adoptRecords()
 	}
 }
 
@@ -89,16 +89,20 @@ func (c *Controller) knownPods() []provider.KnownPod {
 	return nil
 }
 
-// noteDeparted finds the pods that seem to have left the API server while no agent watched. They
-// keep their resources and host ports until they have stopped, so that their replacements wait.
-func (c *Controller) noteDeparted() {
+// adoptRecords takes what only the provider knows. The pods that seem to have left the API server
+// unseen keep their resources and host ports until they have stopped, so that their replacements wait.
+func (c *Controller) adoptRecords() {
 	known := c.knownPods()
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for _, record := range known {
 		pod := record.Pod
+		if state := c.pods[pod.UID]; state != nil {
+			state.recordedStart = pod.Status.StartTime
+			continue
+		}
 		watched := c.opts.Namespace == "" || c.opts.Namespace == pod.Namespace
-		if c.pods[pod.UID] != nil || c.nodeOf(pod) == nil || !watched || record.Status.Finished() {
+		if c.nodeOf(pod) == nil || !watched || record.Status.Finished() {
 			continue
 		}
 		c.departed[pod.UID] = &v1.Pod{ObjectMeta: metav1.ObjectMeta{Namespace: pod.Namespace, Name: pod.Name, UID: pod.UID}, Spec: pod.Spec}

@@ -9,6 +9,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/podspec"
 )
 
 // reasonHeld is shown by a pod that does not come back without the API server.
@@ -34,6 +35,27 @@ func (c *Controller) Resume(pods []*v1.Pod) {
 	}
 }
 
+// countHeldPorts tells a standalone controller's ledger of the host ports of the pods that run
+// without it. Their resources are left out, as the static pod that needs them may be the API server.
+func (c *Controller) countHeldPorts() {
+	known := c.knownPods()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, held := range known {
+		switch node := c.nodeOf(held.Pod); {
+		case c.pods[held.Pod.UID] != nil, node == nil, podspec.IsStatic(held.Pod):
+		case anyRunning(held.Status.InitContainers, held.Status.Containers):
+			node.ledger.ReservePorts(held.Pod)
+		default:
+			node.ledger.Release(held.Pod.UID)
+		}
+	}
+}
+
+func anyRunning(lists ...[]v1.ContainerStatus) bool {
+	return slices.ContainsFunc(slices.Concat(lists...), func(c v1.ContainerStatus) bool { return c.State.Running != nil })
+}
+
 // Show describes a pod that the provider knows and no controller runs. last is the API
 // server's last known copy, or nil. heldBecause, unless empty, says why the pod is not resumed.
 func Show(known provider.KnownPod, last *v1.Pod, heldBecause string) *v1.Pod {
@@ -49,8 +71,7 @@ func Show(known provider.KnownPod, last *v1.Pod, heldBecause string) *v1.Pod {
 		pod.DeletionTimestamp = cmp.Or(pod.DeletionTimestamp, wholeSeconds(now))
 	case heldBecause != "":
 		status.Message = heldBecause
-		running := func(c v1.ContainerStatus) bool { return c.State.Running != nil }
-		if slices.ContainsFunc(slices.Concat(status.InitContainerStatuses, status.ContainerStatuses), running) {
+		if anyRunning(status.InitContainerStatuses, status.ContainerStatuses) {
 			break
 		}
 		status.Reason = reasonHeld

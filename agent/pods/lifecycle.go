@@ -9,6 +9,7 @@ import (
 
 	"go.opentelemetry.io/otel/trace"
 	v1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/vkubelet/vkubelet/kube/podsync"
@@ -47,6 +48,8 @@ type podState struct {
 	stage stage
 	// inProvider says that the provider may hold something of the pod.
 	inProvider bool
+	// recordedStart is the start time in the provider's record, which an outage may have kept from the API server.
+	recordedStart *metav1.Time
 	// errorReported limits a series of provider errors to one event.
 	errorReported bool
 	// generation is that of the spec which was last admitted or synced.

@@ -36,8 +36,11 @@ type backend struct {
 }
 
 type run struct {
+	pod    *v1.Pod
 	status provider.Status
 	stopBy time.Time
+	// ending says that the pod has begun to end by itself.
+	ending bool
 	// given is the first container's resources in the last Sync.
 	given v1.ResourceRequirements
 }
@@ -60,6 +63,17 @@ func (b *backend) List(context.Context) ([]types.UID, error) {
 	return slices.Collect(maps.Keys(b.runs)), nil
 }
 
+func (b *backend) KnownPods() (known []provider.KnownPod) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	for _, r := range b.runs {
+		known = append(known, provider.KnownPod{Pod: r.pod, Status: r.status, Terminating: r.ending || !r.stopBy.IsZero()})
+	}
+	return known
+}
+
+func (*backend) Reconnected() {}
+
 func (b *backend) Sync(_ context.Context, pod *v1.Pod, _ provider.Inputs) (provider.Status, error) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
@@ -69,7 +83,7 @@ func (b *backend) Sync(_ context.Context, pod *v1.Pod, _ provider.Inputs) (provi
 	case b.starting:
 		return provider.Status{Phase: v1.PodPending, Settling: true}, nil
 	case b.runs[pod.UID] == nil:
-		b.runs[pod.UID] = &run{status: provider.Status{
+		b.runs[pod.UID] = &run{pod: pod, status: provider.Status{
 			Phase: v1.PodRunning, SandboxReady: true, PodIPs: []string{"10.1.0.1"}, Containers: list(runningStatus("main", true)),
 		}}
 	}
@@ -116,9 +130,11 @@ type rig struct {
 	backend   *backend
 	namespace string
 	// skips and awaitsRoom are options of the next agent.
-	skips, awaitsRoom bool
-	controller        *Controller
-	stopAgent         func()
+	skips, awaitsRoom, standalone, afterOutage bool
+	// files holds the static pods. It is nil for a provider that is not HostLocal.
+	files      atomic.Pointer[[]*v1.Pod]
+	controller *Controller
+	stopAgent  func()
 	// node is the watch's copy, and serverNode the server's; nil if that is away.
 	node, serverNode atomic.Pointer[v1.Node]
 	// clockOffset is how far the agent's clock is ahead of the server's.
@@ -131,7 +147,7 @@ type rig struct {
 func withRig(t *testing.T, test func(*rig)) {
 	synctest.Test(t, func(t *testing.T) {
 		r := &rig{T: t, server: newServer(), backend: &backend{runs: map[types.UID]*run{}}}
-		r.node.Store(&v1.Node{Status: v1.NodeStatus{
+		r.node.Store(&v1.Node{ObjectMeta: metav1.ObjectMeta{Name: "node", UID: "node-uid"}, Status: v1.NodeStatus{
 			Allocatable: v1.ResourceList{v1.ResourcePods: resource.MustParse("1")},
 			Addresses:   []v1.NodeAddress{{Type: v1.NodeInternalIP, Address: "10.0.0.1"}},
 		}})
@@ -142,8 +158,11 @@ func withRig(t *testing.T, test func(*rig)) {
 	})
 }
 
-func (r *rig) startAgent() {
-	c := New(Options{
+func (r *rig) startAgent() { r.prepareAgent()() }
+
+// prepareAgent takes a controller as far as Adopt, and returns what makes it the agent's.
+func (r *rig) prepareAgent() (run func()) {
+	options := Options{
 		Client: r.server, NodeNames: []string{"node"}, Namespace: r.namespace, Workers: 2, Resync: time.Minute,
 		SkipDaemonPods: r.skips, AwaitRoom: r.awaitsRoom, Taint: v1.Taint{Key: "example.com/virtual"},
 		Node: func(string) *v1.Node { return r.node.Load() }, RereadNode: r.rereadNode, Inputs: noInputs{}, Log: slog.New(slog.NewTextHandler(r.Output(), nil)),
@@ -152,18 +171,28 @@ func (r *rig) startAgent() {
 			defer r.mu.Unlock()
 			r.events = append(r.events, event.Reason)
 		},
-	})
+		AfterOutage: func() bool { return r.afterOutage },
+	}
+	if r.standalone {
+		options.Client, options.RereadNode = nil, nil
+	}
+	if r.files.Load() != nil {
+		options.StaticPods = func() []*v1.Pod { return *r.files.Load() }
+	}
+	c := New(options)
 	c.wallClock = func() time.Time { return time.Now().Add(time.Duration(r.clockOffset.Load())) }
 	ctx, cancel := context.WithCancel(context.Background())
 	var running sync.WaitGroup
-	r.controller, r.stopAgent = c, func() { cancel(); running.Wait() }
 	running.Go(func() { r.check(c.Watch(ctx)) })
 	for synctest.Wait(); !c.HasSynced(); {
 		r.pass(time.Millisecond)
 	}
 	r.check(c.Adopt(ctx, r.backend))
-	running.Go(func() { r.check(c.Run(ctx)) })
-	synctest.Wait()
+	return func() {
+		r.controller, r.stopAgent = c, func() { cancel(); running.Wait() }
+		running.Go(func() { r.check(c.Run(ctx)) })
+		synctest.Wait()
+	}
 }
 
 func (r *rig) rereadNode(context.Context, string) (*v1.Node, error) {
@@ -205,6 +234,12 @@ func (r *rig) put(pod *v1.Pod) {
 
 // create replaces any pod of the name in one step, as a gap in the watch makes it seem.
 func (r *rig) create(name string, changes ...func(*v1.Pod)) types.UID {
+	pod := newPod(name, changes...)
+	r.put(pod)
+	return pod.UID
+}
+
+func newPod(name string, changes ...func(*v1.Pod)) *v1.Pod {
 	pod := &v1.Pod{
 		ObjectMeta: metav1.ObjectMeta{Namespace: "default", Name: name, UID: uuid.NewUUID(), Generation: 1, CreationTimestamp: metav1.Now()},
 		Spec: v1.PodSpec{
@@ -216,8 +251,7 @@ func (r *rig) create(name string, changes ...func(*v1.Pod)) types.UID {
 	for _, change := range changes {
 		change(pod)
 	}
-	r.put(pod)
-	return pod.UID
+	return pod
 }
 
 func (r *rig) pod(name string) *v1.Pod { return r.server.get("default", name) }

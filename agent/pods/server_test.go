@@ -11,6 +11,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/util/strategicpatch"
+	"k8s.io/apimachinery/pkg/util/uuid"
 	"k8s.io/client-go/kubernetes/fake"
 	clienttesting "k8s.io/client-go/testing"
 )
@@ -34,6 +35,16 @@ func newServer() *server {
 	s.PrependReactor("patch", "pods", func(action clienttesting.Action) (bool, runtime.Object, error) {
 		pod, err := s.patch(action.(clienttesting.PatchAction))
 		return true, pod, err
+	})
+	s.PrependReactor("create", "pods", func(action clienttesting.Action) (bool, runtime.Object, error) {
+		pod := action.(clienttesting.CreateAction).GetObject().(*v1.Pod).DeepCopy()
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		if s.get(pod.Namespace, pod.Name) != nil {
+			return true, nil, apierrors.NewAlreadyExists(v1.Resource("pods"), pod.Name)
+		}
+		pod.UID, pod.Status.Phase = uuid.NewUUID(), v1.PodPending
+		return true, pod, s.put(pod)
 	})
 	s.PrependReactor("delete", "pods", func(action clienttesting.Action) (bool, runtime.Object, error) {
 		request := action.(clienttesting.DeleteAction)

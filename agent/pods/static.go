@@ -96,10 +96,23 @@ func (s *staticPods) adoptKnown(spec *v1.Pod, known provider.KnownPod) {
 		return
 	}
 	s.setStatus(pod.UID, status)
-	// Nothing but its deadline or the removal of its file stops a static pod.
-	if until, limited := activeUntil(&pod, status); known.Terminating && (!limited || s.c.wallClock().Before(until)) {
+	if known.Status.Finished() {
+		s.c.nodeOf(&pod).ledger.Release(pod.UID)
+	}
+	if wasDeleted(&pod, known, s.c.wallClock()) {
 		s.beginDeletion(pod.UID)
 	}
+}
+
+// wasDeleted reports whether an earlier controller began to stop the pod because its file
+// was gone. If the file is back, the pod then starts afresh, which no other pod may.
+func wasDeleted(pod *v1.Pod, known provider.KnownPod, now time.Time) bool {
+	if until, limited := activeUntil(pod, &pod.Status); limited && !now.Before(until) {
+		return false
+	}
+	// A pod that ends by itself is terminating too, until its sidecars and its sandbox have stopped.
+	endsByItself := pod.Spec.RestartPolicy != v1.RestartPolicyAlways && !known.Status.Finished() && !anyRunning(known.Status.Containers)
+	return known.Terminating && !endsByItself
 }
 
 // run follows the files until ctx ends.

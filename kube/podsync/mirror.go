@@ -138,7 +138,8 @@ func (m *Mirrors) gone(mirror *v1.Pod) {
 	defer m.mu.Unlock()
 	name := cache.MetaObjectToName(mirror)
 	delete(m.onServer, name)
-	m.queue.Add(name)
+	// The back-off matters if each new mirror pod is outdated, as when a webhook changes its annotation.
+	m.queue.AddRateLimited(name)
 }
 
 // updateOrReplace needs m.mu.
