@@ -116,7 +116,7 @@ func (l *local) routes() http.Handler {
 	}
 	route("GET /pods", l.pods)
 	route("GET /containerLogs/{namespace}/{pod}/{container}", l.withProvider((*kubelet).containerLogs))
-	route("POST /exec/{namespace}/{pod}/{uid}/{container}", l.withProvider((*kubelet).exec))
+	route("POST /exec/{namespace}/{pod}/{container}", l.withProvider((*kubelet).exec))
 	route("GET /images", l.listImages)
 	route("POST /images", l.importImages)
 	route("DELETE /images", l.removeImage)

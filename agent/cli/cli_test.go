@@ -75,7 +75,8 @@ func TestAProviderOfOnesOwnGetsEveryCommand(t *testing.T) {
 		{args: "exec web -- kubectl --kubeconfig x", code: exitFailure, want: []string{"agent: no agent is running"}},
 		{args: "help logs", want: []string{"agent logs POD [CONTAINER]", "-f, --follow"}},
 		{args: "images import -h", want: []string{"agent images import FILE...", "--name"}},
-		{args: "__complete do", want: []string{"doctor\tcheck the"}},
+		{args: "__complete offline-key --r", want: []string{"--remove\tremove the"}},
+		{args: "__complete help do", want: []string{"doctor\tcheck the"}},
 		{args: "config", settings: []string{address, "FARM_KEY=hunter2"}, want: []string{
 			"VKUBELET_PROVIDER=farm  (not set)", "# The farm provider\n\nVKUBELET_FARM_RIGS=", "\nVKUBELET_FARM_ADDRESS=barn\n    Where the farm is.\n    Default: required\n",
 			"FARM_KEY=(hidden)\n", "VKUBELET_FARM_RIGS=2  (not set)",

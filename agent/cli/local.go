@@ -33,14 +33,27 @@ func (in *invocation) localCommands(app *cli.App) (commands []*cli.Command) {
 		}, command.Run)
 	}
 	add(cli.Command{Name: local.CompleteCommand, Hidden: true}, func(ctx context.Context, session *local.Session, words []string) int {
-		var names []local.Suggestion
-		for _, command := range app.VisibleCommands() {
-			names = append(names, local.Suggestion{Word: command.Name, Meaning: command.Usage})
-		}
-		local.Complete(ctx, session, names, words)
+		local.Complete(ctx, session, appSuggestions(app, words), words)
 		return 0
 	})
 	return commands
+}
+
+// appSuggestions returns what the last of the words may be, unless they are a local command's.
+func appSuggestions(app *cli.App, words []string) (found []local.Suggestion) {
+	for _, command := range app.VisibleCommands() {
+		switch {
+		case len(words) == 1, len(words) == 2 && words[0] == "help":
+			found = append(found, local.Suggestion{Word: command.Name, Meaning: command.Usage})
+		case len(words) > 1 && words[0] == command.Name:
+			for _, flag := range command.VisibleFlags() {
+				if documented, ok := flag.(cli.DocGenerationFlag); ok {
+					found = append(found, local.Suggestion{Word: "--" + flag.Names()[0], Meaning: documented.GetUsage()})
+				}
+			}
+		}
+	}
+	return found
 }
 
 // isLocalCommand reports whether the arguments are for a command that has flags of its own.

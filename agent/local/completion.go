@@ -68,8 +68,8 @@ type Suggestion struct {
 }
 
 // Complete prints what the last of the words may become, a line for each, with any meaning after
-// a tab. The words follow the program's name, and commands are all that the program has.
-func Complete(ctx context.Context, s *Session, commands []Suggestion, words []string) {
+// a tab. The words follow the program's name, and others are the suggestions for any but a local command.
+func Complete(ctx context.Context, s *Session, others []Suggestion, words []string) {
 	if len(words) == 0 {
 		return
 	}
@@ -77,10 +77,7 @@ func Complete(ctx context.Context, s *Session, commands []Suggestion, words []st
 	defer cancel()
 	before, partial := words[:len(words)-1], words[len(words)-1]
 
-	var found []Suggestion
-	if len(before) == 0 || slices.Equal(before, []string{"help"}) {
-		found = commands
-	}
+	found := others
 	for _, command := range Commands() {
 		if len(before) > 0 && before[0] == command.Name {
 			found = command.complete(ctx, s, before[1:], partial)

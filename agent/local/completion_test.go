@@ -19,8 +19,6 @@ func TestComplete(t *testing.T) {
 	}
 	for line, want := range map[string]string{
 		"":                             "pods run",
-		"help p":                       "pods",
-		"run ":                         "",
 		"pods ":                        "db held web",
 		"pods web -n shop ":            "db",
 		"pods -n ":                     "lab shop",

@@ -70,7 +70,7 @@ func (a *execAction) run(ctx context.Context, s *Session, args []string) error {
 	query.Set("output", "true")
 	query.Set("error", "true")
 	query.Set("tty", strconv.FormatBool(a.tty))
-	err = a.stream(ctx, s, agentURL(path.Join("/exec", pod.Namespace, pod.Name, string(pod.UID), container), query))
+	err = a.stream(ctx, s, agentURL(path.Join("/exec", pod.Namespace, pod.Name, container), query))
 	if exit, ok := errors.AsType[utilexec.CodeExitError](err); ok {
 		fmt.Fprintln(notes, exit)
 		return exitCode(exit.Code)

@@ -12,14 +12,12 @@ import (
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/labels"
-
-	"github.com/vkubelet/vkubelet/provider"
 )
 
 func podsCommand() Command {
 	return Command{
 		Name: "pods", Summary: "list this node's pods", usage: "[NAME...] [flags]", takesPod: true,
-		details: "It asks the agent on this host, and needs no API server. Why a pod is held back follows the table.",
+		details: "It asks the agent on this host, and needs no API server. Why a pod is held back, or cannot start, follows the table.",
 		define: func(flags *pflag.FlagSet) action {
 			a := new(podsAction)
 			flags.StringVarP(&a.namespace, "namespace", "n", "", "list this namespace only")
@@ -126,12 +124,26 @@ func (a *podsAction) writePodTable(s *Session, pods []v1.Pod) error {
 	// There is no describe command to look this up with. Standard error keeps it from scripts.
 	gap := "\n"
 	for _, pod := range pods {
-		if status := pod.Status; status.Reason != "" && status.Message != "" && !provider.IsTerminal(status.Phase) {
-			fmt.Fprintf(s.Stderr, "%s%s/%s: %s\n", gap, pod.Namespace, pod.Name, printable(status.Reason+": "+status.Message))
+		if why := explain(&pod.Status); why != "" {
+			fmt.Fprintf(s.Stderr, "%s%s/%s: %s\n", gap, pod.Namespace, pod.Name, printable(why))
 			gap = ""
 		}
 	}
 	return nil
+}
+
+// explain says why a pod is held back, was refused or cannot start, if its status does.
+func explain(status *v1.PodStatus) string {
+	if status.Message != "" {
+		return status.Message
+	}
+	for _, c := range slices.Concat(status.InitContainerStatuses, status.ContainerStatuses) {
+		// The message of a crash loop adds nothing to the table.
+		if waiting := c.State.Waiting; waiting != nil && waiting.Message != "" && waiting.Reason != "CrashLoopBackOff" {
+			return fmt.Sprintf("container %s: %s", c.Name, waiting.Message)
+		}
+	}
+	return ""
 }
 
 func (a *podsAction) suggest(ctx context.Context, s *Session, flag string, args []string) []string {

@@ -17,10 +17,10 @@ func TestPods(t *testing.T) {
 	a.expect(map[string]outcome{
 		"pods": {0, "" +
 			"NAMESPACE   NAME   READY   STATUS    RESTARTS   AGE\n" +
-			"lab         db     0/1     Running   0          4d4h\n" +
+			"lab         db     0/1     NoImage   0          4d4h\n" +
 			"lab         held   0/1     Held      0          4d4h\n" +
 			"shop        db     0/2     Running   0          4d4h\n" +
-			"shop        web    0/2     Running   0          4d4h\n", "\nlab/held: Held: it needs a Secret\n"},
+			"shop        web    0/2     Running   0          4d4h\n", "\nlab/db: container main: no such image\nlab/held: it needs a Secret\n"},
 		"pods pod/web -nshop --no-headers -owide": {0, "web   0/2   Running   0     4d4h   <none>   <none>   <none>   <none>\n", ""},
 		"pods -o name -n lab -A -l app!=db":       {0, "pod/held\npod/web\n", ""},
 		"pods web absent db -o name":              {1, "pod/web\npod/db\npod/db\n", `pod "absent" not found`},

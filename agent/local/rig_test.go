@@ -84,7 +84,11 @@ func somePods() podList {
 	web.Spec.InitContainers = []v1.Container{{Name: "setup"}}
 	db.Annotations = map[string]string{defaultContainerAnnotation: "main"}
 	held.Status = v1.PodStatus{Phase: v1.PodPending, Reason: "Held", Message: "it needs\na Secret"}
-	return podList{web, db, held, pod("lab", "db", "main")}
+	waiting := pod("lab", "db", "main")
+	waiting.Status.ContainerStatuses = []v1.ContainerStatus{{
+		Name: "main", State: v1.ContainerState{Waiting: &v1.ContainerStateWaiting{Reason: "NoImage", Message: "no such image"}},
+	}}
+	return podList{web, db, held, waiting}
 }
 
 // agent serves a real socket.

@@ -62,7 +62,8 @@ func (t *target) findPod(ctx context.Context, s *Session, name string) (*v1.Pod,
 	if namespaces = slices.Compact(namespaces); len(namespaces) > 1 {
 		return nil, fmt.Errorf("there is a pod %q in each of the namespaces %s: choose one with -n", pods[0].Name, strings.Join(namespaces, ", "))
 	}
-	return &pods[0], nil
+	// A pod may share its name with an earlier one that is still stopping.
+	return new(slices.MaxFunc(pods, func(a, b v1.Pod) int { return a.CreationTimestamp.Compare(b.CreationTimestamp.Time) })), nil
 }
 
 // chooseContainer says on notes when it had to choose among several.
