@@ -3,7 +3,6 @@ package agent
 import (
 	"context"
 	"errors"
-	"slices"
 
 	v1 "k8s.io/api/core/v1"
 
@@ -46,10 +45,13 @@ func (p localPods) Pods() []*v1.Pod {
 	return p.link.pods()
 }
 
+// Pod prefers a pod's successor to the pod that it replaces.
 func (p localPods) Pod(namespace, name string) (*v1.Pod, bool) {
-	pods := p.Pods()
-	if i := slices.IndexFunc(pods, func(pod *v1.Pod) bool { return pod.Namespace == namespace && pod.Name == name }); i >= 0 {
-		return pods[i], true
+	var found *v1.Pod
+	for _, pod := range p.Pods() {
+		if pod.Namespace == namespace && pod.Name == name && (found == nil || found.DeletionTimestamp != nil) {
+			found = pod
+		}
 	}
-	return nil, false
+	return found, found != nil
 }

@@ -13,6 +13,7 @@ import (
 	"testing"
 	"time"
 
+	v1 "k8s.io/api/core/v1"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
 	"k8s.io/client-go/tools/clientcmd/api"
@@ -177,4 +178,32 @@ func TestSuppliedCertificatesAreReloaded(t *testing.T) {
 	write("client-ca.crt", other.PEM)
 	n.AwaitLog("reloaded the certificate authorities")
 	expect.Equal(t, "statuses for the old and new authority", statuses(), "401 200")
+}
+
+func TestExpiredCertificateStopsNoPod(t *testing.T) {
+	t.Parallel()
+	j := newJoiner(t, harness.Suite.Cluster)
+	j.useToken()
+	j.Launch()
+	first := j.sign("join", 40*time.Second)
+	j.AwaitServing()
+	pod := j.Run(toleratingPod(j.Node, "steady", "note steady run; "+harness.Idle))
+	j.Notes("steady", 1)
+	outlive(first)
+
+	t.Log("the pod comes back after a power cut, though the server refuses the node and then its CSR")
+	j.CutPower()
+	j.Launch()
+	denied := j.awaitPending("join").Name
+	j.kubectl("certificate", "deny", denied)
+	j.AwaitLog("cannot join the cluster; the pods go on")
+	j.Notes("steady", 2)
+
+	j.kubectl("delete", "csr", denied)
+	j.Stop()
+	j.Launch()
+	j.sign("join", time.Hour)
+	pod = j.Await(pod, "report its restart", func(pod *v1.Pod) bool { return harness.Restarted(pod) && harness.Ready(pod) })
+	expect.Equal(t, "restarts", harness.StatusOf(pod, "main").RestartCount, 1)
+	expect.Equal(t, "runs", len(j.Notes("steady", 2)), 2)
 }
