@@ -8,10 +8,9 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"maps"
 	"math"
-	"slices"
 	"strconv"
+	"unicode/utf8"
 
 	"go.yaml.in/yaml/v2"
 	"k8s.io/apimachinery/pkg/types"
@@ -26,8 +25,9 @@ type document = map[string]any
 
 // decodeDocument reads JSON or YAML. The warnings are about keys that occur twice.
 func decodeDocument(content []byte) (doc document, warnings []string, err error) {
-	// YAML lacks some of JSON's escapes, so it cannot stand in for JSON.
-	if !json.Valid(content) {
+	// YAML lacks some of JSON's escapes, so it cannot stand in for JSON. But its parser
+	// refuses text that is not Unicode, which JSON's would alter in silence.
+	if !json.Valid(content) || !utf8.Valid(content) {
 		if content, warnings, err = yamlToJSON(content); err != nil {
 			return nil, nil, err
 		}
@@ -111,6 +111,11 @@ func withStringKeys(value any, budget *int) any {
 		return converted
 	case string:
 		*budget -= len(value)
+	case float64:
+		// JSON has no such numbers. As text, they get an error that names their field.
+		if math.IsInf(value, 0) || math.IsNaN(value) {
+			return fmt.Sprint(value)
+		}
 	}
 	return value
 }
@@ -128,7 +133,7 @@ func writeCanonical(w io.Writer, value any) {
 	switch value := value.(type) {
 	case document:
 		fmt.Fprintf(w, "m%d:", len(value))
-		for _, key := range slices.Sorted(maps.Keys(value)) {
+		for _, key := range sortedKeys(value) {
 			writeCanonical(w, key)
 			writeCanonical(w, value[key])
 		}

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"maps"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -63,6 +62,9 @@ func (s *fileSet) restore(manifests []*manifest) {
 	}
 }
 
+// paths lists what a watch must cover. A file may be a link out of the folder.
+func (s *fileSet) paths() []string { return append(sortedKeys(s.files), s.path) }
+
 // scan reads every file, and accepts the changes that have settled.
 func (s *fileSet) scan() {
 	atOnce := !s.scanned
@@ -102,8 +104,10 @@ func (f *file) observe(r reading, atOnce bool) bool {
 	if r.isGone() {
 		needed = scansToRemove
 	}
-	return f.latest != f.accepted && (atOnce || f.scans >= needed)
+	return !f.isSettled() && (atOnce || f.scans >= needed)
 }
+
+func (f *file) isSettled() bool { return f.latest == f.accepted }
 
 func (f *file) accept(path, nodeName string, r reading) {
 	f.accepted = f.latest
@@ -125,7 +129,7 @@ func (f *file) accept(path, nodeName string, r reading) {
 // isSettled reports whether no change waits for another scan.
 func (s *fileSet) isSettled() bool {
 	for _, f := range s.files {
-		if f.latest != f.accepted && s.err == nil {
+		if !f.isSettled() && s.err == nil {
 			return false
 		}
 	}
@@ -145,7 +149,7 @@ func (s *fileSet) resolve() ([]*manifest, []problem) {
 		}
 	}
 	var manifests []*manifest
-	for _, key := range slices.Sorted(maps.Keys(chosen)) {
+	for _, key := range sortedKeys(chosen) {
 		m := chosen[key]
 		if before := s.chosen[key]; before != nil && before.pod.UID == m.pod.UID {
 			m.setSeen(before.seen)
@@ -185,7 +189,7 @@ func (s *fileSet) problems() []problem {
 	if s.err != nil {
 		problems = append(problems, problem{kind: unreadablePath, path: s.path, err: s.err})
 	}
-	for _, path := range slices.Sorted(maps.Keys(s.files)) {
+	for _, path := range sortedKeys(s.files) {
 		f := s.files[path]
 		add := func(kind problemKind, err error) { problems = append(problems, problem{kind, path, err, f.accepted}) }
 		switch {
@@ -196,7 +200,7 @@ func (s *fileSet) problems() []problem {
 		case f.good == nil: // It is new, and has not settled.
 		case !s.isInForce(f.good):
 			// A renamed file is under both names until its removal has settled.
-			if first := s.chosen[f.good.key()].path; s.files[first].latest == s.files[first].accepted {
+			if first := s.chosen[f.good.key()].path; f.isSettled() && s.files[first].isSettled() {
 				add(duplicatePod, fmt.Errorf("it is ignored, as the pod %s comes from %s", f.good.key(), first))
 			}
 		case len(f.good.warnings) > 0:

@@ -52,6 +52,9 @@ func parse(content []byte, nodeName string) (*manifest, error) {
 
 	var schema schemaCheck
 	schema.check(doc, reflect.TypeFor[v1.Pod](), nil)
+	if schema.values > maxValues {
+		return nil, fmt.Errorf("it holds more than %d values", maxValues)
+	}
 	if len(schema.errors) > 0 {
 		return nil, errors.New(summarize(append(schema.errors, schema.unknown...)))
 	}
@@ -73,7 +76,7 @@ func parse(content []byte, nodeName string) (*manifest, error) {
 		// A misspelt field is often the cause.
 		return nil, errors.New(summarize(append(invalid, schema.unknown...)))
 	}
-	m.pod.Status = v1.PodStatus{Phase: v1.PodPending, QOSClass: v1.PodQOSBurstable}
+	m.pod.Status = v1.PodStatus{Phase: v1.PodPending, QOSClass: podspec.QOSClass(m.pod)}
 	return m, nil
 }
 

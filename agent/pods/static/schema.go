@@ -2,16 +2,17 @@ package static
 
 import (
 	"encoding/json"
-	"maps"
 	"reflect"
 	"regexp"
-	"slices"
 	"strings"
 
 	"k8s.io/apimachinery/pkg/api/resource"
 	"k8s.io/apimachinery/pkg/util/intstr"
 	"k8s.io/apimachinery/pkg/util/validation/field"
 )
+
+// maxValues bounds the memory that a pod takes, as the three bytes "{}," can stand for a whole container.
+const maxValues = 20_000
 
 // plausibleQuantity bounds a quantity's length and exponent, since arithmetic on 1e999999999 does not end.
 var plausibleQuantity = regexp.MustCompile(`^"? *[-+]?[0-9.]{1,40}([a-zA-Z]{0,2}|[eE][-+]?[0-9]{1,2}) *"?$`)
@@ -20,9 +21,13 @@ var plausibleQuantity = regexp.MustCompile(`^"? *[-+]?[0-9.]{1,40}([a-zA-Z]{0,2}
 // error, and name neither a list's index nor the field of a bad quantity.
 type schemaCheck struct {
 	errors, unknown []string
+	values          int
 }
 
 func (c *schemaCheck) check(value any, t reflect.Type, path *field.Path) {
+	if c.values++; c.values > maxValues {
+		return
+	}
 	if t.Kind() == reflect.Pointer {
 		t = t.Elem()
 	}
@@ -31,7 +36,7 @@ func (c *schemaCheck) check(value any, t reflect.Type, path *field.Path) {
 	switch {
 	case value == nil:
 	case isObject && t.Kind() == reflect.Struct && !reflect.PointerTo(t).Implements(reflect.TypeFor[json.Unmarshaler]()):
-		for _, key := range slices.Sorted(maps.Keys(object)) {
+		for _, key := range sortedKeys(object) {
 			if fieldType := typeOfField(t, key); fieldType != nil {
 				c.check(object[key], fieldType, path.Child(key))
 			} else {
@@ -39,7 +44,7 @@ func (c *schemaCheck) check(value any, t reflect.Type, path *field.Path) {
 			}
 		}
 	case isObject && t.Kind() == reflect.Map:
-		for _, key := range slices.Sorted(maps.Keys(object)) {
+		for _, key := range sortedKeys(object) {
 			c.check(object[key], t.Elem(), path.Key(key))
 		}
 	case isList && t.Kind() == reflect.Slice:

@@ -13,6 +13,7 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 
+	"github.com/vkubelet/vkubelet/agent/reload"
 	"github.com/vkubelet/vkubelet/kube"
 )
 
@@ -35,9 +36,10 @@ type Options struct {
 
 // Source has the static pods that the files ask for.
 type Source struct {
-	log   *slog.Logger
-	files *fileSet
-	store *store
+	log          *slog.Logger
+	files        *fileSet
+	store        *store
+	rescanPeriod time.Duration
 	// logged has the problems of the last scan, so that each is logged once while it lasts.
 	logged map[problemKey]bool
 
@@ -47,7 +49,12 @@ type Source struct {
 
 // Open reads the files once. Whatever is wrong with them is logged, and is no reason for the agent to stop.
 func Open(options Options) *Source {
-	s := &Source{log: options.Log, files: newFileSet(options.Path, options.NodeName), store: newStore(options.StateDir, options.Log)}
+	s := &Source{
+		log:          options.Log,
+		files:        newFileSet(options.Path, options.NodeName),
+		store:        newStore(options.StateDir, options.Log),
+		rescanPeriod: rescanPeriod,
+	}
 	s.files.restore(s.store.load(options.NodeName))
 	s.files.scan()
 	s.publish(nil)
@@ -63,17 +70,38 @@ func (s *Source) Pods() []*v1.Pod {
 
 // Run follows the files until ctx ends, and calls changed whenever Pods has a new result.
 func (s *Source) Run(ctx context.Context, changed func()) error {
-	for ctx.Err() == nil {
-		s.rescan(changed)
-		kube.Sleep(ctx, settleTime)
+	for s.files.path != "" && ctx.Err() == nil {
+		s.scanAndWait(ctx, changed)
 	}
+	<-ctx.Done()
 	return nil
 }
 
-func (s *Source) rescan(changed func(), problems ...problem) {
+// scanAndWait returns when the next scan is due.
+func (s *Source) scanAndWait(ctx context.Context, changed func()) {
+	// The watch is made anew each time, as a change may have replaced the folder or led a link elsewhere.
+	var problems []problem
+	watch, err := reload.WatchFiles(s.files.paths())
+	if err != nil {
+		problems = append(problems, problem{kind: unwatched, path: s.files.path, err: err})
+	} else {
+		defer watch.Close()
+	}
 	s.files.scan()
 	if s.publish(problems) {
 		changed()
+	}
+
+	kube.Sleep(ctx, settleTime)
+	if !s.files.isSettled() {
+		return
+	}
+	ctx, cancel := context.WithTimeout(ctx, s.rescanPeriod)
+	defer cancel()
+	if watch != nil {
+		watch.AwaitChange(ctx)
+	} else {
+		<-ctx.Done()
 	}
 }
 

@@ -84,6 +84,10 @@ func (s *store) save(manifests []*manifest) error {
 		if s.paths[m.pod.UID] == m.path {
 			continue
 		}
+		// The folder is missing if it could not be made at first, as on a full disk.
+		if err := os.MkdirAll(string(s.folder), 0o700); err != nil {
+			return err
+		}
 		if err := s.folder.Save(m.pod.UID, record{Path: m.path, Seen: m.seen, Manifest: m.json}); err != nil {
 			return err
 		}

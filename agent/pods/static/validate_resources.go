@@ -49,8 +49,11 @@ func (v *validator) podResources(spec *field.Path) {
 func (v *validator) resources(r *v1.ResourceRequirements, path *field.Path) {
 	v.amounts(r.Limits, path.Child("limits"))
 	v.amounts(r.Requests, path.Child("requests"))
+	_, hasCPU := r.Requests[v1.ResourceCPU]
+	_, hasMemory := r.Requests[v1.ResourceMemory]
 	for _, name := range sortedKeys(r.Requests) {
 		path := path.Child("requests").Key(string(name))
+		v.forbid(isHugePages(name) && !hasCPU && !hasMemory, path, "huge pages need cpu or memory beside them")
 		v.forbid(exceeds(r.Requests, r.Limits, name), path, "may not be more than the limit")
 		if limit, isLimited := r.Limits[name]; isHugePages(name) || isExtendedResource(name) {
 			v.forbid(!isLimited || !limit.Equal(r.Requests[name]), path, "this resource needs a limit that equals its request")
