@@ -1,4 +1,5 @@
 // Package reload follows certificates in files, so that they can be replaced while the agent runs.
+// Its FileWatch serves other files too.
 package reload
 
 import (
@@ -79,7 +80,7 @@ func followFiles(ctx context.Context, log *slog.Logger, files []string, load fun
 	log = log.With("files", strings.Join(files, ","))
 	for ctx.Err() == nil {
 		// Made anew each time, as a change may have led the links elsewhere.
-		watch, watchErr := watchFiles(files)
+		watch, watchErr := WatchFiles(files)
 		if err := load(); err != nil {
 			log.Warn("keeping the old certificate, as the new one is unusable", "error", err)
 		}
@@ -88,7 +89,8 @@ func followFiles(ctx context.Context, log *slog.Logger, files []string, load fun
 			log.Warn("cannot watch a certificate for changes; trying again in a minute", "error", watchErr)
 			pause = time.Minute
 		} else {
-			watch.awaitChange(ctx)
+			watch.AwaitChange(ctx)
+			watch.Close()
 		}
 		kube.Sleep(ctx, pause)
 	}
@@ -96,13 +98,14 @@ func followFiles(ctx context.Context, log *slog.Logger, files []string, load fun
 
 const maxLinks = 40
 
-// fileWatch waits for one change to some files, or to the links that lead to them.
-type fileWatch struct {
+// FileWatch waits for one change to some files, or to the links that lead to them.
+type FileWatch struct {
 	watcher *fsnotify.Watcher
 	names   []string
 }
 
-func watchFiles(files []string) (*fileWatch, error) {
+// WatchFiles starts a watch. The files need not exist. A folder among them stands for its entries too.
+func WatchFiles(files []string) (*FileWatch, error) {
 	for {
 		watcher, err := fsnotify.NewWatcher()
 		if err != nil {
@@ -112,13 +115,13 @@ func watchFiles(files []string) (*fileWatch, error) {
 		for _, name := range names {
 			err = errors.Join(err, watcher.Add(filepath.Dir(name)))
 			// A change to a bind-mounted file raises no event in its folder.
-			if info, statErr := os.Lstat(name); statErr == nil && info.Mode().IsRegular() {
+			if info, statErr := os.Lstat(name); statErr == nil && (info.Mode().IsRegular() || info.IsDir()) {
 				_ = watcher.Add(name)
 			}
 		}
 		moved := !slices.Equal(names, resolvedNames(files))
 		if err == nil && !moved {
-			return &fileWatch{watcher, names}, nil
+			return &FileWatch{watcher, names}, nil
 		}
 		_ = watcher.Close()
 		if !moved {
@@ -127,13 +130,18 @@ func watchFiles(files []string) (*fileWatch, error) {
 	}
 }
 
-func (w *fileWatch) awaitChange(ctx context.Context) {
-	defer w.watcher.Close()
+// Close ends the watch.
+func (w *FileWatch) Close() { _ = w.watcher.Close() }
+
+// AwaitChange returns once something has changed since the watch began, or ctx ends.
+func (w *FileWatch) AwaitChange(ctx context.Context) {
 	for {
 		select {
 		case event := <-w.watcher.Events:
 			changed := filepath.Clean(event.Name)
-			if slices.ContainsFunc(w.names, func(name string) bool { return changed == name || changed == filepath.Dir(name) }) {
+			if slices.ContainsFunc(w.names, func(name string) bool {
+				return changed == name || changed == filepath.Dir(name) || filepath.Dir(changed) == name
+			}) {
 				return
 			}
 		case <-w.watcher.Errors: // events were lost

@@ -14,6 +14,8 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
 	v1 "k8s.io/api/core/v1"
+
+	"github.com/vkubelet/vkubelet/provider/podspec"
 )
 
 // EnsurePod makes the pod's group, or brings it up to date. It lowers a limit only
@@ -85,7 +87,7 @@ func (t *Tree) reconcilePod(pod *v1.Pod) error {
 	if err := t.fs.change(group, current, want); err != nil {
 		return err
 	}
-	if qosClass(pod) == v1.PodQOSBurstable && t.shares[pod.UID] != want.shares {
+	if podspec.QOSClass(pod) == v1.PodQOSBurstable && t.shares[pod.UID] != want.shares {
 		t.shares[pod.UID] = want.shares
 		if err := t.updateBurstableShares(); err != nil {
 			delete(t.shares, pod.UID)

@@ -77,36 +77,6 @@ func podLevel(pod *v1.Pod) v1.ResourceRequirements {
 	return ptr.Deref(pod.Spec.Resources, v1.ResourceRequirements{})
 }
 
-// qosClass goes by the spec, since a pod's status may be empty. It copies nothing, as
-// each of the pod's containers asks.
-func qosClass(pod *v1.Pod) v1.PodQOSClass {
-	hasResources, guaranteed := false, true
-	include := func(part v1.ResourceRequirements) {
-		for _, name := range []v1.ResourceName{v1.ResourceCPU, v1.ResourceMemory} {
-			request, limit := amountOf(part.Requests, name), amountOf(part.Limits, name)
-			hasResources = hasResources || request > 0 || limit > 0
-			guaranteed = guaranteed && limit > 0 && request == limit
-		}
-	}
-	if resource.IsPodLevelResourcesSet(pod) {
-		include(podLevel(pod))
-	} else {
-		for _, list := range [][]v1.Container{pod.Spec.InitContainers, pod.Spec.Containers} {
-			for i := range list {
-				include(list[i].Resources)
-			}
-		}
-	}
-	switch {
-	case !hasResources:
-		return v1.PodQOSBestEffort
-	case guaranteed:
-		return v1.PodQOSGuaranteed
-	default:
-		return v1.PodQOSBurstable
-	}
-}
-
 // podLimit is zero unless the pod itself, or each of its containers, has the limit.
 func podLimit(pod *v1.Pod, name v1.ResourceName) int64 {
 	open := func(c v1.Container) bool { return amountOf(c.Resources.Limits, name) == 0 }
@@ -128,7 +98,7 @@ func podLimits(pod *v1.Pod, pids int64) limits {
 		memory: orUnlimited(PodMemoryLimit(pod)),
 		pids:   orUnlimited(pids),
 	}
-	if qosClass(pod) != v1.PodQOSBestEffort {
+	if podspec.QOSClass(pod) != v1.PodQOSBestEffort {
 		l.shares = sharesOf(amountOf(resource.PodRequests(pod, resource.PodResourcesOptions{}), v1.ResourceCPU))
 	}
 	if hasPause(pod) {
@@ -171,7 +141,7 @@ const (
 
 // oomScore makes the kernel kill first the containers that asked for least.
 func oomScore(pod *v1.Pod, c *v1.Container, capacity int64) int {
-	class := qosClass(pod)
+	class := podspec.QOSClass(pod)
 	if class == v1.PodQOSGuaranteed || pod.Spec.PriorityClassName == "system-node-critical" {
 		return guaranteedOOMScore
 	}

@@ -10,6 +10,8 @@ import (
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
 	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/vkubelet/vkubelet/provider/podspec"
 )
 
 const mi = 1 << 20
@@ -90,7 +92,7 @@ func TestPodLimits(t *testing.T) {
 			v1.PodQOSBestEffort, limits{2, unlimited, unlimited, 108},
 		},
 	} {
-		if class, got := qosClass(test.pod), podLimits(test.pod, 100); class != test.class || got != test.want {
+		if class, got := podspec.QOSClass(test.pod), podLimits(test.pod, 100); class != test.class || got != test.want {
 			t.Errorf("%s: got %s %+v, want %s %+v", name, class, got, test.class, test.want)
 		}
 	}

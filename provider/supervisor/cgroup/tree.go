@@ -19,6 +19,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/wait"
 
+	"github.com/vkubelet/vkubelet/provider/podspec"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 )
 
@@ -156,7 +157,7 @@ func (t *Tree) Unified() bool { return t.fs.unified }
 
 func (t *Tree) podGroup(pod *v1.Pod) string {
 	class := ""
-	if qos := qosClass(pod); qos != v1.PodQOSGuaranteed {
+	if qos := podspec.QOSClass(pod); qos != v1.PodQOSGuaranteed {
 		class = strings.ToLower(string(qos))
 	}
 	return path.Join(t.top, class, podPrefix+string(pod.UID))
