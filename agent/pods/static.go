@@ -45,12 +45,17 @@ func (s *staticPods) SetStatus(uid types.UID, status *v1.PodStatus, intermediate
 func (*staticPods) Flushed(types.UID) bool { return true }
 
 func (s *staticPods) Delete(uid types.UID) {
+	s.remove(uid)
+	if p, found := s.c.newPodSync(uid); found {
+		p.log().Info("removed a static pod whose file was changed or removed")
+		s.c.gone(p.pod)
+	}
+}
+
+func (s *staticPods) remove(uid types.UID) {
 	s.drop(uid)
 	if s.mirrors != nil {
 		s.mirrors.Remove(uid)
-	}
-	if p, found := s.c.newPodSync(uid); found {
-		s.c.gone(p.pod)
 	}
 }
 
@@ -61,7 +66,7 @@ func (s *staticPods) adopt(listed []types.UID) {
 		return
 	}
 	for _, pod := range s.Pods() {
-		s.Delete(pod.UID)
+		s.remove(pod.UID)
 		s.c.nodeOf(pod).ledger.Release(pod.UID)
 		s.c.forget(pod.UID)
 	}
@@ -162,7 +167,6 @@ func (s *staticPods) beginDeletion(uid types.UID) {
 		marked.DeletionTimestamp = now
 		return &marked
 	}
-	p.log().Info("stopping a static pod, as its file was changed or removed")
 	s.update(uid, deleted)
 	if s.mirrors != nil {
 		s.mirrors.MarkLeaving(uid)
