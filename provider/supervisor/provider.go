@@ -82,10 +82,15 @@ func (s *Supervisor) lockWorker(pod *v1.Pod) (*podWorker, error) {
 		return w, nil
 	}
 	s.mu.Lock()
-	removing := s.removing.Has(pod.UID)
+	forgotten, removing := s.removing[pod.UID]
 	s.mu.Unlock()
+	// A static pod whose file is put back has the UID of the one that was just removed.
 	if removing {
-		return nil, errors.New("the runtime has yet to forget an earlier pod of this UID")
+		select {
+		case <-forgotten:
+		case <-time.After(stepTimeout):
+			return nil, errors.New("the runtime has yet to forget an earlier pod of this UID")
+		}
 	}
 	checkpoint := newCheckpoint(pod)
 	checkpoint.Sandbox.BootID = s.bootID
@@ -146,7 +151,7 @@ func (s *Supervisor) Remove(_ context.Context, uid types.UID) error {
 
 	s.mu.Lock()
 	delete(s.workers, uid)
-	s.removing.Insert(uid)
+	s.removing[uid] = make(chan struct{})
 	s.mu.Unlock()
 	runs := w.checkpoint.allRunIDs()
 	s.background(func() { s.forgetRuns(uid, runs) })
@@ -187,7 +192,8 @@ func (s *Supervisor) forgetRuns(uid types.UID, ids []string) {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.removing.Delete(uid)
+	close(s.removing[uid])
+	delete(s.removing, uid)
 }
 
 // Check refuses what the runtime refuses, and stop signals that this host lacks.

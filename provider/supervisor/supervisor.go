@@ -71,8 +71,8 @@ type Supervisor struct {
 	workers map[types.UID]*podWorker
 	// orphans are pods that have containers or a sandbox, but no checkpoint.
 	orphans sets.Set[types.UID]
-	// removing are pods of which only runs are left that the runtime is to forget.
-	removing   sets.Set[types.UID]
+	// removing are pods of which only runs are left that the runtime is to forget. Each channel is closed once it has.
+	removing   map[types.UID]chan struct{}
 	goroutines sync.WaitGroup
 }
 
@@ -107,7 +107,7 @@ func Open(ctx context.Context, host provider.Host, config Config) (*Supervisor, 
 		stepped:         make(chan struct{}, 1),
 		started:         make(chan struct{}),
 		workers:         map[types.UID]*podWorker{},
-		removing:        sets.New[types.UID](),
+		removing:        map[types.UID]chan struct{}{},
 	}
 	s.lifetime, s.cancel = context.WithCancel(context.WithoutCancel(ctx))
 
