@@ -79,6 +79,8 @@ func TestDoctorOnANodeWithOnlyStaticPods(t *testing.T) {
 	r.has("warn static pods", "bad.yaml")
 	r.has("warn static pods", "default/refused-"+n.Name, "privileged")
 	r.has("ok offline pods 1 of 1")
+	late := n.Scratch("kubeconfig")
+	runDoctor(n, "KUBECONFIG="+late, "VKUBELET_STATIC_POD_PATH="+folder).healthy().has("warn credentials", "write "+late)
 	expect.Equal(t, "the state directory exists", exists(n.StateDir()), false)
 }
 

@@ -36,10 +36,9 @@ func (d *doctor) checkCluster() {
 	if d.skipIfWrong([]string{"KUBECONFIG", "VKUBELET_SERVER"}, left...) {
 		return
 	}
-	if config.Credentials == nil && config.Joining == nil {
-		d.report(checkCredentials.Warn("there are none, so the agent runs only its static pods, and joins no cluster").
-			Fix("to join one, set VKUBELET_SERVER, VKUBELET_TOKEN and VKUBELET_CA_CERT_HASH, or set KUBECONFIG, and restart the agent"))
-		d.skip("the node has no cluster", checkServer, checkPermission, checkNode, checkReach)
+	if config.AwaitsCredentials {
+		d.report(d.judgeAwaitedCredentials())
+		d.skip("the node needs credentials first", checkServer, checkPermission, checkNode, checkReach)
 		return
 	}
 	if config.Credentials == nil {

@@ -163,6 +163,19 @@ func (d *doctor) identify(cluster *apiServer) *identity {
 	})
 }
 
+// judgeAwaitedCredentials is for a node that starts without any, because it has static pods.
+func (d *doctor) judgeAwaitedCredentials() finding {
+	const writeIt = "to join a cluster, write %s, which the agent waits for"
+	none := checkCredentials.Warn("there are none, so the agent runs only its static pods")
+	switch c := d.config; {
+	case c.BootstrapKubeconfig != "":
+		return none.Fix(writeIt, c.BootstrapKubeconfig)
+	case c.Loader.Given("KUBECONFIG"):
+		return none.Fix(writeIt, strings.Join(c.Kubeconfig, " or "))
+	}
+	return none.Fix("to join a cluster, set VKUBELET_SERVER, VKUBELET_TOKEN and VKUBELET_CA_CERT_HASH, and restart the agent")
+}
+
 // checkFirstJoin is for a node that has no certificate.
 func (d *doctor) checkFirstJoin() {
 	left := []checkName{checkServer, checkJoining}
