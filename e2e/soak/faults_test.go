@@ -168,7 +168,7 @@ func (n *node) raiseFlag(name string, length time.Duration) error {
 }
 
 // powerCycle leaves of the nodes only what they have on disk. The control plane stands for other machines.
-func powerCycle(t *testing.T, nodes []*node, darkness time.Duration) {
+func powerCycle(t *testing.T, nodes []*node, whileOff func()) {
 	// Whoever watches a process goes before it, and so records nothing of its end.
 	each(nodes, (*node).killAgent)
 	err := killAll(func(p *process.Process) bool {
@@ -176,19 +176,13 @@ func powerCycle(t *testing.T, nodes []*node, darkness time.Duration) {
 	})
 	err = errors.Join(err, killAllButControlPlane())
 	for _, n := range nodes {
-		err = errors.Join(err, n.notePowerCut(), n.loseMemory(), unmountBelow(n.StateDir()), removeCgroups("vkubelet-"+n.Name), n.RemoveCgroups())
+		err = errors.Join(err, n.notePowerCut(), n.Agent.CutPower(expect.Patience))
 	}
 	if err := errors.Join(err, resetKernel()); err != nil {
 		t.Errorf("cutting the power: %v", err)
 	}
-	time.Sleep(darkness)
+	whileOff()
 	each(nodes, func(n *node) { n.Launch() })
-}
-
-// loseMemory removes the process provider's folder on a tmpfs.
-func (n *node) loseMemory() error {
-	dir, _ := os.Readlink(filepath.Join(n.StateDir(), "memory")) // There is none without a pod.
-	return os.RemoveAll(dir)
 }
 
 // killAllButControlPlane spares init, this test and its children. In the test's own PID namespace the rest are the nodes'.

@@ -52,7 +52,7 @@ func (p past) describe(during span) string {
 type tally struct {
 	healthyPods, trueSessions, cutSessions                      int
 	pods, runs, cutRuns, onlyOnce, outlivedAgent                int
-	trueExits, unknownExits, neverBegan                         int
+	offlineRuns, trueExits, unknownExits, neverBegan            int
 	lines, strictPods, strictAcrossKill, excusedLogs, lossyLogs int
 }
 
@@ -65,6 +65,10 @@ type trial struct {
 }
 
 func judge(p *podStory, past past, tally *tally) (violations []string) {
+	// The versions of a static pod share its mirror pod's name, so each keeps its books under another.
+	if p.last != nil && p.last.Annotations[v1.MirrorPodAnnotationKey] != "" {
+		return nil
+	}
 	t := &trial{podStory: p, past: past, tally: tally}
 	tally.pods++
 	if len(p.runs) > 0 && past.count(p.life(), killAgent) > 0 {
@@ -75,6 +79,7 @@ func judge(p *podStory, past past, tally *tally) (violations []string) {
 	}
 	for container, runs := range p.runs {
 		t.checkRuns(container, runs)
+		t.checkOfflineRuns(container, runs)
 	}
 	for _, e := range p.exits {
 		t.checkExit(e)
@@ -139,6 +144,25 @@ func (t *trial) checkRuns(container string, runs []run) {
 	}
 	if restarts := int(harness.StatusOf(t.last, container).RestartCount); harness.Finished(t.last) && restarts < len(runs)-1 {
 		t.find("%s ran %d times, but its restart count is %d", container, len(runs), restarts)
+	}
+}
+
+// checkOfflineRuns finds the runs that began with no API server, and should have waited for it or never begun.
+func (t *trial) checkOfflineRuns(container string, runs []run) {
+	for i, r := range runs {
+		if !r.offline {
+			continue
+		}
+		t.tally.offlineRuns++
+		switch {
+		case t.last != nil && !slices.Contains(t.last.Spec.Tolerations, stayWhileUnreachable()):
+			t.find("run %d of %s began offline, though the pod does not tolerate that", i, container)
+		case !t.finished.IsZero() && t.past.count(span{t.life().from, t.finished}, bootOffline) == 0:
+			t.find("run %d of %s began offline, though the pod had finished", i, container)
+		// A full disk can keep the node from noting that a pod is terminating.
+		case slices.ContainsFunc(runs[:i], func(r run) bool { return r.signalled }) && t.past.count(t.life(), fillDisk) == 0:
+			t.find("run %d of %s began offline, though the pod was terminating", i, container)
+		}
 	}
 }
 

@@ -25,6 +25,9 @@ import (
 // census counts things by their description.
 type census map[string]int
 
+// stateFile begins the description of a file or folder in the state directory.
+const stateFile = "state file "
+
 // emptyState is what a node has with no pods.
 type emptyState struct{ node, keeperGoroutines census }
 
@@ -53,6 +56,11 @@ func (n *node) noteEmptyState() {
 		return nil
 	}))
 	n.empty = emptyState{n.census(), n.keeperGoroutines()}
+	// These are written and removed in the background, or with the first static pod, so what may stay is listed.
+	maps.DeleteFunc(n.empty.node, func(what string, _ int) bool { return strings.HasPrefix(what, stateFile+"offline/") })
+	for _, name := range []string{"offline/node.json", "offline/cluster.json", "static"} {
+		n.empty.node[stateFile+name] = 1
+	}
 }
 
 func (n *node) checkForLeaks() {
@@ -89,7 +97,7 @@ func (n *node) census() census {
 		name, _ := filepath.Rel(n.StateDir(), path)
 		// Images stay until the disk is short of room.
 		if kept, _ := regexp.MatchString(`^images/.*/[0-9a-f]{64}(\.json)?$|^keeper/keeper\.log`, name); !kept {
-			c["state file "+name]++
+			c[stateFile+name]++
 		} else if entry.IsDir() {
 			return fs.SkipDir
 		}

@@ -1,5 +1,5 @@
-// Package soak churns Jobs and Deployments on real nodes while it breaks things around
-// them, and then holds what the API server was told against what the workloads recorded.
+// Package soak churns Jobs, Deployments and static pods on real nodes while it breaks things
+// around them, and then holds what the API server was told against what the workloads recorded.
 //
 // With no flags it makes a short run on both providers. `make soak` makes a long one.
 package soak

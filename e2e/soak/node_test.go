@@ -47,6 +47,8 @@ type node struct {
 	// agentKills grows before each kill, so that a reader can tell that it was cut short.
 	agentKills atomic.Int64
 	violations atomic.Int64
+	// staticVersions counts the manifests whose pods were seen to run.
+	staticVersions atomic.Int64
 
 	mu   sync.Mutex
 	past past
@@ -80,6 +82,8 @@ func startNode(t *testing.T, provider string) *node {
 		n.probePort = harness.PortOf(listener)
 	}
 	n.Node = harness.NewNode(t, env...)
+	expect.NoError(t, os.Mkdir(n.manifests(), 0o700))
+	n.Env = append(n.Env, "VKUBELET_STATIC_POD_PATH="+n.manifests())
 	var err error
 	n.adminConfig, err = n.Cluster.Config(controlplane.Admin())
 	expect.NoError(t, err)

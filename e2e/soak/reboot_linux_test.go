@@ -1,22 +1,16 @@
 package soak
 
 import (
-	"context"
 	"errors"
 	"fmt"
-	"io/fs"
 	"os"
 	"os/exec"
-	"path/filepath"
-	"slices"
-	"strings"
 
-	"github.com/moby/sys/mountinfo"
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 	"k8s.io/apimachinery/pkg/util/uuid"
 
-	"github.com/vkubelet/vkubelet/e2e/expect"
+	"github.com/vkubelet/vkubelet/e2e/agent"
 	"github.com/vkubelet/vkubelet/e2e/machine"
 )
 
@@ -37,42 +31,9 @@ func newBootID() error { return os.WriteFile(bootIDFile, []byte(uuid.NewUUID()+"
 // resetKernel does what a reboot does to the pinned namespaces, the links, the firewall and the boot ID.
 func resetKernel() error {
 	const netnsDir = "/run/netns"
-	err := unmountBelow(netnsDir)
+	err := agent.UnmountBelow(netnsDir)
 	_ = unix.Unmount(netnsDir, unix.MNT_DETACH) // It need not be a mount.
 	return errors.Join(err, os.RemoveAll(netnsDir), deleteLinks(), flushFirewall(), newBootID())
-}
-
-func unmountBelow(dir string) error {
-	for {
-		mounts, err := mountinfo.GetMounts(func(m *mountinfo.Info) (skip, stop bool) { return !strings.HasPrefix(m.Mountpoint, dir+"/"), false })
-		if err != nil || len(mounts) == 0 {
-			return err
-		}
-		// The shortest path is hidden by no other, and takes those below with it.
-		top := slices.MinFunc(mounts, func(a, b *mountinfo.Info) int { return len(a.Mountpoint) - len(b.Mountpoint) })
-		if err := unix.Unmount(top.Mountpoint, unix.MNT_DETACH|unix.UMOUNT_NOFOLLOW); err != nil {
-			return fmt.Errorf("unmount %s: %w", top.Mountpoint, err)
-		}
-	}
-}
-
-// removeCgroups tries again, as a group stays busy until its last process is reaped.
-func removeCgroups(name string) error {
-	ctx, cancel := context.WithTimeout(context.Background(), expect.Patience)
-	defer cancel()
-	return retry(ctx, func() error {
-		var groups []string
-		err := filepath.WalkDir("/sys/fs/cgroup", func(path string, entry fs.DirEntry, err error) error {
-			if err == nil && entry.IsDir() && strings.Contains(path+"/", "/"+name+"/") {
-				groups = append(groups, path)
-			}
-			return err
-		})
-		for _, group := range slices.Backward(groups) {
-			err = errors.Join(err, os.Remove(group))
-		}
-		return err
-	})
 }
 
 func deleteLinks() error {

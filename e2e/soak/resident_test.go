@@ -35,12 +35,9 @@ func (s *story) moveIn(kind resident) {
 		s.addProbes(&template, kind == probedByExec)
 	}
 	pod := &v1.Pod{ObjectMeta: template.ObjectMeta, Spec: template.Spec}
-	pod.Name, pod.Spec.TerminationGracePeriodSeconds = s.name, new(int64(1))
+	pod.Spec.TerminationGracePeriodSeconds = new(int64(1))
 	harness.Mount(pod, stormy, harness.ConfigMapVolume(stormy))
-	s.call("create its pod", func() error {
-		_, err := s.Pods.Create(s.ctx, pod, metav1.CreateOptions{})
-		return err
-	})
+	s.createPod(pod)
 	s.await(1, "become Ready", harness.Ready)
 }
 

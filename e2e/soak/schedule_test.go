@@ -13,6 +13,7 @@ const (
 	killKeeper
 	restartKeeper
 	cutPower
+	bootOffline
 	restartAPIServer
 	cutLink
 	stallLink
@@ -30,7 +31,7 @@ const (
 
 func (k kind) String() string {
 	return [kinds]string{
-		"agent kills", "keeper kills", "keeper restarts", "power cuts", "API server restarts",
+		"agent kills", "keeper kills", "keeper restarts", "power cuts", "offline boots", "API server restarts",
 		"cut connections", "stalled connections", "registry stalls", "full disks",
 		"stopped agents", "stopped keepers", "stopped containers", "stopped runtimes",
 		"log floods", "hung probes", "ConfigMap storms",
@@ -38,7 +39,7 @@ func (k kind) String() string {
 }
 
 func (k kind) needsContainers() bool { return k == stallRegistry || k == stopRuntime }
-func (k kind) needsOwnMachine() bool { return k == fillDisk || k == cutPower }
+func (k kind) needsOwnMachine() bool { return k == fillDisk || k == cutPower || k == bootOffline }
 
 type fault struct {
 	kind kind
@@ -49,6 +50,8 @@ type fault struct {
 	// A full disk lacks either inodes or blocks, but for a few that are spare.
 	inodes bool
 	spare  uint64
+	// meanwhile holds the faults that come while the node runs offline.
+	meanwhile []fault
 }
 
 // round is a run of faults, after which the node is emptied and checked.
@@ -92,6 +95,10 @@ func schedule(seed uint64, faults int, containers, ownMachine bool) []round {
 				killAgent, killKeeper, fillDisk, cutPower, killKeeper, hangProbe, killAgent, restartKeeper,
 				cutLink, stopRuntime, killAgent, stallLink, stopKeeper, killKeeper, stallRegistry, stopAgent, floodLog, stopContainer, stormConfigMap,
 			}
+			// The agent waits 15 seconds for the API server, so a round has only one.
+			if ownMachine {
+				once = []kind{bootOffline}
+			}
 		}
 		deck = slices.DeleteFunc(deck, func(k kind) bool { return k.needsContainers() && !containers || k.needsOwnMachine() && !ownMachine })
 
@@ -110,6 +117,8 @@ func schedule(seed uint64, faults int, containers, ownMachine bool) []round {
 			case k == killAgent || k == cutPower:
 				f.lasts, f.midExec = f.lasts/2, kills%3 == 0
 				kills++
+			case k == bootOffline:
+				f.meanwhile = whileOffline(random)
 			case k == hangProbe:
 				f.lasts += 2 * time.Second // A period, and the timeout.
 			case k == stopKeeper && count >= faultsPerRound && random.IntN(8) == 0:
@@ -121,6 +130,20 @@ func schedule(seed uint64, faults int, containers, ownMachine bool) []round {
 		rounds[i] = r
 	}
 	return rounds
+}
+
+// whileOffline gives a kill of the agent and one other fault, in either order.
+func whileOffline(random *rand.Rand) []fault {
+	others := []kind{killKeeper, restartKeeper, stopKeeper, stopAgent, stopContainer}
+	faults := []fault{{kind: killAgent}, {kind: others[random.IntN(len(others))]}}
+	if random.IntN(2) == 0 {
+		slices.Reverse(faults)
+	}
+	for i := range faults {
+		faults[i].after = upTo(random, 800*time.Millisecond)
+		faults[i].lasts = upTo(random, 800*time.Millisecond)
+	}
+	return faults
 }
 
 func upTo(random *rand.Rand, limit time.Duration) time.Duration {

@@ -15,8 +15,11 @@ import (
 	"github.com/vkubelet/vkubelet/e2e/harness"
 )
 
-// lanes is how many Jobs and Deployments there are at once, on all nodes.
+// lanes is how many Jobs, Deployments and static pods there are at once, on all nodes.
 const lanes = 16
+
+// staticLane is the one in which each node has its static pods.
+const staticLane = 1
 
 func TestSoak(t *testing.T) {
 	if setup.faults < fewestFaults {
@@ -100,6 +103,8 @@ func play(t *testing.T, nodes []*node, r round) {
 					plot := (*story).job
 					if lane%3 == 0 {
 						plot = (*story).deployment
+					} else if lane == staticLane {
+						plot = (*story).staticPod
 					}
 					n.tell(ctx, fmt.Sprintf("r%d-%d-%d", r.number, lane, i), rand.New(rand.NewPCG(random.Uint64(), 0)), plot)
 				}
@@ -120,7 +125,7 @@ func play(t *testing.T, nodes []*node, r round) {
 		}
 		time.Sleep(f.after)
 		underWay[f.kind].Wait()
-		if f.kind == cutPower {
+		if f.kind == cutPower || f.kind == bootOffline {
 			awaitAll()
 		}
 		if f.midExec {
@@ -129,7 +134,9 @@ func play(t *testing.T, nodes []*node, r round) {
 		}
 		switch f.kind {
 		case cutPower:
-			sufferTogether(nodes, f.kind, func() { powerCycle(t, nodes, f.lasts) })
+			sufferTogether(nodes, f.kind, func() { powerCycle(t, nodes, func() { time.Sleep(f.lasts) }) })
+		case bootOffline:
+			playOfflineBoot(t, nodes, r, f)
 		case restartAPIServer:
 			underWay[f.kind].Go(func() {
 				apiServer.Lock()
@@ -178,17 +185,19 @@ func (n *node) summarize(seed uint64) {
 	fmt.Printf(`soak: %s, seed %d: %d violations
   faults  %d: %s
   pods    %d, with %d runs, of which a power cut ended %d; %d containers that may run only once; %d pods lived through a kill of the agent
+  offline %d runs began with no API server
+  static  %d versions of static pods ran
   exits   %d true, %d unknown after a keeper's crash or a power cut, %d of containers that never began
   logs    %d lines; %d pods checked strictly, %d of them across a kill of the agent; %d logs could have lost lines, and %d had
   probes  %d pods that had to stay ready
   exec    %d sessions true, %d cut short with the agent or the API server
   leaks   looked for %d times
 `, n.provider, seed, n.violations.Load(), total, strings.Join(faults, ", "),
-		c.pods, c.runs, c.cutRuns, c.onlyOnce, c.outlivedAgent, c.trueExits, c.unknownExits, c.neverBegan,
+		c.pods, c.runs, c.cutRuns, c.onlyOnce, c.outlivedAgent, c.offlineRuns, n.staticVersions.Load(), c.trueExits, c.unknownExits, c.neverBegan,
 		c.lines, c.strictPods, c.strictAcrossKill, c.excusedLogs, c.lossyLogs,
 		c.healthyPods, c.trueSessions, c.cutSessions, n.leakChecks)
 	if !n.T.Failed() && (c.onlyOnce == 0 || c.trueExits == 0 || c.strictPods == 0 || c.healthyPods == 0 || c.trueSessions == 0 ||
-		c.strictAcrossKill < setup.faults/50) {
+		c.strictAcrossKill < setup.faults/50 || n.staticVersions.Load() == 0 || ownMachine() && c.offlineRuns == 0) {
 		n.T.Errorf("too little was checked on %s for the run to count", n.provider)
 	}
 }

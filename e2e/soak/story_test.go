@@ -18,7 +18,7 @@ import (
 	"github.com/vkubelet/vkubelet/e2e/registry"
 )
 
-// story is the life of one Job or Deployment, from its creation until its pods are gone.
+// story is the life of one Job, Deployment or pod, from its creation until its pods are gone.
 type story struct {
 	*node
 	ctx    context.Context
@@ -32,17 +32,30 @@ type story struct {
 	stuck bool
 }
 
+func (n *node) newStory(ctx context.Context, name string, random *rand.Rand) *story {
+	return &story{node: n, ctx: ctx, name: name, random: random, image: "none"}
+}
+
 func (n *node) tell(ctx context.Context, name string, random *rand.Rand, plot func(*story)) {
-	s := &story{node: n, ctx: ctx, name: name, random: random, image: "none"}
-	s.configured = s.oneIn(2)
-	if s.configured {
-		s.call("create its ConfigMap", func() error {
-			_, err := n.Admin.CoreV1().ConfigMaps(n.Name).Create(ctx, s.configMap(), metav1.CreateOptions{})
-			return err
-		})
+	s := n.newStory(ctx, name, random)
+	if s.oneIn(2) {
+		s.configure()
 	}
 	plot(s)
-	s.step("see its pods go", func() error { return n.noPods(ctx, s.selector()) })
+	s.end()
+}
+
+// configure gives the story's pods a ConfigMap.
+func (s *story) configure() {
+	s.configured = true
+	s.call("create its ConfigMap", func() error {
+		_, err := s.Admin.CoreV1().ConfigMaps(s.Name).Create(s.ctx, s.configMap(), metav1.CreateOptions{})
+		return err
+	})
+}
+
+func (s *story) end() {
+	s.step("see its pods go", func() error { return s.noPods(s.ctx, s.selector()) })
 }
 
 func (n *node) noPods(ctx context.Context, selector metav1.ListOptions) error {
@@ -167,6 +180,15 @@ func (s *story) push(tag string) error {
 
 func (s *story) configMap() *v1.ConfigMap {
 	return &v1.ConfigMap{ObjectMeta: harness.Named(s.name), Data: map[string]string{"story": s.name}}
+}
+
+// createPod gives the pod the story's name.
+func (s *story) createPod(pod *v1.Pod) {
+	pod.Name = s.name
+	s.call("create its pod", func() error {
+		_, err := s.Pods.Create(s.ctx, pod, metav1.CreateOptions{})
+		return err
+	})
 }
 
 func (s *story) deletePods(force bool) {

@@ -31,6 +31,15 @@ func TestEachCheckCanFail(t *testing.T) {
 			p.logs, p.exits, p.last.Status.Phase = nil, nil, v1.PodRunning
 		}
 	}
+	resumed := run{starts: 1, policy: v1.RestartPolicyAlways, offline: true}
+	tolerating := func(finished time.Time, runs ...run) func(*podStory) {
+		return restarted(func(p *podStory) {
+			p.last.Spec.Tolerations = []v1.Toleration{stayWhileUnreachable()}
+			p.finished = finished
+			p.runs[mainName] = runs
+		})
+	}
+	offlineBoot := [kinds][]span{cutPower: during, bootOffline: during}
 	lapsed := func(labels map[string]string) func(*podStory) {
 		return func(p *podStory) { p.last.Labels, p.lapses = labels, []time.Time{second(2)} }
 	}
@@ -69,6 +78,12 @@ func TestEachCheckCanFail(t *testing.T) {
 		"initialised twice":                  {restarted(initRan(prepared, prepared)), [kinds][]span{}, "init ran again"},
 		"initialised anew after a power cut": {restarted(initRan(preparedBeforeCut, run{starts: 1})), [kinds][]span{cutPower: during}, ""},
 		"never initialised":                  {restarted(initRan(interrupted)), [kinds][]span{cutPower: during}, "init had not succeeded"},
+
+		"back offline":                    {tolerating(time.Time{}, interrupted, resumed), offlineBoot, ""},
+		"back offline, and then done":     {tolerating(second(4), interrupted, resumed), offlineBoot, ""},
+		"back offline with no toleration": {restarted(ran(interrupted, resumed)), offlineBoot, "does not tolerate"},
+		"back offline though finished":    {tolerating(second(1), interrupted, resumed), offlineBoot, "had finished"},
+		"back offline though terminating": {tolerating(time.Time{}, run{starts: 1, powerCut: true, signalled: true}, resumed), offlineBoot, "was terminating"},
 
 		"made unready":          {lapsed(map[string]string{healthyLabel: "yes"}), [kinds][]span{fillDisk: during, killKeeper: during}, "made unready"},
 		"unready by its probe":  {lapsed(nil), [kinds][]span{hangProbe: during}, ""},

@@ -28,10 +28,12 @@ type podStory struct {
 	last *v1.Pod
 	gone bool
 	// seen is when last was.
-	seen  time.Time
-	exits []exit
-	logs  []logSample
-	runs  map[string][]run
+	seen time.Time
+	// finished is when it was first seen to have.
+	finished time.Time
+	exits    []exit
+	logs     []logSample
+	runs     map[string][]run
 	// lapses are the times at which a container that had been ready ran on, unready.
 	lapses   []time.Time
 	sessions []session
@@ -108,6 +110,9 @@ func (p *podStory) see(pod *v1.Pod, gone bool, now time.Time) {
 		}
 	}
 	p.last, p.gone, p.seen = pod, gone, now
+	if p.finished.IsZero() && harness.Finished(pod) {
+		p.finished = now
+	}
 	for _, status := range slices.Concat(pod.Status.InitContainerStatuses, pod.Status.ContainerStatuses) {
 		for _, end := range []*v1.ContainerStateTerminated{status.LastTerminationState.Terminated, status.State.Terminated} {
 			if end == nil || slices.ContainsFunc(p.exits, func(e exit) bool {

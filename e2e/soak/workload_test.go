@@ -19,11 +19,12 @@ import (
 // have the same exit code.
 const script = `
 exec 2>/dev/null
-trap 'stopped=$OBEYS' TERM
+trap 'stopped=$OBEYS; echo signalled >>"$book"' TERM
 run=0
 while [ -e "$SCRATCH/${POD}_${NAME}_$run" ]; do run=$((run+1)); done
 book="$SCRATCH/${POD}_${NAME}_$run"
 echo "start $POLICY" >>"$book"
+[ -e "$SCRATCH/offline" ] && echo offline >>"$book"
 if [ -n "$CONFIG" ]; then
 	file="$CONTAINER_SANDBOX_MOUNT_POINT/config/story"
 	[ "$(cat "$file" || cat "$file")" = "$CONFIG" ] || [ -n "$stopped" ] || echo misconfigured >>"$book"
@@ -81,7 +82,13 @@ func (s *story) container(name string, policy v1.RestartPolicy, b behaviour) v1.
 	return c
 }
 
-// template runs main, at times after an init container.
+// setEnv replaces a variable that container has given.
+func setEnv(c *v1.Container, name, value string) {
+	i := slices.IndexFunc(c.Env, func(variable v1.EnvVar) bool { return variable.Name == name })
+	c.Env[i] = v1.EnvVar{Name: name, Value: value}
+}
+
+// template runs main, at times after an init container. Half of the pods may come back offline.
 func (s *story) template(policy v1.RestartPolicy, main behaviour) v1.PodTemplateSpec {
 	main.ignoresTerm = s.oneIn(8)
 	pod := &v1.Pod{Spec: v1.PodSpec{
@@ -90,6 +97,9 @@ func (s *story) template(policy v1.RestartPolicy, main behaviour) v1.PodTemplate
 	}}
 	if s.oneIn(3) {
 		pod.Spec.InitContainers = []v1.Container{s.container(initName, policy, behaviour{ticks: s.random.IntN(3), failures: s.random.IntN(5) / 4})}
+	}
+	if s.oneIn(2) {
+		pod.Spec.Tolerations = []v1.Toleration{stayWhileUnreachable()}
 	}
 	if s.configured {
 		harness.Mount(pod, "config", harness.ConfigMapVolume(s.name))
@@ -116,6 +126,10 @@ type run struct {
 	code, lines   int
 	// powerCut says that this was the container's latest run when the power went.
 	powerCut bool
+	// offline says that it began between an offline boot and the reconnection.
+	offline bool
+	// signalled says that it got SIGTERM, whether or not it obeyed.
+	signalled bool
 }
 
 // book is the file that a run keeps.
@@ -152,6 +166,17 @@ func (n *node) notePowerCut() error {
 	return err
 }
 
+// runsOf returns what the runs of a pod's main container have recorded so far.
+func (n *node) runsOf(pod string) (runs []run) {
+	for {
+		text, err := os.ReadFile(n.Scratch(book{pod, mainName, len(runs)}.name()))
+		if err != nil {
+			return runs
+		}
+		runs = append(runs, parseRun(string(text)))
+	}
+}
+
 // collectRuns removes the books, and returns the runs of each pod's containers.
 func (n *node) collectRuns() (map[string]map[string][]run, error) {
 	books, err := n.books()
@@ -185,6 +210,10 @@ func parseRun(text string) (r run) {
 			r.ended = true
 		} else if line == powerCutLine {
 			r.powerCut = true
+		} else if line == "offline\n" {
+			r.offline = true
+		} else if line == "signalled\n" {
+			r.signalled = true
 		} else {
 			r.misconfigured = true
 		}
