@@ -75,8 +75,10 @@ func TestDoctorOnAHealthyNode(t *testing.T) {
 	if exists("/proc/locks") && os.Geteuid() == 0 {
 		r.has("ok kubelet port", "held by the running agent")
 	}
+	expect.Equal(t, "the running agent's state directory", snapshotTree(t, n.StateDir()), before)
 
 	n.Stop()
+	before = snapshotTree(t, n.StateDir())
 	r = runDoctor(n).healthy()
 	r.has("ok agent not running")
 	r.has("warn Node", "not running", "systemctl start vkubelet")
