@@ -9,6 +9,8 @@ import (
 	"net/url"
 	"path"
 	"strconv"
+	"strings"
+	"syscall"
 
 	"github.com/spf13/pflag"
 	"golang.org/x/term"
@@ -18,6 +20,9 @@ import (
 
 	"github.com/vkubelet/vkubelet/provider"
 )
+
+// execFailurePrefix is what the streaming library puts before any failure, even a mistyped command.
+const execFailurePrefix = "Internal error occurred: error executing command in container: "
 
 func execCommand() Command {
 	return Command{
@@ -75,6 +80,9 @@ func (a *execAction) run(ctx context.Context, s *Session, args []string) error {
 		fmt.Fprintln(notes, exit)
 		return exitCode(exit.Code)
 	}
+	if err != nil && strings.HasPrefix(err.Error(), execFailurePrefix) {
+		return errors.New(strings.TrimPrefix(err.Error(), execFailurePrefix))
+	}
 	return err
 }
 
@@ -104,9 +112,11 @@ func (a *execAction) stream(ctx context.Context, s *Session, target *url.URL) er
 		return err
 	}
 	err = executor.StreamWithContext(ctx, streams)
-	switch {
-	case ctx.Err() != nil:
-		return context.Cause(ctx)
+	switch cause := context.Cause(ctx); {
+	case errors.Is(cause, syscall.EPIPE):
+		return killedBy(syscall.SIGPIPE) // quietly, as other programs end in `| head`
+	case cause != nil:
+		return cause
 	case err == nil && !upgrader.sawOutcome.Load():
 		return errors.New("lost the agent before the command had ended")
 	}

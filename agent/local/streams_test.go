@@ -83,8 +83,12 @@ func TestExecCarriesBytesAndTheExitCode(t *testing.T) {
 	}
 
 	readOnly, _ := pipe(t)
-	if code := a.runIn(t.Context(), a.session(nil, readOnly, io.Discard), "exec held -- ls"); code != 1 {
-		t.Errorf("output that cannot be written gave exit code %d", code)
+	reader, unread := pipe(t)
+	must(t, reader.Close())
+	for stdout, want := range map[*os.File]int{readOnly: 1, unread: 141} {
+		if code := a.runIn(t.Context(), a.session(nil, stdout, io.Discard), "exec held -- ls"); code != want {
+			t.Errorf("output that cannot be written gave exit code %d, want %d", code, want)
+		}
 	}
 }
 
@@ -113,7 +117,7 @@ func TestExecRestoresTheTerminalWhenTheAgentStops(t *testing.T) {
 		t.Errorf("the size is %v, or the terminal is not raw", size)
 	}
 	a.stop()
-	if got := <-ended; got.code != 1 || !strings.Contains(got.stderr, "shutting down") || state(terminal) != before {
+	if got := <-ended; got.code != 1 || got.stderr != "vk: the node's agent is shutting down\n" || state(terminal) != before {
 		t.Errorf("it ended with %#v, or the terminal is still raw", got)
 	}
 }

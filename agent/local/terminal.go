@@ -11,8 +11,11 @@ import (
 	"k8s.io/client-go/tools/remotecommand"
 )
 
+// killedBy returns the exit code that a shell reports for a signal.
+func killedBy(sig syscall.Signal) error { return exitCode(128 + sig) }
+
 // untilSignal lets a command tidy up after a signal that would have ended it at once. The
-// context's cause is then the exit code that a shell reports, unless fail gave another.
+// context's cause is then killedBy that signal, unless fail gave another.
 func untilSignal(parent context.Context) (ctx context.Context, fail context.CancelCauseFunc, stop func()) {
 	ctx, fail = context.WithCancelCause(parent)
 	signals := make(chan os.Signal, 1)
@@ -27,7 +30,7 @@ func untilSignal(parent context.Context) (ctx context.Context, fail context.Canc
 	go func() {
 		select {
 		case sig := <-signals:
-			fail(exitCode(128 + sig.(syscall.Signal)))
+			fail(killedBy(sig.(syscall.Signal)))
 		case <-ctx.Done():
 		}
 	}()
