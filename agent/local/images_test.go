@@ -76,7 +76,7 @@ func TestProgressKeepsToOneLineOfATerminal(t *testing.T) {
 	progress.clear()
 	must(t, terminal.Close())
 	shown, _ := io.ReadAll(master) // it ends with EIO on Linux
-	if want := "\rReading a-very-l: 7B\rUnpacking a: 8B     \r               \r"; string(shown) != want {
+	if want := eraseLine + "Reading a-very-l: 7B" + eraseLine + "Unpacking a: 8B" + eraseLine; string(shown) != want {
 		t.Errorf("got %q, want %q", shown, want)
 	}
 }

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"strings"
 	"time"
 
 	"golang.org/x/term"
@@ -16,6 +15,8 @@ import (
 // plainProgressPeriod is the time between the lines of one stage, where there is no terminal.
 const plainProgressPeriod = 5 * time.Second
 
+const eraseLine = "\r\x1b[K"
+
 // progressLine shows an import on one line of a terminal, or else in a line now and then.
 type progressLine struct {
 	w       io.Writer
@@ -23,8 +24,8 @@ type progressLine struct {
 	// archiveBytes is zero for a pipe.
 	archiveBytes int64
 
-	// drawn is the length of the text on the terminal.
-	drawn int
+	// drawn says that the terminal has a line to clear.
+	drawn bool
 	// subject and shownAt are those of the last plain line.
 	subject string
 	shownAt time.Time
@@ -44,10 +45,8 @@ func (p *progressLine) show(progress provider.ImportProgress) {
 	if width, isTerminal := terminalWidth(p.w); isTerminal {
 		// A line that wraps cannot be drawn over, so the subject gives way.
 		room := max(0, width-1-len(amount))
-		line := []rune(fmt.Sprintf("%.*s%s", room, subject, amount))
-		line = line[:min(len(line), width-1)]
-		fmt.Fprintf(p.w, "\r%-*s", min(p.drawn, width-1), string(line))
-		p.drawn = len(line)
+		fmt.Fprintf(p.w, "%s%.*s%.*s", eraseLine, room, subject, width-1, amount)
+		p.drawn = true
 	} else if subject != p.subject || time.Since(p.shownAt) >= plainProgressPeriod {
 		fmt.Fprintln(p.w, subject+amount)
 		p.subject = subject
@@ -57,8 +56,8 @@ func (p *progressLine) show(progress provider.ImportProgress) {
 
 // clear leaves the terminal's line empty, for the outcome.
 func (p *progressLine) clear() {
-	if p.drawn > 0 {
-		fmt.Fprintf(p.w, "\r%s\r", strings.Repeat(" ", p.drawn))
+	if p.drawn {
+		fmt.Fprint(p.w, eraseLine)
 	}
 }
 
