@@ -46,7 +46,7 @@ type Options struct {
 type agent struct {
 	Options
 	state *statedir.Dir
-	// lastKnown is nil unless the pods live on this host, and staticPods unless it has a path for them.
+	// These two are nil unless the pods live on this host.
 	lastKnown  *offline.Store
 	staticPods *static.Source
 

@@ -101,9 +101,6 @@ func (a *agent) podOptions() pods.Options {
 	}
 	if config.Kind.Capabilities.HostLocal {
 		options.AfterOutage = a.hadOutage.Load
-		options.StaticPods = func() []*v1.Pod { return nil }
-	}
-	if a.staticPods != nil {
 		options.StaticPods = a.staticPods.Pods
 	}
 	return options

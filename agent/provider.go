@@ -41,10 +41,8 @@ func (a *agent) openLocalSources() error {
 	}
 	a.launch("record of the last known pods", a.lastKnown.Run)
 
-	if config.StaticPodPath != "" {
-		a.staticPods = static.Open(static.Options{Path: string(config.StaticPodPath), NodeName: config.NodeName, StateDir: a.state.Path(), Log: a.Log})
-		a.launch("static pod files", func(ctx context.Context) error { return a.staticPods.Run(ctx, a.link.staticPodsChanged) })
-	}
+	a.staticPods = static.Open(static.Options{Path: string(config.StaticPodPath), NodeName: config.NodeName, StateDir: a.state.Path(), Log: a.Log})
+	a.launch("static pod files", func(ctx context.Context) error { return a.staticPods.Run(ctx, a.link.staticPodsChanged) })
 	return nil
 }
 

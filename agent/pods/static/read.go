@@ -23,7 +23,7 @@ var (
 	errTooLarge   = fmt.Errorf("it is larger than %d MiB", maxManifestSize>>20)
 	errNotRegular = errors.New("it is not a regular file")
 	errBrokenLink = errors.New("it is a link to a file that does not exist")
-	errExtension  = errors.New("it is not read, as its name does not end in .yaml, .yml, .json or .manifest")
+	errExtension  = errors.New("it is not read, as it is a folder or has another extension than .yaml, .yml, .json or .manifest")
 )
 
 // list returns the paths of the manifests at path, and those of the other entries that are worth a mention.
@@ -44,7 +44,8 @@ func list(path string) (manifests, others []string, err error) {
 	for _, entry := range entries {
 		switch name := entry.Name(); {
 		case isTemporary(name):
-		case slices.Contains([]string{".yaml", ".yml", ".json", ".manifest"}, strings.ToLower(filepath.Ext(name))):
+		case slices.Contains([]string{".yaml", ".yml", ".json", ".manifest"}, strings.ToLower(filepath.Ext(name))),
+			filepath.Ext(name) == "" && !entry.IsDir():
 			manifests = append(manifests, filepath.Join(path, name))
 		default:
 			others = append(others, filepath.Join(path, name))
@@ -55,6 +56,10 @@ func list(path string) (manifests, others []string, err error) {
 
 // isTemporary reports whether the name is hidden, or one that editors use for as long as a file is open.
 func isTemporary(name string) bool {
+	// Vim tries a folder with a file named 4913, and sed -i writes to sed and six random characters.
+	if name == "4913" || strings.HasPrefix(name, "sed") && len(name) == len("sedXXXXXX") && filepath.Ext(name) == "" {
+		return true
+	}
 	return strings.HasPrefix(name, ".") || strings.HasPrefix(name, "#") || strings.HasSuffix(name, "~") ||
 		slices.Contains([]string{".swp", ".swo", ".swx", ".kate-swp"}, filepath.Ext(name))
 }

@@ -220,6 +220,13 @@ func TestSavesAndRenamesDisturbNoPod(t *testing.T) {
 	}
 }
 
+func TestManifestNeedsNoExtension(t *testing.T) {
+	r := newRig(t, "pods")
+	r.write("pods/etcd", podWith("etcd:1"))
+	r.open()
+	r.expect("etcd:1")
+}
+
 func TestCopiesReplaceNoPod(t *testing.T) {
 	r := newRig(t, "pods")
 	for _, name := range []string{".etcd.yaml", ".etcd.yaml.swp", "etcd.yaml.swx", "etcd.yaml~", "#etcd.yaml#", "4913", "sedAb12Cd",
