@@ -64,11 +64,6 @@ func (c cache) buildKubernetes(ctx context.Context, dir string) error {
 	return c.buildCommands(ctx, dir, "kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubectl")
 }
 
-func (c cache) buildKubeProxy(ctx context.Context, dir string) error {
-	fmt.Fprintf(c.progress, "Building kube-proxy %s into %s. This takes a minute or two, once.\n", kubernetesVersion, c.dir)
-	return c.buildCommands(ctx, dir, "kube-proxy")
-}
-
 // buildCommands builds some of Kubernetes' programs.
 func (c cache) buildCommands(ctx context.Context, dir string, names ...string) error {
 	var packages []string

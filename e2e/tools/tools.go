@@ -55,13 +55,26 @@ func Install(ctx context.Context, modules string, progress io.Writer) (Paths, er
 
 // InstallKubeProxy is Install for kube-proxy, and returns its path.
 func InstallKubeProxy(ctx context.Context, modules string, progress io.Writer) (string, error) {
+	return installCommand(ctx, modules, progress, "kube-proxy")
+}
+
+// InstallKubeadm is Install for kubeadm, and returns its path.
+func InstallKubeadm(ctx context.Context, modules string, progress io.Writer) (string, error) {
+	return installCommand(ctx, modules, progress, "kubeadm")
+}
+
+// installCommand installs one more of Kubernetes' programs.
+func installCommand(ctx context.Context, modules string, progress io.Writer, name string) (string, error) {
 	dir, err := cacheDir()
 	if err != nil {
 		return "", err
 	}
 	c := cache{dir: dir, modules: modules, progress: progress}
-	root, err := c.ensureKubernetes(ctx, "kube-proxy", c.buildKubeProxy)
-	return filepath.Join(root, "bin", "kube-proxy"), err
+	root, err := c.ensureKubernetes(ctx, name, func(ctx context.Context, dir string) error {
+		fmt.Fprintf(progress, "Building %s %s into %s. This takes a minute or two, once.\n", name, kubernetesVersion, c.dir)
+		return c.buildCommands(ctx, dir, name)
+	})
+	return filepath.Join(root, "bin", name), err
 }
 
 // ensureKubernetes fetches all of Kubernetes' programs, or else builds only the named part.
