@@ -46,7 +46,8 @@ func TestAnImportedImageServesPodsUntilItIsRemoved(t *testing.T) {
 	expect.NoError(t, cut.Start())
 	_, err = stdin.Write(archive.Bytes()[:archive.Len()/2])
 	expect.NoError(t, err)
-	n.Crash()
+	n.Kill()
+	n.Start()
 	expect.NoError(t, stdin.Close())
 	if cut.Wait() == nil {
 		t.Error("an import succeeded though the agent was killed")

@@ -106,6 +106,10 @@ func newHost(t *testing.T) *host {
 		if t.Failed() {
 			pods, _ := h.Subcommand("pods", "--all-namespaces").CombinedOutput()
 			t.Logf("the pods:\n%s\nthe agent's log:\n%s", pods, child.Tail(h.Log(), 100))
+			for _, program := range controlPlane() {
+				log, _ := h.Subcommand("logs", "--namespace=kube-system", "--tail=10", program+"-"+nodeName).CombinedOutput()
+				t.Logf("%s's log:\n%s", program, log)
+			}
 		}
 	})
 	return h
@@ -121,7 +125,9 @@ func (h *host) boot() {
 // run runs a program as the cluster's administrator.
 func (h *host) run(program string, args ...string) string {
 	h.t.Helper()
-	cmd := exec.Command(program, args...)
+	ctx, cancel := context.WithTimeout(h.t.Context(), expect.Patience)
+	defer cancel()
+	cmd := exec.CommandContext(ctx, program, args...)
 	cmd.Env = []string{"PATH=" + os.Getenv("PATH"), "HOME=" + h.Dir}
 	if program == "kubectl" {
 		cmd.Env = append(cmd.Env, "KUBECONFIG="+adminConf)
