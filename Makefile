@@ -37,7 +37,7 @@ FUZZ ?=
 # `make lint` vets; doing it again for each kind of test build would take minutes.
 E2E_TEST = CGO_ENABLED=0 go test -vet=off -count=1 -timeout 15m -parallel $(E2E_PARALLEL)
 
-.PHONY: build build-race install dist demo test test-unit test-e2e test-container test-hosts test-upstream test-upgrade test-soak soak test-kubelet test-monitoring test-vm fuzz conformance bench bench-chart lint lint-release vulncheck clean
+.PHONY: build build-race install dist demo test test-unit test-e2e test-container test-hosts test-kubeadm test-upstream test-upgrade test-soak soak test-kubelet test-monitoring test-vm fuzz conformance bench bench-chart lint lint-release vulncheck clean
 
 # The tag leaves out a Markdown renderer, which would cost each process memory.
 build:
@@ -86,6 +86,10 @@ test-container: build
 # Several container nodes with kube-proxy, for the Routes and LoadBalancer gates. It needs root likewise.
 test-hosts: build
 	cd e2e/hosts && $(E2E_TEST) $(E2E_FLAGS)
+
+# A cluster with no kubelet: kubeadm's control plane as static pods, on imported images. It needs root likewise.
+test-kubeadm: build
+	cd e2e/kubeadm && $(E2E_TEST) $(E2E_FLAGS)
 
 # The adapter for virtual-kubelet providers, with that project's own suite. The last part needs root likewise.
 test-upstream: export CGO_ENABLED=0

@@ -116,9 +116,17 @@ func libraries(program string) (map[string]string, error) {
 	}
 	defer binary.Close()
 	paths := map[string]string{}
-	if binary.Section(".interp") == nil {
+	section := binary.Section(".interp")
+	if section == nil {
 		return paths, nil
 	}
+	// ldd leaves out the loader of a program that needs no library.
+	data, err := section.Data()
+	if err != nil {
+		return nil, err
+	}
+	loader, _, _ := strings.Cut(string(data), "\x00")
+	paths[loader] = loader
 	listing, err := exec.Command("ldd", program).Output()
 	for word := range strings.FieldsSeq(string(listing)) {
 		if strings.HasPrefix(word, "/") {
