@@ -27,7 +27,9 @@ const (
 
 // guest is a running VM, whose disk forgets all writes at the end.
 type guest struct {
-	image, console, control string
+	image, console string
+	// These are the sockets of ssh's connection and of QEMU.
+	control, monitor string
 	// Both are on the host's loopback. The second has the same number in the guest.
 	sshPort, kubeletPort int
 }
@@ -41,6 +43,7 @@ func boot(t *testing.T, apiServer, registry, archive string) *guest {
 	expect.NoError(t, err)
 	dir := t.TempDir()
 	g := &guest{image: strings.TrimSpace(string(image)), console: filepath.Join(dir, "console.log"), control: filepath.Join(dir, "ssh")}
+	g.monitor = filepath.Join(dir, "monitor")
 	g.sshPort, g.kubeletPort = freePorts(t)
 
 	accelerator := "tcg"
@@ -53,9 +56,13 @@ func boot(t *testing.T, apiServer, registry, archive string) *guest {
 		"-initrd", "initrd.img", "-append", "root=/dev/vda rw console=ttyS0 quiet mitigations=off norandmaps",
 		"-drive", "file=disk.img,format=raw,if=virtio,snapshot=on", "-device", "virtio-rng-pci",
 		"-drive", "file="+archive+",format=raw,if=virtio,readonly=on",
-		"-device", "virtio-net-pci,netdev=user,romfile=", "-netdev", strings.Join([]string{
-			"user,id=user,restrict=on,ipv6=off",
-			fmt.Sprintf("hostfwd=tcp:127.0.0.1:%d-:22", g.sshPort),
+		"-qmp", "unix:"+g.monitor+",server=on,wait=off",
+		"-chardev", "socket,id=swtpm,path="+startTPM(t, dir), "-tpmdev", "emulator,id=tpm,chardev=swtpm", "-device", "tpm-tis,tpmdev=tpm",
+		// image.sh knows the two links by their addresses.
+		"-device", "virtio-net-pci,netdev=console,mac=52:54:00:00:03:15,romfile=",
+		"-netdev", fmt.Sprintf("user,id=console,net=10.0.3.0/24,restrict=on,ipv6=off,hostfwd=tcp:127.0.0.1:%d-:22", g.sshPort),
+		"-device", "virtio-net-pci,netdev=uplink,mac=52:54:00:00:02:15,romfile=", "-netdev", strings.Join([]string{
+			"user,id=uplink,restrict=on,ipv6=off",
 			fmt.Sprintf("hostfwd=tcp:127.0.0.1:%[1]d-:%[1]d", g.kubeletPort),
 			// Without a command, QEMU would put all connections through one.
 			fmt.Sprintf("guestfwd=tcp:%s:%s-cmd:socat -lf /dev/null - TCP:%s", hostIP, apiPort, apiServer),
@@ -152,12 +159,16 @@ func (g *guest) await(t *testing.T, script, want string) {
 	})
 }
 
+// hangUp ends ssh's connection, which may be gone already.
+func (g *guest) hangUp(t *testing.T) {
+	_ = exec.CommandContext(t.Context(), "ssh", append([]string{"-O", "exit"}, g.sshArgs()...)...).Run()
+}
+
 // shutDownForReboot returns as the kernel restarts.
 func (g *guest) shutDownForReboot(t *testing.T) {
 	t.Helper()
 	g.run(t, "systemd-run --on-active=1 --timer-property=AccuracySec=1 systemctl reboot")
-	// The connection may be gone already.
-	_ = exec.CommandContext(t.Context(), "ssh", append([]string{"-O", "exit"}, g.sshArgs()...)...).Run()
+	g.hangUp(t)
 	expect.Eventually(t, "the shutdown", func(context.Context) error {
 		if console, _ := os.ReadFile(g.console); !strings.Contains(string(console), "reboot: Restarting system") {
 			return errors.New("the kernel has not restarted")

@@ -7,7 +7,8 @@ PATH=$PATH:/usr/sbin:/sbin
 
 suite=bookworm
 packages=systemd,systemd-sysv,udev,dbus,kmod,procps,iproute2,openssh-server,linux-image-cloud-amd64
-packages+=,crun,containernetworking-plugins,iptables,apparmor
+packages+=,crun,containernetworking-plugins,iptables,apparmor,bash-completion,util-linux-extra
+packages+=,tpm2-tools # It also brings the libraries through which systemd uses a TPM.
 
 cache=${E2E_CACHE_DIR:-${XDG_CACHE_HOME:-$HOME/.cache}/vkubelet}
 image=$cache/debian-$suite-$(sha256sum <"$0" | cut -c1-12)
@@ -27,7 +28,9 @@ configure() {
   echo vm >"$root/etc/hostname"
   printf '127.0.0.1 localhost vm\n' >"$root/etc/hosts"
   : >"$root/etc/resolv.conf"
-  printf '[Match]\nName=e*\n\n[Network]\nAddress=10.0.2.15/24\nGateway=10.0.2.2\n' >"$root/etc/systemd/network/wired.network"
+  printf '[Match]\nMACAddress=52:54:00:00:02:15\n\n[Network]\nAddress=10.0.2.15/24\nGateway=10.0.2.2\n' >"$root/etc/systemd/network/uplink.network"
+  # This link stands in for the keyboard: it carries only ssh, and stays up when the uplink is down.
+  printf '[Match]\nMACAddress=52:54:00:00:03:15\n\n[Link]\nRequiredForOnline=no\n\n[Network]\nAddress=10.0.3.15/24\n' >"$root/etc/systemd/network/console.network"
   chroot "$root" systemctl enable systemd-networkd.service
   chroot "$root" systemctl mask apt-daily.timer apt-daily-upgrade.timer e2scrub_reap.service
 

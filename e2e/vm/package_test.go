@@ -31,7 +31,7 @@ func (s *story) install(t *testing.T) {
 	version := strings.Replace(s.vm.run(t, "dpkg-query --show --showformat '${Version}' vkubelet"), "~", "-", 1)
 	expect.Contains(t, "vkubelet version", s.vm.run(t, "vkubelet version"), "vkubelet v"+version+" (")
 	expect.Equal(t, "the env file", s.vm.run(t, "stat -c '%U %a' "+envFile), "root 600")
-	expect.Equal(t, "systemd-analyze verify", s.vm.run(t, "systemd-analyze verify "+agentUnit+" "+keeperUnit), "")
+	expect.Equal(t, "systemd-analyze verify", s.vm.run(t, "systemd-analyze verify "+bothUnits+" "+shutdownUnit), "")
 	expect.Equal(t, "the agent", s.vm.run(t, show(agentUnit, "ActiveState", "UnitFileState")), "inactive disabled")
 	expect.Equal(t, "the keeper", s.vm.run(t, show(keeperUnit, "ActiveState")), "inactive")
 }
@@ -76,12 +76,13 @@ func (s *story) reset(t *testing.T) {
 
 func (s *story) remove(t *testing.T) {
 	expect.Contains(t, "the removal", s.vm.run(t, "dpkg --remove vkubelet"), "vkubelet reset")
-	for _, unit := range []string{agentUnit, keeperUnit} {
+	for _, unit := range []string{agentUnit, keeperUnit, shutdownUnit} {
 		expect.Equal(t, unit, s.vm.run(t, show(unit, "LoadState", "ActiveState", "MainPID")), "not-found inactive 0")
 	}
-	expect.Equal(t, "links to the units", s.vm.run(t, "find /etc/systemd -name 'vkubelet*'"), "")
+	expect.Equal(t, "links to the units", s.vm.run(t, "find /etc/systemd -type l -name 'vkubelet*'"), "")
 
 	// What the message advises.
-	s.vm.run(t, "pgrep -x sleep; dpkg --install next.deb; vkubelet reset; dpkg --purge vkubelet; test ! -e /etc/vkubelet")
+	s.vm.run(t, "pgrep -x sleep; test -e /etc/vkubelet/offline-key.cred; dpkg --install next.deb; vkubelet reset; dpkg --purge vkubelet")
+	expect.Equal(t, "what the purge left", s.vm.run(t, "find /etc -name 'vkubelet*'"), "")
 	s.vm.await(t, traces, s.pristine)
 }

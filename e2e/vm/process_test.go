@@ -75,11 +75,15 @@ func (s *story) delegatedSlice(t *testing.T) {
 	expect.NoError(t, err)
 	defer dropIn.Close()
 	_, err = s.vm.try(t.Context(), `useradd --create-home --uid 2000 vkubelet; cd /etc/systemd/system
-		mkdir vkubelet{,-keeper}.service.d; tee vkubelet{,-keeper}.service.d/unprivileged.conf; systemctl daemon-reload`, dropIn)
+		mkdir -p vkubelet{,-keeper}.service.d; tee vkubelet{,-keeper}.service.d/unprivileged.conf; systemctl daemon-reload`, dropIn)
 	expect.NoError(t, err)
-	s.configure(t, "VKUBELET_PROVIDER=process", "VKUBELET_NODE_NAME=vm-slice")
+	s.configure(t, "VKUBELET_PROVIDER=process", "VKUBELET_NODE_NAME=vm-slice", "VKUBELET_STATIC_POD_PATH=")
 	s.vm.run(t, "systemctl start "+agentUnit)
 	s.checkProcessPods(t, "vm-slice", "/vkubelet.slice", restartUnits)
+	expect.Equal(t, "what the agent's user has of the offline key", s.vm.run(t, asUser+"cat "+credential+" | wc -c"), "32")
+	expect.Equal(t, "what the pod has of it", s.exec(t, "vm-slice", "cat "+credential+" 2>/dev/null | wc -c"), "0\n")
+	// The units that follow have no credential.
+	s.configure(t, "VKUBELET_OFFLINE_SECRETS=false")
 
 	// An agent outside the slice cannot put an exec in the pod's cgroup, and watches it instead.
 	s.vm.run(t, "systemctl stop "+agentUnit+"; systemd-run --unit=outside --uid=vkubelet --service-type=notify "+
@@ -92,7 +96,7 @@ func (s *story) delegatedSlice(t *testing.T) {
 
 	s.vm.run(t, "systemctl stop outside "+keeperUnit)
 	s.resetAsUser(t, "vm-slice")
-	s.vm.run(t, "systemctl stop vkubelet.slice; rm -r /etc/systemd/system/vkubelet{,-keeper}.service.d; systemctl daemon-reload")
+	s.vm.run(t, "systemctl stop vkubelet.slice; cd /etc/systemd/system; rm -r vkubelet.service.d/unprivileged.conf vkubelet-keeper.service.d; systemctl daemon-reload")
 }
 
 func (s *story) userUnit(t *testing.T) {

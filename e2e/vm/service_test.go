@@ -2,14 +2,10 @@ package vm
 
 import (
 	"fmt"
-	"os"
 	"strings"
 	"testing"
 
-	v1 "k8s.io/api/core/v1"
-
 	"github.com/vkubelet/vkubelet/e2e/expect"
-	"github.com/vkubelet/vkubelet/e2e/harness"
 )
 
 // configure adds settings to the env file, where a later line overrides an earlier one.
@@ -88,39 +84,4 @@ func (s *story) doctor(t *testing.T) {
 	report := s.vm.run(t, "vkubelet doctor")
 	t.Log(report)
 	expect.Lacks(t, "the report", report, s.token)
-}
-
-func (s *story) reboot(t *testing.T) {
-	bootID := s.awaitReadyNode(t).Status.NodeInfo.BootID
-	s.vm.shutDownForReboot(t)
-	console, err := os.ReadFile(s.vm.console)
-	expect.NoError(t, err)
-	expect.Lacks(t, "the console at the shutdown", string(console), "Failed to remount")
-
-	// The boot finishes without the API server, and the agent waits for it.
-	s.StopAPIServer()
-	s.vm.await(t, show("multi-user.target", "ActiveState"), "active")
-	s.vm.await(t, show(agentUnit, "StatusText")+" | grep -ci waiting", "1")
-	expect.Equal(t, "the agent", s.vm.run(t, show(agentUnit, "ActiveState", "SubState", "NRestarts")), "activating start 0")
-
-	expect.Equal(t, "what the pod did at the shutdown", s.vm.run(t, "cat "+evidenceDir+"/shutdown"), "preStop\nTERM")
-	journal := s.vm.run(t, "journalctl --boot=-1 --output=cat --identifier=systemd")
-	_, shutdown, _ := strings.Cut(journal[max(0, strings.LastIndex(journal, "Started "+agentUnit)):], "systemctl reboot")
-	during, after, _ := strings.Cut(shutdown, "Stopped "+agentUnit)
-	outlasting := []string{"Stopping " + keeperUnit, "Stopping systemd-networkd.service", "Unmounting var-lib-vkubelet"}
-	expect.Lacks(t, "the shutdown before the agent's end", during, outlasting...)
-	expect.Contains(t, "the shutdown after the agent's end", after, outlasting...)
-
-	expect.NoError(t, s.StartAPIServer(t.Context()))
-	for _, name := range lastingPods() {
-		pod := s.awaitPod(t, name, "be back", func(pod *v1.Pod) bool { return harness.Restarted(pod) && harness.Ready(pod) })
-		expect.Equal(t, name+"'s restarts", harness.StatusOf(pod, "main").RestartCount, 1)
-		// The keeper that started it has been stopped since, and a later one killed.
-		expect.Equal(t, name+"'s last run", harness.Ending(harness.StatusOf(pod, "main").LastTerminationState), "Completed 0")
-	}
-	if s.awaitReadyNode(t).Status.NodeInfo.BootID == bootID {
-		t.Errorf("the Node still has the boot ID %q", bootID)
-	}
-	expect.Equal(t, "the container's limits", s.exec(t, "web", showLimits), resizedLimits)
-	expect.Equal(t, "the agent", s.vm.run(t, show(agentUnit, "ActiveState", "NRestarts")), "active 0")
 }

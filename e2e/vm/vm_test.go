@@ -18,10 +18,11 @@ import (
 )
 
 const (
-	agentUnit  = "vkubelet.service"
-	keeperUnit = "vkubelet-keeper.service"
-	envFile    = "/etc/vkubelet/vkubelet.env"
-	nodeName   = "vm"
+	agentUnit    = "vkubelet.service"
+	keeperUnit   = "vkubelet-keeper.service"
+	shutdownUnit = "vkubelet-shutdown.service"
+	envFile      = "/etc/vkubelet/vkubelet.env"
+	nodeName     = "vm"
 
 	// These are arguments for pgrep.
 	servingKeeper   = "-f '^/usr/bin/vkubelet keeper service'"
@@ -40,19 +41,22 @@ type story struct {
 	token string
 	// pristine is what the machine had before the agent first ran.
 	pristine string
+	// addresses and restarts are those of the pods that come back with no API server.
+	addresses map[string]string
+	restarts  map[string]int32
 }
 
 func TestPackage(t *testing.T) {
 	if *deb == "" {
 		t.Skip("run make test-vm")
 	}
-	for _, program := range []string{"qemu-system-x86_64", "socat", "ssh", "busybox", "dpkg-deb"} {
+	for _, program := range []string{"qemu-system-x86_64", "socat", "ssh", "swtpm", "busybox", "dpkg-deb"} {
 		if _, err := exec.LookPath(program); err != nil {
-			t.Fatalf("%v: install busybox-static, debootstrap, openssh-client, qemu-system-x86 and socat", err)
+			t.Fatalf("%v: install busybox-static, debootstrap, openssh-client, qemu-system-x86, socat and swtpm", err)
 		}
 	}
 	expect.Patience = 4 * time.Minute // Emulation is slow.
-	s := &story{cluster: startCluster(t)}
+	s := &story{cluster: startCluster(t), addresses: map[string]string{}, restarts: map[string]int32{}}
 	s.vm = boot(t, s.Address, s.registry.Host, packages(t))
 
 	for _, step := range []struct {
@@ -72,8 +76,12 @@ func TestPackage(t *testing.T) {
 		{"exit codes", s.exitCodes},
 		{"hung keeper", s.hungKeeper},
 		{"agent crash", s.agentCrash},
+		{"offline key", s.offlineKey},
+		{"edge pods", s.prepareEdge},
 		{"doctor", s.doctor},
-		{"reboot", s.reboot},
+		{"reboot with the uplink down", s.reboot},
+		{"cleared TPM", s.clearedTPM},
+		{"power cut", s.powerCut},
 		{"reset", s.reset},
 		{"process provider in a delegated slice", s.delegatedSlice},
 		{"process provider in a user's unit", s.userUnit},
