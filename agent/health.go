@@ -6,8 +6,10 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"syscall"
 
 	"github.com/vkubelet/vkubelet/httpapi"
+	"github.com/vkubelet/vkubelet/kube"
 	"github.com/vkubelet/vkubelet/kube/node"
 )
 
@@ -52,12 +54,26 @@ func (a *agent) serveHealth() error {
 	if a.Config.MetricsAddr == "" {
 		return nil
 	}
-	listener, err := net.Listen("tcp", string(a.Config.MetricsAddr))
-	if err != nil {
+	listen := func(ctx context.Context) error {
+		listener, err := new(net.ListenConfig).Listen(ctx, "tcp", string(a.Config.MetricsAddr))
+		if err != nil {
+			return err
+		}
+		a.Log.Info("serving health checks", "address", listener.Addr().String())
+		a.launch("health listener", func(ctx context.Context) error { return httpapi.ServeHealth(ctx, listener, &a.health, a.Metrics) })
+		return nil
+	}
+	err := listen(a.running)
+	_, unresolved := errors.AsType[*net.DNSError](err)
+	if (unresolved || errors.Is(err, syscall.EADDRNOTAVAIL)) && a.opensOffline() {
+		// The address may come with the uplink, for which pods must not wait.
+		a.launch("wait for the health listener", func(ctx context.Context) error {
+			_ = kube.Await(ctx, a.Log, "the address in VKUBELET_METRICS_ADDR", listen) // The only error is the end of ctx.
+			return nil
+		})
+	} else if err != nil {
 		return fmt.Errorf("cannot serve health checks: %w; set VKUBELET_METRICS_ADDR to a free address, or to off", err)
 	}
-	a.Log.Info("serving health checks", "address", listener.Addr().String())
-	a.launch("health listener", func(ctx context.Context) error { return httpapi.ServeHealth(ctx, listener, &a.health, a.Metrics) })
 	return nil
 }
 

@@ -58,5 +58,5 @@ jobs:
       - uses: mamba-org/setup-micromamba@v2
       - run: |
           sudo apt-get update
-          sudo apt-get install --yes --no-install-recommends busybox-static debian-archive-keyring debootstrap qemu-system-x86 socat
+          sudo apt-get install --yes --no-install-recommends busybox-static debian-archive-keyring debootstrap qemu-system-x86 socat swtpm
       - run: sudo env "PATH=$PATH" make test-vm
