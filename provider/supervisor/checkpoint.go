@@ -67,6 +67,8 @@ type sandboxCheckpoint struct {
 	Started    bool     `json:"started,omitempty"`
 	Stopped    bool     `json:"stopped,omitempty"`
 	IPs        []string `json:"ips,omitempty"`
+	// AbsentTokens are those that the volumes were last written without.
+	AbsentTokens []absentToken `json:"absentTokens,omitempty"`
 	// OnHost says that the pod's address is the node's.
 	OnHost bool `json:"onHost,omitempty"`
 	// Outdated says that the sandbox is to be replaced, and Problem why. An older agent saved no Problem.

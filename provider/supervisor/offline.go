@@ -160,5 +160,5 @@ func (r Request) Env(ctx context.Context, own ...provider.EnvVar) (provider.Env,
 	if err != nil {
 		return provider.Env{}, ConfigError(err)
 	}
-	return env, r.absentTokens.checkSubPaths(env.VolumeMounts)
+	return env, checkSubPaths(env.VolumeMounts, r.absentTokens)
 }

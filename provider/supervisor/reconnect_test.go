@@ -198,7 +198,7 @@ func TestReconnectedEndsOnlyTheWaitsFromTheOutage(t *testing.T) {
 	})
 }
 
-func TestKnownPodsComeFromTheCheckpointsBeforeAnySync(t *testing.T) {
+func TestCheckpointsTellTheNextSupervisorWhatItNeedsOffline(t *testing.T) {
 	dir, staticUID := t.TempDir(), types.UID(strings.Repeat("a", podspec.StaticUIDLength))
 	synctest.Test(t, func(t *testing.T) {
 		b := newEdgeBench(t, dir)
@@ -206,7 +206,7 @@ func TestKnownPodsComeFromTheCheckpointsBeforeAnySync(t *testing.T) {
 		static := benchPod(staticUID)
 		static.Annotations = map[string]string{podspec.SourceAnnotation: podspec.SourceFile}
 		_, err := b.pods.Sync(t.Context(), static, supervisor.NoCluster{})
-		b.give(tokenInputs{}, "done", "stopped")
+		b.give(tokenInputs{}, "done", "stopped", "subpath")
 		b.exit("done_main_0", 0)
 		if _, stopErr := b.pods.Stop(t.Context(), benchPod("stopped"), time.Now()); errors.Join(err, stopErr) != nil {
 			t.Fatal(err, stopErr)
@@ -224,5 +224,10 @@ func TestKnownPodsComeFromTheCheckpointsBeforeAnySync(t *testing.T) {
 		if known := b.known("stopped"); !known.Terminating {
 			t.Errorf("the pod that was stopped is %+v", known)
 		}
+
+		// The volume counts as mounted, and its token is still known to be absent.
+		b.run()
+		b.give(tokenInputs{}, "subpath")
+		b.want("subpath", "CreateContainerConfigError", 0)
 	})
 }

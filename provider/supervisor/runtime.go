@@ -74,7 +74,7 @@ type Request struct {
 	// and zero if it has none. Call it after the pull, during which the target may restart.
 	Target func() (pid int, err error)
 
-	absentTokens absentTokens
+	absentTokens []absentToken
 }
 
 // Launch is a run that is ready to start. Only Start is required.

@@ -41,7 +41,7 @@ func (w *podWorker) startContainer(ctr PodContainer) opFunc {
 		Target:    func() (int, error) { return w.targetPID(ctr) },
 
 		LastImageID:  w.checkpoint.lastImageID(ctr),
-		absentTokens: w.volumes.absentTokens,
+		absentTokens: w.checkpoint.Sandbox.AbsentTokens,
 	}}
 	if w.mustRepeat(ctr) {
 		start.request.Inputs = nil

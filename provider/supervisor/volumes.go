@@ -4,9 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"path"
 	"slices"
-	"strings"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -38,8 +36,6 @@ type volumeState struct {
 	burstFullAt time.Time
 	// renewals counts the calls of renewVolumes, and renewed those after which a write has succeeded or failed.
 	renewals, renewed int
-	// absentTokens are those of the last write. The list is replaced, and never changed.
-	absentTokens absentTokens
 }
 
 // filesVersion tells apart the contents that a pod's volumes can have.
@@ -104,12 +100,14 @@ func (w *podWorker) mountVolumes() opFunc {
 		group.SetLimit(volumeWorkers)
 		mounted := mountedVolumes(pod)
 		errs := make([]error, len(pod.Spec.Volumes))
-		absent := make(absentTokens, len(pod.Spec.Volumes))
+		absent := make([][]absentToken, len(pod.Spec.Volumes))
 		for i := range pod.Spec.Volumes {
 			if spec := &pod.Spec.Volumes[i]; mounted.Has(spec.Name) {
 				group.Go(func() error {
 					paths, err := w.supervisor.mountVolume(ctx, pod, spec, in)
-					absent[i] = volumePaths{spec.Name, paths}
+					for _, path := range paths {
+						absent[i] = append(absent[i], absentToken{Volume: spec.Name, Path: path})
+					}
 					if err != nil {
 						errs[i] = fmt.Errorf("MountVolume.SetUp failed for volume %q : %w", spec.Name, err)
 					}
@@ -125,7 +123,7 @@ func (w *podWorker) mountVolumes() opFunc {
 			w.checkpoint.Sandbox.Mounted = true
 			w.volumes.written = &version
 			w.volumes.renewed = version.renewal
-			w.volumes.absentTokens = slices.DeleteFunc(absent, func(v volumePaths) bool { return len(v.paths) == 0 })
+			w.checkpoint.Sandbox.AbsentTokens = slices.Concat(absent...)
 		}, nil
 	}
 }
@@ -148,25 +146,4 @@ func (s *Supervisor) mountVolume(ctx context.Context, pod *v1.Pod, spec *v1.Volu
 		return nil, err
 	}
 	return absent, volume.Write(target.Dir, files, target.Owner)
-}
-
-// absentTokens are the token files that a pod's volumes lack until the API server answers.
-type absentTokens []volumePaths
-
-type volumePaths struct {
-	volume string
-	paths  []string
-}
-
-// checkSubPaths refuses a subPath that would hold an absent token. It would be mounted as an
-// empty folder, and the token would never reach the container.
-func (a absentTokens) checkSubPaths(mounts []v1.VolumeMount) error {
-	for _, mount := range mounts {
-		inside := path.Join("/", strings.TrimPrefix(path.Clean(mount.SubPath), volume.DataLink))
-		holds := func(token string) bool { return volume.Within(path.Join("/", token), inside) }
-		if mount.SubPath != "" && slices.ContainsFunc(a, func(v volumePaths) bool { return v.volume == mount.Name && slices.ContainsFunc(v.paths, holds) }) {
-			return ConfigError(fmt.Errorf("%s: the subPath mounted at %s needs a service-account token", waitingForInputs, mount.MountPath))
-		}
-	}
-	return nil
 }
