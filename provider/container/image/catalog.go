@@ -136,22 +136,18 @@ func (c catalog) keepOnly(images map[string]*storedImage) {
 	maps.DeleteFunc(c.Imported, func(id string, _ bool) bool { return images[id] == nil })
 }
 
-// loadCatalog starts empty after damage. Every image and layer then needs its registry again.
+// loadCatalog goes back to the last import after damage, or else starts empty.
+// What was pulled since then needs its registry again.
 func (s *Store) loadCatalog() error {
-	var saved catalog
-	data, err := os.ReadFile(s.path(namesFile))
-	if err == nil {
-		err = json.Unmarshal(data, &saved)
+	saved, damaged := s.readCatalog(namesFile)
+	if saved.Names == nil {
+		saved, _ = s.readCatalog(spareNamesFile)
 	}
-	if err == nil {
-		maps.Copy(s.catalog.Names, saved.Names)
-		maps.Copy(s.catalog.Grants, saved.Grants)
-		maps.Copy(s.catalog.Layers, saved.Layers)
-		maps.Copy(s.catalog.Imported, saved.Imported)
-	}
-	if err != nil && !errors.Is(err, fs.ErrNotExist) {
-		s.setAside(s.path(namesFile), err)
-	} else {
+	maps.Copy(s.catalog.Names, saved.Names)
+	maps.Copy(s.catalog.Grants, saved.Grants)
+	maps.Copy(s.catalog.Layers, saved.Layers)
+	maps.Copy(s.catalog.Imported, saved.Imported)
+	if !damaged {
 		s.removeNameless(slices.Collect(maps.Keys(s.images)))
 	}
 	if saved.Layers == nil {
@@ -162,6 +158,19 @@ func (s *Store) loadCatalog() error {
 	return nil
 }
 
+// readCatalog returns an empty catalog if the file is missing or damaged.
+func (s *Store) readCatalog(name string) (saved catalog, damaged bool) {
+	data, err := os.ReadFile(s.path(name))
+	if err == nil {
+		err = json.Unmarshal(data, &saved)
+	}
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		s.setAside(s.path(name), err)
+		return catalog{}, true
+	}
+	return saved, false
+}
+
 // saveCatalog only warns of a failure, which costs no more than a look-up after a restart.
 func (s *Store) saveCatalog() {
 	s.saving.Lock()
@@ -170,15 +179,15 @@ func (s *Store) saveCatalog() {
 	data, err := json.Marshal(s.catalog)
 	s.mu.Unlock()
 	if err == nil {
-		err = s.writeCatalog(data)
+		err = s.writeCatalog(namesFile, data)
 	}
 	if err != nil {
 		s.log.Warn("cannot save the images' names", "error", err)
 	}
 }
 
-func (s *Store) writeCatalog(data []byte) error {
-	return renameio.WriteFile(s.path(namesFile), data, 0o600, renameio.WithTempDir(s.path(tmpDir)))
+func (s *Store) writeCatalog(name string, data []byte) error {
+	return renameio.WriteFile(s.path(name), data, 0o600, renameio.WithTempDir(s.path(tmpDir)))
 }
 
 // commitCatalog makes a change that no registry could repeat. It takes effect only once
@@ -192,16 +201,18 @@ func (s *Store) commitCatalog(change func(catalog)) error {
 	s.mu.Unlock()
 	data, err := json.Marshal(draft)
 	if err == nil {
-		err = s.writeCatalog(data)
+		err = s.writeCatalog(namesFile, data)
 	}
 	if err != nil {
 		return fmt.Errorf("saving the images' names: %w", markNoSpace(err))
 	}
+	err = s.writeCatalog(spareNamesFile, data)
 	// A power cut may follow at once, and must not undo the renames.
 	for _, folder := range []string{layersDir, imagesDir, "."} {
-		if err := syncFolder(s.path(folder)); err != nil {
-			s.log.Warn("cannot sync the image store", "error", err)
-		}
+		err = errors.Join(err, syncFolder(s.path(folder)))
+	}
+	if err != nil {
+		s.log.Warn("cannot make the images' names safe from a power cut or damage", "error", err)
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -183,7 +183,7 @@ func TestAnInterruptedImportLeavesNothing(t *testing.T) {
 	// This is what an agent leaves if it is killed at that point.
 	must(t, os.Remove(s.path(namesFile)))
 	s.load(archive)
-	must(t, os.Remove(s.path(namesFile)))
+	must(t, errors.Join(os.Remove(s.path(namesFile)), os.Remove(s.path(spareNamesFile))))
 	openStore(t, s.dir, Options{}).wantEmpty()
 }
 
@@ -236,10 +236,15 @@ func TestImportedImagesStayUntilTheyAreRemoved(t *testing.T) {
 	wantInUse(name, User{Pod: "ns/waits", Images: []string{r.host + "/app"}})
 	must(t, s.UnmountAll(""))
 
-	s = openStore(t, s.dir, Options{})
-	_, err := s.Collect(t.Context(), math.MaxInt64)
-	must(t, err)
-	s.wantTags(name+",a.example/b:1", "")
+	for _, damaged := range []bool{false, true} {
+		if damaged {
+			must(t, os.Truncate(s.path(namesFile), 10))
+		}
+		s = openStore(t, s.dir, Options{})
+		_, err := s.Collect(t.Context(), math.MaxInt64)
+		must(t, err)
+		s.wantTags(name+",a.example/b:1", "")
+	}
 	if len(s.List()) != 2 {
 		t.Errorf("the Node lists %v", s.List())
 	}

@@ -32,6 +32,8 @@ const (
 	runsDir   = "runs"   // <run ID>/{image,upper,work,rootfs}
 	tmpDir    = "tmp"
 	namesFile = "names.json"
+	// spareNamesFile is the names as of the last import, which no registry could give back.
+	spareNamesFile = "names.spare.json"
 
 	treeDir      = "fs"
 	metadataFile = "record.json"
