@@ -65,6 +65,7 @@ test:
 	@$(MAKE) --no-print-directory test-e2e
 	@$(MAKE) --no-print-directory test-container
 	@$(MAKE) --no-print-directory test-hosts
+	@$(MAKE) --no-print-directory test-kubeadm
 	@$(MAKE) --no-print-directory test-upstream
 	@$(MAKE) --no-print-directory test-upgrade
 	@$(MAKE) --no-print-directory test-soak
