@@ -24,11 +24,11 @@ func (a *Agent) clearKernel() error {
 	if link, missing := netlink.LinkByName(network.BridgeName); missing == nil && strings.HasPrefix(link.Attrs().Alias, a.StateDir()+"/") {
 		err = errors.Join(err, netlink.LinkDel(link))
 	}
-	return errors.Join(err, unmountBelow(a.StateDir()))
+	return errors.Join(err, UnmountBelow(a.StateDir()))
 }
 
-// unmountBelow removes every mount under a folder.
-func unmountBelow(dir string) error {
+// UnmountBelow removes every mount under a folder.
+func UnmountBelow(dir string) error {
 	for {
 		mounts, err := mountinfo.GetMounts(func(m *mountinfo.Info) (skip, stop bool) { return !strings.HasPrefix(m.Mountpoint, dir+"/"), false })
 		if err != nil || len(mounts) == 0 {
