@@ -53,6 +53,8 @@ func TestMemoryPressureEvictsNoMoreThanItMust(t *testing.T) {
 
 func TestRanking(t *testing.T) {
 	onNode(t, func(_ *testing.T, n *node) {
+		n.add("waits since the boot", 0, 0)
+		n.do(func() { n.pods[0].Containers = nil })
 		n.add("critical", podspec.CriticalPriority, 9*mi)
 		n.add("within, high", 5, 8*mi, asks("8Mi"))
 		n.add("within, low", -5, 7*mi, asks("1Gi"))

@@ -64,7 +64,9 @@ func (o Options) chooseVictim(ctx context.Context, pods []supervisor.ActivePod, 
 func (o Options) podUse(ctx context.Context, p supervisor.ActivePod, name v1.ResourceName) (used int64, frees bool) {
 	if name == v1.ResourceMemory {
 		used, _ = o.Meter.PodWorkingSet(p.Pod)
-		return used + tmpfsUse(o.Folders.Tmpfs(p.Pod.UID)), true
+		used += tmpfsUse(o.Folders.Tmpfs(p.Pod.UID))
+		// A pod that has waited since the boot, as for the API server, holds none.
+		return used, used > 0 || len(p.Containers) > 0
 	}
 	held, idle := o.Folders.measureOnDisk(ctx, o.Folders.OfPod(p)), idleFootprint(p.Pod)
 	unlinked := o.measureUnlinked(ctx, p)
