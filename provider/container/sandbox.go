@@ -19,6 +19,7 @@ import (
 
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/container/namespace"
+	"github.com/vkubelet/vkubelet/provider/podspec"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 	"github.com/vkubelet/vkubelet/provider/supervisor/cgroup"
 	"github.com/vkubelet/vkubelet/provider/supervisor/volume"
@@ -28,8 +29,8 @@ func (d podDirs) namespaces() namespace.Set { return namespace.Set(filepath.Join
 
 // StartSandbox pins the pod's namespaces with mounts, so that no process has to hold them.
 func (r *ociRuntime) StartSandbox(ctx context.Context, pod *v1.Pod, in provider.Inputs) ([]string, error) {
-	if problem := r.network.Problem(); problem != nil && !pod.Spec.HostNetwork {
-		return nil, &supervisor.WaitError{Reason: supervisor.ReasonNetworkNotReady, Err: errors.New("network is not ready: " + problem.Message)}
+	if err := r.checkNetwork(pod); err != nil {
+		return nil, &supervisor.WaitError{Reason: supervisor.ReasonNetworkNotReady, Err: fmt.Errorf("network is not ready: %w", err)}
 	}
 	dirs := r.podDirs(pod.UID)
 	if err := r.makeSandbox(pod); err != nil {
@@ -65,6 +66,20 @@ func (r *ociRuntime) StartSandbox(ctx context.Context, pod *v1.Pod, in provider.
 		return nil, err
 	}
 	return ips, os.WriteFile(dirs.started(), nil, 0o600)
+}
+
+// checkNetwork says why the pod cannot be attached yet.
+func (r *ociRuntime) checkNetwork(pod *v1.Pod) error {
+	problem := r.network.Problem()
+	switch {
+	case problem == nil || pod.Spec.HostNetwork:
+		return nil
+	case podspec.IsStatic(pod) && bool(r.settings.Network.Bridge) && len(r.host.PodCIDRs()) == 0:
+		// The usual advice takes a cluster, and there may be none.
+		return errors.New("the bridge has no addresses until a cluster has given the Node a pod CIDR: " +
+			"to run this static pod before then, set hostNetwork: true in its file")
+	}
+	return errors.New(problem.Message)
 }
 
 // nodeFamilyFirst orders the network's addresses, which come with IPv4 first.

@@ -11,6 +11,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/podspec"
 )
 
 const (
@@ -64,7 +65,8 @@ func (w *podWorker) mustRepeat(ctr PodContainer) bool {
 
 // logWaitForInputs says once why a pod with no inputs is held up, since its status reaches no API server.
 func (w *podWorker) logWaitForInputs(status provider.Status) {
-	if w.inputs != nil || w.waitLogged {
+	// A static pod's first Sync needs no API server, and is about to come.
+	if w.inputs != nil || w.waitLogged || podspec.IsStatic(w.checkpoint.Pod) {
 		return
 	}
 	for _, c := range slices.Concat(status.InitContainers, status.Containers) {

@@ -19,7 +19,7 @@ import (
 // Node describes the host. It is not ready while no container could be started.
 func (s *Supervisor) Node(ctx context.Context) (provider.NodeInfo, error) {
 	info, err := s.runtime.Node(ctx)
-	s.stepBrokenSandboxes()
+	s.stepStaleSandboxes()
 	if s.suspended.Load() {
 		info.NotReady = &provider.Problem{Reason: "KubeletNotReady", Message: "node is shutting down"}
 	} else if err := s.runtime.Unreachable(); err != nil {

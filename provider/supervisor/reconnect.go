@@ -47,7 +47,6 @@ func (w *podWorker) catchUp() {
 	}
 	if reconnected {
 		w.retryNow(func(_ opKind, state opState) bool { return state.offline })
-		w.followNodeIPs()
 		w.renewVolumes()
 	}
 	for _, history := range w.checkpoint.Containers {

@@ -28,6 +28,9 @@ type edgeBench struct {
 	// registryUp is all that the image called remote needs.
 	registryUp atomic.Bool
 	nodeIP     atomic.Pointer[string]
+	// lacksDNS keeps the sandboxes incomplete, and completed counts the refreshes that found it false.
+	lacksDNS  atomic.Bool
+	completed atomic.Int32
 	// tokens holds the token that each run found at its start, by the run's ID.
 	tokens map[string]string
 }
@@ -51,6 +54,14 @@ func (b *edgeBench) Addresses(*v1.Pod) []string                 { return []strin
 
 func (b *edgeBench) StartSandbox(_ context.Context, pod *v1.Pod, _ provider.Inputs) ([]string, error) {
 	return b.Addresses(pod), nil
+}
+
+func (b *edgeBench) RefreshSandbox(*v1.Pod, provider.Inputs) (bool, error) {
+	if b.lacksDNS.Load() {
+		return false, nil
+	}
+	b.completed.Add(1)
+	return true, nil
 }
 
 func (b *edgeBench) PrepareVolume(_ context.Context, pod *v1.Pod, _ *v1.Volume, _ provider.Inputs) (supervisor.FileTarget, error) {
@@ -170,6 +181,31 @@ func TestInputsThatReplaceTheLastKnownEndEveryWaitAndRestartNothing(t *testing.T
 		if b.give(tokenInputs{}, "steady"); b.token("steady") != "fresh" {
 			t.Errorf("last known inputs left the token %q", b.token("steady"))
 		}
+	})
+}
+
+func TestSandboxesFollowAnUplinkThatBringsNoAPIServer(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		b := newEdgeBench(t, t.TempDir())
+		b.run()
+		b.lacksDNS.Store(true)
+		b.give(tokenInputs{}, "steady")
+		time.Sleep(time.Minute)
+
+		b.lacksDNS.Store(false)
+		time.Sleep(time.Minute)
+		if calls := b.completed.Load(); calls != 1 {
+			t.Errorf("the sandbox was completed %d times", calls)
+		}
+
+		b.nodeIP.Store(new("192.0.2.1"))
+		if _, err := b.pods.Node(t.Context()); err != nil {
+			t.Fatal(err)
+		}
+		if ips := b.known("steady").Status.PodIPs; !slices.Equal(ips, []string{"192.0.2.1"}) {
+			t.Errorf("the addresses are %v", ips)
+		}
+		b.want("steady", "Running", 0)
 	})
 }
 

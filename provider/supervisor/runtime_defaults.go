@@ -138,7 +138,6 @@ func (*runtimeDefaults) StopSandbox(context.Context, types.UID) error     { retu
 func (*runtimeDefaults) Sandboxes() ([]types.UID, error)                  { return nil, nil }
 func (*runtimeDefaults) SandboxProblem(*v1.Pod, []string) string          { return "" }
 func (*runtimeDefaults) ResetSandbox(context.Context, *v1.Pod) error      { return nil }
-func (*runtimeDefaults) RefreshSandbox(*v1.Pod, provider.Inputs) error    { return nil }
 func (*runtimeDefaults) ExitInfo(Container) ExitInfo                      { return ExitInfo{} }
 func (*runtimeDefaults) RemoveContainer(context.Context, Container) error { return nil }
 func (*runtimeDefaults) Runs() ([]string, error)                          { return nil, nil }
@@ -176,3 +175,5 @@ func (d *runtimeDefaults) Dial(context.Context, *v1.Pod, int32) (io.ReadWriteClo
 func (d *runtimeDefaults) unsupported(feature string) error {
 	return fmt.Errorf("the %s runtime lacks %s: %w", d.name, feature, errors.ErrUnsupported)
 }
+
+func (*runtimeDefaults) RefreshSandbox(*v1.Pod, provider.Inputs) (bool, error) { return true, nil }

@@ -61,9 +61,9 @@ type SandboxChecker interface {
 // SandboxRefresher is a Sandboxer whose sandboxes lack something, such as name servers, if they
 // are made while the host's uplink is down.
 type SandboxRefresher interface {
-	// RefreshSandbox adds it under the running containers, if it can be had by now. It is called
-	// whenever the volumes of a started sandbox are written, and so at the end of an outage.
-	RefreshSandbox(pod *v1.Pod, in provider.Inputs) error
+	// RefreshSandbox adds it under the running containers, if it can be had by now. It is called for
+	// a started sandbox, at least every few seconds, until that is complete. It must be prompt.
+	RefreshSandbox(pod *v1.Pod, in provider.Inputs) (complete bool, err error)
 }
 
 // VolumePreparer is a Runtime that makes volumes. It must also be a [Checker], to accept them,

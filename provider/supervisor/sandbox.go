@@ -4,13 +4,18 @@ import (
 	"cmp"
 	"context"
 	"slices"
+	"time"
 
 	v1 "k8s.io/api/core/v1"
 
 	"github.com/vkubelet/vkubelet/provider"
 )
 
-const reasonSandboxChanged = "SandboxChanged"
+const (
+	reasonSandboxChanged = "SandboxChanged"
+	// sandboxRefreshPeriod paces the calls of RefreshSandbox. The uplink may come with no API server behind it, so no Sync need follow.
+	sandboxRefreshPeriod = 5 * time.Second
+)
 
 func (w *podWorker) startSandbox() opFunc {
 	pod, inputs := w.checkpoint.Pod, w.inputs
@@ -20,7 +25,7 @@ func (w *podWorker) startSandbox() opFunc {
 		ips, err := w.runtime.StartSandbox(ctx, pod, inputs)
 		return func() {
 			w.checkpoint.Sandbox.recordStart(ips, slices.Concat(before, w.supervisor.nodeIPs()))
-			w.followNodeIPs()
+			w.sandboxComplete = false
 		}, err
 	}
 }
@@ -29,6 +34,39 @@ func (s *sandboxCheckpoint) recordStart(ips, nodeIPs []string) {
 	s.Started = true
 	s.IPs = ips
 	s.OnHost = len(ips) > 0 && slices.Contains(nodeIPs, ips[0])
+}
+
+// refreshSandbox reports whether the sandbox still lacks something that may come later.
+func (w *podWorker) refreshSandbox() (incomplete bool) {
+	c := w.checkpoint
+	if w.sandboxComplete || w.inputs == nil || c.terminating() || !c.Sandbox.Started || c.Sandbox.Outdated {
+		return false
+	}
+	var err error
+	if w.sandboxComplete, err = w.runtime.RefreshSandbox(c.Pod, w.inputs); err != nil {
+		w.log.Warn("cannot bring the pod's sandbox up to date", "error", err)
+	}
+	return !w.sandboxComplete
+}
+
+// newNodeIPs returns the node's addresses if the pod is on the host's network and has others.
+func (w *podWorker) newNodeIPs() []string {
+	if c := w.checkpoint; c.Sandbox.OnHost && !c.Finished {
+		if ips := w.supervisor.nodeIPs(); !slices.Equal(ips, c.Sandbox.IPs) {
+			return ips
+		}
+	}
+	return nil
+}
+
+// followNodeIPs keeps a pod on the host's network at the node's addresses. Those may have
+// changed since the checkpoint was saved, and until the Node is registered they follow the uplink.
+func (w *podWorker) followNodeIPs() {
+	if ips := w.newNodeIPs(); len(ips) > 0 {
+		w.checkpoint.Sandbox.IPs = ips
+		// A probe keeps the address that it starts with. The step starts them again.
+		w.runProbes(nil)
+	}
 }
 
 func (w *podWorker) stopSandbox() opFunc {
@@ -110,16 +148,16 @@ func (w *podWorker) sandboxProblem() string {
 	return w.runtime.SandboxProblem(c.Pod, c.Sandbox.IPs)
 }
 
-// stepBrokenSandboxes finds the sandboxes that have broken with no notice, as when the
-// node's pod CIDRs change.
-func (s *Supervisor) stepBrokenSandboxes() {
+// stepStaleSandboxes finds the sandboxes that are out of date with no notice, as when the
+// node's addresses or pod CIDRs change.
+func (s *Supervisor) stepStaleSandboxes() {
 	for _, w := range s.allWorkers() {
 		// Node must not wait for a busy pod, whose next step makes the same check.
 		if !w.mu.TryLock() {
 			w.requestStep()
 			continue
 		}
-		if w.sandboxProblem() != "" {
+		if w.sandboxProblem() != "" || len(w.newNodeIPs()) > 0 {
 			w.requestStep()
 		}
 		w.mu.Unlock()

@@ -182,7 +182,9 @@ func (w *podWorker) reconcile() provider.Status {
 	}
 	w.queue.containers.Store(int32(containerCount(w.checkpoint.Pod)))
 	w.catchUp()
+	w.followNodeIPs()
 	w.checkSandbox()
+	incomplete := w.refreshSandbox()
 	w.failIfInterrupted()
 	next := plan(w.planInput(), w.checkpoint.now())
 	for len(next.actions) > 0 {
@@ -190,6 +192,9 @@ func (w *podWorker) reconcile() provider.Status {
 			a.apply(w)
 		}
 		next = plan(w.planInput(), w.checkpoint.now())
+	}
+	if incomplete {
+		next.wakeBy(w.checkpoint.now().Add(sandboxRefreshPeriod))
 	}
 	// The start is over once the containers are ready, and no Sync need follow to say so.
 	if !slices.ContainsFunc(next.status.Containers, func(c v1.ContainerStatus) bool { return !c.Ready }) {

@@ -89,13 +89,7 @@ func (w *podWorker) mountVolumes() opFunc {
 		w.volumes.countRefresh(w.checkpoint.now())
 	}
 	w.volumes.tried = version
-	started := w.checkpoint.Sandbox.Started
 	return func(ctx context.Context) (func(), error) {
-		if started {
-			if err := w.runtime.RefreshSandbox(pod, in); err != nil {
-				w.log.Warn("cannot bring the pod's sandbox up to date", "error", err)
-			}
-		}
 		var group errgroup.Group
 		group.SetLimit(volumeWorkers)
 		mounted := mountedVolumes(pod)

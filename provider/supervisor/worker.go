@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"log/slog"
 	"path/filepath"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -51,6 +50,8 @@ type podWorker struct {
 	inputsDueAt time.Time
 	// waitLogged says that the log has said why the pod needs its inputs.
 	waitLogged bool
+	// sandboxComplete says that RefreshSandbox has nothing more to add.
+	sandboxComplete bool
 	// suspendBy is not in the checkpoint, so that the next Supervisor starts the pod again.
 	suspendBy time.Time
 
@@ -102,16 +103,6 @@ func (w *podWorker) restore() {
 	w.followNodeIPs()
 }
 
-// followNodeIPs is for a pod on the host's network. The node's addresses may have changed
-// since the checkpoint was saved, and an agent that starts offline learns them only later.
-func (w *podWorker) followNodeIPs() {
-	if ips := w.supervisor.nodeIPs(); w.checkpoint.Sandbox.OnHost && len(ips) > 0 && !slices.Equal(ips, w.checkpoint.Sandbox.IPs) {
-		w.checkpoint.Sandbox.IPs = ips
-		// A probe keeps the address that it starts with. The next step starts them again.
-		w.runProbes(nil)
-	}
-}
-
 func (w *podWorker) setDesired(pod *v1.Pod, inputs provider.Inputs) {
 	// The next Supervisor needs the deadline to know what it may restart without a Sync.
 	if !ptr.Equal(pod.Spec.ActiveDeadlineSeconds, w.checkpoint.Pod.Spec.ActiveDeadlineSeconds) ||
@@ -120,13 +111,11 @@ func (w *podWorker) setDesired(pod *v1.Pod, inputs provider.Inputs) {
 	}
 	switch {
 	case w.checkpoint.Finished:
-		// Its status must not change any more.
+		// Nothing is left to retry.
 	case w.inputs == nil:
 		w.forgetFailedStarts()
-		w.followNodeIPs()
 	case !sameInputs(w.inputs, inputs):
 		w.retryNow(func(opKind, opState) bool { return true })
-		w.followNodeIPs()
 		w.renewVolumes()
 	}
 	w.checkpoint.Pod = pod

@@ -30,6 +30,9 @@ type Options struct {
 // Warning is an event for the pod.
 type Warning struct{ Reason, Message string }
 
+// ReasonMissingClusterDNS is that of the Warning for a pod which gets the host's name servers in place of the cluster's.
+const ReasonMissingClusterDNS = "MissingClusterDNS"
+
 const maxKernelHostname = 64
 
 // Hostname is the name that the kernel reports inside the pod.
@@ -134,7 +137,7 @@ func (o Options) byPolicy(pod *v1.Pod, clusterServers []string) (resolvConf, []W
 		clusterServers = o.ClusterDNS
 	}
 	if len(clusterServers) == 0 {
-		return host, []Warning{{"MissingClusterDNS", fmt.Sprintf(
+		return host, []Warning{{ReasonMissingClusterDNS, fmt.Sprintf(
 			`pod: "%s_%s(%s)". kubelet does not have ClusterDNS IP configured and cannot create Pod using %q policy. Falling back to %q policy.`,
 			pod.Name, pod.Namespace, pod.UID, v1.DNSClusterFirst, v1.DNSDefault)}}, nil
 	}
