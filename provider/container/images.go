@@ -5,7 +5,6 @@ package container
 import (
 	"context"
 	"io"
-	"slices"
 
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/container/image"
@@ -21,13 +20,11 @@ func (n *node) Images(context.Context) ([]provider.Image, error) {
 
 // ImportImages implements provider.ImageStore.
 func (n *node) ImportImages(ctx context.Context, archive io.Reader, options provider.ImportOptions) ([]provider.Image, error) {
-	ids, err := n.runtime.images.Import(ctx, archive, options)
-	if err != nil {
-		return nil, err
+	images, err := n.runtime.images.Import(ctx, archive, options)
+	if err == nil {
+		n.RetryPulls()
 	}
-	n.RetryPulls()
-	images := n.runtime.images.Images(n.imageUsers())
-	return slices.DeleteFunc(images, func(img provider.Image) bool { return !slices.Contains(ids, img.ID) }), nil
+	return images, err
 }
 
 // RemoveImage implements provider.ImageStore.

@@ -149,6 +149,10 @@ func (a *spool) describe(ctx context.Context, entry archiveEntry, platforms []gg
 		return nil, fmt.Errorf("the image's manifest: %w", err)
 	}
 	found, err := describe(ctx, a, top, platforms)
+	if errors.Is(err, errLacks) && mediaType(top).IsIndex() {
+		// Docker may save the manifests of platforms that it has not pulled.
+		return nil, fmt.Errorf("%w; pull and save it for the node's platform, %s", err, platforms[0])
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -260,7 +264,7 @@ func (a *spool) addManifest(img dockerImage) (ggcrv1.Descriptor, error) {
 	for _, name := range append([]string{img.Config}, img.Layers...) {
 		d, found := a.stat(name)
 		if !found {
-			return d, errLacks(fmt.Sprintf("the file %q", name))
+			return d, lacking(fmt.Sprintf("the file %q", name))
 		}
 		d.MediaType = types.DockerUncompressedLayer
 		parts = append(parts, d)

@@ -19,9 +19,8 @@ import (
 // progressPeriod is the least time between two reports within a stage.
 const progressPeriod = 200 * time.Millisecond
 
-// Import brings in the images of an archive, all or none, and returns their IDs.
-// It is otherwise as provider.ImageStore describes.
-func (s *Store) Import(ctx context.Context, stream io.Reader, options provider.ImportOptions) (ids []string, err error) {
+// Import brings in the images of an archive, all or none, as provider.ImageStore describes.
+func (s *Store) Import(ctx context.Context, stream io.Reader, options provider.ImportOptions) (imported []provider.Image, err error) {
 	if options.Name != "" {
 		if _, err := parseName(options.Name); err != nil {
 			return nil, err
@@ -52,10 +51,24 @@ func (s *Store) Import(ctx context.Context, stream io.Reader, options provider.I
 	}
 	for _, img := range images {
 		s.log.Info("imported an image", "image", img.name.String(), "id", idPrefix+img.image.id)
-		ids = append(ids, idPrefix+img.image.id)
 	}
 	s.reportChange()
-	return ids, nil
+	return s.describeImported(images), nil
+}
+
+// describeImported leaves out the names that the images had before.
+func (s *Store) describeImported(images []archiveImage) (imported []provider.Image) {
+	isOther := func(name string) bool {
+		return !slices.ContainsFunc(images, func(img archiveImage) bool { return img.name.String() == name })
+	}
+	for _, img := range s.Images(nil) {
+		img.RepoTags = slices.DeleteFunc(img.RepoTags, isOther)
+		img.RepoDigests = slices.DeleteFunc(img.RepoDigests, isOther)
+		if len(img.RepoTags)+len(img.RepoDigests) > 0 {
+			imported = append(imported, img)
+		}
+	}
+	return imported
 }
 
 func (s *Store) readArchive(ctx context.Context, in *installation, archive *spool, stream io.Reader, report func(provider.ImportProgress)) error {

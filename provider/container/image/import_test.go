@@ -106,8 +106,11 @@ func TestABadArchiveIsRefusedAndLeavesNothing(t *testing.T) {
 	own, foreign := annotated(l.image(runtime.GOARCH, good), refNameKey, "app:1"), l.image(foreignArch, good)
 	lying := annotated(l.image(runtime.GOARCH, testLayer{plain: []byte("other"), blob: good.blob}), refNameKey, "b:1")
 	partial := &layout{t: t}
-	lacking := annotated(partial.image(runtime.GOARCH, good), refNameKey, "app:1")
+	incomplete := annotated(partial.image(runtime.GOARCH, good), refNameKey, "app:1")
 	partial.files = slices.Delete(partial.files, 1, 2)
+	unpulled := &layout{t: t}
+	unpulledIndex := annotated(unpulled.index(unpulled.image(runtime.GOARCH, good), unpulled.image(foreignArch, good)), refNameKey, "app:1")
+	unpulled.files = unpulled.files[2:]
 
 	for name, c := range map[string]struct {
 		archive      []byte
@@ -124,7 +127,8 @@ func TestABadArchiveIsRefusedAndLeavesNothing(t *testing.T) {
 		"damaged config":   {archive: replace(docker, `"os": `, `"OS": `), want: "is damaged"},
 		"damaged blob":     {archive: replace(oci, `"os": `, `"OS": `), want: "is damaged"},
 		"damaged list":     {archive: replace(docker, `[{"Config"`, `[["Config"`), want: "manifest.json"},
-		"missing layer":    {archive: partial.archive(lacking), want: "lacks sha256:"},
+		"missing layer":    {archive: partial.archive(incomplete), want: "lacks sha256:"},
+		"only a manifest":  {archive: unpulled.archive(unpulledIndex), want: "for the node's platform, linux/" + runtime.GOARCH},
 		"second is bad":    {archive: l.archive(own, lying), want: `image "docker.io/library/b:1"`},
 		"foreign config":   {archive: dockerArchive(t, foreignArch, []string{"app:1"}, good), want: "is for linux/" + foreignArch},
 		"foreign index":    {archive: l.archive(annotated(l.index(foreign), refNameKey, "app:1")), want: "is for [linux/" + foreignArch},
@@ -195,6 +199,10 @@ func TestAnImportKeepsToTheDisksThreshold(t *testing.T) {
 			t.Errorf("got %v", err)
 		}
 		s.wantEmpty()
+	}
+	// The archive fits, but not with its layer unpacked beside it, and the error counts both.
+	if err := s.tryImport(ociArchive(t, "large:1", layerOf(file("f", noise(6*mi)))), ""); err == nil || !strings.Contains(err.Error(), "needs about 12") {
+		t.Errorf("got %v", err)
 	}
 	// These fit only if each image's part of the archive is freed once it is unpacked.
 	l := &layout{t: t}
@@ -268,6 +276,18 @@ func TestImportedImagesStayUntilTheyAreRemoved(t *testing.T) {
 		s.refuses(name, v1.PullNever, ReasonNeverPull, "not present")
 	}
 	s.wantEmpty()
+}
+
+func TestAnImportReportsOnlyItsOwnNamesAndAFailedPullMentionsIt(t *testing.T) {
+	r, s := plainRegistry(t), newStore(t, Options{})
+	archive, name := ociArchive(t, "app:1", layerOf(file("f", "app"))), r.host+"/app:latest"
+	s.load(archive)
+	got, err := s.Import(t.Context(), bytes.NewReader(archive), provider.ImportOptions{Name: name})
+	must(t, err)
+	if len(got) != 1 || !slices.Equal(got[0].RepoTags, []string{name}) {
+		t.Errorf("the import gave %+v", got)
+	}
+	s.refuses(name, v1.PullAlways, ReasonPull, "to use the imported image of this name, set imagePullPolicy: IfNotPresent")
 }
 
 func TestAnImportEndsAPullThatHangs(t *testing.T) {

@@ -103,16 +103,18 @@ func (s *Store) begin(ctx context.Context, in *installation) (_ context.Context,
 func (s *Store) ensureLayers(ctx context.Context, in *installation, blobs []blob) error {
 	in.sizeBudget = &sizeBudget{limit: s.maxSize}
 	s.mu.Lock()
-	in.expected = Space{}
+	var need Space
 	for _, b := range blobs {
 		// Hardly any layer is smaller unpacked than it is in the registry.
 		if s.layers[b.diffID] == nil && !s.downloads.has(s.downloadKey(in, b)) {
-			in.expected = in.expected.plus(s.layerNeeds[in.nameOf(b)].atLeast(Space{Bytes: b.Size}))
+			need = need.plus(s.layerNeeds[in.nameOf(b)].atLeast(Space{Bytes: b.Size}))
 		}
 	}
+	// An import has taken the space of its archive already.
+	in.expected = in.taken.plus(need)
 	s.mu.Unlock()
-	if in.expected != (Space{}) {
-		if err := s.makeSpace(ctx, in, in.expected); err != nil {
+	if need != (Space{}) {
+		if err := s.makeSpace(ctx, in, need); err != nil {
 			return err
 		}
 	}

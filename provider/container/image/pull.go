@@ -74,12 +74,21 @@ func (s *Store) findOrPull(ctx context.Context, request Request) (*storedImage, 
 			return s.findOrPull(ctx, request)
 		}
 		err = fmt.Errorf("failed to pull and unpack image %q: %w", name, err)
+		if request.Policy == v1.PullAlways && s.isImported(name) {
+			err = fmt.Errorf("%w; to use the imported image of this name, set imagePullPolicy: IfNotPresent", err)
+		}
 		request.event(true, "Failed", fmt.Sprintf("Failed to pull image %q: %v", request.Name, err))
 		return nil, "", &Error{Reason: ReasonPull, Err: err}
 	}
 	took := time.Since(began).Truncate(time.Millisecond)
 	request.event(false, "Pulled", fmt.Sprintf("Successfully pulled image %q in %v (%v including waiting). Image size: %d bytes.", request.Name, took, took, img.Size))
 	return img, name.at(to.Digest), nil
+}
+
+func (s *Store) isImported(name imageName) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.catalog.Imported[s.catalog.Names[name.String()].Image]
 }
 
 // importWaiter is a pull that an import of its image makes needless.

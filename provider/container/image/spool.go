@@ -32,7 +32,10 @@ const (
 	spoolChunk = 4 << 20
 )
 
-var errCutShort = errors.New("the archive is cut short: copy or save it again")
+var (
+	errCutShort = errors.New("the archive is cut short: copy or save it again")
+	errLacks    = errors.New("the archive lacks")
+)
 
 // spool is an archive's files, kept on the disk because the manifests that explain them
 // usually come last. They share one file with no name, which even a killed agent cannot leave behind.
@@ -180,8 +183,8 @@ func (a *spool) stat(name string) (d ggcrv1.Descriptor, found bool) {
 	return ggcrv1.Descriptor{}, false
 }
 
-func errLacks(what string) error {
-	return fmt.Errorf("the archive lacks %s: it is cut short, or was saved without it", what)
+func lacking(what string) error {
+	return fmt.Errorf("%w %s: it is cut short, or was saved without it", errLacks, what)
 }
 
 func (a *spool) has(d ggcrv1.Descriptor) bool {
@@ -192,7 +195,7 @@ func (a *spool) has(d ggcrv1.Descriptor) bool {
 func (a *spool) open(_ context.Context, d ggcrv1.Descriptor) (io.Reader, error) {
 	at, found := a.blobs[d.Digest]
 	if !found {
-		return nil, errLacks(d.Digest.String())
+		return nil, lacking(d.Digest.String())
 	}
 	if at.size > d.Size {
 		return nil, fmt.Errorf("the blob %s is larger than the manifest says", d.Digest)
