@@ -72,6 +72,7 @@ func (p Program) Run(args []string, environ map[string]string, stdout, stderr io
 	if err := checkKinds(program, app); err != nil {
 		return in.report(fmt.Errorf("this program is built wrongly: %w", err))
 	}
+	args = slices.Concat(args[:1], commandFirst(app, args[1:]))
 	if advice := adviseOnUpstreamFlags(args[1:]); advice != nil && !isLocalCommand(app, args[1:]) {
 		fmt.Fprintf(stderr, "%s: settings are environment variables, not flags. In place of virtual-kubelet's:\n  %s\n", program.Name, strings.Join(advice, "\n  "))
 		return exitUsage

@@ -5,6 +5,8 @@ import (
 	"io"
 	"log/slog"
 	"os"
+	"slices"
+	"strings"
 
 	"github.com/urfave/cli/v2"
 
@@ -33,6 +35,9 @@ func (in *invocation) localCommands(app *cli.App) (commands []*cli.Command) {
 		}, command.Run)
 	}
 	add(cli.Command{Name: local.CompleteCommand, Hidden: true}, func(ctx context.Context, session *local.Session, words []string) int {
+		if last := len(words) - 1; last > 0 {
+			words = append(commandFirst(app, words[:last]), words[last])
+		}
 		local.Complete(ctx, session, appSuggestions(app, words), words)
 		return 0
 	})
@@ -63,6 +68,24 @@ func isLocalCommand(app *cli.App, args []string) bool {
 	}
 	command := app.Command(args[0])
 	return command != nil && command.SkipFlagParsing
+}
+
+// commandFirst moves a namespace flag that comes before a local command, as kubectl allows, behind it.
+func commandFirst(app *cli.App, args []string) []string {
+	if len(args) == 0 {
+		return args
+	}
+	flagWords := 0
+	switch flag := args[0]; {
+	case flag == "-n", flag == "--namespace":
+		flagWords = 2
+	case flag == "-A", flag == "--all-namespaces", strings.HasPrefix(flag, "-n"), strings.HasPrefix(flag, "--namespace="):
+		flagWords = 1
+	}
+	if flagWords >= len(args) || !isLocalCommand(app, args[flagWords:]) {
+		return args
+	}
+	return slices.Concat([]string{args[flagWords]}, args[:flagWords], args[flagWords+1:])
 }
 
 // stateDir finds the directory as doctor and reset do, but says nothing of how.
