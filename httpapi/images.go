@@ -18,27 +18,19 @@ type ImportEvent struct {
 	Error    string                   `json:"error,omitempty"`
 }
 
-func (l *local) imageStore(ctx context.Context) (provider.ImageStore, error) {
-	opened, err := l.OpenProvider(ctx)
-	if err != nil {
-		return nil, refusef(http.StatusServiceUnavailable, "%v", err)
+var errNoImages = errors.New("this node's provider keeps no images")
+
+func (l *local) withImages(h handler) handler {
+	return func(w http.ResponseWriter, r *http.Request) error {
+		if l.Images == nil {
+			return refusef(http.StatusNotImplemented, "%v", errNoImages)
+		}
+		return h(w, r)
 	}
-	if opened == nil {
-		return nil, notOpen()
-	}
-	store, ok := opened.(provider.ImageStore)
-	if !ok {
-		return nil, refusef(http.StatusNotImplemented, "this node's provider keeps no images")
-	}
-	return store, nil
 }
 
 func (l *local) listImages(w http.ResponseWriter, r *http.Request) error {
-	store, err := l.imageStore(r.Context())
-	if err != nil {
-		return err
-	}
-	images, err := store.Images(r.Context())
+	images, err := l.Images.Images(r.Context())
 	if err != nil {
 		return err
 	}
@@ -46,11 +38,7 @@ func (l *local) listImages(w http.ResponseWriter, r *http.Request) error {
 }
 
 func (l *local) removeImage(w http.ResponseWriter, r *http.Request) error {
-	store, err := l.imageStore(r.Context())
-	if err != nil {
-		return err
-	}
-	removed, err := store.RemoveImage(r.Context(), r.URL.Query().Get("name"))
+	removed, err := l.Images.RemoveImage(r.Context(), r.URL.Query().Get("name"))
 	switch {
 	case errors.Is(err, provider.ErrImageNotFound):
 		return refusef(http.StatusNotFound, "%v", err)
@@ -62,7 +50,8 @@ func (l *local) removeImage(w http.ResponseWriter, r *http.Request) error {
 	return writeJSON(w, &removed)
 }
 
-// importImages answers with ImportEvents while it reads the request's body.
+// importImages answers with ImportEvents while it reads the request's body. Even a refusal
+// is one of them, so that it reaches a client which is still sending.
 func (l *local) importImages(w http.ResponseWriter, r *http.Request) error {
 	control := http.NewResponseController(w)
 	// An archive may come slowly, from a pipe.
@@ -87,9 +76,9 @@ func (l *local) importImages(w http.ResponseWriter, r *http.Request) error {
 	}
 
 	var result ImportEvent
-	store, err := l.imageStore(ctx)
-	if err == nil {
-		result.Images, err = store.ImportImages(ctx, r.Body, provider.ImportOptions{
+	err := errNoImages
+	if l.Images != nil {
+		result.Images, err = l.Images.ImportImages(ctx, r.Body, provider.ImportOptions{
 			Name:     r.URL.Query().Get("name"),
 			Progress: func(progress provider.ImportProgress) { send(ImportEvent{Progress: &progress}) },
 		})

@@ -62,14 +62,14 @@ func DialLocal(ctx context.Context, stateDir string) (net.Conn, error) {
 	return unixsocket.Dial(ctx, filepath.Join(stateDir, localDir), localSocket)
 }
 
-// LocalOptions configures the local commands' socket. Every field is required.
+// LocalOptions configures the local commands' socket.
 type LocalOptions struct {
 	Pods Pods
 	// Provider returns nil until the provider is open.
 	Provider func() provider.Provider
-	// OpenProvider opens it if need be, since images are imported before a node has joined.
-	OpenProvider func(context.Context) (provider.Provider, error)
-	Log          *slog.Logger
+	// Images is nil if the provider keeps none. It is called whether or not the provider is open.
+	Images provider.ImageStore
+	Log    *slog.Logger
 }
 
 // local serves the kubelet API's pods, logs and exec, and the provider's images.
@@ -107,19 +107,21 @@ func (l *local) routes() http.Handler {
 		mux.HandleFunc(pattern, func(w http.ResponseWriter, r *http.Request) {
 			err := checkPeer(r)
 			if err == nil {
-				err = l.kubelet.counted(h)(w, r)
+				err = h(w, r)
 			}
 			if err != nil {
 				l.kubelet.refuse(w, r, err)
 			}
 		})
 	}
+	// Only streams are counted, so that the lists can be had however many are open.
+	stream := l.kubelet.counted
 	route("GET /pods", l.pods)
-	route("GET /containerLogs/{namespace}/{pod}/{container}", l.withProvider((*kubelet).containerLogs))
-	route("POST /exec/{namespace}/{pod}/{container}", l.withProvider((*kubelet).exec))
-	route("GET /images", l.listImages)
-	route("POST /images", l.importImages)
-	route("DELETE /images", l.removeImage)
+	route("GET /containerLogs/{namespace}/{pod}/{container}", stream(l.withProvider((*kubelet).containerLogs)))
+	route("POST /exec/{namespace}/{pod}/{container}", stream(l.withProvider((*kubelet).exec)))
+	route("GET /images", l.withImages(l.listImages))
+	route("POST /images", stream(l.importImages))
+	route("DELETE /images", l.withImages(l.removeImage))
 	route("/", notServed)
 	return mux
 }
@@ -137,7 +139,7 @@ func checkPeer(r *http.Request) error {
 }
 
 func notOpen() error {
-	return refusef(http.StatusServiceUnavailable, "the agent runs no pods yet: it is starting, waiting for the API server, or a standby; its log says which")
+	return refusef(http.StatusServiceUnavailable, "the agent does not know its pods yet: it is starting, waiting for the API server, or a standby; its log says which")
 }
 
 func (l *local) pods(w http.ResponseWriter, r *http.Request) error {

@@ -19,8 +19,9 @@ import (
 )
 
 const (
-	// answerTimeout bounds the wait for the agent to begin an answer. A stream may then last for ever.
-	answerTimeout = time.Minute
+	// These bound the wait for the agent to begin an answer: one that it has at hand, and
+	// one that takes the provider some work. A stream may then last for ever.
+	promptTimeout, answerTimeout = 15 * time.Second, time.Minute
 	// maxRefusalBytes is far more than any message of the agent's.
 	maxRefusalBytes = 64 << 10
 )
@@ -52,7 +53,7 @@ func agentURL(path string, query url.Values) *url.URL {
 }
 
 // open makes a request, and returns the body of a good answer.
-func (s *Session) open(ctx context.Context, method string, target *url.URL, body io.Reader) (io.ReadCloser, error) {
+func (s *Session) open(ctx context.Context, method string, target *url.URL, body io.ReadCloser, timeout time.Duration) (io.ReadCloser, error) {
 	request, err := http.NewRequestWithContext(ctx, method, target.String(), body)
 	if err != nil {
 		return nil, err
@@ -63,11 +64,20 @@ func (s *Session) open(ctx context.Context, method string, target *url.URL, body
 	}
 	// Each request has a connection of its own.
 	transport := &http.Transport{
-		DialContext:           func(context.Context, string, string) (net.Conn, error) { return conn, nil },
-		DisableKeepAlives:     true,
-		ResponseHeaderTimeout: answerTimeout,
+		DialContext:       func(context.Context, string, string) (net.Conn, error) { return conn, nil },
+		DisableKeepAlives: true,
 	}
+	// The transport's own timeout would only start once the whole body has been sent.
+	giveUp := time.AfterFunc(timeout, func() {
+		_ = conn.Close()
+		if body != nil {
+			_ = body.Close()
+		}
+	})
 	response, err := transport.RoundTrip(request)
+	if !giveUp.Stop() {
+		return nil, fmt.Errorf("the agent is running, but has not answered for %s: see its log, or restart it", timeout)
+	}
 	if err != nil {
 		_ = conn.Close()
 		return nil, fmt.Errorf("the agent did not answer: %w", err)
@@ -93,14 +103,15 @@ func refusal(response *http.Response) error {
 }
 
 // call makes a request whose answer is one JSON value.
-func call[T any](ctx context.Context, s *Session, method string, target *url.URL) (answer T, err error) {
-	ctx, cancel := context.WithTimeout(ctx, answerTimeout)
+func call[T any](ctx context.Context, s *Session, method string, target *url.URL, timeout time.Duration) (answer T, err error) {
+	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	body, err := s.open(ctx, method, target, nil)
+	body, err := s.open(ctx, method, target, nil, timeout)
 	if err != nil {
 		return answer, err
 	}
 	defer body.Close()
+	defer time.AfterFunc(timeout, cancel).Stop()
 	if err := json.NewDecoder(body).Decode(&answer); err != nil {
 		return answer, fmt.Errorf("cannot read the agent's answer: %w", err)
 	}

@@ -40,7 +40,7 @@ type imageList struct {
 }
 
 func (s *Session) listImages(ctx context.Context) ([]provider.Image, error) {
-	return call[[]provider.Image](ctx, s, http.MethodGet, agentURL("/images", nil))
+	return call[[]provider.Image](ctx, s, http.MethodGet, agentURL("/images", nil), promptTimeout)
 }
 
 func (a *imagesAction) run(ctx context.Context, s *Session, args []string) error {
@@ -110,7 +110,7 @@ func (removeAction) run(ctx context.Context, s *Session, names []string) error {
 		return usagef("name the images to remove")
 	}
 	return s.tryEach(names, func(name string) error {
-		removed, err := call[provider.RemovedImage](ctx, s, http.MethodDelete, agentURL("/images", url.Values{"name": {name}}))
+		removed, err := call[provider.RemovedImage](ctx, s, http.MethodDelete, agentURL("/images", url.Values{"name": {name}}), answerTimeout)
 		for _, gone := range removed.Names {
 			fmt.Fprintln(s.Stdout, "Untagged", gone)
 		}

@@ -23,7 +23,7 @@ func importCommand() Command {
 		details: "An archive may be compressed, and - is standard input. Any pod may use its images, and they are never collected.\nCtrl-C abandons the import.",
 		define: func(flags *pflag.FlagSet) action {
 			a := new(importAction)
-			flags.StringVar(&a.name, "name", "", "a name for the archive's only image, in place of any that it has")
+			flags.StringVar(&a.name, "name", "", "a name for the archive's only image, in place of any that it has; with no tag, it takes the archive's")
 			flags.BoolVarP(&a.quiet, "quiet", "q", false, "show no progress")
 			return a
 		},
@@ -103,8 +103,8 @@ func (a *importAction) importFile(ctx context.Context, s *Session, archive *os.F
 	return images, err
 }
 
-func (a *importAction) upload(ctx context.Context, s *Session, archive io.Reader, progress *progressLine) ([]provider.Image, error) {
-	answer, err := s.open(ctx, http.MethodPost, agentURL("/images", url.Values{"name": {a.name}}), archive)
+func (a *importAction) upload(ctx context.Context, s *Session, archive io.ReadCloser, progress *progressLine) ([]provider.Image, error) {
+	answer, err := s.open(ctx, http.MethodPost, agentURL("/images", url.Values{"name": {a.name}}), archive, promptTimeout)
 	if err != nil {
 		return nil, err
 	}

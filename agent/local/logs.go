@@ -136,7 +136,7 @@ func (a *logsAction) query() (url.Values, error) {
 }
 
 func (a *logsAction) copyLog(ctx context.Context, s *Session, pod *v1.Pod, container string, query url.Values) error {
-	log, err := s.open(ctx, http.MethodGet, agentURL(path.Join("/containerLogs", pod.Namespace, pod.Name, container), query), nil)
+	log, err := s.open(ctx, http.MethodGet, agentURL(path.Join("/containerLogs", pod.Namespace, pod.Name, container), query), nil, answerTimeout)
 	if err != nil {
 		return err
 	}

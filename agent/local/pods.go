@@ -4,8 +4,10 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"io"
 	"net/http"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/spf13/pflag"
@@ -37,7 +39,7 @@ type podsAction struct {
 
 // listPods returns the pods of a namespace, or of all if it is empty, in kubectl's order.
 func (s *Session) listPods(ctx context.Context, namespace string) ([]v1.Pod, error) {
-	list, err := call[v1.PodList](ctx, s, http.MethodGet, agentURL("/pods", nil))
+	list, err := call[v1.PodList](ctx, s, http.MethodGet, agentURL("/pods", nil), promptTimeout)
 	pods := slices.DeleteFunc(list.Items, func(pod v1.Pod) bool { return namespace != "" && pod.Namespace != namespace })
 	slices.SortFunc(pods, func(a, b v1.Pod) int {
 		return cmp.Or(cmp.Compare(a.Namespace, b.Namespace), cmp.Compare(a.Name, b.Name))
@@ -122,14 +124,30 @@ func (a *podsAction) writePodTable(s *Session, pods []v1.Pod) error {
 	}
 
 	// There is no describe command to look this up with. Standard error keeps it from scripts.
-	gap := "\n"
-	for _, pod := range pods {
-		if why := explain(&pod.Status); why != "" {
-			fmt.Fprintf(s.Stderr, "%s%s/%s: %s\n", gap, pod.Namespace, pod.Name, printable(why))
-			gap = ""
-		}
-	}
+	writeExplanations(s.Stderr, pods)
 	return nil
+}
+
+// writeExplanations gives each only once, as most of an offline node's pods may wait for the same reason.
+func writeExplanations(w io.Writer, pods []v1.Pod) {
+	var explanations []string
+	names := map[string][]string{}
+	for _, pod := range pods {
+		why := explain(&pod.Status)
+		if why == "" {
+			continue
+		}
+		if names[why] == nil {
+			explanations = append(explanations, why)
+		}
+		names[why] = append(names[why], pod.Namespace+"/"+pod.Name)
+	}
+	if len(explanations) > 0 {
+		fmt.Fprintln(w)
+	}
+	for _, why := range explanations {
+		fmt.Fprintf(w, "%s: %s\n", strings.Join(names[why], ", "), printable(why))
+	}
 }
 
 // explain says why a pod is held back, was refused or cannot start, if its status does.
@@ -138,10 +156,25 @@ func explain(status *v1.PodStatus) string {
 		return status.Message
 	}
 	for _, c := range slices.Concat(status.InitContainerStatuses, status.ContainerStatuses) {
-		// The message of a crash loop adds nothing to the table.
-		if waiting := c.State.Waiting; waiting != nil && waiting.Message != "" && waiting.Reason != "CrashLoopBackOff" {
-			return fmt.Sprintf("container %s: %s", c.Name, waiting.Message)
+		if why := whyNotStarted(c); why != "" {
+			return fmt.Sprintf("container %s: %s", c.Name, why)
 		}
+	}
+	return ""
+}
+
+func whyNotStarted(c v1.ContainerStatus) string {
+	exit := c.State.Terminated
+	if waiting := c.State.Waiting; waiting != nil {
+		if waiting.Reason != "CrashLoopBackOff" {
+			return waiting.Message
+		}
+		// The message of a crash loop adds nothing to the table.
+		exit = c.LastTerminationState.Terminated
+	}
+	// A command that could not be executed leaves no log to look in.
+	if exit != nil && exit.Reason == "StartError" {
+		return exit.Message
 	}
 	return ""
 }

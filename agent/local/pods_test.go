@@ -1,6 +1,10 @@
 package local
 
 import (
+	"context"
+	"io"
+	"net/http"
+	"os"
 	"slices"
 	"strings"
 	"testing"
@@ -9,6 +13,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 	"sigs.k8s.io/yaml"
 
+	"github.com/vkubelet/vkubelet/httpapi"
 	"github.com/vkubelet/vkubelet/provider"
 )
 
@@ -40,12 +45,58 @@ func TestPods(t *testing.T) {
 	}
 }
 
+func TestAFailedStartIsExplainedOnceForAllItsPods(t *testing.T) {
+	exit := func(reason string) v1.ContainerState {
+		return v1.ContainerState{Terminated: &v1.ContainerStateTerminated{Reason: reason, Message: "no such file"}}
+	}
+	backOff := v1.ContainerState{Waiting: &v1.ContainerStateWaiting{Reason: "CrashLoopBackOff", Message: "back-off 10s"}}
+	pods := somePods()
+	for i, c := range []v1.ContainerStatus{
+		{State: exit("StartError")},
+		{State: backOff, LastTerminationState: exit("StartError")},
+		{State: backOff, LastTerminationState: exit("Error")},
+		{State: v1.ContainerState{Running: &v1.ContainerStateRunning{}}, LastTerminationState: exit("StartError")},
+	} {
+		c.Name = "main"
+		pods[i].Status = v1.PodStatus{ContainerStatuses: []v1.ContainerStatus{c}}
+	}
+	if got, want := startAgent(t, backend{}, pods).run("pods", nil).stderr, "\nshop/db, shop/web: container main: no such file\n"; got != want {
+		t.Errorf("got %q, want %q", got, want)
+	}
+}
+
+func TestAStoppedAgentIsGivenUpOnWhileTheBodyIsUnsent(t *testing.T) {
+	a := &agent{T: t, stateDir: t.TempDir()}
+	listener, err := httpapi.ListenLocal(a.stateDir)
+	must(t, err)
+	defer listener.Close()
+	endless, err := os.Open("/dev/zero")
+	must(t, err)
+	stalled, _ := io.Pipe()
+	for _, body := range []io.ReadCloser{nil, endless, stalled} {
+		_, err := a.session(nil, nil, nil).open(t.Context(), http.MethodPost, agentURL("/images", nil), body, 10*time.Millisecond)
+		if err == nil || !strings.Contains(err.Error(), "has not answered for 10ms") {
+			t.Errorf("with a body of %T: %v", body, err)
+		}
+	}
+}
+
+func TestListsAreServedWhileNoMoreStreamsAre(t *testing.T) {
+	a := startAgent(t, backend{logs: func(_ provider.ContainerRef, _ provider.LogOptions, w io.Writer) error {
+		_, err := io.WriteString(w, "begun")
+		<-t.Context().Done()
+		return err
+	}}, somePods())
+	for range 1000 {
+		log, err := a.session(nil, nil, nil).open(context.Background(), http.MethodGet, agentURL("/containerLogs/lab/held/main", nil), nil, answerTimeout)
+		must(t, err)
+		t.Cleanup(func() { _ = log.Close() })
+	}
+	a.expect(map[string]outcome{"logs held": {1, "", "at most 1000 streams"}, "pods held -oname": {0, "pod/held\n", ""}})
+}
+
 func TestAgentThatCannotServeSaysWhy(t *testing.T) {
-	startAgent(t, nil, nil).expect(map[string]outcome{
-		"pods":            {1, "", "starting, waiting for the API server, or a standby"},
-		"images":          {1, "", "this is a standby"},
-		"images remove x": {1, "", "this is a standby"},
-	})
+	startAgent(t, nil, nil).expect(map[string]outcome{"pods": {1, "", "starting, waiting for the API server, or a standby"}})
 	startAgent(t, nil, somePods()).expect(map[string]outcome{"logs held": {1, "", "or a standby"}, "exec held -- ls": {1, "", "or a standby"}})
 
 	a := startAgent(t, struct{ provider.Provider }{}, somePods())

@@ -2,7 +2,6 @@ package local
 
 import (
 	"context"
-	"errors"
 	"io"
 	"log/slog"
 	"os"
@@ -106,15 +105,10 @@ func startAgent(t *testing.T, p provider.Provider, pods podList) *agent {
 	must(t, err)
 	ctx, cancel := context.WithCancel(context.Background())
 	served := make(chan error, 1)
+	images, _ := p.(provider.ImageStore)
 	go func() {
 		served <- httpapi.ServeLocal(ctx, listener, httpapi.LocalOptions{
-			Pods: pods, Provider: func() provider.Provider { return p }, Log: slog.New(slog.DiscardHandler),
-			OpenProvider: func(context.Context) (provider.Provider, error) {
-				if p == nil {
-					return nil, errors.New("this is a standby")
-				}
-				return p, nil
-			},
+			Pods: pods, Provider: func() provider.Provider { return p }, Images: images, Log: slog.New(slog.DiscardHandler),
 		})
 	}()
 	a.stop = sync.OnceFunc(func() {
