@@ -3,6 +3,8 @@ package agent
 import (
 	"context"
 	"errors"
+	"fmt"
+	"io"
 
 	v1 "k8s.io/api/core/v1"
 
@@ -16,23 +18,65 @@ func (a *agent) serveLocalAPI() error {
 	if err != nil {
 		return err
 	}
-	a.launch("local API", func(ctx context.Context) error {
-		return httpapi.ServeLocal(ctx, listener, httpapi.LocalOptions{
-			Pods: localPods{&a.link}, Provider: a.openedProvider, OpenProvider: a.openForImages, Log: a.Log,
-		})
-	})
+	options := httpapi.LocalOptions{Pods: localPods{&a.link}, Provider: a.openedProvider, Log: a.Log}
+	if a.Config.Kind.Capabilities.Images {
+		options.Images = localImages{a}
+	}
+	a.launch("local API", func(ctx context.Context) error { return httpapi.ServeLocal(ctx, listener, options) })
 	return nil
 }
 
-// openForImages lets images be imported on a node that has yet to join.
-func (a *agent) openForImages(ctx context.Context) (provider.Provider, error) {
-	if a.canOpenOffline() {
-		return a.openProvider(ctx, string(a.Config.ClusterID))
+// localImages is the provider.ImageStore of the local API. On a node that has yet to join, only an import
+// opens the provider, since that changes the host and binds the state directory to the node's name.
+type localImages struct{ agent *agent }
+
+// neverOpened reports whether the provider has yet to write to the state directory, and so has no images.
+// If it had, the start-up would have opened it before the local API.
+func (i localImages) neverOpened() bool {
+	return i.agent.canOpenOffline() && i.agent.openedProvider() == nil
+}
+
+func (i localImages) store() (provider.ImageStore, error) {
+	if store, ok := i.agent.openedProvider().(provider.ImageStore); ok {
+		return store, nil
 	}
-	if opened := a.openedProvider(); opened != nil {
-		return opened, nil
+	return nil, errors.New("the provider is not open yet: the agent is waiting for the API server")
+}
+
+func (i localImages) Images(ctx context.Context) ([]provider.Image, error) {
+	if i.neverOpened() {
+		return nil, nil
 	}
-	return nil, errors.New("the provider is not open yet: the agent is starting, or is a standby")
+	store, err := i.store()
+	if err != nil {
+		return nil, err
+	}
+	return store.Images(ctx)
+}
+
+func (i localImages) RemoveImage(ctx context.Context, nameOrID string) (provider.RemovedImage, error) {
+	if i.neverOpened() {
+		return provider.RemovedImage{}, fmt.Errorf("%w: %q", provider.ErrImageNotFound, nameOrID)
+	}
+	store, err := i.store()
+	if err != nil {
+		return provider.RemovedImage{}, err
+	}
+	return store.RemoveImage(ctx, nameOrID)
+}
+
+func (i localImages) ImportImages(ctx context.Context, archive io.Reader, options provider.ImportOptions) ([]provider.Image, error) {
+	if i.neverOpened() {
+		// The client's leaving must not leave the provider half open.
+		if _, err := i.agent.openProvider(i.agent.running, string(i.agent.Config.ClusterID)); err != nil {
+			return nil, err
+		}
+	}
+	store, err := i.store()
+	if err != nil {
+		return nil, err
+	}
+	return store.ImportImages(ctx, archive, options)
 }
 
 // localPods is the httpapi.Pods of the local API. Offline, it includes the pods that wait for the API server.

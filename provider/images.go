@@ -8,11 +8,13 @@ import (
 
 // ImageStore is a provider that keeps container images on the host, and lets the operator
 // manage them. Its methods need no API server, and may overlap with any other call.
+// Its kind declares [Capabilities.Images].
 type ImageStore interface {
 	// Images returns the images, sorted by their first names. It is prompt.
 	Images(ctx context.Context) ([]Image, error)
 	// ImportImages reads a `docker save` or OCI archive, which may be compressed, and returns
-	// the images that it held. Any pod may use them, and only RemoveImage removes them.
+	// the images that it held, with only the names that it gave them and no Pods.
+	// Any pod may use them, and only RemoveImage removes them.
 	// After an error none of them is imported. It may then leave a Read pending, which the caller ends.
 	ImportImages(ctx context.Context, archive io.Reader, options ImportOptions) ([]Image, error)
 	// RemoveImage takes a name as a pod would give it, or an ID or the start of one. A tag is only

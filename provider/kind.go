@@ -59,6 +59,8 @@ type Capabilities struct {
 	DaemonSetPods bool
 	// VolumeClaims says that the provider calls Inputs.Claim, so that doctor checks the rights for it.
 	VolumeClaims bool
+	// Images says that the provider is an [ImageStore]. It must be HostLocal.
+	Images bool
 	// Routes allows the Routes feature gate. The provider must be a [Router].
 	Routes bool
 	// LoadBalancers allows the LoadBalancer feature gate. The provider must be

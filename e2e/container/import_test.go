@@ -24,6 +24,15 @@ func TestAnImportedImageServesPodsUntilItIsRemoved(t *testing.T) {
 	t.Parallel()
 	const image = "example.com/imported:1"
 	n := newNode(t)
+	// A look at a node that has yet to join must not open the provider, which would bind the state directory.
+	n.Proxy.Cut()
+	n.Launch()
+	expect.Eventually(t, "the list of images", func(context.Context) error { return n.Subcommand("images").Run() })
+	expect.Contains(t, "the refusal", harness.Execute(t, n.Subcommand("images", "remove", image)).Stderr, "no such image")
+	_, err := os.Stat(filepath.Join(n.StateDir(), "images"))
+	expect.Equal(t, "whether there is no image store", os.IsNotExist(err), true)
+	n.Stop()
+	n.Proxy.Restore()
 	n.Start()
 	// It is more than pipes and sockets buffer, so that writing half of it means that the agent is reading.
 	noise := make([]byte, 8<<20)
