@@ -202,20 +202,27 @@ func (n *node) collectRuns() (map[string]map[string][]run, error) {
 	return pods, nil
 }
 
+func (r *run) note(line string) {
+	switch line {
+	case powerCutLine:
+		r.powerCut = true
+	case "offline\n":
+		r.offline = true
+	case "signalled\n":
+		r.signalled = true
+	default:
+		r.misconfigured = true
+	}
+}
+
 func parseRun(text string) (r run) {
 	for line := range strings.Lines(text) {
 		if _, err := fmt.Sscanf(line, "start %s", &r.policy); err == nil {
 			r.starts++
 		} else if _, err := fmt.Sscanf(line, "end %d %d", &r.code, &r.lines); err == nil {
 			r.ended = true
-		} else if line == powerCutLine {
-			r.powerCut = true
-		} else if line == "offline\n" {
-			r.offline = true
-		} else if line == "signalled\n" {
-			r.signalled = true
 		} else {
-			r.misconfigured = true
+			r.note(line)
 		}
 	}
 	return r
