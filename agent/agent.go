@@ -62,11 +62,8 @@ type agent struct {
 	opening  sync.Mutex
 	provider provider.Provider
 	link     providerLink
-	// silentSince is when the API server last answered during the start-up, or was first asked.
-	// It is nil unless the provider opened offline.
-	silentSince atomic.Pointer[time.Time]
-	// hadOutage says that the API server was away during the start-up.
-	hadOutage atomic.Bool
+	// contact is begun only if the provider opens offline.
+	contact contact
 	// served is set once the start-up is over.
 	served atomic.Pointer[servedNode]
 }
@@ -152,7 +149,10 @@ func (a *agent) start() error {
 		return err
 	}
 	if opensOffline {
-		a.followContact(client)
+		a.launch("contact with the API server", func(ctx context.Context) error {
+			a.contact.follow(ctx, client.Heartbeat, a.Config.NodeName)
+			return nil
+		})
 	}
 	if err := gates.RequireRights(ctx, a.Config, client, a.Log); err != nil {
 		return err
@@ -170,7 +170,7 @@ func (a *agent) start() error {
 	context.AfterFunc(a.running, events.Close)
 	n := a.newNode(client, server, events)
 	// The Node comes last, so that no pod is sent to an agent that cannot serve it.
-	for _, step := range []func(context.Context) error{n.syncWatches, n.nodes.Claim, n.adoptPods, n.serveKubeletAPI, n.prepareGates, n.register} {
+	for _, step := range []func(context.Context) error{n.syncWatches, n.claim, n.adoptPods, n.serveKubeletAPI, n.prepareGates, n.register} {
 		if err := step(ctx); err != nil {
 			return err
 		}

@@ -32,6 +32,8 @@ type servedNode struct {
 	nodes   *node.Group
 	inputs  *inputs.Resolver
 	pods    *pods.Controller
+	// fallback is nil unless the provider opened offline.
+	fallback *fallbackInputs
 
 	// port is the kubelet API's.
 	port int32
@@ -61,7 +63,7 @@ func (a *agent) newNode(client *kube.Client, server kube.Server, events *kube.Ev
 		options[i] = n.nodeOptions(settings, name)
 	}
 	n.nodes = node.NewGroup(client, options)
-	n.inputs = inputs.New(inputs.Options{
+	inputOptions := inputs.Options{
 		Client:            client,
 		Node:              n.nodes.Node,
 		APIServer:         config.APIServerForPods(client.Credentials),
@@ -69,7 +71,8 @@ func (a *agent) newNode(client *kube.Client, server kube.Server, events *kube.Ev
 		Changed:           a.link.PodChanged,
 		Event:             n.recordEvent,
 		Log:               a.Log,
-	})
+	}
+	n.inputs = inputs.New(inputOptions)
 	podOptions := a.podOptions()
 	podOptions.Client, podOptions.Event = client, n.recordEvent
 	podOptions.Node, podOptions.RereadNode = n.nodes.Node, n.nodes.Reread
@@ -80,6 +83,13 @@ func (a *agent) newNode(client *kube.Client, server kube.Server, events *kube.Ev
 		podOptions.Inputs = a.lastKnown.Recording(n.inputs)
 	default:
 		podOptions.Inputs = n.inputs
+	}
+	if s := a.link.standalone.Load(); s != nil {
+		n.fallback = &fallbackInputs{
+			cluster: podOptions.Inputs, lastKnown: a.lastKnown.Offline(inputOptions), store: a.lastKnown,
+			provider: s.provider, away: a.contact.away, changed: a.link.PodChanged, log: a.Log,
+		}
+		podOptions.Inputs = n.fallback
 	}
 	n.pods = pods.New(podOptions)
 	return n
@@ -100,7 +110,7 @@ func (a *agent) podOptions() pods.Options {
 		Log:            a.Log,
 	}
 	if config.Kind.Capabilities.HostLocal {
-		options.AfterOutage = a.hadOutage.Load
+		options.AfterOutage = a.contact.hadOutage.Load
 		options.StaticPods = a.staticPods.Pods
 	}
 	return options
@@ -172,6 +182,12 @@ func (n *servedNode) awaitSync(ctx context.Context, of string, synced func() boo
 	})
 }
 
+func (n *servedNode) claim(ctx context.Context) error {
+	n.agent.contact.claiming.Store(true)
+	defer n.agent.contact.claiming.Store(false)
+	return n.nodes.Claim(ctx)
+}
+
 // adoptPods opens the provider, unless it opened offline, and takes over what it runs.
 func (n *servedNode) adoptPods(ctx context.Context) error {
 	a := n.agent
@@ -222,6 +238,12 @@ func (n *servedNode) register(ctx context.Context) error {
 	if standalone := n.agent.link.standalone.Load(); standalone != nil {
 		standalone.stop()
 		n.agent.link.standalone.Store(nil)
+		down := n.fallback.podsDown()
+		n.agent.launch("fallback on the last known inputs", func(ctx context.Context) error {
+			n.fallback.run(ctx, down)
+			n.agent.contact.ended.Store(true)
+			return nil
+		})
 	}
 	n.agent.launch("pod controller", n.pods.Run)
 	n.startGates()

@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sync/errgroup"
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 
@@ -18,15 +19,11 @@ import (
 	"github.com/vkubelet/vkubelet/provider/podspec"
 )
 
-const (
-	// resumeAfter is how long the API server must be silent before the last known pods start again.
-	resumeAfter = 15 * time.Second
-	// describePeriod is how often a standalone node looks at its host, whose address may come late.
-	describePeriod = 10 * time.Second
-)
+// describePeriod is how often a standalone node looks at its host, whose address may come late.
+const describePeriod = 10 * time.Second
 
 // standaloneNode runs pods until the Node is registered: static pods at once, and the last
-// known ones if the API server stays silent. The servedNode then adopts them, as after a restart.
+// known ones if that takes too long. The servedNode then adopts them, as after a restart.
 type standaloneNode struct {
 	agent    *agent
 	provider provider.Provider
@@ -52,7 +49,7 @@ func (a *agent) startStandalone(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	a.silentSince.Store(new(time.Now()))
+	a.contact.begin()
 
 	s := &standaloneNode{agent: a, provider: opened, providerChanged: kube.NewSignal(), done: make(chan struct{})}
 	node := func(string) *v1.Node { return s.node.Load() }
@@ -98,27 +95,32 @@ func (s *standaloneNode) run(ctx context.Context) error {
 	if s.agent.Config.AwaitsCredentials {
 		s.agent.service.Ready()
 	}
-	s.agent.launch("standalone node", func(context.Context) error { s.follow(ctx); return nil })
-	return s.pods.Run(ctx)
+	tasks, ctx := errgroup.WithContext(ctx)
+	tasks.Go(func() error { s.follow(ctx); return nil })
+	tasks.Go(func() error { return s.pods.Run(ctx) })
+	return tasks.Wait()
 }
 
 // follow keeps the Node's description fresh, and resumes the pods when it is time.
 func (s *standaloneNode) follow(ctx context.Context) {
+	resumeCheck, refresh := time.Tick(contactPeriod), time.Tick(describePeriod)
 	for {
-		wait := describePeriod
-		if !s.resumed.Load() {
-			wait = min(wait, resumeAfter-s.agent.silence())
-		}
+		resume := false
 		select {
 		case <-ctx.Done():
 			return
 		case <-s.providerChanged:
-		case <-time.After(wait):
+		case <-refresh:
+		case <-resumeCheck:
+			if resume = s.agent.contact.away() || s.agent.contact.stalled(); !resume {
+				continue
+			}
 		}
 		if err := s.describe(ctx); err != nil && ctx.Err() == nil {
 			s.agent.Log.Warn("the Node keeps its last description", "error", err)
 		}
-		if s.agent.silence() >= resumeAfter && !s.resumed.Swap(true) {
+		if resume && ctx.Err() == nil {
+			resumeCheck = nil
 			s.resume()
 		}
 	}
@@ -139,11 +141,13 @@ func (s *standaloneNode) describe(ctx context.Context) error {
 
 // resume starts the last known pods that the cluster would have kept on this node.
 func (s *standaloneNode) resume() {
+	s.resumed.Store(true)
+	s.agent.contact.hadOutage.Store(true)
 	log := s.agent.Log
 	var resumed []*v1.Pod
 	for _, pod := range s.unsyncedPods() {
 		switch {
-		case pod.heldBecause == "" && pod.unfinished():
+		case pod.heldBecause == "" && isUnfinished(pod.KnownPod):
 			resumed = append(resumed, pod.last)
 		case pod.waits():
 			log.Info("pod waits for the API server", "pod", pod.Pod.Namespace+"/"+pod.Pod.Name, "uid", pod.Pod.UID, "reason", pod.heldBecause)
@@ -164,24 +168,25 @@ type unsyncedPod struct {
 	heldBecause string
 }
 
-func (p unsyncedPod) unfinished() bool { return !p.Terminating && !p.Status.Finished() }
+func isUnfinished(p provider.KnownPod) bool { return !p.Terminating && !p.Status.Finished() }
 
 // waits reports whether the pod is down for want of the API server.
 func (p unsyncedPod) waits() bool {
 	isRunning := func(c v1.ContainerStatus) bool { return c.State.Running != nil }
-	return p.unfinished() && !slices.ContainsFunc(slices.Concat(p.Status.InitContainers, p.Status.Containers), isRunning)
+	return isUnfinished(p.KnownPod) && !slices.ContainsFunc(slices.Concat(p.Status.InitContainers, p.Status.Containers), isRunning)
 }
 
 // unsyncedPods goes by the provider's records, so that a pod which it has forgotten never runs a second time.
 func (s *standaloneNode) unsyncedPods() []unsyncedPod {
-	runner, ok := s.provider.(provider.OfflineRunner)
-	if !ok {
-		return nil
-	}
 	store := s.agent.lastKnown
 	kept, running := byUID(store.Pods()), byUID(s.pods.Pods())
+	// The API server may have listed the node's pods before it fell silent.
+	var clusterPods map[types.UID]*v1.Pod
+	if n := s.agent.link.node.Load(); n != nil {
+		clusterPods = byUID(n.pods.Pods())
+	}
 	var unsynced []unsyncedPod
-	for _, known := range runner.KnownPods() {
+	for _, known := range knownPods(s.provider) {
 		if running[known.Pod.UID] != nil || podspec.IsStatic(known.Pod) {
 			continue
 		}
@@ -190,6 +195,9 @@ func (s *standaloneNode) unsyncedPods() []unsyncedPod {
 			pod.heldBecause = store.WhyHeld(pod.last)
 		} else if pod.heldBecause = store.WhyHeld(known.Pod); pod.heldBecause == "" {
 			pod.heldBecause = "the agent has no record of it"
+		}
+		if clusterPods != nil && (clusterPods[known.Pod.UID] == nil || clusterPods[known.Pod.UID].DeletionTimestamp != nil) {
+			pod.heldBecause = "it has been deleted"
 		}
 		unsynced = append(unsynced, pod)
 	}
