@@ -5,6 +5,8 @@ import (
 	"encoding/json"
 	"errors"
 	"net/netip"
+	"net/url"
+	"time"
 
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -42,7 +44,7 @@ type Informer[Kept any] struct {
 // NewInformer calls changed for one change at a time. Its before is nil for an
 // object that was added, and its after for one that was deleted.
 func NewInformer[Whole runtime.Object, Kept any](source cache.ListerWatcher, example Whole, trim func(Whole) *Kept, changed func(before, after *Kept)) *Informer[Kept] {
-	informer := cache.NewSharedIndexInformer(source, example, 0, cache.Indexers{})
+	informer := cache.NewSharedIndexInformer(persistent(source), example, 0, cache.Indexers{})
 	// These two calls fail only on an informer that has been started.
 	_ = informer.SetTransform(func(object any) (any, error) {
 		if whole, ok := object.(Whole); ok {
@@ -63,6 +65,30 @@ func NewInformer[Whole runtime.Object, Kept any](source cache.ListerWatcher, exa
 		},
 	})
 	return &Informer[Kept]{informer, handler}
+}
+
+// redialPeriod is the longest pause between an informer's tries to reach the API server.
+const redialPeriod = 5 * time.Second
+
+// persistent repeats the requests that do not reach the API server. An informer's own back-off, which is
+// meant for a server that is overloaded, would leave its cache stale for up to a minute after an outage.
+func persistent(source cache.ListerWatcher) cache.ListerWatcher {
+	inner := cache.ToListerWatcherWithContext(source)
+	return cache.ToListWatcherWithWatchListSemantics(&cache.ListWatch{
+		ListWithContextFunc:  untilAnswered(inner.ListWithContext),
+		WatchFuncWithContext: untilAnswered(inner.WatchWithContext),
+	}, source)
+}
+
+func untilAnswered[T any](request func(context.Context, metav1.ListOptions) (T, error)) func(context.Context, metav1.ListOptions) (T, error) {
+	return func(ctx context.Context, opts metav1.ListOptions) (T, error) {
+		for backoff := Backoff(time.Second, redialPeriod); ; {
+			result, err := request(ctx, opts)
+			if _, unanswered := errors.AsType[*url.Error](err); !unanswered || !Sleep(ctx, backoff.Step()) {
+				return result, err
+			}
+		}
+	}
 }
 
 // HasSynced reports whether changed has been called for every object of the first list.

@@ -1,14 +1,19 @@
 package kube
 
 import (
+	"net/url"
 	"slices"
 	"sync"
+	"syscall"
 	"testing"
 	"testing/synctest"
 	"time"
 
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/client-go/kubernetes/fake"
+	clienttesting "k8s.io/client-go/testing"
 	framework "k8s.io/client-go/tools/cache/testing"
 )
 
@@ -50,6 +55,28 @@ func TestInformerReportsTrimmedChangesAndMissedDeletions(t *testing.T) {
 		time.Sleep(time.Minute) // for the relist, on the fake clock
 		if got, want := []string{<-changes, <-changes, <-changes}, []string{"nil>a", "a>b", "b>nil"}; !slices.Equal(got, want) {
 			t.Errorf("got %v, want %v", got, want)
+		}
+	})
+}
+
+func TestInformerCatchesUpSoonAfterALongOutage(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		client := fake.NewSimpleClientset()
+		returns := time.Now().Add(10 * time.Minute)
+		client.PrependReactor("list", "*", func(clienttesting.Action) (bool, runtime.Object, error) {
+			return time.Now().Before(returns), nil, &url.Error{Err: syscall.ECONNREFUSED}
+		})
+		// Each informer's back-off has its own jitter.
+		var informers []*Informer[v1.Pod]
+		for range 10 {
+			whole := func(pod *v1.Pod) *v1.Pod { return pod }
+			informer := NewInformer(ListWatch(client, client.CoreV1().Pods(""), ""), &v1.Pod{}, whole, func(_, _ *v1.Pod) {})
+			informers = append(informers, informer)
+			go informer.RunWithContext(t.Context())
+		}
+		time.Sleep(time.Until(returns) + 2*redialPeriod)
+		if slices.ContainsFunc(informers, func(i *Informer[v1.Pod]) bool { return !i.HasSynced() }) {
+			t.Error("an informer has not synced in time")
 		}
 	})
 }
