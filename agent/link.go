@@ -106,8 +106,8 @@ func (l *providerLink) Swap(ctx context.Context, pod *v1.Pod, old, next provider
 	return provider.Submission{}, fmt.Errorf("cannot record the submission of pod %s: the API server has not answered yet", pod.Name)
 }
 
-// findLocalIP returns the address that the Node would probably have. Unless a pod may have to start
-// with it, it does not pass a mere guess on: running pods are better probed at their last address.
+// findLocalIP returns the address that the Node would probably have. The provider gets it too, unless there
+// is neither a last known Node nor a static pod: no pod can start then, and running ones keep their last address.
 func (l *providerLink) findLocalIP() netip.Addr {
 	config, last := l.agent.Config, l.agent.lastKnown.Node()
 	if config.NodeIP.IsValid() {

@@ -32,6 +32,9 @@ const (
 	podPrefix, servicesPrefix, suffix = "pod-", "services-", ".json"
 )
 
+// spare names the second copy of a file that every pod needs. Other files have none.
+func (n fileName) spare() (fileName, bool) { return "spare-" + n, n == nodeFile || n == clusterFile }
+
 func podFile(uid types.UID) fileName { return fileName(podPrefix + uid + suffix) }
 
 func servicesFile(namespace string) fileName { return fileName(servicesPrefix + namespace + suffix) }
@@ -143,6 +146,15 @@ func (d disk) write(name fileName, r record) (changed bool, err error) {
 	if err != nil {
 		return false, err
 	}
+	changed, err = d.replace(name, data)
+	if spare, has := name.spare(); has && err == nil {
+		spareChanged, err := d.replace(spare, data)
+		return changed || spareChanged, err
+	}
+	return changed, err
+}
+
+func (d disk) replace(name fileName, data []byte) (changed bool, err error) {
 	if old, err := os.ReadFile(d.path(name)); err == nil && bytes.Equal(old, data) {
 		return false, nil
 	}
@@ -164,6 +176,16 @@ func (d disk) sync() error {
 
 // read returns a zero record with each error. No error quotes the file's content.
 func (d disk) read(name fileName, valid func(record) bool) (record, error) {
+	r, err := d.readCopy(name, valid)
+	if spare, has := name.spare(); has && err != nil {
+		if r, err := d.readCopy(spare, valid); err == nil {
+			return r, nil
+		}
+	}
+	return r, err
+}
+
+func (d disk) readCopy(name fileName, valid func(record) bool) (record, error) {
 	data, err := os.ReadFile(d.path(name))
 	if errors.Is(err, fs.ErrNotExist) {
 		return record{}, errNotKept

@@ -156,7 +156,7 @@ func (in recordedInputs) Env(ctx context.Context, container *v1.Container, facts
 	shared, _ := in.recording.resolver.ClusterServices() // Env has just had it with no error.
 	s := in.recording.store
 	s.mu.Lock()
-	// No event says that pods have begun, or ceased, to reach cluster IPs.
+	// ReachesClusterIPs changes with no notification, so it is checked here.
 	if shared.Direct != in.recording.direct.Load() {
 		s.save(clusterFile, in.recording.cluster)
 	}
@@ -217,7 +217,7 @@ func (s *Store) await(ctx context.Context, names []fileName) bool {
 		if len(waiting) == 0 {
 			return true
 		}
-		s.wakeWriter()
+		s.wake.Notify()
 		select {
 		case <-progress:
 		case <-ctx.Done():

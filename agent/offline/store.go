@@ -23,6 +23,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/sets"
 
 	"github.com/vkubelet/vkubelet/agent/config"
+	"github.com/vkubelet/vkubelet/kube"
 	"github.com/vkubelet/vkubelet/kube/inputs"
 )
 
@@ -45,7 +46,7 @@ type Store struct {
 	keepsSecrets bool
 	log          *slog.Logger
 	// wake tells Run that a file has changed.
-	wake chan struct{}
+	wake kube.Signal
 
 	mu    sync.Mutex
 	node  *v1.Node
@@ -117,13 +118,16 @@ func newStore(stateDir string, policy config.OfflinePods, keepsSecrets bool, log
 		policy:       policy,
 		keepsSecrets: keepsSecrets,
 		log:          log,
-		wake:         make(chan struct{}, 1),
+		wake:         kube.NewSignal(),
 		pods:         map[types.UID]*podState{},
 		files:        map[fileName]*fileState{},
 		progress:     make(chan struct{}),
 	}
 	// Static pods need these two, so they do not go with the last recorded pod.
-	s.acquire(nodeFile, clusterFile)
+	for _, name := range []fileName{nodeFile, clusterFile} {
+		spare, _ := name.spare()
+		s.acquire(name, spare)
+	}
 	return s
 }
 
@@ -243,7 +247,8 @@ func (s *Store) SetNode(node *v1.Node) {
 	node = trimNode(node)
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if !reflect.DeepEqual(node, s.node) {
+	// The first save mends a damaged copy.
+	if !s.files[nodeFile].current || !reflect.DeepEqual(node, s.node) {
 		s.node = node
 		s.save(nodeFile, func() (record, error) { return record{Node: node}, nil })
 	}

@@ -130,17 +130,17 @@ func TestObjectsGoWithTheirLastPod(t *testing.T) {
 		r.adopt(online, fullPod("a"), testPod("b"), testPod("c"), testPod("d"))
 		online.Release("a")
 		r.store.Retain(nil)
-		equal(t, []string{"cluster", "configmap", "node", "pod-b", "pod-c", "pod-d", "services-ns"}, r.files(nil))
+		equal(t, []string{"cluster", "configmap", "node", "pod-b", "pod-c", "pod-d", "services-ns", "spare-cluster", "spare-node"}, r.files(nil))
 
 		r.boot(tolerating, "")
 		r.store.Retain([]types.UID{"c", "d"})
 		r.offline().Release("c")
-		equal(t, []string{"cluster", "configmap", "node", "pod-d", "services-ns"}, r.files(nil))
+		equal(t, []string{"cluster", "configmap", "node", "pod-d", "services-ns", "spare-cluster", "spare-node"}, r.files(nil))
 
 		// A crash has left a temporary file, and has come between the removal of a pod and that of its objects.
 		r.must(os.Rename(r.store.disk.path(podFile("d")), r.store.disk.path(".pod-d.json123")))
 		r.boot(tolerating, "")
-		equal(t, []string{"cluster", "node"}, r.files(nil))
+		equal(t, []string{"cluster", "node", "spare-cluster", "spare-node"}, r.files(nil))
 
 		r.boot(config.OfflineNone, "")
 		r.adopt(r.connect(), testPod("e"))
@@ -225,6 +225,25 @@ func TestDamagedFileHoldsOnlyItsPodsAndIsMended(t *testing.T) {
 				r.wantHeld(bystander)
 				r.adopt(r.connect(), pod, bystander)
 				r.wantHeld(pod)
+			}
+		}
+	})
+}
+
+func TestFileThatEveryPodNeedsMayBeDamagedOrLost(t *testing.T) {
+	withRig(t, func(t *testing.T, r *rig) {
+		pod := fullPod("web")
+		r.boot(tolerating, "")
+		r.adopt(r.connect(), pod)
+		want := r.resolve(r.offline().For(pod), pod)
+		// Each round relies on the copy that the round before has mended.
+		for _, name := range []fileName{clusterFile, "spare-" + clusterFile, nodeFile, "spare-" + nodeFile} {
+			for _, damage := range []func(string) error{os.Remove, func(path string) error { return os.Truncate(path, 9) }} {
+				r.must(damage(r.store.disk.path(name)))
+				r.boot(tolerating, "")
+				r.wantHeld(pod)
+				equal(t, want, r.resolve(r.offline().For(pod), pod))
+				r.adopt(r.connect(), pod)
 			}
 		}
 	})
@@ -351,7 +370,7 @@ func TestStaticPodsAreServedButNeverRecorded(t *testing.T) {
 		equal(t, true, slices.Contains(r.resolve(configured.For(pod), pod), "KUBERNETES_SERVICE_HOST=given.example"))
 
 		r.resolve(r.connect().For(pod), pod)
-		equal(t, []string{"cluster", "node"}, r.files(nil))
+		equal(t, []string{"cluster", "node", "spare-cluster", "spare-node"}, r.files(nil))
 		r.wantHeld(pod)
 		equal(t, true, slices.Contains(r.resolve(in, pod), "DNS [10.96.0.10]"))
 	})

@@ -70,7 +70,7 @@ func (s *Store) release(names ...fileName) {
 			file.pending = nil
 			file.current = false
 			file.retryAt = time.Time{}
-			s.wakeWriter()
+			s.wake.Notify()
 		}
 	}
 }
@@ -81,14 +81,7 @@ func (s *Store) save(name fileName, content func() (record, error)) {
 		file.pending = content
 		file.current = true
 		file.saves++
-		s.wakeWriter()
-	}
-}
-
-func (s *Store) wakeWriter() {
-	select {
-	case s.wake <- struct{}{}:
-	default:
+		s.wake.Notify()
 	}
 }
 
