@@ -58,7 +58,7 @@ func (n *node) noteEmptyState() {
 	n.empty = emptyState{n.census(), n.keeperGoroutines()}
 	// These are written and removed in the background, or with the first static pod, so what may stay is listed.
 	maps.DeleteFunc(n.empty.node, func(what string, _ int) bool { return strings.HasPrefix(what, stateFile+"offline/") })
-	for _, name := range []string{"offline/node.json", "offline/cluster.json", "static"} {
+	for _, name := range []string{"offline/node.json", "offline/cluster.json", "offline/spare-node.json", "offline/spare-cluster.json", "static"} {
 		n.empty.node[stateFile+name] = 1
 	}
 }
