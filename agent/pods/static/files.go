@@ -22,7 +22,9 @@ const (
 // fileSet tracks the manifests at one path from scan to scan.
 type fileSet struct {
 	path, nodeName string
-	files          map[string]*file
+	// list is replaced in tests.
+	list  func(path string) (manifests, others []string, err error)
+	files map[string]*file
 	// others are the entries that are not manifests.
 	others []string
 	// err is set while the path cannot be listed.
@@ -49,7 +51,7 @@ func newFileSet(path, nodeName string) *fileSet {
 	if path != "" {
 		path = filepath.Clean(path)
 	}
-	return &fileSet{path: path, nodeName: nodeName, files: map[string]*file{}, chosen: map[string]*manifest{}}
+	return &fileSet{path: path, nodeName: nodeName, list: list, files: map[string]*file{}, chosen: map[string]*manifest{}}
 }
 
 // restore takes the manifests that an earlier agent had in force, unless they came from another path.
@@ -70,7 +72,7 @@ func (s *fileSet) scan() {
 	atOnce := !s.scanned
 	s.scanned = true
 	var listed []string
-	if listed, s.others, s.err = list(s.path); s.err != nil {
+	if listed, s.others, s.err = s.list(s.path); s.err != nil {
 		return
 	}
 	for _, path := range listed {

@@ -56,7 +56,7 @@ func (p problem) log(log *slog.Logger) {
 	case ignoredFile:
 		log.Info("ignoring a file among the static pods' manifests")
 	case unreadablePath:
-		log.Error("cannot list the static pods' manifests; the pods stay as they are")
+		log.Error("cannot read the static pods' manifests; the pods stay as they are")
 	case unsaved:
 		log.Warn("cannot keep the last good versions of the static pods' manifests")
 	case unwatched:

@@ -22,7 +22,11 @@ const (
 	settleTime = 500 * time.Millisecond
 	// rescanPeriod is for changes that raise no notification, as on a network file system. It is the kubelet's.
 	rescanPeriod = 20 * time.Second
+	// scanTimeout is how long anyone waits for the files, whose file system may hang.
+	scanTimeout = 3 * time.Second
 )
+
+var errNoAnswer = fmt.Errorf("its file system has not answered in %s", scanTimeout)
 
 // Options configure a Source.
 type Options struct {
@@ -42,23 +46,54 @@ type Source struct {
 	rescanPeriod time.Duration
 	// logged has the problems of the last scan, so that each is logged once while it lasts.
 	logged map[problemKey]bool
+	// opened is closed after the first scan, which owns the fields above until then.
+	opened chan struct{}
 
 	mu        sync.Mutex
 	manifests []*manifest
 }
 
-// Open reads the files once. Whatever is wrong with them is logged, and is no reason for the agent to stop.
+// Open reads the files once. Whatever is wrong with them is logged, and is no reason for the agent
+// to stop. If their file system hangs, the Source has their last good versions until it answers.
 func Open(options Options) *Source {
-	s := &Source{
-		log:          options.Log,
-		files:        newFileSet(options.Path, options.NodeName),
-		store:        newStore(options.StateDir, options.Log),
-		rescanPeriod: rescanPeriod,
+	return open(options, newFileSet(options.Path, options.NodeName))
+}
+
+func open(options Options, files *fileSet) *Source {
+	s := &Source{log: options.Log, files: files, store: newStore(options.StateDir, options.Log), rescanPeriod: rescanPeriod}
+	files.restore(s.store.load(options.NodeName))
+	s.manifests, _ = files.resolve()
+	s.opened = inBackground(func() {
+		files.scan()
+		s.publish(nil)
+	})
+	if !endsInTime(s.opened) {
+		s.logNoAnswer()
 	}
-	s.files.restore(s.store.load(options.NodeName))
-	s.files.scan()
-	s.publish(nil)
 	return s
+}
+
+// inBackground returns a channel that is closed once scan has returned.
+func inBackground(scan func()) chan struct{} {
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		scan()
+	}()
+	return done
+}
+
+func endsInTime(done <-chan struct{}) bool {
+	select {
+	case <-done:
+		return true
+	case <-time.After(scanTimeout):
+		return false
+	}
+}
+
+func (s *Source) logNoAnswer() {
+	problem{kind: unreadablePath, path: s.files.path, err: errNoAnswer}.log(s.log)
 }
 
 // Pods returns the pods in the order of their namespaces and names. A pod never changes: an edit gives it another UID.
@@ -68,8 +103,14 @@ func (s *Source) Pods() []*v1.Pod {
 	return podsOf(s.manifests)
 }
 
-// Run follows the files until ctx ends, and calls changed whenever Pods has a new result.
+// Run follows the files until ctx ends, and calls changed whenever Pods may have a new result.
 func (s *Source) Run(ctx context.Context, changed func()) error {
+	select {
+	case <-s.opened:
+		// Open may have returned before the first scan did.
+		changed()
+	case <-ctx.Done():
+	}
 	for s.files.path != "" && ctx.Err() == nil {
 		s.scanAndWait(ctx, changed)
 	}
@@ -79,6 +120,7 @@ func (s *Source) Run(ctx context.Context, changed func()) error {
 
 // scanAndWait returns when the next scan is due.
 func (s *Source) scanAndWait(ctx context.Context, changed func()) {
+	hung := time.AfterFunc(scanTimeout, s.logNoAnswer)
 	// The watch is made anew each time, as a change may have replaced the folder or led a link elsewhere.
 	var problems []problem
 	watch, err := reload.WatchFiles(s.files.paths())
@@ -88,6 +130,7 @@ func (s *Source) scanAndWait(ctx context.Context, changed func()) {
 		defer watch.Close()
 	}
 	s.files.scan()
+	hung.Stop()
 	if s.publish(problems) {
 		changed()
 	}
@@ -144,7 +187,9 @@ func (s *Source) logNew(problems []problem) {
 // Each problem names its file. Check changes nothing, and knows no earlier version of a bad file.
 func Check(path, nodeName string) (pods []*v1.Pod, problems []error) {
 	files := newFileSet(path, nodeName)
-	files.scan()
+	if !endsInTime(inBackground(files.scan)) {
+		return nil, []error{fmt.Errorf("%s: %w", path, errNoAnswer)}
+	}
 	manifests, found := files.resolve()
 	for _, p := range found {
 		problems = append(problems, fmt.Errorf("%s: %w", p.path, p.err))

@@ -316,6 +316,26 @@ func TestUnreadableFolderRemovesNoPod(t *testing.T) {
 	r.expect("")
 }
 
+func TestHungFileSystemHoldsUpNoPod(t *testing.T) {
+	r := newRig(t, "pods")
+	r.write("pods/web.yaml", podWith("web:1"))
+	r.open()
+	r.write("pods/web.yaml", podWith("web:2"))
+
+	answers := make(chan struct{})
+	files := newFileSet(r.at("pods"), node)
+	files.list = func(path string) (manifests, others []string, err error) {
+		<-answers
+		return list(path)
+	}
+	r.source = open(Options{NodeName: node, StateDir: r.at("state"), Log: r.source.log}, files)
+	r.expect("web:1")
+	r.expectLogged(1, "has not answered")
+	await := r.follow(time.Hour)
+	close(answers)
+	await("web:2")
+}
+
 func TestTroubleWithTheRecordsCostsNoGoodFileItsPod(t *testing.T) {
 	r := newRig(t, "pods")
 	r.write("pods/web.yaml", podWith("web:1"))
