@@ -47,8 +47,8 @@ func (s podSync) admit(ctx context.Context) error {
 	s.setWaiting(true)
 	if s.c.api == nil {
 		s.c.countHeldPorts()
-	} else if !admission.MatchesLabels(s.pod, node) && s.previous().Reason != admission.ReasonNodeAffinity {
-		// The scheduler may have seen a label that our watch has not yet delivered.
+	} else if !podspec.IsStatic(s.pod) && !admission.MatchesLabels(s.pod, node) && s.previous().Reason != admission.ReasonNodeAffinity {
+		// The scheduler may have seen a label that our watch has not yet delivered. A static pod has no scheduler.
 		ctx, cancel := context.WithTimeout(ctx, rereadTimeout)
 		defer cancel()
 		var err error

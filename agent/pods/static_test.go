@@ -173,6 +173,7 @@ func TestARefusedStaticPodWaits(t *testing.T) {
 		})
 		holder, rival := staticPod("holder", 1, onHostPort), staticPod("rival", 1, onHostPort)
 		picky := staticPod("picky", 1, func(pod *v1.Pod) { pod.Spec.NodeSelector = map[string]string{"site": "a"} })
+		r.serverNode.Store(nil) // No static pod waits for a read of the Node.
 		r.setFiles(holder)
 		r.setFiles(holder, rival, picky)
 		r.pass(time.Hour)
