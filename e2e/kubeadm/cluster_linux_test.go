@@ -42,7 +42,7 @@ func controlPlane() []string {
 	return []string{"etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler"}
 }
 
-// The steps are those that docs/edge.md gives an operator.
+// The steps are those that docs/static-pods.md gives an operator.
 func TestAClusterWithNoKubelet(t *testing.T) {
 	h := newHost(t)
 	h.boot()
@@ -52,7 +52,7 @@ func TestAClusterWithNoKubelet(t *testing.T) {
 	harness.Succeed(t, h.Subcommand("images", "import", archive))
 
 	h.run("kubeadm", "init", "--kubernetes-version="+version, "--node-name="+nodeName, "--apiserver-advertise-address="+machine.IP,
-		"--pod-network-cidr=10.244.0.0/16", "--skip-phases=preflight,kubelet-start,mark-control-plane,addon")
+		"--pod-network-cidr=10.244.0.0/16", "--skip-phases=preflight,mark-control-plane,addon")
 	h.run("kubectl", "create", "deployment", "web", "--image="+webImage)
 	before := h.awaitPods(func(*v1.Pod) bool { return true })
 	for _, program := range controlPlane() {
@@ -75,6 +75,12 @@ func TestAClusterWithNoKubelet(t *testing.T) {
 		expect.Equal(t, role+"'s UID", pod.UID, before[role].UID)
 	}
 	awaitPage(t, after["web"])
+
+	// kubeadm replaces only the manifests that differ, and waits until their mirror pods have another hash.
+	patches := t.TempDir()
+	expect.NoError(t, os.WriteFile(filepath.Join(patches, "kube-scheduler.yaml"), []byte("metadata: {labels: {upgraded: 'true'}}"), 0o600))
+	h.run("kubeadm", "upgrade", "apply", version, "--patches="+patches, "--skip-phases=preflight,addon")
+	h.awaitPods(func(pod *v1.Pod) bool { return roleOf(pod) != "kube-scheduler" || pod.Labels["upgraded"] == "true" })
 
 	// A new pod takes the work of the controller manager and the scheduler.
 	h.run("kubectl", "delete", "pod", after["web"].Name, "--grace-period=1")
