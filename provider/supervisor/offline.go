@@ -3,7 +3,6 @@ package supervisor
 import (
 	"context"
 	"fmt"
-	"maps"
 	"slices"
 	"strings"
 	"time"
@@ -113,11 +112,6 @@ func (p *planner) mayStart(ctr PodContainer) bool {
 }
 
 func (p *planner) awaitsFirstSync() bool { return p.offline != nil && !p.due(p.offline.inputsDueAt) }
-
-// forgetFailedStarts clears the back-off of the starts that failed for want of inputs.
-func (w *podWorker) forgetFailedStarts() {
-	maps.DeleteFunc(w.operations, func(key opKey, state opState) bool { return key.kind == opStart && !state.running })
-}
 
 // Repeat describes a container's last run, for a restart that must do without the pod's inputs.
 type Repeat struct {

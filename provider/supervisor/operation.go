@@ -59,7 +59,7 @@ type opState struct {
 	inputUnread bool
 	// offline says that the last try began or failed in an outage.
 	offline bool
-	// retryAtOnce says that what the try in flight may fail for has been put right since it began.
+	// retryAtOnce says that a failure of the try in flight gets no back-off, as its likely cause is gone.
 	retryAtOnce bool
 }
 
@@ -212,7 +212,7 @@ func (w *podWorker) failOperation(key opKey, err error) {
 	w.log.Log(w.supervisor.lifetime, level, "pod step failed; it will be retried", "step", key.kind, "container", key.container, "error", err)
 	switch {
 	case key.kind == opMount:
-		// The containers do with the files that they have.
+		// Restarts no longer wait for the renewal, and use the files that are there.
 		w.volumes.renewed = w.volumes.tried.renewal
 		w.warning("", "FailedMount", state.message)
 	case state.reason == ReasonNetworkNotReady:

@@ -23,7 +23,8 @@ func (s *Supervisor) RetryPulls() {
 	}
 }
 
-// sameInputs takes two values of a type that cannot be compared for the same, unless only one is last known.
+// sameInputs reports whether a and b have the same source. Values that == would panic on are
+// told apart only by their type and by LastKnown.
 func sameInputs(a, b provider.Inputs) bool {
 	if reflect.TypeOf(a) != reflect.TypeOf(b) || a.LastKnown() != b.LastKnown() {
 		return false
@@ -39,7 +40,7 @@ func (w *podWorker) isOffline() bool {
 // catchUp ends the waits that an outage or a missing image has caused, if that is over. Each step calls it.
 func (w *podWorker) catchUp() {
 	if w.imagesAdded.Swap(false) {
-		w.retryNow(func(kind opKind, _ opState) bool { return kind == opStart })
+		w.retryNow(isStart)
 	}
 	reconnected := w.reconnected.Swap(false)
 	if w.inputs == nil || w.inputs.LastKnown() || w.checkpoint.terminating() {
@@ -63,13 +64,17 @@ func (w *podWorker) catchUp() {
 // retryNow clears the back-off of the chosen mounts and starts. One that is in flight is tried again at once if it fails.
 func (w *podWorker) retryNow(chosen func(opKind, opState) bool) {
 	for key, state := range w.operations {
-		switch {
-		case key.kind != opMount && key.kind != opStartSandbox && key.kind != opStart, !chosen(key.kind, state):
-		case state.running:
+		setsUp := key.kind == opMount || key.kind == opStartSandbox || key.kind == opStart
+		if !setsUp || !chosen(key.kind, state) {
+			continue
+		}
+		if state.running {
 			state.retryAtOnce = true
 			w.operations[key] = state
-		default:
+		} else {
 			delete(w.operations, key)
 		}
 	}
 }
+
+func isStart(kind opKind, _ opState) bool { return kind == opStart }

@@ -43,7 +43,7 @@ type filesVersion struct {
 	inputs uint64
 	// An ephemeral container may mount a volume that no other does.
 	containers int
-	// Inputs that replace others count their versions apart.
+	// New inputs may have the FilesVersion of those that they replace.
 	renewal int
 }
 

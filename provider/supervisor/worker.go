@@ -113,7 +113,7 @@ func (w *podWorker) setDesired(pod *v1.Pod, inputs provider.Inputs) {
 	case w.checkpoint.Finished:
 		// Nothing is left to retry.
 	case w.inputs == nil:
-		w.forgetFailedStarts()
+		w.retryNow(isStart)
 	case !sameInputs(w.inputs, inputs):
 		w.retryNow(func(opKind, opState) bool { return true })
 		w.renewVolumes()

@@ -89,7 +89,7 @@ func (n *Network) correctMTU() error {
 			wrong = append(wrong, link)
 		}
 	}
-	// It takes a pass that finds nothing to do, as a pod may have been half attached during the last.
+	// The file stays until a pass finds nothing to correct, as a pod may get the old MTU during one.
 	if len(wrong) == 0 {
 		return os.RemoveAll(filepath.Join(n.bridge.dataDir, guessedMTUFile))
 	}
