@@ -172,8 +172,11 @@ func isUnfinished(p provider.KnownPod) bool { return !p.Terminating && !p.Status
 
 // waits reports whether the pod is down for want of the API server.
 func (p unsyncedPod) waits() bool {
-	isRunning := func(c v1.ContainerStatus) bool { return c.State.Running != nil }
-	return isUnfinished(p.KnownPod) && !slices.ContainsFunc(slices.Concat(p.Status.InitContainers, p.Status.Containers), isRunning)
+	// A container that the provider will not restart by itself waits for another reason than a back-off.
+	goesOn := func(c v1.ContainerStatus) bool {
+		return c.State.Running != nil || c.State.Waiting != nil && c.State.Waiting.Reason == "CrashLoopBackOff"
+	}
+	return isUnfinished(p.KnownPod) && !slices.ContainsFunc(slices.Concat(p.Status.InitContainers, p.Status.Containers), goesOn)
 }
 
 // unsyncedPods goes by the provider's records, so that a pod which it has forgotten never runs a second time.
