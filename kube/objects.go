@@ -9,6 +9,7 @@ import (
 	"time"
 
 	v1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/watch"
@@ -75,16 +76,28 @@ const redialPeriod = 5 * time.Second
 func persistent(source cache.ListerWatcher) cache.ListerWatcher {
 	inner := cache.ToListerWatcherWithContext(source)
 	return cache.ToListWatcherWithWatchListSemantics(&cache.ListWatch{
-		ListWithContextFunc:  untilAnswered(inner.ListWithContext),
-		WatchFuncWithContext: untilAnswered(inner.WatchWithContext),
+		ListWithContextFunc: untilAnswered(inner.ListWithContext),
+		WatchFuncWithContext: untilAnswered(func(ctx context.Context, opts metav1.ListOptions) (watch.Interface, error) {
+			stream, err := inner.WatchWithContext(ctx, opts)
+			// An outage ends with a new list. If etcd was restored meanwhile, a watch from our version would stay silent.
+			if isUnanswered(err) && opts.SendInitialEvents == nil {
+				return nil, apierrors.NewResourceExpired(err.Error())
+			}
+			return stream, err
+		}),
 	}, source)
+}
+
+func isUnanswered(err error) bool {
+	_, unanswered := errors.AsType[*url.Error](err)
+	return unanswered
 }
 
 func untilAnswered[T any](request func(context.Context, metav1.ListOptions) (T, error)) func(context.Context, metav1.ListOptions) (T, error) {
 	return func(ctx context.Context, opts metav1.ListOptions) (T, error) {
 		for backoff := Backoff(time.Second, redialPeriod); ; {
 			result, err := request(ctx, opts)
-			if _, unanswered := errors.AsType[*url.Error](err); !unanswered || !Sleep(ctx, backoff.Step()) {
+			if !isUnanswered(err) || !Sleep(ctx, backoff.Step()) {
 				return result, err
 			}
 		}

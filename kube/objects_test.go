@@ -12,6 +12,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/client-go/kubernetes/fake"
 	clienttesting "k8s.io/client-go/testing"
 	framework "k8s.io/client-go/tools/cache/testing"
@@ -77,6 +78,36 @@ func TestInformerCatchesUpSoonAfterALongOutage(t *testing.T) {
 		time.Sleep(time.Until(returns) + 2*redialPeriod)
 		if slices.ContainsFunc(informers, func(i *Informer[v1.Pod]) bool { return !i.HasSynced() }) {
 			t.Error("an informer has not synced in time")
+		}
+	})
+}
+
+func TestInformerFollowsAServerThatWasRestored(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		client := fake.NewSimpleClientset(&v1.Pod{ObjectMeta: metav1.ObjectMeta{Namespace: "ns", Name: "lost"}})
+		first := watch.NewFake()
+		returns := time.Now().Add(2 * time.Minute)
+		// No watch tells of what a restore has undone.
+		client.PrependWatchReactor("*", func(clienttesting.Action) (bool, watch.Interface, error) {
+			switch {
+			case !first.IsStopped():
+				return true, first, nil
+			case time.Now().Before(returns):
+				return true, nil, &url.Error{Err: syscall.ECONNREFUSED}
+			}
+			return true, watch.NewFake(), nil
+		})
+		whole := func(pod *v1.Pod) *v1.Pod { return pod }
+		informer := NewInformer(ListWatch(client, client.CoreV1().Pods(""), ""), &v1.Pod{}, whole, func(_, _ *v1.Pod) {})
+		go informer.RunWithContext(t.Context())
+		time.Sleep(time.Minute)
+		if err := client.CoreV1().Pods("ns").Delete(t.Context(), "lost", metav1.DeleteOptions{}); err != nil {
+			t.Fatal(err)
+		}
+		first.Stop()
+		time.Sleep(time.Hour)
+		if left := informer.List(); len(left) > 0 {
+			t.Errorf("the cache holds %v", left)
 		}
 	})
 }
