@@ -72,7 +72,7 @@ func restartOffline(n node, commit string) {
 	})
 
 	n.Proxy.Cut()
-	n.cutPower()
+	n.CutPower()
 	n.Launch()
 	expect.Equal(t, "the ConfigMap and the emptyDir of each run", n.Notes("config", 2), []string{"sesame:1", "sesame:2"})
 	if n.containers {
@@ -103,7 +103,7 @@ func bootReleasedState(n node, commit string) {
 	n.Notes("once-main", 1)
 
 	n.Proxy.Cut()
-	n.cutPower()
+	n.CutPower()
 	n.install(n.today)
 	n.Env = append(n.Env, "VKUBELET_OFFLINE_PODS=all")
 	n.Launch()

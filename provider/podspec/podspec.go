@@ -79,7 +79,8 @@ func IsCritical(pod *v1.Pod) bool {
 // The kubelet's annotations on a static pod and its mirror pod.
 const (
 	// SourceAnnotation has the value SourceFile.
-	SourceAnnotation, SourceFile = "kubernetes.io/config.source", "file"
+	SourceAnnotation = "kubernetes.io/config.source"
+	SourceFile       = "file"
 	// HashAnnotation holds the static pod's UID.
 	HashAnnotation = "kubernetes.io/config.hash"
 	// SeenAnnotation says when the file was first read.

@@ -96,6 +96,9 @@ func (p *planner) whyInputsNeeded(ctr PodContainer) string {
 		return "the pod may be past its activeDeadlineSeconds"
 	case !p.sandboxReady():
 		return "the pod needs a new sandbox"
+	case p.checkpoint.anyLost() && !p.checkpoint.anyAlive():
+		// This is a reboot too, on a host that keeps its boot ID, such as a container.
+		return "the pod's containers were lost"
 	case last == nil || last.Generation != p.checkpoint.Sandbox.Generation:
 		return "the container has not run in this sandbox"
 	case last.Image != ctr.Image || resized(ctr, last, v1.ResourceCPU) || resized(ctr, last, v1.ResourceMemory):
