@@ -61,6 +61,15 @@ func (w *podWorker) catchUp() {
 	}
 }
 
+// cancelFetches gives up the mounts and starts in flight, which may be waiting on a dead uplink. The next step begins them again.
+func (w *podWorker) cancelFetches() {
+	for key, state := range w.operations {
+		if state.running && (key.kind == opMount || key.kind == opStart) {
+			cancelOp{key}.apply(w)
+		}
+	}
+}
+
 // retryNow clears the back-off of the chosen mounts and starts. One that is in flight is tried again at once if it fails.
 func (w *podWorker) retryNow(chosen func(opKind, opState) bool) {
 	for key, state := range w.operations {

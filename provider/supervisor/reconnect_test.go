@@ -80,6 +80,10 @@ func (b *edgeBench) CreateContainer(ctx context.Context, request supervisor.Requ
 	if request.Spec.Image == "remote" && !b.registryUp.Load() {
 		return supervisor.Launch{}, &supervisor.WaitError{Reason: supervisor.ReasonImagePull, Err: errors.New("no route to host")}
 	}
+	if request.Pod.UID == "black-holed" && !request.Inputs.LastKnown() {
+		<-ctx.Done()
+		return supervisor.Launch{}, ctx.Err()
+	}
 	if _, err := request.Env(ctx); err != nil {
 		return supervisor.Launch{}, err
 	}
@@ -145,6 +149,21 @@ func (b *edgeBench) crashTwice(uid types.UID) {
 		b.exit(string(uid)+attempt, 1)
 		synctest.Wait()
 	}
+}
+
+func TestLastKnownInputsEndAPullThatHangs(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		b := newEdgeBench(t, t.TempDir())
+		b.run()
+		b.give(tokenInputs{token: []byte("fresh")}, "black-holed", "steady")
+		b.want("black-holed", "ContainerCreating", 0)
+		b.give(tokenInputs{}, "black-holed", "steady")
+		b.want("black-holed", "Running", 0)
+		b.want("steady", "Running", 0)
+		if token := b.token("steady"); token != "fresh" {
+			t.Errorf("the token is %q", token)
+		}
+	})
 }
 
 func TestInputsThatReplaceTheLastKnownEndEveryWaitAndRestartNothing(t *testing.T) {

@@ -115,6 +115,9 @@ func (w *podWorker) setDesired(pod *v1.Pod, inputs provider.Inputs) {
 	case w.inputs == nil:
 		w.retryNow(isStart)
 	case !sameInputs(w.inputs, inputs):
+		if inputs.LastKnown() {
+			w.cancelFetches()
+		}
 		w.retryNow(func(opKind, opState) bool { return true })
 		w.renewVolumes()
 	}
