@@ -22,7 +22,7 @@ const steadyContact = time.Minute
 // lastKnownStore is the part of an offline.Store that says which pods may come back.
 type lastKnownStore interface {
 	Pods() []*v1.Pod
-	WhyHeld(*v1.Pod) string
+	WhyHeld(*v1.Pod) error
 }
 
 // fallbackInputs are the cluster's inputs, unless the API server stays long enough for the Node to register
@@ -81,7 +81,7 @@ func (f *fallbackInputs) run(ctx context.Context, down sets.Set[types.UID]) {
 func (f *fallbackInputs) resumeUntilContact(ctx context.Context, down sets.Set[types.UID]) {
 	resumed := sets.New[types.UID]()
 	for _, pod := range f.store.Pods() {
-		if down.Has(pod.UID) && f.store.WhyHeld(pod) == "" {
+		if down.Has(pod.UID) && f.store.WhyHeld(pod) == nil {
 			resumed.Insert(pod.UID)
 		}
 	}

@@ -1,6 +1,7 @@
 package agent
 
 import (
+	"errors"
 	"log/slog"
 	"sync"
 	"testing"
@@ -62,11 +63,11 @@ func (*bootingHost) Pods() (pods []*v1.Pod) {
 	return pods
 }
 
-func (*bootingHost) WhyHeld(pod *v1.Pod) string {
+func (*bootingHost) WhyHeld(pod *v1.Pod) error {
 	if pod.UID == "held" {
-		return "it may run elsewhere"
+		return errors.New("it may run elsewhere")
 	}
-	return ""
+	return nil
 }
 
 func (*bootingHost) Reconnected() {}

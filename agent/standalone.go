@@ -2,6 +2,7 @@ package agent
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"sync/atomic"
@@ -147,7 +148,7 @@ func (s *standaloneNode) resume() {
 	var resumed []*v1.Pod
 	for _, pod := range s.unsyncedPods() {
 		switch {
-		case pod.heldBecause == "" && isUnfinished(pod.KnownPod):
+		case pod.heldBecause == nil && isUnfinished(pod.KnownPod):
 			resumed = append(resumed, pod.last)
 		case pod.waits():
 			log.Info("pod waits for the API server", "pod", pod.Pod.Namespace+"/"+pod.Pod.Name, "uid", pod.Pod.UID, "reason", pod.heldBecause)
@@ -164,15 +165,15 @@ type unsyncedPod struct {
 	provider.KnownPod
 	// last is the pod as the agent kept it, or nil.
 	last *v1.Pod
-	// heldBecause is empty if the pod may start with no API server.
-	heldBecause string
+	// heldBecause is nil if the pod may start with no API server.
+	heldBecause error
 }
 
 func isUnfinished(p provider.KnownPod) bool { return !p.Terminating && !p.Status.Finished() }
 
 // waits reports whether the pod is down for want of the API server.
 func (p unsyncedPod) waits() bool {
-	// A container that the provider will not restart by itself waits for another reason than a back-off.
+	// A container in back-off will be restarted by the provider itself.
 	goesOn := func(c v1.ContainerStatus) bool {
 		return c.State.Running != nil || c.State.Waiting != nil && c.State.Waiting.Reason == "CrashLoopBackOff"
 	}
@@ -196,11 +197,11 @@ func (s *standaloneNode) unsyncedPods() []unsyncedPod {
 		pod := unsyncedPod{KnownPod: known, last: kept[known.Pod.UID]}
 		if pod.last != nil {
 			pod.heldBecause = store.WhyHeld(pod.last)
-		} else if pod.heldBecause = store.WhyHeld(known.Pod); pod.heldBecause == "" {
-			pod.heldBecause = "the agent has no record of it"
+		} else if pod.heldBecause = store.WhyHeld(known.Pod); pod.heldBecause == nil {
+			pod.heldBecause = errors.New("the agent has no record of it")
 		}
 		if clusterPods != nil && (clusterPods[known.Pod.UID] == nil || clusterPods[known.Pod.UID].DeletionTimestamp != nil) {
-			pod.heldBecause = "it has been deleted"
+			pod.heldBecause = errors.New("it has been deleted")
 		}
 		unsynced = append(unsynced, pod)
 	}
@@ -219,10 +220,11 @@ func byUID(pods []*v1.Pod) map[types.UID]*v1.Pod {
 func (s *standaloneNode) allPods() []*v1.Pod {
 	all := s.pods.Pods()
 	for _, pod := range s.unsyncedPods() {
-		if !pod.waits() {
-			pod.heldBecause = ""
+		var reason string
+		if pod.waits() && pod.heldBecause != nil {
+			reason = pod.heldBecause.Error()
 		}
-		all = append(all, pods.Show(pod.KnownPod, pod.last, pod.heldBecause))
+		all = append(all, pods.Show(pod.KnownPod, pod.last, reason))
 	}
 	return all
 }

@@ -3,6 +3,7 @@
 package doctor
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -226,13 +227,14 @@ func (c checkName) WarnWith(err error, otherwise string) finding {
 }
 
 func (c checkName) foundError(outcome level, err error, otherwise string) finding {
-	fix, ok := errors.AsType[provider.Fix](err)
-	if !ok {
-		return c.found(outcome, "%v", err).Fix("%s", otherwise)
-	}
-	// The fix gets its own line, so it is not repeated.
-	detail, _ := strings.CutSuffix(err.Error(), string(fix))
-	return c.found(outcome, "%s", strings.TrimRight(detail, ":; ")).Fix("%s", fix)
+	detail, fix := splitFix(err)
+	return c.found(outcome, "%s", detail).Fix("%s", cmp.Or(string(fix), otherwise))
+}
+
+// splitFix takes an error's fix, if it has one, out of its text, as the fix gets a line of its own.
+func splitFix(err error) (detail string, fix provider.Fix) {
+	fix, _ = errors.AsType[provider.Fix](err)
+	return strings.TrimRight(strings.TrimSuffix(err.Error(), string(fix)), ":; "), fix
 }
 
 // Skip says why nothing was established.

@@ -125,7 +125,8 @@ func (d *doctor) checkOfflinePods(staticPods []*v1.Pod) {
 			}
 		}
 		pods = append(slices.DeleteFunc(pods, isMirrorOrEnding), staticPods...)
-		return judgeOffline(pods, which, func(pod *v1.Pod) string { return whyNotBack(pod, store, d.networkAddOn() != nil) })
+		network, _ := c.ProviderSettings.(provider.NetworkChecker)
+		return judgeOffline(pods, which, func(pod *v1.Pod) error { return whyNotBack(pod, store, network) })
 	})
 }
 
@@ -135,47 +136,55 @@ func isMirrorOrEnding(pod *v1.Pod) bool {
 	return isMirror || pod.DeletionTimestamp != nil || provider.IsTerminal(pod.Status.Phase)
 }
 
-// whyNotBack is empty for a pod that would run again after a reboot with no API server.
-func whyNotBack(pod *v1.Pod, store *offline.Store, usesAddOn bool) string {
+// whyNotBack is nil for a pod that would run again after a reboot with no API server. network is nil if every pod has the host's.
+func whyNotBack(pod *v1.Pod, store *offline.Store, network provider.NetworkChecker) error {
 	// This comes first, as the remedies of the other reasons would not help such a pod.
 	if slices.ContainsFunc(pod.Spec.Containers, func(c v1.Container) bool {
 		return ptr.Deref(c.RestartPolicy, v1.ContainerRestartPolicy(pod.Spec.RestartPolicy)) == v1.ContainerRestartPolicyNever
 	}) {
-		return "it has restartPolicy Never, and such a container never runs twice"
+		return errors.New("it has restartPolicy Never, and such a container never runs twice")
 	}
-	if why := store.WhyHeld(pod); why != "" {
+	if why := store.WhyHeld(pod); why != nil || network == nil || pod.Spec.HostNetwork {
 		return why
 	}
-	if usesAddOn && !pod.Spec.HostNetwork {
-		return "it needs the network add-on, which needs the API server; give it hostNetwork: true, or set VKUBELET_POD_NETWORK=bridge"
+	if network.UsesNetworkAddOn() {
+		return fmt.Errorf("it needs the network add-on, which needs the API server; %w",
+			provider.Fix("give it hostNetwork: true, or set VKUBELET_POD_NETWORK=bridge"))
 	}
-	return ""
+	if node := store.Node(); node == nil || len(node.Spec.PodCIDRs) == 0 {
+		return fmt.Errorf("it needs an address, and no pod CIDR of the Node is on record; %w", provider.Fix("give it hostNetwork: true, or join a cluster"))
+	}
+	return nil
 }
 
 // judgeOffline makes one finding for each reason. They are only warnings, as most pods are meant to move to another node.
-func judgeOffline(pods []*v1.Pod, which string, reasonOf func(*v1.Pod) string) findings {
+func judgeOffline(pods []*v1.Pod, which string, reasonOf func(*v1.Pod) error) findings {
 	if len(pods) == 0 {
 		return findings{checkOffline.OK("there are no %s to bring back after a reboot with no API server", which)}
 	}
-	byReason := map[string][]*v1.Pod{}
+	type group struct {
+		reason error
+		pods   []*v1.Pod
+	}
+	held, back := map[string]group{}, 0
 	for _, pod := range pods {
-		reason := reasonOf(pod)
-		byReason[reason] = append(byReason[reason], pod)
+		if reason := reasonOf(pod); reason != nil {
+			held[reason.Error()] = group{reason, append(held[reason.Error()].pods, pod)}
+		} else {
+			back++
+		}
 	}
 	var found findings
-	for _, reason := range slices.Sorted(maps.Keys(byReason)) {
-		group := byReason[reason]
-		share := fmt.Sprintf("%d of %d %s", len(group), len(pods), which)
-		if reason == "" {
-			found = append(found, checkOffline.OK("%s would come back after a reboot with no API server", share))
-			continue
+	if back > 0 {
+		found = append(found, checkOffline.OK("%d of %d %s would come back after a reboot with no API server", back, len(pods), which))
+	}
+	for _, text := range slices.Sorted(maps.Keys(held)) {
+		cause, fix := splitFix(held[text].reason)
+		warning := checkOffline.Warn("%d of %d %s would not come back, each because %s", len(held[text].pods), len(pods), which, cause).list(held[text].pods)
+		if fix != "" {
+			warning = warning.Fix("%s", fix)
 		}
-		cause, fix, hasFix := strings.Cut(reason, "; ")
-		held := checkOffline.Warn("%s would not come back, each because %s", share, cause).list(group)
-		if hasFix {
-			held = held.Fix("%s", fix)
-		}
-		found = append(found, held)
+		found = append(found, warning)
 	}
 	return found
 }

@@ -13,6 +13,11 @@ import (
 	"github.com/vkubelet/vkubelet/provider/podspec"
 )
 
+type podNetwork struct{ addOn bool }
+
+func (n podNetwork) UsesNetworkAddOn() bool { return n.addOn }
+func (podNetwork) CheckNetworkAddOn() error { return nil }
+
 func TestAFullNodesPodsAreGroupedByReason(t *testing.T) {
 	store, err := offline.Inspect(t.TempDir(), config.OfflineTolerating, false)
 	if err != nil {
@@ -33,9 +38,13 @@ func TestAFullNodesPodsAreGroupedByReason(t *testing.T) {
 	}
 	pods[3].Spec.HostNetwork = true
 
+	if why := whyNotBack(pods[2], store, podNetwork{}); why == nil || !strings.Contains(why.Error(), "no pod CIDR") {
+		t.Errorf("a static pod on the bridge of a node that has never joined: %v", why)
+	}
+
 	var out strings.Builder
 	d := &doctor{out: &out, counts: map[level]int{}}
-	d.report(judgeOffline(pods, "pods", func(pod *v1.Pod) string { return whyNotBack(pod, store, true) })...)
+	d.report(judgeOffline(pods, "pods", func(pod *v1.Pod) error { return whyNotBack(pod, store, podNetwork{addOn: true}) })...)
 	text := strings.Join(strings.Fields(out.String()), " ")
 	for _, want := range []string{
 		"ok offline pods 1 of 110 pods would come back",

@@ -134,19 +134,11 @@ func problemsIn(err error) []error {
 	return []error{err}
 }
 
-// networkAddOn returns nil unless the pods' network comes from the cluster's add-on.
-func (d *doctor) networkAddOn() provider.NetworkChecker {
-	if network, ok := d.config.ProviderSettings.(provider.NetworkChecker); ok && network.UsesNetworkAddOn() {
-		return network
-	}
-	return nil
-}
-
 // checkNetwork only warns, because most add-ons install themselves once the node has joined.
 func (d *doctor) checkNetwork() {
 	const check checkName = "pod network"
-	addOn := d.networkAddOn()
-	if addOn == nil || d.skipIfWrong(d.config.ProviderVariables, check) {
+	addOn, ok := d.config.ProviderSettings.(provider.NetworkChecker)
+	if !ok || !addOn.UsesNetworkAddOn() || d.skipIfWrong(d.config.ProviderVariables, check) {
 		return
 	}
 	d.run(check, func(context.Context) (found findings) {

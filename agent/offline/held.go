@@ -1,6 +1,7 @@
 package offline
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 
@@ -14,19 +15,19 @@ import (
 )
 
 // mendedOnline ends the reasons that are about a file.
-const mendedOnline = "; the agent writes it when it next reaches the API server"
+const mendedOnline provider.Fix = "the agent writes it when it next reaches the API server"
 
-// WhyHeld says why the pod would not start with no API server, and what would change that.
-// It is empty if the pod would. The pod need not be one of Pods. It reads the pod's files.
-func (s *Store) WhyHeld(pod *v1.Pod) string {
+// WhyHeld says why the pod would not start with no API server, with a provider.Fix if one would help.
+// It is nil if the pod would. The pod need not be one of Pods. It reads the pod's files.
+func (s *Store) WhyHeld(pod *v1.Pod) error {
 	if podspec.IsStatic(pod) {
-		return ""
+		return nil
 	}
 	s.mu.Lock()
 	node := s.node
 	_, known := s.pods[pod.UID]
 	s.mu.Unlock()
-	if why := s.whyRuledOut(pod, node); why != "" {
+	if why := s.whyRuledOut(pod, node); why != nil {
 		return why
 	}
 	err := errNotKept
@@ -34,30 +35,32 @@ func (s *Store) WhyHeld(pod *v1.Pod) string {
 		_, err = s.disk.pod(pod.UID)
 	}
 	if err != nil {
-		return fmt.Sprintf("it needs its own record, but %v%s", err, mendedOnline)
+		return fmt.Errorf("it needs its own record, but %w; %w", err, mendedOnline)
 	}
 	return s.whyIncomplete(pod)
 }
 
 // whyRuledOut gives the reasons that do not depend on what is on disk. The node may be nil.
-func (s *Store) whyRuledOut(pod *v1.Pod, node *v1.Node) string {
+func (s *Store) whyRuledOut(pod *v1.Pod, node *v1.Node) error {
 	switch {
 	case pod.DeletionTimestamp != nil:
-		return "it is terminating"
+		return errors.New("it is terminating")
 	case provider.IsTerminal(pod.Status.Phase):
-		return "it has finished"
+		return errors.New("it has finished")
 	case s.policy == config.OfflineNone:
-		return "VKUBELET_OFFLINE_PODS is none"
+		return errors.New("VKUBELET_OFFLINE_PODS is none")
 	}
 	if why := whyEvicted(pod, node); why != "" && s.policy != config.OfflineAll {
-		return why + ", so it may run elsewhere by now; tolerate that taint with no time limit, or set VKUBELET_OFFLINE_PODS=all"
+		return fmt.Errorf("%s, so it may run elsewhere by now; %w", why,
+			provider.Fix("tolerate that taint with no time limit, or set VKUBELET_OFFLINE_PODS=all"))
 	}
 	for _, ref := range inputs.References(pod) {
 		if ref.Needed && !s.keeps(ref.Source) {
-			return fmt.Sprintf("it needs %s for %s, but Secrets are not kept on disk; set VKUBELET_OFFLINE_SECRETS=true while the node is online", ref.Source, ref.Use)
+			return fmt.Errorf("it needs %s for %s, but Secrets are not kept on disk; %w", ref.Source, ref.Use,
+				provider.Fix("set VKUBELET_OFFLINE_SECRETS=true while the node is online"))
 		}
 	}
-	return ""
+	return nil
 }
 
 // whyEvicted says why the cluster would take the pod from the node while that is unreachable.
@@ -83,13 +86,13 @@ func whyEvicted(pod *v1.Pod, node *v1.Node) string {
 }
 
 // whyIncomplete names an object that the pod needs and cannot have.
-func (s *Store) whyIncomplete(pod *v1.Pod) string {
+func (s *Store) whyIncomplete(pod *v1.Pod) error {
 	if _, err := s.disk.ClusterServices(); err != nil {
-		return fmt.Sprintf("it needs the record of the cluster's API and DNS Services, but %v%s", err, mendedOnline)
+		return fmt.Errorf("it needs the record of the cluster's API and DNS Services, but %w; %w", err, mendedOnline)
 	}
 	if inputs.HasServiceLinks(pod) {
 		if _, err := s.disk.services(pod.Namespace); err != nil {
-			return fmt.Sprintf("it needs the list of Services in namespace %s, but %v%s", pod.Namespace, err, mendedOnline)
+			return fmt.Errorf("it needs the list of Services in namespace %s, but %w; %w", pod.Namespace, err, mendedOnline)
 		}
 	}
 	// A pod may name one object many times.
@@ -104,13 +107,13 @@ func (s *Store) whyIncomplete(pod *v1.Pod) string {
 				_, err = s.disk.Secret(ref.Source)
 			}
 			if err != nil {
-				return fmt.Sprintf("it needs %s for %s, but %v%s", ref.Source, ref.Use, err, mendedOnline)
+				return fmt.Errorf("it needs %s for %s, but %w; %w", ref.Source, ref.Use, err, mendedOnline)
 			}
 			absent[ref.Source] = found.Absent
 		}
 		if absent[ref.Source] && !ref.Optional {
-			return fmt.Sprintf("it needs %s for %s, which did not exist when the node was last online; create it", ref.Source, ref.Use)
+			return fmt.Errorf("it needs %s for %s, which did not exist when the node was last online; %w", ref.Source, ref.Use, provider.Fix("create it"))
 		}
 	}
-	return ""
+	return nil
 }

@@ -162,7 +162,7 @@ func (in recordedInputs) Env(ctx context.Context, container *v1.Container, facts
 	}
 	state := s.pods[in.uid]
 	var names []fileName
-	if state != nil && !state.awaited && s.whyRuledOut(state.pod, s.node) == "" {
+	if state != nil && !state.awaited && s.whyRuledOut(state.pod, s.node) == nil {
 		names = neededFiles(state.pod)
 	}
 	s.mu.Unlock()

@@ -180,8 +180,8 @@ func (r *rig) wantLevel(want string) {
 func (r *rig) wantHeld(pod *v1.Pod, parts ...string) {
 	r.t.Helper()
 	why := r.store.WhyHeld(pod)
-	if (why == "") != (len(parts) == 0) || slices.ContainsFunc(parts, func(part string) bool { return !strings.Contains(why, part) }) {
-		r.t.Errorf("pod %s is held because %q, want %q", pod.Name, why, parts)
+	if (why == nil) != (len(parts) == 0) || slices.ContainsFunc(parts, func(part string) bool { return !strings.Contains(why.Error(), part) }) {
+		r.t.Errorf("pod %s is held because %v, want %q", pod.Name, why, parts)
 	}
 }
 

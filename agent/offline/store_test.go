@@ -205,7 +205,7 @@ func TestFirstContainerWaitsForTheDiskButNotForEver(t *testing.T) {
 }
 
 func TestDamagedFileHoldsOnlyItsPodsAndIsMended(t *testing.T) {
-	withRig(t, func(t *testing.T, r *rig) {
+	withRig(t, func(_ *testing.T, r *rig) {
 		pod, bystander := fullPod("web"), testPod("bystander")
 		bystander.Namespace = "other"
 		bystander.Spec.Containers[0].Env = nil
@@ -265,10 +265,10 @@ func TestSecretsAreKeptOnlyUnderAKey(t *testing.T) {
 		equal(t, nil, slices.Concat(r.filesHolding("hunter"), r.filesHolding(base64.StdEncoding.EncodeToString([]byte(password)))))
 		inspected, err := Inspect(r.dir, tolerating, true)
 		r.must(err)
-		equal(t, "", inspected.WhyHeld(pod))
+		equal(t, true, inspected.WhyHeld(pod) == nil)
 		inspected, err = Inspect(r.dir, tolerating, false)
 		r.must(err)
-		equal(t, true, inspected.WhyHeld(pod) != "" && secretFiles() == 1)
+		equal(t, true, inspected.WhyHeld(pod) != nil && secretFiles() == 1)
 
 		r.boot(tolerating, "another key")
 		r.wantHeld(pod, "Secret ns/login", "the key vkubelet.offline-key has changed")

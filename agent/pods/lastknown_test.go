@@ -97,7 +97,7 @@ func TestShowSaysWhyAPodIsHeld(t *testing.T) {
 		t.Error("the provider's record was modified")
 	}
 
-	known.Status.Containers, known.Terminating = list(runningStatus("main", true)), true
+	known.Status.Containers, known.Terminating = list(readyStatus()), true
 	if pod := Show(known, nil, "it needs a Secret"); pod.DeletionTimestamp == nil || pod.Status.Reason != "" {
 		t.Errorf("a terminating pod is shown as %v", pod)
 	}

@@ -84,7 +84,7 @@ func (b *backend) Sync(_ context.Context, pod *v1.Pod, _ provider.Inputs) (provi
 		return provider.Status{Phase: v1.PodPending, Settling: true}, nil
 	case b.runs[pod.UID] == nil:
 		b.runs[pod.UID] = &run{pod: pod, status: provider.Status{
-			Phase: v1.PodRunning, SandboxReady: true, PodIPs: []string{"10.1.0.1"}, Containers: list(runningStatus("main", true)),
+			Phase: v1.PodRunning, SandboxReady: true, PodIPs: []string{"10.1.0.1"}, Containers: list(readyStatus()),
 		}}
 	}
 	r := b.runs[pod.UID]

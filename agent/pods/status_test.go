@@ -14,9 +14,9 @@ import (
 	"github.com/vkubelet/vkubelet/provider"
 )
 
-func runningStatus(name string, ready bool) v1.ContainerStatus {
+func readyStatus() v1.ContainerStatus {
 	return v1.ContainerStatus{
-		Name: name, ContainerID: "test://" + name, Ready: ready, Started: new(true),
+		Name: "main", ContainerID: "test://main", Ready: true, Started: new(true),
 		State: v1.ContainerState{Running: &v1.ContainerStateRunning{StartedAt: metav1.Now()}},
 	}
 }
@@ -55,9 +55,9 @@ func TestCompose(t *testing.T) {
 	staged, gated := plain, plain
 	staged.InitContainers = []v1.Container{{Name: "init"}, {Name: "side", RestartPolicy: new(v1.ContainerRestartPolicyAlways)}}
 	gated.ReadinessGates = []v1.PodReadinessGate{{ConditionType: "lb"}}
-	restarted := runningStatus("main", true)
+	restarted := readyStatus()
 	restarted.RestartCount = 3
-	up := provider.Status{Phase: v1.PodRunning, SandboxReady: true, Containers: list(runningStatus("main", true))}
+	up := provider.Status{Phase: v1.PodRunning, SandboxReady: true, Containers: list(readyStatus())}
 	now := time.Now()
 
 	for _, c := range []struct {
