@@ -37,7 +37,7 @@ FUZZ ?=
 # `make lint` vets; doing it again for each kind of test build would take minutes.
 E2E_TEST = CGO_ENABLED=0 go test -vet=off -count=1 -timeout 15m -parallel $(E2E_PARALLEL)
 
-.PHONY: build build-race install dist demo test test-unit test-e2e test-container test-hosts test-kubeadm test-upstream test-upgrade test-soak soak test-kubelet test-monitoring test-vm fuzz conformance bench bench-chart lint lint-release vulncheck clean
+.PHONY: build build-race install dist demo test test-unit test-e2e test-container test-hosts test-kubeadm test-upstream test-upgrade test-soak soak test-kubelet test-monitoring test-vm fuzz conformance bench bench-chart lint vet golangci-lint lint-release vulncheck clean
 
 # The tag leaves out a Markdown renderer, which would cost each process memory.
 build:
@@ -149,17 +149,22 @@ bench-chart:
 	CGO_ENABLED=0 go build -C e2e -o ../bin/ ./bench
 	bin/bench -chart docs/performance.svg $(BENCH_FLAGS)
 
+lint: vet golangci-lint
+
 # For macOS, only the packages with system calls of their own: all of it takes minutes, and `make dist` builds it.
-lint: export CGO_ENABLED=0
-# The linter's cache holds absolute paths, so one shared with another checkout reports on that one's files.
-lint: export GOLANGCI_LINT_CACHE = $(CURDIR)/bin/lint-cache
-lint:
+vet: export CGO_ENABLED=0
+vet:
 	@files=$$(gofmt -l .) && test -z "$$files" || { echo "gofmt would change:" $$files >&2; exit 1; }
 	go vet ./...
 	GOOS=darwin go build -gcflags='all=-N -l -dwarf=false' ./provider/supervisor/keeper/... ./agent/statedir
 	go vet -C e2e ./...
 	go vet -C provider/upstream ./...
 	go vet -C e2e/upstream ./...
+
+golangci-lint: export CGO_ENABLED=0
+# The linter's cache holds absolute paths, so one shared with another checkout reports on that one's files.
+golangci-lint: export GOLANGCI_LINT_CACHE = $(CURDIR)/bin/lint-cache
+golangci-lint:
 	$(GOLANGCI_LINT) run ./...
 	cd e2e && $(GOLANGCI_LINT) run ./...
 	cd provider/upstream && $(GOLANGCI_LINT) run ./...
