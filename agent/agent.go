@@ -141,9 +141,7 @@ func (a *agent) start() error {
 			return err
 		}
 	}
-	if err := a.serveLocalAPI(); err != nil {
-		return err
-	}
+	a.launch("local API", a.serveLocalAPI)
 	client, server, err := a.connect(ctx)
 	if err != nil {
 		return err

@@ -5,25 +5,31 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net"
 
 	v1 "k8s.io/api/core/v1"
 
 	"github.com/vkubelet/vkubelet/httpapi"
+	"github.com/vkubelet/vkubelet/kube"
 	"github.com/vkubelet/vkubelet/provider"
 )
 
-// serveLocalAPI serves the commands that an operator runs on this host.
-func (a *agent) serveLocalAPI() error {
-	listener, err := httpapi.ListenLocal(a.state.Path())
-	if err != nil {
+// serveLocalAPI serves the commands that an operator runs on this host. The node does
+// without them for as long as their socket cannot be made, as on a full disk.
+func (a *agent) serveLocalAPI(ctx context.Context) error {
+	var listener net.Listener
+	listen := func(context.Context) (err error) {
+		listener, err = httpapi.ListenLocal(a.state.Path())
 		return err
+	}
+	if kube.Await(ctx, a.Log, "the local commands' socket", listen) != nil {
+		return nil //nolint:nilerr // The only error is the end of ctx.
 	}
 	options := httpapi.LocalOptions{Pods: localPods{&a.link}, Provider: a.openedProvider, Log: a.Log}
 	if a.Config.Kind.Capabilities.Images {
 		options.Images = localImages{a}
 	}
-	a.launch("local API", func(ctx context.Context) error { return httpapi.ServeLocal(ctx, listener, options) })
-	return nil
+	return httpapi.ServeLocal(ctx, listener, options)
 }
 
 // localImages is the provider.ImageStore of the local API. On a node that has yet to join, only an import
