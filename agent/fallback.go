@@ -58,7 +58,7 @@ func (f *fallbackInputs) Release(uid types.UID) {
 // podsDown returns the provider's pods that have a container yet to start.
 func (f *fallbackInputs) podsDown() sets.Set[types.UID] {
 	down := sets.New[types.UID]()
-	for _, known := range knownPods(f.provider) {
+	for _, known := range provider.KnownPods(f.provider) {
 		notRunning := func(c v1.ContainerStatus) bool { return c.State.Running == nil }
 		if isUnfinished(known) && slices.ContainsFunc(known.Status.Containers, notRunning) {
 			down.Insert(known.Pod.UID)

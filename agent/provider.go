@@ -87,18 +87,10 @@ func (a *agent) forgetRemovedPods(opened provider.Provider) {
 		return
 	}
 	var uids []types.UID
-	for _, known := range knownPods(opened) {
+	for _, known := range provider.KnownPods(opened) {
 		uids = append(uids, known.Pod.UID)
 	}
 	a.lastKnown.Retain(uids)
-}
-
-// knownPods is empty unless the provider keeps its records on this host.
-func knownPods(p provider.Provider) []provider.KnownPod {
-	if runner, ok := p.(provider.OfflineRunner); ok {
-		return runner.KnownPods()
-	}
-	return nil
 }
 
 // openedProvider waits for an openProvider that is under way. It returns nil if none has succeeded.

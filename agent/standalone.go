@@ -190,7 +190,7 @@ func (s *standaloneNode) unsyncedPods() []unsyncedPod {
 		clusterPods = byUID(n.pods.Pods())
 	}
 	var unsynced []unsyncedPod
-	for _, known := range knownPods(s.provider) {
+	for _, known := range provider.KnownPods(s.provider) {
 		if running[known.Pod.UID] != nil || podspec.IsStatic(known.Pod) {
 			continue
 		}

@@ -143,7 +143,7 @@ func notOpen() error {
 }
 
 func (l *local) pods(w http.ResponseWriter, r *http.Request) error {
-	if len(l.Pods.Pods()) == 0 && l.Provider() == nil {
+	if l.Provider() == nil && len(l.Pods.Pods()) == 0 {
 		return notOpen()
 	}
 	return l.kubelet.pods(w, r)

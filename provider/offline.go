@@ -14,6 +14,14 @@ type OfflineRunner interface {
 	Reconnected()
 }
 
+// KnownPods returns the provider's records of its pods, or none unless it is an [OfflineRunner].
+func KnownPods(p Provider) []KnownPod {
+	if runner, ok := p.(OfflineRunner); ok {
+		return runner.KnownPods()
+	}
+	return nil
+}
+
 // KnownPod is a provider's own record of a pod.
 type KnownPod struct {
 	// Pod must not be modified. Before the pod's first Sync, it may have no more than its

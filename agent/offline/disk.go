@@ -164,16 +164,6 @@ func (d disk) replace(name fileName, data []byte) (changed bool, err error) {
 	return true, renameio.WriteFile(d.path(name), data, 0o600, renameio.WithTempDir(d.folder))
 }
 
-// sync makes the renames and removals so far survive a power cut.
-func (d disk) sync() error {
-	folder, err := os.Open(d.folder)
-	if err != nil {
-		return err
-	}
-	defer folder.Close()
-	return folder.Sync()
-}
-
 // read returns a zero record with each error. No error quotes the file's content.
 func (d disk) read(name fileName, valid func(record) bool) (record, error) {
 	r, err := d.readCopy(name, valid)

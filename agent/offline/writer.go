@@ -4,6 +4,8 @@ import (
 	"context"
 	"slices"
 	"time"
+
+	"github.com/vkubelet/vkubelet/provider/records"
 )
 
 const (
@@ -155,7 +157,7 @@ func (s *Store) writeBatch(batch []change) {
 		batch[i].written, batch[i].err = s.apply(batch[i])
 	}
 	if slices.ContainsFunc(batch, func(c change) bool { return c.written && c.err == nil }) {
-		if err := s.disk.sync(); err != nil {
+		if err := records.SyncFolder(s.disk.folder); err != nil {
 			s.log.Warn("cannot flush the last known pods to disk", "path", s.disk.folder, "error", err)
 		}
 	}

@@ -81,18 +81,10 @@ func (c *Controller) adoptAgain(ctx context.Context) {
 	}
 }
 
-// knownPods is empty unless the provider keeps its records on this host.
-func (c *Controller) knownPods() []provider.KnownPod {
-	if runner, ok := c.provider.(provider.OfflineRunner); ok {
-		return runner.KnownPods()
-	}
-	return nil
-}
-
 // adoptRecords takes what only the provider knows. The pods that seem to have left the API server
 // unseen keep their resources and host ports until they have stopped, so that their replacements wait.
 func (c *Controller) adoptRecords() {
-	known := c.knownPods()
+	known := provider.KnownPods(c.provider)
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for _, record := range known {

@@ -20,6 +20,7 @@ import (
 	"k8s.io/client-go/util/workqueue"
 
 	"github.com/vkubelet/vkubelet/agent/admission"
+	"github.com/vkubelet/vkubelet/kube"
 	"github.com/vkubelet/vkubelet/kube/podsync"
 	"github.com/vkubelet/vkubelet/provider"
 )
@@ -127,7 +128,7 @@ func New(opts Options) *Controller {
 	if c.metrics, err = newInstruments(otel.Meter("vkubelet")); err != nil {
 		otel.Handle(err)
 	}
-	c.static = &staticPods{c: c, changed: make(chan struct{}, 1)}
+	c.static = &staticPods{c: c, changed: kube.NewSignal()}
 	if opts.Client == nil {
 		c.sources = []source{c.lastKnown, c.static}
 		return c

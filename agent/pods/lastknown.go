@@ -38,7 +38,7 @@ func (c *Controller) Resume(pods []*v1.Pod) {
 // countHeldPorts tells a standalone controller's ledger of the host ports of the pods that run
 // without it. Their resources are left out, as the static pod that needs them may be the API server.
 func (c *Controller) countHeldPorts() {
-	known := c.knownPods()
+	known := provider.KnownPods(c.provider)
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for _, held := range known {

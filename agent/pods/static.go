@@ -8,6 +8,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 
+	"github.com/vkubelet/vkubelet/kube"
 	"github.com/vkubelet/vkubelet/kube/podsync"
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/podspec"
@@ -21,16 +22,11 @@ type staticPods struct {
 	c *Controller
 	// mirrors is nil in a standalone controller.
 	mirrors *podsync.Mirrors
-	changed chan struct{}
+	changed kube.Signal
 }
 
 // StaticPodsChanged has Options.StaticPods read again. It never blocks, and may be called at any time.
-func (c *Controller) StaticPodsChanged() {
-	select {
-	case c.static.changed <- struct{}{}:
-	default:
-	}
-}
+func (c *Controller) StaticPodsChanged() { c.static.changed.Notify() }
 
 // SetStatus counts as written at once, because a static pod does not depend on its mirror pod.
 func (s *staticPods) SetStatus(uid types.UID, status *v1.PodStatus, intermediate bool) {
@@ -71,7 +67,7 @@ func (s *staticPods) adopt(listed []types.UID) {
 		s.c.forget(pod.UID)
 	}
 	files := s.c.opts.StaticPods()
-	for _, known := range s.c.knownPods() {
+	for _, known := range provider.KnownPods(s.c.provider) {
 		if i := indexOf(files, known.Pod.UID); i >= 0 {
 			s.adoptKnown(files[i], known)
 		} else if podspec.IsStatic(known.Pod) {

@@ -15,6 +15,8 @@ import (
 	"time"
 
 	"github.com/google/renameio/v2"
+
+	"github.com/vkubelet/vkubelet/provider/records"
 )
 
 const (
@@ -217,12 +219,8 @@ func write(path string, content []byte, mode fs.FileMode) error {
 	if err := renameio.WriteFile(path, content, mode, renameio.WithTempDir(dir)); err != nil {
 		return err
 	}
-	folder, err := os.Open(dir)
-	if err != nil {
-		return err
-	}
 	// renameio keeps the mode of a file that it replaces.
-	return errors.Join(os.Chmod(path, mode), folder.Sync(), folder.Close())
+	return errors.Join(os.Chmod(path, mode), records.SyncFolder(dir))
 }
 
 func remove(path string) error {

@@ -69,3 +69,13 @@ func (f Folder[R]) Remove(uid types.UID) error {
 	}
 	return nil
 }
+
+// SyncFolder makes the renames and removals so far in a folder survive a power cut.
+func SyncFolder(path string) error {
+	folder, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	defer folder.Close()
+	return folder.Sync()
+}

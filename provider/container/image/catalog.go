@@ -14,6 +14,8 @@ import (
 
 	"github.com/google/renameio/v2"
 	v1 "k8s.io/api/core/v1"
+
+	"github.com/vkubelet/vkubelet/provider/records"
 )
 
 const (
@@ -209,7 +211,7 @@ func (s *Store) commitCatalog(change func(catalog)) error {
 	err = s.writeCatalog(spareNamesFile, data)
 	// A power cut may follow at once, and must not undo the renames.
 	for _, folder := range []string{layersDir, imagesDir, "."} {
-		err = errors.Join(err, syncFolder(s.path(folder)))
+		err = errors.Join(err, records.SyncFolder(s.path(folder)))
 	}
 	if err != nil {
 		s.log.Warn("cannot make the images' names safe from a power cut or damage", "error", err)
@@ -218,15 +220,6 @@ func (s *Store) commitCatalog(change func(catalog)) error {
 	defer s.mu.Unlock()
 	change(s.catalog)
 	return nil
-}
-
-func syncFolder(path string) error {
-	folder, err := os.Open(path)
-	if err != nil {
-		return err
-	}
-	defer folder.Close()
-	return folder.Sync()
 }
 
 // List returns the images in no order, each with its digests before its tags.
