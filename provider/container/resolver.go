@@ -12,8 +12,8 @@ import (
 	v1 "k8s.io/api/core/v1"
 
 	"github.com/vkubelet/vkubelet/provider"
-	"github.com/vkubelet/vkubelet/provider/container/dns"
 	"github.com/vkubelet/vkubelet/provider/podspec"
+	"github.com/vkubelet/vkubelet/provider/supervisor/dns"
 )
 
 // A pod's resolv.conf is provisional if the host has no name servers, as with its uplink down, or if the pod

@@ -14,13 +14,13 @@ import (
 	"k8s.io/component-helpers/node/util/sysctl"
 
 	"github.com/vkubelet/vkubelet/provider"
-	"github.com/vkubelet/vkubelet/provider/container/dns"
 	"github.com/vkubelet/vkubelet/provider/container/evict"
 	"github.com/vkubelet/vkubelet/provider/container/image"
 	"github.com/vkubelet/vkubelet/provider/container/network"
 	"github.com/vkubelet/vkubelet/provider/container/routes"
 	"github.com/vkubelet/vkubelet/provider/setting"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
+	"github.com/vkubelet/vkubelet/provider/supervisor/dns"
 )
 
 // Settings are the container provider's variables.

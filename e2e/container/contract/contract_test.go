@@ -16,11 +16,11 @@ import (
 	"github.com/vkubelet/vkubelet/e2e/tools"
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/container"
-	"github.com/vkubelet/vkubelet/provider/container/dns"
 	"github.com/vkubelet/vkubelet/provider/container/network"
 	"github.com/vkubelet/vkubelet/provider/providertest"
 	"github.com/vkubelet/vkubelet/provider/setting"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
+	"github.com/vkubelet/vkubelet/provider/supervisor/dns"
 	"github.com/vkubelet/vkubelet/provider/supervisor/keeper/daemon"
 )
 
