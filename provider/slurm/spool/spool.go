@@ -4,6 +4,18 @@
 // A job outlives upgrades of the agent, so the layout and the JSON names never change. The
 // folder may be NFS or Lustre: each file has one writer and is replaced whole, nothing is
 // locked or watched, and a reader must expect to see a change late.
+//
+// A Node's folder holds:
+//
+//	agent.json                where the agent listens
+//	bin/                      copies of this program, one for each content
+//	images/                   the image cache
+//	jobs/<uid>/manifest.json  written by the agent
+//	jobs/<uid>/report.json    written by the job
+//	jobs/<uid>/claim          a symbolic link whose text is the ID of the job that runs the pod
+//	jobs/<uid>/logs/          written by the job
+//	output/<uid>.out          written by Slurm
+//	trash/                    removed folders that NFS still keeps an open file in
 package spool
 
 import (
@@ -12,18 +24,40 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 )
 
+// Version is in every file of JSON, and in the link's greeting. It grows when a later program
+// must be able to tell what its peer understands. Readers accept any, and skip unknown fields.
+const Version = 1
+
+const (
+	binFolder    = "bin"
+	imagesFolder = "images"
+	jobsFolder   = "jobs"
+	outputFolder = "output"
+	trashFolder  = "trash"
+
+	agentFile    = "agent.json"
+	manifestFile = "manifest.json"
+	reportFile   = "report.json"
+	claimFile    = "claim"
+	outputSuffix = ".out"
+)
+
 // Dir is the absolute path of one Node's part of the shared folder.
 type Dir string
 
+func (d Dir) path(name string) string { return filepath.Join(string(d), name) }
+
 // Images is the folder of the image cache.
-func (d Dir) Images() string { return filepath.Join(string(d), "images") }
+func (d Dir) Images() string { return d.path(imagesFolder) }
 
 // Job is the folder of a pod's job.
-func (d Dir) Job(uid types.UID) JobDir { return JobDir(filepath.Join(string(d), "jobs", string(uid))) }
+func (d Dir) Job(uid types.UID) JobDir { return JobDir(filepath.Join(d.path(jobsFolder), string(uid))) }
 
 // JobDir is the absolute path of one job's folder. It is also the job's working directory,
 // by which Slurm's queue tells this Node's jobs from the user's others.
 type JobDir string
+
+func (j JobDir) path(name string) string { return filepath.Join(string(j), name) }
 
 // UID is that of the job's pod.
 func (j JobDir) UID() types.UID { return types.UID(filepath.Base(string(j))) }
@@ -32,4 +66,10 @@ func (j JobDir) UID() types.UID { return types.UID(filepath.Base(string(j))) }
 func (j JobDir) Node() Dir { return Dir(filepath.Dir(filepath.Dir(string(j)))) }
 
 // Logs is the folder of the containers' logs, laid out as the supervisor does.
-func (j JobDir) Logs() string { return filepath.Join(string(j), "logs") }
+func (j JobDir) Logs() string { return j.path("logs") }
+
+// Output is the file for the job's own output. It is outside the job's folder, because Slurm
+// fails a job whose output it cannot open, and a job may start after its pod was removed.
+func (j JobDir) Output() string {
+	return filepath.Join(j.Node().path(outputFolder), string(j.UID())+outputSuffix)
+}

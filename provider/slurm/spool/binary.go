@@ -1,0 +1,119 @@
+package spool
+
+import (
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/vkubelet/vkubelet/provider/supervisor/proc"
+)
+
+const (
+	binaryPrefix = "vkubelet-"
+	// sourceFile remembers the last program that was installed, so that it need not be hashed again.
+	sourceFile = "source.json"
+	// abandonedAfter is the age at which an unfinished copy is taken for a crashed agent's.
+	abandonedAfter = time.Hour
+)
+
+type sourceDocument struct {
+	Version  int    `json:"version"`
+	Identity string `json:"identity"`
+	Name     string `json:"name"`
+}
+
+// InstallBinary returns the path of a copy of the running program, named after its content. It is
+// cheap when the copy is there, so call it before each submission: sites purge old files.
+func (d Dir) InstallBinary() (path string, err error) {
+	self, err := proc.Executable()
+	if err != nil {
+		return "", err
+	}
+	program, err := os.Open(self)
+	if err != nil {
+		return "", err
+	}
+	defer program.Close()
+	info, err := program.Stat()
+	if err != nil {
+		return "", err
+	}
+	folder := d.path(binFolder)
+	if err := makePrivate(folder); err != nil {
+		return "", err
+	}
+	name, err := binaryName(folder, program, info)
+	if err != nil {
+		return "", err
+	}
+	path = filepath.Join(folder, name)
+	if there, err := os.Stat(path); err == nil && there.Size() == info.Size() && there.Mode()&0o100 != 0 {
+		return path, nil
+	}
+	if err := copyProgram(program, path); err != nil {
+		return "", fmt.Errorf("copying this program to the shared folder: %w", err)
+	}
+	return path, nil
+}
+
+func binaryName(folder string, program *os.File, info fs.FileInfo) (string, error) {
+	host, _ := os.Hostname()
+	stat := info.Sys().(*syscall.Stat_t)
+	identity := fmt.Sprint(host, " ", stat.Dev, stat.Ino, info.Size(), info.ModTime().UnixNano())
+	memo := filepath.Join(folder, sourceFile)
+	if last, err := readJSON[sourceDocument](memo, maxSmallFile); err == nil && last.Identity == identity {
+		return last.Name, nil
+	}
+	hash := sha256.New()
+	if _, err := io.Copy(hash, io.NewSectionReader(program, 0, info.Size())); err != nil {
+		return "", err
+	}
+	name := fmt.Sprintf("%s%x", binaryPrefix, hash.Sum(nil)[:10])
+	_ = writeJSON(memo, sourceDocument{Version, identity, name}, maxSmallFile) // It only saves time.
+	return name, nil
+}
+
+func copyProgram(program io.Reader, path string) error {
+	file, err := newPendingFile(path, 0o700)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = file.Cleanup() }()
+	if _, err := io.Copy(file, program); err != nil {
+		return err
+	}
+	return file.CloseAtomicallyReplace()
+}
+
+// PruneBinaries removes the copies whose paths are not given. Keep that of every job that has
+// not ended: on NFS, a process dies when another host removes its program.
+func (d Dir) PruneBinaries(keep ...string) error {
+	entries, err := os.ReadDir(d.path(binFolder))
+	if err != nil {
+		return ignoreMissing(err)
+	}
+	var errs []error
+	for _, entry := range entries {
+		kept := slices.ContainsFunc(keep, func(path string) bool { return filepath.Base(path) == entry.Name() })
+		if strings.HasPrefix(entry.Name(), binaryPrefix) && !kept || isAbandonedCopy(entry) {
+			errs = append(errs, ignoreMissing(os.Remove(filepath.Join(d.path(binFolder), entry.Name()))))
+		}
+	}
+	return errors.Join(errs...)
+}
+
+func isAbandonedCopy(entry fs.DirEntry) bool {
+	if !strings.HasPrefix(entry.Name(), "."+binaryPrefix) {
+		return false
+	}
+	info, err := entry.Info()
+	return err == nil && time.Since(info.ModTime()) > abandonedAfter
+}

@@ -1,0 +1,90 @@
+package spool
+
+import (
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"k8s.io/apimachinery/pkg/types"
+)
+
+// Open makes the Node's folder in sharedDir, private to the user. It refuses a folder that another
+// user owns or could replace, since jobs run the program that they find there.
+func Open(sharedDir, clusterID, nodeName string) (Dir, error) {
+	sharedDir, err := filepath.Abs(sharedDir)
+	if err != nil {
+		return "", err
+	}
+	if err := os.MkdirAll(sharedDir, privateFolder); err != nil {
+		return "", err
+	}
+	if err := checkNotReplaceable(sharedDir); err != nil {
+		return "", err
+	}
+	// The name is short enough for any file system, and tells namesakes in two clusters apart.
+	sum := sha256.Sum256([]byte(clusterID + "/" + nodeName))
+	d := Dir(filepath.Join(sharedDir, fmt.Sprintf("%.63s-%x", nodeName, sum[:6])))
+	for _, name := range []string{".", binFolder, imagesFolder, jobsFolder, outputFolder, trashFolder} {
+		if err := makePrivate(d.path(name)); err != nil {
+			return "", err
+		}
+	}
+	d.emptyTrash()
+	d.removeStrayOutput()
+	return d, nil
+}
+
+// Jobs lists the pods that have a folder. After a crash, one may lack its Manifest.
+func (d Dir) Jobs() ([]types.UID, error) {
+	entries, err := retryStale(func() ([]fs.DirEntry, error) { return os.ReadDir(d.path(jobsFolder)) })
+	if err != nil {
+		return nil, err
+	}
+	var uids []types.UID
+	for _, entry := range entries {
+		if entry.IsDir() && !strings.HasPrefix(entry.Name(), ".") {
+			uids = append(uids, types.UID(entry.Name()))
+		}
+	}
+	return uids, nil
+}
+
+type agentDocument struct {
+	Version   int      `json:"version"`
+	Addresses []string `json:"addresses"`
+}
+
+// WriteAgent tells the jobs where the agent listens. Each address is host:port.
+func (d Dir) WriteAgent(addresses []string) error {
+	return writeJSON(d.path(agentFile), agentDocument{Version, addresses}, maxSmallFile)
+}
+
+// ReadAgent returns what WriteAgent was last given, or fs.ErrNotExist.
+func (d Dir) ReadAgent() ([]string, error) {
+	document, err := readJSON[agentDocument](d.path(agentFile), maxSmallFile)
+	return document.Addresses, err
+}
+
+// emptyTrash leaves what it cannot remove for the next time.
+func (d Dir) emptyTrash() {
+	entries, _ := os.ReadDir(d.path(trashFolder))
+	for _, entry := range entries {
+		_ = os.RemoveAll(filepath.Join(d.path(trashFolder), entry.Name()))
+	}
+}
+
+// removeStrayOutput removes the output of jobs that started after their pods were removed.
+func (d Dir) removeStrayOutput() {
+	entries, _ := os.ReadDir(d.path(outputFolder))
+	for _, entry := range entries {
+		uid, isOutput := strings.CutSuffix(entry.Name(), outputSuffix)
+		job := d.Job(types.UID(uid))
+		if _, err := os.Lstat(string(job)); isOutput && errors.Is(err, fs.ErrNotExist) {
+			_ = os.Remove(job.Output())
+		}
+	}
+}
