@@ -80,6 +80,8 @@ type Env struct {
 	// Secret's value, and SecretSubPath that a subPath does. An error that may quote
 	// such a word must not be shown: see Withhold.
 	SecretCommand, SecretSubPath bool
+	// SecretArgument says that any word of Command or Args holds a Secret's value.
+	SecretArgument bool
 }
 
 // Withhold stands in for an error that may quote a Secret's value. It keeps the

@@ -260,6 +260,7 @@ func (v *variables) env(container *v1.Container) (provider.Env, error) {
 
 	if words := slices.Concat(container.Command, container.Args); len(words) > 0 {
 		env.SecretCommand = v.refersToSecret(words[0])
+		env.SecretArgument = slices.ContainsFunc(words, v.refersToSecret)
 	}
 	env.SecretSubPath = slices.ContainsFunc(container.VolumeMounts, func(mount v1.VolumeMount) bool {
 		return v.refersToSecret(mount.SubPathExpr)

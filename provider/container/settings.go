@@ -25,8 +25,8 @@ import (
 
 // Settings are the container provider's variables.
 type Settings struct {
-	Supervisor supervisor.Options `section:"The container and process providers"`
-	Cgroups    supervisor.CgroupOptions
+	Supervisor supervisor.Options       `section:"The container, process and slurm providers"`
+	Cgroups    supervisor.CgroupOptions `section:"The container and process providers"`
 
 	Runtime       string       `section:"The container provider" env:"VKUBELET_OCI_RUNTIME" default:"crun, else runc, from PATH; runc where the cgroup layout is hybrid" allowed:"the name or path of a program" doc:"The OCI runtime that starts containers."`
 	LogDir        setting.Path `env:"VKUBELET_POD_LOG_DIR" envDefault:"/var/log/pods" allowed:"the path of a folder" doc:"Where containers' logs are kept, in the kubelet's layout. Links to them go in the folder named containers beside it."`

@@ -47,7 +47,7 @@ func Supports(fields ...string) Support { return Support{}.With(fields...) }
 // variables, restart rules, stop signals, and the probes and hooks that run no command.
 func Supervised() Support { return Support{layer: bySupervisor} }
 
-// ContainerProvider returns the Support of vkubelet's container provider. Like the three below,
+// ContainerProvider returns the Support of vkubelet's container provider. Like the four below,
 // it passes the fields that depend on a value, a setting or the host, which the provider checks itself.
 func ContainerProvider() Support { return Support{column: func(r *row) cell { return r.container }} }
 
@@ -59,6 +59,9 @@ func ClusterProvider() Support { return Support{column: func(r *row) cell { retu
 
 // PluginProvider returns the Support of vkubelet's plugin provider.
 func PluginProvider() Support { return Support{column: func(r *row) cell { return r.plugin }} }
+
+// SlurmProvider returns the Support of vkubelet's slurm provider.
+func SlurmProvider() Support { return Support{column: func(r *row) cell { return r.slurm }} }
 
 // CheckInputs refuses the sources of variables and files that the agent cannot resolve for any
 // provider. It skips ephemeral containers, so that adding one cannot fail a running pod.

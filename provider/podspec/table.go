@@ -54,9 +54,9 @@ const (
 //	a{*}      a field and all inside it, now and later; only for one that is refused, or is the control plane's
 //	a!=x      a field for which the value x asks for nothing, as false does for other booleans
 type row struct {
-	fields                              string
-	layer                               layer
-	container, process, cluster, plugin cell
+	fields                                     string
+	layer                                      layer
+	container, process, cluster, plugin, slurm cell
 }
 
 // section holds the rows for the fields of some API types, wherever in a pod those types occur.
@@ -71,7 +71,7 @@ func yesBut(note string) cell  { return cell{honoured, note} }
 func depends(note string) cell { return cell{conditional, note} }
 
 // same is a row in which all providers agree.
-func same(fields string, l layer, c cell) row { return row{fields, l, c, c, c, c} }
+func same(fields string, l layer, c cell) row { return row{fields, l, c, c, c, c, c} }
 
 // table says what each provider does with each field of a pod's spec. It decides what Check
 // refuses, and docs/providers.md is made from it: after a change, run this package's tests with -update.
@@ -100,6 +100,10 @@ func table() []section {
 		byDialect = depends("[by dialect](plugin.md#dialects)")
 		sentOnce  = depends("[sent once](plugin.md#files), [by dialect](plugin.md#dialects); Secrets and tokens need [a safe link](plugin.md#security)")
 
+		// The slurm provider's.
+		ofTheJob     = depends("the pod's sum becomes the job's resources")
+		ownProcesses = no("under Apptainer each container has a process namespace of its own")
+
 		noDRA          = no("dynamic resource allocation is not supported")
 		noRemoteDRA    = no("a claim on this cluster's devices means nothing in the remote one")
 		noClasses      = no("this node has no runtime classes")
@@ -109,121 +113,134 @@ func table() []section {
 		notForProcess  = no("the process provider has only emptyDir, hostPath, configMap, secret, downwardAPI and projected volumes")
 		notForCluster  = no("storage does not cross to the remote cluster; only emptyDir, configMap, secret, downwardAPI, projected and image volumes do")
 		notForPlugin   = no("a plugin is given only emptyDir, hostPath, configMap, secret, downwardAPI and projected volumes")
+		notForSlurm    = no("the slurm provider has only emptyDir, hostPath, configMap, secret, downwardAPI and projected volumes")
 		runsOnce       = no("a plugin runs each container once")
 		fieldSelectors = "fieldRef{apiVersion fieldPath} resourceFieldRef{containerName resource divisor}"
 	)
 	return []section{{"The pod", []reflect.Type{reflect.TypeFor[v1.PodSpec]()}, []row{
 		same("containers volumes securityContext", byAgent, group),
-		{"initContainers", bySupervisor, yes, yes, passed, passed},
-		{"ephemeralContainers", bySupervisor, yes, yes, passed, cell{notApplied, "not started; the status says so"}},
-		{"restartPolicy", byAgent, yes, yes, passed, yesBut("each container [runs once](plugin.md#what-a-plugin-cannot-do)")},
-		{"terminationGracePeriodSeconds", byAgent, yes, yes, passed, passed},
+		{"initContainers", bySupervisor, yes, yes, passed, passed, yes},
+		{"ephemeralContainers", bySupervisor, yes, yes, passed, cell{notApplied, "not started; the status says so"},
+			yesBut("yes, within the job's resources")},
+		{"restartPolicy", byAgent, yes, yes, passed, yesBut("each container [runs once](plugin.md#what-a-plugin-cannot-do)"), yes},
+		{"terminationGracePeriodSeconds", byAgent, yes, yes, passed, passed, yesBut("yes; where Slurm itself ends the job, at most the site's `KillWait`")},
 		same("activeDeadlineSeconds readinessGates{conditionType} os{name} nodeName nodeSelector serviceAccountName serviceAccount", byAgent, yes),
-		{"enableServiceLinks", byAgent, yes, yes, yesBut("only `KUBERNETES_*` is set"), yes},
-		{"imagePullSecrets{name}", byRuntime, yes, yesBut("nothing is pulled"), yes, cell{notApplied, "not sent; an event says so"}},
+		{"enableServiceLinks", byAgent, yes, yes, yesBut("only `KUBERNETES_*` is set"), yes, yes},
+		{"imagePullSecrets{name}", byRuntime, yes, yesBut("nothing is pulled"), yes, cell{notApplied, "not sent; an event says so"}, yes},
 		same("automountServiceAccountToken schedulerName schedulingGates{*} schedulingGroup{*} priority priorityClassName "+
 			"preemptionPolicy overhead tolerations{*} evictionResponders{*}", byAgent, controlPlane),
 		{"affinity{*} topologySpreadConstraints{*}", byAgent, controlPlane, controlPlane,
-			depends("what is required [holds there too, or is refused](cluster.md#placement)"), controlPlane},
-		{"resources{requests limits}", byRuntime, yes, yesBut("[yes](process.md#limits)"), ifKept, passed},
-		{"resourceClaims{*} resources.claims{*}", byRuntime, noDRA, noDRA, noRemoteDRA, noDRA},
-		{"runtimeClassName", byRuntime, noClasses, noClasses, passed, byDialect},
-		{"hostNetwork hostPID hostIPC", byRuntime, yes, alwaysSo, hostAccess, byDialect},
-		{"shareProcessNamespace", byRuntime, yes, alwaysSo, passed, byDialect},
-		{"hostUsers!=true", byRuntime, no("user namespaces are not supported"), notConfined, ifKept, byDialect},
+			depends("what is required [holds there too, or is refused](cluster.md#placement)"), controlPlane, controlPlane},
+		{"resources{requests limits}", byRuntime, yes, yesBut("[yes](process.md#limits)"), ifKept, passed, ofTheJob},
+		{"resourceClaims{*} resources.claims{*}", byRuntime, noDRA, noDRA, noRemoteDRA, noDRA, noDRA},
+		{"runtimeClassName", byRuntime, noClasses, noClasses, passed, byDialect, noClasses},
+		{"hostNetwork hostPID hostIPC", byRuntime, yes, alwaysSo, hostAccess, byDialect, depends("only `hostNetwork`")},
+		{"shareProcessNamespace", byRuntime, yes, alwaysSo, passed, byDialect, ownProcesses},
+		{"hostUsers!=true", byRuntime, no("user namespaces are not supported"), notConfined, ifKept, byDialect, alwaysSo},
 		{"hostname subdomain", byRuntime, yes, yesBut("`hostname` sets `HOSTNAME`; the host's own name stays, as with `hostNetwork`"),
-			yesBut("[the home names](cluster.md#the-pods-full-name)"), passed},
-		{"hostnameOverride", byRuntime, yes, yesBut("sets `HOSTNAME`"), ifKept, passed},
-		{"setHostnameAsFQDN", byRuntime, yes, hostsDNS, depends("refused with a `subdomain`"), passed},
+			yesBut("[the home names](cluster.md#the-pods-full-name)"), passed, yes},
+		{"hostnameOverride", byRuntime, yes, yesBut("sets `HOSTNAME`"), ifKept, passed, yes},
+		{"setHostnameAsFQDN", byRuntime, yes, hostsDNS, depends("refused with a `subdomain`"), passed, yes},
 		{"dnsPolicy!=ClusterFirst", byRuntime, yes,
-			depends("`ClusterFirst` and `Default` give the host's resolver, as with `hostNetwork`; others are refused"), passed, passed},
-		{"dnsConfig{nameservers searches options{name value}} hostAliases{ip hostnames}", byRuntime, yes, hostsDNS, passed, byDialect},
+			depends("`ClusterFirst` and `Default` give the host's resolver, as with `hostNetwork`; others are refused"), passed, passed,
+			depends("`ClusterFirst` and `Default` give the compute node's resolver; `None` works; `ClusterFirstWithHostNet` is refused")},
+		{"dnsConfig{nameservers searches options{name value}} hostAliases{ip hostnames}", byRuntime, yes, hostsDNS, passed, byDialect, yes},
 	}}, {"Containers of all three kinds", []reflect.Type{reflect.TypeFor[v1.Container](), reflect.TypeFor[v1.EphemeralContainer]()}, []row{
 		same("name resources securityContext lifecycle", byAgent, group),
-		{"image imagePullPolicy", byAgent, yes, yesBut("nothing is pulled"), passed, passed},
-		{"command args", bySupervisor, yes, depends("`command` is required, as there is no entrypoint"), passed, byDialect},
-		{"workingDir", byRuntime, yes, yes, passed, byDialect},
+		{"image imagePullPolicy", byAgent, yes, yesBut("nothing is pulled"), passed, passed, yes},
+		{"command args", bySupervisor, yes, depends("`command` is required, as there is no entrypoint"), passed, byDialect,
+			depends("yes, but `$(VAR)` must not put a Secret's value there")},
+		{"workingDir", byRuntime, yes, yes, passed, byDialect, yes},
 		{"env{name value valueFrom{" + fieldSelectors + " configMapKeyRef{name key optional} secretKeyRef{name key optional}}} " +
 			"envFrom{prefix configMapRef{name optional} secretRef{name optional}}", bySupervisor,
 			yesBut("yes, with `valueFrom` and `$(VAR)`"), yesBut("the same"), yesBut("the same"),
-			depends("resolved, and sent [by dialect](plugin.md#dialects); `status.podIP` is refused; Secrets need [a safe link](plugin.md#security)")},
+			depends("resolved, and sent [by dialect](plugin.md#dialects); `status.podIP` is refused; Secrets need [a safe link](plugin.md#security)"),
+			yesBut("as `container`")},
 		same("env.valueFrom.fileKeyRef{*}", byNothing, unsupported),
-		{"restartPolicy", bySupervisor, yesBut("yes, sidecars too"), yesBut("the same"), ifKept, depends("only `Never`, so no sidecars")},
-		{"restartPolicyRules{exitCodes{operator values}}", bySupervisor, yes, yes, ifKept, runsOnce},
-		{"restartPolicyRules.action!=Restart", byRuntime, onlyRestart, onlyRestart, passed, runsOnce},
-		{"startupProbe readinessProbe livenessProbe lifecycle.postStart lifecycle.preStop", bySupervisor, yes, yes, passed, byDialect},
-		{"lifecycle.stopSignal", bySupervisor, depends("yes, if the host has it"), depends("the same"), ifKept, byDialect},
-		{"terminationMessagePath!=/dev/termination-log terminationMessagePolicy!=File", byRuntime, yes, yes, passed, passed},
-		{"stdin stdinOnce tty", byRuntime, yes, yes, passed, byDialect},
-		{"targetContainerName", byRuntime, yes, alwaysSo, passed, cell{notApplied, "not started"}},
+		{"restartPolicy", bySupervisor, yesBut("yes, sidecars too"), yesBut("the same"), ifKept, depends("only `Never`, so no sidecars"),
+			yesBut("yes, sidecars too")},
+		{"restartPolicyRules{exitCodes{operator values}}", bySupervisor, yes, yes, ifKept, runsOnce, yes},
+		{"restartPolicyRules.action!=Restart", byRuntime, onlyRestart, onlyRestart, passed, runsOnce, onlyRestart},
+		{"startupProbe readinessProbe livenessProbe lifecycle.postStart lifecycle.preStop", bySupervisor, yes, yes, passed, byDialect, yes},
+		{"lifecycle.stopSignal", bySupervisor, depends("yes, if the host has it"), depends("the same"), ifKept, byDialect, depends("yes, if the host has it")},
+		{"terminationMessagePath!=/dev/termination-log terminationMessagePolicy!=File", byRuntime, yes, yes, passed, passed, yes},
+		{"stdin stdinOnce tty", byRuntime, yes, yes, passed, byDialect, yes},
+		{"targetContainerName", byRuntime, yes, alwaysSo, passed, cell{notApplied, "not started"}, ownProcesses},
 		{"resources.requests", byAgent, yesBut("yes; extended resources are counted, but no device is attached"),
-			yesBut("[yes](process.md#limits)"), passed, byDialect},
-		{"resources.limits", byRuntime, yes, yesBut("[yes](process.md#limits); CPU limits only with a cgroup"), passed, byDialect},
+			yesBut("[yes](process.md#limits)"), passed, byDialect, ofTheJob},
+		{"resources.limits", byRuntime, yes, yesBut("[yes](process.md#limits); CPU limits only with a cgroup"), passed, byDialect, ofTheJob},
 		{"resizePolicy{resourceName restartPolicy}", byAgent, yesBut("yes, and resizing"), yesBut("the same"), passed,
-			yesBut("a pod is not resized")},
-		{"resources.claims{*}", byRuntime, noDRA, noDRA, noRemoteDRA, noDRA},
-		{"ports{name containerPort protocol}", byAgent, yes, yes, passed, passed},
-		{"ports.hostPort ports.hostIP", byRuntime, yes, depends("only when equal to `containerPort`"), hostAccess, passed},
+			yesBut("a pod is not resized"), yesBut("a job is not resized")},
+		{"resources.claims{*}", byRuntime, noDRA, noDRA, noRemoteDRA, noDRA, noDRA},
+		{"ports{name containerPort protocol}", byAgent, yes, yes, passed, passed, yes},
+		{"ports.hostPort ports.hostIP", byRuntime, yes, depends("only when equal to `containerPort`"), hostAccess, passed,
+			depends("only on the compute node's network, and equal to `containerPort`")},
 		{"volumeMounts{name mountPath subPath subPathExpr}", byRuntime,
 			yesBut("yes, with `subPath`, `subPathExpr` and a mount inside another; a link in a `subPath` resolves inside the volume"),
 			depends("yes; but a `subPath` follows updates, a mount cannot hide files, and containers that share the outer volume must agree on the inner one"),
-			passed, byDialect},
+			passed, byDialect, depends("as `container`, but `subPathExpr` must not hold a Secret's value")},
 		{"volumeMounts.readOnly", byRuntime, yes,
-			depends("of `emptyDir` and `hostPath` only where pods are confined; not if another mount lets the container write the same files"), passed, passed},
+			depends("of `emptyDir` and `hostPath` only where pods are confined; not if another mount lets the container write the same files"), passed, passed,
+			yes},
 		{"volumeMounts.recursiveReadOnly!=Disabled", byRuntime, depends("yes, from Linux 5.12; before that, `Enabled` makes the container wait"),
-			yesBut("there are no inner mounts, and the status says `Disabled`"), ifKept, passed},
-		{"volumeMounts.mountPropagation!=None", byRuntime, yes, no("host processes have no mounts of their own"), passed, passed},
-		{"volumeMounts.bindMountOptions", byRuntime, unsupported, unsupported, ifKept, passed},
-		{"volumeDevices{name devicePath}", byRuntime, noDevices, noDevices, depends("refused with its volume"), noDevices},
+			yesBut("there are no inner mounts, and the status says `Disabled`"), ifKept, passed, depends("`IfPossible`, for which the status says `Disabled`")},
+		{"volumeMounts.mountPropagation!=None", byRuntime, yes, no("host processes have no mounts of their own"), passed, passed,
+			no("a job's mounts are its own")},
+		{"volumeMounts.bindMountOptions", byRuntime, unsupported, unsupported, ifKept, passed, unsupported},
+		{"volumeDevices{name devicePath}", byRuntime, noDevices, noDevices, depends("refused with its volume"), noDevices, noDevices},
 	}}, {"Probes and hooks", []reflect.Type{reflect.TypeFor[v1.Probe](), reflect.TypeFor[v1.LifecycleHandler]()}, []row{
-		{"exec{command}", byRuntime, yes, yes, passed, byDialect},
-		{"httpGet{path port scheme httpHeaders{name value}} tcpSocket{port} grpc{port service} sleep{seconds}", bySupervisor, yes, yes, passed, byDialect},
-		{"httpGet.host tcpSocket.host", bySupervisor, yes, yes, hostAccess, byDialect},
-		{"httpGet.protocol grpc.mode", byRuntime, unsupported, unsupported, ifKept, byDialect},
+		{"exec{command}", byRuntime, yes, yes, passed, byDialect, yes},
+		{"httpGet{path port scheme httpHeaders{name value}} tcpSocket{port} grpc{port service} sleep{seconds}", bySupervisor, yes, yes, passed, byDialect,
+			yes},
+		{"httpGet.host tcpSocket.host", bySupervisor, yes, yes, hostAccess, byDialect, yes},
+		{"httpGet.protocol grpc.mode", byRuntime, unsupported, unsupported, ifKept, byDialect, unsupported},
 		{"initialDelaySeconds timeoutSeconds periodSeconds successThreshold failureThreshold terminationGracePeriodSeconds",
-			bySupervisor, yes, yes, passed, passed},
+			bySupervisor, yes, yes, passed, passed, yes},
 	}}, {"Security contexts", []reflect.Type{reflect.TypeFor[v1.PodSecurityContext](), reflect.TypeFor[v1.SecurityContext]()}, []row{
 		same("capabilities", byAgent, group),
-		{"runAsUser runAsGroup fsGroup supplementalGroups", byRuntime, yes, ownUser, passed, byDialect},
-		{"runAsNonRoot fsGroupChangePolicy", byRuntime, yes, yes, passed, passed},
-		{"supplementalGroupsPolicy", byRuntime, yes, yesBut("there is no image to add groups"), ifKept, passed},
-		{"allowPrivilegeEscalation!=true", byRuntime, yes, depends("on Linux only"), passed, passed},
-		{"privileged", byRuntime, yes, noPrivileges, hostAccess, byDialect},
-		{"capabilities.add", byRuntime, depends("those that the agent has"), noPrivileges, ifUnconfined, byDialect},
-		{"capabilities.drop", byRuntime, yes, depends("yes, except for root"), passed, byDialect},
-		{"readOnlyRootFilesystem", byRuntime, yes, notConfined, passed, byDialect},
-		{"procMount!=Default", byRuntime, yes, alwaysSo, hostAccess, passed},
+		{"runAsUser runAsGroup fsGroup supplementalGroups", byRuntime, yes, ownUser, passed, byDialect, depends("yes")},
+		{"runAsNonRoot fsGroupChangePolicy", byRuntime, yes, yes, passed, passed, yes},
+		{"supplementalGroupsPolicy", byRuntime, yes, yesBut("there is no image to add groups"), ifKept, passed, yes},
+		{"allowPrivilegeEscalation!=true", byRuntime, yes, depends("on Linux only"), passed, passed, yes},
+		{"privileged", byRuntime, yes, noPrivileges, hostAccess, byDialect, no("a job has no privileges but its user's")},
+		{"capabilities.add", byRuntime, depends("those that the agent has"), noPrivileges, ifUnconfined, byDialect, depends("yes")},
+		{"capabilities.drop", byRuntime, yes, depends("yes, except for root"), passed, byDialect, yes},
+		{"readOnlyRootFilesystem", byRuntime, yes, notConfined, passed, byDialect, yes},
+		{"procMount!=Default", byRuntime, yes, alwaysSo, hostAccess, passed, depends("yes")},
 		{"sysctls{name value}", byRuntime, depends("the safe ones of Kubernetes 1.37, and `VKUBELET_ALLOWED_UNSAFE_SYSCTLS`"),
-			no("they would be the host's own"), passed, byDialect},
-		{"seccompProfile{type localhostProfile}", byRuntime, depends("yes, if the kernel has seccomp"), depends("only `Unconfined`"), ifUnconfined, byDialect},
+			no("they would be the host's own"), passed, byDialect, depends("the safe ones of Kubernetes 1.37")},
+		{"seccompProfile{type localhostProfile}", byRuntime, depends("yes, if the kernel has seccomp"), depends("only `Unconfined`"), ifUnconfined, byDialect,
+			depends("yes")},
 		{"appArmorProfile{type localhostProfile}", byRuntime, depends("[yes](container.md#apparmor), and the deprecated annotation"),
-			depends("only `Unconfined`"), ifUnconfined, byDialect},
+			depends("only `Unconfined`"), ifUnconfined, byDialect, depends("only `Unconfined`")},
 		{"seLinuxOptions{user role type level}", byRuntime,
 			depends("on a host with SELinux, only the type `spc_t` or on a privileged container; elsewhere they mean nothing, as to the kubelet"),
-			depends("refused unless empty"), ifUnconfined, byDialect},
-		{"seLinuxChangePolicy", byRuntime, noEffect, noEffect, passed, passed},
-		{"windowsOptions{gmsaCredentialSpecName gmsaCredentialSpec runAsUserName hostProcess}", byRuntime, noEffect, noEffect, ifUnconfined, passed},
+			depends("refused unless empty"), ifUnconfined, byDialect, depends("refused unless empty")},
+		{"seLinuxChangePolicy", byRuntime, noEffect, noEffect, passed, passed, noEffect},
+		{"windowsOptions{gmsaCredentialSpecName gmsaCredentialSpec runAsUserName hostProcess}", byRuntime, noEffect, noEffect, ifUnconfined, passed, noEffect},
 	}}, {"Volumes", []reflect.Type{reflect.TypeFor[v1.Volume]()}, []row{
 		same("name", byAgent, group),
 		{"configMap{name items defaultMode optional} secret{secretName items defaultMode optional} downwardAPI{items defaultMode} " +
 			"projected{defaultMode sources{configMap{name items optional} secret{name items optional} downwardAPI{items} " +
 			"serviceAccountToken{audience expirationSeconds path}}}", byRuntime,
-			yesBut("[yes](container.md#volumes)"), depends("[yes](process.md#secrets)"), mirrored, sentOnce},
+			yesBut("[yes](container.md#volumes)"), depends("[yes](process.md#secrets)"), mirrored, sentOnce, yesBut("yes, in memory")},
 		same("projected.sources.clusterTrustBundle{*} projected.sources.podCertificate{*} projected.sources.serviceAccountToken.user "+
 			"configMap.defaultUser secret.defaultUser downwardAPI.defaultUser projected.defaultUser", byNothing, unsupported),
-		{"emptyDir{sizeLimit}", byRuntime, yes, yes, passed, passed},
-		{"emptyDir.medium", byRuntime, depends("yes, except huge pages"), no("the process provider keeps every emptyDir on disk"), passed, passed},
-		{"emptyDir.mode", byRuntime, unsupported, unsupported, ifKept, passed},
-		{"hostPath{path type}", byRuntime, yes, depends("[in the allowed folders](process.md#hostpath)"), hostAccess, byDialect},
+		{"emptyDir{sizeLimit}", byRuntime, yes, yes, passed, passed, yes},
+		{"emptyDir.medium", byRuntime, depends("yes, except huge pages"), no("the process provider keeps every emptyDir on disk"), passed, passed,
+			depends("yes, except huge pages")},
+		{"emptyDir.mode", byRuntime, unsupported, unsupported, ifKept, passed, unsupported},
+		{"hostPath{path type}", byRuntime, yes, depends("[in the allowed folders](process.md#hostpath)"), hostAccess, byDialect,
+			depends("in the allowed folders")},
 		{"persistentVolumeClaim{claimName readOnly} ephemeral", byRuntime,
-			depends("of `local` and `hostPath` volumes; with another, the pod waits and says why"), notForProcess, notForCluster, notForPlugin},
-		{"ephemeral.volumeClaimTemplate{*}", byAgent, controlPlane, notForProcess, notForCluster, notForPlugin},
-		{"image{reference pullPolicy}", byRuntime, noDrivers, notForProcess, passed, notForPlugin},
+			depends("of `local` and `hostPath` volumes; with another, the pod waits and says why"), notForProcess, notForCluster, notForPlugin, notForSlurm},
+		{"ephemeral.volumeClaimTemplate{*}", byAgent, controlPlane, notForProcess, notForCluster, notForPlugin, notForSlurm},
+		{"image{reference pullPolicy}", byRuntime, noDrivers, notForProcess, passed, notForPlugin, notForSlurm},
 		{"csi{*} nfs{*} iscsi{*} fc{*} flexVolume{*} awsElasticBlockStore{*} azureDisk{*} azureFile{*} cephfs{*} cinder{*} flocker{*} " +
 			"gcePersistentDisk{*} gitRepo{*} glusterfs{*} photonPersistentDisk{*} portworxVolume{*} quobyte{*} rbd{*} scaleIO{*} " +
-			"storageos{*} vsphereVolume{*}", byRuntime, noDrivers, notForProcess, notForCluster, notForPlugin},
+			"storageos{*} vsphereVolume{*}", byRuntime, noDrivers, notForProcess, notForCluster, notForPlugin, notForSlurm},
 	}}, {"A volume's `items`", []reflect.Type{reflect.TypeFor[v1.KeyToPath](), reflect.TypeFor[v1.DownwardAPIVolumeFile]()}, []row{
-		{"key path mode " + fieldSelectors, byRuntime, yes, yes, yes, byDialect},
+		{"key path mode " + fieldSelectors, byRuntime, yes, yes, yes, byDialect, yes},
 		same("user", byNothing, unsupported),
 	}}}
 }

@@ -16,7 +16,7 @@ import (
 
 var update = flag.Bool("update", false, "write the table of fields to docs/providers.md")
 
-func (r *row) cells() []cell { return []cell{r.container, r.process, r.cluster, r.plugin} }
+func (r *row) cells() []cell { return []cell{r.container, r.process, r.cluster, r.plugin, r.slurm} }
 
 // eachField visits the named fields below f.
 func eachField(f *specField, visit func(*specField)) {
@@ -122,7 +122,7 @@ func TestTheDocsHaveTheTable(t *testing.T) {
 func markdown(sections []section) string {
 	var out strings.Builder
 	for _, s := range sections {
-		fmt.Fprintf(&out, "\n### %s\n\n| field | `container` | `process` | `cluster` | `plugin` | needs |\n|---|---|---|---|---|---|\n", s.title)
+		fmt.Fprintf(&out, "\n### %s\n\n| field | `container` | `process` | `cluster` | `plugin` | `slurm` | needs |\n|---|---|---|---|---|---|---|\n", s.title)
 		for _, r := range s.rows {
 			if r.container.outcome == grouping {
 				continue

@@ -34,8 +34,9 @@ func agentAllowing(t *testing.T, folders ...string) *providertest.Agent {
 	t.Helper()
 	first := newRange()
 	return providertest.NewAgent(t, (&process.Settings{
-		UIDs: process.UIDRange{First: first, Last: first + 9}, Path: "/usr/bin:/bin", AllowedHostPaths: folders, Unconfined: true,
-		Supervisor: supervisor.Options{LogMaxSize: 1 << 20, LogMaxFiles: 2, MaxBackOff: time.Minute},
+		UIDs: process.UIDRange{First: first, Last: first + 9}, Path: "/usr/bin:/bin", Unconfined: true,
+		HostPathOptions: supervisor.HostPathOptions{AllowedHostPaths: folders},
+		Supervisor:      supervisor.Options{LogMaxSize: 1 << 20, LogMaxFiles: 2, MaxBackOff: time.Minute},
 	}).Open)
 }
 

@@ -15,15 +15,16 @@ import (
 
 // Settings are the process provider's variables.
 type Settings struct {
-	Supervisor supervisor.Options `section:"The container and process providers"`
-	Cgroups    supervisor.CgroupOptions
+	Supervisor supervisor.Options       `section:"The container, process and slurm providers"`
+	Cgroups    supervisor.CgroupOptions `section:"The container and process providers"`
 
-	UIDs             UIDRange           `section:"The process provider" env:"VKUBELET_PROCESS_UID_RANGE" envDefault:"1900000000-1900065535" allowed:"first-last, within 1-2147483647" doc:"Under a root agent, each pod runs as one of these users. Nothing else on the host may use them."`
-	AllowRunAsUser   bool               `env:"VKUBELET_PROCESS_ALLOW_RUN_AS_USER" envDefault:"false" doc:"Let pods choose their user, root included, through securityContext."`
-	Path             setting.SearchPath `env:"VKUBELET_PROCESS_PATH" default:"/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin, after /opt/homebrew/bin on macOS" allowed:"absolute paths joined by colons" doc:"The PATH of containers that set none."`
-	AllowedHostPaths setting.FolderList `env:"VKUBELET_ALLOWED_HOST_PATHS" allowed:"the paths of folders, joined by commas or colons" doc:"A hostPath volume must lie in one of these. Any pod may then read and write there, as far as its user can."`
-	ReadablePaths    setting.FolderList `env:"VKUBELET_PROCESS_READABLE_PATHS" allowed:"the paths of folders, joined by commas or colons" doc:"What confined pods may read although it would be hidden from them, such as ~/.pyenv. The agent's own files stay hidden."`
-	Unconfined       bool               `env:"VKUBELET_PROCESS_UNCONFINED" envDefault:"false" doc:"Let the pods of an agent that is not root do all that its user can, which includes reading the node's key and each other's Secrets."`
+	UIDs           UIDRange           `section:"The process provider" env:"VKUBELET_PROCESS_UID_RANGE" envDefault:"1900000000-1900065535" allowed:"first-last, within 1-2147483647" doc:"Under a root agent, each pod runs as one of these users. Nothing else on the host may use them."`
+	AllowRunAsUser bool               `env:"VKUBELET_PROCESS_ALLOW_RUN_AS_USER" envDefault:"false" doc:"Let pods choose their user, root included, through securityContext."`
+	Path           setting.SearchPath `env:"VKUBELET_PROCESS_PATH" default:"/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin, after /opt/homebrew/bin on macOS" allowed:"absolute paths joined by colons" doc:"The PATH of containers that set none."`
+	ReadablePaths  setting.FolderList `env:"VKUBELET_PROCESS_READABLE_PATHS" allowed:"the paths of folders, joined by commas or colons" doc:"What confined pods may read although it would be hidden from them, such as ~/.pyenv. The agent's own files stay hidden."`
+	Unconfined     bool               `env:"VKUBELET_PROCESS_UNCONFINED" envDefault:"false" doc:"Let the pods of an agent that is not root do all that its user can, which includes reading the node's key and each other's Secrets."`
+
+	supervisor.HostPathOptions `section:"The process and slurm providers"`
 
 	// Complete fills in the rest.
 	stateDir string

@@ -25,7 +25,7 @@ func (s *ServerURL) UnmarshalText(text []byte) error {
 	// url.Parse's error is not passed on, because it quotes any password.
 	u, err := url.Parse(address)
 	switch {
-	case err != nil || !isHost(u.Hostname()) || u.Port() != "" && !isPort(u.Port()):
+	case err != nil || !IsHost(u.Hostname()) || u.Port() != "" && !isPort(u.Port()):
 		return errors.New("not a server's address")
 	case regexp.MustCompile(`(?i)^` + tokenPattern + `$`).MatchString(u.Host):
 		return errors.New("this looks like a token, which belongs in VKUBELET_TOKEN")
@@ -53,7 +53,7 @@ func (a *BindAddress) UnmarshalText(text []byte) error {
 		return nil
 	}
 	host, port, err := net.SplitHostPort(string(text))
-	if err != nil || !isPort(port) || host != "" && !isHost(host) {
+	if err != nil || !isPort(port) || host != "" && !IsHost(host) {
 		return errors.New("not an address with a port")
 	}
 	*a = BindAddress(text)
@@ -101,7 +101,7 @@ func (r *Registries) UnmarshalText(text []byte) (err error) {
 
 func parseRegistry(name string) (string, error) {
 	u, err := url.Parse("//" + name)
-	if err != nil || u.Host != name || !isHost(u.Hostname()) || u.Port() != "" && !isPort(u.Port()) {
+	if err != nil || u.Host != name || !IsHost(u.Hostname()) || u.Port() != "" && !isPort(u.Port()) {
 		return "", errors.New("is not a registry's host or host:port")
 	}
 	return strings.ToLower(name), nil
@@ -137,7 +137,8 @@ func (m *Mirrors) UnmarshalText(text []byte) (err error) {
 	return err
 }
 
-func isHost(host string) bool {
+// IsHost reports whether the text is a DNS name or an IP address.
+func IsHost(host string) bool {
 	_, err := netip.ParseAddr(host)
 	return err == nil || len(validation.IsDNS1123SubdomainWithUnderscore(strings.ToLower(strings.TrimSuffix(host, ".")))) == 0
 }

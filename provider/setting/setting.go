@@ -11,6 +11,7 @@
 //	alias        another name for the variable
 //	secret       "true" if the value is never shown
 //	section      the heading of this field and of those after it
+//	except       on a group: one of its variables, which this holder does not have
 //
 // Only env is needed. A field may have any type that github.com/caarlos0/env reads,
 // which includes an encoding.TextUnmarshaler. Its value is shown as package fmt prints
@@ -73,7 +74,7 @@ func variablesOf(section string, group reflect.Value) ([]*Variable, error) {
 			if err != nil {
 				return nil, err
 			}
-			all = append(all, nested...)
+			all = append(all, slices.DeleteFunc(nested, func(v *Variable) bool { return v.Name == tag("except") })...)
 			continue
 		case name == "":
 			continue
