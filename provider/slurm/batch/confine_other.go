@@ -1,0 +1,7 @@
+//go:build !linux
+
+package batch
+
+import "os/exec"
+
+func confine(*exec.Cmd) {}
