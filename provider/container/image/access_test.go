@@ -15,12 +15,12 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/google/go-cmp/cmp"
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/vkubelet/vkubelet/provider/setting"
+	"github.com/vkubelet/vkubelet/provider/supervisor/registry"
 )
 
 func auths(scope, password string) string {
@@ -45,53 +45,23 @@ func needPassword(w http.ResponseWriter, r *http.Request) bool {
 	return true
 }
 
-func TestCredentialsMatchAsInKubernetes(t *testing.T) {
-	var secrets []*v1.Secret
-	for _, key := range []string{
-		"https://index.docker.io/v1/", "docker.io/team", "*.corp.test", "a.corp.test", "http://a.corp.test/v2/team/", "a.corp.test:5000", "[::1]:5000",
-	} {
-		secrets = append(secrets, secret("", auths(key, key)))
-	}
-	ring := keyringOf(secrets)
-	for image, want := range map[string][]string{
-		"nginx":                    {"https://index.docker.io/v1/"},
-		"index.docker.io/team/app": {"docker.io/team", "https://index.docker.io/v1/"},
-		"a.corp.test/team/app":     {"http://a.corp.test/v2/team/", "a.corp.test", "*.corp.test"},
-		"b.corp.test/team/app":     {"*.corp.test"},
-		"a.corp.test:5000/app":     {"a.corp.test:5000"},
-		"[::1]:5000/app":           {"[::1]:5000"},
-		"x.a.corp.test/app":        nil,
-		"a.corp.test.other/app":    nil,
-	} {
-		name, err := parseName(image)
-		must(t, err)
-		var got []string
-		for _, c := range ring.lookUp(name.repository()) {
-			got = append(got, c.auth.Password)
-		}
-		if diff := cmp.Diff(want, got); diff != "" {
-			t.Errorf("%s: %s", image, diff)
-		}
-	}
-}
-
 func TestAPrivateImageNeedsAWorkingSecret(t *testing.T) {
 	r, s := plainRegistry(t), newStore(t, Options{})
 	name := r.host + "/app"
 	r.push("app", layerOf(file("f", "x")))
 	r.intercept(needPassword)
 	good, bad := secret("a", auths(r.host, "good")), secret("b", auths(r.host, "hunter2"))
-	s.refuses(name, "", ReasonPull, `pull secret "c" is not a valid`, secret("c", "hunter2"))
+	s.refuses(name, "", registry.ReasonPull, `pull secret "c" is not a valid`, secret("c", "hunter2"))
 	s.mount("run", name, "", bad, good)
 
 	s = openStore(t, s.dir, Options{})
-	s.refuses(name, v1.PullIfNotPresent, ReasonPull, "401")
-	s.refuses(name, v1.PullIfNotPresent, ReasonPull, "denied [redacted] Basic [redacted]", bad)
-	s.refuses(name, v1.PullNever, ReasonNeverPull, "not present", bad)
+	s.refuses(name, v1.PullIfNotPresent, registry.ReasonPull, "401")
+	s.refuses(name, v1.PullIfNotPresent, registry.ReasonPull, "denied [redacted] Basic [redacted]", bad)
+	s.refuses(name, v1.PullNever, registry.ReasonNeverPull, "not present", bad)
 	s.mount("run", name, v1.PullNever, secret("copy", auths(r.host, "good")))
 	s.mount("run", name, v1.PullNever, secret("a", auths(r.host, "rotated")))
 	legacy := &v1.Secret{Type: v1.SecretTypeDockercfg, Data: map[string][]byte{v1.DockerConfigKey: []byte(auths(r.host, "good too"))}}
-	s.refuses(name, v1.PullNever, ReasonNeverPull, "not present", legacy)
+	s.refuses(name, v1.PullNever, registry.ReasonNeverPull, "not present", legacy)
 	s.mount("run", name, v1.PullIfNotPresent, legacy)
 	s.mount("run", name, v1.PullNever, legacy)
 	if events := strings.Join(s.events, "\n"); strings.Contains(events, "hunter2") {
@@ -102,23 +72,23 @@ func TestAPrivateImageNeedsAWorkingSecret(t *testing.T) {
 func TestNodeWideCredentials(t *testing.T) {
 	dir := t.TempDir()
 	config := filepath.Join(dir, "config.json")
-	r, s := plainRegistry(t), newStore(t, Options{DockerConfig: setting.Path(config)})
+	r, s := plainRegistry(t), newStore(t, Options{Registry: registry.Options{DockerConfig: setting.Path(config)}})
 	name := r.host + "/app"
 	r.push("app")
 	r.intercept(needPassword)
-	s.refuses(name, v1.PullAlways, ReasonPull, "401")
+	s.refuses(name, v1.PullAlways, registry.ReasonPull, "401")
 	write := func(text string) { must(t, os.WriteFile(config, []byte(text), 0o600)) }
 	write("{")
-	s.refuses(name, v1.PullAlways, ReasonPull, "config.json is not a valid Docker config")
+	s.refuses(name, v1.PullAlways, registry.ReasonPull, "config.json is not a valid Docker config")
 
 	write(`{"auths": ` + auths(r.host, "good") + `}`)
 	s.mount("run", name, v1.PullAlways, secret("a", auths(r.host, "good too")))
-	s.refuses(name, v1.PullNever, ReasonNeverPull, "not present")
+	s.refuses(name, v1.PullNever, registry.ReasonNeverPull, "not present")
 	s.mount("run", name, v1.PullAlways, secret("b", auths(r.host, "wrong")))
 	s.mount("run", name, v1.PullNever)
 
 	write(fmt.Sprintf(`{"credHelpers": {%q: "test"}}`, r.host))
-	s.refuses(name, v1.PullAlways, ReasonPull, "docker-credential-test")
+	s.refuses(name, v1.PullAlways, registry.ReasonPull, "docker-credential-test")
 	t.Setenv("PATH", dir)
 	script := fmt.Sprintf("#!/bin/sh\nread host\n[ \"$1 $host\" = 'get %s' ] && echo '{\"Username\": \"u\", \"Secret\": \"good\"}'\n", r.host)
 	must(t, os.WriteFile(filepath.Join(dir, "docker-credential-test"), []byte(script), 0o700))
@@ -140,24 +110,17 @@ func TestNodeWideCredentials(t *testing.T) {
 	s.mount("run", name, v1.PullAlways)
 }
 
-func TestRedactHidesWhatARegistryIssued(t *testing.T) {
-	got := credential{}.redact(`Get "https://cdn.test/b?sig=abc": no token in {"refresh_token": "abc"} for Bearer abc`)
-	if want := `Get "https://cdn.test/b?[redacted]": no token in {"refresh_token": "[redacted]"} for Bearer [redacted]`; got != want {
-		t.Errorf("got %s", got)
-	}
-}
-
 func TestMirrors(t *testing.T) {
 	origin, empty, mirror := plainRegistry(t), plainRegistry(t), plainRegistry(t)
 	origin.push("both", layerOf(file("f", "origin")))
 	origin.push("rare", layerOf(file("f", "origin")))
 	mirror.push("cache/both", layerOf(file("f", "mirror")))
 	origin.intercept(needPassword)
-	s := newStore(t, Options{Mirrors: []setting.Mirror{
+	s := newStore(t, Options{Registry: registry.Options{Mirrors: []setting.Mirror{
 		{Registry: origin.host, URL: &url.URL{Scheme: "http", Host: empty.host}},
 		{Registry: origin.host, URL: &url.URL{Scheme: "http", Host: mirror.host, Path: "/cache"}},
 		{Registry: "docker.io", URL: &url.URL{Scheme: "http", Host: mirror.host, Path: "/v2/hub/"}},
-	}})
+	}}})
 	login := secret("a", auths(origin.host, "good"))
 	wantFile(t, s.mount("run", origin.host+"/both", "", login), "f", "mirror")
 	if len(origin.seen("")) != 0 || len(empty.seen("/both/manifests/latest?ns=127.0.0.1")) != 1 {
@@ -203,10 +166,10 @@ func TestPrivateCAThroughAProxy(t *testing.T) {
 	r.push("app", layerOf(file("f", "x")))
 	proxyTo(t, r)
 	name := r.Certificate().DNSNames[0] + "/app"
-	newStore(t, Options{}).refuses(name, "", ReasonPull, "unknown authority")
-	s := newStore(t, Options{CAs: pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: r.Certificate().Raw})})
+	newStore(t, Options{}).refuses(name, "", registry.ReasonPull, "unknown authority")
+	s := newStore(t, Options{Registry: registry.Options{CAs: pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: r.Certificate().Raw})}})
 	wantFile(t, s.mount("run", name, ""), "f", "x")
-	if _, err := Open(s.dir, Options{CAs: []byte("text")}, s.log); err == nil || !strings.Contains(err.Error(), "no PEM") {
+	if _, err := Open(s.dir, Options{Registry: registry.Options{CAs: []byte("text")}}, s.log); err == nil || !strings.Contains(err.Error(), "no PEM") {
 		t.Errorf("bad CAs gave %v", err)
 	}
 }
@@ -217,10 +180,10 @@ func TestPlainHTTPMustBeListed(t *testing.T) {
 	proxyTo(t, r)
 	for _, host := range []string{"10.1.2.3:5000", "registry.localhost", "registry.local"} {
 		r.intercept(nil)
-		newStore(t, Options{}).refuses(host+"/app", "", ReasonPull, "HTTP response to HTTPS client")
+		newStore(t, Options{}).refuses(host+"/app", "", registry.ReasonPull, "HTTP response to HTTPS client")
 		if seen := r.seen(""); len(seen) > 0 {
 			t.Errorf("%s got plain requests: %q", host, seen)
 		}
-		newStore(t, Options{PlainHTTP: []string{host}}).mount("run", host+"/app", "")
+		newStore(t, Options{Registry: registry.Options{PlainHTTP: []string{host}}}).mount("run", host+"/app", "")
 	}
 }

@@ -15,6 +15,8 @@ import (
 	"github.com/distribution/reference"
 	ggcrv1 "github.com/google/go-containerregistry/pkg/v1"
 	"github.com/google/go-containerregistry/pkg/v1/types"
+
+	"github.com/vkubelet/vkubelet/provider/supervisor/registry"
 )
 
 // An OCI layout has the first of these files, and a Docker archive the second. Many archives are both.
@@ -41,8 +43,8 @@ func (e archiveEntry) hasName() bool { return strings.ContainsAny(e.label, "/:@"
 
 // archiveImage is an image in an archive, under one name.
 type archiveImage struct {
-	*description
-	name imageName
+	*registry.Description
+	name registry.Name
 }
 
 // images finds the archive's images for this node. rename is as in provider.ImportOptions.
@@ -51,13 +53,13 @@ func (a *spool) images(ctx context.Context, rename string, platforms []ggcrv1.Pl
 	if err != nil {
 		return nil, err
 	}
-	found := make([]*description, len(entries))
+	found := make([]*registry.Description, len(entries))
 	for i, entry := range entries {
 		if found[i], err = a.describe(ctx, entry, platforms); err != nil {
 			return nil, fmt.Errorf("image %q: %w", cmp.Or(entry.label, entry.manifests[0].Digest.String()), err)
 		}
 	}
-	several := slices.ContainsFunc(found, func(d *description) bool { return d.image.id != found[0].image.id })
+	several := slices.ContainsFunc(found, func(d *registry.Description) bool { return d.ID != found[0].ID })
 	if rename != "" && several && (hasVersion(rename) || slices.ContainsFunc(entries, archiveEntry.hasName)) {
 		return nil, fmt.Errorf("the archive holds several images, which cannot all be named %q", rename)
 	}
@@ -73,30 +75,30 @@ func (a *spool) images(ctx context.Context, rename string, platforms []ggcrv1.Pl
 		}
 	}
 	for i, d := range found {
-		if !slices.ContainsFunc(images, func(named archiveImage) bool { return named.image.id == d.image.id }) {
+		if !slices.ContainsFunc(images, func(named archiveImage) bool { return named.ID == d.ID }) {
 			return nil, errNameless(entries[i], d)
 		}
 	}
 	return images, checkNames(images)
 }
 
-func errNameless(entry archiveEntry, d *description) error {
+func errNameless(entry archiveEntry, d *registry.Description) error {
 	if entry.label != "" {
 		return fmt.Errorf("the archive gives an image only the tag %q: give it a name with --name", entry.label)
 	}
-	return fmt.Errorf("the archive gives the image %.12s no name: save it by name, or give it one with --name", d.image.id)
+	return fmt.Errorf("the archive gives the image %.12s no name: save it by name, or give it one with --name", d.ID)
 }
 
 func checkNames(images []archiveImage) error {
-	ids := map[imageName]string{}
+	ids := map[registry.Name]string{}
 	for _, named := range images {
-		if named.name.digest != "" && !slices.Contains(named.digests, named.name.digest) {
-			return fmt.Errorf("the name %q is not that of the archive's image, whose digest is %s", named.name, named.digests[0])
+		if named.name.Digest != "" && !slices.Contains(named.Digests, named.name.Digest) {
+			return fmt.Errorf("the name %q is not that of the archive's image, whose digest is %s", named.name, named.Digests[0])
 		}
-		if id, taken := ids[named.name]; taken && id != named.image.id {
+		if id, taken := ids[named.name]; taken && id != named.ID {
 			return fmt.Errorf("several of the archive's images would be named %q", named.name)
 		}
-		ids[named.name] = named.image.id
+		ids[named.name] = named.ID
 	}
 	return nil
 }
@@ -117,7 +119,7 @@ func tagOf(name string) string {
 }
 
 // names returns none for an image that has no name, and two for a name with a tag and a digest.
-func (e archiveEntry) names(rename string) ([]imageName, error) {
+func (e archiveEntry) names(rename string) ([]registry.Name, error) {
 	text, tag := rename, e.label
 	if e.hasName() {
 		text, tag = cmp.Or(rename, e.label), tagOf(e.label)
@@ -128,39 +130,42 @@ func (e archiveEntry) names(rename string) ([]imageName, error) {
 	if tag != "" && !hasVersion(text) {
 		text += ":" + tag
 	}
-	name, err := parseName(text)
+	name, err := registry.ParseName(text)
 	if err != nil {
 		return nil, err
 	}
-	if tag := tagOf(text); tag != "" && name.digest != "" {
-		return []imageName{name, {registry: name.registry, path: name.path, tag: tag}}, nil
+	if tag := tagOf(text); tag != "" && name.Digest != "" {
+		tagged := name
+		tagged.Tag = tag
+		tagged.Digest = ""
+		return []registry.Name{name, tagged}, nil
 	}
-	return []imageName{name}, nil
+	return []registry.Name{name}, nil
 }
 
 // describe also checks what a pull leaves to the registry: that the image is for this node, and whole.
-func (a *spool) describe(ctx context.Context, entry archiveEntry, platforms []ggcrv1.Platform) (*description, error) {
-	chosen, err := choose(entry.manifests, platforms)
+func (a *spool) describe(ctx context.Context, entry archiveEntry, platforms []ggcrv1.Platform) (*registry.Description, error) {
+	chosen, err := registry.Choose(entry.manifests, platforms)
 	if err != nil {
 		return nil, err
 	}
-	top, err := a.manifest(ctx, chosen)
+	top, err := a.Manifest(ctx, chosen)
 	if err != nil {
 		return nil, fmt.Errorf("the image's manifest: %w", err)
 	}
-	found, err := describe(ctx, a, top, platforms)
-	if errors.Is(err, errLacks) && mediaType(top).IsIndex() {
+	found, err := registry.Describe(ctx, a, top, platforms)
+	if errors.Is(err, errLacks) && registry.MediaType(top).IsIndex() {
 		// Docker may save the manifests of platforms that it has not pulled.
 		return nil, fmt.Errorf("%w; pull and save it for the node's platform, %s", err, platforms[0])
 	}
 	if err != nil {
 		return nil, err
 	}
-	if !runsOn(found.platform, platforms) {
-		return nil, fmt.Errorf("the node is %s, and the image is for %s", platforms[0], found.platform)
+	if !registry.RunsOn(found.Platform, platforms) {
+		return nil, fmt.Errorf("the node is %s, and the image is for %s", platforms[0], found.Platform)
 	}
-	for _, b := range found.blobs {
-		if _, err := a.open(ctx, b.Descriptor); err != nil {
+	for _, b := range found.Distinct {
+		if _, err := a.Open(ctx, b.Descriptor); err != nil {
 			return nil, err
 		}
 	}
@@ -189,7 +194,7 @@ func readList[T any](ctx context.Context, a *spool, name string, list *T) error 
 	if !found {
 		return nil
 	}
-	data, err := readSmall(ctx, a, d)
+	data, err := registry.ReadSmall(ctx, a, d)
 	if err == nil {
 		err = json.Unmarshal(data, list)
 	}

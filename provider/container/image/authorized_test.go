@@ -6,6 +6,8 @@ import (
 	"testing"
 
 	v1 "k8s.io/api/core/v1"
+
+	"github.com/vkubelet/vkubelet/provider/supervisor/registry"
 )
 
 func TestAnAuthorizedPodGetsThePrivateImageThatItRanAfterTheTagHasMoved(t *testing.T) {
@@ -19,8 +21,8 @@ func TestAnAuthorizedPodGetsThePrivateImageThatItRanAfterTheTagHasMoved(t *testi
 	r.intercept(needPassword)
 	wantFile(t, s.mount("other", name, v1.PullAlways, good), "f", "new")
 
-	s.refuses(ran, v1.PullNever, ReasonNeverPull, "not present")
-	rootfs, err := s.Mount(t.Context(), "second", Request{Name: ran, Policy: v1.PullNever, Authorized: true})
+	s.refuses(ran, v1.PullNever, registry.ReasonNeverPull, "not present")
+	rootfs, err := s.Mount(t.Context(), "second", registry.Request{Name: ran, Policy: v1.PullNever, Authorized: true})
 	must(t, err)
 	t.Cleanup(func() { must(t, s.Unmount("second")) })
 	wantFile(t, rootfs, "f", "old")

@@ -16,37 +16,24 @@ import (
 	v1 "k8s.io/api/core/v1"
 
 	"github.com/vkubelet/vkubelet/provider/records"
-)
-
-const (
-	// everyone is the grant on an image that was pulled without a pod's secret.
-	everyone = "*"
-	// maxGrants bounds what rotating secrets add; a forgotten one is checked with the registry again.
-	maxGrants = 200
+	"github.com/vkubelet/vkubelet/provider/supervisor/registry"
 )
 
 // catalog maps names to images, and holds which credentials have been shown to give access to each.
 type catalog struct {
 	// Names is keyed by repository:tag and by repository@digest.
-	Names map[string]resolvedName
+	Names map[string]registry.Resolved
 	// Grants is keyed by image ID and then repository.
-	Grants map[string]map[string][]string
-	// Layers lists by diff ID the repositories that have sent a layer, or everyone.
+	Grants map[string]map[string]registry.Grants
+	// Layers lists by diff ID the repositories that have sent a layer, or all of them.
 	// It is missing from the files of the first release.
 	Layers map[string][]string
 	// Imported holds the IDs of the images that came from an archive, and are never collected.
 	Imported map[string]bool `json:",omitempty"`
 }
 
-// resolvedName is what a name led to at its last pull or import.
-type resolvedName struct {
-	Image string
-	// Digest is that of the manifest or index which the name led to.
-	Digest string
-}
-
 func newCatalog() catalog {
-	return catalog{Names: map[string]resolvedName{}, Grants: map[string]map[string][]string{}, Layers: map[string][]string{}, Imported: map[string]bool{}}
+	return catalog{Names: map[string]registry.Resolved{}, Grants: map[string]map[string]registry.Grants{}, Layers: map[string][]string{}, Imported: map[string]bool{}}
 }
 
 // clone shares the lists, which are never changed in place.
@@ -72,21 +59,15 @@ func (c catalog) names() (tags, digests map[string][]string) {
 	return tags, digests
 }
 
-func (c catalog) allows(image, repository string, proofs []string) bool {
-	return slices.ContainsFunc(c.Grants[image][repository], func(grant string) bool {
-		return grant == everyone || slices.Contains(proofs, grant)
-	})
-}
-
 // shares reports whether the repository's images may have a layer without downloading it.
 func (c catalog) shares(diffID, repository string) bool {
-	return slices.Contains(c.Layers[diffID], everyone) || slices.Contains(c.Layers[diffID], repository)
+	return slices.Contains(c.Layers[diffID], registry.Everyone) || slices.Contains(c.Layers[diffID], repository)
 }
 
 func (c catalog) share(diffID, repository string) {
 	if !c.shares(diffID, repository) {
 		senders := slices.Concat(c.Layers[diffID], []string{repository})
-		c.Layers[diffID] = senders[max(0, len(senders)-maxGrants):]
+		c.Layers[diffID] = senders[max(0, len(senders)-registry.MaxGrants):]
 	}
 }
 
@@ -96,7 +77,7 @@ func (c catalog) inferLayers(images map[string]*storedImage) {
 	var public []string
 	for id, img := range images {
 		for repository := range c.Grants[id] {
-			if c.allows(id, repository, nil) {
+			if c.Grants[id][repository].Allow() {
 				public = append(public, img.Layers...)
 				continue
 			}
@@ -107,34 +88,29 @@ func (c catalog) inferLayers(images map[string]*storedImage) {
 	}
 	for _, diffID := range public {
 		if len(c.Layers[diffID]) == 0 {
-			c.share(diffID, everyone)
+			c.share(diffID, registry.Everyone)
 		}
 	}
 }
 
 // addPull notes a successful pull, and reports whether the catalog has changed.
-func (c catalog) addPull(name imageName, to resolvedName, proofs []string) (changed bool) {
-	for _, key := range []string{name.String(), name.at(to.Digest)} {
+func (c catalog) addPull(name registry.Name, to registry.Resolved, proofs []string) (changed bool) {
+	for _, key := range []string{name.String(), name.At(to.Digest)} {
 		changed = changed || c.Names[key] != to
 		c.Names[key] = to
 	}
 	if c.Grants[to.Image] == nil {
-		c.Grants[to.Image] = map[string][]string{}
+		c.Grants[to.Image] = map[string]registry.Grants{}
 	}
-	for _, proof := range proofs {
-		if !c.allows(to.Image, name.repository(), []string{proof}) {
-			grants := slices.Concat(c.Grants[to.Image][name.repository()], []string{proof})
-			c.Grants[to.Image][name.repository()] = grants[max(0, len(grants)-maxGrants):]
-			changed = true
-		}
-	}
-	return changed
+	grants, granted := c.Grants[to.Image][name.Repository()].With(proofs)
+	c.Grants[to.Image][name.Repository()] = grants
+	return changed || granted
 }
 
 // keepOnly forgets the images that are gone.
 func (c catalog) keepOnly(images map[string]*storedImage) {
-	maps.DeleteFunc(c.Names, func(_ string, to resolvedName) bool { return images[to.Image] == nil })
-	maps.DeleteFunc(c.Grants, func(id string, _ map[string][]string) bool { return images[id] == nil })
+	maps.DeleteFunc(c.Names, func(_ string, to registry.Resolved) bool { return images[to.Image] == nil })
+	maps.DeleteFunc(c.Grants, func(id string, _ map[string]registry.Grants) bool { return images[id] == nil })
 	maps.DeleteFunc(c.Imported, func(id string, _ bool) bool { return images[id] == nil })
 }
 

@@ -10,6 +10,8 @@ import (
 	"testing"
 
 	v1 "k8s.io/api/core/v1"
+
+	"github.com/vkubelet/vkubelet/provider/supervisor/registry"
 )
 
 func TestDamageCostsNoRunningContainerItsFiles(t *testing.T) {
@@ -39,8 +41,8 @@ func TestDamageCostsNoRunningContainerItsFiles(t *testing.T) {
 				for range 2 {
 					s = openStore(t, s.dir, Options{})
 					s.collect(math.MaxInt64)
-					s.refuses(name, v1.PullIfNotPresent, ReasonPull, "401")
-					s.refuses(r.host+"/borrower", "", ReasonPull, "404")
+					s.refuses(name, v1.PullIfNotPresent, registry.ReasonPull, "401")
+					s.refuses(r.host+"/borrower", "", registry.ReasonPull, "404")
 					wantFile(t, s.mount("new", name, "", login), "dir/f", "private")
 					must(t, s.Unmount("new"))
 				}

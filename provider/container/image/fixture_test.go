@@ -23,12 +23,13 @@ import (
 	"testing"
 	"time"
 
-	"github.com/google/go-containerregistry/pkg/registry"
+	ggcrregistry "github.com/google/go-containerregistry/pkg/registry"
 	ggcrv1 "github.com/google/go-containerregistry/pkg/v1"
 	"github.com/google/go-containerregistry/pkg/v1/types"
 	v1 "k8s.io/api/core/v1"
 
 	"github.com/vkubelet/vkubelet/provider/providertest/isolate"
+	"github.com/vkubelet/vkubelet/provider/supervisor/registry"
 )
 
 // proxyAddress is in the tests' own network namespace. net/http reads the variables only once.
@@ -122,7 +123,7 @@ type testRegistry struct {
 func newRegistry(t testing.TB, start func(*httptest.Server)) *testRegistry {
 	isolate.Need(t)
 	quiet := log.New(io.Discard, "", 0)
-	r := &testRegistry{t: t, backend: registry.New(registry.Logger(quiet))}
+	r := &testRegistry{t: t, backend: ggcrregistry.New(ggcrregistry.Logger(quiet))}
 	r.Server = httptest.NewUnstartedServer(http.HandlerFunc(func(w http.ResponseWriter, request *http.Request) {
 		r.mu.Lock()
 		r.requests = append(r.requests, request.Method+" "+request.URL.RequestURI()+" "+request.Header.Get("Authorization"))
@@ -206,7 +207,7 @@ func newStore(t testing.TB, options Options) *testStore {
 func openStore(t testing.TB, dir string, options Options) *testStore {
 	s, err := Open(dir, options, slog.New(slog.DiscardHandler))
 	must(t, err)
-	s.registries.resumePause = time.Millisecond
+	s.registries.ResumePause = time.Millisecond
 	t.Cleanup(func() { must(t, s.UnmountAll("")) })
 	return &testStore{Store: s, t: t}
 }
@@ -220,7 +221,7 @@ func isolatedDir(t testing.TB) string {
 }
 
 func (s *testStore) try(ctx context.Context, id, name string, policy v1.PullPolicy, secrets ...*v1.Secret) (*Rootfs, error) {
-	return s.Mount(ctx, id, Request{
+	return s.Mount(ctx, id, registry.Request{
 		Name: name, Policy: policy,
 		Secrets: func(context.Context) []*v1.Secret { return secrets },
 		Event: func(warning bool, reason, message string) {
@@ -241,7 +242,7 @@ func (s *testStore) mount(id, name string, policy v1.PullPolicy, secrets ...*v1.
 func (s *testStore) refuses(name string, policy v1.PullPolicy, reason, text string, secrets ...*v1.Secret) {
 	s.t.Helper()
 	_, err := s.try(s.t.Context(), "refused", name, policy, secrets...)
-	if failure, ok := errors.AsType[*Error](err); !ok || failure.Reason != reason || !strings.Contains(err.Error(), text) {
+	if failure, ok := errors.AsType[*registry.Error](err); !ok || failure.Reason != reason || !strings.Contains(err.Error(), text) {
 		s.t.Fatalf("got %v, want %s with %q", err, reason, text)
 	}
 }

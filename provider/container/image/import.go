@@ -14,6 +14,7 @@ import (
 	"github.com/moby/go-archive/compression"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/supervisor/registry"
 )
 
 // progressPeriod is the least time between two reports within a stage.
@@ -22,7 +23,7 @@ const progressPeriod = 200 * time.Millisecond
 // Import brings in the images of an archive, all or none, as provider.ImageStore describes.
 func (s *Store) Import(ctx context.Context, stream io.Reader, options provider.ImportOptions) (imported []provider.Image, err error) {
 	if options.Name != "" {
-		if _, err := parseName(options.Name); err != nil {
+		if _, err := registry.ParseName(options.Name); err != nil {
 			return nil, err
 		}
 	}
@@ -42,7 +43,7 @@ func (s *Store) Import(ctx context.Context, stream io.Reader, options provider.I
 	if err := s.readArchive(ctx, in, archive, stream, options.Progress); err != nil {
 		return nil, err
 	}
-	images, err := archive.images(ctx, options.Name, s.registries.platforms)
+	images, err := archive.images(ctx, options.Name, s.registries.Platforms)
 	if err != nil {
 		return nil, err
 	}
@@ -50,7 +51,7 @@ func (s *Store) Import(ctx context.Context, stream io.Reader, options provider.I
 		return nil, err
 	}
 	for _, img := range images {
-		s.log.Info("imported an image", "image", img.name.String(), "id", idPrefix+img.image.id)
+		s.log.Info("imported an image", "image", img.name.String(), "id", idPrefix+img.ID)
 	}
 	s.reportChange()
 	return s.describeImported(images), nil
@@ -83,7 +84,7 @@ func (s *Store) readArchive(ctx context.Context, in *installation, archive *spoo
 
 	admit := func(size int64) error {
 		if size > min(s.maxSize, maxEntryBytes) {
-			return tooLarge("in the archive", s.maxSize)
+			return registry.TooLarge("in the archive", s.maxSize)
 		}
 		s.addTaken(in, size)
 		return nil
@@ -115,13 +116,13 @@ func (s *Store) installArchive(ctx context.Context, in *installation, archive *s
 	var distinct []archiveImage
 	var ids, layers []string
 	for _, img := range images {
-		if err := checkBlobSizes(img.blobs, s.maxSize, "in the archive"); err != nil {
+		if err := registry.CheckBlobSizes(img.Distinct, s.maxSize, "in the archive"); err != nil {
 			return fmt.Errorf("image %q: %w", img.name, err)
 		}
-		if !slices.Contains(ids, img.image.id) {
+		if !slices.Contains(ids, img.ID) {
 			distinct = append(distinct, img)
-			ids = append(ids, img.image.id)
-			layers = append(layers, img.image.Layers...)
+			ids = append(ids, img.ID)
+			layers = append(layers, newStoredImage(img.Description).Layers...)
 		}
 	}
 	s.mu.Lock()
@@ -144,7 +145,7 @@ func (s *Store) installArchive(ctx context.Context, in *installation, archive *s
 		}
 	}
 	for _, img := range distinct {
-		stored, err := s.publishAndPin(img.image)
+		stored, err := s.publishAndPin(newStoredImage(img.Description))
 		if err != nil {
 			return fmt.Errorf("image %q: %w", img.name, markNoSpace(err))
 		}
@@ -158,15 +159,15 @@ func (s *Store) installArchive(ctx context.Context, in *installation, archive *s
 
 func (s *Store) unpackImage(ctx context.Context, in *installation, archive *spool, img archiveImage, report func(provider.ImportProgress)) error {
 	progress := provider.ImportProgress{Stage: provider.ImportUnpacking, Image: img.name.String()}
-	for _, b := range img.blobs {
+	for _, b := range img.Distinct {
 		progress.TotalBytes += b.Size
 	}
 	meter := startMeter(report, progress)
 	in.source = meteredSource{archive, meter}
-	err := s.ensureLayers(ctx, in, img.blobs)
+	err := s.ensureLayers(ctx, in, img.Distinct)
 	meter.stop(err == nil)
 	if err == nil {
-		s.addTaken(in, -archive.release(img.blobs))
+		s.addTaken(in, -archive.release(img.Distinct))
 	}
 	return err
 }
@@ -193,11 +194,11 @@ func (s *Store) publishAndPin(img *storedImage) (*storedImage, error) {
 func (s *Store) nameImported(images []archiveImage) error {
 	err := s.commitCatalog(func(c catalog) {
 		for _, img := range images {
-			id := img.image.id
+			id := img.ID
 			c.Imported[id] = true
-			c.addPull(img.name, resolvedName{Image: id, Digest: img.digests[0]}, []string{everyone})
-			for _, digest := range img.digests {
-				c.Names[img.name.at(digest)] = resolvedName{Image: id, Digest: digest}
+			c.addPull(img.name, registry.Resolved{Image: id, Digest: img.Digests[0]}, []string{registry.Everyone})
+			for _, digest := range img.Digests {
+				c.Names[img.name.At(digest)] = registry.Resolved{Image: id, Digest: digest}
 			}
 		}
 	})
@@ -254,11 +255,11 @@ func (m *meter) stop(complete bool) {
 
 // meteredSource counts what is read of its blobs.
 type meteredSource struct {
-	source
+	registry.Source
 	meter *meter
 }
 
-func (m meteredSource) open(ctx context.Context, d ggcrv1.Descriptor) (io.Reader, error) {
-	body, err := m.source.open(ctx, d)
+func (m meteredSource) Open(ctx context.Context, d ggcrv1.Descriptor) (io.Reader, error) {
+	body, err := m.Source.Open(ctx, d)
 	return io.TeeReader(body, m.meter), err
 }

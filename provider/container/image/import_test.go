@@ -20,6 +20,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/supervisor/registry"
 )
 
 func TestImportTakesWhatToolsWrite(t *testing.T) {
@@ -141,7 +142,7 @@ func TestABadArchiveIsRefusedAndLeavesNothing(t *testing.T) {
 		"large unpacked":   {archive: ociArchive(t, "app:1", good, filesOf("f", 1, 2*mi)), want: "VKUBELET_IMAGE_MAX_SIZE"},
 	} {
 		t.Run(name, func(t *testing.T) {
-			s := newStore(t, Options{MaxSize: mi})
+			s := newStore(t, Options{Registry: registry.Options{MaxSize: mi}})
 			if err := s.tryImport(c.archive, c.rename); err == nil || !strings.Contains(err.Error(), c.want) {
 				t.Errorf("got %v, want %q", err, c.want)
 			}
@@ -214,7 +215,7 @@ func TestAnImportKeepsToTheDisksThreshold(t *testing.T) {
 
 	r := plainRegistry(t)
 	r.push("pulled", filesOf("f", 1, 5*mi))
-	s.refuses(r.host+"/pulled", "", ReasonPull, noSpace)
+	s.refuses(r.host+"/pulled", "", registry.ReasonPull, noSpace)
 	s.wantTags("a.example/a:latest", "a.example/b:latest", "a.example/c:latest")
 }
 
@@ -273,7 +274,7 @@ func TestImportedImagesStayUntilTheyAreRemoved(t *testing.T) {
 			t.Errorf("removing %s left %d layers, and gave %+v", step.nameOrID, left, removed)
 		}
 		s = openStore(t, s.dir, Options{})
-		s.refuses(name, v1.PullNever, ReasonNeverPull, "not present")
+		s.refuses(name, v1.PullNever, registry.ReasonNeverPull, "not present")
 	}
 	s.wantEmpty()
 }
@@ -287,7 +288,7 @@ func TestAnImportReportsOnlyItsOwnNamesAndAFailedPullMentionsIt(t *testing.T) {
 	if len(got) != 1 || !slices.Equal(got[0].RepoTags, []string{name}) {
 		t.Errorf("the import gave %+v", got)
 	}
-	s.refuses(name, v1.PullAlways, ReasonPull, "to use the imported image of this name, set imagePullPolicy: IfNotPresent")
+	s.refuses(name, v1.PullAlways, registry.ReasonPull, "to use the imported image of this name, set imagePullPolicy: IfNotPresent")
 }
 
 func TestAnImportEndsAPullThatHangs(t *testing.T) {
@@ -312,16 +313,16 @@ func FuzzArchive(f *testing.F) {
 		archive, err := newSpool(dir)
 		must(t, err)
 		defer archive.file.Close()
-		if archive.fill(bytes.NewReader(data), (&sizeBudget{limit: mi}).spend, func(Space) error { return nil }) != nil {
+		if archive.fill(bytes.NewReader(data), (&registry.SizeBudget{Limit: mi}).Spend, func(Space) error { return nil }) != nil {
 			return
 		}
-		images, err := archive.images(t.Context(), rename, hostPlatforms())
+		images, err := archive.images(t.Context(), rename, registry.HostPlatforms())
 		if err != nil {
 			return
 		}
 		for _, img := range images {
-			name, err := parseName(img.name.String())
-			if err != nil || name != img.name || slices.ContainsFunc(img.blobs, func(b blob) bool { return !archive.has(b.Descriptor) }) {
+			name, err := registry.ParseName(img.name.String())
+			if err != nil || name != img.name || slices.ContainsFunc(img.Distinct, func(b registry.Blob) bool { return !archive.Has(b.Descriptor) }) {
 				t.Errorf("found %+v, %v", img, err)
 			}
 		}

@@ -5,8 +5,6 @@ package image
 import (
 	"cmp"
 	"context"
-	"crypto/sha256"
-	"encoding/hex"
 	"errors"
 	"fmt"
 	"io"
@@ -18,19 +16,20 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/moby/go-archive/compression"
 	"golang.org/x/sync/errgroup"
+
+	"github.com/vkubelet/vkubelet/provider/supervisor/registry"
 )
 
 // installation is one try to bring the layers of an image, or of an archive's images, to the disk.
 type installation struct {
-	source source
+	source registry.Source
 	// name and repository are the image's own, even where the source is a mirror. An import has neither.
 	name, repository string
 	// private says that the pull takes a pod's Secret.
 	private, critical bool
 
-	sizeBudget *sizeBudget
+	sizeBudget *registry.SizeBudget
 	cancel     context.CancelCauseFunc
 	// done is closed once the try has ended and cleaned up.
 	done chan struct{}
@@ -46,7 +45,9 @@ type installation struct {
 // blobName has the repository, since what one serves for a digest says nothing of another.
 type blobName struct{ repository, digest string }
 
-func (in *installation) nameOf(b blob) blobName { return blobName{in.repository, b.Digest.String()} }
+func (in *installation) nameOf(b registry.Blob) blobName {
+	return blobName{in.repository, b.Digest.String()}
+}
 
 func (in *installation) isImport() bool { return in.repository == "" }
 
@@ -54,9 +55,9 @@ func (in *installation) size() Space { return in.expected.atLeast(in.taken) }
 
 // install fetches the layers that are missing and puts the image in place. After
 // a failure, the layers that did arrive stay for the next try, unless the image is too large.
-func (s *Store) install(ctx context.Context, in *installation, img *storedImage, blobs []blob) error {
+func (s *Store) install(ctx context.Context, in *installation, img *storedImage, blobs []registry.Blob) error {
 	config := blobName{in.repository, img.id}
-	if err := cmp.Or(checkBlobSizes(blobs, s.maxSize, "to download"), s.knownTooLarge(config)); err != nil {
+	if err := cmp.Or(registry.CheckBlobSizes(blobs, s.maxSize, "to download"), s.knownTooLarge(config)); err != nil {
 		return err
 	}
 	ctx, end := s.begin(ctx, in)
@@ -76,7 +77,7 @@ func (s *Store) install(ctx context.Context, in *installation, img *storedImage,
 	s.mu.Lock()
 	s.hold(img.Layers, -1)
 	s.mu.Unlock()
-	if errors.Is(err, errNoSpace) || errors.Is(err, errTooLarge) {
+	if errors.Is(err, errNoSpace) || errors.Is(err, registry.ErrTooLarge) {
 		s.giveUp(in, config, err)
 	}
 	return err
@@ -100,13 +101,13 @@ func (s *Store) begin(ctx context.Context, in *installation) (_ context.Context,
 }
 
 // ensureLayers brings one image's layers, which the caller holds.
-func (s *Store) ensureLayers(ctx context.Context, in *installation, blobs []blob) error {
-	in.sizeBudget = &sizeBudget{limit: s.maxSize}
+func (s *Store) ensureLayers(ctx context.Context, in *installation, blobs []registry.Blob) error {
+	in.sizeBudget = &registry.SizeBudget{Limit: s.maxSize}
 	s.mu.Lock()
 	var need Space
 	for _, b := range blobs {
 		// Hardly any layer is smaller unpacked than it is in the registry.
-		if s.layers[b.diffID] == nil && !s.downloads.has(s.downloadKey(in, b)) {
+		if s.layers[b.DiffID] == nil && !s.downloads.Has(s.downloadKey(in, b)) {
 			need = need.plus(s.layerNeeds[in.nameOf(b)].atLeast(Space{Bytes: b.Size}))
 		}
 	}
@@ -119,7 +120,7 @@ func (s *Store) ensureLayers(ctx context.Context, in *installation, blobs []blob
 		}
 	}
 	group, ctx := errgroup.WithContext(ctx)
-	group.SetLimit(parallelLayers)
+	group.SetLimit(registry.ParallelLayers)
 	for _, b := range blobs {
 		group.Go(func() error { return s.ensureLayer(ctx, in, b) })
 	}
@@ -134,7 +135,7 @@ func (s *Store) giveUp(in *installation, config blobName, why error) {
 		clear(s.layerNeeds)
 		clear(s.oversized)
 	}
-	if errors.Is(why, errTooLarge) {
+	if errors.Is(why, registry.ErrTooLarge) {
 		s.oversized[config] = why
 	}
 	maps.Copy(s.layerNeeds, in.measured)
@@ -195,24 +196,24 @@ func (s *Store) mayUse(diffID, repository string) bool {
 
 // downloadKey lets anyone join a public download. A private one is of no use to
 // other repositories, so they must not wait for it. An import waits for no registry.
-func (s *Store) downloadKey(in *installation, b blob) string {
-	if in.isImport() || in.private && !s.downloads.has(b.diffID) {
-		return b.diffID + " " + in.repository
+func (s *Store) downloadKey(in *installation, b registry.Blob) string {
+	if in.isImport() || in.private && !s.downloads.Has(b.DiffID) {
+		return b.DiffID + " " + in.repository
 	}
-	return b.diffID
+	return b.DiffID
 }
 
-func (s *Store) ensureLayer(ctx context.Context, in *installation, b blob) error {
+func (s *Store) ensureLayer(ctx context.Context, in *installation, b registry.Blob) error {
 	var counted atomic.Bool
 	spend := func(bytes int64) error {
 		counted.Store(true)
-		return in.sizeBudget.spend(bytes)
+		return in.sizeBudget.Spend(bytes)
 	}
-	for !s.mayUse(b.diffID, in.repository) {
+	for !s.mayUse(b.DiffID, in.repository) {
 		if err := ctx.Err(); err != nil {
 			return err
 		}
-		_, joined, err := s.downloads.do(ctx, s.downloadKey(in, b), func(ctx context.Context) (struct{}, error) {
+		_, joined, err := s.downloads.Do(ctx, s.downloadKey(in, b), func(ctx context.Context) (struct{}, error) {
 			return struct{}{}, s.download(ctx, in, b, spend)
 		})
 		// Another pull's failure may be that of its registry or its image, so this one tries its own.
@@ -226,10 +227,10 @@ func (s *Store) ensureLayer(ctx context.Context, in *installation, b blob) error
 	// Layers that are here already count too, or each try would get further.
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return in.sizeBudget.spend(s.layers[b.diffID].Bytes)
+	return in.sizeBudget.Spend(s.layers[b.DiffID].Bytes)
 }
 
-func (s *Store) download(ctx context.Context, in *installation, b blob, spend func(int64) error) (err error) {
+func (s *Store) download(ctx context.Context, in *installation, b registry.Blob, spend func(int64) error) (err error) {
 	select {
 	case s.downloadSlots <- struct{}{}:
 		defer func() { <-s.downloadSlots }()
@@ -237,11 +238,11 @@ func (s *Store) download(ctx context.Context, in *installation, b blob, spend fu
 		return ctx.Err()
 	}
 	switch {
-	case s.mayUse(b.diffID, in.repository):
+	case s.mayUse(b.DiffID, in.repository):
 		return nil
-	case s.hasLayer(b.diffID):
+	case s.hasLayer(b.DiffID):
 		// Anyone can name a digest. The repository proves that it has the layer by sending it.
-		err = s.receive(ctx, in.source, b, func(io.Reader) error { return nil })
+		err = registry.ReadLayer(ctx, in.source, b, s.maxSize, func(io.Reader) error { return nil })
 	default:
 		err = s.addLayer(ctx, in, b, spend)
 	}
@@ -251,14 +252,14 @@ func (s *Store) download(ctx context.Context, in *installation, b blob, spend fu
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if in.private {
-		s.catalog.share(b.diffID, in.repository)
+		s.catalog.share(b.DiffID, in.repository)
 	} else {
-		s.catalog.share(b.diffID, everyone)
+		s.catalog.share(b.DiffID, registry.Everyone)
 	}
 	return nil
 }
 
-func (s *Store) addLayer(ctx context.Context, in *installation, b blob, spend func(int64) error) error {
+func (s *Store) addLayer(ctx context.Context, in *installation, b registry.Blob, spend func(int64) error) error {
 	dir, err := s.stage()
 	if err != nil {
 		return err
@@ -277,7 +278,7 @@ func (s *Store) addLayer(ctx context.Context, in *installation, b blob, spend fu
 		return s.makeSpace(ctx, in, need)
 	}
 	tree := filepath.Join(dir, treeDir)
-	err = s.receive(ctx, in.source, b, func(archive io.Reader) (err error) {
+	err = registry.ReadLayer(ctx, in.source, b, s.maxSize, func(archive io.Reader) (err error) {
 		if l.Implied, err = unpack(archive, tree, spend, reserve); err == nil {
 			unwritten = Space{}
 		}
@@ -296,62 +297,14 @@ func (s *Store) addLayer(ctx context.Context, in *installation, b blob, spend fu
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.layers[b.diffID] != nil {
+	if s.layers[b.DiffID] != nil {
 		return nil
 	}
-	if err := os.Rename(dir, s.path(layersDir, b.diffID)); err != nil {
+	if err := os.Rename(dir, s.path(layersDir, b.DiffID)); err != nil {
 		return err
 	}
-	s.layers[b.diffID] = &l
+	s.layers[b.DiffID] = &l
 	return nil
-}
-
-// receive hands a blob's archive to use as it arrives. It succeeds only if both of its digests are right.
-func (s *Store) receive(ctx context.Context, from source, b blob, use func(archive io.Reader) error) error {
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	body, err := from.open(ctx, b.Descriptor)
-	if err != nil {
-		return err
-	}
-	plain, err := compression.DecompressStream(body)
-	if err != nil {
-		return err
-	}
-	defer func() {
-		cancel() // a decompressor that reads ahead may be waiting for the network
-		plain.Close()
-	}()
-
-	sum := sha256.New()
-	// Padding between entries takes no disk, but it too must not decompress without end.
-	archive := io.TeeReader(contextReader{ctx, plain}, io.MultiWriter(sum, &sizeBudget{limit: s.maxSize}))
-	if err := use(archive); err != nil {
-		return err
-	}
-	// The digests cover what follows the last entry too, and the blob's is checked at its end.
-	for _, rest := range []io.Reader{archive, body} {
-		if _, err := io.Copy(io.Discard, rest); err != nil {
-			return err
-		}
-	}
-	if got := hex.EncodeToString(sum.Sum(nil)); got != b.diffID {
-		return fmt.Errorf("its content has the diff ID sha256:%s, but the image says sha256:%s", got, b.diffID)
-	}
-	return nil
-}
-
-// contextReader ends with its context, even while a few buffered bytes inflate into many.
-type contextReader struct {
-	ctx context.Context
-	io.Reader
-}
-
-func (r contextReader) Read(p []byte) (int, error) {
-	if err := r.ctx.Err(); err != nil {
-		return 0, err
-	}
-	return r.Reader.Read(p)
 }
 
 func diskUsage(tree string) (used Space, err error) {

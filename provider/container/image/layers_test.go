@@ -14,6 +14,8 @@ import (
 	"github.com/klauspost/compress/zstd"
 	"golang.org/x/sys/unix"
 	v1 "k8s.io/api/core/v1"
+
+	"github.com/vkubelet/vkubelet/provider/supervisor/registry"
 )
 
 func mountLayers(t *testing.T, layers ...testLayer) *Rootfs {
@@ -107,15 +109,15 @@ func TestLayerCountsAndCompressions(t *testing.T) {
 	wantFile(t, rootfs, "zstd", "z")
 
 	var many []testLayer
-	for i := range maxLayers + 1 {
+	for i := range registry.MaxLayers + 1 {
 		many = append(many, layerOf(file(strconv.Itoa(i), "x"), file("top", strconv.Itoa(i))))
 	}
-	rootfs = mountLayers(t, many[:maxLayers]...)
+	rootfs = mountLayers(t, many[:registry.MaxLayers]...)
 	wantFile(t, rootfs, "0", "x")
-	wantFile(t, rootfs, "top", strconv.Itoa(maxLayers-1))
+	wantFile(t, rootfs, "top", strconv.Itoa(registry.MaxLayers-1))
 	r := plainRegistry(t)
 	r.push("deep", many...)
-	newStore(t, Options{}).refuses(r.host+"/deep", "", ReasonPull, "more than 160 layers")
+	newStore(t, Options{}).refuses(r.host+"/deep", "", registry.ReasonPull, "more than 160 layers")
 }
 
 func TestNoEntryReachesOutsideItsLayer(t *testing.T) {
@@ -153,7 +155,7 @@ func TestNoEntryReachesOutsideItsLayer(t *testing.T) {
 		if c.refusal == "" {
 			s.mount(name, r.host+"/"+name, "")
 		} else {
-			s.refuses(r.host+"/"+name, "", ReasonPull, c.refusal)
+			s.refuses(r.host+"/"+name, "", registry.ReasonPull, c.refusal)
 		}
 		must(t, unix.Stat(outside, &after[0]))
 		must(t, unix.Stat(victim, &after[1]))

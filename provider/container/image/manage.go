@@ -12,6 +12,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/sets"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/supervisor/registry"
 )
 
 const (
@@ -52,7 +53,7 @@ func (s *Store) usage(users []User) usage {
 	used := usage{}
 	for _, user := range users {
 		for _, text := range user.Images {
-			if name, err := parseName(text); err == nil {
+			if name, err := registry.ParseName(text); err == nil {
 				id := s.catalog.Names[name.String()].Image
 				used[id] = append(used[id], user.Pod)
 				used[name.String()] = append(used[name.String()], user.Pod)
@@ -92,7 +93,7 @@ func (s *Store) Remove(nameOrID string, users []User) (provider.RemovedImage, er
 			return nil, 0, err
 		}
 		tags, digests := s.catalog.names()
-		if name.tag != "" && len(tags[img.id]) > 1 {
+		if name.Tag != "" && len(tags[img.id]) > 1 {
 			removed.Names = namesOfTag(name, tags[img.id], digests[img.id])
 			return nil, 0, s.usage(users).check(nameOrID, removed.Names...)
 		}
@@ -119,12 +120,12 @@ func (s *Store) Remove(nameOrID string, users []User) (provider.RemovedImage, er
 }
 
 // namesOfTag returns the tag, and its repository's digests if it is the image's last tag there.
-func namesOfTag(name imageName, tags, digests []string) []string {
+func namesOfTag(name registry.Name, tags, digests []string) []string {
 	names := []string{name.String()}
-	if slices.ContainsFunc(tags, func(tag string) bool { return tag != name.String() && strings.HasPrefix(tag, name.repository()+":") }) {
+	if slices.ContainsFunc(tags, func(tag string) bool { return tag != name.String() && strings.HasPrefix(tag, name.Repository()+":") }) {
 		return names
 	}
-	return append(names, slices.DeleteFunc(digests, func(digest string) bool { return !strings.HasPrefix(digest, name.at("")) })...)
+	return append(names, slices.DeleteFunc(digests, func(digest string) bool { return !strings.HasPrefix(digest, name.At("")) })...)
 }
 
 func (s *Store) untag(names []string) error {
@@ -137,8 +138,8 @@ func (s *Store) untag(names []string) error {
 }
 
 // find prefers a name to an ID, and returns it if it is one. The caller holds mu.
-func (s *Store) find(nameOrID string) (*storedImage, imageName, error) {
-	name, err := parseName(nameOrID)
+func (s *Store) find(nameOrID string) (*storedImage, registry.Name, error) {
+	name, err := registry.ParseName(nameOrID)
 	if img := s.images[s.catalog.Names[name.String()].Image]; err == nil && img != nil {
 		return img, name, nil
 	}
@@ -148,11 +149,11 @@ func (s *Store) find(nameOrID string) (*storedImage, imageName, error) {
 	})
 	switch len(ids) {
 	case 0:
-		return nil, imageName{}, fmt.Errorf("%w: %q", provider.ErrImageNotFound, nameOrID)
+		return nil, registry.Name{}, fmt.Errorf("%w: %q", provider.ErrImageNotFound, nameOrID)
 	case 1:
-		return s.images[ids[0]], imageName{}, nil
+		return s.images[ids[0]], registry.Name{}, nil
 	default:
-		return nil, imageName{}, fmt.Errorf("%q starts the IDs of %d images: give more of it", nameOrID, len(ids))
+		return nil, registry.Name{}, fmt.Errorf("%q starts the IDs of %d images: give more of it", nameOrID, len(ids))
 	}
 }
 

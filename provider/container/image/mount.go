@@ -17,6 +17,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/vkubelet/vkubelet/provider/supervisor/registry"
 )
 
 // A run's folder holds these.
@@ -67,7 +69,7 @@ func (s *Store) change(r *runMount, work func() error) error {
 
 // Mount gets the image as the policy says, and mounts a fresh writable overlay
 // of it, in place of any earlier one with this id. The image stays until Unmount.
-func (s *Store) Mount(ctx context.Context, id string, request Request) (*Rootfs, error) {
+func (s *Store) Mount(ctx context.Context, id string, request registry.Request) (*Rootfs, error) {
 	if id != filepath.Base(id) || strings.HasPrefix(id, ".") || id == "/" {
 		return nil, fmt.Errorf("%q cannot name a container's root file system", id)
 	}

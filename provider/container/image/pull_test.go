@@ -18,20 +18,22 @@ import (
 	ggcrv1 "github.com/google/go-containerregistry/pkg/v1"
 	"github.com/google/go-containerregistry/pkg/v1/types"
 	v1 "k8s.io/api/core/v1"
+
+	"github.com/vkubelet/vkubelet/provider/supervisor/registry"
 )
 
 func TestPoliciesAndEvents(t *testing.T) {
 	r, s := plainRegistry(t), newStore(t, Options{})
 	name := r.host + "/app"
 	first := r.push("app", layerOf(file("f", "1")))
-	s.refuses("Bad Name", "", ReasonInvalidName, "invalid reference format")
-	s.refuses(name, v1.PullNever, ReasonNeverPull, "not present")
-	s.refuses(name+":none", "", ReasonPull, "MANIFEST_UNKNOWN")
+	s.refuses("Bad Name", "", registry.ReasonInvalidName, "invalid reference format")
+	s.refuses(name, v1.PullNever, registry.ReasonNeverPull, "not present")
+	s.refuses(name+":none", "", registry.ReasonPull, "MANIFEST_UNKNOWN")
 	if got := s.mount("a", name, v1.PullIfNotPresent); got.ImageID != name+"@"+first.Digest.String() || !slices.Equal(got.Config.Cmd, []string{"app"}) {
 		t.Errorf("got %+v", got)
 	}
 	r.intercept(nil)
-	_, err := s.Mount(t.Context(), "a", Request{Name: name, Secrets: func(context.Context) []*v1.Secret {
+	_, err := s.Mount(t.Context(), "a", registry.Request{Name: name, Secrets: func(context.Context) []*v1.Secret {
 		t.Error("a public image that is present needs no secrets")
 		return nil
 	}})
@@ -76,15 +78,15 @@ func TestIndexes(t *testing.T) {
 		{"arm", "armv7l", "linux/arm"}, {"arm", "armv6l", "linux/arm/v6"}, {"arm", "aarch64", "linux/arm"},
 	} {
 		s := newStore(t, Options{})
-		s.registries.platforms = platformsFor(c[0], c[1])
+		s.registries.Platforms = registry.PlatformsFor(c[0], c[1])
 		rootfs := s.mount("run", r.host+"/app", "")
 		wantFile(t, rootfs, "platform", c[2])
 		if !strings.HasSuffix(rootfs.ImageID, top.Digest.String()) {
 			t.Errorf("%s does not name the index", rootfs.ImageID)
 		}
 	}
-	s.registries.platforms = platformsFor("arm", "armv5tel")
-	s.refuses(r.host+"/app", "", ReasonPull, "no match for platform in manifest: the node is linux/arm/v5, and the image is for [windows/amd64 ")
+	s.registries.Platforms = registry.PlatformsFor("arm", "armv5tel")
+	s.refuses(r.host+"/app", "", registry.ReasonPull, "no match for platform in manifest: the node is linux/arm/v5, and the image is for [windows/amd64 ")
 }
 
 func onBlob(l testLayer, answer func(http.ResponseWriter, *http.Request) bool) func(http.ResponseWriter, *http.Request) bool {
@@ -98,7 +100,7 @@ func TestBadContentIsNeverPublished(t *testing.T) {
 	honest := layerOf(file("f", "honest"))
 	r.push("honest", honest)
 	r.push("liar", testLayer{plain: honest.plain, blob: layerOf(file("f", "poison")).blob})
-	s.refuses(r.host+"/liar", "", ReasonPull, "but the image says")
+	s.refuses(r.host+"/liar", "", registry.ReasonPull, "but the image says")
 
 	retimed := bytes.Clone(honest.blob)
 	retimed[4]++ // gzip's time stamp: the content is as it should be
@@ -106,7 +108,7 @@ func TestBadContentIsNeverPublished(t *testing.T) {
 		"checksum": retimed, "after reading 30 bytes": honest.blob[:30], "larger than": slices.Concat(honest.blob, honest.blob),
 	} {
 		r.intercept(onBlob(honest, func(w http.ResponseWriter, _ *http.Request) bool { _, _ = w.Write(blob); return true }))
-		s.refuses(r.host+"/honest", "", ReasonPull, refusal)
+		s.refuses(r.host+"/honest", "", registry.ReasonPull, refusal)
 	}
 	if n := s.count(layersDir) + s.count(imagesDir) + s.count(tmpDir) + s.count(runsDir); n != 0 {
 		t.Errorf("failed pulls left %d entries", n)
@@ -119,35 +121,26 @@ func TestOnlyLackOfProgressTimesOut(t *testing.T) {
 	r, s := plainRegistry(t), newStore(t, Options{})
 	l := layerOf(file("f", "x"))
 	r.push("app", l)
-	s.registries.stall = 500 * time.Millisecond
+	s.registries.StallTimeout = 500 * time.Millisecond
 	r.intercept(func(_ http.ResponseWriter, r *http.Request) bool { <-r.Context().Done(); return true })
-	s.refuses(r.host+"/app", "", ReasonPull, "sent nothing for 500ms")
+	s.refuses(r.host+"/app", "", registry.ReasonPull, "sent nothing for 500ms")
 	r.intercept(onBlob(l, func(w http.ResponseWriter, r *http.Request) bool {
 		_, _ = w.Write(l.blob[:30])
 		w.(http.Flusher).Flush()
 		<-r.Context().Done()
 		return true
 	}))
-	s.refuses(r.host+"/app", "", ReasonPull, "sent nothing for 500ms")
+	s.refuses(r.host+"/app", "", registry.ReasonPull, "sent nothing for 500ms")
 
 	r.intercept(onBlob(l, func(w http.ResponseWriter, _ *http.Request) bool {
 		for part := range slices.Chunk(l.blob, 1) {
 			_, _ = w.Write(part)
 			w.(http.Flusher).Flush()
-			time.Sleep(3 * s.registries.stall / 2 / time.Duration(len(l.blob)))
+			time.Sleep(3 * s.registries.StallTimeout / 2 / time.Duration(len(l.blob)))
 		}
 		return true
 	}))
 	wantFile(t, s.mount("run", r.host+"/app", ""), "f", "x")
-}
-
-func waiters[T any](g *flights[T]) (n int) {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	for _, f := range g.active {
-		n += f.waiters
-	}
-	return n
 }
 
 func (s *testStore) start(ctx context.Context, id, name string) <-chan error {
@@ -185,7 +178,7 @@ func TestConcurrentPullsAreOne(t *testing.T) {
 	for i := range 5 {
 		rest = append(rest, s.start(t.Context(), strconv.Itoa(i), r.host+"/app"))
 	}
-	waitFor(t, "all to join", func() bool { return waiters(&s.pulls) == 7 && waiters(&s.downloads) == 2 })
+	waitFor(t, "all to join", func() bool { return s.puller.Waiters() == 7 && s.downloads.Waiters() == 2 })
 	cancel()
 	if err := <-first; !errors.Is(err, context.Canceled) {
 		t.Errorf("the cancelled one got %v", err)
@@ -202,7 +195,7 @@ func TestConcurrentPullsAreOne(t *testing.T) {
 func TestTheLastWaiterStopsThePull(t *testing.T) {
 	r, s := plainRegistry(t), newStore(t, Options{})
 	var layers []testLayer
-	for i := range 2 * parallelLayers {
+	for i := range 2 * registry.ParallelLayers {
 		layers = append(layers, layerOf(file("f", strconv.Itoa(i))))
 	}
 	r.push("app", layers...)
@@ -215,7 +208,7 @@ func TestTheLastWaiterStopsThePull(t *testing.T) {
 	ctx, cancel := context.WithCancel(t.Context())
 	done := s.start(ctx, "run", r.host+"/app")
 	waitFor(t, "the config and a full set of downloads", func() bool {
-		return len(r.seen("/blobs/")) == 1+parallelLayers && waiters(&s.downloads) == parallelLayers
+		return len(r.seen("/blobs/")) == 1+registry.ParallelLayers && s.downloads.Waiters() == registry.ParallelLayers
 	})
 	cancel()
 	<-done
@@ -235,7 +228,7 @@ func TestJoiningALyingPullDoesNotFailAnHonestOne(t *testing.T) {
 	var results []<-chan error
 	for i, name := range []string{"liar", "honest"} {
 		results = append(results, s.start(t.Context(), name, fmt.Sprintf("%s/%s", r.host, name)))
-		waitFor(t, name, func() bool { return waiters(&s.downloads) == i+1 })
+		waitFor(t, name, func() bool { return s.downloads.Waiters() == i+1 })
 	}
 	close(release)
 	if <-results[0] == nil {

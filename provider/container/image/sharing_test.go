@@ -10,6 +10,8 @@ import (
 	"testing"
 
 	v1 "k8s.io/api/core/v1"
+
+	"github.com/vkubelet/vkubelet/provider/supervisor/registry"
 )
 
 // guardPrivate asks a password for the repository private. The repository
@@ -52,9 +54,9 @@ func TestAPrivateLayerMustComeFromEachRepository(t *testing.T) {
 
 			s = meanwhile(t, s)
 			r.intercept(guardPrivate(private))
-			s.refuses(r.host+"/borrower", "", ReasonPull, "404")
-			s.refuses(strings.Replace(id, "/private@", "/borrower@", 1), "", ReasonPull, "404")
-			s.refuses(r.host+"/borrower", "", ReasonPull, "404", secret("b", auths(r.host, "good too")))
+			s.refuses(r.host+"/borrower", "", registry.ReasonPull, "404")
+			s.refuses(strings.Replace(id, "/private@", "/borrower@", 1), "", registry.ReasonPull, "404")
+			s.refuses(r.host+"/borrower", "", registry.ReasonPull, "404", secret("b", auths(r.host, "good too")))
 
 			r.intercept(guardPrivate(private))
 			r.push("private", private, layerOf(file("h", "next version")))
@@ -87,7 +89,7 @@ func TestAPrivateDownloadInFlightIsNotShared(t *testing.T) {
 	}()
 	waitFor(t, "the download", func() bool { return len(r.seen(digestOf(l.blob).Hex)) == 1 })
 	borrowed := s.start(t.Context(), "borrower", r.host+"/borrower")
-	waitFor(t, "the second pull", func() bool { return len(borrowed) == 1 || waiters(&s.downloads) == 2 })
+	waitFor(t, "the second pull", func() bool { return len(borrowed) == 1 || s.downloads.Waiters() == 2 })
 	close(release)
 	must(t, <-done)
 	if <-borrowed == nil {

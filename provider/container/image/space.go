@@ -11,12 +11,13 @@ import (
 	"math"
 	"os"
 	"slices"
-	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
 	"k8s.io/apimachinery/pkg/api/resource"
 	"k8s.io/apimachinery/pkg/util/sets"
+
+	"github.com/vkubelet/vkubelet/provider/supervisor/registry"
 )
 
 const (
@@ -30,7 +31,7 @@ const (
 	deletionPoll = 20 * time.Millisecond
 )
 
-var errNoSpace = errors.New("no space left for the image on the node's disk")
+var errNoSpace = fmt.Errorf("%w on the node's disk", registry.ErrNoSpace)
 
 // markNoSpace wraps errNoSpace around the error of a full disk.
 func markNoSpace(err error) error {
@@ -189,53 +190,6 @@ func (s *Store) noSpace(in *installation, ofInodes bool) error {
 	return fmt.Errorf("%w: it needs about %s or more, and what VKUBELET_EVICTION_DISK sets must stay free", errNoSpace, amount)
 }
 
-// entryCost is what a file or folder counts beside its content, so that empty ones are not free.
-const entryCost = 4 << 10
-
-var errTooLarge = errors.New("the most that VKUBELET_IMAGE_MAX_SIZE allows")
-
-func tooLarge(how string, limit int64) error {
-	return fmt.Errorf("the image is larger than %s %s, %w", resource.NewQuantity(limit, resource.BinarySI), how, errTooLarge)
-}
-
-// checkBlobSizes goes by the manifest, which no blob may outgrow.
-func checkBlobSizes(blobs []blob, limit int64, how string) error {
-	left := limit
-	for _, b := range blobs {
-		if b.Size > left {
-			return tooLarge(how, limit)
-		}
-		left -= max(b.Size, 0)
-	}
-	return nil
-}
-
-// sizeBudget counts what an image unpacks to. Its layers share it.
-type sizeBudget struct {
-	limit int64
-
-	mu    sync.Mutex
-	spent int64
-}
-
-func (a *sizeBudget) spend(bytes int64) error {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	if bytes > a.limit-a.spent {
-		return tooLarge("unpacked", a.limit)
-	}
-	a.spent += bytes
-	return nil
-}
-
-// Write spends the length of p.
-func (a *sizeBudget) Write(p []byte) (int, error) {
-	if err := a.spend(int64(len(p))); err != nil {
-		return 0, err
-	}
-	return len(p), nil
-}
-
 // Collect removes unused images, least recently used first, until it has freed
 // that many bytes or none is left.
 func (s *Store) Collect(ctx context.Context, bytes int64) (freed int64, err error) {
@@ -262,7 +216,7 @@ func (s *Store) neededNames() sets.Set[string] {
 		return names
 	}
 	for _, text := range s.needed() {
-		if name, err := parseName(text); err == nil {
+		if name, err := registry.ParseName(text); err == nil {
 			names.Insert(name.String())
 		}
 	}

@@ -12,6 +12,8 @@ import (
 	"testing"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/vkubelet/vkubelet/provider/supervisor/registry"
 )
 
 const (
@@ -69,7 +71,7 @@ func TestAnImageThatDoesNotFitFailsItsOwnPull(t *testing.T) {
 			watchThreshold(t, s)
 			for try := range 2 {
 				r.intercept(nil)
-				s.refuses(r.host+"/"+name, "", ReasonPull, noSpace)
+				s.refuses(r.host+"/"+name, "", registry.ReasonPull, noSpace)
 				if left := s.count(layersDir) + s.count(imagesDir) + s.count(tmpDir); left > 0 || s.Pulling() != (Space{}) {
 					t.Errorf("%d folders are left, and %v counts as being pulled", left, s.Pulling())
 				}
@@ -90,9 +92,9 @@ func TestAPullRemovesUnusedImagesOnlyIfThatHelps(t *testing.T) {
 		r.push(name, filesOf(name, 1, size))
 	}
 	s.mount("run", r.host+"/unused", "")
-	s.refuses(r.host+"/fits", "", ReasonPull, noSpace)
+	s.refuses(r.host+"/fits", "", registry.ReasonPull, noSpace)
 	must(t, s.Unmount("run"))
-	s.refuses(r.host+"/huge", "", ReasonPull, noSpace)
+	s.refuses(r.host+"/huge", "", registry.ReasonPull, noSpace)
 	s.wantImages("unused:latest")
 	s.mount("run", r.host+"/fits", "")
 	s.wantImages("fits:latest")
@@ -152,11 +154,11 @@ func TestACriticalPodMayPullUnderPressure(t *testing.T) {
 	r.push("fits", filesOf("a", 1, 5*mi))
 	r.push("huge", filesOf("b", 9, mi))
 	must(t, os.WriteFile(s.path("other-data"), make([]byte, 12*mi), 0o600))
-	s.refuses(r.host+"/fits", "", ReasonPull, noSpace)
-	if _, err := s.Mount(t.Context(), "run", Request{Name: r.host + "/huge", Critical: true}); !strings.Contains(fmt.Sprint(err), noSpace) {
+	s.refuses(r.host+"/fits", "", registry.ReasonPull, noSpace)
+	if _, err := s.Mount(t.Context(), "run", registry.Request{Name: r.host + "/huge", Critical: true}); !strings.Contains(fmt.Sprint(err), noSpace) {
 		t.Errorf("the huge image got %v", err)
 	}
-	_, err := s.Mount(t.Context(), "run", Request{Name: r.host + "/fits", Critical: true})
+	_, err := s.Mount(t.Context(), "run", registry.Request{Name: r.host + "/fits", Critical: true})
 	must(t, err)
 	// What is here needs no room.
 	s.mount("other", r.host+"/fits", "Always")
@@ -171,7 +173,7 @@ func TestAPodBetweenTwoRunsKeepsItsImage(t *testing.T) {
 	s.mount("run", r.host+"/crashing", "")
 	must(t, s.Unmount("run"))
 	s.collect(20 * mi)
-	s.refuses(r.host+"/other", "", ReasonPull, noSpace)
+	s.refuses(r.host+"/other", "", registry.ReasonPull, noSpace)
 	s.wantImages("crashing:latest")
 
 	r.push("crashing", filesOf("mended", 1, 6*mi))

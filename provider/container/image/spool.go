@@ -20,6 +20,8 @@ import (
 	ggcrv1 "github.com/google/go-containerregistry/pkg/v1"
 	"github.com/google/go-containerregistry/pkg/v1/remote"
 	"golang.org/x/sys/unix"
+
+	"github.com/vkubelet/vkubelet/provider/supervisor/registry"
 )
 
 const (
@@ -187,12 +189,12 @@ func lacking(what string) error {
 	return fmt.Errorf("%w %s: it is cut short, or was saved without it", errLacks, what)
 }
 
-func (a *spool) has(d ggcrv1.Descriptor) bool {
+func (a *spool) Has(d ggcrv1.Descriptor) bool {
 	_, found := a.blobs[d.Digest]
 	return found
 }
 
-func (a *spool) open(_ context.Context, d ggcrv1.Descriptor) (io.Reader, error) {
+func (a *spool) Open(_ context.Context, d ggcrv1.Descriptor) (io.Reader, error) {
 	at, found := a.blobs[d.Digest]
 	if !found {
 		return nil, lacking(d.Digest.String())
@@ -203,13 +205,13 @@ func (a *spool) open(_ context.Context, d ggcrv1.Descriptor) (io.Reader, error) 
 	return io.NewSectionReader(a.file, at.offset, at.size), nil
 }
 
-func (a *spool) manifest(ctx context.Context, d ggcrv1.Descriptor) (*remote.Descriptor, error) {
-	data, err := readSmall(ctx, a, d)
+func (a *spool) Manifest(ctx context.Context, d ggcrv1.Descriptor) (*remote.Descriptor, error) {
+	data, err := registry.ReadSmall(ctx, a, d)
 	return &remote.Descriptor{Descriptor: d, Manifest: data}, err
 }
 
 // release gives the space of unpacked layers back to the disk, and returns how much.
-func (a *spool) release(blobs []blob) (freed int64) {
+func (a *spool) release(blobs []registry.Blob) (freed int64) {
 	for _, b := range blobs {
 		at, found := a.blobs[b.Digest]
 		// A file system that cannot make holes gives the space back when the import ends.

@@ -3,7 +3,6 @@
 package image
 
 import (
-	"cmp"
 	"crypto/rand"
 	"encoding/json"
 	"errors"
@@ -11,7 +10,6 @@ import (
 	"io/fs"
 	"log/slog"
 	"maps"
-	"math"
 	"os"
 	"path/filepath"
 	"slices"
@@ -22,6 +20,8 @@ import (
 
 	ggcrv1 "github.com/google/go-containerregistry/pkg/v1"
 	"golang.org/x/sys/unix"
+
+	"github.com/vkubelet/vkubelet/provider/supervisor/registry"
 )
 
 // The store's folder holds these. A layer or an image is built in tmp, synced
@@ -39,7 +39,6 @@ const (
 	metadataFile = "record.json"
 
 	// One image takes only some of the node's downloads, so that its stalled registry holds up no other.
-	parallelLayers    = 4
 	parallelDownloads = 16
 )
 
@@ -47,7 +46,8 @@ const (
 type Store struct {
 	dir        string
 	log        *slog.Logger
-	registries *registries
+	registries *registry.Client
+	puller     *registry.Puller
 	maxSize    int64
 	threshold  func(capacity Space) Space
 	needed     func() []string
@@ -55,8 +55,7 @@ type Store struct {
 
 	mountTimeout time.Duration
 
-	pulls         flights[pullResult]
-	downloads     flights[struct{}]
+	downloads     registry.Flights[struct{}]
 	downloadSlots chan struct{}
 
 	// volatile is nil until overlays have been tried.
@@ -105,21 +104,31 @@ type storedImage struct {
 	used time.Time
 }
 
+// newStoredImage leaves out repeated layers: overlayfs refuses them, and the upper copy covers all of the lower one.
+func newStoredImage(d *registry.Description) *storedImage {
+	img := &storedImage{id: d.ID, Config: d.Config, Size: d.Size}
+	for _, b := range d.Distinct {
+		img.Layers = append(img.Layers, b.DiffID)
+	}
+	return img
+}
+
 // Open loads the store in dir, and removes what an interrupted pull, import or removal left.
 // It sets aside what is damaged.
 func Open(dir string, options Options, log *slog.Logger) (*Store, error) {
-	registries, err := newRegistries(options)
+	registries, err := registry.NewClient(options.Registry)
 	if err != nil {
 		return nil, err
 	}
 	s := &Store{
 		dir: dir, log: log, registries: registries,
-		maxSize: cmp.Or(int64(options.MaxSize), math.MaxInt64), threshold: options.Threshold,
+		maxSize: options.Registry.SizeLimit(), threshold: options.Threshold,
 		needed: options.Needed, changed: options.Changed, mountTimeout: mountTimeout,
-		downloads: flights[struct{}]{waitsForCleanUp: true}, downloadSlots: make(chan struct{}, parallelDownloads),
+		downloads: registry.Flights[struct{}]{WaitsForCleanUp: true}, downloadSlots: make(chan struct{}, parallelDownloads),
 		installing: map[*installation]bool{}, layerNeeds: map[blobName]Space{}, oversized: map[blobName]error{},
 		importWaiters: map[*importWaiter]bool{},
 	}
+	s.puller = registry.NewPuller(registries, pullTarget{s}, log)
 	s.forgetAll()
 	for _, step := range []func() error{s.makeFolders, s.loadLayers, s.loadImages, s.loadRuns, s.loadCatalog, s.removeLeftovers, s.probeUnlessFull} {
 		if err := step(); err != nil {

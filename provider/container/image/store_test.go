@@ -16,6 +16,8 @@ import (
 	"github.com/google/go-cmp/cmp"
 	"golang.org/x/sys/unix"
 	v1 "k8s.io/api/core/v1"
+
+	"github.com/vkubelet/vkubelet/provider/supervisor/registry"
 )
 
 func (s *testStore) collect(bytes int64) int64 {
@@ -77,7 +79,7 @@ func TestCollectGoesByUseAndSparesPinsAcrossRestarts(t *testing.T) {
 	if freed := s.collect(1); freed < unit || freed >= 2*unit {
 		t.Errorf("one image freed %d bytes", freed)
 	}
-	s.refuses(r.host+"/old", v1.PullNever, ReasonNeverPull, "")
+	s.refuses(r.host+"/old", v1.PullNever, registry.ReasonNeverPull, "")
 	s.collect(math.MaxInt64)
 	s.wantImages("pinned:latest")
 	wantFile(t, pinned, "base", strings.Repeat("b", 4*unit))

@@ -18,6 +18,8 @@ import (
 
 	ggcrv1 "github.com/google/go-containerregistry/pkg/v1"
 	"github.com/google/go-containerregistry/pkg/v1/types"
+
+	"github.com/vkubelet/vkubelet/provider/supervisor/registry"
 )
 
 // noise does not compress.
@@ -69,7 +71,7 @@ func TestACutDownloadResumes(t *testing.T) {
 			}
 			serve(w, request, l.blob, try*10*piece)
 		}},
-		"no progress": {requests: 1 + maxEmptyTries, refusal: "ended after reading 10000 bytes", answer: func(w http.ResponseWriter, request *http.Request, _ int) {
+		"no progress": {requests: 1 + registry.MaxEmptyTries, refusal: "ended after reading 10000 bytes", answer: func(w http.ResponseWriter, request *http.Request, _ int) {
 			request.Header.Del("Range")
 			serve(w, request, l.blob, piece)
 		}},
@@ -84,7 +86,7 @@ func TestACutDownloadResumes(t *testing.T) {
 			if s := newStore(t, Options{}); c.refusal == "" {
 				wantFile(t, s.mount("run", r.host+"/app", ""), "f", content)
 			} else {
-				s.refuses(r.host+"/app", "", ReasonPull, c.refusal)
+				s.refuses(r.host+"/app", "", registry.ReasonPull, c.refusal)
 			}
 			if got := int(tries.Load()); got != c.requests {
 				t.Errorf("%d requests, want %d", got, c.requests)
@@ -143,11 +145,11 @@ func TestOnlyTheRegistrysOwnHostMayBePrivate(t *testing.T) {
 	name, login := r.host+"/app", secret("a", auths(r.host, "good"))
 	use(sameHost, sameHost)
 	wantFile(t, newStore(t, Options{}).mount("run", name, "", login), "f", "x")
-	newStore(t, Options{}).refuses(name, "", ReasonPull, sameHost.host+"/token")
+	newStore(t, Options{}).refuses(name, "", registry.ReasonPull, sameHost.host+"/token")
 	use(elsewhere, sameHost)
-	newStore(t, Options{}).refuses(name, "", ReasonPull, "is a private", login)
+	newStore(t, Options{}).refuses(name, "", registry.ReasonPull, "is a private", login)
 	use(sameHost, elsewhere)
-	newStore(t, Options{}).refuses(name, "", ReasonPull, "private address 127.0.0.2 is refused", login)
+	newStore(t, Options{}).refuses(name, "", registry.ReasonPull, "private address 127.0.0.2 is refused", login)
 	if seen := elsewhere.seen(""); len(seen) > 0 {
 		t.Errorf("the other address got %q", seen)
 	}
@@ -168,7 +170,7 @@ func TestAStalledImageHoldsUpNoOther(t *testing.T) {
 		return false
 	})
 	s.start(t.Context(), "stalled", r.host+"/stalled")
-	waitFor(t, "the downloads", func() bool { return len(r.seen("/blobs/")) > parallelLayers })
+	waitFor(t, "the downloads", func() bool { return len(r.seen("/blobs/")) > registry.ParallelLayers })
 	done := s.start(t.Context(), "other", r.host+"/other")
 	waitFor(t, "the other image", func() bool { return len(done) == 1 })
 	must(t, <-done)
@@ -187,7 +189,7 @@ func TestOtherNamesOfPlatforms(t *testing.T) {
 		index := ggcrv1.IndexManifest{SchemaVersion: 2, Manifests: []ggcrv1.Descriptor{image}}
 		r.put(http.MethodPut, "/v2/app/manifests/latest", types.OCIImageIndex+"; charset=utf-8", encode(t, index))
 		s := newStore(t, Options{})
-		s.registries.platforms = platformsFor(c.arch, c.machine)
+		s.registries.Platforms = registry.PlatformsFor(c.arch, c.machine)
 		if _, err := s.try(t.Context(), "run", r.host+"/app", ""); err != nil {
 			t.Errorf("%q on %s: %v", c.offered, c.machine, err)
 		}
@@ -204,5 +206,5 @@ func TestUnusedConfigFieldsMayHoldAnything(t *testing.T) {
 		t.Errorf("got %+v", got)
 	}
 	r.pushConfig("windows", `"os": "windows"`)
-	s.refuses(r.host+"/windows", "", ReasonPull, "is for windows")
+	s.refuses(r.host+"/windows", "", registry.ReasonPull, "is for windows")
 }

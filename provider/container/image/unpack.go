@@ -20,6 +20,8 @@ import (
 	securejoin "github.com/cyphar/filepath-securejoin"
 	"github.com/moby/go-archive"
 	"golang.org/x/sys/unix"
+
+	"github.com/vkubelet/vkubelet/provider/supervisor/registry"
 )
 
 const (
@@ -102,14 +104,14 @@ func (f *entryFilter) next() error {
 		return err
 	}
 	// The size in the header includes a sparse file's holes, which are written out.
-	if err := cmp.Or(f.spend(entryCost), f.spend(max(in.Size, 0))); err != nil {
+	if err := cmp.Or(f.spend(registry.EntryCost), f.spend(max(in.Size, 0))); err != nil {
 		return err
 	}
 	parents := len(f.implied)
 	out, err := f.rewrite(in)
 	if err == nil && out != nil {
 		entries := 1 + int64(max(len(f.implied)-parents, 0))
-		if err := f.reserve(Space{min(out.Size, maxEntryBytes) + entries*entryCost, entries}); err != nil {
+		if err := f.reserve(Space{min(out.Size, maxEntryBytes) + entries*registry.EntryCost, entries}); err != nil {
 			return err
 		}
 		f.left, f.padding = out.Size, -out.Size&(tarBlock-1)
@@ -194,7 +196,7 @@ func (f *entryFilter) checkParents(name string) error {
 		switch {
 		case errors.Is(err, fs.ErrNotExist) || errors.Is(err, unix.ENOTDIR):
 			f.implied[dir] = true
-			if err := f.spend(entryCost); err != nil {
+			if err := f.spend(registry.EntryCost); err != nil {
 				return err
 			}
 		case err != nil:

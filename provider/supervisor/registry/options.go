@@ -3,6 +3,8 @@
 package registry
 
 import (
+	"cmp"
+	"math"
 	"os"
 	"path/filepath"
 
@@ -32,6 +34,9 @@ func (o *Options) Complete(loader *setting.Loader) {
 		o.DockerConfig = defaultDockerConfig(loader.Getenv("DOCKER_CONFIG"), loader.Getenv("HOME"))
 	}
 }
+
+// SizeLimit is MaxSize, with no limit as the largest number.
+func (o *Options) SizeLimit() int64 { return cmp.Or(int64(o.MaxSize), math.MaxInt64) }
 
 func defaultDockerConfig(dir, home string) setting.Path {
 	if home == "" && os.Geteuid() == 0 {

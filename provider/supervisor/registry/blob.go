@@ -1,6 +1,4 @@
-//go:build linux
-
-package image
+package registry
 
 import (
 	"context"
@@ -17,8 +15,8 @@ import (
 	"k8s.io/apimachinery/pkg/util/wait"
 )
 
-// maxEmptyTries is how many requests in a row may bring no new byte before a download fails.
-const maxEmptyTries = 6
+// MaxEmptyTries is how many requests in a row may bring no new byte before a download fails.
+const MaxEmptyTries = 6
 
 // blobReader downloads a blob, and resumes where a connection was cut. Its last
 // read fails unless the digest is right. Cancelling its context closes it.
@@ -37,7 +35,7 @@ type blobReader struct {
 	refusesRange bool
 }
 
-func (r *repository) open(ctx context.Context, d ggcrv1.Descriptor) (io.Reader, error) {
+func (r *repository) Open(ctx context.Context, d ggcrv1.Descriptor) (io.Reader, error) {
 	sum, err := ggcrv1.Hasher(d.Digest.Algorithm)
 	if err != nil {
 		return nil, err
@@ -75,7 +73,7 @@ func (b *blobReader) finishOrResume(cut error) error {
 	}
 	for {
 		// A stalled registry gets only one more try, since each takes the whole timeout.
-		if b.emptyTries == maxEmptyTries || b.emptyTries > 0 && errors.Is(cut, errStalled) {
+		if b.emptyTries == MaxEmptyTries || b.emptyTries > 0 && errors.Is(cut, errStalled) {
 			// The cause is not wrapped, since readers take an io.EOF in it for a proper end.
 			return fmt.Errorf("the download ended after reading %d bytes of %d: %s", b.offset, b.want.Size, cut.Error())
 		}

@@ -1,17 +1,15 @@
-//go:build linux
-
-package image
+package registry
 
 import (
 	"context"
 	"sync"
 )
 
-// flights makes concurrent calls with one key share one piece of work, which
+// Flights makes concurrent calls with one key share one piece of work, which
 // goes on for as long as any of them waits.
-type flights[T any] struct {
-	// waitsForCleanUp makes the last caller that leaves wait until the work has cleaned up.
-	waitsForCleanUp bool
+type Flights[T any] struct {
+	// WaitsForCleanUp makes the last caller that leaves wait until the work has cleaned up.
+	WaitsForCleanUp bool
 
 	mu     sync.Mutex
 	active map[string]*flight[T]
@@ -25,8 +23,8 @@ type flight[T any] struct {
 	err     error
 }
 
-// do also reports whether the work was another caller's.
-func (g *flights[T]) do(ctx context.Context, key string, work func(context.Context) (T, error)) (result T, joined bool, err error) {
+// Do also reports whether the work was another caller's.
+func (g *Flights[T]) Do(ctx context.Context, key string, work func(context.Context) (T, error)) (result T, joined bool, err error) {
 	g.mu.Lock()
 	f, joined := g.active[key]
 	if !joined {
@@ -58,20 +56,31 @@ func (g *flights[T]) do(ctx context.Context, key string, work func(context.Conte
 			g.end(key, f)
 		}
 		g.mu.Unlock()
-		if last && g.waitsForCleanUp {
+		if last && g.WaitsForCleanUp {
 			<-f.done
 		}
 		return result, joined, ctx.Err()
 	}
 }
 
-func (g *flights[T]) has(key string) bool {
+// Waiters counts the calls of Do that are under way.
+func (g *Flights[T]) Waiters() (n int) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	for _, f := range g.active {
+		n += f.waiters
+	}
+	return n
+}
+
+// Has reports whether the key's work is under way.
+func (g *Flights[T]) Has(key string) bool {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	return g.active[key] != nil
 }
 
-func (g *flights[T]) end(key string, f *flight[T]) {
+func (g *Flights[T]) end(key string, f *flight[T]) {
 	f.cancel()
 	if g.active[key] == f {
 		delete(g.active, key)

@@ -1,6 +1,4 @@
-//go:build linux
-
-package image
+package registry
 
 import (
 	"context"
@@ -22,7 +20,6 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/distribution/reference"
 	"github.com/google/go-containerregistry/pkg/authn"
 	ggcrname "github.com/google/go-containerregistry/pkg/name"
 	ggcrv1 "github.com/google/go-containerregistry/pkg/v1"
@@ -36,31 +33,37 @@ import (
 const (
 	stallTimeout   = time.Minute
 	connectTimeout = 10 * time.Second
-	// resumePause is the first pause between requests that bring nothing new of a blob.
-	resumePause = 500 * time.Millisecond
+	resumePause    = 500 * time.Millisecond
+	// ParallelLayers is the most layers of one image that a store downloads at once.
+	ParallelLayers = 4
 )
 
 var errStalled = errors.New("the registry sent nothing")
 
-// registries knows where images come from and how to get there.
-type registries struct {
+// Client knows where images come from and how to get there. Its fields may be changed before its first use.
+type Client struct {
+	// Platforms are those that the node runs, best first.
+	Platforms []ggcrv1.Platform
+	// StallTimeout is how long a registry may send nothing.
+	StallTimeout time.Duration
+	// ResumePause is the first pause between requests that bring nothing new of a blob.
+	ResumePause time.Duration
+
 	dockerConfig string
 	mirrors      []setting.Mirror
 	plainHTTP    []string
-	platforms    []ggcrv1.Platform
-	stall        time.Duration
-	resumePause  time.Duration
 	// transport is made on first use: the system's CAs take memory.
 	transport func() *http.Transport
 }
 
-func newRegistries(options Options) (*registries, error) {
+// NewClient makes no request.
+func NewClient(options Options) (*Client, error) {
 	if len(options.CAs) > 0 && !x509.NewCertPool().AppendCertsFromPEM(options.CAs) {
 		return nil, errors.New("the registry CAs hold no PEM certificate")
 	}
-	r := &registries{
+	r := &Client{
 		dockerConfig: string(options.DockerConfig), mirrors: options.Mirrors, plainHTTP: slices.Clone(options.PlainHTTP),
-		platforms: hostPlatforms(), stall: stallTimeout, resumePause: resumePause,
+		Platforms: HostPlatforms(), StallTimeout: stallTimeout, ResumePause: resumePause,
 		transport: sync.OnceValue(func() *http.Transport { return newTransport(options.CAs) }),
 	}
 	for _, mirror := range options.Mirrors {
@@ -84,12 +87,12 @@ func newTransport(cas []byte) *http.Transport {
 		TLSClientConfig:     &tls.Config{RootCAs: roots},
 		TLSHandshakeTimeout: connectTimeout,
 		IdleConnTimeout:     30 * time.Second,
-		MaxIdleConnsPerHost: parallelLayers,
+		MaxIdleConnsPerHost: ParallelLayers,
 		DisableCompression:  true,
 	}
 }
 
-func (r *registries) allowsPlainHTTP(host string) bool {
+func (r *Client) allowsPlainHTTP(host string) bool {
 	name := (&url.URL{Host: host}).Hostname()
 	return name == "localhost" || net.ParseIP(name).IsLoopback() || slices.ContainsFunc(r.plainHTTP, func(listed string) bool {
 		return strings.EqualFold(strings.TrimSuffix(listed, ":80"), strings.TrimSuffix(host, ":80"))
@@ -105,7 +108,7 @@ type endpoint struct {
 	keyring
 }
 
-func (r *registries) sources(name imageName, ring keyring) []endpoint {
+func (r *Client) sources(name Name, ring keyring) []endpoint {
 	var sources []endpoint
 	for _, mirror := range r.mirrors {
 		if canonicalHost(mirror.Registry) != canonicalHost(name.registry) {
@@ -117,58 +120,12 @@ func (r *registries) sources(name imageName, ring keyring) []endpoint {
 		from.credentials = ring.lookUp(from.repository)
 		sources = append(sources, from)
 	}
-	origin := endpoint{host: name.registry, path: name.path, repository: name.repository()}
+	origin := endpoint{host: name.registry, path: name.path, repository: name.Repository()}
 	origin.keyring = keyring{ring.lookUp(origin.repository), ring.problems}
 	if origin.host == dockerHub {
 		origin.host = "registry-1.docker.io"
 	}
 	return append(sources, origin)
-}
-
-const dockerHub = "docker.io"
-
-// imageName is a reference in full. It has a digest or a tag, never both.
-type imageName struct {
-	registry, path string
-	tag, digest    string
-}
-
-func parseName(text string) (imageName, error) {
-	ref, err := reference.ParseDockerRef(text)
-	if err != nil {
-		return imageName{}, fmt.Errorf("couldn't parse image name %q: %w", text, err)
-	}
-	name := imageName{registry: reference.Domain(ref), path: reference.Path(ref)}
-	// The library takes a host such as a_b.example for part of the path.
-	if name.registry == "" {
-		return imageName{}, fmt.Errorf("couldn't parse image name %q: its registry is not a valid host name", text)
-	}
-	switch ref := ref.(type) {
-	case reference.Digested:
-		name.digest = ref.Digest().String()
-	case reference.Tagged:
-		name.tag = ref.Tag()
-	}
-	return name, nil
-}
-
-func (n imageName) repository() string      { return n.registry + "/" + n.path }
-func (n imageName) at(digest string) string { return n.repository() + "@" + digest }
-
-func (n imageName) String() string {
-	if n.digest != "" {
-		return n.at(n.digest)
-	}
-	return n.repository() + ":" + n.tag
-}
-
-// canonicalHost gives Docker Hub's several names one spelling.
-func canonicalHost(host string) string {
-	host = strings.ToLower(host)
-	if host == "index.docker.io" || host == "registry-1.docker.io" {
-		return dockerHub
-	}
-	return host
 }
 
 const (
@@ -187,7 +144,7 @@ type repository struct {
 	resumeBackoff wait.Backoff
 }
 
-func (r *registries) connect(ctx context.Context, from endpoint, c credential) (*repository, error) {
+func (r *Client) connect(ctx context.Context, from endpoint, c credential) (*repository, error) {
 	var naming []ggcrname.Option
 	if r.allowsPlainHTTP(from.host) {
 		naming = append(naming, ggcrname.Insecure)
@@ -212,7 +169,7 @@ func (r *registries) connect(ctx context.Context, from endpoint, c credential) (
 	}
 	puller, err := remote.NewPuller(remote.WithTransport(authorized))
 	client := &http.Client{Transport: authorized, CheckRedirect: checkRedirect}
-	resume := wait.Backoff{Duration: r.resumePause, Factor: 2, Steps: maxEmptyTries}
+	resume := wait.Backoff{Duration: r.ResumePause, Factor: 2, Steps: MaxEmptyTries}
 	return &repository{name: name, puller: puller, client: client, resumeBackoff: resume}, err
 }
 
@@ -251,8 +208,8 @@ func mayBePrivateAddress(host string) bool {
 
 // pullTransport carries every request of a pull, redirects and token requests included.
 type pullTransport struct {
-	registries *registries
-	from       endpoint
+	client *Client
+	from   endpoint
 }
 
 func (r pullTransport) RoundTrip(request *http.Request) (*http.Response, error) {
@@ -271,13 +228,13 @@ func (r pullTransport) RoundTrip(request *http.Request) (*http.Response, error) 
 		}
 	}
 	// go-containerregistry by itself would allow it for any private address.
-	if u.Scheme != "https" && !r.registries.allowsPlainHTTP(listedAs) && !r.registries.allowsPlainHTTP(u.Host) {
+	if u.Scheme != "https" && !r.client.allowsPlainHTTP(listedAs) && !r.client.allowsPlainHTTP(u.Host) {
 		cancel(nil)
 		return nil, fmt.Errorf("%s is not listed as a plain HTTP registry", u.Host)
 	}
-	stall := r.registries.stall
+	stall := r.client.StallTimeout
 	timer := time.AfterFunc(stall, func() { cancel(fmt.Errorf("%w for %v", errStalled, stall)) })
-	response, err := r.registries.transport().RoundTrip(request)
+	response, err := r.client.transport().RoundTrip(request)
 	timer.Stop()
 	if err != nil {
 		cancel(nil)

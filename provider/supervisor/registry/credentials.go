@@ -1,6 +1,4 @@
-//go:build linux
-
-package image
+package registry
 
 import (
 	"bytes"
@@ -52,7 +50,7 @@ func (c credential) proofs() []string {
 	if c.secret == "" {
 		return []string{c.fingerprint()}
 	}
-	return []string{c.fingerprint(), "secret:" + string(c.secret)}
+	return []string{c.fingerprint(), secretProof + string(c.secret)}
 }
 
 func proofsOf(sources []endpoint) (proofs []string) {
