@@ -195,7 +195,7 @@ func (r *ociRuntime) Node(ctx context.Context) (provider.NodeInfo, error) {
 }
 
 func (r *ociRuntime) imageOptions() image.Options {
-	options := r.settings.Images
+	options := image.Options{Registry: r.settings.Images}
 	// The Node lists its images, for the scheduler.
 	options.Changed = r.host.Observer.NodeChanged
 	options.Needed = r.neededImages

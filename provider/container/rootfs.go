@@ -14,6 +14,7 @@ import (
 	"github.com/vkubelet/vkubelet/provider/container/image"
 	"github.com/vkubelet/vkubelet/provider/podspec"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
+	"github.com/vkubelet/vkubelet/provider/supervisor/registry"
 )
 
 // mountImage gives a run its root file system. The pull policy holds unless the node is offline.
@@ -22,7 +23,7 @@ func (r *ociRuntime) mountImage(ctx context.Context, request supervisor.Request)
 		// The tag may have moved, and the last run's environment suits only its own image.
 		return r.mountWanted(ctx, request, earlierImage(request.Repeat.ImageID))
 	}
-	wanted := image.Request{Name: request.Spec.Image, Policy: request.Spec.ImagePullPolicy}
+	wanted := registry.Request{Name: request.Spec.Image, Policy: request.Spec.ImagePullPolicy}
 	if request.Inputs.LastKnown() {
 		if rootfs := r.mountLastImage(ctx, request); rootfs != nil {
 			return rootfs, nil
@@ -42,8 +43,8 @@ func (r *ociRuntime) mountImage(ctx context.Context, request supervisor.Request)
 }
 
 // earlierImage asks for an image that the pod has run, and so needs no pull secret for.
-func earlierImage(id string) image.Request {
-	return image.Request{Name: id, Policy: v1.PullNever, Authorized: true}
+func earlierImage(id string) registry.Request {
+	return registry.Request{Name: id, Policy: v1.PullNever, Authorized: true}
 }
 
 // mountLastImage returns nil if the pod has not run the container's image, or that is gone.
@@ -62,7 +63,7 @@ func (r *ociRuntime) mountLastImage(ctx context.Context, request supervisor.Requ
 	return rootfs
 }
 
-func (r *ociRuntime) mountWanted(ctx context.Context, request supervisor.Request, wanted image.Request) (*image.Rootfs, error) {
+func (r *ociRuntime) mountWanted(ctx context.Context, request supervisor.Request, wanted registry.Request) (*image.Rootfs, error) {
 	wanted.Critical = podspec.IsCritical(request.Pod)
 	wanted.Event = func(warning bool, reason, message string) {
 		r.host.Observer.Event(provider.Event{Pod: request.Pod, Container: request.Spec.Name, Warning: warning, Reason: reason, Message: message})
@@ -78,7 +79,7 @@ func (r *ociRuntime) mountWanted(ctx context.Context, request supervisor.Request
 		}
 	}
 	rootfs, err := r.images.Mount(ctx, request.ID, wanted)
-	if failure, ok := errors.AsType[*image.Error](err); ok {
+	if failure, ok := errors.AsType[*registry.Error](err); ok {
 		if lacksSecrets {
 			err = fmt.Errorf("%w; %w every image pull secret", err, provider.ErrUnread)
 		}

@@ -4,7 +4,6 @@ import (
 	"errors"
 	"io/fs"
 	"os"
-	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
@@ -15,12 +14,12 @@ import (
 
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/container/evict"
-	"github.com/vkubelet/vkubelet/provider/container/image"
 	"github.com/vkubelet/vkubelet/provider/container/network"
 	"github.com/vkubelet/vkubelet/provider/container/routes"
 	"github.com/vkubelet/vkubelet/provider/setting"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 	"github.com/vkubelet/vkubelet/provider/supervisor/dns"
+	"github.com/vkubelet/vkubelet/provider/supervisor/registry"
 )
 
 // Settings are the container provider's variables.
@@ -35,7 +34,7 @@ type Settings struct {
 
 	Network network.Options `section:"The container provider's network"`
 	DNS     dns.Options
-	Images  image.Options `section:"The container provider's images"`
+	Images  registry.Options `section:"The container provider's images"`
 
 	ReservedCPU    setting.MilliCPU `section:"The container provider's resources" env:"VKUBELET_RESERVED_CPU" envDefault:"100m" allowed:"cores such as 1 or 0.5, thousandths such as 500m, or 0" doc:"CPU kept for the host, and left out of the Node's allocatable."`
 	ReservedMemory setting.Bytes    `env:"VKUBELET_RESERVED_MEMORY" envDefault:"128Mi" min:"0" doc:"Memory kept for the host, and left out of the Node's allocatable."`
@@ -53,17 +52,12 @@ func (s *Settings) Complete(agent provider.AgentSettings, loader *setting.Loader
 	if agent.RoutesGate && !bool(s.Network.Bridge) && !loader.Failed("VKUBELET_POD_NETWORK") {
 		loader.Refuse("VKUBELET_FEATURE_GATES", "Routes needs VKUBELET_POD_NETWORK=bridge, as a network add-on keeps routes of its own")
 	}
-	s.Images.CAs = loader.ReadAuthorities("VKUBELET_REGISTRY_CA", s.Images.CAFile)
+	s.Images.Complete(loader)
 	if !awaitsUplink(string(s.DNS.ResolvConfPath)) {
 		loader.ReadFile("VKUBELET_RESOLV_CONF", s.DNS.ResolvConfPath)
 	}
 	if slices.ContainsFunc(s.Network.BinDirs, func(dir string) bool { return strings.Contains(dir, ",") }) {
 		loader.Refuse("VKUBELET_CNI_BIN_DIR", "it has a comma")
-	}
-	// Only a file that the operator names has to exist.
-	loader.ReadFile("VKUBELET_DOCKER_CONFIG", s.Images.DockerConfig)
-	if s.Images.DockerConfig == "" {
-		s.Images.DockerConfig = defaultDockerConfig(loader.Getenv("DOCKER_CONFIG"), loader.Getenv("HOME"))
 	}
 }
 
@@ -75,19 +69,6 @@ func awaitsUplink(path string) bool {
 	}
 	_, err := os.Readlink(path)
 	return err == nil || strings.HasPrefix(path, "/run/") || strings.HasPrefix(path, "/var/run/")
-}
-
-func defaultDockerConfig(dir, home string) setting.Path {
-	if home == "" && os.Geteuid() == 0 {
-		home = "/root" // systemd sets no HOME for a unit without User=
-	}
-	switch {
-	case dir != "":
-		return setting.Path(filepath.Join(dir, "config.json"))
-	case home != "":
-		return setting.Path(filepath.Join(home, ".docker", "config.json"))
-	}
-	return ""
 }
 
 // EvictsBelow implements provider.DiskEvictor.
