@@ -14,7 +14,7 @@ CONTAINER_PARALLEL ?= 8
 # Extra flags for the e2e tests, such as E2E_FLAGS='-v -run Logs'.
 E2E_FLAGS ?=
 # The provider of the demo and the soak: process, or container, which needs root on Linux.
-# Empty soaks both at once, beside one control plane. Conformance takes container, its default, or cluster.
+# Empty soaks both at once, beside one control plane. Conformance takes container, its default, cluster or slurm.
 PROVIDER ?= process
 # How many faults the soak causes, and its seed; 0 picks one.
 FAULTS ?= 500
@@ -37,7 +37,7 @@ FUZZ ?=
 # `make lint` vets; doing it again for each kind of test build would take minutes.
 E2E_TEST = CGO_ENABLED=0 go test -vet=off -count=1 -timeout 15m -parallel $(E2E_PARALLEL)
 
-.PHONY: build build-race install dist demo test test-unit test-e2e test-container test-hosts test-kubeadm test-upstream test-upgrade test-soak soak test-kubelet test-monitoring test-vm fuzz conformance bench bench-chart lint vet golangci-lint lint-release vulncheck clean
+.PHONY: build build-race install dist demo test test-unit test-e2e test-container test-slurm test-slurm-short test-hosts test-kubeadm test-upstream test-upgrade test-soak soak test-kubelet test-monitoring test-vm fuzz conformance bench bench-chart lint vet golangci-lint lint-release vulncheck clean
 
 # The tag leaves out a Markdown renderer, which would cost each process memory.
 build:
@@ -64,6 +64,7 @@ test:
 	@$(MAKE) --no-print-directory test-unit
 	@$(MAKE) --no-print-directory test-e2e
 	@$(MAKE) --no-print-directory test-container
+	@$(MAKE) --no-print-directory test-slurm-short
 	@$(MAKE) --no-print-directory test-hosts
 	@$(MAKE) --no-print-directory test-kubeadm
 	@$(MAKE) --no-print-directory test-upstream
@@ -83,6 +84,14 @@ test-e2e: build
 test-container: build
 	cd e2e/container && $(E2E_TEST) -parallel $(CONTAINER_PARALLEL) $(E2E_FLAGS)
 	cd e2e/container/contract && $(E2E_TEST) -failfast
+
+# The slurm provider, as an ordinary user of a real Slurm and Apptainer. It needs root likewise.
+test-slurm: build
+	cd e2e/slurm && $(E2E_TEST) -timeout 30m -parallel $(CONTAINER_PARALLEL) $(E2E_FLAGS)
+	cd e2e/slurm/contract && $(E2E_TEST) -failfast
+
+test-slurm-short: build
+	cd e2e/slurm && $(E2E_TEST) -run '^Test(Notebooks|WorkflowStep)' $(E2E_FLAGS)
 
 # Several container nodes with kube-proxy, for the Routes and LoadBalancer gates. It needs root likewise.
 test-hosts: build

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"slices"
 	"strings"
 
 	"github.com/vkubelet/vkubelet/e2e/child"
@@ -93,9 +94,13 @@ func startMunge(ctx context.Context) error {
 	return err
 }
 
-// StartController undoes StopController, and waits until the controller answers.
+// StartController undoes StopController. It waits until the controller answers, and
+// has heard from the compute node if that runs.
 func (s *Site) StartController(ctx context.Context) (err error) {
 	s.controller, err = startDaemon(ctx, "slurmctld", exec.Command("slurmctld", "-D"), func(ctx context.Context) error {
+		if s.node != nil && s.node.Running() {
+			return checkNode(ctx)
+		}
 		_, err := User().Output(ctx, "squeue")
 		return err
 	})
@@ -109,13 +114,15 @@ func (s *Site) StopController() { s.controller.Stop(startTimeout) }
 func (s *Site) StartNode(ctx context.Context) (err error) {
 	cmd := child.CommandIn(ComputeNetns, "unshare",
 		"--mount", "--propagation=slave", "--uts", "--ipc", "--pid", "--kill-child", "--mount-proc", "sh", "-euc", nodeScript)
-	s.node, err = startDaemon(ctx, ComputeHost, cmd, func(ctx context.Context) error {
-		state, err := User().Output(ctx, "sinfo", "--noheader", "--partition="+Partition, "--format=%T")
-		if err == nil && state != "idle" && state != "mixed" {
-			return fmt.Errorf("the node is %s", state)
-		}
-		return err
-	})
+	s.node, err = startDaemon(ctx, ComputeHost, cmd, checkNode)
+	return err
+}
+
+func checkNode(ctx context.Context) error {
+	state, err := User().Output(ctx, "sinfo", "--noheader", "--partition="+Partition, "--format=%T")
+	if err == nil && !slices.Contains([]string{"idle", "mixed", "allocated"}, state) {
+		return fmt.Errorf("the node is %s", state)
+	}
 	return err
 }
 

@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"slices"
 	"strings"
 	"time"
@@ -67,8 +68,9 @@ func Install(modules string) error {
 	return err
 }
 
-// Check says, after Install, why there can be no site here.
-func Check() error {
+// Check says, after Install, why there can be no site here, or which of the other
+// programs are missing.
+func Check(programs ...string) error {
 	if err := isolate.Possible(); err != nil {
 		return err
 	}
@@ -76,7 +78,7 @@ func Check() error {
 	if err != nil {
 		return err
 	}
-	programs := []string{"munged", "slurmctld", "slurmd", "sbatch", "busybox", "ip", "nsenter", "unshare"}
+	programs = append([]string{"munged", "slurmctld", "slurmd", "sbatch", "busybox", "ip", "nsenter", "unshare"}, programs...)
 	if pinned == "" {
 		programs = append(programs, "apptainer")
 	}
@@ -139,4 +141,16 @@ func AgentEnv(sharedDir string) []string {
 		"VKUBELET_SLURM_SHARED_DIR="+sharedDir,
 		"VKUBELET_SLURM_POLL_PERIOD=1s",
 	)
+}
+
+// Publish copies a program to where users can run it on the login node, and returns that path.
+func Publish(program string) (string, error) {
+	dir, err := os.MkdirTemp("", "bin")
+	if err != nil {
+		return "", err
+	}
+	if _, err := output(exec.Command("install", "--mode=755", program, dir)); err != nil {
+		return "", err
+	}
+	return filepath.Join(dir, filepath.Base(program)), os.Chmod(dir, 0o755)
 }
