@@ -1,4 +1,4 @@
-// Conformance runs Kubernetes' own node tests against a container node or a cluster node,
+// Conformance runs Kubernetes' own node tests against a container, cluster or slurm node,
 // in namespaces of its own. `make conformance` builds and runs it.
 package main
 
@@ -18,6 +18,7 @@ import (
 	"github.com/vkubelet/vkubelet/e2e/controlplane"
 	"github.com/vkubelet/vkubelet/e2e/machine"
 	"github.com/vkubelet/vkubelet/e2e/registry"
+	"github.com/vkubelet/vkubelet/e2e/slurmsite"
 	"github.com/vkubelet/vkubelet/e2e/tools"
 )
 
@@ -47,7 +48,7 @@ func main() {
 	flag.StringVar(&o.manifest, "remote-manifest", "deploy/kubernetes/remote.yaml", "what the cluster provider needs in the remote cluster")
 	flag.StringVar(&o.programs, "programs", "bin/conformance", "the folder with suite.test, ginkgo and agnhost")
 	flag.StringVar(&o.report, "report", "bin/conformance/report", "the folder for logs and results")
-	flag.StringVar(&o.provider, "provider", containerProvider, "the provider under test: container, or cluster with a kubelet as the remote node")
+	flag.StringVar(&o.provider, "provider", containerProvider, "the provider under test: container, slurm, or cluster with a kubelet as the remote node")
 	flag.StringVar(&o.focus, "focus", "NodeConformance", "a regular expression on the names of the tests to run")
 	flag.StringVar(&o.runtime, "runtime", "crun", "the OCI runtime: crun or runc")
 	flag.IntVar(&o.procs, "procs", 16, "how many tests run at once")
@@ -59,11 +60,15 @@ func main() {
 	if err != nil || *checkOnly {
 		os.Exit(exitCode(err))
 	}
-	os.Exit(machine.Run(func(images *registry.Registry) int {
+	run := func(images *registry.Registry) int {
 		ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 		defer stop()
 		return exitCode(o.run(ctx, images, remoteNode))
-	}))
+	}
+	if o.provider == slurmProvider {
+		os.Exit(slurmsite.Run(func(site *slurmsite.Site) int { return run(site.Registry) }))
+	}
+	os.Exit(machine.Run(run))
 }
 
 func exitCode(err error) int {
@@ -77,8 +82,14 @@ func exitCode(err error) int {
 // install must first run outside the namespaces, where there is a network. It returns
 // the remote node's programs, if there is to be one.
 func (o options) install() (tools.StockNode, error) {
+	if o.provider == slurmProvider {
+		if err := slurmsite.Install(o.modules); err != nil {
+			return tools.StockNode{}, err
+		}
+		return tools.StockNode{}, slurmsite.Check(hostPrograms()...)
+	}
 	if o.provider != containerProvider && o.provider != clusterProvider {
-		return tools.StockNode{}, fmt.Errorf("the provider is %s or %s, and not %q", containerProvider, clusterProvider, o.provider)
+		return tools.StockNode{}, fmt.Errorf("the provider is %s, %s or %s, and not %q", containerProvider, clusterProvider, slurmProvider, o.provider)
 	}
 	if err := machine.Install(o.modules); err != nil {
 		return tools.StockNode{}, err
@@ -116,9 +127,12 @@ func (o options) run(ctx context.Context, images *registry.Registry, remoteNode 
 	if err != nil {
 		return err
 	}
-	if o.provider == clusterProvider {
+	switch o.provider {
+	case clusterProvider:
 		err = o.startClusterNode(ctx, cluster, installed, remoteNode, images.Host+"/"+pauseImage)
-	} else {
+	case slurmProvider:
+		err = o.startSlurmNode(ctx, cluster)
+	default:
 		err = o.startContainerNode(ctx, cluster)
 	}
 	if err != nil {

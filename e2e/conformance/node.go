@@ -14,6 +14,7 @@ import (
 	"github.com/vkubelet/vkubelet/e2e/agent"
 	"github.com/vkubelet/vkubelet/e2e/controlplane"
 	"github.com/vkubelet/vkubelet/e2e/machine"
+	"github.com/vkubelet/vkubelet/e2e/slurmsite"
 	"github.com/vkubelet/vkubelet/e2e/stock"
 	"github.com/vkubelet/vkubelet/e2e/tools"
 )
@@ -21,12 +22,13 @@ import (
 const (
 	containerProvider = "container"
 	clusterProvider   = "cluster"
+	slurmProvider     = "slurm"
 
 	nodeName = "conformance"
 )
 
 func (o options) startContainerNode(ctx context.Context, cluster *controlplane.ControlPlane) error {
-	if err := o.startAgent(ctx, cluster, append(machine.AgentEnv(), "KUBELET_PORT=10250", "VKUBELET_OCI_RUNTIME="+o.runtime)); err != nil {
+	if err := o.startAgent(ctx, cluster, o.newAgent(append(machine.AgentEnv(), "KUBELET_PORT=10250", "VKUBELET_OCI_RUNTIME="+o.runtime))); err != nil {
 		return err
 	}
 	object, err := cluster.Client.CoreV1().Nodes().Get(ctx, nodeName, metav1.GetOptions{})
@@ -52,18 +54,41 @@ func (o options) startClusterNode(ctx context.Context, home *controlplane.Contro
 		return err
 	}
 	// Some tests use hostPath and the host's network.
-	if err := o.startAgent(ctx, home, append(remote.AgentEnv, "VKUBELET_REMOTE_ALLOW_HOST_ACCESS=true")); err != nil {
+	if err := o.startAgent(ctx, home, o.newAgent(append(remote.AgentEnv, "VKUBELET_REMOTE_ALLOW_HOST_ACCESS=true"))); err != nil {
 		return err
 	}
 	fmt.Println("The Node is Ready, with a kubelet as the remote node.")
 	return nil
 }
 
-func (o options) startAgent(ctx context.Context, cluster *controlplane.ControlPlane, env []string) error {
-	node := &agent.Agent{
+func (o options) startSlurmNode(ctx context.Context, cluster *controlplane.ControlPlane) error {
+	user := slurmsite.User()
+	shared, err := user.MkdirTemp()
+	if err != nil {
+		return err
+	}
+	// The tests of hostPath use /tmp.
+	node := o.newAgent(append(slurmsite.AgentEnv(shared), "KUBELET_PORT=10250", "VKUBELET_ALLOWED_HOST_PATHS=/tmp"))
+	node.User = user.Credential()
+	// The checkout may be closed to the user.
+	if node.Binary, err = slurmsite.Publish(o.binary); err != nil {
+		return err
+	}
+	if err := o.startAgent(ctx, cluster, node); err != nil {
+		return err
+	}
+	fmt.Println("The Node is Ready, on a Slurm with one compute node.")
+	return nil
+}
+
+func (o options) newAgent(env []string) *agent.Agent {
+	return &agent.Agent{
 		Binary: o.binary, Name: nodeName, Dir: os.TempDir(), FirstUID: agent.RandomFirstUID(),
 		Env: append(env, "VKUBELET_DISABLE_TAINT=true"),
 	}
+}
+
+func (o options) startAgent(ctx context.Context, cluster *controlplane.ControlPlane, node *agent.Agent) error {
 	config, err := cluster.Config(controlplane.Node(node.Name))
 	if err != nil {
 		return err
@@ -72,6 +97,11 @@ func (o options) startAgent(ctx context.Context, cluster *controlplane.ControlPl
 		controlplane.WriteKubeconfig(node.Kubeconfig(), config), os.Symlink(filepath.Join(o.report, agentLog), node.Log()),
 	); err != nil {
 		return err
+	}
+	if node.User != nil {
+		if err := os.Chown(node.Kubeconfig(), int(node.User.Uid), int(node.User.Gid)); err != nil {
+			return err
+		}
 	}
 	process, err := node.Start()
 	if err != nil {
