@@ -100,7 +100,7 @@ func dependencies(t *testing.T, pkg string) []string {
 }
 
 func TestProgramsLinkOnlyWhatTheyUse(t *testing.T) {
-	providers := []string{"provider/container", "provider/process", "provider/cluster", "provider/plugin", "provider/mock"}
+	providers := []string{"provider/container", "provider/process", "provider/cluster", "provider/slurm", "provider/plugin", "provider/mock"}
 	for pkg, unwanted := range map[string][]string{
 		"./agent/cli":             append([]string{"provider/supervisor"}, providers...),
 		"./docs/example-provider": providers,

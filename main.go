@@ -10,6 +10,7 @@ import (
 	"github.com/vkubelet/vkubelet/provider/mock"
 	"github.com/vkubelet/vkubelet/provider/plugin"
 	"github.com/vkubelet/vkubelet/provider/process"
+	"github.com/vkubelet/vkubelet/provider/slurm"
 )
 
 // version is set by the linker: -X main.version=v1.2.3.
@@ -23,6 +24,7 @@ func program() cli.Program {
 			container.Kind(),
 			process.Kind(),
 			cluster.Kind(),
+			slurm.Kind(),
 			plugin.Kind(),
 			mock.Kind(),
 		},
