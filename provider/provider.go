@@ -124,6 +124,10 @@ type Observer interface {
 // Job's, it stays Pending for five minutes before it fails.
 const ReasonUnsupportedField = "UnsupportedField"
 
+// ReasonSubmissionRefused is that of a Rejection by a backend which would refuse
+// the pod's replacement too. The pod fails as late as with ReasonUnsupportedField.
+const ReasonSubmissionRefused = "SubmissionRefused"
+
 // Rejection says that a pod can never run here. It fails the pod, except a
 // DaemonSet's, which stays Pending so that its controller makes no other.
 type Rejection struct {

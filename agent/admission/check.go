@@ -91,7 +91,8 @@ func StaysPending(pod *v1.Pod) bool {
 // does not know of the refusal, and would bind each replacement here. A Job has a back-off of its own.
 func FailsLater(pod *v1.Pod, rejection *provider.Rejection) bool {
 	owner := metav1.GetControllerOfNoCopy(pod)
-	return rejection.Reason == provider.ReasonUnsupportedField && owner != nil && owner.Kind != "Job" && !StaysPending(pod)
+	lasting := rejection.Reason == provider.ReasonUnsupportedField || rejection.Reason == provider.ReasonSubmissionRefused
+	return lasting && owner != nil && owner.Kind != "Job" && !StaysPending(pod)
 }
 
 // CheckPressure refuses a pod that would worsen a shortage on the node.

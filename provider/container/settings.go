@@ -34,7 +34,7 @@ type Settings struct {
 
 	Network network.Options `section:"The container provider's network"`
 	DNS     dns.Options
-	Images  registry.Options `section:"The container provider's images"`
+	Images  registry.Options `section:"Images of the container and slurm providers"`
 
 	ReservedCPU    setting.MilliCPU `section:"The container provider's resources" env:"VKUBELET_RESERVED_CPU" envDefault:"100m" allowed:"cores such as 1 or 0.5, thousandths such as 500m, or 0" doc:"CPU kept for the host, and left out of the Node's allocatable."`
 	ReservedMemory setting.Bytes    `env:"VKUBELET_RESERVED_MEMORY" envDefault:"128Mi" min:"0" doc:"Memory kept for the host, and left out of the Node's allocatable."`

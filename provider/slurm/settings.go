@@ -16,6 +16,7 @@ import (
 	"github.com/vkubelet/vkubelet/provider/setting"
 	"github.com/vkubelet/vkubelet/provider/slurm/spool"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
+	"github.com/vkubelet/vkubelet/provider/supervisor/registry"
 )
 
 // Settings are the slurm provider's variables.
@@ -40,6 +41,7 @@ type Settings struct {
 
 	// The groups below are shared with other providers.
 	Supervisor                 supervisor.Options `section:"The container, process and slurm providers" except:"VKUBELET_START_KEEPER"`
+	Registry                   registry.Options   `section:"Images of the container and slurm providers"`
 	supervisor.HostPathOptions `section:"The process and slurm providers"`
 	provider.RoutingOptions    `section:"The cluster and slurm providers"`
 
@@ -65,6 +67,7 @@ func (s *Settings) Complete(agent provider.AgentSettings, loader *setting.Loader
 			s.environ = append(s.environ, name+"="+value)
 		}
 	}
+	s.Registry.Complete(loader)
 	s.completeNames(loader)
 	s.completeAddresses(loader)
 	checkFolder(loader, "VKUBELET_SLURM_SHARED_DIR", s.SharedDir)

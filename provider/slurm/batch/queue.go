@@ -114,10 +114,17 @@ func parseExit(text string) (code, signal int) {
 
 // Cancel ends the jobs: Slurm sends each SIGTERM, and SIGKILL after the site's KillWait.
 // A job that is over or forgotten is no error.
-func (c *Client) Cancel(ctx context.Context, ids ...string) error {
+func (c *Client) Cancel(ctx context.Context, ids ...string) error { return c.cancel(ctx, ids) }
+
+// CancelPending is Cancel for those of the jobs that have not started.
+func (c *Client) CancelPending(ctx context.Context, ids ...string) error {
+	return c.cancel(ctx, ids, "--state=PENDING")
+}
+
+func (c *Client) cancel(ctx context.Context, ids []string, options ...string) error {
 	var problems []error
 	for some := range slices.Chunk(ids, idsPerCommand) {
-		problems = append(problems, c.scancel(ctx, some))
+		problems = append(problems, c.scancel(ctx, some, options...))
 	}
 	return errors.Join(problems...)
 }

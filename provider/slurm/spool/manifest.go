@@ -17,6 +17,8 @@ type Manifest struct {
 	Key  []byte  `json:"key"`
 	Site Site    `json:"site"`
 	Pod  *v1.Pod `json:"pod"`
+	// Binary is the copy of this program that the job runs, which later agents must keep.
+	Binary string `json:"binary,omitempty"`
 
 	// Containers has every kind of container, by name.
 	Containers map[string]Container `json:"containers"`
