@@ -32,7 +32,8 @@ type Kind struct {
 // output of the config command.
 //
 // It may also be a [Completer], a [HostChecker], a [BackendChecker], a
-// [DiskEvictor], a [RouteInspector], a [NetworkChecker] or a [PodChecker].
+// [DiskEvictor], a [RouteInspector], a [NetworkChecker], a [PodChecker], an
+// [Inspector] or a [TrialRunner].
 type Settings interface {
 	// Open makes the provider, and finds again what it ran before the agent
 	// restarted. ctx bounds the opening only.
@@ -177,4 +178,28 @@ type NetworkChecker interface {
 type PodChecker interface {
 	// CheckPod returns nil for a pod that the provider may accept. The doctor command asks about static pods.
 	CheckPod(pod *v1.Pod) error
+}
+
+// Finding is one line of the doctor command's output.
+type Finding struct {
+	// Check names what was checked, in a few words.
+	Check  string
+	Detail string
+	// Fix is empty for a check that has passed. Any other has failed, unless Warning is set.
+	Fix     Fix
+	Warning bool
+}
+
+// Inspector is a Settings that has more to tell the doctor command than what stops the agent.
+type Inspector interface {
+	// Inspect changes nothing. It is called only if CheckHost and CheckBackend have passed.
+	Inspect(ctx context.Context) []Finding
+}
+
+// TrialRunner is a Settings that can try its backend with real work, for doctor --trial.
+type TrialRunner interface {
+	// RunTrial reports each finding as it is made. It is called only if CheckHost and CheckBackend
+	// have passed. It limits its own time, may run beside an agent, and removes what it has
+	// made before it returns, even if ctx has ended.
+	RunTrial(ctx context.Context, report func(Finding))
 }

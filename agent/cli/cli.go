@@ -127,6 +127,7 @@ func (in *invocation) newApp() *cli.App {
 	badFlag := func(_ *cli.Context, err error, _ bool) error {
 		return fmt.Errorf("%w; settings are environment variables, not flags", err)
 	}
+	var trial bool
 	app := &cli.App{
 		Name:        in.program.Name,
 		Usage:       "join a Kubernetes cluster as a Node, and run its pods on a provider",
@@ -138,8 +139,11 @@ func (in *invocation) newApp() *cli.App {
 			{
 				Name:        "doctor",
 				Usage:       "check the configuration, the cluster and this host, and say how to fix what is wrong",
-				Description: "It changes nothing. " + readsEnvFile,
-				Action:      in.action(in.doctor),
+				Description: "Without --trial, it changes nothing. " + readsEnvFile,
+				Flags: []cli.Flag{
+					&cli.BoolFlag{Name: "trial", Usage: "also run a trial job, where the provider has one", Destination: &trial, DisableDefaultText: true},
+				},
+				Action: in.action(func() int { return in.doctor(trial) }),
 			},
 			{
 				Name:        "config",

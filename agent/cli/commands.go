@@ -76,10 +76,10 @@ func warnOfUnknown(c *config.Config, log *slog.Logger) {
 	}
 }
 
-func (in *invocation) doctor() int {
+func (in *invocation) doctor(trial bool) int {
 	// The libraries' own complaints would only repeat its findings.
 	telemetry.RouteLibraries(slog.New(slog.DiscardHandler))
-	if !doctor.Run(in.program, in.withServiceSettings(in.program.EnvFile()), in.stdout) {
+	if !doctor.Run(in.program, in.withServiceSettings(in.program.EnvFile()), trial, in.stdout) {
 		return exitFailure
 	}
 	return 0

@@ -1,5 +1,5 @@
 // Package doctor checks the configuration, this host and the cluster, and says how
-// to fix what is wrong. It only reads, and creates no object but reviews, which are not stored.
+// to fix what is wrong. But for a trial, it only reads, and creates no object but reviews, which are not stored.
 package doctor
 
 import (
@@ -39,20 +39,26 @@ type doctor struct {
 	state *statedir.Inspection
 	// cluster is nil unless the API server has accepted the credentials.
 	cluster *apiServer
+	// providerWorks says that the provider's checks of the host and the backend have passed.
+	providerWorks bool
 }
 
-// Run checks what the agent needs, and prints each finding with its fix. It
-// changes nothing, and may run beside the agent.
-func Run(program config.Program, environ map[string]string, out io.Writer) (healthy bool) {
+// Run checks what the agent needs, and prints each finding with its fix. It may run
+// beside the agent, and changes nothing unless trial asks for the provider's trial too.
+func Run(program config.Program, environ map[string]string, trial bool, out io.Writer) (healthy bool) {
 	d := &doctor{program: program, out: out, counts: map[level]int{}}
 	fmt.Fprintf(d.out, "%s %s\n", program.Name, program.Version)
 	if d.checkConfig(environ) {
 		d.checkStateDir()
 		d.checkProvider()
+		d.inspectProvider()
 		d.checkNetwork()
 		d.checkPorts()
 		d.checkCluster()
 		d.checkEdge()
+		if trial {
+			d.runTrial()
+		}
 	}
 	fmt.Fprintf(d.out, "\nFailed: %d. Warnings: %d. Skipped: %d. Passed: %d.\n",
 		d.counts[levelFail], d.counts[levelWarn], d.counts[levelSkip], d.counts[levelOK])

@@ -103,7 +103,7 @@ func (d *doctor) checkProvider() {
 	if d.skipIfWrong(needed, check) {
 		return
 	}
-	d.run(check, func(ctx context.Context) (found findings) {
+	d.providerWorks = examine(d, check, func(ctx context.Context) (works bool, found findings) {
 		var err error
 		if checksHost {
 			err = host.CheckHost()
@@ -114,16 +114,16 @@ func (d *doctor) checkProvider() {
 		switch {
 		case err != nil:
 		case checksBackend:
-			return findings{check.OK("the backend answers, and accepts the agent")}
+			return true, findings{check.OK("the backend answers, and accepts the agent")}
 		case !checksHost && d.config.Kind.Capabilities.Remote():
-			return findings{check.Skip("the %s provider has no check of its backend", d.config.Provider)}
+			return true, findings{check.Skip("the %s provider has no check of its backend", d.config.Provider)}
 		default:
-			return findings{check.OK("this host has what %s needs", d.config.Provider)}
+			return true, findings{check.OK("this host has what %s needs", d.config.Provider)}
 		}
 		for _, problem := range problemsIn(err) {
 			found = append(found, check.FailWith(problem, "see to that, or choose another VKUBELET_PROVIDER"))
 		}
-		return found
+		return false, found
 	})
 }
 

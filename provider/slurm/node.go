@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"runtime"
 	"slices"
-	"strings"
 	"sync"
 	"time"
 
@@ -105,16 +104,13 @@ func (c *capacity) info() provider.NodeInfo {
 		}
 		return info
 	}
-	if _, err := findPartition(c.known, c.settings.defaultPartitions()[0]); err != nil {
+	if _, err := findPartition(c.known, c.settings.Partition); err != nil {
 		info.Unreachable = &provider.Problem{Reason: "PartitionNotFound", Message: err.Error()}
 		return info
 	}
-	info.Capacity = capacityOf(c.known, slices.Concat(c.settings.defaultPartitions(), allowedNames("", c.settings.AllowedPartitions)))
+	info.Capacity = capacityOf(c.known, append([]string{c.settings.Partition}, c.settings.AllowedPartitions...))
 	return info
 }
-
-// defaultPartitions has several if the setting lists them, as sbatch allows, and one empty name for Slurm's default.
-func (s *Settings) defaultPartitions() []string { return strings.Split(s.Partition, ",") }
 
 // findPartition explains a name that Slurm does not know.
 func findPartition(partitions batch.Partitions, name string) (batch.Partition, error) {

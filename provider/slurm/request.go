@@ -125,7 +125,10 @@ func annotationPath(key string) *field.Path { return field.NewPath("metadata", "
 
 // chooseName returns the operator's spelling of the name, so that no text of the pod's reaches Slurm.
 func chooseName(name, standard string, others []string, variable string) (string, error) {
-	allowed := allowedNames(standard, others)
+	allowed := others
+	if standard != "" && !slices.Contains(others, standard) {
+		allowed = append([]string{standard}, others...)
+	}
 	i := slices.Index(allowed, name)
 	if i < 0 {
 		i = slices.IndexFunc(allowed, func(other string) bool { return strings.EqualFold(other, name) })
@@ -137,16 +140,6 @@ func chooseName(name, standard string, others []string, variable string) (string
 		return "", errors.New("this node lets no pod choose, as " + variable + " is not set")
 	}
 	return "", fmt.Errorf("this node allows only %s, by %s", strings.Join(allowed, ", "), variable)
-}
-
-// allowedNames lists the names that are set, once each and without the spaces that a list may have.
-func allowedNames(standard string, others []string) (names []string) {
-	for _, name := range append([]string{standard}, others...) {
-		if name = strings.TrimSpace(name); name != "" && !slices.Contains(names, name) {
-			names = append(names, name)
-		}
-	}
-	return names
 }
 
 func (s *Settings) chooseTimeLimit(text string) (time.Duration, error) {

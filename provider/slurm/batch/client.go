@@ -12,6 +12,7 @@ import (
 	"fmt"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -43,7 +44,7 @@ func NewClient(path string, environ []string) *Client {
 func Environ(getenv func(name string) string) []string {
 	var environ []string
 	for _, name := range []string{
-		"PATH", "LD_LIBRARY_PATH", "HOME", "USER", "LOGNAME", "KRB5CCNAME",
+		"LD_LIBRARY_PATH", "HOME", "USER", "LOGNAME", "KRB5CCNAME",
 		"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_SACK_SOCKET", clustersVariable,
 	} {
 		if value := getenv(name); value != "" {
@@ -112,7 +113,7 @@ func (c *Client) run(ctx context.Context, timeout time.Duration, stdin, name str
 	defer cancel()
 	var stdout, stderr bytes.Buffer
 	cmd := exec.CommandContext(ctx, file, args...)
-	cmd.Env = append(slices.Clip(c.environ), "LC_ALL=C")
+	cmd.Env = append(slices.Clip(c.environ), "PATH="+c.path, "LC_ALL=C")
 	cmd.Dir = "/"
 	cmd.Stdin = strings.NewReader(stdin)
 	cmd.Stdout = &stdout
@@ -164,6 +165,9 @@ func newSeparator() string { return "|" + rand.Text()[:12] + "|" }
 // begins a line. It skips other lines, such as a wrapper's notice or the cluster's name.
 func splitRecords(output, separator string, width int) ([][]string, error) {
 	fields := strings.Split(output, separator)
+	if len(fields) == 1 && regexp.MustCompile(`(?m)^\s*\d+\s`).MatchString(output) {
+		return nil, errors.New("the output is not in the format asked for, as if a site's wrapper had changed that")
+	}
 	fields = fields[:len(fields)-1]
 	if len(fields)%width != 0 {
 		return nil, fmt.Errorf("the output has %d fields, where each record has %d", len(fields), width)

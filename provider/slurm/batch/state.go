@@ -134,12 +134,12 @@ func (j Job) failed(job string) *Failure {
 	switch {
 	case j.Signal == launchSignal:
 		return &Failure{Reason: "LaunchFailed", Message: job + " could not be launched: its node may lack the shared folder, or be unable to write to it"}
-	case j.Signal != 0:
+	case j.Signal != 0 && j.Node != "":
 		return &Failure{Reason: "JobFailed", Message: fmt.Sprintf("%s was killed by signal %d", job, j.Signal)}
-	case j.Reason == "" || j.Reason == "NonZeroExitCode":
+	case j.Signal == 0 && j.ExitCode != 0 && (j.Reason == "" || j.Reason == "NonZeroExitCode"):
 		return nil
 	}
-	return &Failure{Reason: "LaunchFailed", Message: fmt.Sprintf("%s could not be launched: %s", job, j.Reason)}
+	return &Failure{Reason: "LaunchFailed", Message: fmt.Sprintf("%s could not be launched: %s", job, cmp.Or(j.Reason, "Slurm gives no reason"))}
 }
 
 // StateFromOutput finds in a job's output file why slurmstepd ended the job. The controller

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
@@ -77,9 +76,9 @@ func (c *Client) sbatch(ctx context.Context, mode string, request Request) (stri
 }
 
 func (r Request) arguments() ([]string, error) {
-	output, err := outputPattern(r.WorkDir, r.Output)
-	if err != nil {
-		return nil, err
+	// Newer versions drop every backslash, however it is escaped.
+	if strings.Contains(r.Output, `\`) {
+		return nil, fmt.Errorf("a job's output cannot go to %s, as Slurm would drop the backslash", r.Output)
 	}
 	if slices.Contains(r.Args, ":") {
 		return nil, errors.New("sbatch takes a lone colon for the start of a heterogeneous job")
@@ -91,7 +90,7 @@ func (r Request) arguments() ([]string, error) {
 		"--export=ALL",
 		// A login node's limits on CPU time and address space are not meant for jobs.
 		"--propagate=NONE",
-		"--open-mode=append", "--output=" + output, "--chdir=" + r.WorkDir,
+		"--open-mode=append", "--output=" + strings.ReplaceAll(r.Output, "%", "%%"), "--chdir=" + r.WorkDir,
 	}
 	add := func(given bool, format string, value any) {
 		if given {
@@ -110,19 +109,6 @@ func (r Request) arguments() ([]string, error) {
 	add(r.GPUs > 0, "--gres=gpu:%d", r.GPUs)
 	// A script can only have arguments if it has a name.
 	return slices.Concat(args, []string{"/dev/stdin"}, r.Args), nil
-}
-
-// outputPattern keeps Slurm from expanding anything in the output's path. Newer versions drop
-// every backslash, but take the working directory as it is.
-func outputPattern(workDir, output string) (string, error) {
-	pattern := output
-	if strings.Contains(output, `\`) {
-		var err error
-		if pattern, err = filepath.Rel(workDir, output); err != nil || strings.Contains(pattern, `\`) {
-			return "", fmt.Errorf("a job's output cannot go to %s, as the path has a backslash", output)
-		}
-	}
-	return strings.ReplaceAll(pattern, "%", "%%"), nil
 }
 
 // classify tells from a failure of sbatch whether a job may exist, and whether to try again.
