@@ -40,7 +40,7 @@ func (p *slurmProvider) listen() (err error) {
 // publishAddresses tells the jobs where this agent listens, unless the folder says so already.
 func (p *slurmProvider) publishAddresses() error {
 	var addresses []string
-	for _, host := range p.advertisedHosts() {
+	for _, host := range p.settings.advertisedHosts() {
 		address := net.JoinHostPort(host, strconv.Itoa(p.listener.Port()))
 		if !slices.Contains(addresses, address) {
 			addresses = append(addresses, address)
@@ -53,11 +53,11 @@ func (p *slurmProvider) publishAddresses() error {
 }
 
 // advertisedHosts lists all of this host's addresses, as only a job can find out which network it shares.
-func (p *slurmProvider) advertisedHosts() []string {
-	if p.settings.AdvertiseAddress != "" {
-		return []string{p.settings.AdvertiseAddress}
+func (s *Settings) advertisedHosts() []string {
+	if s.AdvertiseAddress != "" {
+		return []string{s.AdvertiseAddress}
 	}
-	bound, _, _ := net.SplitHostPort(string(p.settings.LinkAddress))
+	bound, _, _ := net.SplitHostPort(string(s.LinkAddress))
 	if ip, err := netip.ParseAddr(bound); bound != "" && (err != nil || !ip.IsUnspecified()) {
 		return []string{bound}
 	}

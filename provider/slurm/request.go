@@ -155,7 +155,7 @@ func (s *Settings) chooseTimeLimit(text string) (time.Duration, error) {
 
 // maxTimeLimit is zero if the settings leave it to the partition.
 func (s *Settings) maxTimeLimit() batch.TimeLimit {
-	return batch.TimeLimit(cmp.Or(s.MaxTimeLimit, s.TimeLimit))
+	return cmp.Or(s.MaxTimeLimit, s.TimeLimit)
 }
 
 // shorter compares time limits, of which zero is none.

@@ -14,6 +14,7 @@ import (
 
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/setting"
+	"github.com/vkubelet/vkubelet/provider/slurm/batch"
 	"github.com/vkubelet/vkubelet/provider/slurm/spool"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 	"github.com/vkubelet/vkubelet/provider/supervisor/registry"
@@ -23,15 +24,15 @@ import (
 type Settings struct {
 	SharedDir setting.Path `section:"The slurm provider" env:"VKUBELET_SLURM_SHARED_DIR,required" allowed:"the path of a folder" doc:"Where images, logs and the jobs' files are kept. The compute nodes must have it at the same path."`
 
-	Partition         string        `env:"VKUBELET_SLURM_PARTITION" default:"Slurm's default" allowed:"a partition's name" doc:"The partition of jobs, which also gives the Node its capacity."`
-	Account           string        `env:"VKUBELET_SLURM_ACCOUNT" default:"the user's default" allowed:"an account's name" doc:"The account that jobs are charged to."`
-	QOS               string        `env:"VKUBELET_SLURM_QOS" default:"the account's default" allowed:"the name of a QOS" doc:"The quality of service of jobs."`
-	TimeLimit         time.Duration `env:"VKUBELET_SLURM_TIME_LIMIT" default:"the partition's" min:"1m" doc:"The time limit of jobs."`
-	AllowedPartitions []string      `env:"VKUBELET_SLURM_ALLOWED_PARTITIONS" allowed:"names joined by commas" doc:"Other partitions that a pod's annotation may choose."`
-	AllowedAccounts   []string      `env:"VKUBELET_SLURM_ALLOWED_ACCOUNTS" allowed:"names joined by commas" doc:"Other accounts that a pod's annotation may choose."`
-	AllowedQOS        []string      `env:"VKUBELET_SLURM_ALLOWED_QOS" allowed:"names joined by commas" doc:"Other qualities of service that a pod's annotation may choose."`
-	MaxTimeLimit      time.Duration `env:"VKUBELET_SLURM_MAX_TIME_LIMIT" default:"the time limit of jobs" min:"1m" doc:"The longest time limit that a pod's annotation may choose."`
-	PollPeriod        time.Duration `env:"VKUBELET_SLURM_POLL_PERIOD" envDefault:"30s" min:"100ms" max:"10m" doc:"How often one squeue asks about all jobs."`
+	Partition         string          `env:"VKUBELET_SLURM_PARTITION" default:"Slurm's default" allowed:"a partition's name" doc:"The partition of jobs, which also gives the Node its capacity."`
+	Account           string          `env:"VKUBELET_SLURM_ACCOUNT" default:"the user's default" allowed:"an account's name" doc:"The account that jobs are charged to."`
+	QOS               string          `env:"VKUBELET_SLURM_QOS" default:"the account's default" allowed:"the name of a QOS" doc:"The quality of service of jobs."`
+	TimeLimit         batch.TimeLimit `env:"VKUBELET_SLURM_TIME_LIMIT" default:"the partition's" allowed:"a time such as 90m, 2h or 2d, or as for sbatch, such as 2:00:00 or 1-0" doc:"The time limit of jobs."`
+	AllowedPartitions []string        `env:"VKUBELET_SLURM_ALLOWED_PARTITIONS" allowed:"names joined by commas" doc:"Other partitions that a pod's annotation may choose."`
+	AllowedAccounts   []string        `env:"VKUBELET_SLURM_ALLOWED_ACCOUNTS" allowed:"names joined by commas" doc:"Other accounts that a pod's annotation may choose."`
+	AllowedQOS        []string        `env:"VKUBELET_SLURM_ALLOWED_QOS" allowed:"names joined by commas" doc:"Other qualities of service that a pod's annotation may choose."`
+	MaxTimeLimit      batch.TimeLimit `env:"VKUBELET_SLURM_MAX_TIME_LIMIT" default:"the time limit of jobs" allowed:"a time such as 90m, 2h or 2d, or as for sbatch, such as 2:00:00 or 1-0" doc:"The longest time limit that a pod's annotation may choose."`
+	PollPeriod        time.Duration   `env:"VKUBELET_SLURM_POLL_PERIOD" envDefault:"30s" min:"100ms" max:"10m" doc:"How often one squeue asks about all jobs."`
 
 	Network          string              `env:"VKUBELET_SLURM_NETWORK" envDefault:"private" oneof:"private,host" doc:"With host, every pod is on its compute node's network, where the node's other users can reach it."`
 	LinkAddress      setting.BindAddress `env:"VKUBELET_SLURM_LINK_ADDRESS" default:"a free port, on all addresses" allowed:"host:port, or :port for all addresses" doc:"Where the agent listens for its jobs."`
@@ -59,14 +60,7 @@ type Settings struct {
 func (s *Settings) Complete(agent provider.AgentSettings, loader *setting.Loader) {
 	s.clusterDomain = agent.ClusterDomain
 	s.path = searchPath(loader.Getenv("PATH"))
-	s.environ = []string{"PATH=" + s.path}
-	// Nothing else is passed on: SBATCH_* and SQUEUE_* change what the commands do, and sbatch
-	// copies every SLURM_* into the job's record.
-	for _, name := range []string{"HOME", "USER", "LOGNAME", "SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_SACK_SOCKET", "LD_LIBRARY_PATH", "KRB5CCNAME"} {
-		if value := loader.Getenv(name); value != "" {
-			s.environ = append(s.environ, name+"="+value)
-		}
-	}
+	s.environ = batch.Environ(loader.Getenv)
 	s.Registry.Complete(loader)
 	s.completeNames(loader)
 	s.completeAddresses(loader)
