@@ -4,25 +4,23 @@ package container
 
 import (
 	"cmp"
-	"fmt"
 	"slices"
 	"strings"
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/util/validation/field"
-	"k8s.io/component-helpers/node/util/sysctl"
 	"k8s.io/utils/ptr"
 
-	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/podspec"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
+	"github.com/vkubelet/vkubelet/provider/supervisor/sysctls"
 )
 
 // Check adds to the table's refusals those that depend on a value, a setting or the host.
 func (r *ociRuntime) Check(pod *v1.Pod) error {
 	refused, spec := podspec.ContainerProvider().Refusals(pod), field.NewPath("spec")
 	// These two have the kubelet's own reasons, unless the pod also has an unsupported field.
-	if err := cmp.Or(checkSysctls(pod, r.settings.UnsafeSysctls), r.appArmor.check(pod)); err != nil {
+	if err := cmp.Or(sysctls.Check(pod, r.settings.UnsafeSysctls), r.appArmor.check(pod)); err != nil {
 		return refused.Join(err)
 	}
 	for i, volume := range pod.Spec.Volumes {
@@ -59,45 +57,6 @@ func (r *ociRuntime) checkSeccomp(refused *podspec.Refusals, profile *v1.Seccomp
 func asksForSELinuxLabel(security v1.SecurityContext) bool {
 	options := ptr.Deref(security.SELinuxOptions, v1.SELinuxOptions{})
 	return options != v1.SELinuxOptions{} && options.Type != "spc_t" && !ptr.Deref(security.Privileged, false)
-}
-
-// safeSysctls are those that Kubernetes 1.37 lets every pod set. The kubelet leaves
-// some out before Linux 4.15, where they are not in a pod's namespace to be set.
-func safeSysctls() []string {
-	return []string{
-		"kernel.shm_rmid_forced", "net.ipv4.ip_local_port_range", "net.ipv4.ip_local_reserved_ports",
-		"net.ipv4.ip_unprivileged_port_start", "net.ipv4.ping_group_range", "net.ipv4.tcp_fin_timeout",
-		"net.ipv4.tcp_keepalive_intvl", "net.ipv4.tcp_keepalive_probes", "net.ipv4.tcp_keepalive_time",
-		"net.ipv4.tcp_notsent_lowat", "net.ipv4.tcp_rmem", "net.ipv4.tcp_slow_start_after_idle",
-		"net.ipv4.tcp_syncookies", "net.ipv4.tcp_wmem",
-	}
-}
-
-// checkSysctls refuses forbidden sysctls with the kubelet's reason and wording, which tools look for.
-func checkSysctls(pod *v1.Pod, unsafe []string) error {
-	for _, asked := range supervisor.PodSecurity(pod).Sysctls {
-		name := sysctl.NormalizeName(asked.Name)
-		space, _, _ := sysctl.GetNamespace(name)
-		allowed := slices.Contains(safeSysctls(), name) || slices.ContainsFunc(unsafe, func(pattern string) bool {
-			prefix, open := strings.CutSuffix(sysctl.NormalizeName(pattern), "*")
-			return name == prefix || open && strings.HasPrefix(name, prefix)
-		})
-		var why string
-		switch {
-		case !allowed:
-			why = "not allowlisted"
-		case space == sysctl.NetNamespace && pod.Spec.HostNetwork:
-			why = "not allowed with host net enabled"
-		case space == sysctl.IPCNamespace && pod.Spec.HostIPC:
-			why = "not allowed with host ipc enabled"
-		case space == sysctl.UnknownNamespace:
-			why = "is not in a namespace, so it would be the host's own"
-		default:
-			continue
-		}
-		return &provider.Rejection{Reason: "SysctlForbidden", Message: fmt.Sprintf("forbidden sysctl: %q %s", name, why), Local: !allowed}
-	}
-	return nil
 }
 
 // podSysctls returns the pod's sysctls, after the defaults with which current runtimes

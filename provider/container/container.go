@@ -25,6 +25,7 @@ import (
 	"github.com/vkubelet/vkubelet/provider/supervisor/cgroup"
 	"github.com/vkubelet/vkubelet/provider/supervisor/hostinfo"
 	"github.com/vkubelet/vkubelet/provider/supervisor/keeperruntime"
+	"github.com/vkubelet/vkubelet/provider/supervisor/mount"
 )
 
 // Open implements provider.Settings.
@@ -78,7 +79,7 @@ func (n *node) Suspend(ctx context.Context, by time.Time) error {
 // Reset implements provider.Resetter.
 func (n *node) Reset(ctx context.Context) error {
 	r := n.runtime
-	return errors.Join(n.Withdraw(ctx), r.network.Reset(ctx), r.cgroups.Reset(), r.images.Reset(), removeMounted(r.runDir))
+	return errors.Join(n.Withdraw(ctx), r.network.Reset(ctx), r.cgroups.Reset(), r.images.Reset(), mount.Remove(r.runDir))
 }
 
 // ociRuntime is the supervisor.Runtime of OCI containers.
@@ -104,7 +105,7 @@ type ociRuntime struct {
 	// These make a pod's folders and start its pause container once, though its volumes and containers ask concurrently.
 	sandboxMaker, pauseStarter singleflight.Group
 
-	mountCalls mountCalls
+	mountCalls mount.Calls
 }
 
 func newRuntime(ctx context.Context, host provider.Host, settings *Settings) (*ociRuntime, error) {
@@ -125,7 +126,7 @@ func newRuntime(ctx context.Context, host provider.Host, settings *Settings) (*o
 	if err := os.MkdirAll(r.diskDir, 0o700); err != nil {
 		return nil, err
 	}
-	if err := ensureTmpfs(r.runDir, unix.MS_NOSUID|unix.MS_NODEV, "mode=700"); err != nil {
+	if err := mount.EnsureTmpfs(r.runDir, unix.MS_NOSUID|unix.MS_NODEV, "mode=700"); err != nil {
 		return nil, fmt.Errorf("%w; the container provider needs root with every capability, and cannot run in an unprivileged container", err)
 	}
 	if r.cgroups, err = cgroup.Open(cgroup.Options{

@@ -20,6 +20,7 @@ import (
 	"time"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/supervisor/mount"
 )
 
 const (
@@ -60,7 +61,7 @@ func (e engine) removeScratch() error {
 	dir := filepath.Dir(e.root)
 	names, err := fs.Glob(os.DirFS(dir), scratchPrefix+"*")
 	for _, name := range names {
-		err = errors.Join(err, removeMounted(filepath.Join(dir, name)))
+		err = errors.Join(err, mount.Remove(filepath.Join(dir, name)))
 	}
 	return err
 }
@@ -87,7 +88,7 @@ func (e engine) call(ctx context.Context, stdout, stderr io.Writer, args ...stri
 	if isCrun(e.program) && e.root != "" {
 		// Without the folder, crun copies itself into memory. The next agent removes one that stays.
 		_ = os.Mkdir(scratch, 0o700)
-		defer func() { _ = removeMounted(scratch) }()
+		defer func() { _ = mount.Remove(scratch) }()
 	}
 	cmd.Env = e.environ(scratch)
 	cmd.Stdout, cmd.Stderr, cmd.WaitDelay = stdout, stderr, killTimeout

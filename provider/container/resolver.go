@@ -14,6 +14,7 @@ import (
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/podspec"
 	"github.com/vkubelet/vkubelet/provider/supervisor/dns"
+	"github.com/vkubelet/vkubelet/provider/supervisor/mount"
 )
 
 // A pod's resolv.conf is provisional if the host has no name servers, as with its uplink down, or if the pod
@@ -86,7 +87,7 @@ func (r *ociRuntime) writeResolver(pod *v1.Pod, wanted resolver) error {
 		r.host.Observer.Event(provider.Event{Pod: pod, Warning: true, Reason: warning.Reason, Message: warning.Message})
 	}
 	path := r.podDirs(pod.UID).etc("resolv.conf")
-	if err := writeFile(path, wanted.content, 0o644); err != nil || !wanted.provisional() {
+	if err := mount.WriteFile(path, wanted.content, 0o644); err != nil || !wanted.provisional() {
 		return err
 	}
 	return markProvisional(path)

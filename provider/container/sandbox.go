@@ -21,7 +21,7 @@ import (
 	"github.com/vkubelet/vkubelet/provider/container/namespace"
 	"github.com/vkubelet/vkubelet/provider/podspec"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
-	"github.com/vkubelet/vkubelet/provider/supervisor/cgroup"
+	"github.com/vkubelet/vkubelet/provider/supervisor/mount"
 	"github.com/vkubelet/vkubelet/provider/supervisor/volume"
 )
 
@@ -44,7 +44,7 @@ func (r *ociRuntime) StartSandbox(ctx context.Context, pod *v1.Pod, in provider.
 		return nil, err
 	}
 	if !pod.Spec.HostIPC {
-		if err := ensureTmpfs(dirs.shm(), unix.MS_NOSUID|unix.MS_NODEV|unix.MS_NOEXEC, "mode=1777,size=64m"); err != nil {
+		if err := mount.EnsureSharedMemory(dirs.shm()); err != nil {
 			return nil, err
 		}
 	}
@@ -96,18 +96,10 @@ func (r *ociRuntime) writeEtc(dirs podDirs, pod *v1.Pod, hostname string, ips []
 		return err
 	}
 	return errors.Join(
-		writeFile(dirs.etc("hosts"), hosts, 0o644),
+		mount.WriteFile(dirs.etc("hosts"), hosts, 0o644),
 		r.startResolver(pod, in),
-		writeFile(dirs.etc("hostname"), fmt.Appendln(nil, hostname), 0o644),
+		mount.WriteFile(dirs.etc("hostname"), fmt.Appendln(nil, hostname), 0o644),
 	)
-}
-
-// writeFile gives the file exactly this mode, whatever the umask.
-func writeFile(path string, data []byte, mode fs.FileMode) error {
-	if err := os.WriteFile(path, data, mode); err != nil {
-		return err
-	}
-	return os.Chmod(path, mode)
 }
 
 func (r *ociRuntime) HasSandbox(pod *v1.Pod) bool { return exists(r.podDirs(pod.UID).started()) }
@@ -174,7 +166,7 @@ func (r *ociRuntime) ResetSandbox(ctx context.Context, pod *v1.Pod) error {
 	if err := r.tearDownNetwork(ctx, pod.UID); err != nil {
 		return err
 	}
-	return removeMounted(dirs.started(), dirs.shm())
+	return mount.Remove(dirs.started(), dirs.shm())
 }
 
 func (r *ociRuntime) Dial(ctx context.Context, pod *v1.Pod, port int32) (io.ReadWriteCloser, error) {
@@ -232,10 +224,7 @@ func (r *ociRuntime) makeSandbox(pod *v1.Pod) error {
 		if err := os.MkdirAll(dirs.disk, 0o700); err != nil {
 			return nil, err
 		}
-		// A key of a Secret takes a page, and two inodes with its link.
-		size := r.podTmpfsSize(pod)
-		options := fmt.Sprintf("mode=700,size=%d,nr_inodes=%d", size, 2*size/int64(os.Getpagesize()))
-		if err := ensureTmpfs(dirs.run, unix.MS_NOSUID|unix.MS_NODEV, options); err != nil {
+		if err := mount.EnsurePodTmpfs(dirs.run, pod, r.facts.node.Capacity.Memory().Value()); err != nil {
 			return nil, err
 		}
 		for _, dir := range []string{dirs.etc(""), dirs.message(""), dirs.volume("")} {
@@ -246,17 +235,6 @@ func (r *ociRuntime) makeSandbox(pod *v1.Pod) error {
 		return nil, nil
 	})
 	return err
-}
-
-// podTmpfsSize is the pod's memory limit or a sixteenth of the node's memory, whichever
-// is less. It is at least 16 MiB, and more where a page, and so the smallest file, is larger.
-func (r *ociRuntime) podTmpfsSize(pod *v1.Pod) int64 {
-	const leastPages = 4096
-	size := r.facts.node.Capacity.Memory().Value() / 16
-	if limit := cgroup.PodMemoryLimit(pod); limit > 0 {
-		size = min(size, limit)
-	}
-	return max(size, leastPages*int64(os.Getpagesize()))
 }
 
 // checkTmpfsSpace returns an error unless the pod's tmpfs can hold these bytes and the OCI runtime's
@@ -276,20 +254,20 @@ func (d podDirs) checkTmpfsSpace(bytes int) error {
 // removeRunFolders deletes what was made for one run of a container.
 func (r *ociRuntime) removeRunFolders(ctx context.Context, c supervisor.Container) error {
 	dirs := r.podDirs(c.Pod.UID)
-	return r.mountCalls.run(ctx, dirs.bundle(c.ID), removalTimeout, func(context.Context, func()) error {
-		return removeMounted(dirs.bundle(c.ID), dirs.copies(c.ID), dirs.message(c.ID))
+	return r.mountCalls.Run(ctx, dirs.bundle(c.ID), mount.RemovalTimeout, func(context.Context, func()) error {
+		return mount.Remove(dirs.bundle(c.ID), dirs.copies(c.ID), dirs.message(c.ID))
 	})
 }
 
 // removeSandbox undoes makeSandbox, with all that has been put there since.
 func (r *ociRuntime) removeSandbox(ctx context.Context, uid types.UID) error {
 	dirs := r.podDirs(uid)
-	return r.mountCalls.run(ctx, dirs.disk, removalTimeout, func(context.Context, func()) error {
+	return r.mountCalls.Run(ctx, dirs.disk, mount.RemovalTimeout, func(context.Context, func()) error {
 		// The mounts inside go first. If the state directory is a bind mount, their
 		// copies at its other path would otherwise stay, and keep the folder busy.
-		if err := emptyFolder(unix.AT_FDCWD, dirs.run); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		if err := mount.EmptyFolder(unix.AT_FDCWD, dirs.run); err != nil && !errors.Is(err, fs.ErrNotExist) {
 			return err
 		}
-		return removeMounted(dirs.run, dirs.disk)
+		return mount.Remove(dirs.run, dirs.disk)
 	})
 }

@@ -26,6 +26,7 @@ import (
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/container/image"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
+	"github.com/vkubelet/vkubelet/provider/supervisor/mount"
 )
 
 const (
@@ -46,7 +47,7 @@ type specBuilder struct {
 	// recursiveReadOnly holds the mount paths that are read-only with all below them.
 	recursiveReadOnly []string
 	// hostMounts is read when the first volumeMount needs it.
-	hostMounts mountTable
+	hostMounts mount.Table
 }
 
 func (b *specBuilder) privileged() bool { return ptr.Deref(b.security.Privileged, false) }
@@ -245,7 +246,7 @@ func readInRoot(root, name string) ([]byte, error) {
 	if info, err := handle.Stat(); err != nil || !info.Mode().IsRegular() || info.Size() > accountFileLimit {
 		return nil, fmt.Errorf("the image's %s is not a regular file of up to %d bytes", name, accountFileLimit)
 	}
-	file, err := os.Open(descriptorPath(handle.Fd()))
+	file, err := os.Open(mount.DescriptorPath(handle.Fd()))
 	if err != nil {
 		return nil, err
 	}

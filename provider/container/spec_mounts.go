@@ -18,18 +18,19 @@ import (
 
 	securejoin "github.com/cyphar/filepath-securejoin"
 	"github.com/opencontainers/runtime-spec/specs-go"
-	"golang.org/x/sys/unix"
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/utils/ptr"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/container/image"
 	"github.com/vkubelet/vkubelet/provider/podspec"
+	"github.com/vkubelet/vkubelet/provider/supervisor/mount"
 	"github.com/vkubelet/vkubelet/provider/supervisor/volume"
 )
 
-// mount is a mount of the container, with what is known of its source.
-type mount struct {
+// containerMount is a mount of the container, with what is known of its source.
+type containerMount struct {
 	specs.Mount
 	// isFile is set if the source is not a folder.
 	isFile bool
@@ -62,20 +63,20 @@ func (b *specBuilder) setMounts(ctx context.Context) error {
 		taken.Insert(m.Destination)
 	}
 	message := bind(b.dirs.message(b.request.ID), cmp.Or(b.request.Spec.TerminationMessagePath, v1.TerminationMessagePathDefault), false)
-	if err := writeFile(message.Source, nil, 0o666); err != nil {
+	if err := mount.WriteFile(message.Source, nil, 0o666); err != nil {
 		return err
 	}
-	var mounts []mount
+	var mounts []containerMount
 	for _, m := range b.systemMounts() {
 		if !taken.Has(m.Destination) && (!hostDev || !volume.Within(m.Destination, "/dev")) {
-			mounts = append(mounts, mount{Mount: m, isFile: volume.Within(m.Source, b.dirs.etc(""))})
+			mounts = append(mounts, containerMount{Mount: m, isFile: volume.Within(m.Source, b.dirs.etc(""))})
 		}
 	}
 	if !taken.Has(message.Destination) {
-		mounts = append(mounts, mount{Mount: message, isFile: true})
+		mounts = append(mounts, containerMount{Mount: message, isFile: true})
 	}
 	mounts = slices.Concat(mounts, fromImage, volumes)
-	slices.SortStableFunc(mounts, func(a, b mount) int {
+	slices.SortStableFunc(mounts, func(a, b containerMount) int {
 		return cmp.Compare(strings.Count(a.Destination, "/"), strings.Count(b.Destination, "/"))
 	})
 	if err := b.makeMountPoints(ctx, mounts); err != nil {
@@ -83,7 +84,7 @@ func (b *specBuilder) setMounts(ctx context.Context) error {
 	}
 	for i, m := range mounts {
 		if m.recursiveReadOnly {
-			if m.Source, _, err = b.pin(ctx, "/", m.Source, "read-only-"+strconv.Itoa(i), bindTreeReadOnly); err != nil {
+			if m.Source, _, err = b.pin(ctx, "/", m.Source, "read-only-"+strconv.Itoa(i), mount.BindTreeReadOnly); err != nil {
 				return fmt.Errorf("making %s recursively read-only: %w", m.Destination, err)
 			}
 		}
@@ -139,12 +140,12 @@ func (b *specBuilder) inImage(name string) string {
 	return path.Join("/", strings.TrimPrefix(resolved, b.rootfs.Path))
 }
 
-func (b *specBuilder) volumeMounts(ctx context.Context) ([]mount, error) {
+func (b *specBuilder) volumeMounts(ctx context.Context) ([]containerMount, error) {
 	volumes := make(map[string]*v1.Volume, len(b.request.Pod.Spec.Volumes))
 	for i := range b.request.Pod.Spec.Volumes {
 		volumes[b.request.Pod.Spec.Volumes[i].Name] = &b.request.Pod.Spec.Volumes[i]
 	}
-	mounts := make([]mount, len(b.env.VolumeMounts))
+	mounts := make([]containerMount, len(b.env.VolumeMounts))
 	for i, asked := range b.env.VolumeMounts {
 		var err error
 		if mounts[i], err = b.volumeMount(ctx, volumes[asked.Name], asked, "subpath-"+strconv.Itoa(i)); err != nil {
@@ -155,37 +156,37 @@ func (b *specBuilder) volumeMounts(ctx context.Context) ([]mount, error) {
 }
 
 // volumeMount prepares one mount. A subPath is pinned or copied under the given name.
-func (b *specBuilder) volumeMount(ctx context.Context, spec *v1.Volume, asked v1.VolumeMount, name string) (mount, error) {
+func (b *specBuilder) volumeMount(ctx context.Context, spec *v1.Volume, asked v1.VolumeMount, name string) (containerMount, error) {
 	if spec == nil {
-		return mount{}, errors.New("the pod has no such volume")
+		return containerMount{}, errors.New("the pod has no such volume")
 	}
-	m := mount{Mount: bind("", asked.MountPath, asked.ReadOnly || podspec.HasFiles(spec) || isReadOnlyClaim(spec))}
+	m := containerMount{Mount: bind("", asked.MountPath, asked.ReadOnly || podspec.HasFiles(spec) || isReadOnlyClaim(spec))}
 	var err error
 	if m.Source, m.isFile, err = b.findVolume(ctx, spec); err != nil {
-		return mount{}, err
+		return containerMount{}, err
 	}
 	if err := errors.Join(b.setPropagation(&m, asked), b.setRecursiveReadOnly(&m, asked)); err != nil {
-		return mount{}, err
+		return containerMount{}, err
 	}
 	m.origin = filepath.Join(m.Source, asked.SubPath)
 	switch {
 	case m.origin == m.Source:
 		m.updated = podspec.HasFiles(spec)
 	case spec.ConfigMap != nil:
-		m.Source, m.isFile, err = copySubPath(ctx, m.Source, asked.SubPath, filepath.Join(b.dirs.copies(b.request.ID), name))
+		m.Source, m.isFile, err = mount.CopySubPath(ctx, m.Source, asked.SubPath, filepath.Join(b.dirs.copies(b.request.ID), name))
 	case podspec.HasFiles(spec):
-		m.Source, m.isFile, err = copySubPath(ctx, m.Source, asked.SubPath, filepath.Join(b.dirs.bundle(b.request.ID), name))
+		m.Source, m.isFile, err = mount.CopySubPath(ctx, m.Source, asked.SubPath, filepath.Join(b.dirs.bundle(b.request.ID), name))
 		err = volume.ExplainFull(b.dirs.run, err)
 	default:
-		m.Source, m.isFile, err = b.pin(ctx, m.Source, asked.SubPath, name, bindTree)
+		m.Source, m.isFile, err = b.pin(ctx, m.Source, asked.SubPath, name, mount.BindTree)
 	}
 	switch {
 	case err == nil:
 		return m, nil
 	case b.env.SecretSubPath:
-		return mount{}, fmt.Errorf("failed to prepare subPath: %w", provider.Withhold(err))
+		return containerMount{}, fmt.Errorf("failed to prepare subPath: %w", provider.Withhold(err))
 	default:
-		return mount{}, fmt.Errorf("failed to prepare subPath %q: %w", asked.SubPath, err)
+		return containerMount{}, fmt.Errorf("failed to prepare subPath %q: %w", asked.SubPath, err)
 	}
 }
 
@@ -197,7 +198,7 @@ func (b *specBuilder) findVolume(ctx context.Context, spec *v1.Volume) (source s
 	}
 	var resolved string
 	var info fs.FileInfo
-	if err := b.runtime.mountCalls.run(ctx, linked, volumeTimeout, func(ctx context.Context, _ func()) (err error) {
+	if err := b.runtime.mountCalls.Run(ctx, linked, mount.VolumeTimeout, func(ctx context.Context, _ func()) (err error) {
 		if spec.HostPath != nil {
 			// It may have been deleted since the pod's start.
 			if err := checkHostPath(ctx, spec.HostPath); err != nil {
@@ -214,7 +215,7 @@ func (b *specBuilder) findVolume(ctx context.Context, spec *v1.Volume) (source s
 	return resolved, !info.IsDir(), nil
 }
 
-func (b *specBuilder) setPropagation(m *mount, asked v1.VolumeMount) (err error) {
+func (b *specBuilder) setPropagation(m *containerMount, asked v1.VolumeMount) (err error) {
 	mode := ptr.Deref(asked.MountPropagation, v1.MountPropagationNone)
 	switch mode {
 	case v1.MountPropagationBidirectional:
@@ -227,14 +228,14 @@ func (b *specBuilder) setPropagation(m *mount, asked v1.VolumeMount) (err error)
 		return nil
 	}
 	if b.hostMounts == nil {
-		if b.hostMounts, err = readMountTable(); err != nil {
+		if b.hostMounts, err = mount.ReadTable(); err != nil {
 			return err
 		}
 	}
-	return b.hostMounts.checkShared(m.Source, mode == v1.MountPropagationHostToContainer)
+	return b.hostMounts.CheckShared(m.Source, mode == v1.MountPropagationHostToContainer)
 }
 
-func (b *specBuilder) setRecursiveReadOnly(m *mount, asked v1.VolumeMount) error {
+func (b *specBuilder) setRecursiveReadOnly(m *containerMount, asked v1.VolumeMount) error {
 	switch mode := ptr.Deref(asked.RecursiveReadOnly, v1.RecursiveReadOnlyDisabled); {
 	case mode == v1.RecursiveReadOnlyDisabled:
 	case b.runtime.facts.recursiveReadOnly:
@@ -249,7 +250,7 @@ func (b *specBuilder) setRecursiveReadOnly(m *mount, asked v1.VolumeMount) error
 // imageVolumes gives each VOLUME of the image a folder on disk for this run, which
 // starts as a copy of what the image has there. As under containerd, only a
 // volumeMount at the very same path takes its place.
-func (b *specBuilder) imageVolumes(ctx context.Context, volumes []mount) ([]mount, error) {
+func (b *specBuilder) imageVolumes(ctx context.Context, volumes []containerMount) ([]containerMount, error) {
 	if len(b.rootfs.Config.Volumes) == 0 {
 		return nil, nil
 	}
@@ -261,7 +262,7 @@ func (b *specBuilder) imageVolumes(ctx context.Context, volumes []mount) ([]moun
 	for _, m := range volumes {
 		taken.Insert(b.inImage(m.Destination))
 	}
-	var mounts []mount
+	var mounts []containerMount
 	for i, name := range slices.Sorted(maps.Keys(b.rootfs.Config.Volumes)) {
 		resolved := b.inImage(path.Join("/", name))
 		if taken.Has(resolved) {
@@ -269,20 +270,20 @@ func (b *specBuilder) imageVolumes(ctx context.Context, volumes []mount) ([]moun
 		}
 		taken.Insert(resolved)
 		source := filepath.Join(dir, "image-"+strconv.Itoa(i))
-		isFile, err := copyOut(ctx, b.rootfs.Path, resolved, source, 0o755)
+		isFile, err := mount.CopyOut(ctx, b.rootfs.Path, resolved, source, 0o755, image.CopyAttributes)
 		if err != nil {
 			return nil, fmt.Errorf("the image's volume %s: %w", name, err)
 		}
-		mounts = append(mounts, mount{Mount: bind(source, name, false), isFile: isFile})
+		mounts = append(mounts, containerMount{Mount: bind(source, name, false), isFile: isFile})
 	}
 	return mounts, nil
 }
 
 // makeMountPoints makes the mount points that lie inside read-only volumes, which
 // runc cannot do. The mounts are in the order in which the runtime makes them.
-func (b *specBuilder) makeMountPoints(ctx context.Context, mounts []mount) error {
+func (b *specBuilder) makeMountPoints(ctx context.Context, mounts []containerMount) error {
 	// One folder may have two names, as /run and /var/run.
-	earlier := make(map[string]*mount, len(mounts))
+	earlier := make(map[string]*containerMount, len(mounts))
 	for i := range mounts {
 		inner := &mounts[i]
 		if inner.Type != "bind" {
@@ -290,19 +291,19 @@ func (b *specBuilder) makeMountPoints(ctx context.Context, mounts []mount) error
 			continue
 		}
 		resolved := b.inImage(inner.Destination)
-		outer, inside := enclosing(earlier, inner.Destination)
+		outer, inside := mount.Enclosing(earlier, inner.Destination)
 		if outer == nil {
-			outer, inside = enclosing(earlier, resolved)
+			outer, inside = mount.Enclosing(earlier, resolved)
 		}
 		earlier[inner.Destination], earlier[resolved] = inner, inner
 		if outer == nil || outer.origin == "" || outer.isFile || !slices.Contains(outer.Options, accessOption(true)) {
 			continue
 		}
-		err := b.runtime.mountCalls.run(ctx, outer.origin, volumeTimeout, func(ctx context.Context, _ func()) error {
+		err := b.runtime.mountCalls.Run(ctx, outer.origin, mount.VolumeTimeout, func(ctx context.Context, _ func()) error {
 			if outer.updated {
 				return volume.MakeMountPoint(ctx, outer.Source, inside, inner.isFile)
 			}
-			return makeMountPoint(ctx, outer.Source, inside, inner.isFile)
+			return mount.MakeMountPoint(ctx, outer.Source, inside, inner.isFile)
 		})
 		if err != nil {
 			if b.env.SecretSubPath {
@@ -314,37 +315,8 @@ func (b *specBuilder) makeMountPoints(ctx context.Context, mounts []mount) error
 	return nil
 }
 
-// enclosing returns the nearest mount above a path, if any, and the path inside it.
-func enclosing(mounts map[string]*mount, name string) (*mount, string) {
-	for dir := path.Dir(name); dir != "/"; dir = path.Dir(dir) {
-		if outer := mounts[dir]; outer != nil {
-			return outer, strings.TrimPrefix(name, dir+"/")
-		}
-	}
-	return nil, ""
-}
-
-// makeMountPoint leaves a path that leads out of the volume to the runtime, which
-// knows where it ends in the container.
-func makeMountPoint(ctx context.Context, dir, name string, isFile bool) error {
-	root, err := os.OpenRoot(dir)
-	if err != nil {
-		return err
-	}
-	defer root.Close()
-	if _, err := root.Lstat(name); !errors.Is(err, fs.ErrNotExist) || ctx.Err() != nil {
-		return ctx.Err()
-	}
-	if err := volume.MakeFolders(root, path.Dir(name), 0o755); err != nil {
-		return err
-	}
-	if !isFile {
-		return volume.MakeFolders(root, name, 0o755)
-	}
-	parent, err := root.OpenFile(path.Dir(name), unix.O_PATH|unix.O_DIRECTORY, 0)
-	if err != nil {
-		return err
-	}
-	defer parent.Close()
-	return makeFile(int(parent.Fd()), path.Base(name))
+// pin mounts a path inside root in the bundle, where the pod cannot redirect it.
+func (b *specBuilder) pin(ctx context.Context, root, inside, name string, attach mount.Attach) (source string, isFile bool, err error) {
+	pins := mount.Pins{Dir: filepath.Join(b.dirs.bundle(b.request.ID), "pins"), Calls: &b.runtime.mountCalls}
+	return pins.SubPath(ctx, root, inside, name, attach)
 }

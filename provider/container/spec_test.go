@@ -16,6 +16,8 @@ import (
 	"github.com/vkubelet/vkubelet/provider/container/image"
 	"github.com/vkubelet/vkubelet/provider/providertest/isolate"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
+	"github.com/vkubelet/vkubelet/provider/supervisor/mount"
+	"github.com/vkubelet/vkubelet/provider/supervisor/sysctls"
 )
 
 func TestMain(m *testing.M) { os.Exit(isolate.Main(m)) }
@@ -126,44 +128,29 @@ func TestSubPathStaysInsideItsVolume(t *testing.T) {
 	must(t, os.Symlink("../../../../../../../.."+outside, volume+"/relative"))
 	for _, subPath := range []string{"absolute/file", "relative/file"} {
 		b := newBuilder(t, v1.PodSecurityContext{})
-		pinned, _, err := b.pin(t.Context(), volume, subPath, "pin", bindTree)
+		pinned, _, err := b.pin(t.Context(), volume, subPath, "pin", mount.BindTree)
 		must(t, err)
 		if got, err := os.ReadFile(pinned); string(got) != "the volume's" {
 			t.Errorf("%s: got %q, %v", subPath, got, err)
 		}
-		_, _, err = b.pin(t.Context(), volume, filepath.Dir(subPath)+"/made", "other", bindTree)
+		_, _, err = b.pin(t.Context(), volume, filepath.Dir(subPath)+"/made", "other", mount.BindTree)
 		must(t, err)
-		must(t, removeMounted(b.dirs.run))
+		must(t, mount.Remove(b.dirs.run))
 	}
 	if exists(outside+"/made") || !exists(volume+outside+"/file") {
 		t.Error("a folder was made outside the volume, or the clean-up reached into it")
 	}
 }
 
-func TestEveryFolderOfANewSubPathHasTheVolumesMode(t *testing.T) {
-	volume, want := t.TempDir(), os.ModeDir|os.ModeSetgid|os.ModeSticky|0o777
-	must(t, os.Chmod(volume, want))
-	handle, err := openOrMake(t.Context(), volume, "a/b/")
-	must(t, err)
-	must(t, handle.Close())
-	for _, dir := range []string{"a", "a/b"} {
-		info, err := os.Stat(filepath.Join(volume, dir))
-		must(t, err)
-		if info.Mode() != want {
-			t.Errorf("%s: got %v, want %v", dir, info.Mode(), want)
-		}
-	}
-}
-
 func TestRemovingABindLeavesTheHostsMounts(t *testing.T) {
 	isolate.Need(t)
 	b, volume := newBuilder(t, v1.PodSecurityContext{}), t.TempDir()
-	must(t, ensureTmpfs(volume+"/sub/disk", 0, ""))
-	t.Cleanup(func() { must(t, removeMounted(volume)) })
+	must(t, mount.EnsureTmpfs(volume+"/sub/disk", 0, ""))
+	t.Cleanup(func() { must(t, mount.Remove(volume)) })
 	put(t, volume+"/sub/disk/file", "data")
-	_, _, err := b.pin(t.Context(), volume, "sub", "pin", bindTree)
+	_, _, err := b.pin(t.Context(), volume, "sub", "pin", mount.BindTree)
 	must(t, err)
-	must(t, removeMounted(b.dirs.run))
+	must(t, mount.Remove(b.dirs.run))
 	if !exists(volume + "/sub/disk/file") {
 		t.Error("the host's mount went with the bind")
 	}
@@ -172,14 +159,14 @@ func TestRemovingABindLeavesTheHostsMounts(t *testing.T) {
 func TestRemovingABindLeavesAMountThatTheHostMadeOnTopOfIt(t *testing.T) {
 	isolate.Need(t)
 	b, volume := newBuilder(t, v1.PodSecurityContext{}), t.TempDir()
-	must(t, ensureTmpfs(volume, 0, ""))
-	t.Cleanup(func() { must(t, removeMounted(volume)) })
+	must(t, mount.EnsureTmpfs(volume, 0, ""))
+	t.Cleanup(func() { must(t, mount.Remove(volume)) })
 	must(t, unix.Mount("", volume, "", unix.MS_SHARED, ""))
-	_, _, err := b.pin(t.Context(), volume, "disk", "pin", bindTree)
+	_, _, err := b.pin(t.Context(), volume, "disk", "pin", mount.BindTree)
 	must(t, err)
-	must(t, ensureTmpfs(volume+"/disk", 0, ""))
+	must(t, mount.EnsureTmpfs(volume+"/disk", 0, ""))
 	put(t, volume+"/disk/file", "data")
-	must(t, removeMounted(b.dirs.run))
+	must(t, mount.Remove(b.dirs.run))
 	if !exists(volume + "/disk/file") {
 		t.Error("the host's mount went with the bind")
 	}
@@ -198,7 +185,7 @@ func TestSysctlsNeedAllowingAndANamespace(t *testing.T) {
 		{"vm.swappiness", false, "not in a namespace"},
 	} {
 		pod := &v1.Pod{Spec: v1.PodSpec{HostNetwork: c.hostNetwork, SecurityContext: &v1.PodSecurityContext{Sysctls: []v1.Sysctl{{Name: c.name}}}}}
-		if err := checkSysctls(pod, []string{"net.core.*", "vm.swappiness"}); (err != nil) != (c.want != "") || err != nil && !strings.Contains(err.Error(), c.want) {
+		if err := sysctls.Check(pod, []string{"net.core.*", "vm.swappiness"}); (err != nil) != (c.want != "") || err != nil && !strings.Contains(err.Error(), c.want) {
 			t.Errorf("%s: got %v, want %q", c.name, err, c.want)
 		}
 	}

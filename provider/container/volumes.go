@@ -22,7 +22,7 @@ import (
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/podspec"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
-	"github.com/vkubelet/vkubelet/provider/supervisor/cgroup"
+	"github.com/vkubelet/vkubelet/provider/supervisor/mount"
 	"github.com/vkubelet/vkubelet/provider/supervisor/volume"
 )
 
@@ -39,10 +39,7 @@ func (r *ociRuntime) PrepareVolume(ctx context.Context, pod *v1.Pod, spec *v1.Vo
 
 // fileTarget puts a ConfigMap on disk and the other kinds in memory, as the kubelet does.
 func (d podDirs) fileTarget(pod *v1.Pod, spec *v1.Volume) (supervisor.FileTarget, error) {
-	target := supervisor.FileTarget{Dir: d.volume(spec.Name), Owner: volume.Owner{FSGroup: supervisor.PodSecurity(pod).FSGroup}}
-	if spec.Projected != nil && slices.ContainsFunc(spec.Projected.Sources, func(p v1.VolumeProjection) bool { return p.ServiceAccountToken != nil }) {
-		target.Owner.TokenUID = soleUser(pod)
-	}
+	target := supervisor.FileTarget{Dir: d.volume(spec.Name), Owner: mount.FileOwner(pod, spec)}
 	if spec.ConfigMap == nil {
 		return target, nil
 	}
@@ -56,19 +53,6 @@ func (d podDirs) fileTarget(pod *v1.Pod, spec *v1.Volume) (supervisor.FileTarget
 	}
 	target.Dir = d.configMap(spec.Name)
 	return target, err
-}
-
-// soleUser is the runAsUser of all the pod's init and main containers, if they have the same.
-func soleUser(pod *v1.Pod) *int64 {
-	user := supervisor.Security(pod, &pod.Spec.Containers[0]).RunAsUser
-	for _, containers := range [][]v1.Container{pod.Spec.InitContainers, pod.Spec.Containers} {
-		for i := range containers {
-			if user == nil || !ptr.Equal(user, supervisor.Security(pod, &containers[i]).RunAsUser) {
-				return nil
-			}
-		}
-	}
-	return user
 }
 
 // linkVolume prepares a volume and then links to it, so a link exists only for a volume that is ready.
@@ -92,7 +76,7 @@ func (r *ociRuntime) linkVolume(ctx context.Context, pod *v1.Pod, spec *v1.Volum
 
 func (r *ociRuntime) linkHostPath(ctx context.Context, spec *v1.HostPathVolumeSource, link string) error {
 	path := filepath.Join("/", spec.Path)
-	err := r.mountCalls.run(ctx, path, volumeTimeout, func(ctx context.Context, _ func()) error { return checkHostPath(ctx, spec) })
+	err := r.mountCalls.Run(ctx, path, mount.VolumeTimeout, func(ctx context.Context, _ func()) error { return checkHostPath(ctx, spec) })
 	if err != nil {
 		return err
 	}
@@ -103,7 +87,7 @@ func (r *ociRuntime) makeEmptyDir(pod *v1.Pod, spec *v1.EmptyDirVolumeSource, di
 	if spec.Medium != v1.StorageMediumMemory {
 		return supervisor.MakeEmptyDir(pod, dir)
 	}
-	if err := ensureTmpfs(dir, unix.MS_NODEV, fmt.Sprintf("size=%d", r.memoryVolumeSize(pod, spec))); err != nil {
+	if err := mount.EnsureMemoryVolume(dir, pod, spec, r.facts.node.Capacity.Memory().Value()); err != nil {
 		return err
 	}
 	if err := supervisor.MakeEmptyDir(pod, dir); err != nil {
@@ -117,18 +101,6 @@ func (r *ociRuntime) makeEmptyDir(pod *v1.Pod, spec *v1.EmptyDirVolumeSource, di
 	return os.Chmod(dir, info.Mode()|fs.ModeSticky)
 }
 
-// memoryVolumeSize is the least of the volume's limit, the pod's and the node's memory.
-func (r *ociRuntime) memoryVolumeSize(pod *v1.Pod, spec *v1.EmptyDirVolumeSource) int64 {
-	size := r.facts.node.Capacity.Memory().Value()
-	if spec.SizeLimit != nil && spec.SizeLimit.Sign() > 0 {
-		size = min(size, spec.SizeLimit.Value())
-	}
-	if limit := cgroup.PodMemoryLimit(pod); limit > 0 {
-		size = min(size, limit)
-	}
-	return size
-}
-
 func checkHostPath(ctx context.Context, spec *v1.HostPathVolumeSource) error {
 	kind := ptr.Deref(spec.Type, v1.HostPathUnset)
 	if _, err := os.Stat(spec.Path); errors.Is(err, fs.ErrNotExist) && ctx.Err() == nil {
@@ -136,7 +108,7 @@ func checkHostPath(ctx context.Context, spec *v1.HostPathVolumeSource) error {
 		case v1.HostPathUnset, v1.HostPathDirectoryOrCreate:
 			return os.MkdirAll(spec.Path, 0o755)
 		case v1.HostPathFileOrCreate:
-			return makeFile(unix.AT_FDCWD, spec.Path)
+			return mount.MakeFile(unix.AT_FDCWD, spec.Path)
 		}
 	}
 	var want fs.FileMode
@@ -157,15 +129,6 @@ func checkHostPath(ctx context.Context, spec *v1.HostPathVolumeSource) error {
 	}
 	if info, err := os.Stat(spec.Path); err != nil || info.Mode().Type() != want {
 		return fmt.Errorf("hostPath type check failed: %s is not a %s", spec.Path, name)
-	}
-	return nil
-}
-
-// makeFile creates an empty file without opening it. Every child process closes its
-// inherited descriptors at exec, and on a hung file system that close would block.
-func makeFile(dir int, name string) error {
-	if err := unix.Mknodat(dir, name, unix.S_IFREG|0o644, 0); err != nil && !errors.Is(err, fs.ErrExist) {
-		return &fs.PathError{Op: "create", Path: name, Err: err}
 	}
 	return nil
 }
@@ -205,7 +168,7 @@ func (r *ociRuntime) linkClaim(ctx context.Context, pod *v1.Pod, spec *v1.Volume
 // addVolumeGroup records a supplemental group for the pod. Like the kubelet, it ignores an invalid ID.
 func (d podDirs) addVolumeGroup(text string) error {
 	if gid, err := strconv.ParseUint(text, 10, 31); err == nil {
-		return errors.Join(os.MkdirAll(d.groups(), 0o700), makeFile(unix.AT_FDCWD, filepath.Join(d.groups(), strconv.FormatUint(gid, 10))))
+		return errors.Join(os.MkdirAll(d.groups(), 0o700), mount.MakeFile(unix.AT_FDCWD, filepath.Join(d.groups(), strconv.FormatUint(gid, 10))))
 	}
 	return nil
 }
@@ -229,7 +192,7 @@ func (d podDirs) volumeGroups() ([]uint32, error) {
 func (r *ociRuntime) linkLocal(ctx context.Context, pod *v1.Pod, spec *v1.Volume, bound *v1.PersistentVolume) error {
 	asked := filepath.Join("/", bound.Spec.Local.Path)
 	var dir string
-	if err := r.mountCalls.run(ctx, asked, volumeTimeout, func(context.Context, func()) (err error) {
+	if err := r.mountCalls.Run(ctx, asked, mount.VolumeTimeout, func(context.Context, func()) (err error) {
 		if info, err := os.Stat(asked); err != nil || !info.IsDir() {
 			return fmt.Errorf("path %q of PersistentVolume %q is not a directory on this node", asked, bound.Name)
 		}
@@ -240,7 +203,7 @@ func (r *ociRuntime) linkLocal(ctx context.Context, pod *v1.Pod, spec *v1.Volume
 	}
 	security := supervisor.PodSecurity(pod)
 	// One call decides and links, so that only one of two pods that start at once is the first.
-	return r.mountCalls.run(ctx, dir, volumeTimeout, func(ctx context.Context, progress func()) error {
+	return r.mountCalls.Run(ctx, dir, mount.VolumeTimeout, func(ctx context.Context, progress func()) error {
 		var err error
 		switch {
 		case security.FSGroup == nil:
@@ -332,7 +295,7 @@ func (c *fsGroupChange) tree(ctx context.Context, root *os.Root, name string) er
 	if err != nil {
 		return err
 	}
-	self, mode := descriptorPath(file.Fd()), info.Mode()|0o660
+	self, mode := mount.DescriptorPath(file.Fd()), info.Mode()|0o660
 	if info.IsDir() {
 		mode |= groupDir
 		entries, err := os.ReadDir(self)

@@ -29,6 +29,7 @@ import (
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/providertest/isolate"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
+	"github.com/vkubelet/vkubelet/provider/supervisor/mount"
 	"github.com/vkubelet/vkubelet/provider/supervisor/volume"
 )
 
@@ -38,7 +39,7 @@ func newVolumeRuntime(t *testing.T) *ociRuntime {
 	isolate.Need(t)
 	r := &ociRuntime{runDir: t.TempDir(), diskDir: t.TempDir()}
 	r.facts.node.Capacity = v1.ResourceList{v1.ResourceMemory: resource.MustParse("1Gi")}
-	t.Cleanup(func() { must(t, removeMounted(r.runDir)) })
+	t.Cleanup(func() { must(t, mount.Remove(r.runDir)) })
 	return r
 }
 
@@ -78,7 +79,7 @@ func TestAPodsTmpfsIsBoundedAndOutOfSwap(t *testing.T) {
 		must(t, fill(unlimited, large))
 	}
 
-	table, err := readMountTable()
+	table, err := mount.ReadTable()
 	must(t, err)
 	probe := t.TempDir()
 	if unix.Mount("tmpfs", probe, "tmpfs", 0, "noswap") == nil {
@@ -108,12 +109,12 @@ func TestConfigMapOfAnOlderAgentStaysWhereItIs(t *testing.T) {
 
 func TestSandboxGoesFromAStateDirectoryThatIsABindMount(t *testing.T) {
 	r, twin := newVolumeRuntime(t), t.TempDir()
-	must(t, ensureTmpfs(r.runDir, 0, ""))
+	must(t, mount.EnsureTmpfs(r.runDir, 0, ""))
 	must(t, unix.Mount("", r.runDir, "", unix.MS_SHARED, ""))
 	must(t, unix.Mount(r.runDir, twin, "", unix.MS_BIND, ""))
-	t.Cleanup(func() { must(t, removeMounted(twin)) })
+	t.Cleanup(func() { must(t, mount.Remove(twin)) })
 	must(t, r.makeSandbox(podWithUID("pod")))
-	must(t, ensureTmpfs(r.podDirs("pod").shm(), 0, ""))
+	must(t, mount.EnsureTmpfs(r.podDirs("pod").shm(), 0, ""))
 	must(t, r.removeSandbox(t.Context(), "pod"))
 }
 
@@ -181,8 +182,8 @@ func TestOnlyAVolumesFirstPodAppliesItsFSGroup(t *testing.T) {
 func TestFSGroupPassesOverWhatItCannotChange(t *testing.T) {
 	r, dir, outside := newVolumeRuntime(t), t.TempDir(), t.TempDir()
 	r.host.Log = slog.New(slog.DiscardHandler)
-	must(t, errors.Join(ensureTmpfs(dir+"/a-snapshot", unix.MS_RDONLY, ""), os.Symlink(outside, dir+"/link")))
-	t.Cleanup(func() { must(t, removeMounted(dir+"/a-snapshot")) })
+	must(t, errors.Join(mount.EnsureTmpfs(dir+"/a-snapshot", unix.MS_RDONLY, ""), os.Symlink(outside, dir+"/link")))
+	t.Cleanup(func() { must(t, mount.Remove(dir+"/a-snapshot")) })
 	pod := podWithUID("pod")
 	pod.Spec.SecurityContext = &v1.PodSecurityContext{FSGroup: new(int64(7))}
 	spec := &v1.Volume{Name: "v", VolumeSource: v1.VolumeSource{PersistentVolumeClaim: &v1.PersistentVolumeClaimVolumeSource{}}}
@@ -210,28 +211,14 @@ func TestNewSubPathHasTheKubeletsMode(t *testing.T) {
 		pod, dir := podWithUID("pod"), filepath.Join(r.runDir, fmt.Sprint(want))
 		pod.Spec.SecurityContext = &v1.PodSecurityContext{FSGroup: c.fsGroup}
 		must(t, r.makeEmptyDir(pod, &v1.EmptyDirVolumeSource{Medium: c.medium}, dir))
-		made, err := openOrMake(t.Context(), dir, "a/b")
+		pins := mount.Pins{Dir: dir + "-pins", Calls: &r.mountCalls}
+		_, _, err := pins.SubPath(t.Context(), dir, "a/b", "pin", mount.BindTree)
 		must(t, err)
-		must(t, made.Close())
 		for _, path := range []string{dir, dir + "/a", dir + "/a/b"} {
 			var stat unix.Stat_t
 			if must(t, unix.Stat(path, &stat)); stat.Mode&^unix.S_IFMT != want {
 				t.Errorf("%s has the mode %o, want %o", path, stat.Mode&^unix.S_IFMT, want)
 			}
-		}
-	}
-}
-
-func TestSubPathFollowsAbsoluteLinksOnlyInsideItsVolume(t *testing.T) {
-	dir, outside := t.TempDir(), t.TempDir()
-	put(t, dir+"/releases/3/file", "")
-	must(t, errors.Join(os.Symlink(dir+"/releases/3", dir+"/current"), os.Symlink(outside, dir+"/out")))
-	for subPath, want := range map[string]string{
-		"current": "releases/3", "current/file": "releases/3/file", "current/new/deep": "releases/3/new/deep",
-		"new": "new", "out": "out", "out/new": "out/new",
-	} {
-		if got := followLinks(dir, subPath); got != want {
-			t.Errorf("%s: got %s, want %s", subPath, got, want)
 		}
 	}
 }
@@ -255,11 +242,11 @@ func hang(t *testing.T, dir string) *os.File {
 func TestHungMountBlocksOneThreadAndNoOtherPath(t *testing.T) {
 	dir := t.TempDir()
 	device := hang(t, dir)
-	var calls mountCalls
+	var calls mount.Calls
 	var started atomic.Int32
 	woke := make(chan error, 1)
 	for range 3 {
-		wantError(t, calls.run(t.Context(), dir, 20*time.Millisecond, func(ctx context.Context, _ func()) error {
+		wantError(t, calls.Run(t.Context(), dir, 20*time.Millisecond, func(ctx context.Context, _ func()) error {
 			started.Add(1)
 			_, _ = os.Stat(dir + "/file")
 			woke <- ctx.Err()
@@ -267,11 +254,11 @@ func TestHungMountBlocksOneThreadAndNoOtherPath(t *testing.T) {
 		}), "its file system is hung")
 	}
 	nothing := func(context.Context, func()) error { return nil }
-	must(t, calls.run(t.Context(), t.TempDir(), time.Hour, nothing))
+	must(t, calls.Run(t.Context(), t.TempDir(), time.Hour, nothing))
 
 	must(t, unix.Unmount(dir, unix.MNT_DETACH))
-	wantError(t, calls.run(t.Context(), dir, time.Millisecond, nothing), "an earlier call")
-	must(t, calls.run(t.Context(), dir, time.Minute, nothing))
+	wantError(t, calls.Run(t.Context(), dir, time.Millisecond, nothing), "an earlier call")
+	must(t, calls.Run(t.Context(), dir, time.Minute, nothing))
 
 	must(t, device.Close())
 	if err := <-woke; err == nil || started.Load() != 1 {
@@ -286,37 +273,6 @@ func TestRemovalDoesNotWaitForAHungMount(t *testing.T) {
 	must(t, os.MkdirAll(inside, 0o700))
 	hang(t, inside)
 	must(t, r.removeSandbox(t.Context(), "pod"))
-}
-
-func TestSubPathIsWholeWhileItsVolumeChanges(t *testing.T) {
-	dir, target := t.TempDir(), filepath.Join(t.TempDir(), "copy")
-	write := func(i int) error {
-		data := []byte(strconv.Itoa(i))
-		return volume.Write(dir, []provider.File{{Path: "sub/a", Data: data, Mode: 0o644}, {Path: "sub/b", Data: data, Mode: 0o644}}, volume.Owner{})
-	}
-	must(t, write(0))
-	var writer sync.WaitGroup
-	defer writer.Wait()
-	var done atomic.Bool
-	writer.Go(func() {
-		defer done.Store(true)
-		for i := range 200 {
-			if err := write(i); err != nil {
-				t.Error(err)
-			}
-		}
-	})
-	for last := false; !last; {
-		last = done.Load()
-		for _, subPath := range []string{"sub", "..data/sub"} {
-			_, _, err := copySubPath(t.Context(), dir, subPath, target)
-			a, errA := os.ReadFile(target + "/a")
-			b, errB := os.ReadFile(target + "/b")
-			if err := errors.Join(err, errA, errB); err != nil || string(a) != string(b) {
-				t.Fatalf("%s: got %q and %q, %v", subPath, a, b, err)
-			}
-		}
-	}
 }
 
 func TestImageVolumeIsACopyThatGoesWithItsRun(t *testing.T) {

@@ -13,6 +13,8 @@ import (
 	"golang.org/x/sys/unix"
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/vkubelet/vkubelet/provider/supervisor/hostpath"
 )
 
 // Under a root agent each pod has its own UID, so pods with a hostPath also get one common
@@ -74,7 +76,7 @@ func (s cacheSharer) cache(ctx context.Context, path string) error {
 	for name := range strings.SplitSeq(path[1:], "/") {
 		if err == nil {
 			above := dir
-			dir, err = openAt(above, name, unix.O_DIRECTORY)
+			dir, err = hostpath.OpenAt(above, name, unix.O_DIRECTORY)
 			above.Close()
 		}
 	}
@@ -113,7 +115,7 @@ func (s cacheSharer) entry(ctx context.Context, dir *os.File, name string) error
 	if !isDir && (stat.Mode&unix.S_IFMT != unix.S_IFREG || stat.Uid != s.owner) {
 		return nil
 	}
-	file, err := openAt(dir, name, unix.O_RDONLY)
+	file, err := hostpath.OpenAt(dir, name, unix.O_RDONLY)
 	if err != nil {
 		return err
 	}

@@ -13,6 +13,7 @@ import (
 
 	"github.com/vkubelet/vkubelet/provider/podspec"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
+	"github.com/vkubelet/vkubelet/provider/supervisor/hostpath"
 )
 
 // checker adds to the table's refusals those that depend on a value, a setting or the host.
@@ -53,7 +54,7 @@ func (c *checker) checkVolume(volume *v1.Volume, path *field.Path) {
 			path.Child(podspec.VolumeKind(volume)),
 			"a mode makes a file executable, but this node keeps Secrets and tokens in "+tmpfs+", which is mounted noexec")
 	case volume.HostPath != nil:
-		if _, err := c.runtime.findHostPath(volume.HostPath); ignore(errUnresolved, err) != nil {
+		if _, err := c.runtime.findHostPath(volume.HostPath); ignore(hostpath.ErrUnresolved, err) != nil {
 			c.AddNodeLocal(true, path.Child("hostPath", "path"), err.Error())
 		}
 	}

@@ -27,8 +27,6 @@ func measure(ctx context.Context, pid int) (processUsage, error) {
 
 func proportionalMemory(int) (uint64, error) { return 0, errors.ErrUnsupported }
 
-const searchOnly = os.O_RDONLY
-
 func shareByDefault(*os.File) error { return nil }
 
 func tmpfsPlaces(string) []string { return nil }

@@ -7,9 +7,6 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// searchOnly opens a folder that the agent may pass through, but perhaps not list.
-const searchOnly = unix.O_PATH
-
 // shareByDefault is `setfacl -d -m u::rwx,g::rwx,o::-`, where the file system has ACLs.
 func shareByDefault(dir *os.File) error {
 	const version, owner, group, others, noID = 2, 0x01, 0x04, 0x20, 1<<32 - 1

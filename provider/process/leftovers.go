@@ -12,6 +12,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
 
+	"github.com/vkubelet/vkubelet/provider/supervisor/hostpath"
 	"github.com/vkubelet/vkubelet/provider/supervisor/storage"
 	"github.com/vkubelet/vkubelet/provider/supervisor/volume"
 )
@@ -92,7 +93,7 @@ func removeOwned(parent *os.File, name string, owner uint32) error {
 	if stat.Mode&unix.S_IFMT != unix.S_IFDIR {
 		return unix.Unlinkat(int(parent.Fd()), name, 0)
 	}
-	dir, err := openAt(parent, name, unix.O_DIRECTORY)
+	dir, err := hostpath.OpenAt(parent, name, unix.O_DIRECTORY)
 	if err != nil {
 		return err
 	}

@@ -15,6 +15,7 @@ import (
 
 	"github.com/vkubelet/vkubelet/provider/podspec"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
+	"github.com/vkubelet/vkubelet/provider/supervisor/hostpath"
 	"github.com/vkubelet/vkubelet/provider/supervisor/volume"
 )
 
@@ -27,7 +28,7 @@ type link struct {
 	// readOnly is what the mount asks for, and hasFiles says that the agent writes the volume's files.
 	readOnly, hasFiles bool
 	// host is set for a hostPath, and refusal too if the node does not allow it.
-	host    *hostPath
+	host    *hostpath.Path
 	refusal error
 }
 
@@ -46,9 +47,9 @@ func (r *hostRuntime) volumeLinks(pod *v1.Pod, mounts []v1.VolumeMount) []link {
 			readOnly: mount.ReadOnly, hasFiles: podspec.HasFiles(spec),
 		}
 		if spec.HostPath != nil {
-			l.host = new(hostPath)
+			l.host = new(hostpath.Path)
 			if *l.host, l.refusal = r.findHostPath(spec.HostPath); l.refusal == nil {
-				l.source = l.host.path()
+				l.source = l.host.String()
 			}
 		}
 		links[i] = l
@@ -68,10 +69,10 @@ func (l *link) resolve() error {
 	case !filepath.IsLocal(l.subPath):
 		return fmt.Errorf("subPath %q leaves the volume", l.subPath)
 	case l.host != nil:
-		if err := l.host.ensure(); err != nil {
+		if err := l.host.Ensure(); err != nil {
 			return err
 		}
-		return l.host.join(l.subPath).ensure()
+		return l.host.Join(l.subPath).Ensure()
 	case l.subPath == ".":
 		return nil
 	}
@@ -229,5 +230,5 @@ func makeWorkingDir(top, asked string, links []link) error {
 	if _, err := os.Stat(filepath.Join(around.source, name)); !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
-	return around.host.join(name).ensure()
+	return around.host.Join(name).Ensure()
 }

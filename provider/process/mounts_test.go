@@ -13,10 +13,11 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/vkubelet/vkubelet/provider/supervisor"
+	"github.com/vkubelet/vkubelet/provider/supervisor/hostpath"
 )
 
 func TestEveryFolderOfANewSubPathHasTheVolumesMode(t *testing.T) {
-	volume, want := realPath(t.TempDir()), fs.ModeDir|fs.ModeSticky|0o775
+	volume, want := hostpath.RealPath(t.TempDir()), fs.ModeDir|fs.ModeSticky|0o775
 	if err := os.Chmod(volume, want); err != nil {
 		t.Fatal(err)
 	}
@@ -35,9 +36,9 @@ func TestEveryFolderOfANewSubPathHasTheVolumesMode(t *testing.T) {
 }
 
 func TestMountPointSaysWhatItsLinksLeadTo(t *testing.T) {
-	state, cache := realPath(t.TempDir()), realPath(t.TempDir())
+	state, cache := hostpath.RealPath(t.TempDir()), hostpath.RealPath(t.TempDir())
 	r := &hostRuntime{
-		allowed: resolveAllowed([]string{cache}),
+		allowed: hostpath.Resolve([]string{cache}),
 		layout:  layout{state, openMemoryFolder(state, func() []string { return nil }, slog.New(slog.DiscardHandler))},
 	}
 	pod := &v1.Pod{ObjectMeta: metav1.ObjectMeta{UID: "pod"}, Spec: v1.PodSpec{Volumes: []v1.Volume{

@@ -14,6 +14,7 @@ import (
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/process/launch"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
+	"github.com/vkubelet/vkubelet/provider/supervisor/hostpath"
 	"github.com/vkubelet/vkubelet/provider/supervisor/keeper/daemon"
 	"github.com/vkubelet/vkubelet/provider/supervisor/keeperruntime"
 	"github.com/vkubelet/vkubelet/provider/supervisor/podexec"
@@ -56,7 +57,7 @@ type hostRuntime struct {
 	settings  *Settings
 	sandboxes string
 	layout    layout
-	allowed   *allowedFolders
+	allowed   *hostpath.Allowed
 	agent     agentUser
 	// account is that of an agent that is not root.
 	account launch.Account
@@ -71,7 +72,7 @@ type hostRuntime struct {
 
 func newRuntime(ctx context.Context, host provider.Host, settings *Settings) (*hostRuntime, error) {
 	r := &hostRuntime{host: host, settings: settings, sandboxes: filepath.Join(host.StateDir, "sandboxes")}
-	r.allowed = resolveAllowed(settings.AllowedHostPaths)
+	r.allowed = hostpath.Resolve(settings.AllowedHostPaths)
 	var err error
 	if r.agent, err = currentUser(); err != nil {
 		return nil, err

@@ -1,6 +1,6 @@
 //go:build linux
 
-package container
+package mount
 
 import (
 	"os"
@@ -19,8 +19,8 @@ func TestRemovalSparesWhatIsMountedOrLinked(t *testing.T) {
 	host, sandbox := t.TempDir(), filepath.Join(t.TempDir(), "sandbox")
 	kept, nested := filepath.Join(host, "kept"), filepath.Join(host, "nested")
 	must(t, os.WriteFile(kept, nil, 0o600))
-	must(t, ensureTmpfs(nested, 0, ""))
-	t.Cleanup(func() { must(t, removeMounted(nested)) })
+	must(t, EnsureTmpfs(nested, 0, ""))
+	t.Cleanup(func() { must(t, Remove(nested)) })
 	must(t, os.WriteFile(filepath.Join(nested, "kept"), nil, 0o600))
 
 	stacked, file := filepath.Join(sandbox, "a", "b", "stacked"), filepath.Join(sandbox, "file")
@@ -35,7 +35,7 @@ func TestRemovalSparesWhatIsMountedOrLinked(t *testing.T) {
 		must(t, os.Link(kept, filepath.Join(sandbox, "a", strconv.Itoa(i))))
 	}
 
-	must(t, removeMounted(sandbox, sandbox, filepath.Join(sandbox, "absent")))
+	must(t, Remove(sandbox, sandbox, filepath.Join(sandbox, "absent")))
 	if exists(sandbox) {
 		t.Error("the folder is still there")
 	}
@@ -56,7 +56,7 @@ func TestRemovalOfATreeDeeperThanAnyPath(t *testing.T) {
 		dir = inner
 	}
 	must(t, dir.Close())
-	must(t, removeMounted(sandbox))
+	must(t, Remove(sandbox))
 	if exists(sandbox) {
 		t.Error("the folder is still there")
 	}
@@ -65,7 +65,7 @@ func TestRemovalOfATreeDeeperThanAnyPath(t *testing.T) {
 func TestAFailedRemovalNamesTheWholePath(t *testing.T) {
 	sandbox := t.TempDir()
 	path := filepath.Join(sandbox, strings.Repeat("d", unix.NAME_MAX+1))
-	if err := removeMounted(path); err == nil || !strings.Contains(err.Error(), "remove "+path+":") {
+	if err := Remove(path); err == nil || !strings.Contains(err.Error(), "remove "+path+":") {
 		t.Errorf("got %v, want an error that names %s", err, path)
 	}
 }

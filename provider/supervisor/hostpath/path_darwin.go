@@ -1,0 +1,5 @@
+package hostpath
+
+import "os"
+
+const searchOnly = os.O_RDONLY
