@@ -65,7 +65,7 @@ func TestAPodsTmpfsIsBoundedAndOutOfSwap(t *testing.T) {
 	}
 	small := podWithUID("small")
 	small.Spec.Containers[0].Resources.Limits = v1.ResourceList{v1.ResourceMemory: resource.MustParse("4Mi")}
-	size := r.podTmpfsSize(small)
+	size := 4096 * int64(os.Getpagesize())
 	large := []provider.File{{Path: "large", Data: make([]byte, size)}, {Path: "more", Data: []byte("x")}}
 	many := make([]provider.File, 9000)
 	for i := range many {
@@ -75,7 +75,7 @@ func TestAPodsTmpfsIsBoundedAndOutOfSwap(t *testing.T) {
 	wantError(t, fill(small, many), "8192 files")
 	wantError(t, r.podDirs(small.UID).checkTmpfsSpace(int(size)), "do not fit in its tmpfs")
 	must(t, r.podDirs(small.UID).checkTmpfsSpace(1<<20))
-	if unlimited := podWithUID("unlimited"); r.podTmpfsSize(unlimited) > size {
+	if unlimited := podWithUID("unlimited"); r.facts.node.Capacity.Memory().Value()/16 > size {
 		must(t, fill(unlimited, large))
 	}
 
@@ -84,7 +84,7 @@ func TestAPodsTmpfsIsBoundedAndOutOfSwap(t *testing.T) {
 	probe := t.TempDir()
 	if unix.Mount("tmpfs", probe, "tmpfs", 0, "noswap") == nil {
 		must(t, unix.Unmount(probe, 0))
-		if options := table.mountOf(r.podDirs(small.UID).run).VFSOptions; !strings.Contains(options, "noswap") {
+		if options := table[r.podDirs(small.UID).run].VFSOptions; !strings.Contains(options, "noswap") {
 			t.Errorf("the tmpfs has %s", options)
 		}
 	}

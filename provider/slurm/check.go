@@ -1,6 +1,8 @@
 package slurm
 
 import (
+	"errors"
+	"fmt"
 	"slices"
 	"strings"
 
@@ -10,6 +12,9 @@ import (
 	"k8s.io/utils/ptr"
 
 	"github.com/vkubelet/vkubelet/provider/podspec"
+	"github.com/vkubelet/vkubelet/provider/slurm/sandbox"
+	"github.com/vkubelet/vkubelet/provider/supervisor/hostpath"
+	"github.com/vkubelet/vkubelet/provider/supervisor/sysctls"
 )
 
 const (
@@ -22,12 +27,18 @@ const (
 // CheckPod implements provider.PodChecker. It adds to the table's refusals those that depend on a value, a setting or the host.
 func (s *Settings) CheckPod(pod *v1.Pod) error {
 	refused, spec := podspec.SlurmProvider().Refusals(pod), field.NewPath("spec")
+	s.refuseRequest(pod, &refused)
 	s.refuseNetwork(pod, &refused)
 	refused.Add(pod.Spec.HostPID, spec.Child("hostPID"), "a container must not see the user's other processes")
 	refused.Add(pod.Spec.HostIPC, spec.Child("hostIPC"), "a container must not share memory with the user's other processes")
 	for i, volume := range pod.Spec.Volumes {
 		refused.Add(volume.EmptyDir != nil && strings.HasPrefix(string(volume.EmptyDir.Medium), string(v1.StorageMediumHugePages)),
 			spec.Child("volumes").Index(i).Child("emptyDir", "medium"), "huge pages are not supported")
+		if volume.HostPath != nil {
+			if err := s.checkHostPath(volume.HostPath); err != nil {
+				refused.AddNodeLocal(true, spec.Child("volumes").Index(i).Child("hostPath", "path"), err.Error())
+			}
+		}
 	}
 	for _, container := range podspec.Containers(pod) {
 		refuseExposedSecrets(container, &refused)
@@ -37,7 +48,17 @@ func (s *Settings) CheckPod(pod *v1.Pod) error {
 				"Apptainer makes only the top of a mount read-only: use IfPossible")
 		}
 	}
-	return refused.Err()
+	asRun := v1.Pod{Spec: v1.PodSpec{SecurityContext: pod.Spec.SecurityContext, HostNetwork: pod.Spec.HostNetwork || s.onHostNetwork()}}
+	return refused.Join(sysctls.Check(&asRun, nil))
+}
+
+// checkHostPath spares a pod the wait in the queue. The job checks again, as the compute node may have other links.
+func (s *Settings) checkHostPath(spec *v1.HostPathVolumeSource) error {
+	_, err := s.allowedFolders.Find(spec, slices.Concat(s.privatePaths, sandbox.SystemPaths()))
+	if errors.Is(err, hostpath.ErrUnresolved) {
+		return nil
+	}
+	return err
 }
 
 func (s *Settings) refuseNetwork(pod *v1.Pod, refused *podspec.Refusals) {
@@ -45,6 +66,10 @@ func (s *Settings) refuseNetwork(pod *v1.Pod, refused *podspec.Refusals) {
 	refused.Add(pod.Spec.DNSPolicy == v1.DNSClusterFirstWithHostNet, spec.Child("dnsPolicy"),
 		"compute nodes do not reach the cluster's DNS: use Default, or None with a dnsConfig")
 	onHost := pod.Spec.HostNetwork || s.onHostNetwork()
+	if !onHost && s.noEgress != nil {
+		refused.AddNodeLocal(true, spec.Child("hostNetwork"), fmt.Sprintf("the pod cannot have a network of its own, as %v: "+
+			"set hostNetwork: true, or have the operator install one of them or set VKUBELET_SLURM_NETWORK=host", s.noEgress))
+	}
 	for _, container := range podspec.Containers(pod) {
 		for i, port := range container.Ports {
 			path := container.Path.Child("ports").Index(i)

@@ -15,8 +15,10 @@ import (
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/setting"
 	"github.com/vkubelet/vkubelet/provider/slurm/batch"
+	"github.com/vkubelet/vkubelet/provider/slurm/egress"
 	"github.com/vkubelet/vkubelet/provider/slurm/spool"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
+	"github.com/vkubelet/vkubelet/provider/supervisor/hostpath"
 	"github.com/vkubelet/vkubelet/provider/supervisor/registry"
 )
 
@@ -52,8 +54,11 @@ type Settings struct {
 	// path is the agent's PATH.
 	path string
 	// privatePaths are the folders and credentials that no pod may have as a hostPath.
-	privatePaths  []string
-	clusterDomain string
+	privatePaths   []string
+	clusterDomain  string
+	allowedFolders *hostpath.Allowed
+	// noEgress says why no pod can have a network of its own, judging by the login node.
+	noEgress error
 }
 
 // Complete implements provider.Completer.
@@ -62,6 +67,8 @@ func (s *Settings) Complete(agent provider.AgentSettings, loader *setting.Loader
 	s.path = searchPath(loader.Getenv("PATH"))
 	s.environ = batch.Environ(loader.Getenv)
 	s.Registry.Complete(loader)
+	_, s.noEgress = egress.Find(s.path)
+	s.allowedFolders = hostpath.Resolve(s.AllowedHostPaths)
 	s.completeNames(loader)
 	s.completeAddresses(loader)
 	checkFolder(loader, "VKUBELET_SLURM_SHARED_DIR", s.SharedDir)
@@ -70,7 +77,7 @@ func (s *Settings) Complete(agent provider.AgentSettings, loader *setting.Loader
 		loader.Refuse("VKUBELET_SLURM_MAX_TIME_LIMIT", "it is less than VKUBELET_SLURM_TIME_LIMIT")
 	}
 
-	private := slices.Concat([]string{string(s.SharedDir), agent.StateDir}, agent.CredentialFiles)
+	private := slices.Concat([]string{string(s.SharedDir), agent.StateDir, string(s.Registry.DockerConfig)}, agent.CredentialFiles)
 	s.privatePaths = slices.DeleteFunc(private, func(path string) bool { return path == "" })
 }
 

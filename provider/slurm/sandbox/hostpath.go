@@ -4,7 +4,6 @@ package sandbox
 
 import (
 	"context"
-	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
@@ -46,7 +45,7 @@ func (s *Sandbox) findHostPath(spec *v1.HostPathVolumeSource) (hostpath.Path, er
 	own := []string{string(s.options.Job.Node()), s.options.MemoryDir, s.options.ScratchDir}
 	for _, private := range slices.Concat(s.options.Site.PrivatePaths, own, SystemPaths()) {
 		if resolved := hostpath.RealPath(private); holds(resolved, path.String()) || holds(path.String(), resolved) {
-			return hostpath.Path{}, fmt.Errorf("%s overlaps with %s, which VKUBELET_ALLOWED_HOST_PATHS cannot open", spec.Path, private)
+			return hostpath.Path{}, hostpath.OverlapError(spec.Path, private)
 		}
 	}
 	return path, nil

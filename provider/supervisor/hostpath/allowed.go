@@ -77,10 +77,17 @@ func (a *Allowed) Find(spec *v1.HostPathVolumeSource, private []string) (Path, e
 	if found.allowed == "" {
 		return Path{}, fmt.Errorf("%s is in none of the folders of this node's VKUBELET_ALLOWED_HOST_PATHS", asked)
 	}
-	if slices.ContainsFunc(private, func(own string) bool { return volume.Within(found.String(), own) || volume.Within(own, found.String()) }) {
-		return Path{}, fmt.Errorf("%s overlaps with the agent's own folders, which VKUBELET_ALLOWED_HOST_PATHS cannot open", asked)
+	for _, own := range private {
+		if volume.Within(found.String(), own) || volume.Within(own, found.String()) {
+			return Path{}, OverlapError(asked, own)
+		}
 	}
 	return found, nil
+}
+
+// OverlapError refuses a hostPath that holds a private path, or lies in one.
+func OverlapError(asked, private string) error {
+	return fmt.Errorf("%s overlaps with the agent's own folders or the system's (%s), which VKUBELET_ALLOWED_HOST_PATHS cannot open", asked, private)
 }
 
 func (a *Allowed) list() ([]allowedFolder, error) {
