@@ -289,7 +289,7 @@ func TestImageVolumeIsACopyThatGoesWithItsRun(t *testing.T) {
 		os.Symlink("/real", image+"/link"),
 	))
 	b.rootfs.Config.Volumes = map[string]struct{}{"/": {}, "/covered/": {}, "/link": {}, "/real": {}, "/real/file": {}, "relative": {}}
-	mounts, err := b.imageVolumes(t.Context(), []mount{{Mount: specs.Mount{Destination: "/covered"}}})
+	mounts, err := b.imageVolumes(t.Context(), []containerMount{{Mount: specs.Mount{Destination: "/covered"}}})
 	must(t, err)
 	describe := func(path string) string {
 		info, err := os.Lstat(path)
@@ -334,7 +334,7 @@ func TestRecursiveReadOnlyNeedsSupport(t *testing.T) {
 		{mode: v1.RecursiveReadOnlyEnabled, fail: true},
 		{mode: v1.RecursiveReadOnlyEnabled, supported: true, given: true},
 	} {
-		b, m := newBuilder(t, v1.PodSecurityContext{}), &mount{}
+		b, m := newBuilder(t, v1.PodSecurityContext{}), &containerMount{}
 		b.runtime.facts.recursiveReadOnly = c.supported
 		err := b.setRecursiveReadOnly(m, v1.VolumeMount{MountPath: "/v", RecursiveReadOnly: &c.mode})
 		if (err != nil) != c.fail || m.recursiveReadOnly != c.given || slices.Contains(b.recursiveReadOnly, "/v") != c.given {
