@@ -12,6 +12,6 @@ func Kind() provider.Kind {
 		Summary:      "runs each pod as a batch job of Slurm, under Apptainer",
 		Capabilities: provider.Capabilities{NeedsClusterID: true},
 		Settings:     func() provider.Settings { return new(Settings) },
-		Commands:     job.Commands(),
+		Commands:     append(job.Commands(), trialCommand()),
 	}
 }
