@@ -131,9 +131,8 @@ func (p *slurmProvider) keepManifest(j *podJob, m *moment) {
 			p.start(j, m, task{kind: taskRequest}, p.makeRequest)
 		}
 	}
-	if f.link.up && !f.queue.overAt.IsZero() {
-		// Slurm has given the job up but cannot end it, as when slurmd has died.
-		c.setStopBy(f.queue.overAt.Add(stopSlack))
+	if f.outlivesSlurm(m) {
+		c.setStopBy(m.now.Add(stopSlack))
 	}
 
 	// A pod that cannot be submitted yet leaves no Secrets in the folder.
@@ -172,6 +171,9 @@ func (p *slurmProvider) resolve(j *podJob) work {
 					p.event(j, provider.Event{Container: problem.Container, Warning: true, Reason: problem.EventReason, Message: problem.Waiting.Message})
 				}
 			}
+			if pod != c.resolvedPod {
+				c.request = nil
+			}
 			c.resolved, c.resolvedPod = resolved, pod
 			c.resolvedFor = asked
 			c.dirty = true
@@ -185,9 +187,11 @@ func (p *slurmProvider) compose(j *podJob) work {
 	c.dirty = false
 	last, resolvedFor := c.manifest, c.resolvedFor
 	next := c.draft()
+	// A job keeps the settings and the resources that it was submitted with.
 	if last == nil || j.facts.state() == statePreparing {
-		// A job keeps the settings that it was submitted under.
 		next.Site = p.settings.site()
+	} else if isResized(last.Pod, next.Pod) {
+		next.Pod = withResourcesOf(last.Pod, next.Pod)
 	}
 	return func() (func(), error) {
 		// The Manifest may be megabytes long, so it is compared with no lock held.
@@ -229,6 +233,26 @@ func (c *contents) draft() *spool.Manifest {
 		next.Containers[spec.Name] = container
 	}
 	return &next
+}
+
+// isResized compares two versions of a pod.
+func isResized(old, pod *v1.Pod) bool {
+	same := func(a, b v1.Container) bool { return equality.Semantic.DeepEqual(a.Resources, b.Resources) }
+	return !slices.EqualFunc(old.Spec.InitContainers, pod.Spec.InitContainers, same) ||
+		!slices.EqualFunc(old.Spec.Containers, pod.Spec.Containers, same) ||
+		!equality.Semantic.DeepEqual(old.Spec.Resources, pod.Spec.Resources)
+}
+
+func withResourcesOf(old, pod *v1.Pod) *v1.Pod {
+	pod = pod.DeepCopy()
+	pod.Spec.Resources = old.Spec.Resources
+	was := podspec.Containers(old)
+	for i, container := range podspec.Containers(pod) {
+		if i < len(was) {
+			container.Resources = was[i].Resources
+		}
+	}
+	return pod
 }
 
 func sameJSON(a, b *spool.Manifest) bool {

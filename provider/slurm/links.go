@@ -120,9 +120,6 @@ func (l linkedJobs) Connected(connected *link.Job) {
 		go connected.Close()
 		return
 	}
-	if j.link != nil {
-		go j.link.Close()
-	}
 	j.link = connected
 	j.sent = 0
 	j.facts.link.up = true

@@ -69,10 +69,13 @@ func (f *facts) isOver(m *moment) bool {
 		return true
 	case state == statePreparing:
 		return f.stopping()
-	case state != stateEnding || f.link.up || !f.knowsCause():
+	case state != stateEnding || f.link.up:
 		return false
+	case f.stopping() && m.reached(f.queue.overAt.Add(2*m.lateness)):
+		// A folder that hangs does not hold up the deletion of a pod whose job is over.
+		return true
 	}
-	return f.folder.readAt.After(f.queue.overAt.Add(f.reportWait(m.timing)))
+	return f.knowsCause() && f.folder.readAt.After(f.queue.overAt.Add(f.reportWait(m.timing)))
 }
 
 // awaitsCause reports whether a pod whose final Report is in must wait for Slurm to say why it ended.
@@ -124,6 +127,13 @@ func (f *facts) reportWait(t timing) time.Duration {
 	return t.lateness
 }
 
+// outlivesSlurm reports whether a job is still connected that Slurm has given up, as when
+// slurmd has died. One that is merely missing may be so only while a controller takes over.
+func (f *facts) outlivesSlurm(m *moment) bool {
+	q := f.queue
+	return f.link.up && !q.overAt.IsZero() && (q.ending != nil || q.requeued || q.readAt.After(q.overAt.Add(m.lateness)))
+}
+
 // wantsRead reports whether the job's folder should be read now.
 func (f *facts) wantsRead(m *moment) bool {
 	state := f.state()
@@ -132,7 +142,7 @@ func (f *facts) wantsRead(m *moment) bool {
 		return false
 	case f.folder.readAt.IsZero(), state == stateEnding && !f.folder.readAt.After(f.queue.overAt):
 		return true
-	case f.link.up, f.final(), state.is(statePreparing, stateSubmitting):
+	case f.pod == nil, f.link.up, f.final(), state.is(statePreparing, stateSubmitting):
 		return false
 	case state == stateQueued && !f.claimed():
 		// A queued job writes nothing, so its folder is left alone for as long as Slurm can tell.
@@ -178,7 +188,9 @@ func (f *facts) orders(m *moment, stopIsWritten bool) (o orders) {
 		case !own && f.submission.jobID != "" && job.State.Pending():
 			// Until a job has claimed the pod, a surplus one that starts may still become its own.
 			o.dequeue = append(o.dequeue, job.ID)
-		case own && stopIsWritten && f.stopping() && !f.final() && !f.link.up && !f.queue.signalled && !job.State.Pending():
+		case own && f.stopping() && job.State.Pending():
+			o.dequeue = append(o.dequeue, job.ID)
+		case own && stopIsWritten && f.stopping() && !f.final() && !f.link.up && !f.queue.signalled:
 			o.signal = job.ID
 		}
 	}
@@ -210,7 +222,7 @@ func (f *facts) awaitsFirstPoll() bool {
 
 // wantsPolls reports whether there is anything to ask Slurm about the pod.
 func (f *facts) wantsPolls(t timing) bool {
-	return !f.cleared(t) || f.awaitsFirstPoll() || f.state().is(stateUnconfirmed, stateQueued, stateRunning, stateEnding)
+	return !f.cleared(t) || f.awaitsFirstPoll() || f.needsPast() || f.state() == stateEnding && f.pod != nil
 }
 
 // wantsEarlyPoll reports whether the pod is waiting for what only a poll can bring.

@@ -154,6 +154,7 @@ func (p *slurmProvider) noteQueue(queue []batch.Job, began time.Time) pollRound 
 			round.signal = append(round.signal, orders.signal)
 		}
 		f.noteOrders(orders, m.now)
+		p.step(j)
 	}
 	return round
 }

@@ -18,8 +18,11 @@ import (
 	"github.com/vkubelet/vkubelet/provider/slurm/spool"
 )
 
-// drainTimeout is how long the tasks in flight may go on when the agent stops.
-const drainTimeout = 1500 * time.Millisecond
+const (
+	// drainTimeout is how long the tasks in flight may go on when the agent stops.
+	drainTimeout       = 1500 * time.Millisecond
+	firstAnswerTimeout = 3 * time.Second
+)
 
 // slurmProvider is the agent's side.
 //
@@ -38,10 +41,9 @@ type slurmProvider struct {
 	images   *images.Cache
 	listener *link.Listener
 
-	// life is the context of the tasks. It lasts from Open until Run returns.
+	// life is the context of the tasks. It lasts from Open until they have drained.
 	life    context.Context
 	endLife context.CancelFunc
-	tasks   sync.WaitGroup
 	// folderSlots bounds the threads that a hanging shared folder can hold, and submitSlots the calls of sbatch.
 	folderSlots, submitSlots slots
 	submitRate               *rate.Limiter
@@ -53,8 +55,9 @@ type slurmProvider struct {
 	// mu guards the rest, and every podJob. It is never held for a call that may block.
 	mu   sync.Mutex
 	jobs map[types.UID]*podJob
-	// closing says that no task may begin any more.
+	// closing says that only tasks which clear files may still begin. busy counts what the drain waits for.
 	closing bool
+	busy    int
 	// pollDue asks for a poll whether or not a pod needs one.
 	pollDue bool
 	// outage says why the last poll failed.
@@ -98,7 +101,15 @@ func (s *Settings) Open(ctx context.Context, host provider.Host) (provider.Provi
 
 func (p *slurmProvider) Run(ctx context.Context) error {
 	defer p.endLife()
-	go p.keepHouse(ctx)
+	p.mu.Lock()
+	p.busy++
+	p.mu.Unlock()
+	go func() {
+		p.keepHouse(ctx)
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		p.noteIdle()
+	}()
 	var running sync.WaitGroup
 	running.Go(func() { p.capacity.run(ctx) })
 	running.Go(func() { p.runPoller(ctx) })
@@ -117,19 +128,21 @@ func (p *slurmProvider) drain() {
 	for _, j := range p.jobs {
 		j.endPreparing()
 	}
+	if p.busy == 0 {
+		p.endLife()
+	}
 	p.mu.Unlock()
-	drained := make(chan struct{})
-	go func() {
-		p.tasks.Wait()
-		close(drained)
-	}()
 	select {
-	case <-drained:
+	case <-p.life.Done():
 	case <-time.After(drainTimeout):
 	}
 }
 
-func (p *slurmProvider) Node(context.Context) (provider.NodeInfo, error) {
+func (p *slurmProvider) Node(ctx context.Context) (provider.NodeInfo, error) {
+	// Slurm's first answer spares a new Node a moment with no capacity.
+	ctx, cancel := context.WithTimeout(ctx, firstAnswerTimeout)
+	defer cancel()
+	_, _ = p.capacity.partitions(ctx)
 	info := p.capacity.info()
 	info.Images = p.images.List()
 	p.mu.Lock()

@@ -261,7 +261,11 @@ func (f *facts) noteQueue(jobs []batch.Job, readAt, now time.Time) {
 		f.queue.ending = own
 	case own.State.Pending() && f.report != nil && readAt.After(f.reportedAt):
 		f.queue.requeued = true
+	case f.queue.requeued:
 	default:
+		f.queue.overAt = time.Time{}
+		f.queue.ending = nil
+		f.queue.pastAsked = false
 		return
 	}
 	if f.queue.overAt.IsZero() {
@@ -282,7 +286,7 @@ func (f *facts) notePast(past []batch.Job, dir spool.JobDir) {
 func (f *facts) noteOrders(o orders, now time.Time) {
 	f.queue.ordered = o.any()
 	f.queue.signalled = f.queue.signalled || o.signal != ""
-	if f.queue.cancelledAt.IsZero() && slices.Contains(o.cancel, f.submission.jobID) {
+	if f.queue.cancelledAt.IsZero() && slices.Contains(slices.Concat(o.cancel, o.dequeue), f.submission.jobID) {
 		f.queue.cancelledAt = now
 	}
 }

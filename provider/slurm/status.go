@@ -142,14 +142,13 @@ func (f *facts) runningStatus(m *moment) provider.Status {
 	case own != nil && (own.State == batch.Suspended || own.State == "STOPPED"):
 		status.Reason, status.Message = reasonSuspended, f.jobName()+" is suspended"
 		withdrawReadiness(&status)
-	case f.report == nil:
-	case !f.link.up && m.reached(cmp.Or(f.link.lostAt, f.reportedAt).Add(m.linkTimeout)),
+	case !f.link.up && m.reached(cmp.Or(f.link.lostAt, f.reportedAt, f.submission.at).Add(m.linkTimeout)),
 		// What an earlier agent found out holds until the job connects.
 		!f.link.up && f.pod != nil && f.pod.Status.Reason == reasonNoLink:
 		status.Reason = reasonNoLink
-		status.Message = fmt.Sprintf("%s on %s has no connection to the agent", f.jobName(), f.report.Host)
+		status.Message = f.jobName() + " has no connection to the agent"
 		withdrawReadiness(&status)
-	case status.Message == "":
+	case status.Message == "" && f.report != nil:
 		status.Message = fmt.Sprintf("%s runs on %s", f.jobName(), f.report.Host)
 	}
 	return status
@@ -225,12 +224,11 @@ func (f *facts) slurmFailure() *batch.Failure {
 	case f.queue.requeued && noted.State != batch.Preempted && noted.State != batch.NodeFail:
 		noted.State = batch.Requeued
 	case f.queue.requeued, f.queue.ending == nil:
+	case f.queue.ending.Failure() != nil:
+		return f.queue.ending.Failure()
 	case f.queue.ending.Restarts > 0 && f.report != nil && !f.final():
 		// This is the end of a second run, which found the pod claimed.
 		noted.State = cmp.Or(noted.State, batch.Requeued)
-	default:
-		// A job that stops as soon as it is told to may count as completed.
-		return cmp.Or(f.queue.ending.Failure(), noted.Failure())
 	}
 	return noted.Failure()
 }

@@ -100,6 +100,10 @@ func (p *slurmProvider) update(j *podJob) {
 		j.status.UnroutedIPs, j.status.PodIPs = j.status.PodIPs, nil
 	}
 
+	if c := &j.contents; c.manifest != nil && c.pod != nil && !f.state().is(statePreparing, stateFinished) && isResized(c.manifest.Pod, c.pod) {
+		j.status.ResizeError = "Slurm cannot resize a job that has been submitted"
+	}
+
 	if j.timer != nil {
 		j.timer.Stop()
 	}

@@ -160,14 +160,16 @@ func (p *slurmProvider) endAttempt(j *podJob, a *attempt, err error) {
 	case a.jobID != "":
 		f.noteJob(a.jobID, now)
 		p.event(j, provider.Event{Reason: "Submitted", Message: "Submitted as Slurm job " + a.jobID})
+	case f.submission.jobID != "":
+		// The job has reported before sbatch returned, or an earlier attempt's has.
 	case a.refusal != nil:
 		f.refusal = &provider.Rejection{Reason: provider.ReasonSubmissionRefused, Message: a.refusal.Message, Local: true}
-	case a.uncertain && f.submission.jobID == "":
+	case a.uncertain:
 		f.noteUncertain(now)
 		p.event(j, provider.Event{Warning: true, Reason: reasonUnconfirmed, Message: "Looking for the job in the queue, as " + err.Error()})
 	case errors.Is(err, provider.ErrPodGone):
 		f.submission.podGone = true
-	case err != nil && !a.uncertain:
+	case err != nil:
 		p.event(j, provider.Event{Warning: true, Reason: reasonNotSubmitted, Message: err.Error()})
 		// A poll tells whether the controller is away, which holds back the other pods.
 		p.pollDue = true

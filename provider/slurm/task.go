@@ -69,13 +69,15 @@ type work func() (commit func(), err error)
 // start begins a task, unless it is running or backing off. prepare is called with the lock held.
 func (p *slurmProvider) start(j *podJob, m *moment, t task, prepare func(*podJob) work) {
 	state := j.tasks[t]
-	if p.closing || state.running || !m.reached(state.retryAt) {
+	clears := t.kind == taskRetire || t.kind == taskRemove
+	if p.closing && !clears || state.running || !m.reached(state.retryAt) {
 		return
 	}
 	state.running = true
 	j.tasks[t] = state
 	run := prepare(j)
-	p.tasks.Go(func() {
+	p.busy++
+	go func() {
 		commit, err := run()
 		p.mu.Lock()
 		defer p.mu.Unlock()
@@ -84,7 +86,16 @@ func (p *slurmProvider) start(j *podJob, m *moment, t task, prepare func(*podJob
 			commit()
 		}
 		p.step(j)
-	})
+		p.noteIdle()
+	}()
+}
+
+// noteIdle ends what was counted in busy.
+func (p *slurmProvider) noteIdle() {
+	p.busy--
+	if p.closing && p.busy == 0 {
+		p.endLife()
+	}
 }
 
 func (p *slurmProvider) endTask(j *podJob, t task, err error) {
