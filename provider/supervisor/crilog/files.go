@@ -10,6 +10,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"syscall"
 	"time"
 )
 
@@ -95,6 +96,19 @@ func ignoreMissing(err error) error {
 	return err
 }
 
+// isGone knows NFS's word for a file that another host has removed.
+func isGone(err error) bool { return errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ESTALE) }
+
+// revalidate makes another host's writes and rotations show. An NFS client goes by the names and
+// sizes that it remembers for up to a minute, but asks the server about whatever is opened.
+func revalidate(path string) {
+	for _, name := range []string{filepath.Dir(path), path} {
+		if file, err := os.Open(name); err == nil {
+			_ = file.Close()
+		}
+	}
+}
+
 // segment is one file of a log. Held open, it stays readable through renaming
 // and removal, and no other file can take its identity.
 type segment struct {
@@ -135,7 +149,7 @@ func openSegments(ctx context.Context, path string) ([]*segment, error) {
 		var segments []*segment
 		if live, err := openSegment(path); err == nil {
 			segments = append(segments, live)
-		} else if !errors.Is(err, fs.ErrNotExist) {
+		} else if !isGone(err) {
 			return nil, err
 		}
 		after, err := rotations(path)
@@ -149,7 +163,7 @@ func openSegments(ctx context.Context, path string) ([]*segment, error) {
 		}
 		for _, name := range slices.Backward(after) {
 			s, err := openSegment(name)
-			if errors.Is(err, fs.ErrNotExist) {
+			if isGone(err) {
 				break // pruned, and the older ones before it
 			}
 			if err != nil {

@@ -18,23 +18,23 @@ type Followers struct {
 	byDir map[string]map[chan struct{}]bool
 }
 
-// join returns a channel that is ready whenever the directory may have changed.
-func (f *Followers) join(dir string) (changed <-chan struct{}, leave func(), err error) {
+// join returns a channel that is ready whenever the directory may have changed. It stays silent
+// if the directory cannot be watched, which costs only time, as followers also poll.
+func (f *Followers) join(dir string) (changed <-chan struct{}, leave func()) {
 	wake := make(chan struct{}, 1)
-	if err := f.add(dir, wake); err != nil {
-		f.remove(dir, wake)
-		return nil, nil, err
-	}
-	return wake, func() { f.remove(dir, wake) }, nil
+	f.add(dir, wake)
+	return wake, func() { f.remove(dir, wake) }
 }
 
-func (f *Followers) add(dir string, wake chan struct{}) (err error) {
+func (f *Followers) add(dir string, wake chan struct{}) {
 	f.watching.Lock()
 	defer f.watching.Unlock()
 	if f.watcher == nil {
-		if f.watcher, err = fsnotify.NewWatcher(); err != nil {
-			return err
+		watcher, err := fsnotify.NewWatcher()
+		if err != nil {
+			return
 		}
+		f.watcher = watcher
 		go f.dispatch(f.watcher)
 	}
 	f.mu.Lock()
@@ -46,8 +46,7 @@ func (f *Followers) add(dir string, wake chan struct{}) (err error) {
 	}
 	f.byDir[dir][wake] = true
 	f.mu.Unlock()
-	// Without its directory, the log was removed and has only its end left to report.
-	return ignoreMissing(f.watcher.Add(dir))
+	_ = f.watcher.Add(dir)
 }
 
 func (f *Followers) remove(dir string, wake chan struct{}) {

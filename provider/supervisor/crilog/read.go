@@ -10,6 +10,7 @@ import (
 	"math"
 	"path/filepath"
 	"slices"
+	"syscall"
 	"time"
 
 	"github.com/vkubelet/vkubelet/provider"
@@ -110,6 +111,9 @@ func (r *logReader) printUpTo(ctx context.Context, end int64) error {
 			return err
 		}
 		n, err := r.segments[0].file.ReadAt(r.block[:min(blockSize, end-r.offset)], r.offset)
+		if errors.Is(err, syscall.ESTALE) {
+			return nil // On NFS, a file that another host has pruned is gone even while it is open.
+		}
 		if err != nil && !errors.Is(err, io.EOF) {
 			return err
 		}
@@ -133,17 +137,15 @@ func (r *logReader) printUpTo(ctx context.Context, end int64) error {
 	return nil
 }
 
+// pollPeriod is the delay of a follower that gets no notification: the user may have used up
+// their watchers, and none tells of another host's writes to a shared file system.
+const pollPeriod = time.Second
+
 func (r *logReader) follow(ctx context.Context, followers *Followers, ended <-chan struct{}) error {
-	select {
-	case <-ended:
-		return r.catchUp(ctx)
-	default:
-	}
-	changed, leave, err := followers.join(filepath.Dir(r.path))
-	if err != nil {
-		return fmt.Errorf("watching log %s: %w", r.path, err)
-	}
+	changed, leave := followers.join(filepath.Dir(r.path))
 	defer leave()
+	poll := time.NewTicker(pollPeriod)
+	defer poll.Stop()
 	for {
 		if err := r.catchUp(ctx); err != nil {
 			return err
@@ -152,7 +154,10 @@ func (r *logReader) follow(ctx context.Context, followers *Followers, ended <-ch
 		case <-ctx.Done():
 			return ctx.Err()
 		case <-ended:
+			revalidate(r.path)
 			return r.catchUp(ctx)
+		case <-poll.C:
+			revalidate(r.path)
 		case <-changed:
 		}
 	}

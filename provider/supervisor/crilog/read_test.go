@@ -182,3 +182,27 @@ func FuzzRead(f *testing.F) {
 		}
 	})
 }
+
+// The log is written by a name in another folder, so that no watch tells of it, as when another host writes.
+func TestFollowWithoutNotifications(t *testing.T) {
+	w, written := newLog(t, Limits{})
+	say(t, w, "one\n")
+	followed := filepath.Join(t.TempDir(), "0.log")
+	must(t, os.Link(written, followed))
+	out, in := io.Pipe()
+	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+	defer cancel()
+	ended := make(chan struct{})
+	go func() { in.CloseWithError(Read(ctx, followed, provider.LogOptions{Follow: true}, ended, in)) }()
+	lines := bufio.NewReader(out)
+	// The second line may be found by the look that precedes the first wait.
+	for _, next := range []string{"two\n", "three\n", "four\n"} {
+		_, err := lines.ReadString('\n')
+		must(t, err)
+		say(t, w, next)
+	}
+	close(ended)
+	if rest, err := io.ReadAll(lines); err != nil || string(rest) != "four\n" {
+		t.Errorf("the log ended with %q, %v", rest, err)
+	}
+}
