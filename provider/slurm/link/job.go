@@ -44,7 +44,6 @@ func (j *Job) Logs(ctx context.Context, container provider.ContainerRef, opts pr
 	if err != nil {
 		return err
 	}
-	defer call.Close()
 	return call.relay(ctx, provider.Streams{Stdout: w})
 }
 
@@ -73,7 +72,6 @@ func (j *Job) command(ctx context.Context, name string, container provider.Conta
 	if err != nil {
 		return err
 	}
-	defer call.Close()
 	return call.relay(ctx, streams)
 }
 

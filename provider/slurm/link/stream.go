@@ -150,8 +150,8 @@ func (s *stream) wait(ctx context.Context) error {
 	}
 }
 
-// relay joins a client to the call, and returns the result once all output is written. Nothing is
-// written after it has returned.
+// relay joins a client to the call, and returns the result once all output is written. It closes the
+// stream, and nothing is written after it has returned.
 func (s *stream) relay(ctx context.Context, client provider.Streams) error {
 	if client.Stdin != nil {
 		go func() {
@@ -165,6 +165,8 @@ func (s *stream) relay(ctx context.Context, client provider.Streams) error {
 
 	var out outputs
 	defer out.close()
+	// The other end is told first, since out waits for a write that the client may be slow to take.
+	defer s.Close()
 	copied := make(chan error, 2)
 	go func() { copied <- out.copy(client.Stdout, s.channel) }()
 	go func() { copied <- out.copy(client.Stderr, s.channel.Stderr()) }()
