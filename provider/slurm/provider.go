@@ -40,6 +40,7 @@ type slurmProvider struct {
 	capacity *capacity
 	images   *images.Cache
 	listener *link.Listener
+	usage    nodeUsage
 
 	// life is the context of the tasks. It lasts from Open until they have drained.
 	life    context.Context
