@@ -78,6 +78,10 @@ func (s *Settings) Complete(agent provider.AgentSettings, loader *setting.Loader
 	}
 
 	private := slices.Concat([]string{string(s.SharedDir), agent.StateDir, string(s.Registry.DockerConfig)}, agent.CredentialFiles)
+	if home := loader.Getenv("HOME"); filepath.IsAbs(home) {
+		// This also keeps out the home itself, whose start-up files a pod could change.
+		private = append(private, filepath.Join(home, ".ssh"))
+	}
 	s.privatePaths = slices.DeleteFunc(private, func(path string) bool { return path == "" })
 }
 

@@ -6,6 +6,7 @@ import (
 	"context"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 
 	v1 "k8s.io/api/core/v1"
@@ -41,6 +42,12 @@ func (s *Sandbox) findHostPath(spec *v1.HostPathVolumeSource) (hostpath.Path, er
 	path, err := s.allowed.Find(spec, nil)
 	if err != nil {
 		return hostpath.Path{}, err
+	}
+	scratchName := regexp.MustCompile(`^\.?` + ScratchPrefix + `[0-9]+_`)
+	for dir := path.String(); dir != "/"; dir = filepath.Dir(dir) {
+		if scratchName.MatchString(filepath.Base(dir)) {
+			return hostpath.Path{}, hostpath.OverlapError(spec.Path, dir)
+		}
 	}
 	own := []string{string(s.options.Job.Node()), s.options.MemoryDir, s.options.ScratchDir}
 	for _, private := range slices.Concat(s.options.Site.PrivatePaths, own, SystemPaths()) {

@@ -8,3 +8,6 @@ func SystemPaths() []string {
 		"/var/spool/slurm", "/var/spool/slurmd", "/var/lib/slurm", "/run/user", "/proc", "/sys/fs/cgroup",
 	}
 }
+
+// ScratchPrefix and the user's ID begin the name of each job's scratch folder. By that a hostPath is kept out of other jobs' too.
+const ScratchPrefix = "vkubelet_"
