@@ -203,8 +203,26 @@ func (t *Tree) MemoryAvailable() (int64, error) {
 // OOMKilled reports whether the kernel killed a process of the container for lack of
 // memory. Ask before the runtime deletes the container's group.
 func (t *Tree) OOMKilled(pod *v1.Pod, id string) bool {
-	kills, err := readKeys(t.fs.file(t.ContainerPath(pod, id), t.fs.byVersion("memory.oom_control", "memory.events")), "oom_kill")
-	return err == nil && kills[0] > 0
+	return t.fs.oomKills(t.ContainerPath(pod, id)) > 0
+}
+
+// OwnOOMKills counts the processes of the caller's own group that the kernel has killed for lack of memory.
+func OwnOOMKills() uint64 {
+	fs := cgroupfs{root: mountPoint, unified: isUnified(mountPoint)}
+	own, err := membershipOf(os.Getpid())
+	if err != nil {
+		return 0
+	}
+	return fs.oomKills(own.groupIn(fs.byVersion("memory", "unified")))
+}
+
+// oomKills is zero for a group that cannot be read.
+func (c cgroupfs) oomKills(group string) uint64 {
+	kills, err := readKeys(c.file(group, c.byVersion("memory.oom_control", "memory.events")), "oom_kill")
+	if err != nil {
+		return 0
+	}
+	return kills[0]
 }
 
 // memory fills in the figures for memory alone.

@@ -9,6 +9,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"os"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -36,6 +37,8 @@ type Spec struct {
 	OOMScoreAdj int
 	// RecordDir names a directory in which the exec is recorded while it runs, for KillRecorded.
 	RecordDir string
+	// OpenTerminal, if set, replaces procio.OpenTerminal.
+	OpenTerminal func() (master, slave *os.File, err error)
 
 	// OCIRuntime says that Command is an OCI runtime's exec, which must write PIDFile in its
 	// working directory. Its terminal passes keys on untouched, even before the runtime is up.

@@ -17,6 +17,18 @@ type Launcher struct {
 	// Args follow the binary's name.
 	Args, Env []string
 	Input     []byte
+	// Entry, if set, takes the launcher into a container.
+	Entry *Entry
+}
+
+// Entry is a program, such as nsenter, that turns into a Launcher without forking.
+type Entry struct {
+	// Args stand in for the binary's name. The first is an absolute path.
+	Args []string
+	// Files are the descriptors from EntryFD on.
+	Files []*os.File
+	// PrepareThread is called on the thread that then forks and ends.
+	PrepareThread func() error
 }
 
 // The descriptors that a Launcher gets beside the command's stdio.
@@ -26,14 +38,12 @@ const (
 	ControlFD = 3 + iota
 	// ExitFD takes the command's exit code as one byte, if the launcher outlives the command.
 	ExitFD
+	// EntryFD is the first of an Entry's Files.
+	EntryFD
 )
 
 // start returns once the command runs. exit is the other end of ExitFD.
 func (l *Launcher) start(stdio [3]*os.File, tty bool, started func(pid int)) (pid int, exit *os.File, err error) {
-	self, err := proc.Executable()
-	if err != nil {
-		return 0, nil, err
-	}
 	control, theirControl, err := procio.SocketPair()
 	if err != nil {
 		return 0, nil, err
@@ -41,7 +51,7 @@ func (l *Launcher) start(stdio [3]*os.File, tty bool, started func(pid int)) (pi
 	defer procio.Close(control)
 	exit, theirExit, err := os.Pipe()
 	if err == nil {
-		pid, err = syscall.ForkExec(self, slices.Concat(os.Args[:1], l.Args), &syscall.ProcAttr{
+		pid, err = l.fork(&syscall.ProcAttr{
 			Dir: "/", Env: l.Env,
 			Files: []uintptr{stdio[0].Fd(), stdio[1].Fd(), stdio[2].Fd(), ControlFD: theirControl.Fd(), ExitFD: theirExit.Fd()},
 			Sys:   &syscall.SysProcAttr{Setsid: true, Setctty: tty},
@@ -61,6 +71,25 @@ func (l *Launcher) start(stdio [3]*os.File, tty bool, started func(pid int)) (pi
 		return 0, nil, errors.New(string(reason))
 	}
 	return pid, exit, nil
+}
+
+func (l *Launcher) fork(attr *syscall.ProcAttr) (pid int, err error) {
+	if l.Entry == nil {
+		self, err := proc.Executable()
+		if err != nil {
+			return 0, err
+		}
+		return syscall.ForkExec(self, slices.Concat(os.Args[:1], l.Args), attr)
+	}
+	for _, file := range l.Entry.Files {
+		attr.Files = append(attr.Files, file.Fd())
+	}
+	proc.OnOwnThread(func() {
+		if err = l.Entry.PrepareThread(); err == nil {
+			pid, err = syscall.ForkExec(l.Entry.Args[0], slices.Concat(l.Entry.Args, l.Args), attr)
+		}
+	})
+	return pid, err
 }
 
 // reportedExit waits for a launcher to report its command's exit code, or to end without doing so.

@@ -130,7 +130,11 @@ func (s *execStreams) close() {
 
 // openTerminal gives the command a terminal of its own.
 func (s *execStreams) openTerminal(spec *Spec, streams provider.Streams) error {
-	master, slave, err := procio.OpenTerminal()
+	open := spec.OpenTerminal
+	if open == nil {
+		open = procio.OpenTerminal
+	}
+	master, slave, err := open()
 	if err != nil {
 		return err
 	}

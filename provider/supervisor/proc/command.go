@@ -168,11 +168,7 @@ func (c *Command) searchPath() string {
 // Start runs the command as a child in a new session. It forks from a thread of its own, because
 // the child inherits settings that belong to the thread.
 func (c *Command) Start(stdio [3]*os.File, tty bool) (pid int, err error) {
-	done := make(chan struct{})
-	go func() {
-		defer close(done)
-		// The thread stays locked, so that it ends with this goroutine.
-		runtime.LockOSThread()
+	OnOwnThread(func() {
 		if err = prepareThread(c.NoNewPrivileges); err != nil {
 			return
 		}
@@ -187,9 +183,26 @@ func (c *Command) Start(stdio [3]*os.File, tty bool) (pid int, err error) {
 			pid, err = syscall.ForkExec(path, c.Args, attr)
 			return err
 		})
+	})
+	return pid, err
+}
+
+// OnOwnThread calls f on a thread that is used for nothing afterwards, so f may change it for good.
+func OnOwnThread(f func()) {
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		// The thread stays locked, so that it ends with this goroutine.
+		runtime.LockOSThread()
+		// The first thread cannot end, and stands for the whole process in /proc.
+		if onFirstThread() {
+			defer runtime.UnlockOSThread()
+			OnOwnThread(f)
+			return
+		}
+		f()
 	}()
 	<-done
-	return pid, err
 }
 
 // Become replaces the process with the command, or returns why it cannot. The calling goroutine

@@ -149,3 +149,6 @@ func (w *ExitWatch) Wait() Exit {
 		}
 	}
 }
+
+// onFirstThread is always false, as nothing here changes a thread on macOS.
+func onFirstThread() bool { return false }

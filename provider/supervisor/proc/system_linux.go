@@ -318,3 +318,5 @@ func OpenFile(path string) (fd int, err error) {
 	_ = SetParentDeathSignal(unix.Signal(onParentDeath))
 	return fd, err
 }
+
+func onFirstThread() bool { return unix.Gettid() == os.Getpid() }

@@ -107,25 +107,39 @@ func (s *ConsoleSocket) Receive(ctx context.Context) (master, slave *os.File, er
 	}
 	defer func() { _ = conn.Close() }()
 	_ = conn.SetDeadline(time.Now().Add(TerminalTimeout))
+	fd, err := ReceiveDescriptor(conn)
+	if err != nil {
+		return nil, nil, err
+	}
+	return adoptTerminal(fd)
+}
+
+// adoptTerminal takes over a terminal's master, and returns both ends.
+func adoptTerminal(fd int) (master, slave *os.File, err error) {
+	if slave, err = openSlave(fd); err != nil {
+		return nil, nil, errors.Join(err, unix.Close(fd))
+	}
+	if master, err = Pollable(fd, "terminal"); err != nil {
+		Close(slave)
+		return nil, nil, err
+	}
+	return master, slave, nil
+}
+
+// ReceiveDescriptor reads one message, and returns the descriptor that came with it.
+func ReceiveDescriptor(conn *net.UnixConn) (int, error) {
 	// There is room for one descriptor.
 	control := make([]byte, unix.CmsgLen(4))
 	_, size, _, _, err := conn.ReadMsgUnix(make([]byte, unix.PathMax), control)
 	if err != nil {
-		return nil, nil, err
+		return 0, err
 	}
 	var fds []int
 	if messages, _ := unix.ParseSocketControlMessage(control[:size]); len(messages) == 1 {
 		fds, _ = unix.ParseUnixRights(&messages[0])
 	}
 	if len(fds) == 0 {
-		return nil, nil, errors.New("the runtime sent no descriptor")
+		return 0, errors.New("the runtime sent no descriptor")
 	}
-	if slave, err = openSlave(fds[0]); err != nil {
-		return nil, nil, errors.Join(err, unix.Close(fds[0]))
-	}
-	if master, err = Pollable(fds[0], "terminal"); err != nil {
-		Close(slave)
-		return nil, nil, err
-	}
-	return master, slave, nil
+	return fds[0], nil
 }
