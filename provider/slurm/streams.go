@@ -2,29 +2,22 @@ package slurm
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"io"
-	"path/filepath"
 	"slices"
 	"time"
 
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
-	"k8s.io/apimachinery/pkg/util/wait"
 
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/podspec"
 	"github.com/vkubelet/vkubelet/provider/slurm/link"
-	"github.com/vkubelet/vkubelet/provider/slurm/spool"
-	"github.com/vkubelet/vkubelet/provider/supervisor/crilog"
 )
 
 const (
 	// reconnectTimeout is how long a stream waits for a running job's link, as after a restart of the agent.
 	reconnectTimeout = 15 * time.Second
-	// lateLogTimeout is how long a log may take to show in the shared folder.
-	lateLogTimeout = 5 * time.Second
 	// recheckPeriod is how often a stream that waits looks again.
 	recheckPeriod = 200 * time.Millisecond
 )
@@ -112,110 +105,4 @@ func (v podView) explain(problem string) string {
 		return problem
 	}
 	return problem + " (" + v.status.Message + ")"
-}
-
-// Logs implements provider.LogReader. The job serves them while it can, because another
-// host's writes show late in the shared folder.
-func (p *slurmProvider) Logs(ctx context.Context, container provider.ContainerRef, opts provider.LogOptions, w io.Writer) error {
-	view, err := p.viewWithContainer(container)
-	if err != nil {
-		return err
-	}
-	if view.link != nil && !view.ended {
-		out := &notingWriter{Writer: w}
-		err := view.link.Logs(ctx, container, opts, out)
-		// A job that is just starting or ending does not hold its pod.
-		if out.written || !errors.Is(err, link.ErrBroken) && !errors.Is(err, provider.ErrNotFound) {
-			return err
-		}
-	}
-	return folderLogs(ctx, func() (podView, bool) { return p.view(container.Pod) }, container.Name, opts, w)
-}
-
-type notingWriter struct {
-	io.Writer
-	written bool
-}
-
-func (w *notingWriter) Write(p []byte) (int, error) {
-	w.written = true
-	return w.Writer.Write(p)
-}
-
-// folderLogs reads a log from the shared folder. latest returns the pod as it is at the time.
-func folderLogs(ctx context.Context, latest func() (podView, bool), container string, opts provider.LogOptions, w io.Writer) error {
-	view, known := latest()
-	if !known {
-		return provider.ErrNotFound
-	}
-	run, err := view.loggedRun(container, opts.Previous)
-	if err != nil {
-		return err
-	}
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	ended := make(chan struct{})
-	if opts.Follow = opts.Follow && run.alive; opts.Follow {
-		go func() {
-			defer close(ended)
-			_ = wait.PollUntilContextCancel(ctx, recheckPeriod, false, func(context.Context) (bool, error) {
-				view, known := latest()
-				now, _ := view.loggedRun(container, false)
-				return !known || !now.alive || now.attempt != run.attempt, nil
-			})
-		}()
-	}
-
-	path := filepath.Join(view.dir.Logs(), container, fmt.Sprintf("%d.log", run.attempt))
-	for deadline := time.Now().Add(lateLogTimeout); ; time.Sleep(recheckPeriod) {
-		spool.Revalidate(string(view.dir))
-		spool.Revalidate(view.dir.Logs())
-		err := crilog.Read(ctx, path, opts, ended, w)
-		switch {
-		case ctx.Err() != nil:
-			return ctx.Err()
-		case !errors.Is(err, provider.ErrNotFound) || !run.started:
-			return err
-		case time.Now().After(deadline):
-			return fmt.Errorf("the log is not in the shared folder, which may have been full or purged: %s", path)
-		}
-	}
-}
-
-// containerRun is one run of a container, as a status shows it.
-type containerRun struct {
-	attempt int32
-	// started says that the run had a process, and so a log.
-	started bool
-	alive   bool
-}
-
-// loggedRun picks the run as the supervisor does: while a container waits to restart, its last
-// run is both the current and the previous one.
-func (v podView) loggedRun(container string, previous bool) (containerRun, error) {
-	var status v1.ContainerStatus
-	for _, candidate := range v.containerStatuses() {
-		if candidate.Name == container {
-			status = candidate
-		}
-	}
-	last := status.LastTerminationState.Terminated
-	awaitsRestart := status.State.Waiting != nil && last != nil && last.ContainerID == status.ContainerID
-	switch {
-	case awaitsRestart:
-		return endedRun(status.RestartCount, last), nil
-	case previous && (last == nil || status.RestartCount == 0):
-		return containerRun{}, fmt.Errorf("previous run of container %q: %w", container, provider.ErrNotFound)
-	case previous:
-		return endedRun(status.RestartCount-1, last), nil
-	case !hasStarted(status):
-		return containerRun{}, provider.ErrNotStarted
-	case status.State.Terminated != nil:
-		return endedRun(status.RestartCount, status.State.Terminated), nil
-	}
-	return containerRun{attempt: status.RestartCount, started: true, alive: !v.ended}, nil
-}
-
-func endedRun(attempt int32, exit *v1.ContainerStateTerminated) containerRun {
-	return containerRun{attempt: attempt, started: !exit.StartedAt.IsZero() && exit.Reason != "StartError"}
 }

@@ -3,6 +3,7 @@ package slurm
 import (
 	"errors"
 	"fmt"
+	"io"
 	"path/filepath"
 	"strings"
 	"sync/atomic"
@@ -13,6 +14,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/slurm/link"
 	"github.com/vkubelet/vkubelet/provider/slurm/spool"
 	"github.com/vkubelet/vkubelet/provider/supervisor/crilog"
 )
@@ -90,5 +92,33 @@ func TestFolderLogsAwaitALateFileAndFollowItToTheJobsEnd(t *testing.T) {
 	}))
 	if err != nil || got != "late\nlast\n" {
 		t.Errorf("got %q, %v", got, err)
+	}
+}
+
+func TestBrokenLogGoesOnOnlyWhereItBrokeOff(t *testing.T) {
+	for inFolder, want := range map[string]string{
+		"one |two |three": "one two three",
+		"one t|wo th|ree": "one two three",
+		"one two ":        "one two ",
+		"two |three four": "one two (broken)",
+		"one ":            "one two (broken)",
+	} {
+		var got strings.Builder
+		log := &resumableLog{w: &got}
+		_, _ = io.WriteString(log, "one two ")
+		err := log.resume(func(w io.Writer) error {
+			for part := range strings.SplitSeq(inFolder, "|") {
+				if _, err := io.WriteString(w, part); err != nil {
+					return err
+				}
+			}
+			return nil
+		})
+		if errors.Is(err, link.ErrBroken) {
+			got.WriteString("(broken)")
+		}
+		if got.String() != want {
+			t.Errorf("with %q in the folder: got %q, %v; want %q", inFolder, &got, err, want)
+		}
 	}
 }
