@@ -65,8 +65,11 @@ func (f *facts) isOver(m *moment) bool {
 		return false
 	case f.final():
 		return !f.awaitsCause(m)
-	case f.folder.claimant == noJob, f.stopping() && f.folder.retired:
+	case f.stopping() && f.folder.retired:
 		return true
+	case f.folder.claimant == noJob:
+		// Nothing can run. But whoever sees the pod go may stop the agent, so the job goes first if Slurm allows.
+		return f.queue.cancelled || f.queue.away || f.cleared(m.timing) || m.reached(f.folder.claimedAt.Add(m.lateness))
 	case state == statePreparing:
 		return f.stopping()
 	case state != stateEnding || f.link.up:
@@ -205,7 +208,7 @@ func (f *facts) mustCancel(m *moment) bool {
 	case f.final():
 		// The job is cleaning up.
 		return m.reached(f.finalAt.Add(m.lateness))
-	case f.outcome != nil:
+	case f.outcome != nil, f.folder.claimant == noJob:
 		return true
 	case !f.stopping():
 		return false

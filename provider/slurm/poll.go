@@ -99,6 +99,9 @@ func (p *slurmProvider) poll(ctx context.Context) {
 		j.facts.notePast(past, j.dir)
 	}
 	for _, j := range p.jobs {
+		if queue := &j.facts.queue; err == nil && !queue.cancelledAt.IsZero() {
+			queue.cancelled = true
+		}
 		p.step(j)
 	}
 }

@@ -94,16 +94,18 @@ type queueFacts struct {
 
 	// ordered says that the last poll had orders for the pod, and signalled that any poll sent its job a signal.
 	ordered, signalled bool
-	// cancelledAt is when the agent first cancelled the pod's job.
+	// cancelledAt is when the agent first set out to cancel the pod's job, and cancelled says that Slurm has accepted that.
 	cancelledAt time.Time
+	cancelled   bool
 }
 
 // folderFacts are what is known of the job's folder.
 type folderFacts struct {
 	// readAt is when the last good read began.
 	readAt time.Time
-	// claimant is the ID of the one job that may run the pod, or noJob.
-	claimant string
+	// claimant is the ID of the one job that may run the pod, or noJob. The agent learned of it at claimedAt.
+	claimant  string
+	claimedAt time.Time
 	// outputState is the end that Slurm noted in the job's output, if any.
 	outputState batch.State
 	// written is the revision of the Manifest that the folder has, or zero for none.
@@ -217,6 +219,7 @@ func (f *facts) noteClaimant(id string, now time.Time) {
 		return
 	}
 	f.folder.claimant = id
+	f.folder.claimedAt = now
 	if f.claimed() {
 		f.noteJob(id, now)
 	}

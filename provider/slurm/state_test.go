@@ -130,6 +130,7 @@ func TestStatusFollowsTheFacts(t *testing.T) {
 	const late = time.Minute
 	own := func(state batch.State) batch.Job { return inQueue("7", state) }
 	running := func() *story { return newStory().poll(own(batch.Running)).runs() }
+	barred := func() *story { return newStory().stop().with(func(s *story) { s.noteClaimant(noJob, s.now) }) }
 	unstarted := batch.Job{ID: "7", State: batch.Cancelled}
 	reused := batch.Job{ID: "7", WorkDir: "/home/user", State: batch.Timeout}
 	for name, c := range map[string]struct {
@@ -169,7 +170,9 @@ func TestStatusFollowsTheFacts(t *testing.T) {
 		"controller away":    {running().linked().with(func(s *story) { s.queue.away = true }).wait(time.Hour).read(""), "Running ready"},
 
 		"stopping, job may start": {newStory().poll(own(batch.Pending)).stop().wait(time.Hour), "Pending Queued Slurm job 7 is pending: Resources"},
-		"stopping, claimed":       {newStory().stop().with(func(s *story) { s.noteClaimant(noJob, s.now) }), "Failed"},
+		"stopping, not cancelled": {barred().poll(own(batch.Pending)), "Pending Queued Slurm job 7 is pending: Resources"},
+		"stopping, cancelled":     {barred().with(func(s *story) { s.queue.cancelled = true }), "Failed"},
+		"stopping, Slurm away":    {barred().with(func(s *story) { s.queue.away = true }), "Failed"},
 		"stopping, folder hangs":  {running().stop().poll(own(batch.Cancelled)).wait(2 * late), "Failed Cancelled ContainerStatusUnknown 137"},
 	} {
 		if got := c.story.shown(); got != c.want {
