@@ -54,10 +54,12 @@ func Find(path string) (Program, error) {
 // args connect the network namespace of a process. They suit pasta from March 2023 on, and slirp4netns from 0.4.
 func (p Program) args(pid int) ([]string, error) {
 	if p.Name == slirp4netns {
-		return []string{
-			"--configure", "--cidr", network, "--mtu", mtu, "--disable-host-loopback",
-			"--enable-sandbox", "--enable-seccomp", strconv.Itoa(pid), interfaceName,
-		}, nil
+		args := []string{"--configure", "--cidr", network, "--mtu", mtu, "--disable-host-loopback", "--enable-seccomp"}
+		// Under root, the sandbox's unmounts would spread to the host's shared mounts.
+		if os.Geteuid() != 0 {
+			args = append(args, "--enable-sandbox")
+		}
+		return append(args, strconv.Itoa(pid), interfaceName), nil
 	}
 	// Left to itself, pasta looks for a default route, which many compute nodes lack.
 	template, _, err := firstInterface()

@@ -114,12 +114,3 @@ func (w lastWords) String() string {
 	}
 	return strings.Join(lines, "; ")
 }
-
-// OpenToAllUsers lets any user in the caller's network namespace bind low ports and ping, as containerd does.
-func OpenToAllUsers() error {
-	return errors.Join(
-		os.WriteFile("/proc/sys/net/ipv4/ip_unprivileged_port_start", []byte("0"), 0),
-		// The namespace has one group, which every container's maps to.
-		os.WriteFile("/proc/sys/net/ipv4/ping_group_range", []byte("0 0"), 0),
-	)
-}
