@@ -62,7 +62,7 @@ func plan(in planInput, now time.Time) decision {
 	case c.terminating():
 		p.planTermination()
 	case p.outcomeKnown():
-		p.do(beginTermination{by: now.Add(gracePeriod(c.Pod))})
+		p.do(beginTermination{by: now.Add(GracePeriod(c.Pod))})
 	case !in.suspendBy.IsZero():
 		p.stopAll(in.suspendBy, true)
 	case c.Sandbox.Outdated:

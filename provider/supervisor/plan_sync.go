@@ -184,12 +184,12 @@ func (p *planner) planRunning(ctr PodContainer, current *containerRun) {
 
 // restart stops a live container, which then runs again whatever its restart policy.
 func (p *planner) restart(ctr PodContainer, why string) {
-	progress := stopProgress{By: p.now.Add(gracePeriod(p.checkpoint.Pod)), Restart: true}
+	progress := stopProgress{By: p.now.Add(GracePeriod(p.checkpoint.Pod)), Restart: true}
 	p.do(beginStop{container: ctr.Name, progress: progress, message: "Container " + ctr.Name + " " + why})
 }
 
 func (p *planner) stopForFault(ctr PodContainer, f containerFault) beginStop {
-	grace := gracePeriod(p.checkpoint.Pod)
+	grace := GracePeriod(p.checkpoint.Pod)
 	if f == faultPostStart {
 		return beginStop{container: ctr.Name, progress: stopProgress{By: p.now.Add(grace)}, message: "FailedPostStartHook"}
 	}

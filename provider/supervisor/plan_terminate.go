@@ -27,7 +27,7 @@ func (p *planner) planTermination() {
 
 // planNewSandbox stops the pod's containers, and then resets its sandbox.
 func (p *planner) planNewSandbox() {
-	if p.stopAll(p.now.Add(gracePeriod(p.checkpoint.Pod)), true) && !p.busyBesides(opResetSandbox) {
+	if p.stopAll(p.now.Add(GracePeriod(p.checkpoint.Pod)), true) && !p.busyBesides(opResetSandbox) {
 		p.want(opResetSandbox, "")
 	}
 }

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
+	"path/filepath"
 	"strings"
 
 	v1 "k8s.io/api/core/v1"
@@ -23,6 +24,31 @@ func MakeEmptyDir(pod *v1.Pod, dir string) error {
 		return os.Chmod(dir, 0o777)
 	}
 	return errors.Join(os.Chown(dir, -1, int(*group)), os.Chmod(dir, 0o777|fs.ModeSetgid))
+}
+
+// RemoveTree also removes the read-only folders that a pod made, as Go's module
+// cache is. Root needs no such help, so it never changes a mode here.
+func RemoveTree(path string) error {
+	err := os.RemoveAll(path)
+	if !errors.Is(err, fs.ErrPermission) || os.Geteuid() == 0 {
+		return err
+	}
+	// Through os.Root, as a process that escaped may swap a folder for a link.
+	root, err := os.OpenRoot(filepath.Dir(path))
+	if err != nil {
+		return err
+	}
+	defer root.Close()
+	err = fs.WalkDir(root.FS(), filepath.Base(path), func(name string, entry fs.DirEntry, err error) error {
+		if err != nil || !entry.IsDir() {
+			return err
+		}
+		return root.Chmod(name, 0o700)
+	})
+	if err != nil {
+		return err
+	}
+	return os.RemoveAll(path)
 }
 
 // ListSandboxes is Sandboxer.Sandboxes for a folder that has one entry for each pod, named by its UID.

@@ -186,7 +186,7 @@ func (w *podWorker) failIfInterrupted() {
 	}
 	problem := cmp.Or(c.Sandbox.Problem, "The pod's sandbox must be replaced")
 	c.Failure = &podFailure{Reason: reasonSandboxChanged, Message: problem + ", and its containers may not run again."}
-	beginTermination{c.now().Add(gracePeriod(c.Pod))}.apply(w)
+	beginTermination{c.now().Add(GracePeriod(c.Pod))}.apply(w)
 }
 
 // anyLost reports whether a container's latest run ended with nobody there to see how.

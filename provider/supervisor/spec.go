@@ -132,7 +132,8 @@ func (ctr PodContainer) stopSignal(ofImage syscall.Signal) syscall.Signal {
 	return cmp.Or(ofImage, syscall.SIGTERM)
 }
 
-func gracePeriod(pod *v1.Pod) time.Duration {
+// GracePeriod is how long the pod's spec gives its containers to stop.
+func GracePeriod(pod *v1.Pod) time.Duration {
 	return seconds(ptr.Deref(pod.Spec.TerminationGracePeriodSeconds, v1.DefaultTerminationGracePeriodSeconds))
 }
 

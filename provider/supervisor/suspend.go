@@ -45,7 +45,7 @@ func (s *Supervisor) suspend(ctx context.Context, includeCritical bool, by time.
 }
 
 func (w *podWorker) suspend(by time.Time) {
-	by = earlier(w.checkpoint.steadyDeadline(by), w.checkpoint.now().Add(gracePeriod(w.checkpoint.Pod)))
+	by = earlier(w.checkpoint.steadyDeadline(by), w.checkpoint.now().Add(GracePeriod(w.checkpoint.Pod)))
 	switch {
 	case w.checkpoint.terminating():
 		beginTermination{by}.apply(w)

@@ -11,19 +11,12 @@
 // included, and SIGKILL after the site's KillWait.
 package job
 
-import (
-	"syscall"
-
-	"github.com/vkubelet/vkubelet/provider"
-)
+import "syscall"
 
 // RereadSignal makes a batch step read its Manifest and dial the agent at once. It is harmless at any time.
 const RereadSignal = syscall.SIGUSR1
 
-const (
-	batchCommand = "slurm-job"
-	podCommand   = "slurm-pod"
-)
+const batchCommand = "slurm-job"
 
 // Script is every job's batch script. Its arguments are this program's copy in the shared
 // folder, and the job's folder.
@@ -44,8 +37,3 @@ done
 export GOMAXPROCS=1 GOGC=25 GODEBUG=disablethp=1
 exec "$1" ` + batchCommand + ` "$2" "$SLURM_JOB_ID" "$SLURM_RESTART_COUNT" "$SLURMD_NODENAME" "$SLURM_JOB_START_TIME" "$TMPDIR" "$CUDA_VISIBLE_DEVICES"
 `
-
-// Commands are the hidden commands of a job's two processes.
-func Commands() []provider.Command {
-	return nil
-}
