@@ -2,7 +2,10 @@
 
 package job
 
-import "github.com/vkubelet/vkubelet/provider"
+import (
+	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/slurm/apptainer"
+)
 
 const podCommand = "slurm-pod"
 
@@ -13,10 +16,11 @@ const (
 	exitUnreported = 2
 )
 
-// Commands are the hidden commands of a job's two processes.
+// Commands are the hidden commands of a job's two processes, and of its containers' launcher.
 func Commands() []provider.Command {
 	return []provider.Command{
 		{Name: batchCommand, Run: func(args []string, _ func() (string, error)) int { return runBatchStep(args) }},
 		{Name: podCommand, Run: func(args []string, _ func() (string, error)) int { return runPodProcess(args) }},
+		apptainer.LaunchCommand(),
 	}
 }
