@@ -143,6 +143,9 @@ func fixForSubmission(err error) provider.Fix {
 	switch {
 	case says(`MaxWall|time limit is invalid`):
 		return "set VKUBELET_SLURM_TIME_LIMIT to what the partition and your QOS allow"
+	case says(`node configuration is not available|node not available`):
+		// Unlike a submission, the test fails while no node is up.
+		return "see with sinfo that the partition has a node that is up"
 	case says(`\baccount\b`):
 		return "set VKUBELET_SLURM_ACCOUNT to one that `sacctmgr show associations user=$USER` lists for the partition"
 	case says(`\bqos specification`):
@@ -220,6 +223,13 @@ func (s *Settings) inspectChoices(ctx context.Context, client *batch.Client) (fo
 	partition, _ := partitions.Find(s.Partition)
 	found = append(found, provider.Finding{Check: "partition", Detail: fmt.Sprintf("%s is %s; nodes: %d, CPUs: %d, memory: %d GiB, GPUs: %d",
 		partition.Name, partition.State, partition.Nodes, partition.CPUs, partition.MemoryMiB>>10, partition.GPUs)})
+	// Unless a QOS has the flag DenyOnLimit, sbatch --test-only passes a job that is too long for it.
+	if s.TimeLimit == 0 && partition.DefaultTime == 0 && partition.MaxTime > 0 {
+		found = append(found, provider.Finding{
+			Check: "time limit", Detail: fmt.Sprintf("jobs ask for the partition's maximum of %s, and never start if your QOS allows less", batch.TimeLimit(partition.MaxTime)),
+			Fix: "set VKUBELET_SLURM_TIME_LIMIT; a short one also starts sooner", Warning: true,
+		})
+	}
 	for _, choice := range choices {
 		for _, name := range choice.names {
 			err := s.testJob(ctx, client, partitions, map[string]string{choice.annotation: name})
