@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"runtime"
 	"slices"
 	"strings"
 	"testing"
@@ -153,6 +154,26 @@ func TestSubmitTellsWhetherAJobMayExist(t *testing.T) {
 	}()
 	if _, err := client.Submit(ctx, Request{}); outcomeOf(err) != "unknown" {
 		t.Errorf("an sbatch that hangs: %v", err)
+	}
+}
+
+// The image cache ends threads in this way.
+func TestCommandsOutliveTheThreadsOfOtherGoroutines(t *testing.T) {
+	client, _ := scripted(t, "sbatch", "echo 7")
+	go func() {
+		for t.Context().Err() == nil {
+			locked := make(chan struct{})
+			go func() {
+				runtime.LockOSThread()
+				close(locked)
+			}()
+			<-locked
+		}
+	}()
+	for range 100 {
+		if _, err := client.Submit(t.Context(), Request{}); err != nil {
+			t.Fatal(err)
+		}
 	}
 }
 

@@ -13,6 +13,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"runtime"
 	"slices"
 	"strings"
 	"time"
@@ -120,6 +121,10 @@ func (c *Client) run(ctx context.Context, timeout time.Duration, stdin, name str
 	cmd.Stderr = &stderr
 	cmd.WaitDelay = time.Second
 	confine(cmd)
+	// Linux kills the command when the thread that started it ends, as it would if a
+	// goroutine that gives up its thread got this one.
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
 	if err := cmd.Start(); err != nil {
 		return "", fmt.Errorf("starting %s: %w", name, err)
 	}
