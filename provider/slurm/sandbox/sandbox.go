@@ -11,23 +11,19 @@ import (
 	"net"
 	"os"
 	"path/filepath"
-	"slices"
 	"sync"
 	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
-	"k8s.io/component-helpers/node/util/sysctl"
 
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/setting"
 	"github.com/vkubelet/vkubelet/provider/slurm/spool"
-	"github.com/vkubelet/vkubelet/provider/supervisor"
 	"github.com/vkubelet/vkubelet/provider/supervisor/dns"
 	"github.com/vkubelet/vkubelet/provider/supervisor/hostpath"
 	"github.com/vkubelet/vkubelet/provider/supervisor/mount"
-	"github.com/vkubelet/vkubelet/provider/supervisor/sysctls"
 )
 
 // Options are what the job has made for its pod.
@@ -132,39 +128,6 @@ func (s *Sandbox) setNames(pod *v1.Pod) error {
 		mount.WriteFile(s.etc("hosts"), hosts, 0o644),
 		mount.WriteFile(s.etc("resolv.conf"), resolver, 0o644),
 	)
-}
-
-// pingGroups takes only groups that the user namespace has.
-const pingGroups = "net.ipv4.ping_group_range"
-
-func (s *Sandbox) setSysctls(pod *v1.Pod) error {
-	asked := supervisor.PodSecurity(pod).Sysctls
-	isPing := func(one v1.Sysctl) bool { return sysctl.NormalizeName(one.Name) == pingGroups }
-	if !pod.Spec.HostNetwork && !s.options.Site.HostNetwork {
-		// Even a container's root has no capability in the pod's network namespace.
-		err := sysctls.Write("net.ipv4.ip_unprivileged_port_start", "0")
-		if !slices.ContainsFunc(asked, func(one v1.Sysctl) bool { return isPing(one) && isEmptyRange(one.Value) }) {
-			err = errors.Join(err, sysctls.Write(pingGroups, "0 0"))
-		}
-		if err != nil {
-			s.options.Log.Warn("the pod may be unable to ping or to listen below port 1024", "error", err)
-		}
-	}
-	for _, one := range asked {
-		if isPing(one) {
-			continue // All containers have one group, so either all may ping or none.
-		}
-		if err := sysctls.Write(one.Name, one.Value); err != nil {
-			return fmt.Errorf("set sysctl %q to %q: %w", one.Name, one.Value, err)
-		}
-	}
-	return nil
-}
-
-func isEmptyRange(text string) bool {
-	var first, last uint32
-	_, err := fmt.Sscan(text, &first, &last)
-	return err != nil || first > last
 }
 
 // HasSandbox implements supervisor.Sandboxer.

@@ -68,7 +68,7 @@ func Enclosing[M any](mounts map[string]*M, name string) (*M, string) {
 	return nil, ""
 }
 
-// MakeMountPoint leaves a path that leads out of the volume to the runtime, which
+// MakeMountPoint makes a folder or a file in dir. It leaves a path that leads out of the volume to the runtime, which
 // knows where it ends in the container.
 func MakeMountPoint(ctx context.Context, dir, name string, isFile bool) error {
 	root, err := os.OpenRoot(dir)

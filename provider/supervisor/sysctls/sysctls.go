@@ -28,6 +28,7 @@ func safeSysctls() []string {
 }
 
 // Check refuses forbidden sysctls with the kubelet's reason and wording, which tools look for.
+// unsafe has the names or patterns that are allowed besides the safe ones.
 func Check(pod *v1.Pod, unsafe []string) error {
 	if pod.Spec.SecurityContext == nil {
 		return nil
