@@ -50,6 +50,7 @@ func TestVolumesTokensAndVariablesAreKeptCurrent(t *testing.T) {
 		v1.EnvVar{Name: "IP", ValueFrom: &v1.EnvVarSource{FieldRef: &v1.ObjectFieldSelector{FieldPath: "status.podIP"}}})
 	main.VolumeMounts = append(main.VolumeMounts,
 		v1.VolumeMount{Name: "config", MountPath: "/etc/a file, with: signs", SubPath: "key"},
+		v1.VolumeMount{Name: "secret", MountPath: "/var/run/secrets"},
 		v1.VolumeMount{Name: "data", MountPath: "/config/nested", SubPathExpr: "by/$(IP)"})
 	pod = n.Run(pod)
 

@@ -12,6 +12,7 @@ import (
 	"k8s.io/utils/ptr"
 
 	"github.com/vkubelet/vkubelet/provider/podspec"
+	"github.com/vkubelet/vkubelet/provider/slurm/apptainer"
 	"github.com/vkubelet/vkubelet/provider/slurm/sandbox"
 	"github.com/vkubelet/vkubelet/provider/supervisor/hostpath"
 	"github.com/vkubelet/vkubelet/provider/supervisor/sysctls"
@@ -26,9 +27,13 @@ const (
 
 // CheckPod implements provider.PodChecker. It adds to the table's refusals those that depend on a value, a setting or the host.
 func (s *Settings) CheckPod(pod *v1.Pod) error {
+	// An ephemeral container that is refused waits, and does not fail its pod.
+	pod = &v1.Pod{ObjectMeta: pod.ObjectMeta, Spec: pod.Spec}
+	pod.Spec.EphemeralContainers = nil
 	refused, spec := podspec.SlurmProvider().Refusals(pod), field.NewPath("spec")
 	s.refuseRequest(pod, &refused)
 	s.refuseNetwork(pod, &refused)
+	refuseContainers(pod, &refused)
 	refused.Add(pod.Spec.HostPID, spec.Child("hostPID"), "a container must not see the user's other processes")
 	refused.Add(pod.Spec.HostIPC, spec.Child("hostIPC"), "a container must not share memory with the user's other processes")
 	for i, volume := range pod.Spec.Volumes {
@@ -40,16 +45,31 @@ func (s *Settings) CheckPod(pod *v1.Pod) error {
 			}
 		}
 	}
+	asRun := v1.Pod{Spec: v1.PodSpec{SecurityContext: pod.Spec.SecurityContext, HostNetwork: pod.Spec.HostNetwork || s.onHostNetwork()}}
+	return refused.Join(sysctls.Check(&asRun, nil))
+}
+
+// CheckEphemeral implements provider.EphemeralChecker.
+func (*slurmProvider) CheckEphemeral(pod *v1.Pod, index int) error { return checkEphemeral(pod, index) }
+
+func checkEphemeral(pod *v1.Pod, index int) error {
+	refused := podspec.SlurmProvider().EphemeralRefusals(pod, index)
+	alone := make([]v1.EphemeralContainer, index+1)
+	alone[index] = pod.Spec.EphemeralContainers[index]
+	refuseContainers(&v1.Pod{Spec: v1.PodSpec{EphemeralContainers: alone}}, &refused)
+	return refused.Err()
+}
+
+func refuseContainers(pod *v1.Pod, refused *podspec.Refusals) {
+	apptainer.Refuse(pod, refused)
 	for _, container := range podspec.Containers(pod) {
-		refuseExposedSecrets(container, &refused)
+		refuseExposedSecrets(container, refused)
 		for i, mount := range container.VolumeMounts {
 			path := container.Path.Child("volumeMounts").Index(i)
 			refused.Add(ptr.Deref(mount.RecursiveReadOnly, "") == v1.RecursiveReadOnlyEnabled, path.Child("recursiveReadOnly"),
-				"Apptainer makes only the top of a mount read-only: use IfPossible")
+				"only the top of a mount is made read-only: use IfPossible")
 		}
 	}
-	asRun := v1.Pod{Spec: v1.PodSpec{SecurityContext: pod.Spec.SecurityContext, HostNetwork: pod.Spec.HostNetwork || s.onHostNetwork()}}
-	return refused.Join(sysctls.Check(&asRun, nil))
 }
 
 // checkHostPath spares a pod the wait in the queue. The job checks again, as the compute node may have other links.

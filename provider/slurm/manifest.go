@@ -20,6 +20,8 @@ import (
 // maxInputsSize bounds the variables and files in one Manifest, which both the agent and the job hold in memory.
 const maxInputsSize = 16 << 20
 
+const reasonConfigError = "CreateContainerConfigError"
+
 // resolvedInputs is the part of a Manifest that comes from the cluster.
 type resolvedInputs struct {
 	// Containers has every container's Env, or else its Waiting. It has no Image.
@@ -71,8 +73,17 @@ func resolveInputs(ctx context.Context, pod *v1.Pod, in provider.Inputs, last *s
 			r.addVolume(ctx, volume)
 		}
 	}
-	for i, container := range containers {
+	firstEphemeral := len(containers) - len(pod.Spec.EphemeralContainers)
+	for i, container := range containers[:firstEphemeral] {
 		r.addContainer(ctx, container.Container, i == 0)
+	}
+	for i, container := range containers[firstEphemeral:] {
+		// Admission has not seen it, and the job checks nothing. With no Env it cannot start.
+		if err := checkEphemeral(pod, i); err != nil {
+			r.result.Containers[container.Name] = spool.Container{Waiting: &v1.ContainerStateWaiting{Reason: reasonConfigError, Message: err.Error()}}
+		} else {
+			r.addContainer(ctx, container.Container, false)
+		}
 	}
 	return r.result
 }
@@ -102,7 +113,7 @@ func (r *inputResolver) addVolume(ctx context.Context, spec *v1.Volume) {
 	}
 	r.result.Volumes[spec.Name] = volume
 	message := fmt.Sprintf("MountVolume.SetUp failed for volume %q : %v", spec.Name, err)
-	r.report(missingInput{Waiting: v1.ContainerStateWaiting{Reason: "ContainerCreating", Message: message}, EventReason: "FailedMount"}, neverRead)
+	r.report(missingInput{Waiting: v1.ContainerStateWaiting{Reason: reasonCreating, Message: message}, EventReason: "FailedMount"}, neverRead)
 }
 
 func (r *inputResolver) addContainer(ctx context.Context, spec *v1.Container, first bool) {
@@ -115,7 +126,7 @@ func (r *inputResolver) addContainer(ctx context.Context, spec *v1.Container, fi
 		r.result.Containers[spec.Name] = spool.Container{Env: &env}
 		return
 	}
-	problem := missingInput{Container: spec.Name, Waiting: v1.ContainerStateWaiting{Reason: "CreateContainerConfigError", Message: err.Error()}, EventReason: "Failed"}
+	problem := missingInput{Container: spec.Name, Waiting: v1.ContainerStateWaiting{Reason: reasonConfigError, Message: err.Error()}, EventReason: "Failed"}
 	// A source that has been deleted is no failed read: as under the kubelet, the next start waits for it.
 	_, servicesErr := r.in.ServiceEnv()
 	unread := errors.Is(err, provider.ErrUnread) || servicesErr != nil || ctx.Err() != nil

@@ -64,3 +64,18 @@ func TestInputsKeepTheirLastGoodValues(t *testing.T) {
 		t.Errorf("a new pod that is too large: %+v", r.Blocked)
 	}
 }
+
+func TestARefusedEphemeralContainerWaitsAlone(t *testing.T) {
+	pod := podWithSpec(t, `hostNetwork: true, containers: [{name: main}], ephemeralContainers: [
+		{name: privileged, securityContext: {privileged: true}}, {name: plain}, {name: capable, securityContext: {capabilities: {add: [SYS_ADMIN]}}}]`)
+	r := resolveInputs(t.Context(), pod, new(providertest.Inputs), nil)
+	for name, field := range map[string]string{"privileged": "[0].securityContext.privileged", "capable": "[2].securityContext.capabilities"} {
+		if c := r.Containers[name]; c.Env != nil || c.Waiting == nil || !strings.HasPrefix(c.Waiting.Message, "spec.ephemeralContainers"+field) {
+			t.Errorf("%s: got %+v, want it to wait for %s", name, c, field)
+		}
+	}
+	s, _ := completedSettings(t)
+	if err := s.CheckPod(pod); err != nil || r.Blocked != nil || r.Containers["plain"].Env == nil {
+		t.Errorf("the rest of the pod is held up: %v, %+v", err, r)
+	}
+}

@@ -30,9 +30,9 @@ type Mount struct {
 	// Target is clean and absolute, and otherwise the pod's own text.
 	Target   string
 	ReadOnly bool
-	// IsFile is set if the source is not a folder.
-	IsFile bool
 
+	// isFile is set if the source is not a folder.
+	isFile bool
 	// updated says that the source is a volume whose files volume.Write replaces.
 	updated bool
 }
@@ -62,7 +62,7 @@ func (s *Sandbox) runInMemory(c supervisor.Container) string {
 }
 
 // Mounts prepares the run's volumes, and the usual files wherever no volume takes their place. They are in
-// the order in which to mount them, and each mount point that lies inside an earlier mount exists.
+// the order in which to mount them, and each mount point that lies inside a read-only mount exists.
 func (s *Sandbox) Mounts(ctx context.Context, c supervisor.Container, asked []v1.VolumeMount) ([]Mount, error) {
 	// An earlier attempt may have left pins.
 	if err := errors.Join(mount.Remove(s.runInMemory(c)), os.MkdirAll(s.WritableDir(c), 0o700)); err != nil {
@@ -84,7 +84,7 @@ func (s *Sandbox) Mounts(ctx context.Context, c supervisor.Container, asked []v1
 			mounts = append(mounts, usual)
 		}
 	}
-	slices.SortStableFunc(mounts, func(a, b Mount) int { return cmp.Compare(strings.Count(a.Target, "/"), strings.Count(b.Target, "/")) })
+	slices.SortStableFunc(mounts, func(a, b Mount) int { return cmp.Compare(strings.Count(a.place(), "/"), strings.Count(b.place(), "/")) })
 	if err := s.makeMountPoints(ctx, mounts); err != nil {
 		return nil, err
 	}
@@ -96,10 +96,10 @@ func (s *Sandbox) usualMounts(c supervisor.Container) []Mount {
 	message := path.Join("/", cmp.Or(c.Spec.TerminationMessagePath, v1.TerminationMessagePathDefault))
 	return []Mount{
 		{Source: s.shm(), Target: "/dev/shm"},
-		{Source: s.etc("hosts"), Target: "/etc/hosts", IsFile: true},
-		{Source: s.etc("hostname"), Target: "/etc/hostname", IsFile: true, ReadOnly: readOnlyRoot},
-		{Source: s.etc("resolv.conf"), Target: "/etc/resolv.conf", IsFile: true, ReadOnly: readOnlyRoot},
-		{Source: s.MessageFile(c), Target: message, IsFile: true},
+		{Source: s.etc("hosts"), Target: "/etc/hosts", isFile: true},
+		{Source: s.etc("hostname"), Target: "/etc/hostname", isFile: true, ReadOnly: readOnlyRoot},
+		{Source: s.etc("resolv.conf"), Target: "/etc/resolv.conf", isFile: true, ReadOnly: readOnlyRoot},
+		{Source: s.MessageFile(c), Target: message, isFile: true},
 	}
 }
 
@@ -110,7 +110,7 @@ func (s *Sandbox) volumeMount(ctx context.Context, c supervisor.Container, asked
 	m := Mount{Source: s.volumeDir(spec), Target: path.Join("/", asked.MountPath), ReadOnly: asked.ReadOnly || podspec.HasFiles(spec)}
 	var err error
 	if spec.HostPath != nil {
-		if m.Source, m.IsFile, err = s.pinHostPath(ctx, pins, spec.HostPath, "hostpath-"+suffix); err != nil {
+		if m.Source, m.isFile, err = s.pinHostPath(ctx, pins, spec.HostPath, "hostpath-"+suffix); err != nil {
 			return Mount{}, err
 		}
 	}
@@ -118,10 +118,10 @@ func (s *Sandbox) volumeMount(ctx context.Context, c supervisor.Container, asked
 	case path.Clean(asked.SubPath) == ".":
 		m.updated = podspec.HasFiles(spec)
 	case podspec.HasFiles(spec):
-		m.Source, m.IsFile, err = mount.CopySubPath(ctx, m.Source, asked.SubPath, filepath.Join(s.runInMemory(c), name))
+		m.Source, m.isFile, err = mount.CopySubPath(ctx, m.Source, asked.SubPath, filepath.Join(s.runInMemory(c), name))
 		err = volume.ExplainFull(s.memory, err)
 	default:
-		m.Source, m.IsFile, err = pins.SubPath(ctx, m.Source, asked.SubPath, name, mount.BindTree)
+		m.Source, m.isFile, err = pins.SubPath(ctx, m.Source, asked.SubPath, name, mount.BindTree)
 	}
 	if err != nil {
 		return Mount{}, fmt.Errorf("failed to prepare subPath %q: %w", asked.SubPath, err)
@@ -129,39 +129,33 @@ func (s *Sandbox) volumeMount(ctx context.Context, c supervisor.Container, asked
 	return m, nil
 }
 
-// makeMountPoints makes those that lie inside other mounts. Apptainer cannot in one that is
-// read-only, and in the others it would follow the pod's links.
+// makeMountPoints makes those that lie inside read-only mounts, which the container's start cannot do.
 func (s *Sandbox) makeMountPoints(ctx context.Context, mounts []Mount) error {
 	earlier := make(map[string]*Mount, len(mounts))
 	for i, inner := range mounts {
-		outer, inside := mount.Enclosing(earlier, inner.Target)
-		earlier[inner.Target] = &mounts[i]
-		if outer == nil {
+		outer, inside := mount.Enclosing(earlier, inner.place())
+		earlier[inner.place()] = &mounts[i]
+		if outer == nil || !outer.ReadOnly || outer.isFile {
 			continue
 		}
 		err := s.calls.Run(ctx, outer.Source, mount.VolumeTimeout, func(ctx context.Context, _ func()) error {
-			return outer.makeMountPoint(ctx, inside, inner.IsFile)
+			if outer.updated {
+				return volume.MakeMountPoint(ctx, outer.Source, inside, inner.isFile)
+			}
+			return mount.MakeMountPoint(ctx, outer.Source, inside, inner.isFile)
 		})
 		if err != nil {
-			return fmt.Errorf("making the mount point %s inside %s: %w", inner.Target, outer.Target, err)
+			return fmt.Errorf("making the mount point %s inside the read-only %s: %w", inner.Target, outer.Target, err)
 		}
 	}
 	return nil
 }
 
-func (m Mount) makeMountPoint(ctx context.Context, name string, isFile bool) error {
-	if m.updated {
-		return volume.MakeMountPoint(ctx, m.Source, name, isFile)
+// place is where the mount ends up. The image's links are not known yet, but nearly all have this
+// one, by which a Secret at /run/secrets holds the service-account token's mount point.
+func (m Mount) place() string {
+	if volume.Within(m.Target, "/var/run") {
+		return strings.TrimPrefix(m.Target, "/var")
 	}
-	if err := mount.MakeMountPoint(ctx, m.Source, name, isFile); err != nil {
-		return err
-	}
-	root, err := os.OpenRoot(m.Source)
-	if err != nil {
-		return err
-	}
-	defer root.Close()
-	// This fails for a link that leads out of the volume.
-	_, err = root.Stat(name)
-	return err
+	return m.Target
 }

@@ -90,18 +90,22 @@ func TestAHostPathIsPinnedAndOutlastsTheSandbox(t *testing.T) {
 	c := containerWith(v1.VolumeSource{HostPath: &v1.HostPathVolumeSource{Path: allowed + "/data"}})
 	_, err := s.PrepareVolume(t.Context(), c.Pod, &c.Pod.Spec.Volumes[0], nil)
 	must(t, err)
-	whole := v1.VolumeMount{Name: "v", MountPath: "/v"}
 
 	if mounts, err := s.Mounts(t.Context(), c, []v1.VolumeMount{{Name: "v", MountPath: "/v", SubPath: "link"}}); err == nil {
 		if _, err := os.Stat(mounts[0].Source + "/state"); err == nil {
 			t.Error("a subPath has followed a link out of its volume")
 		}
 	}
-	if _, err := s.Mounts(t.Context(), c, []v1.VolumeMount{whole, {Name: "v", MountPath: "/v/link/state"}}); err == nil {
-		t.Error("a mount point may lie behind a link that leaves its volume")
+	_, err = s.Mounts(t.Context(), c, []v1.VolumeMount{
+		{Name: "v", MountPath: "/var/run/inner"}, {Name: "v", MountPath: "/run/link/outside"}, {Name: "v", MountPath: "/run", ReadOnly: true},
+	})
+	must(t, err)
+	_, innerErr := os.Stat(allowed + "/data/inner")
+	if _, outsideErr := os.Stat(allowed + "/private/outside"); innerErr != nil || outsideErr == nil {
+		t.Errorf("mount points belong inside a read-only volume (%v), and not behind its links (%v)", innerErr, outsideErr)
 	}
 
-	mounts, err := s.Mounts(t.Context(), c, []v1.VolumeMount{whole})
+	mounts, err := s.Mounts(t.Context(), c, []v1.VolumeMount{{Name: "v", MountPath: "/v"}})
 	must(t, err)
 	must(t, errors.Join(os.Rename(allowed+"/data", allowed+"/moved"), os.Symlink("private", allowed+"/data")))
 	if got, err := os.ReadFile(mounts[0].Source + "/file"); string(got) != "data" {
