@@ -16,8 +16,11 @@ import (
 	"runtime"
 	"slices"
 	"strings"
+	"syscall"
 	"time"
 	"unicode"
+
+	"github.com/vkubelet/vkubelet/provider/supervisor/proc"
 )
 
 const (
@@ -120,7 +123,11 @@ func (c *Client) run(ctx context.Context, timeout time.Duration, stdin, name str
 	cmd.Stdout = &stdout
 	cmd.Stderr = &stderr
 	cmd.WaitDelay = time.Second
-	confine(cmd)
+	// A forgotten sbatch may still submit, so it must outlive neither its deadline nor the
+	// agent. It gets a process group, because a site's sbatch is often a script.
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
+	proc.DieWithParent(cmd.SysProcAttr)
+	cmd.Cancel = func() error { return syscall.Kill(-cmd.Process.Pid, syscall.SIGKILL) }
 	// Linux kills the command when the thread that started it ends, as it would if a
 	// goroutine that gives up its thread got this one.
 	runtime.LockOSThread()

@@ -1,7 +1,0 @@
-//go:build !linux
-
-package batch
-
-import "os/exec"
-
-func confine(*exec.Cmd) {}
