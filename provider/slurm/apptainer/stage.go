@@ -72,6 +72,11 @@ func stage(input io.Reader) error {
 			return os.NewSyscallError("fcntl", err)
 		}
 	}
+	// Apptainer leaves this mount namespace, which would then end and detach its mounts. An
+	// Apptainer that was moved, as conda's is, would no longer find its files by its own path.
+	if _, err := unix.Open("/proc/self/ns/mnt", unix.O_RDONLY, 0); err != nil {
+		return os.NewSyscallError("open the mount namespace", err)
+	}
 	return fmt.Errorf("run %s: %w", s.Args[0], syscall.Exec(s.Args[0], s.Args, s.Env))
 }
 
