@@ -19,10 +19,11 @@ import (
 
 const (
 	startTimeout = 30 * time.Second
-	// A program that ends maxEarlyExits times in a row within steadyAfter is given up.
+	// A program that ends maxEarlyExits times, and has never lasted for steadyAfter, is given up.
 	maxEarlyExits = 5
 	steadyAfter   = 10 * time.Second
-	restartDelay  = 100 * time.Millisecond
+	// Each early exit in a row adds restartDelay to the wait for the next start.
+	restartDelay = 100 * time.Millisecond
 
 	maxOutput = 1024
 )
@@ -41,14 +42,16 @@ func (p Program) Run(ctx context.Context, pid int, log *slog.Logger, ready func(
 			cancel(errNoRoute)
 		}
 	}()
+	hasWorked := false
 	for earlyExits := 1; ; earlyExits++ {
 		began := time.Now()
 		err := p.runOnce(ctx, pid)
 		if time.Since(began) > steadyAfter {
+			hasWorked = true
 			earlyExits = 0
 		}
 		select {
-		case <-time.After(time.Duration(earlyExits) * restartDelay):
+		case <-time.After(min(time.Duration(earlyExits)*restartDelay, steadyAfter)):
 		case <-ctx.Done():
 		}
 		switch {
@@ -56,7 +59,7 @@ func (p Program) Run(ctx context.Context, pid int, log *slog.Logger, ready func(
 			return errNoRoute
 		case ctx.Err() != nil:
 			return nil //nolint:nilerr // the program was ended on purpose
-		case earlyExits == maxEarlyExits:
+		case earlyExits == maxEarlyExits && !hasWorked:
 			return err
 		}
 		log.Warn("the pod's network is down; starting its program again", "error", err)

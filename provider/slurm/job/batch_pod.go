@@ -33,7 +33,7 @@ const (
 
 	noPodNetwork = "this compute node cannot give the pod a network of its own: %v. " +
 		"Set spec.hostNetwork, or VKUBELET_SLURM_NETWORK=host for all pods"
-	noUserNamespaces = "this compute node does not let the user make user namespaces with mounts of their own, which every pod needs: %v. " +
+	noUserNamespaces = "this compute node does not let the user make user namespaces with mounts of their own, which every pod needs (the kernel says %q). " +
 		"See the sysctls user.max_user_namespaces and kernel.apparmor_restrict_unprivileged_userns"
 )
 
@@ -145,7 +145,7 @@ func explainStartError(err error, hostNetwork bool) error {
 	if hostNetwork || trial.Run() != nil {
 		return unsupported(noUserNamespaces, errno)
 	}
-	return unsupported(noPodNetwork, fmt.Errorf("it allows no network namespace (user.max_net_namespaces): %w", errno))
+	return unsupported(noPodNetwork, errors.New("it allows no network namespace (see the sysctl user.max_net_namespaces)"))
 }
 
 func (b *batchStep) forwardSignals(ctx context.Context, channel *channel) {

@@ -161,7 +161,7 @@ func (p *podProcess) open(ctx context.Context, site spool.Site) (*sandbox.Sandbo
 		Sandbox: box, Site: site, Job: job.Dir, MemoryDir: runtimeDir, Binary: p.setup.Binary, GPUs: job.GPUs, Image: p.manifests.image, Log: p.log,
 	})
 	if err != nil {
-		return nil, unsupported("this compute node cannot run containers: %v", err)
+		return nil, unsupported("no container can run: %v", err)
 	}
 	host := provider.Host{NodeName: job.Host, StateDir: stateDir, NodeIPs: func() []string { return podIPs }, Log: p.log}
 	p.supervisor, err = supervisor.Open(ctx, host, supervisor.Config{
