@@ -215,7 +215,7 @@ func (r *hostRuntime) removeContainerFiles(c supervisor.Container) error {
 	top := r.mountPointOf(c)
 	aside := filepath.Join(filepath.Dir(top), "."+rand.Text())
 	if err := os.Rename(top, aside); err == nil {
-		_ = removeTree(aside)
+		_ = supervisor.RemoveTree(aside)
 	} else if !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}

@@ -13,6 +13,8 @@ import (
 	"syscall"
 
 	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/vkubelet/vkubelet/provider/supervisor"
 )
 
 const (
@@ -114,7 +116,7 @@ func (m *memoryFolder) add(pod types.UID) error {
 
 // remove removes the pod's folder, and the agent's with the last.
 func (m *memoryFolder) remove(pod types.UID) error {
-	if err := removeTree(filepath.Join(m.path(), string(pod))); err != nil {
+	if err := supervisor.RemoveTree(filepath.Join(m.path(), string(pod))); err != nil {
 		return err
 	}
 	m.mu.Lock()
@@ -142,7 +144,7 @@ func sweepMemory(place string) error {
 		}
 		linked, linkErr := os.Readlink(filepath.Join(stateDir, memoryLink))
 		if linked != dir && ignore(fs.ErrNotExist, linkErr) == nil {
-			err = errors.Join(err, removeTree(dir))
+			err = errors.Join(err, supervisor.RemoveTree(dir))
 		}
 	}
 	return err

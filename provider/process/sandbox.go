@@ -116,43 +116,18 @@ func (r *hostRuntime) StopSandbox(ctx context.Context, pod types.UID) error {
 		}
 	}
 	r.removeLeftovers(pod)
-	if err := errors.Join(r.layout.memory.remove(pod), removeTree(r.layout.onDisk(pod))); err != nil {
+	if err := errors.Join(r.layout.memory.remove(pod), supervisor.RemoveTree(r.layout.onDisk(pod))); err != nil {
 		return err
 	}
 	// This comes after the Secrets have gone, as a cache may be large, or its server slow.
 	if hasUser {
 		r.shareCaches(ctx, pod, owner)
 	}
-	if err := removeTree(r.layout.sandbox(pod).path()); err != nil {
+	if err := supervisor.RemoveTree(r.layout.sandbox(pod).path()); err != nil {
 		return err
 	}
 	if hasUser {
 		r.users.release(pod)
 	}
 	return nil
-}
-
-// removeTree also removes the read-only folders that a pod made, as Go's module
-// cache is. Root needs no such help, so it never changes a mode here.
-func removeTree(path string) error {
-	err := os.RemoveAll(path)
-	if !errors.Is(err, fs.ErrPermission) || os.Geteuid() == 0 {
-		return err
-	}
-	// Through os.Root, as a process that escaped may swap a folder for a link.
-	root, err := os.OpenRoot(filepath.Dir(path))
-	if err != nil {
-		return err
-	}
-	defer root.Close()
-	err = fs.WalkDir(root.FS(), filepath.Base(path), func(name string, entry fs.DirEntry, err error) error {
-		if err != nil || !entry.IsDir() {
-			return err
-		}
-		return root.Chmod(name, 0o700)
-	})
-	if err != nil {
-		return err
-	}
-	return os.RemoveAll(path)
 }
