@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"log/slog"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"sync"
 	"syscall"
@@ -18,6 +17,7 @@ import (
 	"github.com/vkubelet/vkubelet/provider/slurm/spool"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 	"github.com/vkubelet/vkubelet/provider/supervisor/podexec"
+	"github.com/vkubelet/vkubelet/provider/supervisor/proc"
 	"github.com/vkubelet/vkubelet/provider/supervisor/procio"
 )
 
@@ -96,10 +96,8 @@ func New(options Options) (*Runtime, error) {
 }
 
 func findProgram(name, path string) (string, error) {
-	for _, dir := range filepath.SplitList(path) {
-		if file, err := exec.LookPath(filepath.Join(dir, name)); err == nil && filepath.IsAbs(file) {
-			return file, nil
-		}
+	if file, found := proc.LookPath(name, path); found {
+		return file, nil
 	}
 	return "", fmt.Errorf("the compute node has no %s on the agent's PATH", name)
 }

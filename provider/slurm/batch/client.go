@@ -11,7 +11,6 @@ import (
 	"errors"
 	"fmt"
 	"os/exec"
-	"path/filepath"
 	"regexp"
 	"runtime"
 	"slices"
@@ -73,13 +72,8 @@ func (c *Client) Cluster() string {
 
 // LookPath returns the file of a program in the client's path.
 func (c *Client) LookPath(name string) (string, error) {
-	for _, dir := range filepath.SplitList(c.path) {
-		if !filepath.IsAbs(dir) {
-			continue
-		}
-		if file, err := exec.LookPath(filepath.Join(dir, name)); err == nil {
-			return file, nil
-		}
+	if file, found := proc.LookPath(name, c.path); found {
+		return file, nil
 	}
 	return "", fmt.Errorf("%s is not on PATH", name)
 }

@@ -7,9 +7,9 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"os/exec"
-	"path/filepath"
 	"strconv"
+
+	"github.com/vkubelet/vkubelet/provider/supervisor/proc"
 )
 
 // The pod's network is the block that RFC 6890 sets aside for protocols. No site routes it,
@@ -42,10 +42,8 @@ type Program struct {
 // Find returns pasta, or else slirp4netns, from a list of folders such as PATH is.
 func Find(path string) (Program, error) {
 	for _, name := range []string{pasta, slirp4netns} {
-		for _, dir := range filepath.SplitList(path) {
-			if file, err := exec.LookPath(filepath.Join(dir, name)); err == nil && filepath.IsAbs(file) {
-				return Program{Name: name, Path: file}, nil
-			}
+		if file, found := proc.LookPath(name, path); found {
+			return Program{Name: name, Path: file}, nil
 		}
 	}
 	return Program{}, errors.New("neither pasta nor slirp4netns is on PATH")
