@@ -27,7 +27,7 @@ const (
 
 // The descriptors that the init step inherits through Apptainer, whose own stdio is not the container's.
 const (
-	// greetingFD takes a socket of the step's own. Apptainer's processes hold this one too, so it
+	// greetingFD takes, among others, a socket of the step's own. Apptainer's processes hold this one too, so it
 	// could not tell, by closing, that the command runs.
 	greetingFD = 3 + iota
 	binaryFD
@@ -81,14 +81,22 @@ func fail(out io.Writer, err error) int {
 	return proc.StartErrorCode
 }
 
-// greet sends the pod process a socket, whose credentials also tell it the container's PID.
+// greet sends the pod process the container's /proc and /dev/pts, and then a socket whose credentials
+// tell the container's PID. FUSE keeps that process from the root file system, as it is of an outer user namespace.
 func greet() (*os.File, error) {
+	procfs, procErr := os.Open("/proc")
+	devpts, devptsErr := os.Open("/dev/pts")
 	ours, theirs, err := procio.SocketPair()
-	if err != nil {
+	defer procio.Close(procfs, devpts, theirs)
+	if err := errors.Join(procErr, devptsErr, err); err != nil {
 		return nil, err
 	}
-	defer procio.Close(theirs)
-	return ours, os.NewSyscallError("greet the pod process", unix.Sendmsg(greetingFD, []byte{0}, unix.UnixRights(int(theirs.Fd())), nil, 0))
+	for _, file := range []*os.File{procfs, devpts, theirs} {
+		if err := unix.Sendmsg(greetingFD, []byte{0}, unix.UnixRights(int(file.Fd())), nil, 0); err != nil {
+			return nil, os.NewSyscallError("greet the pod process", err)
+		}
+	}
+	return ours, nil
 }
 
 func follow(control io.Reader, become func(*plan) error) error {

@@ -114,18 +114,24 @@ var errNoGreeting = errors.New("no container was made")
 
 // launch returns once the command runs. Apptainer's end cuts each wait short.
 func (r *run) launch(greetings *net.UnixConn) error {
-	fd, err := procio.ReceiveDescriptor(greetings)
-	if err != nil {
-		return errNoGreeting
+	var control *os.File
+	for _, file := range []**os.File{&r.procfs, &r.devpts, &control} {
+		fd, err := procio.ReceiveDescriptor(greetings)
+		if err != nil {
+			return errNoGreeting
+		}
+		*file = os.NewFile(uintptr(fd), "the container's descriptor")
 	}
-	control := os.NewFile(uintptr(fd), "control")
 	defer control.Close()
-	peer, err := unix.GetsockoptUcred(fd, unix.SOL_SOCKET, unix.SO_PEERCRED)
-	if err != nil {
-		return os.NewSyscallError("find the container's process", err)
+	var err error
+	if r.main, err = peerOf(control); err != nil {
+		return fmt.Errorf("find the container's process: %w", err)
 	}
-	if err := r.adopt(int(peer.Pid)); err != nil {
-		return err
+	proc.SetOOMScoreAdj(r.main.PID, oomScoreAdj)
+	if r.plan.TTY {
+		if err := r.stdio.openTerminal(r.devpts); err != nil {
+			return err
+		}
 	}
 	if err := shieldHelpers(r.apptainer.pid(), r.main.PID); err != nil {
 		r.log.Warn("the container will lose its root file system if Slurm signals every process of the job", "error", err)
@@ -140,24 +146,14 @@ func (r *run) launch(greetings *net.UnixConn) error {
 	return err
 }
 
-// adopt takes hold of the container while nothing of the image's has run in it.
-func (r *run) adopt(pid int) error {
-	info, err := proc.Lookup(pid)
+// peerOf returns the process that made a pair of sockets.
+func peerOf(socket *os.File) (proc.Identity, error) {
+	peer, err := unix.GetsockoptUcred(int(socket.Fd()), unix.SOL_SOCKET, unix.SO_PEERCRED)
 	if err != nil {
-		return fmt.Errorf("find the container's process: %w", err)
+		return proc.Identity{}, err
 	}
-	r.main = info.Identity
-	proc.SetOOMScoreAdj(pid, oomScoreAdj)
-	if r.procfs, err = os.Open(fmt.Sprintf("/proc/%d/root/proc", pid)); err != nil {
-		return err
-	}
-	if r.devpts, err = os.Open(fmt.Sprintf("/proc/%d/root/dev/pts", pid)); err != nil {
-		return fmt.Errorf("apptainer.conf must have 'mount devpts = yes': %w", err)
-	}
-	if r.plan.TTY {
-		return r.stdio.openTerminal(r.devpts)
-	}
-	return nil
+	info, err := proc.Lookup(int(peer.Pid))
+	return info.Identity, err
 }
 
 // explain says why the command did not run, after Apptainer's end. Apptainer was given no Secret to quote.
