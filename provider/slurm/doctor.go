@@ -170,7 +170,7 @@ func (s *Settings) inspectPrograms(client *batch.Client) (found []provider.Findi
 		found = append(found, provider.Finding{Check: "Apptainer", Detail: "version " + known.String()})
 	}
 	if _, err := client.LookPath("nsenter"); err != nil {
-		warn("exec in jobs", "nsenter is not on PATH, and exec, its probes and its hooks need it", "add util-linux to PATH"+unlessThere)
+		warn("nsenter", "it is not on PATH, and no container can run without it", "add util-linux to PATH"+unlessThere)
 	}
 	switch program, err := egress.Find(s.path); {
 	case s.onHostNetwork():

@@ -276,7 +276,7 @@ func (t *trial) awaitLink(ctx context.Context) (string, error) {
 
 func (t *trial) tryExec(ctx context.Context) (string, error) {
 	if err := t.exec(ctx, trialWrite); err != nil {
-		return "", fmt.Errorf("%w: %w", err, provider.Fix("see that the compute nodes have util-linux's nsenter on PATH"))
+		return "", fmt.Errorf("%w: %w", err, provider.Fix("see that the compute nodes' nsenter is util-linux's"))
 	}
 	return "a command joins the container", nil
 }

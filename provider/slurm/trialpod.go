@@ -99,6 +99,8 @@ func fixForContainer(problem string) provider.Fix {
 		return "put pasta or slirp4netns in a folder on PATH that the compute nodes have; where they allow no network namespace or tap device, set VKUBELET_SLURM_NETWORK=host"
 	case says(`user namespace`):
 		return "ask the site's administrators to allow unprivileged user namespaces on the compute nodes"
+	case says(`has no \w+ on the agent's PATH`):
+		return "add a folder to PATH in which the compute nodes have it"
 	case says(`fuse`):
 		return "ask the site's administrators to open /dev/fuse to users on the compute nodes, and for an Apptainer that has squashfuse and fuse-overlayfs"
 	case says(`scratch|no space|read-only`):
