@@ -93,6 +93,7 @@ func TestAProviderOfOnesOwnGetsEveryCommand(t *testing.T) {
 			"Routes is for a provider that this program lacks", "serves more than one Node",
 		}},
 		{args: "doctor", settings: []string{address}, code: exitFailure, want: []string{"node virtual-kubelet, with the farm provider", "barn does not answer"}},
+		{args: "doctor --trial", settings: []string{address}, code: exitFailure, want: []string{"the farm provider has none"}},
 		{args: "doctor", code: exitFailure, want: []string{"VKUBELET_FARM_ADDRESS has to be put right first"}},
 	} {
 		code, out := run([]provider.Kind{farm()}, offline(t, tc.settings...), tc.args)

@@ -92,21 +92,21 @@ func (r Request) arguments() ([]string, error) {
 		"--propagate=NONE",
 		"--open-mode=append", "--output=" + strings.ReplaceAll(r.Output, "%", "%%"), "--chdir=" + r.WorkDir,
 	}
-	add := func(given bool, format string, value any) {
+	add := func(given bool, option string) {
 		if given {
-			args = append(args, fmt.Sprintf(format, value))
+			args = append(args, option)
 		}
 	}
-	add(r.Name != "", "--job-name=%s", r.Name)
-	add(r.Partition != "", "--partition=%s", r.Partition)
-	add(r.Account != "", "--account=%s", r.Account)
-	add(r.QOS != "", "--qos=%s", r.QOS)
-	add(r.CPUs > 0, "--cpus-per-task=%d", r.CPUs)
+	add(r.Name != "", "--job-name="+r.Name)
+	add(r.Partition != "", "--partition="+r.Partition)
+	add(r.Account != "", "--account="+r.Account)
+	add(r.QOS != "", "--qos="+r.QOS)
+	add(r.CPUs > 0, fmt.Sprintf("--cpus-per-task=%d", r.CPUs))
 	// To Slurm, no memory means all of the node's, and no time means for ever.
-	add(r.MemoryMiB > 0, "--mem=%dM", r.MemoryMiB)
-	add(r.TimeLimit > 0, "--time=%d", int64(RoundUp(r.TimeLimit)/time.Minute))
+	add(r.MemoryMiB > 0, fmt.Sprintf("--mem=%dM", r.MemoryMiB))
+	add(r.TimeLimit > 0, fmt.Sprintf("--time=%d", int64(RoundUp(r.TimeLimit)/time.Minute)))
 	// Unlike --gpus, this works with every select plugin.
-	add(r.GPUs > 0, "--gres=gpu:%d", r.GPUs)
+	add(r.GPUs > 0, fmt.Sprintf("--gres=gpu:%d", r.GPUs))
 	// A script can only have arguments if it has a name.
 	return slices.Concat(args, []string{"/dev/stdin"}, r.Args), nil
 }
