@@ -84,6 +84,8 @@ type batchStep struct {
 	// terminated ends when the job is told to.
 	terminated context.Context
 	reread     chan os.Signal
+	// lastReport has the pod process's, which the file may lag behind.
+	lastReport lastLine
 }
 
 func runBatchStep(args []string) int {
@@ -111,6 +113,7 @@ func runBatchStep(args []string) int {
 	go scratch.sweep(b.log)
 	defer scratch.remove(b.log)
 
+	// The rest of the Manifest is not held while the pod runs.
 	key := manifest.Key
 	code, err := b.runPod(manifest, scratch)
 	if err != nil {

@@ -122,6 +122,7 @@ func (b *batchStep) startPod(setup podSetup) (*exec.Cmd, *channel, error) {
 	cmd := exec.Command(shell, "-c", initScript, "init", setup.Binary, podCommand, string(argument))
 	// With two threads, a probe need not wait for a copy or a collection.
 	cmd.Env = []string{"GOMAXPROCS=2", "GOGC=25", "GODEBUG=disablethp=1"}
+	cmd.Stdout = &b.lastReport
 	cmd.Stderr = b.output
 	cmd.ExtraFiles = []*os.File{podEnd}
 	cmd.SysProcAttr = namespaces(setup.HostNetwork)

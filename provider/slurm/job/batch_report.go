@@ -3,7 +3,9 @@
 package job
 
 import (
+	"bytes"
 	"context"
+	"encoding/json"
 	"io"
 	"net"
 
@@ -16,8 +18,23 @@ import (
 	"github.com/vkubelet/vkubelet/provider/slurm/spool"
 )
 
-// revisionLead puts the batch step's Report ahead of any that only went over the link.
+// revisionLead puts the batch step's Report ahead of any that the pod process had no time to copy to it.
 const revisionLead = 1 << 32
+
+// lastLine keeps the last whole line that is written to it.
+type lastLine struct {
+	whole, begun []byte
+}
+
+func (l *lastLine) Write(p []byte) (int, error) {
+	for part := range bytes.Lines(p) {
+		l.begun = append(l.begun, part...)
+		if bytes.HasSuffix(part, []byte("\n")) {
+			l.whole, l.begun = l.begun, l.whole[:0]
+		}
+	}
+	return len(p), nil
+}
 
 // reportFailure makes the final Report in place of a pod process that never ran, or is dead.
 func (b *batchStep) reportFailure(key []byte, err error) {
@@ -26,8 +43,8 @@ func (b *batchStep) reportFailure(key []byte, err error) {
 	if why.Cause == spool.CauseBroken && b.terminated.Err() != nil {
 		why = &failure{Cause: spool.CauseSignal}
 	}
-	last, err := b.allocation.Dir.ReadReport()
-	if err != nil {
+	last := new(spool.Report)
+	if json.Unmarshal(b.lastReport.whole, last) != nil {
 		last = firstReport(b.allocation)
 	}
 	reports := newReporter(b.allocation.Dir, afterFailure(*last, why), b.log)

@@ -4,7 +4,9 @@ package job
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
+	"io"
 	"io/fs"
 	"log/slog"
 	"slices"
@@ -96,6 +98,21 @@ func (r *reporter) save(ctx context.Context) {
 			case <-changed:
 			case <-ctx.Done():
 			}
+		}
+	}
+}
+
+// copyTo writes a line of JSON for each Report, from which the batch step makes the final one if this process dies.
+func (r *reporter) copyTo(ctx context.Context, batchStep io.Writer) {
+	for lines := json.NewEncoder(batchStep); ; {
+		report, changed := r.report.watch()
+		if lines.Encode(report) != nil {
+			return
+		}
+		select {
+		case <-changed:
+		case <-ctx.Done():
+			return
 		}
 	}
 }
