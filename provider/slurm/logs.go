@@ -38,10 +38,15 @@ func (p *slurmProvider) Logs(ctx context.Context, container provider.ContainerRe
 	began := time.Now()
 	out := &resumableLog{w: w}
 	err = view.link.Logs(ctx, container, opts, out)
-	// A tail that is taken later begins at a later line.
-	tailMoved := opts.TailLines != nil && (out.sent > 0 || opts.Follow && time.Since(began) > time.Second)
 	// A job that is just starting or ending does not hold its pod.
-	if tailMoved || !errors.Is(err, link.ErrBroken) && !errors.Is(err, provider.ErrNotFound) {
+	if !errors.Is(err, link.ErrBroken) && !errors.Is(err, provider.ErrNotFound) {
+		return err
+	}
+	// A tail that is taken later begins at a later line, and another run's log may begin like this one's.
+	tailMoved := opts.TailLines != nil && (out.sent > 0 || opts.Follow && time.Since(began) > time.Second)
+	now, _ := p.view(container.Pod)
+	restarted := now.containerStatus(container.Name).RestartCount != view.containerStatus(container.Name).RestartCount
+	if tailMoved || restarted && out.sent > 0 {
 		return err
 	}
 	return out.resume(fromFolder)
@@ -139,15 +144,19 @@ type containerRun struct {
 	alive   bool
 }
 
+func (v podView) containerStatus(name string) v1.ContainerStatus {
+	for _, status := range v.containerStatuses() {
+		if status.Name == name {
+			return status
+		}
+	}
+	return v1.ContainerStatus{}
+}
+
 // loggedRun picks the run as the supervisor does: while a container waits to restart, its last
 // run is both the current and the previous one.
 func (v podView) loggedRun(container string, previous bool) (containerRun, error) {
-	var status v1.ContainerStatus
-	for _, candidate := range v.containerStatuses() {
-		if candidate.Name == container {
-			status = candidate
-		}
-	}
+	status := v.containerStatus(container)
 	last := status.LastTerminationState.Terminated
 	awaitsRestart := status.State.Waiting != nil && last != nil && last.ContainerID == status.ContainerID
 	switch {
