@@ -16,14 +16,11 @@ import (
 
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 	"github.com/vkubelet/vkubelet/provider/supervisor/cgroup"
+	"github.com/vkubelet/vkubelet/provider/supervisor/meter"
 	"github.com/vkubelet/vkubelet/provider/supervisor/storage"
 )
 
 const (
-	memoryPeriod = 500 * time.Millisecond
-	// confirmDelay separates the two measurements that a kill requires. Until it calls
-	// exec, a child of vfork shows all its parent's memory as its own.
-	confirmDelay = 100 * time.Millisecond
 	// killTimeout keeps a run that is slow to die from delaying the checks of others.
 	killTimeout = 2 * time.Second
 	// sharedFilesTimeout bounds the walk of one pod's files in /dev/shm.
@@ -85,14 +82,14 @@ func (w *memoryWatcher) checkFits(ctx context.Context, c supervisor.Container) e
 	if err != nil {
 		return err
 	}
-	if used := measureTree(ctx, c.Pod.UID, trees[0]).memory().atLeast; used >= limit {
+	if used := measureTree(ctx, c.Pod.UID, trees[0]).Memory().AtLeast; used >= limit {
 		return fmt.Errorf("attempting to set container %q memory limit (%d) below current usage (%d)", c.Spec.Name, limit, used)
 	}
 	return nil
 }
 
 func (w *memoryWatcher) run(ctx context.Context, pods *supervisor.Supervisor) error {
-	w.poller.poll(ctx, memoryPeriod, func() bool {
+	w.poller.poll(ctx, meter.MemoryPeriod, func() bool {
 		watched := slices.DeleteFunc(pods.Active(), func(p supervisor.ActivePod) bool { return !w.watches(p) })
 		for _, victim := range w.findVictims(ctx, watched) {
 			w.kill(ctx, pods, victim)
@@ -142,7 +139,7 @@ func (w *memoryWatcher) findVictims(ctx context.Context, pods []supervisor.Activ
 		return nil
 	}
 	select {
-	case <-time.After(confirmDelay):
+	case <-time.After(meter.ConfirmDelay):
 	case <-ctx.Done():
 		return nil
 	}
@@ -157,14 +154,14 @@ func (w *memoryWatcher) findVictims(ctx context.Context, pods []supervisor.Activ
 // exceeds its own, the largest.
 func (p podProcesses) overLimit(ctx context.Context) (victims []supervisor.Container) {
 	podLimit := podMemoryLimit(p.ActivePod)
-	limits, trees := make([]uint64, len(p.trees)), make([]processTree, len(p.trees))
+	limits, trees := make([]uint64, len(p.trees)), make([]meter.Tree, len(p.trees))
 	atMost := p.sharedFiles
 	suspect := false
 	for i, c := range p.Containers {
 		limits[i] = memoryLimit(p.Pod, p.Resources[c.Spec.Name])
 		trees[i] = measureTree(ctx, p.Pod.UID, p.trees[i])
-		atMost += trees[i].resident()
-		suspect = suspect || exceeds(trees[i].resident(), limits[i])
+		atMost += trees[i].Resident()
+		suspect = suspect || exceeds(trees[i].Resident(), limits[i])
 	}
 	// Most pods are within their limits even if shared pages count each time, and that is cheap to see.
 	if !suspect && !exceeds(atMost, podLimit) {
@@ -173,9 +170,9 @@ func (p podProcesses) overLimit(ctx context.Context) (victims []supervisor.Conta
 	used := make([]uint64, len(trees))
 	var total, mapped uint64
 	for i, tree := range trees {
-		used[i] = tree.memory().atLeast
+		used[i] = tree.Memory().AtLeast
 		total += used[i]
-		mapped += tree.shared()
+		mapped += tree.Shared()
 		if exceeds(used[i], limits[i]) {
 			victims = append(victims, p.Containers[i])
 		}

@@ -2,12 +2,13 @@ package process
 
 import (
 	"context"
-	"time"
+	"slices"
 
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/vkubelet/vkubelet/provider/process/launch"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
+	"github.com/vkubelet/vkubelet/provider/supervisor/meter"
 	"github.com/vkubelet/vkubelet/provider/supervisor/proc"
 )
 
@@ -27,8 +28,8 @@ func (r *hostRuntime) Usage(ctx context.Context, containers []supervisor.Contain
 		return nil, err
 	}
 	for i, pids := range trees {
-		if tree := measureTree(ctx, withoutCgroup[i].Pod.UID, pids); len(tree) > 0 {
-			usage[withoutCgroup[i].ID] = tree.usage()
+		if used := measureTree(ctx, withoutCgroup[i].Pod.UID, pids).Usage(); used.Processes > 0 {
+			usage[withoutCgroup[i].ID] = used
 		}
 	}
 	return usage, nil
@@ -46,68 +47,7 @@ func (r *hostRuntime) processesOf(containers []supervisor.Container) ([][]int, e
 	return proc.TreePIDs(members)
 }
 
-// processUsage is what one process consumes.
-type processUsage struct {
-	pid int
-	cpu time.Duration
-	// resident counts in full the pages that the process shares with others.
-	resident uint64
-	// shared is the part of that which is shared memory, such as a file of a tmpfs.
-	shared uint64
-}
-
-// processTree is the processes of a container, without its launchers.
-type processTree []processUsage
-
-func measureTree(ctx context.Context, pod types.UID, pids []int) (tree processTree) {
-	for _, pid := range pids {
-		// An error means that the process has ended since the scan.
-		if used, err := measure(ctx, pid); err == nil && !launch.IsLauncher(pid, string(pod)) {
-			tree = append(tree, used)
-		}
-	}
-	return tree
-}
-
-func (t processTree) resident() (bytes uint64) {
-	for _, p := range t {
-		bytes += p.resident
-	}
-	return bytes
-}
-
-func (t processTree) shared() (bytes uint64) {
-	for _, p := range t {
-		bytes += p.shared
-	}
-	return bytes
-}
-
-// memoryRange bounds the memory in use. The bounds are equal if the system reports what each process shares.
-type memoryRange struct{ atLeast, atMost uint64 }
-
-// memory counts a page that the processes share once. It is slow, as the kernel walks their pages.
-func (t processTree) memory() memoryRange {
-	if len(t) == 1 {
-		return memoryRange{t[0].resident, t[0].resident}
-	}
-	var known, unknown, largest uint64
-	for _, p := range t {
-		if share, err := proportionalMemory(p.pid); err == nil {
-			known += share
-		} else {
-			unknown += p.resident
-			largest = max(largest, p.resident)
-		}
-	}
-	return memoryRange{atLeast: max(known, largest), atMost: known + unknown}
-}
-
-func (t processTree) usage() supervisor.Usage {
-	bytes := t.memory().atMost
-	sum := supervisor.Usage{CPUVolatile: true, MemoryBytes: bytes, WorkingSetBytes: bytes, RSSBytes: bytes, Processes: uint64(len(t))}
-	for _, p := range t {
-		sum.CPUNanoseconds += uint64(p.cpu)
-	}
-	return sum
+// measureTree leaves out the container's launchers.
+func measureTree(ctx context.Context, pod types.UID, pids []int) meter.Tree {
+	return meter.OwnProcfs.Measure(ctx, slices.DeleteFunc(slices.Clone(pids), func(pid int) bool { return launch.IsLauncher(pid, string(pod)) }))
 }
