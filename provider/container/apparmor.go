@@ -20,6 +20,7 @@ import (
 
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
+	"github.com/vkubelet/vkubelet/provider/supervisor/containerspec"
 )
 
 const (
@@ -119,7 +120,7 @@ func loadDefaultAppArmorProfile() error {
 	ctx, cancel := context.WithTimeout(context.Background(), appArmorParserTimeout)
 	defer cancel()
 	parser := exec.CommandContext(ctx, appArmorParser, "--replace", "--skip-cache")
-	parser.Stdin, parser.Env, parser.WaitDelay = strings.NewReader(policy), []string{defaultPath}, time.Second
+	parser.Stdin, parser.Env, parser.WaitDelay = strings.NewReader(policy), []string{containerspec.DefaultPath}, time.Second
 	if out, err := parser.CombinedOutput(); err != nil {
 		return fmt.Errorf("loading the default AppArmor profile with %s: %w: %s", appArmorParser, cmp.Or(ctx.Err(), err), bytes.TrimSpace(out))
 	}

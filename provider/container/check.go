@@ -13,6 +13,7 @@ import (
 
 	"github.com/vkubelet/vkubelet/provider/podspec"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
+	"github.com/vkubelet/vkubelet/provider/supervisor/containerspec"
 	"github.com/vkubelet/vkubelet/provider/supervisor/sysctls"
 )
 
@@ -38,8 +39,8 @@ func (r *ociRuntime) Check(pod *v1.Pod) error {
 		refused.AddNodeLocal(labelled && own.SELinuxOptions != nil, path.Child("seLinuxOptions"), noLabels)
 		inheritsLabel = inheritsLabel || labelled && own.SELinuxOptions == nil
 		for i, added := range ptr.Deref(own.Capabilities, v1.Capabilities{}).Add {
-			name := capabilityName(string(added))
-			refused.AddNodeLocal(name != allCapabilities && !slices.Contains(r.facts.capabilities, name),
+			name := containerspec.CapabilityName(string(added))
+			refused.AddNodeLocal(name != containerspec.AllCapabilities && !slices.Contains(r.facts.capabilities, name),
 				path.Child("capabilities", "add").Index(i), "this node has no capability "+name)
 		}
 	}

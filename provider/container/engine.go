@@ -20,6 +20,7 @@ import (
 	"time"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/supervisor/containerspec"
 	"github.com/vkubelet/vkubelet/provider/supervisor/mount"
 )
 
@@ -51,9 +52,9 @@ func (e engine) argv(args ...string) []string {
 // is killed. It is therefore pointed at scratch, a folder whose mounts we remove.
 func (e engine) environ(scratch string) []string {
 	if !isCrun(e.program) {
-		return []string{defaultPath}
+		return []string{containerspec.DefaultPath}
 	}
-	return []string{defaultPath, "_LIBCONTAINER_STATEDIR=" + scratch}
+	return []string{containerspec.DefaultPath, "_LIBCONTAINER_STATEDIR=" + scratch}
 }
 
 // removeScratch removes what the calls of a killed agent left. No call may be under way.

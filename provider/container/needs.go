@@ -16,6 +16,7 @@ import (
 
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/supervisor/cgroup"
+	"github.com/vkubelet/vkubelet/provider/supervisor/containerspec"
 	"github.com/vkubelet/vkubelet/provider/supervisor/hostinfo"
 )
 
@@ -95,7 +96,7 @@ func readHostFacts(ctx context.Context, stateDir string, engine engine) (facts h
 	}
 	for _, known := range capability.ListKnown() {
 		if own.Get(capability.BOUNDING, known) {
-			facts.capabilities = append(facts.capabilities, capabilityName(known.String()))
+			facts.capabilities = append(facts.capabilities, containerspec.CapabilityName(known.String()))
 		}
 	}
 	facts.seLinux = exists("/sys/fs/selinux/enforce")

@@ -3,22 +3,17 @@
 package container
 
 import (
-	"bytes"
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io"
 	"io/fs"
 	"os"
-	"path"
 	"slices"
-	"strconv"
 	"strings"
 	"unicode/utf8"
 
 	pathrs "github.com/cyphar/filepath-securejoin/pathrs-lite"
-	"github.com/moby/sys/user"
 	"github.com/opencontainers/runtime-spec/specs-go"
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/utils/ptr"
@@ -26,14 +21,12 @@ import (
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/container/image"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
+	"github.com/vkubelet/vkubelet/provider/supervisor/containerspec"
 	"github.com/vkubelet/vkubelet/provider/supervisor/mount"
 )
 
-const (
-	defaultPath = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-	// ociVersion is the oldest that has all that we use, for distributions' older runtimes.
-	ociVersion = "1.0.2"
-)
+// ociVersion is the oldest that has all that we use, for distributions' older runtimes.
+const ociVersion = "1.0.2"
 
 // specBuilder makes the OCI runtime's configuration for one run of a container.
 type specBuilder struct {
@@ -87,43 +80,26 @@ func textSize(texts []string) (size int) {
 }
 
 func (b *specBuilder) setProcess() error {
-	config := b.rootfs.Config
-	// This is how a Dockerfile drops the entrypoint of its base image.
-	if slices.Equal(config.Entrypoint, []string{""}) {
-		config.Entrypoint = nil
-	}
-	args := slices.Concat(b.env.Command, b.env.Args)
-	switch {
-	case len(b.env.Command) > 0:
-	case len(args) > 0:
-		args = slices.Concat(config.Entrypoint, args)
-	default:
-		args = slices.Concat(config.Entrypoint, config.Cmd)
-	}
-	if len(args) == 0 {
-		return errors.New("no command specified, by the pod or by the image")
-	}
 	hostname, err := b.runtime.settings.DNS.Hostname(b.request.Pod)
 	if err != nil {
 		return err
 	}
-	// runc refuses an entry that is not name=value, and containerd drops it.
-	fromImage := slices.DeleteFunc(slices.Clone(config.Env), func(entry string) bool { return strings.Index(entry, "=") < 1 })
-	// An image's later value of a name overrides its earlier one.
-	slices.Reverse(fromImage)
-	env := provider.WithDefaults(b.env.Environ(), slices.Concat([]string{"HOSTNAME=" + hostname}, fromImage, []string{defaultPath})...)
-	if b.request.Spec.TTY {
-		env = provider.WithDefaults(env, provider.DefaultTerminal)
+	config := b.rootfs.Config
+	process, err := containerspec.NewProcess(b.request.Spec, b.env, containerspec.Image{
+		Entrypoint: config.Entrypoint, Cmd: config.Cmd, Env: config.Env, WorkingDir: config.WorkingDir,
+	}, hostname)
+	if err != nil {
+		return err
 	}
 	// The runtime's JSON would mangle them.
-	if i := slices.IndexFunc(env, func(entry string) bool { return !utf8.ValidString(entry) }); i >= 0 {
-		name, _, _ := strings.Cut(env[i], "=")
+	if i := slices.IndexFunc(process.Env, func(entry string) bool { return !utf8.ValidString(entry) }); i >= 0 {
+		name, _, _ := strings.Cut(process.Env[i], "=")
 		return supervisor.ConfigError(fmt.Errorf("the value of variable %s is not valid UTF-8; mount it as a file instead", name))
 	}
 	b.spec.Process = &specs.Process{
-		Args:        args,
-		Env:         env,
-		Cwd:         path.Join("/", cmp.Or(b.request.Spec.WorkingDir, config.WorkingDir)),
+		Args:        process.Args,
+		Env:         process.Env,
+		Cwd:         process.Dir,
 		Terminal:    b.request.Spec.TTY,
 		OOMScoreAdj: new(b.runtime.cgroups.OOMScoreAdj(b.request.Pod, b.request.Spec)),
 	}
@@ -167,19 +143,7 @@ func (b *specBuilder) setNamespaces(ctx context.Context) error {
 // accountFileLimit is far above any real /etc/passwd.
 const accountFileLimit = 10 << 20
 
-// setUser takes the user and group from the pod, else from the image, and the
-// rest from the image's account files.
 func (b *specBuilder) setUser() error {
-	name, group, _ := strings.Cut(b.rootfs.Config.User, ":")
-	if err := b.checkNonRoot(name); err != nil {
-		return err
-	}
-	if uid := b.security.RunAsUser; uid != nil {
-		name, group = strconv.FormatInt(*uid, 10), ""
-	}
-	if gid := b.security.RunAsGroup; gid != nil {
-		group = strconv.FormatInt(*gid, 10)
-	}
 	passwd, err := readInRoot(b.rootfs.Path, "/etc/passwd")
 	if err != nil {
 		return err
@@ -188,10 +152,9 @@ func (b *specBuilder) setUser() error {
 	if err != nil {
 		return err
 	}
-	lookUp := func(who string) (*user.ExecUser, error) {
-		return user.GetExecUser(who, &user.ExecUser{Home: "/"}, bytes.NewReader(passwd), bytes.NewReader(groups))
-	}
-	account, err := lookUp(name + ":" + group)
+	account, err := containerspec.FindUser(b.request.Container, containerspec.Accounts{
+		User: b.rootfs.Config.User, Passwd: string(passwd), Group: string(groups),
+	})
 	if err != nil {
 		return err
 	}
@@ -199,39 +162,11 @@ func (b *specBuilder) setUser() error {
 	if err != nil {
 		return err
 	}
-	gids := slices.Concat([]uint32{uint32(account.Gid)}, supervisor.ExtraGroups(b.request.Pod), ofVolumes)
-	policy := ptr.Deref(supervisor.PodSecurity(b.request.Pod).SupplementalGroupsPolicy, v1.SupplementalGroupsPolicyMerge)
-	// A look-up with a group skips the user's supplementary groups, so this one names only the user.
-	if member, err := lookUp(name); err == nil && policy == v1.SupplementalGroupsPolicyMerge {
-		for _, gid := range member.Sgids {
-			gids = append(gids, uint32(gid))
-		}
-	}
+	gids := slices.Concat([]uint32{account.GID}, account.Groups, supervisor.ExtraGroups(b.request.Pod), ofVolumes)
 	slices.Sort(gids)
-	b.spec.Process.User = specs.User{UID: uint32(account.Uid), GID: uint32(account.Gid), AdditionalGids: slices.Compact(gids)}
+	b.spec.Process.User = specs.User{UID: account.UID, GID: account.GID, AdditionalGids: slices.Compact(gids)}
 	b.spec.Process.Env = provider.WithDefaults(b.spec.Process.Env, "HOME="+account.Home)
 	return nil
-}
-
-// checkNonRoot enforces runAsNonRoot, in the kubelet's words.
-func (b *specBuilder) checkNonRoot(imageUser string) error {
-	uid, notNumeric := strconv.ParseUint(imageUser, 10, 31)
-	var fault string
-	switch {
-	case !ptr.Deref(b.security.RunAsNonRoot, false):
-		return nil
-	case b.security.RunAsUser != nil && *b.security.RunAsUser != 0:
-		return nil
-	case b.security.RunAsUser != nil:
-		fault = "container's runAsUser breaks non-root policy"
-	case imageUser != "" && notNumeric != nil:
-		fault = fmt.Sprintf("container has runAsNonRoot and image has non-numeric user (%s), cannot verify user is non-root", imageUser)
-	case uid == 0:
-		fault = "container has runAsNonRoot and image will run as root"
-	default:
-		return nil
-	}
-	return fmt.Errorf(`%s (pod: "%s_%s(%s)", container: %s)`, fault, b.request.Pod.Name, b.request.Pod.Namespace, b.request.Pod.UID, b.request.Spec.Name)
 }
 
 // readInRoot reads an image's file, which may be a link, a device or endless. A missing one is empty.

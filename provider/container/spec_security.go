@@ -10,7 +10,6 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"strings"
 	"syscall"
 
 	"github.com/moby/profiles/seccomp"
@@ -18,13 +17,9 @@ import (
 	"golang.org/x/sys/unix"
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/utils/ptr"
+
+	"github.com/vkubelet/vkubelet/provider/supervisor/containerspec"
 )
-
-const allCapabilities = "CAP_ALL"
-
-func capabilityName(name string) string {
-	return "CAP_" + strings.TrimPrefix(strings.ToUpper(name), "CAP_")
-}
 
 // setSecurity applies the security context, with the defaults of the kubelet and containerd.
 func (b *specBuilder) setSecurity() error {
@@ -51,36 +46,12 @@ func (b *specBuilder) capabilities() []string {
 	if b.privileged() {
 		return b.runtime.facts.capabilities
 	}
-	asked := ptr.Deref(b.security.Capabilities, v1.Capabilities{})
-	lists := func(list []v1.Capability, name string) bool {
-		return slices.ContainsFunc(list, func(c v1.Capability) bool { return capabilityName(string(c)) == name })
-	}
-	usual := []v1.Capability{
-		"AUDIT_WRITE", "CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "MKNOD",
-		"NET_BIND_SERVICE", "NET_RAW", "SETFCAP", "SETGID", "SETPCAP", "SETUID", "SYS_CHROOT",
-	}
-	// A named capability overrides ALL, and drop overrides add.
-	return slices.DeleteFunc(slices.Clone(b.runtime.facts.capabilities), func(name string) bool {
-		switch {
-		case lists(asked.Drop, name):
-			return true
-		case lists(asked.Add, name):
-			return false
-		case lists(asked.Drop, allCapabilities):
-			return true
-		default:
-			return !lists(asked.Add, allCapabilities) && !lists(usual, name)
-		}
-	})
+	return containerspec.Capabilities(b.security, b.runtime.facts.capabilities)
 }
 
 func maskKernelPaths(linux *specs.Linux) {
-	linux.MaskedPaths = append([]string{
-		"/proc/acpi", "/proc/asound", "/proc/interrupts", "/proc/kcore", "/proc/keys", "/proc/latency_stats",
-		"/proc/sched_debug", "/proc/scsi", "/proc/timer_list", "/proc/timer_stats",
-		"/sys/devices/virtual/powercap", "/sys/firmware",
-	}, thermalThrottlePaths("/sys/devices/system/cpu")...)
-	linux.ReadonlyPaths = []string{"/proc/bus", "/proc/fs", "/proc/irq", "/proc/sys", "/proc/sysrq-trigger"}
+	linux.MaskedPaths = append(containerspec.MaskedPaths(), thermalThrottlePaths("/sys/devices/system/cpu")...)
+	linux.ReadonlyPaths = containerspec.ReadOnlyPaths()
 }
 
 // thermalThrottlePaths hold counters by which a container could watch the load of others.

@@ -15,6 +15,7 @@ import (
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 	"github.com/vkubelet/vkubelet/provider/supervisor/cgroup"
+	"github.com/vkubelet/vkubelet/provider/supervisor/meter"
 )
 
 // reasonNotEnforced is that of the event about a limit that this node cannot enforce.
@@ -108,7 +109,7 @@ func (l *limits) reportUnenforced(c supervisor.Container, cause error) {
 			report(fmt.Sprintf("The CPU limit of container %s is not enforced: %v", c.Spec.Name, cause))
 		}
 	}
-	if limited(v1.ResourceMemory) && !knowsSharedMemory {
+	if limited(v1.ResourceMemory) && !meter.KnowsSharedMemory {
 		report(fmt.Sprintf("The memory limit of container %s holds for each of its processes, and not for their sum: "+
 			"this system does not say what they share", c.Spec.Name))
 	}

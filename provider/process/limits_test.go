@@ -5,6 +5,8 @@ import (
 	"testing"
 	"testing/synctest"
 	"time"
+
+	"github.com/vkubelet/vkubelet/provider/supervisor/meter"
 )
 
 func TestPollerRestsWhileThereIsNoNeed(t *testing.T) {
@@ -37,7 +39,7 @@ func TestOnlyAPodThatIsCostlyToMeasureIsMeasuredLessOften(t *testing.T) {
 			r.prune()
 			r.ifDue("costly", func() { costly++; time.Sleep(time.Second) })
 			r.ifDue("cheap", func() { cheap++; time.Sleep(time.Millisecond) })
-			time.Sleep(memoryPeriod)
+			time.Sleep(meter.MemoryPeriod)
 		}
 		if costly != 2 || cheap != 20 {
 			t.Errorf("the costly pod was measured %d times, and the cheap one %d", costly, cheap)

@@ -25,7 +25,7 @@ import (
 
 const (
 	// oldestApptainer is the first that mounts an image without privilege.
-	oldestApptainer = "1.1"
+	oldestApptainer = "1.1.4"
 	// versionTimeout leaves doctor the time for its other questions.
 	versionTimeout = 3 * time.Second
 	// leastSharedSpace is about what this program's copy and one small image take.

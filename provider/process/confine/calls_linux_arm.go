@@ -2,10 +2,7 @@ package confine
 
 import "golang.org/x/sys/unix"
 
-const (
-	auditArch     = unix.AUDIT_ARCH_ARM
-	getgroupsCall = unix.SYS_GETGROUPS32
-)
+const getgroupsCall = unix.SYS_GETGROUPS32
 
 func fcntlCalls() []int { return []int{unix.SYS_FCNTL, unix.SYS_FCNTL64} }
 

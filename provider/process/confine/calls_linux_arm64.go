@@ -2,10 +2,7 @@ package confine
 
 import "golang.org/x/sys/unix"
 
-const (
-	auditArch     = unix.AUDIT_ARCH_AARCH64
-	getgroupsCall = unix.SYS_GETGROUPS
-)
+const getgroupsCall = unix.SYS_GETGROUPS
 
 func fcntlCalls() []int { return []int{unix.SYS_FCNTL} }
 

@@ -2,8 +2,7 @@
 
 package confine
 
-// auditArch is zero on architectures whose system calls have not been reviewed. Enter fails there.
-const auditArch = 0
+// The system calls of other architectures have not been reviewed. Enter fails there.
 
 const getgroupsCall = 0
 

@@ -10,6 +10,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/supervisor/keeper"
 	"github.com/vkubelet/vkubelet/provider/supervisor/proc"
 	"github.com/vkubelet/vkubelet/provider/supervisor/procio"
@@ -20,15 +21,17 @@ func TestTerminalOutputIsCompleteAtExit(t *testing.T) {
 	c := &taskIO{dir: keeper.TaskDir(t.TempDir()), buffers: new(procio.BufferPool), throttle: make(chan struct{}, 1)}
 	stdio := must(c.createTerminal(&keeper.TaskRequest{TTY: true, Stdin: true}))
 	defer procio.Close(stdio[:]...)
-	w := c.attach()
+	w := c.clients.Attach()
 	must(stdio[1].WriteString("last words"))
 	c.endInput()
 	c.startPumps()
 	c.flush()
+	w.End(nil)
 	var out []byte
-	for _, frame := range w.take() {
-		out = append(out, frame.Data...)
-	}
+	check(t, w.Copy(func(_ provider.LogStream, data []byte) error {
+		out = append(out, data...)
+		return nil
+	}))
 	wantText(t, string(out), "last words")
 }
 

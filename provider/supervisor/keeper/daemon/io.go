@@ -39,9 +39,7 @@ type taskIO struct {
 	// Both ends of a terminal stay open, because reading the master fails while no slave is open.
 	master, slave *os.File
 
-	mu            sync.Mutex
-	attached      map[*attachQueue]struct{}
-	attachesEnded bool
+	clients procio.Fanout
 }
 
 func (s *taskIO) openLog(run *keeper.RunRecord) (err error) {
@@ -139,11 +137,7 @@ func (s *taskIO) pump(source *os.File, stream provider.LogStream) {
 				s.log.Error("could not write a task's log; output is being dropped", "error", err)
 			}
 		}
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		for queue := range s.attached {
-			queue.push(keeper.OutputFrame{Stream: stream, Data: bytes.Clone(data)})
-		}
+		s.clients.Write(stream, data)
 	})
 	if s.confidential && (stream == provider.Stderr || source == s.master) {
 		sink = withholdExecFailure(sink)
@@ -177,37 +171,6 @@ func (s *taskIO) flush() {
 			s.log.Error("could not finish a task's log", "error", err)
 		}
 	}
-}
-
-// endAttaches ends every attach, once its client has had all the output.
-func (s *taskIO) endAttaches(reason error) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.attachesEnded = true
-	for queue := range s.attached {
-		queue.push(endFrame(reason))
-	}
-}
-
-// attach returns nil after endAttaches.
-func (s *taskIO) attach() *attachQueue {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.attachesEnded {
-		return nil
-	}
-	if s.attached == nil {
-		s.attached = map[*attachQueue]struct{}{}
-	}
-	queue := &attachQueue{wake: make(chan struct{}, 1)}
-	s.attached[queue] = struct{}{}
-	return queue
-}
-
-func (s *taskIO) detach(queue *attachQueue) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	delete(s.attached, queue)
 }
 
 func makeFIFO(path string, mode fs.FileMode) error {
@@ -271,53 +234,6 @@ func isExecFailure(output []byte) bool {
 	return bytes.Contains(line, []byte(crun)) || bytes.HasPrefix(line, []byte(runc)) && bytes.Contains(output, []byte(": "))
 }
 
-const (
-	// maxBacklog is how far an attached client may fall behind the task.
-	maxBacklog = 4 << 20
-	// frameCost counts a frame's own memory against the backlog.
-	frameCost = 64
-)
-
-var errFellBehind = errors.New("the client fell too far behind the container's output; the log has all of it")
-
-// attachQueue queues a task's output for one attached client, so that the task never waits for it.
-type attachQueue struct {
-	wake chan struct{}
-
-	mu      sync.Mutex
-	frames  []keeper.OutputFrame
-	backlog int
-	ended   bool
-}
-
-// push queues a frame, unless the last one has been. It ends the attach of a client that is too far behind.
-func (q *attachQueue) push(frame keeper.OutputFrame) {
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	if q.ended {
-		return
-	}
-	if frame.End == nil && q.backlog > maxBacklog {
-		frame = endFrame(errFellBehind)
-	}
-	q.frames = append(q.frames, frame)
-	q.backlog += frameCost + len(frame.Data)
-	q.ended = frame.End != nil
-	notify(q.wake)
-}
-
-func endFrame(reason error) keeper.OutputFrame {
-	return keeper.OutputFrame{End: new(keeper.ReplyTo(reason))}
-}
-
-func (q *attachQueue) take() []keeper.OutputFrame {
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	frames := q.frames
-	q.frames, q.backlog = nil, 0
-	return frames
-}
-
 // notify wakes the reader of a channel with a capacity of one, without blocking.
 func notify(wake chan<- struct{}) {
 	select {
@@ -328,30 +244,27 @@ func notify(wake chan<- struct{}) {
 
 // attach joins a client to a task until either ends.
 func (s *server) attach(client *keeper.Conn, req *keeper.Request) {
-	var queue *attachQueue
+	var queue *procio.Queue
 	t := s.runningTask(req.ID)
 	if t != nil {
-		queue = t.io.attach()
+		queue = t.io.clients.Attach()
 	}
 	if queue == nil {
 		_ = client.Encode(keeper.ReplyTo(provider.ErrNotRunning))
 		return
 	}
-	defer t.io.detach(queue)
+	defer t.io.clients.Detach(queue)
 	if client.Encode(keeper.Reply{}) != nil {
 		return
 	}
 	go func() {
 		s.copyInput(t, client, req.Stdin)
-		queue.push(endFrame(nil))
+		queue.End(nil)
 	}()
-	for range queue.wake {
-		for _, frame := range queue.take() {
-			if client.Encode(frame) != nil || frame.End != nil {
-				return
-			}
-		}
-	}
+	reason := queue.Copy(func(stream provider.LogStream, data []byte) error {
+		return client.Encode(keeper.OutputFrame{Stream: stream, Data: data})
+	})
+	_ = client.Encode(keeper.OutputFrame{End: new(keeper.ReplyTo(reason))})
 }
 
 // copyInput passes a client's input to the task until the client goes.

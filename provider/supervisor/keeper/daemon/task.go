@@ -155,7 +155,7 @@ func (s *server) supervise(t *task) {
 					t.heldOutput = holdOutput(t.dir)
 				}
 				t.io.flush()
-				t.io.endAttaches(errStopping)
+				t.io.clients.End(errStopping)
 				return
 			}
 		}
@@ -194,7 +194,7 @@ func (s *server) finish(t *task, exit keeper.ExitRecord) error {
 	if err != nil {
 		t.log.Error("gave up on a task's exit record", "exitCode", exit.ExitCode, "error", err)
 	}
-	t.io.endAttaches(nil)
+	t.io.clients.End(nil)
 	s.subscribers.publish(t.id)
 	return err
 }
