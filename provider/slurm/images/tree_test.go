@@ -2,6 +2,7 @@ package images
 
 import (
 	"archive/tar"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -113,5 +114,16 @@ func TestBadLayersAreRefusedAndLeaveNothing(t *testing.T) {
 		r.push("app", imageOf(t, items))
 		r.refuses("app", "", refusal)
 		r.wantFiles(0)
+	}
+}
+
+func TestTheTreeIsBounded(t *testing.T) {
+	t.Parallel()
+	full := newTree(nil, 1<<30)
+	full.fresh = map[place]bool{}
+	full.entries = maxEntries - 1
+	must(t, full.put(place{full.root, "last"}, newFolder(0o755)))
+	if err := full.put(place{full.root, "more"}, newFolder(0o755)); !errors.Is(err, errTooManyFiles) {
+		t.Errorf("got %v", err)
 	}
 }
