@@ -67,7 +67,7 @@ func (l *Listener) Port() int { return l.listener.Addr().(*net.TCPAddr).Port }
 // Close frees the port of a Listener that will not be served.
 func (l *Listener) Close() error { return l.listener.Close() }
 
-// Serve runs until ctx ends. It then frees the port, ends every link, and returns nil.
+// Serve runs until ctx ends or Close is called. It then frees the port, ends every link, and returns nil.
 func (l *Listener) Serve(ctx context.Context, jobs Jobs) error {
 	var connections sync.WaitGroup
 	defer connections.Wait()
@@ -80,13 +80,11 @@ func (l *Listener) Serve(ctx context.Context, jobs Jobs) error {
 		case err == nil:
 			waiting := l.handshakes.add(conn)
 			connections.Go(func() { l.serve(serving, waiting, jobs) })
-		case !errors.Is(err, net.ErrClosed):
+		case errors.Is(err, net.ErrClosed):
+			return nil
+		default:
 			l.refusals.Do(func() { l.log.Warn("cannot accept a job's connection", "error", err) })
 			time.Sleep(acceptPause)
-		case ctx.Err() == nil:
-			return err
-		default:
-			return nil
 		}
 	}
 }

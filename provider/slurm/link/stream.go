@@ -204,16 +204,17 @@ type outputs struct {
 
 // copy returns the writer's error only. Whether the output was whole, the result says.
 func (o *outputs) copy(to io.Writer, from io.Reader) error {
+	if to == nil {
+		to = io.Discard
+	}
 	buffer := make([]byte, 32<<10)
 	for {
-		n, readErr := from.Read(buffer)
-		if n > 0 && to != nil {
-			if err := o.write(to, buffer[:n]); err != nil {
-				return err
-			}
+		n, _ := from.Read(buffer) // A channel gives nothing only at its end.
+		if n == 0 {
+			return nil
 		}
-		if n == 0 && readErr != nil {
-			return nil //nolint:nilerr // The result says why the output ended.
+		if err := o.write(to, buffer[:n]); err != nil {
+			return err
 		}
 	}
 }
