@@ -87,6 +87,23 @@ func TestVolumesTokensAndVariablesAreKeptCurrent(t *testing.T) {
 	n.Start()
 }
 
+func TestContainersShareThePodsOwnNamesSysctlsAndMemory(t *testing.T) {
+	t.Parallel()
+	n := startNode(t)
+	pod := n.pod("named", `echo $(hostname) $(hostname -f) $(cat /etc/hostname /dev/shm/file /proc/sys/net/ipv4/tcp_keepalive_time)
+		grep -ho 'alias.*\|search.*' /etc/hosts /etc/resolv.conf`)
+	pod.Spec.InitContainers = []v1.Container{n.container("init", "echo shared >/dev/shm/file")}
+	pod.Spec.Hostname = "host"
+	pod.Spec.Subdomain = "sub"
+	pod.Spec.HostAliases = []v1.HostAlias{{IP: "192.0.2.1", Hostnames: []string{"alias.example"}}}
+	pod.Spec.DNSPolicy = v1.DNSNone
+	pod.Spec.DNSConfig = &v1.PodDNSConfig{Nameservers: []string{"127.0.0.1"}, Searches: []string{"own.example"}}
+	pod.Spec.SecurityContext = &v1.PodSecurityContext{Sysctls: []v1.Sysctl{
+		{Name: "net/ipv4/tcp_keepalive_time", Value: "61"}, {Name: "net.ipv4.ping_group_range", Value: "0 2147483647"},
+	}}
+	expect.Equal(t, "the output", n.Output(pod), "host host.sub."+n.Name+".svc.cluster.local host shared 61\nalias.example\nsearch own.example\n")
+}
+
 func TestAPodThatOutgrowsItsEmptyDirIsEvicted(t *testing.T) {
 	t.Parallel()
 	n := startNode(t)

@@ -63,9 +63,9 @@ func holds(dir, path string) bool {
 	if volume.Within(path, dir) {
 		return true
 	}
-	outer, err := os.Stat(dir)
+	outer, err := os.Lstat(dir)
 	for ; err == nil && path != "/"; path = filepath.Dir(path) {
-		if inner, err := os.Stat(path); err == nil && os.SameFile(outer, inner) {
+		if inner, err := os.Lstat(path); err == nil && os.SameFile(outer, inner) {
 			return true
 		}
 	}

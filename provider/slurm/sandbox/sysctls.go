@@ -38,7 +38,7 @@ func (s *Sandbox) setSysctls(pod *v1.Pod) error {
 		}
 	}
 	for _, asked := range others {
-		if err := sysctls.Write(asked.Name, asked.Value); err != nil {
+		if err := sysctls.Write(sysctl.NormalizeName(asked.Name), asked.Value); err != nil {
 			return fmt.Errorf("set sysctl %q to %q: %w", asked.Name, asked.Value, err)
 		}
 	}

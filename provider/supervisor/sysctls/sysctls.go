@@ -58,10 +58,10 @@ func Check(pod *v1.Pod, unsafe []string) error {
 	return nil
 }
 
-// Write sets a sysctl in the namespaces of the calling thread.
+// Write sets a sysctl, whose name is in the dotted form, in the namespaces of the calling thread.
 func Write(name, value string) error {
 	// In the dotted form a slash stands for a dot, as in net.ipv4.conf.eth0/100.rp_filter.
-	path := strings.NewReplacer(".", "/", "/", ".").Replace(sysctl.NormalizeName(name))
+	path := strings.NewReplacer(".", "/", "/", ".").Replace(name)
 	if !fs.ValidPath(path) {
 		return errors.New("the name is not valid")
 	}
