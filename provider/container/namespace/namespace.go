@@ -13,12 +13,13 @@ import (
 	"os"
 	"path/filepath"
 	"runtime"
-	"strings"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/component-helpers/node/util/sysctl"
+
+	"github.com/vkubelet/vkubelet/provider/supervisor/sysctls"
 )
 
 // netnsDir is where add-ons such as Istio and Multus look for pods' network namespaces.
@@ -222,8 +223,8 @@ func (s Set) Dial(ctx context.Context, port int32) (io.ReadWriteCloser, error) {
 }
 
 // SetSysctls sets each in turn, inside the pod's own namespaces only.
-func (s Set) SetSysctls(sysctls []v1.Sysctl) error {
-	for _, asked := range sysctls {
+func (s Set) SetSysctls(all []v1.Sysctl) error {
+	for _, asked := range all {
 		if err := s.setSysctl(sysctl.NormalizeName(asked.Name), asked.Value); err != nil {
 			return fmt.Errorf("set sysctl %q to %q: %w", asked.Name, asked.Value, err)
 		}
@@ -232,11 +233,6 @@ func (s Set) SetSysctls(sysctls []v1.Sysctl) error {
 }
 
 func (s Set) setSysctl(name, value string) error {
-	// In the dotted form a slash stands for a dot, as in net.ipv4.conf.eth0/100.rp_filter.
-	path := strings.NewReplacer(".", "/", "/", ".").Replace(name)
-	if !fs.ValidPath(path) {
-		return errors.New("the name is not valid")
-	}
 	var pin string
 	switch kind, _, _ := sysctl.GetNamespace(name); kind {
 	case sysctl.NetNamespace:
@@ -249,13 +245,5 @@ func (s Set) setSysctl(name, value string) error {
 	if !Pinned(pin) {
 		return errors.New("it is not in a namespace of the pod's own")
 	}
-	return inside(pin, func() error {
-		file, err := os.OpenFile("/proc/sys/"+path, os.O_WRONLY, 0)
-		if err != nil {
-			return err
-		}
-		// The kernel ignores an empty write, but takes an empty line for a value.
-		_, err = file.WriteString(value + "\n")
-		return errors.Join(err, file.Close())
-	})
+	return inside(pin, func() error { return sysctls.Write(name, value) })
 }

@@ -31,8 +31,6 @@ func Refuse(pod *v1.Pod, refused *podspec.Refusals) {
 		own := ptr.Deref(container.SecurityContext, v1.SecurityContext{})
 		path := container.Path.Child("securityContext")
 		refuseProfiles(own.SeccompProfile, own.AppArmorProfile, own.SELinuxOptions, path, refused)
-		refused.Add(ptr.Deref(own.ProcMount, v1.DefaultProcMount) != v1.DefaultProcMount, path.Child("procMount"),
-			"an unmasked /proc would list the user's keys")
 		for i, added := range ptr.Deref(own.Capabilities, v1.Capabilities{}).Add {
 			refused.Add(!slices.Contains(containerspec.DefaultCapabilities(), containerspec.CapabilityName(string(added))),
 				path.Child("capabilities", "add").Index(i), "a container in a job has at most the default capabilities")

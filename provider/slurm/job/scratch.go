@@ -11,6 +11,7 @@ import (
 	"strings"
 	"syscall"
 
+	"github.com/vkubelet/vkubelet/provider/slurm/sandbox"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 )
 
@@ -31,7 +32,7 @@ func newScratch(configured string, a allocation) (s *scratch, err error) {
 		a.TempDir = ""
 	}
 	parent := cmp.Or(configured, a.TempDir, "/tmp")
-	if s, err = makeScratch(parent, fmt.Sprintf("vkubelet_%d_%s_", os.Getuid(), a.Host), a.JobID); err != nil {
+	if s, err = makeScratch(parent, fmt.Sprintf("%s%d_%s_", sandbox.ScratchPrefix, os.Getuid(), a.Host), a.JobID); err != nil {
 		return nil, unsupported("this compute node has no room for the pod's files: %v. See VKUBELET_SLURM_SCRATCH_DIR", err)
 	}
 	return s, nil
