@@ -93,12 +93,16 @@ func (f *facts) awaitsCause(m *moment) bool {
 		return !m.reached(f.finalAt.Add(m.lateness))
 	case "":
 		// Slurm's signals and the job's memory limit may reach a container before the job notices.
-		return f.report.Status.Phase == v1.PodFailed && wasKilled(f.report.Status) && !m.reached(f.finalAt.Add(m.lateness))
+		return wasKilled(f.report.Status) && !m.reached(f.finalAt.Add(m.lateness))
 	}
 	return false
 }
 
+// wasKilled reports whether a pod has failed with a container that a signal ended, and gives no reason of its own.
 func wasKilled(status provider.Status) bool {
+	if status.Phase != v1.PodFailed || status.Reason != "" {
+		return false
+	}
 	return slices.ContainsFunc(slices.Concat(status.InitContainers, status.Containers), func(c v1.ContainerStatus) bool {
 		return exitedBy(c, syscall.SIGKILL) || exitedBy(c, syscall.SIGTERM)
 	})

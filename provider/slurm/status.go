@@ -190,7 +190,7 @@ func (f *facts) failure() *batch.Failure {
 	}
 	bySlurm := f.slurmFailure()
 	switch {
-	case f.final() && cause == "" && (bySlurm == nil || !wasKilled(f.report.Status) || f.report.Status.Phase == v1.PodSucceeded):
+	case f.final() && cause == "" && (bySlurm == nil || !wasKilled(f.report.Status)):
 		return nil
 	case cause == spool.CauseDeadline:
 		return &batch.Failure{Reason: "DeadlineExceeded", Message: "Pod was active on the node longer than the specified deadline"}
@@ -226,8 +226,8 @@ func (f *facts) slurmFailure() *batch.Failure {
 	case f.queue.requeued, f.queue.ending == nil:
 	case f.queue.ending.Failure() != nil:
 		return f.queue.ending.Failure()
-	case f.queue.ending.Restarts > 0 && f.report != nil && !f.final():
-		// This is the end of a second run, which found the pod claimed.
+	case f.queue.ending.Restarts > 0 && !f.final():
+		// This is the end of a later run, which never starts the pod.
 		noted.State = cmp.Or(noted.State, batch.Requeued)
 	}
 	return noted.Failure()

@@ -23,6 +23,9 @@ type podJob struct {
 	preparing    context.Context
 	endPreparing context.CancelFunc
 
+	// abandonAttempt ends the submission in flight.
+	abandonAttempt context.CancelFunc
+
 	facts    facts
 	contents contents
 	// link is the job's connection, and sent the revision of the Manifest that it has carried.
@@ -84,6 +87,10 @@ func (p *slurmProvider) update(j *podJob) {
 	f, m := &j.facts, p.moment()
 	if f.searchFailed(m) {
 		f.submission.uncertain = false
+	}
+	if f.submission.inFlight && f.claimed() {
+		// The job has started, so an sbatch that hangs has nothing more to tell.
+		j.abandonAttempt()
 	}
 	p.recordEvents(j)
 	// Until the agent has told of the pod, it is not known whether it is being stopped.

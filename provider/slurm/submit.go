@@ -76,11 +76,13 @@ func (p *slurmProvider) submit(j *podJob) work {
 		if p.submitRate.Wait(j.preparing) != nil {
 			return nil, nil //nolint:nilerr // The pod no longer needs a job.
 		}
-		a := p.beginAttempt(j)
+		ctx, abandon := context.WithCancel(p.life)
+		defer abandon()
+		a := p.beginAttempt(j, abandon)
 		if a == nil {
 			return nil, nil
 		}
-		err := p.try(j.preparing, a)
+		err := p.try(ctx, j.preparing, a)
 		if errors.Is(err, batch.ErrNotSubmitted) {
 			// The next pod would most likely fare no better, so the turn stays taken for a while.
 			pause = p.timing.lateness / 4
@@ -99,26 +101,27 @@ type attempt struct {
 
 	jobID   string
 	refusal *batch.Refusal
-	// uncertain says that sbatch may have made a job.
-	uncertain bool
+	// unanswered is the error of an sbatch that may have made a job.
+	unanswered error
 }
 
 // beginAttempt returns nil if the pod has changed while it waited for its turn.
-func (p *slurmProvider) beginAttempt(j *podJob) *attempt {
+func (p *slurmProvider) beginAttempt(j *podJob, abandon context.CancelFunc) *attempt {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if !j.maySubmit() {
 		return nil
 	}
 	j.facts.submission.inFlight = true
+	j.abandonAttempt = abandon
 	return &attempt{pod: j.facts.pod, request: *j.contents.request, journal: j.facts.submission.journal}
 }
 
 // try returns an error if another attempt should follow only after a while. Once sbatch has begun, wanted does not end it.
-func (p *slurmProvider) try(wanted context.Context, a *attempt) error {
+func (p *slurmProvider) try(ctx, wanted context.Context, a *attempt) error {
 	own := provider.Submission{Stage: provider.Submitting, Detail: rand.Text()[:16]}
 	for a.journal != own {
-		found, err := p.host.Journal.Swap(p.life, a.pod, a.journal, own)
+		found, err := p.host.Journal.Swap(ctx, a.pod, a.journal, own)
 		if err != nil {
 			// The entry may have been written. The next attempt then takes it for another agent's, and searches in vain.
 			return err
@@ -131,15 +134,15 @@ func (p *slurmProvider) try(wanted context.Context, a *attempt) error {
 
 	err := fmt.Errorf("%w: the attempt was called off", batch.ErrNotSubmitted)
 	if wanted.Err() == nil {
-		a.jobID, err = p.slurm.Submit(p.life, a.request)
+		a.jobID, err = p.slurm.Submit(ctx, a.request)
 	}
 	a.refusal, _ = errors.AsType[*batch.Refusal](err)
-	a.uncertain = err != nil && a.refusal == nil && !errors.Is(err, batch.ErrNotSubmitted)
-	if err == nil || a.uncertain {
-		return err
+	if a.refusal == nil && !errors.Is(err, batch.ErrNotSubmitted) {
+		a.unanswered = err
+		return nil
 	}
 	// If this is not recorded, another agent only searches for the job before it tries.
-	if found, swapErr := p.host.Journal.Swap(p.life, a.pod, own, provider.Submission{Stage: provider.NotSubmitted, Detail: err.Error()}); swapErr == nil {
+	if found, swapErr := p.host.Journal.Swap(ctx, a.pod, own, provider.Submission{Stage: provider.NotSubmitted, Detail: err.Error()}); swapErr == nil {
 		a.journal = found
 	}
 	if a.refusal != nil || wanted.Err() != nil {
@@ -164,9 +167,9 @@ func (p *slurmProvider) endAttempt(j *podJob, a *attempt, err error) {
 		// The job has reported before sbatch returned, or an earlier attempt's has.
 	case a.refusal != nil:
 		f.refusal = &provider.Rejection{Reason: provider.ReasonSubmissionRefused, Message: a.refusal.Message, Local: true}
-	case a.uncertain:
+	case a.unanswered != nil:
 		f.noteUncertain(now)
-		p.event(j, provider.Event{Warning: true, Reason: reasonUnconfirmed, Message: "Looking for the job in the queue, as " + err.Error()})
+		p.event(j, provider.Event{Warning: true, Reason: reasonUnconfirmed, Message: "Looking for the job in the queue, as " + a.unanswered.Error()})
 	case errors.Is(err, provider.ErrPodGone):
 		f.submission.podGone = true
 	case err != nil:
