@@ -2,6 +2,7 @@ package slurm
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"crypto/rand"
 	"encoding/json"
@@ -220,19 +221,34 @@ func (c *contents) draft() *spool.Manifest {
 	next.Pod, next.Deadline = c.resolvedPod, activeUntil(c.resolvedPod)
 	next.Volumes, next.PodIPToken = c.resolved.Volumes, c.resolved.PodIPToken
 	next.Containers = maps.Clone(c.resolved.Containers)
-	for _, spec := range podspec.Containers(next.Pod) {
-		container := next.Containers[spec.Name]
-		switch pulled := c.images[spec.Name]; {
-		case pulled != nil && pulled.image != nil:
-			container.Image = pulled.image
-		case pulled != nil && pulled.waiting != nil:
-			container.Waiting = pulled.waiting
-		default:
-			container.Waiting = &v1.ContainerStateWaiting{Reason: reasonCreating, Message: "Pulling image " + spec.Image}
+	if c.manifest != nil && !isRetired(c.manifest) && c.awaitsPull() {
+		// The job goes on with the old spec until the pull has succeeded or failed.
+		next.Pod = &v1.Pod{ObjectMeta: next.Pod.ObjectMeta, Spec: c.manifest.Pod.Spec, Status: next.Pod.Status}
+		for name, container := range next.Containers {
+			last := c.manifest.Containers[name]
+			container.Image = last.Image
+			if last.Image == nil {
+				container.Waiting = last.Waiting
+			}
+			next.Containers[name] = container
 		}
-		next.Containers[spec.Name] = container
+		return &next
+	}
+	for name, pulled := range c.images {
+		container := next.Containers[name]
+		container.Image = pulled.image
+		container.Waiting = cmp.Or(pulled.waiting, container.Waiting)
+		next.Containers[name] = container
 	}
 	return &next
+}
+
+// awaitsPull reports whether the first pull of some image has yet to end.
+func (c *contents) awaitsPull() bool {
+	return slices.ContainsFunc(podspec.Containers(c.resolvedPod), func(spec podspec.Container) bool {
+		pulled := c.images[spec.Name]
+		return pulled == nil || pulled.name != spec.Image || pulled.image == nil && pulled.waiting == nil
+	})
 }
 
 // isResized compares two versions of a pod.
