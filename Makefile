@@ -13,7 +13,7 @@ E2E_PARALLEL ?= 24
 CONTAINER_PARALLEL ?= 8
 # Extra flags for the e2e tests, such as E2E_FLAGS='-v -run Logs'.
 E2E_FLAGS ?=
-# The provider of the demo and the soak: process, or container, which needs root on Linux.
+# The provider of the demo and the soak: process, or container, which needs root on Linux. So does slurm, for the demo.
 # Empty soaks both at once, beside one control plane. Conformance takes container, its default, cluster or slurm.
 PROVIDER ?= process
 # How many faults the soak causes, and its seed; 0 picks one.
@@ -25,8 +25,8 @@ FOCUS ?= NodeConformance
 RUNTIME ?= crun
 # Extra flags for their runner, such as CONFORMANCE_FLAGS='-procs 8'.
 CONFORMANCE_FLAGS ?=
-# The benchmark's suites: any of container, mock, scale and flat.
-SUITE ?= container,mock
+# The benchmark's suites: any of container, mock, scale, flat and slurm.
+SUITE ?= container,mock,slurm
 # Extra flags for it, such as BENCH_FLAGS='-hold 10m'.
 BENCH_FLAGS ?=
 

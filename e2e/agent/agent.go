@@ -72,6 +72,15 @@ func (a *Agent) StateDir() string { return filepath.Join(a.Dir, "state") }
 // Log is the file with the output of every run.
 func (a *Agent) Log() string { return filepath.Join(a.Dir, "agent.log") }
 
+// GiveToUser makes Dir and the kubeconfig the User's, if there is one.
+func (a *Agent) GiveToUser() error {
+	if a.User == nil {
+		return nil
+	}
+	uid, gid := int(a.User.Uid), int(a.User.Gid)
+	return errors.Join(os.Chown(a.Dir, uid, gid), os.Chown(a.Kubeconfig(), uid, gid))
+}
+
 // Start runs the agent, by default with the process provider. It does not wait for the Node.
 func (a *Agent) Start() (*child.Process, error) {
 	return child.StartAfter(a.Restrict, a.Subcommand(), a.Log())

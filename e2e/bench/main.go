@@ -1,5 +1,5 @@
-// Bench measures vkubelet beside the kubelet, kwok and the upstream virtual-kubelet,
-// in namespaces of its own. `make bench` builds and runs it. A missed goal is
+// Bench measures vkubelet beside the kubelet, kwok, the upstream virtual-kubelet and a bare
+// sbatch, in namespaces of its own. `make bench` builds and runs it. A missed goal is
 // reported, and is no failure.
 package main
 
@@ -30,8 +30,8 @@ func main() {
 	os.Exit(machine.Run(func(images *registry.Registry) int {
 		ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 		defer stop()
-		b := &bench{options: o, programs: installed}
-		return exitCode(b.run(ctx, images))
+		b := &bench{options: o, programs: installed, images: images}
+		return exitCode(b.run(ctx))
 	}))
 }
 
@@ -50,6 +50,7 @@ func say(format string, args ...any) { fmt.Fprintf(os.Stderr, format+"\n", args.
 type bench struct {
 	options
 	programs programs
+	images   *registry.Registry
 	image    string
 }
 
@@ -58,11 +59,11 @@ type suite func(*bench, context.Context) (table, error)
 func suites() map[string]suite {
 	return map[string]suite{
 		"container": (*bench).containerSuite, "mock": (*bench).mockSuite,
-		"scale": (*bench).scaleSuite, "flat": (*bench).flatSuite,
+		"scale": (*bench).scaleSuite, "flat": (*bench).flatSuite, "slurm": (*bench).slurmSuite,
 	}
 }
 
-func (b *bench) run(ctx context.Context, images *registry.Registry) (err error) {
+func (b *bench) run(ctx context.Context) (err error) {
 	if err := os.MkdirAll(b.out, 0o755); err != nil {
 		return err
 	}
@@ -70,9 +71,9 @@ func (b *bench) run(ctx context.Context, images *registry.Registry) (err error) 
 		return err
 	}
 	b.image = "busybox"
-	if b.needsContainers() {
+	if b.needsContainers() || b.needsSlurm() {
 		// This serves as containerd's pause image too.
-		if b.image, err = images.PushBusybox(registry.Config{Env: []string{"PATH=/bin"}, Cmd: []string{"sleep", "1000000"}}); err != nil {
+		if b.image, err = b.images.PushBusybox(registry.Config{Env: []string{"PATH=/bin"}, Cmd: []string{"sleep", "1000000"}}); err != nil {
 			return err
 		}
 	}

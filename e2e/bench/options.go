@@ -17,6 +17,7 @@ const (
 	kubelet  = "kubelet"
 	kwok     = "kwok"
 	upstream = "upstream"
+	sbatch   = "sbatch"
 )
 
 type options struct {
@@ -30,7 +31,7 @@ type options struct {
 
 func parseOptions() (o options, err error) {
 	everyone := []string{vkubelet, kubelet, kwok, upstream}
-	chosen := flag.String("suite", "container,mock", "which of container, mock, scale and flat to run")
+	chosen := flag.String("suite", "container,mock,slurm", "which of container, mock, scale, flat and slurm to run")
 	contenders := flag.String("contenders", strings.Join(everyone, ","), "who takes part in the suites that they belong to")
 	flag.StringVar(&o.binary, "vkubelet", "./vkubelet", "the built binary")
 	flag.StringVar(&o.modules, "tools", "e2e/tools", "the folder of the modules that pin the other programs")
@@ -43,7 +44,7 @@ func parseOptions() (o options, err error) {
 		o.env = append(o.env, setting)
 		return nil
 	})
-	flag.IntVar(&o.serial, "serial", 15, "container, mock: pods started and deleted one at a time, in a round")
+	flag.IntVar(&o.serial, "serial", 15, "container, mock, slurm: pods started and deleted one at a time, in a round")
 	flag.IntVar(&o.burst, "burst", 100, "container, mock: pods started at once")
 	flag.IntVar(&o.rounds, "rounds", 9, "mock: how often vkubelet and kwok take turns")
 	flag.DurationVar(&o.idle, "idle", 20*time.Second, "container: how long idle CPU is measured")
@@ -66,6 +67,10 @@ func parseOptions() (o options, err error) {
 		within("timeout", o.stepPatience, time.Second, 24*time.Hour),
 	); err != nil {
 		return o, err
+	}
+	// Its site stays up, and would take from the others.
+	if i := slices.Index(o.suites, "slurm"); i >= 0 && i < len(o.suites)-1 {
+		return o, errors.New("-suite: slurm must come last")
 	}
 	o.out, err = filepath.Abs(o.out)
 	return o, err
@@ -101,5 +106,7 @@ func (o options) enters(contender string, suites ...string) bool {
 func (o options) needsContainers() bool {
 	return o.enters(vkubelet, "container", "flat") || o.enters(kubelet, "container")
 }
+
+func (o options) needsSlurm() bool { return slices.Contains(o.suites, "slurm") }
 
 func (o options) resultFile(suite string) string { return filepath.Join(o.out, suite+".json") }

@@ -7,6 +7,7 @@ import (
 	"path/filepath"
 
 	"github.com/vkubelet/vkubelet/e2e/machine"
+	"github.com/vkubelet/vkubelet/e2e/slurmsite"
 	"github.com/vkubelet/vkubelet/e2e/tools"
 	"github.com/vkubelet/vkubelet/provider/providertest/isolate"
 )
@@ -33,6 +34,14 @@ func install(ctx context.Context, o options) (p programs, err error) {
 	}
 	if o.needsContainers() {
 		if err := tools.CheckContainers("crun", "busybox"); err != nil {
+			return p, err
+		}
+	}
+	if o.needsSlurm() {
+		if err := slurmsite.Install(o.modules); err != nil {
+			return p, err
+		}
+		if err := slurmsite.Check(); err != nil {
 			return p, err
 		}
 	}

@@ -24,6 +24,9 @@ const (
 	lapses     measure = "lapses"
 	podTime    measure = "pod_ms"
 	podMemory  measure = "pod_kib"
+	addedTime  measure = "added_ms"
+	ownMemory  measure = "own_anonymous_mib"
+	jobMemory  measure = "job_anonymous_mib"
 )
 
 // samples are all the readings of one contender.

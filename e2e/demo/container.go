@@ -88,6 +88,10 @@ func (d *demo) visitWeb(ctx context.Context) error {
 		}
 		fmt.Printf("%s  %s", url, answer)
 	}
+	return d.lookAtWeb(ctx)
+}
+
+func (d *demo) lookAtWeb(ctx context.Context) error {
 	for _, args := range []string{"get pods -o wide", "logs deployment/web", "exec deployment/web -- /web /"} {
 		announce("kubectl " + args)
 		cmd := exec.CommandContext(ctx, d.tools.Kubectl, strings.Fields(args)...)
@@ -144,7 +148,7 @@ func (d *demo) suggestForContainers(door net.Listener) error {
   kubectl port-forward deployment/web 8080    # then open http://127.0.0.1:8080
 
 The cluster is in a network namespace of its own, so it reaches no other registry,
-and pod IPs answer only in there. vkubelet's log is %s.
+and no pod's address answers out here. vkubelet's log is %s.
 `, kubeconfig, bin, d.node.Log())
 	return nil
 }

@@ -36,8 +36,8 @@ type demo struct {
 
 func main() {
 	var d demo
-	flag.StringVar(&d.provider, "provider", "process", "process or container")
-	flag.StringVar(&d.web, "web", "bin/web", "the static server for the container provider's image")
+	flag.StringVar(&d.provider, "provider", "process", "process, container or slurm")
+	flag.StringVar(&d.web, "web", "bin/web", "the static server for the demo's image")
 	flag.StringVar(&d.binary, "vkubelet", "./vkubelet", "the built binary")
 	flag.StringVar(&d.modules, "tools", "e2e/tools", "the folder of the modules that pin the control plane")
 	flag.BoolVar(&d.once, "once", false, "exit after showing the output")
@@ -47,8 +47,10 @@ func main() {
 		os.Exit(d.play(script{steps: []step{d.runJob, d.runDeployment}, suggest: d.suggestForProcesses}))
 	case "container":
 		os.Exit(d.playOnOwnMachine())
+	case "slurm":
+		os.Exit(d.playOnSlurm())
 	default:
-		os.Exit(fail(fmt.Errorf("there is no demo of %q: set PROVIDER to process or container", d.provider)))
+		os.Exit(fail(fmt.Errorf("there is no demo of %q: set PROVIDER to process, container or slurm", d.provider)))
 	}
 }
 
@@ -57,6 +59,8 @@ type script struct {
 	// ip is the API server's, and env holds the agent's settings.
 	ip  string
 	env []string
+	// user runs the agent; nil means the caller.
+	user *syscall.Credential
 	// steps run once the Node is Ready.
 	steps   []step
 	suggest func() error
@@ -97,7 +101,7 @@ func (d *demo) run(ctx context.Context, s script) (err error) {
 	if err != nil {
 		return err
 	}
-	if err := d.startNode(ctx, s.env); err != nil {
+	if err := d.startNode(ctx, s); err != nil {
 		return err
 	}
 	for _, next := range s.steps {
@@ -121,7 +125,7 @@ func (d *demo) run(ctx context.Context, s script) (err error) {
 	}
 }
 
-func (d *demo) startNode(ctx context.Context, env []string) error {
+func (d *demo) startNode(ctx context.Context, s script) error {
 	announce("Starting vkubelet with the " + d.provider + " provider")
 	binary, err := filepath.Abs(d.binary)
 	if err != nil {
@@ -129,13 +133,16 @@ func (d *demo) startNode(ctx context.Context, env []string) error {
 	}
 	d.node = &agent.Agent{
 		Binary: binary, Name: "demo", Dir: d.dir, FirstUID: agent.RandomFirstUID(),
-		Env: append(env, "VKUBELET_DISABLE_TAINT=true"),
+		Env: append(s.env, "VKUBELET_DISABLE_TAINT=true"), User: s.user,
 	}
 	config, err := d.cluster.Config(controlplane.Node(d.node.Name))
 	if err != nil {
 		return err
 	}
 	if err := controlplane.WriteKubeconfig(d.node.Kubeconfig(), config); err != nil {
+		return err
+	}
+	if err := d.node.GiveToUser(); err != nil {
 		return err
 	}
 	if d.process, err = d.node.Start(); err != nil {

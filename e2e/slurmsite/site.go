@@ -106,14 +106,20 @@ func onPath(program string) bool {
 // with isolate.Run, whatever precedes the call happens several times.
 func Run(body func(*Site) int) int {
 	return machine.Run(func(images *registry.Registry) int {
-		_, err := os.Stat("/sys/fs/cgroup/memory/memory.limit_in_bytes")
-		site := &Site{Registry: images, EnforcesMemory: err == nil}
-		if err := site.start(context.Background()); err != nil {
+		site, err := Start(context.Background(), images)
+		if err != nil {
 			fmt.Fprintln(os.Stderr, "starting Slurm:", err)
 			return 1
 		}
 		return body(site)
 	})
+}
+
+// Start is Run for a caller that is inside machine.Run already. The site lasts as long as that does.
+func Start(ctx context.Context, images *registry.Registry) (*Site, error) {
+	_, err := os.Stat("/sys/fs/cgroup/memory/memory.limit_in_bytes")
+	site := &Site{Registry: images, EnforcesMemory: err == nil}
+	return site, site.start(ctx)
 }
 
 func (s *Site) start(ctx context.Context) error {

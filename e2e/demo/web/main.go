@@ -1,4 +1,4 @@
-// Web is the only file in the container demo's image. It serves HTTP, or with an
+// Web is the only file in the demo's image. It serves HTTP, or with an
 // argument lists that folder.
 package main
 
