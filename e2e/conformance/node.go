@@ -67,8 +67,8 @@ func (o options) startSlurmNode(ctx context.Context, cluster *controlplane.Contr
 	if err != nil {
 		return err
 	}
-	// The tests of hostPath use /tmp.
-	node := o.newAgent(append(slurmsite.AgentEnv(shared), "KUBELET_PORT=10250", "VKUBELET_ALLOWED_HOST_PATHS=/tmp"))
+	// One test mounts the host's /etc/hosts.
+	node := o.newAgent(append(slurmsite.AgentEnv(shared), "KUBELET_PORT=10250", "VKUBELET_ALLOWED_HOST_PATHS=/etc"))
 	node.User = user.Credential()
 	// The checkout may be closed to the user.
 	if node.Binary, err = slurmsite.Publish(o.binary); err != nil {
