@@ -35,7 +35,7 @@ func (r *ociRuntime) Check(pod *v1.Pod) error {
 	for _, ctr := range supervisor.PodContainers(pod) {
 		own, path := ptr.Deref(ctr.SecurityContext, v1.SecurityContext{}), ctr.Path.Child("securityContext")
 		r.checkSeccomp(&refused, own.SeccompProfile, path)
-		labelled := r.facts.seLinux && asksForSELinuxLabel(supervisor.Security(pod, ctr.Container))
+		labelled := r.facts.seLinux && containerspec.AsksForSELinuxLabel(supervisor.Security(pod, ctr.Container))
 		refused.AddNodeLocal(labelled && own.SELinuxOptions != nil, path.Child("seLinuxOptions"), noLabels)
 		inheritsLabel = inheritsLabel || labelled && own.SELinuxOptions == nil
 		for i, added := range ptr.Deref(own.Capabilities, v1.Capabilities{}).Add {
@@ -51,13 +51,6 @@ func (r *ociRuntime) Check(pod *v1.Pod) error {
 func (r *ociRuntime) checkSeccomp(refused *podspec.Refusals, profile *v1.SeccompProfile, path *field.Path) {
 	refused.AddNodeLocal(profile != nil && profile.Type != v1.SeccompProfileTypeUnconfined && !r.facts.seccomp,
 		path.Child("seccompProfile"), "this node's kernel has no seccomp")
-}
-
-// asksForSELinuxLabel is false for options that ask for no confinement, which is
-// what every container gets here. The type spc_t is unconfined at any level.
-func asksForSELinuxLabel(security v1.SecurityContext) bool {
-	options := ptr.Deref(security.SELinuxOptions, v1.SELinuxOptions{})
-	return options != v1.SELinuxOptions{} && options.Type != "spc_t" && !ptr.Deref(security.Privileged, false)
 }
 
 // podSysctls returns the pod's sysctls, after the defaults with which current runtimes

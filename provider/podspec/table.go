@@ -219,7 +219,8 @@ func table() []section {
 			depends("only `Unconfined`"), ifUnconfined, byDialect, depends("only `Unconfined`")},
 		{"seLinuxOptions{user role type level}", byRuntime,
 			depends("on a host with SELinux, only the type `spc_t` or on a privileged container; elsewhere they mean nothing, as to the kubelet"),
-			depends("refused unless empty"), ifUnconfined, byDialect, depends("refused unless empty")},
+			depends("refused unless empty"), ifUnconfined, byDialect,
+			depends("on a compute node with SELinux, a container starts only with the type `spc_t`; elsewhere they mean nothing")},
 		{"seLinuxChangePolicy", byRuntime, noEffect, noEffect, passed, passed, noEffect},
 		{"windowsOptions{gmsaCredentialSpecName gmsaCredentialSpec runAsUserName hostProcess}", byRuntime, noEffect, noEffect, ifUnconfined, passed, noEffect},
 	}}, {"Volumes", []reflect.Type{reflect.TypeFor[v1.Volume]()}, []row{

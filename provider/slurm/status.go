@@ -16,6 +16,7 @@ import (
 
 const (
 	reasonCreating     = "ContainerCreating"
+	reasonInitializing = "PodInitializing"
 	reasonQueued       = "Queued"
 	reasonUnconfirmed  = "SubmissionUnconfirmed"
 	reasonNotSubmitted = "FailedSubmit"
@@ -25,6 +26,9 @@ const (
 	reasonJobLost      = "JobLost"
 	reasonOOMKilled    = "OOMKilled"
 )
+
+// briefQueueing is how long even an idle site may show a job as pending.
+const briefQueueing = 10 * time.Second
 
 // status is what the pod shows. held says why a container keeps the job from being submitted, or returns nil.
 func (f *facts) status(m *moment, held func(container string) *v1.ContainerStateWaiting) provider.Status {
@@ -38,11 +42,20 @@ func (f *facts) status(m *moment, held func(container string) *v1.ContainerState
 		return waitingStatus(f.pod, held)
 	}
 	waiting := f.queueWaiting()
+	if waiting != nil && waiting.Reason == reasonQueued && f.initializesAsUsual(m) {
+		waiting = &v1.ContainerStateWaiting{Reason: reasonInitializing, Message: waiting.Message}
+	}
 	status := waitingStatus(f.pod, func(string) *v1.ContainerStateWaiting { return waiting })
 	if waiting != nil {
 		status.Message = waiting.Message
 	}
 	return status
+}
+
+// initializesAsUsual reports whether a pod with init containers has been queued too briefly to
+// show it as the reason. Clients of such a pod expect PodInitializing.
+func (f *facts) initializesAsUsual(m *moment) bool {
+	return startingReason(f.pod) == reasonInitializing && f.shownAsQueued() == nil && !m.reached(f.submission.at.Add(briefQueueing))
 }
 
 // queueWaiting says why a pod that has been handed to Slurm has not started. It is nil for the moment until the first poll.
@@ -52,13 +65,13 @@ func (f *facts) queueWaiting() *v1.ContainerStateWaiting {
 	case f.state() == stateUnconfirmed:
 		return &v1.ContainerStateWaiting{Reason: reasonUnconfirmed, Message: "It is not known whether Slurm took the job; looking for it in the queue"}
 	case f.state() == stateEnding:
-		return &v1.ContainerStateWaiting{Reason: reasonCreating, Message: name + " has ended"}
+		return &v1.ContainerStateWaiting{Reason: startingReason(f.pod), Message: name + " has ended"}
 	case own == nil && f.queue.away:
 		return &v1.ContainerStateWaiting{Reason: reasonQueued, Message: name + " was submitted, and Slurm's controller does not answer"}
 	case own == nil:
 		return f.shownAsQueued()
 	case !own.State.Pending():
-		return &v1.ContainerStateWaiting{Reason: reasonCreating, Message: fmt.Sprintf("%s is starting on %s", name, own.Node)}
+		return &v1.ContainerStateWaiting{Reason: startingReason(f.pod), Message: fmt.Sprintf("%s is starting on %s", name, own.Node)}
 	case own.Reason == "":
 		return &v1.ContainerStateWaiting{Reason: reasonQueued, Message: name + " is pending"}
 	}
@@ -88,10 +101,7 @@ func waitingStatus(pod *v1.Pod, why func(container string) *v1.ContainerStateWai
 	if pod == nil {
 		return status
 	}
-	usual := &v1.ContainerStateWaiting{Reason: reasonCreating}
-	if len(pod.Spec.InitContainers) > 0 {
-		usual.Reason = "PodInitializing"
-	}
+	usual := &v1.ContainerStateWaiting{Reason: startingReason(pod)}
 	describe := func(specs []v1.Container) (list []v1.ContainerStatus) {
 		for i := range specs {
 			waiting := why(specs[i].Name)
@@ -106,6 +116,14 @@ func waitingStatus(pod *v1.Pod, why func(container string) *v1.ContainerStateWai
 	status.InitContainers = describe(pod.Spec.InitContainers)
 	status.Containers = describe(pod.Spec.Containers)
 	return status
+}
+
+// startingReason is what the kubelet shows for a container that nothing holds back.
+func startingReason(pod *v1.Pod) string {
+	if pod != nil && len(pod.Spec.InitContainers) > 0 {
+		return reasonInitializing
+	}
+	return reasonCreating
 }
 
 // lastKnown is the job's latest status, or else the one that the API server has.

@@ -4,6 +4,7 @@ package apptainer
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"slices"
@@ -22,6 +23,9 @@ import (
 
 // CreateContainer implements supervisor.Runtime.
 func (r *Runtime) CreateContainer(ctx context.Context, request supervisor.Request) (supervisor.Launch, error) {
+	if err := checkSELinux(request.Container); err != nil {
+		return supervisor.Launch{}, supervisor.ConfigError(err)
+	}
 	image, err := r.options.Image(request.Spec)
 	if err != nil {
 		return supervisor.Launch{}, err
@@ -64,6 +68,14 @@ func (r *Runtime) CreateContainer(ctx context.Context, request supervisor.Reques
 		launch.StopSignal = number
 	}
 	return launch, nil
+}
+
+// checkSELinux is for the compute node to answer. Without SELinux, labels mean nothing to the kubelet either.
+func checkSELinux(c supervisor.Container) error {
+	if _, err := os.Stat("/sys/fs/selinux/enforce"); err == nil && containerspec.AsksForSELinuxLabel(supervisor.Security(c.Pod, c.Spec)) {
+		return errors.New("securityContext.seLinuxOptions: the compute node has SELinux, and a job cannot apply its labels")
+	}
+	return nil
 }
 
 func (r *Runtime) newPlan(c supervisor.Container, image *spool.Image, env provider.Env, user containerspec.User) (*plan, error) {

@@ -20,7 +20,7 @@ const noAppArmor = "a job cannot apply an AppArmor profile: use Unconfined, or n
 // the fields that it cannot honour at any value.
 func Refuse(pod *v1.Pod, refused *podspec.Refusals) {
 	shared := supervisor.PodSecurity(pod)
-	refuseProfiles(shared.SeccompProfile, shared.AppArmorProfile, shared.SELinuxOptions, field.NewPath("spec", "securityContext"), refused)
+	refuseProfiles(shared.SeccompProfile, shared.AppArmorProfile, field.NewPath("spec", "securityContext"), refused)
 	for _, key := range slices.Sorted(maps.Keys(pod.Annotations)) {
 		profile := pod.Annotations[key]
 		confines := profile != "" && profile != v1.DeprecatedAppArmorBetaProfileNameUnconfined
@@ -30,7 +30,7 @@ func Refuse(pod *v1.Pod, refused *podspec.Refusals) {
 	for _, container := range podspec.Containers(pod) {
 		own := ptr.Deref(container.SecurityContext, v1.SecurityContext{})
 		path := container.Path.Child("securityContext")
-		refuseProfiles(own.SeccompProfile, own.AppArmorProfile, own.SELinuxOptions, path, refused)
+		refuseProfiles(own.SeccompProfile, own.AppArmorProfile, path, refused)
 		for i, added := range ptr.Deref(own.Capabilities, v1.Capabilities{}).Add {
 			refused.Add(!slices.Contains(containerspec.DefaultCapabilities(), containerspec.CapabilityName(string(added))),
 				path.Child("capabilities", "add").Index(i), "a container in a job has at most the default capabilities")
@@ -38,9 +38,8 @@ func Refuse(pod *v1.Pod, refused *podspec.Refusals) {
 	}
 }
 
-func refuseProfiles(seccomp *v1.SeccompProfile, appArmor *v1.AppArmorProfile, seLinux *v1.SELinuxOptions, path *field.Path, refused *podspec.Refusals) {
+func refuseProfiles(seccomp *v1.SeccompProfile, appArmor *v1.AppArmorProfile, path *field.Path, refused *podspec.Refusals) {
 	refused.Add(seccomp != nil && seccomp.Type == v1.SeccompProfileTypeLocalhost, path.Child("seccompProfile"),
 		"compute nodes have no seccomp profiles: use RuntimeDefault")
 	refused.Add(appArmor != nil && appArmor.Type != v1.AppArmorProfileTypeUnconfined, path.Child("appArmorProfile"), noAppArmor)
-	refused.Add(seLinux != nil && *seLinux != v1.SELinuxOptions{}, path.Child("seLinuxOptions"), "a job cannot apply SELinux labels")
 }

@@ -58,3 +58,10 @@ func MaskedPaths() []string {
 func ReadOnlyPaths() []string {
 	return []string{"/proc/bus", "/proc/fs", "/proc/irq", "/proc/sys", "/proc/sysrq-trigger"}
 }
+
+// AsksForSELinuxLabel is false for options that ask for no confinement, which is
+// what every container gets here. The type spc_t is unconfined at any level.
+func AsksForSELinuxLabel(security v1.SecurityContext) bool {
+	options := ptr.Deref(security.SELinuxOptions, v1.SELinuxOptions{})
+	return options != v1.SELinuxOptions{} && options.Type != "spc_t" && !ptr.Deref(security.Privileged, false)
+}
