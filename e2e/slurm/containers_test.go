@@ -2,6 +2,7 @@ package slurm
 
 import (
 	"fmt"
+	"path/filepath"
 	"strconv"
 	"strings"
 	"testing"
@@ -14,9 +15,28 @@ import (
 	"github.com/vkubelet/vkubelet/e2e/slurmsite"
 )
 
+// startNodeWithProgram puts a shell script first on the agent's PATH, and so on its jobs'.
+func startNodeWithProgram(t *testing.T, name, script string) node {
+	t.Helper()
+	dir, err := slurmsite.User().MkdirTemp()
+	expect.NoError(t, err)
+	expect.NoError(t, harness.WriteFile(filepath.Join(dir, name), []byte("#!/bin/sh\n"+script+"\n"), 0o755))
+	return startNode(t, "PATH="+dir+":"+slurmsite.Path)
+}
+
+func TestApptainersFailureIsShownInItsWords(t *testing.T) {
+	t.Parallel()
+	n := startNodeWithProgram(t, "apptainer", fmt.Sprintf(`APPTAINER_BIND=/not/there PATH=%s exec apptainer "$@"`, slurmsite.Path))
+	pod := n.Await(n.Create(n.pod("unmade", "true")), "finished", harness.Finished)
+	state := harness.StatusOf(pod, "main").State
+	expect.Equal(t, "the end", harness.Ending(state), "StartError 128")
+	expect.Contains(t, "the message", state.Terminated.Message, "apptainer: FATAL:", "/not/there doesn't exist")
+	expect.Equal(t, "the log", n.Logs(pod), "")
+}
+
 func TestContainersStartAsTheirSpecsSay(t *testing.T) {
 	t.Parallel()
-	n := startNode(t)
+	n := startNodeWithProgram(t, "nvidia-smi", "echo the driver answers")
 	const oddText = "a,b:c \"d\" '$e' `f`\n\\g"
 	const oddPath = "/" + oddText
 
@@ -48,7 +68,9 @@ func TestContainersStartAsTheirSpecsSay(t *testing.T) {
 	environ := n.exec(pod, `tr '\0' '|' </proc/1/environ`)
 	expect.Contains(t, "the environment", environ, "ODD="+oddText+"|", "PS1=|", "HOSTNAME=specs|", "HOME=/")
 	expect.Lacks(t, "the environment", environ, "APPTAINER", "SINGULARITY", "SLURM", "CUDA", "LD_LIBRARY_PATH")
-	expect.Contains(t, "the GPU's environment", execIn("gpu", "env"), "CUDA_VISIBLE_DEVICES=", "LD_LIBRARY_PATH=/.singularity.d/libs")
+	expect.Contains(t, "the GPU's environment", execIn("gpu", "env; nvidia-smi"),
+		"the driver answers", "CUDA_VISIBLE_DEVICES=", "LD_LIBRARY_PATH=/.singularity.d/libs")
+	expect.Equal(t, "the driver's files in another container", n.exec(pod, "grep -e nvidia -e singularity /proc/mounts; true"), "")
 	expect.Equal(t, "root's chown", n.exec(pod, `chown -R 4321:8765 "/$ODD" && echo done`), "done")
 	expect.Equal(t, "the other user", execIn("restricted", `
 		id -u; id -g; stat -c %u:%g /odd/shared /proc/1/
@@ -96,14 +118,16 @@ func TestContainersEndTruly(t *testing.T) {
 
 func TestRootOfAContainerStaysInside(t *testing.T) {
 	t.Parallel()
-	n := startNode(t)
+	// Many sites' Apptainer binds their file systems into every container.
+	n := startNodeWithProgram(t, "apptainer", fmt.Sprintf(
+		`APPTAINER_BIND=%s,/run/munge PATH=%s exec apptainer "$@"`, slurmsite.User().Home(), slurmsite.Path))
 	pod := n.pod("confined", idle)
 	main := harness.MainOf(pod)
 	main.VolumeMounts = append(main.VolumeMounts, v1.VolumeMount{Name: "scratch", MountPath: "/read-only", ReadOnly: true})
 	pod = n.Run(pod)
 
 	expect.Equal(t, "the host's paths", n.exec(pod, fmt.Sprintf(
-		`ls -d %s %s /run/munge /.singularity.d/env/* 2>/dev/null; cat /proc/keys`, slurmsite.User().Home(), n.shared)), "")
+		`find %[1]s /run/munge /.singularity.d/env -mindepth 1; grep -e %[1]s -e munge /proc/mounts; ls -d %s 2>/dev/null; cat /proc/keys`, slurmsite.User().Home(), n.shared)), "")
 	expect.Equal(t, "writable mounts of the kernel's", n.exec(pod, `grep ' /\(sys\|proc/sys\)[ /]' /proc/mounts | grep ' rw,'; true`), "")
 	expect.Equal(t, "an exec's descriptors", n.exec(pod, `exec ls /proc/self/fd`), "0\n1\n2\n3")
 	expect.Lacks(t, "the main process's descriptors", n.exec(pod, `ls -l /proc/1/fd`), "socket:", "binary", "ns/")
