@@ -18,6 +18,7 @@ import (
 	"github.com/vkubelet/vkubelet/provider/slurm/spool"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 	"github.com/vkubelet/vkubelet/provider/supervisor/containerspec"
+	"github.com/vkubelet/vkubelet/provider/supervisor/mount"
 	"github.com/vkubelet/vkubelet/provider/supervisor/proc"
 )
 
@@ -135,6 +136,6 @@ func (r *Runtime) apptainerArgs(imageFile string, user containerspec.User, gpu b
 		"--contain", "--pid", "--no-init", "--cleanenv", "--pwd", "/",
 		"--no-mount", "bind-paths,hostfs,cwd,home,tmp", nvidia, "--no-rocm",
 		"--bind", mountsName + ":" + stagedMounts, "--overlay", overlayName,
-		imageFile, descriptorPath(binaryFD), commandName, initStep,
+		imageFile, mount.DescriptorPath(binaryFD), commandName, initStep,
 	}
 }

@@ -12,6 +12,7 @@ import (
 
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
+	"github.com/vkubelet/vkubelet/provider/supervisor/mount"
 	"github.com/vkubelet/vkubelet/provider/supervisor/podexec"
 	"github.com/vkubelet/vkubelet/provider/supervisor/proc"
 	"github.com/vkubelet/vkubelet/provider/supervisor/procio"
@@ -37,9 +38,12 @@ func (r *Runtime) Exec(ctx context.Context, c supervisor.Container, command []st
 		return err
 	}
 	defer joined.close()
-	const binary, mount, user = podexec.EntryFD, podexec.EntryFD + 1, podexec.EntryFD + 2
+	const binary, mountNS, userNS = podexec.EntryFD, podexec.EntryFD + 1, podexec.EntryFD + 2
 	entry := &podexec.Entry{
-		Args:  []string{r.nsenter, "--preserve-credentials", "--mount=" + descriptorPath(mount), "--user=" + descriptorPath(user), descriptorPath(binary)},
+		Args: []string{
+			r.nsenter, "--preserve-credentials",
+			"--mount=" + mount.DescriptorPath(mountNS), "--user=" + mount.DescriptorPath(userNS), mount.DescriptorPath(binary),
+		},
 		Files: []*os.File{r.binary, joined.mount, joined.user},
 		// With the PID namespace joined here, nsenter need not fork. The filter comes first because
 		// the container could trace the exec step of a user other than root.

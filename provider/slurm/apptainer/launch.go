@@ -35,8 +35,6 @@ const (
 	stdinFD
 )
 
-func descriptorPath[T int | uintptr](fd T) string { return fmt.Sprint("/proc/self/fd/", fd) }
-
 // plan is what the init and the exec step turn into. It holds the values of Secrets.
 type plan struct {
 	Command    proc.Command
@@ -147,6 +145,10 @@ func takeStdio(tty bool) error {
 }
 
 func becomeCommand(p *plan) error {
+	// The other threads keep their capabilities until exec, so the container must not get to trace this one.
+	if err := proc.ForbidDumps(); err != nil {
+		return err
+	}
 	if err := p.Privileges.limitCapabilities(); err != nil {
 		return err
 	}

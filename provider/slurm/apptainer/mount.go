@@ -11,7 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-func mount(source, target, fsType string, flags uintptr) error {
+func mountAt(source, target, fsType string, flags uintptr) error {
 	if err := unix.Mount(source, target, fsType, flags, ""); err != nil {
 		return &fs.PathError{Op: "mount", Path: target, Err: err}
 	}
@@ -23,7 +23,7 @@ func bind(source, target string, readOnly bool) error {
 	if err := makeMountPoint(source, target); err != nil {
 		return err
 	}
-	if err := mount(source, target, "", unix.MS_BIND|unix.MS_REC); err != nil || !readOnly {
+	if err := mountAt(source, target, "", unix.MS_BIND|unix.MS_REC); err != nil || !readOnly {
 		return err
 	}
 	return remountReadOnly(target)
@@ -55,7 +55,7 @@ func remountReadOnly(target string) error {
 	}
 	// These have the same values for statfs as for mount.
 	kept := uintptr(stat.Flags) & (unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOEXEC)
-	return mount("", target, "", unix.MS_REMOUNT|unix.MS_BIND|unix.MS_RDONLY|kept)
+	return mountAt("", target, "", unix.MS_REMOUNT|unix.MS_BIND|unix.MS_RDONLY|kept)
 }
 
 // openReadOnly opens a file through a mount that exists only for that, at an unused path.

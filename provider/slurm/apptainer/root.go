@@ -17,13 +17,14 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/vkubelet/vkubelet/provider/supervisor/containerspec"
+	"github.com/vkubelet/vkubelet/provider/supervisor/mount"
 	"github.com/vkubelet/vkubelet/provider/supervisor/volume"
 )
 
 // arrangeRoot turns the root that Apptainer made into the container's.
 func arrangeRoot(p *plan) error {
 	// No mount of the container's may show in Apptainer's namespace, where it would hold up the end.
-	if err := mount("", "/", "", unix.MS_PRIVATE|unix.MS_REC); err != nil {
+	if err := mountAt("", "/", "", unix.MS_PRIVATE|unix.MS_REC); err != nil {
 		return err
 	}
 	if err := unmountExtras(p.GPU); err != nil {
@@ -105,9 +106,9 @@ func maskKernelPaths() error {
 		case err != nil:
 			continue
 		case info.IsDir():
-			err = mount("tmpfs", path, "tmpfs", unix.MS_RDONLY)
+			err = mountAt("tmpfs", path, "tmpfs", unix.MS_RDONLY)
 		default:
-			err = mount(os.DevNull, path, "", unix.MS_BIND)
+			err = mountAt(os.DevNull, path, "", unix.MS_BIND)
 		}
 		if err != nil {
 			return err
@@ -131,7 +132,7 @@ func placeMount(source, target string) error {
 		return err
 	}
 	defer point.Close()
-	held := descriptorPath(point.Fd())
+	held := mount.DescriptorPath(point.Fd())
 	if resolved, err = os.Readlink(held); err != nil {
 		return err
 	}

@@ -4,11 +4,7 @@ package apptainer
 
 import (
 	"errors"
-	"fmt"
 	"os"
-	"path/filepath"
-	"strconv"
-	"strings"
 	"syscall"
 	"unsafe"
 
@@ -21,16 +17,10 @@ import (
 // file system through FUSE, and would unmount it when Slurm sends that signal to every process of the job.
 // Apptainer resets the signals of what it starts, so no mask can be handed down to them.
 func shieldHelpers(apptainer, container int) error {
-	lists, err := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/children", apptainer))
-	if len(lists) == 0 {
-		return errors.Join(errors.New("the kernel does not list a process's children"), err)
-	}
-	for _, list := range lists {
-		children, _ := os.ReadFile(list) // The thread may have ended.
-		for child := range strings.FieldsSeq(string(children)) {
-			if pid, _ := strconv.Atoi(child); pid != container {
-				proc.OnOwnThread(func() { err = errors.Join(err, blockTermination(pid)) })
-			}
+	all, err := proc.List()
+	for _, p := range all {
+		if p.Parent == apptainer && p.PID != container {
+			proc.OnOwnThread(func() { err = errors.Join(err, blockTermination(p.PID)) })
 		}
 	}
 	return err

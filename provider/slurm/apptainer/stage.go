@@ -49,8 +49,8 @@ func stage(input io.Reader) error {
 		return fmt.Errorf("read what to stage: %w", err)
 	}
 	if err := errors.Join(
-		mount("proc", "/proc", "proc", unix.MS_NOSUID|unix.MS_NODEV|unix.MS_NOEXEC),
-		mount("tmpfs", s.Dir, "tmpfs", unix.MS_NOSUID|unix.MS_NODEV),
+		mountAt("proc", "/proc", "proc", unix.MS_NOSUID|unix.MS_NODEV|unix.MS_NOEXEC),
+		mountAt("tmpfs", s.Dir, "tmpfs", unix.MS_NOSUID|unix.MS_NODEV),
 		protectSysfs(),
 	); err != nil {
 		return err

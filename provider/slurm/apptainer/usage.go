@@ -12,6 +12,7 @@ import (
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 	"github.com/vkubelet/vkubelet/provider/supervisor/cgroup"
 	"github.com/vkubelet/vkubelet/provider/supervisor/meter"
+	"github.com/vkubelet/vkubelet/provider/supervisor/mount"
 )
 
 // Usage implements supervisor.UsageReader.
@@ -37,7 +38,7 @@ func (r *run) measure(ctx context.Context, read func(meter.Tree)) {
 		return
 	}
 	_ = raw.Control(func(fd uintptr) {
-		if tree, err := meter.Procfs(descriptorPath(fd)).MeasureAll(ctx); err == nil {
+		if tree, err := meter.Procfs(mount.DescriptorPath(fd)).MeasureAll(ctx); err == nil {
 			read(tree)
 		}
 	})
