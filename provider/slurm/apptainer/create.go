@@ -124,7 +124,7 @@ func (r *Runtime) prepareMounts(ctx context.Context, c supervisor.Container, ask
 	return mounts, os.MkdirAll(r.WritableDir(c), 0o700)
 }
 
-// apptainerArgs suit Apptainer from 1.1.4 on. They leave the pod's network, IPC and UTS namespaces as they are.
+// apptainerArgs suit Apptainer from 1.2 on. They leave the pod's network, IPC and UTS namespaces as they are.
 func (r *Runtime) apptainerArgs(imageFile string, user containerspec.User, gpu bool) []string {
 	nvidia := "--no-nv"
 	if gpu {
