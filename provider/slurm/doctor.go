@@ -24,8 +24,8 @@ import (
 )
 
 const (
-	// oldestApptainer is the first that mounts an image without privilege.
-	oldestApptainer = "1.1.4"
+	// oldestApptainer is the first that has every option which a container needs.
+	oldestApptainer = "1.2"
 	// versionTimeout leaves doctor the time for its other questions.
 	versionTimeout = 3 * time.Second
 	// leastSharedSpace is about what this program's copy and one small image take.
