@@ -140,6 +140,7 @@ func (l linkedJobs) Reported(uid types.UID, report *spool.Report) {
 	defer l.p.mu.Unlock()
 	if j := l.p.jobs[uid]; j != nil {
 		j.facts.noteReport(report, time.Now())
+		j.facts.reportedByLink = true
 		l.p.step(j)
 	}
 }

@@ -53,6 +53,8 @@ type facts struct {
 	// report is the latest, by the link or from the folder. reportedAt is when the first came, and finalAt the last.
 	report              *spool.Report
 	reportedAt, finalAt time.Time
+	// reportedByLink says that the job itself has told this agent where it stands.
+	reportedByLink bool
 
 	// refusal is why the pod can never run.
 	refusal *provider.Rejection
@@ -147,6 +149,12 @@ func (s podState) is(states ...podState) bool { return slices.Contains(states, s
 
 func (f *facts) stopping() bool { return !f.stopBy.IsZero() }
 func (f *facts) final() bool    { return f.report != nil && f.report.Final }
+
+// reportMayLag reports whether the API server may have a later status than the Report. An earlier
+// agent had its Reports by the link, and the folder's copy is written and seen some time after.
+func (f *facts) reportMayLag(t timing) bool {
+	return f.hasRun && !f.reportedByLink && f.state() == stateRunning && !f.folder.readAt.After(f.reportedAt.Add(t.lateness))
+}
 
 // claimed reports whether a job has taken the right to run the pod.
 func (f *facts) claimed() bool { return f.folder.claimant != "" && f.folder.claimant != noJob }

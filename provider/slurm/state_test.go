@@ -98,7 +98,7 @@ func (s *story) linked() *story {
 // shown sums up the pod's status.
 func (s *story) shown() string {
 	if s.isOver(s.moment()) {
-		s.outcome = new(s.finalStatus())
+		s.outcome = new(s.finalStatus(s.moment().timing))
 	}
 	status := s.status(s.moment(), func(string) *v1.ContainerStateWaiting { return nil })
 	words := []string{string(status.Phase), status.Reason}
@@ -131,6 +131,11 @@ func TestStatusFollowsTheFacts(t *testing.T) {
 	own := func(state batch.State) batch.Job { return inQueue("7", state) }
 	running := func() *story { return newStory().poll(own(batch.Running)).runs() }
 	barred := func() *story { return newStory().stop().with(func(s *story) { s.noteClaimant(noJob, s.now) }) }
+	adopted := func() *story {
+		s := running()
+		s.hasRun, s.pod.Status = true, v1.PodStatus{Phase: v1.PodRunning, ContainerStatuses: s.report.Status.Containers}
+		return s.tell(spool.Report{}, v1.PodRunning, v1.ContainerState{Waiting: &v1.ContainerStateWaiting{Reason: "CrashLoopBackOff"}})
+	}
 	unstarted := batch.Job{ID: "7", State: batch.Cancelled}
 	reused := batch.Job{ID: "7", WorkDir: "/home/user", State: batch.Timeout}
 	for name, c := range map[string]struct {
@@ -162,6 +167,9 @@ func TestStatusFollowsTheFacts(t *testing.T) {
 		"last Report has come":   {running().poll(own(batch.Completed)).read("").wait(late/2).ends("", 0), "Succeeded 0"},
 		"last Report never came": {running().poll().sacct().wait(late).read(""), "Failed JobLost ContainerStatusUnknown 137"},
 		"missing from one queue": {running().linked().poll().poll(own(batch.Running)), "Running ready"},
+
+		"adopted, folder lags":    {adopted().read(""), "Running ready"},
+		"adopted, folder is true": {adopted().wait(late).read(""), "Running CrashLoopBackOff"},
 
 		"suspended":          {running().linked().poll(own(batch.Suspended)), "Running JobSuspended"},
 		"no link, briefly":   {running().wait(late), "Running ready"},

@@ -127,10 +127,10 @@ func startingReason(pod *v1.Pod) string {
 }
 
 // lastKnown is the job's latest status, or else the one that the API server has.
-func (f *facts) lastKnown() provider.Status {
+func (f *facts) lastKnown(t timing) provider.Status {
 	var status provider.Status
 	switch {
-	case f.report != nil:
+	case f.report != nil && !f.reportMayLag(t):
 		status = cloneStatus(f.report.Status)
 	case f.hasRun:
 		shown := &f.pod.Status
@@ -145,7 +145,7 @@ func (f *facts) lastKnown() provider.Status {
 
 // runningStatus is for a pod whose job has started, until its outcome is decided.
 func (f *facts) runningStatus(m *moment) provider.Status {
-	status := f.lastKnown()
+	status := f.lastKnown(m.timing)
 	if status.Finished() {
 		status.Phase, status.Reason, status.Message, status.Disrupted = v1.PodPending, "", "", false
 		if slices.ContainsFunc(status.Containers, hasStarted) {
@@ -173,8 +173,8 @@ func (f *facts) runningStatus(m *moment) provider.Status {
 }
 
 // finalStatus is the outcome of a pod that isOver.
-func (f *facts) finalStatus() provider.Status {
-	status := f.lastKnown()
+func (f *facts) finalStatus(t timing) provider.Status {
+	status := f.lastKnown(t)
 	status.SandboxReady, status.Settling, status.ResizeError = false, false, ""
 	if failure := f.failure(); failure != nil {
 		status.Phase = v1.PodFailed

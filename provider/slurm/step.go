@@ -134,7 +134,7 @@ func (p *slurmProvider) publishesAddress(manifest *spool.Manifest) bool {
 
 func (p *slurmProvider) finish(j *podJob) {
 	f := &j.facts
-	outcome := f.finalStatus()
+	outcome := f.finalStatus(p.timing)
 	if failure := f.failure(); failure != nil && failure.Reason == reasonJobFailed {
 		outcome.Message += "; its output is in " + j.dir.Output()
 	}
