@@ -14,8 +14,8 @@ import (
 
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/slurm/link"
-	"github.com/vkubelet/vkubelet/provider/slurm/spool"
 	"github.com/vkubelet/vkubelet/provider/supervisor/crilog"
+	"github.com/vkubelet/vkubelet/provider/supervisor/netfs"
 )
 
 // lateLogTimeout is how long a log may take to show in the shared folder.
@@ -108,7 +108,10 @@ func folderLogs(ctx context.Context, latest func() (podView, bool), container st
 	}
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	ended := make(chan struct{})
+	var ended chan struct{}
+	if run.alive {
+		ended = make(chan struct{})
+	}
 	if opts.Follow = opts.Follow && run.alive; opts.Follow {
 		go func() {
 			defer close(ended)
@@ -122,9 +125,9 @@ func folderLogs(ctx context.Context, latest func() (podView, bool), container st
 
 	path := filepath.Join(view.dir.Logs(), container, fmt.Sprintf("%d.log", run.attempt))
 	for deadline := time.Now().Add(lateLogTimeout); ; time.Sleep(recheckPeriod) {
-		spool.Revalidate(string(view.dir))
-		spool.Revalidate(view.dir.Logs())
-		err := crilog.Read(ctx, path, opts, ended, w)
+		netfs.Revalidate(string(view.dir))
+		netfs.Revalidate(view.dir.Logs())
+		err := crilog.ReadShared(ctx, path, opts, ended, w)
 		switch {
 		case ctx.Err() != nil:
 			return ctx.Err()

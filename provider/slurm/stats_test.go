@@ -1,6 +1,10 @@
 package slurm
 
 import (
+	"context"
+	"fmt"
+	"log/slog"
+	"net"
 	"testing"
 	"time"
 
@@ -9,6 +13,8 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
 	stats "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
+
+	"github.com/vkubelet/vkubelet/provider/slurm/link"
 )
 
 func TestNodeCountsWhatItsPodsUseOnce(t *testing.T) {
@@ -48,5 +54,52 @@ func TestJobsFiguresAreHeldToItsOwnPod(t *testing.T) {
 	}, now)
 	if got.PodRef.Name != "own" || len(got.Containers) != 1 || !got.Containers[0].CPU.Time.Equal(&now) {
 		t.Errorf("got %+v", got)
+	}
+}
+
+// measuredPod answers for its figures, unless it is stuck.
+type measuredPod struct {
+	link.Pod
+	uid types.UID
+}
+
+func (p measuredPod) Stats(ctx context.Context) (*stats.Summary, error) {
+	if p.uid == "stuck" {
+		<-ctx.Done()
+	}
+	return &stats.Summary{Pods: []stats.PodStats{{PodRef: stats.PodReference{UID: string(p.uid)}}}}, nil
+}
+
+// connectedJobs hands over each job's link.
+type connectedJobs struct {
+	link.Jobs
+	links chan *link.Job
+}
+
+func (connectedJobs) Key(types.UID) []byte      { return make([]byte, keySize) }
+func (c connectedJobs) Connected(job *link.Job) { c.links <- job }
+
+func TestJobThatDoesNotAnswerIsLeftOutOfTheStats(t *testing.T) {
+	t.Parallel()
+	listener, err := link.Listen("127.0.0.1:0", slog.New(slog.DiscardHandler))
+	if err != nil {
+		t.Fatal(err)
+	}
+	jobs := connectedJobs{links: make(chan *link.Job)}
+	go func() { _ = listener.Serve(t.Context(), jobs) }()
+	p := &slurmProvider{jobs: map[types.UID]*podJob{}}
+	for _, uid := range []types.UID{"stuck", "quick"} {
+		conn, err := net.Dial("tcp", fmt.Sprint("127.0.0.1:", listener.Port()))
+		if err == nil {
+			_, err = link.Connect(t.Context(), conn, uid, jobs.Key(uid), measuredPod{uid: uid})
+		}
+		if err != nil {
+			t.Fatal(err)
+		}
+		p.jobs[uid] = &podJob{uid: uid, link: <-jobs.links, facts: facts{pod: &v1.Pod{ObjectMeta: metav1.ObjectMeta{Name: string(uid), UID: uid}}}}
+	}
+	summary, err := p.Stats(t.Context())
+	if err != nil || len(summary.Pods) != 1 || summary.Pods[0].PodRef.Name != "quick" {
+		t.Errorf("got %+v, %v", summary, err)
 	}
 }

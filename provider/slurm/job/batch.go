@@ -76,7 +76,7 @@ func asFailure(err error) *failure {
 	return &failure{spool.CauseBroken, err.Error()}
 }
 
-// batchStep is the job's first process.
+// batchStep is the job's first process. Its working directory is the Node's folder, which Script has checked.
 type batchStep struct {
 	allocation allocation
 	output     *output
@@ -96,8 +96,6 @@ func runBatchStep(args []string) int {
 	defer output.flush()
 	b := &batchStep{output: output, log: slog.New(slog.NewTextHandler(output, nil)), terminated: terminated, reread: make(chan os.Signal, 1)}
 	signal.Notify(b.reread, RereadSignal)
-	// On NFS, a working directory would keep the job's folder from being removed.
-	_ = os.Chdir("/")
 
 	manifest, err := b.claim(args)
 	if err != nil {

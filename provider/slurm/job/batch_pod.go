@@ -40,7 +40,6 @@ const (
 // podSetup is the pod process's argument. Other users can read it.
 type podSetup struct {
 	Allocation  allocation
-	Binary      string
 	Scratch     string
 	HostNetwork bool
 	// ResolvConf is empty for the host's.
@@ -53,9 +52,6 @@ func (b *batchStep) runPod(manifest *spool.Manifest, scratch *scratch) (exitCode
 		Allocation:  b.allocation,
 		Scratch:     scratch.path,
 		HostNetwork: manifest.Site.HostNetwork || manifest.Pod.Spec.HostNetwork,
-	}
-	if setup.Binary, err = os.Executable(); err != nil {
-		return 0, err
 	}
 	var program egress.Program
 	if !setup.HostNetwork {
@@ -119,7 +115,7 @@ func (b *batchStep) startPod(setup podSetup) (*exec.Cmd, *channel, error) {
 		return nil, nil, err
 	}
 	defer podEnd.Close()
-	cmd := exec.Command(shell, "-c", initScript, "init", setup.Binary, podCommand, string(argument))
+	cmd := exec.Command(shell, "-c", initScript, "init", os.Args[0], podCommand, string(argument))
 	// With two threads, a probe need not wait for a copy or a collection.
 	cmd.Env = []string{"GOMAXPROCS=2", "GOGC=25", "GODEBUG=disablethp=1"}
 	cmd.Stdout = &b.lastReport

@@ -20,6 +20,8 @@ func (p *podProcess) drive(ctx context.Context) (provider.Status, error) {
 	for {
 		status, statusChanged := p.status.watch()
 		manifest, manifestChanged := p.manifests.latest.watch()
+		var clockChanged <-chan struct{}
+		p.times.clock, clockChanged = p.manifests.clock.watch()
 		// A signal that ended the containers must be known before their exits are judged.
 		for len(p.signals) > 0 {
 			p.times.note(<-p.signals, time.Now())
@@ -59,6 +61,7 @@ func (p *podProcess) drive(ctx context.Context) (provider.Status, error) {
 			p.times.note(received, time.Now())
 		case <-statusChanged:
 		case <-manifestChanged:
+		case <-clockChanged:
 		case <-wake:
 		case <-ctx.Done():
 			return provider.Status{}, context.Cause(ctx)

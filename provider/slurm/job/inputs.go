@@ -36,6 +36,7 @@ type manifests struct {
 	dir    spool.JobDir
 	uplink *uplink
 	latest *latest[*spool.Manifest]
+	clock  *latest[agentClock]
 	// reread has the file read at once.
 	reread chan struct{}
 
@@ -50,13 +51,16 @@ type manifests struct {
 }
 
 func newManifests(dir spool.JobDir, first *spool.Manifest, uplink *uplink) *manifests {
-	return &manifests{dir: dir, uplink: uplink, latest: newLatest(first), reread: make(chan struct{}, 1), started: sets.New[string]()}
+	return &manifests{dir: dir, uplink: uplink, latest: newLatest(first), clock: newLatest(agentClock{}), reread: make(chan struct{}, 1), started: sets.New[string]()}
 }
 
 // SetManifest ignores one that is out of date.
 func (m *manifests) SetManifest(next *spool.Manifest) {
+	if !next.SentAt.IsZero() {
+		m.clock.set(agentClock{agent: next.SentAt, own: time.Now()})
+	}
 	m.latest.update(func(old *spool.Manifest) *spool.Manifest {
-		if next == nil || next.Pod == nil || next.Revision <= old.Revision {
+		if next.Revision <= old.Revision {
 			return old
 		}
 		m.mu.Lock()
@@ -119,11 +123,13 @@ func (m *manifests) needsRefresh(container string) bool {
 	return restart || time.Since(m.refreshedAt) > freshFor
 }
 
-// image is for the runtime.
-func (m *manifests) image(spec *v1.Container) (*spool.Image, error) {
+// image is for the runtime, which finds the Node's folder at node.
+func (m *manifests) image(spec *v1.Container, node spool.Dir) (*spool.Image, error) {
 	container := m.latest.get().Containers[spec.Name]
 	if container.Image != nil && container.Image.Name == spec.Image {
-		return container.Image, nil
+		image := *container.Image
+		image.File = string(node) + strings.TrimPrefix(image.File, string(m.dir.Node()))
+		return &image, nil
 	}
 	waiting := container.Waiting
 	if waiting == nil {

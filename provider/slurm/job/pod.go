@@ -91,7 +91,8 @@ func (p *podProcess) run(ctx context.Context, channel *channel) (v1.PodPhase, er
 	if err != nil {
 		return "", err
 	}
-	p.times.startedAt = p.setup.Allocation.StartedAt
+	// With a monotonic reading, the time limit is not moved by a step of the clock.
+	p.times.startedAt = time.Now().Add(-time.Since(p.setup.Allocation.StartedAt))
 	p.uplink = newUplink(dir, manifest.Key, channel.dial, p.log)
 	p.manifests = newManifests(dir, manifest, p.uplink)
 	p.reports = newReporter(dir, firstReport(p.setup.Allocation), p.log)
@@ -144,6 +145,12 @@ func (p *podProcess) open(ctx context.Context, site spool.Site) (*sandbox.Sandbo
 		return nil, err
 	}
 
+	// Apptainer and the logs' writers take paths. Through this mount, no other user can redirect those.
+	node := spool.Dir(filepath.Join(memory, "node"))
+	if err := moveWorkingDirTo(string(node)); err != nil {
+		return nil, err
+	}
+
 	podIPs := []string{egress.PodIP}
 	if p.setup.HostNetwork {
 		agent, _ := job.Dir.Node().ReadAgent() // any of the host's addresses does without
@@ -157,7 +164,8 @@ func (p *podProcess) open(ctx context.Context, site spool.Site) (*sandbox.Sandbo
 		return nil, err
 	}
 	runtime, err := apptainer.New(apptainer.Options{
-		Sandbox: box, Site: site, Job: job.Dir, MemoryDir: runtimeDir, Binary: p.setup.Binary, GPUs: job.GPUs, Image: p.manifests.image, Log: p.log,
+		Sandbox: box, Site: site, Job: node.Job(job.Dir.UID()), MemoryDir: runtimeDir, Binary: filepath.Join(string(node), os.Args[0]), GPUs: job.GPUs, Log: p.log,
+		Image: func(spec *v1.Container) (*spool.Image, error) { return p.manifests.image(spec, node) },
 	})
 	if err != nil {
 		return nil, unsupported("no container can run: %v", err)

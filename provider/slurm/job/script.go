@@ -21,8 +21,10 @@ const batchCommand = "slurm-job"
 // Script is every job's batch script. Its arguments are this program's copy in the shared
 // folder, and the job's folder.
 //
-// Listing a folder makes NFS forget that a file was not in it. The Go runtime's settings keep
-// the batch step small on a node that has many cores or transparent huge pages.
+// Listing a folder makes NFS forget that a file was not in it. The script enters the Node's folder
+// before it checks that, and runs the program from there, as a colleague may be able to rename a
+// folder on the way. The Go runtime's settings keep the batch step small
+// on a node that has many cores or transparent huge pages.
 const Script = `#!/bin/sh
 trap '' USR1
 tries=0
@@ -34,6 +36,13 @@ until [ -x "$1" ]; do
 	command -p sleep 1
 	command -p ls "${1%/*}" >/dev/null 2>&1
 done
+cd "${1%/bin/*}" || exit
+case $([ -O . ] && command -p ls -ld .) in
+drwx--[-S]---*) ;;
+*)
+	echo "$PWD is not a private folder of this user's, so no program is run from it" >&2
+	exit 1
+esac
 export GOMAXPROCS=1 GOGC=25 GODEBUG=disablethp=1
-exec "$1" ` + batchCommand + ` "$2" "$SLURM_JOB_ID" "$SLURM_RESTART_COUNT" "$SLURMD_NODENAME" "$SLURM_JOB_START_TIME" "$TMPDIR" "$CUDA_VISIBLE_DEVICES"
+exec "bin/${1##*/}" ` + batchCommand + ` "$2" "$SLURM_JOB_ID" "$SLURM_RESTART_COUNT" "$SLURMD_NODENAME" "$SLURM_JOB_START_TIME" "$TMPDIR" "$CUDA_VISIBLE_DEVICES"
 `

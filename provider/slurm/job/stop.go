@@ -9,6 +9,7 @@ import (
 	"time"
 
 	v1 "k8s.io/api/core/v1"
+	"k8s.io/utils/ptr"
 
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/slurm/spool"
@@ -33,6 +34,21 @@ type jobTimes struct {
 	startedAt time.Time
 	// Each of these is zero unless it has happened.
 	suspendedAt, signalledAt time.Time
+	clock                    agentClock
+}
+
+// agentClock is one moment, by the agent's clock and by this host's. Until the
+// agent has been heard it is zero, and the two clocks are taken to agree.
+type agentClock struct {
+	agent, own time.Time
+}
+
+// local puts a time of the Manifest's on this host's clock.
+func (c agentClock) local(at time.Time) time.Time {
+	if c.agent.IsZero() {
+		return at
+	}
+	return c.own.Add(at.Sub(c.agent))
 }
 
 // note takes in a signal. Slurm announces a suspension with SIGTSTP, and ends it with SIGCONT.
@@ -63,26 +79,26 @@ func stops(manifest *spool.Manifest, times jobTimes) []stop {
 	grace := supervisor.GracePeriod(manifest.Pod)
 	var all []stop
 	if !manifest.StopBy.IsZero() {
-		all = append(all, stop{cause: spool.CauseStop, by: manifest.StopBy})
+		all = append(all, stop{cause: spool.CauseStop, by: times.clock.local(manifest.StopBy)})
 	}
 	if at := times.signalledAt; !at.IsZero() {
-		left := grace
-		// A pod that asks for more counts on a site that allows it.
-		if grace <= defaultKillWait {
-			left = min(grace, defaultKillWait-cleanUpTime)
-		}
-		all = append(all, stop{spool.CauseSignal, at, at.Add(left)})
+		killWait := ptr.Deref(manifest.KillWait, defaultKillWait)
+		all = append(all, stop{spool.CauseSignal, at, at.Add(min(grace, lessCleanUp(killWait)))})
 	}
-	if at := manifest.Deadline; !at.IsZero() {
+	if !manifest.Deadline.IsZero() {
+		at := times.clock.local(manifest.Deadline)
 		all = append(all, stop{spool.CauseDeadline, at, at.Add(grace)})
 	}
 	if limit := manifest.TimeLimit; limit > 0 && times.suspendedAt.IsZero() {
-		by := times.startedAt.Add(limit - min(cleanUpTime, limit/stopShare))
+		by := times.startedAt.Add(lessCleanUp(limit))
 		at := times.startedAt.Add(limit - min(cleanUpTime+grace, limit/stopShare))
 		all = append(all, stop{spool.CauseTimeLimit, at, by})
 	}
 	return all
 }
+
+// lessCleanUp is how much of the time until Slurm's SIGKILL the containers may have.
+func lessCleanUp(left time.Duration) time.Duration { return left - min(cleanUpTime, left/stopShare) }
 
 // dueStop joins the stops that are due, and has no cause if none is. next is when another will be, or zero.
 func dueStop(all []stop, now time.Time) (due stop, next time.Time) {

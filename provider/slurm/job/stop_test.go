@@ -22,6 +22,7 @@ func TestWhenAPodStops(t *testing.T) {
 		manifest     spool.Manifest
 		grace        int64
 		signals      signals
+		clock        agentClock
 		cause        spool.Cause
 		from, forced int
 	}{
@@ -31,13 +32,25 @@ func TestWhenAPodStops(t *testing.T) {
 			manifest: spool.Manifest{TimeLimit: time.Minute}, grace: 30, signals: signals{10: syscall.SIGTSTP, 110: syscall.SIGCONT},
 			cause: spool.CauseTimeLimit, from: 145, forced: 155,
 		},
-		"at its deadline":          {manifest: spool.Manifest{TimeLimit: time.Hour, Deadline: at(100)}, grace: 30, cause: spool.CauseDeadline, from: 100, forced: 130},
-		"before Slurm's SIGKILL":   {grace: 30, signals: signals{6: syscall.SIGCONT, 7: syscall.SIGTERM}, cause: spool.CauseSignal, from: 7, forced: 32},
-		"as slowly as it asks for": {grace: 300, signals: signals{7: syscall.SIGTERM}, cause: spool.CauseSignal, from: 7, forced: 307},
-		"by the sooner of two":     {manifest: spool.Manifest{StopBy: at(100)}, grace: 10, signals: signals{0: syscall.SIGTERM}, cause: spool.CauseStop, forced: 10},
+		"at its deadline":                 {manifest: spool.Manifest{TimeLimit: time.Hour, Deadline: at(100)}, grace: 30, cause: spool.CauseDeadline, from: 100, forced: 130},
+		"before Slurm's SIGKILL":          {grace: 30, signals: signals{6: syscall.SIGCONT, 7: syscall.SIGTERM}, cause: spool.CauseSignal, from: 7, forced: 32},
+		"before it, whatever it asks for": {grace: 300, signals: signals{7: syscall.SIGTERM}, cause: spool.CauseSignal, from: 7, forced: 32},
+		"as slowly as the site allows": {
+			manifest: spool.Manifest{KillWait: new(2 * time.Minute)}, grace: 300, signals: signals{7: syscall.SIGTERM}, cause: spool.CauseSignal, from: 7, forced: 122,
+		},
+		"as fast as the site demands": {
+			manifest: spool.Manifest{KillWait: new(8 * time.Second)}, grace: 30, signals: signals{7: syscall.SIGTERM}, cause: spool.CauseSignal, from: 7, forced: 13,
+		},
+		"with its grace period, if the agent's clock is behind": {
+			manifest: spool.Manifest{StopBy: at(-60)}, signals: signals{0: syscall.SIGCONT}, clock: agentClock{agent: at(-90), own: at(0)}, cause: spool.CauseStop, forced: 30,
+		},
+		"at its deadline, if the agent's clock is ahead": {
+			manifest: spool.Manifest{Deadline: at(190)}, clock: agentClock{agent: at(90), own: at(0)}, grace: 30, cause: spool.CauseDeadline, from: 100, forced: 130,
+		},
+		"by the sooner of two": {manifest: spool.Manifest{StopBy: at(100)}, grace: 10, signals: signals{0: syscall.SIGTERM}, cause: spool.CauseStop, forced: 10},
 	} {
 		test.manifest.Pod = &v1.Pod{Spec: v1.PodSpec{TerminationGracePeriodSeconds: &test.grace}}
-		times := jobTimes{startedAt: start}
+		times := jobTimes{startedAt: start, clock: test.clock}
 		var due stop
 		var announced time.Time
 		second := -1

@@ -35,6 +35,17 @@ func mountPrivate(memoryDir string) error {
 	return nil
 }
 
+// moveWorkingDirTo mounts the working directory at a new folder, and leaves it for the root.
+func moveWorkingDirTo(path string) error {
+	if err := os.Mkdir(path, 0o700); err != nil {
+		return err
+	}
+	if err := unix.Mount(".", path, "", unix.MS_BIND|unix.MS_REC, ""); err != nil {
+		return &os.PathError{Op: "mount", Path: path, Err: err}
+	}
+	return os.Chdir("/")
+}
+
 func socketPair() (near, far *os.File, err error) {
 	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_SEQPACKET|unix.SOCK_CLOEXEC, 0)
 	if err != nil {

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"slices"
+	"time"
 
 	"k8s.io/apimachinery/pkg/types"
 	stats "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
@@ -35,7 +36,13 @@ func (j *Job) Close() { go j.session.shutDown() }
 
 // Send returns once the job has the Manifest.
 func (j *Job) Send(ctx context.Context, manifest *spool.Manifest) error {
-	return tell(ctx, j.session, callManifest, manifest, spool.MaxManifestSize)
+	return tell(ctx, j.session, callManifest, stamped(manifest), spool.MaxManifestSize)
+}
+
+func stamped(manifest *spool.Manifest) *spool.Manifest {
+	sent := *manifest
+	sent.SentAt = time.Now()
+	return &sent
 }
 
 // Logs implements provider.LogReader.
@@ -125,7 +132,7 @@ func (j *Job) serve(jobs Jobs) {
 			if err != nil {
 				return err
 			}
-			return writeMessage(s, manifest, spool.MaxManifestSize)
+			return writeMessage(s, stamped(manifest), spool.MaxManifestSize)
 		}),
 	})
 }

@@ -163,6 +163,7 @@ func TestDocumentsTravelBothWays(t *testing.T) {
 	fresh, err := agent.Refresh(t.Context())
 	must(t, err)
 	equal(t, "the refreshed revision", fresh.Revision, 7)
+	equal(t, "that it has the agent's time", fresh.SentAt.IsZero(), false)
 
 	summary, err := job.Stats(t.Context())
 	must(t, err)

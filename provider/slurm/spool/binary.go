@@ -46,30 +46,31 @@ func (d Dir) InstallBinary() (path string, err error) {
 	if err != nil {
 		return "", err
 	}
-	folder := d.path(binFolder)
-	if err := makePrivate(folder); err != nil {
+	if err := d.makeFolders(binFolder); err != nil {
 		return "", err
 	}
-	name, err := binaryName(folder, program, info)
+	name, err := d.binaryName(program, info)
 	if err != nil {
 		return "", err
 	}
-	path = filepath.Join(folder, name)
-	if there, err := os.Stat(path); err == nil && there.Size() == info.Size() && there.Mode()&0o100 != 0 {
-		return path, nil
-	}
-	if err := copyProgram(program, path); err != nil {
+	err = d.within(binFolder, func(folder *os.Root) error {
+		if there, err := folder.Stat(name); err == nil && there.Size() == info.Size() && there.Mode()&0o100 != 0 {
+			return nil
+		}
+		return replace(folder, name, 0o700, program)
+	})
+	if err != nil {
 		return "", fmt.Errorf("copying this program to the shared folder: %w", err)
 	}
-	return path, nil
+	return filepath.Join(d.path(binFolder), name), nil
 }
 
-func binaryName(folder string, program *os.File, info fs.FileInfo) (string, error) {
+func (d Dir) binaryName(program *os.File, info fs.FileInfo) (string, error) {
 	host, _ := os.Hostname()
 	stat := info.Sys().(*syscall.Stat_t)
 	identity := fmt.Sprint(host, " ", stat.Dev, stat.Ino, info.Size(), info.ModTime().UnixNano())
-	memo := filepath.Join(folder, sourceFile)
-	if last, err := readJSON[sourceDocument](memo, maxSmallFile); err == nil && last.Identity == identity {
+	memo := filepath.Join(binFolder, sourceFile)
+	if last, err := readJSON[sourceDocument](d, memo, maxSmallFile); err == nil && last.Identity == identity {
 		return last.Name, nil
 	}
 	hash := sha256.New()
@@ -77,37 +78,24 @@ func binaryName(folder string, program *os.File, info fs.FileInfo) (string, erro
 		return "", err
 	}
 	name := fmt.Sprintf("%s%x", binaryPrefix, hash.Sum(nil)[:10])
-	_ = writeJSON(memo, sourceDocument{Version, identity, name}, maxSmallFile) // It only saves time.
+	_ = writeJSON(d, memo, sourceDocument{Version, identity, name}, maxSmallFile) // It only saves time.
 	return name, nil
-}
-
-func copyProgram(program io.Reader, path string) error {
-	file, err := newPendingFile(path, 0o700)
-	if err != nil {
-		return err
-	}
-	defer func() { _ = file.Cleanup() }()
-	if _, err := io.Copy(file, program); err != nil {
-		return err
-	}
-	return file.CloseAtomicallyReplace()
 }
 
 // PruneBinaries removes the copies whose paths are not given. Keep that of every job that has
 // not ended: on NFS, a process dies when another host removes its program.
 func (d Dir) PruneBinaries(keep ...string) error {
-	entries, err := os.ReadDir(d.path(binFolder))
-	if err != nil {
-		return ignoreMissing(err)
-	}
-	var errs []error
-	for _, entry := range entries {
-		kept := slices.ContainsFunc(keep, func(path string) bool { return filepath.Base(path) == entry.Name() })
-		if strings.HasPrefix(entry.Name(), binaryPrefix) && !kept || isAbandonedCopy(entry) {
-			errs = append(errs, ignoreMissing(os.Remove(filepath.Join(d.path(binFolder), entry.Name()))))
+	return ignoreMissing(d.within(binFolder, func(folder *os.Root) error {
+		entries, err := fs.ReadDir(folder.FS(), ".")
+		errs := []error{err}
+		for _, entry := range entries {
+			kept := slices.ContainsFunc(keep, func(path string) bool { return filepath.Base(path) == entry.Name() })
+			if strings.HasPrefix(entry.Name(), binaryPrefix) && !kept || isAbandonedCopy(entry) {
+				errs = append(errs, ignoreMissing(folder.Remove(entry.Name())))
+			}
 		}
-	}
-	return errors.Join(errs...)
+		return errors.Join(errs...)
+	}))
 }
 
 func isAbandonedCopy(entry fs.DirEntry) bool {

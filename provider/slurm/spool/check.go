@@ -28,5 +28,5 @@ func Check(sharedDir string) (nearest string, err error) {
 	if err := unix.Access(nearest, unix.W_OK|unix.X_OK); err != nil {
 		return "", fmt.Errorf("this user cannot write to %s: %w", nearest, err)
 	}
-	return nearest, checkNotReplaceable(nearest)
+	return nearest, nil
 }

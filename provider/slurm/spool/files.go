@@ -1,6 +1,7 @@
 package spool
 
 import (
+	"bytes"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -11,6 +12,8 @@ import (
 	"syscall"
 
 	"github.com/google/renameio/v2"
+
+	"github.com/vkubelet/vkubelet/provider/supervisor/netfs"
 )
 
 // The most that a document may take as JSON, in a file or on the link.
@@ -23,73 +26,80 @@ const (
 // ErrDamaged is wrapped by the error for a file that was read, and is not what was written.
 var ErrDamaged = errors.New("the file is damaged")
 
-// writeJSON keeps the file as it was unless all of the new content has reached the server. NFS
-// reports a full quota as late as at the sync or the close, and both precede the rename.
-func writeJSON[T any](path string, document T, limit int) error {
+// writeJSON replaces a file, whose name is its path below the Node's folder.
+func writeJSON[T any](d Dir, name string, document T, limit int) error {
 	data, err := json.Marshal(document)
 	if err != nil {
 		return err
 	}
 	if len(data) > limit {
-		return fmt.Errorf("%s would take %d bytes, and the limit is %d", path, len(data), limit)
+		return fmt.Errorf("%s would take %d bytes, and the limit is %d", d.path(name), len(data), limit)
 	}
-	file, err := newPendingFile(path, privateFile)
+	return d.within(filepath.Dir(name), func(folder *os.Root) error {
+		return replace(folder, filepath.Base(name), privateFile, bytes.NewReader(data))
+	})
+}
+
+// replace keeps the file as it was unless all of the new content has reached the server. NFS
+// reports a full quota as late as at the sync or the close, and both precede the rename.
+func replace(folder *os.Root, name string, mode fs.FileMode, content io.Reader) error {
+	file, err := renameio.NewPendingFile(name, renameio.WithRoot(folder), renameio.WithStaticPermissions(mode))
 	if err != nil {
 		return err
 	}
 	defer func() { _ = file.Cleanup() }()
-	if _, err := file.Write(data); err != nil {
+	if _, err := io.Copy(file, content); err != nil {
 		return err
 	}
 	return file.CloseAtomicallyReplace()
 }
 
-func newPendingFile(path string, mode fs.FileMode) (*renameio.PendingFile, error) {
-	return renameio.NewPendingFile(path, renameio.WithTempDir(filepath.Dir(path)), renameio.WithStaticPermissions(mode))
-}
-
-func readJSON[T any](path string, limit int) (T, error) {
+func readJSON[T any](d Dir, name string, limit int) (T, error) {
 	var document, none T
-	data, err := retryStale(func() ([]byte, error) { return readFresh(path, limit) })
-	if err != nil {
+	var data []byte
+	err := retryStale(func() error {
+		return d.within(filepath.Dir(name), func(folder *os.Root) (err error) {
+			data, err = readFresh(folder, filepath.Base(name), int64(limit)+1)
+			return err
+		})
+	})
+	switch {
+	case err != nil:
 		return none, err
-	}
-	// The decoder's error is left out, as it may quote a Secret.
-	if json.Unmarshal(data, &document) != nil {
-		return none, fmt.Errorf("%s: %w", path, ErrDamaged)
+	case len(data) > limit:
+		return none, fmt.Errorf("%s: %w: it is longer than %d bytes", d.path(name), ErrDamaged, limit)
+	case json.Unmarshal(data, &document) != nil:
+		// The decoder's error is left out, as it may quote a Secret.
+		return none, fmt.Errorf("%s: %w", d.path(name), ErrDamaged)
 	}
 	return document, nil
 }
 
-func readFresh(path string, limit int) ([]byte, error) {
-	Revalidate(filepath.Dir(path))
-	file, err := os.Open(path)
+func readFresh(folder *os.Root, name string, limit int64) ([]byte, error) {
+	revalidate(folder, ".")
+	file, err := folder.Open(name)
 	if err != nil {
 		return nil, err
 	}
 	defer file.Close()
-	data, err := io.ReadAll(io.LimitReader(file, int64(limit)+1))
-	if len(data) > limit {
-		return nil, fmt.Errorf("%s: %w: it is longer than %d bytes", path, ErrDamaged, limit)
-	}
-	return data, err
+	netfs.Refresh(file)
+	return io.ReadAll(io.LimitReader(file, limit))
 }
 
-// Revalidate makes this host see the names that a folder has now. An NFS client remembers for up to
-// a minute which file a name stood for, or that there was none, but asks the server when the folder is opened.
-func Revalidate(folder string) {
-	if file, err := os.Open(folder); err == nil {
-		_ = file.Close()
+// revalidate makes this host see the names that a folder has now.
+func revalidate(parent *os.Root, name string) {
+	if folder, err := parent.Open(name); err == nil {
+		netfs.Refresh(folder)
+		_ = folder.Close()
 	}
 }
 
 // retryStale repeats a read whose file another host replaced meanwhile.
-func retryStale[T any](read func() (T, error)) (T, error) {
+func retryStale(read func() error) error {
 	const attempts = 5
 	for attempt := 1; ; attempt++ {
-		result, err := read()
-		if !errors.Is(err, syscall.ESTALE) || attempt == attempts {
-			return result, err
+		if err := read(); !errors.Is(err, syscall.ESTALE) || attempt == attempts {
+			return err
 		}
 	}
 }

@@ -20,8 +20,8 @@ func fill(value reflect.Value) {
 	case value.Type() == reflect.TypeFor[time.Time]():
 		value.Set(reflect.ValueOf(time.Unix(1, 2).UTC()))
 	case kind == reflect.Struct && !strings.HasPrefix(value.Type().PkgPath(), "k8s.io/"):
-		for i := range value.NumField() {
-			fill(value.Field(i))
+		for _, field := range value.Fields() {
+			fill(field)
 		}
 	case kind == reflect.Pointer:
 		value.Set(reflect.New(value.Type().Elem()))

@@ -21,15 +21,15 @@ type reportDocument struct {
 
 // WriteManifest replaces the job's Manifest. The first call makes the folder.
 func (j JobDir) WriteManifest(manifest *Manifest) error {
-	if err := makePrivate(string(j)); err != nil {
+	if err := j.Node().makeFolders(j.name(), outputFolder); err != nil {
 		return err
 	}
-	return writeJSON(j.path(manifestFile), manifestDocument{Version, manifest}, MaxManifestSize)
+	return writeJSON(j.Node(), filepath.Join(j.name(), manifestFile), manifestDocument{Version, manifest}, MaxManifestSize)
 }
 
 // ReadManifest returns a Manifest that has a Pod. The error is fs.ErrNotExist if there is none.
 func (j JobDir) ReadManifest() (*Manifest, error) {
-	document, err := readJSON[manifestDocument](j.path(manifestFile), MaxManifestSize)
+	document, err := readJSON[manifestDocument](j.Node(), filepath.Join(j.name(), manifestFile), MaxManifestSize)
 	if err == nil && (document.Manifest == nil || document.Pod == nil) {
 		return nil, fmt.Errorf("%s: %w", j.path(manifestFile), ErrDamaged)
 	}
@@ -38,12 +38,12 @@ func (j JobDir) ReadManifest() (*Manifest, error) {
 
 // WriteReport replaces the job's Report. The error is fs.ErrNotExist once the folder is removed.
 func (j JobDir) WriteReport(report *Report) error {
-	return writeJSON(j.path(reportFile), reportDocument{Version, report}, MaxReportSize)
+	return writeJSON(j.Node(), filepath.Join(j.name(), reportFile), reportDocument{Version, report}, MaxReportSize)
 }
 
 // ReadReport returns the job's latest Report. The error is fs.ErrNotExist if there is none.
 func (j JobDir) ReadReport() (*Report, error) {
-	document, err := readJSON[reportDocument](j.path(reportFile), MaxReportSize)
+	document, err := readJSON[reportDocument](j.Node(), filepath.Join(j.name(), reportFile), MaxReportSize)
 	if err == nil && document.Report == nil {
 		return nil, fmt.Errorf("%s: %w", j.path(reportFile), ErrDamaged)
 	}
@@ -55,7 +55,7 @@ func (j JobDir) ReadReport() (*Report, error) {
 func (j JobDir) Claim(jobID string) (holder string, err error) {
 	// A symbolic link is made with its text in one step. NFS may repeat the request and then
 	// report that the link exists, so only the text says who won.
-	linkErr := os.Symlink(jobID, j.path(claimFile))
+	linkErr := j.within(func(folder *os.Root) error { return folder.Symlink(jobID, claimFile) })
 	if linkErr == nil {
 		return jobID, nil
 	}
@@ -66,10 +66,13 @@ func (j JobDir) Claim(jobID string) (holder string, err error) {
 }
 
 // Claimant returns the ID of the job that claimed the pod. If none has, it returns "" and no error.
-func (j JobDir) Claimant() (string, error) {
-	holder, err := retryStale(func() (string, error) {
-		Revalidate(string(j))
-		return os.Readlink(j.path(claimFile))
+func (j JobDir) Claimant() (holder string, err error) {
+	err = retryStale(func() error {
+		return j.within(func(folder *os.Root) (err error) {
+			revalidate(folder, ".")
+			holder, err = folder.Readlink(claimFile)
+			return err
+		})
 	})
 	return holder, ignoreMissing(err)
 }
@@ -79,25 +82,29 @@ func (j JobDir) Remove() error {
 	if filepath.Base(filepath.Dir(string(j))) != jobsFolder {
 		return fmt.Errorf("%s is not a job's folder", j)
 	}
+	return ignoreMissing(j.Node().within(".", j.removeFrom))
+}
+
+func (j JobDir) removeFrom(node *os.Root) error {
 	// The Manifest goes before the claim, so that no job can run the pod a second time.
-	for _, path := range []string{j.path(manifestFile), j.Output()} {
-		if err := ignoreMissing(os.Remove(path)); err != nil {
+	for _, name := range []string{filepath.Join(j.name(), manifestFile), j.outputName()} {
+		if err := ignoreMissing(node.Remove(name)); err != nil {
 			return err
 		}
 	}
 	// NFS turns a removed file that is still open into .nfsXXXX, which keeps its folder
 	// from being removed. In the trash, that holds up nothing.
-	trashed := filepath.Join(j.Node().path(trashFolder), string(j.UID()))
-	if os.Rename(string(j), trashed) != nil {
+	trashed := filepath.Join(trashFolder, string(j.UID()))
+	if node.Rename(j.name(), trashed) != nil {
 		// A rename can fail for the very quota that the removal would free.
-		if err := os.RemoveAll(string(j)); err != nil {
+		if err := node.RemoveAll(j.name()); err != nil {
 			return err
 		}
 	}
-	if err := os.RemoveAll(trashed); err != nil && !stillOpen(err) {
+	if err := node.RemoveAll(trashed); err != nil && !stillOpen(err) {
 		return err
 	}
-	j.Node().emptyTrash()
+	emptyTrash(node)
 	return nil
 }
 

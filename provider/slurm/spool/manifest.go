@@ -13,6 +13,8 @@ import (
 type Manifest struct {
 	// Revision grows with each change, across restarts of the agent too.
 	Revision int64 `json:"revision"`
+	// SentAt is set on the link only. By it the job reads the times below, if the two hosts' clocks differ.
+	SentAt time.Time `json:"sentAt,omitzero"`
 	// Key authenticates both ends of this job's link.
 	Key  []byte  `json:"key"`
 	Site Site    `json:"site"`
@@ -29,6 +31,8 @@ type Manifest struct {
 
 	// TimeLimit is the job's, counted from its start. Zero means none.
 	TimeLimit time.Duration `json:"timeLimit,omitempty"`
+	// KillWait is the site's time between Slurm's SIGTERM and its SIGKILL. Nil means that it is not known.
+	KillWait *time.Duration `json:"killWait,omitempty"`
 	// Deadline is when activeDeadlineSeconds runs out, for a job whose agent is away then.
 	Deadline time.Time `json:"deadline,omitzero"`
 	// StopBy, once set, tells the job to stop the pod: gracefully until then, and by force after.

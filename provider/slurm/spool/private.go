@@ -6,91 +6,107 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"strings"
 	"syscall"
 )
 
 const (
 	privateFolder = 0o700
 	privateFile   = 0o600
-	// nobody is how root shows through a user namespace, or an NFS mount that maps no name to it.
-	nobody = 65534
 )
 
-// makePrivate makes a folder that only the user can enter. Its mode also masks every entry of an
-// inherited ACL. The setgid bit is kept, because sites charge quotas to the folder's group.
-func makePrivate(path string) error {
-	if err := os.Mkdir(path, privateFolder); err != nil && !errors.Is(err, fs.ErrExist) {
+// openOwn opens the Node's folder if it is the user's, and not a link to another of the user's folders.
+func (d Dir) openOwn() (*os.Root, fs.FileInfo, error) {
+	root, err := os.OpenRoot(string(d))
+	if err != nil {
+		return nil, nil, err
+	}
+	opened, openedErr := root.Stat(".")
+	named, namedErr := os.Lstat(string(d))
+	if err = errors.Join(openedErr, namedErr); err == nil {
+		err = checkOwner(string(d), opened)
+	}
+	if err == nil && !os.SameFile(opened, named) {
+		err = fmt.Errorf("%s is not a folder, but a link", d)
+	}
+	if err != nil {
+		return nil, nil, errors.Join(inFolder(root, err), root.Close())
+	}
+	return root, opened, nil
+}
+
+// open opens the Node's folder if nobody else can enter it, so that all below it is the user's work.
+func (d Dir) open() (*os.Root, error) {
+	root, info, err := d.openOwn()
+	if err == nil && info.Mode().Perm() != privateFolder {
+		return nil, errors.Join(fmt.Errorf("%s must be private, with the mode 0700, and has %#o", d, info.Mode().Perm()), root.Close())
+	}
+	return root, err
+}
+
+// makePrivate makes the Node's folder one that only the user can enter. Its mode also masks every entry
+// of an inherited ACL. The setgid bit is kept, because sites charge quotas to the folder's group.
+func (d Dir) makePrivate() error {
+	if err := os.Mkdir(string(d), privateFolder); err != nil && !errors.Is(err, fs.ErrExist) {
 		return err
 	}
-	info, err := os.Lstat(path)
+	root, info, err := d.openOwn()
 	if err != nil {
 		return err
 	}
-	if !info.IsDir() {
-		return fmt.Errorf("%s is not a folder", path)
-	}
-	if uid, _ := owner(info); uid != os.Geteuid() {
-		return fmt.Errorf("%s belongs to user %d, and this program runs as user %d", path, uid, os.Geteuid())
-	}
+	defer root.Close()
 	if info.Mode().Perm() == privateFolder {
 		return nil
 	}
-	if err := os.Chmod(path, privateFolder|info.Mode()&fs.ModeSetgid); err != nil {
+	return inFolder(root, root.Chmod(".", privateFolder|info.Mode()&fs.ModeSetgid))
+}
+
+// within calls do with a folder below the Node's, or with that itself for ".".
+func (d Dir) within(name string, do func(*os.Root) error) error {
+	node, err := d.open()
+	if err != nil {
 		return err
 	}
-	if info, err = os.Lstat(path); err == nil && info.Mode().Perm() != privateFolder {
-		return fmt.Errorf("%s cannot be made private: its file system keeps the mode %#o", path, info.Mode().Perm())
+	defer node.Close()
+	revalidate(node, filepath.Dir(name))
+	folder, err := node.OpenRoot(name)
+	if err != nil {
+		return inFolder(node, err)
+	}
+	defer folder.Close()
+	// The Node's folder may have been open to others once.
+	info, err := folder.Stat(".")
+	if err == nil {
+		err = checkOwner(folder.Name(), info)
+	}
+	if err == nil {
+		err = do(folder)
+	}
+	return inFolder(folder, err)
+}
+
+// makeFolders makes what is missing below the Node's folder. Sites purge empty folders too.
+func (d Dir) makeFolders(names ...string) error {
+	return d.within(".", func(node *os.Root) error {
+		for _, name := range names {
+			if err := node.MkdirAll(name, privateFolder); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+}
+
+// inFolder gives an error of os.Root, which has only a name, the whole path.
+func inFolder(folder *os.Root, err error) error {
+	if failed, ok := errors.AsType[*fs.PathError](err); ok && !filepath.IsAbs(failed.Path) {
+		failed.Path = filepath.Join(folder.Name(), failed.Path)
 	}
 	return err
 }
 
-// checkNotReplaceable fails if another user could rename something in the folder, or on the way to it.
-func checkNotReplaceable(folder string) error {
-	resolved, err := filepath.EvalSymlinks(folder)
-	if err != nil {
-		return err
-	}
-	if err := checkEachStep(folder); err != nil {
-		return err
-	}
-	return checkEachStep(resolved)
-}
-
-func checkEachStep(folder string) error {
-	const advice = "the programs that jobs run: choose a folder below which only you and root can rename"
-	path := "/"
-	for name := range strings.SplitSeq(folder, "/") {
-		path = filepath.Join(path, name)
-		info, err := os.Lstat(path)
-		if err != nil {
-			return err
-		}
-		uid, _ := owner(info)
-		switch {
-		case uid != os.Geteuid() && uid != 0 && uid != nobody:
-			return fmt.Errorf("%s belongs to user %d, who could replace %s", path, uid, advice)
-		case !info.IsDir():
-		case info.Mode()&0o011 == 0:
-			return nil // Nobody else can reach what is below.
-		case othersCanRename(info):
-			return fmt.Errorf("other users can write to %s, which lacks the sticky bit, and so could replace %s", path, advice)
-		}
+func checkOwner(path string, info fs.FileInfo) error {
+	if uid := int(info.Sys().(*syscall.Stat_t).Uid); uid != os.Geteuid() {
+		return fmt.Errorf("%s belongs to user %d, and this program runs as user %d", path, uid, os.Geteuid())
 	}
 	return nil
-}
-
-func othersCanRename(folder fs.FileInfo) bool {
-	if folder.Mode()&fs.ModeSticky != 0 {
-		return false
-	}
-	// Where each user has a group of the same number, the usual umask lets that group write.
-	_, gid := owner(folder)
-	ownGroup := gid == os.Getegid() && gid == os.Geteuid()
-	return folder.Mode()&0o002 != 0 || folder.Mode()&0o020 != 0 && !ownGroup
-}
-
-func owner(info fs.FileInfo) (uid, gid int) {
-	stat := info.Sys().(*syscall.Stat_t)
-	return int(stat.Uid), int(stat.Gid)
 }

@@ -5,6 +5,10 @@
 // folder may be NFS or Lustre: each file has one writer and is replaced whole, nothing is
 // locked or watched, and a reader must expect to see a change late.
 //
+// A colleague may be able to rename a folder on the way to the Node's, as in a project's space. So
+// each use opens the Node's folder, checks that what it has opened is private to the user, and goes
+// on from that descriptor. The paths in this package are for Slurm and for messages.
+//
 // A Node's folder holds:
 //
 //	agent.json                where the agent listens
@@ -19,6 +23,7 @@
 package spool
 
 import (
+	"os"
 	"path/filepath"
 
 	"k8s.io/apimachinery/pkg/types"
@@ -50,6 +55,14 @@ func (d Dir) path(name string) string { return filepath.Join(string(d), name) }
 // Images is the folder of the image cache.
 func (d Dir) Images() string { return d.path(imagesFolder) }
 
+// InImages calls do with the folder of the image cache, which it makes if need be.
+func (d Dir) InImages(do func(*os.Root) error) error {
+	if err := d.makeFolders(imagesFolder); err != nil {
+		return err
+	}
+	return d.within(imagesFolder, do)
+}
+
 // Job is the folder of a pod's job.
 func (d Dir) Job(uid types.UID) JobDir { return JobDir(filepath.Join(d.path(jobsFolder), string(uid))) }
 
@@ -58,6 +71,11 @@ func (d Dir) Job(uid types.UID) JobDir { return JobDir(filepath.Join(d.path(jobs
 type JobDir string
 
 func (j JobDir) path(name string) string { return filepath.Join(string(j), name) }
+
+// name is the folder's path below the Node's.
+func (j JobDir) name() string { return filepath.Join(jobsFolder, string(j.UID())) }
+
+func (j JobDir) within(do func(*os.Root) error) error { return j.Node().within(j.name(), do) }
 
 // UID is that of the job's pod.
 func (j JobDir) UID() types.UID { return types.UID(filepath.Base(string(j))) }
@@ -70,6 +88,6 @@ func (j JobDir) Logs() string { return j.path("logs") }
 
 // Output is the file for the job's own output. It is outside the job's folder, because Slurm
 // fails a job whose output it cannot open, and a job may start after its pod was removed.
-func (j JobDir) Output() string {
-	return filepath.Join(j.Node().path(outputFolder), string(j.UID())+outputSuffix)
-}
+func (j JobDir) Output() string { return j.Node().path(j.outputName()) }
+
+func (j JobDir) outputName() string { return filepath.Join(outputFolder, string(j.UID())+outputSuffix) }

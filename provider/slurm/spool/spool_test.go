@@ -5,7 +5,9 @@ import (
 	"errors"
 	"io/fs"
 	"os"
+	"os/exec"
 	"path/filepath"
+	"runtime"
 	"slices"
 	"strconv"
 	"strings"
@@ -62,42 +64,58 @@ func TestEachNodeHasAPrivateFolder(t *testing.T) {
 	}
 }
 
-func TestFolderThatOthersCouldReplaceIsRefused(t *testing.T) {
-	const stranger = 61002
-	// Below a folder that others cannot enter, anything is safe.
-	top, err := os.MkdirTemp("/tmp", "spool")
+func TestNothingIsUsedThatWasPutInPlaceOfTheNodesFolder(t *testing.T) {
+	const colleague = 61002
+	project := t.TempDir()
+	must(t, os.Chmod(project, 0o770|fs.ModeSetgid))
+	_ = os.Chown(project, colleague, colleague) // Only root can give a folder away.
+	d, err := Open(filepath.Join(project, "shared"), "cluster", "node")
 	must(t, err)
-	t.Cleanup(func() { must(t, os.RemoveAll(top)) })
-	parent := filepath.Join(top, "parent")
-	shared := filepath.Join(parent, "shared")
-	must(t, errors.Join(os.Mkdir(parent, 0o755), os.Chmod(parent, 0o777)))
-	d, err := Open(shared, "cluster", "node")
-	must(t, err)
+	job := d.Job("uid")
+	must(t, errors.Join(job.WriteManifest(filled[Manifest]()), job.WriteReport(&Report{}), d.WriteAgent(nil)))
 
-	refused := func(path, want string) {
+	refused := func(want string) {
 		t.Helper()
-		if _, err := Open(path, "cluster", "node"); err == nil || !strings.Contains(err.Error(), want) {
-			t.Errorf("got %v, want an error with %q", err, want)
+		_, manifestErr := job.ReadManifest()
+		_, reportErr := job.ReadReport()
+		_, claimErr := job.Claim("1")
+		_, agentErr := d.ReadAgent()
+		_, jobsErr := d.Jobs()
+		_, installErr := d.InstallBinary()
+		for i, err := range []error{
+			manifestErr, reportErr, claimErr, agentErr, jobsErr, installErr, d.PruneBinaries(), d.WriteAgent(nil),
+			job.WriteManifest(filled[Manifest]()), job.WriteReport(&Report{}), job.Remove(), d.InImages(func(*os.Root) error { return nil }),
+		} {
+			if err == nil || !strings.Contains(err.Error(), want) {
+				t.Errorf("call %d gave %v, want an error with %q", i, err, want)
+			}
 		}
 	}
-	must(t, os.Chmod(top, 0o755))
-	refused(shared, "other users can write to ")
-	alias := filepath.Join(t.TempDir(), "alias")
-	must(t, os.Symlink(shared, alias))
-	refused(alias, "other users can write to ")
+	must(t, os.Chmod(string(d), 0o770))
+	refused("must be private")
+	must(t, os.Chmod(string(d), 0o700))
 
-	must(t, os.Chmod(parent, 0o755))
-	must(t, errors.Join(os.RemoveAll(string(d)), os.Symlink(t.TempDir(), string(d))))
-	refused(shared, "is not a folder")
-	must(t, errors.Join(os.Remove(string(d)), os.Mkdir(string(d), 0o700)))
-	if os.Chown(string(d), stranger, stranger) != nil {
-		return // Only root can give a folder away.
+	moved := filepath.Join(project, "moved")
+	must(t, errors.Join(os.Rename(string(d), moved), os.Symlink(moved, string(d))))
+	refused("but a link")
+	must(t, errors.Join(os.Remove(string(d)), os.Rename(moved, string(d))))
+
+	if os.Chown(string(d), colleague, colleague) == nil {
+		refused("belongs to user 61002")
+		if _, err := Open(filepath.Dir(string(d)), "cluster", "node"); err == nil {
+			t.Error("a colleague's folder was opened")
+		}
 	}
-	refused(shared, string(d)+" belongs to user 61002")
-	must(t, errors.Join(os.Chown(parent, 0, stranger), os.Chmod(parent, 0o775)))
-	refused(shared, "other users can write to ")
-	must(t, errors.Join(os.Chown(parent, stranger, stranger), os.Chmod(parent, 0o755)))
-	refused(shared, "belongs to user 61002, who could replace")
+}
+
+func TestPurgedEmptyFoldersAreMadeAgain(t *testing.T) {
+	d := open(t)
+	for _, name := range names(t, string(d)) {
+		must(t, os.Remove(d.path(name)))
+	}
+	job := d.Job("uid")
+	_, err := d.Jobs()
+	must(t, errors.Join(err, job.WriteManifest(filled[Manifest]()), os.WriteFile(job.Output(), nil, 0o600), job.Remove()))
 }
 
 func TestOneJobClaimsAPodAndNoneAfterItsRemoval(t *testing.T) {
@@ -174,11 +192,11 @@ func TestFailedWriteKeepsTheFileAndDamageIsNamed(t *testing.T) {
 
 func TestStaleReadIsRepeatedButNotForEver(t *testing.T) {
 	for stale, want := range map[int]error{2: nil, 100: syscall.ESTALE} {
-		_, err := retryStale(func() (int, error) {
+		err := retryStale(func() error {
 			if stale--; stale >= 0 {
-				return 0, &fs.PathError{Err: syscall.ESTALE}
+				return &fs.PathError{Err: syscall.ESTALE}
 			}
-			return 0, nil
+			return nil
 		})
 		if !errors.Is(err, want) {
 			t.Errorf("got %v, want %v", err, want)
@@ -215,5 +233,30 @@ func TestBinaryIsCopiedOnceMendedAndPruned(t *testing.T) {
 	must(t, d.PruneBinaries(path))
 	if left := names(t, d.path(binFolder)); !slices.Equal(left, []string{".vkubelet-under-way", sourceFile, filepath.Base(path)}) {
 		t.Errorf("%q are left", left)
+	}
+}
+
+// An upgrade replaces the file of an agent that goes on running until it is restarted.
+func TestRunningProgramIsInstalledAfterItsFileWasReplaced(t *testing.T) {
+	if runtime.GOOS != "linux" {
+		t.Skip("only Linux can open the running program")
+	}
+	if shared := os.Getenv("SPOOL_TEST_SHARED"); shared != "" {
+		must(t, errors.Join(os.Remove(os.Args[0]), os.WriteFile(os.Args[0], []byte("the next version"), 0o700)))
+		_, err := Dir(shared).InstallBinary()
+		must(t, err)
+		return
+	}
+	d, program := open(t), filepath.Join(t.TempDir(), "program")
+	self, err := os.ReadFile(os.Args[0])
+	must(t, errors.Join(err, os.WriteFile(program, self, 0o700)))
+	old := exec.Command(program, "-test.run=^"+t.Name()+"$")
+	old.Env = append(os.Environ(), "SPOOL_TEST_SHARED="+string(d))
+	if output, err := old.CombinedOutput(); err != nil {
+		t.Fatalf("%v: %s", err, output)
+	}
+	copied, err := os.ReadFile(filepath.Join(d.path(binFolder), names(t, d.path(binFolder))[1]))
+	if err != nil || !bytes.Equal(copied, self) {
+		t.Errorf("the copy has %d of %d bytes: %v", len(copied), len(self), err)
 	}
 }

@@ -12,6 +12,8 @@ import (
 	"strings"
 	"syscall"
 	"time"
+
+	"github.com/vkubelet/vkubelet/provider/supervisor/netfs"
 )
 
 // rotationLayout is the kubelet's suffix, with nanoseconds so that names stay unique.
@@ -99,14 +101,10 @@ func ignoreMissing(err error) error {
 // isGone knows NFS's word for a file that another host has removed.
 func isGone(err error) bool { return errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ESTALE) }
 
-// revalidate makes another host's writes and rotations show. An NFS client goes by the names and
-// sizes that it remembers for up to a minute, but asks the server about whatever is opened.
+// revalidate makes another host's writes and rotations show.
 func revalidate(path string) {
-	for _, name := range []string{filepath.Dir(path), path} {
-		if file, err := os.Open(name); err == nil {
-			_ = file.Close()
-		}
-	}
+	netfs.Revalidate(filepath.Dir(path))
+	netfs.Revalidate(path)
 }
 
 // segment is one file of a log. Held open, it stays readable through renaming
@@ -123,6 +121,7 @@ func openSegment(name string) (*segment, error) {
 	if err != nil {
 		return nil, err
 	}
+	netfs.Refresh(file)
 	s := &segment{file: file}
 	if s.info, err = file.Stat(); err == nil {
 		s.end, err = lastEntryEnd(file, s.info.Size())

@@ -28,6 +28,11 @@ func Read(ctx context.Context, path string, opts provider.LogOptions, ended <-ch
 
 // Read is like the function Read, but shares one watcher among all the callers that follow a log.
 func (f *Followers) Read(ctx context.Context, path string, opts provider.LogOptions, ended <-chan struct{}, w io.Writer) error {
+	return f.read(ctx, path, opts, ended, w, nil)
+}
+
+// read takes a nil shared for a log of this host's.
+func (f *Followers) read(ctx context.Context, path string, opts provider.LogOptions, ended <-chan struct{}, w io.Writer, shared *sharedLog) error {
 	segments, err := openSegments(ctx, path)
 	if err != nil {
 		return err
@@ -36,7 +41,7 @@ func (f *Followers) Read(ctx context.Context, path string, opts provider.LogOpti
 		return fmt.Errorf("log %s: %w", path, provider.ErrNotFound)
 	}
 	out := &printer{w: w, opts: opts, bytesLeft: cmp.Or(max(opts.LimitBytes, 0), math.MaxInt64)}
-	r := logReader{path: path, segments: segments, block: make([]byte, blockSize), out: out}
+	r := logReader{path: path, segments: segments, block: make([]byte, blockSize), out: out, shared: shared}
 	defer func() { closeSegments(r.segments) }()
 
 	if opts.TailLines != nil {
@@ -69,9 +74,10 @@ type logReader struct {
 	// base is the position in the log of that file, and offset the place in it.
 	base, offset int64
 	// start is the position of the first entry wanted, per stream.
-	start [2]int64
-	block []byte
-	out   *printer
+	start  [2]int64
+	block  []byte
+	out    *printer
+	shared *sharedLog
 }
 
 func (r *logReader) seek(position int64) {
@@ -110,7 +116,7 @@ func (r *logReader) printUpTo(ctx context.Context, end int64) error {
 		if err := ctx.Err(); err != nil {
 			return err
 		}
-		n, err := r.segments[0].file.ReadAt(r.block[:min(blockSize, end-r.offset)], r.offset)
+		n, err := r.readBlock(ctx, r.block[:min(blockSize, end-r.offset)])
 		if errors.Is(err, syscall.ESTALE) {
 			return nil // On NFS, a file that another host has pruned is gone even while it is open.
 		}
@@ -135,6 +141,13 @@ func (r *logReader) printUpTo(ctx context.Context, end int64) error {
 		}
 	}
 	return nil
+}
+
+func (r *logReader) readBlock(ctx context.Context, block []byte) (int, error) {
+	if r.shared != nil {
+		return r.shared.readAt(ctx, r.segments[0], block, r.offset)
+	}
+	return r.segments[0].file.ReadAt(block, r.offset)
 }
 
 // pollPeriod is the delay of a follower that gets no notification: the user may have used up
