@@ -191,6 +191,7 @@ func (p *slurmProvider) compose(j *podJob) work {
 	// A job keeps the settings and the resources that it was submitted with.
 	if last == nil || j.facts.state() == statePreparing {
 		next.Site = p.settings.site()
+		next.KillWait = p.capacity.killWait.Load()
 	} else if isResized(last.Pod, next.Pod) {
 		next.Pod = withResourcesOf(last.Pod, next.Pod)
 	}

@@ -46,7 +46,7 @@ func (p *slurmProvider) openFolder() (err error) {
 		})
 	}
 	_ = reading.Wait()
-	p.images, err = images.Open(p.dir.Images(), images.Options{
+	p.images, err = images.Open(p.dir, images.Options{
 		Registry: p.settings.Registry, MaxSize: int64(p.settings.ImageCacheSize),
 		InUse: p.imagesInUse, Changed: p.host.Observer.NodeChanged,
 	}, p.host.Log)

@@ -6,6 +6,7 @@ import (
 	"runtime"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	v1 "k8s.io/api/core/v1"
@@ -36,6 +37,9 @@ type capacity struct {
 	failure error
 	// asked is closed once the first attempt has ended.
 	asked chan struct{}
+
+	// killWait is nil until Slurm has told it.
+	killWait atomic.Pointer[time.Duration]
 }
 
 func newCapacity(client *batch.Client, settings *Settings, observer provider.Observer) *capacity {
@@ -62,6 +66,12 @@ func (c *capacity) run(ctx context.Context) {
 
 func (c *capacity) refresh(ctx context.Context) {
 	partitions, err := c.client.Partitions(ctx)
+	if err == nil {
+		// Jobs go by the last answer, or else by Slurm's default.
+		if killWait, err := c.client.KillWait(ctx); err == nil {
+			c.killWait.Store(&killWait)
+		}
+	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	switch {

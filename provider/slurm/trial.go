@@ -25,6 +25,7 @@ import (
 	"github.com/vkubelet/vkubelet/provider/slurm/job"
 	"github.com/vkubelet/vkubelet/provider/slurm/link"
 	"github.com/vkubelet/vkubelet/provider/slurm/spool"
+	"github.com/vkubelet/vkubelet/provider/supervisor/netfs"
 )
 
 const (
@@ -254,7 +255,7 @@ func (t *trial) jobs(ctx context.Context) ([]batch.Job, error) {
 // withOutput adds the end of the job's output, which is about to be removed.
 func (t *trial) withOutput(message string) error {
 	const most = 600
-	spool.Revalidate(filepath.Dir(t.dir.Output()))
+	netfs.Revalidate(filepath.Dir(t.dir.Output()))
 	output, _ := os.ReadFile(t.dir.Output())
 	if text := strings.TrimSpace(string(output[max(len(output)-most, 0):])); text != "" {
 		message += ", after printing: " + text

@@ -2,10 +2,12 @@ package images
 
 import (
 	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"io/fs"
 	"os"
+	"path/filepath"
 	"strings"
 	"syscall"
 	"time"
@@ -129,7 +131,11 @@ func (d *draft) Write(p []byte) (int, error) {
 
 func (d *draft) build(download registry.Download) (err error) {
 	c := d.cache
-	if d.File, err = os.CreateTemp(c.dir, draftPrefix+"pull-"); err != nil {
+	err = c.node.InImages(func(folder *os.Root) (err error) {
+		d.File, err = folder.OpenFile(draftPrefix+"pull-"+rand.Text(), os.O_RDWR|os.O_CREATE|os.O_EXCL, 0o600)
+		return err
+	})
+	if err != nil {
 		return err
 	}
 	defer func() {
@@ -158,13 +164,16 @@ func (d *draft) publish(id string, r *record) error {
 	c := d.cache
 	c.disk.Lock()
 	defer c.disk.Unlock()
-	err := os.Link(d.Name(), c.filePath(id))
-	if errors.Is(err, fs.ErrExist) {
-		err = nil
-		if c.damage(id) != nil {
-			err = os.Rename(d.Name(), c.filePath(id))
+	err := c.node.InImages(func(folder *os.Root) error {
+		err := folder.Link(filepath.Base(d.Name()), id+fileSuffix)
+		if !errors.Is(err, fs.ErrExist) {
+			return err
 		}
-	}
+		if c.damage(id) != nil {
+			return folder.Rename(filepath.Base(d.Name()), id+fileSuffix)
+		}
+		return nil
+	})
 	if err != nil {
 		return err
 	}

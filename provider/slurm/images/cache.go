@@ -43,7 +43,7 @@ type Options struct {
 
 // Cache holds the images. Its methods may be called concurrently.
 type Cache struct {
-	dir          string
+	node         spool.Dir
 	options      Options
 	log          *slog.Logger
 	puller       *registry.Puller
@@ -71,14 +71,14 @@ type entry struct {
 	used   time.Time
 }
 
-// Open loads the cache in dir, and makes the folder if need be. It removes no image.
-func Open(dir string, options Options, log *slog.Logger) (*Cache, error) {
+// Open loads the cache of a Node, and makes the folder if need be. It removes no image.
+func Open(node spool.Dir, options Options, log *slog.Logger) (*Cache, error) {
 	client, err := registry.NewClient(options.Registry)
 	if err != nil {
 		return nil, err
 	}
 	c := &Cache{
-		dir: dir, options: options, log: log, handOverTime: handOverTime,
+		node: node, options: options, log: log, handOverTime: handOverTime,
 		builds: registry.Flights[struct{}]{WaitsForCleanUp: true}, slots: make(chan struct{}, parallelPulls),
 		images: map[string]*entry{}, misfits: map[origin]misfit{},
 	}
@@ -104,7 +104,7 @@ func (c *Cache) Get(ctx context.Context, request registry.Request) (*spool.Image
 		}
 		// The record's time is that of the last use. Touching the image would empty the NFS caches of running jobs.
 		now := time.Now()
-		if os.Chtimes(c.recordPath(id), now, now) != nil {
+		if c.node.InImages(func(folder *os.Root) error { return folder.Chtimes(id+recordSuffix, now, now) }) != nil {
 			c.save(id)
 		}
 		return &spool.Image{

@@ -192,7 +192,7 @@ func TestWhatIsDamagedOrPurgedIsPulledAgain(t *testing.T) {
 	record := strings.TrimSuffix(path, fileSuffix) + recordSuffix
 	for name, damage := range map[string]func() error{
 		"file purged":   func() error { return os.Remove(path) },
-		"folder purged": func() error { return os.RemoveAll(r.dir) },
+		"folder purged": func() error { return os.RemoveAll(r.node.Images()) },
 		"cut short":     func() error { return os.Truncate(path, 4096) },
 		"emptied":       func() error { return os.Truncate(path, 0) },
 		"record purged": func() error { return os.Remove(record) },
@@ -214,7 +214,7 @@ func TestWhatIsDamagedOrPurgedIsPulledAgain(t *testing.T) {
 func TestTwoAgentsMayOverlap(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, 1<<30)
-	must(t, os.WriteFile(filepath.Join(r.dir, draftPrefix+"pull-crashed"), nil, 0o600))
+	must(t, os.WriteFile(filepath.Join(r.node.Images(), draftPrefix+"pull-crashed"), nil, 0o600))
 	deposed := r.Cache
 	r.restart()
 	r.wantFiles(0)

@@ -130,7 +130,9 @@ func newRig(t *testing.T, maxSize int64) *rig {
 	t.Cleanup(front.Close)
 	r.host = front.Listener.Addr().String()
 	r.pushHost = back.Listener.Addr().String()
-	r.open(filepath.Join(t.TempDir(), "images"), Options{MaxSize: maxSize, Registry: registry.Options{MaxSize: 1 << 30}, InUse: func() []string {
+	node, err := spool.Open(t.TempDir(), "cluster", "node")
+	must(t, err)
+	r.open(node, Options{MaxSize: maxSize, Registry: registry.Options{MaxSize: 1 << 30}, InUse: func() []string {
 		r.mu.Lock()
 		defer r.mu.Unlock()
 		return r.inUse
@@ -138,14 +140,14 @@ func newRig(t *testing.T, maxSize int64) *rig {
 	return r
 }
 
-func (r *rig) open(dir string, options Options) {
-	cache, err := Open(dir, options, slog.New(slog.DiscardHandler))
+func (r *rig) open(node spool.Dir, options Options) {
+	cache, err := Open(node, options, slog.New(slog.DiscardHandler))
 	must(r.t, err)
 	cache.handOverTime = 0
 	r.Cache = cache
 }
 
-func (r *rig) restart() { r.open(r.dir, r.options) }
+func (r *rig) restart() { r.open(r.node, r.options) }
 
 func (r *rig) push(tagged string, image ggcrv1.Image) {
 	ref, err := name.ParseReference(r.pushHost + "/" + tagged)
@@ -193,7 +195,7 @@ func (r *rig) refuses(tagged string, policy v1.PullPolicy, text string, secrets 
 
 func (r *rig) wantFiles(count int) {
 	r.t.Helper()
-	if files, err := os.ReadDir(r.dir); err != nil || len(files) != count {
+	if files, err := os.ReadDir(r.node.Images()); err != nil || len(files) != count {
 		r.t.Errorf("the folder has %v, %v; want %d files", files, err, count)
 	}
 }

@@ -35,17 +35,18 @@ type record struct {
 	Senders registry.Grants `json:"senders"`
 }
 
-func (c *Cache) filePath(id string) string   { return filepath.Join(c.dir, id+fileSuffix) }
-func (c *Cache) recordPath(id string) string { return filepath.Join(c.dir, id+recordSuffix) }
+func (c *Cache) filePath(id string) string   { return filepath.Join(c.node.Images(), id+fileSuffix) }
+func (c *Cache) recordPath(id string) string { return filepath.Join(c.node.Images(), id+recordSuffix) }
 
 // scan takes in what another agent or a purge has done to the folder, and removes the drafts that have been idle for so long.
 func (c *Cache) scan(idle time.Duration) error {
 	c.disk.Lock()
 	defer c.disk.Unlock()
-	if err := os.MkdirAll(c.dir, 0o700); err != nil {
-		return err
-	}
-	files, err := os.ReadDir(c.dir)
+	return c.node.InImages(func(folder *os.Root) error { return c.scanFolder(folder, idle) })
+}
+
+func (c *Cache) scanFolder(folder *os.Root, idle time.Duration) error {
+	files, err := fs.ReadDir(folder.FS(), ".")
 	if err != nil {
 		return err
 	}
@@ -62,12 +63,12 @@ func (c *Cache) scan(idle time.Duration) error {
 		case strings.HasPrefix(name, ".nfs"): // NFS keeps a removed file under such a name while it is open.
 		case strings.HasPrefix(name, draftPrefix):
 			if idle == 0 || time.Since(info.ModTime()) > idle {
-				c.remove(filepath.Join(c.dir, name))
+				c.remove(filepath.Join(folder.Name(), name))
 			}
 		case name == id+fileSuffix:
-			found[id] = c.load(id, info)
+			found[id] = c.load(folder, id, info)
 		case name == id+recordSuffix:
-			if _, err := os.Stat(c.filePath(id)); errors.Is(err, fs.ErrNotExist) {
+			if _, err := folder.Stat(id + fileSuffix); errors.Is(err, fs.ErrNotExist) {
 				c.remove(c.recordPath(id))
 			}
 		}
@@ -79,7 +80,7 @@ func (c *Cache) scan(idle time.Duration) error {
 }
 
 // load prefers what is in memory, which has more grants and may be newer. The caller holds disk.
-func (c *Cache) load(id string, file fs.FileInfo) *entry {
+func (c *Cache) load(folder *os.Root, id string, file fs.FileInfo) *entry {
 	c.mu.Lock()
 	known := c.images[id]
 	c.mu.Unlock()
@@ -88,8 +89,8 @@ func (c *Cache) load(id string, file fs.FileInfo) *entry {
 	}
 	e := &entry{size: file.Size(), used: file.ModTime()}
 	var r record
-	info, statErr := os.Stat(c.recordPath(id))
-	data, readErr := os.ReadFile(c.recordPath(id))
+	info, statErr := folder.Stat(id + recordSuffix)
+	data, readErr := folder.ReadFile(id + recordSuffix)
 	if errors.Join(statErr, readErr, json.Unmarshal(data, &r)) == nil && r.Names != nil && r.Grants != nil {
 		e.record = &r
 		e.used = info.ModTime()
@@ -121,7 +122,9 @@ func (c *Cache) save(id string) {
 
 	data, err := json.Marshal(saved)
 	if err == nil {
-		err = renameio.WriteFile(c.recordPath(id), data, 0o600, renameio.WithTempDir(c.dir))
+		err = c.node.InImages(func(folder *os.Root) error {
+			return renameio.WriteFile(id+recordSuffix, data, 0o600, renameio.WithRoot(folder))
+		})
 	}
 	if err != nil {
 		c.log.Warn("cannot save an image's record", "path", c.recordPath(id), "error", err)
@@ -160,7 +163,8 @@ func (c *Cache) verify(id string) bool {
 
 // remove only warns of a failure, since the next scan finds the file again.
 func (c *Cache) remove(path string) {
-	if err := os.Remove(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
+	err := c.node.InImages(func(folder *os.Root) error { return folder.Remove(filepath.Base(path)) })
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		c.log.Warn("cannot remove a file from the image cache", "path", path, "error", err)
 	}
 }
