@@ -57,7 +57,7 @@ func TestDoctorNamesWhatASiteLacks(t *testing.T) {
 	expect.NoError(t, os.Chown(local, slurmsite.User().UID, slurmsite.User().UID))
 
 	for setting, want := range map[string][]string{
-		"PATH=/nowhere":                      {"FAIL provider PATH lacks Slurm's sbatch", "FAIL provider apptainer is not on PATH", "skip trial"},
+		"PATH=/nowhere":                      {"FAIL provider PATH lacks Slurm's sbatch", "skip trial"},
 		"VKUBELET_SLURM_SHARED_DIR=/usr/x":   {"FAIL provider this user cannot write to /usr", "fix: set VKUBELET_SLURM_SHARED_DIR"},
 		"VKUBELET_SLURM_PARTITION=nope":      {`FAIL provider no partition is named "nope"`, "fix: set VKUBELET_SLURM_PARTITION"},
 		"VKUBELET_SLURM_SHARED_DIR=" + local: {"FAIL compute node", "fix: set VKUBELET_SLURM_SHARED_DIR"},

@@ -1,6 +1,8 @@
 package slurm
 
 import (
+	"context"
+	"errors"
 	"strings"
 	"testing"
 
@@ -30,4 +32,26 @@ func TestJobAsksForWhatThePodDoes(t *testing.T) {
 	expect.Contains(t, "the job", job, "JobName="+n.Name+"/sized ", "Partition=short ", "TimeLimit=00:07:00 ", "Requeue=0 ",
 		"NumNodes=1 ", "NumTasks=1 ", "CPUs/Task=2 ", "MinMemoryNode=196M ")
 	expect.Lacks(t, "the job", job, "ArrayJobId")
+}
+
+// The wrapper does what Slurm does under a QOS with a MaxWall of half an hour.
+func TestUnchosenTimeLimitSuitsTheQOSAndThePartition(t *testing.T) {
+	t.Parallel()
+	n := newNode(t, "VKUBELET_SLURM_ALLOWED_PARTITIONS="+slurmsite.ShortPartition)
+	n.wrap("sbatch", `case "$*" in *--time=*) set -- --hold "$@" ;; *) set -- --time=30 "$@" ;; esac`)
+	n.Start()
+	short, distant, near := n.pod("short", idle), n.pod("distant", idle), n.pod("near", idle)
+	short.Annotations = map[string]string{"slurm.virtual-kubelet.io/partition": slurmsite.ShortPartition}
+	distant.Spec.ActiveDeadlineSeconds = new(int64(7200))
+	near.Spec.ActiveDeadlineSeconds = new(int64(900))
+	near.Spec.TerminationGracePeriodSeconds = new(int64(59))
+	for want, pod := range map[string]*v1.Pod{"10:00": short, "30:00": distant, "17:00": near} {
+		id := n.awaitJob(n.Run(pod)).id
+		expect.Eventually(t, "pod "+pod.Name+" to have the limit "+want, func(context.Context) error {
+			if limit := runAs(t, slurmsite.User(), "squeue", "--noheader", "--format=%l", "--jobs="+id); limit != want {
+				return errors.New("it has " + limit)
+			}
+			return nil
+		})
+	}
 }

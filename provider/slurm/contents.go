@@ -45,6 +45,8 @@ type contents struct {
 	// images is by container. imageFiles has every file that the job has been given, as a container may still run from an old one.
 	images     map[string]*containerImage
 	imageFiles []string
+	// verifyDue says that the images' files should be looked for, as a site may purge the shared folder.
+	verifyDue bool
 
 	// request is that of the next attempt to submit the job, and nil until it has been worked out.
 	request   *batch.Request

@@ -37,8 +37,7 @@ func (s *Settings) CheckHost() error {
 	if runtime.GOOS != "linux" {
 		return fmt.Errorf("the slurm provider needs Linux: %w", provider.Fix("run the agent on a login node of the Slurm cluster"))
 	}
-	client := batch.NewClient(s.path, s.environ)
-	problems := []error{checkCommands(client), s.checkApptainer(client)}
+	problems := []error{checkCommands(batch.NewClient(s.path, s.environ))}
 	if _, err := spool.Check(string(s.SharedDir)); err != nil {
 		problems = append(problems, fmt.Errorf("%w: %w", err, provider.Fix("set VKUBELET_SLURM_SHARED_DIR to a folder of your own that the compute nodes have too")))
 	}
@@ -49,7 +48,7 @@ func (s *Settings) CheckHost() error {
 }
 
 func checkCommands(client *batch.Client) error {
-	missing := slices.DeleteFunc([]string{"sbatch", "squeue", "scancel", "sinfo"}, func(name string) bool {
+	missing := slices.DeleteFunc([]string{"sbatch", "squeue", "scancel", "scontrol", "sinfo"}, func(name string) bool {
 		_, err := client.LookPath(name)
 		return err == nil
 	})
@@ -63,19 +62,7 @@ func checkCommands(client *batch.Client) error {
 	return nil
 }
 
-func (s *Settings) checkApptainer(client *batch.Client) error {
-	const fix = provider.Fix("load the site's module of Apptainer " + oldestApptainer + " or later first, or install it in a folder that the compute nodes have too")
-	found, err := s.apptainerVersion(client)
-	switch {
-	case err != nil:
-		return fmt.Errorf("%w: %w", err, fix)
-	case found != nil && found.LessThan(version.MustParseGeneric(oldestApptainer)):
-		return fmt.Errorf("apptainer is of version %s, which is too old: %w", found, fix)
-	}
-	return nil
-}
-
-// apptainerVersion is nil if Apptainer does not tell in time, as a slow file system must not stop the agent.
+// apptainerVersion is nil if Apptainer does not tell in time, as on a slow file system.
 func (s *Settings) apptainerVersion(client *batch.Client) (*version.Version, error) {
 	file, err := client.LookPath("apptainer")
 	if err != nil {
@@ -141,7 +128,7 @@ func fixForSubmission(err error) provider.Fix {
 	}
 	says := func(pattern string) bool { return regexp.MustCompile("(?i)" + pattern).MatchString(refusal.Message) }
 	switch {
-	case says(`MaxWall|time limit is invalid`):
+	case says(`MaxWall|time limit`):
 		return "set VKUBELET_SLURM_TIME_LIMIT to what the partition and your QOS allow"
 	case says(`node configuration is not available|node not available`):
 		// Unlike a submission, the test fails while no node is up.
@@ -166,7 +153,14 @@ func (s *Settings) inspectPrograms(client *batch.Client) (found []provider.Findi
 		found = append(found, provider.Finding{Check: check, Detail: detail, Fix: fix, Warning: true})
 	}
 	const unlessThere = ", unless doctor --trial finds that the compute nodes have it"
-	if known, _ := s.apptainerVersion(client); known != nil {
+	const getApptainer = "load the site's module of Apptainer " + oldestApptainer + " or later, or install it in a folder that the compute nodes have too" + unlessThere
+	switch known, err := s.apptainerVersion(client); {
+	case err != nil:
+		warn("Apptainer", err.Error(), getApptainer)
+	case known == nil:
+	case known.LessThan(version.MustParseGeneric(oldestApptainer)):
+		warn("Apptainer", "version "+known.String()+" is too old", getApptainer)
+	default:
 		found = append(found, provider.Finding{Check: "Apptainer", Detail: "version " + known.String()})
 	}
 	if _, err := client.LookPath("nsenter"); err != nil {
@@ -223,13 +217,6 @@ func (s *Settings) inspectChoices(ctx context.Context, client *batch.Client) (fo
 	partition, _ := partitions.Find(s.Partition)
 	found = append(found, provider.Finding{Check: "partition", Detail: fmt.Sprintf("%s is %s; nodes: %d, CPUs: %d, memory: %d GiB, GPUs: %d",
 		partition.Name, partition.State, partition.Nodes, partition.CPUs, partition.MemoryMiB>>10, partition.GPUs)})
-	// Unless a QOS has the flag DenyOnLimit, sbatch --test-only passes a job that is too long for it.
-	if s.TimeLimit == 0 && partition.DefaultTime == 0 && partition.MaxTime > 0 {
-		found = append(found, provider.Finding{
-			Check: "time limit", Detail: fmt.Sprintf("jobs ask for the partition's maximum of %s, and never start if your QOS allows less", batch.TimeLimit(partition.MaxTime)),
-			Fix: "set VKUBELET_SLURM_TIME_LIMIT; a short one also starts sooner", Warning: true,
-		})
-	}
 	for _, choice := range choices {
 		for _, name := range choice.names {
 			err := s.testJob(ctx, client, partitions, map[string]string{choice.annotation: name})

@@ -197,6 +197,7 @@ func (p *slurmProvider) installBinary() (string, error) {
 // keepHouse does the upkeep of the Node's folder until ctx ends.
 func (p *slurmProvider) keepHouse(ctx context.Context) {
 	for {
+		p.verifyAllImages()
 		pause := housekeepingPeriod
 		if err := errors.Join(p.publishAddresses(), p.findFolders(), p.pruneBinaries()); err != nil && ctx.Err() == nil {
 			p.host.Log.Warn("cannot keep the shared folder in order; retrying", "path", p.dir, "error", err)
@@ -207,6 +208,15 @@ func (p *slurmProvider) keepHouse(ctx context.Context) {
 			return
 		case <-time.After(pause):
 		}
+	}
+}
+
+func (p *slurmProvider) verifyAllImages() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for _, j := range p.jobs {
+		j.contents.verifyDue = true
+		p.step(j)
 	}
 }
 

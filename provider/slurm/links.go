@@ -82,7 +82,7 @@ func (p *slurmProvider) sendManifest(j *podJob) work {
 		if err := to.Send(ctx, manifest); err != nil {
 			// The job connects again, and gets the Manifest then.
 			to.Close()
-			return func() { p.dropLink(j, to) }, nil //nolint:nilerr // A lost link is no failure to back off from.
+			return func() { p.dropLink(j, to) }, nil // A lost link is no failure to back off from.
 		}
 		return func() {
 			if j.link == to {
@@ -123,6 +123,7 @@ func (l linkedJobs) Connected(connected *link.Job) {
 	j.link = connected
 	j.sent = 0
 	j.facts.link.up = true
+	j.contents.verifyDue = true
 	p.step(j)
 	go func() {
 		<-connected.Done()

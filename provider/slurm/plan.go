@@ -15,6 +15,9 @@ import (
 const (
 	// stopSlack is how long past its grace period a job may take to report, before it is cancelled.
 	stopSlack = 10 * time.Second
+	// credentialLife is munge's default, after which Slurm refuses a request that is still on its way.
+	// It is also longer than another agent's sbatch goes on retrying.
+	credentialLife = 5 * time.Minute
 	// signalExit plus a signal's number is the exit code of a container which that signal ended.
 	signalExit = 128
 )
@@ -23,6 +26,8 @@ const (
 type timing struct {
 	// lateness is how late a job may show in the queue, or a file on another host.
 	lateness time.Duration
+	// searchTime is how long the job of an unconfirmed attempt is looked for.
+	searchTime time.Duration
 	// linkTimeout is how long a pod's readiness is trusted with no link.
 	linkTimeout time.Duration
 	// readPeriod is how often the Report of a job with no link is read.
@@ -32,7 +37,12 @@ type timing struct {
 func newTiming(pollPeriod time.Duration) timing {
 	// NFS caches a folder's attributes for up to a minute.
 	lateness := min(max(2*pollPeriod, 5*time.Second), time.Minute)
-	return timing{lateness: lateness, linkTimeout: 30*time.Second + lateness*3/2, readPeriod: min(pollPeriod, 2*time.Second)}
+	return timing{
+		lateness:    lateness,
+		searchTime:  min(max(10*pollPeriod, lateness), credentialLife),
+		linkTimeout: 30*time.Second + lateness*3/2,
+		readPeriod:  min(pollPeriod, 2*time.Second),
+	}
 }
 
 // moment is the time at which decisions are made. It notes when the first of them may change.
@@ -54,7 +64,20 @@ func (m *moment) reached(at time.Time) bool {
 // searchFailed reports whether an attempt with an unknown outcome has left no trace, so that
 // another may be made. Should its job still turn up, the claim keeps it from running the pod too.
 func (f *facts) searchFailed(m *moment) bool {
-	return f.state() == stateUnconfirmed && f.cleared(m.timing) && f.folder.readAt.After(f.submission.at.Add(m.lateness))
+	if f.state() != stateUnconfirmed || f.submission.searchedFrom.IsZero() {
+		return false
+	}
+	end := f.searchEnd(m.timing)
+	return f.cleared(m.timing) && f.queue.readAt.After(end) && f.folder.readAt.After(end)
+}
+
+// searchEnd counts from the controller's first answer, since one that has hung takes up the requests that
+// waited for it in any order. A pod that is being stopped gets no other attempt, and need not wait as long.
+func (f *facts) searchEnd(t timing) time.Time {
+	if f.stopping() {
+		return f.submission.at.Add(t.lateness)
+	}
+	return f.submission.searchedFrom.Add(t.searchTime)
 }
 
 // isOver reports whether nothing of the pod can run any more, and its outcome is as well known as it will be.
@@ -222,6 +245,15 @@ func (f *facts) mustCancel(m *moment) bool {
 	return lostFolder || m.reached(f.stopBy.Add(stopSlack))
 }
 
+// exceeds reports whether the limit that Slurm chose for the pod's job must be lowered to the ceiling. Slurm
+// gives a job the longest that its QOS allows, even if that keeps it from ever starting in its partition.
+func (f *facts) exceeds(ceiling time.Duration) bool {
+	own := f.ownJob()
+	// A later change is an administrator's, as may be the limit of a job that ran while no agent did.
+	isSlurmsChoice := !f.queue.limitAccepted && (own.State.Pending() || !f.adopted)
+	return isSlurmsChoice && shorter(own.TimeLimit, ceiling) != own.TimeLimit
+}
+
 // awaitsFirstPoll holds back the submission of a pod that an earlier agent has worked on, whatever the journal says.
 func (f *facts) awaitsFirstPoll() bool {
 	return f.adopted && f.queue.readAt.IsZero() && f.state() == statePreparing
@@ -229,7 +261,7 @@ func (f *facts) awaitsFirstPoll() bool {
 
 // wantsPolls reports whether there is anything to ask Slurm about the pod.
 func (f *facts) wantsPolls(t timing) bool {
-	return !f.cleared(t) || f.awaitsFirstPoll() || f.needsPast() || f.state() == stateEnding && f.pod != nil
+	return !f.cleared(t) || f.state() == stateUnconfirmed || f.awaitsFirstPoll() || f.needsPast() || f.state() == stateEnding && f.pod != nil
 }
 
 // wantsEarlyPoll reports whether the pod is waiting for what only a poll can bring.
@@ -246,7 +278,7 @@ func (f *facts) wantsEarlyPoll(m *moment, stopIsWritten bool) bool {
 	case state == statePreparing, !f.queue.overAt.IsZero():
 		return false
 	case state == stateUnconfirmed:
-		searchEnd := f.submission.at.Add(m.lateness)
+		searchEnd := f.searchEnd(m.timing)
 		return !f.queueIsCurrent() || m.reached(searchEnd) && !f.queue.readAt.After(searchEnd)
 	}
 	return !f.queueIsCurrent() || lately(f.finalAt) || lately(f.queue.cancelledAt) || !f.link.up && lately(f.link.lostAt)

@@ -109,6 +109,8 @@ func (p *slurmProvider) poll(ctx context.Context) {
 // pollRound is what all pods need of Slurm after one reading of the queue.
 type pollRound struct {
 	cancel, dequeue, signal []string
+	// shorten has the IDs of jobs, by the time limit that they are to get.
+	shorten map[time.Duration][]string
 	// forgotten has the IDs of the jobs that have left the queue with no word on why.
 	forgotten map[*podJob]string
 }
@@ -139,13 +141,18 @@ func (p *slurmProvider) noteQueue(queue []batch.Job, began time.Time) pollRound 
 		}
 	}
 
-	round := pollRound{forgotten: map[*podJob]string{}}
+	round := pollRound{shorten: map[time.Duration][]string{}, forgotten: map[*podJob]string{}}
 	for uid, j := range p.jobs {
 		f, m := &j.facts, p.moment()
 		f.noteQueue(ours[uid], began, m.now)
 		if own := f.ownJob(); own != nil && isLive(*own) {
-			// The partition may have set the limit, and an administrator may have changed it.
-			j.contents.setTimeLimit(own.TimeLimit)
+			pod, ceiling := j.knownPod(), j.contents.timeLimit
+			if pod != nil && p.settings.leavesTimeLimit(pod) && f.exceeds(ceiling) {
+				round.shorten[ceiling] = append(round.shorten[ceiling], own.ID)
+			} else {
+				f.queue.limitAccepted = true
+				j.contents.setTimeLimit(own.TimeLimit)
+			}
 		}
 		if f.needsPast() {
 			round.forgotten[j] = f.submission.jobID
@@ -169,6 +176,13 @@ func (p *slurmProvider) carryOut(ctx context.Context, round pollRound) (past []b
 	for _, id := range round.signal {
 		// The job also reads its Manifest by itself, so a signal is not worth a second wait.
 		if err := p.slurm.SignalBatchStep(ctx, id, job.RereadSignal); err != nil {
+			problems = append(problems, err)
+			break
+		}
+	}
+	for limit, ids := range round.shorten {
+		// The next poll tries again.
+		if err := p.slurm.Shorten(ctx, limit, ids...); err != nil {
 			problems = append(problems, err)
 			break
 		}

@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
+	"os"
 	"slices"
 	"time"
 
@@ -25,6 +27,8 @@ type containerImage struct {
 	// waiting says why the last pull failed, which it did at failedAt.
 	waiting  *v1.ContainerStateWaiting
 	failedAt time.Time
+	// pulledAfter is the ID of the container's run whose exit the last pull followed.
+	pulledAfter string
 	// cancel, if not nil, gives up the pull in flight.
 	cancel context.CancelFunc
 }
@@ -38,6 +42,9 @@ func (p *slurmProvider) keepImages(j *podJob, m *moment) {
 	if c.images == nil {
 		c.images = map[string]*containerImage{}
 	}
+	if c.verifyDue {
+		p.start(j, m, task{kind: taskVerify}, p.verifyImages)
+	}
 	for _, spec := range podspec.Containers(c.resolvedPod) {
 		pull, pulled := task{taskPull, spec.Name}, c.images[spec.Name]
 		if pulled == nil || pulled.name != spec.Image {
@@ -48,7 +55,8 @@ func (p *slurmProvider) keepImages(j *podJob, m *moment) {
 			c.images[spec.Name] = pulled
 			j.skipBackOff(pull)
 		}
-		if pulled.image != nil {
+		exited := j.facts.awaitsRestart(spec.Name)
+		if pulled.image != nil && (spec.ImagePullPolicy != v1.PullAlways || exited == "" || exited == pulled.pulledAfter) {
 			continue
 		}
 		p.start(j, m, pull, func(j *podJob) work { return p.pull(j, spec.Container, pulled) })
@@ -62,8 +70,48 @@ func (p *slurmProvider) keepImages(j *podJob, m *moment) {
 	}
 }
 
+// awaitsRestart returns the ID of a container's last run while the next one has yet to start, and otherwise "".
+func (f *facts) awaitsRestart(container string) string {
+	if f.report == nil {
+		return ""
+	}
+	for _, c := range slices.Concat(f.report.Status.InitContainers, f.report.Status.Containers) {
+		if last := c.LastTerminationState.Terminated; c.Name == container && c.State.Waiting != nil && last != nil {
+			return last.ContainerID
+		}
+	}
+	return ""
+}
+
+// verifyImages has each image whose file is gone pulled again.
+func (p *slurmProvider) verifyImages(j *podJob) work {
+	c := &j.contents
+	c.verifyDue = false
+	files := slices.Clone(c.imageFiles)
+	return func() (func(), error) {
+		err := p.inFolder(func() error {
+			files = slices.DeleteFunc(files, func(file string) bool {
+				_, err := os.Stat(file)
+				return !errors.Is(err, fs.ErrNotExist)
+			})
+			return nil
+		})
+		if err != nil {
+			return nil, err
+		}
+		return func() {
+			for _, pulled := range c.images {
+				if pulled.image != nil && slices.Contains(files, pulled.image.File) {
+					pulled.image = nil
+				}
+			}
+		}, nil
+	}
+}
+
 func (p *slurmProvider) pull(j *podJob, spec *v1.Container, pulled *containerImage) work {
 	c, pod := &j.contents, j.facts.pod
+	exited := j.facts.awaitsRestart(spec.Name)
 	ctx, cancel := context.WithCancel(j.preparing)
 	pulled.cancel = cancel
 	request := registry.Request{
@@ -76,9 +124,14 @@ func (p *slurmProvider) pull(j *podJob, spec *v1.Container, pulled *containerIma
 		defer cancel()
 		image, err := p.images.Get(ctx, request)
 		if ctx.Err() != nil {
-			return nil, nil //nolint:nilerr // The image is no longer wanted, and the next must not back off for it.
+			return nil, nil // The image is no longer wanted, and the next must not back off for it.
 		}
 		return func() {
+			pulled.pulledAfter = exited
+			if err != nil && pulled.image != nil {
+				// The restart makes do with the image that it had, as it would with no agent.
+				return
+			}
 			pulled.image, pulled.waiting = image, nil
 			c.dirty = true
 			if err != nil {

@@ -56,6 +56,8 @@ func (s *Settings) request(pod *v1.Pod, partitions batch.Partitions) (batch.Requ
 			fmt.Sprintf("the partition %s allows %s at most", partition.Name, batch.TimeLimit(partition.MaxTime)))
 	case s.TimeLimit == 0:
 		request.TimeLimit = cmp.Or(partition.DefaultTime, partition.MaxTime)
+		// A job that asked for MaxTime would never start under a QOS that allows less.
+		request.DefaultTimeLimit = partition.DefaultTime == 0
 	case request.Partition != s.Partition:
 		request.TimeLimit = shorter(time.Duration(s.TimeLimit), partition.MaxTime)
 	default:
@@ -70,6 +72,11 @@ func (s *Settings) request(pod *v1.Pod, partitions batch.Partitions) (batch.Requ
 		request.MemoryMiB = memory + jobOverheadMiB + containerOverheadMiB*concurrentContainers(pod)
 	}
 	return request, refusals.Err()
+}
+
+// leavesTimeLimit reports whether neither the operator nor the pod has chosen one.
+func (s *Settings) leavesTimeLimit(pod *v1.Pod) bool {
+	return s.TimeLimit == 0 && strings.TrimSpace(pod.Annotations[annotationTimeLimit]) == ""
 }
 
 // refuseRequest refuses what cannot become part of a job's request.

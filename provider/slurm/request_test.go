@@ -43,7 +43,7 @@ func TestRequestHasThePodsEffectiveResources(t *testing.T) {
 		pod := requestingPod(t, "", strings.Join(strings.Fields(spec), " "))
 		before := pod.DeepCopy()
 		got, err := new(Settings).request(pod, nil)
-		want.Name = "ns/p"
+		want.Name, want.DefaultTimeLimit = "ns/p", true
 		if diff := cmp.Diff(want, got) + cmp.Diff(before, pod); diff != "" || err != nil {
 			t.Errorf("%s: %v\n%s", spec, err, diff)
 		}

@@ -68,12 +68,16 @@ type submissionFacts struct {
 	// journal is the entry as last seen. podGone says that it can no longer be written.
 	journal provider.Submission
 	podGone bool
+	// unused is the entry of an attempt that failed before sbatch. The journal may have it all the same.
+	unused provider.Submission
 	// inFlight is set from before the journal is written until sbatch has returned.
 	inFlight bool
 	// jobID is the pod's job, as sbatch, the journal, the queue or the folder gave it.
 	jobID string
 	// uncertain says that an attempt may have made a job whose ID is not known.
 	uncertain bool
+	// searchedFrom is when Slurm first answered after that attempt.
+	searchedFrom time.Time
 	// at is when the last attempt was known to be over. An older queue says nothing of its job.
 	at time.Time
 }
@@ -93,6 +97,9 @@ type queueFacts struct {
 	pastAsked bool
 	// requeued says that the job was put back in the queue after it had started.
 	requeued bool
+
+	// limitAccepted says that the job's time limit has been seen, and needed no lowering.
+	limitAccepted bool
 
 	// ordered says that the last poll had orders for the pod, and signalled that any poll sent its job a signal.
 	ordered, signalled bool
@@ -204,6 +211,7 @@ func (f *facts) noteJournal(entry provider.Submission, now time.Time) {
 
 func (f *facts) noteUncertain(now time.Time) {
 	f.submission.uncertain = true
+	f.submission.searchedFrom = time.Time{}
 	f.submission.at = now
 }
 
@@ -255,6 +263,9 @@ func (f *facts) noteQueue(jobs []batch.Job, readAt, now time.Time) {
 	f.queue.away = false
 	if !f.queueIsCurrent() {
 		return
+	}
+	if f.submission.uncertain && f.submission.searchedFrom.IsZero() {
+		f.submission.searchedFrom = now
 	}
 	// The job of an attempt whose answer was lost is found by its folder.
 	if own := f.ownJob(); len(jobs) > 0 && (f.submission.jobID == "" || own == nil || !isLive(*own)) {

@@ -144,6 +144,8 @@ func TestStatusFollowsTheFacts(t *testing.T) {
 	}{
 		"queued":                 {newStory().poll(own(batch.Pending)), "Pending Queued Slurm job 7 is pending: Resources"},
 		"cancelled in the queue": {newStory().poll(unstarted).read(""), "Failed Cancelled"},
+		"failed prolog":          {newStory().poll(own(batch.Cancelled)).wait(late).read(""), "Failed LaunchFailed disrupted"},
+		"cancelled as it starts": {newStory().poll(own(batch.Cancelled)).wait(late).read(batch.Cancelled), "Failed Cancelled"},
 		"a queue older than the job": {
 			newStory().with(func(s *story) { s.noteQueue(nil, s.now.Add(-time.Second), s.now) }).sacct().wait(late).read(""),
 			"Pending ContainerCreating",
@@ -165,7 +167,7 @@ func TestStatusFollowsTheFacts(t *testing.T) {
 
 		"last Report is late":    {running().poll(own(batch.Completed)).read(""), "Running"},
 		"last Report has come":   {running().poll(own(batch.Completed)).read("").wait(late/2).ends("", 0), "Succeeded 0"},
-		"last Report never came": {running().poll().sacct().wait(late).read(""), "Failed JobLost ContainerStatusUnknown 137"},
+		"last Report never came": {running().poll().sacct().wait(late).read(""), "Failed JobLost ContainerStatusUnknown 137 disrupted"},
 		"missing from one queue": {running().linked().poll().poll(own(batch.Running)), "Running ready"},
 
 		"adopted, folder lags":    {adopted().read(""), "Running ready"},
@@ -226,7 +228,7 @@ func TestLostSubmissionIsFound(t *testing.T) {
 		s := newStory()
 		s.submission = submissionFacts{}
 		s.noteJournal(provider.Submission{Stage: provider.Submitting}, s.now)
-		arrives := s.now.Add(time.Duration(random.IntN(60)) * time.Second)
+		arrives := s.now.Add(time.Duration(random.IntN(300)) * time.Second)
 		starts := arrives.Add(time.Duration(random.IntN(120)) * time.Second)
 		queueAt := func(at time.Time) []batch.Job {
 			switch {
@@ -237,7 +239,7 @@ func TestLostSubmissionIsFound(t *testing.T) {
 			}
 			return []batch.Job{inQueue("7", batch.Running)}
 		}
-		for range 40 {
+		for range 120 {
 			s.wait(time.Duration(random.IntN(10)) * time.Second)
 			switch random.IntN(3) {
 			case 0:
@@ -274,7 +276,8 @@ func TestPollsAreOnlyForWhatNeedsThem(t *testing.T) {
 		"linked":          {story: newStory().poll(running).runs().linked().wait(time.Hour), polls: true},
 		"link just lost":  {story: newStory().poll(running).runs().with(func(s *story) { s.link.lostAt = s.now }), polls: true, early: true, read: true},
 		"link long lost":  {story: newStory().poll(running).runs().with(func(s *story) { s.link.lostAt = s.now }).wait(time.Hour), polls: true, read: true},
-		"search is due":   {story: unsure().poll().wait(time.Minute), polls: true, early: true, read: true},
+		"search is due":   {story: unsure().poll().wait(credentialLife), polls: true, early: true, read: true},
+		"search goes on":  {story: unsure().poll().wait(2 * time.Minute).poll(), polls: true, read: true},
 		"finished":        {story: newStory().poll(running).ends("", 0).with(func(s *story) { s.shown() }), polls: true},
 		"finished, ended": {story: newStory().ends("", 0).with(func(s *story) { s.shown() }).poll(inQueue("7", batch.Completed))},
 	} {
@@ -284,7 +287,33 @@ func TestPollsAreOnlyForWhatNeedsThem(t *testing.T) {
 			t.Errorf("%s: polls %t, early %t, reads the folder %t", name, polls, early, read)
 		}
 	}
-	if s := unsure().wait(time.Minute).poll().read(""); !s.searchFailed(s.moment()) {
+	if s := unsure().poll().wait(credentialLife).poll().read(""); !s.searchFailed(s.moment()) {
 		t.Error("an attempt that has left no trace must allow another")
+	}
+	if s := unsure().wait(time.Hour).poll().read(""); s.searchFailed(s.moment()) {
+		t.Error("a controller that has hung may answer squeue before it takes up the sbatch that waited")
+	}
+}
+
+func TestOnlySlurmsOwnChoiceOfLimitIsLowered(t *testing.T) {
+	limited := func(state batch.State, limit time.Duration) *story {
+		own := inQueue("7", state)
+		own.TimeLimit = limit
+		return newStory().poll(own)
+	}
+	adopt := func(s *story) { s.adopted = true }
+	for name, c := range map[string]struct {
+		story *story
+		want  bool
+	}{
+		"shorter":              {limited(batch.Pending, time.Minute), false},
+		"longer":               {limited(batch.Pending, 2*time.Hour).with(adopt), true},
+		"unlimited":            {limited(batch.Running, 0), true},
+		"raised":               {limited(batch.Pending, 2*time.Hour).with(func(s *story) { s.queue.limitAccepted = true }), false},
+		"raised with no agent": {limited(batch.Running, 2*time.Hour).with(adopt), false},
+	} {
+		if got := c.story.exceeds(time.Hour); got != c.want || c.story.exceeds(0) {
+			t.Errorf("%s: exceeds an hour: %t, exceeds no ceiling: %t", name, got, c.story.exceeds(0))
+		}
 	}
 }

@@ -232,7 +232,8 @@ func (f *facts) failure() *batch.Failure {
 		message := fmt.Sprintf("%s exited with code %d and left no final report", f.jobName(), f.queue.ending.ExitCode)
 		return &batch.Failure{Reason: reasonJobFailed, Message: message}
 	}
-	return &batch.Failure{Reason: reasonJobLost, Message: f.jobName() + " has left the queue, and Slurm no longer says why"}
+	// Whatever a pod can do to its own job leaves a last Report or a note in the output. A node that fails leaves neither.
+	return &batch.Failure{Reason: reasonJobLost, Message: f.jobName() + " has left the queue, and Slurm no longer says why", Disrupted: true}
 }
 
 // slurmFailure is Slurm's own cause for the job's end, from squeue or sacct, or else from the job's output.
@@ -242,6 +243,10 @@ func (f *facts) slurmFailure() *batch.Failure {
 	case f.queue.requeued && noted.State != batch.Preempted && noted.State != batch.NodeFail:
 		noted.State = batch.Requeued
 	case f.queue.requeued, f.queue.ending == nil:
+	case f.queue.ending.State == batch.Cancelled && f.queue.ending.Node != "" && f.folder.claimant == "" && noted.State == "":
+		// A job that may not be requeued is cancelled by the node whose prolog fails.
+		message := fmt.Sprintf("%s was cancelled on %s before its script began, as when the node's prolog fails", f.jobName(), f.queue.ending.Node)
+		return &batch.Failure{Reason: "LaunchFailed", Message: message, Disrupted: true}
 	case f.queue.ending.Failure() != nil:
 		return f.queue.ending.Failure()
 	case f.queue.ending.Restarts > 0 && !f.final():

@@ -1,6 +1,7 @@
 package slurm
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -69,12 +70,12 @@ func (j *podJob) maySubmit() bool {
 func (p *slurmProvider) submit(j *podJob) work {
 	return func() (func(), error) {
 		if p.submitSlots.acquire(j.preparing) != nil {
-			return nil, nil //nolint:nilerr // The pod no longer needs a job.
+			return nil, nil // The pod no longer needs a job.
 		}
 		var pause time.Duration
 		defer func() { time.AfterFunc(pause, p.submitSlots.release) }()
 		if p.submitRate.Wait(j.preparing) != nil {
-			return nil, nil //nolint:nilerr // The pod no longer needs a job.
+			return nil, nil // The pod no longer needs a job.
 		}
 		ctx, abandon := context.WithCancel(p.life)
 		defer abandon()
@@ -98,6 +99,8 @@ type attempt struct {
 	// journal is the entry as last seen. overtaken says that it is another agent's, so that this one made no call.
 	journal   provider.Submission
 	overtaken bool
+	// unused is the attempt's own entry, until sbatch is run for it.
+	unused provider.Submission
 
 	jobID   string
 	refusal *batch.Refusal
@@ -114,16 +117,19 @@ func (p *slurmProvider) beginAttempt(j *podJob, abandon context.CancelFunc) *att
 	}
 	j.facts.submission.inFlight = true
 	j.abandonAttempt = abandon
-	return &attempt{pod: j.facts.pod, request: *j.contents.request, journal: j.facts.submission.journal}
+	s := &j.facts.submission
+	own := cmp.Or(s.unused, provider.Submission{Stage: provider.Submitting, Detail: rand.Text()[:16]})
+	return &attempt{pod: j.facts.pod, request: *j.contents.request, journal: s.journal, unused: own}
 }
 
 // try returns an error if another attempt should follow only after a while. Once sbatch has begun, wanted does not end it.
 func (p *slurmProvider) try(ctx, wanted context.Context, a *attempt) error {
-	own := provider.Submission{Stage: provider.Submitting, Detail: rand.Text()[:16]}
-	for a.journal != own {
+	own := a.unused
+	// An agent that was frozen while it waited for the journal asks again, as a standby may have taken over.
+	for asked := (time.Time{}); a.journal != own || time.Since(asked) > p.timing.lateness; {
+		asked = time.Now()
 		found, err := p.host.Journal.Swap(ctx, a.pod, a.journal, own)
 		if err != nil {
-			// The entry may have been written. The next attempt then takes it for another agent's, and searches in vain.
 			return err
 		}
 		a.journal = found
@@ -132,6 +138,7 @@ func (p *slurmProvider) try(ctx, wanted context.Context, a *attempt) error {
 		}
 	}
 
+	a.unused = provider.Submission{}
 	err := fmt.Errorf("%w: the attempt was called off", batch.ErrNotSubmitted)
 	if wanted.Err() == nil {
 		a.jobID, err = p.slurm.Submit(ctx, a.request)
@@ -145,16 +152,17 @@ func (p *slurmProvider) try(ctx, wanted context.Context, a *attempt) error {
 	if found, swapErr := p.host.Journal.Swap(ctx, a.pod, own, provider.Submission{Stage: provider.NotSubmitted, Detail: err.Error()}); swapErr == nil {
 		a.journal = found
 	}
-	if a.refusal != nil || wanted.Err() != nil {
-		return nil
+	if a.refusal == nil && wanted.Err() == nil {
+		return err
 	}
-	return err
+	return nil
 }
 
 func (p *slurmProvider) endAttempt(j *podJob, a *attempt, err error) {
 	f, now := &j.facts, time.Now()
 	f.submission.inFlight = false
 	f.submission.journal = a.journal
+	f.submission.unused = a.unused
 	f.submission.at = now
 	j.contents.request = nil
 	switch {

@@ -29,6 +29,7 @@ type taskKind string
 
 const (
 	taskPull    taskKind = "pull"
+	taskVerify  taskKind = "verify"
 	taskResolve taskKind = "resolve"
 	taskRequest taskKind = "request"
 	taskCompose taskKind = "compose"

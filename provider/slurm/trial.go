@@ -116,6 +116,7 @@ func (t *trial) prepare(ctx context.Context) (string, error) {
 		return "", err
 	}
 	t.request.TimeLimit = shorter(t.request.TimeLimit, trialTimeLimit)
+	t.request.DefaultTimeLimit = false
 	t.request.Script, t.request.Args = job.Script, []string{binary, string(t.dir)}
 	t.request.WorkDir, t.request.Output = string(t.dir), t.dir.Output()
 	t.manifest.Binary, t.manifest.TimeLimit = binary, t.request.TimeLimit

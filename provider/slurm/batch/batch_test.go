@@ -179,11 +179,11 @@ func TestCommandsOutliveTheThreadsOfOtherGoroutines(t *testing.T) {
 
 // printRecords is a script that prints each record with the separator that its arguments name.
 func printRecords(records ...[]string) string {
-	script := `s=$(echo "$*" | grep -o '|[A-Z0-9]\{12\}|' | head -n 1); echo 'CLUSTER: north'`
+	lines := []string{`s=$(echo "$*" | grep -o '|[A-Z0-9]\{12\}|' | head -n 1); echo 'CLUSTER: north'`}
 	for _, record := range records {
-		script += fmt.Sprintf("\nprintf \"%%s$s\" '%s'; echo", strings.Join(record, "' '"))
+		lines = append(lines, fmt.Sprintf(`printf "%%s$s" '%s'; echo`, strings.Join(record, "' '")))
 	}
-	return script
+	return strings.Join(lines, "\n")
 }
 
 func TestQueueSurvivesAnyNameAndIsNeverPartial(t *testing.T) {

@@ -8,6 +8,7 @@ import (
 	"strconv"
 	"strings"
 	"syscall"
+	"time"
 
 	"github.com/vkubelet/vkubelet/provider"
 )
@@ -38,7 +39,7 @@ func (c *Client) Queue(ctx context.Context) ([]Job, error) {
 // none, and that is no error. Slurm reuses IDs, so compare each job's WorkDir.
 func (c *Client) Past(ctx context.Context, ids ...string) ([]Job, error) {
 	if _, err := c.LookPath("sacct"); err != nil {
-		return nil, nil //nolint:nilerr // A site without accounts need not install it.
+		return nil, nil // A site without accounts need not install it.
 	}
 	if err := checkIDs(ids); err != nil {
 		return nil, err
@@ -145,6 +146,19 @@ func (c *Client) scancel(ctx context.Context, ids []string, options ...string) e
 	}
 	for line := range strings.SplitSeq(failure.words, "; ") {
 		if !strings.Contains(line, "Invalid job id specified") && !strings.Contains(line, "already completing or completed") {
+			return err
+		}
+	}
+	return nil
+}
+
+// Shorten lowers the time limit of the jobs.
+func (c *Client) Shorten(ctx context.Context, limit time.Duration, ids ...string) error {
+	if err := checkIDs(ids); err != nil {
+		return err
+	}
+	for some := range slices.Chunk(ids, idsPerCommand) {
+		if _, err := c.run(ctx, commandTimeout, "", "scontrol", "update", "JobId="+strings.Join(some, ","), "TimeLimit="+minutes(limit)); err != nil {
 			return err
 		}
 	}

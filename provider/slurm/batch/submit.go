@@ -29,6 +29,9 @@ type Request struct {
 	GPUs                    int
 	// TimeLimit is rounded up to whole minutes.
 	TimeLimit time.Duration
+	// DefaultTimeLimit leaves the limit to Slurm, which knows those of the QOS and the association.
+	// TimeLimit is then only a ceiling, to which the caller must Shorten a job that gets more.
+	DefaultTimeLimit bool
 }
 
 // Refusal says that Slurm will not take the job, however often it is asked.
@@ -104,7 +107,7 @@ func (r Request) arguments() ([]string, error) {
 	add(r.CPUs > 0, fmt.Sprintf("--cpus-per-task=%d", r.CPUs))
 	// To Slurm, no memory means all of the node's, and no time means for ever.
 	add(r.MemoryMiB > 0, fmt.Sprintf("--mem=%dM", r.MemoryMiB))
-	add(r.TimeLimit > 0, fmt.Sprintf("--time=%d", int64(RoundUp(r.TimeLimit)/time.Minute)))
+	add(r.TimeLimit > 0 && !r.DefaultTimeLimit, "--time="+minutes(r.TimeLimit))
 	// Unlike --gpus, this works with every select plugin.
 	add(r.GPUs > 0, fmt.Sprintf("--gres=gpu:%d", r.GPUs))
 	// A script can only have arguments if it has a name.

@@ -51,6 +51,10 @@ func RoundUp(limit time.Duration) time.Duration {
 	return (limit + time.Minute - 1).Truncate(time.Minute)
 }
 
+func minutes(limit time.Duration) string {
+	return strconv.FormatInt(int64(RoundUp(limit)/time.Minute), 10)
+}
+
 // parseSlurmTime reads minutes, minutes:seconds, hours:minutes:seconds and days-hours[:minutes[:seconds]].
 func parseSlurmTime(text string) (time.Duration, bool) {
 	days, clock, hasDays := strings.Cut(text, "-")
