@@ -224,11 +224,7 @@ func (p *slurmProvider) notePod(pod *v1.Pod) *podJob {
 		f.noteJournal(entry, time.Now())
 		f.hasRun = hasRun(pod)
 		f.adopted = f.adopted || entry.Stage != ""
-		if f.hasRun && f.report != nil {
-			// The earlier agent has recorded these.
-			j.lastEvent = lastSequence(f.report)
-			j.announced = true
-		}
+		j.announced = f.hasRun
 	}
 	f.pod = pod
 	return j

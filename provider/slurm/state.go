@@ -53,6 +53,8 @@ type facts struct {
 	// report is the latest, by the link or from the folder. reportedAt is when the first came, and finalAt the last.
 	report              *spool.Report
 	reportedAt, finalAt time.Time
+	// deliveredEvents is the sequence of the last event that an earlier agent had.
+	deliveredEvents int64
 	// reportedByLink says that the job itself has told this agent where it stands.
 	reportedByLink bool
 
@@ -249,6 +251,7 @@ func (f *facts) noteReport(report *spool.Report, now time.Time) {
 	}
 	if f.report == nil {
 		f.reportedAt = now
+		f.deliveredEvents = report.Delivered
 	}
 	f.report = report
 	if report.Final {

@@ -189,18 +189,11 @@ func (p *slurmProvider) recordEvents(j *podJob) {
 		p.event(j, provider.Event{Reason: "JobStarted", Message: fmt.Sprintf("Slurm job %s started on %s", report.JobID, report.Host)})
 	}
 	for _, event := range report.Events {
-		if event.Sequence > j.lastEvent {
+		if event.Sequence > max(j.lastEvent, j.facts.deliveredEvents) {
 			j.lastEvent = event.Sequence
 			p.event(j, provider.Event{Container: event.Container, Warning: event.Warning, Reason: event.Reason, Message: event.Message})
 		}
 	}
-}
-
-func lastSequence(report *spool.Report) int64 {
-	if len(report.Events) == 0 {
-		return 0
-	}
-	return report.Events[len(report.Events)-1].Sequence
 }
 
 // event records nothing for a pod that is gone.
