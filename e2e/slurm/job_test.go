@@ -2,7 +2,6 @@ package slurm
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"net"
 	"net/http"
@@ -143,12 +142,7 @@ func TestPodsGetOutThroughEitherProgram(t *testing.T) {
 
 func TestComputeNodeWithNeitherProgramRunsOnlyHostNetworkPods(t *testing.T) {
 	t.Parallel()
-	path := pathWith(t)
-	n := newNode(t, "PATH="+path)
-	// Only the login node has the agent's own folder.
-	onLoginNode := filepath.Join(n.Dir, "pasta")
-	expect.NoError(t, errors.Join(os.Symlink("/bin/true", onLoginNode), os.Symlink(onLoginNode, filepath.Join(path, "pasta"))))
-	n.Start()
+	n := startNode(t, "PATH="+pathWith(t))
 
 	private := n.Create(n.pod("private", "true"))
 	public := n.pod("public", `note address "$IP"`)

@@ -2,7 +2,6 @@ package slurm
 
 import (
 	"errors"
-	"fmt"
 	"slices"
 	"strings"
 
@@ -86,10 +85,6 @@ func (s *Settings) refuseNetwork(pod *v1.Pod, refused *podspec.Refusals) {
 	refused.Add(pod.Spec.DNSPolicy == v1.DNSClusterFirstWithHostNet, spec.Child("dnsPolicy"),
 		"compute nodes do not reach the cluster's DNS: use Default, or None with a dnsConfig")
 	onHost := pod.Spec.HostNetwork || s.onHostNetwork()
-	if !onHost && s.noEgress != nil {
-		refused.AddNodeLocal(true, spec.Child("hostNetwork"), fmt.Sprintf("the pod cannot have a network of its own, as %v: "+
-			"set hostNetwork: true, or have the operator install one of them or set VKUBELET_SLURM_NETWORK=host", s.noEgress))
-	}
 	for _, container := range podspec.Containers(pod) {
 		for i, port := range container.Ports {
 			path := container.Path.Child("ports").Index(i)

@@ -2,8 +2,6 @@ package slurm
 
 import (
 	"fmt"
-	"os"
-	"path/filepath"
 	"regexp"
 	"strings"
 	"testing"
@@ -22,21 +20,16 @@ func podWithSpec(t *testing.T, spec string) *v1.Pod {
 }
 
 func TestCheckPodRefusesByName(t *testing.T) {
-	programs := t.TempDir()
-	if err := os.WriteFile(filepath.Join(programs, "pasta"), nil, 0o755); err != nil {
-		t.Fatal(err)
-	}
 	const (
 		onHost    = "VKUBELET_SLURM_NETWORK=host"
-		noEgress  = "PATH=/absent"
 		fromKey   = "{name: KEY, valueFrom: {secretKeyRef: {name: s, key: k}}}"
 		keepAlive = "securityContext: {sysctls: [{name: net.ipv4.tcp_keepalive_time, value: '60'}]}"
 	)
 	hostPath := func(path string) string { return fmt.Sprintf("volumes: [{name: v, hostPath: {path: %s}}]", path) }
 	for _, c := range []struct{ spec, setting, want string }{
 		{"hostname: a, subdomain: b, hostAliases: [{ip: 192.0.2.1}], dnsPolicy: None, dnsConfig: {searches: [c]}, " + keepAlive, "", ""},
-		{"dnsPolicy: ClusterFirst", noEgress, "hostNetwork"},
-		{"hostNetwork: true", noEgress, ""},
+		// Only the compute nodes need pasta.
+		{"dnsPolicy: ClusterFirst", "PATH=/absent", ""},
 		{"dnsPolicy: ClusterFirstWithHostNet, hostPID: true, hostIPC: true", "", "dnsPolicy hostPID hostIPC"},
 		{"containers: [{ports: [{containerPort: 80, hostPort: 80}]}]", "", "containers[0].ports[0].hostPort"},
 		{"containers: [{ports: [{containerPort: 80, hostPort: 80}, {containerPort: 81, hostPort: 82}]}]", onHost, "containers[0].ports[1].hostPort"},
@@ -60,7 +53,7 @@ func TestCheckPodRefusesByName(t *testing.T) {
 		{hostPath("/home/alice"), "VKUBELET_DOCKER_CONFIG=/dev/null", "volumes[0].hostPath.path"},
 		{hostPath("/run/munge/munge.socket.2"), "", "volumes[0].hostPath.path"},
 	} {
-		s, _ := completedSettings(t, "PATH="+programs, "VKUBELET_ALLOWED_HOST_PATHS=/work/alice,/home/alice,/run", c.setting)
+		s, _ := completedSettings(t, "VKUBELET_ALLOWED_HOST_PATHS=/work/alice,/home/alice,/run", c.setting)
 		err := s.CheckPod(podWithSpec(t, c.spec))
 		var refused []string
 		for _, match := range regexp.MustCompile(`(?:spec\.|forbidden )(\S+): `).FindAllStringSubmatch(fmt.Sprint(err), -1) {

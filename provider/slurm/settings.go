@@ -15,7 +15,6 @@ import (
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/setting"
 	"github.com/vkubelet/vkubelet/provider/slurm/batch"
-	"github.com/vkubelet/vkubelet/provider/slurm/egress"
 	"github.com/vkubelet/vkubelet/provider/slurm/spool"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 	"github.com/vkubelet/vkubelet/provider/supervisor/hostpath"
@@ -57,8 +56,6 @@ type Settings struct {
 	privatePaths   []string
 	clusterDomain  string
 	allowedFolders *hostpath.Allowed
-	// noEgress says why no pod can have a network of its own, judging by the login node.
-	noEgress error
 }
 
 // Complete implements provider.Completer.
@@ -67,7 +64,6 @@ func (s *Settings) Complete(agent provider.AgentSettings, loader *setting.Loader
 	s.path = searchPath(loader.Getenv("PATH"))
 	s.environ = batch.Environ(loader.Getenv)
 	s.Registry.Complete(loader)
-	_, s.noEgress = egress.Find(s.path)
 	s.allowedFolders = hostpath.Resolve(s.AllowedHostPaths)
 	s.completeNames(loader)
 	s.completeAddresses(loader)

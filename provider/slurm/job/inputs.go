@@ -6,6 +6,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
 	"reflect"
 	"slices"
 	"strings"
@@ -18,6 +21,7 @@ import (
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/slurm/spool"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
+	"github.com/vkubelet/vkubelet/provider/supervisor/netfs"
 )
 
 const (
@@ -129,6 +133,11 @@ func (m *manifests) image(spec *v1.Container, node spool.Dir) (*spool.Image, err
 	if container.Image != nil && container.Image.Name == spec.Image {
 		image := *container.Image
 		image.File = string(node) + strings.TrimPrefix(image.File, string(m.dir.Node()))
+		// A site may purge the file while the job is queued. The agent then pulls it again.
+		netfs.Revalidate(filepath.Dir(image.File))
+		if _, err := os.Stat(image.File); errors.Is(err, fs.ErrNotExist) {
+			return nil, &supervisor.WaitError{Reason: "ContainerCreating", Err: fmt.Errorf("image %q is gone from the shared folder", spec.Image)}
+		}
 		return &image, nil
 	}
 	waiting := container.Waiting

@@ -128,6 +128,9 @@ func (r *reporter) send(ctx context.Context, agent *link.Agent) (final bool) {
 			close(r.sent)
 			return true
 		}
+		if n := len(report.Events); n > 0 && report.Events[n-1].Sequence > report.Delivered {
+			r.change(func(next *spool.Report) { next.Delivered = report.Events[n-1].Sequence })
+		}
 		select {
 		case <-changed:
 		case <-agent.Done():

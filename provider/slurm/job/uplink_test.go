@@ -67,6 +67,9 @@ func TestReportsReachAMovedAgentPastWrongAddresses(t *testing.T) {
 	}
 
 	stopFirst()
+	if !uplink.state.await(t.Context(), time.Minute, func(state linkState) bool { return state.away }) {
+		t.Fatal("the link has outlasted its agent")
+	}
 	for range maxEvents + 1 {
 		reports.addEvent(provider.Event{Message: strings.Repeat("é", maxEventMessage)})
 	}

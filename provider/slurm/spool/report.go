@@ -18,6 +18,8 @@ type Report struct {
 	Status provider.Status `json:"status"`
 	// Events are the latest ones, oldest first.
 	Events []Event `json:"events,omitempty"`
+	// Delivered is the Sequence of the last event that an agent has had by the link.
+	Delivered int64 `json:"delivered,omitempty"`
 
 	// Stopping is set once something other than the containers' own exits has begun to end the pod.
 	Stopping Cause `json:"stopping,omitempty"`
