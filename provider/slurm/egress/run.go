@@ -58,7 +58,7 @@ func (p Program) Run(ctx context.Context, pid int, log *slog.Logger, ready func(
 		case errors.Is(context.Cause(ctx), errNoRoute):
 			return errNoRoute
 		case ctx.Err() != nil:
-			return nil //nolint:nilerr // the program was ended on purpose
+			return nil
 		case earlyExits == maxEarlyExits && !hasWorked:
 			return err
 		}

@@ -5,7 +5,6 @@ package sandbox
 import (
 	"context"
 	"os"
-	"path/filepath"
 	"regexp"
 	"slices"
 
@@ -43,31 +42,41 @@ func (s *Sandbox) findHostPath(spec *v1.HostPathVolumeSource) (hostpath.Path, er
 	if err != nil {
 		return hostpath.Path{}, err
 	}
-	scratchName := regexp.MustCompile(`^\.?` + ScratchPrefix + `[0-9]+_`)
-	for dir := path.String(); dir != "/"; dir = filepath.Dir(dir) {
-		if scratchName.MatchString(filepath.Base(dir)) {
-			return hostpath.Path{}, hostpath.OverlapError(spec.Path, dir)
-		}
+	if dir := s.folderOfOtherJob(path.String()); dir != "" {
+		return hostpath.Path{}, hostpath.OverlapError(spec.Path, dir)
 	}
 	own := []string{string(s.options.Job.Node()), s.options.MemoryDir, s.options.ScratchDir}
-	for _, private := range slices.Concat(s.options.Site.PrivatePaths, own, SystemPaths()) {
-		if resolved := hostpath.RealPath(private); holds(resolved, path.String()) || holds(path.String(), resolved) {
-			return hostpath.Path{}, hostpath.OverlapError(spec.Path, private)
+	private := slices.Concat(s.options.Site.PrivatePaths, own, SystemPaths())
+	for i := range private {
+		private[i] = hostpath.RealPath(private[i])
+	}
+	// An automounter has mounted the private paths by now.
+	mounts, err := mount.ReadTable()
+	if err != nil {
+		return hostpath.Path{}, err
+	}
+	overlaps := func(other string) bool {
+		return volume.Within(path.String(), other) || volume.Within(other, path.String())
+	}
+	for _, closed := range private {
+		// Sites often mount one folder at two places, such as /home and /gpfs/home.
+		if overlaps(closed) || slices.ContainsFunc(mounts.Aliases(closed), overlaps) {
+			return hostpath.Path{}, hostpath.OverlapError(spec.Path, closed)
 		}
 	}
 	return path, nil
 }
 
-// holds reports whether a real path is dir or lies in it. Sites often mount one folder at two places, so it also compares files.
-func holds(dir, path string) bool {
-	if volume.Within(path, dir) {
-		return true
+// folderOfOtherJob returns the scratch folder or the TMPDIR of a job in which the path lies, if any. That job may have yet to start.
+func (s *Sandbox) folderOfOtherJob(path string) string {
+	pattern := `/\.?` + ScratchPrefix + `[0-9]+_[^/]*`
+	// A site that gives each job a TMPDIR puts the job's ID in its path.
+	byID := regexp.MustCompile(`^(.*[^0-9])` + regexp.QuoteMeta(s.options.JobID) + `([^0-9/][^/]*)?/`)
+	if around := byID.FindStringSubmatch(s.options.TempDir + "/"); around != nil {
+		pattern += `|^` + regexp.QuoteMeta(around[1]) + `[0-9]+` + regexp.QuoteMeta(around[2])
 	}
-	outer, err := os.Lstat(dir)
-	for ; err == nil && path != "/"; path = filepath.Dir(path) {
-		if inner, err := os.Lstat(path); err == nil && os.SameFile(outer, inner) {
-			return true
-		}
+	if at := regexp.MustCompile(`(` + pattern + `)/`).FindStringIndex(path + "/"); at != nil {
+		return path[:at[1]-1]
 	}
-	return false
+	return ""
 }

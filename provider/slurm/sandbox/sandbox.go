@@ -6,9 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"log/slog"
-	"net"
 	"os"
 	"path/filepath"
 	"sync"
@@ -34,6 +32,8 @@ type Options struct {
 	// MemoryDir and ScratchDir exist, and are the job's own. The sandbox mounts hostPaths below
 	// MemoryDir, so only a process outside the pod's mount namespace may remove that.
 	MemoryDir, ScratchDir string
+	// TempDir is the real path of the folder in which the job has made those two, and JobID is Slurm's.
+	TempDir, JobID string
 	// ResolvConf is the path of the resolver settings that the pod inherits. Empty means the compute node's.
 	ResolvConf string
 	Log        *slog.Logger
@@ -41,7 +41,7 @@ type Options struct {
 	Event func(provider.Event)
 }
 
-// Sandbox is that of the job's one pod. It is a supervisor.Sandboxer, VolumePreparer and Dialer.
+// Sandbox is that of the job's one pod. It is a supervisor.Sandboxer and VolumePreparer.
 type Sandbox struct {
 	options Options
 	// memory is a tmpfs, and disk counts as the pod's ephemeral storage.
@@ -154,18 +154,4 @@ func (s *Sandbox) StopSandbox(ctx context.Context, _ types.UID) error {
 	defer s.mu.Unlock()
 	s.made = s.made && err != nil
 	return err
-}
-
-// Dial implements supervisor.Dialer. This process is in the pod's network namespace.
-func (s *Sandbox) Dial(ctx context.Context, _ *v1.Pod, port int32) (io.ReadWriteCloser, error) {
-	var dialer net.Dialer
-	conn, err4 := dialer.DialContext(ctx, "tcp4", fmt.Sprintf("127.0.0.1:%d", port))
-	if err4 == nil {
-		return conn, nil
-	}
-	conn, err6 := dialer.DialContext(ctx, "tcp6", fmt.Sprintf("[::1]:%d", port))
-	if err6 != nil {
-		return nil, fmt.Errorf("connect to port %d inside the pod: %w; %w", port, err4, err6)
-	}
-	return conn, nil
 }

@@ -35,7 +35,7 @@ func openSandbox(t *testing.T) (s *Sandbox, allowed string) {
 	isolate.Need(t)
 	allowed = t.TempDir()
 	t.Cleanup(func() { must(t, mount.Remove(allowed)) })
-	for _, dir := range []string{"tmp/own/memory", "tmp/own/disk", "tmp/vkubelet_7_node_1", "private/state/pki", "data"} {
+	for _, dir := range []string{"tmp/own/memory", "tmp/own/disk", "tmp/vkubelet_7_node_1", "private/state/pki", "data", "site/twin", "part/twin", "local"} {
 		must(t, os.MkdirAll(filepath.Join(allowed, dir), 0o700))
 	}
 	// The agent knows its state directory by another name.
@@ -43,6 +43,7 @@ func openSandbox(t *testing.T) (s *Sandbox, allowed string) {
 	s, err := Open(Options{
 		Site: spool.Site{AllowedHostPaths: []string{allowed}, PrivatePaths: []string{allowed + "/state"}},
 		Job:  spool.Dir(allowed + "/shared").Job("uid"), MemoryDir: allowed + "/tmp/own/memory", ScratchDir: allowed + "/tmp/own/disk",
+		TempDir: allowed + "/local/job.4321.0/tmp", JobID: "4321",
 	})
 	must(t, err)
 	return s, allowed
@@ -56,7 +57,9 @@ func containerWith(source v1.VolumeSource) supervisor.Container {
 func TestHostPathStaysOutOfWhatIsPrivate(t *testing.T) {
 	s, allowed := openSandbox(t)
 	must(t, errors.Join(os.Symlink(t.TempDir(), allowed+"/out"), os.Mkdir(allowed+"/twin", 0o700), os.WriteFile(allowed+"/file", nil, 0o600)))
-	must(t, unix.Mount(allowed+"/private", allowed+"/twin", "", unix.MS_BIND, ""))
+	for target, source := range map[string]string{"/twin": "/private", "/site/twin": "/private", "/part/twin": "/private/state/pki"} {
+		must(t, unix.Mount(allowed+source, allowed+target, "", unix.MS_BIND, ""))
+	}
 	for path, want := range map[string]string{
 		"data/new":                   "",
 		"tmp/new":                    "",
@@ -69,6 +72,12 @@ func TestHostPathStaysOutOfWhatIsPrivate(t *testing.T) {
 		"private/state/pki":          "overlaps",
 		"twin":                       "overlaps",
 		"twin/state/new":             "overlaps",
+		"twin/data":                  "",
+		"site":                       "overlaps",
+		"part/twin/new":              "overlaps",
+		"local/job.99.0":             "overlaps",
+		"local/job.99.0/tmp":         "overlaps",
+		"local/job.99.0-data":        "",
 		"shared/jobs/other":          "overlaps",
 		"tmp":                        "overlaps",
 		"tmp/vkubelet_7_node_1/disk": "overlaps",
@@ -115,6 +124,25 @@ func TestAHostPathIsPinnedAndOutlastsTheSandbox(t *testing.T) {
 	left, _ := filepath.Glob(allowed + "/tmp/own/*/*")
 	if _, err := os.Stat(allowed + "/moved/file"); err != nil || left != nil {
 		t.Errorf("the sandbox has left %q, and the hostPath's file: %v", left, err)
+	}
+}
+
+func TestAHostPathIsMountedOnDemand(t *testing.T) {
+	s, allowed := openSandbox(t)
+	// The kernel mounts this file system's folder "tracing" as an automounter would.
+	mountErr := errors.Join(unix.Mount("debugfs", allowed+"/data", "debugfs", 0, ""), unix.Mount("debugfs", allowed+"/local", "debugfs", 0, ""))
+	if _, err := os.Stat(allowed + "/local/tracing/README"); mountErr != nil || err != nil {
+		t.Skip("this kernel has no folder that it mounts on demand")
+	}
+	c := containerWith(v1.VolumeSource{HostPath: &v1.HostPathVolumeSource{Path: allowed + "/data/tracing"}})
+	_, err := s.PrepareVolume(t.Context(), c.Pod, &c.Pod.Spec.Volumes[0], nil)
+	must(t, err)
+	mounts, err := s.Mounts(t.Context(), c, []v1.VolumeMount{{Name: "v", MountPath: "/v"}})
+	must(t, err)
+	table, err := mount.ReadTable()
+	must(t, err)
+	if got := table[mounts[0].Source].FSType; got != "tracefs" {
+		t.Errorf("the container would get the empty mount point, on %s", got)
 	}
 }
 

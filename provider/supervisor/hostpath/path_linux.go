@@ -16,7 +16,11 @@ func (h Path) Open() (*os.File, error) {
 	if err := h.Ensure(); err != nil {
 		return nil, err
 	}
-	file, err := os.OpenFile(h.String(), unix.O_PATH, 0)
+	// Without O_DIRECTORY, a folder that an automounter has yet to mount would stay empty.
+	file, err := os.OpenFile(h.String(), unix.O_PATH|unix.O_DIRECTORY, 0)
+	if errors.Is(err, unix.ENOTDIR) {
+		file, err = os.OpenFile(h.String(), unix.O_PATH, 0)
+	}
 	if err != nil {
 		return nil, err
 	}
