@@ -1,8 +1,10 @@
 package slurm
 
 import (
+	"encoding/json"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"testing"
 
@@ -77,5 +79,17 @@ func TestARefusedEphemeralContainerWaitsAlone(t *testing.T) {
 	s, _ := completedSettings(t)
 	if err := s.CheckPod(pod); err != nil || r.Blocked != nil || r.Containers["plain"].Env == nil {
 		t.Errorf("the rest of the pod is held up: %v, %+v", err, r)
+	}
+}
+
+func TestAManifestKeepsEveryByteOfAVariable(t *testing.T) {
+	want := []provider.EnvVar{{Name: "BINARY", Value: "a\xff\xfe\n"}, {Name: "TEXT", Value: "é<\u2028"}, {Name: "EMPTY"}}
+	data, err := json.Marshal(spool.Container{Env: &provider.Env{Vars: want}})
+	var got spool.Container
+	if err := errors.Join(err, json.Unmarshal(data, &got)); err != nil {
+		t.Fatal(err)
+	}
+	if !slices.Equal(got.Env.Vars, want) {
+		t.Errorf("got %q, want %q", got.Env.Vars, want)
 	}
 }
