@@ -4,6 +4,7 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"strconv"
 	"strings"
 	"testing"
 
@@ -94,5 +95,17 @@ func TestDoctorChecksTheTelemetrySettingsToo(t *testing.T) {
 	}
 	if code := program().Run([]string{"vkubelet", "doctor"}, environ, &out, io.Discard); code != 1 || !strings.Contains(out.String(), "OTEL_TRACES_EXPORTER") {
 		t.Errorf("exit code %d after:\n%s", code, &out)
+	}
+}
+
+func TestAdmissionPolicyLetsEveryProviderRegisterItsWebhook(t *testing.T) {
+	policy, err := os.ReadFile("deploy/kubernetes/admission.yaml")
+	if err != nil {
+		t.Fatal(err)
+	}
+	for _, kind := range program().Kinds {
+		if !strings.Contains(string(policy), strconv.Quote(kind.Name)) {
+			t.Errorf("the policy does not name the provider %s", kind.Name)
+		}
 	}
 }

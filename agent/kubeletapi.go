@@ -4,10 +4,12 @@ import (
 	"context"
 	"crypto/tls"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"net"
 	"net/netip"
 	"sync/atomic"
+	"syscall"
 
 	"github.com/vkubelet/vkubelet/agent/reload"
 	"github.com/vkubelet/vkubelet/httpapi"
@@ -32,7 +34,9 @@ func (n *servedNode) serveKubeletAPI(context.Context) error {
 		return err
 	}
 	listener, err := net.Listen("tcp", config.ListenOn(config.KubeletPort))
-	if err != nil {
+	if errors.Is(err, syscall.EADDRINUSE) {
+		return fmt.Errorf("cannot serve the kubelet API: %w; set KUBELET_PORT to a free port, or to 0 for any", err)
+	} else if err != nil {
 		return fmt.Errorf("cannot serve the kubelet API: %w; check KUBELET_PORT and VKUBELET_LISTEN_ADDRESS", err)
 	}
 	n.port = int32(listener.Addr().(*net.TCPAddr).Port)

@@ -2,12 +2,14 @@ package provider
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
 	"slices"
 	"strings"
 	"syscall"
+	"unicode/utf8"
 
 	v1 "k8s.io/api/core/v1"
 )
@@ -97,6 +99,28 @@ func Withhold(err error) error {
 // EnvVar is one resolved variable.
 type EnvVar struct {
 	Name, Value string
+}
+
+// encodedVar has a value that is not UTF-8, as a Secret's may be, in Bytes. JSON would alter it in a string.
+type encodedVar struct {
+	Name, Value string
+	Bytes       []byte `json:",omitempty"`
+}
+
+// MarshalJSON keeps every byte of the value.
+func (v EnvVar) MarshalJSON() ([]byte, error) {
+	if utf8.ValidString(v.Value) {
+		return json.Marshal(encodedVar{Name: v.Name, Value: v.Value})
+	}
+	return json.Marshal(encodedVar{Name: v.Name, Bytes: []byte(v.Value)})
+}
+
+// UnmarshalJSON reverses MarshalJSON.
+func (v *EnvVar) UnmarshalJSON(data []byte) error {
+	var encoded encodedVar
+	err := json.Unmarshal(data, &encoded)
+	*v = EnvVar{Name: encoded.Name, Value: encoded.Value + string(encoded.Bytes)}
+	return err
 }
 
 // File is one file of a volume.

@@ -71,7 +71,7 @@ spec:
       reason: Forbidden
       expression: >-
         variables.hooks.all(hook, hook.?matchConditions.orValue([]).exists(condition,
-        ["container", "process", "cluster", "plugin", "mock"].exists(provider, variables.suffixes.exists(suffix,
+        ["container", "process", "cluster", "slurm", "plugin", "mock"].exists(provider, variables.suffixes.exists(suffix,
         condition.expression == variables.pinned.replace("PROVIDER", provider)
         .replace("NODES", "^" + variables.node.replace(".", "[.]") + suffix)))))
 ---

@@ -117,8 +117,9 @@ func TestAPodThatOutgrowsItsEmptyDirIsEvicted(t *testing.T) {
 func TestHostPathsStayInTheAllowedFolders(t *testing.T) {
 	t.Parallel()
 	n := newNode(t)
+	spool := filepath.Dir(slurmsite.LogDir) + "/node"
 	// The operator has allowed too much: the agent's own folder is in there.
-	n.Env = append(n.Env, "VKUBELET_ALLOWED_HOST_PATHS="+slurmsite.SharedDir+",/tmp")
+	n.Env = append(n.Env, "VKUBELET_ALLOWED_HOST_PATHS="+slurmsite.SharedDir+",/tmp,"+spool)
 	n.Start()
 	mounting := func(name, path string) *v1.Pod {
 		pod := n.pod(name, "ls /host")
@@ -131,6 +132,7 @@ func TestHostPathsStayInTheAllowedFolders(t *testing.T) {
 		mounting("outside", slurmsite.User().Home()): {"UnsupportedField", "hostPath.path"},
 		mounting("shared", n.shared):                 {"UnsupportedField", "overlaps"},
 		mounting("linked", n.scratch+"/link"):        {"FailedMount", "symbolic link"},
+		mounting("spool", spool):                     {"FailedMount", "overlaps"},
 		mounting("others", "/tmp/vkubelet_1_a_1"):    {"FailedMount", "overlaps"},
 	} {
 		expect.Contains(t, "the event of pod "+pod.Name, n.AwaitEvent(pod, want.reason).Message, want.part)

@@ -193,7 +193,10 @@ func (p *slurmProvider) compose(j *podJob) work {
 	// A job keeps the settings and the resources that it was submitted with.
 	if last == nil || j.facts.state() == statePreparing {
 		next.Site = p.settings.site()
-		next.KillWait = p.capacity.killWait.Load()
+		if config := p.capacity.config.Load(); config != nil {
+			next.KillWait = &config.KillWait
+			next.Site.PrivatePaths = slices.Concat(next.Site.PrivatePaths, config.SocketPaths)
+		}
 	} else if isResized(last.Pod, next.Pod) {
 		next.Pod = withResourcesOf(last.Pod, next.Pod)
 	}

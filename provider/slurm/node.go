@@ -38,8 +38,8 @@ type capacity struct {
 	// asked is closed once the first attempt has ended.
 	asked chan struct{}
 
-	// killWait is nil until Slurm has told it.
-	killWait atomic.Pointer[time.Duration]
+	// config is nil until Slurm has told it.
+	config atomic.Pointer[batch.Config]
 }
 
 func newCapacity(client *batch.Client, settings *Settings, observer provider.Observer) *capacity {
@@ -67,10 +67,7 @@ func (c *capacity) run(ctx context.Context) {
 func (c *capacity) refresh(ctx context.Context) {
 	partitions, err := c.client.Partitions(ctx)
 	if err == nil {
-		// Jobs go by the last answer, or else by Slurm's default.
-		if killWait, err := c.client.KillWait(ctx); err == nil {
-			c.killWait.Store(&killWait)
-		}
+		_ = c.readConfig(ctx) // Jobs go by the last answer, or else by Slurm's defaults.
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -84,6 +81,25 @@ func (c *capacity) refresh(ctx context.Context) {
 		c.failure = err
 		c.observer.NodeChanged()
 	}
+}
+
+func (c *capacity) readConfig(ctx context.Context) error {
+	config, err := c.client.Config(ctx)
+	if err == nil {
+		c.config.Store(config)
+	}
+	return err
+}
+
+// requireConfig holds back a pod with a hostPath until Slurm has told where its sockets are.
+func (c *capacity) requireConfig(ctx context.Context, pod *v1.Pod) error {
+	if c.config.Load() != nil || !slices.ContainsFunc(pod.Spec.Volumes, func(v v1.Volume) bool { return v.HostPath != nil }) {
+		return nil
+	}
+	if err := c.readConfig(ctx); err != nil {
+		return fmt.Errorf("%w: cannot tell whether a hostPath holds Slurm's sockets: %w", batch.ErrNotSubmitted, err)
+	}
+	return nil
 }
 
 // partitions returns the last answer, and waits for run's first attempt to get one. Its error

@@ -41,6 +41,9 @@ func (p *slurmProvider) makeRequest(j *podJob) work {
 		if err != nil {
 			return nil, err
 		}
+		if err := p.capacity.requireConfig(j.preparing, pod); err != nil {
+			return nil, err
+		}
 		binary, err := p.installBinary()
 		if err != nil {
 			return nil, err

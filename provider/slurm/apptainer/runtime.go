@@ -66,7 +66,6 @@ var _ interface {
 	supervisor.Cleaner
 	supervisor.Executor
 	supervisor.Attacher
-	supervisor.Dialer
 	supervisor.UsageReader
 } = (*Runtime)(nil)
 

@@ -158,7 +158,7 @@ func (p *podProcess) open(ctx context.Context, site spool.Site) (*sandbox.Sandbo
 	}
 	box, err := sandbox.Open(sandbox.Options{
 		Site: site, Job: job.Dir, PodIPs: podIPs, MemoryDir: sandboxDir, ScratchDir: disk, ResolvConf: p.setup.ResolvConf,
-		Log: p.log, Event: p.reports.addEvent,
+		TempDir: filepath.Dir(p.setup.Scratch), JobID: job.JobID, Log: p.log, Event: p.reports.addEvent,
 	})
 	if err != nil {
 		return nil, err
@@ -170,6 +170,7 @@ func (p *podProcess) open(ctx context.Context, site spool.Site) (*sandbox.Sandbo
 	if err != nil {
 		return nil, unsupported("no container can run: %v", err)
 	}
+	// This process is in the pod's network, so the supervisor takes that for the host's, and dials ports itself.
 	host := provider.Host{NodeName: job.Host, StateDir: stateDir, NodeIPs: func() []string { return podIPs }, Log: p.log}
 	p.supervisor, err = supervisor.Open(ctx, host, supervisor.Config{
 		Name:     "apptainer",
