@@ -26,14 +26,19 @@ const (
 // ErrDamaged is wrapped by the error for a file that was read, and is not what was written.
 var ErrDamaged = errors.New("the file is damaged")
 
+func encodeJSON[T any](name string, document T, limit int) ([]byte, error) {
+	data, err := json.Marshal(document)
+	if len(data) > limit {
+		return nil, fmt.Errorf("%s would take %d bytes, and the limit is %d", name, len(data), limit)
+	}
+	return data, err
+}
+
 // writeJSON replaces a file, whose name is its path below the Node's folder.
 func writeJSON[T any](d Dir, name string, document T, limit int) error {
-	data, err := json.Marshal(document)
+	data, err := encodeJSON(d.path(name), document, limit)
 	if err != nil {
 		return err
-	}
-	if len(data) > limit {
-		return fmt.Errorf("%s would take %d bytes, and the limit is %d", d.path(name), len(data), limit)
 	}
 	return d.within(filepath.Dir(name), func(folder *os.Root) error {
 		return replace(folder, filepath.Base(name), privateFile, bytes.NewReader(data))

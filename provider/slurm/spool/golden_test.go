@@ -67,7 +67,7 @@ func TestFilesAreThoseOfEarlierJobs(t *testing.T) {
 	for _, path := range []string{d.Images(), job.Logs(), job.Output(), job.path(claimFile), d.path(agentFile), job.path(manifestFile), job.path(reportFile)} {
 		fmt.Fprintln(&got, strings.TrimPrefix(path, filepath.Dir(string(d))+"/"))
 		if data, err := os.ReadFile(path); err == nil {
-			must(t, json.Indent(&got, append(data, '\n'), "", "  "))
+			must(t, json.Indent(&got, append(bytes.TrimSpace(data), '\n'), "", "  "))
 		}
 	}
 	want, err := os.ReadFile("testdata/folder.golden")

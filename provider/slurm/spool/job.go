@@ -1,6 +1,7 @@
 package spool
 
 import (
+	"bytes"
 	"cmp"
 	"errors"
 	"fmt"
@@ -36,9 +37,58 @@ func (j JobDir) ReadManifest() (*Manifest, error) {
 	return document.Manifest, err
 }
 
+// reportRoom is the least size of the Report's file, which spaces fill. A job that has used up
+// the quota can then still say how its pod ended, as a file's own blocks can be written over.
+const reportRoom = 32 << 10
+
 // WriteReport replaces the job's Report. The error is fs.ErrNotExist once the folder is removed.
 func (j JobDir) WriteReport(report *Report) error {
-	return writeJSON(j.Node(), filepath.Join(j.name(), reportFile), reportDocument{Version, report}, MaxReportSize)
+	data, err := encodeReport(*report)
+	if err != nil {
+		return err
+	}
+	return j.within(func(folder *os.Root) error {
+		err := replace(folder, reportFile, privateFile, bytes.NewReader(data))
+		isFull := errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT)
+		if isFull && overwriteReport(folder, *report) == nil {
+			return nil
+		}
+		return err
+	})
+}
+
+func encodeReport(report Report) ([]byte, error) {
+	data, err := encodeJSON(reportFile, reportDocument{Version, &report}, MaxReportSize)
+	return padded(data, reportRoom), err
+}
+
+func padded(data []byte, size int) []byte {
+	return append(data, bytes.Repeat([]byte(" "), max(size-len(data), 0))...)
+}
+
+// overwriteReport takes no new space. Meanwhile, a reader may find the file damaged.
+func overwriteReport(folder *os.Root, report Report) error {
+	report.Events = nil
+	data, err := encodeReport(report)
+	if err != nil {
+		return err
+	}
+	file, err := folder.OpenFile(reportFile, os.O_WRONLY, 0)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	info, err := file.Stat()
+	if err != nil {
+		return err
+	}
+	if info.Size() < int64(len(data)) {
+		return syscall.ENOSPC
+	}
+	if _, err := file.Write(padded(data, int(info.Size()))); err != nil {
+		return err
+	}
+	return file.Sync()
 }
 
 // ReadReport returns the job's latest Report. The error is fs.ErrNotExist if there is none.
@@ -50,8 +100,8 @@ func (j JobDir) ReadReport() (*Report, error) {
 	return document.Report, err
 }
 
-// Claim gives the pod to the first job that asks, for good, and returns that job's ID. A job
-// that Slurm requeued has its old ID, so it must ask Claimant first whether it ran before.
+// Claim gives the pod to the first job that asks, for good, and returns that job's ID.
+// A job that Slurm has requeued keeps its ID, so it must not ask again.
 func (j JobDir) Claim(jobID string) (holder string, err error) {
 	// A symbolic link is made with its text in one step. NFS may repeat the request and then
 	// report that the link exists, so only the text says who won.
