@@ -3,6 +3,7 @@ package slurm
 import (
 	"context"
 	"errors"
+	"io"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -13,11 +14,13 @@ import (
 	"github.com/vkubelet/vkubelet/e2e/expect"
 	"github.com/vkubelet/vkubelet/e2e/harness"
 	"github.com/vkubelet/vkubelet/e2e/slurmsite"
+	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/supervisor/crilog"
 )
 
 // mountOnEachNode covers a folder with a mount of its own on either node. Like a
-// client of NFS, each remembers names and sizes for a minute.
-func mountOnEachNode(t *testing.T, dir string) {
+// client of NFS, each remembers names and sizes for a minute. It returns the folder behind both.
+func mountOnEachNode(t *testing.T, dir string) (server string) {
 	t.Helper()
 	if _, err := exec.LookPath("bindfs"); err != nil {
 		t.Skip(err)
@@ -31,6 +34,7 @@ func mountOnEachNode(t *testing.T, dir string) {
 	}
 	onEachNode("bindfs", "-o", "allow_other,attr_timeout=60,entry_timeout=60,negative_timeout=2", server, dir)
 	t.Cleanup(func() { onEachNode("umount", "--lazy", dir) })
+	return server
 }
 
 func TestPodsOnAFolderThatEachNodeCaches(t *testing.T) {
@@ -73,6 +77,28 @@ func TestPodsOnAFolderThatEachNodeCaches(t *testing.T) {
 		left, _ := filepath.Glob(dir + "*")
 		return left
 	})
+}
+
+func TestLogIsFollowedAcrossARotationOnAnotherHost(t *testing.T) {
+	t.Parallel()
+	shared, err := slurmsite.User().MkdirTemp()
+	expect.NoError(t, err)
+	log, err := crilog.OpenWriter(filepath.Join(mountOnEachNode(t, shared), "0.log"), crilog.Limits{MaxSize: 100})
+	expect.NoError(t, err)
+	write := func(line string) error { return log.Write(provider.Stdout, []byte(line)) }
+	expect.NoError(t, write("first\n"))
+	received, sent := io.Pipe()
+	ended := make(chan struct{})
+	go func() {
+		sent.CloseWithError(crilog.ReadShared(t.Context(), filepath.Join(shared, "0.log"), provider.LogOptions{Follow: true}, ended, sent))
+	}()
+	_, err = io.ReadFull(received, make([]byte, len("first\n")))
+	// The second line fits in the first file, and the third does not.
+	expect.NoError(t, errors.Join(err, write("second\n"), write("third\n"), log.Close()))
+	close(ended)
+	rest, err := io.ReadAll(received)
+	expect.NoError(t, err)
+	expect.Equal(t, "the rest of the log", string(rest), "second\nthird\n")
 }
 
 func TestJobKeepsToItsFolderInAColleaguesProject(t *testing.T) {

@@ -188,6 +188,10 @@ func (s *segment) openNewer(ctx context.Context, path string) ([]*segment, error
 	all, err := openSegments(ctx, path)
 	// If s was pruned, all that is left is newer.
 	seen := 1 + slices.IndexFunc(all, func(other *segment) bool { return os.SameFile(other.info, s.info) })
+	if seen > 0 {
+		// FUSE may know a file by its name, and would give the old descriptor the size of the new live file.
+		s.file, all[seen-1].file = all[seen-1].file, s.file
+	}
 	closeSegments(all[:seen])
 	return all[seen:], err
 }
