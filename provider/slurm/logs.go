@@ -7,6 +7,7 @@ import (
 	"hash/crc32"
 	"io"
 	"path/filepath"
+	"sync/atomic"
 	"time"
 
 	v1 "k8s.io/api/core/v1"
@@ -29,7 +30,9 @@ func (p *slurmProvider) Logs(ctx context.Context, container provider.ContainerRe
 		return err
 	}
 	fromFolder := func(w io.Writer) error {
-		return folderLogs(ctx, func() (podView, bool) { return p.view(container.Pod) }, container.Name, opts, w)
+		return p.logReads.run(ctx, func() error {
+			return folderLogs(ctx, func() (podView, bool) { return p.view(container.Pod) }, container.Name, opts, w)
+		})
 	}
 	if view.link == nil || view.ended {
 		return fromFolder(w)
@@ -50,6 +53,26 @@ func (p *slurmProvider) Logs(ctx context.Context, container provider.ContainerRe
 		return err
 	}
 	return out.resume(fromFolder)
+}
+
+// folderReads bounds the threads that a hanging shared folder takes from the agent, as clients give up
+// on logs and ask again. A login node allows a user few. Its zero value is ready.
+type folderReads struct {
+	// abandoned counts the reads that have outlasted their clients.
+	abandoned atomic.Int32
+}
+
+func (r *folderReads) run(ctx context.Context, read func() error) error {
+	if r.abandoned.Load() >= maxFolderCalls {
+		return fmt.Errorf("%w: the shared folder does not answer", provider.ErrUnreachable)
+	}
+	stop := context.AfterFunc(ctx, func() { r.abandoned.Add(1) })
+	defer func() {
+		if !stop() {
+			r.abandoned.Add(-1)
+		}
+	}()
+	return read()
 }
 
 // resumableLog lets a second reading of a log take over where the first broke off.
@@ -108,6 +131,7 @@ func folderLogs(ctx context.Context, latest func() (podView, bool), container st
 	}
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
+	// Only a run that has ended has none, followed or not.
 	var ended chan struct{}
 	if run.alive {
 		ended = make(chan struct{})

@@ -1,6 +1,7 @@
 package slurm
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -8,6 +9,7 @@ import (
 	"strings"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	v1 "k8s.io/api/core/v1"
@@ -121,4 +123,26 @@ func TestBrokenLogGoesOnOnlyWhereItBrokeOff(t *testing.T) {
 			t.Errorf("with %q in the folder: got %q, %v; want %q", inFolder, &got, err, want)
 		}
 	}
+}
+
+func TestLogsAreRefusedWhileAbandonedReadsHang(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var reads folderReads
+		clients, giveUp := context.WithCancel(t.Context())
+		hanging := make(chan struct{})
+		for range maxFolderCalls {
+			go func() { _ = reads.run(clients, func() error { <-hanging; return nil }) }()
+		}
+		expect := func(when string, want error) {
+			synctest.Wait()
+			if err := reads.run(t.Context(), func() error { return nil }); !errors.Is(err, want) {
+				t.Errorf("%s: got %v, want %v", when, err, want)
+			}
+		}
+		expect("beside followers", nil)
+		giveUp()
+		expect("once those have given up", provider.ErrUnreachable)
+		close(hanging)
+		expect("once the folder answers", nil)
+	})
 }

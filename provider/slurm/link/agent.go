@@ -8,6 +8,7 @@ import (
 	"net"
 	"time"
 
+	"golang.org/x/sync/semaphore"
 	"k8s.io/apimachinery/pkg/types"
 	stats "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
 
@@ -31,6 +32,8 @@ type Agent struct {
 	uid     types.UID
 	pod     Pod
 	session *session
+	// measuring lets in one call of Stats. That reads the shared folder, and keeps a thread for as long as that hangs.
+	measuring *semaphore.Weighted
 }
 
 // Connect authenticates both ends of conn, and then serves pod until the link ends. It takes
@@ -50,7 +53,7 @@ func Connect(ctx context.Context, conn net.Conn, uid types.UID, key []byte, pod 
 	if err != nil {
 		return nil, fmt.Errorf("%s did not answer as this pod's agent: %w", conn.RemoteAddr(), err)
 	}
-	a := &Agent{uid: uid, pod: pod, session: s}
+	a := &Agent{uid: uid, pod: pod, session: s, measuring: semaphore.NewWeighted(1)}
 	go s.serve(maxCalls, map[string]handler{
 		callManifest: withRequest(spool.MaxManifestSize, a.manifest),
 		callLogs:     withRequest(maxRequestSize, a.logs),
@@ -177,7 +180,11 @@ func (a *Agent) dial(ctx context.Context, s *stream, request *dialRequest) error
 }
 
 func (a *Agent) stats(ctx context.Context, s *stream, _ *emptyRequest) error {
+	if err := a.measuring.Acquire(ctx, 1); err != nil {
+		return err
+	}
 	summary, err := a.pod.Stats(ctx)
+	a.measuring.Release(1)
 	if err != nil {
 		return err
 	}
