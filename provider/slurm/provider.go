@@ -41,6 +41,7 @@ type slurmProvider struct {
 	images   *images.Cache
 	listener *link.Listener
 	usage    nodeUsage
+	logReads folderReads
 
 	// life is the context of the tasks. It lasts from Open until they have drained.
 	life    context.Context
