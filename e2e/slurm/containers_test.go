@@ -12,6 +12,7 @@ import (
 
 	"github.com/vkubelet/vkubelet/e2e/expect"
 	"github.com/vkubelet/vkubelet/e2e/harness"
+	"github.com/vkubelet/vkubelet/e2e/registry"
 	"github.com/vkubelet/vkubelet/e2e/slurmsite"
 )
 
@@ -127,7 +128,7 @@ func TestRootOfAContainerStaysInside(t *testing.T) {
 	pod = n.Run(pod)
 
 	expect.Equal(t, "the host's paths", n.exec(pod, fmt.Sprintf(
-		`find %[1]s /run/munge /.singularity.d/env -mindepth 1; grep -e %[1]s -e munge /proc/mounts; ls -d %s 2>/dev/null; cat /proc/keys`, slurmsite.User().Home(), n.shared)), "")
+		`find %[1]s /run/munge -mindepth 1; ls -d /.singularity.d 2>/dev/null; grep -e %[1]s -e munge /proc/mounts; ls -d %s 2>/dev/null; cat /proc/keys`, slurmsite.User().Home(), n.shared)), "")
 	expect.Equal(t, "writable mounts of the kernel's", n.exec(pod, `grep ' /\(sys\|proc/sys\)[ /]' /proc/mounts | grep ' rw,'; true`), "")
 	expect.Equal(t, "an exec's descriptors", n.exec(pod, `exec ls /proc/self/fd`), "0\n1\n2\n3")
 	expect.Lacks(t, "the main process's descriptors", n.exec(pod, `ls -l /proc/1/fd`), "socket:", "binary", "ns/")
@@ -184,20 +185,69 @@ func TestRootFileSystemOutlastsASignalToEveryProcess(t *testing.T) {
 	n.AwaitLogs(pod, "ready")
 
 	// Slurm does this where it tracks processes by their parents, or has SignalChildrenProcesses.
-	onNode := func(program string, args ...string) string {
-		return harness.Execute(t, site.CommandOnNode(t.Context(), slurmsite.User(), program, args...)).Stdout
-	}
-	var pids []string
-	for line := range strings.Lines(onNode("scontrol", "listpids", n.awaitJob(pod).id)) {
-		if _, err := strconv.Atoi(strings.Fields(line)[0]); err == nil {
-			pids = append(pids, strings.Fields(line)[0])
-		}
-	}
-	expect.Contains(t, "the job's processes", onNode("ps", "-o", "comm=", "-p", strings.Join(pids, ",")), "squashfuse", "fuse-overlayfs")
-	onNode("kill", append([]string{"-TERM"}, pids...)...)
+	pids := n.processes(pod)
+	expect.Contains(t, "the job's processes", onNode(t, "ps", "-o", "comm=", "-p", strings.Join(pids, ",")), "squashfuse", "fuse-overlayfs")
+	onNode(t, "kill", append([]string{"-TERM"}, pids...)...)
 	n.Release("signalled")
 
 	pod = n.Await(pod, "finished", harness.Finished)
 	expect.Equal(t, "the end", harness.Ending(harness.StatusOf(pod, "main").State), "Error 3")
 	expect.Contains(t, "the log", n.Logs(pod), "saved")
+}
+
+func TestImagesVolumesAndStopSignalAreAsUnderContainerd(t *testing.T) {
+	t.Parallel()
+	base, err := registry.Busybox()
+	expect.NoError(t, err)
+	data, err := registry.Files{"/data/seed": registry.Text("seed\n"), "/link": {Link: "data"}}.Gzip()
+	expect.NoError(t, err)
+	volumes := map[string]struct{}{"/link": {}, "/not/in/image": {}, "/": {}}
+	image, err := registry.Image(registry.Config{User: "nobody", Volumes: volumes, StopSignal: "SIGNONE"}, base, data)
+	expect.NoError(t, err)
+	n := startNode(t)
+	pod := n.pod("configured", idle)
+	main := harness.MainOf(pod)
+	main.Image, err = site.Registry.Push("configured:1", image)
+	expect.NoError(t, err)
+	main.SecurityContext = &v1.SecurityContext{ReadOnlyRootFilesystem: new(true)}
+	pod = n.Run(pod)
+
+	expect.Equal(t, "what could be written", n.exec(pod, `echo more >>/data/seed; cat /data/seed; touch /not/in/image/new /new 2>&1; true`),
+		"seed\nmore\ntouch: /new: Read-only file system")
+	expect.Contains(t, "the event", n.AwaitEvent(pod, "InvalidStopSignal").Message, "SIGNONE")
+}
+
+func TestContainerThatLosesItsRootFileSystemIsKilled(t *testing.T) {
+	t.Parallel()
+	// This wrapper stays above Apptainer, as a site's may.
+	n := startNodeWithProgram(t, "apptainer", fmt.Sprintf(`PATH=%s apptainer "$@"; exit $?`, slurmsite.Path))
+	pod := n.pod("rootless", "echo ready; read line")
+	harness.MainOf(pod).Stdin = true
+	pod = n.Run(pod)
+	n.AwaitLogs(pod, "ready")
+
+	for line := range strings.Lines(onNode(t, "ps", "-o", "pid=,comm=", "-p", strings.Join(n.processes(pod), ","))) {
+		if strings.Contains(line, "squashfuse") {
+			onNode(t, "kill", "-KILL", strings.Fields(line)[0])
+		}
+	}
+	n.AwaitEvent(pod, "RootFileSystemLost")
+	pod = n.Await(pod, "finished", harness.Finished)
+	expect.Equal(t, "the exit code", harness.StatusOf(pod, "main").State.Terminated.ExitCode, 137)
+}
+
+// onNode runs a program on the compute node, as the agent's user.
+func onNode(t *testing.T, program string, args ...string) string {
+	t.Helper()
+	return harness.Execute(t, site.CommandOnNode(t.Context(), slurmsite.User(), program, args...)).Stdout
+}
+
+// processes returns the PIDs of a pod's job.
+func (n node) processes(pod *v1.Pod) (pids []string) {
+	for line := range strings.Lines(onNode(n.T, "scontrol", "listpids", n.awaitJob(pod).id)) {
+		if _, err := strconv.Atoi(strings.Fields(line)[0]); err == nil {
+			pids = append(pids, strings.Fields(line)[0])
+		}
+	}
+	return pids
 }

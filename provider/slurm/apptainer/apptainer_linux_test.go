@@ -2,8 +2,11 @@ package apptainer
 
 import (
 	"errors"
+	"math"
 	"os"
+	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
@@ -42,8 +45,36 @@ func TestFilterKeepsKeysAwayWhateverTheProfile(t *testing.T) {
 			_, err := unix.KeyctlGetKeyringID(unix.KEY_SPEC_THREAD_KEYRING, false)
 			want("keyctl", err, unix.ENOSYS)
 			want("chown", os.Chown(missing, 1, 1), c.chown)
+			_, _, errno := unix.RawSyscall(unix.SYS_SETGROUPS, math.MaxInt32, 0, 0)
+			if skipped := errno == 0; skipped != (c.uid == 0) {
+				t.Errorf("%s: setgroups gave %v", name, errno)
+			}
 			want("unshare", unix.Unshare(0), c.unshare)
 		})
+	}
+}
+
+func TestOnlyFUSEProcessesAreHelpers(t *testing.T) {
+	start := func(name string) proc.Info {
+		cmd := exec.CommandContext(t.Context(), filepath.Join(t.TempDir(), name))
+		cmd.Args = []string{"sh", "-c", "echo; read line"}
+		_, inputErr := cmd.StdinPipe()
+		output, outputErr := cmd.StdoutPipe()
+		if err := errors.Join(inputErr, outputErr, os.Symlink("/bin/sh", cmd.Path), cmd.Start()); err != nil {
+			t.Fatal(err)
+		}
+		t.Cleanup(func() { _ = cmd.Wait() })
+		_, readErr := output.Read(make([]byte, 1))
+		info, err := proc.Lookup(cmd.Process.Pid)
+		if err := errors.Join(readErr, err); err != nil {
+			t.Fatal(err)
+		}
+		return info
+	}
+	start("logger")
+	want := []proc.Identity{start("squashfuse_ll").Identity}
+	if got, err := findHelpers(start("container")); err != nil || !slices.Equal(got, want) {
+		t.Errorf("got %v and %v, want %v", got, err, want)
 	}
 }
 
@@ -69,7 +100,7 @@ func TestRefuseNamesOnlyWhatCannotBeHonoured(t *testing.T) {
 	pod := &v1.Pod{Spec: v1.PodSpec{
 		SecurityContext: &v1.PodSecurityContext{
 			SeccompProfile: &v1.SeccompProfile{Type: v1.SeccompProfileTypeRuntimeDefault},
-			SELinuxOptions: &v1.SELinuxOptions{},
+			SELinuxOptions: &v1.SELinuxOptions{Type: "container_t"},
 		},
 		Containers: []v1.Container{{SecurityContext: &v1.SecurityContext{
 			Capabilities: &v1.Capabilities{Add: []v1.Capability{"net_bind_service"}, Drop: []v1.Capability{"ALL"}},
@@ -82,13 +113,12 @@ func TestRefuseNamesOnlyWhatCannotBeHonoured(t *testing.T) {
 
 	pod.Annotations = map[string]string{v1.DeprecatedAppArmorBetaContainerAnnotationKeyPrefix + "main": "runtime/default"}
 	pod.Spec.SecurityContext.SeccompProfile.Type = v1.SeccompProfileTypeLocalhost
-	pod.Spec.SecurityContext.SELinuxOptions.Type = "container_t"
 	own := pod.Spec.Containers[0].SecurityContext
 	own.Capabilities.Add = append(own.Capabilities.Add, "SYS_ADMIN", "ALL")
 	own.AppArmorProfile = &v1.AppArmorProfile{Type: v1.AppArmorProfileTypeRuntimeDefault}
 	Refuse(pod, &refused)
 	for _, field := range []string{
-		"metadata.annotations[", "spec.securityContext.seccompProfile", "spec.securityContext.seLinuxOptions",
+		"metadata.annotations[", "spec.securityContext.seccompProfile",
 		"capabilities.add[1]", "capabilities.add[2]", "spec.containers[0].securityContext.appArmorProfile",
 	} {
 		if err := refused.Err(); err == nil || !strings.Contains(err.Error(), field) {

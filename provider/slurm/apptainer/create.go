@@ -9,7 +9,6 @@ import (
 	"os"
 	"slices"
 
-	"github.com/moby/sys/signal"
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/utils/ptr"
 
@@ -57,18 +56,14 @@ func (r *Runtime) CreateContainer(ctx context.Context, request supervisor.Reques
 		// Apptainer reads nothing of the user's own, and unpacks onto the scratch disk if it cannot mount the image.
 		Env: []string{"PATH=" + r.options.Site.Path, "HOME=" + r.stagingDir, "APPTAINER_CONFIGDIR=" + r.stagingDir + "/config", "TMPDIR=" + writable},
 	}
-	launch := supervisor.Launch{
-		Start:   func(ctx context.Context) error { return r.start(ctx, request, staged, p) },
-		ImageID: image.ID,
+	return supervisor.Launch{
+		Start:      func(ctx context.Context) error { return r.start(ctx, request, staged, p) },
+		ImageID:    image.ID,
+		StopSignal: containerspec.StopSignal(request.Container, image.StopSignal, r.options.Event),
 		User: &v1.ContainerUser{Linux: &v1.LinuxContainerUser{
 			UID: int64(user.UID), GID: int64(user.GID), SupplementalGroups: []int64{int64(user.GID)},
 		}},
-	}
-	// As under containerd, an unknown signal does not block the start.
-	if number, err := signal.ParseSignal(image.StopSignal); err == nil {
-		launch.StopSignal = number
-	}
-	return launch, nil
+	}, nil
 }
 
 // checkSELinux is for the compute node to answer. Without SELinux, labels mean nothing to the kubelet either.
@@ -104,6 +99,7 @@ func (r *Runtime) newPlan(c supervisor.Container, image *spool.Image, env provid
 		Command:      proc.Command{Args: process.Args, Env: environ, Dir: process.Dir},
 		Privileges:   newPrivileges(security, user.UID),
 		ReadOnlyRoot: ptr.Deref(security.ReadOnlyRootFilesystem, false),
+		ImageVolumes: image.Volumes,
 		GPU:          gpu,
 		TTY:          c.Spec.TTY,
 	}, nil

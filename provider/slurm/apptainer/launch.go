@@ -27,8 +27,8 @@ const (
 
 // The descriptors that the init step inherits through Apptainer, whose own stdio is not the container's.
 const (
-	// greetingFD takes, among others, a socket of the step's own. Apptainer's processes hold this one too, so it
-	// could not tell, by closing, that the command runs.
+	// greetingFD is the socket on which greet sends. It cannot serve as the control socket, whose closing
+	// says that the command runs, because Apptainer's processes hold it open too.
 	greetingFD = 3 + iota
 	binaryFD
 	// stdinFD is followed by stdout and stderr.
@@ -45,6 +45,8 @@ type plan struct {
 	// MountPaths has the place of each staged mount.
 	MountPaths   []string
 	ReadOnlyRoot bool
+	// ImageVolumes stay writable in a read-only root.
+	ImageVolumes []string
 	GPU          bool
 	TTY          bool
 }
@@ -80,7 +82,7 @@ func fail(out io.Writer, err error) int {
 }
 
 // greet sends the pod process the container's /proc and /dev/pts, and then a socket whose credentials
-// tell the container's PID. FUSE keeps that process from the root file system, as it is of an outer user namespace.
+// tell the container's PID. The pod process cannot open them itself: FUSE refuses a process of an outer user namespace.
 func greet() (*os.File, error) {
 	procfs, procErr := os.Open("/proc")
 	devpts, devptsErr := os.Open("/dev/pts")

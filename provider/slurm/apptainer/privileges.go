@@ -81,6 +81,11 @@ func (p privileges) filterCalls() error {
 		// container finds that the files are its own.
 		rules = append(rules, answer(0, chownCalls()...)...)
 	}
+	if p.Root && p.has(unix.CAP_SETGID) {
+		// The kernel refuses this in such a user namespace, and su, sshd and the like call it even to stay root.
+		// A change of UID or GID still fails, so no program is led to think that it has given up root.
+		rules = append(rules, answer(0, unix.SYS_SETGROUPS)...)
+	}
 	if p.RuntimeDefault {
 		rules = append(rules, runtimeDefault()...)
 	}

@@ -34,8 +34,6 @@ func startProcess(cmd *exec.Cmd) (*process, error) {
 	return p, <-started
 }
 
-func (p *process) pid() int { return p.cmd.Process.Pid }
-
 func (p *process) kill() { _ = p.cmd.Process.Kill() }
 
 // wait returns the exit code, which Apptainer takes from the container.

@@ -33,6 +33,13 @@ func arrangeRoot(p *plan) error {
 	if err := maskKernelPaths(); err != nil {
 		return err
 	}
+	if p.ReadOnlyRoot {
+		for _, path := range p.ImageVolumes {
+			if err := keepWritable(path); err != nil {
+				return fmt.Errorf("the image's volume %q: %w", path, err)
+			}
+		}
+	}
 	for i, path := range p.MountPaths {
 		if err := placeMount(filepath.Join(stagedMounts, strconv.Itoa(i)), path); err != nil {
 			return fmt.Errorf("mounting %q: %w", path, err)
@@ -41,6 +48,10 @@ func arrangeRoot(p *plan) error {
 	if err := unix.Unmount(stagedMounts, unix.MNT_DETACH); err != nil {
 		return &fs.PathError{Op: "unmount", Path: stagedMounts, Err: err}
 	}
+	// Some programs take Apptainer's folder for a sign that they run as under plain Apptainer. What is in use stays.
+	for _, dir := range []string{stagedMounts, gpuLibraries, filepath.Dir(stagedMounts)} {
+		_ = unix.Rmdir(dir)
+	}
 	if err := makeWorkingDir(p.Command.Dir); err != nil {
 		return fmt.Errorf("working directory %q: %w", p.Command.Dir, err)
 	}
@@ -48,6 +59,20 @@ func arrangeRoot(p *plan) error {
 		return remountReadOnly("/")
 	}
 	return nil
+}
+
+// keepWritable makes a part of the root a mount of its own, which does not turn read-only with the root's.
+func keepWritable(path string) error {
+	resolved, err := securejoin.SecureJoin("/", path)
+	if err != nil || resolved == "/" {
+		return err
+	}
+	if _, err := os.Stat(resolved); errors.Is(err, fs.ErrNotExist) {
+		if err := os.MkdirAll(resolved, 0o755); err != nil {
+			return err
+		}
+	}
+	return bind(resolved, resolved, false)
 }
 
 func makeWorkingDir(dir string) error {

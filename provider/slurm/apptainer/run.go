@@ -30,6 +30,8 @@ type run struct {
 	apptainer *process
 	// main is the container's PID 1.
 	main proc.Identity
+	// helpers serve its root file system.
+	helpers []proc.Identity
 	// procfs and devpts are the container's /proc and /dev/pts.
 	procfs, devpts *os.File
 

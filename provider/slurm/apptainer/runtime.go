@@ -13,6 +13,7 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 
+	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/slurm/sandbox"
 	"github.com/vkubelet/vkubelet/provider/slurm/spool"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
@@ -34,6 +35,8 @@ type Options struct {
 	GPUs string
 	// Image returns a container's image. An error that is a *supervisor.WaitError gives the reason to show.
 	Image func(*v1.Container) (*spool.Image, error)
+	// Event records a warning about a container.
+	Event func(provider.Event)
 	Log   *slog.Logger
 }
 

@@ -70,6 +70,7 @@ func (r *Runtime) start(ctx context.Context, request supervisor.Request, staged 
 	r.mu.Unlock()
 	if err == nil {
 		go run.enforceMemoryLimit(request.Container)
+		go run.killWithoutHelpers(request.Container, r.options.Event)
 		go func() {
 			run.awaitExit()
 			r.reportExit()
@@ -123,17 +124,21 @@ func (r *run) launch(greetings *net.UnixConn) error {
 		*file = os.NewFile(uintptr(fd), "the container's descriptor")
 	}
 	defer control.Close()
-	var err error
-	if r.main, err = peerOf(control); err != nil {
-		return fmt.Errorf("find the container's process: %w", err)
+	main, err := peerOf(control)
+	if err == nil {
+		r.helpers, err = findHelpers(main)
 	}
+	if err != nil {
+		return fmt.Errorf("find the container's processes: %w", err)
+	}
+	r.main = main.Identity
 	proc.SetOOMScoreAdj(r.main.PID, oomScoreAdj)
 	if r.plan.TTY {
 		if err := r.stdio.openTerminal(r.devpts); err != nil {
 			return err
 		}
 	}
-	if err := shieldHelpers(r.apptainer.pid(), r.main.PID); err != nil {
+	if err := shieldHelpers(r.helpers); err != nil {
 		r.log.Warn("the container will lose its root file system if Slurm signals every process of the job", "error", err)
 	}
 	if err := json.NewEncoder(control).Encode(r.plan); err != nil {
@@ -147,13 +152,12 @@ func (r *run) launch(greetings *net.UnixConn) error {
 }
 
 // peerOf returns the process that made a pair of sockets.
-func peerOf(socket *os.File) (proc.Identity, error) {
+func peerOf(socket *os.File) (proc.Info, error) {
 	peer, err := unix.GetsockoptUcred(int(socket.Fd()), unix.SOL_SOCKET, unix.SO_PEERCRED)
 	if err != nil {
-		return proc.Identity{}, err
+		return proc.Info{}, err
 	}
-	info, err := proc.Lookup(int(peer.Pid))
-	return info.Identity, err
+	return proc.Lookup(int(peer.Pid))
 }
 
 // explain says why the command did not run, after Apptainer's end. Apptainer was given no Secret to quote.

@@ -111,7 +111,7 @@ func (c *Cache) Get(ctx context.Context, request registry.Request) (*spool.Image
 			Name: request.Name, ID: repoDigest, File: c.filePath(id),
 			Entrypoint: r.Config.Entrypoint, Cmd: r.Config.Cmd, Env: r.Config.Env,
 			WorkingDir: r.Config.WorkingDir, User: r.Config.User, StopSignal: r.Config.StopSignal,
-			Passwd: r.Accounts.Passwd, Group: r.Accounts.Group,
+			Volumes: slices.Sorted(maps.Keys(r.Config.Volumes)), Passwd: r.Accounts.Passwd, Group: r.Accounts.Group,
 		}, nil
 	}
 }

@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"strings"
 
 	"github.com/vkubelet/vkubelet/provider/slurm/images/squashfs"
 	"github.com/vkubelet/vkubelet/provider/supervisor/registry"
@@ -38,6 +39,9 @@ func flatten(ctx context.Context, download registry.Download, maxSize int64, fil
 		return accounts{}, err
 	}
 	addMountPoints(t.root)
+	if err := t.configureAPT(); err != nil {
+		return accounts{}, err
+	}
 	if err := content.Finish(t.root); err != nil {
 		return accounts{}, err
 	}
@@ -69,6 +73,18 @@ func addMountPoints(root *squashfs.Node) {
 	if root.Children["etc"] == nil {
 		root.Children["etc"] = newFolder(0o755)
 	}
+}
+
+// configureAPT keeps apt from switching to a user of its own for downloads, which a container with one UID cannot do.
+func (t *tree) configureAPT() error {
+	const setting = "APT::Sandbox::User \"root\";\n"
+	dir, _ := t.walk("etc/apt/apt.conf.d", false) // A loop of links leads to no folder.
+	if dir == nil || !dir.Mode.IsDir() {
+		return nil
+	}
+	file := &squashfs.Node{Mode: 0o644}
+	dir.Children["99vkubelet-one-user"] = file
+	return t.content.WriteContent(file, strings.NewReader(setting), int64(len(setting)))
 }
 
 // readLines returns as many whole lines as maxAccountsSize allows, and none unless the path leads to a regular file.

@@ -26,7 +26,7 @@ func TestLayersAreFlattened(t *testing.T) {
 		file("opaque/old", ""), file("opaque/deep/old", ""), file("remade/old", ""), file("removed/a/b", ""), file("was-folder/a", ""), file("was-file", ""),
 		folder("shut").mode(0), file("shut/shadow", "hash").mode(0), special(tar.TypeFifo, "fifo", ""), file("hidden", ""), dated,
 		special(tar.TypeChar, "dev/null", ""), symlink("proc", "tmp"), file(".singularity.d/env/90.sh", "id"),
-		symlink("etc/passwd", "/lib/passwd"), symlink("etc/group", "group"),
+		symlink("etc/passwd", "/lib/passwd"), symlink("etc/group", "group"), folder("etc/apt/apt.conf.d"),
 	}, layer{
 		file("tmp/a", ""), file("bin/new", "new"), file("bin/.wh.gone", ""), file("lib/passwd", "app:x:7:7::/:\n"), folder("sbin"),
 		special(tar.TypeLink, "su", "bin/su"), file("linked", "second"),
@@ -44,8 +44,9 @@ func TestLayersAreFlattened(t *testing.T) {
 		"linked": plainFile + "second", "twin": plainFile + "first", "opaque/deep/new": plainFile, "remade/new": plainFile,
 		"was-folder": plainFile + "file", "was-file/a": plainFile, "shut": "dr-x------", "shut/shadow": "-r-------- hash", "fifo": "prw-r--r--",
 		"etc/passwd": "/lib/passwd", "etc/group": "group",
+		"etc/apt/apt.conf.d/99vkubelet-one-user": plainFile + "APT::Sandbox::User \"root\";\n",
 	}
-	for name := range strings.FieldsSeq(". usr usr/bin usr/lib sbin opaque opaque/deep remade was-file etc dev proc sys .singularity.d .singularity.d/env .singularity.d/libs") {
+	for name := range strings.FieldsSeq(". usr usr/bin usr/lib sbin opaque opaque/deep remade was-file etc etc/apt etc/apt/apt.conf.d dev proc sys .singularity.d .singularity.d/env .singularity.d/libs") {
 		want[name] = plainFolder
 	}
 	root, got := extract(t, image)

@@ -5,13 +5,17 @@ package containerspec
 import (
 	"cmp"
 	"errors"
+	"fmt"
 	"path"
 	"slices"
 	"strings"
+	"syscall"
 
+	"github.com/moby/sys/signal"
 	v1 "k8s.io/api/core/v1"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/supervisor"
 )
 
 // DefaultPath is the variable for an image that sets none.
@@ -55,4 +59,19 @@ func NewProcess(spec *v1.Container, env provider.Env, image Image, hostname stri
 		environ = provider.WithDefaults(environ, provider.DefaultTerminal)
 	}
 	return Process{Args: args, Env: environ, Dir: path.Join("/", cmp.Or(spec.WorkingDir, image.WorkingDir))}, nil
+}
+
+// StopSignal returns the signal that an image names, or zero. As under containerd, an unknown one does not block the start.
+func StopSignal(c supervisor.Container, name string, record func(provider.Event)) syscall.Signal {
+	number, err := signal.ParseSignal(name)
+	if err == nil {
+		return number
+	}
+	if name != "" {
+		record(provider.Event{
+			Pod: c.Pod, Container: c.Spec.Name, Warning: true, Reason: "InvalidStopSignal",
+			Message: fmt.Sprintf("The image's stop signal %q is unknown, and is ignored", name),
+		})
+	}
+	return 0
 }
