@@ -30,7 +30,7 @@ func TestJobAsksForWhatThePodDoes(t *testing.T) {
 	job := runAs(t, slurmsite.User(), "scontrol", "show", "job", n.awaitJob(pod).id)
 	job = strings.Join(strings.Fields(job), " ") + " "
 	expect.Contains(t, "the job", job, "JobName="+n.Name+"/sized ", "Partition=short ", "TimeLimit=00:07:00 ", "Requeue=0 ",
-		"NumNodes=1 ", "NumTasks=1 ", "CPUs/Task=2 ", "MinMemoryNode=196M ")
+		"NumNodes=1 ", "NumTasks=1 ", "CPUs/Task=2 ", "MinMemoryNode=228M ")
 	expect.Lacks(t, "the job", job, "ArrayJobId")
 }
 

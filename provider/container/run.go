@@ -6,18 +6,15 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
-	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
-	"syscall"
 
-	"github.com/moby/sys/signal"
 	"github.com/opencontainers/runtime-spec/specs-go"
 
-	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
+	"github.com/vkubelet/vkubelet/provider/supervisor/containerspec"
 	"github.com/vkubelet/vkubelet/provider/supervisor/keeper"
 )
 
@@ -54,26 +51,10 @@ func (r *ociRuntime) CreateContainer(ctx context.Context, request supervisor.Req
 	confidential := b.env.SecretCommand && b.spec.Process.Args[0] == slices.Concat(b.env.Command, b.env.Args)[0]
 	launch := r.Launch(request, keeper.Spec{Args: r.engine.argv(), Env: r.engine.environ(bundle), Bundle: bundle, Confidential: confidential})
 	launch.ImageID = b.rootfs.ImageID
-	launch.StopSignal = b.stopSignal()
+	launch.StopSignal = containerspec.StopSignal(request.Container, b.rootfs.Config.StopSignal, r.host.Observer.Event)
 	launch.User = statusUser(b.spec.Process.User)
 	launch.RecursiveReadOnly = b.recursiveReadOnly
 	return launch, nil
-}
-
-// stopSignal returns the image's stop signal, or zero. As under containerd, an unknown one does not block the start.
-func (b *specBuilder) stopSignal() syscall.Signal {
-	name := b.rootfs.Config.StopSignal
-	number, err := signal.ParseSignal(name)
-	if err == nil {
-		return number
-	}
-	if name != "" {
-		b.runtime.host.Observer.Event(provider.Event{
-			Pod: b.request.Pod, Container: b.request.Spec.Name, Warning: true, Reason: "InvalidStopSignal",
-			Message: fmt.Sprintf("The image's stop signal %q is unknown, and is ignored", name),
-		})
-	}
-	return 0
 }
 
 func writeSpec(bundle string, spec *specs.Spec) error {

@@ -32,9 +32,10 @@ const resourceGPU v1.ResourceName = "nvidia.com/gpu"
 
 // Slurm limits the memory of the job as a whole, so the job asks for more than its containers:
 // for this program and the network's, and for Apptainer and its FUSE drivers in each container.
+// Those take up to 28 MiB, and 300 bytes more for each file in a folder that the container has used.
 const (
 	jobOverheadMiB       = 64
-	containerOverheadMiB = 32
+	containerOverheadMiB = 64
 )
 
 // deadlineMargin keeps the job from stopping for its time limit just before the pod's deadline.

@@ -166,6 +166,7 @@ func (p *podProcess) open(ctx context.Context, site spool.Site) (*sandbox.Sandbo
 	runtime, err := apptainer.New(apptainer.Options{
 		Sandbox: box, Site: site, Job: node.Job(job.Dir.UID()), MemoryDir: runtimeDir, Binary: filepath.Join(string(node), os.Args[0]), GPUs: job.GPUs, Log: p.log,
 		Image: func(spec *v1.Container) (*spool.Image, error) { return p.manifests.image(spec, node) },
+		Event: p.reports.addEvent,
 	})
 	if err != nil {
 		return nil, unsupported("no container can run: %v", err)

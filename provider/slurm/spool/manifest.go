@@ -82,6 +82,8 @@ type Image struct {
 	WorkingDir string   `json:"workingDir,omitempty"`
 	User       string   `json:"user,omitempty"`
 	StopSignal string   `json:"stopSignal,omitempty"`
+	// Volumes are the paths of its VOLUME lines.
+	Volumes []string `json:"volumes,omitempty"`
 	// Passwd and Group are the image's files of those names in /etc. A container's user
 	// must be known before Apptainer mounts the image.
 	Passwd string `json:"passwd,omitempty"`
