@@ -34,7 +34,7 @@ func TestCheckPodRefusesByName(t *testing.T) {
 		{"containers: [{ports: [{containerPort: 80, hostPort: 80}]}]", "", "containers[0].ports[0].hostPort"},
 		{"containers: [{ports: [{containerPort: 80, hostPort: 80}, {containerPort: 81, hostPort: 82}]}]", onHost, "containers[0].ports[1].hostPort"},
 		{"securityContext: {runAsUser: 7, fsGroup: 8, supplementalGroups: [9]}, containers: [{securityContext: {capabilities: {add: [SYS_ADMIN]}}}]", "",
-			"containers[0].securityContext.capabilities.add[0]"},
+			"securityContext.supplementalGroups containers[0].securityContext.capabilities.add[0]"},
 		{keepAlive, onHost, "sysctl"},
 		{"securityContext: {sysctls: [{name: kernel.msgmax, value: '1'}]}", "", "sysctl"},
 		{"volumes: [{name: a, persistentVolumeClaim: {claimName: c}}, {name: b, emptyDir: {medium: HugePages-2Mi}}]", "",
