@@ -9,6 +9,8 @@ import (
 	"strings"
 	"testing"
 
+	v1 "k8s.io/api/core/v1"
+
 	"github.com/vkubelet/vkubelet/e2e/child"
 	"github.com/vkubelet/vkubelet/e2e/expect"
 	"github.com/vkubelet/vkubelet/e2e/harness"
@@ -97,4 +99,16 @@ func TestInterruptedTrialLeavesNothing(t *testing.T) {
 	shows("Failed: ")
 	shows("the trial was given up")
 	n.expectNoTrial()
+}
+
+func TestLoginNodeNeedsNoApptainer(t *testing.T) {
+	t.Parallel()
+	// On the compute node, which has a /tmp of its own, PATH leads past this one to the real one.
+	local, err := os.MkdirTemp("/tmp", "login-only")
+	expect.NoError(t, err)
+	t.Cleanup(func() { _ = os.RemoveAll(local) })
+	expect.NoError(t, errors.Join(os.Chmod(local, 0o755), os.Symlink("/bin/false", filepath.Join(local, "apptainer"))))
+	n := startNode(t, "PATH="+local+":"+slurmsite.Path)
+	expect.Equal(t, "a pod's phase", n.Await(n.Create(n.pod("plain", "true")), "finish", harness.Finished).Status.Phase, v1.PodSucceeded)
+	expect.Contains(t, "the report", withSingleSpaces(harness.Execute(t, n.Subcommand("doctor")).Stdout), "warn Apptainer")
 }
