@@ -112,7 +112,7 @@ func TestJobKeepsToItsFolderInAColleaguesProject(t *testing.T) {
 	n.shared = shared
 	n.AfterStop = n.awaitNoJobs
 	n.Start()
-	pod := n.pod("moved", "note runs main; echo hello; [ -e /scratch/again ] || { await again; exit 1; }; "+idle)
+	pod := n.pod("moved", "echo hello; [ -e /scratch/again ] || { note runs main; await again; exit 1; }; note runs main; "+idle)
 	pod.Spec.RestartPolicy = v1.RestartPolicyAlways
 	pod = n.Await(n.Create(pod), "be Ready", harness.Ready)
 	dir := n.awaitJob(pod).workDir
@@ -120,6 +120,7 @@ func TestJobKeepsToItsFolderInAColleaguesProject(t *testing.T) {
 	expect.NoError(t, err)
 	expect.Contains(t, "the manifest", string(manifest), `"killWait":30000000000`)
 
+	n.Notes("runs", 1)
 	runAs(t, colleague, "sh", "-euc", `mv "$0" "$0.old"; umask 0; mkdir -p "$1/logs"`, shared, dir)
 	n.Release("again")
 	n.Notes("runs", 2)

@@ -5,6 +5,7 @@ import (
 	"context"
 	"crypto/rand"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -77,9 +78,10 @@ func TestStreamsReachAJobThoughStrangersCrowdThePort(t *testing.T) {
 	// The streams then run over the job's second connection.
 	n.Kill()
 	n.Start()
-	addresses, err := spool.JobDir(n.awaitJob(pod).workDir).Node().ReadAgent()
-	expect.NoError(t, err)
-	_, port, _ := net.SplitHostPort(addresses[0])
+	var agent struct{ Addresses []string }
+	published, err := os.ReadFile(filepath.Join(n.awaitJob(pod).workDir, "../../agent.json"))
+	expect.NoError(t, errors.Join(err, json.Unmarshal(published, &agent)))
+	_, port, _ := net.SplitHostPort(agent.Addresses[0])
 	var stranger net.Conn
 	for range 400 {
 		stranger, err = net.Dial("tcp", net.JoinHostPort("127.0.0.1", port))

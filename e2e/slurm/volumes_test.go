@@ -167,7 +167,12 @@ func TestASecretIsNowhereThatOthersCanLook(t *testing.T) {
 	holding := func(text string) string {
 		return onNode(slurmsite.Admin(), fmt.Sprintf("grep -rlF -D skip %s %[2]s/controller %[2]s/node %[2]s/log /tmp /dev/shm", text, records))
 	}
-	expect.Contains(t, "the records that name the job's folder", holding(job.workDir), records+"/controller")
+	expect.Eventually(t, "the controller to save the job", func(context.Context) error {
+		if files := holding(job.workDir); !strings.Contains(files, records+"/controller") {
+			return fmt.Errorf("only these name its folder: %s", files)
+		}
+		return nil
+	})
 	expect.Equal(t, "the records that hold the Secret", holding(value), "")
 
 	// The spec does not show that $(key) is a Secret's.
