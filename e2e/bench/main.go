@@ -78,6 +78,10 @@ func (b *bench) run(ctx context.Context) (err error) {
 		}
 	}
 	for _, name := range b.suites {
+		if name == "slurm" && b.programs.noSlurm != nil {
+			say("slurm: SKIPPED: %v", b.programs.noSlurm)
+			continue
+		}
 		setting, err := describeSetting(ctx)
 		if err != nil {
 			return err

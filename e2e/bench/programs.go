@@ -18,6 +18,8 @@ type programs struct {
 	stock              tools.StockNode
 	kwok               tools.Kwok
 	vkubelet, upstream string
+	// noSlurm says what the slurm suite lacks. The other suites then run without it.
+	noSlurm error
 }
 
 // install must first run outside the namespaces, where there is a network.
@@ -41,8 +43,8 @@ func install(ctx context.Context, o options) (p programs, err error) {
 		if err := slurmsite.Install(o.modules); err != nil {
 			return p, err
 		}
-		if err := slurmsite.Check(); err != nil {
-			return p, err
+		if p.noSlurm = slurmsite.Check(); p.noSlurm != nil && len(o.suites) == 1 {
+			return p, p.noSlurm
 		}
 	}
 	if o.enters(kubelet, "container") {
