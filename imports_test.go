@@ -51,8 +51,8 @@ func TestImportsFollowTheLayers(t *testing.T) {
 		may []string
 		why string
 	}{
-		"agent":     {[]string{"kube/...", "httpapi/...", "provider", "provider/podspec", "provider/records", "provider/setting", "telemetry"}, "a program links only the providers that it lists"},
-		"kube":      {[]string{"provider", "provider/podspec"}, "it talks to the API server, and knows providers by their types alone"},
+		"agent":     {[]string{"kube/...", "httpapi/...", "provider", "provider/podspec", "provider/records", "provider/setting", "provider/tunnel/...", "telemetry"}, "a program links only the providers that it lists"},
+		"kube":      {[]string{"provider", "provider/podspec", "provider/tunnel/..."}, "it talks to the API server, and knows providers by their types alone"},
 		"httpapi":   {[]string{"provider", "provider/podspec", "provider/unixsocket"}, "pod look-up and authentication are handed in"},
 		"provider":  {nil, "a provider must not depend on the agent or reach its API client"},
 		"telemetry": {nil, "other packages use the slog and OpenTelemetry APIs, so it needs none of them"},

@@ -7,9 +7,7 @@ import (
 	"fmt"
 	"io"
 	"net/http"
-	"strconv"
 	"strings"
-	"sync"
 
 	v1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -18,14 +16,12 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/kubernetes/scheme"
 	"k8s.io/client-go/rest"
-	"k8s.io/client-go/tools/portforward"
 	"k8s.io/client-go/tools/remotecommand"
-	"k8s.io/client-go/transport/spdy"
 	"k8s.io/client-go/util/exec"
-	"k8s.io/streaming/pkg/httpstream"
 
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/cluster/remoteapi"
+	"github.com/vkubelet/vkubelet/provider/tunnel/portforward"
 )
 
 // streamTarget returns a copy of the pod's lifecycle, and the connection to reach it over.
@@ -116,10 +112,6 @@ func (q sizeQueue) Next() *remotecommand.TerminalSize {
 	return nil
 }
 
-func needsSPDY(err error) bool {
-	return httpstream.IsUpgradeFailure(err) || httpstream.IsHTTPSProxyError(err)
-}
-
 func (c *cluster) stream(ctx context.Context, container provider.ContainerRef, subresource string, streams provider.Streams, params runtime.Object) error {
 	pod, conn, err := c.streamTarget(container.Pod)
 	if err != nil {
@@ -137,7 +129,7 @@ func (c *cluster) stream(ctx context.Context, container provider.ContainerRef, s
 	if err != nil {
 		return err
 	}
-	executor, err := remotecommand.NewFallbackExecutor(overWebSocket, overSPDY, needsSPDY)
+	executor, err := remotecommand.NewFallbackExecutor(overWebSocket, overSPDY, portforward.NeedsSPDY)
 	if err != nil {
 		return err
 	}
@@ -169,91 +161,22 @@ func (c *cluster) Dial(ctx context.Context, uid types.UID, port int32) (io.ReadW
 	if pod.remote == nil || pod.ended() {
 		return nil, provider.ErrNotRunning
 	}
-	url := c.podRequest(pod.remote, "portforward").URL()
-	overWebSocket, err := portforward.NewSPDYOverWebsocketDialerForStreaming(url, c.client.Config)
-	if err != nil {
-		return nil, err
-	}
-	transport, upgrader, err := spdy.RoundTripperFor(c.client.Config)
-	if err != nil {
-		return nil, err
-	}
-	overSPDY := spdy.NewDialerForStreaming(upgrader, &http.Client{Transport: transport}, http.MethodPost, url)
-	dialer := portforward.NewFallbackDialerForStreaming(overWebSocket, overSPDY, needsSPDY)
-
-	// The dialers take no context.
 	ctx, cancel := remoteapi.Bind(ctx, conn.ctx, 0)
-	f := &forwardedPort{cancel: cancel}
-	dialled := make(chan error, 1)
-	go func() {
-		upgraded, _, err := dialer.Dial(portforward.PortForwardProtocolV1Name)
-		if err == nil {
-			context.AfterFunc(ctx, func() { _ = upgraded.Close() })
-			err = f.open(upgraded, port)
-		}
-		dialled <- err
-	}()
-	select {
-	case err = <-dialled:
-	case <-ctx.Done():
-		err = context.Cause(ctx)
-	}
+	forwarded, err := portforward.Dial(ctx, c.client.Config, c.podRequest(pod.remote, "portforward").URL(), port)
 	if err != nil {
 		cancel()
 		return nil, fmt.Errorf("forward to port %d of the remote pod: %w", port, err)
 	}
-	return f, nil
+	return forwardedPort{forwarded, cancel}, nil
 }
 
-// forwardedPort is one connection to a port of a remote pod.
+// forwardedPort releases its context when it is closed, which ends the connection.
 type forwardedPort struct {
-	data httpstream.Stream
-	// result waits for the error stream to end, and returns io.EOF if it was empty.
-	result func() error
+	*portforward.Conn
 	cancel func()
 }
 
-func (f *forwardedPort) open(conn httpstream.Connection, port int32) error {
-	create := func(streamType string) (httpstream.Stream, error) {
-		headers := http.Header{}
-		headers.Set(v1.StreamType, streamType)
-		headers.Set(v1.PortHeader, strconv.Itoa(int(port)))
-		headers.Set(v1.PortForwardRequestIDHeader, "0")
-		return conn.CreateStream(headers)
-	}
-	errorStream, err := create(v1.StreamTypeError)
-	if err != nil {
-		return err
-	}
-	_ = errorStream.Close() // only the other side writes to it
-	if f.data, err = create(v1.StreamTypeData); err != nil {
-		return err
-	}
-	f.result = sync.OnceValue(func() error {
-		if message, _ := io.ReadAll(errorStream); len(message) > 0 {
-			return errors.New(string(message))
-		}
-		return io.EOF
-	})
-	// An unread message would hold up the data.
-	go func() { _ = f.result() }()
-	return nil
-}
-
-func (f *forwardedPort) Read(p []byte) (int, error) {
-	n, err := f.data.Read(p)
-	if errors.Is(err, io.EOF) {
-		err = f.result()
-	}
-	return n, err
-}
-
-func (f *forwardedPort) Write(p []byte) (int, error) { return f.data.Write(p) }
-
-// CloseWrite tells the pod that no more is coming.
-func (f *forwardedPort) CloseWrite() error { return f.data.Close() }
-
-func (f *forwardedPort) Close() error {
+func (f forwardedPort) Close() error {
 	f.cancel()
 	return nil
 }

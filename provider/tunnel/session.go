@@ -1,0 +1,127 @@
+// Package tunnel carries many TCP connections over one, with yamux. It links an agent to
+// the gateway, and to the relay in a remote cluster.
+//
+// Either end opens a stream with a request, which the other accepts or refuses. Each stream
+// has a window of its own, so one that is not read holds up no other.
+package tunnel
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"net"
+	"sync"
+	"time"
+
+	"github.com/libp2p/go-yamux/v5"
+)
+
+const (
+	// A session ends if it has been silent for keepAlivePeriod, and a ping then takes pingTimeout.
+	keepAlivePeriod, pingTimeout = 5 * time.Second, 10 * time.Second
+	// requestTimeout is how long a new stream may take to send its request.
+	requestTimeout = 30 * time.Second
+	// MaxStreams is the most streams that the other end of a session can hold open.
+	MaxStreams = 8192
+)
+
+// Session is one end of a tunnel.
+type Session struct {
+	mux *yamux.Session
+	ctx context.Context
+}
+
+// Client starts the session of the end that dialled. It owns conn from then on.
+func Client(conn net.Conn, budget *Budget) *Session { return newSession(yamux.Client, conn, budget) }
+
+// Server starts the session of the end that accepted. It owns conn from then on.
+func Server(conn net.Conn, budget *Budget) *Session { return newSession(yamux.Server, conn, budget) }
+
+func newSession(start func(net.Conn, *yamux.Config, func() (yamux.MemoryManager, error)) (*yamux.Session, error), conn net.Conn, budget *Budget) *Session {
+	config := yamux.DefaultConfig()
+	config.KeepAliveInterval, config.ConnectionWriteTimeout = keepAlivePeriod, pingTimeout
+	config.MaxIncomingStreams, config.MaxStreamWindowSize = MaxStreams, maxWindow
+	config.LogOutput = io.Discard
+	mux, _ := start(conn, config, budget.newShare) // only a wrong config is an error
+	ctx, cancel := context.WithCancel(context.Background())
+	go func() {
+		<-mux.CloseChan()
+		cancel()
+	}()
+	return &Session{mux, ctx}
+}
+
+// Context ends with the session.
+func (s *Session) Context() context.Context { return s.ctx }
+
+// Close ends the session and aborts its streams.
+func (s *Session) Close() error { return s.mux.Close() }
+
+// Open returns a stream once the other end has accepted the request. ctx bounds the opening
+// only. The other end's refusal is a [*Refusal].
+func Open[Request any](ctx context.Context, s *Session, request Request) (*Stream, error) {
+	opened, err := s.mux.OpenStream(ctx)
+	if err != nil {
+		return nil, fmt.Errorf("open a stream: %w", err)
+	}
+	stream := &Stream{opened}
+	keep := context.AfterFunc(ctx, stream.Abort)
+	if err = Send(stream, request); err == nil {
+		_, err = ReceiveAnswer[struct{}](stream)
+	}
+	if !keep() {
+		return nil, context.Cause(ctx)
+	}
+	if err != nil {
+		stream.Abort()
+		return nil, err
+	}
+	return stream, nil
+}
+
+// Serve calls handle, in a goroutine of its own, for each stream that the other end opens. The
+// stream is closed when handle returns, and its context ends with the session. Serve returns
+// the reason for the session's end, once every handle has returned.
+func Serve[Request any](s *Session, handle func(context.Context, Request, Call)) error {
+	var handlers sync.WaitGroup
+	defer handlers.Wait()
+	for {
+		accepted, err := s.mux.AcceptStream()
+		if err != nil {
+			return err
+		}
+		handlers.Go(func() {
+			stream := &Stream{accepted}
+			defer stream.Close()
+			timeout := time.AfterFunc(requestTimeout, stream.Abort)
+			request, err := Receive[Request](stream)
+			if timeout.Stop() && err == nil {
+				handle(s.ctx, request, Call{stream})
+			}
+		})
+	}
+}
+
+// Call is a stream whose opener waits for an answer.
+type Call struct{ stream *Stream }
+
+// Accept lets the data flow. If the opener has left, the stream's first use fails.
+func (c Call) Accept() *Stream {
+	_ = SendAnswer(c.stream, struct{}{}, nil)
+	return c.stream
+}
+
+// Refuse gives the opener the error's text.
+func (c Call) Refuse(err error) { _ = SendAnswer(c.stream, struct{}{}, err) }
+
+// Stream is a connection within a session. It can be half closed.
+type Stream struct{ *yamux.Stream }
+
+// Close is like a socket's: the other end reads all that was written, and its writes fail.
+func (s *Stream) Close() error {
+	_ = s.CloseWrite() // it fails only if the stream has ended
+	return s.Reset()
+}
+
+// Abort makes the other end's reads fail too, so that it cannot take a part for the whole.
+func (s *Stream) Abort() { _ = s.Reset() }
