@@ -105,6 +105,10 @@ type AgentSettings struct {
 	MaxPods int
 	// RoutesGate and LoadBalancerGate say which feature gates are on.
 	RoutesGate, LoadBalancerGate bool
+	// Gateway says that the node links to the gateway, and Exports that the provider will get Host.Exports.
+	Gateway, Exports bool
+	// Version is the program's.
+	Version string
 	// CredentialFiles are the agent's own keys and tokens outside StateDir, which no pod may read.
 	CredentialFiles []string
 	// LoadKubeconfig reads the credentials for a backend that is a Kubernetes cluster.

@@ -95,6 +95,8 @@ type Host struct {
 	// Offline reports whether the agent has found that it cannot use the API server. Unless it
 	// has, a Sync or a Stop is to be expected for every pod. It never blocks, and may be nil.
 	Offline func() bool
+	// Exports is nil unless the provider is [Capabilities.Remote], and its pods are to reach Services through the gateway.
+	Exports Exports
 
 	Log      *slog.Logger
 	Observer Observer
