@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"net"
 	"net/url"
 	"slices"
 	"strconv"
@@ -20,6 +19,7 @@ import (
 
 	"github.com/vkubelet/vkubelet/kube"
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/podspec"
 )
 
 // apiServiceName is the Service in the default namespace that every pod gets variables for.
@@ -106,7 +106,7 @@ func (r *Resolver) serviceVars(pod *v1.Pod) (map[string]string, error) {
 
 	vars := map[string]string{}
 	for _, service := range services {
-		addServiceVars(vars, service)
+		podspec.AddServiceVars(vars, service)
 	}
 	return vars, nil
 }
@@ -178,27 +178,3 @@ func directAPIService(server *url.URL) (*v1.Service, error) {
 		Spec:       v1.ServiceSpec{ClusterIP: server.Hostname(), Ports: []v1.ServicePort{{Name: "https", Port: int32(port)}}},
 	}, nil
 }
-
-func addServiceVars(vars map[string]string, service *v1.Service) {
-	prefix, host := varName(service.Name), service.Spec.ClusterIP
-	vars[prefix+"_SERVICE_HOST"] = host
-	for i, port := range service.Spec.Ports {
-		number := strconv.Itoa(int(port.Port))
-		protocol := strings.ToLower(string(cmp.Or(port.Protocol, v1.ProtocolTCP)))
-		address := protocol + "://" + net.JoinHostPort(host, number)
-		if i == 0 {
-			vars[prefix+"_SERVICE_PORT"] = number
-			vars[prefix+"_PORT"] = address
-		}
-		if port.Name != "" {
-			vars[prefix+"_SERVICE_PORT_"+varName(port.Name)] = number
-		}
-		link := prefix + "_PORT_" + number + "_" + varName(protocol)
-		vars[link] = address
-		vars[link+"_PROTO"] = protocol
-		vars[link+"_PORT"] = number
-		vars[link+"_ADDR"] = host
-	}
-}
-
-func varName(name string) string { return strings.ToUpper(strings.ReplaceAll(name, "-", "_")) }
