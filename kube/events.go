@@ -34,6 +34,12 @@ func (e *Events) Recorder(nodeName string) *Recorder {
 	return &Recorder{nodeName, e.broadcaster.NewRecorder(scheme.Scheme, source)}
 }
 
+// GatewayRecorder returns a recorder whose events come from the gateway, which runs on the named node.
+func (e *Events) GatewayRecorder(nodeName string) *Recorder {
+	source := v1.EventSource{Component: "vkubelet-gateway", Host: nodeName}
+	return &Recorder{nodeName, e.broadcaster.NewRecorder(scheme.Scheme, source)}
+}
+
 // Recorder records one node's events. Its methods never block.
 type Recorder struct {
 	nodeName string
