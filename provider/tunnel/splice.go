@@ -6,6 +6,7 @@ import (
 	"io"
 	"net"
 	"sync"
+	"time"
 
 	pool "github.com/libp2p/go-buffer-pool"
 )
@@ -13,6 +14,9 @@ import (
 // Most connections are idle, so a copy waits in a small buffer, and has a large one only while data keeps coming.
 // The large one leaves room for yamux's header, as its own buffers come in powers of two.
 const smallBuffer, largeBuffer = 2 << 10, 64<<10 - 12
+
+// A reset drops what a stream's reader has yet to read, such as a server's last error message. So it follows data no sooner than this.
+const resetDelay = 500 * time.Millisecond
 
 // Splice copies both ways until both have ended, and then closes a and b. The end of one's data
 // half closes the other. A failure, or the end of ctx, aborts both.
@@ -34,18 +38,21 @@ func Splice(ctx context.Context, a, b io.ReadWriteCloser) {
 func forward(to, from io.ReadWriteCloser, abortBoth func()) {
 	buffer := pool.Get(smallBuffer)
 	defer func() { pool.Put(buffer) }()
+	var written time.Time
 	for {
 		n, err := from.Read(buffer)
 		if n > 0 {
 			if _, err := to.Write(buffer[:n]); err != nil {
 				return
 			}
+			written = time.Now()
 		}
 		switch {
 		case errors.Is(err, io.EOF):
 			closeWrite(to)
 			return
 		case err != nil:
+			time.Sleep(time.Until(written.Add(resetDelay)))
 			abortBoth()
 			return
 		}
