@@ -37,7 +37,7 @@ FUZZ ?=
 # `make lint` vets; doing it again for each kind of test build would take minutes.
 E2E_TEST = CGO_ENABLED=0 go test -vet=off -count=1 -timeout 15m -parallel $(E2E_PARALLEL)
 
-.PHONY: build build-race install dist demo test test-unit test-e2e test-container test-slurm test-slurm-short test-hosts test-kubeadm test-upstream test-upgrade test-soak soak test-kubelet test-monitoring test-vm fuzz conformance bench bench-chart lint vet golangci-lint lint-release vulncheck clean
+.PHONY: build build-race install dist demo test test-unit test-e2e test-container test-slurm test-slurm-short test-hosts test-gateway test-gateway-short test-kubeadm test-upstream test-upgrade test-soak soak test-kubelet test-monitoring test-vm fuzz conformance bench bench-chart lint vet golangci-lint lint-release vulncheck clean
 
 # The tag leaves out a Markdown renderer, which would cost each process memory.
 build:
@@ -96,6 +96,15 @@ test-slurm-short: build
 # Several container nodes with kube-proxy, for the Routes and LoadBalancer gates. It needs root likewise.
 test-hosts: build
 	cd e2e/hosts && $(E2E_TEST) $(E2E_FLAGS)
+
+# The gateway, with nodes behind NAT, a remote cluster, kube-proxy and CoreDNS. It needs root likewise.
+# The second run has the gateway on a real kubelet, whose port-forward differs.
+test-gateway: build
+	cd e2e/gateway && $(E2E_TEST) -timeout 30m -parallel $(CONTAINER_PARALLEL) $(E2E_FLAGS)
+	cd e2e/gateway && $(E2E_TEST) -short -stock $(E2E_FLAGS)
+
+test-gateway-short: build
+	cd e2e/gateway && $(E2E_TEST) -short $(E2E_FLAGS)
 
 # A cluster with no kubelet: kubeadm's control plane as static pods, on imported images. It needs root likewise.
 test-kubeadm: build
