@@ -30,6 +30,7 @@ import (
 	coordinationv1 "k8s.io/client-go/kubernetes/typed/coordination/v1"
 	corev1 "k8s.io/client-go/kubernetes/typed/core/v1"
 	discoveryv1 "k8s.io/client-go/kubernetes/typed/discovery/v1"
+	networkingv1 "k8s.io/client-go/kubernetes/typed/networking/v1"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/util/flowcontrol"
 )
@@ -157,6 +158,7 @@ type Groups struct {
 	coordination   coordinationv1.CoordinationV1Interface
 	core           corev1.CoreV1Interface
 	discovery      discoveryv1.DiscoveryV1Interface
+	networking     networkingv1.NetworkingV1Interface
 }
 
 func newGroups(config rest.Config, client *http.Client) (*Groups, error) {
@@ -164,7 +166,7 @@ func newGroups(config rest.Config, client *http.Client) (*Groups, error) {
 		config.RateLimiter = flowcontrol.NewTokenBucketRateLimiter(config.QPS, config.Burst)
 	}
 	var g Groups
-	var errs [8]error
+	var errs [9]error
 	g.registration, errs[0] = registrationv1.NewForConfigAndClient(&config, client)
 	g.apps, errs[1] = appsv1.NewForConfigAndClient(&config, client)
 	g.authentication, errs[2] = authenticationv1.NewForConfigAndClient(&config, client)
@@ -173,6 +175,7 @@ func newGroups(config rest.Config, client *http.Client) (*Groups, error) {
 	g.coordination, errs[5] = coordinationv1.NewForConfigAndClient(&config, client)
 	g.core, errs[6] = corev1.NewForConfigAndClient(&config, client)
 	g.discovery, errs[7] = discoveryv1.NewForConfigAndClient(&config, client)
+	g.networking, errs[8] = networkingv1.NewForConfigAndClient(&config, client)
 	return &g, cmp.Or(errs[:]...)
 }
 
@@ -189,6 +192,7 @@ func (g *Groups) CertificatesV1() certificatesv1.CertificatesV1Interface    { re
 func (g *Groups) CoordinationV1() coordinationv1.CoordinationV1Interface    { return g.coordination }
 func (g *Groups) CoreV1() corev1.CoreV1Interface                            { return g.core }
 func (g *Groups) DiscoveryV1() discoveryv1.DiscoveryV1Interface             { return g.discovery }
+func (g *Groups) NetworkingV1() networkingv1.NetworkingV1Interface          { return g.networking }
 
 // CoreClient is for a user of the core group alone.
 type CoreClient interface {
