@@ -2,6 +2,7 @@ package crilog
 
 import (
 	"path/filepath"
+	"runtime"
 	"sync"
 
 	"github.com/fsnotify/fsnotify"
@@ -18,21 +19,22 @@ type Followers struct {
 	byDir map[string]map[chan struct{}]bool
 }
 
-// join returns a channel that is ready whenever the directory may have changed. It stays silent
-// if the directory cannot be watched, which costs only time, as followers also poll.
-func (f *Followers) join(dir string) (changed <-chan struct{}, leave func()) {
+// join returns a channel that is ready whenever the directory may have changed.
+// Unless watched, it may stay silent, and the follower must poll.
+func (f *Followers) join(dir string) (changed <-chan struct{}, watched bool, leave func()) {
 	wake := make(chan struct{}, 1)
-	f.add(dir, wake)
-	return wake, func() { f.remove(dir, wake) }
+	// With kqueue, a write to a new file can come before the watch on it.
+	watched = f.add(dir, wake) == nil && runtime.GOOS == "linux"
+	return wake, watched, func() { f.remove(dir, wake) }
 }
 
-func (f *Followers) add(dir string, wake chan struct{}) {
+func (f *Followers) add(dir string, wake chan struct{}) error {
 	f.watching.Lock()
 	defer f.watching.Unlock()
 	if f.watcher == nil {
 		watcher, err := fsnotify.NewWatcher()
 		if err != nil {
-			return
+			return err
 		}
 		f.watcher = watcher
 		go f.dispatch(f.watcher)
@@ -46,7 +48,7 @@ func (f *Followers) add(dir string, wake chan struct{}) {
 	}
 	f.byDir[dir][wake] = true
 	f.mu.Unlock()
-	_ = f.watcher.Add(dir)
+	return f.watcher.Add(dir)
 }
 
 func (f *Followers) remove(dir string, wake chan struct{}) {

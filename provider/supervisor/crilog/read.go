@@ -155,10 +155,12 @@ func (r *logReader) readBlock(ctx context.Context, block []byte) (int, error) {
 const pollPeriod = time.Second
 
 func (r *logReader) follow(ctx context.Context, followers *Followers, ended <-chan struct{}) error {
-	changed, leave := followers.join(filepath.Dir(r.path))
+	changed, watched, leave := followers.join(filepath.Dir(r.path))
 	defer leave()
-	poll := time.NewTicker(pollPeriod)
-	defer poll.Stop()
+	var poll <-chan time.Time
+	if !watched || r.shared != nil {
+		poll = time.Tick(pollPeriod)
+	}
 	for {
 		if err := r.catchUp(ctx); err != nil {
 			return err
@@ -169,7 +171,7 @@ func (r *logReader) follow(ctx context.Context, followers *Followers, ended <-ch
 		case <-ended:
 			revalidate(r.path)
 			return r.catchUp(ctx)
-		case <-poll.C:
+		case <-poll:
 			revalidate(r.path)
 		case <-changed:
 		}

@@ -193,7 +193,7 @@ func TestFollowWithoutNotifications(t *testing.T) {
 	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 	defer cancel()
 	ended := make(chan struct{})
-	go func() { in.CloseWithError(Read(ctx, followed, provider.LogOptions{Follow: true}, ended, in)) }()
+	go func() { in.CloseWithError(ReadShared(ctx, followed, provider.LogOptions{Follow: true}, ended, in)) }()
 	lines := bufio.NewReader(out)
 	// The second line may be found by the look that precedes the first wait.
 	for _, next := range []string{"two\n", "three\n", "four\n"} {
