@@ -1,7 +1,6 @@
 package container
 
 import (
-	"os"
 	"syscall"
 	"testing"
 
@@ -15,8 +14,7 @@ func TestOneMessageSaysAllThatTheHostLacks(t *testing.T) {
 	n := newBridgeNode(t, "PATH=/nowhere", "VKUBELET_CNI_BIN_DIR=/nowhere")
 	n.AfterStop = nil
 	n.User = &syscall.Credential{Uid: nobody, Gid: nobody}
-	expect.NoError(t, os.Chown(n.Dir, nobody, nobody))
-	expect.NoError(t, os.Chown(n.Kubeconfig(), nobody, nobody))
+	expect.NoError(t, n.GiveToUser())
 	n.RefusesToStart(2, "needs root", "crun", "runc", "host-local", "install")
 }
 

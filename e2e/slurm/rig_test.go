@@ -41,7 +41,7 @@ func newNode(t *testing.T, env ...string) node {
 	n := node{Node: harness.NewNode(t, settings...), shared: shared, scratch: scratch}
 	n.User = user.Credential()
 	expect.NoError(t, errors.Join(
-		os.Chown(n.Dir, user.UID, user.UID), os.Chown(n.Kubeconfig(), user.UID, user.UID),
+		n.GiveToUser(),
 		// The compute node does not have the harness's folder.
 		os.Remove(n.Scratch("")), os.Symlink(scratch, n.Scratch("")),
 	))

@@ -24,8 +24,8 @@ func TestAdoptedProcessRestartsConfinedWithTheStateBehindALink(t *testing.T) {
 	n := newNode(t, hostProcesses)
 	uid, hidden := n.FirstUID+agent.UIDsPerAgent-1, filepath.Join(n.Dir, ".hidden")
 	expect.NoError(t, errors.Join(os.Mkdir(hidden, 0o755), os.Symlink(n.Dir, filepath.Join(hidden, "link"))))
-	expect.NoError(t, errors.Join(os.Chown(n.Dir, int(uid), int(uid)), os.Chown(n.Kubeconfig(), int(uid), int(uid))))
 	n.User = &syscall.Credential{Uid: uid, Gid: uid}
+	expect.NoError(t, n.GiveToUser())
 	n.Env = append(n.Env, "VKUBELET_PROCESS_UNCONFINED=", "HOME="+n.Dir, "VKUBELET_STATE_DIR="+filepath.Join(hidden, "link", "state"))
 	n.install(setup.binaries[tools.Releases()[0]])
 	n.Start()
