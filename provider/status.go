@@ -1,6 +1,10 @@
 package provider
 
-import v1 "k8s.io/api/core/v1"
+import (
+	"slices"
+
+	v1 "k8s.io/api/core/v1"
+)
 
 // ReasonEvicted is the Status.Reason of a pod that the provider ends to relieve
 // the node, or for going past its storage limits.
@@ -41,6 +45,18 @@ type Status struct {
 	// Settling says that work in flight is about to outdate this status, so the
 	// agent may debounce it and save a write.
 	Settling bool
+}
+
+// Clone returns a copy that shares no memory with s, so that the caller of Sync may modify it.
+func (s Status) Clone() Status {
+	s.PodIPs, s.UnroutedIPs = slices.Clone(s.PodIPs), slices.Clone(s.UnroutedIPs)
+	for _, list := range []*[]v1.ContainerStatus{&s.InitContainers, &s.Containers, &s.EphemeralContainers} {
+		*list = slices.Clone(*list)
+		for i := range *list {
+			(*list)[i] = *(*list)[i].DeepCopy()
+		}
+	}
+	return s
 }
 
 // Finished reports whether the pod has ended for good.

@@ -31,24 +31,12 @@ func gracePeriod(pod *v1.Pod) time.Duration {
 	case pod.Spec.TerminationGracePeriodSeconds != nil:
 		grace = *pod.Spec.TerminationGracePeriodSeconds
 	}
-	return seconds(max(grace, 1))
-}
-
-// seconds caps n, so that the Duration does not overflow.
-func seconds(n int64) time.Duration { return time.Duration(min(n, math.MaxInt32)) * time.Second }
-
-// activeUntil comes from the spec and the status alone, so every agent agrees on it.
-// As under the kubelet, it is a time of day, which a step of the clock brings nearer or puts off.
-func activeUntil(pod *v1.Pod, status *v1.PodStatus) (time.Time, bool) {
-	limit, start := pod.Spec.ActiveDeadlineSeconds, status.StartTime
-	if limit == nil || start == nil {
-		return time.Time{}, false
-	}
-	return start.Add(seconds(*limit)), true
+	// The cap keeps the Duration from overflowing.
+	return time.Duration(min(max(grace, 1), math.MaxInt32)) * time.Second
 }
 
 func (s podSync) pastDeadline() bool {
-	until, limited := activeUntil(s.pod, s.previous())
+	until, limited := podspec.ActiveUntil(s.pod, s.previous())
 	return limited && !s.c.wallClock().Before(until)
 }
 
@@ -56,7 +44,7 @@ func (s podSync) pastDeadline() bool {
 // time and would miss a step of the clock, so this reads the clock again now and then.
 func (s podSync) armDeadline(ctx context.Context) {
 	s.disarmDeadline()
-	until, limited := activeUntil(s.pod, s.previous())
+	until, limited := podspec.ActiveUntil(s.pod, s.previous())
 	if !limited {
 		return
 	}
@@ -85,7 +73,7 @@ func (s podSync) failIfPastDeadline(report provider.Status) {
 	if s.state.failure != nil || provider.IsTerminal(s.pod.Status.Phase) || !s.pastDeadline() {
 		return
 	}
-	if until, _ := activeUntil(s.pod, s.previous()); endedBefore(s.pod, report, until) {
+	if until, _ := podspec.ActiveUntil(s.pod, s.previous()); endedBefore(s.pod, report, until) {
 		return
 	}
 	s.state.failure = &provider.Rejection{Reason: reasonDeadline, Message: messageDeadline}

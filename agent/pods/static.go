@@ -108,7 +108,7 @@ func (s *staticPods) adoptKnown(spec *v1.Pod, known provider.KnownPod) {
 // wasDeleted reports whether an earlier controller began to stop the pod because its file
 // was gone. If the file is back, the pod then starts afresh, which no other pod may.
 func wasDeleted(pod *v1.Pod, known provider.KnownPod, now time.Time) bool {
-	if until, limited := activeUntil(pod, &pod.Status); limited && !now.Before(until) {
+	if until, limited := podspec.ActiveUntil(pod, &pod.Status); limited && !now.Before(until) {
 		return false
 	}
 	// A pod that ends by itself is terminating too, until its sidecars and its sandbox have stopped.

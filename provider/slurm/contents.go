@@ -224,7 +224,8 @@ func (c *contents) draft() *spool.Manifest {
 	if c.resolvedPod == nil {
 		return &next
 	}
-	next.Pod, next.Deadline = c.resolvedPod, activeUntil(c.resolvedPod)
+	deadline, _ := podspec.ActiveUntil(c.resolvedPod, &c.resolvedPod.Status)
+	next.Pod, next.Deadline = c.resolvedPod, deadline.UTC()
 	next.Volumes, next.PodIPToken = c.resolved.Volumes, c.resolved.PodIPToken
 	next.Containers = maps.Clone(c.resolved.Containers)
 	if c.manifest != nil && !isRetired(c.manifest) && c.awaitsPull() {

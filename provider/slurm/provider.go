@@ -7,6 +7,7 @@ import (
 	"sync"
 	"time"
 
+	"golang.org/x/sync/semaphore"
 	"golang.org/x/time/rate"
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
@@ -47,7 +48,7 @@ type slurmProvider struct {
 	life    context.Context
 	endLife context.CancelFunc
 	// folderSlots bounds the threads that a hanging shared folder can hold, and submitSlots the calls of sbatch.
-	folderSlots, submitSlots slots
+	folderSlots, submitSlots *semaphore.Weighted
 	submitRate               *rate.Limiter
 	// binaryMu orders the installing and the pruning of this program's copies.
 	binaryMu sync.Mutex
@@ -71,8 +72,8 @@ func (s *Settings) Open(ctx context.Context, host provider.Host) (provider.Provi
 	p := &slurmProvider{
 		settings: s, host: host, timing: newTiming(s.PollPeriod),
 		slurm:       batch.NewClient(s.path, s.environ),
-		folderSlots: make(slots, maxFolderCalls),
-		submitSlots: make(slots, maxSubmissions),
+		folderSlots: semaphore.NewWeighted(maxFolderCalls),
+		submitSlots: semaphore.NewWeighted(maxSubmissions),
 		submitRate:  rate.NewLimiter(submissionsPerSecond, submissionBurst),
 		pollWanted:  make(chan struct{}, 1),
 		pollDue:     true,
@@ -181,7 +182,7 @@ func (p *slurmProvider) Sync(_ context.Context, pod *v1.Pod, in provider.Inputs)
 	if rejection := j.facts.rejection(); rejection != nil {
 		return provider.Status{}, rejection
 	}
-	return cloneStatus(j.status), nil
+	return j.status.Clone(), nil
 }
 
 func (p *slurmProvider) Stop(_ context.Context, pod *v1.Pod, by time.Time) (provider.Status, error) {
@@ -200,7 +201,7 @@ func (p *slurmProvider) Stop(_ context.Context, pod *v1.Pod, by time.Time) (prov
 	j.endPreparing()
 	j.contents.setStopBy(by)
 	p.update(j)
-	return cloneStatus(j.status), nil
+	return j.status.Clone(), nil
 }
 
 // Remove leaves the files, and a job that is still in the queue, to the background. If the

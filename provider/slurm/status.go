@@ -35,7 +35,7 @@ func (f *facts) status(m *moment, held func(container string) *v1.ContainerState
 	state := f.state()
 	switch {
 	case f.outcome != nil:
-		return cloneStatus(*f.outcome)
+		return f.outcome.Clone()
 	case f.report != nil || f.hasRun:
 		return f.runningStatus(m)
 	case state.is(statePreparing, stateSubmitting):
@@ -131,13 +131,13 @@ func (f *facts) lastKnown(t timing) provider.Status {
 	var status provider.Status
 	switch {
 	case f.report != nil && !f.reportMayLag(t):
-		status = cloneStatus(f.report.Status)
+		status = f.report.Status.Clone()
 	case f.hasRun:
 		shown := &f.pod.Status
-		status = cloneStatus(provider.Status{
+		status = provider.Status{
 			Phase: shown.Phase, SandboxReady: true,
 			InitContainers: shown.InitContainerStatuses, Containers: shown.ContainerStatuses, EphemeralContainers: shown.EphemeralContainerStatuses,
-		})
+		}.Clone()
 	}
 	status.OffHost = true
 	return status
@@ -277,22 +277,4 @@ func eachContainer(status *provider.Status, visit func(*v1.ContainerStatus)) {
 // withdrawReadiness leaves a completed init container as it is, which counts as ready.
 func withdrawReadiness(status *provider.Status) {
 	eachContainer(status, func(c *v1.ContainerStatus) { c.Ready = c.Ready && c.State.Running == nil })
-}
-
-func cloneStatus(status provider.Status) provider.Status {
-	status.PodIPs = slices.Clone(status.PodIPs)
-	status.UnroutedIPs = slices.Clone(status.UnroutedIPs)
-	status.InitContainers = slices.Clone(status.InitContainers)
-	status.Containers = slices.Clone(status.Containers)
-	status.EphemeralContainers = slices.Clone(status.EphemeralContainers)
-	eachContainer(&status, func(c *v1.ContainerStatus) { *c = *c.DeepCopy() })
-	return status
-}
-
-// activeUntil is when the pod's activeDeadlineSeconds run out, or zero.
-func activeUntil(pod *v1.Pod) time.Time {
-	if pod.Spec.ActiveDeadlineSeconds == nil || pod.Status.StartTime == nil {
-		return time.Time{}
-	}
-	return pod.Status.StartTime.Add(time.Duration(*pod.Spec.ActiveDeadlineSeconds) * time.Second).UTC()
 }

@@ -72,11 +72,11 @@ func (j *podJob) maySubmit() bool {
 // submit waits for its turn, and makes one attempt: the entry in the journal, and only then sbatch.
 func (p *slurmProvider) submit(j *podJob) work {
 	return func() (func(), error) {
-		if p.submitSlots.acquire(j.preparing) != nil {
+		if p.submitSlots.Acquire(j.preparing, 1) != nil {
 			return nil, nil // The pod no longer needs a job.
 		}
 		var pause time.Duration
-		defer func() { time.AfterFunc(pause, p.submitSlots.release) }()
+		defer func() { time.AfterFunc(pause, func() { p.submitSlots.Release(1) }) }()
 		if p.submitRate.Wait(j.preparing) != nil {
 			return nil, nil // The pod no longer needs a job.
 		}

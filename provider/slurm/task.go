@@ -122,25 +122,11 @@ func (j *podJob) skipBackOff(t task) {
 
 func (j *podJob) running(kind taskKind) bool { return j.tasks[task{kind: kind}].running }
 
-// slots is a semaphore that serves in order of arrival.
-type slots chan struct{}
-
-func (s slots) acquire(ctx context.Context) error {
-	select {
-	case s <- struct{}{}:
-		return nil
-	case <-ctx.Done():
-		return ctx.Err()
-	}
-}
-
-func (s slots) release() { <-s }
-
 // inFolder makes a call to the shared folder.
 func (p *slurmProvider) inFolder(call func() error) error {
-	if err := p.folderSlots.acquire(p.life); err != nil {
+	if err := p.folderSlots.Acquire(p.life, 1); err != nil {
 		return err
 	}
-	defer p.folderSlots.release()
+	defer p.folderSlots.Release(1)
 	return call()
 }

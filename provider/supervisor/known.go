@@ -20,7 +20,7 @@ func (s *Supervisor) KnownPods() []provider.KnownPod {
 // latestStatus goes by the checkpoint until the pod has taken a step.
 func (w *podWorker) latestStatus() provider.Status {
 	if w.lastStep.status != nil {
-		return cloneStatus(*w.lastStep.status)
+		return w.lastStep.status.Clone()
 	}
 	return newPlanner(w.planInput(), w.checkpoint.now()).podStatus()
 }

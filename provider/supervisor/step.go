@@ -128,7 +128,7 @@ func (w *podWorker) awaitStep(ctx context.Context) (provider.Status, error) {
 	case w.lastStep.status == nil:
 		return provider.Status{}, errors.New("the state of the pod's containers is not known yet")
 	}
-	return cloneStatus(*w.lastStep.status), nil
+	return w.lastStep.status.Clone(), nil
 }
 
 // step observes the pod, acts on it, and reports a status that has changed.
@@ -224,16 +224,4 @@ func (w *podWorker) stopTimer() {
 	if w.timer != nil {
 		w.timer.Stop()
 	}
-}
-
-// cloneStatus makes a copy that the caller of Sync may modify.
-func cloneStatus(status provider.Status) provider.Status {
-	status.PodIPs = slices.Clone(status.PodIPs)
-	for _, list := range []*[]v1.ContainerStatus{&status.InitContainers, &status.Containers, &status.EphemeralContainers} {
-		*list = slices.Clone(*list)
-		for i := range *list {
-			(*list)[i] = *(*list)[i].DeepCopy()
-		}
-	}
-	return status
 }
