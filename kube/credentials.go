@@ -3,6 +3,8 @@ package kube
 
 import (
 	"crypto/tls"
+	"crypto/x509"
+	"encoding/pem"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -234,6 +236,24 @@ func (c *Credentials) Certificate() *tls.Certificate {
 		return nil
 	}
 	return c.rotation.current.Load()
+}
+
+// CurrentConfig is RESTConfig with the Certificate, for a connection that no Client makes. Ask again for each.
+func (c *Credentials) CurrentConfig() (*rest.Config, error) {
+	config, cert := c.RESTConfig(), c.Certificate()
+	if cert == nil {
+		return config, nil
+	}
+	key, err := x509.MarshalPKCS8PrivateKey(cert.PrivateKey)
+	if err != nil {
+		return nil, err
+	}
+	config.CertFile, config.KeyFile, config.CertData = "", "", nil
+	config.KeyData = pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: key})
+	for _, der := range cert.Certificate {
+		config.CertData = append(config.CertData, pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: der})...)
+	}
+	return config, nil
 }
 
 // Rotate replaces the Certificate, which must not be nil, for all clients made

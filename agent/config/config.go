@@ -83,6 +83,13 @@ type Config struct {
 	LeaderRenewDeadline time.Duration `env:"VKUBELET_LEADER_RENEW_DEADLINE" default:"two thirds of the Lease's duration" min:"1s" doc:"How long a leader that cannot renew the Lease goes on before it exits."`
 	LeaderRetryPeriod   time.Duration `env:"VKUBELET_LEADER_RETRY_PERIOD" envDefault:"500ms" min:"100ms" doc:"The pause between the leader's renewals. A standby looks at the Lease after 1 to 2.2 times this."`
 
+	Gateway           bool              `section:"Gateway" env:"VKUBELET_GATEWAY" envDefault:"false" doc:"Link to the cluster's gateway, from deploy/kubernetes/gateway.yaml. The node then needs no inbound port, and Services work to and from offloaded pods."`
+	GatewayURL        setting.ServerURL `env:"VKUBELET_GATEWAY_URL" default:"through the API server" allowed:"https://host:port or host:port" doc:"A direct address of the gateway's link port. Whatever is in between must pass TLS through."`
+	GatewayNamespace  string            `env:"VKUBELET_GATEWAY_NAMESPACE" envDefault:"vkubelet-gateway" allowed:"the name of a namespace" doc:"Where the gateway runs."`
+	GatewayKubeletAPI bool              `env:"VKUBELET_GATEWAY_KUBELET_API" envDefault:"true" doc:"The API server reaches the kubelet API through the gateway; false keeps the direct path."`
+	GatewayExports    bool              `env:"VKUBELET_GATEWAY_EXPORTS" envDefault:"true" doc:"Offloaded pods reach the exported Services; with false they reach none, and keep their backend's DNS."`
+	GatewayHostPods   bool              `env:"VKUBELET_GATEWAY_HOST_PODS" envDefault:"false" doc:"Services reach the pods on this host through the gateway. Those pods then have no status.podIP, which this host's own kube-proxy and routes need."`
+
 	FeatureGates  FeatureGates `section:"Cluster duties" env:"VKUBELET_FEATURE_GATES" default:"all off" allowed:"any of Routes=true, LoadBalancer=true and Admission=true, joined by commas" doc:"What the agent does for the whole cluster. Each gate needs the rights of its file in deploy/kubernetes."`
 	AdmissionPort int          `env:"VKUBELET_ADMISSION_PORT" envDefault:"10260" min:"0" max:"65535" doc:"The port of the Admission gate's webhook, which the API server must reach; 0 takes any free one."`
 

@@ -56,6 +56,7 @@ func Load(program Program, environ map[string]string) (*Config, error) {
 	c.checkEdge()
 	c.checkElection()
 	c.checkGates()
+	c.checkGateway()
 	c.completeProvider(false)
 	return c, c.err()
 }
@@ -160,6 +161,9 @@ func (c *Config) completeProvider(resetting bool) {
 		MaxPods:          c.Pods,
 		RoutesGate:       c.FeatureGates.Routes,
 		LoadBalancerGate: c.FeatureGates.LoadBalancer,
+		Gateway:          c.Gateway,
+		Exports:          c.ReachesExports(),
+		Version:          c.Program.Version,
 		CredentialFiles:  c.credentialFiles(),
 		LoadKubeconfig:   c.loadBackendKubeconfig,
 		Resetting:        resetting,
