@@ -6,7 +6,6 @@ import (
 	"context"
 	"net"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"time"
 
@@ -18,7 +17,9 @@ import (
 )
 
 const (
-	loopback     = "127.0.0.1"
+	loopback = "127.0.0.1"
+	// serviceIP is that of the Service default/kubernetes.
+	serviceIP    = "10.96.0.1"
 	startTimeout = 3 * time.Minute
 )
 
@@ -30,6 +31,10 @@ type Options struct {
 	// IP is where the API server listens, for pods that cannot reach loopback. It
 	// belongs in a network namespace of the caller's own. Nodes then get pod CIDRs.
 	IP string
+	// Netns is the path of the network namespace that has IP; empty means the caller's.
+	Netns string
+	// DefaultAddressOrder has the API server prefer a Node's host name, as it does unless told otherwise.
+	DefaultAddressOrder bool
 	// DualStack gives pods and Services an IPv6 range after the IPv4 one.
 	DualStack bool
 	// APIServerFlags are added to the usual ones.
@@ -140,11 +145,13 @@ func (c *ControlPlane) StartAPIServer(ctx context.Context) error {
 		"--authorization-mode=Node,RBAC", "--enable-admission-plugins=NodeRestriction", "--enable-bootstrap-token-auth",
 		"--client-ca-file=ca.crt", "--tls-cert-file=apiserver.crt", "--tls-private-key-file=apiserver.key",
 		"--kubelet-client-certificate=kubelet-client.crt", "--kubelet-client-key=kubelet-client.key",
-		"--kubelet-preferred-address-types=InternalIP",
 		"--service-account-key-file=tokens.key", "--service-account-signing-key-file=tokens.key",
 		"--service-account-issuer=https://kubernetes.default.svc",
 		// Tokens last as long as was asked, rather than a year.
 		"--service-account-extend-token-expiration=false",
+	}
+	if !c.opts.DefaultAddressOrder {
+		flags = append(flags, "--kubelet-preferred-address-types=InternalIP")
 	}
 	if c.opts.LikeK3s {
 		flags = append(flags, "--anonymous-auth=false", "--kubelet-certificate-authority=server-ca.crt")
@@ -233,7 +240,7 @@ func kill(processes ...*child.Process) {
 }
 
 func (c *ControlPlane) run(program string, flags ...string) (*child.Process, error) {
-	cmd := exec.Command(program, flags...)
+	cmd := child.CommandIn(c.opts.Netns, program, flags...)
 	cmd.Dir = c.opts.Dir
 	// The caller's ETCD_* and proxy variables must not reach the programs.
 	cmd.Env = []string{"HOME=" + c.opts.Dir}

@@ -59,7 +59,7 @@ func (c *ControlPlane) writeKeys() error {
 	if err != nil {
 		return err
 	}
-	serving, err := c.ServerCA.Issue(User{Name: "kube-apiserver"}, loopback, cmp.Or(c.opts.IP, loopback), "localhost", "kubernetes.default.svc")
+	serving, err := c.ServerCA.Issue(User{Name: "kube-apiserver"}, loopback, cmp.Or(c.opts.IP, loopback), serviceIP, "localhost", "kubernetes.default.svc")
 	if err != nil {
 		return err
 	}

@@ -48,14 +48,15 @@ func Lacks(t *testing.T, what, text string, parts ...string) {
 // Eventually retries until try returns nil. It is for what cannot be watched.
 func Eventually(t *testing.T, what string, try func(context.Context) error) {
 	t.Helper()
-	if err := retry(try); err != nil {
+	ctx, cancel := context.WithTimeout(context.Background(), Patience)
+	defer cancel()
+	if err := Retry(ctx, try); err != nil {
 		t.Fatalf("gave up waiting for %s: %v", what, err)
 	}
 }
 
-func retry(try func(context.Context) error) error {
-	ctx, cancel := context.WithTimeout(context.Background(), Patience)
-	defer cancel()
+// Retry calls try until it returns nil, and returns its last error if ctx ends first.
+func Retry(ctx context.Context, try func(context.Context) error) error {
 	for pause := 20 * time.Millisecond; ; pause = min(2*pause, 400*time.Millisecond) {
 		err := try(ctx)
 		if err == nil {

@@ -43,12 +43,23 @@ type Options struct {
 	IP string
 	// DualStack gives pods and Services IPv6 addresses too.
 	DualStack bool
+	// Configure, if set, changes how the control plane is run.
+	Configure func(*controlplane.Options)
+	// Started, if set, is called once Suite is set up, with the path of the binary under test.
+	Started func(binary string) error
+}
+
+// ParseFlags is for a TestMain that needs its flags before Main.
+func ParseFlags() {
+	if !flag.Parsed() {
+		flag.DurationVar(&expect.Patience, "patience", expect.Patience, "how long any one wait may take")
+		flag.Parse()
+	}
 }
 
 // Main runs the tests beside a control plane, and returns the exit code.
 func Main(m *testing.M, opts Options) int {
-	flag.DurationVar(&expect.Patience, "patience", expect.Patience, "how long any one wait may take")
-	flag.Parse()
+	ParseFlags()
 	if err := runSuite(m, opts); err != nil {
 		fmt.Fprintln(os.Stderr, "e2e:", err)
 		return 1
@@ -81,14 +92,22 @@ func runSuite(m *testing.M, opts Options) (err error) {
 	if err != nil {
 		return err
 	}
-	Suite.Cluster, err = controlplane.Start(ctx, controlplane.Options{
+	cluster := controlplane.Options{
 		Tools: Suite.Tools, Dir: filepath.Join(Suite.dir, "cluster"), IP: opts.IP, DualStack: opts.DualStack, APIServerFlags: audit,
-	})
-	if err != nil {
+	}
+	if opts.Configure != nil {
+		opts.Configure(&cluster)
+	}
+	if Suite.Cluster, err = controlplane.Start(ctx, cluster); err != nil {
 		return err
 	}
 	defer Suite.Cluster.Stop()
 	defer Suite.remote.stop()
+	if opts.Started != nil {
+		if err := opts.Started(Suite.binary); err != nil {
+			return err
+		}
+	}
 
 	// An interrupt, or the panic of go test's time limit, would skip the tests' clean-ups.
 	if limit := flag.Lookup("test.timeout").Value.(flag.Getter).Get().(time.Duration); limit > 0 {

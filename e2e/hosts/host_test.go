@@ -17,6 +17,7 @@ import (
 	"github.com/vkubelet/vkubelet/e2e/expect"
 	"github.com/vkubelet/vkubelet/e2e/harness"
 	"github.com/vkubelet/vkubelet/e2e/machine"
+	"github.com/vkubelet/vkubelet/e2e/stock"
 )
 
 // metricsAddress is on each host's own loopback.
@@ -67,12 +68,7 @@ func (h host) startKubeProxy() {
 	expect.NoError(h.T, err)
 	kubeconfig, log := filepath.Join(h.Dir, "kube-proxy.kubeconfig"), filepath.Join(h.Dir, "kube-proxy.log")
 	expect.NoError(h.T, controlplane.WriteKubeconfig(kubeconfig, config))
-	process, err := child.Start(child.CommandIn(h.netns, kubeProxy,
-		"--kubeconfig="+kubeconfig, "--hostname-override="+h.Name, "--cluster-cidr="+h.Cluster.ClusterCIDR(),
-		"--iptables-min-sync-period=0", "--oom-score-adj=0",
-		// The size of the table belongs to the real machine, not to a namespace. Zero leaves a setting alone.
-		"--conntrack-max-per-core=0", "--conntrack-tcp-timeout-established=0", "--conntrack-tcp-timeout-close-wait=0",
-	), log)
+	process, err := child.Start(child.CommandIn(h.netns, kubeProxy, stock.KubeProxyFlags(h.Cluster, kubeconfig, h.Name)...), log)
 	expect.NoError(h.T, err)
 	h.T.Cleanup(func() {
 		process.Kill()

@@ -18,6 +18,7 @@ import (
 	oci "github.com/google/go-containerregistry/pkg/v1"
 	"github.com/google/go-containerregistry/pkg/v1/empty"
 	"github.com/google/go-containerregistry/pkg/v1/mutate"
+	"github.com/google/go-containerregistry/pkg/v1/static"
 	"github.com/google/go-containerregistry/pkg/v1/tarball"
 	"github.com/google/go-containerregistry/pkg/v1/types"
 )
@@ -46,7 +47,22 @@ func (f Files) Gzip() (oci.Layer, error) { return f.layer(compression.GZip, type
 // Zstd packs the files as a layer.
 func (f Files) Zstd() (oci.Layer, error) { return f.layer(compression.ZStd, types.OCILayerZStd) }
 
+// Tar packs the files as a layer with no compression, which for large programs is much quicker.
+func (f Files) Tar() (oci.Layer, error) {
+	archive, err := f.archive()
+	return static.NewLayer(archive, types.OCIUncompressedLayer), err
+}
+
 func (f Files) layer(method compression.Compression, kind types.MediaType) (oci.Layer, error) {
+	archive, err := f.archive()
+	if err != nil {
+		return nil, err
+	}
+	open := func() (io.ReadCloser, error) { return io.NopCloser(bytes.NewReader(archive)), nil }
+	return tarball.LayerFromOpener(open, tarball.WithCompression(method), tarball.WithMediaType(kind), tarball.WithCompressedCaching)
+}
+
+func (f Files) archive() ([]byte, error) {
 	var archive bytes.Buffer
 	writer := tar.NewWriter(&archive)
 	for _, path := range slices.Sorted(maps.Keys(f)) {
@@ -65,11 +81,8 @@ func (f Files) layer(method compression.Compression, kind types.MediaType) (oci.
 			return nil, err
 		}
 	}
-	if err := writer.Close(); err != nil {
-		return nil, err
-	}
-	open := func() (io.ReadCloser, error) { return io.NopCloser(bytes.NewReader(archive.Bytes())), nil }
-	return tarball.LayerFromOpener(open, tarball.WithCompression(method), tarball.WithMediaType(kind), tarball.WithCompressedCaching)
+	err := writer.Close()
+	return archive.Bytes(), err
 }
 
 // Image stacks the layers, for this machine's architecture.

@@ -3,6 +3,7 @@
 package stock
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -17,10 +18,10 @@ import (
 	"github.com/vkubelet/vkubelet/e2e/tools"
 )
 
-// The plugins and settings of vkubelet's own bridge, on a range clear of the cluster's.
+// The plugins and settings of vkubelet's own bridge, on the node's pod range.
 const networkConfig = `{"cniVersion": "0.4.0", "name": "stock", "plugins": [{
 	"type": "bridge", "bridge": "stock0", "isGateway": true, "hairpinMode": true,
-	"ipam": {"type": "host-local", "dataDir": %q, "ranges": [[{"subnet": "10.245.0.0/24"}]], "routes": [{"dst": "0.0.0.0/0"}]}
+	"ipam": {"type": "host-local", "dataDir": %q, "ranges": [[{"subnet": %q}]], "routes": [{"dst": "0.0.0.0/0"}]}
 }]}`
 
 const containerdConfig = `version = 2
@@ -40,6 +41,11 @@ conf_dir = %q
 [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
 runtime_type = "io.containerd.runc.v2"
 options.BinaryName = %q
+`
+
+const plainRegistryConfig = `
+[plugins."io.containerd.grpc.v1.cri".registry.mirrors.%[1]q]
+endpoint = ["http://%[1]s"]
 `
 
 // The kubelet gets vkubelet's rate limit, in place of its own 50 requests a second,
@@ -74,6 +80,12 @@ type Node struct {
 	// MaxPods and SyncPeriod are the kubelet's defaults if zero.
 	MaxPods    int
 	SyncPeriod time.Duration
+	// PodCIDR is by default a range clear of the cluster's.
+	PodCIDR string
+	// PlainRegistry is the host and port of one more registry without TLS, besides those on loopback.
+	PlainRegistry string
+	// KubeletFlags are added to the usual ones.
+	KubeletFlags []string
 	// Launch starts a program. The caller thus chooses where it logs, and when it stops.
 	Launch func(*exec.Cmd) (*child.Process, error)
 }
@@ -93,10 +105,10 @@ func (n Node) Start(ctx context.Context, cluster *controlplane.ControlPlane) (*c
 	}); err != nil {
 		return nil, err
 	}
-	return n.run(n.Programs.Kubelet,
-		"--config="+n.path("kubelet.yaml"), "--kubeconfig="+n.path("kubeconfig"), "--root-dir="+n.path("root"),
-		"--cert-dir="+n.path("pki"), "--hostname-override="+n.Name, "--node-ip="+machine.IP,
-	)
+	return n.run(n.Programs.Kubelet, append([]string{
+		"--config=" + n.path("kubelet.yaml"), "--kubeconfig=" + n.path("kubeconfig"), "--root-dir=" + n.path("root"),
+		"--cert-dir=" + n.path("pki"), "--hostname-override=" + n.Name, "--node-ip=" + machine.IP,
+	}, n.KubeletFlags...)...)
 }
 
 func (n Node) writeConfig(cluster *controlplane.ControlPlane) error {
@@ -108,13 +120,17 @@ func (n Node) writeConfig(cluster *controlplane.ControlPlane) error {
 	if err != nil {
 		return err
 	}
+	containerd := fmt.Appendf(nil, containerdConfig, n.path("containerd"), n.PauseImage, os.Getenv("CNI_PATH"), n.path("cni"), runtime)
+	if n.PlainRegistry != "" {
+		containerd = fmt.Appendf(containerd, plainRegistryConfig, n.PlainRegistry)
+	}
 	write := func(name string, content []byte) error { return os.WriteFile(n.path(name), content, 0o644) }
 	return errors.Join(
 		os.MkdirAll(n.path("cni"), 0o755),
 		controlplane.WriteKubeconfig(n.path("kubeconfig"), credentials),
 		write("ca.crt", cluster.CA.PEM),
-		write("cni/stock.conflist", fmt.Appendf(nil, networkConfig, n.path("addresses"))),
-		write("containerd.toml", fmt.Appendf(nil, containerdConfig, n.path("containerd"), n.PauseImage, os.Getenv("CNI_PATH"), n.path("cni"), runtime)),
+		write("cni/stock.conflist", fmt.Appendf(nil, networkConfig, n.path("addresses"), cmp.Or(n.PodCIDR, "10.245.0.0/24"))),
+		write("containerd.toml", containerd),
 		write("kubelet.yaml", fmt.Appendf(nil, kubeletConfig, containerdSocket, n.path("volume-plugins"), n.path("ca.crt"), n.MaxPods, n.SyncPeriod)),
 	)
 }
