@@ -2,6 +2,7 @@
 package leader
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -42,6 +43,11 @@ type Options struct {
 	Client          coordinationv1client.LeasesGetter
 	Namespace, Name string
 	Timings
+	// Identity, if set, lets a restarted process resume its lead at once. No two that run may share one.
+	Identity string
+	// UntilReplaced keeps a leader that cannot renew the Lease in the lead, until it sees another holder.
+	// It is for work that is better done twice for a moment than not at all while the API server is away.
+	UntilReplaced bool
 	Log *slog.Logger
 }
 
@@ -56,10 +62,10 @@ type Election struct {
 
 var errNotRead = errors.New("the Lease has not been read yet")
 
-// New gives the agent an identity that no other run has, even on this host.
+// New gives the agent, by default, an identity that no other run has, even on this host.
 func New(opts Options) *Election {
 	host, _ := os.Hostname() // only for people to read
-	e := &Election{opts: opts, identity: host + "_" + string(uuid.NewUUID())}
+	e := &Election{opts: opts, identity: cmp.Or(opts.Identity, host+"_"+string(uuid.NewUUID()))}
 	e.lastError.Store(&errNotRead)
 	return e
 }
@@ -81,6 +87,9 @@ func (e *Election) Run(ctx context.Context, won func()) error {
 	}
 	// The lock reports each change once, where the elector would log every failed try.
 	elector.Run(klog.NewContext(term, logr.Discard()))
+	for e.opts.UntilReplaced && term.Err() == nil {
+		elector.Run(klog.NewContext(term, logr.Discard()))
+	}
 	switch {
 	case ctx.Err() != nil:
 		return nil
@@ -197,7 +206,11 @@ func (l *watchedLock) write(ctx context.Context, record resourcelock.LeaderElect
 		l.deadline.Reset(time.Until(until))
 	default:
 		l.election.leading.Store(true)
-		l.deadline = time.AfterFunc(time.Until(until), func() { _ = l.expire() })
+		l.deadline = time.AfterFunc(time.Until(until), func() {
+			if !l.election.opts.UntilReplaced {
+				_ = l.expire()
+			}
+		})
 		l.election.opts.Log.Info("leading", "lease", l.Describe(), "identity", l.Identity())
 		l.won()
 	}
