@@ -5,12 +5,14 @@ import (
 	"flag"
 	"fmt"
 	"os"
+	"slices"
 	"strings"
 	"testing"
 
 	gocmp "github.com/google/go-cmp/cmp"
 
 	"github.com/vkubelet/vkubelet/agent/config"
+	"github.com/vkubelet/vkubelet/provider/setting"
 )
 
 var update = flag.Bool("update", false, "rewrite the pages and files that are made from the settings")
@@ -21,7 +23,9 @@ func TestReferencePage(t *testing.T) {
 	if blank == nil {
 		t.Fatal(err)
 	}
-	for path, want := range map[string]string{"docs/configuration.md": origin + referencePage(blank), "deploy/vkubelet.env": envFile(blank)} {
+	gateway, _ := config.LoadGatewayServer(nil)
+	variables := slices.Concat(blank.Loader.Variables, gateway.Loader.Variables)
+	for path, want := range map[string]string{"docs/configuration.md": origin + referencePage(variables), "deploy/vkubelet.env": envFile(blank)} {
 		if *update {
 			if err := os.WriteFile(path, []byte(want), 0o644); err != nil {
 				t.Fatal(err)
@@ -35,7 +39,7 @@ func TestReferencePage(t *testing.T) {
 			t.Errorf("%s is out of date; run go test . -run TestReferencePage -update\n%s", path, diff)
 		}
 	}
-	for _, v := range blank.Loader.Variables {
+	for _, v := range variables {
 		if v.Meaning == "" || v.Allowed == "any text" && v.Name != "VKUBELET_PROVIDER_ID" {
 			t.Errorf("%s lacks its meaning or what is allowed", v.Name)
 		}
@@ -58,11 +62,11 @@ effect. Telemetry is set through the standard 'OTEL_*' variables: see [observabi
 `
 
 // referencePage returns a page in Markdown with every variable.
-func referencePage(c *config.Config) string {
+func referencePage(variables []*setting.Variable) string {
 	var page strings.Builder
 	page.WriteString(strings.ReplaceAll(referenceIntro, "'", "`"))
 	var section string
-	for _, v := range c.Loader.Variables {
+	for _, v := range variables {
 		if v.Section != section {
 			section = v.Section
 			fmt.Fprintf(&page, "\n## %s\n\n| variable | meaning | default | allowed |\n|---|---|---|---|\n", section)

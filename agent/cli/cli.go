@@ -1,6 +1,6 @@
 // Package cli is the entry point of a node agent. One call gives a program the commands
-// run, doctor, config, providers, reset and version, and those of package local, for the
-// providers that it lists:
+// run, doctor, config, gateway, providers, reset and version, and those of package local,
+// for the providers that it lists:
 //
 //	func main() { cli.Main(mock.Kind(), myprovider.Kind()) }
 //
@@ -150,6 +150,12 @@ func (in *invocation) newApp() *cli.App {
 				Usage:       "print every variable with its value, default and meaning",
 				Description: "Secrets are hidden. " + readsEnvFile,
 				Action:      in.action(in.printConfig),
+			},
+			{
+				Name:        "gateway",
+				Usage:       "run the cluster's gateway, for nodes behind NAT and Services to and from offloaded pods",
+				Description: "It runs in the pod of deploy/kubernetes/gateway.yaml, and has settings of its own, listed in docs/configuration.md.",
+				Action:      in.action(in.runGateway),
 			},
 			in.offlineKeyCommand(),
 			{Name: "providers", Usage: "list the values of VKUBELET_PROVIDER", Action: in.action(in.listProviders)},

@@ -51,12 +51,12 @@ func (in *invocation) runAgent() int {
 		})
 	}
 	if err != nil {
-		warnOfUnknown(c, telemetry.NewLogger(in.stderr, telemetry.LogOptions{}))
+		warnOfUnknown(c.UnknownVariables(), telemetry.NewLogger(in.stderr, telemetry.LogOptions{}))
 		in.report(err)
 		return exitUsage
 	}
 	defer tel.Shutdown()
-	warnOfUnknown(c, tel.Log)
+	warnOfUnknown(c.UnknownVariables(), tel.Log)
 
 	go returnMemory(ctx)
 	if err := agent.Run(ctx, agent.Options{Config: c, Log: tel.Log, Metrics: tel.Metrics}); err != nil {
@@ -66,8 +66,8 @@ func (in *invocation) runAgent() int {
 	return 0
 }
 
-func warnOfUnknown(c *config.Config, log *slog.Logger) {
-	for _, unknown := range c.UnknownVariables() {
+func warnOfUnknown(variables []config.UnknownVariable, log *slog.Logger) {
+	for _, unknown := range variables {
 		log := log.With("variable", unknown.Name)
 		if unknown.Nearest != "" {
 			log = log.With("didYouMean", unknown.Nearest)

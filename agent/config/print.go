@@ -83,10 +83,14 @@ type UnknownVariable struct {
 	Name, Nearest string
 }
 
-// UnknownVariables finds the VKUBELET_ variables that neither the agent nor a listed provider has.
+// UnknownVariables finds the VKUBELET_ variables that neither the agent, a listed provider nor the gateway has.
 func (c *Config) UnknownVariables() []UnknownVariable {
+	return unknownVariables(slices.Concat(c.Loader.Variables, declareGatewayServer(nil).Loader.Variables), c.environ)
+}
+
+func unknownVariables(variables []*setting.Variable, environ map[string]string) []UnknownVariable {
 	var known []string
-	for _, v := range c.Loader.Variables {
+	for _, v := range variables {
 		known = append(known, v.Name)
 		if v.Alias != "" {
 			known = append(known, v.Alias)
@@ -96,10 +100,10 @@ func (c *Config) UnknownVariables() []UnknownVariable {
 	serviceLink := regexp.MustCompile(`_SERVICE_(HOST|PORT(_\w+)?)$|_PORT_\d+_(TCP|UDP|SCTP)(_[A-Z]+)?$`)
 
 	var unknown []UnknownVariable
-	for _, name := range slices.Sorted(maps.Keys(c.environ)) {
+	for _, name := range slices.Sorted(maps.Keys(environ)) {
 		upper := strings.ToUpper(strings.TrimSpace(name))
 		if !strings.HasPrefix(upper, prefix) || slices.Contains(known, name) ||
-			serviceLink.MatchString(name) || setting.IsServiceLink(c.environ[name]) {
+			serviceLink.MatchString(name) || setting.IsServiceLink(environ[name]) {
 			continue
 		}
 		nearest := slices.MinFunc(known, func(a, b string) int { return distance(upper, a) - distance(upper, b) })
