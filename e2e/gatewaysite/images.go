@@ -22,7 +22,7 @@ const (
 	Postgres = RegistryAddress + "/postgres:1"
 )
 
-// postgresPrefix is where the image Postgres has PostgreSQL's own files.
+// postgresPrefix is where the image Postgres has psql and its own libraries.
 const postgresPrefix = "/opt/postgres"
 
 func (s *Site) pushBusybox() error {

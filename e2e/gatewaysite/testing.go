@@ -123,7 +123,8 @@ func (s *Site) StartPostgres(n *harness.Node, name, export string) *v1.Service {
 	pod.Spec.Volumes = []v1.Volume{{Name: "programs", VolumeSource: v1.VolumeSource{HostPath: &v1.HostPathVolumeSource{Path: s.postgresDir()}}}}
 	main := harness.MainOf(pod)
 	main.Image = Postgres
-	main.VolumeMounts = []v1.VolumeMount{{Name: "programs", MountPath: postgresPrefix, ReadOnly: true}}
+	main.VolumeMounts = []v1.VolumeMount{{Name: "programs", MountPath: s.postgresDir(), ReadOnly: true}}
+	main.Env = []v1.EnvVar{{Name: "PATH", Value: "/bin:" + s.postgresDir() + "/bin"}}
 	main.ReadinessProbe = &v1.Probe{ProbeHandler: v1.ProbeHandler{TCPSocket: &v1.TCPSocketAction{Port: intstr.FromInt32(5432)}}, PeriodSeconds: 1}
 
 	service := &v1.Service{ObjectMeta: harness.Named(name), Spec: v1.ServiceSpec{Selector: pod.Labels, Ports: []v1.ServicePort{{Name: "sql", Port: 5432}}}}
