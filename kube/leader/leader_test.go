@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"log/slog"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -59,6 +60,54 @@ func TestReleaseFreesOnlyThisAgentsLease(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestLeadUntilReplacedOutlastsAnOutageAndARestart(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		client := fake.NewSimpleClientset()
+		var away atomic.Bool
+		client.PrependReactor("*", "leases", func(clienttesting.Action) (bool, runtime.Object, error) {
+			return away.Load(), nil, errors.New("no answer")
+		})
+		run := func(ctx context.Context) (*Election, chan error) {
+			election := New(Options{
+				Client: client.CoordinationV1(), Namespace: "ns", Name: "lead", Log: slog.New(slog.DiscardHandler), Identity: "pod", UntilReplaced: true,
+				Timings: Timings{LeaseDuration: 5 * time.Second, RenewDeadline: 3 * time.Second, RetryPeriod: time.Second},
+			})
+			ended := make(chan error, 1)
+			go func() { ended <- election.Run(ctx, func() {}) }()
+			synctest.Wait()
+			return election, ended
+		}
+		first, crash := context.WithCancel(t.Context())
+		_, ended := run(first)
+		crash()
+		must(t, <-ended)
+		election, ended := run(t.Context())
+		if !election.Leading() {
+			t.Fatal("the restarted process does not lead at once")
+		}
+
+		away.Store(true)
+		time.Sleep(time.Minute)
+		if !election.Leading() || election.Check() == nil {
+			t.Fatalf("in an outage, Leading is %v and Check gives %v", election.Leading(), election.Check())
+		}
+		away.Store(false)
+		time.Sleep(3 * time.Second)
+		must(t, election.Check())
+
+		away.Store(true)
+		time.Sleep(time.Minute)
+		leases := coordinationv1.SchemeGroupVersion.WithResource("leases")
+		must(t, client.Tracker().Update(leases, &coordinationv1.Lease{
+			ObjectMeta: metav1.ObjectMeta{Namespace: "ns", Name: "lead"}, Spec: coordinationv1.LeaseSpec{HolderIdentity: new("another")},
+		}, "ns"))
+		away.Store(false)
+		if err := <-ended; !errors.Is(err, ErrLost) || election.Leading() {
+			t.Errorf("after a takeover, got %v", err)
+		}
+	})
 }
 
 func must(t *testing.T, err error) {
