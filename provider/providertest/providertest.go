@@ -76,6 +76,7 @@ func Run(t *testing.T, open provider.Open, opts Options) {
 		{"ReopeningReportsMissedExit", reopeningReportsMissedExit, true},
 		{"Logs", logsAreServed, true},
 		{"Exec", execIsServed, true},
+		{"DialPod", dialPodReachesItsAddress, true},
 	} {
 		t.Run(rule.name, func(t *testing.T) {
 			if rule.needsRuns && !opts.Runs {

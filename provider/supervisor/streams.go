@@ -7,6 +7,7 @@ import (
 	"io"
 	"net"
 	"strconv"
+	"time"
 
 	"k8s.io/apimachinery/pkg/types"
 
@@ -87,6 +88,48 @@ func (s *Supervisor) Dial(ctx context.Context, uid types.UID, port int32) (io.Re
 		return new(net.Dialer).DialContext(ctx, "tcp", net.JoinHostPort("localhost", strconv.Itoa(int(port))))
 	}
 	return s.runtime.Dial(ctx, pod, port)
+}
+
+// podDialTimeout is for a pod that drops what it is sent.
+const podDialTimeout = 10 * time.Second
+
+// DialPod implements provider.ServiceDialer. Like a probe, it comes from the host's network.
+func (s *Supervisor) DialPod(ctx context.Context, uid types.UID, port int32) (io.ReadWriteCloser, error) {
+	before, err := s.heldAddress(uid)
+	if err != nil {
+		return nil, err
+	}
+	conn, err := (&net.Dialer{Timeout: podDialTimeout}).DialContext(ctx, "tcp", net.JoinHostPort(before.ip, strconv.Itoa(int(port))))
+	if err != nil {
+		return nil, err
+	}
+	// The address may have passed to another pod meanwhile.
+	if after, err := s.heldAddress(uid); err != nil || after != before {
+		conn.Close()
+		return nil, fmt.Errorf("pod %s has given up the address %s: %w", uid, before.ip, provider.ErrNotRunning)
+	}
+	return conn, nil
+}
+
+// podAddress is the first address of one of a pod's sandboxes.
+type podAddress struct {
+	ip         string
+	generation int
+}
+
+// heldAddress needs a live container: without one, the sandbox may be on its way out before the checkpoint says so.
+func (s *Supervisor) heldAddress(uid types.UID) (podAddress, error) {
+	w := s.worker(uid)
+	if w == nil {
+		return podAddress{}, fmt.Errorf("pod %s: %w", uid, provider.ErrNotFound)
+	}
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	pod, sandbox := w.checkpoint.Pod, w.checkpoint.Sandbox
+	if !w.checkpoint.anyAlive() || len(sandbox.IPs) == 0 || !w.runtime.HasSandbox(pod) {
+		return podAddress{}, fmt.Errorf("nothing of pod %s runs at an address: %w", formatPod(pod), provider.ErrNotRunning)
+	}
+	return podAddress{sandbox.IPs[0], sandbox.Generation}, nil
 }
 
 // Logs implements provider.LogReader.
