@@ -8,6 +8,7 @@ import (
 	"encoding/json"
 	"errors"
 	"maps"
+	"reflect"
 	"slices"
 	"time"
 
@@ -32,10 +33,11 @@ type contents struct {
 	// dirty says that something below has changed since the Manifest was composed.
 	dirty bool
 
-	// pod, inputs and filesVersion are those of the latest Sync.
+	// pod, inputs, filesVersion and exports are those of the latest Sync.
 	pod          *v1.Pod
 	inputs       provider.Inputs
 	filesVersion uint64
+	exports      *spool.Exports
 	// asked counts the reasons to resolve the inputs. The others say how many of them have been met.
 	asked, resolvedFor, composedFor uint64
 	// resolved is for resolvedPod, which is nil until this agent has resolved anything.
@@ -87,6 +89,12 @@ func forJob(pod *v1.Pod) *v1.Pod {
 	status := &pod.Status
 	trimmed.Status = v1.PodStatus{StartTime: status.StartTime, HostIP: status.HostIP, HostIPs: status.HostIPs, QOSClass: status.QOSClass}
 	return trimmed
+}
+
+func (c *contents) setExports(exports *spool.Exports) {
+	if !reflect.DeepEqual(exports, c.exports) {
+		c.exports, c.dirty = exports, true
+	}
 }
 
 func (c *contents) setStopBy(by time.Time) {
@@ -227,6 +235,7 @@ func (c *contents) draft() *spool.Manifest {
 	deadline, _ := podspec.ActiveUntil(c.resolvedPod, &c.resolvedPod.Status)
 	next.Pod, next.Deadline = c.resolvedPod, deadline.UTC()
 	next.Volumes, next.PodIPToken = c.resolved.Volumes, c.resolved.PodIPToken
+	next.Exports = c.exports
 	next.Containers = maps.Clone(c.resolved.Containers)
 	if c.manifest != nil && !isRetired(c.manifest) && c.awaitsPull() {
 		// The job goes on with the old spec until the pull has succeeded or failed.

@@ -172,11 +172,13 @@ func (p *slurmProvider) List(context.Context) ([]types.UID, error) {
 
 func (p *slurmProvider) Sync(_ context.Context, pod *v1.Pod, in provider.Inputs) (provider.Status, error) {
 	filesVersion := in.FilesVersion()
+	exports := exportsFor(p.host.Exports, pod.Namespace)
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	j := p.notePod(pod)
 	if j.facts.outcome == nil {
 		j.contents.want(pod, in, filesVersion)
+		j.contents.setExports(exports)
 	}
 	p.update(j)
 	if rejection := j.facts.rejection(); rejection != nil {

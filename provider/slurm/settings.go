@@ -55,12 +55,14 @@ type Settings struct {
 	// privatePaths are the folders and credentials that no pod may have as a hostPath.
 	privatePaths   []string
 	clusterDomain  string
+	exports        bool
 	allowedFolders *hostpath.Allowed
 }
 
 // Complete implements provider.Completer.
 func (s *Settings) Complete(agent provider.AgentSettings, loader *setting.Loader) {
 	s.clusterDomain = agent.ClusterDomain
+	s.exports = agent.Exports
 	s.path = searchPath(loader.Getenv("PATH"))
 	s.environ = batch.Environ(loader.Getenv)
 	s.Registry.Complete(loader)

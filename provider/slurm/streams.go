@@ -49,6 +49,15 @@ func (p *slurmProvider) Dial(ctx context.Context, uid types.UID, port int32) (io
 	return job.Dial(ctx, uid, port)
 }
 
+// DialPod implements provider.ServiceDialer.
+func (p *slurmProvider) DialPod(ctx context.Context, uid types.UID, port int32) (io.ReadWriteCloser, error) {
+	job, err := p.linkToPod(ctx, uid)
+	if err != nil {
+		return nil, err
+	}
+	return job.DialPod(ctx, uid, port)
+}
+
 func (p *slurmProvider) linkToContainer(ctx context.Context, container provider.ContainerRef) (*link.Job, error) {
 	if _, err := p.viewWithContainer(container); err != nil {
 		return nil, err

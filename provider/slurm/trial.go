@@ -6,6 +6,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"io"
 	"log/slog"
 	"net"
 	"os"
@@ -22,6 +23,8 @@ import (
 
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/slurm/batch"
+	"github.com/vkubelet/vkubelet/provider/slurm/egress"
+	"github.com/vkubelet/vkubelet/provider/slurm/exports"
 	"github.com/vkubelet/vkubelet/provider/slurm/job"
 	"github.com/vkubelet/vkubelet/provider/slurm/link"
 	"github.com/vkubelet/vkubelet/provider/slurm/spool"
@@ -91,6 +94,9 @@ func (s *Settings) RunTrial(ctx context.Context, report func(provider.Finding)) 
 		}
 		report(provider.Finding{Check: step.check, Detail: detail})
 	}
+	if s.exports {
+		report(t.tryExports(ctx))
+	}
 }
 
 func (t *trial) prepare(ctx context.Context) (string, error) {
@@ -150,7 +156,7 @@ func (t *trial) listen(ctx context.Context) error {
 	return t.dir.Node().WriteAgent(t.addresses)
 }
 
-// Key, Connected, Reported and Refresh implement link.Jobs.
+// Key, Connected, Reported, Refresh and DialExport implement link.Jobs.
 func (t *trial) Key(uid types.UID) []byte {
 	if uid != trialUID {
 		return nil
@@ -164,6 +170,10 @@ func (t *trial) Connected(connected *link.Job) { t.link.Store(connected) }
 func (*trial) Reported(types.UID, *spool.Report) {}
 
 func (t *trial) Refresh(context.Context, types.UID) (*spool.Manifest, error) { return t.manifest, nil }
+
+func (*trial) DialExport(context.Context, types.UID, types.NamespacedName, int32) (io.ReadWriteCloser, error) {
+	return nil, errors.ErrUnsupported
+}
 
 func (t *trial) submit(ctx context.Context) (_ string, err error) {
 	t.jobID, err = t.slurm.Submit(ctx, t.request)
@@ -288,6 +298,28 @@ func (t *trial) tryEgress(ctx context.Context) (string, error) {
 		return "", fmt.Errorf("the container cannot reach this host: %w: %w", err, provider.Fix("put a newer pasta on PATH, or set VKUBELET_SLURM_NETWORK=host"))
 	}
 	return "the container reaches this host", nil
+}
+
+// tryExports gives a warning at worst, as pods run without Services too.
+func (t *trial) tryExports(ctx context.Context) provider.Finding {
+	finding := provider.Finding{Check: "exported Services", Detail: "the container reaches the job's name server, through a veth pair"}
+	var problem string
+	if report, _ := t.dir.ReadReport(); report != nil {
+		if i := slices.IndexFunc(report.Events, func(event spool.Event) bool { return event.Reason == exports.ReasonUnreachable }); i >= 0 {
+			problem = report.Events[i].Message
+		}
+	}
+	if problem == "" {
+		problem = errorText(t.exec(ctx, trialDial, net.JoinHostPort(egress.NameServerIP, "53")))
+	}
+	if problem != "" {
+		finding.Detail, finding.Warning = problem, true
+		finding.Fix = "ask the site's administrators to load the kernel's veth module on the compute nodes, or set VKUBELET_GATEWAY_EXPORTS=false"
+		if t.settings.onHostNetwork() {
+			finding.Fix = "unset VKUBELET_SLURM_NETWORK, or set VKUBELET_GATEWAY_EXPORTS=false"
+		}
+	}
+	return finding
 }
 
 func (t *trial) exec(ctx context.Context, args ...string) error {

@@ -20,6 +20,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/slurm/exports"
 	"github.com/vkubelet/vkubelet/provider/slurm/images"
 	"github.com/vkubelet/vkubelet/provider/slurm/spool"
 )
@@ -49,6 +50,9 @@ func (s *Settings) trialManifest(ctx context.Context, node spool.Dir) (*spool.Ma
 		return nil, err
 	}
 	manifest := &spool.Manifest{Revision: 1, Key: []byte(rand.Text()), Site: s.site(), PodIPToken: rand.Text(), Containers: map[string]spool.Container{}}
+	if s.exports {
+		manifest.Exports = &spool.Exports{}
+	}
 	container := func(name, action string) []v1.Container {
 		spec := v1.Container{
 			Name: name, Image: image.Name, Command: trialCommandLine(action),
@@ -85,7 +89,9 @@ func trialProblem(report *spool.Report) string {
 		}
 	}
 	// The supervisor would try again for as long as the job lasts.
-	if i := slices.IndexFunc(report.Events, func(event spool.Event) bool { return event.Warning && event.Reason != "DNSConfigForming" }); i >= 0 {
+	if i := slices.IndexFunc(report.Events, func(event spool.Event) bool {
+		return event.Warning && event.Reason != "DNSConfigForming" && event.Reason != exports.ReasonUnreachable
+	}); i >= 0 {
 		return report.Events[i].Message
 	}
 	return ""

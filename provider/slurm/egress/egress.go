@@ -17,6 +17,8 @@ import (
 const (
 	// PodIP is the address of every pod that has a network of its own.
 	PodIP = "192.0.0.100"
+	// NameServerIP is kept free for the job's own name server.
+	NameServerIP = "192.0.0.53"
 
 	network      = "192.0.0.0/24"
 	prefixLength = "24"

@@ -113,4 +113,8 @@ func (deadPod) Dial(context.Context, types.UID, int32) (io.ReadWriteCloser, erro
 	return nil, provider.ErrNotRunning
 }
 
+func (deadPod) DialPod(context.Context, types.UID, int32) (io.ReadWriteCloser, error) {
+	return nil, provider.ErrNotRunning
+}
+
 func (deadPod) Stats(context.Context) (*stats.Summary, error) { return &stats.Summary{}, nil }

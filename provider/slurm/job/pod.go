@@ -96,7 +96,7 @@ func (p *podProcess) run(ctx context.Context, channel *channel) (v1.PodPhase, er
 	p.uplink = newUplink(dir, manifest.Key, channel.dial, p.log)
 	p.manifests = newManifests(dir, manifest, p.uplink)
 	p.reports = newReporter(dir, firstReport(p.setup.Allocation), p.log)
-	box, err := p.open(ctx, manifest.Site)
+	box, err := p.open(ctx, manifest.Site, p.serveExports(ctx, manifest))
 	if err != nil {
 		return "", err
 	}
@@ -131,7 +131,7 @@ func (p *podProcess) run(ctx context.Context, channel *channel) (v1.PodPhase, er
 }
 
 // open sets up the namespaces and makes the supervisor.
-func (p *podProcess) open(ctx context.Context, site spool.Site) (*sandbox.Sandbox, error) {
+func (p *podProcess) open(ctx context.Context, site spool.Site, clusterDNS []string) (*sandbox.Sandbox, error) {
 	job := p.setup.Allocation
 	disk, memory := filepath.Join(p.setup.Scratch, "disk"), filepath.Join(p.setup.Scratch, "memory")
 	if err := errors.Join(os.Mkdir(disk, 0o700), os.Mkdir(memory, 0o700)); err != nil {
@@ -157,7 +157,7 @@ func (p *podProcess) open(ctx context.Context, site spool.Site) (*sandbox.Sandbo
 		podIPs[0] = egress.HostIP(ctx, agent)
 	}
 	box, err := sandbox.Open(sandbox.Options{
-		Site: site, Job: job.Dir, PodIPs: podIPs, MemoryDir: sandboxDir, ScratchDir: disk, ResolvConf: p.setup.ResolvConf,
+		Site: site, Job: job.Dir, PodIPs: podIPs, MemoryDir: sandboxDir, ScratchDir: disk, ResolvConf: p.setup.ResolvConf, ClusterDNS: clusterDNS,
 		TempDir: filepath.Dir(p.setup.Scratch), JobID: job.JobID, Log: p.log, Event: p.reports.addEvent,
 	})
 	if err != nil {

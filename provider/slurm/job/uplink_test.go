@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"log/slog"
 	"net"
 	"strings"
@@ -28,6 +29,10 @@ type testAgent struct {
 func (a testAgent) Key(types.UID) []byte                       { return a.key }
 func (a testAgent) Connected(*link.Job)                        {}
 func (a testAgent) Reported(_ types.UID, report *spool.Report) { a.report.set(report) }
+func (a testAgent) DialExport(context.Context, types.UID, types.NamespacedName, int32) (io.ReadWriteCloser, error) {
+	return nil, provider.ErrNotFound
+}
+
 func (a testAgent) Refresh(context.Context, types.UID) (*spool.Manifest, error) {
 	return nil, errors.ErrUnsupported
 }

@@ -22,6 +22,7 @@ type Pod interface {
 	provider.Executor
 	provider.Attacher
 	provider.Dialer
+	provider.ServiceDialer
 	provider.StatsReader
 	// SetManifest may be given a Manifest after a later one, so it compares revisions.
 	SetManifest(*spool.Manifest)
@@ -61,6 +62,7 @@ func Connect(ctx context.Context, conn net.Conn, uid types.UID, key []byte, pod 
 		callAttach:   withRequest(maxRequestSize, a.attach),
 		callDial:     withRequest(maxRequestSize, a.dial),
 		callStats:    withRequest(maxRequestSize, a.stats),
+		callDialPod:  withRequest(maxRequestSize, a.dialPod),
 	})
 	return a, nil
 }
@@ -80,6 +82,18 @@ func (a *Agent) Refresh(ctx context.Context) (*spool.Manifest, error) {
 		return nil, err
 	}
 	return manifest, nil
+}
+
+// DialExport connects the pod to an exported Service. ctx bounds the dialling only.
+func (a *Agent) DialExport(ctx context.Context, service types.NamespacedName, port int32) (*Conn, error) {
+	call, err := begin(ctx, a.session, callDialExport, exportRequest{Namespace: service.Namespace, Name: service.Name, Port: port}, maxExportRequestSize)
+	if err == nil {
+		err = call.awaitConnected(ctx)
+	}
+	if err != nil {
+		return nil, err
+	}
+	return newConn(a.session.life, call), nil
 }
 
 // Done is closed when the link has ended.
@@ -177,6 +191,14 @@ func (a *Agent) dial(ctx context.Context, s *stream, request *dialRequest) error
 	err = s.CloseWrite()
 	<-delivered
 	return err
+}
+
+func (a *Agent) dialPod(ctx context.Context, s *stream, request *dialRequest) error {
+	conn, err := a.pod.DialPod(ctx, a.uid, request.Port)
+	if err != nil {
+		return err
+	}
+	return a.session.carry(s, conn)
 }
 
 func (a *Agent) stats(ctx context.Context, s *stream, _ *emptyRequest) error {

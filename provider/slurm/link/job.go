@@ -1,7 +1,6 @@
 package link
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -9,6 +8,7 @@ import (
 	"slices"
 	"time"
 
+	"golang.org/x/sync/semaphore"
 	"k8s.io/apimachinery/pkg/types"
 	stats "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
 
@@ -16,13 +16,15 @@ import (
 	"github.com/vkubelet/vkubelet/provider/slurm/spool"
 )
 
-// maxJobCalls bounds the calls that the agent answers for one job at once.
+// maxJobCalls bounds the calls that the agent answers for one job at once, besides its connections.
 const maxJobCalls = 64
 
 // Job is the agent's end of a link. Its methods are safe for concurrent use.
 type Job struct {
 	uid     types.UID
 	session *session
+	// inbound counts the connections of DialPod.
+	inbound *semaphore.Weighted
 }
 
 // UID is that of the job's pod.
@@ -88,16 +90,34 @@ func (j *Job) Dial(ctx context.Context, pod types.UID, port int32) (io.ReadWrite
 	if err != nil {
 		return nil, err
 	}
-	select {
-	case <-call.connected:
-	case <-call.life.Done():
-	case <-ctx.Done():
-		return nil, errors.Join(ctx.Err(), call.Close())
-	}
-	if !isClosed(call.connected) {
-		return nil, cmp.Or(call.outcome, ErrBroken)
+	if err := call.awaitConnected(ctx); err != nil {
+		return nil, err
 	}
 	return call, nil
+}
+
+// DialPod implements provider.ServiceDialer. A job that lacks the call dials its pod's loopback.
+func (j *Job) DialPod(ctx context.Context, pod types.UID, port int32) (io.ReadWriteCloser, error) {
+	if !j.inbound.TryAcquire(1) {
+		return nil, tooManyConnections("from")
+	}
+	call, err := beginForPod(ctx, j, pod, callDialPod, dialRequest{Port: port})
+	older := errors.Is(err, errors.ErrUnsupported)
+	if older {
+		call, err = beginForPod(ctx, j, pod, callDial, dialRequest{Port: port})
+	}
+	if err != nil {
+		j.inbound.Release(1)
+		return nil, err
+	}
+	context.AfterFunc(call.life, func() { j.inbound.Release(1) })
+	switch err := call.awaitConnected(ctx); {
+	case err != nil:
+		return nil, err
+	case older:
+		return call, nil
+	}
+	return newConn(j.session.life, call), nil
 }
 
 // Stats implements provider.StatsReader. The summary has at most the job's pod, and no node.
@@ -122,17 +142,40 @@ func beginForPod[T any](ctx context.Context, j *Job, pod types.UID, name string,
 
 // serve answers the job's calls until the link ends.
 func (j *Job) serve(jobs Jobs) {
-	j.session.serve(maxJobCalls, map[string]handler{
-		callReport: withRequest(spool.MaxReportSize, func(_ context.Context, _ *stream, report *spool.Report) error {
+	outbound := semaphore.NewWeighted(MaxConnections)
+	others := semaphore.NewWeighted(maxJobCalls)
+	// These may bring or take megabytes each, so they get none of the connections' room.
+	few := func(handle handler) handler {
+		return func(ctx context.Context, s *stream) error {
+			if !others.TryAcquire(1) {
+				return errors.New(tooManyCalls(maxJobCalls))
+			}
+			defer others.Release(1)
+			return handle(ctx, s)
+		}
+	}
+	j.session.serve(maxJobCalls+MaxConnections, map[string]handler{
+		callDialExport: withRequest(maxExportRequestSize, func(ctx context.Context, s *stream, request *exportRequest) error {
+			if !outbound.TryAcquire(1) {
+				return tooManyConnections("to")
+			}
+			defer outbound.Release(1)
+			conn, err := jobs.DialExport(ctx, j.uid, types.NamespacedName{Namespace: request.Namespace, Name: request.Name}, request.Port)
+			if err != nil {
+				return err
+			}
+			return j.session.carry(s, conn)
+		}),
+		callReport: few(withRequest(spool.MaxReportSize, func(_ context.Context, _ *stream, report *spool.Report) error {
 			jobs.Reported(j.uid, report)
 			return nil
-		}),
-		callRefresh: withRequest(maxRequestSize, func(ctx context.Context, s *stream, _ *emptyRequest) error {
+		})),
+		callRefresh: few(withRequest(maxRequestSize, func(ctx context.Context, s *stream, _ *emptyRequest) error {
 			manifest, err := jobs.Refresh(ctx, j.uid)
 			if err != nil {
 				return err
 			}
 			return writeMessage(s, stamped(manifest), spool.MaxManifestSize)
-		}),
+		})),
 	})
 }

@@ -78,6 +78,18 @@ func (a *testAgent) Refresh(_ context.Context, uid types.UID) (*spool.Manifest, 
 	return manifestOf(uid, 7), nil
 }
 
+// DialExport takes the port for one on the loopback, and refuses a Service that is not named after the pod.
+func (a *testAgent) DialExport(ctx context.Context, uid types.UID, service types.NamespacedName, port int32) (io.ReadWriteCloser, error) {
+	if service != serviceOf(uid) {
+		return nil, fmt.Errorf("%s is not exported to %s", service, uid)
+	}
+	return new(net.Dialer).DialContext(ctx, "tcp", fmt.Sprint("127.0.0.1:", port))
+}
+
+func serviceOf(uid types.UID) types.NamespacedName {
+	return types.NamespacedName{Namespace: "shop", Name: string(uid)}
+}
+
 func serveOn(t *testing.T, listener net.Listener) *testAgent {
 	a := &testAgent{address: listener.Addr().String(), connected: make(chan *Job, 8), reports: make(chan *spool.Report, 8)}
 	served := make(chan error)
@@ -139,6 +151,10 @@ func (p *testPod) Dial(ctx context.Context, _ types.UID, port int32) (io.ReadWri
 		return nil, provider.ErrNotRunning
 	}
 	return new(net.Dialer).DialContext(ctx, "tcp", fmt.Sprint("127.0.0.1:", port))
+}
+
+func (p *testPod) DialPod(ctx context.Context, uid types.UID, port int32) (io.ReadWriteCloser, error) {
+	return p.Dial(ctx, uid, port)
 }
 
 func (p *testPod) Stats(context.Context) (*stats.Summary, error) {

@@ -3,11 +3,13 @@ package link
 import (
 	"context"
 	"errors"
+	"io"
 	"log/slog"
 	"net"
 	"sync"
 	"time"
 
+	"golang.org/x/sync/semaphore"
 	"golang.org/x/time/rate"
 	"k8s.io/apimachinery/pkg/types"
 
@@ -28,6 +30,8 @@ type Jobs interface {
 	Reported(uid types.UID, report *spool.Report)
 	// Refresh returns the Manifest with the pod's inputs as they are now.
 	Refresh(ctx context.Context, uid types.UID) (*spool.Manifest, error)
+	// DialExport connects the job's pod to a Service. ctx bounds the dialling only.
+	DialExport(ctx context.Context, uid types.UID, service types.NamespacedName, port int32) (io.ReadWriteCloser, error)
 }
 
 // Listener takes the connections of a Node's jobs.
@@ -127,7 +131,7 @@ func (l *Listener) authenticate(waiting *handshake, jobs Jobs) (*Job, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Job{uid: c.uid, session: s}, nil
+	return &Job{uid: c.uid, session: s, inbound: semaphore.NewWeighted(MaxConnections)}, nil
 }
 
 func (l *Listener) replace(job *servedJob) (earlier *servedJob) {

@@ -32,12 +32,14 @@ const (
 	callAttach   = "attach"
 	callDial     = "dial"
 	callStats    = "stats"
+	callDialPod  = "dial-pod"
 )
 
 // The job's calls.
 const (
-	callReport  = "report"
-	callRefresh = "refresh"
+	callReport     = "report"
+	callRefresh    = "refresh"
+	callDialExport = "dial-export"
 )
 
 // Notices are SSH requests within a call's channel. An unknown one is skipped.
@@ -48,14 +50,17 @@ const (
 	noticeConnected = "connected"
 	noticeResize    = "resize"
 	noticeResult    = "result"
+	// noticeRead says how many bytes of a [Conn] have been read in all.
+	noticeRead = "read"
 )
 
 const requestKeepAlive = "keepalive"
 
 const (
 	// maxRequestSize holds the longest command that the kubelet API takes.
-	maxRequestSize = 4 << 20
-	maxStatsSize   = 1 << 20
+	maxRequestSize       = 4 << 20
+	maxExportRequestSize = 1 << 10
+	maxStatsSize         = 1 << 20
 	// maxErrorSize keeps a result within one SSH packet, even with every byte escaped.
 	maxErrorSize = 8 << 10
 )
@@ -83,6 +88,13 @@ type commandRequest struct {
 
 type dialRequest struct {
 	Port int32 `json:"port"`
+}
+
+// exportRequest names no pod: that is the link's.
+type exportRequest struct {
+	Namespace string `json:"namespace"`
+	Name      string `json:"name"`
+	Port      int32  `json:"port"`
 }
 
 // result ends a call. It is empty for a success.

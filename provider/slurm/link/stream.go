@@ -7,6 +7,7 @@ import (
 	"errors"
 	"io"
 	"sync"
+	"sync/atomic"
 
 	"golang.org/x/crypto/ssh"
 
@@ -22,6 +23,11 @@ type stream struct {
 	ended, connected chan struct{}
 	// sizes holds the latest size only, because a notice that waited would hold up the whole link.
 	sizes chan provider.TerminalSize
+	// peerRead is the count of the latest noticeRead, and peerProgress is filled at each.
+	peerRead     atomic.Int64
+	peerProgress chan struct{}
+	// aborted keeps the end of the data from being announced.
+	aborted atomic.Bool
 	// outcome may be read once life has ended.
 	outcome error
 
@@ -34,6 +40,7 @@ func newStream(channel ssh.Channel, notices <-chan *ssh.Request) *stream {
 	s := &stream{
 		channel: channel, life: life, outcome: ErrBroken,
 		ended: make(chan struct{}), connected: make(chan struct{}), sizes: make(chan provider.TerminalSize, 1),
+		peerProgress: make(chan struct{}, 1),
 	}
 	go func() {
 		defer end()
@@ -60,6 +67,15 @@ func (s *stream) take(notice *ssh.Request) {
 			default:
 			}
 			s.sizes <- size
+		}
+	case noticeRead:
+		var count int64
+		if json.Unmarshal(notice.Payload, &count) == nil {
+			s.peerRead.Store(count)
+			select {
+			case s.peerProgress <- struct{}{}:
+			default:
+			}
 		}
 	case noticeResult:
 		var r result
@@ -126,6 +142,9 @@ func (s *stream) Write(p []byte) (int, error) {
 func (s *stream) CloseWrite() error {
 	s.writing.Lock()
 	defer s.writing.Unlock()
+	if s.aborted.Load() {
+		return io.ErrClosedPipe
+	}
 	if _, err := s.channel.SendRequest(noticeEnd, false, nil); err != nil {
 		return err
 	}
@@ -148,6 +167,20 @@ func (s *stream) wait(ctx context.Context) error {
 	case <-ctx.Done():
 		return ctx.Err()
 	}
+}
+
+// awaitConnected returns once a dial has reached its port. Otherwise the call is over.
+func (s *stream) awaitConnected(ctx context.Context) error {
+	select {
+	case <-s.connected:
+	case <-s.life.Done():
+	case <-ctx.Done():
+		return errors.Join(ctx.Err(), s.Close())
+	}
+	if !isClosed(s.connected) {
+		return cmp.Or(s.outcome, ErrBroken)
+	}
+	return nil
 }
 
 // relay joins a client to the call, and returns the result once all output is written. It closes the

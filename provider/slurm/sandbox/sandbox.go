@@ -36,6 +36,8 @@ type Options struct {
 	TempDir, JobID string
 	// ResolvConf is the path of the resolver settings that the pod inherits. Empty means the compute node's.
 	ResolvConf string
+	// ClusterDNS is empty if the pod cannot resolve the names of Services.
+	ClusterDNS []string
 	Log        *slog.Logger
 	// Event, if set, records a warning about the pod.
 	Event func(provider.Event)
@@ -112,12 +114,12 @@ func (s *Sandbox) setNames(pod *v1.Pod) error {
 	if err != nil {
 		return err
 	}
-	resolver, warnings, err := names.ResolvConf(pod, nil)
+	resolver, warnings, err := names.ResolvConf(pod, s.options.ClusterDNS)
 	if err != nil {
 		return err
 	}
 	for _, warning := range warnings {
-		// No compute node reaches the cluster's DNS, and nearly every pod would get this one.
+		// Without the gateway, nearly every pod would get this one.
 		if warning.Reason != dns.ReasonMissingClusterDNS && s.options.Event != nil {
 			s.options.Event(provider.Event{Pod: pod, Warning: true, Reason: warning.Reason, Message: warning.Message})
 		}

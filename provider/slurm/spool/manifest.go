@@ -28,6 +28,8 @@ type Manifest struct {
 	Volumes map[string]Volume `json:"volumes,omitempty"`
 	// PodIPToken stands for the pod's address in each Env, as only the job learns it.
 	PodIPToken string `json:"podIPToken"`
+	// Exports is nil unless the node lets its pods reach the cluster's Services.
+	Exports *Exports `json:"exports,omitempty"`
 
 	// TimeLimit is the job's, counted from its start. Zero means none.
 	TimeLimit time.Duration `json:"timeLimit,omitempty"`
@@ -88,6 +90,25 @@ type Image struct {
 	// must be known before Apptainer mounts the image.
 	Passwd string `json:"passwd,omitempty"`
 	Group  string `json:"group,omitempty"`
+}
+
+// Exports are the Services that the pod may reach through the agent.
+type Exports struct {
+	Services []Service `json:"services,omitempty"`
+}
+
+// Service is an exported one, with its TCP ports.
+type Service struct {
+	Namespace  string        `json:"namespace"`
+	Name       string        `json:"name"`
+	ClusterIPs []string      `json:"clusterIPs"`
+	Ports      []ServicePort `json:"ports"`
+}
+
+// ServicePort has no name if it is its Service's only one.
+type ServicePort struct {
+	Name string `json:"name,omitempty"`
+	Port int32  `json:"port"`
 }
 
 // Volume is the content of a ConfigMap, Secret, downward API or projected volume.

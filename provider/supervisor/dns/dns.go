@@ -149,9 +149,12 @@ func (o Options) byPolicy(pod *v1.Pod, clusterServers []string) (resolvConf, []W
 }
 
 // HostHasServers reports whether the host's settings name any, which they may not while its uplink is down.
-func (o Options) HostHasServers() bool {
-	host, err := o.hostResolvConf(systemResolvConf, upstreamResolvConf)
-	return err == nil && len(host.servers) > 0
+func (o Options) HostHasServers() bool { return len(o.HostServers()) > 0 }
+
+// HostServers are the name servers in the host's settings, or none if those cannot be read.
+func (o Options) HostServers() []string {
+	host, _ := o.hostResolvConf(systemResolvConf, upstreamResolvConf)
+	return host.servers
 }
 
 func (o Options) hostResolvConf(system, upstream string) (resolvConf, error) {
