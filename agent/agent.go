@@ -166,7 +166,10 @@ func (a *agent) start() error {
 
 	events := kube.NewEvents(client.CoreV1())
 	context.AfterFunc(a.running, events.Close)
-	n := a.newNode(client, server, events)
+	n, err := a.newNode(client, server, events)
+	if err != nil {
+		return err
+	}
 	// The Node comes last, so that no pod is sent to an agent that cannot serve it.
 	for _, step := range []func(context.Context) error{n.syncWatches, n.claim, n.adoptPods, n.serveKubeletAPI, n.prepareGates, n.register} {
 		if err := step(ctx); err != nil {

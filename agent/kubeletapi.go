@@ -2,20 +2,16 @@ package agent
 
 import (
 	"context"
-	"crypto/tls"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"net"
-	"net/netip"
-	"sync/atomic"
 	"syscall"
 
 	"github.com/vkubelet/vkubelet/agent/reload"
 	"github.com/vkubelet/vkubelet/httpapi"
 	"github.com/vkubelet/vkubelet/kube"
 	"github.com/vkubelet/vkubelet/kube/auth"
-	"github.com/vkubelet/vkubelet/kube/join"
 )
 
 func (n *servedNode) serveKubeletAPI(context.Context) error {
@@ -24,7 +20,7 @@ func (n *servedNode) serveKubeletAPI(context.Context) error {
 	if err != nil {
 		return err
 	}
-	certificate, err := n.agent.servingCertificate(n.client, n.ip)
+	certificate, err := n.newServingCertificate()
 	if err != nil {
 		return err
 	}
@@ -42,50 +38,25 @@ func (n *servedNode) serveKubeletAPI(context.Context) error {
 	n.port = int32(listener.Addr().(*net.TCPAddr).Port)
 	n.agent.Log.Info("serving the kubelet API", "address", listener.Addr().String())
 
+	options := httpapi.KubeletOptions{
+		NodeName:    config.NodeName,
+		Provider:    n.agent.openedProvider(),
+		Pods:        n.pods,
+		Auth:        delegate,
+		Certificate: certificate.get,
+		Health:      &n.agent.health,
+		Config:      settings,
+		Log:         n.agent.Log,
+	}
+	if n.gateway != nil {
+		options.Gateway = n.gateway.KubeletAPI()
+	}
+	stopLinks := n.startLinks()
 	n.agent.launch("kubelet API", func(ctx context.Context) error {
-		return httpapi.ServeKubelet(ctx, listener, httpapi.KubeletOptions{
-			NodeName:    config.NodeName,
-			Provider:    n.agent.openedProvider(),
-			Pods:        n.pods,
-			Auth:        delegate,
-			Certificate: certificate,
-			Health:      &n.agent.health,
-			Config:      settings,
-			Log:         n.agent.Log,
-		})
+		defer stopLinks()
+		return httpapi.ServeKubelet(ctx, listener, options)
 	})
 	return nil
-}
-
-// servingCertificate returns the source of the kubelet API's current certificate.
-// It waits for no approval.
-func (a *agent) servingCertificate(client *kube.Client, ip netip.Addr) (func(*tls.ClientHelloInfo) (*tls.Certificate, error), error) {
-	config := a.Config
-	var ips []net.IP
-	for _, address := range config.NodeIPs(ip) {
-		ips = append(ips, address.AsSlice())
-	}
-	signed := join.Serving{Client: client, Dir: config.PKIDir(), NodeName: config.NodeName, IPs: ips, Log: a.Log}
-	first := config.ServingCert
-	if config.ServingCertCSR {
-		first = signed.Stored()
-	}
-	if first == nil {
-		var err error
-		if first, err = httpapi.SelfSigned(config.PKIDir(), config.NodeName, ips); err != nil {
-			return nil, err
-		}
-	}
-
-	var current atomic.Pointer[tls.Certificate]
-	current.Store(first)
-	switch {
-	case config.ServingCertCSR:
-		a.launch("serving certificate", func(ctx context.Context) error { signed.Run(ctx, current.Store); return nil })
-	case config.CertFile != "":
-		a.reloadPair("serving", string(config.CertFile), string(config.KeyFile), current.Load, current.Store)
-	}
-	return func(*tls.ClientHelloInfo) (*tls.Certificate, error) { return current.Load(), nil }, a.publishExpiry("serving", current.Load)
 }
 
 // kubeletAuth returns the authenticator and authorizer of the kubelet API.

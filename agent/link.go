@@ -171,3 +171,11 @@ func (l *providerLink) services() []*v1.Service {
 	}
 	return nil
 }
+
+// exports is only for a remote provider, which is opened after the claim.
+func (l *providerLink) exports() provider.Exports {
+	if n := l.node.Load(); n != nil && n.exports != nil {
+		return n.exports
+	}
+	return nil
+}

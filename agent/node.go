@@ -13,6 +13,8 @@ import (
 	"github.com/vkubelet/vkubelet/agent/gates"
 	"github.com/vkubelet/vkubelet/agent/pods"
 	"github.com/vkubelet/vkubelet/kube"
+	"github.com/vkubelet/vkubelet/kube/gateway"
+	"github.com/vkubelet/vkubelet/kube/gateway/link"
 	"github.com/vkubelet/vkubelet/kube/inputs"
 	"github.com/vkubelet/vkubelet/kube/node"
 	"github.com/vkubelet/vkubelet/kube/podsync"
@@ -34,6 +36,9 @@ type servedNode struct {
 	pods    *pods.Controller
 	// fallback is nil unless the provider opened offline.
 	fallback *fallbackInputs
+	// gateway is nil without VKUBELET_GATEWAY, and exports unless the provider's pods reach Services through it.
+	gateway *link.Group
+	exports *link.Exports
 
 	// port is the kubelet API's.
 	port int32
@@ -45,7 +50,7 @@ func (n *servedNode) recordEvent(event provider.Event) {
 	n.events.Recorder(event.Pod.Spec.NodeName).Pod(event)
 }
 
-func (a *agent) newNode(client *kube.Client, server kube.Server, events *kube.Events) *servedNode {
+func (a *agent) newNode(client *kube.Client, server kube.Server, events *kube.Events) (*servedNode, error) {
 	config := a.Config
 	settings := config.NodeSettings()
 	if !settings.IP.IsValid() {
@@ -55,6 +60,14 @@ func (a *agent) newNode(client *kube.Client, server kube.Server, events *kube.Ev
 		}
 	}
 	settings.AgentID, settings.ServerVersion = config.AgentID(a.state.AgentID(), settings.IP), server.Version
+	var key *gateway.Key
+	if config.Gateway {
+		var err error
+		if key, err = gateway.NewKey(); err != nil {
+			return nil, err
+		}
+		settings.GatewayKey, settings.KeepGatewayEndpoint = key.Fingerprint, config.GatewayKubeletAPI
+	}
 
 	n := &servedNode{agent: a, client: client, ip: settings.IP, events: events, journal: podsync.Journal{Client: client.CoreV1()}}
 	names := config.NodeNames()
@@ -69,12 +82,14 @@ func (a *agent) newNode(client *kube.Client, server kube.Server, events *kube.Ev
 		APIServer:         config.APIServerForPods(client.Credentials),
 		ReachesClusterIPs: n.nodes.First().ReachesClusterIPs,
 		Changed:           a.link.PodChanged,
+		ServiceChanged:    n.serviceChanged,
 		Event:             n.recordEvent,
 		Log:               a.Log,
 	}
 	n.inputs = inputs.New(inputOptions)
 	podOptions := a.podOptions()
 	podOptions.Client, podOptions.Event = client, n.recordEvent
+	podOptions.WithholdIPs = config.GatewayHostPods
 	podOptions.Node, podOptions.RereadNode = n.nodes.Node, n.nodes.Reread
 	switch {
 	case config.Kind.Capabilities.Simulated:
@@ -92,7 +107,10 @@ func (a *agent) newNode(client *kube.Client, server kube.Server, events *kube.Ev
 		podOptions.Inputs = n.fallback
 	}
 	n.pods = pods.New(podOptions)
-	return n
+	if config.Gateway {
+		n.prepareGateway(key, options)
+	}
+	return n, nil
 }
 
 // podOptions returns what the pod controller is given with or without an API server.
@@ -135,6 +153,7 @@ func (n *servedNode) nodeOptions(settings node.Settings, name string) node.Optio
 			n.rememberNode()
 		},
 		Reconnected: n.agent.reconnected,
+		Registered:  func() { n.registered(name) },
 		Log:         n.agent.Log,
 	}
 	if n.agent.Config.NodeCount > 1 {

@@ -64,6 +64,7 @@ func (a *agent) openProvider(ctx context.Context, clusterID string) (provider.Pr
 		Pods:      a.link.pods,
 		Services:  a.link.services,
 		Offline:   a.offline,
+		Exports:   a.link.exports(),
 		StateDir:  a.state.Path(),
 		Log:       a.Log,
 		Observer:  &a.link,

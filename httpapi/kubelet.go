@@ -34,7 +34,7 @@ type Pods interface {
 	Pod(namespace, name string) (*v1.Pod, bool)
 }
 
-// KubeletOptions configures the kubelet API. Every field is required.
+// KubeletOptions configures the kubelet API. Every field but Gateway is required.
 type KubeletOptions struct {
 	NodeName string
 	Provider provider.Provider
@@ -45,7 +45,9 @@ type KubeletOptions struct {
 	Health      *Health
 	// Config is served at /configz, and must hold no secret.
 	Config json.RawMessage
-	Log    *slog.Logger
+	// Gateway has more connections, which are served like the listener's. It fails only once it is closed.
+	Gateway net.Listener
+	Log     *slog.Logger
 }
 
 type kubelet struct {
@@ -72,6 +74,9 @@ func ServeKubelet(ctx context.Context, listener net.Listener, opts KubeletOption
 		MinVersion:     tls.VersionTLS12,
 		ClientAuth:     tls.RequestClientCert, // Auth verifies it
 		GetCertificate: opts.Certificate,
+	}
+	if opts.Gateway != nil {
+		go func() { _ = server.ServeTLS(opts.Gateway, "", "") }()
 	}
 	return serveUntil(ctx, server, func() error { return server.ServeTLS(listener, "", "") }, k.shutdown(server))
 }

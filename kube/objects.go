@@ -4,11 +4,9 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
-	"net/netip"
 	"net/url"
 	"time"
 
-	v1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
@@ -141,21 +139,4 @@ func GuardedPatch(from, to runtime.Object, diff func(from, to []byte) ([]byte, e
 // LenientPatch has an older API server drop the fields that it does not know without a warning for each.
 func LenientPatch() metav1.PatchOptions {
 	return metav1.PatchOptions{FieldValidation: metav1.FieldValidationIgnore}
-}
-
-// HostIPs are what a pod shows of its host: the node's first address of each family,
-// internal ones before external.
-func HostIPs(node *v1.Node) []string {
-	var ips []string
-	haveFamily := map[bool]bool{}
-	for _, kind := range []v1.NodeAddressType{v1.NodeInternalIP, v1.NodeExternalIP} {
-		for _, address := range node.Status.Addresses {
-			ip, err := netip.ParseAddr(address.Address)
-			if address.Type == kind && err == nil && !haveFamily[ip.Is4()] {
-				haveFamily[ip.Is4()] = true
-				ips = append(ips, ip.String())
-			}
-		}
-	}
-	return ips
 }

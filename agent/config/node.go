@@ -18,6 +18,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/validation"
 
 	"github.com/vkubelet/vkubelet/kube/balancer"
+	"github.com/vkubelet/vkubelet/kube/gateway"
 	"github.com/vkubelet/vkubelet/kube/node"
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/setting"
@@ -57,6 +58,9 @@ func (c *Config) checkNode() {
 
 	if _, ok := c.NodeLabels[v1.LabelOSStable]; ok {
 		c.Loader.Refuse("VKUBELET_NODE_LABELS", "%s is set through VKUBELET_OS", v1.LabelOSStable)
+	}
+	if _, ok := c.NodeLabels[gateway.NodeLabel]; ok {
+		c.Loader.Refuse("VKUBELET_NODE_LABELS", "%s is set through VKUBELET_GATEWAY", gateway.NodeLabel)
 	}
 	for key, value := range c.topologyLabels() {
 		if other, ok := c.NodeLabels[key]; ok && other != value {
@@ -148,6 +152,9 @@ func (c *Config) NodeSettings() node.Settings {
 	// With the gate off these labels are absent, which removes them from the Node.
 	if c.FeatureGates.LoadBalancer {
 		maps.Copy(labels, balancer.NodeLabels(!c.Kind.Capabilities.HostLocal, c.Namespace))
+	}
+	if c.Gateway {
+		labels[gateway.NodeLabel] = "true"
 	}
 
 	capacity := v1.ResourceList{}

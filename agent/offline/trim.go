@@ -6,6 +6,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/vkubelet/vkubelet/kube"
 	"github.com/vkubelet/vkubelet/kube/inputs"
 )
 
@@ -34,7 +35,7 @@ func trimNode(node *v1.Node) *v1.Node {
 	trimmed := &v1.Node{
 		ObjectMeta: metav1.ObjectMeta{Name: node.Name, UID: node.UID, Labels: node.Labels},
 		Spec:       v1.NodeSpec{PodCIDR: node.Spec.PodCIDR, PodCIDRs: node.Spec.PodCIDRs},
-		Status:     v1.NodeStatus{Addresses: node.Status.Addresses, Capacity: node.Status.Capacity, Allocatable: node.Status.Allocatable},
+		Status:     v1.NodeStatus{Addresses: kube.HostAddresses(node), Capacity: node.Status.Capacity, Allocatable: node.Status.Allocatable},
 	}
 	for _, taint := range node.Spec.Taints {
 		if !followsReadiness(taint) {

@@ -55,6 +55,8 @@ type Options struct {
 	// toleration. One that names Taint was meant to run here.
 	SkipDaemonPods bool
 	Taint          v1.Taint
+	// WithholdIPs shows the addresses of the API server's pods as unrouted ones, so that Services reach the pods through the gateway.
+	WithholdIPs bool
 	// Node returns the server's labels and taints with our allocatable,
 	// addresses and conditions; never nil.
 	Node func(name string) *v1.Node
@@ -192,6 +194,21 @@ func (c *Controller) Pod(namespace, name string) (*v1.Pod, bool) {
 		}
 	}
 	return nil, false
+}
+
+// ClusterPod returns one of Pods, if it comes from the API server.
+func (c *Controller) ClusterPod(uid types.UID) (*v1.Pod, bool) {
+	var seen *v1.Pod
+	c.mu.Lock()
+	if t := c.pods[uid]; t != nil {
+		seen = t.observed.pod
+	}
+	c.mu.Unlock()
+	if seen == nil || c.api == nil {
+		return nil, false
+	}
+	pod, found := c.api.Pod(seen.Namespace, seen.Name)
+	return pod, found && pod.UID == uid
 }
 
 // Run works on pods until ctx ends. Returning stops no pod.

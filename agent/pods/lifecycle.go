@@ -249,6 +249,9 @@ func (s podSync) publish(status *v1.PodStatus, settling bool) {
 	if status.Phase != s.previous().Phase {
 		s.log().Debug("pod changed phase", "phase", status.Phase)
 	}
+	if s.c.opts.WithholdIPs && s.state.source == s.c.api {
+		status = withholdIPs(s.pod, s.previous(), status, time.Now())
+	}
 	s.state.status = status
 	s.state.source.SetStatus(s.pod.UID, status, settling)
 }

@@ -81,7 +81,9 @@ func compose(pod *v1.Pod, previous *v1.PodStatus, report provider.Status, now ti
 	}
 
 	status.Conditions = append(conditions(pod, &status, report.SandboxReady && !report.Finished(), now), optionalConditions(pod, previous, report, now)...)
-	status.Conditions = append(status.Conditions, remoteAddress(pod, previous, report, now)...)
+	if len(status.PodIPs) == 0 {
+		status.Conditions = append(status.Conditions, remoteAddress(pod, previous, report.UnroutedIPs, now)...)
+	}
 	return &status
 }
 
@@ -316,14 +318,30 @@ func conditionStatus(status *v1.PodStatus, kind v1.PodConditionType) v1.Conditio
 
 // remoteAddress returns the condition that shows a pod's unrouted addresses, if it has
 // any. As with published ones, the last stay until the provider reports others.
-func remoteAddress(pod *v1.Pod, previous *v1.PodStatus, report provider.Status, now time.Time) []v1.PodCondition {
-	before, addresses := podsync.Condition(previous, provider.RemoteAddressCondition), strings.Join(report.UnroutedIPs, ",")
+func remoteAddress(pod *v1.Pod, previous *v1.PodStatus, ips []string, now time.Time) []v1.PodCondition {
+	before, addresses := podsync.Condition(previous, provider.RemoteAddressCondition), strings.Join(ips, ",")
 	switch {
-	case len(report.PodIPs) > 0, before == nil && addresses == "":
+	case before == nil && addresses == "":
 		return nil
 	case before != nil && (addresses == "" || addresses == before.Message):
 		return []v1.PodCondition{*before}
 	}
 	unrouted := conditionState{met: true, reason: "PodsNotRouted", message: addresses}
 	return []v1.PodCondition{unrouted.newCondition(provider.RemoteAddressCondition, pod, now)}
+}
+
+// withholdIPs returns the status with its addresses as unrouted ones.
+func withholdIPs(pod *v1.Pod, previous, status *v1.PodStatus, now time.Time) *v1.PodStatus {
+	if len(status.PodIPs) == 0 {
+		return status
+	}
+	var ips []string
+	for _, ip := range status.PodIPs {
+		ips = append(ips, ip.IP)
+	}
+	withheld := *status
+	withheld.PodIP, withheld.PodIPs = "", nil
+	others := slices.DeleteFunc(slices.Clone(status.Conditions), func(c v1.PodCondition) bool { return c.Type == provider.RemoteAddressCondition })
+	withheld.Conditions = slices.Concat(others, remoteAddress(pod, previous, ips, now))
+	return &withheld
 }

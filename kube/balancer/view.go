@@ -67,12 +67,12 @@ func trimNode(node *v1.Node) *gatedNode {
 	_, excluded := node.Labels[v1.LabelNodeExcludeBalancers]
 	n := &gatedNode{
 		ObjectMeta: identityOf(node), remote: node.Labels[roleLabel] == remoteRole, excluded: excluded,
-		onlyNamespace: node.Labels[namespaceLabel], kubeletPort: node.Status.DaemonEndpoints.KubeletEndpoint.Port,
+		onlyNamespace: node.Labels[namespaceLabel], kubeletPort: kube.HostKubeletPort(node),
 		ready: slices.ContainsFunc(node.Status.Conditions, func(c v1.NodeCondition) bool {
 			return c.Type == v1.NodeReady && c.Status == v1.ConditionTrue
 		}),
 	}
-	for _, address := range node.Status.Addresses {
+	for _, address := range kube.HostAddresses(node) {
 		if ip, err := netip.ParseAddr(address.Address); err == nil && address.Type == v1.NodeInternalIP {
 			n.addresses = append(n.addresses, ip)
 		}

@@ -12,6 +12,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"math"
 	"net/netip"
 
 	v1 "k8s.io/api/core/v1"
@@ -30,6 +31,10 @@ const (
 	NodeLabel = "virtual-kubelet.io/gateway"
 	// KeyAnnotation on such a Node is the Fingerprint of its agent's key.
 	KeyAnnotation = "virtual-kubelet.io/gateway-key"
+	// AddressAnnotation is on a Node that advertises a port of the gateway, and says which of its addresses is the gateway's.
+	AddressAnnotation = "virtual-kubelet.io/gateway-address"
+	// DirectAnnotation on such a Node is the address and port that it would advertise otherwise.
+	DirectAnnotation = "virtual-kubelet.io/direct-endpoint"
 )
 
 // Record says which gateway serves now. A new Key means a new process, which has no links yet.
@@ -67,4 +72,14 @@ func RecordOf(service *v1.Service) (Record, error) {
 func (r Record) String() string {
 	text, _ := json.Marshal(r) // every field always encodes
 	return string(text)
+}
+
+// EndpointOf returns the gateway's address and port that a Node advertises, or the zero value for its direct path.
+func EndpointOf(node *v1.Node) netip.AddrPort {
+	address, err := netip.ParseAddr(node.Annotations[AddressAnnotation])
+	port := node.Status.DaemonEndpoints.KubeletEndpoint.Port
+	if err != nil || port < 1 || port > math.MaxUint16 {
+		return netip.AddrPort{}
+	}
+	return netip.AddrPortFrom(address, uint16(port))
 }

@@ -90,6 +90,9 @@ func (p *podInputs) hasReadClaim(s Source) bool {
 }
 
 func (r *Resolver) serviceChanged(before, after *v1.Service) {
+	if r.opts.ServiceChanged != nil {
+		r.opts.ServiceChanged(before, after)
+	}
 	same := before != nil && after != nil && maps.Equal(before.Labels, after.Labels) && reflect.DeepEqual(before.Spec, after.Spec)
 	if recorder := r.recorder.Load(); recorder != nil && !same {
 		recorder.ServicesChanged(cmp.Or(after, before).Namespace)

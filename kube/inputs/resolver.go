@@ -24,7 +24,7 @@ import (
 	"github.com/vkubelet/vkubelet/provider/podspec"
 )
 
-// Options is what a Resolver needs. Every field is required, and no function may block.
+// Options is what a Resolver needs. Every field but one is required, and no function may block.
 type Options struct {
 	Client kube.CoreClient
 	// Node returns a pod's node, never nil. Its allocatable resources stand in for
@@ -35,8 +35,10 @@ type Options struct {
 	ReachesClusterIPs func() bool
 	// Changed is called when a pod's inputs change. No lock is held during the call.
 	Changed func(types.UID)
-	Event   func(provider.Event)
-	Log     *slog.Logger
+	// ServiceChanged, which may be nil, gets each change of the Services, as a kube.Informer gives it.
+	ServiceChanged func(before, after *v1.Service)
+	Event          func(provider.Event)
+	Log            *slog.Logger
 }
 
 // Resolver gives each pod of one agent its provider.Inputs.

@@ -18,6 +18,7 @@ import (
 	"k8s.io/utils/ptr"
 
 	"github.com/vkubelet/vkubelet/kube"
+	"github.com/vkubelet/vkubelet/kube/gateway"
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/podspec"
 )
@@ -44,7 +45,7 @@ func (r *Resolver) ServicesIn(namespace string) []*v1.Service {
 	return services
 }
 
-// trimService keeps only what this file reads.
+// trimService keeps only what this file and the link to the gateway read.
 func trimService(service *v1.Service) *v1.Service {
 	trimmed := &v1.Service{
 		ObjectMeta: metav1.ObjectMeta{Namespace: service.Namespace, Name: service.Name, UID: service.UID, ResourceVersion: service.ResourceVersion},
@@ -52,6 +53,12 @@ func trimService(service *v1.Service) *v1.Service {
 	}
 	if service.Labels[dnsLabel] == dnsServiceName {
 		trimmed.Labels = map[string]string{dnsLabel: dnsServiceName}
+	}
+	if scope, found := service.Labels[gateway.ExportLabel]; found {
+		metav1.SetMetaDataLabel(&trimmed.ObjectMeta, gateway.ExportLabel, scope)
+	}
+	if record, found := service.Annotations[gateway.RecordAnnotation]; found && service.Name == gateway.Name {
+		trimmed.Annotations = map[string]string{gateway.RecordAnnotation: record}
 	}
 	for _, port := range service.Spec.Ports {
 		trimmed.Spec.Ports = append(trimmed.Spec.Ports, v1.ServicePort{Name: port.Name, Protocol: port.Protocol, Port: port.Port})

@@ -15,6 +15,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/version"
 	kubeletapis "k8s.io/kubelet/pkg/apis"
 
+	"github.com/vkubelet/vkubelet/kube/gateway"
 	"github.com/vkubelet/vkubelet/provider"
 )
 
@@ -49,6 +50,10 @@ type Settings struct {
 	ProviderID string
 	// SecondIP, if valid, is of the other family than IP.
 	IP, SecondIP netip.Addr
+	// GatewayKey is empty unless the node links to the gateway.
+	GatewayKey gateway.Fingerprint
+	// KeepGatewayEndpoint leaves the gateway's address and port on a Node that has them, until Advertise is called.
+	KeepGatewayEndpoint bool
 	// ServerVersion is the API server's, which the Node reports as its own.
 	ServerVersion *version.Version
 
@@ -67,6 +72,8 @@ type description struct {
 	Settings
 	info provider.NodeInfo
 	port int32
+	// gatewayEndpoint, if valid, is advertised in the place of IP and port.
+	gatewayEndpoint netip.AddrPort
 	// network is nil unless the agent keeps routes.
 	network *PodNetwork
 }
@@ -111,15 +118,14 @@ func (d description) compose(server *v1.Node, now time.Time) *v1.Node {
 	node.Status.NodeInfo = system
 	setFeatures(node, d.info.Features)
 	node.Status.Images = largestImages(d.info.Images)
+	annotations := d.setAddresses(node)
 	for _, key := range before.Annotations {
 		delete(node.Annotations, key)
 	}
-	for key, value := range d.info.Annotations {
+	for key, value := range annotations {
 		metav1.SetMetaDataAnnotation(&node.ObjectMeta, key, value)
 	}
 	d.setHolder(node)
-	node.Status.Addresses = d.addresses()
-	node.Status.DaemonEndpoints.KubeletEndpoint.Port = d.port
 	if before.PodNetwork && d.network == nil {
 		withdrawPodNetwork(node)
 	}
@@ -129,7 +135,7 @@ func (d description) compose(server *v1.Node, now time.Time) *v1.Node {
 
 	owned, _ := json.Marshal(ownedFields{ // strings and booleans always encode
 		Labels:             d.setLabels(node, before),
-		Annotations:        slices.Sorted(maps.Keys(d.info.Annotations)),
+		Annotations:        slices.Sorted(maps.Keys(annotations)),
 		Resources:          d.setResources(&node.Status, before.Resources),
 		NetworkUnavailable: d.info.Unreachable != nil,
 		PodNetwork:         d.network != nil,
@@ -137,14 +143,6 @@ func (d description) compose(server *v1.Node, now time.Time) *v1.Node {
 	})
 	node.Annotations[ownedAnnotation] = string(owned)
 	return node
-}
-
-func (s Settings) addresses() []v1.NodeAddress {
-	addresses := []v1.NodeAddress{{Type: v1.NodeInternalIP, Address: s.IP.String()}}
-	if s.SecondIP.IsValid() {
-		addresses = append(addresses, v1.NodeAddress{Type: v1.NodeInternalIP, Address: s.SecondIP.String()})
-	}
-	return append(addresses, v1.NodeAddress{Type: v1.NodeHostName, Address: s.Name})
 }
 
 // largestImages has a fixed order, so that the same images cause no write.

@@ -53,7 +53,9 @@ type Options struct {
 	Changed func()
 	// Reconnected is called when the API server takes a heartbeat again. It never blocks, and may be nil.
 	Reconnected func()
-	Log         *slog.Logger
+	// Registered is called when a Node object first has the agent's fields. It never blocks, and may be nil.
+	Registered func()
+	Log        *slog.Logger
 }
 
 // Describer is the part of a provider that a Controller needs.

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/netip"
 
 	"go.opentelemetry.io/otel"
 	"go.opentelemetry.io/otel/metric"
@@ -77,6 +78,9 @@ func (g *Group) Node(name string) *v1.Node { return g.byName[name].Node() }
 func (g *Group) Reread(ctx context.Context, name string) (*v1.Node, error) {
 	return g.byName[name].Reread(ctx)
 }
+
+// Advertise is Controller.Advertise of a member.
+func (g *Group) Advertise(name string, at netip.AddrPort) { g.byName[name].Advertise(at) }
 
 // ProviderChanged asks for the provider's description to be read again.
 func (g *Group) ProviderChanged() {

@@ -100,6 +100,9 @@ func (c *Controller) write(ctx context.Context, d description, server *v1.Node) 
 		}
 		c.uid = node.UID
 		c.opts.Log.Info("node registered", "existed", server != nil, "ip", d.IP.String(), "port", d.port)
+		if c.opts.Registered != nil {
+			c.opts.Registered()
+		}
 	}
 	c.recordCordon(c.reconciled.Swap(node), node)
 	c.warnOfTaint(node)

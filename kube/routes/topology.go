@@ -11,6 +11,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/vkubelet/vkubelet/kube"
 	"github.com/vkubelet/vkubelet/kube/node"
 	"github.com/vkubelet/vkubelet/provider"
 )
@@ -63,7 +64,7 @@ func peerOf(object *v1.Node) provider.Peer {
 			peer.PodCIDRs = append(peer.PodCIDRs, cidr.Masked())
 		}
 	}
-	for _, address := range object.Status.Addresses {
+	for _, address := range kube.HostAddresses(object) {
 		if ip, err := netip.ParseAddr(address.Address); err == nil && address.Type == v1.NodeInternalIP {
 			peer.Addresses = append(peer.Addresses, ip.Unmap().WithZone(""))
 		}
@@ -76,7 +77,7 @@ func trimNode(full *v1.Node) *v1.Node {
 	trimmed := &v1.Node{ObjectMeta: metav1.ObjectMeta{Name: full.Name, ResourceVersion: full.ResourceVersion}}
 	if node.UsesPodCIDRs(full) && len(full.Spec.PodCIDRs) > 0 {
 		trimmed.CreationTimestamp, trimmed.Spec.PodCIDRs = full.CreationTimestamp, full.Spec.PodCIDRs
-		for _, address := range full.Status.Addresses {
+		for _, address := range kube.HostAddresses(full) {
 			if address.Type == v1.NodeInternalIP {
 				trimmed.Status.Addresses = append(trimmed.Status.Addresses, address)
 			}

@@ -47,14 +47,13 @@ func (s Settings) checkPods() provider.Fix {
 func Probe(ctx context.Context, client *kube.Client, settings Settings, node string) (gateway.Record, gateway.Welcome, error) {
 	service, err := client.Heartbeat.CoreV1().Services(settings.Namespace).Get(ctx, gateway.Name, metav1.GetOptions{})
 	if apierrors.IsNotFound(err) {
-		err = settings.notInstalled()
-	}
-	if err != nil {
+		service = nil
+	} else if err != nil {
 		return gateway.Record{}, gateway.Welcome{}, err
 	}
-	record, err := gateway.RecordOf(service)
+	record, err := settings.recordOf(service)
 	if err != nil {
-		return record, gateway.Welcome{}, fmt.Errorf("%w: %w", err, settings.checkPods())
+		return record, gateway.Welcome{}, err
 	}
 	key, err := gateway.NewKey()
 	if err != nil {

@@ -1,0 +1,59 @@
+package link
+
+import (
+	"cmp"
+	"fmt"
+	"sync"
+
+	v1 "k8s.io/api/core/v1"
+
+	"github.com/vkubelet/vkubelet/kube/gateway"
+)
+
+// records follows the Record on the gateway's Service.
+type records struct {
+	settings Settings
+
+	mu sync.Mutex
+	// last is the last good Record. It outlives damage to the Service, which then ends no link.
+	last gateway.Record
+	// outdated is closed when another replaces it.
+	outdated chan struct{}
+	// err says why the Service has no Record now.
+	err error
+}
+
+func newRecords(settings Settings) *records {
+	return &records{settings: settings, outdated: make(chan struct{}), err: settings.notInstalled()}
+}
+
+func (r *records) current() (gateway.Record, <-chan struct{}, error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.last, r.outdated, r.err
+}
+
+func (r *records) serviceChanged(before, after *v1.Service) {
+	if service := cmp.Or(after, before); service.Name != gateway.Name || service.Namespace != r.settings.Namespace {
+		return
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	var record gateway.Record
+	if record, r.err = r.settings.recordOf(after); r.err == nil && record != r.last {
+		close(r.outdated)
+		r.last, r.outdated = record, make(chan struct{})
+	}
+}
+
+// recordOf takes nil for a Service that does not exist.
+func (s Settings) recordOf(service *v1.Service) (gateway.Record, error) {
+	if service == nil {
+		return gateway.Record{}, s.notInstalled()
+	}
+	record, err := gateway.RecordOf(service)
+	if err != nil {
+		err = fmt.Errorf("%w: %w", err, s.checkPods())
+	}
+	return record, err
+}
