@@ -98,6 +98,7 @@ type Completer interface {
 
 // AgentSettings are those of the agent's own settings that a provider may depend on.
 type AgentSettings struct {
+	NodeName string
 	// StateDir need not exist yet.
 	StateDir      string
 	ClusterDomain string

@@ -47,7 +47,11 @@ spec:
   validations:
     - message: vkubelet's Services are of type LoadBalancer, and have no externalIPs
       reason: Forbidden
-      expression: object.spec.type == 'LoadBalancer' && !has(object.spec.externalIPs)
+      # The exception is for the relay of remote-gateway.yaml.
+      expression: >-
+        !has(object.spec.externalIPs) && (object.spec.type == 'LoadBalancer' ||
+        object.spec.type == 'ClusterIP' && has(namespaceObject.metadata.annotations) &&
+        namespaceObject.metadata.annotations.exists(key, key == 'virtual-kubelet.io/home-namespace' && namespaceObject.metadata.annotations[key] == '_relay'))
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

@@ -183,8 +183,10 @@ func (c *cluster) useIfReadyLocked(conn *connection) {
 	c.conn = conn
 	c.OnConnected(conn.ctx)
 	for _, p := range c.pods {
+		c.reportToExportsLocked(p)
 		c.resyncLocked(p)
 	}
+	c.exports.Resync()
 	// A mirror may have lost its last pod during the outage.
 	for _, namespace := range conn.namespaces {
 		for kind, cached := range namespace.mirrors {

@@ -111,9 +111,9 @@ func (r references) pointAtMirrors() {
 	}
 }
 
-// setHomeEnv makes the variables describe the home pod and the home API server. The
-// container must still name its ConfigMaps and Secrets as at home.
-func setHomeEnv(ctx context.Context, container *v1.Container, home *v1.Pod, in provider.Inputs) error {
+// setHomeEnv makes the variables describe the home pod and the home API server, and adds
+// links, which are those for exported Services. The container must still name its ConfigMaps and Secrets as at home.
+func setHomeEnv(ctx context.Context, container *v1.Container, home *v1.Pod, in provider.Inputs, links []v1.EnvVar) error {
 	for i, variable := range container.Env {
 		if variable.ValueFrom == nil || variable.ValueFrom.FieldRef == nil || strings.HasPrefix(variable.ValueFrom.FieldRef.FieldPath, "status.") {
 			continue
@@ -128,7 +128,7 @@ func setHomeEnv(ctx context.Context, container *v1.Container, home *v1.Pod, in p
 	if err != nil {
 		return err
 	}
-	defaults := apiServerEnv(services)
+	defaults := slices.Concat(links, apiServerEnv(services))
 	if hasDottedHostname(home) {
 		defaults = append(defaults, v1.EnvVar{Name: "HOSTNAME", Value: podspec.Hostname(home)})
 	}

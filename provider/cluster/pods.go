@@ -117,9 +117,9 @@ func (c *cluster) observePodLocked(remote *v1.Pod, change remoteapi.Change) {
 	if before != nil && change != remoteapi.Listed && isPredecessor(remote, before) {
 		return
 	}
-	p.advance(podEvent{kind: eventObserved, pod: remote})
+	c.advanceLocked(p, podEvent{kind: eventObserved, pod: remote})
 	if change == remoteapi.Deleted {
-		p.advance(podEvent{kind: eventAbsent})
+		c.advanceLocked(p, podEvent{kind: eventAbsent})
 	}
 	if p.remote == remote {
 		c.podsByRemoteUID[remote.UID] = p

@@ -22,6 +22,7 @@ import (
 
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/cluster/balancer"
+	"github.com/vkubelet/vkubelet/provider/cluster/exports"
 	"github.com/vkubelet/vkubelet/provider/cluster/remoteapi"
 )
 
@@ -50,6 +51,7 @@ type cluster struct {
 	host     provider.Host
 	owner    remoteapi.Owner
 	client   *remoteapi.Client
+	exports  *exports.Controller
 	queue    workqueue.TypedRateLimitingInterface[queueKey]
 	// mirrorLocks serializes the writes to each mirror, which is the remote copy of a ConfigMap or a Secret.
 	mirrorLocks keymutex.KeyMutex
@@ -96,6 +98,7 @@ func newCluster(settings *Settings, host provider.Host) (*cluster, error) {
 		Client: client, Owner: c.owner, Class: settings.LoadBalancerClass, Log: host.Log,
 		Connection: c.connectionContext, EnsureNamespace: c.ensureNamespace,
 	}
+	c.exports = c.newExports()
 	return c, nil
 }
 
@@ -121,6 +124,7 @@ func (c *cluster) Run(ctx context.Context) error {
 	for range workers {
 		running.Go(func() { c.runWorker(ctx) })
 	}
+	running.Go(func() { c.exports.Run(ctx) })
 	<-ctx.Done()
 	c.disconnect()
 	c.queue.ShutDown()
@@ -170,7 +174,10 @@ func (c *cluster) Sync(_ context.Context, pod *v1.Pod, in provider.Inputs) (prov
 		}
 		c.resyncLocked(p)
 	}
-	p.advance(podEvent{kind: eventSync, pod: pod})
+	c.advanceLocked(p, podEvent{kind: eventSync, pod: pod})
+	if c.host.Exports != nil {
+		c.exports.Resync() // a Sync is the only sign that the exports have changed
+	}
 	if p.lastSync.rejection != nil {
 		return provider.Status{}, p.lastSync.rejection
 	}
@@ -189,7 +196,7 @@ func (c *cluster) Stop(_ context.Context, pod *v1.Pod, by time.Time) (provider.S
 	defer c.mu.Unlock()
 	p := c.trackLocked(pod.UID)
 	before := p.podLifecycle
-	p.advance(podEvent{kind: eventStop, pod: pod, stopBy: by, connected: c.conn != nil})
+	c.advanceLocked(p, podEvent{kind: eventStop, pod: pod, stopBy: by, connected: c.conn != nil})
 	if p.stopBy != before.stopBy || (pod.DeletionTimestamp == nil) != (before.home.DeletionTimestamp == nil) {
 		c.queue.Add(queueKey{pod: pod.UID})
 	}
@@ -228,9 +235,10 @@ func (c *cluster) beginRemoval(uid types.UID) (*trackedPod, *connection, error) 
 	switch p := c.pods[uid]; {
 	case p == nil:
 	case c.conn != nil:
-		p.advance(podEvent{kind: eventRemove})
+		c.advanceLocked(p, podEvent{kind: eventRemove})
 		return p, c.conn, nil
 	case p.neverSubmitted():
+		c.exports.ForgetPod(uid)
 		delete(c.pods, uid) // the watches find any leftovers after reconnecting
 	default:
 		return nil, nil, c.unreachableLocked()

@@ -1,8 +1,11 @@
 package cluster
 
 import (
+	"cmp"
 	"context"
 	"fmt"
+	"strings"
+	"unicode"
 
 	rbacv1 "k8s.io/api/rbac/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -11,6 +14,8 @@ import (
 
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/cluster/balancer"
+	"github.com/vkubelet/vkubelet/provider/cluster/exports"
+	"github.com/vkubelet/vkubelet/provider/cluster/relay"
 	"github.com/vkubelet/vkubelet/provider/cluster/remoteapi"
 	"github.com/vkubelet/vkubelet/provider/setting"
 )
@@ -21,6 +26,7 @@ func Kind() provider.Kind {
 		Name:         "cluster",
 		Summary:      "runs each pod as a pod of another Kubernetes cluster",
 		Capabilities: provider.Capabilities{LoadBalancers: true, NeedsClusterID: true},
+		Commands:     []provider.Command{relay.Command()},
 		Settings:     func() provider.Settings { return new(Settings) },
 	}
 }
@@ -31,6 +37,7 @@ type Settings struct {
 	NodeSelector      setting.Labels `env:"VKUBELET_REMOTE_NODE_SELECTOR" default:"all nodes" allowed:"key=value pairs joined by commas" doc:"Only remote nodes with these labels are used and counted."`
 	AllowHostAccess   bool           `env:"VKUBELET_REMOTE_ALLOW_HOST_ACCESS" envDefault:"false" doc:"Let pods reach the remote hosts, as through hostPath, host namespaces or privileges."`
 	LoadBalancerClass string         `env:"VKUBELET_REMOTE_LOAD_BALANCER_CLASS" default:"the remote cluster's default" allowed:"a name such as example.com/internal" doc:"The loadBalancerClass of the Services that the LoadBalancer gate makes in the remote cluster. Those that exist keep theirs."`
+	RelayImage        string         `env:"VKUBELET_REMOTE_RELAY_IMAGE" default:"ghcr.io/vkubelet/vkubelet at the agent's release, or else latest" allowed:"an image whose entrypoint is this program" doc:"The image of the relay, through which remote pods reach exported Services with VKUBELET_GATEWAY."`
 
 	provider.RoutingOptions `section:"The cluster and slurm providers"`
 
@@ -40,12 +47,20 @@ type Settings struct {
 	clusterDomain string
 	// loadBalancers has CheckBackend check the rights to mirror Services too.
 	loadBalancers bool
+	// gateway says that the node links to the gateway, and exports that it has a relay.
+	gateway, exports bool
+	nodeName         string
 }
 
 // Complete implements provider.Completer.
 func (s *Settings) Complete(agent provider.AgentSettings, loader *setting.Loader) {
 	s.clusterDomain = agent.ClusterDomain
 	s.loadBalancers = agent.LoadBalancerGate
+	s.gateway, s.exports, s.nodeName = agent.Gateway, agent.Exports, agent.NodeName
+	s.RelayImage = cmp.Or(s.RelayImage, exports.DefaultImage(agent.Version))
+	if strings.ContainsFunc(s.RelayImage, unicode.IsSpace) {
+		loader.Refuse("VKUBELET_REMOTE_RELAY_IMAGE", "no image has a space in its name")
+	}
 	if s.LoadBalancerClass != "" && len(validation.IsQualifiedName(s.LoadBalancerClass)) > 0 {
 		loader.Refuse("VKUBELET_REMOTE_LOAD_BALANCER_CLASS", "no class can have this name")
 	}
@@ -95,6 +110,9 @@ func (s *Settings) CheckBackend(ctx context.Context) error {
 	if s.loadBalancers {
 		needs = append(needs, balancer.Rights())
 	}
+	if s.exports {
+		needs = append(needs, exports.Rights())
+	}
 	var faults []error
 	for _, needed := range needs {
 		missing, err := client.MissingRights(ctx, needed)
@@ -113,4 +131,19 @@ func (s *Settings) CheckBackend(ctx context.Context) error {
 		return nil
 	}
 	return &provider.Problems{Summary: "the remote cluster does not grant all that is needed", List: faults}
+}
+
+// Inspect implements provider.Inspector.
+func (s *Settings) Inspect(ctx context.Context) []provider.Finding {
+	if !s.exports {
+		return nil
+	}
+	client, err := remoteapi.NewClient(s.remote)
+	if err != nil {
+		return nil // CheckBackend has reported it
+	}
+	defer client.CloseConnections()
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
+	return exports.Inspect(ctx, client, s.nodeName, s.RelayImage)
 }

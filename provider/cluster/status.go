@@ -53,9 +53,13 @@ func (c *cluster) withholdAddressesLocked(p *trackedPod, status *provider.Status
 	status.UnroutedIPs = status.PodIPs
 	status.PodIPs = nil
 	if !p.notRoutedRecorded && p.home.Name != "" && conditionOf(p.home, provider.RemoteAddressCondition).Status == "" {
+		effect := "this cluster's Services leave the pod out"
+		if c.settings.gateway {
+			effect = "this cluster's Services reach the pod through the gateway, over TCP only"
+		}
 		c.host.Observer.Event(provider.Event{Pod: p.home, Reason: reasonNotRouted, Message: fmt.Sprintf(
-			"The pod's address in the remote cluster, %s, is not published, so this cluster's Services leave the pod out. "+
-				"If the two pod networks are routed, give the node VKUBELET_PODS_ROUTED=true.", strings.Join(status.UnroutedIPs, " and "))})
+			"The pod's address in the remote cluster, %s, is not published, so %s. "+
+				"If the two pod networks are routed, give the node VKUBELET_PODS_ROUTED=true.", strings.Join(status.UnroutedIPs, " and "), effect)})
 	}
 	p.notRoutedRecorded = true
 }

@@ -14,6 +14,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/cluster/exports"
 	"github.com/vkubelet/vkubelet/provider/cluster/remoteapi"
 )
 
@@ -139,7 +140,7 @@ func (s *podSync) observe(remote *v1.Pod) podAction {
 	defer c.mu.Unlock()
 	switch {
 	case remote == nil && !s.conn.hasPod(p.remoteName(c.owner)): // otherwise the watch will deliver its final state
-		p.advance(podEvent{kind: eventAbsent})
+		c.advanceLocked(p, podEvent{kind: eventAbsent})
 		c.host.Observer.PodChanged(p.home.UID)
 	case remote != nil && (p.remote == nil || p.remote.UID != remote.UID):
 		c.observePodLocked(remote, remoteapi.Written)
@@ -169,6 +170,8 @@ func (s *podSync) finish(err error) error {
 		result.waiting = provider.Problem{Reason: reasonRemoteError, Message: err.Error()}
 		if _, atHome := errors.AsType[homeError](err); atHome {
 			result.waiting.Reason = reasonConfigError
+		} else if _, forRelay := errors.AsType[*exports.NotReady](err); forRelay {
+			result.waiting.Reason = exports.ReasonNotReady
 		}
 		if result.waiting != p.lastSync.waiting {
 			c.host.Observer.Event(provider.Event{Pod: p.home, Warning: true, Reason: result.waiting.Reason, Message: result.waiting.Message})
@@ -195,13 +198,17 @@ func (s *podSync) create(ctx context.Context) (*v1.Pod, error) {
 	if err := c.Check(&admitted); err != nil {
 		return nil, err
 	}
+	access, err := c.exports.Prepare(home)
+	if err != nil {
+		return nil, err
+	}
 	if err := c.ensureNamespace(ctx, home.Namespace); err != nil {
 		return nil, err
 	}
 	if err := s.syncMirrors(ctx); err != nil {
 		return nil, err
 	}
-	wanted, err := remotePod(ctx, c.owner, home, s.inputs, c.nodeSelector())
+	wanted, err := remotePod(ctx, c.owner, home, s.inputs, c.nodeSelector(), access)
 	if err != nil {
 		return nil, homeError{err}
 	}

@@ -11,6 +11,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/validation"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/cluster/exports"
 	"github.com/vkubelet/vkubelet/provider/cluster/remoteapi"
 	"github.com/vkubelet/vkubelet/provider/podspec"
 )
@@ -24,7 +25,7 @@ func isGated(remote *v1.Pod) bool {
 }
 
 // remotePod returns the pod to create, for the remote nodes that have the given labels.
-func remotePod(ctx context.Context, owner remoteapi.Owner, home *v1.Pod, in provider.Inputs, nodeSelector map[string]string) (*v1.Pod, error) {
+func remotePod(ctx context.Context, owner remoteapi.Owner, home *v1.Pod, in provider.Inputs, nodeSelector map[string]string, access exports.Access) (*v1.Pod, error) {
 	remote := &v1.Pod{ObjectMeta: owner.ObjectMeta(home.Namespace, home.Name, remotePodName(home.Name, home.UID)), Spec: *home.Spec.DeepCopy()}
 	applied := appliedStateOf(home)
 	maps.Copy(remote.Labels, applied.Labels)
@@ -36,11 +37,12 @@ func remotePod(ctx context.Context, owner remoteapi.Owner, home *v1.Pod, in prov
 	spec.EphemeralContainers = nil // they can only be added
 	spec.ServiceAccountName, spec.DeprecatedServiceAccount = "", ""
 	spec.AutomountServiceAccountToken, spec.EnableServiceLinks = new(false), new(false)
+	access.Apply(remote)
 	setHostname(spec, home)
 	setScheduling(spec, nodeSelector)
 	spec.Affinity, spec.TopologySpreadConstraints = remoteAffinity(owner, home), remoteSpread(home)
 	for _, container := range podspec.Containers(remote) {
-		if err := setHomeEnv(ctx, container.Container, home, in); err != nil {
+		if err := setHomeEnv(ctx, container.Container, home, in, access.Env); err != nil {
 			return nil, err
 		}
 	}
@@ -55,9 +57,9 @@ func remotePod(ctx context.Context, owner remoteapi.Owner, home *v1.Pod, in prov
 	return remote, nil
 }
 
-func remoteEphemeral(ctx context.Context, home *v1.Pod, index int, in provider.Inputs) (v1.EphemeralContainer, error) {
+func remoteEphemeral(ctx context.Context, home *v1.Pod, index int, in provider.Inputs, links []v1.EnvVar) (v1.EphemeralContainer, error) {
 	remote := home.Spec.EphemeralContainers[index].DeepCopy()
-	err := setHomeEnv(ctx, asContainer(remote), home, in)
+	err := setHomeEnv(ctx, asContainer(remote), home, in, links)
 	envReferencesOf(remote.EnvFrom, remote.Env).pointAtMirrors()
 	return *remote, err
 }

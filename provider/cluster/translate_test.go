@@ -13,6 +13,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/yaml"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/cluster/exports"
 	"github.com/vkubelet/vkubelet/provider/cluster/remoteapi"
 )
 
@@ -78,7 +79,7 @@ func (echoInputs) Files(_ context.Context, volume *v1.Volume) (files []provider.
 func translated(t *testing.T, home *v1.Pod) *v1.Pod {
 	t.Helper()
 	before := home.DeepCopy()
-	remote, err := remotePod(t.Context(), testOwner(), home, echoInputs{}, map[string]string{"pool": "gpu"})
+	remote, err := remotePod(t.Context(), testOwner(), home, echoInputs{}, map[string]string{"pool": "gpu"}, exports.Access{})
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -142,7 +143,7 @@ func TestEveryContainerHasTheHomeEnvironment(t *testing.T) {
   {name: WORD, valueFrom: {secretKeyRef: {name: words, key: k}}}]}]`
 	home := homePod(t, "{initContainers: "+container+", containers: "+container+", ephemeralContainers: "+container+"}")
 	remote := translated(t, home)
-	ephemeral, err := remoteEphemeral(t.Context(), home, 0, echoInputs{})
+	ephemeral, err := remoteEphemeral(t.Context(), home, 0, echoInputs{}, nil)
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -128,7 +128,7 @@ func (s *podSync) addEphemeral(ctx context.Context) error {
 		if slices.ContainsFunc(s.pod.remote.Spec.EphemeralContainers, sameName) || s.cluster.CheckEphemeral(s.pod.home, i) != nil {
 			continue
 		}
-		added, err := remoteEphemeral(ctx, s.pod.home, i, s.inputs)
+		added, err := remoteEphemeral(ctx, s.pod.home, i, s.inputs, s.cluster.exports.Env(s.pod.home))
 		if err == nil {
 			err = s.patch(ctx, &v1.Pod{}, &v1.Pod{Spec: v1.PodSpec{EphemeralContainers: []v1.EphemeralContainer{added}}}, "ephemeralcontainers")
 		}

@@ -1,4 +1,4 @@
-// Package remoteapi holds what the cluster provider's pods and load balancers share: the
+// Package remoteapi holds what the cluster provider's pods, load balancers and relay share: the
 // client of the remote API server, its watches and rights, and the ownership labels.
 //
 // The client has a rate limiter of its own, because client-go's cannot change their rate.
@@ -21,6 +21,7 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	utilnet "k8s.io/apimachinery/pkg/util/net"
 	"k8s.io/apimachinery/pkg/util/wait"
+	appsclient "k8s.io/client-go/kubernetes/typed/apps/v1"
 	authenticationclient "k8s.io/client-go/kubernetes/typed/authentication/v1"
 	authorizationclient "k8s.io/client-go/kubernetes/typed/authorization/v1"
 	coreclient "k8s.io/client-go/kubernetes/typed/core/v1"
@@ -33,6 +34,7 @@ import (
 // contexts, because a timeout for the whole client would cut watches and logs short.
 type Client struct {
 	Core   coreclient.CoreV1Interface
+	Apps   appsclient.AppsV1Interface
 	Config *rest.Config
 
 	rbac           rbacclient.RbacV1Interface
@@ -64,11 +66,12 @@ func NewClient(config *rest.Config) (*Client, error) {
 
 	httpClient, err := rest.HTTPClientFor(config)
 	if err == nil {
-		var errs [4]error
+		var errs [5]error
 		c.Core, errs[0] = coreclient.NewForConfigAndClient(config, httpClient)
 		c.rbac, errs[1] = rbacclient.NewForConfigAndClient(config, httpClient)
 		c.authentication, errs[2] = authenticationclient.NewForConfigAndClient(config, httpClient)
 		c.authorization, errs[3] = authorizationclient.NewForConfigAndClient(config, httpClient)
+		c.Apps, errs[4] = appsclient.NewForConfigAndClient(config, httpClient)
 		err = cmp.Or(errs[:]...)
 	}
 	if err != nil {

@@ -1,6 +1,7 @@
 package remoteapi
 
 import (
+	"cmp"
 	"context"
 	"sync"
 
@@ -9,6 +10,7 @@ import (
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/watch"
+	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/cache"
 )
 
@@ -22,8 +24,10 @@ const (
 	Deleted
 )
 
-// Watch describes an informer for core objects that arrive as T and are cached as K.
+// Watch describes an informer for objects that arrive as T and are cached as K.
 type Watch[T runtime.Object, K metav1.Object] struct {
+	// Group is the client of the API group, and nil for the core one.
+	Group               rest.Interface
 	Resource, Namespace string
 	Labels              labels.Set
 	Fields              string
@@ -40,7 +44,7 @@ type Watch[T runtime.Object, K metav1.Object] struct {
 
 // Start runs the informer until ctx ends. It holds the lock while it calls OnChange.
 func (w Watch[T, K]) Start(ctx context.Context, c *Client, lock sync.Locker) *Cache[K] {
-	direct := cache.NewFilteredListWatchFromClient(c.Core.RESTClient(), w.Resource, w.Namespace, func(options *metav1.ListOptions) {
+	direct := cache.NewFilteredListWatchFromClient(cmp.Or(w.Group, c.Core.RESTClient()), w.Resource, w.Namespace, func(options *metav1.ListOptions) {
 		options.LabelSelector, options.FieldSelector = w.Labels.String(), w.Fields
 		if options.ResourceVersion == "0" {
 			options.ResourceVersion = "" // an outdated list could hide a pod that runs

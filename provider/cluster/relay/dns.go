@@ -1,0 +1,87 @@
+package relay
+
+import (
+	"context"
+	"net"
+	"net/netip"
+
+	"golang.org/x/time/rate"
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/vkubelet/vkubelet/provider/homedns"
+	"github.com/vkubelet/vkubelet/provider/tunnel"
+)
+
+const (
+	// A pod asks before its address is known, so strangers' questions cannot simply be dropped. They share this rate.
+	strangerQuestionsPerSecond, strangerQuestionBurst = 100, 200
+	// These bound the TCP connections to the name server: of each address, and of all pods or all strangers.
+	maxSourceDNSConnections, maxDNSConnections = 32, 512
+)
+
+// ServeDNS answers for the home cluster's domain from the table, and passes other questions on, until ctx ends.
+func (s *Server) ServeDNS(ctx context.Context, udp net.PacketConn, tcp net.Listener, domain string, upstream []netip.AddrPort) error {
+	questions := limitedPackets{udp, s, rate.NewLimiter(strangerQuestionsPerSecond, strangerQuestionBurst)}
+	connections := limitedListener{
+		Listener: tcp, server: s,
+		pods:      NewLimiter[netip.Addr](maxSourceDNSConnections, maxDNSConnections),
+		strangers: NewLimiter[netip.Addr](maxSourceDNSConnections, maxDNSConnections),
+	}
+	return homedns.Serve(ctx, questions, connections, homedns.Options{Domain: domain, Lookup: s.lookup, Upstream: upstream})
+}
+
+func (s *Server) lookup(name types.NamespacedName) *v1.Service {
+	if table := s.table.Load(); table != nil {
+		return table.services[name]
+	}
+	return nil
+}
+
+type limitedPackets struct {
+	net.PacketConn
+	server    *Server
+	strangers *rate.Limiter
+}
+
+func (l limitedPackets) ReadFrom(p []byte) (int, net.Addr, error) {
+	for {
+		n, from, err := l.PacketConn.ReadFrom(p)
+		if err != nil || !l.server.isStranger(sourceOf(from)) || l.strangers.Allow() {
+			return n, from, err
+		}
+	}
+}
+
+type limitedListener struct {
+	net.Listener
+	server          *Server
+	pods, strangers *Limiter[netip.Addr]
+}
+
+func (l limitedListener) Accept() (net.Conn, error) {
+	for {
+		conn, err := l.Listener.Accept()
+		if err != nil {
+			return nil, err
+		}
+		source, limiter := sourceOf(conn.RemoteAddr()), l.pods
+		if l.server.isStranger(source) {
+			limiter = l.strangers
+		}
+		if release, ok := limiter.Acquire(source); ok {
+			return limitedConn{conn, release}, nil
+		}
+		tunnel.Abort(conn)
+	}
+}
+
+type limitedConn struct {
+	net.Conn
+	release func()
+}
+
+func (l limitedConn) Close() error {
+	l.release()
+	return l.Conn.Close()
+}
