@@ -156,6 +156,7 @@ func (c *Config) completeProvider(resetting bool) {
 		return
 	}
 	completer.Complete(provider.AgentSettings{
+		NodeName:         c.NodeName,
 		StateDir:         string(c.StateDir),
 		ClusterDomain:    string(c.ClusterDomain),
 		MaxPods:          c.Pods,
