@@ -97,7 +97,8 @@ func layerOf(entries ...entry) testLayer {
 
 func compressed(plain []byte) testLayer {
 	var blob bytes.Buffer
-	z := gzip.NewWriter(&blob)
+	// Under the race detector, the default level takes seconds for each MiB of noise.
+	z, _ := gzip.NewWriterLevel(&blob, gzip.BestSpeed)
 	_, _ = z.Write(plain)
 	z.Close()
 	return testLayer{plain, blob.Bytes()}
