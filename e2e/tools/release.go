@@ -8,6 +8,8 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"slices"
+	"strings"
 )
 
 // ErrNoHistory says that the checkout is a shallow clone or a source archive.
@@ -39,7 +41,7 @@ func InstallReleases(ctx context.Context, modules string, progress io.Writer) (m
 }
 
 func (c cache) buildRelease(ctx context.Context, dir, commit string) error {
-	archive := command(ctx, "git", "-C", filepath.Join(c.modules, "..", ".."), "archive", commit)
+	archive := command(ctx, "git", "-C", c.checkout(), "archive", commit)
 	var complaint bytes.Buffer
 	archive.Stderr = &complaint
 	tree, err := archive.Output()
@@ -56,12 +58,35 @@ func (c cache) buildRelease(ctx context.Context, dir, commit string) error {
 	if out, err := unpack.CombinedOutput(); err != nil {
 		return fmt.Errorf("tar: %w\n%s", err, out)
 	}
+	if err := c.shareLibraries(ctx, source); err != nil {
+		return err
+	}
 	// With the Makefile's settings, unchanged dependencies come from Go's build cache.
 	build := command(ctx, "go", "build", "-C", source, "-buildvcs=false", "-tags", "urfave_cli_no_docs",
 		"-ldflags", "-X main.version="+commit, "-o", filepath.Join(dir, "vkubelet"), ".")
 	build.Env = append(os.Environ(), "CGO_ENABLED=0")
 	if out, err := build.CombinedOutput(); err != nil {
 		return fmt.Errorf("go build: %w\n%s", err, out)
+	}
+	return nil
+}
+
+func (c cache) checkout() string { return filepath.Join(c.modules, "..", "..") }
+
+// shareLibraries gives the release today's versions of the libraries below client-go, as one that differs means
+// compiling all of client-go again. Kubernetes' own modules stay as released: their types are in the state that it writes.
+func (c cache) shareLibraries(ctx context.Context, source string) error {
+	list := command(ctx, "go", "list", "-C", c.checkout(), "-deps", "-f", "{{with .Module}}{{.Path}}@{{.Version}}{{end}}", "k8s.io/client-go/kubernetes")
+	list.Stderr = c.progress
+	out, err := list.Output()
+	if err != nil {
+		return fmt.Errorf("go list: %w", err)
+	}
+	libraries := slices.DeleteFunc(strings.Fields(string(out)), func(module string) bool { return strings.HasPrefix(module, "k8s.io/") })
+	slices.Sort(libraries)
+	get := command(ctx, "go", append([]string{"get", "-C", source}, slices.Compact(libraries)...)...)
+	if out, err := get.CombinedOutput(); err != nil {
+		return fmt.Errorf("go get: %w\n%s", err, out)
 	}
 	return nil
 }
