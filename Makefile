@@ -182,11 +182,14 @@ vet:
 golangci-lint: export CGO_ENABLED=0
 # The linter's cache holds absolute paths, so one shared with another checkout reports on that one's files.
 golangci-lint: export GOLANGCI_LINT_CACHE = $(CURDIR)/bin/lint-cache
+# One run in a workspace, as a run for each module would analyse client-go each time. There, an old
+# genproto that nothing uses would claim the packages of its successors, so an empty module replaces it.
+golangci-lint: MODULES = . ./e2e ./provider/upstream ./e2e/upstream
+golangci-lint: WORKSPACE = $(CURDIR)/bin/lint-workspace
 golangci-lint:
-	$(GOLANGCI_LINT) run ./...
-	cd e2e && $(GOLANGCI_LINT) run ./...
-	cd provider/upstream && $(GOLANGCI_LINT) run ./...
-	cd e2e/upstream && $(GOLANGCI_LINT) run ./...
+	@mkdir -p '$(WORKSPACE)/empty' && echo 'module google.golang.org/genproto' >'$(WORKSPACE)/empty/go.mod'
+	@cd '$(WORKSPACE)' && rm -f go.work && go work init $(addprefix ../../,$(MODULES)) && go work edit -replace google.golang.org/genproto=./empty
+	GOWORK='$(WORKSPACE)/go.work' $(GOLANGCI_LINT) run $(addsuffix /...,$(MODULES))
 
 lint-release:
 	$(GORELEASER) check
