@@ -102,6 +102,7 @@ test-hosts: build
 test-gateway: build
 	cd e2e/gateway && $(E2E_TEST) -timeout 30m -parallel $(CONTAINER_PARALLEL) $(E2E_FLAGS)
 	cd e2e/gateway && $(E2E_TEST) -short -stock $(E2E_FLAGS)
+	cd e2e/gateway/slurm && $(E2E_TEST) $(E2E_FLAGS)
 
 test-gateway-short: build
 	cd e2e/gateway && $(E2E_TEST) -short $(E2E_FLAGS)
