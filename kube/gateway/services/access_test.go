@@ -77,7 +77,7 @@ func TestAccess(t *testing.T) {
 			}
 			policies := map[string]policy.Set{}
 			if test.policy != "" {
-				policies["shop"] = policy.Set{policy.Compile(newPolicy(t, "shop", test.policy))}
+				policies["shop"] = policy.Set{policy.Compile(newPolicy(t, test.policy))}
 			}
 			e := export{
 				service: s, pods: func() []*pod { return pods }, nodeState: testNodeState,

@@ -68,7 +68,7 @@ func TestServicesShareAPortThatLeadsNowhereElse(t *testing.T) {
 func TestIsolationCutsConnectionsEvenIfNoSliceCanBeDeleted(t *testing.T) {
 	withPod(t, func(t *testing.T, r *rig) {
 		r.locked(func() { r.writeErr = errors.New("etcd is full") })
-		r.put("networkpolicies", newPolicy(t, "shop", ingress+"[]"))
+		r.put("networkpolicies", newPolicy(t, ingress+"[]"))
 		pass(0)
 		r.expectPorts("at once", nil, []int32{20000})
 		pass(time.Minute)
@@ -84,7 +84,7 @@ func TestIsolationCutsConnectionsEvenIfNoSliceCanBeDeleted(t *testing.T) {
 
 func TestAPodThatIsLabelledIntoAPolicyIsCutOff(t *testing.T) {
 	withPod(t, func(t *testing.T, r *rig) {
-		r.put("networkpolicies", newPolicy(t, "shop", `podSelector: {matchLabels: {app: suspect}}, policyTypes: [Ingress]`))
+		r.put("networkpolicies", newPolicy(t, `podSelector: {matchLabels: {app: suspect}}, policyTypes: [Ingress]`))
 		r.expect("while the policy is for others", readyA)
 		r.put("pods", newPod(t, "a", `metadata: {labels: {app: suspect}}`))
 		r.expect("with the label")

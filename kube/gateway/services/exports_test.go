@@ -45,7 +45,7 @@ func TestAGrantLastsAsLongAsItsRight(t *testing.T) {
 			r.put("services", newService(t, "web", `metadata: {labels: {virtual-kubelet.io/export: everyone}}`))
 		}},
 		"a stricter policy": {revoked: true, events: []string{"Service web GatewayNotAdmitted"}, change: func(t *testing.T, r *rig) {
-			r.put("networkpolicies", newPolicy(t, "shop", ingress+"[]"))
+			r.put("networkpolicies", newPolicy(t, ingress+"[]"))
 		}},
 		"the gateway's labels": {revoked: true, events: []string{"Service web GatewayNotAdmitted"}, change: func(t *testing.T, r *rig) {
 			r.put("pods", newPod(t, "gateway-0", atHome, asGateway, asClient))
@@ -54,22 +54,22 @@ func TestAGrantLastsAsLongAsItsRight(t *testing.T) {
 			r.put("namespaces", decode[v1.Namespace](t, `metadata: {name: gate}`))
 		}},
 		"a new pod that refuses": {revoked: true, events: []string{"Service web GatewayNotAdmitted"}, change: func(t *testing.T, r *rig) {
-			r.put("networkpolicies", newPolicy(t, "shop", ingress+"[{ports: [{port: 8080}]}]"))
+			r.put("networkpolicies", newPolicy(t, ingress+"[{ports: [{port: 8080}]}]"))
 			pass(time.Second)
 			r.put("pods", newPod(t, "b2", atHome, `spec: {containers: [{ports: [{containerPort: 9090}]}]}`))
 		}},
 		"the caller's labels": {revoked: true, change: func(t *testing.T, r *rig) {
-			r.put("networkpolicies", newPolicy(t, "shop", `podSelector: {matchLabels: {app: suspect}}, policyTypes: [Egress]`))
+			r.put("networkpolicies", newPolicy(t, `podSelector: {matchLabels: {app: suspect}}, policyTypes: [Egress]`))
 			pass(time.Second)
 			r.put("pods", newPod(t, "caller", `metadata: {labels: {app: suspect}}`))
 		}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
-				out := newPolicy(t, "shop", toWeb)
+				out := newPolicy(t, toWeb)
 				out.Name = "out"
 				r := newRig(t, newService(t, "web", exported), newPod(t, "b", atHome), newPod(t, "caller", asClient),
-					newPod(t, "gateway-0", atHome, asGateway), newPolicy(t, "shop", admitGateway), out).start("10.1.0.2")
+					newPod(t, "gateway-0", atHome, asGateway), newPolicy(t, admitGateway), out).start("10.1.0.2")
 				allowed, revoke := context.WithCancelCause(t.Context())
 				g := &grant{access: access{"far", "uid-caller", cache.NewObjectName("shop", "web"), 80}, revoke: revoke}
 				must(t, r.controller.exports.add(g))

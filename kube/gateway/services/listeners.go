@@ -69,6 +69,10 @@ func (l *listeners) open(ctx context.Context, to target, held heldPorts) (int32,
 	if port, err := l.find(to, held); port != 0 || err != nil {
 		return port, err
 	}
+	// The plan may be out of date, and a port that is taken in vain goes into quarantine.
+	if _, exposable := l.lookUp(to.pod); !exposable {
+		return 0, errNotExposable
+	}
 	port, err := l.pool.Take(ctx)
 	if err != nil {
 		return 0, err

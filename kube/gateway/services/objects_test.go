@@ -64,8 +64,8 @@ func newService(t *testing.T, name string, changes ...string) *v1.Service {
 	return s
 }
 
-func newPolicy(t *testing.T, namespace, spec string) *networkingv1.NetworkPolicy {
-	return decode[networkingv1.NetworkPolicy](t, "metadata: {name: fence, namespace: "+namespace+"}, spec: {"+spec+"}")
+func newPolicy(t *testing.T, spec string) *networkingv1.NetworkPolicy {
+	return decode[networkingv1.NetworkPolicy](t, "metadata: {name: fence, namespace: shop}, spec: {"+spec+"}")
 }
 
 func gatewayPod(ips ...string) Pod {

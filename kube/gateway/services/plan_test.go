@@ -66,7 +66,7 @@ func TestPlan(t *testing.T) {
 				f.unrouted = append(f.unrouted, p)
 			}
 			if test.policy != "" {
-				f.policies = policy.Set{policy.Compile(newPolicy(t, "shop", test.policy))}
+				f.policies = policy.Set{policy.Compile(newPolicy(t, test.policy))}
 			}
 			endpoints, warnings := plan(f)
 			var got []string
