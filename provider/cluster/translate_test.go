@@ -136,6 +136,15 @@ func TestAPodCannotForgeTheMark(t *testing.T) {
 	equal(t, map[string]string{"prometheus.io/port": "80", remoteapi.NodeKey: "burst", remoteapi.NamespaceKey: "team", remoteapi.NameKey: "web"}, remote.Annotations)
 }
 
+func TestServiceVariablesYieldToThePodsOwn(t *testing.T) {
+	home := homePod(t, `containers: [{name: c, env: [{name: URL, value: $(DB_HOST)}, {name: DB_HOST, value: own}], envFrom: [{configMapRef: {name: DB_PORT}}]}]`)
+	links := []v1.EnvVar{{Name: "DB_HOST", Value: "10.0.0.7"}, {Name: "DB_PORT", Value: "80"}}
+	remote, err := remotePod(t.Context(), testOwner(), home, echoInputs{}, nil, exports.Access{Env: links})
+	equal(t, nil, err)
+	env := slices.DeleteFunc(remote.Spec.Containers[0].Env, func(v v1.EnvVar) bool { return strings.HasPrefix(v.Name, "KUBERNETES_") })
+	equal(t, slices.Concat(links[:1], home.Spec.Containers[0].Env), env)
+}
+
 func TestEveryContainerHasTheHomeEnvironment(t *testing.T) {
 	const container = `[{name: c, env: [
   {name: NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}},

@@ -154,7 +154,8 @@ func (c *Controller) pass(ctx, connection context.Context, r *reconciler) error 
 		return provider.ErrAgain
 	}
 	c.publish(next, err)
-	if err == nil {
+	// Only this goroutine sets the view.
+	if c.view != nil && r.isWatching() {
 		c.syncLinks(ctx, connection, r.pods.List())
 	}
 	c.mu.Lock()

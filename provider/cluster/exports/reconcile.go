@@ -99,7 +99,7 @@ func (r *reconciler) reconcile(ctx, connection context.Context, wanted demand, d
 		return nil, err
 	}
 	r.retireMirrors(ctx, wishes, wanted.pods)
-	// A mirror that has yet to be written must not look like one that is not wanted.
+	// A write that lost a race is no failure to tell the pods of.
 	for _, err := range unmirrored {
 		if errors.Is(err, provider.ErrAgain) {
 			return nil, err
@@ -114,9 +114,11 @@ func (r *reconciler) reconcile(ctx, connection context.Context, wanted demand, d
 	return next, nil
 }
 
+func (r *reconciler) isWatching() bool { return r.watching != nil && r.watching.Err() == nil }
+
 // watch returns once the watches of the relay's namespace have synced.
 func (r *reconciler) watch(ctx, connection context.Context) error {
-	if r.watching != nil && r.watching.Err() == nil {
+	if r.isWatching() {
 		return nil
 	}
 	rights := Rights()
@@ -219,7 +221,10 @@ func (r *reconciler) applyDeployment(ctx context.Context) (err error) {
 		}
 	case current.Annotations[remoteapi.AppliedKey] != applied || ptr.Deref(current.Spec.Replicas, 1) != 1:
 		updated := current.DeepCopy()
-		updated.Spec = r.deployment.Spec
+		updated.Spec = *r.deployment.Spec.DeepCopy()
+		// These are the remote operator's to add.
+		pod, added := &updated.Spec.Template.Spec, &current.Spec.Template.Spec
+		pod.Tolerations, pod.ImagePullSecrets = added.Tolerations, added.ImagePullSecrets
 		metav1.SetMetaDataAnnotation(&updated.ObjectMeta, remoteapi.AppliedKey, applied)
 		_, err = deployments.Update(ctx, updated, metav1.UpdateOptions{})
 	}
@@ -315,7 +320,7 @@ func (r *reconciler) viewOf(wanted demand, wishes map[types.NamespacedName]wish,
 	assigned := recoverPorts(r.services)
 	for home, wish := range wishes {
 		mirror := r.services[mirrorName(home)]
-		if mirror == nil || !r.Owner.Owns(mirror) {
+		if mirror == nil || !r.Owner.Owns(mirror) || mirror.Annotations[holdersKey] != "" {
 			continue
 		}
 		next.byName[home] = exportOf(wish.service, mirror, assigned)

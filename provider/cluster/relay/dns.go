@@ -70,18 +70,19 @@ func (l limitedListener) Accept() (net.Conn, error) {
 			limiter = l.strangers
 		}
 		if release, ok := limiter.Acquire(source); ok {
-			return limitedConn{conn, release}, nil
+			return &limitedConn{conn, release}, nil
 		}
 		tunnel.Abort(conn)
 	}
 }
 
+// limitedConn is used by pointer, as the name server keys a map with it.
 type limitedConn struct {
 	net.Conn
 	release func()
 }
 
-func (l limitedConn) Close() error {
+func (l *limitedConn) Close() error {
 	l.release()
 	return l.Conn.Close()
 }
