@@ -2,6 +2,7 @@ package gatewaysite
 
 import (
 	"context"
+	"os"
 	"path/filepath"
 
 	"github.com/vkubelet/vkubelet/e2e/controlplane"
@@ -16,7 +17,7 @@ const (
 	RemoteNetns = "/run/netns/" + RemoteNode
 )
 
-// Remote is the remote cluster, with deploy/kubernetes/remote.yaml applied.
+// Remote is the remote cluster, with deploy/kubernetes/remote.yaml and remote-gateway.yaml applied.
 type Remote struct {
 	Cluster *controlplane.ControlPlane
 	// AgentEnv makes an agent run its pods there. One behind a NAT needs Allow(RemoteIP, "6443").
@@ -48,8 +49,17 @@ func (s *Site) startRemote(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	manifest, err := os.ReadFile(s.manifest("remote-gateway.yaml"))
+	if err != nil {
+		return err
+	}
+	if err := s.apply(ctx, cluster, string(manifest)); err != nil {
+		return err
+	}
 	kubeconfig := host.path("provider.kubeconfig")
-	s.remote = &Remote{Cluster: cluster, AgentEnv: []string{"VKUBELET_PROVIDER=cluster", "VKUBELET_REMOTE_KUBECONFIG=" + kubeconfig}}
+	s.remote = &Remote{Cluster: cluster, AgentEnv: []string{
+		"VKUBELET_PROVIDER=cluster", "VKUBELET_REMOTE_KUBECONFIG=" + kubeconfig, "VKUBELET_REMOTE_RELAY_IMAGE=" + Vkubelet,
+	}}
 	if err := controlplane.WriteKubeconfig(kubeconfig, credentials); err != nil {
 		return err
 	}
