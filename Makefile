@@ -25,8 +25,8 @@ FOCUS ?= NodeConformance
 RUNTIME ?= crun
 # Extra flags for their runner, such as CONFORMANCE_FLAGS='-procs 8'.
 CONFORMANCE_FLAGS ?=
-# The benchmark's suites: any of container, mock, scale, flat and slurm.
-SUITE ?= container,mock,slurm
+# The benchmark's suites: any of container, mock, scale, flat, gateway and slurm.
+SUITE ?= container,mock,gateway,slurm
 # Extra flags for it, such as BENCH_FLAGS='-hold 10m'.
 BENCH_FLAGS ?=
 

@@ -73,6 +73,8 @@ type contender struct {
 	// executables tell its own processes from the pods'.
 	executables []string
 	dir         string
+	// log names its log, where several run one program at once.
+	log string
 	// stops are called last first.
 	stops []func()
 }
@@ -110,6 +112,9 @@ func (c *contender) stop() {
 // launch runs one of a contender's programs, and aborts the arena if it ends by itself.
 func (a *arena) launch(c *contender, cmd *exec.Cmd) (*child.Process, error) {
 	name := filepath.Base(cmd.Path)
+	if c.log != "" {
+		name = c.log
+	}
 	log := filepath.Join(a.out, name+".log")
 	if err := os.RemoveAll(log); err != nil {
 		return nil, err

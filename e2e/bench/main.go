@@ -1,6 +1,6 @@
-// Bench measures vkubelet beside the kubelet, kwok, the upstream virtual-kubelet and a bare
-// sbatch, in namespaces of its own. `make bench` builds and runs it. A missed goal is
-// reported, and is no failure.
+// Bench measures vkubelet beside the kubelet, kwok, the upstream virtual-kubelet, kubectl
+// port-forward and a bare sbatch, in namespaces of its own. `make bench` builds and runs it.
+// A missed goal is reported, and is no failure.
 package main
 
 import (
@@ -19,6 +19,9 @@ func main() {
 	o, err := parseOptions()
 	if err != nil {
 		os.Exit(exitCode(err))
+	}
+	if o.serve != "" {
+		os.Exit(exitCode(serveTraffic(o.serve)))
 	}
 	if o.chart != "" {
 		os.Exit(exitCode(writeChart(o.chart, o.resultFile("container"))))
@@ -59,7 +62,7 @@ type suite func(*bench, context.Context) (table, error)
 func suites() map[string]suite {
 	return map[string]suite{
 		"container": (*bench).containerSuite, "mock": (*bench).mockSuite,
-		"scale": (*bench).scaleSuite, "flat": (*bench).flatSuite, "slurm": (*bench).slurmSuite,
+		"scale": (*bench).scaleSuite, "flat": (*bench).flatSuite, "gateway": (*bench).gatewaySuite, "slurm": (*bench).slurmSuite,
 	}
 }
 
@@ -78,8 +81,8 @@ func (b *bench) run(ctx context.Context) (err error) {
 		}
 	}
 	for _, name := range b.suites {
-		if name == "slurm" && b.programs.noSlurm != nil {
-			say("slurm: SKIPPED: %v", b.programs.noSlurm)
+		if lack := b.programs.lacks[name]; lack != nil {
+			say("%s: SKIPPED: %v", name, lack)
 			continue
 		}
 		setting, err := describeSetting(ctx)

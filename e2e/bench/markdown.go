@@ -9,7 +9,12 @@ import (
 )
 
 func (t *table) markdown() string {
-	header := slices.Concat([]string{t.Title}, t.Columns, []string{"ratio", "goal, at most", "met"})
+	// Where the goals point both ways, each says which.
+	goals, ceiling := "goal, at most", ""
+	if slices.ContainsFunc(t.Rows, func(r row) bool { return r.Goal != nil && r.Goal.Floor }) {
+		goals, ceiling = "goal", "at most "
+	}
+	header := slices.Concat([]string{t.Title}, t.Columns, []string{"ratio", goals, "met"})
 	lines := []string{line(header), strings.Repeat("|---", len(header)) + "|"}
 	for _, r := range t.Rows {
 		cells := []string{r.Name}
@@ -21,8 +26,11 @@ func (t *table) markdown() string {
 			ratio = r.ratio() + " of " + r.Against
 		}
 		if r.Goal != nil {
-			if limit, met = r.Goal.Text, "**no**"; r.Goal.Met {
+			if limit, met = ceiling+r.Goal.Text, "**no**"; r.Goal.Met {
 				met = "yes"
+			}
+			if r.Goal.Floor {
+				limit = "at least " + r.Goal.Text
 			}
 		}
 		lines = append(lines, line(append(cells, ratio, limit, met)))

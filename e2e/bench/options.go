@@ -18,25 +18,28 @@ const (
 	kwok     = "kwok"
 	upstream = "upstream"
 	sbatch   = "sbatch"
+	kubectl  = "kubectl port-forward"
 )
 
 type options struct {
-	binary, modules, out, chart string
-	suites, contenders, env     []string
+	binary, modules, out, chart, serve string
+	suites, contenders, env            []string
 
-	serial, burst, rounds    int
-	nodes, pods, containers  int
-	idle, hold, stepPatience time.Duration
+	serial, burst, rounds      int
+	nodes, pods, containers    int
+	links, connections, stream int
+	idle, hold, stepPatience   time.Duration
 }
 
 func parseOptions() (o options, err error) {
 	everyone := []string{vkubelet, kubelet, kwok, upstream}
-	chosen := flag.String("suite", "container,mock,slurm", "which of container, mock, scale, flat and slurm to run")
+	chosen := flag.String("suite", "container,mock,gateway,slurm", "which of container, mock, scale, flat, gateway and slurm to run")
 	contenders := flag.String("contenders", strings.Join(everyone, ","), "who takes part in the suites that they belong to")
 	flag.StringVar(&o.binary, "vkubelet", "./vkubelet", "the built binary")
 	flag.StringVar(&o.modules, "tools", "e2e/tools", "the folder of the modules that pin the other programs")
 	flag.StringVar(&o.out, "out", "bin/bench-results", "the folder for each suite's JSON, and logs")
 	flag.StringVar(&o.chart, "chart", "", "measure nothing, but draw the last container results into this SVG file")
+	flag.StringVar(&o.serve, "serve", "", "measure nothing, but be a pod of the gateway suite that listens at this address")
 	flag.Func("env", "a NAME=value setting for vkubelet; may be repeated", func(setting string) error {
 		if !strings.Contains(setting, "=") {
 			return errors.New("it must be NAME=value")
@@ -46,12 +49,15 @@ func parseOptions() (o options, err error) {
 	})
 	flag.IntVar(&o.serial, "serial", 15, "container, mock, slurm: pods started and deleted one at a time, in a round")
 	flag.IntVar(&o.burst, "burst", 100, "container, mock: pods started at once")
-	flag.IntVar(&o.rounds, "rounds", 9, "mock: how often vkubelet and kwok take turns")
+	flag.IntVar(&o.rounds, "rounds", 9, "mock, gateway: how often the contenders take turns")
 	flag.DurationVar(&o.idle, "idle", 20*time.Second, "container: how long idle CPU is measured")
 	flag.IntVar(&o.nodes, "nodes", 1000, "scale: nodes")
 	flag.IntVar(&o.pods, "pods", 10_000, "scale: pods; a tenth of them come first")
 	flag.DurationVar(&o.hold, "hold", 0, "scale: how long vkubelet's nodes and pods must then stay Ready")
 	flag.IntVar(&o.containers, "containers", 250, "flat: pods, compared with a tenth as many")
+	flag.IntVar(&o.links, "links", 200, "gateway: linked nodes")
+	flag.IntVar(&o.connections, "connections", 2000, "gateway: connections that are open at once")
+	flag.IntVar(&o.stream, "stream", 128, "gateway: MiB that a stream carries in a round")
 	flag.DurationVar(&o.stepPatience, "timeout", 10*time.Minute, "how long one step may take")
 	flag.Parse()
 
@@ -63,6 +69,7 @@ func parseOptions() (o options, err error) {
 		among("suite", o.suites, slices.Sorted(maps.Keys(suites()))), among("contenders", o.contenders, everyone),
 		within("serial", o.serial, 1, 1000), within("burst", o.burst, 1, maxPods), within("rounds", o.rounds, 1, 1000),
 		within("nodes", o.nodes, 2, 5000), within("pods", o.pods, 10, o.nodes*maxPods), within("containers", o.containers, 10, maxPods),
+		within("links", o.links, 4, 5000), within("connections", o.connections, 1, 10_000), within("stream", o.stream, 1, 10_000),
 		within("idle", o.idle, time.Second, time.Hour), within("hold", o.hold, 0, 24*time.Hour),
 		within("timeout", o.stepPatience, time.Second, 24*time.Hour),
 	); err != nil {
@@ -108,5 +115,7 @@ func (o options) needsContainers() bool {
 }
 
 func (o options) needsSlurm() bool { return slices.Contains(o.suites, "slurm") }
+
+func (o options) needsGateway() bool { return slices.Contains(o.suites, "gateway") }
 
 func (o options) resultFile(suite string) string { return filepath.Join(o.out, suite+".json") }

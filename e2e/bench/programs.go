@@ -18,8 +18,10 @@ type programs struct {
 	stock              tools.StockNode
 	kwok               tools.Kwok
 	vkubelet, upstream string
-	// noSlurm says what the slurm suite lacks. The other suites then run without it.
-	noSlurm error
+	// self is this program, which is also the command of the gateway suite's pods.
+	kubeProxy, self string
+	// lacks says why a suite cannot run here. The others then run without it.
+	lacks map[string]error
 }
 
 // install must first run outside the namespaces, where there is a network.
@@ -30,7 +32,7 @@ func install(ctx context.Context, o options) (p programs, err error) {
 	if _, err := os.Stat(o.binary); err != nil {
 		return p, fmt.Errorf("-vkubelet: %w", err)
 	}
-	p.vkubelet = o.binary
+	p.vkubelet, p.lacks = o.binary, map[string]error{}
 	if err := machine.Install(o.modules); err != nil {
 		return p, err
 	}
@@ -43,9 +45,15 @@ func install(ctx context.Context, o options) (p programs, err error) {
 		if err := slurmsite.Install(o.modules); err != nil {
 			return p, err
 		}
-		if p.noSlurm = slurmsite.Check(); p.noSlurm != nil && len(o.suites) == 1 {
-			return p, p.noSlurm
+		p.lacks["slurm"] = slurmsite.Check()
+	}
+	if o.needsGateway() {
+		if err := p.installForGateway(ctx, o); err != nil {
+			return p, err
 		}
+	}
+	if lack := p.lacks[o.suites[0]]; lack != nil && len(o.suites) == 1 {
+		return p, lack
 	}
 	if o.enters(kubelet, "container") {
 		if p.stock, err = tools.InstallStockNode(ctx, os.Stderr); err != nil {
@@ -66,6 +74,17 @@ func install(ctx context.Context, o options) (p programs, err error) {
 	return p, err
 }
 
+func (p *programs) installForGateway(ctx context.Context, o options) (err error) {
+	if p.lacks["gateway"] = tools.CheckContainers("crun", "iptables"); p.lacks["gateway"] != nil {
+		return nil
+	}
+	if p.self, err = os.Executable(); err != nil {
+		return err
+	}
+	p.kubeProxy, err = tools.InstallKubeProxy(ctx, o.modules, os.Stderr)
+	return err
+}
+
 // makePrivate switches to copies of the contenders. Any other process that ran the
 // same file would take a share of its pages, and so lower the measured memory.
 func (p *programs) makePrivate(dir string) error {
@@ -73,7 +92,7 @@ func (p *programs) makePrivate(dir string) error {
 		return err
 	}
 	for name, path := range map[string]*string{
-		"vkubelet": &p.vkubelet, "virtual-kubelet": &p.upstream, "kwok": &p.kwok.Program,
+		"vkubelet": &p.vkubelet, "virtual-kubelet": &p.upstream, "kwok": &p.kwok.Program, "bench": &p.self,
 		"kubelet": &p.stock.Kubelet, "containerd": &p.stock.Containerd, filepath.Base(p.stock.Shim): &p.stock.Shim,
 	} {
 		if *path == "" {

@@ -36,6 +36,7 @@ func (a *arena) startVkubelet(ctx context.Context, name string, nodes []string, 
 	if err != nil {
 		return nil, err
 	}
+	c.log = name
 	node := &agent.Agent{
 		Binary: a.programs.vkubelet, Name: name, Dir: c.dir, FirstUID: agent.RandomFirstUID(),
 		Env: slices.Concat(env, []string{fmt.Sprint("VKUBELET_PODS=", maxPods+1)}, a.env),

@@ -11,22 +11,32 @@ import (
 type measure string
 
 const (
-	oneReady   measure = "one_ready_ms"
-	oneGone    measure = "one_gone_ms"
-	oneWrites  measure = "one_status_writes"
-	allReady   measure = "all_ready_s"
-	allGone    measure = "all_gone_s"
-	allWrites  measure = "all_status_writes"
-	nodesReady measure = "nodes_ready_s"
-	memory     measure = "memory_mib"
-	heldMemory measure = "held_memory_mib"
-	idleCPU    measure = "idle_millicores"
-	lapses     measure = "lapses"
-	podTime    measure = "pod_ms"
-	podMemory  measure = "pod_kib"
-	addedTime  measure = "added_ms"
-	ownMemory  measure = "own_anonymous_mib"
-	jobMemory  measure = "job_anonymous_mib"
+	oneReady        measure = "one_ready_ms"
+	oneGone         measure = "one_gone_ms"
+	oneWrites       measure = "one_status_writes"
+	allReady        measure = "all_ready_s"
+	allGone         measure = "all_gone_s"
+	allWrites       measure = "all_status_writes"
+	nodesReady      measure = "nodes_ready_s"
+	memory          measure = "memory_mib"
+	heldMemory      measure = "held_memory_mib"
+	idleCPU         measure = "idle_millicores"
+	lapses          measure = "lapses"
+	podTime         measure = "pod_ms"
+	podMemory       measure = "pod_kib"
+	addedTime       measure = "added_ms"
+	ownMemory       measure = "own_anonymous_mib"
+	jobMemory       measure = "job_anonymous_mib"
+	upload          measure = "upload_mib_s"
+	download        measure = "download_mib_s"
+	firstByte       measure = "first_byte_ms"
+	directUpload    measure = "direct_upload_mib_s"
+	directDownload  measure = "direct_download_mib_s"
+	directFirstByte measure = "direct_first_byte_ms"
+	linkedMemory    measure = "linked_peak_mib"
+	peakMemory      measure = "peak_mib"
+	afterCrash      measure = "after_crash_s"
+	afterDeletion   measure = "after_deletion_s"
 )
 
 // samples are all the readings of one contender.
@@ -57,11 +67,12 @@ type row struct {
 	Goal *goal `json:"goal,omitempty"`
 }
 
-// goal is an upper limit on the ratio, or if Absolute on vkubelet's value.
+// goal is an upper limit on the ratio, or if Absolute on vkubelet's value. If Floor, it is a lower limit on the ratio.
 type goal struct {
 	Text     string  `json:"text"`
 	Limit    float64 `json:"limit"`
 	Absolute bool    `json:"absolute,omitempty"`
+	Floor    bool    `json:"floor,omitempty"`
 	Met      bool    `json:"met"`
 }
 
@@ -70,6 +81,12 @@ func fraction(divisor float64) *goal {
 }
 
 func times(factor float64) *goal { return &goal{Text: fmt.Sprint(factor, "×"), Limit: factor} }
+
+func atLeastTimes(factor float64) *goal {
+	g := times(factor)
+	g.Floor = true
+	return g
+}
 
 func atMost(value float64) *goal { return &goal{Text: fmt.Sprint(value), Limit: value, Absolute: true} }
 
@@ -117,6 +134,8 @@ func (r *row) judge(against string, theirs float64, g *goal) {
 	case g == nil:
 	case g.Absolute:
 		r.Goal, g.Met = g, ours <= g.Limit
+	case theirs > 0 && g.Floor:
+		r.Goal, g.Met = g, r.Ratio >= g.Limit
 	case theirs > 0:
 		r.Goal, g.Met = g, r.Ratio <= g.Limit
 	}
