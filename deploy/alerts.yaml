@@ -1,5 +1,6 @@
 # Prometheus alert rules. They expect VKUBELET_METRICS_ADDR to be scraped by a job
-# named vkubelet, at least once a minute. After a change, run:
+# named vkubelet, at least once a minute, and the gateway's by a job with another name.
+# After a change, run:
 #
 #   promtool test rules deploy/alerts_test.yaml
 groups:
@@ -138,3 +139,47 @@ groups:
         annotations:
           summary: "Over a tenth of the pods on {{ $labels.instance }} take more than 30 seconds to start."
           description: A pod's events or its trace show which step takes the time.
+
+  - name: vkubelet-gateway
+    rules:
+      - alert: VkubeletGatewayAway
+        # Nodes behind NAT often cannot be scraped, so the gateway's last counts also show that it is needed.
+        expr: |
+          (max(vkubelet_gateway_linked) == 0 or max(max_over_time(vkubelet_gateway_nodes[1d])) > 0)
+          unless on () (vkubelet_gateway_leader == 1 or vkubelet_gateway_linked == 1)
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: No gateway is serving, and nodes need one.
+          description: Their logs, exec and Services are down. Run kubectl -n vkubelet-gateway get pods, and read the log.
+
+      - alert: VkubeletGatewayLinkDown
+        # It is quiet while the gateway is away. The gateway's count stands in for agents that cannot be scraped.
+        expr: |
+          (vkubelet_gateway_linked == 0 and on () (vkubelet_gateway_leader == 1 or vkubelet_gateway_linked == 1))
+          or on () vkubelet_gateway_nodes{linked="false"} > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ if $labels.linked }}Nodes with no link to the gateway: {{ $value }}.{{ else }}{{ $labels.node }} has no link to the gateway.{{ end }}"
+          description: The gateway's log names the nodes that it lost, and vkubelet doctor on each gives the fix.
+
+      - alert: VkubeletGatewayRefusesConnections
+        expr: rate(vkubelet_gateway_connections_total{result="limit"}[5m]) > 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The gateway keeps refusing {{ $labels.target }} connections at a limit."
+          description: Look for a client that leaks connections, or raise VKUBELET_GATEWAY_MAX_CONNECTIONS and the gateway's memory.
+
+      - alert: VkubeletGatewayFewPorts
+        expr: vkubelet_gateway_free_ports < 100
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The gateway has {{ $value }} free {{ $labels.target }} ports."
+          description: A freed port rests for ten minutes. Widen VKUBELET_GATEWAY_KUBELET_PORTS or VKUBELET_GATEWAY_POD_PORTS.

@@ -304,3 +304,112 @@ tests:
             exp_annotations:
               summary: Over a tenth of the pods on sick take more than 30 seconds to start.
               description: A pod's events or its trace show which step takes the time.
+
+  - name: agents that want a gateway that has never run
+    interval: 1m
+    input_series:
+      - series: 'vkubelet_gateway_linked{instance="shop", node="shop"}'
+        values: 0x10
+    alert_rule_test:
+      - {alertname: VkubeletGatewayAway, eval_time: 1m}
+      - alertname: VkubeletGatewayAway
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: No gateway is serving, and nodes need one.
+              description: Their logs, exec and Services are down. Run kubectl -n vkubelet-gateway get pods, and read the log.
+      - {alertname: VkubeletGatewayLinkDown, eval_time: 10m}
+
+  - name: a gateway that restarts, and later is gone, with no agent scraped
+    interval: 1m
+    input_series:
+      - series: 'vkubelet_gateway_leader{instance="gateway"}'
+        values: 1 0 1 1 1 stale
+      - series: 'vkubelet_gateway_nodes{instance="gateway", linked="true"}'
+        values: 3 stale 3 3 3 stale
+    alert_rule_test:
+      - {alertname: VkubeletGatewayAway, eval_time: 3m}
+      - alertname: VkubeletGatewayAway
+        eval_time: 3h
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: No gateway is serving, and nodes need one.
+              description: Their logs, exec and Services are down. Run kubectl -n vkubelet-gateway get pods, and read the log.
+
+  - name: a gateway that is removed, and that no node used
+    interval: 1m
+    input_series:
+      - series: 'vkubelet_gateway_leader{instance="gateway"}'
+        values: 1 1 stale
+      - series: 'vkubelet_gateway_nodes{instance="gateway", linked="true"}'
+        values: 0 0 stale
+    alert_rule_test:
+      - {alertname: VkubeletGatewayAway, eval_time: 10m}
+
+  - name: one link that is down, with the gateway not scraped
+    interval: 1m
+    input_series:
+      - series: 'vkubelet_gateway_linked{instance="sick", node="shop"}'
+        values: 0x10
+      - series: 'vkubelet_gateway_linked{instance="well", node="burst"}'
+        values: 1x10
+      - series: 'vkubelet_gateway_linked{instance="restarts", node="lab"}'
+        values: 0 0 1x10
+    alert_rule_test:
+      - {alertname: VkubeletGatewayAway, eval_time: 10m}
+      - {alertname: VkubeletGatewayLinkDown, eval_time: 4m}
+      - alertname: VkubeletGatewayLinkDown
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: sick, node: shop}
+            exp_annotations:
+              summary: shop has no link to the gateway.
+              description: The gateway's log names the nodes that it lost, and vkubelet doctor on each gives the fix.
+
+  - name: links that are down, with no agent scraped
+    interval: 1m
+    input_series:
+      - series: 'vkubelet_gateway_leader{instance="gateway"}'
+        values: 1x20
+      - series: 'vkubelet_gateway_nodes{instance="gateway", linked="false"}'
+        values: 0x5 2x15
+    alert_rule_test:
+      - {alertname: VkubeletGatewayLinkDown, eval_time: 10m}
+      - alertname: VkubeletGatewayLinkDown
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: gateway, linked: "false"}
+            exp_annotations:
+              summary: "Nodes with no link to the gateway: 2."
+              description: The gateway's log names the nodes that it lost, and vkubelet doctor on each gives the fix.
+
+  - name: a gateway at its limits, but not one burst
+    interval: 1m
+    input_series:
+      - series: 'vkubelet_gateway_connections_total{target="pod", result="limit"}'
+        values: 0+5x20
+      - series: 'vkubelet_gateway_connections_total{target="service", result="limit"}'
+        values: 0 500x20
+      - series: 'vkubelet_gateway_connections_total{target="kubelet", result="ok"}'
+        values: 0+5x20
+      - series: 'vkubelet_gateway_free_ports{target="pod"}'
+        values: 40x20
+      - series: 'vkubelet_gateway_free_ports{target="kubelet"}'
+        values: 8000x20
+    alert_rule_test:
+      - alertname: VkubeletGatewayRefusesConnections
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {severity: warning, target: pod, result: limit}
+            exp_annotations:
+              summary: The gateway keeps refusing pod connections at a limit.
+              description: Look for a client that leaks connections, or raise VKUBELET_GATEWAY_MAX_CONNECTIONS and the gateway's memory.
+      - alertname: VkubeletGatewayFewPorts
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: warning, target: pod}
+            exp_annotations:
+              summary: The gateway has 40 free pod ports.
+              description: A freed port rests for ten minutes. Widen VKUBELET_GATEWAY_KUBELET_PORTS or VKUBELET_GATEWAY_POD_PORTS.
