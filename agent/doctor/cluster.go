@@ -75,8 +75,9 @@ func (d *doctor) checkCluster() {
 	if config.ServingCertCSR {
 		d.checkRequest(cluster, *who, certificatesv1.KubeletServingSignerName)
 	}
+	probe := d.checkGateway(cluster, *who)
 	if !d.skipIfWrong([]string{"VKUBELET_PROVIDER", "VKUBELET_STATE_DIR", "VKUBELET_NODE_IP", "VKUBELET_LISTEN_ADDRESS"}, left[3:]...) {
-		d.checkNode(cluster)
+		d.checkNode(cluster, probe)
 		d.checkGates(cluster)
 	}
 }
@@ -102,7 +103,7 @@ func (d *doctor) checkKeyFiles() {
 	})
 }
 
-func (d *doctor) checkNode(cluster *apiServer) {
+func (d *doctor) checkNode(cluster *apiServer, probe *gatewayProbe) {
 	if d.state == nil {
 		d.skip(stateFirst, checkNode, checkReach)
 		return
@@ -125,6 +126,13 @@ func (d *doctor) checkNode(cluster *apiServer) {
 	endpoint := kubeletEndpoint{Node: served, Namespace: config.Namespace, ClusterCA: config.Credentials.CA, ClientCA: config.ClientCA}
 	if config.ClientCAFile == "" {
 		endpoint.ClientCA = config.Credentials.CA
+	}
+	if config.Gateway {
+		endpoint.GatewayNamespace = config.GatewayNamespace
+		if !d.checkLink(cluster, probe, endpoint) {
+			d.skip("the Node has to be reachable at the gateway first", checkReach)
+			return
+		}
 	}
 	d.run(checkReach, func(ctx context.Context) findings { return cluster.judgeReach(ctx, endpoint) })
 }

@@ -19,6 +19,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/rest"
 
+	"github.com/vkubelet/vkubelet/kube/gateway"
 	"github.com/vkubelet/vkubelet/kube/node"
 )
 
@@ -130,7 +131,12 @@ type kubeletEndpoint struct {
 	Namespace string
 	// ClusterCA vouches for the API server, and ClientCA for clients of the kubelet API.
 	ClusterCA, ClientCA []byte
+	// GatewayNamespace is empty unless the agent uses the gateway.
+	GatewayNamespace string
 }
+
+// behindGateway reports whether the Node advertises a port of the gateway.
+func (e kubeletEndpoint) behindGateway() bool { return gateway.EndpointOf(e.Node).IsValid() }
 
 func (e kubeletEndpoint) address(kind v1.NodeAddressType) string {
 	for _, address := range e.Node.Status.Addresses {
@@ -235,8 +241,12 @@ func explainCall(e kubeletEndpoint, body []byte, err error) finding {
 		return failure.Fix(fixHostname)
 	case has("Bad Gateway"), has("code 502"):
 		return failure.Fix(fixEgress)
+	case e.behindGateway():
+		return failure.Fix(fixGatewayRoute)
+	case e.GatewayNamespace != "":
+		return failure.Fix(fixRoute + ", or unset VKUBELET_GATEWAY_KUBELET_API")
 	}
-	return failure.Fix(fixRoute)
+	return failure.Fix(fixRoute + "; a node that can take no connections needs deploy/kubernetes/gateway.yaml and VKUBELET_GATEWAY=true")
 }
 
 // messageOf takes the reason from a Status or from the node's own text.
@@ -248,10 +258,18 @@ func messageOf(body []byte, err error) string {
 	return cmp.Or(status.Message, err.Error())
 }
 
-// dialKubeletAPI connects from this host to the published address.
+// dialKubeletAPI connects from this host to the published address. The gateway's means nothing
+// here, so a node behind it is called at its own.
 func dialKubeletAPI(ctx context.Context, e kubeletEndpoint) findings {
-	conn, err := new(net.Dialer).DialContext(ctx, "tcp", e.hostPort())
-	if err != nil {
+	address := e.hostPort()
+	if e.behindGateway() {
+		address = e.Node.Annotations[gateway.DirectAnnotation]
+	}
+	conn, err := new(net.Dialer).DialContext(ctx, "tcp", address)
+	switch {
+	case err != nil && e.behindGateway():
+		return findings{checkServing.Skip("this host cannot connect to the node's own address, which nothing else needs: %v", err)}
+	case err != nil:
 		// Only a warning: behind NAT a host often cannot reach its own public address.
 		return findings{checkKubeletAPI.Warn("this host cannot connect to the published address: %v", err).
 			Fix("make VKUBELET_NODE_IP an address of this host that VKUBELET_LISTEN_ADDRESS covers, or forward the port")}
@@ -260,13 +278,18 @@ func dialKubeletAPI(ctx context.Context, e kubeletEndpoint) findings {
 	// Nothing is sent, and the certificate is judged below.
 	client := tls.Client(conn, &tls.Config{InsecureSkipVerify: true})
 	if err := client.HandshakeContext(ctx); err != nil {
-		return findings{checkKubeletAPI.Fail("no TLS handshake at %s: %v", e.hostPort(), err).Fix(readTheLog)}
+		return findings{checkKubeletAPI.Fail("no TLS handshake at %s: %v", address, err).Fix(readTheLog)}
 	}
-	return findings{checkKubeletAPI.OK("this host reaches it at %s", e.hostPort()), judgeServed(client.ConnectionState().PeerCertificates, e)}
+	return findings{checkKubeletAPI.OK("this host reaches it at %s", address), judgeServed(client.ConnectionState().PeerCertificates, e)}
 }
 
 func judgeServed(chain []*x509.Certificate, e kubeletEndpoint) finding {
-	err := verify(chain, e.ClusterCA, e.address(v1.NodeInternalIP))
+	address := e.address(v1.NodeInternalIP)
+	if e.behindGateway() && chain[0].VerifyHostname(address) != nil {
+		return checkServing.Warn("the one served does not name the gateway's address %s, so a client that checks it refuses it", address).
+			Fix("approve the node's newest CSR, or add that address to the certificate in APISERVER_CERT_LOCATION")
+	}
+	err := verify(chain, e.ClusterCA, address)
 	if err == nil {
 		return checkServing.OK("the cluster's CA vouches for the one served, until %s", formatDate(chain[0].NotAfter))
 	}
@@ -287,6 +310,9 @@ func (c *apiServer) obstacles(ctx context.Context, e kubeletEndpoint) findings {
 	}
 	if strings.Contains(c.version, "+k3s") || strings.Contains(c.version, "+rke2") {
 		found = append(found, checkReach.Warn("with this distribution's defaults they fail with 502").Fix(fixEgress))
+	}
+	if e.behindGateway() {
+		return append(found, c.gatewayObstacles(ctx, e)...)
 	}
 	name := e.address(v1.NodeHostName)
 	if e.isLoopback() {

@@ -8,6 +8,7 @@ import (
 	"net"
 	"time"
 
+	v1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/streaming/pkg/httpstream"
@@ -42,13 +43,20 @@ func (s Settings) checkPods() provider.Fix {
 	return provider.Fix("see whether it runs, with `kubectl -n " + s.Namespace + " get pods`")
 }
 
+// Service returns the gateway's, or nil if there is none. It lists, as an agent needs no right to get one.
+func (s Settings) Service(ctx context.Context, client *kube.Client) (*v1.Service, error) {
+	list, err := client.Heartbeat.CoreV1().Services(s.Namespace).List(ctx, metav1.ListOptions{FieldSelector: "metadata.name=" + gateway.Name})
+	if err != nil || len(list.Items) == 0 {
+		return nil, err
+	}
+	return &list.Items[0], nil
+}
+
 // Probe asks the gateway how a Node's link stands, by the way that the link takes, and disturbs no link.
 // It also returns the Record with an error, if it has read one. An error may wrap a provider.Fix.
 func Probe(ctx context.Context, client *kube.Client, settings Settings, node string) (gateway.Record, gateway.Welcome, error) {
-	service, err := client.Heartbeat.CoreV1().Services(settings.Namespace).Get(ctx, gateway.Name, metav1.GetOptions{})
-	if apierrors.IsNotFound(err) {
-		service = nil
-	} else if err != nil {
+	service, err := settings.Service(ctx, client)
+	if err != nil {
 		return gateway.Record{}, gateway.Welcome{}, err
 	}
 	record, err := settings.recordOf(service)
