@@ -69,7 +69,7 @@ func parseOptions() (o options, err error) {
 		among("suite", o.suites, slices.Sorted(maps.Keys(suites()))), among("contenders", o.contenders, everyone),
 		within("serial", o.serial, 1, 1000), within("burst", o.burst, 1, maxPods), within("rounds", o.rounds, 1, 1000),
 		within("nodes", o.nodes, 2, 5000), within("pods", o.pods, 10, o.nodes*maxPods), within("containers", o.containers, 10, maxPods),
-		within("links", o.links, 4, 5000), within("connections", o.connections, 1, 10_000), within("stream", o.stream, 1, 10_000),
+		within("links", o.links, serverCount+2, 5000), within("connections", o.connections, 1, 3000), within("stream", o.stream, 1, 10_000),
 		within("idle", o.idle, time.Second, time.Hour), within("hold", o.hold, 0, 24*time.Hour),
 		within("timeout", o.stepPatience, time.Second, 24*time.Hour),
 	); err != nil {

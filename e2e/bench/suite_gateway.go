@@ -26,6 +26,8 @@ const (
 	messageSize, messages = 16 << 10, 10
 	// firstBytes is how many new connections are timed in a round.
 	firstBytes = 10
+	// So many pods share the connections, as one may have only a quarter of the gateway's. Each listens at a port of this machine.
+	serverCount, firstPort = 4, 8000
 )
 
 func (b *bench) gatewaySuite(ctx context.Context) (table, error) {
@@ -61,12 +63,12 @@ func (g *gatewayBench) measure(ctx context.Context, t *table) error {
 	if err := g.startHome(ctx); err != nil {
 		return err
 	}
-	usual, err := g.startServer(ctx, "usual", 8001)
+	usual, err := g.startServer(ctx, "usual", firstPort)
 	if err != nil {
 		return err
 	}
 	url := netip.AddrPortFrom(g.record.Address, uint16(g.record.LinkPort))
-	direct, err := g.startServer(ctx, "direct", 8002, fmt.Sprint("VKUBELET_GATEWAY_URL=", url), "VKUBELET_GATEWAY_KUBELET_API=false")
+	direct, err := g.startServer(ctx, "direct", firstPort+1, fmt.Sprint("VKUBELET_GATEWAY_URL=", url), "VKUBELET_GATEWAY_KUBELET_API=false")
 	if err != nil {
 		return err
 	}
@@ -80,6 +82,13 @@ func (g *gatewayBench) measure(ctx context.Context, t *table) error {
 
 	say("gateway: linking %d nodes", g.links)
 	servers, ours := []server{usual, direct}, t.Samples[vkubelet]
+	for i := len(servers); i < serverCount; i++ {
+		another, err := g.startServer(ctx, fmt.Sprint("usual-", i), firstPort+i)
+		if err != nil {
+			return err
+		}
+		servers = append(servers, another)
+	}
 	kubeletAPIs, err := g.startLinkedMocks(ctx, g.links-len(servers))
 	if err != nil {
 		return err
