@@ -245,7 +245,7 @@ func TestAlertsAndDashboardNameOnlyMetricsThatAreServed(t *testing.T) {
 		return strings.Contains(served, "vkubelet_pod_start_duration_seconds")
 	})
 
-	// The first is Prometheus' own. The tests of standbys and of the Routes gate see the others.
+	// The first is Prometheus' own. The tests of standbys, of the Routes gate and of the gateway see the others.
 	elsewhere := []string{"up", "vkubelet_leader", "vkubelet_network_available", "vkubelet_routes"}
 	for _, read := range []func(string) ([]monitoring.Query, error){monitoring.AlertQueries, monitoring.PanelQueries} {
 		queries, err := read(deployDir)
@@ -254,7 +254,7 @@ func TestAlertsAndDashboardNameOnlyMetricsThatAreServed(t *testing.T) {
 		for _, query := range queries {
 			expect.Equal(t, query.Owner+" names a metric", len(query.Metrics()) > 0, true)
 			for _, name := range query.Metrics() {
-				if !slices.Contains(elsewhere, name) && !regexp.MustCompile(`(?m)^`+name+`[{ ]`).MatchString(served) {
+				if !slices.Contains(elsewhere, name) && !monitoring.OfGateway(name) && !regexp.MustCompile(`(?m)^`+name+`[{ ]`).MatchString(served) {
 					t.Errorf("%s uses %s, which the agent does not serve", query.Owner, name)
 				}
 			}

@@ -9,6 +9,7 @@ import (
 	"net/url"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
@@ -92,7 +93,11 @@ func TestPrometheusFillsTheDashboardAndNoticesTrouble(t *testing.T) {
 	expect.Equal(t, "the dashboard has queries", len(queries) > 0, true)
 	variables := strings.NewReplacer("$instance", target, "$__rate_interval", "5m")
 	for _, query := range queries {
-		p.await(t, variables.Replace(query.Expr))
+		expr := variables.Replace(query.Expr)
+		if slices.ContainsFunc(query.Metrics(), OfGateway) {
+			expr = "absent(" + expr + ")" // No gateway runs here. Its own tests check the names.
+		}
+		p.await(t, expr)
 	}
 	// An alert is in ALERTS while it is still pending.
 	p.await(t, "absent(ALERTS)")

@@ -9,6 +9,7 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
+	"strings"
 
 	"sigs.k8s.io/yaml"
 )
@@ -26,6 +27,9 @@ func (q Query) Metrics() []string {
 	}
 	return names
 }
+
+// OfGateway reports whether a metric is served only where the gateway is in use.
+func OfGateway(metric string) bool { return strings.HasPrefix(metric, "vkubelet_gateway_") }
 
 // AlertQueries reads alerts.yaml in the folder deploy.
 func AlertQueries(deploy string) ([]Query, error) {
