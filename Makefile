@@ -136,6 +136,7 @@ test-kubelet: build
 # The alert rules and the dashboard against a real Prometheus, and a real metrics-server.
 test-monitoring: build
 	cd e2e/monitoring && $(E2E_TEST) $(E2E_FLAGS)
+	cd e2e/gateway && $(E2E_TEST) -short -metrics-server -run KubectlTop $(E2E_FLAGS)
 
 # The Debian package under QEMU. The first run needs root, to make the VM's image.
 test-vm:

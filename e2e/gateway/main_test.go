@@ -15,6 +15,7 @@ import (
 	"github.com/vkubelet/vkubelet/e2e/gatewaysite"
 	"github.com/vkubelet/vkubelet/e2e/harness"
 	"github.com/vkubelet/vkubelet/e2e/machine"
+	"github.com/vkubelet/vkubelet/e2e/metricsserver"
 	"github.com/vkubelet/vkubelet/e2e/registry"
 	"github.com/vkubelet/vkubelet/e2e/tools"
 )
@@ -23,10 +24,13 @@ import (
 var (
 	site    = &gatewaysite.Site{Module: "..", Strict: true}
 	traefik string
+	// metricsServer is empty unless it is asked for.
+	metricsServer string
 )
 
 func TestMain(m *testing.M) {
 	flag.BoolVar(&site.Stock, "stock", false, "run the gateway on a kubelet with containerd")
+	withMetricsServer := flag.Bool("metrics-server", false, "run a real metrics-server, whose first build takes minutes")
 	harness.ParseFlags()
 	if err := site.Install(context.Background()); err != nil {
 		os.Exit(fail(err))
@@ -34,13 +38,24 @@ func TestMain(m *testing.M) {
 	if why := gatewaysite.Check(); why != nil {
 		os.Exit(tools.Skip(why))
 	}
+	var err error
 	if !testing.Short() {
-		var err error
 		if traefik, err = tools.InstallTraefik(context.Background(), os.Stderr); err != nil {
 			os.Exit(fail(err))
 		}
 	}
-	os.Exit(machine.Run(func(images *registry.Registry) int { return site.Main(m, images) }))
+	if *withMetricsServer {
+		if metricsServer, err = tools.InstallMetricsServer(context.Background(), "../tools", os.Stderr); err != nil {
+			os.Exit(fail(err))
+		}
+	}
+	os.Exit(machine.Run(func(images *registry.Registry) int {
+		// The machine's temporary folder ends with it.
+		if site.APIServerFlags, err = metricsserver.APIServerFlags(os.TempDir()); err != nil {
+			return fail(err)
+		}
+		return site.Main(m, images)
+	}))
 }
 
 func fail(err error) int {

@@ -37,6 +37,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -68,6 +69,8 @@ type Site struct {
 	// Strict has the API server verify kubelets' certificates, and prefer a Node's host name.
 	// The site then approves every request for a serving certificate.
 	Strict bool
+	// APIServerFlags are added to the home API server's.
+	APIServerFlags []string
 
 	// Home is the home cluster's control plane, and Dir has a folder with the logs of each part. Attach sets them.
 	Home *controlplane.ControlPlane
@@ -137,7 +140,7 @@ func Check() error {
 func (s *Site) Configure(opts *controlplane.Options) {
 	opts.Tools, opts.IP, opts.DefaultAddressOrder = s.programs.controlPlane, machine.IP, s.Strict
 	// Pods reach the API server through its Service.
-	opts.APIServerFlags = append(opts.APIServerFlags, "--endpoint-reconciler-type=lease")
+	opts.APIServerFlags = slices.Concat(opts.APIServerFlags, []string{"--endpoint-reconciler-type=lease"}, s.APIServerFlags)
 	if s.Strict {
 		opts.APIServerFlags = append(opts.APIServerFlags, "--kubelet-certificate-authority=server-ca.crt")
 	}

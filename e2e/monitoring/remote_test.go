@@ -10,19 +10,20 @@ import (
 
 	"github.com/vkubelet/vkubelet/e2e/expect"
 	"github.com/vkubelet/vkubelet/e2e/harness"
+	"github.com/vkubelet/vkubelet/e2e/metricsserver"
 )
 
 func TestRemoteStatsComeFromItsMetricsServerUnderHomeNames(t *testing.T) {
 	cluster := startAggregatingCluster(t)
 	cert, key := servingPair(t, cluster, "127.0.0.1")
 	r := harness.StartRemoteIn(t, cluster, "APISERVER_CERT_LOCATION="+cert, "APISERVER_KEY_LOCATION="+key)
-	startMetricsServer(r.Worker)
+	metricsserver.Start(r.Worker, programs.MetricsServer)
 
 	const held = 32 << 20
 	n := r.StartHome()
 	r.Worker.Run(r.Worker.Pod("theirs", harness.Idle))
 	busy := n.Run(n.Pod("busy", fmt.Sprintf(`ballast=$(head -c %d /dev/zero | tr '\0' x); while :; do :; done`, held)))
-	top(r.Worker, "pod", "theirs")
+	metricsserver.Top(r.Worker, "pod", "theirs")
 
 	var summary stats.Summary
 	expect.Eventually(t, "the busy pod's figures", func(context.Context) error {

@@ -33,9 +33,19 @@ func InstallMonitoring(ctx context.Context, modules string, progress io.Writer) 
 		}
 		programs.Prometheus, programs.Promtool = filepath.Join(root, "usr/bin/prometheus"), filepath.Join(root, "usr/bin/promtool")
 	}
-	root, err := c.ensure(ctx, "metrics-server-"+metricsServerVersion, c.buildMetricsServer)
-	programs.MetricsServer = filepath.Join(root, "bin", "metrics-server")
+	programs.MetricsServer, err = InstallMetricsServer(ctx, modules, progress)
 	return programs, err
+}
+
+// InstallMetricsServer is Install for metrics-server, and returns its path.
+func InstallMetricsServer(ctx context.Context, modules string, progress io.Writer) (string, error) {
+	dir, err := cacheDir()
+	if err != nil {
+		return "", err
+	}
+	c := cache{dir: dir, modules: modules, progress: progress}
+	root, err := c.ensure(ctx, "metrics-server-"+metricsServerVersion, c.buildMetricsServer)
+	return filepath.Join(root, "bin", "metrics-server"), err
 }
 
 func (c cache) buildMetricsServer(ctx context.Context, dir string) error {
