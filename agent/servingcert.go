@@ -3,7 +3,6 @@ package agent
 import (
 	"context"
 	"crypto/tls"
-	"net"
 	"net/netip"
 	"slices"
 	"sync"
@@ -50,7 +49,7 @@ func (s *servingCertificate) request(gateway netip.Addr) join.Serving {
 		addresses = append(addresses, gateway)
 	}
 	for _, address := range addresses {
-		request.IPs = append(request.IPs, net.IP(address.AsSlice()))
+		request.IPs = append(request.IPs, address.AsSlice())
 	}
 	return request
 }

@@ -36,3 +36,27 @@ func TestAnAddressIsEitherPublishedOrShownInACondition(t *testing.T) {
 		}
 	}
 }
+
+func TestWithheldAddressesMoveToTheConditionAndBack(t *testing.T) {
+	for want, report := range map[string]provider.Status{"10.0.0.1": {PodIPs: []string{"10.0.0.1"}}, "192.0.2.1": {}} {
+		pod := &v1.Pod{Spec: v1.PodSpec{HostNetwork: report.PodIPs == nil}, Status: v1.PodStatus{HostIPs: []v1.HostIP{{IP: "192.0.2.1"}}}}
+		start := time.Unix(0, 0)
+		for i, withhold := range []bool{false, true, true, false} {
+			now := start.Add(time.Duration(i) * time.Minute)
+			status := compose(pod, &pod.Status, report, now)
+			if withhold {
+				status = withholdIPs(pod, &pod.Status, status, now)
+			}
+			pod = podsync.WithStatus(pod, status)
+			shown := podsync.Condition(&pod.Status, provider.RemoteAddressCondition)
+			switch {
+			case !withhold && (pod.Status.PodIP != want || shown != nil):
+				t.Errorf("step %d: published %q and shown %v, want %s published", i, pod.Status.PodIP, shown, want)
+			case withhold && (pod.Status.PodIP != "" || pod.Status.PodIPs != nil || shown == nil || shown.Message != want):
+				t.Errorf("step %d: published %v and shown %v, want %s shown", i, pod.Status.PodIPs, shown, want)
+			case withhold && !shown.LastTransitionTime.Time.Equal(start.Add(time.Minute)):
+				t.Errorf("step %d: the condition changed at %s", i, shown.LastTransitionTime)
+			}
+		}
+	}
+}

@@ -6,12 +6,12 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"strings"
 	"time"
 
 	v1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/streaming/pkg/httpstream"
 
 	"github.com/vkubelet/vkubelet/kube"
 	"github.com/vkubelet/vkubelet/kube/gateway"
@@ -32,11 +32,6 @@ type Settings struct {
 	Namespace string
 	// Address is the host and port of a direct way, or empty to go through the API server.
 	Address string
-}
-
-func (s Settings) notInstalled() error {
-	return fmt.Errorf("the gateway is not installed, as there is no Service %s/%s: %w",
-		s.Namespace, gateway.Name, provider.Fix("apply deploy/kubernetes/gateway.yaml"))
 }
 
 func (s Settings) checkPods() provider.Fix {
@@ -135,15 +130,12 @@ func (d dialer) explain(err error, record gateway.Record) error {
 	if _, refused := errors.AsType[*tunnel.Refusal](err); refused {
 		return fmt.Errorf("the gateway refuses the link: %w", err)
 	}
-	if upgrade, ok := errors.AsType[*httpstream.UpgradeFailureError](err); ok {
-		err = upgrade.Cause
-	}
 	way, fix := "through the API server, at its pod "+record.Pod, d.settings.checkPods()
 	switch {
 	case d.settings.Address != "":
 		way = "at " + d.settings.Address
 		fix += ", and that VKUBELET_GATEWAY_URL leads to its link port with TLS passed through"
-	case apierrors.IsForbidden(err):
+	case strings.Contains(err.Error(), " is forbidden: "): // client-go keeps only the text of a refused upgrade
 		fix = provider.Fix("the agent's account needs get and create on pods/portforward in the namespace " + d.settings.Namespace +
 			", which deploy/kubernetes/gateway.yaml gives to nodes")
 	}

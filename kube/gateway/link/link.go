@@ -30,7 +30,7 @@ const (
 const (
 	reasonLinked      = "GatewayLinked"
 	reasonUnavailable = "GatewayUnavailable"
-	reasonDirectPath  = "GatewayBypassed"
+	reasonNoPort      = "GatewayPortsExhausted"
 )
 
 // Node is what a link needs of its Node. No function may block.
@@ -56,8 +56,8 @@ type link struct {
 	failure error
 	up      chan struct{}
 
-	// The last causes that run reported for a link that is down, and for the direct path.
-	reportedFailure, reportedBypass string
+	// reportedFailure is the last cause that run reported since the link was up.
+	reportedFailure string
 }
 
 func newLink(group *Group, node Node) *link {
@@ -126,26 +126,25 @@ func (l *link) attemptContext(ctx context.Context, outdated <-chan struct{}) (co
 // connect also decides which path to the kubelet API the Node advertises.
 func (l *link) connect(ctx context.Context, record gateway.Record, dialPod podDialer) (*tunnel.Session, error) {
 	g := l.group
-	hello := gateway.Hello{Node: l.node.Name, KubeletAPI: g.opts.KubeletAPI, DialsPods: dialPod != nil}
-	if hello.KubeletAPI && record.Node == l.node.Name {
-		// This comes first, as the port-forward to the gateway passes through this node's kubelet API.
-		hello.KubeletAPI = false
-		l.bypass(fmt.Sprintf("the gateway runs on this node, which therefore cannot depend on it; move it with `kubectl -n %s delete pod %s`", g.opts.Namespace, record.Pod))
+	if record.Node == l.node.Name {
+		l.node.Advertise(netip.AddrPort{})
+		return nil, fmt.Errorf("the gateway runs on this node, which cannot depend on it and so advertises its direct path; move it with `kubectl -n %s delete pod %s`",
+			g.opts.Namespace, record.Pod)
 	}
-
 	if err := g.dials.Acquire(ctx, 1); err != nil {
 		return nil, err
 	}
-	conn, welcome, err := g.dialer.dial(ctx, record, hello)
+	conn, welcome, err := g.dialer.dial(ctx, record, gateway.Hello{Node: l.node.Name, KubeletAPI: g.opts.KubeletAPI, DialsPods: dialPod != nil})
 	g.dials.Release(1)
 	switch {
 	case err != nil:
 		return nil, err
-	case !hello.KubeletAPI:
+	case !g.opts.KubeletAPI:
 	case welcome.KubeletPort <= 0 || welcome.KubeletPort > math.MaxUint16:
-		l.bypass("the gateway has no port for this node; widen its VKUBELET_GATEWAY_KUBELET_PORTS")
+		l.node.Advertise(netip.AddrPort{})
+		l.node.Log.Warn("the gateway has no kubelet port left, so the Node advertises its direct path")
+		l.node.Event(v1.EventTypeWarning, reasonNoPort, "The gateway has no port left, so the Node advertises its direct path. Widen VKUBELET_GATEWAY_KUBELET_PORTS.")
 	default:
-		l.reportedBypass = ""
 		l.node.Advertise(netip.AddrPortFrom(record.Address, uint16(welcome.KubeletPort)))
 	}
 	l.reportedFailure = ""
@@ -219,14 +218,5 @@ func (l *link) reportFailure(err error) {
 		l.reportedFailure = cause
 		l.node.Log.Warn("no link to the gateway; retrying", "error", err)
 		l.node.Event(v1.EventTypeWarning, reasonUnavailable, "No link to the gateway: "+err.Error())
-	}
-}
-
-func (l *link) bypass(cause string) {
-	l.node.Advertise(netip.AddrPort{})
-	if cause != l.reportedBypass {
-		l.reportedBypass = cause
-		l.node.Log.Warn("the Node advertises its direct path", "reason", cause)
-		l.node.Event(v1.EventTypeWarning, reasonDirectPath, "The Node advertises its direct path: "+cause)
 	}
 }

@@ -8,6 +8,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 
 	"github.com/vkubelet/vkubelet/kube/gateway"
+	"github.com/vkubelet/vkubelet/provider"
 )
 
 // records follows the Record on the gateway's Service.
@@ -24,7 +25,8 @@ type records struct {
 }
 
 func newRecords(settings Settings) *records {
-	return &records{settings: settings, outdated: make(chan struct{}), err: settings.notInstalled()}
+	_, err := settings.recordOf(nil)
+	return &records{settings: settings, outdated: make(chan struct{}), err: err}
 }
 
 func (r *records) current() (gateway.Record, <-chan struct{}, error) {
@@ -49,7 +51,8 @@ func (r *records) serviceChanged(before, after *v1.Service) {
 // recordOf takes nil for a Service that does not exist.
 func (s Settings) recordOf(service *v1.Service) (gateway.Record, error) {
 	if service == nil {
-		return gateway.Record{}, s.notInstalled()
+		return gateway.Record{}, fmt.Errorf("the gateway is not installed, as there is no Service %s/%s: %w",
+			s.Namespace, gateway.Name, provider.Fix("apply deploy/kubernetes/gateway.yaml"))
 	}
 	record, err := gateway.RecordOf(service)
 	if err != nil {
