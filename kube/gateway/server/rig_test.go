@@ -6,10 +6,11 @@ import (
 	"fmt"
 	"io"
 	"log/slog"
-	"math/rand/v2"
 	"net"
 	"net/netip"
+	"os"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -40,12 +41,15 @@ type rig struct {
 	stop func() error
 }
 
+// rigs gives each a range of its own, below the ephemeral ports.
+var rigs atomic.Int32
+
 func newRig(t *testing.T) *rig {
 	t.Parallel()
 	spare, err := net.Listen("tcp", "127.0.0.1:0")
 	must(t, err)
 	defer spare.Close()
-	first := 12000 + rand.Int32N(20000)
+	first := 12000 + (int32(os.Getpid()%300)*16+rigs.Add(1))%300*64
 	return &rig{t: t, client: fake.NewSimpleClientset(manifestService(clusterIP)), settings: Settings{
 		Pod:      services.Pod{Namespace: namespace, Name: "gateway-1", Node: "home", IPs: []netip.Addr{netip.MustParseAddr("127.0.0.1")}},
 		LinkPort: int32(spare.Addr().(*net.TCPAddr).Port), MaxConnections: 64,

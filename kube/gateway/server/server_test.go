@@ -156,8 +156,7 @@ func TestRecordedPortsOutrankWhatNodesClaim(t *testing.T) {
 	}
 	honest.link(true)
 	r.wantReach(port, "honest")
-	// Another program on this host may have that port.
-	if got := r.server.kubelets.portOf("unrecorded"); got != 0 && got != r.settings.KubeletPorts.Last {
+	if got := r.server.kubelets.portOf("unrecorded"); got != r.settings.KubeletPorts.Last {
 		t.Errorf("the node with no record got port %d", got)
 	}
 }
