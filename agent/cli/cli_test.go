@@ -179,7 +179,7 @@ func TestNoProviderIsLinkedUnlessListed(t *testing.T) {
 		t.Fatalf("go list gave no dependencies: %v", err)
 	}
 	for path := range strings.FieldsSeq(string(out)) {
-		if _, name, ok := strings.Cut(path, "vkubelet/provider/"); ok && !slices.Contains([]string{"podspec", "records", "setting", "unixsocket"}, name) {
+		if _, name, ok := strings.Cut(path, "vkubelet/provider/"); ok && !slices.Contains([]string{"podspec", "records", "setting", "tunnel", "tunnel/portforward", "unixsocket"}, name) {
 			t.Errorf("every program would link %s", path)
 		}
 	}
