@@ -116,7 +116,7 @@ func (b *bench) pushGateway() (string, error) {
 	if err != nil {
 		return "", err
 	}
-	layer, err := registry.Files{gatewayProgram: {Data: binary}}.Zstd()
+	layer, err := registry.Files{gatewayProgram: {Data: binary}}.Tar()
 	if err != nil {
 		return "", err
 	}
@@ -206,17 +206,23 @@ func (g *gatewayBench) portForward(ctx context.Context, s server) (*contender, e
 
 func (g *gatewayBench) awaitTraffic(ctx context.Context, address string) error {
 	return g.eventually(ctx, "an answer at "+address, func(ctx context.Context) error {
-		_, err := exchange{Down: 1}.timeAt(ctx, address)
-		return err
+		conn, err := impatientDialer().DialContext(ctx, "tcp", address)
+		if err != nil {
+			return err
+		}
+		defer conn.Close()
+		return exchange{Down: 1}.over(ctx, conn)
 	})
 }
 
-// eventually keeps each attempt short, as a connection to a pod that is gone gets no answer.
+// impatientDialer is for trying again soon, as a connection to a pod that is gone gets no answer.
+func impatientDialer() *net.Dialer { return &net.Dialer{Timeout: 250 * time.Millisecond} }
+
 func (a *arena) eventually(ctx context.Context, what string, try func(context.Context) error) error {
 	ctx, cancel := context.WithTimeout(ctx, a.stepPatience)
 	defer cancel()
 	for {
-		attempt, cancel := context.WithTimeout(ctx, time.Second)
+		attempt, cancel := context.WithTimeout(ctx, 10*time.Second)
 		err := try(attempt)
 		cancel()
 		if err == nil {

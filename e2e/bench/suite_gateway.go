@@ -169,7 +169,7 @@ func (g *gatewayBench) startLinkedMocks(ctx context.Context, count int) (address
 // awaitService returns once each Service and each kubelet API has answered through the gateway.
 func (g *gatewayBench) awaitService(ctx context.Context, servers []server, kubeletAPIs []string) error {
 	// The handshake is the node's own answer, and nothing is sent.
-	dialer := tls.Dialer{Config: &tls.Config{InsecureSkipVerify: true}}
+	dialer := tls.Dialer{NetDialer: impatientDialer(), Config: &tls.Config{InsecureSkipVerify: true}}
 	return inParallel(ctx, len(servers)+len(kubeletAPIs), func(ctx context.Context, i int) error {
 		if i < len(servers) {
 			return g.awaitTraffic(ctx, servers[i].service)
