@@ -12,8 +12,8 @@ import (
 )
 
 // Most connections are idle, so a copy waits in a small buffer, and has a large one only while data keeps coming.
-// The large one leaves room for yamux's header, as its own buffers come in powers of two.
-const smallBuffer, largeBuffer = 2 << 10, 64<<10 - 12
+// Both leave room for yamux's header, as its own buffers come in powers of two.
+const smallBuffer, largeBuffer = 2<<10 - 12, 64<<10 - 12
 
 // A reset drops what a stream's reader has yet to read, such as a server's last error message. So it follows data no sooner than this.
 const resetDelay = 500 * time.Millisecond
@@ -36,17 +36,23 @@ func Splice(ctx context.Context, a, b io.ReadWriteCloser) {
 
 // forward ends quietly if it cannot write: what the closed end has sent may still be on its way.
 func forward(to, from io.ReadWriteCloser, abortBoth func()) {
-	buffer := pool.Get(smallBuffer)
-	defer func() { pool.Put(buffer) }()
 	var written time.Time
-	for {
-		n, err := from.Read(buffer)
-		if n > 0 {
-			if _, err := to.Write(buffer[:n]); err != nil {
+	for size := smallBuffer; ; {
+		data, err := read(from, size)
+		if len(data) > 0 {
+			if _, err := to.Write(data); err != nil {
+				pool.Put(data)
 				return
 			}
 			written = time.Now()
 		}
+		// A buffer that is not filled has taken all there was, so the next read may wait for long.
+		if len(data) == size {
+			size = largeBuffer
+		} else {
+			size = smallBuffer
+		}
+		pool.Put(data)
 		switch {
 		case errors.Is(err, io.EOF):
 			closeWrite(to)
@@ -56,15 +62,18 @@ func forward(to, from io.ReadWriteCloser, abortBoth func()) {
 			abortBoth()
 			return
 		}
-		size := smallBuffer
-		if n >= smallBuffer {
-			size = largeBuffer
-		}
-		if size != len(buffer) {
-			pool.Put(buffer)
-			buffer = pool.Get(size)
-		}
 	}
+}
+
+// read returns up to size bytes from the pool. The write that follows may wait too, so a little data leaves a large buffer first.
+func read(from io.Reader, size int) ([]byte, error) {
+	buffer := pool.Get(size)
+	n, err := from.Read(buffer)
+	if size == smallBuffer || n > size/2 {
+		return buffer[:n], err
+	}
+	defer pool.Put(buffer)
+	return append(pool.Get(n)[:0], buffer[:n]...), err
 }
 
 func closeWrite(conn io.Closer) {
