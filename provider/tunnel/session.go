@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/libp2p/go-yamux/v5"
+	"golang.org/x/sync/semaphore"
 )
 
 const (
@@ -21,6 +22,8 @@ const (
 	keepAlivePeriod, pingTimeout = 5 * time.Second, 10 * time.Second
 	// requestTimeout is how long a new stream may take to send its request.
 	requestTimeout = 30 * time.Second
+	// maxUnread is the most streams whose requests are awaited at once, before any handler's limits apply. The opener of another waits.
+	maxUnread = 64
 	// MaxStreams is the most streams that the other end of a session can hold open.
 	MaxStreams = 8192
 )
@@ -85,7 +88,10 @@ func Open[Request any](ctx context.Context, s *Session, request Request) (*Strea
 func Serve[Request any](s *Session, handle func(context.Context, Request, Call)) error {
 	var handlers sync.WaitGroup
 	defer handlers.Wait()
+	unread := semaphore.NewWeighted(maxUnread)
 	for {
+		// The session's end fails every read, and so frees the room.
+		_ = unread.Acquire(context.Background(), 1)
 		accepted, err := s.mux.AcceptStream()
 		if err != nil {
 			return err
@@ -95,6 +101,7 @@ func Serve[Request any](s *Session, handle func(context.Context, Request, Call))
 			defer stream.Close()
 			timeout := time.AfterFunc(requestTimeout, stream.Abort)
 			request, err := Receive[Request](stream)
+			unread.Release(1)
 			if timeout.Stop() && err == nil {
 				handle(s.ctx, request, Call{stream})
 			}

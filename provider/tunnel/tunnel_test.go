@@ -9,6 +9,7 @@ import (
 	"net"
 	"os"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -157,6 +158,19 @@ func TestARefusalKeepsItsText(t *testing.T) {
 	if _, err := tunnel.Open(t.Context(), r.near, strings.Repeat("x", tunnel.MaxMessageSize)); err == nil || !strings.Contains(err.Error(), "too large") {
 		t.Errorf("an oversized request gave %v", err)
 	}
+}
+
+func TestABurstOfStreamsWaitsItsTurn(t *testing.T) {
+	r := newRig(t)
+	var burst sync.WaitGroup
+	for range 2000 {
+		burst.Go(func() {
+			if _, err := tunnel.Open(t.Context(), r.near, "no"); err == nil || err.Error() != "no" {
+				t.Errorf("got %v, want the handler's refusal", err)
+			}
+		})
+	}
+	burst.Wait()
 }
 
 func TestOpeningEndsWithItsContext(t *testing.T) {
