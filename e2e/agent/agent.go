@@ -10,6 +10,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"syscall"
 
 	v1 "k8s.io/api/core/v1"
@@ -91,6 +92,11 @@ func (a *Agent) Subcommand(args ...string) *exec.Cmd {
 	cmd := child.CommandIn(a.Netns, a.Binary, args...)
 	cmd.Dir = a.Dir
 	cmd.SysProcAttr = &syscall.SysProcAttr{Credential: a.User}
+	if a.Netns != "" && a.User != nil {
+		// Only root may enter the namespace, so nsenter becomes the user after that.
+		cmd.Args = slices.Insert(cmd.Args, 1, fmt.Sprint("--setuid=", a.User.Uid), fmt.Sprint("--setgid=", a.User.Gid))
+		cmd.SysProcAttr.Credential = nil
+	}
 	cmd.Env = append([]string{
 		// Pods and tests share folders, any host must do, and the credentials are throwaway.
 		"VKUBELET_PROCESS_UNCONFINED=true",
