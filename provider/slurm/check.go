@@ -82,9 +82,9 @@ func (s *Settings) checkHostPath(spec *v1.HostPathVolumeSource) error {
 
 func (s *Settings) refuseNetwork(pod *v1.Pod, refused *podspec.Refusals) {
 	spec := field.NewPath("spec")
-	refused.Add(pod.Spec.DNSPolicy == v1.DNSClusterFirstWithHostNet, spec.Child("dnsPolicy"),
-		"compute nodes do not reach the cluster's DNS: use Default, or None with a dnsConfig")
 	onHost := pod.Spec.HostNetwork || s.onHostNetwork()
+	refused.Add(pod.Spec.DNSPolicy == v1.DNSClusterFirstWithHostNet && (onHost || !s.exports), spec.Child("dnsPolicy"),
+		"compute nodes do not reach the cluster's DNS: use Default, or None with a dnsConfig")
 	for _, container := range podspec.Containers(pod) {
 		for i, port := range container.Ports {
 			path := container.Path.Child("ports").Index(i)

@@ -2,21 +2,20 @@ package slurm
 
 import (
 	"context"
-	"fmt"
 	"io"
+	"net"
 	"net/http"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"strings"
 	"testing"
 	"time"
 
+	"github.com/miekg/dns"
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/intstr"
 
-	"github.com/vkubelet/vkubelet/e2e/child"
 	"github.com/vkubelet/vkubelet/e2e/expect"
 	"github.com/vkubelet/vkubelet/e2e/gatewaysite"
 	"github.com/vkubelet/vkubelet/e2e/harness"
@@ -25,18 +24,27 @@ import (
 	"github.com/vkubelet/vkubelet/kube/gateway"
 )
 
-// startSiteDNS is the compute node's name server. It knows one name.
-func startSiteDNS(t *testing.T, name, ip string) {
-	config := filepath.Join(t.TempDir(), "dnsd.conf")
-	expect.NoError(t, os.WriteFile(config, fmt.Appendln(nil, name, ip), 0o600))
-	server, err := child.Start(exec.Command("busybox", "dnsd", "-c", config, "-i", machine.IP), config+".log")
+// startSiteDNS is the compute node's name server. It knows one record.
+func startSiteDNS(t *testing.T, record string) {
+	known, err := dns.NewRR(record)
 	expect.NoError(t, err)
-	t.Cleanup(server.Kill)
+	conn, err := net.ListenPacket("udp", machine.IP+":53")
+	expect.NoError(t, err)
+	t.Cleanup(func() { conn.Close() })
+	go func() {
+		_ = dns.ActivateAndServe(nil, conn, dns.HandlerFunc(func(w dns.ResponseWriter, request *dns.Msg) {
+			reply := new(dns.Msg).SetRcode(request, dns.RcodeNameError)
+			if request.Question[0].Name == known.Header().Name {
+				reply.Rcode, reply.Answer = dns.RcodeSuccess, []dns.RR{known}
+			}
+			_ = w.WriteMsg(reply)
+		}))
+	}()
 }
 
 func TestPodQueriesPostgreSQLAtHomeAndStrangersDoNot(t *testing.T) {
 	t.Parallel()
-	startSiteDNS(t, "licences.site.example", "198.51.100.77")
+	startSiteDNS(t, "licences.site.example. A 198.51.100.77")
 	n := newNode(t)
 	n.Start()
 	db := n.StartPostgres("db", "true")
@@ -64,6 +72,7 @@ func TestPodQueriesPostgreSQLAtHomeAndStrangersDoNot(t *testing.T) {
 
 	t.Log("a pod of another namespace")
 	outsider := n.Pod("outsider", gatewaysite.Idle)
+	outsider.Spec.DNSPolicy = v1.DNSClusterFirstWithHostNet // On a pod's own network, that is ClusterFirst.
 	outsider.Namespace = n.Name + "-other"
 	n.CreateNamespace(outsider.Namespace)
 	others := n.Admin.CoreV1().Pods(outsider.Namespace)
@@ -158,7 +167,7 @@ func TestPodOnTheHostsNetworkIsToldWhyItReachesNoService(t *testing.T) {
 	n := newNode(t)
 	n.Start()
 	pod := n.Pod("host", gatewaysite.Idle)
-	pod.Spec.HostNetwork, pod.Spec.DNSPolicy = true, v1.DNSClusterFirstWithHostNet
+	pod.Spec.HostNetwork = true
 	pod = n.Run(pod)
 	expect.Contains(t, "the event", n.AwaitEvent(pod, "ServicesUnreachable").Message, "the compute node's network")
 	expect.Equal(t, "resolv.conf", run(n, pod, "cat /etc/resolv.conf").Stdout, "nameserver "+machine.IP+"\n")
