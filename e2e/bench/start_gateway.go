@@ -10,6 +10,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/prometheus/procfs"
@@ -175,10 +176,25 @@ func (g *gatewayBench) startServer(ctx context.Context, name string, port int, e
 		return s, err
 	}
 	s = server{pod: name, port: port, service: net.JoinHostPort(service.Spec.ClusterIP, "80"), forwarded: net.JoinHostPort("127.0.0.1", strconv.Itoa(port+1000))}
+	if err := g.awaitRules(ctx, service.Spec.ClusterIP); err != nil {
+		return s, err
+	}
 	if err := g.awaitTraffic(ctx, s.service); err != nil {
 		return s, err
 	}
 	return s, g.requireGatewayEndpoints(ctx, name)
+}
+
+// awaitRules waits for kube-proxy. The kernel would remember an earlier attempt as one with no
+// translation, and fail a later connection that came to have the same source port.
+func (g *gatewayBench) awaitRules(ctx context.Context, clusterIP string) error {
+	return g.eventually(ctx, "kube-proxy's rules for "+clusterIP, func(ctx context.Context) error {
+		rules, err := exec.CommandContext(ctx, "iptables", "--table=nat", "--list-rules", "KUBE-SERVICES").Output()
+		if err == nil && !strings.Contains(string(rules), " "+clusterIP+"/32 ") {
+			err = errors.New("there are none")
+		}
+		return err
+	})
 }
 
 // requireGatewayEndpoints guards the figures: the pod is on this machine, so with an address it would be reached directly.
