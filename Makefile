@@ -66,6 +66,7 @@ test:
 	@$(MAKE) --no-print-directory test-container
 	@$(MAKE) --no-print-directory test-slurm-short
 	@$(MAKE) --no-print-directory test-hosts
+	@$(MAKE) --no-print-directory test-gateway-short
 	@$(MAKE) --no-print-directory test-kubeadm
 	@$(MAKE) --no-print-directory test-upstream
 	@$(MAKE) --no-print-directory test-upgrade
@@ -101,7 +102,7 @@ test-hosts: build
 # The second run has the gateway on a real kubelet, whose port-forward differs.
 test-gateway: build
 	cd e2e/gateway && $(E2E_TEST) -timeout 30m -parallel $(CONTAINER_PARALLEL) $(E2E_FLAGS)
-	cd e2e/gateway && $(E2E_TEST) -short -stock $(E2E_FLAGS)
+	cd e2e/gateway && $(E2E_TEST) -stock -run 'KubectlWorks|PortForward|Rollout|Stalled|RestartsCost' $(E2E_FLAGS)
 	cd e2e/gateway/slurm && $(E2E_TEST) $(E2E_FLAGS)
 
 test-gateway-short: build

@@ -7,9 +7,11 @@ package gateway
 
 import (
 	"context"
+	"errors"
 	"flag"
 	"fmt"
 	"os"
+	"os/exec"
 	"testing"
 
 	"github.com/vkubelet/vkubelet/e2e/gatewaysite"
@@ -32,13 +34,16 @@ func TestMain(m *testing.M) {
 	flag.BoolVar(&site.Stock, "stock", false, "run the gateway on a kubelet with containerd")
 	withMetricsServer := flag.Bool("metrics-server", false, "run a real metrics-server, whose first build takes minutes")
 	harness.ParseFlags()
-	if err := site.Install(context.Background()); err != nil {
+	err := site.Install(context.Background())
+	if errors.Is(err, exec.ErrNotFound) {
+		os.Exit(tools.SkipTests("the gateway's tests", err))
+	}
+	if err != nil {
 		os.Exit(fail(err))
 	}
 	if why := gatewaysite.Check(); why != nil {
 		os.Exit(tools.Skip(why))
 	}
-	var err error
 	if !testing.Short() {
 		if traefik, err = tools.InstallTraefik(context.Background(), os.Stderr); err != nil {
 			os.Exit(fail(err))
