@@ -21,7 +21,8 @@ import (
 )
 
 const (
-	firstRedial, lastRedial = 100 * time.Millisecond, 3 * time.Second
+	// Each try costs the API server a connection, and a new gateway is dialled at once anyway.
+	firstRedial, lastRedial = time.Second, 5 * time.Second
 	// quietPeriod is how long a failure goes unreported. The gateway may not have seen a new key yet, or be changing leaders.
 	quietPeriod = 2 * time.Second
 )
