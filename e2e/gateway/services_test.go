@@ -139,7 +139,10 @@ func TestNodePortAndIngressReachAnOffloadedPod(t *testing.T) {
 	service := webService("web")
 	service.Spec.Type = v1.ServiceTypeNodePort
 	service = n.createService(service)
-	pod := n.Run(n.webPod("web", 8080))
+	pod := n.webPod("web", 8080)
+	pod.Spec.TerminationGracePeriodSeconds = new(int64(600))
+	harness.MainOf(pod).Lifecycle = &v1.Lifecycle{PreStop: &v1.LifecycleHandler{Sleep: &v1.SleepAction{Seconds: 600}}}
+	pod = n.Run(pod)
 	expect.Equal(t, "the pod's address", pod.Status.PodIP, "")
 	awaitAnswers(t, hostPort(machine.IP, service.Spec.Ports[0].NodePort), "web")
 
@@ -159,9 +162,11 @@ func TestNodePortAndIngressReachAnOffloadedPod(t *testing.T) {
 	}()
 	awaitAnswers(t, entry+"/index.html", "web")
 
-	// Traefik tells endpoints apart by address and port, and these two share the address.
+	// Traefik keeps one endpoint for each address, which must not be that of a pod that terminates.
 	n.Run(n.webPod("web-2", 8080))
-	awaitAnswers(t, entry+"/index.html", "web", "web-2")
+	n.Delete(pod)
+	awaitAnswers(t, entry+"/index.html", "web-2")
+	n.DeleteWithin(pod, 1)
 }
 
 func TestNamedPortsAndReadinessAreFollowed(t *testing.T) {

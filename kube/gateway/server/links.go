@@ -114,7 +114,7 @@ func (ls *links) state(node string) services.NodeState {
 	if l := ls.byNode[node]; l != nil {
 		return services.NodeState{Linked: !ls.expired[node], DialsPods: l.hello.DialsPods}
 	}
-	return services.NodeState{Linked: ls.starting, DialsPods: true}
+	return services.NodeState{Awaited: ls.starting, DialsPods: true}
 }
 
 func (ls *links) cutIf(node string, condition func(*link) bool) {

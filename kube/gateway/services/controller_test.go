@@ -8,7 +8,10 @@ import (
 	"testing/synctest"
 	"time"
 
+	v1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	clienttesting "k8s.io/client-go/testing"
 )
 
 const (
@@ -104,6 +107,39 @@ func TestSliceFollowsItsNode(t *testing.T) {
 		r.expect("once it has left")
 		r.expectPorts("once it has left", nil, nil)
 		r.expectEvents("Service web NodeCannotDialPods")
+	})
+}
+
+func TestANewGatewayChangesNoSliceOfANodeThatItAwaits(t *testing.T) {
+	withPod(t, func(t *testing.T, r *rig) {
+		r.controller.Withdraw(t.Context())
+		r.expect("when withdrawn", notReadyA)
+		r.stop()
+		r.put("pods", newPod(t, "c"))
+		r.setState("far", NodeState{Member: true, Awaited: true, DialsPods: true})
+		r.start("10.1.0.3").expect("while the node may be away, or unable to dial", notReadyA)
+		r.expectPorts("meanwhile", []int32{20000}, []int32{20000})
+		r.setState("far", NodeState{Member: true, Linked: true, DialsPods: true})
+		r.expect("with its link", "web 10.1.0.3 ready 20000>far/uid-a:8080", "web 10.1.0.3 ready 20001>far/uid-c:8080")
+		r.remove("pods", "a")
+		pass(time.Hour)
+		r.expectPorts("in the end", []int32{20001}, []int32{20001})
+	})
+}
+
+func TestATerminatingPodServesOnlyWhileNoneIsReady(t *testing.T) {
+	withPod(t, func(t *testing.T, r *rig) {
+		var writes []string
+		r.client.PrependReactor("update", "endpointslices", func(action clienttesting.Action) (bool, runtime.Object, error) {
+			e := action.(clienttesting.UpdateAction).GetObject().(*discoveryv1.EndpointSlice).Endpoints[0]
+			r.locked(func() { writes = append(writes, e.TargetRef.Name+word(*e.Conditions.Serving, " serves")) })
+			return false, nil, nil
+		})
+		for _, p := range []*v1.Pod{newPod(t, "c", notReady), newPod(t, "a", terminating), newPod(t, "c"), newPod(t, "c", notReady)} {
+			r.put("pods", p)
+			pass(time.Second)
+		}
+		r.locked(func() { equal(t, "the writes", []string{"a serves", "c serves", "a", "a serves", "c"}, writes) })
 	})
 }
 

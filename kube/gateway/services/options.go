@@ -29,8 +29,10 @@ type Client interface {
 type NodeState struct {
 	// Member says that the Node has gateway.NodeLabel.
 	Member bool
-	// Linked stays true for a moment after the link is lost, and after the gateway's start.
+	// Linked stays true for a moment after the link is lost.
 	Linked bool
+	// Awaited is true for a moment after the gateway's start, until the node links.
+	Awaited bool
 	// DialsPods is true until the node's Hello says otherwise.
 	DialsPods bool
 }

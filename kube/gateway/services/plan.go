@@ -2,6 +2,7 @@ package services
 
 import (
 	"net/netip"
+	"slices"
 	"strings"
 
 	"github.com/vkubelet/vkubelet/kube/gateway/policy"
@@ -25,6 +26,8 @@ type endpoint struct {
 	address        netip.Addr
 	node           string
 	ready, serving bool
+	// undecided leaves the slice as the last gateway did, since the node may be about to link, or away.
+	undecided bool
 }
 
 // plan decides which endpoints a Service has, and what its owner should be told.
@@ -66,8 +69,17 @@ func plan(f facts) (endpoints []endpoint, warnings []warning) {
 			reachable := state.Linked && !f.withdrawn
 			ready := reachable && (s.publishNotReady || p.ready && !p.terminating)
 			for _, address := range addresses {
-				endpoints = append(endpoints, endpoint{pod: p, address: address, node: node, ready: ready, serving: reachable && p.ready})
+				endpoints = append(endpoints, endpoint{
+					pod: p, address: address, node: node, ready: ready, serving: reachable && p.ready, undecided: state.Awaited && !f.withdrawn,
+				})
 			}
+		}
+	}
+	// Some proxies, such as Traefik, keep one endpoint for each address, and have none left if that one
+	// terminates. kube-proxy loses nothing, as it turns to such endpoints only when none is ready.
+	if slices.ContainsFunc(endpoints, func(e endpoint) bool { return e.ready && !e.pod.terminating }) {
+		for i, e := range endpoints {
+			endpoints[i].serving = e.serving && !e.pod.terminating
 		}
 	}
 	if selectsOffloaded {

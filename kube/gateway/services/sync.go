@@ -12,6 +12,7 @@ import (
 	discoveryv1 "k8s.io/api/discovery/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/client-go/tools/cache"
 )
 
@@ -38,6 +39,12 @@ type sliceRecord struct {
 	trustUntil time.Time
 	// failed says that the last write may or may not have happened.
 	failed bool
+}
+
+// wanted is what a Service's slices should be. One that is in neither field is deleted.
+type wanted struct {
+	slices    map[string]*discoveryv1.EndpointSlice
+	untouched sets.Set[string]
 }
 
 func (c *Controller) lockSlices(service cache.ObjectName) *sliceSet {
@@ -98,7 +105,7 @@ func (c *Controller) sync(ctx context.Context, key cache.ObjectName) error {
 	s, found := c.caches.services.Get(key.Namespace, key.Name)
 	if !found {
 		c.warner.set(key, nil)
-		return c.apply(ctx, key, set, current, nil)
+		return c.apply(ctx, key, set, current, wanted{})
 	}
 	withdrawn := c.withdrawn.Load()
 	endpoints, warnings := plan(facts{
@@ -106,10 +113,14 @@ func (c *Controller) sync(ctx context.Context, key cache.ObjectName) error {
 		nodeState: c.opts.Nodes.State, gateway: c.opts.Pod, withdrawn: withdrawn,
 	})
 
-	desired := map[string]*discoveryv1.EndpointSlice{}
+	desired := wanted{slices: map[string]*discoveryv1.EndpointSlice{}, untouched: sets.New[string]()}
 	var portErr error
 	for _, e := range endpoints {
 		name := sliceName(s, e)
+		if e.undecided {
+			desired.untouched.Insert(name)
+			continue
+		}
 		// The garbage collector may be deleting the slices of a Service that is on its way out.
 		if (s.deleting || withdrawn) && current[name] == (digest{}) {
 			continue
@@ -132,7 +143,7 @@ func (c *Controller) sync(ctx context.Context, key cache.ObjectName) error {
 				warnings = append(warnings, warnService(s, reasonNoPort, "The gateway has no port for some of the Service's offloaded pods").because(err))
 			}
 		}
-		desired[name] = buildSlice(s, e, ports)
+		desired.slices[name] = buildSlice(s, e, ports)
 	}
 
 	writeErr := c.apply(ctx, key, set, current, desired)
@@ -155,33 +166,39 @@ func (c *Controller) portFor(ctx context.Context, to target, held heldPorts, may
 }
 
 // apply writes the slices that differ, and lets go of the ports that they no longer name.
-func (c *Controller) apply(ctx context.Context, service cache.ObjectName, set *sliceSet, current map[string]digest, desired map[string]*discoveryv1.EndpointSlice) error {
-	var writes errgroup.Group
-	writes.SetLimit(writesPerService)
-	for name, record := range set.records {
-		slice := desired[name]
-		named := portsOf(slice)
-		// Only the API server's word frees a port. The cache may lack a slice that names it.
-		if digestOf(slice) == current[name] && !record.failed && record.held.Equal(named) {
-			continue
-		}
-		writes.Go(func() error {
-			written, err := c.write(ctx, cache.NewObjectName(service.Namespace, name), slice, current[name] != digest{})
-			if record.failed = err != nil; record.failed {
-				return err
+func (c *Controller) apply(ctx context.Context, service cache.ObjectName, set *sliceSet, current map[string]digest, desired wanted) (err error) {
+	// The slices that take traffic come first, so that the Service is not left with none in between.
+	for _, first := range []bool{true, false} {
+		var writes errgroup.Group
+		writes.SetLimit(writesPerService)
+		for name, record := range set.records {
+			slice := desired.slices[name]
+			if takesTraffic(slice) != first || desired.untouched.Has(name) {
+				continue
 			}
-			record.written, record.trustUntil = digestOf(written), time.Now().Add(cacheLag)
-			c.listeners.keepOnly(record.held, named)
-			return nil
-		})
+			named := portsOf(slice)
+			// Only the API server's word frees a port. The cache may lack a slice that names it.
+			if digestOf(slice) == current[name] && !record.failed && record.held.Equal(named) {
+				continue
+			}
+			writes.Go(func() error {
+				written, err := c.write(ctx, cache.NewObjectName(service.Namespace, name), slice, current[name] != digest{})
+				if record.failed = err != nil; record.failed {
+					return err
+				}
+				record.written, record.trustUntil = digestOf(written), time.Now().Add(cacheLag)
+				c.listeners.keepOnly(record.held, named)
+				return nil
+			})
+		}
+		err = cmp.Or(err, writes.Wait())
 	}
-	err := writes.Wait()
 	unseen := false
 	for name, record := range set.records {
 		switch {
 		case !record.trustUntil.IsZero():
 			unseen = true
-		case desired[name] == nil && !record.failed:
+		case desired.slices[name] == nil && !desired.untouched.Has(name) && !record.failed:
 			delete(set.records, name)
 		}
 	}
@@ -189,6 +206,10 @@ func (c *Controller) apply(ctx context.Context, service cache.ObjectName, set *s
 		c.queue.AddAfter(service, cacheLag) // the cache may never show a write that another undid at once
 	}
 	return err
+}
+
+func takesTraffic(slice *discoveryv1.EndpointSlice) bool {
+	return slice != nil && (*slice.Endpoints[0].Conditions.Ready || *slice.Endpoints[0].Conditions.Serving)
 }
 
 func portsOf(slice *discoveryv1.EndpointSlice) heldPorts {
