@@ -2,11 +2,13 @@
 package portforward
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"io"
 	"net"
 	"net/http"
+	"net/http/httptrace"
 	"net/url"
 	"strconv"
 	"sync"
@@ -19,6 +21,9 @@ import (
 	"k8s.io/streaming/pkg/httpstream"
 )
 
+// closeTimeout is how long an orderly close may take.
+const closeTimeout = time.Second
+
 // NeedsSPDY reports whether an error says that the way to the API server carries no WebSocket.
 func NeedsSPDY(err error) bool {
 	return httpstream.IsUpgradeFailure(err) || httpstream.IsHTTPSProxyError(err)
@@ -27,39 +32,54 @@ func NeedsSPDY(err error) bool {
 // Dial connects to a port on the pod's loopback address. target is the pod's portforward subresource.
 // The connection lasts no longer than ctx. A refusal by the pod shows only in the first Read.
 func Dial(ctx context.Context, config *rest.Config, target *url.URL, port int32) (*Conn, error) {
-	overWebSocket, err := portforward.NewSPDYOverWebsocketDialerForStreaming(target, config)
-	if err != nil {
-		return nil, err
-	}
-	transport, upgrader, err := spdy.RoundTripperFor(config)
-	if err != nil {
-		return nil, err
-	}
-	overSPDY := spdy.NewDialerForStreaming(upgrader, &http.Client{Transport: transport}, http.MethodPost, target)
-	dialer := portforward.NewFallbackDialerForStreaming(overWebSocket, overSPDY, NeedsSPDY)
-
-	// The dialers take no context.
 	ctx, cancel := context.WithCancel(ctx)
 	c := &Conn{cancel: cancel, address: address(target.Host + target.Path)}
+	// The wait for an answer without WebSocket, and that for a stream, take no context.
 	dialled := make(chan error, 1)
-	go func() {
-		upgraded, _, err := dialer.Dial(portforward.PortForwardProtocolV1Name)
-		if err == nil {
-			context.AfterFunc(ctx, func() { _ = upgraded.Close() })
-			err = c.open(upgraded, port)
-		}
-		dialled <- err
-	}()
+	go func() { dialled <- c.dial(ctx, config, target, port) }()
+	var err error
 	select {
 	case err = <-dialled:
 	case <-ctx.Done():
-		err = context.Cause(ctx)
 	}
-	if err != nil {
+	if err = cmp.Or(context.Cause(ctx), err); err != nil {
 		cancel()
 		return nil, err
 	}
 	return c, nil
+}
+
+// boundTransport ends a request with ctx, as client-go's dialers take none. It also closes the request's
+// socket then, since an orderly close has to write, and would wait on a dead path until the kernel gives up.
+type boundTransport struct {
+	ctx  context.Context
+	next http.RoundTripper
+}
+
+func (t boundTransport) RoundTrip(request *http.Request) (*http.Response, error) {
+	return t.next.RoundTrip(request.WithContext(httptrace.WithClientTrace(t.ctx, &httptrace.ClientTrace{GotConn: func(info httptrace.GotConnInfo) {
+		context.AfterFunc(t.ctx, func() { time.AfterFunc(closeTimeout, func() { _ = info.Conn.Close() }) })
+	}})))
+}
+
+func (c *Conn) dial(ctx context.Context, config *rest.Config, target *url.URL, port int32) error {
+	config = rest.CopyConfig(config)
+	config.Wrap(func(next http.RoundTripper) http.RoundTripper { return boundTransport{ctx, next} })
+	overWebSocket, err := portforward.NewSPDYOverWebsocketDialerForStreaming(target, config)
+	if err != nil {
+		return err
+	}
+	transport, upgrader, err := spdy.RoundTripperFor(config)
+	if err != nil {
+		return err
+	}
+	overSPDY := spdy.NewDialerForStreaming(upgrader, &http.Client{Transport: transport}, http.MethodPost, target)
+	upgraded, _, err := portforward.NewFallbackDialerForStreaming(overWebSocket, overSPDY, NeedsSPDY).Dial(portforward.PortForwardProtocolV1Name)
+	if err != nil {
+		return err
+	}
+	context.AfterFunc(ctx, func() { _ = upgraded.Close() })
+	return c.open(upgraded, port)
 }
 
 // Conn is one connection to a port of a pod. It is a net.Conn whose deadlines do nothing: close it to end a wait.
