@@ -48,7 +48,7 @@ type Options struct {
 	// UntilReplaced keeps a leader that cannot renew the Lease in the lead, until it sees another holder.
 	// It is for work that is better done twice for a moment than not at all while the API server is away.
 	UntilReplaced bool
-	Log *slog.Logger
+	Log           *slog.Logger
 }
 
 // Election is one agent's part in the election for one Lease.
@@ -56,6 +56,8 @@ type Election struct {
 	opts     Options
 	identity string
 	leading  atomic.Bool
+	// safeUntil is the RenewDeadline after the last renewal, or nil before the first.
+	safeUntil atomic.Pointer[time.Time]
 	// lastError is the outcome of the last try, or errNotRead before the first.
 	lastError atomic.Pointer[error]
 }
@@ -126,6 +128,19 @@ func (e *Election) Release() {
 
 // Leading reports whether this agent has the lead.
 func (e *Election) Leading() bool { return e.leading.Load() }
+
+// Confirm returns nil if no other has taken over. With UntilReplaced, call it before each write: a process
+// that was paused or cut off would undo its successor's work. It asks the API server only if a renewal is overdue.
+func (e *Election) Confirm(ctx context.Context) error {
+	if until := e.safeUntil.Load(); until != nil && time.Now().Before(*until) {
+		return nil
+	}
+	record, _, err := e.lock().Get(ctx)
+	if err == nil && record.HolderIdentity != e.identity {
+		return ErrLost
+	}
+	return err
+}
 
 // Check returns nil if the last request about the Lease went through.
 func (e *Election) Check() error { return *e.lastError.Load() }
@@ -200,8 +215,11 @@ func (l *watchedLock) write(ctx context.Context, record resourcelock.LeaderElect
 		return err
 	}
 	l.election.recordResult(err)
+	if err != nil {
+		return err
+	}
+	l.election.safeUntil.Store(&until)
 	switch {
-	case err != nil:
 	case l.deadline != nil:
 		l.deadline.Reset(time.Until(until))
 	default:
@@ -214,7 +232,7 @@ func (l *watchedLock) write(ctx context.Context, record resourcelock.LeaderElect
 		l.election.opts.Log.Info("leading", "lease", l.Describe(), "identity", l.Identity())
 		l.won()
 	}
-	return err
+	return nil
 }
 
 func (l *watchedLock) expire() error {

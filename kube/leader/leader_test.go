@@ -94,6 +94,7 @@ func TestLeadUntilReplacedOutlastsAnOutageAndARestart(t *testing.T) {
 			t.Fatalf("in an outage, Leading is %v and Check gives %v", election.Leading(), election.Check())
 		}
 		away.Store(false)
+		must(t, election.Confirm(t.Context()))
 		time.Sleep(3 * time.Second)
 		must(t, election.Check())
 
@@ -104,6 +105,9 @@ func TestLeadUntilReplacedOutlastsAnOutageAndARestart(t *testing.T) {
 			ObjectMeta: metav1.ObjectMeta{Namespace: "ns", Name: "lead"}, Spec: coordinationv1.LeaseSpec{HolderIdentity: new("another")},
 		}, "ns"))
 		away.Store(false)
+		if err := election.Confirm(t.Context()); !errors.Is(err, ErrLost) {
+			t.Errorf("before its next renewal, the lead is confirmed with %v", err)
+		}
 		if err := <-ended; !errors.Is(err, ErrLost) || election.Leading() {
 			t.Errorf("after a takeover, got %v", err)
 		}

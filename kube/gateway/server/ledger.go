@@ -21,17 +21,18 @@ const (
 // ledger keeps the pools' ledgers in a slice with no endpoints. Only the gateway
 // may write there, and unlike the Service, it is not watched by every agent.
 type ledger struct {
-	client discoveryclient.EndpointSliceInterface
-	name   string
+	client      discoveryclient.EndpointSliceInterface
+	name        string
+	confirmLead func(context.Context) error
 	// writing guards wanted.
 	writing *semaphore.Weighted
 	wanted  *discoveryv1.EndpointSlice
 }
 
-func newLedger(client discoveryclient.EndpointSliceInterface, family netip.Addr) *ledger {
+func newLedger(client discoveryclient.EndpointSliceInterface, family netip.Addr, confirmLead func(context.Context) error) *ledger {
 	wanted := newSlice("ledger", family)
 	wanted.Annotations = map[string]string{}
-	return &ledger{client: client, name: wanted.Name, writing: semaphore.NewWeighted(1), wanted: wanted}
+	return &ledger{client: client, name: wanted.Name, confirmLead: confirmLead, writing: semaphore.NewWeighted(1), wanted: wanted}
 }
 
 // restore returns the annotations that the last gateway left. It comes before any write.
@@ -66,6 +67,9 @@ func (l *ledger) write(ctx context.Context, change func()) error {
 	if apierrors.IsNotFound(err) {
 		current = nil
 	} else if err != nil {
+		return err
+	}
+	if err := l.confirmLead(ctx); err != nil {
 		return err
 	}
 	return writeSlice(ctx, l.client, current, l.wanted.DeepCopy())

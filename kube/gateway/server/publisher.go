@@ -42,6 +42,8 @@ type publisher struct {
 	owners   func() owners
 	log      *slog.Logger
 	wake     kube.Signal
+	// confirmLead follows each read. A successor's later write then makes ours a conflict.
+	confirmLead func(context.Context) error
 
 	// service is as last read.
 	service atomic.Pointer[v1.Service]
@@ -101,7 +103,7 @@ func (p *publisher) read(ctx context.Context) (*v1.Service, []discoveryv1.Endpoi
 	if err != nil {
 		return nil, nil, err
 	}
-	return service, list.Items, nil
+	return service, list.Items, p.confirmLead(ctx)
 }
 
 // publish makes one pass. The Service comes last, since its Record tells the agents that all is ready.

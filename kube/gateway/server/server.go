@@ -108,7 +108,7 @@ func New(opts Options) (*Server, error) {
 	})
 	s.nodes = kube.NewInformer(kube.ListWatch(opts.Client, core.Nodes(), ""), &v1.Node{}, trimNode, s.nodeChanged)
 	s.links = newLinks(func(name string) { s.services.NodeChanged(name) })
-	s.ledger = newLedger(ownSlices, opts.Pod.IPs[0])
+	s.ledger = newLedger(ownSlices, opts.Pod.IPs[0], s.election.Confirm)
 	s.podPorts = ports.New(ports.Options{Range: opts.PodPorts, Save: s.ledger.saver(podLedgerAnnotation)})
 	s.kubelets = newKubeletPorts(kubeletPortsOptions{
 		Pool:     ports.New(ports.Options{Range: opts.KubeletPorts, Save: s.ledger.saver(kubeletLedgerAnnotation), Avoid: s.isAdvertised}),
@@ -120,9 +120,11 @@ func New(opts Options) (*Server, error) {
 	s.publisher = &publisher{
 		settings: opts.Settings, key: key.Fingerprint, log: opts.Log,
 		services: core.Services(namespace), slices: ownSlices, ledger: s.ledger,
-		owners: s.kubelets.owners, wake: kube.NewSignal(),
+		owners: s.kubelets.owners, confirmLead: s.election.Confirm, wake: kube.NewSignal(),
 	}
-	s.services = services.New(services.Options{Client: opts.Client, Nodes: s, Ports: s.podPorts, Pod: opts.Pod, Events: opts.Events, Log: opts.Log})
+	s.services = services.New(services.Options{
+		Client: opts.Client, Nodes: s, Ports: s.podPorts, Pod: opts.Pod, ConfirmLead: s.election.Confirm, Events: opts.Events, Log: opts.Log,
+	})
 
 	wake := func(_, _ *metav1.ObjectMeta) { s.publisher.wake.Notify() }
 	s.watches = []cache.SharedIndexInformer{

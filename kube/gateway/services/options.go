@@ -65,6 +65,8 @@ type Options struct {
 	Nodes  Nodes
 	Ports  Ports
 	Pod    Pod
+	// ConfirmLead comes before each write, which its error prevents.
+	ConfirmLead func(context.Context) error
 	// Events should come from kube.Events.GatewayRecorder.
 	Events *kube.Recorder
 	Log    *slog.Logger

@@ -106,7 +106,10 @@ func (r *rig) start(ip string) *rig {
 	}
 	r.locked(func() { r.inUse = map[int32]bool{} })
 	events := kube.NewEvents(r.client.CoreV1())
-	c := New(Options{Client: r.client, Nodes: r, Ports: r, Pod: gatewayPod(ip), Events: events.GatewayRecorder("home"), Log: slog.New(slog.DiscardHandler)})
+	c := New(Options{
+		ConfirmLead: func(context.Context) error { return nil },
+		Client:      r.client, Nodes: r, Ports: r, Pod: gatewayPod(ip), Events: events.GatewayRecorder("home"), Log: slog.New(slog.DiscardHandler),
+	})
 	ctx, cancel := context.WithCancel(r.t.Context())
 	var running sync.WaitGroup
 	r.controller, r.stop = c, sync.OnceFunc(func() {

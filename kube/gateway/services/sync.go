@@ -226,6 +226,9 @@ func portsOf(slice *discoveryv1.EndpointSlice) heldPorts {
 func (c *Controller) write(ctx context.Context, key cache.ObjectName, slice *discoveryv1.EndpointSlice, exists bool) (*discoveryv1.EndpointSlice, error) {
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
+	if err := c.opts.ConfirmLead(ctx); err != nil {
+		return nil, err
+	}
 	client := c.opts.Client.DiscoveryV1().EndpointSlices(key.Namespace)
 	if slice == nil {
 		if err := client.Delete(ctx, key.Name, metav1.DeleteOptions{}); !apierrors.IsNotFound(err) {
