@@ -2,7 +2,7 @@
 // the gateway, and to the relay in a remote cluster.
 //
 // Either end opens a stream with a request, which the other accepts or refuses. Each stream
-// has a window of its own, so one that is not read holds up no other.
+// has a window of its own, so one that is not read holds up no other. Nor does a busy one on a slow path.
 package tunnel
 
 import (
@@ -30,8 +30,11 @@ const (
 
 // Session is one end of a tunnel.
 type Session struct {
-	mux *yamux.Session
-	ctx context.Context
+	mux   *yamux.Session
+	ctx   context.Context
+	pacer *pacer
+	// echoing is closed once the other end's first stream, which is for its probes, has been accepted.
+	echoing chan struct{}
 }
 
 // Client starts the session of the end that dialled. It owns conn from then on.
@@ -47,11 +50,29 @@ func newSession(start func(net.Conn, *yamux.Config, func() (yamux.MemoryManager,
 	config.LogOutput = io.Discard
 	mux, _ := start(conn, config, budget.newShare) // only a wrong config is an error
 	ctx, cancel := context.WithCancel(context.Background())
+	s := &Session{mux, ctx, newPacer(), make(chan struct{})}
 	go func() {
 		<-mux.CloseChan()
 		cancel()
+		s.pacer.end()
 	}()
-	return &Session{mux, ctx}
+	go s.echo()
+	if probes, err := mux.OpenStream(ctx); err == nil { // or else the session has ended
+		go func() {
+			s.pacer.run(probes)
+			_ = mux.Close()
+		}()
+	}
+	return s
+}
+
+// echo sends the other end's probes back.
+func (s *Session) echo() {
+	probes, err := s.mux.AcceptStream()
+	close(s.echoing)
+	if err == nil {
+		_, _ = io.CopyBuffer(probes, probes, []byte{0}) // it ends with the session
+	}
 }
 
 // Context ends with the session.
@@ -67,7 +88,7 @@ func Open[Request any](ctx context.Context, s *Session, request Request) (*Strea
 	if err != nil {
 		return nil, fmt.Errorf("open a stream: %w", err)
 	}
-	stream := &Stream{opened}
+	stream := &Stream{opened, s.pacer}
 	keep := context.AfterFunc(ctx, stream.Abort)
 	if err = Send(stream, request); err == nil {
 		_, err = ReceiveAnswer[struct{}](stream)
@@ -89,6 +110,7 @@ func Serve[Request any](s *Session, handle func(context.Context, Request, Call))
 	var handlers sync.WaitGroup
 	defer handlers.Wait()
 	unread := semaphore.NewWeighted(maxUnread)
+	<-s.echoing
 	for {
 		// The session's end fails every read, and so frees the room.
 		_ = unread.Acquire(context.Background(), 1)
@@ -97,7 +119,7 @@ func Serve[Request any](s *Session, handle func(context.Context, Request, Call))
 			return err
 		}
 		handlers.Go(func() {
-			stream := &Stream{accepted}
+			stream := &Stream{accepted, s.pacer}
 			defer stream.Close()
 			timeout := time.AfterFunc(requestTimeout, stream.Abort)
 			request, err := Receive[Request](stream)
@@ -120,15 +142,3 @@ func (c Call) Accept() *Stream {
 
 // Refuse gives the opener the error's text.
 func (c Call) Refuse(err error) { _ = SendAnswer(c.stream, struct{}{}, err) }
-
-// Stream is a connection within a session. It can be half closed.
-type Stream struct{ *yamux.Stream }
-
-// Close is like a socket's: the other end reads all that was written, and its writes fail.
-func (s *Stream) Close() error {
-	_ = s.CloseWrite() // it fails only if the stream has ended
-	return s.Reset()
-}
-
-// Abort makes the other end's reads fail too, so that it cannot take a part for the whole.
-func (s *Stream) Abort() { _ = s.Reset() }

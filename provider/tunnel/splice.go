@@ -6,6 +6,7 @@ import (
 	"io"
 	"net"
 	"sync"
+	"syscall"
 	"time"
 
 	pool "github.com/libp2p/go-buffer-pool"
@@ -18,6 +19,10 @@ const smallBuffer, largeBuffer = 2<<10 - 12, 64<<10 - 12
 // A reset drops what a stream's reader has yet to read, such as a server's last error message. So it follows data no sooner than this.
 const resetDelay = 500 * time.Millisecond
 
+// A peer that has gone for good looks like one that has half closed. If the other then neither sends nor closes, as
+// a hung server does, the connection would count against the limits for ever. So it ends after this much silence.
+const halfClosedTimeout = 10 * time.Minute
+
 // Splice copies both ways until both have ended, and then closes a and b. The end of one's data
 // half closes the other. A failure, or the end of ctx, aborts both.
 func Splice(ctx context.Context, a, b io.ReadWriteCloser) {
@@ -26,26 +31,95 @@ func Splice(ctx context.Context, a, b io.ReadWriteCloser) {
 		Abort(b)
 	})
 	keep := context.AfterFunc(ctx, abortBoth)
+	endA, endB := newEnd(a), newEnd(b)
 	var back sync.WaitGroup
-	back.Go(func() { forward(a, b, abortBoth) })
-	forward(b, a, abortBoth)
+	back.Go(func() { forward(endA, endB, abortBoth) })
+	forward(endB, endA, abortBoth)
 	back.Wait()
 	keep()
 	_, _ = a.Close(), b.Close()
 }
 
+// end is one of a Splice's connections.
+type end struct {
+	conn io.ReadWriteCloser
+	// drained is closed once nothing more is read from it.
+	drained chan struct{}
+
+	// writing is full during a write, and guards the fields below.
+	writing chan struct{}
+	written time.Time
+	failure error
+}
+
+func newEnd(conn io.ReadWriteCloser) *end {
+	return &end{conn: conn, drained: make(chan struct{}), writing: make(chan struct{}, 1)}
+}
+
+func (e *end) write(data []byte) error {
+	e.writing <- struct{}{}
+	defer func() { <-e.writing }()
+	_, e.failure = e.conn.Write(data)
+	e.written = time.Now()
+	return e.failure
+}
+
+// lastWrite returns the time and the error of that. One that still waits counts as made now.
+func (e *end) lastWrite() (time.Time, error) {
+	select {
+	case e.writing <- struct{}{}:
+		defer func() { <-e.writing }()
+		return e.written, e.failure
+	case <-time.After(resetDelay):
+		return time.Now(), nil
+	}
+}
+
+// wasReset is for a read that has found an end. A socket reports its failure only once, and that may have been to a write.
+func (e *end) wasReset() bool {
+	_, err := e.lastWrite()
+	errno, found := errors.AsType[syscall.Errno](err)
+	return found && errno != syscall.EPIPE // which follows a proper end
+}
+
 // forward ends quietly if it cannot write: what the closed end has sent may still be on its way.
-func forward(to, from io.ReadWriteCloser, abortBoth func()) {
-	var written time.Time
-	for size := smallBuffer; ; {
-		data, err := read(from, size)
-		if len(data) > 0 {
-			if _, err := to.Write(data); err != nil {
-				pool.Put(data)
-				return
-			}
-			written = time.Now()
+func forward(to, from *end, abortBoth func()) {
+	err := copyAll(to, from)
+	close(from.drained)
+	switch {
+	case err == nil:
+	case errors.Is(err, io.EOF) && !from.wasReset():
+		closeWrite(to.conn)
+		if !awaitAnswer(to, from) {
+			_ = to.conn.Close() // it has been sent all
+			abortBoth()
 		}
+	default:
+		written, _ := to.lastWrite()
+		time.Sleep(time.Until(written.Add(resetDelay)))
+		abortBoth()
+	}
+}
+
+// awaitAnswer reports whether the one that was told of the other's end has ended too, and not fallen silent.
+func awaitAnswer(told, other *end) bool {
+	for left := halfClosedTimeout; left > 0; {
+		select {
+		case <-told.drained:
+			return true
+		case <-time.After(left):
+			written, _ := other.lastWrite()
+			left = time.Until(written.Add(halfClosedTimeout))
+		}
+	}
+	return false
+}
+
+// copyAll returns the error of a read, or nil if a write has failed.
+func copyAll(to, from *end) error {
+	for size := smallBuffer; ; {
+		data, err := read(from.conn, size)
+		failed := len(data) > 0 && to.write(data) != nil
 		// A buffer that is not filled has taken all there was, so the next read may wait for long.
 		if len(data) == size {
 			size = largeBuffer
@@ -53,14 +127,11 @@ func forward(to, from io.ReadWriteCloser, abortBoth func()) {
 			size = smallBuffer
 		}
 		pool.Put(data)
-		switch {
-		case errors.Is(err, io.EOF):
-			closeWrite(to)
-			return
-		case err != nil:
-			time.Sleep(time.Until(written.Add(resetDelay)))
-			abortBoth()
-			return
+		if failed {
+			return nil
+		}
+		if err != nil {
+			return err
 		}
 	}
 }

@@ -1,0 +1,138 @@
+package tunnel
+
+import (
+	"io"
+	"sync"
+	"time"
+
+	"github.com/libp2p/go-yamux/v5"
+)
+
+const (
+	// The bounds of a session's window. The least takes half a second at 1 Mbit/s.
+	minSessionWindow, maxSessionWindow = 64 << 10, 32 << 20
+	// maxQueueDelay is how much longer than on an idle path a round trip may take.
+	maxQueueDelay = 500 * time.Millisecond
+	// probesPerWindow keeps data flowing while some of it is confirmed.
+	probesPerWindow = 8
+	// shortWrite is enough for a keystroke, a query or a part of a TLS handshake.
+	shortWrite = 4 << 10
+	// probeTimeout is for a peer that answers pings, and not probes.
+	probeTimeout = time.Minute
+)
+
+// pacer bounds the data that a session has on its way. All streams share one queue, in yamux, in sockets and in the API
+// server, which holds megabytes. On a slow path, a download would fill it for longer than a handshake or a ping may take.
+//
+// A probe is a byte that the other end sends back. It queues behind the data, so it shows that this has arrived, and how late.
+type pacer struct {
+	// line has the long writes take turns.
+	line chan struct{}
+
+	mu sync.Mutex
+	// room is signalled when a probe has come back, and due when one is to be sent.
+	room, due sync.Cond
+	// unconfirmed bytes may be on their way, and no probe follows the unprobed among them yet.
+	window, unconfirmed, unprobed int
+	resized                       time.Time
+	// held says that a write has waited since then.
+	held, ended bool
+}
+
+type probe struct {
+	sent time.Time
+	// ahead counts the bytes between the last probe and this one.
+	ahead int
+}
+
+func newPacer() *pacer {
+	p := &pacer{window: minSessionWindow, line: make(chan struct{}, 1)}
+	p.room.L, p.due.L = &p.mu, &p.mu
+	return p
+}
+
+// take waits until some of n bytes may be sent, and returns how many. A short write has room of its own, and so passes the line.
+func (p *pacer) take(n int, short bool) int {
+	windows := 2
+	if !short {
+		windows = 1
+		p.line <- struct{}{}
+		defer func() { <-p.line }()
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for p.unconfirmed >= windows*p.window && !p.ended {
+		p.held = true
+		p.room.Wait()
+	}
+	n = min(n, p.window/probesPerWindow)
+	p.unconfirmed += n
+	if p.unprobed += n; p.isDue() {
+		p.due.Signal()
+	}
+	return n
+}
+
+// run returns once the stream of probes fails.
+func (p *pacer) run(stream *yamux.Stream) {
+	probes := make(chan probe, 4*probesPerWindow)
+	go func() {
+		defer close(probes)
+		// The first finds the path idle.
+		for ahead, more := 0, true; more; ahead, more = p.awaitDue() {
+			probes <- probe{time.Now(), ahead}
+			_, _ = stream.Write([]byte{0}) // if it fails, so does the read
+		}
+	}()
+	fastest, token := probeTimeout, []byte{0}
+	for probe := range probes {
+		_ = stream.SetReadDeadline(probe.sent.Add(probeTimeout)) // it never fails
+		if _, err := io.ReadFull(stream, token); err != nil {
+			p.end()
+			continue
+		}
+		took := time.Since(probe.sent)
+		fastest = min(fastest, took)
+		p.confirm(probe, took-fastest)
+	}
+}
+
+func (p *pacer) isDue() bool { return p.unprobed >= p.window/probesPerWindow }
+
+func (p *pacer) awaitDue() (ahead int, more bool) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for !p.isDue() && !p.ended {
+		p.due.Wait()
+	}
+	ahead, p.unprobed = p.unprobed, 0
+	return ahead, !p.ended
+}
+
+func (p *pacer) confirm(back probe, delay time.Duration) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.unconfirmed -= back.ahead
+	switch {
+	case back.sent.Before(p.resized): // it says nothing of this window
+	case delay > maxQueueDelay:
+		p.resize(p.window / 2)
+	case delay < maxQueueDelay/4 && p.held:
+		p.resize(p.window * 2)
+	}
+	p.room.Broadcast()
+}
+
+func (p *pacer) resize(window int) {
+	p.window, p.resized, p.held = min(max(window, minSessionWindow), maxSessionWindow), time.Now(), false
+	p.due.Signal()
+}
+
+// end lets every write go on to its failure.
+func (p *pacer) end() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.ended = true
+	p.room.Broadcast()
+	p.due.Signal()
+}
