@@ -24,6 +24,8 @@ import (
 // closeTimeout is how long an orderly close may take.
 const closeTimeout = time.Second
 
+var errLost = errors.New("the port-forward has been lost")
+
 // NeedsSPDY reports whether an error says that the way to the API server carries no WebSocket.
 func NeedsSPDY(err error) bool {
 	return httpstream.IsUpgradeFailure(err) || httpstream.IsHTTPSProxyError(err)
@@ -79,19 +81,19 @@ func (c *Conn) dial(ctx context.Context, config *rest.Config, target *url.URL, p
 		return err
 	}
 	context.AfterFunc(ctx, func() { _ = upgraded.Close() })
-	return c.open(upgraded, port)
+	return c.open(ctx, upgraded, port)
 }
 
 // Conn is one connection to a port of a pod. It is a net.Conn whose deadlines do nothing: close it to end a wait.
 type Conn struct {
 	data httpstream.Stream
-	// result waits for the error stream to end, and returns io.EOF if it was empty.
+	// result waits for the error stream to end, and returns io.EOF if all went well.
 	result  func() error
 	cancel  func()
 	address address
 }
 
-func (c *Conn) open(conn httpstream.Connection, port int32) error {
+func (c *Conn) open(ctx context.Context, conn httpstream.Connection, port int32) error {
 	create := func(streamType string) (httpstream.Stream, error) {
 		headers := http.Header{}
 		headers.Set(v1.StreamType, streamType)
@@ -111,7 +113,15 @@ func (c *Conn) open(conn httpstream.Connection, port int32) error {
 		if message, _ := io.ReadAll(errorStream); len(message) > 0 {
 			return errors.New(string(message))
 		}
-		return io.EOF
+		// The streams of a lost connection end as if the pod had closed them. A server leaves the connection open.
+		select {
+		case <-conn.CloseChan():
+			return errLost
+		case <-ctx.Done():
+			return net.ErrClosed
+		default:
+			return io.EOF
+		}
 	})
 	// An unread message would hold up the data.
 	go func() { _ = c.result() }()

@@ -5,11 +5,14 @@ import (
 	"errors"
 	"io"
 	"net"
+	"net/http"
+	"net/http/httptest"
 	"net/url"
 	"testing"
 	"time"
 
 	"k8s.io/client-go/rest"
+	server "k8s.io/cri-streaming/pkg/streaming/portforward"
 
 	"github.com/vkubelet/vkubelet/provider/tunnel/portforward"
 )
@@ -39,5 +42,44 @@ func TestADialThatGetsNoAnswerLeavesNoSocket(t *testing.T) {
 	}
 	if err := <-closed; err != nil {
 		t.Errorf("the socket was not closed: %v", err)
+	}
+}
+
+type forwarder func(io.Writer)
+
+func (f forwarder) PortForward(_ context.Context, _, _ string, _ int32, client io.ReadWriteCloser) error {
+	f(client)
+	return nil
+}
+
+func TestOnlyThePodEndsItsData(t *testing.T) {
+	for _, lost := range []bool{false, true} {
+		hijacked := make(chan net.Conn, 1)
+		pod := forwarder(func(client io.Writer) {
+			_, _ = io.WriteString(client, "some")
+			if lost {
+				socket := (<-hijacked).(*net.TCPConn)
+				_ = socket.CloseWrite()
+			}
+		})
+		api := httptest.NewUnstartedServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			if r.Method == http.MethodPost { // not a WebSocket
+				server.ServePortForward(w, r, pod, "pod", "uid", nil, time.Minute, time.Minute, server.SupportedProtocols)
+			}
+		}))
+		api.Config.ConnState = func(conn net.Conn, state http.ConnState) {
+			if state == http.StateHijacked {
+				hijacked <- conn
+			}
+		}
+		api.Start()
+		t.Cleanup(api.Close)
+		conn, err := portforward.Dial(t.Context(), &rest.Config{Host: api.URL}, &url.URL{Scheme: "http", Host: api.Listener.Addr().String()}, 80)
+		if err != nil {
+			t.Fatal(err)
+		}
+		if got, err := io.ReadAll(conn); string(got) != "some" || (err != nil) != lost {
+			t.Errorf("with lost = %v, read %q and then %v", lost, got, err)
+		}
 	}
 }
