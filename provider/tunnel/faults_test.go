@@ -7,6 +7,7 @@ import (
 	"io"
 	"math/rand/v2"
 	"net"
+	"strings"
 	"sync/atomic"
 	"syscall"
 	"testing"
@@ -43,7 +44,7 @@ func TestAResetThatAWriteFindsIsPassedOn(t *testing.T) {
 }
 
 // throttle carries one direction at so many bytes a second, with a delay, and behind a queue that drops nothing.
-func throttle(to, from net.Conn, rate int, delay time.Duration) {
+func throttle(to, from net.Conn, rate *atomic.Int64, delay time.Duration) {
 	type packet struct {
 		data []byte
 		due  time.Time
@@ -62,7 +63,7 @@ func throttle(to, from net.Conn, rate int, delay time.Duration) {
 		if err != nil {
 			return
 		}
-		free = time.Now().Add(max(0, time.Until(free)) + time.Duration(n)*time.Second/time.Duration(rate))
+		free = time.Now().Add(max(0, time.Until(free)) + time.Duration(n)*time.Second/time.Duration(rate.Load()))
 		queue <- packet{bytes.Clone(buffer[:n]), free.Add(delay)}
 	}
 }
@@ -72,15 +73,17 @@ type path struct {
 	*testing.T
 	near, far *tunnel.Session
 	accepted  chan *tunnel.Stream
+	rate      *atomic.Int64
 }
 
 func newPath(t *testing.T, rate int, delay time.Duration) path {
 	near, a := net.Pipe()
 	b, far := net.Pipe()
-	go throttle(a, b, rate, delay)
-	go throttle(b, a, rate, delay)
 	budget := tunnel.NewBudget(32 << 20)
-	p := path{t, tunnel.Client(near, budget), tunnel.Server(far, budget), make(chan *tunnel.Stream)}
+	p := path{t, tunnel.Client(near, budget), tunnel.Server(far, budget), make(chan *tunnel.Stream), new(atomic.Int64)}
+	p.rate.Store(int64(rate))
+	go throttle(a, b, p.rate, delay)
+	go throttle(b, a, p.rate, delay)
 	go func() {
 		_ = tunnel.Serve(p.far, func(ctx context.Context, _ string, call tunnel.Call) {
 			p.accepted <- call.Accept()
@@ -154,6 +157,31 @@ func TestDownloadsFillASlowPathAndLeaveItUsable(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestATunnelOutlastsASuddenSlowdown(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p := newPath(t, 25e6, 50*time.Millisecond)
+		for range 8 {
+			near, far := p.open()
+			go func() { _, _ = io.Copy(far, rand.NewChaCha8([32]byte{})) }()
+			go func() { _, _ = io.Copy(io.Discard, near) }()
+		}
+		time.Sleep(2 * time.Second)
+		p.rate.Store(125e3)
+		time.Sleep(2 * time.Minute)
+		p.open()
+	})
+}
+
+func TestASilentTunnelIsGivenUp(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		conn, _ := net.Pipe()
+		err := tunnel.Serve(tunnel.Server(conn, tunnel.NewBudget(0)), func(context.Context, string, tunnel.Call) {})
+		if !strings.Contains(err.Error(), "silent") {
+			t.Errorf("it ended with %v", err)
+		}
+	})
 }
 
 func TestAHalfClosedConnectionEndsOnlyWhenSilent(t *testing.T) {

@@ -10,15 +10,15 @@ import (
 
 const (
 	// The bounds of a session's window. The least takes half a second at 1 Mbit/s.
-	minSessionWindow, maxSessionWindow = 64 << 10, 32 << 20
+	minSessionWindow, maxSessionWindow = 64 << 10, 16 << 20
 	// maxQueueDelay is how much longer than on an idle path a round trip may take.
 	maxQueueDelay = 500 * time.Millisecond
 	// probesPerWindow keeps data flowing while some of it is confirmed.
 	probesPerWindow = 8
 	// shortWrite is enough for a keystroke, a query or a part of a TLS handshake.
 	shortWrite = 4 << 10
-	// probeTimeout is for a peer that answers pings, and not probes.
-	probeTimeout = time.Minute
+	// probeTimeout is for a peer that sends, and answers no probe.
+	probeTimeout = 5 * time.Minute
 )
 
 // pacer bounds the data that a session has on its way. All streams share one queue, in yamux, in sockets and in the API
@@ -73,7 +73,7 @@ func (p *pacer) take(n int, short bool) int {
 	return n
 }
 
-// run returns once the stream of probes fails.
+// run ends with the session, and ends that if the stream of probes fails.
 func (p *pacer) run(stream *yamux.Stream) {
 	probes := make(chan probe, 4*probesPerWindow)
 	go func() {
@@ -86,9 +86,9 @@ func (p *pacer) run(stream *yamux.Stream) {
 	}()
 	fastest, token := probeTimeout, []byte{0}
 	for probe := range probes {
-		_ = stream.SetReadDeadline(probe.sent.Add(probeTimeout)) // it never fails
+		_ = stream.SetReadDeadline(time.Now().Add(probeTimeout)) // it never fails
 		if _, err := io.ReadFull(stream, token); err != nil {
-			p.end()
+			_ = stream.Session().Close()
 			continue
 		}
 		took := time.Since(probe.sent)

@@ -7,6 +7,7 @@ package tunnel
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -18,8 +19,8 @@ import (
 )
 
 const (
-	// A session ends if it has been silent for keepAlivePeriod, and a ping then takes pingTimeout.
-	keepAlivePeriod, pingTimeout = 5 * time.Second, 10 * time.Second
+	// Each end pings at every pingPeriod, and gives the session up when nothing has come for maxSilence.
+	pingPeriod, maxSilence = 5 * time.Second, 15 * time.Second
 	// requestTimeout is how long a new stream may take to send its request.
 	requestTimeout = 30 * time.Second
 	// maxUnread is the most streams whose requests are awaited at once, before any handler's limits apply. The opener of another waits.
@@ -45,26 +46,46 @@ func Server(conn net.Conn, budget *Budget) *Session { return newSession(yamux.Se
 
 func newSession(start func(net.Conn, *yamux.Config, func() (yamux.MemoryManager, error)) (*yamux.Session, error), conn net.Conn, budget *Budget) *Session {
 	config := yamux.DefaultConfig()
-	config.KeepAliveInterval, config.ConnectionWriteTimeout = keepAlivePeriod, pingTimeout
+	// yamux's keep-alive ends a session whose pong is late, even while the data ahead of it comes in. These pings only measure.
+	config.EnableKeepAlive, config.MeasureRTTInterval, config.ConnectionWriteTimeout = false, pingPeriod, pingPeriod
 	config.MaxIncomingStreams, config.MaxStreamWindowSize = MaxStreams, maxWindow
 	config.LogOutput = io.Discard
-	mux, _ := start(conn, config, budget.newShare) // only a wrong config is an error
-	ctx, cancel := context.WithCancel(context.Background())
+	ctx, cancel := context.WithCancelCause(context.Background())
+	silence := time.AfterFunc(maxSilence, func() { cancel(errSilent) })
+	mux, _ := start(watchedConn{conn, silence}, config, budget.newShare) // only a wrong config is an error
 	s := &Session{mux, ctx, newPacer(), make(chan struct{})}
 	go func() {
-		<-mux.CloseChan()
-		cancel()
+		select {
+		case <-mux.CloseChan():
+		case <-ctx.Done():
+		}
+		cancel(nil)
 		s.pacer.end()
+		_ = mux.Close()
+		silence.Stop()
 	}()
 	go s.echo()
 	if probes, err := mux.OpenStream(ctx); err == nil { // or else the session has ended
-		go func() {
-			s.pacer.run(probes)
-			_ = mux.Close()
-		}()
+		go s.pacer.run(probes)
 	}
 	return s
 }
+
+var errSilent = errors.New("the other end has fallen silent")
+
+// watchedConn takes all that it reads as a sign of life.
+type watchedConn struct {
+	net.Conn
+	silence *time.Timer
+}
+
+func (c watchedConn) Read(p []byte) (int, error) {
+	c.silence.Reset(maxSilence)
+	return c.Conn.Read(p)
+}
+
+// SetWriteDeadline does nothing, as a write to a slow path's full socket waits for long.
+func (watchedConn) SetWriteDeadline(time.Time) error { return nil }
 
 // echo sends the other end's probes back.
 func (s *Session) echo() {
@@ -116,6 +137,9 @@ func Serve[Request any](s *Session, handle func(context.Context, Request, Call))
 		_ = unread.Acquire(context.Background(), 1)
 		accepted, err := s.mux.AcceptStream()
 		if err != nil {
+			if errors.Is(context.Cause(s.ctx), errSilent) {
+				return errSilent
+			}
 			return err
 		}
 		handlers.Go(func() {
