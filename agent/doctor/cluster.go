@@ -133,6 +133,8 @@ func (d *doctor) checkNode(cluster *apiServer, probe *gatewayProbe) {
 			d.skip("the Node has to be reachable at the gateway first", checkReach)
 			return
 		}
+	} else {
+		d.report(judgeUnexpectedLink(served)...)
 	}
 	d.run(checkReach, func(ctx context.Context) findings { return cluster.judgeReach(ctx, endpoint) })
 }

@@ -133,6 +133,15 @@ func (p gatewayProbe) judgeLink(e kubeletEndpoint, wantsPort bool) (callable boo
 	return true, checkLink.OK("%s is linked, and advertises the gateway's %s", e.Node.Name, given)
 }
 
+// judgeUnexpectedLink is for settings that leave the gateway off.
+func judgeUnexpectedLink(node *v1.Node) findings {
+	if node.Annotations[gateway.KeyAnnotation] == "" {
+		return nil
+	}
+	return findings{checkLink.Warn("the running agent uses the gateway and these settings do not, so the gateway is not checked").
+		Fix("run doctor with the agent's VKUBELET_GATEWAY=true, or restart the agent without it")}
+}
+
 // checkLink reports whether the API server's call is worth trying.
 func (d *doctor) checkLink(cluster *apiServer, probe *gatewayProbe, e kubeletEndpoint) bool {
 	c := d.config

@@ -88,6 +88,8 @@ func TestTheNodesLink(t *testing.T) {
 	}
 	_, found := probeWith(gateway.Welcome{}, nil).judgeLink(endpointAt(hostIP), true)
 	want(t, "FAIL", "restart it with VKUBELET_GATEWAY=true", found)
+	want(t, "warn", "these settings do not", judgeUnexpectedLink(endpointBehindGateway().Node)...)
+	wantNone(t, "a node with no link", judgeUnexpectedLink(endpointAt(hostIP).Node))
 }
 
 func TestRightsToPortForward(t *testing.T) {
