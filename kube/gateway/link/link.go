@@ -96,6 +96,10 @@ func (l *link) run(ctx context.Context, dialPod podDialer) {
 			l.set(nil, err)
 			if time.Since(downSince) >= quietPeriod {
 				l.reportFailure(err)
+				// Its cluster IP is free, and the API server would call whichever Service takes it.
+				if errors.Is(err, errNotInstalled) {
+					l.node.Advertise(netip.AddrPort{})
+				}
 			}
 		}
 		if !kube.Sleep(attempt, backoff.Step()) {

@@ -14,6 +14,7 @@ import (
 	"testing/synctest"
 
 	v1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/vkubelet/vkubelet/kube"
@@ -49,6 +50,16 @@ func TestNodeWithTheGatewayOnItAdvertisesItsDirectPath(t *testing.T) {
 	r.publish("edge", "192.0.2.1")
 	r.wantAdvertised("")
 	r.wantWarning("the gateway runs on this node")
+}
+
+func TestNodeGivesUpTheAddressOfAGatewayThatWasRemoved(t *testing.T) {
+	r := newRig(t, nil)
+	r.publish("home", "192.0.2.1")
+	session := r.welcome(11000)
+	r.wantAdvertised("192.0.2.1:11000")
+	r.group.ServiceChanged(&v1.Service{ObjectMeta: metav1.ObjectMeta{Namespace: gateway.DefaultNamespace, Name: gateway.Name}}, nil)
+	_ = session.Close()
+	r.wantAdvertised("")
 }
 
 func TestEachCauseIsReportedOnce(t *testing.T) {

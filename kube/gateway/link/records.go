@@ -2,6 +2,7 @@ package link
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"sync"
 
@@ -10,6 +11,8 @@ import (
 	"github.com/vkubelet/vkubelet/kube/gateway"
 	"github.com/vkubelet/vkubelet/provider"
 )
+
+var errNotInstalled = errors.New("the gateway is not installed")
 
 // records follows the Record on the gateway's Service.
 type records struct {
@@ -51,8 +54,8 @@ func (r *records) serviceChanged(before, after *v1.Service) {
 // recordOf takes nil for a Service that does not exist.
 func (s Settings) recordOf(service *v1.Service) (gateway.Record, error) {
 	if service == nil {
-		return gateway.Record{}, fmt.Errorf("the gateway is not installed, as there is no Service %s/%s: %w",
-			s.Namespace, gateway.Name, provider.Fix("apply deploy/kubernetes/gateway.yaml"))
+		return gateway.Record{}, fmt.Errorf("%w, as there is no Service %s/%s: %w",
+			errNotInstalled, s.Namespace, gateway.Name, provider.Fix("apply deploy/kubernetes/gateway.yaml"))
 	}
 	record, err := gateway.RecordOf(service)
 	if err != nil {
