@@ -121,6 +121,10 @@ func (h handler) forward(network string, request *dns.Msg) (reply *dns.Msg, err 
 		return nil, errors.New("too many questions wait")
 	}
 	defer h.forwarded.Release(1)
+	// Our own answers have no cookie, and c-ares drops such answers from a server that has once passed it one.
+	if extension := request.IsEdns0(); extension != nil {
+		extension.Option = nil
+	}
 	client := dns.Client{Net: network, Timeout: upstreamTimeout}
 	err = errors.New("there is no other server")
 	for _, server := range h.Upstream {

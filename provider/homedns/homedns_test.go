@@ -88,3 +88,22 @@ func TestAnswers(t *testing.T) {
 		}
 	}
 }
+
+func TestCookiesAreNotPassedOn(t *testing.T) {
+	udp, err := net.ListenPacket("udp", "127.0.0.1:0")
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer udp.Close()
+	echo := dns.HandlerFunc(func(w dns.ResponseWriter, request *dns.Msg) {
+		request.Response = true
+		_ = w.WriteMsg(request)
+	})
+	go func() { _ = dns.ActivateAndServe(nil, udp, echo) }()
+	request := new(dns.Msg).SetQuestion("example.test.", dns.TypeA).SetEdns0(1232, false)
+	request.IsEdns0().Option = []dns.EDNS0{&dns.EDNS0_COOKIE{Code: dns.EDNS0COOKIE, Cookie: "0123456789abcdef"}}
+	reply, err := dns.Exchange(request, serve(t, "cluster.local", nil, udp.LocalAddr().(*net.UDPAddr).AddrPort()).String())
+	if err != nil || reply.IsEdns0() == nil || len(reply.IsEdns0().Option) > 0 {
+		t.Errorf("the reply is %v (%v)", reply, err)
+	}
+}
