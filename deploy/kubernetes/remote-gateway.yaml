@@ -75,7 +75,7 @@ spec:
       reason: Forbidden
       expression: >-
         request.resource.resource != 'deployments' || (
-        object.metadata.name == 'relay' && object.spec.replicas == 1 &&
+        object.metadata.name == 'relay' && object.spec.replicas <= 2 &&
         !has(variables.pod.serviceAccountName) && !variables.pod.?automountServiceAccountToken.orValue(true) &&
         !has(variables.pod.volumes) && !has(variables.pod.initContainers) && !has(variables.pod.resourceClaims) &&
         !has(variables.pod.nodeName) && !has(variables.pod.priorityClassName) && !has(variables.pod.runtimeClassName) &&

@@ -146,7 +146,7 @@ func (r relayRig) confinesTheAccount(mirror *v1.Service, podNamespace string) {
 	relay, err := deployments.Get(ctx, "relay", metav1.GetOptions{})
 	expect.NoError(t, err)
 	for what, change := range map[string]func(*appsv1.DeploymentSpec){
-		"replicas":    func(s *appsv1.DeploymentSpec) { s.Replicas = new(int32(2)) },
+		"replicas":    func(s *appsv1.DeploymentSpec) { s.Replicas = new(int32(3)) },
 		"a token":     func(s *appsv1.DeploymentSpec) { s.Template.Spec.AutomountServiceAccountToken = nil },
 		"a volume":    func(s *appsv1.DeploymentSpec) { s.Template.Spec.Volumes = []v1.Volume{{Name: "scratch"}} },
 		"hostNetwork": func(s *appsv1.DeploymentSpec) { s.Template.Spec.HostNetwork = true },
@@ -193,4 +193,41 @@ func (r relayRig) goesWithItsLastPod(pod *v1.Pod, mirror *v1.Service) {
 		}
 		return nil
 	})
+}
+
+func TestPodsConnectAsTheyStart(t *testing.T) {
+	long(t)
+	t.Parallel()
+	n := startOffloading(t)
+	n.StartPostgres("db", "true")
+	n.awaitQuery(n.Run(n.Pod("idle", gatewaysite.Idle)), "db")
+	query := gatewaysite.Query("db")
+	expect.Equal(t, "a first command's output", n.Output(n.Pod("main", query)), "db\n")
+
+	pod := n.Pod("init", "true")
+	pod.Spec.InitContainers = []v1.Container{{Name: "first", Image: gatewaysite.Postgres, Command: harness.Shell(query)}}
+	n.Output(pod)
+
+	pod = n.Pod("hook", gatewaysite.Idle)
+	harness.MainOf(pod).Lifecycle = &v1.Lifecycle{PostStart: harness.Hook(query + " >>/etc/hosts")}
+	expect.Contains(t, "what the hook wrote", n.exec(n.Run(pod), "cat /etc/hosts").Stdout, "\ndb\n")
+}
+
+// It taints the one remote node, so it is not parallel.
+func TestRelayFollowsPodsToTaintedNodes(t *testing.T) {
+	long(t)
+	remote, err := site.StartRemote(t.Context())
+	expect.NoError(t, err)
+	setTaints := func(taints string) {
+		_, err := remote.Cluster.Client.CoreV1().Nodes().Patch(context.Background(), gatewaysite.RemoteNode, types.MergePatchType,
+			[]byte(`{"spec":{"taints":`+taints+`}}`), metav1.PatchOptions{})
+		expect.NoError(t, err)
+	}
+	setTaints(`[{"key":"gpu","effect":"NoSchedule"}]`)
+	defer setTaints("null")
+	n := startOffloading(t)
+	n.StartPostgres("db", "true")
+	pod := n.Pod("client", gatewaysite.Idle)
+	pod.Spec.Tolerations = append(pod.Spec.Tolerations, v1.Toleration{Key: "gpu", Operator: v1.TolerationOpExists})
+	n.awaitQuery(n.Run(pod), "db")
 }

@@ -35,16 +35,20 @@ const (
 	reasonAddressChanged = "RemoteAddressChanged"
 )
 
-// needsHosts reports whether the pod has an FQDN, on a node with the given labels.
-func needsHosts(home *v1.Pod, nodeSelector map[string]string) bool {
-	return home.Spec.Subdomain != "" && home.Spec.HostnameOverride == nil && !home.Spec.HostNetwork &&
-		nodeSelector[v1.LabelOSStable] != string(v1.Windows)
+func hasFullName(home *v1.Pod) bool {
+	return home.Spec.Subdomain != "" && home.Spec.HostnameOverride == nil && !home.Spec.HostNetwork
+}
+
+// needsHosts reports whether the pod needs the volume, on a node with the given labels. One that awaits its address needs the barrier.
+func needsHosts(home *v1.Pod, nodeSelector map[string]string, awaitsAddress bool) bool {
+	return (hasFullName(home) || awaitsAddress) && nodeSelector[v1.LabelOSStable] != string(v1.Windows)
 }
 
 func hasHosts(remote *v1.Pod) bool { return podspec.Volume(remote, hostsVolume).Projected != nil }
 
-// mountHosts mounts the file from the named Secret in each container that does not mount its own.
-func mountHosts(remote *v1.Pod, secret string) {
+// mountHosts adds the volume, from the named Secret. With a full name, each container that does not mount
+// its own file gets ours, and the barrier. If the pod awaits its address, all get the barrier.
+func mountHosts(remote *v1.Pod, secret string, fullName, awaitsAddress bool) {
 	from := v1.LocalObjectReference{Name: secret}
 	remote.Spec.Volumes = append(remote.Spec.Volumes, v1.Volume{Name: hostsVolume, VolumeSource: v1.VolumeSource{Projected: &v1.ProjectedVolumeSource{
 		Sources: []v1.VolumeProjection{
@@ -54,12 +58,21 @@ func mountHosts(remote *v1.Pod, secret string) {
 		},
 	}}})
 	for _, container := range podspec.Containers(remote) {
-		if !slices.ContainsFunc(container.VolumeMounts, func(mount v1.VolumeMount) bool { return mount.MountPath == hostsPath }) {
-			container.VolumeMounts = append(container.VolumeMounts,
-				v1.VolumeMount{Name: hostsVolume, MountPath: barrierPath, SubPath: barrierKey + "/passed"},
-				v1.VolumeMount{Name: hostsVolume, MountPath: hostsPath, SubPath: hostsKey})
+		file := fullName && !slices.ContainsFunc(container.VolumeMounts, func(mount v1.VolumeMount) bool { return mount.MountPath == hostsPath })
+		if file || awaitsAddress {
+			container.VolumeMounts = append(container.VolumeMounts, v1.VolumeMount{Name: hostsVolume, MountPath: barrierPath, SubPath: barrierKey + "/passed"})
+		}
+		if file {
+			container.VolumeMounts = append(container.VolumeMounts, v1.VolumeMount{Name: hostsVolume, MountPath: hostsPath, SubPath: hostsKey})
 		}
 	}
+}
+
+// mountsHostsFile is false for a pod that has only the barrier.
+func mountsHostsFile(remote *v1.Pod) bool {
+	return slices.ContainsFunc(slices.Concat(remote.Spec.InitContainers, remote.Spec.Containers), func(container v1.Container) bool {
+		return slices.ContainsFunc(container.VolumeMounts, func(mount v1.VolumeMount) bool { return mount.Name == hostsVolume && mount.MountPath == hostsPath })
+	})
 }
 
 // hostsData is the file's part of the pod's own Secret.
@@ -81,7 +94,7 @@ func hostsAddresses(remote *v1.Pod) []string {
 // hostsOutdated reports whether the pod has a new sandbox, with another address than its file gives.
 func hostsOutdated(remote *v1.Pod) bool {
 	written, current := hostsAddresses(remote), addressesOf(remote)
-	return len(written) > 0 && len(current) > 0 && !slices.Equal(written, current)
+	return len(written) > 0 && len(current) > 0 && !slices.Equal(written, current) && mountsHostsFile(remote)
 }
 
 // hostsNeedSync reports whether the remote pod has an address that its file was not written with.

@@ -8,6 +8,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/cluster/exports"
 	"github.com/vkubelet/vkubelet/provider/podspec"
 )
 
@@ -28,6 +29,14 @@ func TestHostsGoesToTheContainersThatHaveAFullNameAndNoFile(t *testing.T) {
 		}
 		equal(t, want, mounts)
 	}
+}
+
+func TestAPodThatAwaitsItsAddressGetsOnlyTheBarrier(t *testing.T) {
+	remote, err := remotePod(t.Context(), testOwner(), homePod(t, "{containers: [{}]}"), echoInputs{}, nil, exports.Access{AwaitsAddress: true})
+	equal(t, nil, err)
+	equal(t, []v1.VolumeMount{{Name: hostsVolume, MountPath: barrierPath, SubPath: "barrier/passed"}}, remote.Spec.Containers[0].VolumeMounts)
+	remote.Annotations[hostsAddressesKey], remote.Status.PodIPs = "10.0.0.1", []v1.PodIP{{IP: "10.0.0.2"}}
+	equal(t, false, hostsOutdated(remote))
 }
 
 func TestHostsHasEachAddressAndTheAliases(t *testing.T) {

@@ -168,7 +168,7 @@ func (s *podSync) syncFiles(ctx context.Context) (string, error) {
 	switch {
 	case err != nil:
 		return "", homeError{err}
-	case remote == nil && needsHosts(home, c.nodeSelector()):
+	case remote == nil && needsHosts(home, c.nodeSelector(), c.exports.AwaitsAddress(home)):
 		maps.Copy(data, hostsData(home, c.settings.clusterDomain, nil))
 	case remote != nil && hasHosts(remote):
 		maps.Copy(data, hostsData(home, c.settings.clusterDomain, hostsAddresses(remote)))

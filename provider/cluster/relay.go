@@ -16,7 +16,7 @@ var _ provider.ServiceDialer = (*cluster)(nil)
 func (c *cluster) newExports() *exports.Controller {
 	return exports.New(exports.Options{
 		Exports: c.host.Exports, Client: c.client, Owner: c.owner, Log: c.host.Log, Observer: c.host.Observer,
-		Image: c.settings.RelayImage, Domain: c.settings.clusterDomain, NodeSelector: c.settings.NodeSelector,
+		Image: c.settings.RelayImage, Domain: c.settings.clusterDomain, NodeSelector: c.settings.NodeSelector, Tolerations: remoteTolerations,
 		Connection: c.connectionContext, HasNamespace: c.hasNamespace, EnsureNamespace: c.ensureNamespace,
 		Wake: func(uid types.UID) { c.queue.Add(queueKey{pod: uid}) },
 	})

@@ -40,6 +40,7 @@ func remotePod(ctx context.Context, owner remoteapi.Owner, home *v1.Pod, in prov
 	access.Apply(remote)
 	setHostname(spec, home)
 	setScheduling(spec, nodeSelector)
+	spec.Tolerations = remoteTolerations(remote)
 	spec.Affinity, spec.TopologySpreadConstraints = remoteAffinity(owner, home), remoteSpread(home)
 	for _, container := range podspec.Containers(remote) {
 		if err := setHomeEnv(ctx, container.Container, home, in, access.Env); err != nil {
@@ -51,8 +52,8 @@ func remotePod(ctx context.Context, owner remoteapi.Owner, home *v1.Pod, in prov
 	for i := range spec.Volumes {
 		pointAtFilesSecret(&spec.Volumes[i], files, mode)
 	}
-	if needsHosts(home, nodeSelector) {
-		mountHosts(remote, files)
+	if needsHosts(home, nodeSelector, access.AwaitsAddress) {
+		mountHosts(remote, files, hasFullName(home), access.AwaitsAddress)
 	}
 	return remote, nil
 }
@@ -70,7 +71,11 @@ func setScheduling(spec *v1.PodSpec, nodeSelector map[string]string) {
 	spec.PriorityClassName, spec.Priority, spec.PreemptionPolicy, spec.Overhead = "", nil, nil, nil
 	spec.ReadinessGates, spec.ActiveDeadlineSeconds, spec.EvictionResponders, spec.SchedulingGroup = nil, nil, nil, nil
 	spec.SchedulingGates = []v1.PodSchedulingGate{{Name: handOverGate}}
-	spec.Tolerations = slices.DeleteFunc(spec.Tolerations, func(t v1.Toleration) bool {
+}
+
+// remoteTolerations leaves out those of the taints that are reserved.
+func remoteTolerations(pod *v1.Pod) []v1.Toleration {
+	return slices.DeleteFunc(slices.Clone(pod.Spec.Tolerations), func(t v1.Toleration) bool {
 		nodeIsAway := t.Key == v1.TaintNodeNotReady || t.Key == v1.TaintNodeUnreachable
 		return t.Key == "" || isReservedTaint(t.Key) && (!nodeIsAway || t.Effect != v1.TaintEffectNoExecute)
 	})

@@ -30,12 +30,14 @@ func (n *NotReady) Error() string {
 // Access is what a remote pod needs to find the exported Services. The zero value changes nothing.
 type Access struct {
 	// Env has the variables for Services, in order of name.
-	Env        []v1.EnvVar
-	dnsAddress string
-	dnsConfig  *v1.PodDNSConfig
+	Env []v1.EnvVar
+	// AwaitsAddress is as the Controller's method says.
+	AwaitsAddress bool
+	dnsAddress    string
+	dnsConfig     *v1.PodDNSConfig
 }
 
-// Apply gives a new remote pod all but Env.
+// Apply gives a new remote pod its name server.
 func (a Access) Apply(remote *v1.Pod) {
 	if a.dnsAddress != "" {
 		remote.Annotations[relayKey] = a.dnsAddress
@@ -55,6 +57,19 @@ func hasServiceLinks(home *v1.Pod) bool {
 
 func needsRelay(home *v1.Pod) bool {
 	return !home.Spec.HostNetwork && (usesClusterDNS(home) || hasServiceLinks(home))
+}
+
+// AwaitsAddress reports whether the pod's containers must be held back until it shows its address. A kubelet
+// reports none while the first postStart hooks run, so one that needs an exported Service would never get through.
+func (c *Controller) AwaitsAddress(home *v1.Pod) bool {
+	first := home.Spec.Containers
+	if len(home.Spec.InitContainers) > 0 {
+		first = home.Spec.InitContainers[:1]
+	}
+	return c.opts.Exports != nil && needsRelay(home) &&
+		slices.ContainsFunc(first, func(container v1.Container) bool {
+			return container.Lifecycle != nil && container.Lifecycle.PostStart != nil
+		})
 }
 
 // Prepare is for a pod that SetPod has recorded, and that is about to be made. Until the relay
@@ -80,7 +95,7 @@ func (c *Controller) Prepare(home *v1.Pod) (Access, error) {
 		p.waiting = true
 		return Access{}, err
 	}
-	access := Access{Env: c.view.serviceEnv(home), dnsAddress: c.view.dnsAddress}
+	access := Access{Env: c.view.serviceEnv(home), AwaitsAddress: c.AwaitsAddress(home), dnsAddress: c.view.dnsAddress}
 	if usesClusterDNS(home) {
 		var cut bool
 		if access.dnsConfig, cut = homeDNSConfig(home, access.dnsAddress, c.opts.Domain); cut {
@@ -104,15 +119,23 @@ func (c *Controller) checkReadyLocked(p *pod) error {
 	if err := c.view.mirrorError(p.namespace); err != nil {
 		return &NotReady{err.Error()}
 	}
-	err := provider.ErrAgain
+	// The pod's first question may go to any of the relay's pods.
+	var ready, behind bool
 	for _, r := range c.relays {
-		if r.serving && r.link != nil && r.tableVersion >= c.exportsVersion {
-			return nil
-		} else if r.serving && r.err != nil {
-			err = &NotReady{"the agent cannot link to it: " + r.err.Error()}
+		switch {
+		case !r.serving:
+		case r.err != nil:
+			return &NotReady{"the agent cannot link to it: " + r.err.Error()}
+		case r.link == nil || r.tableVersion < c.exportsVersion:
+			behind = true
+		default:
+			ready = true
 		}
 	}
-	return err
+	if behind || !ready {
+		return provider.ErrAgain
+	}
+	return nil
 }
 
 // mirrorError is nil if all that the pods of a namespace may reach is mirrored.

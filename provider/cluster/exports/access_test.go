@@ -126,4 +126,24 @@ func TestPodWaitsUntilTheRelayServesItsExports(t *testing.T) {
 	expect("the agent cannot link to it: refused")
 	r.err, r.tableVersion = nil, c.tableVersion
 	expect("<nil>")
+	c.relays["other"] = &relayPod{serving: true}
+	expect(again)
+	c.relays["other"].serving = false
+	expect("<nil>")
+}
+
+func TestWhichPodsAwaitTheirAddress(t *testing.T) {
+	const hooked = `{lifecycle: {postStart: {}}}`
+	c, _ := testController()
+	for spec, want := range map[string]bool{
+		`containers: [{}, {lifecycle: {preStop: {}}}]`:                       false,
+		`containers: [{}, ` + hooked + `]`:                                   true,
+		`initContainers: [` + hooked + `]`:                                   true,
+		`initContainers: [{}, ` + hooked + `], containers: [` + hooked + `]`: false,
+		`hostNetwork: true, containers: [` + hooked + `]`:                    false,
+	} {
+		home := homePod(t, "a", "{"+spec+"}")
+		equal(t, want, c.AwaitsAddress(home))
+		equal(t, false, New(Options{}).AwaitsAddress(home))
+	}
 }

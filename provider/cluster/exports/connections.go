@@ -5,7 +5,9 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"net/netip"
+	"slices"
 	"time"
 
 	"k8s.io/apimachinery/pkg/types"
@@ -15,8 +17,6 @@ import (
 )
 
 const (
-	// addressWait is how long after a pod's first connection its kubelet may report its address.
-	addressWait = 10 * time.Second
 	dialTimeout = 15 * time.Second
 
 	masqueradeHint = "If a pod of this node made it, the remote cluster masquerades traffic to Services " +
@@ -59,44 +59,47 @@ func (c *Controller) serveCaller(ctx context.Context, caller relay.Caller, call 
 	tunnel.Splice(ctx, call.Accept(), conn)
 }
 
-// identify returns the pod that has the address, or nothing for a stranger.
+// identify returns the pod that has the address, or nothing for a stranger. It waits only for the
+// pods that are starting now: a later one may inherit the address of a stranger that has gone.
 func (c *Controller) identify(ctx context.Context, source netip.Addr) types.UID {
-	uid, changed := c.lookUp(source)
-	if changed == nil {
-		return uid
-	}
-	release, ok := c.unidentified.Acquire(source)
-	if !ok {
-		return ""
-	}
-	defer release()
-	ctx, cancel := context.WithTimeout(ctx, addressWait)
-	defer cancel()
-	for changed != nil {
-		select {
-		case <-ctx.Done():
-			return ""
-		case <-changed:
-			uid, changed = c.lookUp(source)
-		}
-	}
-	return uid
-}
-
-// lookUp returns a channel to wait on if no pod has the address, but one may turn out to.
-func (c *Controller) lookUp(source netip.Addr) (types.UID, <-chan struct{}) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if p := c.byAddress[source]; p != nil {
-		c.identifiedAny = true
-		return p.home.UID, nil
+	holder := c.holderLocked(source)
+	if holder == nil {
+		holder = c.awaitHolderLocked(ctx, source)
 	}
-	for _, p := range c.pods {
-		if p.starting {
-			return "", c.changed
+	if holder == nil {
+		return ""
+	}
+	c.identifiedAny = true
+	return holder.home.UID
+}
+
+// awaitHolderLocked lets go of the lock while it waits.
+func (c *Controller) awaitHolderLocked(ctx context.Context, source netip.Addr) *pod {
+	release, ok := c.unidentified.Acquire(source)
+	if !ok {
+		return nil
+	}
+	defer release()
+	ctx, cancel := context.WithTimeout(ctx, relay.AddressWait)
+	defer cancel()
+	for candidates := slices.Collect(maps.Values(c.pods)); ctx.Err() == nil; {
+		if candidates = slices.DeleteFunc(candidates, func(p *pod) bool { return !p.starting }); len(candidates) == 0 {
+			break
+		}
+		changed := c.changed
+		c.mu.Unlock()
+		select {
+		case <-ctx.Done():
+		case <-changed:
+		}
+		c.mu.Lock()
+		if holder := c.holderLocked(source); slices.Contains(candidates, holder) {
+			return holder
 		}
 	}
-	return "", nil
+	return nil
 }
 
 // reportStranger tells the pods too, until one has been seen to keep its source address.
@@ -148,7 +151,7 @@ func (c *Controller) wayTo(uid types.UID) (link *relay.Link, address netip.Addr)
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	p := c.pods[uid]
-	if p == nil || len(p.addresses) == 0 || !p.hostNetwork && c.byAddress[p.addresses[0]] != p {
+	if p == nil || len(p.addresses) == 0 || !p.hostNetwork && c.holderLocked(p.addresses[0]) != p {
 		return nil, address
 	}
 	for _, r := range c.relays {

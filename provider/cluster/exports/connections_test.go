@@ -54,7 +54,10 @@ func (e eventReasons) take() (reasons []string) {
 
 func testController(exported ...*v1.Service) (*Controller, eventReasons) {
 	events := eventReasons{reasons: make(chan string, 10)}
-	return New(Options{Exports: echoExports(exported), Domain: "home.test", Log: slog.New(slog.DiscardHandler), Observer: events, Wake: func(types.UID) {}}), events
+	return New(Options{
+		Exports: echoExports(exported), Domain: "home.test", Log: slog.New(slog.DiscardHandler), Observer: events, Wake: func(types.UID) {},
+		Tolerations: func(*v1.Pod) []v1.Toleration { return nil },
+	}), events
 }
 
 // remotePod is scheduled, and uses the relay.
@@ -133,7 +136,8 @@ func TestOnlyThePodsOfTheNodePass(t *testing.T) {
 
 func TestWhoHasAnAddress(t *testing.T) {
 	const address = "192.0.2.1"
-	newer, onHost := remotePod(address), remotePod(address)
+	newer, onHost, dead := remotePod(address), remotePod(address), remotePod(address)
+	dead.Status.Conditions = []v1.PodCondition{{Type: v1.PodReadyToStartContainers, Status: v1.ConditionFalse}}
 	newer.CreationTimestamp, onHost.Spec.HostNetwork = metav1.Now(), true
 	for name, test := range map[string]struct {
 		record func(c *Controller, a, b *v1.Pod)
@@ -144,15 +148,26 @@ func TestWhoHasAnAddress(t *testing.T) {
 		"a stranger":             {record: func(c *Controller, a, _ *v1.Pod) { c.SetPod(a, remotePod("192.0.2.2"), true) }},
 		"the host's network":     {record: func(c *Controller, a, _ *v1.Pod) { c.SetPod(a, onHost, true) }},
 		"a pod that is not made": {record: func(c *Controller, a, _ *v1.Pod) { c.SetPod(a, nil, false) }},
-		"a pod that may be gone": {record: func(c *Controller, a, _ *v1.Pod) { c.SetPod(a, remotePod(address), false) }, waited: addressWait},
+		"a pod that may be gone": {record: func(c *Controller, a, _ *v1.Pod) { c.SetPod(a, remotePod(address), false) }, waited: relay.AddressWait},
 		"the newer of two": {want: "b", record: func(c *Controller, a, b *v1.Pod) {
 			c.SetPod(b, newer, true)
 			c.SetPod(a, remotePod(address), true)
 			c.ForgetPod(a.UID)
 		}},
-		"a pod that reports it late": {want: "a", waited: time.Second, record: func(c *Controller, a, _ *v1.Pod) {
+		"a pod whose sandbox has died": {record: func(c *Controller, a, _ *v1.Pod) { c.SetPod(a, dead, true) }, waited: relay.AddressWait},
+		"the older of two, once the newer has moved": {want: "a", record: func(c *Controller, a, b *v1.Pod) {
+			c.SetPod(b, newer, true)
+			c.SetPod(a, remotePod(address), true)
+			c.SetPod(b, remotePod("192.0.2.2"), true)
+		}},
+		"a stranger whose address a later pod inherits": {waited: 2 * time.Second, record: func(c *Controller, a, b *v1.Pod) {
 			c.SetPod(a, remotePod(), true)
-			time.AfterFunc(time.Second, func() { c.SetPod(a, remotePod(address), true) })
+			time.AfterFunc(time.Second, func() { c.SetPod(b, remotePod(address), true) })
+			time.AfterFunc(2*time.Second, func() { c.ForgetPod(a.UID) })
+		}},
+		"a pod that pulls a second image": {want: "a", waited: time.Minute, record: func(c *Controller, a, _ *v1.Pod) {
+			c.SetPod(a, remotePod(), true)
+			time.AfterFunc(time.Minute, func() { c.SetPod(a, remotePod(address), true) })
 		}},
 		"a stranger, while a pod starts": {waited: time.Second, record: func(c *Controller, a, _ *v1.Pod) {
 			c.SetPod(a, remotePod(), true)

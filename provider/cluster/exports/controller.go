@@ -36,8 +36,10 @@ type Options struct {
 	// Image is the relay's, and Domain the home cluster's.
 	Image, Domain string
 	NodeSelector  map[string]string
-	Log           *slog.Logger
-	Observer      provider.Observer
+	// Tolerations returns those that a home pod has in the remote cluster.
+	Tolerations func(home *v1.Pod) []v1.Toleration
+	Log         *slog.Logger
+	Observer    provider.Observer
 
 	// Connection returns the context of the provider's connection, or why the remote cluster is unreachable.
 	Connection func() (context.Context, error)
@@ -57,9 +59,8 @@ type Controller struct {
 	strangerLog  rate.Sometimes
 	links        sync.WaitGroup
 
-	mu        sync.Mutex
-	pods      map[types.UID]*pod
-	byAddress map[netip.Addr]*pod
+	mu   sync.Mutex
+	pods map[types.UID]*pod
 	// identifiedAny says that some connection has come from a pod's own address.
 	identifiedAny bool
 	// view is nil until a pass has succeeded, and failure is the last pass's error.
@@ -97,9 +98,9 @@ func New(opts Options) *Controller {
 	return &Controller{
 		opts: opts, resync: make(chan struct{}, 1), changed: make(chan struct{}),
 		connections:  relay.NewLimiter[types.UID](relay.MaxPodConnections, relay.MaxConnections),
-		unidentified: relay.NewLimiter[netip.Addr](relay.MaxSourceUnidentified, relay.MaxUnidentified),
+		unidentified: relay.NewLimiter[netip.Addr](relay.MaxPodConnections, relay.MaxConnections),
 		strangerLog:  rate.Sometimes{Interval: time.Minute},
-		pods:         map[types.UID]*pod{}, byAddress: map[netip.Addr]*pod{}, relays: map[types.UID]*relayPod{},
+		pods:         map[types.UID]*pod{}, relays: map[types.UID]*relayPod{},
 	}
 }
 
@@ -172,6 +173,9 @@ func (c *Controller) demand() (wanted demand, dnsAddress string) {
 	for uid, p := range c.pods {
 		if p.usesRelay {
 			wanted.pods[uid], wanted.exports[p.namespace] = p.namespace, nil
+		}
+		if p.usesRelay && p.dnsAddress == "" {
+			wanted.tolerations = append(wanted.tolerations, c.opts.Tolerations(p.home)...)
 		}
 		if p.dnsAddress != "" && p.created.After(newest) {
 			dnsAddress, newest = p.dnsAddress, p.created

@@ -30,6 +30,23 @@ func TestRelayRunsOnTheSelectedLinuxNodesAndIsNotOurs(t *testing.T) {
 	equal(t, false, applied == relayDeployment(opts).Annotations[remoteapi.AppliedKey])
 }
 
+func TestRelayToleratesWhatWaitingPodsDoOnlyIfItMust(t *testing.T) {
+	wanted := relayDeployment(Options{Owner: testOwner(), Image: "a"})
+	waiting := parse[[]v1.Toleration](t, `[{key: gpu}, {key: gpu}, {key: away, tolerationSeconds: 300}]`)
+	pods := parse[[]*v1.Pod](t, `[{status: {conditions: [{type: PodScheduled, reason: Unschedulable}]}}, {status: {conditions: [{type: Ready, status: "True"}]}}]`)
+	equal(t, nil, updatedDeployment(wanted, wanted, nil, waiting))
+	equal(t, nil, updatedDeployment(wanted, wanted, pods, waiting))
+	updated := updatedDeployment(wanted, wanted, pods[:1], waiting)
+	equal(t, waiting[:1], updated.Spec.Template.Spec.Tolerations)
+	equal(t, nil, updatedDeployment(updated, wanted, pods[:1], waiting))
+
+	updated.Spec.Template.Spec.Containers[0].Resources.Limits = nil
+	next := updatedDeployment(updated, relayDeployment(Options{Owner: testOwner(), Image: "b"}), nil, nil).Spec.Template.Spec
+	equal(t, "b", next.Containers[0].Image)
+	equal(t, nil, next.Containers[0].Resources.Limits)
+	equal(t, waiting[:1], next.Tolerations)
+}
+
 func TestWhyTheRelayDoesNotServe(t *testing.T) {
 	const ready = `status: {conditions: [{type: Ready, status: "True"}]}`
 	const unpulled = `{status: {containerStatuses: [{state: {waiting: {reason: ErrImagePull, message: denied}}}]}}`

@@ -66,7 +66,7 @@ func inspectRelay(ctx context.Context, client *remoteapi.Client, namespace strin
 		return provider.Finding{Check: checkName, Warning: true, Detail: "it does not serve, so new pods wait: " + why, Fix: fix}
 	}
 	if why := obstacle(deployment, pods); why != "" {
-		return provider.Finding{Check: checkName, Warning: true, Detail: "an old one serves, as its successor cannot start: " + why, Fix: fix}
+		return provider.Finding{Check: checkName, Warning: true, Detail: "one of its pods serves, and another cannot start: " + why, Fix: fix}
 	}
 	return provider.Finding{Check: checkName, Detail: "it serves in the remote namespace " + namespace}
 }

@@ -4,10 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
 	"math"
 	"net"
-	"slices"
 	"sync"
 	"time"
 
@@ -26,7 +24,7 @@ const (
 	minLinkDelay, maxLinkDelay = 100 * time.Millisecond, 3 * time.Second
 )
 
-// relayPod is a running pod of the relay. There are two during a rollout, and the mirrors may lead to either.
+// relayPod is a running pod of the relay. The mirrors may lead to any of them.
 type relayPod struct {
 	name string
 	// ctx ends when the agent gives the pod up, or with the connection to the remote cluster.
@@ -115,7 +113,12 @@ func (c *Controller) runLink(r *relayPod, dial func(context.Context) (net.Conn, 
 
 	for {
 		c.mu.Lock()
-		table := relay.Table{Exports: c.view.table, Pods: slices.Collect(maps.Keys(c.byAddress))}
+		table := relay.Table{Exports: c.view.table}
+		for _, p := range c.pods {
+			if !p.hostNetwork {
+				table.Pods = append(table.Pods, p.addresses...)
+			}
+		}
 		version, changed := c.tableVersion, c.changed
 		c.mu.Unlock()
 		if err := link.Push(ctx, table); err != nil {

@@ -49,6 +49,8 @@ type demand struct {
 	pods map[types.UID]string
 	// exports has the Services that each of those namespaces may reach.
 	exports map[string][]*v1.Service
+	// tolerations are those of the pods that are yet to be made.
+	tolerations []v1.Toleration
 }
 
 // wish is a Service that some pod may reach.

@@ -60,18 +60,26 @@ func (c *Controller) SetPod(home, remote *v1.Pod, current bool) {
 		p.namespace, p.dnsAddress = remote.Annotations[remoteapi.NamespaceKey], remote.Annotations[relayKey]
 		p.usesRelay, p.created, p.hostNetwork = p.dnsAddress != "", remote.CreationTimestamp.Time, remote.Spec.HostNetwork
 		for _, ip := range remote.Status.PodIPs {
-			if address, err := netip.ParseAddr(ip.IP); err == nil && current {
+			if address, err := netip.ParseAddr(ip.IP); err == nil && current && !lacksSandbox(remote) {
 				addresses = append(addresses, address)
 			}
 		}
 		p.starting = len(addresses) == 0 && remote.Spec.NodeName != "" && !p.hostNetwork
 	}
 	if !slices.Equal(addresses, p.addresses) || wasStarting && !p.starting {
-		c.setAddressesLocked(p, addresses)
+		p.addresses = addresses
+		c.tableChangedLocked()
 	}
 	if p.usesRelay != usedRelay {
 		c.Resync()
 	}
+}
+
+// lacksSandbox reports whether the pod's address may be another's by now. A kubelet goes on showing that of a dead sandbox.
+func lacksSandbox(remote *v1.Pod) bool {
+	return slices.ContainsFunc(remote.Status.Conditions, func(c v1.PodCondition) bool {
+		return c.Type == v1.PodReadyToStartContainers && c.Status == v1.ConditionFalse
+	})
 }
 
 // ForgetPod is for a pod that has ended.
@@ -80,25 +88,20 @@ func (c *Controller) ForgetPod(uid types.UID) {
 	defer c.mu.Unlock()
 	if p := c.pods[uid]; p != nil {
 		delete(c.pods, uid)
-		c.setAddressesLocked(p, nil)
+		p.starting = false
+		c.tableChangedLocked()
 		c.Resync()
 	}
 }
 
-// setAddressesLocked gives an address that two pods show to the newer: the other's status is behind.
-func (c *Controller) setAddressesLocked(p *pod, addresses []netip.Addr) {
-	for _, address := range p.addresses {
-		if c.byAddress[address] == p {
-			delete(c.byAddress, address)
+// holderLocked returns the pod that has the address, if any. Of two that show it, the older one's status is taken to be behind.
+func (c *Controller) holderLocked(address netip.Addr) (holder *pod) {
+	for _, p := range c.pods {
+		if !p.hostNetwork && slices.Contains(p.addresses, address) && (holder == nil || p.created.After(holder.created)) {
+			holder = p
 		}
 	}
-	p.addresses = addresses
-	for _, address := range addresses {
-		if other := c.byAddress[address]; !p.hostNetwork && (other == nil || !other.created.After(p.created)) {
-			c.byAddress[address] = p
-		}
-	}
-	c.tableChangedLocked()
+	return holder
 }
 
 func (c *Controller) warnOnceLocked(p *pod, reason, message string) {

@@ -19,7 +19,6 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	utilcache "k8s.io/apimachinery/pkg/util/cache"
 	"k8s.io/client-go/tools/cache"
-	"k8s.io/utils/ptr"
 
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/cluster/relay"
@@ -92,7 +91,7 @@ func (r *reconciler) reconcile(ctx, connection context.Context, wanted demand, d
 		r.addresses[relayName] = dnsAddress
 	}
 
-	deployErr := r.attempt(deploymentKey, func() error { return r.applyDeployment(ctx) })
+	deployErr := r.attempt(deploymentKey, func() error { return r.applyDeployment(ctx, wanted.tolerations) })
 	wishes := wanted.wishes()
 	unmirrored, err := r.applyServices(ctx, wishes)
 	if err != nil {
@@ -209,23 +208,15 @@ func (r *reconciler) attempt(key string, write func() error) error {
 	return err
 }
 
-// applyDeployment goes by an annotation, as the remote cluster's defaults and webhooks change the spec.
-func (r *reconciler) applyDeployment(ctx context.Context) (err error) {
-	deployments, applied := r.Client.Apps.Deployments(r.namespace), r.deployment.Annotations[remoteapi.AppliedKey]
-	switch current := r.deployments.Get(r.namespace, relayName); {
-	case current == nil:
+func (r *reconciler) applyDeployment(ctx context.Context, tolerations []v1.Toleration) (err error) {
+	deployments := r.Client.Apps.Deployments(r.namespace)
+	if current := r.deployments.Get(r.namespace, relayName); current == nil {
 		if _, err = deployments.Create(ctx, r.deployment.DeepCopy(), metav1.CreateOptions{}); apierrors.IsAlreadyExists(err) {
 			if found, err := deployments.Get(ctx, relayName, metav1.GetOptions{}); err == nil && !r.Owner.Owns(found) {
 				return remoteapi.NotOwned("Deployment", r.namespace+"/"+relayName)
 			}
 		}
-	case current.Annotations[remoteapi.AppliedKey] != applied || ptr.Deref(current.Spec.Replicas, 1) != 1:
-		updated := current.DeepCopy()
-		updated.Spec = *r.deployment.Spec.DeepCopy()
-		// These are the remote operator's to add.
-		pod, added := &updated.Spec.Template.Spec, &current.Spec.Template.Spec
-		pod.Tolerations, pod.ImagePullSecrets = added.Tolerations, added.ImagePullSecrets
-		metav1.SetMetaDataAnnotation(&updated.ObjectMeta, remoteapi.AppliedKey, applied)
+	} else if updated := updatedDeployment(current, r.deployment, r.pods.List(), tolerations); updated != nil {
 		_, err = deployments.Update(ctx, updated, metav1.UpdateOptions{})
 	}
 	if err != nil {

@@ -8,21 +8,23 @@ import (
 	"golang.org/x/time/rate"
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/utils/lru"
 
 	"github.com/vkubelet/vkubelet/provider/homedns"
 	"github.com/vkubelet/vkubelet/provider/tunnel"
 )
 
 const (
-	// A pod asks before its address is known, so strangers' questions cannot simply be dropped. They share this rate.
+	// A pod asks before its address is known, so strangers' questions cannot simply be dropped. Each address has this rate.
 	strangerQuestionsPerSecond, strangerQuestionBurst = 100, 200
+	maxStrangers                                      = 4096
 	// These bound the TCP connections to the name server: of each address, and of all pods or all strangers.
 	maxSourceDNSConnections, maxDNSConnections = 32, 512
 )
 
 // ServeDNS answers for the home cluster's domain from the table, and passes other questions on, until ctx ends.
 func (s *Server) ServeDNS(ctx context.Context, udp net.PacketConn, tcp net.Listener, domain string, upstream []netip.AddrPort) error {
-	questions := limitedPackets{udp, s, rate.NewLimiter(strangerQuestionsPerSecond, strangerQuestionBurst)}
+	questions := limitedPackets{udp, s, lru.New(maxStrangers)}
 	connections := limitedListener{
 		Listener: tcp, server: s,
 		pods:      NewLimiter[netip.Addr](maxSourceDNSConnections, maxDNSConnections),
@@ -40,17 +42,30 @@ func (s *Server) lookup(name types.NamespacedName) *v1.Service {
 
 type limitedPackets struct {
 	net.PacketConn
-	server    *Server
-	strangers *rate.Limiter
+	server *Server
+	// strangers has a rate.Limiter for each address.
+	strangers *lru.Cache
 }
 
 func (l limitedPackets) ReadFrom(p []byte) (int, net.Addr, error) {
 	for {
 		n, from, err := l.PacketConn.ReadFrom(p)
-		if err != nil || !l.server.isStranger(sourceOf(from)) || l.strangers.Allow() {
+		if err != nil || l.allows(sourceOf(from)) {
 			return n, from, err
 		}
 	}
+}
+
+func (l limitedPackets) allows(source netip.Addr) bool {
+	if !l.server.isStranger(source) {
+		return true
+	}
+	limiter, found := l.strangers.Get(source)
+	if !found {
+		limiter = rate.NewLimiter(strangerQuestionsPerSecond, strangerQuestionBurst)
+		l.strangers.Add(source, limiter)
+	}
+	return limiter.(*rate.Limiter).Allow()
 }
 
 type limitedListener struct {

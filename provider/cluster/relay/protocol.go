@@ -7,6 +7,7 @@ package relay
 
 import (
 	"net/netip"
+	"time"
 
 	"k8s.io/apimachinery/pkg/types"
 )
@@ -22,11 +23,12 @@ const (
 	FirstPort, LastPort = 10000, 32767
 )
 
-// The most connections to home Services, for each pod and in all.
+// The most connections to home Services, for each pod and in all. As many again may wait to be told from a stranger's.
 const MaxPodConnections, MaxConnections = 512, 2048
 
-// The most connections that wait to be told apart from a stranger's, for each source address and in all.
-const MaxSourceUnidentified, MaxUnidentified = 64, 512
+// AddressWait is how long a connection waits for a starting pod to turn out to have its source address.
+// A kubelet reports none until it has pulled the images of all the pod's containers, while the first already runs.
+const AddressWait = 2 * time.Minute
 
 // greeting is the agent's first message. The relay answers with its own, or refuses.
 type greeting struct {
@@ -50,7 +52,7 @@ type Caller struct {
 // Table is all that the relay knows.
 type Table struct {
 	Exports []Export `json:"exports"`
-	// Pods are the addresses of the node's pods. All others share a small allowance.
+	// Pods are the addresses of the node's pods. All others have allowances of their own.
 	Pods []netip.Addr `json:"pods"`
 }
 

@@ -58,7 +58,7 @@ func NewServer(host string, log *slog.Logger) *Server {
 	return &Server{
 		host: host, log: log,
 		pods:      NewLimiter[netip.Addr](2*MaxPodConnections, 2*MaxConnections),
-		strangers: NewLimiter[netip.Addr](MaxSourceUnidentified, MaxUnidentified),
+		strangers: NewLimiter[netip.Addr](MaxPodConnections, MaxConnections),
 		hasTable:  make(chan struct{}), replaced: make(chan struct{}), listeners: map[int32]net.Listener{},
 	}
 }
@@ -228,7 +228,7 @@ func (s *Server) admit(ctx context.Context, conn net.Conn, port int32) {
 }
 
 func (s *Server) open(ctx context.Context, caller Caller) (*tunnel.Session, *tunnel.Stream, error) {
-	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	ctx, cancel := context.WithTimeout(ctx, AddressWait+requestTimeout)
 	defer cancel()
 	for giveUp := time.After(linkWait); ; {
 		s.mu.Lock()

@@ -13,6 +13,7 @@ import (
 
 	"github.com/miekg/dns"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/utils/lru"
 
 	"github.com/vkubelet/vkubelet/provider/tunnel"
 )
@@ -140,7 +141,7 @@ func TestStrangersCannotStarvePods(t *testing.T) {
 			<-ctx.Done()
 		})
 	}()
-	for range MaxSourceUnidentified {
+	for range MaxPodConnections {
 		dial(t, port)
 		<-arrived
 	}
@@ -163,6 +164,19 @@ func TestStrangersCannotStarvePods(t *testing.T) {
 	check(t, link.Push(t.Context(), table))
 	dial(t, port)
 	<-arrived
+}
+
+func TestStrangersQuestionsLeaveANewPodItsOwn(t *testing.T) {
+	server := NewServer(loopback, slog.New(slog.DiscardHandler))
+	server.table.Store(&indexedTable{})
+	questions := limitedPackets{server: server, strangers: lru.New(maxStrangers)}
+	for questions.allows(netip.MustParseAddr("192.0.2.1")) {
+	}
+	for i := range strangerQuestionBurst {
+		if !questions.allows(netip.MustParseAddr("192.0.2.2")) {
+			t.Fatalf("question %d was dropped", i)
+		}
+	}
 }
 
 func TestPodThatDoesNotListenIsARefusal(t *testing.T) {
