@@ -76,7 +76,7 @@ func install(ctx context.Context, o options) (p programs, err error) {
 
 func (p *programs) installForGateway(ctx context.Context, o options) (err error) {
 	if p.lacks["gateway"] = tools.CheckContainers("crun", "iptables"); p.lacks["gateway"] != nil {
-		return nil
+		return nil //nolint:nilerr // the suite is skipped, with that reason
 	}
 	if p.self, err = os.Executable(); err != nil {
 		return err

@@ -25,8 +25,11 @@ func serveTraffic(address string) error {
 		}
 		go func() {
 			defer conn.Close()
-			var e exchange
-			for binary.Read(conn, binary.BigEndian, &e) == nil && receive(conn, e.Up) == nil && send(conn, e.Down) == nil {
+			for {
+				var e exchange
+				if binary.Read(conn, binary.BigEndian, &e) != nil || receive(conn, e.Up) != nil || send(conn, e.Down) != nil {
+					return
+				}
 			}
 		}()
 	}

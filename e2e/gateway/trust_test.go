@@ -14,9 +14,9 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/util/httpstream"
 	"k8s.io/client-go/tools/portforward"
 	"k8s.io/client-go/transport/spdy"
+	"k8s.io/streaming/pkg/httpstream"
 
 	"github.com/vkubelet/vkubelet/e2e/controlplane"
 	"github.com/vkubelet/vkubelet/e2e/expect"
@@ -35,7 +35,7 @@ func asNode(n *harness.Node, args ...string) *exec.Cmd {
 func forwardToGateway(n *harness.Node, record gateway.Record, port int32) string {
 	n.T.Helper()
 	ready, failed := make(chan struct{}), make(chan error, 1)
-	forwarder, err := portforward.NewOnAddresses(podDialer(n, gateway.DefaultNamespace, record.Pod),
+	forwarder, err := portforward.NewOnAddressesForStreaming(podDialer(n, gateway.DefaultNamespace, record.Pod),
 		[]string{"127.0.0.1"}, []string{fmt.Sprint(":", port)}, n.T.Context().Done(), ready, nil, nil)
 	expect.NoError(n.T, err)
 	go func() { failed <- forwarder.ForwardPorts() }()
@@ -147,5 +147,5 @@ func podDialer(n *harness.Node, namespace, pod string) httpstream.Dialer {
 	transport, upgrader, err := spdy.RoundTripperFor(config)
 	expect.NoError(n.T, err)
 	url := n.Admin.CoreV1().RESTClient().Post().Namespace(namespace).Resource("pods").Name(pod).SubResource("portforward").URL()
-	return spdy.NewDialer(upgrader, &http.Client{Transport: transport}, http.MethodPost, url)
+	return spdy.NewDialerForStreaming(upgrader, &http.Client{Transport: transport}, http.MethodPost, url)
 }

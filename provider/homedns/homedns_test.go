@@ -78,11 +78,11 @@ func TestAnswers(t *testing.T) {
 			if err != nil {
 				t.Fatal(err)
 			}
-			got := dns.RcodeToString[reply.Rcode]
+			words := []string{dns.RcodeToString[reply.Rcode]}
 			for _, record := range reply.Answer {
-				got += " " + strings.TrimPrefix(record.String(), record.Header().String())
+				words = append(words, strings.TrimPrefix(record.String(), record.Header().String()))
 			}
-			if got != c.want {
+			if got := strings.Join(words, " "); got != c.want {
 				t.Errorf("%s %s over %s: got %q, want %q", dns.TypeToString[c.kind], c.name, network, got, c.want)
 			}
 		}

@@ -30,10 +30,10 @@ func (r *rig) slices() []discoveryv1.EndpointSlice {
 }
 
 // publishes reports whether both the Service and the slices have the node's port.
-func (r *rig) publishes(port int32, node string) bool {
+func (r *rig) publishesForShop(port int32) bool {
 	recorded, err := recordedOwners(r.slices())
 	must(r.t, err)
-	return recorded[port] == node && slices.ContainsFunc(r.service().Spec.Ports, func(p v1.ServicePort) bool { return p.Port == port })
+	return recorded[port] == "shop" && slices.ContainsFunc(r.service().Spec.Ports, func(p v1.ServicePort) bool { return p.Port == port })
 }
 
 func TestOnlyTheHolderOfAMembersKeyLinks(t *testing.T) {
@@ -80,8 +80,8 @@ func TestLinkFollowsItsNode(t *testing.T) {
 		t.Errorf("before the link, a probe gets %+v", got)
 	}
 	first, port := a.link(true)
-	if got := probe(); !r.publishes(port, "shop") || got != (gateway.Welcome{KubeletPort: port, Linked: true}) {
-		t.Errorf("port %d is published: %v; a probe gets %+v", port, r.publishes(port, "shop"), got)
+	if got := probe(); !r.publishesForShop(port) || got != (gateway.Welcome{KubeletPort: port, Linked: true}) {
+		t.Errorf("port %d is published: %v; a probe gets %+v", port, r.publishesForShop(port), got)
 	}
 	r.wantReach(port, "shop")
 
@@ -116,7 +116,7 @@ func TestLinkFollowsItsNode(t *testing.T) {
 	}
 
 	last, none := a.link(false)
-	r.await("the unwanted port to leave the Service", func() bool { return !r.publishes(port, "shop") })
+	r.await("the unwanted port to leave the Service", func() bool { return !r.publishesForShop(port) })
 	if state := r.server.State("shop"); none != 0 || state != (services.NodeState{Member: true, Linked: true}) {
 		t.Errorf("with no kubelet API, got port %d and the state %+v", none, state)
 	}
@@ -175,7 +175,7 @@ func TestServiceAndSlicesAreRepaired(t *testing.T) {
 	must(t, err)
 	r.await("the repair", func() bool {
 		record, _ := gateway.RecordOf(r.service())
-		return record.Address.String() == "10.96.0.77" && r.publishes(port, "shop") && len(r.slices()) == len(before)
+		return record.Address.String() == "10.96.0.77" && r.publishesForShop(port) && len(r.slices()) == len(before)
 	})
 	if got := sliceNamed(r.slices(), r.server.ledger.name).Annotations[kubeletLedgerAnnotation]; !strings.Contains(got, fmt.Sprint(port)) {
 		t.Errorf("the ledger is %q, and lacks port %d", got, port)

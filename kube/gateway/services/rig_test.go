@@ -8,6 +8,7 @@ import (
 	"log/slog"
 	"maps"
 	"slices"
+	"strings"
 	"sync"
 	"testing"
 	"testing/synctest"
@@ -135,9 +136,9 @@ func (r *rig) State(node string) NodeState {
 	return testNodeState(node)
 }
 
-func (r *rig) setState(node string, state NodeState) {
-	r.locked(func() { r.states[node] = state })
-	r.controller.NodeChanged(node)
+func (r *rig) setFarState(state NodeState) {
+	r.locked(func() { r.states["far"] = state })
+	r.controller.NodeChanged("far")
 }
 
 type closerFunc func()
@@ -218,11 +219,11 @@ func (r *rig) expect(when string, want ...string) {
 	var got []string
 	for _, slice := range r.slices() {
 		e := slice.Endpoints[0]
-		text := slice.Labels[discoveryv1.LabelServiceName] + " " + e.Addresses[0] + word(*e.Conditions.Ready, " ready") + word(*e.Conditions.Terminating, " terminating")
+		words := []string{slice.Labels[discoveryv1.LabelServiceName], e.Addresses[0] + word(*e.Conditions.Ready, " ready") + word(*e.Conditions.Terminating, " terminating")}
 		for _, port := range slice.Ports {
-			r.locked(func() { text += fmt.Sprintf(" %d>%s", *port.Port, r.listening[*port.Port]) })
+			r.locked(func() { words = append(words, fmt.Sprintf("%d>%s", *port.Port, r.listening[*port.Port])) })
 		}
-		got = append(got, text)
+		got = append(got, strings.Join(words, " "))
 	}
 	slices.Sort(got)
 	equal(r.t, "slices "+when, want, got)

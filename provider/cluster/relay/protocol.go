@@ -19,12 +19,16 @@ const Version = 1
 const (
 	DNSPort = 1053
 	// LinkPort is on loopback, where only a port-forward reaches it.
-	LinkPort            = 1054
-	FirstPort, LastPort = 10000, 32767
+	LinkPort  = 1054
+	FirstPort = 10000
+	LastPort  = 32767
 )
 
 // The most connections to home Services, for each pod and in all. As many again may wait to be told from a stranger's.
-const MaxPodConnections, MaxConnections = 512, 2048
+const (
+	MaxPodConnections = 512
+	MaxConnections    = 2048
+)
 
 // AddressWait is how long a connection waits for a starting pod to turn out to have its source address.
 // A kubelet reports none until it has pulled the images of all the pod's containers, while the first already runs.
