@@ -159,7 +159,7 @@ func TestDownloadsFillASlowPathAndLeaveItUsable(t *testing.T) {
 	}
 }
 
-func TestATunnelOutlastsASuddenSlowdown(t *testing.T) {
+func TestATunnelAdaptsToASuddenSlowdown(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		p := newPath(t, 25e6, 50*time.Millisecond)
 		for range 8 {
@@ -170,7 +170,10 @@ func TestATunnelOutlastsASuddenSlowdown(t *testing.T) {
 		time.Sleep(2 * time.Second)
 		p.rate.Store(125e3)
 		time.Sleep(2 * time.Minute)
-		p.open()
+		asked := time.Now()
+		if p.open(); time.Since(asked) > 2*time.Second {
+			t.Errorf("a new stream took %s", time.Since(asked))
+		}
 	})
 }
 

@@ -13,6 +13,10 @@ const (
 	minSessionWindow, maxSessionWindow = 64 << 10, 16 << 20
 	// maxQueueDelay is how much longer than on an idle path a round trip may take.
 	maxQueueDelay = 500 * time.Millisecond
+	// A queue of minQueueDelay keeps a near path busy. A larger window would only flood it if it turned slow.
+	minQueueDelay = 5 * time.Millisecond
+	// windowLife is how long a window holds without a probe to bear it out.
+	windowLife = 2 * time.Second
 	// probesPerWindow keeps data flowing while some of it is confirmed.
 	probesPerWindow = 8
 	// shortWrite is enough for a keystroke, a query or a part of a TLS handshake.
@@ -34,15 +38,15 @@ type pacer struct {
 	room, due sync.Cond
 	// unconfirmed bytes may be on their way, and no probe follows the unprobed among them yet.
 	window, unconfirmed, unprobed int
-	resized                       time.Time
-	// held says that a write has waited since then.
+	confirmed, resized            time.Time
+	// held says that a write has waited since the window was resized.
 	held, ended bool
 }
 
 type probe struct {
 	sent time.Time
-	// ahead counts the bytes between the last probe and this one.
-	ahead int
+	// Of all the unconfirmed bytes that are ahead of it, the fresh came after the last probe.
+	ahead, fresh int
 }
 
 func newPacer() *pacer {
@@ -61,6 +65,9 @@ func (p *pacer) take(n int, short bool) int {
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	if p.unconfirmed == p.unprobed && time.Since(p.confirmed) > windowLife {
+		p.resize(minSessionWindow)
+	}
 	for p.unconfirmed >= windows*p.window && !p.ended {
 		p.held = true
 		p.room.Wait()
@@ -79,8 +86,8 @@ func (p *pacer) run(stream *yamux.Stream) {
 	go func() {
 		defer close(probes)
 		// The first finds the path idle.
-		for ahead, more := 0, true; more; ahead, more = p.awaitDue() {
-			probes <- probe{time.Now(), ahead}
+		for next, more := (probe{sent: time.Now()}), true; more; next, more = p.awaitDue() {
+			probes <- next
 			_, _ = stream.Write([]byte{0}) // if it fails, so does the read
 		}
 	}()
@@ -93,31 +100,31 @@ func (p *pacer) run(stream *yamux.Stream) {
 		}
 		took := time.Since(probe.sent)
 		fastest = min(fastest, took)
-		p.confirm(probe, took-fastest)
+		p.confirm(probe, took, fastest)
 	}
 }
 
 func (p *pacer) isDue() bool { return p.unprobed >= p.window/probesPerWindow }
 
-func (p *pacer) awaitDue() (ahead int, more bool) {
+func (p *pacer) awaitDue() (next probe, more bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for !p.isDue() && !p.ended {
 		p.due.Wait()
 	}
-	ahead, p.unprobed = p.unprobed, 0
-	return ahead, !p.ended
+	next, p.unprobed = probe{time.Now(), p.unconfirmed, p.unprobed}, 0
+	return next, !p.ended
 }
 
-func (p *pacer) confirm(back probe, delay time.Duration) {
+func (p *pacer) confirm(back probe, took, fastest time.Duration) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.unconfirmed -= back.ahead
-	switch {
-	case back.sent.Before(p.resized): // it says nothing of this window
+	p.unconfirmed, p.confirmed = p.unconfirmed-back.fresh, time.Now()
+	switch delay := took - fastest; {
 	case delay > maxQueueDelay:
-		p.resize(p.window / 2)
-	case delay < maxQueueDelay/4 && p.held:
+		rate := float64(back.ahead) / took.Seconds()
+		p.resize(min(p.window, int(rate*(fastest+maxQueueDelay/2).Seconds())))
+	case delay < min(fastest+minQueueDelay, maxQueueDelay/4) && p.held && !back.sent.Before(p.resized):
 		p.resize(p.window * 2)
 	}
 	p.room.Broadcast()
