@@ -43,6 +43,18 @@ func TestAResetThatAWriteFindsIsPassedOn(t *testing.T) {
 	}
 }
 
+func TestAKilledProcessResetsItsConnections(t *testing.T) {
+	client, entrance := socketPair(t)
+	exit, server := socketPair(t)
+	go tunnel.Splice(t.Context(), entrance, exit)
+	_, _ = io.WriteString(server, "x")
+	_, _ = client.Read(make([]byte, 1))
+	_ = entrance.Close() // as the kernel would
+	if _, err := io.ReadAll(client); !errors.Is(err, syscall.ECONNRESET) {
+		t.Fatalf("the client's read ended with %v", err)
+	}
+}
+
 // throttle carries one direction at so many bytes a second, with a delay, and behind a queue that drops nothing.
 func throttle(to, from net.Conn, rate *atomic.Int64, delay time.Duration) {
 	type packet struct {

@@ -53,6 +53,8 @@ type end struct {
 }
 
 func newEnd(conn io.ReadWriteCloser) *end {
+	// If this process is killed, the kernel closes the socket. That too must be a reset, until all has been written.
+	setLinger(conn, lingerReset)
 	return &end{conn: conn, drained: make(chan struct{}), writing: make(chan struct{}, 1)}
 }
 
@@ -147,7 +149,17 @@ func read(from io.Reader, size int) ([]byte, error) {
 	return append(pool.Get(n)[:0], buffer[:n]...), err
 }
 
+// The ways in which a socket's close can end its connection.
+const lingerReset, lingerSendAll = 0, -1
+
+func setLinger(conn io.Closer, linger int) {
+	if socket, ok := conn.(*net.TCPConn); ok {
+		_ = socket.SetLinger(linger) // it fails only if the socket is closed
+	}
+}
+
 func closeWrite(conn io.Closer) {
+	setLinger(conn, lingerSendAll)
 	if half, ok := conn.(interface{ CloseWrite() error }); ok {
 		_ = half.CloseWrite()
 	} else {
@@ -158,11 +170,9 @@ func closeWrite(conn io.Closer) {
 // Abort closes a connection so that its peer sees a reset, and not an end. A connection
 // that wraps another can take part with a method Abort.
 func Abort(conn io.Closer) {
-	switch conn := conn.(type) {
-	case interface{ Abort() }:
-		conn.Abort()
-	case *net.TCPConn:
-		_ = conn.SetLinger(0)
+	if wrapper, ok := conn.(interface{ Abort() }); ok {
+		wrapper.Abort()
 	}
+	setLinger(conn, lingerReset)
 	_ = conn.Close()
 }
