@@ -43,6 +43,8 @@ type podJob struct {
 	lastEvent int64
 	// announced says that the job's start has had its event.
 	announced bool
+	// limitWarnedAt is when a connection from a Service last had an event for being one too many.
+	limitWarnedAt time.Time
 }
 
 // track returns the podJob of a UID, and makes it if need be.

@@ -2,6 +2,7 @@ package slurm
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"slices"
@@ -12,6 +13,7 @@ import (
 
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/podspec"
+	"github.com/vkubelet/vkubelet/provider/slurm/exports"
 	"github.com/vkubelet/vkubelet/provider/slurm/link"
 )
 
@@ -20,6 +22,8 @@ const (
 	reconnectTimeout = 15 * time.Second
 	// recheckPeriod is how often a stream that waits looks again.
 	recheckPeriod = 200 * time.Millisecond
+	// limitWarningPeriod leaves a busy pod the allowance for its other events.
+	limitWarningPeriod = 10 * time.Minute
 )
 
 // Exec implements provider.Executor.
@@ -55,7 +59,16 @@ func (p *slurmProvider) DialPod(ctx context.Context, uid types.UID, port int32) 
 	if err != nil {
 		return nil, err
 	}
-	return job.DialPod(ctx, uid, port)
+	conn, err := job.DialPod(ctx, uid, port)
+	if errors.Is(err, link.ErrTooManyConnections) {
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		if j := p.jobs[uid]; j != nil && time.Since(j.limitWarnedAt) > limitWarningPeriod {
+			j.limitWarnedAt = time.Now()
+			p.event(j, provider.Event{Warning: true, Reason: exports.ReasonLimit, Message: "A connection from a Service was reset: " + err.Error()})
+		}
+	}
+	return conn, err
 }
 
 func (p *slurmProvider) linkToContainer(ctx context.Context, container provider.ContainerRef) (*link.Job, error) {

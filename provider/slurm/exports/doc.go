@@ -18,5 +18,6 @@ const (
 	ReasonUnreachable = "ServicesUnreachable"
 	// reasonSkipped says that it does not reach one of them.
 	reasonSkipped = "ServiceUnreachable"
-	reasonLimit   = "TooManyConnections"
+	// ReasonLimit says that a connection to or from one was reset.
+	ReasonLimit = "TooManyConnections"
 )

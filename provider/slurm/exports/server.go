@@ -215,7 +215,7 @@ func (s *Server) accept(ctx context.Context, listener net.Listener, port service
 			time.Sleep(acceptPause)
 		case !s.connections.TryAcquire(1):
 			s.limits.Do(func() {
-				s.warn(reasonLimit, fmt.Sprintf("A connection to the Service %s was reset: a pod has at most %d to Services at once", port.service, link.MaxConnections))
+				s.warn(ReasonLimit, fmt.Sprintf("A connection to the Service %s was reset: %v", port.service, link.ErrTooManyConnections))
 			})
 			tunnel.Abort(conn)
 		default:

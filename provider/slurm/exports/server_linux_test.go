@@ -147,7 +147,7 @@ func TestConnectionBeyondTheLimitIsReset(t *testing.T) {
 		equal(t, "a connection", greeting(t, "10.96.0.1:80"), "shop/db:80")
 	}
 	equal(t, "one more", greeting(t, "10.96.0.1:80"), "connection reset by peer")
-	equal(t, "the event", (<-events).Reason, reasonLimit)
+	equal(t, "the event", (<-events).Reason, ReasonLimit)
 }
 
 func TestOtherNamespacesCannotCrowdOutThePodsOwn(t *testing.T) {

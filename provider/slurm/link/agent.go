@@ -93,7 +93,7 @@ func (a *Agent) DialExport(ctx context.Context, service types.NamespacedName, po
 	if err != nil {
 		return nil, err
 	}
-	return newConn(a.session.life, call), nil
+	return a.session.newConn(call), nil
 }
 
 // Done is closed when the link has ended.

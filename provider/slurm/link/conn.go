@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net"
 	"sync"
 
 	"github.com/vkubelet/vkubelet/provider/tunnel"
@@ -14,22 +15,22 @@ const (
 	// MaxConnections bounds a pod's connections to Services, and also those from Services.
 	// The other calls keep room of their own.
 	MaxConnections = 512
-	// connWindow is the most that one end of a connection sends beyond what the other has read.
-	// SSH's own window is fixed at 2 MiB, so that a few stalled connections would use up a job's memory.
-	connWindow = 256 << 10
+	// A window is the most that one end of a connection sends beyond what the other has read. In a job that
+	// takes the pod's memory, and SSH's own is fixed at 2 MiB. So a link's connections share linkWindow.
+	linkWindow           = 2 << 20
+	minWindow, maxWindow = 16 << 10, 256 << 10
 )
 
-var errAborted = errors.New("the connection was aborted, or the link that carried it has ended")
-
-func tooManyConnections(direction string) error {
-	return fmt.Errorf("a pod has at most %d connections %s Services at once", MaxConnections, direction)
-}
+var (
+	errAborted = errors.New("the connection was aborted, or the link that carried it has ended")
+	// ErrTooManyConnections refuses one beyond MaxConnections.
+	ErrTooManyConnections = fmt.Errorf("a pod has at most %d connections to Services at once, and as many from them", MaxConnections)
+)
 
 // Conn is a TCP connection that a call carries. It can be half closed, and aborted.
 type Conn struct {
-	stream *stream
-	// link ends with the session.
-	link       context.Context
+	stream     *stream
+	session    *session
 	closeWrite func() error
 
 	reading        sync.Mutex
@@ -39,8 +40,14 @@ type Conn struct {
 	written int64
 }
 
-func newConn(link context.Context, s *stream) *Conn {
-	return &Conn{stream: s, link: link, closeWrite: sync.OnceValue(s.CloseWrite)}
+func (s *session) newConn(call *stream) *Conn {
+	s.conns.Add(1)
+	context.AfterFunc(call.life, func() { s.conns.Add(-1) })
+	return &Conn{stream: call, session: s, closeWrite: sync.OnceValue(call.CloseWrite)}
+}
+
+func (s *session) window() int64 {
+	return min(max(linkWindow/max(s.conns.Load(), 1), minWindow), maxWindow)
 }
 
 // Read returns io.EOF only after all that the other end meant to send.
@@ -48,7 +55,7 @@ func (c *Conn) Read(p []byte) (int, error) {
 	c.reading.Lock()
 	defer c.reading.Unlock()
 	n, err := c.stream.Read(p)
-	if c.read += int64(n); c.read-c.reported >= connWindow/4 {
+	if c.read += int64(n); c.read-c.reported >= minWindow/2 {
 		c.reported = c.read
 		_ = notify(c.stream, noticeRead, c.read) // It fails only if nothing more will come.
 	}
@@ -62,7 +69,7 @@ func (c *Conn) Write(p []byte) (total int, _ error) {
 	c.writing.Lock()
 	defer c.writing.Unlock()
 	for total < len(p) {
-		room := connWindow - (c.written - c.stream.peerRead.Load())
+		room := c.session.window() - (c.written - c.stream.peerRead.Load())
 		if room <= 0 {
 			select {
 			case <-c.stream.peerProgress:
@@ -101,15 +108,34 @@ func (c *Conn) Abort() {
 
 // Splice is tunnel.Splice, and also ends a connection that is stalled when the other end aborts it or the link ends.
 func (c *Conn) Splice(other io.ReadWriteCloser) {
-	ctx, cancel := context.WithCancel(c.link)
+	socket, isSocket := other.(*net.TCPConn)
+	if isSocket {
+		other = windowedSocket{socket, c.session}
+	}
+	ctx, cancel := context.WithCancel(c.session.life)
 	defer cancel()
 	defer context.AfterFunc(c.stream.life, func() {
 		if !isClosed(c.stream.ended) {
 			cancel()
+		} else if isSocket {
+			// What has come is still delivered, but nobody waits for an answer.
+			_ = socket.CloseRead()
 		}
 	})()
 	tunnel.Splice(ctx, c, other)
 }
+
+// windowedSocket gives no more at once than a window, as the copy holds that for as long as it is stalled.
+type windowedSocket struct {
+	*net.TCPConn
+	session *session
+}
+
+func (s windowedSocket) Read(p []byte) (int, error) {
+	return s.TCPConn.Read(p[:min(int64(len(p)), s.session.window())])
+}
+
+func (s windowedSocket) Abort() { tunnel.Abort(s.TCPConn) }
 
 // carry answers a call with a connection that has been made for it.
 func (s *session) carry(call *stream, conn io.ReadWriteCloser) error {
@@ -117,6 +143,6 @@ func (s *session) carry(call *stream, conn io.ReadWriteCloser) error {
 		tunnel.Abort(conn)
 		return err
 	}
-	newConn(s.life, call).Splice(conn)
+	s.newConn(call).Splice(conn)
 	return nil
 }

@@ -57,7 +57,7 @@ func (c connections) open(t *testing.T) (*Conn, *net.TCPConn) {
 
 func TestConnectionCarriesItsEnds(t *testing.T) {
 	inBothDirections(t, func(t *testing.T, c connections) {
-		data := make([]byte, 5*connWindow+1)
+		data := make([]byte, 5*maxWindow+1)
 		rand.Read(data)
 		passLast := func(from io.Writer, end func() error, to io.Reader) {
 			t.Helper()
@@ -107,14 +107,40 @@ func TestStalledConnectionTakesOneWindowAndHoldsUpNothing(t *testing.T) {
 		must(t, err)
 		must(t, c.agent.Report(t.Context(), &spool.Report{}))
 
-		// Reading past the Conn takes what has arrived, and makes no room for more.
-		_, err = io.ReadFull(stalled.stream, make([]byte, connWindow))
+		c.holds(t, stalled, maxWindow)
+
+		for range linkWindow / minWindow {
+			c.open(t)
+		}
+		stalled, flooding = c.open(t)
+		go func() { _, _ = io.Copy(flooding, rand.Reader) }()
+		c.holds(t, stalled, minWindow)
+	})
+}
+
+// holds ends a connection that is flooded. Reading past the Conn takes what has arrived, and makes no room for more.
+func (c connections) holds(t *testing.T, stalled *Conn, window int) {
+	t.Helper()
+	_, err := io.ReadFull(stalled.stream, make([]byte, window))
+	must(t, err)
+	_, err = c.job.Stats(t.Context())
+	must(t, err)
+	stalled.Abort()
+	more, _ := io.ReadAll(stalled.stream)
+	equal(t, "the bytes beyond the window", len(more), 0)
+}
+
+func TestClientThatHasLeftTakesNoRoomAtASilentServer(t *testing.T) {
+	inBothDirections(t, func(t *testing.T, c connections) {
+		client, served := c.open(t)
+		must(t, client.Close())
+		_, err := io.ReadAll(served)
 		must(t, err)
-		_, err = c.job.Stats(t.Context())
-		must(t, err)
-		stalled.Abort()
-		more, _ := io.ReadAll(stalled.stream)
-		equal(t, "the bytes beyond the window", len(more), 0)
+		ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+		defer cancel()
+		must(t, c.agent.session.served.Acquire(ctx, maxCalls))
+		must(t, c.job.session.served.Acquire(ctx, maxCalls))
+		c.agent.session.abort()
 	})
 }
 
@@ -161,7 +187,7 @@ func TestDialPodFallsBackForAnOlderJob(t *testing.T) {
 	served, err := server.Accept()
 	must(t, err)
 	// Such a job never says how much it has read.
-	go func() { _, _ = client.Write(make([]byte, 2*connWindow)) }()
-	_, err = io.ReadFull(served, make([]byte, 2*connWindow))
+	go func() { _, _ = client.Write(make([]byte, 2*maxWindow)) }()
+	_, err = io.ReadFull(served, make([]byte, 2*maxWindow))
 	must(t, errors.Join(err, served.Close()))
 }

@@ -99,7 +99,7 @@ func (j *Job) Dial(ctx context.Context, pod types.UID, port int32) (io.ReadWrite
 // DialPod implements provider.ServiceDialer. A job that lacks the call dials its pod's loopback.
 func (j *Job) DialPod(ctx context.Context, pod types.UID, port int32) (io.ReadWriteCloser, error) {
 	if !j.inbound.TryAcquire(1) {
-		return nil, tooManyConnections("from")
+		return nil, ErrTooManyConnections
 	}
 	call, err := beginForPod(ctx, j, pod, callDialPod, dialRequest{Port: port})
 	older := errors.Is(err, errors.ErrUnsupported)
@@ -117,7 +117,7 @@ func (j *Job) DialPod(ctx context.Context, pod types.UID, port int32) (io.ReadWr
 	case older:
 		return call, nil
 	}
-	return newConn(j.session.life, call), nil
+	return j.session.newConn(call), nil
 }
 
 // Stats implements provider.StatsReader. The summary has at most the job's pod, and no node.
@@ -157,7 +157,7 @@ func (j *Job) serve(jobs Jobs) {
 	j.session.serve(maxJobCalls+MaxConnections, map[string]handler{
 		callDialExport: withRequest(maxExportRequestSize, func(ctx context.Context, s *stream, request *exportRequest) error {
 			if !outbound.TryAcquire(1) {
-				return tooManyConnections("to")
+				return ErrTooManyConnections
 			}
 			defer outbound.Release(1)
 			conn, err := jobs.DialExport(ctx, j.uid, types.NamespacedName{Namespace: request.Namespace, Name: request.Name}, request.Port)

@@ -39,7 +39,7 @@ func TestProtocolIsThatOfEarlierJobs(t *testing.T) {
 	must(t, lines.Encode(dialRequest{8888}))
 	must(t, lines.Encode(provider.TerminalSize{Width: 80, Height: 24}))
 	must(t, lines.Encode([]result{resultOf(nil), resultOf(provider.ErrNotFound), resultOf(&provider.ExitError{Code: 3})}))
-	fmt.Fprintln(&got, callDialPod, callDialExport, noticeRead, connWindow)
+	fmt.Fprintln(&got, callDialPod, callDialExport, noticeRead, minWindow)
 	must(t, lines.Encode(exportRequest{"shop", "db", 5432}))
 
 	want, err := os.ReadFile("testdata/protocol.golden")

@@ -53,6 +53,8 @@ type session struct {
 	// made and served count the calls under way.
 	made, served *semaphore.Weighted
 	closing      atomic.Bool
+	// conns counts the calls that are a [Conn].
+	conns atomic.Int64
 }
 
 func newSession(conn ssh.Conn, incoming <-chan ssh.NewChannel, requests <-chan *ssh.Request) *session {
