@@ -147,6 +147,7 @@ func TestServerInAJobAnswersOnAClusterIPAndBothWaysOutlastTheAgent(t *testing.T)
 		awaitOutput(n, web, gatewaysite.Query("db")+" | sed s/^/answer:/", "answer:db")
 	}
 	bothWaysWork()
+	expect.Equal(t, "that short connections reuse ports", run(n, web, "cat /proc/sys/net/ipv4/tcp_tw_reuse").Stdout, "1\n")
 	if _, err := get(t.Context(), "http://"+service.Spec.ClusterIP+":8081"); err == nil {
 		t.Error("a Service reached a server on the pod's loopback")
 	}

@@ -5,11 +5,13 @@ package job
 import (
 	"context"
 	"errors"
+	"io"
 	"net"
 	"reflect"
 	"sync"
 	"time"
 
+	"golang.org/x/sys/unix"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/utils/ptr"
 
@@ -20,12 +22,16 @@ import (
 	"github.com/vkubelet/vkubelet/provider/slurm/link"
 	"github.com/vkubelet/vkubelet/provider/slurm/spool"
 	"github.com/vkubelet/vkubelet/provider/supervisor/dns"
+	"github.com/vkubelet/vkubelet/provider/supervisor/sysctls"
 )
 
 const (
 	// exportLinkTimeout is how long a connection waits for an agent that is away, and exportDialTimeout for its answer.
 	exportLinkTimeout = 10 * time.Second
 	exportDialTimeout = 40 * time.Second
+
+	// The kernel doubles readBuffer, to what a socket starts with.
+	readBuffer, maxUnsent = 64 << 10, 16 << 10
 )
 
 // serveExports lets the pod reach the Services of each Manifest. It returns the name servers that know them, if any.
@@ -87,6 +93,40 @@ func (p *podProcess) carry(ctx context.Context, conn net.Conn, service types.Nam
 	if err != nil {
 		return err
 	}
+	limitBuffers(conn)
 	far.Splice(conn)
 	return nil
+}
+
+// DialPod implements provider.ServiceDialer.
+func (p servedPod) DialPod(ctx context.Context, uid types.UID, port int32) (io.ReadWriteCloser, error) {
+	p.beforeDialPod()
+	conn, err := p.Supervisor.DialPod(ctx, uid, port)
+	limitBuffers(conn)
+	return conn, err
+}
+
+// reusePorts is needed as all of a Service's clients come from the pod's one address. If each connection kept
+// its port for the minute of TIME_WAIT, there could be no more than 470 a second.
+func (p *podProcess) reusePorts() {
+	if p.setup.HostNetwork {
+		return
+	}
+	if err := sysctls.Write("net.ipv4.tcp_tw_reuse", "1"); err != nil {
+		p.log.Warn("many short connections from Services may use up the pod's ports", "error", err)
+	}
+}
+
+// limitBuffers keeps the kernel from holding megabytes of the pod's memory for a connection that is stalled.
+// A small send buffer would stall a fast one too, as a segment has 64 KiB here.
+func limitBuffers(conn io.Closer) {
+	socket, ok := conn.(*net.TCPConn)
+	if !ok {
+		return
+	}
+	// These fail only on a socket that is closed.
+	_ = socket.SetReadBuffer(readBuffer)
+	if raw, err := socket.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) { _ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, maxUnsent) })
+	}
 }

@@ -11,6 +11,7 @@ import (
 	"os"
 	"os/signal"
 	"path/filepath"
+	"sync"
 	"syscall"
 	"time"
 
@@ -54,6 +55,7 @@ type podProcess struct {
 type servedPod struct {
 	*supervisor.Supervisor
 	*manifests
+	beforeDialPod func()
 }
 
 func runPodProcess(args []string) int {
@@ -106,7 +108,7 @@ func (p *podProcess) run(ctx context.Context, channel *channel) (v1.PodPhase, er
 	go func() { fail(p.readNotices(channel)) }()
 	go func() { fail(fmt.Errorf("the supervisor has stopped: %w", p.supervisor.Run(ctx))) }()
 	go box.Watch(ctx, p.supervisor)
-	go p.uplink.run(ctx, servedPod{p.supervisor, p.manifests}, p.reports)
+	go p.uplink.run(ctx, servedPod{p.supervisor, p.manifests, sync.OnceFunc(p.reusePorts)}, p.reports)
 	go p.reports.save(ctx)
 	go p.reports.copyTo(ctx, os.Stdout)
 	go p.manifests.followFile(ctx)

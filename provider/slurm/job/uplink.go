@@ -27,8 +27,9 @@ const (
 	addressesTimeout = 2 * time.Second
 
 	// The wait before a try is an eighth of the time that the agent has been away, within these bounds.
+	// The pod's Services are back only with the link.
 	minRedialDelay = 100 * time.Millisecond
-	maxRedialDelay = 10 * time.Second
+	maxRedialDelay = 4 * time.Second
 	// steadyLink is how long a link must last for its loss to count as a new absence.
 	steadyLink = 2 * time.Second
 )
