@@ -143,7 +143,7 @@ func table() []section {
 		{"setHostnameAsFQDN", byRuntime, yes, hostsDNS, depends("refused with a `subdomain`"), passed, yes},
 		{"dnsPolicy!=ClusterFirst", byRuntime, yes,
 			depends("`ClusterFirst` and `Default` give the host's resolver, as with `hostNetwork`; others are refused"), passed, passed,
-			depends("`ClusterFirst` and `Default` give the compute node's resolver; `None` works; `ClusterFirstWithHostNet` is refused")},
+			depends("`ClusterFirst` and `Default` give the compute node's resolver; `None` works; `ClusterFirstWithHostNet` is refused. With the gateway, on the pod's own network, both `ClusterFirst` kinds also resolve exported Services")},
 		{"dnsConfig{nameservers searches options{name value}} hostAliases{ip hostnames}", byRuntime, yes, hostsDNS, passed, byDialect, yes},
 	}}, {"Containers of all three kinds", []reflect.Type{reflect.TypeFor[v1.Container](), reflect.TypeFor[v1.EphemeralContainer]()}, []row{
 		same("name resources securityContext lifecycle", byAgent, group),

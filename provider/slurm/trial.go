@@ -314,7 +314,7 @@ func (t *trial) tryExports(ctx context.Context) provider.Finding {
 	}
 	if problem != "" {
 		finding.Detail, finding.Warning = problem, true
-		finding.Fix = "ask the site's administrators to load the kernel's veth module on the compute nodes, or set VKUBELET_GATEWAY_EXPORTS=false"
+		finding.Fix = "ask the site's administrators to let a job make a second network namespace, and to load the kernel's veth module; or set VKUBELET_GATEWAY_EXPORTS=false"
 		if t.settings.onHostNetwork() {
 			finding.Fix = "unset VKUBELET_SLURM_NETWORK, or set VKUBELET_GATEWAY_EXPORTS=false"
 		}
