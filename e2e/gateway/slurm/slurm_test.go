@@ -22,6 +22,7 @@ import (
 	"github.com/vkubelet/vkubelet/e2e/machine"
 	"github.com/vkubelet/vkubelet/e2e/slurmsite"
 	"github.com/vkubelet/vkubelet/kube/gateway"
+	"github.com/vkubelet/vkubelet/provider/slurm/link"
 )
 
 // startSiteDNS is the compute node's name server. It knows one record.
@@ -161,6 +162,14 @@ func TestServerInAJobAnswersOnAClusterIPAndBothWaysOutlastTheAgent(t *testing.T)
 	n.Start()
 	bothWaysWork()
 	expect.Equal(t, "the restarts", harness.StatusOf(n.Get(web), "main").RestartCount, 0)
+
+	for range link.MaxConnections + 1 {
+		// The last may be reset before the dial returns.
+		if conn, err := net.Dial("tcp", service.Spec.ClusterIP+":80"); err == nil {
+			defer conn.Close()
+		}
+	}
+	expect.Contains(t, "the event", n.AwaitEvent(web, "TooManyConnections").Message, "from a Service")
 }
 
 func TestPodOnTheHostsNetworkIsToldWhyItReachesNoService(t *testing.T) {
