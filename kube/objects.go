@@ -4,9 +4,11 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"net/netip"
 	"net/url"
 	"time"
 
+	v1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
@@ -123,6 +125,11 @@ func (i *Informer[Kept]) Get(namespace, name string) (*Kept, bool) {
 	return kept, found
 }
 
+// Identity keeps what a cache needs to tell objects and their versions apart.
+func Identity[Object metav1.Object](object Object) *metav1.ObjectMeta {
+	return &metav1.ObjectMeta{Namespace: object.GetNamespace(), Name: object.GetName(), ResourceVersion: object.GetResourceVersion()}
+}
+
 // GuardedPatch encodes two copies of an object for diff. The patch that results names the
 // resource version, so the server applies it only to the copy that it was made from.
 func GuardedPatch(from, to runtime.Object, diff func(from, to []byte) ([]byte, error)) ([]byte, error) {
@@ -139,4 +146,12 @@ func GuardedPatch(from, to runtime.Object, diff func(from, to []byte) ([]byte, e
 // LenientPatch has an older API server drop the fields that it does not know without a warning for each.
 func LenientPatch() metav1.PatchOptions {
 	return metav1.PatchOptions{FieldValidation: metav1.FieldValidationIgnore}
+}
+
+// FamilyOf returns an address's family, as Services name it.
+func FamilyOf(ip netip.Addr) v1.IPFamily {
+	if ip.Is4() {
+		return v1.IPv4Protocol
+	}
+	return v1.IPv6Protocol
 }

@@ -10,6 +10,8 @@ import (
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
+
+	"github.com/vkubelet/vkubelet/kube"
 )
 
 // nodeAddress is an address at which a Service could be published.
@@ -75,7 +77,7 @@ func (v view) nodeAddresses(service *v1.Service) ([]nodeAddress, *serviceStatus)
 	var addresses []nodeAddress
 	for _, host := range hosts {
 		for _, address := range host.addresses {
-			if !host.excluded && slices.Contains(service.Spec.IPFamilies, familyOf(address)) {
+			if !host.excluded && slices.Contains(service.Spec.IPFamilies, kube.FamilyOf(address)) {
 				addresses = append(addresses, nodeAddress{host, address})
 			}
 		}
@@ -142,7 +144,7 @@ func (v view) withEndpoints(service *v1.Service, addresses []nodeAddress) []node
 		}
 	}
 	among := func(places sets.Set[place]) []nodeAddress {
-		return slices.DeleteFunc(slices.Clone(addresses), func(a nodeAddress) bool { return !places.Has(place{a.node.Name, familyOf(a.ip)}) })
+		return slices.DeleteFunc(slices.Clone(addresses), func(a nodeAddress) bool { return !places.Has(place{a.node.Name, kube.FamilyOf(a.ip)}) })
 	}
 	if kept := among(ready); len(kept) > 0 {
 		return kept

@@ -12,6 +12,7 @@ import (
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/types"
 
+	"github.com/vkubelet/vkubelet/kube"
 	"github.com/vkubelet/vkubelet/provider"
 )
 
@@ -30,7 +31,7 @@ type localPod struct {
 }
 
 func trimPod(pod *v1.Pod) *localPod {
-	p := &localPod{ObjectMeta: identityOf(pod)}
+	p := &localPod{ObjectMeta: *kube.Identity(pod)}
 	if provider.IsTerminal(pod.Status.Phase) {
 		return p
 	}

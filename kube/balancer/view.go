@@ -49,10 +49,6 @@ func byAge(a, b *v1.Service) int {
 	return cmp.Or(a.CreationTimestamp.Compare(b.CreationTimestamp.Time), cmp.Compare(a.Namespace, b.Namespace), cmp.Compare(a.Name, b.Name))
 }
 
-func identityOf(object metav1.Object) metav1.ObjectMeta {
-	return metav1.ObjectMeta{Namespace: object.GetNamespace(), Name: object.GetName(), ResourceVersion: object.GetResourceVersion()}
-}
-
 // gatedNode is a Node whose agent has the gate on.
 type gatedNode struct {
 	metav1.ObjectMeta
@@ -66,7 +62,7 @@ type gatedNode struct {
 func trimNode(node *v1.Node) *gatedNode {
 	_, excluded := node.Labels[v1.LabelNodeExcludeBalancers]
 	n := &gatedNode{
-		ObjectMeta: identityOf(node), remote: node.Labels[roleLabel] == remoteRole, excluded: excluded,
+		ObjectMeta: *kube.Identity(node), remote: node.Labels[roleLabel] == remoteRole, excluded: excluded,
 		onlyNamespace: node.Labels[namespaceLabel], kubeletPort: kube.HostKubeletPort(node),
 		ready: slices.ContainsFunc(node.Status.Conditions, func(c v1.NodeCondition) bool {
 			return c.Type == v1.NodeReady && c.Status == v1.ConditionTrue
@@ -110,7 +106,7 @@ func apiService() types.NamespacedName {
 
 func trimSlice(whole *discoveryv1.EndpointSlice) *endpointSlice {
 	s := &endpointSlice{
-		ObjectMeta: identityOf(whole), family: v1.IPFamily(whole.AddressType),
+		ObjectMeta: *kube.Identity(whole), family: v1.IPFamily(whole.AddressType),
 		service: types.NamespacedName{Namespace: whole.Namespace, Name: whole.Labels[discoveryv1.LabelServiceName]},
 	}
 	for _, e := range whole.Endpoints {
@@ -142,7 +138,7 @@ func trimService(service *v1.Service) *v1.Service {
 		service.ManagedFields = nil // nothing else is trimmed, because patches are made from this copy
 		return service
 	}
-	trimmed := &v1.Service{ObjectMeta: identityOf(service)}
+	trimmed := &v1.Service{ObjectMeta: *kube.Identity(service)}
 	if spec := service.Spec; spec.Type != v1.ServiceTypeClusterIP || len(spec.ExternalIPs) > 0 {
 		trimmed.Spec = v1.ServiceSpec{Ports: spec.Ports, ExternalIPs: spec.ExternalIPs, HealthCheckNodePort: spec.HealthCheckNodePort}
 		trimmed.Status.LoadBalancer = service.Status.LoadBalancer
@@ -157,13 +153,6 @@ func parseAddresses(texts []string) (addresses []netip.Addr) {
 		}
 	}
 	return addresses
-}
-
-func familyOf(ip netip.Addr) v1.IPFamily {
-	if ip.Is4() {
-		return v1.IPv4Protocol
-	}
-	return v1.IPv6Protocol
 }
 
 // watchedResource is a resource whose objects arrive as T and are kept as *K.

@@ -16,6 +16,8 @@ import (
 )
 
 const (
+	// maxHandshakes is the most connections to the link port whose node is not known yet, and handshakeTimeout how long one may stay so.
+	maxHandshakes, handshakeTimeout = 512, 10 * time.Second
 	// nodeLag is how long a Hello waits for the cache to show what its agent has just written.
 	nodeLag = 2 * time.Second
 	// portTimeout is how long it waits for its kubelet port to be published.
@@ -64,8 +66,9 @@ func (s *Server) serveLink(ctx context.Context, socket *net.TCPConn) {
 
 // authenticate returns the Hello of a peer that holds its Node's key, or a Probe. It has answered all but the former.
 func (s *Server) authenticate(ctx context.Context, conn *tls.Conn) (gateway.Hello, error) {
-	ctx, done := s.handshakes.begin(ctx, conn.RemoteAddr().(*net.TCPAddr).AddrPort().Addr())
-	defer done()
+	ctx, drop := context.WithTimeout(ctx, handshakeTimeout)
+	defer drop()
+	defer s.handshakes.Begin(conn.RemoteAddr().(*net.TCPAddr).AddrPort().Addr(), drop).End()
 	defer context.AfterFunc(ctx, func() { tunnel.Abort(conn.NetConn()) })()
 
 	hello, err := tunnel.Receive[gateway.Hello](conn)

@@ -7,6 +7,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/vkubelet/vkubelet/kube"
 	"github.com/vkubelet/vkubelet/kube/gateway"
 	"github.com/vkubelet/vkubelet/kube/gateway/services"
 )
@@ -24,7 +25,7 @@ type node struct {
 
 func trimNode(whole *v1.Node) *node {
 	n := &node{
-		ObjectMeta:  *identity(whole),
+		ObjectMeta:  *kube.Identity(whole),
 		member:      whole.Labels[gateway.NodeLabel] == "true",
 		key:         gateway.Fingerprint(whole.Annotations[gateway.KeyAnnotation]),
 		kubeletPort: whole.Status.DaemonEndpoints.KubeletEndpoint.Port,

@@ -75,7 +75,7 @@ type Server struct {
 	// watches are nodes, and those that wake the publisher.
 	watches []cache.SharedIndexInformer
 
-	handshakes handshakes
+	handshakes tunnel.Handshakes[netip.Addr]
 	links      *links
 	budget     *tunnel.Budget
 	limiter    *limiter
@@ -98,6 +98,7 @@ func New(opts Options) (*Server, error) {
 		return nil, err
 	}
 	s := &Server{opts: opts, key: key, budget: tunnel.NewBudget(windowBudget), limiter: newLimiter(opts.MaxConnections)}
+	s.handshakes.Max = maxHandshakes
 	namespace, core := opts.Pod.Namespace, opts.Client.CoreV1()
 	ownSlices := opts.Client.DiscoveryV1().EndpointSlices(namespace)
 
@@ -129,18 +130,13 @@ func New(opts Options) (*Server, error) {
 	wake := func(_, _ *metav1.ObjectMeta) { s.publisher.wake.Notify() }
 	s.watches = []cache.SharedIndexInformer{
 		s.nodes,
-		kube.NewInformer(kube.ListWatch(opts.Client, core.Services(namespace), "metadata.name="+gateway.Name), &v1.Service{}, identity, wake),
-		kube.NewInformer(kube.ListWatch(opts.Client, ownSlices, ""), &discoveryv1.EndpointSlice{}, identity, wake),
+		kube.NewInformer(kube.ListWatch(opts.Client, core.Services(namespace), "metadata.name="+gateway.Name), &v1.Service{}, kube.Identity, wake),
+		kube.NewInformer(kube.ListWatch(opts.Client, ownSlices, ""), &discoveryv1.EndpointSlice{}, kube.Identity, wake),
 	}
 	if s.metrics, err = newInstruments(s); err != nil {
 		return nil, err
 	}
 	return s, nil
-}
-
-// identity keeps what a cache needs to tell objects and their versions apart.
-func identity[Object metav1.Object](object Object) *metav1.ObjectMeta {
-	return &metav1.ObjectMeta{Namespace: object.GetNamespace(), Name: object.GetName(), ResourceVersion: object.GetResourceVersion()}
 }
 
 // Run stands by, and then serves until ctx ends. It returns an error that wraps leader.ErrLost if another gateway takes over.

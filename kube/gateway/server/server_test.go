@@ -225,19 +225,6 @@ func TestIdleSocketsLockNoNodeOut(t *testing.T) {
 	r.wantReach(port, "shop")
 }
 
-func TestFloodDisplacesItsOwnHandshakes(t *testing.T) {
-	var all handshakes
-	node, _ := all.begin(t.Context(), netip.MustParseAddr("192.0.2.1"))
-	flooder := netip.MustParseAddr("192.0.2.2")
-	oldest, _ := all.begin(t.Context(), flooder)
-	for range 2 * maxHandshakes {
-		all.begin(t.Context(), flooder)
-	}
-	if node.Err() != nil || oldest.Err() == nil || len(all.pending) != maxHandshakes {
-		t.Errorf("the node's handshake: %v; the flood's oldest: %v; pending: %d", node.Err(), oldest.Err(), len(all.pending))
-	}
-}
-
 func TestNoShareStarvesAnother(t *testing.T) {
 	l := newLimiter(64)
 	var releases []func()

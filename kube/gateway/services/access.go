@@ -10,6 +10,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/labels"
 
+	"github.com/vkubelet/vkubelet/kube"
 	"github.com/vkubelet/vkubelet/kube/gateway"
 	"github.com/vkubelet/vkubelet/kube/gateway/policy"
 )
@@ -42,7 +43,7 @@ func (e export) decide(caller *pod, number int32) (netip.AddrPort, error) {
 	case len(s.clusterIPs) == 0:
 		err = errors.New("the Service has no cluster IP")
 	case !routed:
-		err = fmt.Errorf("the gateway has no %s address", familyOf(s.clusterIPs[0]))
+		err = fmt.Errorf("the gateway has no %s address", kube.FamilyOf(s.clusterIPs[0]))
 	case i < 0:
 		err = fmt.Errorf("the Service has no TCP port %d", number)
 	case len(e.refusingGateway(s.tcpPorts[i], source)) > 0:
@@ -138,7 +139,7 @@ func (e export) warnings() []warning {
 	}
 	_, source, routed := e.route()
 	if !routed {
-		return append(warnings, warnService(s, reasonIPFamily, "%s: the gateway's pod has no %s address.", consequence, familyOf(s.clusterIPs[0])))
+		return append(warnings, warnService(s, reasonIPFamily, "%s: the gateway's pod has no %s address.", consequence, kube.FamilyOf(s.clusterIPs[0])))
 	}
 	for _, port := range s.tcpPorts {
 		if names := e.refusingGateway(port, source); len(names) > 0 {

@@ -211,10 +211,3 @@ func sameFamily(ips []netip.Addr, other netip.Addr) (netip.Addr, bool) {
 	}
 	return netip.Addr{}, false
 }
-
-func familyOf(ip netip.Addr) v1.IPFamily {
-	if ip.Is4() {
-		return v1.IPv4Protocol
-	}
-	return v1.IPv6Protocol
-}

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/vkubelet/vkubelet/kube"
 	"github.com/vkubelet/vkubelet/kube/gateway/policy"
 )
 
@@ -97,7 +98,7 @@ func inboundLimits(s *service, gatewayIPs []netip.Addr) []warning {
 	for _, clusterIP := range s.clusterIPs {
 		if _, found := sameFamily(gatewayIPs, clusterIP); !found {
 			warnings = append(warnings, warnService(s, reasonIPFamily,
-				"The Service does not lead to its offloaded pods over %s: the gateway's pod has no such address.", familyOf(clusterIP)))
+				"The Service does not lead to its offloaded pods over %s: the gateway's pod has no such address.", kube.FamilyOf(clusterIP)))
 		}
 	}
 	if s.nodeLocal {

@@ -11,6 +11,8 @@ import (
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/tools/cache"
+
+	"github.com/vkubelet/vkubelet/kube"
 )
 
 // targetPortsAnnotation on a slice says where its ports lead, as in {"20000":8080}.
@@ -19,7 +21,7 @@ const targetPortsAnnotation = "virtual-kubelet.io/target-ports"
 
 // sliceName starts with the Service's name, by which ingress-nginx finds slices.
 func sliceName(s *service, e endpoint) string {
-	sum := sha256.Sum256(fmt.Append(nil, s.uid, "/", e.pod.uid, "/", familyOf(e.address)))
+	sum := sha256.Sum256(fmt.Append(nil, s.uid, "/", e.pod.uid, "/", kube.FamilyOf(e.address)))
 	return fmt.Sprintf("%s-gateway-%x", s.name, sum[:8])
 }
 
@@ -47,7 +49,7 @@ func buildSlice(s *service, e endpoint, gatewayPorts map[int32]int32) *discovery
 			Annotations:     map[string]string{targetPortsAnnotation: string(annotation)},
 			OwnerReferences: []metav1.OwnerReference{{APIVersion: "v1", Kind: "Service", Name: s.name, UID: s.uid, Controller: new(true)}},
 		},
-		AddressType: discoveryv1.AddressType(familyOf(e.address)),
+		AddressType: discoveryv1.AddressType(kube.FamilyOf(e.address)),
 		Ports:       ports,
 		Endpoints: []discoveryv1.Endpoint{{
 			Addresses:  []string{e.address.String()},

@@ -14,6 +14,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/vkubelet/vkubelet/provider/slurm/spool"
+	"github.com/vkubelet/vkubelet/provider/tunnel"
 )
 
 // acceptPause follows a failure to accept, such as for want of descriptors.
@@ -34,13 +35,22 @@ type Jobs interface {
 	DialExport(ctx context.Context, uid types.UID, service types.NamespacedName, port int32) (io.ReadWriteCloser, error)
 }
 
+const maxHandshakes = 256
+
+// source is a host until the greeting has shown a job's ticket. From then on, a stranger on the
+// same host does not count against the job.
+type source struct {
+	host string
+	job  types.UID
+}
+
 // Listener takes the connections of a Node's jobs.
 type Listener struct {
 	listener net.Listener
 	log      *slog.Logger
 	// refusals keeps strangers from filling the log.
 	refusals   rate.Sometimes
-	handshakes handshakes
+	handshakes tunnel.Handshakes[source]
 
 	mu     sync.Mutex
 	latest map[types.UID]*servedJob
@@ -62,7 +72,10 @@ func Listen(address string, log *slog.Logger) (*Listener, error) {
 }
 
 func newListener(listener net.Listener, log *slog.Logger) *Listener {
-	return &Listener{listener: listener, log: log, refusals: rate.Sometimes{Interval: time.Minute}, latest: map[types.UID]*servedJob{}}
+	return &Listener{
+		listener: listener, log: log, refusals: rate.Sometimes{Interval: time.Minute},
+		handshakes: tunnel.Handshakes[source]{Max: maxHandshakes}, latest: map[types.UID]*servedJob{},
+	}
 }
 
 // Port is the one that was bound.
@@ -82,8 +95,9 @@ func (l *Listener) Serve(ctx context.Context, jobs Jobs) error {
 		conn, err := l.listener.Accept()
 		switch {
 		case err == nil:
-			waiting := l.handshakes.add(conn)
-			connections.Go(func() { l.serve(serving, waiting, jobs) })
+			host, _, _ := net.SplitHostPort(conn.RemoteAddr().String())
+			waiting := l.handshakes.Begin(source{host: host}, func() { _ = conn.Close() })
+			connections.Go(func() { l.serve(serving, conn, waiting, jobs) })
 		case errors.Is(err, net.ErrClosed):
 			return nil
 		default:
@@ -93,13 +107,12 @@ func (l *Listener) Serve(ctx context.Context, jobs Jobs) error {
 	}
 }
 
-func (l *Listener) serve(ctx context.Context, waiting *handshake, jobs Jobs) {
-	conn := waiting.conn
+func (l *Listener) serve(ctx context.Context, conn net.Conn, waiting *tunnel.Handshake[source], jobs Jobs) {
 	defer conn.Close()
 	stop := context.AfterFunc(ctx, func() { _ = conn.Close() })
 	defer stop()
 
-	job, err := l.authenticate(waiting, jobs)
+	job, err := l.authenticate(conn, waiting, jobs)
 	if err != nil {
 		l.refusals.Do(func() {
 			l.log.Info("refused a connection to the jobs' port", "address", conn.RemoteAddr().String(), "error", err)
@@ -118,15 +131,15 @@ func (l *Listener) serve(ctx context.Context, waiting *handshake, jobs Jobs) {
 	job.serve(jobs)
 }
 
-func (l *Listener) authenticate(waiting *handshake, jobs Jobs) (*Job, error) {
-	defer l.handshakes.remove(waiting)
-	timer := time.AfterFunc(handshakeTimeout, func() { _ = waiting.conn.Close() })
+func (l *Listener) authenticate(socket net.Conn, waiting *tunnel.Handshake[source], jobs Jobs) (*Job, error) {
+	defer waiting.End()
+	timer := time.AfterFunc(handshakeTimeout, func() { _ = socket.Close() })
 	defer timer.Stop()
-	c, conn, err := readGreeting(waiting.conn, jobs.Key)
+	c, conn, err := readGreeting(socket, jobs.Key)
 	if err != nil {
 		return nil, err
 	}
-	l.handshakes.attribute(waiting, c.uid)
+	waiting.Attribute(source{job: c.uid})
 	s, err := c.handshakeAsAgent(conn)
 	if err != nil {
 		return nil, err
