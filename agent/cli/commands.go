@@ -23,44 +23,70 @@ import (
 )
 
 func (in *invocation) runAgent() int {
+	return in.runDaemon(func() (d daemon, err error) {
+		// Private files are made with a private mode; the rest, such as a hostPath, is for pods to read.
+		syscall.Umask(0o022)
+		c, err := config.Load(in.program, in.environ)
+		if c == nil {
+			return d, err
+		}
+		if checker, ok := c.ProviderSettings.(provider.HostChecker); ok && err == nil {
+			err = checker.CheckHost()
+		}
+		return daemon{
+			unknown: c.UnknownVariables(), logLevel: c.LogLevel, logFormat: c.LogFormat,
+			node: c.NodeName, provider: c.Provider, os: c.OS,
+			run: func(ctx context.Context, tel *telemetry.Telemetry) error {
+				return agent.Run(ctx, agent.Options{Config: c, Log: tel.Log, Metrics: tel.Metrics})
+			},
+		}, err
+	})
+}
+
+// daemon is the agent or the gateway, with its settings read.
+type daemon struct {
+	unknown   []config.UnknownVariable
+	logLevel  config.LogLevel
+	logFormat string
+	// These three are for telemetry.
+	node, provider, os string
+	run                func(context.Context, *telemetry.Telemetry) error
+}
+
+// runDaemon runs one until a signal, and returns the exit code. load gives what it could read with its error.
+func (in *invocation) runDaemon(load func() (daemon, error)) int {
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM, syscall.SIGINT)
 	defer stop()
-
 	if err := forbidCoreDumps(); err != nil {
 		return in.report(err)
 	}
-	// Private files are made with a private mode; the rest, such as a hostPath, is for pods to read.
-	syscall.Umask(0o022)
 	if in.environ["GOGC"] == "" {
 		debug.SetGCPercent(gcPercent)
 	}
 
-	c, err := config.Load(in.program, in.environ)
-	if c == nil {
+	d, err := load()
+	if d.run == nil {
 		return in.report(err)
-	}
-	if checker, ok := c.ProviderSettings.(provider.HostChecker); ok && err == nil {
-		err = checker.CheckHost()
 	}
 	var tel *telemetry.Telemetry
 	if err == nil {
 		tel, err = telemetry.Setup(ctx, telemetry.Options{
-			Log:    telemetry.LogOptions{Level: slog.Level(c.LogLevel), JSON: c.LogFormat == config.LogJSON},
+			Log:    telemetry.LogOptions{Level: slog.Level(d.logLevel), JSON: d.logFormat == config.LogJSON},
 			Stderr: in.stderr, Environ: in.environ,
-			Node: c.NodeName, Provider: c.Provider, OS: cmp.Or(c.OS, runtime.GOOS), Version: in.program.Version,
+			Node: d.node, Provider: d.provider, OS: cmp.Or(d.os, runtime.GOOS), Version: in.program.Version,
 		})
 	}
 	if err != nil {
-		warnOfUnknown(c.UnknownVariables(), telemetry.NewLogger(in.stderr, telemetry.LogOptions{}))
+		warnOfUnknown(d.unknown, telemetry.NewLogger(in.stderr, telemetry.LogOptions{}))
 		in.report(err)
 		return exitUsage
 	}
 	defer tel.Shutdown()
-	warnOfUnknown(c.UnknownVariables(), tel.Log)
+	warnOfUnknown(d.unknown, tel.Log)
 
 	go returnMemory(ctx)
-	if err := agent.Run(ctx, agent.Options{Config: c, Log: tel.Log, Metrics: tel.Metrics}); err != nil {
-		tel.Log.Error(in.program.Name+" stopped: "+err.Error(), "node", c.NodeName) //nolint:sloglint // the last line is read by people, and a value would have its quotes escaped
+	if err := d.run(ctx, tel); err != nil {
+		tel.Log.Error(in.program.Name+" stopped: "+err.Error(), "node", d.node) //nolint:sloglint // the last line is read by people, and a value would have its quotes escaped
 		return failureCode(err)
 	}
 	return 0

@@ -3,12 +3,7 @@ package cli
 import (
 	"context"
 	"fmt"
-	"log/slog"
 	"net"
-	"os/signal"
-	"runtime"
-	"runtime/debug"
-	"syscall"
 
 	"golang.org/x/sync/errgroup"
 
@@ -23,38 +18,13 @@ import (
 const gatewayQPS, gatewayBurst = 1000, 2000
 
 func (in *invocation) runGateway() int {
-	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM, syscall.SIGINT)
-	defer stop()
-	if err := forbidCoreDumps(); err != nil {
-		return in.report(err)
-	}
-	if in.environ["GOGC"] == "" {
-		debug.SetGCPercent(gcPercent)
-	}
-
-	c, err := config.LoadGatewayServer(in.environ)
-	var tel *telemetry.Telemetry
-	if err == nil {
-		tel, err = telemetry.Setup(ctx, telemetry.Options{
-			Log:    telemetry.LogOptions{Level: slog.Level(c.LogLevel), JSON: c.LogFormat == config.LogJSON},
-			Stderr: in.stderr, Environ: in.environ,
-			Node: c.NodeName, Provider: "gateway", OS: runtime.GOOS, Version: in.program.Version,
-		})
-	}
-	if err != nil {
-		warnOfUnknown(c.UnknownVariables(), telemetry.NewLogger(in.stderr, telemetry.LogOptions{}))
-		in.report(err)
-		return exitUsage
-	}
-	defer tel.Shutdown()
-	warnOfUnknown(c.UnknownVariables(), tel.Log)
-
-	go returnMemory(ctx)
-	if err := in.serveGateway(ctx, c, tel); err != nil {
-		tel.Log.Error("the gateway has stopped", "error", err)
-		return exitFailure
-	}
-	return 0
+	return in.runDaemon(func() (daemon, error) {
+		c, err := config.LoadGatewayServer(in.environ)
+		return daemon{
+			unknown: c.UnknownVariables(), logLevel: c.LogLevel, logFormat: c.LogFormat, node: c.NodeName, provider: "gateway",
+			run: func(ctx context.Context, tel *telemetry.Telemetry) error { return in.serveGateway(ctx, c, tel) },
+		}, err
+	})
 }
 
 func (in *invocation) serveGateway(ctx context.Context, c *config.GatewayServer, tel *telemetry.Telemetry) error {
