@@ -3,6 +3,7 @@ package tunnel
 import (
 	"io"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/libp2p/go-yamux/v5"
@@ -21,6 +22,8 @@ const (
 	probesPerWindow = 8
 	// shortWrite is enough for a keystroke, a query or a part of a TLS handshake.
 	shortWrite = 4 << 10
+	// A crowd is so many writes in line that each waits for long.
+	crowd = 32
 	// probeTimeout is for a peer that sends, and answers no probe.
 	probeTimeout = 5 * time.Minute
 )
@@ -31,7 +34,8 @@ const (
 // A probe is a byte that the other end sends back. It queues behind the data, so it shows that this has arrived, and how late.
 type pacer struct {
 	// line has the long writes take turns.
-	line chan struct{}
+	line   chan struct{}
+	inLine atomic.Int32
 
 	mu sync.Mutex
 	// room is signalled when a probe has come back, and due when one is to be sent.
@@ -60,6 +64,8 @@ func (p *pacer) take(n int, short bool) int {
 	windows := 2
 	if !short {
 		windows = 1
+		p.inLine.Add(1)
+		defer p.inLine.Add(-1)
 		p.line <- struct{}{}
 		defer func() { <-p.line }()
 	}

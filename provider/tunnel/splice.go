@@ -16,6 +16,9 @@ import (
 // Both leave room for yamux's header, as its own buffers come in powers of two.
 const smallBuffer, largeBuffer = 2<<10 - 12, 64<<10 - 12
 
+// While many streams wait for their turn, more than this is left in the socket.
+const crowdedBuffer = 8<<10 - 12
+
 // A reset drops what a stream's reader has yet to read, such as a server's last error message. So it follows data no sooner than this.
 const resetDelay = 500 * time.Millisecond
 
@@ -123,10 +126,13 @@ func copyAll(to, from *end) error {
 		data, err := read(from.conn, size)
 		failed := len(data) > 0 && to.write(data) != nil
 		// A buffer that is not filled has taken all there was, so the next read may wait for long.
-		if len(data) == size {
-			size = largeBuffer
-		} else {
+		switch stream, isStream := to.conn.(interface{ isCrowded() bool }); {
+		case len(data) < size:
 			size = smallBuffer
+		case isStream && stream.isCrowded():
+			size = crowdedBuffer
+		default:
+			size = largeBuffer
 		}
 		pool.Put(data)
 		if failed {
@@ -140,6 +146,11 @@ func copyAll(to, from *end) error {
 
 // read returns up to size bytes from the pool. The write that follows may wait too, so a little data leaves a large buffer first.
 func read(from io.Reader, size int) ([]byte, error) {
+	// A stream's data comes in its sender's pieces, which would often fill the small buffer exactly.
+	if stream, ok := from.(interface{ awaitData() }); ok {
+		stream.awaitData()
+		size = largeBuffer
+	}
 	buffer := pool.Get(size)
 	n, err := from.Read(buffer)
 	if size == smallBuffer || n > size/2 {

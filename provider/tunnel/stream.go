@@ -27,6 +27,11 @@ func (s *Stream) Read(p []byte) (int, error) {
 	return 0, err
 }
 
+// awaitData returns once a Read would not wait. That Read finds any error again.
+func (s *Stream) awaitData() { _, _ = s.Stream.Read(nil) }
+
+func (s *Stream) isCrowded() bool { return s.pacer.inLine.Load() >= crowd }
+
 func (s *Stream) Write(p []byte) (written int, err error) {
 	for written < len(p) && err == nil {
 		var n int
