@@ -22,6 +22,8 @@ import (
 const (
 	// connectTimeout is for the connection and its handshake.
 	connectTimeout = 8 * time.Second
+	// firstSYNTimeout is the part of that after which a direct connection is begun afresh.
+	firstSYNTimeout = 2 * time.Second
 	// welcomeTimeout is longer, as the gateway may first have to write the node's port to its Service.
 	welcomeTimeout = 30 * time.Second
 )
@@ -111,7 +113,12 @@ func (d dialer) dial(ctx context.Context, record gateway.Record, hello gateway.H
 
 func (d dialer) connect(ctx context.Context, record gateway.Record) (net.Conn, error) {
 	if d.settings.Address != "" {
-		return new(net.Dialer).DialContext(ctx, "tcp", d.settings.Address)
+		// A proxy on the way may still lead to the last gateway's address, and would keep that connection there.
+		conn, err := (&net.Dialer{Timeout: firstSYNTimeout}).DialContext(ctx, "tcp", d.settings.Address)
+		if failure, ok := errors.AsType[net.Error](err); ok && failure.Timeout() {
+			return new(net.Dialer).DialContext(ctx, "tcp", d.settings.Address)
+		}
+		return conn, err
 	}
 	config, err := d.client.Credentials.CurrentConfig()
 	if err != nil {
