@@ -110,7 +110,7 @@ func TestGatewayManifestConfinesTheGatewayAndTheNodes(t *testing.T) {
 			patch(gateway, "ours", divert), remove(gateway, "ours"), patch(n.Admin, "theirs", divert),
 			create(gateway, "default", managedSlice("new", "web", gatewayManager), dryRun...),
 			// What the garbage collector and the namespace controller do.
-			patch(n.Admin, "ours", `{"metadata":{"finalizers":["orphan"],"ownerReferences":[{"apiVersion":"v1","kind":"Service","name":"web","uid":"1"}]}}`),
+			patch(n.Admin, "ours", `{"metadata":{"finalizers":["orphan"],"ownerReferences":[{"apiVersion":"v1","kind":"Namespace","name":"gone","uid":"1"}]}}`),
 			remove(n.Admin, "ours"),
 		} {
 			expect.NoError(t, allowed(t.Context()))

@@ -100,3 +100,17 @@ func TestRestartsCostOnlyOpenConnections(t *testing.T) {
 		expect.Equal(t, pod.Name+" restarted", harness.Restarted(n.Get(pod)), false)
 	}
 }
+
+func TestDeletingTheManifestLeavesNoEndpoint(t *testing.T) {
+	long(t)
+	n := startOffloading(t)
+	web, service := n.serveWeb()
+
+	// The gateway loses its rights before its pod stops, so it withdraws nothing itself.
+	n.Kubectl("delete", "--namespace="+gateway.DefaultNamespace, "--filename="+site.GatewayManifest())
+	n.awaitNoSlices(service)
+
+	expect.NoError(t, site.ApplyGateway(t.Context()))
+	awaitAnswers(t, service.Spec.ClusterIP, "web")
+	n.awaitLogs(web, "serving")
+}

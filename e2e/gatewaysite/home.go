@@ -29,30 +29,38 @@ func (s *Site) StartHome(ctx context.Context) error {
 	}.start)
 }
 
-// StartGateway is StartHome, applies gateway.yaml with only its image replaced, and waits until the gateway serves.
+// StartGateway is StartHome and then ApplyGateway, once for all callers.
 func (s *Site) StartGateway(ctx context.Context) error {
 	return s.gateway.do(ctx, func(ctx context.Context) error {
-		manifest, err := os.ReadFile(s.manifest("gateway.yaml"))
-		if err != nil {
-			return err
-		}
 		if err := s.PushVkubelet(ctx); err != nil {
 			return err
 		}
 		if err := s.StartHome(ctx); err != nil {
 			return err
 		}
-		if err := s.apply(ctx, s.Home, regexp.MustCompile(`(?m)^([ -]+image:) .*`).ReplaceAllString(string(manifest), "$1 "+Vkubelet)); err != nil {
-			return err
-		}
-		if err := expect.Retry(ctx, func(ctx context.Context) error {
-			_, _, err := s.Gateway(ctx)
-			return err
-		}); err != nil {
-			return fmt.Errorf("waiting for the gateway: %w\n%s", err, s.GatewayLogs())
-		}
-		return nil
+		return s.ApplyGateway(ctx)
 	})
+}
+
+// GatewayManifest is the path of gateway.yaml.
+func (s *Site) GatewayManifest() string { return s.manifest("gateway.yaml") }
+
+// ApplyGateway applies the manifest with only its image replaced, and waits until the gateway serves.
+func (s *Site) ApplyGateway(ctx context.Context) error {
+	manifest, err := os.ReadFile(s.GatewayManifest())
+	if err != nil {
+		return err
+	}
+	if err := s.apply(ctx, s.Home, regexp.MustCompile(`(?m)^([ -]+image:) .*`).ReplaceAllString(string(manifest), "$1 "+Vkubelet)); err != nil {
+		return err
+	}
+	if err := expect.Retry(ctx, func(ctx context.Context) error {
+		_, _, err := s.Gateway(ctx)
+		return err
+	}); err != nil {
+		return fmt.Errorf("waiting for the gateway: %w\n%s", err, s.GatewayLogs())
+	}
+	return nil
 }
 
 // Gateway returns the record and the pod of the gateway that serves, and an error if that pod is not Ready.

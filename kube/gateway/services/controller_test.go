@@ -151,10 +151,14 @@ func TestOthersChangesAreUndone(t *testing.T) {
 		r.expect("after an edit", readyA)
 		r.remove("endpointslices", slice.Name)
 		r.expect("after a deletion", readyA)
-		r.put("services", newService(r.t, "web", terminating))
-		r.expect("while the Service is being deleted", readyA)
-		r.remove("endpointslices", slice.Name)
-		r.expect("after the garbage collector")
+	})
+}
+
+func TestSlicesOfAServiceThatWentMeanwhileAreDeleted(t *testing.T) {
+	withPod(t, func(_ *testing.T, r *rig) {
+		r.stop()
+		r.remove("services", "web")
+		r.start("10.1.0.3").expect("under the next gateway")
 	})
 }
 

@@ -146,7 +146,6 @@ type service struct {
 	scope           gateway.Scope
 	scopeErr        error
 	externalName    bool
-	deleting        bool
 	nodeLocal       bool
 	prefersNearby   bool
 	sessionAffinity bool
@@ -159,7 +158,6 @@ func trimService(whole *v1.Service) *service {
 	s := &service{
 		identity: identityOf(whole), labels: whole.Labels, selector: spec.Selector,
 		externalName:    spec.Type == v1.ServiceTypeExternalName,
-		deleting:        whole.DeletionTimestamp != nil,
 		nodeLocal:       ptr.Deref(spec.InternalTrafficPolicy, "") == v1.ServiceInternalTrafficPolicyLocal,
 		prefersNearby:   spec.TrafficDistribution != nil || strings.EqualFold(topologyMode, "auto"),
 		sessionAffinity: spec.SessionAffinity == v1.ServiceAffinityClientIP,

@@ -68,6 +68,10 @@ func newPolicy(t *testing.T, spec string) *networkingv1.NetworkPolicy {
 	return decode[networkingv1.NetworkPolicy](t, "metadata: {name: fence, namespace: shop}, spec: {"+spec+"}")
 }
 
+func gatewayNamespace(t *testing.T) *v1.Namespace {
+	return decode[v1.Namespace](t, `metadata: {name: gate, uid: uid-gate, labels: {kubernetes.io/metadata.name: gate}}`)
+}
+
 func gatewayPod(ips ...string) Pod {
 	p := Pod{Namespace: "gate", Name: "gateway-0", Node: "home"}
 	for _, ip := range ips {

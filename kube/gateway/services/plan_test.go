@@ -100,14 +100,15 @@ func TestSliceHasThePortsThatThePodHas(t *testing.T) {
 		{restartPolicy: Always, ports: [{name: proxy, containerPort: 15000, protocol: TCP}, {name: dns, containerPort: 53, protocol: UDP}]}]}`))
 	e := endpoint{pod: p, address: gatewayPod("10.1.0.2").IPs[0], node: "home", serving: true}
 
-	got := buildSlice(s, e, map[int32]int32{8080: 20000, 15000: 20001, 1: 20002, 53: 20003})
+	owner := trimNamespace(gatewayNamespace(t))
+	got := buildSlice(s, e, map[int32]int32{8080: 20000, 15000: 20001, 1: 20002, 53: 20003}, owner)
 	equal(t, "named after the Service", true, strings.HasPrefix(got.Name, "web-"))
 	equal(t, "the slice", decode[discoveryv1.EndpointSlice](t, `
 		metadata: {
 			namespace: shop, name: `+got.Name+`,
 			labels: {team: a, kubernetes.io/service-name: web, endpointslice.kubernetes.io/managed-by: gateway.virtual-kubelet.io},
 			annotations: {virtual-kubelet.io/target-ports: '{"20000":8080,"20001":15000}'},
-			ownerReferences: [{apiVersion: v1, kind: Service, name: web, uid: uid-web, controller: true}]},
+			ownerReferences: [{apiVersion: v1, kind: Namespace, name: gate, uid: uid-gate}]},
 		addressType: IPv4,
 		ports: [
 			{name: named, port: 20000, protocol: TCP, appProtocol: kubernetes.io/h2c},
@@ -116,5 +117,5 @@ func TestSliceHasThePortsThatThePodHas(t *testing.T) {
 		endpoints: [{
 			addresses: [10.1.0.2], nodeName: home, conditions: {ready: false, serving: true, terminating: true},
 			targetRef: {kind: Pod, namespace: shop, name: a, uid: uid-a}}]`), got)
-	equal(t, "a slice with no port", nil, buildSlice(s, e, nil))
+	equal(t, "a slice with no port", nil, buildSlice(s, e, nil, owner))
 }

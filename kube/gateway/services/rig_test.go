@@ -49,6 +49,7 @@ type rig struct {
 }
 
 func newRig(t *testing.T, objects ...runtime.Object) *rig {
+	objects = append(objects, gatewayNamespace(t))
 	r := &rig{t: t, client: fake.NewClientset(objects...), states: map[string]NodeState{}, listening: map[int32]string{}, next: 20000, end: 30000}
 	r.client.PrependReactor("*", "events", func(action clienttesting.Action) (bool, runtime.Object, error) {
 		text, event := "a repeat", &v1.Event{}

@@ -27,7 +27,10 @@ func sliceName(s *service, e endpoint) string {
 
 // buildSlice takes the gateway's port for each target port. It returns nil if it has none
 // of them, because a slice with no ports stands for all.
-func buildSlice(s *service, e endpoint, gatewayPorts map[int32]int32) *discoveryv1.EndpointSlice {
+//
+// The owner is the gateway's namespace, so that no slice outlasts the manifest and leads to whichever pod
+// gets the gateway's address. The Service cannot be a second owner: the garbage collector waits for all to go.
+func buildSlice(s *service, e endpoint, gatewayPorts map[int32]int32, owner *namespace) *discoveryv1.EndpointSlice {
 	var ports []discoveryv1.EndpointPort
 	targets := map[int32]int32{}
 	for _, port := range s.tcpPorts {
@@ -47,7 +50,7 @@ func buildSlice(s *service, e endpoint, gatewayPorts map[int32]int32) *discovery
 			// Proxies choose slices by the labels of their Services, such as service-proxy-name.
 			Labels:          labels.Merge(s.labels, labels.Set{discoveryv1.LabelServiceName: s.name, discoveryv1.LabelManagedBy: ManagedBy}),
 			Annotations:     map[string]string{targetPortsAnnotation: string(annotation)},
-			OwnerReferences: []metav1.OwnerReference{{APIVersion: "v1", Kind: "Service", Name: s.name, UID: s.uid, Controller: new(true)}},
+			OwnerReferences: []metav1.OwnerReference{{APIVersion: "v1", Kind: "Namespace", Name: owner.name, UID: owner.uid}},
 		},
 		AddressType: discoveryv1.AddressType(kube.FamilyOf(e.address)),
 		Ports:       ports,

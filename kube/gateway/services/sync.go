@@ -103,7 +103,8 @@ func (c *Controller) sync(ctx context.Context, key cache.ObjectName) error {
 	}
 
 	s, found := c.caches.services.Get(key.Namespace, key.Name)
-	if !found {
+	owner, installed := c.caches.namespaces.Get("", c.opts.Pod.Namespace)
+	if !found || !installed {
 		c.warner.set(key, nil)
 		return c.apply(ctx, key, set, current, wanted{})
 	}
@@ -121,8 +122,7 @@ func (c *Controller) sync(ctx context.Context, key cache.ObjectName) error {
 			desired.untouched.Insert(name)
 			continue
 		}
-		// The garbage collector may be deleting the slices of a Service that is on its way out.
-		if (s.deleting || withdrawn) && current[name] == (digest{}) {
+		if withdrawn && current[name] == (digest{}) {
 			continue
 		}
 		ports := map[int32]int32{}
@@ -143,7 +143,7 @@ func (c *Controller) sync(ctx context.Context, key cache.ObjectName) error {
 				warnings = append(warnings, warnService(s, reasonNoPort, "The gateway has no port for some of the Service's offloaded pods").because(err))
 			}
 		}
-		desired.slices[name] = buildSlice(s, e, ports)
+		desired.slices[name] = buildSlice(s, e, ports, owner)
 	}
 
 	writeErr := c.apply(ctx, key, set, current, desired)
