@@ -88,7 +88,7 @@ func TestLinkToAURL(t *testing.T) {
 	n.Env = append(n.Env, "VKUBELET_GATEWAY_URL=https://"+balancer.Address)
 	n.Start()
 	pod := n.Run(n.webPod("web", 8080))
-	n.awaitLogs(pod, "serving")
+	n.awaitWebLogs(pod)
 
 	balancer.Cut()
 	expect.Eventually(t, "the link to end with the URL", func(context.Context) error {
@@ -99,7 +99,7 @@ func TestLinkToAURL(t *testing.T) {
 	})
 	expect.Equal(t, "kubectl logs works by another way", harness.Execute(t, n.Command("logs", pod.Name)).Code == 0, false)
 	balancer.Restore()
-	n.awaitLogs(pod, "serving")
+	n.awaitWebLogs(pod)
 }
 
 // expectDirectPath holds a node whose router lets the API server in to its own address and port.

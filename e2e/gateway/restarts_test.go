@@ -85,7 +85,7 @@ func TestRestartsCostOnlyOpenConnections(t *testing.T) {
 		fault.cause(record)
 		running := time.Now()
 		awaitAnswers(t, service.Spec.ClusterIP, "web")
-		n.awaitLogs(web, "serving")
+		n.awaitWebLogs(web)
 		n.awaitQuery(client, "db")
 		t.Logf("%s: both run after %s, and all works %s later", fault.name, running.Sub(start), time.Since(running))
 		expect.Equal(t, "the pod's ports after "+fault.name, n.podPorts(service), podPorts)
@@ -112,5 +112,5 @@ func TestDeletingTheManifestLeavesNoEndpoint(t *testing.T) {
 
 	expect.NoError(t, site.ApplyGateway(t.Context()))
 	awaitAnswers(t, service.Spec.ClusterIP, "web")
-	n.awaitLogs(web, "serving")
+	n.awaitWebLogs(web)
 }

@@ -210,9 +210,10 @@ func (n node) exec(pod *v1.Pod, script string) harness.Outcome {
 	return harness.Execute(n.T, n.Command("exec", "--namespace="+pod.Namespace, pod.Name, "--", "sh", "-c", script))
 }
 
-// awaitLogs is AwaitLogs for when the way to the node may be down.
-func (n node) awaitLogs(pod *v1.Pod, part string) {
+// awaitWebLogs is AwaitLogs for a webPod, when the way to the node may be down.
+func (n node) awaitWebLogs(pod *v1.Pod) {
 	n.T.Helper()
+	const part = "serving"
 	expect.Eventually(n.T, "the logs of pod "+pod.Name, func(ctx context.Context) error {
 		logs, err := n.Pods.GetLogs(pod.Name, &v1.PodLogOptions{}).DoRaw(ctx)
 		if err == nil && !strings.Contains(string(logs), part) {

@@ -181,7 +181,7 @@ func TestATunnelAdaptsToASuddenSlowdown(t *testing.T) {
 		}
 		time.Sleep(2 * time.Second)
 		p.rate.Store(125e3)
-		time.Sleep(2 * time.Minute)
+		time.Sleep(3 * time.Minute) // the largest window, if it is on its way, takes 134 s
 		asked := time.Now()
 		if p.open(); time.Since(asked) > 2*time.Second {
 			t.Errorf("a new stream took %s", time.Since(asked))
