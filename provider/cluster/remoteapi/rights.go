@@ -6,6 +6,7 @@ import (
 	"strings"
 	"time"
 
+	"golang.org/x/sync/errgroup"
 	authenticationv1 "k8s.io/api/authentication/v1"
 	authorizationv1 "k8s.io/api/authorization/v1"
 	rbacv1 "k8s.io/api/rbac/v1"
@@ -56,26 +57,44 @@ func (c *Client) MissingRights(ctx context.Context, needed Rights) ([]string, er
 	return append(missing, describeRules("the ClusterRole "+needed.Role+" does not allow to", denied)...), nil
 }
 
+// reviewsAtOnce is how many rights are asked about at a time. There are dozens, and the remote cluster may be far away.
+const reviewsAtOnce = 16
+
 // Denied returns what the credentials may not do in the namespace, as rules of one verb and resource each.
-func (c *Client) Denied(ctx context.Context, namespace string, rules []rbacv1.PolicyRule) (denied []rbacv1.PolicyRule, _ error) {
-	for _, whole := range rules {
-		for _, rule := range validation.BreakdownRule(whole) {
-			resource, subresource, _ := strings.Cut(rule.Resources[0], "/")
-			review, err := c.authorization.SelfSubjectAccessReviews().Create(ctx, &authorizationv1.SelfSubjectAccessReview{
-				Spec: authorizationv1.SelfSubjectAccessReviewSpec{ResourceAttributes: &authorizationv1.ResourceAttributes{
-					Verb: rule.Verbs[0], Group: rule.APIGroups[0], Resource: resource, Subresource: subresource,
-					Namespace: namespace, Name: strings.Join(rule.ResourceNames, ""),
-				}},
-			}, metav1.CreateOptions{})
-			if err != nil {
-				return nil, err
-			}
-			if !review.Status.Allowed {
-				denied = append(denied, rule)
-			}
+func (c *Client) Denied(ctx context.Context, namespace string, wholeRules []rbacv1.PolicyRule) (denied []rbacv1.PolicyRule, _ error) {
+	var rules []rbacv1.PolicyRule
+	for _, whole := range wholeRules {
+		rules = append(rules, validation.BreakdownRule(whole)...)
+	}
+	allowed := make([]bool, len(rules))
+	asking, ctx := errgroup.WithContext(ctx)
+	asking.SetLimit(reviewsAtOnce)
+	for i, rule := range rules {
+		asking.Go(func() (err error) {
+			allowed[i], err = c.allows(ctx, namespace, rule)
+			return err
+		})
+	}
+	if err := asking.Wait(); err != nil {
+		return nil, err
+	}
+	for i, rule := range rules {
+		if !allowed[i] {
+			denied = append(denied, rule)
 		}
 	}
 	return denied, nil
+}
+
+func (c *Client) allows(ctx context.Context, namespace string, rule rbacv1.PolicyRule) (bool, error) {
+	resource, subresource, _ := strings.Cut(rule.Resources[0], "/")
+	review, err := c.authorization.SelfSubjectAccessReviews().Create(ctx, &authorizationv1.SelfSubjectAccessReview{
+		Spec: authorizationv1.SelfSubjectAccessReviewSpec{ResourceAttributes: &authorizationv1.ResourceAttributes{
+			Verb: rule.Verbs[0], Group: rule.APIGroups[0], Resource: resource, Subresource: subresource,
+			Namespace: namespace, Name: strings.Join(rule.ResourceNames, ""),
+		}},
+	}, metav1.CreateOptions{})
+	return err == nil && review.Status.Allowed, err
 }
 
 // describeRules gives a line for each resource. The rules for one resource must be adjacent.
