@@ -26,6 +26,8 @@ type NodeInfo struct {
 	Features Features
 	// Images are those that the node holds, in any order.
 	Images []v1.ContainerImage
+	// Storage is nil unless the node can have CSI drivers.
+	Storage *NodeStorage
 
 	// NotReady, when set, says why this host cannot run pods.
 	NotReady *Problem

@@ -97,6 +97,8 @@ type Host struct {
 	Offline func() bool
 	// Exports is nil unless the provider is [Capabilities.Remote], and its pods are to reach Services through the gateway.
 	Exports Exports
+	// Storage is nil unless the provider declares [Capabilities.VolumeClaims].
+	Storage Storage
 
 	Log      *slog.Logger
 	Observer Observer
@@ -105,6 +107,9 @@ type Host struct {
 
 // ErrUnreachable is wrapped by the errors of a provider whose backend does not answer.
 var ErrUnreachable = errors.New("the backend is unreachable")
+
+// ErrNoCluster is wrapped by the errors of [Storage] while the agent has yet to reach the API server.
+var ErrNoCluster = errors.New("the API server has not answered yet")
 
 // ErrUnread is wrapped by the errors of [Inputs], and of a container's start, for a ConfigMap or
 // a Secret that could not be read. The object's name follows its text.
