@@ -37,7 +37,7 @@ FUZZ ?=
 # `make lint` vets; doing it again for each kind of test build would take minutes.
 E2E_TEST = CGO_ENABLED=0 go test -vet=off -count=1 -timeout 15m -parallel $(E2E_PARALLEL)
 
-.PHONY: build build-race install dist demo test test-unit test-e2e test-container test-slurm test-slurm-short test-hosts test-gateway test-gateway-short test-kubeadm test-upstream test-upgrade test-soak soak test-kubelet test-monitoring test-vm fuzz conformance bench bench-chart lint vet golangci-lint lint-release vulncheck clean
+.PHONY: build build-race install dist demo test test-unit test-e2e test-container test-container-short test-slurm test-slurm-short test-hosts test-gateway test-gateway-short test-kubeadm test-upstream test-upgrade test-soak soak test-kubelet test-monitoring test-vm fuzz conformance bench bench-chart lint vet golangci-lint lint-release vulncheck clean
 
 # The tag leaves out a Markdown renderer, which would cost each process memory.
 build:
@@ -63,7 +63,7 @@ demo: build
 test:
 	@$(MAKE) --no-print-directory test-unit
 	@$(MAKE) --no-print-directory test-e2e
-	@$(MAKE) --no-print-directory test-container
+	@$(MAKE) --no-print-directory test-container-short
 	@$(MAKE) --no-print-directory test-slurm-short
 	@$(MAKE) --no-print-directory test-hosts
 	@$(MAKE) --no-print-directory test-gateway-short
@@ -82,8 +82,9 @@ test-e2e: build
 	cd e2e && $(E2E_TEST) $(E2E_FLAGS)
 
 # Without root on Linux these warn and pass, unless E2E_REQUIRE_CONTAINERS is set.
-test-container: build
-	cd e2e/container && $(E2E_TEST) -parallel $(CONTAINER_PARALLEL) $(E2E_FLAGS)
+test-container-short: SHORT = -short
+test-container test-container-short: build
+	cd e2e/container && $(E2E_TEST) $(SHORT) -parallel $(CONTAINER_PARALLEL) $(E2E_FLAGS)
 	cd e2e/container/contract && $(E2E_TEST) -failfast
 
 # The slurm provider, as an ordinary user of a real Slurm and Apptainer. It needs root likewise.

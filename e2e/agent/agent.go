@@ -70,6 +70,9 @@ func (a *Agent) Kubeconfig() string { return filepath.Join(a.Dir, "kubeconfig") 
 // StateDir is the agent's state directory.
 func (a *Agent) StateDir() string { return filepath.Join(a.Dir, "state") }
 
+// KubeletDir stands in for /var/lib/kubelet, which is the host's.
+func (a *Agent) KubeletDir() string { return filepath.Join(a.Dir, "kubelet") }
+
 // Log is the file with the output of every run.
 func (a *Agent) Log() string { return filepath.Join(a.Dir, "agent.log") }
 
@@ -109,6 +112,7 @@ func (a *Agent) Subcommand(args ...string) *exec.Cmd {
 		"VKUBELET_LISTEN_ADDRESS=127.0.0.1",
 		"VKUBELET_METRICS_ADDR=off",
 		"VKUBELET_STATE_DIR=" + a.StateDir(),
+		"VKUBELET_KUBELET_DIR=" + a.KubeletDir(),
 		fmt.Sprintf("VKUBELET_PROCESS_UID_RANGE=%d-%d", a.FirstUID, a.FirstUID+UIDsPerAgent-1),
 	}, a.Env...)
 	return cmd
