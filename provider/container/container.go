@@ -20,6 +20,7 @@ import (
 	"github.com/vkubelet/vkubelet/provider/container/evict"
 	"github.com/vkubelet/vkubelet/provider/container/image"
 	"github.com/vkubelet/vkubelet/provider/container/network"
+	"github.com/vkubelet/vkubelet/provider/container/plugins"
 	"github.com/vkubelet/vkubelet/provider/container/routes"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 	"github.com/vkubelet/vkubelet/provider/supervisor/cgroup"
@@ -51,8 +52,9 @@ type node struct {
 }
 
 func (n *node) Run(ctx context.Context) error {
+	defer n.runtime.plugins.Close()
 	tasks, ctx := errgroup.WithContext(ctx)
-	for _, run := range []func(context.Context) error{n.Supervisor.Run, n.runtime.network.Run, n.runtime.evictor.Run} {
+	for _, run := range []func(context.Context) error{n.Supervisor.Run, n.runtime.network.Run, n.runtime.evictor.Run, n.runtime.watchPlugins} {
 		tasks.Go(func() error { return run(ctx) })
 	}
 	if !n.runtime.settings.Network.Routes {
@@ -79,7 +81,7 @@ func (n *node) Suspend(ctx context.Context, by time.Time) error {
 // Reset implements provider.Resetter.
 func (n *node) Reset(ctx context.Context) error {
 	r := n.runtime
-	return errors.Join(n.Withdraw(ctx), r.network.Reset(ctx), r.cgroups.Reset(), r.images.Reset(), mount.Remove(r.runDir))
+	return errors.Join(n.Withdraw(ctx), r.network.Reset(ctx), r.cgroups.Reset(), r.images.Reset(), r.plugins.Reset(), mount.Remove(r.runDir))
 }
 
 // ociRuntime is the supervisor.Runtime of OCI containers.
@@ -93,6 +95,7 @@ type ociRuntime struct {
 	network  *network.Network
 	cgroups  *cgroup.Tree
 	evictor  *evict.Manager
+	plugins  *plugins.Dir
 	pods     *supervisor.Supervisor
 
 	appArmor appArmor
@@ -137,6 +140,7 @@ func newRuntime(ctx context.Context, host provider.Host, settings *Settings) (*o
 	if r.images, err = image.Open(filepath.Join(state, "images"), r.imageOptions(), host.Log); err != nil {
 		return nil, err
 	}
+	r.plugins = plugins.Open(string(settings.KubeletDir), host.Log)
 	if r.Runner, err = keeperruntime.Open(host, settings.Supervisor); err != nil {
 		return nil, err
 	}

@@ -1,0 +1,14 @@
+//go:build linux
+
+package container
+
+import (
+	"context"
+
+	"github.com/vkubelet/vkubelet/provider/container/plugins"
+)
+
+// watchPlugins registers the plugins that announce themselves in the kubelet's folder.
+func (r *ociRuntime) watchPlugins(ctx context.Context) error {
+	return r.plugins.Watch(ctx, map[string]plugins.Handler{})
+}

@@ -1,0 +1,76 @@
+package plugins
+
+import (
+	"context"
+	"errors"
+	"math"
+	"net"
+	"os"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/backoff"
+	"google.golang.org/grpc/credentials/insecure"
+	"k8s.io/apimachinery/pkg/util/wait"
+
+	"github.com/vkubelet/vkubelet/provider/unixsocket"
+)
+
+const (
+	// A socket appears just before its plugin listens, so the first retry comes soon.
+	firstRetry, lastRetry = 50 * time.Millisecond, 2 * time.Minute
+	// maxRedial is short, since a driver that restarts keeps its registration, and a local dial costs little.
+	maxRedial = 2 * time.Second
+)
+
+// Dial returns a client of a plugin's socket. It connects on first use, and again after a restart of the plugin.
+func Dial(socket string) (*grpc.ClientConn, error) {
+	dir, name := filepath.Split(strings.TrimPrefix(socket, "unix://"))
+	redial := backoff.DefaultConfig
+	redial.BaseDelay, redial.MaxDelay = firstRetry, maxRedial
+	return grpc.NewClient("passthrough:///localhost",
+		grpc.WithTransportCredentials(insecure.NewCredentials()),
+		grpc.WithConnectParams(grpc.ConnectParams{Backoff: redial, MinConnectTimeout: callTimeout}),
+		grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) { return unixsocket.Dial(ctx, dir, name) }))
+}
+
+// Serve answers on a socket inside the folder until ctx ends.
+func (d *Dir) Serve(ctx context.Context, socket string, register func(*grpc.Server)) error {
+	return d.keepTrying(ctx, d.Path(socket), func() error {
+		dir, name := filepath.Split(d.Path(socket))
+		if err := os.MkdirAll(dir, folderMode); err != nil {
+			return err
+		}
+		listener, err := unixsocket.Listen(dir, name)
+		if err != nil {
+			return err
+		}
+		server := grpc.NewServer(grpc.WaitForHandlers(true))
+		defer server.Stop()
+		register(server)
+		defer context.AfterFunc(ctx, server.Stop)()
+		return server.Serve(listener)
+	})
+}
+
+// keepTrying repeats work until ctx ends, and logs each new error. No failure of a plugin stops the node.
+func (d *Dir) keepTrying(ctx context.Context, path string, work func() error) error {
+	if d.problem != nil {
+		return nil
+	}
+	delay := wait.Backoff{Duration: firstRetry, Factor: 2, Cap: lastRetry, Steps: math.MaxInt}
+	last := errors.New("")
+	for ctx.Err() == nil {
+		if err := work(); err != nil && ctx.Err() == nil && err.Error() != last.Error() {
+			d.log.Warn("a plugin's socket does not work", "path", path, "error", err)
+			last = err
+		}
+		select {
+		case <-ctx.Done():
+		case <-time.After(delay.Step()):
+		}
+	}
+	return nil
+}
