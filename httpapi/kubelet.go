@@ -120,6 +120,7 @@ func (k *kubelet) routes() http.Handler {
 	route(anyOf("healthz", "proxy"), get(k.healthz), "/healthz")
 	route(anyOf("stats"), get(k.statsSummary), "/stats/summary")
 	route(anyOf("metrics"), get(k.resourceMetrics), "/metrics/resource")
+	route(anyOf("metrics"), get(k.cadvisorMetrics()), "/metrics/cadvisor")
 	route(anyOf("configz", "proxy"), get(k.configz), "/configz")
 	route(anyOf("proxy"), get(profile), "/debug/pprof/{name...}")
 

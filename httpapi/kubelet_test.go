@@ -39,7 +39,7 @@ func TestEveryRouteNeedsItsPermission(t *testing.T) {
 		{"GET", "/portForward/default/web", "create:proxy", 501},
 		{"POST", "/portForward/default/web/uid-1", "create:proxy", 501},
 		{"GET", "/logs/", "get:log", 404},
-		{"GET", "/metrics/cadvisor", "get:metrics", 404},
+		{"GET", "/metrics/cadvisor", "get:metrics", 200},
 		{"GET", "/other", "get:proxy", 404},
 	} {
 		n.expect("", route.method, route.path, 401, "Unauthorized")

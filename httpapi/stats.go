@@ -28,6 +28,8 @@ func (k *kubelet) statsSummary(w http.ResponseWriter, r *http.Request) error {
 	summary.Node.NodeName = k.NodeName
 	if brief {
 		summary = onlyCPUAndMemory(summary)
+	} else if completer, ok := k.Provider.(provider.StatsCompleter); ok {
+		completer.CompleteStats(r.Context(), summary)
 	}
 	return writeJSON(w, summary)
 }
