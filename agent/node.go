@@ -18,6 +18,7 @@ import (
 	"github.com/vkubelet/vkubelet/kube/inputs"
 	"github.com/vkubelet/vkubelet/kube/node"
 	"github.com/vkubelet/vkubelet/kube/podsync"
+	"github.com/vkubelet/vkubelet/kube/storage"
 	"github.com/vkubelet/vkubelet/provider"
 )
 
@@ -36,6 +37,8 @@ type servedNode struct {
 	pods    *pods.Controller
 	// fallback is nil unless the provider opened offline.
 	fallback *fallbackInputs
+	// storage is nil unless the provider declares VolumeClaims.
+	storage *storage.Controller
 	// gateway is nil without VKUBELET_GATEWAY, and exports unless the provider's pods reach Services through it.
 	gateway *link.Group
 	exports *link.Exports
@@ -75,7 +78,11 @@ func (a *agent) newNode(client *kube.Client, server kube.Server, events *kube.Ev
 	for i, name := range names {
 		options[i] = n.nodeOptions(settings, name)
 	}
+	options[0].CSIChanged = n.csiChanged
 	n.nodes = node.NewGroup(client, options)
+	if config.Kind.Capabilities.VolumeClaims {
+		n.prepareStorage(names[0])
+	}
 	inputOptions := inputs.Options{
 		Client:            client,
 		Node:              n.nodes.Node,

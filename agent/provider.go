@@ -65,6 +65,7 @@ func (a *agent) openProvider(ctx context.Context, clusterID string) (provider.Pr
 		Services:  a.link.services,
 		Offline:   a.offline,
 		Exports:   a.link.exports(),
+		Storage:   a.link.storage(),
 		StateDir:  a.state.Path(),
 		Log:       a.Log,
 		Observer:  &a.link,

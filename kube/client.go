@@ -31,6 +31,7 @@ import (
 	corev1 "k8s.io/client-go/kubernetes/typed/core/v1"
 	discoveryv1 "k8s.io/client-go/kubernetes/typed/discovery/v1"
 	networkingv1 "k8s.io/client-go/kubernetes/typed/networking/v1"
+	storagev1 "k8s.io/client-go/kubernetes/typed/storage/v1"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/util/flowcontrol"
 )
@@ -159,6 +160,7 @@ type Groups struct {
 	core           corev1.CoreV1Interface
 	discovery      discoveryv1.DiscoveryV1Interface
 	networking     networkingv1.NetworkingV1Interface
+	storage        storagev1.StorageV1Interface
 }
 
 func newGroups(config rest.Config, client *http.Client) (*Groups, error) {
@@ -166,7 +168,7 @@ func newGroups(config rest.Config, client *http.Client) (*Groups, error) {
 		config.RateLimiter = flowcontrol.NewTokenBucketRateLimiter(config.QPS, config.Burst)
 	}
 	var g Groups
-	var errs [9]error
+	var errs [10]error
 	g.registration, errs[0] = registrationv1.NewForConfigAndClient(&config, client)
 	g.apps, errs[1] = appsv1.NewForConfigAndClient(&config, client)
 	g.authentication, errs[2] = authenticationv1.NewForConfigAndClient(&config, client)
@@ -176,6 +178,7 @@ func newGroups(config rest.Config, client *http.Client) (*Groups, error) {
 	g.core, errs[6] = corev1.NewForConfigAndClient(&config, client)
 	g.discovery, errs[7] = discoveryv1.NewForConfigAndClient(&config, client)
 	g.networking, errs[8] = networkingv1.NewForConfigAndClient(&config, client)
+	g.storage, errs[9] = storagev1.NewForConfigAndClient(&config, client)
 	return &g, cmp.Or(errs[:]...)
 }
 
@@ -193,6 +196,7 @@ func (g *Groups) CoordinationV1() coordinationv1.CoordinationV1Interface    { re
 func (g *Groups) CoreV1() corev1.CoreV1Interface                            { return g.core }
 func (g *Groups) DiscoveryV1() discoveryv1.DiscoveryV1Interface             { return g.discovery }
 func (g *Groups) NetworkingV1() networkingv1.NetworkingV1Interface          { return g.networking }
+func (g *Groups) StorageV1() storagev1.StorageV1Interface                   { return g.storage }
 
 // CoreClient is for a user of the core group alone.
 type CoreClient interface {

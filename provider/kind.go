@@ -58,7 +58,7 @@ type Capabilities struct {
 	// DaemonSetPods says that the provider runs the pods of DaemonSets that tolerate
 	// every taint. Otherwise they are shown as skipped.
 	DaemonSetPods bool
-	// VolumeClaims says that the provider calls Inputs.Claim, so that doctor checks the rights for it.
+	// VolumeClaims says that the provider calls Inputs.Claim. It gets Host.Storage, and doctor checks the rights for both.
 	VolumeClaims bool
 	// Images says that the provider is an [ImageStore]. It must be HostLocal.
 	Images bool

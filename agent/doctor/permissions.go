@@ -9,6 +9,7 @@ import (
 	"sync"
 
 	v1 "k8s.io/api/core/v1"
+	storagev1 "k8s.io/api/storage/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
 
@@ -25,6 +26,8 @@ type rule struct {
 	// perPod is set where the Node authorizer grants only what a bound pod names.
 	// It returns such a name, or none.
 	perPod func(*v1.Pod) string
+	// onlyFor names the feature, if the agent does without the right until that is used.
+	onlyFor string
 }
 
 // ownNode is the only Node that the agent needs rights to. It is empty if the agent serves several.
@@ -64,9 +67,13 @@ func neededRights(c *config.Config) []rule {
 		}...)
 	}
 	if c.Kind.Capabilities.VolumeClaims {
+		const csi = "CSI volumes"
 		rules = append(rules, []rule{
 			{Right: kube.Right{Verbs: verbs("get"), Resource: "persistentvolumeclaims", Namespace: c.Namespace}, perPod: claimOf},
-			{Right: kube.Right{Verbs: verbs("get"), Resource: "persistentvolumes"}, perPod: func(*v1.Pod) string { return "" }},
+			{Right: kube.Right{Verbs: verbs("get"), Resource: "persistentvolumes"}, perPod: unnamed},
+			{Right: kube.Right{Verbs: verbs("list watch"), Group: storagev1.GroupName, Resource: "csidrivers"}, onlyFor: csi},
+			{Right: kube.Right{Verbs: verbs("create get update delete"), Group: storagev1.GroupName, Resource: "csinodes", Name: nodeName}, onlyFor: csi},
+			{Right: kube.Right{Verbs: verbs("get"), Group: storagev1.GroupName, Resource: "volumeattachments"}, onlyFor: csi, perPod: unnamed},
 		}...)
 	}
 	if c.Namespace != "" {
@@ -145,6 +152,8 @@ func (c *apiServer) review(ctx context.Context, r rule, fix func(denied []string
 	case err != nil:
 		return checkPermission.Warn("cannot ask about %s: %v", r.Path(), err).
 			Run("kubectl auth can-i --list, with the agent's kubeconfig")
+	case len(denied.Verbs) > 0 && r.onlyFor != "":
+		return checkPermission.Warn("may not %s, which %s need", denied, r.onlyFor).Fix("%s", fix(denied.Verbs))
 	case len(denied.Verbs) > 0:
 		return checkPermission.Fail("may not %s", denied).Fix("%s", fix(denied.Verbs))
 	}
@@ -164,6 +173,9 @@ func (r rule) grant(who identity, verbs []string) string {
 }
 
 // Each function below returns one object of a kind that the pod names, or none.
+
+// unnamed is for the objects that a pod names only through others.
+func unnamed(*v1.Pod) string { return "" }
 
 func accountOf(pod *v1.Pod) string { return pod.Spec.ServiceAccountName }
 

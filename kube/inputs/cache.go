@@ -135,7 +135,7 @@ func (c *sourceCache) recordFor(pod *podInputs, s Source) {
 
 // fetch is a get, which unlike a list never waits for the API server's own cache to catch up.
 func (c *sourceCache) fetch(e *cachedSource) (*Content, error) {
-	fresh, err := request(c.ctx, func(ctx context.Context) (*Content, error) { return e.source.get(ctx, c.client) })
+	fresh, err := kube.Request(c.ctx, func(ctx context.Context) (*Content, error) { return e.source.get(ctx, c.client) })
 	if err != nil {
 		return nil, err
 	}

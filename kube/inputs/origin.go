@@ -6,6 +6,8 @@ import (
 
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/vkubelet/vkubelet/kube"
 )
 
 // origin is where a Resolver's objects come from: the API server, or what was last known of it.
@@ -31,7 +33,7 @@ type apiServer struct {
 }
 
 func (a apiServer) claim(ctx context.Context, s Source) (*v1.PersistentVolumeClaim, error) {
-	claim, err := request(ctx, func(ctx context.Context) (*v1.PersistentVolumeClaim, error) {
+	claim, err := kube.Request(ctx, func(ctx context.Context) (*v1.PersistentVolumeClaim, error) {
 		return a.client.CoreV1().PersistentVolumeClaims(s.Namespace).Get(ctx, s.Name, metav1.GetOptions{})
 	})
 	if err != nil {
@@ -42,7 +44,7 @@ func (a apiServer) claim(ctx context.Context, s Source) (*v1.PersistentVolumeCla
 
 func (a apiServer) volume(ctx context.Context, claim *v1.PersistentVolumeClaim) (*v1.PersistentVolume, error) {
 	name := claim.Spec.VolumeName
-	volume, err := request(ctx, func(ctx context.Context) (*v1.PersistentVolume, error) {
+	volume, err := kube.Request(ctx, func(ctx context.Context) (*v1.PersistentVolume, error) {
 		return a.client.CoreV1().PersistentVolumes().Get(ctx, name, metav1.GetOptions{})
 	})
 	if err != nil {

@@ -2,7 +2,6 @@ package inputs
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"log/slog"
 	"maps"
@@ -153,7 +152,7 @@ func (w *sourceWatch) run(ctx context.Context) {
 
 // list reports the present state, and returns the version at which a watch takes over without a gap.
 func (w *sourceWatch) list(ctx context.Context) (string, error) {
-	list, err := request(ctx, func(ctx context.Context) (runtime.Object, error) {
+	list, err := kube.Request(ctx, func(ctx context.Context) (runtime.Object, error) {
 		return w.source.listWatch(w.client).ListWithContext(ctx, metav1.ListOptions{})
 	})
 	if err != nil {
@@ -173,7 +172,7 @@ func (w *sourceWatch) list(ctx context.Context) (string, error) {
 
 func (w *sourceWatch) watchFrom(ctx context.Context, version string) error {
 	lifetime := wait.Jitter(watchLifetime, 1)
-	ctx, cancel := context.WithTimeout(ctx, lifetime+requestTimeout)
+	ctx, cancel := context.WithTimeout(ctx, lifetime+kube.RequestTimeout)
 	defer cancel()
 	opts := metav1.ListOptions{ResourceVersion: version, TimeoutSeconds: new(int64(lifetime.Seconds()))}
 	stream, err := w.source.listWatch(w.client).WatchWithContext(ctx, opts)
@@ -198,38 +197,6 @@ func (w *sourceWatch) watchFrom(ctx context.Context, version string) error {
 			}
 		}
 	}
-}
-
-const (
-	// requestTimeout bounds one request with its quick retries.
-	requestTimeout = 10 * time.Second
-	// bindingLag is how long the API server may take to learn that a pod is this node's.
-	bindingLag = 3 * time.Second
-)
-
-// request calls the API server. The server's authoriser and its admission plugins
-// may learn of a new pod later than the agent does, so their refusals are retried briefly.
-func request[T any](ctx context.Context, call func(context.Context) (T, error)) (T, error) {
-	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
-	defer cancel()
-	giveUp := time.Now().Add(bindingLag)
-	backoff := wait.Backoff{Duration: 10 * time.Millisecond, Factor: 1.5, Cap: 250 * time.Millisecond, Steps: math.MaxInt}
-	for {
-		result, err := call(ctx)
-		if !mayBeBindingLag(err) || time.Now().After(giveUp) || !kube.Sleep(ctx, backoff.Step()) {
-			return result, err
-		}
-	}
-}
-
-func mayBeBindingLag(err error) bool {
-	status, ok := errors.AsType[*apierrors.StatusError](err)
-	if !ok {
-		return false
-	}
-	details := status.ErrStatus.Details
-	podUnknown := apierrors.IsNotFound(err) && details != nil && (details.Kind == "pod" || details.Kind == "pods")
-	return podUnknown || apierrors.IsForbidden(err)
 }
 
 // outageBackoff paces background retries. Its jitter is wide because many watches and tokens fail together.

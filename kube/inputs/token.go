@@ -2,6 +2,7 @@ package inputs
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"math/rand/v2"
 	"sync"
@@ -10,9 +11,13 @@ import (
 	"golang.org/x/sync/singleflight"
 	authenticationv1 "k8s.io/api/authentication/v1"
 	v1 "k8s.io/api/core/v1"
+	storagev1 "k8s.io/api/storage/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/utils/ptr"
+
+	"github.com/vkubelet/vkubelet/kube"
 )
 
 const (
@@ -34,7 +39,7 @@ type token struct {
 	flight singleflight.Group
 
 	mu    sync.Mutex
-	value string
+	value authenticationv1.TokenRequestStatus
 	// expires and due are on the wall clock, which runs on while the machine sleeps.
 	expires, due time.Time
 	// timer is nil until the first request ends.
@@ -42,12 +47,28 @@ type token struct {
 	backoff wait.Backoff
 }
 
+// Token returns a token for a CSI driver of a pod that For has been given. It is kept and renewed as the pod's own are.
+func (r *Resolver) Token(ctx context.Context, pod types.UID, request storagev1.TokenRequest) (authenticationv1.TokenRequestStatus, error) {
+	r.mu.Lock()
+	p := r.pods[pod]
+	r.mu.Unlock()
+	if p == nil {
+		return authenticationv1.TokenRequestStatus{}, errors.New("failed to fetch token: the API server has not confirmed that the pod is this node's")
+	}
+	return p.tokenFor(ctx, request.Audience, request.ExpirationSeconds)
+}
+
 func (p *podInputs) token(ctx context.Context, projection *v1.ServiceAccountTokenProjection) (string, error) {
-	spec := tokenSpec{audience: projection.Audience, seconds: ptr.Deref(projection.ExpirationSeconds, defaultTokenSeconds)}
+	granted, err := p.tokenFor(ctx, projection.Audience, projection.ExpirationSeconds)
+	return granted.Token, err
+}
+
+func (p *podInputs) tokenFor(ctx context.Context, audience string, seconds *int64) (authenticationv1.TokenRequestStatus, error) {
+	spec := tokenSpec{audience: audience, seconds: ptr.Deref(seconds, defaultTokenSeconds)}
 	p.mu.Lock()
 	if p.released() {
 		p.mu.Unlock()
-		return "", errReleased
+		return authenticationv1.TokenRequestStatus{}, errReleased
 	}
 	t := p.tokens[spec]
 	if t == nil {
@@ -61,12 +82,12 @@ func (p *podInputs) token(ctx context.Context, projection *v1.ServiceAccountToke
 
 	value, err := t.get(ctx)
 	if err != nil {
-		return "", fmt.Errorf("failed to fetch token: %w", err)
+		return authenticationv1.TokenRequestStatus{}, fmt.Errorf("failed to fetch token: %w", err)
 	}
 	return value, nil
 }
 
-func (t *token) get(ctx context.Context) (string, error) {
+func (t *token) get(ctx context.Context) (authenticationv1.TokenRequestStatus, error) {
 	t.mu.Lock()
 	if time.Now().Before(t.expires) {
 		defer t.mu.Unlock()
@@ -77,9 +98,9 @@ func (t *token) get(ctx context.Context) (string, error) {
 	t.mu.Unlock()
 	select {
 	case result := <-done:
-		return result.Val.(string), result.Err
+		return result.Val.(authenticationv1.TokenRequestStatus), result.Err
 	case <-ctx.Done():
-		return "", ctx.Err()
+		return authenticationv1.TokenRequestStatus{}, ctx.Err()
 	}
 }
 
@@ -87,16 +108,16 @@ func (t *token) startRenewal() <-chan singleflight.Result {
 	return t.flight.DoChan("", func() (any, error) { return t.renew() })
 }
 
-func (t *token) renew() (string, error) {
+func (t *token) renew() (authenticationv1.TokenRequestStatus, error) {
 	asked := time.Now().Round(0)
-	granted, err := request(t.pod.ctx, t.ask)
+	granted, err := kube.Request(t.pod.ctx, t.ask)
 
 	t.mu.Lock()
 	// The timer set below must start a request of its own, not join this one.
 	t.flight.Forget("")
 	if t.pod.released() {
 		t.mu.Unlock()
-		return "", errReleased
+		return authenticationv1.TokenRequestStatus{}, errReleased
 	}
 	first := t.timer == nil
 	if err != nil {
@@ -104,11 +125,11 @@ func (t *token) renew() (string, error) {
 		t.mu.Unlock()
 		pod := t.pod.pod.Load()
 		t.pod.resolver.opts.Log.Warn("cannot get a service-account token; retrying", "pod", pod.Namespace+"/"+pod.Name, "error", err)
-		return "", err
+		return authenticationv1.TokenRequestStatus{}, err
 	}
 	// The server may grant less than was asked. Its expiry time is not used, because our clock may be wrong.
 	lifetime := time.Duration(ptr.Deref(granted.Spec.ExpirationSeconds, t.spec.seconds)) * time.Second
-	t.value, t.expires = granted.Status.Token, asked.Add(lifetime)
+	t.value, t.expires = granted.Status, asked.Add(lifetime)
 	t.backoff = outageBackoff()
 	t.schedule(renewalAge(lifetime))
 	t.mu.Unlock()
@@ -116,7 +137,7 @@ func (t *token) renew() (string, error) {
 	if !first {
 		t.pod.changed()
 	}
-	return granted.Status.Token, nil
+	return granted.Status, nil
 }
 
 func (t *token) ask(ctx context.Context) (*authenticationv1.TokenRequest, error) {

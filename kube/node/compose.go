@@ -76,6 +76,8 @@ type description struct {
 	gatewayEndpoint netip.AddrPort
 	// network is nil unless the agent keeps routes.
 	network *PodNetwork
+	// awaitedDrivers has the node ID of each CSI driver of the agent's last run that has yet to register again.
+	awaitedDrivers map[string]string
 }
 
 // ownedFields is kept on the Node, so that what an earlier configuration put
@@ -118,7 +120,9 @@ func (d description) compose(server *v1.Node, now time.Time) *v1.Node {
 	node.Status.NodeInfo = system
 	setFeatures(node, d.info.Features)
 	node.Status.Images = largestImages(d.info.Images)
+	labels := d.setLabels(node, before)
 	annotations := d.setAddresses(node)
+	d.setStorage(node, annotations)
 	for _, key := range before.Annotations {
 		delete(node.Annotations, key)
 	}
@@ -134,7 +138,7 @@ func (d description) compose(server *v1.Node, now time.Time) *v1.Node {
 	}
 
 	owned, _ := json.Marshal(ownedFields{ // strings and booleans always encode
-		Labels:             d.setLabels(node, before),
+		Labels:             labels,
 		Annotations:        slices.Sorted(maps.Keys(annotations)),
 		Resources:          d.setResources(&node.Status, before.Resources),
 		NetworkUnavailable: d.info.Unreachable != nil,

@@ -14,6 +14,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/equality"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/apimachinery/pkg/util/wait"
 	coordinationv1client "k8s.io/client-go/kubernetes/typed/coordination/v1"
 
@@ -55,6 +56,8 @@ type Options struct {
 	Reconnected func()
 	// Registered is called when a Node object first has the agent's fields. It never blocks, and may be nil.
 	Registered func()
+	// CSIChanged is called when the CSINode should change. It never blocks, and may be nil.
+	CSIChanged func(CSIState)
 	Log        *slog.Logger
 }
 
@@ -65,7 +68,7 @@ type Describer interface {
 
 // Controller serves one Node. Feed Observe from a watch, then call Claim,
 // Describe, Register and Run, in this order. The other methods may be called at
-// any time, and only Reread blocks.
+// any time, and only Reread and Flush block.
 type Controller struct {
 	opts Options
 	wake kube.Signal
@@ -84,6 +87,10 @@ type Controller struct {
 	described   bool
 	// watched is the watch's copy, which may lag behind the agent's own writes.
 	watched *v1.Node
+	// nextObserved, unless nil, is closed when watched changes.
+	nextObserved chan struct{}
+	// flushes has a channel for each call of Flush that waits.
+	flushes sets.Set[chan struct{}]
 
 	// The rest belongs to the goroutine that writes.
 	provider     Describer
@@ -91,13 +98,16 @@ type Controller struct {
 	heartbeatDue time.Time
 	taintWarning string
 	features     lastFeatures
+	// These two are what reportDrivers said last.
+	csiState       CSIState
+	driverRefusals []string
 	// interrupted says that a heartbeat has failed since the last reconcile that succeeded.
 	interrupted bool
 }
 
 // New makes a Controller.
 func New(opts Options) *Controller {
-	return &Controller{opts: opts, wake: kube.NewSignal(), description: description{Settings: opts.Settings}}
+	return &Controller{opts: opts, wake: kube.NewSignal(), description: description{Settings: opts.Settings}, flushes: sets.New[chan struct{}]()}
 }
 
 // Observe takes the API server's copy of the Node, or nil once it is deleted.
@@ -107,6 +117,10 @@ func (c *Controller) Observe(node *v1.Node) {
 			c.infoStale.Store(true)
 		}
 		c.watched = node
+		if c.nextObserved != nil {
+			close(c.nextObserved)
+			c.nextObserved = nil
+		}
 	})
 	c.wake.Notify()
 }
@@ -164,6 +178,7 @@ func (c *Controller) CheckReady() error {
 // Describe waits for the provider's first description.
 func (c *Controller) Describe(ctx context.Context, p Describer) error {
 	c.provider = p
+	c.update(func() { c.description.awaitedDrivers = listedDrivers(c.watched) })
 	return kube.Await(ctx, c.opts.Log, "the provider to describe the node", c.readProvider)
 }
 
@@ -180,6 +195,7 @@ func (c *Controller) Register(ctx context.Context, port int32) error {
 func (c *Controller) Run(ctx context.Context) error {
 	lease := leaseRunner{progress: &c.progress}
 	defer lease.stop()
+	c.expireAwaitedDrivers(ctx)
 	for {
 		if c.opts.Lease {
 			lease.follow(ctx, c.opts, c.uid, c.heartbeatFailed)
@@ -199,15 +215,22 @@ func (c *Controller) Run(ctx context.Context) error {
 			c.infoStale.Store(true)
 		}
 
+		var flushes []chan struct{}
 		if c.infoStale.Swap(false) {
+			flushes = c.pendingFlushes()
 			if err := c.readProvider(ctx); err != nil && ctx.Err() == nil {
 				c.opts.Log.Warn("the Node keeps its last description", "error", err)
 				c.infoStale.Store(true)
+				flushes = nil
 			}
 		}
-		if err := kube.Await(ctx, c.opts.Log, "the API server to accept the Node's status", c.reconcile); err != nil && ctx.Err() == nil {
+		err := kube.Await(ctx, c.opts.Log, "the API server to accept the Node's status", c.reconcile)
+		if ctx.Err() != nil {
+			return nil
+		} else if err != nil {
 			return err
 		}
+		c.endFlushes(flushes)
 	}
 }
 
@@ -222,7 +245,10 @@ func (c *Controller) readProvider(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	c.update(func() { c.description.info, c.described = info, true })
+	c.update(func() {
+		c.description.info, c.described = info, true
+		c.description.awaitedDrivers = stillAwaited(c.description.awaitedDrivers, info.Storage)
+	})
 	return nil
 }
 

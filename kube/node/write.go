@@ -106,6 +106,7 @@ func (c *Controller) write(ctx context.Context, d description, server *v1.Node) 
 	}
 	c.recordCordon(c.reconciled.Swap(node), node)
 	c.warnOfTaint(node)
+	c.reportDrivers(d, node)
 	return nil
 }
 
