@@ -19,6 +19,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/component-helpers/node/util/sysctl"
 
+	"github.com/vkubelet/vkubelet/provider/container/userns"
 	"github.com/vkubelet/vkubelet/provider/supervisor/sysctls"
 )
 
@@ -34,6 +35,12 @@ type Spec struct {
 	// Network also gives the pod a UTS namespace, with Hostname.
 	Network, IPC bool
 	Hostname     string
+	// IDs, unless zero, gives the pod a user namespace that owns the others.
+	IDs userns.Range
+}
+
+func (s Spec) setHostname() error {
+	return os.NewSyscallError("sethostname", unix.Sethostname([]byte(s.Hostname)))
 }
 
 // Network is the path of the network namespace's pin. Its name has containerd's form,
@@ -58,6 +65,9 @@ func (s Set) Create(spec Spec) error {
 	if err := os.MkdirAll(string(s), 0o700); err != nil {
 		return err
 	}
+	if spec.IDs != 0 {
+		return s.createOwned(spec)
+	}
 	if spec.IPC {
 		if err := pin(s.IPC(), unix.CLONE_NEWIPC, func() error { return nil }); err != nil {
 			return err
@@ -66,8 +76,7 @@ func (s Set) Create(spec Spec) error {
 	if !spec.Network {
 		return nil
 	}
-	setHostname := func() error { return os.NewSyscallError("sethostname", unix.Sethostname([]byte(spec.Hostname))) }
-	if err := pin(s.UTS(), unix.CLONE_NEWUTS, setHostname); err != nil {
+	if err := pin(s.UTS(), unix.CLONE_NEWUTS, spec.setHostname); err != nil {
 		return err
 	}
 	if err := os.MkdirAll(netnsDir, 0o755); err != nil {
@@ -78,7 +87,11 @@ func (s Set) Create(spec Spec) error {
 
 // Remove undoes Create, however far it came.
 func (s Set) Remove() error {
-	return errors.Join(unpin(s.Network()), unpin(s.UTS()), unpin(s.IPC()))
+	// The user namespace goes first, as its pin says that the others are there.
+	if err := unpin(s.User()); err != nil {
+		return err
+	}
+	return errors.Join(unpin(s.ownedNetwork()), unpin(s.Network()), unpin(s.UTS()), unpin(s.IPC()))
 }
 
 func unpin(path string) error {
@@ -224,15 +237,19 @@ func (s Set) Dial(ctx context.Context, port int32) (io.ReadWriteCloser, error) {
 
 // SetSysctls sets each in turn, inside the pod's own namespaces only.
 func (s Set) SetSysctls(all []v1.Sysctl) error {
+	ids, err := s.IDs()
+	if err != nil {
+		return err
+	}
 	for _, asked := range all {
-		if err := s.setSysctl(sysctl.NormalizeName(asked.Name), asked.Value); err != nil {
+		if err := s.setSysctl(ids, sysctl.NormalizeName(asked.Name), asked.Value); err != nil {
 			return fmt.Errorf("set sysctl %q to %q: %w", asked.Name, asked.Value, err)
 		}
 	}
 	return nil
 }
 
-func (s Set) setSysctl(name, value string) error {
+func (s Set) setSysctl(ids userns.Range, name, value string) error {
 	var pin string
 	switch kind, _, _ := sysctl.GetNamespace(name); kind {
 	case sysctl.NetNamespace:
@@ -244,6 +261,9 @@ func (s Set) setSysctl(name, value string) error {
 	}
 	if !Pinned(pin) {
 		return errors.New("it is not in a namespace of the pod's own")
+	}
+	if ids != 0 {
+		return inside(pin, func() error { return writeOwnedSysctl(ids, name, value) })
 	}
 	return inside(pin, func() error { return sysctls.Write(name, value) })
 }
