@@ -35,7 +35,7 @@ func TestAddOnsFindWhatTheyLookFor(t *testing.T) {
 	node := n.Object()
 	expect.Equal(t, "the label type", node.Labels["type"], "")
 	expect.Equal(t, "features", node.Status.Features, &v1.NodeFeatures{SupplementalGroupsPolicy: new(true)})
-	expect.Equal(t, "runtime handlers", len(node.Status.RuntimeHandlers), 1)
+	expect.Equal(t, "the first runtime handler", node.Status.RuntimeHandlers[0].Name, "")
 	if id, err := os.ReadFile("/etc/machine-id"); err == nil {
 		expect.Equal(t, "machine ID", node.Status.NodeInfo.MachineID, strings.TrimSpace(string(id)))
 	}

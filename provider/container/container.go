@@ -90,7 +90,9 @@ type ociRuntime struct {
 	host     provider.Host
 	settings *Settings
 	facts    hostFacts
+	// engine is the default one. It also runs every pause container.
 	engine   engine
+	handlers RuntimeHandlers
 	images   *image.Store
 	network  *network.Network
 	cgroups  *cgroup.Tree
@@ -123,6 +125,7 @@ func newRuntime(ctx context.Context, host provider.Host, settings *Settings) (*o
 	}
 	r := &ociRuntime{host: host, settings: settings, runDir: filepath.Join(state, "run"), diskDir: filepath.Join(state, "sandboxes")}
 	r.engine = engine{program: program, root: filepath.Join(r.runDir, "runtime")}
+	r.handlers = withStockHandlers(settings.Handlers, program)
 	if r.facts, err = readHostFacts(ctx, state, r.engine); err != nil {
 		return nil, err
 	}
@@ -176,12 +179,13 @@ func (r *ociRuntime) Node(ctx context.Context) (provider.NodeInfo, error) {
 	info.System.ContainerRuntimeVersion = r.facts.engineVersion
 	info.Features = provider.Features{
 		Runtime: &v1.NodeFeatures{SupplementalGroupsPolicy: new(true)},
-		// The default handler has no name, and is the only one.
+		// The default handler has no name.
 		Handlers: []v1.NodeRuntimeHandler{{Features: &v1.NodeRuntimeHandlerFeatures{
 			RecursiveReadOnlyMounts: new(r.facts.recursiveReadOnly), UserNamespaces: new(false),
 		}}},
 		Declared: []string{"InPlacePodVerticalScalingInitContainers"},
 	}
+	info.Features.Handlers = r.withNamedHandlers(info.Features.Handlers)
 	info.ReachesClusterIPs = true
 	info.Images = r.images.List()
 	if info.NotReady = r.engine.problem(); info.NotReady == nil {

@@ -4,6 +4,7 @@ package container
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -33,28 +34,35 @@ const (
 	scratchPrefix = "crun."
 )
 
-// engine runs crun or runc.
+// engine runs crun or runc, or a runtime handler's program that has their command line.
 type engine struct {
 	program string
+	// flags, path and wrapsCrun are a handler's. path is the variable PATH.
+	flags     []string
+	path      string
+	wrapsCrun bool
 	// root is its state directory, which is not shared with other container managers.
 	root string
 }
 
 func isCrun(program string) bool { return filepath.Base(program) == "crun" }
 
+func (e engine) isCrun() bool { return e.wrapsCrun || isCrun(e.program) }
+
 // argv returns a full command line.
 func (e engine) argv(args ...string) []string {
-	return slices.Concat([]string{e.program, "--root", e.root}, args)
+	return slices.Concat([]string{e.program}, e.flags, []string{"--root", e.root}, args)
 }
 
 // environ hides the agent's own variables, such as NOTIFY_SOCKET, from the runtime.
 // crun briefly bind-mounts its own binary, by default in /tmp, and leaks the mount if it
 // is killed. It is therefore pointed at scratch, a folder whose mounts we remove.
 func (e engine) environ(scratch string) []string {
-	if !isCrun(e.program) {
-		return []string{containerspec.DefaultPath}
+	path := cmp.Or(e.path, containerspec.DefaultPath)
+	if !e.isCrun() {
+		return []string{path}
 	}
-	return []string{containerspec.DefaultPath, "_LIBCONTAINER_STATEDIR=" + scratch}
+	return []string{path, "_LIBCONTAINER_STATEDIR=" + scratch}
 }
 
 // removeScratch removes what the calls of a killed agent left. No call may be under way.
@@ -86,7 +94,7 @@ func (e engine) call(ctx context.Context, stdout, stderr io.Writer, args ...stri
 	defer cancel()
 	cmd := exec.CommandContext(ctx, e.program, e.argv(args...)[1:]...)
 	scratch := filepath.Join(filepath.Dir(e.root), scratchPrefix+rand.Text())
-	if isCrun(e.program) && e.root != "" {
+	if e.isCrun() && e.root != "" {
 		// Without the folder, crun copies itself into memory. The next agent removes one that stays.
 		_ = os.Mkdir(scratch, 0o700)
 		defer func() { _ = mount.Remove(scratch) }()
@@ -141,6 +149,29 @@ func (e engine) remove(ctx context.Context, id string) error {
 		return err
 	}
 	return nil
+}
+
+// removeAnyLayout is remove for a runtime that may keep its state under other names, as runsc does.
+func (e engine) removeAnyLayout(ctx context.Context, id string) error {
+	_, err := e.run(ctx, "delete", "--force", id)
+	if err != nil && len(e.statePaths(id)) == 0 {
+		return nil
+	}
+	return err
+}
+
+// removeState deletes a container's state without the runtime.
+func (e engine) removeState(id string) error { return mount.Remove(e.statePaths(id)...) }
+
+// statePaths are the entries of the root that are named after a container.
+func (e engine) statePaths(id string) (paths []string) {
+	entries, _ := os.ReadDir(e.root) // The runtime makes it for its first container.
+	for _, entry := range entries {
+		if rest, ok := strings.CutPrefix(entry.Name(), id); ok && (rest == "" || rest[0] == '_' || rest[0] == '.') {
+			paths = append(paths, filepath.Join(e.root, entry.Name()))
+		}
+	}
+	return paths
 }
 
 func (e engine) problem() *provider.Problem {

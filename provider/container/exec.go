@@ -24,6 +24,10 @@ const execPrefix = "exec-"
 // Exec runs the command with all the settings of the container's main process.
 func (r *ociRuntime) Exec(ctx context.Context, c supervisor.Container, command []string, streams provider.Streams) error {
 	bundle := r.podDirs(c.Pod.UID).bundle(c.ID)
+	engine, err := r.engineOf(bundle)
+	if err != nil {
+		return err
+	}
 	dir, err := os.MkdirTemp(bundle, execPrefix)
 	if err != nil {
 		return err
@@ -35,20 +39,20 @@ func (r *ociRuntime) Exec(ctx context.Context, c supervisor.Container, command [
 	}
 	task := podexec.Spec{
 		Command: proc.Command{
-			Args: r.engine.argv("--log", logFile, "--log-format", "json", "exec", "--process", processFile, "--pid-file", pidFile),
-			Env:  r.engine.environ(bundle),
+			Args: engine.argv("--log", logFile, "--log-format", "json", "exec", "--process", processFile, "--pid-file", pidFile),
+			Env:  engine.environ(bundle),
 			Dir:  dir,
 		},
 		OCIRuntime:  true,
 		OOMScoreAdj: r.cgroups.OOMScoreAdj(c.Pod, c.Spec),
 	}
 	// crun's own relay can drop a terminal's last output; runc takes no socket here.
-	if streams.TTY && isCrun(r.engine.program) {
+	if streams.TTY && engine.isCrun() {
 		task.ConsoleSocket = "console.sock"
 		task.Command.Args = append(task.Command.Args, "--console-socket", task.ConsoleSocket)
 	}
 	// Without --detach, crun would wait for the daemons that the command starts.
-	if c.Pod.Spec.HostPID && isCrun(r.engine.program) {
+	if c.Pod.Spec.HostPID && engine.isCrun() {
 		task.Command.Args = append(task.Command.Args, "--detach")
 		task.Detached = true
 	}

@@ -40,10 +40,11 @@ func (s *Settings) checkHost() (string, error) {
 	return program, nil
 }
 
+const notCrun = "crun does not work with this host's hybrid cgroup layout"
+
 // findEngine prefers crun, which starts containers sooner, but it refuses a host
 // that mounts cgroup v1 and v2 side by side.
 func findEngine(asked string, hybrid bool) (string, error) {
-	const notCrun = "crun does not work with this host's hybrid cgroup layout"
 	if asked != "" {
 		program, err := exec.LookPath(asked)
 		switch {

@@ -18,7 +18,11 @@ import (
 	"github.com/vkubelet/vkubelet/provider/supervisor/keeper"
 )
 
-const specFile = "config.json"
+const (
+	specFile = "config.json"
+	// askedSpecFile is a copy for a handler's run. A wrapper rewrites specFile, and may void the variables that it has acted on.
+	askedSpecFile = "asked.json"
+)
 
 func (r *ociRuntime) CreateContainer(ctx context.Context, request supervisor.Request) (supervisor.Launch, error) {
 	// An earlier try may have got half way.
@@ -28,6 +32,10 @@ func (r *ociRuntime) CreateContainer(ctx context.Context, request supervisor.Req
 	b := &specBuilder{runtime: r, request: request, dirs: r.podDirs(request.Pod.UID), security: supervisor.Security(request.Pod, request.Spec)}
 	bundle := b.dirs.bundle(request.ID)
 	err := os.MkdirAll(bundle, 0o700)
+	if err != nil {
+		return supervisor.Launch{}, err
+	}
+	engine, err := r.chooseEngine(ctx, request)
 	if err != nil {
 		return supervisor.Launch{}, err
 	}
@@ -44,12 +52,16 @@ func (r *ociRuntime) CreateContainer(ctx context.Context, request supervisor.Req
 	if request.SpecChanged {
 		err = r.cgroups.EnsurePod(request.Pod)
 	}
+	if runtimeClassOf(request.Pod) != "" {
+		b.spec.Annotations = podAnnotations(request.Container, b.spec.Annotations)
+		err = errors.Join(err, writeSpecAt(filepath.Join(bundle, askedSpecFile), &b.spec))
+	}
 	if err := errors.Join(err, writeSpec(bundle, &b.spec), r.linkLog(request)); err != nil {
 		return supervisor.Launch{}, err
 	}
 	// The runtime's errors quote the program's name, which is a Secret's only if the image's entrypoint does not come first.
 	confidential := b.env.SecretCommand && b.spec.Process.Args[0] == slices.Concat(b.env.Command, b.env.Args)[0]
-	launch := r.Launch(request, keeper.Spec{Args: r.engine.argv(), Env: r.engine.environ(bundle), Bundle: bundle, Confidential: confidential})
+	launch := r.Launch(request, keeper.Spec{Args: engine.argv(), Env: engine.environ(bundle), Bundle: bundle, Confidential: confidential})
 	launch.ImageID = b.rootfs.ImageID
 	launch.StopSignal = containerspec.StopSignal(request.Container, b.rootfs.Config.StopSignal, r.host.Observer.Event)
 	launch.User = statusUser(b.spec.Process.User)
@@ -58,11 +70,15 @@ func (r *ociRuntime) CreateContainer(ctx context.Context, request supervisor.Req
 }
 
 func writeSpec(bundle string, spec *specs.Spec) error {
+	return writeSpecAt(filepath.Join(bundle, specFile), spec)
+}
+
+func writeSpecAt(path string, spec *specs.Spec) error {
 	data, err := json.Marshal(spec)
 	if err != nil {
 		return err
 	}
-	return os.WriteFile(filepath.Join(bundle, specFile), data, 0o600)
+	return os.WriteFile(path, data, 0o600)
 }
 
 // readProcess reads the main process's settings from a configuration that writeSpec made.
@@ -86,13 +102,16 @@ func (r *ociRuntime) ExitInfo(c supervisor.Container) supervisor.ExitInfo {
 
 // RemoveContainer keeps the run's configuration on the pod's tmpfs, for LastEnv.
 func (r *ociRuntime) RemoveContainer(ctx context.Context, c supervisor.Container) error {
+	dirs := r.podDirs(c.Pod.UID)
 	// The OCI runtime reads the configuration when it deletes the container.
-	if err := r.engine.remove(ctx, c.ID); err != nil {
+	if err := r.removeFromEngine(ctx, dirs.bundle(c.ID)); err != nil {
 		return err
 	}
-	dirs := r.podDirs(c.Pod.UID)
-	last := dirs.lastSpec(c.Spec.Name)
-	if err := os.Rename(filepath.Join(dirs.bundle(c.ID), specFile), last); err != nil && !errors.Is(err, fs.ErrNotExist) {
+	last, kept := dirs.lastSpec(c.Spec.Name), specFile
+	if runtimeClassOf(c.Pod) != "" {
+		kept = askedSpecFile
+	}
+	if err := os.Rename(filepath.Join(dirs.bundle(c.ID), kept), last); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		// The pod must go on, and an older run's environment must not pass for this one's.
 		_ = os.Remove(last)
 	}
@@ -106,7 +125,7 @@ func (r *ociRuntime) LastEnv(c supervisor.Container) (args, environ []string, er
 }
 
 func (r *ociRuntime) removeRun(ctx context.Context, c supervisor.Container) error {
-	if err := r.engine.remove(ctx, c.ID); err != nil {
+	if err := r.removeFromEngine(ctx, r.podDirs(c.Pod.UID).bundle(c.ID)); err != nil {
 		return err
 	}
 	return errors.Join(r.removeRunFolders(ctx, c), r.images.Unmount(c.ID))

@@ -36,6 +36,9 @@ func (r *ociRuntime) StartSandbox(ctx context.Context, pod *v1.Pod, in provider.
 	if err := r.makeSandbox(pod); err != nil {
 		return nil, err
 	}
+	if err := r.chooseHandler(ctx, pod, in); err != nil {
+		return nil, err
+	}
 	hostname, err := r.settings.DNS.Hostname(pod)
 	if err != nil {
 		return nil, err
@@ -114,7 +117,7 @@ func (r *ociRuntime) StopSandbox(ctx context.Context, uid types.UID) error {
 		return err
 	}
 	for _, bundle := range bundles {
-		if err := r.engine.remove(ctx, bundle.Name()); err != nil {
+		if err := r.removeFromEngine(ctx, dirs.bundle(bundle.Name())); err != nil {
 			return err
 		}
 	}

@@ -82,8 +82,8 @@ func TestAnUnsupportedFieldGivesItsReasonToAForbiddenSysctl(t *testing.T) {
 	}
 	const forbidden = `forbidden sysctl: "kernel.msgmax" not allowlisted`
 	want("SysctlForbidden", forbidden)
-	pod.Spec.RuntimeClassName = new("other")
-	want("UnsupportedField", "spec.runtimeClassName: this node has no runtime classes; "+forbidden)
+	pod.Spec.ResourceClaims = []v1.PodResourceClaim{{Name: "gpu"}}
+	want("UnsupportedField", "spec.resourceClaims: dynamic resource allocation is not supported; "+forbidden)
 }
 
 func TestThermalThrottleIsMaskedWhereACPUHasIt(t *testing.T) {

@@ -121,6 +121,9 @@ func (v *validator) podSpec(path *field.Path) {
 	if spec.OS != nil {
 		oneOf(v, &spec.OS.Name, path.Child("os", "name"), v1.Linux, v1.Windows)
 	}
+	if spec.RuntimeClassName != nil {
+		v.format(*spec.RuntimeClassName, path.Child("runtimeClassName"), validation.IsDNS1123Subdomain)
+	}
 	v.forbid(spec.HostPID && ptr.Deref(spec.ShareProcessNamespace, false), path.Child("shareProcessNamespace"), "may not be set with hostPID")
 	v.forbid(len(spec.EphemeralContainers) > 0, path.Child("ephemeralContainers"), "a static pod cannot have any")
 	v.forbid(len(spec.SchedulingGates) > 0, path.Child("schedulingGates"), "a static pod is not scheduled")

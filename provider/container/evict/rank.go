@@ -51,7 +51,11 @@ func (o Options) chooseVictim(ctx context.Context, pods []supervisor.ActivePod, 
 	var candidates []candidate
 	for _, p := range pods {
 		if used, frees := o.podUse(ctx, p, name); frees {
-			request := podresource.PodRequests(p.Pod, podresource.PodResourcesOptions{})[name]
+			request := podresource.PodRequests(p.Pod, podresource.PodResourcesOptions{ExcludeOverhead: true})[name]
+			// As under the kubelet, overhead alone does not protect a pod that has requested nothing.
+			if !request.IsZero() {
+				request.Add(p.Pod.Spec.Overhead[name])
+			}
 			candidates = append(candidates, candidate{ActivePod: p, used: used, requested: request.Value()})
 		}
 	}
