@@ -64,7 +64,7 @@ func (s podSync) admit(ctx context.Context) error {
 	}
 	if rejection, ok := errors.AsType[*provider.Rejection](err); ok {
 		span.SetStatus(codes.Error, rejection.Reason+": "+rejection.Message)
-		if s.c.opts.AwaitRoom && admission.IsShortage(rejection) {
+		if admission.IsShortage(rejection) && (s.c.opts.AwaitRoom || admission.AwaitsDevices(rejection, node)) {
 			s.waitForResources(ctx, rejection)
 			return nil
 		}
