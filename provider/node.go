@@ -12,6 +12,9 @@ type NodeInfo struct {
 	Capacity v1.ResourceList
 	// Reserved is the part of Capacity that pods cannot have.
 	Reserved v1.ResourceList
+	// RetiredResources have left Capacity for good. As under the kubelet they stay on the Node at zero,
+	// so that it takes no pod that needs one, until someone else sets them.
+	RetiredResources []v1.ResourceName
 
 	// Labels and Annotations yield to the agent's own. A label that a node may not
 	// give itself is left out.

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/version"
 	kubeletapis "k8s.io/kubelet/pkg/apis"
@@ -233,6 +234,9 @@ func (d description) setResources(status *v1.NodeStatus, before []v1.ResourceNam
 	}
 	for _, name := range before {
 		delete(status.Capacity, name)
+		if slices.Contains(d.info.RetiredResources, name) {
+			status.Capacity[name] = *resource.NewQuantity(0, resource.DecimalSI)
+		}
 	}
 	maps.Copy(status.Capacity, own.DeepCopy())
 

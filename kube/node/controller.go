@@ -50,7 +50,7 @@ type Options struct {
 	// Event records an event about the Node, and never blocks.
 	Event func(eventType, reason, message string)
 	// Changed is called, with no lock held, when Node has other labels, taints, pod
-	// CIDRs, allocatable resources or pressure. It never blocks.
+	// CIDRs, resources or pressure. It never blocks.
 	Changed func()
 	// Reconnected is called when the API server takes a heartbeat again. It never blocks, and may be nil.
 	Reconnected func()
@@ -284,7 +284,8 @@ func (c *Controller) update(change func()) {
 
 	same := equality.Semantic.DeepEqual
 	if before != nil && (!same(before.Labels, after.Labels) || !same(before.Spec, after.Spec) ||
-		!same(before.Status.Allocatable, after.Status.Allocatable) || !slices.Equal(Pressure(before), Pressure(after))) {
+		!same(before.Status.Capacity, after.Status.Capacity) || !same(before.Status.Allocatable, after.Status.Allocatable) ||
+		!slices.Equal(Pressure(before), Pressure(after))) {
 		c.opts.Changed()
 	}
 }
