@@ -68,6 +68,9 @@ type EnvFacts struct {
 	PodIPs []string
 	// Vars come first: $(NAME) can refer to them, and the pod cannot change them.
 	Vars []EnvVar
+	// Defaults are a device plugin's variables, which yield to all others. As under the kubelet,
+	// the command and a subPathExpr can refer to them, and another variable cannot.
+	Defaults []EnvVar
 }
 
 // Env is a container's environment, with every reference resolved.

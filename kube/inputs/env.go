@@ -48,6 +48,11 @@ func (p *podInputs) Env(ctx context.Context, container *v1.Container, facts prov
 	if err != nil {
 		return provider.Env{}, err
 	}
+	for _, variable := range facts.Defaults {
+		if _, set := vars.values[variable.Name]; !set {
+			vars.values[variable.Name] = variable.Value
+		}
+	}
 	return vars.env(container)
 }
 

@@ -36,6 +36,11 @@ func (NoCluster) Env(_ context.Context, container *v1.Container, facts provider.
 			vars[i] = resolved
 		}
 	}
+	for _, variable := range facts.Defaults {
+		if indexOfVar(vars, variable.Name) < 0 {
+			vars = append(vars, variable)
+		}
+	}
 	env := provider.Env{Vars: vars, VolumeMounts: expandSubPaths(container.VolumeMounts, vars)}
 	for _, word := range container.Command {
 		env.Command = append(env.Command, expand(word, vars))

@@ -155,7 +155,7 @@ func (r Request) Env(ctx context.Context, own ...provider.EnvVar) (provider.Env,
 		}))
 		return env, nil
 	}
-	env, err := r.Inputs.Env(ctx, r.Spec, provider.EnvFacts{PodIPs: r.PodIPs, Vars: own})
+	env, err := r.Inputs.Env(ctx, r.Spec, provider.EnvFacts{PodIPs: r.PodIPs, Vars: own, Defaults: r.DefaultVars})
 	if err != nil {
 		return provider.Env{}, ConfigError(err)
 	}

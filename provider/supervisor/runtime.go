@@ -73,6 +73,8 @@ type Request struct {
 	// Target returns the main process of the container that an ephemeral one is to debug,
 	// and zero if it has none. Call it after the pull, during which the target may restart.
 	Target func() (pid int, err error)
+	// DefaultVars are provider.EnvFacts.Defaults. A runtime that has any sets them before it calls Env.
+	DefaultVars []provider.EnvVar
 
 	absentTokens []absentToken
 }
