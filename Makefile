@@ -19,11 +19,13 @@ PROVIDER ?= process
 # How many faults the soak causes, and its seed; 0 picks one.
 FAULTS ?= 500
 SEED ?= 0
-# A regular expression on the names of the conformance tests to run.
-FOCUS ?= NodeConformance
+# The conformance tests to run: node or network. By default both for container with no FOCUS, and else node.
+PART ?=
+# A regular expression on the names of that part's tests to run.
+FOCUS ?=
 # Their OCI runtime: crun or runc.
 RUNTIME ?= crun
-# Extra flags for their runner, such as CONFORMANCE_FLAGS='-procs 8'.
+# Extra flags for their runner, such as CONFORMANCE_FLAGS='-procs 8'. With PART=network, -stock tests kubelets instead.
 CONFORMANCE_FLAGS ?=
 # The benchmark's suites: any of container, mock, scale, flat, gateway and slurm.
 SUITE ?= container,mock,gateway,slurm
@@ -149,16 +151,16 @@ test-vm:
 fuzz:
 	@FUZZTIME='$(FUZZTIME)' .ci/fuzz $(FUZZ)
 
-# Kubernetes' own node tests. Their first build takes about ten minutes on two cores.
+# Kubernetes' own node and network tests. Their first build takes about ten minutes on two cores.
 conformance: PROVIDER = container
 conformance: export CGO_ENABLED=0
 conformance: export FOCUS := $(value FOCUS)
 conformance: build
 	go build -C e2e -o ../bin/conformance/run ./conformance
-	@bin/conformance/run -provider '$(PROVIDER)' -runtime '$(RUNTIME)' -check
+	@bin/conformance/run -provider '$(PROVIDER)' -runtime '$(RUNTIME)' -part '$(PART)' -focus "$$FOCUS" $(CONFORMANCE_FLAGS) -check
 	go build -C e2e/conformance/suite -o ../../../bin/conformance/ tool
 	go test -C e2e/conformance/suite -vet=off -c -o ../../../bin/conformance/suite.test .
-	@exec bin/conformance/run -provider '$(PROVIDER)' -runtime '$(RUNTIME)' -focus "$$FOCUS" $(CONFORMANCE_FLAGS)
+	@exec bin/conformance/run -provider '$(PROVIDER)' -runtime '$(RUNTIME)' -part '$(PART)' -focus "$$FOCUS" $(CONFORMANCE_FLAGS)
 
 # Its first run builds kwok and the upstream virtual-kubelet, which takes minutes.
 bench: export CGO_ENABLED=0

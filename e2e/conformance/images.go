@@ -12,16 +12,20 @@ import (
 
 const pauseImage = "pause:3.10.1"
 
+// standIn is an image of some layers on top of busybox.
+type standIn struct {
+	names  []string
+	config registry.Config
+	files  []registry.Files
+}
+
 // hostPrograms go into the stand-ins.
 func hostPrograms() []string { return []string{"busybox", "bash", "curl", "nc.openbsd"} }
 
 // pushStandIns makes, from this machine's files, an image for each that the tests
 // name, so that no public registry is needed. Only agnhost is the real program.
-func pushStandIns(images *registry.Registry, agnhostPath string) error {
-	busybox, err := registry.Busybox()
-	if err != nil {
-		return err
-	}
+// Its image also gets the files of more.
+func pushStandIns(images *registry.Registry, agnhostPath string, more ...registry.Files) error {
 	bash, err := registry.Programs("bash")
 	if err != nil {
 		return err
@@ -37,18 +41,14 @@ func pushStandIns(images *registry.Registry, agnhostPath string) error {
 	untilStopped := func(command string) []string {
 		return []string{"sh", "-c", "trap 'exit 0' INT TERM; " + command + " & wait"}
 	}
-	for _, standIn := range []struct {
-		names  []string
-		config registry.Config
-		files  []registry.Files
-	}{
+	return pushAll(images, []standIn{
 		{[]string{pauseImage}, registry.Config{Entrypoint: untilStopped("sleep 1000000")}, nil},
 		{[]string{"busybox:1.37.0-1"}, registry.Config{Cmd: []string{"sh"}}, []registry.Files{bash}},
 		{[]string{"nonroot:1.4"}, registry.Config{Cmd: []string{"sh"}, User: "1234"}, nil},
 		{
 			[]string{"agnhost:2.56"},
 			registry.Config{Entrypoint: []string{"/agnhost"}, Cmd: []string{"pause"}},
-			[]registry.Files{bash, agnhost},
+			append([]registry.Files{bash, agnhost}, more...),
 		},
 		{
 			[]string{"nonewprivs:1.3"},
@@ -60,12 +60,7 @@ func pushStandIns(images *registry.Registry, agnhostPath string) error {
 			registry.Config{Cmd: untilStopped("httpd -f -h /www")},
 			[]registry.Files{{"/www/index.html": registry.Text("It works.\n")}},
 		},
-	} {
-		if err := push(images, standIn.names, standIn.config, busybox, standIn.files); err != nil {
-			return fmt.Errorf("the image %s: %w", standIn.names[0], err)
-		}
-	}
-	return nil
+	})
 }
 
 func agnhostFiles(path string) (registry.Files, error) {
@@ -93,21 +88,34 @@ func agnhostFiles(path string) (registry.Files, error) {
 	return files, nil
 }
 
-func push(images *registry.Registry, names []string, config registry.Config, base oci.Layer, above []registry.Files) error {
+func pushAll(images *registry.Registry, standIns []standIn) error {
+	busybox, err := registry.Busybox()
+	if err != nil {
+		return err
+	}
+	for _, s := range standIns {
+		if err := s.push(images, busybox); err != nil {
+			return fmt.Errorf("the image %s: %w", s.names[0], err)
+		}
+	}
+	return nil
+}
+
+func (s standIn) push(images *registry.Registry, base oci.Layer) error {
 	layers := []oci.Layer{base}
-	for _, files := range above {
+	for _, files := range s.files {
 		layer, err := files.Gzip()
 		if err != nil {
 			return err
 		}
 		layers = append(layers, layer)
 	}
-	config.Env = []string{"PATH=/usr/bin:/bin"}
-	image, err := registry.Image(config, layers...)
+	s.config.Env = []string{"PATH=/usr/bin:/bin"}
+	image, err := registry.Image(s.config, layers...)
 	if err != nil {
 		return err
 	}
-	for _, name := range names {
+	for _, name := range s.names {
 		if _, err := images.Push(name, image); err != nil {
 			return err
 		}

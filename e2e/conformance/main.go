@@ -1,5 +1,5 @@
-// Conformance runs Kubernetes' own node tests against a container, cluster or slurm node,
-// in namespaces of its own. `make conformance` builds and runs it.
+// Conformance runs Kubernetes' own node tests against a container, cluster or slurm node, and its
+// network tests against two container nodes, in namespaces of its own. `make conformance` builds and runs it.
 package main
 
 import (
@@ -15,30 +15,28 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/vkubelet/vkubelet/e2e/controlplane"
 	"github.com/vkubelet/vkubelet/e2e/machine"
 	"github.com/vkubelet/vkubelet/e2e/registry"
 	"github.com/vkubelet/vkubelet/e2e/slurmsite"
 	"github.com/vkubelet/vkubelet/e2e/tools"
+	"github.com/vkubelet/vkubelet/provider/providertest/isolate"
 )
-
-type skip struct{ pattern, why string }
-
-func skips() []skip {
-	return []skip{
-		{`\[Serial\]`, "they need the cluster to themselves"},
-		{`\[Disruptive\]`, "they restart or reconfigure a kubelet"},
-		{`should cap back-off at MaxContainerBackOff`, "it takes half an hour"},
-		{`should enable privileged commands`, "it needs dummy links, which not every kernel has"},
-	}
-}
 
 type options struct {
 	binary, modules, programs, report string
 	manifest                          string
-	provider, focus, runtime          string
+	provider, part, focus, runtime    string
+	host                              string
+	stock                             bool
 	procs                             int
 	timeout                           time.Duration
+}
+
+// programs are those that a part needs.
+type programs struct {
+	controlPlane tools.Paths
+	stock        tools.StockNode
+	addOns       addOnPrograms
 }
 
 func main() {
@@ -49,21 +47,35 @@ func main() {
 	flag.StringVar(&o.programs, "programs", "bin/conformance", "the folder with suite.test, ginkgo and agnhost")
 	flag.StringVar(&o.report, "report", "bin/conformance/report", "the folder for logs and results")
 	flag.StringVar(&o.provider, "provider", containerProvider, "the provider under test: container, slurm, or cluster with a kubelet as the remote node")
-	flag.StringVar(&o.focus, "focus", "NodeConformance", "a regular expression on the names of the tests to run")
+	flag.StringVar(&o.part, "part", "", "the tests to run: node or network; by default both for the container provider with no focus, else node")
+	flag.StringVar(&o.focus, "focus", "", "a regular expression on the names of the part's tests to run, in place of its conformance tests")
+	flag.BoolVar(&o.stock, "stock", false, "run the network part on kubelets with containerd, to compare")
+	flag.StringVar(&o.host, "host", "", "be the network part's host that has this folder; the runner sets it for its children")
 	flag.StringVar(&o.runtime, "runtime", "crun", "the OCI runtime: crun or runc")
 	flag.IntVar(&o.procs, "procs", 16, "how many tests run at once")
-	flag.DurationVar(&o.timeout, "timeout", 25*time.Minute, "how long all the tests may take")
+	flag.DurationVar(&o.timeout, "timeout", 25*time.Minute, "how long a part's tests may take")
 	checkOnly := flag.Bool("check", false, "only check that the host has what it takes")
 	flag.Parse()
 
-	remoteNode, err := o.install()
+	parts, err := o.parts()
+	if err != nil {
+		os.Exit(exitCode(err))
+	}
+	if len(parts) > 1 {
+		os.Exit(runEach(parts))
+	}
+	o.part = parts[0]
+	installed, err := o.install()
 	if err != nil || *checkOnly {
 		os.Exit(exitCode(err))
+	}
+	if o.host != "" {
+		os.Exit(isolate.Run(func() int { return exitCode(o.serveAsHost(installed)) }))
 	}
 	run := func(images *registry.Registry) int {
 		ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 		defer stop()
-		return exitCode(o.run(ctx, images, remoteNode))
+		return exitCode(o.run(ctx, images, installed))
 	}
 	if o.provider == slurmProvider {
 		os.Exit(slurmsite.Run(func(site *slurmsite.Site) int { return run(site.Registry) }))
@@ -79,66 +91,71 @@ func exitCode(err error) int {
 	return 1
 }
 
-// install must first run outside the namespaces, where there is a network. It returns
-// the remote node's programs, if there is to be one.
-func (o options) install() (tools.StockNode, error) {
-	if o.provider == slurmProvider {
-		if err := slurmsite.Install(o.modules); err != nil {
-			return tools.StockNode{}, err
+// install must first run outside the namespaces, where there is a network.
+func (o options) install() (p programs, err error) {
+	ctx := context.Background()
+	if err := o.prepareHost(); err != nil {
+		return p, err
+	}
+	if p.controlPlane, err = tools.Install(ctx, o.modules, os.Stderr); err != nil {
+		return p, err
+	}
+	if o.part == networkPart {
+		if p.addOns, err = installAddOns(ctx, o.modules); err != nil {
+			return p, err
 		}
-		return tools.StockNode{}, slurmsite.Check(hostPrograms()...)
 	}
-	if o.provider != containerProvider && o.provider != clusterProvider {
-		return tools.StockNode{}, fmt.Errorf("the provider is %s, %s or %s, and not %q", containerProvider, clusterProvider, slurmProvider, o.provider)
+	if o.provider == clusterProvider || o.stock {
+		p.stock, err = tools.InstallStockNode(ctx, os.Stderr)
 	}
-	if err := machine.Install(o.modules); err != nil {
-		return tools.StockNode{}, err
+	return p, err
+}
+
+func (o options) prepareHost() error {
+	switch o.provider {
+	case slurmProvider:
+		if err := slurmsite.Install(o.modules); err != nil {
+			return err
+		}
+		return slurmsite.Check(hostPrograms()...)
+	case containerProvider, clusterProvider:
+		if err := machine.Install(o.modules); err != nil {
+			return err
+		}
+		return tools.CheckContainers(append(hostPrograms(), o.runtime)...)
 	}
-	if err := tools.CheckContainers(append(hostPrograms(), o.runtime)...); err != nil || o.provider == containerProvider {
-		return tools.StockNode{}, err
-	}
-	return tools.InstallStockNode(context.Background(), os.Stderr)
+	return fmt.Errorf("the provider is %s, %s or %s, and not %q", containerProvider, clusterProvider, slurmProvider, o.provider)
 }
 
 // run stops nothing that it starts: all of it ends with the namespaces.
-func (o options) run(ctx context.Context, images *registry.Registry, remoteNode tools.StockNode) (err error) {
+func (o options) run(ctx context.Context, images *registry.Registry, installed programs) error {
+	if err := o.resolvePaths(); err != nil {
+		return err
+	}
+	if err := clearReport(o.report); err != nil {
+		return err
+	}
+	fmt.Println("Building stand-ins for the tests' images, and starting a cluster.")
+	if o.part == networkPart {
+		return o.runNetworkPart(ctx, images, installed)
+	}
+	return o.runNodePart(ctx, images, installed)
+}
+
+// resolvePaths also gives the part a folder of its own for its report.
+func (o *options) resolvePaths() (err error) {
+	o.report = filepath.Join(o.report, o.part)
 	for _, path := range []*string{&o.binary, &o.programs, &o.report} {
 		if *path, err = filepath.Abs(*path); err != nil {
 			return err
 		}
 	}
-	if err := os.MkdirAll(o.report, 0o755); err != nil {
-		return err
-	}
-	for _, name := range []string{resultsFile, suiteLog, agentLog, "kubelet.log", "containerd.log"} {
-		if err := os.RemoveAll(filepath.Join(o.report, name)); err != nil {
-			return err
-		}
-	}
-	fmt.Println("Building stand-ins for the tests' images, and starting a cluster.")
-	if err := pushStandIns(images, filepath.Join(o.programs, "agnhost")); err != nil {
-		return err
-	}
-	installed, err := tools.Install(ctx, o.modules, os.Stderr)
-	if err != nil {
-		return err
-	}
-	cluster, err := controlplane.Start(ctx, controlplane.Options{Tools: installed, Dir: filepath.Join(os.TempDir(), "cluster"), IP: machine.IP})
-	if err != nil {
-		return err
-	}
-	switch o.provider {
-	case clusterProvider:
-		err = o.startClusterNode(ctx, cluster, installed, remoteNode, images.Host+"/"+pauseImage)
-	case slurmProvider:
-		err = o.startSlurmNode(ctx, cluster)
-	default:
-		err = o.startContainerNode(ctx, cluster)
-	}
-	if err != nil {
-		return err
-	}
-	suiteErr := o.runSuite(ctx, cluster.Kubeconfig, installed.Kubectl, images.Host)
+	return nil
+}
+
+// test runs the part's tests, and judges their results.
+func (o options) test(ctx context.Context, kubeconfig, kubectl, registryHost string) error {
+	suiteErr := o.runSuite(ctx, kubeconfig, kubectl, registryHost)
 	results, err := readResults(filepath.Join(o.report, resultsFile))
 	if err != nil {
 		return errors.Join(suiteErr, err)
@@ -151,8 +168,9 @@ func (o options) run(ctx context.Context, images *registry.Registry, remoteNode 
 }
 
 func (o options) runSuite(ctx context.Context, kubeconfig, kubectl, registryHost string) error {
+	tests := o.selection()
 	var patterns []string
-	for _, s := range skips() {
+	for _, s := range tests.skips {
 		fmt.Printf("Skipping %s: %s.\n", s.pattern, s.why)
 		patterns = append(patterns, s.pattern)
 	}
@@ -165,10 +183,11 @@ func (o options) runSuite(ctx context.Context, kubeconfig, kubectl, registryHost
 		return err
 	}
 	defer log.Close()
-	fmt.Printf("Running the tests that match %s. The logs are in %s.\n", o.focus, o.report)
+	fmt.Printf("Running the tests that match %s. The logs are in %s.\n", tests.focus, o.report)
 	cmd := exec.CommandContext(ctx, filepath.Join(o.programs, "ginkgo"),
 		"--no-color", fmt.Sprint("--procs=", o.procs), "--timeout="+o.timeout.String(),
-		"--focus="+o.focus, "--skip="+strings.Join(patterns, "|"), "--output-dir="+o.report, "--json-report="+resultsFile,
+		"--focus-file="+tests.files, "--focus="+tests.focus, "--skip="+strings.Join(patterns, "|"),
+		"--output-dir="+o.report, "--json-report="+resultsFile,
 		filepath.Join(o.programs, "suite.test"), "--",
 		"--kubeconfig="+kubeconfig, "--kubectl-path="+kubectl, "--provider=skeleton", "--disable-log-dump")
 	// Given go on its PATH, ginkgo would ask it for a version, and so wait for a network.

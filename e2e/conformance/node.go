@@ -14,6 +14,7 @@ import (
 	"github.com/vkubelet/vkubelet/e2e/agent"
 	"github.com/vkubelet/vkubelet/e2e/controlplane"
 	"github.com/vkubelet/vkubelet/e2e/machine"
+	"github.com/vkubelet/vkubelet/e2e/registry"
 	"github.com/vkubelet/vkubelet/e2e/slurmsite"
 	"github.com/vkubelet/vkubelet/e2e/stock"
 	"github.com/vkubelet/vkubelet/e2e/tools"
@@ -26,6 +27,34 @@ const (
 
 	nodeName = "conformance"
 )
+
+func (o options) runNodePart(ctx context.Context, images *registry.Registry, installed programs) error {
+	if err := pushStandIns(images, filepath.Join(o.programs, "agnhost")); err != nil {
+		return err
+	}
+	cluster, err := startCluster(ctx, installed.controlPlane)
+	if err != nil {
+		return err
+	}
+	switch o.provider {
+	case clusterProvider:
+		err = o.startClusterNode(ctx, cluster, installed.controlPlane, installed.stock, images.Host+"/"+pauseImage)
+	case slurmProvider:
+		err = o.startSlurmNode(ctx, cluster)
+	default:
+		err = o.startContainerNode(ctx, cluster)
+	}
+	if err != nil {
+		return err
+	}
+	return o.test(ctx, cluster.Kubeconfig, installed.controlPlane.Kubectl, images.Host)
+}
+
+func startCluster(ctx context.Context, programs tools.Paths, apiServerFlags ...string) (*controlplane.ControlPlane, error) {
+	return controlplane.Start(ctx, controlplane.Options{
+		Tools: programs, Dir: filepath.Join(os.TempDir(), "cluster"), IP: machine.IP, APIServerFlags: apiServerFlags,
+	})
+}
 
 func (o options) startContainerNode(ctx context.Context, cluster *controlplane.ControlPlane) error {
 	if err := o.startAgent(ctx, cluster, o.newAgent(append(machine.AgentEnv(), "KUBELET_PORT=10250", "VKUBELET_OCI_RUNTIME="+o.runtime))); err != nil {
@@ -89,13 +118,7 @@ func (o options) newAgent(env []string) *agent.Agent {
 }
 
 func (o options) startAgent(ctx context.Context, cluster *controlplane.ControlPlane, node *agent.Agent) error {
-	config, err := cluster.Config(controlplane.Node(node.Name))
-	if err != nil {
-		return err
-	}
-	if err := errors.Join(
-		controlplane.WriteKubeconfig(node.Kubeconfig(), config), os.Symlink(filepath.Join(o.report, agentLog), node.Log()),
-	); err != nil {
+	if err := errors.Join(writeCredentials(node, cluster), os.Symlink(filepath.Join(o.report, agentLog), node.Log())); err != nil {
 		return err
 	}
 	if node.User != nil {
@@ -112,4 +135,12 @@ func (o options) startAgent(ctx context.Context, cluster *controlplane.ControlPl
 	return process.Await(ctx, func(ctx context.Context) error {
 		return errors.Join(node.CheckReady(ctx, cluster.Client), stock.CheckSchedulable(ctx, cluster.Client, nodeName))
 	})
+}
+
+func writeCredentials(node *agent.Agent, cluster *controlplane.ControlPlane) error {
+	config, err := cluster.Config(controlplane.Node(node.Name))
+	if err != nil {
+		return err
+	}
+	return controlplane.WriteKubeconfig(node.Kubeconfig(), config)
 }

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
@@ -16,7 +17,20 @@ const (
 	resultsFile = "results.json"
 	suiteLog    = "suite.log"
 	agentLog    = "vkubelet.log"
+	addOnsDump  = "add-ons"
 )
+
+// clearReport removes only what a run writes, since the folder is the user's choice.
+func clearReport(dir string) error {
+	errs := []error{os.MkdirAll(dir, 0o755)}
+	for _, name := range []string{resultsFile, suiteLog, agentLog, addOnsDump, "kubelet.log", "containerd.log"} {
+		errs = append(errs, os.RemoveAll(filepath.Join(dir, name)))
+	}
+	for _, h := range hostsIn(dir) {
+		errs = append(errs, os.RemoveAll(h.dir))
+	}
+	return errors.Join(errs...)
+}
 
 // results is part of ginkgo's JSON report on a suite.
 type results struct {

@@ -1,5 +1,5 @@
 // Package stock runs an ordinary node, the kubelet with containerd, inside machine.Run.
-// A machine has room for one.
+// A machine has room for one, and so has each isolated host within it.
 package stock
 
 import (
@@ -82,6 +82,10 @@ type Node struct {
 	SyncPeriod time.Duration
 	// PodCIDR is by default a range clear of the cluster's.
 	PodCIDR string
+	// AddOnNetwork leaves the pods' network to an add-on, which has the usual folders for it.
+	AddOnNetwork bool
+	// IP is by default the machine's.
+	IP string
 	// PlainRegistry is the host and port of one more registry without TLS, besides those on loopback.
 	PlainRegistry string
 	// KubeletFlags are added to the usual ones.
@@ -92,7 +96,15 @@ type Node struct {
 
 // Start runs containerd and then the kubelet, which it returns. It does not wait for the Node.
 func (n Node) Start(ctx context.Context, cluster *controlplane.ControlPlane) (*child.Process, error) {
-	if err := errors.Join(shieldHost(), n.writeConfig(cluster)); err != nil {
+	if err := n.Configure(cluster); err != nil {
+		return nil, err
+	}
+	return n.StartConfigured(ctx)
+}
+
+// StartConfigured is the rest of Start, for a process other than the one that called Configure.
+func (n Node) StartConfigured(ctx context.Context) (*child.Process, error) {
+	if err := shieldHost(); err != nil {
 		return nil, err
 	}
 	containerd, err := n.run(n.Programs.Containerd, "--config="+n.path("containerd.toml"))
@@ -107,11 +119,12 @@ func (n Node) Start(ctx context.Context, cluster *controlplane.ControlPlane) (*c
 	}
 	return n.run(n.Programs.Kubelet, append([]string{
 		"--config=" + n.path("kubelet.yaml"), "--kubeconfig=" + n.path("kubeconfig"), "--root-dir=" + n.path("root"),
-		"--cert-dir=" + n.path("pki"), "--hostname-override=" + n.Name, "--node-ip=" + machine.IP,
+		"--cert-dir=" + n.path("pki"), "--hostname-override=" + n.Name, "--node-ip=" + cmp.Or(n.IP, machine.IP),
 	}, n.KubeletFlags...)...)
 }
 
-func (n Node) writeConfig(cluster *controlplane.ControlPlane) error {
+// Configure writes the node's settings and credentials.
+func (n Node) Configure(cluster *controlplane.ControlPlane) error {
 	runtime, err := exec.LookPath(n.Runtime)
 	if err != nil {
 		return err
@@ -120,7 +133,11 @@ func (n Node) writeConfig(cluster *controlplane.ControlPlane) error {
 	if err != nil {
 		return err
 	}
-	containerd := fmt.Appendf(nil, containerdConfig, n.path("containerd"), n.PauseImage, os.Getenv("CNI_PATH"), n.path("cni"), runtime)
+	plugins, networks := os.Getenv("CNI_PATH"), n.path("cni")
+	if n.AddOnNetwork {
+		plugins, networks = "/opt/cni/bin", "/etc/cni/net.d"
+	}
+	containerd := fmt.Appendf(nil, containerdConfig, n.path("containerd"), n.PauseImage, plugins, networks, runtime)
 	if n.PlainRegistry != "" {
 		containerd = fmt.Appendf(containerd, plainRegistryConfig, n.PlainRegistry)
 	}

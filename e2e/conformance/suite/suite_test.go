@@ -1,4 +1,4 @@
-// Package suite is Kubernetes' tests of a node, unchanged, as a binary that ginkgo can run.
+// Package suite is Kubernetes' tests of a node and of a cluster's network, unchanged, as a binary that ginkgo can run.
 package suite
 
 import (
@@ -11,6 +11,7 @@ import (
 	_ "k8s.io/kubernetes/test/e2e/common/node"
 	_ "k8s.io/kubernetes/test/e2e/common/storage"
 	"k8s.io/kubernetes/test/e2e/framework"
+	_ "k8s.io/kubernetes/test/e2e/network"
 )
 
 func TestMain(m *testing.M) {
