@@ -20,6 +20,13 @@ type Resetter interface {
 	Reset(ctx context.Context) error
 }
 
+// ResetPreparer is a Resetter some of whose pods need others in order to end cleanly.
+type ResetPreparer interface {
+	// PrepareReset ends those pods, or gives up on that, in a bounded time. It is called while
+	// Run runs, before the reset command stops any pod.
+	PrepareReset(ctx context.Context)
+}
+
 // EphemeralChecker is a provider that does not run every ephemeral container.
 type EphemeralChecker interface {
 	// CheckEphemeral is Check for the one with this index, which joins an admitted pod.

@@ -129,6 +129,9 @@ func resetProvider(ctx context.Context, c *config.Config, opts Options) error {
 		defer end()
 		returned <- p.Run(running)
 	}()
+	if preparer, ok := p.(provider.ResetPreparer); ok {
+		preparer.PrepareReset(running)
+	}
 	count, err := removePods(running, p)
 	end()
 	if runErr := <-returned; runErr != nil && !errors.Is(runErr, context.Canceled) {

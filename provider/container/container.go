@@ -17,6 +17,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/container/csi"
 	"github.com/vkubelet/vkubelet/provider/container/evict"
 	"github.com/vkubelet/vkubelet/provider/container/image"
 	"github.com/vkubelet/vkubelet/provider/container/network"
@@ -54,7 +55,7 @@ type node struct {
 func (n *node) Run(ctx context.Context) error {
 	defer n.runtime.plugins.Close()
 	tasks, ctx := errgroup.WithContext(ctx)
-	for _, run := range []func(context.Context) error{n.Supervisor.Run, n.runtime.network.Run, n.runtime.evictor.Run, n.runtime.watchPlugins} {
+	for _, run := range []func(context.Context) error{n.Supervisor.Run, n.runtime.network.Run, n.runtime.evictor.Run, n.runtime.csi.Run, n.runtime.watchPlugins} {
 		tasks.Go(func() error { return run(ctx) })
 	}
 	if !n.runtime.settings.Network.Routes {
@@ -81,7 +82,7 @@ func (n *node) Suspend(ctx context.Context, by time.Time) error {
 // Reset implements provider.Resetter.
 func (n *node) Reset(ctx context.Context) error {
 	r := n.runtime
-	return errors.Join(n.Withdraw(ctx), r.network.Reset(ctx), r.cgroups.Reset(), r.images.Reset(), r.plugins.Reset(), mount.Remove(r.runDir))
+	return errors.Join(n.Withdraw(ctx), r.network.Reset(ctx), r.cgroups.Reset(), r.images.Reset(), r.csi.Reset(), r.plugins.Reset(), mount.Remove(r.runDir))
 }
 
 // ociRuntime is the supervisor.Runtime of OCI containers.
@@ -98,6 +99,7 @@ type ociRuntime struct {
 	cgroups  *cgroup.Tree
 	evictor  *evict.Manager
 	plugins  *plugins.Dir
+	csi      *csi.Manager
 	pods     *supervisor.Supervisor
 
 	appArmor appArmor
@@ -144,6 +146,9 @@ func newRuntime(ctx context.Context, host provider.Host, settings *Settings) (*o
 		return nil, err
 	}
 	r.plugins = plugins.Open(string(settings.KubeletDir), host.Log)
+	if err := r.openCSI(); err != nil {
+		return nil, err
+	}
 	if r.Runner, err = keeperruntime.Open(host, settings.Supervisor); err != nil {
 		return nil, err
 	}
@@ -161,6 +166,7 @@ var _ interface {
 	supervisor.SandboxChecker
 	supervisor.SandboxRefresher
 	supervisor.VolumePreparer
+	supervisor.VolumeSuspender
 	supervisor.LogLocator
 	supervisor.ExitReader
 	supervisor.Cleaner
@@ -187,6 +193,7 @@ func (r *ociRuntime) Node(ctx context.Context) (provider.NodeInfo, error) {
 	}
 	info.Features.Handlers = r.withNamedHandlers(info.Features.Handlers)
 	info.ReachesClusterIPs = true
+	info.Storage = r.csi.Storage()
 	info.Images = r.images.List()
 	if info.NotReady = r.engine.problem(); info.NotReady == nil {
 		info.NotReady = r.network.Problem()

@@ -107,7 +107,10 @@ func (r *ociRuntime) writeEtc(dirs podDirs, pod *v1.Pod, hostname string, ips []
 
 func (r *ociRuntime) HasSandbox(pod *v1.Pod) bool { return exists(r.podDirs(pod.UID).started()) }
 
-func (r *ociRuntime) Sandboxes() ([]types.UID, error) { return supervisor.ListSandboxes(r.diskDir) }
+func (r *ociRuntime) Sandboxes() ([]types.UID, error) {
+	uids, err := supervisor.ListSandboxes(r.diskDir)
+	return append(uids, r.csi.Pods()...), err
+}
 
 // StopSandbox removes whatever it finds on the host, so that it also undoes a start that was cut short.
 func (r *ociRuntime) StopSandbox(ctx context.Context, uid types.UID) error {
@@ -130,7 +133,11 @@ func (r *ociRuntime) StopSandbox(ctx context.Context, uid types.UID) error {
 	if err := r.images.UnmountAll(supervisor.RunPrefix(uid)); err != nil {
 		return err
 	}
-	return r.removeSandbox(ctx, uid)
+	// The sandbox holds the mounts of subPaths, which would keep a CSI volume busy.
+	if err := r.removeSandbox(ctx, uid); err != nil {
+		return err
+	}
+	return r.csi.Unmount(ctx, uid)
 }
 
 // tearDownNetwork releases the pod's addresses, and then removes its namespaces.

@@ -3,7 +3,6 @@
 package container
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -12,7 +11,6 @@ import (
 	"path/filepath"
 	"slices"
 	"strconv"
-	"syscall"
 
 	"golang.org/x/sys/unix"
 	v1 "k8s.io/api/core/v1"
@@ -20,6 +18,7 @@ import (
 	"k8s.io/utils/ptr"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/container/csi"
 	"github.com/vkubelet/vkubelet/provider/podspec"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 	"github.com/vkubelet/vkubelet/provider/supervisor/mount"
@@ -61,7 +60,9 @@ func (r *ociRuntime) linkVolume(ctx context.Context, pod *v1.Pod, spec *v1.Volum
 	link := dirs.volume(spec.Name)
 	switch {
 	case exists(link):
-		return nil
+		return r.resumeCSI(ctx, pod, spec, in)
+	case spec.CSI != nil:
+		return r.linkCSI(ctx, csi.Request{Pod: pod, Volume: spec, Inputs: in})
 	case spec.HostPath != nil:
 		return r.linkHostPath(ctx, spec.HostPath, link)
 	case isClaim(spec):
@@ -138,8 +139,9 @@ const groupAnnotation = "pv.beta.kubernetes.io/gid"
 
 func isClaim(spec *v1.Volume) bool { return spec.PersistentVolumeClaim != nil || spec.Ephemeral != nil }
 
+// isReadOnlyClaim takes an inline CSI volume for a claim.
 func isReadOnlyClaim(spec *v1.Volume) bool {
-	return spec.PersistentVolumeClaim != nil && spec.PersistentVolumeClaim.ReadOnly
+	return spec.PersistentVolumeClaim != nil && spec.PersistentVolumeClaim.ReadOnly || spec.CSI != nil && ptr.Deref(spec.CSI.ReadOnly, false)
 }
 
 func (r *ociRuntime) linkClaim(ctx context.Context, pod *v1.Pod, spec *v1.Volume, in provider.Inputs) error {
@@ -150,14 +152,18 @@ func (r *ociRuntime) linkClaim(ctx context.Context, pod *v1.Pod, spec *v1.Volume
 	switch {
 	case ptr.Deref(bound.Spec.VolumeMode, v1.PersistentVolumeFilesystem) != v1.PersistentVolumeFilesystem:
 		return fmt.Errorf("PersistentVolume %q is a block volume, which this node does not support", bound.Name)
-	case len(bound.Spec.MountOptions) > 0:
-		return fmt.Errorf("PersistentVolume %q has mountOptions, which this node does not support", bound.Name)
+	case bound.Spec.CSI != nil:
 	case bound.Spec.HostPath == nil && bound.Spec.Local == nil:
-		return fmt.Errorf("PersistentVolume %q is neither local nor hostPath, and this node has no CSI drivers", bound.Name)
+		return whyNoDriver(bound)
+	case len(bound.Spec.MountOptions) > 0:
+		return fmt.Errorf("PersistentVolume %q has mountOptions, which this node supports only for CSI volumes", bound.Name)
 	}
 	dirs := r.podDirs(pod.UID)
 	if err := dirs.addVolumeGroup(bound.Annotations[groupAnnotation]); err != nil {
 		return err
+	}
+	if bound.Spec.CSI != nil {
+		return r.linkCSI(ctx, csi.Request{Pod: pod, Volume: spec, Bound: bound, Inputs: in})
 	}
 	if bound.Spec.HostPath != nil {
 		return r.linkHostPath(ctx, bound.Spec.HostPath, dirs.volume(spec.Name))
@@ -210,11 +216,7 @@ func (r *ociRuntime) linkLocal(ctx context.Context, pod *v1.Pod, spec *v1.Volume
 		case r.isMountedByAPod(asked, dir):
 			r.warnOfOtherGroup(pod, bound.Name, dir, *security.FSGroup)
 		case !isReadOnlyClaim(spec):
-			onMismatch := ptr.Deref(security.FSGroupChangePolicy, v1.FSGroupChangeAlways) == v1.FSGroupChangeOnRootMismatch
-			change := fsGroupChange{gid: int(*security.FSGroup), progress: progress}
-			if err = change.apply(ctx, dir, onMismatch); change.firstError != nil {
-				r.host.Log.Warn("some files of a volume do not take the pod's fsGroup", "volume", bound.Name, "error", change.firstError)
-			}
+			err = r.applyFSGroup(ctx, pod, bound.Name, dir, progress)
 		}
 		if err := errors.Join(err, ctx.Err()); err != nil {
 			return err
@@ -246,77 +248,4 @@ func (r *ociRuntime) warnOfOtherGroup(pod *v1.Pod, name, dir string, fsGroup int
 			Message: fmt.Sprintf("The requested fsGroup is %d, but the volume %s has GID %d. The volume may not be shareable.", fsGroup, name, stat.Gid),
 		})
 	}
-}
-
-const groupDir = fs.ModeSetgid | 0o770
-
-// fsGroupChange applies fsGroup to a volume.
-type fsGroupChange struct {
-	gid      int
-	progress func()
-	// firstError is the error of the first file that could not be changed. As under the kubelet, it does
-	// not block the pod: a file system such as exFAT has no owners, and a snapshot may be read-only.
-	firstError error
-}
-
-// apply changes the volume's root last, so that OnRootMismatch never skips a half-done change.
-func (c *fsGroupChange) apply(ctx context.Context, dir string, onRootMismatch bool) error {
-	info, err := os.Stat(dir)
-	if err != nil {
-		return err
-	}
-	if onRootMismatch && info.Sys().(*syscall.Stat_t).Gid == uint32(c.gid) && info.Mode()&groupDir == groupDir {
-		return nil
-	}
-	root, err := os.OpenRoot(dir)
-	if err != nil {
-		return err
-	}
-	defer root.Close()
-	if err := c.tree(ctx, root, "."); err != nil {
-		return fmt.Errorf("applying fsGroup: %w", err)
-	}
-	return nil
-}
-
-// tree changes each file through a descriptor that follows no link, as something
-// else may be using the volume. It is not fs.WalkDir, which refuses names that are not UTF-8.
-func (c *fsGroupChange) tree(ctx context.Context, root *os.Root, name string) error {
-	if err := ctx.Err(); err != nil {
-		return err
-	}
-	c.progress()
-	file, err := root.OpenFile(name, unix.O_PATH, 0)
-	if err != nil {
-		return err
-	}
-	defer file.Close()
-	info, err := file.Stat()
-	if err != nil {
-		return err
-	}
-	self, mode := mount.DescriptorPath(file.Fd()), info.Mode()|0o660
-	if info.IsDir() {
-		mode |= groupDir
-		entries, err := os.ReadDir(self)
-		if err != nil {
-			return err
-		}
-		for _, entry := range entries {
-			if err := c.tree(ctx, root, filepath.Join(name, entry.Name())); err != nil && !errors.Is(err, fs.ErrNotExist) {
-				return err
-			}
-		}
-	}
-	if err := ctx.Err(); err != nil {
-		return err
-	}
-	err = unix.Fchownat(int(file.Fd()), "", -1, c.gid, unix.AT_EMPTY_PATH)
-	if mode.Type() != fs.ModeSymlink {
-		err = cmp.Or(err, os.Chmod(self, mode))
-	}
-	if err != nil && c.firstError == nil {
-		c.firstError = fmt.Errorf("%s: %w", name, err)
-	}
-	return nil
 }

@@ -109,7 +109,7 @@ func table() []section {
 		noClasses      = no("this node has no runtime classes")
 		noDevices      = no("block volumes are not supported")
 		onlyRestart    = no("only Restart is supported")
-		noDrivers      = no("there are no CSI drivers or volume plugins: use emptyDir, hostPath, or a claim of a local volume")
+		noDrivers      = no("there are no in-tree volume plugins: use a CSI driver, emptyDir, hostPath, or a claim of a local volume")
 		notForProcess  = no("the process provider has only emptyDir, hostPath, configMap, secret, downwardAPI and projected volumes")
 		notForCluster  = no("storage does not cross to the remote cluster; only emptyDir, configMap, secret, downwardAPI, projected and image volumes do")
 		notForPlugin   = no("a plugin is given only emptyDir, hostPath, configMap, secret, downwardAPI and projected volumes")
@@ -239,10 +239,11 @@ func table() []section {
 		{"hostPath{path type}", byRuntime, yes, depends("[in the allowed folders](process.md#hostpath)"), hostAccess, byDialect,
 			depends("in the allowed folders")},
 		{"persistentVolumeClaim{claimName readOnly} ephemeral", byRuntime,
-			depends("of `local` and `hostPath` volumes; with another, the pod waits and says why"), notForProcess, notForCluster, notForPlugin, notForSlurm},
+			depends("of `csi`, `local` and `hostPath` volumes; with another, the pod waits and says why"), notForProcess, notForCluster, notForPlugin, notForSlurm},
 		{"ephemeral.volumeClaimTemplate{*}", byAgent, controlPlane, notForProcess, notForCluster, notForPlugin, notForSlurm},
 		{"image{reference pullPolicy}", byRuntime, noDrivers, notForProcess, passed, notForPlugin, notForSlurm},
-		{"csi{*} nfs{*} iscsi{*} fc{*} flexVolume{*} awsElasticBlockStore{*} azureDisk{*} azureFile{*} cephfs{*} cinder{*} flocker{*} " +
+		{"csi{driver readOnly fsType volumeAttributes nodePublishSecretRef{name}}", byRuntime, yes, notForProcess, notForCluster, notForPlugin, notForSlurm},
+		{"nfs{*} iscsi{*} fc{*} flexVolume{*} awsElasticBlockStore{*} azureDisk{*} azureFile{*} cephfs{*} cinder{*} flocker{*} " +
 			"gcePersistentDisk{*} gitRepo{*} glusterfs{*} photonPersistentDisk{*} portworxVolume{*} quobyte{*} rbd{*} scaleIO{*} " +
 			"storageos{*} vsphereVolume{*}", byRuntime, noDrivers, notForProcess, notForCluster, notForPlugin, notForSlurm},
 	}}, {"A volume's `items`", []reflect.Type{reflect.TypeFor[v1.KeyToPath](), reflect.TypeFor[v1.DownwardAPIVolumeFile]()}, []row{

@@ -23,6 +23,20 @@ func (s *Supervisor) RetryPulls() {
 	}
 }
 
+// RetryMounts makes the pods that wait for a volume try again at once, as when its driver has come. It never blocks.
+func (s *Supervisor) RetryMounts() {
+	for _, w := range s.allWorkers() {
+		s.background(func() {
+			w.mu.Lock()
+			defer w.mu.Unlock()
+			if _, tried := w.operations[opKey{kind: opMount}]; tried {
+				w.retryNow(func(kind opKind, _ opState) bool { return kind == opMount })
+				w.requestStep()
+			}
+		})
+	}
+}
+
 // sameInputs reports whether a and b have the same source. Values that == would panic on are
 // told apart only by their type and by LastKnown.
 func sameInputs(a, b provider.Inputs) bool {

@@ -75,6 +75,12 @@ type VolumePreparer interface {
 	PrepareVolume(ctx context.Context, pod *v1.Pod, spec *v1.Volume, in provider.Inputs) (FileTarget, error)
 }
 
+// VolumeSuspender is a VolumePreparer whose volumes need critical pods, such as a CSI driver's, to be unmounted cleanly.
+type VolumeSuspender interface {
+	// SuspendVolumes is called as the host shuts down, after the ordinary pods have stopped and before the critical ones do.
+	SuspendVolumes(ctx context.Context)
+}
+
 // FileTarget says where a volume's files go and who owns them.
 type FileTarget struct {
 	Dir   string

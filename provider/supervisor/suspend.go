@@ -19,6 +19,9 @@ func (s *Supervisor) Suspend(ctx context.Context, by time.Time) error {
 	ordinary, cancel := context.WithDeadline(ctx, ordinaryBy.Add(2*minGracePeriod))
 	defer cancel()
 	_ = s.suspend(ordinary, false, ordinaryBy) // the second round waits for these too
+	if volumes, ok := s.config.Runtime.(VolumeSuspender); ok {
+		volumes.SuspendVolumes(ordinary)
+	}
 	return s.suspend(ctx, true, by)
 }
 
