@@ -12,6 +12,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/prometheus/client_golang/prometheus"
 	"go.opentelemetry.io/otel"
 	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/metric"
@@ -40,6 +41,8 @@ type Options struct {
 	Log    *slog.Logger
 	// Metrics serves /metrics.
 	Metrics http.Handler
+	// KubeletMetrics is part of the kubelet API's /metrics.
+	KubeletMetrics prometheus.Gatherer
 }
 
 // agent holds what the steps of the start-up share.

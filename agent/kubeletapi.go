@@ -46,6 +46,9 @@ func (n *servedNode) serveKubeletAPI(context.Context) error {
 		Certificate: certificate.get,
 		Health:      &n.agent.health,
 		Config:      settings,
+		Metrics:     n.agent.KubeletMetrics,
+		Version:     n.nodes.First().Node().Status.NodeInfo.KubeletVersion,
+		ManyNodes:   config.NodeCount > 1,
 		Log:         n.agent.Log,
 	}
 	if n.gateway != nil {

@@ -13,7 +13,9 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/prometheus/client_golang/prometheus"
 	"golang.org/x/sync/semaphore"
+	"golang.org/x/sync/singleflight"
 	authenticationv1 "k8s.io/api/authentication/v1"
 	authorizationv1 "k8s.io/api/authorization/v1"
 	v1 "k8s.io/api/core/v1"
@@ -34,7 +36,7 @@ type Pods interface {
 	Pod(namespace, name string) (*v1.Pod, bool)
 }
 
-// KubeletOptions configures the kubelet API. Every field but Gateway is required.
+// KubeletOptions configures the kubelet API. Metrics, Version, ManyNodes and Gateway are optional.
 type KubeletOptions struct {
 	NodeName string
 	Provider provider.Provider
@@ -45,6 +47,12 @@ type KubeletOptions struct {
 	Health      *Health
 	// Config is served at /configz, and must hold no secret.
 	Config json.RawMessage
+	// Metrics is served at /metrics, beside what is read from the pods and the provider.
+	Metrics prometheus.Gatherer
+	// Version is the Node's kubeletVersion.
+	Version string
+	// ManyNodes says that several Nodes share this address.
+	ManyNodes bool
 	// Gateway has more connections, which are served like the listener's. It fails only once it is closed.
 	Gateway net.Listener
 	Log     *slog.Logger
@@ -53,6 +61,7 @@ type KubeletOptions struct {
 type kubelet struct {
 	KubeletOptions
 	streams, forwarded *semaphore.Weighted
+	measuringStorage   singleflight.Group
 	// stopping ends when shutdown begins, and stopped when its grace is over.
 	stopping, stopped context.Context
 }
@@ -119,13 +128,16 @@ func (k *kubelet) routes() http.Handler {
 	route(anyOf("pods", "proxy"), get(k.runningPods), "/runningpods", "/runningpods/{$}")
 	route(anyOf("healthz", "proxy"), get(k.healthz), "/healthz")
 	route(anyOf("stats"), get(k.statsSummary), "/stats/summary")
+	route(anyOf("metrics"), get(k.metrics), "/metrics")
+	route(anyOf("metrics"), get(k.probeMetrics), "/metrics/probes")
+	route(anyOf("metrics"), get(k.healthMetrics), "/metrics/slis")
 	route(anyOf("metrics"), get(k.resourceMetrics), "/metrics/resource")
 	route(anyOf("metrics"), get(k.cadvisorMetrics()), "/metrics/cadvisor")
 	route(anyOf("configz", "proxy"), get(k.configz), "/configz")
 	route(anyOf("proxy"), get(profile), "/debug/pprof/{name...}")
 
 	route(anyOf("stats"), notServed, "/stats", "/stats/")
-	route(anyOf("metrics"), notServed, "/metrics", "/metrics/")
+	route(anyOf("metrics"), notServed, "/metrics/")
 	route(anyOf("log"), notServed, "/logs", "/logs/")
 	route(anyOf("proxy"), notServed, "/")
 	return mux

@@ -30,14 +30,19 @@ func (k *kubelet) runningPods(w http.ResponseWriter, _ *http.Request) error {
 				running.Spec.Containers = append(running.Spec.Containers, v1.Container{Name: status.Name, Image: status.Image})
 			}
 		}
-		hasSandbox := slices.ContainsFunc(pod.Status.Conditions, func(c v1.PodCondition) bool {
-			return c.Type == v1.PodReadyToStartContainers && c.Status == v1.ConditionTrue
-		})
-		if !provider.IsTerminal(pod.Status.Phase) && (hasSandbox || len(running.Spec.Containers) > 0) {
+		if isRunning(pod) {
 			list.Items = append(list.Items, running)
 		}
 	}
 	return writeJSON(w, list)
+}
+
+func isRunning(pod *v1.Pod) bool {
+	hasSandbox := slices.ContainsFunc(pod.Status.Conditions, func(c v1.PodCondition) bool {
+		return c.Type == v1.PodReadyToStartContainers && c.Status == v1.ConditionTrue
+	})
+	runs := func(status v1.ContainerStatus) bool { return status.State.Running != nil }
+	return !provider.IsTerminal(pod.Status.Phase) && (hasSandbox || slices.ContainsFunc(containerStatuses(pod), runs))
 }
 
 func newPodList() *v1.PodList {

@@ -8,7 +8,6 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
-	"github.com/prometheus/client_golang/prometheus/promhttp"
 	"github.com/prometheus/otlptranslator"
 	"go.opentelemetry.io/otel/attribute"
 	otelprometheus "go.opentelemetry.io/otel/exporters/prometheus"
@@ -21,16 +20,16 @@ import (
 // noAnswer is client-go's code for a request that got no response.
 const noAnswer = "<error>"
 
-func newPrometheus() (sdkmetric.Reader, http.Handler, error) {
+func newPrometheus(naming otlptranslator.TranslationStrategyOption) (sdkmetric.Reader, *prometheus.Registry, error) {
 	registry := prometheus.NewRegistry()
 	registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	reader, err := otelprometheus.New(otelprometheus.WithRegisterer(registry), otelprometheus.WithoutScopeInfo(), otelprometheus.WithoutTargetInfo(),
-		otelprometheus.WithTranslationStrategy(otlptranslator.UnderscoreEscapingWithSuffixes))
-	return reader, promhttp.HandlerFor(registry, promhttp.HandlerOpts{ErrorHandling: promhttp.ContinueOnError}), err
+		otelprometheus.WithTranslationStrategy(naming))
+	return reader, registry, err
 }
 
 // measureProcess adds the metrics that belong to no one part of the agent.
-func measureProcess(ctx context.Context, meter metric.Meter, opts Options) error {
+func measureProcess(ctx context.Context, meter, kubelet metric.Meter, opts Options) error {
 	build := metric.WithAttributes(attribute.String("version", opts.Version), attribute.String("provider", opts.Provider))
 	_, buildErr := meter.Int64ObservableGauge("vkubelet.build.info", metric.WithDescription("Always 1; the labels describe the agent."),
 		metric.WithInt64Callback(func(_ context.Context, o metric.Int64Observer) error {
@@ -39,7 +38,8 @@ func measureProcess(ctx context.Context, meter metric.Meter, opts Options) error
 		}))
 	failed, failedErr := meter.Int64Counter("vkubelet.api.errors", metric.WithDescription("Requests to the API server that failed, by HTTP status."))
 	unhandled, unhandledErr := meter.Int64Counter("vkubelet.unhandled.errors", metric.WithDescription("Errors that the Kubernetes libraries could only log."))
-	if err := errors.Join(buildErr, failedErr, unhandledErr); err != nil {
+	requests, requestsErr := newRESTClientMetrics(kubelet, apiErrorCounter{failed})
+	if err := errors.Join(buildErr, failedErr, unhandledErr, requestsErr); err != nil {
 		return err
 	}
 
@@ -49,7 +49,7 @@ func measureProcess(ctx context.Context, meter metric.Meter, opts Options) error
 	}
 	unhandled.Add(ctx, 0)
 
-	clientmetrics.Register(clientmetrics.RegisterOpts{RequestResult: apiErrorCounter{failed}})
+	clientmetrics.Register(clientmetrics.RegisterOpts{RequestResult: requests, RequestLatency: requests})
 	utilruntime.ErrorHandlers = append(utilruntime.ErrorHandlers, func(ctx context.Context, err error, _ string, _ ...any) {
 		if !errors.Is(err, context.Canceled) {
 			unhandled.Add(ctx, 1)

@@ -21,6 +21,9 @@ import (
 	"sync"
 	"time"
 
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
+	"github.com/prometheus/otlptranslator"
 	"go.opentelemetry.io/contrib/bridges/otelslog"
 	"go.opentelemetry.io/otel"
 	"go.opentelemetry.io/otel/attribute"
@@ -52,6 +55,8 @@ type Telemetry struct {
 	Log *slog.Logger
 	// Metrics serves the metrics in Prometheus' format.
 	Metrics http.Handler
+	// KubeletMetrics has those of the meter "kubelet", and of the process.
+	KubeletMetrics prometheus.Gatherer
 
 	// local writes to stderr alone, so that a warning about a failed export is not exported in turn.
 	local   *slog.Logger
@@ -145,7 +150,11 @@ func (t *Telemetry) startTraces(ctx context.Context, s settings, res *resource.R
 }
 
 func (t *Telemetry) startMetrics(ctx context.Context, s settings, res *resource.Resource, opts Options) error {
-	scraped, handler, err := newPrometheus()
+	scraped, registry, err := newPrometheus(otlptranslator.UnderscoreEscapingWithSuffixes)
+	if err != nil {
+		return err
+	}
+	kubelet, kubeletRegistry, err := newKubeletMeter()
 	if err != nil {
 		return err
 	}
@@ -160,9 +169,10 @@ func (t *Telemetry) startMetrics(ctx context.Context, s settings, res *resource.
 		options = append(options, sdkmetric.WithReader(pushed))
 	}
 	meters := sdkmetric.NewMeterProvider(options...)
-	otel.SetMeterProvider(meters)
-	t.Metrics = handler
-	return measureProcess(ctx, meters.Meter(scope), opts)
+	otel.SetMeterProvider(splitMeters{meters, kubelet})
+	t.Metrics = promhttp.HandlerFor(registry, promhttp.HandlerOpts{ErrorHandling: promhttp.ContinueOnError})
+	t.KubeletMetrics = kubeletRegistry
+	return measureProcess(ctx, meters.Meter(scope), kubelet, opts)
 }
 
 // Shutdown sends what is waiting, for a second at most. The log still works

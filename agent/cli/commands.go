@@ -37,7 +37,7 @@ func (in *invocation) runAgent() int {
 			unknown: c.UnknownVariables(), logLevel: c.LogLevel, logFormat: c.LogFormat,
 			node: c.NodeName, provider: c.Provider, os: c.OS,
 			run: func(ctx context.Context, tel *telemetry.Telemetry) error {
-				return agent.Run(ctx, agent.Options{Config: c, Log: tel.Log, Metrics: tel.Metrics})
+				return agent.Run(ctx, agent.Options{Config: c, Log: tel.Log, Metrics: tel.Metrics, KubeletMetrics: tel.KubeletMetrics})
 			},
 		}, err
 	})

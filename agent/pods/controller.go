@@ -127,7 +127,7 @@ func New(opts Options) *Controller {
 		c.nodes[name] = &nodeState{ledger: admission.NewLedger(), waiting: sets.New[types.UID]()}
 	}
 	var err error
-	if c.metrics, err = newInstruments(otel.Meter("vkubelet")); err != nil {
+	if c.metrics, err = newInstruments(otel.Meter("vkubelet"), otel.Meter("kubelet")); err != nil {
 		otel.Handle(err)
 	}
 	c.static = &staticPods{c: c, changed: kube.NewSignal()}

@@ -91,6 +91,7 @@ func (c *Controller) newPodSync(uid types.UID) (podSync, bool) {
 
 // advance takes the pod as far as it can go now. An error is the provider's.
 func (s podSync) advance(ctx context.Context) error {
+	defer s.timePass(ctx, s.state.stage, time.Now())
 	if s.mustTerminate() {
 		s.c.abandonStartup(s.pod)
 	} else if s.state.stage == pendingAdmission {
@@ -248,6 +249,9 @@ func (s podSync) previous() *v1.PodStatus {
 func (s podSync) publish(status *v1.PodStatus, settling bool) {
 	if status.Phase != s.previous().Phase {
 		s.log().Debug("pod changed phase", "phase", status.Phase)
+		if status.Phase == v1.PodRunning {
+			s.timeRunning()
+		}
 	}
 	if s.c.opts.WithholdIPs && s.state.source == s.c.api {
 		status = withholdIPs(s.pod, s.previous(), status, time.Now())

@@ -34,18 +34,24 @@ type instruments struct {
 	providerErrors metric.Int64Counter
 	// These two add up over the controllers of one process, as a gauge would not.
 	pods, queueDepth metric.Int64ObservableUpDownCounter
+	// These two are the kubelet's, with its buckets.
+	untilRunning, workerDuration metric.Float64Histogram
 }
 
 // newInstruments returns usable instruments even with an error.
-func newInstruments(meter metric.Meter) (instruments, error) {
+func newInstruments(meter, kubelet metric.Meter) (instruments, error) {
 	m := instruments{meter: meter}
-	var errs [4]error
+	var errs [6]error
 	m.startDuration, errs[0] = meter.Float64Histogram("vkubelet.pod.start.duration", metric.WithUnit("s"),
 		metric.WithDescription("Time from first seeing a pod until the API server has it Ready."),
 		metric.WithExplicitBucketBoundaries(0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600))
 	m.providerErrors, errs[1] = meter.Int64Counter("vkubelet.provider.errors", metric.WithDescription("Calls to the provider that failed, and are retried."))
 	m.pods, errs[2] = meter.Int64ObservableUpDownCounter("vkubelet.pods", metric.WithDescription("Pods bound to the node, by phase."))
 	m.queueDepth, errs[3] = meter.Int64ObservableUpDownCounter("vkubelet.queue.depth", metric.WithDescription("Pods that wait for a worker, or for a write of their status."))
+	m.untilRunning, errs[4] = kubelet.Float64Histogram("kubelet_pod_start_duration_seconds", metric.WithDescription("Time from first seeing a pod until it is Running."),
+		metric.WithExplicitBucketBoundaries(0.5, 1, 2, 3, 4, 5, 6, 8, 10, 20, 30, 45, 60, 120, 180, 240, 300, 360, 480, 600, 900, 1200, 1800, 2700, 3600))
+	m.workerDuration, errs[5] = kubelet.Float64Histogram("kubelet_pod_worker_duration_seconds", metric.WithDescription("Time of a worker's pass over a pod."),
+		metric.WithExplicitBucketBoundaries(0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10))
 	// A rate misses the first error of a series that did not exist before it.
 	for _, op := range []operation{opList, opSync, opStop, opRemove} {
 		m.providerErrors.Add(context.Background(), 0, label("operation", op))
@@ -61,6 +67,27 @@ func label[T ~string](key string, value T) metric.MeasurementOption {
 func (c *Controller) providerFailed(ctx context.Context, op operation) {
 	if ctx.Err() == nil {
 		c.metrics.providerErrors.Add(ctx, 1, label("operation", op))
+	}
+}
+
+// timePass is deferred, with the stage in which a worker found the pod.
+func (s podSync) timePass(ctx context.Context, from stage, began time.Time) {
+	kind := "sync"
+	switch {
+	case s.state.stage >= terminating:
+		kind = "terminated"
+	case from == pendingAdmission:
+		kind = "create"
+	}
+	s.c.metrics.workerDuration.Record(ctx, time.Since(began).Seconds(), label("operation_type", kind))
+}
+
+// timeRunning is called when the pod's phase becomes Running.
+func (s podSync) timeRunning() {
+	s.c.mu.Lock()
+	defer s.c.mu.Unlock()
+	if t := &s.state.startup; t.begun {
+		s.c.metrics.untilRunning.Record(context.Background(), time.Since(t.seenAt).Seconds())
 	}
 }
 

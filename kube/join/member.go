@@ -29,6 +29,8 @@ type Member struct {
 	log      *slog.Logger
 	throttle csrThrottle
 	received time.Time
+	// metrics is set by Run.
+	metrics renewalMetrics
 }
 
 // Join returns once the API server accepts the node's certificate, which is that
@@ -183,6 +185,8 @@ var errMoved = errors.New("the node has joined afresh with another server or aut
 // Run renews the certificate, and joins afresh if it is refused, until ctx ends.
 func (m *Member) Run(ctx context.Context) error {
 	creds := m.Client.Credentials
+	m.metrics = measureRenewal(ctx, "kubelet_certificate_manager_client_ttl_seconds", "kubelet_certificate_manager_client_expiration_renew_errors", creds.Certificate)
+	defer m.metrics.close()
 	for ctx.Err() == nil {
 		err := m.renewWhenDue(ctx)
 		if errors.Is(err, errRefused) {
@@ -228,6 +232,7 @@ func (m *Member) renewWhenDue(ctx context.Context) error {
 	return kube.Await(ctx, m.log, "the renewal of the node's certificate", func(ctx context.Context) error {
 		cert, err := m.obtain(ctx, renewing, m.Client)
 		if err != nil {
+			m.metrics.failed(ctx)
 			return finalIfPermanent(err)
 		}
 		creds.Rotate(cert)

@@ -7,6 +7,7 @@ import (
 	"net"
 	"path/filepath"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"github.com/vkubelet/vkubelet/kube"
@@ -45,6 +46,10 @@ func (s Serving) Run(ctx context.Context, use func(*tls.Certificate)) {
 	r.keep = func(cert, key []byte) error {
 		return writePrivate(servingFile(s.Dir), slices.Concat(cert, []byte("\n"), key))
 	}
+	var current atomic.Pointer[tls.Certificate]
+	current.Store(r.replaces)
+	metrics := measureRenewal(ctx, "kubelet_certificate_manager_server_ttl_seconds", "kubelet_server_expiration_renew_errors", current.Load)
+	defer metrics.close()
 	var due time.Time
 	if r.replaces != nil {
 		due = renewalTime(r.replaces.Leaf, time.Time{})
@@ -53,9 +58,11 @@ func (s Serving) Run(ctx context.Context, use func(*tls.Certificate)) {
 		err := kube.Await(ctx, s.Log, "the serving certificate", func(ctx context.Context) error {
 			cert, err := r.obtain(ctx, s.Client)
 			if err != nil {
+				metrics.failed(ctx)
 				return finalIfPermanent(err)
 			}
 			use(cert)
+			current.Store(cert)
 			r.replaces, due = cert, renewalTime(cert.Leaf, time.Now())
 			s.Log.Info("got a serving certificate", "expires", cert.Leaf.NotAfter)
 			return nil

@@ -32,13 +32,13 @@ func (w *storageWatcher) run(ctx context.Context, pods *supervisor.Supervisor) e
 		// The kubelet never evicts a critical pod.
 		active := slices.DeleteFunc(pods.Active(), func(p supervisor.ActivePod) bool { return podspec.IsCritical(p.Pod) })
 		if uid, message := w.findTmpfsHog(ctx, active); message != "" {
-			pods.Evict(uid, supervisor.Eviction{Message: message})
+			pods.Evict(uid, supervisor.Eviction{Message: message, Signal: supervisor.SignalTmpfs})
 		}
 		throttle.prune()
 		for _, p := range active {
 			throttle.ifDue(p.Pod.UID, func() {
-				if message := storage.OverLimit(ctx, p, w); message != "" {
-					pods.Evict(p.Pod.UID, supervisor.Eviction{Message: message, OwnLimit: true})
+				if why, over := storage.OverLimit(ctx, p, w); over {
+					pods.Evict(p.Pod.UID, why)
 				}
 			})
 		}

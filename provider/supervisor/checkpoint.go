@@ -42,6 +42,8 @@ type podCheckpoint struct {
 	// Failure fails a pod that the node had to end, however its containers exit.
 	Failure  *podFailure `json:"verdict,omitempty"`
 	Finished bool        `json:"finished,omitempty"`
+	// ClaimPlugins has the kubelet's plugin for each claim that has been read, by volume. It is for metrics alone.
+	ClaimPlugins map[string]string `json:"claimPlugins,omitempty"`
 }
 
 // podFailure is the reason and the message of a failed pod.

@@ -94,7 +94,22 @@ type Eviction struct {
 	Message string
 	// OwnLimit says that the pod went past a limit of its own, which is no disruption.
 	OwnLimit bool
+	Signal   EvictionSignal
 }
+
+// EvictionSignal says in metrics what was short, or which limit was passed.
+type EvictionSignal string
+
+// All but SignalTmpfs are the kubelet's.
+const (
+	SignalMemory         EvictionSignal = "memory.available"
+	SignalDisk           EvictionSignal = "nodefs.available"
+	SignalInodes         EvictionSignal = "nodefs.inodesFree"
+	SignalTmpfs          EvictionSignal = "tmpfs.available"
+	SignalEmptyDirLimit  EvictionSignal = "emptydirfs.limit"
+	SignalPodLimit       EvictionSignal = "ephemeralpodfs.limit"
+	SignalContainerLimit EvictionSignal = "ephemeralcontainerfs.limit"
+)
 
 // Evict ends a pod with no grace period, and fails it. One that is terminating anyway
 // only loses the rest of its grace period.
@@ -109,6 +124,7 @@ func (s *Supervisor) Evict(uid types.UID, why Eviction) {
 		w.checkpoint.Failure = &podFailure{Reason: provider.ReasonEvicted, Message: why.Message, OwnLimit: why.OwnLimit}
 		w.log.Warn("evicting the pod", "message", why.Message)
 		w.warning("", provider.ReasonEvicted, why.Message)
+		countEvictions(s.lifetime, why.Signal, 1)
 	}
 	beginTermination{w.checkpoint.now()}.apply(w)
 	w.stepNow()

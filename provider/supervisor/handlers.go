@@ -109,6 +109,7 @@ func (w *podWorker) startProbe(key probeKey) context.CancelFunc {
 		Target:    w.probeTarget(ctr, current),
 		StartedAt: time.Now().Add(-w.checkpoint.age(current)),
 		Passing:   key.kind == probe.Liveness || key.kind == probe.Readiness && current.Ready,
+		Tried:     w.metrics.probeCounter(w.checkpoint.Pod, key),
 		Report: func(report probe.Report) {
 			w.mu.Lock()
 			defer w.mu.Unlock()

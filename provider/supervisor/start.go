@@ -10,6 +10,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 
 	"github.com/vkubelet/vkubelet/provider/supervisor/crilog"
+	"github.com/vkubelet/vkubelet/provider/supervisor/timing"
 )
 
 // launchTimeout bounds Launch.Start. Launching again is safe.
@@ -124,7 +125,7 @@ func (s *containerStart) launch(ctx context.Context) error {
 	// A termination must learn whether the launch happened, so it does not interrupt one.
 	ctx, cancel := context.WithTimeoutCause(w.supervisor.lifetime, launchTimeout, fmt.Errorf("the command did not start within %s", launchTimeout))
 	defer cancel()
-	if err := s.start(ctx); err != nil {
+	if err := timed(ctx, timing.StartContainer, func() error { return s.start(ctx) }); err != nil {
 		return &WaitError{Reason: "RunContainerError", Err: err}
 	}
 	w.forgetRun(ctx, s.request.Pod, s.spec.Name, s.next.Attempt-2)

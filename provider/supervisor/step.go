@@ -205,6 +205,7 @@ func (w *podWorker) reconcile() provider.Status {
 	if w.supervisor.isStarted() {
 		w.runProbes(next.probes)
 	}
+	w.metrics.dropIfFinished(w.checkpoint)
 	// Nothing starts without a save of its own, so a full disk need not hide a pod's
 	// status or keep it from stopping.
 	if w.mustSave || !next.status.Settling {

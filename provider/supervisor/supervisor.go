@@ -132,11 +132,16 @@ func Open(ctx context.Context, host provider.Host, config Config) (*Supervisor, 
 // Run supervises the pods until ctx ends or the runtime's Watch fails. Its return stops
 // no container. Call it once.
 func (s *Supervisor) Run(ctx context.Context) error {
+	unpublish, err := s.publishMetrics(ctx)
+	if err != nil {
+		return err
+	}
+	defer unpublish()
 	close(s.started)
 	for _, w := range s.allWorkers() {
 		w.stepNow()
 	}
-	err := s.runtime.Watch(ctx, s.containerChanged)
+	err = s.runtime.Watch(ctx, s.containerChanged)
 
 	s.mu.Lock()
 	s.cancel()

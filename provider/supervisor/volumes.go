@@ -89,6 +89,7 @@ func (w *podWorker) mountVolumes() opFunc {
 		w.volumes.countRefresh(w.checkpoint.now())
 	}
 	w.volumes.tried = version
+	w.wantVolumes()
 	return func(ctx context.Context) (func(), error) {
 		var group errgroup.Group
 		group.SetLimit(volumeWorkers)
@@ -98,7 +99,7 @@ func (w *podWorker) mountVolumes() opFunc {
 		for i := range pod.Spec.Volumes {
 			if spec := &pod.Spec.Volumes[i]; mounted.Has(spec.Name) {
 				group.Go(func() error {
-					paths, err := w.supervisor.mountVolume(ctx, pod, spec, in)
+					paths, err := w.mountAndMeasure(ctx, pod, spec, in)
 					for _, path := range paths {
 						absent[i] = append(absent[i], absentToken{Volume: spec.Name, Path: path})
 					}

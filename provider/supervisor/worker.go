@@ -26,6 +26,7 @@ type podWorker struct {
 	trace      *startTrace
 	changes    runChanges
 	queue      stepQueue
+	metrics    podMetrics
 	// createdFor is the version of the pod for which a container was last created.
 	createdFor atomic.Pointer[v1.Pod]
 	// reconnected and imagesAdded hold a call of Reconnected and of RetryPulls until the next step.

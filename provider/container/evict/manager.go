@@ -185,13 +185,13 @@ func (m *Manager) evictFor(ctx context.Context, s shortage, pods []supervisor.Ac
 	if s.resource != v1.ResourceMemory && !slices.ContainsFunc(m.diskShortages(), func(now shortage) bool { return now.resource == s.resource }) {
 		return nil
 	}
-	return []types.UID{m.evict(victim.Pod, supervisor.Eviction{Message: message})}
+	return []types.UID{m.evict(victim.Pod, supervisor.Eviction{Message: message, Signal: s.signal()})}
 }
 
 func (m *Manager) enforceLimits(ctx context.Context, pods []supervisor.ActivePod) (victims []types.UID) {
 	for _, p := range pods {
-		if message := storage.OverLimit(ctx, p, m.options.Folders); message != "" {
-			victims = append(victims, m.evict(p.Pod, supervisor.Eviction{Message: message, OwnLimit: true}))
+		if why, over := storage.OverLimit(ctx, p, m.options.Folders); over {
+			victims = append(victims, m.evict(p.Pod, why))
 		}
 	}
 	return victims
@@ -238,6 +238,17 @@ func (s shortage) condition() v1.NodeConditionType {
 		return v1.NodeMemoryPressure
 	}
 	return v1.NodeDiskPressure
+}
+
+func (s shortage) signal() supervisor.EvictionSignal {
+	switch s.resource {
+	case v1.ResourceMemory:
+		return supervisor.SignalMemory
+	case resourceInodes:
+		return supervisor.SignalInodes
+	default:
+		return supervisor.SignalDisk
+	}
 }
 
 // Pressure returns the Node conditions that are raised, and nil for the others.

@@ -155,7 +155,8 @@ func TestStorageLimitsSeeVolumesAndWhatAContainerWrites(t *testing.T) {
 	mounts, err := s.Mounts(t.Context(), c, []v1.VolumeMount{{Name: "v", MountPath: "/v"}})
 	must(t, err)
 	overLimit := func() string {
-		return storage.OverLimit(t.Context(), supervisor.ActivePod{Pod: c.Pod, Containers: []supervisor.Container{c}}, storageLayout{s})
+		why, _ := storage.OverLimit(t.Context(), supervisor.ActivePod{Pod: c.Pod, Containers: []supervisor.Container{c}}, storageLayout{s})
+		return why.Message
 	}
 	for dir, want := range map[string]string{mounts[0].Source: "EmptyDir volume", s.WritableDir(c): "ephemeral local storage"} {
 		before := overLimit()

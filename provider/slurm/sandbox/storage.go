@@ -35,8 +35,8 @@ func (s *Sandbox) Watch(ctx context.Context, pods *supervisor.Supervisor) {
 			if podspec.IsCritical(p.Pod) {
 				continue
 			}
-			if message := storage.OverLimit(ctx, p, storageLayout{s}); message != "" {
-				pods.Evict(p.Pod.UID, supervisor.Eviction{Message: message, OwnLimit: true})
+			if why, over := storage.OverLimit(ctx, p, storageLayout{s}); over {
+				pods.Evict(p.Pod.UID, why)
 			}
 		}
 		wait = max(storagePeriod, restFactor*time.Since(began))

@@ -9,6 +9,7 @@ import (
 	"os"
 	"path"
 	"strconv"
+	"time"
 
 	"github.com/moby/sys/userns"
 	"github.com/opencontainers/runtime-spec/specs-go"
@@ -16,11 +17,13 @@ import (
 	v1 "k8s.io/api/core/v1"
 
 	"github.com/vkubelet/vkubelet/provider/podspec"
+	"github.com/vkubelet/vkubelet/provider/supervisor/timing"
 )
 
 // EnsurePod makes the pod's group, or brings it up to date. It lowers a limit only
 // as far as the running containers' own limits and the memory in use allow.
 func (t *Tree) EnsurePod(pod *v1.Pod) error {
+	defer timing.CreateCgroup.Record(time.Now())
 	if err := checkUID(pod.UID); err != nil {
 		return err
 	}
@@ -44,6 +47,7 @@ func (t *Tree) EnsurePod(pod *v1.Pod) error {
 // Resize gives a running container the resources of its spec. Call it for each
 // container that changed: the pod's limits rise before the first and fall after the last.
 func (t *Tree) Resize(pod *v1.Pod, c *v1.Container, id string) error {
+	defer timing.UpdateCgroup.Record(time.Now())
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	group := t.ContainerPath(pod, id)

@@ -21,6 +21,7 @@ import (
 
 	"github.com/vkubelet/vkubelet/provider/podspec"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
+	"github.com/vkubelet/vkubelet/provider/supervisor/timing"
 )
 
 const (
@@ -267,6 +268,7 @@ const removeTimeout = 5 * time.Second
 
 // RemovePod kills whatever is left of the pod, and removes its groups from every hierarchy.
 func (t *Tree) RemovePod(uid types.UID) error {
+	defer timing.DestroyCgroup.Record(time.Now())
 	if err := checkUID(uid); err != nil {
 		return err
 	}

@@ -45,6 +45,28 @@ type Watch struct {
 	Passing bool
 	// Report is called for each failure, each warning and each new result, never concurrently.
 	Report func(Report)
+	// Tried, unless nil, is called for each try that counts. An early one that fails does not.
+	Tried func(Result, time.Duration)
+}
+
+// Result is how a try ended.
+type Result uint8
+
+// Unknown is for a try that the node could not carry out.
+const (
+	Successful Result = iota
+	Failed
+	Unknown
+)
+
+func resultOf(err error) Result {
+	if err == nil {
+		return Successful
+	}
+	if _, unknown := errors.AsType[*unknownError](err); unknown {
+		return Unknown
+	}
+	return Failed
 }
 
 // Report is the outcome of one try.
@@ -118,6 +140,9 @@ func (p *prober) try(ctx context.Context) {
 	}
 	if err == nil || !began.Before(p.countAt) {
 		p.countAt = began.Add(p.period)
+		if p.Tried != nil {
+			p.Tried(resultOf(err), time.Since(began))
+		}
 		report := p.count(err)
 		if warned {
 			report.Warning = warning.Error()

@@ -15,6 +15,8 @@ import (
 	"go.opentelemetry.io/otel/codes"
 	"go.opentelemetry.io/otel/trace"
 	v1 "k8s.io/api/core/v1"
+
+	"github.com/vkubelet/vkubelet/provider/supervisor/timing"
 )
 
 // Puller fills a Store. Its methods may be called concurrently.
@@ -79,7 +81,7 @@ func (p *Puller) findOrPull(ctx context.Context, request Request) (id, repoDiges
 	request.event(false, "Pulling", fmt.Sprintf("Pulling image %q", request.Name))
 	began := time.Now()
 	to, size, err := p.pullAndPin(ctx, name, sources(), request.Critical)
-	if err != nil {
+	if timing.PullImage.Record(ctx, began, err) != nil {
 		if ctx.Err() != nil {
 			return "", "", ctx.Err()
 		}

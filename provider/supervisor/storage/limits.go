@@ -27,31 +27,35 @@ func hasSizeLimit(volume v1.Volume) bool {
 
 // OverLimit says, in the kubelet's words, which of its storage limits a pod exceeds,
 // if any. It reads nothing for a pod that has none.
-func OverLimit(ctx context.Context, p supervisor.ActivePod, layout Layout) string {
+func OverLimit(ctx context.Context, p supervisor.ActivePod, layout Layout) (why supervisor.Eviction, over bool) {
 	for _, volume := range p.Pod.Spec.Volumes {
 		if !hasSizeLimit(volume) {
 			continue
 		}
 		// Printing a quantity writes to it, and the pod is shared.
 		if limit := *volume.EmptyDir.SizeLimit; Measure(ctx, layout.OfEmptyDir(p.Pod, &volume)...).Bytes > limit.Value() {
-			return fmt.Sprintf("Usage of EmptyDir volume %q exceeds the limit %q. ", volume.Name, &limit)
+			return exceeded(supervisor.SignalEmptyDirLimit, fmt.Sprintf("Usage of EmptyDir volume %q exceeds the limit %q. ", volume.Name, &limit)), true
 		}
 	}
 	limits := resource.PodLimits(p.Pod, resource.PodResourcesOptions{})
 	limit := limits.StorageEphemeral()
 	if limit.Sign() <= 0 {
-		return ""
+		return why, false
 	}
 	used := Measure(ctx, layout.OfPod(p)...).Bytes
 	if used > limit.Value() {
-		return fmt.Sprintf("Pod ephemeral local storage usage exceeds the total limit of containers %s. ", limit)
+		return exceeded(supervisor.SignalPodLimit, fmt.Sprintf("Pod ephemeral local storage usage exceeds the total limit of containers %s. ", limit)), true
 	}
 	for _, c := range p.Containers {
 		own := c.Spec.Resources.Limits.StorageEphemeral()
 		// No container holds more than its whole pod, which usually saves a second walk.
 		if own.Sign() > 0 && used > own.Value() && Measure(ctx, layout.OfContainer(c)...).Bytes > own.Value() {
-			return fmt.Sprintf("Container %s exceeded its local ephemeral storage limit %q. ", c.Spec.Name, own)
+			return exceeded(supervisor.SignalContainerLimit, fmt.Sprintf("Container %s exceeded its local ephemeral storage limit %q. ", c.Spec.Name, own)), true
 		}
 	}
-	return ""
+	return why, false
+}
+
+func exceeded(limit supervisor.EvictionSignal, message string) supervisor.Eviction {
+	return supervisor.Eviction{Message: message, OwnLimit: true, Signal: limit}
 }
