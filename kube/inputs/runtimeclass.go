@@ -7,6 +7,7 @@ import (
 	nodev1 "k8s.io/api/node/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
+	"github.com/vkubelet/vkubelet/kube"
 	"github.com/vkubelet/vkubelet/provider"
 )
 
@@ -18,7 +19,7 @@ func (p *podInputs) RuntimeHandler(ctx context.Context, class string) (string, e
 	case p.resolver.offline:
 		return "", fmt.Errorf("%w RuntimeClass %s with no API server", provider.ErrUnread, class)
 	}
-	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	ctx, cancel := context.WithTimeout(ctx, kube.RequestTimeout)
 	defer cancel()
 	// One call is not worth the memory of another typed client.
 	var found nodev1.RuntimeClass
