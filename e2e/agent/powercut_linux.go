@@ -3,6 +3,7 @@ package agent
 import (
 	"errors"
 	"fmt"
+	"os"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -19,7 +20,8 @@ import (
 func (a *Agent) clearKernel() error {
 	pods, err := filepath.Glob(filepath.Join(a.StateDir(), "run", "pods", "*"))
 	for _, pod := range pods {
-		err = errors.Join(err, namespace.Set(filepath.Join(pod, "ns")).Remove())
+		namespaces := namespace.Set(filepath.Join(pod, "ns"))
+		err = errors.Join(err, namespaces.Remove(), UnmountBelow(namespaces.Roots()), os.RemoveAll(namespaces.Roots()))
 	}
 	if link, missing := netlink.LinkByName(network.BridgeName); missing == nil && strings.HasPrefix(link.Attrs().Alias, a.StateDir()+"/") {
 		err = errors.Join(err, netlink.LinkDel(link))

@@ -23,12 +23,16 @@ import (
 )
 
 // node is a harness node whose pods are busybox containers.
-type node struct{ *harness.Node }
+type node struct {
+	*harness.Node
+	// hostUsers is that of its pods.
+	hostUsers *bool
+}
 
 // newBridgeNode prepares a node with the generated bridge, which only one may have at a time.
 func newBridgeNode(t *testing.T, env ...string) node {
 	t.Helper()
-	n := node{harness.NewNode(t, slices.Concat(machine.AgentEnv(), []string{"VKUBELET_CLUSTER_DNS=" + clusterDNS}, env)...)}
+	n := node{Node: harness.NewNode(t, slices.Concat(machine.AgentEnv(), []string{"VKUBELET_CLUSTER_DNS=" + clusterDNS}, env)...)}
 	n.AfterStop = func() {
 		if out, err := n.Subcommand("reset").CombinedOutput(); err != nil {
 			t.Errorf("vkubelet reset: %v\n%s", err, out)
@@ -65,7 +69,7 @@ func (n node) installNetwork() {
 // subnet is the first three parts of the addresses that installNetwork gives out.
 func (n node) subnet() string { return "10.88." + strings.TrimPrefix(n.Name, "node-") + "." }
 
-func (n node) in(t *testing.T) node { return node{n.In(t)} }
+func (n node) in(t *testing.T) node { return node{Node: n.In(t), hostUsers: n.hostUsers} }
 
 func (n node) path(name string) string { return filepath.Join(n.Dir, name) }
 
@@ -97,7 +101,7 @@ func (n node) pod(script string) *v1.Pod {
 	pod := n.Pod(strings.ReplaceAll(test[:min(len(test), 40)], "_", "-")+"-"+rand.String(5), "")
 	pod.Spec.Containers[0] = n.container("main", script)
 	pod.Spec.Volumes = []v1.Volume{{Name: "scratch", VolumeSource: hostPath(n.Scratch(""))}}
-	pod.Spec.SecurityContext = &v1.PodSecurityContext{}
+	pod.Spec.SecurityContext, pod.Spec.HostUsers = &v1.PodSecurityContext{}, n.hostUsers
 	harness.MainOf(pod).SecurityContext = &v1.SecurityContext{}
 	return pod
 }

@@ -21,16 +21,7 @@ func TestPods(t *testing.T) {
 		t.Run(runtime, func(t *testing.T) {
 			t.Parallel()
 			n := prepare(t)
-			n.Env = append(n.Env,
-				"VKUBELET_OCI_RUNTIME="+runtime, "VKUBELET_POD_MAX_PIDS="+podMaxPIDs, "VKUBELET_PODS=250", "VKUBELET_CPU=16",
-				"VKUBELET_CLUSTER_DOMAIN="+clusterDomain,
-				"VKUBELET_RESOLV_CONF="+n.write("resolv.conf", "nameserver 198.51.100.53\nsearch host.test\n"),
-				"VKUBELET_SECCOMP_DIR="+n.path("seccomp"), "VKUBELET_ALLOWED_UNSAFE_SYSCTLS=kernel.msg*",
-			)
-			n.Start()
-			version := n.Object().Status.NodeInfo.ContainerRuntimeVersion
-			expect.Equal(t, "runtime", strings.Split(version, "://")[0], runtime)
-
+			n.startForPodTests(runtime)
 			for name, test := range podTests() {
 				t.Run(name, func(t *testing.T) {
 					t.Parallel()
@@ -41,12 +32,25 @@ func TestPods(t *testing.T) {
 	}
 }
 
+func (n node) startForPodTests(runtime string) {
+	n.T.Helper()
+	n.Env = append(n.Env,
+		"VKUBELET_OCI_RUNTIME="+runtime, "VKUBELET_POD_MAX_PIDS="+podMaxPIDs, "VKUBELET_PODS=250", "VKUBELET_CPU=16",
+		"VKUBELET_CLUSTER_DOMAIN="+clusterDomain,
+		"VKUBELET_RESOLV_CONF="+n.write("resolv.conf", "nameserver 198.51.100.53\nsearch host.test\n"),
+		"VKUBELET_SECCOMP_DIR="+n.path("seccomp"), "VKUBELET_ALLOWED_UNSAFE_SYSCTLS=kernel.msg*",
+	)
+	n.Start()
+	version := n.Object().Status.NodeInfo.ContainerRuntimeVersion
+	expect.Equal(n.T, "runtime", strings.Split(version, "://")[0], runtime)
+}
+
 func podTests() map[string]func(*testing.T, node) {
 	return map[string]func(*testing.T, node){
 		"ImageDefaults": imageDefaults, "EmptyEntrypoint": emptyEntrypoint, "MissingCommand": missingCommand, "Restart": restart,
 		"UsersAndGroups": usersAndGroups, "RunAsNonRoot": runAsNonRoot, "Capabilities": capabilities,
 		"Confinement": confinement, "Privileged": privileged, "Seccomp": seccomp, "Sysctls": sysctls,
-		"Refusals": refusals,
+		"Refusals": refusals, "UserNamespace": userNamespace,
 
 		"PodNamespaces": podNamespaces, "HostNamespaces": hostNamespaces, "SharedProcesses": sharedProcesses,
 		"Debug": debug, "Hosts": hosts, "DNS": dns, "PodNetwork": podNetwork, "HostPort": hostPort,

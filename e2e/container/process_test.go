@@ -64,7 +64,6 @@ func refusals(t *testing.T, n node) {
 		"nfs": func(p *v1.Pod) {
 			harness.Mount(p, "v", v1.VolumeSource{NFS: &v1.NFSVolumeSource{Server: "nfs.test", Path: "/"}})
 		},
-		"hostUsers": func(p *v1.Pod) { p.Spec.HostUsers = new(false) },
 		"volumeDevices": func(p *v1.Pod) {
 			p.Spec.Volumes = append(p.Spec.Volumes, v1.Volume{Name: "disk", VolumeSource: claimed("disk")})
 			harness.MainOf(p).VolumeDevices = []v1.VolumeDevice{{Name: "disk", DevicePath: "/dev/disk"}}

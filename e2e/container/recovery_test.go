@@ -72,49 +72,52 @@ func (n node) laden() (pod *v1.Pod, address string) {
 func TestNothingLeaksWhenKilledDuringStartsAndStops(t *testing.T) {
 	for _, runtime := range []string{"crun", "runc"} {
 		t.Run(runtime, func(t *testing.T) {
-			n := newBridgeNode(t, "VKUBELET_OCI_RUNTIME="+runtime)
-			n.Start()
-			// The first pod brings what all share, such as the bridge. The second shows
-			// how long a start and a stop take here, so that the kills fall within them.
-			var starting, stopping time.Duration
-			for range 2 {
-				pod, address := n.laden()
-				began := time.Now()
-				pod = n.Run(pod)
-				starting = time.Since(began)
-				awaitAnswer(t, address, pod)
-				began = time.Now()
-				n.remove(pod)
-				n.awaitNoPodTraces()
-				stopping = time.Since(began)
-			}
-			clean := n.Traces()
-
-			const points = 9
-			for point := range points {
-				crash := func(within time.Duration) {
-					time.Sleep(within * time.Duration(point) / points)
-					n.Kill()
-					if point%2 == 1 {
-						n.killKeeper()
-					}
-				}
-				pod, address := n.laden()
-				pod = n.Create(pod)
-				crash(starting)
-				if point%3 == 1 {
-					n.DeleteWithin(pod, 0)
-				} else {
-					n.Start()
-					awaitAnswer(t, address, n.Await(pod, "be Ready", harness.Ready))
-					n.DeleteWithin(pod, 1)
-					crash(stopping)
-				}
-				n.Start()
-				n.AwaitGone(pod)
-				n.awaitTraces(fmt.Sprintf("a clean machine after kill %d of %d", point+1, points), clean)
-			}
+			killDuringStartsAndStops(t, newBridgeNode(t, "VKUBELET_OCI_RUNTIME="+runtime))
 		})
+	}
+}
+
+func killDuringStartsAndStops(t *testing.T, n node) {
+	n.Start()
+	// The first pod brings what all share, such as the bridge. The second shows
+	// how long a start and a stop take here, so that the kills fall within them.
+	var starting, stopping time.Duration
+	for range 2 {
+		pod, address := n.laden()
+		began := time.Now()
+		pod = n.Run(pod)
+		starting = time.Since(began)
+		awaitAnswer(t, address, pod)
+		began = time.Now()
+		n.remove(pod)
+		n.awaitNoPodTraces()
+		stopping = time.Since(began)
+	}
+	clean := n.Traces()
+
+	const points = 9
+	for point := range points {
+		crash := func(within time.Duration) {
+			time.Sleep(within * time.Duration(point) / points)
+			n.Kill()
+			if point%2 == 1 {
+				n.killKeeper()
+			}
+		}
+		pod, address := n.laden()
+		pod = n.Create(pod)
+		crash(starting)
+		if point%3 == 1 {
+			n.DeleteWithin(pod, 0)
+		} else {
+			n.Start()
+			awaitAnswer(t, address, n.Await(pod, "be Ready", harness.Ready))
+			n.DeleteWithin(pod, 1)
+			crash(stopping)
+		}
+		n.Start()
+		n.AwaitGone(pod)
+		n.awaitTraces(fmt.Sprintf("a clean machine after kill %d of %d", point+1, points), clean)
 	}
 }
 

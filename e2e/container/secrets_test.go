@@ -22,7 +22,7 @@ func TestFailedStartsQuoteNoSecret(t *testing.T) {
 			var n node
 			var podOf func(name string) *v1.Pod
 			if runtime == "process" {
-				n = node{harness.NewNode(t)}
+				n = node{Node: harness.NewNode(t)}
 				podOf = func(name string) *v1.Pod { return n.Pod(name, "true") }
 			} else {
 				n = newNode(t, "VKUBELET_OCI_RUNTIME="+runtime)

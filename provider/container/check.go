@@ -28,6 +28,7 @@ func (r *ociRuntime) Check(pod *v1.Pod) error {
 		refused.Add(volume.EmptyDir != nil && strings.HasPrefix(string(volume.EmptyDir.Medium), string(v1.StorageMediumHugePages)),
 			spec.Child("volumes").Index(i).Child("emptyDir", "medium"), "huge pages are not supported")
 	}
+	r.checkUsers(&refused, pod)
 	r.checkSeccomp(&refused, supervisor.PodSecurity(pod).SeccompProfile, spec.Child("securityContext"))
 	// On a host without SELinux, labels mean nothing to the kubelet either.
 	const noLabels = "SELinux labels are not supported, except the type spc_t"

@@ -23,6 +23,7 @@ import (
 	"github.com/vkubelet/vkubelet/provider/container/network"
 	"github.com/vkubelet/vkubelet/provider/container/plugins"
 	"github.com/vkubelet/vkubelet/provider/container/routes"
+	"github.com/vkubelet/vkubelet/provider/container/userns"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 	"github.com/vkubelet/vkubelet/provider/supervisor/cgroup"
 	"github.com/vkubelet/vkubelet/provider/supervisor/hostinfo"
@@ -103,6 +104,8 @@ type ociRuntime struct {
 	pods     *supervisor.Supervisor
 
 	appArmor appArmor
+	users    userSupport
+	idRanges *userns.Allocator
 
 	// runDir is a tmpfs for state that must not survive a reboot. Each pod has a size-limited tmpfs inside it.
 	runDir string
@@ -137,6 +140,7 @@ func newRuntime(ctx context.Context, host provider.Host, settings *Settings) (*o
 	if err := mount.EnsureTmpfs(r.runDir, unix.MS_NOSUID|unix.MS_NODEV, "mode=700"); err != nil {
 		return nil, fmt.Errorf("%w; the container provider needs root with every capability, and cannot run in an unprivileged container", err)
 	}
+	r.users, r.idRanges = r.readUserSupport(ctx), r.newIDAllocator()
 	if r.cgroups, err = cgroup.Open(cgroup.Options{
 		Name: host.NodeName, PodPIDs: int64(settings.Cgroups.PodMaxPIDs), Capacity: r.facts.node.Capacity, Reserved: settings.reserved(),
 	}); err != nil {
@@ -187,11 +191,12 @@ func (r *ociRuntime) Node(ctx context.Context) (provider.NodeInfo, error) {
 		Runtime: &v1.NodeFeatures{SupplementalGroupsPolicy: new(true)},
 		// The default handler has no name.
 		Handlers: []v1.NodeRuntimeHandler{{Features: &v1.NodeRuntimeHandlerFeatures{
-			RecursiveReadOnlyMounts: new(r.facts.recursiveReadOnly), UserNamespaces: new(false),
+			RecursiveReadOnlyMounts: new(r.facts.recursiveReadOnly),
 		}}},
 		Declared: []string{"InPlacePodVerticalScalingInitContainers"},
 	}
 	info.Features.Handlers = r.withNamedHandlers(info.Features.Handlers)
+	r.users.describe(info.Features.Handlers)
 	info.ReachesClusterIPs = true
 	info.Storage = r.csi.Storage()
 	info.Images = r.images.List()

@@ -56,7 +56,10 @@ func (r *ociRuntime) findOrStartPause(ctx context.Context, pod *v1.Pod) (int, er
 	if err := os.MkdirAll(spec.Root.Path, 0o700); err != nil {
 		return 0, err
 	}
-	if err := errors.Join(os.Chmod(spec.Root.Path, 0o755), writeSpec(bundle, spec)); err != nil {
+	if err := errors.Join(os.Chmod(spec.Root.Path, 0o755), r.putPauseInUserNamespace(pod, spec)); err != nil {
+		return 0, err
+	}
+	if err := writeSpec(bundle, spec); err != nil {
 		return 0, err
 	}
 	// It has no output to keep and no exit to record, so the keeper is not asked.
@@ -68,6 +71,23 @@ func (r *ociRuntime) findOrStartPause(ctx context.Context, pod *v1.Pod) (int, er
 		return pid, err
 	}
 	return 0, errors.New("its first process ended at once; is this binary statically linked, and executable by all users?")
+}
+
+// putPauseInUserNamespace makes the pod's user namespace, if it has one, the owner of its PID namespace.
+func (r *ociRuntime) putPauseInUserNamespace(pod *v1.Pod, spec *specs.Spec) error {
+	if !hasUserNamespace(pod) {
+		return nil
+	}
+	dirs := r.podDirs(pod.UID)
+	users, err := dirs.userMapping()
+	if err != nil {
+		return err
+	}
+	// The runtime makes the mount points as the pod's root.
+	if err := os.Chown(spec.Root.Path, users.IDs.Root(), users.IDs.Root()); err != nil {
+		return err
+	}
+	return dirs.joinUsers(spec, pauseID(pod), users)
 }
 
 // runningPID is zero for a container that does not run.

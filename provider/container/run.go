@@ -48,6 +48,9 @@ func (r *ociRuntime) CreateContainer(ctx context.Context, request supervisor.Req
 	if err := b.build(ctx); err != nil {
 		return supervisor.Launch{}, err
 	}
+	if err := b.enterUserNamespace(ctx); err != nil {
+		return supervisor.Launch{}, err
+	}
 	// A resize may have come while the container was not running.
 	if request.SpecChanged {
 		err = r.cgroups.EnsurePod(request.Pod)

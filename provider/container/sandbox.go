@@ -51,8 +51,12 @@ func (r *ociRuntime) StartSandbox(ctx context.Context, pod *v1.Pod, in provider.
 			return nil, err
 		}
 	}
+	ids, err := r.assignIDs(ctx, pod)
+	if err != nil {
+		return nil, err
+	}
 	namespaces := dirs.namespaces()
-	if err := namespaces.Create(namespace.Spec{Network: !pod.Spec.HostNetwork, IPC: !pod.Spec.HostIPC, Hostname: hostname}); err != nil {
+	if err := namespaces.Create(namespace.Spec{Network: !pod.Spec.HostNetwork, IPC: !pod.Spec.HostIPC, Hostname: hostname, IDs: ids}); err != nil {
 		return nil, err
 	}
 	ips := r.host.NodeIPs()
@@ -265,7 +269,7 @@ func (d podDirs) checkTmpfsSpace(bytes int) error {
 func (r *ociRuntime) removeRunFolders(ctx context.Context, c supervisor.Container) error {
 	dirs := r.podDirs(c.Pod.UID)
 	return r.mountCalls.Run(ctx, dirs.bundle(c.ID), mount.RemovalTimeout, func(context.Context, func()) error {
-		return mount.Remove(dirs.bundle(c.ID), dirs.copies(c.ID), dirs.message(c.ID))
+		return mount.Remove(dirs.root(c.ID), dirs.bundle(c.ID), dirs.copies(c.ID), dirs.message(c.ID))
 	})
 }
 
@@ -278,6 +282,6 @@ func (r *ociRuntime) removeSandbox(ctx context.Context, uid types.UID) error {
 		if err := mount.EmptyFolder(unix.AT_FDCWD, dirs.run); err != nil && !errors.Is(err, fs.ErrNotExist) {
 			return err
 		}
-		return mount.Remove(dirs.run, dirs.disk)
+		return mount.Remove(dirs.namespaces().Roots(), dirs.run, dirs.disk)
 	})
 }

@@ -16,6 +16,7 @@ import (
 	"github.com/vkubelet/vkubelet/provider/container/evict"
 	"github.com/vkubelet/vkubelet/provider/container/network"
 	"github.com/vkubelet/vkubelet/provider/container/routes"
+	"github.com/vkubelet/vkubelet/provider/container/userns"
 	"github.com/vkubelet/vkubelet/provider/setting"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 	"github.com/vkubelet/vkubelet/provider/supervisor/dns"
@@ -27,12 +28,13 @@ type Settings struct {
 	Supervisor supervisor.Options       `section:"The container, process and slurm providers"`
 	Cgroups    supervisor.CgroupOptions `section:"The container and process providers"`
 
-	Runtime       string          `section:"The container provider" env:"VKUBELET_OCI_RUNTIME" default:"crun, else runc, from PATH; runc where the cgroup layout is hybrid" allowed:"the name or path of a program" doc:"The OCI runtime that starts containers."`
-	Handlers      RuntimeHandlers `env:"VKUBELET_RUNTIME_HANDLERS" allowed:"name=program, joined by commas, such as nvidia=/usr/bin/nvidia-container-runtime; flags may follow a program" doc:"The programs behind the handlers that RuntimeClasses name. Each must have runc's command line. The handler runc needs no entry, nor does crun where it is installed."`
-	LogDir        setting.Path    `env:"VKUBELET_POD_LOG_DIR" envDefault:"/var/log/pods" allowed:"the path of a folder" doc:"Where containers' logs are kept, in the kubelet's layout. Links to them go in the folder named containers beside it."`
-	KubeletDir    setting.Path    `env:"VKUBELET_KUBELET_DIR" envDefault:"/var/lib/kubelet" allowed:"the path of a folder" doc:"Where CSI drivers, device plugins and their exporters find the node, and where CSI volumes are mounted. Their manifests must name the same folder."`
-	SeccompDir    setting.Path    `env:"VKUBELET_SECCOMP_DIR" envDefault:"/var/lib/kubelet/seccomp" allowed:"the path of a folder" doc:"Where seccomp profiles of type Localhost are found."`
-	UnsafeSysctls Sysctls         `env:"VKUBELET_ALLOWED_UNSAFE_SYSCTLS" allowed:"names joined by commas, each of which may end in *, such as net.core.somaxconn,kernel.msg*" doc:"The sysctls that pods may set besides the safe ones. Each must belong to a pod's network or IPC namespace."`
+	Runtime          string          `section:"The container provider" env:"VKUBELET_OCI_RUNTIME" default:"crun, else runc, from PATH; runc where the cgroup layout is hybrid" allowed:"the name or path of a program" doc:"The OCI runtime that starts containers."`
+	Handlers         RuntimeHandlers `env:"VKUBELET_RUNTIME_HANDLERS" allowed:"name=program, joined by commas, such as nvidia=/usr/bin/nvidia-container-runtime; flags may follow a program" doc:"The programs behind the handlers that RuntimeClasses name. Each must have runc's command line. The handler runc needs no entry, nor does crun where it is installed."`
+	LogDir           setting.Path    `env:"VKUBELET_POD_LOG_DIR" envDefault:"/var/log/pods" allowed:"the path of a folder" doc:"Where containers' logs are kept, in the kubelet's layout. Links to them go in the folder named containers beside it."`
+	KubeletDir       setting.Path    `env:"VKUBELET_KUBELET_DIR" envDefault:"/var/lib/kubelet" allowed:"the path of a folder" doc:"Where CSI drivers, device plugins and their exporters find the node, and where CSI volumes are mounted. Their manifests must name the same folder."`
+	SeccompDir       setting.Path    `env:"VKUBELET_SECCOMP_DIR" envDefault:"/var/lib/kubelet/seccomp" allowed:"the path of a folder" doc:"Where seccomp profiles of type Localhost are found."`
+	UserNamespaceIDs userns.Pool     `env:"VKUBELET_USER_NAMESPACE_ID_RANGE" default:"the subordinate IDs of the user kubelet, else 65536-1899954175" allowed:"first-last, in whole blocks of 65536 and without the first, such as 65536-7274495" doc:"Each pod with hostUsers: false gets 65536 of these user and group IDs. Nothing else on the host may use them, another agent included."`
+	UnsafeSysctls    Sysctls         `env:"VKUBELET_ALLOWED_UNSAFE_SYSCTLS" allowed:"names joined by commas, each of which may end in *, such as net.core.somaxconn,kernel.msg*" doc:"The sysctls that pods may set besides the safe ones. Each must belong to a pod's network or IPC namespace."`
 
 	Network network.Options `section:"The container provider's network"`
 	DNS     dns.Options

@@ -18,6 +18,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/utils/ptr"
 
+	"github.com/vkubelet/vkubelet/provider/container/userns"
 	"github.com/vkubelet/vkubelet/provider/supervisor/containerspec"
 )
 
@@ -105,6 +106,10 @@ func (b *specBuilder) addHostDevices() error {
 			stat, kind := info.Sys().(*syscall.Stat_t), "b"
 			if info.Mode()&fs.ModeCharDevice != 0 {
 				kind = "c"
+			}
+			if hasUserNamespace(b.request.Pod) {
+				// Its privileges end with its namespace, so it must not own the host's disks.
+				stat.Uid, stat.Gid = userns.Size, userns.Size
 			}
 			b.spec.Linux.Devices = append(b.spec.Linux.Devices, specs.LinuxDevice{
 				Path: path, Type: kind, Major: int64(unix.Major(stat.Rdev)), Minor: int64(unix.Minor(stat.Rdev)),

@@ -137,7 +137,7 @@ func table() []section {
 		{"runtimeClassName", byRuntime, yesBut("yes, with [a handler](configuration.md#the-container-provider); else the pod waits"), noClasses, passed, byDialect, noClasses},
 		{"hostNetwork hostPID hostIPC", byRuntime, yes, alwaysSo, hostAccess, byDialect, depends("only `hostNetwork`")},
 		{"shareProcessNamespace", byRuntime, yes, alwaysSo, passed, byDialect, ownProcesses},
-		{"hostUsers!=true", byRuntime, no("user namespaces are not supported"), notConfined, ifKept, byDialect, alwaysSo},
+		{"hostUsers!=true", byRuntime, yesBut("needs Linux 6.3, and volumes whose file systems have ID-mapped mounts; no `Bidirectional` propagation"), notConfined, ifKept, byDialect, alwaysSo},
 		{"hostname subdomain", byRuntime, yes, yesBut("`hostname` sets `HOSTNAME`; the host's own name stays, as with `hostNetwork`"),
 			yesBut("[the home names](cluster.md#the-pods-full-name)"), passed, yes},
 		{"hostnameOverride", byRuntime, yes, yesBut("sets `HOSTNAME`"), ifKept, passed, yes},

@@ -199,11 +199,16 @@ func (s *Store) mountImage(id string, img *storedImage) error {
 	if err := os.Symlink(img.id, filepath.Join(dir, pinLink)); err != nil {
 		return err
 	}
+	return mountOverlay(dir, s.lowers(img), volatile)
+}
+
+// lowers are the folders of an image's layers, topmost first.
+func (s *Store) lowers(img *storedImage) []string {
 	lowers := []string{s.path(imagesDir, img.id, treeDir)}
 	for _, tree := range s.trees(img) {
 		lowers = append(lowers, tree.path)
 	}
-	return mountOverlay(dir, lowers, volatile)
+	return lowers
 }
 
 // probePrefix starts the names of the probes' folders, and of no run's.
@@ -305,15 +310,21 @@ func mountOverlay(dir string, lowers []string, volatile bool) error {
 }
 
 func removeOverlay(dir string) error {
-	rootfs := filepath.Join(dir, rootfsDir)
+	if err := errors.Join(unmountAll(filepath.Join(dir, rootfsDir)), unmountAll(filepath.Join(dir, mappedDir))); err != nil {
+		return err
+	}
+	return os.RemoveAll(dir)
+}
+
+func unmountAll(path string) error {
 	for {
-		switch err := unix.Unmount(rootfs, unix.MNT_DETACH|unix.UMOUNT_NOFOLLOW); {
+		switch err := unix.Unmount(path, unix.MNT_DETACH|unix.UMOUNT_NOFOLLOW); {
 		case err == nil: // another mount may lie under it
 		case errors.Is(err, unix.EINVAL), errors.Is(err, unix.ENOENT), errors.Is(err, unix.ENOTDIR):
-			return os.RemoveAll(dir)
-		case errors.Is(err, unix.EPERM) && unix.Rmdir(rootfs) == nil: // so nothing was mounted
+			return nil
+		case errors.Is(err, unix.EPERM) && unix.Rmdir(path) == nil: // so nothing was mounted
 		default:
-			return &fs.PathError{Op: "unmount", Path: rootfs, Err: err}
+			return &fs.PathError{Op: "unmount", Path: path, Err: err}
 		}
 	}
 }

@@ -1,0 +1,121 @@
+//go:build linux
+
+package container
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
+	"golang.org/x/sys/unix"
+	"k8s.io/utils/ptr"
+
+	"github.com/vkubelet/vkubelet/provider/container/userns"
+	"github.com/vkubelet/vkubelet/provider/supervisor"
+	"github.com/vkubelet/vkubelet/provider/supervisor/mount"
+)
+
+// enterUserNamespace adapts a finished configuration to a pod with hostUsers: false.
+// All before it works with the IDs that files have on the host.
+func (b *specBuilder) enterUserNamespace(ctx context.Context) error {
+	if !hasUserNamespace(b.request.Pod) {
+		return nil
+	}
+	users, err := b.dirs.userMapping()
+	if err != nil {
+		return err
+	}
+	if err := checkMapped(b.spec.Process.User); err != nil {
+		return supervisor.ConfigError(err)
+	}
+	if err := b.mapMounts(ctx, users); err != nil {
+		return supervisor.ConfigError(err)
+	}
+	if err := b.mapDevices(users.IDs); err != nil {
+		return err
+	}
+	if err := b.runtime.images.MapIDs(b.request.ID, users); err != nil {
+		return err
+	}
+	return b.dirs.joinUsers(&b.spec, b.request.ID, users)
+}
+
+func checkMapped(who specs.User) error {
+	const outside = "hostUsers is false, so the pod has only the IDs up to %d, and not the %s %d"
+	if who.UID >= userns.Size {
+		return fmt.Errorf(outside+" (from runAsUser or the image)", userns.Size-1, "user", who.UID)
+	}
+	if gid := slices.Max(append([]uint32{who.GID}, who.AdditionalGids...)); gid >= userns.Size {
+		return fmt.Errorf(outside+" (from runAsGroup, fsGroup, supplementalGroups, a volume or the image)", userns.Size-1, "group", gid)
+	}
+	return nil
+}
+
+// mapMounts replaces the source of each bind mount with an ID-mapped mount of it. A runtime
+// could be asked to, but an old one would ignore that, and a new one not say which mount failed.
+func (b *specBuilder) mapMounts(ctx context.Context, users userns.Mapping) error {
+	pins := mount.Pins{Dir: filepath.Join(b.dirs.bundle(b.request.ID), "pins"), Calls: &b.runtime.mountCalls}
+	for i := range b.spec.Mounts {
+		m := &b.spec.Mounts[i]
+		if m.Type != "bind" {
+			continue
+		}
+		propagation := uint64(unix.MS_PRIVATE)
+		if slices.Contains(m.Options, "rslave") {
+			propagation = unix.MS_SLAVE
+		}
+		source := m.Source
+		attach := func(source, target string) error { return users.Bind(source, target, propagation) }
+		open := func(context.Context) (*os.File, error) { return os.OpenFile(source, unix.O_PATH, 0) }
+		var err error
+		if m.Source, _, err = pins.Pin(ctx, source, "mapped-"+strconv.Itoa(i), attach, open); err != nil {
+			return fmt.Errorf("hostUsers is false, but the volume at %s cannot be mounted with the pod's IDs: %w", m.Destination, err)
+		}
+	}
+	return nil
+}
+
+// mapDevices makes the nodes of the devices that the container was given, as nothing in a user
+// namespace can. runc would mount the host's node of the same path, whose owner the pod lacks.
+// That is right for a device whose owner is not one of the pod's IDs.
+func (b *specBuilder) mapDevices(ids userns.Range) error {
+	dir := filepath.Join(b.dirs.bundle(b.request.ID), "devices")
+	var left []specs.LinuxDevice
+	for i, device := range b.spec.Linux.Devices {
+		uid, gid := ptr.Deref(device.UID, 0), ptr.Deref(device.GID, 0)
+		if uid >= userns.Size || gid >= userns.Size {
+			left = append(left, device)
+			continue
+		}
+		if err := mount.EnsureTmpfs(dir, unix.MS_NOSUID|unix.MS_NOEXEC, "mode=700"); err != nil {
+			return err
+		}
+		node := filepath.Join(dir, strconv.Itoa(i))
+		if err := makeDevice(node, device); err != nil {
+			return fmt.Errorf("making the device %s: %w", device.Path, err)
+		}
+		if err := errors.Join(os.Chown(node, ids.Host(uid), ids.Host(gid)), os.Chmod(node, ptr.Deref(device.FileMode, 0o666)&fs.ModePerm)); err != nil {
+			return err
+		}
+		b.spec.Mounts = append(b.spec.Mounts, bind(node, device.Path, false))
+	}
+	b.spec.Linux.Devices = left
+	return nil
+}
+
+func makeDevice(path string, device specs.LinuxDevice) error {
+	kind := uint32(unix.S_IFCHR)
+	switch device.Type {
+	case "b":
+		kind = unix.S_IFBLK
+	case "p":
+		kind = unix.S_IFIFO
+	}
+	return os.NewSyscallError("mknod", unix.Mknod(path, kind, int(unix.Mkdev(uint32(device.Major), uint32(device.Minor)))))
+}

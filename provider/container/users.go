@@ -1,0 +1,152 @@
+//go:build linux
+
+package container
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
+	"golang.org/x/sys/unix"
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/sets"
+	"k8s.io/apimachinery/pkg/util/validation/field"
+	"k8s.io/utils/ptr"
+
+	"github.com/vkubelet/vkubelet/provider/container/namespace"
+	"github.com/vkubelet/vkubelet/provider/container/userns"
+	"github.com/vkubelet/vkubelet/provider/podspec"
+	"github.com/vkubelet/vkubelet/provider/supervisor"
+	"github.com/vkubelet/vkubelet/provider/supervisor/mount"
+)
+
+func hasUserNamespace(pod *v1.Pod) bool { return !ptr.Deref(pod.Spec.HostUsers, true) }
+
+func (r *ociRuntime) newIDAllocator() *userns.Allocator {
+	return &userns.Allocator{
+		Dir: r.diskDir, Pool: r.settings.UserNamespaceIDs,
+		InUse: func(uid types.UID) (userns.Range, error) { return r.podDirs(uid).namespaces().IDs() },
+	}
+}
+
+// checkUsers refuses what a pod with a user namespace cannot have.
+func (r *ociRuntime) checkUsers(refused *podspec.Refusals, pod *v1.Pod) {
+	if !hasUserNamespace(pod) {
+		return
+	}
+	spec := field.NewPath("spec")
+	if why := r.users.kernel; why != nil {
+		refused.AddNodeLocal(true, spec.Child("hostUsers"), why.Error())
+	}
+	// The API server refuses these too, but it does not see a static pod first.
+	refused.Add(pod.Spec.HostNetwork || pod.Spec.HostPID || pod.Spec.HostIPC, spec.Child("hostUsers"), "false rules out hostNetwork, hostPID and hostIPC")
+	for _, ctr := range supervisor.PodContainers(pod) {
+		for i, asked := range ctr.VolumeMounts {
+			refused.Add(ptr.Deref(asked.MountPropagation, "") == v1.MountPropagationBidirectional,
+				ctr.Path.Child("volumeMounts").Index(i).Child("mountPropagation"), "no mount propagates to the host when hostUsers is false")
+		}
+	}
+}
+
+// assignIDs is zero for a pod with the host's users.
+func (r *ociRuntime) assignIDs(ctx context.Context, pod *v1.Pod) (userns.Range, error) {
+	if !hasUserNamespace(pod) {
+		return 0, nil
+	}
+	engine, err := r.engineOf(r.podDirs(pod.UID).disk)
+	if err == nil {
+		err = engine.checkUsers(ctx)
+	}
+	if err != nil {
+		return 0, err
+	}
+	ids, err := r.idRanges.Assign(ctx, pod.UID)
+	if err != nil {
+		return 0, fmt.Errorf("create user namespace: %w", err)
+	}
+	return ids, nil
+}
+
+// userMapping fails unless the pod has its user namespace.
+func (d podDirs) userMapping() (userns.Mapping, error) {
+	namespaces := d.namespaces()
+	ids, err := namespaces.IDs()
+	if err == nil && ids == 0 {
+		err = errors.New("hostUsers is false, but the pod's user namespace is gone")
+	}
+	return userns.Mapping{IDs: ids, Path: namespaces.User()}, err
+}
+
+// root is where the OCI runtime finds the root file system of a container in a user namespace.
+func (d podDirs) root(id string) string { return filepath.Join(d.namespaces().Roots(), id) }
+
+// joinUsers puts a container in the pod's user namespace, with a root that can be reached from there.
+func (d podDirs) joinUsers(spec *specs.Spec, id string, users userns.Mapping) error {
+	root := d.root(id)
+	if err := errors.Join(d.namespaces().MakeRoots(users.IDs), mount.Remove(root)); err != nil {
+		return err
+	}
+	if err := os.Mkdir(root, 0o700); err != nil {
+		return err
+	}
+	if err := unix.Mount(spec.Root.Path, root, "", unix.MS_BIND, ""); err != nil {
+		return fmt.Errorf("mounting the root file system at %s: %w", root, err)
+	}
+	spec.Root.Path = root
+	spec.Linux.Namespaces = append(spec.Linux.Namespaces, specs.LinuxNamespace{Type: specs.UserNamespace, Path: users.Path})
+	// The path should do, but crun and older versions of runc learn who the pod's root is only from these.
+	ids := []specs.LinuxIDMapping{{HostID: uint32(users.IDs), Size: userns.Size}}
+	spec.Linux.UIDMappings, spec.Linux.GIDMappings = ids, ids
+	return nil
+}
+
+// userSupport says what can run a pod with hostUsers: false.
+type userSupport struct {
+	// kernel says why nothing can.
+	kernel error
+	// handlers are those that can. The default one has no name.
+	handlers sets.Set[string]
+}
+
+// readUserSupport runs no program but one that the operator has put in the place of crun or runc.
+func (r *ociRuntime) readUserSupport(ctx context.Context) userSupport {
+	support := userSupport{kernel: namespace.CheckUsers(), handlers: sets.New[string]()}
+	if support.kernel != nil {
+		return support
+	}
+	// A handler that hangs must not hold up the agent's start for long.
+	ctx, cancel := context.WithTimeout(ctx, 5*time.Second)
+	defer cancel()
+	for _, handler := range append(RuntimeHandlers{{Program: r.engine.program}}, r.handlers...) {
+		if r.engine.forHandler(handlerRecord{RuntimeHandler: handler}).checkUsers(ctx) == nil {
+			support.handlers.Insert(handler.Name)
+		}
+	}
+	return support
+}
+
+// describe sets the feature in a Node's runtimeHandlers, which may share their features.
+func (s userSupport) describe(handlers []v1.NodeRuntimeHandler) {
+	for i, handler := range handlers {
+		handlers[i].Features = handler.Features.DeepCopy()
+		handlers[i].Features.UserNamespaces = new(s.handlers.Has(handler.Name))
+	}
+}
+
+// checkUsers accepts crun, runc and their wrappers. A runtime with a kernel of its own would leave the namespace unused.
+func (e engine) checkUsers(ctx context.Context) error {
+	if name := filepath.Base(e.program); name == "crun" || name == "runc" {
+		return nil
+	}
+	out, err := e.run(ctx, "--version")
+	if text := "\n" + string(out); err != nil || strings.Contains(text, "\ncrun version ") || strings.Contains(text, "\nrunc version ") {
+		return err
+	}
+	return fmt.Errorf("can't set `spec.hostUsers: false`, runtime does not support user namespaces: %s is neither crun nor runc, nor a wrapper of them", e.program)
+}
