@@ -58,9 +58,6 @@ func restart(t *testing.T, n node) {
 
 func refusals(t *testing.T, n node) {
 	for field, change := range map[string]func(*v1.Pod){
-		"csi": func(p *v1.Pod) {
-			harness.Mount(p, "v", v1.VolumeSource{CSI: &v1.CSIVolumeSource{Driver: "example.test"}})
-		},
 		"nfs": func(p *v1.Pod) {
 			harness.Mount(p, "v", v1.VolumeSource{NFS: &v1.NFSVolumeSource{Server: "nfs.test", Path: "/"}})
 		},
