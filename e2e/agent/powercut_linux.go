@@ -16,7 +16,7 @@ import (
 	"github.com/vkubelet/vkubelet/provider/container/network"
 )
 
-// clearKernel removes the pods' namespaces, the mounts in the state directory, and the bridge if it is this agent's.
+// clearKernel removes the pods' namespaces, the mounts in the state directory and the kubelet's folder, and the bridge if it is this agent's.
 func (a *Agent) clearKernel() error {
 	pods, err := filepath.Glob(filepath.Join(a.StateDir(), "run", "pods", "*"))
 	for _, pod := range pods {
@@ -26,7 +26,7 @@ func (a *Agent) clearKernel() error {
 	if link, missing := netlink.LinkByName(network.BridgeName); missing == nil && strings.HasPrefix(link.Attrs().Alias, a.StateDir()+"/") {
 		err = errors.Join(err, netlink.LinkDel(link))
 	}
-	return errors.Join(err, UnmountBelow(a.StateDir()))
+	return errors.Join(err, UnmountBelow(a.StateDir()), UnmountBelow(a.KubeletDir()))
 }
 
 // UnmountBelow removes every mount under a folder.
