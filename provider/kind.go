@@ -60,6 +60,8 @@ type Capabilities struct {
 	DaemonSetPods bool
 	// VolumeClaims says that the provider calls Inputs.Claim. It gets Host.Storage, and doctor checks the rights for both.
 	VolumeClaims bool
+	// RuntimeClasses says that the provider calls [RuntimeHandler], so that doctor checks the right for it.
+	RuntimeClasses bool
 	// Images says that the provider is an [ImageStore]. It must be HostLocal.
 	Images bool
 	// Routes allows the Routes feature gate. The provider must be a [Router].

@@ -76,6 +76,9 @@ func neededRights(c *config.Config) []rule {
 			{Right: kube.Right{Verbs: verbs("get"), Group: storagev1.GroupName, Resource: "volumeattachments"}, onlyFor: csi, perPod: unnamed},
 		}...)
 	}
+	if c.Kind.Capabilities.RuntimeClasses {
+		rules = append(rules, rule{Right: kube.Right{Verbs: verbs("get"), Group: "node.k8s.io", Resource: "runtimeclasses"}})
+	}
 	if c.Namespace != "" {
 		// Before it removes a pod that it does not know, the agent looks in every namespace.
 		rules = append(rules, rule{Right: kube.Right{Verbs: verbs("list"), Resource: "pods", Selector: onNode(nodeName)}})

@@ -21,6 +21,7 @@ func Kind() provider.Kind {
 		Summary: "runs OCI images on this Linux host, through crun or runc; needs root",
 		Capabilities: provider.Capabilities{
 			HostLocal: true, NoQueue: true, DaemonSetPods: true, VolumeClaims: true, Images: true, Routes: true, LoadBalancers: true,
+			RuntimeClasses: true,
 		},
 		Settings: func() provider.Settings { return new(Settings) },
 		Commands: []provider.Command{daemon.Command(), {Name: pauseCommand, Run: runPause}},
