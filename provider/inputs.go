@@ -71,6 +71,9 @@ type EnvFacts struct {
 	// Defaults are a device plugin's variables, which yield to all others. As under the kubelet,
 	// the command and a subPathExpr can refer to them, and another variable cannot.
 	Defaults []EnvVar
+	// FileKey resolves a fileKeyRef, and is nil if the provider cannot. An optional one may be absent.
+	// Its values are treated as a Secret's.
+	FileKey func(ctx context.Context, ref *v1.FileKeySelector) (value string, present bool, err error)
 }
 
 // Env is a container's environment, with every reference resolved.

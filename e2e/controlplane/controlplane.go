@@ -147,6 +147,7 @@ func (c *ControlPlane) StartAPIServer(ctx context.Context) error {
 		"--kubelet-client-certificate=kubelet-client.crt", "--kubelet-client-key=kubelet-client.key",
 		"--service-account-key-file=tokens.key", "--service-account-signing-key-file=tokens.key",
 		"--service-account-issuer=https://kubernetes.default.svc",
+		"--feature-gates=ImageVolume=true,EnvFiles=true",
 		// Tokens last as long as was asked, rather than a year.
 		"--service-account-extend-token-expiration=false",
 	}

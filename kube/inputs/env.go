@@ -33,8 +33,9 @@ func (p *podInputs) Env(ctx context.Context, container *v1.Container, facts prov
 		reads:     p.readSources(ctx, pod.Namespace, container),
 	}
 	reader.downward.podIPs = facts.PodIPs
+	reader.fileKey = facts.FileKey
 	vars := newVariables(facts.Vars, serviceVars)
-	err = reader.addTo(vars)
+	err = reader.addTo(ctx, vars)
 
 	// A source is watched only while it keeps the container from starting.
 	me := follower{pod: p, container: container.Name}
@@ -121,9 +122,11 @@ type envReader struct {
 	namespace string
 	downward  downwardAPI
 	reads     map[Source]*sourceRead
+	// fileKey is provider.EnvFacts.FileKey.
+	fileKey func(context.Context, *v1.FileKeySelector) (string, bool, error)
 }
 
-func (r envReader) addTo(vars *variables) error {
+func (r envReader) addTo(ctx context.Context, vars *variables) error {
 	for i, from := range r.container.EnvFrom {
 		ref, ok := wholeRef(r.namespace, from)
 		if !ok {
@@ -142,18 +145,23 @@ func (r envReader) addTo(vars *variables) error {
 			vars.set(variable.Name, podspec.Expand(variable.Value, vars.lookup), vars.refersToSecret(variable.Value))
 			continue
 		}
-		value, present, err := r.valueFrom(variable)
+		value, present, err := r.valueFrom(ctx, variable)
 		if err != nil {
 			return err
 		}
+		fromFile := variable.ValueFrom.FileKeyRef != nil
+		if fromFile {
+			// A few bytes of the spec can ask for one large value again and again.
+			vars.expanded += len(value)
+		}
 		if present {
-			vars.set(variable.Name, value, variable.ValueFrom.SecretKeyRef != nil)
+			vars.set(variable.Name, value, fromFile || variable.ValueFrom.SecretKeyRef != nil)
 		}
 	}
 	return nil
 }
 
-func (r envReader) valueFrom(variable v1.EnvVar) (value string, present bool, err error) {
+func (r envReader) valueFrom(ctx context.Context, variable v1.EnvVar) (value string, present bool, err error) {
 	from := variable.ValueFrom
 	if from.FieldRef != nil {
 		value, err = r.downward.field(from.FieldRef.FieldPath)
@@ -162,6 +170,9 @@ func (r envReader) valueFrom(variable v1.EnvVar) (value string, present bool, er
 	if from.ResourceFieldRef != nil {
 		value, err = r.downward.resource(from.ResourceFieldRef, r.container)
 		return value, true, err
+	}
+	if from.FileKeyRef != nil && r.fileKey != nil {
+		return r.fileKey(ctx, from.FileKeyRef)
 	}
 	ref, ok := keyRef(r.namespace, from)
 	if !ok {

@@ -147,6 +147,9 @@ func recentFeatures(pod *v1.Pod) (fields []string) {
 	for _, c := range slices.Concat(spec.InitContainers, spec.Containers) {
 		of := " of container " + c.Name
 		note(c.RestartPolicy != nil, "restartPolicy"+of)
+		note(slices.ContainsFunc(c.Env, func(variable v1.EnvVar) bool {
+			return variable.ValueFrom != nil && variable.ValueFrom.FileKeyRef != nil
+		}), "env.valueFrom.fileKeyRef"+of)
 		note(len(c.RestartPolicyRules) > 0, "restartPolicyRules"+of)
 		note(c.Lifecycle != nil && c.Lifecycle.StopSignal != nil, "lifecycle.stopSignal"+of)
 		note(slices.ContainsFunc(c.VolumeMounts, func(mount v1.VolumeMount) bool {

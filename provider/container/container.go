@@ -230,6 +230,7 @@ func (r *ociRuntime) neededImages() (names []string) {
 	for _, active := range r.pods.Active() {
 		// A pod that comes back offline runs these, though their tags may have moved.
 		names = append(names, active.ImageIDs...)
+		names = append(names, r.volumeImages(active.Pod)...)
 		for _, ctr := range supervisor.PodContainers(active.Pod) {
 			names = append(names, ctr.Image)
 		}

@@ -34,7 +34,7 @@ func (n *node) RemoveImage(_ context.Context, nameOrID string) (provider.Removed
 
 func (n *node) imageUsers() (users []image.User) {
 	for _, active := range n.Active() {
-		user := image.User{Pod: active.Pod.Namespace + "/" + active.Pod.Name, Images: active.ImageIDs}
+		user := image.User{Pod: active.Pod.Namespace + "/" + active.Pod.Name, Images: append(n.runtime.volumeImages(active.Pod), active.ImageIDs...)}
 		for _, ctr := range supervisor.PodContainers(active.Pod) {
 			user.Images = append(user.Images, ctr.Image)
 		}

@@ -39,10 +39,17 @@ func (r *ociRuntime) CreateContainer(ctx context.Context, request supervisor.Req
 	if err != nil {
 		return supervisor.Launch{}, err
 	}
+	volumeRoots, err := r.mountImageVolumes(ctx, request)
+	if err != nil {
+		return supervisor.Launch{}, err
+	}
 	if b.rootfs, err = r.mountImage(ctx, request); err != nil {
 		return supervisor.Launch{}, err
 	}
-	if b.env, err = request.Env(ctx); err != nil {
+	if b.env, err = request.EnvWithFiles(ctx, b.readEnvFile); err != nil {
+		return supervisor.Launch{}, err
+	}
+	if b.imageSources, err = imageVolumeSources(volumeRoots, b.env); err != nil {
 		return supervisor.Launch{}, err
 	}
 	if err := b.build(ctx); err != nil {
@@ -131,7 +138,7 @@ func (r *ociRuntime) removeRun(ctx context.Context, c supervisor.Container) erro
 	if err := r.removeFromEngine(ctx, r.podDirs(c.Pod.UID).bundle(c.ID)); err != nil {
 		return err
 	}
-	return errors.Join(r.removeRunFolders(ctx, c), r.images.Unmount(c.ID))
+	return errors.Join(r.removeRunFolders(ctx, c), r.images.Unmount(c.ID), r.unmountImageVolumes(c))
 }
 
 func (r *ociRuntime) Resize(_ context.Context, c supervisor.Container) error {

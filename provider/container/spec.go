@@ -39,6 +39,8 @@ type specBuilder struct {
 	spec     specs.Spec
 	// recursiveReadOnly holds the mount paths that are read-only with all below them.
 	recursiveReadOnly []string
+	// imageSources has the source of each mount of an image volume, by its destination.
+	imageSources map[string]string
 	// hostMounts is read when the first volumeMount needs it.
 	hostMounts mount.Table
 }

@@ -160,6 +160,9 @@ func (b *specBuilder) volumeMount(ctx context.Context, spec *v1.Volume, asked v1
 	if spec == nil {
 		return containerMount{}, errors.New("the pod has no such volume")
 	}
+	if isImageVolume(*spec) {
+		return b.imageVolumeMount(asked)
+	}
 	m := containerMount{Mount: bind("", asked.MountPath, asked.ReadOnly || podspec.HasFiles(spec) || isReadOnlyClaim(spec))}
 	var err error
 	if m.Source, m.isFile, err = b.findVolume(ctx, spec); err != nil {

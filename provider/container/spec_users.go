@@ -63,7 +63,8 @@ func (b *specBuilder) mapMounts(ctx context.Context, users userns.Mapping) error
 	pins := mount.Pins{Dir: filepath.Join(b.dirs.bundle(b.request.ID), "pins"), Calls: &b.runtime.mountCalls}
 	for i := range b.spec.Mounts {
 		m := &b.spec.Mounts[i]
-		if m.Type != "bind" {
+		// An image volume is an overlay, whose layers are mapped already.
+		if m.Type != "bind" || b.imageSources[m.Destination] != "" {
 			continue
 		}
 		propagation := uint64(unix.MS_PRIVATE)

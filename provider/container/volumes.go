@@ -59,6 +59,8 @@ func (r *ociRuntime) linkVolume(ctx context.Context, pod *v1.Pod, spec *v1.Volum
 	dirs := r.podDirs(pod.UID)
 	link := dirs.volume(spec.Name)
 	switch {
+	case isImageVolume(*spec):
+		return nil // It is pulled and mounted for each run.
 	case exists(link):
 		return r.resumeCSI(ctx, pod, spec, in)
 	case spec.CSI != nil:

@@ -29,7 +29,8 @@ type Support struct {
 // "containers.env", "volumes.emptyDir". A name that begins with "containers." holds for
 // init and ephemeral containers too, if "initContainers" or "ephemeralContainers" is named.
 // A name covers the fields around it and inside it, except those inside that the container
-// provider refuses too, such as "volumes.emptyDir.mode". Those need their own names.
+// provider refuses too, such as "volumes.emptyDir.mode". Those need their own names, as do
+// "volumes.image" and "containers.env.valueFrom.fileKeyRef".
 //
 // Some fields need no name: those that the control plane or the agent acts on, such as
 // affinity and activeDeadlineSeconds, and those that every pod has. These are restartPolicy,
@@ -109,7 +110,7 @@ func (f *specField) markAll(path string, named map[string]bool) {
 	named[f.path] = true
 	for _, inner := range f.inside {
 		// The fields of an init container have paths under "containers", which naming "initContainers" does not cover.
-		if strings.HasPrefix(inner.path, path) && (inner.row == nil || inner.row == f.row || inner.row.container.outcome != refused) {
+		if strings.HasPrefix(inner.path, path) && (inner.row == nil || inner.row == f.row || inner.row.container.outcome != refused && inner.row.layer != byOwnName) {
 			inner.markAll(path, named)
 		}
 	}

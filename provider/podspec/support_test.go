@@ -72,6 +72,7 @@ func TestCheck(t *testing.T) {
 		"a name covers those around it":    {Supports("volumes.hostPath.path"), "volumes: [{hostPath: {path: /, type: File}}]", "volumes[0].hostPath.type"},
 		"and most of those inside it":      {Supports("volumes"), "volumes: [{emptyDir: {medium: Memory, mode: 1}}, {nfs: {}}]", "volumes[0].emptyDir.mode volumes[1].nfs"},
 		"the others have their own names":  {Supports("volumes.nfs", "containers.volumeDevices"), "{volumes: [{nfs: {server: s}}], containers: [{volumeDevices: [{name: d}]}]}", ""},
+		"as do the later ones":             {Supports("volumes", "containers.env"), "{volumes: [{image: {}}], containers: [{env: [{valueFrom: {fileKeyRef: {}}}]}]}", "volumes[0].image containers[0].env[0].valueFrom.fileKeyRef"},
 		"init containers need their name":  {Supports("containers.tty"), "initContainers: [{tty: true}]", "initContainers"},
 		"and have the others' fields":      {Supports("initContainers", "containers.tty"), "initContainers: [{tty: true, stdin: true}]", "initContainers[0].stdin"},
 		"a field of ephemeral ones alone":  {Supervised().With("containers.targetContainerName"), "ephemeralContainers: [{targetContainerName: a, tty: true}]", "ephemeralContainers[0].tty"},
@@ -92,7 +93,7 @@ func TestCheck(t *testing.T) {
 
 func TestCheckInputs(t *testing.T) {
 	for spec, want := range map[string]string{
-		"initContainers: [{env: [{valueFrom: {secretKeyRef: {}}}, {valueFrom: {fileKeyRef: {}}}]}]": "initContainers[0].env[1].valueFrom.fileKeyRef",
+		"initContainers: [{env: [{valueFrom: {secretKeyRef: {}}}, {valueFrom: {fileKeyRef: {}}}]}]": "",
 		"containers: [{envFrom: [{prefix: p}], env: [{valueFrom: {}}]}]":                            "containers[0].envFrom[0] containers[0].env[0].valueFrom",
 		"volumes: [{projected: {sources: [{clusterTrustBundle: {}}]}}]":                             "volumes[0].projected.sources[0].clusterTrustBundle",
 		"volumes: [{projected: {sources: [{podCertificate: {}}]}}]":                                 "volumes[0].projected.sources[0].podCertificate",
@@ -102,7 +103,7 @@ func TestCheckInputs(t *testing.T) {
 		"volumes: [{configMap: {defaultUser: 1}}]":                                                  "volumes[0].configMap.defaultUser",
 		"{volumes: [{secret: {items: [{key: k}]}}], containers: [{env: [{name: A}]}]}":              "",
 		"{resourceClaims: [{name: gpu}], volumes: [{nfs: {}}]}":                                     "",
-		"ephemeralContainers: [{env: [{valueFrom: {fileKeyRef: {}}}]}]":                             "",
+		"ephemeralContainers: [{env: [{valueFrom: {}}]}]":                                           "",
 	} {
 		if got := refusedPaths(t, CheckInputs(podOf(t, spec))); got != want {
 			t.Errorf("%s: refused %q, want %q", spec, got, want)

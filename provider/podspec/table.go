@@ -43,6 +43,9 @@ const (
 	bySupervisor
 	// byRuntime fields are refused unless a provider names them.
 	byRuntime
+	// byOwnName fields are byRuntime ones that the name of a field around them does not cover. Providers
+	// that were written before the container provider had them go on refusing them.
+	byOwnName
 	// byNothing fields are inputs that the agent cannot resolve, so it refuses them for every provider.
 	byNothing
 )
@@ -157,7 +160,8 @@ func table() []section {
 			yesBut("yes, with `valueFrom` and `$(VAR)`"), yesBut("the same"), yesBut("the same"),
 			depends("resolved, and sent [by dialect](plugin.md#dialects); `status.podIP` is refused; Secrets need [a safe link](plugin.md#security)"),
 			yesBut("as `container`")},
-		same("env.valueFrom.fileKeyRef{*}", byNothing, unsupported),
+		{"env.valueFrom.fileKeyRef{volumeName path key optional}", byOwnName, yes, yes, ifKept,
+			no("variables are resolved before a plugin gets the pod"), no("variables are resolved before the job starts")},
 		{"restartPolicy", bySupervisor, yesBut("yes, sidecars too"), yesBut("the same"), ifKept, depends("only `Never`, so no sidecars"),
 			yesBut("yes, sidecars too")},
 		{"restartPolicyRules{exitCodes{operator values}}", bySupervisor, yes, yes, ifKept, runsOnce, yes},
@@ -241,7 +245,7 @@ func table() []section {
 		{"persistentVolumeClaim{claimName readOnly} ephemeral", byRuntime,
 			depends("of `csi`, `local` and `hostPath` volumes; with another, the pod waits and says why"), notForProcess, notForCluster, notForPlugin, notForSlurm},
 		{"ephemeral.volumeClaimTemplate{*}", byAgent, controlPlane, notForProcess, notForCluster, notForPlugin, notForSlurm},
-		{"image{reference pullPolicy}", byRuntime, noDrivers, notForProcess, passed, notForPlugin, notForSlurm},
+		{"image{reference pullPolicy}", byOwnName, yesBut("yes, read-only; a `subPath` must be a folder"), notForProcess, passed, notForPlugin, notForSlurm},
 		{"csi{driver readOnly fsType volumeAttributes nodePublishSecretRef{name}}", byRuntime, yes, notForProcess, notForCluster, notForPlugin, notForSlurm},
 		{"nfs{*} iscsi{*} fc{*} flexVolume{*} awsElasticBlockStore{*} azureDisk{*} azureFile{*} cephfs{*} cinder{*} flocker{*} " +
 			"gcePersistentDisk{*} gitRepo{*} glusterfs{*} photonPersistentDisk{*} portworxVolume{*} quobyte{*} rbd{*} scaleIO{*} " +

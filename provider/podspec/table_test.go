@@ -138,7 +138,7 @@ func markdown(sections []section) string {
 					columns = append(columns, cmp.Or(c.note, "yes"))
 				}
 			}
-			columns = append(columns, map[layer]string{byAgent: "agent", bySupervisor: "supervisor", byRuntime: "runtime", byNothing: "always refused"}[r.layer])
+			columns = append(columns, map[layer]string{byAgent: "agent", bySupervisor: "supervisor", byRuntime: "runtime", byOwnName: "runtime", byNothing: "always refused"}[r.layer])
 			fmt.Fprintf(&out, "| %s |\n", strings.Join(columns, " | "))
 		}
 	}

@@ -22,7 +22,7 @@ import (
 
 func (r *hostRuntime) CreateContainer(ctx context.Context, request supervisor.Request) (supervisor.Launch, error) {
 	top := r.mountPointOf(request.Container)
-	env, err := request.Env(ctx, provider.EnvVar{Name: mountPointVariable, Value: top})
+	env, err := request.EnvWithFiles(ctx, r.envFileReader(request.Pod), provider.EnvVar{Name: mountPointVariable, Value: top})
 	if err != nil {
 		return supervisor.Launch{}, err
 	}

@@ -11,6 +11,7 @@ import (
 
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/podspec"
+	"github.com/vkubelet/vkubelet/provider/supervisor/envfile"
 )
 
 const (
@@ -148,6 +149,11 @@ const waitingForInputs = "waiting for the API server"
 // Env returns the container's variables and its expanded command. The runtime's own
 // variables come first: the pod can refer to them, and cannot change them.
 func (r Request) Env(ctx context.Context, own ...provider.EnvVar) (provider.Env, error) {
+	return r.EnvWithFiles(ctx, nil, own...)
+}
+
+// EnvWithFiles is Env for a runtime that accepts env.valueFrom.fileKeyRef.
+func (r Request) EnvWithFiles(ctx context.Context, read envfile.Read, own ...provider.EnvVar) (provider.Env, error) {
 	if r.Repeat != nil {
 		env := r.Repeat.env
 		env.Vars = slices.Concat(own, slices.DeleteFunc(slices.Clone(env.Vars), func(old provider.EnvVar) bool {
@@ -155,7 +161,11 @@ func (r Request) Env(ctx context.Context, own ...provider.EnvVar) (provider.Env,
 		}))
 		return env, nil
 	}
-	env, err := r.Inputs.Env(ctx, r.Spec, provider.EnvFacts{PodIPs: r.PodIPs, Vars: own, Defaults: r.DefaultVars})
+	facts := provider.EnvFacts{PodIPs: r.PodIPs, Vars: own, Defaults: r.DefaultVars}
+	if read != nil {
+		facts.FileKey = envfile.New(r.Pod, read).Value
+	}
+	env, err := r.Inputs.Env(ctx, r.Spec, facts)
 	if err != nil {
 		return provider.Env{}, ConfigError(err)
 	}

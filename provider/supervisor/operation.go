@@ -49,6 +49,8 @@ type opState struct {
 	cancel             context.CancelFunc
 	// image is the one that a start was tried with.
 	image string
+	// failedImage is WaitError.Image.
+	failedImage string
 	// created and launched keep a start in order with the pod's others.
 	created, launched *startBarrier
 
@@ -196,6 +198,7 @@ func (w *podWorker) failOperation(key opKey, err error) {
 	eventRecorded := false
 	if wait, ok := errors.AsType[*WaitError](err); ok {
 		state.reason = wait.Reason
+		state.failedImage = wait.Image
 		eventRecorded = wait.EventRecorded
 	}
 	delay := retryDelay(initialRetryDelay, maxRetryDelay, tried.failures)

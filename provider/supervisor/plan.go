@@ -1,6 +1,7 @@
 package supervisor
 
 import (
+	"cmp"
 	"fmt"
 	"time"
 
@@ -221,7 +222,7 @@ type reportPullBackOff struct{ opKey }
 
 func (a reportPullBackOff) apply(w *podWorker) {
 	state := w.operations[a.opKey]
-	notice := fmt.Sprintf("Back-off pulling image %q", state.image)
+	notice := fmt.Sprintf("Back-off pulling image %q", cmp.Or(state.failedImage, state.image))
 	state.message = fmt.Sprintf("%s: %s: %s", notice, state.reason, state.message)
 	state.reason = "ImagePullBackOff"
 	w.operations[a.opKey] = state

@@ -138,6 +138,8 @@ type WaitError struct {
 	Err    error
 	// EventRecorded says that the runtime has given the details in an event of its own.
 	EventRecorded bool
+	// Image names the one that could not be pulled, if that is not the container's own.
+	Image string
 }
 
 func (e *WaitError) Error() string { return e.Err.Error() }

@@ -64,6 +64,9 @@ func defaultContainer(c *v1.Container, hostNetwork bool) {
 	for _, variable := range c.Env {
 		if variable.ValueFrom != nil {
 			defaultFieldRef(variable.ValueFrom.FieldRef)
+			if ref := variable.ValueFrom.FileKeyRef; ref != nil {
+				setDefault(&ref.Optional, new(false))
+			}
 		}
 	}
 	for name, limit := range c.Resources.Limits {
@@ -126,6 +129,9 @@ func defaultVolume(source *v1.VolumeSource) {
 	}
 	if source.HostPath != nil {
 		setDefault(&source.HostPath.Type, new(v1.HostPathUnset))
+	}
+	if source.Image != nil {
+		setDefault(&source.Image.PullPolicy, defaultPullPolicy(source.Image.Reference))
 	}
 	var items []v1.DownwardAPIVolumeFile
 	if source.DownwardAPI != nil {

@@ -149,6 +149,12 @@ func TestErrorsNameTheCause(t *testing.T) {
 		{spec("ephemeralContainers: [{name: debug, image: a}]"), "spec.ephemeralContainers: Forbidden"},
 		{spec("schedulingGates: [{name: a}]"), "spec.schedulingGates: Forbidden"},
 		{volume("emptyDir: {}, hostPath: {path: /a}"), "spec.volumes[0]: Forbidden: may have only one of"},
+		{spec("runtimeClassName: ../a"), "spec.runtimeClassName: Invalid value"},
+		{volume("image: {}"), "image.reference: Required"},
+		{volume("image: {reference: a, pullPolicy: always}"), "image.pullPolicy: Unsupported value"},
+		{container("env: [{name: A, valueFrom: {fileKeyRef: {volumeName: v, path: a, key: A}}}]"), "fileKeyRef.volumeName: Invalid value"},
+		{container("env: [{name: A, valueFrom: {fileKeyRef: {volumeName: v, path: ../a, key: A}}}]"), "fileKeyRef.path: Invalid value"},
+		{container("env: [{name: A, valueFrom: {fileKeyRef: {volumeName: v, path: a, key: A=hunter2}}}]"), "fileKeyRef.key: Invalid value"},
 		{volume("downwardAPI: {items: [{path: ..data, fieldRef: {fieldPath: metadata.name}}]}"), "items[0].path: Invalid value"},
 
 		{spec("serviceAccountName: a"), "spec.serviceAccountName" + reference},

@@ -81,11 +81,12 @@ func (v *validator) env(c podspec.Container) {
 		}
 		path = path.Child("valueFrom")
 		v.forbid(variable.Value != "", path, "may not be set with value")
-		v.exactlyOne(path, "fieldRef and resourceFieldRef",
+		v.exactlyOne(path, "fieldRef, resourceFieldRef and fileKeyRef",
 			from.FieldRef != nil, from.ResourceFieldRef != nil, from.ConfigMapKeyRef != nil, from.SecretKeyRef != nil, from.FileKeyRef != nil)
 		v.fieldRef(from.FieldRef, path.Child("fieldRef"),
 			"spec.nodeName", "spec.host", "spec.serviceAccountName", "status.hostIP", "status.hostIPs", "status.podIP", "status.podIPs")
 		v.resourceFieldRef(from.ResourceFieldRef, path.Child("resourceFieldRef"))
+		v.fileKeyRef(from.FileKeyRef, path.Child("fileKeyRef"))
 	}
 }
 

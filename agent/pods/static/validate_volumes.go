@@ -35,6 +35,9 @@ func (v *validator) volumes(path *field.Path) {
 		case volume.DownwardAPI != nil:
 			v.mode(volume.DownwardAPI.DefaultMode, path.Child("downwardAPI", "defaultMode"))
 			v.downwardFiles(volume.DownwardAPI.Items, path.Child("downwardAPI", "items"))
+		case volume.Image != nil:
+			v.require(volume.Image.Reference != "", path.Child("image", "reference"))
+			oneOf(v, &volume.Image.PullPolicy, path.Child("image", "pullPolicy"), v1.PullAlways, v1.PullIfNotPresent, v1.PullNever)
 		case volume.Projected != nil:
 			v.projected(volume.Projected, path.Child("projected"))
 		}
