@@ -102,6 +102,13 @@ type Folders struct {
 	Logs func(pod *v1.Pod) string
 	// Writable is the top layer of a container's root.
 	Writable func(id string) string
+	// Cache, if set, keeps what the walks find for monitoring.
+	Cache *storage.Cache
+}
+
+// Measure implements storage.Measurer.
+func (f Folders) Measure(ctx context.Context, dirs ...string) storage.Footprint {
+	return f.Cache.Measure(ctx, dirs...)
 }
 
 // OfPod implements storage.Layout.
@@ -129,7 +136,7 @@ func (f Folders) OfEmptyDir(pod *v1.Pod, volume *v1.Volume) []string {
 
 // measureOnDisk leaves out the folders on other file systems, whose removal would not help this one.
 func (f Folders) measureOnDisk(ctx context.Context, dirs []string) storage.Footprint {
-	return storage.Measure(ctx, slices.DeleteFunc(dirs, func(dir string) bool { return !sameDisk(dir, f.Disk) })...)
+	return f.Measure(ctx, slices.DeleteFunc(dirs, func(dir string) bool { return !sameDisk(dir, f.Disk) })...)
 }
 
 // measureUnlinked adds up the deleted files on the disk that a pod holds open. No

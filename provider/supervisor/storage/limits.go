@@ -20,6 +20,11 @@ type Layout interface {
 	OfEmptyDir(pod *v1.Pod, volume *v1.Volume) []string
 }
 
+// Measurer is a Layout that has its own Measure, such as a Cache's.
+type Measurer interface {
+	Measure(ctx context.Context, dirs ...string) Footprint
+}
+
 func hasSizeLimit(volume v1.Volume) bool {
 	dir := volume.EmptyDir
 	return dir != nil && dir.SizeLimit != nil && dir.SizeLimit.Sign() > 0
@@ -28,12 +33,16 @@ func hasSizeLimit(volume v1.Volume) bool {
 // OverLimit says, in the kubelet's words, which of its storage limits a pod exceeds,
 // if any. It reads nothing for a pod that has none.
 func OverLimit(ctx context.Context, p supervisor.ActivePod, layout Layout) (why supervisor.Eviction, over bool) {
+	measure := Measure
+	if own, ok := layout.(Measurer); ok {
+		measure = own.Measure
+	}
 	for _, volume := range p.Pod.Spec.Volumes {
 		if !hasSizeLimit(volume) {
 			continue
 		}
 		// Printing a quantity writes to it, and the pod is shared.
-		if limit := *volume.EmptyDir.SizeLimit; Measure(ctx, layout.OfEmptyDir(p.Pod, &volume)...).Bytes > limit.Value() {
+		if limit := *volume.EmptyDir.SizeLimit; measure(ctx, layout.OfEmptyDir(p.Pod, &volume)...).Bytes > limit.Value() {
 			return exceeded(supervisor.SignalEmptyDirLimit, fmt.Sprintf("Usage of EmptyDir volume %q exceeds the limit %q. ", volume.Name, &limit)), true
 		}
 	}
@@ -42,14 +51,14 @@ func OverLimit(ctx context.Context, p supervisor.ActivePod, layout Layout) (why 
 	if limit.Sign() <= 0 {
 		return why, false
 	}
-	used := Measure(ctx, layout.OfPod(p)...).Bytes
+	used := measure(ctx, layout.OfPod(p)...).Bytes
 	if used > limit.Value() {
 		return exceeded(supervisor.SignalPodLimit, fmt.Sprintf("Pod ephemeral local storage usage exceeds the total limit of containers %s. ", limit)), true
 	}
 	for _, c := range p.Containers {
 		own := c.Spec.Resources.Limits.StorageEphemeral()
 		// No container holds more than its whole pod, which usually saves a second walk.
-		if own.Sign() > 0 && used > own.Value() && Measure(ctx, layout.OfContainer(c)...).Bytes > own.Value() {
+		if own.Sign() > 0 && used > own.Value() && measure(ctx, layout.OfContainer(c)...).Bytes > own.Value() {
 			return exceeded(supervisor.SignalContainerLimit, fmt.Sprintf("Container %s exceeded its local ephemeral storage limit %q. ", c.Spec.Name, own)), true
 		}
 	}
