@@ -16,6 +16,7 @@ import (
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 	"github.com/vkubelet/vkubelet/provider/supervisor/cgroup"
 	"github.com/vkubelet/vkubelet/provider/supervisor/meter"
+	"github.com/vkubelet/vkubelet/provider/supervisor/storage"
 )
 
 // reasonNotEnforced is that of the event about a limit that this node cannot enforce.
@@ -56,6 +57,7 @@ func openLimits(r *hostRuntime) (*limits, error) {
 type processProvider struct {
 	*supervisor.Supervisor
 	limits *limits
+	disks  storage.Cache
 }
 
 func (p *processProvider) Run(ctx context.Context) error {

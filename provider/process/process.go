@@ -47,7 +47,7 @@ func (s *Settings) Open(ctx context.Context, host provider.Host) (provider.Provi
 			r.limits.reportUnenforced(c, nil)
 		}
 	}
-	return &processProvider{pods, r.limits}, nil
+	return &processProvider{Supervisor: pods, limits: r.limits}, nil
 }
 
 // hostRuntime is the supervisor.Runtime of host processes.

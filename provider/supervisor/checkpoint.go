@@ -35,6 +35,8 @@ type podCheckpoint struct {
 	Epoch time.Time `json:"epoch,omitzero"`
 	// EndedCPU is the CPU time of all the runs that have ended, in nanoseconds.
 	EndedCPU uint64 `json:"endedCPU,omitempty"`
+	// OOMKilledRuns counts the runs that have ended with that reason.
+	OOMKilledRuns uint64 `json:"oomKilledRuns,omitempty"`
 	// TerminateBy is when the grace period runs out; zero until termination begins.
 	TerminateBy time.Time `json:"endBy,omitzero"`
 	// StopCalled tells a pod that was stopped from one that ended by itself.

@@ -194,6 +194,7 @@ func (w *podWorker) recordExit(found inspection) {
 			exit.Reason = "Completed"
 		} else if found.exitInfo.OOMKilled {
 			exit.Reason = "OOMKilled"
+			w.checkpoint.OOMKilledRuns++
 		}
 		exit.Message = w.terminationMessage(ctr, run, found.exitInfo.MessageFile, exit.ExitCode)
 	}
