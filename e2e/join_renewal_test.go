@@ -52,6 +52,7 @@ func TestJoinedNodeRenewsWithoutARestart(t *testing.T) {
 
 	j.AwaitLog("renewed the node's certificate")
 	awaitExpiry(j.Node, "client", func(end time.Time) bool { return end.After(first.NotAfter) })
+	j.AwaitSamples("/metrics", `kubelet_certificate_manager_client_ttl_seconds [1-9].*`, `kubelet_certificate_manager_client_expiration_renew_errors 0`)
 	outlive(first)
 	j.runsAPod("renewed")
 	expect.Equal(t, "joins", len(j.requests("join")), 1)
@@ -112,11 +113,22 @@ func TestJoinedNodeRenewsItsServingCertificate(t *testing.T) {
 	second := j.sign("serving", time.Hour)
 	awaitServed(j.Node, "the second certificate", second.Equal)
 	awaitExpiry(j.Node, "serving", second.NotAfter.Equal)
+	j.AwaitSamples("/metrics", `kubelet_certificate_manager_server_ttl_seconds 3[3-6]\d\d`, `kubelet_server_expiration_renew_errors 0`)
 
 	j.Stop()
 	j.Start()
 	awaitServed(j.Node, "the stored certificate", second.Equal)
 	expect.Equal(t, "CSRs", len(j.requests("serving")), 2)
+}
+
+func TestDeniedServingCertificateIsCounted(t *testing.T) {
+	t.Parallel()
+	j := newJoiner(t, harness.Suite.Cluster, "VKUBELET_SERVING_CERT_CSR=true")
+	j.approveJoins()
+	j.useToken()
+	j.Start()
+	j.kubectl("certificate", "deny", j.awaitPending("serving").Name)
+	expect.Lacks(t, "the metrics", j.AwaitSamples("/metrics", `kubelet_server_expiration_renew_errors [1-9]\d*`), "server_ttl_seconds")
 }
 
 func TestSuppliedCertificatesAreReloaded(t *testing.T) {

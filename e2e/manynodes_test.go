@@ -59,6 +59,12 @@ func TestOneAgentServesManyMockNodes(t *testing.T) {
 	expect.Equal(t, "why a pod too many ends", n.Await(n.Create(on(0, "extra")), "end", harness.Finished).Status.Reason, "OutOfpods")
 	awaitTrue(t, "idle pods to hold no goroutine", func() bool { return goroutines(n) < empty+len(pods)/2 })
 
+	one := *n
+	one.Agent = new(*n.Agent)
+	one.Name = member(0)
+	expect.Lacks(t, "the metrics of an address that the Nodes share", one.AwaitSamples("/metrics", fmt.Sprint("kubelet_pod_start_duration_seconds_count ", len(pods))),
+		"kubelet_node_name", "kubelet_running_")
+
 	job := on(2, "job")
 	job.Spec.RestartPolicy = v1.RestartPolicyNever
 	job.Annotations = map[string]string{"mock.virtual-kubelet.io/run-time": "1s", "mock.virtual-kubelet.io/exit-code": "3"}

@@ -322,5 +322,7 @@ func TestProcessStorageLimitsEvict(t *testing.T) {
 		status := n.Await(pod, "end", harness.Finished).Status
 		expect.Equal(t, "the end of "+pod.Name, status.Reason+": "+status.Message, "Evicted: "+message)
 	}
+	const evictions = `kubelet_evictions\{eviction_signal=`
+	n.AwaitSamples("/metrics", evictions+`"emptydirfs.limit"\} 1`, evictions+`"ephemeralcontainerfs.limit"\} 1`, fmt.Sprint(evictions+`"ephemeralpodfs.limit"\} `, len(paths)))
 	expect.Equal(t, "the pod within its limits is Ready", harness.Ready(n.Get(within)), true)
 }
