@@ -48,6 +48,7 @@ func (b *bench) containerSuite(ctx context.Context) (table, error) {
 	t.compare(allGone, pods+" at once, all gone", "s", kubelet, nil)
 	t.compare(memory, "memory (PSS), "+pods, "MiB", kubelet, fraction(6))
 	t.compare(idleCPU, "idle CPU, "+pods, "millicores", kubelet, fraction(30))
+	t.compare(scrapeCPU, "CPU for a scrape of the three metrics paths, "+pods, "ms", kubelet, times(1))
 	t.compare(oneWrites, "status writes in a pod's life, alone", "", kubelet, atMost(3))
 	t.compare(allWrites, "status writes in a pod's life, among "+pods, "", kubelet, atMost(3))
 	return t, t.noteVersions(b.programs.vkubelet, b.programs.stock.Kubelet, b.programs.stock.Containerd, "crun")
@@ -94,6 +95,9 @@ func (a *arena) burstAndIdle(ctx context.Context, c *contender, into samples) er
 	}
 	idled, err := c.usageAfter(ctx, a.idle)
 	if err != nil {
+		return err
+	}
+	if err := a.measureScrapes(ctx, c, names, idled.millicoresSince(settled), into); err != nil {
 		return err
 	}
 	deleted, err := a.deletePods(ctx, names)

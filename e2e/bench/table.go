@@ -21,6 +21,7 @@ const (
 	memory          measure = "memory_mib"
 	heldMemory      measure = "held_memory_mib"
 	idleCPU         measure = "idle_millicores"
+	scrapeCPU       measure = "scrape_cpu_ms"
 	lapses          measure = "lapses"
 	podTime         measure = "pod_ms"
 	podMemory       measure = "pod_kib"
