@@ -16,14 +16,22 @@ type Monitoring struct {
 	MetricsServer, Prometheus, Promtool string
 }
 
-// InstallMonitoring is Install for the programs that watch a node. Prometheus is
-// the host's if it is on PATH, else Debian's.
+// InstallMonitoring is Install for the programs that watch a node.
 func InstallMonitoring(ctx context.Context, modules string, progress io.Writer) (Monitoring, error) {
+	programs, err := InstallPrometheus(ctx, progress)
+	if err == nil {
+		programs.MetricsServer, err = InstallMetricsServer(ctx, modules, progress)
+	}
+	return programs, err
+}
+
+// InstallPrometheus leaves out metrics-server. Prometheus is the host's if it is on PATH, else Debian's.
+func InstallPrometheus(ctx context.Context, progress io.Writer) (Monitoring, error) {
 	dir, err := cacheDir()
 	if err != nil {
 		return Monitoring{}, err
 	}
-	c := cache{dir: dir, modules: modules, progress: progress}
+	c := cache{dir: dir, progress: progress}
 
 	programs := Monitoring{Prometheus: "prometheus", Promtool: "promtool"}
 	if !onPath(programs.Prometheus) || !onPath(programs.Promtool) {
@@ -33,8 +41,7 @@ func InstallMonitoring(ctx context.Context, modules string, progress io.Writer) 
 		}
 		programs.Prometheus, programs.Promtool = filepath.Join(root, "usr/bin/prometheus"), filepath.Join(root, "usr/bin/promtool")
 	}
-	programs.MetricsServer, err = InstallMetricsServer(ctx, modules, progress)
-	return programs, err
+	return programs, nil
 }
 
 // InstallMetricsServer is Install for metrics-server, and returns its path.
