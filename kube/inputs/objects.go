@@ -144,11 +144,24 @@ func (p *podInputs) boundVolume(ctx context.Context, s Source, mustOwn bool) (*v
 	if ref := volume.Spec.ClaimRef; ref == nil || ref.UID != claim.UID {
 		return nil, fmt.Errorf("PV %s is not bound to this claim", claim.Spec.VolumeName)
 	}
+	p.warnOfExpansion(claim)
 	if recorder := p.resolver.recorder.Load(); recorder != nil {
 		recorder.ClaimRead(s, Binding{Claim: claim, Volume: volume})
 		p.noteClaimRead(s)
 	}
 	return volume, nil
+}
+
+// warnOfExpansion lets the pod start: a claim cannot be made smaller again, so it would wait for ever.
+func (p *podInputs) warnOfExpansion(claim *v1.PersistentVolumeClaim) {
+	if slices.ContainsFunc(claim.Status.Conditions, func(c v1.PersistentVolumeClaimCondition) bool {
+		return c.Type == v1.PersistentVolumeClaimFileSystemResizePending && c.Status == v1.ConditionTrue
+	}) {
+		p.resolver.opts.Event(provider.Event{
+			Pod: p.pod.Load(), Warning: true, Reason: "FileSystemResizeFailed",
+			Message: fmt.Sprintf("This node does not expand volumes, so the file system of PVC %s keeps its size until a kubelet mounts it.", claim.Name),
+		})
+	}
 }
 
 func checkAffinity(volume *v1.PersistentVolume, node *v1.Node) error {
