@@ -84,7 +84,8 @@ func TestCSIWithARoleThatLacksItsRights(t *testing.T) {
 	d.volume("db")
 	pod := n.Create(n.podWith(claimed("db"), idle))
 	n.awaitMountFailure(pod, `cannot list resource "csidrivers"`)
-	expect.Equal(t, "warnings", strings.Count(n.AgentLog(), "is forbidden"), 1)
+	expect.Equal(t, "warnings", strings.Count(n.AgentLog(), "cannot write the CSINode"), 1)
+	expect.Lacks(t, "the log", n.AgentLog(), "Failed to watch")
 
 	n.Kubectl("apply", "--filename=../../deploy/kubernetes/volumes.yaml")
 	n.Kubectl("create", "clusterrolebinding", user, "--clusterrole=vkubelet-volumes", "--user="+user)
