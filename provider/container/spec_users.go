@@ -63,8 +63,7 @@ func (b *specBuilder) mapMounts(ctx context.Context, users userns.Mapping) error
 	pins := mount.Pins{Dir: filepath.Join(b.dirs.bundle(b.request.ID), "pins"), Calls: &b.runtime.mountCalls}
 	for i := range b.spec.Mounts {
 		m := &b.spec.Mounts[i]
-		// An image volume is an overlay, whose layers are mapped already.
-		if m.Type != "bind" || b.imageSources[m.Destination] != "" {
+		if m.Type != "bind" {
 			continue
 		}
 		propagation := uint64(unix.MS_PRIVATE)
@@ -73,6 +72,10 @@ func (b *specBuilder) mapMounts(ctx context.Context, users userns.Mapping) error
 		}
 		source := m.Source
 		attach := func(source, target string) error { return users.Bind(source, target, propagation) }
+		if b.imageSources[m.Destination] != "" {
+			// An overlay's layers are mapped already. It is pinned only because the pod's root cannot reach its path.
+			attach = mount.BindTree
+		}
 		open := func(context.Context) (*os.File, error) { return os.OpenFile(source, unix.O_PATH, 0) }
 		var err error
 		if m.Source, _, err = pins.Pin(ctx, source, "mapped-"+strconv.Itoa(i), attach, open); err != nil {
