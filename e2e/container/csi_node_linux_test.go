@@ -72,7 +72,7 @@ func TestCSIWithARoleThatLacksItsRights(t *testing.T) {
 	doctor := func() (findings []string) {
 		out, _ := n.Subcommand("doctor").Output() // The tests' host may fail other checks.
 		for line := range strings.Lines(string(out)) {
-			if fields := strings.Fields(line); len(fields) > 1 && fields[1] == "permission" && fields[0] != "ok" {
+			if fields := strings.Fields(line); len(fields) > 1 && fields[1] == "permission" && fields[0] != "ok" && strings.Contains(line, storagev1.GroupName) {
 				findings = append(findings, fields[0])
 			}
 		}
