@@ -32,7 +32,7 @@ type Kind struct {
 // output of the config command.
 //
 // It may also be a [Completer], a [HostChecker], a [BackendChecker], a
-// [DiskEvictor], a [RouteInspector], a [NetworkChecker], a [PodChecker], an
+// [DiskEvictor], a [RouteInspector], a [NetworkChecker], a [VolumeChecker], a [PodChecker], an
 // [Inspector] or a [TrialRunner].
 type Settings interface {
 	// Open makes the provider, and finds again what it ran before the agent
@@ -179,6 +179,13 @@ type NetworkChecker interface {
 	// CheckNetworkAddOn says what the add-on has yet to install on this host, and changes
 	// nothing. The doctor command shows its error as a warning.
 	CheckNetworkAddOn() error
+}
+
+// VolumeChecker is a Settings whose provider needs the API server for some volumes.
+type VolumeChecker interface {
+	// CheckVolumeOffline says why the volume would keep its pod down after a reboot with no API
+	// server, and changes nothing. bound is nil unless it has a claim. The doctor command asks.
+	CheckVolumeOffline(stateDir string, pod *v1.Pod, volume *v1.Volume, bound *v1.PersistentVolume) error
 }
 
 // PodChecker is a Settings that knows some of its provider's refusals before it is opened.

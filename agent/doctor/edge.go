@@ -126,7 +126,15 @@ func (d *doctor) checkOfflinePods(staticPods []*v1.Pod) {
 		}
 		pods = append(slices.DeleteFunc(pods, isMirrorOrEnding), staticPods...)
 		network, _ := c.ProviderSettings.(provider.NetworkChecker)
-		return judgeOffline(pods, which, func(pod *v1.Pod) error { return whyNotBack(pod, store, network) })
+		volumes, _ := c.ProviderSettings.(provider.VolumeChecker)
+		return judgeOffline(pods, which, func(pod *v1.Pod) error {
+			if why := whyNotBack(pod, store, network); why != nil || volumes == nil {
+				return why
+			}
+			return store.CheckVolumes(pod, func(volume *v1.Volume, bound *v1.PersistentVolume) error {
+				return volumes.CheckVolumeOffline(string(c.StateDir), pod, volume, bound)
+			})
+		})
 	})
 }
 

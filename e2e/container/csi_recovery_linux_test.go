@@ -3,6 +3,7 @@ package container
 import (
 	"errors"
 	"path/filepath"
+	"strings"
 	"testing"
 
 	v1 "k8s.io/api/core/v1"
@@ -105,11 +106,16 @@ func TestCSIAfterAPowerCutWithNoAPIServer(t *testing.T) {
 	var pods []*v1.Pod
 	for name, d := range map[string]*driver{"disk": disk, "local": local} {
 		d.volume(name)
-		pods = append(pods, n.Run(harness.Pin(n.podWith(claimed(name), "echo -n x >>/data/runs; note "+name+" $(cat /data/runs); "+idle))))
+		pod := harness.Pin(n.podWith(claimed(name), "echo -n x >>/data/runs; note "+name+" $(cat /data/runs); "+idle))
+		// doctor expects no other to come back where an add-on makes the network.
+		pod.Spec.HostNetwork = true
+		pods = append(pods, n.Run(pod))
 		n.Notes(name, 1)
 	}
 	// The last known pods are written soon after they change, and at the latest when the agent stops.
 	n.Stop()
+	findings, _ := n.Subcommand("doctor").Output() // The tests' host may fail other checks.
+	expect.Contains(t, "doctor's findings", strings.Join(strings.Fields(string(findings)), " "), "1 of 2 pods would come back", "the volume must be attached")
 	n.Proxy.Cut()
 	n.CutPower()
 	expect.Equal(t, "mounts", n.csiMounts(), nil)

@@ -40,11 +40,15 @@ func (m *Manager) lookUp(ctx context.Context, s source, in provider.Inputs) (pol
 			return policy{ptr.Deref(driver, storagev1.CSIDriver{}).Spec, cluster}, s.checkMode(driver)
 		}
 	}
-	last, err := m.store.lastDriver(s.Driver)
+	return m.store.lastPolicy(s)
+}
+
+func (s *store) lastPolicy(v source) (policy, error) {
+	last, err := s.lastDriver(v.Driver)
 	if err != nil {
-		return policy{}, needsCluster("the node has no record of CSIDriver " + s.Driver)
+		return policy{}, needsCluster("the node has no record of CSIDriver " + v.Driver)
 	}
-	return policy{CSIDriverSpec: last}, s.checkMode(&storagev1.CSIDriver{Spec: last})
+	return policy{CSIDriverSpec: last}, v.checkMode(&storagev1.CSIDriver{Spec: last})
 }
 
 func needsCluster(why string) error { return errors.New("waiting for the API server: " + why) }
