@@ -138,8 +138,10 @@ test-kubelet: build
 	cd e2e/kubelet && $(E2E_TEST) $(E2E_FLAGS)
 
 # The alert rules and the dashboard against a real Prometheus, and a real metrics-server.
+# The second run compares a container node's metrics with a real kubelet's. It needs root likewise.
 test-monitoring: build
 	cd e2e/monitoring && $(E2E_TEST) $(E2E_FLAGS)
+	cd e2e/monitoring/mixin && $(E2E_TEST) $(E2E_FLAGS)
 	cd e2e/gateway && $(E2E_TEST) -short -metrics-server -run KubectlTop $(E2E_FLAGS)
 
 # The Debian package under QEMU. The first run needs root, to make the VM's image.

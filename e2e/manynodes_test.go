@@ -64,6 +64,8 @@ func TestOneAgentServesManyMockNodes(t *testing.T) {
 	one.Name = member(0)
 	expect.Lacks(t, "the metrics of an address that the Nodes share", one.AwaitSamples("/metrics", fmt.Sprint("kubelet_pod_start_duration_seconds_count ", len(pods))),
 		"kubelet_node_name", "kubelet_running_")
+	_, own := askHealth(n, "/metrics")
+	expect.Lacks(t, "the agent's own metrics", own, "\nkubelet_", "rest_client_")
 
 	job := on(2, "job")
 	job.Spec.RestartPolicy = v1.RestartPolicyNever
