@@ -27,7 +27,7 @@ exec "$@"
 
 // furnishHostScript gives a host what a new one has: a link, a name, and the reference CNI plugins.
 // Overlays keep even the mount points off the real machine; kube-proxy's pod would make /lib/modules.
-// Nothing listens at the name server's address, so a look-up outside the cluster fails at once.
+// The name server is the machine, where none listens: no name outside the cluster resolves.
 const furnishHostScript = `
 ip link add eth0 type veth peer name $name netns "$uplink"
 nsenter --net="$uplink" ip link set $name up master $bridge
