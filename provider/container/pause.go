@@ -16,6 +16,7 @@ import (
 
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 	"github.com/vkubelet/vkubelet/provider/supervisor/keeper"
+	"github.com/vkubelet/vkubelet/provider/supervisor/mount"
 )
 
 // pauseUser is the user of Kubernetes' own pause image.
@@ -56,7 +57,7 @@ func (r *ociRuntime) findOrStartPause(ctx context.Context, pod *v1.Pod) (int, er
 	if err := os.MkdirAll(spec.Root.Path, 0o700); err != nil {
 		return 0, err
 	}
-	if err := errors.Join(os.Chmod(spec.Root.Path, 0o755), r.putPauseInUserNamespace(pod, spec)); err != nil {
+	if err := errors.Join(os.Chmod(spec.Root.Path, 0o755), r.putPauseInUserNamespace(ctx, pod, spec)); err != nil {
 		return 0, err
 	}
 	if err := writeSpec(bundle, spec); err != nil {
@@ -74,20 +75,17 @@ func (r *ociRuntime) findOrStartPause(ctx context.Context, pod *v1.Pod) (int, er
 }
 
 // putPauseInUserNamespace makes the pod's user namespace, if it has one, the owner of its PID namespace.
-func (r *ociRuntime) putPauseInUserNamespace(pod *v1.Pod, spec *specs.Spec) error {
+func (r *ociRuntime) putPauseInUserNamespace(ctx context.Context, pod *v1.Pod, spec *specs.Spec) error {
 	if !hasUserNamespace(pod) {
 		return nil
 	}
-	dirs := r.podDirs(pod.UID)
-	users, err := dirs.userMapping()
+	run, err := r.newUserRun(pod, pauseID(pod))
 	if err != nil {
 		return err
 	}
 	// The runtime makes the mount points as the pod's root.
-	if err := os.Chown(spec.Root.Path, users.IDs.Root(), users.IDs.Root()); err != nil {
-		return err
-	}
-	return dirs.joinUsers(spec, pauseID(pod), users)
+	root, binary := run.users.IDs.Root(), &spec.Mounts[len(spec.Mounts)-1]
+	return errors.Join(os.Chown(spec.Root.Path, root, root), run.pin(ctx, &binary.Source, pauseCommand, mount.BindTree), run.join(ctx, spec))
 }
 
 // runningPID is zero for a container that does not run.

@@ -27,23 +27,23 @@ func (b *specBuilder) enterUserNamespace(ctx context.Context) error {
 	if !hasUserNamespace(b.request.Pod) {
 		return nil
 	}
-	users, err := b.dirs.userMapping()
+	run, err := b.runtime.newUserRun(b.request.Pod, b.request.ID)
 	if err != nil {
 		return err
 	}
 	if err := checkMapped(b.spec.Process.User); err != nil {
 		return supervisor.ConfigError(err)
 	}
-	if err := b.mapMounts(ctx, users); err != nil {
+	if err := b.mapMounts(ctx, run); err != nil {
 		return supervisor.ConfigError(err)
 	}
-	if err := b.mapDevices(users.IDs); err != nil {
+	if err := b.mapDevices(run); err != nil {
 		return err
 	}
-	if err := b.runtime.images.MapIDs(b.request.ID, users); err != nil {
+	if err := b.runtime.images.MapIDs(b.request.ID, run.users); err != nil {
 		return err
 	}
-	return b.dirs.joinUsers(&b.spec, b.request.ID, users)
+	return run.join(ctx, &b.spec)
 }
 
 func checkMapped(who specs.User) error {
@@ -59,26 +59,22 @@ func checkMapped(who specs.User) error {
 
 // mapMounts replaces the source of each bind mount with an ID-mapped mount of it. A runtime
 // could be asked to, but an old one would ignore that, and a new one not say which mount failed.
-func (b *specBuilder) mapMounts(ctx context.Context, users userns.Mapping) error {
-	pins := mount.Pins{Dir: filepath.Join(b.dirs.bundle(b.request.ID), "pins"), Calls: &b.runtime.mountCalls}
+func (b *specBuilder) mapMounts(ctx context.Context, run userRun) error {
 	for i := range b.spec.Mounts {
 		m := &b.spec.Mounts[i]
-		if m.Type != "bind" {
+		// CDI may say so in the options alone.
+		if m.Type != "bind" && !slices.Contains(m.Options, "bind") && !slices.Contains(m.Options, "rbind") {
 			continue
 		}
 		propagation := uint64(unix.MS_PRIVATE)
 		if slices.Contains(m.Options, "rslave") {
 			propagation = unix.MS_SLAVE
 		}
-		source := m.Source
-		attach := func(source, target string) error { return users.Bind(source, target, propagation) }
+		attach := func(source, target string) error { return run.users.Bind(source, target, propagation) }
 		if b.imageSources[m.Destination] != "" {
-			// An overlay's layers are mapped already. It is pinned only because the pod's root cannot reach its path.
-			attach = mount.BindTree
+			attach = mount.BindTree // An overlay's layers are mapped already.
 		}
-		open := func(context.Context) (*os.File, error) { return os.OpenFile(source, unix.O_PATH, 0) }
-		var err error
-		if m.Source, _, err = pins.Pin(ctx, source, "mapped-"+strconv.Itoa(i), attach, open); err != nil {
+		if err := run.pin(ctx, &m.Source, "mount-"+strconv.Itoa(i), attach); err != nil {
 			return fmt.Errorf("hostUsers is false, but the volume at %s cannot be mounted with the pod's IDs: %w", m.Destination, err)
 		}
 	}
@@ -88,8 +84,8 @@ func (b *specBuilder) mapMounts(ctx context.Context, users userns.Mapping) error
 // mapDevices makes the nodes of the devices that the container was given, as nothing in a user
 // namespace can. runc would mount the host's node of the same path, whose owner the pod lacks.
 // That is right for a device whose owner is not one of the pod's IDs.
-func (b *specBuilder) mapDevices(ids userns.Range) error {
-	dir := filepath.Join(b.dirs.bundle(b.request.ID), "devices")
+func (b *specBuilder) mapDevices(run userRun) error {
+	ids := run.users.IDs
 	var left []specs.LinuxDevice
 	for i, device := range b.spec.Linux.Devices {
 		uid, gid := ptr.Deref(device.UID, 0), ptr.Deref(device.GID, 0)
@@ -97,10 +93,7 @@ func (b *specBuilder) mapDevices(ids userns.Range) error {
 			left = append(left, device)
 			continue
 		}
-		if err := mount.EnsureTmpfs(dir, unix.MS_NOSUID|unix.MS_NOEXEC, "mode=700"); err != nil {
-			return err
-		}
-		node := filepath.Join(dir, strconv.Itoa(i))
+		node := filepath.Join(run.pins.Dir, "device-"+strconv.Itoa(i))
 		if err := makeDevice(node, device); err != nil {
 			return fmt.Errorf("making the device %s: %w", device.Path, err)
 		}

@@ -73,37 +73,47 @@ func (r *ociRuntime) assignIDs(ctx context.Context, pod *v1.Pod) (userns.Range, 
 	return ids, nil
 }
 
-// userMapping fails unless the pod has its user namespace.
-func (d podDirs) userMapping() (userns.Mapping, error) {
-	namespaces := d.namespaces()
-	ids, err := namespaces.IDs()
-	if err == nil && ids == 0 {
-		err = errors.New("hostUsers is false, but the pod's user namespace is gone")
-	}
-	return userns.Mapping{IDs: ids, Path: namespaces.User()}, err
-}
-
-// root is where the OCI runtime finds the root file system of a container in a user namespace.
+// root holds what the OCI runtime mounts in a container that has a user namespace.
 func (d podDirs) root(id string) string { return filepath.Join(d.namespaces().Roots(), id) }
 
-// joinUsers puts a container in the pod's user namespace, with a root that can be reached from there.
-func (d podDirs) joinUsers(spec *specs.Spec, id string, users userns.Mapping) error {
-	root := d.root(id)
-	if err := errors.Join(d.namespaces().MakeRoots(users.IDs), mount.Remove(root)); err != nil {
-		return err
+// userRun is one run of a container in its pod's user namespace.
+type userRun struct {
+	users userns.Mapping
+	// pins is a tmpfs that the pod's root can reach.
+	pins mount.Pins
+}
+
+// newUserRun fails unless the pod has its user namespace.
+func (r *ociRuntime) newUserRun(pod *v1.Pod, id string) (userRun, error) {
+	dirs := r.podDirs(pod.UID)
+	namespaces, dir := dirs.namespaces(), dirs.root(id)
+	ids, err := namespaces.IDs()
+	if err != nil {
+		return userRun{}, err
+	} else if ids == 0 {
+		return userRun{}, errors.New("hostUsers is false, but the pod's user namespace is gone")
 	}
-	if err := os.Mkdir(root, 0o700); err != nil {
-		return err
+	if err := errors.Join(namespaces.MakeRoots(ids), mount.Remove(dir)); err != nil {
+		return userRun{}, err
 	}
-	if err := unix.Mount(spec.Root.Path, root, "", unix.MS_BIND, ""); err != nil {
-		return fmt.Errorf("mounting the root file system at %s: %w", root, err)
-	}
-	spec.Root.Path = root
-	spec.Linux.Namespaces = append(spec.Linux.Namespaces, specs.LinuxNamespace{Type: specs.UserNamespace, Path: users.Path})
+	run := userRun{users: userns.Mapping{IDs: ids, Path: namespaces.User()}, pins: mount.Pins{Dir: dir, Calls: &r.mountCalls}}
+	return run, mount.EnsureTmpfs(dir, unix.MS_NOSUID, "mode=711")
+}
+
+// pin mounts a path where the runtime can reach it, and changes the path to that.
+func (u userRun) pin(ctx context.Context, path *string, name string, attach mount.Attach) (err error) {
+	source := *path
+	*path, _, err = u.pins.Pin(ctx, source, name, attach, func(context.Context) (*os.File, error) { return os.OpenFile(source, unix.O_PATH, 0) })
+	return err
+}
+
+// join puts the container in the user namespace. Its root file system must have the pod's IDs.
+func (u userRun) join(ctx context.Context, spec *specs.Spec) error {
+	spec.Linux.Namespaces = append(spec.Linux.Namespaces, specs.LinuxNamespace{Type: specs.UserNamespace, Path: u.users.Path})
 	// The path should do, but crun and older versions of runc learn who the pod's root is only from these.
-	ids := []specs.LinuxIDMapping{{HostID: uint32(users.IDs), Size: userns.Size}}
+	ids := []specs.LinuxIDMapping{{HostID: uint32(u.users.IDs), Size: userns.Size}}
 	spec.Linux.UIDMappings, spec.Linux.GIDMappings = ids, ids
-	return nil
+	return u.pin(ctx, &spec.Root.Path, "rootfs", mount.BindTree)
 }
 
 // userSupport says what can run a pod with hostUsers: false.

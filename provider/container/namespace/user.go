@@ -23,11 +23,11 @@ import (
 // User is the path of the user namespace's pin.
 func (s Set) User() string { return filepath.Join(string(s), "user") }
 
-// rootsDir is outside the state directory, which is closed to a pod's root. An OCI runtime
-// opens the sources of mounts before it enters the user namespace, but the root file system after.
+// rootsDir is outside the state directory, which is closed to a pod's root. An OCI runtime opens a
+// container's root file system from inside the user namespace, and some builds of crun its volumes too.
 const rootsDir = "/run/vkubelet-userns"
 
-// Roots is the folder for the root file systems of the containers in the user namespace.
+// Roots is the folder for all that is mounted in the containers of the user namespace.
 // Like Network, it is named after the Set. The caller deletes it.
 func (s Set) Roots() string {
 	id := sha256.Sum256([]byte(s))

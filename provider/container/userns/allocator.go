@@ -34,7 +34,7 @@ type Allocator struct {
 // Assign returns the pod's range, which is on record by then. The pod's folder must exist.
 func (a *Allocator) Assign(ctx context.Context, uid types.UID) (Range, error) {
 	pool := a.Pool
-	if pool == (Pool{}) {
+	if pool.ranges == 0 {
 		var err error
 		if pool, err = hostPool(ctx); err != nil {
 			return 0, err
@@ -67,11 +67,11 @@ func (a *Allocator) choose(uid types.UID, pool Pool) (Range, error) {
 	// As under the kubelet, the choice is random, so that a range is seldom used again soon.
 	start := rand.Uint32N(pool.ranges)
 	for i := range pool.ranges {
-		if ids := pool.at((start + i) % pool.ranges); !taken.Has(ids) {
+		if ids := pool.at((start + i) % pool.ranges); pool.has(ids) && !taken.Has(ids) {
 			return ids, a.record(uid, ids)
 		}
 	}
-	return 0, fmt.Errorf("could not find an empty slot to allocate a user namespace: other pods have all of the IDs %s", pool)
+	return 0, fmt.Errorf("could not find an empty slot to allocate a user namespace: other pods or users have all of the IDs %s; see VKUBELET_USER_NAMESPACE_ID_RANGE", pool)
 }
 
 func (a *Allocator) takenByOthers(uid types.UID) (sets.Set[Range], error) {

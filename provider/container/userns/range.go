@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"slices"
 	"strconv"
 	"strings"
 )
@@ -29,10 +30,14 @@ func (r Range) valid() bool { return r != 0 && r%Size == 0 && r < math.MaxUint32
 type Pool struct {
 	first  Range
 	ranges uint32
+	// lent are the IDs that belong to the host's users.
+	lent []span
 }
 
-// defaultPool begins where the kubelet's does, and ends before the process provider's users.
-func defaultPool() Pool { return Pool{first: Size, ranges: 1_900_000_000/Size - 1} }
+// span is a run of IDs.
+type span struct{ first, count uint64 }
+
+func (s span) overlaps(r Range) bool { return s.first < uint64(r)+Size && uint64(r) < s.first+s.count }
 
 func newPool(first, count uint64) (Pool, error) {
 	switch {
@@ -55,7 +60,9 @@ func newPool(first, count uint64) (Pool, error) {
 
 func (p Pool) at(index uint32) Range { return p.first + Range(index*Size) }
 
-func (p Pool) has(r Range) bool { return r >= p.first && uint32(r-p.first)/Size < p.ranges }
+func (p Pool) has(r Range) bool {
+	return r >= p.first && uint32(r-p.first)/Size < p.ranges && !slices.ContainsFunc(p.lent, func(s span) bool { return s.overlaps(r) })
+}
 
 // UnmarshalText implements encoding.TextUnmarshaler.
 func (p *Pool) UnmarshalText(text []byte) (err error) {

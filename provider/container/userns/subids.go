@@ -26,7 +26,7 @@ const (
 func hostPool(ctx context.Context) (Pool, error) {
 	owner, err := user.Lookup(poolOwner)
 	if _, unknown := errors.AsType[user.UnknownUserError](err); unknown || errors.Is(err, fs.ErrNotExist) {
-		return defaultPool(), nil
+		return defaultPool("/etc")
 	} else if err != nil {
 		return Pool{}, err
 	}
@@ -37,8 +37,29 @@ func hostPool(ctx context.Context) (Pool, error) {
 	return pool, nil
 }
 
+// defaultPool begins where the kubelet's does, and ends before the process provider's users. It
+// leaves out the subordinate IDs that useradd hands out, as their user could act as a pod's root.
+func defaultPool(etc string) (Pool, error) {
+	pool := Pool{first: Size, ranges: 1_900_000_000/Size - 1}
+	uids, uidErr := readSubIDs(filepath.Join(etc, "subuid"), nil)
+	gids, gidErr := readSubIDs(filepath.Join(etc, "subgid"), nil)
+	for _, entry := range slices.Concat(uids, gids) {
+		// Nor does newuidmap accept an entry that is not numbers.
+		if ids, err := entry.span(); err == nil {
+			pool.lent = append(pool.lent, ids)
+		}
+	}
+	return pool, errors.Join(uidErr, gidErr)
+}
+
 // subIDs is one entry of subuid(5).
 type subIDs struct{ first, count string }
+
+func (s subIDs) span() (span, error) {
+	first, firstErr := strconv.ParseUint(s.first, 10, 32)
+	count, countErr := strconv.ParseUint(s.count, 10, 32)
+	return span{first, count}, errors.Join(firstErr, countErr)
+}
 
 func subordinatePool(ctx context.Context, owner *user.User, etc string) (Pool, error) {
 	var uids, gids []subIDs
@@ -57,16 +78,15 @@ func subordinatePool(ctx context.Context, owner *user.User, etc string) (Pool, e
 	case !slices.Equal(uids, gids):
 		return Pool{}, errors.New("its subuids and subgids differ")
 	case len(uids) == 0:
-		return defaultPool(), nil
+		return defaultPool(etc)
 	case len(uids) > 1:
 		return Pool{}, errors.New("it has more than one range")
 	}
-	first, firstErr := strconv.ParseUint(uids[0].first, 10, 32)
-	count, countErr := strconv.ParseUint(uids[0].count, 10, 32)
-	if err := errors.Join(firstErr, countErr); err != nil {
+	ids, err := uids[0].span()
+	if err != nil {
 		return Pool{}, err
 	}
-	return newPool(first, count)
+	return newPool(ids.first, ids.count)
 }
 
 // askSubIDs reads lines such as "0: kubelet 65536 7208960". The program fails alike for a
@@ -90,13 +110,14 @@ func askSubIDs(ctx context.Context, program string, args ...string) (entries []s
 	return entries, nil
 }
 
+// readSubIDs returns everybody's entries if owner is nil.
 func readSubIDs(path string, owner *user.User) (entries []subIDs, err error) {
 	text, err := os.ReadFile(path)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, err
 	}
 	for line := range strings.Lines(string(text)) {
-		if fields := strings.Split(strings.TrimSpace(line), ":"); len(fields) == 3 && (fields[0] == owner.Username || fields[0] == owner.Uid) {
+		if fields := strings.Split(strings.TrimSpace(line), ":"); len(fields) == 3 && (owner == nil || fields[0] == owner.Username || fields[0] == owner.Uid) {
 			entries = append(entries, subIDs{fields[1], fields[2]})
 		}
 	}

@@ -46,9 +46,20 @@ func TestPoolSetting(t *testing.T) {
 			t.Errorf("%s gives %q, want %q", text, got, want)
 		}
 	}
-	if got := defaultPool().String(); got != "65536-1899954175" {
+}
+
+func TestDefaultPoolSparesTheIDsOfOthers(t *testing.T) {
+	etc := t.TempDir()
+	must(t, os.WriteFile(etc+"/subuid", []byte("ann:100000:65536\n# a note\n"), 0o600))
+	must(t, os.WriteFile(etc+"/subgid", []byte("root:262144:1899692032\n"), 0o600))
+	n := newNode(t, 0)
+	var err error
+	n.pool, err = defaultPool(etc)
+	if got := outcome(n.pool, err); got != "65536-1899954175" {
 		t.Errorf("the default pool is %s, which must end before the process provider's 1900000000", got)
 	}
+	n.gets("pod", 3*Size)
+	n.isFull()
 }
 
 func TestPoolOfTheKubeletUser(t *testing.T) {
@@ -56,7 +67,7 @@ func TestPoolOfTheKubeletUser(t *testing.T) {
 	t.Setenv("PATH", t.TempDir())
 	for _, c := range []struct{ uids, gids, want string }{
 		{"ann:100000:65536\nkubelet:196608:131072\n", "998:196608:131072", "196608-327679"},
-		{"ann:100000:65536\n", "", defaultPool().String()},
+		{"ann:100000:65536\n", "", "65536-1899954175"},
 		{"kubelet:196608:131072", "kubelet:196608:65536", "differ"},
 		{"kubelet:65536:65536\nkubelet:196608:65536", "kubelet:65536:65536\nkubelet:196608:65536", "more than one"},
 		{"kubelet:100000:65536", "kubelet:100000:65536", "multiples"},
