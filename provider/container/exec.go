@@ -11,6 +11,8 @@ import (
 	"os"
 	"path/filepath"
 
+	"github.com/opencontainers/runtime-spec/specs-go"
+
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 	"github.com/vkubelet/vkubelet/provider/supervisor/keeper"
@@ -34,7 +36,11 @@ func (r *ociRuntime) Exec(ctx context.Context, c supervisor.Container, command [
 	}
 	defer os.RemoveAll(dir)
 	processFile, pidFile, logFile := filepath.Join(dir, "process.json"), filepath.Join(dir, podexec.PIDFile), filepath.Join(dir, "log")
-	if err := writeExecProcess(processFile, bundle, command, streams.TTY); err != nil {
+	process, err := readProcess(filepath.Join(bundle, specFile))
+	if err != nil {
+		return err
+	}
+	if err := writeExecProcess(processFile, process, command, streams.TTY); err != nil {
 		return err
 	}
 	task := podexec.Spec{
@@ -45,6 +51,9 @@ func (r *ociRuntime) Exec(ctx context.Context, c supervisor.Container, command [
 		},
 		OCIRuntime:  true,
 		OOMScoreAdj: r.cgroups.OOMScoreAdj(c.Pod, c.Spec),
+	}
+	if task.StdioOwner, err = r.userOnHost(c.Pod, process.User); err != nil {
+		return err
 	}
 	// crun's own relay can drop a terminal's last output; runc takes no socket here.
 	if streams.TTY && engine.isCrun() {
@@ -84,11 +93,7 @@ func (r *ociRuntime) endAbandonedExecs() {
 	}
 }
 
-func writeExecProcess(path, bundle string, command []string, tty bool) error {
-	process, err := readProcess(filepath.Join(bundle, specFile))
-	if err != nil {
-		return err
-	}
+func writeExecProcess(path string, process specs.Process, command []string, tty bool) error {
 	process.Args, process.Terminal = command, tty
 	if tty {
 		process.Env = provider.WithDefaults(process.Env, provider.DefaultTerminal)

@@ -24,6 +24,7 @@ import (
 	"github.com/vkubelet/vkubelet/provider/podspec"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 	"github.com/vkubelet/vkubelet/provider/supervisor/mount"
+	"github.com/vkubelet/vkubelet/provider/supervisor/proc"
 )
 
 func hasUserNamespace(pod *v1.Pod) bool { return !ptr.Deref(pod.Spec.HostUsers, true) }
@@ -73,6 +74,16 @@ func (r *ociRuntime) assignIDs(ctx context.Context, pod *v1.Pod) (userns.Range, 
 	return ids, nil
 }
 
+// userMapping fails unless the pod has its user namespace.
+func (d podDirs) userMapping() (userns.Mapping, error) {
+	namespaces := d.namespaces()
+	ids, err := namespaces.IDs()
+	if err == nil && ids == 0 {
+		err = errors.New("hostUsers is false, but the pod's user namespace is gone")
+	}
+	return userns.Mapping{IDs: ids, Path: namespaces.User()}, err
+}
+
 // root holds what the OCI runtime mounts in a container that has a user namespace.
 func (d podDirs) root(id string) string { return filepath.Join(d.namespaces().Roots(), id) }
 
@@ -83,21 +94,17 @@ type userRun struct {
 	pins mount.Pins
 }
 
-// newUserRun fails unless the pod has its user namespace.
 func (r *ociRuntime) newUserRun(pod *v1.Pod, id string) (userRun, error) {
 	dirs := r.podDirs(pod.UID)
-	namespaces, dir := dirs.namespaces(), dirs.root(id)
-	ids, err := namespaces.IDs()
+	users, err := dirs.userMapping()
 	if err != nil {
 		return userRun{}, err
-	} else if ids == 0 {
-		return userRun{}, errors.New("hostUsers is false, but the pod's user namespace is gone")
 	}
-	if err := errors.Join(namespaces.MakeRoots(ids), mount.Remove(dir)); err != nil {
+	dir := dirs.root(id)
+	if err := errors.Join(dirs.namespaces().MakeRoots(users.IDs), mount.Remove(dir)); err != nil {
 		return userRun{}, err
 	}
-	run := userRun{users: userns.Mapping{IDs: ids, Path: namespaces.User()}, pins: mount.Pins{Dir: dir, Calls: &r.mountCalls}}
-	return run, mount.EnsureTmpfs(dir, unix.MS_NOSUID, "mode=711")
+	return userRun{users: users, pins: mount.Pins{Dir: dir, Calls: &r.mountCalls}}, mount.EnsureTmpfs(dir, unix.MS_NOSUID, "mode=711")
 }
 
 // pin mounts a path where the runtime can reach it, and changes the path to that.
@@ -114,6 +121,16 @@ func (u userRun) join(ctx context.Context, spec *specs.Spec) error {
 	ids := []specs.LinuxIDMapping{{HostID: uint32(u.users.IDs), Size: userns.Size}}
 	spec.Linux.UIDMappings, spec.Linux.GIDMappings = ids, ids
 	return u.pin(ctx, &spec.Root.Path, "rootfs", mount.BindTree)
+}
+
+// userOnHost is the user of an exec, for a pod with a user namespace. Only the owner
+// of a pipe can open it as /dev/stdout, and crun cannot change that from inside.
+func (r *ociRuntime) userOnHost(pod *v1.Pod, user specs.User) (*proc.User, error) {
+	if !hasUserNamespace(pod) {
+		return nil, nil
+	}
+	ids, err := r.podDirs(pod.UID).namespaces().IDs()
+	return &proc.User{UID: uint32(ids) + user.UID}, err
 }
 
 // userSupport says what can run a pod with hostUsers: false.

@@ -35,6 +35,8 @@ type Spec struct {
 	Launcher *Launcher
 	// OOMScoreAdj is set on the child. Older versions of crun apply none to what they exec.
 	OOMScoreAdj int
+	// StdioOwner, if set, owns the pipes in place of the Command's user.
+	StdioOwner *proc.User
 	// RecordDir names a directory in which the exec is recorded while it runs, for KillRecorded.
 	RecordDir string
 	// OpenTerminal, if set, replaces procio.OpenTerminal.

@@ -1,6 +1,7 @@
 package podexec
 
 import (
+	"cmp"
 	"context"
 	"io"
 	"os"
@@ -42,7 +43,7 @@ func (s *execStreams) open(spec *Spec, streams provider.Streams) (err error) {
 	case s.tty:
 		return s.openTerminal(spec, streams)
 	}
-	user := spec.Command.User
+	user := cmp.Or(spec.StdioOwner, spec.Command.User)
 	if s.stdio[0], s.input, err = os.Pipe(); err != nil {
 		return err
 	}
