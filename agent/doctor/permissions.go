@@ -77,7 +77,7 @@ func neededRights(c *config.Config) []rule {
 		}...)
 	}
 	if c.Kind.Capabilities.RuntimeClasses {
-		rules = append(rules, rule{Right: kube.Right{Verbs: verbs("get"), Group: "node.k8s.io", Resource: "runtimeclasses"}})
+		rules = append(rules, rule{Right: kube.Right{Verbs: verbs("get"), Group: "node.k8s.io", Resource: "runtimeclasses"}, onlyFor: "pods with a runtimeClassName"})
 	}
 	if c.Namespace != "" {
 		// Before it removes a pod that it does not know, the agent looks in every namespace.
