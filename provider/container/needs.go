@@ -79,9 +79,11 @@ type hostFacts struct {
 	seccomp      bool
 	// recursiveReadOnly says that the kernel can make submounts read-only too.
 	recursiveReadOnly bool
+	disks             func() stateDisks
 }
 
 func readHostFacts(ctx context.Context, stateDir string, engine engine) (facts hostFacts, err error) {
+	facts.disks = findDisksOnce(stateDir)
 	if facts.node, err = hostinfo.Node(ctx, stateDir); err != nil {
 		return facts, err
 	}

@@ -170,6 +170,9 @@ func (r *ociRuntime) linkClaim(ctx context.Context, pod *v1.Pod, spec *v1.Volume
 	if bound.Spec.HostPath != nil {
 		return r.linkHostPath(ctx, bound.Spec.HostPath, dirs.volume(spec.Name))
 	}
+	if err := dirs.markLocal(spec.Name); err != nil {
+		return err
+	}
 	return r.linkLocal(ctx, pod, spec, bound)
 }
 

@@ -79,6 +79,7 @@ type Manager struct {
 
 // New returns a Manager that does nothing until it is run.
 func New(options Options) *Manager {
+	options.Folders.cache = &storage.Cache{}
 	return &Manager{options: options, lastCrossed: map[v1.NodeConditionType]time.Time{}}
 }
 

@@ -102,13 +102,16 @@ type Folders struct {
 	Logs func(pod *v1.Pod) string
 	// Writable is the top layer of a container's root.
 	Writable func(id string) string
-	// Cache, if set, keeps what the walks find for monitoring.
-	Cache *storage.Cache
+
+	cache *storage.Cache
 }
+
+// Disks gives monitoring its figures of storage, which eviction's own walks keep fresh.
+func (m *Manager) Disks() *storage.Cache { return m.options.Folders.cache }
 
 // Measure implements storage.Measurer.
 func (f Folders) Measure(ctx context.Context, dirs ...string) storage.Footprint {
-	return f.Cache.Measure(ctx, dirs...)
+	return f.cache.Measure(ctx, dirs...)
 }
 
 // OfPod implements storage.Layout.
