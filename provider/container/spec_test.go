@@ -126,15 +126,11 @@ func TestSubPathStaysInsideItsVolume(t *testing.T) {
 	put(t, volume+outside+"/file", "the volume's")
 	must(t, os.Symlink(outside, volume+"/absolute"))
 	must(t, os.Symlink("../../../../../../../.."+outside, volume+"/relative"))
-	for _, subPath := range []string{"absolute/file", "relative/file"} {
+	for _, subPath := range []string{"absolute/file", "relative/file", "absolute/made", "relative/made"} {
 		b := newBuilder(t, v1.PodSecurityContext{})
-		pinned, _, err := b.pin(t.Context(), volume, subPath, "pin", mount.BindTree)
-		must(t, err)
-		if got, err := os.ReadFile(pinned); string(got) != "the volume's" {
-			t.Errorf("%s: got %q, %v", subPath, got, err)
+		if _, _, err := b.pin(t.Context(), volume, subPath, "pin", mount.BindTree); err == nil {
+			t.Errorf("%s was mounted", subPath)
 		}
-		_, _, err = b.pin(t.Context(), volume, filepath.Dir(subPath)+"/made", "other", mount.BindTree)
-		must(t, err)
 		must(t, mount.Remove(b.dirs.run))
 	}
 	if exists(outside+"/made") || !exists(volume+outside+"/file") {

@@ -28,10 +28,19 @@ type Pins struct {
 // Attach mounts source at target.
 type Attach func(source, target string) error
 
-// SubPath pins a path inside root, which it creates as a folder if it is missing. Symlinks resolve as if root were "/".
+// SubPath pins a path inside root, which it creates as a folder if it is missing. It refuses a symlink that leads out of root.
 func (p Pins) SubPath(ctx context.Context, root, inside, name string, attach Attach) (source string, isFile bool, err error) {
 	return p.Pin(ctx, filepath.Join(root, inside), name, attach, func(ctx context.Context) (*os.File, error) {
-		return openOrMake(ctx, root, followLinks(root, filepath.Clean(inside)))
+		top, err := filepath.EvalSymlinks(root)
+		if err != nil {
+			return nil, err
+		}
+		resolved, err := followLinks(top, filepath.Clean(inside))
+		if err != nil {
+			return nil, err
+		}
+		// A link that appears from now on resolves as if root were "/".
+		return openOrMake(ctx, top, resolved)
 	})
 }
 
@@ -73,17 +82,25 @@ func (p Pins) Pin(ctx context.Context, path, name string, attach Attach, open fu
 	return filepath.Join(p.Dir, name), !info.IsDir(), nil
 }
 
-// followLinks resolves a path as far as it exists, if its links stay inside root as
-// the host reads them. The kubelet treats an absolute symlink the same way.
-func followLinks(root, inside string) string {
-	resolved, err := filepath.EvalSymlinks(filepath.Join(root, inside))
-	switch dir := filepath.Dir(inside); {
+// errBadLink is the same whether or not the link's target exists, which is none of the pod's business.
+var errBadLink = errors.New("it has a symbolic link that does not lead to a file inside the volume")
+
+// followLinks resolves a path as far as it exists. Like the kubelet, it reads links as the host does.
+func followLinks(root, inside string) (string, error) {
+	path := filepath.Join(root, inside)
+	info, err := os.Lstat(path)
+	if dir := filepath.Dir(inside); err != nil && dir != inside {
+		parent, err := followLinks(root, dir)
+		return filepath.Join(parent, filepath.Base(inside)), err
+	}
+	resolved, err := filepath.EvalSymlinks(path)
+	switch {
 	case err == nil && volume.Within(resolved, root):
-		return filepath.Join(".", strings.TrimPrefix(resolved, root))
-	case errors.Is(err, fs.ErrNotExist) && dir != inside:
-		return filepath.Join(followLinks(root, dir), filepath.Base(inside))
+		return filepath.Join(".", strings.TrimPrefix(resolved, root)), nil
+	case err == nil, info != nil && info.Mode().Type() == fs.ModeSymlink:
+		return "", errBadLink
 	default:
-		return inside
+		return "", err
 	}
 }
 

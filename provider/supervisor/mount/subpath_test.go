@@ -15,16 +15,25 @@ import (
 	"github.com/vkubelet/vkubelet/provider/supervisor/volume"
 )
 
-func TestSubPathFollowsAbsoluteLinksOnlyInsideItsVolume(t *testing.T) {
+func TestSubPathFollowsLinksOnlyInsideItsVolume(t *testing.T) {
 	dir, outside := t.TempDir(), t.TempDir()
 	must(t, errors.Join(os.MkdirAll(dir+"/releases/3", 0o755), os.WriteFile(dir+"/releases/3/file", nil, 0o600)))
-	must(t, errors.Join(os.Symlink(dir+"/releases/3", dir+"/current"), os.Symlink(outside, dir+"/out")))
+	for link, target := range map[string]string{
+		"current": dir + "/releases/3", "releases/top": "..", "out": outside, "up": "../", "dangling": "missing",
+	} {
+		must(t, os.Symlink(target, filepath.Join(dir, link)))
+	}
 	for subPath, want := range map[string]string{
 		"current": "releases/3", "current/file": "releases/3/file", "current/new/deep": "releases/3/new/deep",
-		"new": "new", "out": "out", "out/new": "out/new",
+		"new": "new", "releases/top": ".",
 	} {
-		if got := followLinks(dir, subPath); got != want {
-			t.Errorf("%s: got %s, want %s", subPath, got, want)
+		if got, err := followLinks(dir, subPath); got != want || err != nil {
+			t.Errorf("%s: got %s, %v, want %s", subPath, got, err, want)
+		}
+	}
+	for _, subPath := range []string{"out", "out/new", "up", "up/new", "dangling", "dangling/new"} {
+		if got, err := followLinks(dir, subPath); !errors.Is(err, errBadLink) {
+			t.Errorf("%s: got %s, %v", subPath, got, err)
 		}
 	}
 }
