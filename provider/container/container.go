@@ -18,6 +18,7 @@ import (
 
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/container/csi"
+	"github.com/vkubelet/vkubelet/provider/container/devices"
 	"github.com/vkubelet/vkubelet/provider/container/evict"
 	"github.com/vkubelet/vkubelet/provider/container/image"
 	"github.com/vkubelet/vkubelet/provider/container/network"
@@ -35,6 +36,9 @@ import (
 func (s *Settings) Open(ctx context.Context, host provider.Host) (provider.Provider, error) {
 	r, err := newRuntime(ctx, host, s)
 	if err != nil {
+		return nil, err
+	}
+	if err := r.openDevices(); err != nil {
 		return nil, err
 	}
 	r.endAbandonedExecs()
@@ -59,6 +63,8 @@ func (n *node) Run(ctx context.Context) error {
 	for _, run := range []func(context.Context) error{n.Supervisor.Run, n.runtime.network.Run, n.runtime.evictor.Run, n.runtime.csi.Run, n.runtime.watchPlugins} {
 		tasks.Go(func() error { return run(ctx) })
 	}
+	tasks.Go(func() error { return n.runtime.devices.Run(ctx) })
+	tasks.Go(func() error { return n.runtime.servePodResources(ctx) })
 	if !n.runtime.settings.Network.Routes {
 		tasks.Go(func() error {
 			n.WithdrawUntilDone(ctx)
@@ -100,6 +106,7 @@ type ociRuntime struct {
 	cgroups  *cgroup.Tree
 	evictor  *evict.Manager
 	plugins  *plugins.Dir
+	devices  *devices.Manager
 	csi      *csi.Manager
 	pods     *supervisor.Supervisor
 
@@ -211,6 +218,7 @@ func (r *ociRuntime) Node(ctx context.Context) (provider.NodeInfo, error) {
 			info.Reserved[name] = sum
 		}
 	}
+	r.devices.Describe(&info)
 	info.MemoryPressure, info.DiskPressure = r.evictor.Pressure()
 	return info, nil
 }

@@ -12,5 +12,5 @@ import (
 
 // watchPlugins registers the plugins that announce themselves in the kubelet's folder.
 func (r *ociRuntime) watchPlugins(ctx context.Context) error {
-	return r.plugins.Watch(ctx, map[string]plugins.Handler{registerapi.CSIPlugin: r.csi})
+	return r.plugins.Watch(ctx, map[string]plugins.Handler{registerapi.DevicePlugin: r.devices, registerapi.CSIPlugin: r.csi})
 }

@@ -46,6 +46,9 @@ func (r *ociRuntime) CreateContainer(ctx context.Context, request supervisor.Req
 	if b.rootfs, err = r.mountImage(ctx, request); err != nil {
 		return supervisor.Launch{}, err
 	}
+	if request.DefaultVars, err = b.prepareDevices(ctx); err != nil {
+		return supervisor.Launch{}, err
+	}
 	if b.env, err = request.EnvWithFiles(ctx, b.readEnvFile); err != nil {
 		return supervisor.Launch{}, err
 	}

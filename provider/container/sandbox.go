@@ -39,6 +39,9 @@ func (r *ociRuntime) StartSandbox(ctx context.Context, pod *v1.Pod, in provider.
 	if err := r.chooseHandler(ctx, pod, in); err != nil {
 		return nil, err
 	}
+	if err := r.devices.Allocate(ctx, pod); err != nil {
+		return nil, err
+	}
 	hostname, err := r.settings.DNS.Hostname(pod)
 	if err != nil {
 		return nil, err
@@ -129,6 +132,9 @@ func (r *ociRuntime) StopSandbox(ctx context.Context, uid types.UID) error {
 		}
 	}
 	if err := r.cgroups.RemovePod(uid); err != nil {
+		return err
+	}
+	if err := r.devices.Release(uid); err != nil {
 		return err
 	}
 	if err := r.tearDownNetwork(ctx, uid); err != nil {

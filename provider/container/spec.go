@@ -19,6 +19,7 @@ import (
 	"k8s.io/utils/ptr"
 
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/container/devices"
 	"github.com/vkubelet/vkubelet/provider/container/image"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 	"github.com/vkubelet/vkubelet/provider/supervisor/containerspec"
@@ -43,6 +44,8 @@ type specBuilder struct {
 	imageSources map[string]string
 	// hostMounts is read when the first volumeMount needs it.
 	hostMounts mount.Table
+	// deviceEdits are what the container's device plugins ask for.
+	deviceEdits devices.Edits
 }
 
 func (b *specBuilder) privileged() bool { return ptr.Deref(b.security.Privileged, false) }
@@ -71,7 +74,10 @@ func (b *specBuilder) build(ctx context.Context) error {
 	if err := b.setNamespaces(ctx); err != nil {
 		return err
 	}
-	return b.setSecurity()
+	if err := b.setSecurity(); err != nil {
+		return err
+	}
+	return b.setDevices(ctx)
 }
 
 func textSize(texts []string) (size int) {

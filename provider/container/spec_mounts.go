@@ -49,6 +49,9 @@ func (b *specBuilder) setMounts(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	if volumes, err = b.withDeviceMounts(ctx, volumes); err != nil {
+		return err
+	}
 	taken := sets.New[string]()
 	for _, m := range volumes {
 		taken.Insert(m.Destination)

@@ -10,15 +10,12 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"syscall"
 
 	"github.com/moby/profiles/seccomp"
 	"github.com/opencontainers/runtime-spec/specs-go"
-	"golang.org/x/sys/unix"
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/utils/ptr"
 
-	"github.com/vkubelet/vkubelet/provider/container/userns"
 	"github.com/vkubelet/vkubelet/provider/supervisor/containerspec"
 )
 
@@ -103,18 +100,7 @@ func (b *specBuilder) addHostDevices() error {
 			return nil
 		}
 		if info, err := entry.Info(); err == nil {
-			stat, kind := info.Sys().(*syscall.Stat_t), "b"
-			if info.Mode()&fs.ModeCharDevice != 0 {
-				kind = "c"
-			}
-			if hasUserNamespace(b.request.Pod) {
-				// Its privileges end with its namespace, so it must not own the host's disks.
-				stat.Uid, stat.Gid = userns.Size, userns.Size
-			}
-			b.spec.Linux.Devices = append(b.spec.Linux.Devices, specs.LinuxDevice{
-				Path: path, Type: kind, Major: int64(unix.Major(stat.Rdev)), Minor: int64(unix.Minor(stat.Rdev)),
-				FileMode: new(info.Mode().Perm()), UID: &stat.Uid, GID: &stat.Gid,
-			})
+			b.spec.Linux.Devices = append(b.spec.Linux.Devices, b.deviceNode(path, info))
 		}
 		return nil
 	})

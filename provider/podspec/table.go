@@ -171,7 +171,7 @@ func table() []section {
 		{"terminationMessagePath!=/dev/termination-log terminationMessagePolicy!=File", byRuntime, yes, yes, passed, passed, yes},
 		{"stdin stdinOnce tty", byRuntime, yes, yes, passed, byDialect, yes},
 		{"targetContainerName", byRuntime, yes, alwaysSo, passed, cell{notApplied, "not started"}, ownProcesses},
-		{"resources.requests", byAgent, yesBut("yes; extended resources are counted, but no device is attached"),
+		{"resources.requests", byAgent, yesBut("yes, with the devices of device plugins"),
 			yesBut("[yes](process.md#limits)"), passed, byDialect, ofTheJob},
 		{"resources.limits", byRuntime, yes, yesBut("[yes](process.md#limits); CPU limits only with a cgroup"), passed, byDialect,
 			depends("the pod's sum becomes the job's resources; a container that outgrows its own memory limit is killed")},
