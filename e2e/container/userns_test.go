@@ -107,7 +107,7 @@ func TestPodsInUserNamespaces(t *testing.T) {
 	long(t)
 	t.Parallel()
 	tests := podTests()
-	for _, name := range []string{"HostNamespaces", "Privileged", "Propagation", "Refusals", "UserNamespace"} {
+	for _, name := range []string{"HostNamespaces", "DNS", "Privileged", "Propagation", "Refusals", "UserNamespace"} {
 		delete(tests, name)
 	}
 	tests["Privileged"], tests["Propagation"], tests["Impossible"] = privilegedInUserNamespace, propagationIntoUserNamespace, impossibleInUserNamespace

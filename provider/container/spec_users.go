@@ -66,43 +66,60 @@ func (b *specBuilder) mapMounts(ctx context.Context, run userRun) error {
 		if m.Type != "bind" && !slices.Contains(m.Options, "bind") && !slices.Contains(m.Options, "rbind") {
 			continue
 		}
-		propagation := uint64(unix.MS_PRIVATE)
-		if slices.Contains(m.Options, "rslave") {
-			propagation = unix.MS_SLAVE
-		}
-		attach := func(source, target string) error { return run.users.Bind(source, target, propagation) }
-		if b.imageSources[m.Destination] != "" {
-			attach = mount.BindTree // An overlay's layers are mapped already.
-		}
-		if err := run.pin(ctx, &m.Source, "mount-"+strconv.Itoa(i), attach); err != nil {
+		if err := b.mapMount(ctx, run, m, "mount-"+strconv.Itoa(i)); err != nil {
 			return fmt.Errorf("hostUsers is false, but the volume at %s cannot be mounted with the pod's IDs: %w", m.Destination, err)
 		}
 	}
 	return nil
 }
 
-// mapDevices makes the nodes of the devices that the container was given, as nothing in a user
-// namespace can. runc would mount the host's node of the same path, whose owner the pod lacks.
-// That is right for a device whose owner is not one of the pod's IDs.
-func (b *specBuilder) mapDevices(run userRun) error {
-	ids := run.users.IDs
-	var left []specs.LinuxDevice
-	for i, device := range b.spec.Linux.Devices {
-		uid, gid := ptr.Deref(device.UID, 0), ptr.Deref(device.GID, 0)
-		if uid >= userns.Size || gid >= userns.Size {
-			left = append(left, device)
-			continue
+func (b *specBuilder) mapMount(ctx context.Context, run userRun, m *specs.Mount, name string) error {
+	propagation := uint64(unix.MS_PRIVATE)
+	if slices.Contains(m.Options, "rslave") {
+		propagation = unix.MS_SLAVE
+	}
+	attach := func(source, target string) error { return run.users.Bind(source, target, propagation) }
+	if b.imageSources[m.Destination] != "" {
+		attach = mount.BindTree // An overlay's layers are mapped already.
+	}
+	var system unix.Statfs_t
+	if err := run.pin(ctx, &m.Source, name, func(source, target string) error {
+		return errors.Join(unix.Statfs(source, &system), attach(source, target))
+	}); err != nil {
+		return err
+	}
+	// A user namespace may not clear these, and before runc 1.2 a remount would try to.
+	for option, flag := range map[string]int64{"nosuid": unix.ST_NOSUID, "nodev": unix.ST_NODEV, "noexec": unix.ST_NOEXEC} {
+		if int64(system.Flags)&flag != 0 { //nolint:unconvert // Its type depends on the architecture.
+			m.Options = append(m.Options, option)
 		}
+	}
+	return nil
+}
+
+// mapDevices makes the container's devices and turns them into mounts, as nothing in a user namespace
+// can make one. A runtime would mount the host's node of the same path, whose owner the pod lacks.
+func (b *specBuilder) mapDevices(run userRun) error {
+	// An owner that the pod lacks is replaced with the host's root, whom it lacks too.
+	onHost := func(id *uint32) int {
+		if id := ptr.Deref(id, 0); id < userns.Size {
+			return run.users.IDs.Host(id)
+		}
+		return 0
+	}
+	for i, device := range b.spec.Linux.Devices {
 		node := filepath.Join(run.pins.Dir, "device-"+strconv.Itoa(i))
 		if err := makeDevice(node, device); err != nil {
 			return fmt.Errorf("making the device %s: %w", device.Path, err)
 		}
-		if err := errors.Join(os.Chown(node, ids.Host(uid), ids.Host(gid)), os.Chmod(node, ptr.Deref(device.FileMode, 0o666)&fs.ModePerm)); err != nil {
+		if err := errors.Join(os.Chown(node, onHost(device.UID), onHost(device.GID)), os.Chmod(node, ptr.Deref(device.FileMode, 0o666)&fs.ModePerm)); err != nil {
 			return err
 		}
-		b.spec.Mounts = append(b.spec.Mounts, bind(node, device.Path, false))
+		m := bind(node, device.Path, false)
+		m.Options = append(m.Options, "nosuid")
+		b.spec.Mounts = append(b.spec.Mounts, m)
 	}
-	b.spec.Linux.Devices = left
+	b.spec.Linux.Devices = nil
 	return nil
 }
 
