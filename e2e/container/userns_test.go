@@ -95,6 +95,8 @@ func userNamespace(t *testing.T, n node) {
 	harness.Follow(t, n.Command("logs", "--follow", pod.Name, "admin")).Await(t, "4242\n0\n65535\nnone\n"+ids+"\n")
 	expect.Equal(t, "the way to the roots", owner(t, n.roots(pod)), fmt.Sprint("0:", first))
 
+	expect.Contains(t, "the metrics", n.Fetch("/metrics"), "\nkubelet_started_user_namespaced_pods_total ")
+
 	n.SetSecret("userns", map[string]string{"key": "new\n"})
 	ended := n.Await(pod, "see the change", func(pod *v1.Pod) bool { return harness.StatusOf(pod, "main").State.Terminated != nil })
 	expect.Equal(t, "the termination message", harness.StatusOf(ended, "main").State.Terminated.Message, "bye\n")

@@ -3,6 +3,7 @@
 package container
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -74,7 +75,7 @@ func (r *ociRuntime) CreateContainer(ctx context.Context, request supervisor.Req
 	}
 	// The runtime's errors quote the program's name, which is a Secret's only if the image's entrypoint does not come first.
 	confidential := b.env.SecretCommand && b.spec.Process.Args[0] == slices.Concat(b.env.Command, b.env.Args)[0]
-	launch := r.Launch(request, keeper.Spec{Args: engine.argv(), Env: engine.environ(bundle), Bundle: bundle, Confidential: confidential})
+	launch := r.Launch(request, keeper.Spec{Args: engine.argv(), Env: engine.environ(bundle), Bundle: cmp.Or(b.sharedBundle, bundle), Confidential: confidential})
 	launch.ImageID = b.rootfs.ImageID
 	launch.StopSignal = containerspec.StopSignal(request.Container, b.rootfs.Config.StopSignal, r.host.Observer.Event)
 	launch.User = statusUser(b.spec.Process.User)

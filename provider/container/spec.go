@@ -42,6 +42,8 @@ type specBuilder struct {
 	recursiveReadOnly []string
 	// imageSources has the source of each mount of an image volume, by its destination.
 	imageSources map[string]string
+	// sharedBundle is a second path of the bundle, for a pod with a user namespace.
+	sharedBundle string
 	// hostMounts is read when the first volumeMount needs it.
 	hostMounts mount.Table
 	// deviceEdits are what the container's device plugins ask for.

@@ -22,7 +22,6 @@ import (
 
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/container/cdi"
-	"github.com/vkubelet/vkubelet/provider/container/userns"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 	"github.com/vkubelet/vkubelet/provider/supervisor/mount"
 )
@@ -96,7 +95,7 @@ func (b *specBuilder) setDevices(ctx context.Context) error {
 func (b *specBuilder) addDeviceNodes(ctx context.Context, asked *pluginapi.DeviceSpec) error {
 	var nodes []specs.LinuxDevice
 	if err := b.runtime.mountCalls.Run(ctx, asked.HostPath, mount.VolumeTimeout, func(context.Context, func()) (err error) {
-		nodes, err = b.findDeviceNodes(asked.HostPath, cmp.Or(asked.ContainerPath, asked.HostPath))
+		nodes, err = findDeviceNodes(asked.HostPath, cmp.Or(asked.ContainerPath, asked.HostPath))
 		return err
 	}); err != nil {
 		return err
@@ -115,7 +114,7 @@ func (b *specBuilder) addDeviceNodes(ctx context.Context, asked *pluginapi.Devic
 	return nil
 }
 
-func (b *specBuilder) findDeviceNodes(hostPath, containerPath string) (nodes []specs.LinuxDevice, err error) {
+func findDeviceNodes(hostPath, containerPath string) (nodes []specs.LinuxDevice, err error) {
 	root, err := filepath.EvalSymlinks(hostPath)
 	if err != nil {
 		return nil, err
@@ -126,7 +125,7 @@ func (b *specBuilder) findDeviceNodes(hostPath, containerPath string) (nodes []s
 		}
 		info, err := entry.Info()
 		if err == nil {
-			nodes = append(nodes, b.deviceNode(path.Join("/", containerPath, strings.TrimPrefix(name, root)), info))
+			nodes = append(nodes, deviceNode(path.Join("/", containerPath, strings.TrimPrefix(name, root)), info))
 		}
 		return err
 	})
@@ -134,14 +133,10 @@ func (b *specBuilder) findDeviceNodes(hostPath, containerPath string) (nodes []s
 }
 
 // deviceNode describes a copy of the host's device, with its owner and mode.
-func (b *specBuilder) deviceNode(containerPath string, info fs.FileInfo) specs.LinuxDevice {
+func deviceNode(containerPath string, info fs.FileInfo) specs.LinuxDevice {
 	stat, kind := info.Sys().(*syscall.Stat_t), "b"
 	if info.Mode()&fs.ModeCharDevice != 0 {
 		kind = "c"
-	}
-	if hasUserNamespace(b.request.Pod) {
-		// Its privileges end with its namespace, so it must not own the host's disks.
-		stat.Uid, stat.Gid = userns.Size, userns.Size
 	}
 	return specs.LinuxDevice{
 		Path: containerPath, Type: kind, Major: int64(unix.Major(stat.Rdev)), Minor: int64(unix.Minor(stat.Rdev)),

@@ -16,6 +16,7 @@ import (
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/utils/ptr"
 
+	"github.com/vkubelet/vkubelet/provider/container/userns"
 	"github.com/vkubelet/vkubelet/provider/supervisor/containerspec"
 )
 
@@ -100,7 +101,12 @@ func (b *specBuilder) addHostDevices() error {
 			return nil
 		}
 		if info, err := entry.Info(); err == nil {
-			b.spec.Linux.Devices = append(b.spec.Linux.Devices, b.deviceNode(path, info))
+			device := deviceNode(path, info)
+			if hasUserNamespace(b.request.Pod) {
+				// Its privileges end with its namespace, so it must not own the host's disks.
+				device.UID, device.GID = new(uint32(userns.Size)), new(uint32(userns.Size))
+			}
+			b.spec.Linux.Devices = append(b.spec.Linux.Devices, device)
 		}
 		return nil
 	})

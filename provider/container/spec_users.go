@@ -43,7 +43,17 @@ func (b *specBuilder) enterUserNamespace(ctx context.Context) error {
 	if err := b.runtime.images.MapIDs(b.request.ID, run.users); err != nil {
 		return err
 	}
-	return run.join(ctx, &b.spec)
+	return errors.Join(run.join(ctx, &b.spec), b.shareBundle(ctx, run))
+}
+
+// shareBundle lets the hooks that run inside the user namespace, such as those of CDI devices, read the configuration.
+func (b *specBuilder) shareBundle(ctx context.Context, run userRun) error {
+	b.sharedBundle = b.dirs.bundle(b.request.ID)
+	// The file keeps this mode when it is written. The folders above both of its paths keep others out.
+	if err := errors.Join(os.Chmod(b.sharedBundle, 0o711), mount.WriteFile(filepath.Join(b.sharedBundle, specFile), nil, 0o644)); err != nil {
+		return err
+	}
+	return run.pin(ctx, &b.sharedBundle, "bundle", func(source, target string) error { return unix.Mount(source, target, "", unix.MS_BIND, "") })
 }
 
 func checkMapped(who specs.User) error {
@@ -108,6 +118,10 @@ func (b *specBuilder) mapDevices(run userRun) error {
 		return 0
 	}
 	for i, device := range b.spec.Linux.Devices {
+		// Each runtime mounts these by itself, and runc would open one that is there already.
+		if slices.Contains([]string{"/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"}, device.Path) {
+			continue
+		}
 		node := filepath.Join(run.pins.Dir, "device-"+strconv.Itoa(i))
 		if err := makeDevice(node, device); err != nil {
 			return fmt.Errorf("making the device %s: %w", device.Path, err)

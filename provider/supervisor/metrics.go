@@ -243,7 +243,7 @@ func (r *fullRuntime) StartSandbox(ctx context.Context, pod *v1.Pod, in provider
 	if wait, ok := errors.AsType[*WaitError](err); ok && wait.Reason == ReasonNetworkNotReady {
 		return ips, err
 	}
-	return ips, timing.RunSandbox.Record(ctx, began, err)
+	return ips, timing.RecordUserNamespace(ctx, pod, timing.RunSandbox, timing.RunSandbox.Record(ctx, began, err))
 }
 
 func (r *fullRuntime) StopSandbox(ctx context.Context, uid types.UID) error {

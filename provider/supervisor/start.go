@@ -60,14 +60,22 @@ func (w *podWorker) startContainer(ctr PodContainer) opFunc {
 			return nil, err
 		}
 		if err := start.create(ctx); err != nil {
-			return nil, err
+			return nil, start.counted(ctx, err)
 		}
 		order.created.pass()
 		if err := order.launched.wait(ctx); err != nil {
 			return nil, err
 		}
-		return nil, start.launch(ctx)
+		return nil, start.counted(ctx, start.launch(ctx))
 	}
+}
+
+// counted returns the error of a start. Like the kubelet, it counts no restart as part of the pod's start.
+func (s *containerStart) counted(ctx context.Context, err error) error {
+	if s.request.Restarts > 0 {
+		return err
+	}
+	return timing.RecordUserNamespace(ctx, s.request.Pod, timing.StartContainer, err)
 }
 
 // create has the runtime prepare the run, and puts it in the checkpoint.

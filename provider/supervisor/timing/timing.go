@@ -13,6 +13,8 @@ import (
 	"go.opentelemetry.io/otel"
 	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/metric"
+	v1 "k8s.io/api/core/v1"
+	"k8s.io/utils/ptr"
 )
 
 // RuntimeOperation is named after the CRI call that does its work under the kubelet.
@@ -40,6 +42,24 @@ func (op RuntimeOperation) Record(ctx context.Context, began time.Time, err erro
 	}
 	// A rate misses the first error of a series that did not exist before it.
 	count(ctx, "kubelet_runtime_operations_errors_total", "Operations of the runtime that failed.", failures, label)
+	return err
+}
+
+// RecordUserNamespace counts a step in the start of a pod, if it has hostUsers: false: its
+// sandbox, or the first run of a container. It returns the step's error.
+func RecordUserNamespace(ctx context.Context, pod *v1.Pod, step RuntimeOperation, err error) error {
+	if ptr.Deref(pod.Spec.HostUsers, true) {
+		return err
+	}
+	var starts, failures int64
+	if step == RunSandbox {
+		starts = 1
+	}
+	if err != nil && !errors.Is(ctx.Err(), context.Canceled) {
+		failures = 1
+	}
+	count(ctx, "kubelet_started_user_namespaced_pods_total", "Starts of pods with user namespaces.", starts, metric.WithAttributes())
+	count(ctx, "kubelet_started_user_namespaced_pods_errors_total", "Errors in the starts of pods with user namespaces.", failures, metric.WithAttributes())
 	return err
 }
 
