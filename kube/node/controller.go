@@ -225,12 +225,11 @@ func (c *Controller) Run(ctx context.Context) error {
 			}
 		}
 		err := kube.Await(ctx, c.opts.Log, "the API server to accept the Node's status", c.reconcile)
-		if ctx.Err() != nil {
-			return nil
-		} else if err != nil {
+		if err == nil {
+			c.endFlushes(flushes)
+		} else if ctx.Err() == nil {
 			return err
 		}
-		c.endFlushes(flushes)
 	}
 }
 
