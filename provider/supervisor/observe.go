@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -18,6 +19,7 @@ import (
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/supervisor/crilog"
 	"github.com/vkubelet/vkubelet/provider/supervisor/proc"
+	"github.com/vkubelet/vkubelet/provider/supervisor/timing"
 )
 
 // A container counts as started only once it has lasted this long. Otherwise one
@@ -173,6 +175,9 @@ func (w *podWorker) recordLaunch(ctr PodContainer, history *containerHistory, st
 		delete(w.operations, start)
 	}
 	if state.StartError != "" {
+		if launched.Attempt == 0 {
+			_ = timing.RecordUserNamespace(context.Background(), w.checkpoint.Pod, timing.StartContainer, errors.New(state.StartError))
+		}
 		w.warning(ctr.Name, "Failed", "Error: "+state.StartError)
 		return
 	}
