@@ -37,17 +37,17 @@ const (
 // engine runs crun or runc, or a runtime handler's program that has their command line.
 type engine struct {
 	program string
-	// flags, path and wrapsCrun are a handler's. path is the variable PATH.
-	flags     []string
-	path      string
-	wrapsCrun bool
+	// flags, path and kind are a handler's. path is the variable PATH.
+	flags []string
+	path  string
+	kind  runtimeKind
 	// root is its state directory, which is not shared with other container managers.
 	root string
 }
 
 func isCrun(program string) bool { return filepath.Base(program) == "crun" }
 
-func (e engine) isCrun() bool { return e.wrapsCrun || isCrun(e.program) }
+func (e engine) isCrun() bool { return e.kind == crunKind || isCrun(e.program) }
 
 // argv returns a full command line.
 func (e engine) argv(args ...string) []string {

@@ -31,9 +31,16 @@ const handlerFile = "handler.json"
 // handlerRecord is a handler that has been tried. Its Program is an absolute path.
 type handlerRecord struct {
 	RuntimeHandler
-	// Crun says that the program is crun, or hands its calls to crun.
-	Crun bool `json:"crun,omitempty"`
+	Kind runtimeKind `json:"kind,omitempty"`
 }
+
+// runtimeKind names the runtime that a program is, or hands its calls to. It is empty for one that can be treated as runc.
+type runtimeKind string
+
+const (
+	crunKind  runtimeKind = "crun"
+	runscKind runtimeKind = "runsc"
+)
 
 func readHandler(dir string) (handlerRecord, error) {
 	var record handlerRecord
@@ -86,7 +93,7 @@ func (e engine) forHandler(h handlerRecord) engine {
 			dirs = slices.Insert(dirs, 0, dir)
 		}
 	}
-	handled := engine{program: h.Program, flags: h.Flags, wrapsCrun: h.Crun, path: "PATH=" + strings.Join(dirs, ":")}
+	handled := engine{program: h.Program, flags: h.Flags, kind: h.Kind, path: "PATH=" + strings.Join(dirs, ":")}
 	if e.root != "" {
 		handled.root = e.root + "-" + h.Name
 	}
@@ -105,12 +112,15 @@ func (e engine) tryHandler(ctx context.Context, h RuntimeHandler) (_ handlerReco
 	if err != nil {
 		return handlerRecord{}, "", fmt.Errorf("%w: %w", err, mend)
 	}
-	is := func(runtime string) bool { return strings.Contains("\n"+string(out), "\n"+runtime+" version ") }
-	record.Crun = is("crun")
+	for _, kind := range []runtimeKind{crunKind, runscKind} {
+		if strings.Contains("\n"+string(out), "\n"+string(kind)+" version ") {
+			record.Kind = kind
+		}
+	}
 	switch {
-	case record.Crun && cgroup.IsHybrid():
+	case record.Kind == crunKind && cgroup.IsHybrid():
 		err = fmt.Errorf("%s: %w", notCrun, provider.Fix("use runc, or boot with systemd.unified_cgroup_hierarchy=1"))
-	case is("runsc") && !slices.ContainsFunc(h.Flags, func(flag string) bool { return strings.TrimLeft(flag, "-") == "network=host" }):
+	case record.Kind == runscKind && !slices.ContainsFunc(h.Flags, func(flag string) bool { return strings.TrimLeft(flag, "-") == "network=host" }):
 		// Only its shim can put a pod's containers in one sandbox. The weaker isolation is for the operator to choose.
 		err = fmt.Errorf("runsc's own network stack would take the pod's address away from all but the first run of one container: %w",
 			provider.Fix("to use the kernel's stack in the pod's namespace, add --network=host after the program in "+handlersVariable))
@@ -208,16 +218,27 @@ func (r *ociRuntime) removeFromEngine(ctx context.Context, bundle string) error 
 	return os.Remove(filepath.Join(bundle, handlerFile))
 }
 
-// podAnnotations are those by which a handler can tell whose container it has. They lack containerd's
-// container-type and sandbox-id, as there is no sandbox container for a runtime to look for.
-func podAnnotations(c supervisor.Container, others map[string]string) map[string]string {
-	if others == nil {
-		others = map[string]string{}
+// adaptToHandler adds to a finished configuration what a handler may expect of containerd.
+func (b *specBuilder) adaptToHandler(e engine) (err error) {
+	if b.spec.Annotations == nil {
+		b.spec.Annotations = map[string]string{}
 	}
-	const prefix = "io.kubernetes.cri."
-	others[prefix+"sandbox-namespace"], others[prefix+"sandbox-name"], others[prefix+"sandbox-uid"] = c.Pod.Namespace, c.Pod.Name, string(c.Pod.UID)
-	others[prefix+"container-name"], others[prefix+"image-name"] = c.Spec.Name, c.Spec.Image
-	return others
+	// With container-type or sandbox-id, a runtime would look for a sandbox container, and there is none.
+	pod, ctr := b.request.Pod, b.request.Spec
+	for key, value := range map[string]string{
+		"sandbox-namespace": pod.Namespace, "sandbox-name": pod.Name, "sandbox-uid": string(pod.UID), "container-name": ctr.Name, "image-name": ctr.Image,
+	} {
+		b.spec.Annotations["io.kubernetes.cri."+key] = value
+	}
+	if e.kind != runscKind {
+		return nil
+	}
+	// Its own kernel takes nothing from the namespaces that the configuration joins.
+	if target, _ := b.request.Target(); target != 0 || ptr.Deref(pod.Spec.ShareProcessNamespace, false) {
+		return supervisor.ConfigError(errors.New("under runsc each container has a sandbox of its own, so neither shareProcessNamespace nor targetContainerName can work"))
+	}
+	b.spec.Hostname, err = b.runtime.settings.DNS.Hostname(pod)
+	return err
 }
 
 // inspectHandlers has a finding for each handler in the variable.

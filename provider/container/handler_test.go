@@ -10,7 +10,12 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/opencontainers/runtime-spec/specs-go"
+	v1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
 	"github.com/vkubelet/vkubelet/provider"
+	"github.com/vkubelet/vkubelet/provider/supervisor"
 )
 
 func TestRuntimeHandlersAsPeopleTypeThem(t *testing.T) {
@@ -96,5 +101,25 @@ func TestAContainerGoesWithoutItsHandlersProgram(t *testing.T) {
 	must(t, r.removeFromEngine(t.Context(), dir+"/main_1"))
 	if left, _ := os.ReadDir(dir + "/runtime-a"); len(left) != 1 || left[0].Name() != "main_10" {
 		t.Errorf("the state root has %v, want only the other container", left)
+	}
+}
+
+func TestRunscIsToldTheHostNameAndSharesNoProcesses(t *testing.T) {
+	pod := &v1.Pod{ObjectMeta: metav1.ObjectMeta{Name: "web"}}
+	adapt := func(kind runtimeKind) (specs.Spec, error) {
+		b := &specBuilder{runtime: &ociRuntime{settings: &Settings{}}, request: supervisor.Request{
+			Container: supervisor.Container{Pod: pod, Spec: &v1.Container{}}, Target: func() (int, error) { return 0, nil },
+		}}
+		err := b.adaptToHandler(engine{kind: kind})
+		return b.spec, err
+	}
+	for kind, want := range map[runtimeKind]string{runscKind: "web", crunKind: ""} {
+		if spec, err := adapt(kind); spec.Hostname != want || spec.Annotations["io.kubernetes.cri.sandbox-name"] != "web" || err != nil {
+			t.Errorf("%s: got %+v and %v", kind, spec, err)
+		}
+	}
+	pod.Spec.ShareProcessNamespace = new(true)
+	if _, err := adapt(runscKind); !strings.Contains(fmt.Sprint(err), "shareProcessNamespace") {
+		t.Errorf("got %v, want a refusal", err)
 	}
 }

@@ -67,8 +67,7 @@ func (r *ociRuntime) CreateContainer(ctx context.Context, request supervisor.Req
 		err = r.cgroups.EnsurePod(request.Pod)
 	}
 	if runtimeClassOf(request.Pod) != "" {
-		b.spec.Annotations = podAnnotations(request.Container, b.spec.Annotations)
-		err = errors.Join(err, writeSpecAt(filepath.Join(bundle, askedSpecFile), &b.spec))
+		err = errors.Join(err, b.adaptToHandler(engine), writeSpecAt(filepath.Join(bundle, askedSpecFile), &b.spec))
 	}
 	if err := errors.Join(err, writeSpec(bundle, &b.spec), r.linkLog(request)); err != nil {
 		return supervisor.Launch{}, err
