@@ -136,3 +136,26 @@ func TestPitfallMissingConfigMapMakesThePodWaitNotFail(t *testing.T) {
 		expect.Equal(t, "logs", n.Logs(pod), "at last\n")
 	}
 }
+
+func TestEnvComesFromAFileThatAnInitContainerWrote(t *testing.T) {
+	t.Parallel()
+	n := harness.StartNode(t)
+	reading := func(name, prepare string) *v1.Pod {
+		pod := n.Pod(name, "")
+		pod.Spec.InitContainers = []v1.Container{n.Container("init", "cd env; "+prepare)}
+		harness.Mount(pod, "env", v1.VolumeSource{EmptyDir: &v1.EmptyDirVolumeSource{}})
+		harness.MainOf(pod).Env = []v1.EnvVar{{Name: "WORD", ValueFrom: &v1.EnvVarSource{
+			FileKeyRef: &v1.FileKeySelector{VolumeName: "env", Path: "vars", Key: "KEY"},
+		}}}
+		return pod
+	}
+	refused := map[*v1.Pod]string{
+		n.Create(reading("fifo", "mkfifo vars")):                                     "not a regular file",
+		n.Create(reading("link", `note out KEY=outside; ln -s "$SCRATCH/out" vars`)): "escapes",
+	}
+	expect.Equal(t, "the variable", environment(n, reading("plain", `echo "KEY='a b'" >real; ln -s real vars`))["WORD"], "a b")
+	for pod, want := range refused {
+		waiting := harness.StatusOf(n.Await(pod, "wait", harness.Waiting("CreateContainerConfigError")), "main").State.Waiting
+		expect.Contains(t, "the message", waiting.Message, want)
+	}
+}
