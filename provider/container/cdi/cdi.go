@@ -4,6 +4,7 @@ package cdi
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 
@@ -45,10 +46,15 @@ func Inject(spec *specs.Spec, folders, names []string) error {
 	}
 	unresolved, err := cache.InjectDevices(spec, names...)
 	if len(unresolved) > 0 {
-		err = errors.Join(fmt.Errorf("%w in %s", err, strings.Join(folders, ", ")), cache.Refresh())
+		err = fmt.Errorf("%w in %s", err, strings.Join(folders, ", "))
+		broken := cache.GetErrors()
+		for _, path := range slices.Sorted(maps.Keys(broken)) {
+			err = fmt.Errorf("%w; %s: %w", err, path, errors.Join(broken[path]...))
+		}
 	}
 	if err != nil {
-		return fmt.Errorf("CDI device injection failed: %.*s", maxErrorText, err.Error())
+		text := err.Error()
+		return fmt.Errorf("CDI device injection failed: %.*s", maxErrorText, text)
 	}
 	return nil
 }
