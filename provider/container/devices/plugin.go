@@ -52,7 +52,8 @@ func connect(ctx context.Context, name v1.ResourceName, socket string) (*plugin,
 }
 
 func (p *plugin) failed(call string, err error) error {
-	return fmt.Errorf("%s of the device plugin for %s failed: %.*s", call, p.resource, maxErrorText, err.Error())
+	text := err.Error()
+	return fmt.Errorf("%s of the device plugin for %s failed: %.*s", call, p.resource, maxErrorText, text)
 }
 
 // watch reports each list of devices, until the stream ends.

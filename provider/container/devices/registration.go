@@ -78,7 +78,7 @@ func (s *registrationServer) Register(_ context.Context, request *pluginapi.Regi
 			opts.Log.Info("device plugin registered", "resource", p.Name, "path", p.Endpoint)
 			results <- nil
 		})
-		if err != nil {
+		if s.lifetime.Err() == nil {
 			opts.Log.Warn("a device plugin is out of use until it registers again", "path", p.Endpoint, "error", err)
 		}
 		results <- err
@@ -110,7 +110,7 @@ func (m *Manager) Serve(ctx context.Context, announced plugins.Plugin, registere
 	}
 	registered()
 
-	err = p.watch(ctx, func(devices deviceList) {
+	return p.watch(ctx, func(devices deviceList) {
 		if !m.update(r, p, devices) {
 			return
 		}
@@ -118,8 +118,4 @@ func (m *Manager) Serve(ctx context.Context, announced plugins.Plugin, registere
 			m.opts.Log.Warn("cannot record a resource's capacity", "resource", name, "error", err)
 		}
 	})
-	if ctx.Err() != nil {
-		return nil
-	}
-	return err
 }
