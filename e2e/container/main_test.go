@@ -6,6 +6,7 @@
 package container
 
 import (
+	"context"
 	"fmt"
 	"os"
 	"testing"
@@ -31,6 +32,12 @@ func TestMain(m *testing.M) {
 	}
 	if why := tools.CheckContainerTests(); why != nil {
 		os.Exit(tools.Skip(why))
+	}
+	// Nothing can be fetched from inside the machine.
+	if harness.ParseFlags(); !testing.Short() {
+		if _, err := tools.InstallDevicePlugin(context.Background(), "../tools", os.Stderr); err != nil {
+			os.Exit(fail(err))
+		}
 	}
 	os.Exit(machine.Run(func(r *registry.Registry) int {
 		if err := pushBusybox(r); err != nil {
