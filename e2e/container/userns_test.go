@@ -11,11 +11,11 @@ import (
 	"testing"
 
 	v1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/util/version"
 
 	"github.com/vkubelet/vkubelet/e2e/expect"
 	"github.com/vkubelet/vkubelet/e2e/harness"
 	"github.com/vkubelet/vkubelet/e2e/registry"
-	"github.com/vkubelet/vkubelet/provider/container/namespace"
 )
 
 const showIDs = `echo $(cat /proc/self/uid_map /proc/self/gid_map); `
@@ -25,8 +25,8 @@ func idsFrom(first int) string { return fmt.Sprintf("0 %[1]d 65536 0 %[1]d 65536
 // withUserNamespaces gives hostUsers: false to every pod that n.pod makes.
 func (n node) withUserNamespaces() node {
 	n.T.Helper()
-	if err := namespace.CheckUsers(); err != nil {
-		n.T.Skip(err)
+	if kernel := version.MustParseGeneric(read(n.T, "/proc/sys/kernel/osrelease")); kernel.LessThan(version.MajorMinor(6, 3)) {
+		n.T.Skip("user namespaces need Linux 6.3")
 	}
 	n.hostUsers = new(false)
 	return n
@@ -42,8 +42,14 @@ func (n node) sandbox(pod *v1.Pod, name string) string {
 	return filepath.Join(n.StateDir(), "sandboxes", string(pod.UID), name)
 }
 
-func (n node) roots(pod *v1.Pod) string {
-	return namespace.Set(filepath.Join(n.StateDir(), "run", "pods", string(pod.UID), "ns")).Roots()
+// rootsOf is the folder through which the runtime reaches a running pod's mounts.
+func rootsOf(t *testing.T, pod *v1.Pod) string {
+	t.Helper()
+	runs, _ := filepath.Glob("/run/vkubelet-userns/*/" + string(pod.UID) + "_*")
+	if len(runs) == 0 {
+		t.Fatalf("%s has no mounts under /run", pod.Name)
+	}
+	return filepath.Dir(runs[0])
 }
 
 // userNamespace has one of everything in a pod with hostUsers: false.
@@ -93,7 +99,8 @@ func userNamespace(t *testing.T, n node) {
 		[]string{owner(t, host+"/new"), owner(t, seeded[0]), owner(t, n.sandbox(pod, "volumes/disk/new")), owner(t, n.sandbox(pod, "volumes/memory/new")), owner(t, n.sandbox(pod, "volumes/part/sub/new"))},
 		[]string{"5:6", "5:6", "5:7", "5:7", "5:7"})
 	harness.Follow(t, n.Command("logs", "--follow", pod.Name, "admin")).Await(t, "4242\n0\n65535\nnone\n"+ids+"\n")
-	expect.Equal(t, "the way to the roots", owner(t, n.roots(pod)), fmt.Sprint("0:", first))
+	roots := rootsOf(t, pod)
+	expect.Equal(t, "the way to the roots", owner(t, roots), fmt.Sprint("0:", first))
 
 	expect.Contains(t, "the metrics", n.Fetch("/metrics"), "\nkubelet_started_user_namespaced_pods_total ")
 
@@ -101,7 +108,7 @@ func userNamespace(t *testing.T, n node) {
 	ended := n.Await(pod, "see the change", func(pod *v1.Pod) bool { return harness.StatusOf(pod, "main").State.Terminated != nil })
 	expect.Equal(t, "the termination message", harness.StatusOf(ended, "main").State.Terminated.Message, "bye\n")
 	n.remove(pod, neighbour)
-	expect.Equal(t, "the roots are left", exists(n.roots(pod)), false)
+	expect.Equal(t, "the roots are left", exists(roots), false)
 }
 
 // TestPodsInUserNamespaces repeats the tests of TestPods that need nothing of the host's.

@@ -76,6 +76,7 @@ func (b *specBuilder) mapMounts(ctx context.Context, run userRun) error {
 		if m.Type != "bind" && !slices.Contains(m.Options, "bind") && !slices.Contains(m.Options, "rbind") {
 			continue
 		}
+		m.Type = "bind" // In a user namespace, crun crashes on a mount with no type.
 		if err := b.mapMount(ctx, run, m, "mount-"+strconv.Itoa(i)); err != nil {
 			return fmt.Errorf("hostUsers is false, but the volume at %s cannot be mounted with the pod's IDs: %w", m.Destination, err)
 		}
