@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"sync/atomic"
+	"syscall"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -18,6 +19,7 @@ import (
 type driverBench struct {
 	*edgeBench
 	registered atomic.Bool
+	removed    atomic.Int32
 	suspending func()
 }
 
@@ -36,6 +38,17 @@ func (b *driverBench) PrepareVolume(ctx context.Context, pod *v1.Pod, spec *v1.V
 		return supervisor.FileTarget{}, errors.New("no driver")
 	}
 	return b.edgeBench.PrepareVolume(ctx, pod, spec, in)
+}
+
+// Signal returns only after the exit has been seen.
+func (b *driverBench) Signal(ctx context.Context, id string, signal syscall.Signal) error {
+	defer time.Sleep(time.Second)
+	return b.edgeBench.Signal(ctx, id, signal)
+}
+
+func (b *driverBench) RemoveContainer(context.Context, supervisor.Container) error {
+	b.removed.Add(1)
+	return nil
 }
 
 func (b *driverBench) SuspendVolumes(context.Context) { b.suspending() }
@@ -69,6 +82,9 @@ func TestVolumesAreSuspendedBetweenOrdinaryAndCriticalPods(t *testing.T) {
 
 		var running []string
 		b.suspending = func() {
+			if b.removed.Load() != 1 {
+				t.Error("the ordinary pod's container still holds its mounts")
+			}
 			for _, active := range b.pods.Active() {
 				if len(active.Containers) > 0 {
 					running = append(running, string(active.Pod.UID))

@@ -19,9 +19,9 @@ import (
 // different runs overlap, and one that hangs holds up no other pod.
 //
 // A Runtime may also be a [Checker], a [NodeDescriber], a [HealthChecker], a [Sandboxer],
-// a [SandboxChecker], a [SandboxRefresher], a [VolumePreparer], a [LogLocator], an [ExitReader],
-// a [Cleaner], an [EnvRetainer], a [Recoverer], a [Resizer], an [Executor], an [Attacher], a
-// [Dialer] or a [UsageReader].
+// a [SandboxChecker], a [SandboxRefresher], a [VolumePreparer], a [VolumeSuspender], a [LogLocator],
+// an [ExitReader], a [Cleaner], an [EnvRetainer], a [Recoverer], a [Resizer], an [Executor], an
+// [Attacher], a [Dialer] or a [UsageReader].
 type Runtime interface {
 	// CreateContainer prepares a run, and returns how to start it. An error that is a
 	// *WaitError chooses the reason that the container shows.

@@ -70,7 +70,8 @@ func (w *podWorker) stillActive() bool {
 // quiescent reports whether nothing of the pod runs, or is being started or removed.
 func (w *podWorker) quiescent() bool {
 	for key, state := range w.operations {
-		if state.running && (key.kind == opStart || key.kind == opRemove) {
+		// A container's removal waits for its other operations, such as the signal that ended it.
+		if state.running && key.container != "" {
 			return false
 		}
 	}
