@@ -62,6 +62,8 @@ func (m *Meter) Host(ctx context.Context, pods []supervisor.MeasuredPod) (*provi
 	}
 	root := provider.Cgroup{ID: "/", StartTime: booted, Interfaces: hostinfo.Interfaces()}
 	m.host.measure(&root)
+	// Dashboards divide by it, and cAdvisor gives the same.
+	root.Memory.Limit = machine.MemoryBytes
 	// The root, the classes, and each pod with its sandbox and its containers.
 	count := 4
 	for _, p := range pods {

@@ -153,7 +153,7 @@ func TestTheRootOfV2HasFewerFiles(t *testing.T) {
 	metrics, err := meter.Host(t.Context(), nil)
 	must(t, err)
 	root := metrics.Cgroups[0]
-	if root.ID != "/" || root.CPU.Nanoseconds.Value != 5000 || root.Memory.Usage.Value != 7096 || root.Memory.WorkingSet.Value != 6096 || root.Memory.Limit.Known {
+	if root.ID != "/" || root.CPU.Nanoseconds.Value != 5000 || root.Memory.Usage.Value != 7096 || root.Memory.WorkingSet.Value != 6096 || root.Memory.Limit != metrics.Machine.MemoryBytes {
 		t.Errorf("got %+v", root)
 	}
 	if diff := cmp.Diff(somePressure(), root.IOPressure); diff != "" {
