@@ -185,6 +185,11 @@ func checkMemoryLimits(n *harness.Node) {
 	if used := *summary.Pods[i].Memory.WorkingSetBytes >> 20; used < 39 || used > 70 {
 		n.T.Errorf("it is said to use %d MiB", used)
 	}
+	// With or without cgroups, the series has the labels by which dashboards select it.
+	series := regexp.MustCompile(`container_memory_working_set_bytes\{container="main",id="[^"]+",image="none",.*,pod="` + server.Name + `"\} [3-7]\d{7}\n`)
+	metrics := n.Fetch("/metrics/cadvisor")
+	expect.Equal(n.T, "its series in /metrics/cadvisor", len(series.FindAllString(metrics, -1)), 1)
+	expect.Equal(n.T, "figures of cgroups", strings.Contains(metrics, "container_spec_memory_limit_bytes"), hasCgroups(n))
 }
 
 func checkResizedMemory(n *harness.Node) {
