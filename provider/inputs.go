@@ -51,6 +51,7 @@ type Inputs interface {
 
 	// Claim returns the PersistentVolume bound to a persistentVolumeClaim or generic
 	// ephemeral volume, if this node may use it. No Sync follows a change: retry.
+	// An in-tree volume that CSI migration covers comes in its CSI form.
 	Claim(ctx context.Context, volume *v1.Volume) (*v1.PersistentVolume, error)
 
 	// ClusterDNS returns the addresses of the cluster's DNS Service in kube-system,

@@ -56,7 +56,10 @@ func startCSINode(t *testing.T) node {
 func (n node) startDriver(kind string, spec storagev1.CSIDriverSpec, opts csidriver.Options) *driver {
 	t := n.T
 	t.Helper()
-	opts.Name, opts.NodeID = kind+"."+n.Name+".example.com", "id-of-"+n.Name
+	if opts.Name == "" {
+		opts.Name = kind + "." + n.Name + ".example.com"
+	}
+	opts.NodeID = "id-of-" + n.Name
 	opts.KubeletDir, opts.DataDir, opts.Attaches = n.KubeletDir(), n.path("data-of-"+kind), *spec.AttachRequired
 	d := &driver{Driver: csidriver.New(opts), n: n}
 	_, err := n.Admin.StorageV1().CSIDrivers().Create(t.Context(), &storagev1.CSIDriver{ObjectMeta: harness.Named(d.Name), Spec: spec}, metav1.CreateOptions{})

@@ -13,6 +13,7 @@ import (
 	"k8s.io/component-helpers/scheduling/corev1"
 	"k8s.io/component-helpers/storage/ephemeral"
 
+	"github.com/vkubelet/vkubelet/kube"
 	"github.com/vkubelet/vkubelet/provider"
 )
 
@@ -144,24 +145,14 @@ func (p *podInputs) boundVolume(ctx context.Context, s Source, mustOwn bool) (*v
 	if ref := volume.Spec.ClaimRef; ref == nil || ref.UID != claim.UID {
 		return nil, fmt.Errorf("PV %s is not bound to this claim", claim.Spec.VolumeName)
 	}
-	p.warnOfExpansion(claim)
+	if volume, err = kube.MigrateVolume(volume); err != nil {
+		return nil, err
+	}
 	if recorder := p.resolver.recorder.Load(); recorder != nil {
 		recorder.ClaimRead(s, Binding{Claim: claim, Volume: volume})
 		p.noteClaimRead(s)
 	}
 	return volume, nil
-}
-
-// warnOfExpansion lets the pod start: a claim cannot be made smaller again, so it would wait for ever.
-func (p *podInputs) warnOfExpansion(claim *v1.PersistentVolumeClaim) {
-	if slices.ContainsFunc(claim.Status.Conditions, func(c v1.PersistentVolumeClaimCondition) bool {
-		return c.Type == v1.PersistentVolumeClaimFileSystemResizePending && c.Status == v1.ConditionTrue
-	}) {
-		p.resolver.opts.Event(provider.Event{
-			Pod: p.pod.Load(), Warning: true, Reason: "FileSystemResizeFailed",
-			Message: fmt.Sprintf("This node does not expand volumes, so the file system of PVC %s keeps its size until a kubelet mounts it.", claim.Name),
-		})
-	}
 }
 
 func checkAffinity(volume *v1.PersistentVolume, node *v1.Node) error {

@@ -22,10 +22,9 @@ func TestClaim(t *testing.T) {
 		ephemeral bool
 		change    func(*claim, *volume)
 		want      string
-		events    int
 	}{
-		"to be expanded": {events: 1, change: func(c *claim, _ *volume) {
-			c.Status.Conditions = []v1.PersistentVolumeClaimCondition{{Type: v1.PersistentVolumeClaimFileSystemResizePending, Status: v1.ConditionTrue}}
+		"in-tree and malformed": {want: "failed to translate in-tree PV disk", change: func(_ *claim, v *volume) {
+			v.Spec.AWSElasticBlockStore = &v1.AWSElasticBlockStoreVolumeSource{VolumeID: "aws://zone/a/b"}
 		}},
 		"bound":   {change: func(*claim, *volume) {}},
 		"missing": {change: func(c *claim, _ *volume) { c.Name = "other" }, want: "error processing PVC ns/web-data: failed to fetch PVC from API server"},
@@ -58,9 +57,6 @@ func TestClaim(t *testing.T) {
 			got, err := c.For(pod).Claim(t.Context(), &v1.Volume{Name: "data", VolumeSource: source})
 			if tc.want == "" && (err != nil || got.Name != "disk") || tc.want != "" && (err == nil || !strings.Contains(err.Error(), tc.want)) {
 				t.Errorf("%s: got the error %v, want %q", name, err, tc.want)
-			}
-			if len(c.events) != tc.events {
-				t.Errorf("%s: got the events %v", name, c.events)
 			}
 		})
 	}

@@ -8,6 +8,7 @@ import (
 	"strings"
 	"time"
 
+	v1 "k8s.io/api/core/v1"
 	storagev1 "k8s.io/api/storage/v1"
 	"k8s.io/apimachinery/pkg/api/equality"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -73,8 +74,11 @@ func (c *Controller) syncCSINode(ctx context.Context, state node.CSIState) error
 	create := func(drivers []storagev1.CSINodeDriver) error {
 		owner := metav1.OwnerReference{APIVersion: "v1", Kind: "Node", Name: name, UID: state.NodeUID}
 		_, err := client.Create(ctx, &storagev1.CSINode{
-			ObjectMeta: metav1.ObjectMeta{Name: name, OwnerReferences: []metav1.OwnerReference{owner}},
-			Spec:       storagev1.CSINodeSpec{Drivers: drivers},
+			ObjectMeta: metav1.ObjectMeta{
+				Name: name, OwnerReferences: []metav1.OwnerReference{owner},
+				Annotations: map[string]string{v1.MigratedPluginsAnnotationKey: kube.MigratedPlugins},
+			},
+			Spec: storagev1.CSINodeSpec{Drivers: drivers},
 		}, metav1.CreateOptions{})
 		return err
 	}
@@ -100,9 +104,10 @@ func (c *Controller) syncCSINode(ctx context.Context, state node.CSIState) error
 		return !slices.ContainsFunc(wanted, func(driver storagev1.CSINodeDriver) bool { return equality.Semantic.DeepEqual(driver, listed) })
 	})
 	for _, drivers := range [][]storagev1.CSINodeDriver{unchanged, wanted} {
-		if len(drivers) == len(object.Spec.Drivers) {
+		if len(drivers) == len(object.Spec.Drivers) && object.Annotations[v1.MigratedPluginsAnnotationKey] == kube.MigratedPlugins {
 			continue
 		}
+		metav1.SetMetaDataAnnotation(&object.ObjectMeta, v1.MigratedPluginsAnnotationKey, kube.MigratedPlugins)
 		object.Spec.Drivers = drivers
 		if object, err = client.Update(ctx, object, metav1.UpdateOptions{}); err != nil {
 			return err

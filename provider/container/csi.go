@@ -59,7 +59,7 @@ func (r *ociRuntime) resumeCSI(ctx context.Context, pod *v1.Pod, spec *v1.Volume
 // whyNoDriver explains a PersistentVolume that only a volume plugin of the kubelet can mount.
 func whyNoDriver(bound *v1.PersistentVolume) error {
 	return fmt.Errorf("PersistentVolume %q is not csi, local or hostPath: this node has no in-tree volume plugins, "+
-		"and does not translate their volumes for CSI migration; define it with spec.csi", bound.Name)
+		"and CSI migration does not cover its kind; define it with spec.csi", bound.Name)
 }
 
 // csiVolumeStats returns what the drivers say of the pod's volumes. No driver holds it up.

@@ -11,6 +11,8 @@ import (
 	storagev1 "k8s.io/api/storage/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/kubernetes"
+
+	"github.com/vkubelet/vkubelet/kube"
 )
 
 const (
@@ -74,6 +76,9 @@ func (a Attacher) sync(ctx context.Context, attachment *storagev1.VolumeAttachme
 	client := a.Client.StorageV1().VolumeAttachments()
 	volume, err := a.Client.CoreV1().PersistentVolumes().Get(ctx, *attachment.Spec.Source.PersistentVolumeName, metav1.GetOptions{})
 	if err != nil {
+		return err
+	}
+	if volume, err = kube.MigrateVolume(volume); err != nil {
 		return err
 	}
 	handle := volume.Spec.CSI.VolumeHandle
