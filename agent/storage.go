@@ -56,6 +56,20 @@ func (s linkedStorage) Secret(ctx context.Context, ref v1.SecretReference) (map[
 	return nil, fmt.Errorf("cannot read secret %s/%s: %w", ref.Namespace, ref.Name, provider.ErrNoCluster)
 }
 
+func (s linkedStorage) Claim(ctx context.Context, namespace, name string) (*v1.PersistentVolumeClaim, error) {
+	if n := s.link.node.Load(); n != nil {
+		return n.storage.Claim(ctx, namespace, name)
+	}
+	return nil, fmt.Errorf("cannot read PVC %s/%s: %w", namespace, name, provider.ErrNoCluster)
+}
+
+func (s linkedStorage) SetResizeStatus(ctx context.Context, claim *v1.PersistentVolumeClaim) (*v1.PersistentVolumeClaim, error) {
+	if n := s.link.node.Load(); n != nil {
+		return n.storage.SetResizeStatus(ctx, claim)
+	}
+	return nil, fmt.Errorf("cannot write the status of PVC %s/%s: %w", claim.Namespace, claim.Name, provider.ErrNoCluster)
+}
+
 func (s linkedStorage) Token(ctx context.Context, pod *v1.Pod, request storagev1.TokenRequest) (authenticationv1.TokenRequestStatus, error) {
 	if n := s.link.node.Load(); n != nil {
 		return n.inputs.Token(ctx, pod.UID, request)

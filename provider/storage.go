@@ -23,6 +23,13 @@ type Storage interface {
 	// Secret returns the data of a Secret that a CSI volume of one of the node's pods names.
 	Secret(ctx context.Context, ref v1.SecretReference) (map[string]string, error)
 
+	// Claim reads a claim of one of the node's pods anew. The caller may modify it.
+	Claim(ctx context.Context, namespace, name string) (*v1.PersistentVolumeClaim, error)
+
+	// SetResizeStatus writes the claim's capacity, its conditions and the state of its storage's resize,
+	// and returns the new version. It fails if the claim has changed since it was read.
+	SetResizeStatus(ctx context.Context, claim *v1.PersistentVolumeClaim) (*v1.PersistentVolumeClaim, error)
+
 	// Token returns a token of the pod's service account, bound to the pod. It returns the same one
 	// until that is due for renewal.
 	Token(ctx context.Context, pod *v1.Pod, request storagev1.TokenRequest) (authenticationv1.TokenRequestStatus, error)

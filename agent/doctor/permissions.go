@@ -74,6 +74,7 @@ func neededRights(c *config.Config) []rule {
 			{Right: kube.Right{Verbs: verbs("list watch"), Group: storagev1.GroupName, Resource: "csidrivers"}, onlyFor: csi},
 			{Right: kube.Right{Verbs: verbs("create get update delete"), Group: storagev1.GroupName, Resource: "csinodes", Name: nodeName}, onlyFor: csi},
 			{Right: kube.Right{Verbs: verbs("get"), Group: storagev1.GroupName, Resource: "volumeattachments"}, onlyFor: csi, perPod: unnamed},
+			{Right: kube.Right{Verbs: verbs("patch"), Resource: "persistentvolumeclaims", Subresource: "status", Namespace: c.Namespace}, onlyFor: "expanded volumes", perPod: claimOf},
 		}...)
 	}
 	if c.Kind.Capabilities.RuntimeClasses {

@@ -1,6 +1,6 @@
-# What a container node needs for claims and CSI volumes if its agent does not have a
-# node's own credentials, which need none of this. Replace the subject with the agent's
-# identity. A driver's Secrets and tokens take pod-inputs.yaml too.
+# What a container node needs for claims, CSI volumes and RuntimeClasses if its agent does
+# not have a node's own credentials, which need none of this. Replace the subject with the
+# agent's identity. A driver's Secrets and tokens take pod-inputs.yaml too.
 #
 # RBAC cannot limit these to one node's volumes, nor a create to one name. To narrow
 # the other rights on csinodes, move them to a rule with the node's name in resourceNames.
@@ -12,6 +12,9 @@ rules:
   - apiGroups: [""]
     resources: [persistentvolumeclaims, persistentvolumes]
     verbs: [get]
+  - apiGroups: [""]
+    resources: [persistentvolumeclaims/status]
+    verbs: [patch]
   - apiGroups: [storage.k8s.io]
     resources: [csidrivers]
     verbs: [list, watch]
@@ -20,6 +23,9 @@ rules:
     verbs: [create, get, update, delete]
   - apiGroups: [storage.k8s.io]
     resources: [volumeattachments]
+    verbs: [get]
+  - apiGroups: [node.k8s.io]
+    resources: [runtimeclasses]
     verbs: [get]
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -21,6 +21,7 @@ const (
 	Attach     Method = "ControllerPublishVolume"
 	Stage      Method = "NodeStageVolume"
 	Publish    Method = "NodePublishVolume"
+	Expand     Method = "NodeExpandVolume"
 	Unpublish  Method = "NodeUnpublishVolume"
 	Unstage    Method = "NodeUnstageVolume"
 	Detach     Method = "ControllerUnpublishVolume"
@@ -33,6 +34,7 @@ type Call struct {
 	StagingPath, TargetPath string
 	Capability              *csi.VolumeCapability
 	ReadOnly                bool
+	Size                    int64
 
 	PublishContext, VolumeContext, Secrets map[string]string
 }

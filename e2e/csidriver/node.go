@@ -28,6 +28,7 @@ func (s nodeService) NodeGetCapabilities(context.Context, *csi.NodeGetCapabiliti
 	response := &csi.NodeGetCapabilitiesResponse{}
 	for kind, has := range map[csi.NodeServiceCapability_RPC_Type]bool{
 		csi.NodeServiceCapability_RPC_GET_VOLUME_STATS:     true,
+		csi.NodeServiceCapability_RPC_EXPAND_VOLUME:        true,
 		csi.NodeServiceCapability_RPC_STAGE_UNSTAGE_VOLUME: !s.driver.NoStaging,
 		csi.NodeServiceCapability_RPC_VOLUME_MOUNT_GROUP:   s.driver.MountGroup,
 	} {
@@ -74,6 +75,15 @@ func (s nodeService) publish(call Call) error {
 		err = unix.Mount("", call.TargetPath, "", unix.MS_BIND|unix.MS_REMOUNT|unix.MS_RDONLY, "")
 	}
 	return err
+}
+
+func (s nodeService) NodeExpandVolume(ctx context.Context, r *csi.NodeExpandVolumeRequest) (*csi.NodeExpandVolumeResponse, error) {
+	call := Call{
+		Method: Expand, Volume: r.GetVolumeId(), StagingPath: r.GetStagingTargetPath(), TargetPath: r.GetVolumePath(),
+		Capability: r.GetVolumeCapability(), Size: r.GetCapacityRange().GetRequiredBytes(), Secrets: r.GetSecrets(),
+	}
+	// A folder has no size to change.
+	return &csi.NodeExpandVolumeResponse{}, s.driver.handle(ctx, call, func() error { return nil })
 }
 
 func (s nodeService) NodeUnpublishVolume(ctx context.Context, r *csi.NodeUnpublishVolumeRequest) (*csi.NodeUnpublishVolumeResponse, error) {

@@ -40,7 +40,7 @@ func (v *volume) succeeded(call Call) {
 		delete(v.targets, call.TargetPath)
 	case Unstage:
 		v.stagingPath = ""
-	case Registered, Stage, Publish:
+	case Registered, Stage, Publish, Expand:
 	}
 }
 
@@ -96,6 +96,11 @@ func (d *Driver) check(call Call) error {
 		return errors.Join(d.checkUse(call, v), d.checkStagingPath(call, v), checkFolder(call.StagingPath))
 	case Publish:
 		return errors.Join(d.checkUse(call, v), d.checkStaged(call, v), checkFolder(filepath.Dir(call.TargetPath)))
+	case Expand:
+		if !mounted(call.TargetPath) {
+			return fmt.Errorf("it is not published at %q", call.TargetPath)
+		}
+		return d.checkStaged(call, v)
 	case Unstage:
 		return errors.Join(d.checkStagingPath(call, v), checkUnpublished(v))
 	case Detach:

@@ -96,10 +96,12 @@ func (m *Manager) fetch(ctx context.Context, s source, p policy, stage bool) (in
 	if in.publishSecrets, err = p.secret(ctx, "NodePublishSecretRef", s.publishSecret); err != nil {
 		return in, err
 	}
-	in.withheld = slices.AppendSeq(slices.Collect(maps.Values(in.stageSecrets)), maps.Values(in.publishSecrets))
+	in.withheld = append(values(in.stageSecrets), values(in.publishSecrets)...)
 	in.volumeContext = s.volumeContext(p.CSIDriverSpec)
 	return in, in.addTokens(ctx, s.pod, p)
 }
+
+func values(secrets map[string]string) []string { return slices.Collect(maps.Values(secrets)) }
 
 func (p policy) secret(ctx context.Context, field string, ref *v1.SecretReference) (map[string]string, error) {
 	secrets := map[string]string{}

@@ -57,7 +57,7 @@ func (m *Manager) mount(ctx context.Context, r Request, s source, republish bool
 	intent := record{
 		Driver: s.Driver, Handle: s.Handle, Node: m.host.NodeName, Path: m.store.targetPath(s), Attach: policy.attaches(s),
 		Name: s.name, Mode: s.mode, Pod: r.Pod.UID, Republish: ptr.Deref(policy.RequiresRepublish, false),
-		PodVolume: r.Volume.Name, Namespace: r.Pod.Namespace, Claim: claimName(r.Pod, r.Volume),
+		PodVolume: r.Volume.Name, Namespace: r.Pod.Namespace, Claim: s.claim,
 	}
 	p, err := m.use(ctx, intent)
 	if err != nil {
@@ -92,6 +92,11 @@ func (m *Manager) mount(ctx context.Context, r Request, s source, republish bool
 	}
 	if err := m.finish(ctx, p, s, s.takesFSGroup(c, policy.CSIDriverSpec)); err != nil {
 		return err
+	}
+	if !republish {
+		if err := m.expand(ctx, c, p, s, policy); err != nil {
+			return fmt.Errorf("MountVolume.Setup failed while expanding volume for volume %q : %w", s.name, err)
+		}
 	}
 	m.locked(func() {
 		p.ready = p.wanted.Err() == nil

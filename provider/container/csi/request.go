@@ -14,6 +14,7 @@ import (
 	spec "github.com/container-storage-interface/spec/lib/go/csi"
 	v1 "k8s.io/api/core/v1"
 	storagev1 "k8s.io/api/storage/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
 	"k8s.io/component-helpers/storage/ephemeral"
 	"k8s.io/utils/ptr"
 
@@ -42,6 +43,10 @@ type source struct {
 	accessModes                []v1.PersistentVolumeAccessMode
 	attributes                 map[string]string
 	stageSecret, publishSecret *v1.SecretReference
+	// These are for expansion.
+	claim        string
+	capacity     resource.Quantity
+	expandSecret *v1.SecretReference
 }
 
 func (r Request) source() (source, error) {
@@ -65,6 +70,7 @@ func (r Request) source() (source, error) {
 		s.readOnly, s.fsType, s.attributes = r.onlyReadsClaim(), bound.FSType, bound.VolumeAttributes
 		s.accessModes, s.mountOptions = r.Bound.Spec.AccessModes, r.Bound.Spec.MountOptions
 		s.stageSecret, s.publishSecret = bound.NodeStageSecretRef, bound.NodePublishSecretRef
+		s.claim, s.capacity, s.expandSecret = claimName(r.Pod, r.Volume), *r.Bound.Spec.Capacity.Storage(), bound.NodeExpandSecretRef
 	}
 	if s.name == "." || s.name == ".." || filepath.Base(s.name) != s.name || filepath.IsAbs(s.name) {
 		return s, fmt.Errorf("%q is not the name of a volume", s.name)

@@ -108,7 +108,7 @@ func (r *rig) open() {
 	log := slog.New(slog.DiscardHandler)
 	dir := plugins.Open(r.kubeletDir(), log)
 	r.t.Cleanup(dir.Close)
-	m, err := Open(provider.Host{NodeName: "node", StateDir: filepath.Join(r.root, "state"), Log: log, Observer: r, Storage: cluster{r}}, Options{
+	m, err := Open(provider.Host{NodeName: "node", StateDir: filepath.Join(r.root, "state"), Log: log, Observer: r, Storage: cluster{rig: r}}, Options{
 		Dir: dir, Calls: &mount.Calls{}, Registered: func() { r.registrations.Add(1) },
 		ApplyFSGroup: func(context.Context, *v1.Pod, string, string, func()) error {
 			r.fsGroups.Add(1)
@@ -217,7 +217,11 @@ func (r *rig) isReported(handle string) bool {
 	return inUse != nil && slices.ContainsFunc(*inUse, func(v provider.CSIVolume) bool { return v.Handle == handle })
 }
 
-type cluster struct{ *rig }
+// cluster has no claims, as the rig's driver does not expand volumes.
+type cluster struct {
+	*rig
+	provider.Storage
+}
 
 func (c cluster) Driver(context.Context, string) (*storagev1.CSIDriver, error) {
 	if c.offline.Load() {
