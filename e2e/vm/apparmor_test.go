@@ -10,13 +10,16 @@ import (
 	"github.com/vkubelet/vkubelet/e2e/harness"
 )
 
+const (
+	// reportProfile is for a container with SYS_ADMIN, in which only the profile can deny the mount.
+	reportProfile = "echo $(cat /proc/self/attr/current) $(mount -t tmpfs tmpfs /tmp 2>/dev/null && echo mounted || echo denied)"
+	confined      = "vkubelet-default (enforce) denied\n"
+)
+
 func (s *story) appArmor(t *testing.T) {
 	const (
-		// Every container has SYS_ADMIN, so that only its profile can deny the mount.
-		report   = "echo $(cat /proc/self/attr/current) $(mount -t tmpfs tmpfs /tmp 2>/dev/null && echo mounted || echo denied)"
-		confined = "vkubelet-default (enforce) denied\n"
-		free     = "unconfined mounted\n"
-		local    = "profile late flags=(attach_disconnected) { capability, file, network, signal, mount, }"
+		free  = "unconfined mounted\n"
+		local = "profile late flags=(attach_disconnected) { capability, file, network, signal, mount, }"
 	)
 	under := func(kind v1.AppArmorProfileType, name *string) v1.SecurityContext {
 		return v1.SecurityContext{AppArmorProfile: &v1.AppArmorProfile{Type: kind, LocalhostProfile: name}}
@@ -34,7 +37,7 @@ func (s *story) appArmor(t *testing.T) {
 	}
 	deletion := []string{"delete", "pod"}
 	for _, c := range cases {
-		pod := newPod("container", c.pod, "trap 'exit 0' TERM; "+report+"; idle")
+		pod := newPod("container", c.pod, "trap 'exit 0' TERM; "+reportProfile+"; idle")
 		c.security.Capabilities = &v1.Capabilities{Add: []v1.Capability{"SYS_ADMIN"}}
 		harness.MainOf(pod).SecurityContext = &c.security
 		s.create(t, pod)
@@ -50,7 +53,7 @@ func (s *story) appArmor(t *testing.T) {
 	for _, c := range cases {
 		s.awaitLogs(t, c.pod, c.want)
 		s.awaitPod(t, c.pod, "be Ready", harness.Ready)
-		expect.Equal(t, "an exec in "+c.pod, s.exec(t, c.pod, report), c.want)
+		expect.Equal(t, "an exec in "+c.pod, s.exec(t, c.pod, reportProfile), c.want)
 	}
 	const usual = "sleep 100 & kill $! && echo 1000 >/proc/self/oom_score_adj && readlink /proc/1/cwd >/dev/null && echo allowed"
 	expect.Equal(t, "what programs do to their own processes", s.exec(t, "no-profile", usual), "allowed\n")

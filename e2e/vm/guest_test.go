@@ -177,6 +177,19 @@ func (g *guest) shutDownForReboot(t *testing.T) {
 	})
 }
 
+// restart is for systemctl's commands reboot and kexec, and returns once the next boot has ended.
+func (g *guest) restart(t *testing.T, command string) {
+	t.Helper()
+	const bootID = "/proc/sys/kernel/random/boot_id"
+	last := g.run(t, "cat "+bootID)
+	g.run(t, "systemd-run --on-active=1 --timer-property=AccuracySec=1 systemctl "+command)
+	expect.Eventually(t, "the next boot", func(ctx context.Context) error {
+		g.hangUp(t) // A connection to the last boot would hang.
+		_, err := g.try(ctx, "test $(cat "+bootID+") != "+last+"; systemctl is-active multi-user.target", nil)
+		return err
+	})
+}
+
 // show is a script that prints properties of a unit, in the order given.
 func show(unit string, properties ...string) string {
 	words := []string{"echo"}

@@ -1,13 +1,14 @@
 #!/usr/bin/env bash
 # Makes a bootable Debian for the VM test, unless the cache has it, and prints its folder:
 # vmlinuz, initrd.img, disk.img, and the key and known_hosts with which root logs in.
+# The disk also has the next release's kernel, as /boot/newer/vmlinuz and initrd.img.
 # DEBIAN_MIRROR overrides the mirror that this machine's apt uses.
 set -euo pipefail
 PATH=$PATH:/usr/sbin:/sbin
 
-suite=bookworm
+suite=bookworm next=trixie
 packages=systemd,systemd-sysv,udev,dbus,kmod,procps,iproute2,openssh-server,linux-image-cloud-amd64
-packages+=,crun,containernetworking-plugins,iptables,apparmor,bash-completion,util-linux-extra
+packages+=,crun,containernetworking-plugins,iptables,apparmor,bash-completion,util-linux-extra,kexec-tools
 packages+=,tpm2-tools # It also brings the libraries through which systemd uses a TPM.
 
 cache=${E2E_CACHE_DIR:-${XDG_CACHE_HOME:-$HOME/.cache}/vkubelet}
@@ -21,7 +22,19 @@ bootstrap() {
   fi
   # In a mount namespace of its own, an interrupted run leaves nothing mounted.
   unshare --mount debootstrap --arch=amd64 --variant=minbase --include="$packages" "$suite" "$root" ${mirror:+"$mirror"}
-  rm -f "$root"/var/cache/apt/archives/*.deb
+}
+
+# Pods in user namespaces need Linux 6.3. Everything else stays as the older release has it.
+add_newer_kernel() {
+  cp /etc/hosts "$root/etc/hosts"
+  sed -i "s/ $suite / $next /" "$root/etc/apt/sources.list"
+  # shellcheck disable=SC2016 # The inner shell expands it.
+  DEBIAN_FRONTEND=noninteractive unshare --mount --pid --fork --mount-proc --root="$root" sh -ec '
+    apt-get update
+    apt-get install --yes --no-install-recommends linux-image-cloud-amd64
+    apt-get clean
+    mkdir /boot/newer
+    for file in vmlinuz initrd.img; do ln "$(readlink -f /$file)" /boot/newer/$file; done'
 }
 
 configure() {
@@ -49,9 +62,10 @@ if [[ ! -d $image ]]; then
   rm -rf --one-file-system "$scratch"
   mkdir -p "$scratch/image"
   bootstrap >&2
-  configure >&2
   cp "$root"/boot/vmlinuz-* "$scratch/image/vmlinuz"
   cp "$root"/boot/initrd.img-* "$scratch/image/initrd.img"
+  add_newer_kernel >&2
+  configure >&2
   mkfs.ext4 -q -d "$root" "$scratch/image/disk.img" 4G >&2
   mv "$scratch/image" "$image"
   rm -rf --one-file-system "$scratch"

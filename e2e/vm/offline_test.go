@@ -34,7 +34,7 @@ const (
 
 // edgePods maps the pods that come back with no API server to the page that each serves.
 func edgePods() map[string]string {
-	return map[string]string{"site": "from a ConfigMap", "vault": password, "static-" + nodeName: "from a file"}
+	return map[string]string{"site": "from a ConfigMap", "vault": password, "claim": volumePage, "static-" + nodeName: "from a file"}
 }
 
 // edgePod serves the file /page/index.html, and stays on a node that is unreachable.
@@ -163,6 +163,7 @@ func (s *story) checkShutdown(t *testing.T) {
 	expect.NoError(t, err)
 	expect.Lacks(t, "the console at the shutdown", string(console), "Failed to remount")
 	expect.Equal(t, "what the pod did at the shutdown", s.vm.run(t, "cat "+evidenceDir+"/shutdown"), "preStop\nTERM")
+	s.expectDriverCalls(t, unmounting+" "+mounting)
 
 	journal := s.vm.run(t, "journalctl --boot=-1 --output=cat --identifier=systemd")
 	_, shutdown, _ := strings.Cut(journal[max(0, strings.LastIndex(journal, "Started "+agentUnit)):], "systemctl reboot")
@@ -187,7 +188,9 @@ func (s *story) checkConsole(t *testing.T) {
 	for _, pod := range list.Items {
 		running[pod.Name] = harness.Running("main")(&pod)
 	}
-	expect.Equal(t, "which pods run", running, map[string]bool{"site": true, "vault": true, "static-" + nodeName: true, "web": false, "shared": false})
+	expect.Equal(t, "which pods run", running, map[string]bool{
+		"site": true, "vault": true, "static-" + nodeName: true, "driver": true, "claim": true, "web": false, "shared": false,
+	})
 	expect.Contains(t, "the pods", s.vm.run(t, "vkubelet pods -o json"), "VKUBELET_OFFLINE_PODS=all")
 	expect.Equal(t, "the logs", s.vm.run(t, "vkubelet logs site"), "serving")
 	expect.Equal(t, "an exec", s.vm.run(t, "echo typed | vkubelet exec -i site -- cat"), "typed")

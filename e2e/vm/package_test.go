@@ -9,18 +9,20 @@ import (
 
 	"github.com/vkubelet/vkubelet/e2e/expect"
 	"github.com/vkubelet/vkubelet/e2e/harness"
+	"github.com/vkubelet/vkubelet/e2e/tools"
 )
 
 // traces lists what an agent or its pods can leave on the machine.
 const traces = `
-findmnt --raw --noheadings --output TARGET | grep -E 'vkubelet|netns|crun' || true
+findmnt --raw --noheadings --output TARGET | grep -E 'kubelet|netns|crun' || true
 ip -brief link | cut -d' ' -f1
 ip -4 route
 iptables-save | grep -E '^-A|^:.* - ' || true
 find /sys/fs/cgroup -name 'vkubelet*'
 find /var/lib/vkubelet /var/log/pods /var/log/containers /run/vkubelet /run/crun -mindepth 1 2>/dev/null || true
+find /var/lib/kubelet/pods /var/lib/kubelet/plugins/kubernetes.io /run/vkubelet-userns -mindepth 1 2>/dev/null || true
 find /var/lib/cni -type f 2>/dev/null || true
-ps -e -o comm= | grep -E 'vkubelet|keeper|sleep|crun' || true
+ps -e -o comm= | grep -E 'vkubelet|keeper|sleep|crun|csi-driver|generic-device' || true
 `
 
 func (s *story) install(t *testing.T) {
@@ -37,7 +39,7 @@ func (s *story) install(t *testing.T) {
 }
 
 // packages makes an archive of the package as first.deb, and as next.deb with a
-// later version and another sample env file.
+// later version and another sample env file. Its folder programs has those of the plugins.
 func packages(t *testing.T) string {
 	t.Helper()
 	out := t.TempDir()
@@ -47,7 +49,11 @@ func packages(t *testing.T) string {
 	harness.Succeed(t, exec.Command("sed", "-i", "s/^Version: /&1:/", filepath.Join(dir, "DEBIAN", "control")))
 	expect.NoError(t, os.WriteFile(filepath.Join(dir, envFile), []byte("# The next sample.\n"), 0o600))
 	harness.Succeed(t, exec.Command("dpkg-deb", "--build", "--root-owner-group", "-Znone", dir, next))
-	harness.Succeed(t, exec.Command("tar", "-C", out, "-cf", archive, "first.deb", "next.deb"))
+	harness.Succeed(t, exec.Command("go", "build", "-o", filepath.Join(out, "programs", "csi-driver"), "../csidriver/serve"))
+	plugin, err := tools.InstallDevicePlugin(t.Context(), "../tools", os.Stderr)
+	expect.NoError(t, err)
+	harness.Succeed(t, exec.Command("cp", plugin, filepath.Join(out, "programs")))
+	harness.Succeed(t, exec.Command("tar", "-C", out, "-cf", archive, "first.deb", "next.deb", "programs"))
 	return archive
 }
 
@@ -67,10 +73,16 @@ func (s *story) upgrade(t *testing.T) {
 	expect.Equal(t, "the container's limits", s.exec(t, "web", showLimits), resizedLimits)
 }
 
+// reset follows a removal of the package, which stops the units and must leave the pods and their volumes.
 func (s *story) reset(t *testing.T) {
-	s.vm.run(t, "systemctl disable --now "+agentUnit+"; systemctl stop "+keeperUnit)
+	mounts := s.vm.run(t, showCSIMounts)
+	s.vm.run(t, "dpkg --remove vkubelet")
+	s.expectVolume(t, mounts)
+	s.expectDriverCalls(t, "")
 	expect.Contains(t, "what runs without the units", s.vm.run(t, traces), "sleep", "vkubelet0", "/sys/fs/cgroup/vkubelet-vm")
-	t.Log(s.vm.run(t, "vkubelet reset"))
+	t.Log(s.vm.run(t, "dpkg --install --force-confold next.deb >/dev/null; vkubelet reset"))
+	s.expectDriverCalls(t, strings.Repeat("NodeUnpublishVolume ", strings.Count(mounts, " "))+"NodeUnstageVolume")
+	s.expectVolume(t, "")
 	s.vm.await(t, traces, s.pristine)
 }
 
@@ -85,4 +97,5 @@ func (s *story) remove(t *testing.T) {
 	s.vm.run(t, "pgrep -x sleep; test -e /etc/vkubelet/offline-key.cred; dpkg --install next.deb; vkubelet reset; dpkg --purge vkubelet")
 	expect.Equal(t, "what the purge left", s.vm.run(t, "find /etc -name 'vkubelet*'"), "")
 	s.vm.await(t, traces, s.pristine)
+	s.expectVolume(t, "")
 }

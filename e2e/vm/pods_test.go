@@ -3,17 +3,13 @@ package vm
 import (
 	"context"
 	"crypto/rand"
-	"encoding/json"
 	"fmt"
-	"net/http"
 	"slices"
 	"testing"
 
 	v1 "k8s.io/api/core/v1"
-	"k8s.io/client-go/rest"
 	statsapi "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
 
-	"github.com/vkubelet/vkubelet/e2e/controlplane"
 	"github.com/vkubelet/vkubelet/e2e/expect"
 	"github.com/vkubelet/vkubelet/e2e/harness"
 )
@@ -41,7 +37,7 @@ func (s *story) pods(t *testing.T) {
 	harness.MainOf(web).Lifecycle = &v1.Lifecycle{
 		PreStop: harness.Hook("sleep 33; test -s /var/run/secrets/kubernetes.io/serviceaccount/token && echo preStop >>/evidence/shutdown"),
 	}
-	harness.Mount(web, "evidence", v1.VolumeSource{HostPath: &v1.HostPathVolumeSource{Path: evidenceDir, Type: new(v1.HostPathDirectoryOrCreate)}})
+	harness.Mount(web, "evidence", hostDir(evidenceDir))
 	shared := newPod("container", "shared", "trap 'exit 0' TERM; idle")
 	shared.Spec.ShareProcessNamespace = new(true)
 	s.create(t, web)
@@ -80,32 +76,28 @@ func (s *story) resize(t *testing.T) {
 		{"300m", "128Mi", "30000 100000 134217728 0 1\n", "134217728"},
 		{"800m", "48Mi", resizedLimits, "50331648"},
 	} {
-		s.kubectl(t, "patch", "pod", "web", "--subresource=resize", "--patch",
-			fmt.Sprintf(`{"spec": {"containers": [{"name": "main", "resources": {"requests": %[1]s, "limits": %[1]s}}]}}`,
-				fmt.Sprintf(`{"cpu": %q, "memory": %q}`, step.cpu, step.memory)))
-		pod := s.awaitPod(t, "web", "be resized", func(pod *v1.Pod) bool {
-			actual := harness.StatusOf(pod, "main").Resources
-			return actual != nil && actual.Limits.Cpu().String() == step.cpu && actual.Limits.Memory().String() == step.memory
-		})
+		pod := s.resizeTo(t, "web", step.cpu, step.memory)
 		expect.Equal(t, "the container's limits", s.exec(t, "web", showLimits), step.limits)
 		expect.Equal(t, "the pod's memory.max", s.podMemoryMax(t, pod), step.podMemory)
 	}
 	s.expectUndisturbed(t, before)
 }
 
+func (s *story) resizeTo(t *testing.T, name, cpu, memory string) *v1.Pod {
+	t.Helper()
+	s.kubectl(t, "patch", "pod", name, "--subresource=resize", "--patch",
+		fmt.Sprintf(`{"spec": {"containers": [{"name": "main", "resources": {"requests": %[1]s, "limits": %[1]s}}]}}`,
+			fmt.Sprintf(`{"cpu": %q, "memory": %q}`, cpu, memory)))
+	return s.awaitPod(t, name, "be resized", func(pod *v1.Pod) bool {
+		actual := harness.StatusOf(pod, "main").Resources
+		return actual != nil && actual.Limits.Cpu().String() == cpu && actual.Limits.Memory().String() == memory
+	})
+}
+
 func (s *story) stats(t *testing.T) {
-	admin, err := s.Config(controlplane.Admin())
-	expect.NoError(t, err)
-	kubelet := &rest.Config{
-		Host:            fmt.Sprint("https://127.0.0.1:", s.vm.kubeletPort),
-		TLSClientConfig: rest.TLSClientConfig{Insecure: true, CertData: admin.CertData, KeyData: admin.KeyData},
-	}
 	expect.Eventually(t, "figures that tell the pods apart", func(context.Context) error {
-		_, body := harness.Request(t, kubelet, http.MethodGet, "/stats/summary")
-		var summary statsapi.Summary
-		expect.NoError(t, json.Unmarshal([]byte(body), &summary))
 		memory := map[string]uint64{}
-		for _, pod := range summary.Pods {
+		for _, pod := range s.summary(t).Pods {
 			if i := slices.IndexFunc(pod.Containers, measured); i >= 0 {
 				memory[pod.PodRef.Name] = *pod.Containers[i].Memory.WorkingSetBytes
 			}

@@ -55,6 +55,7 @@ func (s *story) checkProcessPods(t *testing.T, node, parent, restart string) {
 	expect.Contains(t, "the node's keys", keys, "/pki/")
 	expect.Equal(t, "what the pod has of them", s.exec(t, node, "whoami >/dev/null && cat "+keys+" 2>/dev/null | wc -c"), "0\n")
 	s.awaitPod(t, node, "be Ready", harness.Ready)
+	s.compareWithCgroup(t, strings.Fields(before)[1])
 
 	s.create(t, processPod(node, "greedy", greedy+"; idle", "32Mi"))
 	expect.Equal(t, "ending", harness.Ending(harness.StatusOf(s.awaitPod(t, "greedy", "end", harness.Finished), "main").State), "OOMKilled 137")
@@ -121,4 +122,12 @@ func (s *story) processProvider(t *testing.T) {
 	s.vm.run(t, "systemctl enable --now "+agentUnit)
 	s.checkProcessPods(t, "vm-process", "", restartUnits)
 	expect.Equal(t, "the pod's OOM score", s.vm.run(t, "cat /proc/$(pgrep -x sleep)/oom_score_adj"), "0")
+
+	const main = ` container="main" pod="vm-process"`
+	s.exec(t, "vm-process", "dd if=/dev/zero of=file bs=1M count=4 conv=fsync status=none")
+	expectWithin(t, "the bytes written", s.scrape(t, "/metrics/cadvisor").value(t, "container_fs_writes_bytes_total"+main), 4*mebibyte, 5*mebibyte)
+	s.awaitPage(t, "/metrics/probes", `pod="vm-process"`)
+	expect.Equal(t, "the running pods", s.scrape(t, "/metrics").value(t, "kubelet_running_pods"), 1)
+	container := s.summary(t).Pods[0].Containers[0]
+	expect.Equal(t, "the memory, used and available", *container.Memory.WorkingSetBytes+*container.Memory.AvailableBytes, 64*mebibyte)
 }

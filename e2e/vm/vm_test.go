@@ -1,5 +1,9 @@
 // Package vm takes the Debian package through its life on a machine with systemd
 // and cgroup v2, under QEMU. Run it with `make test-vm`.
+//
+// Steps can be left out. Most need only install and join, and some the CSI volume:
+//
+//	make test-vm E2E_FLAGS='-hold -run "Package/^(install|join|CSI|newer|user|reset)"'
 package vm
 
 import (
@@ -70,7 +74,11 @@ func TestPackage(t *testing.T) {
 		{"out of memory", s.outOfMemory},
 		{"resize", s.resize},
 		{"stats", s.stats},
+		{"metrics", s.metrics},
 		{"AppArmor", s.appArmor},
+		{"no user namespace", s.noUserNamespace},
+		{"device plugin", s.devicePlugin},
+		{"CSI volume", s.csiVolume},
 		{"upgrade", s.upgrade},
 		{"keeper restart", s.keeperRestart},
 		{"exit codes", s.exitCodes},
@@ -82,7 +90,10 @@ func TestPackage(t *testing.T) {
 		{"reboot with the uplink down", s.reboot},
 		{"cleared TPM", s.clearedTPM},
 		{"power cut", s.powerCut},
+		{"newer kernel", s.newerKernel},
+		{"user namespace", s.userNamespace},
 		{"reset", s.reset},
+		{"older kernel", s.olderKernel},
 		{"process provider in a delegated slice", s.delegatedSlice},
 		{"process provider in a user's unit", s.userUnit},
 		{"process provider", s.processProvider},
