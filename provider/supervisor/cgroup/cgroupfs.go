@@ -93,7 +93,7 @@ func (c cgroupfs) byVersion(v1, v2 string) string {
 func (c cgroupfs) check() error {
 	missing := slices.DeleteFunc(c.controllers(), func(name string) bool {
 		if c.unified {
-			return c.hasController(name)
+			return c.hasController("/", name)
 		}
 		return exists(filepath.Join(c.root, name, "cgroup.procs"))
 	})
@@ -109,9 +109,9 @@ func (c cgroupfs) check() error {
 	}
 }
 
-// hasController reports whether cgroup v2 has the controller where paths start.
-func (c cgroupfs) hasController(controller string) bool {
-	offered, _ := readText(c.file("/", "cgroup.controllers"))
+// hasController reports whether cgroup v2 offers the controller to a group.
+func (c cgroupfs) hasController(group, controller string) bool {
+	offered, _ := readText(c.file(group, "cgroup.controllers"))
 	return slices.Contains(strings.Fields(offered), controller)
 }
 
@@ -152,7 +152,12 @@ func (c cgroupfs) enableControllers(group string) error {
 	if err != nil {
 		return err
 	}
-	missing := slices.DeleteFunc(c.controllers(), func(name string) bool { return slices.Contains(strings.Fields(enabled), name) })
+	wanted := c.controllers()
+	// Nothing is limited with it, but a group without it does not count its block I/O.
+	if c.hasController(group, "io") {
+		wanted = append(wanted, "io")
+	}
+	missing := slices.DeleteFunc(wanted, func(name string) bool { return slices.Contains(strings.Fields(enabled), name) })
 	if len(missing) == 0 {
 		return nil
 	}

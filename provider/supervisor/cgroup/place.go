@@ -127,7 +127,7 @@ func (p placeChooser) chooseUnified() (place, error) {
 	}
 	fs := p.fs
 	fs.place.Bases = []base{{Group: groups[highest]}}
-	fs.place.NoCPU = !fs.hasController("cpu")
+	fs.place.NoCPU = !fs.hasController("/", "cpu")
 	// A group that enables controllers for its children can hold no process. Only the host's root, which has no type, is exempt.
 	if groups[highest] != own || !exists(fs.file("/", "cgroup.type")) {
 		return fs.place, nil

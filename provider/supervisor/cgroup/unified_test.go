@@ -62,15 +62,15 @@ func unifiedTree(t *testing.T) (tree *Tree, top string) {
 func TestUnifiedGroups(t *testing.T) {
 	tree, top := unifiedTree(t)
 	dir := top + "/burstable/podp"
-	unifiedGroup(nil).put(t, dir)
+	unifiedGroup(files{"cgroup.controllers": "cpu io memory pids\n"}).put(t, dir)
 	must(t, tree.EnsurePod(newPod("p", needs("cpu=1 memory=1Mi", "cpu=1500m memory=64Mi"))))
 
-	files{"cgroup.subtree_control": "+cpu"}.expect(t, filepath.Dir(top))
+	files{"cgroup.subtree_control": "+cpu +io"}.expect(t, filepath.Dir(top))
 	files{"cgroup.subtree_control": "+cpu +memory +pids", "cpu.weight": "118", "memory.max": "805306368"}.expect(t, top)
 	files{"cpu.weight": "1"}.expect(t, top+"/besteffort")
 	files{"cpu.weight": "39"}.expect(t, top+"/burstable")
 	files{
-		"cgroup.subtree_control": "+cpu +memory +pids", "cpu.weight": "39", "cpu.max": "150000", "memory.max": "67108864", "pids.max": "64",
+		"cgroup.subtree_control": "+cpu +memory +pids +io", "cpu.weight": "39", "cpu.max": "150000", "memory.max": "67108864", "pids.max": "64",
 	}.expect(t, dir)
 
 	unifiedGroup(files{"cpu.max": "150000 100000\n", "memory.max": "67108864\n", "cgroup.procs": "7\n"}).put(t, dir+"/c")
