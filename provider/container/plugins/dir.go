@@ -11,6 +11,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"sync"
 	"syscall"
 	"time"
 
@@ -24,6 +25,8 @@ const (
 	folderMode    = 0o750
 )
 
+var errKubelet = errors.New("a kubelet has it")
+
 func socketFolders() []string { return []string{registryFolder, "device-plugins", "pod-resources"} }
 
 // folders must exist before any plugin does, as manifests mount them with the type Directory.
@@ -35,11 +38,15 @@ type Dir struct {
 	log     *slog.Logger
 	lock    *os.File
 	problem error
+
+	mu sync.Mutex
+	// servers holds, by the path of each of the node's own sockets, what makes it listen anew.
+	servers map[string]context.CancelFunc
 }
 
 // Open claims the folder. A node that cannot have it still runs every pod that needs no plugin.
 func Open(path string, log *slog.Logger) *Dir {
-	d := &Dir{path: path, log: log}
+	d := &Dir{path: path, log: log, servers: map[string]context.CancelFunc{}}
 	if err := d.claim(); err != nil {
 		d.Close()
 		d.problem = fmt.Errorf("this node has no CSI drivers or device plugins, as it cannot use %s: %w; "+
@@ -66,8 +73,12 @@ func (d *Dir) claim() (err error) {
 	}
 	// A kubelet takes no lock.
 	if slices.ContainsFunc(socketFolders(), func(folder string) bool { return d.answers(folder, kubeletSocket) }) {
-		return errors.New("a kubelet has it")
+		return errKubelet
 	}
+	return d.makeFolders()
+}
+
+func (d *Dir) makeFolders() (err error) {
 	for _, name := range folders() {
 		err = errors.Join(err, os.MkdirAll(d.Path(name), folderMode))
 	}

@@ -10,6 +10,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"google.golang.org/grpc"
 	registerapi "k8s.io/kubelet/pkg/apis/pluginregistration/v1"
@@ -138,20 +139,35 @@ func TestRefusedPluginIsToldWhyAndTriedAgain(t *testing.T) {
 	expectStatus(t, announce(t, d.Path(registryFolder, "dra.sock"), registerapi.DRAPlugin, "dra"), `this node does not support plugins of type "DRAPlugin"`)
 }
 
-func TestServeAnswersOnTheSocket(t *testing.T) {
+func TestServeAnswersOnTheSocketWhateverIsDeleted(t *testing.T) {
 	d := open(t)
+	watch(t, d, 0)
 	inBackground(t, func(ctx context.Context) error {
 		return d.Serve(ctx, "pod-resources/kubelet.sock", func(s *grpc.Server) {
 			registerapi.RegisterRegistrationServer(s, &registrar{kind: "test", name: "served"})
 		})
 	})
-	conn, err := Dial("unix://" + d.Path("pod-resources", kubeletSocket))
-	must(t, err)
-	defer conn.Close()
-	info, err := registerapi.NewRegistrationClient(conn).GetInfo(t.Context(), &registerapi.InfoRequest{}, grpc.WaitForReady(true))
-	if err != nil || info.Name != "served" {
-		t.Errorf("got %v, %v", info, err)
+	socket := d.Path("pod-resources", kubeletSocket)
+	expectAnswer := func() {
+		t.Helper()
+		conn, err := Dial("unix://" + socket)
+		must(t, err)
+		defer conn.Close()
+		ctx, cancel := context.WithTimeout(t.Context(), 30*time.Second)
+		defer cancel()
+		info, err := registerapi.NewRegistrationClient(conn).GetInfo(ctx, &registerapi.InfoRequest{}, grpc.WaitForReady(true))
+		if err != nil || info.Name != "served" {
+			t.Fatalf("got %v, %v", info, err)
+		}
 	}
+	expectAnswer()
+	must(t, os.Remove(socket))
+	expectAnswer()
+	must(t, os.Rename(d.Path(), d.Path()+".old"))
+	expectAnswer()
+	expectStatus(t, announce(t, d.Path(registryFolder, "csi.sock"), registerapi.CSIPlugin, "csi"), "")
+	_, err := os.Stat(d.Path("plugins"))
+	must(t, err)
 }
 
 func TestFolderBelongsToOneNode(t *testing.T) {

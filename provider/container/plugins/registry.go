@@ -63,19 +63,21 @@ func (d *Dir) Watch(ctx context.Context, handlers map[string]Handler) error {
 			}
 		}
 	}
-	registry := d.Path(registryFolder)
-	return d.keepTrying(ctx, registry, func() error { return watchSockets(ctx, registry, follow) })
+	return d.keepTrying(ctx, d.Path(registryFolder), func() error { return d.watchSockets(ctx, follow) })
 }
 
-// watchSockets reports the sockets in a tree, at first and after each change.
-func watchSockets(ctx context.Context, root string, report func(map[string]fs.FileInfo)) error {
+// watchSockets reports the sockets in the registry, at first and after each change.
+func (d *Dir) watchSockets(ctx context.Context, report func(map[string]fs.FileInfo)) error {
 	watcher, err := fsnotify.NewWatcher()
 	if err != nil {
 		return err
 	}
 	defer watcher.Close()
 	for {
-		sockets, err := findSockets(root, watcher)
+		if err := d.repair(watcher); err != nil {
+			return err
+		}
+		sockets, err := findSockets(d.Path(registryFolder), watcher)
 		if err != nil {
 			return err
 		}
@@ -89,11 +91,18 @@ func watchSockets(ctx context.Context, root string, report func(map[string]fs.Fi
 	}
 }
 
+// repair brings back the folders and the node's sockets, which a clean-up meant for a former kubelet may delete.
+func (d *Dir) repair(watcher *fsnotify.Watcher) error {
+	err := errors.Join(d.makeFolders(), watcher.Add(d.path))
+	for _, folder := range socketFolders() {
+		err = errors.Join(err, watcher.Add(d.Path(folder)))
+	}
+	d.endDeletedServers()
+	return err
+}
+
 // findSockets watches each folder before it reads it. Like the kubelet, it passes over hidden names.
 func findSockets(root string, watcher *fsnotify.Watcher) (map[string]fs.FileInfo, error) {
-	if err := os.MkdirAll(root, folderMode); err != nil {
-		return nil, err
-	}
 	sockets := map[string]fs.FileInfo{}
 	err := filepath.WalkDir(root+"/", func(path string, entry fs.DirEntry, err error) error {
 		switch {

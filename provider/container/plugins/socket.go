@@ -3,6 +3,7 @@ package plugins
 import (
 	"context"
 	"errors"
+	"io/fs"
 	"math"
 	"net"
 	"os"
@@ -36,23 +37,45 @@ func Dial(socket string) (*grpc.ClientConn, error) {
 		grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) { return unixsocket.Dial(ctx, dir, name) }))
 }
 
-// Serve answers on a socket inside the folder until ctx ends.
+// Serve answers on a socket inside the folder until ctx ends. While Watch runs, a socket that is deleted comes back.
 func (d *Dir) Serve(ctx context.Context, socket string, register func(*grpc.Server)) error {
 	return d.keepTrying(ctx, d.Path(socket), func() error {
 		dir, name := filepath.Split(d.Path(socket))
 		if err := os.MkdirAll(dir, folderMode); err != nil {
 			return err
 		}
+		if d.answers(filepath.Split(socket)) {
+			return errKubelet
+		}
 		listener, err := unixsocket.Listen(dir, name)
 		if err != nil {
 			return err
 		}
+		serving, end := context.WithCancel(ctx)
+		defer end()
+		d.mu.Lock()
+		d.servers[d.Path(socket)] = end
+		d.mu.Unlock()
+		d.endDeletedServers()
+
 		server := grpc.NewServer(grpc.WaitForHandlers(true))
 		defer server.Stop()
 		register(server)
-		defer context.AfterFunc(ctx, server.Stop)()
+		defer context.AfterFunc(serving, server.Stop)()
 		return server.Serve(listener)
 	})
+}
+
+func (d *Dir) endDeletedServers() {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	for path, end := range d.servers {
+		if _, err := os.Lstat(path); errors.Is(err, fs.ErrNotExist) {
+			d.log.Warn("a socket of the node's was deleted, and is made again", "path", path)
+			delete(d.servers, path)
+			end()
+		}
+	}
 }
 
 // keepTrying repeats work until ctx ends, and logs each new error. No failure of a plugin stops the node.
