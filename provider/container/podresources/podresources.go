@@ -3,6 +3,7 @@
 package podresources
 
 import (
+	"cmp"
 	"context"
 	"maps"
 	"slices"
@@ -32,7 +33,13 @@ type Devices interface {
 // Serve answers until ctx ends. pods returns those that have not finished.
 func Serve(ctx context.Context, dir *plugins.Dir, pods func() []*v1.Pod, from Devices) error {
 	lister := &server{pods: pods, devices: from, limiter: rate.NewLimiter(callsPerSecond, burst)}
-	return dir.Serve(ctx, "pod-resources/kubelet.sock", func(s *grpc.Server) { api.RegisterPodResourcesListerServer(s, lister) })
+	// Older exporters, NVIDIA's and AMD's among them, call v1alpha1. On the wire its List is a subset of v1's.
+	alpha := api.PodResourcesLister_ServiceDesc
+	alpha.ServiceName = "v1alpha1.PodResourcesLister"
+	return dir.Serve(ctx, "pod-resources/kubelet.sock", func(s *grpc.Server) {
+		api.RegisterPodResourcesListerServer(s, lister)
+		s.RegisterService(&alpha, lister)
+	})
 }
 
 // server reports no CPUs or memory, like a kubelet whose managers of them have the policy none.
@@ -50,12 +57,24 @@ func (s *server) admit() error {
 	return nil
 }
 
+// currentPods has the newest pod of each name. One that was deleted by force may still be stopping,
+// and Multus, which knows a pod by its name, would wire that one's device into its successor.
+func (s *server) currentPods() []*v1.Pod {
+	byName := func(a, b *v1.Pod) int {
+		return cmp.Or(cmp.Compare(a.Namespace, b.Namespace), cmp.Compare(a.Name, b.Name))
+	}
+	pods := slices.SortedFunc(slices.Values(s.pods()), func(a, b *v1.Pod) int {
+		return cmp.Or(byName(a, b), b.CreationTimestamp.Compare(a.CreationTimestamp.Time))
+	})
+	return slices.CompactFunc(pods, func(a, b *v1.Pod) bool { return byName(a, b) == 0 })
+}
+
 func (s *server) List(context.Context, *api.ListPodResourcesRequest) (*api.ListPodResourcesResponse, error) {
 	if err := s.admit(); err != nil {
 		return nil, err
 	}
 	response := &api.ListPodResourcesResponse{}
-	for _, pod := range s.pods() {
+	for _, pod := range s.currentPods() {
 		response.PodResources = append(response.PodResources, s.describe(pod))
 	}
 	return response, nil
@@ -65,7 +84,7 @@ func (s *server) Get(_ context.Context, request *api.GetPodResourcesRequest) (*a
 	if err := s.admit(); err != nil {
 		return nil, err
 	}
-	for _, pod := range s.pods() {
+	for _, pod := range s.currentPods() {
 		if pod.Namespace == request.PodNamespace && pod.Name == request.PodName {
 			return &api.GetPodResourcesResponse{PodResources: s.describe(pod)}, nil
 		}
