@@ -102,7 +102,9 @@ func (e engine) call(ctx context.Context, stdout, stderr io.Writer, args ...stri
 	cmd.Env = e.environ(scratch)
 	cmd.Stdout, cmd.Stderr, cmd.WaitDelay = stdout, stderr, killTimeout
 	// A call that hangs must not outlive the agent: nobody would end it, and it might act much later.
-	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
+	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL, Setpgid: true}
+	// A handler may be a script, and what hangs its child.
+	cmd.Cancel = func() error { return syscall.Kill(-cmd.Process.Pid, syscall.SIGKILL) }
 	ended := make(chan error, 1)
 	go func() {
 		// Pdeathsig fires when the forking thread exits, so no other goroutine may use that thread.

@@ -5,6 +5,7 @@ package container
 import (
 	"context"
 	"errors"
+	"io"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -46,4 +47,21 @@ func TestOnlyTheRuntimesOwnExitIsARefusal(t *testing.T) {
 			t.Errorf("%s: got %v", script, err)
 		}
 	}
+}
+
+func TestAHungWrappersChildEndsWithIt(t *testing.T) {
+	dir := t.TempDir()
+	program, pipe := filepath.Join(dir, "wrapper"), filepath.Join(dir, "pipe")
+	must(t, errors.Join(syscall.Mkfifo(pipe, 0o600), os.WriteFile(program, []byte("#!/bin/sh\nsleep 60 >"+pipe+"; exit"), 0o755)))
+	ctx, cancel := context.WithCancel(t.Context())
+	defer cancel()
+	go func() { _, _ = engine{program: program}.run(ctx, "--version") }()
+	// The pipe opens once the child is there, and ends when it does.
+	child, err := os.Open(pipe)
+	must(t, err)
+	defer child.Close()
+	cancel()
+	must(t, child.SetReadDeadline(time.Now().Add(30*time.Second)))
+	_, err = io.ReadAll(child)
+	must(t, err)
 }
