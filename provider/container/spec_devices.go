@@ -86,7 +86,7 @@ func (b *specBuilder) setDevices(ctx context.Context) error {
 	}
 	// After an error the builder is dropped, so a call that ends late edits nothing that is in use.
 	folders := b.runtime.settings.CDISpecDirs
-	return b.runtime.mountCalls.Run(ctx, folders.String(), mount.VolumeTimeout, func(context.Context, func()) error {
+	return b.runtime.mountCalls.Run(ctx, strings.Join(folders, ":"), mount.VolumeTimeout, func(context.Context, func()) error {
 		return cdi.Inject(&b.spec, folders, names)
 	})
 }
