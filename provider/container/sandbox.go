@@ -134,10 +134,11 @@ func (r *ociRuntime) StopSandbox(ctx context.Context, uid types.UID) error {
 	if err := r.cgroups.RemovePod(uid); err != nil {
 		return err
 	}
-	if err := r.devices.Release(uid); err != nil {
+	if err := r.tearDownNetwork(ctx, uid); err != nil {
 		return err
 	}
-	if err := r.tearDownNetwork(ctx, uid); err != nil {
+	// A device may be a network card, which a CNI plugin has only now taken out of the pod.
+	if err := r.devices.Release(uid); err != nil {
 		return err
 	}
 	if err := r.images.UnmountAll(supervisor.RunPrefix(uid)); err != nil {
