@@ -12,6 +12,8 @@ type NodeInfo struct {
 	Capacity v1.ResourceList
 	// Reserved is the part of Capacity that pods cannot have.
 	Reserved v1.ResourceList
+	// DeviceResources are those of Capacity that device plugins serve. The Node remembers them, for a [DeviceExpecter].
+	DeviceResources []v1.ResourceName
 	// RetiredResources have left Capacity for good. As under the kubelet they stay on the Node at zero,
 	// so that it takes no pod that needs one, until someone else sets them.
 	RetiredResources []v1.ResourceName

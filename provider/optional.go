@@ -27,6 +27,12 @@ type ResetPreparer interface {
 	PrepareReset(ctx context.Context)
 }
 
+// DeviceExpecter is a provider with device plugins, whose pods must wait for them even if its state directory is new.
+type DeviceExpecter interface {
+	// ExpectDevices is given the capacities of the Node's last [NodeInfo.DeviceResources], before any pod of the cluster's.
+	ExpectDevices(capacities v1.ResourceList)
+}
+
 // EphemeralChecker is a provider that does not run every ephemeral container.
 type EphemeralChecker interface {
 	// CheckEphemeral is Check for the one with this index, which joins an admitted pod.

@@ -87,10 +87,27 @@ type ownedFields struct {
 	Labels             []string          `json:"labels,omitempty"`
 	Annotations        []string          `json:"annotations,omitempty"`
 	Resources          []v1.ResourceName `json:"resources,omitempty"`
+	Devices            []v1.ResourceName `json:"devices,omitempty"`
 	NetworkUnavailable bool              `json:"networkUnavailable,omitempty"`
 	PodNetwork         bool              `json:"podNetwork,omitempty"`
 	// Untyped says that the agent sets no type label, so that one on the Node is the operator's.
 	Untyped bool `json:"untyped,omitempty"`
+}
+
+func readOwned(node *v1.Node) (owned ownedFields) {
+	if node == nil || json.Unmarshal([]byte(node.Annotations[ownedAnnotation]), &owned) != nil {
+		return ownedFields{}
+	}
+	return owned
+}
+
+// listedDevices returns the capacities that the Node, which may be nil, has from device plugins.
+func listedDevices(node *v1.Node) v1.ResourceList {
+	capacities := v1.ResourceList{}
+	for _, name := range readOwned(node).Devices {
+		capacities[name] = node.Status.Capacity[name]
+	}
+	return capacities
 }
 
 // compose returns the server's Node with the agent's own fields corrected, which equals the
@@ -108,10 +125,7 @@ func (d description) compose(server *v1.Node, now time.Time) *v1.Node {
 			}
 		}
 	}
-	var before ownedFields
-	if json.Unmarshal([]byte(node.Annotations[ownedAnnotation]), &before) != nil {
-		before = ownedFields{}
-	}
+	before := readOwned(node)
 
 	// If the provider does not know these yet, the Node keeps its values, because pods were scheduled by them.
 	d.info.OS = cmp.Or(d.info.OS, node.Status.NodeInfo.OperatingSystem, string(v1.Linux))
@@ -142,6 +156,7 @@ func (d description) compose(server *v1.Node, now time.Time) *v1.Node {
 		Labels:             labels,
 		Annotations:        slices.Sorted(maps.Keys(annotations)),
 		Resources:          d.setResources(&node.Status, before.Resources),
+		Devices:            d.info.DeviceResources,
 		NetworkUnavailable: d.info.Unreachable != nil,
 		PodNetwork:         d.network != nil,
 		Untyped:            d.Provider == hostProvider,

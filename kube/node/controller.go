@@ -178,6 +178,10 @@ func (c *Controller) CheckReady() error {
 // Describe waits for the provider's first description.
 func (c *Controller) Describe(ctx context.Context, p Describer) error {
 	c.provider = p
+	if expecter, ok := p.(provider.DeviceExpecter); ok {
+		_, watched := c.snapshot()
+		expecter.ExpectDevices(listedDevices(watched))
+	}
 	c.update(func() { c.description.awaitedDrivers = listedDrivers(c.watched) })
 	return kube.Await(ctx, c.opts.Log, "the provider to describe the node", c.readProvider)
 }

@@ -39,6 +39,10 @@ func (r *ociRuntime) servePodResources(ctx context.Context) error {
 	return podresources.Serve(ctx, r.plugins, r.activePods, r.devices)
 }
 
+var _ provider.DeviceExpecter = (*node)(nil)
+
+func (n *node) ExpectDevices(capacities v1.ResourceList) { n.runtime.devices.Expect(capacities) }
+
 // Sync adds the health of the containers' devices.
 func (n *node) Sync(ctx context.Context, pod *v1.Pod, in provider.Inputs) (provider.Status, error) {
 	status, err := n.Supervisor.Sync(ctx, pod, in)

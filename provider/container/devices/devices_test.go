@@ -15,6 +15,7 @@ import (
 	"time"
 
 	v1 "k8s.io/api/core/v1"
+	apiresource "k8s.io/apimachinery/pkg/api/resource"
 	pluginapi "k8s.io/kubelet/pkg/apis/deviceplugin/v1beta1"
 
 	"github.com/vkubelet/vkubelet/provider/container/devices/devicetest"
@@ -72,6 +73,41 @@ func TestResourceIsRetiredOnlyOnceNoPodWantsIt(t *testing.T) {
 	equal(t, "a pod whose resource is now the operator's", r.run(r.add("later", 1)), "")
 	r.restart()
 	equal(t, "figures", r.figures(gpu), "unknown")
+}
+
+func TestFlappingDeviceIsReportedAtAPace(t *testing.T) {
+	r := newRig(t)
+	const changes = 10 * reportBurst
+	flap := func(pace time.Duration) {
+		r.pace = pace
+		r.restart()
+		r.reports.Store(0)
+		p := &plugin{resource: gpu}
+		resource, err := r.attach(p)
+		must(t, err)
+		for i := range changes {
+			r.update(resource, p, deviceList{"a": {healthy: i%2 == 0}})
+			if i < reportBurst {
+				<-r.nodeChanged
+			}
+		}
+	}
+	flap(time.Hour)
+	equal(t, "reports", r.reports.Load(), reportBurst)
+	flap(50 * time.Millisecond)
+	<-r.nodeChanged
+}
+
+func TestPodsWaitForAPluginThatOnlyTheNodeRemembers(t *testing.T) {
+	r := newRig(t)
+	r.Expect(v1.ResourceList{gpu: apiresource.MustParse("2")})
+	r.restart()
+	equal(t, "figures", r.figures(gpu), "0 of 2")
+	pod := r.add("pod", 1)
+	fails(t, r.start(pod), "waiting for the device plugin")
+	r.serve(&devicetest.Plugin{Resource: gpu}, "a")
+	r.Expect(v1.ResourceList{gpu: apiresource.MustParse("2")})
+	equal(t, "figures and device", []string{r.figures(gpu), r.run(pod)}, []string{"1 of 1", "a"})
 }
 
 func TestRegistration(t *testing.T) {

@@ -6,6 +6,7 @@ package devices
 
 import (
 	"cmp"
+	"errors"
 	"log/slog"
 	"path/filepath"
 	"sync"
@@ -19,8 +20,8 @@ import (
 	"github.com/vkubelet/vkubelet/provider/container/plugins"
 )
 
-// defaultGracePeriod is the kubelet's.
-const defaultGracePeriod = 5 * time.Minute
+// Both are the kubelet's.
+const defaultGracePeriod, defaultReportPeriod = 5 * time.Minute, 10 * time.Second
 
 // Options configure a Manager.
 type Options struct {
@@ -29,6 +30,8 @@ type Options struct {
 	StateDir, RunDir string
 	// GracePeriod is how long a resource keeps its capacity without its plugin. It defaults to five minutes.
 	GracePeriod time.Duration
+	// ReportPeriod is how often the Observer hears of a resource that keeps changing. It defaults to ten seconds.
+	ReportPeriod time.Duration
 
 	// HasSandbox reports whether anything is left of the pod's sandbox, and SandboxStarted
 	// whether containers may run in it.
@@ -67,6 +70,7 @@ type Device struct {
 // Open finds what an earlier Manager handed out.
 func Open(opts Options) (*Manager, error) {
 	opts.GracePeriod = cmp.Or(opts.GracePeriod, defaultGracePeriod)
+	opts.ReportPeriod = cmp.Or(opts.ReportPeriod, defaultReportPeriod)
 	m := &Manager{
 		opts:      opts,
 		store:     newStore(filepath.Join(opts.StateDir, "pods"), opts.RunDir),
@@ -77,7 +81,7 @@ func Open(opts Options) (*Manager, error) {
 		lost:      sets.New[types.UID](),
 	}
 	for name, capacity := range m.catalog.read() {
-		m.resources[name] = newResource(name, capacity)
+		m.addResource(name, capacity)
 	}
 	uids, err := m.store.list()
 	if err != nil {
@@ -109,10 +113,29 @@ func (m *Manager) restore(uid types.UID) error {
 	}
 	for _, a := range assignments {
 		if m.resources[a.Resource] == nil {
-			m.resources[a.Resource] = newResource(a.Resource, 0)
+			m.addResource(a.Resource, 0)
 		}
 	}
 	return nil
+}
+
+// Expect makes pods wait for the plugins of these resources, which had these capacities. It matters
+// when the state directory is new and the Node is not: its pods would start before the plugins, with no devices.
+func (m *Manager) Expect(capacities v1.ResourceList) {
+	for name, capacity := range capacities {
+		m.mu.Lock()
+		unknown := m.resources[name] == nil && !m.retired.Has(name) && isExtended(name) && len(m.resources) < maxResources
+		if unknown {
+			m.beginGracePeriod(m.addResource(name, int(capacity.Value())))
+		}
+		m.mu.Unlock()
+		if !unknown {
+			continue
+		}
+		if err := errors.Join(m.catalog.add(name), m.catalog.setCapacity(name, int(capacity.Value()))); err != nil {
+			m.opts.Log.Warn("cannot record a resource's capacity", "resource", name, "error", err)
+		}
+	}
 }
 
 // Release frees the devices of a pod of which nothing runs any more.

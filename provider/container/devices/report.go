@@ -2,6 +2,7 @@ package devices
 
 import (
 	"cmp"
+	"maps"
 	"slices"
 
 	v1 "k8s.io/api/core/v1"
@@ -21,6 +22,7 @@ func (m *Manager) Describe(info *provider.NodeInfo) {
 		info.Capacity[name] = *apiresource.NewQuantity(int64(r.capacity), apiresource.DecimalSI)
 		info.Reserved[name] = *apiresource.NewQuantity(int64(r.capacity-r.devices.countHealthy()), apiresource.DecimalSI)
 	}
+	info.DeviceResources = slices.Sorted(maps.Keys(m.resources))
 	info.RetiredResources = sets.List(m.retired)
 }
 
@@ -56,7 +58,7 @@ func (m *Manager) Assigned(uid types.UID, container string) map[v1.ResourceName]
 	return devices
 }
 
-// AddHealth fills in allocatedResourcesStatus. Observer.PodChanged follows each change of it.
+// AddHealth fills in allocatedResourcesStatus. Observer.PodChanged follows its changes.
 func (m *Manager) AddHealth(uid types.UID, statuses []v1.ContainerStatus) {
 	m.mu.Lock()
 	defer m.mu.Unlock()

@@ -2,10 +2,12 @@ package devices
 
 import (
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 	"time"
 
+	"golang.org/x/time/rate"
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/util/validation"
 	pluginapi "k8s.io/kubelet/pkg/apis/deviceplugin/v1beta1"
@@ -16,6 +18,8 @@ const (
 	maxResources = 256
 	// maxConnections bounds the plugins of one resource.
 	maxConnections = 4
+	// reportBurst is how many changes of a resource are reported at once. It covers a few restarts of its plugin.
+	reportBurst = 10
 )
 
 // resource is an extended resource that has, or lately had, a plugin. Manager.mu guards it.
@@ -32,10 +36,18 @@ type resource struct {
 	// capacity outlasts the plugin by the grace period.
 	capacity int
 	grace    *time.Timer
+
+	// reports paces the writes to the API server that a flapping device causes. reportDue is set while one waits.
+	reports   *rate.Limiter
+	reportDue bool
 }
 
-func newResource(name v1.ResourceName, capacity int) *resource {
-	return &resource{name: name, turn: make(chan struct{}, 1), capacity: capacity}
+// addResource needs m.mu.
+func (m *Manager) addResource(name v1.ResourceName, capacity int) *resource {
+	r := &resource{name: name, turn: make(chan struct{}, 1), capacity: capacity, reports: rate.NewLimiter(rate.Every(m.opts.ReportPeriod), reportBurst)}
+	m.resources[name] = r
+	m.retired.Delete(name)
+	return r
 }
 
 // isExtended reports whether a plugin may serve a resource of this name.
@@ -107,9 +119,7 @@ func (m *Manager) attach(p *plugin) (*resource, error) {
 		if len(m.resources) >= maxResources {
 			return nil, fmt.Errorf("the node has the resources of %d device plugins already", maxResources)
 		}
-		r = newResource(p.resource, 0)
-		m.resources[r.name] = r
-		m.retired.Delete(r.name)
+		r = m.addResource(p.resource, 0)
 	}
 	// One that registers again and again must not pile up connections. The one in use stays.
 	if len(r.connected) == maxConnections {
@@ -157,12 +167,25 @@ func (m *Manager) refresh(r *resource) {
 		r.endGracePeriod()
 		r.capacity = len(devices)
 	}
-	if r.capacity != capacity || before.countHealthy() != devices.countHealthy() {
-		m.opts.Observer.NodeChanged()
+	same := r.capacity == capacity && maps.EqualFunc(before, devices, func(a, b listedDevice) bool { return a.healthy == b.healthy })
+	if same || r.reportDue {
+		return
 	}
-	changed := func(d Device) bool { return before.health(d.ID) != devices.health(d.ID) }
+	r.reportDue = true
+	time.AfterFunc(r.reports.Reserve().Delay(), func() { m.report(r) })
+}
+
+// report tells of a change in the number or the health of a resource's devices.
+func (m *Manager) report(r *resource) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	r.reportDue = false
+	if m.stopped {
+		return
+	}
+	m.opts.Observer.NodeChanged()
 	for uid, pod := range m.pods {
-		if slices.ContainsFunc(pod.assignments, func(a assignment) bool { return a.Resource == r.name && slices.ContainsFunc(a.Devices, changed) }) {
+		if slices.ContainsFunc(pod.assignments, func(a assignment) bool { return a.Resource == r.name }) {
 			m.opts.Observer.PodChanged(uid)
 		}
 	}

@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/google/go-cmp/cmp"
@@ -44,9 +45,11 @@ type rig struct {
 	t     tester
 	dir   string
 	grace time.Duration
+	pace  time.Duration
 	stop  func()
 	// nodeChanged is the only thing that wakes await, so a missing notice fails a test.
 	nodeChanged chan struct{}
+	reports     atomic.Int32
 
 	podsMu  sync.Mutex
 	known   map[types.UID]*v1.Pod
@@ -56,7 +59,7 @@ type rig struct {
 func newRig(t tester) *rig {
 	dir, err := os.MkdirTemp("", "devices")
 	must(t, err)
-	r := &rig{t: t, dir: dir, stop: func() {}, nodeChanged: make(chan struct{}, 1), known: map[types.UID]*v1.Pod{}, started: map[types.UID]bool{}}
+	r := &rig{t: t, dir: dir, pace: time.Nanosecond, stop: func() {}, nodeChanged: make(chan struct{}, 1), known: map[types.UID]*v1.Pod{}, started: map[types.UID]bool{}}
 	t.Cleanup(func() {
 		r.stop()
 		must(t, os.RemoveAll(dir))
@@ -89,6 +92,7 @@ func fails(t tester, err error, part string) {
 func (r *rig) PodChanged(types.UID) {}
 func (r *rig) Event(provider.Event) {}
 func (r *rig) NodeChanged() {
+	r.reports.Add(1)
 	select {
 	case r.nodeChanged <- struct{}{}:
 	default:
@@ -103,7 +107,7 @@ func (r *rig) restart() {
 	dir := plugins.Open(filepath.Join(r.dir, "kubelet"), log)
 	must(r.t, errors.Join(dir.Problem(), os.RemoveAll(dir.Path(socketFolder, "kubelet.sock"))))
 	m, err := Open(Options{
-		Plugins: dir, StateDir: filepath.Join(r.dir, "state"), RunDir: filepath.Join(r.dir, "run"), GracePeriod: r.grace,
+		Plugins: dir, StateDir: filepath.Join(r.dir, "state"), RunDir: filepath.Join(r.dir, "run"), GracePeriod: r.grace, ReportPeriod: r.pace,
 		HasSandbox:     func(uid types.UID) bool { return locked(r, func() bool { return r.known[uid] != nil }) },
 		SandboxStarted: func(uid types.UID) bool { return locked(r, func() bool { return r.started[uid] }) },
 		Pods:           func() []*v1.Pod { return locked(r, func() []*v1.Pod { return slices.Collect(maps.Values(r.known)) }) },
