@@ -30,7 +30,7 @@ const asKubelet = -1
 
 func figures() []figure {
 	const claim = `{$main, persistentvolumeclaim="data"}`
-	const ofDisk = `container!="", device=~"(/dev/)?(mmcblk.p.+|nvme.+|rbd.+|sd.+|vd.+|xvd.+|dm-.+|dasd.+)", pod="writer"`
+	const ofDisk = `container!="", device=~"/dev/loop.+", pod="writer"`
 	probes := func(kind, result string) string {
 		return fmt.Sprintf(`rate(prober_probe_total{$probes, pod="probed", container="main", probe_type=%q, result=%q}[30s])`, kind, result)
 	}
@@ -44,7 +44,7 @@ func figures() []figure {
 		{"running containers", `sum(kubelet_running_containers{$main, container_state="running"})`, podCount, 0},
 		{"sandboxes started", `kubelet_runtime_operations_total{$main, operation_type="run_podsandbox"}`, podCount, 0},
 		{"containers started", `kubelet_runtime_operations_duration_seconds_count{$main, operation_type="start_container"}`, podCount, 0},
-		// Each pod has a token. Two have the claim, and one an emptyDir.
+		// Each pod has a token. Two have the claim, and one the disk.
 		{"desired volumes", volumes("desired_state_of_world"), podCount + 3, 0},
 		{"actual volumes", volumes("actual_state_of_world"), podCount + 3, 0},
 		{"local volumes", `sum(volume_manager_total_volumes{$main, plugin_name="kubernetes.io/local-volume"})`, 2 * 2, 0},
@@ -58,14 +58,15 @@ func figures() []figure {
 
 		{"working set", `sum(container_memory_working_set_bytes{$cadvisor, container!="", image!="", pod="holder"})`, heldBytes, 0.1},
 		{"RSS", `sum(container_memory_rss{$cadvisor, container!="", image!="", pod="holder"})`, heldBytes, 0.05},
-		{"page cache", `sum(container_memory_cache{$cadvisor, container!="", image!="", pod="holder"})`, cachedBytes, 0.15},
+		{"page cache", `sum(container_memory_cache{$cadvisor, container!="", image!="", pod="sharer"})`, cachedBytes, 0.15},
 		{"memory limit", `container_spec_memory_limit_bytes{$cadvisor, container="main", pod="greedy"}`, 32 * mebibyte, 0},
 		{"machine's memory", `machine_memory_bytes{$cadvisor}`, asKubelet, 0},
 
-		{"bytes received", `sum(container_network_receive_bytes_total{$cadvisor, pod="transfer"})`, downloaded, 0.1},
-		{"bytes sent", `sum(container_network_transmit_bytes_total{$cadvisor, pod="transfer"})`, uploaded, 0.1},
+		// Headers count, and what a busy machine sends twice.
+		{"bytes received", `sum(container_network_receive_bytes_total{$cadvisor, pod="transfer"})`, downloaded, 0.2},
+		{"bytes sent", `sum(container_network_transmit_bytes_total{$cadvisor, pod="transfer"})`, uploaded, 0.2},
 		{"bytes written", `sum(container_fs_writes_bytes_total{$cadvisor, ` + ofDisk + `})`, writtenBytes, 0.1},
-		{"bytes read", `sum(container_fs_reads_bytes_total{$cadvisor, ` + ofDisk + `})`, readBytes, 0.25},
+		{"bytes read", `sum(container_fs_reads_bytes_total{$cadvisor, ` + ofDisk + `})`, readBytes, 0.1},
 
 		{"claim's size", `kubelet_volume_stats_capacity_bytes` + claim, claimBytes, 0},
 		{"claim's used bytes", `kubelet_volume_stats_used_bytes` + claim, claimUsed, 0},
@@ -123,9 +124,10 @@ func on(n *harness.Node, expr string) string {
 }
 
 func TestQueriesAgreeWithTheKubelets(t *testing.T) {
+	// The kubelet learns the names of devices when it starts.
+	peer, disk := servePeer(t), mountDisk(t)
 	ours, kubelet := startContainerNode(t), startKubelet(t)
-	peer := servePeer(t)
-	ourPods, kubeletsPods := startLoad(ours, peer), startLoad(kubelet, peer)
+	ourPods, kubeletsPods := startLoad(ours, peer, disk), startLoad(kubelet, peer, disk)
 	p := startPrometheus(t, ours, kubelet)
 	for i := range ourPods {
 		ours.Await(ourPods[i], "run", harness.Running("main"))
@@ -155,7 +157,7 @@ func TestQueriesAgreeWithTheKubelets(t *testing.T) {
 		})
 	})
 	t.Run("OOM kills", func(t *testing.T) {
-		// The kubelet reads them from the kernel's log, whose cgroup paths are not those of this namespace.
+		// The kubelet, which reads them from the kernel's log, counts none inside these namespaces.
 		p.Await(t, on(ours, `sum(container_oom_events_total{$cadvisor, container="main", pod="greedy"}) == 1`))
 		p.Await(t, on(ours, `sum(container_oom_events_total{$cadvisor, container="main", pod!="greedy"}) == 0`))
 	})

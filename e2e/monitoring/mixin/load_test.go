@@ -56,7 +56,7 @@ func servePeer(t *testing.T) int32 {
 }
 
 // startLoad creates the pods, which stay once they have used what they will.
-func startLoad(n *harness.Node, peerPort int32) (pods []*v1.Pod) {
+func startLoad(n *harness.Node, peerPort int32, disk string) (pods []*v1.Pod) {
 	n.T.Helper()
 	newPod := func(name, script string) *v1.Pod {
 		pod := n.Pod(name, "trap 'exit 0' TERM; "+script+"\nidle")
@@ -69,13 +69,13 @@ func startLoad(n *harness.Node, peerPort int32) (pods []*v1.Pod) {
 	}
 	limit(newPod("spinner", "while :; do :; done &"), v1.ResourceCPU, fmt.Sprint(spinnerCores))
 	// dd holds its block until the pipe has taken it all.
-	newPod("holder", fmt.Sprintf("dd if=/dev/zero bs=%d count=1 | sleep 1000000 & head -c %d /dev/zero >/cached; sync /cached", heldBytes, cachedBytes))
+	newPod("holder", fmt.Sprintf("dd if=/dev/zero bs=%d count=1 | sleep 1000000 &", heldBytes))
 	newPod("transfer", fmt.Sprintf("{ head -c %d /dev/zero; sleep 1000000; } | nc %s %d | { head -c %d >/dev/null; touch /fetched; } & until [ -e /fetched ]; do sleep 0.2; done",
 		uploaded, machine.IP, peerPort, downloaded))
 	// Direct I/O is charged to the container under either version of cgroups.
-	writer := newPod("writer", fmt.Sprintf("dd if=/dev/zero of=/disk/file bs=1M count=%d oflag=direct; dd if=/disk/file of=/dev/null bs=1M count=%d iflag=direct",
-		writtenBytes/mebibyte, readBytes/mebibyte))
-	harness.Mount(writer, "disk", v1.VolumeSource{EmptyDir: &v1.EmptyDirVolumeSource{}})
+	writer := newPod("writer", fmt.Sprintf("dd if=/dev/zero of=/disk/%[1]s bs=1M count=%[2]d oflag=direct; dd if=/disk/%[1]s of=/dev/null bs=1M count=%[3]d iflag=direct",
+		n.Name, writtenBytes/mebibyte, readBytes/mebibyte))
+	harness.Mount(writer, "disk", v1.VolumeSource{HostPath: &v1.HostPathVolumeSource{Path: disk}})
 	limit(newPod("greedy", "dd if=/dev/zero of=/dev/null bs=64M count=1"), v1.ResourceMemory, "32Mi")
 
 	probed := harness.MainOf(newPod("probed", fmt.Sprintf("yes $(printf %%01023d 0) | head -c %d", loggedBytes)))
@@ -86,7 +86,8 @@ func startLoad(n *harness.Node, peerPort int32) (pods []*v1.Pod) {
 
 	claim := bindClaim(n)
 	harness.Mount(newPod("filler", fmt.Sprintf("head -c %d /dev/zero >/data/file", claimUsed)), "data", claim)
-	harness.Mount(newPod("sharer", "true"), "data", claim)
+	// Shared memory is page cache that the kernel cannot drop.
+	harness.Mount(newPod("sharer", fmt.Sprintf("head -c %d /dev/zero >/dev/shm/cached", cachedBytes)), "data", claim)
 	for i, pod := range pods {
 		pods[i] = n.Create(pod)
 	}
@@ -96,7 +97,8 @@ func startLoad(n *harness.Node, peerPort int32) (pods []*v1.Pod) {
 func bindClaim(n *harness.Node) v1.VolumeSource {
 	n.T.Helper()
 	size, modes := v1.ResourceList{v1.ResourceStorage: resource.MustParse("1Mi")}, []v1.PersistentVolumeAccessMode{v1.ReadWriteOnce}
-	dir := mountTmpfs(n.T, fmt.Sprintf("size=%d,nr_inodes=%d", claimBytes, claimInodes))
+	// Nothing else changes the figures of a file system of its own.
+	dir := mount(n.T, "-t", "tmpfs", "-o", fmt.Sprintf("size=%d,nr_inodes=%d", claimBytes, claimInodes), "tmpfs")
 	_, err := n.Admin.CoreV1().PersistentVolumes().Create(n.T.Context(), &v1.PersistentVolume{
 		ObjectMeta: harness.Named(n.Name),
 		Spec: v1.PersistentVolumeSpec{

@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"strings"
 	"testing"
@@ -84,13 +83,4 @@ func startPrometheus(t *testing.T, nodes ...*harness.Node) monitoring.Prometheus
 		}
 	}
 	return monitoring.StartPrometheus(t, suite.monitoring.Prometheus, config.String())
-}
-
-// mountTmpfs gives a claim a file system of its own, whose figures nothing else changes.
-func mountTmpfs(t *testing.T, options string) string {
-	t.Helper()
-	dir, err := os.MkdirTemp("", "claim")
-	expect.NoError(t, err)
-	harness.Succeed(t, exec.Command("mount", "-t", "tmpfs", "-o", options, "tmpfs", dir))
-	return dir
 }
