@@ -51,8 +51,9 @@ func figures() []figure {
 
 		{"CPU of a container", `sum(rate(container_cpu_usage_seconds_total{$cadvisor, image!="", container!="", pod="spinner"}[1m]))`, spinnerCores, 0.2},
 		{"CPU of a pod's cgroup", `sum(rate(container_cpu_usage_seconds_total{$cadvisor, image="", container="", pod="spinner"}[1m]))`, spinnerCores, 0.2},
+		// On a busy machine, some periods end before the spinner has had its quota.
 		{"throttled share of periods", `sum(increase(container_cpu_cfs_throttled_periods_total{$cadvisor, container!="", pod="spinner"}[1m]))
-			/ sum(increase(container_cpu_cfs_periods_total{$cadvisor, container!="", pod="spinner"}[1m]))`, 1, 0.2},
+			/ sum(increase(container_cpu_cfs_periods_total{$cadvisor, container!="", pod="spinner"}[1m]))`, 1, 0.4},
 		{"CPU limit", `container_spec_cpu_quota{$cadvisor, container="main", pod="spinner"} / container_spec_cpu_period`, spinnerCores, 0},
 		{"cores", `machine_cpu_cores{$cadvisor}`, asKubelet, 0},
 
