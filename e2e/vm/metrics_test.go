@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math"
 	"path"
 	"strconv"
 	"strings"
@@ -20,7 +19,7 @@ import (
 
 const (
 	mebibyte = 1 << 20
-	plenty   = math.MaxFloat64
+	plenty   = 1e15
 
 	// load is killed for its greed once. Then it holds 8 MiB, takes 32 MiB to the disk and
 	// back, which is more than its memory, is throttled, and serves 4 MiB.
@@ -76,7 +75,7 @@ func (s *story) checkLoad(t *testing.T) {
 		"container_pressure_cpu_waiting_seconds_total" + main:         {0.1, plenty},
 		"container_spec_memory_limit_bytes" + main:                    {32 * mebibyte, 32 * mebibyte},
 		"container_memory_working_set_bytes" + main:                   {8 * mebibyte, 32 * mebibyte},
-		"container_memory_failcnt" + main:                             {1, plenty},
+		"container_memory_failcnt" + pod:                              {1, plenty}, // The pod has the same limit, and is fuller.
 		"container_pressure_memory_stalled_seconds_total" + main:      {1e-6, plenty},
 		"container_oom_events_total" + main:                           {0, 0},
 		"container_oom_events_total" + pod:                            {1, 1},
