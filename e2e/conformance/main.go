@@ -3,6 +3,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"flag"
@@ -52,7 +53,7 @@ func main() {
 	flag.BoolVar(&o.stock, "stock", false, "run the network part on kubelets with containerd, to compare")
 	flag.StringVar(&o.host, "host", "", "be the network part's host that has this folder; the runner sets it for its children")
 	flag.StringVar(&o.runtime, "runtime", "crun", "the OCI runtime: crun or runc")
-	flag.IntVar(&o.procs, "procs", 16, "how many tests run at once")
+	flag.IntVar(&o.procs, "procs", 0, "how many tests run at once; by default 16 in the node part, and 8 in the network part")
 	flag.DurationVar(&o.timeout, "timeout", 25*time.Minute, "how long a part's tests may take")
 	checkOnly := flag.Bool("check", false, "only check that the host has what it takes")
 	flag.Parse()
@@ -185,7 +186,7 @@ func (o options) runSuite(ctx context.Context, kubeconfig, kubectl, registryHost
 	defer log.Close()
 	fmt.Printf("Running the tests that match %s. The logs are in %s.\n", tests.focus, o.report)
 	cmd := exec.CommandContext(ctx, filepath.Join(o.programs, "ginkgo"),
-		"--no-color", fmt.Sprint("--procs=", o.procs), "--timeout="+o.timeout.String(),
+		"--no-color", fmt.Sprint("--procs=", cmp.Or(o.procs, tests.procs)), "--timeout="+o.timeout.String(),
 		"--focus-file="+tests.files, "--focus="+tests.focus, "--skip="+strings.Join(patterns, "|"),
 		"--output-dir="+o.report, "--json-report="+resultsFile,
 		filepath.Join(o.programs, "suite.test"), "--",

@@ -22,6 +22,8 @@ const (
 type selection struct {
 	files, focus string
 	skips        []skip
+	// procs is how many run at once, by default.
+	procs int
 }
 
 type skip struct{ pattern, why string }
@@ -30,15 +32,16 @@ func (o options) selection() selection {
 	disruptive := skip{`\[Disruptive\]`, "they restart or reconfigure a kubelet"}
 	if o.part == networkPart {
 		// The node part has those in common too, but only here do they cross from one node to another.
-		// Ginkgo runs serial tests by themselves, after the others.
-		return selection{`test/e2e/(common/)?network/`, cmp.Or(o.focus, `\[Conformance\]`), []skip{disruptive}}
+		// Ginkgo runs serial tests by themselves, after the others. The DNS tests' pods
+		// loop on dig, so fewer run at once than in the node part.
+		return selection{`test/e2e/(common/)?network/`, cmp.Or(o.focus, `\[Conformance\]`), []skip{disruptive}, 8}
 	}
 	return selection{`test/e2e/common/`, cmp.Or(o.focus, "NodeConformance"), []skip{
 		{`\[Serial\]`, "they need the cluster to themselves"},
 		disruptive,
 		{`should cap back-off at MaxContainerBackOff`, "it takes half an hour"},
 		{`should enable privileged commands`, "it needs dummy links, which not every kernel has"},
-	}}
+	}, 16}
 }
 
 // parts returns those that the options ask for.
