@@ -16,8 +16,8 @@ import (
 )
 
 const (
-	// maxHostInterfaces leaves room for a network plugin that has one for each pod.
-	maxHostInterfaces = 4096
+	// maxInterfaces is how many are read. It leaves room for a network plugin that has one for each pod.
+	maxInterfaces = 4096
 	// maxPodInterfaces bounds the series of a pod that may make interfaces.
 	maxPodInterfaces = 64
 	// defaultInterface is the kubelet's choice, for pods and for the node.
@@ -26,7 +26,7 @@ const (
 
 // Interfaces returns the traffic of the host, and nothing on a system without /proc.
 func Interfaces() []provider.InterfaceTraffic {
-	return readInterfaces("/proc/self/net/dev", maxHostInterfaces)
+	return readInterfaces("/proc/self/net/dev", maxInterfaces)
 }
 
 // ThreadInterfaces returns the traffic of the pod whose network namespace the calling thread has joined.
@@ -43,21 +43,23 @@ func readInterfaces(path string, limit int) []provider.InterfaceTraffic {
 	return parseInterfaces(file, limit)
 }
 
-// parseInterfaces reads no more than limit of them, as the kernel writes each line on demand.
+// parseInterfaces returns limit of them at most, and also the default one, which the kernel may list anywhere.
 func parseInterfaces(table io.Reader, limit int) (all []provider.InterfaceTraffic) {
 	const headings = 2
+	// An interface can be listed twice if others come and go meanwhile.
+	seen := map[string]bool{}
 	lines := bufio.NewScanner(table)
 	lines.Buffer(make([]byte, 512), 4096)
-	for i := 0; i < headings+limit && lines.Scan(); i++ {
+	for i := 0; i < headings+maxInterfaces && lines.Scan(); i++ {
 		if i < headings {
 			continue
 		}
 		name, rest, _ := strings.Cut(lines.Text(), ":")
 		name = strings.TrimLeft(name, " ")
-		// An interface can be listed twice if others come and go meanwhile.
-		if !isReported(name) || slices.ContainsFunc(all, func(other provider.InterfaceTraffic) bool { return other.Name == name }) {
+		if !isReported(name) || seen[name] || len(all) >= limit && name != defaultInterface {
 			continue
 		}
+		seen[name] = true
 		// Each direction has eight columns.
 		if columns := strings.Fields(rest); len(columns) == 16 {
 			all = append(all, provider.InterfaceTraffic{Name: name, Received: parseTraffic(columns), Transmitted: parseTraffic(columns[8:])})

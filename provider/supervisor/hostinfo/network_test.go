@@ -22,7 +22,7 @@ func interfaceTable(names ...string) *strings.Reader {
 
 func TestInterfacesAreThoseThatCadvisorReports(t *testing.T) {
 	is := provider.Measured
-	got := parseInterfaces(interfaceTable("lo", "veth12", "docker0", "bad\xff", "eth0", "eth0", "past-the-limit"), 6)
+	got := parseInterfaces(interfaceTable("lo", "veth12", "docker0", "bad\xff", "eth0", "eth0", "past-the-limit"), 1)
 	want := []provider.InterfaceTraffic{{
 		Name:        "eth0",
 		Received:    provider.Traffic{Bytes: is(1<<64 - 1), Packets: is(2), Errors: is(3), Dropped: is(4)},
@@ -30,6 +30,9 @@ func TestInterfacesAreThoseThatCadvisorReports(t *testing.T) {
 	}}
 	if diff := cmp.Diff(want, got); diff != "" {
 		t.Error(diff)
+	}
+	if got := parseInterfaces(interfaceTable("br1", "br2", "br3", "eth0"), 2); len(got) != 3 || got[2].Name != "eth0" {
+		t.Errorf("a pod with many interfaces has %v", got)
 	}
 	network := NetworkStats(parseInterfaces(interfaceTable("tunl0", "eth0", "net1"), maxPodInterfaces))
 	if network.Name != "eth0" || *network.TxBytes != 5 || *network.RxErrors != 3 || len(network.Interfaces) != 3 {
