@@ -1,69 +1,58 @@
 package httpapi
 
 import (
+	"bytes"
 	"compress/gzip"
 	"context"
 	"errors"
+	"io"
 	"net/http"
 	"strconv"
 	"strings"
-	"sync"
 	"time"
-
-	"golang.org/x/sync/semaphore"
-	"golang.org/x/sync/singleflight"
 
 	"github.com/vkubelet/vkubelet/httpapi/cadvisor"
 	"github.com/vkubelet/vkubelet/provider"
 )
 
-const (
-	// maxCadvisorScrapes bounds the measurements and compressors in memory. Further scrapes wait.
-	maxCadvisorScrapes = 4
-	// cadvisorTimeout bounds a measurement, and then the client's reading of it.
-	cadvisorTimeout = 30 * time.Second
-)
+const cadvisorTimeout = 30 * time.Second
 
-// cadvisorEndpoint serves /metrics/cadvisor.
-type cadvisorEndpoint struct {
-	kubelet *kubelet
-	scrapes *semaphore.Weighted
-	// measuring lets scrapes that overlap share one measurement.
-	measuring singleflight.Group
-	// compressors holds each *gzip.Writer, which takes a megabyte, until a collection frees it.
-	compressors sync.Pool
-}
-
+// cadvisorMetrics keeps the page compressed, so a slow client holds little memory and nothing that others wait for.
 func (k *kubelet) cadvisorMetrics() handler {
-	return (&cadvisorEndpoint{kubelet: k, scrapes: semaphore.NewWeighted(maxCadvisorScrapes)}).serve
-}
-
-func (c *cadvisorEndpoint) serve(w http.ResponseWriter, r *http.Request) error {
-	if err := c.scrapes.Acquire(r.Context(), 1); err != nil {
+	pages := &sharedMeasurement[[]byte]{stopping: k.stopping, timeout: cadvisorTimeout, measure: func(ctx context.Context) ([]byte, error) {
+		metrics, err := k.measureCgroups(ctx)
+		if err != nil {
+			return nil, err
+		}
+		return compressedPage(metrics), nil
+	}}
+	return func(w http.ResponseWriter, r *http.Request) error {
+		page, err := pages.await(r.Context())
+		w.Header().Set("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
+		switch {
+		case errors.Is(err, errors.ErrUnsupported):
+			// An error would show the node as a target that is down.
+			return nil
+		case err != nil:
+			k.logFailure(r, err)
+			page = compressedPage(nil)
+		}
+		w.Header().Set("Vary", "Accept-Encoding")
+		// Writes fail only if the client is gone or too slow.
+		if acceptsGzip(r) {
+			w.Header().Set("Content-Encoding", "gzip")
+			_, _ = w.Write(page)
+			return nil
+		}
+		text, err := gzip.NewReader(bytes.NewReader(page))
+		if err == nil {
+			_, _ = io.Copy(w, text)
+		}
 		return err
 	}
-	defer c.scrapes.Release(1)
-	measured, err, _ := c.measuring.Do("", func() (any, error) { return c.measure() })
-	w.Header().Set("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
-	var metrics *provider.CgroupMetrics
-	switch {
-	case errors.Is(err, errors.ErrUnsupported):
-		// An error would show the node as a target that is down.
-		return nil
-	case err != nil:
-		c.kubelet.logFailure(r, err)
-	default:
-		metrics = measured.(*provider.CgroupMetrics)
-	}
-	c.write(w, r, metrics)
-	return nil
 }
 
-// measure outlasts the scrape that began it, as others may be waiting.
-func (c *cadvisorEndpoint) measure() (*provider.CgroupMetrics, error) {
-	k := c.kubelet
-	ctx, cancel := context.WithTimeout(k.stopping, cadvisorTimeout)
-	defer cancel()
+func (k *kubelet) measureCgroups(ctx context.Context) (*provider.CgroupMetrics, error) {
 	if own, ok := k.Provider.(provider.CgroupMetricsReader); ok {
 		if metrics, err := own.CgroupMetrics(ctx); !errors.Is(err, errors.ErrUnsupported) {
 			return metrics, err
@@ -80,24 +69,13 @@ func (c *cadvisorEndpoint) measure() (*provider.CgroupMetrics, error) {
 	return cadvisor.FromSummary(summary, k.Pods.Pod), nil
 }
 
-// write ignores errors, which mean that the client is gone or too slow.
-func (c *cadvisorEndpoint) write(w http.ResponseWriter, r *http.Request, metrics *provider.CgroupMetrics) {
-	now := time.Now()
-	_ = http.NewResponseController(w).SetWriteDeadline(now.Add(cadvisorTimeout))
-	w.Header().Set("Vary", "Accept-Encoding")
-	if !acceptsGzip(r) {
-		_ = cadvisor.Write(w, metrics, now)
-		return
-	}
-	w.Header().Set("Content-Encoding", "gzip")
-	compressor, reused := c.compressors.Get().(*gzip.Writer)
-	if !reused {
-		compressor, _ = gzip.NewWriterLevel(nil, gzip.BestSpeed)
-	}
-	compressor.Reset(w)
-	_ = cadvisor.Write(compressor, metrics, now)
+// compressedPage ignores errors, of which a buffer has none.
+func compressedPage(metrics *provider.CgroupMetrics) []byte {
+	var page bytes.Buffer
+	compressor, _ := gzip.NewWriterLevel(&page, gzip.BestSpeed)
+	_ = cadvisor.Write(compressor, metrics, time.Now())
 	_ = compressor.Close()
-	c.compressors.Put(compressor)
+	return page.Bytes()
 }
 
 func acceptsGzip(r *http.Request) bool {

@@ -156,11 +156,11 @@ func TestCadvisorFromASummary(t *testing.T) {
 	got := parseCadvisor(t, text)
 	const web = " namespace=default pod=web"
 	for series, want := range map[string]float64{
-		"container_memory_working_set_bytes id=/":                                                                               4096,
-		"container_memory_working_set_bytes id=/default/web/poduid-1" + web:                                                     4096,
-		"container_memory_working_set_bytes container=app id=/default/web/poduid-1/app_1000 name=app_1000" + web:                4096,
-		"container_cpu_usage_seconds_total container=app id=/default/web/poduid-0/app_900 name=app_900" + web + " cpu=total":    1.5,
-		"container_network_receive_bytes_total id=/default/web/poduid-1/pause image=pause name=pause" + web + " interface=eth0": 9,
+		"container_memory_working_set_bytes id=/":                                                                                           4096,
+		"container_memory_working_set_bytes id=/default/web/poduid-1" + web:                                                                 4096,
+		"container_memory_working_set_bytes container=app id=/default/web/poduid-1/app_1000 name=default_web_app_1000" + web:                4096,
+		"container_cpu_usage_seconds_total container=app id=/default/web/poduid-0/app_900 name=default_web_app_900" + web + " cpu=total":    1.5,
+		"container_network_receive_bytes_total id=/default/web/poduid-1/pause image=pause name=default_web_pause" + web + " interface=eth0": 9,
 	} {
 		if got[series] != want {
 			t.Errorf("%s is %v, want %v, in:\n%s", series, got[series], want, text)
@@ -179,6 +179,23 @@ func TestCadvisorStaysUpWithoutFigures(t *testing.T) {
 	}
 	failing := backend{stats: func() (*stats.Summary, error) { return nil, errors.New("no procfs") }}
 	startNode(t, failing).get("/metrics/cadvisor", 200, "\ncontainer_scrape_error 1\n")
+	panicking := backend{stats: func() (*stats.Summary, error) { panic("not implemented") }}
+	startNode(t, panicking).get("/metrics/cadvisor", 200, "\ncontainer_scrape_error 1\n")
+}
+
+func TestCadvisorServesOthersWhileScrapersDoNotRead(t *testing.T) {
+	// The page is larger than the buffers of a connection.
+	large := &provider.CgroupMetrics{}
+	for i := range 16 {
+		large.Cgroups = append(large.Cgroups, provider.Cgroup{ID: fmt.Sprint(i), Image: strings.Repeat("x", 1<<20)})
+	}
+	n := startNode(t, measuredBackend{metrics: func() (*provider.CgroupMetrics, error) { return large, nil }})
+	n.client.Transport.(*http.Transport).DisableCompression = true
+	// Each would take until an earlier one is given up.
+	n.client.Timeout = 20 * time.Second
+	for range 6 {
+		defer n.open("get:metrics", http.MethodGet, "/metrics/cadvisor").Body.Close()
+	}
 }
 
 func TestCadvisorCompressesForManyScrapersAndMeasuresOneAtATime(t *testing.T) {

@@ -15,7 +15,6 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 	"golang.org/x/sync/semaphore"
-	"golang.org/x/sync/singleflight"
 	authenticationv1 "k8s.io/api/authentication/v1"
 	authorizationv1 "k8s.io/api/authorization/v1"
 	v1 "k8s.io/api/core/v1"
@@ -61,7 +60,6 @@ type KubeletOptions struct {
 type kubelet struct {
 	KubeletOptions
 	streams, forwarded *semaphore.Weighted
-	measuringStorage   singleflight.Group
 	// stopping ends when shutdown begins, and stopped when its grace is over.
 	stopping, stopped context.Context
 }
@@ -127,12 +125,12 @@ func (k *kubelet) routes() http.Handler {
 	route(anyOf("pods", "proxy"), get(k.pods), "/pods", "/pods/{$}")
 	route(anyOf("pods", "proxy"), get(k.runningPods), "/runningpods", "/runningpods/{$}")
 	route(anyOf("healthz", "proxy"), get(k.healthz), "/healthz")
-	route(anyOf("stats"), get(k.statsSummary), "/stats/summary")
-	route(anyOf("metrics"), get(k.metrics), "/metrics")
-	route(anyOf("metrics"), get(k.probeMetrics), "/metrics/probes")
-	route(anyOf("metrics"), get(k.healthMetrics), "/metrics/slis")
-	route(anyOf("metrics"), get(k.resourceMetrics), "/metrics/resource")
-	route(anyOf("metrics"), get(k.cadvisorMetrics()), "/metrics/cadvisor")
+	route(anyOf("stats"), get(scraped(k.statsSummary)), "/stats/summary")
+	route(anyOf("metrics"), get(scraped(k.metrics())), "/metrics")
+	route(anyOf("metrics"), get(scraped(k.probeMetrics)), "/metrics/probes")
+	route(anyOf("metrics"), get(scraped(k.healthMetrics)), "/metrics/slis")
+	route(anyOf("metrics"), get(scraped(k.resourceMetrics)), "/metrics/resource")
+	route(anyOf("metrics"), get(scraped(k.cadvisorMetrics())), "/metrics/cadvisor")
 	route(anyOf("configz", "proxy"), get(k.configz), "/configz")
 	route(anyOf("proxy"), get(profile), "/debug/pprof/{name...}")
 

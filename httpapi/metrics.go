@@ -2,7 +2,6 @@ package httpapi
 
 import (
 	"context"
-	"fmt"
 	"net/http"
 	"runtime"
 	"strconv"
@@ -17,75 +16,37 @@ import (
 	"github.com/vkubelet/vkubelet/provider"
 )
 
-// statsTimeout is half of the time that Prometheus gives a scrape by default.
-const statsTimeout = 5 * time.Second
+// storageTimeout is half of the time that Prometheus gives a scrape by default.
+const storageTimeout = 5 * time.Second
 
 // metrics serves what the agent's parts have measured, and what the pods' statuses and the provider say now.
-func (k *kubelet) metrics(w http.ResponseWriter, r *http.Request) error {
-	stored, err := k.measureStorage(r.Context())
-	if err != nil {
-		// The other routes of stats report it. Here the rest is worth a scrape, and some backends never have any.
-		k.Log.DebugContext(r.Context(), "serving metrics without the provider's stats", "error", err)
-	}
-	return serveMetrics(w, r, k.Metrics, func(out samples) {
-		k.collectBuild(out)
-		// A scrape does not say which of several Nodes it is for, and rules that join on the name fail if there are two.
-		if !k.ManyNodes {
-			out.gauge(prometheus.NewDesc("kubelet_node_name", "Always 1; the label names the Node.", []string{"node"}, nil), 1, k.NodeName)
-			k.collectRunning(out)
+// It does not call Stats, which may ask a backend and measures much that is not served here.
+func (k *kubelet) metrics() handler {
+	storage := &sharedMeasurement[provider.StorageStats]{stopping: k.stopping, timeout: storageTimeout, measure: k.measureStorage}
+	return func(w http.ResponseWriter, r *http.Request) error {
+		stored, err := storage.await(r.Context())
+		if err != nil {
+			// The rest is worth a scrape.
+			k.logFailure(r, err)
 		}
-		collectClaims(out, stored.volumes)
-		collectLogs(out, stored.pods)
-	})
-}
-
-// storageStats is shared by the scrapes that overlap.
-type storageStats struct {
-	pods    []stats.PodStats
-	volumes []stats.VolumeStats
-}
-
-// measureStorage returns within statsTimeout. A provider that hangs holds a single goroutine.
-func (k *kubelet) measureStorage(ctx context.Context) (storageStats, error) {
-	shared := k.measuringStorage.DoChan("", func() (any, error) {
-		ctx, cancel := context.WithTimeout(k.stopping, statsTimeout)
-		defer cancel()
-		return readStorage(ctx, k.Provider)
-	})
-	select {
-	case result := <-shared:
-		return result.Val.(storageStats), result.Err
-	case <-time.After(statsTimeout):
-		return storageStats{}, fmt.Errorf("no answer within %s", statsTimeout)
-	case <-ctx.Done():
-		return storageStats{}, ctx.Err()
+		return serveMetrics(w, r, k.Metrics, func(out samples) {
+			k.collectBuild(out)
+			// A scrape does not say which of several Nodes it is for, and rules that join on the name fail if there are two.
+			if !k.ManyNodes {
+				out.gauge(prometheus.NewDesc("kubelet_node_name", "Always 1; the label names the Node.", []string{"node"}, nil), 1, k.NodeName)
+				k.collectRunning(out)
+			}
+			collectClaims(out, stored.Volumes)
+			collectLogs(out, stored.Logs)
+		})
 	}
 }
 
-// readStorage returns what it has even with an error.
-func readStorage(ctx context.Context, from provider.Provider) (stored storageStats, err error) {
-	// The server would have caught a provider's panic, but not on this goroutine.
-	defer func() {
-		if cause := recover(); cause != nil {
-			err = fmt.Errorf("the provider panicked: %v", cause)
-		}
-	}()
-	if reader, ok := from.(provider.ClaimStatsReader); ok {
-		stored.volumes = reader.ClaimStats(ctx)
+func (k *kubelet) measureStorage(ctx context.Context) (provider.StorageStats, error) {
+	if reader, ok := k.Provider.(provider.StorageStatsReader); ok {
+		return reader.StorageStats(ctx), nil
 	}
-	reader, ok := from.(provider.StatsReader)
-	if !ok {
-		return stored, nil
-	}
-	summary, err := reader.Stats(ctx)
-	if err != nil {
-		return stored, err
-	}
-	stored.pods = summary.Pods
-	for _, pod := range summary.Pods {
-		stored.volumes = append(stored.volumes, pod.VolumeStats...)
-	}
-	return stored, nil
+	return provider.StorageStats{}, nil
 }
 
 // collectBuild gives the version that the Node shows.
@@ -143,14 +104,10 @@ func collectClaims(out samples, volumes []stats.VolumeStats) {
 	}
 }
 
-func collectLogs(out samples, pods []stats.PodStats) {
+func collectLogs(out samples, logs []provider.LogStats) {
 	desc := prometheus.NewDesc("kubelet_container_log_filesystem_used_bytes", "Bytes that the container's log takes up.", []string{"uid", "namespace", "pod", "container"}, nil)
-	for _, pod := range pods {
-		for _, container := range pod.Containers {
-			if container.Logs != nil && container.Logs.UsedBytes != nil {
-				out.gauge(desc, float64(*container.Logs.UsedBytes), pod.PodRef.UID, pod.PodRef.Namespace, pod.PodRef.Name, container.Name)
-			}
-		}
+	for _, log := range logs {
+		out.gauge(desc, float64(log.UsedBytes), log.Pod.UID, log.Pod.Namespace, log.Pod.Name, log.Container)
 	}
 }
 

@@ -1,7 +1,7 @@
 package httpapi_test
 
 import (
-	"errors"
+	"context"
 	"strings"
 	"testing"
 	"time"
@@ -24,18 +24,23 @@ func wantLines(t *testing.T, page, prefix string, want ...string) {
 	}
 }
 
+type storing struct {
+	provider.Provider
+	stored func() provider.StorageStats
+}
+
+func (s storing) StorageStats(context.Context) provider.StorageStats { return s.stored() }
+
 func TestASharedClaimHasOneSeriesForEachKnownFigure(t *testing.T) {
 	claim := stats.VolumeStats{PVCRef: &stats.PVCReference{Namespace: "ns", Name: "data"}}
 	unmeasured := claim
 	claim.CapacityBytes, claim.UsedBytes = new(uint64(100)), new(uint64(40))
 	emptyDir := stats.VolumeStats{FsStats: claim.FsStats}
-	logs := []stats.ContainerStats{{Name: "app", Logs: &stats.FsStats{UsedBytes: new(uint64(7))}}, {Name: "quiet"}}
-	page := startNode(t, backend{stats: func() (*stats.Summary, error) {
-		return &stats.Summary{Pods: []stats.PodStats{
-			{PodRef: stats.PodReference{Name: "\xff"}, VolumeStats: []stats.VolumeStats{unmeasured}, Containers: logs},
-			{PodRef: stats.PodReference{Namespace: "ns", Name: "a", UID: "1"}, VolumeStats: []stats.VolumeStats{emptyDir, claim}, Containers: logs},
-			{VolumeStats: []stats.VolumeStats{claim}},
-		}}, nil
+	page := startNode(t, storing{stored: func() provider.StorageStats {
+		return provider.StorageStats{Volumes: []stats.VolumeStats{unmeasured, emptyDir, claim, claim}, Logs: []provider.LogStats{
+			{Pod: stats.PodReference{Name: "\xff"}, Container: "app"},
+			{Pod: stats.PodReference{Namespace: "ns", Name: "a", UID: "1"}, Container: "app", UsedBytes: 7},
+		}}
 	}}).get("/metrics", 200, "")
 	wantLines(t, page, "kubelet_volume_stats_",
 		`kubelet_volume_stats_capacity_bytes{namespace="ns",persistentvolumeclaim="data"} 100`,
@@ -44,11 +49,14 @@ func TestASharedClaimHasOneSeriesForEachKnownFigure(t *testing.T) {
 }
 
 func TestMetricsDoWithoutStats(t *testing.T) {
-	for _, broken := range []func() (*stats.Summary, error){
-		func() (*stats.Summary, error) { return nil, errors.New("no metrics-server") },
-		func() (*stats.Summary, error) { panic("not implemented") },
+	for _, p := range []provider.Provider{
+		backend{stats: func() (*stats.Summary, error) {
+			t.Error("the backend was asked")
+			return summary()
+		}},
+		storing{stored: func() provider.StorageStats { panic("not implemented") }},
 	} {
-		wantLines(t, startNode(t, backend{stats: broken}).get("/metrics", 200, ""), "kubelet_", `kubelet_node_name{node="node-1"} 1`,
+		wantLines(t, startNode(t, p).get("/metrics", 200, ""), "kubelet_", `kubelet_node_name{node="node-1"} 1`,
 			`kubelet_running_containers{container_state="exited"} 0`, `kubelet_running_containers{container_state="running"} 0`, `kubelet_running_pods 0`)
 	}
 }

@@ -14,11 +14,24 @@ type StatsCompleter interface {
 	CompleteStats(ctx context.Context, summary *stats.Summary)
 }
 
-// ClaimStatsReader measures PersistentVolumeClaims alone.
-type ClaimStatsReader interface {
-	// ClaimStats returns the volumes of /stats/summary that have a PVCRef, each claim once.
-	// It leaves out what it cannot measure promptly.
-	ClaimStats(ctx context.Context) []stats.VolumeStats
+// StorageStatsReader gives /metrics its figures of claims and logs.
+type StorageStatsReader interface {
+	// StorageStats leaves out what it cannot measure promptly.
+	StorageStats(ctx context.Context) StorageStats
+}
+
+// StorageStats is what a node's pods have stored.
+type StorageStats struct {
+	// Volumes count only if they have a PVCRef. A shared claim may be repeated.
+	Volumes []stats.VolumeStats
+	Logs    []LogStats
+}
+
+// LogStats is the size of a running container's log.
+type LogStats struct {
+	Pod       stats.PodReference
+	Container string
+	UsedBytes uint64
 }
 
 // CgroupMetricsReader serves /metrics/cadvisor, in place of what Stats would give.

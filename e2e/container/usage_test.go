@@ -188,6 +188,7 @@ func TestUsageOfAKnownLoad(t *testing.T) {
 	} {
 		expect.Equal(t, "a figure for "+what, figure > 0, true)
 	}
+	expect.Equal(t, "all pods have a rate", host.SystemContainers[0].CPU.UsageNanoCores != nil, true)
 	expect.Contains(t, "/metrics", n.Fetch("/metrics"), fmt.Sprintf(`kubelet_volume_stats_capacity_bytes{namespace=%q,persistentvolumeclaim="usage-local"}`, pod.Namespace))
 }
 
@@ -245,13 +246,14 @@ func TestUsageOfAPodBetweenRuns(t *testing.T) {
 	t.Parallel()
 	n := newNode(t)
 	n.Start()
-	pod := n.pod("head -c 2097152 /dev/urandom >/disk/file; exit 1")
+	pod := n.pod("head -c 2097152 /dev/urandom >/disk/file; cp /disk/file /memory; exit 1")
 	pod.Spec.RestartPolicy = v1.RestartPolicyAlways
 	harness.Mount(pod, "disk", emptyDir())
+	harness.Mount(pod, "memory", v1.VolumeSource{EmptyDir: &v1.EmptyDirVolumeSource{Medium: v1.StorageMediumMemory}})
 	pod = n.Await(n.Create(pod), "back off", harness.Waiting("CrashLoopBackOff"))
 	expect.Eventually(t, "the figures of a pod in which nothing runs", func(context.Context) error {
 		_, p := n.summaryOf(pod)
-		if len(p.Containers) > 0 || p.Network == nil {
+		if len(p.Containers) > 0 || p.Network == nil || p.CPU == nil || p.Memory == nil || *p.Memory.WorkingSetBytes < 2*mebibyte {
 			return fmt.Errorf("got %+v", p)
 		}
 		return errors.Join(usesMebibytes("the pod", p.EphemeralStorage, 2),

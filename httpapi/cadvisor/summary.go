@@ -36,7 +36,7 @@ func FromSummary(summary *stats.Summary, podNamed func(namespace, name string) (
 		if interfaces := interfacesOf(pod.Network); len(interfaces) > 0 {
 			sandbox := names
 			sandbox.ID += "/" + provider.SandboxImage
-			sandbox.Name, sandbox.Image = provider.SandboxImage, provider.SandboxImage
+			sandbox.Name, sandbox.Image = nameOf(ref, provider.SandboxImage), provider.SandboxImage
 			sandbox.Interfaces = interfaces
 			add(sandbox)
 		}
@@ -46,12 +46,18 @@ func FromSummary(summary *stats.Summary, podNamed func(namespace, name string) (
 			c.StartTime = container.StartTime.Time
 			c.Container, c.Image = container.Name, imageOf(spec, container.Name)
 			// A restart resets the counters, and so begins new series.
-			c.Name = fmt.Sprintf("%s_%d", container.Name, unixTime(c.StartTime).Value)
-			c.ID += "/" + c.Name
+			run := fmt.Sprintf("%s_%d", container.Name, unixTime(c.StartTime).Value)
+			c.ID += "/" + run
+			c.Name = nameOf(ref, run)
 			add(c)
 		}
 	}
 	return metrics
+}
+
+// nameOf is unique on the node, as a container's ID is. Dashboards and agents tell containers apart by it.
+func nameOf(pod stats.PodReference, run string) string {
+	return pod.Namespace + "_" + pod.Name + "_" + run
 }
 
 func withUsage(c cgroup, cpu *stats.CPUStats, memory *stats.MemoryStats, swap *stats.SwapStats) cgroup {

@@ -23,7 +23,7 @@ import (
 var _ interface {
 	provider.CgroupMetricsReader
 	provider.StatsCompleter
-	provider.ClaimStatsReader
+	provider.StorageStatsReader
 } = (*node)(nil)
 
 // CgroupMetrics implements provider.CgroupMetricsReader.

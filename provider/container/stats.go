@@ -7,13 +7,13 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
-	"slices"
 
 	"golang.org/x/sys/unix"
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/component-helpers/storage/ephemeral"
 	stats "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
 
+	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/podspec"
 	"github.com/vkubelet/vkubelet/provider/supervisor"
 	"github.com/vkubelet/vkubelet/provider/supervisor/hostinfo"
@@ -27,7 +27,7 @@ func (n *node) CompleteStats(ctx context.Context, summary *stats.Summary) {
 	meter := r.cgroups.Meter()
 	hostinfo.CompleteStats(ctx, &summary.Node)
 	meter.CompleteNode(&summary.Node)
-	summary.Node.SystemContainers = append(summary.Node.SystemContainers, meter.AllPods(summary.Node.StartTime))
+	summary.Node.SystemContainers = append(summary.Node.SystemContainers, meter.AllPods(summary))
 	traffic := r.podTraffic(pods, hostinfo.Interfaces())
 	summarized := supervisor.Summarized(summary, pods)
 	for i, p := range summarized {
@@ -65,23 +65,16 @@ func (n *node) CompleteStats(ctx context.Context, summary *stats.Summary) {
 	}
 }
 
-// ClaimStats implements provider.ClaimStatsReader.
-func (n *node) ClaimStats(ctx context.Context) (claims []stats.VolumeStats) {
-	r := n.runtime
+// StorageStats implements provider.StorageStatsReader. It adds the claims to the supervisor's logs.
+func (n *node) StorageStats(ctx context.Context) provider.StorageStats {
+	r, stored := n.runtime, n.Supervisor.StorageStats(ctx)
 	var local podStorage
 	for _, p := range n.Measured() {
 		local.volumes = append(local.volumes, r.podDirs(p.Pod.UID).localClaims(p.Pod)...)
-		claims = append(claims, r.csiVolumeStats(ctx, p.Pod.UID)...)
+		stored.Volumes = append(stored.Volumes, r.csiVolumeStats(ctx, p.Pod.UID)...)
 	}
-	claims = append(claims, local.volumeStats(r.evictor.Disks().Read(ctx, local.appendTargets(nil)))...)
-	seen := map[stats.PVCReference]bool{}
-	return slices.DeleteFunc(claims, func(v stats.VolumeStats) bool {
-		if v.PVCRef == nil || seen[*v.PVCRef] {
-			return true
-		}
-		seen[*v.PVCRef] = true
-		return false
-	})
+	stored.Volumes = append(stored.Volumes, local.volumeStats(r.evictor.Disks().Read(ctx, local.appendTargets(nil)))...)
+	return stored
 }
 
 // podStorage says where a pod's figures of storage come from.

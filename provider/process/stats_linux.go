@@ -15,6 +15,7 @@ import (
 var _ interface {
 	provider.CgroupMetricsReader
 	provider.StatsCompleter
+	provider.StorageStatsReader
 } = (*processProvider)(nil)
 
 func (p *processProvider) completeFromCgroups(node *stats.NodeStats, pods []supervisor.PodSummary) {

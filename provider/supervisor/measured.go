@@ -4,6 +4,7 @@ import (
 	"time"
 
 	v1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	stats "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
 )
 
@@ -15,6 +16,8 @@ type MeasuredPod struct {
 	Sandbox string
 	// OOMKilledRuns counts the pod's runs that have ended as OOMKilled.
 	OOMKilledRuns uint64
+	// countedCPU is the pod's counter in Stats, as of its runs' last readings.
+	countedCPU uint64
 }
 
 // MeasuredRun is a running container.
@@ -45,10 +48,11 @@ func (w *podWorker) measured() (MeasuredPod, bool) {
 		return MeasuredPod{}, false
 	}
 	// No container has an empty name.
-	pod := MeasuredPod{Pod: c.Pod, Sandbox: newContainerID(runID(c.Pod.UID, "", int32(c.Sandbox.Generation))), OOMKilledRuns: c.OOMKilledRuns}
+	pod := MeasuredPod{Pod: c.Pod, Sandbox: newContainerID(runID(c.Pod.UID, "", int32(c.Sandbox.Generation))), OOMKilledRuns: c.OOMKilledRuns, countedCPU: c.EndedCPU}
 	for _, ctr := range PodContainers(c.Pod) {
 		if current := c.current(ctr.Name); current.alive() {
 			pod.Runs = append(pod.Runs, MeasuredRun{Container: w.container(ctr, current), Image: current.Image, StartedAt: current.StartedAt})
+			pod.countedCPU += current.CPU
 		}
 	}
 	return pod, true
@@ -61,7 +65,8 @@ type PodSummary struct {
 }
 
 // Summarized pairs the pods with their entries in a summary, for a provider.StatsCompleter. It adds
-// an entry for a pod that is between runs, as its volumes may say why.
+// an entry for a pod that is between runs, as its volumes may say why. Like the kubelet's it has
+// CPU and memory, which readers take for granted.
 func Summarized(summary *stats.Summary, pods []MeasuredPod) []PodSummary {
 	index := make(map[string]int, len(pods))
 	for i := range summary.Pods {
@@ -72,7 +77,11 @@ func Summarized(summary *stats.Summary, pods []MeasuredPod) []PodSummary {
 		if _, listed := index[uid]; listed {
 			continue
 		}
-		entry := stats.PodStats{PodRef: stats.PodReference{Namespace: p.Pod.Namespace, Name: p.Pod.Name, UID: uid}, Containers: []stats.ContainerStats{}}
+		entry := stats.PodStats{
+			PodRef: referenceTo(p.Pod), Containers: []stats.ContainerStats{},
+			CPU:    &stats.CPUStats{Time: metav1.Now(), UsageNanoCores: new(uint64), UsageCoreNanoSeconds: &p.countedCPU},
+			Memory: memoryStats(metav1.Now(), Usage{}), ProcessStats: &stats.ProcessStats{ProcessCount: new(uint64)},
+		}
 		if p.Pod.Status.StartTime != nil {
 			entry.StartTime = *p.Pod.Status.StartTime
 		}

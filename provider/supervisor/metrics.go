@@ -14,7 +14,6 @@ import (
 	"go.opentelemetry.io/otel/metric"
 	v1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
-	stats "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
 
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/supervisor/probe"
@@ -45,9 +44,7 @@ func (m *podMetrics) probeCounter(pod *v1.Pod, key probeKey) func(probe.Result, 
 	i := slices.IndexFunc(m.probes, func(p *provider.ProbeStats) bool { return p.Container == key.container && p.Type == string(key.kind) })
 	if i < 0 {
 		i = len(m.probes)
-		m.probes = append(m.probes, &provider.ProbeStats{
-			Pod: stats.PodReference{Namespace: pod.Namespace, Name: pod.Name, UID: string(pod.UID)}, Container: key.container, Type: string(key.kind),
-		})
+		m.probes = append(m.probes, &provider.ProbeStats{Pod: referenceTo(pod), Container: key.container, Type: string(key.kind)})
 	}
 	counts := m.probes[i]
 	return func(result probe.Result, took time.Duration) {

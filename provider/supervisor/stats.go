@@ -9,6 +9,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	stats "k8s.io/kubelet/pkg/apis/stats/v1alpha1"
 
+	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/supervisor/crilog"
 	"github.com/vkubelet/vkubelet/provider/supervisor/hostinfo"
 )
@@ -100,6 +101,22 @@ func (s *Supervisor) Stats(ctx context.Context) (*stats.Summary, error) {
 	return summary, nil
 }
 
+// StorageStats implements provider.StorageStatsReader, for logs.
+func (s *Supervisor) StorageStats(context.Context) (stored provider.StorageStats) {
+	for _, w := range s.allWorkers() {
+		for _, r := range w.liveRuns() {
+			if size, err := crilog.Size(r.logPath); err == nil {
+				stored.Logs = append(stored.Logs, provider.LogStats{Pod: referenceTo(r.Pod), Container: r.Spec.Name, UsedBytes: uint64(size)})
+			}
+		}
+	}
+	return stored
+}
+
+func referenceTo(pod *v1.Pod) stats.PodReference {
+	return stats.PodReference{Namespace: pod.Namespace, Name: pod.Name, UID: string(pod.UID)}
+}
+
 func (s *Supervisor) podStats(runs []liveRun, usage map[string]Usage) (stats.PodStats, bool) {
 	var pod stats.PodStats
 	var total Usage
@@ -122,7 +139,7 @@ func (s *Supervisor) podStats(runs []liveRun, usage map[string]Usage) (stats.Pod
 		if size, err := crilog.Size(r.logPath); err == nil {
 			container.Logs = &stats.FsStats{Time: now, UsedBytes: new(uint64(size))}
 		}
-		pod.PodRef = stats.PodReference{Namespace: r.Pod.Namespace, Name: r.Pod.Name, UID: string(r.Pod.UID)}
+		pod.PodRef = referenceTo(r.Pod)
 		if r.Pod.Status.StartTime != nil {
 			pod.StartTime = *r.Pod.Status.StartTime
 		} else if pod.StartTime.IsZero() {

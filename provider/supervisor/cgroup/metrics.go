@@ -126,16 +126,20 @@ func (m *Meter) CompleteNode(node *stats.NodeStats) {
 }
 
 // AllPods measures the pods together, as the system container of a summary.
-func (m *Meter) AllPods(since metav1.Time) stats.ContainerStats {
+func (m *Meter) AllPods(summary *stats.Summary) stats.ContainerStats {
 	now, group := metav1.Now(), m.tree.top
+	var nanoCores uint64
+	for _, pod := range summary.Pods {
+		nanoCores += *pod.CPU.UsageNanoCores
+	}
 	all := stats.ContainerStats{
-		Name: stats.SystemContainerPods, StartTime: since,
-		CPU: &stats.CPUStats{Time: now, UsageCoreNanoSeconds: m.pods.readCPU(group).Nanoseconds.Pointer()}, Memory: &stats.MemoryStats{Time: now},
+		Name: stats.SystemContainerPods, StartTime: summary.Node.StartTime, Memory: &stats.MemoryStats{Time: now},
+		CPU: &stats.CPUStats{Time: now, UsageNanoCores: &nanoCores, UsageCoreNanoSeconds: m.pods.readCPU(group).Nanoseconds.Pointer()},
 	}
 	var memory provider.CgroupMemory
 	memory, all.IO = m.pods.complete(group, all.CPU, all.Memory)
-	all.Memory.UsageBytes, all.Memory.WorkingSetBytes, all.Memory.RSSBytes = memory.Usage.Pointer(), memory.WorkingSet.Pointer(), memory.RSS.Pointer()
-	all.Memory.AvailableBytes, all.Swap = availableBytes(memory), swapStats(memory)
+	setUsage(all.Memory, memory)
+	all.Swap = swapStats(memory)
 	return all
 }
 
@@ -144,14 +148,19 @@ func (m *Meter) CompletePod(p supervisor.PodSummary) {
 	var memory provider.CgroupMemory
 	memory, p.Stats.IO = m.pods.complete(m.tree.podGroup(p.Pod), p.Stats.CPU, p.Stats.Memory)
 	p.Stats.Swap = swapStats(memory)
-	if p.Stats.Memory != nil {
-		p.Stats.Memory.AvailableBytes = availableBytes(memory)
-	}
+	// A run that the process provider has adopted may be outside the pod's group.
+	whole := memory.WorkingSet.Known
 	for _, run := range p.Runs {
 		if c := p.StatsOf(run); c != nil {
-			memory, c.IO = m.pods.complete(m.tree.ContainerPath(p.Pod, run.ContainerID), c.CPU, c.Memory)
-			c.Swap = swapStats(memory)
+			var own provider.CgroupMemory
+			own, c.IO = m.pods.complete(m.tree.ContainerPath(p.Pod, run.ContainerID), c.CPU, c.Memory)
+			c.Swap = swapStats(own)
+			whole = whole && own.Usage.Known
 		}
+	}
+	if whole {
+		// The group also holds what ended containers have left in a volume in memory.
+		setUsage(p.Stats.Memory, memory)
 	}
 }
 
@@ -172,12 +181,12 @@ func (r *reader) complete(group string, cpu *stats.CPUStats, memory *stats.Memor
 	return c.Memory, &stats.IOStats{Time: metav1.Now(), PSI: c.IOPressure}
 }
 
-// availableBytes is nil where there is no limit.
-func availableBytes(memory provider.CgroupMemory) *uint64 {
-	if memory.Limit.Value == 0 || !memory.WorkingSet.Known {
-		return nil
+// setUsage leaves out what is available where there is no limit.
+func setUsage(to *stats.MemoryStats, memory provider.CgroupMemory) {
+	to.UsageBytes, to.WorkingSetBytes, to.RSSBytes = memory.Usage.Pointer(), memory.WorkingSet.Pointer(), memory.RSS.Pointer()
+	if limit := memory.Limit.Value; limit > 0 && memory.WorkingSet.Known {
+		to.AvailableBytes = new(limit - min(limit, memory.WorkingSet.Value))
 	}
-	return new(memory.Limit.Value - min(memory.Limit.Value, memory.WorkingSet.Value))
 }
 
 func swapStats(memory provider.CgroupMemory) *stats.SwapStats {

@@ -173,7 +173,9 @@ func TestASummaryGainsFaultsSwapAndPressure(t *testing.T) {
 	meter.CompletePod(supervisor.Summarized(summary, []supervisor.MeasuredPod{p})[0])
 	memory := stats.MemoryStats{PageFaults: new(uint64(77)), MajorPageFaults: new(uint64(7)), PSI: somePressure()}
 	ofPod := memory
-	ofPod.AvailableBytes = new(uint64(16384 - 8000))
+	group, _ := meter.Pod(p)
+	ofPod.UsageBytes, ofPod.RSSBytes = group.Memory.Usage.Pointer(), group.Memory.RSS.Pointer()
+	ofPod.WorkingSetBytes, ofPod.AvailableBytes = new(uint64(8000)), new(uint64(16384-8000))
 	swap, io := &stats.SwapStats{SwapUsageBytes: new(uint64(100)), SwapAvailableBytes: new(uint64(3996))}, &stats.IOStats{PSI: somePressure()}
 	want := []stats.PodStats{{
 		PodRef: stats.PodReference{UID: "p"}, Memory: &ofPod, Swap: swap, IO: io,
