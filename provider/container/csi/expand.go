@@ -91,14 +91,11 @@ func resizeStatus(claim *v1.PersistentVolumeClaim) v1.ClaimResourceStatus {
 
 // pendingSize returns the size that the file system is to have, if it is the node's turn.
 func pendingSize(claim *v1.PersistentVolumeClaim, capacity resource.Quantity) (size resource.Quantity, pending bool) {
-	switch state := resizeStatus(claim); {
-	case claim.Status.Capacity.Storage().Cmp(capacity) >= 0:
-		return size, false
-	case state == "" && claim.Status.AllocatedResources == nil:
-		return capacity, true
-	default:
-		return *claim.Status.AllocatedResources.Storage(), state == v1.PersistentVolumeClaimNodeResizePending || state == v1.PersistentVolumeClaimNodeResizeInProgress
+	state := resizeStatus(claim)
+	if state == "" && claim.Status.AllocatedResources == nil {
+		return capacity, claim.Status.Capacity.Storage().Cmp(capacity) < 0
 	}
+	return *claim.Status.AllocatedResources.Storage(), state == v1.PersistentVolumeClaimNodeResizePending || state == v1.PersistentVolumeClaimNodeResizeInProgress
 }
 
 // noteOutcome puts the driver's answer in the claim's status, and reports whether there is anything to write.
