@@ -25,6 +25,7 @@ const maxMessage = 1024
 // with other capabilities, and stay registered.
 type client struct {
 	spec.NodeClient
+	endpoint     string
 	conn         *grpc.ClientConn
 	capabilities sets.Set[spec.NodeServiceCapability_RPC_Type]
 }
@@ -39,7 +40,7 @@ func (m *Manager) connect(ctx context.Context, name string) (*client, error) {
 	if err != nil {
 		return nil, err
 	}
-	c := &client{NodeClient: spec.NewNodeClient(conn), conn: conn, capabilities: sets.New[spec.NodeServiceCapability_RPC_Type]()}
+	c := &client{NodeClient: spec.NewNodeClient(conn), endpoint: d.endpoint, conn: conn, capabilities: sets.New[spec.NodeServiceCapability_RPC_Type]()}
 	ctx, cancel := context.WithTimeout(ctx, m.timing.call)
 	defer cancel()
 	answer, err := c.NodeGetCapabilities(ctx, &spec.NodeGetCapabilitiesRequest{})

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"io/fs"
 	"maps"
+	"net"
 	"os"
 	"path/filepath"
 	"slices"
@@ -32,7 +33,8 @@ type testDriver struct {
 	spec.UnimplementedNodeServer
 	t testingT
 	// data has a folder for each volume.
-	data string
+	data     string
+	listener *net.UnixListener
 
 	mu           sync.Mutex
 	info         *spec.NodeGetInfoResponse

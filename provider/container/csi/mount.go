@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"os"
 	"slices"
 
 	spec "github.com/container-storage-interface/spec/lib/go/csi"
@@ -67,8 +66,9 @@ func (m *Manager) mount(ctx context.Context, r Request, s source, republish bool
 		return err
 	}
 	defer p.busy.unlock()
-	var ready, staged bool
-	m.locked(func() { ready, staged = p.ready, p.volume.staging.confirmed })
+	var ready bool
+	var staging mountPoint
+	m.locked(func() { ready, staging = p.ready, p.volume.staging })
 	if ready && !republish {
 		return nil
 	}
@@ -83,14 +83,15 @@ func (m *Manager) mount(ctx context.Context, r Request, s source, republish bool
 			return err
 		}
 	}
-	in, err := m.fetch(ctx, s, policy, c.stages() && !staged)
+	restage := staging.confirmed && !republish && !m.isStillStaged(ctx, staging.record.Path)
+	in, err := m.fetch(ctx, s, policy, c.stages() && (!staging.confirmed || restage))
 	if err != nil {
 		return err
 	}
-	if err := m.stageAndPublish(ctx, c, p, s, in, intent); err != nil {
+	if err := m.stageAndPublish(ctx, c, p, s, in, intent, restage); err != nil {
 		return err
 	}
-	if err := m.finish(ctx, p, s, s.takesFSGroup(c, policy.CSIDriverSpec)); err != nil {
+	if err := m.finish(ctx, c, p, s, s.takesFSGroup(c, policy.CSIDriverSpec)); err != nil {
 		return err
 	}
 	if !republish {
@@ -122,7 +123,7 @@ func (m *Manager) use(ctx context.Context, intent record) (*publication, error) 
 	return m.addPublication(intent), nil
 }
 
-func (m *Manager) stageAndPublish(ctx context.Context, c *client, p *publication, s source, in clusterInputs, intent record) error {
+func (m *Manager) stageAndPublish(ctx context.Context, c *client, p *publication, s source, in clusterInputs, intent record, restage bool) error {
 	v := p.volume
 	if err := m.acquire(ctx, v.busy); err != nil {
 		return err
@@ -133,8 +134,11 @@ func (m *Manager) stageAndPublish(ctx context.Context, c *client, p *publication
 	}
 	var stagingPath string
 	if s.isPersistent() && c.stages() {
-		if err := m.stage(c, v, s, in, intent.Attach); err != nil {
-			return fmt.Errorf("MountVolume.MountDevice failed for volume %q : %w", s.name, err)
+		// An agent asks once in any case, as it cannot know whether a reboot came before it.
+		if !v.staging.confirmed || restage {
+			if err := m.stage(c, v, s, in, intent.Attach); err != nil {
+				return fmt.Errorf("MountVolume.MountDevice failed for volume %q : %w", s.name, err)
+			}
 		}
 		if err := ctx.Err(); err != nil {
 			return err
@@ -163,11 +167,7 @@ func (m *Manager) mayMount(ctx context.Context, p *publication, s source) error 
 	}
 }
 
-// stage asks once in each run of the agent, which cannot know whether a reboot came before it.
 func (m *Manager) stage(c *client, v *volume, s source, in clusterInputs, attach bool) error {
-	if v.staging.confirmed {
-		return nil
-	}
 	intent := record{Driver: s.Driver, Handle: s.Handle, Node: m.host.NodeName, Path: m.store.stagingPath(s), Attach: attach}
 	if earlier := v.staging.record; earlier != nil {
 		// The kubelet's folder may have been another.
@@ -203,14 +203,10 @@ func (m *Manager) attempt(point *mountPoint, intent record, mount func() error) 
 }
 
 // finish makes sure that the volume has arrived, and applies fsGroup.
-func (m *Manager) finish(ctx context.Context, p *publication, s source, fsGroup bool) error {
+func (m *Manager) finish(ctx context.Context, c *client, p *publication, s source, fsGroup bool) error {
 	return m.opts.Calls.Run(ctx, p.path, mount.VolumeTimeout, func(ctx context.Context, progress func()) error {
-		if _, err := os.Stat(p.path); err != nil {
-			return fmt.Errorf("driver %s has published the volume, but the node cannot see it: %w; "+
-				"the driver's pod must mount %s at that path, with mountPropagation: Bidirectional", s.Driver, err, m.opts.Dir.Path("pods"))
-		}
-		if !fsGroup {
-			return nil
+		if err := m.checkArrived(ctx, c, s.Driver, p.path); err != nil || !fsGroup {
+			return err
 		}
 		return m.opts.ApplyFSGroup(ctx, s.pod, s.name, p.path, progress)
 	})

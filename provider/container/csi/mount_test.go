@@ -325,12 +325,6 @@ func TestDriverThatWouldBreakTheNodeIsNotRegistered(t *testing.T) {
 	}
 }
 
-func TestPublishThatTheNodeCannotSeeFails(t *testing.T) {
-	r := newRig(t)
-	r.driver.setInterceptor(func(string, string, func() error) error { return nil })
-	r.wantMountError(inline("a"), "mountPropagation: Bidirectional")
-}
-
 func TestWhichVolumesComeBackOffline(t *testing.T) {
 	r := newRig(t)
 	withSecret := claim("secret", "s")

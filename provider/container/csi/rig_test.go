@@ -32,7 +32,13 @@ import (
 	"github.com/vkubelet/vkubelet/provider/supervisor/mount"
 )
 
-func TestMain(m *testing.M) { os.Exit(isolate.Main(m)) }
+func TestMain(m *testing.M) {
+	if len(os.Args) == 3 && os.Args[1] == mountPrivatelyArg {
+		mountPrivately(os.Args[2])
+		return
+	}
+	os.Exit(isolate.Main(m))
+}
 
 const driverName = "test.csi.example"
 
@@ -145,8 +151,9 @@ func (r *rig) listen(d *testDriver) (socket string, stop func()) {
 	dir, err := os.MkdirTemp(r.root, "")
 	r.must(err)
 	socket = filepath.Join(dir, "csi.sock")
-	listener, err := net.Listen("unix", socket)
+	listener, err := net.ListenUnix("unix", &net.UnixAddr{Name: socket})
 	r.must(err)
+	d.listener = listener
 	server := grpc.NewServer(grpc.WaitForHandlers(true))
 	spec.RegisterNodeServer(server, d)
 	go func() { _ = server.Serve(listener) }()
