@@ -40,8 +40,8 @@ type timing struct {
 	republish             time.Duration
 	// statsAge is how long figures are served, and statsWait how long a scrape waits for new ones.
 	statsAge, statsWait time.Duration
-	// A reset waits for drivers to register, and then for each next volume to be undone.
-	resetRegister, resetStall time.Duration
+	// A reset waits for pods to stop, for drivers to register, and for each next volume to be undone.
+	resetStop, resetRegister, resetStall time.Duration
 }
 
 // Manager keeps the node's CSI drivers and their volumes.
@@ -118,7 +118,7 @@ func Open(host provider.Host, opts Options) (*Manager, error) {
 		timing: timing{
 			call: 2 * time.Minute, cluster: 30 * time.Second, firstRetry: 500 * time.Millisecond, lastRetry: 30 * time.Second,
 			republish: time.Minute, statsAge: time.Minute, statsWait: 250 * time.Millisecond,
-			resetRegister: 2 * time.Second, resetStall: 20 * time.Second,
+			resetStop: time.Minute, resetRegister: 2 * time.Second, resetStall: 20 * time.Second,
 		},
 		drivers: map[string][]*driver{}, registered: make(chan struct{}),
 		volumes: map[provider.CSIVolume]*volume{}, pods: map[types.UID]map[string]*publication{},

@@ -18,27 +18,47 @@ var errAbandoned = errors.New("the node is being reset")
 func (m *Manager) Drain(ctx context.Context) {
 	defer m.abandon(errAbandoned)
 	start := time.Now()
-	progressAt, before := start, 0
+	progressAt, before := start, mountCounts{}
 	_ = wait.PollUntilContextCancel(ctx, 50*time.Millisecond, true, func(context.Context) (bool, error) { // the caller sees ctx
-		all, served := m.countMounts()
-		if all != before {
-			progressAt, before = time.Now(), all
+		now := m.countMounts()
+		if now.all != before.all || now.due > before.due {
+			progressAt = time.Now()
 		}
-		return all == 0 || served == 0 && time.Since(start) > m.timing.resetRegister || time.Since(progressAt) > m.timing.resetStall, nil
+		before = now
+		switch {
+		case now.all == 0:
+			return true, nil
+		case now.due == 0:
+			// The time that pods take to stop is not held against their drivers.
+			return time.Since(progressAt) > m.timing.resetStop, nil
+		default:
+			return now.served == 0 && time.Since(start) > m.timing.resetRegister || time.Since(progressAt) > m.timing.resetStall, nil
+		}
 	})
 }
 
-// countMounts counts the volumes and their publications, and of those the ones whose driver is registered.
-func (m *Manager) countMounts() (all, served int) {
+// mountCounts counts volumes and their publications. Those that are due are held
+// by no pod any more, and those that are served have a registered driver.
+type mountCounts struct{ all, due, served int }
+
+func (m *Manager) countMounts() (counts mountCounts) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	for _, v := range m.volumes {
-		all += 1 + len(v.users)
+		counts.all += 1 + len(v.users)
 		if m.newest(v.id.Driver) != nil {
-			served += 1 + len(v.users)
+			counts.served += 1 + len(v.users)
+		}
+		if len(v.users) == 0 {
+			counts.due++
+		}
+		for p := range v.users {
+			if p.wanted.Err() != nil {
+				counts.due++
+			}
 		}
 	}
-	return all, served
+	return counts
 }
 
 // Reset unmounts what is still staged, once no pod is left and Run has returned. It removes only empty folders.

@@ -364,9 +364,8 @@ func (r *rig) files(folders ...string) (paths []string) {
 func (r *rig) awaitNothingLeft() {
 	r.t.Helper()
 	r.eventually("no volume is left", func() bool {
-		all, _ := r.countMounts()
 		inUse := r.reported.Load()
-		return all == 0 && inUse != nil && len(*inUse) == 0
+		return r.countMounts().all == 0 && inUse != nil && len(*inUse) == 0
 	})
 	if left := r.files(r.kubeletDir("pods"), r.kubeletDir(stagingFolder, driverName), string(r.store.mounts)); len(left) > 0 || len(r.Pods()) > 0 {
 		r.t.Fatalf("these are left: %v, and the pods %v", left, r.Pods())

@@ -3,6 +3,7 @@
 package csi
 
 import (
+	"context"
 	"log/slog"
 	"maps"
 	"os"
@@ -139,6 +140,18 @@ func TestShutdownUnstagesClaimsAndKeepsInlineVolumes(t *testing.T) {
 	wantEqual(t, "mounts", slices.Collect(maps.Keys(r.driver.mounted())), []string{inlinePath})
 	wantEqual(t, "Resume", []bool{r.Resume(claim("a", "h"), path), r.Resume(inline("a"), inlinePath)}, []bool{false, true})
 	r.eventually("the volume may be detached", func() bool { return !r.isInUse("h") })
+}
+
+func TestResetKeepsTheDriversWhilePodsStop(t *testing.T) {
+	r := newRig(t, func(timing *timing) { timing.resetRegister, timing.resetStall = 0, 0 })
+	r.mustMount(claim("a", "h"))
+	ctx, cancel := context.WithTimeout(t.Context(), 200*time.Millisecond)
+	defer cancel()
+	r.Drain(ctx)
+	if ctx.Err() == nil {
+		t.Error("it gave up on a driver that had yet to be asked")
+	}
+	r.mustUnmount("a")
 }
 
 func TestResetEndsWhateverTheDriverDoes(t *testing.T) {
