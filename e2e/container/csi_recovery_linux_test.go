@@ -2,10 +2,12 @@ package container
 
 import (
 	"errors"
+	"os"
 	"path/filepath"
 	"strings"
 	"testing"
 
+	"golang.org/x/sys/unix"
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
@@ -98,6 +100,23 @@ func TestCSIDriverRestarts(t *testing.T) {
 	n.AwaitGone(first)
 	expect.Equal(t, "the file in the next pod", n.exec(n.Await(second, "be Ready", harness.Ready), "cat /data/file"), "kept")
 	d.expectInUseThroughout("db")
+}
+
+func TestCSIContainerDoesNotRestartOnAVolumeThatWasUnmounted(t *testing.T) {
+	n := startCSINode(t)
+	d := n.startDriver("disk", unattached(), csidriver.Options{})
+	d.volume("db")
+	pod := n.podWith(claimed("db"), "note runs x; until [ -e /data/end ]; do sleep 0.1; done; rm /data/end; exit 1")
+	pod.Spec.RestartPolicy = v1.RestartPolicyAlways
+	pod = n.Run(pod)
+	n.Kill()
+	expect.NoError(t, unix.Unmount(d.Calls(csidriver.Publish)[0].TargetPath, 0))
+	n.Start()
+	expect.NoError(t, os.WriteFile(filepath.Join(d.Data("db"), "end"), nil, 0o600))
+	n.Await(pod, "say why it waits", func(pod *v1.Pod) bool { return strings.Contains(pod.Status.String(), "no longer mounted") })
+	expect.Equal(t, "the runs", n.Notes("runs", 1), []string{"x"})
+	n.remove(pod)
+	d.awaitUndone()
 }
 
 func TestCSIAfterAPowerCutWithNoAPIServer(t *testing.T) {

@@ -8,10 +8,13 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
+	"path/filepath"
 	"slices"
 	"sync"
 	"time"
 
+	"github.com/moby/sys/mountinfo"
+	"golang.org/x/sys/unix"
 	v1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
@@ -20,6 +23,7 @@ import (
 	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/container/csi"
 	"github.com/vkubelet/vkubelet/provider/podspec"
+	"github.com/vkubelet/vkubelet/provider/supervisor/mount"
 )
 
 // csiShutdownTimeout keeps a hung driver from using up the time of the critical pods.
@@ -37,7 +41,43 @@ func (r *ociRuntime) linkCSI(ctx context.Context, request csi.Request) error {
 	if err != nil {
 		return err
 	}
-	return os.Symlink(path, r.podDirs(request.Pod.UID).volume(request.Volume.Name))
+	dirs, name := r.podDirs(request.Pod.UID), request.Volume.Name
+	if err := r.mountCalls.Run(ctx, path, mount.VolumeTimeout, func(context.Context, func()) error { return dirs.markIfMounted(name, path) }); err != nil {
+		return err
+	}
+	return os.Symlink(path, dirs.volume(name))
+}
+
+// mountedMark exists for a CSI volume that its driver has published as a mount point, which not every driver does.
+func (d podDirs) mountedMark(volume string) string { return filepath.Join(d.run, volume+".mounted") }
+
+func (d podDirs) markIfMounted(volume, path string) error {
+	if mounted, err := mountinfo.Mounted(path); err != nil || !mounted {
+		return err
+	}
+	return mount.MakeFile(unix.AT_FDCWD, d.mountedMark(volume))
+}
+
+// checkCSIMounts keeps a container from writing to the empty folder that is left when a driver's mount ends.
+func (b *specBuilder) checkCSIMounts(ctx context.Context) error {
+	for _, asked := range b.env.VolumeMounts {
+		if !exists(b.dirs.mountedMark(asked.Name)) {
+			continue
+		}
+		path, err := os.Readlink(b.dirs.volume(asked.Name))
+		if err == nil {
+			err = b.runtime.mountCalls.Run(ctx, path, mount.VolumeTimeout, func(context.Context, func()) error {
+				if mounted, err := mountinfo.Mounted(path); err != nil || mounted {
+					return err
+				}
+				return fmt.Errorf("the CSI volume is no longer mounted at %s: delete the pod, and its successor will have it mounted", path)
+			})
+		}
+		if err != nil {
+			return fmt.Errorf("volumeMount %q: %w", asked.Name, err)
+		}
+	}
+	return nil
 }
 
 // resumeCSI is called for a volume that has its link. It mounts a CSI volume again if that is not on record.

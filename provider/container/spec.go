@@ -67,6 +67,9 @@ func (b *specBuilder) build(ctx context.Context) error {
 	if err := b.setUser(); err != nil {
 		return supervisor.ConfigError(err)
 	}
+	if err := b.checkCSIMounts(ctx); err != nil {
+		return supervisor.ConfigError(err)
+	}
 	if err := b.setMounts(ctx); err != nil {
 		return supervisor.ConfigError(err)
 	}
