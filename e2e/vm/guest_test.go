@@ -79,6 +79,8 @@ func boot(t *testing.T, apiServer, registry, archive string) *guest {
 		_, err := g.try(ctx, "systemctl is-active multi-user.target", nil)
 		return err
 	}))
+	// kexec-tools would turn each reboot into a start of the newer kernel.
+	g.run(t, "echo LOAD_KEXEC=false >/etc/default/kexec")
 	return g
 }
 
