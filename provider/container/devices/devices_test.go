@@ -139,6 +139,11 @@ func TestRegistration(t *testing.T) {
 	must(t, os.WriteFile(other, nil, 0o600))
 	r.restart()
 	equal(t, "what is left of a socket and a file", []bool{exists(r.socket("gpu")), exists(other)}, []bool{false, true})
+
+	// A plugin that found no kubelet.sock is told as soon as there is one.
+	must(t, errors.Join(old.Start(r.socket("gpu")), os.Remove(r.socket("kubelet"))))
+	r.awaitSocket()
+	equal(t, "whether the plugin's socket is left", exists(r.socket("gpu")), false)
 }
 
 func TestInitContainersPassTheirDevicesOnAndSidecarsDoNot(t *testing.T) {

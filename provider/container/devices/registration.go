@@ -28,12 +28,9 @@ func (m *Manager) Run(ctx context.Context) error {
 	m.mu.Unlock()
 	context.AfterFunc(ctx, m.stopTimers)
 
-	if m.opts.Plugins.Problem() == nil {
-		m.clearSockets()
-	}
 	registration := &registrationServer{manager: m, lifetime: ctx}
 	defer registration.serving.Wait()
-	return m.opts.Plugins.Serve(ctx, socketFolder+"/kubelet.sock", func(server *grpc.Server) {
+	return m.opts.Plugins.Serve(ctx, socketFolder+"/kubelet.sock", m.clearSockets, func(server *grpc.Server) {
 		pluginapi.RegisterRegistrationServer(server, registration)
 	})
 }

@@ -124,7 +124,12 @@ func (r *rig) restart() {
 		running.Wait()
 		dir.Close()
 	})
-	for deadline := time.Now().Add(patience); !exists(dir.Path(socketFolder, "kubelet.sock")); time.Sleep(time.Millisecond) {
+	r.awaitSocket()
+}
+
+func (r *rig) awaitSocket() {
+	r.t.Helper()
+	for deadline := time.Now().Add(patience); !exists(r.socket("kubelet")); time.Sleep(time.Millisecond) {
 		if time.Now().After(deadline) {
 			r.t.Fatalf("kubelet.sock has not appeared")
 		}

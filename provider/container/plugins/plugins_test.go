@@ -143,7 +143,7 @@ func TestServeAnswersOnTheSocketWhateverIsDeleted(t *testing.T) {
 	d := open(t)
 	watch(t, d, 0)
 	inBackground(t, func(ctx context.Context) error {
-		return d.Serve(ctx, "pod-resources/kubelet.sock", func(s *grpc.Server) {
+		return d.Serve(ctx, "pod-resources/kubelet.sock", nil, func(s *grpc.Server) {
 			registerapi.RegisterRegistrationServer(s, &registrar{kind: "test", name: "served"})
 		})
 	})
@@ -179,7 +179,7 @@ func TestFolderBelongsToOneNode(t *testing.T) {
 		if err := second.Problem(); err == nil || !strings.Contains(err.Error(), want) {
 			t.Fatalf("got %v, want %q", err, want)
 		}
-		must(t, errors.Join(second.Watch(t.Context(), nil), second.Serve(t.Context(), "device-plugins/kubelet.sock", nil), second.Reset()))
+		must(t, errors.Join(second.Watch(t.Context(), nil), second.Serve(t.Context(), "device-plugins/kubelet.sock", nil, nil), second.Reset()))
 		_, err := os.Stat(first.Path("pods"))
 		must(t, err)
 	}

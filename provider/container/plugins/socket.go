@@ -38,7 +38,8 @@ func Dial(socket string) (*grpc.ClientConn, error) {
 }
 
 // Serve answers on a socket inside the folder until ctx ends. While Watch runs, a socket that is deleted comes back.
-func (d *Dir) Serve(ctx context.Context, socket string, register func(*grpc.Server)) error {
+// prepare, unless it is nil, is called each time just before the socket appears.
+func (d *Dir) Serve(ctx context.Context, socket string, prepare func(), register func(*grpc.Server)) error {
 	return d.keepTrying(ctx, d.Path(socket), func() error {
 		dir, name := filepath.Split(d.Path(socket))
 		if err := os.MkdirAll(dir, folderMode); err != nil {
@@ -46,6 +47,12 @@ func (d *Dir) Serve(ctx context.Context, socket string, register func(*grpc.Serv
 		}
 		if d.answers(filepath.Split(socket)) {
 			return errKubelet
+		}
+		if err := os.Remove(d.Path(socket)); err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return err
+		}
+		if prepare != nil {
+			prepare()
 		}
 		listener, err := unixsocket.Listen(dir, name)
 		if err != nil {

@@ -36,7 +36,7 @@ func Serve(ctx context.Context, dir *plugins.Dir, pods func() []*v1.Pod, from De
 	// Older exporters, NVIDIA's and AMD's among them, call v1alpha1. On the wire its List is a subset of v1's.
 	alpha := api.PodResourcesLister_ServiceDesc
 	alpha.ServiceName = "v1alpha1.PodResourcesLister"
-	return dir.Serve(ctx, "pod-resources/kubelet.sock", func(s *grpc.Server) {
+	return dir.Serve(ctx, "pod-resources/kubelet.sock", nil, func(s *grpc.Server) {
 		api.RegisterPodResourcesListerServer(s, lister)
 		s.RegisterService(&alpha, lister)
 	})
