@@ -111,6 +111,8 @@ func checkHandlerFlag(word string) error {
 		return errors.New("looks like several handlers, which need commas between them")
 	case !isFlag:
 		return fmt.Errorf("has the stray word %s: a path may have no spaces, and a flag is written --name=value", setting.Quote(word))
+	case strings.ContainsAny(word, `"'`):
+		return fmt.Errorf("is read by no shell, so write --%s without quotes", name)
 	case slices.Contains([]string{"root", "log", "log-format", "systemd-cgroup", "cgroup-manager"}, name):
 		return fmt.Errorf("sets --%s, which the agent decides", name)
 	}

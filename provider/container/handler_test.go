@@ -46,6 +46,7 @@ func TestRuntimeHandlersAsPeopleTypeThem(t *testing.T) {
 		"a=/opt/my tools/a":               "no spaces",
 		"a=runsc --network host":          "--name=value",
 		"a=runc --root=/run/x":            "--root, which the agent decides",
+		`a=runsc --network="host"`:        "without quotes",
 	} {
 		if err := new(RuntimeHandlers).UnmarshalText([]byte(text)); !strings.Contains(fmt.Sprint(err), want) {
 			t.Errorf("%s: got %v, want %q", text, err, want)
