@@ -31,6 +31,9 @@ type options struct {
 	stock                             bool
 	procs                             int
 	timeout                           time.Duration
+
+	// features is what chooseFeatures returned.
+	features []string
 }
 
 // programs are those that a part needs.
@@ -165,7 +168,8 @@ func (o options) test(ctx context.Context, kubeconfig, kubectl, registryHost str
 	if results.anyFailed() {
 		suiteErr = nil
 	}
-	return errors.Join(results.judge(os.Stdout, knownFailures(o.provider)), suiteErr)
+	featuresErr := results.judgeFeatures(os.Stdout, o.features)
+	return errors.Join(results.judge(os.Stdout, knownFailures(o.provider)), featuresErr, suiteErr)
 }
 
 func (o options) runSuite(ctx context.Context, kubeconfig, kubectl, registryHost string) error {

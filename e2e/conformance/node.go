@@ -47,6 +47,9 @@ func (o options) runNodePart(ctx context.Context, images *registry.Registry, ins
 	if err != nil {
 		return err
 	}
+	if o.features, err = o.chooseFeatures(ctx, cluster); err != nil {
+		return err
+	}
 	return o.test(ctx, cluster.Kubeconfig, installed.controlPlane.Kubectl, images.Host)
 }
 
@@ -57,7 +60,11 @@ func startCluster(ctx context.Context, programs tools.Paths, apiServerFlags ...s
 }
 
 func (o options) startContainerNode(ctx context.Context, cluster *controlplane.ControlPlane) error {
-	if err := o.startAgent(ctx, cluster, o.newAgent(append(machine.AgentEnv(), "KUBELET_PORT=10250", "VKUBELET_OCI_RUNTIME="+o.runtime))); err != nil {
+	if err := announceTestHandler(); err != nil {
+		return err
+	}
+	env := append(machine.AgentEnv(), "KUBELET_PORT=10250", "VKUBELET_OCI_RUNTIME="+o.runtime, o.testHandlerEnv())
+	if err := o.startAgent(ctx, cluster, o.newAgent(env)); err != nil {
 		return err
 	}
 	object, err := cluster.Client.CoreV1().Nodes().Get(ctx, nodeName, metav1.GetOptions{})

@@ -9,6 +9,7 @@ import (
 	"os/exec"
 	"os/signal"
 	"slices"
+	"strings"
 	"syscall"
 )
 
@@ -36,11 +37,12 @@ func (o options) selection() selection {
 		// loop on dig, so fewer run at once than in the node part.
 		return selection{`test/e2e/(common/)?network/`, cmp.Or(o.focus, `\[Conformance\]`), []skip{disruptive}, 8}
 	}
-	return selection{`test/e2e/common/`, cmp.Or(o.focus, "NodeConformance"), []skip{
+	return selection{`test/e2e/common/`, cmp.Or(o.focus, strings.Join(append([]string{"NodeConformance"}, o.features...), "|")), []skip{
 		{`\[Serial\]`, "they need the cluster to themselves"},
 		disruptive,
 		{`should cap back-off at MaxContainerBackOff`, "it takes half an hour"},
 		{`should enable privileged commands`, "it needs dummy links, which not every kernel has"},
+		{`UserNamespacesPodSecurityStandards`, "it tests an alpha gate of the API server"},
 	}, 16}
 }
 
