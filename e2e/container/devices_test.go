@@ -21,11 +21,12 @@ import (
 )
 
 // widgetSpec is a CDI spec. Its verbs are the host's /dev/fuse, a folder to mount, and a file for the hooks.
-// The first hook looks for a plugin's annotation in the container's state.
+// The first hook looks for a plugin's annotation in the container's state. The second reads that
+// too, or crun could die of SIGPIPE as it writes it, and the removal would be repeated.
 const widgetSpec = `{"cdiVersion": "0.7.0", "kind": "example.com/widget",
  "containerEdits": {"additionalGids": [4242], "hooks": [
   {"hookName": "createContainer", "path": "/bin/sh", "args": ["sh", "-c", "grep -q example.com/note && echo created >>%[3]s"]},
-  {"hookName": "poststop", "path": "/bin/sh", "args": ["sh", "-c", "echo stopped >>%[3]s"]}]},
+  {"hookName": "poststop", "path": "/bin/sh", "args": ["sh", "-c", "cat >/dev/null; echo stopped >>%[3]s"]}]},
  "devices": [
   {"name": "field", "containerEdits": {"deviceNodes": [{"path": "/dev/by-cdi", "hostPath": %[1]q, "permissions": "w"}]}},
   {"name": "annotation", "containerEdits": {"env": ["BY_CDI=yes"], "mounts": [{"hostPath": %[2]q, "containerPath": "/by-cdi", "options": ["rbind", "ro"]}]}}]}`
@@ -219,4 +220,37 @@ func TestContainerWaitsForItsCDISpec(t *testing.T) {
 	expect.Contains(t, "the message", n.waits(pod, "CreateContainerError"), "unresolvable CDI devices "+widget+"=a", "widget.yaml")
 	n.write("cdi/widget.yaml", "cdiVersion: 0.6.0\nkind: "+widget+"\ndevices: [{name: a, containerEdits: {env: [BY_CDI=yes]}}]")
 	expect.Equal(t, "output", strings.Fields(n.Logs(n.Await(pod, "end", harness.Finished))), []string{"yes", "1:5"})
+}
+
+func TestANetworkCardIsAwaitedByANewStateAndHeldUntilItIsUnwired(t *testing.T) {
+	long(t)
+	t.Parallel()
+	n := newUnwiredNode(t)
+	state := filepath.Join(n.StateDir(), "devices")
+	cni := n.write("bin/card", fmt.Sprintf(`#!/bin/sh
+case $CNI_COMMAND in
+ADD) echo '{"cniVersion": "1.0.0", "ips": [{"address": "%s2/24"}]}' ;;
+DEL) echo held:$(ls %s/pods) >>%s ;;
+*) echo '{"cniVersion": "1.0.0", "supportedVersions": ["1.0.0"]}' ;;
+esac`, n.subnet(), state, n.Scratch("unwired")))
+	expect.NoError(t, os.Chmod(cni, 0o755))
+	n.write("net.d/10-card.conflist", `{"cniVersion": "1.0.0", "name": "card", "plugins": [{"type": "card"}]}`)
+	n.Env = append(n.Env, "VKUBELET_CNI_BIN_DIR="+filepath.Dir(cni)+":"+os.Getenv("CNI_PATH"))
+	plugin := &devicetest.Plugin{Resource: widget}
+	plugin.SetDevices(devicetest.Healthy("a"))
+	n.Start()
+	n.plugIn(plugin)
+	n.awaitDevices(widget, 1, 1)
+
+	n.Kill()
+	expect.NoError(t, os.RemoveAll(state))
+	pod := n.pod(`note got "got:$DEVICES"; ` + idle)
+	limitTo(harness.MainOf(pod), widget, 1)
+	pod = n.Create(pod)
+	n.Start()
+	n.awaitDevices(widget, 0, 1)
+	n.plugIn(plugin)
+	expect.Equal(t, "the pod's device", n.Notes("got", 1), []string{"got:a"})
+	n.remove(pod)
+	expect.Equal(t, "the records while the card is unwired", n.Notes("unwired", 1)[0], "held:"+string(pod.UID)+".json")
 }
