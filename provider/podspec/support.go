@@ -30,7 +30,7 @@ type Support struct {
 // init and ephemeral containers too, if "initContainers" or "ephemeralContainers" is named.
 // A name covers the fields around it and inside it, except those inside that the container
 // provider refuses too, such as "volumes.emptyDir.mode". Those need their own names, as do
-// "volumes.image" and "containers.env.valueFrom.fileKeyRef".
+// "volumes.csi", "volumes.image" and "containers.env.valueFrom.fileKeyRef".
 //
 // Some fields need no name: those that the control plane or the agent acts on, such as
 // affinity and activeDeadlineSeconds, and those that every pod has. These are restartPolicy,

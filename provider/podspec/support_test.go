@@ -72,7 +72,6 @@ func TestCheck(t *testing.T) {
 		"a name covers those around it":    {Supports("volumes.hostPath.path"), "volumes: [{hostPath: {path: /, type: File}}]", "volumes[0].hostPath.type"},
 		"and most of those inside it":      {Supports("volumes"), "volumes: [{emptyDir: {medium: Memory, mode: 1}}, {nfs: {}}]", "volumes[0].emptyDir.mode volumes[1].nfs"},
 		"the others have their own names":  {Supports("volumes.nfs", "containers.volumeDevices"), "{volumes: [{nfs: {server: s}}], containers: [{volumeDevices: [{name: d}]}]}", ""},
-		"as do the later ones":             {Supports("volumes", "containers.env"), "{volumes: [{image: {}}], containers: [{env: [{valueFrom: {fileKeyRef: {}}}]}]}", "volumes[0].image containers[0].env[0].valueFrom.fileKeyRef"},
 		"init containers need their name":  {Supports("containers.tty"), "initContainers: [{tty: true}]", "initContainers"},
 		"and have the others' fields":      {Supports("initContainers", "containers.tty"), "initContainers: [{tty: true, stdin: true}]", "initContainers[0].stdin"},
 		"a field of ephemeral ones alone":  {Supervised().With("containers.targetContainerName"), "ephemeralContainers: [{targetContainerName: a, tty: true}]", "ephemeralContainers[0].tty"},
@@ -87,6 +86,21 @@ func TestCheck(t *testing.T) {
 	} {
 		if got := refusedPaths(t, c.support.Check(podOf(t, c.spec))); got != c.want {
 			t.Errorf("%s: refused %q, want %q", name, got, c.want)
+		}
+	}
+}
+
+// A provider that was written before the container provider had these fields must not come to ignore them.
+func TestLaterFieldsNeedTheirOwnNames(t *testing.T) {
+	pod := podOf(t, `{volumes: [{csi: {driver: d}}, {image: {reference: r}}], containers: [{env: [{valueFrom: {fileKeyRef: {key: k}}}]}], runtimeClassName: c, hostUsers: false}`)
+	const all = "volumes[0].csi volumes[1].image containers[0].env[0].valueFrom.fileKeyRef runtimeClassName hostUsers"
+	for _, support := range []Support{Supervised(), Supports("volumes", "containers", "securityContext"), Supervised().With("volumes", "containers.env.valueFrom")} {
+		if got := refusedPaths(t, support.Check(pod)); got != all {
+			t.Errorf("refused %q, want %q", got, all)
+		}
+		named := support.With("volumes.csi", "volumes.image", "containers.env.valueFrom.fileKeyRef", "runtimeClassName", "hostUsers")
+		if err := named.Check(pod); err != nil {
+			t.Errorf("with their names: %v", err)
 		}
 	}
 }

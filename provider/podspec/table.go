@@ -246,7 +246,7 @@ func table() []section {
 			depends("of `csi`, `local` and `hostPath` volumes; with another, the pod waits and says why"), notForProcess, notForCluster, notForPlugin, notForSlurm},
 		{"ephemeral.volumeClaimTemplate{*}", byAgent, controlPlane, notForProcess, notForCluster, notForPlugin, notForSlurm},
 		{"image{reference pullPolicy}", byOwnName, yesBut("yes, read-only; a `subPath` must be a folder"), notForProcess, passed, notForPlugin, notForSlurm},
-		{"csi{driver readOnly fsType volumeAttributes nodePublishSecretRef{name}}", byRuntime, yes, notForProcess, notForCluster, notForPlugin, notForSlurm},
+		{"csi{driver readOnly fsType volumeAttributes nodePublishSecretRef{name}}", byOwnName, yes, notForProcess, notForCluster, notForPlugin, notForSlurm},
 		{"nfs{*} iscsi{*} fc{*} flexVolume{*} awsElasticBlockStore{*} azureDisk{*} azureFile{*} cephfs{*} cinder{*} flocker{*} " +
 			"gcePersistentDisk{*} gitRepo{*} glusterfs{*} photonPersistentDisk{*} portworxVolume{*} quobyte{*} rbd{*} scaleIO{*} " +
 			"storageos{*} vsphereVolume{*}", byRuntime, noDrivers, notForProcess, notForCluster, notForPlugin, notForSlurm},
