@@ -18,17 +18,18 @@ import (
 )
 
 // Check implements provider.Provider. It refuses a variable that refers to the pod's
-// status, which does not exist yet when CreatePod is called.
+// status or to one of its files, neither of which exists yet when CreatePod is called.
 func (a *adapter) Check(pod *v1.Pod) error {
-	if a.options.SkipDownwardAPIResolution {
-		return nil
-	}
 	var refusals podspec.Refusals
 	for _, container := range podspec.Containers(pod) {
 		for i, variable := range container.Env {
-			if from := variable.ValueFrom; from != nil && from.FieldRef != nil {
-				path := container.Path.Child("env").Index(i).Child("valueFrom", "fieldRef")
-				refusals.Add(isStatusField(from.FieldRef), path, from.FieldRef.FieldPath+" is not known when a virtual-kubelet provider gets the pod")
+			from, path := variable.ValueFrom, container.Path.Child("env").Index(i).Child("valueFrom")
+			if from == nil {
+				continue
+			}
+			refusals.Add(from.FileKeyRef != nil, path.Child("fileKeyRef"), "variables are resolved before a virtual-kubelet provider gets the pod")
+			if from.FieldRef != nil && !a.options.SkipDownwardAPIResolution {
+				refusals.Add(isStatusField(from.FieldRef), path.Child("fieldRef"), from.FieldRef.FieldPath+" is not known when a virtual-kubelet provider gets the pod")
 			}
 		}
 	}

@@ -110,6 +110,19 @@ func TestStatusFieldsAreRefusedUnlessTheProviderResolves(t *testing.T) {
 	})
 }
 
+func TestVariablesFromFilesAreRefused(t *testing.T) {
+	spec := server("web")
+	spec.Spec.Containers[0].Env = []v1.EnvVar{{Name: "A", ValueFrom: &v1.EnvVarSource{FileKeyRef: &v1.FileKeySelector{Key: "A"}}}}
+	for _, skip := range []bool{false, true} {
+		withStyle(t, style{}, func(t *testing.T, f *fake) {
+			f.options.SkipDownwardAPIResolution = skip
+			if err := f.start(t).Provider.Check(spec); err == nil || !strings.Contains(err.Error(), "spec.containers[0].env[0].valueFrom.fileKeyRef") {
+				t.Errorf("Check gave %v, want a refusal that names the field", err)
+			}
+		})
+	}
+}
+
 func TestListersServeWhatPodsName(t *testing.T) {
 	withStyle(t, style{}, func(t *testing.T, f *fake) {
 		var bound []*v1.Pod
