@@ -143,6 +143,7 @@ func recentFeatures(pod *v1.Pod) (fields []string) {
 		"spec.securityContext.supplementalGroupsPolicy")
 	for _, volume := range spec.Volumes {
 		note(volume.EmptyDir != nil && volume.EmptyDir.Mode != nil, "emptyDir.mode of volume "+volume.Name)
+		note(volume.Image != nil, "the image volume "+volume.Name)
 	}
 	for _, c := range slices.Concat(spec.InitContainers, spec.Containers) {
 		of := " of container " + c.Name

@@ -88,6 +88,7 @@ func TestFieldsOfTheNewestAPIAreRefusedIfDropped(t *testing.T) {
 	older := homePod(t, "{volumes: [{name: v, emptyDir: {}}], containers: [{name: main}]}")
 	for spec, field := range map[string]string{
 		"volumes: [{name: v, emptyDir: {mode: 0700}}]":                                   "emptyDir.mode of volume v",
+		"volumes: [{name: v, image: {reference: data}}]":                                 "the image volume v",
 		"containers: [{name: main, volumeMounts: [{bindMountOptions: [noexec]}]}]":       "volumeMounts.bindMountOptions of container main",
 		"containers: [{name: main, livenessProbe: {grpc: {mode: TLS}}}]":                 "grpc.mode of container main",
 		"containers: [{name: main, startupProbe: {httpGet: {protocol: HTTP2}}}]":         "httpGet.protocol of container main",
