@@ -120,6 +120,7 @@ func TestPodsInUserNamespaces(t *testing.T) {
 		delete(tests, name)
 	}
 	tests["Privileged"], tests["Propagation"], tests["Impossible"] = privilegedInUserNamespace, propagationIntoUserNamespace, impossibleInUserNamespace
+	tests["ReadOnly"] = readOnlyInUserNamespace
 	for _, runtime := range []string{"crun", "runc"} {
 		t.Run(runtime, func(t *testing.T) {
 			t.Parallel()
@@ -139,6 +140,47 @@ func privilegedInUserNamespace(_ *testing.T, n node) {
 	pod := n.pod(`mount -t tmpfs tmpfs /tmp && hostname other && hostname; stat -c %u /dev/kmsg; mknod /tmp/null c 1 3 2>/dev/null || echo denied`)
 	harness.MainOf(pod).SecurityContext.Privileged = new(true)
 	n.prints(pod, "other", "65534", "denied")
+}
+
+// Pods are given SYS_ADMIN because a user namespace confines it, so it must not make a volume writable.
+func readOnlyInUserNamespace(t *testing.T, n node) {
+	onHost := t.TempDir()
+	harness.Succeed(t, exec.Command("mount", "-t", "tmpfs", "-o", "ro", "tmpfs", onHost))
+	t.Cleanup(func() { harness.Succeed(t, exec.Command("umount", onHost)) })
+	pod := n.pod(`for dir in /plain /asked /image /host; do mount -o remount,bind,rw $dir 2>/dev/null; touch $dir/new 2>/dev/null && echo rw || echo ro; done`)
+	harness.MainOf(pod).SecurityContext.Capabilities = &v1.Capabilities{Add: []v1.Capability{"SYS_ADMIN"}}
+	harness.Mount(pod, "plain", hostPath(t.TempDir()))
+	harness.Mount(pod, "asked", hostPath(t.TempDir()))
+	lastMount(pod).ReadOnly = true
+	harness.Mount(pod, "image", fromImage(images.busybox, ""))
+	harness.Mount(pod, "host", hostPath(onHost))
+	n.prints(pod, "rw", "ro", "ro", "ro")
+}
+
+// A node's agents mount / or /var/lib, with all other pods' mounts below.
+func TestAHostPathAboveOtherPodsDoesNotHoldThem(t *testing.T) {
+	long(t)
+	t.Parallel()
+	n := newNode(t).withUserNamespaces()
+	n.Start()
+	neighbour := n.Run(n.pod(idle))
+	above := func() *v1.Pod {
+		pod := n.pod(idle)
+		harness.Mount(pod, "host", hostPath(n.StateDir()))
+		lastMount(pod).ReadOnly = true
+		return pod
+	}
+	recursive, failing := above(), above()
+	recursive.Spec.HostUsers, lastMount(recursive).RecursiveReadOnly = nil, new(v1.RecursiveReadOnlyEnabled)
+	harness.Mount(failing, "kernel", hostPath("/sys"))
+	n.waits(n.Create(failing), "CreateContainerConfigError")
+	running := []*v1.Pod{n.Run(above()), n.Run(recursive)}
+	n.remove(neighbour)
+	expect.Equal(t, "the neighbour's folder is left", exists(n.sandbox(neighbour, "")), false)
+	for _, pod := range running {
+		expect.Equal(t, "what the pod sees", n.exec(pod, "ls -d /host/run/pods"), "/host/run/pods")
+	}
+	expect.Contains(t, "doctor's output", harness.Execute(t, n.Subcommand("doctor")).Stdout, "pods with hostUsers: false get IDs from")
 }
 
 func propagationIntoUserNamespace(t *testing.T, n node) {

@@ -111,7 +111,7 @@ type ociRuntime struct {
 	pods     *supervisor.Supervisor
 
 	appArmor appArmor
-	users    userSupport
+	users    *userSupport
 	idRanges *userns.Allocator
 
 	// runDir is a tmpfs for state that must not survive a reboot. Each pod has a size-limited tmpfs inside it.

@@ -19,7 +19,9 @@ func (s *Settings) UsesNetworkAddOn() bool { return !bool(s.Network.Bridge) }
 func (s *Settings) CheckNetworkAddOn() error { return s.Network.CheckAddOn() }
 
 // Inspect implements provider.Inspector.
-func (s *Settings) Inspect(ctx context.Context) []provider.Finding { return s.inspectHandlers(ctx) }
+func (s *Settings) Inspect(ctx context.Context) []provider.Finding {
+	return append(s.inspectHandlers(ctx), s.inspectUsers(ctx))
+}
 
 // CheckPod implements provider.PodChecker. It leaves out the refusals that depend on the host.
 func (s *Settings) CheckPod(pod *v1.Pod) error {

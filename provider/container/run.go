@@ -26,6 +26,14 @@ const (
 )
 
 func (r *ociRuntime) CreateContainer(ctx context.Context, request supervisor.Request) (supervisor.Launch, error) {
+	launch, err := r.createRun(ctx, request)
+	if err != nil {
+		r.releasePins(ctx, request.Pod.UID, request.ID)
+	}
+	return launch, err
+}
+
+func (r *ociRuntime) createRun(ctx context.Context, request supervisor.Request) (supervisor.Launch, error) {
 	// An earlier try may have got half way.
 	if err := r.removeRun(ctx, request.Container); err != nil {
 		return supervisor.Launch{}, err

@@ -323,6 +323,6 @@ func (b *specBuilder) makeMountPoints(ctx context.Context, mounts []containerMou
 
 // pin mounts a path inside root in the bundle, where the pod cannot redirect it.
 func (b *specBuilder) pin(ctx context.Context, root, inside, name string, attach mount.Attach) (source string, isFile bool, err error) {
-	pins := mount.Pins{Dir: filepath.Join(b.dirs.bundle(b.request.ID), "pins"), Calls: &b.runtime.mountCalls}
+	pins := mount.Pins{Dir: b.dirs.pins(b.request.ID), Calls: &b.runtime.mountCalls}
 	return pins.SubPath(ctx, root, inside, name, attach)
 }

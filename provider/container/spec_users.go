@@ -70,6 +70,10 @@ func checkMapped(who specs.User) error {
 // mapMounts replaces the source of each bind mount with an ID-mapped mount of it. A runtime
 // could be asked to, but an old one would ignore that, and a new one not say which mount failed.
 func (b *specBuilder) mapMounts(ctx context.Context, run userRun) error {
+	run.pins.Dir = b.dirs.mappedPins(b.request.ID)
+	if err := run.makePinsDir(); err != nil {
+		return err
+	}
 	for i := range b.spec.Mounts {
 		m := &b.spec.Mounts[i]
 		// CDI may say so in the options alone.
@@ -85,13 +89,11 @@ func (b *specBuilder) mapMounts(ctx context.Context, run userRun) error {
 }
 
 func (b *specBuilder) mapMount(ctx context.Context, run userRun, m *specs.Mount, name string) error {
-	propagation := uint64(unix.MS_PRIVATE)
-	if slices.Contains(m.Options, "rslave") {
-		propagation = unix.MS_SLAVE
-	}
-	attach := func(source, target string) error { return run.users.Bind(source, target, propagation) }
+	// The pod could undo what the runtime does inside the user namespace, but not a flag that is set out here.
+	options := userns.BindOptions{ReadOnly: slices.Contains(m.Options, "ro"), Follow: slices.Contains(m.Options, "rslave")}
+	attach := func(source, target string) error { return run.users.Bind(source, target, options) }
 	if b.imageSources[m.Destination] != "" {
-		attach = mount.BindTree // An overlay's layers are mapped already.
+		attach = mount.BindTreeReadOnly // An overlay's layers are mapped already.
 	}
 	var system unix.Statfs_t
 	if err := run.pin(ctx, &m.Source, name, func(source, target string) error {
@@ -99,8 +101,8 @@ func (b *specBuilder) mapMount(ctx context.Context, run userRun, m *specs.Mount,
 	}); err != nil {
 		return err
 	}
-	// A user namespace may not clear these, and before runc 1.2 a remount would try to.
-	for option, flag := range map[string]int64{"nosuid": unix.ST_NOSUID, "nodev": unix.ST_NODEV, "noexec": unix.ST_NOEXEC} {
+	// A user namespace may not clear these, and runc would try to.
+	for option, flag := range map[string]int64{"ro": unix.ST_RDONLY, "nosuid": unix.ST_NOSUID, "nodev": unix.ST_NODEV, "noexec": unix.ST_NOEXEC} {
 		if int64(system.Flags)&flag != 0 { //nolint:unconvert // Its type depends on the architecture.
 			m.Options = append(m.Options, option)
 		}

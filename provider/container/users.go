@@ -9,6 +9,8 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
@@ -19,6 +21,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/validation/field"
 	"k8s.io/utils/ptr"
 
+	"github.com/vkubelet/vkubelet/provider"
 	"github.com/vkubelet/vkubelet/provider/container/namespace"
 	"github.com/vkubelet/vkubelet/provider/container/userns"
 	"github.com/vkubelet/vkubelet/provider/podspec"
@@ -42,7 +45,7 @@ func (r *ociRuntime) checkUsers(refused *podspec.Refusals, pod *v1.Pod) {
 		return
 	}
 	spec := field.NewPath("spec")
-	if why := r.users.kernel; why != nil {
+	if why := r.users.checkKernel(); why != nil {
 		refused.AddNodeLocal(true, spec.Child("hostUsers"), why.Error())
 	}
 	// The API server refuses these too, but it does not see a static pod first.
@@ -104,7 +107,12 @@ func (r *ociRuntime) newUserRun(pod *v1.Pod, id string) (userRun, error) {
 	if err := errors.Join(dirs.namespaces().MakeRoots(users.IDs), mount.Remove(dir)); err != nil {
 		return userRun{}, err
 	}
-	return userRun{users: users, pins: mount.Pins{Dir: dir, Calls: &r.mountCalls}}, mount.EnsureTmpfs(dir, unix.MS_NOSUID, "mode=711")
+	run := userRun{users: users, pins: mount.Pins{Dir: dir, Calls: &r.mountCalls}}
+	return run, run.makePinsDir()
+}
+
+func (u userRun) makePinsDir() error {
+	return mount.EnsureTmpfs(u.pins.Dir, unix.MS_NOSUID, "mode=711")
 }
 
 // pin mounts a path where the runtime can reach it, and changes the path to that.
@@ -135,35 +143,66 @@ func (r *ociRuntime) userOnHost(pod *v1.Pod, user specs.User) (*proc.User, error
 
 // userSupport says what can run a pod with hostUsers: false.
 type userSupport struct {
-	// kernel says why nothing can.
-	kernel error
+	tryKernel   func() error
+	kernelWorks atomic.Bool
 	// handlers are those that can. The default one has no name.
 	handlers sets.Set[string]
 }
 
 // readUserSupport runs no program but one that the operator has put in the place of crun or runc.
-func (r *ociRuntime) readUserSupport(ctx context.Context) userSupport {
-	support := userSupport{kernel: namespace.CheckUsers(), handlers: sets.New[string]()}
-	if support.kernel != nil {
-		return support
-	}
-	// A handler that hangs must not hold up the agent's start for long.
+func (r *ociRuntime) readUserSupport(ctx context.Context) *userSupport {
+	support := &userSupport{tryKernel: namespace.CheckUsers, handlers: sets.New[string]()}
+	_ = support.checkKernel() // The Node needs only the outcome.
+	// A handler that hangs must not hold up the agent's start for long, nor use up the others' time.
 	ctx, cancel := context.WithTimeout(ctx, 5*time.Second)
 	defer cancel()
-	for _, handler := range append(RuntimeHandlers{{Program: r.engine.program}}, r.handlers...) {
-		if r.engine.forHandler(handlerRecord{RuntimeHandler: handler}).checkUsers(ctx) == nil {
+	handlers := append(RuntimeHandlers{{Program: r.engine.program}}, r.handlers...)
+	problems := make([]error, len(handlers))
+	var checks sync.WaitGroup
+	for i, handler := range handlers {
+		checks.Go(func() { problems[i] = r.engine.forHandler(handlerRecord{RuntimeHandler: handler}).checkUsers(ctx) })
+	}
+	checks.Wait()
+	for i, handler := range handlers {
+		if problems[i] == nil {
 			support.handlers.Insert(handler.Name)
 		}
 	}
 	return support
 }
 
+// checkKernel tries until it succeeds, as the cause may be a limit that the operator raises.
+func (s *userSupport) checkKernel() error {
+	if s.kernelWorks.Load() {
+		return nil
+	}
+	if err := s.tryKernel(); err != nil {
+		return err
+	}
+	s.kernelWorks.Store(true)
+	return nil
+}
+
 // describe sets the feature in a Node's runtimeHandlers, which may share their features.
-func (s userSupport) describe(handlers []v1.NodeRuntimeHandler) {
+func (s *userSupport) describe(handlers []v1.NodeRuntimeHandler) {
 	for i, handler := range handlers {
 		handlers[i].Features = handler.Features.DeepCopy()
-		handlers[i].Features.UserNamespaces = new(s.handlers.Has(handler.Name))
+		handlers[i].Features.UserNamespaces = new(s.kernelWorks.Load() && s.handlers.Has(handler.Name))
 	}
+}
+
+// inspectUsers passes a host that lacks user namespaces, as most pods need none.
+func (s *Settings) inspectUsers(ctx context.Context) provider.Finding {
+	finding := provider.Finding{Check: "user namespaces"}
+	if err := namespace.CheckUsers(); err != nil {
+		finding.Detail = "none, so pods with hostUsers: false are refused: " + err.Error()
+	} else if pool, err := s.UserNamespaceIDs.Resolve(ctx); err != nil {
+		finding.Detail, finding.Warning = "pods with hostUsers: false will wait", true
+		finding.Fix = provider.Fix(err.Error())
+	} else {
+		finding.Detail = fmt.Sprintf("pods with hostUsers: false get IDs from %s", pool)
+	}
+	return finding
 }
 
 // checkUsers accepts crun, runc and their wrappers. A runtime with a kernel of its own would leave the namespace unused.

@@ -33,12 +33,20 @@ func TestOnlyCrunRuncAndTheirWrappersHaveUserNamespaces(t *testing.T) {
 }
 
 func TestAnOldKernelRefusesOnlyPodsWithUserNamespaces(t *testing.T) {
-	r := &ociRuntime{users: userSupport{kernel: errors.New("it needs Linux 6.3")}}
+	cause := errors.New("it needs Linux 6.3")
+	r := &ociRuntime{users: &userSupport{tryKernel: func() error { return cause }}}
 	for _, hostUsers := range []bool{true, false} {
 		var refused podspec.Refusals
 		r.checkUsers(&refused, &v1.Pod{Spec: v1.PodSpec{HostUsers: &hostUsers}})
 		if strings.Contains(fmt.Sprint(refused.Err()), "spec.hostUsers: it needs Linux 6.3") == hostUsers {
 			t.Errorf("hostUsers: %t gives %v", hostUsers, refused.Err())
 		}
+	}
+
+	cause = nil
+	var refused podspec.Refusals
+	r.checkUsers(&refused, &v1.Pod{Spec: v1.PodSpec{HostUsers: new(false)}})
+	if err := refused.Err(); err != nil {
+		t.Errorf("once the cause is gone, the pod gets %v", err)
 	}
 }

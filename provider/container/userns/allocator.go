@@ -33,12 +33,9 @@ type Allocator struct {
 
 // Assign returns the pod's range, which is on record by then. The pod's folder must exist.
 func (a *Allocator) Assign(ctx context.Context, uid types.UID) (Range, error) {
-	pool := a.Pool
-	if pool.ranges == 0 {
-		var err error
-		if pool, err = hostPool(ctx); err != nil {
-			return 0, err
-		}
+	pool, err := a.Pool.Resolve(ctx)
+	if err != nil {
+		return 0, err
 	}
 	ids, err := a.choose(uid, pool)
 	if err != nil {

@@ -3,6 +3,7 @@
 package userns
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -20,19 +21,26 @@ type Mapping struct {
 // ErrNotMappable says that a file system has no ID-mapped mounts.
 var ErrNotMappable = errors.New("its file system does not support ID-mapped mounts")
 
+// BindOptions are those of one ID-mapped mount.
+type BindOptions struct {
+	// ReadOnly does not apply to the mounts below the source.
+	ReadOnly bool
+	// Follow lets in the mounts that the host makes later.
+	Follow bool
+}
+
 // Bind mounts source at target, so that the pod sees the owners that the files have on the
-// host. As under containerd, the mounts below source come along unmapped. propagation is
-// MS_PRIVATE or MS_SLAVE.
-func (m Mapping) Bind(source, target string, propagation uint64) error {
-	return m.bind(source, target, unix.AT_RECURSIVE, unix.MountAttr{Propagation: propagation})
+// host. As under containerd, the mounts below source come along unmapped.
+func (m Mapping) Bind(source, target string, options BindOptions) error {
+	return m.bind(source, target, unix.AT_RECURSIVE, options)
 }
 
 // BindReadOnly is Bind for source's own mount alone.
 func (m Mapping) BindReadOnly(source, target string) error {
-	return m.bind(source, target, 0, unix.MountAttr{Attr_set: unix.MOUNT_ATTR_RDONLY, Propagation: unix.MS_PRIVATE})
+	return m.bind(source, target, 0, BindOptions{ReadOnly: true})
 }
 
-func (m Mapping) bind(source, target string, recursive uint, attributes unix.MountAttr) error {
+func (m Mapping) bind(source, target string, recursive uint, options BindOptions) error {
 	tree, err := unix.OpenTree(unix.AT_FDCWD, source, unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC|recursive)
 	if err != nil {
 		return os.NewSyscallError("open_tree", err)
@@ -41,7 +49,14 @@ func (m Mapping) bind(source, target string, recursive uint, attributes unix.Mou
 	if err := mapIDs(tree, m.Path); err != nil {
 		return err
 	}
-	if err := unix.MountSetattr(tree, "", unix.AT_EMPTY_PATH|recursive, &attributes); err != nil {
+	top, all := unix.MountAttr{}, unix.MountAttr{Propagation: unix.MS_PRIVATE}
+	if options.ReadOnly {
+		top.Attr_set = unix.MOUNT_ATTR_RDONLY
+	}
+	if options.Follow {
+		all.Propagation = unix.MS_SLAVE
+	}
+	if err := cmp.Or(unix.MountSetattr(tree, "", unix.AT_EMPTY_PATH, &top), unix.MountSetattr(tree, "", unix.AT_EMPTY_PATH|recursive, &all)); err != nil {
 		return os.NewSyscallError("mount_setattr", err)
 	}
 	return os.NewSyscallError("move_mount", unix.MoveMount(tree, "", unix.AT_FDCWD, target, unix.MOVE_MOUNT_F_EMPTY_PATH))

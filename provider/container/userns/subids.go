@@ -22,8 +22,11 @@ const (
 	getsubidsTimeout = 30 * time.Second
 )
 
-// hostPool follows the kubelet's convention.
-func hostPool(ctx context.Context) (Pool, error) {
+// Resolve replaces the zero Pool with the host's, by the kubelet's convention.
+func (p Pool) Resolve(ctx context.Context) (Pool, error) {
+	if p.ranges != 0 {
+		return p, nil
+	}
 	owner, err := user.Lookup(poolOwner)
 	if _, unknown := errors.AsType[user.UnknownUserError](err); unknown || errors.Is(err, fs.ErrNotExist) {
 		return defaultPool("/etc")
