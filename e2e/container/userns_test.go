@@ -170,15 +170,16 @@ func TestAHostPathAboveOtherPodsDoesNotHoldThem(t *testing.T) {
 		lastMount(pod).ReadOnly = true
 		return pod
 	}
-	recursive, failing := above(), above()
+	recursive, both, failing := above(), above(), above()
+	lastMount(both).RecursiveReadOnly = new(v1.RecursiveReadOnlyEnabled)
 	recursive.Spec.HostUsers, lastMount(recursive).RecursiveReadOnly = nil, new(v1.RecursiveReadOnlyEnabled)
 	harness.Mount(failing, "kernel", hostPath("/sys"))
 	n.waits(n.Create(failing), "CreateContainerConfigError")
-	running := []*v1.Pod{n.Run(above()), n.Run(recursive)}
+	running := []*v1.Pod{n.Run(above()), n.Run(recursive), n.Run(both)}
 	n.remove(neighbour)
 	expect.Equal(t, "the neighbour's folder is left", exists(n.sandbox(neighbour, "")), false)
 	for _, pod := range running {
-		expect.Equal(t, "what the pod sees", n.exec(pod, "ls -d /host/run/pods"), "/host/run/pods")
+		expect.Equal(t, "what the pod sees", n.exec(pod, "ls -d /host/sandboxes"), "/host/sandboxes")
 	}
 	expect.Contains(t, "doctor's output", harness.Execute(t, n.Subcommand("doctor")).Stdout, "pods with hostUsers: false get IDs from")
 }

@@ -39,7 +39,8 @@ func (s *Store) remountMapped(dir string, img *storedImage, users userns.Mapping
 	if err := unmountAll(filepath.Join(dir, rootfsDir)); err != nil {
 		return err
 	}
-	for _, name := range []string{rootfsDir, upperDir, workDir} {
+	// The mount point stays. It is busy if a volume above the state directory has been mounted with a copy of the overlay.
+	for _, name := range []string{upperDir, workDir} {
 		if err := os.RemoveAll(filepath.Join(dir, name)); err != nil {
 			return err
 		}

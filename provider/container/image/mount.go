@@ -276,7 +276,7 @@ func isNearlyFull(dir string) bool {
 func mountOverlay(dir string, lowers []string, volatile bool) error {
 	upper, work, rootfs := filepath.Join(dir, upperDir), filepath.Join(dir, workDir), filepath.Join(dir, rootfsDir)
 	for _, folder := range []string{upper, work, rootfs} {
-		if err := os.Mkdir(folder, 0o700); err != nil {
+		if err := os.MkdirAll(folder, 0o700); err != nil {
 			return err
 		}
 	}
