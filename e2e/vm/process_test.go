@@ -118,7 +118,7 @@ func (s *story) userUnit(t *testing.T) {
 }
 
 func (s *story) processProvider(t *testing.T) {
-	s.configure(t, "VKUBELET_NODE_NAME=vm-process")
+	s.configure(t, "VKUBELET_PROVIDER=process", "VKUBELET_NODE_NAME=vm-process")
 	s.vm.run(t, "systemctl enable --now "+agentUnit)
 	s.checkProcessPods(t, "vm-process", "", restartUnits)
 	expect.Equal(t, "the pod's OOM score", s.vm.run(t, "cat /proc/$(pgrep -x sleep)/oom_score_adj"), "0")
