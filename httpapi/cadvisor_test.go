@@ -52,12 +52,13 @@ func parseCadvisor(t *testing.T, text string) map[string]float64 {
 			t.Errorf("%s is a %v with the help %q", name, family.GetType(), family.GetHelp())
 		}
 		for _, metric := range family.GetMetric() {
-			series := name
+			words := []string{name}
 			for _, label := range metric.GetLabel() {
 				if label.GetValue() != "" {
-					series += fmt.Sprintf(" %s=%s", label.GetName(), label.GetValue())
+					words = append(words, label.GetName()+"="+label.GetValue())
 				}
 			}
+			series := strings.Join(words, " ")
 			if _, repeated := values[series]; repeated {
 				t.Errorf("%s is given twice", series)
 			}

@@ -2,6 +2,7 @@ package container
 
 import (
 	"fmt"
+	"strings"
 	"testing"
 
 	"google.golang.org/grpc/codes"
@@ -14,68 +15,71 @@ import (
 	"github.com/vkubelet/vkubelet/e2e/harness"
 )
 
+// grown names the volume and the claim that are resized.
+const grown = "db"
+
 // resize does a resizer's part. An older one does not know of recovery.
-func (d *driver) resize(handle, size string, recovery bool) {
+func (d *driver) resize(size string, recovery bool) {
 	d.n.T.Helper()
 	n, more := d.n, ""
 	if recovery {
 		more = fmt.Sprintf(`, "allocatedResources": {"storage": %q}, "allocatedResourceStatuses": {"storage": "NodeResizePending"}`, size)
 	}
-	n.Kubectl("patch", "pv", n.Name+"-"+handle, fmt.Sprintf(`--patch={"spec": {"capacity": {"storage": %q}}}`, size))
-	n.Kubectl("patch", "pvc", handle, "--subresource=status",
+	n.Kubectl("patch", "pv", n.Name+"-"+grown, fmt.Sprintf(`--patch={"spec": {"capacity": {"storage": %q}}}`, size))
+	n.Kubectl("patch", "pvc", grown, "--subresource=status",
 		`--patch={"status": {"conditions": [{"type": "FileSystemResizePending", "status": "True"}]`+more+`}}`)
 }
 
-func (n node) expectClaim(name, want string) {
+func (n node) expectClaim(want string) {
 	n.T.Helper()
-	claim, err := n.Admin.CoreV1().PersistentVolumeClaims(n.Name).Get(n.T.Context(), name, metav1.GetOptions{})
+	claim, err := n.Admin.CoreV1().PersistentVolumeClaims(n.Name).Get(n.T.Context(), grown, metav1.GetOptions{})
 	expect.NoError(n.T, err)
-	got := fmt.Sprint(claim.Status.Capacity.Storage(), " ", claim.Status.AllocatedResourceStatuses)
+	got := []string{claim.Status.Capacity.Storage().String(), fmt.Sprint(claim.Status.AllocatedResourceStatuses)}
 	for _, condition := range claim.Status.Conditions {
-		got += " " + string(condition.Type)
+		got = append(got, string(condition.Type))
 	}
-	expect.Equal(n.T, "the status of claim "+name, got, want)
+	expect.Equal(n.T, "the claim's status", strings.Join(got, " "), want)
 }
 
 func TestCSIVolumeIsExpandedWhenItIsMounted(t *testing.T) {
 	n := startCSINode(t)
 	d := n.startDriver("disk", unattached(), csidriver.Options{})
 	n.SetSecret("key", map[string]string{"key": "CANARY"})
-	d.volume("db", func(volume *v1.PersistentVolumeSpec) {
+	d.volume(grown, func(volume *v1.PersistentVolumeSpec) {
 		volume.CSI.NodeExpandSecretRef = &v1.SecretReference{Namespace: n.Name, Name: "key"}
 	})
-	use := func() { n.prints(n.podWith(claimed("db"), "echo served"), "served") }
+	use := func() { n.prints(n.podWith(claimed(grown), "echo served"), "served") }
 
-	d.resize("db", "2Mi", false)
-	reader := n.podWith(claimed("db"), "echo served")
+	d.resize("2Mi", false)
+	reader := n.podWith(claimed(grown), "echo served")
 	reader.Spec.Volumes[1].PersistentVolumeClaim.ReadOnly = true
 	n.prints(reader, "served")
-	n.expectClaim("db", "1Mi map[] FileSystemResizePending")
+	n.expectClaim("1Mi map[] FileSystemResizePending")
 	use()
-	n.expectClaim("db", "2Mi map[]")
+	n.expectClaim("2Mi map[]")
 	use()
 	calls := d.Calls(csidriver.Expand)
 	expect.Equal(t, "the calls, the size and the secrets", fmt.Sprint(len(calls), calls[0].Size, calls[0].Secrets), "1 2097152 map[key:CANARY]")
 
 	// A failure holds the pod, unless the driver says that trying again is of no use.
-	d.resize("db", "3Mi", true)
+	d.resize("3Mi", true)
 	d.Fail(csidriver.Expand, status.Error(codes.Unavailable, "try later, CANARY"))
-	pod := n.Create(n.podWith(claimed("db"), "true"))
+	pod := n.Create(n.podWith(claimed(grown), "true"))
 	n.awaitMountFailure(pod, "try later")
-	n.expectClaim("db", "2Mi map[storage:NodeResizeInProgress] FileSystemResizePending")
+	n.expectClaim("2Mi map[storage:NodeResizeInProgress] FileSystemResizePending")
 	d.Fail(csidriver.Expand, status.Error(codes.OutOfRange, "too large, CANARY"))
 	n.Await(pod, "finish", harness.Finished)
-	n.expectClaim("db", "2Mi map[storage:NodeResizeInfeasible] FileSystemResizePending NodeResizeError")
-	expect.Contains(t, "the claim", n.Kubectl("get", "pvc", "db", "--output=yaml"), "[withheld]")
+	n.expectClaim("2Mi map[storage:NodeResizeInfeasible] FileSystemResizePending NodeResizeError")
+	expect.Contains(t, "the claim", n.Kubectl("get", "pvc", grown, "--output=yaml"), "[withheld]")
 	n.expectUndisclosed("CANARY")
 
-	d.resize("db", "3Mi", true)
+	d.resize("3Mi", true)
 	d.Fail(csidriver.Expand, status.Error(codes.FailedPrecondition, "it is in use"))
 	use()
 	d.Heal()
-	d.resize("db", "4Mi", true)
+	d.resize("4Mi", true)
 	use()
-	n.expectClaim("db", "4Mi map[]")
+	n.expectClaim("4Mi map[]")
 	for _, reason := range []string{"FileSystemResizeFailed", "FileSystemResizeSuccessful"} {
 		n.Events.Await(t, reason, func(v harness.Version[*v1.Event]) bool { return v.Object.Reason == reason })
 	}

@@ -91,8 +91,8 @@ const crashes = `; trap 'exit 0' TERM; await crash; rm "$SCRATCH/crash"; exit 3`
 func TestAPodWithAHandlerAnImageVolumeAndAnEnvFile(t *testing.T) {
 	t.Parallel()
 	n := newNode(t)
-	env, first := n.Env, n.wrapper("first")
-	n.Env = append(env[:len(env):len(env)], "VKUBELET_RUNTIME_HANDLERS=gpu="+first+",lost="+n.path("bin/lost"))
+	first := n.wrapper("first")
+	n.Env = append(n.Env, "VKUBELET_RUNTIME_HANDLERS=gpu="+first+",lost="+n.path("bin/lost"))
 	n.Start()
 	var names []string
 	for _, handler := range n.Object().Status.RuntimeHandlers {
@@ -126,7 +126,7 @@ func TestAPodWithAHandlerAnImageVolumeAndAnEnvFile(t *testing.T) {
 	n.Kill()
 	n.wrapper("lost")
 	n.setClass("gpu", "later", nil)
-	n.Env = append(env, fmt.Sprintf("VKUBELET_RUNTIME_HANDLERS=gpu=%s,later=%s,lost=%s", n.wrapper("second"), n.wrapper("third"), n.path("bin/lost")))
+	n.Env = append(n.Env, fmt.Sprintf("VKUBELET_RUNTIME_HANDLERS=gpu=%s,later=%s,lost=%s", n.wrapper("second"), n.wrapper("third"), n.path("bin/lost")))
 	n.Start()
 	pushData(t, n.Name+":1", registry.Files{"/models/name": registry.Text("two"), "/tool": {Data: []byte("#!/bin/sh\necho new")}})
 	expect.Equal(t, "the running container's volume", n.exec(pod, `printf 'WORD=again\r\n' >/env/vars; cat /models/name`), "one")

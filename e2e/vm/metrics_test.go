@@ -174,7 +174,7 @@ func (r readings) expect(t *testing.T, what, key string, got float64) {
 }
 
 // compareWithCgroup expects a series for each figure that the kernel has of the group.
-func (s *story) compareWithCgroup(t *testing.T, group string) page {
+func (s *story) compareWithCgroup(t *testing.T, group string) {
 	t.Helper()
 	disk := "io.stat " + s.vm.run(t, "cat /sys/block/vda/dev")
 	r := readings{before: s.readCgroup(t, group)}
@@ -209,5 +209,4 @@ func (s *story) compareWithCgroup(t *testing.T, group string) page {
 			r.expect(t, series+" of "+group, key, got)
 		}
 	}
-	return cadvisor
 }

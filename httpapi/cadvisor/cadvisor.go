@@ -128,7 +128,8 @@ func (e *encoder) sampleAt(at time.Time, value figure, unit scale, more ...label
 	if !at.IsZero() {
 		line = strconv.AppendInt(append(line, ' '), at.UnixMilli(), 10)
 	}
-	e.line = append(line, '\n')
+	line = append(line, '\n')
+	e.line = line
 	_, _ = e.out.Write(e.line)
 }
 

@@ -20,8 +20,8 @@ import (
 
 func TestRuntimeHandlersAsPeopleTypeThem(t *testing.T) {
 	for text, want := range map[string]string{
-		"nvidia=/usr/bin/nvidia-container-runtime":           "nvidia=/usr/bin/nvidia-container-runtime",
-		` a = "/bin/a" , b=runsc  --network=host, a=/bin/a,`: "a=/bin/a,b=runsc --network=host",
+		"nvidia=/usr/bin/nvidia-container-runtime":          "nvidia=/usr/bin/nvidia-container-runtime",
+		`a = "/bin/a" , b=runsc  --network=host, a=/bin/a,`: "a=/bin/a,b=runsc --network=host",
 	} {
 		var handlers RuntimeHandlers
 		if err := handlers.UnmarshalText([]byte(text)); err != nil || handlers.String() != want {

@@ -102,8 +102,8 @@ func (b *specBuilder) mapMount(ctx context.Context, run userRun, m *specs.Mount,
 		return err
 	}
 	// A user namespace may not clear these, and runc would try to.
-	for option, flag := range map[string]int64{"ro": unix.ST_RDONLY, "nosuid": unix.ST_NOSUID, "nodev": unix.ST_NODEV, "noexec": unix.ST_NOEXEC} {
-		if int64(system.Flags)&flag != 0 { //nolint:unconvert // Its type depends on the architecture.
+	for option, flag := range map[string]int{"ro": unix.ST_RDONLY, "nosuid": unix.ST_NOSUID, "nodev": unix.ST_NODEV, "noexec": unix.ST_NOEXEC} {
+		if int(system.Flags)&flag != 0 {
 			m.Options = append(m.Options, option)
 		}
 	}

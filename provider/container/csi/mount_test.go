@@ -80,8 +80,8 @@ func TestDriverGetsWhatTheKubeletWouldSend(t *testing.T) {
 
 	request.Pod.UID = "b"
 	r.driver.fail(publish, codes.Internal, "cannot use hunter2-x-p or hunter2-pod-a-vault"+strings.Repeat(".", 1<<20))
-	if err := r.wantMountError(request, "cannot use [withheld] or [withheld]"); len(err.Error()) > 2*maxMessage {
-		t.Errorf("the error has %d bytes", len(err.Error()))
+	if message := r.wantMountError(request, "cannot use [withheld] or [withheld]"); len(message) > 2*maxMessage {
+		t.Errorf("the error has %d bytes", len(message))
 	}
 }
 

@@ -316,11 +316,11 @@ func (r *rig) wantError(err error, text string) {
 	}
 }
 
-func (r *rig) wantMountError(request Request, text string) error {
+func (r *rig) wantMountError(request Request, text string) (message string) {
 	r.t.Helper()
 	_, err := r.Mount(r.t.Context(), request)
 	r.wantError(err, text)
-	return err
+	return err.Error()
 }
 
 func (r *rig) wantCalls(want ...string) {

@@ -98,6 +98,8 @@ func (d *Dir) answers(folder, socket string) bool {
 // Problem says why the folder is not this node's, if so. Watch and Serve then do nothing.
 func (d *Dir) Problem() error { return d.problem }
 
+func (d *Dir) claimed() bool { return d.problem == nil }
+
 // Path returns a path inside the folder.
 func (d *Dir) Path(elem ...string) string { return filepath.Join(d.path, filepath.Join(elem...)) }
 
@@ -110,7 +112,7 @@ func (d *Dir) Close() {
 
 // Reset removes dead sockets, and then the folders that are empty. The rest is the drivers', and may be data.
 func (d *Dir) Reset() error {
-	if d.problem != nil {
+	if !d.claimed() {
 		return nil
 	}
 	var errs []error

@@ -87,7 +87,7 @@ func (d *Dir) endDeletedServers() {
 
 // keepTrying repeats work until ctx ends, and logs each new error. No failure of a plugin stops the node.
 func (d *Dir) keepTrying(ctx context.Context, path string, work func() error) error {
-	if d.problem != nil {
+	if !d.claimed() {
 		return nil
 	}
 	delay := wait.Backoff{Duration: firstRetry, Factor: 2, Cap: lastRetry, Steps: math.MaxInt}

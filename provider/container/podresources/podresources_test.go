@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
+	"strings"
 	"sync"
 	"testing"
 	"time"
@@ -54,13 +55,13 @@ func TestBothVersionsShowTheNewestPodOfEachName(t *testing.T) {
 	defer cancel()
 
 	list, err := v1alpha1.NewPodResourcesListerClient(conn).List(ctx, &v1alpha1.ListPodResourcesRequest{}, grpc.WaitForReady(true))
-	var listed string
+	var listed strings.Builder
 	for _, pod := range list.GetPodResources() {
 		container := pod.Containers[0]
-		listed += fmt.Sprintln(pod.Namespace, pod.Name, container.Name, container.Devices[0].ResourceName, container.Devices[0].DeviceIds)
+		fmt.Fprintln(&listed, pod.Namespace, pod.Name, container.Name, container.Devices[0].ResourceName, container.Devices[0].DeviceIds)
 	}
-	if want := "a db-0 main example.com/vf [new]\nb db-0 main example.com/vf [other]\n"; err != nil || listed != want {
-		t.Errorf("List gave %q and %v, want %q", listed, err, want)
+	if want := "a db-0 main example.com/vf [new]\nb db-0 main example.com/vf [other]\n"; err != nil || listed.String() != want {
+		t.Errorf("List gave %q and %v, want %q", listed.String(), err, want)
 	}
 
 	got, err := api.NewPodResourcesListerClient(conn).Get(ctx, &api.GetPodResourcesRequest{PodNamespace: "a", PodName: "db-0"})
