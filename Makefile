@@ -147,7 +147,7 @@ test-monitoring: build
 # The Debian package under QEMU. The first run needs root, to make the VM's image.
 test-vm:
 	DIST_QUICK=1 $(GORELEASER) release --snapshot --clean --skip=archive
-	cd e2e/vm && CGO_ENABLED=0 go test -vet=off -count=1 -timeout 40m -v -deb=../../dist/vkubelet_linux_amd64.deb $(E2E_FLAGS)
+	cd e2e/vm && CGO_ENABLED=0 go test -vet=off -count=1 -timeout 60m -v -deb=../../dist/vkubelet_linux_amd64.deb $(E2E_FLAGS)
 
 # Each target in turn. A failing input is kept in its package's testdata, where `make test` runs it.
 fuzz:

@@ -23,13 +23,13 @@ func (s *story) createWithDevice(t *testing.T, pod *v1.Pod) {
 
 // devicePlugin is for cgroup v2, where an eBPF program filters devices.
 func (s *story) devicePlugin(t *testing.T) {
-	s.createWithDevice(t, limited(newPod("container", "with", "trap 'exit 0' TERM; true <>/dev/fuse && echo opened; idle"), "500m", "64Mi"))
+	s.createWithDevice(t, limited(newPod("container", "with", "trap 'exit 0' TERM; true <>/dev/fuse && echo opened; idle"), "400m", "64Mi"))
 	s.create(t, newPod("container", "without", "trap 'exit 0' TERM; idle"))
 	s.awaitLogs(t, "with", "opened\n")
 	s.awaitPod(t, "without", "be Ready", harness.Ready)
 
 	// Neither may replace the filter.
-	s.resizeTo(t, "with", "400m", "48Mi")
+	s.resizeTo(t, "with", "300m", "48Mi")
 	s.vm.run(t, "systemctl daemon-reload")
 	expect.Equal(t, "the device in the pod that asked for it", s.exec(t, "with", openFuse), "opened\n")
 	expect.Equal(t, "the device in another", s.exec(t, "without", openFuse), "denied\n")
