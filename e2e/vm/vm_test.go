@@ -70,6 +70,7 @@ func TestPackage(t *testing.T) {
 		{"install", s.install},
 		{"bad configuration", s.badConfiguration},
 		{"join", s.join},
+		{"no user namespace", s.noUserNamespace},
 		{"pods", s.pods},
 		{"out of memory", s.outOfMemory},
 		{"metrics", s.metrics},
@@ -77,7 +78,6 @@ func TestPackage(t *testing.T) {
 		{"resize", s.resize}, // From here on, one pod holds nearly all the CPU.
 		{"stats", s.stats},
 		{"AppArmor", s.appArmor},
-		{"no user namespace", s.noUserNamespace},
 		{"CSI volume", s.csiVolume},
 		{"upgrade", s.upgrade},
 		{"keeper restart", s.keeperRestart},
